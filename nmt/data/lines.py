@@ -1,0 +1,69 @@
+"""The one place where users' files become lines of text."""
+
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
+from pathlib import Path
+
+from xopen import xopen
+
+from nmt.errors import UserError
+
+STANDARD_STREAM = "-"
+MAX_LINE_BYTES = 1_000_000
+
+
+def display_name(path: str) -> str:
+    return "standard input" if path == STANDARD_STREAM else str(path)
+
+
+def is_rereadable(path: str) -> bool:
+    """False for pipes, which give their content only once."""
+    return path != STANDARD_STREAM and Path(path).is_file()
+
+
+def check_line_size(line: str, place: str, number: int) -> None:
+    if len(line) > MAX_LINE_BYTES // 4 and len(line.encode(errors="replace")) > MAX_LINE_BYTES:
+        raise UserError(f"{place}, line {number} is over 1 MB; put each sentence on a line of its own")
+
+
+def read_lines(path: str, encoding: str = "utf-8") -> Iterator[str]:
+    """The lines of a file or pipe, plain or compressed. Only LF ends a line; CRLF and a BOM are taken off."""
+    name, number = display_name(path), 0
+    try:
+        with xopen(path, "rt", encoding=encoding, newline="\n", threads=0) as file:
+            while line := file.readline(MAX_LINE_BYTES + len("\ufeff\r\n")):
+                number += 1
+                # A BOM starts a later line where files were concatenated.
+                line = line.removesuffix("\n").removesuffix("\r").removeprefix("\ufeff")
+                check_line_size(line, name, number)
+                yield line
+    except UserError:
+        raise
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            number += error.object[: error.start].count(b"\n")
+        raise UserError(
+            f"{name}, line {number + 1} is not {encoding} text; save it as UTF-8, or set the encoding key "
+            "(as in encoding=latin-1, or data.encoding=utf-16 for training)"
+        ) from None
+    except LookupError:
+        raise UserError(f"unknown encoding {encoding!r}; use a name such as utf-8, utf-16 or latin-1") from None
+    except Exception as error:  # each decompressor has errors of its own
+        raise UserError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def read_aligned(paths: Sequence[str], encoding: str = "utf-8") -> Iterator[tuple[str, ...]]:
+    """Line n of every file, for each n. Blank lines past the end of the shortest file are passed over."""
+    rows = zip_longest(*(read_lines(path, encoding) for path in paths))
+    for number, row in enumerate(rows):
+        if None not in row:
+            yield row
+            continue
+        counts, has_text = [number] * len(paths), False
+        while row:
+            counts = [count + (line is not None) for count, line in zip(counts, row, strict=True)]
+            has_text = has_text or any(line and line.strip() for line in row)
+            row = next(rows, ())
+        if has_text:
+            sizes = ", ".join(f"{display_name(path)} has {n}" for path, n in zip(paths, counts, strict=True))
+            raise UserError(f"the files must have the same number of lines, but {sizes}")

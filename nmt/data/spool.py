@@ -1,0 +1,60 @@
+"""A corpus that is read once, as a pipe must be, and gone through several times."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from typing import IO
+
+import numpy as np
+
+from nmt.data.corpus import Pair
+
+_BLOCK_CHARACTERS = 2_000_000
+
+
+class Spool:
+    """Copies the pairs that have text on both sides into a scratch file, a block of them to a line."""
+
+    def __init__(self, pairs: Iterable[Pair], scratch: IO[bytes]) -> None:
+        self._scratch = scratch
+        self.size = self.empty = self.characters = 0
+        content = hashlib.sha256()
+        for block in self._gather(pairs):
+            line = json.dumps(block, ensure_ascii=False).encode() + b"\n"
+            content.update(line)
+            scratch.write(line)
+            self.size += len(block)
+        self.digest = content.hexdigest()[:16]
+
+    def _gather(self, pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
+        block: list[Pair] = []
+        block_end = _BLOCK_CHARACTERS
+        for source, target in pairs:
+            if not (source and target):
+                self.empty += 1
+                continue
+            block.append((source, target))
+            self.characters += len(source) + len(target)
+            if self.characters >= block_end:
+                yield block
+                block, block_end = [], self.characters + _BLOCK_CHARACTERS
+        if block:
+            yield block
+
+    def blocks(self, chosen: np.ndarray) -> Iterator[list[Pair]]:
+        """The pairs that the mask `chosen` marks, in order."""
+        self._scratch.seek(0)
+        start = 0
+        for line in self._scratch:
+            block = json.loads(line)
+            yield [tuple(block[index]) for index in np.flatnonzero(chosen[start : start + len(block)]).tolist()]
+            start += len(block)
+
+    def pairs(self, chosen: np.ndarray) -> list[Pair]:
+        return [pair for block in self.blocks(chosen) for pair in block]
+
+    def draw(self, count: int) -> np.ndarray:
+        """A mask of `count` random pairs. It ignores the run's seed, so that all seeds train on the same data."""
+        chosen = np.zeros(self.size, dtype=bool)
+        chosen[np.random.default_rng(count).choice(self.size, min(count, self.size), replace=False)] = True
+        return chosen

@@ -1,0 +1,77 @@
+"""Sentences of token ids, end to end in one array, in memory or mapped from disk."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from nmt.data.tokenizer import Vocabulary
+
+_OFFSET_TYPE = "<i8"
+
+
+@dataclass(frozen=True)
+class Sentences:
+    tokens: np.ndarray  # each sentence ends in EOS
+    offsets: np.ndarray  # [sentences + 1]
+    vocabulary: Vocabulary
+
+    @classmethod
+    def from_ids(cls, sentences: Sequence[Sequence[int]], vocabulary: Vocabulary) -> "Sentences":
+        ended = chain.from_iterable((*ids, vocabulary.eos) for ids in sentences)
+        offsets = np.cumsum([0, *(len(ids) + 1 for ids in sentences)], dtype=_OFFSET_TYPE)
+        return cls(np.fromiter(ended, _token_type(vocabulary), offsets[-1]), offsets, vocabulary)
+
+    @classmethod
+    def open(cls, stem: Path, vocabulary: Vocabulary) -> "Sentences":
+        """Map what a `SentenceWriter` wrote."""
+        tokens = np.memmap(stem.with_suffix(".tokens"), _token_type(vocabulary), mode="r")
+        offsets = np.memmap(stem.with_suffix(".offsets"), _OFFSET_TYPE, mode="r")
+        if offsets[-1] != len(tokens):
+            raise ValueError(f"{stem.name}.tokens is cut short")
+        return cls(tokens, offsets, vocabulary)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        return self.offsets[rows + 1] - self.offsets[rows]
+
+    def padded(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens of `rows`, padded on the right, and the mask of the real ones. Both are [rows, longest]."""
+        lengths = self.lengths(rows)
+        columns = np.arange(lengths.max())
+        mask = columns < lengths[:, None]
+        tokens = np.full(mask.shape, self.vocabulary.pad, dtype=np.int64)
+        tokens[mask] = self.tokens[(self.offsets[rows][:, None] + columns)[mask]]
+        return tokens, mask
+
+
+class SentenceWriter:
+    """Appends sentences to `stem`.tokens and `stem`.offsets."""
+
+    def __init__(self, stem: Path, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._tokens = stem.with_suffix(".tokens").open("wb")
+        self._offsets = stem.with_suffix(".offsets").open("wb")
+        self._offsets.write(np.zeros(1, _OFFSET_TYPE).tobytes())
+        self._end = 0
+
+    def append(self, sentences: Sequence[Sequence[int]]) -> None:
+        block = Sentences.from_ids(sentences, self._vocabulary)
+        self._tokens.write(block.tokens.tobytes())
+        self._offsets.write((block.offsets[1:] + self._end).tobytes())
+        self._end += len(block.tokens)
+
+    def close(self) -> None:
+        for file in (self._tokens, self._offsets):
+            with file:
+                file.flush()
+                os.fsync(file.fileno())
+
+
+def _token_type(vocabulary: Vocabulary) -> str:
+    return "<u2" if vocabulary.size <= 2**16 else "<u4"

@@ -1,0 +1,52 @@
+"""Training SentencePiece vocabularies that give any text back unchanged."""
+
+import io
+import re
+from collections.abc import Sequence
+
+from sentencepiece import SentencePieceTrainer
+
+from nmt.data.corpus import Pair
+from nmt.data.tokenizer import SentencePieceTokenizer, Tokenizers
+from nmt.errors import UserError
+from nmt.log import log
+
+_LONGEST_SENTENCE = 1000  # characters; SentencePiece passes over sentences of more than 4,192 bytes
+
+
+def train_tokenizers(sample: Sequence[Pair], size: int, joint: bool) -> Tokenizers:
+    sources, targets = [pair[0] for pair in sample], [pair[1] for pair in sample]
+    if joint:
+        shared = _train(sources + targets, size)
+        return Tokenizers(shared, shared)
+    return Tokenizers(_train(sources, size), _train(targets, size))
+
+
+def _train(sentences: list[str], size: int) -> SentencePieceTokenizer:
+    model = io.BytesIO()
+    try:
+        SentencePieceTrainer.train(
+            sentence_iterator=(sentence[:_LONGEST_SENTENCE] for sentence in sentences),
+            model_writer=model,
+            model_type="bpe",
+            vocab_size=size,
+            hard_vocab_limit=False,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            pad_id=0,
+            unk_id=1,
+            bos_id=2,
+            eos_id=3,
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        if needed := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
+            raise UserError(
+                f"{size} pieces cannot hold this corpus's characters; raise data.vocab_size above {needed[1]}"
+            ) from None
+        raise UserError(f"cannot train a vocabulary of data.vocab_size={size} on this corpus: {error}") from None
+    tokenizer = SentencePieceTokenizer(model.getvalue())
+    if tokenizer.vocabulary.size < size:
+        log.info(f"The corpus fills only {tokenizer.vocabulary.size} of {size} pieces, so the vocabulary is smaller.")
+    return tokenizer

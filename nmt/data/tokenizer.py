@@ -1,0 +1,119 @@
+"""Text to token ids and back."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from sentencepiece import SentencePieceProcessor
+
+from nmt.errors import UserError
+from nmt.files import write_bytes
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What a model and the search need to know of a tokenizer."""
+
+    size: int
+    pad: int
+    bos: int  # the decoder's first input
+    eos: int
+    banned: tuple[int, ...] = ()  # never generated
+
+
+class Tokenizer(Protocol):
+    """One side's tokenizer. The ids that it takes and gives hold no BOS or EOS."""
+
+    vocabulary: Vocabulary
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
+
+    def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]: ...
+
+    def to_bytes(self) -> bytes: ...
+
+
+class SentencePieceTokenizer:
+    """Any SentencePiece model. Pad, BOS and EOS get ids after its last piece where it has none of its own."""
+
+    def __init__(self, model: bytes) -> None:
+        self._model = model
+        self._pieces = pieces = SentencePieceProcessor()
+        pieces.load_from_serialized_proto(model)
+        self._piece_count = size = pieces.get_piece_size()
+        special = []
+        for own_id in (pieces.pad_id(), pieces.bos_id(), pieces.eos_id()):
+            special.append(own_id if own_id >= 0 else size)
+            size += own_id < 0
+        pad, bos, eos = special
+        self._line_feed, *self._space_mark = (pieces.piece_to_id(f"<0x{byte:02X}>") for byte in "\n▁".encode())
+        has_bytes = pieces.is_byte(self._line_feed)
+        self._keeps_space_mark = has_bytes and self._line_feed in pieces.encode("a\na")
+        self.vocabulary = Vocabulary(size, pad, bos, eos, (pad, bos, pieces.unk_id()) if has_bytes else (pad, bos))
+
+    @classmethod
+    def load(cls, path: str | Path) -> "SentencePieceTokenizer":
+        try:
+            return cls(Path(path).read_bytes())
+        except OSError as error:
+            raise UserError(f"cannot read the tokenizer {path}: {error.strerror}") from None
+        except (RuntimeError, ValueError):
+            raise UserError(f"{path} is not a SentencePiece model; give the .model file that spm_train wrote") from None
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        texts = [text.replace("\n", " ") for text in texts]
+        # Starting threads costs more than a few lines do.
+        sentences = self._pieces.encode(texts, num_threads=-1 if len(texts) > 64 else 1)
+        if self._keeps_space_mark:
+            for index, text in enumerate(texts):
+                if "▁" in text:
+                    sentences[index] = self._encode_space_marks(text)
+        return sentences
+
+    def _encode_space_marks(self, text: str) -> list[int]:
+        """SentencePiece reads a real ▁ as a space. LF, which no line holds, stands in for it until it is in bytes."""
+        ids = self._pieces.encode(text.replace("▁", "\n"))
+        return [part for token in ids for part in (self._space_mark if token == self._line_feed else [token])]
+
+    def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]:
+        known = ([token for token in ids if token < self._piece_count] for ids in sentences)
+        return [self._pieces.decode(ids).replace("\n", " ") if ids else "" for ids in known]
+
+    def to_bytes(self) -> bytes:
+        return self._model
+
+
+@dataclass(frozen=True)
+class Tokenizers:
+    """Both sides' tokenizers, which are one object where the vocabulary is joint."""
+
+    source: Tokenizer
+    target: Tokenizer
+
+    @property
+    def joint(self) -> bool:
+        return self.source is self.target
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.source.to_bytes() + self.target.to_bytes()).hexdigest()[:16]
+
+    def save(self, folder: Path) -> dict[str, str]:
+        """Write the files, and return the description that `load` takes."""
+        source, target = ("tokenizer.model",) * 2 if self.joint else ("source.model", "target.model")
+        for name, tokenizer in {source: self.source, target: self.target}.items():
+            write_bytes(folder / name, tokenizer.to_bytes())
+        return {"type": "sentencepiece", "source": source, "target": target}
+
+    @classmethod
+    def load(cls, folder: Path, description: dict[str, str]) -> "Tokenizers":
+        return cls.from_files(folder / description["source"], folder / description["target"])
+
+    @classmethod
+    def from_files(cls, source_path: str | Path, target_path: str | Path) -> "Tokenizers":
+        source = SentencePieceTokenizer.load(source_path)
+        if target_path == source_path:
+            return cls(source, source)
+        target = SentencePieceTokenizer.load(target_path)
+        return cls(source, source if source.to_bytes() == target.to_bytes() else target)

@@ -1,0 +1,1 @@
+"""Search, and the Translator that feeds it text."""

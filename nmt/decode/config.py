@@ -1,0 +1,40 @@
+"""The keys of `nmt-translate`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from nmt.data.config import ENCODING_DOC
+from nmt.errors import UserError
+from nmt.options import check_options, option
+from nmt.parallel.config import devices_option, precision_option
+
+
+@dataclass(kw_only=True)
+class SearchConfig:
+    """The keyword arguments of `Translator.translate`."""
+
+    beam: int = option(4, "Hypotheses kept for each sentence. 1 is greedy search.", low=1)
+    nbest: int = option(1, "Hypotheses returned for each line, at most beam.", low=1)
+    length_penalty: float = option(1.0, "A score is the log-probability over length to this power.", low=-10, below=10)
+    max_output_length: int | None = option(None, "Most tokens in a translation. Unset: 3 x the source's + 10.", low=1)
+    max_input_length: int | None = option(None, "Lines with more tokens are split. Unset: the model's limit.", low=1)
+    batch_tokens: int = option(2048, "Padded source tokens in a batch.", low=1)
+    batch_size: int | None = option(None, "Most sentences in a batch.", low=1)
+    source_prefix: str = option("", "Text put before each source.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if self.nbest > self.beam:
+            raise UserError(f"nbest={self.nbest} needs a beam at least as wide; set beam={self.nbest}")
+
+
+@dataclass(kw_only=True)
+class TranslateConfig(SearchConfig):
+    model: str | None = option(None, "The model folder: the out of a training run. Required.")
+    input: str = option("-", "Text to translate, one sentence a line. - is standard input.")
+    output: str = option("-", "Where translations go. - is standard output.")
+    format: str = option("text", "jsonl gives each line's hypotheses with their scores.", choices=("text", "jsonl"))
+    stats: str | None = option(None, "A JSON file for the counts of sentences and tokens, and the time taken.")
+    encoding: str = option("utf-8", ENCODING_DOC)
+    devices: Any = devices_option()
+    precision: str = precision_option()

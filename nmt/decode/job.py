@@ -1,0 +1,88 @@
+"""Translating a file or a pipe: all that `nmt-translate` does."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields
+from itertools import combinations
+from pathlib import Path
+from typing import IO
+
+from tqdm import tqdm
+from xopen import xopen
+
+from nmt.data.lines import STANDARD_STREAM, is_rereadable, read_lines
+from nmt.decode.config import SearchConfig, TranslateConfig
+from nmt.decode.translator import Hypothesis, Translator
+from nmt.decode.windows import full_windows, prompt_windows
+from nmt.errors import UserError
+from nmt.files import atomic_path
+from nmt.ops.allocator import retain_freed_memory
+
+
+def translate_file(config: TranslateConfig) -> None:
+    if not config.model:
+        raise UserError("give model=FOLDER, the out folder of a training run")
+    _check_distinct({"input": config.input, "output": config.output, "stats": config.stats})
+    retain_freed_memory()
+    translator = Translator.load(config.model, devices=config.devices, precision=config.precision)
+    with ExitStack() as files:
+        stats = files.enter_context(_open_output(config.stats)) if config.stats else None
+        counts = _translate_lines(translator, config, files.enter_context(_open_output(config.output)))
+        if stats:
+            stats.write(json.dumps(counts) + "\n")
+
+
+def _translate_lines(translator: Translator, config: TranslateConfig, output: IO[str]) -> dict[str, float]:
+    options = {spec.name: getattr(config, spec.name) for spec in fields(SearchConfig)}
+    is_file, started = is_rereadable(config.input), time.perf_counter()
+    # Reading a file through first finds a bad line at once, not hours in.
+    total = sum(1 for _ in read_lines(config.input, config.encoding)) if is_file else None
+    sentences = tokens = 0
+    with tqdm(total=total, unit=" lines", leave=False, disable=output.isatty() or not sys.stderr.isatty()) as bar:
+        for window in (full_windows if is_file else prompt_windows)(read_lines(config.input, config.encoding)):
+            if not is_file and not sentences:
+                started = time.perf_counter()  # waiting for a pipe's first line is not our time
+            for hypotheses in translator.search(window, **options):
+                sentences += 1
+                tokens += len(hypotheses[0].tokens)
+                output.write(_render(hypotheses, sentences, config))
+            output.flush()
+            bar.update(len(window))
+    return {"sentences": sentences, "target_tokens": tokens, "seconds": time.perf_counter() - started}
+
+
+def _render(hypotheses: list[Hypothesis], line_number: int, config: TranslateConfig) -> str:
+    if config.format == "jsonl":
+        record = {"hypotheses": [{"text": one.text, "score": one.score} for one in hypotheses]}
+        return json.dumps(record, ensure_ascii=False) + "\n"
+    if config.nbest == 1:
+        return hypotheses[0].text + "\n"
+    return "".join(f"{line_number}\t{one.score:.4f}\t{one.text}\n" for one in hypotheses)
+
+
+def _is_stream(name: str) -> bool:
+    """Pipes and devices cannot be replaced. Nor can /dev/stdout, even where it leads to a file."""
+    path = Path(name)
+    return (
+        name == STANDARD_STREAM or name.startswith(("/dev/std", "/dev/fd/")) or (path.exists() and not path.is_file())
+    )
+
+
+def _check_distinct(names: dict[str, str | None]) -> None:
+    files = [(key, Path(name).resolve()) for key, name in names.items() if name and not _is_stream(name)]
+    for (key, path), (other_key, other) in combinations(files, 2):
+        if path == other:
+            raise UserError(f"{other_key} is the same file as {key}, {path}; choose another {other_key}")
+
+
+@contextmanager
+def _open_output(name: str) -> Iterator[IO[str]]:
+    """A file is replaced only once it is whole."""
+    if not _is_stream(name) and not Path(name).parent.is_dir():
+        raise UserError(f"cannot write {name}: there is no folder {Path(name).parent}")
+    with ExitStack() as stack:
+        path, mode = (name, "at") if _is_stream(name) else (stack.enter_context(atomic_path(Path(name))), "wt")
+        yield stack.enter_context(xopen(path, mode, encoding="utf-8", newline="\n", threads=0))

@@ -1,0 +1,17 @@
+"""Mistakes that the user can mend."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Bad input or settings. The message is one line that names the cause and the mend."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
+    """The error for a misspelt name, which suggests the nearest right one."""
+    known = list(known)
+    misplaced = [key for key in known if "." in key and key.rpartition(".")[2] == name.rpartition(".")[2]]
+    nearest = difflib.get_close_matches(name.lower(), misplaced or known, n=1, cutoff=0 if misplaced else 0.5)
+    advice = f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(known)}"
+    return UserError(f"unknown {kind} {name!r}; {advice}")

@@ -1,0 +1,56 @@
+"""Stored files: written whole or not at all, and read only at a format version that we know."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from nmt.errors import UserError
+
+_PARTIAL = ".nmt-partial-"
+
+
+@contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """A scratch path to write to. It replaces `path` only if the block succeeds."""
+    path = path.resolve()  # write through a symbolic link
+    with TemporaryDirectory(prefix=_PARTIAL, dir=path.parent) as scratch:
+        partial = Path(scratch, path.name)
+        partial.touch()
+        mode = (path if path.exists() else partial).stat().st_mode  # some writers make their files private
+        yield partial
+        with partial.open("rb+") as written:
+            os.fsync(written.fileno())
+        partial.chmod(mode)
+        partial.replace(path)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Clear away what a process left behind when it was killed inside `atomic_path`."""
+    for scratch in folder.glob(f"{_PARTIAL}*"):
+        shutil.rmtree(scratch)
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with atomic_path(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_bytes(path, (json.dumps(content, indent=2) + "\n").encode())
+
+
+def parse_versioned(text: str | bytes, path: Path, newest: int) -> dict[str, Any]:
+    """The JSON object `text`, read from `path`, if its `format_version` is one that this release can open."""
+    try:
+        content = json.loads(text)
+        is_newer = content["format_version"] > newest
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged, or was not written by nmt") from None
+    if is_newer:
+        raise UserError(f"{path} has format version {content['format_version']}, from a newer release; upgrade nmt")
+    return content

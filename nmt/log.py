@@ -1,0 +1,18 @@
+"""Notes and progress for the user, on stderr."""
+
+import logging
+import sys
+
+from tqdm import tqdm
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.root.handlers:  # else the program has set up logging, and gets the record there
+            tqdm.write(self.format(record), file=sys.stderr)
+
+
+log = logging.getLogger("nmt")
+log.addHandler(_AboveProgressBar())
+if log.level == logging.NOTSET:
+    log.setLevel(logging.INFO)

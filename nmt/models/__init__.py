@@ -1,0 +1,1 @@
+"""The model contract, the architectures, and the model folder on disk."""

@@ -1,0 +1,47 @@
+"""All that the trainer and the search know of a model."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from nmt.data.batch import Batch
+from nmt.models.head import OutputHead
+from nmt.models.state import DecodeState, Memory
+
+
+class Decoded(NamedTuple):
+    hidden: Tensor  # [sentences, target length, width]
+    extra_loss: Tensor | None = None  # the model's own cost, summed like the head's: both are divided by the tokens
+
+
+class Model(nn.Module, ABC):
+    """An encoder and a causal decoder. They give hidden states, which `head` turns into losses and probabilities."""
+
+    head: OutputHead
+
+    @abstractmethod
+    def encode(self, source: Tensor, mask: Tensor) -> Memory:
+        """Both are [sentences, source length]. `mask` is true at real tokens, and padding is on the right."""
+
+    @abstractmethod
+    def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
+        """Hidden states for whole targets [sentences, target length], which start with BOS."""
+
+    def start(self, memory: Memory, beams: int) -> DecodeState:
+        """The state before the first token. Override it to store what `advance` needs."""
+        return DecodeState(memory, beams)
+
+    @abstractmethod
+    def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
+        """Feed tokens [sentences, beams, count] and update `state`, starting with `state.extend(count)`.
+
+        Returns [sentences, beams, count, width]: what `decode` gives at these positions.
+        """
+
+    def forward(self, batch: Batch, label_smoothing: float = 0.0) -> Tensor:
+        """The loss, summed over the batch's real target tokens."""
+        memory = self.encode(batch.source, batch.source_mask)
+        hidden, extra_loss = self.decode(batch.target, batch.target_mask, memory)
+        loss = self.head.loss(hidden, memory, batch, label_smoothing)
+        return loss if extra_loss is None else loss + extra_loss

@@ -1,0 +1,67 @@
+"""The model folder: config.json, the weights and the tokenizers. Nothing in it is pickled."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from nmt.data.tokenizer import Tokenizers
+from nmt.errors import UserError, unknown
+from nmt.files import parse_versioned, write_json
+from nmt.models.config import ARCHITECTURES, ModelConfig
+from nmt.models.contract import Model
+from nmt.models.weights import distinct_weights, load_weights, write_tensors
+from nmt.options import check_options
+
+FORMAT_VERSION = 1
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """All of a model but its weights."""
+
+    config: ModelConfig
+    tokenizers: Tokenizers
+    max_input_length: int  # longer lines are split, because the model has never seen their like
+
+    def build(self) -> Model:
+        source, target = self.tokenizers.source, self.tokenizers.target
+        return self.config.build(source.vocabulary, target.vocabulary, self.tokenizers.joint)
+
+
+def save_model(folder: Path, spec: ModelSpec, model: Model) -> None:
+    write_tensors(folder / WEIGHTS, distinct_weights(model))
+    description = {
+        "format_version": FORMAT_VERSION,
+        "architecture": spec.config.architecture,
+        "model": asdict(spec.config),
+        "tokenizer": spec.tokenizers.save(folder),
+        "max_input_length": spec.max_input_length,
+    }
+    write_json(folder / CONFIG, description)  # last: a folder with a config is whole
+
+
+def load_spec(folder: Path) -> ModelSpec:
+    path = folder / CONFIG
+    if not path.is_file():
+        raise UserError(f"{folder} is not a model folder: it has no {CONFIG}; give the out folder of a training run")
+    description = parse_versioned(path.read_bytes(), path, FORMAT_VERSION)
+    try:
+        if description["architecture"] not in ARCHITECTURES:
+            raise unknown(f"architecture in {path}:", str(description["architecture"]), ARCHITECTURES)
+        config = ARCHITECTURES[description["architecture"]](**description["model"])
+        check_options(config)
+        tokenizers = Tokenizers.load(folder, description["tokenizer"])
+        return ModelSpec(config, tokenizers, int(description["max_input_length"]))
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{path} is damaged: {type(error).__name__}: {error}") from None
+
+
+def read_weights(folder: Path, model: Model) -> None:
+    try:
+        load_weights(model, load_file(folder / WEIGHTS))
+    except (OSError, SafetensorError, RuntimeError) as error:
+        raise UserError(f"cannot load {folder / WEIGHTS}: {' '.join(str(error).split())[:200]}") from None

@@ -1,0 +1,35 @@
+"""From hidden states to the vocabulary."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from nmt.data.batch import Batch
+from nmt.models.state import Memory
+from nmt.ops.loss import softmax_loss
+
+
+class OutputHead(nn.Module, ABC):
+    """A head is given the memory too, so that it may look at the source."""
+
+    @abstractmethod
+    def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
+        """[sentences, ..., width] to [sentences, ..., vocabulary] in fp32. The caller may overwrite the result."""
+
+    @abstractmethod
+    def loss(self, hidden: Tensor, memory: Memory, batch: Batch, label_smoothing: float) -> Tensor:
+        """The loss of hidden [sentences, target length, width], summed over real tokens."""
+
+
+class SoftmaxHead(OutputHead):
+    def __init__(self, weight: nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight  # [vocabulary, width], usually an embedding's
+
+    def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
+        return F.linear(hidden, self.weight).float().log_softmax(-1)
+
+    def loss(self, hidden: Tensor, memory: Memory, batch: Batch, label_smoothing: float) -> Tensor:
+        real = hidden.flatten(0, 1).index_select(0, batch.label_positions)
+        return softmax_loss(real, self.weight, batch.labels, label_smoothing)

@@ -1,0 +1,124 @@
+"""What a decoder remembers between steps. The search owns it; a model only fills it in."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Memory:
+    """An encoded batch. Every tensor has sentences as its first dimension."""
+
+    source: Tensor  # [sentences, source length], token ids
+    mask: Tensor  # [sentences, source length], true at real tokens
+    states: Tensor  # [sentences, source length, width]
+    extras: dict[str, Tensor] = field(default_factory=dict)  # whatever else the encoder hands to the decoder
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Memory":
+        extras = {name: change(tensor) for name, tensor in self.extras.items()}
+        return Memory(change(self.source), change(self.mask), change(self.states), extras)
+
+
+class DecodeState:
+    """A batch of sentences part-way through decoding, each with the same number of beams.
+
+    A model keeps three kinds of thing here, and they follow the search by themselves:
+    - `per_sentence`: tensors [sentences, ...] that all beams share, such as cross-attention keys;
+    - `per_beam`: tensors [sentences, beams, ...] that each step replaces, such as a recurrent state;
+    - histories, through `remember`: one entry for each token, such as self-attention keys.
+
+    Histories are never reordered. A sentence's beams write into one buffer, at slot position * beams + beam, and
+    `visible` marks the slots of each beam's own ancestors.
+    """
+
+    def __init__(self, memory: Memory, beams: int) -> None:
+        sentences, source_length = memory.mask.shape
+        device = memory.mask.device
+        self.memory = memory
+        self.beams = beams
+        self.per_sentence: dict[Hashable, Tensor] = {}
+        self.per_beam: dict[Hashable, Tensor] = {}
+        self.lengths = torch.zeros(sentences, dtype=torch.long, device=device)  # tokens fed; a sentence's beams agree
+        self._longest = 0  # bounds `lengths` without asking the device
+        self._histories: dict[Hashable, Tensor] = {}  # [sentences, capacity * beams, ...]
+        self._beam_ids = torch.arange(beams, device=device)
+        # [sentences, beams, capacity]: the beam that wrote each position of each beam's past
+        self._ancestors = self.lengths.new_zeros(sentences, beams, source_length + 8)
+
+    @property
+    def can_rewind(self) -> bool:
+        """A per-beam tensor has overwritten its earlier values."""
+        return not self.per_beam
+
+    def extend(self, count: int) -> Tensor:
+        """Open `count` more positions in every beam, and return them as [sentences, count]."""
+        self._longest += count
+        if self._longest > self._ancestors.size(2):
+            self._grow(self._longest * 3 // 2)
+        self._positions = self.lengths[:, None] + torch.arange(count, device=self.lengths.device)
+        self.lengths = self.lengths + count
+        positions, writers = torch.broadcast_tensors(self._positions[:, None, :], self._beam_ids[:, None])
+        self._ancestors.scatter_(2, positions, writers)
+        sentences = torch.arange(len(positions), device=positions.device)[:, None]
+        self._open_slots = ((sentences * self._capacity) + (positions * self.beams + writers).flatten(1)).flatten()
+        return self._positions
+
+    def remember(self, name: Hashable, entries: Tensor) -> Tensor:
+        """Write entries [sentences, beams * count, ...] at the open positions. Returns [sentences, slots, ...]."""
+        if name not in self._histories:
+            self._histories[name] = entries.new_zeros(len(entries), self._capacity, *entries.shape[2:])
+        history = self._histories[name]
+        history.flatten(0, 1).index_copy_(0, self._open_slots, entries.flatten(0, 1))
+        return history[:, : self._longest * self.beams]
+
+    def visible(self) -> Tensor:
+        """[sentences, beams * count, slots]: true where an open position may look at a slot of a history."""
+        is_ancestor = self._ancestors[:, :, None, : self._longest, None] == self._beam_ids
+        is_past = torch.arange(self._longest, device=self.lengths.device) <= self._positions[:, :, None]
+        return (is_ancestor & is_past[:, None, :, :, None]).flatten(3).flatten(1, 2)
+
+    def reorder(self, parents: Tensor) -> None:
+        """Let beam b of sentence s go on from that sentence's beam parents[s, b]."""
+        sentences = torch.arange(len(parents), device=parents.device)[:, None]
+        self._ancestors = self._ancestors[sentences, parents]
+        self.per_beam = {name: tensor[sentences, parents] for name, tensor in self.per_beam.items()}
+
+    def drop(self, finished: Tensor) -> Tensor:
+        """Remove the sentences that the mask marks. Returns the old indices of the others, in their new order.
+
+        The last sentences move into the gaps, so the large tensors are changed in place and hardly copied.
+        """
+        remaining = (~finished).nonzero()[:, 0]
+        size = len(remaining)
+        gaps = finished[:size].nonzero()[:, 0]
+        movers = remaining[size - len(gaps) :]
+        order = torch.arange(size, device=finished.device).index_copy_(0, gaps, movers)
+        for name, history in self._histories.items():
+            written = history[:, : self._longest * self.beams]
+            written.index_copy_(0, gaps, written.index_select(0, movers))
+            self._histories[name] = history[:size]
+        for name, tensor in self.per_sentence.items():
+            self.per_sentence[name] = tensor.index_copy_(0, gaps, tensor.index_select(0, movers))[:size]
+        self.memory = self.memory.map(lambda tensor: tensor.index_select(0, order))
+        self.per_beam = {name: tensor[order] for name, tensor in self.per_beam.items()}
+        self.lengths, self._ancestors = self.lengths[order], self._ancestors[order]
+        return order
+
+    def rewind(self, counts: Tensor) -> None:
+        """Take back the last counts[s] tokens of each sentence s."""
+        if not self.can_rewind:
+            raise ValueError("a state with per-beam tensors cannot take tokens back")
+        self.lengths = self.lengths - counts
+        self._longest = int(self.lengths.max())
+
+    @property
+    def _capacity(self) -> int:
+        return self._ancestors.size(2) * self.beams
+
+    def _grow(self, positions: int) -> None:
+        self._ancestors = torch.nn.functional.pad(self._ancestors, (0, positions - self._ancestors.size(2)))
+        for name, history in self._histories.items():
+            self._histories[name] = history.new_zeros(len(history), self._capacity, *history.shape[2:])
+            self._histories[name][:, : history.size(1)] = history

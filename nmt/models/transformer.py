@@ -1,0 +1,92 @@
+"""A pre-norm Transformer with sinusoidal positions and tied embeddings."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from nmt.data.tokenizer import Vocabulary
+from nmt.models.config import TransformerConfig
+from nmt.models.contract import Decoded, Model
+from nmt.models.head import SoftmaxHead
+from nmt.models.layers import CrossAttention, FeedForward, Remember, SelfAttention, embedding, sinusoids
+from nmt.models.state import DecodeState, Memory
+from nmt.ops.dropout import dropout
+
+
+class EncoderLayer(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.self_attention = SelfAttention(config.width, config.heads, config.dropout, config.attention_dropout)
+        self.feed_forward = FeedForward(config.width, config.feed_forward, config.dropout, config.activation_dropout)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        return self.feed_forward(self.self_attention(x, mask))
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: TransformerConfig) -> None:
+        super().__init__()
+        self.self_attention = SelfAttention(config.width, config.heads, config.dropout, config.attention_dropout)
+        self.cross_attention = CrossAttention(config.width, config.heads, config.dropout, config.attention_dropout)
+        self.feed_forward = FeedForward(config.width, config.feed_forward, config.dropout, config.activation_dropout)
+
+    def read(self, memory: Memory) -> Tensor:
+        """This layer's keys and values for the source."""
+        return self.cross_attention.keys_and_values(memory.states)
+
+    def forward(
+        self,
+        x: Tensor,
+        source: Tensor,
+        source_mask: Tensor,
+        visible: Tensor | None = None,
+        remember: Remember | None = None,
+    ) -> Tensor:
+        x = self.self_attention(x, visible, remember)
+        return self.feed_forward(self.cross_attention(x, source, source_mask))
+
+
+class Transformer(Model):
+    def __init__(self, config: TransformerConfig, source: Vocabulary, target: Vocabulary, joint: bool) -> None:
+        super().__init__()
+        self.config = config
+        self.target_embedding = embedding(target.size, config.width)
+        self.source_embedding = self.target_embedding if joint else embedding(source.size, config.width)
+        self.encoder = nn.ModuleList(EncoderLayer(config) for _ in range(config.encoder_layers))
+        self.encoder_norm = nn.LayerNorm(config.width)
+        self.decoder = nn.ModuleList(DecoderLayer(config) for _ in range(config.decoder_layers))
+        self.decoder_norm = nn.LayerNorm(config.width)
+        self.head = SoftmaxHead(self.target_embedding.weight)
+
+    def encode(self, source: Tensor, mask: Tensor) -> Memory:
+        x = self._embed(self.source_embedding, source, torch.arange(source.size(1), device=source.device))
+        for layer in self.encoder:
+            x = layer(x, mask[:, None])
+        return Memory(source, mask, self.encoder_norm(x))
+
+    def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
+        # Padding is on the right, so causal attention hides it without the mask.
+        x = self._embed(self.target_embedding, target, torch.arange(target.size(1), device=target.device))
+        for layer in self.decoder:
+            x = layer(x, layer.read(memory), memory.mask[:, None])
+        return Decoded(self.decoder_norm(x))
+
+    def start(self, memory: Memory, beams: int) -> DecodeState:
+        state = DecodeState(memory, beams)
+        state.per_sentence = {index: layer.read(memory) for index, layer in enumerate(self.decoder)}
+        return state
+
+    def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
+        positions = state.extend(tokens.size(2))
+        # A sentence's beams are so many queries over its keys: [sentences, beams * count, width].
+        x = self._embed(self.target_embedding, tokens, positions[:, None]).flatten(1, 2)
+        source_mask, visible = state.memory.mask[:, None], state.visible()
+        for index, layer in enumerate(self.decoder):
+            x = layer(x, state.per_sentence[index], source_mask, visible, partial(state.remember, index))
+        return self.decoder_norm(x).unflatten(1, tokens.shape[1:])
+
+    def _embed(self, table: nn.Embedding, tokens: Tensor, positions: Tensor) -> Tensor:
+        width, vectors = self.config.width, table(tokens)
+        x = torch.add(sinusoids(positions, width).to(vectors.dtype), vectors, alpha=width**0.5)
+        return dropout(x, self.config.dropout if self.training else 0.0)

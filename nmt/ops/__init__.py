@@ -1,0 +1,1 @@
+"""The hot primitives. Each has a plain reference beside its fast version."""

@@ -1,0 +1,37 @@
+"""Fields of config dataclasses, each with its default, its documentation and its valid values."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import Field, field, fields, is_dataclass
+from typing import Any
+
+from nmt.errors import UserError, unknown
+
+
+def option(
+    default: Any, doc: str, *, low: float | None = None, below: float = math.inf, choices: Sequence[str] = ()
+) -> Any:
+    """A field whose value, unless it is None, must lie in [low, below) or among `choices`."""
+    return field(default=default, metadata={"doc": doc, "low": low, "below": below, "choices": choices})
+
+
+def walk_options(config: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
+    """The dotted key, the field and the value of every option in a tree of configs."""
+    for spec in fields(config):
+        value = getattr(config, spec.name)
+        if is_dataclass(value):
+            yield from walk_options(value, f"{prefix}{spec.name}.")
+        else:
+            yield prefix + spec.name, spec, value
+
+
+def check_options(config: Any) -> None:
+    for key, spec, value in walk_options(config):
+        if value is None:
+            continue
+        low, below, choices = (spec.metadata.get(name) for name in ("low", "below", "choices"))
+        if choices and value not in choices:
+            raise unknown(key, str(value), choices)
+        if low is not None and not low <= value < below:
+            upper = f" and below {below}" if below != math.inf else ""
+            raise UserError(f"{key} must be at least {low}{upper}, not {value}")

@@ -1,0 +1,60 @@
+"""Finding out at the start, not hours in, that the largest batch does not fit."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from nmt.data.batch import Batch, TokenPairs
+from nmt.data.store import Sentences
+from nmt.train.updater import Updater
+
+
+def rehearse_largest_batch(updater: Updater, pairs: TokenPairs, tokens: int) -> None:
+    """Run the widest micro-batch that `tokens` allows, forward and backward. Raises if memory runs out."""
+    widest = TokenPairs(_longest(pairs.source), _longest(pairs.target))
+    rows = max(min(tokens // int(widest.widths(np.array([0]))[0]), len(pairs)), 1)
+
+    def copies(count: int) -> Batch:
+        return widest.batch(np.zeros(count, dtype=np.int64), updater.device)
+
+    model = updater.model.train()
+    if updater.device.type == "cpu":
+        # Linux kills a process that asks for too much, rather than refusing it, so estimate before trying.
+        row_bytes = _saved_bytes(updater, copies(2)) - _saved_bytes(updater, copies(1))
+        weight_bytes = sum(weight.nbytes for weight in model.parameters())
+        if rows * row_bytes + 3 * weight_bytes > available_memory():
+            raise MemoryError
+    moments = [torch.empty_like(weight) for weight in model.parameters() for _ in range(2)]  # stand in for Adam's
+    updater.loss(copies(rows)).backward()
+    del moments
+    model.zero_grad()
+
+
+def available_memory() -> int:
+    available = psutil.virtual_memory().available
+    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # a container's
+        with suppress(OSError, ValueError):
+            available = min(available, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
+    return available
+
+
+def _longest(sentences: Sentences) -> Sentences:
+    row = int(np.diff(sentences.offsets).argmax())
+    return Sentences(sentences.tokens, sentences.offsets[row : row + 2], sentences.vocabulary)
+
+
+def _saved_bytes(updater: Updater, batch: Batch) -> int:
+    """The memory that the forward pass keeps for the backward pass."""
+    storages = {}
+
+    def count(tensor: torch.Tensor) -> None:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda packed: packed):
+        updater.loss(batch)
+    total = sum(storage.nbytes() for storage in storages.values())
+    storages.clear()
+    return total

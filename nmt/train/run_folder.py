@@ -1,0 +1,60 @@
+"""The `out` folder, which belongs to one run and to one process at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from nmt.errors import UserError
+from nmt.files import remove_partial_files
+from nmt.models.folder import CONFIG, WEIGHTS
+from nmt.train.checkpoints import Checkpoints
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.prepared = path / "prepared"
+        self.metrics = path / "metrics.jsonl"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+
+    @property
+    def has_model(self) -> bool:
+        return (self.path / CONFIG).exists()
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)  # the system frees it if we are killed
+        except Timeout:
+            raise UserError(
+                f"another nmt-train is running in {self.path}; wait for it, or choose another out"
+            ) from None
+        except OSError as error:
+            raise UserError(f"cannot use {self.path} as the out folder: {error.strerror}") from None
+        with lock:
+            if not self.checkpoints.paths() and (self.has_model or (self.path / WEIGHTS).exists()):
+                raise UserError(
+                    f"{self.path} holds a model but no checkpoint to resume; choose another out, "
+                    f"with init={self.path} to start from that model"
+                )
+            for folder in (self.path, self.prepared, self.checkpoints.folder):
+                remove_partial_files(folder)
+            yield
+
+    def refuse_changes(self, saved: dict[str, Any], settings: dict[str, Any]) -> None:
+        """Only saved keys count, so that a checkpoint from before a key existed still resumes."""
+        changes = [
+            f"{key} was {_show(value)}, and is now {_show(settings.get(key))}"
+            for key, value in saved.items()
+            if settings.get(key) != value
+        ]
+        if changes:
+            raise UserError(f"{self.path} holds another run: {'; '.join(changes)}; undo that, or choose another out")
+
+
+def _show(value: Any) -> str:
+    return "unset" if value is None else str(value)

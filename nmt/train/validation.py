@@ -1,0 +1,96 @@
+"""Scoring the model on held-out pairs, and knowing when it has stopped improving."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from nmt.data.batch import TokenPairs
+from nmt.data.buckets import bucket_pairs
+from nmt.data.corpus import Pair
+from nmt.data.store import Sentences
+from nmt.data.tokenizer import Tokenizer
+from nmt.decode.translator import Translator
+from nmt.metrics.scores import Scorer
+from nmt.models.contract import Model
+from nmt.models.folder import ModelSpec
+from nmt.train.config import LoopConfig, TrainConfig
+
+_FEWEST_STEPS_APART, _MOST_STEPS_APART = 200, 5000
+
+
+class Validation(NamedTuple):
+    loss: float  # cross-entropy for each target token, without smoothing
+    bleu: float
+
+
+class Validator:
+    def __init__(self, pairs: Sequence[Pair], spec: ModelSpec, config: TrainConfig, batch_tokens: int) -> None:
+        self._spec, self._beam = spec, config.train.valid_beam
+        self._sources, self._references = zip(*pairs, strict=True)
+        self._scorer = Scorer("bleu", config.train.valid_tokenize)
+
+        def encode(tokenizer: Tokenizer, texts: Sequence[str]) -> Sentences:
+            # Cut for the loss alone, so that no line needs more memory than training does.
+            sentences = [ids[: config.data.max_length] for ids in tokenizer.encode(texts)]
+            return Sentences.from_ids(sentences, tokenizer.vocabulary)
+
+        sources, targets = zip(*filter(all, pairs), strict=True)
+        self._pairs = TokenPairs(encode(spec.tokenizers.source, sources), encode(spec.tokenizers.target, targets))
+        self._batches = bucket_pairs(self._pairs, np.arange(len(self._pairs)), batch_tokens)
+
+    def __call__(self, model: Model, device: torch.device, dtype: torch.dtype) -> Validation:
+        # Weights cast as nmt-translate casts them, so that the BLEU here is the BLEU there.
+        model = (model if dtype == torch.float32 else copy.deepcopy(model).to(dtype)).eval()
+        with torch.inference_mode():
+            total = sum(model(self._pairs.batch(rows, device)) for rows in self._batches)
+        loss = float(total) / len(self._pairs.target.tokens)
+        if not math.isfinite(loss):
+            return Validation(math.inf, 0.0)
+        translations = Translator(self._spec, model).translate(self._sources, beam=self._beam)
+        return Validation(loss, self._scorer(translations, [self._references]).score)
+
+
+class Standings:
+    """The validations so far: when the next is due, which was best, and whether patience has run out."""
+
+    def __init__(self, config: LoopConfig) -> None:
+        self._config = config
+        self._history: list[dict[str, float]] = []
+
+    def is_due(self, step: int, epochs: float) -> bool:
+        if self._config.valid_every:
+            return step % self._config.valid_every == 0
+        last = self._history[-1] if self._history else {"step": 0, "epochs": 0}
+        steps_apart = step - last["step"]
+        has_ended_epoch = int(epochs) > int(last["epochs"])
+        return steps_apart >= (_FEWEST_STEPS_APART if has_ended_epoch else _MOST_STEPS_APART)
+
+    def add(self, step: int, epochs: float, result: Validation) -> bool:
+        """Returns whether this is the best so far. Equal BLEU, as at the start of a run, is settled by the loss."""
+        entry = {"step": step, "epochs": epochs, **result._asdict()}
+        entry["is_best"] = is_best = self.best is None or self._rank(entry) > self._rank(self.best)
+        self._history.append(entry)
+        return is_best
+
+    def _rank(self, entry: dict[str, float]) -> tuple[float, float]:
+        return entry["bleu"] if self._config.valid_metric == "bleu" else 0.0, -entry["loss"]
+
+    @property
+    def best(self) -> dict[str, float] | None:
+        """The validation whose weights are in the model folder."""
+        return next((entry for entry in reversed(self._history) if entry["is_best"]), None)
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        patience = self._config.patience
+        return 0 < patience < len(self._history) and not any(entry["is_best"] for entry in self._history[-patience:])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": self._history}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._history = state["history"]
