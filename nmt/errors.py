@@ -13,5 +13,6 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     known = list(known)
     misplaced = [key for key in known if "." in key and key.rpartition(".")[2] == name.rpartition(".")[2]]
     nearest = difflib.get_close_matches(name.lower(), misplaced or known, n=1, cutoff=0 if misplaced else 0.5)
-    advice = f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(known)}"
+    sections = dict.fromkeys(key.partition(".")[0] + ".*" * ("." in key) for key in known)
+    advice = f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(sections)}"
     return UserError(f"unknown {kind} {name!r}; {advice}")

@@ -38,6 +38,11 @@ class ShuffledBatches:
     from the seed and three counters, so a saved position is reached without replaying the data.
     """
 
+    _epoch: int
+    _pool: int
+    _batch: int
+    _batches: list[np.ndarray]  # the present pool's
+
     def __init__(self, pairs: TokenPairs, tokens: int, seed: int) -> None:
         self.pairs, self.tokens, self._seed = pairs, tokens, seed
         self._pool_count = math.ceil(len(pairs) / _POOL_PAIRS)

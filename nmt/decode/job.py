@@ -81,8 +81,14 @@ def _check_distinct(names: dict[str, str | None]) -> None:
 @contextmanager
 def _open_output(name: str) -> Iterator[IO[str]]:
     """A file is replaced only once it is whole."""
-    if not _is_stream(name) and not Path(name).parent.is_dir():
+    if _is_stream(name):
+        with xopen(name, "at", encoding="utf-8", newline="\n", threads=0) as file:
+            yield file
+    elif not Path(name).parent.is_dir():
         raise UserError(f"cannot write {name}: there is no folder {Path(name).parent}")
-    with ExitStack() as stack:
-        path, mode = (name, "at") if _is_stream(name) else (stack.enter_context(atomic_path(Path(name))), "wt")
-        yield stack.enter_context(xopen(path, mode, encoding="utf-8", newline="\n", threads=0))
+    else:
+        with (
+            atomic_path(Path(name)) as partial,
+            xopen(partial, "wt", encoding="utf-8", newline="\n", threads=0) as file,
+        ):
+            yield file

@@ -23,9 +23,9 @@ class OutputHead(nn.Module, ABC):
 
 
 class SoftmaxHead(OutputHead):
-    def __init__(self, weight: nn.Parameter) -> None:
+    def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        self.weight = weight  # [vocabulary, width], usually an embedding's
+        self.weight = weight  # a parameter [vocabulary, width], usually an embedding's
 
     def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
         return F.linear(hidden, self.weight).float().log_softmax(-1)

@@ -1,6 +1,7 @@
 """A pre-norm Transformer with sinusoidal positions and tied embeddings."""
 
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -30,10 +31,6 @@ class DecoderLayer(nn.Module):
         self.self_attention = SelfAttention(config.width, config.heads, config.dropout, config.attention_dropout)
         self.cross_attention = CrossAttention(config.width, config.heads, config.dropout, config.attention_dropout)
         self.feed_forward = FeedForward(config.width, config.feed_forward, config.dropout, config.activation_dropout)
-
-    def read(self, memory: Memory) -> Tensor:
-        """This layer's keys and values for the source."""
-        return self.cross_attention.keys_and_values(memory.states)
 
     def forward(
         self,
@@ -68,13 +65,13 @@ class Transformer(Model):
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
         # Padding is on the right, so causal attention hides it without the mask.
         x = self._embed(self.target_embedding, target, torch.arange(target.size(1), device=target.device))
-        for layer in self.decoder:
-            x = layer(x, layer.read(memory), memory.mask[:, None])
+        for layer, source in zip(self.decoder, self._read(memory), strict=True):
+            x = layer(x, source, memory.mask[:, None])
         return Decoded(self.decoder_norm(x))
 
     def start(self, memory: Memory, beams: int) -> DecodeState:
         state = DecodeState(memory, beams)
-        state.per_sentence = {index: layer.read(memory) for index, layer in enumerate(self.decoder)}
+        state.per_sentence = dict(enumerate(self._read(memory)))
         return state
 
     def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
@@ -85,6 +82,10 @@ class Transformer(Model):
         for index, layer in enumerate(self.decoder):
             x = layer(x, state.per_sentence[index], source_mask, visible, partial(state.remember, index))
         return self.decoder_norm(x).unflatten(1, tokens.shape[1:])
+
+    def _read(self, memory: Memory) -> list[Tensor]:
+        """Each decoder layer's keys and values for the source."""
+        return [cast(DecoderLayer, layer).cross_attention.keys_and_values(memory.states) for layer in self.decoder]
 
     def _embed(self, table: nn.Embedding, tokens: Tensor, positions: Tensor) -> Tensor:
         width, vectors = self.config.width, table(tokens)

@@ -1,0 +1,100 @@
+"""What the commands share: flags, help, and how a run ends."""
+
+import argparse
+import os
+import signal
+import sys
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from nmt.errors import UserError
+from nmt.options import walk_options
+
+_FLAGS = """Flags:
+  -h, --help                  Show this help.
+  --cfg job                   Print the config and stop.
+  -m, --multirun              Run each combination of values such as seed=1,2,3.
+  --config-name NAME          Read keys from NAME.yaml,
+  --config-dir DIR            which is in this folder (default: the current one)."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """A key whose value picks a whole config, as `model=transformer_base` does."""
+
+    default: str
+    doc: str
+    schemas: dict[str, type]  # by name; those that only presets build on start with _
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    summary: str
+    example: str
+    schema: type
+    run: Callable[[Any], None]
+    groups: dict[str, Group] = field(default_factory=dict)
+    set_apart: Callable[[Any, str], None] | None = None  # keeps the named job of a --multirun off the others' files
+
+    def main(self) -> None:
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # unwinds, and so cleans up
+        try:
+            self._execute(sys.argv[1:])
+            sys.stdout.flush()
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        except BrokenPipeError:  # the reader has all that it wants, as with `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except (UserError, OSError) as error:
+            print(f"{self.name}: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+            sys.exit(2)
+
+    def help(self) -> str:
+        rows = [(f"{key}={group.default}", group.doc) for key, group in self.groups.items()]
+        for key, spec, default in walk_options(self.schema()):
+            shown = "" if default is None else str(default).lower()
+            choices = f" One of {', '.join(spec.metadata['choices'])}." if spec.metadata["choices"] else ""
+            rows.append((f"{key}={shown}", spec.metadata["doc"] + choices))
+        keys = [
+            textwrap.fill(doc, 110, initial_indent=f"  {key:<30} ", subsequent_indent=" " * 33) for key, doc in rows
+        ]
+        usage = f"Usage: {self.name} KEY=VALUE ...\n\n{self.summary}\n\nExample:\n  {self.example}"
+        return "\n".join([usage, "\nKeys, with their defaults:", *keys, "", _FLAGS])
+
+    def _execute(self, arguments: list[str]) -> None:
+        flags = _parse_flags(arguments)
+        if flags.help:
+            print(self.help())
+            return
+        from nmt.cli import overrides  # late, so that --help does not wait for Hydra
+
+        jobs = overrides.compose_jobs(self, flags.overrides, flags.multirun, flags.config_dir, flags.config_name)
+        for name, config in jobs.items():
+            if name and self.set_apart:
+                self.set_apart(config, name)
+            if name:
+                print(f"Job {name}", file=sys.stderr)
+            if flags.cfg:
+                print(overrides.to_yaml(config), end="")
+            else:
+                self.run(config)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; settings are given as KEY=VALUE, and --help lists them")
+
+
+def _parse_flags(arguments: list[str]) -> argparse.Namespace:
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--help", "-h", action="store_true")
+    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--cfg", "-c", choices=["job"])
+    parser.add_argument("--resolve", action="store_true")  # Hydra's flag; --cfg always resolves here
+    parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--config-name", "-cn")
+    return parser.parse_intermixed_args(arguments)

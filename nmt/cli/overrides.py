@@ -1,0 +1,152 @@
+"""From KEY=VALUE arguments to config dataclasses, through Hydra.
+
+Paths and text never meet Hydra's grammar: they are set after it has composed the rest, exactly as typed.
+"""
+
+import re
+from dataclasses import Field, asdict
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, get_args, get_origin
+
+import yaml
+from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import MISSING, DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+from nmt.errors import UserError, unknown
+from nmt.options import walk_options
+
+if TYPE_CHECKING:
+    from nmt.cli.command import Command
+
+
+def compose_jobs(
+    command: "Command", arguments: list[str], multirun: bool, config_dir: str | None, config_name: str | None
+) -> dict[str, Any]:
+    """Each job's config, by a name made of its swept values. A lone job's name is empty."""
+    options = {key: spec for key, spec, _ in walk_options(command.schema())}
+    literals, choices = _sort_arguments(arguments, options, command, multirun)
+    _register(command, config_dir, config_name)
+    jobs = {}
+    try:
+        with initialize_config_module("nmt.configs", version_base="1.3"):
+            for overrides in product(*choices):
+                config = compose("_job", list(overrides))
+                swept = (one for one, among in zip(overrides, choices, strict=True) if len(among) > 1)
+                jobs[re.sub(r"[^\w=,.-]", "_", ",".join(swept))] = _finish(config, literals, command)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
+        raise _explain(error, [*options, *command.groups]) from None
+    return jobs
+
+
+def to_yaml(config: Any) -> str:
+    return yaml.safe_dump(_escape(asdict(config)), sort_keys=False, allow_unicode=True)
+
+
+def _sort_arguments(
+    arguments: list[str], options: dict[str, Field[Any]], command: "Command", multirun: bool
+) -> tuple[dict[str, Any], list[list[str]]]:
+    """The literal values by key, and for each other argument the overrides that it stands for."""
+    literals, choices = {}, []
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        key = key.lstrip("+")
+        if not equals:
+            raise UserError(
+                f"{argument!r} is not KEY=VALUE; quote a value that has spaces, and see --help for the keys"
+            )
+        if key in command.groups:
+            choices.append(_expand(f"{key}={value}", multirun))
+        elif key not in options:
+            raise unknown("key", key, [*options, *command.groups])
+        elif options[key].metadata["choices"]:
+            choices.append(_expand(f"{key}={value.lower()}", multirun))
+        elif (kind := _base_type(options[key])) is str or get_origin(kind) is list:
+            is_unset = value == "null" and options[key].default is None
+            literals[key] = None if is_unset else value if kind is str else _parse_list(value, kind)
+        else:
+            choices.append(_expand(f"{key}={value}", multirun))
+    return literals, choices
+
+
+def _base_type(spec: Field[Any]) -> Any:
+    """X, for a field of type X or X | None."""
+    members = get_args(spec.type)
+    return members[0] if type(None) in members else spec.type
+
+
+def _parse_list(value: str, kind: Any) -> list[Any]:
+    """[a,b] is a list, unless a file has that name. Anything else is one item."""
+    if not (value.startswith("[") and value.endswith("]")) or Path(value).exists():
+        return [value]
+    items = re.findall(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]+))\s*(?:,|$)""", value[1:-1])
+    texts = [single or double or bare.strip() for single, double, bare in items]
+    return texts if kind == list[str] else [int(text) if text.isdecimal() else text for text in texts]
+
+
+def _expand(argument: str, multirun: bool) -> list[str]:
+    try:
+        override = OverridesParser.create().parse_overrides([argument])[0]
+        if not override.is_sweep_override():
+            return [argument]
+        if not multirun:
+            raise UserError(f"{argument} has several values; give one, a list as [a,b], or add --multirun to run each")
+        return [f"{override.get_key_element()}={value}" for value in override.sweep_string_iterator()]
+    except HydraException:
+        raise UserError(f"cannot read the value in {argument}; --help says what the key takes") from None
+
+
+def _register(command: "Command", config_dir: str | None, config_name: str | None) -> None:
+    """Store the primary config, _job: the schema, then each group, then the user's file."""
+    store, schema = ConfigStore.instance(), OmegaConf.structured(command.schema)
+    for key, group in command.groups.items():
+        schema[key] = MISSING
+        for name, node in group.schemas.items():
+            store.store(name, node, group=key)
+    store.store("_schema", schema)
+    defaults = ["_schema", *({key: group.default} for key, group in command.groups.items()), "_self_"]
+    folder = Path(config_dir or ".").resolve()
+    if not folder.is_dir():
+        raise UserError(f"--config-dir {config_dir} is not a folder")
+    if config_name:
+        stem = config_name.removesuffix(".yaml")
+        if not (folder / f"{stem}.yaml").is_file():
+            raise UserError(f"there is no {stem}.yaml in {folder}; check --config-dir")
+        defaults.append(f"{stem}.yaml@_global_")
+    search_path = [f"file://{folder}"] if config_dir or config_name else []
+    store.store("_job", {"defaults": defaults, "hydra": {"searchpath": _escape(search_path)}})
+
+
+def _finish(config: DictConfig, literals: dict[str, Any], command: "Command") -> Any:
+    for key in command.groups:
+        if not isinstance(config[key], DictConfig):
+            raise UserError(f"in a config file, choose the {key} with `defaults: [override /{key}: {config[key]}]`")
+    for key, value in literals.items():
+        OmegaConf.update(config, key, _escape(value), merge=False)
+    return OmegaConf.to_object(config)
+
+
+def _escape(value: Any) -> Any:
+    """Keep OmegaConf from taking ${...} in text for an interpolation."""
+    if isinstance(value, dict):
+        return {key: _escape(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_escape(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _explain(error: BaseException, keys: list[str]) -> UserError:
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, name = error.missing_cfg_file.rpartition("/")
+        return unknown(group, name, [option for option in error.options if not option.startswith("_")])
+    while cause := error.__cause__ or (None if isinstance(error, OmegaConfBaseException) else error.__context__):
+        error = cause
+    if not isinstance(error, OmegaConfBaseException):
+        return UserError(" ".join(str(error).split()))
+    if isinstance(error, ConfigKeyError | ConfigAttributeError):
+        return unknown("key", str(error.full_key), keys)
+    return UserError(f"bad value for {error.full_key}: {str(error).splitlines()[0]}")

@@ -1,0 +1,23 @@
+"""nmt-score"""
+
+import json
+from dataclasses import asdict
+
+from nmt.cli.command import Command
+from nmt.metrics.config import ScoreConfig
+
+
+def _run(config: ScoreConfig) -> None:
+    from nmt.metrics.scores import score_files  # late, so that --help does not wait for sacrebleu
+
+    score = score_files(config)
+    print(json.dumps(asdict(score)) if config.format == "json" else score.summary)
+
+
+main = Command(
+    name="nmt-score",
+    summary="Score translations against references, with sacrebleu's signature.",
+    example="nmt-score hyp=hyp.de ref=test.de metric=bleu",
+    schema=ScoreConfig,
+    run=_run,
+).main

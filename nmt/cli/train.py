@@ -1,0 +1,34 @@
+"""nmt-train"""
+
+from pathlib import Path
+
+import nmt
+from nmt.cli.command import Command, Group
+from nmt.models.config import ARCHITECTURES, DEFAULT_PRESET, preset_names
+from nmt.train.config import AdamConfig, TrainConfig
+
+
+def _run(config: TrainConfig) -> None:
+    nmt.fit(config)
+
+
+def _use_subfolder(config: TrainConfig, job: str) -> None:
+    config.out = config.out and str(Path(config.out, job))
+
+
+main = Command(
+    name="nmt-train",
+    summary="Train a translation model on parallel text. The same command again resumes the run.",
+    example="nmt-train data.train.src=train.en data.train.tgt=train.de out=runs/ende train.max_epochs=4",
+    schema=TrainConfig,
+    run=_run,
+    groups={
+        "model": Group(
+            DEFAULT_PRESET,
+            f"One of {', '.join(preset_names())}.",
+            {f"_{name}": schema for name, schema in ARCHITECTURES.items()},
+        ),
+        "optim": Group("adam", "The optimizer.", {"adam": AdamConfig}),
+    },
+    set_apart=_use_subfolder,
+).main

@@ -1,0 +1,26 @@
+"""nmt-translate"""
+
+from nmt.cli.command import Command
+from nmt.decode.config import TranslateConfig
+from nmt.errors import UserError
+
+
+def _run(config: TranslateConfig) -> None:
+    from nmt.decode.job import translate_file  # late, so that --help does not wait for torch
+
+    translate_file(config)
+
+
+def _refuse_shared_files(config: TranslateConfig, job: str) -> None:
+    if config.input == "-" or config.output != "-" or config.stats:
+        raise UserError("the jobs of a --multirun each read input=FILE and write to stdout; leave out output and stats")
+
+
+main = Command(
+    name="nmt-translate",
+    summary="Translate text, one sentence a line, with a trained model.",
+    example="nmt-translate model=runs/ende input=test.en output=hyp.de beam=4",
+    schema=TranslateConfig,
+    run=_run,
+    set_apart=_refuse_shared_files,
+).main
