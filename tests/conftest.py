@@ -1,0 +1,54 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import PAIRS, small_run, write_lines
+from hypothesis import settings
+
+import nmt
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """train.en, train.de, valid.en and valid.de, from the demo's generator."""
+    folder = tmp_path_factory.mktemp("corpus")
+    for name, pairs in {"train": PAIRS[:1500], "valid": PAIRS[1500:1530]}.items():
+        write_lines(folder / f"{name}.en", [source for source, _ in pairs])
+        write_lines(folder / f"{name}.de", [target for _, target in pairs])
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(corpus, tmp_path_factory):
+    """A model folder that has learnt something. Tests must not change it."""
+    config = small_run(corpus, tmp_path_factory.mktemp("trained"), max_steps=400, valid_every=200)
+    config.model = nmt.TransformerConfig(encoder_layers=1, decoder_layers=2, width=64, feed_forward=128, dropout=0)
+    config.optim.lr = 0.006
+    return nmt.fit(config)
+
+
+@pytest.fixture
+def trained_copy(trained, tmp_path):
+    return Path(shutil.copytree(trained, tmp_path / "model"))
+
+
+@pytest.fixture(scope="session")
+def translator(trained):
+    return nmt.Translator.load(trained, devices="cpu", precision="fp32")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not Path(os.environ.get("NMT_DATA", "unset"), "multi30k").is_dir():
+        pytest.skip("NMT_DATA does not name a folder of real corpora")
+    return Path(os.environ["NMT_DATA"]).resolve()

@@ -1,0 +1,99 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from demo_data import distinct_pairs
+
+import nmt
+from nmt.data.batch import TokenPairs
+from nmt.data.store import Sentences
+from nmt.data.tokenizer import Vocabulary
+
+CPU = torch.device("cpu")
+PAIRS = distinct_pairs(1600)
+UNSEEN = PAIRS[1530:]
+SMALL_MODEL = {"encoder_layers": 1, "decoder_layers": 1, "width": 16, "feed_forward": 32, "heads": 2}
+
+
+def write_lines(path, lines):
+    path.write_text("".join(line + "\n" for line in lines), encoding="utf-8")
+    return str(path)
+
+
+def small_run(corpus, out, **loop):
+    return nmt.TrainConfig(
+        out=str(out),
+        devices="cpu",
+        precision="fp32",
+        model=nmt.TransformerConfig(**SMALL_MODEL, attention_dropout=0.1, activation_dropout=0.1),
+        data=nmt.DataConfig(
+            train=nmt.CorpusConfig(src=str(corpus / "train.en"), tgt=str(corpus / "train.de")),
+            valid=nmt.CorpusConfig(src=str(corpus / "valid.en"), tgt=str(corpus / "valid.de")),
+            vocab_size=500,
+        ),
+        train=nmt.LoopConfig(**loop),
+    )
+
+
+def small_run_keys(corpus, out):
+    """The command line for `small_run`, without a budget."""
+    sides = {"src": "en", "tgt": "de"}
+    files = [f"data.{part}.{key}={corpus / part}.{end}" for part in ("train", "valid") for key, end in sides.items()]
+    model = [f"model.{key}={value}" for key, value in SMALL_MODEL.items()]
+    return [*files, *model, "data.vocab_size=500", "devices=cpu", "precision=fp32", f"out={out}"]
+
+
+def events(folder, kind=None):
+    """The run's events, without what depends on the clock."""
+    records = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+    return [{k: v for k, v in one.items() if "second" not in k} for one in records if kind in (None, one["event"])]
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def executable(name):
+    return str(Path(sys.executable).with_name(name))
+
+
+def command(name, *arguments, **options):
+    """Run an installed command in a process of its own."""
+    return subprocess.run([executable(name), *arguments], capture_output=True, encoding="utf-8", timeout=120, **options)
+
+
+def vocabulary(size):
+    return Vocabulary(size, pad=0, bos=2, eos=3, banned=(0, 1, 2))
+
+
+def random_model(size=20, joint=True, **changes):
+    config = nmt.TransformerConfig(**SMALL_MODEL | {"encoder_layers": 2, "decoder_layers": 2} | changes)
+    model = config.build(vocabulary(size), vocabulary(size), joint).eval()
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            # Else a random model with tied embeddings just repeats its input.
+            weight.mul_(4 if name.endswith("output.weight") else 1).add_(torch.randn_like(weight) * 0.05)
+    return model
+
+
+def token_pairs(sources, targets, size=20):
+    return TokenPairs(Sentences.from_ids(sources, vocabulary(size)), Sentences.from_ids(targets, vocabulary(size)))
+
+
+def random_ids(lengths, size=20):
+    return [torch.randint(4, size, (length,)).tolist() for length in lengths]
+
+
+@torch.no_grad()
+def uncached_log_probs(model, source, prefix):
+    """[len(prefix) + 1, vocabulary], for one sentence with no padding, batch or cache."""
+    source, target = torch.tensor([[*source, 3]]), torch.tensor([[2, *prefix]])
+    memory = model.encode(source, torch.ones_like(source, dtype=torch.bool))
+    hidden = model.decode(target, torch.ones_like(target, dtype=torch.bool), memory).hidden
+    return model.head.log_probs(hidden, memory)[0]
+
+
+def forced_log_prob(model, source, tokens):
+    return uncached_log_probs(model, source, tokens).gather(1, torch.tensor([*tokens, 3])[:, None]).sum().item()

@@ -1,0 +1,175 @@
+"""The commands, called in this process."""
+
+import gzip
+import json
+import signal
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import sacrebleu
+import yaml
+from helpers import UNSEEN, events, small_run_keys, write_lines
+
+import nmt
+from nmt.cli.overrides import compose_jobs
+from nmt.models.config import load_preset, preset_names
+from nmt.options import walk_options
+
+SOURCES, REFERENCES = map(list, zip(*UNSEEN[:8], strict=True))
+
+
+@pytest.fixture
+def run(capfd, monkeypatch, tmp_path):
+    """Returns what the command printed, or its one line of error."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(name, *arguments, fails=False):
+        capfd.readouterr()
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        main = import_module(f"nmt.cli.{name}").main
+        if not fails:
+            main()
+            return capfd.readouterr().out
+        with pytest.raises(SystemExit, match=r"^2$"):
+            main()
+        out, error = capfd.readouterr()
+        assert not out and error.count("\n") == 1
+        return error
+
+    return run
+
+
+def composed(*arguments):
+    return compose_jobs(import_module("nmt.cli.train").main.__self__, list(arguments), False, None, None)[""]
+
+
+@pytest.mark.parametrize(
+    "text", ["données/李 a=b#1,2.txt", "2024", "to German: ", "${seed}", "\\${a} \\", "[a,b]", "'a'", "true"]
+)
+def test_text_is_taken_as_typed_and_survives_a_config_file(run, text):
+    assert composed(f"out={text}").out == text
+    printed = run("train", f"out={text}", "--cfg", "job")
+    Path("saved.yaml").write_text(printed)
+    assert run("train", "--config-name", "saved", "--cfg", "job") == printed
+
+
+@pytest.mark.parametrize("name", preset_names())
+def test_presets_and_defaults_are_the_same_from_python(name):
+    assert composed(f"model={name}") == nmt.TrainConfig(model=name)
+    assert nmt.TrainConfig().model == load_preset("transformer_small")
+
+
+def test_overrides_beat_a_config_file_which_beats_the_preset(run):
+    Path("conf").mkdir()
+    Path("conf/train.yaml").write_text("defaults: [override /model: transformer_base]\nseed: 5\nmodel: {heads: 2}\n")
+    config = yaml.safe_load(run("train", "--config-dir", "conf", "--config-name", "train", "seed=7", "--cfg", "job"))
+    assert (config["seed"], config["model"]["heads"], config["model"]["width"]) == (7, 2, 512)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "train.max_epoch=3"], "did you mean train.max_epochs?"),
+        (["train", "max_steps=3"], "did you mean train.max_steps?"),
+        (["train", "model=transformer_smal"], "did you mean transformer_small?"),
+        (["train", "seed=x"], "bad value for seed"),
+        (["train", "seed=1,2"], "--multirun"),
+        (["train", "model.heads=3"], "multiple of model.heads"),
+        (["train", "out=x", "model.dropout=1"], "model.dropout must be at least 0 and below 1"),
+        (["train", "out=x", "data.train.src=a"], "data.train.tgt"),
+        (["train", "out=x", "data.train.path=a", "devices=[cuda:99]"], "there is no cuda:99"),
+        (["train", "data.train.path=a"], "give out="),
+        (["train", "--config-name", "absent"], "no absent.yaml"),
+        (["translate", "bean=2"], "did you mean beam?"),
+        (["translate", "model=nowhere"], "nowhere is not a model folder"),
+        (["translate", "--beam", "4"], "KEY=VALUE"),
+        (["score", "hyp=a"], "give ref="),
+        (["score", "hyp=a", "ref=b"], "cannot read a"),
+        (["score", "ref=b", "metric=blue"], "did you mean bleu?"),
+    ],
+)
+def test_a_mistake_is_one_line(run, arguments, message):
+    assert message in run(*arguments, fails=True)
+
+
+@pytest.mark.parametrize("name", ["train", "translate", "score"])
+def test_help_lists_every_key(run, name):
+    text = run(name, "--help")
+    keys = [key for key, _, _ in walk_options(import_module(f"nmt.cli.{name}").main.__self__.schema())]
+    assert "Example:" in text and [key for key in keys if f"  {key}=" not in text] == []
+
+
+def test_each_job_of_a_multirun_has_its_own_folder_and_nothing_else_is_left(run, corpus, tmp_path):
+    assert run("train", *small_run_keys(corpus, "2024"), "train.max_steps=1", "seed=1,2", "--multirun") == ""
+    assert [path.name for path in tmp_path.iterdir()] == ["2024"]
+    assert events("2024/seed=1") != events("2024/seed=2")
+
+
+def test_the_logged_bleu_is_what_the_commands_give(run, trained, corpus):
+    run(
+        "translate",
+        f"model={trained}",
+        f"input={corpus}/valid.en",
+        "output=hyp",
+        "beam=1",
+        "precision=fp32",
+        "devices=cpu",
+    )
+    score = json.loads(run("score", "hyp=hyp", f"ref={corpus}/valid.de", "format=json"))["score"]
+    assert score == max(event["bleu"] for event in events(trained, "valid")) > 0
+
+
+def test_output_formats_and_stats(run, trained, translator):
+    keys = [
+        f"model={trained}",
+        f"input={write_lines(Path('李 a=b#1,2'), [SOURCES[0], ''])}",
+        "precision=fp32",
+        "devices=cpu",
+    ]
+    best, second = next(translator.search(SOURCES[:1], nbest=2))
+    run("translate", *keys, "output=out.gz", "stats=stats.json")
+    assert gzip.decompress(Path("out.gz").read_bytes()).decode() == f"{best.text}\n\n"
+    stats = json.loads(Path("stats.json").read_text())
+    assert (stats["sentences"], stats["target_tokens"]) == (2, len(best.tokens)) and stats["seconds"] > 0
+    assert [json.loads(line) for line in run("translate", *keys, "format=jsonl", "nbest=2").splitlines()] == [
+        {"hypotheses": [{"text": one.text, "score": one.score} for one in (best, second)]},
+        {"hypotheses": [{"text": "", "score": 0.0}]},
+    ]
+    assert run("translate", *keys, "nbest=2").splitlines()[1] == f"1\t{second.score:.4f}\t{second.text}"
+
+
+def test_a_failure_leaves_the_input_and_the_earlier_output_whole(run, trained, tmp_path, monkeypatch):
+    write_lines(Path("in"), SOURCES)
+    Path("link").symlink_to("in")
+    assert "same file as input" in run("translate", f"model={trained}", "input=in", "output=link", fails=True)
+    assert Path("in").read_text().splitlines() == SOURCES
+
+    def fail_half_way(self, lines, **options):
+        yield [nmt.Hypothesis("first", 0.0, ())]
+        raise OSError("No space left on device")
+
+    Path("out").write_text("earlier\n")
+    monkeypatch.setattr(nmt.Translator, "search", fail_half_way)
+    assert "No space left" in run("translate", f"model={trained}", "input=in", "output=out", fails=True)
+    assert Path("out").read_text() == "earlier\n"
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "link", "out"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "metric"),
+    [
+        ([], sacrebleu.BLEU()),
+        (["tokenize=char", "lowercase=true"], sacrebleu.BLEU(tokenize="char", lowercase=True)),
+        (["metric=chrF"], sacrebleu.CHRF()),
+    ],
+)
+def test_scores_and_signatures_equal_sacrebleus(run, keys, metric):
+    hypotheses, others = [line.replace("hat", "Hatte") for line in REFERENCES], [line.lower() for line in REFERENCES]
+    Path("hyp").write_bytes("\r\n".join(hypotheses).encode("utf-8-sig"))
+    keys = [*keys, "hyp=hyp", f"ref=[{write_lines(Path('é 1'), REFERENCES)}, '{write_lines(Path('a,b'), others)}']"]
+    expected = metric.corpus_score(hypotheses, [REFERENCES, others]).score
+    assert json.loads(run("score", *keys, "format=json"))["score"] == expected < 100
+    assert str(metric.get_signature()) in run("score", *keys)

@@ -1,0 +1,96 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from nmt.ops.attention import attention, attention_reference
+from nmt.ops.dropout import add_dropout, dropout, relu_dropout
+from nmt.ops.loss import softmax_loss, softmax_loss_reference
+from nmt.ops.topk import top_k
+
+
+def loss_inputs(tokens=37, size=101):
+    return (
+        torch.randn(tokens, 16).requires_grad_(),
+        torch.randn(size, 16).requires_grad_(),
+        torch.randint(size, (tokens,)),
+    )
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize("chunk", [1, 8, None])
+def test_chunked_loss_and_gradients_equal_cross_entropy(smoothing, chunk):
+    hidden, weight, labels = loss_inputs()
+    ours = softmax_loss(hidden, weight, labels, smoothing, chunk)
+    expected = softmax_loss_reference(hidden, weight, labels, smoothing)
+    assert_close(ours, expected)
+    assert_close(torch.autograd.grad(ours / 7, (hidden, weight)), torch.autograd.grad(expected / 7, (hidden, weight)))
+    with torch.no_grad():
+        assert_close(softmax_loss(hidden, weight, labels, smoothing, chunk), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("scale", [1e-9, 65536.0])
+def test_chunked_loss_in_half_precision_respects_any_loss_scale(dtype, scale):
+    hidden, weight, labels = loss_inputs()
+    with torch.autocast("cpu", dtype):
+        ours = softmax_loss(hidden, weight, labels, 0.1, 8)
+    expected = torch.autograd.grad(softmax_loss_reference(hidden, weight, labels, 0.1), (hidden, weight))
+    for gradient, reference in zip(torch.autograd.grad(ours * scale, (hidden, weight)), expected, strict=True):
+        assert (gradient / scale - reference).norm() < 0.03 * reference.norm()
+
+
+def test_chunked_loss_never_holds_all_the_logits():
+    hidden, weight, labels = loss_inputs(tokens=1000, size=1000)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        softmax_loss(hidden, weight, labels, 0.1, 50).backward()
+    assert max(event.self_cpu_memory_usage for event in profile.events()) == 50 * 1000 * 4
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
+def test_dropout_drops_its_rate_independently_and_keeps_the_mean(rate):
+    output = dropout(torch.ones(200_000, 4), rate)  # a row's four draws come from one word
+    dropped = (output == 0).float()
+    assert_close(dropped.mean(0), torch.full((4,), rate), atol=0.005, rtol=0)
+    assert_close(torch.corrcoef(dropped.T), torch.eye(4), atol=0.01, rtol=0)
+    assert output.max().item() == pytest.approx(1 / (1 - rate), rel=1e-3)
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+@pytest.mark.parametrize(
+    ("fused", "plain"),
+    [
+        (lambda x, rate: relu_dropout(x, rate), lambda x, rate: dropout(x.relu(), rate)),
+        (lambda x, rate: add_dropout(x.sin(), x, rate), lambda x, rate: x.sin() + dropout(x, rate)),
+    ],
+)
+def test_fused_dropout_equals_its_parts(fused, plain, rate):
+    x, direction = torch.randn(3, 7, 5, requires_grad=True), torch.randn(3, 7, 5)
+    results = []
+    for function in (fused, plain):
+        torch.manual_seed(1)
+        output = function(x, rate)
+        results.append((output, *torch.autograd.grad(output, x, direction)))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_fused_attention_equals_the_reference(causal):
+    inputs = torch.randn(3, 2, 4, 5, 8, requires_grad=True)
+    mask = None if causal else torch.arange(5) < torch.tensor([5, 2]).view(2, 1, 1, 1)
+    outputs = [function(*inputs, mask, causal) for function in (attention, attention_reference)]
+    assert_close(*outputs)
+    assert_close(*(torch.autograd.grad(output.square().sum(), inputs) for output in outputs), atol=1e-4, rtol=1e-4)
+
+
+@given(st.integers(1, 6), st.integers(6, 5000), st.integers(0, 5000))
+def test_top_k_equals_torch(k, size, cluster):
+    scores = torch.randn(3, size)
+    scores[0, cluster % size :][:k] += 10  # all of the best in one block
+    scores[1, -2:] += 10  # in the ragged end
+    scores[2, 2:] = -torch.inf
+    values, indices = top_k(scores, k)
+    assert torch.equal(values, scores.topk(k).values)
+    assert torch.equal(scores.gather(1, indices), values)
+    assert all(len(set(row)) == k for row in indices.tolist())

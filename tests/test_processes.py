@@ -1,0 +1,110 @@
+"""What only real processes show: signals, pipes and terminals."""
+
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+import termios
+import time
+from contextlib import contextmanager, suppress
+from subprocess import PIPE
+
+import pytest
+from helpers import UNSEEN, command, events, executable, small_run_keys, write_lines
+
+SOURCE = UNSEEN[0][0]
+
+
+@contextmanager
+def started(name, *arguments, **options):
+    def default_interrupt():
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job starts with it ignored
+
+    options = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE} | options
+    with subprocess.Popen(
+        [executable(name), *arguments], text=True, preexec_fn=default_interrupt, **options
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_for_event(process, out, step):
+    deadline = time.monotonic() + 100
+    while not ((out / "metrics.jsonl").exists() and f'"step": {step},' in (out / "metrics.jsonl").read_text()):
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def ask(process, line):
+    print(line, file=process.stdin, flush=True)
+    assert select.select([process.stdout], [], [], 100)[0]
+    return process.stdout.readline().rstrip("\n")
+
+
+def test_a_killed_and_terminated_run_logs_what_an_unbroken_one_does(corpus, tmp_path):
+    budget = ["train.max_epochs=3", "train.log_every=2", "train.save_every=25", "train.valid_every=60"]
+    whole = command("nmt-train", *small_run_keys(corpus, tmp_path / "whole"), *budget)
+    assert (whole.returncode, whole.stdout) == (0, "")
+    assert "tokens/s" in whole.stderr and "\x1b" not in whole.stderr and "|" not in whole.stderr
+
+    out = tmp_path / "broken"
+    with started("nmt-train", *small_run_keys(corpus, out), *budget) as process:
+        wait_for_event(process, out, 30)
+        process.kill()
+        assert process.wait() == -signal.SIGKILL
+    with started("nmt-train", *small_run_keys(corpus, out), *budget) as process:
+        wait_for_event(process, out, 90)
+        process.terminate()
+        _, log = process.communicate()
+        assert process.returncode == 143 and "Stopped and saved" in log and "Traceback" not in log
+    assert "Resuming from step" in command("nmt-train", *small_run_keys(corpus, out), *budget).stderr
+    assert events(out) == events(tmp_path / "whole")
+    assert (out / "model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
+
+
+def test_a_terminal_gets_a_progress_bar(corpus, tmp_path):
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
+    shown = b""
+    with started("nmt-train", *small_run_keys(corpus, tmp_path), "train.max_steps=5", stderr=terminal):
+        os.close(terminal)
+        with suppress(OSError):  # Linux's way to say that the other end has closed
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+    os.close(screen)
+    last_bar = next(line for line in shown.decode().split("\r") if "100%|" in line)
+    assert all(word in last_bar for word in ("loss", "tokens/s", "padding", "left"))
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "closed reader"])
+def test_an_open_pipe_is_answered_at_once_and_ends_quietly(trained, translator, ending):
+    with started("nmt-translate", f"model={trained}", "precision=fp32", "devices=cpu") as process:
+        assert ask(process, SOURCE) == translator.translate([SOURCE])[0]
+        assert ask(process, "") == ""
+        if ending == "interrupt":
+            process.send_signal(signal.SIGINT)
+        else:
+            process.stdout.close()
+            print(SOURCE, file=process.stdin, flush=True)
+        assert process.wait(60) == (130 if ending == "interrupt" else 0)
+        assert process.stderr.read() == ""
+
+
+def test_translations_pipe_into_the_scorer_in_any_locale(trained, translator, tmp_path):
+    sources = [source for source, _ in UNSEEN]
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    keys = [f"model={trained}", "precision=fp32", "devices=cpu"]
+    translated = command("nmt-translate", *keys, input="\n".join(sources), env=ascii_only)
+    reference = write_lines(tmp_path / "ref", translator.translate(sources))
+    assert "= 100.00" in command("nmt-score", f"ref={reference}", input=translated.stdout, env=ascii_only).stdout
+
+
+@pytest.mark.parametrize("name", ["train", "translate", "score"])
+def test_help_imports_nothing_slow(name):
+    slow = {"torch", "hydra", "sacrebleu"}
+    code = f"import sys, nmt.cli.{name} as cli; cli.main(); assert not {slow} & set(sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True).returncode == 0

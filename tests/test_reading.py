@@ -1,0 +1,148 @@
+import bz2
+import gzip
+import json
+import lzma
+import os
+import threading
+
+import pytest
+
+from nmt import CorpusConfig, UserError
+from nmt.data.corpus import check_corpus, read_pairs
+from nmt.data.lines import read_aligned, read_lines
+
+CLEAN = "a ü\n\nb\n".encode()
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(content, name="file"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return str(tmp_path / name)
+
+    return save
+
+
+def table(path, columns=None):
+    return list(read_pairs(CorpusConfig(path=path, columns=columns), "data.train", "utf-8"))
+
+
+@pytest.mark.parametrize("inside", ["\r", "\u2028", "\x85", "\f", "\0", "\t"])
+def test_only_lf_ends_a_line(save, inside):
+    paths = [save(f"a{inside}b\nc\n", "src"), save("x\ny\n", "tgt")]
+    assert list(read_aligned(paths)) == [(f"a{inside}b", "x"), ("c", "y")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("crlf", CLEAN.replace(b"\n", b"\r\n")),
+        ("bom", b"\xef\xbb\xbf" + CLEAN),
+        ("unended", CLEAN[:-1]),
+        ("file.gz", gzip.compress(CLEAN)),
+        ("FILE.GZ", gzip.compress(CLEAN)),
+        ("file.bz2", bz2.compress(CLEAN)),
+        ("file.xz", lzma.compress(CLEAN)),
+    ],
+)
+def test_files_as_people_save_them_equal_the_clean_one(save, name, content):
+    assert list(read_lines(save(content, name))) == ["a ü", "", "b"]
+
+
+@pytest.mark.parametrize("content", [CLEAN, gzip.compress(CLEAN)])
+def test_a_fifo_equals_the_file(tmp_path, content):
+    os.mkfifo(tmp_path / "fifo")
+    threading.Thread(target=(tmp_path / "fifo").write_bytes, args=[content], daemon=True).start()
+    assert list(read_lines(str(tmp_path / "fifo"))) == ["a ü", "", "b"]
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("latin-1", 5001), ("utf-16", 1)])
+def test_other_encodings_are_named_and_can_be_chosen(save, encoding, line):
+    path = save(("abc\n" * 5000 + "ü\n").encode(encoding))
+    with pytest.raises(UserError, match=f"{path}, line {line} is not utf-8.*encoding"):
+        list(read_lines(path))
+    assert list(read_lines(path, encoding))[-1] == "ü"
+
+
+def test_unreadable_files_are_named(save, tmp_path):
+    for path in (
+        str(tmp_path / "missing"),
+        str(tmp_path),
+        save(gzip.compress(CLEAN)[:-9], "cut.gz"),
+        save("a", "x.xz"),
+    ):
+        with pytest.raises(UserError, match=f"cannot read {path}"):
+            list(read_lines(path))
+    with pytest.raises(UserError, match="unknown encoding 'utf-9'"):
+        list(read_lines(save(CLEAN), "utf-9"))
+
+
+@pytest.mark.parametrize("line", ["x" * 1_000_001, "李" * 400_000], ids=["ascii", "wide"])
+def test_a_line_over_a_megabyte_is_refused_by_number(save, line):
+    with pytest.raises(UserError, match="line 2 is over 1 MB"):
+        list(read_lines(save(f"{'x' * 1_000_000}\r\n{line}\nb\n")))
+
+
+def test_unequal_sides_give_both_counts_unless_the_surplus_is_blank(save):
+    with pytest.raises(UserError, match=r"src has 2, .*tgt has 5"):
+        list(read_aligned([save("a\nb\n", "src"), save("v\nw\n\ny\nz\n", "tgt")]))
+    assert list(read_aligned([save("a\n\n \n", "src"), save("v\n", "tgt")])) == [("a", "v")]
+
+
+def test_tsv_keeps_quotes_and_passes_over_blank_rows_and_extra_columns(save):
+    path = save('"a\tsay "b"\tnote\n\n\t\t\nc \td\tmore\tand more\n')
+    assert table(path) == [('"a', 'say "b"'), ("c", "d")]
+    assert table(path, [3, 1]) == [("note", '"a'), ("more", "c")]
+
+
+def test_a_tsv_header_picks_the_columns(save):
+    assert table(save("id\tTarget\tSource\n1\tb\ta\n")) == [("a", "b")]
+    assert table(save("DE\ten\nb\ta\n"), ["en", "de"]) == [("a", "b")]
+    with pytest.raises(UserError, match="line 1 does not name the columns"):
+        table(save("b\ta\n"), ["en", "de"])
+
+
+def test_a_row_with_one_column_is_named(save):
+    with pytest.raises(UserError, match="line 3 has 1 column"):
+        table(save("a\tb\n\nc d\n"))
+
+
+@pytest.mark.parametrize(
+    ("record", "columns"),
+    [
+        ({"tgt": "c", "src": "a\nb", "id": 1}, None),
+        ({"Source": "a b", "Target": "c"}, None),
+        ({"translation": {"de": "c", "en": "a b"}}, ["en", "de"]),
+    ],
+)
+def test_json_lines(save, record, columns):
+    assert table(save(f"\n{json.dumps(record)}\n\n" * 2), columns) == [("a b", "c")] * 2
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"src": "a", ', "line 2 is not a JSON object"),
+        ('["a", "b"]', "line 2 is not a JSON object"),
+        ('{"de": "a", "en": "b"}', r"line 2 has the fields \['de', 'en'\].*data.train.columns"),
+        ('{"src": ["a"], "tgt": "b"}', "line 2: source and target must be strings"),
+        ('{"src": "\\ud83d", "tgt": "b"}', "line 2: source and target must be strings"),
+    ],
+)
+def test_bad_json_lines_are_named(save, line, message):
+    with pytest.raises(UserError, match=message):
+        table(save('{"src": "a", "tgt": "b"}\n' + line))
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"src": "a"}, {"src": "a", "tgt": "b", "path": "c"}, {"path": "c", "columns": [0, 1]}]
+)
+def test_a_corpus_needs_a_whole_description(keys):
+    with pytest.raises(UserError, match=r"data\.train\."):
+        check_corpus(CorpusConfig(**keys), "data.train")
+
+
+def test_real_corpora_have_their_published_sizes(real_data):
+    assert len(list(read_aligned([str(real_data / f"multi30k/train.{side}") for side in ("en", "de")]))) == 29_000
+    assert len(table(str(real_data / "tatoeba/en-zh.train.tsv.gz"))) == 23_676
+    assert len(list(read_aligned([str(real_data / f"ntrex/news.{side}") for side in ("en", "de", "zh")]))) == 1997

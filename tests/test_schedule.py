@@ -1,0 +1,56 @@
+import pytest
+
+from nmt import AdamConfig, LoopConfig
+from nmt.train.schedule import Clock, rate_factor
+from nmt.train.validation import Standings, Validation
+
+
+def rates(budget, optim=None):
+    """For a run with 100 steps an epoch and 50 a minute."""
+    factors, spent = [], 0
+    while spent < 1:
+        step = len(factors) + 1
+        spent = Clock(step, step / 100, step * 1.2).spent(budget)
+        factors.append(rate_factor(optim or AdamConfig(), step, spent))
+    return factors
+
+
+@pytest.mark.parametrize(
+    "budget", [{"max_steps": 500}, {"max_epochs": 5}, {"max_minutes": 10}, {"max_steps": 9999, "max_epochs": 5}]
+)
+def test_the_rate_rises_and_falls_over_any_kind_of_budget(budget):
+    expected = [min(step / 100, (501 - step) / 401) for step in range(1, 501)]
+    assert rates(LoopConfig(**budget)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("steps", "peak"), [(1, 1), (10, 2), (100_000, 4000)])
+def test_warm_up_suits_short_and_long_runs(steps, peak):
+    factors = rates(LoopConfig(max_steps=steps))
+    assert factors[peak - 1] == pytest.approx(1) and min(factors) > 0
+
+
+def test_inverse_square_root_with_a_fixed_warm_up_ignores_the_budget():
+    optim = AdamConfig(schedule="inverse_sqrt", warmup_steps=10)
+    assert rates(LoopConfig(max_steps=40), optim) == rates(LoopConfig(max_steps=90), optim)[:40]
+    assert rates(LoopConfig(max_steps=40), optim)[-1] == 0.5
+
+
+def test_a_run_with_no_budget_has_one():
+    assert len(rates(LoopConfig())) == 3000
+
+
+@pytest.mark.parametrize(("epoch_steps", "expected"), [(30, [200, 400]), (450, [450, 900]), (10**6, [5000, 10_000])])
+def test_validation_comes_each_epoch_within_bounds(epoch_steps, expected):
+    standings, steps = Standings(LoopConfig()), []
+    for step in range(1, 10_001):
+        if standings.is_due(step, step / epoch_steps):
+            standings.add(step, step / epoch_steps, Validation(1, 1))
+            steps.append(step)
+    assert steps[:2] == expected
+
+
+@pytest.mark.parametrize(("metric", "expected"), [("bleu", [1, 1, 1, 0]), ("loss", [1, 1, 0, 1])])
+def test_the_best_validation_follows_the_metric_then_the_loss(metric, expected):
+    standings = Standings(LoopConfig(valid_metric=metric))
+    results = [Validation(5, 0), Validation(4, 0), Validation(4.5, 9), Validation(3, 8)]
+    assert [standings.add(step, 0, result) for step, result in enumerate(results)] == expected

@@ -1,0 +1,88 @@
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+from helpers import CPU, forced_log_prob, random_ids, random_model, token_pairs, uncached_log_probs, vocabulary
+
+from nmt.decode.hooks import BanTokens, LimitLength
+from nmt.decode.search import Search
+
+EOS = 3
+
+
+@torch.inference_mode()
+def search(model, sources, width, limits, penalty=1.0, hooks=()):
+    size = len(model.head.weight)
+    batch = token_pairs(sources, sources, size).batch(np.arange(len(sources)), CPU)
+    hooks = [*hooks, BanTokens(vocabulary(size).banned, CPU), LimitLength(limits, EOS, CPU)]
+    return Search(model, vocabulary(size), width, penalty)(model.encode(batch.source, batch.source_mask), hooks)
+
+
+def plain_beam_search(model, source, width, limit, penalty):
+    """One sentence, no cache, Python lists. A width of 1 is greedy search."""
+    live, finished = [(0.0, [])], []
+    while live and len(finished) < width:
+        extensions = []
+        for total, prefix in live:
+            log_probs = uncached_log_probs(model, source, prefix)[-1].tolist()
+            allowed = [EOS] if len(prefix) == limit else range(EOS if prefix else EOS + 1, len(log_probs))
+            extensions += [(total + log_probs[token], [*prefix, token]) for token in allowed]
+        extensions = sorted(extensions, reverse=True)[: 2 * width]
+        finished += [(total / len(ids) ** penalty, ids[:-1]) for total, ids in extensions[:width] if ids[-1] == EOS]
+        live = [(total, ids) for total, ids in extensions if ids[-1] != EOS][:width]
+    return [ids for _, ids in sorted(finished, reverse=True)[:width]]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("width", "penalty"), [(1, 1.0), (2, 0.0), (4, 1.0), (5, 0.6)])
+def test_a_batch_gives_each_sentence_the_plain_searchs_result(seed, width, penalty):
+    torch.manual_seed(seed)
+    model, sources, limits = random_model(9), random_ids([1, 14, 3, 5, 2], 9), [4, 25, 7, 9, 1]
+    for source, limit, found in zip(sources, limits, search(model, sources, width, limits, penalty), strict=True):
+        assert [one.tokens for one in found] == plain_beam_search(model, source, width, limit, penalty)
+        for one in found:
+            assert one.log_prob == pytest.approx(forced_log_prob(model, source, one.tokens), abs=1e-3)
+
+
+@pytest.mark.parametrize("width", [39, 64])
+@pytest.mark.parametrize("penalty", [0.0, 1.0])
+def test_a_beam_as_wide_as_the_search_space_finds_all_of_it_in_order(width, penalty):
+    model, source = random_model(7), [4, 6, 5]
+    space = [list(ids) for length in (1, 2, 3) for ids in product([4, 5, 6], repeat=length)]
+    space.sort(key=lambda ids: -forced_log_prob(model, source, ids) / (len(ids) + 1) ** penalty)
+    assert [one.tokens for one in search(model, [source], width, [3], penalty)[0]] == space
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_gives_finite_distinct_hypotheses(dtype):
+    exact, model = random_model(6), random_model(6)
+    model.load_state_dict(exact.state_dict())
+    found = search(model.to(dtype), [[4, 5]], 8, [5])[0]
+    assert len({tuple(one.tokens) for one in found}) == 8
+    for one in found:
+        assert one.log_prob == pytest.approx(forced_log_prob(exact, [4, 5], one.tokens), abs=0.3)
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_model_that_favours_eos_still_gives_a_token(width):
+    def favour_eos(log_probs, prefixes, sentences):
+        log_probs[:, :, EOS] += 100
+
+    assert {len(one.tokens) for one in search(random_model(), [[4, 5]], width, [9], hooks=[favour_eos])[0]} == {1}
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_hooks_know_each_sentence_after_others_have_left(width):
+    def only_own_token(log_probs, prefixes, sentences):
+        log_probs.masked_fill_(torch.arange(20) != (sentences + 10)[:, None, None], -1000)
+
+    found = search(random_model(), random_ids([2, 2, 2]), width, [1, 5, 3], hooks=[only_own_token])
+    assert [best.tokens for best, *_ in found] == [[10], [11] * 5, [12] * 3]
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_model_that_gives_nan_ends_with_no_hypothesis(width):
+    model = random_model()
+    model.decoder_norm.weight.data.fill_(torch.nan)
+    assert search(model, [[4, 5]], width, [9]) == [[]]

@@ -1,0 +1,136 @@
+import json
+import threading
+from itertools import count, islice
+
+import pytest
+from helpers import UNSEEN, forced_log_prob
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nmt
+from nmt.decode import windows
+from nmt.decode.segments import join_pieces, split_line
+from nmt.decode.windows import prompt_windows
+from nmt.models.folder import load_spec, read_weights
+
+SOURCES = [source for source, _ in UNSEEN[:20]]
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_size": 3}, {"batch_tokens": 1}])
+def test_batching_keeps_the_order_and_the_results(translator, options, monkeypatch):
+    alone = [translator.translate([source])[0] for source in SOURCES]
+    monkeypatch.setattr(windows, "WINDOW_LINES", 7)
+    assert translator.translate(SOURCES, **options) == alone
+    assert len(set(alone)) == len(alone)
+
+
+@pytest.mark.parametrize("penalty", [0.0, 0.6, 1.0])
+def test_n_best_scores_equal_forced_rescoring(translator, trained, penalty):
+    spec = load_spec(trained)
+    read_weights(trained, model := spec.build().eval())
+    found = translator.search(SOURCES[:4], beam=4, nbest=3, length_penalty=penalty)
+    for source, hypotheses in zip(spec.tokenizers.source.encode(SOURCES[:4]), found, strict=True):
+        expected = [forced_log_prob(model, source, one.tokens) / (len(one.tokens) + 1) ** penalty for one in hypotheses]
+        assert [one.score for one in hypotheses] == pytest.approx(sorted(expected, reverse=True), abs=1e-4)
+        assert len({one.tokens for one in hypotheses}) == 3
+
+
+def test_blank_lines_stay_blank(translator):
+    translations = translator.translate(["a", "", " ", "b"], source_prefix="The ")
+    assert [bool(text) for text in translations] == [True, False, False, True]
+    assert translator.translate([]) == [] and translator.translate([""]) == [""]
+
+
+def test_the_prefix_goes_before_each_source(translator):
+    rest = "paid two euros at one o'clock."
+    assert translator.translate([rest], source_prefix="The baker ") == translator.translate(["The baker " + rest])
+
+
+def test_the_output_limit_holds(translator):
+    assert {len(best.tokens) for best, *_ in translator.search(SOURCES, max_output_length=3)} == {3}
+
+
+def test_a_very_long_line_is_translated_whole_as_one_hypothesis(translator):
+    first, long, last = translator.search([SOURCES[0], " ".join(SOURCES * 15), SOURCES[1]], nbest=2)
+    alone = translator.translate(SOURCES)
+    assert [first[0].text, *(one.text for one in long), last[0].text] == [alone[0], " ".join(alone * 15), alone[1]]
+
+
+@given(st.text('ab .!。"', min_size=1, max_size=200), st.integers(1, 30))
+def test_splitting_loses_nothing_and_every_piece_fits(line, limit):
+    pieces = split_line(line, lambda text: len(text) <= limit)
+    assert "".join(pieces).replace(" ", "") == line.replace(" ", "")
+    assert all(0 < len(piece) <= limit for piece in pieces)
+
+
+def test_splitting_prefers_sentence_ends_then_spaces():
+    pieces = split_line('He said "no." It is 3.5 metres long 好。abcdefghijklmnopqrst', lambda text: len(text) <= 15)
+    assert pieces == ['He said "no."', "It is 3.5", "metres long 好。", "abcdefghij", "klmnopqrst"]
+    assert join_pieces(["One.", "", "你好。", "再见。", "안녕", "안녕"]) == "One. 你好。再见。 안녕 안녕"
+
+
+def test_an_endless_input_streams(translator, monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW_LINES", 5)
+    taken = count()
+    assert len(list(islice(translator.search(SOURCES[0] for _ in taken), 7))) == 7
+    assert next(taken) == 10
+
+
+def test_a_pipe_gives_full_windows_when_it_is_fast_and_single_lines_when_it_is_slow(monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW_LINES", 50)
+    answered = threading.Event()
+
+    def producer():
+        yield "alone"
+        answered.wait(30)
+        yield from map(str, range(120))
+        raise nmt.UserError("bad line")
+
+    stream = prompt_windows(producer())
+    assert next(stream) == ["alone"]
+    monkeypatch.setattr(windows, "_PATIENCE_SECONDS", 30)  # so that a busy machine does not matter
+    answered.set()
+    assert [len(window) for window in islice(stream, 3)] == [50, 50, 20]
+    with pytest.raises(nmt.UserError, match="bad line"):
+        next(stream)
+
+
+@pytest.mark.parametrize(
+    ("lines", "options", "message"),
+    [
+        ("one string", {}, "list of lines"),
+        (["a", None], {}, "line 2"),
+        (["a", "x" * 1_100_000], {}, "line 2 is over 1 MB"),
+        (["a"], {"bean": 2}, "did you mean beam"),
+        (["a"], {"beam": 0}, "beam must be at least 1"),
+        (["a"], {"beam": 2, "nbest": 3}, "set beam=3"),
+    ],
+)
+def test_bad_calls_are_explained(translator, lines, options, message):
+    with pytest.raises(nmt.UserError, match=message):
+        translator.translate(lines, **options)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format_version": 99}, "upgrade nmt"),
+        ({"architecture": "os.system"}, "unknown architecture"),
+        ({"model": {"width": 32}}, "cannot load"),
+        ({"model": {"depth": 1}}, "is damaged"),
+    ],
+)
+def test_a_strange_config_is_explained(trained_copy, changes, message):
+    path = trained_copy / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(nmt.UserError, match=message):
+        nmt.Translator.load(trained_copy)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.model"])
+def test_a_cut_or_missing_file_is_named(trained_copy, name):
+    path = trained_copy / name
+    for damage in (lambda: path.write_bytes(path.read_bytes()[:100]), path.unlink):
+        damage()
+        with pytest.raises(nmt.UserError, match=name):
+            nmt.Translator.load(trained_copy)
