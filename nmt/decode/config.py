@@ -18,8 +18,8 @@ class SearchConfig:
     length_penalty: float = option(1.0, "A score is the log-probability over length to this power.", low=-10, below=10)
     max_output_length: int | None = option(None, "Most tokens in a translation. Unset: 3 x the source's + 10.", low=1)
     max_input_length: int | None = option(None, "Lines with more tokens are split. Unset: the model's limit.", low=1)
-    batch_tokens: int = option(2048, "Padded source tokens in a batch.", low=1)
-    batch_size: int | None = option(None, "Most sentences in a batch.", low=1)
+    batch_tokens: int = option(4096, "Padded source tokens in a batch.", low=1)
+    batch_size: int | None = option(256, "Most sentences in a batch.", low=1)
     source_prefix: str = option("", "Text put before each source.")
 
     def __post_init__(self) -> None:
