@@ -97,9 +97,19 @@ def test_tsv_keeps_quotes_and_passes_over_blank_rows_and_extra_columns(save):
 
 def test_a_tsv_header_picks_the_columns(save):
     assert table(save("id\tTarget\tSource\n1\tb\ta\n")) == [("a", "b")]
+    assert table(save("My corpus\t\nsrc\ttgt\na\tb\n")) == [("", ""), ("a", "b")]
     assert table(save("DE\ten\nb\ta\n"), ["en", "de"]) == [("a", "b")]
     with pytest.raises(UserError, match="line 1 does not name the columns"):
         table(save("b\ta\n"), ["en", "de"])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [("a\tb\rc\td\r", "CR alone"), ('[\n{"src": "a", "tgt": "b"}\n]', "one whole object a line")],
+)
+def test_other_layouts_are_refused_with_the_cause(save, content, message):
+    with pytest.raises(UserError, match=message):
+        table(save(content))
 
 
 def test_a_row_with_one_column_is_named(save):

@@ -124,7 +124,7 @@ def _register(command: "Command", config_dir: str | None, config_name: str | Non
 def _finish(config: DictConfig, literals: dict[str, Any], command: "Command") -> Any:
     for key in command.groups:
         if not isinstance(config[key], DictConfig):
-            raise UserError(f"in a config file, choose the {key} with `defaults: [override /{key}: {config[key]}]`")
+            raise UserError(f"in a config file, {key} holds keys; choose one by `defaults: [override /{key}: NAME]`")
     for key, value in literals.items():
         OmegaConf.update(config, key, _escape(value), merge=False)
     return OmegaConf.to_object(config)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from nmt.data.config import CorpusConfig
@@ -37,10 +37,13 @@ def read_pairs(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[Pair]:
 
 def _read_table(path: str, columns: list[Any] | None, key: str, encoding: str) -> Iterator[Sequence[str]]:
     rows = ((number, line) for number, line in enumerate(read_lines(path, encoding), 1) if line.strip())
-    if first := next(rows, None):
-        # By content, because a pipe has no file name.
-        is_json = first[1].lstrip().startswith("{") and "\t" not in first[1].strip()
-        yield from (_read_json if is_json else _read_tsv)(chain([first], rows), path, columns, key)
+    if not (opening := list(islice(rows, 2))):
+        return
+    first = opening[0][1].strip()
+    if len(opening) == 1 and "\r" in first:
+        raise UserError(f"{path} is a single line, because its rows end in CR alone; save it with LF or CRLF")
+    is_json = first.startswith(("{", "[")) and "\t" not in first  # by content, because a pipe has no file name
+    yield from (_read_json if is_json else _read_tsv)(chain(opening, rows), path, columns, key)
 
 
 def _find_columns(names: Iterable[str], wanted: list[Any] | None) -> list[int] | None:
@@ -59,6 +62,9 @@ def _read_tsv(rows: _Rows, path: str, columns: list[Any] | None, key: str) -> It
         if indices is None:
             if indices := _find_columns(cells, columns):
                 continue  # a header
+            if len(cells) > 1 and sum(bool(cell.strip()) for cell in cells) == 1:
+                yield "", ""  # half a pair, or a spreadsheet's title above the header
+                continue
             if columns:
                 raise UserError(f"{path}, line {number} does not name the columns {columns}; mend {key}.columns")
             indices = [0, 1]
