@@ -29,10 +29,10 @@ def atomic_path(path: Path) -> Iterator[Path]:
         partial.replace(path)
 
 
-def remove_partial_files(folder: Path) -> None:
-    """Clear away what a process left behind when it was killed inside `atomic_path`."""
-    for scratch in folder.glob(f"{_PARTIAL}*"):
-        shutil.rmtree(scratch)
+def remove_partial_files(folder: Path, pattern: str) -> None:
+    """Clear away what a killed process left of the files that match `pattern`, from inside `atomic_path`."""
+    for partial in list(folder.glob(f"{_PARTIAL}*/{pattern}")):
+        shutil.rmtree(partial.parent, ignore_errors=True)
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from contextlib import suppress
 
 from tqdm import tqdm
 
@@ -9,7 +10,8 @@ from tqdm import tqdm
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.root.handlers:  # else the program has set up logging, and gets the record there
-            tqdm.write(self.format(record), file=sys.stderr)
+            with suppress(OSError):  # a run must go on, and save, when its log's reader has gone
+                tqdm.write(self.format(record), file=sys.stderr)
 
 
 log = logging.getLogger("nmt")

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import Field, field, fields, is_dataclass
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, get_args
 
 from nmt.errors import UserError, unknown
 
@@ -13,6 +14,17 @@ def option(
 ) -> Any:
     """A field whose value, unless it is None, must lie in [low, below) or among `choices`."""
     return field(default=default, metadata={"doc": doc, "low": low, "below": below, "choices": choices})
+
+
+def path_option(default: Any, doc: str) -> Any:
+    """A field for one or more paths. The commands expand a leading ~/ in them."""
+    return field(default=default, metadata={"doc": doc, "choices": (), "is_path": True})
+
+
+def base_type(spec: Field[Any]) -> Any:
+    """X, for a field of type X or X | None."""
+    members = get_args(spec.type)
+    return members[0] if type(None) in members else spec.type
 
 
 def walk_options(config: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any], Any]]:
@@ -27,11 +39,15 @@ def walk_options(config: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any
 
 def check_options(config: Any) -> None:
     for key, spec, value in walk_options(config):
-        if value is None:
+        if value is None and type(None) in get_args(spec.type):
             continue
         low, below, choices = (spec.metadata.get(name) for name in ("low", "below", "choices"))
         if choices and value not in choices:
             raise unknown(key, str(value), choices)
-        if low is not None and not low <= value < below:
+        if low is None:
+            continue
+        if not isinstance(value, Integral if base_type(spec) is int else Real):
+            raise UserError(f"{key} must be of type {base_type(spec).__name__}, not {value!r}")
+        if not low <= value < below:
             upper = f" and below {below}" if below != math.inf else ""
             raise UserError(f"{key} must be at least {low}{upper}, not {value}")

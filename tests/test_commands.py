@@ -56,9 +56,13 @@ def test_text_is_taken_as_typed_and_survives_a_config_file(run, text):
     assert run("train", "--config-name", "saved", "--cfg", "job") == printed
 
 
+def test_a_path_may_start_at_home():
+    assert composed("data.train.src=~/a b").data.train.src == str(Path.home() / "a b")
+
+
 @pytest.mark.parametrize("name", preset_names())
 def test_presets_and_defaults_are_the_same_from_python(name):
-    assert composed(f"model={name}") == nmt.TrainConfig(model=name)
+    assert composed(f"model={name}") == nmt.TrainConfig(model=name, optim="adam")
     assert nmt.TrainConfig().model == load_preset("transformer_small")
 
 

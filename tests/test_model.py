@@ -142,3 +142,14 @@ def test_per_beam_tensors_follow_their_beams_and_cannot_rewind(batch):
     assert state.per_beam["cell"].tolist() == [[21, 21], [11, 10]]
     with pytest.raises(ValueError, match="cannot take tokens back"):
         state.rewind(torch.tensor([1, 0]))
+
+
+@torch.no_grad()
+def test_dropping_sentences_leaves_the_models_own_tensors_alone(batch):
+    model = random_model()
+    memory = model.encode(batch.source, batch.source_mask)
+    states, state = memory.states.clone(), model.start(memory, 1)
+    state.per_sentence |= {"states": memory.states, "shared": torch.ones(4).expand(3, 4)}
+    state.drop(torch.tensor([True, False, False]))
+    state.drop(torch.tensor([True, False]))
+    assert torch.equal(memory.states, states) and torch.equal(state.per_sentence["states"], states[1:2])

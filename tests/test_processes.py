@@ -19,13 +19,12 @@ SOURCE = UNSEEN[0][0]
 
 @contextmanager
 def started(name, *arguments, **options):
-    def default_interrupt():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job starts with it ignored
+    def default_signals():
+        for number in (signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)  # a background job starts with them ignored
 
     options = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE} | options
-    with subprocess.Popen(
-        [executable(name), *arguments], text=True, preexec_fn=default_interrupt, **options
-    ) as process:
+    with subprocess.Popen([executable(name), *arguments], text=True, preexec_fn=default_signals, **options) as process:
         try:
             yield process
         finally:
@@ -64,6 +63,22 @@ def test_a_killed_and_terminated_run_logs_what_an_unbroken_one_does(corpus, tmp_
     assert "Resuming from step" in command("nmt-train", *small_run_keys(corpus, out), *budget).stderr
     assert events(out) == events(tmp_path / "whole")
     assert (out / "model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
+
+
+def test_a_run_outlives_the_reader_of_its_log_and_saves_on_a_hang_up(corpus, tmp_path):
+    with started("nmt-train", *small_run_keys(corpus, tmp_path), "train.log_every=1") as process:
+        process.stderr.close()
+        wait_for_event(process, tmp_path, 5)
+        process.send_signal(signal.SIGHUP)
+        process.wait(60)
+    assert (tmp_path / f"checkpoints/step-{events(tmp_path)[-1]['step']}.safetensors").exists()
+
+
+def test_a_redirected_input_is_not_overwritten(trained, tmp_path):
+    path = write_lines(tmp_path / "text", [SOURCE])
+    with (tmp_path / "text").open() as text:
+        assert "same file as input" in command("nmt-translate", f"model={trained}", f"output={path}", stdin=text).stderr
+    assert (tmp_path / "text").read_text() == SOURCE + "\n"
 
 
 def test_a_terminal_gets_a_progress_bar(corpus, tmp_path):

@@ -56,6 +56,24 @@ def test_a_fifo_equals_the_file(tmp_path, content):
     assert list(read_lines(str(tmp_path / "fifo"))) == ["a ü", "", "b"]
 
 
+def test_two_fifos_may_have_one_writer(tmp_path):
+    paths = [tmp_path / "src", tmp_path / "tgt"]
+    for path in paths:
+        os.mkfifo(path)
+
+    def write():
+        with paths[0].open("w") as source, paths[1].open("w") as target:
+            source.write("a\n")
+            target.write("b\n")
+
+    threading.Thread(target=write, daemon=True).start()
+    rows = []
+    reader = threading.Thread(target=lambda: rows.extend(read_aligned(paths)), daemon=True)
+    reader.start()
+    reader.join(20)
+    assert rows == [("a", "b")]
+
+
 @pytest.mark.parametrize(("encoding", "line"), [("latin-1", 5001), ("utf-16", 1)])
 def test_other_encodings_are_named_and_can_be_chosen(save, encoding, line):
     path = save(("abc\n" * 5000 + "ü\n").encode(encoding))

@@ -232,6 +232,43 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(corpus, tmp_path, monkeypa
     assert [event["step"] for event in events(nmt.fit(config), "log")] == [1, 2, 3, 4, 5]
 
 
+def test_a_failed_validation_loses_no_training(corpus, tmp_path, monkeypatch):
+    def run_out_of_memory(*_):
+        raise MemoryError
+
+    config = small_run(corpus, tmp_path, max_steps=3)
+    with monkeypatch.context() as patch, pytest.raises(nmt.UserError, match=r"lower train\.micro_batch_tokens"):
+        patch.setattr(nmt.Translator, "_search_batch", run_out_of_memory)
+        nmt.fit(config)
+    monkeypatch.delattr(Updater, "update")
+    assert [(event["event"], event["step"]) for event in events(nmt.fit(config))] == [("log", 3), ("valid", 3)]
+
+
+def test_a_resumed_run_keeps_the_defaults_that_it_began_with(corpus, tmp_path, monkeypatch):
+    whole = nmt.fit(small_run(corpus, tmp_path / "whole", max_steps=4))
+    interrupted_fit(config := small_run(corpus, tmp_path / "broken", max_steps=4), after_updates=2)
+    monkeypatch.setattr("nmt.train.fit.default_batch_tokens", lambda tokens: 77)
+    monkeypatch.setattr(nmt.TransformerConfig, "default_learning_rate", lambda self: 0.5)
+    assert events(nmt.fit(config)) == events(whole)
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "tokenizer.model", "config.json"])
+def test_other_files_in_out_are_not_overwritten(corpus, tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(nmt.UserError, match=f"would overwrite .*{name}"):
+        nmt.fit(small_run(corpus, tmp_path, max_steps=1))
+    assert (tmp_path / name).read_text() == "mine"
+
+
+def test_a_start_clears_its_own_half_written_files_only(trained_copy):
+    ours, theirs = (trained_copy / f".nmt-partial-{name}" / name for name in ("model.safetensors", "hyp.de"))
+    for path in (ours, theirs):
+        path.parent.mkdir()
+        path.touch()
+    with RunFolder(trained_copy).claimed():
+        assert theirs.exists() and not ours.parent.exists()
+
+
 def test_odd_validation_lines_are_handled(corpus, tmp_path):
     config = small_run(corpus, tmp_path / "run", max_steps=1)
     config.data.batch_tokens = 64

@@ -7,7 +7,7 @@ import re
 from dataclasses import Field, asdict
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args, get_origin
+from typing import TYPE_CHECKING, Any, get_origin
 
 import yaml
 from hydra import compose, initialize_config_module
@@ -18,7 +18,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from nmt.errors import UserError, unknown
-from nmt.options import walk_options
+from nmt.options import base_type, walk_options
 
 if TYPE_CHECKING:
     from nmt.cli.command import Command
@@ -65,18 +65,12 @@ def _sort_arguments(
             raise unknown("key", key, [*options, *command.groups])
         elif options[key].metadata["choices"]:
             choices.append(_expand(f"{key}={value.lower()}", multirun))
-        elif (kind := _base_type(options[key])) is str or get_origin(kind) is list:
+        elif (kind := base_type(options[key])) is str or get_origin(kind) is list:
             is_unset = value == "null" and options[key].default is None
             literals[key] = None if is_unset else value if kind is str else _parse_list(value, kind)
         else:
             choices.append(_expand(f"{key}={value}", multirun))
     return literals, choices
-
-
-def _base_type(spec: Field[Any]) -> Any:
-    """X, for a field of type X or X | None."""
-    members = get_args(spec.type)
-    return members[0] if type(None) in members else spec.type
 
 
 def _parse_list(value: str, kind: Any) -> list[Any]:
@@ -127,7 +121,17 @@ def _finish(config: DictConfig, literals: dict[str, Any], command: "Command") ->
             raise UserError(f"in a config file, {key} holds keys; choose one by `defaults: [override /{key}: NAME]`")
     for key, value in literals.items():
         OmegaConf.update(config, key, _escape(value), merge=False)
+    for key, spec, _ in walk_options(command.schema()):
+        if spec.metadata.get("is_path") and (value := OmegaConf.select(config, key)):
+            OmegaConf.update(config, key, _escape(_expand_home(value)), merge=False)
     return OmegaConf.to_object(config)
+
+
+def _expand_home(paths: Any) -> Any:
+    """A shell does this for out=~/x, but not after a dotted key."""
+    if not isinstance(paths, str):
+        return [_expand_home(path) for path in paths]
+    return str(Path(paths).expanduser()) if paths.startswith("~/") else paths
 
 
 def _escape(value: Any) -> Any:

@@ -5,7 +5,7 @@ from pathlib import Path
 import nmt
 from nmt.cli.command import Command, Group
 from nmt.models.config import ARCHITECTURES, DEFAULT_PRESET, preset_names
-from nmt.train.config import AdamConfig, TrainConfig
+from nmt.train.config import OPTIMIZERS, TrainConfig
 
 
 def _run(config: TrainConfig) -> None:
@@ -28,7 +28,7 @@ main = Command(
             f"One of {', '.join(preset_names())}.",
             {f"_{name}": schema for name, schema in ARCHITECTURES.items()},
         ),
-        "optim": Group("adam", "The optimizer.", {"adam": AdamConfig}),
+        "optim": Group("adam", "The optimizer.", OPTIMIZERS),
     },
     set_apart=_use_subfolder,
 ).main

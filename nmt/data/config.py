@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from nmt.options import option
+from nmt.options import option, path_option
 
 ENCODING_DOC = "Encoding of the text files that are read."
 
@@ -13,9 +13,9 @@ ENCODING_DOC = "Encoding of the text files that are read."
 class CorpusConfig:
     """Sentence pairs: two aligned files, or one file that holds both sides."""
 
-    src: str | None = option(None, "Source text, one sentence a line.")
-    tgt: str | None = option(None, "Target text, aligned with the source.")
-    path: str | None = option(None, "One TSV or JSON Lines file, in place of src and tgt.")
+    src: str | None = path_option(None, "Source text, one sentence a line.")
+    tgt: str | None = path_option(None, "Target text, aligned with the source.")
+    path: str | None = path_option(None, "One TSV or JSON Lines file, in place of src and tgt.")
     columns: list[Any] | None = option(None, "Source and target in that file: [2,1], counted from 1, or [en,de].")
 
     def files(self) -> list[str]:
@@ -29,8 +29,8 @@ class DataConfig:
     encoding: str = option("utf-8", ENCODING_DOC)
     vocab_size: int | None = option(None, "Pieces in a vocabulary. Unset: 8,000 to 32,000, by corpus size.", low=1)
     joint_vocab: bool = option(True, "Train one vocabulary for both sides.")
-    tokenizer: str | None = option(None, "Your own SentencePiece model, in place of a trained one.")
-    target_tokenizer: str | None = option(None, "Another one for the target side.")
+    tokenizer: str | None = path_option(None, "Your own SentencePiece model, in place of a trained one.")
+    target_tokenizer: str | None = path_option(None, "Another one for the target side.")
     max_length: int = option(256, "Training pairs with more tokens on a side are skipped.", low=1)
     batch_tokens: int | None = option(
         None, "Padded tokens of the longer side in one update. Unset: 512 to 32,768, by corpus size.", low=1

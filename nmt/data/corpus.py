@@ -35,6 +35,11 @@ def read_pairs(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[Pair]:
     return ((source.strip(), target.strip()) for source, target in pairs)
 
 
+def checksum_bytes(pairs: Iterable[Pair]) -> bytes:
+    """What a corpus's checksum is taken of. Checkpoints store the checksum, so this may never change."""
+    return "".join(f"{source}\n{target}\n" for source, target in pairs).encode()
+
+
 def _read_table(path: str, columns: list[Any] | None, key: str, encoding: str) -> Iterator[Sequence[str]]:
     rows = ((number, line) for number, line in enumerate(read_lines(path, encoding), 1) if line.strip())
     if not (opening := list(islice(rows, 2))):

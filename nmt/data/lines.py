@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
+from typing import BinaryIO
 
 from xopen import xopen
 
@@ -28,9 +29,18 @@ def check_line_size(line: str, place: str, number: int) -> None:
 
 def read_lines(path: str, encoding: str = "utf-8") -> Iterator[str]:
     """The lines of a file or pipe, plain or compressed. Only LF ends a line; CRLF and a BOM are taken off."""
-    name, number = display_name(path), 0
     try:
-        with xopen(path, "rt", encoding=encoding, newline="\n", threads=0) as file:
+        # Opened at once, not at the first line: one program may be filling several pipes, and waits for them all.
+        source = open(0, "rb", closefd=False) if path == STANDARD_STREAM else Path(path).open("rb")  # noqa: SIM115
+    except OSError as error:
+        raise UserError(f"cannot read {display_name(path)}: {error.strerror}") from None
+    return _decode_lines(source, display_name(path), encoding)
+
+
+def _decode_lines(source: BinaryIO, name: str, encoding: str) -> Iterator[str]:
+    number = 0
+    try:
+        with source, xopen(source, "rt", encoding=encoding, newline="\n", threads=0) as file:
             while line := file.readline(MAX_LINE_BYTES + len("\ufeff\r\n")):
                 number += 1
                 # A BOM starts a later line where files were concatenated.
@@ -44,7 +54,7 @@ def read_lines(path: str, encoding: str = "utf-8") -> Iterator[str]:
             number += error.object[: error.start].count(b"\n")
         raise UserError(
             f"{name}, line {number + 1} is not {encoding} text; save it as UTF-8, or set the encoding key "
-            "(as in encoding=latin-1, or data.encoding=utf-16 for training)"
+            "for all the files that are read (as in encoding=latin-1, or data.encoding=utf-16 for training)"
         ) from None
     except LookupError:
         raise UserError(f"unknown encoding {encoding!r}; use a name such as utf-8, utf-16 or latin-1") from None

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nmt.data.config import DataConfig, default_vocab_size
-from nmt.data.corpus import Pair, check_corpus, read_pairs
+from nmt.data.corpus import Pair, check_corpus, checksum_bytes, read_pairs
 from nmt.data.lines import is_rereadable
 from nmt.data.spool import Spool
 from nmt.data.store import Sentences, SentenceWriter
@@ -117,7 +117,7 @@ def _describe(valid: list[Pair] | None) -> str:
     if valid is None:
         return "held out"
     pairs = [pair for pair in valid if any(pair)]
-    return f"{len(pairs)} pairs, checksum {hashlib.sha256(json.dumps(pairs).encode()).hexdigest()[:16]}"
+    return f"{len(pairs)} pairs, checksum {hashlib.sha256(checksum_bytes(pairs)).hexdigest()[:16]}"
 
 
 def _check_texts(texts: dict[str, str], expected: dict[str, str] | None) -> None:

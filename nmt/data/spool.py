@@ -7,7 +7,7 @@ from typing import IO
 
 import numpy as np
 
-from nmt.data.corpus import Pair
+from nmt.data.corpus import Pair, checksum_bytes
 
 _BLOCK_CHARACTERS = 2_000_000
 
@@ -20,9 +20,8 @@ class Spool:
         self.size = self.empty = self.characters = 0
         content = hashlib.sha256()
         for block in self._gather(pairs):
-            line = json.dumps(block, ensure_ascii=False).encode() + b"\n"
-            content.update(line)
-            scratch.write(line)
+            content.update(checksum_bytes(block))
+            scratch.write(json.dumps(block, ensure_ascii=False).encode() + b"\n")
             self.size += len(block)
         self.digest = content.hexdigest()[:16]
 

@@ -11,6 +11,8 @@ from sentencepiece import SentencePieceProcessor
 from nmt.errors import UserError
 from nmt.files import write_bytes
 
+JOINT_FILE, SEPARATE_FILES = "tokenizer.model", ("source.model", "target.model")
+
 
 @dataclass(frozen=True)
 class Vocabulary:
@@ -101,7 +103,7 @@ class Tokenizers:
 
     def save(self, folder: Path) -> dict[str, str]:
         """Write the files, and return the description that `load` takes."""
-        source, target = ("tokenizer.model",) * 2 if self.joint else ("source.model", "target.model")
+        source, target = (JOINT_FILE, JOINT_FILE) if self.joint else SEPARATE_FILES
         for name, tokenizer in {source: self.source, target: self.target}.items():
             write_bytes(folder / name, tokenizer.to_bytes())
         return {"type": "sentencepiece", "source": source, "target": target}

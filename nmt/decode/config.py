@@ -5,7 +5,7 @@ from typing import Any
 
 from nmt.data.config import ENCODING_DOC
 from nmt.errors import UserError
-from nmt.options import check_options, option
+from nmt.options import check_options, option, path_option
 from nmt.parallel.config import devices_option, precision_option
 
 
@@ -19,7 +19,7 @@ class SearchConfig:
     max_output_length: int | None = option(None, "Most tokens in a translation. Unset: 3 x the source's + 10.", low=1)
     max_input_length: int | None = option(None, "Lines with more tokens are split. Unset: the model's limit.", low=1)
     batch_tokens: int = option(4096, "Padded source tokens in a batch.", low=1)
-    batch_size: int | None = option(256, "Most sentences in a batch.", low=1)
+    batch_size: int | None = option(None, "Most sentences in a batch. Unset: 1,024 / beam.", low=1)
     source_prefix: str = option("", "Text put before each source.")
 
     def __post_init__(self) -> None:
@@ -30,11 +30,11 @@ class SearchConfig:
 
 @dataclass(kw_only=True)
 class TranslateConfig(SearchConfig):
-    model: str | None = option(None, "The model folder: the out of a training run. Required.")
-    input: str = option("-", "Text to translate, one sentence a line. - is standard input.")
-    output: str = option("-", "Where translations go. - is standard output.")
+    model: str | None = path_option(None, "The model folder: the out of a training run. Required.")
+    input: str = path_option("-", "Text to translate, one sentence a line. - is standard input.")
+    output: str = path_option("-", "Where translations go. - is standard output.")
     format: str = option("text", "jsonl gives each line's hypotheses with their scores.", choices=("text", "jsonl"))
-    stats: str | None = option(None, "A JSON file for the counts of sentences and tokens, and the time taken.")
+    stats: str | None = path_option(None, "A JSON file for the counts of sentences and tokens, and the time taken.")
     encoding: str = option("utf-8", ENCODING_DOC)
     devices: Any = devices_option()
     precision: str = precision_option()

@@ -72,7 +72,11 @@ def _is_stream(name: str) -> bool:
 
 
 def _check_distinct(names: dict[str, str | None]) -> None:
-    files = [(key, Path(name).resolve()) for key, name in names.items() if name and not _is_stream(name)]
+    redirected = {"input": "/dev/stdin", "output": "/dev/stdout"}  # these lead to the file in `< file`
+    paths = {
+        key: Path(redirected.get(key, name) if name == STANDARD_STREAM else name) for key, name in names.items() if name
+    }
+    files = [(key, path.resolve()) for key, path in paths.items() if path.is_file() or not path.exists()]
     for (key, path), (other_key, other) in combinations(files, 2):
         if path == other:
             raise UserError(f"{other_key} is the same file as {key}, {path}; choose another {other_key}")

@@ -1,5 +1,6 @@
 """Text in, text out."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from itertools import islice
@@ -21,6 +22,8 @@ from nmt.errors import UserError, unknown
 from nmt.models.contract import Model
 from nmt.models.folder import ModelSpec, load_spec, read_weights
 from nmt.parallel.devices import Devices, choose_device, choose_dtype, is_out_of_memory
+
+_HYPOTHESES_IN_A_BATCH = 1024  # each has a score for every token of the vocabulary
 
 
 @dataclass(frozen=True)
@@ -90,12 +93,13 @@ class Translator:
         lengths = np.diff(sources.offsets)
         order = np.argsort(lengths, kind="stable")
         found: dict[int, list[Candidate]] = {}
-        for rows in cut_batches(order, lengths[order], config.batch_tokens, config.batch_size):
+        most_rows = config.batch_size or max(_HYPOTHESES_IN_A_BATCH // config.beam, 1)
+        for rows in cut_batches(order, lengths[order], config.batch_tokens, most_rows):
             try:
                 found.update(zip(rows.tolist(), self._search_batch(sources, rows, config), strict=True))
             except (RuntimeError, MemoryError) as error:
                 if is_out_of_memory(error):
-                    raise UserError("out of memory while translating; lower batch_tokens or beam") from None
+                    raise UserError("out of memory while translating; lower batch_tokens or beam") from error
                 raise
         if not all(found.values()):
             raise UserError("the model gives scores that are not finite; try precision=fp32, or an earlier model")
@@ -128,4 +132,6 @@ def _checked(lines: Iterable[str]) -> Iterator[str]:
         if not isinstance(line, str):
             raise UserError(f"line {number} of the input is {type(line).__name__}, not a string")
         check_line_size(line, "the input", number)
+        if re.search("[\ud800-\udfff]", line):
+            raise UserError(f"line {number} of the input is not valid text: it holds half a surrogate pair")
         yield line

@@ -42,6 +42,7 @@ class DecodeState:
         self.per_beam: dict[Hashable, Tensor] = {}
         self.lengths = torch.zeros(sentences, dtype=torch.long, device=device)  # tokens fed; a sentence's beams agree
         self._longest = 0  # bounds `lengths` without asking the device
+        self._has_dropped = False
         self._histories: dict[Hashable, Tensor] = {}  # [sentences, capacity * beams, ...]
         self._beam_ids = torch.arange(beams, device=device)
         # [sentences, beams, capacity]: the beam that wrote each position of each beam's past
@@ -100,7 +101,11 @@ class DecodeState:
             written.index_copy_(0, gaps, written.index_select(0, movers))
             self._histories[name] = history[:size]
         for name, tensor in self.per_sentence.items():
-            self.per_sentence[name] = tensor.index_copy_(0, gaps, tensor.index_select(0, movers))[:size]
+            if self._has_dropped:
+                self.per_sentence[name] = tensor.index_copy_(0, gaps, tensor.index_select(0, movers))[:size]
+            else:  # a copy, because the model may have handed in a view of its memory or of a weight
+                self.per_sentence[name] = tensor.index_select(0, order)
+        self._has_dropped = True
         self.memory = self.memory.map(lambda tensor: tensor.index_select(0, order))
         self.per_beam = {name: tensor[order] for name, tensor in self.per_beam.items()}
         self.lengths, self._ancestors = self.lengths[order], self._ancestors[order]

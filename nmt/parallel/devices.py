@@ -41,5 +41,8 @@ def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether this error, or the one that caused it, is a failed allocation."""
+    if error.__cause__ and is_out_of_memory(error.__cause__):
+        return True
     # The CPU allocator raises a plain RuntimeError.
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)

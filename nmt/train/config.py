@@ -1,18 +1,21 @@
 """The keys of `nmt-train`."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from nmt.data.config import DataConfig
+from nmt.errors import unknown
 from nmt.metrics.config import TOKENIZE_DOC
 from nmt.models.config import TransformerConfig, load_preset
-from nmt.options import option
+from nmt.options import option, path_option
 from nmt.parallel.config import devices_option, precision_option
 
 
 @dataclass(kw_only=True)
 class AdamConfig:
     """The keys under `optim`."""
+
+    name: ClassVar[str] = "adam"
 
     lr: float | None = option(None, "Peak learning rate. Unset: 0.512 / model.width, at most 0.004.", low=0)
     schedule: str = option(
@@ -24,6 +27,9 @@ class AdamConfig:
     eps: float = option(1e-8, "Added to Adam's denominator.", low=0)
     weight_decay: float = option(0.0, "Decoupled, as in AdamW, and on matrices only.", low=0)
     clip_norm: float = option(1.0, "Largest norm of the gradient. 0 turns clipping off.", low=0)
+
+
+OPTIMIZERS: dict[str, type] = {AdamConfig.name: AdamConfig}
 
 
 @dataclass(kw_only=True)
@@ -49,10 +55,10 @@ class LoopConfig:
 
 @dataclass(kw_only=True)
 class TrainConfig:
-    """The argument of `nmt.fit`. `model` is an architecture's config, or the name of a preset."""
+    """The argument of `nmt.fit`. `model` and `optim` are each a config, or a name as on the command line."""
 
-    out: str | None = option(None, "The folder for the model, its checkpoints and metrics. Required.")
-    init: str | None = option(None, "A model folder whose architecture, tokenizers and weights start this run.")
+    out: str | None = path_option(None, "The folder for the model, its checkpoints and metrics. Required.")
+    init: str | None = path_option(None, "A model folder whose architecture, tokenizers and weights start this run.")
     seed: int = option(1, "Seeds the weights, dropout and the order of the data.", low=0, below=2**63)
     devices: Any = devices_option()
     precision: str = precision_option()
@@ -64,3 +70,7 @@ class TrainConfig:
     def __post_init__(self) -> None:
         if isinstance(self.model, str):
             self.model = load_preset(self.model)
+        if isinstance(self.optim, str):
+            if self.optim not in OPTIMIZERS:
+                raise unknown("optim", self.optim, OPTIMIZERS)
+            self.optim = OPTIMIZERS[self.optim]()

@@ -1,14 +1,17 @@
 """From a config to a trained model folder: all that `nmt-train` does."""
 
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from nmt.data.config import default_batch_tokens
 from nmt.data.prepare import check_data, prepare
 from nmt.data.tokenizer import Tokenizers
 from nmt.errors import UserError
+from nmt.log import log
 from nmt.metrics.scores import Scorer
 from nmt.models.config import DEFAULT_PRESET, ModelConfig, load_preset
 from nmt.models.folder import ModelSpec, load_spec, read_weights
@@ -20,6 +23,15 @@ from nmt.train.run_folder import RunFolder
 from nmt.train.trainer import Trainer
 
 _SHORTEST_INPUT_LIMIT = 64  # tokens; below this, splitting a sentence does more harm than its length
+_FIXED_KEYS = (
+    "data.vocab_size",
+    "data.joint_vocab",
+    "data.max_length",
+    "data.batch_tokens",
+    "seed",
+    "train.valid_beam",  # with another of these two, BLEU could not be compared with the best so far
+    "train.valid_tokenize",
+)
 
 
 def fit(config: TrainConfig) -> Path:
@@ -31,26 +43,34 @@ def fit(config: TrainConfig) -> Path:
     dtype = choose_dtype(config.precision, device)
     folder = RunFolder(Path(config.out))
     with folder.claimed():
-        saved = folder.checkpoints.identity()
+        saved = folder.checkpoints.identity() or {}
         # What the run builds on: its own model once there is one, so that it resumes even if `init` has gone.
         parent_folder = folder.path if folder.has_model else Path(config.init) if config.init else None
         parent = load_spec(parent_folder) if parent_folder else None
-        model_config = _inherit(config.model, parent.config) if parent and config.init else config.model
+        if parent and config.init:
+            config = replace(config, model=_inherit(config.model, parent.config))
+        if saved:  # what was chosen for the run stays, whatever the defaults are now
+            config = _fill_in(config, saved["settings"]["data.batch_tokens"], saved["lr"])
         own_tokenizers = _own_tokenizers(config)
-        settings = _settings(config, model_config, own_tokenizers)
-        if saved:
-            folder.refuse_changes(saved["settings"], settings)
-        tokenizers = parent.tokenizers if parent else own_tokenizers
-        data = prepare(config.data, folder.prepared, tokenizers, saved["texts"] if saved else None)
+        folder.refuse_changes(saved.get("settings", {}), _settings(config, own_tokenizers))
+        data = prepare(
+            config.data, folder.prepared, parent.tokenizers if parent else own_tokenizers, saved.get("texts")
+        )
+        config = _fill_in(config, default_batch_tokens(len(data.target.tokens)), config.model.default_learning_rate())
+        identity = {"settings": _settings(config, own_tokenizers), "texts": data.texts, "lr": config.optim.lr}
 
         input_limit = max(data.longest_source, parent.max_input_length if parent else _SHORTEST_INPUT_LIMIT)
-        spec = ModelSpec(model_config, data.tokenizers, input_limit)
+        spec = ModelSpec(config.model, data.tokenizers, input_limit)
         retain_freed_memory()
         torch.manual_seed(config.seed)
         model = spec.build()
         if config.init and not saved:
             read_weights(Path(config.init), model)
-        Trainer(config, spec, model.to(device), dtype, data, folder, {"settings": settings, "texts": data.texts}).run()
+            log.info(
+                f"Starting from {config.init}, whose architecture and tokenizers take the place of model, "
+                f"data.vocab_size and data.joint_vocab: {config.model}."
+            )
+        Trainer(config, spec, model.to(device), dtype, data, folder, identity).run()
     return folder.path
 
 
@@ -77,16 +97,21 @@ def _own_tokenizers(config: TrainConfig) -> Tokenizers | None:
     return Tokenizers.from_files(source, config.data.target_tokenizer or source) if source else None
 
 
-def _settings(config: TrainConfig, model: ModelConfig, own_tokenizers: Tokenizers | None) -> dict[str, Any]:
+def _fill_in(config: TrainConfig, batch_tokens: int, lr: float) -> TrainConfig:
+    """Give these two keys values, where the user has left them unset."""
+    data = replace(config.data, batch_tokens=config.data.batch_tokens or batch_tokens)
+    return replace(
+        config, data=data, optim=replace(config.optim, lr=lr if config.optim.lr is None else config.optim.lr)
+    )
+
+
+def _settings(config: TrainConfig, own_tokenizers: Tokenizers | None) -> dict[str, Any]:
     """What may not change when a run resumes."""
     return {
-        "model": model.architecture,
-        **{f"model.{key}": value for key, value in model.shape().items()},
-        **{
-            f"data.{key}": getattr(config.data, key)
-            for key in ("vocab_size", "joint_vocab", "max_length", "batch_tokens")
-        },
+        "model": config.model.architecture,
+        **{f"model.{key}": value for key, value in config.model.shape().items()},
+        **{key: attrgetter(key)(config) for key in _FIXED_KEYS},
         "data.tokenizer": f"checksum {own_tokenizers.digest()}" if own_tokenizers else None,
-        "init": str(Path(config.init)) if config.init else None,
-        "seed": config.seed,
+        "init": Path(config.init).resolve().name if config.init else None,  # the name alone, so that folders can move
+        "optim": config.optim.name,
     }

@@ -1,7 +1,6 @@
 """What a run tells of itself: metrics.jsonl, and a progress bar or plain lines on stderr."""
 
 import json
-import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -75,8 +74,7 @@ class Report:
         self._totals = _Totals()
 
     def validation(self, result: Validation, is_best: bool) -> None:
-        loss = result.loss if math.isfinite(result.loss) else None  # JSON has no infinity
-        self._write("valid", {"valid_loss": loss, "bleu": result.bleu, "best": is_best})
+        self._write("valid", {"valid_loss": result.loss, "bleu": result.bleu, "best": is_best})
         note = " (best so far)" if is_best else ""
         log.info(f"Validation at step {self._clock.step}: loss {result.loss:.3f}, BLEU {result.bleu:.2f}{note}")
 

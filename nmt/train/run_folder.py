@@ -7,10 +7,13 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from nmt.data.tokenizer import JOINT_FILE, SEPARATE_FILES
 from nmt.errors import UserError
 from nmt.files import remove_partial_files
 from nmt.models.folder import CONFIG, WEIGHTS
 from nmt.train.checkpoints import Checkpoints
+
+_MODEL_FILES = (CONFIG, WEIGHTS, JOINT_FILE, *SEPARATE_FILES)
 
 
 class RunFolder:
@@ -36,14 +39,24 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"cannot use {self.path} as the out folder: {error.strerror}") from None
         with lock:
-            if not self.checkpoints.paths() and (self.has_model or (self.path / WEIGHTS).exists()):
-                raise UserError(
-                    f"{self.path} holds a model but no checkpoint to resume; choose another out, "
-                    f"with init={self.path} to start from that model"
-                )
-            for folder in (self.path, self.prepared, self.checkpoints.folder):
-                remove_partial_files(folder)
+            if not self.checkpoints.paths():
+                self._refuse_to_overwrite()
+            for name in _MODEL_FILES:
+                remove_partial_files(self.path, name)
+            for folder in (self.prepared, self.checkpoints.folder):
+                remove_partial_files(folder, "*")
             yield
+
+    def _refuse_to_overwrite(self) -> None:
+        if self.has_model and (self.path / WEIGHTS).exists():
+            raise UserError(
+                f"{self.path} holds a model but no checkpoint to resume; choose another out, "
+                f"with init={self.path} to start from that model"
+            )
+        # A run that was killed before its first checkpoint has left metrics, beside its prepared data.
+        for path in [self.path / name for name in _MODEL_FILES] + ([] if self.prepared.exists() else [self.metrics]):
+            if path.exists():
+                raise UserError(f"training would overwrite {path}; move it, or choose another out")
 
     def refuse_changes(self, saved: dict[str, Any], settings: dict[str, Any]) -> None:
         """Only saved keys count, so that a checkpoint from before a key existed still resumes."""

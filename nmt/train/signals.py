@@ -1,4 +1,4 @@
-"""Holding back Ctrl-C and SIGTERM until the run has been saved."""
+"""Holding back Ctrl-C, SIGTERM and a hang-up until the run has been saved."""
 
 import signal
 import threading
@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+_STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
     """Yields a list that gets the first signal, which is delivered when the block ends. A second acts at once."""
     received: list[int] = []
     in_main_thread = threading.current_thread() is threading.main_thread()  # only there can handlers be set
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main_thread}
+    handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS if in_main_thread}
     handlers = {number: handler for number, handler in handlers.items() if handler not in (None, signal.SIG_IGN)}
 
     def restore() -> None:

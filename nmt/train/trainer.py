@@ -9,7 +9,6 @@ import torch
 
 from nmt.data.batch import Batch, TokenPairs
 from nmt.data.buckets import ShuffledBatches, cut_batches
-from nmt.data.config import default_batch_tokens
 from nmt.data.prepare import PreparedData
 from nmt.errors import UserError
 from nmt.log import log
@@ -44,10 +43,10 @@ class Trainer:
     ) -> None:
         self._loop, self._optim = config.train, config.optim
         self._spec, self._folder, self._identity = spec, folder, identity
-        self._peak_rate = spec.config.default_learning_rate() if config.optim.lr is None else config.optim.lr
         self._updater = Updater(model, config.optim, config.train.label_smoothing, dtype)
         device = self._updater.device
-        tokens = config.data.batch_tokens or default_batch_tokens(len(data.target.tokens))
+        tokens = config.data.batch_tokens
+        assert tokens, "fit() chooses it where the user has not"
         self._micro_tokens = min(config.train.micro_batch_tokens or _MICRO_BATCH_TOKENS[device.type], tokens)
         self._batches = ShuffledBatches(TokenPairs(data.source, data.target), tokens, config.seed)
         self._validator = Validator(data.valid, spec, config, self._micro_tokens)
@@ -67,12 +66,8 @@ class Trainer:
         if self._folder.checkpoints.paths():
             self._folder.checkpoints.restore(self._parts)
             self._publish()  # the last process may have been killed between its checkpoint and this
-            if self._is_over:
-                key = (
-                    "train.patience"
-                    if self._standings.is_out_of_patience
-                    else "train.max_steps, max_epochs or max_minutes"
-                )
+            if self._is_over and self._standings.has_seen(self._clock.step):
+                key = "train.patience" if self._spent < 1 else "train.max_steps, max_epochs or max_minutes"
                 log.info(
                     f"The run in {self._folder.path} has already finished, at step {self._clock.step}. To go on, raise "
                     f"{key}, or start a new run in another out with init={self._folder.path}."
@@ -87,7 +82,7 @@ class Trainer:
                 with self._report.opened():
                     self._train(signals)
                 self._conclude()
-        except (RuntimeError, MemoryError) as error:
+        except (RuntimeError, MemoryError, UserError) as error:
             if not is_out_of_memory(error):
                 raise
             raise UserError(
@@ -104,31 +99,44 @@ class Trainer:
         return self._spent >= 1 or self._standings.is_out_of_patience
 
     def _train(self, signals: list[int]) -> None:
-        clock, loop = self._clock, self._loop
+        clock, save_every = self._clock, self._loop.save_every
         origin, saved_at = time.perf_counter() - clock.seconds, clock.seconds
-        while True:
-            started = time.perf_counter()
-            batches, loss, rate = self._update()
-            clock.seconds = (now := time.perf_counter()) - origin
-            self._report.step(batches, loss, now - started, self._spent)
-            if clock.step % loop.log_every == 0 or self._is_over:
-                self._report.log(rate, self._spent)
+        while not (self._is_over or signals):
+            self._step(origin)
             validates = self._is_over or self._standings.is_due(clock.step, clock.epochs)
             if validates:
-                result = self._validator(self._updater.model, self._updater.device, self._updater.dtype)
-                self._report.validation(result, self._standings.add(clock.step, clock.epochs, result))
-            is_due = (
-                clock.step % loop.save_every == 0
-                if loop.save_every
-                else clock.seconds - saved_at > _SECONDS_BETWEEN_SAVES
-            )
-            is_last = self._is_over or bool(signals)
-            if validates or is_due or is_last:
-                self._folder.checkpoints.save(clock.step, self._parts, self._identity, loop.keep_checkpoints)
-                self._publish()
+                self._validate()
+            is_due = clock.step % save_every == 0 if save_every else clock.seconds - saved_at > _SECONDS_BETWEEN_SAVES
+            if validates or is_due:
+                self._save()
                 saved_at = clock.seconds
-            if is_last:
-                return
+        if self._is_over and not self._standings.has_seen(clock.step):  # it was resumed with its budget spent
+            self._validate()
+            self._save()
+        elif saved_at != clock.seconds:
+            self._save()
+
+    def _step(self, origin: float) -> None:
+        started = time.perf_counter()
+        batches, loss, rate = self._update()
+        self._clock.seconds = (now := time.perf_counter()) - origin
+        self._report.step(batches, loss, now - started, self._spent)
+        if self._clock.step % self._loop.log_every == 0 or self._is_over:
+            self._report.log(rate, self._spent)
+
+    def _validate(self) -> None:
+        try:
+            result = self._validator(self._updater.model, self._updater.device, self._updater.dtype)
+        except Exception:
+            self._save()  # the training so far is sound
+            raise
+        if not math.isfinite(result.loss):
+            raise self._diverged("the validation loss is not finite")
+        self._report.validation(result, self._standings.add(self._clock.step, self._clock.epochs, result))
+
+    def _save(self) -> None:
+        self._folder.checkpoints.save(self._clock.step, self._parts, self._identity, self._loop.keep_checkpoints)
+        self._publish()
 
     def _update(self) -> tuple[list[Batch], float, float]:
         """Take one step, passing over batches whose gradient is not finite. Returns its batches, loss and rate."""
@@ -137,13 +145,16 @@ class Trainer:
         for _ in range(_MOST_FAILED_UPDATES):
             batches = self._micro_batches(next(self._batches))
             clock.epochs = self._batches.epochs
-            rate = self._peak_rate * rate_factor(self._optim, clock.step, self._spent)
+            rate = self._optim.lr * rate_factor(self._optim, clock.step, self._spent)
             if (loss := self._updater.update(batches, rate)) is not None:
                 return batches, loss, rate
             log.warning(f"Skipped a batch at step {clock.step}: its gradient is not finite.")
-        raise UserError(
-            f"training has diverged: {_MOST_FAILED_UPDATES} gradients in a row were not finite at step {clock.step}; "
-            "earlier checkpoints are kept; lower optim.lr, or set precision=fp32"
+        raise self._diverged(f"{_MOST_FAILED_UPDATES} gradients in a row were not finite")
+
+    def _diverged(self, sign: str) -> UserError:
+        return UserError(
+            f"training has diverged at step {self._clock.step}: {sign}; lower optim.lr or set precision=fp32, and if "
+            f"it fails again at once, delete the newest file in {self._folder.checkpoints.folder} or use another out"
         )
 
     def _micro_batches(self, rows: np.ndarray) -> list[Batch]:
@@ -166,7 +177,7 @@ class Trainer:
         log.info(
             f"Training {weights / 1e6:.1f}M parameters on {len(self._batches.pairs)} pairs, on {updater.device} in "
             f"{str(updater.dtype).removeprefix('torch.')}, with data.batch_tokens={self._batches.tokens} "
-            f"and optim.lr={self._peak_rate:g}."
+            f"and optim.lr={self._optim.lr:g}."
         )
 
     def _conclude(self) -> None:
@@ -174,4 +185,6 @@ class Trainer:
             log.info(f"Stopped and saved at step {self._clock.step}. The same command resumes the run.")
         elif best := self._standings.best:
             early = f"Stopped early, after {self._loop.patience} validations with no gain. " * (self._spent < 1)
+            if (self._optim.warmup_steps or 0) > self._clock.step:
+                log.warning(f"The run ended inside optim.warmup_steps={self._optim.warmup_steps}, below its peak rate.")
             log.info(f"{early}{self._folder.path} holds the best model: step {best['step']}, BLEU {best['bleu']:.2f}.")

@@ -29,7 +29,9 @@ class Validation(NamedTuple):
 
 class Validator:
     def __init__(self, pairs: Sequence[Pair], spec: ModelSpec, config: TrainConfig, batch_tokens: int) -> None:
-        self._spec, self._beam = spec, config.train.valid_beam
+        self._spec, self._search = spec, {"beam": config.train.valid_beam}
+        if config.train.micro_batch_tokens:  # memory is short
+            self._search["batch_tokens"] = batch_tokens
         self._sources, self._references = zip(*pairs, strict=True)
         self._scorer = Scorer("bleu", config.train.valid_tokenize)
 
@@ -50,7 +52,7 @@ class Validator:
         loss = float(total) / len(self._pairs.target.tokens)
         if not math.isfinite(loss):
             return Validation(math.inf, 0.0)
-        translations = Translator(self._spec, model).translate(self._sources, beam=self._beam)
+        translations = Translator(self._spec, model).translate(self._sources, **self._search)
         return Validation(loss, self._scorer(translations, [self._references]).score)
 
 
@@ -83,6 +85,9 @@ class Standings:
     def best(self) -> dict[str, float] | None:
         """The validation whose weights are in the model folder."""
         return next((entry for entry in reversed(self._history) if entry["is_best"]), None)
+
+    def has_seen(self, step: int) -> bool:
+        return any(entry["step"] == step for entry in self._history)
 
     @property
     def is_out_of_patience(self) -> bool:

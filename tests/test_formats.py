@@ -1,0 +1,112 @@
+"""What format version 1 means. A change that fails here needs a migration, because users have such files."""
+
+import hashlib
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import PAIRS, events, small_run, token_pairs, uncached_log_probs, write_lines
+from safetensors.torch import save_file
+
+import nmt
+from nmt.data.buckets import ShuffledBatches
+from nmt.data.prepare import prepare
+from nmt.data.subwords import train_tokenizers
+from nmt.models.folder import load_spec, read_weights
+
+MODEL = {"encoder_layers": 1, "decoder_layers": 1, "width": 8, "feed_forward": 12, "heads": 2}
+DROPOUT = {"dropout": 0.1, "attention_dropout": 0.0, "activation_dropout": 0.0}
+
+
+def version_1_weights():
+    attention = {"query": (8, 8), "key_value": (16, 8), "output": (8, 8)}
+    feed_forward = {"expand": (12, 8), "output": (8, 12)}
+    blocks = {
+        "encoder.0.self_attention": attention,
+        "encoder.0.feed_forward": feed_forward,
+        "decoder.0.self_attention": attention,
+        "decoder.0.cross_attention": attention,
+        "decoder.0.feed_forward": feed_forward,
+    }
+    shapes = {"target_embedding.weight": (320, 8)}
+    shapes |= {f"{block}.{name}.weight": shape for block, parts in blocks.items() for name, shape in parts.items()}
+    norms = ["encoder_norm", "decoder_norm", *(f"{block}.norm" for block in blocks)]
+    shapes |= {f"{norm}.{name}": (8,) for norm in norms for name in ("weight", "bias")}
+    rng = np.random.RandomState(0)  # NumPy keeps this generator's numbers fixed
+    return {name: torch.tensor(rng.normal(0, 0.5, shape), dtype=torch.float32) for name, shape in shapes.items()}
+
+
+@pytest.fixture
+def model_folder(tmp_path):
+    config = {
+        "format_version": 1,
+        "architecture": "transformer",
+        "model": MODEL | DROPOUT,
+        "tokenizer": {"type": "sentencepiece", "source": "tokenizer.model", "target": "tokenizer.model"},
+        "max_input_length": 64,
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "tokenizer.model").write_bytes(train_tokenizers(PAIRS, 320, joint=True).source.to_bytes())
+    save_file(version_1_weights(), tmp_path / "model.safetensors")
+    return tmp_path
+
+
+def describe(pairs):
+    text = "".join(f"{source}\n{target}\n" for source, target in pairs)
+    return f"{len(pairs)} pairs, checksum {hashlib.sha256(text.encode()).hexdigest()[:16]}"
+
+
+def test_a_model_folder_computes_what_it_did(model_folder):
+    read_weights(model_folder, model := load_spec(model_folder).build().eval())
+    assert uncached_log_probs(model, [10, 20, 30], [40, 50])[:, 7].tolist() == pytest.approx(
+        [-4.59198, -4.38085, -4.49819], abs=1e-4
+    )
+
+
+def test_a_checkpoint_resumes(model_folder, corpus):
+    tensors = {"random/cpu": torch.get_rng_state()}
+    for name, weight in version_1_weights().items():
+        moments = {
+            "step": torch.tensor(7.0),
+            "exp_avg": torch.zeros_like(weight),
+            "exp_avg_sq": torch.ones_like(weight),
+        }
+        tensors |= {f"updater/weights/{name}": weight} | {
+            f"updater/optimizer/{name}/{k}": v for k, v in moments.items()
+        }
+    settings = {"model": "transformer", "optim": "adam", "init": None, "seed": 1, "data.tokenizer": None}
+    settings |= {"data.vocab_size": 500, "data.joint_vocab": True, "data.max_length": 256, "data.batch_tokens": 300}
+    settings |= {"train.valid_beam": 1, "train.valid_tokenize": "13a"} | {f"model.{k}": v for k, v in MODEL.items()}
+    texts = {"data.train": describe(PAIRS[:1500]), "data.valid": describe(PAIRS[1500:1530])}
+    totals = {"loss": 0.0, "source_tokens": 0, "target_tokens": 0, "padded_tokens": 0, "seconds": 0.0}
+    state = {
+        "updater": {"weights": {}, "optimizer": {name: {} for name in version_1_weights()}, "scaler": {}},
+        "batches": {"epoch": 2, "pool": 0, "batch": 7},
+        "random": {},
+        "clock": {"step": 7, "epochs": 2.1, "seconds": 3.0},
+        "standings": {"history": [{"step": 5, "epochs": 1.0, "loss": 1.0, "bleu": 50.0, "is_best": True}]},
+        "report": {"totals": totals, "size": 0},
+    }
+    header = {"format_version": 1, "identity": {"settings": settings, "texts": texts, "lr": 0.001}, "state": state}
+    (model_folder / "checkpoints").mkdir()
+    save_file(tensors, model_folder / "checkpoints/step-7.safetensors", {"nmt": json.dumps(header)})
+    nmt.fit(replace(small_run(corpus, model_folder, max_steps=8), model=nmt.TransformerConfig(**MODEL)))
+    step, validation = events(model_folder)
+    assert step["step"] == 8 and 2 < step["epoch"] < 2.1 and not validation["best"]
+
+
+def test_a_data_position_names_the_batch_that_it_did():
+    pairs = token_pairs([[4] * (row % 7 + 1) for row in range(50)], [[4] * (row % 5 + 1) for row in range(50)])
+    stream = ShuffledBatches(pairs, 32, seed=1)
+    stream.load_state_dict({"epoch": 2, "pool": 0, "batch": 3})
+    assert next(stream).tolist() == [45, 31, 17, 3, 38, 23]
+
+
+def test_prepared_data_has_its_documented_layout(tmp_path):
+    corpus = nmt.CorpusConfig(path=write_lines(tmp_path / "pairs", ["\t".join(pair) for pair in PAIRS[:50]]))
+    data = prepare(nmt.DataConfig(train=corpus, valid=corpus), tmp_path)
+    tokens, offsets = np.fromfile(tmp_path / "target.tokens", "<u2"), np.fromfile(tmp_path / "target.offsets", "<i8")
+    assert tokens[offsets[9] : offsets[10]].tolist() == [*data.tokenizers.target.encode([PAIRS[9][1]])[0], 3]
+    assert json.loads((tmp_path / "manifest.json").read_text())["texts"]["data.train"] == describe(PAIRS[:50])
