@@ -9,6 +9,7 @@ from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
+from tqdm import tqdm
 
 from nmt.data.config import DataConfig, default_vocab_size
 from nmt.data.corpus import Pair, check_corpus, checksum_bytes, read_pairs
@@ -167,6 +168,7 @@ def _write_tokens(spool: Spool, training: np.ndarray, tokenizers: Tokenizers, ma
     with (
         closing(SentenceWriter(folder / "source", tokenizers.source.vocabulary)) as source_writer,
         closing(SentenceWriter(folder / "target", tokenizers.target.vocabulary)) as target_writer,
+        tqdm(total=int(training.sum()), unit=" pairs", leave=False, delay=1, disable=None) as bar,
     ):
         for block in spool.blocks(training):
             sources = tokenizers.source.encode([source for source, _ in block])
@@ -174,6 +176,7 @@ def _write_tokens(spool: Spool, training: np.ndarray, tokenizers: Tokenizers, ma
             kept = [row for row in range(len(block)) if max(len(sources[row]), len(targets[row])) <= max_length]
             source_writer.append([sources[row] for row in kept])
             target_writer.append([targets[row] for row in kept])
+            bar.update(len(block))
             too_long += len(block) - len(kept)
             longest = max([longest, *(len(sources[row]) for row in kept)])
     if too_long == training.sum():
