@@ -46,8 +46,10 @@ def main() -> None:
                     f"peak {result.peak_megabytes:.0f} MB with the first update",
                     flush=True,
                 )
+        # The same lines over again, so that only their number differs.
+        sample = repeat(arguments.source, min(arguments.lines, default=0), work / "sample")
         for lines in arguments.lines:
-            keys = [f"input={repeat(arguments.source, lines, work / 'src')}", f"output={work / 'hyp'}"]
+            keys = [f"input={repeat(sample, lines, work / 'src')}", f"output={work / 'hyp'}"]
             result = run([NMT_TRANSLATE, f"model={arguments.model}", *keys, f"stats={work / 'stats'}"])
             stats = json.loads((work / "stats").read_text())
             rate = stats["target_tokens"] / stats["seconds"]
