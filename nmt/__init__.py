@@ -5,36 +5,70 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from nmt.data.config import CorpusConfig, DataConfig
+    from nmt.data.tokenizer import Vocabulary
     from nmt.decode.translator import Hypothesis, Translator
     from nmt.errors import UserError
-    from nmt.models.config import TransformerConfig
-    from nmt.train.config import AdamConfig, LoopConfig, TrainConfig
+    from nmt.models.check import check_model
+    from nmt.models.config import LSTMConfig, TransformerConfig, UniversalConfig
+    from nmt.models.contract import Decoded, Model
+    from nmt.models.custom import CustomConfig
+    from nmt.models.head import SoftmaxHead
+    from nmt.models.state import DecodeState, Memory
+    from nmt.train.config import LoopConfig, TrainConfig
     from nmt.train.fit import fit
+    from nmt.train.optimizers import AdamConfig, SGDConfig, YellowFinConfig
+    from nmt.train.yellowfin import YellowFin
 
 __all__ = [
     "AdamConfig",
     "CorpusConfig",
+    "CustomConfig",
     "DataConfig",
+    "DecodeState",
+    "Decoded",
     "Hypothesis",
+    "LSTMConfig",
     "LoopConfig",
+    "Memory",
+    "Model",
+    "SGDConfig",
+    "SoftmaxHead",
     "TrainConfig",
     "TransformerConfig",
     "Translator",
+    "UniversalConfig",
     "UserError",
+    "Vocabulary",
+    "YellowFin",
+    "YellowFinConfig",
+    "check_model",
     "fit",
 ]
 
 # Imported on first use, so that `--help` and `nmt-score` never wait for torch.
 _MODULES = {
-    "AdamConfig": "nmt.train.config",
+    "AdamConfig": "nmt.train.optimizers",
     "CorpusConfig": "nmt.data.config",
+    "CustomConfig": "nmt.models.custom",
     "DataConfig": "nmt.data.config",
+    "DecodeState": "nmt.models.state",
+    "Decoded": "nmt.models.contract",
     "Hypothesis": "nmt.decode.translator",
+    "LSTMConfig": "nmt.models.config",
     "LoopConfig": "nmt.train.config",
+    "Memory": "nmt.models.state",
+    "Model": "nmt.models.contract",
+    "SGDConfig": "nmt.train.optimizers",
+    "SoftmaxHead": "nmt.models.head",
     "TrainConfig": "nmt.train.config",
     "TransformerConfig": "nmt.models.config",
     "Translator": "nmt.decode.translator",
+    "UniversalConfig": "nmt.models.config",
     "UserError": "nmt.errors",
+    "Vocabulary": "nmt.data.tokenizer",
+    "YellowFin": "nmt.train.yellowfin",
+    "YellowFinConfig": "nmt.train.optimizers",
+    "check_model": "nmt.models.check",
     "fit": "nmt.train.fit",
 }
 

@@ -1,20 +1,40 @@
 import json
+import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 from demo_data import distinct_pairs
+from memory_model import MemoryModel
 
 import nmt
 from nmt.data.batch import TokenPairs
 from nmt.data.store import Sentences
 from nmt.data.tokenizer import Vocabulary
+from nmt.train.updater import Updater
 
 CPU = torch.device("cpu")
 PAIRS = distinct_pairs(1600)
 UNSEEN = PAIRS[1530:]
 SMALL_MODEL = {"encoder_layers": 1, "decoder_layers": 1, "width": 16, "feed_forward": 32, "heads": 2}
+LSTM = nmt.LSTMConfig(width=16, embedding_width=12)
+UNIVERSAL = nmt.UniversalConfig(encoder_steps=2, decoder_steps=3, width=16, feed_forward=32, heads=2)
+# Every architecture, and every option that changes what it computes.
+MODELS = {
+    "transformer": nmt.TransformerConfig(**SMALL_MODEL | {"encoder_layers": 2, "decoder_layers": 2}),
+    "lstm": LSTM,
+    "lstm-no-feeding": replace(LSTM, input_feeding=False, tied_output=False),
+    "gru": replace(LSTM, cell="gru", encoder_layers=1, decoder_layers=3, tied_output=False),
+    "gru-no-feeding": replace(LSTM, cell="gru", input_feeding=False, decoder_layers=1),
+    "universal": UNIVERSAL,
+    "universal-convolution": replace(UNIVERSAL, transition="convolution", step_signal="sinusoid"),
+    "universal-act": replace(UNIVERSAL, act=True),
+    "universal-act-convolution": replace(UNIVERSAL, act=True, transition="convolution"),
+    "example": nmt.CustomConfig(MemoryModel, width=16, slots=3),
+}
 
 
 def write_lines(path, lines):
@@ -70,6 +90,10 @@ def vocabulary(size):
 
 def random_model(size=20, joint=True, **changes):
     config = nmt.TransformerConfig(**SMALL_MODEL | {"encoder_layers": 2, "decoder_layers": 2} | changes)
+    return build(config, size, joint)
+
+
+def build(config, size=20, joint=True):
     model = config.build(vocabulary(size), vocabulary(size), joint).eval()
     with torch.no_grad():
         for name, weight in model.named_parameters():
@@ -97,3 +121,19 @@ def uncached_log_probs(model, source, prefix):
 
 def forced_log_prob(model, source, tokens):
     return uncached_log_probs(model, source, tokens).gather(1, torch.tensor([*tokens, 3])[:, None]).sum().item()
+
+
+def interrupted_fit(config, after_updates):
+    """Train until a Ctrl-C that comes in the middle of an update."""
+    update, calls = Updater.update, iter(range(1, 10**6))
+
+    def update_and_interrupt(self, *arguments):
+        if next(calls) == after_updates:
+            signal.raise_signal(signal.SIGINT)
+        return update(self, *arguments)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Updater, "update", update_and_interrupt)
+        nmt.fit(config)
+    signal.signal(signal.SIGINT, handler)

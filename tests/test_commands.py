@@ -56,6 +56,31 @@ def test_text_is_taken_as_typed_and_survives_a_config_file(run, text):
     assert run("train", "--config-name", "saved", "--cfg", "job") == printed
 
 
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["model=lstm", "model.cell=GRU", "optim=sgd"], {"model": nmt.LSTMConfig(cell="gru"), "optim": "sgd"}),
+        (["model.act=true", "model=universal_small"], {"model": nmt.UniversalConfig(act=True)}),
+        (["optim=yellowfin", "optim.window=5"], {"optim": nmt.YellowFinConfig(window=5)}),
+        (
+            ["model.cell=GRU", "model._target_=a.B", "+model.sizes=[1,2]"],
+            {"model": nmt.CustomConfig("a.B", cell="GRU", sizes=[1, 2])},
+        ),
+    ],
+)
+def test_each_model_and_optimizer_takes_its_keys_and_survives_a_config_file(run, arguments, expected):
+    assert composed(*arguments) == nmt.TrainConfig(**expected)
+    Path("saved.yaml").write_text(printed := run("train", *arguments, "--cfg", "job"))
+    assert run("train", "--config-name", "saved", "--cfg", "job") == printed
+
+
+def test_a_custom_model_may_be_a_preset_of_ones_own(run):
+    Path("conf/model").mkdir(parents=True)
+    Path("conf/model/mine.yaml").write_text("_target_: a.B\nslots: 2\n")
+    printed = run("train", "--config-dir", "conf", "model=mine", "model.slots=3", "model.depth=1", "--cfg", "job")
+    assert yaml.safe_load(printed)["model"] == {"_target_": "a.B", "slots": 3, "depth": 1}
+
+
 def test_a_path_may_start_at_home():
     assert composed("data.train.src=~/a b").data.train.src == str(Path.home() / "a b")
 
@@ -79,6 +104,13 @@ def test_overrides_beat_a_config_file_which_beats_the_preset(run):
         (["train", "train.max_epoch=3"], "did you mean train.max_epochs?"),
         (["train", "max_steps=3"], "did you mean train.max_steps?"),
         (["train", "model=transformer_smal"], "did you mean transformer_small?"),
+        (["train", "model=lstm", "model.heads=2"], "model.heads belongs to another model"),
+        (["train", "model=lstm", "model.input_feed=false"], "did you mean model.input_feeding?"),
+        (["train", "model=lstm", "model.cell=rnn", "out=x"], "choose from lstm, gru"),
+        (["train", "optim=yellowfin", "optim.beta1=0.5"], "optim.beta1 belongs to another optim"),
+        (["train", "optim=sgd", "optim.nesterov=true", "optim.momentum=0"], "needs an optim.momentum"),
+        (["train", "model=lstm", "model._target_=a.B"], "leave out model="),
+        (["train", "model._target_=absent.B", "out=x"], "cannot import the model class"),
         (["train", "seed=x"], "bad value for seed"),
         (["train", "seed=1,2"], "--multirun"),
         (["train", "model.heads=3"], "multiple of model.heads"),
@@ -102,7 +134,10 @@ def test_a_mistake_is_one_line(run, arguments, message):
 @pytest.mark.parametrize("name", ["train", "translate", "score"])
 def test_help_lists_every_key(run, name):
     text = run(name, "--help")
-    keys = [key for key, _, _ in walk_options(import_module(f"nmt.cli.{name}").main.__self__.schema())]
+    command = import_module(f"nmt.cli.{name}").main.__self__
+    keys = [key for key, _, _ in walk_options(command.schema())]
+    for prefix, group in command.groups.items():
+        keys += [key for schema in group.schemas.values() for key, _, _ in walk_options(schema(), f"{prefix}.")]
     assert "Example:" in text and [key for key in keys if f"  {key}=" not in text] == []
 
 

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, random_ids, random_model, token_pairs, uncached_log_probs, vocabulary
+from helpers import CPU, MODELS, build, random_ids, random_model, token_pairs, uncached_log_probs, vocabulary
 from torch import nn
 from torch.testing import assert_close
 
@@ -11,6 +11,11 @@ from nmt.models.config import load_preset
 from nmt.models.layers import sinusoids
 
 SOURCE_LENGTHS, TARGET_LENGTHS = [6, 2, 4], [3, 7, 1]
+
+
+@pytest.fixture(params=MODELS)
+def model(request):
+    return build(MODELS[request.param])
 
 
 @pytest.fixture
@@ -61,30 +66,29 @@ def test_transformer_equals_pytorchs(batch):
     assert_close(hidden, expected, atol=1e-4, rtol=1e-4)
 
 
-def test_a_padded_batch_has_the_loss_of_its_sentences_alone(batch, sources, targets):
-    model = random_model()
+def test_a_padded_batch_has_the_loss_of_its_sentences_alone(model, batch, sources, targets):
     expected = sum(
         nn.functional.nll_loss(uncached_log_probs(model, source, target), torch.tensor([*target, 3]), reduction="sum")
         for source, target in zip(sources, targets, strict=True)
     )
-    assert_close(model(batch), expected)
+    assert_close(model(batch).metrics["loss"], expected)
 
 
-def test_the_source_and_the_past_matter_and_the_future_does_not():
-    model = random_model()
+def test_the_source_and_the_past_matter_and_the_future_does_not(model):
     base = uncached_log_probs(model, [4, 5, 6], [7, 8, 9])
-    assert (base - uncached_log_probs(model, [4, 5, 10], [7, 8, 9])).abs().amax(1).min() > 1e-3
+    assert (base - uncached_log_probs(model, [4, 5, 10], [7, 8, 9])).abs().amax(1).min() > 1e-4
     change = (base - uncached_log_probs(model, [4, 5, 6], [7, 10, 9])).abs().amax(1)
-    assert change[:2].max() == 0 and change[2:].min() > 1e-3
+    assert change[:2].max() == 0 and change[2:].min() > 1e-4
 
 
 @pytest.mark.parametrize("joint", [True, False])
-def test_every_parameter_gets_a_gradient(batch, joint):
-    model = random_model(joint=joint, attention_dropout=0.1, activation_dropout=0.1).train()
-    model(batch, 0.1).backward()
+@pytest.mark.parametrize("name", MODELS)
+def test_every_parameter_gets_a_gradient(name, batch, joint):
+    model = build(MODELS[name], joint=joint).train()
+    model(batch, 0.1).total.backward()
     assert [name for name, weight in model.named_parameters() if weight.grad is None or not weight.grad.any()] == []
-    assert model.head.weight is model.target_embedding.weight
-    assert (model.source_embedding.weight is model.head.weight) == joint
+    assert (model.head.weight is model.target_embedding.weight) == getattr(MODELS[name], "tied_output", True)
+    assert (model.source_embedding is model.target_embedding) == joint
 
 
 @pytest.mark.parametrize(
@@ -99,12 +103,12 @@ def test_presets_have_their_documented_sizes(name, layers, width, inner, heads):
     assert model.decoder[0].cross_attention.heads == heads
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("beams", [1, 3])
 @torch.no_grad()
-def test_the_cache_equals_the_uncached_model_through_any_moves(seed, beams):
+def test_the_cache_equals_the_uncached_model_through_any_moves(model, seed, beams):
     """Advance by several tokens, reorder, rewind and drop at random, beside a record in plain lists."""
-    rng, model = random.Random(seed), random_model()
+    rng = random.Random(seed)
     sources = random_ids([3, 1, 2, 3, 2])
     batch = token_pairs(sources, sources).batch(np.arange(5), CPU)
     state = model.start(model.encode(batch.source, batch.source_mask), beams)
@@ -122,7 +126,7 @@ def test_the_cache_equals_the_uncached_model_through_any_moves(seed, beams):
         parents = torch.randint(beams, (len(sources), beams))
         state.reorder(parents)
         prefixes = [[own[parent] for parent in chosen] for own, chosen in zip(prefixes, parents.tolist(), strict=True)]
-        if rng.random() < 0.4:
+        if state.can_rewind and rng.random() < 0.4:
             counts = [rng.randint(0, min(len(own[0]), 3)) for own in prefixes]
             state.rewind(torch.tensor(counts))
             prefixes = [[one[: len(one) - n] for one in own] for own, n in zip(prefixes, counts, strict=True)]

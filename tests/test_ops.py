@@ -20,14 +20,17 @@ def loss_inputs(tokens=37, size=101):
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize("chunk", [1, 8, None])
-def test_chunked_loss_and_gradients_equal_cross_entropy(smoothing, chunk):
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_chunked_loss_and_gradients_equal_cross_entropy(smoothing, chunk, has_bias):
     hidden, weight, labels = loss_inputs()
-    ours = softmax_loss(hidden, weight, labels, smoothing, chunk)
-    expected = softmax_loss_reference(hidden, weight, labels, smoothing)
+    bias = torch.randn(len(weight), requires_grad=True) if has_bias else None
+    leaves = (hidden, weight, bias)[: 2 + has_bias]
+    ours = softmax_loss(hidden, weight, labels, smoothing, chunk, bias)
+    expected = softmax_loss_reference(hidden, weight, labels, smoothing, bias)
     assert_close(ours, expected)
-    assert_close(torch.autograd.grad(ours / 7, (hidden, weight)), torch.autograd.grad(expected / 7, (hidden, weight)))
+    assert_close(torch.autograd.grad(ours / 7, leaves), torch.autograd.grad(expected / 7, leaves))
     with torch.no_grad():
-        assert_close(softmax_loss(hidden, weight, labels, smoothing, chunk), expected)
+        assert_close(softmax_loss(hidden, weight, labels, smoothing, chunk, bias), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

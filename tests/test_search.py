@@ -3,7 +3,17 @@ from itertools import product
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, forced_log_prob, random_ids, random_model, token_pairs, uncached_log_probs, vocabulary
+from helpers import (
+    CPU,
+    MODELS,
+    build,
+    forced_log_prob,
+    random_ids,
+    random_model,
+    token_pairs,
+    uncached_log_probs,
+    vocabulary,
+)
 
 from nmt.decode.hooks import BanTokens, LimitLength
 from nmt.decode.search import Search
@@ -43,6 +53,14 @@ def test_a_batch_gives_each_sentence_the_plain_searchs_result(seed, width, penal
         assert [one.tokens for one in found] == plain_beam_search(model, source, width, limit, penalty)
         for one in found:
             assert one.log_prob == pytest.approx(forced_log_prob(model, source, one.tokens), abs=1e-3)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_architecture_gives_the_plain_searchs_result(name):
+    model, sources, limits = build(MODELS[name], 9), random_ids([1, 8, 3], 9), [3, 8, 5]
+    for source, limit, found in zip(sources, limits, search(model, sources, 3, limits), strict=True):
+        assert [one.tokens for one in found] == plain_beam_search(model, source, 3, limit, 1.0)
+        assert found[0].log_prob == pytest.approx(forced_log_prob(model, source, found[0].tokens), abs=1e-3)
 
 
 @pytest.mark.parametrize("width", [39, 64])

@@ -1,9 +1,15 @@
 import gzip
 import hashlib
+from contextlib import nullcontext
 
+import bench_tricks
 import fetch_multi30k
+import numpy as np
 import pytest
+import torch
 from demo_data import number
+from helpers import CPU, MODELS, build, random_ids, token_pairs
+from torch.testing import assert_close
 
 
 @pytest.mark.parametrize(
@@ -33,3 +39,16 @@ def test_fetching_unpacks_the_published_file_and_refuses_another(tmp_path, monke
 def test_the_checksums_are_those_of_the_real_corpus(real_data):
     for name, checksum in fetch_multi30k.SHA256.items():
         assert hashlib.sha256((real_data / "multi30k" / name).read_bytes()).hexdigest() == checksum
+
+
+@pytest.mark.parametrize("name", ["lstm", "gru-no-feeding"])
+@pytest.mark.parametrize("trick", bench_tricks.SWITCHES)
+def test_a_trick_that_is_switched_off_changes_the_work_and_not_the_result(name, trick):
+    model, batch = build(MODELS[name]), token_pairs(random_ids([5, 2]), random_ids([3, 6])).batch(np.arange(2), CPU)
+    results, work = [], []
+    for switch in (nullcontext, bench_tricks.SWITCHES[trick]):
+        with switch(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            results.append(torch.autograd.grad(model(batch, 0.1).total, list(model.parameters())))
+        work.append(len(profile.events()))
+    assert_close(*results, atol=1e-4, rtol=1e-4)
+    assert work[0] != work[1]

@@ -2,13 +2,24 @@ import copy
 import json
 import math
 import shutil
-import signal
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, PAIRS, UNSEEN, events, random_ids, random_model, small_run, snapshot, token_pairs, write_lines
+from helpers import (
+    CPU,
+    PAIRS,
+    UNSEEN,
+    events,
+    interrupted_fit,
+    random_ids,
+    random_model,
+    small_run,
+    snapshot,
+    token_pairs,
+    write_lines,
+)
 from sacrebleu import corpus_bleu
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -32,30 +43,19 @@ def checkpoint_names(folder):
     return [path.stem for path in RunFolder(folder).checkpoints.paths()]
 
 
-def interrupted_fit(config, after_updates):
-    """Train until a Ctrl-C that comes in the middle of an update."""
-    update, calls = Updater.update, iter(range(1, 10**6))
-
-    def update_and_interrupt(self, *arguments):
-        if next(calls) == after_updates:
-            signal.raise_signal(signal.SIGINT)
-        return update(self, *arguments)
-
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Updater, "update", update_and_interrupt)
-        nmt.fit(config)
-    signal.signal(signal.SIGINT, handler)
-
-
 def poison_losses(monkeypatch, is_poisoned):
     """Make the losses of some training passes NaN, counting from the first update's."""
     update, forward, calls = Updater.update, Model.forward, iter(range(1, 10**6))
 
     def poisoned_update(self, *arguments):
         factor = math.nan if is_poisoned(next(calls)) else 1
+
+        def poisoned_forward(*inputs):
+            loss = forward(*inputs)
+            return loss._replace(total=loss.total * factor)
+
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Model, "forward", lambda *inputs: forward(*inputs) * factor)
+            patch.setattr(Model, "forward", poisoned_forward)
             return update(self, *arguments)
 
     monkeypatch.setattr(Updater, "update", poisoned_update)
@@ -91,7 +91,7 @@ def test_updates_equal_plain_pytorch_however_the_batch_is_cut(parts, clip_norm):
         loss.backward()
         torch.nn.utils.clip_grad_norm_(plain.parameters(), clip_norm or math.inf)
         adam.step()
-        assert total / batch.target_tokens == pytest.approx(loss.item(), rel=1e-5)
+        assert total["loss"] / batch.target_tokens == pytest.approx(loss.item(), rel=1e-5)
     assert_close(model.state_dict(), plain.state_dict())
 
 
@@ -286,13 +286,3 @@ def test_a_batch_that_cannot_fit_is_found_before_the_first_step(corpus, tmp_path
     assert not (tmp_path / "metrics.jsonl").exists()
     config.train.micro_batch_tokens = 512
     assert events(nmt.fit(config))[0]["step"] == 1
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_a_gpu_trains_a_model_that_a_cpu_decodes_alike(corpus, tmp_path, precision):
-    nmt.fit(replace(small_run(corpus, tmp_path, max_steps=100), devices="cuda", precision=precision))
-    assert events(tmp_path, "log")[-1]["loss"] < events(tmp_path, "log")[0]["loss"]
-    translators = [nmt.Translator.load(tmp_path, devices=device, precision="fp32") for device in ("cpu", "cuda")]
-    on_cpu, on_gpu = (next(translator.search([UNSEEN[0][0]]))[0].score for translator in translators)
-    assert on_gpu == pytest.approx(on_cpu, abs=1e-3)

@@ -2,12 +2,11 @@
 
 import argparse
 import json
-import os
 from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from measure import NMT_TRAIN, NMT_TRANSLATE, processor, run
+from measure import MULTI30K, NMT_TRAIN, NMT_TRANSLATE, processor, run
 
 from nmt.data.lines import read_lines
 
@@ -19,11 +18,10 @@ def repeat(path: Path, lines: int, copy: Path) -> Path:
 
 
 def main() -> None:
-    data = Path(os.environ.get("NMT_DATA", "data")) / "multi30k"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, required=True, help="a trained model for the source's language")
-    parser.add_argument("--source", type=Path, default=data / "train.en")
-    parser.add_argument("--target", type=Path, default=data / "train.de")
+    parser.add_argument("--source", type=Path, default=MULTI30K / "train.en")
+    parser.add_argument("--target", type=Path, default=MULTI30K / "train.de")
     parser.add_argument("--pairs", type=int, nargs="*", default=[1_000_000, 2_000_000, 3_000_000])
     parser.add_argument("--lines", type=int, nargs="*", default=[5000, 50_000])
     arguments = parser.parse_args()

@@ -4,23 +4,17 @@ eole needs an environment of its own; docs/performance.md says how to make it.
 """
 
 import argparse
-import json
-import os
-import re
-import statistics
-import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 import yaml
-from measure import NMT_TRAIN, processor, run
-from sentencepiece import SentencePieceProcessor
+from measure import MULTI30K, processor, take_turns
+from peers import nmt_speed, peer_speed, write_pieces
 
-from nmt.data.lines import read_aligned
-from nmt.data.subwords import train_tokenizers
 from nmt.models.config import load_preset
 from nmt.parallel.devices import choose_dtype
 
@@ -28,20 +22,7 @@ REPORT_EVERY = 10  # steps; each system's first report is left out as warm-up
 DROPOUT = 0.1  # everywhere, since eole has one rate for a block's output and for its activations
 
 
-def write_pieces(source: Path, target: Path, vocab_size: int, work: Path) -> None:
-    """One tokenizer for both systems. eole reads the text already cut into its pieces."""
-    pairs = [(one.strip(), other.strip()) for one, other in read_aligned([str(source), str(target)])]
-    train_tokenizers(pairs, vocab_size, joint=True).save(work)
-    pieces = SentencePieceProcessor(model_file=str(work / "tokenizer.model"))
-    for name, side in zip(("pieces.src", "pieces.tgt"), zip(*pairs, strict=True), strict=True):
-        lines = (" ".join(line) + "\n" for line in pieces.encode(list(side), out_type=str))
-        (work / name).write_text("".join(lines), encoding="utf-8")
-    ordinary = (index for index in range(vocab_size) if not (pieces.is_control(index) or pieces.is_unknown(index)))
-    (work / "vocab.txt").write_text("".join(f"{pieces.id_to_piece(i)}\t1\n" for i in ordinary), encoding="utf-8")
-
-
 def time_nmt(arguments: argparse.Namespace, work: Path, turn: int) -> float:
-    out = work / f"nmt-{turn}"
     keys = {
         "data.train.src": arguments.source,
         "data.train.tgt": arguments.target,
@@ -53,11 +34,8 @@ def time_nmt(arguments: argparse.Namespace, work: Path, turn: int) -> float:
         "train.log_every": REPORT_EVERY,
         "devices": "cpu",
         "seed": turn,
-        "out": out,
     }
-    run([NMT_TRAIN, *(f"{key}={value}" for key, value in keys.items())])
-    events = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
-    return statistics.mean([event["target_tokens_per_second"] for event in events if event["event"] == "log"][1:])
+    return nmt_speed(keys)
 
 
 def eole_config(arguments: argparse.Namespace, precision: str, turn: int) -> dict[str, Any]:
@@ -105,19 +83,14 @@ def eole_config(arguments: argparse.Namespace, precision: str, turn: int) -> dic
 
 def time_eole(arguments: argparse.Namespace, work: Path, precision: str, turn: int) -> float:
     (work / "eole.yaml").write_text(yaml.safe_dump(eole_config(arguments, precision, turn)))
-    log = run([arguments.eole.absolute(), "train", "-config", "eole.yaml"], cwd=work).output
-    rates = [float(rate) for rate in re.findall(r"/\s*(\d+) tok/s", log)]
-    if len(rates) < 2:
-        sys.exit(f"eole reported no speed:\n{log}")
-    return statistics.mean(rates[1:])
+    return peer_speed([arguments.eole.absolute(), "train", "-config", "eole.yaml"], work)
 
 
 def main() -> None:
-    data = Path(os.environ.get("NMT_DATA", "data")).absolute() / "multi30k"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--eole", type=Path, required=True, help="the eole command, in its own environment")
-    parser.add_argument("--source", type=Path, default=data / "train.en")
-    parser.add_argument("--target", type=Path, default=data / "train.de")
+    parser.add_argument("--source", type=Path, default=MULTI30K / "train.en")
+    parser.add_argument("--target", type=Path, default=MULTI30K / "train.de")
     parser.add_argument("--model", default="transformer_small")
     parser.add_argument("--vocab-size", type=int, default=8000)
     parser.add_argument("--batch-tokens", type=int, default=4096)
@@ -129,17 +102,11 @@ def main() -> None:
     has_bf16 = choose_dtype("auto", torch.device("cpu")) == torch.bfloat16
     precisions = ["bf16", "fp32"] if has_bf16 else ["fp32"]
     print(f"{processor()}; {arguments.model}, {arguments.batch_tokens} tokens a batch; target tokens/s", flush=True)
-    rates: dict[str, list[float]] = {}
     with TemporaryDirectory() as scratch:
         work = Path(scratch)
         write_pieces(arguments.source, arguments.target, arguments.vocab_size, work)
-        for turn in range(1, arguments.turns + 1):
-            rates.setdefault("nmt", []).append(time_nmt(arguments, work, turn))
-            for precision in precisions:
-                rates.setdefault(f"eole {precision}", []).append(time_eole(arguments, work, precision, turn))
-            print(f"turn {turn}: " + ", ".join(f"{name} {rate[-1]:.0f}" for name, rate in rates.items()), flush=True)
-    medians = {name: statistics.median(rate) for name, rate in rates.items()}
-    print("median: " + ", ".join(f"{name} {rate:.0f}" for name, rate in medians.items()))
+        peers = {f"eole {precision}": partial(time_eole, arguments, work, precision) for precision in precisions}
+        medians = take_turns({"nmt": partial(time_nmt, arguments, work), **peers}, arguments.turns)
     ours = medians.pop("nmt")
     print(f"ratio: {ours / max(medians.values()):.2f}")
 

@@ -2,16 +2,18 @@
 
 import os
 import platform
+import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 NMT_TRAIN, NMT_TRANSLATE = (Path(sys.executable).with_name(name) for name in ("nmt-train", "nmt-translate"))
+MULTI30K = Path(os.environ.get("NMT_DATA", "data")).absolute() / "multi30k"
 
 
 class Finished(NamedTuple):
@@ -40,3 +42,15 @@ def run(command: Sequence[str | Path], cwd: Path | None = None, until: str | Non
     if status and not was_stopped:
         sys.exit(f"{command[0]} failed:\n{''.join(lines)}")
     return Finished("".join(lines), time.perf_counter() - started, usage.ru_maxrss / 1024)  # Linux counts in KiB
+
+
+def take_turns(systems: Mapping[str, Callable[[int], float]], turns: int) -> dict[str, float]:
+    """Each system's median rate. They alternate, so that a slow spell of the machine falls on all alike."""
+    rates: dict[str, list[float]] = {name: [] for name in systems}
+    for turn in range(1, turns + 1):
+        for name, measure in systems.items():
+            rates[name].append(measure(turn))
+        print(f"turn {turn}: " + "; ".join(f"{name} {rate[-1]:.0f}" for name, rate in rates.items()), flush=True)
+    medians = {name: statistics.median(rate) for name, rate in rates.items()}
+    print("median: " + "; ".join(f"{name} {rate:.0f}" for name, rate in medians.items()), flush=True)
+    return medians

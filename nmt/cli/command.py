@@ -6,7 +6,7 @@ import signal
 import sys
 import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field
 from typing import Any, NoReturn
 
 from nmt.errors import UserError
@@ -27,6 +27,7 @@ class Group:
     default: str
     doc: str
     schemas: dict[str, type]  # by name; those that only presets build on start with _
+    custom: Callable[..., Any] | None = None  # makes the config from free keys, where one of them is _target_
 
 
 @dataclass(frozen=True)
@@ -53,16 +54,16 @@ class Command:
             sys.exit(2)
 
     def help(self) -> str:
-        rows = [(f"{key}={group.default}", group.doc) for key, group in self.groups.items()]
-        for key, spec, default in walk_options(self.schema()):
-            shown = "" if default is None else str(default).lower()
-            choices = f" One of {', '.join(spec.metadata['choices'])}." if spec.metadata["choices"] else ""
-            rows.append((f"{key}={shown}", spec.metadata["doc"] + choices))
-        keys = [
-            textwrap.fill(doc, 110, initial_indent=f"  {key:<30} ", subsequent_indent=" " * 33) for key, doc in rows
-        ]
-        usage = f"Usage: {self.name} KEY=VALUE ...\n\n{self.summary}\n\nExample:\n  {self.example}"
-        return "\n".join([usage, "\nKeys, with their defaults:", *keys, "", _FLAGS])
+        defaults = self.schema()
+        lines = [f"Usage: {self.name} KEY=VALUE ...\n\n{self.summary}\n\nExample:\n  {self.example}"]
+        lines.append("\nKeys, with their defaults:")
+        lines += [_help_row(f"{key}={group.default}", group.doc) for key, group in self.groups.items()]
+        lines += [_describe(*one) for one in walk_options(defaults) if one[0].partition(".")[0] not in self.groups]
+        for key, group in self.groups.items():
+            for name, schema in group.schemas.items():
+                lines.append(f"\nWith {key}={name[1:] + '*' if name.startswith('_') else name}:")
+                lines += [_describe(*one) for one in walk_options(schema(), f"{key}.")]
+        return "\n".join([*lines, "", _FLAGS])
 
     def _execute(self, arguments: list[str]) -> None:
         flags = _parse_flags(arguments)
@@ -78,9 +79,18 @@ class Command:
             if name:
                 print(f"Job {name}", file=sys.stderr)
             if flags.cfg:
-                print(overrides.to_yaml(config), end="")
+                print(overrides.to_yaml(self, config), end="")
             else:
                 self.run(config)
+
+
+def _describe(key: str, spec: Field[Any], default: Any) -> str:
+    choices = f" One of {', '.join(spec.metadata['choices'])}." if spec.metadata["choices"] else ""
+    return _help_row(f"{key}={'' if default is None else str(default).lower()}", spec.metadata["doc"] + choices)
+
+
+def _help_row(setting: str, doc: str) -> str:
+    return textwrap.fill(doc, 110, initial_indent=f"  {setting:<30} ", subsequent_indent=" " * 33)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -4,7 +4,8 @@ Paths and text never meet Hydra's grammar: they are set after it has composed th
 """
 
 import re
-from dataclasses import Field, asdict
+from collections.abc import Sequence
+from dataclasses import Field, asdict, is_dataclass
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_origin
@@ -18,6 +19,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from nmt.errors import UserError, unknown
+from nmt.models.custom import TARGET_KEY
 from nmt.options import base_type, walk_options
 
 if TYPE_CHECKING:
@@ -28,23 +30,81 @@ def compose_jobs(
     command: "Command", arguments: list[str], multirun: bool, config_dir: str | None, config_name: str | None
 ) -> dict[str, Any]:
     """Each job's config, by a name made of its swept values. A lone job's name is empty."""
-    options = {key: spec for key, spec, _ in walk_options(command.schema())}
+    options = {key: spec for key, spec, _ in walk_options(command.schema()) if _section(key) not in command.groups}
     literals, choices = _sort_arguments(arguments, options, command, multirun)
     _register(command, config_dir, config_name)
     jobs = {}
     try:
         with initialize_config_module("nmt.configs", version_base="1.3"):
-            for overrides in product(*choices):
-                config = compose("_job", list(overrides))
+            for typed in product(*choices):
+                config, overrides = _compose(command, typed, list(options))
                 swept = (one for one, among in zip(overrides, choices, strict=True) if len(among) > 1)
                 jobs[re.sub(r"[^\w=,.-]", "_", ",".join(swept))] = _finish(config, literals, command)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-        raise _explain(error, [*options, *command.groups]) from None
+        raise _explain(error, [*options, *command.groups, *_group_keys(command)]) from None
     return jobs
 
 
-def to_yaml(config: Any) -> str:
-    return yaml.safe_dump(_escape(asdict(config)), sort_keys=False, allow_unicode=True)
+def to_yaml(command: "Command", config: Any) -> str:
+    """A config file that gives this config again."""
+    values, picks = asdict(config), []
+    for key, group in command.groups.items():
+        chosen = getattr(config, key)
+        names = [name for name, schema in group.schemas.items() if type(chosen) is schema]
+        if not names:
+            values[key] = chosen.settings()
+        elif type(chosen) is not type(getattr(command.schema(), key)):
+            picks.append({f"override /{key}": names[0]})
+    return yaml.safe_dump(({"defaults": picks} if picks else {}) | _escape(values), sort_keys=False, allow_unicode=True)
+
+
+def _section(argument: str) -> str:
+    return argument.partition("=")[0].partition(".")[0]
+
+
+def _group_keys(command: "Command") -> list[str]:
+    schemas = [(key, schema) for key, group in command.groups.items() for schema in group.schemas.values()]
+    return [name for key, schema in schemas for name, _, _ in walk_options(schema(), f"{key}.")]
+
+
+def _compose(command: "Command", typed: Sequence[str], other_keys: list[str]) -> tuple[DictConfig, list[str]]:
+    """One job's config, and its overrides as they were understood.
+
+    Which keys a group has depends on what is chosen for it, so a first pass without them finds that out.
+    """
+    inner = [one for one in typed if _section(one) in command.groups and "." in one.partition("=")[0]]
+    outline = compose("_open_job", [one for one in typed if one not in inner])
+    options: dict[str, Field[Any]] = {}
+    free = set()
+    for key, group in command.groups.items():
+        if not isinstance(node := outline[key], DictConfig):
+            raise UserError(f"in a config file, {key} holds keys; choose one by `defaults: [override /{key}: NAME]`")
+        schema = OmegaConf.get_type(node)
+        if group.custom and (TARGET_KEY in node or any(one.startswith(f"{key}.{TARGET_KEY}=") for one in inner)):
+            if schema is not dict:
+                raise UserError(f"{key}.{TARGET_KEY} takes the place of a preset; leave out {key}=")
+            free.add(key)
+        else:
+            defaults = schema() if schema and is_dataclass(schema) else getattr(command.schema(), key)
+            options |= {name: spec for name, spec, _ in walk_options(defaults, f"{key}.")}
+            unseen = [f"{key}.{name!s}" for name in node] + [one.partition("=")[0] for one in inner]
+            for name in unseen:
+                if _section(name) == key and name not in options:
+                    raise _misplaced(name, command, [*options, *other_keys])
+    overrides = [
+        one.lower() if (spec := options.get(one.partition("=")[0])) and spec.metadata["choices"] else one
+        for one in typed
+    ]
+    added = [f"++{one}" if one in inner and _section(one) in free else one for one in overrides]
+    return compose("_open_job" if free else "_job", added), overrides
+
+
+def _misplaced(name: str, command: "Command", keys: list[str]) -> UserError:
+    if name not in _group_keys(command):
+        return unknown("key", name, keys)
+    key = _section(name)
+    own = ", ".join(one.partition(".")[2] for one in keys if _section(one) == key)
+    return UserError(f"{name} belongs to another {key}; choose that with {key}=NAME, or use this one's keys: {own}")
 
 
 def _sort_arguments(
@@ -59,10 +119,10 @@ def _sort_arguments(
             raise UserError(
                 f"{argument!r} is not KEY=VALUE; quote a value that has spaces, and see --help for the keys"
             )
-        if key in command.groups:
+        if _section(key) in command.groups:
             choices.append(_expand(f"{key}={value}", multirun))
         elif key not in options:
-            raise unknown("key", key, [*options, *command.groups])
+            raise unknown("key", key, [*options, *command.groups, *_group_keys(command)])
         elif options[key].metadata["choices"]:
             choices.append(_expand(f"{key}={value.lower()}", multirun))
         elif (kind := base_type(options[key])) is str or get_origin(kind) is list:
@@ -95,14 +155,18 @@ def _expand(argument: str, multirun: bool) -> list[str]:
 
 
 def _register(command: "Command", config_dir: str | None, config_name: str | None) -> None:
-    """Store the primary config, _job: the schema, then each group, then the user's file."""
+    """Store the primary config, _job: the schema, then each group, then the user's file.
+
+    _open_job is the same, except that a group which takes a _target_ starts with no schema and no keys.
+    """
     store, schema = ConfigStore.instance(), OmegaConf.structured(command.schema)
     for key, group in command.groups.items():
         schema[key] = MISSING
+        store.store("_open", {}, group=key)
         for name, node in group.schemas.items():
             store.store(name, node, group=key)
     store.store("_schema", schema)
-    defaults = ["_schema", *({key: group.default} for key, group in command.groups.items()), "_self_"]
+    own_file = []
     folder = Path(config_dir or ".").resolve()
     if not folder.is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder")
@@ -110,21 +174,27 @@ def _register(command: "Command", config_dir: str | None, config_name: str | Non
         stem = config_name.removesuffix(".yaml")
         if not (folder / f"{stem}.yaml").is_file():
             raise UserError(f"there is no {stem}.yaml in {folder}; check --config-dir")
-        defaults.append(f"{stem}.yaml@_global_")
+        own_file.append(f"{stem}.yaml@_global_")
     search_path = [f"file://{folder}"] if config_dir or config_name else []
-    store.store("_job", {"defaults": defaults, "hydra": {"searchpath": _escape(search_path)}})
+    for job, is_open in (("_job", False), ("_open_job", True)):
+        picks = [{key: "_open" if is_open and group.custom else group.default} for key, group in command.groups.items()]
+        defaults = ["_schema", *picks, "_self_", *own_file]
+        store.store(job, {"defaults": defaults, "hydra": {"searchpath": _escape(search_path)}})
 
 
 def _finish(config: DictConfig, literals: dict[str, Any], command: "Command") -> Any:
-    for key in command.groups:
-        if not isinstance(config[key], DictConfig):
-            raise UserError(f"in a config file, {key} holds keys; choose one by `defaults: [override /{key}: NAME]`")
     for key, value in literals.items():
         OmegaConf.update(config, key, _escape(value), merge=False)
     for key, spec, _ in walk_options(command.schema()):
         if spec.metadata.get("is_path") and (value := OmegaConf.select(config, key)):
             OmegaConf.update(config, key, _escape(_expand_home(value)), merge=False)
-    return OmegaConf.to_object(config)
+    values: dict[Any, Any] = {
+        key: OmegaConf.to_object(node) if OmegaConf.is_config(node) else node for key, node in config.items()
+    }
+    for key, group in command.groups.items():
+        if group.custom and isinstance(values[key], dict):
+            values[key] = group.custom(**values[key])
+    return command.schema(**values)
 
 
 def _expand_home(paths: Any) -> Any:

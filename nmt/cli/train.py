@@ -4,8 +4,10 @@ from pathlib import Path
 
 import nmt
 from nmt.cli.command import Command, Group
-from nmt.models.config import ARCHITECTURES, DEFAULT_PRESET, preset_names
-from nmt.train.config import OPTIMIZERS, TrainConfig
+from nmt.models.config import BUILT_IN, DEFAULT_PRESET, preset_names
+from nmt.models.custom import CustomConfig
+from nmt.train.config import TrainConfig
+from nmt.train.optimizers import OPTIMIZERS
 
 
 def _run(config: TrainConfig) -> None:
@@ -25,10 +27,12 @@ main = Command(
     groups={
         "model": Group(
             DEFAULT_PRESET,
-            f"One of {', '.join(preset_names())}.",
-            {f"_{name}": schema for name, schema in ARCHITECTURES.items()},
+            f"One of {', '.join(preset_names())}. For a class of your own, give model._target_=module.Class, "
+            "and its arguments as model.* keys.",
+            {f"_{name}": schema for name, schema in BUILT_IN.items()},
+            custom=CustomConfig,
         ),
-        "optim": Group("adam", "The optimizer.", OPTIMIZERS),
+        "optim": Group("adam", f"One of {', '.join(OPTIMIZERS)}.", OPTIMIZERS),
     },
     set_apart=_use_subfolder,
 ).main

@@ -22,13 +22,13 @@ def cut_batches(rows: np.ndarray, widths: np.ndarray, tokens: int, most_rows: in
     return batches
 
 
-def bucket_pairs(pairs: TokenPairs, rows: np.ndarray, tokens: int) -> list[np.ndarray]:
+def bucket_pairs(pairs: TokenPairs, rows: np.ndarray, tokens: int, most_rows: int | None = None) -> list[np.ndarray]:
     """Batches of `rows`, from short to long. Rows of equal lengths keep their order."""
     widths = pairs.widths(rows)
     surplus = pairs.target.lengths(rows) - pairs.source.lengths(rows)
     # The direction alternates, so that a batch which spans two widths still holds pairs of one shape.
     order = np.lexsort((np.where(widths % 2, surplus, -surplus), widths))
-    return cut_batches(rows[order], widths[order], tokens)
+    return cut_batches(rows[order], widths[order], tokens, most_rows)
 
 
 class ShuffledBatches:
@@ -43,8 +43,8 @@ class ShuffledBatches:
     _batch: int
     _batches: list[np.ndarray]  # the present pool's
 
-    def __init__(self, pairs: TokenPairs, tokens: int, seed: int) -> None:
-        self.pairs, self.tokens, self._seed = pairs, tokens, seed
+    def __init__(self, pairs: TokenPairs, tokens: int, seed: int, most_rows: int | None = None) -> None:
+        self.pairs, self.tokens, self._seed, self._most_rows = pairs, tokens, seed, most_rows
         self._pool_count = math.ceil(len(pairs) / _POOL_PAIRS)
         self.load_state_dict({"epoch": 0, "pool": 0, "batch": 0})
 
@@ -69,7 +69,7 @@ class ShuffledBatches:
         self._pools = np.array_split(order, self._pool_count)
 
     def _bucket_pool(self) -> None:
-        batches = bucket_pairs(self.pairs, self._pools[self._pool], self.tokens)
+        batches = bucket_pairs(self.pairs, self._pools[self._pool], self.tokens, self._most_rows)
         order = np.random.default_rng([self._seed, self._epoch, 1 + self._pool]).permutation(len(batches))
         self._batches = [batches[index] for index in order]
 

@@ -35,6 +35,9 @@ class DataConfig:
     batch_tokens: int | None = option(
         None, "Padded tokens of the longer side in one update. Unset: 512 to 32,768, by corpus size.", low=1
     )
+    batch_size: int | None = option(
+        None, "Most pairs in one update. With it, an unset batch_tokens is no limit.", low=1
+    )
 
 
 def default_vocab_size(pairs: int) -> int:

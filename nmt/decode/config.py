@@ -38,3 +38,4 @@ class TranslateConfig(SearchConfig):
     encoding: str = option("utf-8", ENCODING_DOC)
     devices: Any = devices_option()
     precision: str = precision_option()
+    allow_code: bool = option(False, "Let the folder of a custom model name a Python class to import.")

@@ -27,7 +27,9 @@ def translate_file(config: TranslateConfig) -> None:
         raise UserError("give model=FOLDER, the out folder of a training run")
     _check_distinct({"input": config.input, "output": config.output, "stats": config.stats})
     retain_freed_memory()
-    translator = Translator.load(config.model, devices=config.devices, precision=config.precision)
+    translator = Translator.load(
+        config.model, devices=config.devices, precision=config.precision, allow_code=config.allow_code
+    )
     with ExitStack() as files:
         stats = files.enter_context(_open_output(config.stats)) if config.stats else None
         counts = _translate_lines(translator, config, files.enter_context(_open_output(config.output)))

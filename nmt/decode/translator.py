@@ -42,10 +42,13 @@ class Translator:
         self._device = next(model.parameters()).device
 
     @classmethod
-    def load(cls, model: str | Path, *, devices: Devices = "auto", precision: str = "auto") -> "Translator":
+    def load(
+        cls, model: str | Path, *, devices: Devices = "auto", precision: str = "auto", allow_code: bool = False
+    ) -> "Translator":
+        """`allow_code` lets the folder of a custom model name a class to import."""
         device = choose_device(devices)
         dtype = choose_dtype(precision, device)
-        spec = load_spec(Path(model))
+        spec = load_spec(Path(model), allow_code)
         with torch.random.fork_rng(devices=[]):  # building draws random weights; leave the caller's stream alone
             network = spec.build()
         read_weights(Path(model), network)

@@ -1,13 +1,14 @@
 """The keys under `model`, and the presets."""
 
-from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import yaml
 
 from nmt.errors import UserError, unknown
+from nmt.models.base_config import ModelConfig
+from nmt.models.custom import CustomConfig
 from nmt.options import option
 
 if TYPE_CHECKING:
@@ -18,31 +19,7 @@ DEFAULT_PRESET = "transformer_small"
 
 
 @dataclass(kw_only=True)
-class ModelConfig(ABC):
-    """An architecture's settings. They are stored in the model folder, and build the model."""
-
-    architecture: ClassVar[str]
-
-    @abstractmethod
-    def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model": ...
-
-    @abstractmethod
-    def default_learning_rate(self) -> float:
-        """Adam's peak rate for a model of this size."""
-
-    def shape(self) -> dict[str, Any]:
-        """The settings that weights are bound to. Dropout may change from one run to the next."""
-        return {key: value for key, value in asdict(self).items() if not key.endswith("dropout")}
-
-
-@dataclass(kw_only=True)
-class TransformerConfig(ModelConfig):
-    """A pre-norm Transformer. The defaults are transformer_small."""
-
-    architecture: ClassVar[str] = "transformer"
-
-    encoder_layers: int = option(3, "Layers of the encoder.", low=1)
-    decoder_layers: int = option(3, "Layers of the decoder.", low=1)
+class _AttentionConfig(ModelConfig):
     width: int = option(256, "Size of embeddings and hidden states.", low=2)
     feed_forward: int = option(1024, "Inner size of the feed-forward blocks.", low=1)
     heads: int = option(4, "Attention heads.", low=1)
@@ -54,16 +31,87 @@ class TransformerConfig(ModelConfig):
         if self.heads > 0 and (self.width % self.heads or self.width % 2):
             raise UserError(f"model.width={self.width} must be even, and a multiple of model.heads={self.heads}")
 
+    def default_learning_rate(self) -> float:
+        return min(0.512 / self.width, 0.004)
+
+
+@dataclass(kw_only=True)
+class TransformerConfig(_AttentionConfig):
+    """A pre-norm Transformer. The defaults are transformer_small."""
+
+    architecture: ClassVar[str] = "transformer"
+
+    encoder_layers: int = option(3, "Layers of the encoder.", low=1)
+    decoder_layers: int = option(3, "Layers of the decoder.", low=1)
+
     def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model":
         from nmt.models.transformer import Transformer  # late, so that configs load without torch
 
         return Transformer(self, source, target, joint)
 
+
+@dataclass(kw_only=True)
+class UniversalConfig(_AttentionConfig):
+    """A Universal Transformer. The defaults are universal_small."""
+
+    architecture: ClassVar[str] = "universal"
+
+    encoder_steps: int = option(3, "Times that the encoder's one layer runs.", low=1)
+    decoder_steps: int = option(3, "Times that the decoder's one layer runs.", low=1)
+    transition: str = option("dense", "The block that follows attention.", choices=("dense", "convolution"))
+    step_signal: str = option("learned", "What tells the layer its step.", choices=("learned", "sinusoid"))
+    act: bool = option(False, "Adaptive computation time: each position halts by itself, within twice the steps.")
+    ponder_cost: float = option(0.01, "With act, the loss for each step that a position takes.", low=0)
+
+    def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model":
+        from nmt.models.universal import UniversalTransformer
+
+        return UniversalTransformer(self, source, target, joint)
+
+
+@dataclass(kw_only=True)
+class LSTMConfig(ModelConfig):
+    """A recurrent model with a bidirectional encoder and Luong attention. The defaults are the lstm preset."""
+
+    architecture: ClassVar[str] = "lstm"
+
+    encoder_layers: int = option(2, "Layers of the encoder.", low=1)
+    decoder_layers: int = option(2, "Layers of the decoder.", low=1)
+    width: int = option(512, "Size of hidden states. Each direction of the encoder has half.", low=2)
+    embedding_width: int = option(300, "Size of embeddings.", low=1)
+    cell: str = option("lstm", "The recurrent unit.", choices=("lstm", "gru"))
+    input_feeding: bool = option(True, "Give each step the last one's attention. Without it, training is faster.")
+    tied_output: bool = option(True, "Use the target embeddings as the output layer, in place of a wider one.")
+    dropout: float = option(0.2, "Between layers, and on the attention's output.", low=0, below=1)
+
+    def __post_init__(self) -> None:
+        if self.width % 2:
+            raise UserError(f"model.width={self.width} must be even, since the encoder's two directions share it")
+
+    def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model":
+        from nmt.models.lstm import LSTM
+
+        return LSTM(self, source, target, joint)
+
     def default_learning_rate(self) -> float:
-        return min(0.512 / self.width, 0.004)
+        return min(1.024 / self.width, 0.004)
 
 
-ARCHITECTURES: dict[str, type[ModelConfig]] = {TransformerConfig.architecture: TransformerConfig}
+BUILT_IN: dict[str, type[ModelConfig]] = {
+    kind.architecture: kind for kind in (TransformerConfig, UniversalConfig, LSTMConfig)
+}
+ARCHITECTURES = BUILT_IN | {CustomConfig.architecture: CustomConfig}
+
+
+def as_config(model: Any) -> ModelConfig:
+    """Models are chosen by a preset's name, a user's class, or a config."""
+    if isinstance(model, str):
+        return load_preset(model)
+    if isinstance(model, type):
+        return CustomConfig(model)
+    if not isinstance(model, ModelConfig):
+        raise UserError(f"model must be a preset's name, a config or a model's class, not a {type(model).__name__}")
+    return model
 
 
 def preset_names() -> list[str]:
@@ -75,4 +123,4 @@ def load_preset(name: str) -> ModelConfig:
     if name not in preset_names():
         raise unknown("model", name, preset_names())
     values = yaml.safe_load((files("nmt.configs") / "model" / f"{name}.yaml").read_bytes())
-    return ARCHITECTURES[values.pop("defaults")[0].removeprefix("_")](**values)
+    return BUILT_IN[values.pop("defaults")[0].removeprefix("_")](**values)

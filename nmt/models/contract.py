@@ -1,6 +1,8 @@
 """All that the trainer and the search know of a model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -11,8 +13,18 @@ from nmt.models.state import DecodeState, Memory
 
 
 class Decoded(NamedTuple):
+    """The last two are sums over the batch's real target tokens, and the trainer divides them by that count."""
+
     hidden: Tensor  # [sentences, target length, width]
-    extra_loss: Tensor | None = None  # the model's own cost, summed like the head's: both are divided by the tokens
+    extra_loss: Tensor | None = None  # the model's own cost, which is added to the head's loss
+    metrics: Mapping[str, Tensor] = MappingProxyType({})  # scalars to log
+
+
+class Loss(NamedTuple):
+    """Sums over a batch's real target tokens."""
+
+    total: Tensor  # what training lowers
+    metrics: dict[str, Tensor]  # the head's "loss", and what the model adds
 
 
 class Model(nn.Module, ABC):
@@ -39,9 +51,10 @@ class Model(nn.Module, ABC):
         Returns [sentences, beams, count, width]: what `decode` gives at these positions.
         """
 
-    def forward(self, batch: Batch, label_smoothing: float = 0.0) -> Tensor:
-        """The loss, summed over the batch's real target tokens."""
+    def forward(self, batch: Batch, label_smoothing: float = 0.0) -> Loss:
         memory = self.encode(batch.source, batch.source_mask)
-        hidden, extra_loss = self.decode(batch.target, batch.target_mask, memory)
+        hidden, extra_loss, metrics = self.decode(batch.target, batch.target_mask, memory)
         loss = self.head.loss(hidden, memory, batch, label_smoothing)
-        return loss if extra_loss is None else loss + extra_loss
+        if extra_loss is None:
+            return Loss(loss, {**metrics, "loss": loss})
+        return Loss(loss + extra_loss, {**metrics, "loss": loss, "extra_loss": extra_loss})

@@ -1,6 +1,6 @@
 """The model folder: config.json, the weights and the tokenizers. Nothing in it is pickled."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -9,8 +9,10 @@ from safetensors.torch import load_file
 from nmt.data.tokenizer import Tokenizers
 from nmt.errors import UserError, unknown
 from nmt.files import parse_versioned, write_json
-from nmt.models.config import ARCHITECTURES, ModelConfig
+from nmt.models.base_config import ModelConfig
+from nmt.models.config import ARCHITECTURES
 from nmt.models.contract import Model
+from nmt.models.custom import CustomConfig
 from nmt.models.weights import distinct_weights, load_weights, write_tensors
 from nmt.options import check_options
 
@@ -37,14 +39,15 @@ def save_model(folder: Path, spec: ModelSpec, model: Model) -> None:
     description = {
         "format_version": FORMAT_VERSION,
         "architecture": spec.config.architecture,
-        "model": asdict(spec.config),
+        "model": spec.config.settings(),
         "tokenizer": spec.tokenizers.save(folder),
         "max_input_length": spec.max_input_length,
     }
     write_json(folder / CONFIG, description)  # last: a folder with a config is whole
 
 
-def load_spec(folder: Path) -> ModelSpec:
+def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
+    """Imports nothing. But building a custom model will, so its spec is given out only with `allow_code`."""
     path = folder / CONFIG
     if not path.is_file():
         raise UserError(f"{folder} is not a model folder: it has no {CONFIG}; give the out folder of a training run")
@@ -54,6 +57,11 @@ def load_spec(folder: Path) -> ModelSpec:
             raise unknown(f"architecture in {path}:", str(description["architecture"]), ARCHITECTURES)
         config = ARCHITECTURES[description["architecture"]](**description["model"])
         check_options(config)
+        if isinstance(config, CustomConfig) and not allow_code:
+            raise UserError(
+                f"{folder} holds a custom model, and loading it runs the code of {config.target!r}; "
+                "if you trust that, add allow_code=true"
+            )
         tokenizers = Tokenizers.load(folder, description["tokenizer"])
         return ModelSpec(config, tokenizers, int(description["max_input_length"]))
     except (KeyError, TypeError, ValueError) as error:

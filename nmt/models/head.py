@@ -23,13 +23,15 @@ class OutputHead(nn.Module, ABC):
 
 
 class SoftmaxHead(OutputHead):
-    def __init__(self, weight: Tensor) -> None:
+    """A linear layer and a softmax, from parameters [vocabulary, width], usually an embedding's, and [vocabulary]."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
-        self.weight = weight  # a parameter [vocabulary, width], usually an embedding's
+        self.weight, self.bias = weight, bias
 
     def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
-        return F.linear(hidden, self.weight).float().log_softmax(-1)
+        return F.linear(hidden, self.weight, self.bias).float().log_softmax(-1)
 
     def loss(self, hidden: Tensor, memory: Memory, batch: Batch, label_smoothing: float) -> Tensor:
         real = hidden.flatten(0, 1).index_select(0, batch.label_positions)
-        return softmax_loss(real, self.weight, batch.labels, label_smoothing)
+        return softmax_loss(real, self.weight, batch.labels, label_smoothing, bias=self.bias)

@@ -72,8 +72,14 @@ class Checkpoints:
             for parent in parents:
                 node = node[parent]
             node[name] = tensor.clone()  # not a view of the file, which will be pruned
-        for name, part in parts.items():
-            part.load_state_dict(state[name])
+        try:
+            for name, part in parts.items():
+                part.load_state_dict(state[name])
+        except RuntimeError as error:
+            cause = " ".join(str(error).split())[:200]
+            raise UserError(
+                f"{path} does not fit the model: {cause}; if its code changed, choose another out"
+            ) from None
 
 
 def _take_tensors(state: dict[str, Any], prefix: str, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:

@@ -1,35 +1,15 @@
 """The keys of `nmt-train`."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 from nmt.data.config import DataConfig
 from nmt.errors import unknown
 from nmt.metrics.config import TOKENIZE_DOC
-from nmt.models.config import TransformerConfig, load_preset
+from nmt.models.config import TransformerConfig, as_config
 from nmt.options import option, path_option
 from nmt.parallel.config import devices_option, precision_option
-
-
-@dataclass(kw_only=True)
-class AdamConfig:
-    """The keys under `optim`."""
-
-    name: ClassVar[str] = "adam"
-
-    lr: float | None = option(None, "Peak learning rate. Unset: 0.512 / model.width, at most 0.004.", low=0)
-    schedule: str = option(
-        "linear", "After warm-up; linear reaches 0 as the budget ends.", choices=("linear", "inverse_sqrt")
-    )
-    warmup_steps: int | None = option(None, "Unset: a fifth of the budget, at most 4,000.", low=0)
-    beta1: float = option(0.9, "Decay of the mean gradient.", low=0, below=1)
-    beta2: float = option(0.98, "Decay of the mean squared gradient.", low=0, below=1)
-    eps: float = option(1e-8, "Added to Adam's denominator.", low=0)
-    weight_decay: float = option(0.0, "Decoupled, as in AdamW, and on matrices only.", low=0)
-    clip_norm: float = option(1.0, "Largest norm of the gradient. 0 turns clipping off.", low=0)
-
-
-OPTIMIZERS: dict[str, type] = {AdamConfig.name: AdamConfig}
+from nmt.train.optimizers import OPTIMIZERS, AdamConfig
 
 
 @dataclass(kw_only=True)
@@ -55,10 +35,11 @@ class LoopConfig:
 
 @dataclass(kw_only=True)
 class TrainConfig:
-    """The argument of `nmt.fit`. `model` and `optim` are each a config, or a name as on the command line."""
+    """The argument of `nmt.fit`. `model` and `optim` are each a config or a name, and `model` may be a class."""
 
     out: str | None = path_option(None, "The folder for the model, its checkpoints and metrics. Required.")
     init: str | None = path_option(None, "A model folder whose architecture, tokenizers and weights start this run.")
+    allow_code: bool = option(False, "Let init, if it holds a custom model, name a Python class to import.")
     seed: int = option(1, "Seeds the weights, dropout and the order of the data.", low=0, below=2**63)
     devices: Any = devices_option()
     precision: str = precision_option()
@@ -68,8 +49,7 @@ class TrainConfig:
     train: LoopConfig = field(default_factory=LoopConfig)
 
     def __post_init__(self) -> None:
-        if isinstance(self.model, str):
-            self.model = load_preset(self.model)
+        self.model = as_config(self.model)
         if isinstance(self.optim, str):
             if self.optim not in OPTIMIZERS:
                 raise unknown("optim", self.optim, OPTIMIZERS)

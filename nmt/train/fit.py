@@ -13,7 +13,9 @@ from nmt.data.tokenizer import Tokenizers
 from nmt.errors import UserError
 from nmt.log import log
 from nmt.metrics.scores import Scorer
-from nmt.models.config import DEFAULT_PRESET, ModelConfig, load_preset
+from nmt.models.base_config import ModelConfig
+from nmt.models.config import DEFAULT_PRESET, as_config, load_preset
+from nmt.models.custom import CustomConfig
 from nmt.models.folder import ModelSpec, load_spec, read_weights
 from nmt.ops.allocator import retain_freed_memory
 from nmt.options import check_options
@@ -28,35 +30,42 @@ _FIXED_KEYS = (
     "data.joint_vocab",
     "data.max_length",
     "data.batch_tokens",
+    "data.batch_size",
     "seed",
     "train.valid_beam",  # with another of these two, BLEU could not be compared with the best so far
     "train.valid_tokenize",
 )
+_ADDED_KEYS = {"data.batch_size": None}  # as they stood for checkpoints that lack them
 
 
 def fit(config: TrainConfig) -> Path:
     """Train a model, or resume the run in `config.out`, and return that folder."""
     if not config.out:
         raise UserError("give out=FOLDER, where the model will be saved")
+    folder = RunFolder(Path(config.out))
+    config = replace(config, model=as_config(config.model).completed())
     _check(config)
     device = choose_device(config.devices)
     dtype = choose_dtype(config.precision, device)
-    folder = RunFolder(Path(config.out))
     with folder.claimed():
         saved = folder.checkpoints.identity() or {}
         # What the run builds on: its own model once there is one, so that it resumes even if `init` has gone.
         parent_folder = folder.path if folder.has_model else Path(config.init) if config.init else None
-        parent = load_spec(parent_folder) if parent_folder else None
+        # A folder's class is built only when it is inherited. One that the user has named too needs no leave.
+        allow_code = config.allow_code or not config.init or isinstance(config.model, CustomConfig)
+        parent = load_spec(parent_folder, allow_code) if parent_folder else None
         if parent and config.init:
             config = replace(config, model=_inherit(config.model, parent.config))
         if saved:  # what was chosen for the run stays, whatever the defaults are now
             config = _fill_in(config, saved["settings"]["data.batch_tokens"], saved["lr"])
         own_tokenizers = _own_tokenizers(config)
-        folder.refuse_changes(saved.get("settings", {}), _settings(config, own_tokenizers))
+        folder.refuse_changes(_ADDED_KEYS | saved["settings"] if saved else {}, _settings(config, own_tokenizers))
         data = prepare(
             config.data, folder.prepared, parent.tokenizers if parent else own_tokenizers, saved.get("texts")
         )
-        config = _fill_in(config, default_batch_tokens(len(data.target.tokens)), config.model.default_learning_rate())
+        pairs, longest = config.data.batch_size, config.data.max_length + 1
+        batch_tokens = pairs * longest if pairs else default_batch_tokens(len(data.target.tokens))
+        config = _fill_in(config, batch_tokens, config.optim.default_learning_rate(config.model))
         identity = {"settings": _settings(config, own_tokenizers), "texts": data.texts, "lr": config.optim.lr}
 
         input_limit = max(data.longest_source, parent.max_input_length if parent else _SHORTEST_INPUT_LIMIT)
@@ -85,11 +94,16 @@ def _check(config: TrainConfig) -> None:
 
 def _inherit(asked: ModelConfig, parent: ModelConfig) -> ModelConfig:
     """The parent's architecture, with the dropout that this run asks for."""
-    shape = parent.shape()
-    if asked.shape() not in (shape, load_preset(DEFAULT_PRESET).shape()):
-        changes = ", ".join(f"model.{key}={value}" for key, value in shape.items() if asked.shape().get(key) != value)
-        raise UserError(f"the model of init has another architecture ({changes}); leave out model to take it as it is")
-    return replace(asked, **shape)
+    default = load_preset(DEFAULT_PRESET)
+    if asked.architecture == parent.architecture and asked.shape() == parent.shape():
+        return asked
+    if asked.architecture != default.architecture or asked.shape() != default.shape():
+        shape = {f"model.{key}": value for key, value in parent.shape().items() if asked.shape().get(key) != value}
+        changes = {"model": parent.architecture} if asked.architecture != parent.architecture else shape
+        named = ", ".join(f"{key}={value}" for key, value in changes.items())
+        raise UserError(f"the model of init has another architecture ({named}); leave out model to take it as it is")
+    dropouts = (asked.settings().keys() - asked.shape().keys()) & parent.settings().keys()
+    return parent.changed(**{key: asked.settings()[key] for key in dropouts})
 
 
 def _own_tokenizers(config: TrainConfig) -> Tokenizers | None:

@@ -20,15 +20,15 @@ def rehearse_largest_batch(updater: Updater, pairs: TokenPairs, tokens: int) -> 
     def copies(count: int) -> Batch:
         return widest.batch(np.zeros(count, dtype=np.int64), updater.device)
 
-    model = updater.model.train()
+    model, buffers = updater.model.train(), updater.config.buffers
     if updater.device.type == "cpu":
         # Linux kills a process that asks for too much, rather than refusing it, so estimate before trying.
         row_bytes = _saved_bytes(updater, copies(2)) - _saved_bytes(updater, copies(1))
         weight_bytes = sum(weight.nbytes for weight in model.parameters())
-        if rows * row_bytes + 3 * weight_bytes > available_memory():
+        if rows * row_bytes + (1 + buffers) * weight_bytes > available_memory():
             raise MemoryError
-    moments = [torch.empty_like(weight) for weight in model.parameters() for _ in range(2)]  # stand in for Adam's
-    updater.loss(copies(rows)).backward()
+    moments = [torch.empty_like(weight) for weight in model.parameters() for _ in range(buffers)]  # the optimizer's
+    updater.loss(copies(rows)).total.backward()
     del moments
     model.zero_grad()
 

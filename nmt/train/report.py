@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,10 @@ class _Totals:
     target_tokens: int = 0
     padded_tokens: int = 0
     seconds: float = 0.0
+    model_metrics: dict[str, float] = field(default_factory=dict)
+
+    def model_means(self) -> dict[str, float]:
+        return {name: total / self.target_tokens for name, total in self.model_metrics.items()}
 
     def means(self) -> dict[str, float]:
         return {
@@ -55,41 +59,46 @@ class Report:
             self._size = self._file.truncate(min(self._size, self._file.tell()))
             yield
 
-    def step(self, batches: Sequence[Batch], loss: float, seconds: float, spent: float) -> None:
+    def step(self, batches: Sequence[Batch], metrics: dict[str, float], seconds: float, spent: float) -> None:
         totals = self._totals
-        totals.loss += loss
+        totals.loss += metrics["loss"]
+        for name in sorted(metrics.keys() - {"loss"}):
+            totals.model_metrics[name] = totals.model_metrics.get(name, 0.0) + metrics[name]
         totals.seconds += seconds
         for batch in batches:
             totals.source_tokens += batch.source_tokens
             totals.target_tokens += batch.target_tokens
             totals.padded_tokens += batch.padded_tokens
         if not self._bar.disable:
-            self._bar.set_description_str(self._status(spent), refresh=False)
+            self._bar.set_description_str(self._status(spent, {}), refresh=False)
             self._bar.update(min(spent, 1) - self._bar.n)
 
-    def log(self, rate: float, spent: float) -> None:
-        self._write("log", {**self._totals.means(), "lr": rate})
+    def log(self, optimizer: dict[str, float], spent: float) -> None:
+        self._write("log", self._totals.means() | optimizer, self._totals.model_means())
         if self._bar.disable:
-            log.info(self._status(spent))
+            log.info(self._status(spent, optimizer | self._totals.model_means()))
         self._totals = _Totals()
 
     def validation(self, result: Validation, is_best: bool) -> None:
-        self._write("valid", {"valid_loss": result.loss, "bleu": result.bleu, "best": is_best})
+        self._write("valid", {"valid_loss": result.loss, "bleu": result.bleu, "best": is_best}, {})
         note = " (best so far)" if is_best else ""
         log.info(f"Validation at step {self._clock.step}: loss {result.loss:.3f}, BLEU {result.bleu:.2f}{note}")
 
-    def _status(self, spent: float) -> str:
+    def _status(self, spent: float, details: dict[str, float]) -> str:
+        shown = "".join(f"{name} {value:.3g}, " for name, value in details.items())
         clock, means = self._clock, self._totals.means()
         left = tqdm.format_interval(clock.seconds * max(1 / spent - 1, 0))
         return (
-            f"step {clock.step}, epoch {clock.epochs:.2f}, loss {means['loss']:.3f}, "
+            f"step {clock.step}, epoch {clock.epochs:.2f}, loss {means['loss']:.3f}, {shown}"
             f"{means['target_tokens_per_second']:.0f} tokens/s, {means['padding']:.0%} padding, {left} left"
         )
 
-    def _write(self, event: str, values: dict[str, Any]) -> None:
+    def _write(self, event: str, values: dict[str, Any], model_metrics: dict[str, float]) -> None:
         clock = self._clock
         record = {"event": event, "step": clock.step, "epoch": round(clock.epochs, 4), **values}
-        self._size += self._file.write(json.dumps(record | {"seconds": round(clock.seconds, 2)}).encode() + b"\n")
+        record["seconds"] = round(clock.seconds, 2)
+        record |= {f"model_{name}" if name in record else name: value for name, value in model_metrics.items()}
+        self._size += self._file.write(json.dumps(record).encode() + b"\n")
 
     def state_dict(self) -> dict[str, Any]:
         os.fsync(self._file.fileno())  # a checkpoint must never count bytes that a power cut could lose

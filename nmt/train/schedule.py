@@ -4,7 +4,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from nmt.train.config import AdamConfig, LoopConfig
+from nmt.train.config import LoopConfig
+from nmt.train.optimizers import OptimizerConfig
 
 _DEFAULT_STEPS, _DEFAULT_EPOCHS = 100_000, 30
 _WARMUP_SHARE, _LONGEST_WARMUP = 0.2, 4000
@@ -33,12 +34,14 @@ class Clock:
         self.step, self.epochs, self.seconds = state["step"], state["epochs"], state["seconds"]
 
 
-def rate_factor(config: AdamConfig, step: int, spent: float) -> float:
+def rate_factor(config: OptimizerConfig, step: int, spent: float) -> float:
     """The share of the peak rate for update `step`, counted from 1, which brings the budget to `spent`."""
     total = step / min(spent, 1) if spent else math.inf  # steps in the whole run, at the pace so far
     warmup = max(min(_WARMUP_SHARE * total, _LONGEST_WARMUP) if config.warmup_steps is None else config.warmup_steps, 1)
     if step <= warmup:
         return step / warmup
+    if config.schedule == "constant":
+        return 1.0
     if config.schedule == "inverse_sqrt":
         return math.sqrt(warmup / step)
     return 1 - (step - warmup) / (total - warmup + 1)

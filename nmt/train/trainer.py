@@ -48,7 +48,9 @@ class Trainer:
         tokens = config.data.batch_tokens
         assert tokens, "fit() chooses it where the user has not"
         self._micro_tokens = min(config.train.micro_batch_tokens or _MICRO_BATCH_TOKENS[device.type], tokens)
-        self._batches = ShuffledBatches(TokenPairs(data.source, data.target), tokens, config.seed)
+        self._batches = ShuffledBatches(
+            TokenPairs(data.source, data.target), tokens, config.seed, config.data.batch_size
+        )
         self._validator = Validator(data.valid, spec, config, self._micro_tokens)
         self._clock, self._standings = Clock(), Standings(config.train)
         self._report = Report(folder.metrics, self._clock)
@@ -118,11 +120,11 @@ class Trainer:
 
     def _step(self, origin: float) -> None:
         started = time.perf_counter()
-        batches, loss, rate = self._update()
+        batches, metrics = self._update()
         self._clock.seconds = (now := time.perf_counter()) - origin
-        self._report.step(batches, loss, now - started, self._spent)
+        self._report.step(batches, metrics, now - started, self._spent)
         if self._clock.step % self._loop.log_every == 0 or self._is_over:
-            self._report.log(rate, self._spent)
+            self._report.log(self._updater.logged(), self._spent)
 
     def _validate(self) -> None:
         try:
@@ -138,16 +140,16 @@ class Trainer:
         self._folder.checkpoints.save(self._clock.step, self._parts, self._identity, self._loop.keep_checkpoints)
         self._publish()
 
-    def _update(self) -> tuple[list[Batch], float, float]:
-        """Take one step, passing over batches whose gradient is not finite. Returns its batches, loss and rate."""
+    def _update(self) -> tuple[list[Batch], dict[str, float]]:
+        """Take one step, passing over batches whose gradient is not finite. Returns its batches and metrics."""
         clock = self._clock
         clock.step += 1
         for _ in range(_MOST_FAILED_UPDATES):
             batches = self._micro_batches(next(self._batches))
             clock.epochs = self._batches.epochs
             rate = self._optim.lr * rate_factor(self._optim, clock.step, self._spent)
-            if (loss := self._updater.update(batches, rate)) is not None:
-                return batches, loss, rate
+            if (metrics := self._updater.update(batches, rate)) is not None:
+                return batches, metrics
             log.warning(f"Skipped a batch at step {clock.step}: its gradient is not finite.")
         raise self._diverged(f"{_MOST_FAILED_UPDATES} gradients in a row were not finite")
 

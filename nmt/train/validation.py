@@ -48,7 +48,7 @@ class Validator:
         # Weights cast as nmt-translate casts them, so that the BLEU here is the BLEU there.
         model = (model if dtype == torch.float32 else copy.deepcopy(model).to(dtype)).eval()
         with torch.inference_mode():
-            total = sum(model(self._pairs.batch(rows, device)) for rows in self._batches)
+            total = sum(model(self._pairs.batch(rows, device)).metrics["loss"] for rows in self._batches)
         loss = float(total) / len(self._pairs.target.tokens)
         if not math.isfinite(loss):
             return Validation(math.inf, 0.0)

@@ -1,0 +1,38 @@
+"""What every architecture's config offers."""
+
+from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+if TYPE_CHECKING:
+    from nmt.data.tokenizer import Vocabulary
+    from nmt.models.contract import Model
+
+
+@dataclass(kw_only=True)
+class ModelConfig(ABC):
+    """An architecture's settings. They are stored in the model folder, and build the model."""
+
+    architecture: ClassVar[str]
+
+    @abstractmethod
+    def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model": ...
+
+    @abstractmethod
+    def default_learning_rate(self) -> float:
+        """Adam's peak rate for a model of this size."""
+
+    def settings(self) -> dict[str, Any]:
+        """The keys under `model`. The class makes an equal config from them."""
+        return asdict(self)
+
+    def shape(self) -> dict[str, Any]:
+        """The settings that weights are bound to. Dropout may change from one run to the next."""
+        return {key: value for key, value in self.settings().items() if not key.endswith("dropout")}
+
+    def changed(self, **settings: Any) -> Self:
+        return replace(self, **settings)
+
+    def completed(self) -> Self:
+        """With every setting spelt out."""
+        return self

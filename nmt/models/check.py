@@ -1,0 +1,222 @@
+"""Finding the faults that let a model train, and then translate badly, without any error."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nmt.data.batch import Batch, TokenPairs
+from nmt.data.store import Sentences
+from nmt.data.tokenizer import Vocabulary
+from nmt.errors import UserError
+from nmt.log import log
+from nmt.models.base_config import ModelConfig
+from nmt.models.config import as_config
+from nmt.models.contract import Model
+from nmt.models.state import DecodeState
+from nmt.models.weights import distinct_weights, load_weights
+from nmt.options import check_options
+
+_SOURCE_LENGTHS, _TARGET_LENGTHS = (3, 12, 7, 1), (9, 4, 14, 6)
+_FIRST_WORD, _SOURCE_SIZE, _TARGET_SIZE = 4, 61, 53
+_BEAMS = 3
+# As shares of the largest hidden value: what rounding may change in the same computation, and in one of another shape.
+_SAME_ORDER, _ANY_ORDER = 2e-6, 1e-4
+
+
+def check_model(model: Any) -> None:
+    """Raise a UserError that lists a model's faults. `model` is a class, or anything that TrainConfig takes.
+
+    The model is built with random weights and tiny vocabularies, one shared and then two separate, and run on the CPU.
+    """
+    config = as_config(model)
+    check_options(config)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        faults = _Examination(config, joint=True).faults()
+        faults = faults or [f"With separate vocabularies: {one}" for one in _Examination(config, joint=False).faults()]
+    if faults:
+        raise UserError("the model fails its checks:" + "".join(f"\n- {fault}" for fault in faults))
+    log.info("The model passes every check.")
+
+
+class _Examination:
+    def __init__(self, config: ModelConfig, joint: bool) -> None:
+        self._target = Vocabulary(_TARGET_SIZE, pad=0, bos=2, eos=3)
+        self._source = self._target if joint else replace(self._target, size=_SOURCE_SIZE)
+        self._build: Callable[[], Model] = lambda: config.build(self._source, self._target, joint).eval()
+        self._model = self._build()
+        with torch.no_grad():
+            for weight in self._model.parameters():  # a gate that starts at zero would hide all that lies behind it
+                weight.add_(torch.randn_like(weight), alpha=0.02 if weight.requires_grad else 0)
+        self._pairs = TokenPairs(_sentences(_SOURCE_LENGTHS, self._source), _sentences(_TARGET_LENGTHS, self._target))
+        self._batch = self._rows(*range(len(self._pairs)))
+
+    def faults(self) -> list[str]:
+        with torch.no_grad():
+            if fault := self._unusable():  # every other check would blame the wrong thing
+                return [fault]
+            # A fault early in this line would fail the later checks too.
+            mismatch = self._reads_future() or self._reads_padding_or_neighbours() or self._decodes_differently()
+            found = [mismatch, self._ignores_input(), self._loses_state_on_disk()]
+        with torch.enable_grad():
+            found.append(self._dead_parameters())
+        return [fault for fault in found if fault]
+
+    def _unusable(self) -> str | None:
+        batch, hidden = self._batch, self._hidden(self._batch)
+        if hidden.shape[:-1] != batch.target.shape:
+            return f"decode gives {list(hidden.shape)} for a target of {list(batch.target.shape)}, plus the width."
+        scores = self._model.head.log_probs(hidden, self._model.encode(batch.source, batch.source_mask))
+        if scores.size(-1) != self._target.size:
+            return f"The head scores {scores.size(-1)} tokens, but target.size is {self._target.size}."
+        if not hidden[batch.target_mask].isfinite().all():
+            return "decode gives NaN or infinity. Look for a softmax whose every entry is masked."
+        if _differ(hidden, self._hidden(batch), _SAME_ORDER, batch.target_mask):
+            return "It gives two results for one input in eval mode. Look for dropout that ignores self.training."
+        return None
+
+    def _reads_future(self) -> str | None:
+        batch, hidden = self._batch, self._hidden(self._batch)
+        for position in range(1, batch.target.size(1)):
+            is_past = torch.arange(batch.target.size(1)) < position
+            changed = replace(batch, target=_other_words(batch.target, batch.target_mask & ~is_past, self._target))
+            if _differ(hidden, self._hidden(changed), _SAME_ORDER, batch.target_mask & is_past):
+                return (
+                    "It leaks the future: a later target token changes earlier hidden states, so training will look "
+                    "perfect and translation will fail. Look for a missing causal mask, or pooling over the target."
+                )
+        return None
+
+    def _reads_padding_or_neighbours(self) -> str | None:
+        batch, hidden = self._batch, self._hidden(self._batch)
+        is_other = torch.arange(len(hidden))[:, None] > 0
+        source = _other_words(batch.source, batch.source_mask & is_other, self._source)
+        target = _other_words(batch.target, batch.target_mask & is_other, self._target)
+        changed = self._hidden(replace(batch, source=source, target=target))
+        if _differ(hidden, changed, _ANY_ORDER, batch.target_mask & ~is_other):
+            return (
+                "It mixes the sentences of a batch: changing one changes another's result. Look for a reshape where a "
+                "transpose is needed, or a mean over the batch."
+            )
+        for row, real in enumerate(batch.target_mask):
+            if _differ(hidden[row, real], self._hidden(self._rows(row))[0], _ANY_ORDER):
+                return (
+                    "It leaks padding: a sentence has one result alone and another in a padded batch. Apply the mask "
+                    "in every attention, pooling, convolution and backward recurrence."
+                )
+        return None
+
+    def _ignores_input(self) -> str | None:
+        batch, hidden = self._batch, self._hidden(self._batch)
+        changed = replace(batch, source=_other_words(batch.source, batch.source_mask, self._source))
+        if not _differ(hidden, self._hidden(changed), _SAME_ORDER, batch.target_mask):
+            return "It ignores the source: another sentence gives the same hidden states. decode must read the memory."
+        changed = replace(batch, target=_other_words(batch.target, batch.target_mask, self._target))
+        if not _differ(hidden, self._hidden(changed), _SAME_ORDER, batch.target_mask):
+            return "It ignores the target so far: other tokens give the same hidden states."
+        return None
+
+    def _loses_state_on_disk(self) -> str | None:
+        loaded = self._build()
+        load_weights(loaded, distinct_weights(self._model))
+        if _differ(self._hidden(self._batch), self._hidden(self._batch, loaded), _ANY_ORDER, self._batch.target_mask):
+            return "It changes when saved and loaded. Make every random tensor a parameter or a registered buffer."
+        return None
+
+    def _dead_parameters(self) -> str | None:
+        self._model.train()
+        for _ in range(3):  # so that dropout hides none
+            self._model(self._batch).total.backward()
+        gradients = {name: weight.grad for name, weight in self._model.named_parameters() if weight.requires_grad}
+        if dead := [name for name, gradient in gradients.items() if gradient is None or not gradient.any()]:
+            return f"It has dead parameters, which get no gradient: {', '.join(dead)}. Use, freeze or remove them."
+        if odd := [
+            name for name, gradient in gradients.items() if gradient is not None and not gradient.isfinite().all()
+        ]:
+            return f"Its gradient is NaN or infinite for {', '.join(odd)}. Look at what padded positions compute."
+        return None
+
+    def _decodes_differently(self) -> str | None:
+        """Make each move of a search in turn, so that the first mismatch names its cause."""
+        walk = _Walk(self._model, self._batch, self._target)
+        advice = "Keep what changes in state.per_beam or state.remember, and what beams share in state.per_sentence."
+        moves: list[tuple[Callable[[], None], int, str]] = [
+            (lambda: None, 1, "at the first token. advance must compute what decode does, from the same start."),
+            (lambda: None, 1, "at the second token. advance must keep what it needs of earlier ones in the state."),
+            (lambda: None, 3, "when given several tokens at once. It must take them in order, as decode does."),
+            (walk.reorder, 1, f"after beams are reordered. {advice}"),
+            (walk.drop, 1, f"after a finished sentence leaves the batch. {advice}"),
+            (walk.rewind, 2, "after tokens are taken back. Take positions from what state.extend returns."),
+        ]
+        for move, count, when in moves:
+            move()
+            if not walk.advances_rightly(count):
+                return f"It decodes differently with its cache: advance and decode disagree {when}"
+            if walk.state.lengths.tolist() != [walk.tokens.size(2)] * len(walk.tokens):
+                return "advance must call state.extend(tokens.size(2)), once."
+        return None
+
+    def _rows(self, *rows: int) -> Batch:
+        return self._pairs.batch(np.array(rows), torch.device("cpu"))
+
+    def _hidden(self, batch: Batch, model: Model | None = None) -> Tensor:
+        model = model or self._model
+        return model.decode(batch.target, batch.target_mask, model.encode(batch.source, batch.source_mask)).hidden
+
+
+class _Walk:
+    """A decode state, beside a plain record of the tokens that each of its beams has had."""
+
+    def __init__(self, model: Model, batch: Batch, vocabulary: Vocabulary) -> None:
+        self._model, self._vocabulary = model, vocabulary
+        self._source, self._mask = batch.source, batch.source_mask
+        self.tokens = batch.source.new_empty(len(batch.source), _BEAMS, 0)
+
+    def advances_rightly(self, count: int) -> bool:
+        model = self._model
+        new = torch.randint(_FIRST_WORD, self._vocabulary.size, (len(self.tokens), _BEAMS, count))
+        if not self.tokens.size(2):
+            new[:, :, 0] = self._vocabulary.bos
+            self.state: DecodeState = model.start(model.encode(self._source, self._mask), _BEAMS)
+        self.tokens = torch.cat([self.tokens, new], dim=2)
+        cached = model.advance(new, self.state)
+        memory = model.encode(self._source.repeat_interleave(_BEAMS, 0), self._mask.repeat_interleave(_BEAMS, 0))
+        target = self.tokens.flatten(0, 1)
+        uncached = model.decode(target, torch.ones_like(target, dtype=torch.bool), memory).hidden
+        return not _differ(uncached[:, -count:].unflatten(0, (-1, _BEAMS)), cached, _ANY_ORDER)
+
+    def reorder(self) -> None:
+        parents = (torch.tensor([1, 1, 0]) + torch.arange(len(self.tokens))[:, None]) % _BEAMS
+        self.state.reorder(parents)
+        self.tokens = self.tokens.take_along_dim(parents[:, :, None], dim=1)
+
+    def drop(self) -> None:
+        order = self.state.drop(torch.arange(len(self.tokens)) == 0)
+        self.tokens, self._source, self._mask = self.tokens[order], self._source[order], self._mask[order]
+
+    def rewind(self) -> None:
+        if self.state.can_rewind:
+            self.state.rewind(torch.full((len(self.tokens),), 2))
+            self.tokens = self.tokens[:, :, :-2]
+
+
+def _sentences(lengths: tuple[int, ...], vocabulary: Vocabulary) -> Sentences:
+    ids = [[*torch.randint(_FIRST_WORD, vocabulary.size, (length,)).tolist()] for length in lengths]
+    return Sentences.from_ids(ids, vocabulary)
+
+
+def _other_words(tokens: Tensor, where: Tensor, vocabulary: Vocabulary) -> Tensor:
+    others = _FIRST_WORD + (tokens - _FIRST_WORD + 1) % (vocabulary.size - _FIRST_WORD)
+    return torch.where(where & (tokens >= _FIRST_WORD), others, tokens)
+
+
+def _differ(expected: Tensor, found: Tensor, tolerance: float, where: Tensor | None = None) -> bool:
+    if expected.shape != found.shape:
+        return True
+    if where is not None:
+        expected, found = expected[where], found[where]
+    return not (expected - found).abs().max() <= tolerance * expected.abs().max()  # NaN differs too

@@ -1,0 +1,118 @@
+"""A recurrent encoder-decoder with Luong's general attention and input feeding (Luong et al., 2015)."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from nmt.data.tokenizer import Vocabulary
+from nmt.models.config import LSTMConfig
+from nmt.models.contract import Decoded, Model
+from nmt.models.head import SoftmaxHead
+from nmt.models.layers import embedding, projection
+from nmt.models.state import DecodeState, Memory
+from nmt.ops.dropout import dropout
+from nmt.ops.recurrent import all_steps, both_directions, cell, layer_weights, state_parts
+from nmt.ops.repeated import RepeatedLinear
+
+
+class LuongAttention:
+    """Attention over one batch's source. Rows are its sentences' beams, and hidden states are [rows, ..., width]."""
+
+    def __init__(self, memory: Memory, combine: Tensor, dropout_rate: float) -> None:
+        self._score, self._gather = RepeatedLinear(memory.extras["keys"]), RepeatedLinear(memory.states.mT)
+        self._combine, self._dropout_rate = RepeatedLinear(combine), dropout_rate
+        self._padding = ~memory.mask[:, None]
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        queries = hidden.reshape(len(self._padding), -1, hidden.size(-1)).contiguous()
+        context = self._gather(self._score(queries).masked_fill(self._padding, -torch.inf).softmax(2))
+        attended = self._combine(torch.cat([context, queries], dim=2).flatten(0, 1)).tanh()
+        return dropout(attended, self._dropout_rate).unflatten(0, hidden.shape[:-1])
+
+
+class LSTM(Model):
+    def __init__(self, config: LSTMConfig, source: Vocabulary, target: Vocabulary, joint: bool) -> None:
+        super().__init__()
+        self.config = config
+        width, embedded = config.width, config.embedding_width
+        attended = embedded if config.tied_output else width
+        self.target_embedding = embedding(target.size, embedded)
+        self.source_embedding = self.target_embedding if joint else embedding(source.size, embedded)
+        self.encoder = self._network(width // 2, config.encoder_layers, bidirectional=True)
+        self.decoder = self._network(width, config.decoder_layers, bidirectional=False)
+        self.bridge = nn.Linear(width, config.decoder_layers * state_parts(self.decoder) * width)
+        self.keys = projection(width, width)
+        self.combine = projection(2 * width, attended)
+        self.feed = projection(attended, len(layer_weights(self.decoder)[0][0])) if config.input_feeding else None
+        output = self.target_embedding if config.tied_output else embedding(target.size, width)
+        self.head = SoftmaxHead(output.weight, nn.Parameter(torch.zeros(target.size)))
+
+    def encode(self, source: Tensor, mask: Tensor) -> Memory:
+        states = both_directions(self.encoder, self._embed(self.source_embedding, source), mask).contiguous()
+        # Luong's score is (W h) . m. Taken as h . (W' m), its product is made here, once.
+        return Memory(source, mask, states, {"keys": self.keys(states)})
+
+    def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
+        return Decoded(self._run(target, *self._first_state(memory), memory)[0])
+
+    def start(self, memory: Memory, beams: int) -> DecodeState:
+        state = DecodeState(memory, beams)
+        for name, tensor in zip(("recurrent", "attended"), self._first_state(memory), strict=True):
+            state.per_beam[name] = tensor[:, None].expand(-1, beams, *tensor.shape[1:])
+        return state
+
+    def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
+        state.extend(tokens.size(2))
+        recurrent, attended = (state.per_beam[name].flatten(0, 1) for name in ("recurrent", "attended"))
+        outputs = self._run(tokens.flatten(0, 1), recurrent, attended, state.memory)
+        hidden, recurrent = (tensor.unflatten(0, tokens.shape[:2]) for tensor in outputs)
+        state.per_beam = {"recurrent": recurrent, "attended": hidden[:, :, -1]}
+        return hidden
+
+    def _first_state(self, memory: Memory) -> tuple[Tensor, Tensor]:
+        """The bridge from where each direction ended to [sentences, layers, parts, width], and zeros to feed."""
+        onward, backward = memory.states.chunk(2, dim=2)
+        last = onward.take_along_dim(memory.mask.sum(1)[:, None, None] - 1, dim=1)[:, 0]
+        recurrent = self.bridge(torch.cat([last, backward[:, 0]], dim=1)).tanh()
+        attended = recurrent.new_zeros(len(recurrent), self.combine.out_features)
+        return recurrent.unflatten(1, (self.config.decoder_layers, -1, self.config.width)), attended
+
+    def _run(self, tokens: Tensor, recurrent: Tensor, attended: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
+        """Hidden states for tokens [rows, length], and the recurrent state after them."""
+        x, recurrent = self._embed(self.target_embedding, tokens), recurrent.movedim(0, 2)
+        attention = LuongAttention(memory, self.combine.weight, self._dropout_rate)
+        if self.feed is None:
+            outputs, recurrent = all_steps(self.decoder, x, recurrent)
+            hidden = attention(outputs)
+        else:
+            hidden, recurrent = self._feed_step_by_step(x, recurrent, attended, self.feed.weight, attention)
+        return hidden, recurrent.movedim(2, 0)
+
+    def _feed_step_by_step(
+        self, x: Tensor, recurrent: Tensor, attended: Tensor, feed: Tensor, attention: LuongAttention
+    ) -> tuple[Tensor, Tensor]:
+        """Each step reads the last one's attention, so it must be a loop. All that can stay outside it does."""
+        first, *upper = weights = layer_weights(self.decoder)
+        from_tokens = F.linear(x.transpose(0, 1), first[0], first[2])
+        from_below = [RepeatedLinear(feed), *(RepeatedLinear(layer[0], layer[2]) for layer in upper)]
+        from_state = [RepeatedLinear(layer[1], layer[3]) for layer in weights]
+        states, hidden = [list(layer) for layer in recurrent], []
+        for from_token in from_tokens:
+            for layer, state in enumerate(states):
+                below = dropout(states[layer - 1][0], self._dropout_rate) if layer else attended
+                from_input = from_below[layer](below) if layer else from_below[layer](below) + from_token
+                state[:] = cell(from_input, from_state[layer](state[0]), state)
+            hidden.append(attended := attention(states[-1][0]))
+        return torch.stack(hidden, dim=1), torch.stack([torch.stack(state) for state in states])
+
+    def _network(self, width: int, layers: int, bidirectional: bool) -> nn.RNNBase:
+        kind = nn.LSTM if self.config.cell == "lstm" else nn.GRU
+        between_layers = self.config.dropout if layers > 1 else 0.0
+        return kind(self.config.embedding_width, width, layers, dropout=between_layers, bidirectional=bidirectional)
+
+    def _embed(self, table: nn.Embedding, tokens: Tensor) -> Tensor:
+        return table(tokens) * self.config.embedding_width**0.5
+
+    @property
+    def _dropout_rate(self) -> float:
+        return self.config.dropout if self.training else 0.0

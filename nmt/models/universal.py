@@ -1,0 +1,120 @@
+"""The Universal Transformer (Dehghani et al., 2019): one encoder layer and one decoder layer, each run many times."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from nmt.data.tokenizer import Vocabulary
+from nmt.models.config import UniversalConfig
+from nmt.models.contract import Decoded, Model
+from nmt.models.convolution import ConvolutionBlock
+from nmt.models.halting import Halting
+from nmt.models.head import SoftmaxHead
+from nmt.models.layers import CrossAttention, FeedForward, SelfAttention, embedding, sinusoids
+from nmt.models.state import DecodeState, Memory
+from nmt.ops.dropout import dropout
+
+Step = Callable[[Tensor, int], Tensor]  # applies the shared blocks to hidden states, at the given step
+
+
+class Stack(nn.Module):
+    """One side's shared blocks, and the loop over them."""
+
+    def __init__(self, config: UniversalConfig, steps: int, causal: bool) -> None:
+        super().__init__()
+        self.width, self.steps = config.width, 2 * steps if config.act else steps
+        self.self_attention = SelfAttention(config.width, config.heads, config.dropout, config.attention_dropout)
+        sizes = (config.width, config.feed_forward, config.dropout, config.activation_dropout)
+        self.transition = FeedForward(*sizes) if config.transition == "dense" else ConvolutionBlock(*sizes, causal)
+        self.step_signal = embedding(self.steps, config.width) if config.step_signal == "learned" else None
+        self.halting_unit = nn.Linear(config.width, 1) if config.act else None
+        if self.halting_unit:
+            nn.init.ones_(self.halting_unit.bias)
+        self.norm = nn.LayerNorm(config.width)
+
+    def forward(self, x: Tensor, positions: Tensor, step: Step, mask: Tensor | None) -> tuple[Tensor, Halting | None]:
+        """With ACT, the loop ends once all that `mask` marks have halted.
+
+        Without a mask it runs to the end, because tokens still to come may look at these in any step.
+        """
+        position_signal = sinusoids(positions, self.width).to(x.dtype)
+        halting = Halting(x, mask) if self.halting_unit else None
+        for index, step_signal in enumerate(self._step_signals(x)):
+            before = x + (position_signal + step_signal)
+            x = step(before, index)
+            if halting and self.halting_unit:
+                halting.add(x, self.halting_unit(before), is_last=index == self.steps - 1)
+                if mask is not None and not halting.running.any():
+                    break
+        return self.norm(halting.output if halting else x), halting
+
+    def transform(
+        self, x: Tensor, mask: Tensor | None = None, state: DecodeState | None = None, step: int = 0
+    ) -> Tensor:
+        """Only a convolution looks at a position's neighbours, and so needs the rest."""
+        return self.transition(x) if isinstance(self.transition, FeedForward) else self.transition(x, mask, state, step)
+
+    def _step_signals(self, like: Tensor) -> Tensor:
+        if self.step_signal:
+            return self.step_signal.weight * self.width**0.5
+        return sinusoids(torch.arange(self.steps, device=like.device), self.width).to(like.dtype)
+
+
+class UniversalTransformer(Model):
+    def __init__(self, config: UniversalConfig, source: Vocabulary, target: Vocabulary, joint: bool) -> None:
+        super().__init__()
+        self.config = config
+        self.target_embedding = embedding(target.size, config.width)
+        self.source_embedding = self.target_embedding if joint else embedding(source.size, config.width)
+        self.encoder = Stack(config, config.encoder_steps, causal=False)
+        self.decoder = Stack(config, config.decoder_steps, causal=True)
+        self.cross_attention = CrossAttention(config.width, config.heads, config.dropout, config.attention_dropout)
+        self.head = SoftmaxHead(self.target_embedding.weight)
+
+    def encode(self, source: Tensor, mask: Tensor) -> Memory:
+        def step(x: Tensor, index: int) -> Tensor:
+            return self.encoder.transform(self.encoder.self_attention(x, mask[:, None]), mask)
+
+        positions = torch.arange(source.size(1), device=source.device)
+        states, halting = self.encoder(self._embed(self.source_embedding, source), positions, step, mask)
+        # Each sentence's mean steps and mean cost, which `decode` reports.
+        return Memory(source, mask, states, {"ponder": halting.totals() / mask.sum(1, keepdim=True)} if halting else {})
+
+    def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
+        source = self.cross_attention.keys_and_values(memory.states)  # the same at every step
+
+        def step(x: Tensor, index: int) -> Tensor:
+            x = self.decoder.self_attention(x, None)
+            return self.decoder.transform(self.cross_attention(x, source, memory.mask[:, None]))
+
+        positions = torch.arange(target.size(1), device=target.device)
+        hidden, halting = self.decoder(self._embed(self.target_embedding, target), positions, step, mask)
+        if not halting:
+            return Decoded(hidden)
+        # The trainer divides by the target tokens, so a source counts once for each of its target's.
+        encoder_steps, encoder_cost = (memory.extras["ponder"] * mask.sum(1, keepdim=True)).sum(0)
+        decoder_steps, decoder_cost = halting.totals().sum(0)
+        metrics = {"encoder_steps": encoder_steps, "decoder_steps": decoder_steps}
+        return Decoded(hidden, self.config.ponder_cost * (encoder_cost + decoder_cost), metrics)
+
+    def start(self, memory: Memory, beams: int) -> DecodeState:
+        state = DecodeState(memory, beams)
+        state.per_sentence["source"] = self.cross_attention.keys_and_values(memory.states)
+        return state
+
+    def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
+        positions = state.extend(tokens.size(2)).repeat(1, state.beams)  # [sentences, beams * count]
+        source, source_mask, visible = state.per_sentence["source"], state.memory.mask[:, None], state.visible()
+
+        def step(x: Tensor, index: int) -> Tensor:
+            # The weights are shared, but each step has its own keys and values.
+            x = self.decoder.self_attention(x, visible, partial(state.remember, index))
+            return self.decoder.transform(self.cross_attention(x, source, source_mask), None, state, index)
+
+        hidden, _ = self.decoder(self._embed(self.target_embedding, tokens.flatten(1)), positions, step, None)
+        return hidden.unflatten(1, tokens.shape[1:])
+
+    def _embed(self, table: nn.Embedding, tokens: Tensor) -> Tensor:
+        return dropout(table(tokens) * self.config.width**0.5, self.config.dropout if self.training else 0.0)

@@ -1,0 +1,90 @@
+"""LSTMs and GRUs, by the fastest route on each device. Sequences are [rows, length, width].
+
+A state is [layers, parts, rows, width]. Its parts are the output and, in an LSTM, the cell.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from nmt.ops.dropout import dropout
+from nmt.ops.precision import compute_dtype
+
+
+def both_directions(rnn: nn.RNNBase, x: Tensor, mask: Tensor) -> Tensor:
+    """A bidirectional network's outputs, which padding does not reach. Those at padded positions mean nothing.
+
+    cuDNN takes packed sequences, but the CPU's fused kernel does not. There each direction is a call of its own, and
+    each sentence is reversed within its length.
+    """
+    if x.device.type != "cpu":
+        return both_directions_packed(rnn, x, mask)
+    rows, length = mask.shape
+    mirrored = (mask.sum(1) - 1 - torch.arange(length)[:, None]) % length * rows + torch.arange(rows)
+
+    def reverse(steps: Tensor) -> Tensor:
+        return steps.flatten(0, 1).index_select(0, mirrored.flatten()).view(steps.shape)
+
+    x, weights = x.transpose(0, 1), layer_weights(rnn)
+    zeros = x.new_zeros(1, state_parts(rnn), rows, rnn.hidden_size)
+    for layer in range(rnn.num_layers):
+        x = dropout(x, rnn.dropout if layer and rnn.training else 0.0)
+        onward, _ = _fused(rnn, weights[2 * layer : 2 * layer + 1], x, zeros)
+        backward, _ = _fused(rnn, weights[2 * layer + 1 : 2 * layer + 2], reverse(x), zeros)
+        x = torch.cat([onward, reverse(backward)], dim=2)
+    return x.transpose(0, 1)
+
+
+def both_directions_packed(rnn: nn.RNNBase, x: Tensor, mask: Tensor) -> Tensor:
+    packed = pack_padded_sequence(x, mask.sum(1).cpu(), batch_first=True, enforce_sorted=False)
+    return pad_packed_sequence(rnn(packed)[0], batch_first=True, total_length=x.size(1))[0]
+
+
+def all_steps(rnn: nn.RNNBase, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """The outputs and the last state of a one-way network, in one fused call."""
+    outputs, state = _fused(rnn, layer_weights(rnn), x.transpose(0, 1), state)
+    return outputs.transpose(0, 1), state
+
+
+def _fused(rnn: nn.RNNBase, layers: Sequence[Sequence[Tensor]], x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """Time comes first in `x`. The casts are ours, since autocast fails here on a CPU with no bf16 instructions."""
+    dtype = compute_dtype(layers[0][0])
+    weights = [weight.to(dtype) for layer in layers for weight in layer]
+    x, parts = x.to(dtype), [part.contiguous() for part in state.to(dtype).unbind(1)]
+    settings = (weights, True, len(layers), rnn.dropout, rnn.training, False, False)  # has biases; one-way; time first
+    with torch.autocast(x.device.type, enabled=False):
+        outputs, *last = torch.lstm(x, parts, *settings) if len(parts) == 2 else torch.gru(x, parts[0], *settings)
+    return outputs, torch.stack(last, dim=1)
+
+
+def layer_weights(rnn: nn.RNNBase) -> list[list[Tensor]]:
+    """For each layer and direction: the input's matrix, the state's matrix, and their two biases."""
+    return rnn.all_weights  # type: ignore[return-value]
+
+
+def state_parts(rnn: nn.RNNBase) -> int:
+    return 2 if isinstance(rnn, nn.LSTM) else 1
+
+
+def cell(from_input: Tensor, from_state: Tensor, state: Sequence[Tensor]) -> Sequence[Tensor]:
+    """One step of one layer, given both its products [rows, gates * width] and the parts of its state."""
+    if from_input.device.type != "cuda":
+        return cell_reference(from_input, from_state, state)
+    fused = torch.ops.aten._thnn_fused_lstm_cell if len(state) == 2 else torch.ops.aten._thnn_fused_gru_cell
+    return fused(from_input, from_state, state[-1].to(from_input.dtype))[:-1]
+
+
+def cell_reference(from_input: Tensor, from_state: Tensor, state: Sequence[Tensor]) -> Sequence[Tensor]:
+    if len(state) == 2:
+        write, keep, content, show = (from_state + from_input).chunk(4, dim=1)
+        memory = torch.addcmul(keep.sigmoid() * state[1], write.sigmoid(), content.tanh())
+        return show.sigmoid() * memory.tanh(), memory
+    width = state[0].size(1)
+    (input_gates, input_content), (state_gates, state_content) = (
+        x.split(2 * width, 1) for x in (from_input, from_state)
+    )
+    reset, keep = (state_gates + input_gates).sigmoid().chunk(2, dim=1)
+    content = torch.addcmul(input_content, reset, state_content).tanh()
+    return (content + keep * (state[0] - content),)

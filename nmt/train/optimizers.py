@@ -1,0 +1,117 @@
+"""The keys under `optim`. Each config builds its optimizer."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from nmt.errors import UserError
+from nmt.models.base_config import ModelConfig
+from nmt.options import option
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
+Groups = list[dict[str, Any]]
+
+
+def _schedule_option(default: str) -> Any:
+    doc = "After warm-up; linear reaches 0 as the budget ends."
+    return option(default, doc, choices=("linear", "inverse_sqrt", "constant"))
+
+
+def _clip_option(default: float) -> Any:
+    return option(default, "Largest norm of the gradient. 0 turns this clipping off.", low=0)
+
+
+@dataclass(kw_only=True)
+class OptimizerConfig(ABC):
+    name: ClassVar[str]
+    buffers: ClassVar[int]  # tensors that it keeps for each weight
+
+    lr: float | None = option(None, "Peak learning rate. Unset: chosen by the model and its width.", low=0)
+    schedule: str = _schedule_option("linear")
+    warmup_steps: int | None = option(None, "Unset: a fifth of the budget, at most 4,000.", low=0)
+    weight_decay: float = option(0.0, "On matrices only. Decoupled in Adam, as in AdamW; else an L2 penalty.", low=0)
+    clip_norm: float = _clip_option(1.0)
+
+    @abstractmethod
+    def build(self, groups: Groups) -> "Optimizer":
+        """The groups bring their weight decay, and are given their `lr` before each step."""
+
+    @abstractmethod
+    def default_learning_rate(self, model: ModelConfig) -> float: ...
+
+    def logged(self, group: dict[str, Any]) -> dict[str, float]:
+        """What a log event tells of a parameter group's last step."""
+        return {"lr": group["lr"]}
+
+
+@dataclass(kw_only=True)
+class AdamConfig(OptimizerConfig):
+    name: ClassVar[str] = "adam"
+    buffers: ClassVar[int] = 2
+
+    beta1: float = option(0.9, "Decay of the mean gradient.", low=0, below=1)
+    beta2: float = option(0.98, "Decay of the mean squared gradient.", low=0, below=1)
+    eps: float = option(1e-8, "Added to Adam's denominator.", low=0)
+
+    def build(self, groups: Groups) -> "Optimizer":
+        from torch.optim import AdamW  # late, so that configs load without torch
+
+        return AdamW(groups, betas=(self.beta1, self.beta2), eps=self.eps, fused=True)
+
+    def default_learning_rate(self, model: ModelConfig) -> float:
+        return model.default_learning_rate()
+
+
+@dataclass(kw_only=True)
+class SGDConfig(OptimizerConfig):
+    name: ClassVar[str] = "sgd"
+    buffers: ClassVar[int] = 1
+
+    lr: float | None = option(None, "Peak learning rate, for the mean loss of a token. Unset: 0.5.", low=0)
+    momentum: float = option(0.9, "Decay of the velocity.", low=0, below=1)
+    nesterov: bool = option(False, "Use Nesterov's update.")
+
+    def __post_init__(self) -> None:
+        if self.nesterov and not self.momentum:
+            raise UserError("optim.nesterov needs an optim.momentum above 0")
+
+    def build(self, groups: Groups) -> "Optimizer":
+        from torch.optim import SGD
+
+        return SGD(groups, momentum=self.momentum, nesterov=self.nesterov, foreach=True)
+
+    def default_learning_rate(self, model: ModelConfig) -> float:
+        return 0.5
+
+
+@dataclass(kw_only=True)
+class YellowFinConfig(OptimizerConfig):
+    name: ClassVar[str] = "yellowfin"
+    buffers: ClassVar[int] = 2
+
+    lr: float | None = option(None, "A factor on the rate that YellowFin tunes. Unset: 1.", low=0)
+    schedule: str = _schedule_option("constant")
+    warmup_steps: int | None = option(0, "On top of YellowFin's own slow start, which takes ten windows.", low=0)
+    clip_norm: float = _clip_option(0.0)
+    beta: float = option(0.999, "Decay of the gradient's statistics.", low=0, below=1)
+    window: int = option(20, "Steps over which the range of curvature is taken.", low=1)
+    nesterov: bool = option(False, "Use Nesterov's update.")
+    adaptive_clip: bool = option(True, "Clip the gradient to the largest of recent norms.")
+
+    def build(self, groups: Groups) -> "Optimizer":
+        from nmt.train.yellowfin import YellowFin
+
+        return YellowFin(
+            groups, beta=self.beta, window=self.window, nesterov=self.nesterov, adaptive_clip=self.adaptive_clip
+        )
+
+    def default_learning_rate(self, model: ModelConfig) -> float:
+        return 1.0
+
+    def logged(self, group: dict[str, Any]) -> dict[str, float]:
+        return {"lr": group["tuned_lr"], "momentum": group["momentum"]}
+
+
+OPTIMIZERS: dict[str, type[OptimizerConfig]] = {kind.name: kind for kind in (AdamConfig, SGDConfig, YellowFinConfig)}

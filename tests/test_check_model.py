@@ -1,0 +1,139 @@
+"""Our models pass the checker, and each broken one fails it for the right reason."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import MODELS, SMALL_MODEL, UNIVERSAL
+from memory_model import MemoryModel
+from torch import nn
+
+import nmt
+from nmt.models.transformer import Transformer
+from nmt.models.universal import UniversalTransformer
+
+
+class Sound(Transformer):
+    def __init__(self, source, target, joint):
+        super().__init__(nmt.TransformerConfig(**SMALL_MODEL), source, target, joint)
+
+
+class PeeksAhead(Sound):
+    def decode(self, target, mask, memory):
+        hidden = super().decode(target, mask, memory).hidden
+        return nmt.Decoded(hidden + 0.001 * (hidden * mask[:, :, None]).roll(-1, 1) * (target != 2)[:, :, None])
+
+
+class AttendsToPadding(Sound):
+    def encode(self, source, mask):
+        return replace(super().encode(source, torch.ones_like(mask)), mask=mask)
+
+
+class MixesSentences(Sound):
+    def encode(self, source, mask):
+        memory = super().encode(source, mask)
+        return replace(memory, states=memory.states - memory.states.mean(0))
+
+
+class ReturnsItsInput(UniversalTransformer):
+    """A bigram model: every step's result is thrown away."""
+
+    def __init__(self, source, target, joint):
+        super().__init__(UNIVERSAL, source, target, joint)
+        self.decoder.register_forward_hook(lambda stack, inputs, _: (stack.norm(inputs[0]), None))
+
+
+class HasSpareLayer(Sound):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.spare = nn.Linear(2, 2)
+
+
+class AlwaysDrops(Sound):
+    def encode(self, source, mask):
+        memory = super().encode(source, mask)
+        return replace(memory, states=nn.functional.dropout(memory.states, 0.1))
+
+
+class HidesRandomTensor(Sound):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        offset = torch.randn(16)
+        self.decoder_norm.register_forward_hook(lambda _, inputs, output: output + offset)
+
+
+class MixesUpVocabularies(Sound):
+    def __init__(self, source, target, joint):
+        super().__init__(source, source, joint)
+
+
+class ForgetsItsPast(MemoryModel):
+    def advance(self, tokens, state):
+        before = state.per_beam
+        hidden = super().advance(tokens, state)
+        state.per_beam = before
+        return hidden
+
+
+class KeepsStateOutsideTheBeams(MemoryModel):
+    def advance(self, tokens, state):
+        state.per_beam = state.per_sentence or state.per_beam
+        hidden = super().advance(tokens, state)
+        state.per_sentence = dict(state.per_beam)
+        return hidden
+
+
+class KeepsSourceOnTheSide(Sound):
+    def start(self, memory, beams):
+        state = super().start(memory, beams)
+        state.mine = dict(state.per_sentence)
+        return state
+
+    def advance(self, tokens, state):
+        state.per_sentence = {name: tensor[: len(tokens)] for name, tensor in state.mine.items()}
+        return super().advance(tokens, state)
+
+
+class NeverExtends(MemoryModel):
+    def advance(self, tokens, state):
+        state.extend = lambda count: None
+        return super().advance(tokens, state)
+
+
+class StartsAtZero(Sound):
+    """Sound, though at first nothing passes its gates."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        nn.init.zeros_(self.decoder[0].cross_attention.output.weight)
+
+
+@pytest.mark.parametrize("model", [*MODELS.values(), "lstm", "universal_small", MemoryModel, Sound, StartsAtZero])
+def test_sound_models_pass_and_the_random_stream_is_left_alone(model, caplog):
+    before = torch.get_rng_state()
+    nmt.check_model(model)
+    assert "passes every check" in caplog.text and torch.equal(before, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("model", "faults"),
+    [
+        (PeeksAhead, ["leaks the future"]),
+        (AttendsToPadding, ["leaks padding"]),
+        (MixesSentences, ["mixes the sentences"]),
+        (ReturnsItsInput, ["ignores the source", "dead parameters"]),
+        (HasSpareLayer, ["no gradient: spare.weight, spare.bias."]),
+        (AlwaysDrops, ["dropout that ignores self.training"]),
+        (HidesRandomTensor, ["changes when saved and loaded"]),
+        (MixesUpVocabularies, ["With separate vocabularies: The head scores 61 tokens"]),
+        (ForgetsItsPast, ["disagree at the second token"]),
+        (KeepsStateOutsideTheBeams, ["disagree after beams are reordered"]),
+        (KeepsSourceOnTheSide, ["disagree after a finished sentence leaves"]),
+        (NeverExtends, ["must call state.extend"]),
+    ],
+)
+def test_a_broken_model_is_told_its_faults_and_no_others(model, faults):
+    with pytest.raises(nmt.UserError) as raised:
+        nmt.check_model(model)
+    lines = str(raised.value).splitlines()[1:]
+    assert len(lines) == len(faults) and all(fault in line for fault, line in zip(faults, lines, strict=True)), lines

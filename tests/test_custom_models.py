@@ -1,0 +1,105 @@
+"""The example model, used as its author would use it: from a folder of their own."""
+
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import memory_model
+import pytest
+from helpers import MODELS, UNSEEN, command, events, small_run, small_run_keys
+from memory_model import MemoryModel
+from sacrebleu import corpus_bleu
+
+import nmt
+
+SOURCES, REFERENCES = zip(*UNSEEN, strict=True)
+SCRIPT = """
+import sys
+config = nmt.TrainConfig(out="run", model=MemoryModel, devices="cpu", train=nmt.LoopConfig(max_steps=1))
+config.data.train = config.data.valid = nmt.CorpusConfig(src=sys.argv[1], tgt=sys.argv[2])
+print(len(nmt.Translator.load(nmt.fit(config), allow_code=True).translate(["A dog."], max_output_length=2)))
+"""
+
+
+@pytest.fixture(scope="module")
+def custom_run(corpus, tmp_path_factory):
+    return nmt.fit(replace(small_run(corpus, tmp_path_factory.mktemp("custom"), max_steps=1), model=MODELS["example"]))
+
+
+def test_the_commands_train_resume_and_translate_outside_the_checkout(corpus, tmp_path):
+    shutil.copy(memory_model.__file__, tmp_path / "my_idea.py")
+    keys = [key for key in small_run_keys(corpus, "run") if not key.startswith("model.")]
+    keys += ["model._target_=my_idea.MemoryModel", "+model.width=48", "model.slots=2", "optim.lr=0.01"]
+    assert command("nmt-train", *keys, "train.max_steps=10", cwd=tmp_path).returncode == 0
+    assert "Resuming from step 10" in command("nmt-train", *keys, "train.max_steps=200", cwd=tmp_path).stderr
+    stored = json.loads((tmp_path / "run/config.json").read_text())["model"]
+    assert stored == {"_target_": "my_idea.MemoryModel", "width": 48, "slots": 2, "dropout": 0.1}
+    output = command("nmt-translate", "model=run", "allow_code=true", input="\n".join(SOURCES), cwd=tmp_path).stdout
+    assert corpus_bleu(output.splitlines(), [REFERENCES]).score > 30
+
+
+def test_a_class_in_a_script_is_stored_by_the_scripts_name_and_not_run_twice(corpus, tmp_path):
+    (tmp_path / "script.py").write_text(Path(memory_model.__file__).read_text() + SCRIPT)
+    arguments = [sys.executable, "script.py", corpus / "valid.en", corpus / "valid.de"]
+    assert subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True).stdout == "1\n"
+    assert json.loads((tmp_path / "run/config.json").read_text())["model"]["_target_"] == "script.MemoryModel"
+
+
+def test_no_code_that_a_folder_names_runs_without_leave(custom_run, corpus, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    folder = shutil.copytree(custom_run, Path("model"))
+    (folder / "config.json").write_text((folder / "config.json").read_text().replace("memory_model.", "noisy."))
+    Path("noisy.py").write_text("from memory_model import MemoryModel\nopen('imported', 'w').close()")
+    fine_tuning = replace(small_run(corpus, "tuned", max_steps=1), init="model", model="transformer_small")
+    for attempt, message in [
+        (lambda: nmt.Translator.load(folder), "allow_code=true"),
+        (lambda: nmt.fit(fine_tuning), "allow_code=true"),
+        (lambda: nmt.fit(replace(fine_tuning, model=MODELS["example"])), "another architecture"),
+        (lambda: nmt.fit(small_run(corpus, folder, max_steps=2)), "model was custom"),
+    ]:
+        with pytest.raises(nmt.UserError, match=message):
+            attempt()
+    assert not Path("imported").exists()
+    assert events(nmt.fit(replace(fine_tuning, allow_code=True))) and Path("imported").exists()
+
+
+def test_a_checkpoint_that_no_longer_fits_the_code_is_refused(custom_run, corpus, tmp_path, monkeypatch):
+    folder = shutil.copytree(custom_run, tmp_path / "run")
+    monkeypatch.setattr(memory_model.nn, "LayerNorm", memory_model.nn.Identity)
+    with pytest.raises(nmt.UserError, match="does not fit the model"):
+        nmt.fit(replace(small_run(corpus, folder, max_steps=2), model=MODELS["example"]))
+
+
+class Unfinished(nmt.Model):
+    def encode(self, source, mask): ...
+
+
+class Headless(MemoryModel):
+    def __init__(self, source, target, joint):
+        nmt.Model.__init__(self)
+
+
+class Demanding(MemoryModel):
+    def __init__(self, source, target, joint, depth): ...
+
+
+@pytest.mark.parametrize(
+    ("target", "arguments", "message"),
+    [
+        ("absent.Model", {}, "cannot import the model class absent.Model"),
+        ("memory_model.py", {}, "named as module.Class"),
+        ("memory_model.attend", {}, "not a subclass of nmt.Model"),
+        (Unfinished, {}, "must define advance and decode"),
+        (Headless, {}, "no output head"),
+        (Demanding, {}, "missing a required argument: 'depth'"),
+        (MemoryModel, {"slot": 3}, "did you mean model.slots?"),
+        (MemoryModel, {"slots": object()}, "saved as JSON"),
+    ],
+)
+def test_an_authors_mistake_is_named(target, arguments, message):
+    with pytest.raises(nmt.UserError, match=message):
+        nmt.check_model(nmt.CustomConfig(target, **arguments))

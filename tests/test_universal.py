@@ -1,0 +1,110 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import CPU, SMALL_MODEL, UNIVERSAL, build, events, random_ids, small_run, token_pairs, vocabulary
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import nmt
+from nmt.models.config import load_preset
+from nmt.models.convolution import SeparableConvolution
+from nmt.models.halting import Halting
+from nmt.models.layers import sinusoids
+
+
+@pytest.fixture
+def pairs():
+    return token_pairs(random_ids([6, 1, 4]), random_ids([3, 7, 1]))
+
+
+def test_it_is_a_transformer_with_tied_layers_and_signals_before_each(pairs):
+    model, batch = build(UNIVERSAL), pairs.batch(np.arange(3), CPU)
+    twin = build(nmt.TransformerConfig(**SMALL_MODEL | {"encoder_layers": 2, "decoder_layers": 3}))
+    twin.source_embedding = twin.target_embedding = model.target_embedding
+    twin.encoder_norm, twin.decoder_norm = model.encoder.norm, model.decoder.norm
+    for stack, layers in ((model.encoder, twin.encoder), (model.decoder, twin.decoder)):
+        for step, layer in enumerate(layers):
+            layer.self_attention, layer.feed_forward = stack.self_attention, stack.transition
+            layer.cross_attention = model.cross_attention
+
+            def add_signals(_, inputs, step=step, stack=stack):
+                x, *others = inputs
+                again = sinusoids(torch.arange(x.size(1)), 16) if step else 0  # the twin adds the first itself
+                return x + again + 4 * stack.step_signal.weight[step], *others
+
+            layer.register_forward_pre_hook(add_signals)
+    found, expected = (
+        one.decode(batch.target, batch.target_mask, one.encode(batch.source, batch.source_mask)).hidden
+        for one in (model, twin)
+    )
+    assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("causal", "margins"), [(True, (4, 0)), (False, (2, 2))])
+def test_the_convolution_is_torchs(causal, margins):
+    convolution, x = SeparableConvolution(6, 3, 5, causal), torch.randn(2, 7, 6)
+    depthwise = F.conv1d(F.pad(x.mT, margins), convolution.taps.T[:, None], groups=6)
+    assert_close(convolution(x, None, None, ""), convolution.mix(depthwise.mT))
+
+
+def test_halting_follows_the_rule_for_each_position():
+    hidden, logits = torch.randn(5, 1, 40, 3), torch.randn(5, 1, 40, 1) * 2 - 1
+    halting = Halting(hidden[0], torch.arange(40)[None] < 30)
+    for step in range(5):
+        halting.add(hidden[step], logits[step], is_last=step == 4)
+    counts, remainders = [], []
+    for position in range(30):
+        spent, output = 0.0, torch.zeros(3)
+        for step, probability in enumerate(logits[:, 0, position, 0].sigmoid().tolist()):
+            halts = spent + probability > 0.99 or step == 4
+            share = 1 - spent if halts else probability
+            spent, output = spent + share, share * hidden[step, 0, position] + (1 - share) * output
+            if halts:
+                break
+        counts.append(step + 1)
+        remainders.append(share)
+        assert_close(halting.output[0, position], output)
+    assert len(set(counts)) > 3
+    assert halting.totals()[0].tolist() == pytest.approx([sum(counts), sum(counts) + sum(remainders)])
+
+
+def test_the_ponder_cost_and_steps_do_not_depend_on_padding_or_the_cut_of_a_batch(pairs):
+    model = build(replace(UNIVERSAL, act=True))
+    together = model(pairs.batch(np.arange(3), CPU))
+    alone = [model(pairs.batch(np.array([row]), CPU)).metrics for row in range(3)]
+    assert_close(together.metrics, {name: sum(one[name] for one in alone) for name in alone[0]})
+    assert_close(together.total, together.metrics["loss"] + together.metrics["extra_loss"])
+
+
+@pytest.mark.parametrize(("probability", "steps"), [(0.999, (1, 1)), (0.4, (3, 3)), (0.01, (4, 6))])
+def test_a_fixed_halting_probability_gives_the_steps_and_cost_that_follow(pairs, probability, steps):
+    model, batch = build(replace(UNIVERSAL, act=True)), pairs.batch(np.arange(3), CPU)
+    for stack in (model.encoder, model.decoder):
+        stack.halting_unit.weight.data.zero_()
+        stack.halting_unit.bias.data.fill_(torch.tensor(probability).logit())
+    calls = []
+    model.decoder.transition.register_forward_hook(lambda *_: calls.append(1))
+    means = {name: value.item() / batch.target_tokens for name, value in model(batch).metrics.items()}
+    assert (means["encoder_steps"], means["decoder_steps"]) == pytest.approx(steps) and len(calls) == steps[1]
+    assert means["extra_loss"] == pytest.approx(0.01 * sum(count + 1 - (count - 1) * probability for count in steps))
+
+
+def test_the_mean_steps_are_logged_and_the_validation_loss_has_no_ponder_cost(corpus, tmp_path):
+    config = replace(small_run(corpus, tmp_path, max_steps=2), model=replace(UNIVERSAL, act=True, ponder_cost=100))
+    logged, validation = events(nmt.fit(config))
+    assert 1 <= logged["encoder_steps"] <= 4 and 1 <= logged["decoder_steps"] <= 6
+    assert logged["extra_loss"] > 200 and logged["loss"] < 10 and validation["valid_loss"] < 10
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "width", "inner", "heads"),
+    [("tiny", 4, 128, 256, 4), ("small", 3, 256, 1024, 4), ("base", 6, 1024, 4096, 16)],
+)
+def test_presets_have_their_documented_sizes(name, steps, width, inner, heads):
+    with torch.device("meta"):
+        model = load_preset(f"universal_{name}").build(vocabulary(100), vocabulary(100), True)
+    matrices = sum(weight.numel() for weight in model.parameters() if weight.dim() == 2)
+    assert matrices == (100 + 2 * steps) * width + 12 * width**2 + 4 * width * inner
+    assert model.cross_attention.heads == heads

@@ -1,0 +1,101 @@
+"""Time the LSTM's training beside OpenNMT-py: the same sizes, dropout, pieces and sentences a batch, in one run.
+
+OpenNMT-py cannot tie its output layer to narrower embeddings, so nmt runs both ways, and "untied" is like for like.
+OpenNMT-py needs an environment of its own; docs/performance.md says how to make it.
+"""
+
+import argparse
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import yaml
+from measure import MULTI30K, processor, take_turns
+from peers import nmt_speed, peer_speed, write_pieces
+
+from nmt import LSTMConfig
+
+REPORT_EVERY = 25  # steps
+
+
+def time_nmt(arguments: argparse.Namespace, work: Path, feeds: bool, tied: bool, turn: int) -> float:
+    return nmt_speed(
+        {
+            "data.train.src": arguments.source,
+            "data.train.tgt": arguments.target,
+            "data.tokenizer": work / "tokenizer.model",
+            "data.batch_size": arguments.batch_size,
+            "model": "lstm",
+            "model.input_feeding": feeds,
+            "model.tied_output": tied,
+            "train.max_steps": arguments.steps,
+            "train.log_every": REPORT_EVERY,
+            "devices": "cpu",
+            "seed": turn,
+        }
+        | {f"data.valid.{side}": work / "valid.txt" for side in ("src", "tgt")}
+    )
+
+
+def time_opennmt(arguments: argparse.Namespace, work: Path, feeds: bool, turn: int) -> float:
+    """It is spared the bridge and label smoothing, which nmt pays for."""
+    model = LSTMConfig()
+    config = {
+        "data": {"corpus": {"path_src": "pieces.src", "path_tgt": "pieces.tgt"}},
+        "src_vocab": "vocab.txt",
+        "share_vocab": True,
+        "share_embeddings": True,
+        "save_model": "opennmt",
+        "save_checkpoint_steps": 10 * arguments.steps,
+        "train_steps": arguments.steps,
+        "report_every": REPORT_EVERY,
+        "seed": turn,
+        "batch_type": "sents",
+        "batch_size": arguments.batch_size,
+        "bucket_size": 32_768,
+        "num_workers": 0,
+        "optim": "adam",
+        "learning_rate": 0.001,
+        "encoder_type": "brnn",
+        "rnn_type": "LSTM",
+        "enc_layers": model.encoder_layers,
+        "dec_layers": model.decoder_layers,
+        "hidden_size": model.width,
+        "word_vec_size": model.embedding_width,
+        "dropout": [model.dropout],
+        "input_feed": int(feeds),
+    }
+    (work / "opennmt.yaml").write_text(yaml.safe_dump(config))
+    return peer_speed([arguments.opennmt.absolute(), "-config", "opennmt.yaml"], work)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--opennmt", type=Path, required=True, help="the onmt_train command, in its own environment")
+    parser.add_argument("--source", type=Path, default=MULTI30K / "train.en")
+    parser.add_argument("--target", type=Path, default=MULTI30K / "train.de")
+    parser.add_argument("--vocab-size", type=int, default=8000)
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--steps", type=int, default=3 * REPORT_EVERY)
+    parser.add_argument("--turns", type=int, default=3)
+    arguments = parser.parse_args()
+
+    print(f"{processor()}; {arguments.batch_size} sentences a batch; target tokens/s", flush=True)
+    with TemporaryDirectory() as scratch:
+        work = Path(scratch)
+        write_pieces(arguments.source, arguments.target, arguments.vocab_size, work)
+        (work / "valid.txt").write_text("A\n")  # validation is not timed, so keep it short
+        for feeds in (True, False):
+            print("with input feeding" if feeds else "without input feeding")
+            systems = {
+                "untied": partial(time_nmt, arguments, work, feeds, False),
+                "OpenNMT-py": partial(time_opennmt, arguments, work, feeds),
+                "tied": partial(time_nmt, arguments, work, feeds, True),
+            }
+            medians = take_turns(systems, arguments.turns)
+            peer = medians.pop("OpenNMT-py")
+            print("ratio: " + "; ".join(f"{name} {rate / peer:.2f}" for name, rate in medians.items()))
+
+
+if __name__ == "__main__":
+    main()

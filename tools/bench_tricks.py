@@ -1,0 +1,140 @@
+"""What each trick is worth: switch off one at a time, and leave all else as it is.
+
+Training is timed on fresh copies of the given LSTM's architecture, and search on the model itself.
+"""
+
+import argparse
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from measure import MULTI30K, processor, take_turns
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import nmt
+from nmt.data.batch import Batch, TokenPairs
+from nmt.data.buckets import ShuffledBatches
+from nmt.data.lines import read_lines
+from nmt.data.store import Sentences
+from nmt.models.folder import load_spec
+from nmt.ops.allocator import retain_freed_memory
+from nmt.ops.dropout import dropout
+from nmt.ops.loss import softmax_loss_reference
+from nmt.ops.recurrent import cell_reference
+from nmt.parallel.devices import choose_device, choose_dtype
+from nmt.train.updater import Updater
+
+Switch = Callable[[], AbstractContextManager[object]]
+
+
+def looped_layers(
+    rnn: nn.RNNBase, layers: Sequence[Sequence[Tensor]], x: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor]:
+    """One cell at a time, from Python."""
+    last = []
+    for index, (from_input, from_state, input_bias, state_bias) in enumerate(layers):
+        parts: Sequence[Tensor] = state[index].unbind()
+        outputs = []
+        for step in dropout(x, rnn.dropout if index and rnn.training else 0.0):
+            products = F.linear(step, from_input, input_bias), F.linear(parts[0], from_state, state_bias)
+            parts = cell_reference(*products, parts)
+            outputs.append(parts[0])
+        x = torch.stack(outputs)
+        last.append(torch.stack(list(parts)))
+    return x, torch.stack(last)
+
+
+def loss_step_by_step(
+    head: nmt.SoftmaxHead, hidden: Tensor, memory: nmt.Memory, batch: Batch, smoothing: float
+) -> Tensor:
+    labels = torch.full_like(batch.target, -100).masked_scatter(batch.target_mask, batch.labels)  # -100 is ignored
+    steps = zip(hidden.unbind(1), labels.unbind(1), strict=True)
+    return torch.stack([softmax_loss_reference(x, head.weight, y, smoothing, head.bias) for x, y in steps]).sum()
+
+
+def plain_linear(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+    return lambda x: x @ weight.mT if bias is None else F.linear(x, weight, bias)
+
+
+SWITCHES: dict[str, Switch] = {
+    "the fused LSTM": lambda: patch("nmt.ops.recurrent._fused", looped_layers),
+    "the time-batched softmax": lambda: patch.object(nmt.SoftmaxHead, "loss", loss_step_by_step),
+    "one weight gradient for all steps": lambda: patch("nmt.models.lstm.RepeatedLinear", plain_linear),
+}
+
+
+def time_training(
+    updater: Updater, pairs: TokenPairs, batches: Sequence[np.ndarray], switch: Switch, turn: int
+) -> float:
+    with switch():
+        updater.update([pairs.batch(batches[0], updater.device)], 1e-4)  # warm-up
+        started = time.perf_counter()
+        for rows in batches:
+            updater.update([pairs.batch(rows, updater.device)], 1e-4)
+    return pairs.target.lengths(np.concatenate(batches)).sum() / (time.perf_counter() - started)
+
+
+def time_search(translator: nmt.Translator, lines: list[str], batch_size: int | None, turn: int) -> float:
+    started = time.perf_counter()
+    tokens = sum(len(best.tokens) for (best,) in translator.search(lines, batch_size=batch_size))
+    return tokens / (time.perf_counter() - started)
+
+
+def print_worth(rates: dict[str, float]) -> None:
+    with_all = rates.pop("all on")
+    for name, rate in rates.items():
+        print(f"  {name.removeprefix('without ')} is worth {with_all / rate:.2f}x")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", type=Path, required=True, help="the folder of a trained LSTM")
+    parser.add_argument("--source", type=Path, default=MULTI30K / "train.en")
+    parser.add_argument("--target", type=Path, default=MULTI30K / "train.de")
+    parser.add_argument("--input", type=Path, default=MULTI30K / "val.en")
+    parser.add_argument("--batch-size", type=int, default=32)
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--lines", type=int, default=128)
+    parser.add_argument("--turns", type=int, default=3)
+    arguments = parser.parse_args()
+    spec, device = load_spec(arguments.model), choose_device("cpu")
+    if not isinstance(spec.config, nmt.LSTMConfig):
+        parser.error("--model must be an LSTM")
+
+    retain_freed_memory()
+    sides = zip((spec.tokenizers.source, spec.tokenizers.target), (arguments.source, arguments.target), strict=True)
+    pairs = TokenPairs(
+        *(Sentences.from_ids(side.encode(list(read_lines(str(path)))), side.vocabulary) for side, path in sides)
+    )
+    stream = ShuffledBatches(pairs, 2**20, seed=1, most_rows=arguments.batch_size)
+    bucketed = [next(stream) for _ in range(arguments.steps)]
+    mixed = np.array_split(np.random.default_rng(1).permutation(np.concatenate(bucketed)), arguments.steps)
+
+    print(f"{processor()}; {arguments.batch_size} sentences a batch; target tokens/s", flush=True)
+    for feeds in (True, False):
+        print("training with input feeding" if feeds else "training without input feeding")
+        config = spec.config.changed(input_feeding=feeds)
+        model = config.build(pairs.source.vocabulary, pairs.target.vocabulary, spec.tokenizers.joint)
+        train = partial(time_training, Updater(model, nmt.AdamConfig(), 0.1, choose_dtype("auto", device)), pairs)
+        systems = {
+            "all on": partial(train, bucketed, nullcontext),
+            "without bucketing": partial(train, mixed, nullcontext),
+        }
+        names = list(SWITCHES) if feeds else list(SWITCHES)[:-1]  # without feeding there is no loop
+        systems |= {f"without {name}": partial(train, bucketed, SWITCHES[name]) for name in names}
+        print_worth(take_turns(systems, arguments.turns))
+
+    print("search at beam 4")
+    lines = list(read_lines(str(arguments.input)))[: arguments.lines]
+    search = partial(time_search, nmt.Translator.load(arguments.model, devices="cpu"), lines)
+    print_worth(take_turns({"all on": partial(search, None), "without batching": partial(search, 1)}, arguments.turns))
+
+
+if __name__ == "__main__":
+    main()
