@@ -10,7 +10,6 @@ From this file's folder:
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import nmt
 
@@ -37,7 +36,7 @@ class MemoryModel(nmt.Model):
         for table in (self.source_embedding, self.target_embedding):
             nn.init.normal_(table.weight, std=width**-0.5)
         self.scale = width**0.5
-        self.encoder = nn.GRU(width, width // 2, bidirectional=True)
+        self.encoder = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout, batch_first=True)
         self.slot_queries = nn.Parameter(torch.randn(slots, width))
         self.controller = nn.GRUCell(2 * width, width)
         self.instructions = nn.Linear(width, 4 * width)
@@ -46,9 +45,10 @@ class MemoryModel(nmt.Model):
 
     def encode(self, source: Tensor, mask: Tensor) -> nmt.Memory:
         x = self.source_embedding(source) * self.scale
-        packed = pack_padded_sequence(x, mask.sum(1).cpu(), batch_first=True, enforce_sorted=False)
-        states, _ = pad_packed_sequence(self.encoder(packed)[0], batch_first=True, total_length=source.size(1))
-        return nmt.Memory(source, mask, states + x)
+        rates = torch.logspace(0, -3, x.size(2) // 2, device=x.device)
+        angles = torch.arange(x.size(1), device=x.device)[:, None] * rates
+        positions = torch.cat([angles.sin(), angles.cos()], dim=1).to(x.dtype)
+        return nmt.Memory(source, mask, self.encoder(x + positions, src_key_padding_mask=~mask))
 
     def start(self, memory: nmt.Memory, beams: int) -> nmt.DecodeState:
         """Each slot begins as its own summary of the source."""

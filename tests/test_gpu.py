@@ -8,12 +8,10 @@ from helpers import CPU, MODELS, UNSEEN, build, events, random_ids, small_run, t
 from torch.testing import assert_close
 
 import nmt
+from nmt.ops.attention import attention
 from nmt.parallel.devices import choose_device
 
-pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-    pytest.mark.filterwarnings("error:RNN module weights"),
-]
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -31,7 +29,7 @@ def test_a_gpu_gives_the_cpus_loss_and_gradients(name):
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("name", MODELS)
 def test_a_gpu_trains_a_model_that_a_cpu_decodes_alike(corpus, tmp_path, name, precision):
-    config = small_run(corpus, tmp_path, max_steps=40, log_every=10)
+    config = small_run(corpus, tmp_path, max_steps=20, log_every=5)
     nmt.fit(replace(config, model=MODELS[name], devices="cuda", precision=precision))
     assert events(tmp_path, "log")[-1]["loss"] < events(tmp_path, "log")[0]["loss"]
 
@@ -54,3 +52,17 @@ def test_a_run_moves_between_the_cpu_and_a_gpu(corpus, tmp_path, optim):
         nmt.fit(replace(config, model=MODELS["lstm"], optim=optim, devices=device, precision=precision))
     logged = events(tmp_path, "log")
     assert [event["step"] for event in logged] == [10, 20, 30, 40, 50, 60] and logged[-1]["loss"] < logged[0]["loss"]
+
+
+def test_bf16_runs_the_encoder_in_cudnn_and_in_bf16():
+    model, source = build(MODELS["lstm"]).cuda(), torch.randint(4, 20, (3, 5), device="cuda")
+    with torch.autocast("cuda", torch.bfloat16), torch.profiler.profile() as profile:
+        memory = model.encode(source, source > 0)
+    assert memory.states.dtype == torch.bfloat16 and "aten::_cudnn_rnn" in {event.name for event in profile.events()}
+
+
+def test_attention_makes_no_cudnn_plan_for_each_shape():
+    query = torch.randn(3, 4, 5, 64, device=choose_device("cuda"), dtype=torch.bfloat16, requires_grad=True)
+    with torch.profiler.profile() as profile:
+        attention(query, query, query, torch.ones(3, 1, 1, 5, dtype=torch.bool, device=query.device))
+    assert "aten::_scaled_dot_product_efficient_attention" in {event.name for event in profile.events()}

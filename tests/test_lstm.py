@@ -7,7 +7,7 @@ from helpers import CPU, MODELS, build, random_ids, token_pairs
 from torch import nn
 from torch.testing import assert_close
 
-from nmt.ops.recurrent import both_directions, both_directions_packed
+from nmt.ops.recurrent import both_directions_packed, both_directions_padded
 from nmt.ops.repeated import RepeatedLinear
 
 
@@ -52,7 +52,7 @@ def test_the_cpus_encoder_equals_the_packed_one(kind, lengths):
     rnn, x = kind(6, 4, 3, bidirectional=True), torch.randn(len(lengths), max(lengths), 6, requires_grad=True)
     mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     results = []
-    for route in (both_directions, both_directions_packed):
+    for route in (both_directions_padded, both_directions_packed):
         outputs = route(rnn, x, mask)[mask]
         results.append([outputs, *torch.autograd.grad(outputs.sin().sum(), [x, *rnn.parameters()])])
     assert_close(*results)

@@ -5,7 +5,7 @@ import time
 from functools import partial
 
 import torch
-from measure import processor, take_turns
+from measure import hardware, take_turns
 from torch import Tensor
 
 import nmt
@@ -46,7 +46,7 @@ def main() -> None:
     device, config = choose_device(arguments.devices), load_preset(arguments.model)
     config = config.changed(act=True) if arguments.act else config
     model = config.build(VOCABULARY, VOCABULARY, True).to(device, choose_dtype("auto", device)).eval()
-    print(f"{processor()}; {arguments.model} on {device}; target tokens/s", flush=True)
+    print(f"{hardware(device)}; {arguments.model}; target tokens/s", flush=True)
     for sentences, beam in ((1, 1), (1, 4), (32, 1), (32, 4)):
         print(f"{sentences} sentence(s), beam {beam}")
         source = torch.randint(4, VOCABULARY.size, (sentences, SOURCE_LENGTH), device=device)

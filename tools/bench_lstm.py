@@ -10,12 +10,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import yaml
-from measure import MULTI30K, processor, take_turns
+from measure import MULTI30K, hardware, take_turns
 from peers import nmt_speed, peer_speed, write_pieces
 
 from nmt import LSTMConfig
+from nmt.parallel.devices import choose_device
 
-REPORT_EVERY = 25  # steps
+REPORTS = 3
 
 
 def time_nmt(arguments: argparse.Namespace, work: Path, feeds: bool, tied: bool, turn: int) -> float:
@@ -29,15 +30,15 @@ def time_nmt(arguments: argparse.Namespace, work: Path, feeds: bool, tied: bool,
             "model.input_feeding": feeds,
             "model.tied_output": tied,
             "train.max_steps": arguments.steps,
-            "train.log_every": REPORT_EVERY,
-            "devices": "cpu",
+            "train.log_every": arguments.steps // REPORTS,
+            "devices": arguments.device,
             "seed": turn,
         }
         | {f"data.valid.{side}": work / "valid.txt" for side in ("src", "tgt")}
     )
 
 
-def time_opennmt(arguments: argparse.Namespace, work: Path, feeds: bool, turn: int) -> float:
+def time_opennmt(arguments: argparse.Namespace, work: Path, feeds: bool, precision: str, turn: int) -> float:
     """It is spared the bridge and label smoothing, which nmt pays for."""
     model = LSTMConfig()
     config = {
@@ -48,7 +49,7 @@ def time_opennmt(arguments: argparse.Namespace, work: Path, feeds: bool, turn: i
         "save_model": "opennmt",
         "save_checkpoint_steps": 10 * arguments.steps,
         "train_steps": arguments.steps,
-        "report_every": REPORT_EVERY,
+        "report_every": arguments.steps // REPORTS,
         "seed": turn,
         "batch_type": "sents",
         "batch_size": arguments.batch_size,
@@ -64,6 +65,8 @@ def time_opennmt(arguments: argparse.Namespace, work: Path, feeds: bool, turn: i
         "word_vec_size": model.embedding_width,
         "dropout": [model.dropout],
         "input_feed": int(feeds),
+        "model_dtype": precision,
+        "gpu_ranks": [0] if arguments.device.type == "cuda" else [],
     }
     (work / "opennmt.yaml").write_text(yaml.safe_dump(config))
     return peer_speed([arguments.opennmt.absolute(), "-config", "opennmt.yaml"], work)
@@ -76,25 +79,24 @@ def main() -> None:
     parser.add_argument("--target", type=Path, default=MULTI30K / "train.de")
     parser.add_argument("--vocab-size", type=int, default=8000)
     parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=3 * REPORT_EVERY)
+    parser.add_argument("--steps", type=int, default=75)
+    parser.add_argument("--device", type=choose_device, default="cpu", help="cpu or cuda")
     parser.add_argument("--turns", type=int, default=3)
     arguments = parser.parse_args()
 
-    print(f"{processor()}; {arguments.batch_size} sentences a batch; target tokens/s", flush=True)
+    precisions = ["fp32", "fp16"] if arguments.device.type == "cuda" else ["fp32"]  # the peer's best counts
+    print(f"{hardware(arguments.device)}; {arguments.batch_size} sentences a batch; target tokens/s", flush=True)
     with TemporaryDirectory() as scratch:
         work = Path(scratch)
         write_pieces(arguments.source, arguments.target, arguments.vocab_size, work)
         (work / "valid.txt").write_text("A\n")  # validation is not timed, so keep it short
         for feeds in (True, False):
             print("with input feeding" if feeds else "without input feeding")
-            systems = {
-                "untied": partial(time_nmt, arguments, work, feeds, False),
-                "OpenNMT-py": partial(time_opennmt, arguments, work, feeds),
-                "tied": partial(time_nmt, arguments, work, feeds, True),
-            }
-            medians = take_turns(systems, arguments.turns)
-            peer = medians.pop("OpenNMT-py")
-            print("ratio: " + "; ".join(f"{name} {rate / peer:.2f}" for name, rate in medians.items()))
+            ours = {name: partial(time_nmt, arguments, work, feeds, name == "tied") for name in ("untied", "tied")}
+            peers = {f"OpenNMT-py {one}": partial(time_opennmt, arguments, work, feeds, one) for one in precisions}
+            medians = take_turns({**ours, **peers}, arguments.turns)
+            peer = max(medians[name] for name in peers)
+            print("ratio: " + "; ".join(f"{name} {medians[name] / peer:.2f}" for name in ours))
 
 
 if __name__ == "__main__":

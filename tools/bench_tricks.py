@@ -5,15 +5,15 @@ Training is timed on fresh copies of the given LSTM's architecture, and search o
 
 import argparse
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import torch
-from measure import MULTI30K, processor, take_turns
+from measure import MULTI30K, hardware, take_turns
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -26,7 +26,7 @@ from nmt.models.folder import load_spec
 from nmt.ops.allocator import retain_freed_memory
 from nmt.ops.dropout import dropout
 from nmt.ops.loss import softmax_loss_reference
-from nmt.ops.recurrent import cell_reference
+from nmt.ops.recurrent import both_directions_padded, cell
 from nmt.parallel.devices import choose_device, choose_dtype
 from nmt.train.updater import Updater
 
@@ -43,11 +43,20 @@ def looped_layers(
         outputs = []
         for step in dropout(x, rnn.dropout if index and rnn.training else 0.0):
             products = F.linear(step, from_input, input_bias), F.linear(parts[0], from_state, state_bias)
-            parts = cell_reference(*products, parts)
+            parts = cell(*products, parts)
             outputs.append(parts[0])
         x = torch.stack(outputs)
         last.append(torch.stack(list(parts)))
     return x, torch.stack(last)
+
+
+@contextmanager
+def unfused() -> Iterator[None]:
+    with (
+        patch("nmt.ops.recurrent._fused", looped_layers),
+        patch("nmt.ops.recurrent.both_directions_packed", both_directions_padded),
+    ):
+        yield
 
 
 def loss_step_by_step(
@@ -63,7 +72,7 @@ def plain_linear(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor
 
 
 SWITCHES: dict[str, Switch] = {
-    "the fused LSTM": lambda: patch("nmt.ops.recurrent._fused", looped_layers),
+    "the fused LSTM": unfused,
     "the time-batched softmax": lambda: patch.object(nmt.SoftmaxHead, "loss", loss_step_by_step),
     "one weight gradient for all steps": lambda: patch("nmt.models.lstm.RepeatedLinear", plain_linear),
 }
@@ -101,9 +110,10 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--lines", type=int, default=128)
+    parser.add_argument("--devices", default="auto")
     parser.add_argument("--turns", type=int, default=3)
     arguments = parser.parse_args()
-    spec, device = load_spec(arguments.model), choose_device("cpu")
+    spec, device = load_spec(arguments.model), choose_device(arguments.devices)
     if not isinstance(spec.config, nmt.LSTMConfig):
         parser.error("--model must be an LSTM")
 
@@ -116,11 +126,11 @@ def main() -> None:
     bucketed = [next(stream) for _ in range(arguments.steps)]
     mixed = np.array_split(np.random.default_rng(1).permutation(np.concatenate(bucketed)), arguments.steps)
 
-    print(f"{processor()}; {arguments.batch_size} sentences a batch; target tokens/s", flush=True)
+    print(f"{hardware(device)}; {arguments.batch_size} sentences a batch; target tokens/s", flush=True)
     for feeds in (True, False):
         print("training with input feeding" if feeds else "training without input feeding")
         config = spec.config.changed(input_feeding=feeds)
-        model = config.build(pairs.source.vocabulary, pairs.target.vocabulary, spec.tokenizers.joint)
+        model = config.build(pairs.source.vocabulary, pairs.target.vocabulary, spec.tokenizers.joint).to(device)
         train = partial(time_training, Updater(model, nmt.AdamConfig(), 0.1, choose_dtype("auto", device)), pairs)
         systems = {
             "all on": partial(train, bucketed, nullcontext),
@@ -132,7 +142,7 @@ def main() -> None:
 
     print("search at beam 4")
     lines = list(read_lines(str(arguments.input)))[: arguments.lines]
-    search = partial(time_search, nmt.Translator.load(arguments.model, devices="cpu"), lines)
+    search = partial(time_search, nmt.Translator.load(arguments.model, devices=arguments.devices), lines)
     print_worth(take_turns({"all on": partial(search, None), "without batching": partial(search, 1)}, arguments.turns))
 
 

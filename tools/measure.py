@@ -29,6 +29,10 @@ def processor() -> str:
     return f"{name} ({vectors}), {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
+def hardware(device: torch.device) -> str:
+    return f"{torch.cuda.get_device_name(device)}, with {processor()}" if device.type == "cuda" else processor()
+
+
 def run(command: Sequence[str | Path], cwd: Path | None = None, until: str | None = None) -> Finished:
     """Run a command to its end, or kill it at the first line of output that starts with `until`."""
     started, lines, was_stopped = time.perf_counter(), [], False

@@ -94,7 +94,7 @@ class LSTMConfig(ModelConfig):
         return LSTM(self, source, target, joint)
 
     def default_learning_rate(self) -> float:
-        return min(1.024 / self.width, 0.004)
+        return min(2.048 / self.width, 0.004)
 
 
 BUILT_IN: dict[str, type[ModelConfig]] = {

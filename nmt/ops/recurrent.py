@@ -3,7 +3,9 @@
 A state is [layers, parts, rows, width]. Its parts are the output and, in an LSTM, the cell.
 """
 
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +14,21 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from nmt.ops.dropout import dropout
 from nmt.ops.precision import compute_dtype
 
+# cuDNN gathers cast weights into one buffer, and says so. The cure that it offers does nothing for casts or for bf16.
+warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous", module=__name__)
+
 
 def both_directions(rnn: nn.RNNBase, x: Tensor, mask: Tensor) -> Tensor:
-    """A bidirectional network's outputs, which padding does not reach. Those at padded positions mean nothing.
+    """A bidirectional network's outputs, which padding does not reach. Those at padded positions mean nothing."""
+    # cuDNN takes packed sequences, but the CPU's fused kernel does not.
+    return (both_directions_padded if x.device.type == "cpu" else both_directions_packed)(rnn, x, mask)
 
-    cuDNN takes packed sequences, but the CPU's fused kernel does not. There each direction is a call of its own, and
-    each sentence is reversed within its length.
-    """
-    if x.device.type != "cpu":
-        return both_directions_packed(rnn, x, mask)
+
+def both_directions_padded(rnn: nn.RNNBase, x: Tensor, mask: Tensor) -> Tensor:
+    """Each direction is a call of its own, and each sentence is reversed within its length."""
     rows, length = mask.shape
-    mirrored = (mask.sum(1) - 1 - torch.arange(length)[:, None]) % length * rows + torch.arange(rows)
+    times = (mask.sum(1) - 1 - torch.arange(length, device=x.device)[:, None]) % length
+    mirrored = times * rows + torch.arange(rows, device=x.device)
 
     def reverse(steps: Tensor) -> Tensor:
         return steps.flatten(0, 1).index_select(0, mirrored.flatten()).view(steps.shape)
@@ -39,7 +45,9 @@ def both_directions(rnn: nn.RNNBase, x: Tensor, mask: Tensor) -> Tensor:
 
 def both_directions_packed(rnn: nn.RNNBase, x: Tensor, mask: Tensor) -> Tensor:
     packed = pack_padded_sequence(x, mask.sum(1).cpu(), batch_first=True, enforce_sorted=False)
-    return pad_packed_sequence(rnn(packed)[0], batch_first=True, total_length=x.size(1))[0]
+    zeros = x.new_zeros(2 * rnn.num_layers, state_parts(rnn), len(x), rnn.hidden_size)
+    outputs, _ = _fused(rnn, layer_weights(rnn), packed.data, zeros, packed.batch_sizes)
+    return pad_packed_sequence(packed._replace(data=outputs), batch_first=True, total_length=x.size(1))[0]
 
 
 def all_steps(rnn: nn.RNNBase, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,14 +56,25 @@ def all_steps(rnn: nn.RNNBase, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor
     return outputs.transpose(0, 1), state
 
 
-def _fused(rnn: nn.RNNBase, layers: Sequence[Sequence[Tensor]], x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """Time comes first in `x`. The casts are ours, since autocast fails here on a CPU with no bf16 instructions."""
+def _fused(
+    rnn: nn.RNNBase, layers: Sequence[Sequence[Tensor]], x: Tensor, state: Tensor, batch_sizes: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """What `rnn` itself calls: one way over x [length, rows, width], or both ways over packed data.
+
+    The casts are ours. Asked for bf16, autocast runs cuDNN in fp16, where gradients underflow with no loss scale, and
+    it fails on a CPU that has no bf16 instructions.
+    """
     dtype = compute_dtype(layers[0][0])
     weights = [weight.to(dtype) for layer in layers for weight in layer]
     x, parts = x.to(dtype), [part.contiguous() for part in state.to(dtype).unbind(1)]
-    settings = (weights, True, len(layers), rnn.dropout, rnn.training, False, False)  # has biases; one-way; time first
+    kernel: Any = torch.lstm if len(parts) == 2 else torch.gru
+    common: dict[str, Any] = {"hx": parts if len(parts) == 2 else parts[0], "params": weights, "has_biases": True}
+    common |= {"dropout": rnn.dropout, "train": rnn.training}
     with torch.autocast(x.device.type, enabled=False):
-        outputs, *last = torch.lstm(x, parts, *settings) if len(parts) == 2 else torch.gru(x, parts[0], *settings)
+        if batch_sizes is None:
+            outputs, *last = kernel(x, **common, num_layers=len(layers), bidirectional=False, batch_first=False)
+        else:
+            outputs, *last = kernel(x, batch_sizes, **common, num_layers=len(layers) // 2, bidirectional=True)
     return outputs, torch.stack(last, dim=1)
 
 

@@ -14,6 +14,15 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_device(devices: Devices) -> torch.device:
+    """The device, made ready for batches whose shape changes at every step."""
+    device = _parse_device(devices)
+    if device.type == "cuda":
+        # On Hopper torch prefers cuDNN's attention, which stops to build a plan for each new shape.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    return device
+
+
+def _parse_device(devices: Devices) -> torch.device:
     names = [str(name).lower() for name in (devices if isinstance(devices, list | tuple) else [devices])]
     if names in (["auto"], ["1"]):
         return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

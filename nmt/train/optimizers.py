@@ -69,7 +69,7 @@ class SGDConfig(OptimizerConfig):
     name: ClassVar[str] = "sgd"
     buffers: ClassVar[int] = 1
 
-    lr: float | None = option(None, "Peak learning rate, for the mean loss of a token. Unset: 0.5.", low=0)
+    lr: float | None = option(None, "Peak learning rate, for the mean loss of a token. Unset: 1.", low=0)
     momentum: float = option(0.9, "Decay of the velocity.", low=0, below=1)
     nesterov: bool = option(False, "Use Nesterov's update.")
 
@@ -83,7 +83,7 @@ class SGDConfig(OptimizerConfig):
         return SGD(groups, momentum=self.momentum, nesterov=self.nesterov, foreach=True)
 
     def default_learning_rate(self, model: ModelConfig) -> float:
-        return 0.5
+        return 1.0
 
 
 @dataclass(kw_only=True)
