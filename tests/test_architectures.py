@@ -101,6 +101,8 @@ def test_init_takes_another_architecture_unless_one_is_asked_for(corpus, tmp_pat
         nmt.fit(replace(config, model="universal_small"))
     child = nmt.fit(replace(config, model=nmt.TransformerConfig(dropout=0.4)))
     assert load_spec(child).config == replace(LSTM, dropout=0.4)
+    grandchild = nmt.fit(replace(config, init=str(child), out=str(tmp_path / "grandchild"), model="transformer_small"))
+    assert load_spec(grandchild).config.dropout == 0.4
 
 
 def test_batches_may_be_counted_in_sentences_and_a_run_keeps_to_it(corpus, tmp_path):

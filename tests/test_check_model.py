@@ -100,6 +100,41 @@ class NeverExtends(MemoryModel):
         return super().advance(tokens, state)
 
 
+class NormalisesOverTime(Sound):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.norm = nn.BatchNorm1d(16)
+        self.decoder_norm.register_forward_hook(lambda _, inputs, output: self.norm(output.mT).mT)
+
+
+class PaysForPadding(Sound):
+    def decode(self, target, mask, memory):
+        hidden = super().decode(target, mask, memory).hidden
+        return nmt.Decoded(hidden, hidden.abs().sum())
+
+
+class LogsAVector(Sound):
+    def decode(self, target, mask, memory):
+        return super().decode(target, mask, memory)._replace(metrics={"lengths": mask.sum(1)})
+
+
+class ReturnsATensor(Sound):
+    def decode(self, target, mask, memory):
+        return super().decode(target, mask, memory).hidden
+
+
+class AddsAnFp32Constant(MemoryModel):
+    def encode(self, source, mask):
+        memory = super().encode(source, mask)
+        return replace(memory, states=memory.states + torch.ones(256))
+
+
+class HasAPlainHead(Sound):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.head = nmt.SoftmaxHead(self.target_embedding.weight.data)
+
+
 class StartsAtZero(Sound):
     """Sound, though at first nothing passes its gates."""
 
@@ -108,7 +143,7 @@ class StartsAtZero(Sound):
         nn.init.zeros_(self.decoder[0].cross_attention.output.weight)
 
 
-@pytest.mark.parametrize("model", [*MODELS.values(), "lstm", "universal_small", MemoryModel, Sound, StartsAtZero])
+@pytest.mark.parametrize("model", [*MODELS.values(), "universal_tiny", MemoryModel, Sound, StartsAtZero])
 def test_sound_models_pass_and_the_random_stream_is_left_alone(model, caplog):
     before = torch.get_rng_state()
     nmt.check_model(model)
@@ -119,6 +154,10 @@ def test_sound_models_pass_and_the_random_stream_is_left_alone(model, caplog):
     ("model", "faults"),
     [
         (PeeksAhead, ["leaks the future"]),
+        (NormalisesOverTime, ["leaks the future in training mode"]),
+        (PaysForPadding, ["extra_loss depends on how sentences are batched"]),
+        (LogsAVector, ["lengths must be a tensor with no dimensions"]),
+        (ReturnsATensor, ["must return an nmt.Decoded"]),
         (AttendsToPadding, ["leaks padding"]),
         (MixesSentences, ["mixes the sentences"]),
         (ReturnsItsInput, ["ignores the source", "dead parameters"]),
@@ -137,3 +176,9 @@ def test_a_broken_model_is_told_its_faults_and_no_others(model, faults):
         nmt.check_model(model)
     lines = str(raised.value).splitlines()[1:]
     assert len(lines) == len(faults) and all(fault in line for fault, line in zip(faults, lines, strict=True)), lines
+
+
+@pytest.mark.parametrize(("model", "message"), [(AddsAnFp32Constant, "running in bf16"), (HasAPlainHead, "Parameters")])
+def test_a_model_that_cannot_run_is_told_where(model, message):
+    with pytest.raises(nmt.UserError, match=message):
+        nmt.check_model(model)

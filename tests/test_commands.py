@@ -63,8 +63,8 @@ def test_text_is_taken_as_typed_and_survives_a_config_file(run, text):
         (["model.act=true", "model=universal_small"], {"model": nmt.UniversalConfig(act=True)}),
         (["optim=yellowfin", "optim.window=5"], {"optim": nmt.YellowFinConfig(window=5)}),
         (
-            ["model.cell=GRU", "model._target_=a.B", "+model.sizes=[1,2]"],
-            {"model": nmt.CustomConfig("a.B", cell="GRU", sizes=[1, 2])},
+            ["model.cell=GRU", "model._target_=a.B", "+model.sizes=[1,2]", "model.path=é/a='b' ${c}"],
+            {"model": nmt.CustomConfig("a.B", cell="GRU", sizes=[1, 2], path="é/a='b' ${c}")},
         ),
     ],
 )
@@ -111,6 +111,9 @@ def test_overrides_beat_a_config_file_which_beats_the_preset(run):
         (["train", "optim=sgd", "optim.nesterov=true", "optim.momentum=0"], "needs an optim.momentum"),
         (["train", "model=lstm", "model._target_=a.B"], "leave out model="),
         (["train", "model._target_=absent.B", "out=x"], "cannot import the model class"),
+        (["train", "model=a.B"], "model._target_=module.Class"),
+        (["train", "model.target=a.B"], "model._target_=module.Class"),
+        (["train", "model=_open"], "must begin with a preset"),
         (["train", "seed=x"], "bad value for seed"),
         (["train", "seed=1,2"], "--multirun"),
         (["train", "model.heads=3"], "multiple of model.heads"),

@@ -9,9 +9,11 @@ from pathlib import Path
 
 import memory_model
 import pytest
+import torch
 from helpers import MODELS, UNSEEN, command, events, small_run, small_run_keys
 from memory_model import MemoryModel
 from sacrebleu import corpus_bleu
+from safetensors.torch import load_file
 
 import nmt
 
@@ -46,6 +48,39 @@ def test_a_class_in_a_script_is_stored_by_the_scripts_name_and_not_run_twice(cor
     arguments = [sys.executable, "script.py", corpus / "valid.en", corpus / "valid.de"]
     assert subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True).stdout == "1\n"
     assert json.loads((tmp_path / "run/config.json").read_text())["model"]["_target_"] == "script.MemoryModel"
+    (tmp_path / "script.py").write_text(Path(memory_model.__file__).read_text() + "nmt.fit(nmt.TrainConfig(out='x'))")
+    assert "starts training" in command("nmt-translate", "model=run", "allow_code=true", input="", cwd=tmp_path).stderr
+
+
+def test_an_argument_that_is_added_later_stands_at_its_default(custom_run, corpus, tmp_path, monkeypatch):
+    build = MemoryModel.__init__
+
+    def newer(self, source, target, joint, width=256, slots=8, dropout=0.1, gated=False):
+        build(self, source, target, joint, width, slots, dropout)
+
+    monkeypatch.setattr(MemoryModel, "__init__", newer)
+    config = replace(
+        small_run(corpus, shutil.copytree(custom_run, tmp_path / "run"), max_steps=2), model=MODELS["example"]
+    )
+    with pytest.raises(nmt.UserError, match=r"model\.gated was False"):
+        nmt.fit(replace(config, model=config.model.changed(gated=True)))
+    assert events(nmt.fit(config))[-1]["step"] == 2
+    assert events(nmt.fit(replace(config, init=str(custom_run), out=str(tmp_path / "tuned"))))
+
+
+def test_buffers_see_only_real_updates_and_a_class_that_cannot_be_found_is_pointed_out(corpus, tmp_path, caplog):
+    class Counting(MemoryModel):
+        def __init__(self, source, target, joint):
+            super().__init__(source, target, joint, width=16)
+            self.register_buffer("passes", torch.tensor(0))
+
+        def encode(self, source, mask):
+            self.passes += self.training
+            self.last = super().encode(source, mask)  # such a model cannot be deep-copied
+            return self.last
+
+    nmt.fit(replace(small_run(corpus, tmp_path, max_steps=3), model=Counting, precision="bf16"))
+    assert load_file(tmp_path / "model.safetensors")["passes"] == 3 and "will not find" in caplog.text
 
 
 def test_no_code_that_a_folder_names_runs_without_leave(custom_run, corpus, tmp_path, monkeypatch):

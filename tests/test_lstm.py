@@ -68,5 +68,6 @@ def test_a_repeated_product_has_autograds_gradients(shape, has_bias, frozen):
     for step in (RepeatedLinear(weight, bias), lambda x: x @ weight.mT + (bias if has_bias else 0)):
         step(x)  # a step that leads nowhere
         loss = (step(step(step(x).tanh()).tanh()) + step(torch.ones_like(x))).square().sum()
+        torch.autograd.grad(loss, x, retain_graph=True)  # as for a saliency map
         results.append([torch.autograd.grad(loss, leaves, retain_graph=True) for _ in range(2)])
     assert_close(*results, atol=1e-4, rtol=1e-4)

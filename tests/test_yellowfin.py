@@ -148,3 +148,21 @@ def test_reads_from_the_device_do_not_grow_with_the_parameters():
         return sum(event.name == "aten::item" and "step" in event.cpu_parent.name for event in profile.events())
 
     assert reads(1) == reads(30) == 2
+
+
+def test_a_huge_first_gradient_is_forgotten():
+    gradients, tuned = torch.randn(30, 4), []
+    for sequence in (gradients, [torch.full((4,), 1e6), *gradients]):
+        optimizer = YellowFin(weights := parameters((4,)))
+        tuned.append(([feed(optimizer, weights, one) for one in sequence][-1], optimizer.param_groups[0]["tuned_lr"]))
+    assert tuned[1][1] == pytest.approx(tuned[0][1]) and (tuned[1][0] - tuned[0][0]).norm() < 0.11
+
+
+def test_bf16_weights_are_tuned_as_fp32_ones():
+    gradients, rates = 0.01 + 0.002 * torch.randn(1000, 8), []
+    for dtype in (torch.float32, torch.bfloat16):
+        optimizer = YellowFin(weights := parameters((8,), dtype=dtype))
+        for gradient in gradients:
+            feed(optimizer, weights, gradient)
+        rates.append(optimizer.param_groups[0]["tuned_lr"])
+    assert rates[1] == pytest.approx(rates[0], rel=0.05)

@@ -4,20 +4,21 @@ Paths and text never meet Hydra's grammar: they are set after it has composed th
 """
 
 import re
-from collections.abc import Sequence
-from dataclasses import Field, asdict, is_dataclass
+from dataclasses import Field, asdict
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_origin
 
 import yaml
-from hydra import compose, initialize_config_module
+from hydra import initialize_config_module
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from nmt.cli.groups import JOB, OPEN_JOB, compose_job, group_keys, refuse_key, section
 from nmt.errors import UserError, unknown
 from nmt.models.custom import TARGET_KEY
 from nmt.options import base_type, walk_options
@@ -30,18 +31,18 @@ def compose_jobs(
     command: "Command", arguments: list[str], multirun: bool, config_dir: str | None, config_name: str | None
 ) -> dict[str, Any]:
     """Each job's config, by a name made of its swept values. A lone job's name is empty."""
-    options = {key: spec for key, spec, _ in walk_options(command.schema()) if _section(key) not in command.groups}
+    options = {key: spec for key, spec, _ in walk_options(command.schema()) if section(key) not in command.groups}
     literals, choices = _sort_arguments(arguments, options, command, multirun)
     _register(command, config_dir, config_name)
     jobs = {}
     try:
         with initialize_config_module("nmt.configs", version_base="1.3"):
             for typed in product(*choices):
-                config, overrides = _compose(command, typed, list(options))
+                config, overrides = compose_job(command, typed, list(options))
                 swept = (one for one, among in zip(overrides, choices, strict=True) if len(among) > 1)
                 jobs[re.sub(r"[^\w=,.-]", "_", ",".join(swept))] = _finish(config, literals, command)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-        raise _explain(error, [*options, *command.groups, *_group_keys(command)]) from None
+        raise _explain(error, command, [*options, *command.groups, *group_keys(command)]) from None
     return jobs
 
 
@@ -58,55 +59,6 @@ def to_yaml(command: "Command", config: Any) -> str:
     return yaml.safe_dump(({"defaults": picks} if picks else {}) | _escape(values), sort_keys=False, allow_unicode=True)
 
 
-def _section(argument: str) -> str:
-    return argument.partition("=")[0].partition(".")[0]
-
-
-def _group_keys(command: "Command") -> list[str]:
-    schemas = [(key, schema) for key, group in command.groups.items() for schema in group.schemas.values()]
-    return [name for key, schema in schemas for name, _, _ in walk_options(schema(), f"{key}.")]
-
-
-def _compose(command: "Command", typed: Sequence[str], other_keys: list[str]) -> tuple[DictConfig, list[str]]:
-    """One job's config, and its overrides as they were understood.
-
-    Which keys a group has depends on what is chosen for it, so a first pass without them finds that out.
-    """
-    inner = [one for one in typed if _section(one) in command.groups and "." in one.partition("=")[0]]
-    outline = compose("_open_job", [one for one in typed if one not in inner])
-    options: dict[str, Field[Any]] = {}
-    free = set()
-    for key, group in command.groups.items():
-        if not isinstance(node := outline[key], DictConfig):
-            raise UserError(f"in a config file, {key} holds keys; choose one by `defaults: [override /{key}: NAME]`")
-        schema = OmegaConf.get_type(node)
-        if group.custom and (TARGET_KEY in node or any(one.startswith(f"{key}.{TARGET_KEY}=") for one in inner)):
-            if schema is not dict:
-                raise UserError(f"{key}.{TARGET_KEY} takes the place of a preset; leave out {key}=")
-            free.add(key)
-        else:
-            defaults = schema() if schema and is_dataclass(schema) else getattr(command.schema(), key)
-            options |= {name: spec for name, spec, _ in walk_options(defaults, f"{key}.")}
-            unseen = [f"{key}.{name!s}" for name in node] + [one.partition("=")[0] for one in inner]
-            for name in unseen:
-                if _section(name) == key and name not in options:
-                    raise _misplaced(name, command, [*options, *other_keys])
-    overrides = [
-        one.lower() if (spec := options.get(one.partition("=")[0])) and spec.metadata["choices"] else one
-        for one in typed
-    ]
-    added = [f"++{one}" if one in inner and _section(one) in free else one for one in overrides]
-    return compose("_open_job" if free else "_job", added), overrides
-
-
-def _misplaced(name: str, command: "Command", keys: list[str]) -> UserError:
-    if name not in _group_keys(command):
-        return unknown("key", name, keys)
-    key = _section(name)
-    own = ", ".join(one.partition(".")[2] for one in keys if _section(one) == key)
-    return UserError(f"{name} belongs to another {key}; choose that with {key}=NAME, or use this one's keys: {own}")
-
-
 def _sort_arguments(
     arguments: list[str], options: dict[str, Field[Any]], command: "Command", multirun: bool
 ) -> tuple[dict[str, Any], list[list[str]]]:
@@ -119,10 +71,12 @@ def _sort_arguments(
             raise UserError(
                 f"{argument!r} is not KEY=VALUE; quote a value that has spaces, and see --help for the keys"
             )
-        if _section(key) in command.groups:
+        if key in command.groups:
             choices.append(_expand(f"{key}={value}", multirun))
+        elif section(key) in command.groups:
+            choices.append(_expand(f"{key}={_quote_text(value)}", multirun))
         elif key not in options:
-            raise unknown("key", key, [*options, *command.groups, *_group_keys(command)])
+            raise unknown("key", key, [*options, *command.groups, *group_keys(command)])
         elif options[key].metadata["choices"]:
             choices.append(_expand(f"{key}={value.lower()}", multirun))
         elif (kind := base_type(options[key])) is str or get_origin(kind) is list:
@@ -142,6 +96,15 @@ def _parse_list(value: str, kind: Any) -> list[Any]:
     return texts if kind == list[str] else [int(text) if text.isdecimal() else text for text in texts]
 
 
+def _quote_text(value: str) -> str:
+    """A custom model's keys have no types, so what Hydra cannot read is taken for text."""
+    try:
+        OverridesParser.create().parse_overrides([f"key={value}"])
+    except HydraException:
+        return QuotedString(_escape(value), Quote.single).with_quotes()
+    return value
+
+
 def _expand(argument: str, multirun: bool) -> list[str]:
     try:
         override = OverridesParser.create().parse_overrides([argument])[0]
@@ -155,10 +118,7 @@ def _expand(argument: str, multirun: bool) -> list[str]:
 
 
 def _register(command: "Command", config_dir: str | None, config_name: str | None) -> None:
-    """Store the primary config, _job: the schema, then each group, then the user's file.
-
-    _open_job is the same, except that a group which takes a _target_ starts with no schema and no keys.
-    """
+    """Store the primary configs: the schema, then each group, then the user's file."""
     store, schema = ConfigStore.instance(), OmegaConf.structured(command.schema)
     for key, group in command.groups.items():
         schema[key] = MISSING
@@ -176,7 +136,7 @@ def _register(command: "Command", config_dir: str | None, config_name: str | Non
             raise UserError(f"there is no {stem}.yaml in {folder}; check --config-dir")
         own_file.append(f"{stem}.yaml@_global_")
     search_path = [f"file://{folder}"] if config_dir or config_name else []
-    for job, is_open in (("_job", False), ("_open_job", True)):
+    for job, is_open in ((JOB, False), (OPEN_JOB, True)):
         picks = [{key: "_open" if is_open and group.custom else group.default} for key, group in command.groups.items()]
         defaults = ["_schema", *picks, "_self_", *own_file]
         store.store(job, {"defaults": defaults, "hydra": {"searchpath": _escape(search_path)}})
@@ -192,7 +152,9 @@ def _finish(config: DictConfig, literals: dict[str, Any], command: "Command") ->
         key: OmegaConf.to_object(node) if OmegaConf.is_config(node) else node for key, node in config.items()
     }
     for key, group in command.groups.items():
-        if group.custom and isinstance(values[key], dict):
+        if isinstance(values[key], dict):
+            if not (group.custom and TARGET_KEY in values[key]):
+                raise UserError(f"the file of this {key} must begin with a preset, as in `defaults: [{group.default}]`")
             values[key] = group.custom(**values[key])
     return command.schema(**values)
 
@@ -213,14 +175,16 @@ def _escape(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def _explain(error: BaseException, keys: list[str]) -> UserError:
+def _explain(error: BaseException, command: "Command", keys: list[str]) -> UserError:
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
+        if "." in name and group == "model":
+            return refuse_key(f"{group}.{TARGET_KEY}", command, keys)
         return unknown(group, name, [option for option in error.options if not option.startswith("_")])
     while cause := error.__cause__ or (None if isinstance(error, OmegaConfBaseException) else error.__context__):
         error = cause
     if not isinstance(error, OmegaConfBaseException):
         return UserError(" ".join(str(error).split()))
     if isinstance(error, ConfigKeyError | ConfigAttributeError):
-        return unknown("key", str(error.full_key), keys)
+        return refuse_key(str(error.full_key), command, keys)
     return UserError(f"bad value for {error.full_key}: {str(error).splitlines()[0]}")

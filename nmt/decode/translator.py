@@ -49,8 +49,7 @@ class Translator:
         device = choose_device(devices)
         dtype = choose_dtype(precision, device)
         spec = load_spec(Path(model), allow_code)
-        with torch.random.fork_rng(devices=[]):  # building draws random weights; leave the caller's stream alone
-            network = spec.build()
+        network = spec.build_blank()
         read_weights(Path(model), network)
         return cls(spec, network.to(device, dtype))
 

@@ -27,12 +27,16 @@ class ModelConfig(ABC):
         return asdict(self)
 
     def shape(self) -> dict[str, Any]:
-        """The settings that weights are bound to. Dropout may change from one run to the next."""
-        return {key: value for key, value in self.settings().items() if not key.endswith("dropout")}
+        """The settings that weights are bound to. Dropouts and costs may change from one run to the next."""
+        return {key: value for key, value in self.settings().items() if not key.endswith(("dropout", "_cost"))}
+
+    def defaults(self) -> dict[str, Any]:
+        """What a setting was in a model that was saved before the setting existed."""
+        return type(self)().settings()
 
     def changed(self, **settings: Any) -> Self:
         return replace(self, **settings)
 
     def completed(self) -> Self:
-        """With every setting spelt out."""
-        return self
+        """With every default spelt out, so that a saved model outlives a change to them."""
+        return self.changed(**self.defaults() | self.settings())

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import load, save
 from torch import Tensor
 
 from nmt.data.batch import Batch, TokenPairs
@@ -15,14 +16,15 @@ from nmt.errors import UserError
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
 from nmt.models.config import as_config
-from nmt.models.contract import Model
-from nmt.models.state import DecodeState
+from nmt.models.contract import Decoded, Model
+from nmt.models.state import Memory
 from nmt.models.weights import distinct_weights, load_weights
 from nmt.options import check_options
 
 _SOURCE_LENGTHS, _TARGET_LENGTHS = (3, 12, 7, 1), (9, 4, 14, 6)
 _FIRST_WORD, _SOURCE_SIZE, _TARGET_SIZE = 4, 61, 53
-_BEAMS = 3
+_BEAMS, _MOST_GRADIENT_BATCHES = 3, 50
+_CPU = torch.device("cpu")
 # As shares of the largest hidden value: what rounding may change in the same computation, and in one of another shape.
 _SAME_ORDER, _ANY_ORDER = 2e-6, 1e-4
 
@@ -57,22 +59,36 @@ class _Examination:
 
     def faults(self) -> list[str]:
         with torch.no_grad():
-            if fault := self._unusable():  # every other check would blame the wrong thing
-                return [fault]
-            # A fault early in this line would fail the later checks too.
-            mismatch = self._reads_future() or self._reads_padding_or_neighbours() or self._decodes_differently()
-            found = [mismatch, self._ignores_input(), self._loses_state_on_disk()]
+            if fault := _run(self._unusable, "running encode, decode and the head"):
+                return [fault]  # every other check would blame the wrong thing
+            found = [
+                _run(self._loses_state_on_disk, "being saved and loaded"),
+                # Each of these three faults would fail the next check too.
+                _run(self._reads_future, "running in training mode")
+                or _run(self._reads_padding_or_neighbours, "running a sentence alone")
+                or _run(self._decodes_differently, "running start and advance"),
+                _run(self._ignores_input, "running other sentences"),
+            ]
         with torch.enable_grad():
-            found.append(self._dead_parameters())
+            found.append(_run(self._dead_parameters, "giving its gradient"))
+        if not any(found):
+            _run(self._run_in_half_precision, "running in bf16, where new tensors need the hidden states' dtype")
         return [fault for fault in found if fault]
 
     def _unusable(self) -> str | None:
-        batch, hidden = self._batch, self._hidden(self._batch)
+        batch = self._batch
+        if not isinstance(memory := self._model.encode(batch.source, batch.source_mask), Memory):
+            return f"encode must return an nmt.Memory, not a {type(memory).__name__}."
+        if not isinstance(decoded := self._model.decode(batch.target, batch.target_mask, memory), Decoded):
+            return f"decode must return an nmt.Decoded, not a {type(decoded).__name__}."
+        hidden, extra_loss, metrics = decoded
         if hidden.shape[:-1] != batch.target.shape:
             return f"decode gives {list(hidden.shape)} for a target of {list(batch.target.shape)}, plus the width."
-        scores = self._model.head.log_probs(hidden, self._model.encode(batch.source, batch.source_mask))
-        if scores.size(-1) != self._target.size:
-            return f"The head scores {scores.size(-1)} tokens, but target.size is {self._target.size}."
+        for name, value in {**metrics, **({} if extra_loss is None else {"extra_loss": extra_loss})}.items():
+            if not isinstance(value, Tensor) or value.dim():
+                return f"{name} must be a tensor with no dimensions: a sum over the real target tokens."
+        if (size := self._model.head.log_probs(hidden, memory).size(-1)) != self._target.size:
+            return f"The head scores {size} tokens, but target.size is {self._target.size}."
         if not hidden[batch.target_mask].isfinite().all():
             return "decode gives NaN or infinity. Look for a softmax whose every entry is masked."
         if _differ(hidden, self._hidden(batch), _SAME_ORDER, batch.target_mask):
@@ -80,15 +96,20 @@ class _Examination:
         return None
 
     def _reads_future(self) -> str | None:
-        batch, hidden = self._batch, self._hidden(self._batch)
-        for position in range(1, batch.target.size(1)):
-            is_past = torch.arange(batch.target.size(1)) < position
-            changed = replace(batch, target=_other_words(batch.target, batch.target_mask & ~is_past, self._target))
-            if _differ(hidden, self._hidden(changed), _SAME_ORDER, batch.target_mask & is_past):
-                return (
-                    "It leaks the future: a later target token changes earlier hidden states, so training will look "
-                    "perfect and translation will fail. Look for a missing causal mask, or pooling over the target."
-                )
+
+        batch = self._batch
+        for model in (self._model, self._copy().train()):
+            hidden = self._hidden(batch, model)
+            for position in range(1, batch.target.size(1), 2):
+                is_past = torch.arange(batch.target.size(1)) < position
+                target = _other_words(batch.target, batch.target_mask & ~is_past, self._target)
+                changed = self._hidden(replace(batch, target=target), model)
+                if _differ(hidden, changed, _SAME_ORDER, batch.target_mask & is_past):
+                    return (
+                        f"It leaks the future{' in training mode' * model.training}: a later target token changes "
+                        "earlier hidden states, so training will look perfect and translation will fail. Look for a "
+                        "missing causal mask, or for pooling or batch norm over the target."
+                    )
         return None
 
     def _reads_padding_or_neighbours(self) -> str | None:
@@ -108,6 +129,10 @@ class _Examination:
                     "It leaks padding: a sentence has one result alone and another in a padded batch. Apply the mask "
                     "in every attention, pooling, convolution and backward recurrence."
                 )
+        alone = [self._model(self._rows(row)).metrics for row in range(len(hidden))]
+        for name, together in self._model(batch).metrics.items():
+            if not torch.isclose(together, torch.stack([one[name] for one in alone]).sum(), rtol=1e-3, atol=1e-5):
+                return f"Its {name} depends on how sentences are batched. It must be a sum over real target tokens."
         return None
 
     def _ignores_input(self) -> str | None:
@@ -121,31 +146,45 @@ class _Examination:
         return None
 
     def _loses_state_on_disk(self) -> str | None:
-        loaded = self._build()
-        load_weights(loaded, distinct_weights(self._model))
-        if _differ(self._hidden(self._batch), self._hidden(self._batch, loaded), _ANY_ORDER, self._batch.target_mask):
+        batch = self._batch
+        if _differ(self._hidden(batch), self._hidden(batch, self._copy()), _ANY_ORDER, batch.target_mask):
             return "It changes when saved and loaded. Make every random tensor a parameter or a registered buffer."
         return None
 
+    @torch.no_grad()
+    def _run_in_half_precision(self) -> None:
+        model, batch = self._copy(), self._rows(0)
+        with torch.autocast("cpu", torch.bfloat16), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            model(batch)
+        model.to(torch.bfloat16)(batch)
+        state = model.start(model.encode(batch.source, batch.source_mask), 1)
+        for position in range(2):
+            model.head.log_probs(model.advance(batch.target[:, None, position, None], state), state.memory)
+
     def _dead_parameters(self) -> str | None:
-        self._model.train()
-        for _ in range(3):  # so that dropout hides none
-            self._model(self._batch).total.backward()
-        gradients = {name: weight.grad for name, weight in self._model.named_parameters() if weight.requires_grad}
-        if dead := [name for name, gradient in gradients.items() if gradient is None or not gradient.any()]:
+        model = self._copy().train()
+        weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        for _ in range(_MOST_GRADIENT_BATCHES):  # dropout or routing may pass a parameter by in any one
+            pairs = TokenPairs(_sentences(_SOURCE_LENGTHS, self._source), _sentences(_TARGET_LENGTHS, self._target))
+            model(pairs.batch(np.arange(len(pairs)), _CPU)).total.backward()
+            if not (dead := [name for name, weight in weights.items() if weight.grad is None or not weight.grad.any()]):
+                break
+        else:
             return f"It has dead parameters, which get no gradient: {', '.join(dead)}. Use, freeze or remove them."
-        if odd := [
-            name for name, gradient in gradients.items() if gradient is not None and not gradient.isfinite().all()
-        ]:
+        if odd := [name for name, one in weights.items() if one.grad is not None and not one.grad.isfinite().all()]:
             return f"Its gradient is NaN or infinite for {', '.join(odd)}. Look at what padded positions compute."
         return None
 
     def _decodes_differently(self) -> str | None:
-        """Make each move of a search in turn, so that the first mismatch names its cause."""
+        # Each move of a search comes in turn, so that the first mismatch names its cause.
         walk = _Walk(self._model, self._batch, self._target)
         advice = "Keep what changes in state.per_beam or state.remember, and what beams share in state.per_sentence."
         moves: list[tuple[Callable[[], None], int, str]] = [
-            (lambda: None, 1, "at the first token. advance must compute what decode does, from the same start."),
+            (
+                lambda: None,
+                1,
+                "at the first token. advance must give what decode does, as [sentences, beams, count, width].",
+            ),
             (lambda: None, 1, "at the second token. advance must keep what it needs of earlier ones in the state."),
             (lambda: None, 3, "when given several tokens at once. It must take them in order, as decode does."),
             (walk.reorder, 1, f"after beams are reordered. {advice}"),
@@ -161,11 +200,29 @@ class _Examination:
         return None
 
     def _rows(self, *rows: int) -> Batch:
-        return self._pairs.batch(np.array(rows), torch.device("cpu"))
+        return self._pairs.batch(np.array(rows), _CPU)
 
     def _hidden(self, batch: Batch, model: Model | None = None) -> Tensor:
         model = model or self._model
-        return model.decode(batch.target, batch.target_mask, model.encode(batch.source, batch.source_mask)).hidden
+        # Each training pass gets the same dropout, and the same buffers, which it may move.
+        buffers = {name: tensor.clone() for name, tensor in model.named_buffers() if model.training}
+        with torch.random.fork_rng(devices=[], enabled=model.training):
+            decoded = model.decode(batch.target, batch.target_mask, model.encode(batch.source, batch.source_mask))
+        model.load_state_dict(buffers, strict=False)
+        return decoded.hidden
+
+    def _copy(self) -> Model:
+        """By way of the file format, as nmt-translate gets its model."""
+        model = self._build()
+        load_weights(model, load(save({name: one.contiguous() for name, one in distinct_weights(self._model).items()})))
+        return model
+
+
+def _run(check: Callable[[], str | None], activity: str) -> str | None:
+    try:
+        return check()
+    except Exception as error:
+        raise UserError(f"the model fails while {activity}: {type(error).__name__}: {error}") from error
 
 
 class _Walk:
@@ -174,6 +231,7 @@ class _Walk:
     def __init__(self, model: Model, batch: Batch, vocabulary: Vocabulary) -> None:
         self._model, self._vocabulary = model, vocabulary
         self._source, self._mask = batch.source, batch.source_mask
+        self.state = model.start(model.encode(self._source, self._mask), _BEAMS)
         self.tokens = batch.source.new_empty(len(batch.source), _BEAMS, 0)
 
     def advances_rightly(self, count: int) -> bool:
@@ -181,7 +239,6 @@ class _Walk:
         new = torch.randint(_FIRST_WORD, self._vocabulary.size, (len(self.tokens), _BEAMS, count))
         if not self.tokens.size(2):
             new[:, :, 0] = self._vocabulary.bos
-            self.state: DecodeState = model.start(model.encode(self._source, self._mask), _BEAMS)
         self.tokens = torch.cat([self.tokens, new], dim=2)
         cached = model.advance(new, self.state)
         memory = model.encode(self._source.repeat_interleave(_BEAMS, 0), self._mask.repeat_interleave(_BEAMS, 0))

@@ -104,9 +104,9 @@ ARCHITECTURES = BUILT_IN | {CustomConfig.architecture: CustomConfig}
 
 
 def as_config(model: Any) -> ModelConfig:
-    """Models are chosen by a preset's name, a user's class, or a config."""
+    """Models are chosen by a preset's name, a user's class or its dotted name, or a config."""
     if isinstance(model, str):
-        return load_preset(model)
+        return CustomConfig(model) if "." in model else load_preset(model)
     if isinstance(model, type):
         return CustomConfig(model)
     if not isinstance(model, ModelConfig):

@@ -2,14 +2,13 @@
 
 import inspect
 import json
-import pkgutil
-import sys
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from nmt.errors import UserError, unknown
+from nmt.log import log
 from nmt.models.base_config import ModelConfig
+from nmt.models.importing import import_class, is_findable, name_of
 
 if TYPE_CHECKING:
     from nmt.data.tokenizer import Vocabulary
@@ -34,7 +33,7 @@ class CustomConfig(ModelConfig):
     def __init__(self, _target_: type | str, **arguments: Any) -> None:
         if not isinstance(_target_, type | str):
             raise UserError(f"model.{TARGET_KEY} must be a class, or its name as module.Class, not {_target_!r}")
-        self._class, self.target = (None, _target_) if isinstance(_target_, str) else (_target_, _name_of(_target_))
+        self._class, self.target = (None, _target_) if isinstance(_target_, str) else (_target_, name_of(_target_))
         self.arguments = {name: _as_stored(name, value) for name, value in arguments.items()}
 
     def settings(self) -> dict[str, Any]:
@@ -43,8 +42,29 @@ class CustomConfig(ModelConfig):
     def changed(self, **settings: Any) -> Self:
         return type(self)(**self.settings() | settings | {TARGET_KEY: self._class or self.target})
 
-    def completed(self) -> Self:
-        """The class's defaults are stored too, so that a saved model outlives a change to them."""
+    def defaults(self) -> dict[str, Any]:
+        """Those that come back from JSON as they went in."""
+        parameters = list(inspect.signature(self._load_class()).parameters.values())[3:]
+        return {one.name: one.default for one in parameters if isinstance(one.default, int | float | str | None)}
+
+    def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model":
+        from nmt.models.head import OutputHead
+
+        self._check_arguments()
+        model = self._load_class()(source, target, joint, **self.arguments)
+        if not isinstance(getattr(model, "head", None), OutputHead):
+            raise UserError(f"{self.target} has no output head; set self.head = nmt.SoftmaxHead(weight) in __init__")
+        return model
+
+    def check_before_training(self) -> None:
+        self._check_arguments()
+        if self._class and not is_findable(self._class):
+            log.warning(
+                f"Another process will not find this model's class as {self.target}. Define it at the top level of "
+                "a file whose name no other module has."
+            )
+
+    def _check_arguments(self) -> None:
         signature = inspect.signature(self._load_class())
         parameters = list(signature.parameters.values())[3:]
         is_open = any(one.kind is one.VAR_KEYWORD for one in parameters)
@@ -55,16 +75,6 @@ class CustomConfig(ModelConfig):
             signature.bind("source", "target", "joint", **self.arguments)
         except TypeError as error:
             raise UserError(f"cannot call {self.target}(source, target, joint, **settings): {error}") from None
-        defaults = {one.name: one.default for one in parameters if isinstance(one.default, int | float | str | None)}
-        return self.changed(**defaults | self.arguments)
-
-    def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model":
-        from nmt.models.head import OutputHead
-
-        model = self._load_class()(source, target, joint, **self.completed().arguments)
-        if not isinstance(getattr(model, "head", None), OutputHead):
-            raise UserError(f"{self.target} has no output head; set self.head = nmt.SoftmaxHead(weight) in __init__")
-        return model
 
     def default_learning_rate(self) -> float:
         return 0.001
@@ -72,36 +82,12 @@ class CustomConfig(ModelConfig):
     def _load_class(self) -> type:
         from nmt.models.contract import Model
 
-        found = self._class or _import(self.target)
+        found = self._class or import_class(self.target)
         if not (isinstance(found, type) and issubclass(found, Model)):
             raise UserError(f"{self.target} is not a subclass of nmt.Model")
         if inspect.isabstract(found):
             raise UserError(f"{self.target} must define {' and '.join(sorted(found.__abstractmethods__))}")
         return found
-
-
-def _name_of(model_class: type) -> str:
-    """The name under which another process finds the class. There, a script is a module like any other."""
-    module = model_class.__module__
-    if module == "__main__" and (script := getattr(sys.modules[module], "__file__", None)):
-        spec = sys.modules[module].__spec__
-        module = spec.name if spec else Path(script).stem
-    return f"{module}.{model_class.__qualname__}"
-
-
-def _import(name: str) -> object:
-    own = getattr(sys.modules["__main__"], name.rpartition(".")[2], None)
-    if isinstance(own, type) and _name_of(own) == name:  # importing the running script would run it again
-        return own
-    if (here := str(Path.cwd())) not in sys.path:  # as for `python -m`, but last, so that it hides no package
-        sys.path.append(here)
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"cannot import the model class {name}: {error}; it is named as module.Class, and module.py must be in "
-            "the current folder, on PYTHONPATH, or installed"
-        ) from None
 
 
 def _as_stored(name: str, value: Any) -> Any:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
@@ -33,6 +34,11 @@ class ModelSpec:
         source, target = self.tokenizers.source, self.tokenizers.target
         return self.config.build(source.vocabulary, target.vocabulary, self.tokenizers.joint)
 
+    def build_blank(self) -> Model:
+        """A model to load weights into. The random ones that it starts with leave the caller's stream alone."""
+        with torch.random.fork_rng(devices=[]):
+            return self.build()
+
 
 def save_model(folder: Path, spec: ModelSpec, model: Model) -> None:
     write_tensors(folder / WEIGHTS, distinct_weights(model))
@@ -57,15 +63,20 @@ def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
             raise unknown(f"architecture in {path}:", str(description["architecture"]), ARCHITECTURES)
         config = ARCHITECTURES[description["architecture"]](**description["model"])
         check_options(config)
-        if isinstance(config, CustomConfig) and not allow_code:
-            raise UserError(
-                f"{folder} holds a custom model, and loading it runs the code of {config.target!r}; "
-                "if you trust that, add allow_code=true"
-            )
+        if not allow_code:
+            refuse_code(config, folder)
         tokenizers = Tokenizers.load(folder, description["tokenizer"])
         return ModelSpec(config, tokenizers, int(description["max_input_length"]))
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is damaged: {type(error).__name__}: {error}") from None
+
+
+def refuse_code(config: ModelConfig, folder: Path) -> None:
+    if isinstance(config, CustomConfig):
+        raise UserError(
+            f"{folder} holds a custom model, and loading it runs the code of {config.target!r}; "
+            "if you trust that, add allow_code=true"
+        )
 
 
 def read_weights(folder: Path, model: Model) -> None:

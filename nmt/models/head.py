@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nmt.data.batch import Batch
+from nmt.errors import UserError
 from nmt.models.state import Memory
 from nmt.ops.loss import softmax_loss
 
@@ -27,6 +28,8 @@ class SoftmaxHead(OutputHead):
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
+        if not (isinstance(weight, nn.Parameter) and isinstance(bias, nn.Parameter | None)):
+            raise UserError("SoftmaxHead takes nn.Parameters, such as embedding.weight: other tensors are not saved")
         self.weight, self.bias = weight, bias
 
     def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:

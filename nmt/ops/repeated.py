@@ -36,8 +36,8 @@ class RepeatedLinear:
 @dataclass
 class _Tape:
     weight: Tensor
-    inputs: list[Tensor] = field(default_factory=list)
-    output_gradients: list[Tensor] = field(default_factory=list)
+    # Each step's input and output gradient, by backward pass: a pass that asks for no weight leaves its own behind.
+    steps: dict[int, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
 
     @cached_property
     def transposed(self) -> Tensor:
@@ -65,8 +65,7 @@ class _OneStep(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.tape.inputs += ctx.saved_tensors
-        ctx.tape.output_gradients.append(gradient)
+        ctx.tape.steps.setdefault(torch._C._current_graph_task_id(), []).append((*ctx.saved_tensors, gradient))
         return _product(gradient, ctx.tape.transposed) if ctx.needs_input_grad[0] else None, None, None, None
 
 
@@ -78,6 +77,6 @@ class _AllSteps(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, gradients = torch.cat(ctx.tape.inputs, -2), torch.cat(ctx.tape.output_gradients, -2)
-        ctx.tape.inputs, ctx.tape.output_gradients = [], []
+        steps = ctx.tape.steps.pop(torch._C._current_graph_task_id())
+        inputs, gradients = (torch.cat(parts, dim=-2) for parts in zip(*steps, strict=True))
         return gradients.mT @ inputs, gradients.sum(0) if ctx.needs_input_grad[1] else None, None

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nmt.data.config import DataConfig
-from nmt.errors import unknown
+from nmt.errors import UserError, unknown
 from nmt.metrics.config import TOKENIZE_DOC
 from nmt.models.config import TransformerConfig, as_config
 from nmt.options import option, path_option
 from nmt.parallel.config import devices_option, precision_option
-from nmt.train.optimizers import OPTIMIZERS, AdamConfig
+from nmt.train.optimizers import OPTIMIZERS, AdamConfig, OptimizerConfig
 
 
 @dataclass(kw_only=True)
@@ -54,3 +54,5 @@ class TrainConfig:
             if self.optim not in OPTIMIZERS:
                 raise unknown("optim", self.optim, OPTIMIZERS)
             self.optim = OPTIMIZERS[self.optim]()
+        if not isinstance(self.optim, OptimizerConfig):
+            raise UserError(f"optim must be a name, or a config such as nmt.YellowFinConfig(), not {self.optim!r}")

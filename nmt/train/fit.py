@@ -16,7 +16,8 @@ from nmt.metrics.scores import Scorer
 from nmt.models.base_config import ModelConfig
 from nmt.models.config import DEFAULT_PRESET, as_config, load_preset
 from nmt.models.custom import CustomConfig
-from nmt.models.folder import ModelSpec, load_spec, read_weights
+from nmt.models.folder import ModelSpec, load_spec, read_weights, refuse_code
+from nmt.models.importing import refuse_to_train_on_import
 from nmt.ops.allocator import retain_freed_memory
 from nmt.options import check_options
 from nmt.parallel.devices import choose_device, choose_dtype
@@ -35,7 +36,6 @@ _FIXED_KEYS = (
     "train.valid_beam",  # with another of these two, BLEU could not be compared with the best so far
     "train.valid_tokenize",
 )
-_ADDED_KEYS = {"data.batch_size": None}  # as they stood for checkpoints that lack them
 
 
 def fit(config: TrainConfig) -> Path:
@@ -43,6 +43,7 @@ def fit(config: TrainConfig) -> Path:
     if not config.out:
         raise UserError("give out=FOLDER, where the model will be saved")
     folder = RunFolder(Path(config.out))
+    refuse_to_train_on_import()
     config = replace(config, model=as_config(config.model).completed())
     _check(config)
     device = choose_device(config.devices)
@@ -51,15 +52,14 @@ def fit(config: TrainConfig) -> Path:
         saved = folder.checkpoints.identity() or {}
         # What the run builds on: its own model once there is one, so that it resumes even if `init` has gone.
         parent_folder = folder.path if folder.has_model else Path(config.init) if config.init else None
-        # A folder's class is built only when it is inherited. One that the user has named too needs no leave.
-        allow_code = config.allow_code or not config.init or isinstance(config.model, CustomConfig)
-        parent = load_spec(parent_folder, allow_code) if parent_folder else None
+        parent = load_spec(parent_folder, allow_code=True) if parent_folder else None  # only _inherit uses its class
         if parent and config.init:
-            config = replace(config, model=_inherit(config.model, parent.config))
+            config = replace(config, model=_inherit(config, parent.config))
         if saved:  # what was chosen for the run stays, whatever the defaults are now
             config = _fill_in(config, saved["settings"]["data.batch_tokens"], saved["lr"])
         own_tokenizers = _own_tokenizers(config)
-        folder.refuse_changes(_ADDED_KEYS | saved["settings"] if saved else {}, _settings(config, own_tokenizers))
+        if saved:
+            folder.refuse_changes(_unsaved_defaults(config) | saved["settings"], _settings(config, own_tokenizers))
         data = prepare(
             config.data, folder.prepared, parent.tokenizers if parent else own_tokenizers, saved.get("texts")
         )
@@ -86,24 +86,47 @@ def fit(config: TrainConfig) -> Path:
 def _check(config: TrainConfig) -> None:
     """Refuse bad settings before the data is read."""
     check_options(config)
+    if isinstance(config.model, CustomConfig):
+        config.model.check_before_training()
     check_data(config.data)
     Scorer("bleu", config.train.valid_tokenize)
     if config.init and config.data.tokenizer:
         raise UserError("init brings its own tokenizer; leave out data.tokenizer")
 
 
-def _inherit(asked: ModelConfig, parent: ModelConfig) -> ModelConfig:
-    """The parent's architecture, with the dropout that this run asks for."""
-    default = load_preset(DEFAULT_PRESET)
-    if asked.architecture == parent.architecture and asked.shape() == parent.shape():
+def _inherit(config: TrainConfig, parent: ModelConfig) -> ModelConfig:
+    """The architecture of `init`, with the dropout that this run asks for."""
+    asked, default = config.model, load_preset(DEFAULT_PRESET)
+    stored = asked.defaults() | parent.settings()
+    changes = {
+        f"model.{key}": stored.get(key)
+        for key in asked.shape() | parent.shape()
+        if asked.settings().get(key) != stored.get(key)
+    }
+    if asked.architecture != parent.architecture:
+        changes = {"model": parent.architecture}
+    if not changes:
         return asked
     if asked.architecture != default.architecture or asked.shape() != default.shape():
-        shape = {f"model.{key}": value for key, value in parent.shape().items() if asked.shape().get(key) != value}
-        changes = {"model": parent.architecture} if asked.architecture != parent.architecture else shape
         named = ", ".join(f"{key}={value}" for key, value in changes.items())
         raise UserError(f"the model of init has another architecture ({named}); leave out model to take it as it is")
-    dropouts = (asked.settings().keys() - asked.shape().keys()) & parent.settings().keys()
-    return parent.changed(**{key: asked.settings()[key] for key in dropouts})
+    # No model was chosen, so the parent's is taken.
+    if asked.architecture == parent.architecture:
+        return asked.changed(**parent.shape())
+    if not config.allow_code:
+        refuse_code(parent, Path(config.init or ""))
+    given = {key: value for key, value in asked.settings().items() if value != default.settings()[key]}
+    if strange := given.keys() - parent.settings().keys():
+        raise UserError(f"the {parent.architecture} model of init has no model.{min(strange)}; leave it out")
+    return parent.changed(**given).completed()
+
+
+def _unsaved_defaults(config: TrainConfig) -> dict[str, Any]:
+    """What keys stood at in a checkpoint from before they existed."""
+    shape = config.model.shape()
+    return {"data.batch_size": None} | {
+        f"model.{key}": value for key, value in config.model.defaults().items() if key in shape
+    }
 
 
 def _own_tokenizers(config: TrainConfig) -> Tokenizers | None:

@@ -21,6 +21,7 @@ def rehearse_largest_batch(updater: Updater, pairs: TokenPairs, tokens: int) -> 
         return widest.batch(np.zeros(count, dtype=np.int64), updater.device)
 
     model, buffers = updater.model.train(), updater.config.buffers
+    untouched = {name: tensor.clone() for name, tensor in model.named_buffers()}  # running statistics, say
     if updater.device.type == "cpu":
         # Linux kills a process that asks for too much, rather than refusing it, so estimate before trying.
         row_bytes = _saved_bytes(updater, copies(2)) - _saved_bytes(updater, copies(1))
@@ -31,6 +32,7 @@ def rehearse_largest_batch(updater: Updater, pairs: TokenPairs, tokens: int) -> 
     updater.loss(copies(rows)).total.backward()
     del moments
     model.zero_grad()
+    model.load_state_dict(untouched, strict=False)
 
 
 def available_memory() -> int:

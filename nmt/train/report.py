@@ -1,6 +1,7 @@
 """What a run tells of itself: metrics.jsonl, and a progress bar or plain lines on stderr."""
 
 import json
+import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -97,7 +98,8 @@ class Report:
         clock = self._clock
         record = {"event": event, "step": clock.step, "epoch": round(clock.epochs, 4), **values}
         record["seconds"] = round(clock.seconds, 2)
-        record |= {f"model_{name}" if name in record else name: value for name, value in model_metrics.items()}
+        for name, value in model_metrics.items():  # JSON has no NaN
+            record[f"model_{name}" if name in record else name] = value if math.isfinite(value) else None
         self._size += self._file.write(json.dumps(record).encode() + b"\n")
 
     def state_dict(self) -> dict[str, Any]:

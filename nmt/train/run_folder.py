@@ -59,7 +59,8 @@ class RunFolder:
                 raise UserError(f"training would overwrite {path}; move it, or choose another out")
 
     def refuse_changes(self, saved: dict[str, Any], settings: dict[str, Any]) -> None:
-        """Only saved keys count, so that a checkpoint from before a key existed still resumes."""
+        if saved["model"] != settings["model"]:  # another architecture's keys would only be noise
+            saved = {key: value for key, value in saved.items() if not key.startswith("model.")}
         changes = [
             f"{key} was {_show(value)}, and is now {_show(settings.get(key))}"
             for key, value in saved.items()

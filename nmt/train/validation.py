@@ -1,6 +1,5 @@
 """Scoring the model on held-out pairs, and knowing when it has stopped improving."""
 
-import copy
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from nmt.decode.translator import Translator
 from nmt.metrics.scores import Scorer
 from nmt.models.contract import Model
 from nmt.models.folder import ModelSpec
+from nmt.models.weights import distinct_weights, load_weights
 from nmt.train.config import LoopConfig, TrainConfig
 
 _FEWEST_STEPS_APART, _MOST_STEPS_APART = 200, 5000
@@ -45,8 +45,10 @@ class Validator:
         self._batches = bucket_pairs(self._pairs, np.arange(len(self._pairs)), batch_tokens)
 
     def __call__(self, model: Model, device: torch.device, dtype: torch.dtype) -> Validation:
-        # Weights cast as nmt-translate casts them, so that the BLEU here is the BLEU there.
-        model = (model if dtype == torch.float32 else copy.deepcopy(model).to(dtype)).eval()
+        if dtype != torch.float32:  # cast as nmt-translate casts it, so that the BLEU here is the BLEU there
+            weights, model = distinct_weights(model), self._spec.build_blank().to(device, dtype)
+            load_weights(model, weights)
+        model.eval()
         with torch.inference_mode():
             total = sum(model(self._pairs.batch(rows, device)).metrics["loss"] for rows in self._batches)
         loss = float(total) / len(self._pairs.target.tokens)

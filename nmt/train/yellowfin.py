@@ -11,7 +11,9 @@ from torch.optim.optimizer import ParamsT
 
 _EPS = 1e-6
 _FIRST_RATE = 1e-4
-_LONGEST_STEP = 100.0  # of the rate times the gradient's norm
+_LONGEST_FIRST_STEP, _LONGEST_STEP = 0.1, 100.0  # of the rate times the gradient's norm
+_LARGEST_NORM = 1e60  # beyond any fp32 gradient; its fourth power is still a double
+_OUTLIER = 10  # times the usual norm
 _SHARED_SETTINGS = ("beta", "window", "adaptive_clip")
 
 
@@ -62,30 +64,41 @@ class YellowFin(torch.optim.Optimizer):
     def _step(self) -> None:
         weights = [weight for group in self.param_groups for weight in group["params"]]
         gradients = {weight: weight.grad.to_dense() for weight in weights if weight.grad is not None}
-        if not gradients or not math.isfinite(norm := _norm(list(gradients.values()))):
+        if not gradients or not (norm := _norm(list(gradients.values()))) < _LARGEST_NORM:
             return
         for weight in gradients:
-            if "velocity" not in self.state[weight]:
-                self.state[weight] |= {"velocity": torch.zeros_like(weight), "mean": torch.zeros_like(weight)}
+            self._prepare_state(weight)
         # As in torch's LBFGS, what belongs to no parameter is kept with the first. Plain floats are never cast.
         tuner, settings = _Tuner(**self.state[weights[0]].get("tuner", {})), self.param_groups[0]
+        if tuner.steps == 1 and 0 < _OUTLIER * norm < tuner.usual_norm:
+            tuner = _Tuner()  # the first gradient was an outlier, and had nothing to be clipped against
         limit = tuner.usual_norm if settings["adaptive_clip"] else math.inf
         if norm > 0:  # a zero gradient says nothing of the curvature, and would send the rate up to 1 / eps
-            protected = min(norm, 10 * limit)
-            mean_norm = self._update_means(weights, gradients, protected / norm, settings["beta"])
-            tuner.observe(protected, mean_norm, settings["beta"], settings["window"])
+            protected, beta = min(norm, _OUTLIER * limit), settings["beta"]
+            mean_norm = self._update_means(
+                weights, gradients, beta if tuner.steps else 0, (1 - beta) * protected / norm
+            )
+            tuner.observe(protected, mean_norm, beta, settings["window"])
         self.state[weights[0]]["tuner"] = vars(tuner)
-        scale = min(norm, limit, _LONGEST_STEP / max(tuner.rate, _EPS)) / norm if norm else 1.0
+        longest = _LONGEST_STEP if tuner.steps > 1 else _LONGEST_FIRST_STEP
+        scale = min(norm, limit, longest / max(tuner.rate, _EPS)) / norm if norm else 1.0
         for group in self.param_groups:
             group["tuned_lr"], group["momentum"] = group["lr"] * tuner.rate, tuner.momentum
             self._move(group, gradients, scale)
 
-    def _update_means(self, weights: list[Tensor], gradients: dict[Tensor, Tensor], scale: float, beta: float) -> float:
+    def _prepare_state(self, weight: Tensor) -> None:
+        state = self.state[weight]
+        if "velocity" not in state:
+            state |= {"velocity": torch.zeros_like(weight), "mean": torch.zeros_like(weight)}
+        if weight.element_size() < 4:  # in half precision, a slow average never moves
+            state["mean"] = state["mean"].float()
+
+    def _update_means(self, weights: list[Tensor], gradients: dict[Tensor, Tensor], keep: float, add: float) -> float:
         """Returns the norm of the mean gradient. A missing gradient counts as zero."""
         means = [self.state[weight]["mean"] for weight in weights if "mean" in self.state[weight]]
-        torch._foreach_mul_(means, beta)
+        torch._foreach_mul_(means, keep)
         present = [self.state[weight]["mean"] for weight in gradients]
-        torch._foreach_add_(present, list(gradients.values()), alpha=(1 - beta) * scale)
+        torch._foreach_add_(present, list(gradients.values()), alpha=add)
         return _norm(means)
 
     def _move(self, group: dict[str, Any], all_gradients: dict[Tensor, Tensor], scale: float) -> None:

@@ -1,0 +1,71 @@
+"""Keys such as model.* and optim.*, which depend on what is chosen for their group."""
+
+from collections.abc import Sequence
+from dataclasses import Field, is_dataclass
+from typing import TYPE_CHECKING, Any
+
+from hydra import compose
+from omegaconf import DictConfig, OmegaConf
+
+from nmt.errors import UserError, unknown
+from nmt.models.custom import TARGET_KEY
+from nmt.options import walk_options
+
+if TYPE_CHECKING:
+    from nmt.cli.command import Command
+
+# The primary configs. In the open one, a group that takes a _target_ starts with no schema and no keys.
+JOB, OPEN_JOB = "_job", "_open_job"
+
+
+def section(argument: str) -> str:
+    """model, for model.width=8 or model=lstm."""
+    return _key(argument).partition(".")[0]
+
+
+def group_keys(command: "Command") -> list[str]:
+    """The keys of every choice in every group."""
+    schemas = [(name, schema) for name, group in command.groups.items() for schema in group.schemas.values()]
+    return [key for name, schema in schemas for key in _options(name, schema())]
+
+
+def compose_job(command: "Command", overrides: Sequence[str], other_keys: list[str]) -> tuple[DictConfig, list[str]]:
+    """One job's config, and its overrides as they were understood."""
+    in_groups = [one for one in overrides if section(one) in command.groups and "." in _key(one)]
+    chosen = compose(OPEN_JOB, [one for one in overrides if one not in in_groups])
+    options: dict[str, Field[Any]] = {}
+    custom_groups = set()
+    for name in command.groups:
+        if not isinstance(node := chosen[name], DictConfig):
+            raise UserError(f"in a config file, {name} holds keys; choose one by `defaults: [override /{name}: NAME]`")
+        given = [f"{name}.{key!s}" for key in node] + [_key(one) for one in in_groups if section(one) == name]
+        schema = OmegaConf.get_type(node)
+        if command.groups[name].custom and f"{name}.{TARGET_KEY}" in given:
+            if schema is not dict:
+                raise UserError(f"{name}.{TARGET_KEY} takes the place of a preset; leave out {name}=")
+            custom_groups.add(name)
+            continue
+        options |= _options(name, schema() if schema and is_dataclass(schema) else getattr(command.schema(), name))
+        if strange := [key for key in given if key not in options]:
+            raise refuse_key(strange[0], command, [*options, *other_keys])
+    has_choices = {key for key, spec in options.items() if spec.metadata["choices"]}
+    overrides = [one.lower() if _key(one) in has_choices else one for one in overrides]
+    added = [f"++{one}" if one in in_groups and section(one) in custom_groups else one for one in overrides]
+    return compose(OPEN_JOB if custom_groups else JOB, added), overrides
+
+
+def refuse_key(key: str, command: "Command", known: list[str]) -> UserError:
+    name, _, setting = key.partition(".")
+    if name in command.groups and setting.strip("_") == TARGET_KEY.strip("_"):
+        return UserError(f"a class of your own is named by model.{TARGET_KEY}=module.Class, with no model=")
+    if key in group_keys(command):
+        return UserError(f"{key} belongs to another {name} than the one chosen; --help lists the keys of each")
+    return unknown("key", key, known)
+
+
+def _key(argument: str) -> str:
+    return argument.partition("=")[0]
+
+
+def _options(name: str, config: Any) -> dict[str, Field[Any]]:
+    return {key: spec for key, spec, _ in walk_options(config, f"{name}.")}
