@@ -1,5 +1,6 @@
 """The output projection and label-smoothed cross-entropy in one, without ever holding all the logits."""
 
+import math
 from typing import Any
 
 import torch
@@ -23,7 +24,9 @@ def softmax_loss(
 ) -> Tensor:
     """The summed loss of hidden [tokens, width] under weight [vocabulary, width], `chunk` tokens at a time."""
     device, dtype = hidden.device.type, compute_dtype(weight)
-    chunk = chunk or max(_CHUNK_ELEMENTS.get(device, 0) // len(weight), _FEWEST_CHUNK_ROWS)
+    if not chunk:  # even parts, since a last few rows would cost three more passes over the whole weight
+        rows = max(_CHUNK_ELEMENTS.get(device, 0) // len(weight), _FEWEST_CHUNK_ROWS)
+        chunk = math.ceil(max(len(hidden), 1) / max(round(len(hidden) / rows), 1))
     with torch.autocast(device, enabled=False):
         return _ChunkedSoftmaxLoss.apply(hidden, weight, bias, labels, smoothing, chunk, dtype, torch.is_grad_enabled())
 
