@@ -15,8 +15,13 @@ from nmt.data.buckets import ShuffledBatches
 from nmt.data.prepare import prepare
 from nmt.data.subwords import train_tokenizers
 from nmt.models.folder import load_spec, read_weights
+from nmt.models.weights import distinct_weights, load_weights
 
 MODEL = {"encoder_layers": 1, "decoder_layers": 1, "width": 8, "feed_forward": 12, "heads": 2}
+LSTM = {"encoder_layers": 2, "decoder_layers": 2, "width": 8, "embedding_width": 6, "cell": "lstm"}
+LSTM |= {"input_feeding": True, "tied_output": True, "dropout": 0.2}
+UNIVERSAL = {"encoder_steps": 2, "decoder_steps": 2, "width": 8, "feed_forward": 12, "heads": 2}
+UNIVERSAL |= {"transition": "dense", "step_signal": "learned", "act": False, "ponder_cost": 0.01}
 DROPOUT = {"dropout": 0.1, "attention_dropout": 0.0, "activation_dropout": 0.0}
 
 
@@ -63,6 +68,47 @@ def test_a_model_folder_computes_what_it_did(model_folder):
     assert uncached_log_probs(model, [10, 20, 30], [40, 50])[:, 7].tolist() == pytest.approx(
         [-4.59198, -4.38085, -4.49819], abs=1e-4
     )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "layout", "expected"),
+    [
+        ("lstm", LSTM, "a8a53a88", [-6.25782, -6.26625, -6.094]),
+        (
+            "lstm",
+            LSTM | {"cell": "gru", "input_feeding": False, "tied_output": False},
+            "e89dc3f6",
+            [-7.89627, -7.78732, -7.82173],
+        ),
+        ("universal", UNIVERSAL, "07409661", [-4.74234, -4.67456, -4.42219]),
+        (
+            "universal",
+            UNIVERSAL | {"transition": "convolution", "step_signal": "sinusoid", "act": True},
+            "0fd4af3c",
+            [-5.53191, -6.49325, -6.28888],
+        ),
+    ],
+)
+def test_other_architectures_keep_their_weights_names_and_meaning(
+    model_folder, architecture, settings, layout, expected
+):
+    path = model_folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"architecture": architecture, "model": settings}))
+    model, rng = load_spec(model_folder).build().eval(), np.random.RandomState(0)
+    shapes = sorted((name, list(weight.shape)) for name, weight in distinct_weights(model).items())
+    assert hashlib.sha256(repr(shapes).encode()).hexdigest()[:8] == layout
+    load_weights(model, {name: torch.tensor(rng.normal(0, 0.5, shape)) for name, shape in shapes})
+    assert uncached_log_probs(model, [10, 20, 30], [40, 50])[:, 7].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_yellowfins_state_keeps_its_names():
+    optimizer = nmt.YellowFin([weight := torch.nn.Parameter(torch.ones(1))])
+    weight.grad = torch.ones(1)
+    optimizer.step()
+    state = optimizer.state[weight]
+    assert set(state) == {"velocity", "mean", "tuner"}
+    assert set(state["tuner"]) == {"steps", "rate", "momentum", "highest_curvature", "recent", "averages"}
+    assert set(state["tuner"]["averages"]) == {"highest", "lowest", "square", "norm", "distance"}
 
 
 def test_a_checkpoint_resumes(model_folder, corpus):

@@ -54,7 +54,7 @@ class _Examination:
         with torch.no_grad():
             for weight in self._model.parameters():  # a gate that starts at zero would hide all that lies behind it
                 weight.add_(torch.randn_like(weight), alpha=0.02 if weight.requires_grad else 0)
-        self._pairs = TokenPairs(_sentences(_SOURCE_LENGTHS, self._source), _sentences(_TARGET_LENGTHS, self._target))
+        self._pairs = self._random_pairs()
         self._batch = self._rows(*range(len(self._pairs)))
 
     def faults(self) -> list[str]:
@@ -96,11 +96,10 @@ class _Examination:
         return None
 
     def _reads_future(self) -> str | None:
-
         batch = self._batch
         for model in (self._model, self._copy().train()):
             hidden = self._hidden(batch, model)
-            for position in range(1, batch.target.size(1), 2):
+            for position in range(1, batch.target.size(1)):
                 is_past = torch.arange(batch.target.size(1)) < position
                 target = _other_words(batch.target, batch.target_mask & ~is_past, self._target)
                 changed = self._hidden(replace(batch, target=target), model)
@@ -165,7 +164,7 @@ class _Examination:
         model = self._copy().train()
         weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         for _ in range(_MOST_GRADIENT_BATCHES):  # dropout or routing may pass a parameter by in any one
-            pairs = TokenPairs(_sentences(_SOURCE_LENGTHS, self._source), _sentences(_TARGET_LENGTHS, self._target))
+            pairs = self._random_pairs()
             model(pairs.batch(np.arange(len(pairs)), _CPU)).total.backward()
             if not (dead := [name for name, weight in weights.items() if weight.grad is None or not weight.grad.any()]):
                 break
@@ -198,6 +197,9 @@ class _Examination:
             if walk.state.lengths.tolist() != [walk.tokens.size(2)] * len(walk.tokens):
                 return "advance must call state.extend(tokens.size(2)), once."
         return None
+
+    def _random_pairs(self) -> TokenPairs:
+        return TokenPairs(_sentences(_SOURCE_LENGTHS, self._source), _sentences(_TARGET_LENGTHS, self._target))
 
     def _rows(self, *rows: int) -> Batch:
         return self._pairs.batch(np.array(rows), _CPU)
@@ -262,7 +264,7 @@ class _Walk:
 
 
 def _sentences(lengths: tuple[int, ...], vocabulary: Vocabulary) -> Sentences:
-    ids = [[*torch.randint(_FIRST_WORD, vocabulary.size, (length,)).tolist()] for length in lengths]
+    ids = [torch.randint(_FIRST_WORD, vocabulary.size, (length,)).tolist() for length in lengths]
     return Sentences.from_ids(ids, vocabulary)
 
 

@@ -81,7 +81,7 @@ class LSTMConfig(ModelConfig):
     embedding_width: int = option(300, "Size of embeddings.", low=1)
     cell: str = option("lstm", "The recurrent unit.", choices=("lstm", "gru"))
     input_feeding: bool = option(True, "Give each step the last one's attention. Without it, training is faster.")
-    tied_output: bool = option(True, "Use the target embeddings as the output layer, in place of a wider one.")
+    tied_output: bool = option(True, "Use the embeddings as the output layer. false is slower, and learns more.")
     dropout: float = option(0.2, "Between layers, and on the attention's output.", low=0, below=1)
 
     def __post_init__(self) -> None:

@@ -37,7 +37,7 @@ def import_class(name: str) -> object:
     if (here := str(Path.cwd())) not in sys.path:  # as for `python -m`, but last, so that it hides no package
         sys.path.append(here)
     advice = "it is named as module.Class, and module.py must be in the current folder, on PYTHONPATH, or installed"
-    if not all(part for part in name.split(".")) or not module_name:
+    if not all(name.split(".")) or not module_name:
         raise UserError(f"cannot import the model class {name}: {advice}")
     token = _importing.set(module_name)
     try:

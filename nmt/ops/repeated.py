@@ -45,7 +45,7 @@ class _Tape:
 
 
 def _prefers_weight_first(weight: Tensor) -> bool:
-    """With few rows, a CPU's BLAS is about half as fast again when the large matrix is the left one."""
+    """With few rows, a CPU's BLAS is faster when the large matrix is the left one."""
     return weight.dim() == 2 and weight.device.type == "cpu"
 
 

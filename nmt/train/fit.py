@@ -13,15 +13,15 @@ from nmt.data.tokenizer import Tokenizers
 from nmt.errors import UserError
 from nmt.log import log
 from nmt.metrics.scores import Scorer
-from nmt.models.base_config import ModelConfig
-from nmt.models.config import DEFAULT_PRESET, as_config, load_preset
+from nmt.models.config import as_config
 from nmt.models.custom import CustomConfig
-from nmt.models.folder import ModelSpec, load_spec, read_weights, refuse_code
+from nmt.models.folder import ModelSpec, load_spec, read_weights
 from nmt.models.importing import refuse_to_train_on_import
 from nmt.ops.allocator import retain_freed_memory
 from nmt.options import check_options
 from nmt.parallel.devices import choose_device, choose_dtype
 from nmt.train.config import TrainConfig
+from nmt.train.inherit import inherit
 from nmt.train.run_folder import RunFolder
 from nmt.train.trainer import Trainer
 
@@ -52,9 +52,9 @@ def fit(config: TrainConfig) -> Path:
         saved = folder.checkpoints.identity() or {}
         # What the run builds on: its own model once there is one, so that it resumes even if `init` has gone.
         parent_folder = folder.path if folder.has_model else Path(config.init) if config.init else None
-        parent = load_spec(parent_folder, allow_code=True) if parent_folder else None  # only _inherit uses its class
+        parent = load_spec(parent_folder, allow_code=True) if parent_folder else None  # only inherit() uses its class
         if parent and config.init:
-            config = replace(config, model=_inherit(config, parent.config))
+            config = replace(config, model=inherit(config.model, parent.config, Path(config.init), config.allow_code))
         if saved:  # what was chosen for the run stays, whatever the defaults are now
             config = _fill_in(config, saved["settings"]["data.batch_tokens"], saved["lr"])
         own_tokenizers = _own_tokenizers(config)
@@ -94,39 +94,11 @@ def _check(config: TrainConfig) -> None:
         raise UserError("init brings its own tokenizer; leave out data.tokenizer")
 
 
-def _inherit(config: TrainConfig, parent: ModelConfig) -> ModelConfig:
-    """The architecture of `init`, with the dropout that this run asks for."""
-    asked, default = config.model, load_preset(DEFAULT_PRESET)
-    stored = asked.defaults() | parent.settings()
-    changes = {
-        f"model.{key}": stored.get(key)
-        for key in asked.shape() | parent.shape()
-        if asked.settings().get(key) != stored.get(key)
-    }
-    if asked.architecture != parent.architecture:
-        changes = {"model": parent.architecture}
-    if not changes:
-        return asked
-    if asked.architecture != default.architecture or asked.shape() != default.shape():
-        named = ", ".join(f"{key}={value}" for key, value in changes.items())
-        raise UserError(f"the model of init has another architecture ({named}); leave out model to take it as it is")
-    # No model was chosen, so the parent's is taken.
-    if asked.architecture == parent.architecture:
-        return asked.changed(**parent.shape())
-    if not config.allow_code:
-        refuse_code(parent, Path(config.init or ""))
-    given = {key: value for key, value in asked.settings().items() if value != default.settings()[key]}
-    if strange := given.keys() - parent.settings().keys():
-        raise UserError(f"the {parent.architecture} model of init has no model.{min(strange)}; leave it out")
-    return parent.changed(**given).completed()
-
-
 def _unsaved_defaults(config: TrainConfig) -> dict[str, Any]:
     """What keys stood at in a checkpoint from before they existed."""
     shape = config.model.shape()
-    return {"data.batch_size": None} | {
-        f"model.{key}": value for key, value in config.model.defaults().items() if key in shape
-    }
+    model = {f"model.{key}": value for key, value in config.model.defaults().items() if key in shape}
+    return {"data.batch_size": None, **model}
 
 
 def _own_tokenizers(config: TrainConfig) -> Tokenizers | None:

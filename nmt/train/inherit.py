@@ -1,0 +1,38 @@
+"""Which model a run with `init` trains."""
+
+from pathlib import Path
+from typing import Any
+
+from nmt.errors import UserError
+from nmt.models.base_config import ModelConfig
+from nmt.models.config import DEFAULT_PRESET, load_preset
+from nmt.models.folder import refuse_code
+
+
+def inherit(asked: ModelConfig, parent: ModelConfig, folder: Path, allow_code: bool) -> ModelConfig:
+    """The architecture of the model in `folder`, with the dropout that this run asks for."""
+    if not (differences := _differences(asked, parent)):
+        return asked
+    default = load_preset(DEFAULT_PRESET)
+    if _differences(asked, default):
+        named = ", ".join(f"{key}={value}" for key, value in differences.items())
+        raise UserError(f"the model of init has another architecture ({named}); leave out model to take it as it is")
+    # The default stands for no choice, so the parent's is taken.
+    if asked.architecture == parent.architecture:
+        return asked.changed(**parent.shape())
+    if not allow_code:
+        refuse_code(parent, folder)
+    given = {key: value for key, value in asked.settings().items() if value != default.settings()[key]}
+    if strange := given.keys() - parent.settings().keys():
+        raise UserError(f"the {parent.architecture} model of init has no model.{min(strange)}; leave it out")
+    return parent.changed(**given).completed()
+
+
+def _differences(asked: ModelConfig, other: ModelConfig) -> dict[str, Any]:
+    """The other's keys, where its weights would not fit `asked`."""
+    if asked.architecture != other.architecture:
+        return {"model": other.architecture}
+    ours, theirs = asked.settings(), asked.defaults() | other.settings()
+    return {
+        f"model.{key}": theirs.get(key) for key in asked.shape() | other.shape() if ours.get(key) != theirs.get(key)
+    }
