@@ -31,6 +31,8 @@ def group_keys(command: "Command") -> list[str]:
 
 def compose_job(command: "Command", overrides: Sequence[str], other_keys: list[str]) -> tuple[DictConfig, list[str]]:
     """One job's config, and its overrides as they were understood."""
+    if not command.groups:  # the first pass, which finds what each group holds, would only delay the start
+        return compose(JOB, list(overrides)), list(overrides)
     in_groups = [one for one in overrides if section(one) in command.groups and "." in _key(one)]
     chosen = compose(OPEN_JOB, [one for one in overrides if one not in in_groups])
     options: dict[str, Field[Any]] = {}

@@ -26,6 +26,12 @@ def embedding(size: int, width: int) -> nn.Embedding:
     return table
 
 
+def embeddings(target_size: int, source_size: int, width: int, joint: bool) -> tuple[nn.Embedding, nn.Embedding]:
+    """The target's table and the source's, which are one if the vocabulary is joint."""
+    target = embedding(target_size, width)
+    return target, target if joint else embedding(source_size, width)
+
+
 def projection(inputs: int, outputs: int) -> nn.Linear:
     return nn.Linear(inputs, outputs, bias=False)
 

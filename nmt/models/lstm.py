@@ -8,7 +8,7 @@ from nmt.data.tokenizer import Vocabulary
 from nmt.models.config import LSTMConfig
 from nmt.models.contract import Decoded, Model
 from nmt.models.head import SoftmaxHead
-from nmt.models.layers import embedding, projection
+from nmt.models.layers import embedding, embeddings, projection
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.dropout import dropout
 from nmt.ops.recurrent import all_steps, both_directions, cell, layer_weights, state_parts
@@ -36,8 +36,7 @@ class LSTM(Model):
         self.config = config
         width, embedded = config.width, config.embedding_width
         attended = embedded if config.tied_output else width
-        self.target_embedding = embedding(target.size, embedded)
-        self.source_embedding = self.target_embedding if joint else embedding(source.size, embedded)
+        self.target_embedding, self.source_embedding = embeddings(target.size, source.size, embedded, joint)
         self.encoder = self._network(width // 2, config.encoder_layers, bidirectional=True)
         self.decoder = self._network(width, config.decoder_layers, bidirectional=False)
         self.bridge = nn.Linear(width, config.decoder_layers * state_parts(self.decoder) * width)
@@ -99,8 +98,10 @@ class LSTM(Model):
         states, hidden = [list(layer) for layer in recurrent], []
         for from_token in from_tokens:
             for layer, state in enumerate(states):
-                below = dropout(states[layer - 1][0], self._dropout_rate) if layer else attended
-                from_input = from_below[layer](below) if layer else from_below[layer](below) + from_token
+                if layer == 0:
+                    from_input = from_below[0](attended) + from_token
+                else:
+                    from_input = from_below[layer](dropout(states[layer - 1][0], self._dropout_rate))
                 state[:] = cell(from_input, from_state[layer](state[0]), state)
             hidden.append(attended := attention(states[-1][0]))
         return torch.stack(hidden, dim=1), torch.stack([torch.stack(state) for state in states])

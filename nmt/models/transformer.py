@@ -10,7 +10,7 @@ from nmt.data.tokenizer import Vocabulary
 from nmt.models.config import TransformerConfig
 from nmt.models.contract import Decoded, Model
 from nmt.models.head import SoftmaxHead
-from nmt.models.layers import CrossAttention, FeedForward, Remember, SelfAttention, embedding, sinusoids
+from nmt.models.layers import CrossAttention, FeedForward, Remember, SelfAttention, embeddings, sinusoids
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.dropout import dropout
 
@@ -48,8 +48,7 @@ class Transformer(Model):
     def __init__(self, config: TransformerConfig, source: Vocabulary, target: Vocabulary, joint: bool) -> None:
         super().__init__()
         self.config = config
-        self.target_embedding = embedding(target.size, config.width)
-        self.source_embedding = self.target_embedding if joint else embedding(source.size, config.width)
+        self.target_embedding, self.source_embedding = embeddings(target.size, source.size, config.width, joint)
         self.encoder = nn.ModuleList(EncoderLayer(config) for _ in range(config.encoder_layers))
         self.encoder_norm = nn.LayerNorm(config.width)
         self.decoder = nn.ModuleList(DecoderLayer(config) for _ in range(config.decoder_layers))

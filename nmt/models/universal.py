@@ -12,7 +12,7 @@ from nmt.models.contract import Decoded, Model
 from nmt.models.convolution import ConvolutionBlock
 from nmt.models.halting import Halting
 from nmt.models.head import SoftmaxHead
-from nmt.models.layers import CrossAttention, FeedForward, SelfAttention, embedding, sinusoids
+from nmt.models.layers import CrossAttention, FeedForward, SelfAttention, embedding, embeddings, sinusoids
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.dropout import dropout
 
@@ -66,8 +66,7 @@ class UniversalTransformer(Model):
     def __init__(self, config: UniversalConfig, source: Vocabulary, target: Vocabulary, joint: bool) -> None:
         super().__init__()
         self.config = config
-        self.target_embedding = embedding(target.size, config.width)
-        self.source_embedding = self.target_embedding if joint else embedding(source.size, config.width)
+        self.target_embedding, self.source_embedding = embeddings(target.size, source.size, config.width, joint)
         self.encoder = Stack(config, config.encoder_steps, causal=False)
         self.decoder = Stack(config, config.decoder_steps, causal=True)
         self.cross_attention = CrossAttention(config.width, config.heads, config.dropout, config.attention_dropout)
