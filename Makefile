@@ -22,7 +22,7 @@ demo: setup
 	$(BIN)/nmt-score hyp=runs/demo/test.de ref=data/demo/test.de
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
 lint: setup
 	$(BIN)/ruff check

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from nmt.data.config import CorpusConfig, DataConfig
     from nmt.data.tokenizer import Vocabulary
-    from nmt.decode.translator import Hypothesis, Translator
+    from nmt.decode.passage import Hypothesis
+    from nmt.decode.translator import Translator
     from nmt.errors import UserError
     from nmt.models.check import check_model
     from nmt.models.config import LSTMConfig, TransformerConfig, UniversalConfig
@@ -53,7 +54,7 @@ _MODULES = {
     "DataConfig": "nmt.data.config",
     "DecodeState": "nmt.models.state",
     "Decoded": "nmt.models.contract",
-    "Hypothesis": "nmt.decode.translator",
+    "Hypothesis": "nmt.decode.passage",
     "LSTMConfig": "nmt.models.config",
     "LoopConfig": "nmt.train.config",
     "Memory": "nmt.models.state",

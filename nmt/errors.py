@@ -1,11 +1,23 @@
-"""Mistakes that the user can mend."""
+"""Mistakes that the user can mend, and errors that cross from one process to another."""
 
 import difflib
+import pickle
+import traceback
 from collections.abc import Iterable
 
 
 class UserError(Exception):
     """Bad input or settings. The message is one line that names the cause and the mend."""
+
+
+def portable(error: Exception) -> Exception:
+    """A copy that can be sent to another process, with the traceback as a note."""
+    try:
+        copy = pickle.loads(pickle.dumps(error))
+    except Exception:  # any class of exception may refuse, in any way
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    copy.add_note("".join(traceback.format_exception(error)).rstrip())
+    return copy
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:

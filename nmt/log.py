@@ -2,7 +2,8 @@
 
 import logging
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from tqdm import tqdm
 
@@ -18,3 +19,14 @@ log = logging.getLogger("nmt")
 log.addHandler(_AboveProgressBar())
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For ranks that would only repeat the first one's notes. Errors still pass."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)

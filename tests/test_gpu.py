@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import nmt
 from nmt.ops.attention import attention
-from nmt.parallel.devices import choose_device
+from nmt.parallel.devices import choose_devices
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -20,7 +20,7 @@ def test_a_gpu_gives_the_cpus_loss_and_gradients(name):
     pairs, on_cpu = token_pairs(random_ids([6, 2, 4]), random_ids([3, 7, 1])), build(config).train()
     on_gpu = copy.deepcopy(on_cpu).cuda()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        for model, device in ((on_cpu, CPU), (on_gpu, choose_device("cuda"))):
+        for model, device in ((on_cpu, CPU), (on_gpu, choose_devices("cuda")[0])):
             (loss := model(pairs.batch(np.arange(3), device), 0.1).total).backward()
             model.results = [loss.cpu(), *(weight.grad.cpu() for weight in model.parameters())]
     assert_close(on_gpu.results, on_cpu.results, atol=1e-3, rtol=1e-3)
@@ -62,7 +62,7 @@ def test_bf16_runs_the_encoder_in_cudnn_and_in_bf16():
 
 
 def test_attention_makes_no_cudnn_plan_for_each_shape():
-    query = torch.randn(3, 4, 5, 64, device=choose_device("cuda"), dtype=torch.bfloat16, requires_grad=True)
+    query = torch.randn(3, 4, 5, 64, device=choose_devices("cuda")[0], dtype=torch.bfloat16, requires_grad=True)
     with torch.profiler.profile() as profile:
         attention(query, query, query, torch.ones(3, 1, 1, 5, dtype=torch.bool, device=query.device))
     assert "aten::_scaled_dot_product_efficient_attention" in {event.name for event in profile.events()}

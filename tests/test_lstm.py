@@ -7,7 +7,7 @@ from helpers import CPU, MODELS, build, random_ids, token_pairs
 from torch import nn
 from torch.testing import assert_close
 
-from nmt.ops.recurrent import both_directions_packed, both_directions_padded
+from nmt.ops.recurrent import both_directions
 from nmt.ops.repeated import RepeatedLinear
 
 
@@ -48,12 +48,12 @@ def test_the_loss_and_gradients_are_the_textbooks(name):
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 @pytest.mark.parametrize("lengths", [[5, 1, 3, 5], [1], [2, 2]])
-def test_the_cpus_encoder_equals_the_packed_one(kind, lengths):
+def test_the_encoder_equals_the_packed_one(kind, lengths):
     rnn, x = kind(6, 4, 3, bidirectional=True), torch.randn(len(lengths), max(lengths), 6, requires_grad=True)
     mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    packed, _ = rnn(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
     results = []
-    for route in (both_directions_padded, both_directions_packed):
-        outputs = route(rnn, x, mask)[mask]
+    for outputs in (both_directions(rnn, x, mask)[mask], nn.utils.rnn.pad_packed_sequence(packed, True)[0][mask]):
         results.append([outputs, *torch.autograd.grad(outputs.sin().sum(), [x, *rnn.parameters()])])
     assert_close(*results)
 

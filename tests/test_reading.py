@@ -39,8 +39,8 @@ def test_only_lf_ends_a_line(save, inside):
         ("crlf", CLEAN.replace(b"\n", b"\r\n")),
         ("bom", b"\xef\xbb\xbf" + CLEAN),
         ("unended", CLEAN[:-1]),
-        ("file.gz", gzip.compress(CLEAN)),
-        ("FILE.GZ", gzip.compress(CLEAN)),
+        ("file.gz", gzip.compress(CLEAN, mtime=0)),
+        ("FILE.GZ", gzip.compress(CLEAN, mtime=0)),
         ("file.bz2", bz2.compress(CLEAN)),
         ("file.xz", lzma.compress(CLEAN)),
     ],
@@ -49,7 +49,7 @@ def test_files_as_people_save_them_equal_the_clean_one(save, name, content):
     assert list(read_lines(save(content, name))) == ["a ü", "", "b"]
 
 
-@pytest.mark.parametrize("content", [CLEAN, gzip.compress(CLEAN)])
+@pytest.mark.parametrize("content", [CLEAN, gzip.compress(CLEAN, mtime=0)])
 def test_a_fifo_equals_the_file(tmp_path, content):
     os.mkfifo(tmp_path / "fifo")
     threading.Thread(target=(tmp_path / "fifo").write_bytes, args=[content], daemon=True).start()
@@ -86,7 +86,7 @@ def test_unreadable_files_are_named(save, tmp_path):
     for path in (
         str(tmp_path / "missing"),
         str(tmp_path),
-        save(gzip.compress(CLEAN)[:-9], "cut.gz"),
+        save(gzip.compress(CLEAN, mtime=0)[:-9], "cut.gz"),
         save("a", "x.xz"),
     ):
         with pytest.raises(UserError, match=f"cannot read {path}"):

@@ -16,9 +16,14 @@ from helpers import (
 )
 
 from nmt.decode.hooks import BanTokens, LimitLength
-from nmt.decode.search import Search
+from nmt.decode.search import CPU_PACE, GPU_PACE, Search
 
 EOS = 3
+
+
+@pytest.fixture(autouse=True, params=[CPU_PACE, GPU_PACE], ids=["step by step", "in strides"])
+def pace(request, monkeypatch):
+    monkeypatch.setattr("nmt.decode.search.CPU_PACE", request.param)
 
 
 @torch.inference_mode()
@@ -84,7 +89,7 @@ def test_half_precision_gives_finite_distinct_hypotheses(dtype):
 
 @pytest.mark.parametrize("width", [1, 3])
 def test_a_model_that_favours_eos_still_gives_a_token(width):
-    def favour_eos(log_probs, prefixes, sentences):
+    def favour_eos(log_probs, progress):
         log_probs[:, :, EOS] += 100
 
     assert {len(one.tokens) for one in search(random_model(), [[4, 5]], width, [9], hooks=[favour_eos])[0]} == {1}
@@ -92,8 +97,8 @@ def test_a_model_that_favours_eos_still_gives_a_token(width):
 
 @pytest.mark.parametrize("width", [1, 3])
 def test_hooks_know_each_sentence_after_others_have_left(width):
-    def only_own_token(log_probs, prefixes, sentences):
-        log_probs.masked_fill_(torch.arange(20) != (sentences + 10)[:, None, None], -1000)
+    def only_own_token(log_probs, progress):
+        log_probs.masked_fill_(torch.arange(20) != (progress.sentences + 10)[:, None, None], -1000)
 
     found = search(random_model(), random_ids([2, 2, 2]), width, [1, 5, 3], hooks=[only_own_token])
     assert [best.tokens for best, *_ in found] == [[10], [11] * 5, [12] * 3]

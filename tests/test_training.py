@@ -27,6 +27,7 @@ from torch.testing import assert_close
 
 import nmt
 from nmt.data.subwords import train_tokenizers
+from nmt.decode.replica import Replica
 from nmt.models import weights
 from nmt.models.contract import Model
 from nmt.train import memory
@@ -91,7 +92,7 @@ def test_updates_equal_plain_pytorch_however_the_batch_is_cut(parts, clip_norm):
         loss.backward()
         torch.nn.utils.clip_grad_norm_(plain.parameters(), clip_norm or math.inf)
         adam.step()
-        assert total["loss"] / batch.target_tokens == pytest.approx(loss.item(), rel=1e-5)
+        assert total.metrics["loss"].item() / batch.target_tokens == pytest.approx(loss.item(), rel=1e-5)
     assert_close(model.state_dict(), plain.state_dict())
 
 
@@ -238,7 +239,7 @@ def test_a_failed_validation_loses_no_training(corpus, tmp_path, monkeypatch):
 
     config = small_run(corpus, tmp_path, max_steps=3)
     with monkeypatch.context() as patch, pytest.raises(nmt.UserError, match=r"lower train\.micro_batch_tokens"):
-        patch.setattr(nmt.Translator, "_search_batch", run_out_of_memory)
+        patch.setattr(Replica, "_search", run_out_of_memory)
         nmt.fit(config)
     monkeypatch.delattr(Updater, "update")
     assert [(event["event"], event["step"]) for event in events(nmt.fit(config))] == [("log", 3), ("valid", 3)]
@@ -247,7 +248,7 @@ def test_a_failed_validation_loses_no_training(corpus, tmp_path, monkeypatch):
 def test_a_resumed_run_keeps_the_defaults_that_it_began_with(corpus, tmp_path, monkeypatch):
     whole = nmt.fit(small_run(corpus, tmp_path / "whole", max_steps=4))
     interrupted_fit(config := small_run(corpus, tmp_path / "broken", max_steps=4), after_updates=2)
-    monkeypatch.setattr("nmt.train.fit.default_batch_tokens", lambda tokens: 77)
+    monkeypatch.setattr("nmt.train.plan.default_batch_tokens", lambda tokens: 77)
     monkeypatch.setattr(nmt.TransformerConfig, "default_learning_rate", lambda self: 0.5)
     assert events(nmt.fit(config)) == events(whole)
 

@@ -87,10 +87,11 @@ def test_a_pipe_gives_full_windows_when_it_is_fast_and_single_lines_when_it_is_s
         raise nmt.UserError("bad line")
 
     stream = prompt_windows(producer())
-    assert next(stream) == ["alone"]
+    assert next(filter(None, stream)) == ["alone"]
+    assert next(stream) == []
     monkeypatch.setattr(windows, "_PATIENCE_SECONDS", 30)  # so that a busy machine does not matter
     answered.set()
-    assert [len(window) for window in islice(stream, 3)] == [50, 50, 20]
+    assert [len(window) for window in islice(filter(None, stream), 3)] == [50, 50, 20]
     with pytest.raises(nmt.UserError, match="bad line"):
         next(stream)
 

@@ -9,17 +9,17 @@ from measure import hardware, take_turns
 from torch import Tensor
 
 import nmt
-from nmt.decode.hooks import LimitLength
+from nmt.decode.hooks import LimitLength, Progress
 from nmt.decode.search import Search
 from nmt.models.config import load_preset
 from nmt.ops.allocator import retain_freed_memory
-from nmt.parallel.devices import choose_device, choose_dtype
+from nmt.parallel.devices import choose_devices, choose_dtype
 
 VOCABULARY = nmt.Vocabulary(8000, pad=0, bos=2, eos=3)
 SOURCE_LENGTH, LENGTHS = 20, (20, 200)
 
 
-def shun_eos(log_probs: Tensor, prefixes: Tensor, sentences: Tensor) -> None:
+def shun_eos(log_probs: Tensor, progress: Progress) -> None:
     log_probs[:, :, VOCABULARY.eos] -= 1000
 
 
@@ -43,9 +43,9 @@ def main() -> None:
     arguments = parser.parse_args()
 
     retain_freed_memory()
-    device, config = choose_device(arguments.devices), load_preset(arguments.model)
+    device, config = choose_devices(arguments.devices)[0], load_preset(arguments.model)
     config = config.changed(act=True) if arguments.act else config
-    model = config.build(VOCABULARY, VOCABULARY, True).to(device, choose_dtype("auto", device)).eval()
+    model = config.build(VOCABULARY, VOCABULARY, True).to(device, choose_dtype("auto", [device])).eval()
     print(f"{hardware(device)}; {arguments.model}; target tokens/s", flush=True)
     for sentences, beam in ((1, 1), (1, 4), (32, 1), (32, 4)):
         print(f"{sentences} sentence(s), beam {beam}")

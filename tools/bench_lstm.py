@@ -14,7 +14,7 @@ from measure import MULTI30K, hardware, take_turns
 from peers import nmt_speed, peer_speed, write_pieces
 
 from nmt import LSTMConfig
-from nmt.parallel.devices import choose_device
+from nmt.parallel.devices import choose_devices
 
 REPORTS = 3
 
@@ -80,7 +80,7 @@ def main() -> None:
     parser.add_argument("--vocab-size", type=int, default=8000)
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--steps", type=int, default=75)
-    parser.add_argument("--device", type=choose_device, default="cpu", help="cpu or cuda")
+    parser.add_argument("--device", type=lambda name: choose_devices(name)[0], default="cpu", help="cpu or cuda")
     parser.add_argument("--turns", type=int, default=3)
     arguments = parser.parse_args()
 

@@ -15,7 +15,7 @@ from nmt.data.buckets import ShuffledBatches
 from nmt.data.store import Sentences
 from nmt.models.config import load_preset
 from nmt.ops.allocator import retain_freed_memory
-from nmt.parallel.devices import choose_device, choose_dtype
+from nmt.parallel.devices import choose_devices, choose_dtype
 from nmt.train.updater import Updater
 
 OUTPUT_LENGTH, TURNS = 25, 3
@@ -51,8 +51,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     retain_freed_memory()
-    device, pairs = choose_device(arguments.devices), random_pairs(50_000)
-    dtype = choose_dtype(arguments.precision, device)
+    device, pairs = choose_devices(arguments.devices)[0], random_pairs(50_000)
+    dtype = choose_dtype(arguments.precision, [device])
     source = torch.randint(4, VOCABULARY.size, (arguments.sentences, SOURCE_LENGTH), device=device)
     print(f"{hardware(device)}; {dtype}; target tokens/s, medians of {TURNS}", flush=True)
     for name in arguments.models:

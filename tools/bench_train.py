@@ -99,7 +99,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     # eole is tried in every precision that the processor really has, and its best counts.
-    has_bf16 = choose_dtype("auto", torch.device("cpu")) == torch.bfloat16
+    has_bf16 = choose_dtype("auto", [torch.device("cpu")]) == torch.bfloat16
     precisions = ["bf16", "fp32"] if has_bf16 else ["fp32"]
     print(f"{processor()}; {arguments.model}, {arguments.batch_tokens} tokens a batch; target tokens/s", flush=True)
     with TemporaryDirectory() as scratch:

@@ -5,8 +5,8 @@ Training is timed on fresh copies of the given LSTM's architecture, and search o
 
 import argparse
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -26,8 +26,8 @@ from nmt.models.folder import load_spec
 from nmt.ops.allocator import retain_freed_memory
 from nmt.ops.dropout import dropout
 from nmt.ops.loss import softmax_loss_reference
-from nmt.ops.recurrent import both_directions_padded, cell
-from nmt.parallel.devices import choose_device, choose_dtype
+from nmt.ops.recurrent import cell
+from nmt.parallel.devices import choose_devices, choose_dtype
 from nmt.train.updater import Updater
 
 Switch = Callable[[], AbstractContextManager[object]]
@@ -50,15 +50,6 @@ def looped_layers(
     return x, torch.stack(last)
 
 
-@contextmanager
-def unfused() -> Iterator[None]:
-    with (
-        patch("nmt.ops.recurrent._fused", looped_layers),
-        patch("nmt.ops.recurrent.both_directions_packed", both_directions_padded),
-    ):
-        yield
-
-
 def loss_step_by_step(
     head: nmt.SoftmaxHead, hidden: Tensor, memory: nmt.Memory, batch: Batch, smoothing: float
 ) -> Tensor:
@@ -72,7 +63,7 @@ def plain_linear(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor
 
 
 SWITCHES: dict[str, Switch] = {
-    "the fused LSTM": unfused,
+    "the fused LSTM": lambda: patch("nmt.ops.recurrent._fused", looped_layers),
     "the time-batched softmax": lambda: patch.object(nmt.SoftmaxHead, "loss", loss_step_by_step),
     "one weight gradient for all steps": lambda: patch("nmt.models.lstm.RepeatedLinear", plain_linear),
 }
@@ -113,7 +104,7 @@ def main() -> None:
     parser.add_argument("--devices", default="auto")
     parser.add_argument("--turns", type=int, default=3)
     arguments = parser.parse_args()
-    spec, device = load_spec(arguments.model), choose_device(arguments.devices)
+    spec, device = load_spec(arguments.model), choose_devices(arguments.devices)[0]
     if not isinstance(spec.config, nmt.LSTMConfig):
         parser.error("--model must be an LSTM")
 
@@ -131,7 +122,7 @@ def main() -> None:
         print("training with input feeding" if feeds else "training without input feeding")
         config = spec.config.changed(input_feeding=feeds)
         model = config.build(pairs.source.vocabulary, pairs.target.vocabulary, spec.tokenizers.joint).to(device)
-        train = partial(time_training, Updater(model, nmt.AdamConfig(), 0.1, choose_dtype("auto", device)), pairs)
+        train = partial(time_training, Updater(model, nmt.AdamConfig(), 0.1, choose_dtype("auto", [device])), pairs)
         systems = {
             "all on": partial(train, bucketed, nullcontext),
             "without bucketing": partial(train, mixed, nullcontext),

@@ -36,3 +36,6 @@ main = Command(
     },
     set_apart=_use_subfolder,
 ).main
+
+if __name__ == "__main__":  # for torchrun -m nmt.cli.train
+    main()

@@ -1,6 +1,8 @@
 """Pairs of token ids as the tensors that a model takes."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,6 +29,17 @@ class Batch:
     def padded_tokens(self) -> int:
         return self.source.numel() + self.target.numel()
 
+    def pinned(self) -> "Batch":
+        """In memory that a GPU can copy from while the host goes on."""
+        return self._map(Tensor.pin_memory)
+
+    def to(self, device: torch.device) -> "Batch":
+        return self._map(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        tensors: dict[str, Any] = {name: change(one) for name, one in vars(self).items() if isinstance(one, Tensor)}
+        return replace(self, **tensors)
+
 
 @dataclass(frozen=True)
 class TokenPairs:
@@ -46,16 +59,12 @@ class TokenPairs:
         target = np.roll(labels, 1, axis=1)
         target[:, 0] = self.target.vocabulary.bos
         target[~target_mask] = self.target.vocabulary.pad
-
-        def place(array: np.ndarray) -> Tensor:
-            return torch.from_numpy(array).to(device, non_blocking=True)
-
         return Batch(
-            source=place(source),
-            source_mask=place(source_mask),
-            target=place(target),
-            target_mask=place(target_mask),
-            label_positions=place(np.flatnonzero(target_mask)),
-            labels=place(labels[target_mask]),
+            source=torch.from_numpy(source),
+            source_mask=torch.from_numpy(source_mask),
+            target=torch.from_numpy(target),
+            target_mask=torch.from_numpy(target_mask),
+            label_positions=torch.from_numpy(np.flatnonzero(target_mask)),
+            labels=torch.from_numpy(labels[target_mask]),
             source_tokens=int(source_mask.sum()),
-        )
+        ).to(device)

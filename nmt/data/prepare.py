@@ -75,6 +75,12 @@ def prepare(
     return _open(folder, manifest)
 
 
+def open_prepared(folder: Path) -> PreparedData | None:
+    """What `prepare` has left in `folder`, if it has finished there."""
+    path = folder / _MANIFEST
+    return _open(folder, parse_versioned(path.read_bytes(), path, FORMAT_VERSION)) if path.exists() else None
+
+
 def _stamps(config: DataConfig) -> list[Any] | None:
     """What tells, without reading them, that the files and the way to read them are unchanged. Pipes have none."""
     stamps: list[Any] = [config.encoding]

@@ -19,7 +19,7 @@ class SearchConfig:
     max_output_length: int | None = option(None, "Most tokens in a translation. Unset: 3 x the source's + 10.", low=1)
     max_input_length: int | None = option(None, "Lines with more tokens are split. Unset: the model's limit.", low=1)
     batch_tokens: int = option(4096, "Padded source tokens in a batch.", low=1)
-    batch_size: int | None = option(None, "Most sentences in a batch. Unset: 1,024 / beam.", low=1)
+    batch_size: int | None = option(None, "Most sentences in a batch. Unset: by the device and the beam.", low=1)
     source_prefix: str = option("", "Text put before each source.")
 
     def __post_init__(self) -> None:

@@ -1,25 +1,29 @@
 """Bans and constraints, as small hooks on each step's scores. Nothing is renormalised after them."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 
-class ScoreHook(Protocol):
-    def __call__(self, log_probs: Tensor, prefixes: Tensor, sentences: Tensor) -> None:
-        """Change log_probs [live, beams, vocabulary] in place.
+class Progress(NamedTuple):
+    tokens: Tensor  # [live, beams, capacity]: each beam's first `length` are its tokens so far
+    length: Tensor  # [1]
+    sentences: Tensor  # [live]: their rows in the first batch
+    stride: range  # the lengths of this stride's steps, which should all run the same operations
 
-        `prefixes` [live, beams, length] holds the tokens so far, and `sentences` [live] their rows in the first batch.
-        """
+
+class ScoreHook(Protocol):
+    def __call__(self, log_probs: Tensor, progress: Progress) -> None:
+        """Change log_probs [live, beams, vocabulary] in place, without reading a tensor on the host."""
 
 
 class BanTokens:
     def __init__(self, tokens: Sequence[int], device: torch.device) -> None:
         self._tokens = torch.tensor(tokens, dtype=torch.long, device=device)
 
-    def __call__(self, log_probs: Tensor, prefixes: Tensor, sentences: Tensor) -> None:
+    def __call__(self, log_probs: Tensor, progress: Progress) -> None:
         log_probs.index_fill_(2, self._tokens, -torch.inf)
 
 
@@ -30,11 +34,11 @@ class LimitLength:
         self._limits, self._eos = torch.tensor(limits, device=device), eos
         self._lengths_with_a_limit = set(limits)
 
-    def __call__(self, log_probs: Tensor, prefixes: Tensor, sentences: Tensor) -> None:
-        length = prefixes.size(2)
-        if length == 0:
-            log_probs[:, :, self._eos] = -torch.inf
-        elif length in self._lengths_with_a_limit:
-            eos_scores = log_probs[:, :, self._eos].clone()
-            log_probs.masked_fill_((self._limits[sentences] == length)[:, None, None], -torch.inf)
-            log_probs[:, :, self._eos] = eos_scores
+    def __call__(self, log_probs: Tensor, progress: Progress) -> None:
+        eos_scores = log_probs[:, :, self._eos]
+        if 0 in progress.stride:
+            eos_scores.masked_fill_(progress.length == 0, -torch.inf)
+        if not self._lengths_with_a_limit.isdisjoint(progress.stride):
+            kept = eos_scores.clone()
+            log_probs.masked_fill_((self._limits[progress.sentences] == progress.length)[:, None, None], -torch.inf)
+            eos_scores.copy_(kept)

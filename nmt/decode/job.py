@@ -4,9 +4,8 @@ import json
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import fields
-from itertools import combinations
+from contextlib import ExitStack, closing, contextmanager
+from itertools import chain, combinations
 from pathlib import Path
 from typing import IO
 
@@ -14,11 +13,14 @@ from tqdm import tqdm
 from xopen import xopen
 
 from nmt.data.lines import STANDARD_STREAM, is_rereadable, read_lines
-from nmt.decode.config import SearchConfig, TranslateConfig
-from nmt.decode.translator import Hypothesis, Translator
+from nmt.decode.config import TranslateConfig
+from nmt.decode.passage import Hypothesis
+from nmt.decode.pipeline import search_windows
 from nmt.decode.windows import full_windows, prompt_windows
+from nmt.decode.workers import Workers, load_workers
 from nmt.errors import UserError
 from nmt.files import atomic_path
+from nmt.models.folder import ModelSpec
 from nmt.ops.allocator import retain_freed_memory
 
 
@@ -27,27 +29,32 @@ def translate_file(config: TranslateConfig) -> None:
         raise UserError("give model=FOLDER, the out folder of a training run")
     _check_distinct({"input": config.input, "output": config.output, "stats": config.stats})
     retain_freed_memory()
-    translator = Translator.load(
-        config.model, devices=config.devices, precision=config.precision, allow_code=config.allow_code
-    )
-    with ExitStack() as files:
+    spec, workers = load_workers(Path(config.model), config.devices, config.precision, config.allow_code)
+    with closing(workers), ExitStack() as files:
         stats = files.enter_context(_open_output(config.stats)) if config.stats else None
-        counts = _translate_lines(translator, config, files.enter_context(_open_output(config.output)))
+        counts = _translate_lines(spec, workers, config, files.enter_context(_open_output(config.output)))
         if stats:
             stats.write(json.dumps(counts) + "\n")
 
 
-def _translate_lines(translator: Translator, config: TranslateConfig, output: IO[str]) -> dict[str, float]:
-    options = {spec.name: getattr(config, spec.name) for spec in fields(SearchConfig)}
+def _translate_lines(spec: ModelSpec, workers: Workers, config: TranslateConfig, output: IO[str]) -> dict[str, float]:
     is_file, started = is_rereadable(config.input), time.perf_counter()
     # Reading a file through first finds a bad line at once, not hours in.
     total = sum(1 for _ in read_lines(config.input, config.encoding)) if is_file else None
+    windows = (full_windows if is_file else prompt_windows)(read_lines(config.input, config.encoding))
+    first: list[str] | None = []
+    while first == []:
+        workers.check()
+        first = next(windows, None)
+    if not is_file:
+        started = time.perf_counter()  # waiting for a pipe's first line is not our time
     sentences = tokens = 0
-    with tqdm(total=total, unit=" lines", leave=False, disable=output.isatty() or not sys.stderr.isatty()) as bar:
-        for window in (full_windows if is_file else prompt_windows)(read_lines(config.input, config.encoding)):
-            if not is_file and not sentences:
-                started = time.perf_counter()  # waiting for a pipe's first line is not our time
-            for hypotheses in translator.search(window, **options):
+    with (
+        tqdm(total=total, unit=" lines", leave=False, disable=output.isatty() or not sys.stderr.isatty()) as bar,
+        closing(search_windows(chain([first or []], windows), spec, workers, config)) as results,
+    ):
+        for window in results:
+            for hypotheses in window:
                 sentences += 1
                 tokens += len(hypotheses[0].tokens)
                 output.write(_render(hypotheses, sentences, config))

@@ -1,14 +1,20 @@
-"""Greedy and beam search over a batch. A step is a fixed number of tensor operations, whatever the batch holds."""
+"""Greedy and beam search over a batch.
 
+The search goes in strides. The steps of a stride run the same operations on the same shapes, and the host reads none
+of their results. Between strides it collects what has ended, and drops finished sentences.
+"""
+
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from nmt.data.tokenizer import Vocabulary
-from nmt.decode.hooks import ScoreHook
+from nmt.decode.hooks import Progress, ScoreHook
 from nmt.models.contract import Model
 from nmt.models.state import Memory
 from nmt.ops.topk import top_k
@@ -24,28 +30,45 @@ def normalise(log_prob: float, length: int, length_penalty: float) -> float:
     return log_prob / length**length_penalty
 
 
+class Pace(NamedTuple):
+    steps: int  # in a stride
+    positions: int  # the decode state shows a multiple of this
+    finished_share: float  # of the batch, before they are dropped
+
+
+# A CPU pays for all the arithmetic that is wasted. A GPU pays for each wait, and each change of shape.
+CPU_PACE, GPU_PACE = Pace(1, 1, 0.0), Pace(4, 16, 0.25)
+_TOKENS_AT_A_TIME = 32
+
+
 class _Beams:
-    """The live hypotheses of the sentences that are still in the batch."""
+    """The hypotheses of the sentences that are still in the batch. One with no chance left has a sum of -inf."""
 
     def __init__(self, model: Model, memory: Memory, width: int, bos: int, hooks: Sequence[ScoreHook]) -> None:
         size, device = len(memory.mask), memory.mask.device
         self._model, self._hooks = model, hooks
         self._state = model.start(memory, width)
+        self.stride = range(0)
         self.sentences = torch.arange(size, device=device)  # [live]: rows of the first batch
-        self._tokens = torch.full((size, width, 1), bos, device=device)  # [live, width, 1 + length]
+        self.endings = torch.zeros_like(self.sentences)  # [live]: how many hypotheses have ended
+        self.tokens = self.sentences.new_zeros(size, width, 0)  # [live, width, capacity], without BOS
+        self._length = self.sentences.new_zeros(1)
+        self._last = self.sentences.new_full((size, width, 1), bos)
         self.log_probs = torch.full((size, width), -torch.inf, device=device)
         self.log_probs[:, 0] = 0  # all beams start alike, so only one counts
 
-    @property
-    def prefixes(self) -> Tensor:
-        return self._tokens[:, :, 1:]
+    def begin_stride(self, pace: Pace) -> None:
+        self.stride = range(self.stride.stop, self.stride.stop + pace.steps)
+        self._state.reserve(math.ceil(self.stride.stop / pace.positions) * pace.positions)
+        if self.stride.stop > self.tokens.size(2):
+            self.tokens = F.pad(self.tokens, (0, max(pace.steps, _TOKENS_AT_A_TIME)))
 
     def extensions(self, count: int) -> tuple[Tensor, Tensor]:
         """Each beam's best next tokens, after the summed log-probabilities they lead to: [live, width, count]."""
-        hidden = self._model.advance(self._tokens[:, :, -1:], self._state)
+        hidden = self._model.advance(self._last, self._state)
         log_probs = self._model.head.log_probs(hidden[:, :, 0], self._state.memory)
         for hook in self._hooks:
-            hook(log_probs, self.prefixes, self.sentences)
+            hook(log_probs, Progress(self.tokens, self._length, self.sentences, self.stride))
         best, tokens = top_k(log_probs.flatten(0, 1), min(count, log_probs.size(2)))
         shape = (*self.log_probs.shape, -1)
         # A model that has overflowed gives NaN, which would outrank everything and never end.
@@ -54,43 +77,42 @@ class _Beams:
 
     def reorder(self, parents: Tensor) -> None:
         self._state.reorder(parents)
-        self._tokens = self._tokens.take_along_dim(parents[:, :, None], dim=1)
+        self.tokens = self.tokens.gather(1, parents[:, :, None].expand_as(self.tokens))
 
     def append(self, tokens: Tensor, log_probs: Tensor) -> None:
-        self._tokens = torch.cat([self._tokens, tokens[:, :, None]], dim=2)
-        self.log_probs = log_probs
+        self._last, self.log_probs = tokens[:, :, None], log_probs
+        self.tokens.index_copy_(2, self._length, self._last)
+        self._length = self._length + 1
 
-    def drop(self, done: Tensor) -> None:
-        if done.any():
+    def drop_finished(self, least_share: float) -> bool:
+        """Returns whether any sentence goes on."""
+        done = self.log_probs[:, 0].isneginf()
+        count = int(done.sum())
+        if count and least_share <= count / len(done) < 1:
             order = self._state.drop(done)
-            self.sentences, self._tokens = self.sentences[order], self._tokens[order]
-            self.log_probs = self.log_probs[order]
+            self.sentences, self.endings, self.tokens = self.sentences[order], self.endings[order], self.tokens[order]
+            self._last, self.log_probs = self._last[order], self.log_probs[order]
+        return count < len(done)
 
 
-class _Finished:
-    """Hypotheses that have ended. They stay tensors until the search is over."""
+class _Endings(NamedTuple):
+    """What one step has ended."""
 
-    def __init__(self, size: int, device: torch.device) -> None:
-        self.counts = torch.zeros(size, dtype=torch.long, device=device)
-        self._steps: list[tuple[Tensor, Tensor, Tensor]] = []
+    ended: Tensor  # [live, width]: which of its best extensions
+    log_probs: Tensor  # [live, width]
+    parents: Tensor  # [live, width]: the beams that they extend
+    tokens: Tensor  # [live, width, capacity]: those beams
 
-    def add(self, beams: _Beams, ended: Tensor, parents: Tensor, log_probs: Tensor) -> None:
-        """Record the extensions that `ended` marks. All three are [live, width]."""
-        rows, ranks = ended.nonzero(as_tuple=True)
-        if len(rows):
-            self._steps.append(
-                (beams.sentences[rows], beams.prefixes[rows, parents[rows, ranks]], log_probs[rows, ranks])
-            )
-            self.counts.index_add_(0, beams.sentences, ended.sum(1))
 
-    def best(self, count: int, length_penalty: float) -> list[list[Candidate]]:
-        found: list[list[Candidate]] = [[] for _ in range(len(self.counts))]
-        for step in self._steps:
-            for sentence, tokens, log_prob in zip(*(part.tolist() for part in step), strict=True):
-                found[sentence].append(Candidate(tokens, log_prob))
-        for candidates in found:
-            candidates.sort(key=lambda one: -normalise(one.log_prob, len(one.tokens) + 1, length_penalty))
-        return [candidates[:count] for candidates in found]
+def _collect(steps: list[_Endings], beams: _Beams, found: list[list[Candidate]]) -> None:
+    places = torch.stack([step.ended for step in steps]).nonzero()
+    if not len(places):
+        return
+    _, log_probs, parents, tokens = (torch.stack(parts) for parts in zip(*steps, strict=True))
+    step, row, rank = places.unbind(1)
+    columns = (step, beams.sentences[row], tokens[step, row, parents[step, row, rank]], log_probs[step, row, rank])
+    for index, sentence, ids, log_prob in zip(*(column.tolist() for column in columns), strict=True):
+        found[sentence].append(Candidate(ids[: beams.stride[index]], log_prob))
 
 
 @dataclass(frozen=True)
@@ -103,28 +125,36 @@ class Search:
     length_penalty: float
 
     def __call__(self, memory: Memory, hooks: Sequence[ScoreHook]) -> list[list[Candidate]]:
+        pace = CPU_PACE if memory.mask.is_cpu else GPU_PACE
         beams = _Beams(self.model, memory, self.width, self.vocabulary.bos, hooks)
-        finished = _Finished(len(memory.mask), memory.mask.device)
+        found: list[list[Candidate]] = [[] for _ in range(len(memory.mask))]
         step = self._greedy_step if self.width == 1 else self._beam_step
-        while len(beams.sentences):
-            step(beams, finished)
-            beams.drop((finished.counts[beams.sentences] >= self.width) | beams.log_probs[:, 0].isneginf())
-        return finished.best(self.width, self.length_penalty)
+        goes_on = True
+        while goes_on:
+            beams.begin_stride(pace)
+            _collect([step(beams) for _ in beams.stride], beams, found)
+            goes_on = beams.drop_finished(pace.finished_share)
+        for candidates in found:
+            candidates.sort(key=lambda one: -normalise(one.log_prob, len(one.tokens) + 1, self.length_penalty))
+        return [candidates[: self.width] for candidates in found]
 
-    def _greedy_step(self, beams: _Beams, finished: _Finished) -> None:
+    def _greedy_step(self, beams: _Beams) -> _Endings:
         log_probs, tokens = (part[:, :, 0] for part in beams.extensions(1))
-        ended = (tokens == self.vocabulary.eos) & log_probs.isfinite()
-        finished.add(beams, ended, torch.zeros_like(tokens), log_probs)
-        beams.append(tokens, log_probs)
+        is_eos = tokens == self.vocabulary.eos
+        beams.append(tokens, log_probs.masked_fill(is_eos, -torch.inf))
+        return _Endings(is_eos & (log_probs > -torch.inf), log_probs, torch.zeros_like(tokens), beams.tokens)
 
-    def _beam_step(self, beams: _Beams, finished: _Finished) -> None:
+    def _beam_step(self, beams: _Beams) -> _Endings:
         """Rank the best 2 * width extensions. An EOS in the first half ends a hypothesis; the best others go on."""
         width = self.width
         totals, tokens = beams.extensions(width + 1)  # a beam has one EOS, so it can never supply more
         log_probs, picks = totals.flatten(1).topk(2 * width)
         parents, tokens = picks // totals.size(2), tokens.flatten(1).gather(1, picks)
         is_eos = tokens == self.vocabulary.eos
-        finished.add(beams, (is_eos & log_probs.isfinite())[:, :width], parents[:, :width], log_probs[:, :width])
-        log_probs, picks = log_probs.masked_fill(is_eos, -torch.inf).topk(width)
+        ended = (is_eos & (log_probs > -torch.inf))[:, :width]
+        endings = _Endings(ended, log_probs[:, :width], parents[:, :width], beams.tokens)
+        beams.endings = beams.endings + ended.sum(1)
+        log_probs, picks = log_probs.masked_fill(is_eos | (beams.endings >= width)[:, None], -torch.inf).topk(width)
         beams.reorder(parents.gather(1, picks))
         beams.append(tokens.gather(1, picks), log_probs)
+        return endings

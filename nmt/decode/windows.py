@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 WINDOW_LINES = 4096
 _WINDOW_CHARACTERS = 1_000_000
 _PATIENCE_SECONDS = 0.02  # how long a first line waits for company
+_SECONDS_BETWEEN_PAUSES = 0.5
 
 
 class _Window:
@@ -36,7 +37,10 @@ def full_windows(lines: Iterable[str]) -> Iterator[list[str]]:
 
 
 def prompt_windows(lines: Iterable[str]) -> Iterator[list[str]]:
-    """For pipes: a window is whatever has arrived. A thread fills the next one while this one is translated."""
+    """For pipes: a window is whatever has arrived. A thread fills the next one while this one is translated.
+
+    An empty window is a pause. One comes at once when no line is waiting, and more while that lasts.
+    """
     window, changed = _Window(), threading.Condition()
     outcome: list[Exception | None] = []  # gets one item when reading is over
 
@@ -55,14 +59,15 @@ def prompt_windows(lines: Iterable[str]) -> Iterator[list[str]]:
             changed.notify()
 
     threading.Thread(target=read, daemon=True).start()
+    arrived: list[str] = []
     while True:
         with changed:
-            changed.wait_for(lambda: window.lines or outcome)
-            changed.wait_for(lambda: window.is_full() or outcome, _PATIENCE_SECONDS)
+            if changed.wait_for(lambda: window.lines or outcome, 0 if arrived else _SECONDS_BETWEEN_PAUSES):
+                changed.wait_for(lambda: window.is_full() or outcome, _PATIENCE_SECONDS)
             arrived = window.take()
             changed.notify()
-        if not arrived:
-            break
+            if outcome and not arrived:
+                break
         yield arrived
     if outcome[0]:
         raise outcome[0]

@@ -14,6 +14,7 @@ class ModelConfig(ABC):
     """An architecture's settings. They are stored in the model folder, and build the model."""
 
     architecture: ClassVar[str]
+    uses_every_parameter: ClassVar[bool] = True  # in every batch, so that ranks need not compare which they used
 
     @abstractmethod
     def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model": ...
@@ -36,6 +37,10 @@ class ModelConfig(ABC):
 
     def changed(self, **settings: Any) -> Self:
         return replace(self, **settings)
+
+    def portable(self) -> Self:
+        """One that can be sent to another process, and builds the same model there."""
+        return self
 
     def completed(self) -> Self:
         """With every default spelt out, so that a saved model outlives a change to them."""

@@ -189,6 +189,7 @@ class _Examination:
             (walk.reorder, 1, f"after beams are reordered. {advice}"),
             (walk.drop, 1, f"after a finished sentence leaves the batch. {advice}"),
             (walk.rewind, 2, "after tokens are taken back. Take positions from what state.extend returns."),
+            (walk.reserve, 1, "when histories have unused slots, as on a GPU. Mask them with state.visible()."),
         ]
         for move, count, when in moves:
             move()
@@ -256,6 +257,9 @@ class _Walk:
     def drop(self) -> None:
         order = self.state.drop(torch.arange(len(self.tokens)) == 0)
         self.tokens, self._source, self._mask = self.tokens[order], self._source[order], self._mask[order]
+
+    def reserve(self) -> None:
+        self.state.reserve(self.tokens.size(2) + 4)
 
     def rewind(self) -> None:
         if self.state.can_rewind:

@@ -1,5 +1,6 @@
 """Users' own models: a class, named by `_target_`, and the keyword arguments that it is built with."""
 
+import copy
 import inspect
 import json
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ class CustomConfig(ModelConfig):
     """
 
     architecture: ClassVar[str] = "custom"
+    uses_every_parameter: ClassVar[bool] = False
 
     target: str
     arguments: dict[str, Any]
@@ -41,6 +43,12 @@ class CustomConfig(ModelConfig):
 
     def changed(self, **settings: Any) -> Self:
         return type(self)(**self.settings() | settings | {TARGET_KEY: self._class or self.target})
+
+    def portable(self) -> Self:
+        """With the class itself, since looking for it by name could run the user's script again."""
+        config = copy.copy(self)
+        config._class = self._load_class()
+        return config
 
     def defaults(self) -> dict[str, Any]:
         """Those that come back from JSON as they went in."""

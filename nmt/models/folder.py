@@ -39,6 +39,10 @@ class ModelSpec:
         with torch.random.fork_rng(devices=[]):
             return self.build()
 
+    def build_with(self, weights: dict[str, torch.Tensor]) -> Model:
+        load_weights(model := self.build_blank(), weights)
+        return model
+
 
 def save_model(folder: Path, spec: ModelSpec, model: Model) -> None:
     write_tensors(folder / WEIGHTS, distinct_weights(model))

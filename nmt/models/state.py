@@ -42,6 +42,7 @@ class DecodeState:
         self.per_beam: dict[Hashable, Tensor] = {}
         self.lengths = torch.zeros(sentences, dtype=torch.long, device=device)  # tokens fed; a sentence's beams agree
         self._longest = 0  # bounds `lengths` without asking the device
+        self._reserved = 0
         self._has_dropped = False
         self._histories: dict[Hashable, Tensor] = {}  # [sentences, capacity * beams, ...]
         self._beam_ids = torch.arange(beams, device=device)
@@ -53,11 +54,15 @@ class DecodeState:
         """A per-beam tensor has overwritten its earlier values."""
         return not self.per_beam
 
+    def reserve(self, positions: int) -> None:
+        """Show this many positions, used or not, so that all steps up to there have the same shapes."""
+        self._reserved = positions
+        self._make_room()
+
     def extend(self, count: int) -> Tensor:
         """Open `count` more positions in every beam, and return them as [sentences, count]."""
         self._longest += count
-        if self._longest > self._ancestors.size(2):
-            self._grow(self._longest * 3 // 2)
+        self._make_room()
         self._positions = self.lengths[:, None] + torch.arange(count, device=self.lengths.device)
         self.lengths = self.lengths + count
         positions, writers = torch.broadcast_tensors(self._positions[:, None, :], self._beam_ids[:, None])
@@ -72,12 +77,12 @@ class DecodeState:
             self._histories[name] = entries.new_zeros(len(entries), self._capacity, *entries.shape[2:])
         history = self._histories[name]
         history.flatten(0, 1).index_copy_(0, self._open_slots, entries.flatten(0, 1))
-        return history[:, : self._longest * self.beams]
+        return history[:, : self._span * self.beams]
 
     def visible(self) -> Tensor:
         """[sentences, beams * count, slots]: true where an open position may look at a slot of a history."""
-        is_ancestor = self._ancestors[:, :, None, : self._longest, None] == self._beam_ids
-        is_past = torch.arange(self._longest, device=self.lengths.device) <= self._positions[:, :, None]
+        is_ancestor = self._ancestors[:, :, None, : self._span, None] == self._beam_ids
+        is_past = torch.arange(self._span, device=self.lengths.device) <= self._positions[:, :, None]
         return (is_ancestor & is_past[:, None, :, :, None]).flatten(3).flatten(1, 2)
 
     def reorder(self, parents: Tensor) -> None:
@@ -122,7 +127,14 @@ class DecodeState:
     def _capacity(self) -> int:
         return self._ancestors.size(2) * self.beams
 
-    def _grow(self, positions: int) -> None:
+    @property
+    def _span(self) -> int:
+        return max(self._longest, self._reserved)
+
+    def _make_room(self) -> None:
+        if self._span <= self._ancestors.size(2):
+            return
+        positions = self._span * 3 // 2
         self._ancestors = torch.nn.functional.pad(self._ancestors, (0, positions - self._ancestors.size(2)))
         for name, history in self._histories.items():
             self._histories[name] = history.new_zeros(len(history), self._capacity, *history.shape[2:])

@@ -35,7 +35,7 @@ class Stack(nn.Module):
         self.norm = nn.LayerNorm(config.width)
 
     def forward(self, x: Tensor, positions: Tensor, step: Step, mask: Tensor | None) -> tuple[Tensor, Halting | None]:
-        """With ACT, the loop ends once all that `mask` marks have halted.
+        """With ACT, a CPU ends the loop once all that `mask` marks have halted. To ask a GPU would stall it.
 
         Without a mask it runs to the end, because tokens still to come may look at these in any step.
         """
@@ -46,7 +46,7 @@ class Stack(nn.Module):
             x = step(before, index)
             if halting and self.halting_unit:
                 halting.add(x, self.halting_unit(before), is_last=index == self.steps - 1)
-                if mask is not None and not halting.running.any():
+                if mask is not None and x.is_cpu and not halting.running.any():
                     break
         return self.norm(halting.output if halting else x), halting
 

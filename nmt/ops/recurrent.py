@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from nmt.ops.dropout import dropout
 from nmt.ops.precision import compute_dtype
@@ -19,13 +18,11 @@ warnings.filterwarnings("ignore", "RNN module weights are not part of single con
 
 
 def both_directions(rnn: nn.RNNBase, x: Tensor, mask: Tensor) -> Tensor:
-    """A bidirectional network's outputs, which padding does not reach. Those at padded positions mean nothing."""
-    # cuDNN takes packed sequences, but the CPU's fused kernel does not.
-    return (both_directions_padded if x.device.type == "cpu" else both_directions_packed)(rnn, x, mask)
+    """A bidirectional network's outputs, which padding does not reach. Those at padded positions mean nothing.
 
-
-def both_directions_padded(rnn: nn.RNNBase, x: Tensor, mask: Tensor) -> Tensor:
-    """Each direction is a call of its own, and each sentence is reversed within its length."""
+    Each direction is a call of its own, and each sentence is reversed within its length. The reference is `rnn` on a
+    packed sequence, which the CPU's fused kernel does not take, and whose lengths the host must wait for on a GPU.
+    """
     rows, length = mask.shape
     times = (mask.sum(1) - 1 - torch.arange(length, device=x.device)[:, None]) % length
     mirrored = times * rows + torch.arange(rows, device=x.device)
@@ -43,23 +40,14 @@ def both_directions_padded(rnn: nn.RNNBase, x: Tensor, mask: Tensor) -> Tensor:
     return x.transpose(0, 1)
 
 
-def both_directions_packed(rnn: nn.RNNBase, x: Tensor, mask: Tensor) -> Tensor:
-    packed = pack_padded_sequence(x, mask.sum(1).cpu(), batch_first=True, enforce_sorted=False)
-    zeros = x.new_zeros(2 * rnn.num_layers, state_parts(rnn), len(x), rnn.hidden_size)
-    outputs, _ = _fused(rnn, layer_weights(rnn), packed.data, zeros, packed.batch_sizes)
-    return pad_packed_sequence(packed._replace(data=outputs), batch_first=True, total_length=x.size(1))[0]
-
-
 def all_steps(rnn: nn.RNNBase, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     """The outputs and the last state of a one-way network, in one fused call."""
     outputs, state = _fused(rnn, layer_weights(rnn), x.transpose(0, 1), state)
     return outputs.transpose(0, 1), state
 
 
-def _fused(
-    rnn: nn.RNNBase, layers: Sequence[Sequence[Tensor]], x: Tensor, state: Tensor, batch_sizes: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """What `rnn` itself calls: one way over x [length, rows, width], or both ways over packed data.
+def _fused(rnn: nn.RNNBase, layers: Sequence[Sequence[Tensor]], x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """What `rnn` itself calls, one way over x [length, rows, width]: cuDNN on a GPU, and oneDNN on a CPU.
 
     The casts are ours. Asked for bf16, autocast runs cuDNN in fp16, where gradients underflow with no loss scale, and
     it fails on a CPU that has no bf16 instructions.
@@ -68,13 +56,10 @@ def _fused(
     weights = [weight.to(dtype) for layer in layers for weight in layer]
     x, parts = x.to(dtype), [part.contiguous() for part in state.to(dtype).unbind(1)]
     kernel: Any = torch.lstm if len(parts) == 2 else torch.gru
-    common: dict[str, Any] = {"hx": parts if len(parts) == 2 else parts[0], "params": weights, "has_biases": True}
-    common |= {"dropout": rnn.dropout, "train": rnn.training}
+    arguments: dict[str, Any] = {"hx": parts if len(parts) == 2 else parts[0], "params": weights, "has_biases": True}
+    arguments |= {"dropout": rnn.dropout, "train": rnn.training}
     with torch.autocast(x.device.type, enabled=False):
-        if batch_sizes is None:
-            outputs, *last = kernel(x, **common, num_layers=len(layers), bidirectional=False, batch_first=False)
-        else:
-            outputs, *last = kernel(x, batch_sizes, **common, num_layers=len(layers) // 2, bidirectional=True)
+        outputs, *last = kernel(x, **arguments, num_layers=len(layers), bidirectional=False, batch_first=False)
     return outputs, torch.stack(last, dim=1)
 
 

@@ -1,1 +1,1 @@
-"""Devices and their number formats."""
+"""Devices, the processes that drive them, and what those tell each other."""

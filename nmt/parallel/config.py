@@ -6,11 +6,11 @@ from nmt.options import option
 
 
 def devices_option() -> Any:
-    return option("auto", "One device, such as cpu or [cuda:1]. auto is the first GPU, else the CPU.")
+    return option("auto", "auto (all GPUs, else the CPU), a count of processes, or a list such as [cuda:0,cuda:2].")
 
 
 def precision_option() -> Any:
     return option("auto", "auto is the fastest type that the hardware supports.", choices=PRECISIONS)
 
 
-PRECISIONS = ("auto", "fp32", "bf16", "fp16")
+PRECISIONS = ("auto", "fp32", "tf32", "bf16", "fp16")

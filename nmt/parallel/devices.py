@@ -1,7 +1,9 @@
-"""Choosing the device and the number format."""
+"""Choosing the devices and the number format."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
@@ -10,48 +12,77 @@ from nmt.parallel.config import PRECISIONS
 
 Devices = str | int | Sequence[str]
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_ALWAYS_ALLOWED_PROCESSES = 8  # however few cores there are
 
 
-def choose_device(devices: Devices) -> torch.device:
-    """The device, made ready for batches whose shape changes at every step."""
-    device = _parse_device(devices)
-    if device.type == "cuda":
-        # On Hopper torch prefers cuDNN's attention, which stops to build a plan for each new shape.
-        torch.backends.cuda.enable_cudnn_sdp(False)
-    return device
+def choose_devices(devices: Devices) -> list[torch.device]:
+    """One device for each process. All are CPUs, or all are GPUs, and they may repeat."""
+    names = [str(name).strip().lower() for name in (devices if isinstance(devices, list | tuple) else [devices])]
+    gpus = torch.cuda.device_count()
+    if names == ["auto"]:
+        return [torch.device("cuda", index) for index in range(gpus)] or [torch.device("cpu")]
+    # A list of bare numbers is refused: [1] could mean cuda:1 as well as one process.
+    is_count = len(names) == 1 and names[0].isdecimal() and (names == ["1"] or not isinstance(devices, list | tuple))
+    count = int(names[0]) if is_count else len(names)
+    if not count or not (is_count or all(re.fullmatch(r"cpu|cuda(:\d+)?", name) for name in names)):
+        raise UserError(f"devices={devices} is not supported; give auto, a count from 1, cpu, or [cuda:0,cuda:2]")
+    if is_count and 0 < gpus < count:
+        raise UserError(f"devices={count} needs {count} GPUs, and torch sees {gpus}; try devices=auto")
+    if count > (most := max(os.cpu_count() or 1, gpus, _ALWAYS_ALLOWED_PROCESSES)):
+        raise UserError(f"devices asks for {count} processes; this machine takes at most {most}")
+    if is_count:
+        names = [f"cuda:{index}" if gpus else "cpu" for index in range(count)]
+    if 0 < names.count("cpu") < count:
+        raise UserError(f"devices={devices} mixes the CPU with GPUs, whose results differ; list one kind")
+    return [_existing(name, gpus) for name in names]
 
 
-def _parse_device(devices: Devices) -> torch.device:
-    names = [str(name).lower() for name in (devices if isinstance(devices, list | tuple) else [devices])]
-    if names in (["auto"], ["1"]):
-        return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    if len(names) != 1 or not (match := re.fullmatch(r"cpu|cuda(?::(\d+))?", names[0])):
-        raise UserError(f"devices={devices} is not supported; name one device, as in auto, cpu or [cuda:0]")
-    if names == ["cpu"]:
+def _existing(name: str, gpus: int) -> torch.device:
+    if name == "cpu":
         return torch.device("cpu")
-    index = int(match[1] or 0)
-    if index >= torch.cuda.device_count():
-        raise UserError(f"there is no {names[0]}: torch sees {torch.cuda.device_count()} GPU(s); try devices=auto")
+    if (index := int(name.partition(":")[2] or 0)) >= gpus:
+        raise UserError(f"there is no {name}: torch sees {gpus} GPU(s); try devices=auto")
     return torch.device("cuda", index)
 
 
-def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+def choose_dtype(precision: str, devices: Sequence[torch.device]) -> torch.dtype:
+    """One type for all the devices, so that a result does not depend on which of them computed it."""
     if precision not in PRECISIONS:
         raise unknown("precision", precision, PRECISIONS)
     if precision != "auto":
         return _DTYPES[precision]
-    if device.type == "cuda":
-        major, _ = torch.cuda.get_device_capability(device)
+    if devices[0].type == "cuda":
+        major, _ = min(torch.cuda.get_device_capability(device) for device in devices)
         return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
     # Without these instructions bf16 is emulated, several times slower than fp32.
     features = torch.cpu.get_capabilities()
     return torch.bfloat16 if features.get("avx512_bf16") or features.get("amx_bf16") else torch.float32
 
 
+@contextmanager
+def computing_on(device: torch.device, precision: str) -> Iterator[None]:
+    """Makes a GPU the current one, and lets its fp32 products use TF32 unless true fp32 is asked for."""
+    if device.type != "cuda":
+        yield
+        return
+    # On Hopper torch prefers cuDNN's attention, which stops to build a plan for each new shape.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # torch has two interfaces to TF32. The newer can always be read, and the older sets both.
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.fp32_precision == "tf32", cudnn.rnn.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    matmul.allow_tf32 = cudnn.allow_tf32 = precision != "fp32"
+    try:
+        with torch.cuda.device(device):
+            yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether this error, or the one that caused it, is a failed allocation."""
     if error.__cause__ and is_out_of_memory(error.__cause__):
         return True
-    # The CPU allocator raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error)
+    # The CPU allocator raises a plain RuntimeError, and so do the CUDA libraries that allocate for themselves.
+    signs = ("allocate memory", "CUDA error: out of memory", "STATUS_ALLOC_FAILED")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

@@ -25,21 +25,6 @@ class Stateful(Protocol):
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
-class RandomStreams:
-    """torch's generators, which dropout draws from."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._gpu = device if device.type == "cuda" else None
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"cpu": torch.get_rng_state()} | ({"cuda": torch.cuda.get_rng_state(self._gpu)} if self._gpu else {})
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        torch.set_rng_state(state["cpu"])
-        if self._gpu and "cuda" in state:
-            torch.cuda.set_rng_state(state["cuda"], self._gpu)
-
-
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -49,9 +34,12 @@ class Checkpoints:
         names = (re.fullmatch(r"step-(\d+)\.safetensors", path.name) for path in self.folder.glob("step-*"))
         return [self.folder / name[0] for name in sorted(filter(None, names), key=lambda name: int(name[1]))]
 
-    def save(self, step: int, parts: Mapping[str, Stateful], identity: dict[str, Any], keep: int) -> None:
+    def latest(self) -> str | None:
+        return paths[-1].name if (paths := self.paths()) else None
+
+    def save(self, step: int, states: dict[str, Any], identity: dict[str, Any], keep: int) -> None:
         tensors: dict[str, torch.Tensor] = {}
-        state = _take_tensors({name: part.state_dict() for name, part in parts.items()}, "", tensors)
+        state = _take_tensors(states, "", tensors)
         header = json.dumps({"format_version": FORMAT_VERSION, "identity": identity, "state": state})
         self.folder.mkdir(exist_ok=True)
         write_tensors(self.folder / f"step-{step}.safetensors", tensors, {"nmt": header})

@@ -1,41 +1,29 @@
 """From a config to a trained model folder: all that `nmt-train` does."""
 
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
-from operator import attrgetter
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from nmt.data.config import default_batch_tokens
-from nmt.data.prepare import check_data, prepare
-from nmt.data.tokenizer import Tokenizers
+from nmt.data.prepare import check_data, open_prepared
 from nmt.errors import UserError
-from nmt.log import log
+from nmt.log import log, silenced
 from nmt.metrics.scores import Scorer
 from nmt.models.config import as_config
 from nmt.models.custom import CustomConfig
-from nmt.models.folder import ModelSpec, load_spec, read_weights
+from nmt.models.folder import read_weights
 from nmt.models.importing import refuse_to_train_on_import
 from nmt.ops.allocator import retain_freed_memory
 from nmt.options import check_options
-from nmt.parallel.devices import choose_device, choose_dtype
+from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
+from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks
+from nmt.parallel.ranks import Ranks
 from nmt.train.config import TrainConfig
-from nmt.train.inherit import inherit
+from nmt.train.plan import Plan, make_plan
 from nmt.train.run_folder import RunFolder
 from nmt.train.trainer import Trainer
-
-_SHORTEST_INPUT_LIMIT = 64  # tokens; below this, splitting a sentence does more harm than its length
-_FIXED_KEYS = (
-    "data.vocab_size",
-    "data.joint_vocab",
-    "data.max_length",
-    "data.batch_tokens",
-    "data.batch_size",
-    "seed",
-    "train.valid_beam",  # with another of these two, BLEU could not be compared with the best so far
-    "train.valid_tokenize",
-)
 
 
 def fit(config: TrainConfig) -> Path:
@@ -46,40 +34,13 @@ def fit(config: TrainConfig) -> Path:
     refuse_to_train_on_import()
     config = replace(config, model=as_config(config.model).completed())
     _check(config)
-    device = choose_device(config.devices)
-    dtype = choose_dtype(config.precision, device)
-    with folder.claimed():
-        saved = folder.checkpoints.identity() or {}
-        # What the run builds on: its own model once there is one, so that it resumes even if `init` has gone.
-        parent_folder = folder.path if folder.has_model else Path(config.init) if config.init else None
-        parent = load_spec(parent_folder, allow_code=True) if parent_folder else None  # only inherit() uses its class
-        if parent and config.init:
-            config = replace(config, model=inherit(config.model, parent.config, Path(config.init), config.allow_code))
-        if saved:  # what was chosen for the run stays, whatever the defaults are now
-            config = _fill_in(config, saved["settings"]["data.batch_tokens"], saved["lr"])
-        own_tokenizers = _own_tokenizers(config)
-        if saved:
-            folder.refuse_changes(_unsaved_defaults(config) | saved["settings"], _settings(config, own_tokenizers))
-        data = prepare(
-            config.data, folder.prepared, parent.tokenizers if parent else own_tokenizers, saved.get("texts")
-        )
-        pairs, longest = config.data.batch_size, config.data.max_length + 1
-        batch_tokens = pairs * longest if pairs else default_batch_tokens(len(data.target.tokens))
-        config = _fill_in(config, batch_tokens, config.optim.default_learning_rate(config.model))
-        identity = {"settings": _settings(config, own_tokenizers), "texts": data.texts, "lr": config.optim.lr}
-
-        input_limit = max(data.longest_source, parent.max_input_length if parent else _SHORTEST_INPUT_LIMIT)
-        spec = ModelSpec(config.model, data.tokenizers, input_limit)
-        retain_freed_memory()
-        torch.manual_seed(config.seed)
-        model = spec.build()
-        if config.init and not saved:
-            read_weights(Path(config.init), model)
-            log.info(
-                f"Starting from {config.init}, whose architecture and tokenizers take the place of model, "
-                f"data.vocab_size and data.joint_vocab: {config.model}."
-            )
-        Trainer(config, spec, model.to(device), dtype, data, folder, identity).run()
+    if is_under_torchrun():
+        _fit_as_one_rank(config, folder)
+    else:
+        devices = choose_devices(config.devices)
+        dtype = choose_dtype(config.precision, devices)
+        with folder.claimed():
+            run_ranks(partial(_train, make_plan(config, folder, dtype), folder), devices)
     return folder.path
 
 
@@ -94,33 +55,30 @@ def _check(config: TrainConfig) -> None:
         raise UserError("init brings its own tokenizer; leave out data.tokenizer")
 
 
-def _unsaved_defaults(config: TrainConfig) -> dict[str, Any]:
-    """What keys stood at in a checkpoint from before they existed."""
-    shape = config.model.shape()
-    model = {f"model.{key}": value for key, value in config.model.defaults().items() if key in shape}
-    return {"data.batch_size": None, **model}
+def _fit_as_one_rank(config: TrainConfig, folder: RunFolder) -> None:
+    """The first rank holds the folder and makes the plan, so its keys are the ones that count."""
+    with torchrun_ranks(config.devices) as ranks, ExitStack() as claim:
+        dtype = choose_dtype(config.precision, [ranks.device])
+
+        def claim_and_plan() -> Plan:
+            claim.enter_context(folder.claimed())
+            return make_plan(config, folder, dtype)
+
+        _train(ranks.once(claim_and_plan), folder, ranks)
 
 
-def _own_tokenizers(config: TrainConfig) -> Tokenizers | None:
-    source = config.data.tokenizer
-    return Tokenizers.from_files(source, config.data.target_tokenizer or source) if source else None
-
-
-def _fill_in(config: TrainConfig, batch_tokens: int, lr: float) -> TrainConfig:
-    """Give these two keys values, where the user has left them unset."""
-    data = replace(config.data, batch_tokens=config.data.batch_tokens or batch_tokens)
-    return replace(
-        config, data=data, optim=replace(config.optim, lr=lr if config.optim.lr is None else config.optim.lr)
-    )
-
-
-def _settings(config: TrainConfig, own_tokenizers: Tokenizers | None) -> dict[str, Any]:
-    """What may not change when a run resumes."""
-    return {
-        "model": config.model.architecture,
-        **{f"model.{key}": value for key, value in config.model.shape().items()},
-        **{key: attrgetter(key)(config) for key in _FIXED_KEYS},
-        "data.tokenizer": f"checksum {own_tokenizers.digest()}" if own_tokenizers else None,
-        "init": Path(config.init).resolve().name if config.init else None,  # the name alone, so that folders can move
-        "optim": config.optim.name,
-    }
+def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
+    config, data = plan.config, open_prepared(folder.prepared)
+    if not (data and data.texts == plan.identity["texts"] and folder.checkpoints.latest() == plan.checkpoint):
+        raise UserError(f"{folder.path} is not the first rank's out; it must be on a disk that all machines share")
+    retain_freed_memory()
+    torch.manual_seed(config.seed)
+    model = plan.spec.build()
+    if config.init and not plan.checkpoint and ranks.is_first:  # the others get its weights
+        read_weights(Path(config.init), model)
+        log.info(
+            f"Starting from {config.init}, whose architecture and tokenizers take the place of model, "
+            f"data.vocab_size and data.joint_vocab: {config.model}."
+        )
+    with computing_on(ranks.device, config.precision), nullcontext() if ranks.is_first else silenced():
+        Trainer(plan, model.to(ranks.device), data, folder, ranks).run()

@@ -1,5 +1,6 @@
 """Finding out at the start, not hours in, that the largest batch does not fit."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,13 +10,18 @@ import torch
 
 from nmt.data.batch import Batch, TokenPairs
 from nmt.data.store import Sentences
+from nmt.parallel.ranks import Ranks
 from nmt.train.updater import Updater
 
 
-def rehearse_largest_batch(updater: Updater, pairs: TokenPairs, tokens: int) -> None:
-    """Run the widest micro-batch that `tokens` allows, forward and backward. Raises if memory runs out."""
+def rehearse_largest_batch(updater: Updater, pairs: TokenPairs, micro_tokens: int, tokens: int, ranks: Ranks) -> None:
+    """Run the widest micro-batch of a rank's share of `tokens`, forward and backward. Raises if memory runs out.
+
+    DDP also lays out its buckets by this pass, so the first update after a resume adds up as any other does.
+    """
     widest = TokenPairs(_longest(pairs.source), _longest(pairs.target))
-    rows = max(min(tokens // int(widest.widths(np.array([0]))[0]), len(pairs)), 1)
+    width = int(widest.widths(np.array([0]))[0])
+    rows = max(min(micro_tokens // width, math.ceil(tokens // width / ranks.count), len(pairs)), 1)
 
     def copies(count: int) -> Batch:
         return widest.batch(np.zeros(count, dtype=np.int64), updater.device)
@@ -26,7 +32,7 @@ def rehearse_largest_batch(updater: Updater, pairs: TokenPairs, tokens: int) -> 
         # Linux kills a process that asks for too much, rather than refusing it, so estimate before trying.
         row_bytes = _saved_bytes(updater, copies(2)) - _saved_bytes(updater, copies(1))
         weight_bytes = sum(weight.nbytes for weight in model.parameters())
-        if rows * row_bytes + (1 + buffers) * weight_bytes > available_memory():
+        if rows * row_bytes + (1 + buffers) * weight_bytes > available_memory() // ranks.on_this_machine:
             raise MemoryError
     moments = [torch.empty_like(weight) for weight in model.parameters() for _ in range(buffers)]  # the optimizer's
     updater.loss(copies(rows)).total.backward()
@@ -56,7 +62,7 @@ def _saved_bytes(updater: Updater, batch: Batch) -> int:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
     with torch.autograd.graph.saved_tensors_hooks(count, lambda packed: packed):
-        updater.loss(batch)
+        updater.loss(batch, alone=True)
     total = sum(storage.nbytes() for storage in storages.values())
     storages.clear()
     return total

@@ -80,10 +80,21 @@ class SGDConfig(OptimizerConfig):
     def build(self, groups: Groups) -> "Optimizer":
         from torch.optim import SGD
 
-        return SGD(groups, momentum=self.momentum, nesterov=self.nesterov, foreach=True)
+        optimizer = SGD(groups, momentum=self.momentum, nesterov=self.nesterov, fused=True)
+        if self.momentum:
+            optimizer.register_step_pre_hook(_start_velocities)
+        return optimizer
 
     def default_learning_rate(self, model: ModelConfig) -> float:
         return 1.0
+
+
+def _start_velocities(optimizer: "Optimizer", *_: Any) -> None:
+    """Fused SGD leaves them uninitialised if its first step is skipped, and fails if only some are missing."""
+    for group in optimizer.param_groups:
+        for weight in group["params"]:
+            if optimizer.state[weight].get("momentum_buffer") is None:
+                optimizer.state[weight]["momentum_buffer"] = weight.detach().clone().zero_()
 
 
 @dataclass(kw_only=True)

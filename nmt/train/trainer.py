@@ -1,63 +1,61 @@
-"""The training loop."""
+"""The training loop, which every rank runs in step."""
 
 import math
 import time
-from typing import Any
+from contextlib import closing
 
-import numpy as np
 import torch
 
-from nmt.data.batch import Batch, TokenPairs
-from nmt.data.buckets import ShuffledBatches, cut_batches
+from nmt.data.batch import TokenPairs
+from nmt.data.buckets import ShuffledBatches
 from nmt.data.prepare import PreparedData
 from nmt.errors import UserError
 from nmt.log import log
 from nmt.models.contract import Model
-from nmt.models.folder import ModelSpec, save_model
+from nmt.models.folder import save_model
 from nmt.parallel.devices import is_out_of_memory
-from nmt.train.checkpoints import RandomStreams, Stateful
-from nmt.train.config import TrainConfig
+from nmt.parallel.ranks import Ranks
+from nmt.parallel.signals import deferred_signals
+from nmt.train.checkpoints import Stateful
+from nmt.train.feed import Feed
+from nmt.train.ledger import Ledger, Totals
 from nmt.train.memory import rehearse_largest_batch
+from nmt.train.plan import Plan
+from nmt.train.random_streams import RandomStreams
 from nmt.train.report import Report
 from nmt.train.run_folder import RunFolder
 from nmt.train.schedule import Clock, rate_factor
-from nmt.train.signals import deferred_signals
 from nmt.train.updater import Updater
 from nmt.train.validation import Standings, Validator
 
 _MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
+_FEWEST_TOKENS_FOR_A_GPU = 2048  # with fewer, it waits for Python, and more GPUs are no faster
+_READ_AT_EVERY_STEP = {"cpu"}  # a GPU is asked for results only when they are needed, since asking stalls it
 _SECONDS_BETWEEN_SAVES = 600
 _MOST_FAILED_UPDATES = 25  # in a row; fp16's loss scale may need 16 to come down
 
 
 class Trainer:
-    def __init__(
-        self,
-        config: TrainConfig,
-        spec: ModelSpec,
-        model: Model,
-        dtype: torch.dtype,
-        data: PreparedData,
-        folder: RunFolder,
-        identity: dict[str, Any],
-    ) -> None:
+    def __init__(self, plan: Plan, model: Model, data: PreparedData, folder: RunFolder, ranks: Ranks) -> None:
+        config, tokens = plan.config, plan.config.data.batch_tokens
+        assert tokens, "the plan chooses it where the user has not"
+        self._plan, self._folder, self._ranks = plan, folder, ranks
         self._loop, self._optim = config.train, config.optim
-        self._spec, self._folder, self._identity = spec, folder, identity
-        self._updater = Updater(model, config.optim, config.train.label_smoothing, dtype)
-        device = self._updater.device
-        tokens = config.data.batch_tokens
-        assert tokens, "fit() chooses it where the user has not"
-        self._micro_tokens = min(config.train.micro_batch_tokens or _MICRO_BATCH_TOKENS[device.type], tokens)
-        self._batches = ShuffledBatches(
-            TokenPairs(data.source, data.target), tokens, config.seed, config.data.batch_size
-        )
-        self._validator = Validator(data.valid, spec, config, self._micro_tokens)
+        self._pairs, self._tokens = TokenPairs(data.source, data.target), tokens
+        self._micro_tokens = min(config.train.micro_batch_tokens or _MICRO_BATCH_TOKENS[ranks.device.type], tokens)
+        self._updater = Updater(model, config.optim, config.train.label_smoothing, plan.dtype)
+        if ranks.gradients:
+            self._updater.distribute(ranks.gradients, config.model.uses_every_parameter)
+        batches = ShuffledBatches(self._pairs, tokens, config.seed, config.data.batch_size)
+        self._feed, self._ledger = Feed(batches, self._micro_tokens, ranks), Ledger(ranks)
+        self._validator = Validator(data.valid, plan.spec, config, self._micro_tokens, ranks)
         self._clock, self._standings = Clock(), Standings(config.train)
-        self._report = Report(folder.metrics, self._clock)
+        self._report = Report(folder.metrics if ranks.is_first else None, self._clock)
+        self._failed_updates, self._is_told_to_stop = 0, False
         self._parts: dict[str, Stateful] = {
             "updater": self._updater,
-            "batches": self._batches,
-            "random": RandomStreams(device),
+            "batches": self._feed,
+            "random": RandomStreams(ranks, config.seed),
             "clock": self._clock,
             "standings": self._standings,
             "report": self._report,
@@ -65,9 +63,9 @@ class Trainer:
 
     def run(self) -> None:
         """Train until the budget or the patience ends, from the latest checkpoint if there is one."""
-        if self._folder.checkpoints.paths():
+        if self._plan.checkpoint:
             self._folder.checkpoints.restore(self._parts)
-            self._publish()  # the last process may have been killed between its checkpoint and this
+            self._ranks.once(self._publish)  # the last process may have been killed between its checkpoint and this
             if self._is_over and self._standings.has_seen(self._clock.step):
                 key = "train.patience" if self._spent < 1 else "train.max_steps, max_epochs or max_minutes"
                 log.info(
@@ -78,12 +76,13 @@ class Trainer:
             log.info(f"Resuming from step {self._clock.step}.")
         try:
             with torch.random.fork_rng([self._updater.device] if self._updater.device.type == "cuda" else []):
-                rehearse_largest_batch(self._updater, self._batches.pairs, self._micro_tokens)
-            self._announce()
-            with deferred_signals() as signals:
-                with self._report.opened():
+                rehearse_largest_batch(self._updater, self._pairs, self._micro_tokens, self._tokens, self._ranks)
+            # One stop may reach a rank twice: from a job scheduler, and by way of whatever started the rank.
+            with deferred_signals(only_first=self._ranks.count == 1) as signals:
+                self._announce()
+                with self._report.opened(), closing(self._feed):
                     self._train(signals)
-                self._conclude()
+                self._ranks.once(self._conclude)
         except (RuntimeError, MemoryError, UserError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -100,31 +99,73 @@ class Trainer:
     def _is_over(self) -> bool:
         return self._spent >= 1 or self._standings.is_out_of_patience
 
+    @property
+    def _should_log(self) -> bool:
+        return self._is_over or self._clock.step % self._loop.log_every == 0
+
+    @property
+    def _should_validate(self) -> bool:
+        return self._is_over or self._standings.is_due(self._clock.step, self._clock.epochs)
+
+    @property
+    def _should_save(self) -> bool:
+        clock, every = self._clock, self._loop.save_every
+        is_due = clock.step % every == 0 if every else clock.seconds - self._saved_at > _SECONDS_BETWEEN_SAVES
+        return is_due or self._is_told_to_stop or self._should_validate
+
     def _train(self, signals: list[int]) -> None:
-        clock, save_every = self._clock, self._loop.save_every
-        origin, saved_at = time.perf_counter() - clock.seconds, clock.seconds
-        while not (self._is_over or signals):
-            self._step(origin)
-            validates = self._is_over or self._standings.is_due(clock.step, clock.epochs)
-            if validates:
+        self._origin, self._saved_at = time.perf_counter() - self._clock.seconds, self._clock.seconds
+        while not (self._is_over or self._is_told_to_stop):
+            self._report.steps(self._advance(signals), self._spent)
+            if self._should_log:
+                self._report.log(self._updater.logged(), self._spent)
+            should_save = self._should_save
+            if self._should_validate:
                 self._validate()
-            is_due = clock.step % save_every == 0 if save_every else clock.seconds - saved_at > _SECONDS_BETWEEN_SAVES
-            if validates or is_due:
+            if should_save:
                 self._save()
-                saved_at = clock.seconds
-        if self._is_over and not self._standings.has_seen(clock.step):  # it was resumed with its budget spent
+        if self._is_over and not self._standings.has_seen(self._clock.step):  # it was resumed with its budget spent
             self._validate()
             self._save()
-        elif saved_at != clock.seconds:
-            self._save()
 
-    def _step(self, origin: float) -> None:
-        started = time.perf_counter()
-        batches, metrics = self._update()
-        self._clock.seconds = (now := time.perf_counter()) - origin
-        self._report.step(batches, metrics, now - started, self._spent)
-        if self._clock.step % self._loop.log_every == 0 or self._is_over:
-            self._report.log(self._updater.logged(), self._spent)
+    def _advance(self, signals: list[int]) -> Totals:
+        """Take steps until there is something else to do."""
+        started, totals = time.perf_counter(), Totals()
+        reads_always = self._ranks.device.type in _READ_AT_EVERY_STEP
+        while True:
+            self._update()
+            self._keep_time(signals)
+            if reads_always or self._should_log or self._should_save:
+                skips = self._ledger.read(totals)
+                self._take_back(skips)
+                if not any(skips):
+                    totals.seconds = time.perf_counter() - started
+                    return totals
+
+    def _update(self) -> None:
+        share, clock = next(self._feed), self._clock
+        clock.step, clock.epochs = clock.step + 1, share.epochs
+        rate = self._optim.lr * rate_factor(self._optim, clock.step, self._spent)
+        self._ledger.add(share, self._updater.update(share.micro_batches, rate, share.weight))
+
+    def _keep_time(self, signals: list[int]) -> None:
+        """All ranks take one time, which the rate may follow, and all stop for a signal to any."""
+        self._clock.seconds, signal = self._ranks.largest(time.perf_counter() - self._origin, max(signals, default=0))
+        if signal:
+            self._is_told_to_stop = True
+            signals.append(int(signal))
+
+    def _take_back(self, skips: list[bool]) -> None:
+        """An update that was skipped counts as no step."""
+        self._clock.step -= len(skips)
+        for was_skipped in skips:
+            if not was_skipped:
+                self._clock.step, self._failed_updates = self._clock.step + 1, 0
+                continue
+            log.warning(f"Skipped a batch at step {self._clock.step + 1}: its gradient is not finite.")
+            self._failed_updates += 1
+            if self._failed_updates == _MOST_FAILED_UPDATES:
+                raise self._diverged(f"{_MOST_FAILED_UPDATES} gradients in a row were not finite")
 
     def _validate(self) -> None:
         try:
@@ -136,51 +177,41 @@ class Trainer:
             raise self._diverged("the validation loss is not finite")
         self._report.validation(result, self._standings.add(self._clock.step, self._clock.epochs, result))
 
-    def _save(self) -> None:
-        self._folder.checkpoints.save(self._clock.step, self._parts, self._identity, self._loop.keep_checkpoints)
-        self._publish()
-
-    def _update(self) -> tuple[list[Batch], dict[str, float]]:
-        """Take one step, passing over batches whose gradient is not finite. Returns its batches and metrics."""
-        clock = self._clock
-        clock.step += 1
-        for _ in range(_MOST_FAILED_UPDATES):
-            batches = self._micro_batches(next(self._batches))
-            clock.epochs = self._batches.epochs
-            rate = self._optim.lr * rate_factor(self._optim, clock.step, self._spent)
-            if (metrics := self._updater.update(batches, rate)) is not None:
-                return batches, metrics
-            log.warning(f"Skipped a batch at step {clock.step}: its gradient is not finite.")
-        raise self._diverged(f"{_MOST_FAILED_UPDATES} gradients in a row were not finite")
-
     def _diverged(self, sign: str) -> UserError:
         return UserError(
             f"training has diverged at step {self._clock.step}: {sign}; lower optim.lr or set precision=fp32, and if "
             f"it fails again at once, delete the newest file in {self._folder.checkpoints.folder} or use another out"
         )
 
-    def _micro_batches(self, rows: np.ndarray) -> list[Batch]:
-        pairs = self._batches.pairs
-        widths = pairs.widths(rows)
-        most_rows = math.ceil(len(rows) / math.ceil(len(rows) * widths[-1] / self._micro_tokens))  # even parts
-        return [
-            pairs.batch(part, self._updater.device) for part in cut_batches(rows, widths, self._micro_tokens, most_rows)
-        ]
+    def _save(self) -> None:
+        states = {name: part.state_dict() for name, part in self._parts.items()}
+
+        def write() -> None:
+            self._folder.checkpoints.save(self._clock.step, states, self._plan.identity, self._loop.keep_checkpoints)
+            self._publish()
+
+        self._ranks.once(write)
+        self._saved_at = self._clock.seconds
 
     def _publish(self) -> None:
         """The model folder holds the best validated weights, or the latest until there are any."""
         best = self._standings.best
         if best is None or best["step"] == self._clock.step:
-            save_model(self._folder.path, self._spec, self._updater.model)
+            save_model(self._folder.path, self._plan.spec, self._updater.model)
 
     def _announce(self) -> None:
-        updater = self._updater
+        updater, ranks = self._updater, self._ranks
         weights = sum(weight.numel() for weight in updater.model.parameters())
         log.info(
-            f"Training {weights / 1e6:.1f}M parameters on {len(self._batches.pairs)} pairs, on {updater.device} in "
-            f"{str(updater.dtype).removeprefix('torch.')}, with data.batch_tokens={self._batches.tokens} "
+            f"Training {weights / 1e6:.1f}M parameters on {len(self._pairs)} pairs, on {ranks} in "
+            f"{str(updater.dtype).removeprefix('torch.')}, with data.batch_tokens={self._tokens} "
             f"and optim.lr={self._optim.lr:g}."
         )
+        if ranks.count > 1 and ranks.device.type == "cuda" and self._tokens < ranks.count * _FEWEST_TOKENS_FOR_A_GPU:
+            log.warning(
+                f"Each GPU gets {self._tokens // ranks.count} tokens of an update, too few to keep it busy. For speed, "
+                "start with a larger data.batch_tokens, or use fewer devices."
+            )
 
     def _conclude(self) -> None:
         if not self._is_over:

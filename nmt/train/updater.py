@@ -1,15 +1,24 @@
 """One update of the weights: accumulation, mixed precision, clipping and the optimizer's step."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from nmt.data.batch import Batch
 from nmt.models.contract import Loss, Model
 from nmt.models.weights import distinct_weights, load_weights
 from nmt.train.optimizers import OptimizerConfig
+
+
+class Outcome(NamedTuple):
+    """Scalars that the device may still be computing."""
+
+    skipped: Tensor  # 1 if the gradient was not finite, and the weights were left alone; else 0
+    metrics: dict[str, Tensor]  # sums over this rank's tokens
 
 
 class Updater:
@@ -28,40 +37,57 @@ class Updater:
             ]
         )
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
+        self._shared: DistributedDataParallel | None = None
+
+    def distribute(self, group: Any, uses_every_parameter: bool) -> None:
+        """Take the first rank's weights, and from now on update them together with the others in the process group."""
+        self._shared = DistributedDataParallel(
+            self.model,
+            process_group=group,
+            find_unused_parameters=not uses_every_parameter,
+            gradient_as_bucket_view=True,
+        )
 
     def logged(self) -> dict[str, float]:
         """The last update's rate, and whatever else the optimizer has tuned."""
         return self.config.logged(self._optimizer.param_groups[0])
 
-    def loss(self, batch: Batch) -> Loss:
+    def loss(self, batch: Batch, alone: bool = False) -> Loss:
+        """Its backward pass takes the mean gradient of all ranks, unless it is computed `alone`."""
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            return self.model(batch, self._label_smoothing)
+            return (self.model if alone or self._shared is None else self._shared)(batch, self._label_smoothing)
 
-    def update(self, micro_batches: Sequence[Batch], rate: float) -> dict[str, float] | None:
-        """Returns the summed metrics, or None if the gradient was not finite and the weights were left alone."""
+    def update(self, micro_batches: Sequence[Batch], rate: float, weight: float | None = None) -> Outcome:
+        """Lowers `weight` times the summed loss: by default, the mean loss. Only YellowFin waits for a GPU."""
         self.model.train()
-        tokens = sum(batch.target_tokens for batch in micro_batches)
-        sums: dict[str, torch.Tensor] = {}
-        for batch in micro_batches:
-            loss = self.loss(batch)
-            self._scaler.scale(loss.total / tokens).backward()
-            for name, value in loss.metrics.items():
+        if weight is None:
+            weight = 1 / sum(batch.target_tokens for batch in micro_batches)
+        sums: dict[str, Tensor] = {}
+        for number, batch in enumerate(micro_batches, 1):
+            with nullcontext() if self._shared is None or number == len(micro_batches) else self._shared.no_sync():
+                total, metrics = self.loss(batch)
+                # A loss that is not finite spoils the factor, and so every rank's gradient, and all skip the update.
+                self._scaler.scale(total * (weight + 0 * total.detach().float())).backward()
+            for name, value in metrics.items():
                 sums[name] = value.detach().float() + sums.get(name, 0)
-        self._scaler.unscale_(self._optimizer)
-        weights = list(self._parameters.values())
+        return Outcome(self._step(rate), sums)
+
+    def _step(self, rate: float) -> Tensor:
+        optimizer, weights = self._optimizer, list(self._parameters.values())
+        self._scaler.unscale_(optimizer)
         norm = torch.nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None], foreach=True)
-        gradient_norm, *values = torch.stack([norm, *sums.values()]).tolist()
-        metrics = dict(zip(sums, values, strict=True))
-        is_finite = math.isfinite(metrics["loss"] + gradient_norm)
-        if is_finite:
-            if 0 < self.config.clip_norm < gradient_norm:
-                torch.nn.utils.clip_grads_with_norm_(weights, self.config.clip_norm, norm, foreach=True)
-            for group in self._optimizer.param_groups:
-                group["lr"] = rate
-            self._scaler.step(self._optimizer)
+        skipped = (~norm.isfinite()).float()
+        if self.config.clip_norm:
+            torch.nn.utils.clip_grads_with_norm_(weights, self.config.clip_norm, norm, foreach=True)
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        # Given this flag, as GradScaler gives it, a fused optimizer skips the step on the device.
+        vars(optimizer)["found_inf"] = skipped
+        if optimizer.defaults.get("fused") or not skipped:
+            optimizer.step()
         self._scaler.update()
-        self._optimizer.zero_grad()
-        return metrics if is_finite else None
+        optimizer.zero_grad()
+        return skipped
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's state goes by parameter name, and its settings are left to the config."""

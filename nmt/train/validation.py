@@ -12,11 +12,15 @@ from nmt.data.buckets import bucket_pairs
 from nmt.data.corpus import Pair
 from nmt.data.store import Sentences
 from nmt.data.tokenizer import Tokenizer
-from nmt.decode.translator import Translator
+from nmt.decode.config import SearchConfig
+from nmt.decode.passage import Passage
+from nmt.decode.replica import Replica
+from nmt.decode.windows import full_windows
 from nmt.metrics.scores import Scorer
 from nmt.models.contract import Model
 from nmt.models.folder import ModelSpec
-from nmt.models.weights import distinct_weights, load_weights
+from nmt.models.weights import distinct_weights
+from nmt.parallel.ranks import Ranks
 from nmt.train.config import LoopConfig, TrainConfig
 
 _FEWEST_STEPS_APART, _MOST_STEPS_APART = 200, 5000
@@ -28,10 +32,15 @@ class Validation(NamedTuple):
 
 
 class Validator:
-    def __init__(self, pairs: Sequence[Pair], spec: ModelSpec, config: TrainConfig, batch_tokens: int) -> None:
-        self._spec, self._search = spec, {"beam": config.train.valid_beam}
+    """The ranks share out whole batches, and the translations are those of `nmt-translate`'s own batches."""
+
+    def __init__(
+        self, pairs: Sequence[Pair], spec: ModelSpec, config: TrainConfig, batch_tokens: int, ranks: Ranks
+    ) -> None:
+        self._spec, self._ranks, self._precision = spec, ranks, config.precision
+        self._search = SearchConfig(beam=config.train.valid_beam)
         if config.train.micro_batch_tokens:  # memory is short
-            self._search["batch_tokens"] = batch_tokens
+            self._search.batch_tokens = batch_tokens
         self._sources, self._references = zip(*pairs, strict=True)
         self._scorer = Scorer("bleu", config.train.valid_tokenize)
 
@@ -45,16 +54,24 @@ class Validator:
         self._batches = bucket_pairs(self._pairs, np.arange(len(self._pairs)), batch_tokens)
 
     def __call__(self, model: Model, device: torch.device, dtype: torch.dtype) -> Validation:
+        ranks = self._ranks
+        if buffers := {name: tensor.cpu() for name, tensor in model.named_buffers() if ranks.count > 1}:
+            model.load_state_dict(ranks.once(lambda: buffers), strict=False)  # the first rank's are the ones saved
         if dtype != torch.float32:  # cast as nmt-translate casts it, so that the BLEU here is the BLEU there
-            weights, model = distinct_weights(model), self._spec.build_blank().to(device, dtype)
-            load_weights(model, weights)
+            weights = distinct_weights(model)
+            model = ranks.each_for_itself(lambda: self._spec.build_with(weights).to(device, dtype))
         model.eval()
         with torch.inference_mode():
-            total = sum(model(self._pairs.batch(rows, device)).metrics["loss"] for rows in self._batches)
-        loss = float(total) / len(self._pairs.target.tokens)
+            losses = ranks.map(
+                lambda rows: model(self._pairs.batch(rows, device)).metrics["loss"].item(), self._batches
+            )
+        loss = sum(losses) / len(self._pairs.target.tokens)
         if not math.isfinite(loss):
             return Validation(math.inf, 0.0)
-        translations = Translator(self._spec, model).translate(self._sources, **self._search)
+        replica, translations = Replica(model, self._spec.tokenizers.target.vocabulary, self._precision), []
+        for lines in full_windows(self._sources):
+            passage = Passage(lines, self._spec, self._search, device.type)
+            translations += [best.text for best, *_ in passage.hypotheses(ranks.map(replica, passage.tasks))]
         return Validation(loss, self._scorer(translations, [self._references]).score)
 
 

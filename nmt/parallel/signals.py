@@ -10,8 +10,8 @@ _STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT"
 
 
 @contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Yields a list that gets the first signal, which is delivered when the block ends. A second acts at once."""
+def deferred_signals(only_first: bool = True) -> Iterator[list[int]]:
+    """Yields a list that gets the signals held back. The first is delivered when the block ends."""
     received: list[int] = []
     in_main_thread = threading.current_thread() is threading.main_thread()  # only there can handlers be set
     handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS if in_main_thread}
@@ -23,7 +23,8 @@ def deferred_signals() -> Iterator[list[int]]:
 
     def hold(number: int, frame: FrameType | None) -> None:
         received.append(number)
-        restore()
+        if only_first:
+            restore()
 
     for number in handlers:
         signal.signal(number, hold)

@@ -1,0 +1,61 @@
+"""A model on its device, which searches one batch at a time."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from nmt.data.store import Sentences
+from nmt.data.tokenizer import Vocabulary
+from nmt.decode.config import SearchConfig
+from nmt.decode.hooks import BanTokens, LimitLength, ScoreHook
+from nmt.decode.search import Candidate, Search
+from nmt.errors import UserError
+from nmt.log import log
+from nmt.models.contract import Model
+from nmt.parallel.devices import computing_on, is_out_of_memory
+
+Found = list[list[Candidate]]  # for each sentence, best first
+
+
+class Task(NamedTuple):
+    sources: Sentences
+    config: SearchConfig
+
+
+class Replica:
+    def __init__(self, model: Model, target: Vocabulary, precision: str) -> None:
+        self._model, self._target, self._precision = model.eval(), target, precision
+        self.device = next(model.parameters()).device
+        self._too_large = math.inf  # the smallest batch that did not fit, in source tokens times beams
+
+    def __call__(self, task: Task, hooks: Sequence[ScoreHook] = ()) -> Found:
+        with computing_on(self.device, self._precision):
+            return self._search_or_halve(task, np.arange(len(task.sources)), hooks)
+
+    def _search_or_halve(self, task: Task, rows: np.ndarray, hooks: Sequence[ScoreHook]) -> Found:
+        size = len(rows) * int(task.sources.lengths(rows).max()) * task.config.beam
+        if size < self._too_large or len(rows) == 1:
+            try:
+                return self._search(task, rows, hooks)
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                if len(rows) == 1:
+                    raise UserError("one sentence does not fit in memory; lower beam or max_input_length") from error
+            # Only out here has the traceback let go of the failed search's tensors.
+            if self._too_large == math.inf:
+                log.warning(f"{self.device} ran out of memory with {len(rows)} sentences; going on with fewer.")
+            self._too_large = size
+        return [found for half in np.array_split(rows, 2) for found in self._search_or_halve(task, half, hooks)]
+
+    @torch.inference_mode()
+    def _search(self, task: Task, rows: np.ndarray, hooks: Sequence[ScoreHook]) -> Found:
+        (sources, config), target, device = task, self._target, self.device
+        limits = [config.max_output_length or 3 * (length - 1) + 10 for length in sources.lengths(rows).tolist()]
+        hooks = (*hooks, BanTokens(target.banned, device), LimitLength(limits, target.eos, device))
+        memory = self._model.encode(*(torch.from_numpy(array).to(device) for array in sources.padded(rows)))
+        found = Search(self._model, target, config.beam, config.length_penalty)(memory, hooks)
+        return [candidates[: config.nbest] for candidates in found]

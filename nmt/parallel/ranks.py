@@ -1,0 +1,95 @@
+"""The processes of one run, as each of them sees the others."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from nmt.errors import portable
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# A death is noticed by other means, so this only has to outlast the preparation of any corpus, and any save.
+TIMEOUT = timedelta(hours=24)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every rank must make the same calls in the same order. The default is a process on its own."""
+
+    device: torch.device
+    index: int = 0
+    count: int = 1
+    on_this_machine: int = 1
+    hosts: Any = None  # a Gloo group for Python's values, which never waits for a GPU
+    gradients: Any = None  # the group for tensors on the devices
+
+    @classmethod
+    def join(cls, device: torch.device, on_this_machine: int) -> "Ranks":
+        """Once torch.distributed has been initialised."""
+        hosts = dist.new_group(backend="gloo", timeout=TIMEOUT)
+        ranks = cls(device, dist.get_rank(), dist.get_world_size(), on_this_machine, hosts)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        gpus = ranks.gather(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
+        has_own_gpus = all(gpus) and len(set(gpus)) == len(gpus)  # NCCL refuses two ranks on one
+        return replace(ranks, gradients=dist.new_group(backend="nccl" if has_own_gpus else "gloo", timeout=TIMEOUT))
+
+    def __str__(self) -> str:
+        if not self.gradients:
+            return str(self.device)
+        threads = f" of {torch.get_num_threads()} thread(s)" if self.device.type == "cpu" else ""
+        return f"{self.count} {self.device.type} rank(s){threads} over {dist.get_backend(self.gradients)}"
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    def largest(self, *values: float) -> list[float]:
+        """Each value's maximum over the ranks."""
+        if self.count == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.hosts)
+        return tensor.tolist()
+
+    def gather(self, value: Item) -> list[Item]:
+        if self.count == 1:
+            return [value]
+        contents = [b""] * self.count
+        dist.all_gather_object(contents, cloudpickle.dumps(value), self.hosts)
+        return [value if index == self.index else pickle.loads(content) for index, content in enumerate(contents)]
+
+    def each(self, function: Callable[[], Result]) -> list[Result]:
+        """What `function` gives on every rank. If it raises on any, it raises on all."""
+        try:
+            result = function()
+        except Exception as error:
+            self.gather((None, portable(error) if self.count > 1 else error))
+            raise
+        outcomes = self.gather((result, None))
+        if failure := next((error for _, error in outcomes if error), None):
+            raise failure
+        return [value for value, _ in outcomes]
+
+    def each_for_itself(self, function: Callable[[], Result]) -> Result:
+        """As `each`, for a result that stays where it is."""
+        results: list[Result] = []
+        self.each(lambda: results.append(function()))
+        return results[0]
+
+    def once(self, function: Callable[[], Result]) -> Result:
+        """Run it on the first rank, for all."""
+        results: list[Any] = self.each(function if self.is_first else lambda: None)
+        return results[0]
+
+    def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+        """Deal the items out, and give every rank all the results, in order."""
+        shares = self.each(lambda: [function(item) for item in items[self.index :: self.count]])
+        return [shares[place % self.count][place // self.count] for place in range(len(items))]

@@ -1,0 +1,64 @@
+"""This rank's share of each update, made ready while the update before it is computed."""
+
+import math
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from nmt.data.batch import Batch
+from nmt.data.buckets import ShuffledBatches, cut_batches
+from nmt.parallel.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Share:
+    micro_batches: list[Batch]
+    weight: float  # on its summed loss, so that the mean gradient of all ranks is that of the update's mean loss
+    epochs: float  # how much of the data has been used, with this update
+
+
+class Feed:
+    """Every rank draws the same batches, so none has to be told its share, or the update's count of tokens."""
+
+    def __init__(self, batches: ShuffledBatches, micro_tokens: int, ranks: Ranks) -> None:
+        self._batches, self._micro_tokens, self._ranks = batches, micro_tokens, ranks
+        self._position = batches.state_dict()  # behind the batch that is being made
+        self._ahead: Future[Share] | None = None
+        self._thread = ThreadPoolExecutor(1)
+
+    def __next__(self) -> Share:
+        share = self._ahead.result() if self._ahead else self._make_share()
+        self._position = self._batches.state_dict()
+        self._ahead = self._thread.submit(self._make_share)
+        return replace(share, micro_batches=[batch.to(self._ranks.device) for batch in share.micro_batches])
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _make_share(self) -> Share:
+        pairs, ranks, rows = self._batches.pairs, self._ranks, next(self._batches)
+        own = rows[ranks.index :: ranks.count]  # they are in order of length, so dealing them out evens the work
+        weight = ranks.count / int(pairs.target.lengths(rows).sum())
+        if not len(own):  # a rank with no pair must still run a backward pass, for the others wait in theirs
+            own, weight = rows[:1], 0.0
+        batches = [pairs.batch(part, torch.device("cpu")) for part in self._cut(own)]
+        if ranks.device.type == "cuda":
+            with torch.cuda.device(ranks.device):  # else pinning, in a new thread, would take memory on cuda:0
+                batches = [batch.pinned() for batch in batches]
+        return Share(batches, weight, self._batches.epochs)
+
+    def _cut(self, rows: np.ndarray) -> list[np.ndarray]:
+        widths = self._batches.pairs.widths(rows)
+        most_rows = math.ceil(len(rows) / math.ceil(len(rows) * widths[-1] / self._micro_tokens))  # even parts
+        return cut_batches(rows, widths, self._micro_tokens, most_rows)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._position
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Before the first share is taken."""
+        self._batches.load_state_dict(state)
+        self._position = state

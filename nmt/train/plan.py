@@ -1,0 +1,92 @@
+"""What is settled once for all ranks: the data, the defaults that follow from it, and whether the run may resume."""
+
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nmt.data.config import default_batch_tokens
+from nmt.data.prepare import prepare
+from nmt.data.tokenizer import Tokenizers
+from nmt.models.folder import ModelSpec, load_spec
+from nmt.train.config import TrainConfig
+from nmt.train.inherit import inherit
+from nmt.train.run_folder import RunFolder
+
+_SHORTEST_INPUT_LIMIT = 64  # tokens; below this, splitting a sentence does more harm than its length
+_FIXED_KEYS = (
+    "data.vocab_size",
+    "data.joint_vocab",
+    "data.max_length",
+    "data.batch_tokens",
+    "data.batch_size",
+    "seed",
+    "train.valid_beam",  # with another of these two, BLEU could not be compared with the best so far
+    "train.valid_tokenize",
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: TrainConfig  # with the rate and the size of a batch filled in
+    spec: ModelSpec
+    dtype: torch.dtype
+    identity: dict[str, Any]  # what a checkpoint says of its run
+    checkpoint: str | None  # the name of the one to resume from
+
+
+def make_plan(config: TrainConfig, folder: RunFolder, dtype: torch.dtype) -> Plan:
+    """Leaves the prepared data in the folder, which must have been claimed."""
+    saved = folder.checkpoints.identity() or {}
+    # What the run builds on: its own model once there is one, so that it resumes even if `init` has gone.
+    parent_folder = folder.path if folder.has_model else Path(config.init) if config.init else None
+    parent = load_spec(parent_folder, allow_code=True) if parent_folder else None  # only inherit() uses its class
+    if parent and config.init:
+        config = replace(config, model=inherit(config.model, parent.config, Path(config.init), config.allow_code))
+    if saved:  # what was chosen for the run stays, whatever the defaults are now
+        config = _fill_in(config, saved["settings"]["data.batch_tokens"], saved["lr"])
+    own_tokenizers = _own_tokenizers(config)
+    if saved:
+        folder.refuse_changes(_unsaved_defaults(config) | saved["settings"], _settings(config, own_tokenizers))
+    data = prepare(config.data, folder.prepared, parent.tokenizers if parent else own_tokenizers, saved.get("texts"))
+    pairs, longest = config.data.batch_size, config.data.max_length + 1
+    batch_tokens = pairs * longest if pairs else default_batch_tokens(len(data.target.tokens))
+    config = _fill_in(config, batch_tokens, config.optim.default_learning_rate(config.model))
+    identity = {"settings": _settings(config, own_tokenizers), "texts": data.texts, "lr": config.optim.lr}
+    input_limit = max(data.longest_source, parent.max_input_length if parent else _SHORTEST_INPUT_LIMIT)
+    spec = ModelSpec(config.model.portable(), data.tokenizers, input_limit)
+    return Plan(config, spec, dtype, identity, folder.checkpoints.latest())
+
+
+def _unsaved_defaults(config: TrainConfig) -> dict[str, Any]:
+    """What keys stood at in a checkpoint from before they existed."""
+    shape = config.model.shape()
+    model = {f"model.{key}": value for key, value in config.model.defaults().items() if key in shape}
+    return {"data.batch_size": None, **model}
+
+
+def _own_tokenizers(config: TrainConfig) -> Tokenizers | None:
+    source = config.data.tokenizer
+    return Tokenizers.from_files(source, config.data.target_tokenizer or source) if source else None
+
+
+def _fill_in(config: TrainConfig, batch_tokens: int, lr: float) -> TrainConfig:
+    """Give these two keys values, where the user has left them unset."""
+    data = replace(config.data, batch_tokens=config.data.batch_tokens or batch_tokens)
+    return replace(
+        config, data=data, optim=replace(config.optim, lr=lr if config.optim.lr is None else config.optim.lr)
+    )
+
+
+def _settings(config: TrainConfig, own_tokenizers: Tokenizers | None) -> dict[str, Any]:
+    """What may not change when a run resumes."""
+    return {
+        "model": config.model.architecture,
+        **{f"model.{key}": value for key, value in config.model.shape().items()},
+        **{key: attrgetter(key)(config) for key in _FIXED_KEYS},
+        "data.tokenizer": f"checksum {own_tokenizers.digest()}" if own_tokenizers else None,
+        "init": Path(config.init).resolve().name if config.init else None,  # the name alone, so that folders can move
+        "optim": config.optim.name,
+    }
