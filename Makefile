@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test lint gpu-check
 
 setup: .venv/.installed
 
@@ -22,10 +22,13 @@ demo: setup
 	$(BIN)/nmt-score hyp=runs/demo/test.de ref=data/demo/test.de
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+gpu-check: setup
+	$(BIN)/python tools/gpu_check.py $(FLAGS)

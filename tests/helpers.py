@@ -1,4 +1,5 @@
 import json
+import math
 import signal
 import subprocess
 import sys
@@ -9,11 +10,13 @@ import pytest
 import torch
 from demo_data import distinct_pairs
 from memory_model import MemoryModel
+from safetensors.torch import load_file
 
 import nmt
 from nmt.data.batch import TokenPairs
 from nmt.data.store import Sentences
 from nmt.data.tokenizer import Vocabulary
+from nmt.models.contract import Model
 from nmt.train.updater import Updater
 
 CPU = torch.device("cpu")
@@ -137,3 +140,25 @@ def interrupted_fit(config, after_updates):
         patch.setattr(Updater, "update", update_and_interrupt)
         nmt.fit(config)
     signal.signal(signal.SIGINT, handler)
+
+
+def model_weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def poison_losses(monkeypatch, is_poisoned):
+    """Make the losses of some training passes NaN, counting from the first update's."""
+    update, forward, calls = Updater.update, Model.forward, iter(range(1, 10**6))
+
+    def poisoned_update(self, *arguments):
+        factor = math.nan if is_poisoned(next(calls)) else 1
+
+        def poisoned_forward(*inputs):
+            loss = forward(*inputs)
+            return loss._replace(total=loss.total * factor)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Model, "forward", poisoned_forward)
+            return update(self, *arguments)
+
+    monkeypatch.setattr(Updater, "update", poisoned_update)

@@ -189,12 +189,12 @@ def test_a_failure_leaves_the_input_and_the_earlier_output_whole(run, trained, t
     assert "same file as input" in run("translate", f"model={trained}", "input=in", "output=link", fails=True)
     assert Path("in").read_text().splitlines() == SOURCES
 
-    def fail_half_way(self, lines, **options):
-        yield [nmt.Hypothesis("first", 0.0, ())]
+    def fail_half_way(*_):
+        yield [[nmt.Hypothesis("first", 0.0, ())]]
         raise OSError("No space left on device")
 
     Path("out").write_text("earlier\n")
-    monkeypatch.setattr(nmt.Translator, "search", fail_half_way)
+    monkeypatch.setattr("nmt.decode.job.search_windows", fail_half_way)
     assert "No space left" in run("translate", f"model={trained}", "input=in", "output=out", fails=True)
     assert Path("out").read_text() == "earlier\n"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "link", "out"]

@@ -2,46 +2,17 @@
 
 import os
 import pty
-import select
 import signal
 import subprocess
 import sys
 import termios
-import time
-from contextlib import contextmanager, suppress
-from subprocess import PIPE
+from contextlib import suppress
 
 import pytest
-from helpers import UNSEEN, command, events, executable, small_run_keys, write_lines
+from helpers import UNSEEN, command, events, small_run_keys, write_lines
+from processes import ask, started, wait_for_event
 
 SOURCE = UNSEEN[0][0]
-
-
-@contextmanager
-def started(name, *arguments, **options):
-    def default_signals():
-        for number in (signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, signal.SIG_DFL)  # a background job starts with them ignored
-
-    options = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE} | options
-    with subprocess.Popen([executable(name), *arguments], text=True, preexec_fn=default_signals, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def wait_for_event(process, out, step):
-    deadline = time.monotonic() + 100
-    while not ((out / "metrics.jsonl").exists() and f'"step": {step},' in (out / "metrics.jsonl").read_text()):
-        assert process.poll() is None and time.monotonic() < deadline
-        time.sleep(0.005)
-
-
-def ask(process, line):
-    print(line, file=process.stdin, flush=True)
-    assert select.select([process.stdout], [], [], 100)[0]
-    return process.stdout.readline().rstrip("\n")
 
 
 def test_a_killed_and_terminated_run_logs_what_an_unbroken_one_does(corpus, tmp_path):

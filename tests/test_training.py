@@ -13,6 +13,8 @@ from helpers import (
     UNSEEN,
     events,
     interrupted_fit,
+    model_weights,
+    poison_losses,
     random_ids,
     random_model,
     small_run,
@@ -22,44 +24,20 @@ from helpers import (
 )
 from sacrebleu import corpus_bleu
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import nmt
 from nmt.data.subwords import train_tokenizers
 from nmt.decode.replica import Replica
 from nmt.models import weights
-from nmt.models.contract import Model
 from nmt.train import memory
 from nmt.train.run_folder import RunFolder
 from nmt.train.updater import Updater
 from nmt.train.validation import Validation, Validator
 
 
-def model_weights(folder):
-    return load_file(folder / "model.safetensors")
-
-
 def checkpoint_names(folder):
     return [path.stem for path in RunFolder(folder).checkpoints.paths()]
-
-
-def poison_losses(monkeypatch, is_poisoned):
-    """Make the losses of some training passes NaN, counting from the first update's."""
-    update, forward, calls = Updater.update, Model.forward, iter(range(1, 10**6))
-
-    def poisoned_update(self, *arguments):
-        factor = math.nan if is_poisoned(next(calls)) else 1
-
-        def poisoned_forward(*inputs):
-            loss = forward(*inputs)
-            return loss._replace(total=loss.total * factor)
-
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Model, "forward", poisoned_forward)
-            return update(self, *arguments)
-
-    monkeypatch.setattr(Updater, "update", poisoned_update)
 
 
 def test_training_learns_to_translate_unseen_sentences(translator):

@@ -5,14 +5,20 @@ import json
 import os
 import shutil
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
+from unittest.mock import patch
 
 import torch
 from measure import MULTI30K, NMT_TRAIN, NMT_TRANSLATE, hardware, run, take_turns
 
+import nmt
+from nmt.data.lines import read_lines
+from nmt.decode import workers
+from nmt.ops.allocator import retain_freed_memory
 from nmt.parallel.devices import choose_devices
 
 WARM_UP_STEPS = 5
@@ -35,6 +41,23 @@ def time_decoding(keys: list[str], scratch: Path, outputs: set[bytes], devices: 
     return stats["target_tokens"] / stats["seconds"]
 
 
+def compare_splits(model: str, lines: list[str], beam: int, turns: int) -> None:
+    """One process on all the CPU's threads: the split that it chooses, against all threads on each batch."""
+    translator = nmt.Translator.load(model, devices="cpu", precision="fp32")
+
+    def measure(most_workers: int, batch_size: int | None, turn: int) -> float:
+        with patch("nmt.decode.workers._MOST_THREAD_WORKERS", most_workers):
+            started = time.perf_counter()
+            tokens = sum(len(best.tokens) for (best,) in translator.search(lines, beam=beam, batch_size=batch_size))
+        return tokens / (time.perf_counter() - started)
+
+    retain_freed_memory()
+    systems = {"chosen": partial(measure, workers._MOST_THREAD_WORKERS, None), "one worker": partial(measure, 1, None)}
+    systems["one worker, large batches"] = partial(measure, 1, 1024 // beam)
+    chosen, *others = take_turns(systems, turns).values()
+    print(f"  the chosen split gives {chosen / max(others):.2f}x the best with one worker")
+
+
 def compare(measure: partial[float], devices: list[torch.device], turns: int) -> None:
     """Separate commands that run at once show what the machine itself allows."""
 
@@ -42,14 +65,14 @@ def compare(measure: partial[float], devices: list[torch.device], turns: int) ->
         with ThreadPoolExecutor(len(devices)) as threads:
             return sum(threads.map(lambda device: measure(f"[{device}]", turn), devices))
 
-    systems = {"one": partial(measure, "1"), "together": partial(measure, str(len(devices))), "separately": separately}
-    one, together, apart = take_turns(systems, turns).values()
+    systems = {"one": partial(measure, "1"), "together": partial(measure, str(len(devices)))}
+    one, together, apart = take_turns({**systems, "separately": separately}, turns).values()
     print(f"  {len(devices)} devices give {together / one:.2f}x, and as many separate commands {apart / one:.2f}x")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="+", choices=["train", "decode"])
+    parser.add_argument("jobs", nargs="+", choices=["train", "decode", "split"])
     parser.add_argument("--devices", type=int, default=2)
     parser.add_argument("--preset", default="universal_tiny", help="the model to train")
     parser.add_argument("--batch-tokens", type=int, default=4096)
@@ -59,11 +82,13 @@ def main() -> None:
     parser.add_argument("--beam", type=int, default=4)
     parser.add_argument("--turns", type=int, default=3)
     arguments = parser.parse_args()
-    if "decode" in arguments.jobs and not arguments.model:
-        parser.error("decode needs --model")
+    if set(arguments.jobs) - {"train"} and not arguments.model:
+        parser.error("decode and split need --model")
 
     devices = choose_devices(arguments.devices)
     print(f"{hardware(devices[0])}; target tokens/s", flush=True)
+    if "split" in arguments.jobs:
+        compare_splits(arguments.model, list(read_lines(str(arguments.input))), arguments.beam, arguments.turns)
     os.environ["OMP_NUM_THREADS"] = "1"
     with TemporaryDirectory() as folder:
         scratch = Path(folder)

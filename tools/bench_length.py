@@ -13,7 +13,7 @@ from nmt.decode.hooks import LimitLength, Progress
 from nmt.decode.search import Search
 from nmt.models.config import load_preset
 from nmt.ops.allocator import retain_freed_memory
-from nmt.parallel.devices import choose_devices, choose_dtype
+from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
 
 VOCABULARY = nmt.Vocabulary(8000, pad=0, bos=2, eos=3)
 SOURCE_LENGTH, LENGTHS = 20, (20, 200)
@@ -51,7 +51,8 @@ def main() -> None:
         print(f"{sentences} sentence(s), beam {beam}")
         source = torch.randint(4, VOCABULARY.size, (sentences, SOURCE_LENGTH), device=device)
         systems = {f"{length} tokens": partial(tokens_per_second, model, source, beam, length) for length in LENGTHS}
-        short, long = take_turns(systems, arguments.turns).values()
+        with computing_on(device, "auto"):
+            short, long = take_turns(systems, arguments.turns).values()
         print(f"  a token of the long outputs takes {short / long:.2f}x the time")
 
 

@@ -2,12 +2,12 @@
 
 import argparse
 import statistics
-import time
+from contextlib import closing
 
 import numpy as np
 import torch
 from bench_length import SOURCE_LENGTH, VOCABULARY, tokens_per_second
-from measure import hardware
+from measure import clock, hardware
 
 import nmt
 from nmt.data.batch import TokenPairs
@@ -15,7 +15,9 @@ from nmt.data.buckets import ShuffledBatches
 from nmt.data.store import Sentences
 from nmt.models.config import load_preset
 from nmt.ops.allocator import retain_freed_memory
-from nmt.parallel.devices import choose_devices, choose_dtype
+from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
+from nmt.parallel.ranks import Ranks
+from nmt.train.feed import Feed
 from nmt.train.updater import Updater
 
 OUTPUT_LENGTH, TURNS = 25, 3
@@ -30,12 +32,28 @@ def random_pairs(count: int) -> TokenPairs:
     return TokenPairs(*(Sentences.from_ids(side, VOCABULARY) for side in ids))
 
 
-def time_training(updater: Updater, batches: ShuffledBatches, steps: int) -> float:
-    started, tokens = time.perf_counter(), 0
+def time_training(updater: Updater, feed: Feed, steps: int) -> float:
+    started, tokens = clock(updater.device), 0
     for _ in range(steps):
-        updater.update([batch := batches.pairs.batch(next(batches), updater.device)], 1e-4)
-        tokens += batch.target_tokens
-    return tokens / (time.perf_counter() - started)
+        updater.update(batches := next(feed).micro_batches, 1e-4)
+        tokens += sum(batch.target_tokens for batch in batches)
+    return tokens / (clock(updater.device) - started)
+
+
+def speeds(name: str, device: torch.device, precision: str, tokens: int, sentences: int, steps: int, turns: int) -> str:
+    """Medians, in which the first turn's warm-up is lost."""
+    retain_freed_memory()
+    dtype, model = choose_dtype(precision, [device]), load_preset(name).build(VOCABULARY, VOCABULARY, True).to(device)
+    updater = Updater(model, nmt.AdamConfig(), 0.1, dtype)
+    batches = ShuffledBatches(random_pairs(min(3 * tokens, 50_000)), tokens, seed=1)
+    source = torch.randint(4, VOCABULARY.size, (sentences, SOURCE_LENGTH), device=device)
+    with computing_on(device, precision), closing(Feed(batches, tokens, Ranks(device))) as feed:
+        rates = {"training": [time_training(updater, feed, steps) for _ in range(turns)]}
+        model.to(dtype).eval()
+        for beam in (1, 4):
+            rates[f"beam {beam}"] = [tokens_per_second(model, source, beam, OUTPUT_LENGTH, n) for n in range(turns)]
+    medians = "; ".join(f"{job} {statistics.median(rate):.0f}" for job, rate in rates.items())
+    return f"target tokens/s in {str(dtype).removeprefix('torch.')}: {medians}"
 
 
 def main() -> None:
@@ -50,24 +68,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=15)
     arguments = parser.parse_args()
 
-    retain_freed_memory()
-    device, pairs = choose_devices(arguments.devices)[0], random_pairs(50_000)
-    dtype = choose_dtype(arguments.precision, [device])
-    source = torch.randint(4, VOCABULARY.size, (arguments.sentences, SOURCE_LENGTH), device=device)
-    print(f"{hardware(device)}; {dtype}; target tokens/s, medians of {TURNS}", flush=True)
+    device = choose_devices(arguments.devices)[0]
+    print(f"{hardware(device)}; medians of {TURNS}", flush=True)
     for name in arguments.models:
-        model = load_preset(name).build(VOCABULARY, VOCABULARY, True).to(device)
-        updater, batches = (
-            Updater(model, nmt.AdamConfig(), 0.1, dtype),
-            ShuffledBatches(pairs, arguments.batch_tokens, 1),
-        )
-        rates = {"training": [time_training(updater, batches, arguments.steps) for _ in range(TURNS)]}
-        model.to(dtype).eval()
-        for beam in (1, 4):
-            rates[f"beam {beam}"] = [tokens_per_second(model, source, beam, OUTPUT_LENGTH, n) for n in range(TURNS)]
-        print(
-            f"{name}: " + "; ".join(f"{job} {statistics.median(rate):.0f}" for job, rate in rates.items()), flush=True
-        )
+        sizes = (arguments.batch_tokens, arguments.sentences, arguments.steps, TURNS)
+        print(f"{name}: {speeds(name, device, arguments.precision, *sizes)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from measure import MULTI30K, hardware, take_turns
+from measure import MULTI30K, clock, hardware, take_turns
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -27,7 +27,7 @@ from nmt.ops.allocator import retain_freed_memory
 from nmt.ops.dropout import dropout
 from nmt.ops.loss import softmax_loss_reference
 from nmt.ops.recurrent import cell
-from nmt.parallel.devices import choose_devices, choose_dtype
+from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
 from nmt.train.updater import Updater
 
 Switch = Callable[[], AbstractContextManager[object]]
@@ -72,12 +72,12 @@ SWITCHES: dict[str, Switch] = {
 def time_training(
     updater: Updater, pairs: TokenPairs, batches: Sequence[np.ndarray], switch: Switch, turn: int
 ) -> float:
-    with switch():
+    with switch(), computing_on(updater.device, "auto"):
         updater.update([pairs.batch(batches[0], updater.device)], 1e-4)  # warm-up
-        started = time.perf_counter()
+        started = clock(updater.device)
         for rows in batches:
             updater.update([pairs.batch(rows, updater.device)], 1e-4)
-    return pairs.target.lengths(np.concatenate(batches)).sum() / (time.perf_counter() - started)
+    return pairs.target.lengths(np.concatenate(batches)).sum() / (clock(updater.device) - started)
 
 
 def time_search(translator: nmt.Translator, lines: list[str], batch_size: int | None, turn: int) -> float:
@@ -133,7 +133,7 @@ def main() -> None:
 
     print("search at beam 4")
     lines = list(read_lines(str(arguments.input)))[: arguments.lines]
-    search = partial(time_search, nmt.Translator.load(arguments.model, devices=arguments.devices), lines)
+    search = partial(time_search, nmt.Translator.load(arguments.model, devices=str(device)), lines)
     print_worth(take_turns({"all on": partial(search, None), "without batching": partial(search, 1)}, arguments.turns))
 
 

@@ -33,6 +33,13 @@ def hardware(device: torch.device) -> str:
     return f"{torch.cuda.get_device_name(device)}, with {processor()}" if device.type == "cuda" else processor()
 
 
+def clock(device: torch.device) -> float:
+    """The time, once the device has done all that it was given."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
 def run(command: Sequence[str | Path], cwd: Path | None = None, until: str | None = None) -> Finished:
     """Run a command to its end, or kill it at the first line of output that starts with `until`."""
     started, lines, was_stopped = time.perf_counter(), [], False

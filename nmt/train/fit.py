@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from nmt.data.prepare import check_data, open_prepared
+from nmt.data.prepare import PreparedData, check_data, open_prepared
 from nmt.errors import UserError
 from nmt.log import log, silenced
 from nmt.metrics.scores import Scorer
@@ -68,9 +68,7 @@ def _fit_as_one_rank(config: TrainConfig, folder: RunFolder) -> None:
 
 
 def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
-    config, data = plan.config, open_prepared(folder.prepared)
-    if not (data and data.texts == plan.identity["texts"] and folder.checkpoints.latest() == plan.checkpoint):
-        raise UserError(f"{folder.path} is not the first rank's out; it must be on a disk that all machines share")
+    config, data = plan.config, ranks.each_for_itself(partial(_open_data, plan, folder))
     retain_freed_memory()
     torch.manual_seed(config.seed)
     model = plan.spec.build()
@@ -82,3 +80,10 @@ def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
         )
     with computing_on(ranks.device, config.precision), nullcontext() if ranks.is_first else silenced():
         Trainer(plan, model.to(ranks.device), data, folder, ranks).run()
+
+
+def _open_data(plan: Plan, folder: RunFolder) -> PreparedData:
+    data = open_prepared(folder.prepared)
+    if not (data and data.texts == plan.identity["texts"] and folder.checkpoints.latest() == plan.checkpoint):
+        raise UserError(f"{folder.path} is not the first rank's out; it must be on a disk that all machines share")
+    return data

@@ -1,0 +1,107 @@
+"""A user's script for torchrun: it fits each of a list of configs, and notes what its rank saw."""
+
+import json
+import os
+import pickle
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import poison_losses
+from memory_model import MemoryModel
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+import nmt
+from nmt.train import updater
+from nmt.train.checkpoints import Checkpoints
+
+
+class Routed(MemoryModel):
+    """It has an expert that only some batches use, and statistics that each rank's batches move."""
+
+    def __init__(self, source, target, joint, width=16, dropout=0.0):
+        super().__init__(source, target, joint, width, 2, dropout)
+        self.expert = torch.nn.Linear(width, width)
+        self.register_buffer("level", torch.zeros(()))
+
+    def encode(self, source, mask):
+        memory = super().encode(source, mask)
+        if self.training:
+            self.level += (source.float().mean() / 100 - self.level) / 2
+        states = memory.states if self.training else memory.states + self.level
+        return nmt.Memory(source, mask, states + self.expert(states) if source[0, 1] % 2 else states)
+
+
+def observe(patch, seen):
+    update, distribute = updater.Updater.update, updater.Updater.distribute
+
+    def counted(group, bucket):
+        seen["exchanges"] += bucket.is_last()
+        return allreduce_hook(group, bucket)
+
+    def counting_distribute(self, group, *arguments):
+        distribute(self, group, *arguments)
+        self._shared.register_comm_hook(group, counted)
+
+    def noted_update(self, batches, *arguments):
+        with torch.random.fork_rng():
+            seen["draws"].append(torch.rand(()).item())
+        seen["micro_batches"] += len(batches)
+        seen["tokens"].append(sum(batch.target_tokens for batch in batches))
+        outcome = update(self, batches, *arguments)
+        seen["checksum"] = sum(weight.double().sum().item() for weight in self.model.parameters())
+        return outcome
+
+    patch.setattr(updater.Updater, "update", noted_update)
+    patch.setattr(updater.Updater, "distribute", counting_distribute)
+
+
+def before(patch, owner, method, call, action):
+    original, calls = getattr(owner, method), iter(range(1, 10**6))
+
+    def changed(*arguments):
+        if next(calls) == call:
+            action()
+        return original(*arguments)
+
+    patch.setattr(owner, method, changed)
+
+
+def run_out_of_memory():
+    raise MemoryError
+
+
+def fill_disk():
+    raise nmt.UserError("the disk is full")
+
+
+# By the name of a run and a rank.
+MISHAPS = {
+    ("interrupted", 1): lambda p: before(p, updater.Updater, "update", 5, lambda: signal.raise_signal(signal.SIGINT)),
+    ("poisoned", 1): lambda p: poison_losses(p, lambda call: call == 2),
+    ("slow save", 0): lambda p: before(p, Checkpoints, "save", 1, lambda: time.sleep(1)),
+    ("full disk", 0): lambda p: before(p, Checkpoints, "save", 2, fill_disk),
+    ("failed validation", 1): lambda p: before(p, nmt.decode.replica.Replica, "__call__", 1, run_out_of_memory),
+    # The first rank is stuck, as NCCL may be, when the second dies.
+    ("killed", 0): lambda p: before(p, updater.Updater, "update", 3, lambda: time.sleep(600)),
+    ("killed", 1): lambda p: before(p, updater.Updater, "update", 3, lambda: os.kill(os.getpid(), signal.SIGKILL)),
+}
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    folder, rank, fit = Path(sys.argv[1]), int(os.environ["RANK"]), nmt.fit
+    for name, config in pickle.loads((folder / "runs").read_bytes()).items():
+        seen = {"exchanges": 0, "micro_batches": 0, "draws": [], "tokens": [], "error": None}
+        if (name, rank) == ("unshared", 1):
+            config.out += " elsewhere"
+        with pytest.MonkeyPatch.context() as patch:
+            observe(patch, seen)
+            MISHAPS.get((name, rank), id)(patch)
+            try:
+                fit(config)
+            except (nmt.UserError, KeyboardInterrupt) as error:
+                seen["error"] = repr(error)
+        (folder / f"{name}.{rank}.json").write_text(json.dumps(seen))

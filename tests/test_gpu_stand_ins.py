@@ -1,0 +1,154 @@
+"""What can be told of the GPU's paths without one. Meta tensors take those paths, and have no values to wait for."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import MODELS, build, events, poison_losses, random_ids, small_run, token_pairs, vocabulary
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+import nmt
+from nmt.decode.hooks import BanTokens, LimitLength
+from nmt.decode.search import Candidate, Search
+from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
+
+META = torch.device("meta")
+
+
+class Operations(TorchDispatchMode):
+    """Records each operation with its shapes and constants, and refuses one that mixes devices."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor) and one.dim()]
+        assert len({one.device for one in tensors}) <= 1, f"{operation} mixes devices"
+        shapes = tree_map(lambda one: one.shape if isinstance(one, torch.Tensor) else one, (args, kwargs))
+        self.seen.append((operation, shapes))
+        return operation(*args, **kwargs or {})
+
+
+class Reads(TorchFunctionMode):
+    """Counts the calls that would make the host wait for a GPU."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        waits = ("item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__float__", "__int__", "__index__")
+        self.count += getattr(function, "__name__", "") in waits
+        return function(*args, **kwargs or {})
+
+
+@pytest.fixture
+def batch(monkeypatch):
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)  # autocast knows no meta device
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
+    return token_pairs(random_ids([3, 1]), random_ids([2, 3])).batch(np.arange(2), META)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_training_pass_stays_on_its_device_and_reads_nothing(batch, name):
+    model = build(MODELS[name]).to(META).train()
+    with Operations():
+        model(batch, 0.1).total.backward()
+    assert {weight.grad.device for weight in model.parameters() if weight.grad is not None} == {META}
+
+
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("name", ["transformer", "lstm", "gru-no-feeding", "universal-act-convolution", "example"])
+def test_the_steps_of_a_stride_are_the_same_operations_and_read_nothing(batch, name, width):
+    model, starts = build(MODELS[name]).to(META), []
+    hooks = [lambda *_: starts.append(len(operations.seen)), BanTokens([0, 1], META), LimitLength([2, 9], 3, META)]
+    with torch.no_grad(), Operations() as operations, pytest.raises(RuntimeError, match=r"nonzero|meta"):
+        Search(model, vocabulary(20), width, 1.0)(model.encode(batch.source, batch.source_mask), hooks)
+    assert len(starts) == 4  # only then did it try to read
+    assert operations.seen[starts[1] : starts[2]] == operations.seen[starts[2] : starts[3]]
+
+
+@pytest.fixture
+def reading_late(monkeypatch):
+    monkeypatch.setattr("nmt.train.trainer._READ_AT_EVERY_STEP", set())
+
+
+@pytest.mark.parametrize(("optim", "precision"), [("adam", "fp32"), ("adam", "fp16"), ("sgd", "bf16")])
+def test_more_steps_take_no_more_reads(corpus, tmp_path, reading_late, monkeypatch, optim, precision):
+    monkeypatch.setattr(
+        "nmt.train.validation.Replica", lambda *_: lambda task: [[Candidate([9], 0)]] * len(task.sources)
+    )
+    counts = []
+    for steps in (2, 6):
+        with Reads() as reads:
+            config = small_run(corpus, tmp_path / str(steps), max_steps=steps)
+            nmt.fit(replace(config, optim=optim, precision=precision))
+        counts.append(reads.count)
+    assert 0 < counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("optim", [nmt.AdamConfig, nmt.SGDConfig])
+def test_skips_that_are_read_late_give_the_same_run(corpus, tmp_path, request, caplog, optim):
+    def run(name):
+        with pytest.MonkeyPatch.context() as patch:
+            poison_losses(patch, lambda call: call in (1, 5, 6))
+            config = small_run(corpus, tmp_path / name, max_steps=8, log_every=4)
+            folder = nmt.fit(replace(config, optim=optim(schedule="constant", warmup_steps=0)))
+        return events(folder), (folder / "model.safetensors").read_bytes()
+
+    at_once = run("at once")
+    request.getfixturevalue("reading_late")
+    assert run("late") == at_once
+    skipped = [message.split(":")[0][-1] for message in caplog.messages if "Skipped" in message]
+    assert skipped == ["1", "4", "4"] * 2
+
+
+@pytest.fixture
+def three_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: [(9, 0), (8, 6), (7, 5)][device.index])
+    monkeypatch.setattr(torch.cuda, "device", lambda device: nullcontext())
+
+
+@pytest.mark.parametrize(
+    ("devices", "indices", "dtype"),
+    [
+        ("auto", [0, 1, 2], torch.float16),
+        (2, [0, 1], torch.bfloat16),
+        ("1", [0], torch.bfloat16),
+        ("cuda", [0], torch.bfloat16),
+        (["CUDA:2", "cuda:0", "cuda:0"], [2, 0, 0], torch.float16),
+    ],
+)
+def test_gpus_are_chosen_with_a_type_that_all_support(three_gpus, devices, indices, dtype):
+    chosen = choose_devices(devices)
+    assert chosen == [torch.device("cuda", index) for index in indices] and choose_dtype("auto", chosen) == dtype
+
+
+@pytest.mark.parametrize(
+    ("devices", "message"),
+    [
+        (4, "needs 4 GPUs, and torch sees 3"),
+        (["cuda:0", "cuda:3"], "there is no cuda:3"),
+        (["cpu", "cuda:0"], "mixes the CPU with GPUs"),
+        (["cpu"] * 5000, "at most"),
+        *((odd, "is not supported") for odd in (0, -1, 1.5, True, None, [], [0, 1], [2], "gpu")),
+    ],
+)
+def test_bad_devices_are_explained(three_gpus, devices, message):
+    with pytest.raises(nmt.UserError, match=message):
+        choose_devices(devices)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "auto"])
+def test_tf32_is_on_unless_fp32_is_asked_for_and_is_put_back(three_gpus, precision):
+    def flags():
+        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+
+    before = flags()
+    with computing_on(torch.device("cuda:1"), precision):
+        assert flags() == (precision != "fp32",) * 2
+    assert flags() == before

@@ -1,0 +1,168 @@
+"""Two torchrun launches on loopback. Starting them is slow, so one pair makes all the runs that the tests read."""
+
+import json
+import os
+import pickle
+import shutil
+import socket
+import sys
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from types import SimpleNamespace
+
+import node
+import pytest
+from helpers import MODELS, PAIRS, events, model_weights, small_run, write_lines
+from processes import started
+from sacrebleu import corpus_bleu
+from torch.testing import assert_close
+
+import nmt
+
+# Adam divides a gradient by its own size, so with a tiny eps it would blow up one that is all rounding error.
+OPTIMIZERS = {"adam": nmt.AdamConfig(eps=1e-5), "yellowfin": nmt.YellowFinConfig(window=2)}
+ARCHITECTURES = ("transformer", "lstm", "universal", "universal-act", "example")
+EQUAL_TO_ONE_RANK = [f"{model} with {optim}" for model in ARCHITECTURES for optim in OPTIMIZERS]
+EQUAL_TO_ONE_RANK += ["micro-batches", "one pair", "three pairs", "joined"]
+
+
+def plan_runs(corpus, trained, folder):
+    def run(name, model=None, data=(), **loop):
+        config = small_run(corpus, folder / name, **{"max_steps": 10, "log_every": 5} | loop)
+        own = {"tokenizer": str(trained / "tokenizer.model"), "batch_tokens": 256} | dict(data)
+        config.data = replace(config.data, **own)
+        return replace(config, model=MODELS[model].changed(dropout=0.0) if model else config.model)
+
+    one_line = nmt.CorpusConfig(path=write_lines(folder / "one line", ["\t".join(PAIRS[0])]))
+    runs = {
+        f"{model} with {optim}": replace(run(f"{model} with {optim}", model, max_steps=20), optim=OPTIMIZERS[optim])
+        for model in ARCHITECTURES
+        for optim in OPTIMIZERS
+    }
+    # SGD with no clipping, unlike Adam, shows a gradient of the wrong size.
+    sgd = nmt.SGDConfig(lr=0.1, clip_norm=0, schedule="constant", warmup_steps=0)
+    for name, data, loop in [
+        ("micro-batches", {}, {"micro_batch_tokens": 60}),
+        ("one pair", {"batch_size": 1, "valid": one_line}, {}),
+        ("three pairs", {"batch_size": 3, "valid": one_line}, {}),
+        ("joined", {}, {}),
+    ]:
+        runs[name] = replace(run(name, "transformer", data, **loop), optim=sgd)
+    nmt.fit(replace(runs["joined"], train=replace(runs["joined"].train, max_steps=5)))
+    runs |= {name: run(name) for name in ("unbroken", "interrupted", "poisoned")}
+    runs["resumed"] = runs["interrupted"]
+    runs["by the clock"] = run("by the clock", max_steps=None, max_minutes=0.01)
+    runs["fp16"] = replace(run("fp16"), precision="fp16")
+    runs["routed"] = replace(run("routed", micro_batch_tokens=100), model=nmt.CustomConfig(node.Routed))
+    tuned = run("fine-tuned", data={"tokenizer": None}, max_steps=1, micro_batch_tokens=100)
+    runs["fine-tuned"] = replace(tuned, init=str(trained), model="transformer_small", optim=nmt.AdamConfig(lr=1e-5))
+    runs["no data"] = run("no data", data={"train": nmt.CorpusConfig(path=write_lines(folder / "blank", [""]))})
+    mishaps = ("unshared", "slow save", "full disk", "failed validation", "killed")
+    return runs | {name: run(name, save_every=2, micro_batch_tokens=100) for name in mishaps}
+
+
+@pytest.fixture(scope="module")
+def nodes(corpus, trained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("nodes")
+    runs = plan_runs(corpus, trained, folder)
+    (folder / "runs").write_bytes(pickle.dumps(runs))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    with ExitStack() as stack:
+        launches = []
+        for index in range(2):
+            log = stack.enter_context((folder / f"log {index}").open("w"))
+            arguments = [*flags, f"--node-rank={index}", node.__file__, folder]
+            launches.append(stack.enter_context(started("torchrun", *arguments, env=env, stderr=log)))
+            stack.callback(launches[-1].terminate)  # so that it ends its rank
+        statuses = [launch.wait(400) for launch in launches]
+    logs = [(folder / f"log {index}").read_text() for index in range(2)]
+    assert (folder / "killed/checkpoints").exists(), logs
+
+    def seen(name, key):
+        return [json.loads((folder / f"{name}.{rank}.json").read_text())[key] for rank in range(2)]
+
+    return SimpleNamespace(folder=folder, runs=runs, seen=seen, statuses=statuses, logs=logs, ended=time.time())
+
+
+@pytest.mark.parametrize("name", EQUAL_TO_ONE_RANK)
+def test_two_ranks_give_one_ranks_weights_and_events(nodes, tmp_path, name):
+    alone = nmt.fit(replace(nodes.runs[name], out=str(tmp_path)))
+    assert_close(model_weights(nodes.folder / name), model_weights(alone), rtol=0, atol=2e-5)
+    aside = {"event": 0, "padding": 0, "best": 0}
+    for kind, count in (("log", 0), ("valid", -1)):
+        for ours, theirs in zip(events(nodes.folder / name, kind)[count:], events(alone, kind)[count:], strict=True):
+            assert ours | aside == pytest.approx(theirs | aside, rel=1e-3)
+
+
+def test_a_run_leaves_two_ranks_for_one(nodes, tmp_path):
+    config = replace(nodes.runs["micro-batches"], train=nmt.LoopConfig(max_steps=15))
+    moved = nmt.fit(replace(config, out=str(shutil.copytree(config.out, tmp_path / "moved"))))
+    alone = nmt.fit(replace(config, out=str(tmp_path / "alone")))
+    assert_close(model_weights(moved), model_weights(alone), rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("name", ["unbroken", "joined", "poisoned", "by the clock", "fp16", "routed", "slow save"])
+def test_the_ranks_end_with_the_same_weights_and_never_the_same_dropout(nodes, name):
+    assert nodes.seen(name, "error") == [None, None]
+    first, second = nodes.seen(name, "checksum")
+    assert first == second
+    first, second = nodes.seen(name, "draws")
+    assert set(first).isdisjoint(second)
+
+
+def test_shares_are_even_and_accumulation_exchanges_gradients_once(nodes):
+    assert min(nodes.seen("micro-batches", "micro_batches")) >= 20
+    assert nodes.seen("micro-batches", "exchanges") == [11, 11]  # ten updates, and the rehearsal
+    assert all(
+        abs(first - second) < 30 < first for first, second in zip(*nodes.seen("unbroken", "tokens"), strict=True)
+    )
+
+
+def test_only_the_first_rank_prepares_and_speaks(nodes):
+    assert "Tokenising" in nodes.logs[0] and "2 cpu rank(s)" in nodes.logs[0]
+    assert not any(word in nodes.logs[1] for word in ("Tokenising", "prepared data", "tokens/s", "Validation"))
+
+
+def test_a_signal_to_one_rank_stops_both_and_the_run_resumes_exactly(nodes):
+    assert nodes.seen("interrupted", "error") == ["KeyboardInterrupt()"] * 2
+    assert [len(tokens) for tokens in nodes.seen("resumed", "tokens")] == [5, 5]
+    broken, whole = nodes.folder / "interrupted", nodes.folder / "unbroken"
+    assert events(broken) == events(whole)
+    assert_close(model_weights(broken), model_weights(whole), rtol=0, atol=0)
+
+
+def test_one_ranks_non_finite_loss_is_skipped_by_both(nodes):
+    assert [len(tokens) for tokens in nodes.seen("poisoned", "tokens")] == [11, 11]
+    assert all(weight.isfinite().all() for weight in model_weights(nodes.folder / "poisoned").values())
+
+
+@pytest.mark.parametrize(("name", "least"), [("fine-tuned", 30), ("routed", 0)])
+def test_the_logged_bleu_is_the_translators(nodes, name, least):
+    sources, references = zip(*PAIRS[1500:1530], strict=True)
+    translator = nmt.Translator.load(nodes.folder / name, devices="cpu", precision="fp32", allow_code=True)
+    bleu = corpus_bleu(translator.translate(sources, beam=1), [references]).score
+    assert events(nodes.folder / name, "valid")[0]["bleu"] == bleu >= least
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "checkpoint"),
+    [
+        ("no data", "has no pair with text", None),
+        ("unshared", "a disk that all machines share", None),
+        ("full disk", "the disk is full", 2),
+        ("failed validation", "does not fit in memory", 10),
+    ],
+)
+def test_one_ranks_failure_is_told_on_both(nodes, name, cause, checkpoint):
+    assert all(cause in error for error in nodes.seen(name, "error"))
+    assert not checkpoint or (nodes.folder / name / f"checkpoints/step-{checkpoint}.safetensors").exists()
+
+
+def test_a_killed_rank_ends_even_a_node_that_is_stuck_and_the_run_resumes(nodes):
+    assert all(nodes.statuses) and "rank 1 has died" in nodes.logs[0]
+    assert nodes.ended - (nodes.folder / "killed/checkpoints/step-2.safetensors").stat().st_mtime < 30
+    assert [event["step"] for event in events(nmt.fit(nodes.runs["killed"]), "log")] == [5, 10]

@@ -1,0 +1,82 @@
+"""Run every CUDA path on generated data, and write one report. With --device cpu, the same code runs without a GPU."""
+
+import argparse
+import logging
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from bench_models import speeds
+from gpu_checks import MODELS, Checks
+from measure import hardware
+
+import nmt
+from nmt.parallel.devices import choose_devices
+
+
+def list_checks(checks: Checks, device: torch.device, small: bool) -> dict[str, Callable[[], str]]:
+    is_gpu, twice = device.type == "cuda", [str(device)] * 2
+    precisions = ["bf16"] if small else ["fp32", "tf32", "bf16", "fp16"]
+    preset, sizes = ("transformer_tiny", (64, 1, 1, 1)) if small else ("transformer_base", (16_384, 256, 15, 3))
+    listed: dict[str, Callable[[], str]] = {f"speed of {preset}": partial(speeds, preset, device, "auto", *sizes)}
+    for name in list(MODELS)[: 1 if small else None]:
+        listed[f"{name}: loss and gradients against the CPU's"] = partial(checks.gradients, name)
+        listed |= {f"{name} in {kind}": partial(checks.trains_and_decodes, name, kind) for kind in precisions}
+        listed[f"{name}: the host never waits"] = partial(checks.never_waits, name)
+    for optimizer in ["sgd"] if small else ["adam", "sgd", "yellowfin"]:
+        listed[f"{optimizer}: a run moves between devices and precisions"] = partial(checks.moves, optimizer)
+    listed[f"two Gloo ranks share {device}"] = partial(checks.ranks, twice)
+    listed["one rank under torchrun"] = checks.torchrun
+    listed[f"two decoding replicas share {device}"] = partial(checks.replicas, twice)
+    if is_gpu and torch.cuda.device_count() > 1:
+        listed["two NCCL ranks on two GPUs"] = partial(checks.ranks, ["cuda:0", "cuda:1"])
+        listed["two decoding replicas on two GPUs"] = partial(checks.replicas, ["cuda:0", "cuda:1"])
+    if is_gpu:
+        listed["decoding goes on when memory runs out"] = checks.out_of_memory
+    return listed
+
+
+def run_checks(checks: dict[str, Callable[[], str]], heading: str, report: Path) -> bool:
+    """The report is written again after each check, so that a crash leaves what came before it."""
+    rows, failures, began = ["| check | result | seconds | found |", "| --- | --- | --- | --- |"], [], time.monotonic()
+    for number, (name, check) in enumerate(checks.items(), 1):
+        started = time.monotonic()
+        torch.manual_seed(0)
+        try:
+            result, found = "passed", check()
+        except Exception:
+            result, found = "FAILED", "see below"
+            failures.append(f"## {name}\n\n```\n{traceback.format_exc()}```")
+        rows.append(f"| {name} | {result} | {time.monotonic() - started:.1f} | {found} |")
+        print(rows[-1], flush=True)
+        summary = f"{number - len(failures)} of {len(checks)} checks passed in {time.monotonic() - began:.0f} s."
+        report.write_text("\n\n".join([heading, summary, "\n".join(rows), *failures]) + "\n", encoding="utf-8")
+    print(f"{summary} The report is {report}.")
+    return not failures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda:0")
+    parser.add_argument("--small", action="store_true", help="one of each kind of check, at a tiny size")
+    parser.add_argument("--report", type=Path, default=Path("runs/gpu-check.md"))
+    arguments = parser.parse_args()
+    try:
+        device = choose_devices(arguments.device)[0]
+    except nmt.UserError:
+        parser.error(f"torch sees no {arguments.device}; to try the script without a GPU, add --device cpu --small")
+    logging.getLogger("nmt").setLevel(logging.WARNING)
+    arguments.report.parent.mkdir(parents=True, exist_ok=True)
+    heading = f"# GPU check\n\n{hardware(device)}." + " No GPU took part." * (device.type != "cuda")
+    with TemporaryDirectory() as scratch:
+        checks = list_checks(Checks(device, Path(scratch)), device, arguments.small)
+        sys.exit(0 if run_checks(checks, heading, arguments.report) else 1)
+
+
+if __name__ == "__main__":
+    main()

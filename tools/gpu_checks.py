@@ -1,0 +1,221 @@
+"""The checks of `make gpu-check`. Each returns what it found, or raises."""
+
+import copy
+import json
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from bench_length import VOCABULARY
+from bench_models import random_pairs
+from demo_data import distinct_pairs
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import nmt
+from nmt.data.buckets import ShuffledBatches
+from nmt.data.subwords import train_tokenizers
+from nmt.decode.hooks import LimitLength, Progress
+from nmt.decode.search import GPU_PACE, Search
+from nmt.log import log
+from nmt.parallel.devices import choose_dtype, computing_on
+from nmt.parallel.ranks import Ranks
+from nmt.train.feed import Feed
+from nmt.train.updater import Updater
+
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+
+_SIZES: dict[str, Any] = {"width": 32, "feed_forward": 64, "heads": 2, "dropout": 0.0}
+_LSTM = nmt.LSTMConfig(width=32, embedding_width=24, dropout=0.0)
+_UNIVERSAL = nmt.UniversalConfig(encoder_steps=2, decoder_steps=2, **_SIZES)
+MODELS: dict[str, Any] = {
+    "transformer": nmt.TransformerConfig(encoder_layers=1, decoder_layers=2, **_SIZES),
+    "the example model": nmt.CustomConfig("memory_model.MemoryModel", width=32, slots=3, dropout=0.0),
+    "lstm": _LSTM,
+    "lstm without feeding": replace(_LSTM, input_feeding=False, tied_output=False),
+    "gru": replace(_LSTM, cell="gru"),
+    "universal": _UNIVERSAL,
+    "universal with ACT and convolutions": replace(_UNIVERSAL, act=True, transition="convolution"),
+}
+_SCORE_TOLERANCES = {"fp32": 2e-3, "tf32": 0.1, "bf16": 0.2, "fp16": 0.1}
+_STEPS, _SMOOTH_ADAM = 20, nmt.AdamConfig(eps=1e-5)  # a tiny eps would blow up gradients that are all rounding error
+
+
+def require(condition: object, failure: str) -> None:
+    if not condition:
+        raise AssertionError(failure)
+
+
+class Checks:
+    def __init__(self, device: torch.device, scratch: Path) -> None:
+        self._device, self._scratch = device, scratch
+        pairs = distinct_pairs(1064)
+        for name, part in {"train": pairs[:1000], "valid": pairs[1000:1004]}.items():
+            (scratch / name).write_text("".join(f"{source}\t{target}\n" for source, target in part), encoding="utf-8")
+        train_tokenizers(pairs[:1000], 400, joint=True).save(scratch)
+        self._lines = [source for source, _ in pairs[1000:]]
+
+    def gradients(self, name: str) -> str:
+        pairs, results = random_pairs(3), []
+        model = MODELS[name].build(VOCABULARY, VOCABULARY, True)
+        for device in (torch.device("cpu"), self._device):
+            with computing_on(device, "fp32"):
+                own, batch = copy.deepcopy(model).to(device), pairs.batch(np.arange(3), device)
+                loss = own(batch, 0.1).total / batch.target_tokens
+                results.append([one.cpu() for one in (loss, *torch.autograd.grad(loss, list(own.parameters())))])
+        return _agreement(results[1], results[0], 1e-4)
+
+    def trains_and_decodes(self, name: str, precision: str) -> str:
+        folder = self._fit(model=MODELS[name].changed(dropout=0.1), precision=precision)
+        losses, scores = _falling_losses(folder), []
+        for device, kind in ((str(self._device), precision), ("cpu", "fp32")):
+            translator = nmt.Translator.load(folder, devices=device, precision=kind, allow_code=True)
+            searches = (translator.search(self._lines[:4], beam=beam, max_output_length=6) for beam in (1, 4))
+            scores.append([torch.tensor([best.score for (best,) in search]) for search in searches])
+        # In low precision, greedy search may take the other side of a near tie, and never recover.
+        beams = slice(0 if precision == "fp32" else 1, None)
+        return f"{losses}; scores: {_agreement(scores[0][beams], scores[1][beams], _SCORE_TOLERANCES[precision])}"
+
+    def moves(self, optimizer: str) -> str:
+        """One run, resumed on the device in each half precision, and then on the CPU again."""
+        out, here = mkdtemp(dir=self._scratch), str(self._device)
+        for turn, (device, precision) in enumerate([("cpu", "fp32"), (here, "fp16"), (here, "bf16"), ("cpu", "fp32")]):
+            loop = nmt.LoopConfig(max_steps=10 * (turn + 1), log_every=10)
+            self._fit(out=out, optim=optimizer, devices=device, precision=precision, train=loop)
+        return _falling_losses(Path(out))
+
+    def never_waits(self, name: str) -> str:
+        device, model = self._device, MODELS[name].changed(dropout=0.1).build(VOCABULARY, VOCABULARY, True)
+        tokens = 4096 if device.type == "cuda" else 64  # a large batch takes other kernels
+        feed = Feed(ShuffledBatches(random_pairs(500), 2 * tokens, seed=1), tokens, Ranks(device))
+        with computing_on(device, "auto"):
+            for optimizer, dtype in (
+                (nmt.AdamConfig(), choose_dtype("auto", [device])),
+                (nmt.SGDConfig(), torch.float16),
+            ):
+                updater = Updater(model.to(device), optimizer, 0.1, dtype)
+                updater.update(next(feed).micro_batches, 1e-4)  # the first sets up libraries and state
+                with _waiting_forbidden(device):
+                    updater.update(next(feed).micro_batches, 1e-4)
+            self._search_without_waiting(model.eval())
+        return "two kinds of update, and a stride of beam search"
+
+    @torch.inference_mode()
+    def _search_without_waiting(self, model: nmt.Model) -> None:
+        source, steps = torch.randint(4, 99, (3, 5), device=self._device), iter(range(1, 99))
+
+        def forbid_within_first_stride(log_probs: torch.Tensor, progress: Progress) -> None:
+            if self._device.type == "cuda":
+                torch.cuda.set_sync_debug_mode("error" if next(steps) < GPU_PACE.steps else "default")
+
+        hooks = (forbid_within_first_stride, LimitLength([2, 6, 6], VOCABULARY.eos, self._device))
+        memory = model.encode(source, source > 0)
+        with _waiting_forbidden(self._device, at_once=False):
+            Search(model, VOCABULARY, 4, 1.0)(memory, hooks)
+
+    def ranks(self, devices: list[str]) -> str:
+        folder = self._fit(devices=devices, optim=_SMOOTH_ADAM)
+        return f"weights against one rank's: {_agreement(_weights(folder), _weights(self._alone), 1e-4)}"
+
+    def torchrun(self) -> str:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        config = self._config(optim=_SMOOTH_ADAM)
+        keys = {"out": config.out, "devices": f"[{self._device}]", "precision": "fp32", "optim.eps": config.optim.eps}
+        keys |= {f"data.{part}.path": self._scratch / part for part in ("train", "valid")}
+        keys |= {"data.tokenizer": config.data.tokenizer, "data.batch_tokens": config.data.batch_tokens}
+        keys |= {"train.max_steps": _STEPS} | {f"model.{key}": one for key, one in config.model.settings().items()}
+        command = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        command += ["-m", "nmt.cli.train", *(f"{key}={value}" for key, value in keys.items())]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        backend = "nccl" if self._device.type == "cuda" else "gloo"
+        require(result.returncode == 0 and f"over {backend}" in result.stderr, result.stderr)
+        return f"{backend}; weights against no group's: {_agreement(_weights(config.out), _weights(self._alone), 1e-4)}"
+
+    def replicas(self, devices: list[str]) -> str:
+        results = []
+        for chosen in (devices[:1], devices):
+            with nmt.Translator.load(self._alone, devices=chosen, precision="fp32") as translator:
+                results.append(translator.translate(self._lines, batch_size=8, max_output_length=12))
+        require(results[0] == results[1], "the translations differ from one replica's")
+        return f"{len(self._lines)} lines equal one replica's"
+
+    def out_of_memory(self) -> str:
+        """A GPU only: torch's allocator is held to half of what one large batch takes."""
+        translator = nmt.Translator.load(self._alone, devices=str(self._device), precision="fp32")
+        lines, options = self._lines * 32, {"batch_size": 2048, "batch_tokens": 10**6, "beam": 16}
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self._device)
+        idle, in_use = torch.cuda.memory_reserved(self._device), torch.cuda.memory_allocated(self._device)
+        expected = translator.translate(lines, max_output_length=12, **options)
+        limit = idle + (torch.cuda.max_memory_allocated(self._device) - in_use) / 2
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info(self._device)[1], self._device)
+        try:
+            with patch.object(log, "warning") as warning:
+                found = translator.translate(lines, max_output_length=12, **options)
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0, self._device)
+        same = np.mean([ours == theirs for ours, theirs in zip(found, expected, strict=True)])
+        require(warning.called, "memory never ran out")
+        require(same > 0.9, f"only {same:.0%} of the lines are as before")  # other shapes may break ties otherwise
+        return f"{same:.1%} of the lines are as before"
+
+    @cached_property
+    def _alone(self) -> Path:
+        return self._fit(optim=_SMOOTH_ADAM)
+
+    def _fit(self, **changes: Any) -> Path:
+        return nmt.fit(self._config(**changes))
+
+    def _config(self, **changes: Any) -> Any:
+        train, valid = (nmt.CorpusConfig(path=str(self._scratch / part)) for part in ("train", "valid"))
+        config = nmt.TrainConfig(
+            out=mkdtemp(dir=self._scratch),
+            data=nmt.DataConfig(
+                train=train, valid=valid, tokenizer=str(self._scratch / "tokenizer.model"), batch_tokens=256
+            ),
+            model=MODELS["transformer"],
+            train=nmt.LoopConfig(max_steps=_STEPS, log_every=5),
+            devices=str(self._device),
+            precision="fp32",
+        )
+        return replace(config, **changes)
+
+
+@contextmanager
+def _waiting_forbidden(device: torch.device, at_once: bool = True) -> Iterator[None]:
+    if device.type == "cuda" and at_once:
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        if device.type == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+
+
+def _weights(folder: str | Path) -> list[torch.Tensor]:
+    return [weight for _, weight in sorted(load_file(Path(folder, "model.safetensors")).items())]
+
+
+def _agreement(found: list[torch.Tensor], expected: list[torch.Tensor], tolerance: float) -> str:
+    assert_close(found, expected, rtol=0, atol=tolerance)
+    largest = max((ours - theirs).abs().max().item() for ours, theirs in zip(found, expected, strict=True))
+    return f"differ by at most {largest:.1e}"
+
+
+def _falling_losses(folder: Path) -> str:
+    events = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    first, *_, last = (event["loss"] for event in events if event["event"] == "log")
+    require(last < first, f"the loss went from {first} to {last}")
+    return f"loss {first:.2f} to {last:.2f}"
