@@ -143,12 +143,17 @@ def test_bad_devices_are_explained(three_gpus, devices, message):
         choose_devices(devices)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "tf32", "auto"])
-def test_tf32_is_on_unless_fp32_is_asked_for_and_is_put_back(three_gpus, precision):
-    def flags():
-        return torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
+@pytest.mark.parametrize("users", ["medium", "highest"])
+@pytest.mark.parametrize(("precision", "setting"), [("fp32", "ieee"), ("tf32", "tf32"), ("auto", "tf32")])
+def test_tf32_is_on_unless_fp32_is_asked_for_and_is_put_back(three_gpus, users, precision, setting):
+    def settings():
+        return torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.rnn.fp32_precision
 
-    before = flags()
-    with computing_on(torch.device("cuda:1"), precision):
-        assert flags() == (precision != "fp32",) * 2
-    assert flags() == before
+    torch.set_float32_matmul_precision(users)
+    try:
+        before = settings()
+        with computing_on(torch.device("cuda:1"), precision):
+            assert settings() == (setting, setting)
+        assert settings() == before and torch.get_float32_matmul_precision() == users
+    finally:
+        torch.set_float32_matmul_precision("highest")

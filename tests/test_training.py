@@ -223,6 +223,16 @@ def test_a_failed_validation_loses_no_training(corpus, tmp_path, monkeypatch):
     assert [(event["event"], event["step"]) for event in events(nmt.fit(config))] == [("log", 3), ("valid", 3)]
 
 
+@pytest.mark.parametrize("step", [2, 4])
+def test_a_stop_does_not_wait_for_validation_which_comes_on_resuming(corpus, tmp_path, caplog, step):
+    whole = nmt.fit(small_run(corpus, tmp_path / "whole", max_steps=4, valid_every=2))
+    interrupted_fit(config := small_run(corpus, tmp_path / "broken", max_steps=4, valid_every=2), after_updates=step)
+    assert f"Stopped and saved at step {step}" in caplog.text
+    assert step not in [event["step"] for event in events(config.out, "valid")]
+    assert events(nmt.fit(config)) == events(whole)
+    assert_close(model_weights(tmp_path / "broken"), model_weights(whole), rtol=0, atol=0)
+
+
 def test_a_resumed_run_keeps_the_defaults_that_it_began_with(corpus, tmp_path, monkeypatch):
     whole = nmt.fit(small_run(corpus, tmp_path / "whole", max_steps=4))
     interrupted_fit(config := small_run(corpus, tmp_path / "broken", max_steps=4), after_updates=2)

@@ -16,6 +16,7 @@ import pytest
 from helpers import MODELS, PAIRS, events, model_weights, small_run, write_lines
 from processes import started
 from sacrebleu import corpus_bleu
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import nmt
@@ -29,7 +30,7 @@ EQUAL_TO_ONE_RANK += ["micro-batches", "one pair", "three pairs", "joined"]
 
 def plan_runs(corpus, trained, folder):
     def run(name, model=None, data=(), **loop):
-        config = small_run(corpus, folder / name, **{"max_steps": 10, "log_every": 5} | loop)
+        config = small_run(corpus, folder / name, **{"max_steps": 10, "log_every": 5, "valid_metric": "loss"} | loop)
         own = {"tokenizer": str(trained / "tokenizer.model"), "batch_tokens": 256} | dict(data)
         config.data = replace(config.data, **own)
         return replace(config, model=MODELS[model].changed(dropout=0.0) if model else config.model)
@@ -99,7 +100,7 @@ def test_two_ranks_give_one_ranks_weights_and_events(nodes, tmp_path, name):
 
 
 def test_a_run_leaves_two_ranks_for_one(nodes, tmp_path):
-    config = replace(nodes.runs["micro-batches"], train=nmt.LoopConfig(max_steps=15))
+    config = replace(nodes.runs["micro-batches"], train=nmt.LoopConfig(max_steps=15, valid_metric="loss"))
     moved = nmt.fit(replace(config, out=str(shutil.copytree(config.out, tmp_path / "moved"))))
     alone = nmt.fit(replace(config, out=str(tmp_path / "alone")))
     assert_close(model_weights(moved), model_weights(alone), rtol=0, atol=2e-5)
@@ -132,6 +133,7 @@ def test_a_signal_to_one_rank_stops_both_and_the_run_resumes_exactly(nodes):
     assert [len(tokens) for tokens in nodes.seen("resumed", "tokens")] == [5, 5]
     broken, whole = nodes.folder / "interrupted", nodes.folder / "unbroken"
     assert events(broken) == events(whole)
+    assert {"random/cpu", "random/rank1/cpu"} <= load_file(whole / "checkpoints/step-10.safetensors").keys()
     assert_close(model_weights(broken), model_weights(whole), rtol=0, atol=0)
 
 

@@ -3,20 +3,25 @@
 import os
 import pickle
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import count, islice
+from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
-from helpers import UNSEEN
+from helpers import MODELS, UNSEEN, command, small_run
 from processes import ask, assert_all_end, family, started
 
 import nmt
 from nmt.decode import windows
 from nmt.decode.replica import Replica
+from nmt.parallel.threads import own_cores
 
 SOURCES = [source for source, _ in UNSEEN[:24]]
 LINES = [*SOURCES[:9], "", " ", " ".join(SOURCES), *[""] * 16, *SOURCES[9:]]
@@ -44,11 +49,44 @@ def test_the_cores_are_split_by_the_work_at_hand(translator, threads, monkeypatc
     threads(1)
     alone = translator.translate(SOURCES[:batches])
     seen, all_at_once = [], threading.Barrier(workers, timeout=30)
-    watch_searches(monkeypatch, lambda rows: (seen.append(torch.get_num_threads()), all_at_once.wait()))
+
+    def note(rows):
+        all_at_once.wait()
+        seen.append((torch.get_num_threads(), ThreadPoolExecutor().submit(own_cores).result()))
+
+    watch_searches(monkeypatch, note)
     threads(4)
     assert translator.translate(SOURCES[:batches], batch_size=1) == alone
-    assert seen == [each] * batches
-    assert torch.get_num_threads() == ThreadPoolExecutor().submit(torch.get_num_threads).result() == 4
+    assert seen == [(each, 4)] * batches and torch.get_num_threads() == 4  # other threads keep all four
+
+
+def test_a_custom_model_is_never_in_two_threads_at_once(corpus, tmp_path, threads, monkeypatch):
+    nmt.fit(replace(small_run(corpus, tmp_path, max_steps=1), model=MODELS["example"]))
+    threads(4)
+    seen = set()
+    watch_searches(monkeypatch, lambda rows: seen.add(threading.current_thread()))
+    nmt.Translator.load(tmp_path, devices="cpu", allow_code=True).translate(SOURCES, batch_size=4, max_output_length=2)
+    assert seen == {threading.current_thread()}
+
+
+def test_work_goes_on_after_the_main_thread_and_a_search_left_open_lets_python_exit(corpus, trained, tmp_path):
+    script = f"""
+import itertools, pathlib, threading, torch, nmt, helpers
+def work():
+    global left_open
+    threading.main_thread().join()
+    torch.set_num_threads(2)
+    nmt.fit(helpers.small_run(pathlib.Path({str(corpus)!r}), {str(tmp_path)!r}, max_steps=2))
+    nmt.decode.windows.WINDOW_LINES = 4
+    translator = nmt.Translator.load({str(trained)!r}, devices="cpu")
+    left_open = translator.search(itertools.repeat("The baker paid."), batch_size=1)
+    print(len(next(left_open)))
+threading.Thread(target=work).start()
+"""
+    result = command(
+        Path(sys.executable).name, "-c", script, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    )
+    assert (result.returncode, result.stdout) == (0, "1\n") and "Traceback" not in result.stderr, result.stderr
 
 
 def test_an_endless_input_is_read_a_bounded_way_ahead_and_threads_end_with_it(translator, threads, monkeypatch):
@@ -59,10 +97,7 @@ def test_an_endless_input_is_read_a_bounded_way_ahead_and_threads_end_with_it(tr
     assert [best.text for (best,) in islice(results, 6)] == translator.translate(SOURCES[:6])
     assert next(taken) <= 16
     results.close()
-    deadline = time.monotonic() + 10
-    while threading.active_count() > running:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    assert threading.active_count() <= running
 
 
 def test_lines_before_a_bad_one_are_still_translated(translator, threads, monkeypatch):
@@ -88,6 +123,9 @@ def test_a_batch_that_does_not_fit_is_halved_and_not_tried_again(trained, transl
     tried.clear()
     assert own.translate(SOURCES) == expected and max(tried) <= 6
     assert caplog.text.count("ran out of memory") == 1
+    later = time.monotonic() + 1000
+    monkeypatch.setattr("nmt.decode.replica.time", SimpleNamespace(monotonic=lambda: later))
+    assert own.translate(SOURCES) == expected and 24 in tried
     most = 0
     with pytest.raises(nmt.UserError, match="one sentence does not fit in memory; lower beam"):
         own.translate(SOURCES)

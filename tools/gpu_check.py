@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import signal
 import sys
 import time
 import traceback
@@ -17,6 +18,8 @@ from measure import hardware
 
 import nmt
 from nmt.parallel.devices import choose_devices
+
+_MOST_SECONDS = 150  # for one check, so that a hang in one does not keep the others from running
 
 
 def list_checks(checks: Checks, device: torch.device, small: bool) -> dict[str, Callable[[], str]]:
@@ -48,7 +51,7 @@ def run_checks(checks: dict[str, Callable[[], str]], heading: str, report: Path)
         started = time.monotonic()
         torch.manual_seed(0)
         try:
-            result, found = "passed", check()
+            result, found = "passed", _in_time(check)
         except Exception:
             result, found = "FAILED", "see below"
             failures.append(f"## {name}\n\n```\n{traceback.format_exc()}```")
@@ -58,6 +61,18 @@ def run_checks(checks: dict[str, Callable[[], str]], heading: str, report: Path)
         report.write_text("\n\n".join([heading, summary, "\n".join(rows), *failures]) + "\n", encoding="utf-8")
     print(f"{summary} The report is {report}.")
     return not failures
+
+
+def _in_time(check: Callable[[], str]) -> str:
+    def give_up(*_: object) -> None:
+        raise AssertionError(f"it took over {_MOST_SECONDS} s")
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(_MOST_SECONDS)
+    try:
+        return check()
+    finally:
+        signal.alarm(0)
 
 
 def main() -> None:

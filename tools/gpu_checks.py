@@ -5,8 +5,7 @@ import json
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +22,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import nmt
+from nmt.cli import train
 from nmt.data.buckets import ShuffledBatches
 from nmt.data.subwords import train_tokenizers
 from nmt.decode.hooks import LimitLength, Progress
@@ -98,36 +98,34 @@ class Checks:
         device, model = self._device, MODELS[name].changed(dropout=0.1).build(VOCABULARY, VOCABULARY, True)
         tokens = 4096 if device.type == "cuda" else 64  # a large batch takes other kernels
         feed = Feed(ShuffledBatches(random_pairs(500), 2 * tokens, seed=1), tokens, Ranks(device))
-        with computing_on(device, "auto"):
-            for optimizer, dtype in (
-                (nmt.AdamConfig(), choose_dtype("auto", [device])),
-                (nmt.SGDConfig(), torch.float16),
-            ):
+        optimizers = {choose_dtype("auto", [device]): nmt.AdamConfig(), torch.float16: nmt.SGDConfig()}
+        with computing_on(device, "auto"), closing(feed), ExitStack() as afterwards:
+            afterwards.callback(_forbid_waiting, device, False)
+            for dtype, optimizer in optimizers.items():
                 updater = Updater(model.to(device), optimizer, 0.1, dtype)
-                updater.update(next(feed).micro_batches, 1e-4)  # the first sets up libraries and state
-                with _waiting_forbidden(device):
+                for is_forbidden in (False, True):  # the first update sets up libraries and state
+                    _forbid_waiting(device, is_forbidden)
                     updater.update(next(feed).micro_batches, 1e-4)
+                _forbid_waiting(device, False)
             self._search_without_waiting(model.eval())
-        return "two kinds of update, and a stride of beam search"
+        return "updates, and a stride of beam search"
 
     @torch.inference_mode()
     def _search_without_waiting(self, model: nmt.Model) -> None:
         source, steps = torch.randint(4, 99, (3, 5), device=self._device), iter(range(1, 99))
 
         def forbid_within_first_stride(log_probs: torch.Tensor, progress: Progress) -> None:
-            if self._device.type == "cuda":
-                torch.cuda.set_sync_debug_mode("error" if next(steps) < GPU_PACE.steps else "default")
+            _forbid_waiting(self._device, next(steps) < GPU_PACE.steps)
 
         hooks = (forbid_within_first_stride, LimitLength([2, 6, 6], VOCABULARY.eos, self._device))
-        memory = model.encode(source, source > 0)
-        with _waiting_forbidden(self._device, at_once=False):
-            Search(model, VOCABULARY, 4, 1.0)(memory, hooks)
+        Search(model, VOCABULARY, 4, 1.0)(model.encode(source, source > 0), hooks)
 
     def ranks(self, devices: list[str]) -> str:
         folder = self._fit(devices=devices, optim=_SMOOTH_ADAM)
         return f"weights against one rank's: {_agreement(_weights(folder), _weights(self._alone), 1e-4)}"
 
     def torchrun(self) -> str:
+        """Runs this file, which is nmt-train with waiting forbidden in the middle of the run."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         config = self._config(optim=_SMOOTH_ADAM)
@@ -136,7 +134,7 @@ class Checks:
         keys |= {"data.tokenizer": config.data.tokenizer, "data.batch_tokens": config.data.batch_tokens}
         keys |= {"train.max_steps": _STEPS} | {f"model.{key}": one for key, one in config.model.settings().items()}
         command = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
-        command += ["-m", "nmt.cli.train", *(f"{key}={value}" for key, value in keys.items())]
+        command += [__file__, *(f"{key}={value}" for key, value in keys.items())]
         result = subprocess.run(command, capture_output=True, text=True, timeout=120)
         backend = "nccl" if self._device.type == "cuda" else "gloo"
         require(result.returncode == 0 and f"over {backend}" in result.stderr, result.stderr)
@@ -179,11 +177,11 @@ class Checks:
         return nmt.fit(self._config(**changes))
 
     def _config(self, **changes: Any) -> Any:
-        train, valid = (nmt.CorpusConfig(path=str(self._scratch / part)) for part in ("train", "valid"))
+        training, valid = (nmt.CorpusConfig(path=str(self._scratch / part)) for part in ("train", "valid"))
         config = nmt.TrainConfig(
             out=mkdtemp(dir=self._scratch),
             data=nmt.DataConfig(
-                train=train, valid=valid, tokenizer=str(self._scratch / "tokenizer.model"), batch_tokens=256
+                train=training, valid=valid, tokenizer=str(self._scratch / "tokenizer.model"), batch_tokens=256
             ),
             model=MODELS["transformer"],
             train=nmt.LoopConfig(max_steps=_STEPS, log_every=5),
@@ -193,15 +191,9 @@ class Checks:
         return replace(config, **changes)
 
 
-@contextmanager
-def _waiting_forbidden(device: torch.device, at_once: bool = True) -> Iterator[None]:
-    if device.type == "cuda" and at_once:
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        if device.type == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
+def _forbid_waiting(device: torch.device, is_forbidden: bool) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_sync_debug_mode("error" if is_forbidden else "default")
 
 
 def _weights(folder: str | Path) -> list[torch.Tensor]:
@@ -219,3 +211,18 @@ def _falling_losses(folder: Path) -> str:
     first, *_, last = (event["loss"] for event in events if event["event"] == "log")
     require(last < first, f"the loss went from {first} to {last}")
     return f"loss {first:.2f} to {last:.2f}"
+
+
+def _train_without_waiting() -> None:
+    update, steps = Updater.update, iter(range(1, 99))
+
+    def watched(updater: Updater, *arguments: Any) -> Any:
+        _forbid_waiting(updater.device, 3 <= next(steps) < _STEPS)
+        return update(updater, *arguments)
+
+    with patch.object(Updater, "update", watched):
+        train.main()
+
+
+if __name__ == "__main__":
+    _train_without_waiting()

@@ -2,18 +2,17 @@
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import closing
+from functools import partial
 from itertools import islice
-from threading import Event
-
-import torch
 
 from nmt.decode.config import SearchConfig
 from nmt.decode.passage import Hypothesis, Passage
 from nmt.decode.replica import Found, Task
 from nmt.decode.workers import Workers
 from nmt.models.folder import ModelSpec
+from nmt.parallel.threads import Threads, own_cores, set_own_cores
 
 _QUEUED_FOR_A_WORKER = 4  # batches, behind the oldest window: the others' work while a slow one finishes that
 _SECONDS_BETWEEN_CHECKS = 0.5
@@ -42,8 +41,8 @@ def _ending_in_a_pause(windows: Iterable[list[str]]) -> Iterator[list[str]]:
 
 class _Queue:
     def __init__(self, workers: Workers) -> None:
-        self._workers, self._count, self._cores = workers, workers.count, torch.get_num_threads()
-        self._threads, self._is_cancelled = ThreadPoolExecutor(self._count), Event()
+        self._workers, self._count, self._cores = workers, workers.count, own_cores()
+        self._threads = Threads(self._count, awaited=workers.are_threads)  # a process cannot give up its batch
         self._passages: deque[tuple[Passage, list[Future[Found]]]] = deque()
 
     def add(self, passage: Passage) -> Iterator[Results]:
@@ -53,10 +52,11 @@ class _Queue:
         if takes_all_cores:
             yield from self.drain()
         if takes_all_cores and company == 1:
-            yield passage.hypotheses([workers.run(task, self._is_cancelled) for task in passage.tasks])
+            yield passage.hypotheses([workers.run(task, self._threads.is_closed) for task in passage.tasks])
             return
-        self._passages.append((passage, [self._threads.submit(self._run, task, company) for task in passage.tasks]))
-        while self._passages and (takes_all_cores or self._is_full() or all(f.done() for f in self._passages[0][1])):
+        futures = [self._threads.submit(partial(self._run, task, company)) for task in passage.tasks]
+        self._passages.append((passage, futures))
+        while self._passages and (takes_all_cores or self._is_full() or self._is_oldest_done()):
             yield self._take()
 
     def drain(self) -> Iterator[Results]:
@@ -64,13 +64,14 @@ class _Queue:
             yield self._take()
 
     def close(self) -> None:
-        """A process cannot be told to give up its batch, and is not waited for."""
-        self._is_cancelled.set()
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
 
     def _is_full(self) -> bool:
         queued = sum(len(futures) or 1 for _, futures in islice(self._passages, 1, None))
         return queued >= _QUEUED_FOR_A_WORKER * self._count
+
+    def _is_oldest_done(self) -> bool:
+        return all(future.done() for future in self._passages[0][1])
 
     def _take(self) -> Results:
         passage, futures = self._passages.popleft()
@@ -83,12 +84,6 @@ class _Queue:
                 return passage.hypotheses([future.result() for future in futures])
 
     def _run(self, task: Task, company: int) -> Found:
-        if not self._workers.are_threads:
-            return self._workers.run(task, self._is_cancelled)
-        # The count is this thread's own once torch has been asked for it. It is also the default for new threads.
-        torch.get_num_threads()
-        torch.set_num_threads(self._cores // company)
-        try:
-            return self._workers.run(task, self._is_cancelled)
-        finally:
-            torch.set_num_threads(self._cores)
+        if self._workers.are_threads:
+            set_own_cores(self._cores // company)
+        return self._workers.run(task, self._threads.is_closed)

@@ -1,6 +1,7 @@
 """A model on its device, which searches one batch at a time."""
 
 import math
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from nmt.parallel.devices import computing_on, is_out_of_memory
 
 Found = list[list[Candidate]]  # for each sentence, best first
 
+_SECONDS_OF_CAUTION = 300  # after running out of memory, which another program may have held only for a while
+
 
 class Task(NamedTuple):
     sources: Sentences
@@ -30,8 +33,11 @@ class Replica:
         self._model, self._target, self._precision = model.eval(), target, precision
         self.device = next(model.parameters()).device
         self._too_large = math.inf  # the smallest batch that did not fit, in source tokens times beams
+        self._cautious_until = -math.inf
 
     def __call__(self, task: Task, hooks: Sequence[ScoreHook] = ()) -> Found:
+        if time.monotonic() > self._cautious_until:
+            self._too_large = math.inf
         with computing_on(self.device, self._precision):
             return self._search_or_halve(task, np.arange(len(task.sources)), hooks)
 
@@ -48,7 +54,7 @@ class Replica:
             # Only out here has the traceback let go of the failed search's tensors.
             if self._too_large == math.inf:
                 log.warning(f"{self.device} ran out of memory with {len(rows)} sentences; going on with fewer.")
-            self._too_large = size
+            self._too_large, self._cautious_until = size, time.monotonic() + _SECONDS_OF_CAUTION
         return [found for half in np.array_split(rows, 2) for found in self._search_or_halve(task, half, hooks)]
 
     @torch.inference_mode()

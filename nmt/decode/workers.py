@@ -21,6 +21,7 @@ from nmt.models.weights import distinct_weights
 from nmt.ops.allocator import retain_freed_memory
 from nmt.parallel.children import Child, await_answers, children_for
 from nmt.parallel.devices import Devices, choose_devices, choose_dtype
+from nmt.parallel.threads import own_cores
 
 _MOST_THREAD_WORKERS = 16  # they take turns to run Python
 
@@ -48,7 +49,8 @@ def load_workers(folder: Path, devices: Devices, precision: str, allow_code: boo
     read_weights(folder, model := spec.build_blank())
     if len(chosen) > 1:  # all get the weights that were read here, though a running nmt-train may replace the file
         return spec, ProcessWorkers(spec, distinct_weights(model), chosen, dtype, precision)
-    return spec, ThreadWorkers(Replica(model.to(chosen[0], dtype), spec.tokenizers.target.vocabulary, precision))
+    replica = Replica(model.to(chosen[0], dtype), spec.tokenizers.target.vocabulary, precision)
+    return spec, ThreadWorkers(replica, spec.config.is_thread_safe)
 
 
 class ThreadWorkers:
@@ -56,12 +58,13 @@ class ThreadWorkers:
 
     are_threads = True
 
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: Replica, is_thread_safe: bool) -> None:
         self._replica, self.device_type = replica, replica.device.type
+        self._may_share = is_thread_safe and self.device_type == "cpu"
 
     @property
     def count(self) -> int:
-        cores = torch.get_num_threads() if self.device_type == "cpu" else 1
+        cores = own_cores() if self._may_share else 1
         return cores // math.ceil(cores / _MOST_THREAD_WORKERS)
 
     def run(self, task: Task, is_cancelled: Event) -> Found:

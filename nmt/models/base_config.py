@@ -15,6 +15,7 @@ class ModelConfig(ABC):
 
     architecture: ClassVar[str]
     uses_every_parameter: ClassVar[bool] = True  # in every batch, so that ranks need not compare which they used
+    is_thread_safe: ClassVar[bool] = True  # several threads may decode with one model
 
     @abstractmethod
     def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model": ...

@@ -27,6 +27,7 @@ class CustomConfig(ModelConfig):
 
     architecture: ClassVar[str] = "custom"
     uses_every_parameter: ClassVar[bool] = False
+    is_thread_safe: ClassVar[bool] = False
 
     target: str
     arguments: dict[str, Any]

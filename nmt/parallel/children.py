@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from pathlib import Path
+from pickle import PicklingError
 from typing import Any
 
 import cloudpickle
@@ -33,6 +34,7 @@ class Child:
         self.name = name
         self._connection, theirs = Pipe()
         environment = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+        environment.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP advises on flags that our users cannot reach
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
         command = [sys.executable, "-P", "-m", "nmt.parallel.child_main", str(theirs.fileno()), str(os.getpid())]
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _TERMINAL_SIGNALS)  # which the child inherits
@@ -50,7 +52,7 @@ class Child:
     def send(self, message: Any) -> None:
         try:
             content = cloudpickle.dumps(message)
-        except (TypeError, cloudpickle.pickle.PicklingError) as error:
+        except (TypeError, PicklingError) as error:
             raise UserError(
                 f"cannot send the model's class to {self.name}: {error}; define it in a module, or set devices=1"
             ) from None

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -68,15 +69,16 @@ def computing_on(device: torch.device, precision: str) -> Iterator[None]:
         return
     # On Hopper torch prefers cuDNN's attention, which stops to build a plan for each new shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    # torch has two interfaces to TF32. The newer can always be read, and the older sets both.
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.fp32_precision == "tf32", cudnn.rnn.fp32_precision == "tf32"  # type: ignore[attr-defined]
-    matmul.allow_tf32 = cudnn.allow_tf32 = precision != "fp32"
+    cudnn: Any = torch.backends.cudnn
+    before = [(kind, kind.fp32_precision) for kind in (torch.backends.cuda.matmul, cudnn.rnn, cudnn.conv)]
+    for kind, _ in before:
+        kind.fp32_precision = "ieee" if precision == "fp32" else "tf32"
     try:
         with torch.cuda.device(device):
             yield
     finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = before
+        for kind, setting in before:
+            kind.fp32_precision = setting
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -59,8 +59,7 @@ def torchrun_ranks(devices: Devices) -> Iterator[Ranks]:
     ranks = Ranks.join(device, local_count)
     with Lifeline(ranks.index, ranks.count):
         yield ranks
-    for group in (ranks.gradients, ranks.hosts):
-        dist.destroy_process_group(group)
+    ranks.leave()
 
 
 def _own_device(devices: Devices, local_index: int, local_count: int) -> torch.device:

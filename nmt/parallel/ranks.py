@@ -15,8 +15,9 @@ from nmt.errors import portable
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# A death is noticed by other means, so this only has to outlast the preparation of any corpus, and any save.
-TIMEOUT = timedelta(hours=24)
+# A death is noticed at once, by other means. These are for a rank that is stuck, or a machine that has vanished.
+TIMEOUT = timedelta(hours=24)  # outlasts the preparation of any corpus, and any save
+_STEP_TIMEOUT = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -28,18 +29,24 @@ class Ranks:
     count: int = 1
     on_this_machine: int = 1
     hosts: Any = None  # a Gloo group for Python's values, which never waits for a GPU
+    steps: Any = None  # another, for what they agree on at each step
     gradients: Any = None  # the group for tensors on the devices
 
     @classmethod
     def join(cls, device: torch.device, on_this_machine: int) -> "Ranks":
         """Once torch.distributed has been initialised."""
-        hosts = dist.new_group(backend="gloo", timeout=TIMEOUT)
-        ranks = cls(device, dist.get_rank(), dist.get_world_size(), on_this_machine, hosts)
+        hosts, steps = (dist.new_group(backend="gloo", timeout=timeout) for timeout in (TIMEOUT, _STEP_TIMEOUT))
+        ranks = cls(device, dist.get_rank(), dist.get_world_size(), on_this_machine, hosts, steps)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         gpus = ranks.gather(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
         has_own_gpus = all(gpus) and len(set(gpus)) == len(gpus)  # NCCL refuses two ranks on one
-        return replace(ranks, gradients=dist.new_group(backend="nccl" if has_own_gpus else "gloo", timeout=TIMEOUT))
+        gradients = dist.new_group(backend="nccl" if has_own_gpus else "gloo", timeout=_STEP_TIMEOUT)
+        return replace(ranks, gradients=gradients)
+
+    def leave(self) -> None:
+        for group in (self.gradients, self.steps, self.hosts):
+            dist.destroy_process_group(group)
 
     def __str__(self) -> str:
         if not self.gradients:
@@ -56,7 +63,7 @@ class Ranks:
         if self.count == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.hosts)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.steps)
         return tensor.tolist()
 
     def gather(self, value: Item) -> list[Item]:
@@ -67,13 +74,15 @@ class Ranks:
         return [value if index == self.index else pickle.loads(content) for index, content in enumerate(contents)]
 
     def each(self, function: Callable[[], Result]) -> list[Result]:
-        """What `function` gives on every rank. If it raises on any, it raises on all."""
+        """What `function` gives on every rank. If it raises on any, all raise the same error."""
+        if self.count == 1:
+            return [function()]
+        outcome: tuple[Any, Exception | None]
         try:
-            result = function()
+            outcome = function(), None
         except Exception as error:
-            self.gather((None, portable(error) if self.count > 1 else error))
-            raise
-        outcomes = self.gather((result, None))
+            outcome = None, portable(error)
+        outcomes = self.gather(outcome)
         if failure := next((error for _, error in outcomes if error), None):
             raise failure
         return [value for value, _ in outcomes]

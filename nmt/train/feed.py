@@ -1,7 +1,7 @@
 """This rank's share of each update, made ready while the update before it is computed."""
 
 import math
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from nmt.data.batch import Batch
 from nmt.data.buckets import ShuffledBatches, cut_batches
 from nmt.parallel.ranks import Ranks
+from nmt.parallel.threads import Threads
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Feed:
         self._batches, self._micro_tokens, self._ranks = batches, micro_tokens, ranks
         self._position = batches.state_dict()  # behind the batch that is being made
         self._ahead: Future[Share] | None = None
-        self._thread = ThreadPoolExecutor(1)
+        self._thread = Threads(1)
 
     def __next__(self) -> Share:
         share = self._ahead.result() if self._ahead else self._make_share()
@@ -36,7 +37,7 @@ class Feed:
         return replace(share, micro_batches=[batch.to(self._ranks.device) for batch in share.micro_batches])
 
     def close(self) -> None:
-        self._thread.shutdown()
+        self._thread.close()
 
     def _make_share(self) -> Share:
         pairs, ranks, rows = self._batches.pairs, self._ranks, next(self._batches)

@@ -26,7 +26,7 @@ from nmt.train.report import Report
 from nmt.train.run_folder import RunFolder
 from nmt.train.schedule import Clock, rate_factor
 from nmt.train.updater import Updater
-from nmt.train.validation import Standings, Validator
+from nmt.train.validation import AbandonedError, Standings, Validator
 
 _MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
 _FEWEST_TOKENS_FOR_A_GPU = 2048  # with fewer, it waits for Python, and more GPUs are no faster
@@ -66,7 +66,7 @@ class Trainer:
         if self._plan.checkpoint:
             self._folder.checkpoints.restore(self._parts)
             self._ranks.once(self._publish)  # the last process may have been killed between its checkpoint and this
-            if self._is_over and self._standings.has_seen(self._clock.step):
+            if self._has_finished:
                 key = "train.patience" if self._spent < 1 else "train.max_steps, max_epochs or max_minutes"
                 log.info(
                     f"The run in {self._folder.path} has already finished, at step {self._clock.step}. To go on, raise "
@@ -100,6 +100,10 @@ class Trainer:
         return self._spent >= 1 or self._standings.is_out_of_patience
 
     @property
+    def _has_finished(self) -> bool:
+        return self._is_over and self._standings.has_seen(self._clock.step)
+
+    @property
     def _should_log(self) -> bool:
         return self._is_over or self._clock.step % self._loop.log_every == 0
 
@@ -115,18 +119,18 @@ class Trainer:
 
     def _train(self, signals: list[int]) -> None:
         self._origin, self._saved_at = time.perf_counter() - self._clock.seconds, self._clock.seconds
+        if self._clock.step and self._should_validate and not self._standings.has_seen(self._clock.step):
+            self._validate(signals)  # it was cut short, or the budget has been lowered
+            self._save()
         while not (self._is_over or self._is_told_to_stop):
             self._report.steps(self._advance(signals), self._spent)
             if self._should_log:
                 self._report.log(self._updater.logged(), self._spent)
             should_save = self._should_save
             if self._should_validate:
-                self._validate()
+                self._validate(signals)
             if should_save:
                 self._save()
-        if self._is_over and not self._standings.has_seen(self._clock.step):  # it was resumed with its budget spent
-            self._validate()
-            self._save()
 
     def _advance(self, signals: list[int]) -> Totals:
         """Take steps until there is something else to do."""
@@ -167,9 +171,12 @@ class Trainer:
             if self._failed_updates == _MOST_FAILED_UPDATES:
                 raise self._diverged(f"{_MOST_FAILED_UPDATES} gradients in a row were not finite")
 
-    def _validate(self) -> None:
+    def _validate(self, signals: list[int]) -> None:
         try:
-            result = self._validator(self._updater.model, self._updater.device, self._updater.dtype)
+            result = self._validator(self._updater.model, self._updater.device, self._updater.dtype, signals)
+        except AbandonedError:  # whatever sent the signal may not wait long for the save
+            self._keep_time(signals)
+            return
         except Exception:
             self._save()  # the training so far is sound
             raise
@@ -214,7 +221,7 @@ class Trainer:
             )
 
     def _conclude(self) -> None:
-        if not self._is_over:
+        if not self._has_finished:
             log.info(f"Stopped and saved at step {self._clock.step}. The same command resumes the run.")
         elif best := self._standings.best:
             early = f"Stopped early, after {self._loop.patience} validations with no gain. " * (self._spent < 1)

@@ -1,8 +1,8 @@
 """Scoring the model on held-out pairs, and knowing when it has stopped improving."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -23,12 +23,18 @@ from nmt.models.weights import distinct_weights
 from nmt.parallel.ranks import Ranks
 from nmt.train.config import LoopConfig, TrainConfig
 
+Result = TypeVar("Result")
+
 _FEWEST_STEPS_APART, _MOST_STEPS_APART = 200, 5000
 
 
 class Validation(NamedTuple):
     loss: float  # cross-entropy for each target token, without smoothing
     bleu: float
+
+
+class AbandonedError(Exception):
+    """A validation was given up, on every rank, because one of them was told to stop."""
 
 
 class Validator:
@@ -51,10 +57,19 @@ class Validator:
 
         sources, targets = zip(*filter(all, pairs), strict=True)
         self._pairs = TokenPairs(encode(spec.tokenizers.source, sources), encode(spec.tokenizers.target, targets))
-        self._batches = bucket_pairs(self._pairs, np.arange(len(self._pairs)), batch_tokens)
+        self._rows = bucket_pairs(self._pairs, np.arange(len(self._pairs)), batch_tokens)
 
-    def __call__(self, model: Model, device: torch.device, dtype: torch.dtype) -> Validation:
+    def __call__(self, model: Model, device: torch.device, dtype: torch.dtype, signals: list[int]) -> Validation:
         ranks = self._ranks
+
+        def shared_out(function: Callable[[Any], Result], batches: Sequence[Any]) -> list[Result]:
+            def unless_stopped(batch: Any) -> Result:
+                if signals:
+                    raise AbandonedError
+                return function(batch)
+
+            return ranks.map(unless_stopped, batches)
+
         if buffers := {name: tensor.cpu() for name, tensor in model.named_buffers() if ranks.count > 1}:
             model.load_state_dict(ranks.once(lambda: buffers), strict=False)  # the first rank's are the ones saved
         if dtype != torch.float32:  # cast as nmt-translate casts it, so that the BLEU here is the BLEU there
@@ -62,16 +77,14 @@ class Validator:
             model = ranks.each_for_itself(lambda: self._spec.build_with(weights).to(device, dtype))
         model.eval()
         with torch.inference_mode():
-            losses = ranks.map(
-                lambda rows: model(self._pairs.batch(rows, device)).metrics["loss"].item(), self._batches
-            )
+            losses = shared_out(lambda rows: float(model(self._pairs.batch(rows, device)).metrics["loss"]), self._rows)
         loss = sum(losses) / len(self._pairs.target.tokens)
         if not math.isfinite(loss):
             return Validation(math.inf, 0.0)
         replica, translations = Replica(model, self._spec.tokenizers.target.vocabulary, self._precision), []
         for lines in full_windows(self._sources):
             passage = Passage(lines, self._spec, self._search, device.type)
-            translations += [best.text for best, *_ in passage.hypotheses(ranks.map(replica, passage.tasks))]
+            translations += [best.text for best, *_ in passage.hypotheses(shared_out(replica, passage.tasks))]
         return Validation(loss, self._scorer(translations, [self._references]).score)
 
 

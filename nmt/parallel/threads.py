@@ -1,0 +1,74 @@
+"""Threads that work in the background, and how many cores torch gives each."""
+
+import atexit
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import closing
+from queue import SimpleQueue
+from threading import Event, Lock, Thread, current_thread
+from typing import Any, TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+_default_is_borrowed = Lock()
+
+
+class Threads:
+    """A pool. Unlike ThreadPoolExecutor, it takes work after the main thread has ended, and drops it at exit."""
+
+    def __init__(self, count: int, awaited: bool = True) -> None:
+        """Closing waits for running jobs if they are `awaited`, as those in torch must be before Python exits."""
+        self.is_closed = Event()
+        self._count, self._awaited = count, awaited
+        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
+        self._threads: list[Thread] = []
+
+    def submit(self, job: Callable[[], Result]) -> Future[Result]:
+        if not self._threads:
+            atexit.register(self.close)
+        if len(self._threads) < self._count:
+            (thread := Thread(target=self._work, daemon=True)).start()
+            self._threads.append(thread)
+        future: Future[Result] = Future()
+        self._jobs.put((future, job))
+        return future
+
+    def close(self) -> None:
+        self.is_closed.set()
+        threads, self._threads = self._threads, []
+        for _ in threads:
+            self._jobs.put(None)
+        for thread in threads:
+            if self._awaited and thread is not current_thread():  # the garbage collector may call from any thread
+                thread.join()
+        atexit.unregister(self.close)
+
+    def _work(self) -> None:
+        while (entry := self._jobs.get()) and not self.is_closed.is_set():
+            future, job = entry
+            try:
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
+
+
+def own_cores() -> int:
+    """How many threads torch computes with, when it is called from this one."""
+    with _default_is_borrowed:
+        return torch.get_num_threads()
+
+
+def set_own_cores(count: int) -> None:
+    """For this thread alone. torch's setter also sets what new threads start with, so a new thread puts that back."""
+
+    def elsewhere(job: Callable[[], Result]) -> Result:
+        with closing(Threads(1)) as threads:
+            return threads.submit(job).result()
+
+    if own_cores() != count:
+        with _default_is_borrowed:
+            default = elsewhere(torch.get_num_threads)
+            torch.set_num_threads(count)
+            elsewhere(lambda: torch.set_num_threads(default))
