@@ -82,7 +82,7 @@ class Ranks:
             outcome = function(), None
         except Exception as error:
             outcome = None, portable(error)
-        outcomes = self.gather(outcome)
+        outcomes: list[Any] = self.gather(outcome)
         if failure := next((error for _, error in outcomes if error), None):
             raise failure
         return [value for value, _ in outcomes]
