@@ -63,10 +63,11 @@ def test_the_cores_are_split_by_the_work_at_hand(translator, threads, monkeypatc
 def test_a_custom_model_is_never_in_two_threads_at_once(corpus, tmp_path, threads, monkeypatch):
     nmt.fit(replace(small_run(corpus, tmp_path, max_steps=1), model=MODELS["example"]))
     threads(4)
-    seen = set()
-    watch_searches(monkeypatch, lambda rows: seen.add(threading.current_thread()))
-    nmt.Translator.load(tmp_path, devices="cpu", allow_code=True).translate(SOURCES, batch_size=4, max_output_length=2)
-    assert seen == {threading.current_thread()}
+    seen = []
+    watch_searches(monkeypatch, lambda rows: seen.append((threading.current_thread(), len(rows))))
+    translator = nmt.Translator.load(tmp_path, devices="cpu", allow_code=True)
+    translator.translate(SOURCES, beam=64, max_output_length=2)
+    assert sorted(seen) == [(threading.current_thread(), 8), (threading.current_thread(), 16)]  # 1,024 hypotheses
 
 
 def test_work_goes_on_after_the_main_thread_and_a_search_left_open_lets_python_exit(corpus, trained, tmp_path):

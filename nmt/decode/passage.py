@@ -15,8 +15,8 @@ from nmt.decode.segments import join_pieces, split_line
 from nmt.errors import UserError
 from nmt.models.folder import ModelSpec
 
-# The most sentences and hypotheses in a batch. A CPU's core gains nothing from more, and small ones share out evenly.
-_FULL_BATCH = {"cpu": (128, 256), "cuda": (1024, 1024)}
+# The most sentences and hypotheses in a batch. A single core gains nothing from more, and small ones share out evenly.
+_BATCH_FOR_A_CORE, _BATCH_FOR_A_DEVICE = (128, 256), (1024, 1024)
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class Passage:
         self._piece_counts, pieces = [len(line) for line in encoded], list(chain.from_iterable(encoded))
         lengths = np.array([len(ids) + 1 for ids in pieces], dtype=np.int64)
         order = np.argsort(lengths, kind="stable")
-        sentences, hypotheses = _FULL_BATCH[device_type]
+        is_for_a_core = device_type == "cpu" and spec.config.is_thread_safe
+        sentences, hypotheses = _BATCH_FOR_A_CORE if is_for_a_core else _BATCH_FOR_A_DEVICE
         most_rows = config.batch_size or max(min(sentences, hypotheses // config.beam), 1)
         # The longest go first, so that the workers end together.
         self._batches = [rows.tolist() for rows in cut_batches(order, lengths[order], config.batch_tokens, most_rows)]
