@@ -1,11 +1,10 @@
 """Time for each token as outputs grow: searches of a model with random weights, held to an exact length."""
 
 import argparse
-import time
 from functools import partial
 
 import torch
-from measure import hardware, take_turns
+from measure import clock, hardware, take_turns
 from torch import Tensor
 
 import nmt
@@ -28,10 +27,10 @@ def tokens_per_second(model: nmt.Model, source: Tensor, beam: int, length: int, 
     """The encoder is left out, since it would flatter the longer outputs."""
     memory = model.encode(source, torch.ones_like(source, dtype=torch.bool))
     hooks = (shun_eos, LimitLength([length - 1] * len(source), VOCABULARY.eos, source.device))
-    started, tokens = time.perf_counter(), 0
+    started, tokens = clock(source.device), 0
     for _ in range(max(LENGTHS) // length):
         tokens += sum(len(best.tokens) + 1 for best, *_ in Search(model, VOCABULARY, beam, 1.0)(memory, hooks))
-    return tokens / (time.perf_counter() - started)
+    return tokens / (clock(source.device) - started)
 
 
 def main() -> None:
