@@ -1,14 +1,26 @@
 """Starting the commands, and watching them and what they start."""
 
+import os
 import select
 import signal
 import subprocess
+import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 from subprocess import PIPE
 
 import psutil
-from helpers import executable
+from helpers import command, executable
+
+
+def script_environment(**variables):
+    """One in which a script can import what the tests can."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables
+
+
+def run_python(*arguments, cwd=None, **variables):
+    return command(Path(sys.executable).name, *arguments, cwd=cwd, env=script_environment(**variables))
 
 
 @contextmanager

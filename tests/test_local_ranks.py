@@ -2,11 +2,9 @@
 
 import os
 import signal
-import sys
-from pathlib import Path
 
-from helpers import command, events, small_run_keys
-from processes import assert_all_end, family, started, wait_for_event
+from helpers import events, small_run_keys
+from processes import assert_all_end, family, run_python, started, wait_for_event
 
 SCRIPT = """
 import logging, os, pathlib, sys, psutil, torch, nmt
@@ -64,8 +62,7 @@ def test_a_run_survives_a_killed_rank_a_killed_parent_and_ctrl_c(corpus, tmp_pat
 
 def test_a_script_needs_no_guard_and_hears_why_a_rank_failed(corpus, tmp_path):
     (tmp_path / "mine.py").write_text(SCRIPT)
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
-    result = command(Path(sys.executable).name, "mine.py", corpus, cwd=tmp_path, env=env)
+    result = run_python("mine.py", corpus, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("once") == 1 and "logged Training" in result.stdout
     assert "3 cpu rank(s) of 2 thread(s)" in result.stdout

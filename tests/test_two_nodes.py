@@ -1,11 +1,9 @@
 """Two torchrun launches on loopback. Starting them is slow, so one pair makes all the runs that the tests read."""
 
 import json
-import os
 import pickle
 import shutil
 import socket
-import sys
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,7 +12,7 @@ from types import SimpleNamespace
 import node
 import pytest
 from helpers import MODELS, PAIRS, events, model_weights, small_run, write_lines
-from processes import started
+from processes import script_environment, started
 from sacrebleu import corpus_bleu
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -71,7 +69,7 @@ def nodes(corpus, trained, tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     flags = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    env = script_environment(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     with ExitStack() as stack:
         launches = []
         for index in range(2):

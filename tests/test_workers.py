@@ -3,20 +3,18 @@
 import os
 import pickle
 import signal
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count, islice
-from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
-from helpers import MODELS, UNSEEN, command, small_run
-from processes import ask, assert_all_end, family, started
+from helpers import MODELS, UNSEEN, small_run
+from processes import ask, assert_all_end, family, run_python, started
 
 import nmt
 from nmt.decode import windows
@@ -84,9 +82,7 @@ def work():
     print(len(next(left_open)))
 threading.Thread(target=work).start()
 """
-    result = command(
-        Path(sys.executable).name, "-c", script, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    )
+    result = run_python("-c", script)
     assert (result.returncode, result.stdout) == (0, "1\n") and "Traceback" not in result.stderr, result.stderr
 
 
