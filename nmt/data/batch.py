@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from rapidfuzz.distance import LCSseq
 from torch import Tensor
 
 from nmt.data.store import Sentences
@@ -20,6 +21,7 @@ class Batch:
     label_positions: Tensor  # [target tokens]: the real positions of the flattened target, found without a device sync
     labels: Tensor  # [target tokens]: the token that follows each of them
     source_tokens: int
+    costs: Tensor | None = None  # [target tokens]: how much each counts in the loss, if not 1
 
     @property
     def target_tokens(self) -> int:
@@ -53,7 +55,8 @@ class TokenPairs:
         """The longer side of each pair, which is what counts against a token budget."""
         return np.maximum(self.source.lengths(rows), self.target.lengths(rows))
 
-    def batch(self, rows: np.ndarray, device: torch.device) -> Batch:
+    def batch(self, rows: np.ndarray, device: torch.device, edit_weight: float = 1.0) -> Batch:
+        """`edit_weight` is the cost of each target token that a diff does not find in the source."""
         source, source_mask = self.source.padded(rows)
         labels, target_mask = self.target.padded(rows)
         target = np.roll(labels, 1, axis=1)
@@ -67,4 +70,14 @@ class TokenPairs:
             label_positions=torch.from_numpy(np.flatnonzero(target_mask)),
             labels=torch.from_numpy(labels[target_mask]),
             source_tokens=int(source_mask.sum()),
+            costs=None if edit_weight == 1 else torch.from_numpy(self._costs(rows, edit_weight)),
         ).to(device)
+
+    def _costs(self, rows: np.ndarray, edit_weight: float) -> np.ndarray:
+        costs, start = np.ones(self.target.lengths(rows).sum(), dtype=np.float32), 0
+        for source, target in zip(self.source.lists(rows), self.target.lists(rows), strict=True):
+            for kind, _, position in LCSseq.editops(source, target).as_list():
+                if kind == "insert":
+                    costs[start + position] = edit_weight
+            start += len(target) + 1
+        return costs

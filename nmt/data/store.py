@@ -40,6 +40,11 @@ class Sentences:
     def lengths(self, rows: np.ndarray) -> np.ndarray:
         return self.offsets[rows + 1] - self.offsets[rows]
 
+    def lists(self, rows: np.ndarray) -> list[list[int]]:
+        """The tokens of `rows`, without EOS."""
+        tokens, bounds = np.asarray(self.tokens), zip(self.offsets[rows], self.offsets[rows + 1], strict=True)
+        return [tokens[start : end - 1].tolist() for start, end in bounds]
+
     def padded(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tokens of `rows`, padded on the right, and the mask of the real ones. Both are [rows, longest]."""
         lengths = self.lengths(rows)

@@ -19,7 +19,16 @@ DEFAULT_PRESET = "transformer_small"
 
 
 @dataclass(kw_only=True)
-class _AttentionConfig(ModelConfig):
+class BuiltInConfig(ModelConfig):
+    """What all our architectures offer for text that is mostly copied."""
+
+    copy: bool = option(False, "Add a head that points at source tokens. It needs a joint vocabulary.")
+    source_word_dropout: float = option(0.0, "On whole embeddings of the source.", low=0, below=1)
+    target_word_dropout: float = option(0.0, "On whole embeddings of the target so far.", low=0, below=1)
+
+
+@dataclass(kw_only=True)
+class _AttentionConfig(BuiltInConfig):
     width: int = option(256, "Size of embeddings and hidden states.", low=2)
     feed_forward: int = option(1024, "Inner size of the feed-forward blocks.", low=1)
     heads: int = option(4, "Attention heads.", low=1)
@@ -70,7 +79,7 @@ class UniversalConfig(_AttentionConfig):
 
 
 @dataclass(kw_only=True)
-class LSTMConfig(ModelConfig):
+class LSTMConfig(BuiltInConfig):
     """A recurrent model with a bidirectional encoder and Luong attention. The defaults are the lstm preset."""
 
     architecture: ClassVar[str] = "lstm"

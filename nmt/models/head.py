@@ -37,4 +37,4 @@ class SoftmaxHead(OutputHead):
 
     def loss(self, hidden: Tensor, memory: Memory, batch: Batch, label_smoothing: float) -> Tensor:
         real = hidden.flatten(0, 1).index_select(0, batch.label_positions)
-        return softmax_loss(real, self.weight, batch.labels, label_smoothing, bias=self.bias)
+        return softmax_loss(real, self.weight, batch.labels, label_smoothing, bias=self.bias, costs=batch.costs)

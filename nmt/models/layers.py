@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nmt.ops.attention import attention
-from nmt.ops.dropout import add_dropout, relu_dropout
+from nmt.ops.dropout import add_dropout, dropout, relu_dropout
 
 Remember = Callable[[Tensor], Tensor]  # stores the new keys and values, and returns all so far
 
@@ -17,6 +17,14 @@ def sinusoids(positions: Tensor, width: int) -> Tensor:
     steps = torch.arange(0, width, 2, device=positions.device, dtype=torch.float32)
     angles = positions[..., None] * torch.exp(steps * (-math.log(10_000) / width))
     return torch.cat([angles.sin(), angles.cos()], dim=-1)
+
+
+def look_up(table: nn.Embedding, tokens: Tensor, word_dropout: float) -> Tensor:
+    """In training, each token's whole vector may be dropped."""
+    vectors = table(tokens)
+    if not (word_dropout and table.training):
+        return vectors
+    return vectors * dropout(vectors.new_ones(*tokens.shape, 1), word_dropout)
 
 
 def embedding(size: int, width: int) -> nn.Embedding:

@@ -7,8 +7,8 @@ from torch.nn import functional as F
 from nmt.data.tokenizer import Vocabulary
 from nmt.models.config import LSTMConfig
 from nmt.models.contract import Decoded, Model
-from nmt.models.head import SoftmaxHead
-from nmt.models.layers import embedding, embeddings, projection
+from nmt.models.copying import output_head
+from nmt.models.layers import embedding, embeddings, look_up, projection
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.dropout import dropout
 from nmt.ops.recurrent import all_steps, both_directions, cell, layer_weights, state_parts
@@ -44,10 +44,11 @@ class LSTM(Model):
         self.combine = projection(2 * width, attended)
         self.feed = projection(attended, len(layer_weights(self.decoder)[0][0])) if config.input_feeding else None
         output = self.target_embedding if config.tied_output else embedding(target.size, width)
-        self.head = SoftmaxHead(output.weight, nn.Parameter(torch.zeros(target.size)))
+        self.head = output_head(config, joint, output.weight, nn.Parameter(torch.zeros(target.size)), width)
 
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
-        states = both_directions(self.encoder, self._embed(self.source_embedding, source), mask).contiguous()
+        x = self._embed(self.source_embedding, source, self.config.source_word_dropout)
+        states = both_directions(self.encoder, x, mask).contiguous()
         # Luong's score is (W h) . m. Taken as h . (W' m), its product is made here, once.
         return Memory(source, mask, states, {"keys": self.keys(states)})
 
@@ -78,7 +79,8 @@ class LSTM(Model):
 
     def _run(self, tokens: Tensor, recurrent: Tensor, attended: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
         """Hidden states for tokens [rows, length], and the recurrent state after them."""
-        x, recurrent = self._embed(self.target_embedding, tokens), recurrent.movedim(0, 2)
+        x = self._embed(self.target_embedding, tokens, self.config.target_word_dropout)
+        recurrent = recurrent.movedim(0, 2)
         attention = LuongAttention(memory, self.combine.weight, self._dropout_rate)
         if self.feed is None:
             outputs, recurrent = all_steps(self.decoder, x, recurrent)
@@ -111,8 +113,8 @@ class LSTM(Model):
         between_layers = self.config.dropout if layers > 1 else 0.0
         return kind(self.config.embedding_width, width, layers, dropout=between_layers, bidirectional=bidirectional)
 
-    def _embed(self, table: nn.Embedding, tokens: Tensor) -> Tensor:
-        return table(tokens) * self.config.embedding_width**0.5
+    def _embed(self, table: nn.Embedding, tokens: Tensor, word_dropout: float) -> Tensor:
+        return look_up(table, tokens, word_dropout) * self.config.embedding_width**0.5
 
     @property
     def _dropout_rate(self) -> float:

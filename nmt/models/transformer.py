@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from nmt.data.tokenizer import Vocabulary
 from nmt.models.config import TransformerConfig
 from nmt.models.contract import Decoded, Model
-from nmt.models.head import SoftmaxHead
-from nmt.models.layers import CrossAttention, FeedForward, Remember, SelfAttention, embeddings, sinusoids
+from nmt.models.copying import output_head
+from nmt.models.layers import CrossAttention, FeedForward, Remember, SelfAttention, embeddings, look_up, sinusoids
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.dropout import dropout
 
@@ -53,17 +53,19 @@ class Transformer(Model):
         self.encoder_norm = nn.LayerNorm(config.width)
         self.decoder = nn.ModuleList(DecoderLayer(config) for _ in range(config.decoder_layers))
         self.decoder_norm = nn.LayerNorm(config.width)
-        self.head = SoftmaxHead(self.target_embedding.weight)
+        self.head = output_head(config, joint, self.target_embedding.weight, None, config.width)
 
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
-        x = self._embed(self.source_embedding, source, torch.arange(source.size(1), device=source.device))
+        vectors = look_up(self.source_embedding, source, self.config.source_word_dropout)
+        x = self._place(vectors, torch.arange(source.size(1), device=source.device))
         for layer in self.encoder:
             x = layer(x, mask[:, None])
         return Memory(source, mask, self.encoder_norm(x))
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
         # Padding is on the right, so causal attention hides it without the mask.
-        x = self._embed(self.target_embedding, target, torch.arange(target.size(1), device=target.device))
+        vectors = look_up(self.target_embedding, target, self.config.target_word_dropout)
+        x = self._place(vectors, torch.arange(target.size(1), device=target.device))
         for layer, source in zip(self.decoder, self._read(memory), strict=True):
             x = layer(x, source, memory.mask[:, None])
         return Decoded(self.decoder_norm(x))
@@ -76,7 +78,7 @@ class Transformer(Model):
     def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
         positions = state.extend(tokens.size(2))
         # A sentence's beams are so many queries over its keys: [sentences, beams * count, width].
-        x = self._embed(self.target_embedding, tokens, positions[:, None]).flatten(1, 2)
+        x = self._place(self.target_embedding(tokens), positions[:, None]).flatten(1, 2)
         source_mask, visible = state.memory.mask[:, None], state.visible()
         for index, layer in enumerate(self.decoder):
             x = layer(x, state.per_sentence[index], source_mask, visible, partial(state.remember, index))
@@ -86,7 +88,7 @@ class Transformer(Model):
         """Each decoder layer's keys and values for the source."""
         return [cast(DecoderLayer, layer).cross_attention.keys_and_values(memory.states) for layer in self.decoder]
 
-    def _embed(self, table: nn.Embedding, tokens: Tensor, positions: Tensor) -> Tensor:
-        width, vectors = self.config.width, table(tokens)
+    def _place(self, vectors: Tensor, positions: Tensor) -> Tensor:
+        width = self.config.width
         x = torch.add(sinusoids(positions, width).to(vectors.dtype), vectors, alpha=width**0.5)
         return dropout(x, self.config.dropout if self.training else 0.0)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from nmt.data.tokenizer import Vocabulary
 from nmt.models.config import UniversalConfig
 from nmt.models.contract import Decoded, Model
+from nmt.models.copying import output_head
 from nmt.models.convolution import ConvolutionBlock
 from nmt.models.halting import Halting
-from nmt.models.head import SoftmaxHead
-from nmt.models.layers import CrossAttention, FeedForward, SelfAttention, embedding, embeddings, sinusoids
+from nmt.models.layers import CrossAttention, FeedForward, SelfAttention, embedding, embeddings, look_up, sinusoids
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.dropout import dropout
 
@@ -70,14 +70,15 @@ class UniversalTransformer(Model):
         self.encoder = Stack(config, config.encoder_steps, causal=False)
         self.decoder = Stack(config, config.decoder_steps, causal=True)
         self.cross_attention = CrossAttention(config.width, config.heads, config.dropout, config.attention_dropout)
-        self.head = SoftmaxHead(self.target_embedding.weight)
+        self.head = output_head(config, joint, self.target_embedding.weight, None, config.width)
 
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
         def step(x: Tensor, index: int) -> Tensor:
             return self.encoder.transform(self.encoder.self_attention(x, mask[:, None]), mask)
 
         positions = torch.arange(source.size(1), device=source.device)
-        states, halting = self.encoder(self._embed(self.source_embedding, source), positions, step, mask)
+        x = self._embed(self.source_embedding, source, self.config.source_word_dropout)
+        states, halting = self.encoder(x, positions, step, mask)
         # Each sentence's mean steps and mean cost, which `decode` reports.
         return Memory(source, mask, states, {"ponder": halting.totals() / mask.sum(1, keepdim=True)} if halting else {})
 
@@ -89,7 +90,8 @@ class UniversalTransformer(Model):
             return self.decoder.transform(self.cross_attention(x, source, memory.mask[:, None]))
 
         positions = torch.arange(target.size(1), device=target.device)
-        hidden, halting = self.decoder(self._embed(self.target_embedding, target), positions, step, mask)
+        x = self._embed(self.target_embedding, target, self.config.target_word_dropout)
+        hidden, halting = self.decoder(x, positions, step, mask)
         if not halting:
             return Decoded(hidden)
         # The trainer divides by the target tokens, so a source counts once for each of its target's.
@@ -115,5 +117,6 @@ class UniversalTransformer(Model):
         hidden, _ = self.decoder(self._embed(self.target_embedding, tokens.flatten(1)), positions, step, None)
         return hidden.unflatten(1, tokens.shape[1:])
 
-    def _embed(self, table: nn.Embedding, tokens: Tensor) -> Tensor:
-        return dropout(table(tokens) * self.config.width**0.5, self.config.dropout if self.training else 0.0)
+    def _embed(self, table: nn.Embedding, tokens: Tensor, word_dropout: float = 0.0) -> Tensor:
+        vectors = look_up(table, tokens, word_dropout)
+        return dropout(vectors * self.config.width**0.5, self.config.dropout if self.training else 0.0)

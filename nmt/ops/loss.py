@@ -21,27 +21,48 @@ def softmax_loss(
     smoothing: float,
     chunk: int | None = None,
     bias: Tensor | None = None,
+    costs: Tensor | None = None,
+    log_extra: Tensor | None = None,
 ) -> Tensor:
-    """The summed loss of hidden [tokens, width] under weight [vocabulary, width], `chunk` tokens at a time."""
+    """The summed loss of hidden [tokens, width] under weight [vocabulary, width], `chunk` tokens at a time.
+
+    Each token's loss is multiplied by its `costs`, and exp(`log_extra`) is added to its label's probability.
+    """
     device, dtype = hidden.device.type, compute_dtype(weight)
     if not chunk:  # even parts, since a last few rows would cost three more passes over the whole weight
         rows = max(_CHUNK_ELEMENTS.get(device, 0) // len(weight), _FEWEST_CHUNK_ROWS)
         chunk = math.ceil(max(len(hidden), 1) / max(round(len(hidden) / rows), 1))
+    if costs is None:
+        costs = torch.ones_like(labels, dtype=torch.float32)
     with torch.autocast(device, enabled=False):
-        return _ChunkedSoftmaxLoss.apply(hidden, weight, bias, labels, smoothing, chunk, dtype, torch.is_grad_enabled())
+        return _ChunkedSoftmaxLoss.apply(
+            hidden, weight, bias, log_extra, labels, costs, smoothing, chunk, dtype, torch.is_grad_enabled()
+        )
 
 
 def softmax_loss_reference(
-    hidden: Tensor, weight: Tensor, labels: Tensor, smoothing: float, bias: Tensor | None = None
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    smoothing: float,
+    bias: Tensor | None = None,
+    costs: Tensor | None = None,
+    log_extra: Tensor | None = None,
 ) -> Tensor:
-    return F.cross_entropy(F.linear(hidden, weight, bias).float(), labels, label_smoothing=smoothing, reduction="sum")
+    log_probs = F.linear(hidden, weight, bias).float().log_softmax(1)
+    of_label = log_probs.gather(1, labels[:, None])[:, 0]
+    if log_extra is not None:
+        of_label = of_label.logaddexp(log_extra)
+    losses = -(1 - smoothing) * of_label - smoothing * log_probs.mean(1)
+    return (losses if costs is None else losses * costs).sum()
 
 
 class _ChunkedSoftmaxLoss(torch.autograd.Function):
     """Takes each chunk's gradients in the forward pass, while its logits are at hand.
 
-    The gradient at the logits is softmax - (1 - smoothing) * one-hot - smoothing / vocabulary. The last term is the
-    same everywhere, so it is applied once, through the mean weight, and costs no pass over the logits.
+    The gradient at the logits is cost * ((pull + smoothing) * softmax - pull * one-hot - smoothing / vocabulary), where
+    pull is 1 - smoothing, times the softmax's share of the label's probability. The last term is the same everywhere,
+    so it is applied once, through the mean weight, and costs no pass over the logits. Nor do the factors of a row.
     """
 
     @staticmethod
@@ -50,38 +71,47 @@ class _ChunkedSoftmaxLoss(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        log_extra: Tensor | None,
         labels: Tensor,
+        costs: Tensor,
         smoothing: float,
         chunk: int,
         dtype: torch.dtype,
         needs_gradient: bool,
     ) -> Tensor:
         cast_weight, mean_weight = weight.to(dtype), weight.float().mean(0)
-        hidden_sum = hidden.float().sum(0)
+        hidden_sum, cost_sum = costs @ hidden.float(), costs.sum()
         loss = -smoothing * hidden_sum.dot(mean_weight)
         if bias is not None:
-            loss -= smoothing * len(hidden) * bias.float().mean()
+            loss -= smoothing * cost_sum * bias.float().mean()
         if needs_gradient:
             hidden_gradient = torch.empty_like(hidden, dtype=torch.float32)
             weight_gradient = (hidden_sum * (-smoothing / len(weight))).repeat(len(weight), 1)
-            bias_gradient = None if bias is None else torch.full_like(bias, -smoothing * len(hidden) / len(weight))
-            ctx.save_for_backward(hidden_gradient, weight_gradient, bias_gradient)
+            bias_gradient = None if bias is None else (cost_sum * (-smoothing / len(weight))).repeat(len(bias))
+            extra_gradient = None if log_extra is None else torch.empty_like(log_extra)
+            ctx.save_for_backward(hidden_gradient, weight_gradient, bias_gradient, extra_gradient)
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
-            states, label = hidden[rows].to(dtype), labels[rows, None]
+            states, label, cost = hidden[rows].to(dtype), labels[rows, None], costs[rows, None]
             logits = (states @ cast_weight.T).float()
             if bias is not None:
                 logits += bias
             label_logit = logits.gather(1, label)
             log_probs = torch.log_softmax(logits, 1, out=logits)
-            loss += smoothing * label_logit.sum() - log_probs.gather(1, label).sum()
+            own = log_probs.gather(1, label)
+            whole = own if log_extra is None else own.logaddexp(log_extra[rows, None])
+            loss += (cost * (smoothing * (label_logit - own) - (1 - smoothing) * whole)).sum()
             if not needs_gradient:
                 continue
-            gradient = log_probs.exp_().scatter_add_(1, label, torch.full_like(label_logit, smoothing - 1))
+            pull = (1 - smoothing) * (own - whole).exp()
+            if extra_gradient is not None:
+                extra_gradient[rows, None] = cost * (pull - (1 - smoothing))
+            push = (pull + smoothing).clamp_(min=1e-12)
+            gradient, factor = log_probs.exp_().scatter_add_(1, label, -pull / push), cost * push
             if bias_gradient is not None:
-                bias_gradient += gradient.sum(0)
-            gradient = gradient.to(dtype)
-            torch.sub(gradient @ cast_weight, mean_weight, alpha=smoothing, out=hidden_gradient[rows])
+                bias_gradient += factor[:, 0] @ gradient
+            gradient, states = gradient.to(dtype), (states * factor).to(dtype)
+            torch.addcmul(cost * (-smoothing * mean_weight), gradient @ cast_weight, factor, out=hidden_gradient[rows])
             if dtype == torch.float32:
                 weight_gradient.addmm_(gradient.T, states)
             else:
@@ -92,4 +122,4 @@ class _ChunkedSoftmaxLoss(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         # The saved gradients are in fp32, so the token count and fp16's loss scale are applied without underflow.
         gradients = [None if gradient is None else gradient * scale for gradient in ctx.saved_tensors]
-        return *gradients, None, None, None, None, None
+        return *gradients, *[None] * 6

@@ -20,6 +20,7 @@ class LoopConfig:
     max_epochs: float | None = option(None, "Budget in passes over the data.", low=1e-6)
     max_minutes: float | None = option(None, "Budget in minutes, summed over restarts.", low=1e-6)
     label_smoothing: float = option(0.1, "Probability spread evenly over the vocabulary.", low=0, below=1)
+    edit_weight: float = option(1.0, "How much a target token counts in the loss if the source lacks it.", low=0)
     micro_batch_tokens: int | None = option(
         None, "Tokens computed at a time; changes speed and memory only. Unset: 2,048 on a CPU, else 16,384.", low=1
     )

@@ -24,8 +24,8 @@ class Share:
 class Feed:
     """Every rank draws the same batches, so none has to be told its share, or the update's count of tokens."""
 
-    def __init__(self, batches: ShuffledBatches, micro_tokens: int, ranks: Ranks) -> None:
-        self._batches, self._micro_tokens, self._ranks = batches, micro_tokens, ranks
+    def __init__(self, batches: ShuffledBatches, micro_tokens: int, ranks: Ranks, edit_weight: float = 1.0) -> None:
+        self._batches, self._micro_tokens, self._ranks, self._edit_weight = batches, micro_tokens, ranks, edit_weight
         self._position = batches.state_dict()  # behind the batch that is being made
         self._ahead: Future[Share] | None = None
         self._thread = Threads(1)
@@ -40,12 +40,13 @@ class Feed:
         self._thread.close()
 
     def _make_share(self) -> Share:
-        pairs, ranks, rows = self._batches.pairs, self._ranks, next(self._batches)
+        rows = next(self._batches)
+        pairs, ranks = self._batches.pairs, self._ranks
         own = rows[ranks.index :: ranks.count]  # they are in order of length, so dealing them out evens the work
         weight = ranks.count / int(pairs.target.lengths(rows).sum())
         if not len(own):  # a rank with no pair must still run a backward pass, for the others wait in theirs
             own, weight = rows[:1], 0.0
-        batches = [pairs.batch(part, torch.device("cpu")) for part in self._cut(own)]
+        batches = [pairs.batch(part, torch.device("cpu"), self._edit_weight) for part in self._cut(own)]
         if ranks.device.type == "cuda":
             with torch.cuda.device(ranks.device):  # else pinning, in a new thread, would take memory on cuda:0
                 batches = [batch.pinned() for batch in batches]

@@ -47,7 +47,7 @@ class Trainer:
         if ranks.gradients:
             self._updater.distribute(ranks.gradients, config.model.uses_every_parameter)
         batches = ShuffledBatches(self._pairs, tokens, config.seed, config.data.batch_size)
-        self._feed, self._ledger = Feed(batches, self._micro_tokens, ranks), Ledger(ranks)
+        self._feed, self._ledger = Feed(batches, self._micro_tokens, ranks, config.train.edit_weight), Ledger(ranks)
         self._validator = Validator(data.valid, plan.spec, config, self._micro_tokens, ranks)
         self._clock, self._standings = Clock(), Standings(config.train)
         self._report = Report(folder.metrics if ranks.is_first else None, self._clock)

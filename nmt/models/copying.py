@@ -1,0 +1,72 @@
+"""An output head that can also point at the source (Zhao et al., 2019)."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from nmt.data.batch import Batch
+from nmt.errors import UserError
+from nmt.models.config import BuiltInConfig
+from nmt.models.head import SoftmaxHead
+from nmt.models.layers import projection
+from nmt.models.state import Memory
+from nmt.ops.loss import softmax_loss
+
+_NEVER = -1e9  # a log-probability; -inf would give NaN gradients where a label is not in the source
+
+
+def output_head(
+    config: BuiltInConfig, joint: bool, weight: Tensor, bias: Tensor | None, source_width: int
+) -> SoftmaxHead:
+    if config.copy and not joint:
+        raise UserError("model.copy=true needs one vocabulary for both sides; set model.copy=false, or use one")
+    return CopyHead(weight, bias, source_width) if config.copy else SoftmaxHead(weight, bias)
+
+
+class CopyHead(SoftmaxHead):
+    """P(token) = gate * softmax(token) + (1 - gate) * the attention on the token's places in the source."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, source_width: int) -> None:
+        super().__init__(weight, bias)
+        width = weight.size(1)
+        self.query = projection(width, 2 * source_width)
+        self.context = projection(source_width, width)
+        self.gate = nn.Linear(width + source_width, 1)
+        with torch.no_grad():  # so that it starts by pointing just after the token that it last read
+            self.query.weight.mul_(0.3)
+            self.query.weight[source_width:] += torch.eye(source_width, width)
+
+    def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
+        queries, attention, gate = self._point(hidden.reshape(len(hidden), -1, hidden.size(-1)), memory)
+        log_probs = super().log_probs(queries, memory).add_(F.logsigmoid(gate))
+        is_same = memory.source[:, :, None] == memory.source[:, None]
+        copied = (attention.exp() @ is_same.float()).log() + F.logsigmoid(-gate)
+        source = memory.source[:, None].expand_as(copied)
+        log_probs.scatter_(2, source, log_probs.gather(2, source).logaddexp(copied))
+        return log_probs.view(*hidden.shape[:-1], -1)
+
+    def loss(self, hidden: Tensor, memory: Memory, batch: Batch, label_smoothing: float) -> Tensor:
+        """Smoothing spreads its probability over what is generated."""
+        real, attention, gate = (
+            part.flatten(0, 1).index_select(0, batch.label_positions) for part in self._point(hidden, memory)
+        )
+        is_label = memory.source[batch.label_positions // hidden.size(1)] == batch.labels[:, None]
+        copied, gate = attention.masked_fill(~is_label, _NEVER).logsumexp(1), gate[:, 0]
+        # With the gate factored out, copying adds (1 - gate) / gate times the attention to the softmax.
+        loss = softmax_loss(
+            real, self.weight, batch.labels, label_smoothing, bias=self.bias, costs=batch.costs, log_extra=copied - gate
+        )
+        return loss - (F.logsigmoid(gate) * (1 if batch.costs is None else batch.costs)).sum()
+
+    def _point(self, hidden: Tensor, memory: Memory) -> tuple[Tensor, Tensor, Tensor]:
+        """The states to generate from, the log of the attention, and the gate's logit. All are [sentences, queries, _].
+
+        A place scores by its own state and by the one before it, so that copying on needs no positions to be learnt.
+        """
+        here, before = self.query(hidden).chunk(2, dim=2)
+        scores = (here @ memory.states.mT).float() + F.pad((before @ memory.states.mT).float(), (1, -1))
+        scores = scores * here.size(2) ** -0.5
+        attention = scores.masked_fill(~memory.mask[:, None], _NEVER).log_softmax(2)
+        context = attention.exp().to(memory.states.dtype) @ memory.states
+        gate = self.gate(torch.cat([hidden, context], dim=2)).float()
+        return hidden + self.context(context), attention, gate
