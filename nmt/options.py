@@ -21,6 +21,11 @@ def path_option(default: Any, doc: str) -> Any:
     return field(default=default, metadata={"doc": doc, "choices": (), "is_path": True})
 
 
+def named_configs(doc: str) -> Any:
+    """A field for any number of configs, under names that the user chooses."""
+    return field(default_factory=dict, metadata={"doc": doc, "choices": (), "is_named": True})
+
+
 def base_type(spec: Field[Any]) -> Any:
     """X, for a field of type X or X | None."""
     members = get_args(spec.type)
@@ -33,6 +38,9 @@ def walk_options(config: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any
         value = getattr(config, spec.name)
         if is_dataclass(value):
             yield from walk_options(value, f"{prefix}{spec.name}.")
+        elif spec.metadata.get("is_named") and value:
+            for name, one in value.items():
+                yield from walk_options(one, f"{prefix}{spec.name}.{name}.")
         else:
             yield prefix + spec.name, spec, value
 

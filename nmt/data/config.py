@@ -4,28 +4,57 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from nmt.options import option, path_option
+from nmt.options import named_configs, option, path_option
 
 ENCODING_DOC = "Encoding of the text files that are read."
+TRANSFORMS = ("skip_unchanged", "from_target", "noise")  # in the order in which they are applied
+
+
+@dataclass(kw_only=True)
+class NoiseConfig:
+    """How many mistakes are made in a corpus, and the shares of each kind. Only the shares' ratios count."""
+
+    rate: float = option(0.2, "Mistakes for each word, on average.", low=0, below=10)
+    spelling: float = option(35.0, "Share of letters lost, doubled, moved, added or changed.", low=0)
+    inflection: float = option(15.0, "Share of wrong endings.", low=0)
+    lookalike: float = option(4.0, "Share of words mistaken for one that is spelt much the same.", low=0)
+    function_word: float = option(6.0, "Share of frequent words exchanged for one that is used alike.", low=0)
+    delete: float = option(8.0, "Share of frequent words left out.", low=0)
+    insert: float = option(6.0, "Share of frequent words put in.", low=0)
+    swap: float = option(2.0, "Share of neighbours that change places.", low=0)
+    case: float = option(6.0, "Share of capitals lost or added.", low=0)
+    punctuation: float = option(16.0, "Share of marks lost, changed or added.", low=0)
+    spacing: float = option(2.0, "Share of words joined or cut in two.", low=0)
+    patterns: float = option(1.0, "Also make the real pairs' mistakes, this many times as often as they do.", low=0)
 
 
 @dataclass(kw_only=True)
 class CorpusConfig:
-    """Sentence pairs: two aligned files, or one file that holds both sides."""
+    """Sentence pairs: two aligned files, one file that holds both sides, or correct text to make mistakes in."""
 
     src: str | None = path_option(None, "Source text, one sentence a line.")
     tgt: str | None = path_option(None, "Target text, aligned with the source.")
-    path: str | None = path_option(None, "One TSV or JSON Lines file, in place of src and tgt.")
+    path: str | None = path_option(None, "One TSV, JSON Lines or M2 file, in place of src and tgt.")
     columns: list[Any] | None = option(None, "Source and target in that file: [2,1], counted from 1, or [en,de].")
+    clean: str | None = path_option(None, "Correct text, in place of pairs. Noise makes the sources, anew each epoch.")
+    weight: float = option(1.0, "Passes over this corpus in an epoch of training.", low=0, below=10_000)
+    transforms: list[str] | None = option(None, f"Any of [{','.join(TRANSFORMS)}].")
+    noise: NoiseConfig = field(default_factory=NoiseConfig)
 
     def files(self) -> list[str]:
-        return [path for path in (self.src, self.tgt, self.path) if path]
+        return [path for path in (self.src, self.tgt, self.path, self.clean) if path]
+
+    def applied(self) -> list[str]:
+        """The transforms, with those that `clean` stands for."""
+        asked = [name.lower() for name in self.transforms or ()] + ["from_target", "noise"] * bool(self.clean)
+        return [name for name in TRANSFORMS if name in asked]
 
 
 @dataclass(kw_only=True)
 class DataConfig:
     train: CorpusConfig = field(default_factory=CorpusConfig)
     valid: CorpusConfig = field(default_factory=CorpusConfig)
+    mix: dict[str, CorpusConfig] = named_configs("More corpora to train on. Each has the keys of data.train.")
     encoding: str = option("utf-8", ENCODING_DOC)
     vocab_size: int | None = option(None, "Pieces in a vocabulary. Unset: 8,000 to 32,000, by corpus size.", low=1)
     joint_vocab: bool = option(True, "Train one vocabulary for both sides.")
@@ -38,6 +67,10 @@ class DataConfig:
     batch_size: int | None = option(
         None, "Most pairs in one update. With it, an unset batch_tokens is no limit.", low=1
     )
+
+    def corpora(self) -> dict[str, CorpusConfig]:
+        """Those to train on, by their keys."""
+        return {"data.train": self.train} | {f"data.mix.{name}": self.mix[name] for name in sorted(self.mix)}
 
 
 def default_vocab_size(pairs: int) -> int:
