@@ -4,9 +4,9 @@ from helpers import CPU, token_pairs
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nmt.data import buckets
-from nmt.data.buckets import ShuffledBatches, cut_batches
+from nmt.data.buckets import cut_batches
 from nmt.data.config import default_batch_tokens
+from nmt.data.stream import ShuffledBatches
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,7 @@ def pairs():
 
 @pytest.fixture(params=[700, 2**18], ids=["many pools", "one pool"])
 def pools(request, monkeypatch):
-    monkeypatch.setattr(buckets, "_POOL_PAIRS", request.param)
+    monkeypatch.setattr("nmt.data.stream._POOL_PAIRS", request.param)
 
 
 def epoch(stream):

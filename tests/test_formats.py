@@ -11,8 +11,8 @@ from helpers import PAIRS, events, small_run, token_pairs, uncached_log_probs, w
 from safetensors.torch import save_file
 
 import nmt
-from nmt.data.buckets import ShuffledBatches
 from nmt.data.prepare import prepare
+from nmt.data.stream import ShuffledBatches
 from nmt.data.subwords import train_tokenizers
 from nmt.models.folder import load_spec, read_weights
 from nmt.models.weights import distinct_weights, load_weights

@@ -11,8 +11,8 @@ from measure import clock, hardware
 
 import nmt
 from nmt.data.batch import TokenPairs
-from nmt.data.buckets import ShuffledBatches
 from nmt.data.store import Sentences
+from nmt.data.stream import ShuffledBatches
 from nmt.models.config import load_preset
 from nmt.ops.allocator import retain_freed_memory
 from nmt.parallel.devices import choose_devices, choose_dtype, computing_on

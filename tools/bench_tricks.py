@@ -19,9 +19,9 @@ from torch.nn import functional as F
 
 import nmt
 from nmt.data.batch import Batch, TokenPairs
-from nmt.data.buckets import ShuffledBatches
 from nmt.data.lines import read_lines
 from nmt.data.store import Sentences
+from nmt.data.stream import ShuffledBatches
 from nmt.models.folder import load_spec
 from nmt.ops.allocator import retain_freed_memory
 from nmt.ops.dropout import dropout

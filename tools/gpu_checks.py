@@ -23,7 +23,7 @@ from torch.testing import assert_close
 
 import nmt
 from nmt.cli import train
-from nmt.data.buckets import ShuffledBatches
+from nmt.data.stream import ShuffledBatches
 from nmt.data.subwords import train_tokenizers
 from nmt.decode.hooks import LimitLength, Progress
 from nmt.decode.search import GPU_PACE, Search

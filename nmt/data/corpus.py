@@ -1,13 +1,13 @@
-"""Sentence pairs from aligned files, TSV and JSON Lines."""
+"""Sentence pairs from aligned files, TSV, JSON Lines, M2 and correct text."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
 from typing import Any
 
-from nmt.data.config import CorpusConfig
-from nmt.data.lines import read_aligned, read_lines
-from nmt.errors import UserError
+from nmt.data.config import TRANSFORMS, CorpusConfig
+from nmt.data.lines import peek, read_aligned, read_lines
+from nmt.data.m2 import Annotated, is_m2, parse_m2
+from nmt.errors import UserError, unknown
 
 Pair = tuple[str, str]
 _Rows = Iterable[tuple[int, str]]  # line numbers and lines
@@ -16,8 +16,17 @@ _USUAL_NAMES = (["src", "tgt"], ["source", "target"])
 
 
 def check_corpus(corpus: CorpusConfig, key: str) -> None:
-    if (bool(corpus.src), bool(corpus.tgt), bool(corpus.path)) not in ((True, True, False), (False, False, True)):
-        raise UserError(f"give either both {key}.src and {key}.tgt, or {key}.path for one TSV or JSON Lines file")
+    given = [name for name in ("src", "tgt", "path", "clean") if getattr(corpus, name)]
+    if given not in (["src", "tgt"], ["path"], ["clean"]):
+        raise UserError(
+            f"give either both {key}.src and {key}.tgt, or {key}.path for one TSV, JSON Lines or M2 file, "
+            f"or {key}.clean for correct text; further corpora go under data.mix.NAME"
+        )
+    for name in corpus.transforms or ():
+        if name.lower() not in TRANSFORMS:
+            raise unknown(f"transform in {key}.transforms", name, TRANSFORMS)
+    if corpus.clean and "skip_unchanged" in corpus.applied():
+        raise UserError(f"skip_unchanged would leave nothing of {key}.clean; take it out of {key}.transforms")
     if corpus.columns is None:
         return
     are_names = all(isinstance(column, str) for column in corpus.columns)
@@ -27,12 +36,32 @@ def check_corpus(corpus: CorpusConfig, key: str) -> None:
 
 
 def read_pairs(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[Pair]:
-    """Every pair, without outer white space. `key` is the corpus's place in the config, for messages."""
-    if corpus.path:
-        pairs = _read_table(corpus.path, corpus.columns, key, encoding)
+    """Every pair to train on. A sentence in M2 gives one for each different correction."""
+    for entry in read_entries(corpus, key, encoding):
+        if isinstance(entry, Annotated):
+            yield from ((entry.source, target) for target in dict.fromkeys(entry.corrected()))
+        else:
+            yield entry
+
+
+def read_entries(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[Pair | Annotated]:
+    """Without outer white space, and transformed but for noise. `key` is the corpus's place in the config."""
+    entries: Iterable[Sequence[str] | Annotated]
+    if corpus.clean:
+        entries = ((line, line) for line in read_lines(corpus.clean, encoding))
+    elif corpus.path:
+        entries = _read_table(corpus.path, corpus.columns, key, encoding)
     else:
-        pairs = read_aligned(corpus.files(), encoding)
-    return ((source.strip(), target.strip()) for source, target in pairs)
+        entries = read_aligned(corpus.files(), encoding)
+    skips_unchanged, is_from_target = (name in corpus.applied() for name in ("skip_unchanged", "from_target"))
+    for entry in entries:
+        source, *targets = [entry.source, *entry.corrected()] if isinstance(entry, Annotated) else map(str.strip, entry)
+        if skips_unchanged and all(target == source for target in targets):
+            continue
+        if is_from_target:
+            yield from ((target, target) for target in dict.fromkeys(targets))
+        else:
+            yield entry if isinstance(entry, Annotated) else (source, targets[0])
 
 
 def checksum_bytes(pairs: Iterable[Pair]) -> bytes:
@@ -40,15 +69,21 @@ def checksum_bytes(pairs: Iterable[Pair]) -> bytes:
     return "".join(f"{source}\n{target}\n" for source, target in pairs).encode()
 
 
-def _read_table(path: str, columns: list[Any] | None, key: str, encoding: str) -> Iterator[Sequence[str]]:
-    rows = ((number, line) for number, line in enumerate(read_lines(path, encoding), 1) if line.strip())
-    if not (opening := list(islice(rows, 2))):
+def _read_table(path: str, columns: list[Any] | None, key: str, encoding: str) -> Iterator[Sequence[str] | Annotated]:
+    opening, lines = peek(read_lines(path, encoding))
+    if not opening:
         return
-    first = opening[0][1].strip()
+    first = opening[0].strip()
     if len(opening) == 1 and "\r" in first:
         raise UserError(f"{path} is a single line, because its rows end in CR alone; save it with LF or CRLF")
+    if is_m2(opening):
+        if columns:
+            raise UserError(f"{path} is M2, which has no columns; leave out {key}.columns")
+        yield from parse_m2(lines, path)
+        return
+    rows = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     is_json = first.startswith(("{", "[")) and "\t" not in first  # by content, because a pipe has no file name
-    yield from (_read_json if is_json else _read_tsv)(chain(opening, rows), path, columns, key)
+    yield from (_read_json if is_json else _read_tsv)(rows, path, columns, key)
 
 
 def _find_columns(names: Iterable[str], wanted: list[Any] | None) -> list[int] | None:

@@ -1,7 +1,7 @@
 """The one place where users' files become lines of text."""
 
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from itertools import islice, tee, zip_longest
 from pathlib import Path
 from typing import BinaryIO
 
@@ -60,6 +60,12 @@ def _decode_lines(source: BinaryIO, name: str, encoding: str) -> Iterator[str]:
         raise UserError(f"unknown encoding {encoding!r}; use a name such as utf-8, utf-16 or latin-1") from None
     except Exception as error:  # each decompressor has errors of its own
         raise UserError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def peek(lines: Iterator[str]) -> tuple[list[str], Iterator[str]]:
+    """The first two lines that are not blank, which tell a file's format, and then all its lines."""
+    ahead, lines = tee(lines)
+    return list(islice(filter(str.strip, ahead), 2)), lines
 
 
 def read_aligned(paths: Sequence[str], encoding: str = "utf-8") -> Iterator[tuple[str, ...]]:

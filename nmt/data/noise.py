@@ -51,7 +51,9 @@ class Noise:
         if not is_word(word) or rng.random() * _LONG_WORD**2 > (len(word) - 1) ** 2:
             return False
         wrong = self._slip(word, rng)
-        return _replace(words, place, self._slip(wrong, rng) if len(word) >= _LONG_WORD and rng.random() < 0.2 else wrong)
+        if len(word) >= _LONG_WORD and rng.random() < 0.2:
+            wrong = self._slip(wrong, rng)
+        return _replace(words, place, wrong)
 
     def _slip(self, word: str, rng: random.Random) -> str:
         """One letter is lost, doubled, moved, added or changed. It is seldom the first."""

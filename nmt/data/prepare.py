@@ -2,30 +2,26 @@
 
 import hashlib
 import json
-from contextlib import closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-import numpy as np
-from tqdm import tqdm
-
-from nmt.data.config import DataConfig, default_vocab_size
-from nmt.data.corpus import Pair, check_corpus, checksum_bytes, read_pairs
+from nmt.data.config import CorpusConfig, DataConfig
+from nmt.data.corpus import Pair, check_corpus, checksum_bytes, read_entries, read_pairs
 from nmt.data.lines import is_rereadable
+from nmt.data.m2 import Annotated, format_m2, read_m2
 from nmt.data.spool import Spool
-from nmt.data.store import Sentences, SentenceWriter
-from nmt.data.subwords import train_tokenizers
+from nmt.data.store import Sentences
+from nmt.data.tokenising import hold_out, learn_vocabulary, write_tokens
 from nmt.data.tokenizer import Tokenizers
 from nmt.errors import UserError
-from nmt.files import parse_versioned, write_json
+from nmt.files import parse_versioned, write_bytes, write_json
 from nmt.log import log
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had one corpus and no M2, so its manifest lacks "sizes" and "has_gold"
 _MANIFEST = "manifest.json"
-_SAMPLE_CHARACTERS = 40_000_000  # the most text that SentencePiece is trained on
-_MOST_HELD_OUT = 1000
 
 
 @dataclass(frozen=True)
@@ -36,11 +32,16 @@ class PreparedData:
     valid: list[Pair]
     longest_source: int  # in tokens, without EOS
     texts: dict[str, str]  # what identifies the text of each corpus, wherever its files lie
+    sizes: dict[str, int]  # the pairs of each corpus to train on, in the order in which they are stored
+    gold: list[Annotated] | None  # the annotators' edits of `valid`, if it came from M2
 
 
 def check_data(config: DataConfig) -> None:
-    check_corpus(config.train, "data.train")
-    if config.valid.files() or config.valid.columns:
+    for key, corpus in config.corpora().items():
+        check_corpus(corpus, key)
+    if not any(corpus.weight for corpus in config.corpora().values()):
+        raise UserError("data.train.weight is 0, and no other corpus has a weight, so there is nothing to train on")
+    if config.valid != CorpusConfig():
         check_corpus(config.valid, "data.valid")
     if config.target_tokenizer and not config.tokenizer:
         raise UserError("data.target_tokenizer needs data.tokenizer too, for the source side")
@@ -61,15 +62,21 @@ def prepare(
         log.info(f"Using the prepared data in {folder}.")
         return _open(folder, manifest)
 
-    valid = _read_valid(config)
+    valid, gold = _read_valid(config)
     log.info("Reading the training data.")
-    with TemporaryFile(dir=folder) as scratch:
-        spool = Spool(read_pairs(config.train, "data.train", config.encoding), scratch)
-        texts = {"data.train": f"{spool.size} pairs, checksum {spool.digest}", "data.valid": _describe(valid)}
+    with ExitStack() as scratches:
+        spools = {
+            key: Spool(read_pairs(corpus, key, config.encoding), scratches.enter_context(TemporaryFile(dir=folder)))
+            for key, corpus in config.corpora().items()
+        }
+        texts = {key: f"{spool.size} pairs, checksum {spool.digest}" for key, spool in spools.items()}
+        texts["data.valid"] = _describe(valid, gold)
         _check_texts(texts, expected)
         if not manifest or manifest["texts"] != texts:
             (folder / _MANIFEST).unlink(missing_ok=True)
-            manifest = _build(config, folder, spool, valid, tokenizers)
+            manifest = _build(config, folder, spools, valid, tokenizers) | {"has_gold": bool(gold)}
+            if gold:
+                write_bytes(folder / "valid.m2", "".join(map(format_m2, gold)).encode())
     manifest |= {"texts": texts, "stamps": stamps}
     write_json(folder / _MANIFEST, manifest)  # last, so that unfinished work is never taken for finished
     return _open(folder, manifest)
@@ -83,9 +90,9 @@ def open_prepared(folder: Path) -> PreparedData | None:
 
 def _stamps(config: DataConfig) -> list[Any] | None:
     """What tells, without reading them, that the files and the way to read them are unchanged. Pipes have none."""
-    stamps: list[Any] = [config.encoding]
-    for corpus in (config.train, config.valid):
-        stamps.append(corpus.columns and list(corpus.columns))
+    stamps: list[Any] = [config.encoding, *sorted(config.mix)]
+    for corpus in (*config.corpora().values(), config.valid):
+        stamps += [corpus.columns and list(corpus.columns), *corpus.applied()]
         for path in corpus.files():
             if not is_rereadable(path):
                 return None
@@ -111,85 +118,60 @@ def _reusable_manifest(config: DataConfig, folder: Path, tokenizers: Tokenizers 
     return manifest if same_pieces and manifest["max_length"] == config.max_length else None
 
 
-def _read_valid(config: DataConfig) -> list[Pair] | None:
+def _read_valid(config: DataConfig) -> tuple[list[Pair] | None, list[Annotated]]:
+    """From M2, the pairs are the first annotator's."""
     if not config.valid.files():
-        return None
-    pairs = list(read_pairs(config.valid, "data.valid", config.encoding))
+        return None, []
+    entries = list(read_entries(config.valid, "data.valid", config.encoding))
+    pairs = [(one.source, one.corrected()[0]) if isinstance(one, Annotated) else one for one in entries]
     if not any(all(pair) for pair in pairs):
         raise UserError("data.valid has no pair with text on both sides; leave it out to hold out training pairs")
-    return pairs
+    return pairs, [one for one in entries if isinstance(one, Annotated)]
 
 
-def _describe(valid: list[Pair] | None) -> str:
+def _describe(valid: list[Pair] | None, gold: list[Annotated]) -> str:
     if valid is None:
         return "held out"
     pairs = [pair for pair in valid if any(pair)]
-    return f"{len(pairs)} pairs, checksum {hashlib.sha256(checksum_bytes(pairs)).hexdigest()[:16]}"
+    content = checksum_bytes(pairs) + "".join(map(format_m2, gold)).encode()
+    return f"{len(pairs)} pairs, checksum {hashlib.sha256(content).hexdigest()[:16]}"
 
 
 def _check_texts(texts: dict[str, str], expected: dict[str, str] | None) -> None:
-    for key, text in texts.items():
-        if expected and expected[key] != text:
+    if not expected:
+        return
+    for key in texts | expected:
+        before, now = expected.get(key, "not given"), texts.get(key, "not given")
+        if before != now:
             raise UserError(
-                f"the run in this out folder has other data: {key} was {expected[key]}, and is now {text}; "
+                f"the run in this out folder has other data: {key} was {before}, and is now {now}; "
                 "choose another out, with init= to start from this model"
             )
 
 
 def _build(
-    config: DataConfig, folder: Path, spool: Spool, valid: list[Pair] | None, tokenizers: Tokenizers | None
+    config: DataConfig, folder: Path, spools: dict[str, Spool], valid: list[Pair] | None, tokenizers: Tokenizers | None
 ) -> dict[str, Any]:
-    if not spool.size:
-        raise UserError(f"data.train has no pair with text on both sides ({spool.empty} are empty); check its files")
-    if spool.empty:
-        log.info(f"Skipped {spool.empty} training pairs with an empty side.")
-    training = np.ones(spool.size, dtype=bool)
+    for key, spool in spools.items():
+        if not spool.size:
+            raise UserError(f"{key} has no pair with text on both sides ({spool.empty} are empty); check its files")
+        if spool.empty:
+            log.info(f"Skipped {spool.empty} training pairs with an empty side, in {key}.")
     if valid is None:
-        if spool.size < 2:
-            raise UserError("data.train has one pair, too few to hold any out; give data.valid")
-        training = ~spool.draw(min(max(spool.size // 20, 1), _MOST_HELD_OUT))
-        valid = spool.pairs(~training)
-        log.info(f"No data.valid was given, so {len(valid)} training pairs are held out for validation.")
+        valid = hold_out(spools)
     trained_with = None if tokenizers else _vocabulary_settings(config)
-    if tokenizers is None:
-        sample = spool.pairs(training & spool.draw(spool.size * _SAMPLE_CHARACTERS // spool.characters))
-        log.info(f"Training SentencePiece on {len(sample)} pairs.")
-        tokenizers = train_tokenizers(sample, config.vocab_size or default_vocab_size(spool.size), config.joint_vocab)
-        del sample
+    tokenizers = tokenizers or learn_vocabulary(spools.values(), config)
     write_json(folder / "valid.json", valid)
+    sizes, longest_source = write_tokens(spools, tokenizers, config.max_length, folder)
     return {
         "format_version": FORMAT_VERSION,
-        "longest_source": _write_tokens(spool, training, tokenizers, config.max_length, folder),
+        "sizes": sizes,
+        "longest_source": longest_source,
         "max_length": config.max_length,
         "tokenizer": tokenizers.save(folder),
         "tokenizer_digest": tokenizers.digest(),
         "trained_with": trained_with,
     }
-
-
-def _write_tokens(spool: Spool, training: np.ndarray, tokenizers: Tokenizers, max_length: int, folder: Path) -> int:
-    """Store the pairs that are short enough. Returns the length of the longest source among them."""
-    log.info(f"Tokenising {training.sum()} pairs.")
-    too_long = longest = 0
-    with (
-        closing(SentenceWriter(folder / "source", tokenizers.source.vocabulary)) as source_writer,
-        closing(SentenceWriter(folder / "target", tokenizers.target.vocabulary)) as target_writer,
-        tqdm(total=int(training.sum()), unit=" pairs", leave=False, delay=1, disable=None) as bar,
-    ):
-        for block in spool.blocks(training):
-            sources = tokenizers.source.encode([source for source, _ in block])
-            targets = tokenizers.target.encode([target for _, target in block])
-            kept = [row for row in range(len(block)) if max(len(sources[row]), len(targets[row])) <= max_length]
-            source_writer.append([sources[row] for row in kept])
-            target_writer.append([targets[row] for row in kept])
-            bar.update(len(block))
-            too_long += len(block) - len(kept)
-            longest = max([longest, *(len(sources[row]) for row in kept)])
-    if too_long == training.sum():
-        raise UserError(f"all {too_long} training pairs are longer than data.max_length={max_length} tokens; raise it")
-    if too_long:
-        log.info(f"Skipped {too_long} training pairs longer than data.max_length={max_length} tokens.")
-    return longest
 
 
 def _open(folder: Path, manifest: dict[str, Any]) -> PreparedData:
@@ -198,6 +180,8 @@ def _open(folder: Path, manifest: dict[str, Any]) -> PreparedData:
         source = Sentences.open(folder / "source", tokenizers.source.vocabulary)
         target = Sentences.open(folder / "target", tokenizers.target.vocabulary)
         valid = [tuple(pair) for pair in json.loads((folder / "valid.json").read_bytes())]
+        gold = list(read_m2(str(folder / "valid.m2"))) if manifest.get("has_gold") else None
     except (OSError, ValueError, UserError) as error:
         raise UserError(f"{folder} is damaged ({error}); delete it, and it will be made again") from None
-    return PreparedData(tokenizers, source, target, valid, manifest["longest_source"], manifest["texts"])
+    sizes = manifest.get("sizes", {"data.train": len(source)})
+    return PreparedData(tokenizers, source, target, valid, manifest["longest_source"], manifest["texts"], sizes, gold)

@@ -24,6 +24,7 @@ class Spool:
             scratch.write(json.dumps(block, ensure_ascii=False).encode() + b"\n")
             self.size += len(block)
         self.digest = content.hexdigest()[:16]
+        self.training = np.ones(self.size, dtype=bool)  # false where a pair is held out
 
     def _gather(self, pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
         block: list[Pair] = []

@@ -34,11 +34,23 @@ class Sentences:
             raise ValueError(f"{stem.name}.tokens is cut short")
         return cls(tokens, offsets, vocabulary)
 
+    @classmethod
+    def joined(cls, parts: Sequence["Sentences"]) -> "Sentences":
+        offsets = np.concatenate([[0], *(np.diff(part.offsets) for part in parts)]).cumsum()
+        return cls(np.concatenate([part.tokens for part in parts]), offsets, parts[0].vocabulary)
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
         return self.offsets[rows + 1] - self.offsets[rows]
+
+    def take(self, rows: np.ndarray) -> "Sentences":
+        """A copy of `rows`, in memory."""
+        lengths = self.lengths(rows)
+        offsets = np.concatenate([[0], lengths.cumsum()])
+        places = np.arange(offsets[-1]) + np.repeat(self.offsets[rows] - offsets[:-1], lengths)
+        return Sentences(np.asarray(self.tokens)[places], offsets, self.vocabulary)
 
     def lists(self, rows: np.ndarray) -> list[list[int]]:
         """The tokens of `rows`, without EOS."""

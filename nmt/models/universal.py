@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from nmt.data.tokenizer import Vocabulary
 from nmt.models.config import UniversalConfig
 from nmt.models.contract import Decoded, Model
-from nmt.models.copying import output_head
 from nmt.models.convolution import ConvolutionBlock
+from nmt.models.copying import output_head
 from nmt.models.halting import Halting
 from nmt.models.layers import CrossAttention, FeedForward, SelfAttention, embedding, embeddings, look_up, sinusoids
 from nmt.models.state import DecodeState, Memory

@@ -3,13 +3,15 @@
 import math
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from nmt.data.batch import Batch
-from nmt.data.buckets import ShuffledBatches, cut_batches
+from nmt.data.batch import Batch, TokenPairs
+from nmt.data.buckets import cut_batches
+from nmt.data.stream import ShuffledBatches
 from nmt.parallel.ranks import Ranks
 from nmt.parallel.threads import Threads
 
@@ -31,29 +33,32 @@ class Feed:
         self._thread = Threads(1)
 
     def __next__(self) -> Share:
-        share = self._ahead.result() if self._ahead else self._make_share()
+        share = (self._ahead or self._start_share()).result()
         self._position = self._batches.state_dict()
-        self._ahead = self._thread.submit(self._make_share)
+        self._ahead = self._start_share()
         return replace(share, micro_batches=[batch.to(self._ranks.device) for batch in share.micro_batches])
 
     def close(self) -> None:
         self._thread.close()
 
-    def _make_share(self) -> Share:
-        rows = next(self._batches)
-        pairs, ranks = self._batches.pairs, self._ranks
+    def _start_share(self) -> Future[Share]:
+        rows = next(self._batches)  # in this thread, because the ranks exchange the pairs of a noisy pool
+        return self._thread.submit(partial(self._make_share, self._batches.pairs, rows, self._batches.epochs))
+
+    def _make_share(self, pairs: TokenPairs, rows: np.ndarray, epochs: float) -> Share:
+        ranks = self._ranks
         own = rows[ranks.index :: ranks.count]  # they are in order of length, so dealing them out evens the work
         weight = ranks.count / int(pairs.target.lengths(rows).sum())
         if not len(own):  # a rank with no pair must still run a backward pass, for the others wait in theirs
             own, weight = rows[:1], 0.0
-        batches = [pairs.batch(part, torch.device("cpu"), self._edit_weight) for part in self._cut(own)]
+        batches = [pairs.batch(part, torch.device("cpu"), self._edit_weight) for part in self._cut(pairs, own)]
         if ranks.device.type == "cuda":
             with torch.cuda.device(ranks.device):  # else pinning, in a new thread, would take memory on cuda:0
                 batches = [batch.pinned() for batch in batches]
-        return Share(batches, weight, self._batches.epochs)
+        return Share(batches, weight, epochs)
 
-    def _cut(self, rows: np.ndarray) -> list[np.ndarray]:
-        widths = self._batches.pairs.widths(rows)
+    def _cut(self, pairs: TokenPairs, rows: np.ndarray) -> list[np.ndarray]:
+        widths = pairs.widths(rows)
         most_rows = math.ceil(len(rows) / math.ceil(len(rows) * widths[-1] / self._micro_tokens))  # even parts
         return cut_batches(rows, widths, self._micro_tokens, most_rows)
 

@@ -23,6 +23,7 @@ from nmt.parallel.ranks import Ranks
 from nmt.train.config import TrainConfig
 from nmt.train.plan import Plan, make_plan
 from nmt.train.run_folder import RunFolder
+from nmt.train.supply import supply
 from nmt.train.trainer import Trainer
 
 
@@ -78,8 +79,12 @@ def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
             f"Starting from {config.init}, whose architecture and tokenizers take the place of model, "
             f"data.vocab_size and data.joint_vocab: {config.model}."
         )
-    with computing_on(ranks.device, config.precision), nullcontext() if ranks.is_first else silenced():
-        Trainer(plan, model.to(ranks.device), data, folder, ranks).run()
+    with (
+        computing_on(ranks.device, config.precision),
+        nullcontext() if ranks.is_first else silenced(),
+        supply(config, data, ranks) as (batches, data),
+    ):
+        Trainer(plan, model.to(ranks.device), batches, data, folder, ranks).run()
 
 
 def _open_data(plan: Plan, folder: RunFolder) -> PreparedData:

@@ -1,13 +1,13 @@
 """What is settled once for all ranks: the data, the defaults that follow from it, and whether the run may resume."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from nmt.data.config import default_batch_tokens
+from nmt.data.config import DataConfig, default_batch_tokens
 from nmt.data.prepare import prepare
 from nmt.data.tokenizer import Tokenizers
 from nmt.models.folder import ModelSpec, load_spec
@@ -64,7 +64,7 @@ def _unsaved_defaults(config: TrainConfig) -> dict[str, Any]:
     """What keys stood at in a checkpoint from before they existed."""
     shape = config.model.shape()
     model = {f"model.{key}": value for key, value in config.model.defaults().items() if key in shape}
-    return {"data.batch_size": None, **model}
+    return {"data.batch_size": None, **_mixture(DataConfig()), **model}
 
 
 def _own_tokenizers(config: TrainConfig) -> Tokenizers | None:
@@ -86,7 +86,18 @@ def _settings(config: TrainConfig, own_tokenizers: Tokenizers | None) -> dict[st
         "model": config.model.architecture,
         **{f"model.{key}": value for key, value in config.model.shape().items()},
         **{key: attrgetter(key)(config) for key in _FIXED_KEYS},
+        **_mixture(config.data),
         "data.tokenizer": f"checksum {own_tokenizers.digest()}" if own_tokenizers else None,
         "init": Path(config.init).resolve().name if config.init else None,  # the name alone, so that folders can move
         "optim": config.optim.name,
     }
+
+
+def _mixture(data: DataConfig) -> dict[str, Any]:
+    """What decides, besides the text, which pairs an epoch holds and what they are scored against."""
+    settings: dict[str, Any] = {"data.mix": sorted(data.mix)}
+    for key, corpus in (data.corpora() | {"data.valid": data.valid}).items():
+        settings |= {f"{key}.weight": corpus.weight, f"{key}.transforms": corpus.applied()}
+        if "noise" in corpus.applied():
+            settings |= {f"{key}.noise.{name}": value for name, value in asdict(corpus.noise).items()}
+    return settings

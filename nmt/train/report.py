@@ -15,7 +15,7 @@ from tqdm import tqdm
 from nmt.log import log
 from nmt.train.ledger import Totals
 from nmt.train.schedule import Clock
-from nmt.train.validation import Validation
+from nmt.train.validation import Validation, describe
 
 
 def _means(totals: Totals) -> dict[str, float]:
@@ -63,9 +63,9 @@ class Report:
         self._totals = Totals()
 
     def validation(self, result: Validation, is_best: bool) -> None:
-        self._write("valid", {"valid_loss": result.loss, "bleu": result.bleu, "best": is_best}, {})
+        self._write("valid", {"valid_loss": result.loss, **result.scores(), "best": is_best}, {})
         note = " (best so far)" if is_best else ""
-        log.info(f"Validation at step {self._clock.step}: loss {result.loss:.3f}, BLEU {result.bleu:.2f}{note}")
+        log.info(f"Validation at step {self._clock.step}: loss {result.loss:.3f}, {describe(result.scores())}{note}")
 
     def _status(self, spent: float, details: dict[str, float]) -> str:
         shown = "".join(f"{name} {value:.3g}, " for name, value in details.items())

@@ -7,8 +7,8 @@ from contextlib import closing
 import torch
 
 from nmt.data.batch import TokenPairs
-from nmt.data.buckets import ShuffledBatches
 from nmt.data.prepare import PreparedData
+from nmt.data.stream import ShuffledBatches
 from nmt.errors import UserError
 from nmt.log import log
 from nmt.models.contract import Model
@@ -26,7 +26,7 @@ from nmt.train.report import Report
 from nmt.train.run_folder import RunFolder
 from nmt.train.schedule import Clock, rate_factor
 from nmt.train.updater import Updater
-from nmt.train.validation import AbandonedError, Standings, Validator
+from nmt.train.validation import AbandonedError, Standings, Validator, describe
 
 _MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
 _FEWEST_TOKENS_FOR_A_GPU = 2048  # with fewer, it waits for Python, and more GPUs are no faster
@@ -36,9 +36,10 @@ _MOST_FAILED_UPDATES = 25  # in a row; fp16's loss scale may need 16 to come dow
 
 
 class Trainer:
-    def __init__(self, plan: Plan, model: Model, data: PreparedData, folder: RunFolder, ranks: Ranks) -> None:
-        config, tokens = plan.config, plan.config.data.batch_tokens
-        assert tokens, "the plan chooses it where the user has not"
+    def __init__(
+        self, plan: Plan, model: Model, batches: ShuffledBatches, data: PreparedData, folder: RunFolder, ranks: Ranks
+    ) -> None:
+        config, tokens = plan.config, batches.tokens
         self._plan, self._folder, self._ranks = plan, folder, ranks
         self._loop, self._optim = config.train, config.optim
         self._pairs, self._tokens = TokenPairs(data.source, data.target), tokens
@@ -46,9 +47,8 @@ class Trainer:
         self._updater = Updater(model, config.optim, config.train.label_smoothing, plan.dtype)
         if ranks.gradients:
             self._updater.distribute(ranks.gradients, config.model.uses_every_parameter)
-        batches = ShuffledBatches(self._pairs, tokens, config.seed, config.data.batch_size)
         self._feed, self._ledger = Feed(batches, self._micro_tokens, ranks, config.train.edit_weight), Ledger(ranks)
-        self._validator = Validator(data.valid, plan.spec, config, self._micro_tokens, ranks)
+        self._validator = Validator(data.valid, plan.spec, config, self._micro_tokens, ranks, data.gold)
         self._clock, self._standings = Clock(), Standings(config.train)
         self._report = Report(folder.metrics if ranks.is_first else None, self._clock)
         self._failed_updates, self._is_told_to_stop = 0, False
@@ -227,4 +227,4 @@ class Trainer:
             early = f"Stopped early, after {self._loop.patience} validations with no gain. " * (self._spent < 1)
             if (self._optim.warmup_steps or 0) > self._clock.step:
                 log.warning(f"The run ended inside optim.warmup_steps={self._optim.warmup_steps}, below its peak rate.")
-            log.info(f"{early}{self._folder.path} holds the best model: step {best['step']}, BLEU {best['bleu']:.2f}.")
+            log.info(f"{early}{self._folder.path} holds the best model: step {best['step']}, {describe(best)}.")

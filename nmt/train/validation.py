@@ -1,7 +1,7 @@
 """Scoring the model on held-out pairs, and knowing when it has stopped improving."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,12 +10,15 @@ import torch
 from nmt.data.batch import TokenPairs
 from nmt.data.buckets import bucket_pairs
 from nmt.data.corpus import Pair
+from nmt.data.m2 import Annotated, annotate
 from nmt.data.store import Sentences
 from nmt.data.tokenizer import Tokenizer
 from nmt.decode.config import SearchConfig
 from nmt.decode.passage import Passage
 from nmt.decode.replica import Replica
 from nmt.decode.windows import full_windows
+from nmt.metrics.gleu import gleu
+from nmt.metrics.maxmatch import max_match
 from nmt.metrics.scores import Scorer
 from nmt.models.contract import Model
 from nmt.models.folder import ModelSpec
@@ -26,11 +29,20 @@ from nmt.train.config import LoopConfig, TrainConfig
 Result = TypeVar("Result")
 
 _FEWEST_STEPS_APART, _MOST_STEPS_APART = 200, 5000
+_LABELS = {"bleu": "BLEU", "gleu": "GLEU", "precision": "precision", "recall": "recall", "m2": "F0.5"}
 
 
 class Validation(NamedTuple):
     loss: float  # cross-entropy for each target token, without smoothing
     bleu: float
+    corrections: Mapping[str, float] = {}  # GLEU, or F0.5 with its precision and recall, if `valid_metric` is one
+
+    def scores(self) -> dict[str, float]:
+        return {"bleu": self.bleu, **self.corrections}
+
+
+def describe(scores: Mapping[str, float]) -> str:
+    return ", ".join(f"{label} {scores[name]:.2f}" for name, label in _LABELS.items() if name in scores)
 
 
 class AbandonedError(Exception):
@@ -41,8 +53,15 @@ class Validator:
     """The ranks share out whole batches, and the translations are those of `nmt-translate`'s own batches."""
 
     def __init__(
-        self, pairs: Sequence[Pair], spec: ModelSpec, config: TrainConfig, batch_tokens: int, ranks: Ranks
+        self,
+        pairs: Sequence[Pair],
+        spec: ModelSpec,
+        config: TrainConfig,
+        batch_tokens: int,
+        ranks: Ranks,
+        gold: Sequence[Annotated] | None = None,
     ) -> None:
+        self._metric, self._gold = config.train.valid_metric, gold
         self._spec, self._ranks, self._precision = spec, ranks, config.precision
         self._search = SearchConfig(beam=config.train.valid_beam)
         if config.train.micro_batch_tokens:  # memory is short
@@ -85,7 +104,17 @@ class Validator:
         for lines in full_windows(self._sources):
             passage = Passage(lines, self._spec, self._search, device.type)
             translations += [best.text for best, *_ in passage.hypotheses(shared_out(replica, passage.tasks))]
-        return Validation(loss, self._scorer(translations, [self._references]).score)
+        return Validation(loss, self._scorer(translations, [self._references]).score, self._corrections(translations))
+
+    def _corrections(self, hypotheses: list[str]) -> dict[str, float]:
+        if self._metric not in ("gleu", "m2"):
+            return {}
+        pairs = zip(self._sources, self._references, strict=True)
+        gold = self._gold or [annotate(source, [reference]) for source, reference in pairs]
+        if self._metric == "gleu":
+            return {"gleu": gleu(hypotheses, self._sources, [sentence.corrected() for sentence in gold]).score}
+        result = max_match(hypotheses, gold)
+        return {"precision": result.precision, "recall": result.recall, "m2": result.score}
 
 
 class Standings:
@@ -104,14 +133,15 @@ class Standings:
         return steps_apart >= (_FEWEST_STEPS_APART if has_ended_epoch else _MOST_STEPS_APART)
 
     def add(self, step: int, epochs: float, result: Validation) -> bool:
-        """Returns whether this is the best so far. Equal BLEU, as at the start of a run, is settled by the loss."""
-        entry = {"step": step, "epochs": epochs, **result._asdict()}
+        """Returns whether this is the best so far. A tie, as at the start of a run, is settled by the loss."""
+        entry = {"step": step, "epochs": epochs, "loss": result.loss, **result.scores()}
         entry["is_best"] = is_best = self.best is None or self._rank(entry) > self._rank(self.best)
         self._history.append(entry)
         return is_best
 
     def _rank(self, entry: dict[str, float]) -> tuple[float, float]:
-        return entry["bleu"] if self._config.valid_metric == "bleu" else 0.0, -entry["loss"]
+        metric = self._config.valid_metric  # earlier entries lack it if it was changed when the run resumed
+        return 0.0 if metric == "loss" else entry.get(metric, -1.0), -entry["loss"]
 
     @property
     def best(self) -> dict[str, float] | None:

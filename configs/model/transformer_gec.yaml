@@ -1,0 +1,11 @@
+defaults: [_transformer, _self_]
+
+encoder_layers: 3
+decoder_layers: 1
+width: 128
+feed_forward: 384
+heads: 4
+dropout: 0.0
+copy: true
+source_word_dropout: 0.0
+target_word_dropout: 0.0

@@ -1,0 +1,73 @@
+"""MaxMatch precision, recall and F0.5, as m2scorer computes them (Dahlmeier and Ng, 2012)."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nmt.data.m2 import Annotated, GoldEdit
+from nmt.errors import UserError
+from nmt.metrics.best_path import Span, best_edits
+from nmt.metrics.lattice import Lattice
+
+_BETA_SQUARED = 0.25
+_MOST_NODES = 10_000_000
+
+
+class MaxMatch(NamedTuple):
+    """Counts of edits. The scores run from 0 to 100."""
+
+    correct: int
+    proposed: int
+    gold: int
+
+    @property
+    def precision(self) -> float:
+        return 100 * self.correct / self.proposed if self.proposed else 100.0
+
+    @property
+    def recall(self) -> float:
+        return 100 * self.correct / self.gold if self.gold else 100.0
+
+    @property
+    def score(self) -> float:
+        divisor = _BETA_SQUARED * self.gold + self.proposed
+        return 100 * ((1 + _BETA_SQUARED) * self.correct / divisor) if divisor else 100.0
+
+
+def max_match(hypotheses: Sequence[str], gold: Sequence[Annotated]) -> MaxMatch:
+    """Each sentence is scored against the annotator who leaves the totals so far at their best."""
+    total = MaxMatch(0, 0, 0)
+    for number, (hypothesis, annotated) in enumerate(zip(hypotheses, gold, strict=True), 1):
+        source, tokens = annotated.source.split(), hypothesis.split()
+        if (len(source) + 1) * (len(tokens) + 1) > _MOST_NODES:
+            raise UserError(
+                f"sentence {number} has {len(source)} tokens and its correction {len(tokens)}, too many for MaxMatch; "
+                f"split it, so that their product is below {_MOST_NODES:,}"
+            )
+        totals = (
+            MaxMatch(total.correct + one.correct, total.proposed + one.proposed, total.gold + one.gold)
+            for one in count_edits(source, tokens, annotated.annotators)
+        )
+        total = max(totals, key=lambda one: (one.score, one.correct, -one.proposed - _BETA_SQUARED * one.gold))
+    return total
+
+
+def count_edits(source: list[str], hypothesis: list[str], annotators: Sequence[Sequence[GoldEdit]]) -> list[MaxMatch]:
+    """One sentence's counts for each annotator."""
+    lattice = Lattice(source, hypothesis)
+    proposals = best_edits(lattice, [lattice.gold_arcs(edits) for edits in annotators])
+    return [
+        MaxMatch(_count_correct(proposed, hypothesis, edits), len(proposed), len(edits))
+        for proposed, edits in zip(proposals, annotators, strict=True)
+    ]
+
+
+def _count_correct(proposed: Sequence[Span], hypothesis: list[str], gold: Sequence[GoldEdit]) -> int:
+    """Each proposal is looked for among the gold edits after the last one that was found."""
+    correct = first = 0
+    for start, end, left, right in proposed:
+        correction = " ".join(hypothesis[left:right])
+        for index, edit in enumerate(gold[first:], first):
+            if (edit.start, edit.end) == (start, end) and correction in edit.corrections:
+                correct, first = correct + 1, index + 1
+                break
+    return correct

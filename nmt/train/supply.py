@@ -1,0 +1,87 @@
+"""A run's stream of batches, and the processes that make its noise in time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from queue import SimpleQueue
+
+import numpy as np
+import torch
+
+from nmt.data.batch import TokenPairs
+from nmt.data.corruption import Chunk, Corruption, corpus_rows, learn_noise
+from nmt.data.prepare import PreparedData
+from nmt.data.store import Sentences
+from nmt.data.stream import Part, ShuffledBatches
+from nmt.log import log
+from nmt.parallel.children import Child
+from nmt.parallel.ranks import Ranks
+from nmt.parallel.threads import Threads
+from nmt.train.config import TrainConfig
+
+_CHUNK_PAIRS = 1024  # each chunk has a seed, so this may never change
+_THREADS_FOR_A_WORKER = {"cpu": 8, "cuda": 2}
+_MOST_WORKERS = 8  # for a rank
+
+
+@contextmanager
+def supply(config: TrainConfig, data: PreparedData, ranks: Ranks) -> Iterator[tuple[ShuffledBatches, PreparedData]]:
+    """The batches, and the data with the validation pairs that the run is to use."""
+    pairs, corpora, tokens = TokenPairs(data.source, data.target), config.data.corpora(), config.data.batch_tokens
+    assert tokens, "the plan chooses it where the user has not"
+    parts = [Part(rows, corpora[key].weight) for key, rows in corpus_rows(data).items()]
+    if len(parts) > 1:
+        shares = ", ".join(f"{part.epoch_size} from {key}" for key, part in zip(data.sizes, parts, strict=True))
+        log.info(f"Pairs in an epoch: {shares}.")
+    corruption, valid = ranks.once(partial(learn_noise, config.data, data))
+    with ExitStack() as stack:
+        workers = min(torch.get_num_threads() // _THREADS_FOR_A_WORKER[ranks.device.type], _MOST_WORKERS)
+        renew = stack.enter_context(closing(NoisyPools(pairs, corruption, ranks, workers))) if corruption else None
+        batches = ShuffledBatches(pairs, tokens, config.seed, config.data.batch_size, parts, renew)
+        yield batches, replace(data, valid=valid, gold=data.gold if valid == data.valid else None)
+
+
+class NoisyPools:
+    """The ranks share out a pool's chunks. Each has them made by its workers, or else itself, when they are needed."""
+
+    def __init__(self, pairs: TokenPairs, corruption: Corruption, ranks: Ranks, workers: int) -> None:
+        self._pairs, self._corruption, self._ranks = pairs, corruption, ranks
+        self._workers = [Child(f"noise worker {index}", threads=1) for index in range(workers)]
+        self._threads = Threads(max(workers, 1))
+        self._idle: SimpleQueue[Child] = SimpleQueue()
+        for worker in self._workers:
+            worker.send(lambda: corruption)
+        for worker in self._workers:
+            worker.answer()
+            self._idle.put(worker)
+
+    def __call__(self, rows: np.ndarray, seed: tuple[int, ...]) -> Callable[[], TokenPairs]:
+        def make(start: int) -> Sentences:
+            part = rows[start : start + _CHUNK_PAIRS]
+            chunk = Chunk(part, self._pairs.source.take(part), f"{seed} {start}")
+            return self._delegate(chunk) if self._workers else self._corruption(chunk)
+
+        ranks, starts = self._ranks, range(0, len(rows), _CHUNK_PAIRS)
+        own = starts[ranks.index :: ranks.count] if self._workers else ()
+        futures = {start: self._threads.submit(partial(make, start)) for start in own}
+
+        def finish() -> TokenPairs:
+            sources = ranks.map(lambda start: futures[start].result() if futures else make(start), starts)
+            return TokenPairs(Sentences.joined(sources), self._pairs.target.take(rows))
+
+        return finish
+
+    def _delegate(self, chunk: Chunk) -> Sentences:
+        worker = self._idle.get()
+        try:
+            worker.send(chunk)
+            sources: Sentences = worker.answer()
+            return sources
+        finally:
+            self._idle.put(worker)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.kill()
+        self._threads.close()
