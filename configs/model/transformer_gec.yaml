@@ -6,6 +6,3 @@ width: 128
 feed_forward: 384
 heads: 4
 dropout: 0.0
-copy: true
-source_word_dropout: 0.0
-target_word_dropout: 0.0

@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 from nmt.errors import UserError
 from nmt.options import walk_options
 
+RECIPE_KEY = "recipe"
 _FLAGS = """Flags:
   -h, --help                  Show this help.
   --cfg job                   Print the config and stop.
@@ -39,6 +40,7 @@ class Command:
     run: Callable[[Any], None]
     groups: dict[str, Group] = field(default_factory=dict)
     set_apart: Callable[[Any, str], None] | None = None  # keeps the named job of a --multirun off the others' files
+    recipes: dict[str, dict[str, Any]] = field(default_factory=dict)  # the keys that each sets, by section
 
     def main(self) -> None:
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # unwinds, and so cleans up
@@ -57,6 +59,9 @@ class Command:
         defaults = self.schema()
         lines = [f"Usage: {self.name} KEY=VALUE ...\n\n{self.summary}\n\nExample:\n  {self.example}"]
         lines.append("\nKeys, with their defaults:")
+        if self.recipes:
+            doc = f"Other defaults, which suit a task: {', '.join(self.recipes)}. Add --cfg job to see them."
+            lines.append(_help_row(f"{RECIPE_KEY}=", doc))
         lines += [_help_row(f"{key}={group.default}", group.doc) for key, group in self.groups.items()]
         lines += [_describe(*one) for one in walk_options(defaults) if one[0].partition(".")[0] not in self.groups]
         for key, group in self.groups.items():
@@ -85,6 +90,8 @@ class Command:
 
 
 def _describe(key: str, spec: Field[Any], default: Any) -> str:
+    if spec.metadata.get("is_named"):
+        return _help_row(f"{key}.NAME.*", spec.metadata["doc"])
     choices = f" One of {', '.join(spec.metadata['choices'])}." if spec.metadata["choices"] else ""
     return _help_row(f"{key}={'' if default is None else str(default).lower()}", spec.metadata["doc"] + choices)
 

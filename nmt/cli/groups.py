@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import Field, is_dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hydra import compose
 from omegaconf import DictConfig, OmegaConf
 
+from nmt.cli.command import RECIPE_KEY, Command
 from nmt.errors import UserError, unknown
 from nmt.models.custom import TARGET_KEY
 from nmt.options import walk_options
-
-if TYPE_CHECKING:
-    from nmt.cli.command import Command
 
 # The primary configs. In the open one, a group that takes a _target_ starts with no schema and no keys.
 JOB, OPEN_JOB = "_job", "_open_job"
@@ -23,18 +21,19 @@ def section(argument: str) -> str:
     return _key(argument).partition(".")[0]
 
 
-def group_keys(command: "Command") -> list[str]:
+def group_keys(command: Command) -> list[str]:
     """The keys of every choice in every group."""
     schemas = [(name, schema) for name, group in command.groups.items() for schema in group.schemas.values()]
     return [key for name, schema in schemas for key in _options(name, schema())]
 
 
-def compose_job(command: "Command", overrides: Sequence[str], other_keys: list[str]) -> tuple[DictConfig, list[str]]:
+def compose_job(command: Command, overrides: Sequence[str], other_keys: list[str]) -> tuple[DictConfig, list[str]]:
     """One job's config, and its overrides as they were understood."""
     if not command.groups:  # the first pass, which finds what each group holds, would only delay the start
         return compose(JOB, list(overrides)), list(overrides)
     in_groups = [one for one in overrides if section(one) in command.groups and "." in _key(one)]
-    chosen = compose(OPEN_JOB, [one for one in overrides if one not in in_groups])
+    undone = _undo_recipe(command, overrides)
+    chosen = compose(OPEN_JOB, [*(one for one in overrides if one not in in_groups), *undone])
     options: dict[str, Field[Any]] = {}
     custom_groups = set()
     for name in command.groups:
@@ -53,10 +52,19 @@ def compose_job(command: "Command", overrides: Sequence[str], other_keys: list[s
     has_choices = {key for key, spec in options.items() if spec.metadata["choices"]}
     overrides = [one.lower() if _key(one) in has_choices else one for one in overrides]
     added = [f"++{one}" if one in in_groups and section(one) in custom_groups else one for one in overrides]
-    return compose(OPEN_JOB if custom_groups else JOB, added), overrides
+    return compose(OPEN_JOB if custom_groups else JOB, [*undone, *added]), overrides
 
 
-def refuse_key(key: str, command: "Command", known: list[str]) -> UserError:
+def _undo_recipe(command: Command, overrides: Sequence[str]) -> list[str]:
+    """A class of the user's own takes neither a recipe's preset nor its keys for built-in models."""
+    typed = {key: value for key, _, value in (one.partition("=") for one in overrides)}
+    if not (recipe := command.recipes.get(typed.get(RECIPE_KEY, ""))):
+        return []
+    customs = [name for name in command.groups if f"{name}.{TARGET_KEY}" in typed and name not in typed]
+    return [undo for name in customs for undo in (f"{name}=_open", *(f"~{name}.{key}" for key in recipe.get(name, ())))]
+
+
+def refuse_key(key: str, command: Command, known: list[str]) -> UserError:
     name, _, setting = key.partition(".")
     if name in command.groups and setting.strip("_") == TARGET_KEY.strip("_"):
         return UserError(f"a class of your own is named by model.{TARGET_KEY}=module.Class, with no model=")

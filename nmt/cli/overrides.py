@@ -4,10 +4,11 @@ Paths and text never meet Hydra's grammar: they are set after it has composed th
 """
 
 import re
-from dataclasses import Field, asdict
+from collections.abc import Iterable
+from dataclasses import Field, asdict, fields, is_dataclass
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_origin
+from typing import Any, get_args, get_origin
 
 import yaml
 from hydra import initialize_config_module
@@ -18,22 +19,21 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
+from nmt.cli.command import RECIPE_KEY, Command
 from nmt.cli.groups import JOB, OPEN_JOB, compose_job, group_keys, refuse_key, section
 from nmt.errors import UserError, unknown
 from nmt.models.custom import TARGET_KEY
 from nmt.options import base_type, walk_options
 
-if TYPE_CHECKING:
-    from nmt.cli.command import Command
-
 
 def compose_jobs(
-    command: "Command", arguments: list[str], multirun: bool, config_dir: str | None, config_name: str | None
+    command: Command, arguments: list[str], multirun: bool, config_dir: str | None, config_name: str | None
 ) -> dict[str, Any]:
     """Each job's config, by a name made of its swept values. A lone job's name is empty."""
-    options = {key: spec for key, spec, _ in walk_options(command.schema()) if section(key) not in command.groups}
+    defaults = _with_names(command, [argument.lstrip("+").partition("=")[0] for argument in arguments])
+    options = {key: spec for key, spec, _ in walk_options(defaults) if section(key) not in command.groups}
     literals, choices = _sort_arguments(arguments, options, command, multirun)
-    _register(command, config_dir, config_name)
+    _register(command, defaults, config_dir, config_name)
     jobs = {}
     try:
         with initialize_config_module("nmt.configs", version_base="1.3"):
@@ -42,11 +42,15 @@ def compose_jobs(
                 swept = (one for one, among in zip(overrides, choices, strict=True) if len(among) > 1)
                 jobs[re.sub(r"[^\w=,.-]", "_", ",".join(swept))] = _finish(config, literals, command)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-        raise _explain(error, command, [*options, *command.groups, *group_keys(command)]) from None
+        raise _explain(error, command, _known_keys(command, options)) from None
     return jobs
 
 
-def to_yaml(command: "Command", config: Any) -> str:
+def _known_keys(command: Command, options: Iterable[str]) -> list[str]:
+    return [*options, *command.groups, *group_keys(command), *[RECIPE_KEY] * bool(command.recipes)]
+
+
+def to_yaml(command: Command, config: Any) -> str:
     """A config file that gives this config again."""
     values, picks = asdict(config), []
     for key, group in command.groups.items():
@@ -59,8 +63,20 @@ def to_yaml(command: "Command", config: Any) -> str:
     return yaml.safe_dump(({"defaults": picks} if picks else {}) | _escape(values), sort_keys=False, allow_unicode=True)
 
 
+def _with_names(command: Command, keys: list[str]) -> Any:
+    """The default config, with a member for each NAME that keys such as data.mix.NAME.src mention."""
+    config = command.schema()
+    for parent, spec, members in list(walk_options(config)):
+        for key in keys if spec.metadata.get("is_named") else ():
+            if named := re.fullmatch(rf"{re.escape(parent)}\.([A-Za-z_]\w*)\..+", key, re.ASCII):
+                members[named[1]] = get_args(spec.type)[1]()
+            elif f"{key}.".startswith(f"{parent}."):
+                raise UserError(f"write {key} as {parent}.NAME.KEY, where NAME is a word of your choice in a-z and 0-9")
+    return config
+
+
 def _sort_arguments(
-    arguments: list[str], options: dict[str, Field[Any]], command: "Command", multirun: bool
+    arguments: list[str], options: dict[str, Field[Any]], command: Command, multirun: bool
 ) -> tuple[dict[str, Any], list[list[str]]]:
     """The literal values by key, and for each other argument the overrides that it stands for."""
     literals, choices = {}, []
@@ -73,10 +89,12 @@ def _sort_arguments(
             )
         if key in command.groups:
             choices.append(_expand(f"{key}={value}", multirun))
+        elif key == RECIPE_KEY and command.recipes:
+            choices.append(_expand(f"{key}={value.lower()}", multirun))
         elif section(key) in command.groups:
             choices.append(_expand(f"{key}={_quote_text(value)}", multirun))
         elif key not in options:
-            raise unknown("key", key, [*options, *command.groups, *group_keys(command)])
+            raise unknown("key", key, _known_keys(command, options))
         elif options[key].metadata["choices"]:
             choices.append(_expand(f"{key}={value.lower()}", multirun))
         elif (kind := base_type(options[key])) is str or get_origin(kind) is list:
@@ -117,9 +135,9 @@ def _expand(argument: str, multirun: bool) -> list[str]:
         raise UserError(f"cannot read the value in {argument}; --help says what the key takes") from None
 
 
-def _register(command: "Command", config_dir: str | None, config_name: str | None) -> None:
-    """Store the primary configs: the schema, then each group, then the user's file."""
-    store, schema = ConfigStore.instance(), OmegaConf.structured(command.schema)
+def _register(command: Command, default_config: Any, config_dir: str | None, config_name: str | None) -> None:
+    """Store the primary configs: the schema, then each group, then a recipe, then the user's file."""
+    store, schema = ConfigStore.instance(), OmegaConf.structured(default_config)
     for key, group in command.groups.items():
         schema[key] = MISSING
         store.store("_open", {}, group=key)
@@ -138,16 +156,13 @@ def _register(command: "Command", config_dir: str | None, config_name: str | Non
     search_path = [f"file://{folder}"] if config_dir or config_name else []
     for job, is_open in ((JOB, False), (OPEN_JOB, True)):
         picks = [{key: "_open" if is_open and group.custom else group.default} for key, group in command.groups.items()]
-        defaults = ["_schema", *picks, "_self_", *own_file]
+        defaults = ["_schema", *picks, "_self_", *[{RECIPE_KEY: None}] * bool(command.recipes), *own_file]
         store.store(job, {"defaults": defaults, "hydra": {"searchpath": _escape(search_path)}})
 
 
-def _finish(config: DictConfig, literals: dict[str, Any], command: "Command") -> Any:
+def _finish(config: DictConfig, literals: dict[str, Any], command: Command) -> Any:
     for key, value in literals.items():
         OmegaConf.update(config, key, _escape(value), merge=False)
-    for key, spec, _ in walk_options(command.schema()):
-        if spec.metadata.get("is_path") and (value := OmegaConf.select(config, key)):
-            OmegaConf.update(config, key, _escape(_expand_home(value)), merge=False)
     values: dict[Any, Any] = {
         key: OmegaConf.to_object(node) if OmegaConf.is_config(node) else node for key, node in config.items()
     }
@@ -156,7 +171,18 @@ def _finish(config: DictConfig, literals: dict[str, Any], command: "Command") ->
             if not (group.custom and TARGET_KEY in values[key]):
                 raise UserError(f"the file of this {key} must begin with a preset, as in `defaults: [{group.default}]`")
             values[key] = group.custom(**values[key])
-    return command.schema(**values)
+    finished = command.schema(**values)
+    _expand_paths(finished)
+    return finished
+
+
+def _expand_paths(config: Any) -> None:
+    for spec in fields(config):
+        value = getattr(config, spec.name)
+        if spec.metadata.get("is_path") and value:
+            setattr(config, spec.name, _expand_home(value))
+        for member in filter(is_dataclass, value.values() if spec.metadata.get("is_named") else [value]):
+            _expand_paths(member)
 
 
 def _expand_home(paths: Any) -> Any:
@@ -175,7 +201,7 @@ def _escape(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def _explain(error: BaseException, command: "Command", keys: list[str]) -> UserError:
+def _explain(error: BaseException, command: Command, keys: list[str]) -> UserError:
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
         if "." in name and group == "model":

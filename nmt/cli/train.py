@@ -8,6 +8,7 @@ from nmt.models.config import BUILT_IN, DEFAULT_PRESET, preset_names
 from nmt.models.custom import CustomConfig
 from nmt.train.config import TrainConfig
 from nmt.train.optimizers import OPTIMIZERS
+from nmt.train.recipes import read_recipe, recipe_names
 
 
 def _run(config: TrainConfig) -> None:
@@ -20,7 +21,7 @@ def _use_subfolder(config: TrainConfig, job: str) -> None:
 
 main = Command(
     name="nmt-train",
-    summary="Train a translation model on parallel text. The same command again resumes the run.",
+    summary="Train a model that translates or corrects text. The same command again resumes the run.",
     example="nmt-train data.train.src=train.en data.train.tgt=train.de out=runs/ende train.max_epochs=4",
     schema=TrainConfig,
     run=_run,
@@ -35,6 +36,7 @@ main = Command(
         "optim": Group("adam", f"One of {', '.join(OPTIMIZERS)}.", OPTIMIZERS),
     },
     set_apart=_use_subfolder,
+    recipes={name: read_recipe(name)[1] for name in recipe_names()},
 ).main
 
 if __name__ == "__main__":  # for torchrun -m nmt.cli.train

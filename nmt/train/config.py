@@ -1,6 +1,6 @@
 """The keys of `nmt-train`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nmt.data.config import DataConfig
@@ -10,6 +10,7 @@ from nmt.models.config import TransformerConfig, as_config
 from nmt.options import option, path_option
 from nmt.parallel.config import devices_option, precision_option
 from nmt.train.optimizers import OPTIMIZERS, AdamConfig, OptimizerConfig
+from nmt.train.recipes import read_recipe
 
 
 @dataclass(kw_only=True)
@@ -57,3 +58,12 @@ class TrainConfig:
             self.optim = OPTIMIZERS[self.optim]()
         if not isinstance(self.optim, OptimizerConfig):
             raise UserError(f"optim must be a name, or a config such as nmt.YellowFinConfig(), not {self.optim!r}")
+
+    @classmethod
+    def from_recipe(cls, name: str) -> "TrainConfig":
+        """What `recipe=NAME` gives. Set `out`, the data and any other key on the result."""
+        preset, sections = read_recipe(name)
+        config = cls(model=preset)
+        for section, values in sections.items():
+            setattr(config, section, replace(getattr(config, section), **values))
+        return config

@@ -7,17 +7,19 @@ from nmt.errors import UserError
 from nmt.models.base_config import ModelConfig
 from nmt.models.config import DEFAULT_PRESET, load_preset
 from nmt.models.folder import refuse_code
+from nmt.train.config import TrainConfig
+from nmt.train.recipes import recipe_names
 
 
 def inherit(asked: ModelConfig, parent: ModelConfig, folder: Path, allow_code: bool) -> ModelConfig:
     """The architecture of the model in `folder`, with the dropout that this run asks for."""
     if not (differences := _differences(asked, parent)):
         return asked
-    default = load_preset(DEFAULT_PRESET)
-    if _differences(asked, default):
+    unchosen = [load_preset(DEFAULT_PRESET), *(TrainConfig.from_recipe(name).model for name in recipe_names())]
+    if not (default := next((model for model in unchosen if not _differences(asked, model)), None)):
         named = ", ".join(f"{key}={value}" for key, value in differences.items())
         raise UserError(f"the model of init has another architecture ({named}); leave out model to take it as it is")
-    # The default stands for no choice, so the parent's is taken.
+    # The default model, or a recipe's, stands for no choice, so the parent's is taken.
     if asked.architecture == parent.architecture:
         return asked.changed(**parent.shape())
     if not allow_code:
