@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from nmt.data.config import CorpusConfig, DataConfig
+    from nmt.data.config import CorpusConfig, DataConfig, NoiseConfig
+    from nmt.data.edits import Edit
     from nmt.data.tokenizer import Vocabulary
     from nmt.decode.passage import Hypothesis
     from nmt.decode.translator import Translator
@@ -27,11 +28,13 @@ __all__ = [
     "DataConfig",
     "DecodeState",
     "Decoded",
+    "Edit",
     "Hypothesis",
     "LSTMConfig",
     "LoopConfig",
     "Memory",
     "Model",
+    "NoiseConfig",
     "SGDConfig",
     "SoftmaxHead",
     "TrainConfig",
@@ -54,11 +57,13 @@ _MODULES = {
     "DataConfig": "nmt.data.config",
     "DecodeState": "nmt.models.state",
     "Decoded": "nmt.models.contract",
+    "Edit": "nmt.data.edits",
     "Hypothesis": "nmt.decode.passage",
     "LSTMConfig": "nmt.models.config",
     "LoopConfig": "nmt.train.config",
     "Memory": "nmt.models.state",
     "Model": "nmt.models.contract",
+    "NoiseConfig": "nmt.data.config",
     "SGDConfig": "nmt.train.optimizers",
     "SoftmaxHead": "nmt.models.head",
     "TrainConfig": "nmt.train.config",

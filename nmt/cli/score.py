@@ -8,15 +8,17 @@ from nmt.metrics.config import ScoreConfig
 
 
 def _run(config: ScoreConfig) -> None:
-    from nmt.metrics.scores import score_files  # late, so that --help does not wait for sacrebleu
+    from nmt.metrics.job import score_files  # late, so that --help does not wait for sacrebleu
 
     score = score_files(config)
-    print(json.dumps(asdict(score)) if config.format == "json" else score.summary)
+    record = asdict(score)
+    record |= record.pop("details")
+    print(json.dumps(record) if config.format == "json" else score.summary)
 
 
 main = Command(
     name="nmt-score",
-    summary="Score translations against references, with sacrebleu's signature.",
+    summary="Score translations by BLEU or chrF, and corrections by GLEU or MaxMatch.",
     example="nmt-score hyp=hyp.de ref=test.de metric=bleu",
     schema=ScoreConfig,
     run=_run,

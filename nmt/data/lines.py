@@ -69,8 +69,12 @@ def peek(lines: Iterator[str]) -> tuple[list[str], Iterator[str]]:
 
 
 def read_aligned(paths: Sequence[str], encoding: str = "utf-8") -> Iterator[tuple[str, ...]]:
+    yield from align([read_lines(path, encoding) for path in paths], paths)
+
+
+def align(files: Sequence[Iterator[str]], paths: Sequence[str]) -> Iterator[tuple[str, ...]]:
     """Line n of every file, for each n. Blank lines past the end of the shortest file are passed over."""
-    rows = zip_longest(*(read_lines(path, encoding) for path in paths))
+    rows = zip_longest(*files)
     for number, row in enumerate(rows):
         if None not in row:
             yield row

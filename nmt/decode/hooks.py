@@ -9,7 +9,7 @@ from torch import Tensor
 
 class Progress(NamedTuple):
     tokens: Tensor  # [live, beams, capacity]: each beam's first `length` are its tokens so far
-    length: Tensor  # [1]
+    length: Tensor  # [1], or [live, beams] where they differ
     sentences: Tensor  # [live]: their rows in the first batch
     stride: range  # the lengths of this stride's steps, which should all run the same operations
 
@@ -39,6 +39,34 @@ class LimitLength:
         if 0 in progress.stride:
             eos_scores.masked_fill_(progress.length == 0, -torch.inf)
         if not self._lengths_with_a_limit.isdisjoint(progress.stride):
-            kept = eos_scores.clone()
-            log_probs.masked_fill_((self._limits[progress.sentences] == progress.length)[:, None, None], -torch.inf)
+            kept, is_at_limit = eos_scores.clone(), self._limits[progress.sentences, None] == progress.length
+            log_probs.masked_fill_(is_at_limit[:, :, None], -torch.inf)
             eos_scores.copy_(kept)
+
+
+class KeepSource:
+    """While the output follows its source, any token but the source's next one costs `bias`.
+
+    It follows where its last two tokens stand in the source. Of several such places, one that also has the token before
+    them wins, and then the nearest. That depends on the output alone, so every kind of search agrees.
+    """
+
+    _EDGE = -1  # stands before both
+
+    def __init__(self, sources: list[list[int]], bias: float, eos: int, device: torch.device) -> None:
+        longest = max(map(len, sources))
+        rows = [[self._EDGE] * 3 + source + [eos] * (1 + longest - len(source)) for source in sources]
+        self._windows = torch.tensor(rows, device=device).unfold(1, 4, 1)  # [sentences, places, 3 before and its own]
+        self._places, self._back = torch.arange(longest + 1, device=device), torch.arange(-3, 0, device=device)
+        self._bias = bias
+
+    def __call__(self, log_probs: Tensor, progress: Progress) -> None:
+        lengths, windows = progress.length.expand(log_probs.shape[:2])[:, :, None], self._windows[progress.sentences]
+        positions = lengths + self._back
+        recent = progress.tokens.gather(2, positions.clamp(min=0)).masked_fill(positions < 0, self._EDGE)
+        is_same = recent[:, :, None] == windows[:, None, :, :3]  # [live, beams, places, 3]
+        closeness = is_same[..., 0] + 1 / (2 + (self._places - lengths).abs())
+        fit, place = (closeness * (is_same[..., 1] & is_same[..., 2])).max(2)
+        expected = windows[:, :, 3].gather(1, place)[:, :, None]
+        kept = log_probs.gather(2, expected)
+        log_probs.sub_((fit > 0)[:, :, None] * self._bias).scatter_(2, expected, kept)

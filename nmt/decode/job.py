@@ -14,7 +14,7 @@ from xopen import xopen
 
 from nmt.data.lines import STANDARD_STREAM, is_rereadable, read_lines
 from nmt.decode.config import TranslateConfig
-from nmt.decode.passage import Hypothesis
+from nmt.decode.formats import Formatter
 from nmt.decode.pipeline import search_windows
 from nmt.decode.windows import full_windows, prompt_windows
 from nmt.decode.workers import Workers, load_workers
@@ -48,6 +48,7 @@ def _translate_lines(spec: ModelSpec, workers: Workers, config: TranslateConfig,
         first = next(windows, None)
     if not is_file:
         started = time.perf_counter()  # waiting for a pipe's first line is not our time
+    render = Formatter(config, spec.corrects or config.asks_for_edits, output.isatty())
     sentences = tokens = 0
     with (
         tqdm(total=total, unit=" lines", leave=False, disable=output.isatty() or not sys.stderr.isatty()) as bar,
@@ -57,19 +58,10 @@ def _translate_lines(spec: ModelSpec, workers: Workers, config: TranslateConfig,
             for hypotheses in window:
                 sentences += 1
                 tokens += len(hypotheses[0].tokens)
-                output.write(_render(hypotheses, sentences, config))
+                output.write(render(hypotheses, sentences))
             output.flush()
             bar.update(len(window))
     return {"sentences": sentences, "target_tokens": tokens, "seconds": time.perf_counter() - started}
-
-
-def _render(hypotheses: list[Hypothesis], line_number: int, config: TranslateConfig) -> str:
-    if config.format == "jsonl":
-        record = {"hypotheses": [{"text": one.text, "score": one.score} for one in hypotheses]}
-        return json.dumps(record, ensure_ascii=False) + "\n"
-    if config.nbest == 1:
-        return hypotheses[0].text + "\n"
-    return "".join(f"{line_number}\t{one.score:.4f}\t{one.text}\n" for one in hypotheses)
 
 
 def _is_stream(name: str) -> bool:

@@ -8,19 +8,35 @@ from functools import partial
 from itertools import islice
 
 from nmt.decode.config import SearchConfig
-from nmt.decode.passage import Hypothesis, Passage
+from nmt.decode.passage import Passage
 from nmt.decode.replica import Found, Task
+from nmt.decode.rounds import Results, correct_again
 from nmt.decode.workers import Workers
+from nmt.errors import UserError
 from nmt.models.folder import ModelSpec
 from nmt.parallel.threads import Threads, own_cores, set_own_cores
 
 _QUEUED_FOR_A_WORKER = 4  # batches, behind the oldest window: the others' work while a slow one finishes that
 _SECONDS_BETWEEN_CHECKS = 0.5
 
-Results = list[list[Hypothesis]]  # for each line of a window
-
 
 def search_windows(
+    windows: Iterable[list[str]], spec: ModelSpec, workers: Workers, config: SearchConfig
+) -> Generator[Results, None, None]:
+    if (config.draft != "none" or config.keep_bias) and not spec.tokenizers.joint:
+        raise UserError(
+            "draft and keep_bias need one vocabulary for both sides, and this model has two; leave them out"
+        )
+
+    def search(lines: list[str]) -> Results:
+        return [hypotheses for results in _search_once([lines], spec, workers, config) for hypotheses in results]
+
+    with closing(_search_once(windows, spec, workers, config)) as first_rounds:
+        for results in first_rounds:
+            yield correct_again(results, search, config.rounds) if config.rounds > 1 else results
+
+
+def _search_once(
     windows: Iterable[list[str]], spec: ModelSpec, workers: Workers, config: SearchConfig
 ) -> Generator[Results, None, None]:
     """Windows are read ahead of their results, but never past an empty one, which says that the next may be long."""

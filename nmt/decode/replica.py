@@ -11,7 +11,8 @@ import torch
 from nmt.data.store import Sentences
 from nmt.data.tokenizer import Vocabulary
 from nmt.decode.config import SearchConfig
-from nmt.decode.hooks import BanTokens, LimitLength, ScoreHook
+from nmt.decode.draft import DraftSearch
+from nmt.decode.hooks import BanTokens, KeepSource, LimitLength, ScoreHook
 from nmt.decode.search import Candidate, Search
 from nmt.errors import UserError
 from nmt.log import log
@@ -26,6 +27,7 @@ _SECONDS_OF_CAUTION = 300  # after running out of memory, which another program 
 class Task(NamedTuple):
     sources: Sentences
     config: SearchConfig
+    prefix_length: int = 0  # tokens of each source that are no part of its text
 
 
 class Replica:
@@ -42,7 +44,7 @@ class Replica:
             return self._search_or_halve(task, np.arange(len(task.sources)), hooks)
 
     def _search_or_halve(self, task: Task, rows: np.ndarray, hooks: Sequence[ScoreHook]) -> Found:
-        size = len(rows) * int(task.sources.lengths(rows).max()) * task.config.beam
+        size = len(rows) * int(task.sources.lengths(rows).max()) * task.config.width
         if size < self._too_large or len(rows) == 1:
             try:
                 return self._search(task, rows, hooks)
@@ -59,9 +61,14 @@ class Replica:
 
     @torch.inference_mode()
     def _search(self, task: Task, rows: np.ndarray, hooks: Sequence[ScoreHook]) -> Found:
-        (sources, config), target, device = task, self._target, self.device
+        (sources, config, prefix_length), target, device = task, self._target, self.device
         limits = [config.max_output_length or 3 * (length - 1) + 10 for length in sources.lengths(rows).tolist()]
+        texts = [ids[prefix_length:] for ids in sources.lists(rows)] if config.asks_for_edits else []
+        if config.keep_bias:
+            hooks = (*hooks, KeepSource(texts, config.keep_bias, target.eos, device))
         hooks = (*hooks, BanTokens(target.banned, device), LimitLength(limits, target.eos, device))
         memory = self._model.encode(*(torch.from_numpy(array).to(device) for array in sources.padded(rows)))
-        found = Search(self._model, target, config.beam, config.length_penalty)(memory, hooks)
+        if config.draft == "source":
+            return DraftSearch(self._model, target)(memory, texts, hooks)
+        found = Search(self._model, target, config.width, config.length_penalty)(memory, hooks)
         return [candidates[: config.nbest] for candidates in found]

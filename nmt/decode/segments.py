@@ -32,6 +32,16 @@ def join_pieces(pieces: Sequence[str]) -> str:
     return "".join(parts)
 
 
+def replace_pieces(line: str, pieces: Sequence[str], replacements: Sequence[str]) -> str:
+    """The white space around and between the pieces that `split_line` gave stays as it is."""
+    parts, position = [], 0
+    for piece, replacement in zip(pieces, replacements, strict=True):
+        start = line.index(piece, position)
+        parts += [line[position:start], replacement]
+        position = start + len(piece)
+    return "".join(parts) + line[position:]
+
+
 def _is_unspaced(character: str) -> bool:
     is_wide = unicodedata.east_asian_width(character) in ("W", "F")
     return is_wide and not unicodedata.name(character, "").startswith("HANGUL")

@@ -6,13 +6,15 @@ from nmt.data.config import ENCODING_DOC
 from nmt.options import option, path_option
 
 TOKENIZE_DOC = "sacrebleu's tokenizer for BLEU, such as 13a, intl, zh, char or none."
+CORRECTION_METRICS = ("gleu", "m2")
 
 
 @dataclass(kw_only=True)
 class ScoreConfig:
-    hyp: str = path_option("-", "The translations, one a line. - is standard input.")
-    ref: list[str] | None = path_option(None, "A file of references, or several as [a.de,b.de]. Required.")
-    metric: str = option("bleu", "What to compute.", choices=("bleu", "chrf"))
+    hyp: str = path_option("-", "The translations or corrections, one a line. - is standard input.")
+    ref: list[str] | None = path_option(None, "A file of references, several as [a.de,b.de], or one M2 file. Required.")
+    src: str | None = path_option(None, "The text before correction, for gleu and m2, unless ref is an M2 file.")
+    metric: str = option("bleu", "m2 is MaxMatch's F0.5.", choices=("bleu", "chrf", *CORRECTION_METRICS))
     tokenize: str = option("13a", TOKENIZE_DOC)
     lowercase: bool = option(False, "Ignore letter case.")
     format: str = option("text", "How to print the result.", choices=("text", "json"))

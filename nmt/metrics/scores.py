@@ -1,14 +1,11 @@
 """BLEU and chrF, through sacrebleu."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from sacrebleu.metrics import BLEU, CHRF
 
-from nmt.data.lines import display_name, read_aligned
 from nmt.errors import UserError, unknown
-from nmt.metrics.config import ScoreConfig
-from nmt.options import check_options
 
 
 @dataclass(frozen=True)
@@ -17,6 +14,7 @@ class Score:
     score: float  # 0 to 100
     signature: str
     summary: str  # as sacrebleu prints it
+    details: dict[str, float] = field(default_factory=dict)
 
 
 class Scorer:
@@ -36,15 +34,3 @@ class Scorer:
         result = self._metric.corpus_score(hypotheses, references)
         signature = str(self._metric.get_signature())
         return Score(self._name, min(result.score, 100.0), signature, result.format(signature=signature))
-
-
-def score_files(config: ScoreConfig) -> Score:
-    check_options(config)
-    if not config.ref:
-        raise UserError("give ref=FILE, the reference translations")
-    scorer = Scorer(config.metric, config.tokenize, config.lowercase)
-    rows = list(read_aligned([config.hyp, *config.ref], config.encoding))
-    if not rows:
-        raise UserError(f"there is nothing to score: {display_name(config.hyp)} and its references are empty")
-    hypotheses, *references = zip(*rows, strict=True)
-    return scorer(hypotheses, references)

@@ -29,6 +29,7 @@ class ModelSpec:
     config: ModelConfig
     tokenizers: Tokenizers
     max_input_length: int  # longer lines are split, because the model has never seen their like
+    corrects: bool = False  # its output is its input with edits, so what it leaves alone is kept byte for byte
 
     def build(self) -> Model:
         source, target = self.tokenizers.source, self.tokenizers.target
@@ -52,6 +53,7 @@ def save_model(folder: Path, spec: ModelSpec, model: Model) -> None:
         "model": spec.config.settings(),
         "tokenizer": spec.tokenizers.save(folder),
         "max_input_length": spec.max_input_length,
+        "corrects": spec.corrects,
     }
     write_json(folder / CONFIG, description)  # last: a folder with a config is whole
 
@@ -70,7 +72,7 @@ def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
         if not allow_code:
             refuse_code(config, folder)
         tokenizers = Tokenizers.load(folder, description["tokenizer"])
-        return ModelSpec(config, tokenizers, int(description["max_input_length"]))
+        return ModelSpec(config, tokenizers, int(description["max_input_length"]), description.get("corrects") is True)
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{path} is damaged: {type(error).__name__}: {error}") from None
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from nmt.data.config import DataConfig
 from nmt.errors import UserError, unknown
-from nmt.metrics.config import TOKENIZE_DOC
+from nmt.metrics.config import CORRECTION_METRICS, TOKENIZE_DOC
 from nmt.models.config import TransformerConfig, as_config
 from nmt.options import option, path_option
 from nmt.parallel.config import devices_option, precision_option
@@ -27,7 +27,7 @@ class LoopConfig:
     )
     log_every: int = option(50, "Steps between log events.", low=1)
     valid_every: int | None = option(None, "Steps between validations. Unset: an epoch, within 200 to 5,000.", low=1)
-    valid_metric: str = option("bleu", "What picks the best weights.", choices=("bleu", "loss", "gleu", "m2"))
+    valid_metric: str = option("bleu", "What picks the best weights.", choices=("bleu", "loss", *CORRECTION_METRICS))
     valid_beam: int = option(1, "Beam width for the validation scores.", low=1)
     valid_tokenize: str = option("13a", TOKENIZE_DOC)
     patience: int = option(10, "Stop after this many validations without a better score. 0 never stops.", low=0)

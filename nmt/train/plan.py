@@ -10,6 +10,8 @@ import torch
 from nmt.data.config import DataConfig, default_batch_tokens
 from nmt.data.prepare import prepare
 from nmt.data.tokenizer import Tokenizers
+from nmt.errors import UserError
+from nmt.metrics.config import CORRECTION_METRICS
 from nmt.models.folder import ModelSpec, load_spec
 from nmt.train.config import TrainConfig
 from nmt.train.inherit import inherit
@@ -51,13 +53,20 @@ def make_plan(config: TrainConfig, folder: RunFolder, dtype: torch.dtype) -> Pla
     if saved:
         folder.refuse_changes(_unsaved_defaults(config) | saved["settings"], _settings(config, own_tokenizers))
     data = prepare(config.data, folder.prepared, parent.tokenizers if parent else own_tokenizers, saved.get("texts"))
+    if config.train.edit_weight != 1 and not data.tokenizers.joint:
+        raise UserError("train.edit_weight needs one vocabulary for both sides; set it to 1, or use one")
     pairs, longest = config.data.batch_size, config.data.max_length + 1
     batch_tokens = pairs * longest if pairs else default_batch_tokens(len(data.target.tokens))
     config = _fill_in(config, batch_tokens, config.optim.default_learning_rate(config.model))
     identity = {"settings": _settings(config, own_tokenizers), "texts": data.texts, "lr": config.optim.lr}
     input_limit = max(data.longest_source, parent.max_input_length if parent else _SHORTEST_INPUT_LIMIT)
-    spec = ModelSpec(config.model.portable(), data.tokenizers, input_limit)
+    spec = ModelSpec(config.model.portable(), data.tokenizers, input_limit, _trains_a_corrector(config, parent))
     return Plan(config, spec, dtype, identity, folder.checkpoints.latest())
+
+
+def _trains_a_corrector(config: TrainConfig, parent: ModelSpec | None) -> bool:
+    has_clean_text = any("from_target" in corpus.applied() for corpus in config.data.corpora().values())
+    return has_clean_text or config.train.valid_metric in CORRECTION_METRICS or bool(parent and parent.corrects)
 
 
 def _unsaved_defaults(config: TrainConfig) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from nmt.decode.config import SearchConfig
 from nmt.decode.passage import Passage
 from nmt.decode.replica import Replica
 from nmt.decode.windows import full_windows
+from nmt.metrics.config import CORRECTION_METRICS
 from nmt.metrics.gleu import gleu
 from nmt.metrics.maxmatch import max_match
 from nmt.metrics.scores import Scorer
@@ -107,7 +108,7 @@ class Validator:
         return Validation(loss, self._scorer(translations, [self._references]).score, self._corrections(translations))
 
     def _corrections(self, hypotheses: list[str]) -> dict[str, float]:
-        if self._metric not in ("gleu", "m2"):
+        if self._metric not in CORRECTION_METRICS:
             return {}
         pairs = zip(self._sources, self._references, strict=True)
         gold = self._gold or [annotate(source, [reference]) for source, reference in pairs]
