@@ -76,8 +76,8 @@ class TokenPairs:
     def _costs(self, rows: np.ndarray, edit_weight: float) -> np.ndarray:
         costs, start = np.ones(self.target.lengths(rows).sum(), dtype=np.float32), 0
         for source, target in zip(self.source.lists(rows), self.target.lists(rows), strict=True):
-            for kind, _, position in LCSseq.editops(source, target).as_list():
-                if kind == "insert":
-                    costs[start + position] = edit_weight
+            for edit in LCSseq.editops(source, target):
+                if edit.tag == "insert":
+                    costs[start + edit.dest_pos] = edit_weight
             start += len(target) + 1
         return costs

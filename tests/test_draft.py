@@ -1,0 +1,112 @@
+"""Drafts and the keep bias, against the uncached model."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import MODELS, build, random_ids, uncached_log_probs, vocabulary
+
+import nmt
+from nmt.data.store import Sentences
+from nmt.decode import draft
+from nmt.decode.config import SearchConfig
+from nmt.decode.replica import Replica, Task
+
+COPYING = replace(MODELS["transformer"], copy=True)
+REWINDING = {name: MODELS[name] for name in ("transformer", "universal", "universal-act")} | {"copy": COPYING}
+
+
+def search(model, sources, **keys):
+    task = Task(Sentences.from_ids(sources, vocabulary(20)), SearchConfig(**keys))
+    return [best for best, *_ in Replica(model, vocabulary(20), "fp32")(task)]
+
+
+def expected_token(source, output):
+    source, output = [-1] * 3 + source + [3], [-1] * 3 + output
+    places = [at for at in range(3, len(source)) if source[at - 2 : at] == output[-2:]]
+    best = max(places, key=lambda at: (source[at - 3] == output[-3], -abs(at - len(output))), default=None)
+    return best and source[best]
+
+
+def plain_greedy(model, source, bias, limit):
+    output, total = [], 0.0
+    while True:
+        scores = uncached_log_probs(model, source, output)[-1]
+        if expected := expected_token(source, output):
+            scores = scores - bias * (torch.arange(20) != expected)
+        scores[: 3 if output else 4] = -torch.inf
+        token = 3 if len(output) == limit else int(scores.argmax())
+        total += float(scores[token])
+        if token == 3:
+            return output, total
+        output.append(token)
+
+
+@pytest.mark.parametrize("name", REWINDING)
+@pytest.mark.parametrize("bias", [0, 2.5])
+def test_a_draft_gives_what_greedy_search_gives(name, bias):
+    model, sources = build(REWINDING[name]), random_ids([1, 12, 5, 9, 14, 3])
+    expected = [plain_greedy(model, source, bias, 13) for source in sources]
+    for keys in ({"draft": "source"}, {"beam": 1}):
+        found = search(model, sources, keep_bias=bias, max_output_length=13, **keys)
+        assert [one.tokens for one in found] == [tokens for tokens, _ in expected]
+        assert [one.log_prob for one in found] == pytest.approx([total for _, total in expected], abs=1e-3)
+
+
+@pytest.mark.parametrize("tokens_in_a_pass", [1, 100, 10_000])
+def test_it_holds_for_any_share_of_edits_and_length_of_guess(tokens_in_a_pass, monkeypatch):
+    monkeypatch.setitem(draft._TOKENS_IN_A_PASS, "cpu", tokens_in_a_pass)
+    model, sources, shares = build(COPYING), random_ids(range(1, 80, 7)), set()
+    for bias in (1, 2, 3, 4, 6):
+        drafted, greedy = (search(model, sources, keep_bias=bias, draft=kind, beam=1) for kind in ("source", "none"))
+        assert [one.tokens for one in drafted] == [one.tokens for one in greedy]
+        shares.add(sum(one.tokens == source for one, source in zip(greedy, sources, strict=True)))
+    assert len(shares) > 2
+
+
+@pytest.mark.parametrize("keys", [{"draft": "source"}, {"beam": 1}, {"beam": 3}])
+def test_a_huge_bias_returns_even_a_repetitive_source(keys):
+    sources = [random.Random(length).choices([4, 5], k=length) for length in (1, 2, 9, 30)]
+    assert [one.tokens for one in search(build(COPYING), sources, keep_bias=999, **keys)] == sources
+
+
+@pytest.mark.parametrize(
+    ("output", "passes"),
+    [
+        ([4, 5, 6, 7, 8, 9, 10], 1),
+        ([4, 5, 19, 6, 7, 8, 9, 10], 2),
+        ([4, 5, 8, 9, 10], 2),
+        ([4, 5, 19, 7, 8, 9, 10], 3),
+        ([4, 6, 5, 7, 8, 9, 10], 3),
+    ],
+)
+def test_a_draft_is_taken_up_again_after_an_edit(output, passes):
+    model, calls = build(MODELS["transformer"]), []
+
+    def force_output(log_probs, progress):
+        calls.append(progress)
+        log_probs.scatter_(2, torch.tensor([*output, *[3] * 9])[progress.length][:, :, None], 0.0)
+
+    task = Task(Sentences.from_ids([[4, 5, 6, 7, 8, 9, 10]], vocabulary(20)), SearchConfig(draft="source"))
+    assert Replica(model, vocabulary(20), "fp32")(task, [force_output])[0][0].tokens == output
+    assert len(calls) == passes
+
+
+@pytest.mark.parametrize("name", sorted(MODELS.keys() - REWINDING.keys()))
+def test_a_decoder_that_cannot_rewind_says_so(name):
+    with pytest.raises(nmt.UserError, match="take tokens back"):
+        search(build(MODELS[name]), [[4, 5]], draft="source")
+
+
+def test_a_model_that_overflows_gives_no_candidate():
+    model = build(COPYING)
+    model.decoder_norm.weight.data.fill_(torch.nan)
+    task = Task(Sentences.from_ids([[4, 5]], vocabulary(20)), SearchConfig(draft="source"))
+    assert Replica(model, vocabulary(20), "fp32")(task) == [[]]
+
+
+@pytest.mark.parametrize("keys", [{"beam": 2}, {"nbest": 2}])
+def test_a_draft_has_no_beam(keys):
+    with pytest.raises(nmt.UserError, match="greedy"):
+        SearchConfig(draft="source", **keys)
