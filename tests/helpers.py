@@ -28,10 +28,11 @@ UNIVERSAL = nmt.UniversalConfig(encoder_steps=2, decoder_steps=3, width=16, feed
 # Every architecture, and every option that changes what it computes.
 MODELS = {
     "transformer": nmt.TransformerConfig(**SMALL_MODEL | {"encoder_layers": 2, "decoder_layers": 2}),
+    "transformer-distance-copy": nmt.TransformerConfig(**SMALL_MODEL, positions="distance", copy=True),
     "lstm": LSTM,
     "lstm-no-feeding": replace(LSTM, input_feeding=False, tied_output=False),
     "gru": replace(LSTM, cell="gru", encoder_layers=1, decoder_layers=3, tied_output=False),
-    "gru-no-feeding": replace(LSTM, cell="gru", input_feeding=False, decoder_layers=1),
+    "gru-no-feeding": replace(LSTM, cell="gru", input_feeding=False, decoder_layers=1, copy=True),
     "universal": UNIVERSAL,
     "universal-convolution": replace(UNIVERSAL, transition="convolution", step_signal="sinusoid"),
     "universal-act": replace(UNIVERSAL, act=True),

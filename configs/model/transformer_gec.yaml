@@ -6,3 +6,4 @@ width: 128
 feed_forward: 384
 heads: 4
 dropout: 0.0
+positions: distance

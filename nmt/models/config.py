@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from nmt.models.contract import Model
 
 DEFAULT_PRESET = "transformer_small"
+POSITIONS = ("sinusoid", "distance")
 
 
 @dataclass(kw_only=True)
@@ -52,6 +53,7 @@ class TransformerConfig(_AttentionConfig):
 
     encoder_layers: int = option(3, "Layers of the encoder.", low=1)
     decoder_layers: int = option(3, "Layers of the decoder.", low=1)
+    positions: str = option("sinusoid", "distance suits a target that follows its source.", choices=POSITIONS)
 
     def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model":
         from nmt.models.transformer import Transformer  # late, so that configs load without torch

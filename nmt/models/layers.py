@@ -84,12 +84,12 @@ class Attention(Block):
         return self.key_value(states).unflatten(-1, (2, self.heads, -1))
 
     def attend(self, normed: Tensor, keys_and_values: Tensor, mask: Tensor | None) -> Tensor:
-        """`mask` is [sentences, 1 or queries, keys]. Without one, attention is causal."""
+        """`mask` is [sentences, 1 or queries, keys], or scores to add for each head. Without one, attention is causal."""
         query = self.query(normed).unflatten(-1, (self.heads, -1)).transpose(1, 2)
         key, value = (part.transpose(1, 2) for part in keys_and_values.unbind(2))
-        context = attention(
-            query, key, value, None if mask is None else mask[:, None], mask is None, self.inner_dropout
-        )
+        if mask is not None:
+            mask = mask.to(query.dtype) if mask.is_floating_point() else mask[:, None]
+        context = attention(query, key, value, mask, mask is None, self.inner_dropout)
         return self.output(context.transpose(1, 2).flatten(2))
 
 

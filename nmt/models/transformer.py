@@ -1,4 +1,4 @@
-"""A pre-norm Transformer with sinusoidal positions and tied embeddings."""
+"""A pre-norm Transformer with tied embeddings."""
 
 from functools import partial
 from typing import cast
@@ -11,6 +11,7 @@ from nmt.models.config import TransformerConfig
 from nmt.models.contract import Decoded, Model
 from nmt.models.copying import output_head
 from nmt.models.layers import CrossAttention, FeedForward, Remember, SelfAttention, embeddings, look_up, sinusoids
+from nmt.models.nearness import ACROSS_SIDES, WITHIN_A_SIDE, Neighbours, fading
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.dropout import dropout
 
@@ -54,20 +55,27 @@ class Transformer(Model):
         self.decoder = nn.ModuleList(DecoderLayer(config) for _ in range(config.decoder_layers))
         self.decoder_norm = nn.LayerNorm(config.width)
         self.head = output_head(config, joint, self.target_embedding.weight, None, config.width)
+        self._by_distance = config.positions == "distance"
+        self.neighbours = nn.ModuleList(Neighbours(config.width) for _ in self.encoder if self._by_distance)
 
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
         vectors = look_up(self.source_embedding, source, self.config.source_word_dropout)
-        x = self._place(vectors, torch.arange(source.size(1), device=source.device))
-        for layer in self.encoder:
-            x = layer(x, mask[:, None])
+        positions = torch.arange(source.size(1), device=source.device)
+        x, visible = self._place(vectors, positions), self._fade(mask[:, None], positions, WITHIN_A_SIDE)
+        for index, layer in enumerate(self.encoder):
+            x = layer(self.neighbours[index](x, mask) if self._by_distance else x, visible)
         return Memory(source, mask, self.encoder_norm(x))
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
         # Padding is on the right, so causal attention hides it without the mask.
         vectors = look_up(self.target_embedding, target, self.config.target_word_dropout)
-        x = self._place(vectors, torch.arange(target.size(1), device=target.device))
+        positions = torch.arange(target.size(1), device=target.device)
+        x, source_mask = self._place(vectors, positions), self._fade(memory.mask[:, None], positions, ACROSS_SIDES)
+        past = (
+            self._fade(positions <= positions[None, :, None], positions, WITHIN_A_SIDE) if self._by_distance else None
+        )
         for layer, source in zip(self.decoder, self._read(memory), strict=True):
-            x = layer(x, source, memory.mask[:, None])
+            x = layer(x, source, source_mask, past)
         return Decoded(self.decoder_norm(x))
 
     def start(self, memory: Memory, beams: int) -> DecodeState:
@@ -80,6 +88,10 @@ class Transformer(Model):
         # A sentence's beams are so many queries over its keys: [sentences, beams * count, width].
         x = self._place(self.target_embedding(tokens), positions[:, None]).flatten(1, 2)
         source_mask, visible = state.memory.mask[:, None], state.visible()
+        if self._by_distance:
+            queries = positions.repeat(1, state.beams)
+            source_mask = self._fade(source_mask, queries, ACROSS_SIDES)
+            visible = self._fade(visible, queries, WITHIN_A_SIDE, state.beams)
         for index, layer in enumerate(self.decoder):
             x = layer(x, state.per_sentence[index], source_mask, visible, partial(state.remember, index))
         return self.decoder_norm(x).unflatten(1, tokens.shape[1:])
@@ -90,5 +102,14 @@ class Transformer(Model):
 
     def _place(self, vectors: Tensor, positions: Tensor) -> Tensor:
         width = self.config.width
-        x = torch.add(sinusoids(positions, width).to(vectors.dtype), vectors, alpha=width**0.5)
+        if self._by_distance:
+            x = vectors * width**0.5
+        else:
+            x = torch.add(sinusoids(positions, width).to(vectors.dtype), vectors, alpha=width**0.5)
         return dropout(x, self.config.dropout if self.training else 0.0)
+
+    def _fade(self, visible: Tensor, queries: Tensor, steepest: float, keys_per_position: int = 1) -> Tensor:
+        if not self._by_distance:
+            return visible
+        keys = torch.arange(visible.size(2), device=visible.device) // keys_per_position
+        return fading(visible, queries, keys, self.config.heads, steepest)

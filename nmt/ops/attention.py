@@ -10,7 +10,10 @@ from nmt.ops.dropout import dropout
 def attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False, dropout_rate: float = 0.0
 ) -> Tensor:
-    """`mask` is true where a query may look, and broadcasts to [batch, heads, queries, keys]. Give it or `causal`."""
+    """`mask` broadcasts to [batch, heads, queries, keys]. Give it or `causal`.
+
+    It is true where a query may look or, if it holds floats, is added to the scores.
+    """
     if dropout_rate > 0 and query.device.type == "cpu":  # the fused CPU kernel has no dropout
         return attention_reference(query, key, value, mask, causal, dropout_rate)
     return F.scaled_dot_product_attention(query, key, value, mask, dropout_rate, is_causal=causal)
@@ -23,5 +26,5 @@ def attention_reference(
         mask = torch.ones(query.size(2), key.size(2), dtype=torch.bool, device=query.device).tril()
     scores = query.contiguous() @ key.contiguous().mT * query.size(-1) ** -0.5
     if mask is not None:
-        scores = scores + torch.where(mask, 0.0, -torch.inf)
+        scores = scores + (mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf))
     return dropout(scores.softmax(-1), dropout_rate).to(value.dtype) @ value
