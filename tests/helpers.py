@@ -32,7 +32,7 @@ MODELS = {
     "lstm": LSTM,
     "lstm-no-feeding": replace(LSTM, input_feeding=False, tied_output=False),
     "gru": replace(LSTM, cell="gru", encoder_layers=1, decoder_layers=3, tied_output=False),
-    "gru-no-feeding": replace(LSTM, cell="gru", input_feeding=False, decoder_layers=1, copy=True),
+    "gru-no-feeding": replace(LSTM, cell="gru", input_feeding=False, decoder_layers=1),
     "universal": UNIVERSAL,
     "universal-convolution": replace(UNIVERSAL, transition="convolution", step_signal="sinusoid"),
     "universal-act": replace(UNIVERSAL, act=True),

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import signal
 import sys
 from importlib import import_module
@@ -141,7 +142,7 @@ def test_help_lists_every_key(run, name):
     keys = [key for key, _, _ in walk_options(command.schema())]
     for prefix, group in command.groups.items():
         keys += [key for schema in group.schemas.values() for key, _, _ in walk_options(schema(), f"{prefix}.")]
-    assert "Example:" in text and [key for key in keys if f"  {key}=" not in text] == []
+    assert "Example:" in text and [key for key in keys if not re.search(rf"  {key}(=|\.NAME)", text)] == []
 
 
 def test_each_job_of_a_multirun_has_its_own_folder_and_nothing_else_is_left(run, corpus, tmp_path):

@@ -1,7 +1,6 @@
 """Drafts and the keep bias, against the uncached model."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -13,8 +12,8 @@ from nmt.decode import draft
 from nmt.decode.config import SearchConfig
 from nmt.decode.replica import Replica, Task
 
-COPYING = replace(MODELS["transformer"], copy=True)
-REWINDING = {name: MODELS[name] for name in ("transformer", "universal", "universal-act")} | {"copy": COPYING}
+COPYING = MODELS["transformer-distance-copy"]
+REWINDING = {name: MODELS[name] for name in ("transformer", "transformer-distance-copy", "universal", "universal-act")}
 
 
 def search(model, sources, **keys):

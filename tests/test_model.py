@@ -81,8 +81,9 @@ def test_the_source_and_the_past_matter_and_the_future_does_not(model):
     assert change[:2].max() == 0 and change[2:].min() > 1e-4
 
 
-@pytest.mark.parametrize("joint", [True, False])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "joint"), [(name, joint) for name in MODELS for joint in (True, False) if joint or "copy" not in name]
+)
 def test_every_parameter_gets_a_gradient(name, batch, joint):
     model = build(MODELS[name], joint=joint).train()
     model(batch, 0.1).total.backward()

@@ -104,7 +104,7 @@ def test_a_pipe_gives_full_windows_when_it_is_fast_and_single_lines_when_it_is_s
         (["a", "x" * 1_100_000], {}, "line 2 is over 1 MB"),
         (["a"], {"bean": 2}, "did you mean beam"),
         (["\ud83d"], {}, "not valid text"),
-        (["a"], {"beam": None}, "beam must be of type int"),
+        (["a"], {"beam": "wide"}, "beam must be of type int"),
         (["a"], {"beam": 0}, "beam must be at least 1"),
         (["a"], {"beam": 2, "nbest": 3}, "set beam=3"),
     ],

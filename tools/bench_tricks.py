@@ -53,9 +53,10 @@ def looped_layers(
 def loss_step_by_step(
     head: nmt.SoftmaxHead, hidden: Tensor, memory: nmt.Memory, batch: Batch, smoothing: float
 ) -> Tensor:
-    labels = torch.full_like(batch.target, -100).masked_scatter(batch.target_mask, batch.labels)  # -100 is ignored
-    steps = zip(hidden.unbind(1), labels.unbind(1), strict=True)
-    return torch.stack([softmax_loss_reference(x, head.weight, y, smoothing, head.bias) for x, y in steps]).sum()
+    labels = torch.zeros_like(batch.target).masked_scatter(batch.target_mask, batch.labels)
+    steps = zip(hidden.unbind(1), labels.unbind(1), batch.target_mask.unbind(1), strict=True)
+    losses = [softmax_loss_reference(x, head.weight, y, smoothing, head.bias, is_real) for x, y, is_real in steps]
+    return torch.stack(losses).sum()
 
 
 def plain_linear(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:

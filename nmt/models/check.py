@@ -15,7 +15,7 @@ from nmt.data.tokenizer import Vocabulary
 from nmt.errors import UserError
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
-from nmt.models.config import as_config
+from nmt.models.config import BuiltInConfig, as_config
 from nmt.models.contract import Decoded, Model
 from nmt.models.state import Memory
 from nmt.models.weights import distinct_weights, load_weights
@@ -39,7 +39,8 @@ def check_model(model: Any) -> None:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         faults = _Examination(config, joint=True).faults()
-        faults = faults or [f"With separate vocabularies: {one}" for one in _Examination(config, joint=False).faults()]
+        if not (faults or (isinstance(config, BuiltInConfig) and config.copy)):  # copying needs a joint vocabulary
+            faults = [f"With separate vocabularies: {one}" for one in _Examination(config, joint=False).faults()]
     if faults:
         raise UserError("the model fails its checks:" + "".join(f"\n- {fault}" for fault in faults))
     log.info("The model passes every check.")

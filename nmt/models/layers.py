@@ -84,7 +84,7 @@ class Attention(Block):
         return self.key_value(states).unflatten(-1, (2, self.heads, -1))
 
     def attend(self, normed: Tensor, keys_and_values: Tensor, mask: Tensor | None) -> Tensor:
-        """`mask` is [sentences, 1 or queries, keys], or scores to add for each head. Without one, attention is causal."""
+        """`mask` is [sentences, 1 or queries, keys], or each head's scores to add. Without one, it is causal."""
         query = self.query(normed).unflatten(-1, (self.heads, -1)).transpose(1, 2)
         key, value = (part.transpose(1, 2) for part in keys_and_values.unbind(2))
         if mask is not None:
