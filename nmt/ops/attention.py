@@ -14,7 +14,8 @@ def attention(
 
     It is true where a query may look or, if it holds floats, is added to the scores.
     """
-    if dropout_rate > 0 and query.device.type == "cpu":  # the fused CPU kernel has no dropout
+    # The fused CPU kernel has no dropout, and in bf16 its backward pass takes several times as long as plain products.
+    if query.device.type == "cpu" and (dropout_rate > 0 or (query.requires_grad and query.dtype == torch.bfloat16)):
         return attention_reference(query, key, value, mask, causal, dropout_rate)
     return F.scaled_dot_product_attention(query, key, value, mask, dropout_rate, is_causal=causal)
 
