@@ -1,5 +1,8 @@
 import os
 import shutil
+import signal
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -52,3 +55,25 @@ def real_data():
     if not Path(os.environ.get("NMT_DATA", "unset"), "multi30k").is_dir():
         pytest.skip("NMT_DATA does not name a folder of real corpora")
     return Path(os.environ["NMT_DATA"]).resolve()
+
+
+@pytest.fixture
+def run(capfd, monkeypatch, tmp_path):
+    """Returns what the command printed, or its one line of error."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(name, *arguments, fails=False):
+        capfd.readouterr()
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        main = import_module(f"nmt.cli.{name}").main
+        if not fails:
+            main()
+            return capfd.readouterr().out
+        with pytest.raises(SystemExit, match=r"^2$"):
+            main()
+        out, error = capfd.readouterr()
+        assert not out and error.count("\n") == 1
+        return error
+
+    return run

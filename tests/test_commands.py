@@ -3,8 +3,6 @@
 import gzip
 import json
 import re
-import signal
-import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -19,28 +17,6 @@ from nmt.models.config import load_preset, preset_names
 from nmt.options import walk_options
 
 SOURCES, REFERENCES = map(list, zip(*UNSEEN[:8], strict=True))
-
-
-@pytest.fixture
-def run(capfd, monkeypatch, tmp_path):
-    """Returns what the command printed, or its one line of error."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-
-    def run(name, *arguments, fails=False):
-        capfd.readouterr()
-        monkeypatch.setattr(sys, "argv", [name, *arguments])
-        main = import_module(f"nmt.cli.{name}").main
-        if not fails:
-            main()
-            return capfd.readouterr().out
-        with pytest.raises(SystemExit, match=r"^2$"):
-            main()
-        out, error = capfd.readouterr()
-        assert not out and error.count("\n") == 1
-        return error
-
-    return run
 
 
 def composed(*arguments):

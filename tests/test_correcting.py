@@ -1,0 +1,160 @@
+"""A corrector, from the recipe to its edits."""
+
+import json
+from dataclasses import asdict, replace
+from importlib import import_module
+from itertools import pairwise
+
+import pytest
+from helpers import PAIRS, UNSEEN, events, write_lines
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nmt
+from nmt.cli.overrides import compose_jobs
+from nmt.data.edits import find_edits
+from nmt.data.m2 import read_m2
+from nmt.decode.config import TranslateConfig
+from nmt.decode.formats import Formatter
+from nmt.decode.rounds import correct_again
+from nmt.metrics.gleu import gleu
+from nmt.models.folder import load_spec
+
+RIGHT = [text for text, _ in UNSEEN[:30]]
+WRONG = [text[0].lower() + text[1:] for text in RIGHT]
+TEXTS = st.text() | st.text("ab ,.'\té\u0301😀中", max_size=25)
+
+
+def applied(source, edits):
+    for edit in reversed(edits):
+        assert source[edit.start : edit.end] == edit.original != edit.correction
+        source = source[: edit.start] + edit.correction + source[edit.end :]
+    return source
+
+
+def recipe(out):
+    config = nmt.TrainConfig.from_recipe("gec")
+    config.out, config.devices, config.precision = str(out), "cpu", "fp32"
+    return config
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    config = recipe((work := tmp_path_factory.mktemp("corrector")) / "model")
+    config.data.train.clean = write_lines(work / "clean", [text for text, _ in PAIRS[:1500]])
+    config.data.train.noise.case = 50
+    config.data.valid.src, config.data.valid.tgt = (
+        write_lines(work / "wrong", WRONG),
+        write_lines(work / "right", RIGHT),
+    )
+    config.model = config.model.changed(encoder_layers=1, width=48, feed_forward=96)
+    config.data.vocab_size, config.data.batch_tokens, config.train.max_steps, config.optim.lr = 450, 512, 250, 0.008
+    return nmt.fit(config)
+
+
+@pytest.fixture(scope="module")
+def corrector(folder):
+    return nmt.Translator.load(folder, devices="cpu", precision="fp32")
+
+
+@given(TEXTS, TEXTS, TEXTS, TEXTS)
+def test_applying_the_edits_gives_the_output(head, old, new, tail):
+    source, output = head + old + tail, head + new + tail
+    edits = find_edits(source, output)
+    assert applied(source, edits) == output and all(a.end <= b.start for a, b in pairwise(edits))
+
+
+@pytest.mark.parametrize(
+    ("source", "output", "edits"),
+    [
+        ("😀 She walk home", "😀 She walks home.", [(6, 10, "walk", "walks"), (15, 15, "", ".")]),
+        ("go to to work", "go to work", [(6, 9, "to ", "")]),
+        ("Hi ,you", "Hi, you", [(2, 3, " ", ""), (4, 4, "", " ")]),
+    ],
+)
+def test_edits_are_whole_words_at_character_offsets(source, output, edits):
+    assert find_edits(source, output) == [nmt.Edit(*edit) for edit in edits]
+
+
+def test_the_recipe_learns_to_correct_and_validates_by_gleu(folder, corrector):
+    score = gleu(corrector.translate(WRONG, beam=1), WRONG, list(zip(RIGHT))).score
+    assert events(folder, "valid")[-1]["gleu"] == pytest.approx(score, abs=0.01)
+    assert score > gleu(WRONG, WRONG, list(zip(RIGHT))).score + 3
+
+
+@pytest.mark.parametrize("keys", [{"nbest": 2}, {"draft": "source", "rounds": 3}, {"max_input_length": 8}])
+def test_a_models_edits_give_its_output(corrector, keys):
+    lines = [*WRONG[:8], "", " \t", f"  {WRONG[0]}\u00a0 ﬁne ▁ 😀 "]
+    for line, hypotheses in zip(lines, corrector.search(lines, **keys), strict=True):
+        assert [applied(line, one.edits) for one in hypotheses] == [one.text for one in hypotheses]
+
+
+@pytest.mark.parametrize("keys", [{}, {"draft": "source"}, {"max_input_length": 6}])
+def test_a_sentence_with_no_edit_comes_back_byte_for_byte(corrector, keys):
+    lines = [f"  {RIGHT[0]}\t", RIGHT[1].replace(" ", "  \u00a0"), "ﬁne e\u0301 ▁ 😀\u200b ２", " ", ""]
+    assert corrector.translate(lines, keep_bias=1000, **keys) == lines
+
+
+def test_the_bias_trades_edits_away_and_a_draft_changes_nothing(corrector):
+    counts = []
+    for bias in (-3, 0, 30):
+        found = [best for (best,) in corrector.search(WRONG, draft="source", keep_bias=bias)]
+        assert [one.text for one in found] == corrector.translate(WRONG, beam=1, keep_bias=bias)
+        counts.append(sum(len(one.edits) for one in found))
+    assert counts[0] > counts[1] > counts[2] == 0
+
+
+@pytest.mark.parametrize(("rounds", "texts", "searched"), [(2, "cyk", ["by"]), (9, "dyk", ["by", "c", "d"])])
+def test_rounds_go_on_until_a_line_stays_or_comes_round_again(rounds, texts, searched):
+    following, calls = dict(zip("abcdxyk", "bcddyxk", strict=True)), []
+
+    def search(lines):
+        calls.append("".join(lines))
+        return [[nmt.Hypothesis(following[line], 0.0, [], line)] for line in lines]
+
+    results = correct_again(search("axk"), search, rounds)
+    assert [(best.source, best.text) for (best,) in results] == list(zip("axk", texts, strict=True))
+    assert calls[1:] == searched
+
+
+def test_a_diff_has_colour_only_on_a_terminal(monkeypatch):
+    def shown(is_terminal):
+        hypothesis = nmt.Hypothesis("a {0} c.", 0.0, [], "a b c")
+        return Formatter(TranslateConfig(format="diff"), True, is_terminal)([hypothesis], 1)
+
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    assert shown(False) == "a [-b-]{+{0}+} c{+.+}\n" and "\x1b[" in shown(True) and "[-" not in shown(True)
+    monkeypatch.setenv("NO_COLOR", "1")
+    assert shown(True) == shown(False)
+
+
+def test_the_command_writes_the_same_edits_in_each_format(folder, corrector, run, tmp_path):
+    keys = [f"model={folder}", f"input={write_lines(tmp_path / 'in', WRONG)}", "devices=cpu", "precision=fp32"]
+    expected = [best for (best,) in corrector.search(WRONG)]
+    records = [json.loads(line)["hypotheses"][0] for line in run("translate", *keys, "format=jsonl").splitlines()]
+    assert [record["edits"] for record in records] == [[*map(asdict, one.edits)] for one in expected]
+    run("translate", *keys, "format=m2", "output=out.m2")
+    assert [block.corrected() for block in read_m2("out.m2")] == [[one.text] for one in expected]
+    assert run("translate", *keys, "format=diff").count("{+") == sum(
+        bool(edit.correction) for one in expected for edit in one.edits
+    )
+
+
+def test_init_fine_tunes_on_m2_and_validates_by_f_half(folder, run, tmp_path):
+    edit = "A {0} {1}|||R|||in|||REQUIRED|||-NONE-|||0"
+    places = [(text, text.split().index("on")) for text, _ in PAIRS[:200] if " on " in text]
+    blocks = [f"S {text}\n{edit.format(at, at + 1)}\n" for text, at in places]
+    train, valid = write_lines(tmp_path / "train.m2", blocks[20:]), write_lines(tmp_path / "valid.m2", blocks[:20])
+    keys = ["recipe=gec", f"init={folder}", f"data.train.path={train}", f"data.valid.path={valid}", "out=tuned"]
+    run("train", *keys, "train.valid_metric=m2", "train.max_steps=30", "devices=cpu", "precision=fp32")
+    assert events("tuned", "valid")[-1]["m2"] > 80
+    assert load_spec(tmp_path / "tuned").config.shape() == load_spec(folder).config.shape()
+
+
+def test_the_recipe_is_the_same_from_python_and_yields_to_keys():
+    command = import_module("nmt.cli.train").main.__self__
+    expected = nmt.TrainConfig.from_recipe("gec")
+    assert compose_jobs(command, ["recipe=gec"], False, None, None)[""] == expected
+    changed = compose_jobs(command, ["model=lstm", "recipe=gec", "train.edit_weight=5"], False, None, None)[""]
+    assert changed.train == replace(expected.train, edit_weight=5) and changed.data == expected.data
+    assert isinstance(changed.model, nmt.LSTMConfig) and changed.model.copy

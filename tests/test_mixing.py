@@ -1,0 +1,123 @@
+"""Several corpora by weight, and noise that is new in each epoch."""
+
+from collections import Counter
+from contextlib import contextmanager
+
+import pytest
+import torch
+from helpers import CPU, PAIRS, events, interrupted_fit, model_weights, small_run, write_lines
+from torch.testing import assert_close
+
+import nmt
+from nmt.data.prepare import prepare
+from nmt.parallel.ranks import Ranks
+from nmt.train import supply
+
+ENGLISH, GERMAN = map(list, zip(*PAIRS[:100], strict=True))
+
+
+@pytest.fixture
+def config(corpus, tmp_path):
+    config = small_run(corpus, tmp_path / "run", max_steps=12, log_every=1, edit_weight=2)
+    config.data.train = nmt.CorpusConfig(clean=write_lines(tmp_path / "clean", ENGLISH))
+    config.data.valid = nmt.CorpusConfig(clean=write_lines(tmp_path / "valid", ["The baker paid."]))
+    config.data.vocab_size, config.data.batch_tokens = 380, 700
+    return config
+
+
+def table(path, pairs, **keys):
+    return nmt.CorpusConfig(path=write_lines(path, ["\t".join(pair) for pair in pairs]), **keys)
+
+
+@contextmanager
+def supplied(config, folder):
+    with supply.supply(config, prepare(config.data, folder), Ranks(CPU)) as both:
+        yield both
+
+
+def epochs(config, folder, count):
+    """Each epoch's pairs, as text."""
+    with supplied(config, folder) as (batches, data):
+        found, decode = [[] for _ in range(count)], data.tokenizers.source.decode
+        for epoch, pairs in enumerate(found, 1):
+            while batches.epochs < epoch:
+                rows = next(batches)
+                pairs += zip(*(decode(side.lists(rows)) for side in vars(batches.pairs).values()), strict=True)
+    return found
+
+
+def test_noise_is_new_in_each_epoch_and_the_same_with_workers(config, tmp_path, monkeypatch):
+    first, second = epochs(config, tmp_path / "data", 2)
+    assert sorted(right for _, right in first) == sorted(right for _, right in second) == sorted(ENGLISH)
+    assert sum(wrong != right for wrong, right in first) > 70 and len({*first} & {*second}) < 10
+    monkeypatch.setitem(supply._THREADS_FOR_A_WORKER, "cpu", torch.get_num_threads())
+    assert epochs(config, tmp_path / "data", 2) == [first, second]
+    config.seed += 1
+    monkeypatch.undo()
+    assert len({*first} & {*epochs(config, tmp_path / "data", 1)[0]}) < 10
+
+
+def test_each_corpus_has_its_own_weight_and_transforms(config, tmp_path):
+    real = [(text.lower(), text) for text in GERMAN[:10]]
+    unchanged = [(text, text) for text in GERMAN[10:20]]
+    config.data.train.weight = 0.25
+    config.data.mix = {
+        "real": table(tmp_path / "real", real + unchanged, weight=3, transforms=["skip_unchanged"]),
+        "copies": table(tmp_path / "copies", PAIRS[20:30], transforms=["from_target"]),
+        "unused": table(tmp_path / "unused", PAIRS[30:40], weight=0),
+    }
+    found = epochs(config, tmp_path / "data", 4)
+    for pairs in found:
+        exact = Counter(pair for pair in pairs if pair[1] in GERMAN)
+        assert exact == Counter(real * 3 + [(text, text) for text in GERMAN[20:30]]) and len(pairs) == 25 + 40
+    assert sorted(right for pairs in found for _, right in pairs if right in ENGLISH) == sorted(ENGLISH)
+
+
+def test_clean_text_gets_the_mistakes_of_the_real_pairs(config, tmp_path):
+    config.data.train.noise.rate = 0
+    real = [(text.replace(" on ", " at "), text) for text, _ in PAIRS[100:200]]
+    config.data.mix = {"real": table(tmp_path / "real", real, weight=0)}
+    made = [pair for pair in epochs(config, tmp_path / "data", 1)[0] if pair[0] != pair[1]]
+    assert len(made) > 20 and all(wrong == right.replace(" on ", " at ") for wrong, right in made)
+
+
+def test_held_out_pairs_stay_real_and_are_in_no_other_corpus(config, tmp_path):
+    real = [(text.lower(), text) for text in ENGLISH]
+    config.data.mix = {"noisy": config.data.train}
+    config.data.train, config.data.valid = table(tmp_path / "real", real, transforms=["noise"]), nmt.CorpusConfig()
+    with supplied(config, tmp_path / "data") as (_, data):
+        assert len(data.valid) == 5 and {*data.valid} < {*real}
+    trained_on = {right for _, right in epochs(config, tmp_path / "data", 1)[0]}
+    assert trained_on == {*ENGLISH} - {right for _, right in data.valid}
+
+
+def test_clean_text_that_is_held_out_gets_the_same_mistakes_in_every_run(config, tmp_path):
+    config.data.valid, found = nmt.CorpusConfig(), []
+    for config.seed in (1, 2):
+        with supplied(config, tmp_path / "data") as (_, data):
+            found.append(data.valid)
+    assert found[0] == found[1] and any(wrong != right for wrong, right in found[0])
+
+
+def test_a_noisy_run_resumes_exactly_and_only_with_its_own_mixture(config, tmp_path):
+    config.data.mix = {"real": table(tmp_path / "real", PAIRS[:30], weight=0.5)}
+    whole = nmt.fit(config)
+    config.out = str(tmp_path / "interrupted")
+    interrupted_fit(config, after_updates=7)
+    config.data.train.noise.rate /= 2
+    with pytest.raises(nmt.UserError, match="noise"):
+        nmt.fit(config)
+    config.data.train.noise.rate *= 2
+    resumed = nmt.fit(config)
+    assert events(whole, "log") == events(resumed, "log") and events(whole, "log")[-1]["epoch"] > 1
+    assert_close(model_weights(resumed), model_weights(whole), atol=0, rtol=0)
+
+
+def test_two_ranks_train_on_the_noise_of_one(config, tmp_path):
+    config.model = config.model.changed(dropout=0, attention_dropout=0, activation_dropout=0)
+    config.data.train.weight = 15  # more than one chunk
+    losses = []
+    for config.devices in (1, 2):
+        config.out = str(tmp_path / f"on {config.devices}")
+        losses.append([event["loss"] for event in events(nmt.fit(config), "log")])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
