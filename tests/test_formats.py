@@ -156,3 +156,16 @@ def test_prepared_data_has_its_documented_layout(tmp_path):
     tokens, offsets = np.fromfile(tmp_path / "target.tokens", "<u2"), np.fromfile(tmp_path / "target.offsets", "<i8")
     assert tokens[offsets[9] : offsets[10]].tolist() == [*data.tokenizers.target.encode([PAIRS[9][1]])[0], 3]
     assert json.loads((tmp_path / "manifest.json").read_text())["texts"]["data.train"] == describe(PAIRS[:50])
+
+
+def test_prepared_data_of_version_1_is_used_as_it_is(tmp_path, caplog):
+    corpus = nmt.CorpusConfig(path=write_lines(tmp_path / "pairs", ["\t".join(pair) for pair in PAIRS[:50]]))
+    config, path = nmt.DataConfig(train=corpus, valid=corpus), tmp_path / "manifest.json"
+    prepare(config, tmp_path)
+    kept = ("longest_source", "max_length", "tokenizer", "tokenizer_digest", "trained_with", "texts")
+    status = (tmp_path / "pairs").stat()
+    stamp = [None, [corpus.path, status.st_size, status.st_mtime_ns, status.st_ctime_ns]]
+    manifest = {key: json.loads(path.read_text())[key] for key in kept}
+    path.write_text(json.dumps(manifest | {"format_version": 1, "stamps": ["utf-8", *stamp, *stamp]}))
+    data = prepare(config, tmp_path)
+    assert "Using the prepared data" in caplog.text and data.sizes == {"data.train": 50} and data.valid == PAIRS[:50]
