@@ -33,6 +33,7 @@ def list_checks(checks: Checks, device: torch.device, small: bool) -> dict[str, 
         listed[f"{name}: the host never waits"] = partial(checks.never_waits, name)
     for optimizer in ["sgd"] if small else ["adam", "sgd", "yellowfin"]:
         listed[f"{optimizer}: a run moves between devices and precisions"] = partial(checks.moves, optimizer)
+    listed["a corrector trains on noise, and drafts"] = checks.corrects
     listed[f"two Gloo ranks share {device}"] = partial(checks.ranks, twice)
     listed["one rank under torchrun"] = checks.torchrun
     listed[f"two decoding replicas share {device}"] = partial(checks.replicas, twice)

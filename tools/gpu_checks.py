@@ -40,6 +40,7 @@ _LSTM = nmt.LSTMConfig(width=32, embedding_width=24, dropout=0.0)
 _UNIVERSAL = nmt.UniversalConfig(encoder_steps=2, decoder_steps=2, **_SIZES)
 MODELS: dict[str, Any] = {
     "transformer": nmt.TransformerConfig(encoder_layers=1, decoder_layers=2, **_SIZES),
+    "corrector": nmt.TransformerConfig(encoder_layers=2, decoder_layers=1, positions="distance", copy=True, **_SIZES),
     "the example model": nmt.CustomConfig("memory_model.MemoryModel", width=32, slots=3, dropout=0.0),
     "lstm": _LSTM,
     "lstm without feeding": replace(_LSTM, input_feeding=False, tied_output=False),
@@ -85,6 +86,19 @@ class Checks:
         # In low precision, greedy search may take the other side of a near tie, and never recover.
         beams = slice(0 if precision == "fp32" else 1, None)
         return f"{losses}; scores: {_agreement(scores[0][beams], scores[1][beams], _SCORE_TOLERANCES[precision])}"
+
+    def corrects(self) -> str:
+        """On a GPU, the noise comes from workers."""
+        config = self._config(model=MODELS["corrector"].changed(source_word_dropout=0.1))
+        config.data.train.transforms, config.train.edit_weight = ["from_target", "noise"], 2.0
+        corrector = nmt.Translator.load(folder := nmt.fit(config), devices=str(self._device), precision="fp32")
+        greedy, drafted = (
+            corrector.translate(self._lines, beam=1, draft=draft, keep_bias=2.0, max_output_length=20)
+            for draft in ("none", "source")
+        )
+        same = sum(map(str.__eq__, greedy, drafted))
+        require(same >= len(greedy) - 1, f"only {same} drafts equal greedy search")  # one may meet a tie
+        return f"{_falling_losses(folder)}; {same} of {len(greedy)} drafts equal greedy search"
 
     def moves(self, optimizer: str) -> str:
         """One run, resumed on the device in each half precision, and then on the CPU again."""
