@@ -20,6 +20,7 @@ ENGLISH, GERMAN = map(list, zip(*PAIRS[:100], strict=True))
 def config(corpus, tmp_path):
     config = small_run(corpus, tmp_path / "run", max_steps=12, log_every=1, edit_weight=2)
     config.data.train = nmt.CorpusConfig(clean=write_lines(tmp_path / "clean", ENGLISH))
+    config.data.train.noise.rare = 0
     config.data.valid = nmt.CorpusConfig(clean=write_lines(tmp_path / "valid", ["The baker paid."]))
     config.data.vocab_size, config.data.batch_tokens = 380, 700
     return config
@@ -55,6 +56,12 @@ def test_noise_is_new_in_each_epoch_and_the_same_with_workers(config, tmp_path, 
     config.seed += 1
     monkeypatch.undo()
     assert len({*first} & {*epochs(config, tmp_path / "data", 1)[0]}) < 10
+
+
+def test_rare_characters_are_the_same_on_both_sides(config, tmp_path):
+    config.data.train.noise = nmt.NoiseConfig(rate=0, rare=0.5)
+    (pairs,) = epochs(config, tmp_path / "data", 1)
+    assert all(source == target for source, target in pairs) and 30 < sum(not one.isascii() for one, _ in pairs) < 60
 
 
 def test_each_corpus_has_its_own_weight_and_transforms(config, tmp_path):

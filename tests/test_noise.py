@@ -17,7 +17,7 @@ from nmt.data.patterns import Patterns
 
 ENGLISH = [source for source, _ in PAIRS[:400]]
 LEXICON, NO_PATTERNS = Lexicon.learn(ENGLISH), Patterns.learn([])
-KINDS = [field.name for field in fields(nmt.NoiseConfig) if field.name not in ("rate", "patterns")]
+KINDS = [field.name for field in fields(nmt.NoiseConfig) if field.name not in ("rate", "patterns", "rare")]
 
 
 def only(kind, rate=0.1):

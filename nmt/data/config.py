@@ -26,6 +26,7 @@ class NoiseConfig:
     punctuation: float = option(16.0, "Share of marks lost, changed or added.", low=0)
     spacing: float = option(2.0, "Share of words joined or cut in two.", low=0)
     patterns: float = option(1.0, "Also make the real pairs' mistakes, this many times as often as they do.", low=0)
+    rare: float = option(0.05, "Chance that both sides get rare characters, which teaches to copy them.", low=0)
 
 
 @dataclass(kw_only=True)

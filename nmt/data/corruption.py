@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nmt.data.batch import TokenPairs
 from nmt.data.config import DataConfig
 from nmt.data.corpus import Pair
 from nmt.data.lexicon import Lexicon
 from nmt.data.noise import Noise
 from nmt.data.patterns import Patterns
 from nmt.data.prepare import PreparedData
+from nmt.data.rare import with_rare_characters
 from nmt.data.store import Sentences
-from nmt.data.tokenizer import Tokenizer
+from nmt.data.tokenizer import Tokenizer, Tokenizers
 
 _MOST_TO_LEARN_FROM = 200_000  # sentences of a corpus
 
@@ -22,8 +24,8 @@ _MOST_TO_LEARN_FROM = 200_000  # sentences of a corpus
 class Chunk(NamedTuple):
     """Work that gives the same result in any process."""
 
-    rows: np.ndarray  # where the sources are stored, which tells their corpora
-    sources: Sentences
+    rows: np.ndarray  # where the pairs are stored, which tells their corpora
+    pairs: TokenPairs
     seed: str
 
 
@@ -35,19 +37,34 @@ def corpus_rows(data: PreparedData) -> dict[str, range]:
 @dataclass(frozen=True)
 class Corruption:
     noises: dict[range, Noise]  # by the rows of each noisy corpus
-    tokenizer: Tokenizer
+    tokenizers: Tokenizers
     max_length: int
 
-    def __call__(self, chunk: Chunk) -> Sentences:
-        """The chunk's sources, with mistakes in those of noisy corpora. One that grows too long stays as it was."""
-        rng, sources = random.Random(chunk.seed), chunk.sources.lists(np.arange(len(chunk.rows)))
+    def __call__(self, chunk: Chunk) -> TokenPairs:
+        """The chunk, with mistakes in the sources of noisy corpora. A pair that grows too long stays as it was."""
+        rng, reader, writer = random.Random(chunk.seed), self.tokenizers.source, self.tokenizers.target
+        sources, targets = (side.lists(np.arange(len(chunk.rows))) for side in (chunk.pairs.source, chunk.pairs.target))
         for rows, noise in self.noises.items():
             places = np.flatnonzero((rows.start <= chunk.rows) & (chunk.rows < rows.stop)).tolist()
-            texts = [noise(text, rng) for text in self.tokenizer.decode([sources[place] for place in places])]
-            for place, ids in zip(places, self.tokenizer.encode(texts), strict=True):
-                if len(ids) <= self.max_length:
-                    sources[place] = ids
-        return Sentences.from_ids(sources, self.tokenizer.vocabulary)
+            texts = [noise(text, rng) for text in reader.decode([sources[place] for place in places])]
+            for place, text, ids in zip(places, texts, reader.encode(texts), strict=True):
+                pair = ids, targets[place]
+                if rng.random() < noise.config.rare:
+                    pair = self._with_rare_characters(text, targets[place], rng) or pair
+                if max(map(len, pair)) <= self.max_length:
+                    sources[place], targets[place] = pair
+        return TokenPairs(
+            Sentences.from_ids(sources, reader.vocabulary), Sentences.from_ids(targets, writer.vocabulary)
+        )
+
+    def _with_rare_characters(
+        self, source: str, target_ids: list[int], rng: random.Random
+    ) -> tuple[list[int], list[int]] | None:
+        """None if the tokenizer cannot spell them, as a user's own may not."""
+        writer = self.tokenizers.target
+        source, target = with_rare_characters(source, writer.decode([target_ids])[0], rng)
+        (ids,) = writer.encode([target])
+        return (self.tokenizers.source.encode([source])[0], ids) if writer.decode([ids]) == [target] else None
 
 
 def learn_noise(config: DataConfig, data: PreparedData) -> tuple[Corruption | None, list[Pair]]:
@@ -83,4 +100,4 @@ def learn_noise(config: DataConfig, data: PreparedData) -> tuple[Corruption | No
         noise, rng = Noise(valid_corpus.noise, lexicons["data.train"], patterns), random.Random(0)
         valid = [(source and noise(source, rng), target) for source, target in valid]
     noises = {rows[key]: Noise(corpora[key].noise, lexicons[key], patterns) for key in noisy}
-    return Corruption(noises, data.tokenizers.source, config.max_length) if noises else None, valid
+    return Corruption(noises, data.tokenizers, config.max_length) if noises else None, valid

@@ -19,7 +19,7 @@ _Operation = Callable[[list[str], int, random.Random], bool]
 
 class Noise:
     def __init__(self, config: NoiseConfig, lexicon: Lexicon, patterns: Patterns) -> None:
-        self._config, self._lexicon, self._patterns = config, lexicon, patterns
+        self.config, self._lexicon, self._patterns = config, lexicon, patterns
         self._operations: dict[str, _Operation] = {
             "spelling": self._misspell,
             "inflection": self._inflect,
@@ -37,9 +37,9 @@ class Noise:
     def __call__(self, text: str, rng: random.Random) -> str:
         words = split_words(f" {text}")  # the space makes the first word like any other
         carelessness = rng.gammavariate(_EVENNESS, 1 / _EVENNESS)
-        if self._config.patterns:
-            self._patterns.apply(words, self._config.patterns * carelessness, rng)
-        for _ in range(int(self._config.rate * carelessness * len(words) + rng.random()) if self._kinds.texts else 0):
+        if self.config.patterns:
+            self._patterns.apply(words, self.config.patterns * carelessness, rng)
+        for _ in range(int(self.config.rate * carelessness * len(words) + rng.random()) if self._kinds.texts else 0):
             operation = self._operations[self._kinds.draw(rng)]
             for _ in range(_TRIES):
                 if operation(words, int(rng.random() * len(words)), rng):

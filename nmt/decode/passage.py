@@ -19,6 +19,7 @@ from nmt.models.folder import ModelSpec
 
 # The most sentences and hypotheses in a batch. A single core gains nothing from more, and small ones share out evenly.
 _BATCH_FOR_A_CORE, _BATCH_FOR_A_DEVICE = (128, 256), (1024, 1024)
+_BROKEN = "\N{REPLACEMENT CHARACTER}"  # what part of a character's bytes decodes to
 
 
 @dataclass(frozen=True)
@@ -102,10 +103,12 @@ class Passage:
         return hypotheses
 
     def _correct(self, line: str, pieces: list[_Piece], outputs: list[str]) -> str:
-        """A piece that the model has only copied stays as it was, even where the tokenizer would alter it."""
-        tokenizer, originals = self._spec.tokenizers.target, [piece.text for piece in pieces]
-        texts = [
-            original if output == original or [output] == tokenizer.decode(tokenizer.encode([original])) else output
-            for original, output in zip(originals, outputs, strict=True)
-        ]
-        return replace_pieces(line, originals, texts)
+        originals = [piece.text for piece in pieces]
+        return replace_pieces(line, originals, list(map(self._corrected_piece, originals, outputs)))
+
+    def _corrected_piece(self, original: str, output: str) -> str:
+        """The original, if the model has broken a character, or has copied what the tokenizer made of the text."""
+        if output == original or output.count(_BROKEN) > original.count(_BROKEN):
+            return original
+        tokenizer = self._spec.tokenizers.target
+        return original if [output] == tokenizer.decode(tokenizer.encode([original])) else output

@@ -57,9 +57,10 @@ class NoisyPools:
             self._idle.put(worker)
 
     def __call__(self, rows: np.ndarray, seed: tuple[int, ...]) -> Callable[[], TokenPairs]:
-        def make(start: int) -> Sentences:
+        def make(start: int) -> TokenPairs:
             part = rows[start : start + _CHUNK_PAIRS]
-            chunk = Chunk(part, self._pairs.source.take(part), f"{seed} {start}")
+            pairs = TokenPairs(self._pairs.source.take(part), self._pairs.target.take(part))
+            chunk = Chunk(part, pairs, f"{seed} {start}")
             return self._delegate(chunk) if self._workers else self._corruption(chunk)
 
         ranks, starts = self._ranks, range(0, len(rows), _CHUNK_PAIRS)
@@ -67,17 +68,18 @@ class NoisyPools:
         futures = {start: self._threads.submit(partial(make, start)) for start in own}
 
         def finish() -> TokenPairs:
-            sources = ranks.map(lambda start: futures[start].result() if futures else make(start), starts)
-            return TokenPairs(Sentences.joined(sources), self._pairs.target.take(rows))
+            chunks = ranks.map(lambda start: futures[start].result() if futures else make(start), starts)
+            sources, targets = [chunk.source for chunk in chunks], [chunk.target for chunk in chunks]
+            return TokenPairs(Sentences.joined(sources), Sentences.joined(targets))
 
         return finish
 
-    def _delegate(self, chunk: Chunk) -> Sentences:
+    def _delegate(self, chunk: Chunk) -> TokenPairs:
         worker = self._idle.get()
         try:
             worker.send(chunk)
-            sources: Sentences = worker.answer()
-            return sources
+            pairs: TokenPairs = worker.answer()
+            return pairs
         finally:
             self._idle.put(worker)
 
