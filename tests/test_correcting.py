@@ -19,6 +19,7 @@ from nmt.decode.formats import Formatter
 from nmt.decode.rounds import correct_again
 from nmt.metrics.gleu import gleu
 from nmt.models.folder import load_spec
+from nmt.train.validation import Standings, Validation
 
 RIGHT = [text for text, _ in UNSEEN[:30]]
 WRONG = [text[0].lower() + text[1:] for text in RIGHT]
@@ -42,7 +43,7 @@ def recipe(out):
 def folder(tmp_path_factory):
     config = recipe((work := tmp_path_factory.mktemp("corrector")) / "model")
     config.data.train.clean = write_lines(work / "clean", [text for text, _ in PAIRS[:1500]])
-    config.data.train.noise.case = 50
+    config.data.train.noise = nmt.NoiseConfig(case=50, rare=0.3)
     config.data.valid.src, config.data.valid.tgt = (
         write_lines(work / "wrong", WRONG),
         write_lines(work / "right", RIGHT),
@@ -93,6 +94,12 @@ def test_a_models_edits_give_its_output(corrector, keys):
 def test_a_sentence_with_no_edit_comes_back_byte_for_byte(corrector, keys):
     lines = [f"  {RIGHT[0]}\t", RIGHT[1].replace(" ", "  \u00a0"), "ﬁne e\u0301 ▁ 😀\u200b ２", " ", ""]
     assert corrector.translate(lines, keep_bias=1000, **keys) == lines
+
+
+def test_characters_that_the_corpus_lacks_are_copied(corrector):
+    lines = [text.replace(" on ", f" {'éü€—李😀'[row % 6]} on ") for row, text in enumerate(RIGHT) if " on " in text]
+    outputs = corrector.translate(lines)
+    assert sum(map(str.__eq__, lines, outputs)) > len(lines) / 2 and "\ufffd" not in "".join(outputs)
 
 
 def test_the_bias_trades_edits_away_and_a_draft_changes_nothing(corrector):
@@ -149,6 +156,22 @@ def test_init_fine_tunes_on_m2_and_validates_by_f_half(folder, run, tmp_path):
     run("train", *keys, "train.valid_metric=m2", "train.max_steps=30", "devices=cpu", "precision=fp32")
     assert events("tuned", "valid")[-1]["m2"] > 80
     assert load_spec(tmp_path / "tuned").config.shape() == load_spec(folder).config.shape()
+
+
+def test_a_worse_model_does_not_win_by_a_change_of_metric():
+    standings = Standings(loop := nmt.LoopConfig(valid_metric="m2"))
+    assert standings.add(1, 1, Validation(1.0, 50, {"m2": 30}))
+    loop.valid_metric = "gleu"
+    found = [standings.add(2, 2, Validation(loss, 50, {"gleu": gleu})) for loss, gleu in [(2, 9), (0.9, 40), (3, 41)]]
+    assert found == [False, True, True]
+
+
+def test_validation_leaves_out_what_is_too_long_to_score(folder, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("nmt.metrics.maxmatch._MOST_NODES", 200)
+    config = replace(recipe(tmp_path / "run"), init=str(folder))
+    config.data.train = config.data.valid = nmt.CorpusConfig(clean=write_lines(tmp_path / "clean", RIGHT))
+    config.train.max_steps, config.train.valid_metric = 1, "m2"
+    assert "m2" in events(nmt.fit(config), "valid")[0] and "F0.5 leaves out" in caplog.text
 
 
 def test_the_recipe_is_the_same_from_python_and_yields_to_keys():

@@ -98,6 +98,19 @@ def test_a_decoder_that_cannot_rewind_says_so(name):
         search(build(MODELS[name]), [[4, 5]], draft="source")
 
 
+@pytest.mark.parametrize(("corrects", "length"), [(False, 1), (True, 6)])
+def test_a_correctors_beam_search_waits_for_its_best_hypothesis(corrects, length):
+    def sure_of_six_tokens(log_probs, progress):
+        log_probs.fill_(-30)
+        log_probs[:, :, 3] = -9
+        log_probs[:, :, 3 if progress.length == 6 else 7] = 0
+
+    task = Task(
+        Sentences.from_ids([[7] * 6], vocabulary(20)), SearchConfig(beam=2, length_penalty=0), corrects=corrects
+    )
+    assert Replica(build(COPYING), vocabulary(20), "fp32")(task, [sure_of_six_tokens])[0][0].tokens == [7] * length
+
+
 def test_a_model_that_overflows_gives_no_candidate():
     model = build(COPYING)
     model.decoder_norm.weight.data.fill_(torch.nan)

@@ -30,7 +30,8 @@ PAIRS = [
 
 def pairs_of(content, tmp_path, **keys):
     (tmp_path / "corpus").write_bytes(content.encode())
-    return list(read_pairs(nmt.CorpusConfig(path=str(tmp_path / "corpus"), **keys), "data.train", "utf-8"))
+    rows = read_pairs(nmt.CorpusConfig(path=str(tmp_path / "corpus"), **keys), "data.train", "utf-8")
+    return [(source, target) for source, *targets in rows for target in targets]
 
 
 def test_annotators_alternatives_and_noops():

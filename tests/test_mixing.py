@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from helpers import CPU, PAIRS, events, interrupted_fit, model_weights, small_ru
 from torch.testing import assert_close
 
 import nmt
+from nmt.data.m2 import annotate, format_m2
 from nmt.data.prepare import prepare
 from nmt.parallel.ranks import Ranks
 from nmt.train import supply
@@ -92,10 +94,40 @@ def test_held_out_pairs_stay_real_and_are_in_no_other_corpus(config, tmp_path):
     real = [(text.lower(), text) for text in ENGLISH]
     config.data.mix = {"noisy": config.data.train}
     config.data.train, config.data.valid = table(tmp_path / "real", real, transforms=["noise"]), nmt.CorpusConfig()
+    config.data.train.noise.rare = 0
     with supplied(config, tmp_path / "data") as (_, data):
         assert len(data.valid) == 5 and {*data.valid} < {*real}
     trained_on = {right for _, right in epochs(config, tmp_path / "data", 1)[0]}
     assert trained_on == {*ENGLISH} - {right for _, right in data.valid}
+
+
+def test_no_correction_of_a_held_out_sentence_is_trained_on(config, tmp_path):
+    blocks = [format_m2(annotate(text, [f"{text} {mark}" for mark in "!?"])) for text in ENGLISH]
+    config.data.train, config.data.valid = (
+        nmt.CorpusConfig(path=write_lines(tmp_path / "m2", blocks)),
+        nmt.CorpusConfig(),
+    )
+    config.data.mix = {"copies": replace(config.data.train, transforms=["from_target"])}
+    held_out = {source for source, _ in prepare(config.data, tmp_path / "data").valid}
+    trained_on = {right[:-2] for _, right in epochs(config, tmp_path / "data", 1)[0]}
+    assert len(held_out) > 5 and trained_on == {*ENGLISH} - held_out
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"clean": "m2"}, "is M2"),
+        ({"path": "m2", "noise": nmt.NoiseConfig(rate=0.5)}, "has no effect"),
+        ({"path": "m2", "transforms": ["nois"]}, "did you mean noise"),
+        ({"path": "m2", "weight": 0}, "nothing to train on"),
+    ],
+)
+def test_a_corpus_that_cannot_be_meant_is_refused(config, tmp_path, monkeypatch, keys, message):
+    monkeypatch.chdir(tmp_path)
+    write_lines(tmp_path / "m2", [format_m2(annotate("a b", ["a c"]))])
+    config.data.train = nmt.CorpusConfig(**keys)
+    with pytest.raises(nmt.UserError, match=message):
+        nmt.fit(config)
 
 
 def test_clean_text_that_is_held_out_gets_the_same_mistakes_in_every_run(config, tmp_path):

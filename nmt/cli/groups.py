@@ -68,6 +68,8 @@ def refuse_key(key: str, command: Command, known: list[str]) -> UserError:
     name, _, setting = key.partition(".")
     if name in command.groups and setting.strip("_") == TARGET_KEY.strip("_"):
         return UserError(f"a class of your own is named by model.{TARGET_KEY}=module.Class, with no model=")
+    if key == RECIPE_KEY and command.recipes:
+        return UserError(f"in a config file, choose a recipe by `defaults: [override /{RECIPE_KEY}: NAME]`")
     if key in group_keys(command):
         return UserError(f"{key} belongs to another {name} than the one chosen; --help lists the keys of each")
     return unknown("key", key, known)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from nmt.data.config import TRANSFORMS, CorpusConfig
+from nmt.data.config import TRANSFORMS, CorpusConfig, NoiseConfig
 from nmt.data.lines import peek, read_aligned, read_lines
 from nmt.data.m2 import Annotated, is_m2, parse_m2
 from nmt.errors import UserError, unknown
@@ -16,6 +16,8 @@ _USUAL_NAMES = (["src", "tgt"], ["source", "target"])
 
 
 def check_corpus(corpus: CorpusConfig, key: str) -> None:
+    if corpus.noise != NoiseConfig() and "noise" not in corpus.applied():
+        raise UserError(f"{key}.noise has no effect without {key}.clean or {key}.transforms=[noise]")
     given = [name for name in ("src", "tgt", "path", "clean") if getattr(corpus, name)]
     if given not in (["src", "tgt"], ["path"], ["clean"]):
         raise UserError(
@@ -35,20 +37,20 @@ def check_corpus(corpus: CorpusConfig, key: str) -> None:
         raise UserError(f"{key}.columns takes two columns of {key}.path, by name or counted from 1: [en,de] or [2,1]")
 
 
-def read_pairs(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[Pair]:
-    """Every pair to train on. A sentence in M2 gives one for each different correction."""
+def read_pairs(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[tuple[str, ...]]:
+    """Each source and its target. A sentence in M2 has each different correction as a further target."""
     for entry in read_entries(corpus, key, encoding):
-        if isinstance(entry, Annotated):
-            yield from ((entry.source, target) for target in dict.fromkeys(entry.corrected()))
-        else:
-            yield entry
+        yield (entry.source, *dict.fromkeys(entry.corrected())) if isinstance(entry, Annotated) else entry
 
 
 def read_entries(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[Pair | Annotated]:
     """Without outer white space, and transformed but for noise. `key` is the corpus's place in the config."""
     entries: Iterable[Sequence[str] | Annotated]
     if corpus.clean:
-        entries = ((line, line) for line in read_lines(corpus.clean, encoding))
+        opening, lines = peek(read_lines(corpus.clean, encoding))
+        if is_m2(opening) and any("|||" in row for row in opening):
+            raise UserError(f"{corpus.clean} is M2; give it as {key}.path, with {key}.transforms=[from_target,noise]")
+        entries = ((line, line) for line in lines)
     elif corpus.path:
         entries = _read_table(corpus.path, corpus.columns, key, encoding)
     else:

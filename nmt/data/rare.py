@@ -1,4 +1,4 @@
-"""Characters that a corpus may lack. A corrector must have met some, or it loses its place at the first accent or emoji."""
+"""Characters that a corpus may lack. A corrector that has met none loses its place at the first accent or emoji."""
 
 import random
 

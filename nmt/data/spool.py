@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import IO
 
 import numpy as np
@@ -15,16 +15,23 @@ _BLOCK_CHARACTERS = 2_000_000
 class Spool:
     """Copies the pairs that have text on both sides into a scratch file, a block of them to a line."""
 
-    def __init__(self, pairs: Iterable[Pair], scratch: IO[bytes]) -> None:
+    def __init__(self, pairs: Iterable[Sequence[str]], scratch: IO[bytes]) -> None:
         self._scratch = scratch
         self.size = self.empty = self.characters = 0
+        self.has_alternatives = False  # whether a source came with several targets, each of which makes a pair
         content = hashlib.sha256()
-        for block in self._gather(pairs):
+        for block in self._gather(self._spread(pairs)):
             content.update(checksum_bytes(block))
             scratch.write(json.dumps(block, ensure_ascii=False).encode() + b"\n")
             self.size += len(block)
         self.digest = content.hexdigest()[:16]
         self.training = np.ones(self.size, dtype=bool)  # false where a pair is held out
+
+    def _spread(self, rows: Iterable[Sequence[str]]) -> Iterator[Pair]:
+        for source, *targets in rows:
+            self.has_alternatives |= len(targets) > 1
+            for target in targets:
+                yield source, target
 
     def _gather(self, pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
         block: list[Pair] = []
@@ -52,6 +59,13 @@ class Spool:
 
     def pairs(self, chosen: np.ndarray) -> list[Pair]:
         return [pair for block in self.blocks(chosen) for pair in block]
+
+    def exclude(self, side: int, texts: Container[str]) -> list[Pair]:
+        """Take the pairs whose source (0) or target (1) is one of `texts` out of training, and return them."""
+        is_hit = (pair[side] in texts for block in self.blocks(np.ones(self.size, bool)) for pair in block)
+        hits = np.fromiter(is_hit, bool, self.size)
+        self.training &= ~hits
+        return self.pairs(hits)
 
     def draw(self, count: int) -> np.ndarray:
         """A mask of `count` random pairs. It ignores the run's seed, so that all seeds train on the same data."""

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
 
-import numpy as np
 from tqdm import tqdm
 
 from nmt.data.config import DataConfig, default_vocab_size
@@ -28,10 +27,10 @@ def hold_out(spools: dict[str, Spool]) -> list[Pair]:
     drawn = first.draw(min(max(first.size // 20, 1), _MOST_HELD_OUT))
     valid = first.pairs(drawn)
     first.training &= ~drawn
-    targets = {target for _, target in valid}
+    # The other corrections of a held-out sentence would give it away.
+    related = first.exclude(0, {source for source, _ in valid}) if first.has_alternatives else valid
     for spool in others:
-        is_new = (target not in targets for block in spool.blocks(spool.training) for _, target in block)
-        spool.training = np.fromiter(is_new, bool, spool.size)
+        spool.exclude(1, {target for _, target in related})
     log.info(f"No data.valid was given, so {len(valid)} training pairs are held out for validation.")
     return valid
 

@@ -28,6 +28,7 @@ class Task(NamedTuple):
     sources: Sentences
     config: SearchConfig
     prefix_length: int = 0  # tokens of each source that are no part of its text
+    corrects: bool = False  # the model is a corrector
 
 
 class Replica:
@@ -61,7 +62,7 @@ class Replica:
 
     @torch.inference_mode()
     def _search(self, task: Task, rows: np.ndarray, hooks: Sequence[ScoreHook]) -> Found:
-        (sources, config, prefix_length), target, device = task, self._target, self.device
+        (sources, config, prefix_length, corrects), target, device = task, self._target, self.device
         limits = [config.max_output_length or 3 * (length - 1) + 10 for length in sources.lengths(rows).tolist()]
         texts = [ids[prefix_length:] for ids in sources.lists(rows)] if config.asks_for_edits else []
         if config.keep_bias:
@@ -70,5 +71,5 @@ class Replica:
         memory = self._model.encode(*(torch.from_numpy(array).to(device) for array in sources.padded(rows)))
         if config.draft == "source":
             return DraftSearch(self._model, target)(memory, texts, hooks)
-        found = Search(self._model, target, config.width, config.length_penalty)(memory, hooks)
-        return [candidates[: config.nbest] for candidates in found]
+        search = Search(self._model, target, config.width, config.length_penalty, corrects or config.asks_for_edits)
+        return [candidates[: config.nbest] for candidates in search(memory, hooks)]

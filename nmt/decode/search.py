@@ -51,6 +51,7 @@ class _Beams:
         self.stride = range(0)
         self.sentences = torch.arange(size, device=device)  # [live]: rows of the first batch
         self.endings = torch.zeros_like(self.sentences)  # [live]: how many hypotheses have ended
+        self.has_leader_ended = torch.zeros_like(self.sentences, dtype=torch.bool)  # [live]: a step's best was EOS
         self.tokens = self.sentences.new_zeros(size, width, 0)  # [live, width, capacity], without BOS
         self._length = self.sentences.new_zeros(1)
         self._last = self.sentences.new_full((size, width, 1), bos)
@@ -92,6 +93,7 @@ class _Beams:
             order = self._state.drop(done)
             self.sentences, self.endings, self.tokens = self.sentences[order], self.endings[order], self.tokens[order]
             self._last, self.log_probs = self._last[order], self.log_probs[order]
+            self.has_leader_ended = self.has_leader_ended[order]
         return count < len(done)
 
 
@@ -123,6 +125,8 @@ class Search:
     vocabulary: Vocabulary
     width: int
     length_penalty: float
+    # A corrector is so sure that its other beams hold junk, which skips words and would end the search before the best.
+    awaits_leader: bool = False
 
     def __call__(self, memory: Memory, hooks: Sequence[ScoreHook]) -> list[list[Candidate]]:
         pace = CPU_PACE if memory.mask.is_cpu else GPU_PACE
@@ -154,7 +158,11 @@ class Search:
         ended = (is_eos & (log_probs > -torch.inf))[:, :width]
         endings = _Endings(ended, log_probs[:, :width], parents[:, :width], beams.tokens)
         beams.endings = beams.endings + ended.sum(1)
-        log_probs, picks = log_probs.masked_fill(is_eos | (beams.endings >= width)[:, None], -torch.inf).topk(width)
+        is_done = beams.endings >= width
+        if self.awaits_leader:
+            beams.has_leader_ended = beams.has_leader_ended | ended[:, 0]
+            is_done &= beams.has_leader_ended
+        log_probs, picks = log_probs.masked_fill(is_eos | is_done[:, None], -torch.inf).topk(width)
         beams.reorder(parents.gather(1, picks))
         beams.append(tokens.gather(1, picks), log_probs)
         return endings

@@ -33,12 +33,16 @@ class MaxMatch(NamedTuple):
         return 100 * ((1 + _BETA_SQUARED) * self.correct / divisor) if divisor else 100.0
 
 
+def is_within_limit(source: str, hypothesis: str) -> bool:
+    return (len(source.split()) + 1) * (len(hypothesis.split()) + 1) <= _MOST_NODES
+
+
 def max_match(hypotheses: Sequence[str], gold: Sequence[Annotated]) -> MaxMatch:
     """Each sentence is scored against the annotator who leaves the totals so far at their best."""
     total = MaxMatch(0, 0, 0)
     for number, (hypothesis, annotated) in enumerate(zip(hypotheses, gold, strict=True), 1):
         source, tokens = annotated.source.split(), hypothesis.split()
-        if (len(source) + 1) * (len(tokens) + 1) > _MOST_NODES:
+        if not is_within_limit(annotated.source, hypothesis):
             raise UserError(
                 f"sentence {number} has {len(source)} tokens and its correction {len(tokens)}, too many for MaxMatch; "
                 f"split it, so that their product is below {_MOST_NODES:,}"

@@ -17,7 +17,7 @@ from nmt.models.custom import CustomConfig
 from nmt.models.weights import distinct_weights, load_weights, write_tensors
 from nmt.options import check_options
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 lacks "corrects" and the keys for copying, whose defaults mean what it meant
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 

@@ -11,7 +11,7 @@ _FOLDER = files("nmt.configs") / "recipe"
 
 
 def recipe_names() -> list[str]:
-    return sorted(file.name.removesuffix(".yaml") for file in _FOLDER.iterdir())
+    return sorted(file.name.removesuffix(".yaml") for file in _FOLDER.iterdir() if file.name.endswith(".yaml"))
 
 
 def read_recipe(name: str) -> tuple[str, dict[str, dict[str, Any]]]:

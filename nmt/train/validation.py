@@ -17,9 +17,10 @@ from nmt.decode.config import SearchConfig
 from nmt.decode.passage import Passage
 from nmt.decode.replica import Replica
 from nmt.decode.windows import full_windows
+from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS
 from nmt.metrics.gleu import gleu
-from nmt.metrics.maxmatch import max_match
+from nmt.metrics.maxmatch import is_within_limit, max_match
 from nmt.metrics.scores import Scorer
 from nmt.models.contract import Model
 from nmt.models.folder import ModelSpec
@@ -114,7 +115,10 @@ class Validator:
         gold = self._gold or [annotate(source, [reference]) for source, reference in pairs]
         if self._metric == "gleu":
             return {"gleu": gleu(hypotheses, self._sources, [sentence.corrected() for sentence in gold]).score}
-        result = max_match(hypotheses, gold)
+        rows = [row for row, sentence in enumerate(gold) if is_within_limit(sentence.source, hypotheses[row])]
+        if len(rows) < len(gold):
+            log.warning(f"F0.5 leaves out {len(gold) - len(rows)} validation sentences that are too long for it.")
+        result = max_match([hypotheses[row] for row in rows], [gold[row] for row in rows])
         return {"precision": result.precision, "recall": result.recall, "m2": result.score}
 
 
@@ -136,13 +140,15 @@ class Standings:
     def add(self, step: int, epochs: float, result: Validation) -> bool:
         """Returns whether this is the best so far. A tie, as at the start of a run, is settled by the loss."""
         entry = {"step": step, "epochs": epochs, "loss": result.loss, **result.scores()}
-        entry["is_best"] = is_best = self.best is None or self._rank(entry) > self._rank(self.best)
+        entry["is_best"] = is_best = self.best is None or self._beats(entry, self.best)
         self._history.append(entry)
         return is_best
 
-    def _rank(self, entry: dict[str, float]) -> tuple[float, float]:
-        metric = self._config.valid_metric  # earlier entries lack it if it was changed when the run resumed
-        return 0.0 if metric == "loss" else entry.get(metric, -1.0), -entry["loss"]
+    def _beats(self, entry: dict[str, float], best: dict[str, float]) -> bool:
+        metric = self._config.valid_metric  # the best lacks it if it was changed when the run resumed
+        if metric != "loss" and metric in best and entry[metric] != best[metric]:
+            return entry[metric] > best[metric]
+        return entry["loss"] < best["loss"]
 
     @property
     def best(self) -> dict[str, float] | None:
