@@ -47,7 +47,7 @@ def read_entries(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[Pair
     """Without outer white space, and transformed but for noise. `key` is the corpus's place in the config."""
     entries: Iterable[Sequence[str] | Annotated]
     if corpus.clean:
-        opening, lines = peek(read_lines(corpus.clean, encoding))
+        opening, lines = _open_rows(corpus.clean, encoding)
         if is_m2(opening) and any("|||" in row for row in opening):
             raise UserError(f"{corpus.clean} is M2; give it as {key}.path, with {key}.transforms=[from_target,noise]")
         entries = ((line, line) for line in lines)
@@ -71,13 +71,19 @@ def checksum_bytes(pairs: Iterable[Pair]) -> bytes:
     return "".join(f"{source}\n{target}\n" for source, target in pairs).encode()
 
 
-def _read_table(path: str, columns: list[Any] | None, key: str, encoding: str) -> Iterator[Sequence[str] | Annotated]:
+def _open_rows(path: str, encoding: str) -> tuple[list[str], Iterator[str]]:
+    """The first rows with text, and all the lines."""
     opening, lines = peek(read_lines(path, encoding))
+    if len(opening) == 1 and "\r" in opening[0].strip():
+        raise UserError(f"{path} is a single line, because its rows end in CR alone; save it with LF or CRLF")
+    return opening, lines
+
+
+def _read_table(path: str, columns: list[Any] | None, key: str, encoding: str) -> Iterator[Sequence[str] | Annotated]:
+    opening, lines = _open_rows(path, encoding)
     if not opening:
         return
     first = opening[0].strip()
-    if len(opening) == 1 and "\r" in first:
-        raise UserError(f"{path} is a single line, because its rows end in CR alone; save it with LF or CRLF")
     if is_m2(opening):
         if columns:
             raise UserError(f"{path} is M2, which has no columns; leave out {key}.columns")
