@@ -48,7 +48,7 @@ def folder(tmp_path_factory):
         write_lines(work / "wrong", WRONG),
         write_lines(work / "right", RIGHT),
     )
-    config.model = config.model.changed(encoder_layers=1, width=48, feed_forward=96)
+    config.model = config.model.changed(encoder_layers=1, decoder_layers=1, width=48, feed_forward=96)
     config.data.vocab_size, config.data.batch_tokens, config.train.max_steps, config.optim.lr = 450, 512, 250, 0.008
     return nmt.fit(config)
 

@@ -14,13 +14,13 @@ TRANSFORMS = ("skip_unchanged", "from_target", "noise")  # in the order in which
 class NoiseConfig:
     """How many mistakes are made in a corpus, and the shares of each kind. Only the shares' ratios count."""
 
-    rate: float = option(0.2, "Mistakes for each word, on average.", low=0, below=10)
-    spelling: float = option(35.0, "Share of letters lost, doubled, moved, added or changed.", low=0)
-    inflection: float = option(15.0, "Share of wrong endings.", low=0)
-    lookalike: float = option(4.0, "Share of words mistaken for one that is spelt much the same.", low=0)
-    function_word: float = option(6.0, "Share of frequent words exchanged for one that is used alike.", low=0)
+    rate: float = option(0.35, "Mistakes for each word, on average.", low=0, below=10)
+    spelling: float = option(70.0, "Share of letters lost, doubled, moved, added or changed.", low=0)
+    inflection: float = option(8.0, "Share of wrong endings.", low=0)
+    lookalike: float = option(2.0, "Share of words mistaken for one that is spelt much the same.", low=0)
+    function_word: float = option(4.0, "Share of frequent words exchanged for one that is used alike.", low=0)
     delete: float = option(8.0, "Share of frequent words left out.", low=0)
-    insert: float = option(6.0, "Share of frequent words put in.", low=0)
+    insert: float = option(3.0, "Share of frequent words put in.", low=0)
     swap: float = option(2.0, "Share of neighbours that change places.", low=0)
     case: float = option(6.0, "Share of capitals lost or added.", low=0)
     punctuation: float = option(16.0, "Share of marks lost, changed or added.", low=0)
