@@ -1,4 +1,4 @@
-"""What format version 1 means. A change that fails here needs a migration, because users have such files."""
+"""What the stored formats mean. A change that fails here needs a migration, because users have such files."""
 
 import hashlib
 import json
@@ -73,6 +73,12 @@ def test_a_model_folder_computes_what_it_did(model_folder):
 @pytest.mark.parametrize(
     ("architecture", "settings", "layout", "expected"),
     [
+        (
+            "transformer",
+            MODEL | DROPOUT | {"positions": "distance", "copy": True},
+            "49ff1909",
+            [-7.4209, -7.22123, -6.99811],
+        ),
         ("lstm", LSTM, "a8a53a88", [-6.25782, -6.26625, -6.094]),
         (
             "lstm",
