@@ -53,9 +53,9 @@ def test_a_draft_gives_what_greedy_search_gives(name, bias):
         assert [one.log_prob for one in found] == pytest.approx([total for _, total in expected], abs=1e-3)
 
 
-@pytest.mark.parametrize("tokens_in_a_pass", [1, 100, 10_000])
-def test_it_holds_for_any_share_of_edits_and_length_of_guess(tokens_in_a_pass, monkeypatch):
-    monkeypatch.setitem(draft._TOKENS_IN_A_PASS, "cpu", tokens_in_a_pass)
+@pytest.mark.parametrize("spare_tokens", [1, 100, 10_000])
+def test_it_holds_for_any_share_of_edits_and_length_of_guess(spare_tokens, monkeypatch):
+    monkeypatch.setitem(draft._SPARE_TOKENS, "cpu", spare_tokens)
     model, sources, shares = build(COPYING), random_ids(range(1, 80, 7)), set()
     for bias in (1, 2, 3, 4, 6):
         drafted, greedy = (search(model, sources, keep_bias=bias, draft=kind, beam=1) for kind in ("source", "none"))

@@ -19,9 +19,9 @@ from nmt.models.contract import Model
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.topk import top_k
 
-# In a pass, over all its sentences. A CPU pays for each guess after a wrong one, so a large batch guesses little.
-_TOKENS_IN_A_PASS = {"cpu": 256, "cuda": 16_384}
-_FEWEST_FOR_A_SENTENCE, _MOST_FOR_A_SENTENCE = 3, 64
+_FEWEST_TOKENS, _MOST_TOKENS = 5, 64  # of each sentence in a pass
+# What a pass shares out beyond the fewest. A CPU pays for each guess after a wrong one, so a batch guesses little.
+_SPARE_TOKENS = {"cpu": 32, "cuda": 16_384}
 _LONGEST_SKIP = 6  # source tokens that one matching token is enough to pass over
 _LONGEST_MATCH = 3
 
@@ -76,7 +76,7 @@ class DraftSearch:
         drafts = [_Draft(source, self.vocabulary.bos) for source in sources]
         state, live = self.model.start(memory, 1), list(range(len(drafts)))
         while True:
-            share = min(max(_TOKENS_IN_A_PASS[device.type] // len(live), _FEWEST_FOR_A_SENTENCE), _MOST_FOR_A_SENTENCE)
+            share = min(_FEWEST_TOKENS + _SPARE_TOKENS[device.type] // len(live), _MOST_TOKENS)
             guesses = [drafts[row].guess(share - 1) for row in live]
             log_probs, chosen = self._verify(state, live, [drafts[row].tokens for row in live], guesses, hooks)
             refused, is_over = [], []
