@@ -153,7 +153,7 @@ def test_init_fine_tunes_on_m2_and_validates_by_f_half(folder, run, tmp_path):
     blocks = [f"S {text}\n{edit.format(at, at + 1)}\n" for text, at in places]
     train, valid = write_lines(tmp_path / "train.m2", blocks[20:]), write_lines(tmp_path / "valid.m2", blocks[:20])
     keys = ["recipe=gec", f"init={folder}", f"data.train.path={train}", f"data.valid.path={valid}", "out=tuned"]
-    run("train", *keys, "train.valid_metric=m2", "train.max_steps=30", "devices=cpu", "precision=fp32")
+    run("train", *keys, "train.valid_metric=m2", "train.max_steps=80", "devices=cpu", "precision=fp32")
     assert events("tuned", "valid")[-1]["m2"] > 80
     assert load_spec(tmp_path / "tuned").config.shape() == load_spec(folder).config.shape()
 

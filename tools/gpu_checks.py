@@ -91,6 +91,7 @@ class Checks:
         """On a GPU, the noise comes from workers."""
         config = self._config(model=MODELS["corrector"].changed(source_word_dropout=0.1))
         config.data.train.transforms, config.train.edit_weight = ["from_target", "noise"], 2.0
+        config.train.max_steps, config.train.log_every = 200, 50  # it copies from the start, so its loss falls slowly
         corrector = nmt.Translator.load(folder := nmt.fit(config), devices=str(self._device), precision="fp32")
         greedy, drafted = (
             corrector.translate(self._lines, beam=1, draft=draft, keep_bias=2.0, max_output_length=20)
