@@ -60,12 +60,12 @@ class Spool:
     def pairs(self, chosen: np.ndarray) -> list[Pair]:
         return [pair for block in self.blocks(chosen) for pair in block]
 
-    def exclude(self, side: int, texts: Container[str]) -> list[Pair]:
-        """Take the pairs whose source (0) or target (1) is one of `texts` out of training, and return them."""
+    def exclude(self, side: int, texts: Container[str]) -> np.ndarray:
+        """Take the pairs whose source (0) or target (1) is one of `texts` out of training, and return their mask."""
         is_hit = (pair[side] in texts for block in self.blocks(np.ones(self.size, bool)) for pair in block)
         hits = np.fromiter(is_hit, bool, self.size)
         self.training &= ~hits
-        return self.pairs(hits)
+        return hits
 
     def draw(self, count: int) -> np.ndarray:
         """A mask of `count` random pairs. It ignores the run's seed, so that all seeds train on the same data."""

@@ -28,9 +28,10 @@ def hold_out(spools: dict[str, Spool]) -> list[Pair]:
     valid = first.pairs(drawn)
     first.training &= ~drawn
     # The other corrections of a held-out sentence would give it away.
-    related = first.exclude(0, {source for source, _ in valid}) if first.has_alternatives else valid
+    related = first.pairs(first.exclude(0, {source for source, _ in valid})) if first.has_alternatives else valid
+    targets = {target for _, target in related}
     for spool in others:
-        spool.exclude(1, {target for _, target in related})
+        spool.exclude(1, targets)
     log.info(f"No data.valid was given, so {len(valid)} training pairs are held out for validation.")
     return valid
 

@@ -59,7 +59,7 @@ class Passage:
         self._batches.sort(key=lambda rows: -lengths[rows].sum())
         vocabulary = spec.tokenizers.source.vocabulary
         self.tasks = [
-            Task(Sentences.from_ids([pieces[row] for row in rows], vocabulary), config, prefix_length, spec.corrects)
+            Task(Sentences.from_ids([pieces[row] for row in rows], vocabulary), config, prefix_length, self._corrects)
             for rows in self._batches
         ]
 

@@ -28,7 +28,7 @@ class Task(NamedTuple):
     sources: Sentences
     config: SearchConfig
     prefix_length: int = 0  # tokens of each source that are no part of its text
-    corrects: bool = False  # the model is a corrector
+    corrects: bool = False  # the output is a correction, by the model's nature or by the keys
 
 
 class Replica:
@@ -71,5 +71,5 @@ class Replica:
         memory = self._model.encode(*(torch.from_numpy(array).to(device) for array in sources.padded(rows)))
         if config.draft == "source":
             return DraftSearch(self._model, target)(memory, texts, hooks)
-        search = Search(self._model, target, config.width, config.length_penalty, corrects or config.asks_for_edits)
+        search = Search(self._model, target, config.width, config.length_penalty, awaits_leader=corrects)
         return [candidates[: config.nbest] for candidates in search(memory, hooks)]
