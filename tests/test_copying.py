@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import nmt
 from nmt.models.layers import look_up
 from nmt.models.nearness import fading
-from nmt.ops.attention import attention
+from nmt.ops.attention import DistanceScores, Mask, attention
 from nmt.ops.loss import softmax_loss, softmax_loss_reference
 
 COPYING = {name: replace(MODELS[name], copy=True) for name in ("transformer-distance-copy", "lstm", "universal")}
@@ -76,12 +76,14 @@ def test_every_architecture_drops_words(name, key):
 
 
 def test_attention_fades_by_each_heads_slope():
-    scores = fading(torch.tensor([[[True, True, False]]]), torch.tensor([0, 3]), torch.arange(3), heads=2, steepest=1)
+    distances = DistanceScores(fading(3, heads=2, steepest=1, device=CPU), torch.tensor([[0, 3]]))
+    scores = Mask(torch.tensor([[[True, True, False]]]), distances).dense
     assert scores.tolist() == [[[[0, -1, -np.inf], [-3, -2, -np.inf]], [[0, -0.25, -np.inf], [-0.75, -0.5, -np.inf]]]]
 
 
-@pytest.mark.parametrize("mask", [torch.randn(2, 3, 5, 5), torch.rand(2, 1, 1, 5) < torch.tensor([1, 0.5, 0.5, 0, 1])])
-def test_attention_that_trains_in_bf16_is_the_fused_one(mask):
-    inputs = [torch.randn(2, 3, 5, 8, requires_grad=True) for _ in range(3)]
-    outputs = [attention(*inputs, mask), attention(*(one.bfloat16() for one in inputs), mask).float()]
+@pytest.mark.parametrize("distances", [None, DistanceScores(torch.randn(3, 7), torch.arange(5)[None])])
+def test_attention_that_trains_in_bf16_is_the_fused_one(distances):
+    inputs = [torch.randn(2, 5, 3, 8, requires_grad=True), torch.randn(2, 5, 2, 3, 8, requires_grad=True)]
+    mask = Mask(torch.rand(2, 1, 5) < torch.tensor([1, 0.5, 0.5, 0, 1]), distances)
+    outputs = [attention(*inputs, mask, 0.35), attention(*(one.bfloat16() for one in inputs), mask, 0.35).float()]
     assert_close(*([one, *torch.autograd.grad(one.sum(), inputs)] for one in outputs), atol=0.05, rtol=0.05)

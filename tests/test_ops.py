@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from nmt.ops.attention import attention, attention_reference
+from nmt.ops.attention import Mask, attention, attention_reference
 from nmt.ops.dropout import add_dropout, dropout, relu_dropout
 from nmt.ops.loss import softmax_loss, softmax_loss_reference
 from nmt.ops.topk import top_k
@@ -80,9 +80,9 @@ def test_fused_dropout_equals_its_parts(fused, plain, rate):
 
 @pytest.mark.parametrize("causal", [False, True])
 def test_fused_attention_equals_the_reference(causal):
-    inputs = torch.randn(3, 2, 4, 5, 8, requires_grad=True)
-    mask = None if causal else torch.arange(5) < torch.tensor([5, 2]).view(2, 1, 1, 1)
-    outputs = [function(*inputs, mask, causal) for function in (attention, attention_reference)]
+    inputs = torch.randn(2, 5, 3, 4, 8, requires_grad=True)
+    mask = Mask(None if causal else torch.arange(5) < torch.tensor([5, 2]).view(2, 1, 1))
+    outputs = [function(inputs[:, :, 0], inputs[:, :, 1:], mask, 0.35) for function in (attention, attention_reference)]
     assert_close(*outputs)
     assert_close(*(torch.autograd.grad(output.square().sum(), inputs) for output in outputs), atol=1e-4, rtol=1e-4)
 

@@ -46,6 +46,8 @@ class Corruption:
         sources, targets = (side.lists(np.arange(len(chunk.rows))) for side in (chunk.pairs.source, chunk.pairs.target))
         for rows, noise in self.noises.items():
             places = np.flatnonzero((rows.start <= chunk.rows) & (chunk.rows < rows.stop)).tolist()
+            # What is unknown would not come back from the text, and the model would learn to make it up.
+            places = [place for place in places if reader.vocabulary.unknown not in sources[place]]
             texts = [noise(text, rng) for text in reader.decode([sources[place] for place in places])]
             for place, text, ids in zip(places, texts, reader.encode(texts), strict=True):
                 pair = ids, targets[place]

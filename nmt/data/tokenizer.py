@@ -4,29 +4,24 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from sentencepiece import SentencePieceProcessor
 
+from nmt.data.imported import ImportedTokenizer
+from nmt.data.vocabulary import Vocabulary
 from nmt.errors import UserError
 from nmt.files import write_bytes
 
-JOINT_FILE, SEPARATE_FILES = "tokenizer.model", ("source.model", "target.model")
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    """What a model and the search need to know of a tokenizer."""
-
-    size: int
-    pad: int
-    bos: int  # the decoder's first input
-    eos: int
-    banned: tuple[int, ...] = ()  # never generated
+# The names of a tokenizer for both sides, of the source's and of the target's, by the type that is stored with them.
+FILES = {
+    "sentencepiece": ("tokenizer.model", "source.model", "target.model"),
+    "imported": ("tokenizer.imported.json", "source.imported.json", "target.imported.json"),
+}
 
 
 class Tokenizer(Protocol):
-    """One side's tokenizer. The ids that it takes and gives hold no BOS or EOS."""
+    """One side's tokenizer. The ids that it takes and gives hold no BOS or EOS, but do hold the lead."""
 
     vocabulary: Vocabulary
 
@@ -89,28 +84,42 @@ class SentencePieceTokenizer:
 
 @dataclass(frozen=True)
 class Tokenizers:
-    """Both sides' tokenizers, which are one object where the vocabulary is joint."""
+    """Both sides' tokenizers, which may be one object."""
 
     source: Tokenizer
     target: Tokenizer
+    share_ids: bool = False  # though they are two, and cut text in their own ways, as Marian's do
 
     @property
     def joint(self) -> bool:
-        return self.source is self.target
+        """Whether an id means the same on both sides."""
+        return self.source is self.target or self.share_ids
+
+    @property
+    def are_imported(self) -> bool:
+        return isinstance(self.source, ImportedTokenizer)
 
     def digest(self) -> str:
         return hashlib.sha256(self.source.to_bytes() + self.target.to_bytes()).hexdigest()[:16]
 
-    def save(self, folder: Path) -> dict[str, str]:
+    def save(self, folder: Path) -> dict[str, Any]:
         """Write the files, and return the description that `load` takes."""
-        source, target = (JOINT_FILE, JOINT_FILE) if self.joint else SEPARATE_FILES
+        kind = "imported" if self.are_imported else "sentencepiece"
+        both, source, target = FILES[kind]
+        if self.source is self.target:
+            source = target = both
         for name, tokenizer in {source: self.source, target: self.target}.items():
             write_bytes(folder / name, tokenizer.to_bytes())
-        return {"type": "sentencepiece", "source": source, "target": target}
+        return {"type": kind, "source": source, "target": target} | ({"share_ids": True} if self.share_ids else {})
 
     @classmethod
-    def load(cls, folder: Path, description: dict[str, str]) -> "Tokenizers":
-        return cls.from_files(folder / description["source"], folder / description["target"])
+    def load(cls, folder: Path, description: dict[str, Any]) -> "Tokenizers":
+        source_path, target_path = folder / description["source"], folder / description["target"]
+        if description.get("type") != "imported":
+            return cls.from_files(source_path, target_path)
+        source = ImportedTokenizer.load(source_path)
+        target = source if target_path == source_path else ImportedTokenizer.load(target_path)
+        return cls(source, target, description.get("share_ids") is True)
 
     @classmethod
     def from_files(cls, source_path: str | Path, target_path: str | Path) -> "Tokenizers":

@@ -46,7 +46,7 @@ class SearchConfig:
 
 @dataclass(kw_only=True)
 class TranslateConfig(SearchConfig):
-    model: str | None = path_option(None, "The model folder: the out of a training run. Required.")
+    model: str | None = path_option(None, "The out folder of a training run, or a pretrained model. Required.")
     input: str = path_option("-", "Text to translate, one sentence a line. - is standard input.")
     output: str = path_option("-", "Where translations go. - is standard output.")
     format: str = option(

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+_EDGE = -1  # stands before the first token
+
 
 class Progress(NamedTuple):
     tokens: Tensor  # [live, beams, capacity]: each beam's first `length` are its tokens so far
@@ -19,12 +21,50 @@ class ScoreHook(Protocol):
         """Change log_probs [live, beams, vocabulary] in place, without reading a tensor on the host."""
 
 
+def _recent(progress: Progress, back: Tensor) -> Tensor:
+    """[live, beams, len(back)]: each beam's tokens at these negative offsets from its end."""
+    positions = progress.length.expand(progress.tokens.shape[:2])[:, :, None] + back
+    return progress.tokens.gather(2, positions.clamp(min=0)).masked_fill(positions < 0, _EDGE)
+
+
 class BanTokens:
     def __init__(self, tokens: Sequence[int], device: torch.device) -> None:
         self._tokens = torch.tensor(tokens, dtype=torch.long, device=device)
 
     def __call__(self, log_probs: Tensor, progress: Progress) -> None:
         log_probs.index_fill_(2, self._tokens, -torch.inf)
+
+
+class BanSequences:
+    """No output holds any of these runs of tokens."""
+
+    def __init__(self, sequences: Sequence[Sequence[int]], device: torch.device) -> None:
+        longest = max(map(len, sequences))
+        rows = torch.tensor([[_EDGE] * (longest - len(one)) + list(one) for one in sequences], device=device)
+        self._before, self._last = rows[:, :-1], rows[:, -1]
+        self._is_free, self._back = self._before == _EDGE, torch.arange(1 - longest, 0, device=device)
+
+    def __call__(self, log_probs: Tensor, progress: Progress) -> None:
+        recent = _recent(progress, self._back)[:, :, None]
+        is_due = ((recent == self._before) | self._is_free).all(3)  # [live, beams, sequences]
+        costs = torch.zeros_like(is_due, dtype=log_probs.dtype).masked_fill_(is_due, -torch.inf)
+        log_probs.scatter_add_(2, self._last.expand_as(costs), costs)
+
+
+class Lead:
+    """A token that comes before the text, as BART's <s> does, so EOS may not follow it. If forced, it costs nothing."""
+
+    def __init__(self, token: int, is_forced: bool, eos: int) -> None:
+        self._token, self._is_forced, self._eos = token, is_forced, eos
+
+    def __call__(self, log_probs: Tensor, progress: Progress) -> None:
+        if self._is_forced and 0 in progress.stride:
+            is_first = (progress.length == 0).expand(log_probs.shape[:2])
+            log_probs.masked_fill_(is_first[:, :, None], -torch.inf)
+            log_probs[:, :, self._token].masked_fill_(is_first, 0.0)
+        if 1 in progress.stride:
+            has_no_text = (progress.length == 1) & (progress.tokens[:, :, 0] == self._token)
+            log_probs[:, :, self._eos].masked_fill_(has_no_text, -torch.inf)
 
 
 class LimitLength:
@@ -51,20 +91,16 @@ class KeepSource:
     them wins, and then the nearest. That depends on the output alone, so every kind of search agrees.
     """
 
-    _EDGE = -1  # stands before both
-
     def __init__(self, sources: list[list[int]], bias: float, eos: int, device: torch.device) -> None:
         longest = max(map(len, sources))
-        rows = [[self._EDGE] * 3 + source + [eos] * (1 + longest - len(source)) for source in sources]
+        rows = [[_EDGE] * 3 + source + [eos] * (1 + longest - len(source)) for source in sources]
         self._windows = torch.tensor(rows, device=device).unfold(1, 4, 1)  # [sentences, places, 3 before and its own]
         self._places, self._back = torch.arange(longest + 1, device=device), torch.arange(-3, 0, device=device)
         self._bias = bias
 
     def __call__(self, log_probs: Tensor, progress: Progress) -> None:
         lengths, windows = progress.length.expand(log_probs.shape[:2])[:, :, None], self._windows[progress.sentences]
-        positions = lengths + self._back
-        recent = progress.tokens.gather(2, positions.clamp(min=0)).masked_fill(positions < 0, self._EDGE)
-        is_same = recent[:, :, None] == windows[:, None, :, :3]  # [live, beams, places, 3]
+        is_same = _recent(progress, self._back)[:, :, None] == windows[:, None, :, :3]  # [live, beams, places, 3]
         closeness = is_same[..., 0] + 1 / (2 + (self._places - lengths).abs())
         fit, place = (closeness * (is_same[..., 1] & is_same[..., 2])).max(2)
         expected = windows[:, :, 3].gather(1, place)[:, :, None]

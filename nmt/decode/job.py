@@ -26,10 +26,10 @@ from nmt.ops.allocator import retain_freed_memory
 
 def translate_file(config: TranslateConfig) -> None:
     if not config.model:
-        raise UserError("give model=FOLDER, the out folder of a training run")
+        raise UserError("give model=FOLDER, the out folder of a training run, or a hub name")
     _check_distinct({"input": config.input, "output": config.output, "stats": config.stats})
     retain_freed_memory()
-    spec, workers = load_workers(Path(config.model), config.devices, config.precision, config.allow_code)
+    spec, workers = load_workers(config.model, config.devices, config.precision, config.allow_code)
     with closing(workers), ExitStack() as files:
         stats = files.enter_context(_open_output(config.stats)) if config.stats else None
         counts = _translate_lines(spec, workers, config, files.enter_context(_open_output(config.output)))

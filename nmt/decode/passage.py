@@ -1,5 +1,6 @@
 """From a window of lines to batches for the search, and from what it finds back to text."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -9,6 +10,7 @@ import numpy as np
 
 from nmt.data.buckets import cut_batches
 from nmt.data.edits import Edit, find_edits
+from nmt.data.restoring import restore
 from nmt.data.store import Sentences
 from nmt.decode.config import SearchConfig
 from nmt.decode.replica import Found, Task
@@ -20,6 +22,7 @@ from nmt.models.folder import ModelSpec
 # The most sentences and hypotheses in a batch. A single core gains nothing from more, and small ones share out evenly.
 _BATCH_FOR_A_CORE, _BATCH_FOR_A_DEVICE = (128, 256), (1024, 1024)
 _BROKEN = "\N{REPLACEMENT CHARACTER}"  # what part of a character's bytes decodes to
+_LANGUAGE_TAG = re.compile(r">>\w+<<\s*")  # tells a multilingual model what to translate into
 
 
 @dataclass(frozen=True)
@@ -58,10 +61,8 @@ class Passage:
         self._batches = [rows.tolist() for rows in cut_batches(order, lengths[order], config.batch_tokens, most_rows)]
         self._batches.sort(key=lambda rows: -lengths[rows].sum())
         vocabulary = spec.tokenizers.source.vocabulary
-        self.tasks = [
-            Task(Sentences.from_ids([pieces[row] for row in rows], vocabulary), config, prefix_length, self._corrects)
-            for rows in self._batches
-        ]
+        sources = (Sentences.from_ids([pieces[row] for row in rows], vocabulary) for rows in self._batches)
+        self.tasks = [Task(one, config, prefix_length, self._corrects, spec.config.most_positions) for one in sources]
 
     def hypotheses(self, results: Sequence[Found]) -> list[list[Hypothesis]]:
         """Each line's, from each task's result."""
@@ -76,15 +77,22 @@ class Passage:
         """Each line's pieces: none for a blank line, several for a long one."""
         prefix, encode = self._config.source_prefix, self._spec.tokenizers.source.encode
         limit = (self._config.max_input_length or self._spec.max_input_length) + prefix_length
+        if positions := self._spec.config.most_positions:
+            limit = min(limit, positions - 1)
+            if limit <= prefix_length:
+                raise UserError(f"source_prefix fills all {positions} positions that the model has; shorten it")
 
         def encoded(texts: list[str]) -> list[_Piece]:
             return list(map(_Piece, texts, encode([prefix + text for text in texts])))
 
-        def fits(text: str) -> bool:
-            return len(encode([prefix + text])[0]) <= limit
+        def split(text: str) -> list[str]:
+            match = None if self._corrects else _LANGUAGE_TAG.match(text)
+            tag = match[0] if match else ""  # every piece needs it
+            pieces = split_line(text[len(tag) :], lambda piece: len(encode([prefix + tag + piece])[0]) <= limit)
+            return [tag + piece for piece in pieces]
 
         return [
-            [] if not whole.text else [whole] if len(whole.ids) <= limit else encoded(split_line(whole.text, fits))
+            [] if not whole.text else [whole] if len(whole.ids) <= limit else encoded(split(whole.text))
             for whole in encoded([line.strip() for line in lines])
         ]
 
@@ -107,8 +115,10 @@ class Passage:
         return replace_pieces(line, originals, list(map(self._corrected_piece, originals, outputs)))
 
     def _corrected_piece(self, original: str, output: str) -> str:
-        """The original, if the model has broken a character, or has copied what the tokenizer made of the text."""
+        """The original, if the model has broken a character. What the tokenizer has lost is never an edit."""
         if output == original or output.count(_BROKEN) > original.count(_BROKEN):
             return original
-        tokenizer = self._spec.tokenizers.target
-        return original if [output] == tokenizer.decode(tokenizer.encode([original])) else output
+        tokenizers = self._spec.tokenizers
+        # With one set of ids the model copies the source's pieces, and with two it can write only the target's.
+        tokenizer = tokenizers.source if tokenizers.joint else tokenizers.target
+        return restore(original, tokenizer.decode(tokenizer.encode([original]))[0], output)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from nmt.data.store import Sentences
 from nmt.data.tokenizer import Vocabulary
 from nmt.decode.config import SearchConfig
 from nmt.decode.draft import DraftSearch
-from nmt.decode.hooks import BanTokens, KeepSource, LimitLength, ScoreHook
+from nmt.decode.hooks import BanSequences, BanTokens, KeepSource, Lead, LimitLength, ScoreHook
 from nmt.decode.search import Candidate, Search
 from nmt.errors import UserError
 from nmt.log import log
@@ -29,6 +29,7 @@ class Task(NamedTuple):
     config: SearchConfig
     prefix_length: int = 0  # tokens of each source that are no part of its text
     corrects: bool = False  # the output is a correction, by the model's nature or by the keys
+    most_positions: int | None = None  # that the decoder has, if they are learned
 
 
 class Replica:
@@ -62,14 +63,30 @@ class Replica:
 
     @torch.inference_mode()
     def _search(self, task: Task, rows: np.ndarray, hooks: Sequence[ScoreHook]) -> Found:
-        (sources, config, prefix_length, corrects), target, device = task, self._target, self.device
-        limits = [config.max_output_length or 3 * (length - 1) + 10 for length in sources.lengths(rows).tolist()]
-        texts = [ids[prefix_length:] for ids in sources.lists(rows)] if config.asks_for_edits else []
+        sources, config, target, device = task.sources, task.config, self._target, self.device
+        texts = (
+            [[*target.lead, *ids[task.prefix_length :]] for ids in sources.lists(rows)] if config.asks_for_edits else []
+        )
         if config.keep_bias:
             hooks = (*hooks, KeepSource(texts, config.keep_bias, target.eos, device))
-        hooks = (*hooks, BanTokens(target.banned, device), LimitLength(limits, target.eos, device))
+        hooks = (*hooks, *self._rules(), LimitLength(self._limits(task, rows), target.eos, device))
         memory = self._model.encode(*(torch.from_numpy(array).to(device) for array in sources.padded(rows)))
         if config.draft == "source":
             return DraftSearch(self._model, target)(memory, texts, hooks)
-        search = Search(self._model, target, config.width, config.length_penalty, awaits_leader=corrects)
+        search = Search(self._model, target, config.width, config.length_penalty, awaits_leader=task.corrects)
         return [candidates[: config.nbest] for candidates in search(memory, hooks)]
+
+    def _rules(self) -> Iterator[ScoreHook]:
+        """What the vocabulary asks of any output."""
+        target = self._target
+        yield BanTokens(target.banned, self.device)
+        if target.banned_sequences:
+            yield BanSequences(target.banned_sequences, self.device)
+        if target.lead:
+            yield Lead(target.lead[0], target.forces_lead, target.eos)
+
+    def _limits(self, task: Task, rows: np.ndarray) -> list[int]:
+        """The most tokens in each output. A lead counts toward the model's positions, but not toward the text."""
+        lengths = task.sources.lengths(rows) - len(task.sources.vocabulary.lead) - 1
+        limits = [(task.config.max_output_length or 3 * one + 10) + len(self._target.lead) for one in lengths.tolist()]
+        return [min(limit, task.most_positions - 1) for limit in limits] if task.most_positions else limits

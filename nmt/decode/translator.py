@@ -29,7 +29,7 @@ class Translator:
         cls, model: str | Path, *, devices: Devices = "auto", precision: str = "auto", allow_code: bool = False
     ) -> "Translator":
         """Several devices get a process each. `allow_code` lets the folder of a custom model name a class to import."""
-        return cls(*load_workers(Path(model), devices, precision, allow_code))
+        return cls(*load_workers(model, devices, precision, allow_code))
 
     def close(self) -> None:
         """End its processes, if it has any, and let go of the model. Leaving a `with` block does the same."""

@@ -16,7 +16,7 @@ import torch
 
 from nmt.decode.replica import Found, Replica, Task
 from nmt.errors import UserError
-from nmt.models.folder import ModelSpec, load_spec, read_weights
+from nmt.models.folder import ModelSpec, find_model, load_spec, read_weights
 from nmt.models.weights import distinct_weights
 from nmt.ops.allocator import retain_freed_memory
 from nmt.parallel.children import Child, await_answers, children_for
@@ -42,10 +42,10 @@ class Workers(Protocol):
     def close(self) -> None: ...
 
 
-def load_workers(folder: Path, devices: Devices, precision: str, allow_code: bool) -> tuple[ModelSpec, Workers]:
+def load_workers(name: str | Path, devices: Devices, precision: str, allow_code: bool) -> tuple[ModelSpec, Workers]:
     chosen = choose_devices(devices)
     dtype = choose_dtype(precision, chosen)
-    spec = load_spec(folder, allow_code)
+    spec = load_spec(folder := find_model(name), allow_code)
     read_weights(folder, model := spec.build_blank())
     if len(chosen) > 1:  # all get the weights that were read here, though a running nmt-train may replace the file
         return spec, ProcessWorkers(spec, distinct_weights(model), chosen, dtype, precision)

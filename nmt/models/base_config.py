@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 if TYPE_CHECKING:
+    import torch
+
     from nmt.data.tokenizer import Vocabulary
     from nmt.models.contract import Model
 
@@ -23,6 +25,15 @@ class ModelConfig(ABC):
     @abstractmethod
     def default_learning_rate(self) -> float:
         """Adam's peak rate for a model of this size."""
+
+    @property
+    def most_positions(self) -> int | None:
+        """The longest source or target that the model has positions for, if there is a limit."""
+        return None
+
+    def usable_dtype(self, dtype: "torch.dtype") -> "torch.dtype":
+        """The type to compute in, where `dtype` is asked for."""
+        return dtype
 
     def settings(self) -> dict[str, Any]:
         """The keys under `model`. The class makes an equal config from them."""

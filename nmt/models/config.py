@@ -7,16 +7,20 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import yaml
 
 from nmt.errors import UserError, unknown
+from nmt.log import log
 from nmt.models.base_config import ModelConfig
 from nmt.models.custom import CustomConfig
 from nmt.options import option
 
 if TYPE_CHECKING:
+    import torch
+
     from nmt.data.tokenizer import Vocabulary
     from nmt.models.contract import Model
 
 DEFAULT_PRESET = "transformer_small"
-POSITIONS = ("sinusoid", "distance")
+POSITIONS = ("sinusoid", "distance", "learned", "relative")
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "swish")
 
 
 @dataclass(kw_only=True)
@@ -38,7 +42,8 @@ class _AttentionConfig(BuiltInConfig):
     activation_dropout: float = option(0.0, "Inside the feed-forward blocks.", low=0, below=1)
 
     def __post_init__(self) -> None:
-        if self.heads > 0 and (self.width % self.heads or self.width % 2):
+        shares_width = not getattr(self, "head_width", None)
+        if self.heads > 0 and ((shares_width and self.width % self.heads) or self.width % 2):
             raise UserError(f"model.width={self.width} must be even, and a multiple of model.heads={self.heads}")
 
     def default_learning_rate(self) -> float:
@@ -47,13 +52,48 @@ class _AttentionConfig(BuiltInConfig):
 
 @dataclass(kw_only=True)
 class TransformerConfig(_AttentionConfig):
-    """A pre-norm Transformer. The defaults are transformer_small."""
+    """A Transformer. The defaults are transformer_small, and the keys after `positions` serve other families."""
 
     architecture: ClassVar[str] = "transformer"
 
     encoder_layers: int = option(3, "Layers of the encoder.", low=1)
     decoder_layers: int = option(3, "Layers of the decoder.", low=1)
     positions: str = option("sinusoid", "distance suits a target that follows its source.", choices=POSITIONS)
+    max_positions: int = option(1024, "With learned positions, the longest sequence.", low=4)
+    relative_buckets: int = option(32, "With relative positions, the distances that are told apart.", low=4)
+    relative_reach: int = option(128, "With relative positions, where the last bucket ends.", low=1, below=2**20)
+    norm: str = option("layer", "rms neither removes the mean nor adds a bias.", choices=("layer", "rms"))
+    norm_epsilon: float = option(1e-5, "Added to the variance in each norm.", low=0)
+    post_norm: bool = option(False, "Normalise after each block, not before it.")
+    embedding_norm: bool = option(False, "Normalise the embeddings.")
+    bias: bool = option(False, "Give the blocks' linear layers biases.")
+    activation: str = option("relu", "In the feed-forward blocks.", choices=ACTIVATIONS)
+    gated: bool = option(False, "Multiply the activation by a second linear layer.")
+    head_width: int | None = option(None, "Size of an attention head. Unset: width / heads.", low=1)
+    scale_attention: bool = option(True, "Divide attention scores by the root of the head width.")
+    scale_embedding: bool = option(True, "Multiply embeddings by the root of the width.")
+    scale_output: bool = option(False, "Divide the last hidden states by the root of the width.")
+    shared_embeddings: bool = option(True, "With a joint vocabulary, both sides use one table.")
+    tied_output: bool = option(True, "Use the target's embeddings as the output layer.")
+    output_bias: bool = option(False, "Give the output layer a bias.")
+    fits_fp16: bool = option(True, "false, for weights whose activations overflow fp16, puts fp32 in its place.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.relative_reach <= self.relative_buckets // 2:
+            raise UserError(f"model.relative_reach={self.relative_reach} must exceed half of model.relative_buckets")
+
+    @property
+    def most_positions(self) -> int | None:
+        return self.max_positions if self.positions == "learned" else None
+
+    def usable_dtype(self, dtype: "torch.dtype") -> "torch.dtype":
+        import torch
+
+        if dtype != torch.float16 or self.fits_fp16:
+            return dtype
+        log.warning("This model overflows fp16, so it runs in fp32.")
+        return torch.float32
 
     def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model":
         from nmt.models.transformer import Transformer  # late, so that configs load without torch

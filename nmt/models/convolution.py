@@ -6,16 +6,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nmt.models.layers import Block, projection
+from nmt.models.layers import Block, Projection
 from nmt.models.state import DecodeState
-from nmt.ops.dropout import relu_dropout
+from nmt.ops.dropout import add_dropout, relu_dropout
 
 
 class SeparableConvolution(nn.Module):
     def __init__(self, inputs: int, outputs: int, span: int, causal: bool) -> None:
         super().__init__()
         self.taps = nn.Parameter(torch.randn(span, inputs) * span**-0.5)
-        self.mix = projection(inputs, outputs)
+        self.mix = Projection(inputs, outputs)
         self._margins = (span - 1, 0) if causal else (span // 2, span // 2)
 
     def forward(self, x: Tensor, mask: Tensor | None, state: DecodeState | None, name: Hashable) -> Tensor:
@@ -45,4 +45,4 @@ class ConvolutionBlock(Block):
 
     def forward(self, x: Tensor, mask: Tensor | None, state: DecodeState | None, step: int) -> Tensor:
         inner = relu_dropout(self.expand(self.norm(x), mask, state, (step, "expand")), self.inner_dropout)
-        return self.add(x, self.output(inner, mask, state, (step, "output")))
+        return add_dropout(x, self.output(inner, mask, state, (step, "output")), self.dropout)

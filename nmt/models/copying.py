@@ -8,7 +8,7 @@ from nmt.data.batch import Batch
 from nmt.errors import UserError
 from nmt.models.config import BuiltInConfig
 from nmt.models.head import SoftmaxHead
-from nmt.models.layers import projection
+from nmt.models.layers import Projection
 from nmt.models.state import Memory
 from nmt.ops.loss import softmax_loss
 
@@ -29,8 +29,8 @@ class CopyHead(SoftmaxHead):
     def __init__(self, weight: Tensor, bias: Tensor | None, source_width: int) -> None:
         super().__init__(weight, bias)
         width = weight.size(1)
-        self.query = projection(width, 2 * source_width)
-        self.context = projection(source_width, width)
+        self.query = Projection(width, 2 * source_width)
+        self.context = Projection(source_width, width)
         self.gate = nn.Linear(width + source_width, 1)
         with torch.no_grad():  # so that it starts by pointing just after the token that it last read
             self.query.weight.mul_(0.3)

@@ -1,7 +1,13 @@
-"""The model folder: config.json, the weights and the tokenizers. Nothing in it is pickled."""
+"""The model folder: config.json, the weights and the tokenizers. Nothing in it is pickled.
 
+A pretrained checkpoint in the Hugging Face layout is read through the same calls.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -11,13 +17,18 @@ from nmt.data.tokenizer import Tokenizers
 from nmt.errors import UserError, unknown
 from nmt.files import parse_versioned, write_json
 from nmt.models.base_config import ModelConfig
-from nmt.models.config import ARCHITECTURES
+from nmt.models.config import ARCHITECTURES, TransformerConfig
 from nmt.models.contract import Model
 from nmt.models.custom import CustomConfig
+from nmt.models.pretrained import hub
+from nmt.models.pretrained.checkpoint import read_checkpoint
+from nmt.models.pretrained.layout import read_json
+from nmt.models.pretrained.renaming import renamed
 from nmt.models.weights import distinct_weights, load_weights, write_tensors
 from nmt.options import check_options
 
-FORMAT_VERSION = 2  # 1 lacks "corrects" and the keys for copying, whose defaults mean what it meant
+# 1 lacks "corrects" and the keys for copying, and 2 those for pretrained models. Their defaults mean what it meant.
+FORMAT_VERSION = 3
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 
@@ -30,6 +41,7 @@ class ModelSpec:
     tokenizers: Tokenizers
     max_input_length: int  # longer lines are split, because the model has never seen their like
     corrects: bool = False  # its output is its input with edits, so what it leaves alone is kept byte for byte
+    is_checkpoint: bool = False  # its folder has the Hugging Face layout
 
     def build(self) -> Model:
         source, target = self.tokenizers.source, self.tokenizers.target
@@ -58,11 +70,36 @@ def save_model(folder: Path, spec: ModelSpec, model: Model) -> None:
     write_json(folder / CONFIG, description)  # last: a folder with a config is whole
 
 
+def find_model(name: str | Path) -> Path:
+    """A local folder, or else that of a hub name, which is fetched unless it is in the cache. A Path is always local."""
+    path = Path(name)
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise UserError(f"{name} is a file; give the folder that holds the model")
+    if isinstance(name, str) and hub.is_hub_name(name):
+        if folder := hub.cached(name):
+            return folder
+        # runs/edne is a slip of the hand, which the hub should neither be told of nor answer with a stranger's model.
+        if not path.parent.is_dir():
+            return hub.fetch(name)
+        raise UserError(f"there is no folder {name}; if that is a hub name, run where there is no folder {path.parent}")
+    raise UserError(
+        f"there is no folder {name}; give the out folder of a training run, or a hub name such as google-t5/t5-small"
+    )
+
+
+def _is_pretrained(description: dict[str, Any]) -> bool:
+    return "format_version" not in description and not description.keys().isdisjoint({"model_type", "architectures"})
+
+
 def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
     """Imports nothing. But building a custom model will, so its spec is given out only with `allow_code`."""
     path = folder / CONFIG
     if not path.is_file():
         raise UserError(f"{folder} is not a model folder: it has no {CONFIG}; give the out folder of a training run")
+    if _is_pretrained(given := read_json(path)):
+        return ModelSpec(*read_checkpoint(folder, given), is_checkpoint=True)
     description = parse_versioned(path.read_bytes(), path, FORMAT_VERSION)
     try:
         if description["architecture"] not in ARCHITECTURES:
@@ -85,8 +122,27 @@ def refuse_code(config: ModelConfig, folder: Path) -> None:
         )
 
 
+def read_tensors(folder: Path, spec: ModelSpec) -> dict[str, torch.Tensor]:
+    """The weights under our names, in the type that they are stored in, and mapped from disk wherever they can be."""
+    if spec.is_checkpoint:
+        assert isinstance(spec.config, TransformerConfig)
+        source, target = spec.tokenizers.source.vocabulary, spec.tokenizers.target.vocabulary
+        return renamed(folder, spec.config, (source.size, target.size), spec.tokenizers.joint)
+    with loading_weights(folder):
+        return load_file(folder / WEIGHTS)
+
+
 def read_weights(folder: Path, model: Model) -> None:
+    """Copy the weights into a model that has been built."""
+    tensors = read_tensors(folder, load_spec(folder, allow_code=True))  # a spec alone runs no code
+    with loading_weights(folder):
+        load_weights(model, tensors)
+
+
+@contextmanager
+def loading_weights(folder: Path) -> Iterator[None]:
+    """Explains weights that cannot be read, or that do not fit the model."""
     try:
-        load_weights(model, load_file(folder / WEIGHTS))
+        yield
     except (OSError, SafetensorError, RuntimeError) as error:
         raise UserError(f"cannot load {folder / WEIGHTS}: {' '.join(str(error).split())[:200]}") from None

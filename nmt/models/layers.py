@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from nmt.ops.attention import attention
+from nmt.ops.attention import Mask, attention
 from nmt.ops.dropout import add_dropout, dropout, relu_dropout
+from nmt.ops.linear import linear_reference
+from nmt.ops.norm import rms_norm
 
 Remember = Callable[[Tensor], Tensor]  # stores the new keys and values, and returns all so far
 
@@ -40,66 +43,115 @@ def embeddings(target_size: int, source_size: int, width: int, joint: bool) -> t
     return target, target if joint else embedding(source_size, width)
 
 
-def projection(inputs: int, outputs: int) -> nn.Linear:
-    return nn.Linear(inputs, outputs, bias=False)
+class Projection(nn.Linear):
+    """A linear layer that also takes what follows it, so that a kernel can do all in one pass."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, bias)
+
+    def forward(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
+        return linear_reference(x, self.weight, self.bias, activation, residual)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, width: int, epsilon: float) -> None:
+        super().__init__()
+        self.weight, self._epsilon = nn.Parameter(torch.ones(width)), epsilon
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self._epsilon)
+
+
+@dataclass(frozen=True)
+class Style:
+    """How blocks differ between families of models. `TransformerConfig` explains each."""
+
+    norm: str = "layer"
+    norm_epsilon: float = 1e-5
+    post_norm: bool = False
+    bias: bool = False
+    activation: str = "relu"
+    gated: bool = False
+    head_width: int | None = None
+    scale_attention: bool = True
+
+    def new_norm(self, width: int) -> nn.Module:
+        return RMSNorm(width, self.norm_epsilon) if self.norm == "rms" else nn.LayerNorm(width, self.norm_epsilon)
+
+
+PLAIN = Style()
 
 
 class Block(nn.Module):
-    """A pre-norm residual block: x + dropout(f(norm(x)))."""
+    """A residual block: x + dropout(f(norm(x))), or with post-norm, norm(x + dropout(f(x)))."""
 
-    def __init__(self, width: int, dropout: float, inner_dropout: float) -> None:
+    def __init__(self, width: int, dropout: float, inner_dropout: float, style: Style = PLAIN) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(width)
+        self.norm, self.style = style.new_norm(width), style
         self._dropout, self._inner_dropout = dropout, inner_dropout
+
+    @property
+    def dropout(self) -> float:
+        return self._dropout if self.training else 0.0
 
     @property
     def inner_dropout(self) -> float:
         return self._inner_dropout if self.training else 0.0
 
-    def add(self, x: Tensor, update: Tensor) -> Tensor:
-        return add_dropout(x, update, self._dropout if self.training else 0.0)
+    def enter(self, x: Tensor) -> Tensor:
+        return x if self.style.post_norm else self.norm(x)
+
+    def leave(self, x: Tensor, output: Projection, inner: Tensor) -> Tensor:
+        x = add_dropout(x, output(inner), self.dropout) if self.training else output(inner, residual=x)
+        return self.norm(x) if self.style.post_norm else x
 
 
 class FeedForward(Block):
-    def __init__(self, width: int, inner: int, dropout: float, activation_dropout: float) -> None:
-        super().__init__(width, dropout, activation_dropout)
-        self.expand = projection(width, inner)
-        self.output = projection(inner, width)
+    def __init__(self, width: int, inner: int, dropout: float, activation_dropout: float, style: Style = PLAIN) -> None:
+        super().__init__(width, dropout, activation_dropout, style)
+        self.expand = Projection(width, inner, style.bias)
+        self.gate = Projection(width, inner, style.bias) if style.gated else None
+        self.output = Projection(inner, width, style.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.add(x, self.output(relu_dropout(self.expand(self.norm(x)), self.inner_dropout)))
+        return self.leave(x, self.output, self._inner(self.enter(x)))
+
+    def _inner(self, x: Tensor) -> Tensor:
+        activation, rate = self.style.activation, self.inner_dropout
+        if self.gate:
+            return dropout(self.gate(x, activation) * self.expand(x), rate)
+        if rate and activation == "relu":
+            return relu_dropout(self.expand(x), rate)
+        return dropout(self.expand(x, activation), rate)
 
 
 class Attention(Block):
     """Keys and values travel as one tensor [sentences, keys, 2, heads, head width]."""
 
-    def __init__(self, width: int, heads: int, dropout: float, attention_dropout: float) -> None:
-        super().__init__(width, dropout, attention_dropout)
-        self.heads = heads
-        self.query = projection(width, width)
-        self.key_value = projection(width, 2 * width)
-        self.output = projection(width, width)
+    def __init__(self, width: int, heads: int, dropout: float, attention_dropout: float, style: Style = PLAIN) -> None:
+        super().__init__(width, dropout, attention_dropout, style)
+        self.heads, self._head_width = heads, style.head_width or width // heads
+        self._scale = self._head_width**-0.5 if style.scale_attention else 1.0
+        self.query = Projection(width, heads * self._head_width, style.bias)
+        self.key_value = Projection(width, 2 * heads * self._head_width, style.bias)
+        self.output = Projection(heads * self._head_width, width, style.bias)
 
     def keys_and_values(self, states: Tensor) -> Tensor:
-        return self.key_value(states).unflatten(-1, (2, self.heads, -1))
+        return self.key_value(states).view(*states.shape[:2], 2, self.heads, self._head_width)
 
-    def attend(self, normed: Tensor, keys_and_values: Tensor, mask: Tensor | None) -> Tensor:
-        """`mask` is [sentences, 1 or queries, keys], or each head's scores to add. Without one, it is causal."""
-        query = self.query(normed).unflatten(-1, (self.heads, -1)).transpose(1, 2)
-        key, value = (part.transpose(1, 2) for part in keys_and_values.unbind(2))
-        if mask is not None:
-            mask = mask.to(query.dtype) if mask.is_floating_point() else mask[:, None]
-        context = attention(query, key, value, mask, mask is None, self.inner_dropout)
-        return self.output(context.transpose(1, 2).flatten(2))
+    def attend(self, x: Tensor, entered: Tensor, keys_and_values: Tensor, mask: Mask) -> Tensor:
+        query = self.query(entered).view(*x.shape[:2], self.heads, self._head_width)
+        context = attention(query, keys_and_values, mask, self._scale, self.inner_dropout)
+        return self.leave(x, self.output, context.flatten(2))
 
 
 class SelfAttention(Attention):
-    def forward(self, x: Tensor, mask: Tensor | None, remember: Remember | None = None) -> Tensor:
-        normed = self.norm(x)
-        keys_and_values = self.keys_and_values(normed)
-        return self.add(x, self.attend(normed, remember(keys_and_values) if remember else keys_and_values, mask))
+    def forward(self, x: Tensor, mask: Mask, remember: Remember | None = None) -> Tensor:
+        entered = self.enter(x)
+        keys_and_values = self.keys_and_values(entered)
+        return self.attend(x, entered, remember(keys_and_values) if remember else keys_and_values, mask)
 
 
 class CrossAttention(Attention):
-    def forward(self, x: Tensor, keys_and_values: Tensor, mask: Tensor) -> Tensor:
-        return self.add(x, self.attend(self.norm(x), keys_and_values, mask))
+    def forward(self, x: Tensor, keys_and_values: Tensor, mask: Mask) -> Tensor:
+        return self.attend(x, self.enter(x), keys_and_values, mask)

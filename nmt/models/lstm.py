@@ -8,7 +8,7 @@ from nmt.data.tokenizer import Vocabulary
 from nmt.models.config import LSTMConfig
 from nmt.models.contract import Decoded, Model
 from nmt.models.copying import output_head
-from nmt.models.layers import embedding, embeddings, look_up, projection
+from nmt.models.layers import Projection, embedding, embeddings, look_up
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.dropout import dropout
 from nmt.ops.recurrent import all_steps, both_directions, cell, layer_weights, state_parts
@@ -40,9 +40,10 @@ class LSTM(Model):
         self.encoder = self._network(width // 2, config.encoder_layers, bidirectional=True)
         self.decoder = self._network(width, config.decoder_layers, bidirectional=False)
         self.bridge = nn.Linear(width, config.decoder_layers * state_parts(self.decoder) * width)
-        self.keys = projection(width, width)
-        self.combine = projection(2 * width, attended)
-        self.feed = projection(attended, len(layer_weights(self.decoder)[0][0])) if config.input_feeding else None
+        self.keys = Projection(width, width)
+        self.combine = nn.Linear(2 * width, attended, bias=False)
+        gates = len(layer_weights(self.decoder)[0][0])
+        self.feed = nn.Linear(attended, gates, bias=False) if config.input_feeding else None
         output = self.target_embedding if config.tied_output else embedding(target.size, width)
         self.head = output_head(config, joint, output.weight, nn.Parameter(torch.zeros(target.size)), width)
 

@@ -1,5 +1,6 @@
-"""A pre-norm Transformer with tied embeddings."""
+"""The Transformer. Its options also make it Marian, T5 or BART."""
 
+from dataclasses import fields
 from functools import partial
 from typing import cast
 
@@ -10,73 +11,91 @@ from nmt.data.tokenizer import Vocabulary
 from nmt.models.config import TransformerConfig
 from nmt.models.contract import Decoded, Model
 from nmt.models.copying import output_head
-from nmt.models.layers import CrossAttention, FeedForward, Remember, SelfAttention, embeddings, look_up, sinusoids
-from nmt.models.nearness import ACROSS_SIDES, WITHIN_A_SIDE, Neighbours, fading
+from nmt.models.layers import (
+    CrossAttention,
+    FeedForward,
+    Remember,
+    SelfAttention,
+    Style,
+    embedding,
+    embeddings,
+    look_up,
+    sinusoids,
+)
+from nmt.models.nearness import ACROSS_SIDES, WITHIN_A_SIDE, LearnedDistances, Neighbours, fading
 from nmt.models.state import DecodeState, Memory
+from nmt.ops.attention import DistanceScores, Mask
 from nmt.ops.dropout import dropout
 
 
 class EncoderLayer(nn.Module):
-    def __init__(self, config: TransformerConfig) -> None:
+    def __init__(self, config: TransformerConfig, style: Style) -> None:
         super().__init__()
-        self.self_attention = SelfAttention(config.width, config.heads, config.dropout, config.attention_dropout)
-        self.feed_forward = FeedForward(config.width, config.feed_forward, config.dropout, config.activation_dropout)
+        width, rate = config.width, config.dropout
+        self.self_attention = SelfAttention(width, config.heads, rate, config.attention_dropout, style)
+        self.feed_forward = FeedForward(width, config.feed_forward, rate, config.activation_dropout, style)
 
-    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Mask) -> Tensor:
         return self.feed_forward(self.self_attention(x, mask))
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, config: TransformerConfig) -> None:
+    def __init__(self, config: TransformerConfig, style: Style) -> None:
         super().__init__()
-        self.self_attention = SelfAttention(config.width, config.heads, config.dropout, config.attention_dropout)
-        self.cross_attention = CrossAttention(config.width, config.heads, config.dropout, config.attention_dropout)
-        self.feed_forward = FeedForward(config.width, config.feed_forward, config.dropout, config.activation_dropout)
+        width, rate = config.width, config.dropout
+        self.self_attention = SelfAttention(width, config.heads, rate, config.attention_dropout, style)
+        self.cross_attention = CrossAttention(width, config.heads, rate, config.attention_dropout, style)
+        self.feed_forward = FeedForward(width, config.feed_forward, rate, config.activation_dropout, style)
 
-    def forward(
-        self,
-        x: Tensor,
-        source: Tensor,
-        source_mask: Tensor,
-        visible: Tensor | None = None,
-        remember: Remember | None = None,
-    ) -> Tensor:
-        x = self.self_attention(x, visible, remember)
-        return self.feed_forward(self.cross_attention(x, source, source_mask))
+    def forward(self, x: Tensor, source: Tensor, past: Mask, across: Mask, remember: Remember | None = None) -> Tensor:
+        return self.feed_forward(self.cross_attention(self.self_attention(x, past, remember), source, across))
 
 
 class Transformer(Model):
     def __init__(self, config: TransformerConfig, source: Vocabulary, target: Vocabulary, joint: bool) -> None:
         super().__init__()
-        self.config = config
-        self.target_embedding, self.source_embedding = embeddings(target.size, source.size, config.width, joint)
-        self.encoder = nn.ModuleList(EncoderLayer(config) for _ in range(config.encoder_layers))
-        self.encoder_norm = nn.LayerNorm(config.width)
-        self.decoder = nn.ModuleList(DecoderLayer(config) for _ in range(config.decoder_layers))
-        self.decoder_norm = nn.LayerNorm(config.width)
-        self.head = output_head(config, joint, self.target_embedding.weight, None, config.width)
-        self._by_distance = config.positions == "distance"
-        self.neighbours = nn.ModuleList(Neighbours(config.width) for _ in self.encoder if self._by_distance)
+        self.config, width = config, config.width
+        style = Style(**{key.name: getattr(config, key.name) for key in fields(Style)})
+        is_shared = joint and config.shared_embeddings
+        self.target_embedding, self.source_embedding = embeddings(target.size, source.size, width, is_shared)
+        self.encoder = nn.ModuleList(EncoderLayer(config, style) for _ in range(config.encoder_layers))
+        self.encoder_norm = nn.Identity() if config.post_norm else style.new_norm(width)
+        self.decoder = nn.ModuleList(DecoderLayer(config, style) for _ in range(config.decoder_layers))
+        self.decoder_norm = nn.Identity() if config.post_norm else style.new_norm(width)
+        output = self.target_embedding if config.tied_output else embedding(target.size, width)
+        bias = nn.Parameter(torch.zeros(target.size)) if config.output_bias else None
+        self.head = output_head(config, joint, output.weight, bias, width)
+        self.neighbours = nn.ModuleList(Neighbours(width) for _ in self.encoder if config.positions == "distance")
+        self.source_positions, self.target_positions = (
+            embedding(config.max_positions, width) if config.positions == "learned" else None for _ in range(2)
+        )
+        self.source_norm, self.target_norm = (
+            style.new_norm(width) if config.embedding_norm else None for _ in range(2)
+        )
+        sizes = (config.relative_buckets, config.relative_reach, config.heads)
+        self.encoder_distances, self.decoder_distances = (
+            LearnedDistances(*sizes, causal) if config.positions == "relative" else None for causal in (False, True)
+        )
 
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
         vectors = look_up(self.source_embedding, source, self.config.source_word_dropout)
-        positions = torch.arange(source.size(1), device=source.device)
-        x, visible = self._place(vectors, positions), self._fade(mask[:, None], positions, WITHIN_A_SIDE)
+        positions = torch.arange(source.size(1), device=source.device)[None]
+        x = self._place(vectors, positions, self.source_positions, self.source_norm)
+        within = self._within(mask[:, None], positions, self.encoder_distances)
         for index, layer in enumerate(self.encoder):
-            x = layer(self.neighbours[index](x, mask) if self._by_distance else x, visible)
+            x = layer(self.neighbours[index](x, mask) if self.neighbours else x, within)
         return Memory(source, mask, self.encoder_norm(x))
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
         # Padding is on the right, so causal attention hides it without the mask.
         vectors = look_up(self.target_embedding, target, self.config.target_word_dropout)
-        positions = torch.arange(target.size(1), device=target.device)
-        x, source_mask = self._place(vectors, positions), self._fade(memory.mask[:, None], positions, ACROSS_SIDES)
-        past = (
-            self._fade(positions <= positions[None, :, None], positions, WITHIN_A_SIDE) if self._by_distance else None
-        )
+        positions = torch.arange(target.size(1), device=target.device)[None]
+        x = self._place(vectors, positions, self.target_positions, self.target_norm)
+        past = self._within(positions[:, None] <= positions[:, :, None], positions, self.decoder_distances)
+        past, across = past if past.distances else Mask(), self._across(memory, positions, target.size(1))
         for layer, source in zip(self.decoder, self._read(memory), strict=True):
-            x = layer(x, source, source_mask, past)
-        return Decoded(self.decoder_norm(x))
+            x = layer(x, source, past, across)
+        return Decoded(self._finish(x))
 
     def start(self, memory: Memory, beams: int) -> DecodeState:
         state = DecodeState(memory, beams)
@@ -84,32 +103,44 @@ class Transformer(Model):
         return state
 
     def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
-        positions = state.extend(tokens.size(2))
         # A sentence's beams are so many queries over its keys: [sentences, beams * count, width].
-        x = self._place(self.target_embedding(tokens), positions[:, None]).flatten(1, 2)
-        source_mask, visible = state.memory.mask[:, None], state.visible()
-        if self._by_distance:
-            queries = positions.repeat(1, state.beams)
-            source_mask = self._fade(source_mask, queries, ACROSS_SIDES)
-            visible = self._fade(visible, queries, WITHIN_A_SIDE, state.beams)
+        positions, visible = state.extend(tokens.size(2)).repeat(1, state.beams), state.visible()
+        x = self._place(self.target_embedding(tokens.flatten(1)), positions, self.target_positions, self.target_norm)
+        past = self._within(visible, positions, self.decoder_distances, state.beams)
+        across = self._across(state.memory, positions, visible.size(2) // state.beams)
         for index, layer in enumerate(self.decoder):
-            x = layer(x, state.per_sentence[index], source_mask, visible, partial(state.remember, index))
-        return self.decoder_norm(x).unflatten(1, tokens.shape[1:])
+            x = layer(x, state.per_sentence[index], past, across, partial(state.remember, index))
+        return self._finish(x).view(*tokens.shape, -1)
 
     def _read(self, memory: Memory) -> list[Tensor]:
         """Each decoder layer's keys and values for the source."""
         return [cast(DecoderLayer, layer).cross_attention.keys_and_values(memory.states) for layer in self.decoder]
 
-    def _place(self, vectors: Tensor, positions: Tensor) -> Tensor:
-        width = self.config.width
-        if self._by_distance:
-            x = vectors * width**0.5
-        else:
-            x = torch.add(sinusoids(positions, width).to(vectors.dtype), vectors, alpha=width**0.5)
-        return dropout(x, self.config.dropout if self.training else 0.0)
+    def _place(self, x: Tensor, positions: Tensor, table: nn.Embedding | None, norm: nn.Module | None) -> Tensor:
+        config = self.config
+        scale = config.width**0.5 if config.scale_embedding else 1.0
+        if config.positions == "sinusoid":
+            x = torch.add(sinusoids(positions, config.width).to(x.dtype), x, alpha=scale)
+        elif table:  # a rejected guess, or a row that has finished, may run past the table's end
+            x = torch.add(table(positions.clamp(max=config.max_positions - 1)), x, alpha=scale)
+        elif config.scale_embedding:
+            x = x * scale
+        return dropout(norm(x) if norm else x, config.dropout if self.training else 0.0)
 
-    def _fade(self, visible: Tensor, queries: Tensor, steepest: float, keys_per_position: int = 1) -> Tensor:
-        if not self._by_distance:
-            return visible
-        keys = torch.arange(visible.size(2), device=visible.device) // keys_per_position
-        return fading(visible, queries, keys, self.config.heads, steepest)
+    def _finish(self, x: Tensor) -> Tensor:
+        x = self.decoder_norm(x)
+        return x * self.config.width**-0.5 if self.config.scale_output else x
+
+    def _within(self, visible: Tensor, queries: Tensor, learned: LearnedDistances | None, beams: int = 1) -> Mask:
+        if learned:
+            return Mask(visible, DistanceScores(learned(), queries, beams))
+        return self._fade(visible, queries, visible.size(2) // beams, WITHIN_A_SIDE, beams)
+
+    def _across(self, memory: Memory, queries: Tensor, target_length: int) -> Mask:
+        return self._fade(memory.mask[:, None], queries, max(target_length, memory.mask.size(1)), ACROSS_SIDES)
+
+    def _fade(self, visible: Tensor, queries: Tensor, reach: int, steepest: float, beams: int = 1) -> Mask:
+        if self.config.positions != "distance":
+            return Mask(visible)
+        table = fading(reach, self.config.heads, steepest, visible.device)
+        return Mask(visible, DistanceScores(table, queries, beams))

@@ -14,6 +14,7 @@ from nmt.models.copying import output_head
 from nmt.models.halting import Halting
 from nmt.models.layers import CrossAttention, FeedForward, SelfAttention, embedding, embeddings, look_up, sinusoids
 from nmt.models.state import DecodeState, Memory
+from nmt.ops.attention import Mask
 from nmt.ops.dropout import dropout
 
 Step = Callable[[Tensor, int], Tensor]  # applies the shared blocks to hidden states, at the given step
@@ -74,7 +75,7 @@ class UniversalTransformer(Model):
 
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
         def step(x: Tensor, index: int) -> Tensor:
-            return self.encoder.transform(self.encoder.self_attention(x, mask[:, None]), mask)
+            return self.encoder.transform(self.encoder.self_attention(x, Mask(mask[:, None])), mask)
 
         positions = torch.arange(source.size(1), device=source.device)
         x = self._embed(self.source_embedding, source, self.config.source_word_dropout)
@@ -86,8 +87,8 @@ class UniversalTransformer(Model):
         source = self.cross_attention.keys_and_values(memory.states)  # the same at every step
 
         def step(x: Tensor, index: int) -> Tensor:
-            x = self.decoder.self_attention(x, None)
-            return self.decoder.transform(self.cross_attention(x, source, memory.mask[:, None]))
+            x = self.decoder.self_attention(x, Mask())
+            return self.decoder.transform(self.cross_attention(x, source, Mask(memory.mask[:, None])))
 
         positions = torch.arange(target.size(1), device=target.device)
         x = self._embed(self.target_embedding, target, self.config.target_word_dropout)
@@ -107,12 +108,12 @@ class UniversalTransformer(Model):
 
     def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
         positions = state.extend(tokens.size(2)).repeat(1, state.beams)  # [sentences, beams * count]
-        source, source_mask, visible = state.per_sentence["source"], state.memory.mask[:, None], state.visible()
+        source, past, across = state.per_sentence["source"], Mask(state.visible()), Mask(state.memory.mask[:, None])
 
         def step(x: Tensor, index: int) -> Tensor:
             # The weights are shared, but each step has its own keys and values.
-            x = self.decoder.self_attention(x, visible, partial(state.remember, index))
-            return self.decoder.transform(self.cross_attention(x, source, source_mask), None, state, index)
+            x = self.decoder.self_attention(x, past, partial(state.remember, index))
+            return self.decoder.transform(self.cross_attention(x, source, across), None, state, index)
 
         hidden, _ = self.decoder(self._embed(self.target_embedding, tokens.flatten(1)), positions, step, None)
         return hidden.unflatten(1, tokens.shape[1:])

@@ -1,4 +1,12 @@
-"""Scaled dot-product attention. Queries, keys and values are [batch, heads, length, head width]."""
+"""Dot-product attention.
+
+Queries are [sentences, queries, heads, head width], and so is the result. Keys and values travel as one tensor,
+[sentences, keys, 2, heads, head width].
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -7,25 +15,61 @@ from torch.nn import functional as F
 from nmt.ops.dropout import dropout
 
 
-def attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False, dropout_rate: float = 0.0
-) -> Tensor:
-    """`mask` broadcasts to [batch, heads, queries, keys]. Give it or `causal`.
+class DistanceScores(NamedTuple):
+    """What each head adds to a score, by the key's position minus the query's."""
 
-    It is true where a query may look or, if it holds floats, is added to the scores.
-    """
+    table: Tensor  # [heads, 2 * reach + 1], from -reach up; greater distances count as the reach
+    queries: Tensor  # [1 or sentences, queries]: their positions
+    keys_per_position: int = 1
+
+    def spread(self, keys: int) -> Tensor:
+        """[1 or sentences, heads, queries, keys]"""
+        reach, positions = self.table.size(1) // 2, torch.arange(keys, device=self.table.device)
+        distances = positions // self.keys_per_position - self.queries[:, :, None]
+        return self.table[:, distances.clamp(-reach, reach) + reach].transpose(0, 1)
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Where queries may look. All the layers of a stack share one."""
+
+    visible: Tensor | None = None  # [1 or sentences, 1 or queries, keys]; without it, attention is causal
+    distances: DistanceScores | None = None  # needs `visible`
+
+    @cached_property
+    def dense(self) -> Tensor | None:
+        """As torch takes it: true where a query may look, or else scores to add."""
+        if self.visible is None:
+            return None
+        if self.distances is None:
+            return self.visible[:, None]
+        return torch.where(self.visible[:, None], self.distances.spread(self.visible.size(2)), -torch.inf)
+
+
+def attention(query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0) -> Tensor:
     # The fused CPU kernel has no dropout, and in bf16 its backward pass takes several times as long as plain products.
-    if query.device.type == "cpu" and (dropout_rate > 0 or (query.requires_grad and query.dtype == torch.bfloat16)):
-        return attention_reference(query, key, value, mask, causal, dropout_rate)
-    return F.scaled_dot_product_attention(query, key, value, mask, dropout_rate, is_causal=causal)
+    if query.is_cpu and (dropout_rate > 0 or (query.requires_grad and query.dtype == torch.bfloat16)):
+        return attention_reference(query, keys_and_values, mask, scale, dropout_rate)
+    query, key, value, dense = _by_head(query, keys_and_values, mask)
+    context = F.scaled_dot_product_attention(query, key, value, dense, dropout_rate, dense is None, scale=scale)
+    return context.transpose(1, 2)
 
 
 def attention_reference(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool = False, dropout_rate: float = 0.0
+    query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0
 ) -> Tensor:
-    if causal:
-        mask = torch.ones(query.size(2), key.size(2), dtype=torch.bool, device=query.device).tril()
-    scores = query.contiguous() @ key.contiguous().mT * query.size(-1) ** -0.5
-    if mask is not None:
-        scores = scores + (mask if mask.is_floating_point() else torch.where(mask, 0.0, -torch.inf))
-    return dropout(scores.softmax(-1), dropout_rate).to(value.dtype) @ value
+    query, key, value, dense = _by_head(query, keys_and_values, mask)
+    if dense is None:
+        dense = torch.ones(query.size(2), key.size(2), dtype=torch.bool, device=query.device).tril()
+    scores = query.contiguous() @ key.contiguous().mT * scale
+    scores = scores + (dense if dense.is_floating_point() else torch.where(dense, 0.0, -torch.inf))
+    return (dropout(scores.softmax(-1), dropout_rate).to(value.dtype) @ value).transpose(1, 2)
+
+
+def _by_head(query: Tensor, keys_and_values: Tensor, mask: Mask) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """All as [sentences, heads, length, _], in the query's type."""
+    key, value = (part.transpose(1, 2) for part in keys_and_values.to(query.dtype).unbind(2))
+    dense = mask.dense
+    if dense is not None and dense.is_floating_point():
+        dense = dense.to(query.dtype)
+    return query.transpose(1, 2), key, value, dense

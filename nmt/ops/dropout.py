@@ -14,7 +14,7 @@ _LEVELS = 2**16
 
 def dropout(x: Tensor, rate: float) -> Tensor:
     if not _is_cheap(x, rate):
-        return F.dropout(x, rate)
+        return F.dropout(x, rate) if rate else x
     keep, scale = _draw_mask(x, rate)
     return (x * keep).mul_(scale)
 

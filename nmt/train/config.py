@@ -40,7 +40,9 @@ class TrainConfig:
     """The argument of `nmt.fit`. `model` and `optim` are each a config or a name, and `model` may be a class."""
 
     out: str | None = path_option(None, "The folder for the model, its checkpoints and metrics. Required.")
-    init: str | None = path_option(None, "A model folder whose architecture, tokenizers and weights start this run.")
+    init: str | None = path_option(
+        None, "A model folder or hub name. Its architecture, tokenizers and weights start this run."
+    )
     allow_code: bool = option(False, "Let init, if it holds a custom model, name a Python class to import.")
     seed: int = option(1, "Seeds the weights, dropout and the order of the data.", low=0, below=2**63)
     devices: Any = devices_option()

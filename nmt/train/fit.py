@@ -73,8 +73,8 @@ def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
     retain_freed_memory()
     torch.manual_seed(config.seed)
     model = plan.spec.build()
-    if config.init and not plan.checkpoint and ranks.is_first:  # the others get its weights
-        read_weights(Path(config.init), model)
+    if plan.init and ranks.is_first:  # the others get its weights
+        read_weights(plan.init, model)
         log.info(
             f"Starting from {config.init}, whose architecture and tokenizers take the place of model, "
             f"data.vocab_size and data.joint_vocab: {config.model}."

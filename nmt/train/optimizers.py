@@ -41,6 +41,10 @@ class OptimizerConfig(ABC):
     @abstractmethod
     def default_learning_rate(self, model: ModelConfig) -> float: ...
 
+    def fine_tuning_rate(self, model: ModelConfig) -> float:
+        """The default for a model that was pretrained elsewhere."""
+        return self.default_learning_rate(model)
+
     def logged(self, group: dict[str, Any]) -> dict[str, float]:
         """What a log event tells of a parameter group's last step."""
         return {"lr": group["lr"]}
@@ -62,6 +66,10 @@ class AdamConfig(OptimizerConfig):
 
     def default_learning_rate(self, model: ModelConfig) -> float:
         return model.default_learning_rate()
+
+    def fine_tuning_rate(self, model: ModelConfig) -> float:
+        # T5's weights are far larger than those of Marian and BART, and Adam's steps do not scale with them.
+        return model.default_learning_rate() / (20 if model.settings().get("post_norm") else 4)
 
 
 @dataclass(kw_only=True)

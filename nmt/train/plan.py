@@ -11,8 +11,9 @@ from nmt.data.config import DataConfig, default_batch_tokens
 from nmt.data.prepare import prepare
 from nmt.data.tokenizer import Tokenizers
 from nmt.errors import UserError
+from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS
-from nmt.models.folder import ModelSpec, load_spec
+from nmt.models.folder import ModelSpec, find_model, load_spec
 from nmt.train.config import TrainConfig
 from nmt.train.inherit import inherit
 from nmt.train.run_folder import RunFolder
@@ -37,16 +38,18 @@ class Plan:
     dtype: torch.dtype
     identity: dict[str, Any]  # what a checkpoint says of its run
     checkpoint: str | None  # the name of the one to resume from
+    init: Path | None  # the folder with the first weights, unless the run resumes
 
 
 def make_plan(config: TrainConfig, folder: RunFolder, dtype: torch.dtype) -> Plan:
     """Leaves the prepared data in the folder, which must have been claimed."""
     saved = folder.checkpoints.identity() or {}
     # What the run builds on: its own model once there is one, so that it resumes even if `init` has gone.
-    parent_folder = folder.path if folder.has_model else Path(config.init) if config.init else None
+    parent_folder = folder.path if folder.has_model else find_model(config.init) if config.init else None
     parent = load_spec(parent_folder, allow_code=True) if parent_folder else None  # only inherit() uses its class
     if parent and config.init:
         config = replace(config, model=inherit(config.model, parent.config, Path(config.init), config.allow_code))
+    config, dtype = _within_positions(config), config.model.usable_dtype(dtype)
     if saved:  # what was chosen for the run stays, whatever the defaults are now
         config = _fill_in(config, saved["settings"]["data.batch_tokens"], saved["lr"])
     own_tokenizers = _own_tokenizers(config)
@@ -57,11 +60,20 @@ def make_plan(config: TrainConfig, folder: RunFolder, dtype: torch.dtype) -> Pla
         raise UserError("train.edit_weight needs one vocabulary for both sides; set it to 1, or use one")
     pairs, longest = config.data.batch_size, config.data.max_length + 1
     batch_tokens = pairs * longest if pairs else default_batch_tokens(len(data.target.tokens))
-    config = _fill_in(config, batch_tokens, config.optim.default_learning_rate(config.model))
+    rate = config.optim.fine_tuning_rate if data.tokenizers.are_imported else config.optim.default_learning_rate
+    config = _fill_in(config, batch_tokens, rate(config.model))
     identity = {"settings": _settings(config, own_tokenizers), "texts": data.texts, "lr": config.optim.lr}
     input_limit = max(data.longest_source, parent.max_input_length if parent else _SHORTEST_INPUT_LIMIT)
     spec = ModelSpec(config.model.portable(), data.tokenizers, input_limit, _trains_a_corrector(config, parent))
-    return Plan(config, spec, dtype, identity, folder.checkpoints.latest())
+    return Plan(config, spec, dtype, identity, folder.checkpoints.latest(), None if saved else parent_folder)
+
+
+def _within_positions(config: TrainConfig) -> TrainConfig:
+    positions = config.model.most_positions
+    if not positions or config.data.max_length < positions:
+        return config
+    log.info(f"The model has {positions} positions, so data.max_length is {positions - 1}.")
+    return replace(config, data=replace(config.data, max_length=positions - 1))
 
 
 def _trains_a_corrector(config: TrainConfig, parent: ModelSpec | None) -> bool:

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from nmt.data.tokenizer import JOINT_FILE, SEPARATE_FILES
+from nmt.data.tokenizer import FILES
 from nmt.errors import UserError
 from nmt.files import remove_partial_files
 from nmt.models.folder import CONFIG, WEIGHTS
 from nmt.train.checkpoints import Checkpoints
 
-_MODEL_FILES = (CONFIG, WEIGHTS, JOINT_FILE, *SEPARATE_FILES)
+_MODEL_FILES = (CONFIG, WEIGHTS, *chain.from_iterable(FILES.values()))
 
 
 class RunFolder:

@@ -1,0 +1,141 @@
+"""The tokenizers that come with pretrained models. Each is stored as one JSON object."""
+
+import base64
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from sentencepiece import SentencePieceProcessor
+
+from nmt.data.vocabulary import Vocabulary
+from nmt.errors import UserError
+
+NEEDS_EXTRA = "which is not installed; run: pip install 'nmt[pretrained]'"
+_FEWEST_LINES_FOR_THREADS = 65
+
+
+class ImportedTokenizer(ABC):
+    """`rules` say how text is cut, in a form that each kind defines. The `silent` ids decode to nothing."""
+
+    kind: ClassVar[str]
+
+    def __init__(self, vocabulary: Vocabulary, silent: Iterable[int], rules: dict[str, Any]) -> None:
+        self.vocabulary, self._silent = vocabulary, frozenset(silent)
+
+    @abstractmethod
+    def _encode(self, texts: list[str]) -> list[list[int]]: ...
+
+    @abstractmethod
+    def _decode(self, ids: list[int]) -> str: ...
+
+    @abstractmethod
+    def _rules(self) -> dict[str, Any]: ...
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        return [[*self.vocabulary.lead, *ids] for ids in self._encode([text.replace("\n", " ") for text in texts])]
+
+    def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]:
+        spoken = ([token for token in ids if token not in self._silent] for ids in sentences)
+        return [self._decode(ids).replace("\n", " ").strip() if ids else "" for ids in spoken]
+
+    def to_bytes(self) -> bytes:
+        content = {"kind": self.kind, "vocabulary": asdict(self.vocabulary), "silent": sorted(self._silent)}
+        return json.dumps(content | {"rules": self._rules()}).encode()
+
+    @staticmethod
+    def load(path: Path) -> "ImportedTokenizer":
+        try:
+            content = json.loads(path.read_bytes())
+            vocabulary = Vocabulary(**{key: _frozen(value) for key, value in content["vocabulary"].items()})
+            return _KINDS[content["kind"]](vocabulary, content["silent"], content["rules"])
+        except OSError as error:
+            raise UserError(f"cannot read the tokenizer {path}: {error.strerror}") from None
+        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+            raise UserError(f"the tokenizer {path} is damaged: {type(error).__name__}: {error}") from None
+
+
+class TableTokenizer(ImportedTokenizer):
+    """SentencePiece cuts the text, and a table gives the ids.
+
+    Its rules are the `segmenter` in base 64, the `ids` of the pieces, the tokens that are kept `whole`, and whether it
+    `has_tags`: a >>language<< at the start of a line.
+    """
+
+    kind = "table"
+
+    def __init__(self, vocabulary: Vocabulary, silent: Iterable[int], rules: dict[str, Any]) -> None:
+        super().__init__(vocabulary, silent, rules)
+        self._given, self._ids = rules, rules["ids"]
+        self._segmenter = SentencePieceProcessor()
+        self._segmenter.load_from_serialized_proto(base64.b64decode(rules["segmenter"]))
+        whole = [re.escape(token) for token in sorted(rules["whole"], key=len, reverse=True)]
+        self._whole = re.compile(f"({'|'.join(whole + ['^>>.*?<<'] * rules['has_tags']) or '(?!)'})")
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        lines = [self._whole.split(text) for text in texts]  # text and whole tokens take turns
+        threads = -1 if len(texts) >= _FEWEST_LINES_FOR_THREADS else 1
+        runs = [run for parts in lines for run in parts[::2]]
+        cut = iter(self._segmenter.encode(runs, out_type=str, num_threads=threads))
+        find, unknown = self._ids.get, self.vocabulary.unknown
+        return [
+            [find(piece, unknown) for index, part in enumerate(parts) for piece in ([part] if index % 2 else next(cut))]
+            for parts in lines
+        ]
+
+    @cached_property
+    def _pieces(self) -> dict[int, str]:
+        return {token: piece for piece, token in self._ids.items()}
+
+    def _decode(self, ids: list[int]) -> str:
+        # The other side's pieces pass through SentencePiece as they are, with their marks for spaces.
+        return str(self._segmenter.decode_pieces([self._pieces[token] for token in ids])).replace("▁", " ")
+
+    def _rules(self) -> dict[str, Any]:
+        return self._given
+
+
+class PipelineTokenizer(ImportedTokenizer):
+    """Its rules are a tokenizer.json, which the tokenizers library runs."""
+
+    kind = "pipeline"
+
+    def __init__(self, vocabulary: Vocabulary, silent: Iterable[int], rules: dict[str, Any]) -> None:
+        super().__init__(vocabulary, silent, rules)
+        try:
+            from tokenizers import Tokenizer
+        except ImportError:
+            raise UserError(f"this model's tokenizer needs the package tokenizers, {NEEDS_EXTRA}") from None
+        self._json = json.dumps(rules)  # a tenth of the memory that the objects take
+        try:
+            self._pipeline = Tokenizer.from_str(self._json)
+        except Exception as error:  # it raises no narrower class
+            raise ValueError(str(error)) from None
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        if len(texts) < _FEWEST_LINES_FOR_THREADS:
+            return [self._pipeline.encode(text, add_special_tokens=False).ids for text in texts]
+        return [one.ids for one in self._pipeline.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._pipeline.decode(ids, skip_special_tokens=False))
+
+    def _rules(self) -> dict[str, Any]:
+        return dict(json.loads(self._json))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.vocabulary, self._silent, self._rules())
+
+
+_KINDS: dict[str, type[TableTokenizer | PipelineTokenizer]] = {
+    TableTokenizer.kind: TableTokenizer,
+    PipelineTokenizer.kind: PipelineTokenizer,
+}
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

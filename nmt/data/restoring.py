@@ -1,0 +1,26 @@
+"""Keeping what a tokenizer loses, such as unknown characters and doubled spaces, out of a corrector's edits."""
+
+from bisect import bisect_right
+
+from nmt.data.edits import find_edits
+
+
+def restore(original: str, seen: str, output: str) -> str:
+    """`original` with the edits that turn `seen`, which is what the tokenizer made of it, into `output`.
+
+    An edit is left out if it touches a word that the model never saw whole.
+    """
+    if seen == original:
+        return output
+    seen, output = (" ".join(filter(None, text.split(" "))) for text in (seen, output))  # a lost word leaves its space
+    losses = find_edits(seen, original)
+    ends, edits = [loss.end for loss in losses], list(losses)
+    for edit in find_edits(seen, output):
+        following = bisect_right(ends, edit.start)
+        if following == len(losses) or edit.end <= losses[following].start:
+            edits.append(edit)
+    parts, position = [], 0
+    for edit in sorted(edits, key=lambda one: (one.start, one.end)):
+        parts += [seen[position : edit.start], edit.correction]
+        position = edit.end
+    return "".join(parts) + seen[position:]

@@ -1,0 +1,84 @@
+"""Which files make a checkpoint, and reading those that are JSON."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from nmt.errors import UserError
+
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+TOKENIZER_CONFIG, ADDED_TOKENS, TARGET_VOCAB = "tokenizer_config.json", "added_tokens.json", "target_vocab.json"
+# Of each of these lists, the first that a checkpoint has is read.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+TOKENIZER_FILES = {
+    "marian": (("source.spm", "target.spm", "vocab.json"),),
+    "t5": (("tokenizer.json",), ("spiece.model",), ("vocab.json", "merges.txt")),
+    "bart": (("tokenizer.json",), ("vocab.json", "merges.txt")),
+}
+_CLASSES = {
+    "marian": ("MarianMTModel", "MarianModel"),
+    "t5": ("T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model"),
+    "bart": ("BartForConditionalGeneration", "BartModel"),
+}
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Blames the file for whatever goes wrong with what it holds."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror or error}") from None
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())[:200]
+        raise UserError(f"{path} is damaged, or not of a kind that nmt reads: {cause}") from None
+
+
+def read_json(path: Path, is_optional: bool = False) -> dict[str, Any]:
+    if is_optional and not path.exists():
+        return {}
+    with reading(path):
+        if not isinstance(content := json.loads(path.read_bytes()), dict):
+            raise TypeError("it holds no JSON object")
+        return content
+
+
+def family(config: dict[str, Any], name: str | Path) -> str:
+    """marian, t5 or bart. Any other is refused, and so is one of these with a head for another task."""
+    kind, classes = str(config.get("model_type", "untyped")), config.get("architectures")
+    classes = classes if isinstance(classes, list) else []
+    if kind not in _CLASSES or (classes and not any(one in _CLASSES[kind] for one in classes)):
+        what = f"{kind} ({', '.join(map(str, classes))})" if classes else kind
+        raise UserError(
+            f"{name} has the architecture {what}; nmt loads only Marian, T5 and BART models that write text"
+        )
+    return kind
+
+
+def tokenizer_files(folder: Path, kind: str) -> tuple[str, ...]:
+    for names in TOKENIZER_FILES[kind]:
+        if all((folder / name).is_file() for name in names):
+            return names
+    choices = ", or ".join(" and ".join(names) for names in TOKENIZER_FILES[kind])
+    raise UserError(f"{folder} has no tokenizer; it needs {choices}")
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """One file, or the shards that an index lists, whether or not those are there."""
+    path = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
+    if not path:
+        raise UserError(f"{folder} has no weights; it needs model.safetensors or pytorch_model.bin")
+    if path.suffix != ".json":
+        return [path]
+    with reading(path):
+        names = sorted(set(read_json(path)["weight_map"].values()))
+        if strays := [name for name in names if Path(name).name != name]:
+            raise ValueError(f"the shard {strays[0]} is not in its folder")
+    return [folder / name for name in names]

@@ -1,0 +1,163 @@
+"""A checkpoint's tokenizer files as our tokenizers.
+
+They give transformers' ids, except that text never becomes a token that marks a sentence's start, end or padding.
+"""
+
+import base64
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from sentencepiece import SentencePieceProcessor
+
+from nmt.data.imported import PipelineTokenizer, TableTokenizer
+from nmt.data.tokenizer import Tokenizers
+from nmt.data.vocabulary import Vocabulary
+from nmt.models.pretrained.layout import (
+    ADDED_TOKENS,
+    TARGET_VOCAB,
+    TOKENIZER_CONFIG,
+    read_json,
+    reading,
+    tokenizer_files,
+)
+
+_MARKS = ("<s>", "</s>", "<pad>", "<unk>")
+Added = list[dict[str, Any]]  # tokens that are matched before the text is cut, as tokenizer.json lists them
+
+
+def read_tokenizers(folder: Path, kind: str, source_size: int, target: Vocabulary) -> Tokenizers:
+    first, *others = names = tokenizer_files(folder, kind)
+    settings = read_json(folder / TOKENIZER_CONFIG, is_optional=True)
+    with reading(folder / first if not others else folder):
+        if kind == "marian":
+            return _marian(folder, settings, source_size, target)
+        if first == "spiece.model":
+            return _t5_pieces(folder, settings, target)
+        rules = _byte_pairs(folder, settings) if "merges.txt" in names else read_json(folder / first)
+        return _pipeline(rules, target)
+
+
+def _added_tokens(folder: Path, settings: dict[str, Any]) -> Added:
+    listed = {token: {"content": text} for text, token in read_json(folder / ADDED_TOKENS, is_optional=True).items()}
+    listed |= {int(token): one for token, one in settings.get("added_tokens_decoder", {}).items()}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
+    return [flags | one | {"id": token} for token, one in sorted(listed.items())]
+
+
+def _reserved(ids: dict[str, int], added: Added, vocabulary: Vocabulary) -> set[int]:
+    """The ids that no text may become. An added token may lack a row, as <mask> does in BART's summarisers."""
+    rowless = {one["id"] for one in added if one["id"] >= vocabulary.size}
+    if max(set(ids.values()) - rowless) >= vocabulary.size:
+        raise ValueError(f"the tokenizer has more pieces than the model's {vocabulary.size} embeddings")
+    return {vocabulary.pad, vocabulary.bos, vocabulary.eos, *rowless, *(ids[mark] for mark in _MARKS if mark in ids)}
+
+
+def _completed(vocabulary: Vocabulary, ids: dict[str, int], added: Added) -> tuple[Vocabulary, set[int]]:
+    """With a ban on the rows that have no piece; and the ids that decode to nothing."""
+    pieceless = set(range(vocabulary.size)) - {*ids.values(), vocabulary.eos}
+    banned = tuple(sorted({*vocabulary.banned, *pieceless} - {*vocabulary.lead}))
+    silent = {*pieceless, *_reserved(ids, added, vocabulary), *(one["id"] for one in added if one["special"])}
+    return replace(vocabulary, banned=banned, unknown=ids.get("<unk>")), silent | {*vocabulary.lead}
+
+
+def _table(segmenter: Path, ids: dict[str, int], added: Added, words: Vocabulary, has_tags: bool) -> TableTokenizer:
+    ids = ids | {one["content"]: one["id"] for one in added}
+    if "<unk>" not in ids:
+        raise ValueError("the vocabulary has no <unk>")
+    reserved, (words, silent) = _reserved(ids, added, words), _completed(words, ids, added)
+    with reading(segmenter):
+        rules = {
+            "segmenter": base64.b64encode(segmenter.read_bytes()).decode(),
+            "ids": {piece: token for piece, token in ids.items() if token not in reserved},
+            "whole": [one["content"] for one in added if one["id"] not in reserved],
+            "has_tags": has_tags,
+        }
+        return TableTokenizer(words, silent, rules)
+
+
+def _marian(folder: Path, settings: dict[str, Any], source_size: int, target: Vocabulary) -> Tokenizers:
+    source_ids, added = read_json(folder / "vocab.json"), _added_tokens(folder, settings)
+    is_separate = bool(settings.get("separate_vocabs"))
+    target_ids = read_json(folder / TARGET_VOCAB) if is_separate else source_ids
+    eos = source_ids["</s>"]
+    source = Vocabulary(source_size, source_ids.get("<pad>", eos), eos, eos)
+    return Tokenizers(
+        _table(folder / "source.spm", source_ids, added, source, has_tags=True),
+        _table(folder / "target.spm", target_ids, [] if is_separate else added, target, has_tags=True),
+        share_ids=source_ids == target_ids and source_size == target.size,
+    )
+
+
+def _t5_pieces(folder: Path, settings: dict[str, Any], target: Vocabulary) -> Tokenizers:
+    path, pieces = folder / "spiece.model", SentencePieceProcessor()
+    pieces.load_from_serialized_proto(path.read_bytes())
+    ids = {piece: token for token, piece in enumerate(pieces.id_to_piece(list(range(len(pieces)))))}
+    names = [name for index in range(settings.get("extra_ids", 100)) if (name := f"<extra_id_{index}>") not in ids]
+    sentinels = [{"id": token, "content": name, "special": True} for token, name in enumerate(names[::-1], len(ids))]
+    added = list({one["id"]: one for one in _added_tokens(folder, settings) + sentinels}.values())
+    writer = _table(path, ids, added, target, has_tags=False)
+    if not target.lead:
+        return Tokenizers(writer, writer)
+    return Tokenizers(_table(path, ids, added, replace(target, lead=()), has_tags=False), writer, share_ids=True)
+
+
+def _byte_pairs(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """The tokenizer.json that vocab.json and merges.txt stand for."""
+    ids, merges = read_json(folder / "vocab.json"), (folder / "merges.txt").read_text("utf-8").splitlines()
+    level = {"type": "ByteLevel", "add_prefix_space": bool(settings.get("add_prefix_space")), "trim_offsets": True}
+    mask = {"content": "<mask>", "single_word": False, "lstrip": True, "rstrip": False, "normalized": False}
+    masks = [mask | {"id": ids["<mask>"], "special": True}] if "<mask>" in ids else []
+    return {
+        "added_tokens": list({one["id"]: one for one in masks + _added_tokens(folder, settings)}.values()),
+        "pre_tokenizer": level,
+        "post_processor": {"cls": ["<s>", ids["<s>"]]},
+        "decoder": level,
+        "model": {"type": "BPE", "vocab": ids, "merges": [one for one in merges if one and one[:8] != "#version"]},
+    }
+
+
+def _pipeline(rules: dict[str, Any], target: Vocabulary) -> Tokenizers:
+    model, added = rules["model"], rules.get("added_tokens", [])
+    is_unigram = isinstance(model["vocab"], list)
+    ids = {piece: token for token, (piece, _) in enumerate(model["vocab"])} if is_unigram else dict(model["vocab"])
+    ids |= {one["content"]: one["id"] for one in added}
+    lead = _lead(rules.get("post_processor") or {}, ids)
+    _hide(rules, _reserved(ids, added, target), ids)
+    rules |= dict.fromkeys(("truncation", "padding", "post_processor"))
+    if not is_unigram:
+        model["dropout"] = None
+    elif (rules.get("pre_tokenizer") or {}).get("type") == "Metaspace":  # else a space at either end is a token
+        steps = [{"type": "WhitespaceSplit"}, rules["pre_tokenizer"]]
+        rules["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
+    writer = PipelineTokenizer(*_completed(replace(target, lead=target.lead or lead), ids, added), rules)
+    if writer.vocabulary.lead == lead:
+        return Tokenizers(writer, writer)
+    reader = PipelineTokenizer(*_completed(replace(target, lead=lead), ids, added), rules)
+    return Tokenizers(reader, writer, share_ids=True)
+
+
+def _lead(processor: dict[str, Any], ids: dict[str, int]) -> tuple[int, ...]:
+    """The token that a post-processor puts before the text."""
+    if "processors" in processor:
+        return next(filter(None, (_lead(one, ids) for one in processor["processors"])), ())
+    if "cls" in processor:
+        return (processor["cls"][1],)
+    first = processor.get("single", [{}])[0].get("SpecialToken")
+    return (ids[first["id"]],) if first else ()
+
+
+def _hide(rules: dict[str, Any], reserved: set[int], ids: dict[str, int]) -> None:
+    """Spell these tokens with LF, which no line holds. Taking them out would move the ids after them."""
+    model, names = rules["model"], {piece: f"\n{piece}" for piece, token in ids.items() if token in reserved}
+    for one in rules.get("added_tokens", []):
+        if one["content"] in names:
+            one |= {"content": names[one["content"]], "normalized": False}
+    pieces = model["vocab"]
+    for piece, name in names.items():
+        if isinstance(pieces, dict) and piece in pieces:
+            pieces[name] = pieces.pop(piece)
+        elif isinstance(pieces, list) and ids[piece] < len(pieces):
+            pieces[ids[piece]][0] = name
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
