@@ -79,7 +79,7 @@ def reading_late(monkeypatch):
 @pytest.mark.parametrize(("optim", "precision"), [("adam", "fp32"), ("adam", "fp16"), ("sgd", "bf16")])
 def test_more_steps_take_no_more_reads(corpus, tmp_path, reading_late, monkeypatch, optim, precision):
     monkeypatch.setattr(
-        "nmt.train.validation.Replica", lambda *_: lambda task: [[Candidate([9], 0)]] * len(task.sources)
+        "nmt.train.validation.Replica", lambda *_, **__: lambda task: [[Candidate([9], 0)]] * len(task.sources)
     )
     counts = []
     for steps in (2, 6):

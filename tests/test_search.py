@@ -21,7 +21,7 @@ from nmt.decode.search import CPU_PACE, GPU_PACE, Search
 EOS = 3
 
 
-@pytest.fixture(autouse=True, params=[CPU_PACE, GPU_PACE], ids=["step by step", "in strides"])
+@pytest.fixture(autouse=True, params=[CPU_PACE, GPU_PACE._replace(strides=2)], ids=["step by step", "in strides"])
 def pace(request, monkeypatch):
     monkeypatch.setattr("nmt.decode.search.CPU_PACE", request.param)
 

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 from bench_models import speeds
-from gpu_checks import MODELS, Checks
+from gpu_checks import CAPTURED, MODELS, Checks
 from measure import hardware
 
 import nmt
@@ -41,6 +41,8 @@ def list_checks(checks: Checks, device: torch.device, small: bool) -> dict[str, 
         listed["two NCCL ranks on two GPUs"] = partial(checks.ranks, ["cuda:0", "cuda:1"])
         listed["two decoding replicas on two GPUs"] = partial(checks.replicas, ["cuda:0", "cuda:1"])
     if is_gpu:
+        listed |= {f"{name}: CUDA graphs against plain steps": partial(checks.graphs, name) for name in CAPTURED}
+        listed[f"speed-up of {preset} from CUDA graphs"] = partial(checks.graph_speed, preset)
         listed["decoding goes on when memory runs out"] = checks.out_of_memory
     return listed
 

@@ -3,11 +3,13 @@
 import copy
 import json
 import socket
+import statistics
 import subprocess
 import sys
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -15,9 +17,10 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from bench_length import VOCABULARY
+from bench_length import VOCABULARY, shun_eos
 from bench_models import random_pairs
 from demo_data import distinct_pairs
+from measure import clock
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -25,9 +28,12 @@ import nmt
 from nmt.cli import train
 from nmt.data.stream import ShuffledBatches
 from nmt.data.subwords import train_tokenizers
+from nmt.decode.config import SearchConfig
 from nmt.decode.hooks import LimitLength, Progress
+from nmt.decode.replica import Found, Replica, Task
 from nmt.decode.search import GPU_PACE, Search
 from nmt.log import log
+from nmt.models.config import load_preset
 from nmt.parallel.devices import choose_dtype, computing_on
 from nmt.parallel.ranks import Ranks
 from nmt.train.feed import Feed
@@ -47,6 +53,10 @@ MODELS: dict[str, Any] = {
     "gru": replace(_LSTM, cell="gru"),
     "universal": _UNIVERSAL,
     "universal with ACT and convolutions": replace(_UNIVERSAL, act=True, transition="convolution"),
+}
+CAPTURED = {name: config for name, config in MODELS.items() if not isinstance(config, nmt.CustomConfig)} | {
+    f"transformer with {kind} positions": replace(MODELS["transformer"], positions=kind)
+    for kind in ("relative", "learned")
 }
 _SCORE_TOLERANCES = {"fp32": 2e-3, "tf32": 0.1, "bf16": 0.2, "fp16": 0.1}
 _STEPS, _SMOOTH_ADAM = 20, nmt.AdamConfig(eps=1e-5)  # a tiny eps would blow up gradients that are all rounding error
@@ -135,6 +145,42 @@ class Checks:
         hooks = (forbid_within_first_stride, LimitLength([2, 6, 6], VOCABULARY.eos, self._device))
         Search(model, VOCABULARY, 4, 1.0)(model.encode(source, source > 0), hooks)
 
+    def graphs(self, name: str) -> str:
+        """The outputs end at many lengths, so sentences are dropped and graphs are made anew."""
+        model, sources = CAPTURED[name].build(VOCABULARY, VOCABULARY, True), random_pairs(8).source
+        scores: list[list[torch.Tensor]] = [[], []]
+        for precision in ("fp32", "auto"):
+            replicas = self._without_and_with_graphs(model, precision)
+            for config in (SearchConfig(beam=1), SearchConfig(beam=4, keep_bias=0.5)):
+                expected = replicas[0](Task(sources, config), [shun_eos])
+                found = _replayed(replicas[1], Task(sources, config))
+                for row, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+                    require(ours[0].tokens == theirs[0].tokens, f"{precision}, beam {config.beam}: row {row} differs")
+                for side, results in zip(scores, (found, expected), strict=True):
+                    side.append(torch.tensor([best.log_prob for best, *_ in results]))
+        return f"the same tokens; log-probabilities {_agreement(scores[0], scores[1], 1e-2)}"
+
+    def graph_speed(self, preset: str, batches: tuple[int, ...] = (1, 32, 256), length: int = 30) -> str:
+        """Whole batches, with the encoder and the captures. The median loses the first turn's warm-up."""
+        replicas = self._without_and_with_graphs(load_preset(preset).build(VOCABULARY, VOCABULARY, True), "auto")
+
+        def seconds(replica: Replica, task: Task) -> float:
+            started = clock(self._device)
+            replica(task, [shun_eos])
+            return clock(self._device) - started
+
+        gains = []
+        for sentences, beam in product(batches, (1, 4)):
+            task = Task(random_pairs(sentences).source, SearchConfig(beam=beam, max_output_length=length))
+            _replayed(replicas[1], task)
+            turns = [seconds(replicas[0], task) / seconds(replicas[1], task) for _ in range(5)]
+            gains.append(f"{sentences} at beam {beam}: {statistics.median(turns):.2f}x")
+        return f"by sentences in a batch: {'; '.join(gains)}"
+
+    def _without_and_with_graphs(self, model: nmt.Model, precision: str) -> list[Replica]:
+        model.to(self._device, choose_dtype(precision, [self._device]))
+        return [Replica(model, VOCABULARY, precision, may_capture) for may_capture in (False, True)]
+
     def ranks(self, devices: list[str]) -> str:
         folder = self._fit(devices=devices, optim=_SMOOTH_ADAM)
         return f"weights against one rank's: {_agreement(_weights(folder), _weights(self._alone), 1e-4)}"
@@ -204,6 +250,16 @@ class Checks:
             precision="fp32",
         )
         return replace(config, **changes)
+
+
+def _replayed(replica: Replica, task: Task) -> Found:
+    """Fails where the search would quietly fall back to plain steps."""
+    stretches: list[range] = []
+    with patch.object(log, "warning") as warning:
+        found = replica(task, [shun_eos, lambda _, progress: stretches.append(progress.stride)])
+    require(not warning.called, str(warning.call_args))
+    require(len(stretches) == 2 * len(set(stretches)), "some steps were not replayed")  # a plain one, and the capture
+    return found
 
 
 def _forbid_waiting(device: torch.device, is_forbidden: bool) -> None:

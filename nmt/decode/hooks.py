@@ -13,7 +13,7 @@ class Progress(NamedTuple):
     tokens: Tensor  # [live, beams, capacity]: each beam's first `length` are its tokens so far
     length: Tensor  # [1], or [live, beams] where they differ
     sentences: Tensor  # [live]: their rows in the first batch
-    stride: range  # the lengths of this stride's steps, which should all run the same operations
+    stride: range  # the lengths that this call stands for: a CUDA graph replays its operations at all of them
 
 
 class ScoreHook(Protocol):

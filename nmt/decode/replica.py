@@ -12,6 +12,7 @@ from nmt.data.store import Sentences
 from nmt.data.tokenizer import Vocabulary
 from nmt.decode.config import SearchConfig
 from nmt.decode.draft import DraftSearch
+from nmt.decode.graphs import graphs_for
 from nmt.decode.hooks import BanSequences, BanTokens, KeepSource, Lead, LimitLength, ScoreHook
 from nmt.decode.search import Candidate, Search
 from nmt.errors import UserError
@@ -33,9 +34,10 @@ class Task(NamedTuple):
 
 
 class Replica:
-    def __init__(self, model: Model, target: Vocabulary, precision: str) -> None:
+    def __init__(self, model: Model, target: Vocabulary, precision: str, may_capture: bool = True) -> None:
         self._model, self._target, self._precision = model.eval(), target, precision
         self.device = next(model.parameters()).device
+        self._graphs = graphs_for(model, self.device) if may_capture else None
         self._too_large = math.inf  # the smallest batch that did not fit, in source tokens times beams
         self._cautious_until = -math.inf
 
@@ -73,7 +75,7 @@ class Replica:
         memory = self._model.encode(*(torch.from_numpy(array).to(device) for array in sources.padded(rows)))
         if config.draft == "source":
             return DraftSearch(self._model, target)(memory, texts, hooks)
-        search = Search(self._model, target, config.width, config.length_penalty, awaits_leader=task.corrects)
+        search = Search(self._model, target, config.width, config.length_penalty, task.corrects, self._graphs)
         return [candidates[: config.nbest] for candidates in search(memory, hooks)]
 
     def _rules(self) -> Iterator[ScoreHook]:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
@@ -31,6 +31,13 @@ class Model(nn.Module, ABC):
     """An encoder and a causal decoder. They give hidden states, which `head` turns into losses and probabilities."""
 
     head: OutputHead
+    # Whether a CUDA graph may stand in for `advance` and the head. They must then read no tensor on the host, make none
+    # from Python's data, and run the same operations at each step. Each `per_beam` tensor must have memory of its own.
+    is_capturable: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.is_capturable = vars(cls).get("is_capturable", False)  # a parent cannot vouch for what is overridden
 
     @abstractmethod
     def encode(self, source: Tensor, mask: Tensor) -> Memory:

@@ -31,6 +31,8 @@ class LuongAttention:
 
 
 class LSTM(Model):
+    is_capturable = True
+
     def __init__(self, config: LSTMConfig, source: Vocabulary, target: Vocabulary, joint: bool) -> None:
         super().__init__()
         self.config = config

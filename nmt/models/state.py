@@ -1,5 +1,6 @@
 """What a decoder remembers between steps. The search owns it; a model only fills it in."""
 
+import copy
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
@@ -122,6 +123,20 @@ class DecodeState:
             raise ValueError("a state with per-beam tensors cannot take tokens back")
         self.lengths = self.lengths - counts
         self._longest = int(self.lengths.max())
+
+    def carried(self) -> list[Tensor]:
+        """The tensors that a step replaces. A CUDA graph writes their new values back into them."""
+        return [self.lengths, self._ancestors, *self.per_beam.values()]
+
+    def fork(self) -> "DecodeState":
+        """A state with the same tensors, in which they can be replaced without a change to this one."""
+        fork = copy.copy(self)
+        fork.per_beam = dict(self.per_beam)
+        return fork
+
+    def count_replay(self) -> None:
+        """A CUDA graph has fed one token, with no call of `extend`."""
+        self._longest += 1
 
     @property
     def _capacity(self) -> int:

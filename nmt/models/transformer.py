@@ -52,6 +52,8 @@ class DecoderLayer(nn.Module):
 
 
 class Transformer(Model):
+    is_capturable = True
+
     def __init__(self, config: TransformerConfig, source: Vocabulary, target: Vocabulary, joint: bool) -> None:
         super().__init__()
         self.config, width = config, config.width

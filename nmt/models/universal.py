@@ -64,6 +64,8 @@ class Stack(nn.Module):
 
 
 class UniversalTransformer(Model):
+    is_capturable = True
+
     def __init__(self, config: UniversalConfig, source: Vocabulary, target: Vocabulary, joint: bool) -> None:
         super().__init__()
         self.config = config

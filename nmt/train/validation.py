@@ -102,7 +102,9 @@ class Validator:
         loss = sum(losses) / len(self._pairs.target.tokens)
         if not math.isfinite(loss):
             return Validation(math.inf, 0.0)
-        replica, translations = Replica(model, self._spec.tokenizers.target.vocabulary, self._precision), []
+        # A failed CUDA graph capture can leave torch's random generator unusable, and training needs that.
+        replica = Replica(model, self._spec.tokenizers.target.vocabulary, self._precision, may_capture=False)
+        translations = []
         for lines in full_windows(self._sources):
             passage = Passage(lines, self._spec, self._search, device.type)
             translations += [best.text for best, *_ in passage.hypotheses(shared_out(replica, passage.tasks))]
