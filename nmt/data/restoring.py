@@ -12,6 +12,8 @@ def restore(original: str, seen: str, output: str) -> str:
     """
     if seen == original:
         return output
+    if not seen.strip():
+        return original
     seen, output = (" ".join(filter(None, text.split(" "))) for text in (seen, output))  # a lost word leaves its space
     losses = find_edits(seen, original)
     ends, edits = [loss.end for loss in losses], list(losses)

@@ -19,12 +19,11 @@ _USUAL_POSITIONS = 512  # that all three families were trained with, or more
 def read_checkpoint(folder: Path, given: dict[str, Any]) -> tuple[TransformerConfig, Tokenizers, int]:
     """Its settings, its tokenizers and its longest input. `given` is what its config.json holds."""
     kind, stored = family(given, folder), StoredTensors(folder)
-    with reading(folder / CONFIG):
+    with reading(folder):  # the fault may be the config's or the weights'
         try:
             check_options(config := transformer_config(kind, given, stored))
         except UserError as error:  # it names a key of ours, as if the user had set it
             raise ValueError(str(error)) from None
-    with reading(folder):
         source_size, target_size = (len(stored.tensors[name]) for name in table_names(stored, config.shared_embeddings))
     tokenizers = read_tokenizers(folder, kind, source_size, target_vocabulary(folder, kind, given, target_size))
     # Learned positions also bound the output, which must have room to be longer than its source.

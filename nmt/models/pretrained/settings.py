@@ -20,19 +20,27 @@ HEAD, HEAD_BIAS = "lm_head.weight", "final_logits_bias"
 
 
 def transformer_config(kind: str, given: dict[str, Any], stored: StoredTensors) -> TransformerConfig:
-    settings = _t5(given) if kind == "t5" else _post_norm(given) | (_bart(given) if kind == "bart" else _marian(given))
-    table = table_names(stored, settings.get("shared_embeddings", True))[1]
-    # The tensors decide, since transformers 5 writes that the output is tied whether or not it is.
-    is_tied = not stored.differ(HEAD, table) if HEAD in stored.tensors else given.get("tie_word_embeddings", True)
-    has_bias = HEAD_BIAS in stored.tensors and bool(stored.tensors[HEAD_BIAS].any())
-    return TransformerConfig(**settings, tied_output=is_tied is not False, output_bias=has_bias)
+    settings = _t5(given) if kind == "t5" else _post_norm(given) | (_bart(given) if kind == "bart" else {})
+    # The tensors decide what is tied, since transformers 5 writes that T5's output is, whether or not it is.
+    may_share = given.get("share_encoder_decoder_embeddings", True) is not False
+    source, target = table_names(stored, may_share)
+    is_tied = not stored.differ(HEAD, target) if HEAD in stored.tensors else given.get("tie_word_embeddings", True)
+    return TransformerConfig(
+        **settings,
+        shared_embeddings=may_share and not stored.differ(source, target),
+        tied_output=is_tied is not False,
+        output_bias=HEAD_BIAS in stored.tensors and bool(stored.tensors[HEAD_BIAS].any()),
+    )
 
 
 def table_names(stored: StoredTensors, is_shared: bool) -> tuple[str, str]:
     """The source's embeddings and the target's. A tied table may be stored under any of its names."""
     shared, decoder, encoder = SHARED_TABLES
-    sides = [(*SHARED_TABLES, HEAD)] * 2 if is_shared else [(encoder, shared), (decoder, HEAD)]
-    source, target = (next((name for name in names if name in stored.tensors), names[0]) for names in sides)
+    spare = (*SHARED_TABLES, HEAD) if is_shared else (shared,)
+    sides = [(encoder, *spare), (decoder, *spare, HEAD)]
+    source, target = (next((name for name in names if name in stored.tensors), None) for names in sides)
+    if not (source and target):
+        raise ValueError(f"the weights lack {shared}")
     return source, target
 
 
@@ -80,10 +88,6 @@ def _post_norm(given: dict[str, Any]) -> dict[str, Any]:
         "activation": _activation(given.get("activation_function", "gelu")),
         "scale_embedding": bool(given.get("scale_embedding")),
     }
-
-
-def _marian(given: dict[str, Any]) -> dict[str, Any]:
-    return {"shared_embeddings": bool(given.get("share_encoder_decoder_embeddings", True))}
 
 
 def _bart(given: dict[str, Any]) -> dict[str, Any]:
