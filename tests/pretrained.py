@@ -19,7 +19,7 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
 ENGLISH, GERMAN = ([pair[side] for pair in PAIRS[:400]] + ["<x/> s"] for side in (0, 1))
-POSITIONS = 48  # of BART
+POSITIONS = 96  # of BART
 _SCRATCH = TemporaryDirectory()
 _T5 = {"d_model": 16, "d_ff": 24, "num_heads": 2, "d_kv": 8, "num_layers": 2, "decoder_start_token_id": 0}
 _POST_NORM = {"d_model": 16, "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 24, "decoder_ffn_dim": 24}
@@ -108,6 +108,7 @@ def checkpoint(name):
         for key, weight in model.named_parameters():
             if weight.requires_grad:  # large enough that every weight shows in the output
                 weight.normal_(float("norm.weight" in key or "layernorm_embedding.weight" in key), 0.4)
+                weight.mul_(0.2 if key.endswith(".bias") else 1)  # else the biases drown the source
         model.lm_head.weight[model.config.eos_token_id] *= 2  # so that some outputs end by themselves
         if hasattr(model, "final_logits_bias"):
             model.final_logits_bias.normal_(0, 0.5)[0, model.config.eos_token_id] = 2

@@ -142,9 +142,9 @@ def test_no_input_or_output_outruns_learned_positions(options, tmp_path):
     weights = load_file(path := copy_of("bart", tmp_path) / "model.safetensors")
     weights["final_logits_bias"][0, 2] = -100  # it never wants to end
     save_file(weights, path)
-    short, *_, long = search(path.parent, ["a dog", "x" * 60], max_output_length=999, **options)
+    short, *_, long = search(path.parent, ["a dog", "x" * (POSITIONS + 10)], max_output_length=999, **options)
     assert len(short.tokens) == POSITIONS - 1 < len(long.tokens)
-    with pytest.raises(nmt.UserError, match="source_prefix fills all 48 positions"):
+    with pytest.raises(nmt.UserError, match=f"source_prefix fills all {POSITIONS} positions"):
         search(path.parent, ["a dog"], source_prefix="x" * POSITIONS, **options)
 
 

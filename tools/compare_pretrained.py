@@ -24,6 +24,7 @@ transformers: Any = import_module("transformers")  # out of mypy's sight, which 
 
 MODELS = ("google-t5/t5-small", "google/flan-t5-small", "facebook/bart-large-cnn")
 _LINES_FOR_LOGITS, _LINES_IN_A_BATCH, _MOST_TOKENS = 16, 8, 256
+_NO_LABEL = -100
 
 
 def load_theirs(folder: Path) -> tuple[Any, Any]:
@@ -37,7 +38,8 @@ def logit_difference(folder: Path, pairs: Sequence[tuple[str, str]]) -> float:
     sources, targets = map(list, zip(*pairs, strict=True))
     theirs, tokenizer = load_theirs(folder)
     labels = tokenizer(text_target=targets, padding=True, return_tensors="pt")
-    expected = theirs(**tokenizer(sources, padding=True, return_tensors="pt"), labels=labels.input_ids).logits
+    inputs, is_real = tokenizer(sources, padding=True, return_tensors="pt"), labels.attention_mask.bool()
+    expected = theirs(**inputs, labels=labels.input_ids.masked_fill(~is_real, _NO_LABEL)).logits[is_real]
     del theirs
 
     spec = load_spec(folder)
@@ -48,7 +50,7 @@ def logit_difference(folder: Path, pairs: Sequence[tuple[str, str]]) -> float:
     hidden = model.decode(batch.target, batch.target_mask, model.encode(batch.source, batch.source_mask)).hidden
     assert isinstance(model.head, nmt.SoftmaxHead)
     logits = F.linear(hidden[batch.target_mask], model.head.weight, model.head.bias)
-    return float((logits - expected[labels.attention_mask.bool()]).abs().max())
+    return float((logits - expected).abs().max())
 
 
 def count_same_outputs(folder: Path, lines: list[str], beam: int) -> int:

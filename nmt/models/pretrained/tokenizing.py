@@ -23,6 +23,7 @@ from nmt.models.pretrained.layout import (
 )
 
 _MARKS = ("<s>", "</s>", "<pad>", "<unk>")
+_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)  # of an added token
 Added = list[dict[str, Any]]  # tokens that are matched before the text is cut, as tokenizer.json lists them
 
 
@@ -41,8 +42,7 @@ def read_tokenizers(folder: Path, kind: str, source_size: int, target: Vocabular
 def _added_tokens(folder: Path, settings: dict[str, Any]) -> Added:
     listed = {token: {"content": text} for text, token in read_json(folder / ADDED_TOKENS, is_optional=True).items()}
     listed |= {int(token): one for token, one in settings.get("added_tokens_decoder", {}).items()}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
-    return [flags | one | {"id": token} for token, one in sorted(listed.items())]
+    return [_FLAGS | one | {"id": token} for token, one in sorted(listed.items())]
 
 
 def _reserved(ids: dict[str, int], added: Added, vocabulary: Vocabulary) -> set[int]:
@@ -106,8 +106,7 @@ def _byte_pairs(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """The tokenizer.json that vocab.json and merges.txt stand for."""
     ids, merges = read_json(folder / "vocab.json"), (folder / "merges.txt").read_text("utf-8").splitlines()
     level = {"type": "ByteLevel", "add_prefix_space": bool(settings.get("add_prefix_space")), "trim_offsets": True}
-    mask = {"content": "<mask>", "single_word": False, "lstrip": True, "rstrip": False, "normalized": False}
-    masks = [mask | {"id": ids["<mask>"], "special": True}] if "<mask>" in ids else []
+    masks = [_FLAGS | {"content": "<mask>", "id": ids["<mask>"], "special": True}] if "<mask>" in ids else []
     return {
         "added_tokens": list({one["id"]: one for one in masks + _added_tokens(folder, settings)}.values()),
         "pre_tokenizer": level,
