@@ -1,10 +1,32 @@
-"""The package layout: configs/ is installed as nmt.configs. All else is in pyproject.toml."""
+"""The package layout, where configs/ is installed as nmt.configs, and the C++ kernels. All else is in pyproject.toml."""
 
-from setuptools import find_packages, setup
+from pathlib import Path
 
-setup(
-    packages=[*find_packages(include=["nmt", "nmt.*"]), "nmt.configs"],
-    package_dir={"nmt": "nmt", "nmt.configs": "configs"},
-    package_data={"nmt": ["py.typed"], "nmt.configs": ["*/*.yaml"]},
-    include_package_data=False,
-)
+from setuptools import Extension, find_packages, setup
+
+KERNELS = Path("nmt/ops/kernels")
+FLAGS = "-std=c++17 -O3 -g0 -fopenmp -fvisibility=hidden -ffp-contract=fast -mavx2 -mfma"
+INSTRUCTION_SETS = {  # nmt/ops/native.py chooses among them
+    "avx2": "",
+    "avx_vnni": "-mavxvnni",
+    "avx512_vnni": "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni",
+}
+
+if __name__ == "__main__":
+    setup(
+        packages=[*find_packages(include=["nmt", "nmt.*"]), "nmt.configs"],
+        package_dir={"nmt": "nmt", "nmt.configs": "configs"},
+        package_data={"nmt": ["py.typed"], "nmt.configs": ["*/*.yaml"]},
+        include_package_data=False,
+        ext_modules=[
+            Extension(
+                f"nmt.ops.kernels.{name}",
+                [str(KERNELS / "kernels.cpp")],
+                depends=sorted(map(str, KERNELS.glob("*.h"))),
+                extra_compile_args=f"{FLAGS} {flags}".split(),
+                extra_link_args=["-fopenmp"],
+                optional=True,  # without a compiler, the install goes on
+            )
+            for name, flags in INSTRUCTION_SETS.items()
+        ],
+    )

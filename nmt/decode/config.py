@@ -6,7 +6,7 @@ from typing import Any
 from nmt.data.config import ENCODING_DOC
 from nmt.errors import UserError
 from nmt.options import check_options, option, path_option
-from nmt.parallel.config import devices_option, precision_option
+from nmt.parallel.config import decoding_precision_option, devices_option
 
 _DEFAULT_BEAM = 4
 
@@ -55,7 +55,7 @@ class TranslateConfig(SearchConfig):
     stats: str | None = path_option(None, "A JSON file for the counts of sentences and tokens, and the time taken.")
     encoding: str = option("utf-8", ENCODING_DOC)
     devices: Any = devices_option()
-    precision: str = precision_option()
+    precision: str = decoding_precision_option()
     allow_code: bool = option(False, "Let the folder of a custom model name a Python class to import.")
 
     @property

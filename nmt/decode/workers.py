@@ -16,8 +16,10 @@ import torch
 
 from nmt.decode.replica import Found, Replica, Task
 from nmt.errors import UserError
-from nmt.models.folder import ModelSpec, find_model, load_spec, read_weights
-from nmt.models.weights import distinct_weights
+from nmt.models.contract import Model
+from nmt.models.folder import ModelSpec, find_model, load_spec, loading_weights, read_tensors
+from nmt.models.packing import pack
+from nmt.models.weights import borrow_weights, own_weights
 from nmt.ops.allocator import retain_freed_memory
 from nmt.parallel.children import Child, await_answers, children_for
 from nmt.parallel.devices import Devices, choose_devices, choose_dtype
@@ -46,11 +48,27 @@ def load_workers(name: str | Path, devices: Devices, precision: str, allow_code:
     chosen = choose_devices(devices)
     dtype = choose_dtype(precision, chosen)
     spec = load_spec(folder := find_model(name), allow_code)
-    read_weights(folder, model := spec.build_blank())
+    weights, model, dtype = read_tensors(folder, spec), spec.build_blank(), spec.config.usable_dtype(dtype)
+    with loading_weights(folder):
+        borrow_weights(model, weights)
     if len(chosen) > 1:  # all get the weights that were read here, though a running nmt-train may replace the file
-        return spec, ProcessWorkers(spec, distinct_weights(model), chosen, dtype, precision)
-    replica = Replica(model.to(chosen[0], dtype), spec.tokenizers.target.vocabulary, precision)
-    return spec, ThreadWorkers(replica, spec.config.is_thread_safe)
+        return spec, ProcessWorkers(spec, weights, chosen, dtype, precision)
+    return spec, ThreadWorkers(_replica(spec, model, weights, chosen[0], dtype, precision), spec.config.is_thread_safe)
+
+
+def _replica(
+    spec: ModelSpec,
+    model: Model,
+    borrowed: dict[str, torch.Tensor],
+    device: torch.device,
+    dtype: torch.dtype,
+    precision: str,
+) -> Replica:
+    model.to(device, dtype)
+    if device.type == "cpu" and dtype == torch.float32:
+        pack(model, int8=precision == "int8")
+    own_weights(model, borrowed)
+    return Replica(model, spec.tokenizers.target.vocabulary, precision)
 
 
 class ThreadWorkers:
@@ -133,4 +151,5 @@ def _make_replica(
     retain_freed_memory()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    return Replica(spec.build_with(weights).to(device, dtype), spec.tokenizers.target.vocabulary, precision)
+    borrow_weights(model := spec.build_blank(), weights)
+    return _replica(spec, model, weights, device, dtype, precision)

@@ -24,7 +24,7 @@ from nmt.models.pretrained import hub
 from nmt.models.pretrained.checkpoint import read_checkpoint
 from nmt.models.pretrained.layout import read_json
 from nmt.models.pretrained.renaming import renamed
-from nmt.models.weights import distinct_weights, load_weights, write_tensors
+from nmt.models.weights import LeavingParametersBlank, distinct_weights, load_weights, write_tensors
 from nmt.options import check_options
 
 # 1 lacks "corrects" and the keys for copying, and 2 those for pretrained models. Their defaults mean what it meant.
@@ -48,8 +48,8 @@ class ModelSpec:
         return self.config.build(source.vocabulary, target.vocabulary, self.tokenizers.joint)
 
     def build_blank(self) -> Model:
-        """A model to load weights into. The random ones that it starts with leave the caller's stream alone."""
-        with torch.random.fork_rng(devices=[]):
+        """A model to load weights into. Building it leaves the caller's random stream alone."""
+        with torch.random.fork_rng(devices=[]), LeavingParametersBlank():
             return self.build()
 
     def build_with(self, weights: dict[str, torch.Tensor]) -> Model:

@@ -9,6 +9,7 @@ from nmt.data.batch import Batch
 from nmt.errors import UserError
 from nmt.models.state import Memory
 from nmt.ops.loss import softmax_loss
+from nmt.ops.norm import log_softmax
 
 
 class OutputHead(nn.Module, ABC):
@@ -33,7 +34,10 @@ class SoftmaxHead(OutputHead):
         self.weight, self.bias = weight, bias
 
     def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
-        return F.linear(hidden, self.weight, self.bias).float().log_softmax(-1)
+        return log_softmax(self._logits(hidden))
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self.weight, self.bias)
 
     def loss(self, hidden: Tensor, memory: Memory, batch: Batch, label_smoothing: float) -> Tensor:
         real = hidden.flatten(0, 1).index_select(0, batch.label_positions)

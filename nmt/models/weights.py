@@ -1,10 +1,14 @@
 """Tensors on disk, as safetensors."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from nmt.errors import UserError
 from nmt.files import atomic_path
@@ -23,6 +27,33 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
     if odd_names := weights.keys() ^ distinct_weights(model).keys():
         raise RuntimeError(f"the weights and the architecture differ in {min(odd_names)}")
     model.load_state_dict(weights, strict=False)
+
+
+def borrow_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    """`load_weights` without a copy, wherever the types allow. `own_weights` ends the loan."""
+    for name, parameter in model.named_parameters():
+        given = weights.get(name)
+        if given is not None and (given.shape, given.dtype) == (parameter.shape, parameter.dtype):
+            parameter.data = given
+    load_weights(model, weights)
+
+
+def own_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    """Copy what the model still borrows. It may be mapped from a file, which would stay in memory, and could change."""
+    borrowed = {tensor.data_ptr() for tensor in weights.values()}
+    for parameter in model.parameters():
+        if parameter.data_ptr() in borrowed:
+            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+
+
+class LeavingParametersBlank(TorchFunctionMode):
+    """Drawing random weights takes longer than loading the real ones."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_draw = func in (nn.init.kaiming_uniform_, nn.init.uniform_, nn.init.normal_)
+        if is_draw and isinstance(tensor := kwargs.get("tensor"), nn.Parameter):
+            return tensor
+        return func(*args, **(kwargs or {}))
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:

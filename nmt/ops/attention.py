@@ -4,6 +4,8 @@ Queries are [sentences, queries, heads, head width], and so is the result. Keys 
 [sentences, keys, 2, heads, head width].
 """
 
+import ctypes
+from ctypes import c_double, c_int64, c_void_p
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -13,6 +15,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nmt.ops.dropout import dropout
+from nmt.ops.native import Kernels, kernels_for
+
+_KERNEL_TYPES = (torch.float32, torch.bfloat16)
 
 
 class DistanceScores(NamedTuple):
@@ -47,7 +52,10 @@ class Mask:
 
 
 def attention(query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0) -> Tensor:
-    # The fused CPU kernel has no dropout, and in bf16 its backward pass takes several times as long as plain products.
+    kernels = kernels_for(query)
+    if kernels and not dropout_rate and _suits_the_kernel(query, keys_and_values, mask):
+        return _attention_kernel(kernels, query, keys_and_values, mask, scale)
+    # torch's fused CPU kernel has no dropout, and in bf16 its backward pass is several times slower than products.
     if query.is_cpu and (dropout_rate > 0 or (query.requires_grad and query.dtype == torch.bfloat16)):
         return attention_reference(query, keys_and_values, mask, scale, dropout_rate)
     query, key, value, dense = _by_head(query, keys_and_values, mask)
@@ -73,3 +81,50 @@ def _by_head(query: Tensor, keys_and_values: Tensor, mask: Mask) -> tuple[Tensor
     if dense is not None and dense.is_floating_point():
         dense = dense.to(query.dtype)
     return query.transpose(1, 2), key, value, dense
+
+
+class _Call(ctypes.Structure):
+    """`Attention` in kernels/attention.h."""
+
+    _fields_ = (
+        *((name, c_int64) for name in ("sentences", "queries", "keys", "heads", "head_width")),
+        *((name, c_void_p) for name in ("query", "keys_and_values", "visible", "context")),
+        *(
+            (name, c_int64)
+            for name in ("is_bf16", "sentence_stride", "visible_sentence_stride", "visible_query_stride")
+        ),
+        ("scale", c_double),
+        *((name, c_void_p) for name in ("table", "positions")),
+        *((name, c_int64) for name in ("reach", "positions_stride", "keys_per_position")),
+    )
+
+
+def _suits_the_kernel(query: Tensor, keys_and_values: Tensor, mask: Mask) -> bool:
+    sentences, _, heads, head_width = query.shape
+    return (
+        mask.visible is not None
+        and mask.visible.dtype == torch.bool
+        and head_width % 16 == 0
+        and keys_and_values.dtype in _KERNEL_TYPES
+        and keys_and_values.shape == (sentences, mask.visible.size(2), 2, heads, head_width)
+        and keys_and_values.stride()[1:] == (2 * heads * head_width, heads * head_width, head_width, 1)
+    )
+
+
+def _attention_kernel(kernels: Kernels, query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float) -> Tensor:
+    assert mask.visible is not None
+    sentences, queries, heads, head_width = query.shape
+    floats, visible = query.float().contiguous(), mask.visible.contiguous().expand(sentences, queries, -1)
+    context = torch.empty_like(floats)
+    call = _Call(
+        *(sentences, queries, visible.size(2), heads, head_width),
+        *(floats.data_ptr(), keys_and_values.data_ptr(), visible.data_ptr(), context.data_ptr()),
+        *(keys_and_values.dtype == torch.bfloat16, keys_and_values.stride(0), *visible.stride()[:2], scale),
+    )
+    if mask.distances:
+        table = mask.distances.table.float().expand(heads, -1).contiguous()
+        positions = mask.distances.queries.long().contiguous().expand(sentences, queries)
+        call.table, call.positions, call.positions_stride = table.data_ptr(), positions.data_ptr(), positions.stride(0)
+        call.reach, call.keys_per_position = table.size(1) // 2, mask.distances.keys_per_position
+    kernels("attention", ctypes.byref(call))
+    return context.to(query.dtype)

@@ -3,14 +3,27 @@
 import torch
 from torch import Tensor
 
+from nmt.ops.native import kernels_for
+
 _BLOCK = 64
+_MOST_FOR_THE_KERNEL = 128  # it sorts by insertion
 
 
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Values and indices of the `k` largest in each row of [rows, size], largest first.
+    """Values and indices of the `k` largest in each row of [rows, size], largest first."""
+    rows, size = scores.shape
+    kernels = kernels_for(scores)
+    if not (kernels and scores.dtype == torch.float32 and 0 < k <= min(size, _MOST_FOR_THE_KERNEL)):
+        return _top_k_by_blocks(scores, k)
+    scores, values, indices = scores.contiguous(), scores.new_empty(rows, k), torch.empty(rows, k, dtype=torch.long)
+    kernels("top_k", scores.data_ptr(), rows, size, k, values.data_ptr(), indices.data_ptr())
+    return values, indices
 
-    A CPU finds maxima with vector instructions but selects without them. The top k lie in the k blocks with the
-    largest maxima, or in the ragged end, so only those are searched.
+
+def _top_k_by_blocks(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """On a CPU, torch finds maxima with vector instructions but selects without them.
+
+    The top k lie in the k blocks with the largest maxima, or in the ragged end, so only those are searched.
     """
     rows, size = scores.shape
     if scores.device.type != "cpu" or size < 8 * k * _BLOCK:

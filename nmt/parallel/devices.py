@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from nmt.errors import UserError, unknown
-from nmt.parallel.config import PRECISIONS
+from nmt.parallel.config import DECODING_PRECISIONS
 
 Devices = str | int | Sequence[str]
 
@@ -49,8 +49,12 @@ def _existing(name: str, gpus: int) -> torch.device:
 
 def choose_dtype(precision: str, devices: Sequence[torch.device]) -> torch.dtype:
     """One type for all the devices, so that a result does not depend on which of them computed it."""
-    if precision not in PRECISIONS:
-        raise unknown("precision", precision, PRECISIONS)
+    if precision not in DECODING_PRECISIONS:
+        raise unknown("precision", precision, DECODING_PRECISIONS)
+    if precision == "int8":
+        if devices[0].type != "cpu":
+            raise UserError("precision=int8 is for CPUs; add devices=cpu, or leave precision out")
+        return torch.float32  # of all but the products
     if precision != "auto":
         return _DTYPES[precision]
     if devices[0].type == "cuda":

@@ -1,0 +1,26 @@
+// What may follow a linear layer.
+#pragma once
+
+#include "vector.h"
+
+enum class Activation : Index { none, relu, gelu, gelu_tanh, swish };
+
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
+
+// The normal distribution's cumulative function, to about 1e-7 (Abramowitz and Stegun, 7.1.26).
+INLINE Floats normal_share_below(Floats x) {
+    Floats z = maximum(x, -x) * 0.707106781f, t = 1 / (1 + 0.3275911f * z);
+    Floats series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+    Floats tail = 0.5f * series * exponential(-z * z);
+    return x < 0 ? tail : 1 - tail;
+}
+
+inline Floats activate(Floats x, Activation activation) {
+    switch (activation) {
+        case Activation::relu: return maximum(Floats{}, x);
+        case Activation::gelu: return x * normal_share_below(x);
+        case Activation::gelu_tanh: return x * sigmoid(1.595769122f * (x + 0.044715f * x * x * x));
+        case Activation::swish: return x * sigmoid(x);
+        default: return x;
+    }
+}

@@ -1,0 +1,7 @@
+// Built once for each instruction set, as a plain C library that knows neither Python nor torch.
+// A kernel returns false if it has run out of memory.
+#define EXPORTED extern "C" __attribute__((visibility("default"))) bool
+
+#include "attention.h"
+#include "linear.h"
+#include "rows.h"

@@ -1,0 +1,158 @@
+// Vectors as wide as the instruction set that this build is for, and the arithmetic that the kernels share.
+#pragma once
+
+#include <immintrin.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <memory>
+#include <utility>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 32")
+
+using Index = int64_t;
+
+#ifdef __AVX512F__
+constexpr int LANES = 16;
+#define INTRINSIC(name) _mm512_##name
+using Register = __m512i;
+#else
+constexpr int LANES = 8;
+#define INTRINSIC(name) _mm256_##name
+using Register = __m256i;
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+
+enum class BFloat16 : uint16_t {};
+
+constexpr float INF = std::numeric_limits<float>::infinity();
+
+constexpr Index round_up(Index size, Index unit) { return (size + unit - 1) / unit * unit; }
+
+template <class Vector>
+INLINE Vector read(const void* from) {
+    Vector vector;
+    std::memcpy(&vector, from, sizeof vector);
+    return vector;
+}
+
+INLINE Floats spread(float value) { return INTRINSIC(set1_ps)(value); }
+INLINE Floats maximum(Floats a, Floats b) { return INTRINSIC(max_ps)(a, b); }  // b, if either is NaN
+INLINE Floats minimum(Floats a, Floats b) { return INTRINSIC(min_ps)(a, b); }
+INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+INLINE Ints rounded(Floats values) { return (Ints)INTRINSIC(cvtps_epi32)(values); }
+
+INLINE Floats load(const float* from) { return read<Floats>(from); }
+
+INLINE Floats load(const BFloat16* from) {
+#ifdef __AVX512F__
+    return (Floats)((Words)_mm512_cvtepu16_epi32(read<__m256i>(from)) << 16);
+#else
+    return (Floats)((Words)_mm256_cvtepu16_epi32(read<__m128i>(from)) << 16);
+#endif
+}
+
+INLINE void store(float* to, Floats values) { std::memcpy(to, &values, sizeof values); }
+
+INLINE void store(BFloat16* to, Floats values) {
+    Words bits = (Words)values, nearest_even = bits + 0x7fff + (bits >> 16 & 1);
+    Halves halves = __builtin_convertvector((values == values ? nearest_even : bits) >> 16, Halves);
+    std::memcpy(to, &halves, sizeof halves);
+}
+
+// Values below 0 or above 255 are clamped.
+INLINE void store(uint8_t* to, Ints values) {
+#ifdef __AVX512F__
+    __m128i bytes = _mm512_cvtusepi32_epi8(_mm512_max_epi32((Register)values, Register{}));
+#else
+    __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((Register)values), _mm256_extracti128_si256((Register)values, 1));
+    __m128i bytes = _mm_packus_epi16(words, words);
+#endif
+    std::memcpy(to, &bytes, LANES);
+}
+
+// For the ragged end of a row: only `count` values are left in it.
+template <class Number>
+INLINE Floats load(const Number* from, Index count, Number filler = {}) {
+    if (count >= LANES) return load(from);
+    Number values[LANES];
+    std::fill(std::copy_n(from, count, values), values + LANES, filler);
+    return load(values);
+}
+
+template <class Number, class Vector>
+INLINE void store(Number* to, Vector vector, Index count) {
+    if (count >= LANES) return store(to, vector);
+    Number values[LANES];
+    store(values, vector);
+    std::copy_n(values, count, to);
+}
+
+// Calls visit(start, count) for each vector of a row. Only the last call has a count that is not a constant.
+template <class Visit>
+INLINE void along(Index size, Visit visit) {
+    Index start = 0;
+    for (; start + LANES <= size; start += LANES) visit(start, std::integral_constant<Index, LANES>{});
+    if (start < size) visit(start, size - start);
+}
+
+INLINE bool any(Ints is_true) {
+#ifdef __AVX512F__
+    return _mm512_test_epi32_mask((Register)is_true, (Register)is_true);
+#else
+    return _mm256_movemask_ps((Floats)is_true);
+#endif
+}
+
+// Of the lanes of a and then b, every second one from `first`.
+template <int first, int... lanes>
+INLINE Floats alternate(Floats a, Floats b, std::integer_sequence<int, lanes...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, (2 * lanes + first)...);
+#else
+    return __builtin_shuffle(a, b, Ints{(2 * lanes + first)...});
+#endif
+}
+
+INLINE Floats evens(Floats a, Floats b) { return alternate<0>(a, b, std::make_integer_sequence<int, LANES>{}); }
+INLINE Floats odds(Floats a, Floats b) { return alternate<1>(a, b, std::make_integer_sequence<int, LANES>{}); }
+
+INLINE float sum_of(Floats values) {
+    UNROLLED for (int left = LANES; left > 1; left /= 2) values = evens(values, values) + odds(values, values);
+    return values[0];
+}
+
+INLINE float maximum_of(Floats values) {
+    UNROLLED for (int left = LANES; left > 1; left /= 2) values = maximum(evens(values, values), odds(values, values));
+    return values[0];
+}
+
+// Lane i of the result is the sum of vectors[i]. They are overwritten.
+INLINE Floats sums_of(Floats (&vectors)[LANES]) {
+    UNROLLED for (int left = LANES / 2; left > 0; left /= 2)
+        UNROLLED for (int i = 0; i < left; i++)
+            vectors[i] = evens(vectors[2 * i], vectors[2 * i + 1]) + odds(vectors[2 * i], vectors[2 * i + 1]);
+    return vectors[0];
+}
+
+// e^x = 2^n e^r with |r| <= ln(2) / 2, to about 2e-7. It is 0 below -87, stops growing at 88, and keeps NaN.
+INLINE Floats exponential(Floats x) {
+    x = minimum(spread(88), maximum(spread(-88), x));
+    Ints n = rounded(x * 1.44269504f);
+    Floats r = x - to_floats(n) * 0.693359375f + to_floats(n) * 2.12194440e-4f;
+    Floats series = 1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
+    return series * (Floats)((Words)(n + 127) << 23);
+}
+
+// Memory for the length of one call. It is null if there is none to be had.
+template <class Number>
+std::unique_ptr<Number[]> scratch(Index count) {
+    return std::unique_ptr<Number[]>(new (std::nothrow) Number[count]);
+}

@@ -1,0 +1,103 @@
+"""The C++ kernels: which build this processor runs, and how to call it.
+
+They are plain C libraries, so they outlive a change of torch. ctypes releases the interpreter lock for each call.
+"""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import c_double, c_int64, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from nmt.errors import UserError, unknown
+from nmt.log import log
+
+SWITCH = "NMT_KERNELS"
+FOLDER = Path(__file__).with_name("kernels")
+
+
+class Build(NamedTuple):
+    needs: tuple[str, ...]  # of the processor, by torch's names
+    panel: int  # PANEL in kernels/products.h
+    sums_in_16_bits: bool = False
+
+
+BUILDS = {  # the fastest first; setup.py has their compiler flags
+    "avx512_vnni": Build(("avx512_f", "avx512_bw", "avx512_dq", "avx512_vl", "avx512_vnni"), 64),
+    "avx_vnni": Build(("avx2", "fma3", "avx_vnni"), 16),
+    "avx2": Build(("avx2", "fma3"), 16, sums_in_16_bits=True),
+}
+
+_TYPES = {"p": c_void_p, "i": c_int64, "d": c_double}
+_ARGUMENTS = {"linear": "ppiipp", "attention": "p", "rms_norm": "piipdp", "log_softmax": "pii", "top_k": "piiipp"}
+
+
+class Kernels:
+    def __init__(self, name: str, path: Path) -> None:
+        self.name, self.build, library = name, BUILDS[name], ctypes.CDLL(str(path))
+        self._functions = {kernel: library[kernel] for kernel in _ARGUMENTS}
+        for kernel, function in self._functions.items():
+            function.argtypes = [*(_TYPES[letter] for letter in _ARGUMENTS[kernel]), c_int64]
+            function.restype = ctypes.c_bool
+
+    def __call__(self, kernel: str, *arguments: Any) -> None:
+        """On as many threads as torch would take. The caller keeps the tensors alive, and vouches for their shapes."""
+        if not self._functions[kernel](*arguments, torch.get_num_threads()):
+            raise MemoryError(f"the {kernel} kernel cannot allocate memory")
+
+
+def supported() -> list[str]:
+    """The builds that this processor can run."""
+    features = torch.cpu.get_capabilities()
+    return [name for name, build in BUILDS.items() if all(map(features.get, build.needs))]
+
+
+def installed(name: str) -> Kernels | None:
+    path = next(FOLDER.glob(f"{name}.*so"), None)
+    return path and Kernels(name, path)
+
+
+@cache
+def _best() -> Kernels | None:
+    wanted = os.environ.get(SWITCH, "").strip().lower()
+    if wanted == "none":
+        return None
+    if wanted:
+        if wanted not in BUILDS:
+            raise unknown(SWITCH, wanted, [*BUILDS, "none"])
+        if not (found := wanted in supported() and installed(wanted)):
+            raise UserError(f"{SWITCH}={wanted} is not built, or this processor cannot run it; unset {SWITCH}")
+        return found
+    best = next(filter(None, map(installed, supported())), None)
+    if not best:
+        cure = "install g++, and then nmt again" if supported() else "they need an x86 processor with AVX2"
+        log.warning(f"Decoding runs in plain PyTorch, without the faster C++ kernels: {cure}.")
+    return best
+
+
+_chosen: list[Kernels | None] = []
+
+
+def kernels() -> Kernels | None:
+    return _chosen[-1] if _chosen else _best()
+
+
+def kernels_for(x: Tensor) -> Kernels | None:
+    """They have no gradients, so they serve only in inference mode."""
+    return kernels() if x.is_cpu and torch.is_inference_mode_enabled() else None
+
+
+@contextmanager
+def using(chosen: Kernels | None) -> Iterator[None]:
+    """In all threads. With None, every op runs in PyTorch."""
+    _chosen.append(chosen)
+    try:
+        yield
+    finally:
+        _chosen.pop()

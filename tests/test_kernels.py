@@ -1,0 +1,147 @@
+"""Each build of the C++ kernels that this processor runs, against the references."""
+
+import os
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from nmt.ops import native
+from nmt.ops.attention import DistanceScores, Mask, attention, attention_reference
+from nmt.ops.linear import ACTIVATIONS, linear_reference
+from nmt.ops.norm import log_softmax, rms_norm, rms_norm_reference
+from nmt.ops.packed import PackedLinear
+from nmt.ops.quantise import QuantisedLinear, quantise_weight
+from nmt.ops.topk import top_k
+
+SHAPES = [(1, 1, 1), (2, 7, 5), (3, 8, 64), (5, 33, 65), (6, 129, 17), (7, 64, 130), (13, 515, 31), (271, 19, 600)]
+
+
+@pytest.fixture(autouse=True, params=native.BUILDS)
+def kernels(request, monkeypatch):
+    if folder := os.environ.get("SANITIZED_KERNELS"):
+        monkeypatch.setattr(native, "FOLDER", Path(folder))
+    if request.param not in native.supported() or not (found := native.installed(request.param)):
+        pytest.skip(f"{request.param} is not built, or not for this processor")
+    calls, call = [], native.Kernels.__call__
+    monkeypatch.setattr(native.Kernels, "__call__", lambda *arguments: calls.append(call(*arguments)))
+    torch.manual_seed(0)
+    with native.using(found), torch.inference_mode():
+        yield found
+    assert calls, "the test never reached a kernel"
+
+
+@pytest.fixture(params=[1, 3], ids=["one thread", "three threads"])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+def reference(kernels, weight, bias, int8):
+    if int8:
+        return QuantisedLinear(weight, bias, kernels.build.sums_in_16_bits)
+    return lambda x, *rest: linear_reference(x, weight, bias, *rest)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_linear_layers_of_odd_shapes(kernels, threads, int8):
+    for rows, inputs, outputs in SHAPES:
+        x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs) / inputs**0.5
+        for bias, residual in ((None, None), (torch.randn(outputs), torch.randn(rows, outputs))):
+            ours, theirs = PackedLinear(kernels, weight, bias, int8), reference(kernels, weight, bias, int8)
+            for activation in ACTIVATIONS:
+                assert_close(ours(x, activation, residual), theirs(x, activation, residual), atol=1e-5, rtol=1e-5)
+            rounded = PackedLinear(kernels, weight, bias, int8, gives_bf16=True)(x)
+            assert torch.equal(rounded, ours(x).bfloat16())
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_linear_layers_take_any_layout_and_refuse_another_width(kernels, int8):
+    weight, x = torch.randn(24, 20).T, torch.randn(24, 3, 2).permute(2, 1, 0)
+    ours, theirs = PackedLinear(kernels, weight, None, int8), reference(kernels, weight, None, int8)
+    for residual in (torch.randn(20), torch.randn(20, 3, 2).permute(2, 1, 0), torch.randn(2, 3, 20).double()):
+        assert_close(ours(x, None, residual), theirs(x, None, residual), atol=1e-5, rtol=1e-5)
+    assert ours(x[:0]).shape == (0, 3, 20) and ours(x[0, 0]).shape == (20,)
+    for wrong in (x[..., 1:], x.double()):
+        with pytest.raises(RuntimeError, match="takes float32"):
+            ours(wrong)
+
+
+def test_activations_far_from_zero(kernels):
+    x = torch.tensor([-1e30, -200, -88, -20, -6, -1e-3, 0, 1e-3, 6, 20, 88, 200, 1e10, torch.nan])[:, None]
+    for name, activation in ACTIVATIONS.items():
+        found = PackedLinear(kernels, torch.ones(1, 1), None, False)(x, name)
+        assert_close(found, activation(x.double()).float(), atol=1e-6, rtol=1e-6, equal_nan=True)
+
+
+def test_int8_never_saturates(kernels):
+    """The largest bytes meet the largest weights, in every pattern of eight signs."""
+    signs = (torch.arange(256)[:, None] >> torch.arange(8) & 1).float().repeat(1, 512)
+    weight, x = torch.cat([2 * signs - 1, signs, -signs, torch.rand(64, 4096)]), torch.cat([signs, -signs])[::5]
+    whole, steps = quantise_weight(weight, kernels.build.sums_in_16_bits)
+    found = PackedLinear(kernels, weight, None, True)(x)
+    assert_close(found, (x.double() @ whole.double().T * steps).float(), atol=1e-3, rtol=1e-5)
+    assert (found - x @ weight.T).abs().max() < 0.02 * 4096
+
+
+def test_int8_is_close_to_fp32_whatever_the_scale_of_a_row_or_an_output(kernels):
+    row_scales, output_scales = torch.logspace(-12, 12, 9)[:, None], torch.logspace(-6, 6, 200)
+    x, weight = torch.randn(9, 512), torch.randn(200, 512)
+    found = PackedLinear(kernels, weight * output_scales[:, None], None, True)(x * row_scales)
+    assert (found / row_scales / output_scales - x @ weight.T).norm() < 0.02 * (x @ weight.T).norm()
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_a_row_is_the_same_to_the_bit_whatever_its_neighbours(kernels, threads, int8):
+    layer, x = PackedLinear(kernels, torch.randn(70, 50), torch.randn(70), int8), torch.randn(23, 50)
+    x[3], x[4, 49], x[5, 0], x[6] = 0, torch.nan, torch.inf, x[6] * 1e6
+    together = layer(x, "gelu")
+    assert_close(together, torch.stack([layer(row, "gelu") for row in x]), atol=0, rtol=0, equal_nan=True)
+    assert together.isfinite().all(1).tolist() == [row not in (4, 5) for row in range(23)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_of_odd_shapes(threads, dtype):
+    pick = random.Random(0).choice
+    for _ in range(60):
+        sentences, queries, keys = pick([1, 3]), pick([1, 2, 5]), pick([1, 7, 16, 17, 50])
+        heads, width = pick([1, 3]), pick([16, 48, 64, 112])
+        query = torch.randn(sentences, heads, queries, width).transpose(1, 2)
+        keys_and_values = torch.randn(sentences, keys + pick([0, 3]), 2, heads, width).to(dtype)[:, :keys]
+        visible = torch.rand(pick([1, sentences]), pick([1, queries]), keys) < 0.6
+        visible[:, :, pick(range(keys))] = True
+        positions = torch.randint(30, (pick([1, sentences]), queries))
+        distances = DistanceScores(torch.randn(heads, pick([1, 9, 201])), positions, pick([1, 3]))
+        arguments = (query, keys_and_values, Mask(visible, pick([None, distances])), pick([1.0, 0.125]))
+        assert_close(attention(*arguments), attention_reference(*arguments), atol=2e-5, rtol=1e-5)
+
+
+def test_attention_is_the_same_to_the_bit_whatever_lies_in_hidden_slots():
+    query, keys_and_values = torch.randn(1, 2, 2, 32), torch.randn(1, 60, 2, 2, 32)
+    visible = torch.rand(60) < 0.4
+    keys_and_values[:, ~visible] = torch.nan
+    alone = attention(query, keys_and_values[:, visible], Mask(visible[visible][None, None]), 1.0)
+    assert torch.equal(attention(query, keys_and_values, Mask(visible[None, None]), 1.0), alone)
+
+
+@pytest.mark.parametrize("size", [1, 7, 16, 33, 1001])
+def test_norms(threads, size):
+    x, gain = torch.randn(size, 20, 2).permute(2, 1, 0) * 30, torch.randn(size)
+    assert_close(rms_norm(x, gain, 1e-6), rms_norm_reference(x, gain, 1e-6))
+    x[0, 0, 0], x[0, 1, -1], x[0, 2] = -torch.inf, torch.nan, x[0, 2] - 1e4
+    assert_close(log_softmax(x.clone()), x.log_softmax(-1), equal_nan=True)
+
+
+@pytest.mark.parametrize(("size", "k"), [(1, 1), (5, 5), (17, 3), (40, 33), (1001, 1), (4099, 9)])
+def test_top_k(threads, size, k):
+    scores = torch.randn(7, size)
+    scores[0], scores[1], scores[2, 1:] = scores[0].sort().values, scores[1].round(), -torch.inf
+    scores[3, -1], scores[4], scores[5] = torch.nan, torch.nan, -torch.inf
+    values, indices = top_k(scores, k)
+    assert_close(values, scores.topk(k).values, atol=0, rtol=0, equal_nan=True)
+    assert_close(scores.gather(1, indices), values, atol=0, rtol=0, equal_nan=True)
+    assert all(len(set(row)) == k for row in indices.tolist())
