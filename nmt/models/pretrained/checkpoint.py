@@ -6,8 +6,8 @@ from typing import Any
 from nmt.data.tokenizer import Tokenizers
 from nmt.errors import UserError
 from nmt.models.config import TransformerConfig
-from nmt.models.pretrained.layout import CONFIG, family, reading
-from nmt.models.pretrained.settings import table_names, transformer_config
+from nmt.models.pretrained.layout import CONFIG, family, reading, refuse_pointers, tokenizer_files, weight_files
+from nmt.models.pretrained.settings import layer_settings, table_names, table_settings
 from nmt.models.pretrained.special import target_vocabulary
 from nmt.models.pretrained.stored import StoredTensors
 from nmt.models.pretrained.tokenizing import read_tokenizers
@@ -18,13 +18,17 @@ _USUAL_POSITIONS = 512  # that all three families were trained with, or more
 
 def read_checkpoint(folder: Path, given: dict[str, Any]) -> tuple[TransformerConfig, Tokenizers, int]:
     """Its settings, its tokenizers and its longest input. `given` is what its config.json holds."""
-    kind, stored = family(given, folder), StoredTensors(folder)
-    with reading(folder):  # the fault may be the config's or the weights'
+    kind = family(given, folder)
+    refuse_pointers([*weight_files(folder), *(folder / name for name in tokenizer_files(folder, kind))])
+    stored = StoredTensors(folder)
+    with reading(folder):
+        tying = table_settings(given, stored)
+    with reading(folder / CONFIG):
         try:
-            check_options(config := transformer_config(kind, given, stored))
+            check_options(config := TransformerConfig(**layer_settings(kind, given), **tying))
         except UserError as error:  # it names a key of ours, as if the user had set it
             raise ValueError(str(error)) from None
-        source_size, target_size = (len(stored.tensors[name]) for name in table_names(stored, config.shared_embeddings))
+    source_size, target_size = (len(stored.tensors[name]) for name in table_names(stored, config.shared_embeddings))
     tokenizers = read_tokenizers(folder, kind, source_size, target_vocabulary(folder, kind, given, target_size))
     # Learned positions also bound the output, which must have room to be longer than its source.
     longest = min(_USUAL_POSITIONS, (config.most_positions or 2 * _USUAL_POSITIONS) // 2)

@@ -54,7 +54,7 @@ def fetch(name: str) -> Path:
 def _download(name: str, file: str, revision: str | None = None) -> Path | None:
     """None if the checkpoint has no such file."""
     try:
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import constants, hf_hub_download
         from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
     except ImportError:
         raise UserError(f"there is no folder {name}, and a hub name needs huggingface_hub, {NEEDS_EXTRA}") from None
@@ -63,6 +63,10 @@ def _download(name: str, file: str, revision: str | None = None) -> Path | None:
     except Exception as error:  # the classes of its HTTP client's errors differ from one release to the next
         if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
             return None
+        if constants.HF_HUB_OFFLINE:
+            raise UserError(
+                f"there is no folder {name}, and it is not in the cache; unset HF_HUB_OFFLINE to fetch it"
+            ) from None
         cause = str(error.__cause__ or error).strip().partition("\n")[0][:150]
         raise UserError(
             f"there is no folder {name}, and the hub did not give its {file} ({cause}); "

@@ -22,6 +22,7 @@ TOKENIZER_FILES = {
     "t5": (("tokenizer.json",), ("spiece.model",), ("vocab.json", "merges.txt")),
     "bart": (("tokenizer.json",), ("vocab.json", "merges.txt")),
 }
+_POINTER = b"version https://git-lfs"
 _CLASSES = {
     "marian": ("MarianMTModel", "MarianModel"),
     "t5": ("T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model"),
@@ -48,6 +49,14 @@ def read_json(path: Path, is_optional: bool = False) -> dict[str, Any]:
         if not isinstance(content := json.loads(path.read_bytes()), dict):
             raise TypeError("it holds no JSON object")
         return content
+
+
+def refuse_pointers(paths: list[Path]) -> None:
+    """A clone that was made without Git LFS has a few lines of text in the place of each large file."""
+    for path in paths:
+        with reading(path), path.open("rb") as file:
+            if file.read(len(_POINTER)) == _POINTER:
+                raise UserError(f"{path} only points at its content; run git lfs pull in its folder")
 
 
 def family(config: dict[str, Any], name: str | Path) -> str:

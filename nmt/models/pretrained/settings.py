@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from nmt.models.config import TransformerConfig
 from nmt.models.pretrained.stored import StoredTensors
 
 _ACTIVATIONS = {
@@ -19,18 +18,20 @@ SHARED_TABLES = ("shared.weight", "decoder.embed_tokens.weight", "encoder.embed_
 HEAD, HEAD_BIAS = "lm_head.weight", "final_logits_bias"
 
 
-def transformer_config(kind: str, given: dict[str, Any], stored: StoredTensors) -> TransformerConfig:
-    settings = _t5(given) if kind == "t5" else _post_norm(given) | (_bart(given) if kind == "bart" else {})
-    # The tensors decide what is tied, since transformers 5 writes that T5's output is, whether or not it is.
+def layer_settings(kind: str, given: dict[str, Any]) -> dict[str, Any]:
+    return _t5(given) if kind == "t5" else _post_norm(given) | (_bart(given) if kind == "bart" else {})
+
+
+def table_settings(given: dict[str, Any], stored: StoredTensors) -> dict[str, Any]:
+    """The tensors decide what is tied, since transformers 5 writes that T5's output is, whether or not it is."""
     may_share = given.get("share_encoder_decoder_embeddings", True) is not False
     source, target = table_names(stored, may_share)
     is_tied = not stored.differ(HEAD, target) if HEAD in stored.tensors else given.get("tie_word_embeddings", True)
-    return TransformerConfig(
-        **settings,
-        shared_embeddings=may_share and not stored.differ(source, target),
-        tied_output=is_tied is not False,
-        output_bias=HEAD_BIAS in stored.tensors and bool(stored.tensors[HEAD_BIAS].any()),
-    )
+    return {
+        "shared_embeddings": may_share and not stored.differ(source, target),
+        "tied_output": is_tied is not False,
+        "output_bias": HEAD_BIAS in stored.tensors and bool(stored.tensors[HEAD_BIAS].any()),
+    }
 
 
 def table_names(stored: StoredTensors, is_shared: bool) -> tuple[str, str]:

@@ -104,7 +104,7 @@ def _t5_pieces(folder: Path, settings: dict[str, Any], target: Vocabulary) -> To
 
 def _byte_pairs(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """The tokenizer.json that vocab.json and merges.txt stand for."""
-    ids, merges = read_json(folder / "vocab.json"), (folder / "merges.txt").read_text("utf-8").splitlines()
+    ids, merges = read_json(folder / "vocab.json"), (folder / "merges.txt").read_text("utf-8-sig").splitlines()
     level = {"type": "ByteLevel", "add_prefix_space": bool(settings.get("add_prefix_space")), "trim_offsets": True}
     masks = [_FLAGS | {"content": "<mask>", "id": ids["<mask>"], "special": True}] if "<mask>" in ids else []
     return {

@@ -1,0 +1,190 @@
+"""The ways in which a checkpoint is stored, and what is said of one that cannot be loaded."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from compare_pretrained import load_theirs, logit_difference
+from helpers import UNSEEN
+from pretrained import checkpoint, copy_of, edit_json, pytestmark  # noqa: F401
+from safetensors.torch import load_file, save_file
+
+import nmt
+from nmt.models.folder import load_spec
+
+PAIRS = UNSEEN[:2]
+
+
+def refusal(folder):
+    with pytest.raises(nmt.UserError) as caught:
+        nmt.Translator.load(folder, devices="cpu", precision="fp32")
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("name", ["t5", "flan", "bart", "marian"])
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_pickled_weights_with_their_tied_copies(name, is_zip, tmp_path):
+    weights = load_theirs(checkpoint(name))[0].state_dict()
+    folder = copy_of(name, tmp_path, ["*.safetensors"])
+    torch.save(weights, folder / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
+    assert logit_difference(folder, PAIRS) < 1e-4
+    assert load_spec(folder).config == load_spec(checkpoint(name)).config
+
+
+def test_shards(tmp_path):
+    folder = copy_of("bart", tmp_path, ["*.safetensors"])
+    load_theirs(checkpoint("bart"))[0].save_pretrained(folder, max_shard_size="20KB")
+    first, _, *_ = sorted(folder.glob("*.safetensors"))
+    assert logit_difference(folder, PAIRS) < 1e-4
+    first.unlink()
+    assert first.name in refusal(folder)
+    edit_json(folder / "model.safetensors.index.json", weight_map={"shared.weight": "../model.safetensors"})
+    assert "is not in its folder" in refusal(folder)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("marian", torch.float16), ("flan", torch.bfloat16)])
+def test_weights_of_half_precision(name, dtype, tmp_path):
+    folder = copy_of(name, tmp_path)
+    load_theirs(checkpoint(name))[0].to(dtype).save_pretrained(folder)
+    assert {weight.dtype for weight in load_file(folder / "model.safetensors").values()} == {dtype}
+    assert logit_difference(folder, PAIRS) < 1e-4
+
+
+def test_bart_without_its_head(tmp_path):
+    """As bart-base is published: no prefix on the names, and no output bias."""
+    folder = copy_of("bart", tmp_path)
+    load_theirs(checkpoint("bart"))[0].model.save_pretrained(folder)
+    assert logit_difference(folder, PAIRS) < 1e-4
+
+
+def test_flans_config_as_transformers_4_wrote_it(tmp_path):
+    path = copy_of("flan", tmp_path) / "config.json"
+    given = {key: value for key, value in json.loads(path.read_bytes()).items() if key != "scale_decoder_outputs"}
+    path.write_text(json.dumps(given | {"tie_word_embeddings": False}))
+    config = load_spec(path.parent).config
+    assert config == load_spec(checkpoint("flan")).config and not (config.tied_output or config.scale_output)
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_code_in_a_pickle_never_runs(tmp_path):
+    folder = copy_of("t5", tmp_path, ["*.safetensors"])
+    torch.save({"shared.weight": Trap(tmp_path / "sprung")}, folder / "pytorch_model.bin")
+    assert "holds code" in refusal(folder) and not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "classes"),
+    [("mt5", ["MT5ForConditionalGeneration"]), ("mbart", None), ("gpt2", []), ("bart", ["BartForCausalLM"])],
+)
+def test_other_architectures_are_refused_by_name(kind, classes, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, "architectures": classes}))
+    message = refusal(tmp_path)
+    assert all(name in message for name in [f"architecture {kind}", *(classes or []), "Marian, T5 and BART"])
+
+
+@pytest.mark.parametrize(
+    ("name", "without", "expected"),
+    [
+        ("t5", ["config.json"], "it has no config.json"),
+        ("t5", ["*.safetensors"], "needs model.safetensors or pytorch_model.bin"),
+        ("t5", ["tokenizer.json", "spiece.model"], "needs tokenizer.json, or spiece.model"),
+        ("bart", ["tokenizer.json", "merges.txt"], "vocab.json and merges.txt"),
+        ("marian", ["target.spm"], "source.spm and target.spm and vocab.json"),
+        ("marian-separate", ["target_vocab.json"], "target_vocab.json"),
+    ],
+)
+def test_a_missing_file_is_named(name, without, expected, tmp_path):
+    assert expected in refusal(copy_of(name, tmp_path, without))
+
+
+@pytest.mark.parametrize(
+    ("name", "without", "file"),
+    [
+        ("t5", [], "config.json"),
+        ("t5", [], "generation_config.json"),
+        ("t5", [], "model.safetensors"),
+        ("t5", [], "tokenizer.json"),
+        ("t5", ["tokenizer.json"], "spiece.model"),
+        ("t5", ["*.safetensors"], "pytorch_model.bin"),
+        ("bart", ["tokenizer.json"], "vocab.json"),
+        ("marian", [], "vocab.json"),
+        ("marian", [], "target.spm"),
+    ],
+)
+def test_a_damaged_file_is_named(name, without, file, tmp_path):
+    path = copy_of(name, tmp_path, without) / file
+    if not path.exists():
+        torch.save(load_file(checkpoint(name) / "model.safetensors"), path)
+    content = path.read_bytes()
+    for damaged in (content[: len(content) // 2], b"", b"[]"):
+        path.write_bytes(damaged)
+        assert file in refusal(path.parent)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "source.spm"])
+def test_a_clone_without_its_large_files_is_explained(file, tmp_path):
+    path = copy_of("marian", tmp_path) / file
+    path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    assert refusal(path.parent) == f"{path} only points at its content; run git lfs pull in its folder"
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "expected"),
+    [
+        ("t5", {"num_layers": 3}, "they lack encoder.block.2"),
+        ("t5", {"num_layers": 1}, "has no place for encoder.block.1"),
+        ("t5", {"d_ff": 32}, "has the shape [16, 24], not [16, 32]"),
+        ("t5", {"d_model": "wide"}, "config.json is damaged"),
+        ("t5", {"num_heads": 0}, "config.json is damaged"),
+        ("bart", {"activation_function": "mish"}, "the activation mish"),
+        ("bart", {"decoder_attention_heads": 4}, "they must be equal"),
+        ("marian", {"suppress_tokens": [999]}, "suppress_tokens holds 999"),
+    ],
+)
+def test_a_config_that_does_not_fit_is_explained(name, changes, expected, tmp_path):
+    edit_json((folder := copy_of(name, tmp_path)) / "config.json", **changes)
+    assert expected in refusal(folder)
+
+
+def test_another_models_tokenizer_and_quantised_weights_are_refused(tmp_path):
+    folder = copy_of("t5", tmp_path)
+    weights = load_file(checkpoint("t5") / "model.safetensors")
+    save_file(weights | {"shared.weight": weights["shared.weight"][:50]}, folder / "model.safetensors")
+    assert "more pieces than the model's 50 embeddings" in refusal(folder)
+    save_file({name: weight.to(torch.int8) for name, weight in weights.items()}, folder / "model.safetensors")
+    assert "are quantised" in refusal(folder)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    folder = checkpoint("bart")
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    assert "pip install 'nmt[pretrained]'" in refusal(folder)
+
+
+def test_the_command_never_imports_transformers():
+    script = """
+import sys
+import nmt.train.fit
+from nmt.cli.translate import main
+
+for folder in sys.argv[1:]:
+    sys.argv = ["nmt-translate", f"model={folder}", f"input={folder}/generation_config.json", "devices=cpu", "beam=1"]
+    main()
+assert "transformers" not in sys.modules
+"""
+    folders = [checkpoint(name) for name in ("t5", "bart", "marian")]
+    result = subprocess.run([sys.executable, "-c", script, *folders], capture_output=True, check=True)
+    lines = sum(len(Path(folder, "generation_config.json").read_bytes().splitlines()) for folder in folders)
+    assert result.stdout.count(b"\n") == lines

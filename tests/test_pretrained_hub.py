@@ -1,0 +1,116 @@
+"""Hub names, against a stand-in for the hub on this machine."""
+
+import hashlib
+import json
+import sys
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from threading import Thread
+
+import huggingface_hub
+import pytest
+from compare_pretrained import load_theirs
+from huggingface_hub import constants
+from pretrained import checkpoint, copy_of, pytestmark  # noqa: F401
+
+import nmt
+from nmt.models.folder import find_model, load_spec
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Serves the folders in `server.root` as owner/FOLDER, and notes the files that are fetched."""
+
+    def do_HEAD(self):
+        _, _, name, _, _, file = self.path.split("/")
+        path = self.server.root / name / file
+        is_there = path.exists() and file not in self.server.failing
+        content = path.read_bytes() if is_there else b""
+        self.send_response(200 if is_there else 403 if path.exists() else 404)
+        if not path.exists():
+            self.send_header("X-Error-Code", "EntryNotFound" if path.parent.exists() else "RepoNotFound")
+        self.send_header("X-Repo-Commit", "a" * 40)
+        self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.server.asked.append(file)
+        return content
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.root, server.asked, server.failing = tmp_path / "hub", [], set()
+        server.root.mkdir()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        download = partial(huggingface_hub.hf_hub_download, endpoint=endpoint, token=False)
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.chdir(tmp_path)
+        Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("name", ["t5", "bart", "marian-separate"])
+def test_a_name_is_fetched_once_and_without_spare_files(name, hub, run):
+    (copy_of(name, hub.root) / "pytorch_model.bin").write_text("a second copy of the weights")
+    Path("input").write_text("A dog runs.\n")
+    keys = ("input=input", "devices=cpu", "max_output_length=5")
+    expected = run("translate", f"model={checkpoint(name)}", *keys)
+    assert run("translate", f"model=owner/{name}", *keys) == expected and "pytorch_model.bin" not in hub.asked
+    hub.asked.clear()
+    assert run("translate", f"model=owner/{name}", *keys) == expected and not hub.asked
+
+
+def test_an_interrupted_fetch_of_shards_is_completed(hub):
+    folder = copy_of("bart", hub.root, ["*.safetensors"])
+    load_theirs(checkpoint("bart"))[0].save_pretrained(folder, max_shard_size="20KB")
+    hub.failing = {last := max(folder.glob("*.safetensors")).name}
+    with pytest.raises(nmt.UserError, match=last):
+        find_model("owner/bart")
+    hub.failing = set()
+    assert load_spec(find_model("owner/bart")).config == load_spec(checkpoint("bart")).config
+
+
+def test_another_architectures_weights_are_not_fetched(hub):
+    (copy_of("t5", hub.root) / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    with pytest.raises(nmt.UserError, match="owner/t5 has the architecture llama"):
+        find_model("owner/t5")
+    assert set(hub.asked) == {"config.json"}
+
+
+def test_an_unknown_name_is_one_line(hub, run):
+    assert "check the name" in run("translate", "model=owner/nothing", fails=True)
+
+
+def test_offline_only_the_cache_is_used(hub, monkeypatch):
+    for name in ("t5", "bart"):
+        copy_of(name, hub.root)
+    folder = find_model("owner/t5")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_model("owner/t5") == folder
+    with pytest.raises(nmt.UserError, match=r"owner/bart, and it is not in the cache.*HF_HUB_OFFLINE"):
+        find_model("owner/bart")
+
+
+def test_the_hub_is_not_told_of_local_paths(hub):
+    Path("runs").mkdir()
+    for name in ("runs/edne", "./owner/t5", "/owner/t5", "a/b/c", "ende", Path("owner/t5")):
+        with pytest.raises(nmt.UserError, match="there is no folder"):
+            find_model(name)
+    assert not hub.asked
+
+
+def test_a_missing_extra_is_named(hub, monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(nmt.UserError, match=r"pip install 'nmt\[pretrained\]'"):
+        find_model("owner/t5")
