@@ -33,7 +33,7 @@ def renamed(folder: Path, config: TransformerConfig, sizes: tuple[int, int], joi
     parts = [*_tables(stored, config, sizes, joint), *_modules(config)]
     _check(folder, stored, parts)
     tensors = {
-        ours: torch.cat([*map(stored.borrow, theirs)]) if len(theirs) > 1 else stored.tensors[theirs[0]]
+        ours: torch.cat([*map(stored.borrow, theirs)]) if len(theirs) > 1 else stored.borrow(theirs[0])
         for ours, theirs, _ in parts
     }
     if config.shared_embeddings and not joint:  # one table served two vocabularies, and we keep one for each
