@@ -109,7 +109,7 @@ def test_attention_of_odd_shapes(threads, dtype):
     pick = random.Random(0).choice
     for _ in range(60):
         sentences, queries, keys = pick([1, 3]), pick([1, 2, 5]), pick([1, 7, 16, 17, 50])
-        heads, width = pick([1, 3]), pick([16, 48, 64, 112])
+        heads, width = pick([1, 3]), pick([32, 64, 96, 128])
         query = torch.randn(sentences, heads, queries, width).transpose(1, 2)
         keys_and_values = torch.randn(sentences, keys + pick([0, 3]), 2, heads, width).to(dtype)[:, :keys]
         visible = torch.rand(pick([1, sentences]), pick([1, queries]), keys) < 0.6
@@ -120,12 +120,14 @@ def test_attention_of_odd_shapes(threads, dtype):
         assert_close(attention(*arguments), attention_reference(*arguments), atol=2e-5, rtol=1e-5)
 
 
-def test_attention_is_the_same_to_the_bit_whatever_lies_in_hidden_slots():
-    query, keys_and_values = torch.randn(1, 2, 2, 32), torch.randn(1, 60, 2, 2, 32)
-    visible = torch.rand(60) < 0.4
-    keys_and_values[:, ~visible] = torch.nan
-    alone = attention(query, keys_and_values[:, visible], Mask(visible[visible][None, None]), 1.0)
-    assert torch.equal(attention(query, keys_and_values, Mask(visible[None, None]), 1.0), alone)
+def test_attention_is_the_same_to_the_bit_whatever_the_other_queries_and_hidden_slots():
+    query, keys_and_values = torch.randn(1, 6, 2, 32), torch.randn(1, 60, 2, 2, 32)
+    visible = torch.rand(6, 60) < 0.3
+    keys_and_values[:, ~visible.any(0)] = torch.nan
+    together = attention(query, keys_and_values, Mask(visible[None]), 0.3)
+    for index, seen in enumerate(visible):
+        alone = attention(query[:, [index]], keys_and_values[:, seen], Mask(seen[seen][None, None]), 0.3)
+        assert torch.equal(together[:, [index]], alone)
 
 
 @pytest.mark.parametrize("size", [1, 7, 16, 33, 1001])

@@ -19,7 +19,7 @@ from nmt.errors import UserError
 from nmt.models.contract import Model
 from nmt.models.folder import ModelSpec, find_model, load_spec, loading_weights, read_tensors
 from nmt.models.packing import pack
-from nmt.models.weights import borrow_weights, own_weights
+from nmt.models.weights import borrow_weights, distinct_weights, own_weights
 from nmt.ops.allocator import retain_freed_memory
 from nmt.parallel.children import Child, await_answers, children_for
 from nmt.parallel.devices import Devices, choose_devices, choose_dtype
@@ -48,18 +48,18 @@ def load_workers(name: str | Path, devices: Devices, precision: str, allow_code:
     chosen = choose_devices(devices)
     dtype = choose_dtype(precision, chosen)
     spec = load_spec(folder := find_model(name), allow_code)
-    weights, model, dtype = read_tensors(folder, spec), spec.build_blank(), spec.config.usable_dtype(dtype)
+    model, dtype = spec.build_blank(), spec.config.usable_dtype(dtype)
     with loading_weights(folder):
-        borrow_weights(model, weights)
+        borrowed = borrow_weights(model, read_tensors(folder, spec))
     if len(chosen) > 1:  # all get the weights that were read here, though a running nmt-train may replace the file
-        return spec, ProcessWorkers(spec, weights, chosen, dtype, precision)
-    return spec, ThreadWorkers(_replica(spec, model, weights, chosen[0], dtype, precision), spec.config.is_thread_safe)
+        return spec, ProcessWorkers(spec, distinct_weights(model), chosen, dtype, precision)
+    return spec, ThreadWorkers(_replica(spec, model, borrowed, chosen[0], dtype, precision), spec.config.is_thread_safe)
 
 
 def _replica(
     spec: ModelSpec,
     model: Model,
-    borrowed: dict[str, torch.Tensor],
+    borrowed: set[int],
     device: torch.device,
     dtype: torch.dtype,
     precision: str,
@@ -151,5 +151,5 @@ def _make_replica(
     retain_freed_memory()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    borrow_weights(model := spec.build_blank(), weights)
-    return _replica(spec, model, weights, device, dtype, precision)
+    borrowed = borrow_weights(model := spec.build_blank(), weights)
+    return _replica(spec, model, borrowed, device, dtype, precision)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from nmt.ops.rows import copy_rows
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -77,7 +79,7 @@ class DecodeState:
         if name not in self._histories:
             self._histories[name] = entries.new_zeros(len(entries), self._capacity, *entries.shape[2:])
         history = self._histories[name]
-        history.flatten(0, 1).index_copy_(0, self._open_slots, entries.flatten(0, 1))
+        copy_rows(history.flatten(0, 1), self._open_slots, entries.flatten(0, 1))
         return history[:, : self._span * self.beams]
 
     def visible(self) -> Tensor:
@@ -104,15 +106,18 @@ class DecodeState:
         order = torch.arange(size, device=finished.device).index_copy_(0, gaps, movers)
         for name, history in self._histories.items():
             written = history[:, : self._longest * self.beams]
-            written.index_copy_(0, gaps, written.index_select(0, movers))
+            copy_rows(written, gaps, written, movers)
             self._histories[name] = history[:size]
+
+        def without_them(tensor: Tensor) -> Tensor:
+            if not self._has_dropped:  # a copy, because the model may have handed in a view of a weight, or one twice
+                return tensor.index_select(0, order)
+            copy_rows(tensor, gaps, tensor, movers)
+            return tensor[:size]
+
         for name, tensor in self.per_sentence.items():
-            if self._has_dropped:
-                self.per_sentence[name] = tensor.index_copy_(0, gaps, tensor.index_select(0, movers))[:size]
-            else:  # a copy, because the model may have handed in a view of its memory or of a weight
-                self.per_sentence[name] = tensor.index_select(0, order)
-        self._has_dropped = True
-        self.memory = self.memory.map(lambda tensor: tensor.index_select(0, order))
+            self.per_sentence[name] = without_them(tensor)
+        self.memory, self._has_dropped = self.memory.map(without_them), True
         self.per_beam = {name: tensor[order] for name, tensor in self.per_beam.items()}
         self.lengths, self._ancestors = self.lengths[order], self._ancestors[order]
         return order

@@ -23,6 +23,7 @@ from nmt.models.layers import (
     sinusoids,
 )
 from nmt.models.nearness import ACROSS_SIDES, WITHIN_A_SIDE, LearnedDistances, Neighbours, fading
+from nmt.models.slicing import in_slices
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.attention import DistanceScores, Mask
 from nmt.ops.dropout import dropout
@@ -80,13 +81,16 @@ class Transformer(Model):
         )
 
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
+        return Memory(source, mask, in_slices(self._encode, source, mask))
+
+    def _encode(self, source: Tensor, mask: Tensor) -> Tensor:
         vectors = look_up(self.source_embedding, source, self.config.source_word_dropout)
         positions = torch.arange(source.size(1), device=source.device)[None]
         x = self._place(vectors, positions, self.source_positions, self.source_norm)
         within = self._within(mask[:, None], positions, self.encoder_distances)
         for index, layer in enumerate(self.encoder):
             x = layer(self.neighbours[index](x, mask) if self.neighbours else x, within)
-        return Memory(source, mask, self.encoder_norm(x))
+        return self.encoder_norm(x)
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
         # Padding is on the right, so causal attention hides it without the mask.

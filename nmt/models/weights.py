@@ -29,18 +29,18 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
     model.load_state_dict(weights, strict=False)
 
 
-def borrow_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
-    """`load_weights` without a copy, wherever the types allow. `own_weights` ends the loan."""
+def borrow_weights(model: nn.Module, weights: dict[str, Tensor]) -> set[int]:
+    """`load_weights` without a copy, wherever the types allow. Returns the addresses, for `own_weights`."""
     for name, parameter in model.named_parameters():
         given = weights.get(name)
         if given is not None and (given.shape, given.dtype) == (parameter.shape, parameter.dtype):
             parameter.data = given
     load_weights(model, weights)
+    return {tensor.data_ptr() for tensor in weights.values()}
 
 
-def own_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
+def own_weights(model: nn.Module, borrowed: set[int]) -> None:
     """Copy what the model still borrows. It may be mapped from a file, which would stay in memory, and could change."""
-    borrowed = {tensor.data_ptr() for tensor in weights.values()}
     for parameter in model.parameters():
         if parameter.data_ptr() in borrowed:
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)

@@ -104,7 +104,7 @@ def _suits_the_kernel(query: Tensor, keys_and_values: Tensor, mask: Mask) -> boo
     return (
         mask.visible is not None
         and mask.visible.dtype == torch.bool
-        and head_width % 16 == 0
+        and head_width % 32 == 0
         and keys_and_values.dtype in _KERNEL_TYPES
         and keys_and_values.shape == (sentences, mask.visible.size(2), 2, heads, head_width)
         and keys_and_values.stride()[1:] == (2 * heads * head_width, heads * head_width, head_width, 1)

@@ -34,13 +34,14 @@ BUILDS = {  # the fastest first; setup.py has their compiler flags
     "avx2": Build(("avx2", "fma3"), 16, sums_in_16_bits=True),
 }
 
+_INTERFACE = 1
 _TYPES = {"p": c_void_p, "i": c_int64, "d": c_double}
-_ARGUMENTS = {"linear": "ppiipp", "attention": "p", "rms_norm": "piipdp", "log_softmax": "pii", "top_k": "piiipp"}
+_ARGUMENTS = {"linear": "ppiipp", "attention": "p", "rms_norm": "piipdp", "log_softmax": "pii", "top_k": "piiipp", "copy_rows": "pippipii",}
 
 
 class Kernels:
-    def __init__(self, name: str, path: Path) -> None:
-        self.name, self.build, library = name, BUILDS[name], ctypes.CDLL(str(path))
+    def __init__(self, name: str, library: ctypes.CDLL) -> None:
+        self.name, self.build = name, BUILDS[name]
         self._functions = {kernel: library[kernel] for kernel in _ARGUMENTS}
         for kernel, function in self._functions.items():
             function.argtypes = [*(_TYPES[letter] for letter in _ARGUMENTS[kernel]), c_int64]
@@ -60,7 +61,8 @@ def supported() -> list[str]:
 
 def installed(name: str) -> Kernels | None:
     path = next(FOLDER.glob(f"{name}.*so"), None)
-    return path and Kernels(name, path)
+    library = path and ctypes.CDLL(str(path))
+    return Kernels(name, library) if library and library.has_interface(_INTERFACE) & 1 else None
 
 
 @cache

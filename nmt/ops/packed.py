@@ -1,6 +1,7 @@
 """A linear layer whose weights are laid out once, in the order in which the kernel reads them."""
 
 import ctypes
+import mmap
 from ctypes import c_int64, c_void_p
 
 import torch
@@ -35,7 +36,9 @@ class PackedLinear:
         self._dtype = torch.bfloat16 if gives_bf16 else torch.float32
         panel, group, dtype = kernels.build.panel, *((4, torch.int8) if int8 else (1, torch.float32))
         outputs, inputs = self._outputs + -self._outputs % panel, self._inputs + (-self._inputs % 8 if int8 else 0)
-        panels = torch.empty(outputs // panel, inputs // group, panel, group, dtype=dtype)
+        # Pages of its own: on the heap, it would pin the freed temporaries around it.
+        memory = mmap.mmap(-1, outputs * inputs * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        panels = torch.frombuffer(memory, dtype=dtype).view(outputs // panel, inputs // group, panel, group)
         biases, steps, totals = (torch.zeros(outputs, dtype=kind) for kind in (torch.float32,) * 2 + (torch.int32,))
         if bias is not None:
             biases[: self._outputs] = bias

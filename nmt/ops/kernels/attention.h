@@ -1,5 +1,5 @@
-// Attention for one query at a time. It reads only the keys that the query may see, where they lie, so neither padding
-// nor other beams' slots cost time or change a bit of the result.
+// Attention for a few queries at a time. It reads only the keys that they may see, where those lie, so padding and dead
+// beams cost no time. Each sum runs in the keys' order, so a query's result does not depend on its company.
 #pragma once
 
 #include <omp.h>
@@ -8,7 +8,7 @@
 
 // Strides count elements, and are 0 where a tensor is broadcast. Mirrored in attention.py.
 struct Attention {
-    Index sentences, queries, keys, heads, head_width;  // head_width is a multiple of LANES
+    Index sentences, queries, keys, heads, head_width;  // head_width is a multiple of 32
     const float* query;
     const void* keys_and_values;
     const bool* visible;
@@ -20,99 +20,209 @@ struct Attention {
     Index reach, positions_stride, keys_per_position;
 };
 
+// Two vectors of neighbouring numbers. bf16 comes apart fastest into the even ones and the odd ones.
+struct Pair {
+    Floats a, b;
+};
+
+INLINE Pair load_pair(const float* from) { return {load(from), load(from + LANES)}; }
+
+INLINE Pair load_pair(const BFloat16* from) {
+    Words bits = read<Words>(from);
+    return {(Floats)(bits << 16), (Floats)(bits & 0xffff0000)};
+}
+
 template <class Number>
-struct Query {
-    const Attention& call;
-    Index sentence, index;
-    Index* seen;    // the visible keys, and the last one again up to a whole vector
-    float* scores;  // [heads, padded]
-    Index count = 0, padded = 0;
-    Index width = call.heads * call.head_width, place = (sentence * call.queries + index) * width;
-    const Number* keys = static_cast<const Number*>(call.keys_and_values) + sentence * call.sentence_stride;
+INLINE Pair in_order_of(Pair x) {
+    if constexpr (sizeof(Number) == 4) return x;
+    return {shuffle(x.a, x.b, [](int i) { return 2 * i; }), shuffle(x.a, x.b, [](int i) { return 2 * i + 1; })};
+}
 
-    void attend() {
-        find_keys();
-        if (!count) return (void)std::fill_n(call.context + place, width, 0.f);
-        if (call.head_width == 64) score(std::integral_constant<Index, 64>{});
-        else score(call.head_width);
-        if (call.table) add_distances();
-        for (Index head = 0; head < call.heads; head++) {
-            float *weights = scores + head * padded, share = 1 / exponentiate(weights);
-            Index column = head * call.head_width, end = column + call.head_width;
-            for (; column + 4 * LANES <= end; column += 4 * LANES) mix<4>(weights, share, column);
-            for (; column + 2 * LANES <= end; column += 2 * LANES) mix<2>(weights, share, column);
-            if (column < end) mix<1>(weights, share, column);
-        }
-    }
+template <class Number>
+INLINE Pair from_order_of(Pair x) {
+    if constexpr (sizeof(Number) == 4) return x;
+    return {shuffle(x.a, x.b, [](int i) { return i / 2 + i % 2 * LANES; }),
+            shuffle(x.a, x.b, [](int i) { return (i + LANES) / 2 + i % 2 * LANES; })};
+}
 
-    void find_keys() {
-        const bool* visible = call.visible + sentence * call.visible_sentence_stride + index * call.visible_query_stride;
-        Index found = 0;
-        for (Index key = 0, end = call.keys; key < end; key++) seen[found] = key, found += visible[key];
-        count = found, padded = round_up(found, LANES);
-        if (count) std::fill(seen + count, seen + padded, seen[count - 1]);
-    }
+// A walk through the rows that the next queries will need, so that they come from memory while these are worked on.
+struct Prefetcher {
+    const char* rows;
+    const int32_t *next, *last;
+    Index row_bytes, offset = 0;
 
-    template <class Width>
-    void score(Width head_width) {
-        for (Index first = 0; first < count; first += LANES)
-            for (Index head = 0; head < call.heads; head++) {
-                const float* query = call.query + place + head * head_width;
-                Floats products[LANES];
-                UNROLLED for (int lane = 0; lane < LANES; lane++) {
-                    const Number* key = keys + seen[first + lane] * 2 * width + head * head_width;
-                    for (Index i = 0; i < head_width; i += 64 / sizeof(Number)) __builtin_prefetch(key + width + i, 0, 2);
-                    products[lane] = load(query) * load(key);
-                    for (Index i = LANES; i < head_width; i += LANES) products[lane] += load(query + i) * load(key + i);
-                }
-                store(scores + head * padded + first, sums_of(products) * float(call.scale));
-            }
-    }
-
-    void add_distances() {
-        Index position = call.positions[sentence * call.positions_stride + index], reach = call.reach;
-        for (Index i = 0; i < count; i++) {
-            Index distance = uint32_t(seen[i]) / uint32_t(call.keys_per_position) - position;
-            const float* entry = call.table + std::clamp(distance, -reach, reach) + reach;
-            for (Index head = 0; head < call.heads; head++) scores[head * padded + i] += entry[head * (2 * reach + 1)];
-        }
-    }
-
-    // A softmax, but for the division. Returns the sum to divide by.
-    float exponentiate(float* row) const {
-        std::fill(row + count, row + padded, -INF);
-        Floats highest = spread(-INF), sums{};
-        for (Index i = 0; i < padded; i += LANES) highest = maximum(highest, load(row + i));
-        float shift = maximum_of(highest);
-        for (Index i = 0; i < padded; i += LANES) {
-            Floats weights = exponential(load(row + i) - shift);
-            store(row + i, weights), sums += weights;
-        }
-        return sum_of(sums);
-    }
-
-    template <int COUNT>
-    INLINE void mix(const float* weights, float share, Index column) const {
-        Floats sums[COUNT] = {};
-        for (Index i = 0; i < count; i++) {
-            const Number* value = keys + (seen[i] * 2 + 1) * width + column;
-            UNROLLED for (int v = 0; v < COUNT; v++) sums[v] += weights[i] * load(value + v * LANES);
-        }
-        UNROLLED for (int v = 0; v < COUNT; v++) store(call.context + place + column + v * LANES, sums[v] * share);
+    INLINE void fetch(Index bytes) {
+        const char* from = rows + *next * row_bytes + offset;
+        for (Index i = 0; i < bytes; i += 64) __builtin_prefetch(from + i, 0, 2);
+        if ((offset += bytes) >= row_bytes) offset = 0, next += next < last;
     }
 };
 
-EXPORTED attention(const Attention* given, Index threads) {
-    const Attention call = *given;
-    Index room = round_up(call.keys, LANES) + LANES;
-    auto seen = scratch<Index>(threads * room);
-    auto scores = scratch<float>(threads * room * call.heads);
-    if (!seen || !scores) return false;
-#pragma omp parallel for schedule(static) num_threads(threads)
-    for (Index query = 0; query < call.sentences * call.queries; query++) {
-        Index sentence = query / call.queries, index = query % call.queries, own = omp_get_thread_num() * room;
-        if (call.is_bf16) Query<BFloat16>{call, sentence, index, &seen[own], &scores[own * call.heads]}.attend();
-        else Query<float>{call, sentence, index, &seen[own], &scores[own * call.heads]}.attend();
+// One thread's work, in groups of GROUP queries from one sentence. A short group repeats its last query.
+template <class Number, int GROUP, class HeadWidth>
+class Attender {
+    static constexpr int KEYS = LANES / GROUP;  // in a vector of scores, which are laid out as [heads, keys, GROUP]
+    const Attention call;
+    const HeadWidth head_width;
+    const Index width = call.heads * head_width, groups = (call.queries + GROUP - 1) / GROUP;
+    const Index room = round_up(call.keys, LANES) + LANES;
+    const Scratch<int32_t> lists{2 * room}, distances{room * GROUP};
+    const Scratch<float> queries{GROUP * width}, hidden{room * GROUP}, scores{call.heads * room * GROUP};
+
+    struct Group {
+        Index sentence, first;
+        const Number* rows;  // of keys and values
+        int32_t* seen;       // the keys that any of its queries may see, and the last again up to a whole vector
+        Index count;
+    };
+
+  public:
+    Attender(const Attention& call, HeadWidth head_width) : call(call), head_width(head_width) {}
+
+    bool run(Index thread, Index threads) const {
+        if (!(lists && distances && queries && hidden && scores)) return false;
+        Index all = call.sentences * groups, index = all * thread / threads, end = all * (thread + 1) / threads;
+        if (index == end) return true;
+        for (Group group = find_keys(index), next = group; index < end; index++, group = next) {
+            if (index + 1 < end) next = find_keys(index + 1);
+            const int32_t* last = next.seen + std::max<Index>(next.count - 1, 0);
+            Prefetcher ahead{reinterpret_cast<const char*>(next.rows), next.seen, last, 2 * width * Index(sizeof(Number))};
+            prepare(group);
+            score(group, ahead);
+            for (Index head = 0; head < call.heads; head++) {
+                exponentiate(group, head);
+                Index column = head * head_width, stop = column + head_width;
+                constexpr int MOST = LANES == 16 || GROUP == 1 ? 2 : 1;  // pairs of sums that the registers hold
+                for (; column + MOST * 2 * LANES <= stop; column += MOST * 2 * LANES) mix<MOST>(group, head, column, ahead);
+                if (column < stop) mix<1>(group, head, column, ahead);
+            }
+        }
+        return true;
     }
-    return true;
+
+  private:
+    Index query_of(const Group& group, int member) const { return std::min(group.first + member, call.queries - 1); }
+
+    Index place_of(const Group& group, int member) const {
+        return (group.sentence * call.queries + query_of(group, member)) * width;
+    }
+
+    const bool* visible_to(const Group& group, int member) const {
+        Index query = query_of(group, member);
+        return call.visible + group.sentence * call.visible_sentence_stride + query * call.visible_query_stride;
+    }
+
+    Group find_keys(Index index) const {
+        Index sentence = index / groups;
+        const Number* rows = static_cast<const Number*>(call.keys_and_values) + sentence * call.sentence_stride;
+        Group group{sentence, index % groups * GROUP, rows, &lists[index % 2 * room], 0};
+        for (int32_t key = 0; key < call.keys; key++) {
+            bool is_seen = false;
+            UNROLLED for (int member = 0; member < GROUP; member++) is_seen |= visible_to(group, member)[key];
+            group.seen[group.count] = key, group.count += is_seen;
+        }
+        std::fill_n(group.seen + group.count, LANES, group.count ? group.seen[group.count - 1] : 0);
+        return group;
+    }
+
+    // What all heads share: the queries in the keys' order of lanes, and each score's mask and distance.
+    void prepare(const Group& group) const {
+        for (int member = 0; member < GROUP; member++) {
+            for (Index i = 0; i < width; i += 2 * LANES) {
+                Pair query = in_order_of<Number>(load_pair(call.query + place_of(group, member) + i));
+                store(&queries[i * GROUP + member * 2 * LANES], query.a);
+                store(&queries[i * GROUP + member * 2 * LANES + LANES], query.b);
+            }
+            const bool* visible = visible_to(group, member);
+            for (Index i = 0; i < round_up(group.count, KEYS); i++)
+                hidden[i * GROUP + member] = i < group.count && visible[group.seen[i]] ? 0 : -INF;
+            if (!call.table) continue;
+            Index position = call.positions[group.sentence * call.positions_stride + query_of(group, member)];
+            for (Index i = 0; i < group.count; i++) {
+                Index distance = group.seen[i] / int32_t(call.keys_per_position) - position;
+                distances[i * GROUP + member] = std::clamp(distance, -call.reach, call.reach) + call.reach;
+            }
+        }
+    }
+
+    INLINE void score(const Group& group, Prefetcher& ahead) const {
+        for (Index first = 0; first < group.count; first += KEYS)
+            for (Index head = 0; head < call.heads; head++) {
+                Floats products[LANES];
+                UNROLLED for (int k = 0; k < KEYS; k++) {
+                    const Number* keys = group.rows + group.seen[first + k] * 2 * width + head * head_width;
+                    Floats sums[GROUP] = {};
+                    ahead.fetch(head_width * sizeof(Number));
+                    for (Index i = 0; i < head_width; i += 2 * LANES) {
+                        Pair key = load_pair(keys + i);
+                        UNROLLED for (int member = 0; member < GROUP; member++) {
+                            Pair query = load_pair(&queries[(head * head_width + i) * GROUP + member * 2 * LANES]);
+                            sums[member] = fused(key.b, query.b, fused(key.a, query.a, sums[member]));
+                        }
+                    }
+                    UNROLLED for (int member = 0; member < GROUP; member++) products[k * GROUP + member] = sums[member];
+                }
+                Floats masked = fused(sums_of(products), spread(call.scale), load(&hidden[first * GROUP]));
+                store(&scores[(head * room + first) * GROUP], masked);
+            }
+    }
+
+    // A softmax, but for the division.
+    INLINE void exponentiate(const Group& group, Index head) const {
+        float* row = &scores[head * room * GROUP];
+        Index size = group.count * GROUP;
+        if (call.table) {
+            const float* table = call.table + head * (2 * call.reach + 1);
+            for (Index i = 0; i < size; i++) row[i] += table[distances[i]];
+        }
+        Floats highest = spread(-INF);
+        for (Index i = 0; i < size; i += LANES) highest = maximum(highest, load(row + i));
+        highest = fold<GROUP>(highest, maximum);
+        for (Index i = 0; i < size; i += LANES) store(row + i, exponential(load(row + i) - highest));
+    }
+
+    template <int PAIRS>
+    INLINE void mix(const Group& group, Index head, Index column, Prefetcher& ahead) const {
+        typedef float Totals __attribute__((vector_size(16)));  // one for each member, and with fewer than 4, junk
+        const float* weights = &scores[head * room * GROUP];
+        Pair sums[GROUP][PAIRS] = {};
+        Totals totals{};
+        for (Index i = 0; i < group.count; i++, weights += GROUP) {
+            const Number* values = group.rows + (group.seen[i] * Index{2} + 1) * width + column;
+            ahead.fetch(PAIRS * 2 * LANES * sizeof(Number));
+            totals += read<Totals>(weights);
+            UNROLLED for (int p = 0; p < PAIRS; p++) {
+                Pair value = load_pair(values + p * 2 * LANES);
+                UNROLLED for (int member = 0; member < GROUP; member++) {
+                    Pair& sum = sums[member][p];
+                    sum = {fused(spread(weights[member]), value.a, sum.a), fused(spread(weights[member]), value.b, sum.b)};
+                }
+            }
+        }
+        UNROLLED for (int member = 0; member < GROUP; member++)
+            UNROLLED for (int p = 0; p < PAIRS; p++) {
+                float *to = call.context + place_of(group, member) + column + p * 2 * LANES, share = 1 / totals[member];
+                Pair sum = from_order_of<Number>(sums[member][p]);
+                store(to, sum.a * share), store(to + LANES, sum.b * share);
+            }
+    }
+};
+
+template <class Number, class HeadWidth>
+bool attend(const Attention& call, HeadWidth head_width) {
+    Index thread = omp_get_thread_num(), threads = omp_get_num_threads();
+    if (call.queries == 1) return Attender<Number, 1, HeadWidth>(call, head_width).run(thread, threads);
+    return Attender<Number, 4, HeadWidth>(call, head_width).run(thread, threads);
+}
+
+template <class Number>
+bool attend(const Attention& call) {
+    return call.head_width == 64 ? attend<Number>(call, Constant<64>{}) : attend<Number>(call, call.head_width);
+}
+
+EXPORTED attention(const Attention* call, Index threads) {
+    bool had_memory = true;
+#pragma omp parallel num_threads(threads) reduction(&& : had_memory)
+    had_memory = call->is_bf16 ? attend<BFloat16>(*call) : attend<float>(*call);
+    return had_memory;
 }

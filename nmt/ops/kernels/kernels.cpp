@@ -5,3 +5,6 @@
 #include "attention.h"
 #include "linear.h"
 #include "rows.h"
+
+// Raise it here and in native.py with any change to an argument or a layout, so that an old build is never called.
+EXPORTED has_interface(int version) { return version == 1; }

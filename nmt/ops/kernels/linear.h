@@ -65,7 +65,7 @@ struct LinearCall {
             Index count = std::min<Index>(Product::ROWS, end - row);
             const char* ahead = next + tile % VECTORS * LANES * row_bytes;
             multiply_rows<Product>(count, x + row * row_bytes, row_bytes, panel, ahead, sums);
-            if (column + PANEL <= layer.outputs) finish(sums, row, count, column, std::integral_constant<Index, PANEL>{});
+            if (column + PANEL <= layer.outputs) finish(sums, row, count, column, Constant<PANEL>{});
             else finish(sums, row, count, column, layer.outputs - column);
         }
     }
@@ -107,8 +107,8 @@ EXPORTED linear(
         return true;
     }
     Index row_bytes = round_up(inputs, 8);
-    auto bytes = scratch<uint8_t>(rows * row_bytes);
-    auto scales = scratch<Scale>(rows);
+    Scratch<uint8_t> bytes(rows * row_bytes);
+    Scratch<Scale> scales(rows);
     if (!bytes || !scales) return false;
     LinearCall call{*layer, reinterpret_cast<char*>(bytes.get()), scales.get(), rows, row_bytes, activation, residual, y};
 #pragma omp parallel num_threads(threads)

@@ -34,6 +34,16 @@ EXPORTED log_softmax(float* scores, Index rows, Index size, Index threads) {
     return true;
 }
 
+// to[places[i]] = from[origins[i]], where no origins stand for 0, 1, 2... Strides are in bytes.
+EXPORTED copy_rows(
+    char* to, Index to_stride, const Index* places, const char* from, Index from_stride, const Index* origins,
+    Index rows, Index bytes, Index
+) {
+    for (Index i = 0; i < rows; i++)
+        std::memmove(to + places[i] * to_stride, from + (origins ? origins[i] : i) * from_stride, bytes);
+    return true;
+}
+
 // As in torch, NaN outranks every number.
 INLINE bool outranks(float a, float b) { return !(a <= b) && b == b; }
 

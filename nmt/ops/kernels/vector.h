@@ -5,7 +5,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <memory>
 #include <utility>
@@ -14,6 +16,8 @@
 #define UNROLLED _Pragma("GCC unroll 32")
 
 using Index = int64_t;
+template <Index value>
+using Constant = std::integral_constant<Index, value>;
 
 #ifdef __AVX512F__
 constexpr int LANES = 16;
@@ -44,20 +48,13 @@ INLINE Vector read(const void* from) {
 }
 
 INLINE Floats spread(float value) { return INTRINSIC(set1_ps)(value); }
-INLINE Floats maximum(Floats a, Floats b) { return INTRINSIC(max_ps)(a, b); }  // b, if either is NaN
+inline Floats maximum(Floats a, Floats b) { return INTRINSIC(max_ps)(a, b); }  // b, if either is NaN
 INLINE Floats minimum(Floats a, Floats b) { return INTRINSIC(min_ps)(a, b); }
+INLINE Floats fused(Floats a, Floats b, Floats c) { return INTRINSIC(fmadd_ps)(a, b, c); }
 INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 INLINE Ints rounded(Floats values) { return (Ints)INTRINSIC(cvtps_epi32)(values); }
 
 INLINE Floats load(const float* from) { return read<Floats>(from); }
-
-INLINE Floats load(const BFloat16* from) {
-#ifdef __AVX512F__
-    return (Floats)((Words)_mm512_cvtepu16_epi32(read<__m256i>(from)) << 16);
-#else
-    return (Floats)((Words)_mm256_cvtepu16_epi32(read<__m128i>(from)) << 16);
-#endif
-}
 
 INLINE void store(float* to, Floats values) { std::memcpy(to, &values, sizeof values); }
 
@@ -79,10 +76,9 @@ INLINE void store(uint8_t* to, Ints values) {
 }
 
 // For the ragged end of a row: only `count` values are left in it.
-template <class Number>
-INLINE Floats load(const Number* from, Index count, Number filler = {}) {
+INLINE Floats load(const float* from, Index count, float filler = 0) {
     if (count >= LANES) return load(from);
-    Number values[LANES];
+    float values[LANES];
     std::fill(std::copy_n(from, count, values), values + LANES, filler);
     return load(values);
 }
@@ -99,7 +95,7 @@ INLINE void store(Number* to, Vector vector, Index count) {
 template <class Visit>
 INLINE void along(Index size, Visit visit) {
     Index start = 0;
-    for (; start + LANES <= size; start += LANES) visit(start, std::integral_constant<Index, LANES>{});
+    for (; start + LANES <= size; start += LANES) visit(start, Constant<LANES>{});
     if (start < size) visit(start, size - start);
 }
 
@@ -111,35 +107,41 @@ INLINE bool any(Ints is_true) {
 #endif
 }
 
-// Of the lanes of a and then b, every second one from `first`.
-template <int first, int... lanes>
-INLINE Floats alternate(Floats a, Floats b, std::integer_sequence<int, lanes...>) {
+// Lane i of the result is lane pick(i) of a and then b.
+template <class Pick, int... lanes>
+INLINE Floats shuffle(Floats a, Floats b, Pick pick, std::integer_sequence<int, lanes...>) {
 #ifdef __clang__
-    return __builtin_shufflevector(a, b, (2 * lanes + first)...);
+    return __builtin_shufflevector(a, b, pick(lanes)...);
 #else
-    return __builtin_shuffle(a, b, Ints{(2 * lanes + first)...});
+    return __builtin_shuffle(a, b, Ints{pick(lanes)...});
 #endif
 }
 
-INLINE Floats evens(Floats a, Floats b) { return alternate<0>(a, b, std::make_integer_sequence<int, LANES>{}); }
-INLINE Floats odds(Floats a, Floats b) { return alternate<1>(a, b, std::make_integer_sequence<int, LANES>{}); }
-
-INLINE float sum_of(Floats values) {
-    UNROLLED for (int left = LANES; left > 1; left /= 2) values = evens(values, values) + odds(values, values);
-    return values[0];
+template <class Pick>
+INLINE Floats shuffle(Floats a, Floats b, Pick pick) {
+    return shuffle(a, b, pick, std::make_integer_sequence<int, LANES>{});
 }
 
-INLINE float maximum_of(Floats values) {
-    UNROLLED for (int left = LANES; left > 1; left /= 2) values = maximum(evens(values, values), odds(values, values));
-    return values[0];
+// Each lane is combined with all that lie a multiple of STRIDE away.
+template <int STRIDE, class Combine>
+INLINE Floats fold(Floats values, Combine combine) {
+    if constexpr (STRIDE == LANES) return values;
+    else return fold<2 * STRIDE>(combine(values, shuffle(values, values, [](int i) { return i ^ STRIDE; })), combine);
 }
+
+INLINE float sum_of(Floats values) { return fold<1>(values, std::plus{})[0]; }
+INLINE float maximum_of(Floats values) { return fold<1>(values, maximum)[0]; }
 
 // Lane i of the result is the sum of vectors[i]. They are overwritten.
+template <int STRIDE = 1>
 INLINE Floats sums_of(Floats (&vectors)[LANES]) {
-    UNROLLED for (int left = LANES / 2; left > 0; left /= 2)
-        UNROLLED for (int i = 0; i < left; i++)
-            vectors[i] = evens(vectors[2 * i], vectors[2 * i + 1]) + odds(vectors[2 * i], vectors[2 * i + 1]);
-    return vectors[0];
+    UNROLLED for (int pair = 0; pair < LANES / STRIDE / 2; pair++) {
+        Floats a = vectors[2 * pair], b = vectors[2 * pair + 1];
+        vectors[pair] = shuffle(a, b, [](int i) { return i & STRIDE ? i + LANES : i; }) +
+                        shuffle(a, b, [](int i) { return (i & STRIDE ? i + LANES : i) ^ STRIDE; });
+    }
+    if constexpr (2 * STRIDE == LANES) return vectors[0];
+    else return sums_of<2 * STRIDE>(vectors);
 }
 
 // e^x = 2^n e^r with |r| <= ln(2) / 2, to about 2e-7. It is 0 below -87, stops growing at 88, and keeps NaN.
@@ -151,8 +153,8 @@ INLINE Floats exponential(Floats x) {
     return series * (Floats)((Words)(n + 127) << 23);
 }
 
-// Memory for the length of one call. It is null if there is none to be had.
+// Memory for the length of one call, which starts on a cache line. It is null if there is none to be had.
 template <class Number>
-std::unique_ptr<Number[]> scratch(Index count) {
-    return std::unique_ptr<Number[]>(new (std::nothrow) Number[count]);
-}
+struct Scratch : std::unique_ptr<Number[], void (*)(void*)> {
+    Scratch(Index count) : Scratch::unique_ptr((Number*)std::aligned_alloc(64, round_up(count * sizeof(Number) + 1, 64)), std::free) {}
+};
