@@ -1,6 +1,6 @@
 """One run of one system for bench_decode.py, in a process of its own so that its load time and memory are its own.
 
-It takes a job's JSON file, and prints a result. Every system is timed from text to text.
+It reads a job as JSON, and prints a result. Every system is timed from text to text.
 """
 
 import json
@@ -65,6 +65,7 @@ def load_ctranslate2(job: Job) -> Translate:
 
 def load_transformers(job: Job) -> Translate:
     transformers: Any = import_module("transformers")
+    transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(job.model)
     options = {"num_beams": job.beam, "max_new_tokens": MOST_TOKENS} | ({"early_stopping": True} if job.beam > 1 else {})
@@ -91,14 +92,15 @@ def peak_megabytes() -> float:
 
 
 def main() -> None:
-    job, started = Job(**json.loads(Path(sys.argv[1]).read_text())), time.perf_counter()
+    job, started = Job(**json.load(sys.stdin)), time.perf_counter()
     translate = LOADERS[job.system](job)
     load_seconds = time.perf_counter() - started
     translate(["This warms up."])
     started = time.perf_counter()
     found = [translate([line])[0] for line in job.lines] if job.one_by_one else translate(job.lines)
     times = {"seconds": time.perf_counter() - started, "load_seconds": load_seconds}
-    print(json.dumps({"found": found, "peak_megabytes": peak_megabytes(), **times}))
+    texts, lengths = zip(*found, strict=True)
+    print(json.dumps({"texts": texts, "lengths": lengths, "peak_megabytes": peak_megabytes(), **times}))
 
 
 if __name__ == "__main__":

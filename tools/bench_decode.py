@@ -1,0 +1,164 @@
+"""Time decoding with t5-small beside CTranslate2 and transformers, on a CPU, and draw the README's chart.
+
+CTranslate2 first tries its settings of workers and batch size, and keeps the fastest. nmt keeps its defaults.
+CTranslate2 is no dependency of nmt: `pip install ctranslate2`.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import decode_systems
+import sacrebleu
+import torch
+from ceiling import needed_operations, operations_per_second
+from chart import draw_bars
+from decode_systems import PREFIX, Job
+from measure import processor, take_turns
+
+from nmt.models.folder import find_model
+from nmt.ops.native import kernels
+
+NTREX = Path(os.environ.get("NMT_DATA", "data")) / "ntrex"
+BATCH_SIZES = (8, 16, 32, 64, 128)
+LINES_TO_TRY_SINGLY = 48
+
+
+class Case(NamedTuple):
+    title: str
+    beam: int
+    one_by_one: bool = False
+
+
+CASES = {
+    "beam": Case("beam 4", 4),
+    "greedy": Case("beam 1", 1),
+    "single": Case("beam 1, one sentence at a time", 1, one_by_one=True),
+}
+
+
+class Run(NamedTuple):
+    texts: list[str]
+    lengths: list[int]
+    seconds: float
+    load_seconds: float
+    peak_megabytes: float
+
+    @property
+    def rate(self) -> float:
+        return sum(self.lengths) / self.seconds
+
+
+def run_job(job: Job) -> Run:
+    command = [sys.executable, decode_systems.__file__]
+    printed = subprocess.run(command, input=json.dumps(job._asdict()), stdout=subprocess.PIPE, text=True, check=True)
+    return Run(**json.loads(printed.stdout))
+
+
+def convert(folder: Path, converted: Path) -> None:
+    import_module("ctranslate2").converters.TransformersConverter(str(folder)).convert(str(converted))
+    shutil.copy(folder / "spiece.model", converted)
+
+
+def at_its_best(job: Job) -> Job:
+    """The best number of workers, and then the best batch size for them."""
+    lines = job.lines[:LINES_TO_TRY_SINGLY] if job.one_by_one else job.lines
+
+    @cache
+    def rate(**settings: int) -> float:
+        found = run_job(job._replace(lines=lines, **settings)).rate  # type: ignore[arg-type]
+        print(f"{job.system} {job.precision} with {settings}: {found:.0f}", flush=True)
+        return found
+
+    divisors = [count for count in range(1, job.cores + 1) if job.cores % count == 0]
+    workers = max(divisors, key=lambda count: rate(workers=count, batch_size=job.batch_size))
+    sizes = [job.batch_size] if job.one_by_one else BATCH_SIZES
+    return job._replace(workers=workers, batch_size=max(sizes, key=lambda size: rate(workers=workers, batch_size=size)))
+
+
+def contenders(case: Case, folder: Path, converted: Path, lines: list[str]) -> dict[str, Job]:
+    job = partial(Job, beam=case.beam, lines=lines, one_by_one=case.one_by_one, cores=torch.get_num_threads())
+    jobs = []
+    for precision in ["int8"] if case.one_by_one else ["int8", "fp32"]:
+        jobs += [job("nmt", str(folder), precision), at_its_best(job("CTranslate2", str(converted), precision))]
+    if not case.one_by_one:
+        jobs.append(job("transformers", str(folder), "fp32"))
+    return {f"{one.system} {one.precision}": one for one in jobs}
+
+
+def compare(
+    jobs: dict[str, Job], turns: int, references: list[str], share: Callable[[Job, Run], float]
+) -> dict[str, float]:
+    """Prints a table, and returns each system's median rate."""
+    runs: dict[str, list[Run]] = {name: [] for name in jobs}
+
+    def measure(name: str, turn: int) -> float:
+        runs[name].append(run_job(jobs[name]))
+        return runs[name][-1].rate
+
+    rates = take_turns({name: partial(measure, name) for name in jobs}, turns)
+    print("| system | tokens/s | to CTranslate2 | of the ceiling | BLEU | peak MB | load s | workers, batch |")
+    for name, job in jobs.items():
+        middle = sorted(runs[name], key=lambda run: run.rate)[turns // 2]
+        cells: list[Any] = [name, f"{rates[name]:,.0f}", f"{rates[name] / rates[f'CTranslate2 {job.precision}']:.2f}"]
+        cells += [f"{share(job, middle):.0%}", f"{sacrebleu.corpus_bleu(middle.texts, [references]).score:.2f}"]
+        cells.append(f"{max(run.peak_megabytes for run in runs[name]):,.0f}")
+        cells.append(f"{statistics.median(run.load_seconds for run in runs[name]):.1f}")
+        cells.append(f"{job.workers}, {job.batch_size}" if job.system == "CTranslate2" else "")
+        print(f"| {' | '.join(cells)} |", flush=True)
+    return rates
+
+
+def torch_megabytes() -> float:
+    """What importing torch adds to a bare Python."""
+    code = "from decode_systems import peak_megabytes as peak; bare = peak(); import torch; print(peak() - bare)"
+    return float(subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parent))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="google-t5/t5-small", help="the hub name or folder of a T5")
+    parser.add_argument("--source", type=Path, default=NTREX / "news.en")
+    parser.add_argument("--reference", type=Path, default=NTREX / "news.de")
+    parser.add_argument("--lines", type=int, default=512)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw")
+    arguments = parser.parse_args()
+    lines, references = (
+        [line.strip() for line in path.read_text("utf-8-sig").rstrip().split("\n")[: arguments.lines]]
+        for path in (arguments.source, arguments.reference)
+    )
+    folder, found = find_model(arguments.model), kernels()
+    peaks = {precision: operations_per_second(precision) for precision in ("int8", "fp32")}
+    print(f"{processor()}, {found.name if found else 'no'} kernels; importing torch takes {torch_megabytes():.0f} MB")
+    print(", ".join(f"{name} {version(name)}" for name in ("ctranslate2", "transformers")))
+    print("ceiling: " + ", ".join(f"{precision} {peak / 1e9:,.0f} GOP/s" for precision, peak in peaks.items()))
+
+    def share(job: Job, run: Run) -> float:
+        needed = needed_operations(folder, [PREFIX + line for line in lines], job.beam * sum(run.lengths))
+        return needed / run.seconds / peaks[job.precision]
+
+    panels = {}
+    with TemporaryDirectory() as scratch:
+        convert(folder, converted := Path(scratch, "converted"))
+        for case in map(CASES.__getitem__, arguments.cases):
+            print(f"\n{case.title}; {len(lines)} lines; target tokens/s", flush=True)
+            panels[case.title] = compare(contenders(case, folder, converted, lines), arguments.turns, references, share)
+    if arguments.chart:
+        draw_bars(panels, f"{Path(arguments.model).name}, target tokens/s", processor(), arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

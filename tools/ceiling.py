@@ -1,0 +1,53 @@
+"""How fast decoding could be, if it were nothing but matrix products at the processor's best rate."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from nmt.models.folder import load_spec
+from nmt.ops.native import kernels
+from nmt.ops.packed import PackedLinear
+from nmt.parallel.threads import set_own_cores
+
+_ROWS, _INPUTS, _OUTPUTS = 264, 1024, 1024  # a product that stays in the cache
+_CALLS, _TRIES = 200, 5
+
+
+def operations_per_second(precision: str) -> float:
+    """The best that torch's product or our kernel reaches, with one running on each core."""
+    x, weight = torch.randn(_ROWS, _INPUTS), torch.randn(_OUTPUTS, _INPUTS)
+    is_int8, cores = precision == "int8", torch.get_num_threads()
+    products: list[Callable[[], object]] = [
+        partial(torch._int_mm, x.char(), weight.char().T) if is_int8 else partial(torch.mm, x, weight.T)
+    ]
+    if found := kernels():
+        products.append(partial(PackedLinear(found, weight, None, is_int8), x))
+
+    def repeat(product: Callable[[], object]) -> None:
+        set_own_cores(1)
+        for _ in range(_CALLS):
+            product()
+
+    def seconds(product: Callable[[], object]) -> float:
+        started = time.perf_counter()
+        with ThreadPoolExecutor(cores) as pool:
+            list(pool.map(repeat, [product] * cores))
+        return time.perf_counter() - started
+
+    return 2 * _ROWS * _INPUTS * _OUTPUTS * _CALLS * cores / min(map(seconds, products * _TRIES))
+
+
+def needed_operations(folder: Path, sources: list[str], beam_steps: int) -> int:
+    """In a Transformer's linear layers, with no padding. A beam step is one token of one hypothesis."""
+    spec = load_spec(folder)
+    model, source_tokens = spec.build_blank(), sum(len(ids) + 1 for ids in spec.tokenizers.source.encode(sources))
+    products = beam_steps * model.get_parameter("head.weight").numel()
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            reads_the_source = name.startswith("encoder") or name.endswith("cross_attention.key_value")
+            products += layer.weight.numel() * (source_tokens if reads_the_source else beam_steps)
+    return 2 * products
