@@ -14,6 +14,7 @@ import nmt
 from nmt.cli.overrides import compose_jobs
 from nmt.data.edits import find_edits
 from nmt.data.m2 import read_m2
+from nmt.data.restoring import restore
 from nmt.decode.config import TranslateConfig
 from nmt.decode.formats import Formatter
 from nmt.decode.rounds import correct_again
@@ -75,6 +76,27 @@ def test_applying_the_edits_gives_the_output(head, old, new, tail):
 )
 def test_edits_are_whole_words_at_character_offsets(source, output, edits):
     assert find_edits(source, output) == [nmt.Edit(*edit) for edit in edits]
+
+
+@pytest.mark.parametrize(
+    ("original", "seen", "output", "expected"),
+    [
+        ("He  go 😀 home", "He go  home", "He goes home", "He  goes 😀 home"),
+        ("ﬁve dog run", "five dog run", "five dogs run", "ﬁve dogs run"),
+        ("a {x} b", "a x b", "A x b .", "A {x} b ."),
+        ("the old naïve dog", "the old nave dog", "The old knave dog", "The old naïve dog"),
+        ("an naïve dog", "an nave dog", "a knave dog", "an naïve dog"),  # one edit, which is dropped whole
+        ("李", "", "Hello", "李"),
+    ],
+)
+def test_what_a_tokenizer_loses_is_put_back_around_the_edits(original, seen, output, expected):
+    assert restore(original, seen, output) == expected
+
+
+@given(TEXTS, st.text(" ,é😀中"))
+def test_a_loss_alone_is_never_an_edit(original, lost):
+    seen = "".join(character for character in original if character not in lost)
+    assert restore(original, seen, seen) == original
 
 
 def test_the_recipe_learns_to_correct_and_validates_by_gleu(folder, corrector):

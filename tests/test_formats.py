@@ -1,5 +1,6 @@
 """What the stored formats mean. A change that fails here needs a migration, because users have such files."""
 
+import base64
 import hashlib
 import json
 from dataclasses import replace
@@ -23,6 +24,11 @@ LSTM |= {"input_feeding": True, "tied_output": True, "dropout": 0.2}
 UNIVERSAL = {"encoder_steps": 2, "decoder_steps": 2, "width": 8, "feed_forward": 12, "heads": 2}
 UNIVERSAL |= {"transition": "dense", "step_signal": "learned", "act": False, "ponder_cost": 0.01}
 DROPOUT = {"dropout": 0.1, "attention_dropout": 0.0, "activation_dropout": 0.0}
+T5 = {"positions": "relative", "relative_buckets": 8, "relative_reach": 12, "norm": "rms", "norm_epsilon": 1e-6}
+T5 |= {"activation": "gelu_tanh", "gated": True, "head_width": 3, "tied_output": False, "fits_fp16": False}
+T5 |= {"scale_attention": False, "scale_embedding": False, "scale_output": True}
+BART = {"positions": "learned", "max_positions": 9, "post_norm": True, "embedding_norm": True, "bias": True}
+BART |= {"activation": "gelu", "shared_embeddings": False, "output_bias": True}
 
 
 def version_1_weights():
@@ -63,8 +69,15 @@ def describe(pairs):
     return f"{len(pairs)} pairs, checksum {hashlib.sha256(text.encode()).hexdigest()[:16]}"
 
 
-def test_a_model_folder_computes_what_it_did(model_folder):
-    read_weights(model_folder, model := load_spec(model_folder).build().eval())
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"format_version": 2, "corrects": True, "model": MODEL | {"positions": "sinusoid", "copy": False}}],
+)
+def test_a_model_folder_computes_what_it_did(model_folder, changes):
+    path = model_folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    read_weights(model_folder, model := (spec := load_spec(model_folder)).build().eval())
+    assert spec.corrects == bool(changes)
     assert uncached_log_probs(model, [10, 20, 30], [40, 50])[:, 7].tolist() == pytest.approx(
         [-4.59198, -4.38085, -4.49819], abs=1e-4
     )
@@ -79,6 +92,8 @@ def test_a_model_folder_computes_what_it_did(model_folder):
             "49ff1909",
             [-7.4209, -7.22123, -6.99811],
         ),
+        ("transformer", MODEL | T5, "ae868949", [-5.78826, -5.71979, -5.67778]),
+        ("transformer", MODEL | BART, "961b5cfc", [-3.30473, -3.31792, -3.37076]),
         ("lstm", LSTM, "a8a53a88", [-6.25782, -6.26625, -6.094]),
         (
             "lstm",
@@ -105,6 +120,26 @@ def test_other_architectures_keep_their_weights_names_and_meaning(
     assert hashlib.sha256(repr(shapes).encode()).hexdigest()[:8] == layout
     load_weights(model, {name: torch.tensor(rng.normal(0, 0.5, shape)) for name, shape in shapes})
     assert uncached_log_probs(model, [10, 20, 30], [40, 50])[:, 7].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_imported_tokenizers_keep_their_meaning(model_folder):
+    words = {"size": 320, "pad": 9, "bos": 9, "eos": 0, "banned": [9], "banned_sequences": [[4, 5]], "unknown": 1}
+    segmenter = base64.b64encode((model_folder / "tokenizer.model").read_bytes()).decode()
+    table = {"segmenter": segmenter, "ids": {"▁": 3, "T": 4, ">>de<<": 5, "{": 6}, "whole": ["{"], "has_tags": True}
+    pipeline = {"model": {"type": "WordLevel", "vocab": {"?": 1, "The": 4}, "unk_token": "?"}}
+    pipeline |= {"pre_tokenizer": {"type": "WhitespaceSplit"}}
+    files = {
+        "source": {"kind": "table", "vocabulary": words, "rules": table},
+        "target": {"kind": "pipeline", "vocabulary": words | {"lead": [2], "forces_lead": True}, "rules": pipeline},
+    }
+    for name, content in files.items():
+        (model_folder / name).write_text(json.dumps(content | {"silent": [0, 1, 2, 9]}))
+    path, stored = model_folder / "config.json", {"type": "imported", "share_ids": True} | {one: one for one in files}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3, "tokenizer": stored}))
+    tokenizers = load_spec(model_folder).tokenizers
+    assert tokenizers.joint and tokenizers.source.encode([">>de<<Th{"]) == [[5, 3, 4, 1, 6]]
+    assert tokenizers.target.encode(["The dog"]) == [[2, 4, 1]] and tokenizers.target.decode([[2, 4, 1]]) == ["The"]
+    assert tokenizers.target.vocabulary == nmt.Vocabulary(320, 9, 9, 0, (9,), ((4, 5),), (2,), True, 1)
 
 
 def test_yellowfins_state_keeps_its_names():

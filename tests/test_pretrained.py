@@ -16,7 +16,17 @@ from nmt.decode.hooks import BanSequences, Lead, Progress
 from nmt.models.folder import find_model, load_spec
 
 LINES = [source for source, _ in UNSEEN[:8]]
-ODD_LINES = ["", " ", "  two  spaces ", "a\ttab", "ﬁve ½ 【x】", "😀😀 李 naïve", "a <extra_id_3> b", "▁mark", "e\u0301\xa0x"]
+ODD_LINES = [
+    "",
+    " ",
+    "  two  spaces ",
+    "a\ttab",
+    "ﬁve ½ 【x】",
+    "😀😀 李 naïve",
+    "a <extra_id_3> b",
+    "▁mark",
+    "e\u0301\xa0x",
+]
 ODD_LINES += [">>de<< a dog", ">>zz<<a dog", "a >>de<< dog", "a <mask> dog"]
 TOKENIZER_LAYOUTS = [
     ("t5", ["spiece.model"]),

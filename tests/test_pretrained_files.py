@@ -133,6 +133,19 @@ def test_a_damaged_file_is_named(name, without, file, tmp_path):
         assert file in refusal(path.parent)
 
 
+def test_vocabularies_that_were_saved_again_are_read_or_refused(tmp_path):
+    folder, lines = copy_of("bart", tmp_path, ["tokenizer.json"]), [source for source, _ in PAIRS]
+    merges = folder / "merges.txt"
+    merges.write_bytes(b"\xef\xbb\xbf" + merges.read_bytes().replace(b"\n", b" \r\n"))
+    assert load_spec(folder).tokenizers.source.encode(lines) == load_spec(checkpoint("bart")).tokenizers.source.encode(
+        lines
+    )
+    merges.write_bytes(b"")
+    assert "merges.txt is damaged" in refusal(folder)
+    edit_json(folder / "vocab.json", a=7.0)
+    assert "the id of 'a' is 7.0" in refusal(folder)
+
+
 @pytest.mark.parametrize("file", ["model.safetensors", "source.spm"])
 def test_a_clone_without_its_large_files_is_explained(file, tmp_path):
     path = copy_of("marian", tmp_path) / file
@@ -148,7 +161,7 @@ def test_a_clone_without_its_large_files_is_explained(file, tmp_path):
         ("t5", {"d_ff": 32}, "has the shape [16, 24], not [16, 32]"),
         ("t5", {"d_model": "wide"}, "config.json is damaged"),
         ("t5", {"num_heads": 0}, "config.json is damaged"),
-        ("bart", {"activation_function": "mish"}, "the activation mish"),
+        ("bart", {"activation_function": "mish"}, "the activation 'mish'"),
         ("bart", {"decoder_attention_heads": 4}, "they must be equal"),
         ("marian", {"suppress_tokens": [999]}, "suppress_tokens holds 999"),
     ],

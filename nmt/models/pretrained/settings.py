@@ -104,5 +104,5 @@ def _on_both_sides(given: dict[str, Any], key: str, default: int) -> Any:
 
 def _activation(name: str) -> str:
     if name not in _ACTIVATIONS:
-        raise ValueError(f"the activation {name} is none of {', '.join(_ACTIVATIONS)}")
+        raise ValueError(f"the activation {name!r} is none of {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]

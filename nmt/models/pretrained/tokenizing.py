@@ -39,6 +39,14 @@ def read_tokenizers(folder: Path, kind: str, source_size: int, target: Vocabular
         return _pipeline(rules, target)
 
 
+def _read_ids(path: Path) -> dict[str, int]:
+    with reading(path):
+        for piece, token in (ids := read_json(path)).items():
+            if not (isinstance(token, int) and token >= 0):
+                raise ValueError(f"the id of {piece!r} is {token!r}, not a whole number")
+        return ids
+
+
 def _added_tokens(folder: Path, settings: dict[str, Any]) -> Added:
     listed = {token: {"content": text} for text, token in read_json(folder / ADDED_TOKENS, is_optional=True).items()}
     listed |= {int(token): one for token, one in settings.get("added_tokens_decoder", {}).items()}
@@ -77,9 +85,9 @@ def _table(segmenter: Path, ids: dict[str, int], added: Added, words: Vocabulary
 
 
 def _marian(folder: Path, settings: dict[str, Any], source_size: int, target: Vocabulary) -> Tokenizers:
-    source_ids, added = read_json(folder / "vocab.json"), _added_tokens(folder, settings)
+    source_ids, added = _read_ids(folder / "vocab.json"), _added_tokens(folder, settings)
     is_separate = bool(settings.get("separate_vocabs"))
-    target_ids = read_json(folder / TARGET_VOCAB) if is_separate else source_ids
+    target_ids = _read_ids(folder / TARGET_VOCAB) if is_separate else source_ids
     eos = source_ids["</s>"]
     source = Vocabulary(source_size, source_ids.get("<pad>", eos), eos, eos)
     return Tokenizers(
@@ -104,7 +112,11 @@ def _t5_pieces(folder: Path, settings: dict[str, Any], target: Vocabulary) -> To
 
 def _byte_pairs(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """The tokenizer.json that vocab.json and merges.txt stand for."""
-    ids, merges = read_json(folder / "vocab.json"), (folder / "merges.txt").read_text("utf-8-sig").splitlines()
+    ids = _read_ids(folder / "vocab.json")
+    with reading(path := folder / "merges.txt"):
+        lines = map(str.strip, path.read_text("utf-8-sig").splitlines())
+        if not (merges := [line for line in lines if line and not line.startswith("#version")]):
+            raise ValueError("it is empty")
     level = {"type": "ByteLevel", "add_prefix_space": bool(settings.get("add_prefix_space")), "trim_offsets": True}
     masks = [_FLAGS | {"content": "<mask>", "id": ids["<mask>"], "special": True}] if "<mask>" in ids else []
     return {
@@ -112,7 +124,7 @@ def _byte_pairs(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
         "pre_tokenizer": level,
         "post_processor": {"cls": ["<s>", ids["<s>"]]},
         "decoder": level,
-        "model": {"type": "BPE", "vocab": ids, "merges": [one for one in merges if one and one[:8] != "#version"]},
+        "model": {"type": "BPE", "vocab": ids, "merges": merges},
     }
 
 
