@@ -56,10 +56,10 @@ class Projection(nn.Linear):
 class RMSNorm(nn.Module):
     def __init__(self, width: int, epsilon: float) -> None:
         super().__init__()
-        self.weight, self._epsilon = nn.Parameter(torch.ones(width)), epsilon
+        self.weight, self.eps = nn.Parameter(torch.ones(width)), epsilon
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self._epsilon)
+        return rms_norm(x, self.weight, self.eps)
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class Attention(Block):
     def __init__(self, width: int, heads: int, dropout: float, attention_dropout: float, style: Style = PLAIN) -> None:
         super().__init__(width, dropout, attention_dropout, style)
         self.heads, self._head_width = heads, style.head_width or width // heads
-        self._scale = self._head_width**-0.5 if style.scale_attention else 1.0
+        self.scale = self._head_width**-0.5 if style.scale_attention else 1.0
         self.query = Projection(width, heads * self._head_width, style.bias)
         self.key_value = Projection(width, 2 * heads * self._head_width, style.bias)
         self.output = Projection(heads * self._head_width, width, style.bias)
@@ -141,7 +141,7 @@ class Attention(Block):
 
     def attend(self, x: Tensor, entered: Tensor, keys_and_values: Tensor, mask: Mask) -> Tensor:
         query = self.query(entered).view(*x.shape[:2], self.heads, self._head_width)
-        context = attention(query, keys_and_values, mask, self._scale, self.inner_dropout)
+        context = attention(query, keys_and_values, mask, self.scale, self.inner_dropout)
         return self.leave(x, self.output, context.flatten(2))
 
 

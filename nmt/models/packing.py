@@ -1,6 +1,7 @@
 """Readying a loaded model for decoding on a CPU. Afterwards it can be neither trained nor saved."""
 
 from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -8,9 +9,12 @@ from torch import Tensor, nn
 from nmt.models.contract import Model
 from nmt.models.head import SoftmaxHead
 from nmt.models.layers import Attention, Projection
+from nmt.models.transformer import Transformer
+from nmt.ops.attention import HEAD_WIDTH_UNIT
 from nmt.ops.native import kernels
 from nmt.ops.packed import PackedLinear
 from nmt.ops.quantise import MOST_INPUTS, QuantisedLinear
+from nmt.ops.stack import PackedBlock, PackedStack
 
 _FEWEST_OUTPUTS = 16  # a gate or a halting unit costs nothing, and decides much
 
@@ -32,6 +36,9 @@ def pack(model: Model, int8: bool) -> None:
             module.forward = _stand_in(module.weight, module.bias, int8, module in cached)  # type: ignore[method-assign]
             if is_ours:
                 del module.weight
+    if type(model) is Transformer:
+        model.packed_encoder = None if model.neighbours else _stack(model.encoder)
+        model.packed_decoder = _stack(model.decoder)
 
 
 def _is_packable(weight: Tensor) -> bool:
@@ -44,3 +51,21 @@ def _stand_in(weight: Tensor, bias: Tensor | None, int8: bool, is_cached: bool =
     if found := kernels():
         return PackedLinear(found, weight, bias, int8, gives_bf16=int8 and is_cached)
     return QuantisedLinear(weight, bias)
+
+
+def _stack(layers: nn.ModuleList) -> PackedStack | None:
+    found, projections = kernels(), [module for module in layers.modules() if isinstance(module, Projection)]
+    if not (found and all(isinstance(projection.forward, PackedLinear) for projection in projections)):
+        return None
+    first = cast(Attention, layers[0].self_attention)
+    if first.query.out_features % (first.heads * HEAD_WIDTH_UNIT):
+        return None
+    blocks = [[_block(block) for block in layer.children()] for layer in layers]
+    return PackedStack(found, blocks, first.heads, first.scale, first.style.post_norm, first.style.activation)
+
+
+def _block(block: Any) -> PackedBlock:
+    first, second = (block.query, block.key_value) if isinstance(block, Attention) else (block.expand, block.gate)
+    norm = block.norm
+    gain, bias = norm.weight.clone(), norm.bias.clone() if isinstance(norm, nn.LayerNorm) else None
+    return PackedBlock(gain, bias, norm.eps, first.forward, second and second.forward, block.output.forward)

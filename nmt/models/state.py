@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from nmt.ops.allocator import zero_pages
 from nmt.ops.rows import copy_rows
 
 
@@ -71,16 +72,20 @@ class DecodeState:
         positions, writers = torch.broadcast_tensors(self._positions[:, None, :], self._beam_ids[:, None])
         self._ancestors.scatter_(2, positions, writers)
         sentences = torch.arange(len(positions), device=positions.device)[:, None]
-        self._open_slots = ((sentences * self._capacity) + (positions * self.beams + writers).flatten(1)).flatten()
+        self.open_slots = ((sentences * self._capacity) + (positions * self.beams + writers).flatten(1)).flatten()
         return self._positions
 
     def remember(self, name: Hashable, entries: Tensor) -> Tensor:
         """Write entries [sentences, beams * count, ...] at the open positions. Returns [sentences, slots, ...]."""
-        if name not in self._histories:
-            self._histories[name] = entries.new_zeros(len(entries), self._capacity, *entries.shape[2:])
-        history = self._histories[name]
-        copy_rows(history.flatten(0, 1), self._open_slots, entries.flatten(0, 1))
+        history = self.history(name, entries.shape[2:], entries.dtype)
+        copy_rows(history.flatten(0, 1), self.open_slots, entries.flatten(0, 1))
         return history[:, : self._span * self.beams]
+
+    def history(self, name: Hashable, entry_shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """The whole buffer [sentences, capacity, ...], for a kernel that writes at `open_slots` by itself."""
+        if name not in self._histories:
+            self._histories[name] = self._new_history(entry_shape, dtype)
+        return self._histories[name]
 
     def visible(self) -> Tensor:
         """[sentences, beams * count, slots]: true where an open position may look at a slot of a history."""
@@ -157,5 +162,9 @@ class DecodeState:
         positions = self._span * 3 // 2
         self._ancestors = torch.nn.functional.pad(self._ancestors, (0, positions - self._ancestors.size(2)))
         for name, history in self._histories.items():
-            self._histories[name] = history.new_zeros(len(history), self._capacity, *history.shape[2:])
+            self._histories[name] = self._new_history(history.shape[2:], history.dtype)
             self._histories[name][:, : history.size(1)] = history
+
+    def _new_history(self, entry_shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        shape = (len(self.lengths), self._capacity, *entry_shape)
+        return zero_pages(shape, dtype) if self.lengths.is_cpu else self.lengths.new_zeros(shape, dtype=dtype)

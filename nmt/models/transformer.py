@@ -27,6 +27,7 @@ from nmt.models.slicing import in_slices
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.attention import DistanceScores, Mask
 from nmt.ops.dropout import dropout
+from nmt.ops.stack import PackedStack, Step
 
 
 class EncoderLayer(nn.Module):
@@ -54,6 +55,8 @@ class DecoderLayer(nn.Module):
 
 class Transformer(Model):
     is_capturable = True
+    packed_encoder: PackedStack | None = None  # `pack` sets them, to stand in for the loops over layers
+    packed_decoder: PackedStack | None = None
 
     def __init__(self, config: TransformerConfig, source: Vocabulary, target: Vocabulary, joint: bool) -> None:
         super().__init__()
@@ -88,6 +91,8 @@ class Transformer(Model):
         positions = torch.arange(source.size(1), device=source.device)[None]
         x = self._place(vectors, positions, self.source_positions, self.source_norm)
         within = self._within(mask[:, None], positions, self.encoder_distances)
+        if self.packed_encoder:
+            return self.encoder_norm(self.packed_encoder(x, within))
         for index, layer in enumerate(self.encoder):
             x = layer(self.neighbours[index](x, mask) if self.neighbours else x, within)
         return self.encoder_norm(x)
@@ -114,9 +119,17 @@ class Transformer(Model):
         x = self._place(self.target_embedding(tokens.flatten(1)), positions, self.target_positions, self.target_norm)
         past = self._within(visible, positions, self.decoder_distances, state.beams)
         across = self._across(state.memory, positions, visible.size(2) // state.beams)
+        return self._finish(self._step(x, state, past, across)).view(*tokens.shape, -1)
+
+    def _step(self, x: Tensor, state: DecodeState, past: Mask, across: Mask) -> Tensor:
+        if packed := self.packed_decoder:
+            layers = range(self.config.decoder_layers)
+            histories = [state.history(index, packed.key_shape, packed.key_type) for index in layers]
+            sources = [state.per_sentence[index] for index in layers]
+            return packed(x, past, Step(histories, state.open_slots, sources, across))
         for index, layer in enumerate(self.decoder):
             x = layer(x, state.per_sentence[index], past, across, partial(state.remember, index))
-        return self._finish(x).view(*tokens.shape, -1)
+        return x
 
     def _read(self, memory: Memory) -> list[Tensor]:
         """Each decoder layer's keys and values for the source."""

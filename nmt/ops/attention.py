@@ -18,6 +18,7 @@ from nmt.ops.dropout import dropout
 from nmt.ops.native import Kernels, kernels_for
 
 _KERNEL_TYPES = (torch.float32, torch.bfloat16)
+HEAD_WIDTH_UNIT = 32  # the kernel takes multiples of it
 
 
 class DistanceScores(NamedTuple):
@@ -83,8 +84,8 @@ def _by_head(query: Tensor, keys_and_values: Tensor, mask: Mask) -> tuple[Tensor
     return query.transpose(1, 2), key, value, dense
 
 
-class _Call(ctypes.Structure):
-    """`Attention` in kernels/attention.h."""
+class AttentionCall(ctypes.Structure):
+    """`Attention` in kernels/attention.h. The caller fills in the queries, the keys and the context."""
 
     _fields_ = (
         *((name, c_int64) for name in ("sentences", "queries", "keys", "heads", "head_width")),
@@ -98,13 +99,28 @@ class _Call(ctypes.Structure):
         *((name, c_int64) for name in ("reach", "positions_stride", "keys_per_position")),
     )
 
+    def __init__(self, query_shape: tuple[int, ...], key_type: torch.dtype, mask: Mask, scale: float) -> None:
+        assert mask.visible is not None
+        sentences, queries, heads, head_width = query_shape
+        visible = mask.visible.contiguous().expand(sentences, queries, -1)
+        super().__init__(sentences, queries, visible.size(2), heads, head_width, visible=visible.data_ptr())
+        self.visible_sentence_stride, self.visible_query_stride, _ = visible.stride()
+        self.is_bf16, self.scale, self._kept = key_type == torch.bfloat16, scale, [visible]
+        if mask.distances:
+            table = mask.distances.table.float().expand(heads, -1).contiguous()
+            positions = mask.distances.queries.long().contiguous().expand(sentences, queries)
+            self.table, self.reach = table.data_ptr(), table.size(1) // 2
+            self.positions, self.positions_stride = positions.data_ptr(), positions.stride(0)
+            self.keys_per_position = mask.distances.keys_per_position
+            self._kept += table, positions
+
 
 def _suits_the_kernel(query: Tensor, keys_and_values: Tensor, mask: Mask) -> bool:
     sentences, _, heads, head_width = query.shape
     return (
         mask.visible is not None
         and mask.visible.dtype == torch.bool
-        and head_width % 32 == 0
+        and head_width % HEAD_WIDTH_UNIT == 0
         and keys_and_values.dtype in _KERNEL_TYPES
         and keys_and_values.shape == (sentences, mask.visible.size(2), 2, heads, head_width)
         and keys_and_values.stride()[1:] == (2 * heads * head_width, heads * head_width, head_width, 1)
@@ -112,19 +128,9 @@ def _suits_the_kernel(query: Tensor, keys_and_values: Tensor, mask: Mask) -> boo
 
 
 def _attention_kernel(kernels: Kernels, query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float) -> Tensor:
-    assert mask.visible is not None
-    sentences, queries, heads, head_width = query.shape
-    floats, visible = query.float().contiguous(), mask.visible.contiguous().expand(sentences, queries, -1)
+    floats, call = query.float().contiguous(), AttentionCall(query.shape, keys_and_values.dtype, mask, scale)
     context = torch.empty_like(floats)
-    call = _Call(
-        *(sentences, queries, visible.size(2), heads, head_width),
-        *(floats.data_ptr(), keys_and_values.data_ptr(), visible.data_ptr(), context.data_ptr()),
-        *(keys_and_values.dtype == torch.bfloat16, keys_and_values.stride(0), *visible.stride()[:2], scale),
-    )
-    if mask.distances:
-        table = mask.distances.table.float().expand(heads, -1).contiguous()
-        positions = mask.distances.queries.long().contiguous().expand(sentences, queries)
-        call.table, call.positions, call.positions_stride = table.data_ptr(), positions.data_ptr(), positions.stride(0)
-        call.reach, call.keys_per_position = table.size(1) // 2, mask.distances.keys_per_position
+    call.query, call.context = floats.data_ptr(), context.data_ptr()
+    call.keys_and_values, call.sentence_stride = keys_and_values.data_ptr(), keys_and_values.stride(0)
     kernels("attention", ctypes.byref(call))
     return context.to(query.dtype)

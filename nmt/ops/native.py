@@ -34,9 +34,9 @@ BUILDS = {  # the fastest first; setup.py has their compiler flags
     "avx2": Build(("avx2", "fma3"), 16, sums_in_16_bits=True),
 }
 
-_INTERFACE = 1
+_INTERFACE = 2
 _TYPES = {"p": c_void_p, "i": c_int64, "d": c_double}
-_ARGUMENTS = {"linear": "ppiipp", "attention": "p", "rms_norm": "piipdp", "log_softmax": "pii", "top_k": "piiipp", "copy_rows": "pippipii",}
+_ARGUMENTS = {"linear": "ppiipp", "attention": "p", "normalise": "piippdp", "log_softmax": "pii", "top_k": "piiipp", "copy_rows": "pippipii", "run_stack": "ppppppp",}
 
 
 class Kernels:
@@ -61,8 +61,11 @@ def supported() -> list[str]:
 
 def installed(name: str) -> Kernels | None:
     path = next(FOLDER.glob(f"{name}.*so"), None)
-    library = path and ctypes.CDLL(str(path))
-    return Kernels(name, library) if library and library.has_interface(_INTERFACE) & 1 else None
+    if path is None:
+        return None
+    library = ctypes.CDLL(str(path))
+    library.has_interface.restype = ctypes.c_bool
+    return Kernels(name, library) if library.has_interface(_INTERFACE) else None
 
 
 @cache

@@ -13,7 +13,7 @@ def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
         return rms_norm_reference(x, gain, epsilon)
     x, gain = x.contiguous(), gain.contiguous()
     y = torch.empty_like(x)
-    kernels("rms_norm", x.data_ptr(), x.numel() // size, size, gain.data_ptr(), epsilon, y.data_ptr())
+    kernels("normalise", x.data_ptr(), x.numel() // size, size, gain.data_ptr(), None, epsilon, y.data_ptr())
     return y
 
 

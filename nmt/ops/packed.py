@@ -1,18 +1,18 @@
 """A linear layer whose weights are laid out once, in the order in which the kernel reads them."""
 
 import ctypes
-import mmap
 from ctypes import c_int64, c_void_p
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nmt.ops.allocator import zero_pages
 from nmt.ops.linear import ACTIVATIONS
 from nmt.ops.native import Kernels
 from nmt.ops.quantise import quantise_weight
 
-_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
+ACTIVATION_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
 _OUTPUTS_AT_A_TIME = 512  # whole panels; packing a vocabulary's weights at once would set the peak of memory
 
 
@@ -32,19 +32,17 @@ class PackedLinear:
     def __init__(
         self, kernels: Kernels, weight: Tensor, bias: Tensor | None, int8: bool, gives_bf16: bool = False
     ) -> None:
-        self._kernels, (self._outputs, self._inputs) = kernels, weight.shape
-        self._dtype = torch.bfloat16 if gives_bf16 else torch.float32
+        self._kernels, (self.outputs, self.inputs) = kernels, weight.shape
+        self.dtype = torch.bfloat16 if gives_bf16 else torch.float32
         panel, group, dtype = kernels.build.panel, *((4, torch.int8) if int8 else (1, torch.float32))
-        outputs, inputs = self._outputs + -self._outputs % panel, self._inputs + (-self._inputs % 8 if int8 else 0)
-        # Pages of its own: on the heap, it would pin the freed temporaries around it.
-        memory = mmap.mmap(-1, outputs * inputs * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-        panels = torch.frombuffer(memory, dtype=dtype).view(outputs // panel, inputs // group, panel, group)
+        outputs, inputs = self.outputs + -self.outputs % panel, self.inputs + (-self.inputs % 8 if int8 else 0)
+        panels = zero_pages((outputs // panel, inputs // group, panel, group), dtype)
         biases, steps, totals = (torch.zeros(outputs, dtype=kind) for kind in (torch.float32,) * 2 + (torch.int32,))
         if bias is not None:
-            biases[: self._outputs] = bias
+            biases[: self.outputs] = bias
         for start in range(0, outputs, _OUTPUTS_AT_A_TIME):
             end = min(start + _OUTPUTS_AT_A_TIME, outputs)
-            part = F.pad(weight[start:end].float(), (0, inputs - self._inputs, 0, max(end - self._outputs, 0)))
+            part = F.pad(weight[start:end].float(), (0, inputs - self.inputs, 0, max(end - self.outputs, 0)))
             if int8:
                 part, steps[start:end] = quantise_weight(part, kernels.build.sums_in_16_bits)
                 totals[start:end] = part.sum(1)
@@ -53,14 +51,16 @@ class PackedLinear:
             )
         self._kept = panels, biases, steps, totals
         addresses = [tensor.data_ptr() for tensor in self._kept[: 4 if int8 else 2]]
-        self._layer = ctypes.pointer(_Layer(self._inputs, self._outputs, *addresses, gives_bf16=gives_bf16))
+        self._layer = _Layer(self.inputs, self.outputs, *addresses, gives_bf16=gives_bf16)
+        self.address = ctypes.addressof(self._layer)
 
     def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
         *rows, inputs = x.shape
-        if inputs != self._inputs or x.dtype != torch.float32 or not x.is_cpu:
-            raise RuntimeError(f"this layer takes float32 [..., {self._inputs}] on the CPU, not {x.dtype} {[*x.shape]}")
-        x, y = x.contiguous(), torch.empty(*rows, self._outputs, dtype=self._dtype)
+        if inputs != self.inputs or x.dtype != torch.float32 or not x.is_cpu:
+            raise RuntimeError(f"this layer takes float32 [..., {self.inputs}] on the CPU, not {x.dtype} {[*x.shape]}")
+        x, y = x.contiguous(), torch.empty(*rows, self.outputs, dtype=self.dtype)
         is_fused = residual is not None and residual.shape == y.shape and residual.dtype == x.dtype
         added = residual.data_ptr() if residual is not None and is_fused and residual.is_contiguous() else None
-        self._kernels("linear", self._layer, x.data_ptr(), x.numel() // inputs, _CODES[activation], added, y.data_ptr())
+        code = ACTIVATION_CODES[activation]
+        self._kernels("linear", self.address, x.data_ptr(), x.numel() // inputs, code, added, y.data_ptr())
         return y if residual is None or added else residual + y

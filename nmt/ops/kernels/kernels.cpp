@@ -5,6 +5,7 @@
 #include "attention.h"
 #include "linear.h"
 #include "rows.h"
+#include "stack.h"
 
 // Raise it here and in native.py with any change to an argument or a layout, so that an old build is never called.
-EXPORTED has_interface(int version) { return version == 1; }
+EXPORTED has_interface(int version) { return version == 2; }

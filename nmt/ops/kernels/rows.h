@@ -5,15 +5,23 @@
 
 #include "vector.h"
 
-EXPORTED rms_norm(const float* x, Index rows, Index size, const float* gain, double epsilon, float* y, Index threads) {
+// A layer norm, or without a bias, an RMS norm. y may be x.
+EXPORTED normalise(
+    const float* x, Index rows, Index size, const float* gain, const float* bias, double epsilon, float* y,
+    Index threads
+) {
 #pragma omp parallel for schedule(static) num_threads(threads) if (rows > 32)
     for (Index row = 0; row < rows; row++) {
         const float* from = x + row * size;
-        Floats squares{};
-        along(size, [&](Index i, auto count) { squares += load(from + i, count) * load(from + i, count); });
+        Floats sums{}, squares{};
+        if (bias) along(size, [&](Index i, auto count) { sums += load(from + i, count); });
+        float mean = sum_of(sums) / size;
+        auto centred = [&](Index i, auto count) { return load(from + i, count, mean) - mean; };
+        along(size, [&](Index i, auto count) { squares += centred(i, count) * centred(i, count); });
         float scale = 1 / std::sqrt(sum_of(squares) / size + epsilon);
         along(size, [&](Index i, auto count) {
-            store(y + row * size + i, load(from + i, count) * scale * load(gain + i, count), count);
+            Floats scaled = centred(i, count) * scale * load(gain + i, count);
+            store(y + row * size + i, bias ? scaled + load(bias + i, count) : scaled, count);
         });
     }
     return true;
