@@ -1,28 +1,43 @@
 """Each build of the C++ kernels that this processor runs, against the references."""
 
+import copy
 import os
 import random
 from pathlib import Path
 
 import pytest
 import torch
+from helpers import build
 from torch.testing import assert_close
 
-from nmt.ops import native
+import nmt
+from nmt.models import state
+from nmt.models.packing import pack
+from nmt.ops import native, packed
 from nmt.ops.attention import DistanceScores, Mask, attention, attention_reference
 from nmt.ops.linear import ACTIVATIONS, linear_reference
 from nmt.ops.norm import log_softmax, rms_norm, rms_norm_reference
 from nmt.ops.packed import PackedLinear
 from nmt.ops.quantise import QuantisedLinear, quantise_weight
+from nmt.ops.rows import copy_rows
 from nmt.ops.topk import top_k
 
 SHAPES = [(1, 1, 1), (2, 7, 5), (3, 8, 64), (5, 33, 65), (6, 129, 17), (7, 64, 130), (13, 515, 31), (271, 19, 600)]
+SIZES = {"encoder_layers": 2, "decoder_layers": 2, "width": 38, "feed_forward": 77, "heads": 3, "head_width": 32}
+STYLES = {
+    "plain": {},
+    "distance": {"positions": "distance"},
+    "t5": {"positions": "relative", "norm": "rms", "gated": True, "activation": "gelu_tanh", "scale_attention": False},
+    "bart": {"post_norm": True, "bias": True, "activation": "gelu", "feed_forward": 301},
+}
 
 
 @pytest.fixture(autouse=True, params=native.BUILDS)
 def kernels(request, monkeypatch):
     if folder := os.environ.get("SANITIZED_KERNELS"):
         monkeypatch.setattr(native, "FOLDER", Path(folder))
+        for module in (packed, state):  # the sanitizer guards only the heap
+            monkeypatch.setattr(module, "zero_pages", lambda shape, dtype: torch.zeros(shape, dtype=dtype))
     if request.param not in native.supported() or not (found := native.installed(request.param)):
         pytest.skip(f"{request.param} is not built, or not for this processor")
     calls, call = [], native.Kernels.__call__
@@ -147,3 +162,46 @@ def test_top_k(threads, size, k):
     assert_close(values, scores.topk(k).values, atol=0, rtol=0, equal_nan=True)
     assert_close(scores.gather(1, indices), values, atol=0, rtol=0, equal_nan=True)
     assert all(len(set(row)) == k for row in indices.tolist())
+
+
+def test_rows_are_copied_between_views():
+    whole, source = torch.randn(6, 5, 3), torch.randn(4, 7, 3)[:, :2]
+    expected, places, origins = whole.clone(), torch.tensor([5, 0, 2]), torch.tensor([3, 3, 1])
+    expected[places, :2] = source[origins]
+    expected[places, 2:4] = source[:1]
+    expected[origins[1:]] = expected[places[:2]]
+    copy_rows(whole[:, :2], places, source, origins)
+    copy_rows(whole[:, 2:4], places, source[:1].expand(3, -1, -1))
+    copy_rows(whole, origins[1:], whole, places[:2])
+    assert torch.equal(whole, expected)
+
+
+def hidden_states(model, beams):
+    """Through a search's moves: one token or several, reordering, a buffer that grows, and a dropped sentence."""
+    torch.manual_seed(1)
+    source, mask = torch.randint(20, (3, 5)), torch.arange(5) < torch.tensor([[5], [1], [3]])
+    memory, sentences = model.encode(source, mask), 3
+    found, decoding = [memory.states[mask]], model.start(memory, beams)
+    for count in (1, 1, 12, 2, 1):
+        found.append(model.advance(torch.randint(20, (sentences, beams, count)), decoding))
+        decoding.reorder(torch.randint(beams, (sentences, beams)))
+        if count > 1:
+            sentences = len(decoding.drop(torch.arange(sentences) == 0))
+    return torch.cat([part.flatten() for part in found])
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_stack_of_layers_gives_what_its_modules_do(threads, style, beams):
+    model = build(nmt.TransformerConfig(**SIZES | STYLES[style]))
+    with native.using(None):
+        expected = hidden_states(model, beams)
+    pack(fp32 := copy.deepcopy(model), int8=False)
+    pack(model, int8=True)
+    assert fp32.packed_decoder and model.packed_decoder and (model.packed_encoder or style == "distance")
+    assert_close(hidden_states(fp32, beams), expected, atol=2e-4, rtol=1e-4)
+    stacked = hidden_states(model, beams)
+    model.packed_encoder = model.packed_decoder = None
+    if style == "t5":  # torch's layer norm rounds otherwise, which int8 can turn into a whole step
+        assert torch.equal(stacked, hidden_states(model, beams))
+    assert 0 < (stacked - expected).norm() < (0.3 if style == "t5" else 0.1) * expected.norm()

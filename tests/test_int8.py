@@ -1,0 +1,109 @@
+"""Decoding with packed weights, in int8 and in fp32, from the model to the command."""
+
+import copy
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import MODELS, UNSEEN, build, small_run, write_lines
+from torch.testing import assert_close
+
+import nmt
+from nmt.models import slicing
+from nmt.models.packing import pack
+from nmt.ops import native
+from nmt.parallel.devices import choose_dtype
+
+LINES = [source for source, _ in UNSEEN]
+
+
+@pytest.fixture(scope="module")
+def folder(corpus, tmp_path_factory):
+    """Its heads are wide enough for the attention kernel."""
+    config = small_run(corpus, tmp_path_factory.mktemp("wide"), max_steps=250, valid_every=250)
+    config.model = nmt.TransformerConfig(encoder_layers=1, decoder_layers=1, width=64, feed_forward=128, heads=2)
+    config.model.dropout, config.optim.lr = 0, 0.006
+    return nmt.fit(config)
+
+
+def load(folder, precision="int8", devices="cpu"):
+    return nmt.Translator.load(folder, devices=devices, precision=precision)
+
+
+def results(translator, **options):
+    return [(best.text, best.score) for best, *_ in translator.search(LINES, **options)]
+
+
+@torch.inference_mode()
+def log_probs(model):
+    torch.manual_seed(1)
+    state = model.start(model.encode(torch.randint(4, 40, (3, 6)), torch.arange(6) < torch.tensor([[6], [2], [4]])), 2)
+    hidden = torch.cat([model.advance(torch.randint(4, 40, (3, 2, 1)), state) for _ in range(4)], dim=2)
+    return model.head.log_probs(hidden, state.memory)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("has_kernels", [True, False])
+def test_every_architecture_can_be_packed(name, has_kernels):
+    model = build(MODELS[name], size=40)
+    with native.using(None):
+        expected = log_probs(model)
+    with native.using(native.kernels() if has_kernels else None):
+        pack(fp32 := copy.deepcopy(model), int8=False)
+        pack(model, int8=True)
+        assert_close(log_probs(fp32), expected, atol=1e-4, rtol=1e-4)
+        assert 1e-4 < (log_probs(model) - expected).abs().median() < 0.1
+
+
+@torch.inference_mode()
+def test_slices_of_a_batch_encode_as_the_whole_does(monkeypatch):
+    model, source = build(MODELS["transformer-distance-copy"]), torch.randint(20, (7, 9))
+    mask = torch.arange(9) < torch.tensor([1, 2, 2, 9, 5, 8, 3])[:, None]
+    expected = model.encode(source, mask).states[mask]
+    for tokens in (1, 12, 62):
+        monkeypatch.setattr(slicing, "_TOKENS_IN_A_SLICE", tokens)
+        assert_close(model.encode(source, mask).states[mask], expected)
+
+
+@pytest.mark.parametrize("beam", [1, 4])
+def test_the_kernels_translate_as_plain_torch_does_and_int8_nearly_so(folder, beam):
+    with native.using(None):
+        expected = load(folder, "fp32").translate(LINES, beam=beam)
+        plain_int8 = load(folder).translate(LINES, beam=beam)
+    assert load(folder, "fp32").translate(LINES, beam=beam) == expected and len(set(expected)) > 60
+    for found in (plain_int8, load(folder).translate(LINES, beam=beam)):
+        assert sum(map(str.__eq__, found, expected)) > 0.85 * len(LINES)
+
+
+@pytest.mark.skipif(not native.supported(), reason="torch's own products round by the batch's size")
+@pytest.mark.parametrize("beam", [1, 4])
+def test_a_result_does_not_depend_on_its_neighbours_or_the_workers(folder, beam):
+    together = results(translator := load(folder), beam=beam)
+    assert results(translator, beam=beam, batch_size=1) == together
+    assert results(load(folder, "fp32"), beam=beam) != together
+    if beam == 1:
+        assert translator.translate(LINES, draft="source") == [text for text, _ in together]
+    else:
+        with load(folder, devices=2) as two:
+            assert results(two, beam=beam, batch_size=9) == together
+
+
+def test_a_loaded_model_no_longer_needs_its_file(folder, tmp_path):
+    translator = load(copied := shutil.copytree(folder, tmp_path / "model"))
+    expected = translator.translate(LINES)
+    with (copied / "model.safetensors").open("r+b") as file:
+        file.write(bytes((copied / "model.safetensors").stat().st_size))
+    assert translator.translate(LINES) == expected
+
+
+def test_the_command_takes_int8(folder, run, tmp_path):
+    keys = (f"model={folder}", f"input={write_lines(tmp_path / 'in', LINES)}", "devices=cpu", "precision=int8")
+    assert run("translate", *keys).splitlines() == load(folder).translate(LINES)
+
+
+def test_int8_is_refused_for_training_and_on_a_gpu(corpus, tmp_path):
+    with pytest.raises(nmt.UserError, match="precision"):
+        nmt.fit(replace(small_run(corpus, tmp_path), precision="int8"))
+    with pytest.raises(nmt.UserError, match="devices=cpu"):
+        choose_dtype("int8", [torch.device("cuda", 0)])

@@ -1,0 +1,102 @@
+"""Building the C++ kernels, finding them, and doing without them."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+from helpers import UNSEEN
+from setup import FLAGS, INSTRUCTION_SETS
+
+from nmt.errors import UserError
+from nmt.ops import native
+
+ROOT = Path(__file__).parents[1]
+needs_kernels = pytest.mark.skipif(not (native.supported() and shutil.which("g++")), reason="needs g++ and AVX2")
+
+
+@pytest.fixture(autouse=True)
+def undecided(monkeypatch):
+    monkeypatch.delenv(native.SWITCH, raising=False)
+    native._best.cache_clear()
+    yield
+    native._best.cache_clear()
+
+
+def python(*arguments, cwd=ROOT, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=280)
+
+
+@needs_kernels
+def test_the_fastest_build_is_installed_and_chosen():
+    assert INSTRUCTION_SETS.keys() == native.BUILDS.keys()
+    assert native.kernels().name == native.supported()[0]
+
+
+@needs_kernels
+@pytest.mark.parametrize(("wanted", "expected"), [(" AVX2 ", "avx2"), ("None", None)])
+def test_the_environment_can_choose(wanted, expected, monkeypatch):
+    monkeypatch.setenv(native.SWITCH, wanted)
+    assert getattr(native.kernels(), "name", None) == expected
+
+
+@pytest.mark.parametrize(("wanted", "message"), [("avx3", "avx3.*avx2"), ("avx_vnni", "cannot run it")])
+def test_a_choice_that_cannot_be_had_is_refused(wanted, message, monkeypatch):
+    monkeypatch.setenv(native.SWITCH, wanted)
+    monkeypatch.setattr(native, "supported", lambda: ["avx2"])
+    with pytest.raises(UserError, match=message):
+        native.kernels()
+
+
+def test_a_build_of_other_sources_is_never_called(monkeypatch, caplog):
+    monkeypatch.setattr(native, "_INTERFACE", 0)
+    assert native.kernels() is None and native.kernels() is None
+    assert caplog.text.count("without the faster C++ kernels") == 1
+
+
+def test_without_a_compiler_it_installs_and_translates_and_says_so_once(trained, translator, tmp_path):
+    for name in ("nmt", "configs"):
+        shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, tmp_path)
+
+    def package(kind, folder):
+        code = f"from setuptools.build_meta import build_{kind} as build; build({str(tmp_path / kind)!r})"
+        built = python("-c", code, cwd=folder, CC="no-such-compiler", CXX="no-such-compiler")
+        assert built.returncode == 0, built.stderr
+        return next((tmp_path / kind).iterdir())
+
+    with tarfile.open(package("sdist", tmp_path)) as archive:
+        assert {path.name for path in native.FOLDER.glob("*.h")} <= {Path(name).name for name in archive.getnames()}
+    with zipfile.ZipFile(package("wheel", tmp_path)) as archive:
+        archive.extractall(tmp_path / "installed")
+    lines = [source for source, _ in UNSEEN[:5]]
+    code = "import nmt, sys; t = nmt.Translator.load(sys.argv[1], devices='cpu', precision='fp32')\n"
+    code += "for line in sys.argv[2:]: print(*t.translate([line]))"
+    found = python("-c", code, trained, *lines, cwd=tmp_path / "installed")
+    assert found.stdout.splitlines() == translator.translate(lines)
+    assert found.stderr.count("without the faster C++ kernels") == 1
+
+
+@needs_kernels
+def test_the_kernels_pass_their_tests_under_sanitizers(tmp_path):
+    checks = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-shared", "-fPIC"]
+    names = {native.supported()[0], "avx2"}  # between them, they have each width and each product
+    for name in names:
+        flags = [*FLAGS.split(), *INSTRUCTION_SETS[name].split(), *checks]
+        subprocess.run(["g++", *flags, native.FOLDER / "kernels.cpp", "-o", tmp_path / f"{name}.so"], check=True)
+    runtime = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
+    environment = {"LD_PRELOAD": f"{runtime} libstdc++.so.6", "ASAN_OPTIONS": "detect_leaks=0"}
+
+    overrun = "import ctypes as c, sys; row = c.create_string_buffer(4000); n = c.c_int64\n"
+    overrun += "c.CDLL(sys.argv[1]).log_softmax(row, n(1), n(1001), n(1))"
+    assert "heap-buffer-overflow" in python("-c", overrun, tmp_path / "avx2.so", **environment).stderr
+
+    tests = ("-m", "pytest", "-qs", "-p", "no:cacheprovider", "tests/test_kernels.py", "-k", " or ".join(names))
+    found = python(*tests, SANITIZED_KERNELS=str(tmp_path), **environment)
+    assert found.returncode == 0 and "skipped" not in found.stdout, found.stdout + found.stderr
