@@ -8,7 +8,7 @@ from nmt.data.edits import find_edits
 def restore(original: str, seen: str, output: str) -> str:
     """`original` with the edits that turn `seen`, which is what the tokenizer made of it, into `output`.
 
-    An edit is left out if it touches a word that the model never saw whole.
+    An edit is left out if it touches a word that the model never saw whole, or only changes the spaces beside a loss.
     """
     if seen == original:
         return output
@@ -17,7 +17,10 @@ def restore(original: str, seen: str, output: str) -> str:
     seen, output = (" ".join(filter(None, text.split(" "))) for text in (seen, output))  # a lost word leaves its space
     losses = find_edits(seen, original)
     ends, edits = [loss.end for loss in losses], list(losses)
+    borders = {*ends, *(loss.start for loss in losses)}
     for edit in find_edits(seen, output):
+        if borders & {edit.start, edit.end} and not (seen[edit.start : edit.end] + edit.correction).strip():
+            continue
         following = bisect_right(ends, edit.start)
         if following == len(losses) or edit.end <= losses[following].start:
             edits.append(edit)
