@@ -67,7 +67,7 @@ def _download(name: str, file: str, revision: str | None = None) -> Path | None:
             raise UserError(
                 f"there is no folder {name}, and it is not in the cache; unset HF_HUB_OFFLINE to fetch it"
             ) from None
-        cause = str(error.__cause__ or error).strip().partition("\n")[0][:150]
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].removesuffix(": None.")[:150]
         raise UserError(
             f"there is no folder {name}, and the hub did not give its {file} ({cause}); "
             "check the name, the network, and HF_TOKEN if the model is private"
