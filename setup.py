@@ -1,4 +1,4 @@
-"""The package layout, where configs/ is installed as nmt.configs, and the C++ kernels. All else is in pyproject.toml."""
+"""The package layout, with configs/ installed as nmt.configs, and the C++ kernels. All else is in pyproject.toml."""
 
 from pathlib import Path
 

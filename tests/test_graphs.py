@@ -17,6 +17,7 @@ from nmt.decode.config import SearchConfig
 from nmt.decode.replica import Replica, Task
 from nmt.decode.search import GPU_PACE, Pace
 from nmt.models.transformer import Transformer
+from nmt.ops import native
 
 TRANSFORMER, EOS = MODELS["transformer"], 3
 CAPTURED = {name: config for name, config in MODELS.items() if name != "example"} | {
@@ -25,6 +26,13 @@ CAPTURED = {name: config for name, config in MODELS.items() if name != "example"
     "lstm-copy": replace(LSTM, copy=True),
 }
 NEED_THE_HOST = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "masked_select", "lift_fresh"}
+
+
+@pytest.fixture(autouse=True)
+def in_torch_alone():
+    """As on a GPU. The stand-in cannot record a C++ kernel."""
+    with native.using(None):
+        yield
 
 
 class Recorder(TorchDispatchMode):

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 from helpers import UNSEEN
-from setup import FLAGS, INSTRUCTION_SETS
 
 from nmt.errors import UserError
 from nmt.ops import native
+from setup import FLAGS, INSTRUCTION_SETS
 
 ROOT = Path(__file__).parents[1]
 needs_kernels = pytest.mark.skipif(not (native.supported() and shutil.which("g++")), reason="needs g++ and AVX2")

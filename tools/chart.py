@@ -6,13 +6,12 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 _OURS, _THEIRS = "#1f6feb", "#a8b1bb"
-_STYLE = {"svg.fonttype": "none", "svg.hashsalt": "nmt", "font.family": "sans-serif", "font.size": 9}
 
 
 def draw_bars(panels: dict[str, dict[str, float]], title: str, footnote: str, path: Path) -> None:
     """Each panel has a scale of its own, from zero."""
     heights = [len(rates) for rates in panels.values()]
-    with rc_context(_STYLE):
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "nmt", "font.size": 9}):
         figure = Figure(figsize=(7, 0.7 + 0.22 * sum(heights) + 0.3 * len(panels)), layout="constrained")
         column = figure.subplots(len(panels), squeeze=False, height_ratios=heights)[:, 0]
         for axes, (name, rates) in zip(column, panels.items(), strict=True):

@@ -68,7 +68,9 @@ def load_transformers(job: Job) -> Translate:
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(job.model)
-    options = {"num_beams": job.beam, "max_new_tokens": MOST_TOKENS} | ({"early_stopping": True} if job.beam > 1 else {})
+    options = {"num_beams": job.beam, "max_new_tokens": MOST_TOKENS} | (
+        {"early_stopping": True} if job.beam > 1 else {}
+    )
 
     def translate(lines: list[str]) -> list[tuple[str, int]]:
         ordered, found = sorted(lines, key=lambda line: len(tokenizer.encode(line))), []

@@ -71,7 +71,7 @@ def save_model(folder: Path, spec: ModelSpec, model: Model) -> None:
 
 
 def find_model(name: str | Path) -> Path:
-    """A local folder, or else that of a hub name, which is fetched unless it is in the cache. A Path is always local."""
+    """A local folder, or else a hub name's, which is fetched unless it is in the cache. A Path is always local."""
     path = Path(name)
     if path.is_dir():
         return path

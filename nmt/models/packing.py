@@ -29,7 +29,7 @@ def pack(model: Model, int8: bool) -> None:
         # Only our own layers are sure not to have their weights read, so the others are not worth a copy in fp32.
         is_ours = type(module) is Projection
         if isinstance(module, SoftmaxHead) and _is_packable(module.weight):
-            module._logits = _stand_in(module.weight, module.bias, int8)  # type: ignore[method-assign, assignment]
+            module._logits = _stand_in(module.weight, module.bias, int8)  # type: ignore[method-assign]
         elif isinstance(module, nn.Linear) and (is_ours or (int8 and type(module) is nn.Linear)):
             if not _is_packable(module.weight):
                 continue
@@ -65,7 +65,7 @@ def _stack(layers: nn.ModuleList) -> PackedStack | None:
 
 
 def _block(block: Any) -> PackedBlock:
-    first, second = (block.query, block.key_value) if isinstance(block, Attention) else (block.expand, block.gate)
+    first, second = (block.query, block.key_value) if hasattr(block, "query") else (block.expand, block.gate)
     norm = block.norm
     gain, bias = norm.weight.clone(), norm.bias.clone() if isinstance(norm, nn.LayerNorm) else None
     return PackedBlock(gain, bias, norm.eps, first.forward, second and second.forward, block.output.forward)

@@ -36,7 +36,15 @@ BUILDS = {  # the fastest first; setup.py has their compiler flags
 
 _INTERFACE = 2
 _TYPES = {"p": c_void_p, "i": c_int64, "d": c_double}
-_ARGUMENTS = {"linear": "ppiipp", "attention": "p", "normalise": "piippdp", "log_softmax": "pii", "top_k": "piiipp", "copy_rows": "pippipii", "run_stack": "ppppppp",}
+_ARGUMENTS = {
+    "linear": "ppiipp",
+    "attention": "p",
+    "normalise": "piippdp",
+    "log_softmax": "pii",
+    "top_k": "piiipp",
+    "copy_rows": "pippipii",
+    "run_stack": "ppppppp",
+}
 
 
 class Kernels:
@@ -44,7 +52,7 @@ class Kernels:
         self.name, self.build = name, BUILDS[name]
         self._functions = {kernel: library[kernel] for kernel in _ARGUMENTS}
         for kernel, function in self._functions.items():
-            function.argtypes = [*(_TYPES[letter] for letter in _ARGUMENTS[kernel]), c_int64]
+            function.argtypes = [_TYPES[letter] for letter in _ARGUMENTS[kernel] + "i"]
             function.restype = ctypes.c_bool
 
     def __call__(self, kernel: str, *arguments: Any) -> None:

@@ -10,8 +10,8 @@ INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
 // The normal distribution's cumulative function, to about 1e-7 (Abramowitz and Stegun, 7.1.26).
 INLINE Floats normal_share_below(Floats x) {
     Floats z = maximum(x, -x) * 0.707106781f, t = 1 / (1 + 0.3275911f * z);
-    Floats series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-    Floats tail = 0.5f * series * exponential(-z * z);
+    Floats series = 0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f)));
+    Floats tail = 0.5f * t * series * exponential(-z * z);
     return x < 0 ? tail : 1 - tail;
 }
 

@@ -86,14 +86,16 @@ class Attender {
         for (Group group = find_keys(index), next = group; index < end; index++, group = next) {
             if (index + 1 < end) next = find_keys(index + 1);
             const int32_t* last = next.seen + std::max<Index>(next.count - 1, 0);
-            Prefetcher ahead{reinterpret_cast<const char*>(next.rows), next.seen, last, 2 * width * Index(sizeof(Number))};
+            Index row_bytes = 2 * width * sizeof(Number);
+            Prefetcher ahead{reinterpret_cast<const char*>(next.rows), next.seen, last, row_bytes};
             prepare(group);
             score(group, ahead);
             for (Index head = 0; head < call.heads; head++) {
                 exponentiate(group, head);
                 Index column = head * head_width, stop = column + head_width;
                 constexpr int MOST = LANES == 16 || GROUP == 1 ? 2 : 1;  // pairs of sums that the registers hold
-                for (; column + MOST * 2 * LANES <= stop; column += MOST * 2 * LANES) mix<MOST>(group, head, column, ahead);
+                for (; column + MOST * 2 * LANES <= stop; column += MOST * 2 * LANES)
+                    mix<MOST>(group, head, column, ahead);
                 if (column < stop) mix<1>(group, head, column, ahead);
             }
         }
@@ -195,7 +197,8 @@ class Attender {
                 Pair value = load_pair(values + p * 2 * LANES);
                 UNROLLED for (int member = 0; member < GROUP; member++) {
                     Pair& sum = sums[member][p];
-                    sum = {fused(spread(weights[member]), value.a, sum.a), fused(spread(weights[member]), value.b, sum.b)};
+                    Floats weight = spread(weights[member]);
+                    sum = {fused(weight, value.a, sum.a), fused(weight, value.b, sum.b)};
                 }
             }
         }

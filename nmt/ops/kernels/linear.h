@@ -37,7 +37,7 @@ inline Scale quantise_row(const float* x, Index size, uint8_t* bytes, Index padd
 
 struct LinearCall {
     const Layer layer;
-    const char* x;  // floats, or bytes with `scales`
+    const void* x;  // floats, or bytes with `scales`
     const Scale* scales;
     Index rows, row_bytes;
     Activation activation;
@@ -64,7 +64,7 @@ struct LinearCall {
         for (Index row = first, tile = 0; row < end; row += Product::ROWS, tile++) {
             Index count = std::min<Index>(Product::ROWS, end - row);
             const char* ahead = next + tile % VECTORS * LANES * row_bytes;
-            multiply_rows<Product>(count, x + row * row_bytes, row_bytes, panel, ahead, sums);
+            multiply_rows<Product>(count, static_cast<const char*>(x) + row * row_bytes, row_bytes, panel, ahead, sums);
             if (column + PANEL <= layer.outputs) finish(sums, row, count, column, Constant<PANEL>{});
             else finish(sums, row, count, column, layer.outputs - column);
         }
@@ -101,7 +101,7 @@ EXPORTED linear(
 ) {
     Index inputs = layer->inputs;
     if (!layer->steps) {
-        LinearCall call{*layer, reinterpret_cast<const char*>(x), nullptr, rows, 4 * inputs, activation, residual, y};
+        LinearCall call{*layer, x, nullptr, rows, 4 * inputs, activation, residual, y};
 #pragma omp parallel num_threads(threads)
         call.run<FloatProduct>();
         return true;
@@ -110,7 +110,7 @@ EXPORTED linear(
     Scratch<uint8_t> bytes(rows * row_bytes);
     Scratch<Scale> scales(rows);
     if (!bytes || !scales) return false;
-    LinearCall call{*layer, reinterpret_cast<char*>(bytes.get()), scales.get(), rows, row_bytes, activation, residual, y};
+    LinearCall call{*layer, bytes.get(), scales.get(), rows, row_bytes, activation, residual, y};
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for schedule(static)

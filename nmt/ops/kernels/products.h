@@ -13,7 +13,9 @@ struct FloatProduct {
     using Sums = Floats;
     static constexpr int ROWS = 6, GROUPS = 1;  // in a tile, and in a call of `add`
 
-    static INLINE Sums add(Sums sums, const Ints* x, const Ints* weights) { return sums + (Floats)*x * (Floats)*weights; }
+    static INLINE Sums add(Sums sums, const Ints* x, const Ints* weights) {
+        return sums + (Floats)*x * (Floats)*weights;
+    }
 };
 
 // Unsigned bytes times signed ones.
@@ -59,7 +61,8 @@ __attribute__((noinline)) void multiply_tile(
             }
         }
     }
-    UNROLLED for (int row = 0; row < ROWS; row++) UNROLLED for (int v = 0; v < VECTORS; v++) result[row][v] = sums[row][v];
+    UNROLLED for (int row = 0; row < ROWS; row++)
+        UNROLLED for (int v = 0; v < VECTORS; v++) result[row][v] = sums[row][v];
 }
 
 template <class Product, int ROWS = Product::ROWS, class... Arguments>

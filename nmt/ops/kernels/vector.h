@@ -69,7 +69,8 @@ INLINE void store(uint8_t* to, Ints values) {
 #ifdef __AVX512F__
     __m128i bytes = _mm512_cvtusepi32_epi8(_mm512_max_epi32((Register)values, Register{}));
 #else
-    __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((Register)values), _mm256_extracti128_si256((Register)values, 1));
+    Register both = (Register)values;
+    __m128i words = _mm_packs_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
     __m128i bytes = _mm_packus_epi16(words, words);
 #endif
     std::memcpy(to, &bytes, LANES);
@@ -156,5 +157,7 @@ INLINE Floats exponential(Floats x) {
 // Memory for the length of one call, which starts on a cache line. It is null if there is none to be had.
 template <class Number>
 struct Scratch : std::unique_ptr<Number[], void (*)(void*)> {
-    Scratch(Index count) : Scratch::unique_ptr((Number*)std::aligned_alloc(64, round_up(count * sizeof(Number) + 1, 64)), std::free) {}
+    Scratch(Index count) : Scratch::unique_ptr((Number*)allocate(count * sizeof(Number)), std::free) {}
+
+    static void* allocate(Index bytes) { return std::aligned_alloc(64, round_up(bytes + 1, 64)); }
 };
