@@ -20,7 +20,7 @@ from nmt.models.contract import Model
 from nmt.models.folder import ModelSpec, find_model, load_spec, loading_weights, read_tensors
 from nmt.models.packing import pack
 from nmt.models.weights import borrow_weights, distinct_weights, own_weights
-from nmt.ops.allocator import retain_freed_memory
+from nmt.ops.allocator import release_freed_memory, retain_freed_memory
 from nmt.parallel.children import Child, await_answers, children_for
 from nmt.parallel.devices import Devices, choose_devices, choose_dtype
 from nmt.parallel.threads import own_cores
@@ -67,7 +67,9 @@ def _replica(
     model.to(device, dtype)
     if device.type == "cpu" and dtype == torch.float32:
         pack(model, int8=precision == "int8")
+    release_freed_memory()
     own_weights(model, borrowed)
+    retain_freed_memory()
     return Replica(model, spec.tokenizers.target.vocabulary, precision)
 
 
@@ -148,7 +150,6 @@ class ProcessWorkers:
 def _make_replica(
     spec: ModelSpec, weights: dict[str, torch.Tensor], device: torch.device, dtype: torch.dtype, precision: str
 ) -> Replica:
-    retain_freed_memory()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     borrowed = borrow_weights(model := spec.build_blank(), weights)

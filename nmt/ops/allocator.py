@@ -4,10 +4,11 @@ import ctypes
 import math
 import mmap
 import platform
+from contextlib import suppress
 
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
 
 
 def retain_freed_memory() -> None:
@@ -16,13 +17,23 @@ def retain_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that glibc allows
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+        libc.mallopt(_M_TOP_PAD, 64 * 2**20)  # or else a thread's heaps, of this size, are unmapped when empty
+
+
+def release_freed_memory() -> None:
+    """By itself glibc gives back only the heap's end, not the gaps that large temporaries have left."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def zero_pages(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Zeros that take memory only where they are written, and pin no freed neighbours, as they would on the heap."""
+    """Zeros off the heap, where they would pin freed neighbours. Huge pages make the first writes cheap."""
     if not (size := math.prod(shape) * dtype.itemsize):
         return torch.zeros(shape, dtype=dtype)
     try:
-        return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(shape)
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except OSError as error:
         raise MemoryError(f"cannot allocate {size} bytes") from error
+    with suppress(AttributeError, OSError):  # not every system has huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
