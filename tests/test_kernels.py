@@ -56,28 +56,35 @@ def threads(request):
     torch.set_num_threads(before)
 
 
-def reference(kernels, weight, bias, int8):
-    if int8:
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.int8], ids=str)
+def product(request, kernels):
+    """A build without bf16 tries fp32 again, on other numbers."""
+    if request.param == torch.bfloat16 and not kernels.has_bf16:
+        torch.manual_seed(1)
+        return torch.float32
+    return request.param
+
+
+def reference(kernels, weight, bias, product):
+    if product == torch.int8:
         return QuantisedLinear(weight, bias, kernels.build.sums_in_16_bits)
-    return lambda x, *rest: linear_reference(x, weight, bias, *rest)
+    return lambda x, *rest: linear_reference(x.to(product).float(), weight.to(product).float(), bias, *rest)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_linear_layers_of_odd_shapes(kernels, threads, int8):
+def test_linear_layers_of_odd_shapes(kernels, threads, product):
     for rows, inputs, outputs in SHAPES:
         x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs) / inputs**0.5
         for bias, residual in ((None, None), (torch.randn(outputs), torch.randn(rows, outputs))):
-            ours, theirs = PackedLinear(kernels, weight, bias, int8), reference(kernels, weight, bias, int8)
+            ours, theirs = PackedLinear(kernels, weight, bias, product), reference(kernels, weight, bias, product)
             for activation in ACTIVATIONS:
                 assert_close(ours(x, activation, residual), theirs(x, activation, residual), atol=1e-5, rtol=1e-5)
-            rounded = PackedLinear(kernels, weight, bias, int8, gives_bf16=True)(x)
+            rounded = PackedLinear(kernels, weight, bias, product, gives_bf16=True)(x)
             assert torch.equal(rounded, ours(x).bfloat16())
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_linear_layers_take_any_layout_and_refuse_another_width(kernels, int8):
+def test_linear_layers_take_any_layout_and_refuse_another_width(kernels, product):
     weight, x = torch.randn(24, 20).T, torch.randn(24, 3, 2).permute(2, 1, 0)
-    ours, theirs = PackedLinear(kernels, weight, None, int8), reference(kernels, weight, None, int8)
+    ours, theirs = PackedLinear(kernels, weight, None, product), reference(kernels, weight, None, product)
     for residual in (torch.randn(20), torch.randn(20, 3, 2).permute(2, 1, 0), torch.randn(2, 3, 20).double()):
         assert_close(ours(x, None, residual), theirs(x, None, residual), atol=1e-5, rtol=1e-5)
     assert ours(x[:0]).shape == (0, 3, 20) and ours(x[0, 0]).shape == (20,)
@@ -89,7 +96,7 @@ def test_linear_layers_take_any_layout_and_refuse_another_width(kernels, int8):
 def test_activations_far_from_zero(kernels):
     x = torch.tensor([-1e30, -200, -88, -20, -6, -1e-3, 0, 1e-3, 6, 20, 88, 200, 1e10, torch.nan])[:, None]
     for name, activation in ACTIVATIONS.items():
-        found = PackedLinear(kernels, torch.ones(1, 1), None, False)(x, name)
+        found = PackedLinear(kernels, torch.ones(1, 1), None, torch.float32)(x, name)
         assert_close(found, activation(x.double()).float(), atol=1e-6, rtol=1e-6, equal_nan=True)
 
 
@@ -98,7 +105,7 @@ def test_int8_never_saturates(kernels):
     signs = (torch.arange(256)[:, None] >> torch.arange(8) & 1).float().repeat(1, 512)
     weight, x = torch.cat([2 * signs - 1, signs, -signs, torch.rand(64, 4096)]), torch.cat([signs, -signs])[::5]
     whole, steps = quantise_weight(weight, kernels.build.sums_in_16_bits)
-    found = PackedLinear(kernels, weight, None, True)(x)
+    found = PackedLinear(kernels, weight, None, torch.int8)(x)
     assert_close(found, (x.double() @ whole.double().T * steps).float(), atol=1e-3, rtol=1e-5)
     assert (found - x @ weight.T).abs().max() < 0.02 * 4096
 
@@ -106,13 +113,12 @@ def test_int8_never_saturates(kernels):
 def test_int8_is_close_to_fp32_whatever_the_scale_of_a_row_or_an_output(kernels):
     row_scales, output_scales = torch.logspace(-12, 12, 9)[:, None], torch.logspace(-6, 6, 200)
     x, weight = torch.randn(9, 512), torch.randn(200, 512)
-    found = PackedLinear(kernels, weight * output_scales[:, None], None, True)(x * row_scales)
+    found = PackedLinear(kernels, weight * output_scales[:, None], None, torch.int8)(x * row_scales)
     assert (found / row_scales / output_scales - x @ weight.T).norm() < 0.02 * (x @ weight.T).norm()
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_a_row_is_the_same_to_the_bit_whatever_its_neighbours(kernels, threads, int8):
-    layer, x = PackedLinear(kernels, torch.randn(70, 50), torch.randn(70), int8), torch.randn(23, 50)
+def test_a_row_is_the_same_to_the_bit_whatever_its_neighbours(kernels, threads, product):
+    layer, x = PackedLinear(kernels, torch.randn(70, 50), torch.randn(70), product), torch.randn(23, 50)
     x[3], x[4, 49], x[5, 0], x[6] = 0, torch.nan, torch.inf, x[6] * 1e6
     together = layer(x, "gelu")
     assert_close(together, torch.stack([layer(row, "gelu") for row in x]), atol=0, rtol=0, equal_nan=True)
@@ -196,8 +202,8 @@ def test_a_stack_of_layers_gives_what_its_modules_do(threads, style, beams):
     model = build(nmt.TransformerConfig(**SIZES | STYLES[style]))
     with native.using(None):
         expected = hidden_states(model, beams)
-    pack(fp32 := copy.deepcopy(model), int8=False)
-    pack(model, int8=True)
+    pack(fp32 := copy.deepcopy(model), torch.float32)
+    pack(model, torch.int8)
     assert fp32.packed_decoder and model.packed_decoder and (model.packed_encoder or style == "distance")
     assert_close(hidden_states(fp32, beams), expected, atol=2e-4, rtol=1e-4)
     stacked = hidden_states(model, beams)

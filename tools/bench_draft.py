@@ -12,7 +12,6 @@ from measure import MULTI30K, hardware, take_turns
 
 import nmt
 from nmt.data.lines import read_lines
-from nmt.ops.allocator import retain_freed_memory
 from nmt.parallel.devices import choose_devices
 
 SEARCHES: dict[str, dict[str, Any]] = {"greedy": {"beam": 1}, "draft": {"draft": "source"}}
@@ -33,7 +32,6 @@ def main() -> None:
     parser.add_argument("--precision", default="fp32")
     parser.add_argument("--turns", type=int, default=3)
     arguments = parser.parse_args()
-    retain_freed_memory()
     translator = nmt.Translator.load(arguments.model, devices=arguments.device, precision=arguments.precision)
     lines = list(read_lines(arguments.input))
     print(f"{hardware(choose_devices(arguments.device)[0])}; {arguments.precision}; sentences/s")

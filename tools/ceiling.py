@@ -25,7 +25,7 @@ def operations_per_second(precision: str) -> float:
         partial(torch._int_mm, x.char(), weight.char().T) if is_int8 else partial(torch.mm, x, weight.T)
     ]
     if found := kernels():
-        products.append(partial(PackedLinear(found, weight, None, is_int8), x))
+        products.append(partial(PackedLinear(found, weight, None, torch.int8 if is_int8 else torch.float32), x))
 
     def repeat(product: Callable[[], object]) -> None:
         set_own_cores(1)

@@ -64,9 +64,10 @@ def _replica(
     dtype: torch.dtype,
     precision: str,
 ) -> Replica:
-    model.to(device, dtype)
-    if device.type == "cpu" and dtype == torch.float32:
-        pack(model, int8=precision == "int8")
+    if device.type == "cpu":
+        pack(model, dtype)
+    else:
+        model.to(device, dtype)
     release_freed_memory()
     own_weights(model, borrowed)
     retain_freed_memory()

@@ -10,6 +10,7 @@ from nmt.models.contract import Model
 from nmt.models.head import SoftmaxHead
 from nmt.models.layers import Attention, Projection
 from nmt.models.transformer import Transformer
+from nmt.models.universal import UniversalTransformer
 from nmt.ops.attention import HEAD_WIDTH_UNIT
 from nmt.ops.native import kernels
 from nmt.ops.packed import PackedLinear
@@ -19,21 +20,35 @@ from nmt.ops.stack import PackedBlock, PackedStack
 _FEWEST_OUTPUTS = 16  # a gate or a halting unit costs nothing, and decides much
 
 
+def _is_worth_packing(model: Model, dtype: torch.dtype) -> bool:
+    if dtype == torch.int8:
+        return True
+    if not (found := kernels()):
+        return False
+    # In bf16, torch's own products are the faster ones with AMX, and recurrent cells would lose more than is gained.
+    gains_in_bf16 = type(model) in (Transformer, UniversalTransformer) and not torch.cpu.get_capabilities().get(
+        "amx_bf16"
+    )
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and found.has_bf16 and gains_in_bf16)
+
+
 @torch.no_grad()
-def pack(model: Model, int8: bool) -> None:
-    """Give each linear layer a faster stand-in. All else, such as a recurrent cell, stays in floating point."""
-    if not (int8 or kernels()):
+def pack(model: Model, dtype: torch.dtype) -> None:
+    """Give each linear layer a stand-in that multiplies in `dtype`. All else, such as a recurrent cell, is in fp32."""
+    if not _is_worth_packing(model, dtype):
+        model.to(dtype)
         return
+    model.float()
     cached = {block.key_value for block in model.modules() if isinstance(block, Attention)}
     for module in model.modules():
         # Only our own layers are sure not to have their weights read, so the others are not worth a copy in fp32.
         is_ours = type(module) is Projection
         if isinstance(module, SoftmaxHead) and _is_packable(module.weight):
-            module._logits = _stand_in(module.weight, module.bias, int8)  # type: ignore[method-assign]
-        elif isinstance(module, nn.Linear) and (is_ours or (int8 and type(module) is nn.Linear)):
+            module._logits = _stand_in(module.weight, module.bias, dtype)  # type: ignore[method-assign]
+        elif isinstance(module, nn.Linear) and (is_ours or (dtype == torch.int8 and type(module) is nn.Linear)):
             if not _is_packable(module.weight):
                 continue
-            module.forward = _stand_in(module.weight, module.bias, int8, module in cached)  # type: ignore[method-assign]
+            module.forward = _stand_in(module.weight, module.bias, dtype, module in cached)  # type: ignore[method-assign]
             if is_ours:
                 del module.weight
     if type(model) is Transformer:
@@ -46,10 +61,12 @@ def _is_packable(weight: Tensor) -> bool:
     return isinstance(weight, nn.Parameter) and len(weight) >= _FEWEST_OUTPUTS and 0 < weight.size(1) <= MOST_INPUTS
 
 
-def _stand_in(weight: Tensor, bias: Tensor | None, int8: bool, is_cached: bool = False) -> Callable[..., Tensor]:
+def _stand_in(
+    weight: Tensor, bias: Tensor | None, dtype: torch.dtype, is_cached: bool = False
+) -> Callable[..., Tensor]:
     """Beside int8's rounding, keys and values lose nothing in bf16, and each step reads half as much."""
     if found := kernels():
-        return PackedLinear(found, weight, bias, int8, gives_bf16=int8 and is_cached)
+        return PackedLinear(found, weight, bias, dtype, gives_bf16=is_cached and dtype != torch.float32)
     return QuantisedLinear(weight, bias)
 
 

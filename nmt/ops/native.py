@@ -34,7 +34,7 @@ BUILDS = {  # the fastest first; setup.py has their compiler flags
     "avx2": Build(("avx2", "fma3"), 16, sums_in_16_bits=True),
 }
 
-_INTERFACE = 2
+_INTERFACE = 3
 _TYPES = {"p": c_void_p, "i": c_int64, "d": c_double}
 _ARGUMENTS = {
     "linear": "ppiipp",
@@ -54,6 +54,10 @@ class Kernels:
         for kernel, function in self._functions.items():
             function.argtypes = [_TYPES[letter] for letter in _ARGUMENTS[kernel] + "i"]
             function.restype = ctypes.c_bool
+
+    @property
+    def has_bf16(self) -> bool:
+        return "avx512_f" in self.build.needs and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
     def __call__(self, kernel: str, *arguments: Any) -> None:
         """On as many threads as torch would take. The caller keeps the tensors alive, and vouches for their shapes."""

@@ -20,22 +20,23 @@ class _Layer(ctypes.Structure):
     """`Layer` in kernels/linear.h."""
 
     _fields_ = (
-        *((name, c_int64) for name in ("inputs", "outputs")),
+        *((name, c_int64) for name in ("inputs", "outputs", "weight_bytes")),
         *((name, c_void_p) for name in ("panels", "bias", "steps", "totals")),
         ("gives_bf16", c_int64),
     )
 
 
 class PackedLinear:
-    """Takes fp32. It gives what `linear_reference` does, or in int8, what `QuantisedLinear` does."""
+    """Takes fp32, and multiplies in `dtype`. The reference is `linear_reference`, or in int8, `QuantisedLinear`."""
 
     def __init__(
-        self, kernels: Kernels, weight: Tensor, bias: Tensor | None, int8: bool, gives_bf16: bool = False
+        self, kernels: Kernels, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, gives_bf16: bool = False
     ) -> None:
+        assert dtype in (torch.float32, torch.int8) or (dtype == torch.bfloat16 and kernels.has_bf16)
         self._kernels, (self.outputs, self.inputs) = kernels, weight.shape
-        self.dtype = torch.bfloat16 if gives_bf16 else torch.float32
-        panel, group, dtype = kernels.build.panel, *((4, torch.int8) if int8 else (1, torch.float32))
-        outputs, inputs = self.outputs + -self.outputs % panel, self.inputs + (-self.inputs % 8 if int8 else 0)
+        self.output_type = torch.bfloat16 if gives_bf16 else torch.float32
+        panel, group = kernels.build.panel, 4 // dtype.itemsize
+        outputs, inputs = self.outputs + -self.outputs % panel, self.inputs + (-self.inputs % 8 if group > 1 else 0)
         panels = zero_pages((outputs // panel, inputs // group, panel, group), dtype)
         biases, steps, totals = (torch.zeros(outputs, dtype=kind) for kind in (torch.float32,) * 2 + (torch.int32,))
         if bias is not None:
@@ -43,22 +44,21 @@ class PackedLinear:
         for start in range(0, outputs, _OUTPUTS_AT_A_TIME):
             end = min(start + _OUTPUTS_AT_A_TIME, outputs)
             part = F.pad(weight[start:end].float(), (0, inputs - self.inputs, 0, max(end - self.outputs, 0)))
-            if int8:
+            if dtype == torch.int8:
                 part, steps[start:end] = quantise_weight(part, kernels.build.sums_in_16_bits)
                 totals[start:end] = part.sum(1)
             panels[start // panel : end // panel] = (
                 part.to(dtype).view(-1, panel, inputs // group, group).transpose(1, 2)
             )
         self._kept = panels, biases, steps, totals
-        addresses = [tensor.data_ptr() for tensor in self._kept[: 4 if int8 else 2]]
-        self._layer = _Layer(self.inputs, self.outputs, *addresses, gives_bf16=gives_bf16)
+        self._layer = _Layer(self.inputs, self.outputs, dtype.itemsize, *map(Tensor.data_ptr, self._kept), gives_bf16)
         self.address = ctypes.addressof(self._layer)
 
     def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
         *rows, inputs = x.shape
         if inputs != self.inputs or x.dtype != torch.float32 or not x.is_cpu:
             raise RuntimeError(f"this layer takes float32 [..., {self.inputs}] on the CPU, not {x.dtype} {[*x.shape]}")
-        x, y = x.contiguous(), torch.empty(*rows, self.outputs, dtype=self.dtype)
+        x, y = x.contiguous(), torch.empty(*rows, self.outputs, dtype=self.output_type)
         is_fused = residual is not None and residual.shape == y.shape and residual.dtype == x.dtype
         added = residual.data_ptr() if residual is not None and is_fused and residual.is_contiguous() else None
         code = ACTIVATION_CODES[activation]

@@ -64,7 +64,7 @@ class PackedStack:
         self._blocks = blocks = [block for layer in layers for block in layer]
         query, key_value = blocks[0].first, blocks[0].second
         assert key_value
-        self.key_shape, self.key_type = (2, heads, query.outputs // heads), key_value.dtype
+        self.key_shape, self.key_type = (2, heads, query.outputs // heads), key_value.output_type
         self._width, widest = query.inputs, max(key_value.outputs, *(block.first.outputs for block in blocks))
         mirrored = (_Block * len(blocks))(*map(_mirror, blocks))
         self._stack = _Stack(mirrored, len(layers), self._width, widest, post_norm, ACTIVATION_CODES[activation])

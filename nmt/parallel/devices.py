@@ -54,7 +54,7 @@ def choose_dtype(precision: str, devices: Sequence[torch.device]) -> torch.dtype
     if precision == "int8":
         if devices[0].type != "cpu":
             raise UserError("precision=int8 is for CPUs; add devices=cpu, or leave precision out")
-        return torch.float32  # of all but the products
+        return torch.int8
     if precision != "auto":
         return _DTYPES[precision]
     if devices[0].type == "cuda":

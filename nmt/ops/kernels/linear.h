@@ -1,4 +1,4 @@
-// activation(x @ weight.T + bias) + residual, with packed weights in fp32 or int8.
+// activation(x @ weight.T + bias) + residual, with packed weights in fp32, bf16 or int8.
 #pragma once
 
 #include "activation.h"
@@ -6,7 +6,7 @@
 
 // The vectors are padded to whole panels. Mirrored in packed.py.
 struct Layer {
-    Index inputs, outputs;
+    Index inputs, outputs, weight_bytes;
     const char* panels;
     const float* bias;
     const float* steps;    // int8 only: what 1 stands for in each output's weights
@@ -20,7 +20,7 @@ struct Scale {
     int32_t zero;
 };
 
-inline Scale quantise_row(const float* x, Index size, uint8_t* bytes, Index padded_size) {
+inline Scale round_row(const float* x, Index size, uint8_t* bytes) {
     Floats low{}, high{}, poison{};  // the last becomes NaN if a value is not finite, and passes that on
     along(size, [&](Index i, auto count) {
         Floats values = load(x + i, count);
@@ -31,13 +31,17 @@ inline Scale quantise_row(const float* x, Index size, uint8_t* bytes, Index padd
     along(size, [&](Index i, auto count) {
         store(bytes + i, (Ints)((Words)rounded(load(x + i, count) * inverse) + (Words)zero), count);
     });
-    std::fill(bytes + size, bytes + padded_size, 0);
     return {step + sum_of(poison), std::clamp(zero[0], 0, 255)};
+}
+
+inline Scale round_row(const float* x, Index size, BFloat16* halves) {
+    along(size, [&](Index i, auto count) { store(halves + i, load(x + i, count), count); });
+    return {1, 0};
 }
 
 struct LinearCall {
     const Layer layer;
-    const void* x;  // floats, or bytes with `scales`
+    const void* x;  // as wide as the weights; bytes go with `scales`
     const Scale* scales;
     Index rows, row_bytes;
     Activation activation;
@@ -96,27 +100,36 @@ struct LinearCall {
     }
 };
 
-EXPORTED linear(
-    const Layer* layer, const float* x, Index rows, Activation activation, const float* residual, void* y, Index threads
-) {
-    Index inputs = layer->inputs;
-    if (!layer->steps) {
-        LinearCall call{*layer, x, nullptr, rows, 4 * inputs, activation, residual, y};
-#pragma omp parallel num_threads(threads)
-        call.run<FloatProduct>();
-        return true;
-    }
-    Index row_bytes = round_up(inputs, 8);
-    Scratch<uint8_t> bytes(rows * row_bytes);
-    Scratch<Scale> scales(rows);
-    if (!bytes || !scales) return false;
-    LinearCall call{*layer, bytes.get(), scales.get(), rows, row_bytes, activation, residual, y};
+// Rounds each row to `Number`s, pads it with zeros, and multiplies.
+template <class Product, class Number>
+bool multiply_rounded(LinearCall call, Index threads) {
+    const float* x = static_cast<const float*>(call.x);
+    Index inputs = call.layer.inputs, size = round_up(inputs, 8);
+    Scratch<Number> numbers(call.rows * size);
+    Scratch<Scale> scales(call.rows);
+    if (!numbers || !scales) return false;
+    call.x = numbers.get(), call.scales = scales.get(), call.row_bytes = size * sizeof(Number);
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for schedule(static)
-        for (Index row = 0; row < rows; row++)
-            scales[row] = quantise_row(x + row * inputs, inputs, &bytes[row * row_bytes], row_bytes);
-        call.run<ByteProduct>();
+        for (Index row = 0; row < call.rows; row++) {
+            scales[row] = round_row(x + row * inputs, inputs, &numbers[row * size]);
+            std::fill_n(numbers.get() + row * size + inputs, size - inputs, Number{});
+        }
+        call.run<Product>();
     }
+    return true;
+}
+
+EXPORTED linear(
+    const Layer* layer, const float* x, Index rows, Activation activation, const float* residual, void* y, Index threads
+) {
+    LinearCall call{*layer, x, nullptr, rows, 4 * layer->inputs, activation, residual, y};
+    if (layer->weight_bytes == 1) return multiply_rounded<ByteProduct, uint8_t>(call, threads);
+#ifdef __AVX512F__
+    if (layer->weight_bytes == 2) return multiply_rounded<HalfProduct, BFloat16>(call, threads);
+#endif
+#pragma omp parallel num_threads(threads)
+    call.run<FloatProduct>();
     return true;
 }

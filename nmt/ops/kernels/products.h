@@ -18,6 +18,19 @@ struct FloatProduct {
     }
 };
 
+#ifdef __AVX512F__
+// Not every processor that runs this build has the instruction, so the compiler is not told of it. Python checks.
+struct HalfProduct {
+    using Sums = Floats;
+    static constexpr int ROWS = 6, GROUPS = 1;
+
+    static INLINE Sums add(Sums sums, const Ints* x, const Ints* weights) {
+        asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(*x), "v"(*weights));
+        return sums;
+    }
+};
+#endif
+
 // Unsigned bytes times signed ones.
 struct ByteProduct {
     using Sums = Ints;

@@ -1,4 +1,4 @@
-"""Decoding with packed weights, in int8 and in fp32, from the model to the command."""
+"""Decoding with packed weights, in each precision, from the model to the command."""
 
 import copy
 import shutil
@@ -50,8 +50,8 @@ def test_every_architecture_can_be_packed(name, has_kernels):
     with native.using(None):
         expected = log_probs(model)
     with native.using(native.kernels() if has_kernels else None):
-        pack(fp32 := copy.deepcopy(model), int8=False)
-        pack(model, int8=True)
+        pack(fp32 := copy.deepcopy(model), torch.float32)
+        pack(model, torch.int8)
         assert_close(log_probs(fp32), expected, atol=1e-4, rtol=1e-4)
         assert 1e-4 < (log_probs(model) - expected).abs().median() < 0.1
 
@@ -88,6 +88,11 @@ def test_a_result_does_not_depend_on_its_neighbours_or_the_workers(folder, beam)
     else:
         with load(folder, devices=2) as two:
             assert results(two, beam=beam, batch_size=9) == together
+
+
+def test_bf16_translates_nearly_as_fp32_does(folder):
+    scores = [torch.tensor([score for _, score in results(load(folder, precision))]) for precision in ("fp32", "bf16")]
+    assert 0 < (scores[0] - scores[1]).abs().median() < 0.005
 
 
 def test_a_loaded_model_no_longer_needs_its_file(folder, tmp_path):
