@@ -35,7 +35,7 @@ BUILDS = {  # the fastest first; setup.py has their compiler flags
 }
 
 _INTERFACE = 3
-_TYPES = {"p": c_void_p, "i": c_int64, "d": c_double}
+_TYPES: dict[str, Any] = {"p": c_void_p, "i": c_int64, "d": c_double}
 _ARGUMENTS = {
     "linear": "ppiipp",
     "attention": "p",
