@@ -89,7 +89,7 @@ def test_linear_layers_take_any_layout_and_refuse_another_width(kernels, product
         assert_close(ours(x, None, residual), theirs(x, None, residual), atol=1e-5, rtol=1e-5)
     assert ours(x[:0]).shape == (0, 3, 20) and ours(x[0, 0]).shape == (20,)
     for wrong in (x[..., 1:], x.double()):
-        with pytest.raises(RuntimeError, match="takes float32"):
+        with pytest.raises(RuntimeError, match="takes floats"):
             ours(wrong)
 
 
@@ -206,8 +206,17 @@ def test_a_stack_of_layers_gives_what_its_modules_do(threads, style, beams):
     pack(model, torch.int8)
     assert fp32.packed_decoder and model.packed_decoder and (model.packed_encoder or style == "distance")
     assert_close(hidden_states(fp32, beams), expected, atol=2e-4, rtol=1e-4)
-    stacked = hidden_states(model, beams)
-    model.packed_encoder = model.packed_decoder = None
-    if style == "t5":  # torch's layer norm rounds otherwise, which int8 can turn into a whole step
-        assert torch.equal(stacked, hidden_states(model, beams))
-    assert 0 < (stacked - expected).norm() < (0.3 if style == "t5" else 0.1) * expected.norm()
+    assert 0 < (hidden_states(model, beams) - expected).norm() < (0.3 if style == "t5" else 0.1) * expected.norm()
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_rounded_stack_is_its_rounded_layers_to_the_bit(style):
+    """With RMS norms, because torch's layer norm rounds otherwise, which int8 can turn into a whole step."""
+    for dtype in (torch.int8, torch.bfloat16):
+        pack(model := build(nmt.TransformerConfig(**SIZES | STYLES[style] | {"norm": "rms"})), dtype)
+        if model.packed_decoder:
+            stacked = hidden_states(model, 3)
+            model.packed_encoder = model.packed_decoder = None
+            assert torch.equal(stacked, hidden_states(model, 3))
+        else:
+            assert dtype == torch.bfloat16

@@ -1,18 +1,21 @@
 """Decoding with packed weights, in each precision, from the model to the command."""
 
 import copy
+import pickle
 import shutil
 from dataclasses import replace
 
 import pytest
 import torch
 from helpers import MODELS, UNSEEN, build, small_run, write_lines
+from memory_model import MemoryModel
 from torch.testing import assert_close
 
 import nmt
 from nmt.models import slicing
 from nmt.models.packing import pack
 from nmt.ops import native
+from nmt.ops.topk import top_k
 from nmt.parallel.devices import choose_dtype
 
 LINES = [source for source, _ in UNSEEN]
@@ -101,6 +104,64 @@ def test_a_loaded_model_no_longer_needs_its_file(folder, tmp_path):
     with (copied / "model.safetensors").open("r+b") as file:
         file.write(bytes((copied / "model.safetensors").stat().st_size))
     assert translator.translate(LINES) == expected
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_translator_can_be_copied_and_pickled(folder, precision):
+    expected = results(translator := load(folder, precision))
+    copies = copy.deepcopy(translator), pickle.loads(pickle.dumps(translator))
+    translator.close()
+    assert [results(one) for one in copies] == [expected] * 2
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_callers_autocast_does_no_harm(name):
+    expected = log_probs(model := build(MODELS[name], size=40))
+    pack(model, torch.float32)
+    with torch.autocast("cpu"):
+        assert (log_probs(model) - expected).abs().median() < 0.05
+
+
+def test_the_kernels_buffers_stay_on_the_cpu_whatever_the_default_device():
+    model = build(MODELS["transformer"], size=40)
+    hidden = torch.randn(3, model.head.weight.size(1))
+    expected = model.head.log_probs(hidden, None).topk(2)
+    with torch.device("meta"), torch.inference_mode():
+        pack(model, torch.float32)
+        found = top_k(model.head.log_probs(hidden, None), 2)
+    assert_close(found, tuple(expected))
+
+
+class SharpHead(nmt.SoftmaxHead):
+    def _logits(self, hidden, sharpness):
+        return sharpness * hidden @ self.weight.T
+
+    def log_probs(self, hidden, memory):
+        return (super().log_probs(hidden, memory) + self._logits(hidden, 2)).log_softmax(-1)
+
+
+class Entangled(MemoryModel):
+    """It reads a parameter as it is built, and keeps a view of one."""
+
+    def __init__(self, source, target, joint):
+        super().__init__(source, target, joint, width=16)
+        self.extra = torch.nn.Parameter(torch.full((3,), torch.nan))
+        assert torch.nn.init.normal_(self.extra).isfinite().all()
+        self.view, self.head = self.slot_queries.data[0], SharpHead(self.head.weight)
+
+    def start(self, memory, beams):
+        assert torch.equal(self.view, self.slot_queries[0])
+        return super().start(memory, beams)
+
+
+def test_loading_leaves_a_custom_models_own_ways_alone(corpus, tmp_path):
+    folder = nmt.fit(replace(small_run(corpus, tmp_path, max_steps=1), model=Entangled, precision="fp32"))
+    scores = []
+    for chosen in (None, native.kernels()):
+        with native.using(chosen):
+            translator = nmt.Translator.load(folder, devices="cpu", precision="fp32", allow_code=True)
+            scores.append([score for _, score in results(translator, beam=1, max_output_length=3)])
+    assert_close(*scores, atol=1e-4, rtol=1e-4)
 
 
 def test_the_command_takes_int8(folder, run, tmp_path):

@@ -115,7 +115,7 @@ def compare(
         cells += [f"{share(job, middle):.0%}", f"{sacrebleu.corpus_bleu(middle.texts, [references]).score:.2f}"]
         cells.append(f"{max(run.peak_megabytes for run in runs[name]):,.0f}")
         cells.append(f"{statistics.median(run.load_seconds for run in runs[name]):.1f}")
-        cells.append(f"{job.workers}, {job.batch_size}" if job.system == "CTranslate2" else "")
+        cells.append("defaults" if job.system == "nmt" else f"{job.workers}, {job.batch_size}")
         print(f"| {' | '.join(cells)} |", flush=True)
     return rates
 

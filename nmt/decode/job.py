@@ -21,6 +21,7 @@ from nmt.decode.workers import Workers, load_workers
 from nmt.errors import UserError
 from nmt.files import atomic_path
 from nmt.models.folder import ModelSpec
+from nmt.ops.allocator import retain_freed_memory
 
 
 def translate_file(config: TranslateConfig) -> None:
@@ -28,6 +29,7 @@ def translate_file(config: TranslateConfig) -> None:
         raise UserError("give model=FOLDER, the out folder of a training run, or a hub name")
     _check_distinct({"input": config.input, "output": config.output, "stats": config.stats})
     spec, workers = load_workers(config.model, config.devices, config.precision, config.allow_code)
+    retain_freed_memory()
     with closing(workers), ExitStack() as files:
         stats = files.enter_context(_open_output(config.stats)) if config.stats else None
         counts = _translate_lines(spec, workers, config, files.enter_context(_open_output(config.output)))

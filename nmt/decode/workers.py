@@ -19,7 +19,7 @@ from nmt.errors import UserError
 from nmt.models.contract import Model
 from nmt.models.folder import ModelSpec, find_model, load_spec, loading_weights, read_tensors
 from nmt.models.packing import pack
-from nmt.models.weights import borrow_weights, distinct_weights, own_weights
+from nmt.models.weights import distinct_weights, own_weights
 from nmt.ops.allocator import release_freed_memory, retain_freed_memory
 from nmt.parallel.children import Child, await_answers, children_for
 from nmt.parallel.devices import Devices, choose_devices, choose_dtype
@@ -50,7 +50,7 @@ def load_workers(name: str | Path, devices: Devices, precision: str, allow_code:
     spec = load_spec(folder := find_model(name), allow_code)
     model, dtype = spec.build_blank(), spec.config.usable_dtype(dtype)
     with loading_weights(folder):
-        borrowed = borrow_weights(model, read_tensors(folder, spec))
+        borrowed = spec.lend(model, read_tensors(folder, spec))
     if len(chosen) > 1:  # all get the weights that were read here, though a running nmt-train may replace the file
         return spec, ProcessWorkers(spec, distinct_weights(model), chosen, dtype, precision)
     return spec, ThreadWorkers(_replica(spec, model, borrowed, chosen[0], dtype, precision), spec.config.is_thread_safe)
@@ -70,7 +70,6 @@ def _replica(
         model.to(device, dtype)
     release_freed_memory()
     own_weights(model, borrowed)
-    retain_freed_memory()
     return Replica(model, spec.tokenizers.target.vocabulary, precision)
 
 
@@ -153,5 +152,7 @@ def _make_replica(
 ) -> Replica:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    borrowed = borrow_weights(model := spec.build_blank(), weights)
-    return _replica(spec, model, borrowed, device, dtype, precision)
+    borrowed = spec.lend(model := spec.build_blank(), weights)
+    replica = _replica(spec, model, borrowed, device, dtype, precision)
+    retain_freed_memory()
+    return replica

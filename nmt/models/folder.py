@@ -4,7 +4,7 @@ A pretrained checkpoint in the Hugging Face layout is read through the same call
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from nmt.models.pretrained import hub
 from nmt.models.pretrained.checkpoint import read_checkpoint
 from nmt.models.pretrained.layout import read_json
 from nmt.models.pretrained.renaming import renamed
-from nmt.models.weights import LeavingParametersBlank, distinct_weights, load_weights, write_tensors
+from nmt.models.weights import LeavingParametersBlank, borrow_weights, distinct_weights, load_weights, write_tensors
 from nmt.options import check_options
 
 # 1 lacks "corrects" and the keys for copying, and 2 those for pretrained models. Their defaults mean what it meant.
@@ -49,8 +49,20 @@ class ModelSpec:
 
     def build_blank(self) -> Model:
         """A model to load weights into. Building it leaves the caller's random stream alone."""
-        with torch.random.fork_rng(devices=[]), LeavingParametersBlank():
+        with torch.random.fork_rng(devices=[]), nullcontext() if self._is_custom else LeavingParametersBlank():
             return self.build()
+
+    def lend(self, model: Model, weights: dict[str, torch.Tensor]) -> set[int]:
+        """Load the weights, without a copy if that is safe. Returns what `own_weights` takes."""
+        if self._is_custom:
+            load_weights(model, weights)
+            return set()
+        return borrow_weights(model, weights)
+
+    @property
+    def _is_custom(self) -> bool:
+        """Users' code may read its parameters as it builds them, or keep views of them."""
+        return isinstance(self.config, CustomConfig)
 
     def build_with(self, weights: dict[str, torch.Tensor]) -> Model:
         load_weights(model := self.build_blank(), weights)

@@ -1,6 +1,7 @@
 """From hidden states to the vocabulary."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -27,6 +28,8 @@ class OutputHead(nn.Module, ABC):
 class SoftmaxHead(OutputHead):
     """A linear layer and a softmax, from parameters [vocabulary, width], usually an embedding's, and [vocabulary]."""
 
+    __packed: Callable[[Tensor], Tensor] | None = None  # mangled, since users' subclasses may have taken any name
+
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
         if not (isinstance(weight, nn.Parameter) and isinstance(bias, nn.Parameter | None)):
@@ -34,10 +37,10 @@ class SoftmaxHead(OutputHead):
         self.weight, self.bias = weight, bias
 
     def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
-        return log_softmax(self._logits(hidden))
+        return log_softmax(self.__packed(hidden) if self.__packed else F.linear(hidden, self.weight, self.bias))
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.weight, self.bias)
+    def _use_packed(self, layer: Callable[[Tensor], Tensor]) -> None:
+        self.__packed = layer
 
     def loss(self, hidden: Tensor, memory: Memory, batch: Batch, label_smoothing: float) -> Tensor:
         real = hidden.flatten(0, 1).index_select(0, batch.label_positions)

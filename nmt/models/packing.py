@@ -36,15 +36,15 @@ def _is_worth_packing(model: Model, dtype: torch.dtype) -> bool:
 def pack(model: Model, dtype: torch.dtype) -> None:
     """Give each linear layer a stand-in that multiplies in `dtype`. All else, such as a recurrent cell, is in fp32."""
     if not _is_worth_packing(model, dtype):
-        model.to(dtype)
+        model.to("cpu", dtype)
         return
-    model.float()
+    model.to("cpu", torch.float32)
     cached = {block.key_value for block in model.modules() if isinstance(block, Attention)}
     for module in model.modules():
         # Only our own layers are sure not to have their weights read, so the others are not worth a copy in fp32.
         is_ours = type(module) is Projection
         if isinstance(module, SoftmaxHead) and _is_packable(module.weight):
-            module._logits = _stand_in(module.weight, module.bias, dtype)  # type: ignore[method-assign]
+            SoftmaxHead._use_packed(module, _stand_in(module.weight, module.bias, dtype))
         elif isinstance(module, nn.Linear) and (is_ours or (dtype == torch.int8 and type(module) is nn.Linear)):
             if not _is_packable(module.weight):
                 continue
@@ -83,6 +83,5 @@ def _stack(layers: nn.ModuleList) -> PackedStack | None:
 
 def _block(block: Any) -> PackedBlock:
     first, second = (block.query, block.key_value) if hasattr(block, "query") else (block.expand, block.gate)
-    norm = block.norm
-    gain, bias = norm.weight.clone(), norm.bias.clone() if isinstance(norm, nn.LayerNorm) else None
-    return PackedBlock(gain, bias, norm.eps, first.forward, second and second.forward, block.output.forward)
+    norm = torch.stack([*block.norm.parameters()])
+    return PackedBlock(norm, block.norm.eps, first.forward, second and second.forward, block.output.forward)

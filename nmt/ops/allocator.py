@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import torch
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
 def retain_freed_memory() -> None:
@@ -17,7 +17,6 @@ def retain_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # the most that glibc allows
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
-        libc.mallopt(_M_TOP_PAD, 64 * 2**20)  # or else a thread's heaps, of this size, are unmapped when empty
 
 
 def release_freed_memory() -> None:
@@ -29,7 +28,7 @@ def release_freed_memory() -> None:
 def zero_pages(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """Zeros off the heap, where they would pin freed neighbours. Huge pages make the first writes cheap."""
     if not (size := math.prod(shape) * dtype.itemsize):
-        return torch.zeros(shape, dtype=dtype)
+        return torch.zeros(shape, dtype=dtype, device="cpu")
     try:
         pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     except OSError as error:

@@ -55,6 +55,9 @@ class Kernels:
             function.argtypes = [_TYPES[letter] for letter in _ARGUMENTS[kernel] + "i"]
             function.restype = ctypes.c_bool
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _required, (self.name,)
+
     @property
     def has_bf16(self) -> bool:
         return "avx512_f" in self.build.needs and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
@@ -80,6 +83,12 @@ def installed(name: str) -> Kernels | None:
     return Kernels(name, library) if library.has_interface(_INTERFACE) else None
 
 
+def _required(name: str) -> Kernels:
+    if not (found := name in supported() and installed(name)):
+        raise UserError(f"{SWITCH}={name} is not built, or this processor cannot run it; unset {SWITCH}")
+    return found
+
+
 @cache
 def _best() -> Kernels | None:
     wanted = os.environ.get(SWITCH, "").strip().lower()
@@ -88,9 +97,7 @@ def _best() -> Kernels | None:
     if wanted:
         if wanted not in BUILDS:
             raise unknown(SWITCH, wanted, [*BUILDS, "none"])
-        if not (found := wanted in supported() and installed(wanted)):
-            raise UserError(f"{SWITCH}={wanted} is not built, or this processor cannot run it; unset {SWITCH}")
-        return found
+        return _required(wanted)
     best = next(filter(None, map(installed, supported())), None)
     if not best:
         cure = "install g++, and then nmt again" if supported() else "they need an x86 processor with AVX2"

@@ -1,7 +1,9 @@
 """A linear layer whose weights are laid out once, in the order in which the kernel reads them."""
 
 import ctypes
+import math
 from ctypes import c_int64, c_void_p
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from nmt.ops.quantise import quantise_weight
 
 ACTIVATION_CODES = {name: code for code, name in enumerate(ACTIVATIONS)}
 _OUTPUTS_AT_A_TIME = 512  # whole panels; packing a vocabulary's weights at once would set the peak of memory
+_LARGE_OUTPUT = 2**22  # numbers; glibc would map these anew for each call, in small pages
 
 
 class _Layer(ctypes.Structure):
@@ -38,7 +41,9 @@ class PackedLinear:
         panel, group = kernels.build.panel, 4 // dtype.itemsize
         outputs, inputs = self.outputs + -self.outputs % panel, self.inputs + (-self.inputs % 8 if group > 1 else 0)
         panels = zero_pages((outputs // panel, inputs // group, panel, group), dtype)
-        biases, steps, totals = (torch.zeros(outputs, dtype=kind) for kind in (torch.float32,) * 2 + (torch.int32,))
+        biases, steps, totals = (
+            panels.new_zeros(outputs, dtype=kind) for kind in (torch.float32,) * 2 + (torch.int32,)
+        )
         if bias is not None:
             biases[: self.outputs] = bias
         for start in range(0, outputs, _OUTPUTS_AT_A_TIME):
@@ -50,15 +55,28 @@ class PackedLinear:
             panels[start // panel : end // panel] = (
                 part.to(dtype).view(-1, panel, inputs // group, group).transpose(1, 2)
             )
-        self._kept = panels, biases, steps, totals
-        self._layer = _Layer(self.inputs, self.outputs, dtype.itemsize, *map(Tensor.data_ptr, self._kept), gives_bf16)
+        self._keep(panels, biases, steps, totals)
+
+    def _keep(self, *tensors: Tensor) -> None:
+        self._kept, addresses = tensors, map(Tensor.data_ptr, tensors)
+        gives_bf16 = self.output_type == torch.bfloat16
+        self._layer = _Layer(self.inputs, self.outputs, tensors[0].itemsize, *addresses, gives_bf16)
         self.address = ctypes.addressof(self._layer)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """With copies, because sending a tensor to another process moves its memory."""
+        return self._kernels, self.outputs, self.inputs, self.output_type, [one.clone() for one in self._kept]
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self._kernels, self.outputs, self.inputs, self.output_type, tensors = state
+        self._keep(*(one.clone() for one in tensors))
 
     def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
         *rows, inputs = x.shape
-        if inputs != self.inputs or x.dtype != torch.float32 or not x.is_cpu:
-            raise RuntimeError(f"this layer takes float32 [..., {self.inputs}] on the CPU, not {x.dtype} {[*x.shape]}")
-        x, y = x.contiguous(), torch.empty(*rows, self.outputs, dtype=self.output_type)
+        if inputs != self.inputs or not (x.is_floating_point() and x.is_cpu):
+            raise RuntimeError(f"this layer takes floats [..., {self.inputs}] on the CPU, not {x.dtype} {[*x.shape]}")
+        x, shape, kind = x.float().contiguous(), (*rows, self.outputs), self.output_type  # autocast may have narrowed x
+        y = zero_pages(shape, kind) if math.prod(shape) >= _LARGE_OUTPUT else x.new_empty(shape, dtype=kind)
         is_fused = residual is not None and residual.shape == y.shape and residual.dtype == x.dtype
         added = residual.data_ptr() if residual is not None and is_fused and residual.is_contiguous() else None
         code = ACTIVATION_CODES[activation]

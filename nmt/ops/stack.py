@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from ctypes import c_double, c_int64, c_void_p
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,7 @@ from nmt.ops.packed import ACTIVATION_CODES, PackedLinear
 
 
 class PackedBlock(NamedTuple):
-    gain: Tensor
-    bias: Tensor | None  # without it, the norm is an RMS norm
+    norm: Tensor  # [2, width]: a layer norm's gain and bias; or [1, width]: an RMS norm's gain
     epsilon: float
     first: PackedLinear  # query, or expand
     second: PackedLinear | None  # key_value, or gate
@@ -60,14 +59,18 @@ class PackedStack:
         post_norm: bool,
         activation: str,
     ) -> None:
-        self._kernels, self._scale, self._layers = kernels, scale, len(layers)
-        self._blocks = blocks = [block for layer in layers for block in layer]
+        self._kernels, self._scale, self._style = kernels, scale, (heads, scale, post_norm, activation)
+        self._layers = _with_own_norms(layers)
+        blocks = [block for layer in self._layers for block in layer]
         query, key_value = blocks[0].first, blocks[0].second
         assert key_value
         self.key_shape, self.key_type = (2, heads, query.outputs // heads), key_value.output_type
         self._width, widest = query.inputs, max(key_value.outputs, *(block.first.outputs for block in blocks))
         mirrored = (_Block * len(blocks))(*map(_mirror, blocks))
         self._stack = _Stack(mirrored, len(layers), self._width, widest, post_norm, ACTIVATION_CODES[activation])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PackedStack, (self._kernels, _with_own_norms(self._layers), *self._style)
 
     def __call__(self, x: Tensor, within: Mask, step: Step | None = None) -> Tensor:
         """x is [sentences, queries, width]."""
@@ -94,10 +97,15 @@ class PackedStack:
             if not (is_alike and keys >= call.keys and tensor.is_contiguous()):
                 raise RuntimeError(f"these layers cannot have made keys of {tensor.dtype} {[*tensor.shape]}")
             numbers += tensor.data_ptr(), tensor.stride(0)
-        return (c_int64 * (2 * self._layers))(*numbers)
+        return (c_int64 * (2 * len(self._layers)))(*numbers)
+
+
+def _with_own_norms(layers: Sequence[Sequence[PackedBlock]]) -> list[list[PackedBlock]]:
+    """The kernel holds their addresses, and sending a tensor to another process moves its memory."""
+    return [[block._replace(norm=block.norm.clone()) for block in layer] for layer in layers]
 
 
 def _mirror(block: PackedBlock) -> _Block:
-    bias = None if block.bias is None else block.bias.data_ptr()
+    bias = block.norm[1].data_ptr() if len(block.norm) > 1 else None
     layers = (layer and layer.address for layer in (block.first, block.second, block.output))
-    return _Block(block.gain.data_ptr(), bias, block.epsilon, *layers)
+    return _Block(block.norm.data_ptr(), bias, block.epsilon, *layers)
