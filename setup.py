@@ -6,10 +6,12 @@ from setuptools import Extension, find_packages, setup
 
 KERNELS = Path("nmt/ops/kernels")
 FLAGS = "-std=c++17 -O3 -g0 -fopenmp -fvisibility=hidden -ffp-contract=fast -mavx2 -mfma"
+AVX512 = "-mavx512f -mavx512bw -mavx512dq -mavx512vl"
 INSTRUCTION_SETS = {  # nmt/ops/native.py chooses among them
     "avx2": "",
     "avx_vnni": "-mavxvnni",
-    "avx512_vnni": "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni",
+    "avx512": AVX512,
+    "avx512_vnni": f"{AVX512} -mavx512vnni",
 }
 
 if __name__ == "__main__":

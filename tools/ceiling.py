@@ -14,7 +14,7 @@ from nmt.ops.packed import PackedLinear
 from nmt.parallel.threads import set_own_cores
 
 _ROWS, _INPUTS, _OUTPUTS = 264, 1024, 1024  # a product that stays in the cache
-_CALLS, _TRIES = 200, 5
+_SECONDS, _TRIES = 0.3, 5
 
 
 def operations_per_second(precision: str) -> float:
@@ -27,18 +27,19 @@ def operations_per_second(precision: str) -> float:
     if found := kernels():
         products.append(partial(PackedLinear(found, weight, None, torch.int8 if is_int8 else torch.float32), x))
 
-    def repeat(product: Callable[[], object]) -> None:
+    def repeat(product: Callable[[], object]) -> float:
         set_own_cores(1)
-        for _ in range(_CALLS):
+        calls, started = 0, time.perf_counter()
+        while (seconds := time.perf_counter() - started) < _SECONDS:
             product()
+            calls += 1
+        return calls / seconds
 
-    def seconds(product: Callable[[], object]) -> float:
-        started = time.perf_counter()
+    def calls_per_second(product: Callable[[], object]) -> float:
         with ThreadPoolExecutor(cores) as pool:
-            list(pool.map(repeat, [product] * cores))
-        return time.perf_counter() - started
+            return sum(pool.map(repeat, [product] * cores))
 
-    return 2 * _ROWS * _INPUTS * _OUTPUTS * _CALLS * cores / min(map(seconds, products * _TRIES))
+    return 2 * _ROWS * _INPUTS * _OUTPUTS * max(map(calls_per_second, products * _TRIES))
 
 
 def needed_operations(folder: Path, sources: list[str], beam_steps: int) -> int:

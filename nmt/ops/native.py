@@ -28,8 +28,10 @@ class Build(NamedTuple):
     sums_in_16_bits: bool = False
 
 
+_AVX512 = ("avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
 BUILDS = {  # the fastest first; setup.py has their compiler flags
-    "avx512_vnni": Build(("avx512_f", "avx512_bw", "avx512_dq", "avx512_vl", "avx512_vnni"), 64),
+    "avx512_vnni": Build((*_AVX512, "avx512_vnni"), 64),
+    "avx512": Build(_AVX512, 64, sums_in_16_bits=True),
     "avx_vnni": Build(("avx2", "fma3", "avx_vnni"), 16),
     "avx2": Build(("avx2", "fma3"), 16, sums_in_16_bits=True),
 }

@@ -14,8 +14,8 @@ def quantise_weight(weight: Tensor, sums_in_16_bits: bool = False) -> tuple[Tens
     """Whole numbers [outputs, inputs] from -127 to 127, and the steps [outputs] that they count."""
     steps = torch.maximum(weight.amax(1), -weight.amin(1)) / 127
     if sums_in_16_bits:
-        # AVX2 adds four products in 16 bits: of inputs 0, 1, 4 and 5 in each eight, and of the others. With bytes up to
-        # 255, their weights of one sign may total 128, and rounding can add 2.
+        # Without VNNI, four products are added in 16 bits: of inputs 0, 1, 4 and 5 in each eight, and of the others.
+        # With bytes up to 255, their weights of one sign may total 128, and rounding can add 2.
         fours = F.pad(weight, (0, -weight.size(1) % 8)).unflatten(1, (-1, 2, 2, 2))
         steps = (fours.abs().sum((2, 4)) + fours.sum((2, 4)).abs()).amax((1, 2)) / (2 * 126)
     steps = steps.clamp(min=_SMALLEST_STEP)
