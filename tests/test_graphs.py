@@ -1,7 +1,6 @@
 """CUDA graphs, through a stand-in on the CPU."""
 
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -36,9 +35,18 @@ def in_torch_alone():
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self):
+    """Stands in for the capturing stream. A mode that `capture_begin` entered would end with its `inference_mode`."""
+
+    latest = None
+
+    def __init__(self, stream):
         super().__init__()
-        self.calls, self.overwritten = [], []
+        self.calls, self.overwritten, Recorder.latest = [], [], self
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        for tensor, before in reversed(self.overwritten):
+            tensor.copy_(before)
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         if operation.overloadpacket.__name__ in NEED_THE_HOST:
@@ -58,14 +66,11 @@ class Graph:
     def capture_begin(self, pool, capture_error_mode):
         Graph.captures += 1
         Graph.pools += pool is None
-        self._pool, self._recorder = pool or Mock(), Recorder()
+        self._pool, self._recorder = pool or Mock(), Recorder.latest
         self._pool.owner = id(self)
-        self._recorder.__enter__()
 
     def capture_end(self):
-        self._recorder.__exit__(None, None, None)
-        for tensor, before in reversed(self._recorder.overwritten):
-            tensor.copy_(before)
+        pass
 
     def pool(self):
         return self._pool
@@ -85,7 +90,7 @@ def stand_in(monkeypatch):
     monkeypatch.setattr("nmt.decode.search.CPU_PACE", Pace(3, 2, 0.25))
     monkeypatch.delenv("NMT_CUDA_GRAPHS", raising=False)
     parts = {"CUDAGraph": Graph, "Stream": Mock(), "current_stream": Mock(), "empty_cache": Mock()}
-    for name, part in (parts | {"stream": nullcontext}).items():
+    for name, part in (parts | {"stream": Recorder}).items():
         monkeypatch.setattr(torch.cuda, name, part)
     Graph.captures = Graph.replays = Graph.pools = 0
 

@@ -22,6 +22,8 @@ from nmt.ops.quantise import QuantisedLinear, quantise_weight
 from nmt.ops.rows import copy_rows
 from nmt.ops.topk import top_k
 
+SANITIZED = os.environ.get("SANITIZED_KERNELS")  # a folder of builds
+BUILDS = sorted(path.stem for path in Path(SANITIZED).glob("*.so")) if SANITIZED else list(native.BUILDS)
 SHAPES = [(1, 1, 1), (2, 7, 5), (3, 8, 64), (5, 33, 65), (6, 129, 17), (7, 64, 130), (13, 515, 31), (271, 19, 600)]
 SIZES = {"encoder_layers": 2, "decoder_layers": 2, "width": 38, "feed_forward": 77, "heads": 3, "head_width": 32}
 STYLES = {
@@ -32,10 +34,10 @@ STYLES = {
 }
 
 
-@pytest.fixture(autouse=True, params=native.BUILDS)
+@pytest.fixture(autouse=True, params=BUILDS)
 def kernels(request, monkeypatch):
-    if folder := os.environ.get("SANITIZED_KERNELS"):
-        monkeypatch.setattr(native, "FOLDER", Path(folder))
+    if SANITIZED:
+        monkeypatch.setattr(native, "FOLDER", Path(SANITIZED))
         for module in (packed, state):  # the sanitizer guards only the heap
             monkeypatch.setattr(module, "zero_pages", lambda shape, dtype: torch.zeros(shape, dtype=dtype))
     if request.param not in native.supported() or not (found := native.installed(request.param)):
@@ -88,7 +90,7 @@ def test_linear_layers_take_any_layout_and_refuse_another_width(kernels, product
     for residual in (torch.randn(20), torch.randn(20, 3, 2).permute(2, 1, 0), torch.randn(2, 3, 20).double()):
         assert_close(ours(x, None, residual), theirs(x, None, residual), atol=1e-5, rtol=1e-5)
     assert ours(x[:0]).shape == (0, 3, 20) and ours(x[0, 0]).shape == (20,)
-    for wrong in (x[..., 1:], x.double()):
+    for wrong in (x[..., 1:], x.long()):
         with pytest.raises(RuntimeError, match="takes floats"):
             ours(wrong)
 

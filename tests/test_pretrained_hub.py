@@ -105,7 +105,7 @@ def test_offline_only_the_cache_is_used(hub, monkeypatch):
 def test_the_hub_is_not_told_of_local_paths(hub):
     Path("runs").mkdir()
     for name in ("runs/edne", "./owner/t5", "/owner/t5", "a/b/c", "ende", Path("owner/t5")):
-        with pytest.raises(nmt.UserError, match="there is no folder"):
+        with pytest.raises(nmt.UserError, match="does not exist"):
             find_model(name)
     assert not hub.asked
 

@@ -89,16 +89,15 @@ def find_model(name: str | Path) -> Path:
         return path
     if path.exists():
         raise UserError(f"{name} is a file; give the folder that holds the model")
+    cure = "give the out folder of a training run, or a hub name such as google-t5/t5-small"
     if isinstance(name, str) and hub.is_hub_name(name):
         if folder := hub.cached(name):
             return folder
         # runs/edne is a slip of the hand, which the hub should neither be told of nor answer with a stranger's model.
         if not path.parent.is_dir():
             return hub.fetch(name)
-        raise UserError(f"there is no folder {name}; if that is a hub name, run where there is no folder {path.parent}")
-    raise UserError(
-        f"there is no folder {name}; give the out folder of a training run, or a hub name such as google-t5/t5-small"
-    )
+        cure = f"if it is a hub name, run where there is no folder {path.parent}"
+    raise UserError(f"{name} is not a model folder: it does not exist; {cure}")
 
 
 def _is_pretrained(description: dict[str, Any]) -> bool:
