@@ -57,12 +57,15 @@ template <class Product, int ROWS>
 __attribute__((noinline)) void multiply_tile(
     const char* x, Index row_bytes, const char* panel, const char* ahead, typename Product::Sums (*result)[VECTORS]
 ) {
-    constexpr int GROUPS = Product::GROUPS;
+    constexpr int GROUPS = Product::GROUPS, STRIDE = GROUPS * sizeof(Ints);
+    constexpr int PARTS = ROWS == 1 ? VECTORS : 1;  // a lone row waits for memory, and no later tile fetches the rest
     typename Product::Sums sums[ROWS][VECTORS];
     UNROLLED for (auto& row : sums) UNROLLED for (auto& sum : row) sum = typename Product::Sums{};
     for (const char* end = x + row_bytes; x < end; x += 4 * GROUPS, panel += 4 * GROUPS * PANEL) {
-        __builtin_prefetch(ahead, 0, 2);
-        ahead += GROUPS * sizeof(Ints);
+        UNROLLED for (int part = 0; part < PARTS; part++)
+            UNROLLED for (int i = 0; i < STRIDE; i += 64)
+                __builtin_prefetch(ahead + part * LANES * row_bytes + i, 0, 2);
+        ahead += STRIDE;
         Ints weights[VECTORS][GROUPS], inputs[GROUPS];
         UNROLLED for (int v = 0; v < VECTORS; v++)
             UNROLLED for (int g = 0; g < GROUPS; g++) weights[v][g] = read<Ints>(panel + 4 * (g * PANEL + v * LANES));
