@@ -59,6 +59,21 @@ def test_every_architecture_can_be_packed(name, has_kernels):
         assert 1e-4 < (log_probs(model) - expected).abs().median() < 0.1
 
 
+@pytest.mark.parametrize("has_kernels", [True, False])
+@torch.no_grad()
+def test_huge_inputs_that_tell_tokens_little_do_not_spoil_an_int8_output_layer(has_kernels):
+    """As in T5. The first input has the same weight for every token."""
+    torch.manual_seed(0)
+    sizes = torch.tensor([1000.0, 300, 100] + [1] * 61)
+    weight, hidden = torch.randn(50, 64) / sizes / 8 + torch.randn(64) / 8, torch.randn(9, 64) * sizes
+    weight[:, 0] = 0.5
+    head = nmt.SoftmaxHead(torch.nn.Parameter(weight), torch.nn.Parameter(torch.randn(50)))
+    expected = (hidden.double() @ weight.double().T + head.bias).log_softmax(-1).float()
+    with native.using(native.kernels() if has_kernels else None):
+        pack(head, torch.int8)
+        assert_close(head.log_probs(hidden, None), expected, atol=0.07, rtol=0)
+
+
 @torch.inference_mode()
 def test_slices_of_a_batch_encode_as_the_whole_does(monkeypatch):
     model, source = build(MODELS["transformer-distance-copy"]), torch.randint(20, (7, 9))

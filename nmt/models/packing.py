@@ -18,6 +18,7 @@ from nmt.ops.quantise import MOST_INPUTS, QuantisedLinear
 from nmt.ops.stack import PackedBlock, PackedStack
 
 _FEWEST_OUTPUTS = 16  # a gate or a halting unit costs nothing, and decides much
+_SMALLEST_SPREAD = 1e-12
 
 
 def _is_worth_packing(model: Model, dtype: torch.dtype) -> bool:
@@ -44,7 +45,9 @@ def pack(model: Model, dtype: torch.dtype) -> None:
         # Only our own layers are sure not to have their weights read, so the others are not worth a copy in fp32.
         is_ours = type(module) is Projection
         if isinstance(module, SoftmaxHead) and _is_packable(module.weight):
-            SoftmaxHead._use_packed(module, _stand_in(module.weight, module.bias, dtype))
+            weight, bias = module.weight, module.bias
+            logits = _EvenLogits(weight, bias) if dtype == torch.int8 else _stand_in(weight, bias, dtype)
+            SoftmaxHead._use_packed(module, logits)
         elif isinstance(module, nn.Linear) and (is_ours or (dtype == torch.int8 and type(module) is nn.Linear)):
             if not _is_packable(module.weight):
                 continue
@@ -68,6 +71,22 @@ def _stand_in(
     if found := kernels():
         return PackedLinear(found, weight, bias, dtype, gives_bf16=is_cached and dtype != torch.float32)
     return QuantisedLinear(weight, bias)
+
+
+class _EvenLogits:
+    """An output layer in int8, right up to a constant in each row, which the softmax ignores.
+
+    In trained models, a few inputs are huge where the weights hardly vary by token, and would set each row's step.
+    So the weights lose their mean over the vocabulary, and each input is scaled by how far its weights vary.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        centred = weight - weight.mean(0)
+        self._spreads = torch.linalg.vector_norm(centred, dim=0).clamp(min=_SMALLEST_SPREAD)
+        self._layer = _stand_in(centred.div_(self._spreads), bias, torch.int8)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self._layer(hidden * self._spreads)
 
 
 def _stack(layers: nn.ModuleList) -> PackedStack | None:
