@@ -20,7 +20,7 @@ from nmt.errors import UserError
 from nmt.models.folder import ModelSpec
 
 # The most sentences and hypotheses in a batch. A single core gains nothing from more, and small ones share out evenly.
-_BATCH_FOR_A_CORE, _BATCH_FOR_A_DEVICE = (64, 256), (1024, 1024)
+_BATCH_FOR_A_CORE, _BATCH_FOR_A_DEVICE = (64, 128), (1024, 1024)
 _BROKEN = "\N{REPLACEMENT CHARACTER}"  # what part of a character's bytes decodes to
 _LANGUAGE_TAG = re.compile(r">>\w+<<\s*")  # tells a multilingual model what to translate into
 
