@@ -41,7 +41,8 @@ def pack(model: Model, dtype: torch.dtype) -> None:
         return
     model.to("cpu", torch.float32)
     cached = {block.key_value for block in model.modules() if isinstance(block, Attention)}
-    for module in model.modules():
+    # Heads go first, because they take a passing copy, and the other weights are not in memory yet.
+    for module in sorted(model.modules(), key=lambda module: not isinstance(module, SoftmaxHead)):
         # Only our own layers are sure not to have their weights read, so the others are not worth a copy in fp32.
         is_ours = type(module) is Projection
         if isinstance(module, SoftmaxHead) and _is_packable(module.weight):
