@@ -84,6 +84,14 @@ def test_linear_layers_of_odd_shapes(kernels, threads, product):
             assert torch.equal(rounded, ours(x).bfloat16())
 
 
+def test_a_lone_row_that_is_mostly_zero_gives_what_it_gives_in_a_batch(kernels, threads, product):
+    weight, x = torch.randn(200, 77), torch.cat([torch.eye(77), torch.zeros(1, 77), (torch.randn(6, 77) - 1).relu()])
+    ours, theirs = PackedLinear(kernels, weight, None, product), reference(kernels, weight, None, product)
+    alone = torch.stack([ours(row) for row in x])
+    assert torch.equal(alone, ours(x))
+    assert_close(alone, theirs(x), atol=1e-5, rtol=1e-5)
+
+
 def test_linear_layers_take_any_layout_and_refuse_another_width(kernels, product):
     weight, x = torch.randn(24, 20).T, torch.randn(24, 3, 2).permute(2, 1, 0)
     ours, theirs = PackedLinear(kernels, weight, None, product), reference(kernels, weight, None, product)

@@ -1,6 +1,8 @@
 // activation(x @ weight.T + bias) + residual, with packed weights in fp32, bf16 or int8.
 #pragma once
 
+#include <omp.h>
+
 #include "activation.h"
 #include "products.h"
 
@@ -53,17 +55,18 @@ struct LinearCall {
     // Within a parallel region, the threads share out the panels.
     template <class Product>
     void run() const {
-        for (Index first = 0; first < rows; first += BLOCK) {
-#pragma omp for schedule(static) nowait
-            for (Index column = 0; column < layer.outputs; column += PANEL)
-                run_panel<Product>(first, std::min(first + BLOCK, rows), column);
-        }
+        Index panels = round_up(layer.outputs, PANEL) / PANEL;
+        Index thread = omp_get_thread_num(), threads = omp_get_num_threads();
+        Index start = panels * thread / threads * PANEL, stop = panels * (thread + 1) / threads * PANEL;
+        for (Index first = 0; first < rows; first += BLOCK)
+            for (Index column = start; column < stop; column += PANEL)
+                run_panel<Product>(first, std::min(first + BLOCK, rows), column, column + PANEL == stop);
     }
 
     template <class Product>
-    void run_panel(Index first, Index end, Index column) const {
+    void run_panel(Index first, Index end, Index column, bool is_last) const {
         const char* panel = layer.panels + column * row_bytes;
-        const char* next = column + PANEL < layer.outputs ? panel + PANEL * row_bytes : panel;
+        const char* next = is_last ? panel : panel + PANEL * row_bytes;
         typename Product::Sums sums[Product::ROWS][VECTORS];
         for (Index row = first, tile = 0; row < end; row += Product::ROWS, tile++) {
             Index count = std::min<Index>(Product::ROWS, end - row);

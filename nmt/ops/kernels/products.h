@@ -52,20 +52,18 @@ struct ByteProduct {
 #endif
 };
 
-// `ahead` is a part of the next panel, which is fetched from memory while this one is worked on.
+// `ahead` is a part of the next panel, which is fetched from memory while this one is worked on. A lone row waits for
+// memory, so it fetches all of that panel, except the weights of inputs that are zero, as most are after a ReLU.
 template <class Product, int ROWS>
 __attribute__((noinline)) void multiply_tile(
     const char* x, Index row_bytes, const char* panel, const char* ahead, typename Product::Sums (*result)[VECTORS]
 ) {
-    constexpr int GROUPS = Product::GROUPS, STRIDE = GROUPS * sizeof(Ints);
-    constexpr int PARTS = ROWS == 1 ? VECTORS : 1;  // a lone row waits for memory, and no later tile fetches the rest
+    constexpr int GROUPS = Product::GROUPS, FETCHED = GROUPS * sizeof(Ints) * (ROWS == 1 ? VECTORS : 1);
     typename Product::Sums sums[ROWS][VECTORS];
     UNROLLED for (auto& row : sums) UNROLLED for (auto& sum : row) sum = typename Product::Sums{};
-    for (const char* end = x + row_bytes; x < end; x += 4 * GROUPS, panel += 4 * GROUPS * PANEL) {
-        UNROLLED for (int part = 0; part < PARTS; part++)
-            UNROLLED for (int i = 0; i < STRIDE; i += 64)
-                __builtin_prefetch(ahead + part * LANES * row_bytes + i, 0, 2);
-        ahead += STRIDE;
+    for (const char* end = x + row_bytes; x < end; x += 4 * GROUPS, panel += 4 * GROUPS * PANEL, ahead += FETCHED) {
+        if (ROWS == 1 && !(read<int32_t>(x) | read<int32_t>(x + 4 * (GROUPS - 1)))) continue;
+        UNROLLED for (int i = 0; i < FETCHED; i += 64) __builtin_prefetch(ahead + i, 0, 2);
         Ints weights[VECTORS][GROUPS], inputs[GROUPS];
         UNROLLED for (int v = 0; v < VECTORS; v++)
             UNROLLED for (int g = 0; g < GROUPS; g++) weights[v][g] = read<Ints>(panel + 4 * (g * PANEL + v * LANES));
