@@ -96,13 +96,13 @@ class _Beams:
     def drop_finished(self, least_share: float) -> bool:
         """Returns whether any sentence goes on."""
         done = self.log_probs[:, 0].isneginf()
-        count = int(done.sum())
-        if count and self.stride.stop == self.stretch.stop and least_share <= count / len(done) < 1:
+        count, live = sum(done.tolist()), done.size(0)
+        if count and self.stride.stop == self.stretch.stop and least_share <= count / live < 1:
             order = self._state.drop(done)
             self.sentences, self.endings, self.tokens = self.sentences[order], self.endings[order], self.tokens[order]
             self._last, self.log_probs = self._last[order], self.log_probs[order]
             self.has_leader_ended = self.has_leader_ended[order]
-        return count < len(done)
+        return count < live
 
     def carried(self) -> list[Tensor]:
         """All that a step replaces and the next one reads."""

@@ -67,12 +67,15 @@ class DecodeState:
         """Open `count` more positions in every beam, and return them as [sentences, count]."""
         self._longest += count
         self._make_room()
-        self._positions = self.lengths[:, None] + torch.arange(count, device=self.lengths.device)
+        device = self.lengths.device
+        slots = self._positions = self.lengths[:, None] + torch.arange(count, device=device)
         self.lengths = self.lengths + count
-        positions, writers = torch.broadcast_tensors(self._positions[:, None, :], self._beam_ids[:, None])
-        self._ancestors.scatter_(2, positions, writers)
-        sentences = torch.arange(len(positions), device=positions.device)[:, None]
-        self.open_slots = ((sentences * self._capacity) + (positions * self.beams + writers).flatten(1)).flatten()
+        if self.beams > 1:  # a lone beam is its own ancestor everywhere
+            positions, writers = torch.broadcast_tensors(self._positions[:, None, :], self._beam_ids[:, None])
+            self._ancestors.scatter_(2, positions, writers)
+            slots = (positions * self.beams + writers).flatten(1)
+        sentences = torch.arange(slots.size(0), device=device)[:, None]
+        self.open_slots = slots.add(sentences, alpha=self._capacity).flatten()
         return self._positions
 
     def remember(self, name: Hashable, entries: Tensor) -> Tensor:
@@ -89,8 +92,10 @@ class DecodeState:
 
     def visible(self) -> Tensor:
         """[sentences, beams * count, slots]: true where an open position may look at a slot of a history."""
-        is_ancestor = self._ancestors[:, :, None, : self._span, None] == self._beam_ids
         is_past = torch.arange(self._span, device=self.lengths.device) <= self._positions[:, :, None]
+        if self.beams == 1:
+            return is_past
+        is_ancestor = self._ancestors[:, :, None, : self._span, None] == self._beam_ids
         return (is_ancestor & is_past[:, None, :, :, None]).flatten(3).flatten(1, 2)
 
     def reorder(self, parents: Tensor) -> None:

@@ -115,7 +115,7 @@ class Transformer(Model):
 
     def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
         # A sentence's beams are so many queries over its keys: [sentences, beams * count, width].
-        positions, visible = state.extend(tokens.size(2)).repeat(1, state.beams), state.visible()
+        positions, visible = state.extend(tokens.size(2))[:, None].expand_as(tokens).flatten(1), state.visible()
         x = self._place(self.target_embedding(tokens.flatten(1)), positions, self.target_positions, self.target_norm)
         past = self._within(visible, positions, self.decoder_distances, state.beams)
         across = self._across(state.memory, positions, visible.size(2) // state.beams)
