@@ -11,6 +11,7 @@ from nmt.models.head import SoftmaxHead
 from nmt.models.layers import Attention, Projection
 from nmt.models.transformer import Transformer
 from nmt.models.universal import UniversalTransformer
+from nmt.ops.allocator import release_freed_memory
 from nmt.ops.attention import HEAD_WIDTH_UNIT
 from nmt.ops.native import kernels
 from nmt.ops.packed import PackedLinear
@@ -55,6 +56,7 @@ def pack(model: Model, dtype: torch.dtype) -> None:
             module.forward = _stand_in(module.weight, module.bias, dtype, module in cached)  # type: ignore[method-assign]
             if is_ours:
                 del module.weight
+            release_freed_memory()  # or the gaps that each layer's temporaries leave add up, to 100 MB for t5-small
     if type(model) is Transformer:
         model.packed_encoder = None if model.neighbours else _stack(model.encoder)
         model.packed_decoder = _stack(model.decoder)

@@ -17,7 +17,8 @@ def quantise_weight(weight: Tensor, sums_in_16_bits: bool = False) -> tuple[Tens
         # Without VNNI, four products are added in 16 bits: of inputs 0, 1, 4 and 5 in each eight, and of the others.
         # With bytes up to 255, their weights of one sign may total 128, and rounding can add 2.
         fours = F.pad(weight, (0, -weight.size(1) % 8)).unflatten(1, (-1, 2, 2, 2))
-        steps = (fours.abs().sum((2, 4)) + fours.sum((2, 4)).abs()).amax((1, 2)) / (2 * 126)
+        fours = fours.permute(2, 4, 0, 1, 3).reshape(4, len(weight), -1)  # sums over a leading dimension are faster
+        steps = (fours.abs().sum(0) + fours.sum(0).abs()).amax(1) / (2 * 126)
     steps = steps.clamp(min=_SMALLEST_STEP)
     return (weight / steps[:, None]).round_(), steps
 
