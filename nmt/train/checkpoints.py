@@ -62,7 +62,7 @@ class Checkpoints:
             node[name] = tensor.clone()  # not a view of the file, which will be pruned
         try:
             for name, part in parts.items():
-                part.load_state_dict(state[name])
+                part.load_state_dict(state.get(name, {}))  # a part may be newer than the checkpoint
         except RuntimeError as error:
             cause = " ".join(str(error).split())[:200]
             raise UserError(

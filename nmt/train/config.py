@@ -22,6 +22,9 @@ class LoopConfig:
     max_minutes: float | None = option(None, "Budget in minutes, summed over restarts.", low=1e-6)
     label_smoothing: float = option(0.1, "Probability spread evenly over the vocabulary.", low=0, below=1)
     edit_weight: float = option(1.0, "How much a target token counts in the loss if the source lacks it.", low=0)
+    average_decay: float = option(
+        0.0, "Validate and save a moving average of the weights, with a decay such as 0.999. 0 is off.", low=0, below=1
+    )
     micro_batch_tokens: int | None = option(
         None, "Tokens computed at a time; changes speed and memory only. Unset: 2,048 on a CPU, else 16,384.", low=1
     )

@@ -11,10 +11,13 @@ import torch
 from nmt.data.batch import Batch, TokenPairs
 from nmt.data.store import Sentences
 from nmt.parallel.ranks import Ranks
+from nmt.train.average import Average
 from nmt.train.updater import Updater
 
 
-def rehearse_largest_batch(updater: Updater, pairs: TokenPairs, micro_tokens: int, tokens: int, ranks: Ranks) -> None:
+def rehearse_largest_batch(
+    updater: Updater, average: Average, pairs: TokenPairs, micro_tokens: int, tokens: int, ranks: Ranks
+) -> None:
     """Run the widest micro-batch of a rank's share of `tokens`, forward and backward. Raises if memory runs out.
 
     DDP also lays out its buckets by this pass, so the first update after a resume adds up as any other does.
@@ -26,7 +29,7 @@ def rehearse_largest_batch(updater: Updater, pairs: TokenPairs, micro_tokens: in
     def copies(count: int) -> Batch:
         return widest.batch(np.zeros(count, dtype=np.int64), updater.device)
 
-    model, buffers = updater.model.train(), updater.config.buffers
+    model, buffers = updater.model.train(), updater.config.buffers + average.is_yet_to_allocate
     untouched = {name: tensor.clone() for name, tensor in model.named_buffers()}  # running statistics, say
     if updater.device.type == "cpu":
         # Linux kills a process that asks for too much, rather than refusing it, so estimate before trying.
@@ -34,9 +37,9 @@ def rehearse_largest_batch(updater: Updater, pairs: TokenPairs, micro_tokens: in
         weight_bytes = sum(weight.nbytes for weight in model.parameters())
         if rows * row_bytes + (1 + buffers) * weight_bytes > available_memory() // ranks.on_this_machine:
             raise MemoryError
-    moments = [torch.empty_like(weight) for weight in model.parameters() for _ in range(buffers)]  # the optimizer's
+    reserved = [torch.empty_like(weight) for weight in model.parameters() for _ in range(buffers)]
     updater.loss(copies(rows)).total.backward()
-    del moments
+    del reserved
     model.zero_grad()
     model.load_state_dict(untouched, strict=False)
 

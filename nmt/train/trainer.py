@@ -16,6 +16,7 @@ from nmt.models.folder import save_model
 from nmt.parallel.devices import is_out_of_memory
 from nmt.parallel.ranks import Ranks
 from nmt.parallel.signals import deferred_signals
+from nmt.train.average import Average
 from nmt.train.checkpoints import Stateful
 from nmt.train.feed import Feed
 from nmt.train.ledger import Ledger, Totals
@@ -47,6 +48,7 @@ class Trainer:
         self._updater = Updater(model, config.optim, config.train.label_smoothing, plan.dtype)
         if ranks.gradients:
             self._updater.distribute(ranks.gradients, config.model.uses_every_parameter)
+        self._average = Average(model, plan.spec, config.train.average_decay)
         self._feed, self._ledger = Feed(batches, self._micro_tokens, ranks, config.train.edit_weight), Ledger(ranks)
         self._validator = Validator(data.valid, plan.spec, config, self._micro_tokens, ranks, data.gold)
         self._clock, self._standings = Clock(), Standings(config.train)
@@ -54,6 +56,7 @@ class Trainer:
         self._failed_updates, self._is_told_to_stop = 0, False
         self._parts: dict[str, Stateful] = {
             "updater": self._updater,
+            "average": self._average,
             "batches": self._feed,
             "random": RandomStreams(ranks, config.seed),
             "clock": self._clock,
@@ -76,7 +79,9 @@ class Trainer:
             log.info(f"Resuming from step {self._clock.step}.")
         try:
             with torch.random.fork_rng([self._updater.device] if self._updater.device.type == "cuda" else []):
-                rehearse_largest_batch(self._updater, self._pairs, self._micro_tokens, self._tokens, self._ranks)
+                rehearse_largest_batch(
+                    self._updater, self._average, self._pairs, self._micro_tokens, self._tokens, self._ranks
+                )
             # One stop may reach a rank twice: from a job scheduler, and by way of whatever started the rank.
             with deferred_signals(only_first=self._ranks.count == 1) as signals:
                 self._announce()
@@ -151,6 +156,7 @@ class Trainer:
         clock.step, clock.epochs = clock.step + 1, share.epochs
         rate = self._optim.lr * rate_factor(self._optim, clock.step, self._spent)
         self._ledger.add(share, self._updater.update(share.micro_batches, rate, share.weight))
+        self._average.update()
 
     def _keep_time(self, signals: list[int]) -> None:
         """All ranks take one time, which the rate may follow, and all stop for a signal to any."""
@@ -173,7 +179,8 @@ class Trainer:
 
     def _validate(self, signals: list[int]) -> None:
         try:
-            result = self._validator(self._updater.model, self._updater.device, self._updater.dtype, signals)
+            model = self._ranks.each_for_itself(lambda: self._average.model(self._updater.device))
+            result = self._validator(model, self._updater.device, self._updater.dtype, signals)
         except AbandonedError:  # whatever sent the signal may not wait long for the save
             self._keep_time(signals)
             return
@@ -204,7 +211,7 @@ class Trainer:
         """The model folder holds the best validated weights, or the latest until there are any."""
         best = self._standings.best
         if best is None or best["step"] == self._clock.step:
-            save_model(self._folder.path, self._plan.spec, self._updater.model)
+            save_model(self._folder.path, self._plan.spec, self._average.model(torch.device("cpu")))
 
     def _announce(self) -> None:
         updater, ranks = self._updater, self._ranks
