@@ -49,7 +49,7 @@ def plan_runs(corpus, trained, folder):
     ]:
         runs[name] = replace(run(name, "transformer", data, **loop), optim=sgd)
     nmt.fit(replace(runs["joined"], train=replace(runs["joined"].train, max_steps=5)))
-    runs |= {name: run(name) for name in ("unbroken", "interrupted", "poisoned")}
+    runs |= {name: run(name, average_decay=0.9) for name in ("unbroken", "interrupted", "poisoned")}
     runs["resumed"] = runs["interrupted"]
     runs["by the clock"] = run("by the clock", max_steps=None, max_minutes=0.01)
     runs["fp16"] = replace(run("fp16"), precision="fp16")
@@ -91,7 +91,7 @@ def nodes(corpus, trained, tmp_path_factory):
 def test_two_ranks_give_one_ranks_weights_and_events(nodes, tmp_path, name):
     alone = nmt.fit(replace(nodes.runs[name], out=str(tmp_path)))
     assert_close(model_weights(nodes.folder / name), model_weights(alone), rtol=0, atol=2e-5)
-    aside = {"event": 0, "padding": 0, "best": 0}
+    aside = {"event": 0, "padding": 0, "best": 0, "samples": 0}
     for kind, count in (("log", 0), ("valid", -1)):
         for ours, theirs in zip(events(nodes.folder / name, kind)[count:], events(alone, kind)[count:], strict=True):
             assert ours | aside == pytest.approx(theirs | aside, rel=1e-3)

@@ -24,7 +24,9 @@ class Average:
         self._model, self._spec, self._decay = model, spec, decay
         state = model.state_dict(keep_vars=True)
         self._trained = {name: state[name] for name in distinct_weights(model) if state[name].requires_grad}
-        self.load_state_dict({})
+        self._means: dict[str, Tensor] = {}
+        self._updates = 0
+        self._kept = 1.0  # the product of the decays since the last pass
 
     @property
     def is_yet_to_allocate(self) -> bool:
@@ -55,9 +57,7 @@ class Average:
         return {"means": self._means, "updates": self._updates, "kept": self._kept} if self._means else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._updates: int = state.get("updates", 0)
-        self._kept: float = state.get("kept", 1.0)  # the product of the decays since the last pass
-        self._means: dict[str, Tensor] = {}
+        self._means, self._updates, self._kept = {}, state.get("updates", 0), state.get("kept", 1.0)
         if state:  # a custom model may have frozen or thawed some weights since
             for name, weight in self._trained.items():
                 self._means[name] = state["means"].get(name, weight).detach().to(weight.device, copy=True)

@@ -33,9 +33,11 @@ class LoopConfig:
     valid_metric: str = option("bleu", "What picks the best weights.", choices=("bleu", "loss", *CORRECTION_METRICS))
     valid_beam: int = option(1, "Beam width for the validation scores.", low=1)
     valid_tokenize: str = option("13a", TOKENIZE_DOC)
+    valid_samples: int = option(3, "How many translations each validation shows.", low=0)
     patience: int = option(10, "Stop after this many validations without a better score. 0 never stops.", low=0)
     save_every: int | None = option(None, "Steps between checkpoints. Unset: every ten minutes.", low=1)
     keep_checkpoints: int = option(2, "How many of the latest checkpoints stay on disk.", low=1)
+    tensorboard: bool = option(False, "Also write the events to out/tensorboard. Needs nmt[tensorboard].")
 
 
 @dataclass(kw_only=True)

@@ -20,6 +20,7 @@ from nmt.options import check_options
 from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
 from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks
 from nmt.parallel.ranks import Ranks
+from nmt.train.board import writer_class
 from nmt.train.config import TrainConfig
 from nmt.train.plan import Plan, make_plan
 from nmt.train.run_folder import RunFolder
@@ -52,6 +53,8 @@ def _check(config: TrainConfig) -> None:
         config.model.check_before_training()
     check_data(config.data)
     Scorer("bleu", config.train.valid_tokenize)
+    if config.train.tensorboard:
+        writer_class()
     if config.init and config.data.tokenizer:
         raise UserError("init brings its own tokenizer; leave out data.tokenizer")
 

@@ -1,11 +1,11 @@
-"""What a run tells of itself: metrics.jsonl, and a progress bar or plain lines on stderr."""
+"""What a run tells of itself: metrics.jsonl and its views, and a progress bar or plain lines on stderr."""
 
 import json
 import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,16 @@ from typing import Any
 from tqdm import tqdm
 
 from nmt.log import log
+from nmt.train.board import Board
+from nmt.train.config import LoopConfig
 from nmt.train.ledger import Totals
+from nmt.train.picture import Picture
+from nmt.train.run_folder import RunFolder
+from nmt.train.samples import sample_lines
 from nmt.train.schedule import Clock
 from nmt.train.validation import Validation, describe
+
+_LONGEST_SAMPLE = 300  # characters, on stderr
 
 
 def _means(totals: Totals) -> dict[str, float]:
@@ -32,23 +39,31 @@ def _model_means(totals: Totals) -> dict[str, float]:
 
 
 class Report:
-    """Without a path, as on all ranks but the first, it keeps no file and draws no bar."""
+    """Without a folder, as on all ranks but the first, it keeps no file and draws no bar."""
 
-    def __init__(self, path: Path | None, clock: Clock) -> None:
-        self._path, self._clock = path, clock
+    def __init__(self, folder: RunFolder | None, config: LoopConfig, clock: Clock) -> None:
+        self._folder, self._config, self._clock = folder, config, clock
+        self._picture = Picture(folder, config.valid_metric) if folder else None
+        self._board: Board | None = None
         self._totals = Totals()  # since the last log event
         self._size = 0  # bytes of the file that belong to the run as it stands
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        layout, has_bar = "{percentage:3.0f}%|{bar}| {desc}", self._path and sys.stderr.isatty()
+        folder = self._folder
+        layout, has_bar = "{percentage:3.0f}%|{bar}| {desc}", folder and sys.stderr.isatty()
         with (
-            (self._path or Path(os.devnull)).open("ab", buffering=0) as self._file,
+            (folder.metrics if folder else Path(os.devnull)).open("ab", buffering=0) as self._file,
             tqdm(total=1, bar_format=layout, dynamic_ncols=True, miniters=0, disable=not has_bar) as self._bar,
         ):
-            if self._path:  # events after the checkpoint are about to happen again
+            if folder:  # events after the checkpoint are about to happen again
                 self._size = self._file.truncate(min(self._size, self._file.tell()))
-            yield
+                if self._config.tensorboard:
+                    self._board = Board(folder.tensorboard, folder.events(), self._clock.seconds)
+            with closing(self._board) if self._board else nullcontext():
+                yield
+        if self._picture:
+            self._picture.draw()
 
     def steps(self, totals: Totals, spent: float) -> None:
         self._totals.add(totals)
@@ -63,9 +78,14 @@ class Report:
         self._totals = Totals()
 
     def validation(self, result: Validation, is_best: bool) -> None:
-        self._write("valid", {"valid_loss": result.loss, **result.scores(), "best": is_best}, {})
+        samples = {"samples": result.samples} if result.samples else {}
+        self._write("valid", {"valid_loss": result.loss, **result.scores(), "best": is_best, **samples}, {})
         note = " (best so far)" if is_best else ""
         log.info(f"Validation at step {self._clock.step}: loss {result.loss:.3f}, {describe(result.scores())}{note}")
+        for sample in result.samples:
+            log.info("\n".join(f"  {line}" for line in sample_lines(sample, _LONGEST_SAMPLE)))
+        if self._picture:
+            self._picture.draw_if_due()
 
     def _status(self, spent: float, details: dict[str, float]) -> str:
         shown = "".join(f"{name} {value:.3g}, " for name, value in details.items())
@@ -83,9 +103,11 @@ class Report:
         for name, value in model_metrics.items():  # JSON has no NaN
             record[f"model_{name}" if name in record else name] = value if math.isfinite(value) else None
         self._size += self._file.write(json.dumps(record).encode() + b"\n")
+        if self._board:
+            self._board.add([record])
 
     def state_dict(self) -> dict[str, Any]:
-        if self._path:  # a checkpoint must never count bytes that a power cut could lose
+        if self._folder:  # a checkpoint must never count bytes that a power cut could lose
             os.fsync(self._file.fileno())
         return {"totals": asdict(self._totals), "size": self._size}
 

@@ -1,7 +1,8 @@
 """The `out` folder, which belongs to one run and to one process at a time."""
 
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -22,11 +23,21 @@ class RunFolder:
         self.path = path
         self.prepared = path / "prepared"
         self.metrics = path / "metrics.jsonl"
+        self.picture = path / "progress.png"
+        self.tensorboard = path / "tensorboard"
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     @property
     def has_model(self) -> bool:
         return (self.path / CONFIG).exists()
+
+    def events(self) -> list[dict[str, Any]]:
+        """Those in metrics.jsonl, without any line that has been damaged."""
+        events = []
+        for line in self.metrics.read_bytes().splitlines():
+            with suppress(ValueError):
+                events.append(json.loads(line))
+        return events
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -42,7 +53,7 @@ class RunFolder:
         with lock:
             if not self.checkpoints.paths():
                 self._refuse_to_overwrite()
-            for name in _MODEL_FILES:
+            for name in (*_MODEL_FILES, self.picture.name):
                 remove_partial_files(self.path, name)
             for folder in (self.prepared, self.checkpoints.folder):
                 remove_partial_files(folder, "*")

@@ -52,7 +52,7 @@ class Trainer:
         self._feed, self._ledger = Feed(batches, self._micro_tokens, ranks, config.train.edit_weight), Ledger(ranks)
         self._validator = Validator(data.valid, plan.spec, config, self._micro_tokens, ranks, data.gold)
         self._clock, self._standings = Clock(), Standings(config.train)
-        self._report = Report(folder.metrics if ranks.is_first else None, self._clock)
+        self._report = Report(folder if ranks.is_first else None, config.train, self._clock)
         self._failed_updates, self._is_told_to_stop = 0, False
         self._parts: dict[str, Stateful] = {
             "updater": self._updater,

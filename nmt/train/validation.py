@@ -27,24 +27,26 @@ from nmt.models.folder import ModelSpec
 from nmt.models.weights import distinct_weights
 from nmt.parallel.ranks import Ranks
 from nmt.train.config import LoopConfig, TrainConfig
+from nmt.train.samples import spread_rows
 
 Result = TypeVar("Result")
 
 _FEWEST_STEPS_APART, _MOST_STEPS_APART = 200, 5000
-_LABELS = {"bleu": "BLEU", "gleu": "GLEU", "precision": "precision", "recall": "recall", "m2": "F0.5"}
+LABELS = {"bleu": "BLEU", "gleu": "GLEU", "precision": "precision", "recall": "recall", "m2": "F0.5"}
 
 
 class Validation(NamedTuple):
     loss: float  # cross-entropy for each target token, without smoothing
     bleu: float
     corrections: Mapping[str, float] = {}  # GLEU, or F0.5 with its precision and recall, if `valid_metric` is one
+    samples: Sequence[Mapping[str, str]] = ()  # each has a source, a reference and an output
 
     def scores(self) -> dict[str, float]:
         return {"bleu": self.bleu, **self.corrections}
 
 
 def describe(scores: Mapping[str, float]) -> str:
-    return ", ".join(f"{label} {scores[name]:.2f}" for name, label in _LABELS.items() if name in scores)
+    return ", ".join(f"{label} {scores[name]:.2f}" for name, label in LABELS.items() if name in scores)
 
 
 class AbandonedError(Exception):
@@ -69,6 +71,7 @@ class Validator:
         if config.train.micro_batch_tokens:  # memory is short
             self._search.batch_tokens = batch_tokens
         self._sources, self._references = zip(*pairs, strict=True)
+        self._sample_rows = spread_rows(pairs, config.train.valid_samples)
         self._scorer = Scorer("bleu", config.train.valid_tokenize)
 
         def encode(tokenizer: Tokenizer, texts: Sequence[str]) -> Sentences:
@@ -108,7 +111,12 @@ class Validator:
         for lines in full_windows(self._sources):
             passage = Passage(lines, self._spec, self._search, device.type)
             translations += [best.text for best, *_ in passage.hypotheses(shared_out(replica, passage.tasks))]
-        return Validation(loss, self._scorer(translations, [self._references]).score, self._corrections(translations))
+        samples = [
+            {"source": self._sources[row], "reference": self._references[row], "output": translations[row]}
+            for row in self._sample_rows
+        ]
+        bleu = self._scorer(translations, [self._references]).score
+        return Validation(loss, bleu, self._corrections(translations), samples)
 
     def _corrections(self, hypotheses: list[str]) -> dict[str, float]:
         if self._metric not in CORRECTION_METRICS:

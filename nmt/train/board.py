@@ -1,0 +1,68 @@
+"""A run's events in TensorBoard's format."""
+
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from nmt.errors import UserError
+from nmt.log import log
+from nmt.train.samples import sample_lines
+
+_SUFFIX = ".nmt"  # tells our event files from any that the user's code writes beside them
+_SECTIONS = {"log": "train", "valid": "valid"}
+
+
+def writer_class() -> Any:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError as error:
+        raise UserError(
+            f"train.tensorboard needs the tensorboard package ({error}); run: pip install 'nmt[tensorboard]'"
+        ) from None
+    return SummaryWriter
+
+
+class Board:
+    """Each start writes the run's `history` afresh, so the folder agrees with metrics.jsonl however the last ended."""
+
+    def __init__(self, folder: Path, history: Iterable[dict[str, Any]], seconds: float) -> None:
+        self._folder, self._origin = folder, time.time() - seconds
+        try:
+            folder.mkdir(exist_ok=True)
+            for path in folder.glob(f"events.out.tfevents.*{_SUFFIX}"):
+                path.write_bytes(b"")  # a running TensorBoard may never get past a file that has gone
+            # The purge makes it forget what it has read from them.
+            self._writer = writer_class()(str(folder), purge_step=0, filename_suffix=_SUFFIX)
+        except OSError as error:
+            raise UserError(
+                f"cannot write to {folder}: {error.strerror}; move it, or unset train.tensorboard"
+            ) from None
+        self.add(history)
+
+    def add(self, events: Iterable[dict[str, Any]]) -> None:
+        if not self._writer:
+            return
+        try:
+            for event in events:
+                self._add(event)
+            self._writer.flush()
+        except OSError as error:
+            log.warning(f"Cannot write to {self._folder}: {error.strerror}. The run goes on without TensorBoard.")
+            self.close()
+
+    def _add(self, event: dict[str, Any]) -> None:
+        section, when = _SECTIONS[event["event"]], (event["step"], self._origin + event["seconds"])
+        for name, value in event.items():
+            if type(value) in (int, float) and name not in ("step", "seconds"):
+                self._writer.add_scalar(f"{section}/{name.removeprefix(f'{section}_')}", value, *when)
+        for number, sample in enumerate(event.get("samples", []) if section == "valid" else [], 1):
+            # Nothing in a fence is Markdown or HTML, and a line that starts with a label cannot close it.
+            self._writer.add_text(f"samples/{number}", "\n".join(["```", *sample_lines(sample), "```"]), *when)
+
+    def close(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            with suppress(OSError):  # `add` has flushed all, or has warned
+                writer.close()
