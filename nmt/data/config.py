@@ -7,7 +7,7 @@ from typing import Any
 from nmt.options import named_configs, option, path_option
 
 ENCODING_DOC = "Encoding of the text files that are read."
-TRANSFORMS = ("skip_unchanged", "from_target", "noise")  # in the order in which they are applied
+TRANSFORMS = ("skip_unchanged", "from_target", "noise", "sample_subwords")  # in the order in which they are applied
 
 
 @dataclass(kw_only=True)
@@ -41,6 +41,8 @@ class CorpusConfig:
     weight: float = option(1.0, "Passes over this corpus in an epoch of training.", low=0, below=10_000)
     transforms: list[str] | None = option(None, f"Any of [{','.join(TRANSFORMS)}].")
     noise: NoiseConfig = field(default_factory=NoiseConfig)
+    sampling: float = option(0.1, "Strength of sample_subwords: in BPE, the chance to drop a merge.", low=0, below=1)
+    tag: str | None = option(None, "Text put before each source, with a space: <bt>, <2de>.")
 
     def files(self) -> list[str]:
         return [path for path in (self.src, self.tgt, self.path, self.clean) if path]
@@ -49,6 +51,11 @@ class CorpusConfig:
         """The transforms, with those that `clean` stands for."""
         asked = [name.lower() for name in self.transforms or ()] + ["from_target", "noise"] * bool(self.clean)
         return [name for name in TRANSFORMS if name in asked]
+
+    def source_prefix(self) -> str:
+        """What goes before each source: the tag and a space, or nothing."""
+        tag = (self.tag or "").strip()
+        return tag and f"{tag} "
 
 
 @dataclass(kw_only=True)
@@ -72,6 +79,14 @@ class DataConfig:
     def corpora(self) -> dict[str, CorpusConfig]:
         """Those to train on, by their keys."""
         return {"data.train": self.train} | {f"data.mix.{name}": self.mix[name] for name in sorted(self.mix)}
+
+    def tags(self) -> dict[str, str]:
+        """Those of the corpora to train on that have one, by the corpora's keys."""
+        return {key: tag for key, corpus in self.corpora().items() if (tag := corpus.source_prefix().rstrip())}
+
+    def valid_corpus(self) -> CorpusConfig:
+        """The one that the validation pairs come from."""
+        return self.valid if self.valid.files() else self.train
 
 
 def default_vocab_size(pairs: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 from nmt.data.config import TRANSFORMS, CorpusConfig, NoiseConfig
 from nmt.data.lines import peek, read_aligned, read_lines
 from nmt.data.m2 import Annotated, is_m2, parse_m2
+from nmt.data.tags import check_tag
 from nmt.errors import UserError, unknown
 
 Pair = tuple[str, str]
@@ -18,6 +19,10 @@ _USUAL_NAMES = (["src", "tgt"], ["source", "target"])
 def check_corpus(corpus: CorpusConfig, key: str) -> None:
     if corpus.noise != NoiseConfig() and "noise" not in corpus.applied():
         raise UserError(f"{key}.noise has no effect without {key}.clean or {key}.transforms=[noise]")
+    if corpus.sampling != CorpusConfig.sampling and "sample_subwords" not in corpus.applied():
+        raise UserError(f"{key}.sampling has no effect without {key}.transforms=[sample_subwords]")
+    if corpus.tag is not None:
+        check_tag(corpus.tag, key)
     given = [name for name in ("src", "tgt", "path", "clean") if getattr(corpus, name)]
     if given not in (["src", "tgt"], ["path"], ["clean"]):
         raise UserError(
@@ -44,7 +49,7 @@ def read_pairs(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[tuple[
 
 
 def read_entries(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[Pair | Annotated]:
-    """Without outer white space, and transformed but for noise. `key` is the corpus's place in the config."""
+    """Without outer white space, and transformed but for what is random. `key` is the corpus's place in the config."""
     entries: Iterable[Sequence[str] | Annotated]
     if corpus.clean:
         opening, lines = _open_rows(corpus.clean, encoding)

@@ -16,7 +16,8 @@ from nmt.data.patterns import Patterns
 from nmt.data.prepare import PreparedData
 from nmt.data.rare import with_rare_characters
 from nmt.data.store import Sentences
-from nmt.data.tokenizer import Tokenizer, Tokenizers
+from nmt.data.tags import Tag
+from nmt.data.tokenizer import Tokenizers
 
 _MOST_TO_LEARN_FROM = 200_000  # sentences of a corpus
 
@@ -28,6 +29,10 @@ class Chunk(NamedTuple):
     pairs: TokenPairs
     seed: str
 
+    def places(self, corpus: range) -> np.ndarray:
+        """Where the pairs of the corpus with these rows stand in the chunk."""
+        return np.flatnonzero((corpus.start <= self.rows) & (self.rows < corpus.stop))
+
 
 def corpus_rows(data: PreparedData) -> dict[str, range]:
     ends = accumulate(data.sizes.values())
@@ -36,7 +41,7 @@ def corpus_rows(data: PreparedData) -> dict[str, range]:
 
 @dataclass(frozen=True)
 class Corruption:
-    noises: dict[range, Noise]  # by the rows of each noisy corpus
+    noises: dict[range, tuple[Noise, Tag]]  # by the rows of each noisy corpus
     tokenizers: Tokenizers
     max_length: int
 
@@ -44,15 +49,16 @@ class Corruption:
         """The chunk, with mistakes in the sources of noisy corpora. A pair that grows too long stays as it was."""
         rng, reader, writer = random.Random(chunk.seed), self.tokenizers.source, self.tokenizers.target
         sources, targets = (side.lists(np.arange(len(chunk.rows))) for side in (chunk.pairs.source, chunk.pairs.target))
-        for rows, noise in self.noises.items():
-            places = np.flatnonzero((rows.start <= chunk.rows) & (chunk.rows < rows.stop)).tolist()
+        for rows, (noise, tag) in self.noises.items():
+            places = [place for place in chunk.places(rows).tolist() if tag.starts(sources[place])]
             # What is unknown would not come back from the text, and the model would learn to make it up.
-            places = [place for place in places if reader.vocabulary.unknown not in sources[place]]
-            texts = [noise(text, rng) for text in reader.decode([sources[place] for place in places])]
-            for place, text, ids in zip(places, texts, reader.encode(texts), strict=True):
+            places = [place for place in places if reader.vocabulary.unknown not in sources[place][len(tag.ids) :]]
+            texts = [noise(text, rng) for text in tag.texts_after([sources[place] for place in places], reader)]
+            encoded = reader.encode([tag.prefix + text for text in texts])
+            for place, text, ids in zip(places, texts, encoded, strict=True):
                 pair = ids, targets[place]
                 if rng.random() < noise.config.rare:
-                    pair = self._with_rare_characters(text, targets[place], rng) or pair
+                    pair = self._with_rare_characters(tag, text, targets[place], rng) or pair
                 if max(map(len, pair)) <= self.max_length:
                     sources[place], targets[place] = pair
         return TokenPairs(
@@ -60,13 +66,15 @@ class Corruption:
         )
 
     def _with_rare_characters(
-        self, source: str, target_ids: list[int], rng: random.Random
+        self, tag: Tag, source: str, target_ids: list[int], rng: random.Random
     ) -> tuple[list[int], list[int]] | None:
         """None if the tokenizer cannot spell them, as a user's own may not."""
         writer = self.tokenizers.target
         source, target = with_rare_characters(source, writer.decode([target_ids])[0], rng)
         (ids,) = writer.encode([target])
-        return (self.tokenizers.source.encode([source])[0], ids) if writer.decode([ids]) == [target] else None
+        if writer.decode([ids]) != [target]:
+            return None
+        return self.tokenizers.source.encode([tag.prefix + source])[0], ids
 
 
 def learn_noise(config: DataConfig, data: PreparedData) -> tuple[Corruption | None, list[Pair]]:
@@ -77,29 +85,30 @@ def learn_noise(config: DataConfig, data: PreparedData) -> tuple[Corruption | No
     corpora, rows = config.corpora(), corpus_rows(data)
     noisy = [key for key, corpus in corpora.items() if "noise" in corpus.applied()]
     # Real pairs that were held out stay real, even if training adds noise to the rest.
-    is_held_out = not config.valid.files()
-    valid_corpus = config.train if is_held_out else config.valid
+    is_held_out, valid_corpus = not config.valid.files(), config.valid_corpus()
     is_valid_noisy = {"noise", *(["from_target"] * is_held_out)} <= {*valid_corpus.applied()}
     if not (noisy or is_valid_noisy):
         return None, data.valid
 
-    def sample(key: str, sentences: Sentences, tokenizer: Tokenizer) -> list[str]:
+    tags = {key: Tag.of(corpus, data.tokenizers.source) for key, corpus in corpora.items()}
+
+    def sample(key: str, sentences: Sentences) -> list[list[int]]:
         count = min(len(rows[key]), _MOST_TO_LEARN_FROM)
-        return tokenizer.decode(sentences.lists(np.linspace(rows[key].start, rows[key].stop - 1, count, dtype=int)))
+        return sentences.lists(np.linspace(rows[key].start, rows[key].stop - 1, count, dtype=int))
 
     def sources(key: str) -> list[str]:
-        return sample(key, data.source, data.tokenizers.source)
+        return tags[key].texts_after(sample(key, data.source), data.tokenizers.source)
 
     patterns = Patterns.learn(
         pair
         for key, corpus in corpora.items()
         if "from_target" not in corpus.applied()
-        for pair in zip(sources(key), sample(key, data.target, data.tokenizers.target), strict=True)
+        for pair in zip(sources(key), data.tokenizers.target.decode(sample(key, data.target)), strict=True)
     )
     lexicons = {key: Lexicon.learn(sources(key)) for key in {*noisy, *(["data.train"] * is_valid_noisy)}}
     valid = data.valid
     if is_valid_noisy:
         noise, rng = Noise(valid_corpus.noise, lexicons["data.train"], patterns), random.Random(0)
         valid = [(source and noise(source, rng), target) for source, target in valid]
-    noises = {rows[key]: Noise(corpora[key].noise, lexicons[key], patterns) for key in noisy}
+    noises = {rows[key]: (Noise(corpora[key].noise, lexicons[key], patterns), tags[key]) for key in noisy}
     return Corruption(noises, data.tokenizers, config.max_length) if noises else None, valid

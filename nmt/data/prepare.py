@@ -29,7 +29,7 @@ class PreparedData:
     tokenizers: Tokenizers
     source: Sentences
     target: Sentences
-    valid: list[Pair]
+    valid: list[Pair]  # stored without noise or tag
     longest_source: int  # in tokens, without EOS
     texts: dict[str, str]  # what identifies the text of each corpus, wherever its files lie
     sizes: dict[str, int]  # the pairs of each corpus to train on, in the order in which they are stored
@@ -41,6 +41,10 @@ def check_data(config: DataConfig) -> None:
         check_corpus(corpus, key)
     if not any(corpus.weight for corpus in config.corpora().values()):
         raise UserError("data.train.weight is 0, and no other corpus has a weight, so there is nothing to train on")
+    if "sample_subwords" in config.valid.applied():
+        raise UserError("validation never samples subwords; take sample_subwords out of data.valid.transforms")
+    if config.valid.tag and not config.valid.files():
+        raise UserError("data.valid.tag needs files in data.valid; leave it out, and held-out pairs get data.train.tag")
     if config.valid != CorpusConfig():
         check_corpus(config.valid, "data.valid")
     if config.target_tokenizer and not config.tokenizer:
@@ -115,7 +119,8 @@ def _reusable_manifest(config: DataConfig, folder: Path, tokenizers: Tokenizers 
         same_pieces = manifest["tokenizer_digest"] == tokenizers.digest()
     else:
         same_pieces = manifest["trained_with"] == _vocabulary_settings(config)
-    return manifest if same_pieces and manifest["max_length"] == config.max_length else None
+    same_pairs = manifest["max_length"] == config.max_length and manifest.get("tags", {}) == config.tags()
+    return manifest if same_pieces and same_pairs else None
 
 
 def _read_valid(config: DataConfig) -> tuple[list[Pair] | None, list[Annotated]]:
@@ -162,12 +167,13 @@ def _build(
     trained_with = None if tokenizers else _vocabulary_settings(config)
     tokenizers = tokenizers or learn_vocabulary(spools.values(), config)
     write_json(folder / "valid.json", valid)
-    sizes, longest_source = write_tokens(spools, tokenizers, config.max_length, folder)
+    sizes, longest_source = write_tokens(spools, tokenizers, config, folder)
     return {
         "format_version": FORMAT_VERSION,
         "sizes": sizes,
         "longest_source": longest_source,
         "max_length": config.max_length,
+        "tags": config.tags(),
         "tokenizer": tokenizers.save(folder),
         "tokenizer_digest": tokenizers.digest(),
         "trained_with": trained_with,

@@ -10,7 +10,7 @@ from nmt.data.batch import TokenPairs
 from nmt.data.buckets import bucket_pairs
 
 _POOL_PAIRS = 2**18  # sorted at a time: enough for little padding, few enough to start at once on any corpus
-_FEWEST_NOISY_POOL_PAIRS = 2**14
+_FEWEST_RENEWED_POOL_PAIRS = 2**14
 
 # Starts to make new pairs of some rows, from a seed. What it returns waits for them.
 Renew = Callable[[np.ndarray, tuple[int, ...]], Callable[[], TokenPairs]]
@@ -62,8 +62,8 @@ class ShuffledBatches:
     ) -> None:
         self.pairs, self.tokens, self._seed, self._most_rows = pairs, tokens, seed, most_rows
         self._parts, self._renew = parts or [Part(range(len(pairs)), 1)], renew
-        # Training waits for the first noisy pool, so those are only as large as it takes to fill some hundred batches.
-        pool_pairs = min(max(8 * tokens, _FEWEST_NOISY_POOL_PAIRS), _POOL_PAIRS) if renew else _POOL_PAIRS
+        # Training waits for the first renewed pool, so those are only large enough to fill some hundred batches.
+        pool_pairs = min(max(8 * tokens, _FEWEST_RENEWED_POOL_PAIRS), _POOL_PAIRS) if renew else _POOL_PAIRS
         self._pool_count = math.ceil(sum(part.epoch_size for part in self._parts) / pool_pairs)
         self._pools: dict[int, list[np.ndarray]] = {}  # of one epoch
         self._started: dict[tuple[int, int], Callable[[], TokenPairs]] = {}

@@ -14,15 +14,15 @@ from nmt.log import log
 _LONGEST_SENTENCE = 1000  # characters; SentencePiece passes over sentences of more than 4,192 bytes
 
 
-def train_tokenizers(sample: Sequence[Pair], size: int, joint: bool) -> Tokenizers:
+def train_tokenizers(sample: Sequence[Pair], size: int, joint: bool, tags: Sequence[str] = ()) -> Tokenizers:
     sources, targets = [pair[0] for pair in sample], [pair[1] for pair in sample]
     if joint:
-        shared = _train(sources + targets, size)
+        shared = _train(sources + targets, size, tags)
         return Tokenizers(shared, shared)
-    return Tokenizers(_train(sources, size), _train(targets, size))
+    return Tokenizers(_train(sources, size, tags), _train(targets, size))
 
 
-def _train(sentences: list[str], size: int) -> SentencePieceTokenizer:
+def _train(sentences: list[str], size: int, tags: Sequence[str] = ()) -> SentencePieceTokenizer:
     model = io.BytesIO()
     try:
         SentencePieceTrainer.train(
@@ -34,6 +34,8 @@ def _train(sentences: list[str], size: int) -> SentencePieceTokenizer:
             byte_fallback=True,
             normalization_rule_name="identity",
             remove_extra_whitespaces=False,
+            # With the mark that starts a line, or that would be a token of its own.
+            user_defined_symbols=[f" {tag}".replace(" ", "▁") for tag in tags],
             pad_id=0,
             unk_id=1,
             bos_id=2,

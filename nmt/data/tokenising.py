@@ -42,13 +42,14 @@ def learn_vocabulary(spools: Collection[Spool], config: DataConfig) -> Tokenizer
         sample += spool.pairs(spool.training & spool.draw(spool.size * _SAMPLE_CHARACTERS // characters))
     log.info(f"Training SentencePiece on {len(sample)} pairs.")
     size = config.vocab_size or default_vocab_size(sum(spool.size for spool in spools))
-    return train_tokenizers(sample, size, config.joint_vocab)
+    return train_tokenizers(sample, size, config.joint_vocab, sorted({*config.tags().values()}))
 
 
 def write_tokens(
-    spools: dict[str, Spool], tokenizers: Tokenizers, max_length: int, folder: Path
+    spools: dict[str, Spool], tokenizers: Tokenizers, config: DataConfig, folder: Path
 ) -> tuple[dict[str, int], int]:
-    """Store the pairs that are short enough. Returns how many each corpus has, and the longest source's length."""
+    """Store the pairs that are short enough, tagged. Returns each corpus's count, and the longest source's length."""
+    max_length, corpora = config.max_length, config.corpora()
     total = sum(int(spool.training.sum()) for spool in spools.values())
     log.info(f"Tokenising {total} pairs.")
     sizes, longest = dict.fromkeys(spools, 0), 0
@@ -58,8 +59,9 @@ def write_tokens(
         tqdm(total=total, unit=" pairs", leave=False, delay=1, disable=None) as bar,
     ):
         for key, spool in spools.items():
+            prefix = corpora[key].source_prefix()
             for block in spool.blocks(spool.training):
-                sources = tokenizers.source.encode([source for source, _ in block])
+                sources = tokenizers.source.encode([prefix + source for source, _ in block])
                 targets = tokenizers.target.encode([target for _, target in block])
                 kept = [row for row in range(len(block)) if max(len(sources[row]), len(targets[row])) <= max_length]
                 source_writer.append([sources[row] for row in kept])

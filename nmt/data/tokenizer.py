@@ -1,7 +1,9 @@
 """Text to token ids and back."""
 
 import hashlib
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -80,6 +82,28 @@ class SentencePieceTokenizer:
 
     def to_bytes(self) -> bytes:
         return self._model
+
+    def algorithm(self) -> str | None:
+        """unigram or bpe; None for a model of words or characters. SentencePiece tells only by what it can do."""
+        with suppress(RuntimeError):
+            if self._pieces.nbest_encode("a", nbest_size=2):
+                return "unigram"
+        with suppress(RuntimeError):
+            if self._pieces.encode("a", enable_sampling=True, alpha=0.1, nbest_size=-1):
+                return "bpe"
+        return None
+
+    def ordinary_pieces(self) -> dict[int, tuple[str, float]]:
+        """The text and score of each piece that was learnt, by its id."""
+        pieces = self._pieces
+        kinds = (pieces.is_byte, pieces.is_control, pieces.is_unknown, pieces.is_unused)
+        return {
+            token: (pieces.id_to_piece(token), score)
+            for token in range(self._piece_count)
+            # Only its score of +0 marks a user-defined symbol. BPE's first merge has -0.
+            if ((score := pieces.get_score(token)) or math.copysign(1, score) < 0)
+            and not any(is_kind(token) for is_kind in kinds)
+        }
 
 
 @dataclass(frozen=True)

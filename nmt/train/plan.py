@@ -9,6 +9,7 @@ import torch
 
 from nmt.data.config import DataConfig, default_batch_tokens
 from nmt.data.prepare import prepare
+from nmt.data.sampling import check_sampling
 from nmt.data.tokenizer import Tokenizers
 from nmt.errors import UserError
 from nmt.log import log
@@ -55,7 +56,9 @@ def make_plan(config: TrainConfig, folder: RunFolder, dtype: torch.dtype) -> Pla
     own_tokenizers = _own_tokenizers(config)
     if saved:
         folder.refuse_changes(_unsaved_defaults(config) | saved["settings"], _settings(config, own_tokenizers))
-    data = prepare(config.data, folder.prepared, parent.tokenizers if parent else own_tokenizers, saved.get("texts"))
+    if tokenizers := parent.tokenizers if parent else own_tokenizers:
+        check_sampling(config.data, tokenizers)
+    data = prepare(config.data, folder.prepared, tokenizers, saved.get("texts"))
     if config.train.edit_weight != 1 and not data.tokenizers.joint:
         raise UserError("train.edit_weight needs one vocabulary for both sides; set it to 1, or use one")
     pairs, longest = config.data.batch_size, config.data.max_length + 1
@@ -85,7 +88,8 @@ def _unsaved_defaults(config: TrainConfig) -> dict[str, Any]:
     """What keys stood at in a checkpoint from before they existed."""
     shape = config.model.shape()
     model = {f"model.{key}": value for key, value in config.model.defaults().items() if key in shape}
-    return {"data.batch_size": None, **_mixture(DataConfig()), **model}
+    tags = {f"{key}.tag": None for key in config.data.corpora()}
+    return {"data.batch_size": None, **_mixture(DataConfig()), **tags, **model}
 
 
 def _own_tokenizers(config: TrainConfig) -> Tokenizers | None:
@@ -119,6 +123,9 @@ def _mixture(data: DataConfig) -> dict[str, Any]:
     settings: dict[str, Any] = {"data.mix": sorted(data.mix)}
     for key, corpus in (data.corpora() | {"data.valid": data.valid}).items():
         settings |= {f"{key}.weight": corpus.weight, f"{key}.transforms": corpus.applied()}
+        settings[f"{key}.tag"] = corpus.source_prefix().rstrip() or None
+        if "sample_subwords" in corpus.applied():
+            settings[f"{key}.sampling"] = corpus.sampling
         if "noise" in corpus.applied():
             settings |= {f"{key}.noise.{name}": value for name, value in asdict(corpus.noise).items()}
     return settings

@@ -1,6 +1,6 @@
-"""A run's stream of batches, and the processes that make its noise in time."""
+"""A run's stream of batches, and the processes that make its noise and sample its subwords in time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -10,11 +10,15 @@ import numpy as np
 import torch
 
 from nmt.data.batch import TokenPairs
-from nmt.data.corruption import Chunk, Corruption, corpus_rows, learn_noise
+from nmt.data.corpus import Pair
+from nmt.data.corruption import Chunk, corpus_rows, learn_noise
+from nmt.data.m2 import annotate
 from nmt.data.prepare import PreparedData
+from nmt.data.sampling import Sampling, sampled_corpora
 from nmt.data.store import Sentences
 from nmt.data.stream import Part, ShuffledBatches
 from nmt.log import log
+from nmt.metrics.config import CORRECTION_METRICS
 from nmt.parallel.children import Child
 from nmt.parallel.ranks import Ranks
 from nmt.parallel.threads import Threads
@@ -23,6 +27,8 @@ from nmt.train.config import TrainConfig
 _CHUNK_PAIRS = 1024  # each chunk has a seed, so this may never change
 _THREADS_FOR_A_WORKER = {"cpu": 8, "cuda": 2}
 _MOST_WORKERS = 8  # for a rank
+
+_Transform = Callable[[Chunk], TokenPairs]
 
 
 @contextmanager
@@ -35,23 +41,44 @@ def supply(config: TrainConfig, data: PreparedData, ranks: Ranks) -> Iterator[tu
         shares = ", ".join(f"{part.epoch_size} from {key}" for key, part in zip(data.sizes, parts, strict=True))
         log.info(f"Pairs in an epoch: {shares}.")
     corruption, valid = ranks.once(partial(learn_noise, config.data, data))
+    sampling = Sampling(config.data, data) if sampled_corpora(config.data) else None
+    transforms = [transform for transform in (corruption, sampling) if transform]
     with ExitStack() as stack:
         workers = min(torch.get_num_threads() // _THREADS_FOR_A_WORKER[ranks.device.type], _MOST_WORKERS)
-        renew = stack.enter_context(closing(NoisyPools(pairs, corruption, ranks, workers))) if corruption else None
+        renew = stack.enter_context(closing(RenewedPools(pairs, transforms, ranks, workers))) if transforms else None
         batches = ShuffledBatches(pairs, tokens, config.seed, config.data.batch_size, parts, renew)
-        yield batches, replace(data, valid=valid, gold=data.gold if valid == data.valid else None)
+        yield batches, _with_valid(config, data, valid)
 
 
-class NoisyPools:
+def _with_valid(config: TrainConfig, data: PreparedData, valid: list[Pair]) -> PreparedData:
+    """`valid` has its noise, and gets its tag here."""
+    gold, prefix = data.gold if valid == data.valid else None, config.data.valid_corpus().source_prefix()
+    if not prefix and len(config.data.tags()) == len(data.sizes):
+        log.warning(
+            "Every training corpus has a tag, but data.valid has none; set data.valid.tag, unless its text has them."
+        )
+    if prefix and not gold and config.train.valid_metric in CORRECTION_METRICS:
+        gold = [annotate(source, [target]) for source, target in valid]  # else dropping the tag would count as an edit
+    return replace(data, valid=[(source and prefix + source, target) for source, target in valid], gold=gold)
+
+
+def _transformed(transforms: Sequence[_Transform], chunk: Chunk) -> TokenPairs:
+    for transform in transforms:
+        chunk = chunk._replace(pairs=transform(chunk))
+    return chunk.pairs
+
+
+class RenewedPools:
     """The ranks share out a pool's chunks. Each has them made by its workers, or else itself, when they are needed."""
 
-    def __init__(self, pairs: TokenPairs, corruption: Corruption, ranks: Ranks, workers: int) -> None:
-        self._pairs, self._corruption, self._ranks = pairs, corruption, ranks
-        self._workers = [Child(f"noise worker {index}", threads=1) for index in range(workers)]
+    def __init__(self, pairs: TokenPairs, transforms: Sequence[_Transform], ranks: Ranks, workers: int) -> None:
+        transform = partial(_transformed, transforms)
+        self._pairs, self._transform, self._ranks = pairs, transform, ranks
+        self._workers = [Child(f"data worker {index}", threads=1) for index in range(workers)]
         self._threads = Threads(max(workers, 1))
         self._idle: SimpleQueue[Child] = SimpleQueue()
         for worker in self._workers:
-            worker.send(lambda: corruption)
+            worker.send(lambda: transform)
         for worker in self._workers:
             worker.answer()
             self._idle.put(worker)
@@ -61,7 +88,7 @@ class NoisyPools:
             part = rows[start : start + _CHUNK_PAIRS]
             pairs = TokenPairs(self._pairs.source.take(part), self._pairs.target.take(part))
             chunk = Chunk(part, pairs, f"{seed} {start}")
-            return self._delegate(chunk) if self._workers else self._corruption(chunk)
+            return self._delegate(chunk) if self._workers else self._transform(chunk)
 
         ranks, starts = self._ranks, range(0, len(rows), _CHUNK_PAIRS)
         own = starts[ranks.index :: ranks.count] if self._workers else ()
