@@ -21,6 +21,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_pictures(monkeypatch):
+    """Drawing one takes about as long as a tiny run."""
+    monkeypatch.setattr("nmt.train.picture.Picture.draw", lambda self: None)
+
+
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory):
     """train.en, train.de, valid.en and valid.de, from the demo's generator."""

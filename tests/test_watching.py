@@ -19,6 +19,11 @@ from nmt.train import picture
 ODD = "``` <b>bold</b> *a* [b](c) $\\frac$ می\u200cروم \x1b[2J\x9b\u202e " + "long " * 80 + "end"
 
 
+@pytest.fixture
+def no_pictures():
+    """Here they are drawn."""
+
+
 def short_run(corpus, tmp_path, sources=None, **loop):
     config = small_run(corpus, tmp_path / "run", **{"max_steps": 4, "valid_every": 2} | loop)
     sources = sources or [source for source, _ in PAIRS[:2]]
