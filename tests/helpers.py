@@ -72,7 +72,8 @@ def small_run_keys(corpus, out):
 def events(folder, kind=None):
     """The run's events, without what depends on the clock."""
     records = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
-    return [{k: v for k, v in one.items() if "second" not in k} for one in records if kind in (None, one["event"])]
+    chosen = [one for one in records if kind in (None, one["event"])]
+    return [{k: v for k, v in one.items() if "second" not in k and k != "peak_share"} for one in chosen]
 
 
 def snapshot(folder):

@@ -13,6 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from nmt.log import log
+from nmt.train.arithmetic import Arithmetic
 from nmt.train.board import Board
 from nmt.train.config import LoopConfig
 from nmt.train.ledger import Totals
@@ -25,12 +26,13 @@ from nmt.train.validation import Validation, describe
 _LONGEST_SAMPLE = 300  # characters, on stderr
 
 
-def _means(totals: Totals) -> dict[str, float]:
+def _means(totals: Totals, arithmetic: Arithmetic | None) -> dict[str, float]:
     return {
         "loss": totals.loss / totals.target_tokens,
         "source_tokens_per_second": round(totals.source_tokens / totals.seconds, 1),
         "target_tokens_per_second": round(totals.target_tokens / totals.seconds, 1),
         "padding": round(1 - (totals.source_tokens + totals.target_tokens) / totals.padded_tokens, 4),
+        **({"peak_share": round(arithmetic.share(totals), 4)} if arithmetic else {}),
     }
 
 
@@ -49,8 +51,8 @@ class Report:
         self._size = 0  # bytes of the file that belong to the run as it stands
 
     @contextmanager
-    def opened(self) -> Iterator[None]:
-        folder = self._folder
+    def opened(self, arithmetic: Arithmetic | None) -> Iterator[None]:
+        folder, self._arithmetic = self._folder, arithmetic
         layout, has_bar = "{percentage:3.0f}%|{bar}| {desc}", folder and sys.stderr.isatty()
         with (
             (folder.metrics if folder else Path(os.devnull)).open("ab", buffering=0) as self._file,
@@ -72,7 +74,7 @@ class Report:
             self._bar.update(min(spent, 1) - self._bar.n)
 
     def log(self, optimizer: dict[str, float], spent: float) -> None:
-        self._write("log", _means(self._totals) | optimizer, _model_means(self._totals))
+        self._write("log", _means(self._totals, self._arithmetic) | optimizer, _model_means(self._totals))
         if self._bar.disable:
             log.info(self._status(spent, optimizer | _model_means(self._totals)))
         self._totals = Totals()
@@ -89,11 +91,12 @@ class Report:
 
     def _status(self, spent: float, details: dict[str, float]) -> str:
         shown = "".join(f"{name} {value:.3g}, " for name, value in details.items())
-        clock, means = self._clock, _means(self._totals)
+        clock, means = self._clock, _means(self._totals, self._arithmetic)
+        share = f"{means['peak_share']:.0%} of peak, " if self._arithmetic else ""
         left = tqdm.format_interval(clock.seconds * max(1 / spent - 1, 0))
         return (
             f"step {clock.step}, epoch {clock.epochs:.2f}, loss {means['loss']:.3f}, {shown}"
-            f"{means['target_tokens_per_second']:.0f} tokens/s, {means['padding']:.0%} padding, {left} left"
+            f"{means['target_tokens_per_second']:.0f} tokens/s, {share}{means['padding']:.0%} padding, {left} left"
         )
 
     def _write(self, event: str, values: dict[str, Any], model_metrics: dict[str, float]) -> None:

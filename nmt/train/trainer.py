@@ -16,6 +16,7 @@ from nmt.models.folder import save_model
 from nmt.parallel.devices import is_out_of_memory
 from nmt.parallel.ranks import Ranks
 from nmt.parallel.signals import deferred_signals
+from nmt.train.arithmetic import measure_arithmetic
 from nmt.train.average import Average
 from nmt.train.checkpoints import Stateful
 from nmt.train.feed import Feed
@@ -82,10 +83,12 @@ class Trainer:
                 rehearse_largest_batch(
                     self._updater, self._average, self._pairs, self._micro_tokens, self._tokens, self._ranks
                 )
+            model, dtype = self._updater.model, self._updater.dtype
+            arithmetic = measure_arithmetic(model, self._plan.spec, self._pairs, dtype, self._ranks)
             # One stop may reach a rank twice: from a job scheduler, and by way of whatever started the rank.
             with deferred_signals(only_first=self._ranks.count == 1) as signals:
                 self._announce()
-                with self._report.opened(), closing(self._feed):
+                with self._report.opened(arithmetic), closing(self._feed):
                     self._train(signals)
                 self._ranks.once(self._conclude)
         except (RuntimeError, MemoryError, UserError) as error:

@@ -1,0 +1,128 @@
+"""The share of its devices' peak arithmetic that a run reaches."""
+
+import math
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from nmt.data.batch import TokenPairs
+from nmt.data.store import Sentences
+from nmt.log import log
+from nmt.models.contract import Model
+from nmt.models.folder import ModelSpec
+from nmt.models.weights import distinct_weights
+from nmt.ops.native import using
+from nmt.parallel.ranks import Ranks
+from nmt.train.ledger import Totals
+
+_LENGTH = 3  # tokens in the sentences that are counted; attention between so few costs next to nothing
+_SIDES = (128, 256, 512, 1024, 2048, 4096)  # of the matrices that are timed
+_SECONDS_FOR_A_SIDE = 0.02
+_FEWEST_TIMINGS = 3
+
+# Both last for the process, which may train many times.
+_counts: dict[Hashable, tuple[int, int] | None] = {}
+_peaks: dict[Hashable, float] = {}
+
+
+class Arithmetic(NamedTuple):
+    source_token: int  # operations, forward and backward; a multiplication and an addition are two
+    target_token: int
+    peak: float  # operations a second, on all ranks together
+
+    def share(self, totals: Totals) -> float:
+        operations = self.source_token * totals.source_tokens + self.target_token * totals.target_tokens
+        return operations / totals.seconds / self.peak
+
+
+def measure_arithmetic(
+    model: Model, spec: ModelSpec, pairs: TokenPairs, dtype: torch.dtype, ranks: Ranks
+) -> Arithmetic | None:
+    """Every rank must call it. Gives None for a model that cannot be counted."""
+    device = ranks.device
+    hardware = (device, dtype, torch.get_num_threads(), torch.backends.cuda.matmul.fp32_precision)
+    weights = tuple((weight.shape, weight.requires_grad) for weight in model.parameters())
+    architecture = (type(model), repr(spec.config), weights)
+
+    def own_peak() -> float:
+        if hardware not in _peaks:
+            _peaks[hardware] = peak_rate(device, dtype)
+        return _peaks[hardware]
+
+    peak = sum(ranks.each(own_peak))  # all at once, since ranks may share a processor
+    if architecture not in _counts:
+        try:  # on a copy, whose buffers and gradients do not matter
+            _counts[architecture] = token_operations(spec.build_with(distinct_weights(model)).to(device), pairs)
+        except Exception as error:
+            log.debug(f"Cannot count the model's operations: {error!r}")
+            _counts[architecture] = None
+    counts = _counts[architecture]
+    return Arithmetic(*counts, peak) if counts else None
+
+
+def token_operations(model: Model, pairs: TokenPairs) -> tuple[int, int]:
+    """What one more source token, and one more target token, add to the products of a training pass."""
+    device = next(model.parameters()).device
+
+    def sentence(side: Sentences, length: int) -> Sentences:
+        return Sentences.from_ids([[int(side.tokens[0])] * (length - 1)], side.vocabulary)
+
+    def count(source: int, target: int) -> int:
+        batch = TokenPairs(sentence(pairs.source, source), sentence(pairs.target, target)).batch(np.array([0]), device)
+        with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: _added_product}) as counter:
+            model(batch).total.backward()
+        model.zero_grad()
+        return counter.get_total_flops()
+
+    model.train()
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), using(None), _without_fused_rnns():
+        base = count(_LENGTH, _LENGTH)
+        return count(_LENGTH + 1, _LENGTH) - base, count(_LENGTH, _LENGTH + 1) - base
+
+
+def _added_product(total: Sequence[int], left: Sequence[int], right: Sequence[int], **_: Any) -> int:
+    """The counter has no formula for the product in place."""
+    return 2 * math.prod(left) * right[1]
+
+
+@contextmanager
+def _without_fused_rnns() -> Iterator[None]:
+    """The counter cannot see inside them. The backends' own `flags` would also reset their precision."""
+    backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
+    before = [backend.enabled for backend in backends]
+    for backend in backends:
+        backend.enabled = False
+    try:
+        yield
+    finally:
+        for backend, was_enabled in zip(backends, before, strict=True):
+            backend.enabled = was_enabled
+
+
+def peak_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """The best operations a second of a square product, which grows for as long as it is quick to time."""
+    best, generator = 0.0, torch.Generator(device)
+    for side in _SIDES:
+        left, right = torch.empty(2, side, side, dtype=dtype, device=device).uniform_(-1, 1, generator=generator)
+        seconds = _shortest_time(partial(torch.mm, left, right.T, out=torch.empty_like(left)), device)
+        best = max(best, 2 * side**3 / seconds)
+        if seconds > _SECONDS_FOR_A_SIDE / _FEWEST_TIMINGS:
+            break
+    return best
+
+
+def _shortest_time(work: Callable[[], object], device: torch.device) -> float:
+    times: list[float] = []
+    while len(times) < _FEWEST_TIMINGS or sum(times) < _SECONDS_FOR_A_SIDE:
+        started = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - started)
+    return min(times)
