@@ -31,11 +31,12 @@ def time_nmt(arguments: argparse.Namespace, work: Path, feeds: bool, tied: bool,
             "model.tied_output": tied,
             "train.max_steps": arguments.steps,
             "train.log_every": arguments.steps // REPORTS,
+            "optim": "adam",
             "devices": arguments.device,
+            "precision": arguments.precision,
             "seed": turn,
         }
-        | {f"data.valid.{side}": work / "valid.txt" for side in ("src", "tgt")}
-    )
+    ).tokens_per_second
 
 
 def time_opennmt(arguments: argparse.Namespace, work: Path, feeds: bool, precision: str, turn: int) -> float:
@@ -45,6 +46,8 @@ def time_opennmt(arguments: argparse.Namespace, work: Path, feeds: bool, precisi
         "data": {"corpus": {"path_src": "pieces.src", "path_tgt": "pieces.tgt"}},
         "src_vocab": "vocab.txt",
         "share_vocab": True,
+        "src_vocab_size": arguments.vocab_size,
+        "vocab_size_multiple": 1,
         "share_embeddings": True,
         "save_model": "opennmt",
         "save_checkpoint_steps": 10 * arguments.steps,
@@ -69,7 +72,8 @@ def time_opennmt(arguments: argparse.Namespace, work: Path, feeds: bool, precisi
         "gpu_ranks": [0] if arguments.device.type == "cuda" else [],
     }
     (work / "opennmt.yaml").write_text(yaml.safe_dump(config))
-    return peer_speed([arguments.opennmt.absolute(), "-config", "opennmt.yaml"], work)
+    command = [arguments.opennmt.absolute(), "-config", "opennmt.yaml"]
+    return peer_speed(command, work, arguments.vocab_size).tokens_per_second
 
 
 def main() -> None:
@@ -81,15 +85,17 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--steps", type=int, default=75)
     parser.add_argument("--device", type=lambda name: choose_devices(name)[0], default="cpu", help="cpu or cuda")
+    parser.add_argument("--precision", choices=("auto", "fp32"), default="auto", help="fp32 holds both systems to it")
     parser.add_argument("--turns", type=int, default=3)
     arguments = parser.parse_args()
 
-    precisions = ["fp32", "fp16"] if arguments.device.type == "cuda" else ["fp32"]  # the peer's best counts
-    print(f"{hardware(arguments.device)}; {arguments.batch_size} sentences a batch; target tokens/s", flush=True)
+    # The peer's best counts. It has no bf16, and its fp16 is for GPUs only.
+    precisions = ["fp32", "fp16"] if arguments.device.type == "cuda" and arguments.precision == "auto" else ["fp32"]
+    setting = f"{arguments.batch_size} sentences a batch, precision {arguments.precision}"
+    print(f"{hardware(arguments.device)}; {setting}; target tokens/s", flush=True)
     with TemporaryDirectory() as scratch:
         work = Path(scratch)
         write_pieces(arguments.source, arguments.target, arguments.vocab_size, work)
-        (work / "valid.txt").write_text("A\n")  # validation is not timed, so keep it short
         for feeds in (True, False):
             print("with input feeding" if feeds else "without input feeding")
             ours = {name: partial(time_nmt, arguments, work, feeds, name == "tied") for name in ("untied", "tied")}

@@ -1,19 +1,23 @@
 """What the benchmarks share."""
 
+import json
 import os
 import platform
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from tempfile import NamedTemporaryFile
+from typing import Any, NamedTuple
 
 import torch
 
 NMT_TRAIN, NMT_TRANSLATE = (Path(sys.executable).with_name(name) for name in ("nmt-train", "nmt-translate"))
 MULTI30K = Path(os.environ.get("NMT_DATA", "data")).absolute() / "multi30k"
+OWN_PEAK = Path(__file__).absolute().with_name("own_peak.py")
 
 
 class Finished(NamedTuple):
@@ -40,19 +44,41 @@ def clock(device: torch.device) -> float:
     return time.perf_counter()
 
 
-def run(command: Sequence[str | Path], cwd: Path | None = None, until: str | None = None) -> Finished:
+def run(
+    command: Sequence[str | Path], cwd: Path | None = None, until: str | None = None, threads: int | None = None
+) -> Finished:
     """Run a command to its end, or kill it at the first line of output that starts with `until`."""
     started, lines, was_stopped = time.perf_counter(), [], False
-    with subprocess.Popen(command, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        for line in process.stdout or ():
-            lines.append(line)
-            if was_stopped := bool(until and line.startswith(until)):
-                process.kill()
-                break
-        _, status, usage = os.wait4(process.pid, 0)
-    if status and not was_stopped:
-        sys.exit(f"{command[0]} failed:\n{''.join(lines)}")
-    return Finished("".join(lines), time.perf_counter() - started, usage.ru_maxrss / 1024)  # Linux counts in KiB
+    env = os.environ | {name: str(threads) for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS") if threads}
+    with NamedTemporaryFile("r") as peak:
+        watched = [sys.executable, "-S", OWN_PEAK, peak.name, *command]
+        with subprocess.Popen(
+            watched, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        ) as process:
+            for line in process.stdout or ():
+                lines.append(line)
+                if was_stopped := bool(until and line.startswith(until)):
+                    process.terminate()
+                    break
+        if process.returncode and not was_stopped:
+            sys.exit(f"{command[0]} failed:\n{''.join(lines)}")
+        return Finished("".join(lines), time.perf_counter() - started, int(peak.read()) / 1024)
+
+
+def overrides(keys: Mapping[str, Any]) -> list[str]:
+    return [f"{key}={value}" for key, value in keys.items()]
+
+
+def events(out: Path, kind: str) -> list[dict[str, Any]]:
+    """Those of one kind, from a training run's metrics."""
+    every = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    return [event for event in every if event["event"] == kind]
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """In Markdown, each row as soon as it is known."""
+    for cells in chain([header, ["---"] * len(header)], rows):
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def take_turns(systems: Mapping[str, Callable[[int], float]], turns: int) -> dict[str, float]:

@@ -1,0 +1,63 @@
+"""eole's Transformer, set up to match nmt's and to run at its fastest."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from nmt.parallel.devices import choose_dtype
+
+PRECISIONS: dict[str, dict[str, Any]] = {
+    "bf16 amp": {"compute_dtype": "bf16", "use_amp": True},
+    "pure bf16": {"compute_dtype": "bf16", "use_amp": False},
+    "fp32": {"compute_dtype": "fp32"},
+}
+
+
+def precisions(asked: str = "auto") -> list[str]:
+    """Those worth trying: bf16 only where the processor really has it."""
+    return list(PRECISIONS) if choose_dtype(asked, [torch.device("cpu")]) == torch.bfloat16 else ["fp32"]
+
+
+def training_command(
+    eole: Path, work: Path, sizes: dict[str, Any], training: dict[str, Any], report_every: int, seed: int
+) -> list[str | Path]:
+    """It is to run in `work`, which holds the pieces. `sizes` has nmt's keys, and `training` has eole's."""
+    config = {
+        "data": {"corpus": {"path_src": "pieces.src", "path_tgt": "pieces.tgt"}},
+        "src_vocab": "vocab.txt",
+        "share_vocab": True,
+        "src_vocab_size": 1_000_000,  # only a limit
+        "vocab_size_multiple": 1,
+        "report_every": report_every,
+        "seed": seed,
+        "training": {
+            "save_checkpoint_steps": 10 * training["train_steps"],
+            "batch_type": "tokens",
+            "bucket_size": 32_768,
+            "num_workers": 0,
+            "optim": "adam",
+            "adam_beta2": 0.98,
+            "max_grad_norm": 1,
+            "normalization": "tokens",
+            "label_smoothing": 0.1,
+            "param_init_method": "xavier_uniform",
+            "self_attn_backend": "pytorch",
+            "log_attention_entropy": False,
+            **training,
+        },
+        "model": {
+            "architecture": "transformer",
+            "layers": sizes["encoder_layers"],
+            "hidden_size": sizes["width"],
+            "transformer_ff": sizes["feed_forward"],
+            "heads": sizes["heads"],
+            "share_embeddings": True,
+            "share_decoder_embeddings": True,
+            "generator_bias": False,
+            "embeddings": {"word_vec_size": sizes["width"], "position_encoding_type": "SinusoidalInterleaved"},
+        },
+    }
+    (work / "eole.yaml").write_text(yaml.safe_dump(config))
+    return [eole.absolute(), "train", "-config", "eole.yaml"]
