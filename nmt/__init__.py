@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from nmt.models.state import DecodeState, Memory
     from nmt.train.config import LoopConfig, TrainConfig
     from nmt.train.fit import fit
-    from nmt.train.optimizers import AdamConfig, SGDConfig, YellowFinConfig
+    from nmt.train.optimizers import AdamConfig, MuonConfig, SGDConfig, YellowFinConfig
     from nmt.train.yellowfin import YellowFin
 
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "LoopConfig",
     "Memory",
     "Model",
+    "MuonConfig",
     "NoiseConfig",
     "SGDConfig",
     "SoftmaxHead",
@@ -63,6 +64,7 @@ _MODULES = {
     "LoopConfig": "nmt.train.config",
     "Memory": "nmt.models.state",
     "Model": "nmt.models.contract",
+    "MuonConfig": "nmt.train.optimizers",
     "NoiseConfig": "nmt.data.config",
     "SGDConfig": "nmt.train.optimizers",
     "SoftmaxHead": "nmt.models.head",

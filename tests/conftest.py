@@ -11,7 +11,11 @@ from helpers import PAIRS, small_run, write_lines
 from hypothesis import settings
 
 import nmt
+from nmt.models import state
+from nmt.ops import native, packed
 
+SANITIZED = os.environ.get("SANITIZED_KERNELS")  # a folder of builds
+BUILDS = sorted(path.stem for path in Path(SANITIZED).glob("*.so")) if SANITIZED else list(native.BUILDS)
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("quick")
 
@@ -25,6 +29,22 @@ def seeded():
 def no_pictures(monkeypatch):
     """Drawing one takes about as long as a tiny run."""
     monkeypatch.setattr("nmt.train.picture.Picture.draw", lambda self: None)
+
+
+@pytest.fixture(params=BUILDS)
+def kernels(request, monkeypatch):
+    """Each build of the C++ kernels that this processor runs."""
+    if SANITIZED:
+        monkeypatch.setattr(native, "FOLDER", Path(SANITIZED))
+        for module in (packed, state):  # the sanitizer guards only the heap
+            monkeypatch.setattr(module, "zero_pages", lambda shape, dtype: torch.zeros(shape, dtype=dtype))
+    if request.param not in native.supported() or not (found := native.installed(request.param)):
+        pytest.skip(f"{request.param} is not built, or not for this processor")
+    calls, call = [], native.Kernels.__call__
+    monkeypatch.setattr(native.Kernels, "__call__", lambda *arguments: calls.append(call(*arguments)))
+    with native.using(found):
+        yield found
+    assert calls, "the test never reached a kernel"
 
 
 @pytest.fixture(scope="session")

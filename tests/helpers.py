@@ -29,6 +29,9 @@ UNIVERSAL = nmt.UniversalConfig(encoder_steps=2, decoder_steps=3, width=16, feed
 MODELS = {
     "transformer": nmt.TransformerConfig(**SMALL_MODEL | {"encoder_layers": 2, "decoder_layers": 2}),
     "transformer-distance-copy": nmt.TransformerConfig(**SMALL_MODEL, positions="distance", copy=True),
+    "transformer-rotary-gated": nmt.TransformerConfig(
+        **SMALL_MODEL, positions="rotary", gated=True, activation="swish"
+    ),
     "lstm": LSTM,
     "lstm-no-feeding": replace(LSTM, input_feeding=False, tied_output=False),
     "gru": replace(LSTM, cell="gru", encoder_layers=1, decoder_layers=3, tied_output=False),

@@ -1,9 +1,7 @@
 """Each build of the C++ kernels that this processor runs, against the references."""
 
 import copy
-import os
 import random
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,43 +9,32 @@ from helpers import build
 from torch.testing import assert_close
 
 import nmt
-from nmt.models import state
 from nmt.models.packing import pack
-from nmt.ops import native, packed
+from nmt.ops import native
+from nmt.ops.activation import ACTIVATIONS
 from nmt.ops.attention import DistanceScores, Mask, attention, attention_reference
-from nmt.ops.linear import ACTIVATIONS, linear_reference
-from nmt.ops.norm import log_softmax, rms_norm, rms_norm_reference
+from nmt.ops.linear import linear_reference
+from nmt.ops.norm import log_softmax, normalise, normalise_reference
 from nmt.ops.packed import PackedLinear
 from nmt.ops.quantise import QuantisedLinear, quantise_weight
 from nmt.ops.rows import copy_rows
 from nmt.ops.topk import top_k
 
-SANITIZED = os.environ.get("SANITIZED_KERNELS")  # a folder of builds
-BUILDS = sorted(path.stem for path in Path(SANITIZED).glob("*.so")) if SANITIZED else list(native.BUILDS)
 SHAPES = [(1, 1, 1), (2, 7, 5), (3, 8, 64), (5, 33, 65), (6, 129, 17), (7, 64, 130), (13, 515, 31), (271, 19, 600)]
 SIZES = {"encoder_layers": 2, "decoder_layers": 2, "width": 38, "feed_forward": 77, "heads": 3, "head_width": 32}
 STYLES = {
     "plain": {},
     "distance": {"positions": "distance"},
+    "rotary": {"positions": "rotary"},
     "t5": {"positions": "relative", "norm": "rms", "gated": True, "activation": "gelu_tanh", "scale_attention": False},
     "bart": {"post_norm": True, "bias": True, "activation": "gelu", "feed_forward": 301},
 }
 
 
-@pytest.fixture(autouse=True, params=BUILDS)
-def kernels(request, monkeypatch):
-    if SANITIZED:
-        monkeypatch.setattr(native, "FOLDER", Path(SANITIZED))
-        for module in (packed, state):  # the sanitizer guards only the heap
-            monkeypatch.setattr(module, "zero_pages", lambda shape, dtype: torch.zeros(shape, dtype=dtype))
-    if request.param not in native.supported() or not (found := native.installed(request.param)):
-        pytest.skip(f"{request.param} is not built, or not for this processor")
-    calls, call = [], native.Kernels.__call__
-    monkeypatch.setattr(native.Kernels, "__call__", lambda *arguments: calls.append(call(*arguments)))
-    torch.manual_seed(0)
-    with native.using(found), torch.inference_mode():
-        yield found
-    assert calls, "the test never reached a kernel"
+@pytest.fixture(autouse=True)
+def decoding(kernels):
+    with torch.inference_mode():
+        yield
 
 
 @pytest.fixture(params=[1, 3], ids=["one thread", "three threads"])
@@ -164,7 +151,7 @@ def test_attention_is_the_same_to_the_bit_whatever_the_other_queries_and_hidden_
 @pytest.mark.parametrize("size", [1, 7, 16, 33, 1001])
 def test_norms(threads, size):
     x, gain = torch.randn(size, 20, 2).permute(2, 1, 0) * 30, torch.randn(size)
-    assert_close(rms_norm(x, gain, 1e-6), rms_norm_reference(x, gain, 1e-6))
+    assert_close(normalise(x, gain, None, 1e-6), normalise_reference(x, gain, None, 1e-6))
     x[0, 0, 0], x[0, 1, -1], x[0, 2] = -torch.inf, torch.nan, x[0, 2] - 1e4
     assert_close(log_softmax(x.clone()), x.log_softmax(-1), equal_nan=True)
 

@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from nmt.ops import native
 from nmt.ops.attention import Mask, attention, attention_reference
-from nmt.ops.dropout import add_dropout, dropout, relu_dropout
+from nmt.ops.dropout import dropout
 from nmt.ops.loss import softmax_loss, softmax_loss_reference
 from nmt.ops.topk import top_k
 
@@ -48,34 +49,18 @@ def test_chunked_loss_never_holds_all_the_logits():
     hidden, weight, labels = loss_inputs(tokens=1000, size=1000)
     with torch.profiler.profile(profile_memory=True) as profile:
         softmax_loss(hidden, weight, labels, 0.1, 50).backward()
-    assert max(event.self_cpu_memory_usage for event in profile.events()) == 50 * 1000 * 4
+    assert max(event.self_cpu_memory_usage for event in profile.events()) == pytest.approx(50 * 1000 * 4, rel=0.1)
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
-def test_dropout_drops_its_rate_independently_and_keeps_the_mean(rate):
-    output = dropout(torch.ones(200_000, 4), rate)  # a row's four draws come from one word
+@pytest.mark.parametrize("has_kernels", [False, True])
+def test_dropout_drops_its_rate_independently_and_keeps_the_mean(rate, has_kernels):
+    with native.using(native.kernels() if has_kernels else None):  # neighbours, far places, and two calls
+        output = torch.cat([half for _ in range(2) for half in dropout(torch.ones(2, 2**18, 4), rate)], dim=1)
     dropped = (output == 0).float()
-    assert_close(dropped.mean(0), torch.full((4,), rate), atol=0.005, rtol=0)
-    assert_close(torch.corrcoef(dropped.T), torch.eye(4), atol=0.01, rtol=0)
+    assert_close(dropped.mean(0), torch.full((16,), rate), atol=0.005, rtol=0)
+    assert_close(torch.corrcoef(dropped.T), torch.eye(16), atol=0.01, rtol=0)
     assert output.max().item() == pytest.approx(1 / (1 - rate), rel=1e-3)
-
-
-@pytest.mark.parametrize("rate", [0.0, 0.3])
-@pytest.mark.parametrize(
-    ("fused", "plain"),
-    [
-        (lambda x, rate: relu_dropout(x, rate), lambda x, rate: dropout(x.relu(), rate)),
-        (lambda x, rate: add_dropout(x.sin(), x, rate), lambda x, rate: x.sin() + dropout(x, rate)),
-    ],
-)
-def test_fused_dropout_equals_its_parts(fused, plain, rate):
-    x, direction = torch.randn(3, 7, 5, requires_grad=True), torch.randn(3, 7, 5)
-    results = []
-    for function in (fused, plain):
-        torch.manual_seed(1)
-        output = function(x, rate)
-        results.append((output, *torch.autograd.grad(output, x, direction)))
-    assert_close(*results)
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -24,9 +24,9 @@ from nmt.data.store import Sentences
 from nmt.data.stream import ShuffledBatches
 from nmt.models.folder import load_spec
 from nmt.ops.allocator import retain_freed_memory
+from nmt.ops.cells import cell
 from nmt.ops.dropout import dropout
 from nmt.ops.loss import softmax_loss_reference
-from nmt.ops.recurrent import cell
 from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
 from nmt.train.updater import Updater
 

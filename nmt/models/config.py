@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from nmt.models.contract import Model
 
 DEFAULT_PRESET = "transformer_small"
-POSITIONS = ("sinusoid", "distance", "learned", "relative")
+POSITIONS = ("sinusoid", "distance", "learned", "relative", "rotary")
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "swish")
 
 
@@ -82,6 +82,8 @@ class TransformerConfig(_AttentionConfig):
         super().__post_init__()
         if self.relative_reach <= self.relative_buckets // 2:
             raise UserError(f"model.relative_reach={self.relative_reach} must exceed half of model.relative_buckets")
+        if self.positions == "rotary" and self.heads > 0 and (self.head_width or self.width // self.heads) % 2:
+            raise UserError("rotary positions need heads of an even width; change model.heads, or model.positions")
 
     @property
     def most_positions(self) -> int | None:

@@ -8,17 +8,18 @@ from torch.nn import functional as F
 
 from nmt.models.layers import Block, Projection
 from nmt.models.state import DecodeState
-from nmt.ops.dropout import add_dropout, relu_dropout
 
 
 class SeparableConvolution(nn.Module):
-    def __init__(self, inputs: int, outputs: int, span: int, causal: bool) -> None:
+    """`slide` works along each channel, and then `mix` across them."""
+
+    def __init__(self, inputs: int, outputs: int, span: int, causal: bool, dropout: float) -> None:
         super().__init__()
         self.taps = nn.Parameter(torch.randn(span, inputs) * span**-0.5)
-        self.mix = Projection(inputs, outputs)
+        self.mix = Projection(inputs, outputs, dropout=dropout)
         self._margins = (span - 1, 0) if causal else (span // 2, span // 2)
 
-    def forward(self, x: Tensor, mask: Tensor | None, state: DecodeState | None, name: Hashable) -> Tensor:
+    def slide(self, x: Tensor, mask: Tensor | None, state: DecodeState | None, name: Hashable) -> Tensor:
         """With a state, x is [sentences, beams * count, inputs], and each beam keeps its last inputs under `name`."""
         if state is None:
             return self._slide(F.pad(x if mask is None else x * mask[:, :, None], (0, 0, *self._margins)))
@@ -34,15 +35,15 @@ class SeparableConvolution(nn.Module):
         total = padded.narrow(-2, 0, length) * first
         for shift, tap in enumerate(others, 1):
             total = total.addcmul(padded.narrow(-2, shift, length), tap)
-        return self.mix(total)
+        return total
 
 
 class ConvolutionBlock(Block):
     def __init__(self, width: int, inner: int, dropout: float, activation_dropout: float, causal: bool) -> None:
-        super().__init__(width, dropout, activation_dropout)
-        self.expand = SeparableConvolution(width, inner, 3, causal)
-        self.output = SeparableConvolution(inner, width, 5, causal)
+        super().__init__(width, activation_dropout)
+        self.expand = SeparableConvolution(width, inner, 3, causal, activation_dropout)
+        self.output = SeparableConvolution(inner, width, 5, causal, dropout)
 
     def forward(self, x: Tensor, mask: Tensor | None, state: DecodeState | None, step: int) -> Tensor:
-        inner = relu_dropout(self.expand(self.norm(x), mask, state, (step, "expand")), self.inner_dropout)
-        return add_dropout(x, self.output(inner, mask, state, (step, "output")), self.dropout)
+        inner = self.expand.mix(self.expand.slide(self.norm(x), mask, state, (step, "expand")), "relu")
+        return self.leave(x, self.output.mix, self.output.slide(inner, mask, state, (step, "output")))

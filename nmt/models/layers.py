@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from nmt.ops.activation import activate
 from nmt.ops.attention import Mask, attention
-from nmt.ops.dropout import add_dropout, dropout, relu_dropout
-from nmt.ops.linear import linear_reference
-from nmt.ops.norm import rms_norm
+from nmt.ops.dropout import dropout
+from nmt.ops.linear import linear
+from nmt.ops.norm import normalise
+from nmt.ops.rotary import rotate
 
 Remember = Callable[[Tensor], Tensor]  # stores the new keys and values, and returns all so far
 
@@ -46,20 +48,24 @@ def embeddings(target_size: int, source_size: int, width: int, joint: bool) -> t
 class Projection(nn.Linear):
     """A linear layer that also takes what follows it, so that a kernel can do all in one pass."""
 
-    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+    def __init__(self, inputs: int, outputs: int, bias: bool = False, dropout: float = 0.0) -> None:
         super().__init__(inputs, outputs, bias)
+        self.dropout = dropout
 
     def forward(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
-        return linear_reference(x, self.weight, self.bias, activation, residual)
+        return linear(x, self.weight, self.bias, activation, residual, self.dropout if self.training else 0.0)
 
 
-class RMSNorm(nn.Module):
-    def __init__(self, width: int, epsilon: float) -> None:
+class Norm(nn.Module):
+    """A layer norm, or if it is not centred, an RMS norm."""
+
+    def __init__(self, width: int, epsilon: float, is_centred: bool) -> None:
         super().__init__()
         self.weight, self.eps = nn.Parameter(torch.ones(width)), epsilon
+        self.bias = nn.Parameter(torch.zeros(width)) if is_centred else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps)
+    def forward(self, x: Tensor, feeds_products: bool = False) -> Tensor:
+        return normalise(x, self.weight, self.bias, self.eps, feeds_products)
 
 
 @dataclass(frozen=True)
@@ -75,8 +81,8 @@ class Style:
     head_width: int | None = None
     scale_attention: bool = True
 
-    def new_norm(self, width: int) -> nn.Module:
-        return RMSNorm(width, self.norm_epsilon) if self.norm == "rms" else nn.LayerNorm(width, self.norm_epsilon)
+    def new_norm(self, width: int) -> Norm:
+        return Norm(width, self.norm_epsilon, is_centred=self.norm != "rms")
 
 
 PLAIN = Style()
@@ -85,62 +91,59 @@ PLAIN = Style()
 class Block(nn.Module):
     """A residual block: x + dropout(f(norm(x))), or with post-norm, norm(x + dropout(f(x)))."""
 
-    def __init__(self, width: int, dropout: float, inner_dropout: float, style: Style = PLAIN) -> None:
+    def __init__(self, width: int, inner_dropout: float, style: Style = PLAIN) -> None:
         super().__init__()
-        self.norm, self.style = style.new_norm(width), style
-        self._dropout, self._inner_dropout = dropout, inner_dropout
-
-    @property
-    def dropout(self) -> float:
-        return self._dropout if self.training else 0.0
+        self.norm, self.style, self._inner_dropout = style.new_norm(width), style, inner_dropout
 
     @property
     def inner_dropout(self) -> float:
         return self._inner_dropout if self.training else 0.0
 
     def enter(self, x: Tensor) -> Tensor:
-        return x if self.style.post_norm else self.norm(x)
+        return x if self.style.post_norm else self.norm(x, feeds_products=True)
 
     def leave(self, x: Tensor, output: Projection, inner: Tensor) -> Tensor:
-        x = add_dropout(x, output(inner), self.dropout) if self.training else output(inner, residual=x)
+        x = output(inner, residual=x)
         return self.norm(x) if self.style.post_norm else x
 
 
 class FeedForward(Block):
     def __init__(self, width: int, inner: int, dropout: float, activation_dropout: float, style: Style = PLAIN) -> None:
-        super().__init__(width, dropout, activation_dropout, style)
-        self.expand = Projection(width, inner, style.bias)
+        super().__init__(width, activation_dropout, style)
+        self.expand = Projection(width, inner, style.bias, 0.0 if style.gated else activation_dropout)
         self.gate = Projection(width, inner, style.bias) if style.gated else None
-        self.output = Projection(inner, width, style.bias)
+        self.output = Projection(inner, width, style.bias, dropout)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.leave(x, self.output, self._inner(self.enter(x)))
 
     def _inner(self, x: Tensor) -> Tensor:
-        activation, rate = self.style.activation, self.inner_dropout
-        if self.gate:
-            return dropout(self.gate(x, activation) * self.expand(x), rate)
-        if rate and activation == "relu":
-            return relu_dropout(self.expand(x), rate)
-        return dropout(self.expand(x, activation), rate)
+        activation = self.style.activation
+        if not self.gate:
+            return self.expand(x, activation)
+        if not self.training:  # a packed layer activates as it stores
+            return self.gate(x, activation) * self.expand(x)
+        return activate(self.gate(x), activation, self.inner_dropout, self.expand(x))
 
 
 class Attention(Block):
     """Keys and values travel as one tensor [sentences, keys, 2, heads, head width]."""
 
     def __init__(self, width: int, heads: int, dropout: float, attention_dropout: float, style: Style = PLAIN) -> None:
-        super().__init__(width, dropout, attention_dropout, style)
+        super().__init__(width, attention_dropout, style)
         self.heads, self._head_width = heads, style.head_width or width // heads
         self.scale = self._head_width**-0.5 if style.scale_attention else 1.0
         self.query = Projection(width, heads * self._head_width, style.bias)
         self.key_value = Projection(width, 2 * heads * self._head_width, style.bias)
-        self.output = Projection(heads * self._head_width, width, style.bias)
+        self.output = Projection(heads * self._head_width, width, style.bias, dropout)
 
     def keys_and_values(self, states: Tensor) -> Tensor:
         return self.key_value(states).view(*states.shape[:2], 2, self.heads, self._head_width)
 
     def attend(self, x: Tensor, entered: Tensor, keys_and_values: Tensor, mask: Mask) -> Tensor:
         query = self.query(entered).view(*x.shape[:2], self.heads, self._head_width)
+        if mask.waves is not None:
+            query = rotate(query, mask.waves)
         context = attention(query, keys_and_values, mask, self.scale, self.inner_dropout)
         return self.leave(x, self.output, context.flatten(2))
 
@@ -149,6 +152,8 @@ class SelfAttention(Attention):
     def forward(self, x: Tensor, mask: Mask, remember: Remember | None = None) -> Tensor:
         entered = self.enter(x)
         keys_and_values = self.keys_and_values(entered)
+        if mask.waves is not None:
+            keys_and_values = rotate(keys_and_values, mask.waves)
         return self.attend(x, entered, remember(keys_and_values) if remember else keys_and_values, mask)
 
 

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from nmt.data.tokenizer import Vocabulary
 from nmt.models.config import LSTMConfig
@@ -10,8 +9,10 @@ from nmt.models.contract import Decoded, Model
 from nmt.models.copying import output_head
 from nmt.models.layers import Projection, embedding, embeddings, look_up
 from nmt.models.state import DecodeState, Memory
+from nmt.ops.cells import cell
 from nmt.ops.dropout import dropout
-from nmt.ops.recurrent import all_steps, both_directions, cell, layer_weights, state_parts
+from nmt.ops.linear import linear
+from nmt.ops.recurrent import all_steps, both_directions, layer_weights, state_parts
 from nmt.ops.repeated import RepeatedLinear
 
 
@@ -97,7 +98,7 @@ class LSTM(Model):
     ) -> tuple[Tensor, Tensor]:
         """Each step reads the last one's attention, so it must be a loop. All that can stay outside it does."""
         first, *upper = weights = layer_weights(self.decoder)
-        from_tokens = F.linear(x.transpose(0, 1), first[0], first[2])
+        from_tokens = linear(x.transpose(0, 1), first[0], first[2])
         from_below = [RepeatedLinear(feed), *(RepeatedLinear(layer[0], layer[2]) for layer in upper)]
         from_state = [RepeatedLinear(layer[1], layer[3]) for layer in weights]
         states, hidden = [list(layer) for layer in recurrent], []

@@ -27,11 +27,8 @@ def _is_worth_packing(model: Model, dtype: torch.dtype) -> bool:
         return True
     if not (found := kernels()):
         return False
-    # In bf16, torch's own products are the faster ones with AMX, and recurrent cells would lose more than is gained.
-    gains_in_bf16 = type(model) in (Transformer, UniversalTransformer) and not torch.cpu.get_capabilities().get(
-        "amx_bf16"
-    )
-    return dtype == torch.float32 or (dtype == torch.bfloat16 and found.has_bf16 and gains_in_bf16)
+    # In bf16, recurrent cells would lose more than is gained.
+    return found.multiplies(dtype) and (dtype == torch.float32 or type(model) in (Transformer, UniversalTransformer))
 
 
 @torch.no_grad()

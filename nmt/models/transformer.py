@@ -1,6 +1,6 @@
 """The Transformer. Its options also make it Marian, T5 or BART."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from typing import cast
 
@@ -27,6 +27,7 @@ from nmt.models.slicing import in_slices
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.attention import DistanceScores, Mask
 from nmt.ops.dropout import dropout
+from nmt.ops.layout import Layout, Sides
 from nmt.ops.stack import PackedStack, Step
 
 
@@ -89,28 +90,32 @@ class Transformer(Model):
     def _encode(self, source: Tensor, mask: Tensor) -> Tensor:
         vectors = look_up(self.source_embedding, source, self.config.source_word_dropout)
         positions = torch.arange(source.size(1), device=source.device)[None]
-        x = self._place(vectors, positions, self.source_positions, self.source_norm)
-        within = self._within(mask[:, None], positions, self.encoder_distances)
+        layout = Layout.best_for(mask, may_pack=not self.neighbours)
+        x = layout.pack(self._place(vectors, positions, self.source_positions, self.source_norm))
+        within = self._within(mask[:, None], positions, self.encoder_distances, sides=Sides(layout, layout))
         if self.packed_encoder:
             return self.encoder_norm(self.packed_encoder(x, within))
         for index, layer in enumerate(self.encoder):
             x = layer(self.neighbours[index](x, mask) if self.neighbours else x, within)
-        return self.encoder_norm(x)
+        return layout.unpack(self.encoder_norm(x))
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
         # Padding is on the right, so causal attention hides it without the mask.
         vectors = look_up(self.target_embedding, target, self.config.target_word_dropout)
         positions = torch.arange(target.size(1), device=target.device)[None]
-        x = self._place(vectors, positions, self.target_positions, self.target_norm)
-        past = self._within(positions[:, None] <= positions[:, :, None], positions, self.decoder_distances)
-        past, across = past if past.distances else Mask(), self._across(memory, positions, target.size(1))
-        for layer, source in zip(self.decoder, self._read(memory), strict=True):
+        layout, source_layout = Layout.best_for(mask), Layout.best_for(memory.mask)
+        x = layout.pack(self._place(vectors, positions, self.target_positions, self.target_norm))
+        visible, sides = positions[:, None] <= positions[:, :, None], Sides(layout, layout, is_causal=True)
+        past = self._within(visible, positions, self.decoder_distances, sides=sides)
+        past = past if past.distances else replace(past, visible=None)
+        across = replace(self._across(memory, positions, target.size(1)), sides=Sides(layout, source_layout))
+        for layer, source in zip(self.decoder, self._read(source_layout.pack(memory.states)), strict=True):
             x = layer(x, source, past, across)
-        return Decoded(self._finish(x))
+        return Decoded(layout.unpack(self._finish(x)))
 
     def start(self, memory: Memory, beams: int) -> DecodeState:
         state = DecodeState(memory, beams)
-        state.per_sentence = dict(enumerate(self._read(memory)))
+        state.per_sentence = dict(enumerate(self._read(memory.states)))
         return state
 
     def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
@@ -131,9 +136,9 @@ class Transformer(Model):
             x = layer(x, state.per_sentence[index], past, across, partial(state.remember, index))
         return x
 
-    def _read(self, memory: Memory) -> list[Tensor]:
+    def _read(self, states: Tensor) -> list[Tensor]:
         """Each decoder layer's keys and values for the source."""
-        return [cast(DecoderLayer, layer).cross_attention.keys_and_values(memory.states) for layer in self.decoder]
+        return [cast(DecoderLayer, layer).cross_attention.keys_and_values(states) for layer in self.decoder]
 
     def _place(self, x: Tensor, positions: Tensor, table: nn.Embedding | None, norm: nn.Module | None) -> Tensor:
         config = self.config
@@ -150,10 +155,21 @@ class Transformer(Model):
         x = self.decoder_norm(x)
         return x * self.config.width**-0.5 if self.config.scale_output else x
 
-    def _within(self, visible: Tensor, queries: Tensor, learned: LearnedDistances | None, beams: int = 1) -> Mask:
+    def _within(
+        self,
+        visible: Tensor,
+        queries: Tensor,
+        learned: LearnedDistances | None,
+        beams: int = 1,
+        sides: Sides | None = None,
+    ) -> Mask:
+        config = self.config
         if learned:
-            return Mask(visible, DistanceScores(learned(), queries, beams))
-        return self._fade(visible, queries, visible.size(2) // beams, WITHIN_A_SIDE, beams)
+            return Mask(visible, DistanceScores(learned(), queries, beams), sides)
+        if config.positions == "rotary":
+            waves = sinusoids(queries, config.head_width or config.width // config.heads)
+            return Mask(visible, sides=sides, waves=sides.queries.pack(waves) if sides else waves)
+        return replace(self._fade(visible, queries, visible.size(2) // beams, WITHIN_A_SIDE, beams), sides=sides)
 
     def _across(self, memory: Memory, queries: Tensor, target_length: int) -> Mask:
         return self._fade(memory.mask[:, None], queries, max(target_length, memory.mask.size(1)), ACROSS_SIDES)

@@ -12,10 +12,20 @@ from nmt.models.contract import Decoded, Model
 from nmt.models.convolution import ConvolutionBlock
 from nmt.models.copying import output_head
 from nmt.models.halting import Halting
-from nmt.models.layers import CrossAttention, FeedForward, SelfAttention, embedding, embeddings, look_up, sinusoids
+from nmt.models.layers import (
+    PLAIN,
+    CrossAttention,
+    FeedForward,
+    SelfAttention,
+    embedding,
+    embeddings,
+    look_up,
+    sinusoids,
+)
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.attention import Mask
 from nmt.ops.dropout import dropout
+from nmt.ops.layout import Layout, Sides
 
 Step = Callable[[Tensor, int], Tensor]  # applies the shared blocks to hidden states, at the given step
 
@@ -33,14 +43,16 @@ class Stack(nn.Module):
         self.halting_unit = nn.Linear(config.width, 1) if config.act else None
         if self.halting_unit:
             nn.init.ones_(self.halting_unit.bias)
-        self.norm = nn.LayerNorm(config.width)
+        self.norm = PLAIN.new_norm(config.width)
 
-    def forward(self, x: Tensor, positions: Tensor, step: Step, mask: Tensor | None) -> tuple[Tensor, Halting | None]:
-        """With ACT, a CPU ends the loop once all that `mask` marks have halted. To ask a GPU would stall it.
+    def forward(self, x: Tensor, positions: Tensor, step: Step, layout: Layout | None) -> tuple[Tensor, Halting | None]:
+        """With ACT, a CPU ends the loop once all of the layout's tokens have halted. To ask a GPU would stall it.
 
-        Without a mask it runs to the end, because tokens still to come may look at these in any step.
+        Without a layout it runs to the end, because tokens still to come may look at these in any step.
         """
-        position_signal = sinusoids(positions, self.width).to(x.dtype)
+        position_signal, mask = sinusoids(positions, self.width).to(x.dtype), layout.mask if layout else None
+        if layout:
+            x, position_signal = layout.pack(x), layout.pack(position_signal)
         halting = Halting(x, mask) if self.halting_unit else None
         for index, step_signal in enumerate(self._step_signals(x)):
             before = x + (position_signal + step_signal)
@@ -49,7 +61,8 @@ class Stack(nn.Module):
                 halting.add(x, self.halting_unit(before), is_last=index == self.steps - 1)
                 if mask is not None and x.is_cpu and not halting.running.any():
                     break
-        return self.norm(halting.output if halting else x), halting
+        x = self.norm(halting.output if halting else x)
+        return layout.unpack(x) if layout else x, halting
 
     def transform(
         self, x: Tensor, mask: Tensor | None = None, state: DecodeState | None = None, step: int = 0
@@ -76,25 +89,30 @@ class UniversalTransformer(Model):
         self.head = output_head(config, joint, self.target_embedding.weight, None, config.width)
 
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
-        def step(x: Tensor, index: int) -> Tensor:
-            return self.encoder.transform(self.encoder.self_attention(x, Mask(mask[:, None])), mask)
+        layout = self._layout(mask)
+        within = Mask(mask[:, None], sides=Sides(layout, layout))
 
-        positions = torch.arange(source.size(1), device=source.device)
+        def step(x: Tensor, index: int) -> Tensor:
+            return self.encoder.transform(self.encoder.self_attention(x, within), mask)
+
+        positions = torch.arange(source.size(1), device=source.device)[None]
         x = self._embed(self.source_embedding, source, self.config.source_word_dropout)
-        states, halting = self.encoder(x, positions, step, mask)
+        states, halting = self.encoder(x, positions, step, layout)
         # Each sentence's mean steps and mean cost, which `decode` reports.
         return Memory(source, mask, states, {"ponder": halting.totals() / mask.sum(1, keepdim=True)} if halting else {})
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
-        source = self.cross_attention.keys_and_values(memory.states)  # the same at every step
+        layout, source_layout = self._layout(mask), self._layout(memory.mask)
+        source = self.cross_attention.keys_and_values(source_layout.pack(memory.states))  # the same at every step
+        past = Mask(sides=Sides(layout, layout, is_causal=True))
+        across = Mask(memory.mask[:, None], sides=Sides(layout, source_layout))
 
         def step(x: Tensor, index: int) -> Tensor:
-            x = self.decoder.self_attention(x, Mask())
-            return self.decoder.transform(self.cross_attention(x, source, Mask(memory.mask[:, None])))
+            return self.decoder.transform(self.cross_attention(self.decoder.self_attention(x, past), source, across))
 
-        positions = torch.arange(target.size(1), device=target.device)
+        positions = torch.arange(target.size(1), device=target.device)[None]
         x = self._embed(self.target_embedding, target, self.config.target_word_dropout)
-        hidden, halting = self.decoder(x, positions, step, mask)
+        hidden, halting = self.decoder(x, positions, step, layout)
         if not halting:
             return Decoded(hidden)
         # The trainer divides by the target tokens, so a source counts once for each of its target's.
@@ -119,6 +137,10 @@ class UniversalTransformer(Model):
 
         hidden, _ = self.decoder(self._embed(self.target_embedding, tokens.flatten(1)), positions, step, None)
         return hidden.unflatten(1, tokens.shape[1:])
+
+    def _layout(self, mask: Tensor) -> Layout:
+        """Convolutions and halting need each sentence in a row of its own."""
+        return Layout.best_for(mask, may_pack=self.config.transition == "dense" and not self.config.act)
 
     def _embed(self, table: nn.Embedding, tokens: Tensor, word_dropout: float = 0.0) -> Tensor:
         vectors = look_up(table, tokens, word_dropout)

@@ -1,7 +1,7 @@
 """Dot-product attention.
 
 Queries are [sentences, queries, heads, head width], and so is the result. Keys and values travel as one tensor,
-[sentences, keys, 2, heads, head width].
+[sentences, keys, 2, heads, head width]. In a packed layout, all sentences lie end to end as one.
 """
 
 import ctypes
@@ -15,7 +15,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nmt.ops.dropout import dropout
-from nmt.ops.native import Kernels, kernels_for
+from nmt.ops.layout import Sides
+from nmt.ops.native import Kernels, kernels_for, training_kernels
+from nmt.ops.sentence_attention import attend_in_kernel, attend_with_flash, suits_flash_attention
 
 _KERNEL_TYPES = (torch.float32, torch.bfloat16)
 HEAD_WIDTH_UNIT = 32  # the kernel takes multiples of it
@@ -41,6 +43,8 @@ class Mask:
 
     visible: Tensor | None = None  # [1 or sentences, 1 or queries, keys]; without it, attention is causal
     distances: DistanceScores | None = None  # needs `visible`
+    sides: Sides | None = None  # for whole sentences: the same mask in other words, and where their rows lie
+    waves: Tensor | None = None  # for rotary positions: [1 or sentences, queries, head width]
 
     @cached_property
     def dense(self) -> Tensor | None:
@@ -53,6 +57,19 @@ class Mask:
 
 
 def attention(query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0) -> Tensor:
+    if not (sides := mask.sides):
+        return _padded_attention(query, keys_and_values, mask, scale, dropout_rate)
+    table = mask.distances.table if mask.distances else None
+    if (table is None or not table.requires_grad) and (kernels := training_kernels(query, keys_and_values)):
+        return attend_in_kernel(kernels, query, keys_and_values, sides, scale, dropout_rate, table)
+    is_plain = sides.queries.is_packed and sides.keys.is_packed and table is None and not dropout_rate
+    if is_plain and suits_flash_attention(query):
+        return attend_with_flash(query, keys_and_values, sides, scale)
+    query, keys_and_values = sides.queries.unpack(query), sides.keys.unpack(keys_and_values)
+    return sides.queries.pack(_padded_attention(query, keys_and_values, mask, scale, dropout_rate))
+
+
+def _padded_attention(query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float) -> Tensor:
     kernels = kernels_for(query)
     if kernels and not dropout_rate and _suits_the_kernel(query, keys_and_values, mask):
         return _attention_kernel(kernels, query, keys_and_values, mask, scale)

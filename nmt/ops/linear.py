@@ -1,23 +1,80 @@
-"""A linear layer with what follows it: activation(x @ weight.T + bias) + residual."""
+"""A linear layer with what follows it: dropout(activation(x @ weight.T + bias)) + residual."""
 
-from collections.abc import Callable
-from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-# In the order of `Activation` in kernels/activation.h.
-ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
-    None: lambda x: x,
-    "relu": F.relu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "swish": F.silu,
-}
+from nmt.ops.activation import ACTIVATIONS, activate
+from nmt.ops.dropout import dropout
+from nmt.ops.finish import Draw, Finish
+from nmt.ops.native import Kernels, training_kernels
+from nmt.ops.precision import compute_dtype
+from nmt.ops.products import as_matrix, weight_gradient
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    rate: float = 0.0,
+) -> Tensor:
+    if not (kernels := training_kernels(x, weight)):
+        return linear_reference(x, weight, bias, activation, residual, rate)
+    if activation is None or (activation == "relu" and residual is None):
+        return _Linear.apply(x, weight, bias, residual, activation == "relu", Draw.at(rate), kernels)
+    y = activate(linear(x, weight, bias), activation, rate)
+    return y if residual is None else residual + y
 
 
 def linear_reference(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None = None, residual: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+    rate: float = 0.0,
 ) -> Tensor:
-    y = ACTIVATIONS[activation](F.linear(x, weight, bias))
+    y = dropout(ACTIVATIONS[activation](F.linear(x, weight, bias)), rate)
     return y if residual is None else residual + y
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        has_relu: bool,
+        draw: Draw,
+        kernels: Kernels,
+    ) -> Tensor:
+        ctx.kernels, ctx.draw, ctx.input_type, dtype = kernels, draw, x.dtype, compute_dtype(weight)
+        x, residual = x.to(dtype), None if residual is None else residual.contiguous()
+        y = x.new_empty(*x.shape[:-1], len(weight), dtype=dtype if residual is None else residual.dtype)
+        as_matrix(kernels, weight, dtype, is_transposed=True).after(x, Finish(y, bias, has_relu, draw, residual))
+        ctx.save_for_backward(x, weight, y if has_relu else None)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, y), kernels, needs = ctx.saved_tensors, ctx.kernels, ctx.needs_input_grad
+        inner = gradient = gradient.contiguous()  # inner is the gradient at the product
+        if y is not None:
+            kernels("relu_gradient", gradient, y, y.numel(), ctx.draw.scale, inner := torch.empty_like(y))
+        elif ctx.draw.threshold or gradient.dtype != x.dtype:
+            inner = Finish(torch.empty_like(gradient, dtype=x.dtype), draw=ctx.draw)(kernels, gradient)
+        inner, of_x = inner.view(-1, len(weight)), None
+        if needs[0]:
+            of_x = x.new_empty(x.shape, dtype=ctx.input_type)
+            as_matrix(kernels, weight, x.dtype, is_transposed=False).after(inner, Finish(of_x))
+        of_weight = weight_gradient(kernels, inner, x.reshape(len(inner), -1)) if needs[1] else None
+        of_bias = inner.sum(0, dtype=torch.float32) if needs[2] else None
+        return of_x, of_weight, of_bias, gradient if needs[3] else None, None, None, None

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nmt.ops.finish import Finish
+from nmt.ops.native import Kernels, training_kernels
 from nmt.ops.precision import compute_dtype
+from nmt.ops.products import Matrix, as_matrix
 
 # Logits alive at a time: about a CPU's last-level cache, or enough to fill a GPU.
 _CHUNK_ELEMENTS = {"cpu": 2**22, "cuda": 2**26}
@@ -34,10 +37,9 @@ def softmax_loss(
         chunk = math.ceil(max(len(hidden), 1) / max(round(len(hidden) / rows), 1))
     if costs is None:
         costs = torch.ones_like(labels, dtype=torch.float32)
+    settings = smoothing, chunk, dtype, torch.is_grad_enabled(), training_kernels(hidden, weight)
     with torch.autocast(device, enabled=False):
-        return _ChunkedSoftmaxLoss.apply(
-            hidden, weight, bias, log_extra, labels, costs, smoothing, chunk, dtype, torch.is_grad_enabled()
-        )
+        return _ChunkedSoftmaxLoss.apply(hidden, weight, bias, log_extra, labels, costs, *settings)
 
 
 def softmax_loss_reference(
@@ -78,27 +80,28 @@ class _ChunkedSoftmaxLoss(torch.autograd.Function):
         chunk: int,
         dtype: torch.dtype,
         needs_gradient: bool,
+        kernels: Kernels | None,
     ) -> Tensor:
-        cast_weight, mean_weight = weight.to(dtype), weight.float().mean(0)
+        to_logits, mean_weight = as_matrix(kernels, weight, dtype, is_transposed=True), weight.float().mean(0)
         hidden_sum, cost_sum = costs @ hidden.float(), costs.sum()
         loss = -smoothing * hidden_sum.dot(mean_weight)
         if bias is not None:
             loss -= smoothing * cost_sum * bias.float().mean()
         if needs_gradient:
-            hidden_gradient = torch.empty_like(hidden, dtype=torch.float32)
+            from_logits = as_matrix(kernels, weight, dtype, is_transposed=False)
+            hidden_gradient = hidden.new_empty(hidden.shape, dtype=torch.float32)
             weight_gradient = (hidden_sum * (-smoothing / len(weight))).repeat(len(weight), 1)
             bias_gradient = None if bias is None else (cost_sum * (-smoothing / len(weight))).repeat(len(bias))
             extra_gradient = None if log_extra is None else torch.empty_like(log_extra)
             ctx.save_for_backward(hidden_gradient, weight_gradient, bias_gradient, extra_gradient)
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
-            states, label, cost = hidden[rows].to(dtype), labels[rows, None], costs[rows, None]
-            logits = (states @ cast_weight.T).float()
-            if bias is not None:
-                logits += bias
+            states, label, cost = hidden[rows], labels[rows, None], costs[rows, None]
+            logits = to_logits.after(
+                states, Finish(states.new_empty(len(states), len(weight), dtype=torch.float32), bias)
+            )
             label_logit = logits.gather(1, label)
-            log_probs = torch.log_softmax(logits, 1, out=logits)
-            own = log_probs.gather(1, label)
+            shares, total, own = _softmax(kernels, logits, label, dtype)
             whole = own if log_extra is None else own.logaddexp(log_extra[rows, None])
             loss += (cost * (smoothing * (label_logit - own) - (1 - smoothing) * whole)).sum()
             if not needs_gradient:
@@ -107,19 +110,32 @@ class _ChunkedSoftmaxLoss(torch.autograd.Function):
             if extra_gradient is not None:
                 extra_gradient[rows, None] = cost * (pull - (1 - smoothing))
             push = (pull + smoothing).clamp_(min=1e-12)
-            gradient, factor = log_probs.exp_().scatter_add_(1, label, -pull / push), cost * push
+            gradient = shares.scatter_(1, label, ((own.exp() - pull / push) * total).to(shares.dtype)).to(dtype)
+            factor, transposed = cost * push / total, Matrix(kernels, gradient, dtype)
+            of_states = from_logits.after(gradient, Finish(hidden_gradient[rows]))
+            of_states.mul_(factor).addcmul_(cost, mean_weight, value=-smoothing)
+            weighted = Matrix(kernels, states * factor, dtype)
+            weighted.after_transposed(transposed, Finish(weight_gradient, residual=weight_gradient))
             if bias_gradient is not None:
-                bias_gradient += factor[:, 0] @ gradient
-            gradient, states = gradient.to(dtype), (states * factor).to(dtype)
-            torch.addcmul(cost * (-smoothing * mean_weight), gradient @ cast_weight, factor, out=hidden_gradient[rows])
-            if dtype == torch.float32:
-                weight_gradient.addmm_(gradient.T, states)
-            else:
-                weight_gradient += gradient.T @ states
+                transposed.after(factor[:, 0], Finish(bias_gradient, residual=bias_gradient))
         return loss
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         # The saved gradients are in fp32, so the token count and fp16's loss scale are applied without underflow.
         gradients = [None if gradient is None else gradient * scale for gradient in ctx.saved_tensors]
-        return *gradients, *[None] * 6
+        return *gradients, *[None] * 7
+
+
+def _softmax(
+    kernels: Kernels | None, logits: Tensor, label: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | float, Tensor]:
+    """The softmax times a total for each row, that total, and the label's log-probability. It overwrites the logits."""
+    if not kernels:
+        own = torch.log_softmax(logits, 1, out=logits).gather(1, label)
+        return logits.exp_(), 1.0, own
+    label_logit, totals = logits.gather(1, label), logits.new_empty(len(logits), 2)
+    shares = logits if dtype == logits.dtype else torch.empty_like(logits, dtype=dtype)
+    kernels("exponentiate", logits.data_ptr(), *logits.shape, shares, totals.data_ptr())
+    shift, total = totals.split(1, dim=1)
+    return shares, total, label_logit - shift - total.log()

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from nmt.errors import UserError, unknown
 from nmt.log import log
+from nmt.ops.precision import compute_dtype
 
 SWITCH = "NMT_KERNELS"
 FOLDER = Path(__file__).with_name("kernels")
@@ -36,22 +37,53 @@ BUILDS = {  # the fastest first; setup.py has their compiler flags
     "avx2": Build(("avx2", "fma3"), 16, sums_in_16_bits=True),
 }
 
-_INTERFACE = 3
-_TYPES: dict[str, Any] = {"p": c_void_p, "i": c_int64, "d": c_double}
-_ARGUMENTS = {
-    "linear": "ppiipp",
+_INTERFACE = 4
+_ARGUMENTS = {  # a pointer, an integer, a double, or a tensor as Numbers
+    "attend_sentences": "p",
     "attention": "p",
-    "normalise": "piippdp",
-    "log_softmax": "pii",
-    "top_k": "piiipp",
     "copy_rows": "pippipii",
-    "run_stack": "ppppppp",
+    "exponentiate": "piinp",
+    "finish": "nip",
+    "gate": "nniipn",
+    "gate_gradients": "nniipnnn",
+    "linear": "ppiipp",
+    "log_softmax": "pii",
+    "lstm_cell": "nnniinnn",
+    "lstm_cell_gradients": "nnnnniinn",
+    "multiply": "niiinp",
+    "normalise": "piippdn",
+    "normalise_gradients": "piipidnpip",
+    "pack": "niiin",
+    "relu_gradient": "nnidn",
+    "rotate": "niiiipd",
+    "run_stack": "pppppppp",
+    "top_k": "piiipp",
 }
+_IS_BF16 = {torch.float32: False, torch.bfloat16: True}
+
+
+class Numbers(ctypes.Structure):
+    """`Numbers` in kernels/numbers.h."""
+
+    _fields_ = (("data", c_void_p), ("is_bf16", c_int64))
+
+    @classmethod
+    def from_param(cls, tensor: Tensor | None) -> "Numbers":
+        if tensor is None:
+            return cls()
+        assert tensor.is_contiguous() and tensor.is_cpu
+        return cls(tensor.data_ptr(), _IS_BF16[tensor.dtype])
+
+
+_TYPES: dict[str, Any] = {"p": c_void_p, "i": c_int64, "d": c_double, "n": Numbers}
 
 
 class Kernels:
     def __init__(self, name: str, library: ctypes.CDLL) -> None:
         self.name, self.build = name, BUILDS[name]
+        features = torch.cpu.get_capabilities()
+        self.has_bf16 = "avx512_f" in self.build.needs and bool(features.get("avx512_bf16"))
+        self._has_amx = bool(features.get("amx_bf16"))
         self._functions = {kernel: library[kernel] for kernel in _ARGUMENTS}
         for kernel, function in self._functions.items():
             function.argtypes = [_TYPES[letter] for letter in _ARGUMENTS[kernel] + "i"]
@@ -60,9 +92,9 @@ class Kernels:
     def __reduce__(self) -> tuple[Any, ...]:
         return _required, (self.name,)
 
-    @property
-    def has_bf16(self) -> bool:
-        return "avx512_f" in self.build.needs and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    def multiplies(self, dtype: torch.dtype) -> bool:
+        """Whether their products are the ones to use. With AMX, torch's are faster in bf16."""
+        return dtype == torch.float32 or (dtype == torch.bfloat16 and self.has_bf16 and not self._has_amx)
 
     def __call__(self, kernel: str, *arguments: Any) -> None:
         """On as many threads as torch would take. The caller keeps the tensors alive, and vouches for their shapes."""
@@ -103,7 +135,7 @@ def _best() -> Kernels | None:
     best = next(filter(None, map(installed, supported())), None)
     if not best:
         cure = "install g++, and then nmt again" if supported() else "they need an x86 processor with AVX2"
-        log.warning(f"Decoding runs in plain PyTorch, without the faster C++ kernels: {cure}.")
+        log.warning(f"nmt runs in plain PyTorch, without the faster C++ kernels: {cure}.")
     return best
 
 
@@ -115,8 +147,16 @@ def kernels() -> Kernels | None:
 
 
 def kernels_for(x: Tensor) -> Kernels | None:
-    """They have no gradients, so they serve only in inference mode."""
-    return kernels() if x.is_cpu and torch.is_inference_mode_enabled() else None
+    """Those for decoding have no gradients, so they serve only in inference mode."""
+    return kernels() if not torch.compiler.is_compiling() and x.is_cpu and torch.is_inference_mode_enabled() else None
+
+
+def training_kernels(*tensors: Tensor) -> Kernels | None:
+    """Those with gradients serve while gradients are recorded, in fp32 and bf16. A compiler cannot see into them."""
+    if torch.compiler.is_compiling() or not (tensors[0].is_cpu and torch.is_grad_enabled()):
+        return None
+    are_suited = all(tensor.dtype in _IS_BF16 and tensor.numel() and tensor.dim() for tensor in tensors)
+    return kernels() if are_suited and compute_dtype(tensors[0]) in _IS_BF16 else None
 
 
 @contextmanager

@@ -1,24 +1,62 @@
 """Normalising the last dimension."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from nmt.ops.native import kernels_for
+from nmt.ops.native import Kernels, kernels_for, training_kernels
+from nmt.ops.precision import compute_dtype
+
+_PARTS = 32  # of the rows, each with its own sums for the gain, so that the result does not depend on the threads
 
 
-def rms_norm(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-    kernels, size = kernels_for(x), gain.numel()
-    if not (kernels and x.dtype == gain.dtype == torch.float32 and x.size(-1) == size):
-        return rms_norm_reference(x, gain, epsilon)
-    x, gain = x.contiguous(), gain.contiguous()
-    y = torch.empty_like(x)
-    kernels("normalise", x.data_ptr(), x.numel() // size, size, gain.data_ptr(), None, epsilon, y.data_ptr())
+def normalise(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float, feeds_products: bool = False) -> Tensor:
+    """A layer norm, or without a bias, an RMS norm. If only products read the result, it may come in their type."""
+    if x.dtype == gain.dtype == torch.float32 and x.shape[-1:] == gain.shape:
+        if kernels := training_kernels(x):
+            dtype = compute_dtype(gain) if feeds_products else x.dtype
+            return _Normalise.apply(x.contiguous(), gain.contiguous(), bias, epsilon, dtype, kernels)
+        if bias is None and (kernels := kernels_for(x)):  # torch's layer norm is one pass already
+            return _normalised(kernels, x.contiguous(), gain.contiguous(), None, epsilon, x.dtype)
+    return normalise_reference(x, gain, bias, epsilon)
+
+
+def normalise_reference(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+    if bias is None:
+        return F.rms_norm(x, gain.shape, gain, epsilon)
+    return F.layer_norm(x, gain.shape, gain, bias, epsilon)
+
+
+def _normalised(
+    kernels: Kernels, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float, dtype: torch.dtype
+) -> Tensor:
+    y, size, bias = torch.empty_like(x, dtype=dtype), len(gain), None if bias is None else bias.float().contiguous()
+    shift = None if bias is None else bias.data_ptr()
+    kernels("normalise", x.data_ptr(), x.numel() // size, size, gain.data_ptr(), shift, epsilon, y)
     return y
 
 
-def rms_norm_reference(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-    return F.rms_norm(x, gain.shape, gain, epsilon)
+class _Normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float, dtype: torch.dtype, kernels: Kernels
+    ) -> Tensor:
+        ctx.kernels, ctx.is_centred, ctx.epsilon = kernels, bias is not None, epsilon
+        ctx.save_for_backward(x, gain)
+        return _normalised(kernels, x, gain, bias, epsilon, dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, gain = ctx.saved_tensors
+        of_x, sums, size = torch.empty_like(x), x.new_zeros(_PARTS, 2, len(gain)), len(gain)
+        inputs = x.data_ptr(), x.numel() // size, size, gain.data_ptr(), ctx.is_centred, ctx.epsilon
+        ctx.kernels("normalise_gradients", *inputs, gradient.contiguous(), of_x.data_ptr(), _PARTS, sums.data_ptr())
+        of_gain, of_bias = sums.sum(0)
+        return of_x, of_gain, of_bias if ctx.is_centred else None, None, None, None
 
 
 def log_softmax(logits: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nmt.ops.linear import ACTIVATIONS
+from nmt.ops.activation import ACTIVATIONS
 
 MOST_INPUTS = 2**16  # so that a sum of products fits in 32 bits
 _SMALLEST_STEP = 1e-30

@@ -10,8 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nmt.ops.cells import cell
 from nmt.ops.dropout import dropout
+from nmt.ops.linear import linear
+from nmt.ops.native import training_kernels
 from nmt.ops.precision import compute_dtype
+from nmt.ops.repeated import RepeatedLinear
 
 # cuDNN gathers cast weights into one buffer, and says so. The cure that it offers does nothing for casts or for bf16.
 warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous", module=__name__)
@@ -34,16 +38,35 @@ def both_directions(rnn: nn.RNNBase, x: Tensor, mask: Tensor) -> Tensor:
     zeros = x.new_zeros(1, state_parts(rnn), rows, rnn.hidden_size)
     for layer in range(rnn.num_layers):
         x = dropout(x, rnn.dropout if layer and rnn.training else 0.0)
-        onward, _ = _fused(rnn, weights[2 * layer : 2 * layer + 1], x, zeros)
-        backward, _ = _fused(rnn, weights[2 * layer + 1 : 2 * layer + 2], reverse(x), zeros)
+        onward, _ = _one_way(rnn, weights[2 * layer : 2 * layer + 1], x, zeros)
+        backward, _ = _one_way(rnn, weights[2 * layer + 1 : 2 * layer + 2], reverse(x), zeros)
         x = torch.cat([onward, reverse(backward)], dim=2)
     return x.transpose(0, 1)
 
 
 def all_steps(rnn: nn.RNNBase, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    """The outputs and the last state of a one-way network, in one fused call."""
-    outputs, state = _fused(rnn, layer_weights(rnn), x.transpose(0, 1), state)
+    """The outputs and the last state of a one-way network."""
+    outputs, state = _one_way(rnn, layer_weights(rnn), x.transpose(0, 1), state)
     return outputs.transpose(0, 1), state
+
+
+def _one_way(rnn: nn.RNNBase, layers: Sequence[Sequence[Tensor]], x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    return (_looped if training_kernels(x, layers[0][0]) else _fused)(rnn, layers, x, state)
+
+
+def _looped(rnn: nn.RNNBase, layers: Sequence[Sequence[Tensor]], x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """Our own products and cells. oneDNN's would reorder the weights for every call, in both passes."""
+    last = []
+    for index, (from_input, from_state, input_bias, state_bias) in enumerate(layers):
+        x = linear(dropout(x, rnn.dropout if index and rnn.training else 0.0), from_input, input_bias)
+        recur, outputs = RepeatedLinear(from_state, state_bias), []
+        parts: Sequence[Tensor] = state[index].unbind()
+        for step in x:
+            parts = cell(step, recur(parts[0]), parts)
+            outputs.append(parts[0])
+        x = torch.stack(outputs)
+        last.append(torch.stack(list(parts)))
+    return x, torch.stack(last)
 
 
 def _fused(rnn: nn.RNNBase, layers: Sequence[Sequence[Tensor]], x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -70,25 +93,3 @@ def layer_weights(rnn: nn.RNNBase) -> list[list[Tensor]]:
 
 def state_parts(rnn: nn.RNNBase) -> int:
     return 2 if isinstance(rnn, nn.LSTM) else 1
-
-
-def cell(from_input: Tensor, from_state: Tensor, state: Sequence[Tensor]) -> Sequence[Tensor]:
-    """One step of one layer, given both its products [rows, gates * width] and the parts of its state."""
-    if from_input.device.type != "cuda":
-        return cell_reference(from_input, from_state, state)
-    fused = torch.ops.aten._thnn_fused_lstm_cell if len(state) == 2 else torch.ops.aten._thnn_fused_gru_cell
-    return fused(from_input, from_state, state[-1].to(from_input.dtype))[:-1]
-
-
-def cell_reference(from_input: Tensor, from_state: Tensor, state: Sequence[Tensor]) -> Sequence[Tensor]:
-    if len(state) == 2:
-        write, keep, content, show = (from_state + from_input).chunk(4, dim=1)
-        memory = torch.addcmul(keep.sigmoid() * state[1], write.sigmoid(), content.tanh())
-        return show.sigmoid() * memory.tanh(), memory
-    width = state[0].size(1)
-    (input_gates, input_content), (state_gates, state_content) = (
-        x.split(2 * width, 1) for x in (from_input, from_state)
-    )
-    reset, keep = (state_gates + input_gates).sigmoid().chunk(2, dim=1)
-    content = torch.addcmul(input_content, reset, state_content).tanh()
-    return (content + keep * (state[0] - content),)

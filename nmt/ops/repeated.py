@@ -4,69 +4,87 @@ Left to itself, autograd makes a whole weight gradient at each step from a handf
 steps only pass the gradient on, and one product over all their rows gives the weight's.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from nmt.ops.finish import Finish
+from nmt.ops.native import Kernels, training_kernels
 from nmt.ops.precision import compute_dtype
+from nmt.ops.products import as_matrix, weight_gradient
 
 
 class RepeatedLinear:
     """Lives for one pass. `weight` is [outputs, inputs], or one for each sentence: [sentences, outputs, inputs]."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        dtype = compute_dtype(weight)
-        self._weight, self._bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        self._tape = _Tape(self._weight.detach())
+        self._dtype, kernels = compute_dtype(weight), training_kernels(weight)
+        if kernels and weight.dim() == 3:  # so little arithmetic gains nothing from bf16, and oneDNN would plan for it
+            self._dtype, kernels = torch.float32, None
+        if not kernels:
+            weight, bias = weight.to(self._dtype), None if bias is None else bias.to(self._dtype)
+        self._tape = _Tape(weight, bias, self._dtype, kernels)
         learns = torch.is_grad_enabled() and (weight.requires_grad or (bias is not None and bias.requires_grad))
         # Every step takes this as an input, so autograd comes to it only after the last of them.
-        self._anchor = _AllSteps.apply(self._weight, self._bias, self._tape) if learns else None
+        self._anchor = _AllSteps.apply(weight, bias, self._tape) if learns else None
 
     def __call__(self, x: Tensor) -> Tensor:
         """[rows, inputs] to [rows, outputs], or the same for each sentence."""
-        x = x.to(self._weight.dtype)
-        if self._anchor is None:
-            return _product(x, self._weight, self._bias)
-        return _OneStep.apply(x, self._anchor, self._bias, self._tape)
+        x = x.to(self._dtype)
+        return _OneStep.apply(x, self._anchor, self._tape) if torch.is_grad_enabled() else self._tape.onward(x)
 
 
 @dataclass
 class _Tape:
     weight: Tensor
+    bias: Tensor | None
+    dtype: torch.dtype
+    kernels: Kernels | None
     # Each step's input and output gradient, by backward pass: a pass that asks for no weight leaves its own behind.
     steps: dict[int, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)
 
     @cached_property
-    def transposed(self) -> Tensor:
-        return self.weight.mT.contiguous() if _prefers_weight_first(self.weight) else self.weight.mT
+    def onward(self) -> Callable[[Tensor], Tensor]:
+        return self._product(self.bias, is_transposed=True)
+
+    @cached_property
+    def back(self) -> Callable[[Tensor], Tensor]:
+        return self._product(None, is_transposed=False)
+
+    def _product(self, bias: Tensor | None, is_transposed: bool) -> Callable[[Tensor], Tensor]:
+        if self.kernels:
+            packed = as_matrix(self.kernels, self.weight, self.dtype, is_transposed)
+            return lambda x: packed.after(x, Finish(x.new_empty(len(x), packed.columns), bias))
+        weight = self.weight if is_transposed else self.weight.mT
+        if weight.dim() == 3:
+            return partial(_for_each_sentence, weight.mT)
+        if weight.is_cpu:  # with few rows, its BLAS is faster with the large matrix on the left
+            left = weight.contiguous()
+            return lambda x: (left @ x.T).T if bias is None else (left @ x.T).T + bias
+        return partial(F.linear, weight=weight, bias=bias)
 
 
-def _prefers_weight_first(weight: Tensor) -> bool:
-    """With few rows, a CPU's BLAS is faster when the large matrix is the left one."""
-    return weight.dim() == 2 and weight.device.type == "cpu"
-
-
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _prefers_weight_first(weight):
-        product = (weight @ x.T).T
-        return product if bias is None else product + bias
-    return x @ weight.mT if bias is None else torch.addmm(bias, x, weight.T)
+def _for_each_sentence(matrices: Tensor, x: Tensor) -> Tensor:
+    return torch.bmm(x, matrices, out=x.new_empty(*x.shape[:2], matrices.size(2)))  # autocast passes over `out`
 
 
 class _OneStep(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, anchor: Tensor, bias: Tensor | None, tape: _Tape) -> Tensor:
+    def forward(ctx: Any, x: Tensor, anchor: Tensor | None, tape: _Tape) -> Tensor:
         ctx.save_for_backward(x)
         ctx.tape = tape
-        return _product(x, tape.weight, bias)
+        return tape.onward(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.tape.steps.setdefault(torch._C._current_graph_task_id(), []).append((*ctx.saved_tensors, gradient))
-        return _product(gradient, ctx.tape.transposed) if ctx.needs_input_grad[0] else None, None, None, None
+        if ctx.needs_input_grad[1]:
+            ctx.tape.steps.setdefault(torch._C._current_graph_task_id(), []).append((*ctx.saved_tensors, gradient))
+        return ctx.tape.back(gradient) if ctx.needs_input_grad[0] else None, None, None
 
 
 class _AllSteps(torch.autograd.Function):
@@ -77,6 +95,7 @@ class _AllSteps(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        steps = ctx.tape.steps.pop(torch._C._current_graph_task_id())
+        steps, kernels = ctx.tape.steps.pop(torch._C._current_graph_task_id()), ctx.tape.kernels
         inputs, gradients = (torch.cat(parts, dim=-2) for parts in zip(*steps, strict=True))
-        return gradients.mT @ inputs, gradients.sum(0) if ctx.needs_input_grad[1] else None, None
+        of_weight = weight_gradient(kernels, gradients, inputs) if kernels else gradients.mT @ inputs
+        return of_weight, gradients.sum(0) if ctx.needs_input_grad[1] else None, None

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nmt.ops.activation import ACTIVATION_CODES
 from nmt.ops.attention import AttentionCall, Mask
 from nmt.ops.native import Kernels
-from nmt.ops.packed import ACTIVATION_CODES, PackedLinear
+from nmt.ops.packed import PackedLinear
 
 
 class PackedBlock(NamedTuple):
@@ -82,7 +83,9 @@ class PackedStack:
             outer = self._attention(x, step.across)
             histories, sources = self._keys(step.histories, inner), self._keys(step.sources, outer)
             rest = histories, step.slots.data_ptr(), ctypes.byref(outer), sources  # type: ignore[assignment]
-        self._kernels("run_stack", ctypes.byref(self._stack), x.data_ptr(), ctypes.byref(inner), *rest)
+        waves = None if within.waves is None else within.waves.expand(*x.shape[:2], self.key_shape[2]).contiguous()
+        inputs = x.data_ptr(), None if waves is None else waves.data_ptr()
+        self._kernels("run_stack", ctypes.byref(self._stack), *inputs, ctypes.byref(inner), *rest)
         return x
 
     def _attention(self, x: Tensor, mask: Mask) -> AttentionCall:

@@ -59,8 +59,9 @@ class Feed:
 
     def _cut(self, pairs: TokenPairs, rows: np.ndarray) -> list[np.ndarray]:
         widths = pairs.widths(rows)
-        most_rows = math.ceil(len(rows) / math.ceil(len(rows) * widths[-1] / self._micro_tokens))  # even parts
-        return cut_batches(rows, widths, self._micro_tokens, most_rows)
+        # Even parts, since a last few rows would cost a pass over all the weights.
+        parts = math.ceil(len(rows) / max(self._micro_tokens // widths[-1], 1))
+        return cut_batches(rows, widths, self._micro_tokens, math.ceil(len(rows) / parts))
 
     def state_dict(self) -> dict[str, Any]:
         return self._position

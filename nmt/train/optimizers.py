@@ -9,7 +9,10 @@ from nmt.models.base_config import ModelConfig
 from nmt.options import option
 
 if TYPE_CHECKING:
+    from torch import Tensor
     from torch.optim import Optimizer
+
+    from nmt.models.contract import Model
 
 Groups = list[dict[str, Any]]
 
@@ -33,6 +36,13 @@ class OptimizerConfig(ABC):
     warmup_steps: int | None = option(None, "Unset: a fifth of the budget, at most 4,000.", low=0)
     weight_decay: float = option(0.0, "On matrices only. Decoupled in Adam, as in AdamW; else an L2 penalty.", low=0)
     clip_norm: float = _clip_option(1.0)
+
+    def groups(self, model: "Model") -> Groups:
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        return [
+            {"params": [weight for weight in weights if weight.dim() > 1], "weight_decay": self.weight_decay},
+            {"params": [weight for weight in weights if weight.dim() <= 1], "weight_decay": 0.0},
+        ]
 
     @abstractmethod
     def build(self, groups: Groups) -> "Optimizer":
@@ -70,6 +80,43 @@ class AdamConfig(OptimizerConfig):
     def fine_tuning_rate(self, model: ModelConfig) -> float:
         # T5's weights are far larger than those of Marian and BART, and Adam's steps do not scale with them.
         return model.default_learning_rate() / (20 if model.settings().get("post_norm") else 4)
+
+
+@dataclass(kw_only=True)
+class MuonConfig(AdamConfig):
+    """Muon for the matrices of linear and recurrent layers, and Adam for the rest."""
+
+    name: ClassVar[str] = "muon"
+
+    momentum: float = option(0.95, "Decay of the mean gradient of Muon's matrices.", low=0, below=1)
+
+    def groups(self, model: "Model") -> Groups:
+        matrices, vectors = super().groups(model)
+        hidden, weights = _hidden_matrices(model), matrices["params"]
+        return [
+            matrices | {"params": [weight for weight in weights if weight in hidden], "momentum": self.momentum},
+            matrices | {"params": [weight for weight in weights if weight not in hidden]},
+            vectors,
+        ]
+
+    def build(self, groups: Groups) -> "Optimizer":
+        from nmt.train.muon import Muon
+
+        return Muon(groups, betas=(self.beta1, self.beta2), eps=self.eps, fused=True)
+
+
+def _hidden_matrices(model: "Model") -> "set[Tensor]":
+    """Those that map states to states. The rows of a vocabulary's table are learnt one by one."""
+    from torch import nn
+
+    layers = [
+        module for module in model.modules() if isinstance(module, nn.Linear | nn.RNNBase | nn.MultiheadAttention)
+    ]
+    tables = [model.head, *(module for module in model.modules() if isinstance(module, nn.Embedding))]
+    inside, outside = (
+        {one for module in kind for one in module.parameters(recurse=False)} for kind in (layers, tables)
+    )
+    return {weight for weight in inside - outside if weight.dim() == 2 and min(weight.shape) > 1}
 
 
 @dataclass(kw_only=True)
@@ -133,4 +180,6 @@ class YellowFinConfig(OptimizerConfig):
         return {"lr": group["tuned_lr"], "momentum": group["momentum"]}
 
 
-OPTIMIZERS: dict[str, type[OptimizerConfig]] = {kind.name: kind for kind in (AdamConfig, SGDConfig, YellowFinConfig)}
+OPTIMIZERS: dict[str, type[OptimizerConfig]] = {
+    kind.name: kind for kind in (AdamConfig, MuonConfig, SGDConfig, YellowFinConfig)
+}

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nmt.data.batch import Batch
 from nmt.models.contract import Loss, Model
 from nmt.models.weights import distinct_weights, load_weights
+from nmt.ops.products import casting_once
 from nmt.train.optimizers import OptimizerConfig
 
 
@@ -28,14 +29,8 @@ class Updater:
         self.model, self.config, self.dtype = model, config, dtype
         self._label_smoothing = label_smoothing
         self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        weights = list(self._parameters.values())
-        self.device = weights[0].device
-        self._optimizer = config.build(
-            [
-                {"params": [weight for weight in weights if weight.dim() > 1], "weight_decay": config.weight_decay},
-                {"params": [weight for weight in weights if weight.dim() <= 1], "weight_decay": 0.0},
-            ]
-        )
+        self.device = next(iter(self._parameters.values())).device
+        self._optimizer = config.build(config.groups(model))
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
         self._shared: DistributedDataParallel | None = None
 
@@ -62,6 +57,11 @@ class Updater:
         self.model.train()
         if weight is None:
             weight = 1 / sum(batch.target_tokens for batch in micro_batches)
+        with casting_once():
+            sums = self._accumulate(micro_batches, weight)
+        return Outcome(self._step(rate), sums)
+
+    def _accumulate(self, micro_batches: Sequence[Batch], weight: float) -> dict[str, Tensor]:
         sums: dict[str, Tensor] = {}
         for number, batch in enumerate(micro_batches, 1):
             with nullcontext() if self._shared is None or number == len(micro_batches) else self._shared.no_sync():
@@ -70,7 +70,7 @@ class Updater:
                 self._scaler.scale(total * (weight + 0 * total.detach().float())).backward()
             for name, value in metrics.items():
                 sums[name] = value.detach().float() + sums.get(name, 0)
-        return Outcome(self._step(rate), sums)
+        return sums
 
     def _step(self, rate: float) -> Tensor:
         optimizer, weights = self._optimizer, list(self._parameters.values())

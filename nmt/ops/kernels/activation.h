@@ -24,3 +24,12 @@ inline Floats activate(Floats x, Activation activation) {
         default: return x;
     }
 }
+
+// Each activation is x times a share. This gives the share, and its derivative.
+INLINE std::pair<Floats, Floats> share_and_slope(Floats x, Activation activation) {
+    if (activation == Activation::relu) return {x > 0 ? spread(1) : Floats{}, Floats{}};
+    if (activation == Activation::gelu) return {normal_share_below(x), 0.398942280f * exponential(-0.5f * x * x)};
+    bool is_swish = activation == Activation::swish;
+    Floats share = sigmoid(is_swish ? x : 1.595769122f * (x + 0.044715f * x * x * x)), slope = share * (1 - share);
+    return {share, is_swish ? slope : slope * 1.595769122f * (1 + 0.134145f * x * x)};
+}

@@ -3,9 +3,13 @@
 #define EXPORTED extern "C" __attribute__((visibility("default"))) bool
 
 #include "attention.h"
+#include "cell.h"
 #include "linear.h"
+#include "matrix.h"
+#include "norm.h"
 #include "rows.h"
+#include "sentence_attention.h"
 #include "stack.h"
 
 // Raise it here and in native.py with any change to an argument or a layout, so that an old build is never called.
-EXPORTED has_interface(int version) { return version == 3; }
+EXPORTED has_interface(int version) { return version == 4; }

@@ -3,29 +3,7 @@
 
 #include <cmath>
 
-#include "vector.h"
-
-// A layer norm, or without a bias, an RMS norm. y may be x.
-EXPORTED normalise(
-    const float* x, Index rows, Index size, const float* gain, const float* bias, double epsilon, float* y,
-    Index threads
-) {
-#pragma omp parallel for schedule(static) num_threads(threads) if (rows > 32)
-    for (Index row = 0; row < rows; row++) {
-        const float* from = x + row * size;
-        Floats sums{}, squares{};
-        if (bias) along(size, [&](Index i, auto count) { sums += load(from + i, count); });
-        float mean = sum_of(sums) / size;
-        auto centred = [&](Index i, auto count) { return load(from + i, count, mean) - mean; };
-        along(size, [&](Index i, auto count) { squares += centred(i, count) * centred(i, count); });
-        float scale = 1 / std::sqrt(sum_of(squares) / size + epsilon);
-        along(size, [&](Index i, auto count) {
-            Floats scaled = centred(i, count) * scale * load(gain + i, count);
-            store(y + row * size + i, bias ? scaled + load(bias + i, count) : scaled, count);
-        });
-    }
-    return true;
-}
+#include "numbers.h"
 
 // In place.
 EXPORTED log_softmax(float* scores, Index rows, Index size, Index threads) {
@@ -39,6 +17,42 @@ EXPORTED log_softmax(float* scores, Index rows, Index size, Index threads) {
         float log_sum = std::log(sum_of(sums));
         along(size, [&](Index i, auto count) { store(x + i, load(x + i, count) - shift - log_sum, count); });
     }
+    return true;
+}
+
+// y = exp(x - shift), where a row's shift is its highest number. `totals` gets each row's shift and sum. y may be x.
+EXPORTED exponentiate(const float* scores, Index rows, Index size, Numbers y, float* totals, Index threads) {
+#pragma omp parallel for schedule(static) num_threads(threads) firstprivate(y)
+    for (Index row = 0; row < rows; row++) {
+        const float* x = scores + row * size;
+        Floats highest = spread(-INF), sums{};
+        along(size, [&](Index i, auto count) { highest = maximum(highest, load(x + i, count, -INF)); });
+        float shift = maximum_of(highest);
+        along(size, [&](Index i, auto count) {
+            Floats values = exponential(load(x + i, count, -INF) - shift);
+            sums += values, y.put(row * size + i, values, count);
+        });
+        totals[2 * row] = shift, totals[2 * row + 1] = sum_of(sums);
+    }
+    return true;
+}
+
+// Rotary positions, in place. The first `heads` of each row turn by its waves: [rows, head_width], sines and then
+// cosines. A direction of -1 turns them back.
+EXPORTED rotate(
+    Numbers x, Index rows, Index size, Index heads, Index head_width, const float* waves, double direction, Index threads
+) {
+    Index half = head_width / 2;
+#pragma omp parallel for schedule(static) num_threads(threads) if (rows > 32) firstprivate(x)
+    for (Index row = 0; row < rows; row++)
+        along(half, [&](Index i, auto count) {
+            const float* wave = waves + row * head_width + i;
+            Floats sine = load(wave, count) * float(direction), cosine = load(wave + half, count);
+            for (Index head = 0, place = row * size + i; head < heads; head++, place += head_width) {
+                Floats a = x.get(place, count), b = x.get(place + half, count);
+                x.put(place, a * cosine - b * sine, count), x.put(place + half, a * sine + b * cosine, count);
+            }
+        });
     return true;
 }
 

@@ -4,6 +4,7 @@
 
 #include "attention.h"
 #include "linear.h"
+#include "norm.h"
 #include "rows.h"
 
 // These three are mirrored in stack.py.
@@ -27,26 +28,33 @@ struct Keys {
 class Pass {
     const Stack& stack;
     float* const x;
+    const float* const waves;  // null without rotary positions
     const Index rows, threads;
     const Scratch<float> normed{rows * stack.width}, first{rows * stack.widest}, second{rows * stack.widest};
 
   public:
-    Pass(const Stack& stack, float* x, Index rows, Index threads) : stack(stack), x(x), rows(rows), threads(threads) {}
+    Pass(const Stack& stack, float* x, const float* waves, Index rows, Index threads)
+        : stack(stack), x(x), waves(waves), rows(rows), threads(threads) {}
 
     bool has_memory() const { return normed && first && second; }
 
     // With a history, the new keys and values are written into these slots of it.
     bool attend_within(const Block& block, const Attention& mask, const Keys* history, const Index* slots) const {
         const float* entered = enter(block);
-        if (!project(block.second, entered, second.get())) return false;
+        if (!(project(block.first, entered, first.get()) && project(block.second, entered, second.get()))) return false;
+        if (waves) {
+            Index width = block.first->outputs;
+            rotate({first.get(), false}, rows, width, mask.heads, mask.head_width, waves, 1, threads);
+            rotate({second.get(), mask.is_bf16}, rows, 2 * width, mask.heads, mask.head_width, waves, 1, threads);
+        }
         Keys fresh{reinterpret_cast<char*>(second.get()), mask.queries * block.second->outputs};
         Index bytes = block.second->outputs * (mask.is_bf16 ? 2 : 4);
         if (history) copy_rows(history->rows, bytes, slots, fresh.rows, bytes, nullptr, rows, bytes, threads);
-        return attend(block, entered, mask, history ? *history : fresh);
+        return attend(block, mask, history ? *history : fresh);
     }
 
     bool attend_across(const Block& block, const Attention& mask, Keys source) const {
-        return attend(block, enter(block), mask, source);
+        return project(block.first, enter(block), first.get()) && attend(block, mask, source);
     }
 
     bool feed_forward(const Block& block) const {
@@ -64,14 +72,14 @@ class Pass {
         return linear(layer, from, rows, activation, nullptr, to, threads);
     }
 
-    bool attend(const Block& block, const float* entered, Attention call, Keys keys) const {
+    bool attend(const Block& block, Attention call, Keys keys) const {
         call.query = call.context = first.get();  // a query is read whole before its context is written
         call.keys_and_values = keys.rows, call.sentence_stride = keys.sentence_stride;
-        return project(block.first, entered, first.get()) && attention(&call, threads) && leave(block);
+        return attention(&call, threads) && leave(block);
     }
 
     float* norm(const Block& block, float* to) const {
-        normalise(x, rows, stack.width, block.gain, block.bias, block.epsilon, to, threads);
+        normalise(x, rows, stack.width, block.gain, block.bias, block.epsilon, {to, false}, threads);
         return to;
     }
 
@@ -86,10 +94,10 @@ class Pass {
 
 // x is changed in place. An encoder has null for all that follows `within`.
 EXPORTED run_stack(
-    const Stack* stack, float* x, const Attention* within, const Keys* histories, const Index* slots,
-    const Attention* across, const Keys* sources, Index threads
+    const Stack* stack, float* x, const float* waves, const Attention* within, const Keys* histories,
+    const Index* slots, const Attention* across, const Keys* sources, Index threads
 ) {
-    Pass pass(*stack, x, within->sentences * within->queries, threads);
+    Pass pass(*stack, x, waves, within->sentences * within->queries, threads);
     bool had_memory = pass.has_memory();
     const Block* block = stack->blocks;
     for (Index layer = 0; had_memory && layer < stack->layers; layer++)

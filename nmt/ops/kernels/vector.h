@@ -123,6 +123,24 @@ INLINE Floats shuffle(Floats a, Floats b, Pick pick) {
     return shuffle(a, b, pick, std::make_integer_sequence<int, LANES>{});
 }
 
+template <int... lanes>
+INLINE Ints lane_numbers(std::integer_sequence<int, lanes...>) {
+    return Ints{lanes...};
+}
+
+INLINE Ints lane_numbers() { return lane_numbers(std::make_integer_sequence<int, LANES>{}); }
+
+template <int STRIDE = 1>
+INLINE void transpose(Floats (&square)[LANES]) {
+    UNROLLED for (int row = 0; row < LANES; row++) {
+        if (row & STRIDE) continue;
+        Floats a = square[row], b = square[row + STRIDE];
+        square[row] = shuffle(a, b, [](int i) { return i & STRIDE ? i - STRIDE + LANES : i; });
+        square[row + STRIDE] = shuffle(a, b, [](int i) { return i & STRIDE ? i + LANES : i + STRIDE; });
+    }
+    if constexpr (2 * STRIDE < LANES) transpose<2 * STRIDE>(square);
+}
+
 // Each lane is combined with all that lie a multiple of STRIDE away.
 template <int STRIDE, class Combine>
 INLINE Floats fold(Floats values, Combine combine) {

@@ -1,0 +1,82 @@
+"""The matrix products of training, by the fastest route. The reference is `@`.
+
+Our kernel serves fp32, and bf16 on a processor with AVX-512's instructions for it. With AMX, torch's is the faster.
+"""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from nmt.ops.finish import Finish
+from nmt.ops.native import Kernels
+
+
+class Matrix:
+    """A matrix [depth, columns], cast to `dtype` and laid out for any number of products. It has no gradient."""
+
+    def __init__(self, kernels: Kernels | None, matrix: Tensor, dtype: torch.dtype) -> None:
+        self._kernels, self._dtype, (self._depth, self.columns) = kernels, dtype, matrix.shape
+        self._is_packed = kernels is not None and kernels.multiplies(dtype)
+        if not (kernels and self._is_packed):
+            self._numbers = matrix.detach().to(dtype)
+            return
+        group, panel = 4 // dtype.itemsize, kernels.build.panel
+        self._groups, is_transposed = -(-self._depth // group), not matrix.is_contiguous()
+        self._numbers = torch.empty(self._groups * group * (self.columns + -self.columns % panel), dtype=dtype)
+        stored = matrix.T.contiguous() if is_transposed else matrix
+        kernels("pack", stored, self._depth, self.columns, is_transposed, self._numbers)
+
+    def after(self, x: Tensor, finish: Finish) -> Tensor:
+        """finish(x @ self), for x [..., depth]"""
+        if x.size(-1) != self._depth:
+            raise RuntimeError(f"cannot multiply {[*x.shape]} by {[self._depth, self.columns]}")
+        x = x.to(self._dtype)
+        if not self._is_packed:
+            return finish.product(self._kernels, x, self._numbers)
+        if self._depth % (4 // x.itemsize):
+            x = F.pad(x, (0, 1))
+        return self._multiply(x.contiguous(), x.shape[:-1].numel(), False, finish)
+
+    def after_transposed(self, left: "Matrix", finish: Finish) -> Tensor:
+        """finish(left.T @ self), which is how a weight's gradient is made."""
+        assert (left._depth, left._dtype) == (self._depth, self._dtype)
+        if not self._is_packed:
+            return finish.product(self._kernels, left._numbers.T, self._numbers)
+        return self._multiply(left._numbers, left.columns, True, finish)
+
+    def _multiply(self, left: Tensor, rows: int, is_packed: bool, finish: Finish) -> Tensor:
+        assert self._kernels
+        call = ctypes.byref(finish.call(rows, self.columns))
+        self._kernels("multiply", left, rows, self._groups, is_packed, self._numbers, call)
+        return finish.y
+
+
+def weight_gradient(kernels: Kernels | None, gradient: Tensor, x: Tensor) -> Tensor:
+    """gradient.T @ x in fp32, for a layer that took x [rows, inputs]."""
+    left, right = (Matrix(kernels, side, x.dtype) for side in (gradient, x))
+    return right.after_transposed(left, Finish(x.new_empty(left.columns, right.columns, dtype=torch.float32)))
+
+
+_kept: list[dict[tuple[object, ...], Matrix]] = []
+
+
+@contextmanager
+def casting_once() -> Iterator[None]:
+    """For the micro-batches of one update, and the steps that share a layer, which all see the same weights."""
+    _kept.append({})
+    try:
+        yield
+    finally:
+        _kept.pop()
+
+
+def as_matrix(kernels: Kernels | None, weight: Tensor, dtype: torch.dtype, is_transposed: bool) -> Matrix:
+    is_lasting = _kept and isinstance(weight, nn.Parameter)
+    kept, key = _kept[-1] if is_lasting else {}, (weight, weight._version, kernels, dtype, is_transposed)
+    if key not in kept:
+        kept[key] = Matrix(kernels, weight.T if is_transposed else weight, dtype)
+    return kept[key]

@@ -1,0 +1,35 @@
+"""Rotary positions (Su et al., 2021): a head's two halves turn together, by angles that grow with the position."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nmt.ops.native import Kernels, kernels_for, training_kernels
+
+
+def rotate(x: Tensor, waves: Tensor) -> Tensor:
+    """Turns queries, or the keys among keys and values, by waves [1 or sentences, length, head width] of sinusoids."""
+    kernels = training_kernels(x) or kernels_for(x)
+    if not (kernels and x.dtype in (torch.float32, torch.bfloat16)):
+        return rotate_reference(x, waves)
+    return _Rotate.apply(x, waves.float().expand(*x.shape[:2], x.size(-1)).contiguous(), 1.0, kernels)
+
+
+def rotate_reference(x: Tensor, waves: Tensor) -> Tensor:
+    if x.dim() == 5:
+        return torch.stack([rotate_reference(x[:, :, 0], waves), x[:, :, 1]], dim=2)
+    (first, second), (sines, cosines) = x.chunk(2, dim=3), waves[:, :, None].chunk(2, dim=3)
+    return torch.cat([first * cosines - second * sines, first * sines + second * cosines], dim=3).to(x.dtype)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, waves: Tensor, direction: float, kernels: Kernels) -> Tensor:
+        ctx.back, y = (waves, -direction, kernels), x.clone(memory_format=torch.contiguous_format)
+        kernels("rotate", y, x.shape[:2].numel(), x.shape[2:].numel(), *x.shape[-2:], waves.data_ptr(), direction)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _Rotate.apply(gradient, *ctx.back), None, None, None

@@ -1,0 +1,91 @@
+"""The routes for attention between whole sentences that need no padding. Shapes are as in attention.py."""
+
+import ctypes
+from ctypes import c_double, c_int64, c_void_p
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from nmt.ops.finish import Draw
+from nmt.ops.layout import Sides
+from nmt.ops.native import Kernels, Numbers
+
+_TENSORS = ("query", "keys_and_values", "context", "context_gradient", "query_gradient", "keys_and_values_gradient")
+
+
+class _Call(ctypes.Structure):
+    """`SentenceAttention` in kernels/sentence_attention.h."""
+
+    _fields_ = (
+        *((name, c_int64) for name in ("sentences", "heads", "head_width", "most_keys", "is_causal")),
+        *((name, c_void_p) for name in ("query_offsets", "query_lengths", "key_offsets", "key_lengths")),
+        *((name, Numbers) for name in _TENSORS),
+        *(("scale", c_double), ("dropout", Draw), ("table", c_void_p), ("reach", c_int64)),
+    )
+
+
+def attend_in_kernel(
+    kernels: Kernels,
+    query: Tensor,
+    keys_and_values: Tensor,
+    sides: Sides,
+    scale: float,
+    rate: float,
+    table: Tensor | None,
+) -> Tensor:
+    """`table` has scores by distance, and gets no gradient. Padded queries get a context of zeros."""
+    heads, (sentences, most_keys) = query.shape[2:], sides.keys.mask.shape
+    rows = [tensor.shape[:2].numel() for tensor in (query, keys_and_values)]
+    if rows != [int(side.offsets[sentences]) for side in sides[:2]] or keys_and_values.shape[2:] != (2, *heads):
+        raise RuntimeError(f"{[*query.shape]} and {[*keys_and_values.shape]} do not fit their sentences")
+    places = [places.data_ptr() for side in sides[:2] for places in (side.offsets, side.lengths)]
+    call = _Call(sentences, *heads, most_keys, sides.is_causal, *places, scale=scale, dropout=Draw.at(rate))
+    if table is not None:
+        table = table.float().expand(heads[0], -1).contiguous()
+        call.table, call.reach = table.data_ptr(), table.size(1) // 2
+    call.kept = sides, table
+    return _Attend.apply(query.contiguous(), keys_and_values.contiguous(), call, kernels)
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, keys_and_values: Tensor, call: _Call, kernels: Kernels) -> Tensor:
+        ctx.call, ctx.kernels = call, kernels
+        ctx.save_for_backward(query, keys_and_values)
+        _run(ctx, query, keys_and_values, context := torch.empty_like(query))
+        return context
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+        gradients = [torch.empty_like(one) for one in inputs]
+        _run(ctx, *inputs, None, gradient.contiguous(), *gradients)
+        return *gradients, None, None
+
+
+def _run(ctx: Any, *tensors: Tensor | None) -> None:
+    for name, tensor in zip(_TENSORS, tensors, strict=False):
+        setattr(ctx.call, name, Numbers.from_param(tensor))
+    ctx.kernels("attend_sentences", ctypes.byref(ctx.call))
+
+
+def suits_flash_attention(query: Tensor) -> bool:
+    is_half, head_width = query.dtype in (torch.bfloat16, torch.float16), query.size(3)
+    is_ampere = query.is_cuda and torch.cuda.get_device_capability(query.device)[0] >= 8
+    return is_ampere and is_half and head_width % 8 == 0 and head_width <= 128
+
+
+def attend_with_flash(query: Tensor, keys_and_values: Tensor, sides: Sides, scale: float) -> Tensor:
+    """Both sides are packed. It has no dropout."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    key, value = keys_and_values[0].unbind(1)
+    offsets, longest = [side.offsets.int() for side in sides[:2]], [side.mask.size(1) for side in sides[:2]]
+    window = (-1, 0) if sides.is_causal else (-1, -1)
+    context: Any = varlen_attn(
+        query[0], key, value, offsets[0], offsets[1], longest[0], longest[1], scale=scale, window_size=window
+    )
+    return context[None]

@@ -1,0 +1,37 @@
+"""What training can do to each of a model's layers: compile it, or compute it again rather than keep its activations."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from nmt.errors import UserError
+from nmt.models.layers import Block
+
+
+def wrap_layers(model: nn.Module, recomputes: bool, compiles: bool) -> None:
+    """In place. The weights keep their names, and validation runs the layers as they were."""
+    if not (recomputes or compiles):
+        return
+    if not (layers := dict.fromkeys(_layers(model))):
+        key = "train.recompute" if recomputes else "train.compile"
+        raise UserError(f"{key} needs a Transformer of either kind, or layers in an nn.ModuleList; leave it out")
+    for layer in layers:
+        wrapped = torch.compile(layer.forward, dynamic=True) if compiles else layer.forward
+        if recomputes:
+            wrapped = partial(checkpoint, wrapped, use_reentrant=False)
+        layer.forward = partial(_by_mode, layer.forward, wrapped)  # type: ignore[method-assign]
+
+
+def _layers(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost that are blocks, or members of a list."""
+    for child in module.children():
+        is_listed = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+        yield from [child] if is_listed or isinstance(child, Block) else _layers(child)
+
+
+def _by_mode(plain: Callable[..., Any], learning: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    return (learning if torch.is_grad_enabled() else plain)(*arguments, **named)

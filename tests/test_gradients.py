@@ -1,0 +1,228 @@
+"""The training kernels of each build, against autograd on the references in fp64."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import CPU, MODELS, build, random_ids, token_pairs
+from torch.testing import assert_close
+
+import nmt
+from nmt.ops import native
+from nmt.ops.activation import ACTIVATIONS, activate, activate_reference
+from nmt.ops.attention import DistanceScores, Mask, attention, attention_reference
+from nmt.ops.cells import cell, cell_reference
+from nmt.ops.layout import Layout, Sides, skipping_padding
+from nmt.ops.linear import linear, linear_reference
+from nmt.ops.loss import softmax_loss, softmax_loss_reference
+from nmt.ops.norm import normalise, normalise_reference
+from nmt.ops.products import casting_once
+from nmt.ops.rotary import rotate
+
+pytestmark = pytest.mark.usefixtures("kernels")
+TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 4e-2}  # rounding may put a ReLU on its other side
+# rows, inputs, outputs: ragged in every way, and deeper than a block in each of the three products
+SHAPES = [(1, 1, 1), (2, 7, 5), (7, 64, 130), (13, 531, 31), (3, 17, 601), (541, 19, 66)]
+
+
+@pytest.fixture(params=["fp32", "bf16", "bf16 with torch's products"])
+def dtype(request, kernels, monkeypatch):
+    if "torch" in request.param:
+        monkeypatch.setattr(kernels, "_has_amx", True)
+    return torch.float32 if request.param == "fp32" else torch.bfloat16
+
+
+def numbers(*shape):
+    """bf16 holds them exactly, so both sides of a comparison start from the same."""
+    return torch.randn(shape).bfloat16().float()
+
+
+def assert_agree(fast, plain, inputs, dtype):
+    """In their results, and in the gradients of all inputs."""
+    results, direction = [], None
+    for function, is_fast in ((fast, True), (plain, False)):
+        leaves = [(one.clone() if is_fast else one.double()).requires_grad_() for one in inputs]
+        with torch.autocast("cpu", dtype, enabled=is_fast and dtype != torch.float32):
+            output = function(*leaves)
+        direction = numbers(*output.shape) if direction is None else direction
+        results.append([output, *torch.autograd.grad(output, leaves, direction.to(output.dtype))])
+    for ours, expected in zip(*results, strict=True):
+        assert ours.shape == expected.shape
+        assert (ours - expected).norm() <= TOLERANCES[dtype] * (expected.norm() + 0.1)
+
+
+def seeded(function):
+    def run(*inputs):
+        torch.manual_seed(5)
+        return function(*inputs)
+
+    return run
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), SHAPES)
+def test_linear(rows, inputs, outputs, dtype):
+    x, weight, bias, residual = (
+        numbers(1, rows, inputs),
+        numbers(outputs, inputs),
+        numbers(outputs),
+        numbers(1, rows, outputs),
+    )
+    assert_agree(linear, lambda *given: linear_reference(*given, None), [x, weight], dtype)
+    keep = seeded(linear)(torch.ones(1, rows, 1), torch.ones(outputs, 1), None, None, None, 0.3).detach()
+    for activation in (None, "relu", "gelu"):
+        for added in ([], [residual]):
+
+            def fast(x, weight, bias, residual=None, activation=activation):
+                return linear(x, weight, bias, activation, residual, 0.3)
+
+            def plain(x, weight, bias, residual=0, activation=activation):
+                return linear_reference(x, weight, bias, activation) * keep + residual
+
+            assert_agree(seeded(fast), plain, [x, weight, bias, *added], dtype)
+
+
+def test_linear_takes_views_and_frozen_weights(dtype):
+    def through_views(function):
+        return lambda x, weight: function(x.transpose(0, 1)[..., ::2], weight[:, 1::2].T, None).mT
+
+    assert_agree(through_views(linear), through_views(linear_reference), [numbers(3, 5, 18), numbers(9, 14)], dtype)
+    weight = numbers(4, 6)
+    assert_agree(lambda x: linear(x, weight), lambda x: x @ weight.double().T, [numbers(6)], dtype)
+
+
+def test_a_weight_that_changes_within_an_update_is_cast_again():
+    x, weight = numbers(3, 4), torch.nn.Parameter(numbers(5, 4))
+    with casting_once():
+        before = linear(x, weight)
+        with torch.no_grad():
+            weight.mul_(2)
+        assert_close(linear(x, weight), 2 * before)
+
+
+def test_results_do_not_depend_on_the_threads():
+    model, batch = build(MODELS["transformer"]), token_pairs(*[random_ids([40] * 9)] * 2).batch(np.arange(9), CPU)
+    results, before = [], torch.get_num_threads()
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        results.append(torch.autograd.grad(seeded(model.train())(batch).total, list(model.decoder.parameters())))
+    torch.set_num_threads(before)
+    assert_close(*results, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", [name for name in ACTIVATIONS if name])
+def test_gated_activations(name, dtype):
+    inputs, keep = [2 * numbers(5, 37), numbers(5, 37)], seeded(activate)(torch.ones(5, 37), "relu", 0.2)
+    fast = seeded(lambda x, other: activate(x.to(dtype), name, 0.2, other.to(dtype)))
+    assert_agree(fast, lambda x, other: activate_reference(x, name, 0.0, other) * keep, inputs, dtype)
+
+
+@pytest.mark.parametrize(("rows", "size"), [(1, 3), (5, 32), (70, 45)])
+def test_norms(rows, size, dtype):
+    x, gain, bias = numbers(rows, size) + 3, numbers(size), numbers(size)
+    for inputs in ([x, gain], [x, gain, bias]):
+        assert_agree(
+            lambda x, gain, bias=None: normalise(x, gain, bias, 1e-2, feeds_products=True),
+            lambda x, gain, bias=None: normalise_reference(x, gain, bias, 1e-2),
+            inputs,
+            dtype,
+        )
+
+
+@pytest.mark.parametrize("width", [2, 32, 38])
+def test_rotation_is_complex_multiplication(width, dtype):
+    angles = torch.randn(1, 5, width // 2)
+    waves = torch.cat([angles.sin(), angles.cos()], dim=2)
+
+    def turned(x):
+        product = torch.complex(*x.chunk(2, dim=3)) * (1j * angles[:, :, None]).exp()
+        return torch.cat([product.real, product.imag], dim=3)
+
+    def keys_turned(x):
+        return torch.stack([turned(x[:, :, 0]), x[:, :, 1]], dim=2)
+
+    for plain, x in ((turned, numbers(2, 5, 3, width)), (keys_turned, numbers(2, 5, 2, 3, width))):
+        for chosen in (native.kernels(), None):
+            with native.using(chosen):
+                assert_agree(lambda x: rotate(x.to(dtype), waves), plain, [x], dtype)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (7, 35)])
+def test_the_lstm_cell(rows, width, dtype):
+    def stepped(function, kind):
+        return lambda a, b, memory: torch.cat(function(a.to(kind), b.to(kind), (memory, memory)))
+
+    inputs = [3 * numbers(rows, 4 * width), numbers(rows, 4 * width), numbers(rows, width)]
+    assert_agree(stepped(cell, dtype), stepped(cell_reference, torch.float64), inputs, dtype)
+
+
+@pytest.mark.parametrize("size", [1, 37, 600])
+def test_the_loss(size, dtype):
+    labels, costs = torch.randint(size, (21,)), torch.rand(21)
+    assert_agree(
+        lambda x, weight, bias, extra: softmax_loss(x, weight, labels, 0.1, 8, bias, costs, extra),
+        lambda x, weight, bias, extra: softmax_loss_reference(x, weight, labels, 0.1, bias, costs, extra),
+        [numbers(21, 9), numbers(size, 9), numbers(size), numbers(21) - 4],
+        dtype,
+    )
+
+
+def sentence_masks(kind, is_packed):
+    queries = torch.arange(35) < torch.tensor([1, 35, 16, 17, 4])[:, None]
+    keys = queries if kind == "causal" else torch.arange(19) < torch.tensor([19, 1, 8, 9, 3])[:, None]
+    sides = Sides(Layout(queries, is_packed), Layout(keys, is_packed), kind == "causal")
+    distances = DistanceScores(torch.randn(2, 13), torch.arange(35)[None]) if kind == "distances" else None
+    return Mask(None if kind == "causal" else keys[:, None], distances, sides), queries[:, :, None, None], keys.size(1)
+
+
+@pytest.mark.parametrize("kind", ["across", "causal", "distances"])
+@pytest.mark.parametrize(("is_packed", "width"), [(True, 64), (False, 5), (True, 40)])
+def test_attention(kind, is_packed, width, dtype):
+    mask, is_real, keys = sentence_masks(kind, is_packed)
+
+    def fast(query, keys_and_values):
+        packed = mask.sides.queries.pack(query).to(dtype), mask.sides.keys.pack(keys_and_values).to(dtype)
+        return mask.sides.queries.unpack(attention(*packed, mask, 0.2)) * is_real
+
+    inputs = [numbers(5, 35, 2, width), numbers(5, keys, 2, 2, width)]
+    assert_agree(fast, lambda *given: attention_reference(*given, mask, 0.2) * is_real, inputs, dtype)
+
+
+@pytest.mark.parametrize("kind", ["across", "causal"])
+def test_attention_drops_the_same_weights_in_both_passes(kind):
+    mask, is_real, keys = sentence_masks(kind, is_packed=False)
+    query, keys_and_values = numbers(5, 35, 2, keys), numbers(5, keys, 2, 2, keys)
+
+    def weights(function, query, keys_and_values, rate):
+        """Values that are an identity matrix give them away."""
+        identity = torch.eye(keys)[None, :, None].expand(5, -1, 2, -1)
+        return function(query, torch.stack([keys_and_values[:, :, 0], identity], dim=2), mask, 0.2, rate) * is_real
+
+    is_kept = weights(seeded(attention), query, keys_and_values, 0.25) > 0
+    assert is_kept.sum() / weights(attention, query, keys_and_values, 0).count_nonzero() == pytest.approx(
+        0.75, abs=0.04
+    )
+
+    def plain(query, keys_and_values):
+        kept = weights(attention_reference, query, keys_and_values, 0) * is_kept / 0.75
+        return torch.einsum("sqhk,skhw->sqhw", kept, keys_and_values[:, :, 1])
+
+    assert_agree(
+        seeded(lambda *given: attention(*given, mask, 0.2, 0.25)), plain, [query, keys_and_values], torch.float32
+    )
+
+
+_SIZES = {"encoder_layers": 1, "decoder_layers": 1, "width": 18, "feed_forward": 21, "heads": 3}
+WHOLE_MODELS = {name: config for name, config in MODELS.items() if name != "example"} | {
+    "t5": nmt.TransformerConfig(**_SIZES, positions="relative", norm="rms", gated=True, activation="gelu_tanh"),
+    "bart": nmt.TransformerConfig(**_SIZES, positions="learned", post_norm=True, bias=True, embedding_norm=True),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE_MODELS)
+def test_a_model_learns_what_it_would_in_plain_pytorch_with_padding(name):
+    model = build(WHOLE_MODELS[name]).eval()
+    batch = token_pairs(random_ids([6, 1, 19]), random_ids([3, 18, 1])).batch(np.arange(3), CPU)
+    loss = model(batch, 0.1).total
+    with native.using(None), skipping_padding(False):
+        expected = model(batch, 0.1).total
+    results = [[one, *torch.autograd.grad(one, list(model.parameters()))] for one in (loss, expected)]
+    assert_close(*results, atol=2e-4, rtol=2e-4)
