@@ -1,4 +1,4 @@
-"""What training can do to each of a model's layers: compile it, or compute it again rather than keep its activations."""
+"""What training can do to each of a model's layers: compile it, or recompute its activations in the backward pass."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

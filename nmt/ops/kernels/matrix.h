@@ -119,10 +119,20 @@ struct Multiplication {
                 }
                 count = count > 2 * Product::ROWS ? Product::ROWS : count > Product::ROWS ? count / 2 : count;
                 float* tile = sums + (groups > DEPTH ? (row - first) * PANEL : 0);
+                bool is_last = start + depth == groups;
+                if (is_last) fetch_tile(last.y, row, count, column), fetch_tile(last.residual, row, count, column);
                 add_rows<Product>(count, words, panel, depth, tile, start > 0);
-                if (start + depth == groups) store_tile(tile, row, count, column);
+                if (is_last) store_tile(tile, row, count, column);
             }
         }
+    }
+
+    // From memory, while the tile is multiplied.
+    INLINE void fetch_tile(Numbers matrix, Index first, Index count, Index column) const {
+        Index bytes = matrix.is_bf16 ? 2 : 4;
+        for (Index row = first; matrix && row < first + count; row++)
+            for (Index i = 0; i < PANEL * bytes; i += 64)
+                __builtin_prefetch(static_cast<char*>(matrix.data) + (row * last.columns + column) * bytes + i, 1);
     }
 
     INLINE void store_tile(const float* tile, Index first, Index count, Index column) const {
