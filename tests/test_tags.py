@@ -61,7 +61,7 @@ def test_training_sees_what_source_prefix_feeds(config, tmp_path, tokenizers, jo
     sources, data = supplied(config, tmp_path / "data", tokenizers)
     spec, fed = ModelSpec(config.model, data.tokenizers, 256, False), []
     for prefix, pairs in {"<2de> ": PAIRS[:60], f"{ODD_TAG} ": PAIRS[60:70], "": PAIRS[70:80]}.items():
-        lines = [source for source, target in pairs if (prefix + source, target) not in data.valid]
+        lines = [source for source, target in pairs if (source, target) not in data.valid]
         for task in Passage(lines, spec, SearchConfig(source_prefix=prefix), "cpu").tasks:
             fed += task.sources.lists(np.arange(len(task.sources)))
             assert tokenizers or task.prefix_length == bool(prefix)
@@ -76,14 +76,7 @@ def test_noise_and_sampling_do_what_they_do_without_the_tag(config, tmp_path, to
     plain, plain_data = supplied(config, tmp_path / "plain", data.tokenizers)
     (tag,) = data.tokenizers.source.encode(["<2de>"])
     assert tagged == [tag + ids for ids in plain]
-    assert data.valid == [(f"<2de> {source}", target) for source, target in plain_data.valid]
-
-
-def test_validation_files_have_their_own_tag_which_is_no_edit(config, tmp_path):
-    config.data.valid = table(tmp_path / "valid", [("a b", "a b"), ("", "c")], tag="<x>")
-    config.train.valid_metric = "m2"
-    _, data = supplied(config, tmp_path / "data")
-    assert data.valid == [("<x> a b", "a b"), ("", "c")] and data.gold[0].source == "a b"
+    assert data.valid == plain_data.valid
 
 
 def test_a_changed_tag_rebuilds_prepared_data(config, tmp_path):
@@ -135,4 +128,6 @@ def test_the_tag_steers_the_output(config, tmp_path):
     with nmt.Translator.load(folder, devices="cpu", precision="fp32") as translator:
         assert translator.translate(english, source_prefix="<2de> ") == german
         assert translator.translate(english, source_prefix="<2fr> ") == french
-    assert events(folder, "valid")[-1]["valid_loss"] < 0.5
+    last = events(folder, "valid")[-1]  # validation has a tag of its own, which is no part of its text
+    assert last["valid_loss"] < 0.5
+    assert all((one["output"], one["source"] in english) == (one["reference"], True) for one in last["samples"])

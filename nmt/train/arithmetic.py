@@ -17,7 +17,9 @@ from nmt.log import log
 from nmt.models.contract import Model
 from nmt.models.folder import ModelSpec
 from nmt.models.weights import distinct_weights
-from nmt.ops.native import using
+from nmt.ops.finish import Finish
+from nmt.ops.native import training_kernels, using
+from nmt.ops.products import Matrix
 from nmt.parallel.ranks import Ranks
 from nmt.train.ledger import Totals
 
@@ -110,7 +112,11 @@ def peak_rate(device: torch.device, dtype: torch.dtype) -> float:
     best, generator = 0.0, torch.Generator(device)
     for side in _SIDES:
         left, right = torch.empty(2, side, side, dtype=dtype, device=device).uniform_(-1, 1, generator=generator)
-        seconds = _shortest_time(partial(torch.mm, left, right.T, out=torch.empty_like(left)), device)
+        routes = {None, training_kernels(left)}  # torch's product, and ours where it serves
+        products = [
+            partial(Matrix(route, right.T, dtype).after, left, Finish(torch.empty_like(left))) for route in routes
+        ]
+        seconds = min(_shortest_time(product, device) for product in products)
         best = max(best, 2 * side**3 / seconds)
         if seconds > _SECONDS_FOR_A_SIDE / _FEWEST_TIMINGS:
             break

@@ -28,6 +28,11 @@ class LoopConfig:
     micro_batch_tokens: int | None = option(
         None, "Tokens computed at a time; changes speed and memory only. Unset: 2,048 on a CPU, else 16,384.", low=1
     )
+    recompute: bool = option(
+        False, "Keep no activations inside layers, and compute them again: less memory, more time."
+    )
+    skip_padding: bool | None = option(None, "Run attention models on real tokens alone. Unset: only on a CPU.")
+    compile: bool = option(False, "Run each layer through torch.compile. On a CPU, the kernels are faster.")
     log_every: int = option(50, "Steps between log events.", low=1)
     valid_every: int | None = option(None, "Steps between validations. Unset: an epoch, within 200 to 5,000.", low=1)
     valid_metric: str = option("bleu", "What picks the best weights.", choices=("bleu", "loss", *CORRECTION_METRICS))

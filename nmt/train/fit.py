@@ -16,12 +16,14 @@ from nmt.models.custom import CustomConfig
 from nmt.models.folder import read_weights
 from nmt.models.importing import refuse_to_train_on_import
 from nmt.ops.allocator import retain_freed_memory
+from nmt.ops.layout import skipping_padding
 from nmt.options import check_options
 from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
 from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks
 from nmt.parallel.ranks import Ranks
 from nmt.train.board import writer_class
 from nmt.train.config import TrainConfig
+from nmt.train.layering import wrap_layers
 from nmt.train.plan import Plan, make_plan
 from nmt.train.run_folder import RunFolder
 from nmt.train.supply import supply
@@ -82,8 +84,10 @@ def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
             f"Starting from {config.init}, whose architecture and tokenizers take the place of model, "
             f"data.vocab_size and data.joint_vocab: {config.model}."
         )
+    wrap_layers(model, config.train.recompute, config.train.compile)
     with (
         computing_on(ranks.device, config.precision),
+        skipping_padding(config.train.skip_padding),
         nullcontext() if ranks.is_first else silenced(),
         supply(config, data, ranks) as (batches, data),
     ):

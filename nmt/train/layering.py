@@ -23,7 +23,7 @@ def wrap_layers(model: nn.Module, recomputes: bool, compiles: bool) -> None:
         wrapped = torch.compile(layer.forward, dynamic=True) if compiles else layer.forward
         if recomputes:
             wrapped = partial(checkpoint, wrapped, use_reentrant=False)
-        layer.forward = partial(_by_mode, layer.forward, wrapped)  # type: ignore[method-assign]
+        layer.forward = partial(_by_mode, layer.forward, wrapped)
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:

@@ -10,15 +10,12 @@ import numpy as np
 import torch
 
 from nmt.data.batch import TokenPairs
-from nmt.data.corpus import Pair
 from nmt.data.corruption import Chunk, corpus_rows, learn_noise
-from nmt.data.m2 import annotate
 from nmt.data.prepare import PreparedData
 from nmt.data.sampling import Sampling, sampled_corpora
 from nmt.data.store import Sentences
 from nmt.data.stream import Part, ShuffledBatches
 from nmt.log import log
-from nmt.metrics.config import CORRECTION_METRICS
 from nmt.parallel.children import Child
 from nmt.parallel.ranks import Ranks
 from nmt.parallel.threads import Threads
@@ -40,6 +37,10 @@ def supply(config: TrainConfig, data: PreparedData, ranks: Ranks) -> Iterator[tu
     if len(parts) > 1:
         shares = ", ".join(f"{part.epoch_size} from {key}" for key, part in zip(data.sizes, parts, strict=True))
         log.info(f"Pairs in an epoch: {shares}.")
+    if len(config.data.tags()) == len(parts) and not config.data.valid_corpus().source_prefix():
+        log.warning(
+            "Every training corpus has a tag, but data.valid has none; set data.valid.tag, unless its text has them."
+        )
     corruption, valid = ranks.once(partial(learn_noise, config.data, data))
     sampling = Sampling(config.data, data) if sampled_corpora(config.data) else None
     transforms = [transform for transform in (corruption, sampling) if transform]
@@ -47,19 +48,7 @@ def supply(config: TrainConfig, data: PreparedData, ranks: Ranks) -> Iterator[tu
         workers = min(torch.get_num_threads() // _THREADS_FOR_A_WORKER[ranks.device.type], _MOST_WORKERS)
         renew = stack.enter_context(closing(RenewedPools(pairs, transforms, ranks, workers))) if transforms else None
         batches = ShuffledBatches(pairs, tokens, config.seed, config.data.batch_size, parts, renew)
-        yield batches, _with_valid(config, data, valid)
-
-
-def _with_valid(config: TrainConfig, data: PreparedData, valid: list[Pair]) -> PreparedData:
-    """`valid` has its noise, and gets its tag here."""
-    gold, prefix = data.gold if valid == data.valid else None, config.data.valid_corpus().source_prefix()
-    if not prefix and len(config.data.tags()) == len(data.sizes):
-        log.warning(
-            "Every training corpus has a tag, but data.valid has none; set data.valid.tag, unless its text has them."
-        )
-    if prefix and not gold and config.train.valid_metric in CORRECTION_METRICS:
-        gold = [annotate(source, [target]) for source, target in valid]  # else dropping the tag would count as an edit
-    return replace(data, valid=[(source and prefix + source, target) for source, target in valid], gold=gold)
+        yield batches, replace(data, valid=valid, gold=data.gold if valid == data.valid else None)
 
 
 def _transformed(transforms: Sequence[_Transform], chunk: Chunk) -> TokenPairs:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -24,6 +25,7 @@ from nmt.metrics.maxmatch import is_within_limit, max_match
 from nmt.metrics.scores import Scorer
 from nmt.models.contract import Model
 from nmt.models.folder import ModelSpec
+from nmt.models.packing import pack
 from nmt.models.weights import distinct_weights
 from nmt.parallel.ranks import Ranks
 from nmt.train.config import LoopConfig, TrainConfig
@@ -67,7 +69,8 @@ class Validator:
     ) -> None:
         self._metric, self._gold = config.train.valid_metric, gold
         self._spec, self._ranks, self._precision = spec, ranks, config.precision
-        self._search = SearchConfig(beam=config.train.valid_beam)
+        prefix = config.data.valid_corpus().source_prefix()
+        self._search = SearchConfig(beam=config.train.valid_beam, source_prefix=prefix)
         if config.train.micro_batch_tokens:  # memory is short
             self._search.batch_tokens = batch_tokens
         self._sources, self._references = zip(*pairs, strict=True)
@@ -79,7 +82,7 @@ class Validator:
             sentences = [ids[: config.data.max_length] for ids in tokenizer.encode(texts)]
             return Sentences.from_ids(sentences, tokenizer.vocabulary)
 
-        sources, targets = zip(*filter(all, pairs), strict=True)
+        sources, targets = zip(*((prefix + source, target) for source, target in filter(all, pairs)), strict=True)
         self._pairs = TokenPairs(encode(spec.tokenizers.source, sources), encode(spec.tokenizers.target, targets))
         self._rows = bucket_pairs(self._pairs, np.arange(len(self._pairs)), batch_tokens)
 
@@ -96,9 +99,8 @@ class Validator:
 
         if buffers := {name: tensor.cpu() for name, tensor in model.named_buffers() if ranks.count > 1}:
             model.load_state_dict(ranks.once(lambda: buffers), strict=False)  # the first rank's are the ones saved
-        if dtype != torch.float32:  # cast as nmt-translate casts it, so that the BLEU here is the BLEU there
-            weights = distinct_weights(model)
-            model = ranks.each_for_itself(lambda: self._spec.build_with(weights).to(device, dtype))
+        if device.type == "cpu" or dtype != torch.float32:
+            model = ranks.each_for_itself(partial(self._copy_to_decode, distinct_weights(model), device, dtype))
         model.eval()
         with torch.inference_mode():
             losses = shared_out(lambda rows: float(model(self._pairs.batch(rows, device)).metrics["loss"]), self._rows)
@@ -117,6 +119,14 @@ class Validator:
         ]
         bleu = self._scorer(translations, [self._references]).score
         return Validation(loss, bleu, self._corrections(translations), samples)
+
+    def _copy_to_decode(self, weights: dict[str, torch.Tensor], device: torch.device, dtype: torch.dtype) -> Model:
+        """As nmt-translate readies it, so that the BLEU here is the BLEU there."""
+        model = self._spec.build_with(weights)
+        if device.type != "cpu":
+            return model.to(device, dtype)
+        pack(model, dtype)
+        return model
 
     def _corrections(self, hypotheses: list[str]) -> dict[str, float]:
         if self._metric not in CORRECTION_METRICS:
