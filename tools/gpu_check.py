@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 import torch
 from bench_models import speeds
 from gpu_checks import CAPTURED, MODELS, Checks
+from gpu_options import OPTIONS, against_plain_steps
 from measure import hardware
 
 import nmt
@@ -31,8 +32,10 @@ def list_checks(checks: Checks, device: torch.device, small: bool) -> dict[str, 
         listed[f"{name}: loss and gradients against the CPU's"] = partial(checks.gradients, name)
         listed |= {f"{name} in {kind}": partial(checks.trains_and_decodes, name, kind) for kind in precisions}
         listed[f"{name}: the host never waits"] = partial(checks.never_waits, name)
-    for optimizer in ["sgd"] if small else ["adam", "sgd", "yellowfin"]:
+    for optimizer in ["sgd"] if small else ["adam", "muon", "sgd", "yellowfin"]:
         listed[f"{optimizer}: a run moves between devices and precisions"] = partial(checks.moves, optimizer)
+    for option in OPTIONS[: 2 if small else None]:
+        listed[f"train.{option} against plain steps"] = partial(against_plain_steps, option, preset, device, sizes[0])
     listed["a corrector trains on noise, and drafts"] = checks.corrects
     listed[f"two Gloo ranks share {device}"] = partial(checks.ranks, twice)
     listed["one rank under torchrun"] = checks.torchrun

@@ -56,7 +56,7 @@ MODELS: dict[str, Any] = {
 }
 CAPTURED = {name: config for name, config in MODELS.items() if not isinstance(config, nmt.CustomConfig)} | {
     f"transformer with {kind} positions": replace(MODELS["transformer"], positions=kind)
-    for kind in ("relative", "learned")
+    for kind in ("relative", "learned", "rotary")
 }
 _SCORE_TOLERANCES = {"fp32": 2e-3, "tf32": 0.1, "bf16": 0.2, "fp16": 0.1}
 _STEPS, _SMOOTH_ADAM = 20, nmt.AdamConfig(eps=1e-5)  # a tiny eps would blow up gradients that are all rounding error
@@ -123,10 +123,10 @@ class Checks:
         device, model = self._device, MODELS[name].changed(dropout=0.1).build(VOCABULARY, VOCABULARY, True)
         tokens = 4096 if device.type == "cuda" else 64  # a large batch takes other kernels
         feed = Feed(ShuffledBatches(random_pairs(500), 2 * tokens, seed=1), tokens, Ranks(device))
-        optimizers = {choose_dtype("auto", [device]): nmt.AdamConfig(), torch.float16: nmt.SGDConfig()}
+        optimizers = [(choose_dtype("auto", [device]), kind()) for kind in (nmt.AdamConfig, nmt.MuonConfig)]
         with computing_on(device, "auto"), closing(feed), ExitStack() as afterwards:
             afterwards.callback(_forbid_waiting, device, False)
-            for dtype, optimizer in optimizers.items():
+            for dtype, optimizer in [*optimizers, (torch.float16, nmt.SGDConfig())]:
                 updater = Updater(model.to(device), optimizer, 0.1, dtype)
                 for is_forbidden in (False, True):  # the first update sets up libraries and state
                     _forbid_waiting(device, is_forbidden)

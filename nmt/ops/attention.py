@@ -46,9 +46,16 @@ class Mask:
     sides: Sides | None = None  # for whole sentences: the same mask in other words, and where their rows lie
     waves: Tensor | None = None  # for rotary positions: [1 or sentences, queries, head width]
 
-    @cached_property
+    @property
     def dense(self) -> Tensor | None:
         """As torch takes it: true where a query may look, or else scores to add."""
+        return self._make_dense() if torch.compiler.is_compiling() else self._dense  # it cannot trace a cache's lock
+
+    @cached_property
+    def _dense(self) -> Tensor | None:
+        return self._make_dense()
+
+    def _make_dense(self) -> Tensor | None:
         if self.visible is None:
             return None
         if self.distances is None:

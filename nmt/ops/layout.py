@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -27,6 +26,12 @@ class Layout:
 
     def __init__(self, mask: Tensor, is_packed: bool) -> None:
         self.mask, self.is_packed = mask, is_packed  # [sentences, length], with padding on the right
+        self.lengths = mask.sum(1)
+        rows = self.lengths if is_packed else torch.full_like(self.lengths, mask.size(1))
+        self.offsets = F.pad(rows.cumsum(0), (1, 0))  # the row at which each sentence starts, and the number of rows
+        if is_packed:
+            self._real_places = mask.flatten().nonzero()[:, 0]
+            self._origins = (mask.flatten().cumsum(0) - 1).clamp_(min=0)
 
     @classmethod
     def best_for(cls, mask: Tensor, may_pack: bool = True) -> "Layout":
@@ -43,24 +48,6 @@ class Layout:
     def unpack(self, x: Tensor) -> Tensor:
         """Padding repeats its sentence's last token."""
         return x.flatten(0, 1).index_select(0, self._origins).unflatten(0, self.mask.shape) if self.is_packed else x
-
-    @cached_property
-    def lengths(self) -> Tensor:
-        return self.mask.sum(1)
-
-    @cached_property
-    def offsets(self) -> Tensor:
-        """[sentences + 1]: the row at which each starts, and the number of rows."""
-        rows = self.lengths if self.is_packed else torch.full_like(self.lengths, self.mask.size(1))
-        return F.pad(rows.cumsum(0), (1, 0))
-
-    @cached_property
-    def _real_places(self) -> Tensor:
-        return self.mask.flatten().nonzero()[:, 0]
-
-    @cached_property
-    def _origins(self) -> Tensor:
-        return (self.mask.flatten().cumsum(0) - 1).clamp_(min=0)
 
 
 class Sides(NamedTuple):

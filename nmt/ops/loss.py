@@ -110,7 +110,8 @@ class _ChunkedSoftmaxLoss(torch.autograd.Function):
             if extra_gradient is not None:
                 extra_gradient[rows, None] = cost * (pull - (1 - smoothing))
             push = (pull + smoothing).clamp_(min=1e-12)
-            gradient = shares.scatter_(1, label, ((own.exp() - pull / push) * total).to(shares.dtype)).to(dtype)
+            places = torch.arange(len(label), device=label.device)[:, None], label  # scatter_ would copy all to fp32
+            gradient = shares.index_put_(places, ((own.exp() - pull / push) * total).to(shares.dtype)).to(dtype)
             factor, transposed = cost * push / total, Matrix(kernels, gradient, dtype)
             of_states = from_logits.after(gradient, Finish(hidden_gradient[rows]))
             of_states.mul_(factor).addcmul_(cost, mean_weight, value=-smoothing)

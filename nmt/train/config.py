@@ -28,9 +28,7 @@ class LoopConfig:
     micro_batch_tokens: int | None = option(
         None, "Tokens computed at a time; changes speed and memory only. Unset: 2,048 on a CPU, else 16,384.", low=1
     )
-    recompute: bool = option(
-        False, "Keep no activations inside layers, and compute them again: less memory, more time."
-    )
+    recompute: bool = option(False, "Compute each layer again in the backward pass: less memory, more time.")
     skip_padding: bool | None = option(None, "Run attention models on real tokens alone. Unset: only on a CPU.")
     compile: bool = option(False, "Run each layer through torch.compile. On a CPU, the kernels are faster.")
     log_every: int = option(50, "Steps between log events.", low=1)
@@ -74,8 +72,8 @@ class TrainConfig:
     @classmethod
     def from_recipe(cls, name: str) -> "TrainConfig":
         """What `recipe=NAME` gives. Set `out`, the data and any other key on the result."""
-        preset, sections = read_recipe(name)
-        config = cls(model=preset)
+        choices, sections = read_recipe(name)
+        config = cls(**choices)
         for section, values in sections.items():
             setattr(config, section, replace(getattr(config, section), **values))
         return config

@@ -5,7 +5,7 @@ from typing import Any
 
 from nmt.errors import UserError
 from nmt.models.base_config import ModelConfig
-from nmt.models.config import DEFAULT_PRESET, load_preset
+from nmt.models.config import DEFAULT_PRESET, load_preset, preset_names
 from nmt.models.folder import refuse_code
 from nmt.train.config import TrainConfig
 from nmt.train.recipes import recipe_names
@@ -15,8 +15,7 @@ def inherit(asked: ModelConfig, parent: ModelConfig, folder: Path, allow_code: b
     """The architecture of the model in `folder`, with the dropout that this run asks for."""
     if not (differences := _differences(asked, parent)):
         return asked
-    unchosen = [load_preset(DEFAULT_PRESET), *(TrainConfig.from_recipe(name).model for name in recipe_names())]
-    if not (default := next((model for model in unchosen if not _differences(asked, model)), None)):
+    if not (default := next((model for model in _unchosen() if not _differences(asked, model)), None)):
         named = ", ".join(f"{key}={value}" for key, value in differences.items())
         raise UserError(f"the model of init has another architecture ({named}); leave out model to take it as it is")
     # The default model, or a recipe's, stands for no choice, so the parent's is taken.
@@ -28,6 +27,13 @@ def inherit(asked: ModelConfig, parent: ModelConfig, folder: Path, allow_code: b
     if strange := given.keys() - parent.settings().keys():
         raise UserError(f"the {parent.architecture} model of init has no model.{min(strange)}; leave it out")
     return parent.changed(**given).completed()
+
+
+def _unchosen() -> list[ModelConfig]:
+    """A recipe's model that has a preset's shape may have been asked for by that preset's name."""
+    presets = [load_preset(name) for name in preset_names()]
+    models = [TrainConfig.from_recipe(name).model for name in recipe_names()]
+    return [load_preset(DEFAULT_PRESET), *(one for one in models if all(_differences(one, other) for other in presets))]
 
 
 def _differences(asked: ModelConfig, other: ModelConfig) -> dict[str, Any]:

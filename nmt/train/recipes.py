@@ -14,9 +14,10 @@ def recipe_names() -> list[str]:
     return sorted(file.name.removesuffix(".yaml") for file in _FOLDER.iterdir() if file.name.endswith(".yaml"))
 
 
-def read_recipe(name: str) -> tuple[str, dict[str, dict[str, Any]]]:
-    """The preset that it chooses for `model`, and the keys that it sets in each section."""
+def read_recipe(name: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """What it chooses for `model` and `optim`, and the keys that it sets in each section."""
     if name not in recipe_names():
         raise unknown("recipe", name, recipe_names())
     sections = yaml.safe_load((_FOLDER / f"{name}.yaml").read_bytes())
-    return sections.pop("defaults")[0]["override /model"], sections
+    choices = [choice for entry in sections.pop("defaults") for choice in entry.items()]
+    return {group.removeprefix("override /"): chosen for group, chosen in choices}, sections

@@ -62,21 +62,18 @@ struct Strided {
 template <class Product, int ROWS, int COLUMNS>
 INLINE void add_tile(Strided left, Strided right, Index groups, float* to, Index stride, bool adds) {
     Floats sums[ROWS][COLUMNS];
-    UNROLLED for (int row = 0; row < ROWS; row++)
-        UNROLLED for (int v = 0; v < COLUMNS; v++) sums[row][v] = adds ? load(to + row * stride + v * LANES) : Floats{};
+    UNROLLED for (auto& row : sums) UNROLLED for (auto& sum : row) sum = Floats{};
     for (Index group = 0; group < groups; group++, left.words += left.step, right.words += right.step) {
         Ints columns[COLUMNS];
         UNROLLED for (int v = 0; v < COLUMNS; v++) columns[v] = read<Ints>(right.words + v * LANES);
         UNROLLED for (int row = 0; row < ROWS; row++) {
             Ints word = (Ints)spread(read<float>(left.words + row * left.row_stride));
-            UNROLLED for (int v = 0; v < COLUMNS; v++) {
-                sums[row][v] = Product::add(sums[row][v], &word, &columns[v]);
-                asm("" : "+v"(sums[row][v]));  // or else GCC copies each sum to another register and back
-            }
+            UNROLLED for (int v = 0; v < COLUMNS; v++) sums[row][v] = Product::add(sums[row][v], &word, &columns[v]);
         }
     }
-    UNROLLED for (int row = 0; row < ROWS; row++)
-        UNROLLED for (int v = 0; v < COLUMNS; v++) store(to + row * stride + v * LANES, sums[row][v]);
+    UNROLLED for (int row = 0; row < ROWS; row++, to += stride)
+        UNROLLED for (int v = 0; v < COLUMNS; v++)
+            store(to + v * LANES, adds ? load(to + v * LANES) + sums[row][v] : sums[row][v]);
 }
 
 template <class Product, int ROWS = Product::ROWS>

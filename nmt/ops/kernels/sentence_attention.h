@@ -23,6 +23,7 @@ struct SentenceAttention {
 
 class HeadAttender {
     static constexpr int TALL = 8, ROWS = 4, COLUMNS = 2;  // the tiles of scores, and of the rest
+    static constexpr Index MOST_FETCHED = 16384;           // bytes
     const SentenceAttention call;
     const Index width = call.heads * call.head_width, size = round_up(call.head_width, COLUMNS * LANES);
     const Index room = round_up(call.most_keys, TALL);
@@ -42,6 +43,7 @@ class HeadAttender {
     void run(Index sentence, Index head) const {
         Index query_row = call.queries.offsets[sentence], query_count = call.queries.lengths[sentence];
         Index key_row = call.keys.offsets[sentence], key_count = call.keys.lengths[sentence];
+        if (sentence + 1 < call.sentences) fetch(sentence + 1, head);
         Index column = head * call.head_width, key_place = key_row * 2 * width + column;
         widen(call.keys_and_values, key_place, 2 * width, key_count, round_up(key_count, TALL), keys);
         widen(call.keys_and_values, key_place + width, 2 * width, key_count, round_up(key_count, TALL), values);
@@ -77,6 +79,19 @@ class HeadAttender {
   private:
     float* take(Index count) { return unused ? std::exchange(unused, unused + count) : nullptr; }
 
+    // A head's numbers lie too far apart for the processor to foresee them. So each head fetches a part of the next
+    // sentence, in one run.
+    void fetch(Index sentence, Index head) const {
+        auto part_of = [&](const Side& side, Index row_size, Numbers tensor) {
+            Index bytes = tensor.is_bf16 ? 2 : 4, part = side.lengths[sentence] * row_size / call.heads * bytes;
+            Index start = side.offsets[sentence] * row_size * bytes + head * part;
+            for (Index i = 0; tensor && i < std::min(part, MOST_FETCHED); i += 64)
+                __builtin_prefetch(static_cast<char*>(tensor.data) + start + i, 0, 2);
+        };
+        for (Numbers tensor : {call.query, call.context_gradient}) part_of(call.queries, width, tensor);
+        part_of(call.keys, 2 * width, call.keys_and_values);
+    }
+
     void widen(Numbers from, Index place, Index stride, Index count, Index rows, float* to) const {
         for (Index row = 0, size = this->size, real = call.head_width; row < rows; row++)
             for (Index i = 0; i < size; i += LANES)
@@ -104,7 +119,7 @@ class HeadAttender {
     }
 
     // to [count, size] becomes, or gains, shares [count, depth] @ rows [depth, size]
-    void mix(Strided shares, Index count, const float* rows, Index depth, float* to, bool adds) const {
+    __attribute__((noinline)) void mix(Strided shares, Index count, const float* rows, Index depth, float* to, bool adds) const {
         for (Index row = 0; row < count; row += ROWS, shares.words += ROWS * shares.row_stride)
             for (Index i = 0; i < size; i += COLUMNS * LANES)
                 add_tile<FloatProduct, ROWS, COLUMNS>(shares, {rows + i, size}, depth, to + row * size + i, size, adds);

@@ -1,0 +1,105 @@
+"""Keys that change how a step is computed, and not what it gives."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from helpers import CPU, MODELS, build, events, random_ids, small_run, token_pairs
+from torch.testing import assert_close
+
+import nmt
+from nmt.models.layers import Projection
+from nmt.ops import attention, native
+from nmt.ops.layout import skipping_padding
+from nmt.train.layering import wrap_layers
+
+
+def gradients_and_kept_bytes(model, batch):
+    kept = []
+
+    def keep(tensor):
+        kept.append(0 if isinstance(tensor, torch.nn.Parameter) else tensor.nbytes)
+        return tensor
+
+    torch.manual_seed(1)
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        loss = model(batch).total
+    return torch.autograd.grad(loss, list(model.parameters())), sum(kept)
+
+
+@pytest.fixture
+def batch():
+    return token_pairs(random_ids([16, 2, 9]), random_ids([3, 17, 5])).batch(np.arange(3), CPU)
+
+
+@pytest.mark.parametrize("name", ["transformer", "transformer-distance-copy", "universal", "universal-act-convolution"])
+def test_recomputing_keeps_less_and_draws_the_same_dropout(name, batch):
+    plain = build(MODELS[name].changed(attention_dropout=0.2, activation_dropout=0.2)).train()
+    wrap_layers(model := copy.deepcopy(plain), recomputes=True, compiles=False)
+    (found, kept), (expected, plain_kept) = (gradients_and_kept_bytes(one, batch) for one in (model, plain))
+    assert_close(found, expected)
+    assert kept < 0.6 * plain_kept and model.state_dict().keys() == plain.state_dict().keys()
+
+
+@pytest.mark.parametrize("skips_padding", [False, True])
+def test_a_layer_compiles_into_one_graph(batch, monkeypatch, skips_padding):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
+    plain = build(MODELS["transformer-rotary-gated"])
+    wrap_layers(model := copy.deepcopy(plain), recomputes=False, compiles=True)
+    with skipping_padding(skips_padding):
+        assert_close(*(gradients_and_kept_bytes(one, batch)[0] for one in (model, plain)), atol=1e-4, rtol=1e-4)
+
+
+def test_a_model_without_layers_is_refused(corpus, tmp_path):
+    with pytest.raises(nmt.UserError, match=r"train\.recompute needs"):
+        nmt.fit(replace(small_run(corpus, tmp_path, max_steps=1, recompute=True), model=MODELS["lstm"]))
+
+
+@pytest.mark.parametrize("name", ["transformer-rotary-gated", "universal"])
+def test_no_padding_reaches_a_linear_layer(name, batch):
+    model, rows = build(MODELS[name]), set()
+    for layer in model.modules():
+        if isinstance(layer, Projection):
+            layer.register_forward_pre_hook(lambda _, inputs: rows.add(inputs[0].shape[:-1].numel()))
+    with native.using(None):
+        found, _ = gradients_and_kept_bytes(model, batch)
+        assert rows == {batch.source_tokens, batch.target_tokens}
+        with skipping_padding(False):
+            assert_close(found, gradients_and_kept_bytes(model, batch)[0], atol=1e-4, rtol=1e-4)
+    assert batch.source.numel() in rows
+
+
+def test_variable_length_attention_is_given_the_right_sentences(batch, monkeypatch):
+    """With a stand-in for the GPU's kernel, which follows torch's documentation of it."""
+    calls = []
+
+    def varlen_attn(query, key, value, query_starts, key_starts, most_queries, most_keys, *, scale, window_size):
+        assert query_starts.dtype == torch.int32
+        assert (most_queries, most_keys) == (query_starts.diff().max(), key_starts.diff().max())
+        sides = zip((query, key, value), (query_starts, key_starts, key_starts), strict=True)
+        sentences = zip(*(x.transpose(0, 1).split(starts.diff().tolist(), 1) for x, starts in sides), strict=True)
+        attend = partial(
+            torch.nn.functional.scaled_dot_product_attention, is_causal=window_size == (-1, 0), scale=scale
+        )
+        calls.append(window_size)
+        return torch.cat([attend(*one) for one in sentences], dim=1).transpose(0, 1)
+
+    model = build(MODELS["transformer"])
+    expected, _ = gradients_and_kept_bytes(model, batch)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_attn)
+    monkeypatch.setattr(attention, "suits_flash_attention", lambda query: True)
+    with native.using(None):
+        assert_close(gradients_and_kept_bytes(model, batch)[0], expected, atol=1e-4, rtol=1e-4)
+    assert len(calls) == 6
+
+
+def test_the_keys_leave_a_run_as_it_was(corpus, tmp_path):
+    losses = []
+    for out, keys in {"plain": {}, "changed": {"recompute": True, "skip_padding": False}}.items():
+        config = small_run(corpus, tmp_path / out, max_steps=6, log_every=2, **keys)
+        config.model = config.model.changed(dropout=0, attention_dropout=0, activation_dropout=0)
+        losses.append([event["loss"] for event in events(nmt.fit(config), "log")])
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)

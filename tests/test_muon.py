@@ -1,0 +1,69 @@
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import CPU, MODELS, build, events, interrupted_fit, random_ids, small_run, token_pairs
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+import nmt
+from nmt.train.muon import orthogonalised
+from nmt.train.updater import Updater
+
+
+def batch():
+    """Large enough for gradients of full rank. In others, Muon magnifies rounding."""
+    return token_pairs(random_ids([6, 2, 4] * 30), random_ids([3, 7, 5] * 30)).batch(np.arange(90), CPU)
+
+
+def test_a_matrix_keeps_its_directions_and_loses_its_scales():
+    x = torch.randn(3, 8, 20) * torch.logspace(0, -1.5, 8)[:, None]
+    left, _, right = torch.linalg.svd(x, full_matrices=False)
+    scales = left.mT @ orthogonalised(x / x.norm(dim=(1, 2), keepdim=True)) @ right.mT
+    diagonals = scales.diagonal(dim1=1, dim2=2)
+    assert_close(scales, diagonals.diag_embed(), atol=1e-3, rtol=0)
+    assert diagonals.min() > 0.6 and diagonals.max() < 1.25
+
+
+@pytest.mark.parametrize("name", ["transformer", "lstm-no-feeding", "universal-act"])
+def test_updates_equal_torchs_muon_on_layers_and_adam_on_the_rest(name):
+    model = build(MODELS[name].changed(dropout=0.0))
+    start, plain, data = copy.deepcopy(model), copy.deepcopy(model).train(), batch()
+    hidden, tables, vectors = [], [], []
+    for key, weight in plain.named_parameters():
+        is_table = any(word in key for word in ("embedding", "head", "signal", "halting"))
+        (vectors if weight.dim() == 1 else tables if is_table else hidden).append(weight)
+    groups = [{"params": tables, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0}]
+    optimizers = [
+        torch.optim.Muon(hidden, lr=0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.98), eps=1e-3),
+    ]
+    updater = Updater(model, nmt.MuonConfig(weight_decay=0.1, clip_norm=0, eps=1e-3), 0.1, torch.float32)
+    for _ in range(3):
+        updater.update([data], 0.01)
+        (plain(data, 0.1).total / data.target_tokens).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        plain.zero_grad()
+    for ours, theirs, first in zip(model.parameters(), plain.parameters(), start.parameters(), strict=True):
+        assert (ours - theirs).norm() < 0.2 * (theirs - first).norm()  # both round to bf16, each in its own way
+
+
+def test_a_gradient_that_is_not_finite_leaves_no_trace():
+    data, models = batch(), [model := build(MODELS["transformer"].changed(dropout=0.0)), copy.deepcopy(model)]
+    for model, weights in zip(models, ([1, torch.nan, 1], [1, 1]), strict=True):
+        updater = Updater(model, nmt.MuonConfig(weight_decay=0.1), 0.1, torch.float32)
+        assert [bool(updater.update([data], 0.01, one).skipped) for one in weights] == [one != 1 for one in weights]
+    assert_close(*(model.state_dict() for model in models), atol=0, rtol=0)
+
+
+def test_it_learns_and_resumes_exactly(corpus, tmp_path):
+    whole, parts = (
+        replace(small_run(corpus, tmp_path / out, max_steps=30, log_every=10), optim="muon") for out in "ab"
+    )
+    interrupted_fit(parts, 13)
+    assert_close(*(load_file(nmt.fit(config) / "model.safetensors") for config in (whole, parts)), atol=0, rtol=0)
+    first, _, last = (event["loss"] for event in events(whole.out, "log"))
+    assert last < first
