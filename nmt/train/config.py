@@ -26,7 +26,7 @@ class LoopConfig:
         0.0, "Validate and save a moving average of the weights, with a decay such as 0.999. 0 is off.", low=0, below=1
     )
     micro_batch_tokens: int | None = option(
-        None, "Tokens computed at a time; changes speed and memory only. Unset: 2,048 on a CPU, else 16,384.", low=1
+        None, "Tokens computed at a time; changes speed and memory only. Unset: 4,096 on a CPU, else 16,384.", low=1
     )
     recompute: bool = option(False, "Compute each layer again in the backward pass: less memory, more time.")
     skip_padding: bool | None = option(None, "Run attention models on real tokens alone. Unset: only on a CPU.")

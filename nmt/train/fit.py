@@ -15,7 +15,7 @@ from nmt.models.config import as_config
 from nmt.models.custom import CustomConfig
 from nmt.models.folder import read_weights
 from nmt.models.importing import refuse_to_train_on_import
-from nmt.ops.allocator import retain_freed_memory
+from nmt.ops.allocator import prefer_huge_pages, retain_freed_memory
 from nmt.ops.layout import skipping_padding
 from nmt.options import check_options
 from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
@@ -76,6 +76,7 @@ def _fit_as_one_rank(config: TrainConfig, folder: RunFolder) -> None:
 def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
     config, data = plan.config, ranks.each_for_itself(partial(_open_data, plan, folder))
     retain_freed_memory()
+    prefer_huge_pages()
     torch.manual_seed(config.seed)
     model = plan.spec.build()
     if plan.init and ranks.is_first:  # the others get its weights

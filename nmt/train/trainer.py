@@ -13,6 +13,7 @@ from nmt.errors import UserError
 from nmt.log import log
 from nmt.models.contract import Model
 from nmt.models.folder import save_model
+from nmt.ops.allocator import prefer_huge_pages
 from nmt.parallel.devices import is_out_of_memory
 from nmt.parallel.ranks import Ranks
 from nmt.parallel.signals import deferred_signals
@@ -30,7 +31,7 @@ from nmt.train.schedule import Clock, rate_factor
 from nmt.train.updater import Updater
 from nmt.train.validation import AbandonedError, Standings, Validator, describe
 
-_MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
+_MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 16_384}
 _FEWEST_TOKENS_FOR_A_GPU = 2048  # with fewer, it waits for Python, and more GPUs are no faster
 _READ_AT_EVERY_STEP = {"cpu"}  # a GPU is asked for results only when they are needed, since asking stalls it
 _SECONDS_BETWEEN_SAVES = 600
@@ -190,6 +191,7 @@ class Trainer:
         except Exception:
             self._save()  # the training so far is sound
             raise
+        prefer_huge_pages()  # readying the model to decode has trimmed the heap
         if not math.isfinite(result.loss):
             raise self._diverged("the validation loss is not finite")
         self._report.validation(result, self._standings.add(self._clock.step, self._clock.epochs, result))

@@ -46,8 +46,10 @@ EXPORTED pack(Numbers from, Index depth, Index columns, Index is_transposed, Num
                 UNROLLED for (Index column = panel; column < panel + PANEL; column += LANES) {
                     Index row = word * group, place = row * columns + column, left = columns - column;
                     Floats values = from.get(place, left);
+                    from.fetch(place + LANES / 4 * group * columns + (group == 2 && column & LANES ? columns : 0));
                     if (group == 2) values = in_pairs<true>(values, from.get(place + columns, row + 1 < depth ? left : 0));
-                    store(to(word, panel) + (column - panel), values);
+                    float* packed = to(word, panel) + (column - panel);
+                    store(packed, values), Numbers{packed, false}.fetch(LANES / 4 * PANEL);
                 }
     return true;
 }
@@ -58,12 +60,22 @@ struct Strided {
     Index step, row_stride = 0;  // to the next group of the depth, and to the next row
 };
 
+// Memory that is needed soon. A loop that is busy multiplying fetches it, `step` bytes in each turn. It may lie past
+// the end of a tensor, which does no harm.
+struct Ahead {
+    uintptr_t address = 0;
+    Index step = 0;
+
+    INLINE void fetch() { __builtin_prefetch(reinterpret_cast<const char*>(address), 0, 2), address += step; }
+};
+
 // sums [ROWS, COLUMNS vectors], with rows `stride` apart, become or gain left [ROWS, groups] @ right [groups, ...].
-template <class Product, int ROWS, int COLUMNS>
-INLINE void add_tile(Strided left, Strided right, Index groups, float* to, Index stride, bool adds) {
+template <class Product, int ROWS, int COLUMNS, class... Aheads>
+INLINE void add_tile(Strided left, Strided right, Index groups, float* to, Index stride, bool adds, Aheads... ahead) {
     Floats sums[ROWS][COLUMNS];
     UNROLLED for (auto& row : sums) UNROLLED for (auto& sum : row) sum = Floats{};
     for (Index group = 0; group < groups; group++, left.words += left.step, right.words += right.step) {
+        (ahead.fetch(), ...);
         Ints columns[COLUMNS];
         UNROLLED for (int v = 0; v < COLUMNS; v++) columns[v] = read<Ints>(right.words + v * LANES);
         UNROLLED for (int row = 0; row < ROWS; row++) {
@@ -76,10 +88,20 @@ INLINE void add_tile(Strided left, Strided right, Index groups, float* to, Index
             store(to + v * LANES, adds ? load(to + v * LANES) + sums[row][v] : sums[row][v]);
 }
 
+struct Tile {
+    Strided left;
+    const float* panel;
+    Index groups;
+    float* sums;
+    bool adds;
+    Ahead next_left, next_panel;
+};
+
 template <class Product, int ROWS = Product::ROWS>
-__attribute__((noinline)) void add_rows(Index rows, Strided left, const float* panel, Index groups, float* to, bool adds) {
-    if (rows == ROWS) add_tile<Product, ROWS, VECTORS>(left, {panel, PANEL}, groups, to, PANEL, adds);
-    else if constexpr (ROWS > 1) add_rows<Product, ROWS - 1>(rows, left, panel, groups, to, adds);
+__attribute__((noinline)) void add_rows(Index rows, const Tile& tile) {
+    auto& [left, panel, groups, sums, adds, next_left, next_panel] = tile;
+    if (rows == ROWS) add_tile<Product, ROWS, VECTORS>(left, {panel, PANEL}, groups, sums, PANEL, adds, next_left, next_panel);
+    else if constexpr (ROWS > 1) add_rows<Product, ROWS - 1>(rows, tile);
 }
 
 // The left side is in rows, or for a weight's gradient, is the packed form of its own transpose.
@@ -104,32 +126,41 @@ struct Multiplication {
 
     void run_block(Index first, Index end, Index column) const {
         alignas(64) float sums[MOST_ROWS * PANEL];
+        Index panel_step = std::min<Index>(4 * PANEL * Product::ROWS / (end - first) + 1, 64);  // over all the tiles
         for (Index start = 0; start == 0 || start < groups; start += DEPTH) {
             Index depth = std::min(DEPTH, groups - start), count;
             const float* panel = panels + column * groups + start * PANEL;
-            for (Index row = first; row < end; row += count) {
-                Strided words{left + row * groups + start, 1, groups};
-                count = end - row;
-                if (is_left_packed) {
-                    words = {left + (row / PANEL * groups + start) * PANEL + row % PANEL, PANEL, 1};
-                    count = std::min(count, PANEL - row % PANEL);
-                }
+            Tile tile{{}, panel, depth, sums, start > 0, {}, {uintptr_t(panel + depth * PANEL), panel_step}};
+            for (Index row = first; row < end; row += count, tile.next_panel.address += depth * panel_step) {
+                count = std::min(end - row, is_left_packed ? PANEL - row % PANEL : MOST_ROWS);
                 count = count > 2 * Product::ROWS ? Product::ROWS : count > Product::ROWS ? count / 2 : count;
-                float* tile = sums + (groups > DEPTH ? (row - first) * PANEL : 0);
+                aim(tile, row, count, start);
                 bool is_last = start + depth == groups;
                 if (is_last) fetch_tile(last.y, row, count, column), fetch_tile(last.residual, row, count, column);
-                add_rows<Product>(count, words, panel, depth, tile, start > 0);
-                if (is_last) store_tile(tile, row, count, column);
+                add_rows<Product>(count, tile);
+                if (is_last) store_tile(tile.sums, row, count, column);
+                if (groups > DEPTH) tile.sums += count * PANEL;
             }
+        }
+    }
+
+    // At these rows of the left side, and ahead at as much of the next block.
+    INLINE void aim(Tile& tile, Index row, Index count, Index start) const {
+        if (is_left_packed) {
+            const float* block = left + (row / PANEL * groups + start) * PANEL;
+            tile.left = {block + row % PANEL, PANEL, 1};
+            tile.next_left = {uintptr_t(block) + 4 * tile.groups * (PANEL + row % PANEL), 4 * count};
+        } else {
+            tile.left = {left + row * groups + start, 1, groups};
+            Index lead = groups > 2 * DEPTH ? 0 : (row + MOST_ROWS) * groups + start * count;
+            tile.next_left = {uintptr_t(left) + 4 * lead, lead ? 4 * count : 0};
         }
     }
 
     // From memory, while the tile is multiplied.
     INLINE void fetch_tile(Numbers matrix, Index first, Index count, Index column) const {
-        Index bytes = matrix.is_bf16 ? 2 : 4;
         for (Index row = first; matrix && row < first + count; row++)
-            for (Index i = 0; i < PANEL * bytes; i += 64)
-                __builtin_prefetch(static_cast<char*>(matrix.data) + (row * last.columns + column) * bytes + i, 1);
+            for (Index i = 0; i < PANEL; i += matrix.is_bf16 ? 32 : 16) matrix.fetch(row * last.columns + column + i);
     }
 
     INLINE void store_tile(const float* tile, Index first, Index count, Index column) const {

@@ -29,6 +29,9 @@ struct Numbers {
     float* floats() const { return static_cast<float*>(data); }
     BFloat16* halves() const { return static_cast<BFloat16*>(data); }
 
+    INLINE uintptr_t address(Index place) const { return uintptr_t(data) + place * (is_bf16 ? 2 : 4); }
+    INLINE void fetch(Index place) const { __builtin_prefetch(reinterpret_cast<const char*>(address(place))); }
+
     INLINE Floats get(Index place, Constant<LANES> = {}) const {
         return is_bf16 ? load(halves() + place) : load(floats() + place);
     }

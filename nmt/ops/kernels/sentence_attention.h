@@ -23,7 +23,6 @@ struct SentenceAttention {
 
 class HeadAttender {
     static constexpr int TALL = 8, ROWS = 4, COLUMNS = 2;  // the tiles of scores, and of the rest
-    static constexpr Index MOST_FETCHED = 16384;           // bytes
     const SentenceAttention call;
     const Index width = call.heads * call.head_width, size = round_up(call.head_width, COLUMNS * LANES);
     const Index room = round_up(call.most_keys, TALL);
@@ -34,16 +33,19 @@ class HeadAttender {
     float *const queries = take(LANES * size), *const gradients = take(LANES * size);
     float *const turned = take(size * LANES), *const results = take(LANES * size);
     float *const weights = take(room * LANES), *const slopes = take(room * LANES);  // [keys, LANES queries]
+    std::pair<uintptr_t, uintptr_t> runs[6];                                       // of memory that is yet to be fetched
+    int run_count = 0;
 
   public:
     explicit HeadAttender(const SentenceAttention& call) : call(call) {}
 
     bool has_memory() const { return bool(memory); }
 
-    void run(Index sentence, Index head) const {
+    void run(Index sentence, Index head) {
         Index query_row = call.queries.offsets[sentence], query_count = call.queries.lengths[sentence];
         Index key_row = call.keys.offsets[sentence], key_count = call.keys.lengths[sentence];
-        if (sentence + 1 < call.sentences) fetch(sentence + 1, head);
+        run_count = 0;
+        if (sentence + 1 < call.sentences) plan_fetches(sentence + 1, head);
         Index column = head * call.head_width, key_place = key_row * 2 * width + column;
         widen(call.keys_and_values, key_place, 2 * width, key_count, round_up(key_count, TALL), keys);
         widen(call.keys_and_values, key_place + width, 2 * width, key_count, round_up(key_count, TALL), values);
@@ -79,17 +81,24 @@ class HeadAttender {
   private:
     float* take(Index count) { return unused ? std::exchange(unused, unused + count) : nullptr; }
 
-    // A head's numbers lie too far apart for the processor to foresee them. So each head fetches a part of the next
-    // sentence, in one run.
-    void fetch(Index sentence, Index head) const {
-        auto part_of = [&](const Side& side, Index row_size, Numbers tensor) {
-            Index bytes = tensor.is_bf16 ? 2 : 4, part = side.lengths[sentence] * row_size / call.heads * bytes;
-            Index start = side.offsets[sentence] * row_size * bytes + head * part;
-            for (Index i = 0; tensor && i < std::min(part, MOST_FETCHED); i += 64)
-                __builtin_prefetch(static_cast<char*>(tensor.data) + start + i, 0, 2);
+    // A head's numbers lie too far apart for the processor to foresee them. So each head's products fetch a part of the
+    // next sentence, taken as one run.
+    void plan_fetches(Index sentence, Index head) {
+        auto add = [&](const Side& side, Index row_size, Numbers tensor) {
+            Index part = side.lengths[sentence] * row_size / call.heads, start = side.offsets[sentence] * row_size;
+            if (tensor) runs[run_count++] = {tensor.address(start + head * part), tensor.address(start + (head + 1) * part)};
         };
-        for (Numbers tensor : {call.query, call.context_gradient}) part_of(call.queries, width, tensor);
-        part_of(call.keys, 2 * width, call.keys_and_values);
+        for (Numbers tensor : {call.context, call.query_gradient, call.query, call.context_gradient})
+            add(call.queries, width, tensor);
+        for (Numbers tensor : {call.keys_and_values_gradient, call.keys_and_values}) add(call.keys, 2 * width, tensor);
+    }
+
+    INLINE Ahead next_lines(Index count) {
+        if (!run_count) return {uintptr_t(keys), 0};
+        auto& [start, end] = runs[run_count - 1];
+        Ahead ahead{start, std::min<Index>((end - start) / std::max<Index>(count, 1) + 1, 32)};
+        run_count -= (start += count * ahead.step) >= end;
+        return ahead;
     }
 
     void widen(Numbers from, Index place, Index stride, Index count, Index rows, float* to) const {
@@ -105,7 +114,7 @@ class HeadAttender {
     }
 
     // to [count, LANES] = rows [count, size] @ block [LANES, size].T
-    void compare(const float* rows, Index count, const float* block, float* to) const {
+    void compare(const float* rows, Index count, const float* block, float* to) {
         for (Index i = 0; i < size; i += LANES) {
             Floats square[LANES];
             UNROLLED for (int row = 0; row < LANES; row++) square[row] = load(block + row * size + i);
@@ -114,18 +123,21 @@ class HeadAttender {
         }
         for (Index row = 0; row < count; row += TALL)
             add_tile<FloatProduct, TALL, 1>(
-                {rows + row * size, 1, size}, {turned, LANES}, call.head_width, to + row * LANES, LANES, false
+                {rows + row * size, 1, size}, {turned, LANES}, call.head_width, to + row * LANES, LANES, false,
+                next_lines(call.head_width)
             );
     }
 
     // to [count, size] becomes, or gains, shares [count, depth] @ rows [depth, size]
-    __attribute__((noinline)) void mix(Strided shares, Index count, const float* rows, Index depth, float* to, bool adds) const {
+    __attribute__((noinline)) void mix(Strided shares, Index count, const float* rows, Index depth, float* to, bool adds) {
         for (Index row = 0; row < count; row += ROWS, shares.words += ROWS * shares.row_stride)
             for (Index i = 0; i < size; i += COLUMNS * LANES)
-                add_tile<FloatProduct, ROWS, COLUMNS>(shares, {rows + i, size}, depth, to + row * size + i, size, adds);
+                add_tile<FloatProduct, ROWS, COLUMNS>(
+                    shares, {rows + i, size}, depth, to + row * size + i, size, adds, next_lines(depth)
+                );
     }
 
-    void softmax(Index first, Index seen, Index head) const {
+    void softmax(Index first, Index seen, Index head) {
         compare(keys, seen, queries, weights);
         Floats highest = spread(-INF), total{};
         for (Index key = 0; key < seen; key++) {
@@ -149,7 +161,7 @@ class HeadAttender {
     }
 
     // Leaves the queries' gradients in `results`.
-    void go_back(Index count, Index seen, Index draw) const {
+    void go_back(Index count, Index seen, Index draw) {
         compare(values, seen, gradients, slopes);
         Floats mean{};
         for (Index i = 0; i < seen * LANES; i += LANES) {
