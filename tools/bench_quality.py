@@ -1,4 +1,4 @@
-"""Measure what training achieves on Multi30k, in cased sacreBLEU."""
+"""Measure what training achieves on Multi30k. Scores are cased sacreBLEU, but for the recipe's."""
 
 import argparse
 import os
@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import quality_recipe
 import quality_variants
 from measure import MULTI30K, print_table, processor
 from peers import read_lines
@@ -66,6 +67,12 @@ def presets(arguments: argparse.Namespace, work: Path) -> None:
     print_table(header, map(row, arguments.models))
 
 
+def recipe(arguments: argparse.Namespace, work: Path) -> None:
+    """recipe=multi30k_tiny on the lower-cased, tokenised text that papers score."""
+    print(processor(), flush=True)
+    quality_recipe.report(arguments.folder or work / "run")
+
+
 def variant(text: str) -> tuple[str, list[str]]:
     name, equals, rest = text.partition("=")
     keys = shlex.split(rest)
@@ -77,7 +84,7 @@ def variant(text: str) -> tuple[str, list[str]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands, parsers = parser.add_subparsers(required=True), {}
-    for job in (peer, variants, presets):
+    for job in (peer, variants, presets, recipe):
         parsers[job] = commands.add_parser(job.__name__, help=job.__doc__, description=job.__doc__)
         parsers[job].set_defaults(job=job)
     add = parsers[peer].add_argument
@@ -94,6 +101,7 @@ def main() -> None:
     add = parsers[presets].add_argument
     add("--models", nargs="+", default=PRESETS)
     add("--epochs", type=float, default=4)
+    parsers[recipe].add_argument("--folder", type=Path, help="keeps the run, so that the same command resumes it")
     arguments = parser.parse_args()
     with TemporaryDirectory() as scratch:
         arguments.job(arguments, Path(scratch))

@@ -64,7 +64,7 @@ def plain_linear(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor
 
 
 SWITCHES: dict[str, Switch] = {
-    "the fused LSTM": lambda: patch("nmt.ops.recurrent._fused", looped_layers),
+    "the fused LSTM": lambda: patch("nmt.ops.recurrent._one_way", looped_layers),
     "the time-batched softmax": lambda: patch.object(nmt.SoftmaxHead, "loss", loss_step_by_step),
     "one weight gradient for all steps": lambda: patch("nmt.models.lstm.RepeatedLinear", plain_linear),
 }

@@ -35,7 +35,7 @@ EXPORTED pack(Numbers from, Index depth, Index columns, Index is_transposed, Num
                     if (group == 2) square[i] = in_pairs<false>(square[i], from.get(place + LANES, left - LANES));
                 }
                 transpose(square);
-                for (Index i = 0; i < std::min<Index>(LANES, groups - first); i++) store(to(first + i, column), square[i]);
+                for (Index i = 0; i < LANES && first + i < groups; i++) store(to(first + i, column), square[i]);
             }
         return true;
     }
@@ -45,9 +45,10 @@ EXPORTED pack(Numbers from, Index depth, Index columns, Index is_transposed, Num
             for (Index word = part * (LANES / 4); word < std::min((part + 1) * (LANES / 4), groups); word++)
                 UNROLLED for (Index column = panel; column < panel + PANEL; column += LANES) {
                     Index row = word * group, place = row * columns + column, left = columns - column;
+                    Index below = row + 1 < depth ? left : 0;
                     Floats values = from.get(place, left);
                     from.fetch(place + LANES / 4 * group * columns + (group == 2 && column & LANES ? columns : 0));
-                    if (group == 2) values = in_pairs<true>(values, from.get(place + columns, row + 1 < depth ? left : 0));
+                    if (group == 2) values = in_pairs<true>(values, from.get(place + columns, below));
                     float* packed = to(word, panel) + (column - panel);
                     store(packed, values), Numbers{packed, false}.fetch(LANES / 4 * PANEL);
                 }
@@ -100,7 +101,8 @@ struct Tile {
 template <class Product, int ROWS = Product::ROWS>
 __attribute__((noinline)) void add_rows(Index rows, const Tile& tile) {
     auto& [left, panel, groups, sums, adds, next_left, next_panel] = tile;
-    if (rows == ROWS) add_tile<Product, ROWS, VECTORS>(left, {panel, PANEL}, groups, sums, PANEL, adds, next_left, next_panel);
+    if (rows == ROWS)
+        add_tile<Product, ROWS, VECTORS>(left, {panel, PANEL}, groups, sums, PANEL, adds, next_left, next_panel);
     else if constexpr (ROWS > 1) add_rows<Product, ROWS - 1>(rows, tile);
 }
 
@@ -176,7 +178,8 @@ EXPORTED multiply(
     Numbers left, Index rows, Index groups, Index is_left_packed, Numbers panels, const Finish* last, Index threads
 ) {
     auto run = [&](auto product) {
-        Multiplication<decltype(product)>{left.floats(), panels.floats(), rows, groups, is_left_packed, *last}.run(threads);
+        Multiplication<decltype(product)> whole{left.floats(), panels.floats(), rows, groups, is_left_packed, *last};
+        whole.run(threads);
     };
 #ifdef __AVX512F__
     if (panels.is_bf16) return run(HalfProduct{}), true;

@@ -40,7 +40,8 @@ EXPORTED exponentiate(const float* scores, Index rows, Index size, Numbers y, fl
 // Rotary positions, in place. The first `heads` of each row turn by its waves: [rows, head_width], sines and then
 // cosines. A direction of -1 turns them back.
 EXPORTED rotate(
-    Numbers x, Index rows, Index size, Index heads, Index head_width, const float* waves, double direction, Index threads
+    Numbers x, Index rows, Index size, Index heads, Index head_width, const float* waves, double direction,
+    Index threads
 ) {
     Index half = head_width / 2;
 #pragma omp parallel for schedule(static) num_threads(threads) if (rows > 32) firstprivate(x)

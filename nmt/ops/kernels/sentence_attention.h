@@ -33,7 +33,7 @@ class HeadAttender {
     float *const queries = take(LANES * size), *const gradients = take(LANES * size);
     float *const turned = take(size * LANES), *const results = take(LANES * size);
     float *const weights = take(room * LANES), *const slopes = take(room * LANES);  // [keys, LANES queries]
-    std::pair<uintptr_t, uintptr_t> runs[6];                                       // of memory that is yet to be fetched
+    std::pair<uintptr_t, uintptr_t> runs[6];  // of memory that is yet to be fetched
     int run_count = 0;
 
   public:
@@ -71,10 +71,10 @@ class HeadAttender {
         Index padding = call.queries.offsets[sentence + 1] - query_row - query_count;
         narrow(nullptr, padding, output, (query_row + query_count) * width + column, width);
         if (!call.context_gradient) return;
-        padding = call.keys.offsets[sentence + 1] - key_row - key_count;
+        padding = call.keys.offsets[sentence + 1] - key_row - key_count, output = call.keys_and_values_gradient;
         for (Index part = 0; part < 2; part++, key_place += width) {
-            narrow(part ? value_gradients : key_gradients, key_count, call.keys_and_values_gradient, key_place, 2 * width);
-            narrow(nullptr, padding, call.keys_and_values_gradient, key_place + key_count * 2 * width, 2 * width);
+            narrow(part ? value_gradients : key_gradients, key_count, output, key_place, 2 * width);
+            narrow(nullptr, padding, output, key_place + key_count * 2 * width, 2 * width);
         }
     }
 
@@ -85,8 +85,9 @@ class HeadAttender {
     // next sentence, taken as one run.
     void plan_fetches(Index sentence, Index head) {
         auto add = [&](const Side& side, Index row_size, Numbers tensor) {
-            Index part = side.lengths[sentence] * row_size / call.heads, start = side.offsets[sentence] * row_size;
-            if (tensor) runs[run_count++] = {tensor.address(start + head * part), tensor.address(start + (head + 1) * part)};
+            Index part = side.lengths[sentence] * row_size / call.heads;
+            Index start = side.offsets[sentence] * row_size + head * part;
+            if (tensor) runs[run_count++] = {tensor.address(start), tensor.address(start + part)};
         };
         for (Numbers tensor : {call.context, call.query_gradient, call.query, call.context_gradient})
             add(call.queries, width, tensor);
