@@ -54,6 +54,7 @@ def small_run(corpus, out, **loop):
         out=str(out),
         devices="cpu",
         precision="fp32",
+        optim="adam",
         model=nmt.TransformerConfig(**SMALL_MODEL, attention_dropout=0.1, activation_dropout=0.1),
         data=nmt.DataConfig(
             train=nmt.CorpusConfig(src=str(corpus / "train.en"), tgt=str(corpus / "train.de")),
@@ -69,7 +70,7 @@ def small_run_keys(corpus, out):
     sides = {"src": "en", "tgt": "de"}
     files = [f"data.{part}.{key}={corpus / part}.{end}" for part in ("train", "valid") for key, end in sides.items()]
     model = [f"model.{key}={value}" for key, value in SMALL_MODEL.items()]
-    return [*files, *model, "data.vocab_size=500", "devices=cpu", "precision=fp32", f"out={out}"]
+    return [*files, *model, "data.vocab_size=500", "optim=adam", "devices=cpu", "precision=fp32", f"out={out}"]
 
 
 def events(folder, kind=None):

@@ -226,3 +226,12 @@ def test_a_model_learns_what_it_would_in_plain_pytorch_with_padding(name):
         expected = model(batch, 0.1).total
     results = [[one, *torch.autograd.grad(one, list(model.parameters()))] for one in (loss, expected)]
     assert_close(*results, atol=2e-4, rtol=2e-4)
+
+
+def test_a_head_takes_any_bias_and_a_computed_weight():
+    hidden, weight, labels = numbers(5, 4).requires_grad_(), numbers(9, 4), torch.arange(5)
+    for bias in (numbers(9).double(), numbers(18)[::2]):
+        expected = softmax_loss_reference(hidden, weight, labels, 0.1, bias.float())
+        assert_close(softmax_loss(hidden, weight, labels, 0.1, bias=bias), expected)
+    with torch.inference_mode():
+        assert_close(softmax_loss(hidden, weight * 1, labels, 0.1, bias=bias), expected)

@@ -1,5 +1,9 @@
 import copy
+import os
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,12 +14,14 @@ from torch.testing import assert_close
 
 import nmt
 from nmt.train.muon import orthogonalised
+from nmt.train.plan import make_plan
+from nmt.train.run_folder import RunFolder
 from nmt.train.updater import Updater
 
 
-def batch():
+def batch(size=90):
     """Large enough for gradients of full rank. In others, Muon magnifies rounding."""
-    return token_pairs(random_ids([6, 2, 4] * 30), random_ids([3, 7, 5] * 30)).batch(np.arange(90), CPU)
+    return token_pairs(random_ids([6, 2, 4] * 30), random_ids([3, 7, 5] * 30)).batch(np.arange(size), CPU)
 
 
 def test_a_matrix_keeps_its_directions_and_loses_its_scales():
@@ -67,3 +73,49 @@ def test_it_learns_and_resumes_exactly(corpus, tmp_path):
     assert_close(*(load_file(nmt.fit(config) / "model.safetensors") for config in (whole, parts)), atol=0, rtol=0)
     first, _, last = (event["loss"] for event in events(whole.out, "log"))
     assert last < first
+
+
+def chosen(config):
+    folder = RunFolder(Path(config.out))
+    with folder.claimed():
+        planned = make_plan(config, folder, torch.float32).config
+    return planned.optim.name, planned.data.batch_tokens, planned.optim.lr
+
+
+def test_auto_is_muon_for_a_new_transformer_whose_updates_are_large_enough(corpus, trained, tmp_path):
+    config = replace(small_run(corpus, tmp_path), optim=nmt.TrainConfig().optim)
+    assert chosen(replace(config, optim="adam")) == ("adam", 512, 0.004)
+    assert chosen(config) == chosen(replace(config, optim="muon")) == ("muon", 1024, 0.008)
+    for changes in (
+        {"model": "transformer_small"},
+        {"model": MODELS["lstm"]},
+        {"model": nmt.TransformerConfig(width=64), "data": replace(config.data, batch_tokens=511)},
+        {"data": replace(config.data, batch_size=32)},
+        {"model": "transformer_small", "data": replace(config.data, batch_tokens=4096), "init": str(trained)},
+    ):
+        assert chosen(replace(config, **changes))[0] == "adam"
+
+
+@pytest.mark.parametrize("name", ["adam", "muon"])
+def test_auto_resumes_with_the_optimizer_that_a_run_began_with(corpus, tmp_path, name):
+    whole, parts = (replace(small_run(corpus, tmp_path / out, max_steps=4, log_every=1), optim=name) for out in "ab")
+    interrupted_fit(parts, 2)
+    assert events(nmt.fit(replace(parts, optim="auto"))) == events(nmt.fit(whole))
+
+
+def test_ranks_that_round_differently_are_brought_together_again(tmp_path):
+    script = """
+import sys, torch, torch.distributed as group, nmt
+from test_muon import MODELS, Updater, batch, build
+group.init_process_group("gloo", f"file://{sys.argv[1]}", world_size=2, rank=int(sys.argv[2]))
+updater = Updater(model := build(MODELS["transformer"]), nmt.MuonConfig(), 0.1, torch.float32)
+updater.distribute(group.group.WORLD, True)
+for step in range(16):
+    updater.update([batch(3)], 0.01 * (1 + group.get_rank()))
+    print(sum(weight.double().sum().item() for weight in model.parameters()))
+"""
+    command = [sys.executable, "-c", script, tmp_path / "store"]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [subprocess.Popen([*command, rank], env=environment, stdout=subprocess.PIPE) for rank in "01"]
+    first, second = (rank.communicate(timeout=100)[0].split() for rank in ranks)
+    assert first[-2] != second[-2] and first[-1] == second[-1]

@@ -193,7 +193,7 @@ class Checks:
         keys = {"out": config.out, "devices": f"[{self._device}]", "precision": "fp32", "optim.eps": config.optim.eps}
         keys |= {f"data.{part}.path": self._scratch / part for part in ("train", "valid")}
         keys |= {"data.tokenizer": config.data.tokenizer, "data.batch_tokens": config.data.batch_tokens}
-        keys |= {"train.max_steps": _STEPS}
+        keys |= {"train.max_steps": _STEPS, "optim": "adam"}
         keys |= {f"model.{key}": one for key, one in config.model.settings().items() if one is not None}
         command = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
         command += [__file__, *(f"{key}={value}" for key, value in keys.items())]

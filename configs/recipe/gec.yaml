@@ -1,6 +1,7 @@
 # @package _global_
 defaults:
   - override /model: transformer_gec
+  - override /optim: adam
 
 data:
   vocab_size: 1000

@@ -2,6 +2,7 @@
 # The settings of Vaswani et al. (2017) for WMT14 English-German. This recipe has not been run.
 defaults:
   - override /model: transformer_base
+  - override /optim: adam
 
 data:
   vocab_size: 32000

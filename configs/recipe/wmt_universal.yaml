@@ -2,6 +2,7 @@
 # The rate, warm-up and dropouts of Dehghani et al. (2019) for WMT14 English-German. This recipe has not been run.
 defaults:
   - override /model: universal_base
+  - override /optim: adam
 
 data:
   vocab_size: 32000

@@ -33,7 +33,9 @@ main = Command(
             {f"_{name}": schema for name, schema in BUILT_IN.items()},
             custom=CustomConfig,
         ),
-        "optim": Group("adam", f"One of {', '.join(OPTIMIZERS)}.", OPTIMIZERS),
+        "optim": Group(
+            "auto", f"One of {', '.join(OPTIMIZERS)}. auto is muon where that pays, and else adam.", OPTIMIZERS
+        ),
     },
     set_apart=_use_subfolder,
     recipes={name: read_recipe(name)[1] for name in recipe_names()},

@@ -6,6 +6,7 @@ from typing import Any
 
 from nmt.options import named_configs, option, path_option
 
+LARGEST_DEFAULT_BATCH = 32_768
 ENCODING_DOC = "Encoding of the text files that are read."
 TRANSFORMS = ("skip_unchanged", "from_target", "noise", "sample_subwords")  # in the order in which they are applied
 
@@ -95,4 +96,4 @@ def default_vocab_size(pairs: int) -> int:
 
 def default_batch_tokens(corpus_tokens: int) -> int:
     """A power of two near the root of the corpus size: small corpora need many updates, large ones steady updates."""
-    return min(max(2 ** round(math.log2(1.5 * math.sqrt(corpus_tokens))), 512), 32_768)
+    return min(max(2 ** round(math.log2(1.5 * math.sqrt(corpus_tokens))), 512), LARGEST_DEFAULT_BATCH)

@@ -20,7 +20,8 @@ from nmt.errors import UserError
 from nmt.files import parse_versioned, write_bytes, write_json
 from nmt.log import log
 
-FORMAT_VERSION = 2  # 1 had one corpus and no M2, so its manifest lacks "sizes" and "has_gold"
+# 1 had one corpus and no M2, so its manifest lacks "sizes" and "has_gold". 2 has no "tags".
+FORMAT_VERSION = 3
 _MANIFEST = "manifest.json"
 
 

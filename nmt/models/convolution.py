@@ -40,7 +40,7 @@ class SeparableConvolution(nn.Module):
 
 class ConvolutionBlock(Block):
     def __init__(self, width: int, inner: int, dropout: float, activation_dropout: float, causal: bool) -> None:
-        super().__init__(width, activation_dropout)
+        super().__init__(width)
         self.expand = SeparableConvolution(width, inner, 3, causal, activation_dropout)
         self.output = SeparableConvolution(inner, width, 5, causal, dropout)
 

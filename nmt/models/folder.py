@@ -28,7 +28,8 @@ from nmt.models.weights import LeavingParametersBlank, borrow_weights, distinct_
 from nmt.options import check_options
 
 # 1 lacks "corrects" and the keys for copying, and 2 those for pretrained models. Their defaults mean what it meant.
-FORMAT_VERSION = 3
+# 3 has no rotary positions.
+FORMAT_VERSION = 4
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 

@@ -91,7 +91,7 @@ PLAIN = Style()
 class Block(nn.Module):
     """A residual block: x + dropout(f(norm(x))), or with post-norm, norm(x + dropout(f(x)))."""
 
-    def __init__(self, width: int, inner_dropout: float, style: Style = PLAIN) -> None:
+    def __init__(self, width: int, inner_dropout: float = 0.0, style: Style = PLAIN) -> None:
         super().__init__()
         self.norm, self.style, self._inner_dropout = style.new_norm(width), style, inner_dropout
 

@@ -37,6 +37,7 @@ def softmax_loss(
         chunk = math.ceil(max(len(hidden), 1) / max(round(len(hidden) / rows), 1))
     if costs is None:
         costs = torch.ones_like(labels, dtype=torch.float32)
+    bias = None if bias is None else bias.float().contiguous()
     settings = smoothing, chunk, dtype, torch.is_grad_enabled(), training_kernels(hidden, weight)
     with torch.autocast(device, enabled=False):
         return _ChunkedSoftmaxLoss.apply(hidden, weight, bias, log_extra, labels, costs, *settings)
@@ -82,13 +83,14 @@ class _ChunkedSoftmaxLoss(torch.autograd.Function):
         needs_gradient: bool,
         kernels: Kernels | None,
     ) -> Tensor:
-        to_logits, mean_weight = as_matrix(kernels, weight, dtype, is_transposed=True), weight.float().mean(0)
+        mean_weight, cast = weight.float().mean(0), weight if kernels else weight.to(dtype)
+        to_logits = as_matrix(kernels, cast, dtype, is_transposed=True)
         hidden_sum, cost_sum = costs @ hidden.float(), costs.sum()
         loss = -smoothing * hidden_sum.dot(mean_weight)
         if bias is not None:
-            loss -= smoothing * cost_sum * bias.float().mean()
+            loss -= smoothing * cost_sum * bias.mean()
         if needs_gradient:
-            from_logits = as_matrix(kernels, weight, dtype, is_transposed=False)
+            from_logits = as_matrix(kernels, cast, dtype, is_transposed=False)
             hidden_gradient = hidden.new_empty(hidden.shape, dtype=torch.float32)
             weight_gradient = (hidden_sum * (-smoothing / len(weight))).repeat(len(weight), 1)
             bias_gradient = None if bias is None else (cost_sum * (-smoothing / len(weight))).repeat(len(bias))

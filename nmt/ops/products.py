@@ -75,8 +75,9 @@ def casting_once() -> Iterator[None]:
 
 
 def as_matrix(kernels: Kernels | None, weight: Tensor, dtype: torch.dtype, is_transposed: bool) -> Matrix:
-    is_lasting = _kept and isinstance(weight, nn.Parameter)
-    kept, key = _kept[-1] if is_lasting else {}, (weight, weight._version, kernels, dtype, is_transposed)
+    if not (_kept and kernels and isinstance(weight, nn.Parameter)):
+        return Matrix(kernels, weight.T if is_transposed else weight, dtype)
+    kept, key = _kept[-1], (weight, weight._version, kernels, dtype, is_transposed)
     if key not in kept:
         kept[key] = Matrix(kernels, weight.T if is_transposed else weight, dtype)
     return kept[key]

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from nmt.ops.finish import Finish
@@ -81,6 +82,7 @@ class _OneStep(torch.autograd.Function):
         return tape.onward(x)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.needs_input_grad[1]:
             ctx.tape.steps.setdefault(torch._C._current_graph_task_id(), []).append((*ctx.saved_tensors, gradient))
@@ -94,6 +96,7 @@ class _AllSteps(torch.autograd.Function):
         return weight.new_empty(())
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         steps, kernels = ctx.tape.steps.pop(torch._C._current_graph_task_id()), ctx.tape.kernels
         inputs, gradients = (torch.cat(parts, dim=-2) for parts in zip(*steps, strict=True))

@@ -48,6 +48,8 @@ def measure_arithmetic(
 ) -> Arithmetic | None:
     """Every rank must call it. Gives None for a model that cannot be counted."""
     device = ranks.device
+    if device.type == "cpu" and spec.config.settings().get("act"):  # its work changes as it learns to halt
+        return None
     hardware = (device, dtype, torch.get_num_threads(), torch.backends.cuda.matmul.fp32_precision)
     weights = tuple((weight.shape, weight.requires_grad) for weight in model.parameters())
     architecture = (type(model), repr(spec.config), weights)
@@ -65,7 +67,7 @@ def measure_arithmetic(
             log.debug(f"Cannot count the model's operations: {error!r}")
             _counts[architecture] = None
     counts = _counts[architecture]
-    return Arithmetic(*counts, peak) if counts else None
+    return Arithmetic(*counts, peak) if counts and min(counts) >= 0 else None
 
 
 def token_operations(model: Model, pairs: TokenPairs) -> tuple[int, int]:

@@ -14,7 +14,7 @@ from nmt.errors import UserError
 from nmt.files import parse_versioned
 from nmt.models.weights import write_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no moving average
 
 
 class Stateful(Protocol):

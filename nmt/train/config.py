@@ -9,7 +9,7 @@ from nmt.metrics.config import CORRECTION_METRICS, TOKENIZE_DOC
 from nmt.models.config import TransformerConfig, as_config
 from nmt.options import option, path_option
 from nmt.parallel.config import devices_option, precision_option
-from nmt.train.optimizers import OPTIMIZERS, AdamConfig, OptimizerConfig
+from nmt.train.optimizers import OPTIMIZERS, AutoConfig, OptimizerConfig
 from nmt.train.recipes import read_recipe
 
 
@@ -57,7 +57,7 @@ class TrainConfig:
     precision: str = precision_option()
     data: DataConfig = field(default_factory=DataConfig)
     model: Any = field(default_factory=TransformerConfig)
-    optim: Any = field(default_factory=AdamConfig)
+    optim: Any = field(default_factory=AutoConfig)
     train: LoopConfig = field(default_factory=LoopConfig)
 
     def __post_init__(self) -> None:

@@ -23,7 +23,7 @@ from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks
 from nmt.parallel.ranks import Ranks
 from nmt.train.board import writer_class
 from nmt.train.config import TrainConfig
-from nmt.train.layering import wrap_layers
+from nmt.train.layering import check_layering, wrap_layers
 from nmt.train.plan import Plan, make_plan
 from nmt.train.run_folder import RunFolder
 from nmt.train.supply import supply
@@ -53,6 +53,7 @@ def _check(config: TrainConfig) -> None:
     check_options(config)
     if isinstance(config.model, CustomConfig):
         config.model.check_before_training()
+    check_layering(config)
     check_data(config.data)
     Scorer("bleu", config.train.valid_tokenize)
     if config.train.tensorboard:
@@ -76,7 +77,8 @@ def _fit_as_one_rank(config: TrainConfig, folder: RunFolder) -> None:
 def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
     config, data = plan.config, ranks.each_for_itself(partial(_open_data, plan, folder))
     retain_freed_memory()
-    prefer_huge_pages()
+    if ranks.device.type == "cpu":
+        prefer_huge_pages()
     torch.manual_seed(config.seed)
     model = plan.spec.build()
     if plan.init and ranks.is_first:  # the others get its weights

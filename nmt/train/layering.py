@@ -9,7 +9,20 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from nmt.errors import UserError
+from nmt.models.config import LSTMConfig
 from nmt.models.layers import Block
+from nmt.train.config import TrainConfig
+
+
+def check_layering(config: TrainConfig) -> None:
+    """What can be told before the data is read."""
+    if isinstance(config.model, LSTMConfig) and (config.train.recompute or config.train.compile):
+        raise _refusal(config.train.recompute)
+
+
+def _refusal(recomputes: bool) -> UserError:
+    key = "train.recompute" if recomputes else "train.compile"
+    return UserError(f"{key} needs a Transformer of either kind, or layers in an nn.ModuleList; leave it out")
 
 
 def wrap_layers(model: nn.Module, recomputes: bool, compiles: bool) -> None:
@@ -17,8 +30,7 @@ def wrap_layers(model: nn.Module, recomputes: bool, compiles: bool) -> None:
     if not (recomputes or compiles):
         return
     if not (layers := dict.fromkeys(_layers(model))):
-        key = "train.recompute" if recomputes else "train.compile"
-        raise UserError(f"{key} needs a Transformer of either kind, or layers in an nn.ModuleList; leave it out")
+        raise _refusal(recomputes)
     for layer in layers:
         wrapped = torch.compile(layer.forward, dynamic=True) if compiles else layer.forward
         if recomputes:

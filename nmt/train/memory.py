@@ -35,7 +35,8 @@ def rehearse_largest_batch(
         # Linux kills a process that asks for too much, rather than refusing it, so estimate before trying.
         row_bytes = _saved_bytes(updater, copies(2)) - _saved_bytes(updater, copies(1))
         weight_bytes = sum(weight.nbytes for weight in model.parameters())
-        if rows * row_bytes + (1 + buffers) * weight_bytes > available_memory() // ranks.on_this_machine:
+        casts = 2 * updater.dtype.itemsize / 4  # laid out for each pass
+        if rows * row_bytes + (1 + buffers + casts) * weight_bytes > available_memory() // ranks.on_this_machine:
             raise MemoryError
     reserved = [torch.empty_like(weight) for weight in model.parameters() for _ in range(buffers)]
     updater.loss(copies(rows)).total.backward()

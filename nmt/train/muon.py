@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 from torch.optim import AdamW
 
-from nmt.parallel.devices import choose_dtype
-
 # A quintic that takes every singular value to about 1 in a few rounds, though never exactly.
 _ROUNDS, _LINEAR, _CUBIC, _QUINTIC = 5, 3.4445, -4.7750, 2.0315
 _ADAMS_SIZE = 0.2  # the root mean square of Adam's usual update, so that one rate suits both (Liu et al., 2025)
@@ -24,8 +22,10 @@ def orthogonalised(x: Tensor) -> Tensor:
 
 
 class Muon(AdamW):
-    """Groups with a `momentum` take Muon's step, and the others AdamW's. torch's own Muon takes one matrix at a time,
-    always in bf16, and cannot skip a step without waiting for the device."""
+    """Groups with a `momentum` take Muon's step, with products in their `dtype`, and the others take AdamW's.
+
+    torch's own Muon takes one matrix at a time, always in bf16, and cannot skip a step without waiting for the device.
+    """
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -43,7 +43,7 @@ class Muon(AdamW):
     def _move(self, weights: list[Tensor], group: dict[str, Any]) -> None:
         (rows, columns), device = weights[0].shape, weights[0].device
         taken = 1 - getattr(self, "found_inf", torch.zeros((), device=device))  # 0 if the step is to be skipped
-        directions = weights[0].new_empty(len(weights), rows, columns, dtype=choose_dtype("auto", [device]))
+        directions = weights[0].new_empty(len(weights), rows, columns, dtype=group["dtype"])
         for weight, direction in zip(weights, directions, strict=True):
             assert weight.grad is not None
             gradient, weight.grad = weight.grad.nan_to_num_(0, 0, 0), None  # so that AdamW leaves it alone

@@ -1,7 +1,7 @@
 """The keys under `optim`. Each config builds its optimizer."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from nmt.errors import UserError
@@ -9,6 +9,7 @@ from nmt.models.base_config import ModelConfig
 from nmt.options import option
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
     from torch.optim import Optimizer
 
@@ -30,6 +31,7 @@ def _clip_option(default: float) -> Any:
 class OptimizerConfig(ABC):
     name: ClassVar[str]
     buffers: ClassVar[int]  # tensors that it keeps for each weight
+    rounds_alike: ClassVar[bool] = True  # on any device, so that ranks with one gradient keep the same weights
 
     lr: float | None = option(None, "Peak learning rate. Unset: chosen by the model and its width.", low=0)
     schedule: str = _schedule_option("linear")
@@ -37,7 +39,7 @@ class OptimizerConfig(ABC):
     weight_decay: float = option(0.0, "On matrices only. Decoupled in Adam, as in AdamW; else an L2 penalty.", low=0)
     clip_norm: float = _clip_option(1.0)
 
-    def groups(self, model: "Model") -> Groups:
+    def groups(self, model: "Model", dtype: "torch.dtype") -> Groups:
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         return [
             {"params": [weight for weight in weights if weight.dim() > 1], "weight_decay": self.weight_decay},
@@ -87,14 +89,18 @@ class MuonConfig(AdamConfig):
     """Muon for the matrices of linear and recurrent layers, and Adam for the rest."""
 
     name: ClassVar[str] = "muon"
+    rounds_alike: ClassVar[bool] = False
 
     momentum: float = option(0.95, "Decay of the mean gradient of Muon's matrices.", low=0, below=1)
 
-    def groups(self, model: "Model") -> Groups:
-        matrices, vectors = super().groups(model)
+    def groups(self, model: "Model", dtype: "torch.dtype") -> Groups:
+        import torch
+
+        own = {"momentum": self.momentum, "dtype": dtype if dtype == torch.bfloat16 else torch.float32}
+        matrices, vectors = super().groups(model, dtype)
         hidden, weights = _hidden_matrices(model), matrices["params"]
         return [
-            matrices | {"params": [weight for weight in weights if weight in hidden], "momentum": self.momentum},
+            matrices | {"params": [weight for weight in weights if weight in hidden]} | own,
             matrices | {"params": [weight for weight in weights if weight not in hidden]},
             vectors,
         ]
@@ -103,6 +109,19 @@ class MuonConfig(AdamConfig):
         from nmt.train.muon import Muon
 
         return Muon(groups, betas=(self.beta1, self.beta2), eps=self.eps, fused=True)
+
+    def default_learning_rate(self, model: ModelConfig) -> float:
+        return 2 * super().default_learning_rate(model)
+
+
+@dataclass(kw_only=True)
+class AutoConfig(AdamConfig):
+    """Stands for Muon or Adam until the plan has chosen."""
+
+    name: ClassVar[str] = "auto"
+
+    def chosen(self, is_muon: bool) -> AdamConfig:
+        return (MuonConfig if is_muon else AdamConfig)(**asdict(self))
 
 
 def _hidden_matrices(model: "Model") -> "set[Tensor]":
@@ -181,5 +200,5 @@ class YellowFinConfig(OptimizerConfig):
 
 
 OPTIMIZERS: dict[str, type[OptimizerConfig]] = {
-    kind.name: kind for kind in (AdamConfig, MuonConfig, SGDConfig, YellowFinConfig)
+    kind.name: kind for kind in (AutoConfig, AdamConfig, MuonConfig, SGDConfig, YellowFinConfig)
 }

@@ -7,16 +7,18 @@ from typing import Any
 
 import torch
 
-from nmt.data.config import DataConfig, default_batch_tokens
+from nmt.data.config import LARGEST_DEFAULT_BATCH, DataConfig, default_batch_tokens
 from nmt.data.prepare import prepare
 from nmt.data.sampling import check_sampling
 from nmt.data.tokenizer import Tokenizers
 from nmt.errors import UserError
 from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS
+from nmt.models.config import TransformerConfig, UniversalConfig
 from nmt.models.folder import ModelSpec, find_model, load_spec
 from nmt.train.config import TrainConfig
 from nmt.train.inherit import inherit
+from nmt.train.optimizers import AutoConfig, MuonConfig
 from nmt.train.run_folder import RunFolder
 
 _SHORTEST_INPUT_LIMIT = 64  # tokens; below this, splitting a sentence does more harm than its length
@@ -52,6 +54,7 @@ def make_plan(config: TrainConfig, folder: RunFolder, dtype: torch.dtype) -> Pla
         config = replace(config, model=inherit(config.model, parent.config, Path(config.init), config.allow_code))
     config, dtype = _within_positions(config), config.model.usable_dtype(dtype)
     if saved:  # what was chosen for the run stays, whatever the defaults are now
+        config = _with_optimizer(config, is_muon=saved["settings"]["optim"] == MuonConfig.name)
         config = _fill_in(config, saved["settings"]["data.batch_tokens"], saved["lr"])
     own_tokenizers = _own_tokenizers(config)
     if saved:
@@ -63,12 +66,30 @@ def make_plan(config: TrainConfig, folder: RunFolder, dtype: torch.dtype) -> Pla
         raise UserError("train.edit_weight needs one vocabulary for both sides; set it to 1, or use one")
     pairs, longest = config.data.batch_size, config.data.max_length + 1
     batch_tokens = pairs * longest if pairs else default_batch_tokens(len(data.target.tokens))
+    if isinstance(config.optim, AutoConfig):
+        config = _with_optimizer(config, _muon_pays(config, config.data.batch_tokens or _larger_for_muon(batch_tokens)))
+    if isinstance(config.optim, MuonConfig) and not pairs:
+        batch_tokens = _larger_for_muon(batch_tokens)
     rate = config.optim.fine_tuning_rate if data.tokenizers.are_imported else config.optim.default_learning_rate
     config = _fill_in(config, batch_tokens, rate(config.model))
     identity = {"settings": _settings(config, own_tokenizers), "texts": data.texts, "lr": config.optim.lr}
     input_limit = max(data.longest_source, parent.max_input_length if parent else _SHORTEST_INPUT_LIMIT)
     spec = ModelSpec(config.model.portable(), data.tokenizers, input_limit, _trains_a_corrector(config, parent))
     return Plan(config, spec, dtype, identity, folder.checkpoints.latest(), None if saved else parent_folder)
+
+
+def _with_optimizer(config: TrainConfig, is_muon: bool) -> TrainConfig:
+    return replace(config, optim=config.optim.chosen(is_muon)) if isinstance(config.optim, AutoConfig) else config
+
+
+def _larger_for_muon(batch_tokens: int) -> int:
+    return min(2 * batch_tokens, LARGEST_DEFAULT_BATCH)
+
+
+def _muon_pays(config: TrainConfig, batch_tokens: int) -> bool:
+    """Its own products cost what about three tokens for each unit of width do. It is untried on trained weights."""
+    is_new_transformer = isinstance(config.model, TransformerConfig | UniversalConfig) and not config.init
+    return is_new_transformer and not config.data.batch_size and batch_tokens >= 8 * config.model.width
 
 
 def _within_positions(config: TrainConfig) -> TrainConfig:

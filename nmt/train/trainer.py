@@ -191,7 +191,8 @@ class Trainer:
         except Exception:
             self._save()  # the training so far is sound
             raise
-        prefer_huge_pages()  # readying the model to decode has trimmed the heap
+        if self._ranks.device.type == "cpu":
+            prefer_huge_pages()  # readying the model to decode has trimmed the heap
         if not math.isfinite(result.loss):
             raise self._diverged("the validation loss is not finite")
         self._report.validation(result, self._standings.add(self._clock.step, self._clock.epochs, result))
@@ -223,7 +224,8 @@ class Trainer:
         weights = sum(weight.numel() for weight in updater.model.parameters())
         log.info(
             f"Training {weights / 1e6:.1f}M parameters on {len(self._pairs)} pairs, on {ranks} in "
-            f"{str(updater.dtype).removeprefix('torch.')}, with data.batch_tokens={self._tokens} "
+            f"{str(updater.dtype).removeprefix('torch.')}, with optim={self._optim.name}, "
+            f"data.batch_tokens={self._tokens} "
             f"and optim.lr={self._optim.lr:g}."
         )
         if ranks.count > 1 and ranks.device.type == "cuda" and self._tokens < ranks.count * _FEWEST_TOKENS_FOR_A_GPU:

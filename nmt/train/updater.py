@@ -14,6 +14,8 @@ from nmt.models.weights import distinct_weights, load_weights
 from nmt.ops.products import casting_once
 from nmt.train.optimizers import OptimizerConfig
 
+_UPDATES_BETWEEN_BROADCASTS = 16  # of the first rank's weights, where unlike devices could drift apart
+
 
 class Outcome(NamedTuple):
     """Scalars that the device may still be computing."""
@@ -30,9 +32,10 @@ class Updater:
         self._label_smoothing = label_smoothing
         self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.device = next(iter(self._parameters.values())).device
-        self._optimizer = config.build(config.groups(model))
+        self._optimizer = config.build(config.groups(model, dtype))
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
         self._shared: DistributedDataParallel | None = None
+        self._updates = 0
 
     def distribute(self, group: Any, uses_every_parameter: bool) -> None:
         """Take the first rank's weights, and from now on update them together with the others in the process group."""
@@ -59,7 +62,12 @@ class Updater:
             weight = 1 / sum(batch.target_tokens for batch in micro_batches)
         with casting_once():
             sums = self._accumulate(micro_batches, weight)
-        return Outcome(self._step(rate), sums)
+        outcome = Outcome(self._step(rate), sums)
+        self._updates += 1
+        if self._shared and not self.config.rounds_alike and self._updates % _UPDATES_BETWEEN_BROADCASTS == 0:
+            for parameter in self._parameters.values():
+                torch.distributed.broadcast(parameter.detach(), group=self._shared.process_group, group_src=0)
+        return outcome
 
     def _accumulate(self, micro_batches: Sequence[Batch], weight: float) -> dict[str, Tensor]:
         sums: dict[str, Tensor] = {}

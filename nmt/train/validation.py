@@ -24,6 +24,7 @@ from nmt.metrics.gleu import gleu
 from nmt.metrics.maxmatch import is_within_limit, max_match
 from nmt.metrics.scores import Scorer
 from nmt.models.contract import Model
+from nmt.models.custom import CustomConfig
 from nmt.models.folder import ModelSpec
 from nmt.models.packing import pack
 from nmt.models.weights import distinct_weights
@@ -99,7 +100,8 @@ class Validator:
 
         if buffers := {name: tensor.cpu() for name, tensor in model.named_buffers() if ranks.count > 1}:
             model.load_state_dict(ranks.once(lambda: buffers), strict=False)  # the first rank's are the ones saved
-        if device.type == "cpu" or dtype != torch.float32:
+        # A custom model may have state that a copy would lack, and in fp32 the kernels do little for it.
+        if dtype != torch.float32 or (device.type == "cpu" and not isinstance(self._spec.config, CustomConfig)):
             model = ranks.each_for_itself(partial(self._copy_to_decode, distinct_weights(model), device, dtype))
         model.eval()
         with torch.inference_mode():

@@ -27,6 +27,7 @@ inline Floats activate(Floats x, Activation activation) {
 
 // Each activation is x times a share. This gives the share, and its derivative.
 INLINE std::pair<Floats, Floats> share_and_slope(Floats x, Activation activation) {
+    if (activation == Activation::none) return {spread(1), Floats{}};
     if (activation == Activation::relu) return {x > 0 ? spread(1) : Floats{}, Floats{}};
     if (activation == Activation::gelu) return {normal_share_below(x), 0.398942280f * exponential(-0.5f * x * x)};
     bool is_swish = activation == Activation::swish;

@@ -5,7 +5,7 @@
 #include "numbers.h"
 
 // Whether a number is dropped is a hash of its place and the seed, so the backward pass needs no stored mask.
-// Mirrored in dropout.py.
+// Mirrored in finish.py.
 struct Dropout {
     uint64_t seed, threshold;  // the rate, times 2^32
     double scale;
@@ -19,7 +19,7 @@ struct Dropout {
     }
 };
 
-// y = dropout(relu(values + bias)) + residual, with each part optional. Mirrored in products.py.
+// y = dropout(relu(values + bias)) + residual, with each part optional. Mirrored in finish.py.
 struct Finish {
     Numbers y, bias, residual;
     Index columns, has_relu;

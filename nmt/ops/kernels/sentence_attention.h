@@ -130,7 +130,8 @@ class HeadAttender {
     }
 
     // to [count, size] becomes, or gains, shares [count, depth] @ rows [depth, size]
-    __attribute__((noinline)) void mix(Strided shares, Index count, const float* rows, Index depth, float* to, bool adds) {
+    __attribute__((noinline))  // or its sums leave the registers
+    void mix(Strided shares, Index count, const float* rows, Index depth, float* to, bool adds) {
         for (Index row = 0; row < count; row += ROWS, shares.words += ROWS * shares.row_stride)
             for (Index i = 0; i < size; i += COLUMNS * LANES)
                 add_tile<FloatProduct, ROWS, COLUMNS>(
