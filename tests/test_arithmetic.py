@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import nmt
 from nmt.models.config import as_config
+from nmt.ops import native
 from nmt.train import arithmetic
 from nmt.train.arithmetic import peak_rate, token_operations
 
@@ -39,6 +40,7 @@ def test_a_recurrent_count_is_the_textbooks(cell, gates, feeds):
     assert torch.backends.mkldnn.enabled and torch.backends.cudnn.enabled
 
 
+@native.using(None)
 def test_the_peak_is_that_of_a_device_of_known_speed(monkeypatch):
     now = [0.0]
 

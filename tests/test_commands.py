@@ -64,7 +64,7 @@ def test_a_path_may_start_at_home():
 
 @pytest.mark.parametrize("name", preset_names())
 def test_presets_and_defaults_are_the_same_from_python(name):
-    assert composed(f"model={name}") == nmt.TrainConfig(model=name, optim="adam")
+    assert composed(f"model={name}") == nmt.TrainConfig(model=name)
     assert nmt.TrainConfig().model == load_preset("transformer_small")
 
 

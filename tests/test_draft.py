@@ -13,7 +13,9 @@ from nmt.decode.config import SearchConfig
 from nmt.decode.replica import Replica, Task
 
 COPYING = MODELS["transformer-distance-copy"]
-REWINDING = {name: MODELS[name] for name in ("transformer", "transformer-distance-copy", "universal", "universal-act")}
+REWINDING = {
+    name: MODELS[name] for name in MODELS if name.startswith("transformer") or name in ("universal", "universal-act")
+}
 
 
 def search(model, sources, **keys):

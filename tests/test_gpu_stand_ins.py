@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import nmt
 from nmt.decode.hooks import BanTokens, LimitLength
 from nmt.decode.search import Candidate, Search
+from nmt.ops import native
 from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
 
 META = torch.device("meta")
@@ -83,7 +84,7 @@ def test_more_steps_take_no_more_reads(corpus, tmp_path, reading_late, monkeypat
     )
     counts = []
     for steps in (2, 6):
-        with Reads() as reads:
+        with Reads() as reads, native.using(None):  # a CPU's kernels read their seeds
             config = small_run(corpus, tmp_path / str(steps), max_steps=steps)
             nmt.fit(replace(config, optim=optim, precision=precision))
         counts.append(reads.count)

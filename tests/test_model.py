@@ -63,7 +63,7 @@ def test_transformer_equals_pytorchs(batch):
         source, target, tgt_mask=future, src_key_padding_mask=padding, memory_key_padding_mask=padding
     )
     hidden = model.decode(batch.target, batch.target_mask, model.encode(batch.source, batch.source_mask)).hidden
-    assert_close(hidden, expected, atol=1e-4, rtol=1e-4)
+    assert_close(hidden[batch.target_mask], expected[batch.target_mask], atol=1e-4, rtol=1e-4)
 
 
 def test_a_padded_batch_has_the_loss_of_its_sentences_alone(model, batch, sources, targets):

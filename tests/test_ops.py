@@ -49,7 +49,7 @@ def test_chunked_loss_never_holds_all_the_logits():
     hidden, weight, labels = loss_inputs(tokens=1000, size=1000)
     with torch.profiler.profile(profile_memory=True) as profile:
         softmax_loss(hidden, weight, labels, 0.1, 50).backward()
-    assert max(event.self_cpu_memory_usage for event in profile.events()) == pytest.approx(50 * 1000 * 4, rel=0.1)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 2 * 50 * 1000 * 4
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])

@@ -88,9 +88,9 @@ def test_a_vocabulary_that_the_corpus_cannot_fill_is_refused(tmp_path):
         write_pieces(text, text, 1000, tmp_path)
 
 
-def test_training_is_compared_with_the_fastest_peer_and_the_smallest(capsys):
+def test_training_is_compared_with_each_peer(capsys):
     bench_train.print_comparison(Speed(400, 100), {"fast": Speed(200, 400), "small": Speed(100, 200)})
-    assert "fastest, fast | 2.00 | 0.25 |\n| ratio to the smallest, small | 4.00 | 0.50 |" in capsys.readouterr().out
+    assert "| fast | 200 | 2.00 | 400 | 0.25 |\n| small | 100 | 4.00 | 200 | 0.50 |" in capsys.readouterr().out
 
 
 def test_eoles_start_is_not_counted_as_training():
@@ -140,7 +140,7 @@ def test_the_gpu_check_runs_on_a_cpu(tmp_path):
     flags = ["--device=cpu", "--small", f"--report={tmp_path / 'report'}"]
     result = subprocess.run([sys.executable, gpu_check.__file__, *flags], capture_output=True, text=True, timeout=300)
     report = (tmp_path / "report").read_text()
-    assert result.returncode == 0 and "9 of 9 checks passed" in report and "No GPU took part" in report, report
+    assert result.returncode == 0 and "11 of 11 checks passed" in report and "No GPU took part" in report, report
 
 
 def test_the_gpu_check_reports_a_failure_and_goes_on(tmp_path):

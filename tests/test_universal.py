@@ -36,7 +36,9 @@ def test_it_is_a_transformer_with_tied_layers_and_signals_before_each(pairs):
 
             layer.register_forward_pre_hook(add_signals)
     found, expected = (
-        one.decode(batch.target, batch.target_mask, one.encode(batch.source, batch.source_mask)).hidden
+        one.decode(batch.target, batch.target_mask, one.encode(batch.source, batch.source_mask)).hidden[
+            batch.target_mask
+        ]
         for one in (model, twin)
     )
     assert_close(found, expected, atol=1e-4, rtol=1e-4)
@@ -44,9 +46,9 @@ def test_it_is_a_transformer_with_tied_layers_and_signals_before_each(pairs):
 
 @pytest.mark.parametrize(("causal", "margins"), [(True, (4, 0)), (False, (2, 2))])
 def test_the_convolution_is_torchs(causal, margins):
-    convolution, x = SeparableConvolution(6, 3, 5, causal), torch.randn(2, 7, 6)
+    convolution, x = SeparableConvolution(6, 3, 5, causal, 0.0), torch.randn(2, 7, 6)
     depthwise = F.conv1d(F.pad(x.mT, margins), convolution.taps.T[:, None], groups=6)
-    assert_close(convolution(x, None, None, ""), convolution.mix(depthwise.mT))
+    assert_close(convolution.slide(x, None, None, ""), depthwise.mT)
 
 
 def test_halting_follows_the_rule_for_each_position():

@@ -15,8 +15,16 @@ from quality_eole import Eole
 from quality_nmt import TEST, VAL, score, train
 from sentencepiece import SentencePieceProcessor
 
+_GATED = "model.gated=true model.activation=swish model.feed_forward=704"  # as many weights as without the gate
+_DEEP = "model.encoder_layers=6 model.decoder_layers=1"
 VARIANTS = {
-    "defaults": "",
+    "Adam": "optim=adam",
+    "Adam, rotary positions": "optim=adam model.positions=rotary",
+    "Adam, gated feed-forward": f"optim=adam {_GATED}",
+    "Adam, 6+1 layers": f"optim=adam {_DEEP}",
+    "Muon": "optim=muon",
+    "Muon, gated feed-forward": f"optim=muon {_GATED}",
+    "Muon, 6+1 layers": f"optim=muon {_DEEP}",
 }
 PRESETS = ("transformer_small", "universal_small", "lstm")
 
@@ -94,7 +102,7 @@ def main() -> None:
     add("--seed", type=int, default=1)
     add = parsers[variants].add_argument
     add("variants", type=variant, nargs="*", metavar='NAME="key=value ..."', help="in place of the built-in list")
-    add("--minutes", type=float, default=5)
+    add("--minutes", type=float, default=4)
     add("--seeds", type=int, nargs="+", default=[1])
     add("--folder", type=Path, help="keeps the runs, so that finished ones are not repeated")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="runs at once; by default, one for each core")

@@ -58,6 +58,14 @@ def time_eole(arguments: argparse.Namespace, work: Path, precision: str, parts: 
     return peer_speed(command, work, arguments.vocab_size)
 
 
+def fastest_precision(arguments: argparse.Namespace, work: Path) -> str:
+    """eole's, in a trial with its smallest batches."""
+    trial = argparse.Namespace(**vars(arguments) | {"steps": min(arguments.steps, 3 * REPORTS)})
+    speeds = {one: time_eole(trial, work, one, max(arguments.parts), 0) for one in precisions(arguments.precision)}
+    print("eole's trial: " + "; ".join(f"{one} {rate:.0f}, {peak:.0f} MB" for one, (rate, peak) in speeds.items()))
+    return max(speeds, key=lambda one: speeds[one].tokens_per_second)
+
+
 def median_speeds(systems: Mapping[str, Callable[[int], Speed]], turns: int) -> dict[str, Speed]:
     peaks: dict[str, list[float]] = {name: [] for name in systems}
 
@@ -71,13 +79,11 @@ def median_speeds(systems: Mapping[str, Callable[[int], Speed]], turns: int) -> 
 
 
 def print_comparison(ours: Speed, peers: Mapping[str, Speed]) -> None:
-    rows = [[name, *(f"{value:,.0f}" for value in speed)] for name, speed in {"nmt": ours, **peers}.items()]
-    fastest = max(peers, key=lambda name: peers[name].tokens_per_second)
-    smallest = min(peers, key=lambda name: peers[name].peak_megabytes)
-    for kind, name in (("fastest", fastest), ("smallest", smallest)):
-        ratios = (f"{one / other:.2f}" for one, other in zip(ours, peers[name], strict=True))
-        rows.append([f"ratio to the {kind}, {name}", *ratios])
-    print_table(["system", "target tokens/s", "peak MB"], rows)
+    rows = [["nmt", f"{ours.tokens_per_second:,.0f}", "", f"{ours.peak_megabytes:,.0f}", ""]]
+    for name, (rate, peak) in peers.items():
+        ratios = ours.tokens_per_second / rate, ours.peak_megabytes / peak
+        rows.append([name, f"{rate:,.0f}", f"{ratios[0]:.2f}", f"{peak:,.0f}", f"{ratios[1]:.2f}"])
+    print_table(["system", "target tokens/s", "nmt's ratio", "peak MB", "nmt's ratio"], rows)
 
 
 def main() -> None:
@@ -89,7 +95,7 @@ def main() -> None:
     parser.add_argument("--vocab-size", type=int, default=8000)
     parser.add_argument("--batch-tokens", type=int, default=4096)
     parser.add_argument(
-        "--parts", type=int, nargs="+", default=[1, 4], help="eole tries accumulating an update from this many batches"
+        "--parts", type=int, nargs="+", default=[1, 4], help="eole accumulates an update from this many batches"
     )
     parser.add_argument("--precision", choices=("auto", "fp32"), default="auto", help="with auto, eole tries each")
     parser.add_argument("--steps", type=int, default=30)
@@ -103,9 +109,11 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         work = Path(scratch)
         write_pieces(arguments.source, arguments.target, arguments.vocab_size, work)
+        fastest = fastest_precision(arguments, work)
         peers = {
-            f"eole {one} ({parts} × {arguments.batch_tokens // parts})": partial(time_eole, arguments, work, one, parts)
-            for one in precisions(arguments.precision)
+            f"eole {fastest}, {parts} × {arguments.batch_tokens // parts}": partial(
+                time_eole, arguments, work, fastest, parts
+            )
             for parts in arguments.parts
         }
         medians = median_speeds({"nmt": partial(time_nmt, arguments, work), **peers}, arguments.turns)
