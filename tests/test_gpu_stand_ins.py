@@ -85,7 +85,7 @@ def test_more_steps_take_no_more_reads(corpus, tmp_path, reading_late, monkeypat
     counts = []
     for steps in (2, 6):
         with Reads() as reads, native.using(None):  # a CPU's kernels read their seeds
-            config = small_run(corpus, tmp_path / str(steps), max_steps=steps)
+            config = small_run(corpus, tmp_path / str(steps), max_steps=steps, skip_padding=False)
             nmt.fit(replace(config, optim=optim, precision=precision))
         counts.append(reads.count)
     assert 0 < counts[0] == counts[1]

@@ -12,6 +12,7 @@ from nmt.models.config import load_preset
 from nmt.models.convolution import SeparableConvolution
 from nmt.models.halting import Halting
 from nmt.models.layers import sinusoids
+from nmt.ops.layout import skipping_padding
 
 
 @pytest.fixture
@@ -35,13 +36,13 @@ def test_it_is_a_transformer_with_tied_layers_and_signals_before_each(pairs):
                 return x + again + 4 * stack.step_signal.weight[step], *others
 
             layer.register_forward_pre_hook(add_signals)
-    found, expected = (
-        one.decode(batch.target, batch.target_mask, one.encode(batch.source, batch.source_mask)).hidden[
-            batch.target_mask
-        ]
-        for one in (model, twin)
-    )
-    assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+    def hidden(one):
+        return one.decode(batch.target, batch.target_mask, one.encode(batch.source, batch.source_mask)).hidden
+
+    with skipping_padding(False):  # the hook takes a sentence in each row
+        expected = hidden(twin)
+    assert_close(hidden(model)[batch.target_mask], expected[batch.target_mask], atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("causal", "margins"), [(True, (4, 0)), (False, (2, 2))])
