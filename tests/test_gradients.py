@@ -14,7 +14,7 @@ from nmt.ops.cells import cell, cell_reference
 from nmt.ops.layout import Layout, Sides, skipping_padding
 from nmt.ops.linear import linear, linear_reference
 from nmt.ops.loss import softmax_loss, softmax_loss_reference
-from nmt.ops.norm import normalise, normalise_reference
+from nmt.ops.norm import branch, normalise, normalise_reference
 from nmt.ops.products import casting_once
 from nmt.ops.rotary import rotate
 
@@ -120,8 +120,8 @@ def test_norms(rows, size, dtype):
     x, gain, bias = numbers(rows, size) + 3, numbers(size), numbers(size)
     for inputs in ([x, gain], [x, gain, bias]):
         assert_agree(
-            lambda x, gain, bias=None: normalise(x, gain, bias, 1e-2, feeds_products=True),
-            lambda x, gain, bias=None: normalise_reference(x, gain, bias, 1e-2),
+            lambda x, gain, bias=None: torch.mul(*branch(x, gain, bias, 1e-2)) + normalise(x, gain, bias, 1e-2),
+            lambda x, gain, bias=None: normalise_reference(x, gain, bias, 1e-2) * (x + 1),
             inputs,
             dtype,
         )

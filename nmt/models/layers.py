@@ -11,7 +11,7 @@ from nmt.ops.activation import activate
 from nmt.ops.attention import Mask, attention
 from nmt.ops.dropout import dropout
 from nmt.ops.linear import linear
-from nmt.ops.norm import normalise
+from nmt.ops.norm import branch, normalise
 from nmt.ops.rotary import rotate
 
 Remember = Callable[[Tensor], Tensor]  # stores the new keys and values, and returns all so far
@@ -64,8 +64,8 @@ class Norm(nn.Module):
         self.weight, self.eps = nn.Parameter(torch.ones(width)), epsilon
         self.bias = nn.Parameter(torch.zeros(width)) if is_centred else None
 
-    def forward(self, x: Tensor, feeds_products: bool = False) -> Tensor:
-        return normalise(x, self.weight, self.bias, self.eps, feeds_products)
+    def forward(self, x: Tensor) -> Tensor:
+        return normalise(x, self.weight, self.bias, self.eps)
 
 
 @dataclass(frozen=True)
@@ -99,8 +99,9 @@ class Block(nn.Module):
     def inner_dropout(self) -> float:
         return self._inner_dropout if self.training else 0.0
 
-    def enter(self, x: Tensor) -> Tensor:
-        return x if self.style.post_norm else self.norm(x, feeds_products=True)
+    def enter(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """What the block reads, and the x to add its result to."""
+        return (x, x) if self.style.post_norm else branch(x, self.norm.weight, self.norm.bias, self.norm.eps)
 
     def leave(self, x: Tensor, output: Projection, inner: Tensor) -> Tensor:
         x = output(inner, residual=x)
@@ -115,7 +116,8 @@ class FeedForward(Block):
         self.output = Projection(inner, width, style.bias, dropout)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.leave(x, self.output, self._inner(self.enter(x)))
+        entered, x = self.enter(x)
+        return self.leave(x, self.output, self._inner(entered))
 
     def _inner(self, x: Tensor) -> Tensor:
         activation = self.style.activation
@@ -150,7 +152,7 @@ class Attention(Block):
 
 class SelfAttention(Attention):
     def forward(self, x: Tensor, mask: Mask, remember: Remember | None = None) -> Tensor:
-        entered = self.enter(x)
+        entered, x = self.enter(x)
         keys_and_values = self.keys_and_values(entered)
         if mask.waves is not None:
             keys_and_values = rotate(keys_and_values, mask.waves)
@@ -159,4 +161,5 @@ class SelfAttention(Attention):
 
 class CrossAttention(Attention):
     def forward(self, x: Tensor, keys_and_values: Tensor, mask: Mask) -> Tensor:
-        return self.attend(x, self.enter(x), keys_and_values, mask)
+        entered, x = self.enter(x)
+        return self.attend(x, entered, keys_and_values, mask)

@@ -37,7 +37,7 @@ BUILDS = {  # the fastest first; setup.py has their compiler flags
     "avx2": Build(("avx2", "fma3"), 16, sums_in_16_bits=True),
 }
 
-_INTERFACE = 4
+_INTERFACE = 5
 _ARGUMENTS = {  # a pointer, an integer, a double, or a tensor as Numbers
     "attend_sentences": "p",
     "attention": "p",
@@ -52,7 +52,7 @@ _ARGUMENTS = {  # a pointer, an integer, a double, or a tensor as Numbers
     "lstm_cell_gradients": "nnnnniinn",
     "multiply": "niiinp",
     "normalise": "piippdn",
-    "normalise_gradients": "piipidnpip",
+    "normalise_gradients": "piipidnnpip",
     "pack": "niiin",
     "relu_gradient": "nnidn",
     "rotate": "niiiipd",

@@ -13,15 +13,25 @@ from nmt.ops.precision import compute_dtype
 _PARTS = 32  # of the rows, each with its own sums for the gain, so that the result does not depend on the threads
 
 
-def normalise(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float, feeds_products: bool = False) -> Tensor:
-    """A layer norm, or without a bias, an RMS norm. If only products read the result, it may come in their type."""
-    if x.dtype == gain.dtype == torch.float32 and x.shape[-1:] == gain.shape:
+def normalise(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+    """A layer norm, or without a bias, an RMS norm."""
+    if _suits_the_kernel(x, gain):
         if kernels := training_kernels(x):
-            dtype = compute_dtype(gain) if feeds_products else x.dtype
-            return _Normalise.apply(x.contiguous(), gain.contiguous(), bias, epsilon, dtype, kernels)
+            return _Normalise.apply(x.contiguous(), gain.contiguous(), bias, epsilon, x.dtype, kernels)[0]
         if bias is None and (kernels := kernels_for(x)):  # torch's layer norm is one pass already
             return _normalised(kernels, x.contiguous(), gain.contiguous(), None, epsilon, x.dtype)
     return normalise_reference(x, gain, bias, epsilon)
+
+
+def branch(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The norm of x, for products to read, and x, for a residual connection. One pass adds their gradients."""
+    if _suits_the_kernel(x, gain) and (kernels := training_kernels(x)):
+        return _Normalise.apply(x.contiguous(), gain.contiguous(), bias, epsilon, compute_dtype(gain), kernels)
+    return normalise(x, gain, bias, epsilon), x
+
+
+def _suits_the_kernel(x: Tensor, gain: Tensor) -> bool:
+    return x.dtype == gain.dtype == torch.float32 and x.shape[-1:] == gain.shape
 
 
 def normalise_reference(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
@@ -43,18 +53,22 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float, dtype: torch.dtype, kernels: Kernels
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
         ctx.kernels, ctx.is_centred, ctx.epsilon = kernels, bias is not None, epsilon
         ctx.save_for_backward(x, gain)
-        return _normalised(kernels, x, gain, bias, epsilon, dtype)
+        return _normalised(kernels, x, gain, bias, epsilon, dtype), x
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, gradient: Tensor | None, bypassed: Tensor | None) -> tuple[Tensor | None, ...]:
+        if gradient is None:
+            return bypassed, *[None] * 5
         x, gain = ctx.saved_tensors
         of_x, sums, size = torch.empty_like(x), x.new_zeros(_PARTS, 2, len(gain)), len(gain)
         inputs = x.data_ptr(), x.numel() // size, size, gain.data_ptr(), ctx.is_centred, ctx.epsilon
-        ctx.kernels("normalise_gradients", *inputs, gradient.contiguous(), of_x.data_ptr(), _PARTS, sums.data_ptr())
+        given = gradient.contiguous(), None if bypassed is None else bypassed.contiguous()
+        ctx.kernels("normalise_gradients", *inputs, *given, of_x.data_ptr(), _PARTS, sums.data_ptr())
         of_gain, of_bias = sums.sum(0)
         return of_x, of_gain, of_bias if ctx.is_centred else None, None, None, None
 

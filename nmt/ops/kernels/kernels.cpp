@@ -12,4 +12,4 @@
 #include "stack.h"
 
 // Raise it here and in native.py with any change to an argument or a layout, so that an old build is never called.
-EXPORTED has_interface(int version) { return version == 4; }
+EXPORTED has_interface(int version) { return version == 5; }

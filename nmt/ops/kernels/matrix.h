@@ -119,11 +119,12 @@ struct Multiplication {
         Index height = is_left_packed ? 64 : MOST_ROWS;
         Index blocks = (rows + height - 1) / height, across = round_up(last.columns, PANEL) / PANEL;
         // No sum is shared between tasks, so the result does not depend on the threads.
-#pragma omp parallel for schedule(guided) num_threads(threads)
-        for (Index task = 0; task < blocks * across; task++) {
+        Tasks tasks(blocks * across);
+#pragma omp parallel num_threads(threads)
+        tasks.share([&](Index task) {
             Index first = task / across * height;
             run_block(first, std::min(first + height, rows), task % across * PANEL);
-        }
+        });
     }
 
     void run_block(Index first, Index end, Index column) const {
@@ -167,10 +168,20 @@ struct Multiplication {
 
     INLINE void store_tile(const float* tile, Index first, Index count, Index column) const {
         const Finish finish = last;  // a copy, which the compiler knows that no store can change
-        for (Index row = first; row < first + count; row++, tile += PANEL)
-            along(std::min<Index>(PANEL, finish.columns - column), [&](Index i, auto left) {
-                finish(load(tile + i), row, column + i, left);
-            });
+        auto store_rows = [&](auto width) __attribute__((always_inline)) {
+            for (Index row = first; row < first + count; row++, tile += PANEL)
+                UNROLLED for (Index i = 0; i < PANEL; i += LANES)
+                    if (i < width) finish(load(tile + i), row, column + i, Index{width - i});
+        };
+        if (column + PANEL > finish.columns) return store_rows(finish.columns - column);
+        // The usual cases get copies of the loop in which the compiler has settled the branches.
+        constexpr Constant<PANEL> whole;
+        bool is_plain = !(finish.bias || finish.has_relu || finish.residual || finish.dropout.threshold);
+        if (is_plain && finish.y.is_bf16) store_rows(whole);
+        else if (is_plain) store_rows(whole);
+        else if (!(finish.bias || finish.residual) && finish.has_relu && finish.y.is_bf16) store_rows(whole);
+        else if (!(finish.bias || finish.has_relu || finish.y.is_bf16 || finish.residual.is_bf16)) store_rows(whole);
+        else store_rows(whole);
     }
 };
 

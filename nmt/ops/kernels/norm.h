@@ -42,11 +42,12 @@ EXPORTED normalise(
 }
 
 // Each of `parts` runs of rows adds its gradients of the gain and the bias to its own sums: [parts, 2, size].
+// `bypassed` is null, or the gradient that came round the norm, along a residual connection.
 EXPORTED normalise_gradients(
     const float* x, Index rows, Index size, const float* gain, Index is_centred, double epsilon, Numbers gradient,
-    float* x_gradient, Index parts, float* sums, Index threads
+    Numbers bypassed, float* x_gradient, Index parts, float* sums, Index threads
 ) {
-#pragma omp parallel for schedule(static) num_threads(threads) firstprivate(gradient)
+#pragma omp parallel for schedule(static) num_threads(threads) firstprivate(gradient, bypassed)
     for (Index part = 0; part < parts; part++)
         for (Index row = rows * part / parts; row < rows * (part + 1) / parts; row++) {
             Standardised standard(x + row * size, size, is_centred, epsilon);
@@ -62,7 +63,8 @@ EXPORTED normalise_gradients(
             });
             float shift = is_centred ? sum_of(plain) / size : 0, tilt = sum_of(aligned) / size;
             along(size, [&](Index i, auto count) {
-                store(to + i, (load(to + i, count) - shift - standard(i, count) * tilt) * standard.scale, count);
+                Floats own = (load(to + i, count) - shift - standard(i, count) * tilt) * standard.scale;
+                store(to + i, bypassed ? own + bypassed.get(row * size + i, count) : own, count);
             });
         }
     return true;

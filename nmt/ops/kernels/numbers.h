@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cpuid.h>
+#include <omp.h>
+
+#include <atomic>
 
 #include "vector.h"
 
@@ -71,6 +74,25 @@ struct Numbers {
         Floats room;
         Numbers{&room, to.is_bf16}.put(0, values);
         if (count > 0) std::memcpy(static_cast<char*>(to.data) + place * bytes, &room, count * bytes);
+    }
+};
+
+// Tasks for the threads of a parallel region. Each takes long runs at first, so that it can fetch ahead, and single
+// ones at the end. OpenMP's guided schedule hands out a thread's whole share at once, and so waits for a slow one.
+class Tasks {
+    const Index count;
+    std::atomic<Index> next{0};
+
+  public:
+    explicit Tasks(Index count) : count(count) {}
+
+    template <class Run>
+    INLINE void share(Run run) {
+        for (Index seen = 0, parts = 3 * omp_get_num_threads(); seen < count;) {
+            Index size = (count - next.load(std::memory_order_relaxed)) / parts;
+            size = std::max<Index>(size, 1), seen = next.fetch_add(size, std::memory_order_relaxed);
+            for (Index task = seen; task < std::min(seen + size, count); task++) run(task);
+        }
     }
 };
 

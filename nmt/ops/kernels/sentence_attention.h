@@ -183,13 +183,12 @@ class HeadAttender {
 
 EXPORTED attend_sentences(const SentenceAttention* call, Index threads) {
     bool had_memory = true;
+    Tasks tasks(call->sentences * call->heads);
 #pragma omp parallel num_threads(threads) reduction(&& : had_memory)
     {
         HeadAttender attender(*call);
         had_memory = attender.has_memory();
-#pragma omp for schedule(guided)
-        for (Index task = 0; task < call->sentences * call->heads; task++)
-            if (had_memory) attender.run(task / call->heads, task % call->heads);
+        if (had_memory) tasks.share([&](Index task) { attender.run(task / call->heads, task % call->heads); });
     }
     return had_memory;
 }
