@@ -90,7 +90,9 @@ def nodes(corpus, trained, tmp_path_factory):
 @pytest.mark.parametrize("name", EQUAL_TO_ONE_RANK)
 def test_two_ranks_give_one_ranks_weights_and_events(nodes, tmp_path, name):
     alone = nmt.fit(replace(nodes.runs[name], out=str(tmp_path)))
-    assert_close(model_weights(nodes.folder / name), model_weights(alone), rtol=0, atol=2e-5)
+    shared, own = model_weights(nodes.folder / name), model_weights(alone)
+    assert_close(shared, own, rtol=0, atol=5e-4)  # rounding may put one ReLU on its other side, and so move a few
+    assert all((shared[key] - own[key]).abs().mean() < 1e-5 for key in own)
     aside = {"event": 0, "padding": 0, "best": 0, "samples": 0}
     for kind, count in (("log", 0), ("valid", -1)):
         for ours, theirs in zip(events(nodes.folder / name, kind)[count:], events(alone, kind)[count:], strict=True):
