@@ -1,4 +1,4 @@
-"""CUDA graphs, through a stand-in on the CPU."""
+"""CUDA graphs in decoding, through a stand-in on the CPU."""
 
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import replace
@@ -6,10 +6,9 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from cuda_stand_in import Graph, install
 from gpu_checks import Checks
 from helpers import CPU, LSTM, MODELS, build, random_ids, vocabulary
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from nmt.data.store import Sentences
 from nmt.decode.config import SearchConfig
@@ -24,7 +23,6 @@ CAPTURED = {name: config for name, config in MODELS.items() if name != "example"
     "learned": replace(TRANSFORMER, positions="learned", max_positions=18, post_norm=True),
     "lstm-copy": replace(LSTM, copy=True),
 }
-NEED_THE_HOST = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "masked_select", "lift_fresh"}
 
 
 @pytest.fixture(autouse=True)
@@ -34,65 +32,10 @@ def in_torch_alone():
         yield
 
 
-class Recorder(TorchDispatchMode):
-    """Stands in for the capturing stream. A mode that `capture_begin` entered would end with its `inference_mode`."""
-
-    latest = None
-
-    def __init__(self, stream):
-        super().__init__()
-        self.calls, self.overwritten, Recorder.latest = [], [], self
-
-    def __exit__(self, *error):
-        super().__exit__(*error)
-        for tensor, before in reversed(self.overwritten):
-            tensor.copy_(before)
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        if operation.overloadpacket.__name__ in NEED_THE_HOST:
-            raise RuntimeError(f"{operation} is not permitted when stream is capturing\nand more advice")
-        if operation._schema.is_mutable:
-            self.overwritten.append((args[0], args[0].clone()))
-        result = operation(*args, **kwargs or {})
-        self.calls.append((operation, args, kwargs or {}, result))
-        return result
-
-
-class Graph:
-    """As in CUDA, a capture changes no tensor, and a replay runs the same operations on the same memory."""
-
-    captures = replays = pools = 0
-
-    def capture_begin(self, pool, capture_error_mode):
-        Graph.captures += 1
-        Graph.pools += pool is None
-        self._pool, self._recorder = pool or Mock(), Recorder.latest
-        self._pool.owner = id(self)
-
-    def capture_end(self):
-        pass
-
-    def pool(self):
-        return self._pool
-
-    def replay(self):
-        assert self._pool.owner == id(self), "a later graph has taken the memory"
-        Graph.replays += 1
-        for operation, args, kwargs, recorded in self._recorder.calls:
-            for old, new in zip(tree_leaves(recorded), tree_leaves(operation(*args, **kwargs)), strict=True):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():  # else a view, or in place
-                    old.copy_(new)
-
-
 @pytest.fixture(autouse=True)
 def stand_in(monkeypatch):
-    monkeypatch.setattr("nmt.decode.graphs._DEVICE_TYPE", "cpu")
+    install(monkeypatch)
     monkeypatch.setattr("nmt.decode.search.CPU_PACE", Pace(3, 2, 0.25))
-    monkeypatch.delenv("NMT_CUDA_GRAPHS", raising=False)
-    parts = {"CUDAGraph": Graph, "Stream": Mock(), "current_stream": Mock(), "empty_cache": Mock()}
-    for name, part in (parts | {"stream": Recorder}).items():
-        monkeypatch.setattr(torch.cuda, name, part)
-    Graph.captures = Graph.replays = Graph.pools = 0
 
 
 def task(lengths=(1, 4, 2, 1), **keys):

@@ -57,7 +57,7 @@ def time_opennmt(arguments: argparse.Namespace, work: Path, feeds: bool, precisi
         "batch_type": "sents",
         "batch_size": arguments.batch_size,
         "bucket_size": 32_768,
-        "num_workers": 0,
+        "num_workers": 2 if arguments.device.type == "cuda" else 0,
         "optim": "adam",
         "learning_rate": 0.001,
         "encoder_type": "brnn",

@@ -21,6 +21,7 @@ from nmt.train.feed import Feed
 from nmt.train.updater import Updater
 
 OUTPUT_LENGTH, TURNS = 25, 3
+_STEPS_TO_CAPTURE = 300  # by then, a GPU has a graph for nearly every shape of batch
 
 
 def random_pairs(count: int) -> TokenPairs:
@@ -44,10 +45,11 @@ def speeds(name: str, device: torch.device, precision: str, tokens: int, sentenc
     """Medians, in which the first turn's warm-up is lost."""
     retain_freed_memory()
     dtype, model = choose_dtype(precision, [device]), load_preset(name).build(VOCABULARY, VOCABULARY, True).to(device)
-    updater = Updater(model, nmt.AdamConfig(), 0.1, dtype)
+    updater = Updater(model, nmt.AdamConfig(), 0.1, dtype, replays=True)
     batches = ShuffledBatches(random_pairs(min(3 * tokens, 50_000)), tokens, seed=1)
     source = torch.randint(4, VOCABULARY.size, (sentences, SOURCE_LENGTH), device=device)
     with computing_on(device, precision), closing(Feed(batches, tokens, Ranks(device))) as feed:
+        time_training(updater, feed, _STEPS_TO_CAPTURE * (device.type == "cuda"))
         rates = {"training": [time_training(updater, feed, steps) for _ in range(turns)]}
         model.to(dtype).eval()
         for beam in (1, 4):

@@ -8,14 +8,16 @@ import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import partial
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from eole_setup import PRECISIONS, precisions, training_command
-from measure import MULTI30K, print_table, processor, take_turns
+from eole_setup import ON_A_GPU, PRECISIONS, precisions, training_command
+from measure import MULTI30K, hardware, print_table, take_turns
 from peers import Speed, nmt_speed, peer_speed, write_pieces
 
 from nmt.models.config import load_preset
+from nmt.parallel.devices import choose_devices
 
 REPORTS = 3  # each system's first is left out as warm-up
 DROPOUT = 0.1  # everywhere, since eole has one rate for a block's output and for its activations
@@ -33,7 +35,7 @@ def time_nmt(arguments: argparse.Namespace, work: Path, turn: int) -> Speed:
         **{f"model.{name}dropout": DROPOUT for name in ("", "attention_", "activation_")},
         "train.max_steps": arguments.steps,
         "train.log_every": arguments.steps // REPORTS,
-        "devices": "cpu",
+        "devices": arguments.device,
         "precision": arguments.precision,
         "seed": turn,
     }
@@ -52,18 +54,11 @@ def time_eole(arguments: argparse.Namespace, work: Path, precision: str, parts: 
         "dropout": [DROPOUT],
         "attention_dropout": [DROPOUT],
         **PRECISIONS[precision],
+        **(ON_A_GPU if arguments.device.type == "cuda" else {}),
     }
     sizes = asdict(load_preset(arguments.model))
     command = training_command(arguments.eole, work, sizes, training, arguments.steps // REPORTS, turn)
     return peer_speed(command, work, arguments.vocab_size)
-
-
-def fastest_precision(arguments: argparse.Namespace, work: Path) -> str:
-    """eole's, in a trial with its smallest batches."""
-    trial = argparse.Namespace(**vars(arguments) | {"steps": min(arguments.steps, 3 * REPORTS)})
-    speeds = {one: time_eole(trial, work, one, max(arguments.parts), 0) for one in precisions(arguments.precision)}
-    print("eole's trial: " + "; ".join(f"{one} {rate:.0f}, {peak:.0f} MB" for one, (rate, peak) in speeds.items()))
-    return max(speeds, key=lambda one: speeds[one].tokens_per_second)
 
 
 def median_speeds(systems: Mapping[str, Callable[[int], Speed]], turns: int) -> dict[str, Speed]:
@@ -98,6 +93,7 @@ def main() -> None:
         "--parts", type=int, nargs="+", default=[1, 4], help="eole accumulates an update from this many batches"
     )
     parser.add_argument("--precision", choices=("auto", "fp32"), default="auto", help="with auto, eole tries each")
+    parser.add_argument("--device", type=lambda name: choose_devices(name)[0], default="cpu", help="cpu or cuda")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--turns", type=int, default=3)
     arguments = parser.parse_args()
@@ -105,16 +101,16 @@ def main() -> None:
         parser.error(f"--steps must be at least {REPORTS}")
 
     sizes = f"{arguments.vocab_size} pieces, {arguments.batch_tokens} tokens an update"
-    print(f"{processor()}; {arguments.model}, {sizes}, precision {arguments.precision}; target tokens/s", flush=True)
+    print(
+        f"{hardware(arguments.device)}; {arguments.model}, {sizes}, precision {arguments.precision}; target tokens/s",
+        flush=True,
+    )
     with TemporaryDirectory() as scratch:
         work = Path(scratch)
         write_pieces(arguments.source, arguments.target, arguments.vocab_size, work)
-        fastest = fastest_precision(arguments, work)
         peers = {
-            f"eole {fastest}, {parts} × {arguments.batch_tokens // parts}": partial(
-                time_eole, arguments, work, fastest, parts
-            )
-            for parts in arguments.parts
+            f"eole {one}, {parts} × {arguments.batch_tokens // parts}": partial(time_eole, arguments, work, one, parts)
+            for one, parts in product(precisions(arguments.precision, arguments.device), arguments.parts)
         }
         medians = median_speeds({"nmt": partial(time_nmt, arguments, work), **peers}, arguments.turns)
     print_comparison(medians.pop("nmt"), medians)

@@ -13,11 +13,15 @@ PRECISIONS: dict[str, dict[str, Any]] = {
     "pure bf16": {"compute_dtype": "bf16", "use_amp": False},
     "fp32": {"compute_dtype": "fp32"},
 }
+ON_A_GPU = {"world_size": 1, "gpu_ranks": [0], "num_workers": 2, "prefetch_factor": 400}
+_CPU = torch.device("cpu")
 
 
-def precisions(asked: str = "auto") -> list[str]:
-    """Those worth trying: bf16 only where the processor really has it."""
-    return list(PRECISIONS) if choose_dtype(asked, [torch.device("cpu")]) == torch.bfloat16 else ["fp32"]
+def precisions(asked: str = "auto", device: torch.device = _CPU) -> list[str]:
+    """Those worth trying: bf16 only where the device really has it, and then on a GPU nothing else."""
+    if choose_dtype(asked, [device]) != torch.bfloat16:
+        return ["fp32"]
+    return [name for name in PRECISIONS if device.type == "cpu" or name != "fp32"]
 
 
 def training_command(

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 import signal
 import sys
 import time
@@ -14,7 +15,7 @@ from tempfile import TemporaryDirectory
 import torch
 from bench_models import speeds
 from gpu_checks import CAPTURED, MODELS, Checks
-from gpu_options import OPTIONS, against_plain_steps
+from gpu_options import OPTIONS, against_default_steps, replayed_training, survives_a_failed_capture
 from measure import hardware
 
 import nmt
@@ -35,7 +36,7 @@ def list_checks(checks: Checks, device: torch.device, small: bool) -> dict[str, 
     for optimizer in ["sgd"] if small else ["adam", "muon", "sgd", "yellowfin"]:
         listed[f"{optimizer}: a run moves between devices and precisions"] = partial(checks.moves, optimizer)
     for option in OPTIONS[: 2 if small else None]:
-        listed[f"train.{option} against plain steps"] = partial(against_plain_steps, option, preset, device, sizes[0])
+        listed[f"train.{option} against the default"] = partial(against_default_steps, option, preset, device, sizes[0])
     listed["a corrector trains on noise, and drafts"] = checks.corrects
     listed[f"two Gloo ranks share {device}"] = partial(checks.ranks, twice)
     listed["one rank under torchrun"] = checks.torchrun
@@ -46,6 +47,9 @@ def list_checks(checks: Checks, device: torch.device, small: bool) -> dict[str, 
     if is_gpu:
         listed |= {f"{name}: CUDA graphs against plain steps": partial(checks.graphs, name) for name in CAPTURED}
         listed[f"speed-up of {preset} from CUDA graphs"] = partial(checks.graph_speed, preset)
+        listed |= {f"{name}: CUDA graphs in training": partial(replayed_training, name, device) for name in CAPTURED}
+        listed["training without CUDA graphs"] = partial(against_default_steps, "plain", preset, device, sizes[0])
+        listed["training goes on when a capture fails"] = partial(survives_a_failed_capture, device)
         listed["decoding goes on when memory runs out"] = checks.out_of_memory
     return listed
 
@@ -86,6 +90,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--small", action="store_true", help="one of each kind of check, at a tiny size")
     parser.add_argument("--report", type=Path, default=Path("runs/gpu-check.md"))
+    parser.add_argument("--only", type=re.compile, default="", help="a regular expression for the checks' names")
     arguments = parser.parse_args()
     try:
         device = choose_devices(arguments.device)[0]
@@ -96,6 +101,9 @@ def main() -> None:
     heading = f"# GPU check\n\n{hardware(device)}." + " No GPU took part." * (device.type != "cuda")
     with TemporaryDirectory() as scratch:
         checks = list_checks(Checks(device, Path(scratch)), device, arguments.small)
+        checks = {name: check for name, check in checks.items() if arguments.only.search(name)}
+        if not checks:
+            parser.error("--only matches no check")
         sys.exit(0 if run_checks(checks, heading, arguments.report) else 1)
 
 

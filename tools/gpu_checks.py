@@ -127,10 +127,12 @@ class Checks:
         with computing_on(device, "auto"), closing(feed), ExitStack() as afterwards:
             afterwards.callback(_forbid_waiting, device, False)
             for dtype, optimizer in [*optimizers, (torch.float16, nmt.SGDConfig())]:
-                updater = Updater(model.to(device), optimizer, 0.1, dtype)
-                for is_forbidden in (False, True):  # the first update sets up libraries and state
+                updater = Updater(model.to(device), optimizer, 0.1, dtype, replays=True)
+                share = next(feed)
+                for is_forbidden in (False, False, False, True):  # the first ones set up libraries, state and graphs
                     _forbid_waiting(device, is_forbidden)
-                    updater.update(next(feed).micro_batches, 1e-4)
+                    updater.update(share.micro_batches, 1e-4)
+                next(feed)
                 _forbid_waiting(device, False)
             self._search_without_waiting(model.eval())
         return "updates, and a stride of beam search"

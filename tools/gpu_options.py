@@ -1,17 +1,19 @@
-"""The checks of `make gpu-check` for keys that change how a training step is computed, and not what it gives."""
+"""The checks of `make gpu-check` for what changes how a training step is computed, and not what it gives."""
 
 import copy
 from collections.abc import Sequence
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from bench_length import VOCABULARY
-from gpu_checks import require
+from gpu_checks import CAPTURED, require
 from measure import clock
 
 import nmt
 from nmt.data.batch import Batch, TokenPairs
 from nmt.data.store import Sentences
+from nmt.log import log
 from nmt.models.config import load_preset
 from nmt.ops.layout import skipping_padding
 from nmt.parallel.devices import choose_dtype, computing_on
@@ -22,15 +24,42 @@ OPTIONS = ("skip_padding", "recompute", "compile")
 _MOST_DIFFERENCE = 0.05  # of the gradient's norm; two routes in bf16 round differently
 
 
-def against_plain_steps(option: str, preset: str, device: torch.device, tokens: int) -> str:
+def against_default_steps(option: str, preset: str, device: torch.device, tokens: int) -> str:
     """On sentences of 15 to 30 tokens, so a quarter of a batch is padding. With skip_padding, a GPU in a half
     precision runs variable-length attention."""
     model = load_preset(preset).changed(dropout=0.0).build(VOCABULARY, VOCABULARY, True).to(device)
     batches = [_ragged_batch(tokens // 30 + extra, device) for extra in range(3)]
-    (expected, plain_seconds), (found, seconds) = (_steps(copy.deepcopy(model), one, batches) for one in (None, option))
-    difference = float((found - expected).norm() / expected.norm())
-    require(difference < _MOST_DIFFERENCE, f"the gradient differs by {difference:.1%}")
-    return f"the gradient differs by {difference:.2%}; {plain_seconds / seconds:.2f}x the speed"
+    return _compared(_steps(model, batches, option), _steps(model, batches), _MOST_DIFFERENCE)
+
+
+def replayed_training(name: str, device: torch.device) -> str:
+    """Two shapes take turns. With dropout, each replay must draw its own."""
+    batches = [_ragged_batch(sentences, device) for sentences in (17, 40, 18)]
+    model = CAPTURED[name].build(VOCABULARY, VOCABULARY, True).to(device)
+    found = _compared(_steps(model, batches, None, "fp32"), _steps(model, batches, "plain", "fp32"), 1e-3)
+    model = CAPTURED[name].changed(dropout=0.3).build(VOCABULARY, VOCABULARY, True).to(device)
+    updater = Updater(model, nmt.SGDConfig(), 0.1, choose_dtype("auto", [device]), replays=True)
+    with computing_on(device, "auto"), patch.object(log, "warning") as warning:
+        losses = {float(updater.update(batches[:1], 0.0).metrics["loss"]) for _ in range(6)}
+    require(not warning.called and len(losses) == 6, f"six draws of dropout gave {losses}; {warning.call_args}")
+    return found
+
+
+def survives_a_failed_capture(device: torch.device) -> str:
+    model = CAPTURED["transformer"].changed(dropout=0.1).build(VOCABULARY, VOCABULARY, True).to(device)
+    model.decoder_norm.register_forward_hook(lambda _, __, states: states * float(states.isfinite().all()))
+    updater = Updater(model, nmt.AdamConfig(), 0.1, choose_dtype("auto", [device]), replays=True)
+    with computing_on(device, "auto"), patch.object(log, "warning") as warning:
+        first, *_, last = (updater.update([_ragged_batch(9, device)], 0.01).metrics["loss"] for _ in range(9))
+    torch.cuda.empty_cache()
+    require(warning.call_count == 1 and last < first, f"{warning.call_count} warnings; loss {first} to {last}")
+    return "one warning, and the loss falls"
+
+
+def _compared(found: tuple[torch.Tensor, float], expected: tuple[torch.Tensor, float], tolerance: float) -> str:
+    difference = float((found[0] - expected[0]).norm() / expected[0].norm())
+    require(difference < tolerance, f"the gradient differs by {difference:.1%}")
+    return f"the gradient differs by {difference:.2%}; {expected[1] / found[1]:.2f}x the speed"
 
 
 def _ragged_batch(sentences: int, device: torch.device) -> Batch:
@@ -39,16 +68,21 @@ def _ragged_batch(sentences: int, device: torch.device) -> Batch:
     return TokenPairs(*(Sentences.from_ids(side, VOCABULARY) for side in ids)).batch(np.arange(sentences), device)
 
 
-def _steps(model: nmt.Model, option: str | None, batches: Sequence[Batch]) -> tuple[torch.Tensor, float]:
-    """The first gradient, and the time of an update on each batch, once they have all been seen."""
-    device = batches[0].source.device
+def _steps(
+    model: nmt.Model, batches: Sequence[Batch], option: str | None = None, precision: str = "auto"
+) -> tuple[torch.Tensor, float]:
+    """The first batch's gradient, and the time of an update on each batch, once all have been seen and captured."""
+    model, device = copy.deepcopy(model), batches[0].source.device
     wrap_layers(model, option == "recompute", option == "compile")
-    updater = Updater(model, nmt.AdamConfig(), 0.1, choose_dtype("auto", [device]))
-    with computing_on(device, "auto"), skipping_padding(option == "skip_padding"):
-        (updater.loss(batches[0]).total / batches[0].target_tokens).backward()
-        gradient = torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])
-        for _ in range(2):
+    replays = option not in ("skip_padding", "plain")
+    updater = Updater(model, nmt.AdamConfig(), 0.1, choose_dtype(precision, [device]), replays)
+    skipping = skipping_padding(option == "skip_padding")
+    with computing_on(device, precision), skipping, patch.object(log, "warning") as warning:
+        for _ in range(4):
             started = clock(device)
             for batch in batches:
-                updater.update([batch], 1e-4)
-        return gradient, clock(device) - started
+                updater.update([batch], 0.0)
+        seconds = clock(device) - started
+        (updater.loss(batches[0]).total / batches[0].target_tokens).backward()
+    require(not warning.called, str(warning.call_args))
+    return torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None]), seconds

@@ -1,4 +1,4 @@
-"""CUDA graphs, which launch all the kernels of a decode step in one call."""
+"""CUDA graphs, which launch all the kernels of a step in one call."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -19,15 +19,16 @@ _DEVICE_TYPE = "cuda"
 _CAPTURING = Lock()  # torch allows a process one capture at a time
 
 
-def graphs_for(model: Model, device: torch.device) -> "Graphs | None":
+def graphs_for(model: Model, device: torch.device, job: str = "Decoding") -> "Graphs | None":
     is_wanted = device.type == _DEVICE_TYPE and model.is_capturable and os.environ.get(SWITCH) != "0"
-    return Graphs(device) if is_wanted else None
+    return Graphs(device, job) if is_wanted else None
 
 
 class Graphs:
-    """Captures one graph after another. They share their memory, so only the latest may be replayed."""
+    """Captures one graph after another. They share their memory, so a replay keeps nothing but its outputs."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, job: str) -> None:
+        self._device, self._job = device, job
         self._stream = torch.cuda.Stream(device)  # the default one cannot capture
         self._latest: torch.cuda.CUDAGraph | None = None  # keeps the memory pool alive between searches
         self._in_use = Lock()
@@ -52,10 +53,11 @@ class Graphs:
                 graph, outputs = self._record(work)
         except RuntimeError as error:
             self._latest = None
+            _mend_generator(self._device)
             if not is_out_of_memory(error):  # that one may pass, and the step may well fit without a pool
                 self._has_failed = True
                 cause = str(error.__context__ or error).partition("\n")[0]
-                log.warning(f"Decoding goes on without CUDA graphs ({SWITCH}=0), since a capture failed: {cause}")
+                log.warning(f"{self._job} goes on without CUDA graphs ({SWITCH}=0), since a capture failed: {cause}")
             return None
         self._latest = graph
 
@@ -84,3 +86,9 @@ class Graphs:
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(self._stream)
         return graph, outputs
+
+
+def _mend_generator(device: torch.device) -> None:
+    """A capture that fails can leave it refusing to draw outside one."""
+    for generator in torch.cuda.default_generators[device.index :][:1]:
+        generator.graphsafe_set_state(generator.clone_state())

@@ -63,6 +63,11 @@ class Finish(NamedTuple):
         if is_plain and y.dtype == left.dtype:
             rows, out = left.reshape(-1, left.size(-1)), y.view(-1, y.size(-1))
             torch.mm(rows, right, out=out) if residual is None else out.addmm_(rows, right)
+        elif is_plain and left.is_cuda and right.dim() == left.dim() == 2:  # it sums in fp32, and can store that
+            if residual is None:
+                torch.mm(left, right, y.dtype, out=y)
+            else:
+                y.add_(torch.mm(left, right, y.dtype))
         elif kernels:
             return self(kernels, left @ right)
         else:

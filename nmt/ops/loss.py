@@ -103,7 +103,7 @@ class _ChunkedSoftmaxLoss(torch.autograd.Function):
                 states, Finish(states.new_empty(len(states), len(weight), dtype=torch.float32), bias)
             )
             label_logit = logits.gather(1, label)
-            shares, total, own = _softmax(kernels, logits, label, dtype)
+            shares, total, own = _softmax(kernels, logits, label, label_logit, dtype)
             whole = own if log_extra is None else own.logaddexp(log_extra[rows, None])
             loss += (cost * (smoothing * (label_logit - own) - (1 - smoothing) * whole)).sum()
             if not needs_gradient:
@@ -113,7 +113,7 @@ class _ChunkedSoftmaxLoss(torch.autograd.Function):
                 extra_gradient[rows, None] = cost * (pull - (1 - smoothing))
             push = (pull + smoothing).clamp_(min=1e-12)
             places = torch.arange(len(label), device=label.device)[:, None], label  # scatter_ would copy all to fp32
-            gradient = shares.index_put_(places, ((own.exp() - pull / push) * total).to(shares.dtype)).to(dtype)
+            gradient = shares.index_put_(places, ((own.exp() - pull / push) * total).to(dtype))
             factor, transposed = cost * push / total, Matrix(kernels, gradient, dtype)
             of_states = from_logits.after(gradient, Finish(hidden_gradient[rows]))
             of_states.mul_(factor).addcmul_(cost, mean_weight, value=-smoothing)
@@ -131,14 +131,14 @@ class _ChunkedSoftmaxLoss(torch.autograd.Function):
 
 
 def _softmax(
-    kernels: Kernels | None, logits: Tensor, label: Tensor, dtype: torch.dtype
+    kernels: Kernels | None, logits: Tensor, label: Tensor, label_logit: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor | float, Tensor]:
     """The softmax times a total for each row, that total, and the label's log-probability. It overwrites the logits."""
+    shares = logits if dtype == logits.dtype else torch.empty_like(logits, dtype=dtype)
     if not kernels:
         own = torch.log_softmax(logits, 1, out=logits).gather(1, label)
-        return logits.exp_(), 1.0, own
-    label_logit, totals = logits.gather(1, label), logits.new_empty(len(logits), 2)
-    shares = logits if dtype == logits.dtype else torch.empty_like(logits, dtype=dtype)
+        return torch.exp(logits, out=shares), 1.0, own
+    totals = logits.new_empty(len(logits), 2)
     kernels("exponentiate", logits.data_ptr(), *logits.shape, shares, totals.data_ptr())
     shift, total = totals.split(1, dim=1)
     return shares, total, label_logit - shift - total.log()

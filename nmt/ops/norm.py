@@ -27,7 +27,8 @@ def branch(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> tupl
     """The norm of x, for products to read, and x, for a residual connection. One pass adds their gradients."""
     if _suits_the_kernel(x, gain) and (kernels := training_kernels(x)):
         return _Normalise.apply(x.contiguous(), gain.contiguous(), bias, epsilon, compute_dtype(gain), kernels)
-    return normalise(x, gain, bias, epsilon), x
+    normalised = normalise(x, gain, bias, epsilon)
+    return normalised.to(compute_dtype(gain)) if x.is_cuda else normalised, x  # one cast for all that read it
 
 
 def _suits_the_kernel(x: Tensor, gain: Tensor) -> bool:

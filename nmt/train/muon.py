@@ -10,7 +10,7 @@ from torch.optim import AdamW
 # A quintic that takes every singular value to about 1 in a few rounds, though never exactly.
 _ROUNDS, _LINEAR, _CUBIC, _QUINTIC = 5, 3.4445, -4.7750, 2.0315
 _ADAMS_SIZE = 0.2  # the root mean square of Adam's usual update, so that one rate suits both (Liu et al., 2025)
-_MOST_NUMBERS_AT_A_TIME = 2**22
+_MOST_NUMBERS_AT_A_TIME = {"cpu": 2**21, "cuda": 2**26}
 
 
 def orthogonalised(x: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ class Muon(AdamW):
                 if weight.grad is not None:
                     by_shape[weight.shape].append(weight)
             for shape, weights in by_shape.items():
-                count = max(_MOST_NUMBERS_AT_A_TIME // shape.numel(), 1)
+                count = max(_MOST_NUMBERS_AT_A_TIME[weights[0].device.type] // shape.numel(), 1)
                 for start in range(0, len(weights), count):
                     self._move(weights[start : start + count], group)
         return super().step(closure)
@@ -43,17 +43,22 @@ class Muon(AdamW):
     def _move(self, weights: list[Tensor], group: dict[str, Any]) -> None:
         (rows, columns), device = weights[0].shape, weights[0].device
         taken = 1 - getattr(self, "found_inf", torch.zeros((), device=device))  # 0 if the step is to be skipped
-        directions = weights[0].new_empty(len(weights), rows, columns, dtype=group["dtype"])
-        for weight, direction in zip(weights, directions, strict=True):
-            assert weight.grad is not None
-            gradient, weight.grad = weight.grad.nan_to_num_(0, 0, 0), None  # so that AdamW leaves it alone
-            if not self.state[weight]:
-                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-            mean = self.state[weight]["momentum_buffer"].lerp_(gradient, taken * (1 - group["momentum"]))
-            ahead = gradient.lerp_(mean, group["momentum"])  # Nesterov's
-            direction.copy_(ahead.mul_(taken / ahead.norm().clamp(min=1e-12)))
-        directions = orthogonalised(directions) if rows <= columns else orthogonalised(directions.mT).mT
+        gradients, kept = self._take_gradients(weights), [self.state[weight]["momentum_buffer"] for weight in weights]
+        means = torch.stack(kept).lerp_(gradients, taken * (1 - group["momentum"]))
+        torch._foreach_copy_(kept, means.unbind())
+        ahead = gradients.lerp_(means, group["momentum"])  # Nesterov's
+        norms = torch.linalg.vector_norm(ahead, dim=(1, 2), keepdim=True)
+        directions = ahead.mul_(taken / norms.clamp(min=1e-12)).to(group["dtype"])
+        ahead.copy_(orthogonalised(directions) if rows <= columns else orthogonalised(directions.mT).mT)
         if group["weight_decay"]:
             torch._foreach_mul_(weights, 1 - taken * group["lr"] * group["weight_decay"])
-        for weight, direction in zip(weights, directions, strict=True):
-            weight.add_(direction, alpha=-group["lr"] * _ADAMS_SIZE * max(rows, columns) ** 0.5)
+        torch._foreach_add_(weights, ahead.unbind(), alpha=-group["lr"] * _ADAMS_SIZE * max(rows, columns) ** 0.5)
+
+    def _take_gradients(self, weights: list[Tensor]) -> Tensor:
+        """As one finite tensor. AdamW leaves weights alone that have none."""
+        gradients = torch.stack([weight.grad for weight in weights if weight.grad is not None])
+        for weight in weights:
+            weight.grad = None
+            if not self.state[weight]:
+                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        return gradients.nan_to_num_(0, 0, 0)

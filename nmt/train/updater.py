@@ -13,6 +13,7 @@ from nmt.models.contract import Loss, Model
 from nmt.models.weights import distinct_weights, load_weights
 from nmt.ops.products import casting_once
 from nmt.train.optimizers import OptimizerConfig
+from nmt.train.replay import replaying
 
 _UPDATES_BETWEEN_BROADCASTS = 16  # of the first rank's weights, where unlike devices could drift apart
 
@@ -27,11 +28,14 @@ class Outcome(NamedTuple):
 class Updater:
     """Owns the weights, which stay in fp32 whatever `dtype` the products are computed in."""
 
-    def __init__(self, model: Model, config: OptimizerConfig, label_smoothing: float, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: Model, config: OptimizerConfig, label_smoothing: float, dtype: torch.dtype, replays: bool = False
+    ) -> None:
         self.model, self.config, self.dtype = model, config, dtype
         self._label_smoothing = label_smoothing
         self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.device = next(iter(self._parameters.values())).device
+        self._own = replaying(model, dtype, self.device) if replays else model
         self._optimizer = config.build(config.groups(model, dtype))
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
         self._shared: DistributedDataParallel | None = None
@@ -40,7 +44,7 @@ class Updater:
     def distribute(self, group: Any, uses_every_parameter: bool) -> None:
         """Take the first rank's weights, and from now on update them together with the others in the process group."""
         self._shared = DistributedDataParallel(
-            self.model,
+            self._own,
             process_group=group,
             find_unused_parameters=not uses_every_parameter,
             gradient_as_bucket_view=True,
@@ -51,9 +55,9 @@ class Updater:
         return self.config.logged(self._optimizer.param_groups[0])
 
     def loss(self, batch: Batch, alone: bool = False) -> Loss:
-        """Its backward pass takes the mean gradient of all ranks, unless it is computed `alone`."""
+        """Its backward pass takes the mean gradient of all ranks, unless the plain model computes it `alone`."""
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            return (self.model if alone or self._shared is None else self._shared)(batch, self._label_smoothing)
+            return (self.model if alone else self._shared or self._own)(batch, self._label_smoothing)
 
     def update(self, micro_batches: Sequence[Batch], rate: float, weight: float | None = None) -> Outcome:
         """Lowers `weight` times the summed loss: by default, the mean loss. Only YellowFin waits for a GPU."""

@@ -1,0 +1,167 @@
+"""Training passes as CUDA graphs. Otherwise a GPU spends most of a step waiting for Python to launch its kernels."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from nmt.data.batch import Batch
+from nmt.decode.graphs import Graphs, Work, graphs_for
+from nmt.models.contract import Loss, Model
+from nmt.models.lstm import LSTM
+from nmt.models.transformer import Transformer
+from nmt.models.universal import UniversalTransformer
+
+_SIGNIFICANT_BITS = 4  # of a padded size, so padding adds under an eighth to it
+_LENGTH_RATIOS = 4  # the shorter side is padded to whole quarters of the longer
+_MOST_GRAPHS = 256
+_MOST_MEMORY = 1 / 3  # of the GPU's, for plain steps; the graphs need as much again, and some for padding
+
+
+def replaying(model: Model, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    """The model itself where graphs cannot serve. In fp16, the gradients would be taken before the loss is scaled."""
+    is_suited = type(model) in (Transformer, UniversalTransformer, LSTM) and dtype != torch.float16
+    graphs = graphs_for(model, device, "Training") if is_suited else None
+    return Replaying(model, graphs) if graphs else model
+
+
+class Shape(NamedTuple):
+    """A graph serves one, so batches are padded to a few."""
+
+    sentences: int
+    source_length: int
+    target_length: int
+
+    @classmethod
+    def around(cls, batch: Batch) -> "Shape":
+        lengths = batch.source.size(1), batch.target.size(1)
+        part = _rounded_up(max(lengths)) / _LENGTH_RATIOS
+        return cls(_rounded_up(len(batch.source)), *(math.ceil(math.ceil(one / part) * part) for one in lengths))
+
+
+def _rounded_up(size: int) -> int:
+    return size + -size % 2 ** max(size.bit_length() - _SIGNIFICANT_BITS, 0)
+
+
+def padded(batch: Batch, shape: Shape) -> Batch:
+    """It has the same loss. An added sentence has one source token, and every added label costs nothing."""
+    rows, length = batch.target.shape
+
+    def grown(tensor: Tensor, columns: int) -> Tensor:
+        return F.pad(tensor, (0, columns - tensor.size(1), 0, shape.sentences - rows))
+
+    def lengthened(tensor: Tensor) -> Tensor:
+        return F.pad(tensor, (0, shape.sentences * shape.target_length - len(tensor)))
+
+    source_mask, places = grown(batch.source_mask, shape.source_length), batch.label_positions
+    source_mask[:, 0].fill_(True)
+    return replace(
+        batch,
+        source=grown(batch.source, shape.source_length),
+        source_mask=source_mask,
+        target=grown(batch.target, shape.target_length),
+        target_mask=grown(batch.target_mask, shape.target_length),
+        label_positions=lengthened(places.add(places // length, alpha=shape.target_length - length)),
+        labels=lengthened(batch.labels),
+        costs=lengthened(torch.ones_like(places, dtype=torch.float32) if batch.costs is None else batch.costs),
+    )
+
+
+class Replaying(nn.Module):
+    """Stands in for the model. A replay does the backward pass too, and autograd only hands out its gradients."""
+
+    def __init__(self, model: Model, graphs: Graphs) -> None:
+        super().__init__()
+        self.model, self._passes = model, _BothPasses(model)
+        self._graphs: Graphs | None = graphs
+        self._seen: set[tuple[Shape, float]] = set()
+        self._captured: dict[tuple[Shape, float], tuple[Batch, Work]] = {}
+        self._calls = 0
+
+    def forward(self, batch: Batch, label_smoothing: float) -> Loss:
+        self._calls += 1
+        if self._calls == 2 and _is_short_of_memory(batch.source.device):  # a run starts with its largest batch
+            self._graphs = None
+        outputs = self._outputs(batch, label_smoothing) if self._graphs and self._calls > 1 else None
+        if outputs is None:
+            return self.model(batch, label_smoothing)
+        total, *metrics = outputs
+        total = _WithGradients.apply(total, self._passes.gradients, *self._passes.aliases)
+        return Loss(total, dict(zip(self._passes.metrics, metrics, strict=True)))
+
+    def _outputs(self, batch: Batch, label_smoothing: float) -> Sequence[Tensor] | None:
+        key = (shape := Shape.around(batch)), label_smoothing
+        if key not in self._captured and len(self._captured) == _MOST_GRAPHS:
+            return None
+        batch = padded(batch, shape)
+        if key not in self._seen:  # libraries set themselves up for a shape, which a capture would not allow
+            self._seen.add(key)
+            return self._passes(batch, label_smoothing)
+        if key not in self._captured:
+            assert self._graphs
+            if not (replay := self._graphs.capture(lambda: self._passes(batch, label_smoothing))):
+                self._graphs, self._captured = None, {}
+                torch.clear_autocast_cache()  # the capture's casts never ran
+                return None
+            self._captured[key] = batch, replay
+        inputs, replay = self._captured[key]
+        for name, tensor in vars(batch).items():
+            if isinstance(tensor, Tensor):
+                getattr(inputs, name).copy_(tensor)
+        return replay()
+
+
+def _is_short_of_memory(device: torch.device) -> bool:
+    return torch.cuda.max_memory_allocated(device) > _MOST_MEMORY * torch.cuda.mem_get_info(device)[1]
+
+
+class _BothPasses:
+    """They see the weights through aliases, since DDP ties the real ones' gradients to a stream that cannot capture."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.aliases = {weight: nn.Parameter(weight.detach()) for weight in model.parameters() if weight.requires_grad}
+        self.gradients: list[Tensor] = []  # the latest, in the same memory for every graph
+        self.metrics: list[str] = []
+
+    def __call__(self, batch: Batch, label_smoothing: float) -> list[Tensor]:
+        """The loss, and then the metrics."""
+        with _substituted(self._model, self.aliases):
+            total, metrics = self._model(batch, label_smoothing)
+            with torch.autocast(total.device.type, enabled=False):
+                gradients = torch.autograd.grad(total, list(self.aliases.values()), materialize_grads=True)
+        self.gradients = self.gradients or [torch.empty_like(weight) for weight in self.aliases]
+        torch._foreach_copy_(self.gradients, [gradient.contiguous() for gradient in gradients])
+        self.metrics = list(metrics)
+        return [output.detach() for output in (total, *metrics.values())]
+
+
+@contextmanager
+def _substituted(model: Model, others: dict[nn.Parameter, nn.Parameter]) -> Iterator[None]:
+    """torch's `functional_call` does not restore a module that has two names, as a joint embedding does."""
+    places = [(module, *named) for module in model.modules() for named in module.named_parameters(recurse=False)]
+    try:
+        for module, name, weight in places:
+            setattr(module, name, others.get(weight, weight))
+        yield
+    finally:
+        for module, name, weight in places:
+            setattr(module, name, weight)
+
+
+class _WithGradients(torch.autograd.Function):
+    """Its backward pass must come before the next batch's forward pass, which overwrites the gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, gradients: list[Tensor], *weights: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return total.clone()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *torch._foreach_mul(ctx.gradients, scale)
