@@ -80,6 +80,25 @@ def test_linear(rows, inputs, outputs, dtype):
             assert_agree(seeded(fast), plain, [x, weight, bias, *added], dtype)
 
 
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [*SHAPES, (300, 200, 300)])
+@pytest.mark.parametrize("zeros", [0, 0.5, 1])
+def test_linear_passes_over_zeros(rows, inputs, outputs, zeros):
+    x = numbers(1, rows, inputs) * (torch.rand(rows, inputs) >= zeros)
+    given = [x, numbers(outputs, inputs), numbers(outputs), numbers(1, rows, outputs)]
+
+    def both(function, **more):
+        return lambda x, weight, bias, residual: function(x, weight, bias, None, residual, **more)
+
+    assert_agree(both(linear, is_sparse=True), both(linear_reference), given, torch.float32)
+
+
+def test_a_nan_is_not_passed_over_as_a_zero():
+    x, weight = torch.zeros(3, 200), numbers(5, 200).requires_grad_()
+    x[1, 7] = torch.nan
+    (y := linear(x, weight, is_sparse=True)).sum().backward()
+    assert y.isnan().all(1).tolist() == [False, True, False] and weight.grad[:, 7].isnan().all()
+
+
 def test_linear_takes_views_and_frozen_weights(dtype):
     def through_views(function):
         return lambda x, weight: function(x.transpose(0, 1)[..., ::2], weight[:, 1::2].T, None).mT

@@ -48,12 +48,15 @@ def embeddings(target_size: int, source_size: int, width: int, joint: bool) -> t
 class Projection(nn.Linear):
     """A linear layer that also takes what follows it, so that a kernel can do all in one pass."""
 
-    def __init__(self, inputs: int, outputs: int, bias: bool = False, dropout: float = 0.0) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, bias: bool = False, dropout: float = 0.0, follows_relu: bool = False
+    ) -> None:
         super().__init__(inputs, outputs, bias)
-        self.dropout = dropout
+        self.dropout, self._follows_relu = dropout, follows_relu
 
     def forward(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
-        return linear(x, self.weight, self.bias, activation, residual, self.dropout if self.training else 0.0)
+        rate = self.dropout if self.training else 0.0
+        return linear(x, self.weight, self.bias, activation, residual, rate, is_sparse=self._follows_relu)
 
 
 class Norm(nn.Module):
@@ -113,7 +116,7 @@ class FeedForward(Block):
         super().__init__(width, activation_dropout, style)
         self.expand = Projection(width, inner, style.bias, 0.0 if style.gated else activation_dropout)
         self.gate = Projection(width, inner, style.bias) if style.gated else None
-        self.output = Projection(inner, width, style.bias, dropout)
+        self.output = Projection(inner, width, style.bias, dropout, follows_relu=style.activation == "relu")
 
     def forward(self, x: Tensor) -> Tensor:
         entered, x = self.enter(x)

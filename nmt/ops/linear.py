@@ -12,7 +12,7 @@ from nmt.ops.dropout import dropout
 from nmt.ops.finish import Draw, Finish
 from nmt.ops.native import Kernels, training_kernels
 from nmt.ops.precision import compute_dtype
-from nmt.ops.products import as_matrix, weight_gradient
+from nmt.ops.products import as_matrix, sparse_product, weight_gradient
 
 
 def linear(
@@ -22,11 +22,13 @@ def linear(
     activation: str | None = None,
     residual: Tensor | None = None,
     rate: float = 0.0,
+    is_sparse: bool = False,
 ) -> Tensor:
+    """`is_sparse` says that about half of x or more is zeros, as after a ReLU. It changes only the speed."""
     if not (kernels := training_kernels(x, weight)):
         return linear_reference(x, weight, bias, activation, residual, rate)
     if activation is None or (activation == "relu" and residual is None):
-        return _Linear.apply(x, weight, bias, residual, activation == "relu", Draw.at(rate), kernels)
+        return _Linear.apply(x, weight, bias, residual, activation == "relu", is_sparse, Draw.at(rate), kernels)
     y = activate(linear(x, weight, bias), activation, rate)
     return y if residual is None else residual + y
 
@@ -52,13 +54,19 @@ class _Linear(torch.autograd.Function):
         bias: Tensor | None,
         residual: Tensor | None,
         has_relu: bool,
+        is_sparse: bool,
         draw: Draw,
         kernels: Kernels,
     ) -> Tensor:
         ctx.kernels, ctx.draw, ctx.input_type, dtype = kernels, draw, x.dtype, compute_dtype(weight)
         x, residual = x.to(dtype), None if residual is None else residual.contiguous()
         y = x.new_empty(*x.shape[:-1], len(weight), dtype=dtype if residual is None else residual.dtype)
-        as_matrix(kernels, weight, dtype, is_transposed=True).after(x, Finish(y, bias, has_relu, draw, residual))
+        finish = Finish(y, bias, has_relu, draw, residual)
+        ctx.is_sparse = is_sparse and dtype == torch.float32  # in bf16, whole products cost less
+        if ctx.is_sparse:
+            sparse_product(kernels, x.reshape(-1, x.size(-1)), weight.T, finish)
+        else:
+            as_matrix(kernels, weight, dtype, is_transposed=True).after(x, finish)
         ctx.save_for_backward(x, weight, y if has_relu else None)
         return y
 
@@ -71,10 +79,19 @@ class _Linear(torch.autograd.Function):
             kernels("relu_gradient", gradient, y, y.numel(), ctx.draw.scale, inner := torch.empty_like(y))
         elif ctx.draw.threshold or gradient.dtype != x.dtype:
             inner = Finish(torch.empty_like(gradient, dtype=x.dtype), draw=ctx.draw)(kernels, gradient)
-        inner, of_x = inner.view(-1, len(weight)), None
+        inner, of_x, of_weight = inner.view(-1, len(weight)), None, None
+        rows, is_inner_sparse = x.reshape(len(inner), -1), y is not None and x.dtype == torch.float32
         if needs[0]:
             of_x = x.new_empty(x.shape, dtype=ctx.input_type)
-            as_matrix(kernels, weight, x.dtype, is_transposed=False).after(inner, Finish(of_x))
-        of_weight = weight_gradient(kernels, inner, x.reshape(len(inner), -1)) if needs[1] else None
+            if is_inner_sparse:
+                sparse_product(kernels, inner, weight, Finish(of_x))
+            else:
+                as_matrix(kernels, weight, x.dtype, is_transposed=False).after(inner, Finish(of_x))
+        if needs[1] and is_inner_sparse:
+            of_weight = sparse_product(kernels, inner.T, rows, Finish(x.new_empty(weight.shape)))
+        elif needs[1] and ctx.is_sparse:
+            of_weight = sparse_product(kernels, rows.T, inner, Finish(x.new_empty(weight.T.shape))).T
+        elif needs[1]:
+            of_weight = weight_gradient(kernels, inner, rows)
         of_bias = inner.sum(0, dtype=torch.float32) if needs[2] else None
-        return of_x, of_weight, of_bias, gradient if needs[3] else None, None, None, None
+        return of_x, of_weight, of_bias, gradient if needs[3] else None, None, None, None, None

@@ -37,7 +37,7 @@ BUILDS = {  # the fastest first; setup.py has their compiler flags
     "avx2": Build(("avx2", "fma3"), 16, sums_in_16_bits=True),
 }
 
-_INTERFACE = 5
+_INTERFACE = 6
 _ARGUMENTS = {  # a pointer, an integer, a double, or a tensor as Numbers
     "attend_sentences": "p",
     "attention": "p",
@@ -51,6 +51,7 @@ _ARGUMENTS = {  # a pointer, an integer, a double, or a tensor as Numbers
     "lstm_cell": "nnniinnn",
     "lstm_cell_gradients": "nnnnniinn",
     "multiply": "niiinp",
+    "multiply_sparse": "niiinp",
     "normalise": "piippdn",
     "normalise_gradients": "piipidnnpip",
     "pack": "niiin",

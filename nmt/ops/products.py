@@ -61,6 +61,16 @@ def weight_gradient(kernels: Kernels | None, gradient: Tensor, x: Tensor) -> Ten
     return right.after_transposed(left, Finish(x.new_empty(left.columns, right.columns, dtype=torch.float32)))
 
 
+def sparse_product(kernels: Kernels, left: Tensor, right: Tensor, finish: Finish) -> Tensor:
+    """finish(left @ right) in fp32, without the work for left's zeros. It pays where they are a third or more."""
+    (rows, depth), is_transposed = left.shape, not left.is_contiguous()
+    if depth != len(right):
+        raise RuntimeError(f"cannot multiply {[*left.shape]} by {[*right.shape]}")
+    stored, call = left.T.contiguous() if is_transposed else left, ctypes.byref(finish.call(rows, right.size(1)))
+    kernels("multiply_sparse", stored, rows, depth, is_transposed, right.float().contiguous(), call)
+    return finish.y
+
+
 _kept: list[dict[tuple[object, ...], Matrix]] = []
 
 
