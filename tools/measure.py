@@ -1,6 +1,5 @@
 """What the benchmarks share."""
 
-import json
 import os
 import platform
 import statistics
@@ -14,6 +13,8 @@ from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple
 
 import torch
+
+from nmt.train.run_folder import RunFolder
 
 NMT_TRAIN, NMT_TRANSLATE = (Path(sys.executable).with_name(name) for name in ("nmt-train", "nmt-translate"))
 MULTI30K = Path(os.environ.get("NMT_DATA", "data")).absolute() / "multi30k"
@@ -71,8 +72,7 @@ def overrides(keys: Mapping[str, Any]) -> list[str]:
 
 def events(out: Path, kind: str) -> list[dict[str, Any]]:
     """Those of one kind, from a training run's metrics."""
-    every = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
-    return [event for event in every if event["event"] == kind]
+    return [event for event in RunFolder(out).events() if event["event"] == kind]
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

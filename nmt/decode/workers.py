@@ -18,7 +18,7 @@ from nmt.decode.replica import Found, Replica, Task
 from nmt.errors import UserError
 from nmt.models.contract import Model
 from nmt.models.folder import ModelSpec, find_model, load_spec, loading_weights, read_tensors
-from nmt.models.packing import pack
+from nmt.models.packing import ready_to_decode
 from nmt.models.weights import distinct_weights, own_weights
 from nmt.ops.allocator import release_freed_memory, retain_freed_memory
 from nmt.parallel.children import Child, await_answers, children_for
@@ -64,10 +64,7 @@ def _replica(
     dtype: torch.dtype,
     precision: str,
 ) -> Replica:
-    if device.type == "cpu":
-        pack(model, dtype)
-    else:
-        model.to(device, dtype)
+    ready_to_decode(model, device, dtype)
     release_freed_memory()
     own_weights(model, borrowed)
     return Replica(model, spec.tokenizers.target.vocabulary, precision)

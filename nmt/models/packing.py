@@ -1,4 +1,4 @@
-"""Readying a loaded model for decoding on a CPU. Afterwards it can be neither trained nor saved."""
+"""Readying a loaded model for decoding. Afterwards it can be neither trained nor saved."""
 
 from collections.abc import Callable
 from typing import Any, cast
@@ -20,6 +20,14 @@ from nmt.ops.stack import PackedBlock, PackedStack
 
 _FEWEST_OUTPUTS = 16  # a gate or a halting unit costs nothing, and decides much
 _SMALLEST_SPREAD = 1e-12
+
+
+def ready_to_decode(model: Model, device: torch.device, dtype: torch.dtype) -> Model:
+    if device.type == "cpu":
+        pack(model, dtype)
+    else:
+        model.to(device, dtype)
+    return model
 
 
 def _is_worth_packing(model: Model, dtype: torch.dtype) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -26,7 +25,7 @@ from nmt.metrics.scores import Scorer
 from nmt.models.contract import Model
 from nmt.models.custom import CustomConfig
 from nmt.models.folder import ModelSpec
-from nmt.models.packing import pack
+from nmt.models.packing import ready_to_decode
 from nmt.models.weights import distinct_weights
 from nmt.parallel.ranks import Ranks
 from nmt.train.config import LoopConfig, TrainConfig
@@ -102,7 +101,8 @@ class Validator:
             model.load_state_dict(ranks.once(lambda: buffers), strict=False)  # the first rank's are the ones saved
         # A custom model may have state that a copy would lack, and in fp32 the kernels do little for it.
         if dtype != torch.float32 or (device.type == "cpu" and not isinstance(self._spec.config, CustomConfig)):
-            model = ranks.each_for_itself(partial(self._copy_to_decode, distinct_weights(model), device, dtype))
+            weights = distinct_weights(model)  # readied as nmt-translate does, so that the BLEU here is the BLEU there
+            model = ranks.each_for_itself(lambda: ready_to_decode(self._spec.build_with(weights), device, dtype))
         model.eval()
         with torch.inference_mode():
             losses = shared_out(lambda rows: float(model(self._pairs.batch(rows, device)).metrics["loss"]), self._rows)
@@ -121,14 +121,6 @@ class Validator:
         ]
         bleu = self._scorer(translations, [self._references]).score
         return Validation(loss, bleu, self._corrections(translations), samples)
-
-    def _copy_to_decode(self, weights: dict[str, torch.Tensor], device: torch.device, dtype: torch.dtype) -> Model:
-        """As nmt-translate readies it, so that the BLEU here is the BLEU there."""
-        model = self._spec.build_with(weights)
-        if device.type != "cpu":
-            return model.to(device, dtype)
-        pack(model, dtype)
-        return model
 
     def _corrections(self, hypotheses: list[str]) -> dict[str, float]:
         if self._metric not in CORRECTION_METRICS:
