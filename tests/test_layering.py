@@ -35,9 +35,15 @@ def batch():
     return token_pairs(random_ids([16, 2, 9]), random_ids([3, 17, 5])).batch(np.arange(3), CPU)
 
 
-@pytest.mark.parametrize("name", ["transformer", "transformer-distance-copy", "universal", "universal-act-convolution"])
+LAYERED = {
+    name: MODELS[name]
+    for name in ("transformer", "transformer-distance-copy", "universal", "universal-act-convolution")
+} | {kind: MODELS["transformer"].changed(positions=kind) for kind in ("relative", "learned", "rotary")}
+
+
+@pytest.mark.parametrize("name", LAYERED)
 def test_recomputing_keeps_less_and_draws_the_same_dropout(name, batch):
-    plain = build(MODELS[name].changed(attention_dropout=0.2, activation_dropout=0.2)).train()
+    plain = build(LAYERED[name].changed(attention_dropout=0.2, activation_dropout=0.2)).train()
     wrap_layers(model := copy.deepcopy(plain), recomputes=True, compiles=False)
     (found, kept), (expected, plain_kept) = (gradients_and_kept_bytes(one, batch) for one in (model, plain))
     assert_close(found, expected)

@@ -46,6 +46,10 @@ class Mask:
     sides: Sides | None = None  # for whole sentences: the same mask in other words, and where their rows lie
     waves: Tensor | None = None  # for rotary positions: [1 or sentences, queries, head width]
 
+    def __post_init__(self) -> None:
+        if self.distances and self.distances.table.requires_grad and torch.is_grad_enabled():
+            _ = self.dense  # not in the first layer, which would then differ when it is recomputed
+
     @property
     def dense(self) -> Tensor | None:
         """As torch takes it: true where a query may look, or else scores to add."""
