@@ -25,7 +25,8 @@ def as_on_a_gpu(monkeypatch):
     install(monkeypatch)
     monkeypatch.setattr(Graph, "may_go_back", True)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: 1)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (9, 10))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (9, 100))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 1)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its LSTM hides a workspace from the stand-in
     with native.using(None), skipping_padding(False):
         yield
@@ -89,7 +90,7 @@ def test_after_a_failed_capture_training_goes_on_with_plain_steps(error, caplog,
     monkeypatch.setattr(Graph, "capture_end", fail)
     assert_same_updates(*updaters("transformer"), [[batch(3, 2, 4)]] * 5)
     warnings = [message.startswith("Training goes on without CUDA graphs") for message in caplog.messages]
-    assert Graph.captures == 1 and warnings == [True] * (str(error) == "refused")
+    assert Graph.captures == 1 and warnings == [True]
 
 
 def test_a_run_replays_unless_it_skips_padding(corpus, tmp_path):

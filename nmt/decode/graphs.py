@@ -32,7 +32,7 @@ class Graphs:
         self._stream = torch.cuda.Stream(device)  # the default one cannot capture
         self._latest: torch.cuda.CUDAGraph | None = None  # keeps the memory pool alive between searches
         self._in_use = Lock()
-        self._has_failed = False
+        self.has_failed = False
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -46,7 +46,7 @@ class Graphs:
 
     def capture(self, work: Work) -> Work | None:
         """Runs `work`'s Python but not its kernels. Returns what runs its kernels but not its Python, if it can."""
-        if self._has_failed:
+        if self.has_failed:
             return None
         try:
             with _CAPTURING:
@@ -55,7 +55,7 @@ class Graphs:
             self._latest = None
             _mend_generator(self._device)
             if not is_out_of_memory(error):  # that one may pass, and the step may well fit without a pool
-                self._has_failed = True
+                self.has_failed = True
                 cause = str(error.__context__ or error).partition("\n")[0]
                 log.warning(f"{self._job} goes on without CUDA graphs ({SWITCH}=0), since a capture failed: {cause}")
             return None

@@ -48,6 +48,8 @@ def embeddings(target_size: int, source_size: int, width: int, joint: bool) -> t
 class Projection(nn.Linear):
     """A linear layer that also takes what follows it, so that a kernel can do all in one pass."""
 
+    _follows_relu = False  # a pickled layer may lack its own
+
     def __init__(
         self, inputs: int, outputs: int, bias: bool = False, dropout: float = 0.0, follows_relu: bool = False
     ) -> None:

@@ -63,7 +63,7 @@ class Finish(NamedTuple):
         if is_plain and y.dtype == left.dtype:
             rows, out = left.reshape(-1, left.size(-1)), y.view(-1, y.size(-1))
             torch.mm(rows, right, out=out) if residual is None else out.addmm_(rows, right)
-        elif is_plain and left.is_cuda and right.dim() == left.dim() == 2:  # it sums in fp32, and can store that
+        elif is_plain and _can_store_its_sums(left) and right.dim() == left.dim() == 2:
             if residual is None:
                 torch.mm(left, right, y.dtype, out=y)
             else:
@@ -74,3 +74,8 @@ class Finish(NamedTuple):
             assert is_plain
             y.copy_(left @ right) if residual is None else y.add_(left @ right)
         return y if bias is None else y.add_(bias)
+
+
+def _can_store_its_sums(left: Tensor) -> bool:
+    """A GPU's product sums in fp32. Before Ampere, it can store that only from fp16."""
+    return left.is_cuda and (left.dtype == torch.float16 or torch.cuda.get_device_capability(left.device)[0] >= 8)

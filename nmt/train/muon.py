@@ -10,7 +10,7 @@ from torch.optim import AdamW
 # A quintic that takes every singular value to about 1 in a few rounds, though never exactly.
 _ROUNDS, _LINEAR, _CUBIC, _QUINTIC = 5, 3.4445, -4.7750, 2.0315
 _ADAMS_SIZE = 0.2  # the root mean square of Adam's usual update, so that one rate suits both (Liu et al., 2025)
-_MOST_NUMBERS_AT_A_TIME = {"cpu": 2**21, "cuda": 2**26}
+_MOST_NUMBERS_AT_A_TIME = {"cpu": 2**21, "cuda": 2**24}
 
 
 def orthogonalised(x: Tensor) -> Tensor:

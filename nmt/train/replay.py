@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from nmt.data.batch import Batch
 from nmt.decode.graphs import Graphs, Work, graphs_for
+from nmt.log import log
 from nmt.models.contract import Loss, Model
 from nmt.models.lstm import LSTM
 from nmt.models.transformer import Transformer
@@ -20,7 +21,7 @@ from nmt.models.universal import UniversalTransformer
 _SIGNIFICANT_BITS = 4  # of a padded size, so padding adds under an eighth to it
 _LENGTH_RATIOS = 4  # the shorter side is padded to whole quarters of the longer
 _MOST_GRAPHS = 256
-_MOST_MEMORY = 1 / 3  # of the GPU's, for plain steps; the graphs need as much again, and some for padding
+_MOST_MEMORY = 1 / 3  # of what the run can get, for plain steps; graphs need as much again, and some for padding
 
 
 def replaying(model: Model, dtype: torch.dtype, device: torch.device) -> nn.Module:
@@ -86,7 +87,7 @@ class Replaying(nn.Module):
     def forward(self, batch: Batch, label_smoothing: float) -> Loss:
         self._calls += 1
         if self._calls == 2 and _is_short_of_memory(batch.source.device):  # a run starts with its largest batch
-            self._graphs = None
+            self._give_up()
         outputs = self._outputs(batch, label_smoothing) if self._graphs and self._calls > 1 else None
         if outputs is None:
             return self.model(batch, label_smoothing)
@@ -104,8 +105,9 @@ class Replaying(nn.Module):
             return self._passes(batch, label_smoothing)
         if key not in self._captured:
             assert self._graphs
+            torch.cuda.empty_cache()  # a capture cannot take back what plain steps have left there
             if not (replay := self._graphs.capture(lambda: self._passes(batch, label_smoothing))):
-                self._graphs, self._captured = None, {}
+                self._give_up()
                 torch.clear_autocast_cache()  # the capture's casts never ran
                 return None
             self._captured[key] = batch, replay
@@ -115,9 +117,15 @@ class Replaying(nn.Module):
                 getattr(inputs, name).copy_(tensor)
         return replay()
 
+    def _give_up(self) -> None:
+        if self._graphs and not self._graphs.has_failed:  # a failure has had its own warning
+            log.warning("Training goes on without CUDA graphs, for lack of memory; lower train.micro_batch_tokens.")
+        self._graphs, self._captured = None, {}
+
 
 def _is_short_of_memory(device: torch.device) -> bool:
-    return torch.cuda.max_memory_allocated(device) > _MOST_MEMORY * torch.cuda.mem_get_info(device)[1]
+    within_reach = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)  # others may hold the rest
+    return torch.cuda.max_memory_allocated(device) > _MOST_MEMORY * within_reach
 
 
 class _BothPasses:
