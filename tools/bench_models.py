@@ -41,15 +41,24 @@ def time_training(updater: Updater, feed: Feed, steps: int) -> float:
     return tokens / (clock(updater.device) - started)
 
 
-def speeds(name: str, device: torch.device, precision: str, tokens: int, sentences: int, steps: int, turns: int) -> str:
+def speeds(
+    name: str,
+    device: torch.device,
+    precision: str,
+    tokens: int,
+    sentences: int,
+    steps: int,
+    turns: int,
+    graphs: bool = False,
+) -> str:
     """Medians, in which the first turn's warm-up is lost."""
     retain_freed_memory()
     dtype, model = choose_dtype(precision, [device]), load_preset(name).build(VOCABULARY, VOCABULARY, True).to(device)
-    updater = Updater(model, nmt.AdamConfig(), 0.1, dtype, replays=True)
+    updater = Updater(model, nmt.AdamConfig(), 0.1, dtype, replays=graphs)
     batches = ShuffledBatches(random_pairs(min(3 * tokens, 50_000)), tokens, seed=1)
     source = torch.randint(4, VOCABULARY.size, (sentences, SOURCE_LENGTH), device=device)
     with computing_on(device, precision), closing(Feed(batches, tokens, Ranks(device))) as feed:
-        time_training(updater, feed, _STEPS_TO_CAPTURE * (device.type == "cuda"))
+        time_training(updater, feed, _STEPS_TO_CAPTURE * graphs)
         rates = {"training": [time_training(updater, feed, steps) for _ in range(turns)]}
         model.to(dtype).eval()
         for beam in (1, 4):
@@ -68,12 +77,13 @@ def main() -> None:
     parser.add_argument("--batch-tokens", type=int, default=16_384)
     parser.add_argument("--sentences", type=int, default=256, help="in a batch to decode")
     parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--cuda-graphs", action="store_true", help="as train.cuda_graphs=true")
     arguments = parser.parse_args()
 
     device = choose_devices(arguments.devices)[0]
     print(f"{hardware(device)}; medians of {TURNS}", flush=True)
     for name in arguments.models:
-        sizes = (arguments.batch_tokens, arguments.sentences, arguments.steps, TURNS)
+        sizes = (arguments.batch_tokens, arguments.sentences, arguments.steps, TURNS, arguments.cuda_graphs)
         print(f"{name}: {speeds(name, device, arguments.precision, *sizes)}", flush=True)
 
 

@@ -48,7 +48,7 @@ def list_checks(checks: Checks, device: torch.device, small: bool) -> dict[str, 
         listed |= {f"{name}: CUDA graphs against plain steps": partial(checks.graphs, name) for name in CAPTURED}
         listed[f"speed-up of {preset} from CUDA graphs"] = partial(checks.graph_speed, preset)
         listed |= {f"{name}: CUDA graphs in training": partial(replayed_training, name, device) for name in CAPTURED}
-        listed["training without CUDA graphs"] = partial(against_default_steps, "plain", preset, device, sizes[0])
+        listed["two Gloo ranks with CUDA graphs in training"] = partial(checks.ranks, twice, cuda_graphs=True)
         listed["training goes on when a capture fails"] = partial(survives_a_failed_capture, device)
         listed["decoding goes on when memory runs out"] = checks.out_of_memory
     return listed

@@ -127,7 +127,9 @@ class Checks:
         with computing_on(device, "auto"), closing(feed), ExitStack() as afterwards:
             afterwards.callback(_forbid_waiting, device, False)
             for dtype, optimizer in [*optimizers, (torch.float16, nmt.SGDConfig())]:
-                updater = Updater(model.to(device), optimizer, 0.1, dtype, replays=True)
+                updater = Updater(
+                    model.to(device), optimizer, 0.1, dtype, replays=isinstance(optimizer, nmt.MuonConfig)
+                )
                 share = next(feed)
                 for is_forbidden in (False, False, False, True):  # the first ones set up libraries, state and graphs
                     _forbid_waiting(device, is_forbidden)
@@ -183,8 +185,9 @@ class Checks:
         model.to(self._device, choose_dtype(precision, [self._device]))
         return [Replica(model, VOCABULARY, precision, may_capture) for may_capture in (False, True)]
 
-    def ranks(self, devices: list[str]) -> str:
-        folder = self._fit(devices=devices, optim=_SMOOTH_ADAM)
+    def ranks(self, devices: list[str], cuda_graphs: bool = False) -> str:
+        loop = nmt.LoopConfig(max_steps=_STEPS, log_every=5, cuda_graphs=cuda_graphs)
+        folder = self._fit(devices=devices, optim=_SMOOTH_ADAM, train=loop)
         return f"weights against one rank's: {_agreement(_weights(folder), _weights(self._alone), 1e-4)}"
 
     def torchrun(self) -> str:

@@ -20,7 +20,7 @@ from nmt.parallel.devices import choose_dtype, computing_on
 from nmt.train.layering import wrap_layers
 from nmt.train.updater import Updater
 
-OPTIONS = ("skip_padding", "recompute", "compile")
+OPTIONS = ("skip_padding", "recompute", "compile", "cuda_graphs")
 _MOST_DIFFERENCE = 0.05  # of the gradient's norm; two routes in bf16 round differently
 
 
@@ -36,7 +36,7 @@ def replayed_training(name: str, device: torch.device) -> str:
     """Two shapes take turns. With dropout, each replay must draw its own."""
     batches = [_ragged_batch(sentences, device) for sentences in (17, 40, 18)]
     model = CAPTURED[name].build(VOCABULARY, VOCABULARY, True).to(device)
-    found = _compared(_steps(model, batches, None, "fp32"), _steps(model, batches, "plain", "fp32"), 1e-3)
+    found = _compared(_steps(model, batches, "cuda_graphs", "fp32"), _steps(model, batches, None, "fp32"), 1e-3)
     model = CAPTURED[name].changed(dropout=0.3).build(VOCABULARY, VOCABULARY, True).to(device)
     updater = Updater(model, nmt.SGDConfig(), 0.1, choose_dtype("auto", [device]), replays=True)
     with computing_on(device, "auto"), patch.object(log, "warning") as warning:
@@ -74,8 +74,7 @@ def _steps(
     """The first batch's gradient, and the time of an update on each batch, once all have been seen and captured."""
     model, device = copy.deepcopy(model), batches[0].source.device
     wrap_layers(model, option == "recompute", option == "compile")
-    replays = option not in ("skip_padding", "plain")
-    updater = Updater(model, nmt.AdamConfig(), 0.1, choose_dtype(precision, [device]), replays)
+    updater = Updater(model, nmt.AdamConfig(), 0.1, choose_dtype(precision, [device]), option == "cuda_graphs")
     skipping = skipping_padding(option == "skip_padding")
     with computing_on(device, precision), skipping, patch.object(log, "warning") as warning:
         for _ in range(4):

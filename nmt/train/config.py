@@ -31,6 +31,7 @@ class LoopConfig:
     recompute: bool = option(False, "Compute each layer again in the backward pass: less memory, more time.")
     skip_padding: bool | None = option(None, "Run attention models on real tokens alone. Unset: only on a CPU.")
     compile: bool = option(False, "Run each layer through torch.compile. On a CPU, the kernels are faster.")
+    cuda_graphs: bool = option(False, "On a GPU, replay both passes as one CUDA graph. It needs twice the memory.")
     log_every: int = option(50, "Steps between log events.", low=1)
     valid_every: int | None = option(None, "Steps between validations. Unset: an epoch, within 200 to 5,000.", low=1)
     valid_metric: str = option("bleu", "What picks the best weights.", choices=("bleu", "loss", *CORRECTION_METRICS))
@@ -41,6 +42,10 @@ class LoopConfig:
     save_every: int | None = option(None, "Steps between checkpoints. Unset: every ten minutes.", low=1)
     keep_checkpoints: int = option(2, "How many of the latest checkpoints stay on disk.", low=1)
     tensorboard: bool = option(False, "Also write the events to out/tensorboard. Needs nmt[tensorboard].")
+
+    def __post_init__(self) -> None:
+        if self.cuda_graphs and self.skip_padding:
+            raise UserError("train.cuda_graphs needs batches of a few shapes, so it rules out train.skip_padding")
 
 
 @dataclass(kw_only=True)

@@ -27,6 +27,8 @@ _MOST_MEMORY = 1 / 3  # of what the run can get, for plain steps; graphs need as
 def replaying(model: Model, dtype: torch.dtype, device: torch.device) -> nn.Module:
     """The model itself where graphs cannot serve. In fp16, the gradients would be taken before the loss is scaled."""
     is_suited = type(model) in (Transformer, UniversalTransformer, LSTM) and dtype != torch.float16
+    if not is_suited and device.type == "cuda":
+        log.warning("train.cuda_graphs has no effect on a custom model, or in fp16.")
     graphs = graphs_for(model, device, "Training") if is_suited else None
     return Replaying(model, graphs) if graphs else model
 

@@ -47,7 +47,7 @@ class Trainer:
         self._loop, self._optim = config.train, config.optim
         self._pairs, self._tokens = TokenPairs(data.source, data.target), tokens
         self._micro_tokens = min(config.train.micro_batch_tokens or _MICRO_BATCH_TOKENS[ranks.device.type], tokens)
-        replays = not config.train.skip_padding  # without padding, no two batches have the same shape
+        replays = config.train.cuda_graphs
         self._updater = Updater(model, config.optim, config.train.label_smoothing, plan.dtype, replays)
         if ranks.gradients:
             self._updater.distribute(ranks.gradients, config.model.uses_every_parameter)
