@@ -25,7 +25,8 @@ TUNED = {
     "attention_dropout": [0.0],
 }
 WARM_UP = 0.2  # of the steps
-TOLERANCE = 0.03  # of the budget
+TOLERANCE, MOST_EXCESS = 0.03, 0.1  # of the budget; a miss had better favour the peer
+MOST_RUNS = 3
 
 
 class Step(NamedTuple):
@@ -57,10 +58,15 @@ class Eole:
         paces = {one: pace(self._train(one, trial_steps)[trial_steps // 2 :]) for one in precisions()}
         print("eole's seconds a step: " + "; ".join(f"{one} {paces[one]:.3f}" for one in paces), flush=True)
         precision, seconds = min(paces, key=paces.__getitem__), 60 * minutes
-        steps = self._train(precision, round(seconds / paces[precision]))
-        if abs((used := pace(steps) * len(steps)) / seconds - 1) > TOLERANCE:
-            print(f"eole took {used / 60:.2f} minutes, so it starts again at that run's pace", flush=True)
-            steps = self._train(precision, round(seconds / pace(steps)))
+        step_seconds = paces[precision]
+        for _ in range(MOST_RUNS):
+            steps = self._train(precision, round(seconds * (1 + TOLERANCE) / step_seconds))
+            step_seconds = pace(steps)
+            share = step_seconds * len(steps) / seconds
+            if 1 - TOLERANCE <= share <= 1 + MOST_EXCESS:
+                return precision, steps
+            print(f"eole took {share:.0%} of the budget, so that run does not count", flush=True)
+        print("The machine's pace is too unsteady, and the minutes below are not equal.", flush=True)
         return precision, steps
 
     def score(self, split: str) -> float:
