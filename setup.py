@@ -12,6 +12,7 @@ INSTRUCTION_SETS = {  # nmt/ops/native.py chooses among them
     "avx_vnni": "-mavxvnni",
     "avx512": AVX512,
     "avx512_vnni": f"{AVX512} -mavx512vnni",
+    "amx": f"{AVX512} -mavx512vnni -mamx-tile -mamx-bf16",
 }
 
 if __name__ == "__main__":

@@ -11,11 +11,12 @@ from nmt.ops import native
 from nmt.ops.activation import ACTIVATIONS, activate, activate_reference
 from nmt.ops.attention import DistanceScores, Mask, attention, attention_reference
 from nmt.ops.cells import cell, cell_reference
+from nmt.ops.finish import Finish
 from nmt.ops.layout import Layout, Sides, skipping_padding
 from nmt.ops.linear import linear, linear_reference
 from nmt.ops.loss import softmax_loss, softmax_loss_reference
 from nmt.ops.norm import branch, normalise, normalise_reference
-from nmt.ops.products import casting_once
+from nmt.ops.products import Matrix, casting_once, weight_gradient
 from nmt.ops.rotary import rotate
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -27,7 +28,7 @@ SHAPES = [(1, 1, 1), (2, 7, 5), (7, 64, 130), (13, 531, 31), (3, 17, 601), (541,
 @pytest.fixture(params=["fp32", "bf16", "bf16 with torch's products"])
 def dtype(request, kernels, monkeypatch):
     if "torch" in request.param:
-        monkeypatch.setattr(kernels, "_has_amx", True)
+        monkeypatch.setattr(kernels, "trains_in", lambda dtype: False)
     return torch.float32 if request.param == "fp32" else torch.bfloat16
 
 
@@ -78,6 +79,16 @@ def test_linear(rows, inputs, outputs, dtype):
                 return linear_reference(x, weight, bias, activation) * keep + residual
 
             assert_agree(seeded(fast), plain, [x, weight, bias, *added], dtype)
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(545, 515, 1090), (1100, 40, 1100), (32, 512, 64)])
+def test_products_of_small_integers_are_exact_over_many_blocks(rows, inputs, outputs, kernels):
+    dtype = torch.bfloat16 if kernels.trains_in(torch.bfloat16) else torch.float32
+    x, weight, gradient = (
+        torch.randint(-3, 4, shape).float() for shape in ((rows, inputs), (outputs, inputs), (rows, outputs))
+    )
+    assert Matrix(kernels, weight.T, dtype).after(x, Finish(torch.empty(rows, outputs))).equal(x @ weight.T)
+    assert weight_gradient(kernels, gradient, x.to(dtype)).equal(gradient.T @ x)
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [*SHAPES, (300, 200, 300)])

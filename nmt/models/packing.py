@@ -36,7 +36,7 @@ def _is_worth_packing(model: Model, dtype: torch.dtype) -> bool:
     if not (found := kernels()):
         return False
     # In bf16, recurrent cells would lose more than is gained.
-    return found.multiplies(dtype) and (dtype == torch.float32 or type(model) in (Transformer, UniversalTransformer))
+    return found.decodes_in(dtype) and (dtype == torch.float32 or type(model) in (Transformer, UniversalTransformer))
 
 
 @torch.no_grad()

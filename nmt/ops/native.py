@@ -31,6 +31,7 @@ class Build(NamedTuple):
 
 _AVX512 = ("avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
 BUILDS = {  # the fastest first; setup.py has their compiler flags
+    "amx": Build((*_AVX512, "avx512_vnni", "avx512_bf16", "amx_bf16"), 64),
     "avx512_vnni": Build((*_AVX512, "avx512_vnni"), 64),
     "avx512": Build(_AVX512, 64, sums_in_16_bits=True),
     "avx_vnni": Build(("avx2", "fma3", "avx_vnni"), 16),
@@ -93,9 +94,12 @@ class Kernels:
     def __reduce__(self) -> tuple[Any, ...]:
         return _required, (self.name,)
 
-    def multiplies(self, dtype: torch.dtype) -> bool:
-        """Whether their products are the ones to use. With AMX, torch's are faster in bf16."""
+    def decodes_in(self, dtype: torch.dtype) -> bool:
+        """Whether their products are the ones to use. In bf16, torch's with AMX are faster than ours without."""
         return dtype == torch.float32 or (dtype == torch.bfloat16 and self.has_bf16 and not self._has_amx)
+
+    def trains_in(self, dtype: torch.dtype) -> bool:
+        return self.decodes_in(dtype) or (dtype == torch.bfloat16 and self.name == "amx")
 
     def __call__(self, kernel: str, *arguments: Any) -> None:
         """On as many threads as torch would take. The caller keeps the tensors alive, and vouches for their shapes."""
@@ -105,7 +109,8 @@ class Kernels:
 
 def supported() -> list[str]:
     """The builds that this processor can run."""
-    features = torch.cpu.get_capabilities()
+    features = dict(torch.cpu.get_capabilities())
+    features["amx_bf16"] = features.get("amx_bf16") and torch.cpu._init_amx()  # a process must ask Linux for the tiles
     return [name for name, build in BUILDS.items() if all(map(features.get, build.needs))]
 
 

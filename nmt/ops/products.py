@@ -1,6 +1,6 @@
 """The matrix products of training, by the fastest route. The reference is `@`.
 
-Our kernel serves fp32, and bf16 on a processor with AVX-512's instructions for it. With AMX, torch's is the faster.
+Our kernel serves fp32, and bf16 on a processor with AVX-512's or AMX's instructions for it.
 """
 
 import ctypes
@@ -20,7 +20,7 @@ class Matrix:
 
     def __init__(self, kernels: Kernels | None, matrix: Tensor, dtype: torch.dtype) -> None:
         self._kernels, self._dtype, (self._depth, self.columns) = kernels, dtype, matrix.shape
-        self._is_packed = kernels is not None and kernels.multiplies(dtype)
+        self._is_packed = kernels is not None and kernels.trains_in(dtype)
         if not (kernels and self._is_packed):
             self._numbers = matrix.detach().to(dtype)
             return

@@ -3,6 +3,7 @@
 
 #include "activation.h"
 #include "numbers.h"
+#include "products.h"
 
 // Whether a number is dropped is a hash of its place and the seed, so the backward pass needs no stored mask.
 // Mirrored in finish.py.
@@ -32,6 +33,31 @@ struct Finish {
         if (has_relu) values = maximum(Floats{}, values);
         values = dropout(values, place);
         y.put(place, residual ? values + residual.get(place, count) : values, count);
+    }
+
+    // From memory, while the tile [count, PANEL] is multiplied.
+    INLINE void fetch_tile(Index first, Index count, Index column) const {
+        for (Numbers matrix : {y, residual})
+            for (Index row = first; matrix && row < first + count; row++)
+                for (Index i = 0; i < PANEL; i += matrix.is_bf16 ? 32 : 16) matrix.fetch(row * columns + column + i);
+    }
+
+    INLINE void store_tile(const float* tile, Index first, Index count, Index column) const {
+        const Finish finish = *this;  // a copy, which the compiler knows that no store can change
+        auto store_rows = [&](auto width) __attribute__((always_inline)) {
+            for (Index row = first; row < first + count; row++, tile += PANEL)
+                UNROLLED for (Index i = 0; i < PANEL; i += LANES)
+                    if (i < width) finish(load(tile + i), row, column + i, Index{width - i});
+        };
+        if (column + PANEL > finish.columns) return store_rows(finish.columns - column);
+        // The usual cases get copies of the loop in which the compiler has settled the branches.
+        constexpr Constant<PANEL> whole;
+        bool is_plain = !(finish.bias || finish.has_relu || finish.residual || finish.dropout.threshold);
+        if (is_plain && finish.y.is_bf16) store_rows(whole);
+        else if (is_plain) store_rows(whole);
+        else if (!(finish.bias || finish.residual) && finish.has_relu && finish.y.is_bf16) store_rows(whole);
+        else if (!(finish.bias || finish.has_relu || finish.y.is_bf16 || finish.residual.is_bf16)) store_rows(whole);
+        else store_rows(whole);
     }
 };
 

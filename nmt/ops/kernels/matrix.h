@@ -4,6 +4,9 @@
 
 #include "finish.h"
 #include "products.h"
+#ifdef __AMX_BF16__
+#include "amx.h"
+#endif
 
 // Lane i of the result holds, in bf16, lanes i of a and b; or if not interleaved, lanes 2i and 2i + 1 of a and then b.
 template <bool IS_INTERLEAVED>
@@ -139,9 +142,9 @@ struct Multiplication {
                 count = count > 2 * Product::ROWS ? Product::ROWS : count > Product::ROWS ? count / 2 : count;
                 aim(tile, row, count, start);
                 bool is_last = start + depth == groups;
-                if (is_last) fetch_tile(last.y, row, count, column), fetch_tile(last.residual, row, count, column);
+                if (is_last) last.fetch_tile(row, count, column);
                 add_rows<Product>(count, tile);
-                if (is_last) store_tile(tile.sums, row, count, column);
+                if (is_last) last.store_tile(tile.sums, row, count, column);
                 if (groups > DEPTH) tile.sums += count * PANEL;
             }
         }
@@ -159,30 +162,6 @@ struct Multiplication {
             tile.next_left = {uintptr_t(left) + 4 * lead, lead ? 4 * count : 0};
         }
     }
-
-    // From memory, while the tile is multiplied.
-    INLINE void fetch_tile(Numbers matrix, Index first, Index count, Index column) const {
-        for (Index row = first; matrix && row < first + count; row++)
-            for (Index i = 0; i < PANEL; i += matrix.is_bf16 ? 32 : 16) matrix.fetch(row * last.columns + column + i);
-    }
-
-    INLINE void store_tile(const float* tile, Index first, Index count, Index column) const {
-        const Finish finish = last;  // a copy, which the compiler knows that no store can change
-        auto store_rows = [&](auto width) __attribute__((always_inline)) {
-            for (Index row = first; row < first + count; row++, tile += PANEL)
-                UNROLLED for (Index i = 0; i < PANEL; i += LANES)
-                    if (i < width) finish(load(tile + i), row, column + i, Index{width - i});
-        };
-        if (column + PANEL > finish.columns) return store_rows(finish.columns - column);
-        // The usual cases get copies of the loop in which the compiler has settled the branches.
-        constexpr Constant<PANEL> whole;
-        bool is_plain = !(finish.bias || finish.has_relu || finish.residual || finish.dropout.threshold);
-        if (is_plain && finish.y.is_bf16) store_rows(whole);
-        else if (is_plain) store_rows(whole);
-        else if (!(finish.bias || finish.residual) && finish.has_relu && finish.y.is_bf16) store_rows(whole);
-        else if (!(finish.bias || finish.has_relu || finish.y.is_bf16 || finish.residual.is_bf16)) store_rows(whole);
-        else store_rows(whole);
-    }
 };
 
 EXPORTED multiply(
@@ -192,7 +171,10 @@ EXPORTED multiply(
         Multiplication<decltype(product)> whole{left.floats(), panels.floats(), rows, groups, is_left_packed, *last};
         whole.run(threads);
     };
-#ifdef __AVX512F__
+#ifdef __AMX_BF16__
+    TileMultiplication tiled{left.floats(), panels.floats(), rows, groups, is_left_packed, *last};
+    if (panels.is_bf16) return tiled.run(threads), true;
+#elif defined(__AVX512F__)
     if (panels.is_bf16) return run(HalfProduct{}), true;
 #endif
     return run(FloatProduct{}), true;
