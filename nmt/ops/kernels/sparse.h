@@ -130,8 +130,8 @@ struct SparseMultiplication {
     void copy_block(Room& room, Index start, Index column) const {
         const Numbers from{right.data, false};
         for (Index k = 0, columns = last.columns, end = std::min(DEPTH, depth - start); k < end; k++)
-            UNROLLED for (Index at = 0; at < STRIP; at += LANES)
-                store(room.block + k * STRIP + at, from.get((start + k) * columns + column + at, columns - column - at));
+            UNROLLED for (Index at = 0, left = columns - column; at < STRIP; at += LANES)
+                store(room.block + k * STRIP + at, from.get((start + k) * columns + column + at, left - at));
     }
 
     static INLINE void add_row(const Nonzeros& row, const float* block, float* to, bool adds) {
