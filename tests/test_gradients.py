@@ -91,6 +91,13 @@ def test_products_of_small_integers_are_exact_over_many_blocks(rows, inputs, out
     assert weight_gradient(kernels, gradient, x.to(dtype)).equal(gradient.T @ x)
 
 
+def test_a_product_reads_nothing_past_a_ragged_depth(dtype, kernels):
+    """Sanitizers cannot see what an AMX tile loads."""
+    x, matrix = numbers(3, 38), numbers(38, 128)
+    x[1:], matrix[:, 64:] = torch.nan, torch.nan
+    assert Matrix(kernels, matrix, dtype).after(x, Finish(torch.empty(3, 128)))[0, :64].isfinite().all()
+
+
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [*SHAPES, (300, 200, 300)])
 @pytest.mark.parametrize("zeros", [0, 0.5, 1])
 def test_linear_passes_over_zeros(rows, inputs, outputs, zeros):

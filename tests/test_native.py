@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
 from helpers import UNSEEN
 
 from nmt.errors import UserError
@@ -35,7 +36,17 @@ def python(*arguments, cwd=ROOT, **environment):
 @needs_kernels
 def test_the_fastest_build_is_installed_and_chosen():
     assert INSTRUCTION_SETS.keys() == native.BUILDS.keys()
-    assert native.kernels().name == native.supported()[0]
+    builds_amx = subprocess.run(["g++", "-mamx-bf16", "-E", "-xc++", os.devnull], capture_output=True).returncode == 0
+    assert native.kernels().name == next(name for name in native.supported() if builds_amx or name != "amx")
+
+
+@needs_kernels
+def test_amx_is_left_alone_where_the_system_refuses_it(monkeypatch):
+    features = {**torch.cpu.get_capabilities(), "amx_bf16": True}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: False)
+    found = native.kernels()
+    assert found.name != "amx" and found.trains_in(torch.bfloat16) == found.has_bf16
 
 
 @needs_kernels
@@ -86,7 +97,7 @@ def test_without_a_compiler_it_installs_and_translates_and_says_so_once(trained,
 @needs_kernels
 def test_the_kernels_pass_their_tests_under_sanitizers(tmp_path):
     checks = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-shared", "-fPIC"]
-    names = {native.supported()[0], "avx2"}  # between them, they have each width and each product
+    names = {native.kernels().name, "avx2"}  # between them, they have each width of vector
     for name in names:
         flags = [*FLAGS.split(), *INSTRUCTION_SETS[name].split(), *checks]
         subprocess.run(["g++", *flags, native.FOLDER / "kernels.cpp", "-o", tmp_path / f"{name}.so"], check=True)

@@ -83,7 +83,7 @@ _TYPES: dict[str, Any] = {"p": c_void_p, "i": c_int64, "d": c_double, "n": Numbe
 class Kernels:
     def __init__(self, name: str, library: ctypes.CDLL) -> None:
         self.name, self.build = name, BUILDS[name]
-        features = torch.cpu.get_capabilities()
+        features = _features()
         self.has_bf16 = "avx512_f" in self.build.needs and bool(features.get("avx512_bf16"))
         self._has_amx = bool(features.get("amx_bf16"))
         self._functions = {kernel: library[kernel] for kernel in _ARGUMENTS}
@@ -107,10 +107,15 @@ class Kernels:
             raise MemoryError(f"the {kernel} kernel cannot allocate memory")
 
 
+def _features() -> dict[str, Any]:
+    """The processor's. AMX counts only once Linux has granted this process its tiles."""
+    features = torch.cpu.get_capabilities()
+    return {**features, "amx_bf16": features.get("amx_bf16") and torch.cpu._init_amx()}
+
+
 def supported() -> list[str]:
     """The builds that this processor can run."""
-    features = dict(torch.cpu.get_capabilities())
-    features["amx_bf16"] = features.get("amx_bf16") and torch.cpu._init_amx()  # a process must ask Linux for the tiles
+    features = _features()
     return [name for name, build in BUILDS.items() if all(map(features.get, build.needs))]
 
 
@@ -125,7 +130,7 @@ def installed(name: str) -> Kernels | None:
 
 def _required(name: str) -> Kernels:
     if not (found := name in supported() and installed(name)):
-        raise UserError(f"{SWITCH}={name} is not built, or this processor cannot run it; unset {SWITCH}")
+        raise UserError(f"{SWITCH}={name} is not built, or this machine cannot run it; unset {SWITCH}")
     return found
 
 

@@ -13,13 +13,20 @@ struct TileMultiplication {
     static constexpr Index MOST_ROWS = 256, MOST_COLUMNS = 256, DEPTH = 256;  // of a block
     using Square = Floats[SIDE];
 
+    struct Room {
+        Square strip[DEPTH / SIDE][2];
+        float sums[MOST_ROWS * MOST_COLUMNS];
+    };
+
     struct alignas(64) Shapes {
         uint8_t palette = 1, unused[15] = {};
         uint16_t bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
         uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
     };
 
-    void run(Index threads) const {
+    bool run(Index threads) const {
+        Scratch<Room> rooms(threads);
+        if (!rooms) return false;
         // A shallow product keeps no sums, so its blocks can be wider. Blocks then shrink until all threads have some.
         Index height = MOST_ROWS, width = groups > DEPTH ? MOST_COLUMNS : 4 * MOST_COLUMNS;
         auto down = [&] { return (rows + height - 1) / height; };
@@ -34,18 +41,19 @@ struct TileMultiplication {
             _tile_loadconfig(&shapes);
             tasks.share([&](Index task) {
                 Index row = task % down() * height, column = task / down() * width;
-                run_block(row, std::min(row + height, rows), column, std::min(column + width, last.columns));
+                Index end_row = std::min(row + height, rows), end_column = std::min(column + width, last.columns);
+                run_block(rooms[omp_get_thread_num()], row, end_row, column, end_column);
             });
             _tile_release();
         }
+        return true;
     }
 
-    void run_block(Index first_row, Index end_row, Index first_column, Index end_column) const {
-        alignas(64) float room[MOST_ROWS * MOST_COLUMNS];
-        Square strip[DEPTH / SIDE][2];
+    void run_block(Room& room, Index first_row, Index end_row, Index first_column, Index end_column) const {
+        auto& strip = room.strip;
         for (Index start = 0; start == 0 || start < groups; start += DEPTH) {
             Index depth = std::min(DEPTH, groups - start);
-            float* sums = room;
+            float* sums = room.sums;
             for (Index row = first_row; row < end_row; row += STRIP) {
                 for (Index group = 0; group < depth; group += SIDE)
                     for (int half = 0; half < 2; half++)

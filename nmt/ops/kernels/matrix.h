@@ -173,7 +173,7 @@ EXPORTED multiply(
     };
 #ifdef __AMX_BF16__
     TileMultiplication tiled{left.floats(), panels.floats(), rows, groups, is_left_packed, *last};
-    if (panels.is_bf16) return tiled.run(threads), true;
+    if (panels.is_bf16) return tiled.run(threads);
 #elif defined(__AVX512F__)
     if (panels.is_bf16) return run(HalfProduct{}), true;
 #endif
