@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from nmt.data.tokenizer import Vocabulary
     from nmt.decode.passage import Hypothesis
     from nmt.decode.translator import Translator
+    from nmt.embed.config import EmbedConfig, SkipGramConfig, SwivelConfig
+    from nmt.embed.fit import fit_vectors
     from nmt.errors import UserError
     from nmt.models.check import check_model
     from nmt.models.config import LSTMConfig, TransformerConfig, UniversalConfig
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     from nmt.models.custom import CustomConfig
     from nmt.models.head import SoftmaxHead
     from nmt.models.state import DecodeState, Memory
-    from nmt.train.config import LoopConfig, TrainConfig
+    from nmt.train.config import LoopConfig, TrainConfig, VectorsConfig
     from nmt.train.fit import fit
     from nmt.train.optimizers import AdamConfig, MuonConfig, SGDConfig, YellowFinConfig
     from nmt.train.yellowfin import YellowFin
@@ -29,6 +31,7 @@ __all__ = [
     "DecodeState",
     "Decoded",
     "Edit",
+    "EmbedConfig",
     "Hypothesis",
     "LSTMConfig",
     "LoopConfig",
@@ -37,17 +40,21 @@ __all__ = [
     "MuonConfig",
     "NoiseConfig",
     "SGDConfig",
+    "SkipGramConfig",
     "SoftmaxHead",
+    "SwivelConfig",
     "TrainConfig",
     "TransformerConfig",
     "Translator",
     "UniversalConfig",
     "UserError",
+    "VectorsConfig",
     "Vocabulary",
     "YellowFin",
     "YellowFinConfig",
     "check_model",
     "fit",
+    "fit_vectors",
 ]
 
 # Imported on first use, so that `--help` and `nmt-score` never wait for torch.
@@ -59,6 +66,7 @@ _MODULES = {
     "DecodeState": "nmt.models.state",
     "Decoded": "nmt.models.contract",
     "Edit": "nmt.data.edits",
+    "EmbedConfig": "nmt.embed.config",
     "Hypothesis": "nmt.decode.passage",
     "LSTMConfig": "nmt.models.config",
     "LoopConfig": "nmt.train.config",
@@ -67,17 +75,21 @@ _MODULES = {
     "MuonConfig": "nmt.train.optimizers",
     "NoiseConfig": "nmt.data.config",
     "SGDConfig": "nmt.train.optimizers",
+    "SkipGramConfig": "nmt.embed.config",
     "SoftmaxHead": "nmt.models.head",
+    "SwivelConfig": "nmt.embed.config",
     "TrainConfig": "nmt.train.config",
     "TransformerConfig": "nmt.models.config",
     "Translator": "nmt.decode.translator",
     "UniversalConfig": "nmt.models.config",
     "UserError": "nmt.errors",
+    "VectorsConfig": "nmt.train.config",
     "Vocabulary": "nmt.data.tokenizer",
     "YellowFin": "nmt.train.yellowfin",
     "YellowFinConfig": "nmt.train.optimizers",
     "check_model": "nmt.models.check",
     "fit": "nmt.train.fit",
+    "fit_vectors": "nmt.embed.fit",
 }
 
 

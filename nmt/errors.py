@@ -3,7 +3,7 @@
 import difflib
 import pickle
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class UserError(Exception):
@@ -28,3 +28,13 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     sections = dict.fromkeys(key.partition(".")[0] + ".*" * ("." in key) for key in known)
     advice = f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(sections)}"
     return UserError(f"unknown {kind} {name!r}; {advice}")
+
+
+def describe_changes(saved: Mapping[str, object], settings: Mapping[str, object]) -> str:
+    """Each saved key that now has another value. Empty if there is none."""
+
+    def show(value: object) -> str:
+        return "unset" if value is None else str(value)
+
+    changed = (key for key in saved if settings.get(key) != saved[key])
+    return "; ".join(f"{key} was {show(saved[key])}, and is now {show(settings.get(key))}" for key in changed)

@@ -9,9 +9,35 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from nmt.errors import UserError
 
+LOCK = ".lock"
 _PARTIAL = ".nmt-partial-"
+
+
+@contextmanager
+def locked(folder: Path, command: str, key: str) -> Iterator[None]:
+    """Makes the folder, which `key` chose, and keeps other processes out of it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / LOCK).acquire(blocking=False)  # the system frees it if we are killed
+    except Timeout:
+        raise UserError(f"another {command} is running in {folder}; wait for it, or choose another {key}") from None
+    except OSError as error:
+        raise UserError(f"cannot use {folder} as the {key} folder: {error.strerror}") from None
+    with lock:
+        yield
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names the place, which the system's own error for a full disk does not."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror or error}; what was saved earlier is kept") from None
 
 
 @contextmanager

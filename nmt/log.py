@@ -21,6 +21,12 @@ if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 
 
+def progress_bar(is_shown: bool) -> tqdm:
+    """For a share from 0 to 1, and a line of status. It is disabled unless stderr is a terminal."""
+    layout, is_shown = "{percentage:3.0f}%|{bar}| {desc}", is_shown and sys.stderr.isatty()
+    return tqdm(total=1, bar_format=layout, dynamic_ncols=True, miniters=0, disable=not is_shown)
+
+
 @contextmanager
 def silenced() -> Iterator[None]:
     """For ranks that would only repeat the first one's notes. Errors still pass."""

@@ -15,8 +15,8 @@ from memory_model import MemoryModel
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import nmt
+from nmt.models.checkpoints import Checkpoints
 from nmt.train import updater
-from nmt.train.checkpoints import Checkpoints
 
 
 class Routed(MemoryModel):

@@ -14,9 +14,9 @@ from nmt.data.prepare import prepare
 from nmt.data.tokenizer import Tokenizers
 from nmt.decode.config import SearchConfig
 from nmt.decode.passage import Passage
+from nmt.models.checkpoints import Checkpoints
 from nmt.models.folder import ModelSpec
 from nmt.parallel.ranks import Ranks
-from nmt.train.checkpoints import Checkpoints
 from nmt.train.supply import supply
 
 ODD_TAG = """<2 "李", a=${b}#'>"""

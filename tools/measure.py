@@ -16,7 +16,9 @@ import torch
 
 from nmt.train.run_folder import RunFolder
 
-NMT_TRAIN, NMT_TRANSLATE = (Path(sys.executable).with_name(name) for name in ("nmt-train", "nmt-translate"))
+NMT_TRAIN, NMT_TRANSLATE, NMT_EMBED = (
+    Path(sys.executable).with_name(f"nmt-{name}") for name in ("train", "translate", "embed")
+)
 MULTI30K = Path(os.environ.get("NMT_DATA", "data")).absolute() / "multi30k"
 OWN_PEAK = Path(__file__).absolute().with_name("own_peak.py")
 

@@ -34,6 +34,9 @@ class ImportedTokenizer(ABC):
     def _decode(self, ids: list[int]) -> str: ...
 
     @abstractmethod
+    def pieces(self) -> dict[int, str]: ...
+
+    @abstractmethod
     def _rules(self) -> dict[str, Any]: ...
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -91,6 +94,9 @@ class TableTokenizer(ImportedTokenizer):
     def _pieces(self) -> dict[int, str]:
         return {token: piece for piece, token in self._ids.items()}
 
+    def pieces(self) -> dict[int, str]:
+        return self._pieces
+
     def _decode(self, ids: list[int]) -> str:
         # The other side's pieces pass through SentencePiece as they are, with their marks for spaces.
         return str(self._segmenter.decode_pieces([self._pieces[token] for token in ids])).replace("▁", " ")
@@ -123,6 +129,9 @@ class PipelineTokenizer(ImportedTokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._pipeline.decode(ids, skip_special_tokens=False))
+
+    def pieces(self) -> dict[int, str]:
+        return {token: piece for piece, token in self._pipeline.get_vocab().items()}
 
     def _rules(self) -> dict[str, Any]:
         return dict(json.loads(self._json))

@@ -1,6 +1,7 @@
 """The one place where users' files become lines of text."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice, tee, zip_longest
 from pathlib import Path
 from typing import BinaryIO
@@ -27,28 +28,48 @@ def check_line_size(line: str, place: str, number: int) -> None:
         raise UserError(f"{place}, line {number} is over 1 MB; put each sentence on a line of its own")
 
 
+def trimmed(line: str) -> str:
+    """A BOM starts a later line too, where files were concatenated."""
+    return line.removesuffix("\n").removesuffix("\r").removeprefix("\ufeff")
+
+
 def read_lines(path: str, encoding: str = "utf-8") -> Iterator[str]:
     """The lines of a file or pipe, plain or compressed. Only LF ends a line; CRLF and a BOM are taken off."""
+    # Opened at once, not at the first line: one program may be filling several pipes, and waits for them all.
+    return _decode_lines(_open(path), display_name(path), encoding)
+
+
+@contextmanager
+def open_binary(path: str) -> Iterator[BinaryIO]:
+    """The bytes of a file or pipe, plain or compressed."""
+    with _open(path) as source, _reading(display_name(path)), xopen(source, "rb", threads=0) as file:
+        yield file
+
+
+def _open(path: str) -> BinaryIO:
+    with _reading(display_name(path)):
+        return open(0, "rb", closefd=False) if path == STANDARD_STREAM else Path(path).open("rb")
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
     try:
-        # Opened at once, not at the first line: one program may be filling several pipes, and waits for them all.
-        source = open(0, "rb", closefd=False) if path == STANDARD_STREAM else Path(path).open("rb")  # noqa: SIM115
-    except OSError as error:
-        raise UserError(f"cannot read {display_name(path)}: {error.strerror}") from None
-    return _decode_lines(source, display_name(path), encoding)
+        yield
+    except (UserError, UnicodeError, LookupError):
+        raise
+    except Exception as error:  # each decompressor has errors of its own
+        raise UserError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def _decode_lines(source: BinaryIO, name: str, encoding: str) -> Iterator[str]:
     number = 0
     try:
-        with source, xopen(source, "rt", encoding=encoding, newline="\n", threads=0) as file:
+        with source, _reading(name), xopen(source, "rt", encoding=encoding, newline="\n", threads=0) as file:
             while line := file.readline(MAX_LINE_BYTES + len("\ufeff\r\n")):
                 number += 1
-                # A BOM starts a later line where files were concatenated.
-                line = line.removesuffix("\n").removesuffix("\r").removeprefix("\ufeff")
+                line = trimmed(line)
                 check_line_size(line, name, number)
                 yield line
-    except UserError:
-        raise
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
             number += error.object[: error.start].count(b"\n")
@@ -58,8 +79,6 @@ def _decode_lines(source: BinaryIO, name: str, encoding: str) -> Iterator[str]:
         ) from None
     except LookupError:
         raise UserError(f"unknown encoding {encoding!r}; use a name such as utf-8, utf-16 or latin-1") from None
-    except Exception as error:  # each decompressor has errors of its own
-        raise UserError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
 
 
 def peek(lines: Iterator[str]) -> tuple[list[str], Iterator[str]]:

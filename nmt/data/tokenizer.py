@@ -31,6 +31,8 @@ class Tokenizer(Protocol):
 
     def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]: ...
 
+    def pieces(self) -> dict[int, str]: ...
+
     def to_bytes(self) -> bytes: ...
 
 
@@ -79,6 +81,9 @@ class SentencePieceTokenizer:
     def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]:
         known = ([token for token in ids if token < self._piece_count] for ids in sentences)
         return [self._pieces.decode(ids).replace("\n", " ") if ids else "" for ids in known]
+
+    def pieces(self) -> dict[int, str]:
+        return {token: self._pieces.id_to_piece(token) for token in range(self._piece_count)}
 
     def to_bytes(self) -> bytes:
         return self._model

@@ -38,7 +38,7 @@ BUILDS = {  # the fastest first; setup.py has their compiler flags
     "avx2": Build(("avx2", "fma3"), 16, sums_in_16_bits=True),
 }
 
-_INTERFACE = 6
+_INTERFACE = 7
 _ARGUMENTS = {  # a pointer, an integer, a double, or a tensor as Numbers
     "attend_sentences": "p",
     "attention": "p",
@@ -59,6 +59,7 @@ _ARGUMENTS = {  # a pointer, an integer, a double, or a tensor as Numbers
     "relu_gradient": "nnidn",
     "rotate": "niiiipd",
     "run_stack": "pppppppp",
+    "skipgram": "ppiipppiiid",
     "top_k": "piiipp",
 }
 _IS_BF16 = {torch.float32: False, torch.bfloat16: True}

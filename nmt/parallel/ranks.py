@@ -66,6 +66,17 @@ class Ranks:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.steps)
         return tensor.tolist()
 
+    def pass_on(self, tensor: torch.Tensor) -> None:
+        """Send it to the next rank of a ring, and overwrite it with that of the one before."""
+        if self.count == 1:
+            return
+        sent = tensor.cpu() if dist.get_backend(self.gradients) == "gloo" else tensor  # Gloo sends from the host only
+        received, after, before = torch.empty_like(sent), (self.index + 1) % self.count, (self.index - 1) % self.count
+        moves = [(dist.isend, sent, after), (dist.irecv, received, before)]
+        for request in dist.batch_isend_irecv([dist.P2POp(*move, self.gradients) for move in moves]):
+            request.wait()
+        tensor.copy_(received)
+
     def gather(self, value: Item) -> list[Item]:
         if self.count == 1:
             return [value]

@@ -49,6 +49,21 @@ class LoopConfig:
 
 
 @dataclass(kw_only=True)
+class VectorsConfig:
+    """The keys under `vectors`."""
+
+    src: str | None = path_option(
+        None, "A word2vec or GloVe file, of words or pieces, to start the source's embeddings."
+    )
+    tgt: str | None = path_option(None, "One for the target's. If both sides share a table, either file fills it.")
+    freeze: bool = option(False, "Never change the rows that came from a file.")
+    rescale: bool = option(True, "Centre the vectors, and bring them to the size of the model's own first ones.")
+
+    def files(self) -> dict[str, str]:
+        return {side: str(path) for side, path in (("source", self.src), ("target", self.tgt)) if path}
+
+
+@dataclass(kw_only=True)
 class TrainConfig:
     """The argument of `nmt.fit`. `model` and `optim` are each a config or a name, and `model` may be a class."""
 
@@ -64,6 +79,7 @@ class TrainConfig:
     model: Any = field(default_factory=TransformerConfig)
     optim: Any = field(default_factory=AutoConfig)
     train: LoopConfig = field(default_factory=LoopConfig)
+    vectors: VectorsConfig = field(default_factory=VectorsConfig)
 
     def __post_init__(self) -> None:
         self.model = as_config(self.model)

@@ -26,6 +26,7 @@ from nmt.train.config import TrainConfig
 from nmt.train.layering import check_layering, wrap_layers
 from nmt.train.plan import Plan, make_plan
 from nmt.train.run_folder import RunFolder
+from nmt.train.start_vectors import check_vectors, start_from_vectors
 from nmt.train.supply import supply
 from nmt.train.trainer import Trainer
 
@@ -55,6 +56,7 @@ def _check(config: TrainConfig) -> None:
         config.model.check_before_training()
     check_layering(config)
     check_data(config.data)
+    check_vectors(config)
     Scorer("bleu", config.train.valid_tokenize)
     if config.train.tensorboard:
         writer_class()
@@ -87,6 +89,8 @@ def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
             f"Starting from {config.init}, whose architecture and tokenizers take the place of model, "
             f"data.vocab_size and data.joint_vocab: {config.model}."
         )
+    has_vectors = config.vectors.files() and not plan.checkpoint
+    filled = ranks.once(partial(start_from_vectors, model, data, config)) if has_vectors else {}
     wrap_layers(model, config.train.recompute, config.train.compile)
     with (
         computing_on(ranks.device, config.precision),
@@ -94,7 +98,7 @@ def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
         nullcontext() if ranks.is_first else silenced(),
         supply(config, data, ranks) as (batches, data),
     ):
-        Trainer(plan, model.to(ranks.device), batches, data, folder, ranks).run()
+        Trainer(plan, model.to(ranks.device), batches, data, folder, ranks).run(filled if config.vectors.freeze else {})
 
 
 def _open_data(plan: Plan, folder: RunFolder) -> PreparedData:

@@ -1,15 +1,13 @@
 """Finding out at the start, not hours in, that the largest batch does not fit."""
 
 import math
-from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
-import psutil
 import torch
 
 from nmt.data.batch import Batch, TokenPairs
 from nmt.data.store import Sentences
+from nmt.parallel.memory import available_memory
 from nmt.parallel.ranks import Ranks
 from nmt.train.average import Average
 from nmt.train.updater import Updater
@@ -43,14 +41,6 @@ def rehearse_largest_batch(
     del reserved
     model.zero_grad()
     model.load_state_dict(untouched, strict=False)
-
-
-def available_memory() -> int:
-    available = psutil.virtual_memory().available
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # a container's
-        with suppress(OSError, ValueError):
-            available = min(available, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
-    return available
 
 
 def _longest(sentences: Sentences) -> Sentences:

@@ -16,7 +16,7 @@ from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS
 from nmt.models.config import TransformerConfig, UniversalConfig
 from nmt.models.folder import ModelSpec, find_model, load_spec
-from nmt.train.config import TrainConfig
+from nmt.train.config import TrainConfig, VectorsConfig
 from nmt.train.inherit import inherit
 from nmt.train.optimizers import AutoConfig, MuonConfig
 from nmt.train.run_folder import RunFolder
@@ -110,7 +110,7 @@ def _unsaved_defaults(config: TrainConfig) -> dict[str, Any]:
     shape = config.model.shape()
     model = {f"model.{key}": value for key, value in config.model.defaults().items() if key in shape}
     tags = {f"{key}.tag": None for key in config.data.corpora()}
-    return {"data.batch_size": None, **_mixture(DataConfig()), **tags, **model}
+    return {"data.batch_size": None, **_mixture(DataConfig()), **_vectors(VectorsConfig()), **tags, **model}
 
 
 def _own_tokenizers(config: TrainConfig) -> Tokenizers | None:
@@ -136,7 +136,13 @@ def _settings(config: TrainConfig, own_tokenizers: Tokenizers | None) -> dict[st
         "data.tokenizer": f"checksum {own_tokenizers.digest()}" if own_tokenizers else None,
         "init": Path(config.init).resolve().name if config.init else None,  # the name alone, so that folders can move
         "optim": config.optim.name,
+        **_vectors(config.vectors),
     }
+
+
+def _vectors(vectors: VectorsConfig) -> dict[str, Any]:
+    names = {f"vectors.{key}": Path(path).name if (path := getattr(vectors, key)) else None for key in ("src", "tgt")}
+    return names | {"vectors.freeze": vectors.freeze, "vectors.rescale": vectors.rescale}
 
 
 def _mixture(data: DataConfig) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict
@@ -12,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from nmt.log import log
+from nmt.log import log, progress_bar
 from nmt.train.arithmetic import Arithmetic
 from nmt.train.board import Board
 from nmt.train.config import LoopConfig
@@ -53,10 +52,9 @@ class Report:
     @contextmanager
     def opened(self, arithmetic: Arithmetic | None) -> Iterator[None]:
         folder, self._arithmetic = self._folder, arithmetic
-        layout, has_bar = "{percentage:3.0f}%|{bar}| {desc}", folder and sys.stderr.isatty()
         with (
             (folder.metrics if folder else Path(os.devnull)).open("ab", buffering=0) as self._file,
-            tqdm(total=1, bar_format=layout, dynamic_ncols=True, miniters=0, disable=not has_bar) as self._bar,
+            progress_bar(folder is not None) as self._bar,
         ):
             if folder:  # events after the checkpoint are about to happen again
                 self._size = self._file.truncate(min(self._size, self._file.tell()))

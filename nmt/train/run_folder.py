@@ -7,13 +7,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from nmt.data.tokenizer import FILES
-from nmt.errors import UserError
-from nmt.files import remove_partial_files
+from nmt.errors import UserError, describe_changes
+from nmt.files import locked, remove_partial_files
+from nmt.models.checkpoints import Checkpoints
 from nmt.models.folder import CONFIG, WEIGHTS
-from nmt.train.checkpoints import Checkpoints
 
 _MODEL_FILES = (CONFIG, WEIGHTS, *chain.from_iterable(FILES.values()))
 
@@ -41,16 +39,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)  # the system frees it if we are killed
-        except Timeout:
-            raise UserError(
-                f"another nmt-train is running in {self.path}; wait for it, or choose another out"
-            ) from None
-        except OSError as error:
-            raise UserError(f"cannot use {self.path} as the out folder: {error.strerror}") from None
-        with lock:
+        with locked(self.path, "nmt-train", "out"):
             if not self.checkpoints.paths():
                 self._refuse_to_overwrite()
             for name in (*_MODEL_FILES, self.picture.name):
@@ -73,14 +62,5 @@ class RunFolder:
     def refuse_changes(self, saved: dict[str, Any], settings: dict[str, Any]) -> None:
         if saved["model"] != settings["model"]:  # another architecture's keys would only be noise
             saved = {key: value for key, value in saved.items() if not key.startswith("model.")}
-        changes = [
-            f"{key} was {_show(value)}, and is now {_show(settings.get(key))}"
-            for key, value in saved.items()
-            if settings.get(key) != value
-        ]
-        if changes:
-            raise UserError(f"{self.path} holds another run: {'; '.join(changes)}; undo that, or choose another out")
-
-
-def _show(value: Any) -> str:
-    return "unset" if value is None else str(value)
+        if changes := describe_changes(saved, settings):
+            raise UserError(f"{self.path} holds another run: {changes}; undo that, or choose another out")

@@ -11,6 +11,7 @@ from nmt.data.prepare import PreparedData
 from nmt.data.stream import ShuffledBatches
 from nmt.errors import UserError
 from nmt.log import log
+from nmt.models.checkpoints import Stateful
 from nmt.models.contract import Model
 from nmt.models.folder import save_model
 from nmt.ops.allocator import prefer_huge_pages
@@ -19,7 +20,6 @@ from nmt.parallel.ranks import Ranks
 from nmt.parallel.signals import deferred_signals
 from nmt.train.arithmetic import measure_arithmetic
 from nmt.train.average import Average
-from nmt.train.checkpoints import Stateful
 from nmt.train.feed import Feed
 from nmt.train.ledger import Ledger, Totals
 from nmt.train.memory import rehearse_largest_batch
@@ -67,8 +67,9 @@ class Trainer:
             "report": self._report,
         }
 
-    def run(self) -> None:
+    def run(self, frozen_rows: dict[str, torch.Tensor]) -> None:
         """Train until the budget or the patience ends, from the latest checkpoint if there is one."""
+        self._updater.freeze(frozen_rows)
         if self._plan.checkpoint:
             self._folder.checkpoints.restore(self._parts)
             self._ranks.once(self._publish)  # the last process may have been killed between its checkpoint and this

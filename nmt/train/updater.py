@@ -40,6 +40,7 @@ class Updater:
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
         self._shared: DistributedDataParallel | None = None
         self._updates = 0
+        self._frozen: dict[str, tuple[Tensor, Tensor]] = {}  # rows and their values, by parameter name
 
     def distribute(self, group: Any, uses_every_parameter: bool) -> None:
         """Take the first rank's weights, and from now on update them together with the others in the process group."""
@@ -49,6 +50,11 @@ class Updater:
             find_unused_parameters=not uses_every_parameter,
             gradient_as_bucket_view=True,
         )
+
+    def freeze(self, rows_by_name: dict[str, Tensor]) -> None:
+        """Keep these rows of these parameters as they now are."""
+        placed = {name: rows.to(self.device) for name, rows in rows_by_name.items() if name in self._parameters}
+        self._frozen = {name: (rows, self._parameters[name].detach()[rows]) for name, rows in placed.items()}
 
     def logged(self) -> dict[str, float]:
         """The last update's rate, and whatever else the optimizer has tuned."""
@@ -87,6 +93,9 @@ class Updater:
     def _step(self, rate: float) -> Tensor:
         optimizer, weights = self._optimizer, list(self._parameters.values())
         self._scaler.unscale_(optimizer)
+        for name, (rows, _) in self._frozen.items():
+            if (gradient := self._parameters[name].grad) is not None:
+                gradient.index_fill_(0, rows, 0)
         norm = torch.nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None], foreach=True)
         skipped = (~norm.isfinite()).float()
         if self.config.clip_norm:
@@ -97,6 +106,8 @@ class Updater:
         vars(optimizer)["found_inf"] = skipped
         if optimizer.defaults.get("fused") or not skipped:
             optimizer.step()
+        for name, (rows, values) in self._frozen.items():  # weight decay moves them even without a gradient
+            self._parameters[name].detach().index_copy_(0, rows, values)
         self._scaler.update()
         optimizer.zero_grad()
         return skipped
@@ -107,10 +118,12 @@ class Updater:
             "weights": distinct_weights(self.model),
             "optimizer": {name: self._optimizer.state.get(weight, {}) for name, weight in self._parameters.items()},
             "scaler": self._scaler.state_dict(),
+            "frozen": {name: rows for name, (rows, _) in self._frozen.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         load_weights(self.model, state["weights"])
+        self.freeze(state.get("frozen", {}))
         for name, weight in self._parameters.items():
             self._optimizer.state[weight] = {
                 key: value.to(self.device) if isinstance(value, torch.Tensor) else value

@@ -14,7 +14,7 @@ from nmt.errors import UserError
 from nmt.files import parse_versioned
 from nmt.models.weights import write_tensors
 
-FORMAT_VERSION = 2  # 1 has no moving average
+FORMAT_VERSION = 3  # 1 has no moving average, and 2 no frozen rows
 
 
 class Stateful(Protocol):
@@ -51,9 +51,12 @@ class Checkpoints:
         paths = self.paths()
         return _read_header(paths[-1])["identity"] if paths else None
 
+    def state(self) -> dict[str, Any]:
+        """The latest one's states, without their tensors."""
+        return dict(_read_header(self.paths()[-1])["state"])
+
     def restore(self, parts: Mapping[str, Stateful]) -> None:
-        path = self.paths()[-1]
-        state = _read_header(path)["state"]
+        path, state = self.paths()[-1], self.state()
         for place, tensor in load_file(path).items():
             *parents, name = place.split("/")
             node = state

@@ -1,0 +1,130 @@
+"""Files of word vectors. word2vec's text and binary are read and written. GloVe's text, with no header, is read."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from xopen import xopen
+
+from nmt.data.lines import display_name, open_binary, read_lines
+from nmt.errors import UserError
+from nmt.files import atomic_path, writing
+from nmt.log import log
+
+Entry = tuple[str, np.ndarray]
+
+_LONGEST_WORD = 1_000_000  # bytes
+_LARGEST_DIMENSION = 100_000
+_NAMING = "a binary file's name must end in .bin, and no other's"
+
+
+class Vectors(NamedTuple):
+    words: list[str]
+    table: np.ndarray  # [words, dimension], in fp32
+
+
+def is_binary(path: str) -> bool:
+    return bool(re.search(r"\.bin(\.(gz|bz2|xz|zst))?$", path, re.IGNORECASE))
+
+
+def read_entries(path: str, encoding: str = "utf-8") -> Iterator[Entry]:
+    """One word and its vector at a time. A fault, such as a missing end, is found only as it is reached."""
+    name, is_empty = display_name(path), True
+    for word, vector in _read_binary(path, encoding) if is_binary(path) else _read_text(path, encoding):
+        if not np.isfinite(vector).all():
+            raise UserError(f"{name} has a number that is not finite in the vector of {word[:50]!r}; {_NAMING}")
+        is_empty = False
+        yield word, vector
+    if is_empty:
+        raise UserError(f"{name} holds no vectors; give a word2vec or GloVe file")
+
+
+def read_vectors(path: str, encoding: str = "utf-8") -> Vectors:
+    words, numbers, repeats = dict[str, None](), bytearray(), 0
+    for word, vector in read_entries(path, encoding):
+        if word in words:
+            repeats += 1
+        else:
+            words[word] = None
+            numbers += vector.data
+    if repeats:
+        log.warning(f"{display_name(path)} lists {repeats} word(s) again; each keeps its first vector.")
+    return Vectors(list(words), np.frombuffer(numbers, np.float32).reshape(len(words), -1))
+
+
+def write_vectors(path: str, count: int, dimension: int, entries: Iterable[Entry]) -> None:
+    """Text has nine digits, so that both formats give every number back exactly."""
+    numbers, has_bytes = " %.9g" * dimension, is_binary(path)
+    with writing(Path(path)), atomic_path(Path(path)) as partial, xopen(partial, "wb", threads=0) as file:
+        file.write(f"{count} {dimension}\n".encode())
+        for word, vector in entries:
+            values = b" " + vector.astype("<f4").tobytes() if has_bytes else (numbers % (*vector.tolist(),)).encode()
+            file.write(word.replace(" ", "_").encode() + values + b"\n")  # a space would end the word
+
+
+def _header(line: bytes) -> tuple[int, int] | None:
+    found = re.fullmatch(rb"\s*(\d{1,18})\s+(\d{1,18})\s*", line)
+    return (int(found[1]), int(found[2])) if found and 0 < int(found[2]) <= _LARGEST_DIMENSION else None
+
+
+def _read_text(path: str, encoding: str) -> Iterator[Entry]:
+    # As bytes, since a word may hold any white space but ASCII's.
+    numbered = ((number, line.encode()) for number, line in enumerate(read_lines(path, encoding), 1))
+    name, lines = display_name(path), (entry for entry in numbered if entry[1].strip())
+    if not (first := next(lines, None)):
+        return
+    header, found = _header(first[1]), 0
+    count, dimension = header or (None, max(len(first[1].split()) - 1, 1))
+    for number, line in lines if header else chain([first], lines):
+        word, *fields = line.split()
+        # Some of GloVe's own words hold spaces, as ". . ." does. A number among them is taken for a fault.
+        while len(fields) > dimension and _numbers(fields[:1]) is None:
+            word += b" " + fields.pop(0)
+        if len(fields) != dimension:
+            raise UserError(
+                f"{name}, line {number} has {len(fields)} numbers, and the dimension is {dimension}; "
+                "each line is a word and its numbers, with spaces between"
+            )
+        if (vector := _numbers(fields)) is None:
+            odd = next(field for field in fields if _numbers([field]) is None).decode()[:20]
+            raise UserError(f"{name}, line {number} has {odd!r} where a number such as 0.25 belongs; {_NAMING}")
+        found += 1
+        yield word.decode(), vector
+    if count not in (None, found):
+        raise UserError(f"{name} has {found} vectors, and its first line says {count}; it is truncated, or was edited")
+
+
+def _numbers(fields: list[bytes]) -> np.ndarray | None:
+    try:
+        with np.errstate(over="ignore"):
+            return np.array(list(map(float, fields)), np.float32)
+    except ValueError:
+        return None
+
+
+def _read_binary(path: str, encoding: str) -> Iterator[Entry]:
+    with open_binary(path) as file:
+        if not (header := _header(file.readline(100))):
+            raise UserError(f"{path} does not start with a count and a dimension, as word2vec's files do; {_NAMING}")
+        count, dimension = header
+        for number in range(1, count + 1):
+            word, numbers = _read_word(file), file.read(4 * dimension)
+            if not word or len(numbers) < 4 * dimension:
+                raise UserError(f"{path} ends within vector {number} of {count}, so it is truncated; {_NAMING}")
+            try:
+                yield word.decode(encoding), np.frombuffer(numbers, "<f4")
+            except (UnicodeError, LookupError):
+                raise UserError(f"word {number} of {path} is not {encoding} text; set encoding; {_NAMING}") from None
+        if file.read(100).strip():
+            raise UserError(f"{path} goes on after the {count} vectors that its first line announces; {_NAMING}")
+
+
+def _read_word(file: BinaryIO) -> bytes:
+    """Up to a space. The vector before it may end in a line feed."""
+    word = bytearray()
+    while (byte := file.read(1)) not in (b" ", b"") and len(word) < _LONGEST_WORD:
+        word += byte
+    return bytes(word).removeprefix(b"\n")

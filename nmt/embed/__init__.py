@@ -1,0 +1,1 @@
+"""Word vectors from plain text, by skip-gram or Swivel."""

@@ -1,0 +1,61 @@
+"""Refusing keys that cannot work, before anything is read."""
+
+from pathlib import Path
+
+from nmt.data.lines import STANDARD_STREAM
+from nmt.embed.config import EmbedConfig
+from nmt.errors import UserError
+from nmt.options import check_options, walk_options
+
+TEXT_KEYS = ("window", "split", "lowercase", "tokenizer", "side")  # what turns text into counts
+
+
+def given_keys(config: EmbedConfig) -> list[str]:
+    """Those that are not at their defaults."""
+    both = zip(walk_options(config), walk_options(type(config)()), strict=True)
+    return [key for (key, _, value), (_, _, default) in both if value != default]
+
+
+def check_config(config: EmbedConfig) -> None:
+    check_options(config)
+    swivel, given = config.swivel, given_keys(config)
+
+    def refuse(keys: tuple[str, ...], reason: str) -> None:
+        if idle := [key for key in given if key in keys or f"{key.partition('.')[0]}.*" in keys]:
+            raise UserError(f"{idle[0]} {reason}")
+
+    for method in ("skipgram", "swivel"):
+        if config.method != method:
+            refuse((f"{method}.*",), f"needs method={method}")
+    if bool(swivel.glove_counts) != bool(swivel.glove_vocab):
+        raise UserError("GloVe's counts come in two files; give both swivel.glove_counts and swivel.glove_vocab")
+    if swivel.glove_counts:
+        refuse(
+            ("input", *TEXT_KEYS, "swivel.spark"), "is for text, and GloVe's files are already counted; leave it out"
+        )
+    elif not config.input and swivel.shards:
+        counting = (*TEXT_KEYS, "min_count", "max_words", "swivel.shard_size", "swivel.spark")
+        refuse(counting, "is for counting, and without input the shards are taken as they are; leave it out")
+    elif not config.input:
+        raise UserError("give input=FILE, the text to learn from, or vectors=FILE, to question vectors that exist")
+    if not (config.output or swivel.shards):
+        raise UserError("give output=FILE, where the vectors will be saved")
+    if config.tokenizer:
+        refuse(("split",), "is for words, and tokenizer cuts the text into pieces; leave out one of them")
+    else:
+        refuse(("side",), "needs tokenizer=MODEL")
+    if config.skipgram.noise == "unigram":
+        refuse(("skipgram.batch_size",), "needs skipgram.noise=shared or batch")
+    if not swivel.spark:
+        refuse(("swivel.spark_master",), "needs swivel.spark=true")
+    if config.output:
+        sources = [*(config.completed().input or ()), swivel.glove_counts, swivel.glove_vocab, config.tokenizer]
+        check_output(str(config.output), sources)
+
+
+def check_output(output: str, sources: list[str | None]) -> None:
+    path = Path(output)
+    if output == STANDARD_STREAM or (path.exists() and not path.is_file()):
+        raise UserError(f"output={output} is not a file; give a name such as vectors.txt or vectors.bin")
+    if path.exists() and any(source and Path(source).exists() and path.samefile(source) for source in sources):
+        raise UserError(f"output={output} is also read; choose another name")

@@ -1,0 +1,139 @@
+"""From a config to a file of vectors."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from nmt.data.vectors import write_vectors
+from nmt.embed.checks import check_config
+from nmt.embed.config import EmbedConfig
+from nmt.embed.loop import Loop, diverged
+from nmt.embed.prepare import prepare
+from nmt.embed.prepared import reading
+from nmt.embed.shards import Shards
+from nmt.embed.skipgram import SkipGram
+from nmt.embed.swivel import Swivel, describe_epoch
+from nmt.embed.words import Words
+from nmt.embed.work import WorkFolder
+from nmt.errors import UserError, describe_changes
+from nmt.files import locked
+from nmt.log import log, silenced
+from nmt.ops.allocator import retain_freed_memory
+from nmt.options import walk_options
+from nmt.parallel.devices import choose_devices, computing_on, is_out_of_memory
+from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks
+from nmt.parallel.memory import available_memory
+from nmt.parallel.ranks import Ranks
+
+_METHODS: dict[str, type[SkipGram | Swivel]] = {"skipgram": SkipGram, "swivel": Swivel}
+_FIXED_KEYS = (
+    *("method", "dim", "epochs", "lr", "seed", "swivel.optimizer", "swivel.weighting", "swivel.empty_samples"),
+    *("skipgram.negatives", "skipgram.noise", "skipgram.batch_size", "skipgram.subsample"),
+)
+_LESS_MEMORY = "lower dim or max_words, or give swivel more devices"
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: EmbedConfig
+    work: WorkFolder
+    prepared: Path  # the tokens or the shards
+    words: int
+    identity: dict[str, Any]  # what a checkpoint says of its run
+
+
+def fit_vectors(config: EmbedConfig) -> Path:
+    """Train vectors, or resume their run, and return `config.output`. Without one, count, and return the shards."""
+    check_config(config)
+    config = config.completed()
+    if is_under_torchrun():
+        with torchrun_ranks(config.devices) as ranks, ExitStack() as claim:
+            if plan := ranks.once(partial(_claim_and_plan, config, claim)):  # the first rank's keys are what counts
+                _train(plan, ranks)
+                ranks.once(partial(_write, plan))
+    else:
+        devices = choose_devices(config.devices)
+        with ExitStack() as claim:
+            if plan := _claim_and_plan(config, claim):
+                run_ranks(partial(_train, plan), devices)
+                _write(plan)
+    return Path(config.output or config.swivel.shards or "")
+
+
+def _claim_and_plan(config: EmbedConfig, claim: ExitStack) -> Plan | None:
+    """None, if counting was all that was asked for."""
+    if not config.output:
+        _prepare_kept_shards(config, folder := Path(config.swivel.shards or ""))
+        log.info(f"{folder} holds the counts. {describe_epoch(Shards(folder), config)} with dim={config.dim}.")
+        return None
+    work = WorkFolder(str(config.output))
+    claim.enter_context(work.claimed())
+    saved = work.checkpoints.identity() or {}
+    identity = {key: value for key, _, value in walk_options(config) if key in _FIXED_KEYS}
+    identity["window"] = config.window if config.method == "skipgram" else None  # else it is in the shards
+    _refuse_changes(work, {key: saved[key] for key in identity if key in saved}, identity)
+    folder = Path(config.swivel.shards or work.prepared)
+    manifest = _prepare_kept_shards(config, folder) if config.swivel.shards else prepare(config, folder)
+    with reading(folder):
+        words, identity["the text's checksum"] = manifest["words"], manifest["checksum"]
+    _refuse_changes(work, saved, identity)
+    return Plan(config, work, folder, words, identity)
+
+
+def _prepare_kept_shards(config: EmbedConfig, folder: Path) -> dict[str, Any]:
+    """Finished shards are only read, so they may serve several runs at once, or lie on a read-only disk."""
+    will_write = (config.input or config.swivel.glove_counts) and not Shards.are_in(folder)
+    with locked(folder, "nmt-embed", "swivel.shards") if will_write else nullcontext():
+        return prepare(config, folder)
+
+
+def _refuse_changes(work: WorkFolder, saved: dict[str, Any], identity: dict[str, Any]) -> None:
+    if changes := describe_changes(saved, identity):
+        raise UserError(f"{work.path} holds an unfinished run: {changes}; undo that, or delete it to start over")
+
+
+def _train(plan: Plan, ranks: Ranks) -> None:
+    retain_freed_memory()
+    try:
+        with computing_on(ranks.device, "auto"), nullcontext() if ranks.is_first else silenced():
+            ranks.each(partial(_check_memory, plan, ranks))
+            method: Any = ranks.each_for_itself(lambda: _METHODS[plan.config.method](plan.config, plan.prepared, ranks))
+            Loop(plan.config, method, plan.work, plan.identity, ranks).run()
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(f"{plan.words:,} vectors do not fit in memory; {_LESS_MEMORY}") from None
+
+
+def _check_memory(plan: Plan, ranks: Ranks) -> None:
+    numbers = _METHODS[plan.config.method].numbers_held(plan.words, plan.config.dim, ranks.count)
+    needed, free = 4 * numbers * ranks.on_this_machine, available_memory()
+    if ranks.device.type == "cpu" and needed > free:
+        raise UserError(f"the vectors need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free; {_LESS_MEMORY}")
+
+
+def _write(plan: Plan) -> None:
+    """From the last checkpoint, a few vectors at a time. If this fails, the same command tries it again."""
+    config = plan.config
+    with reading(plan.prepared):
+        words = Words.load(plan.prepared).names
+
+    def rows(bands: Iterator[torch.Tensor]) -> Iterator[np.ndarray]:
+        for band in bands:
+            if not band.isfinite().all():
+                raise diverged(plan.work)
+            yield from band[:, : config.dim].numpy()
+
+    with plan.work.latest() as (state, read):
+        if not state["is_finished"]:  # the program has its own answer to the signal that stopped the run
+            raise KeyboardInterrupt
+        vectors = rows(_METHODS[config.method].vectors(read, len(words), plan.prepared))
+        write_vectors(str(config.output), len(words), config.dim, zip(words, vectors, strict=True))
+    plan.work.clear()
+    log.info(f"{config.output} holds {len(words):,} vectors of {config.dim} dimensions.")

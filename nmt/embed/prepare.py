@@ -1,0 +1,83 @@
+"""From the input to a folder of tokens or shards, unless it is already there."""
+
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from nmt.data.lines import is_rereadable
+from nmt.data.tokenizer import SentencePieceTokenizer, Tokenizer
+from nmt.embed import shards, tokens
+from nmt.embed.config import EmbedConfig
+from nmt.embed.glove import import_glove
+from nmt.embed.grid import Grid, count_windows
+from nmt.embed.prepared import Preparation, read_manifest, reading
+from nmt.embed.reading import read_text
+from nmt.embed.shards import Counts, Shards, write_shards
+from nmt.embed.spark import count_on_spark
+from nmt.embed.splitting import Splitter
+from nmt.embed.tally import capacity, tally
+from nmt.errors import UserError, describe_changes
+from nmt.models.folder import find_model, load_spec
+
+
+def prepare(config: EmbedConfig, folder: Path) -> dict[str, Any]:
+    """Returns the manifest. Shards that the user keeps are never replaced."""
+    kind, swivel = shards.KIND if config.method == "swivel" else tokens.KIND, config.swivel
+    paths = config.input or [str(path) for path in (swivel.glove_counts, swivel.glove_vocab) if path]
+    if not paths:
+        Shards(folder)
+        return read_manifest(folder, kind) or {}
+    splitter = Splitter(config.split, config.lowercase, _tokenizer(config))
+    origin: dict[str, Any] = {"settings": _settings(config, splitter), "files": [_stamp(path) for path in paths]}
+    if manifest := read_manifest(folder, kind):
+        if manifest.get("origin") == origin and None not in origin["files"]:
+            return manifest
+        if swivel.shards:
+            with reading(folder):
+                changes = describe_changes(manifest["origin"]["settings"], origin["settings"])
+            raise UserError(
+                f"{folder} already holds shards: {changes or 'the input may have changed since'}; to train on them, "
+                "give no input, or to count again, choose another swivel.shards"
+            )
+    with Preparation(folder, kind).started() as preparation:
+        if config.method == "skipgram":
+            tokens.write_tokens(preparation, *read_text(config, splitter, preparation.scratch), origin)
+        elif swivel.spark:
+            with count_on_spark(config, splitter) as counts:
+                write_shards(preparation, counts, origin)
+        elif swivel.glove_counts:
+            write_shards(preparation, import_glove(config, preparation.scratch), origin)
+        else:
+            write_shards(preparation, _count_here(config, splitter, preparation.scratch), origin)
+    return read_manifest(folder, kind) or {}
+
+
+def _count_here(config: EmbedConfig, splitter: Splitter, scratch: Path) -> Counts:
+    words, text = read_text(config, splitter, scratch)
+    grid, entries = Grid.for_words(len(words), config.swivel.shard_size), capacity(config.memory_mb)
+    return Counts(words, grid, tally(count_windows(text, grid, config.window or 1, entries), scratch, entries))
+
+
+def _tokenizer(config: EmbedConfig) -> Tokenizer | None:
+    if not config.tokenizer:
+        return None
+    if Path(config.tokenizer).is_file():
+        return SentencePieceTokenizer.load(config.tokenizer)
+    both = load_spec(find_model(config.tokenizer), allow_code=True).tokenizers  # a spec alone runs no code
+    return both.source if config.side == "source" else both.target
+
+
+def _settings(config: EmbedConfig, splitter: Splitter) -> dict[str, Any]:
+    settings = {key: getattr(config, key) for key in ("min_count", "max_words", "split", "lowercase", "encoding")}
+    settings["tokenizer"] = splitter.tokenizer and f"checksum {sha256(splitter.tokenizer.to_bytes()).hexdigest()[:16]}"
+    if config.method == "swivel":
+        settings |= {"window": config.window if config.input else None, "swivel.shard_size": config.swivel.shard_size}
+    return settings
+
+
+def _stamp(path: str) -> list[Any] | None:
+    """What tells that a file has not changed, without reading it. A pipe, a folder or an address has nothing."""
+    if not is_rereadable(path):
+        return None
+    status = Path(path).stat()
+    return [Path(path).name, status.st_size, status.st_mtime_ns]

@@ -1,0 +1,80 @@
+"""Folders of prepared text or counts. The manifest marks one as unfinished until all else is safely on disk."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from nmt.errors import UserError
+from nmt.files import LOCK, parse_versioned, remove_partial_files, write_json, writing
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+def read_manifest(folder: Path, kind: str) -> dict[str, Any] | None:
+    """None, unless the folder is finished."""
+    if not (path := folder / MANIFEST).is_file():
+        return None
+    manifest = parse_versioned(path.read_bytes(), path, FORMAT_VERSION)
+    if manifest.get("kind") != kind:
+        raise UserError(f"{folder} holds something other than nmt-embed's {kind}; choose another folder")
+    if manifest.get("finished") is not True:
+        return None
+    with reading(folder):
+        for name, size in manifest["sizes"].items():
+            if (found := (folder / name).stat().st_size) != size:
+                raise ValueError(f"{name} has {found} bytes of {size}")
+    return manifest
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"{folder} is damaged: {error}; copy it again, or delete it and start over") from None
+
+
+class Preparation:
+    def __init__(self, folder: Path, kind: str) -> None:
+        self.scratch, self._folder = folder / "scratch", folder
+        self._sizes: dict[str, int] = {}
+        self._head, self._digest = {"format_version": FORMAT_VERSION, "kind": kind}, hashlib.sha256()
+
+    @contextmanager
+    def started(self) -> Iterator["Preparation"]:
+        """If the block fails, what it wrote goes, since that may be what filled the disk."""
+        with writing(self._folder):
+            self._folder.mkdir(exist_ok=True)
+            remove_partial_files(self._folder, MANIFEST)
+            names = {path.name for path in self._folder.iterdir()} - {LOCK}
+            if names and MANIFEST not in names:
+                raise UserError(f"{self._folder} already holds {min(names)}; choose a new or empty folder")
+            write_json(self._folder / MANIFEST, self._head | {"finished": False})
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            self.scratch.mkdir()
+            try:
+                yield self
+            except BaseException:
+                for name in self._sizes:
+                    (self._folder / name).unlink(missing_ok=True)
+                raise
+            finally:
+                shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def write(self, name: str, parts: Iterable[bytes | memoryview]) -> None:
+        self._sizes[name] = 0
+        with (self._folder / name).open("wb") as file:
+            for part in parts:
+                self._sizes[name] += file.write(part)
+                self._digest.update(part)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def finish(self, **details: Any) -> None:
+        ending = {"finished": True, "sizes": self._sizes, "checksum": self._digest.hexdigest()[:16]}
+        write_json(self._folder / MANIFEST, self._head | ending | details)

@@ -1,0 +1,125 @@
+"""Skip-gram with negative sampling.
+
+The text is cut into chunks, which each epoch takes in another order. A chunk's draws depend only on its turn, so any
+thread of any rank may take it. Threads share one table without locks, and ranks merge theirs as they go.
+"""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nmt.embed.config import EmbedConfig
+from nmt.embed.method import Round, rate_factor
+from nmt.embed.pairs import PairDrawer
+from nmt.embed.replicas import Replicas
+from nmt.embed.tokens import Tokens
+from nmt.ops.allocator import zero_pages
+from nmt.ops.skipgram import WIDTH_UNIT, Pairs, descend, has_kernel, mean_loss
+from nmt.parallel.ranks import Ranks
+
+_CHUNK_TOKENS = 8192
+_FEWEST_CHUNKS = 64  # in an epoch, so that the rate falls smoothly even over a small text
+_CHUNKS_IN_A_ROUND = 128  # for each rank. After a round, all words are merged.
+_FREQUENT_WORDS, _CHUNKS_BETWEEN_THEIR_MERGES = 2048, 22
+_FEWEST_ROUNDS = 6
+_PAIRS_FOR_THE_LOSS = 1024
+_TABLE = "vectors"
+
+
+class SkipGram:
+    unit = "words"
+
+    def __init__(self, config: EmbedConfig, folder: Path, ranks: Ranks) -> None:
+        assert config.window and config.epochs and config.lr
+        self._config, self._rate, self._ranks, self._tokens = config, config.lr, ranks, Tokens(folder)
+        self._drawer = PairDrawer(self._tokens.counts, config.window, config.skipgram)
+        table = _first_table(len(self._tokens.counts), config).to(ranks.device)
+        self._replicas = Replicas(table, self._drawer.uses, ranks)
+        self._length = min(max(len(self._tokens) // _FEWEST_CHUNKS, 256), _CHUNK_TOKENS)
+        self._chunks = -(-len(self._tokens) // self._length)
+        self._turns, self._done = self._chunks * config.epochs, 0
+        self._threads = torch.get_num_threads()
+
+    @staticmethod
+    def numbers_held(words: int, dim: int, ranks: int) -> int:
+        return 2 * words * dim * min(ranks, 2)
+
+    @staticmethod
+    def vectors(read: Callable[[str], Any], words: int, folder: Path) -> Iterator[Tensor]:
+        for start in range(0, words, 2**14):
+            yield read(_TABLE)[start : min(start + 2**14, words)]
+
+    @property
+    def spent(self) -> float:
+        return self._done / self._turns
+
+    def describe(self) -> str:
+        return f"An epoch has {self._tokens.counts.sum():,} words."
+
+    def advance(self) -> Round:
+        ranks, first = self._ranks, self._done
+        share = min(_CHUNKS_IN_A_ROUND, -(-self._turns // (_FEWEST_ROUNDS * ranks.count)))
+        end = min(first + share * ranks.count, self._turns)
+        while self._done < end:
+            # At first all vectors move the same way, and fast, so ranks may not stray for long.
+            share = max(min(_CHUNKS_BETWEEN_THEIR_MERGES, self._done // (2 * ranks.count)), 1)
+            turns = range(self._done, min(self._done + share * ranks.count, end) if ranks.count > 1 else end)
+            loss, self._done = self._learn(turns[ranks.index :: ranks.count]), turns.stop
+            rate_sum = sum(map(self._rate_at, turns)) * self._length / ranks.count
+            self._replicas.merge(rate_sum, _FREQUENT_WORDS if self._done < end else None)
+        return Round(loss, round((end - first) * int(self._tokens.counts.sum()) / self._chunks))
+
+    def position(self) -> dict[str, Any]:
+        return {"done": self._done}
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {_TABLE: self._replicas.table} if self._ranks.is_first else {}
+
+    def restore(self, position: dict[str, Any], read: Callable[[str], Any]) -> None:
+        self._done = position["done"]
+        self._replicas.load(read(_TABLE)[:])
+
+    def _learn(self, turns: range) -> float:
+        """Returns the loss before the first turn."""
+        table, losses = self._replicas.table, [0.0]
+
+        def step(turn: int, pairs: Pairs) -> None:
+            if turn == turns[0] and len(pairs.centres):
+                losses.append(mean_loss(table, pairs.first(_PAIRS_FOR_THE_LOSS)))
+            descend(table, self._replicas.touched, pairs, self._rate_at(turn))
+
+        with ThreadPoolExecutor(self._threads) as pool:
+            each: Any = pool.map if self._threads > 1 else map
+            if has_kernel(table):
+                list(each(lambda turn: step(turn, self._draw(turn)), turns))
+            else:  # the threads only draw
+                for turn, pairs in zip(turns, each(self._draw, turns), strict=True):
+                    step(turn, pairs)
+        return losses[-1]
+
+    def _rate_at(self, turn: int) -> float:
+        return self._rate * rate_factor(turn / self._turns)
+
+    def _draw(self, turn: int) -> Pairs:
+        epoch, place = divmod(turn, self._chunks)
+        start = int(_order(self._config.seed, epoch, self._chunks)[place]) * self._length
+        random = np.random.default_rng([self._config.seed, 1, turn])
+        return self._drawer.draw(self._tokens.read(start, self._length), random)
+
+
+@lru_cache(2)
+def _order(seed: int, epoch: int, chunks: int) -> np.ndarray:
+    return np.random.default_rng([seed, 2, epoch]).permutation(chunks)
+
+
+def _first_table(words: int, config: EmbedConfig) -> Tensor:
+    table = zero_pages((2 * words, config.dim + -config.dim % WIDTH_UNIT), torch.float32)
+    generator = torch.Generator().manual_seed(config.seed)
+    table[:words, : config.dim].uniform_(-0.5 / config.dim, 0.5 / config.dim, generator=generator)
+    return table

@@ -1,0 +1,75 @@
+"""The folder beside the output, in which a run keeps what it resumes from. It goes once the vectors are written."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from nmt.embed.prepared import MANIFEST
+from nmt.errors import UserError
+from nmt.files import LOCK, locked, remove_partial_files
+from nmt.models.checkpoints import Checkpoints
+from nmt.models.weights import write_tensors
+from nmt.parallel.ranks import Ranks
+
+
+class WorkFolder:
+    """Each rank saves its own tensors. The checkpoint proper follows them, and so says that they are all there."""
+
+    def __init__(self, output: str) -> None:
+        self.path = Path(f"{output}.work")
+        self.prepared, self.checkpoints = self.path / "prepared", Checkpoints(self.path / "checkpoints")
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        with locked(self.path, "nmt-embed", "output"):
+            remove_partial_files(self.checkpoints.folder, "*")
+            try:
+                yield
+            finally:
+                if [path.name for path in self.prepared.glob("*")] == [MANIFEST]:  # nothing was finished
+                    shutil.rmtree(self.prepared)
+                if [path.name for path in self.path.iterdir()] == [LOCK]:
+                    with suppress(OSError):
+                        (self.path / LOCK).unlink()
+                        self.path.rmdir()
+
+    def clear(self) -> None:
+        for path in self.checkpoints.paths():  # first, so that a kill leaves no checkpoint without its tensors
+            path.unlink()
+        for folder in (self.checkpoints.folder, self.prepared):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def save(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any], identity: Any, ranks: Ranks) -> None:
+        def write_own() -> None:
+            self.checkpoints.folder.mkdir(exist_ok=True)
+            write_tensors(self._part(step, ranks.index), tensors)
+
+        def commit() -> None:
+            self.checkpoints.save(step, {"run": state | {"step": step, "parts": ranks.count}}, identity, keep=1)
+            current = {self._part(step, index) for index in range(ranks.count)}
+            for old in set(self.checkpoints.folder.glob("tensors-*")) - current:
+                old.unlink()
+
+        ranks.each(write_own)
+        ranks.once(commit)
+
+    @contextmanager
+    def latest(self) -> Iterator[tuple[dict[str, Any], Callable[[str], Any]]]:
+        """The saved state, and a function that gives a tensor by its name, to be read by slicing."""
+        try:
+            with ExitStack() as stack:
+                state = self.checkpoints.state()["run"]
+                paths = [self._part(state["step"], index) for index in range(state["parts"])]
+                files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
+                homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+                yield state, lambda name: homes[name].get_slice(name)
+        except (FileNotFoundError, SafetensorError, KeyError) as error:
+            raise UserError(f"the checkpoint in {self.path} is damaged: {error}; delete that folder") from None
+
+    def _part(self, step: int, rank: int) -> Path:
+        return self.checkpoints.folder / f"tensors-{step}-{rank}.safetensors"
