@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import nmt
 from nmt.models.packing import pack
-from nmt.ops import native
+from nmt.ops import native, skipgram
 from nmt.ops.activation import ACTIVATIONS
 from nmt.ops.attention import DistanceScores, Mask, attention, attention_reference
 from nmt.ops.linear import linear_reference
@@ -217,3 +217,15 @@ def test_a_rounded_stack_is_its_rounded_layers_to_the_bit(style):
             assert torch.equal(stacked, hidden_states(model, 3))
         else:
             assert dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(("width", "negatives", "sharing"), [(16, 1, 1), (48, 5, 1), (32, 20, 7)])
+def test_skip_grams_steps_are_those_of_batches_of_one_pair(kernels, width, negatives, sharing):
+    shapes = [(50,), (50,), (-(-50 // sharing), negatives)]
+    pairs = skipgram.Pairs(*(torch.randint(30, shape, dtype=torch.int32) for shape in shapes), sharing)
+    table, touched = torch.randn(2 * 31, width), torch.zeros(2, 2 * 31, dtype=torch.uint8)
+    expected = table.double()
+    skipgram.descend(table, touched[0], pairs, 0.05)
+    skipgram.descend_in_batches(expected, touched[1], pairs, 0.05, batch_size=1)
+    assert_close(table, expected.float(), atol=1e-4, rtol=0)
+    assert touched[0].equal(touched[1]) and not touched.all()

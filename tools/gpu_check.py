@@ -16,6 +16,7 @@ import torch
 from bench_models import speeds
 from gpu_checks import CAPTURED, MODELS, Checks
 from gpu_options import OPTIONS, against_default_steps, replayed_training, survives_a_failed_capture
+from gpu_vectors import learns_vectors
 from measure import hardware
 
 import nmt
@@ -37,6 +38,11 @@ def list_checks(checks: Checks, device: torch.device, small: bool) -> dict[str, 
         listed[f"{optimizer}: a run moves between devices and precisions"] = partial(checks.moves, optimizer)
     for option in OPTIONS[: 2 if small else None]:
         listed[f"train.{option} against the default"] = partial(against_default_steps, option, preset, device, sizes[0])
+    for method in ("skipgram", "swivel", "swivel with sampling")[: 1 if small else None]:
+        listed[f"word vectors by {method}"] = partial(learns_vectors, method, [str(device)])
+        if not small:
+            pair = ["cuda:0", "cuda:1"] if is_gpu and torch.cuda.device_count() > 1 else twice
+            listed[f"word vectors by {method} on two ranks"] = partial(learns_vectors, method, pair)
     listed["a corrector trains on noise, and drafts"] = checks.corrects
     listed[f"two Gloo ranks share {device}"] = partial(checks.ranks, twice)
     listed["one rank under torchrun"] = checks.torchrun

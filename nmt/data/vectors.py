@@ -71,9 +71,7 @@ def _header(line: bytes) -> tuple[int, int] | None:
 
 
 def _read_text(path: str, encoding: str) -> Iterator[Entry]:
-    # As bytes, since a word may hold any white space but ASCII's.
-    numbered = ((number, line.encode()) for number, line in enumerate(read_lines(path, encoding), 1))
-    name, lines = display_name(path), (entry for entry in numbered if entry[1].strip())
+    name, lines = display_name(path), _numbered_lines(path, encoding)
     if not (first := next(lines, None)):
         return
     header, found = _header(first[1]), 0
@@ -97,6 +95,18 @@ def _read_text(path: str, encoding: str) -> Iterator[Entry]:
         raise UserError(f"{name} has {found} vectors, and its first line says {count}; it is truncated, or was edited")
 
 
+def _numbered_lines(path: str, encoding: str) -> Iterator[tuple[int, bytes]]:
+    """As bytes, since a word may hold any white space but ASCII's."""
+    try:
+        for number, line in enumerate(map(str.encode, read_lines(path, encoding)), 1):
+            if line.strip():
+                yield number, line
+    except UserError as error:
+        if isinstance(error.__context__, UnicodeError):
+            raise UserError(f"{error}; or if it is word2vec's binary, give it a name that ends in .bin") from None
+        raise
+
+
 def _numbers(fields: list[bytes]) -> np.ndarray | None:
     try:
         with np.errstate(over="ignore"):
@@ -112,6 +122,8 @@ def _read_binary(path: str, encoding: str) -> Iterator[Entry]:
         count, dimension = header
         for number in range(1, count + 1):
             word, numbers = _read_word(file), file.read(4 * dimension)
+            if number == 1 and re.fullmatch(rb"[-+.\deE\s]{8,}", numbers):  # text would be read as nonsense
+                raise UserError(f"{path} is text; {_NAMING}")
             if not word or len(numbers) < 4 * dimension:
                 raise UserError(f"{path} ends within vector {number} of {count}, so it is truncated; {_NAMING}")
             try:

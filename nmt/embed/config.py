@@ -43,7 +43,7 @@ class SwivelConfig:
         "sqrt", "The weight of a count x: its root, or the paper's 0.1 + 0.25 of its root.", choices=("sqrt", "paper")
     )
     empty_samples: int | None = option(
-        None, "Empty cells that each word meets in a shard, such as 16. Unset: all, which is exact.", low=1
+        None, "Empty cells that each word meets in a shard, such as 128. Unset: all, which is exact.", low=1
     )
 
 

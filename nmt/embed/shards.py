@@ -59,7 +59,9 @@ class Shards:
             self.grid = grid = Grid(int(manifest["words"]), int(manifest["blocks"]))
             self.totals = np.fromfile(folder / _TOTALS, "<f8").reshape(2, grid.words)  # of each row, and each column
             self._starts = np.fromfile(folder / _STARTS, "<i8").reshape(grid.blocks**2 + 1)
-            self.cell_count = int(self._starts[-1])
+            self.cell_count = manifest["sizes"][_CELLS] // _CELL.itemsize
+            if (np.diff(self._starts, prepend=0, append=self.cell_count) < 0).any() or not (self.totals >= 0).all():
+                raise ValueError(f"{_STARTS} or {_TOTALS} has numbers out of range")
 
     @staticmethod
     def are_in(folder: Path) -> bool:

@@ -34,7 +34,7 @@ def describe_epoch(shards: Shards, config: EmbedConfig) -> str:
     met = grid.words * grid.blocks * min(samples, grid.side) + shards.cell_count if samples else grid.words**2
     return (
         f"An epoch has {grid.blocks**2:,} shards of up to {grid.side:,} words a side. Of their {grid.words**2:,} "
-        f"cells, {shards.cell_count:,} have a count. It takes {6 * met * config.dim / 1e12:,.3f} TFLOP"
+        f"cells, {shards.cell_count:,} have a count. It takes {tqdm.format_sizeof(6 * met * config.dim, 'FLOP')}"
     )
 
 
@@ -77,7 +77,7 @@ class Swivel:
     def describe(self) -> str:
         seconds = self._ranks.largest(self._ranks.each_for_itself(self._time_a_step))[0] * self._epoch_steps
         epoch, whole = (tqdm.format_interval(count * seconds + 0.5) for count in (1, self._epochs))
-        cure = " That grows with the square of the vocabulary: lower max_words, or set swivel.empty_samples=16."
+        cure = " That grows with the square of the vocabulary: lower max_words, or set swivel.empty_samples=128."
         is_hopeless = seconds * self._epochs > _HOPELESS_SECONDS and not self._config.swivel.empty_samples
         cost = describe_epoch(self._shards, self._config)
         return f"{cost}, and about {epoch} here, so {whole} for all {self._epochs}.{cure * is_hopeless}"

@@ -1,0 +1,69 @@
+"""What the tests of word vectors share."""
+
+import random
+import signal
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import nmt
+from nmt.embed.shards import Shards
+from nmt.embed.words import Words
+
+
+def zipf_lines(count, words=300, seed=0):
+    rng = random.Random(seed)
+    names = [f"{rng.choice(['w', 'é', '李', 'Z'])}{number}" for number in range(words)]
+    weights = [1 / rank for rank in range(1, words + 1)]
+    return [" ".join(rng.choices(names, weights, k=rng.choice([0, 1, 2, 7, 30]))) for _ in range(count)]
+
+
+def plain_counts(lines, window=10, min_count=5):
+    """The kept words with their counts, in order, and the cells by their words."""
+    counts = Counter(word for line in lines for word in line.split())
+    kept = dict(sorted((entry for entry in counts.items() if entry[1] >= min_count), key=lambda e: (-e[1], e[0])))
+    cells = Counter()
+    for line in lines:
+        words = [word for word in line.split() if word in kept]
+        for place, word in enumerate(words):
+            cells[word, word] += 1
+            for distance, other in enumerate(words[place + 1 : place + 1 + window], 1):
+                cells[word, other] += 1 / distance
+                cells[other, word] += 1 / distance
+    return kept, cells
+
+
+def count(folder, swivel=(), **keys):
+    swivel = nmt.SwivelConfig(shards=str(folder), **dict(swivel))
+    return nmt.fit_vectors(nmt.EmbedConfig(method="swivel", swivel=swivel, **keys))
+
+
+def stored_cells(folder):
+    shards, names, cells = Shards(folder), Words.load(folder).names, {}
+    blocks = shards.grid.blocks
+    for first, second in np.ndindex(blocks, blocks):
+        for row, column, value in zip(*shards.read(first, second), strict=True):
+            cells[names[row * blocks + first], names[column * blocks + second]] = float(value)
+    return cells
+
+
+def shard_files(folder):
+    return {name: Path(folder, name).read_bytes() for name in ("words.txt", "cells.bin", "starts.bin", "totals.bin")}
+
+
+def interrupted(config, method, after_rounds):
+    """Train until a Ctrl-C that comes in the middle of a round."""
+    advance, calls = method.advance, iter(range(1, 10**6))
+
+    def advance_and_interrupt(self):
+        if next(calls) == after_rounds:
+            signal.raise_signal(signal.SIGINT)
+        return advance(self)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(method, "advance", advance_and_interrupt)
+        nmt.fit_vectors(config)
+    signal.signal(signal.SIGINT, handler)

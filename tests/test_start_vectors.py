@@ -1,0 +1,112 @@
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import MODELS, interrupted_fit, model_weights, small_run, small_run_keys, write_lines
+from sentencepiece import SentencePieceProcessor
+from torch.testing import assert_close
+
+import nmt
+from nmt.data.vectors import read_vectors
+
+
+@pytest.fixture(scope="module")
+def pieces(trained):
+    return SentencePieceProcessor(str(trained / "tokenizer.model"))
+
+
+@pytest.fixture(scope="module")
+def vectors(corpus, trained, tmp_path_factory):
+    """Of the English pieces."""
+    output = tmp_path_factory.mktemp("vectors") / "pieces.bin"
+    keys = {"input": str(corpus / "train.en"), "tokenizer": str(trained), "dim": 16, "epochs": 1, "devices": "cpu"}
+    return str(nmt.fit_vectors(nmt.EmbedConfig(output=str(output), **keys)))
+
+
+@pytest.fixture
+def config(corpus, trained, tmp_path):
+    config = small_run(corpus, tmp_path / "out", max_steps=4, valid_metric="loss")
+    config.data.tokenizer, config.optim = str(trained / "tokenizer.model"), nmt.AdamConfig(weight_decay=0.1)
+    return config
+
+
+def table(folder, side="target"):
+    return model_weights(folder)[f"{side}_embedding.weight"]
+
+
+@pytest.mark.parametrize("model", ["transformer", "lstm", "universal", "example"])
+def test_frozen_rows_stay_as_in_the_file_and_the_others_learn(config, vectors, pieces, tmp_path, model):
+    config.model = replace(MODELS[model], embedding_width=16) if model == "lstm" else MODELS[model]
+    config.vectors = nmt.VectorsConfig(src=vectors, freeze=True, rescale=False)
+    words, given = read_vectors(vectors)
+    rows, after = pieces.piece_to_id(words), table(nmt.fit(config))
+    assert np.array_equal(after[rows], given)
+    before = table(nmt.fit(replace(config, out=str(tmp_path / "idle"), optim=nmt.AdamConfig(lr=1e-12))))
+    assert ((after - before).abs().amax(1) > 1e-6).sum() == len(after) - len(rows)
+
+
+def test_vectors_are_centred_and_scaled_and_then_learn_and_their_coverage_is_told(
+    config, corpus, vectors, pieces, caplog
+):
+    config.vectors.tgt, config.optim.lr = vectors, 1e-5
+    words, given = read_vectors(vectors)
+    found, centred = table(nmt.fit(config))[pieces.piece_to_id(words)], torch.tensor(given - given.mean(0))
+    assert_close(found / found.std(), centred / centred.std(), atol=1e-3, rtol=0)
+    assert not torch.allclose(found / found.std(), centred / centred.std(), atol=1e-5, rtol=0)
+    assert found.std().item() == pytest.approx(16**-0.5, rel=0.05)
+    tokens = np.concatenate(pieces.encode((corpus / "train.de").read_text().splitlines(), out_type=str))
+    assert f"{len(words)} of the {len(pieces)} pieces" in caplog.text
+    assert f"{np.isin(tokens, words).mean():.1%} of the target tokens" in caplog.text
+
+
+def test_a_word_fills_the_piece_that_starts_one_and_each_side_takes_its_own_file(config, pieces, tmp_path):
+    names = [pieces.id_to_piece(token) for token in range(len(pieces))]
+    inner = next(name for name in names if re.fullmatch("[a-z]{2,}", name) and f"▁{name}" not in names)
+    files = {"en": {"the": 1, inner: 2, ".": 3, "unheard": 4}, "de": {"the": 5, "hat": 6}}
+    en, de = (write_lines(tmp_path / n, [f"{word}{f' {x}' * 16}" for word, x in f.items()]) for n, f in files.items())
+    config.vectors = nmt.VectorsConfig(src=en, tgt=de, freeze=True, rescale=False)
+
+    def filled(weights):
+        return {names[row]: int(weights[row, 0]) for row in range(len(names)) if weights[row].std() == 0}
+
+    assert filled(table(nmt.fit(config))) == {"▁the": 1, "▁The": 1, ".": 3, "▁hat": 6}
+    apart = nmt.fit(replace(config, out=str(tmp_path / "apart"), model=replace(config.model, shared_embeddings=False)))
+    assert filled(table(apart, "source")) == {"▁the": 1, "▁The": 1, ".": 3}
+    assert filled(table(apart)) == {"▁the": 5, "▁The": 5, "▁hat": 6}
+
+
+def test_rows_stay_frozen_after_a_resume_without_the_file(config, vectors, tmp_path):
+    (copy := tmp_path / "pieces.bin").symlink_to(vectors)
+    config.vectors = nmt.VectorsConfig(src=str(copy), freeze=True)
+    unbroken = nmt.fit(replace(config, out=str(tmp_path / "unbroken")))
+    interrupted_fit(config, after_updates=2)
+    copy.unlink()
+    with pytest.raises(nmt.UserError, match=r"vectors\.freeze was True"):
+        nmt.fit(replace(config, vectors=replace(config.vectors, freeze=False)))
+    assert_close(model_weights(nmt.fit(config)), model_weights(unbroken), rtol=0, atol=0)
+
+
+def test_every_rank_freezes_the_first_ones_rows(config, vectors, pieces, tmp_path):
+    config.vectors, config.model = nmt.VectorsConfig(src=vectors, freeze=True), MODELS["transformer"].changed(dropout=0)
+    config.optim.eps = 1e-5
+    shared = nmt.fit(replace(config, out=str(tmp_path / "shared"), devices=["cpu", "cpu"]))
+    assert_close(model_weights(shared), model_weights(nmt.fit(config)), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["vectors.src=narrow"], "dimension 2, and the model's embeddings have 16"),
+        (["vectors.tgt=foreign"], "no vector for any of the model's pieces"),
+        (["vectors.src=missing"], "cannot read missing"),
+        (["vectors.freeze=true"], "need a file"),
+        (["vectors.src=narrow", "init=model"], "init brings its own embeddings"),
+    ],
+)
+def test_vectors_that_cannot_serve_are_explained(run, corpus, tmp_path, keys, message, caplog):
+    write_lines(tmp_path / "narrow", ["the 1 2"])
+    write_lines(tmp_path / "foreign", ["собака" + " 1" * 16])
+    caplog.set_level("ERROR", "nmt")
+    assert message in run("train", *small_run_keys(corpus, "out"), *keys, fails=True)
