@@ -84,7 +84,7 @@ def test_a_tally_gives_each_key_once_in_order(tmp_path_factory, parts, capacity)
 
 def test_text_as_people_save_it_gives_the_same_shards(counted, tmp_path):
     (tmp_path / "a.gz").write_bytes(gzip.compress(("\ufeff" + "\r\n\r\n".join(LINES[:400])).encode()))
-    (tmp_path / "b").write_text("\n".join(f" {line}\t".replace(" ", " \u00a0") for line in LINES[400:]), "utf-8")
+    (tmp_path / "b").write_text("\n".join(f" \ufeff {line}\t".replace(" ", " \u00a0") for line in LINES[400:]), "utf-8")
     count(tmp_path / "shards", input=[tmp_path / "a.gz", tmp_path / "b"])
     assert shard_files(tmp_path / "shards") == shard_files(counted)
 
@@ -127,7 +127,7 @@ def test_glove_words_that_are_not_kept_leave_the_totals(tmp_path):
         ("glove", struct.pack("<iid", 1, 2, 0), "no two of the kept words"),
         ("glove", b"", "glove is empty"),
         ("vocab", b"a 9\nb\n", "line 2 is not a word and its count"),
-        ("vocab", b"a 9\na 8\n", "line 2 repeats 'a'"),
+        ("vocab", b"a 9\rb 8\r", "CR alone"),
         ("vocab", b"\n", "vocab is empty"),
     ],
 )
@@ -149,10 +149,11 @@ def spark():
 
 def test_spark_writes_the_same_shards(spark, counted, tmp_path, monkeypatch):
     monkeypatch.setattr("nmt.embed.spark._CELLS_IN_A_RANGE", 20_000)
-    first, second = tmp_path / "a [1], {b}.txt", tmp_path / "b.gz"
+    first, second = tmp_path / "a [1], {b}.txt", tmp_path / "folder/below/b.gz"
+    second.parent.mkdir(parents=True)
     first.write_text("\ufeff" + "\r\n".join(line.replace(" ", "\r", 1) for line in LINES[:400]), "utf-8")
     second.write_bytes(gzip.compress("\n".join(LINES[400:]).encode()))
-    count(tmp_path / "shards", {"spark": True}, input=[first, f"file://{second}"], memory_mb=0.5)
+    count(tmp_path / "shards", {"spark": True}, input=[first, f"file://{tmp_path}/folder"], memory_mb=0.5)
     assert shard_files(tmp_path / "shards") == shard_files(counted)
     assert spark.getActiveSession() is None
 

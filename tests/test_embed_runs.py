@@ -1,12 +1,15 @@
 """Whole runs of nmt-embed: learning, resuming, ranks and refusals."""
 
+import os
 import resource
 import signal
 import socket
+import threading
 import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -88,13 +91,26 @@ def test_a_stopped_run_resumes_to_the_same_vectors(config, tmp_path, method, mon
     interrupted(config, METHODS[method], after_rounds=2)
     assert not Path(config.output).exists()
     before = snapshot(tmp_path)
-    with pytest.raises(nmt.UserError, match="unfinished run: dim was 10, and is now 11"):
-        nmt.fit_vectors(replace(config, dim=11))
+    for keys, message in [
+        ({"dim": 11}, "dim was 10"),
+        ({"min_count": 2}, "min_count was 5"),
+        ({"input": "x"}, "read x"),
+    ]:
+        with pytest.raises(nmt.UserError, match=message):
+            nmt.fit_vectors(replace(config, **keys))
     assert snapshot(tmp_path) == before
     with pytest.raises(nmt.UserError, match="unfinished run: the text's checksum was"):
         nmt.fit_vectors(replace(config, input=write_lines(tmp_path / "other", topic_lines(500))))
     assert nmt.fit_vectors(config).read_bytes() == unbroken and "Resuming at" in caplog.text
     assert nmt.fit_vectors(replace(config, seed=2)).read_bytes() != unbroken
+
+
+def test_a_run_on_kept_shards_resumes_though_its_pipe_is_spent(config, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_text, args=[Path(config.input).read_text()], daemon=True).start()
+    config = replace(config, input=str(pipe), method="swivel", swivel=nmt.SwivelConfig(shards=str(tmp_path / "new")))
+    interrupted(config := replace(config, output=str(tmp_path / "new/vectors")), Swivel, after_rounds=1)
+    assert topic_purity(nmt.fit_vectors(config)) > 0.95
 
 
 def test_a_full_disk_keeps_the_old_output_and_the_training(config, monkeypatch):
@@ -122,10 +138,14 @@ def test_swivel_tells_its_cost_first_and_what_to_do_if_it_is_hopeless(config, ca
 
 
 def test_what_cannot_fit_or_converge_is_explained(config, monkeypatch, tmp_path):
-    with pytest.raises(nmt.UserError, match="diverged; lower lr"):
-        nmt.fit_vectors(replace(config, lr=1e30))
+    for method, rate in [("skipgram", 2), ("swivel", 1e30)]:
+        with pytest.raises(nmt.UserError, match="diverged; lower lr"):
+            nmt.fit_vectors(replace(config, method=method, lr=rate))
     monkeypatch.setattr("nmt.embed.fit.available_memory", lambda: 5000)
     with pytest.raises(nmt.UserError, match="GB are free; lower dim"):
+        nmt.fit_vectors(config)
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=5000))
+    with pytest.raises(nmt.UserError, match="GB free; make room"):
         nmt.fit_vectors(config)
     assert not Path(config.output).exists()
 
@@ -180,7 +200,7 @@ def test_ranks_stop_for_sigterm_and_any_number_of_them_resumes(config, method):
     config = replace(config, method=method, epochs=40, save_minutes=0)
     keys = [f"{key}={getattr(config, key)}" for key in ("input", "output", "dim", "epochs", "method", "save_minutes")]
     with started("nmt-embed", *keys, "devices=2") as process:
-        while not WorkFolder(config.output).checkpoints.paths():
+        while not WorkFolder(config.output, method).checkpoints.paths():
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.002)
         ranks = family(process)
@@ -231,6 +251,7 @@ def test_two_machines_train_under_torchrun(config, tmp_path):
         ("output=v method=swivel swivel.glove_counts=text", "give both"),
         ("output=v method=swivel swivel.shards=missing", "holds no finished shards"),
         ("output=v method=swivel swivel.shards=missing window=2", "window is for counting"),
+        ("input=text output=v method=swivel swivel.shards=v", "would be overwritten"),
         ("input=text output=v similarity=missing", "cannot read missing"),
         ("vectors=text dim=3 neighbours=a", "dim is for training"),
         ("vectors=text", "give neighbours, similarity or analogies"),

@@ -64,7 +64,10 @@ def test_vectors_are_centred_and_scaled_and_then_learn_and_their_coverage_is_tol
 def test_a_word_fills_the_piece_that_starts_one_and_each_side_takes_its_own_file(config, pieces, tmp_path):
     names = [pieces.id_to_piece(token) for token in range(len(pieces))]
     inner = next(name for name in names if re.fullmatch("[a-z]{2,}", name) and f"▁{name}" not in names)
-    files = {"en": {"the": 1, inner: 2, ".": 3, "unheard": 4}, "de": {"the": 5, "hat": 6}}
+    files = {
+        "en": {"the": 1, inner: 2, ".": 3, "▁stray": 4} | dict.fromkeys(map("x{}".format, range(60)), 4),
+        "de": {"the": 5, "hat": 6},
+    }
     en, de = (write_lines(tmp_path / n, [f"{word}{f' {x}' * 16}" for word, x in f.items()]) for n, f in files.items())
     config.vectors = nmt.VectorsConfig(src=en, tgt=de, freeze=True, rescale=False)
 

@@ -109,7 +109,7 @@ def space(tmp_path):
 
 
 def test_neighbours_are_gensims(run, space):
-    rows = [line.split("\t") for line in run("embed", "vectors=v", "neighbours=[W01,W55]", "top=5").splitlines()]
+    rows = [line.split("\t") for line in run("embed", "vectors=v", "neighbours=[W01,cat,W55]", "top=5").splitlines()]
     expected = space.most_similar("W01", topn=5) + space.most_similar("w55", topn=5)
     assert [(row[1], float(row[2])) for row in rows] == [(word, pytest.approx(x, abs=1e-4)) for word, x in expected]
     assert "no vector for 'cat'" in run("embed", "vectors=v", "neighbours=cat", fails=True)
@@ -142,6 +142,8 @@ def test_analogies_are_gensims(run, space, tmp_path):
     [
         "tiger cat 7.35\nNew York 2\n",
         '\ufeffWord 1,Word 2,Human (mean)\r\n,,\r\ntiger,cat,7.35,\r\n"New",York,2,note\r\n',
+        "Word 1,Word 2,Human (mean),1,2\ntiger,cat,7.35,9,6\nNew,York,2,1,3\n",
+        ",first,second,score\n0,tiger,cat,7.35\n1,New,York,2\n",
         "My scores\nA;B;Score\ntiger;cat;7,35\nNew;York;2\n",
         "word1\tword2\tPOS\tSimLex999\tconc\ntiger\tcat\tN\t7.35\t4\nNew \tYork\tA\t2\t1\n",
     ],

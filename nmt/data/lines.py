@@ -81,6 +81,15 @@ def _decode_lines(source: BinaryIO, name: str, encoding: str) -> Iterator[str]:
         raise UserError(f"unknown encoding {encoding!r}; use a name such as utf-8, utf-16 or latin-1") from None
 
 
+def read_records(path: str, encoding: str) -> Iterator[tuple[int, str]]:
+    """For files of one record a line: the lines that are not blank, with their numbers."""
+    for number, line in enumerate(read_lines(path, encoding), 1):
+        if "\r" in line.strip():
+            raise UserError(f"{display_name(path)} ends its lines with CR alone; save it with LF or CRLF")
+        if line.strip():
+            yield number, line
+
+
 def peek(lines: Iterator[str]) -> tuple[list[str], Iterator[str]]:
     """The first two lines that are not blank, which tell a file's format, and then all its lines."""
     ahead, lines = tee(lines)

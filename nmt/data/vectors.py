@@ -1,5 +1,6 @@
 """Files of word vectors. word2vec's text and binary are read and written. GloVe's text, with no header, is read."""
 
+import glob
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -9,9 +10,9 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from xopen import xopen
 
-from nmt.data.lines import display_name, open_binary, read_lines
+from nmt.data.lines import display_name, open_binary, read_records
 from nmt.errors import UserError
-from nmt.files import atomic_path, writing
+from nmt.files import atomic_path, remove_partial_files, writing
 from nmt.log import log
 
 Entry = tuple[str, np.ndarray]
@@ -58,7 +59,10 @@ def read_vectors(path: str, encoding: str = "utf-8") -> Vectors:
 def write_vectors(path: str, count: int, dimension: int, entries: Iterable[Entry]) -> None:
     """Text has nine digits, so that both formats give every number back exactly."""
     numbers, has_bytes = " %.9g" * dimension, is_binary(path)
-    with writing(Path(path)), atomic_path(Path(path)) as partial, xopen(partial, "wb", threads=0) as file:
+    with writing(place := Path(path).resolve()):
+        place.parent.mkdir(parents=True, exist_ok=True)
+        remove_partial_files(place.parent, glob.escape(place.name))
+    with writing(place), atomic_path(place) as partial, xopen(partial, "wb", threads=0) as file:
         file.write(f"{count} {dimension}\n".encode())
         for word, vector in entries:
             values = b" " + vector.astype("<f4").tobytes() if has_bytes else (numbers % (*vector.tolist(),)).encode()
@@ -98,9 +102,7 @@ def _read_text(path: str, encoding: str) -> Iterator[Entry]:
 def _numbered_lines(path: str, encoding: str) -> Iterator[tuple[int, bytes]]:
     """As bytes, since a word may hold any white space but ASCII's."""
     try:
-        for number, line in enumerate(map(str.encode, read_lines(path, encoding)), 1):
-            if line.strip():
-                yield number, line
+        yield from ((number, line.encode()) for number, line in read_records(path, encoding))
     except UserError as error:
         if isinstance(error.__context__, UnicodeError):
             raise UserError(f"{error}; or if it is word2vec's binary, give it a name that ends in .bin") from None
@@ -129,7 +131,9 @@ def _read_binary(path: str, encoding: str) -> Iterator[Entry]:
             try:
                 yield word.decode(encoding), np.frombuffer(numbers, "<f4")
             except (UnicodeError, LookupError):
-                raise UserError(f"word {number} of {path} is not {encoding} text; set encoding; {_NAMING}") from None
+                raise UserError(
+                    f"word {number} of {path} is not {encoding} text; convert it with nmt-embed and its encoding key"
+                ) from None
         if file.read(100).strip():
             raise UserError(f"{path} goes on after the {count} vectors that its first line announces; {_NAMING}")
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from nmt.data.lines import STANDARD_STREAM
-from nmt.embed.config import EmbedConfig
+from nmt.embed.config import METHODS, EmbedConfig
 from nmt.errors import UserError
 from nmt.options import check_options, walk_options
 
@@ -24,7 +24,7 @@ def check_config(config: EmbedConfig) -> None:
         if idle := [key for key in given if key in keys or f"{key.partition('.')[0]}.*" in keys]:
             raise UserError(f"{idle[0]} {reason}")
 
-    for method in ("skipgram", "swivel"):
+    for method in METHODS:
         if config.method != method:
             refuse((f"{method}.*",), f"needs method={method}")
     if bool(swivel.glove_counts) != bool(swivel.glove_vocab):
@@ -51,6 +51,10 @@ def check_config(config: EmbedConfig) -> None:
     if config.output:
         sources = [*(config.completed().input or ()), swivel.glove_counts, swivel.glove_vocab, config.tokenizer]
         check_output(str(config.output), sources)
+    if config.output and swivel.shards:
+        shards = Path(swivel.shards).resolve()
+        if any(shards.is_relative_to(Path(f"{config.output}{end}").resolve()) for end in ("", ".work")):
+            raise UserError(f"swivel.shards={swivel.shards} would be overwritten by output; choose another folder")
 
 
 def check_output(output: str, sources: list[str | None]) -> None:

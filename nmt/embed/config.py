@@ -7,6 +7,7 @@ from nmt.data.config import ENCODING_DOC
 from nmt.options import option, path_option
 from nmt.parallel.config import devices_option
 
+METHODS = ("skipgram", "swivel")
 LONGEST_WINDOW = 255
 LARGEST_SHARD = 16_384
 _RATES = {"skipgram": 0.025, "rmsprop": 0.1, "adagrad": 0.25}
@@ -53,7 +54,7 @@ class EmbedConfig:
 
     input: list[str] | None = path_option(None, "Plain text, or a list of files. No window crosses a line's end.")
     output: str | None = path_option(None, "The file for the vectors: word2vec's binary if it ends in .bin, else text.")
-    method: str = option("skipgram", "How the vectors are learnt.", choices=("skipgram", "swivel"))
+    method: str = option("skipgram", "How the vectors are learnt.", choices=METHODS)
     dim: int = option(256, "Size of a vector. To start a model, that of its embeddings.", low=1, below=2**14 + 1)
     window: int | None = option(
         None, "Words on each side that are context. Unset: 5, or 10 for swivel.", low=1, below=LONGEST_WINDOW + 1

@@ -1,5 +1,6 @@
 """From a config to a file of vectors."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nmt.data.vectors import write_vectors
+from nmt.data.vectors import is_binary, write_vectors
 from nmt.embed.checks import check_config
 from nmt.embed.config import EmbedConfig
 from nmt.embed.loop import Loop, diverged
@@ -20,7 +21,7 @@ from nmt.embed.shards import Shards
 from nmt.embed.skipgram import SkipGram
 from nmt.embed.swivel import Swivel, describe_epoch
 from nmt.embed.words import Words
-from nmt.embed.work import WorkFolder
+from nmt.embed.work import WorkFolder, another_run
 from nmt.errors import UserError, describe_changes
 from nmt.files import locked
 from nmt.log import log, silenced
@@ -36,6 +37,7 @@ _FIXED_KEYS = (
     *("method", "dim", "epochs", "lr", "seed", "swivel.optimizer", "swivel.weighting", "swivel.empty_samples"),
     *("skipgram.negatives", "skipgram.noise", "skipgram.batch_size", "skipgram.subsample"),
 )
+_LARGEST_NUMBER = 1000  # in a vector, unless training has diverged
 _LESS_MEMORY = "lower dim or max_words, or give swivel more devices"
 
 
@@ -69,33 +71,46 @@ def fit_vectors(config: EmbedConfig) -> Path:
 def _claim_and_plan(config: EmbedConfig, claim: ExitStack) -> Plan | None:
     """None, if counting was all that was asked for."""
     if not config.output:
-        _prepare_kept_shards(config, folder := Path(config.swivel.shards or ""))
+        _prepare(config, folder := Path(config.swivel.shards or ""), resumes=False)
         log.info(f"{folder} holds the counts. {describe_epoch(Shards(folder), config)} with dim={config.dim}.")
         return None
-    work = WorkFolder(str(config.output))
+    work = WorkFolder(str(config.output), config.method)
     claim.enter_context(work.claimed())
     saved = work.checkpoints.identity() or {}
     identity = {key: value for key, _, value in walk_options(config) if key in _FIXED_KEYS}
     identity["window"] = config.window if config.method == "skipgram" else None  # else it is in the shards
     _refuse_changes(work, {key: saved[key] for key in identity if key in saved}, identity)
     folder = Path(config.swivel.shards or work.prepared)
-    manifest = _prepare_kept_shards(config, folder) if config.swivel.shards else prepare(config, folder)
+    manifest = _prepare(config, folder, resumes=bool(saved))
     with reading(folder):
         words, identity["the text's checksum"] = manifest["words"], manifest["checksum"]
     _refuse_changes(work, saved, identity)
+    if not saved:
+        _check_disk(config, work, words)
     return Plan(config, work, folder, words, identity)
 
 
-def _prepare_kept_shards(config: EmbedConfig, folder: Path) -> dict[str, Any]:
+def _prepare(config: EmbedConfig, folder: Path, resumes: bool) -> dict[str, Any]:
     """Finished shards are only read, so they may serve several runs at once, or lie on a read-only disk."""
-    will_write = (config.input or config.swivel.glove_counts) and not Shards.are_in(folder)
+    will_write = config.swivel.shards and (config.input or config.swivel.glove_counts) and not Shards.are_in(folder)
     with locked(folder, "nmt-embed", "swivel.shards") if will_write else nullcontext():
-        return prepare(config, folder)
+        return prepare(config, folder, resumes)
 
 
 def _refuse_changes(work: WorkFolder, saved: dict[str, Any], identity: dict[str, Any]) -> None:
     if changes := describe_changes(saved, identity):
-        raise UserError(f"{work.path} holds an unfinished run: {changes}; undo that, or delete it to start over")
+        raise another_run(work.path, changes)
+
+
+def _check_disk(config: EmbedConfig, work: WorkFolder, words: int) -> None:
+    """The last checkpoint lies beside the output as that is written."""
+    is_plain_text = not is_binary(output := str(config.output)) and not output.endswith((".gz", ".bz2", ".xz", ".zst"))
+    needed = words * config.dim * (4 * _METHODS[config.method].saved_tables + (12 if is_plain_text else 4))
+    if needed > (free := shutil.disk_usage(work.path).free):
+        raise UserError(
+            f"{output} and its checkpoint need {needed / 1e9:.1f} GB, and the disk has {free / 1e9:.1f} GB free; "
+            "make room, and run the same command again"
+        )
 
 
 def _train(plan: Plan, ranks: Ranks) -> None:
@@ -126,7 +141,7 @@ def _write(plan: Plan) -> None:
 
     def rows(bands: Iterator[torch.Tensor]) -> Iterator[np.ndarray]:
         for band in bands:
-            if not band.isfinite().all():
+            if not band.abs().max() < _LARGEST_NUMBER:
                 raise diverged(plan.work)
             yield from band[:, : config.dim].numpy()
 

@@ -1,11 +1,12 @@
 """Importing GloVe's vocabulary and its binary co-occurrences, in any order. The counts are taken as they are."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from nmt.data.lines import open_binary, read_lines
+from nmt.data.lines import open_binary, read_records
 from nmt.embed.config import EmbedConfig
 from nmt.embed.grid import UNIT, Grid
 from nmt.embed.shards import Counts
@@ -18,32 +19,31 @@ _LARGEST_COUNT = 1e12
 
 
 def import_glove(config: EmbedConfig, scratch: Path) -> Counts:
-    listed = _read_vocabulary(str(config.swivel.glove_vocab), config.encoding)
-    words = Words.choose(listed.items(), config.min_count, config.max_words)
+    listed, counts = _read_vocabulary(str(config.swivel.glove_vocab), config.encoding)
+    words = Words.choose(counts.items(), config.min_count, config.max_words)
     grid, entries = Grid.for_words(len(words), config.swivel.shard_size), capacity(config.memory_mb)
     cells = _read_cells(str(config.swivel.glove_counts), words.ids(listed), grid, entries // 2)
     return Counts(words, grid, tally(cells, scratch, entries))
 
 
-def _read_vocabulary(path: str, encoding: str) -> dict[str, int]:
-    listed: dict[str, int] = {}
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        if not (fields := line.encode().split()):  # as GloVe, only at ASCII's white space
-            continue
+def _read_vocabulary(path: str, encoding: str) -> tuple[list[str], Counter[str]]:
+    """The word of each line, and the counts. GloVe lists a word again if it met it behind a BOM."""
+    listed, counts = [], Counter[str]()
+    for number, line in read_records(path, encoding):
+        fields = line.encode().split()  # as GloVe, only at ASCII's white space
         if len(fields) < 2 or not fields[1].isdigit() or len(fields[1]) > 15:
             raise UserError(f"{path}, line {number} is not a word and its count, as GloVe's vocab_count writes them")
-        if (word := fields[0].decode()) in listed:
-            raise UserError(f"{path}, line {number} repeats {word!r}; give the file that GloVe's vocab_count wrote")
-        listed[word] = int(fields[1])
+        listed.append(fields[0].decode())
+        counts[listed[-1]] += int(fields[1])
     if not listed:
         raise UserError(f"{path} is empty; give the file that GloVe's vocab_count wrote")
-    return listed
+    return listed, counts
 
 
 def _read_cells(path: str, own_ids: np.ndarray, grid: Grid, batch_size: int) -> Iterator[Sums]:
     """`own_ids` has our id for each of GloVe's, and is negative for the words that are not kept."""
     done = 0
-    for records in _read_records(path, batch_size):
+    for records in _read_binary(path, batch_size):
         ids, counts = records["ids"], records["count"]
         if len(bad := np.flatnonzero(((ids < 1) | (ids > len(own_ids))).any(1))):
             raise UserError(
@@ -64,7 +64,7 @@ def _read_cells(path: str, own_ids: np.ndarray, grid: Grid, batch_size: int) -> 
         raise UserError(f"{path} is empty; give the file that GloVe's cooccur wrote")
 
 
-def _read_records(path: str, batch_size: int) -> Iterator[np.ndarray]:
+def _read_binary(path: str, batch_size: int) -> Iterator[np.ndarray]:
     with open_binary(path) as file:
         while content := file.read(batch_size * _RECORD.itemsize):
             if rest := len(content) % _RECORD.itemsize:

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterator
-from pathlib import Path
 
 from nmt.data.vectors import read_vectors, write_vectors
 from nmt.embed.checks import check_output, given_keys
@@ -11,6 +10,7 @@ from nmt.embed.config import EmbedJob
 from nmt.embed.question_files import read_analogies, read_pairs
 from nmt.embed.questions import Space, Tally
 from nmt.errors import UserError
+from nmt.log import log
 from nmt.options import check_options
 
 _KEYS_FOR_A_FILE = ("vectors", "output", "encoding", "neighbours", "top", "similarity", "analogies")
@@ -34,7 +34,6 @@ def run_job(job: EmbedJob) -> Iterator[str]:
             raise UserError("give neighbours, similarity or analogies to question the vectors, or output to convert")
         vectors = read_vectors(job.vectors, job.encoding)
         if job.output:
-            Path(job.output).parent.mkdir(parents=True, exist_ok=True)
             write_vectors(job.output, len(vectors.words), vectors.table.shape[1], zip(*vectors, strict=True))
     else:
         from nmt.embed.fit import fit_vectors  # late, so that questions do not wait for torch
@@ -45,12 +44,22 @@ def run_job(job: EmbedJob) -> Iterator[str]:
             return
         vectors = read_vectors(str(output))
     space = Space(vectors)
-    for word in job.neighbours or ():
-        yield from (f"{word}\t{other}\t{cosine:.4f}" for other, cosine in space.neighbours(word, job.top))
+    if job.neighbours:
+        yield from _describe_neighbours(space, job.neighbours, job.top)
     if pairs:
         yield _describe_similarity(space.similarity(pairs), str(job.similarity))
     if sections:
         yield from _describe_analogies({name: space.analogies(some) for name, some in sections.items()}, job.analogies)
+
+
+def _describe_neighbours(space: Space, words: list[str], count: int) -> Iterator[str]:
+    found = {word: space.neighbours(word, count) for word in words}
+    if unknown := [word for word in found if not found[word]]:
+        hint = f"among pieces, try ▁{unknown[0]}" if space.neighbours(f"▁{unknown[0]}", 1) else "try a commoner word"
+        if not any(found.values()):
+            raise UserError(f"there is no vector for {unknown[0]!r}; {hint}")
+        log.warning(f"There is no vector for {', '.join(map(repr, unknown))}; {hint}.")
+    yield from (f"{word}\t{other}\t{cosine:.4f}" for word, nearest in found.items() for other, cosine in nearest)
 
 
 def _describe_similarity(result: Tally, path: str) -> str:

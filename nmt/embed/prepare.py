@@ -4,7 +4,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from nmt.data.lines import is_rereadable
+from nmt.data.lines import STANDARD_STREAM, is_rereadable
 from nmt.data.tokenizer import SentencePieceTokenizer, Tokenizer
 from nmt.embed import shards, tokens
 from nmt.embed.config import EmbedConfig
@@ -16,29 +16,34 @@ from nmt.embed.shards import Counts, Shards, write_shards
 from nmt.embed.spark import count_on_spark
 from nmt.embed.splitting import Splitter
 from nmt.embed.tally import capacity, tally
+from nmt.embed.work import another_run
 from nmt.errors import UserError, describe_changes
 from nmt.models.folder import find_model, load_spec
 
 
-def prepare(config: EmbedConfig, folder: Path) -> dict[str, Any]:
+def prepare(config: EmbedConfig, folder: Path, resumes: bool) -> dict[str, Any]:
     """Returns the manifest. Shards that the user keeps are never replaced."""
     kind, swivel = shards.KIND if config.method == "swivel" else tokens.KIND, config.swivel
     paths = config.input or [str(path) for path in (swivel.glove_counts, swivel.glove_vocab) if path]
     if not paths:
         Shards(folder)
         return read_manifest(folder, kind) or {}
+    if missing := [path for path in paths if not (swivel.spark or path == STANDARD_STREAM or Path(path).exists())]:
+        raise UserError(f"cannot read {missing[0]}: No such file or directory")  # now, not after hours of the others
     splitter = Splitter(config.split, config.lowercase, _tokenizer(config))
     origin: dict[str, Any] = {"settings": _settings(config, splitter), "files": [_stamp(path) for path in paths]}
     if manifest := read_manifest(folder, kind):
-        if manifest.get("origin") == origin and None not in origin["files"]:
+        if manifest.get("origin") == origin and (None not in origin["files"] or (resumes and swivel.shards)):
             return manifest
+        with reading(folder):
+            changes = describe_changes(manifest["origin"]["settings"], origin["settings"])
         if swivel.shards:
-            with reading(folder):
-                changes = describe_changes(manifest["origin"]["settings"], origin["settings"])
             raise UserError(
                 f"{folder} already holds shards: {changes or 'the input may have changed since'}; to train on them, "
                 "give no input, or to count again, choose another swivel.shards"
             )
+        if changes and resumes:
+            raise another_run(folder.parent, changes)
     with Preparation(folder, kind).started() as preparation:
         if config.method == "skipgram":
             tokens.write_tokens(preparation, *read_text(config, splitter, preparation.scratch), origin)

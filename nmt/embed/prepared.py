@@ -51,7 +51,7 @@ class Preparation:
         with writing(self._folder):
             self._folder.mkdir(exist_ok=True)
             remove_partial_files(self._folder, MANIFEST)
-            names = {path.name for path in self._folder.iterdir()} - {LOCK}
+            names = {path.name for path in self._folder.iterdir() if path.suffix != ".work"} - {LOCK}
             if names and MANIFEST not in names:
                 raise UserError(f"{self._folder} already holds {min(names)}; choose a new or empty folder")
             write_json(self._folder / MANIFEST, self._head | {"finished": False})

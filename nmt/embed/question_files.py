@@ -4,26 +4,32 @@ import csv
 import math
 import re
 from collections.abc import Iterator
+from itertools import zip_longest
 
-from nmt.data.lines import display_name, read_lines
+from nmt.data.lines import display_name, read_records
 from nmt.errors import UserError
 
 _ORDINARY = "all"  # the section of the questions that come before any heading
 
 
 def read_pairs(path: str, encoding: str) -> list[tuple[str, str, float]]:
-    """Two words, and the first number after them. Lines before the first such one are a title or a header."""
-    pairs, column = [], None
-    for number, cells in _rows(path, encoding, least=3):
-        scores = [_score(cell) for cell in cells]
-        column = column or next((place for place in range(2, len(cells)) if scores[place] is not None), None)
-        if column is None:
-            continue
-        if len(cells) <= column or (score := scores[column]) is None:
-            raise UserError(f"{display_name(path)}, line {number} has no score in column {column + 1}; mend or cut it")
-        pairs.append((cells[0], cells[1], score))
-    if not pairs:
+    """The first two columns of words, and the first of numbers after them. A title or a header may come before."""
+    rows = list(_rows(path, encoding, least=3))
+    words, scores = list[int](), list[int]()
+    for place, column in enumerate(zip_longest(*(cells for _, cells in rows), fillvalue="")):
+        numbers = sum(_score(cell) is not None for cell in column)
+        if numbers and 2 * numbers >= sum(map(bool, column)) - 1:
+            scores += [place] * (len(words) >= 2)
+        elif any(column):
+            words.append(place)
+    if not scores:
         raise UserError(f"{display_name(path)} has no line of two words and a score, as in: tiger cat 7.35")
+    pairs = []
+    for number, cells in rows:
+        if len(cells) > scores[0] and (score := _score(cells[scores[0]])) is not None:
+            pairs.append((cells[words[0]], cells[words[1]], score))
+        elif pairs:
+            raise UserError(f"{display_name(path)}, line {number} has no score in column {scores[0] + 1}; mend it")
     return pairs
 
 
@@ -32,7 +38,7 @@ def read_analogies(path: str, encoding: str) -> dict[str, list[tuple[str, ...]]]
     sections: dict[str, list[tuple[str, ...]]] = {}
     section = _ORDINARY
     for number, cells in _rows(path, encoding, least=4):
-        if cells[0].startswith(":") and len(cells) != 4:
+        if cells[0].startswith(":"):
             section = " ".join(cells)[1:].strip()
         elif len(cells) == 4:
             sections.setdefault(section, []).append(tuple(cells))
@@ -47,8 +53,8 @@ def read_analogies(path: str, encoding: str) -> dict[str, list[tuple[str, ...]]]
 
 
 def _rows(path: str, encoding: str, least: int) -> Iterator[tuple[int, list[str]]]:
-    """Without blank lines, comments, or empty cells at a line's end."""
-    for number, line in enumerate(read_lines(path, encoding), 1):
+    """Without comments, or empty cells at a line's end."""
+    for number, line in read_records(path, encoding):
         mark = next((mark for mark in "\t;," if line.count(mark) >= least - 1), " ")
         try:
             cells = [

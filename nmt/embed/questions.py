@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from nmt.data.vectors import Vectors
-from nmt.errors import UserError
 
 _CANDIDATES = 300_000  # an analogy is answered from the first words of the file, as gensim's figures are
 _SCORES_AT_A_TIME = 2**24
@@ -29,8 +28,7 @@ class Space:
     def neighbours(self, word: str, count: int) -> list[tuple[str, float]]:
         row = self._words.index(word) if word in self._words else self._rows.get(word.casefold())
         if row is None:
-            hint = f"; these are pieces, so try ▁{word}" if f"▁{word}".casefold() in self._rows else ""
-            raise UserError(f"there is no vector for {word!r}{hint}")
+            return []
         cosines = self._units @ self._units[row]
         nearest = [other for other in np.argsort(-cosines, kind="stable")[: count + 1] if other != row][:count]
         return [(self._words[other], float(cosines[other])) for other in nearest]

@@ -55,7 +55,7 @@ class Shards:
         if not (manifest := read_manifest(folder, KIND)):
             raise UserError(f"{folder} holds no finished shards; to count them, give input or swivel.glove_counts")
         with reading(folder):
-            self.folder, self.checksum = folder, manifest["checksum"]
+            self.folder = folder
             self.grid = grid = Grid(int(manifest["words"]), int(manifest["blocks"]))
             self.totals = np.fromfile(folder / _TOTALS, "<f8").reshape(2, grid.words)  # of each row, and each column
             self._starts = np.fromfile(folder / _STARTS, "<i8").reshape(grid.blocks**2 + 1)

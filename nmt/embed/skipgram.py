@@ -4,6 +4,7 @@ The text is cut into chunks, which each epoch takes in another order. A chunk's 
 thread of any rank may take it. Threads share one table without locks, and ranks merge theirs as they go.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -29,11 +30,12 @@ _CHUNKS_IN_A_ROUND = 128  # for each rank. After a round, all words are merged.
 _FREQUENT_WORDS, _CHUNKS_BETWEEN_THEIR_MERGES = 2048, 22
 _FEWEST_ROUNDS = 6
 _PAIRS_FOR_THE_LOSS = 1024
+_DIVERGED = 5  # the loss of a score, which starts at log 2
 _TABLE = "vectors"
 
 
 class SkipGram:
-    unit = "words"
+    unit, saved_tables = "words", 2
 
     def __init__(self, config: EmbedConfig, folder: Path, ranks: Ranks) -> None:
         assert config.window and config.epochs and config.lr
@@ -73,6 +75,8 @@ class SkipGram:
             loss, self._done = self._learn(turns[ranks.index :: ranks.count]), turns.stop
             rate_sum = sum(map(self._rate_at, turns)) * self._length / ranks.count
             self._replicas.merge(rate_sum, _FREQUENT_WORDS if self._done < end else None)
+        if loss > _DIVERGED * (1 + self._config.skipgram.negatives):
+            loss = math.inf
         return Round(loss, round((end - first) * int(self._tokens.counts.sum()) / self._chunks))
 
     def position(self) -> dict[str, Any]:

@@ -22,8 +22,8 @@ from nmt.embed.splitting import LINE_END, Splitter
 from nmt.embed.tally import Sums, capacity, tally
 from nmt.embed.words import UNKNOWN, Words, empty_corpus
 from nmt.errors import UserError
+from nmt.log import log
 
-_WORDS_HELD = 1_000_000  # by a task, before it hands their counts on
 _CELLS_IN_A_RANGE = 8_000_000  # at most, as far as the next limit allows. The driver holds one range at a time.
 _MOST_RANGES = 20_000
 
@@ -31,9 +31,9 @@ _MOST_RANGES = 20_000
 @contextmanager
 def count_on_spark(config: EmbedConfig, splitter: Splitter) -> Iterator[Counts]:
     with _session(config.swivel.spark_master) as session:
-        context = session.sparkContext
+        context, entries = session.sparkContext, capacity(config.memory_mb)
         lines = context.union([_lines(session, path, config.encoding) for path in config.input or ()])
-        counted = lines.mapPartitions(partial(_count_words, splitter)).reduceByKey(int.__add__).cache()
+        counted = lines.mapPartitions(partial(_count_words, splitter, entries // 2)).reduceByKey(int.__add__).cache()
         if not counted.count():
             raise empty_corpus(config.input or ())
         frequent = counted.filter(partial(_is_frequent, config.min_count)).toLocalIterator()
@@ -41,7 +41,7 @@ def count_on_spark(config: EmbedConfig, splitter: Splitter) -> Iterator[Counts]:
         grid, window = Grid.for_words(len(words), config.swivel.shard_size), config.window or 1
         most_cells = min(int(words.counts.sum()) * (2 * window + 1), grid.key_count)
         ranges = min(max(most_cells // _CELLS_IN_A_RANGE + 1, context.defaultParallelism), _MOST_RANGES)
-        bounds, entries = np.arange(ranges + 1) * (grid.key_count // ranges + 1), capacity(config.memory_mb)
+        bounds = np.arange(ranges + 1) * (grid.key_count // ranges + 1)
         count = partial(_count_cells, splitter, context.broadcast(words), grid, window, entries, bounds)
         cells = lines.mapPartitions(count).partitionBy(ranges, int).values().mapPartitions(partial(_sum_range, entries))
         yield Counts(words, grid, _in_order(cells))
@@ -85,9 +85,10 @@ def _lines(session: Any, path: str, encoding: str) -> Any:
     # A name is a pattern to Spark, unless it is that of a file here.
     is_here = Path(path).exists()
     pattern = "file:" + re.sub(r"[\\*?\[\]{}]", r"\\\g<0>", str(Path(path).absolute())) if is_here else path
-    table = session.read.text(pattern, lineSep="\n")
-    if not table.inputFiles():
+    table = session.read.text(pattern, lineSep="\n", recursiveFileLookup=True)
+    if not (files := table.inputFiles()):
         raise UserError(f"Spark finds no text in {path}; it passes over empty files, and names that start with _ or .")
+    log.info(f"Spark reads {len(files)} file(s) for {path}.")
     return table.select(table.value.cast("binary")).rdd.map(partial(_decode, path, encoding))
 
 
@@ -100,12 +101,12 @@ def _decode(path: str, encoding: str, row: tuple[bytes]) -> str:
         raise UserError(f"{path} is not {encoding} text; give Spark UTF-8, plain or in .gz or .bz2") from None
 
 
-def _count_words(splitter: Splitter, lines: Iterable[str]) -> Iterator[tuple[str, int]]:
+def _count_words(splitter: Splitter, most_held: int, lines: Iterable[str]) -> Iterator[tuple[str, int]]:
     counts = Counter[str]()
     for words in splitter.batches(lines):
         counts.update(words)
         del counts[LINE_END]
-        if len(counts) > _WORDS_HELD:
+        if len(counts) > most_held:
             yield from counts.items()
             counts.clear()
     yield from counts.items()

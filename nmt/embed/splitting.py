@@ -21,6 +21,7 @@ class Splitter:
         """The words of a few lines at a time, with LINE_END after each line."""
         batch, size = [], 0
         for line in lines:
+            line = line.replace("\ufeff", "")  # no file could keep it at the start of a word
             batch.append(line.lower() if self.lowercase else line)
             if (size := size + len(line) + 1) >= _BATCH_CHARACTERS:
                 yield self._words(batch)

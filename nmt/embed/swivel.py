@@ -39,7 +39,7 @@ def describe_epoch(shards: Shards, config: EmbedConfig) -> str:
 
 
 class Swivel:
-    unit = "cells"
+    unit, saved_tables = "cells", 4
 
     def __init__(self, config: EmbedConfig, folder: Path, ranks: Ranks) -> None:
         assert config.epochs and config.lr

@@ -9,6 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from nmt.embed.config import METHODS
 from nmt.embed.prepared import MANIFEST
 from nmt.errors import UserError
 from nmt.files import LOCK, locked, remove_partial_files
@@ -20,9 +21,9 @@ from nmt.parallel.ranks import Ranks
 class WorkFolder:
     """Each rank saves its own tensors. The checkpoint proper follows them, and so says that they are all there."""
 
-    def __init__(self, output: str) -> None:
+    def __init__(self, output: str, method: str) -> None:
         self.path = Path(f"{output}.work")
-        self.prepared, self.checkpoints = self.path / "prepared", Checkpoints(self.path / "checkpoints")
+        self.prepared, self.checkpoints = self.path / method, Checkpoints(self.path / "checkpoints")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -41,7 +42,7 @@ class WorkFolder:
     def clear(self) -> None:
         for path in self.checkpoints.paths():  # first, so that a kill leaves no checkpoint without its tensors
             path.unlink()
-        for folder in (self.checkpoints.folder, self.prepared):
+        for folder in (self.checkpoints.folder, *(self.path / method for method in METHODS)):
             shutil.rmtree(folder, ignore_errors=True)
 
     def save(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any], identity: Any, ranks: Ranks) -> None:
@@ -73,3 +74,7 @@ class WorkFolder:
 
     def _part(self, step: int, rank: int) -> Path:
         return self.checkpoints.folder / f"tensors-{step}-{rank}.safetensors"
+
+
+def another_run(folder: Path, changes: str) -> UserError:
+    return UserError(f"{folder} holds an unfinished run: {changes}; undo that, or delete it to start over")

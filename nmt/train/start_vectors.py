@@ -1,5 +1,7 @@
 """Starting a model's embeddings from files of vectors."""
 
+from collections import Counter
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -14,6 +16,7 @@ from nmt.models.contract import Model
 from nmt.train.config import TrainConfig
 
 _WORD_START = "▁"
+_MOST_MARKED_WORDS = 0.02  # with a larger share, the file is one of pieces
 _TOKENS_FOR_COVERAGE = 10_000_000
 
 
@@ -33,7 +36,7 @@ def start_from_vectors(model: Model, data: PreparedData, config: TrainConfig) ->
     filled: dict[str, dict[int, None]] = {}
     for side, path in config.vectors.files().items():
         (tokenizer, text), table = sides[side], _table(model, side)
-        found = _match(path, config.data.encoding, tokenizer.pieces(), table.size(1))
+        found = _match(path, tokenizer.pieces(), table.size(1))
         vectors, taken = torch.from_numpy(np.stack(list(found.values()))), filled.setdefault(names[table], {})
         if config.vectors.rescale:
             vectors = _rescaled(vectors, table)
@@ -53,12 +56,12 @@ def _table(model: Model, side: str) -> Tensor:
     return table.weight
 
 
-def _match(path: str, encoding: str, pieces: dict[int, str], width: int) -> dict[int, np.ndarray]:
+def _match(path: str, pieces: dict[int, str], width: int) -> dict[int, np.ndarray]:
     """Vectors by token. Only those that may be needed are held, so the file can be of any size."""
     spellings = {token: _as_words(piece) for token, piece in pieces.items()}
-    wanted, has_pieces = {*pieces.values(), *(word for words in spellings.values() for word in words)}, False
-    vectors: dict[str, np.ndarray] = {}
-    for word, vector in read_entries(path, encoding):
+    wanted = {*pieces.values(), *(word for words in spellings.values() for word in words)}
+    vectors, marks = dict[str, np.ndarray](), Counter[bool]()
+    for word, vector in read_entries(path):
         if len(vector) != width:
             raise UserError(
                 f"{path} has vectors of dimension {len(vector)}, and the model's embeddings have {width}; train them "
@@ -66,8 +69,8 @@ def _match(path: str, encoding: str, pieces: dict[int, str], width: int) -> dict
             )
         if word in wanted:
             vectors.setdefault(word, vector)
-            has_pieces |= word.startswith(_WORD_START) and word != _WORD_START
-    if has_pieces:
+        marks[word.startswith(_WORD_START)] += 1
+    if marks[True] > _MOST_MARKED_WORDS * marks.total():
         spellings = {token: [piece] for token, piece in pieces.items()}
     known = {token: [vectors[word] for word in words if word in vectors] for token, words in spellings.items()}
     if not any(known.values()):
