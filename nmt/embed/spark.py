@@ -57,6 +57,7 @@ def _session(master: str) -> Iterator[Any]:
     except ImportError:
         raise UserError("swivel.spark needs pyspark, which is not installed; run: pip install 'nmt[spark]'") from None
     builder = SparkSession.builder.master(master).appName("nmt-embed").config("spark.log.level", "OFF")
+    builder.config("spark.ui.showConsoleProgress", sys.stderr.isatty())
     if master.startswith("local"):  # else it listens on the machine's public address, and runs any python3
         builder.config("spark.driver.host", "127.0.0.1").config("spark.ui.enabled", "false")
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
@@ -78,7 +79,7 @@ def _explain(error: Exception, has_started: bool) -> UserError:
     cure = (
         "executors need nmt and the input" if has_started else "check swivel.spark_master, and that Java is installed"
     )
-    return UserError(f"Spark failed: {cause}; {cure}")
+    return UserError(f"Spark failed: {cause.rstrip('.')}; {cure}")
 
 
 def _lines(session: Any, path: str, encoding: str) -> Any:
