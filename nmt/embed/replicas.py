@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nmt.ops.allocator import zero_pages
 from nmt.parallel.ranks import Ranks
 
 _NUMBERS_AT_A_TIME = 2**20
@@ -22,7 +23,9 @@ class Replicas:
     def __init__(self, table: Tensor, uses: np.ndarray, ranks: Ranks) -> None:
         """`uses` [2, words] is how many scores each centre's and each context's vector is in, for a token of text."""
         self.table, self.touched = table, table.new_zeros(len(table), dtype=torch.uint8)
-        self._ranks, self._agreed = ranks, table.clone() if ranks.count > 1 else table
+        self._ranks, self._agreed = ranks, table
+        if ranks.count > 1:
+            self._agreed = zero_pages(table.shape, table.dtype).copy_(table) if table.is_cpu else table.clone()
         self._uses = torch.tensor(uses, dtype=torch.float32, device=table.device)
         self._rates = torch.zeros_like(self._uses)  # the sum of a row's on one rank, since it was last merged
         shares = (np.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS

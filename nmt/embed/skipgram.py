@@ -7,7 +7,7 @@ thread of any rank may take it. Threads share one table without locks, and ranks
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +46,8 @@ class SkipGram:
         self._length = min(max(len(self._tokens) // _FEWEST_CHUNKS, 256), _CHUNK_TOKENS)
         self._chunks = -(-len(self._tokens) // self._length)
         self._turns, self._done = self._chunks * config.epochs, 0
-        self._threads = torch.get_num_threads()
+        self._round_turns = min(_CHUNKS_IN_A_ROUND, -(-self._turns // (_FEWEST_ROUNDS * ranks.count))) * ranks.count
+        self._threads, self._drawn = torch.get_num_threads(), dict[int, Pairs]()
 
     @staticmethod
     def numbers_held(words: int, dim: int, ranks: int) -> int:
@@ -66,18 +67,18 @@ class SkipGram:
 
     def advance(self) -> Round:
         ranks, first = self._ranks, self._done
-        share = min(_CHUNKS_IN_A_ROUND, -(-self._turns // (_FEWEST_ROUNDS * ranks.count)))
-        end = min(first + share * ranks.count, self._turns)
-        while self._done < end:
-            # At first all vectors move the same way, and fast, so ranks may not stray for long.
-            share = max(min(_CHUNKS_BETWEEN_THEIR_MERGES, self._done // (2 * ranks.count)), 1)
-            turns = range(self._done, min(self._done + share * ranks.count, end) if ranks.count > 1 else end)
+        while True:
+            turns = self._stretch()
             loss, self._done = self._learn(turns[ranks.index :: ranks.count]), turns.stop
+            ranks.meet(partial(self._draw_ahead, turn) for turn in self._stretch()[ranks.index :: ranks.count])
+            is_last = self._done % self._round_turns == 0 or self._done == self._turns
             rate_sum = sum(map(self._rate_at, turns)) * self._length / ranks.count
-            self._replicas.merge(rate_sum, _FREQUENT_WORDS if self._done < end else None)
+            self._replicas.merge(rate_sum, None if is_last else _FREQUENT_WORDS)
+            if is_last:
+                break
         if loss > _DIVERGED * (1 + self._config.skipgram.negatives):
             loss = math.inf
-        return Round(loss, round((end - first) * int(self._tokens.counts.sum()) / self._chunks))
+        return Round(loss, round((self._done - first) * int(self._tokens.counts.sum()) / self._chunks))
 
     def position(self) -> dict[str, Any]:
         return {"done": self._done}
@@ -88,6 +89,12 @@ class SkipGram:
     def restore(self, position: dict[str, Any], read: Callable[[str], Any]) -> None:
         self._done = position["done"]
         self._replicas.load(read(_TABLE)[:])
+
+    def _stretch(self) -> range:
+        """All ranks' turns until the next merge. At first all vectors move fast, so ranks may not stray for long."""
+        count, round_end = self._ranks.count, (self._done // self._round_turns + 1) * self._round_turns
+        share = max(min(_CHUNKS_BETWEEN_THEIR_MERGES, self._done // (2 * count)), 1)
+        return range(self._done, min(self._done + share * count if count > 1 else round_end, round_end, self._turns))
 
     def _learn(self, turns: range) -> float:
         """Returns the loss before the first turn."""
@@ -110,7 +117,12 @@ class SkipGram:
     def _rate_at(self, turn: int) -> float:
         return self._rate * rate_factor(turn / self._turns)
 
+    def _draw_ahead(self, turn: int) -> None:
+        self._drawn[turn] = self._draw(turn)
+
     def _draw(self, turn: int) -> Pairs:
+        if turn in self._drawn:
+            return self._drawn.pop(turn)
         epoch, place = divmod(turn, self._chunks)
         start = int(_order(self._config.seed, epoch, self._chunks)[place]) * self._length
         random = np.random.default_rng([self._config.seed, 1, turn])

@@ -1,9 +1,10 @@
 """The processes of one run, as each of them sees the others."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import cloudpickle
@@ -65,6 +66,15 @@ class Ranks:
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.steps)
         return tensor.tolist()
+
+    def meet(self, meanwhile: Iterable[Callable[[], object]]) -> None:
+        """Wait for the others, and do as many of these jobs as there is time for."""
+        if self.count == 1:
+            return
+        arrival = dist.all_reduce(torch.zeros(1), group=self.steps, async_op=True)
+        for job in takewhile(lambda _: not arrival.is_completed(), meanwhile):
+            job()
+        arrival.wait()
 
     def pass_on(self, tensor: torch.Tensor) -> None:
         """Send it to the next rank of a ring, and overwrite it with that of the one before."""
