@@ -63,7 +63,9 @@ class Replicas:
         return shapes
 
     def _add(self, vectors: Tensor, changes: Tensor, rates: Tensor, shape: Tensor) -> None:
-        pulls, count = (rates[:, None] * (_SIGMOID_SLOPE * shape[:, 0])).clamp_(1e-6, 30), self._ranks.count
+        count = self._ranks.count
+        curvatures = _SIGMOID_SLOPE * (1 - 1 / count) * shape[:, 0]  # few ranks cannot overshoot far, so they may dare
+        pulls = (rates[:, None] * curvatures).clamp_(1e-6, 30)
         factors = torch.expm1(-count * pulls) / (count * torch.expm1(-pulls))
         steep, rest = shape[:-1, 1:], factors[:, -1:]
         vectors.addcmul_(changes, rest).addmm_((changes @ steep.T).mul_(factors[:, :-1] - rest), steep)

@@ -27,8 +27,8 @@ from nmt.parallel.ranks import Ranks
 _CHUNK_TOKENS = 8192
 _FEWEST_CHUNKS = 64  # in an epoch, so that the rate falls smoothly even over a small text
 _CHUNKS_IN_A_ROUND = 128  # for each rank. After a round, all words are merged.
-_FREQUENT_WORDS, _CHUNKS_BETWEEN_THEIR_MERGES = 2048, 22
-_FEWEST_ROUNDS = 6
+_CHUNKS_IN_A_STRETCH, _FREQUENT_WORDS = 16, 2048  # after a stretch, only these are
+_FEWEST_ROUNDS = 17
 _PAIRS_FOR_THE_LOSS = 1024
 _DIVERGED = 5  # the loss of a score, which starts at log 2
 _TABLE = "vectors"
@@ -46,7 +46,6 @@ class SkipGram:
         self._length = min(max(len(self._tokens) // _FEWEST_CHUNKS, 256), _CHUNK_TOKENS)
         self._chunks = -(-len(self._tokens) // self._length)
         self._turns, self._done = self._chunks * config.epochs, 0
-        self._round_turns = min(_CHUNKS_IN_A_ROUND, -(-self._turns // (_FEWEST_ROUNDS * ranks.count))) * ranks.count
         self._threads, self._drawn = torch.get_num_threads(), dict[int, Pairs]()
 
     @staticmethod
@@ -67,15 +66,16 @@ class SkipGram:
 
     def advance(self) -> Round:
         ranks, first = self._ranks, self._done
-        while True:
-            turns = self._stretch()
+        # At first all vectors move the same way, and fast, so rounds and stretches start short.
+        longest = min(_CHUNKS_IN_A_ROUND, self._turns // (_FEWEST_ROUNDS * ranks.count) + 1)
+        end = min(first + min(max(first // ranks.count, _CHUNKS_IN_A_STRETCH), longest) * ranks.count, self._turns)
+        while self._done < end:
+            turns = self._stretch(end)
             loss, self._done = self._learn(turns[ranks.index :: ranks.count]), turns.stop
-            ranks.meet(partial(self._draw_ahead, turn) for turn in self._stretch()[ranks.index :: ranks.count])
-            is_last = self._done % self._round_turns == 0 or self._done == self._turns
+            ahead = self._stretch(self._turns)[ranks.index :: ranks.count]
+            ranks.meet(partial(self._draw_ahead, turn) for turn in ahead)
             rate_sum = sum(map(self._rate_at, turns)) * self._length / ranks.count
-            self._replicas.merge(rate_sum, None if is_last else _FREQUENT_WORDS)
-            if is_last:
-                break
+            self._replicas.merge(rate_sum, _FREQUENT_WORDS if self._done < end else None)
         if loss > _DIVERGED * (1 + self._config.skipgram.negatives):
             loss = math.inf
         return Round(loss, round((self._done - first) * int(self._tokens.counts.sum()) / self._chunks))
@@ -90,11 +90,11 @@ class SkipGram:
         self._done = position["done"]
         self._replicas.load(read(_TABLE)[:])
 
-    def _stretch(self) -> range:
-        """All ranks' turns until the next merge. At first all vectors move fast, so ranks may not stray for long."""
-        count, round_end = self._ranks.count, (self._done // self._round_turns + 1) * self._round_turns
-        share = max(min(_CHUNKS_BETWEEN_THEIR_MERGES, self._done // (2 * count)), 1)
-        return range(self._done, min(self._done + share * count if count > 1 else round_end, round_end, self._turns))
+    def _stretch(self, end: int) -> range:
+        """All ranks' turns until the next merge."""
+        count = self._ranks.count
+        share = max(min(_CHUNKS_IN_A_STRETCH, self._done // (2 * count)), 1)
+        return range(self._done, min(self._done + share * count, end) if count > 1 else end)
 
     def _learn(self, turns: range) -> float:
         """Returns the loss before the first turn."""
