@@ -5,6 +5,8 @@ diverges. Their mean slows down a rare word. So the sum is scaled to what one ra
 where the loss has curvature c, steps whose rates add up to r go 1 - exp(-c r) of the way to its minimum.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -17,6 +19,7 @@ _NUMBERS_AT_A_TIME = 2**20
 _SIGMOID_SLOPE = 0.05  # a typical one. Times the second moment of the other side's vectors, it is the curvature.
 _STEEP_DIRECTIONS = 8  # each has a curvature of its own. All others take the next largest.
 _SAMPLED_ROWS = 512
+_DENSE = 1.25
 
 
 class Replicas:
@@ -43,13 +46,11 @@ class Replicas:
         changed, shapes = touched[:, :words].clone(), self._measure(tables)
         dist.all_reduce(changed, dist.ReduceOp.MAX, self._ranks.gradients)
         for side in range(2):
-            for rows in changed[side].nonzero()[:, 0].split(max(_NUMBERS_AT_A_TIME // tables.size(2), 1)):
-                merged = agreed[side].index_select(0, rows)
-                changes = tables[side].index_select(0, rows).sub_(merged)
-                dist.all_reduce(changes, group=self._ranks.gradients)
+            for rows in _batches(changed[side], max(_NUMBERS_AT_A_TIME // tables.size(2), 1)):
+                merged, changes = agreed[side, rows], tables[side, rows]
+                dist.all_reduce(changes.sub_(merged), group=self._ranks.gradients)
                 self._add(merged, changes, self._rates[side, rows], shapes[1 - side])
-                for copy in (agreed, tables):
-                    copy[side].index_copy_(0, rows, merged)
+                tables[side, rows] = agreed[side, rows] = merged
         touched[:, :words], self._rates[:, :words] = 0, 0
 
     def _measure(self, tables: Tensor) -> Tensor:
@@ -69,3 +70,11 @@ class Replicas:
         factors = torch.expm1(-count * pulls) / (count * torch.expm1(-pulls))
         steep, rest = shape[:-1, 1:], factors[:, -1:]
         vectors.addcmul_(changes, rest).addmm_((changes @ steep.T).mul_(factors[:, :-1] - rest), steep)
+
+
+def _batches(changed: Tensor, size: int) -> Iterator[Tensor | slice]:
+    """Where most rows have changed, a slice takes the few others along, and so needs no copies."""
+    for rows in changed.nonzero()[:, 0].split(size):
+        if len(rows):
+            first, end = int(rows[0]), int(rows[-1]) + 1
+            yield slice(first, end) if end - first < _DENSE * len(rows) else rows
