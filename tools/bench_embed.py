@@ -118,7 +118,7 @@ def count_many_words(folder: Path, kept: int, keys: list[str]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["gensim", "ranks", "options", "count"])
+    parser.add_argument("part", choices=["gensim", "ranks", "count"])
     parser.add_argument("keys", nargs="*", help="more keys for nmt-embed, such as method=swivel")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--words", type=int, default=3_000_000, help="that the generated corpus keeps")
@@ -132,9 +132,6 @@ def main() -> None:
         def system(*keys: str, threads: int | None = None, copies: int = 1) -> Callable[[int], Result]:
             return partial(ours, text, [*keys, *flags.keys], threads=threads, copies=copies)
 
-        options = ["skipgram.noise=unigram", "skipgram.noise=shared", "skipgram.noise=batch"]
-        options += [f"method=swivel swivel.empty_samples={count}" for count in (128, 16)]
-        options += ["method=swivel swivel.optimizer=adagrad swivel.weighting=paper"]
         parts: dict[str, dict[str, Callable[[int], Result]]] = {
             "gensim": {"gensim": partial(gensim, text), "skip-gram": system(), "Swivel": system("method=swivel")},
             "ranks": {
@@ -142,7 +139,6 @@ def main() -> None:
                 "two ranks": system("devices=2", threads=1),
                 "two separate runs at once": system(threads=1, copies=2),
             },
-            "options": {f"`{keys}`": system(*keys.split()) for keys in options},
         }
         return compare(parts[flags.part], flags.seeds)
 
