@@ -35,6 +35,8 @@ def run_job(job: EmbedJob) -> Iterator[str]:
         vectors = read_vectors(job.vectors, job.encoding)
         if job.output:
             write_vectors(job.output, len(vectors.words), vectors.table.shape[1], zip(*vectors, strict=True))
+        if not has_questions:
+            return
     else:
         from nmt.embed.fit import fit_vectors  # late, so that questions do not wait for torch
         from nmt.parallel.launch import is_under_torchrun

@@ -1,8 +1,10 @@
 """What the loop knows of a way to learn vectors."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor
 
 _LAST_RATE = 1e-4  # of the first
@@ -39,3 +41,9 @@ class Method(Protocol):
 
 def rate_factor(spent: float) -> float:
     return max(1 - spent, _LAST_RATE)
+
+
+@lru_cache(2)
+def shuffled(count: int, *seed: int) -> np.ndarray:
+    """An order of `count` items, which many rounds take parts of."""
+    return np.random.default_rng(list(seed)).permutation(count)

@@ -7,7 +7,7 @@ thread of any rank may take it. Threads share one table without locks, and ranks
 import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from nmt.embed.config import EmbedConfig
-from nmt.embed.method import Round, rate_factor
+from nmt.embed.method import Round, rate_factor, shuffled
 from nmt.embed.pairs import PairDrawer
 from nmt.embed.replicas import Replicas
 from nmt.embed.tokens import Tokens
@@ -124,14 +124,9 @@ class SkipGram:
         if turn in self._drawn:
             return self._drawn.pop(turn)
         epoch, place = divmod(turn, self._chunks)
-        start = int(_order(self._config.seed, epoch, self._chunks)[place]) * self._length
+        start = int(shuffled(self._chunks, self._config.seed, 2, epoch)[place]) * self._length
         random = np.random.default_rng([self._config.seed, 1, turn])
         return self._drawer.draw(self._tokens.read(start, self._length), random)
-
-
-@lru_cache(2)
-def _order(seed: int, epoch: int, chunks: int) -> np.ndarray:
-    return np.random.default_rng([seed, 2, epoch]).permutation(chunks)
 
 
 def _first_table(words: int, config: EmbedConfig) -> Tensor:

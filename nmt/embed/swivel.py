@@ -15,7 +15,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from nmt.embed.config import EmbedConfig
-from nmt.embed.method import Round, rate_factor
+from nmt.embed.method import Round, rate_factor, shuffled
 from nmt.embed.shard_loss import Cells, Gradients, Side, exact_gradients, sampled_gradients
 from nmt.embed.shards import Shards
 from nmt.parallel.ranks import Ranks
@@ -85,7 +85,7 @@ class Swivel:
     def advance(self) -> Round:
         stage, first = divmod(self._done, self._stage_steps)
         size = min(max(_CELLS_IN_A_ROUND // self._grid.side**2, 1), _MOST_STEPS_IN_A_ROUND, self._stage_steps - first)
-        order = np.random.default_rng([self._config.seed, 1, stage]).permutation(self._stage_steps)[first:][:size]
+        order = shuffled(self._stage_steps, self._config.seed, 1, stage)[first:][:size]
         loss = self._learn(order.tolist())
         self._done += size
         if self._done % self._stage_steps == 0:

@@ -33,16 +33,16 @@ def start_from_vectors(model: Model, data: PreparedData, config: TrainConfig) ->
     """Returns the rows that were filled, by parameter name. In a shared table, the source's file comes first."""
     names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
     sides = {"source": (data.tokenizers.source, data.source), "target": (data.tokenizers.target, data.target)}
-    filled: dict[str, dict[int, None]] = {}
+    filled: dict[str, set[int]] = {}
     for side, path in config.vectors.files().items():
         (tokenizer, text), table = sides[side], _table(model, side)
         found = _match(path, tokenizer.pieces(), table.size(1))
-        vectors, taken = torch.from_numpy(np.stack(list(found.values()))), filled.setdefault(names[table], {})
+        vectors, taken = torch.from_numpy(np.stack(list(found.values()))), filled.setdefault(names[table], set())
         if config.vectors.rescale:
             vectors = _rescaled(vectors, table)
         is_new = torch.tensor([token not in taken for token in found])
         table[torch.tensor(list(found))[is_new]] = vectors[is_new]
-        taken |= dict.fromkeys(found)
+        taken.update(found)
         log.info(
             f"{path} has vectors for {len(found)} of the {len(table)} pieces ({len(found) / len(table):.1%}), which "
             f"are {_coverage(text, list(found)):.1%} of the {side} tokens.{' They are frozen.' * config.vectors.freeze}"
