@@ -79,7 +79,7 @@ def test_the_command_converts_gloves_words_with_spaces_too(run, tmp_path):
         ("v.bin", b"1 1\n\xff \x00\x00\x80\x3f\n", "word 1 .* is not utf-8"),
         ("v.bin", b"a 1 2\n", "does not start with a count"),
         ("v.bin", b"1 2\na 0.5 0.25\n", "is text"),
-        ("v.bin.gz", gzip.compress(b"1 1\na \x00\x00\x80\x3f\n")[:-12], "cannot read"),
+        ("v.bin.gz", gzip.compress(b"1 1\na \x00\x00\x80\x3f\n", mtime=0)[:-12], "cannot read"),
     ],
 )
 def test_bad_files_are_explained(tmp_path, name, content, message):
