@@ -1,4 +1,6 @@
+import os
 import re
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -98,12 +100,27 @@ def test_every_rank_freezes_the_first_ones_rows(config, vectors, pieces, tmp_pat
     assert_close(model_weights(shared), model_weights(nmt.fit(config)), rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize(("name", "message"), [("narrow", "dimension 2"), ("missing", "cannot read")])
+def test_a_wrong_file_is_refused_before_the_data_is_prepared(config, tmp_path, name, message, caplog):
+    write_lines(tmp_path / "narrow", ["the 1 2"])
+    config.vectors.src = str(tmp_path / name)
+    with pytest.raises(nmt.UserError, match=message):
+        nmt.fit(config)
+    assert "Reading the training data" not in caplog.text
+
+
+def test_vectors_may_come_through_a_pipe(config, pieces, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_text, args=["the" + " 3" * 16], daemon=True).start()
+    config.vectors = nmt.VectorsConfig(src=str(pipe), freeze=True, rescale=False)
+    assert table(nmt.fit(config))[pieces.piece_to_id("▁the")].tolist() == [3] * 16
+
+
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
         (["vectors.src=narrow"], "dimension 2, and the model's embeddings have 16"),
         (["vectors.tgt=foreign"], "no vector for any of the model's pieces"),
-        (["vectors.src=missing"], "cannot read missing"),
         (["vectors.freeze=true"], "need a file"),
         (["vectors.src=narrow", "init=model"], "init brings its own embeddings"),
     ],

@@ -153,6 +153,11 @@ def test_scored_pairs_are_read_as_people_save_them(tmp_path, content):
     assert read_pairs(str(tmp_path / "pairs"), "utf-8") == [("tiger", "cat", 7.35), ("New", "York", 2)]
 
 
+def test_a_first_pair_without_its_score_is_not_dropped_in_silence(tmp_path, caplog):
+    assert len(read_pairs(write_lines(tmp_path / "pairs", ["A,B,Score", "a,b,", "c,d,1", "e,f,2"]), "utf-8")) == 2
+    assert re.findall(r"line \d has no score", caplog.text) == ["line 2 has no score"]
+
+
 @pytest.mark.parametrize(
     ("read", "lines", "message"),
     [

@@ -8,6 +8,7 @@ from itertools import zip_longest
 
 from nmt.data.lines import display_name, read_records
 from nmt.errors import UserError
+from nmt.log import log
 
 _ORDINARY = "all"  # the section of the questions that come before any heading
 
@@ -30,6 +31,8 @@ def read_pairs(path: str, encoding: str) -> list[tuple[str, str, float]]:
             pairs.append((cells[words[0]], cells[words[1]], score))
         elif pairs:
             raise UserError(f"{display_name(path)}, line {number} has no score in column {scores[0] + 1}; mend it")
+        elif words[1] < len(cells) <= scores[0]:
+            log.warning(f"{display_name(path)}, line {number} has no score, so it is taken for a title.")
     return pairs
 
 

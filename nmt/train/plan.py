@@ -20,6 +20,7 @@ from nmt.train.config import TrainConfig, VectorsConfig
 from nmt.train.inherit import inherit
 from nmt.train.optimizers import AutoConfig, MuonConfig
 from nmt.train.run_folder import RunFolder
+from nmt.train.start_vectors import check_vector_files
 
 _SHORTEST_INPUT_LIMIT = 64  # tokens; below this, splitting a sentence does more harm than its length
 _FIXED_KEYS = (
@@ -59,6 +60,8 @@ def make_plan(config: TrainConfig, folder: RunFolder, dtype: torch.dtype) -> Pla
     own_tokenizers = _own_tokenizers(config)
     if saved:
         folder.refuse_changes(_unsaved_defaults(config) | saved["settings"], _settings(config, own_tokenizers))
+    else:
+        check_vector_files(config)
     if tokenizers := parent.tokenizers if parent else own_tokenizers:
         check_sampling(config.data, tokenizers)
     data = prepare(config.data, folder.prepared, tokenizers, saved.get("texts"))

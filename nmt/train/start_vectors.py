@@ -1,17 +1,20 @@
 """Starting a model's embeddings from files of vectors."""
 
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nmt.data.lines import STANDARD_STREAM, is_rereadable
 from nmt.data.prepare import PreparedData
 from nmt.data.store import Sentences
 from nmt.data.vectors import read_entries
 from nmt.data.words import split_words
 from nmt.errors import UserError
 from nmt.log import log
+from nmt.models.config import LSTMConfig, TransformerConfig, UniversalConfig
 from nmt.models.contract import Model
 from nmt.train.config import TrainConfig
 
@@ -26,6 +29,17 @@ def check_vectors(config: TrainConfig) -> None:
         raise UserError("init brings its own embeddings; leave out vectors.src and vectors.tgt")
     if not vectors.files() and (vectors.freeze or not vectors.rescale):
         raise UserError("vectors.freeze and vectors.rescale need a file; give vectors.src or vectors.tgt")
+
+
+def check_vector_files(config: TrainConfig) -> None:
+    """By each file's first vector, so that a mistake does not wait for the data to be prepared."""
+    model = config.model
+    for path in config.vectors.files().values():
+        if (path == STANDARD_STREAM or Path(path).exists()) and not is_rereadable(path):
+            continue  # a pipe can be read only once
+        _, vector = next(read_entries(path))
+        if isinstance(model, LSTMConfig | TransformerConfig | UniversalConfig):
+            _check_width(path, vector, model.embedding_width if isinstance(model, LSTMConfig) else model.width)
 
 
 @torch.no_grad()
@@ -62,11 +76,7 @@ def _match(path: str, pieces: dict[int, str], width: int) -> dict[int, np.ndarra
     wanted = {*pieces.values(), *(word for words in spellings.values() for word in words)}
     vectors, marks = dict[str, np.ndarray](), Counter[bool]()
     for word, vector in read_entries(path):
-        if len(vector) != width:
-            raise UserError(
-                f"{path} has vectors of dimension {len(vector)}, and the model's embeddings have {width}; train them "
-                f"with dim={width}, or change model.width (for an LSTM, model.embedding_width)"
-            )
+        _check_width(path, vector, width)
         if word in wanted:
             vectors.setdefault(word, vector)
         marks[word.startswith(_WORD_START)] += 1
@@ -76,6 +86,14 @@ def _match(path: str, pieces: dict[int, str], width: int) -> dict[int, np.ndarra
     if not any(known.values()):
         raise UserError(f"{path} has no vector for any of the model's pieces; check its language, or leave it out")
     return {token: choices[0] for token, choices in known.items() if choices}
+
+
+def _check_width(path: str, vector: np.ndarray, width: int) -> None:
+    if len(vector) != width:
+        raise UserError(
+            f"{path} has vectors of dimension {len(vector)}, and the model's embeddings have {width}; train them "
+            f"with dim={width}, or change model.width (for an LSTM, model.embedding_width)"
+        )
 
 
 def _as_words(piece: str) -> list[str]:
