@@ -252,6 +252,7 @@ def test_two_machines_train_under_torchrun(config, tmp_path):
         ("output=v method=swivel swivel.shards=missing", "holds no finished shards"),
         ("output=v method=swivel swivel.shards=missing window=2", "window is for counting"),
         ("input=text output=v method=swivel swivel.shards=v", "would be overwritten"),
+        ("input=text output=v method=swivel swivel.spark=true swivel.spark_master=locl", "no master 'locl'"),
         ("input=text output=v similarity=missing", "cannot read missing"),
         ("vectors=text dim=3 neighbours=a", "dim is for training"),
         ("vectors=text", "give neighbours, similarity or analogies"),

@@ -1,5 +1,6 @@
 """Refusing keys that cannot work, before anything is read."""
 
+import re
 from pathlib import Path
 
 from nmt.data.lines import STANDARD_STREAM
@@ -48,6 +49,8 @@ def check_config(config: EmbedConfig) -> None:
         refuse(("skipgram.batch_size",), "needs skipgram.noise=shared or batch")
     if not swivel.spark:
         refuse(("swivel.spark_master",), "needs swivel.spark=true")
+    if not re.fullmatch(r"yarn|\w+://.+|local(\[[\d*, ]+\]|-cluster\[.+\])?", swivel.spark_master):
+        raise UserError(f"Spark has no master {swivel.spark_master!r}; give local[4], yarn or spark://HOST:7077")
     if config.output:
         sources = [*(config.completed().input or ()), swivel.glove_counts, swivel.glove_vocab, config.tokenizer]
         check_output(str(config.output), sources)
