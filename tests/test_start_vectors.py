@@ -121,6 +121,7 @@ def test_vectors_may_come_through_a_pipe(config, pieces, tmp_path):
     [
         (["vectors.src=narrow"], "dimension 2, and the model's embeddings have 16"),
         (["vectors.tgt=foreign"], "no vector for any of the model's pieces"),
+        (["vectors.src=missing"], "cannot read missing"),
         (["vectors.freeze=true"], "need a file"),
         (["vectors.src=narrow", "init=model"], "init brings its own embeddings"),
     ],

@@ -18,6 +18,10 @@ def display_name(path: str) -> str:
     return "standard input" if path == STANDARD_STREAM else str(path)
 
 
+def is_present(path: str) -> bool:
+    return path == STANDARD_STREAM or Path(path).exists()
+
+
 def is_rereadable(path: str) -> bool:
     """False for pipes, which give their content only once."""
     return path != STANDARD_STREAM and Path(path).is_file()

@@ -4,7 +4,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from nmt.data.lines import STANDARD_STREAM, is_rereadable
+from nmt.data.lines import is_present, is_rereadable
 from nmt.data.tokenizer import SentencePieceTokenizer, Tokenizer
 from nmt.embed import shards, tokens
 from nmt.embed.config import EmbedConfig
@@ -28,7 +28,7 @@ def prepare(config: EmbedConfig, folder: Path, resumes: bool) -> dict[str, Any]:
     if not paths:
         Shards(folder)
         return read_manifest(folder, kind) or {}
-    if missing := [path for path in paths if not (swivel.spark or path == STANDARD_STREAM or Path(path).exists())]:
+    if missing := [path for path in paths if not (swivel.spark or is_present(path))]:
         raise UserError(f"cannot read {missing[0]}: No such file or directory")  # now, not after hours of the others
     splitter = Splitter(config.split, config.lowercase, _tokenizer(config))
     origin: dict[str, Any] = {"settings": _settings(config, splitter), "files": [_stamp(path) for path in paths]}

@@ -1,13 +1,12 @@
 """Starting a model's embeddings from files of vectors."""
 
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nmt.data.lines import STANDARD_STREAM, is_rereadable
+from nmt.data.lines import is_present, is_rereadable
 from nmt.data.prepare import PreparedData
 from nmt.data.store import Sentences
 from nmt.data.vectors import read_entries
@@ -35,7 +34,7 @@ def check_vector_files(config: TrainConfig) -> None:
     """By each file's first vector, so that a mistake does not wait for the data to be prepared."""
     model = config.model
     for path in config.vectors.files().values():
-        if (path == STANDARD_STREAM or Path(path).exists()) and not is_rereadable(path):
+        if is_present(path) and not is_rereadable(path):
             continue  # a pipe can be read only once
         _, vector = next(read_entries(path))
         if isinstance(model, LSTMConfig | TransformerConfig | UniversalConfig):
