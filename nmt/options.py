@@ -8,6 +8,8 @@ from typing import Any, get_args
 
 from nmt.errors import UserError, unknown
 
+Paths = Any  # str | list[str], a union that OmegaConf cannot hold; the commands give a field of this type nothing else
+
 
 def option(
     default: Any, doc: str, *, low: float | None = None, below: float = math.inf, choices: Sequence[str] = ()
@@ -19,6 +21,11 @@ def option(
 def path_option(default: Any, doc: str) -> Any:
     """A field for one or more paths. The commands expand a leading ~/ in them."""
     return field(default=default, metadata={"doc": doc, "choices": (), "is_path": True})
+
+
+def path_list(paths: Paths) -> list[str]:
+    """The value of a `Paths` field as a list, which is empty if it is unset."""
+    return list(paths) if isinstance(paths, list | tuple) else [] if paths is None else [paths]
 
 
 def named_configs(doc: str) -> Any:

@@ -3,6 +3,7 @@
 Paths and text never meet Hydra's grammar: they are set after it has composed the rest, exactly as typed.
 """
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import Field, asdict, fields, is_dataclass
@@ -23,7 +24,7 @@ from nmt.cli.command import RECIPE_KEY, Command
 from nmt.cli.groups import JOB, OPEN_JOB, compose_job, group_keys, refuse_key, section
 from nmt.errors import UserError, unknown
 from nmt.models.custom import TARGET_KEY
-from nmt.options import base_type, walk_options
+from nmt.options import Paths, base_type, walk_options
 
 
 def compose_jobs(
@@ -97,21 +98,22 @@ def _sort_arguments(
             raise unknown("key", key, _known_keys(command, options))
         elif options[key].metadata["choices"]:
             choices.append(_expand(f"{key}={value.lower()}", multirun))
-        elif (kind := base_type(options[key])) is str or get_origin(kind) is list:
+        elif (kind := base_type(options[key])) in (str, Paths) or get_origin(kind) is list:
             is_unset = value == "null" and options[key].default is None
-            literals[key] = None if is_unset else value if kind is str else _parse_list(value, kind)
+            literals[key] = None if is_unset else _parse_literal(value, kind)
         else:
             choices.append(_expand(f"{key}={value}", multirun))
     return literals, choices
 
 
-def _parse_list(value: str, kind: Any) -> list[Any]:
-    """[a,b] is a list, unless a file has that name. Anything else is one item."""
-    if not (value.startswith("[") and value.endswith("]")) or Path(value).exists():
-        return [value]
+def _parse_literal(value: str, kind: Any) -> str | list[Any]:
+    """For a key that takes a list, [a,b] is one, unless a file has that name. Anything else is one item."""
+    is_list = kind is not str and value.startswith("[") and value.endswith("]")
+    if not is_list or os.path.exists(value):  # noqa: PTH110 (Path.exists raises if the list is too long for a name)
+        return value if kind in (str, Paths) else [value]
     items = re.findall(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]+))\s*(?:,|$)""", value[1:-1])
     texts = [single or double or bare.strip() for single, double, bare in items]
-    return texts if kind == list[str] else [int(text) if text.isdecimal() else text for text in texts]
+    return texts if kind in (list[str], Paths) else [int(text) if text.isdecimal() else text for text in texts]
 
 
 def _quote_text(value: str) -> str:
@@ -179,10 +181,20 @@ def _finish(config: DictConfig, literals: dict[str, Any], command: Command) -> A
 def _expand_paths(config: Any) -> None:
     for spec in fields(config):
         value = getattr(config, spec.name)
-        if spec.metadata.get("is_path") and value:
+        if spec.type is Paths and spec.metadata.get("is_path") and value is not spec.default:
+            value = _as_texts(spec.name, value)
+        if spec.metadata.get("is_path") and value is not None:
             setattr(config, spec.name, _expand_home(value))
         for member in filter(is_dataclass, value.values() if spec.metadata.get("is_named") else [value]):
             _expand_paths(member)
+
+
+def _as_texts(key: str, paths: Any) -> Paths:
+    """OmegaConf neither checks nor converts a field of type Any, and YAML reads a name such as 2024 as a number."""
+    items = paths if isinstance(paths, list) else [paths]
+    if not items or any(one is None or isinstance(one, dict | list) for one in items):
+        raise UserError(f"bad value for {key}: give one path, or a list of them as [a,b]")
+    return [str(one) for one in paths] if isinstance(paths, list) else str(paths)
 
 
 def _expand_home(paths: Any) -> Any:
