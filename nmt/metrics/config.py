@@ -3,19 +3,25 @@
 from dataclasses import dataclass
 
 from nmt.data.config import ENCODING_DOC
-from nmt.options import option, path_option
+from nmt.options import Paths, option, path_option
 
 TOKENIZE_DOC = "sacrebleu's tokenizer for BLEU, such as 13a, intl, zh, char or none."
 CORRECTION_METRICS = ("gleu", "m2")
+PAIRED_TESTS = {"bootstrap": "bs", "randomization": "ar"}  # with sacrebleu's names
 
 
 @dataclass(kw_only=True)
 class ScoreConfig:
-    hyp: str = path_option("-", "The translations or corrections, one a line. - is standard input.")
+    hyp: Paths = path_option(
+        "-",
+        "The translations or corrections, one a line. - is standard input. A list, as [a.de] or [a.de,b.de], adds a "
+        "95% confidence interval for each, and tests the others against the first.",
+    )
     ref: list[str] | None = path_option(None, "A file of references, several as [a.de,b.de], or one M2 file. Required.")
     src: str | None = path_option(None, "The text before correction, for gleu and m2, unless ref is an M2 file.")
     metric: str = option("bleu", "m2 is MaxMatch's F0.5.", choices=("bleu", "chrf", *CORRECTION_METRICS))
     tokenize: str = option("13a", TOKENIZE_DOC)
     lowercase: bool = option(False, "Ignore letter case.")
+    paired_test: str = option("bootstrap", "What gives the p-values for a list.", choices=tuple(PAIRED_TESTS))
     format: str = option("text", "How to print the result.", choices=("text", "json"))
     encoding: str = option("utf-8", ENCODING_DOC)

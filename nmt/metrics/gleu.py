@@ -33,8 +33,13 @@ def gleu(hypotheses: Sequence[str], sources: Sequence[str], references: Sequence
         # legacy generator gives the stream of Python's `random`.
         generator.seed([101 * draw])
         drawn = (generator.random_sample(len(choices)) * choices).astype(int)
-        scores.append(_corpus_score(rows[first_rows + drawn].sum(0)))
+        scores.append(gleu_of_totals(rows[first_rows + drawn].sum(0)))
     return Gleu(float(np.mean(scores)), float(np.std(scores)))
+
+
+def mean_statistics(hypothesis: str, source: str, references: Sequence[str]) -> list[float]:
+    """What a sentence adds to the totals, on average over the draws of its reference."""
+    return np.mean(_statistics(hypothesis, source, references), axis=0).tolist()
 
 
 def _statistics(hypothesis: str, source: str, references: Sequence[str]) -> list[list[int]]:
@@ -58,7 +63,7 @@ def _ngrams(text: str) -> Counter[tuple[str, ...]]:
     return Counter([tokens[start : start + order] for order in _ORDERS for start in range(len(tokens) - order + 1)])
 
 
-def _corpus_score(statistics: np.ndarray) -> float:
+def gleu_of_totals(statistics: np.ndarray) -> float:
     if not statistics.all():
         return 0.0
     reference_length, (credit, totals) = statistics[0], statistics[1:].reshape(2, -1)

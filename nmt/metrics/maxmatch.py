@@ -38,8 +38,12 @@ def is_within_limit(source: str, hypothesis: str) -> bool:
 
 
 def max_match(hypotheses: Sequence[str], gold: Sequence[Annotated]) -> MaxMatch:
-    """Each sentence is scored against the annotator who leaves the totals so far at their best."""
-    total = MaxMatch(0, 0, 0)
+    return running_totals(hypotheses, gold)[-1]
+
+
+def running_totals(hypotheses: Sequence[str], gold: Sequence[Annotated]) -> list[MaxMatch]:
+    """Zeros, then the totals after each sentence, which is scored against the annotator who leaves them best."""
+    totals = [MaxMatch(0, 0, 0)]
     for number, (hypothesis, annotated) in enumerate(zip(hypotheses, gold, strict=True), 1):
         source, tokens = annotated.source.split(), hypothesis.split()
         if not is_within_limit(annotated.source, hypothesis):
@@ -47,12 +51,13 @@ def max_match(hypotheses: Sequence[str], gold: Sequence[Annotated]) -> MaxMatch:
                 f"sentence {number} has {len(source)} tokens and its correction {len(tokens)}, too many for MaxMatch; "
                 f"split it, so that their product is below {_MOST_NODES:,}"
             )
-        totals = (
+        total = totals[-1]
+        choices = (
             MaxMatch(total.correct + one.correct, total.proposed + one.proposed, total.gold + one.gold)
             for one in count_edits(source, tokens, annotated.annotators)
         )
-        total = max(totals, key=lambda one: (one.score, one.correct, -one.proposed - _BETA_SQUARED * one.gold))
-    return total
+        totals.append(max(choices, key=lambda one: (one.score, one.correct, -one.proposed - _BETA_SQUARED * one.gold)))
+    return totals
 
 
 def count_edits(source: list[str], hypothesis: list[str], annotators: Sequence[Sequence[GoldEdit]]) -> list[MaxMatch]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF
 
@@ -34,3 +35,10 @@ class Scorer:
         result = self._metric.corpus_score(hypotheses, references)
         signature = str(self._metric.get_signature())
         return Score(self._name, min(result.score, 100.0), signature, result.format(signature=signature))
+
+    # sacrebleu has no public names for the two halves of a score.
+    def statistics(self, hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> list[list[float]]:
+        return self._metric._extract_corpus_statistics(hypotheses, references)
+
+    def score_totals(self, totals: Any) -> float:
+        return self._metric._compute_score_from_stats(totals).score
