@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: setup demo test lint gpu-check
+.PHONY: setup demo test lint docs gpu-check
 
 setup: .venv/.installed
 
@@ -29,6 +29,9 @@ lint: setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: setup
+	$(BIN)/python tools/key_reference.py
 
 gpu-check: setup
 	$(BIN)/python tools/gpu_check.py $(FLAGS)

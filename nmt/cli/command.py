@@ -6,14 +6,14 @@ import signal
 import sys
 import textwrap
 from collections.abc import Callable
-from dataclasses import Field, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from nmt.cli.keys import Key, keys_of
 from nmt.errors import UserError
-from nmt.options import walk_options
 
 RECIPE_KEY = "recipe"
-_FLAGS = """Flags:
+FLAGS = """Flags:
   -h, --help                  Show this help.
   --cfg job                   Print the config and stop.
   -m, --multirun              Run each combination of values such as seed=1,2,3.
@@ -55,20 +55,23 @@ class Command:
             print(f"{self.name}: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
             sys.exit(2)
 
+    def keys(self) -> dict[str, list[Key]]:
+        """Every key, by the choice that brings it, such as model=lstm*. Those that are always there come under ""."""
+        recipe_doc = f"Other defaults, which suit a task: {', '.join(self.recipes)}. Add --cfg job to see them."
+        always = [Key(RECIPE_KEY, "", recipe_doc)] if self.recipes else []
+        always += [Key(name, group.default, group.doc) for name, group in self.groups.items()]
+        always += [key for key in keys_of(self.schema()) if key.name.partition(".")[0] not in self.groups]
+        return {"": always} | {
+            f"{name}={choice[1:] + '*' if choice.startswith('_') else choice}": keys_of(schema(), f"{name}.")
+            for name, group in self.groups.items()
+            for choice, schema in group.schemas.items()
+        }
+
     def help(self) -> str:
-        defaults = self.schema()
         lines = [f"Usage: {self.name} KEY=VALUE ...\n\n{self.summary}\n\nExample:\n  {self.example}"]
-        lines.append("\nKeys, with their defaults:")
-        if self.recipes:
-            doc = f"Other defaults, which suit a task: {', '.join(self.recipes)}. Add --cfg job to see them."
-            lines.append(_help_row(f"{RECIPE_KEY}=", doc))
-        lines += [_help_row(f"{key}={group.default}", group.doc) for key, group in self.groups.items()]
-        lines += [_describe(*one) for one in walk_options(defaults) if one[0].partition(".")[0] not in self.groups]
-        for key, group in self.groups.items():
-            for name, schema in group.schemas.items():
-                lines.append(f"\nWith {key}={name[1:] + '*' if name.startswith('_') else name}:")
-                lines += [_describe(*one) for one in walk_options(schema(), f"{key}.")]
-        return "\n".join([*lines, "", _FLAGS])
+        for choice, keys in self.keys().items():
+            lines += [f"\nWith {choice}:" if choice else "\nKeys, with their defaults:", *map(_help_row, keys)]
+        return "\n".join([*lines, "", FLAGS])
 
     def _execute(self, arguments: list[str]) -> None:
         flags = _parse_flags(arguments)
@@ -89,15 +92,10 @@ class Command:
                 self.run(config)
 
 
-def _describe(key: str, spec: Field[Any], default: Any) -> str:
-    if spec.metadata.get("is_named"):
-        return _help_row(f"{key}.NAME.*", spec.metadata["doc"])
-    choices = f" One of {', '.join(spec.metadata['choices'])}." if spec.metadata["choices"] else ""
-    return _help_row(f"{key}={'' if default is None else str(default).lower()}", spec.metadata["doc"] + choices)
-
-
-def _help_row(setting: str, doc: str) -> str:
-    return textwrap.fill(doc, 110, initial_indent=f"  {setting:<30} ", subsequent_indent=" " * 33)
+def _help_row(key: Key) -> str:
+    setting = key.name if key.members else f"{key.name}={key.default}"
+    choices = f" One of {', '.join(key.choices)}." if key.choices else ""
+    return textwrap.fill(key.doc + choices, 110, initial_indent=f"  {setting:<30} ", subsequent_indent=" " * 33)
 
 
 class _Parser(argparse.ArgumentParser):

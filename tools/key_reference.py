@@ -1,0 +1,124 @@
+"""Write docs/keys.md, the reference of every command's keys, from the dataclasses, presets and recipes."""
+
+import tomllib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from nmt.cli.command import FLAGS, Command
+from nmt.cli.keys import Key, as_typed
+from nmt.models.config import load_preset, preset_names
+from nmt.train.recipes import read_recipe
+
+_ROOT = Path(__file__).parents[1]
+PAGE = _ROOT / "docs" / "keys.md"
+_INTRODUCTION = f"""<!-- `make docs` writes this page. To change a key's text, edit its dataclass. -->
+# Keys
+
+Every command takes `KEY=VALUE` arguments, and its `--help` lists the same keys as this page. A key with no default
+is unset, and `null` unsets it again. A list is written `[a,b]`. The flags serve
+[config files and sweeps](training.md#config-files-and-sweeps).
+
+```text
+{FLAGS}
+```"""
+
+
+def commands() -> list[Command]:
+    """Those that pip installs, so that a new one needs no entry here."""
+    scripts = tomllib.loads((_ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["scripts"]
+    return [resolve_name(main).__self__ for main in scripts.values()]
+
+
+def reference() -> str:
+    return "\n\n".join([_INTRODUCTION, *(part for command in commands() for part in _chapter(command))]) + "\n"
+
+
+def _chapter(command: Command) -> Iterator[str]:
+    yield f"## {command.name}\n\n{command.summary}"
+    by_choice = command.keys()
+    for prefixes, keys in _alike(_by_prefix(by_choice.pop(""))):
+        if len(prefixes) > 1:  # as for the corpora
+            yield f"### {_listed(f'{prefix}.*' for prefix in prefixes)}"
+            yield _key_table(keys)
+        else:
+            yield from [f"### `{prefixes[0]}.*`"] * bool(prefixes[0])
+            yield _key_table(replace(key, name=f"{prefixes[0]}.{key.name}".lstrip(".")) for key in keys)
+    for group in command.groups:
+        yield from _group(group, {one: keys for one, keys in by_choice.items() if one.startswith(f"{group}=")})
+    if "model" in command.groups:
+        yield "### Presets\n\nEach is an architecture's defaults, with these changes."
+        yield _table(["`model=`", "changes"], ([f"`{name}`", _preset_changes(name)] for name in preset_names()))
+    if command.recipes:
+        yield "### Recipes\n\nEach sets these keys, unless you give them."
+        yield _table(["`recipe=`", "sets"], ([f"`{name}`", _recipe_settings(name)] for name in command.recipes))
+
+
+def _by_prefix(keys: Iterable[Key]) -> dict[str, list[Key]]:
+    """Each under what comes before its name's last dot, and with the rest of its name."""
+    sections: dict[str, list[Key]] = {}
+    for key in (member for one in keys for member in one.members or [one]):
+        prefix, _, name = key.name.rpartition(".")
+        sections.setdefault(prefix, []).append(replace(key, name=name))
+    order = sorted(sections, key=lambda prefix: (prefix.partition(".")[0], "." in prefix))  # data before data.train
+    return {prefix: sections[prefix] for prefix in order}
+
+
+def _alike(sections: dict[str, list[Key]]) -> list[tuple[list[str], Sequence[Key]]]:
+    """The names of the sections that have the same keys, and those keys."""
+    names: dict[tuple[Key, ...], list[str]] = {}
+    for name, keys in sections.items():
+        names.setdefault(tuple(keys), []).append(name)
+    return [(alike, keys) for keys, alike in names.items()]
+
+
+def _group(name: str, by_choice: dict[str, list[Key]]) -> Iterator[str]:
+    first, *others = by_choice.values()
+    shared = [key for key in first if all(key in keys for keys in others)]
+    yield f"### `{name}.*`"
+    yield _key_table(shared)
+    for choices, keys in _alike(by_choice):
+        yield f"With {_listed(choices)}, also:"
+        yield _key_table(key for key in keys if key not in shared)
+
+
+def _preset_changes(name: str) -> str:
+    preset = load_preset(name)
+    changes = {key: value for key, value in preset.settings().items() if value != preset.defaults()[key]}
+    return _settings(changes, "model.") or "none"
+
+
+def _recipe_settings(name: str) -> str:
+    choices, sections = read_recipe(name)
+    return " ".join([_settings(choices), *(_settings(values, f"{section}.") for section, values in sections.items())])
+
+
+def _settings(values: dict[str, Any], prefix: str = "") -> str:
+    return " ".join(f"`{prefix}{key}={as_typed(value)}`" for key, value in values.items())
+
+
+def _key_table(keys: Iterable[Key]) -> str:
+    rows = (
+        [f"`{key.name}`", key.default and f"`{key.default}`", _listed(key.choices) or key.values, _escaped(key.doc)]
+        for key in keys
+    )
+    return _table(["key", "default", "takes", "meaning"], rows)
+
+
+def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _escaped(text: str) -> str:
+    """Else Markdown would take <bt> for HTML, and ._target_ for emphasis."""
+    return text.translate({ord(mark): f"\\{mark}" for mark in "<*|"}).replace("._", ".\\_")
+
+
+if __name__ == "__main__":
+    PAGE.write_text(reference(), encoding="utf-8")
