@@ -24,13 +24,13 @@ class Average:
         self._model, self._spec, self._decay = model, spec, decay
         state = model.state_dict(keep_vars=True)
         self._trained = {name: state[name] for name in distinct_weights(model) if state[name].requires_grad}
-        self._means: dict[str, Tensor] = {}
+        self.means: dict[str, Tensor] = {}  # of the weights that learn; empty while there is no average
         self._updates = 0
         self._kept = 1.0  # the product of the decays since the last pass
 
     @property
     def is_yet_to_allocate(self) -> bool:
-        return bool(self._decay) and not self._means
+        return bool(self._decay) and not self.means
 
     @torch.no_grad()
     def update(self) -> None:
@@ -41,23 +41,23 @@ class Average:
         self._updates += 1
         if self._kept > _MOST_KEPT:
             return
-        if self._means:
-            torch._foreach_lerp_(list(self._means.values()), list(self._trained.values()), 1 - self._kept)
+        if self.means:
+            torch._foreach_lerp_(list(self.means.values()), list(self._trained.values()), 1 - self._kept)
         else:
-            self._means = {name: weight.clone() for name, weight in self._trained.items()}
+            self.means = {name: weight.clone() for name, weight in self._trained.items()}
         self._kept = 1.0
 
-    def model(self, device: torch.device) -> Model:
-        """A copy on `device`, with the latest buffers. While there is no average, the trained model itself."""
-        if not self._means:
+    def model(self) -> Model:
+        """A copy on the CPU, with the latest buffers. While there is no average, the trained model itself."""
+        if not self.means:
             return self._model
-        return self._spec.build_with(distinct_weights(self._model) | self._means).to(device)
+        return self._spec.build_with(distinct_weights(self._model) | self.means)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"means": self._means, "updates": self._updates, "kept": self._kept} if self._means else {}
+        return {"means": self.means, "updates": self._updates, "kept": self._kept} if self.means else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._means, self._updates, self._kept = {}, state.get("updates", 0), state.get("kept", 1.0)
+        self.means, self._updates, self._kept = {}, state.get("updates", 0), state.get("kept", 1.0)
         if state:  # a custom model may have frozen or thawed some weights since
             for name, weight in self._trained.items():
-                self._means[name] = state["means"].get(name, weight).detach().to(weight.device, copy=True)
+                self.means[name] = state["means"].get(name, weight).detach().to(weight.device, copy=True)

@@ -185,8 +185,7 @@ class Trainer:
 
     def _validate(self, signals: list[int]) -> None:
         try:
-            model = self._ranks.each_for_itself(lambda: self._average.model(self._updater.device))
-            result = self._validator(model, self._updater.device, self._updater.dtype, signals)
+            result = self._validator(self._updater.model, self._average.means, self._updater.dtype, signals)
         except AbandonedError:  # whatever sent the signal may not wait long for the save
             self._keep_time(signals)
             return
@@ -219,7 +218,7 @@ class Trainer:
         """The model folder holds the best validated weights, or the latest until there are any."""
         best = self._standings.best
         if best is None or best["step"] == self._clock.step:
-            save_model(self._folder.path, self._plan.spec, self._average.model(torch.device("cpu")))
+            save_model(self._folder.path, self._plan.spec, self._average.model())
 
     def _announce(self) -> None:
         updater, ranks = self._updater, self._ranks
@@ -227,8 +226,7 @@ class Trainer:
         log.info(
             f"Training {weights / 1e6:.1f}M parameters on {len(self._pairs)} pairs, on {ranks} in "
             f"{str(updater.dtype).removeprefix('torch.')}, with optim={self._optim.name}, "
-            f"data.batch_tokens={self._tokens} "
-            f"and optim.lr={self._optim.lr:g}."
+            f"data.batch_tokens={self._tokens} and optim.lr={self._optim.lr:g}."
         )
         if ranks.count > 1 and ranks.device.type == "cuda" and self._tokens < ranks.count * _FEWEST_TOKENS_FOR_A_GPU:
             log.warning(

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from nmt.data.batch import TokenPairs
 from nmt.data.buckets import bucket_pairs
@@ -86,8 +88,9 @@ class Validator:
         self._pairs = TokenPairs(encode(spec.tokenizers.source, sources), encode(spec.tokenizers.target, targets))
         self._rows = bucket_pairs(self._pairs, np.arange(len(self._pairs)), batch_tokens)
 
-    def __call__(self, model: Model, device: torch.device, dtype: torch.dtype, signals: list[int]) -> Validation:
-        ranks = self._ranks
+    def __call__(self, model: Model, means: dict[str, Tensor], dtype: torch.dtype, signals: list[int]) -> Validation:
+        """Scores the model with `means` in place of its weights of those names."""
+        ranks, device = self._ranks, self._ranks.device
 
         def shared_out(function: Callable[[Any], Result], batches: Sequence[Any]) -> list[Result]:
             def unless_stopped(batch: Any) -> Result:
@@ -99,11 +102,7 @@ class Validator:
 
         if buffers := {name: tensor.cpu() for name, tensor in model.named_buffers() if ranks.count > 1}:
             model.load_state_dict(ranks.once(lambda: buffers), strict=False)  # the first rank's are the ones saved
-        # A custom model may have state that a copy would lack, and in fp32 the kernels do little for it.
-        if dtype != torch.float32 or (device.type == "cpu" and not isinstance(self._spec.config, CustomConfig)):
-            weights = distinct_weights(model)  # readied as nmt-translate does, so that the BLEU here is the BLEU there
-            model = ranks.each_for_itself(lambda: ready_to_decode(self._spec.build_with(weights), device, dtype))
-        model.eval()
+        model = ranks.each_for_itself(partial(self._readied, model, means, dtype)).eval()
         with torch.inference_mode():
             losses = shared_out(lambda rows: float(model(self._pairs.batch(rows, device)).metrics["loss"]), self._rows)
         loss = sum(losses) / len(self._pairs.target.tokens)
@@ -121,6 +120,14 @@ class Validator:
         ]
         bleu = self._scorer(translations, [self._references]).score
         return Validation(loss, bleu, self._corrections(translations), samples)
+
+    def _readied(self, model: Model, means: dict[str, Tensor], dtype: torch.dtype) -> Model:
+        """As nmt-translate does it, so that the BLEU here is the BLEU there."""
+        device, weights = self._ranks.device, distinct_weights(model) | means
+        if dtype != torch.float32 or (device.type == "cpu" and not isinstance(self._spec.config, CustomConfig)):
+            return ready_to_decode(self._spec.build_with(weights), device, dtype)
+        # A custom model may have state that a copy would lack, and in fp32 the kernels do little for it.
+        return self._spec.build_with(weights).to(device) if means else model
 
     def _corrections(self, hypotheses: list[str]) -> dict[str, float]:
         if self._metric not in CORRECTION_METRICS:
