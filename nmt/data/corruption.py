@@ -2,12 +2,11 @@
 
 import random
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 
 from nmt.data.batch import TokenPairs
+from nmt.data.chunk import Chunk
 from nmt.data.config import DataConfig
 from nmt.data.corpus import Pair
 from nmt.data.lexicon import Lexicon
@@ -20,23 +19,6 @@ from nmt.data.tags import Tag
 from nmt.data.tokenizer import Tokenizers
 
 _MOST_TO_LEARN_FROM = 200_000  # sentences of a corpus
-
-
-class Chunk(NamedTuple):
-    """Work that gives the same result in any process."""
-
-    rows: np.ndarray  # where the pairs are stored, which tells their corpora
-    pairs: TokenPairs
-    seed: str
-
-    def places(self, corpus: range) -> np.ndarray:
-        """Where the pairs of the corpus with these rows stand in the chunk."""
-        return np.flatnonzero((corpus.start <= self.rows) & (self.rows < corpus.stop))
-
-
-def corpus_rows(data: PreparedData) -> dict[str, range]:
-    ends = accumulate(data.sizes.values())
-    return {key: range(end - size, end) for (key, size), end in zip(data.sizes.items(), ends, strict=True)}
 
 
 @dataclass(frozen=True)
@@ -82,7 +64,7 @@ def learn_noise(config: DataConfig, data: PreparedData) -> tuple[Corruption | No
 
     Each noisy corpus gives its own lexicon. The patterns come from all the real pairs, whatever their weight.
     """
-    corpora, rows = config.corpora(), corpus_rows(data)
+    corpora, rows = config.corpora(), data.corpus_rows()
     noisy = [key for key, corpus in corpora.items() if "noise" in corpus.applied()]
     # Real pairs that were held out stay real, even if training adds noise to the rest.
     is_held_out, valid_corpus = not config.valid.files(), config.valid_corpus()

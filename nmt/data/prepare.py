@@ -4,6 +4,7 @@ import hashlib
 import json
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -35,6 +36,10 @@ class PreparedData:
     texts: dict[str, str]  # what identifies the text of each corpus, wherever its files lie
     sizes: dict[str, int]  # the pairs of each corpus to train on, in the order in which they are stored
     gold: list[Annotated] | None  # the annotators' edits of `valid`, if it came from M2
+
+    def corpus_rows(self) -> dict[str, range]:
+        ends = accumulate(self.sizes.values())
+        return {key: range(end - size, end) for (key, size), end in zip(self.sizes.items(), ends, strict=True)}
 
 
 def check_data(config: DataConfig) -> None:

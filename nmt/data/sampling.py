@@ -5,8 +5,8 @@ import random
 import numpy as np
 
 from nmt.data.batch import TokenPairs
+from nmt.data.chunk import Chunk
 from nmt.data.config import DataConfig
-from nmt.data.corruption import Chunk, corpus_rows
 from nmt.data.prepare import PreparedData
 from nmt.data.segmenting import can_sample, segmenter_for
 from nmt.data.store import Sentences
@@ -31,12 +31,8 @@ def check_sampling(config: DataConfig, tokenizers: Tokenizers) -> None:
 
 class Sampling:
     def __init__(self, config: DataConfig, data: PreparedData) -> None:
-        corpora, rows, source, target = (
-            config.corpora(),
-            corpus_rows(data),
-            data.tokenizers.source,
-            data.tokenizers.target,
-        )
+        corpora, rows = config.corpora(), data.corpus_rows()
+        source, target = data.tokenizers.source, data.tokenizers.target
         self._corpora = {
             rows[key]: (corpora[key].sampling, Tag.of(corpora[key], source)) for key in sampled_corpora(config)
         }

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from nmt.data.batch import TokenPairs
-from nmt.data.corruption import Chunk, corpus_rows, learn_noise
+from nmt.data.chunk import Chunk
+from nmt.data.corruption import learn_noise
 from nmt.data.prepare import PreparedData
 from nmt.data.sampling import Sampling, sampled_corpora
 from nmt.data.store import Sentences
@@ -33,7 +34,7 @@ def supply(config: TrainConfig, data: PreparedData, ranks: Ranks) -> Iterator[tu
     """The batches, and the data with the validation pairs that the run is to use."""
     pairs, corpora, tokens = TokenPairs(data.source, data.target), config.data.corpora(), config.data.batch_tokens
     assert tokens, "the plan chooses it where the user has not"
-    parts = [Part(rows, corpora[key].weight) for key, rows in corpus_rows(data).items()]
+    parts = [Part(rows, corpora[key].weight) for key, rows in data.corpus_rows().items()]
     if len(parts) > 1:
         shares = ", ".join(f"{part.epoch_size} from {key}" for key, part in zip(data.sizes, parts, strict=True))
         log.info(f"Pairs in an epoch: {shares}.")
@@ -46,7 +47,7 @@ def supply(config: TrainConfig, data: PreparedData, ranks: Ranks) -> Iterator[tu
     transforms = [transform for transform in (corruption, sampling) if transform]
     with ExitStack() as stack:
         workers = min(torch.get_num_threads() // _THREADS_FOR_A_WORKER[ranks.device.type], _MOST_WORKERS)
-        renew = stack.enter_context(closing(RenewedPools(pairs, transforms, ranks, workers))) if transforms else None
+        renew = stack.enter_context(closing(_RenewedPools(pairs, transforms, ranks, workers))) if transforms else None
         batches = ShuffledBatches(pairs, tokens, config.seed, config.data.batch_size, parts, renew)
         yield batches, replace(data, valid=valid, gold=data.gold if valid == data.valid else None)
 
@@ -57,7 +58,7 @@ def _transformed(transforms: Sequence[_Transform], chunk: Chunk) -> TokenPairs:
     return chunk.pairs
 
 
-class RenewedPools:
+class _RenewedPools:
     """The ranks share out a pool's chunks. Each has them made by its workers, or else itself, when they are needed."""
 
     def __init__(self, pairs: TokenPairs, transforms: Sequence[_Transform], ranks: Ranks, workers: int) -> None:
