@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from nmt.data.config import CorpusConfig, DataConfig, NoiseConfig
     from nmt.data.edits import Edit
-    from nmt.data.tokenizer import Vocabulary
+    from nmt.data.vocabulary import Vocabulary
     from nmt.decode.passage import Hypothesis
     from nmt.decode.translator import Translator
     from nmt.embed.config import EmbedConfig, SkipGramConfig, SwivelConfig
@@ -84,7 +84,7 @@ _MODULES = {
     "UniversalConfig": "nmt.models.config",
     "UserError": "nmt.errors",
     "VectorsConfig": "nmt.train.config",
-    "Vocabulary": "nmt.data.tokenizer",
+    "Vocabulary": "nmt.data.vocabulary",
     "YellowFin": "nmt.train.yellowfin",
     "YellowFinConfig": "nmt.train.optimizers",
     "check_model": "nmt.models.check",

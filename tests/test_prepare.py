@@ -11,7 +11,7 @@ from nmt.data import prepare as module
 from nmt.data import spool
 from nmt.data.prepare import prepare
 from nmt.data.store import Sentences
-from nmt.data.tokenizer import Vocabulary
+from nmt.data.vocabulary import Vocabulary
 
 
 def config_for(tmp_path, pairs, **keys):

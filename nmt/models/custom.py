@@ -12,7 +12,7 @@ from nmt.models.base_config import ModelConfig
 from nmt.models.importing import import_class, is_findable, name_of
 
 if TYPE_CHECKING:
-    from nmt.data.tokenizer import Vocabulary
+    from nmt.data.vocabulary import Vocabulary
     from nmt.models.contract import Model
 
 TARGET_KEY = "_target_"
@@ -34,7 +34,7 @@ class CustomConfig(ModelConfig):
     _class: type | None = field(compare=False, repr=False)
 
     def __init__(self, _target_: type | str, **arguments: Any) -> None:
-        if not isinstance(_target_, type | str):
+        if not (isinstance(_target_, type) or (isinstance(_target_, str) and _target_.isprintable())):
             raise UserError(f"model.{TARGET_KEY} must be a class, or its name as module.Class, not {_target_!r}")
         self._class, self.target = (None, _target_) if isinstance(_target_, str) else (_target_, name_of(_target_))
         self.arguments = {name: _as_stored(name, value) for name, value in arguments.items()}

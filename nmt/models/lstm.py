@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from nmt.data.tokenizer import Vocabulary
+from nmt.data.vocabulary import Vocabulary
 from nmt.models.config import LSTMConfig
 from nmt.models.contract import Decoded, Model
 from nmt.models.copying import output_head

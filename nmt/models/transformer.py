@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from nmt.data.tokenizer import Vocabulary
+from nmt.data.vocabulary import Vocabulary
 from nmt.models.config import TransformerConfig
 from nmt.models.contract import Decoded, Model
 from nmt.models.copying import output_head

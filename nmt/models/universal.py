@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from nmt.data.tokenizer import Vocabulary
+from nmt.data.vocabulary import Vocabulary
 from nmt.models.config import UniversalConfig
 from nmt.models.contract import Decoded, Model
 from nmt.models.convolution import ConvolutionBlock
