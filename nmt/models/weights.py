@@ -1,4 +1,4 @@
-"""Tensors on disk, as safetensors."""
+"""A model's weights: taking them out, putting them in, and writing them as safetensors."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,8 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from nmt.errors import UserError
-from nmt.files import atomic_path
+from nmt.files import atomic_path, writing
 
 
 def distinct_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -57,8 +56,8 @@ class LeavingParametersBlank(TorchFunctionMode):
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    try:
-        with atomic_path(path) as partial:
+    with writing(path), atomic_path(path) as partial:
+        try:
             save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, partial, metadata)
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot write {path}: {error}; what was saved earlier is kept") from None
+        except SafetensorError as error:  # which is how it tells of a full disk
+            raise OSError(error) from None
