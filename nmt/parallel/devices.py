@@ -60,9 +60,8 @@ def choose_dtype(precision: str, devices: Sequence[torch.device]) -> torch.dtype
     if devices[0].type == "cuda":
         major, _ = min(torch.cuda.get_device_capability(device) for device in devices)
         return torch.bfloat16 if major >= 8 else torch.float16 if major == 7 else torch.float32
-    # Without these instructions bf16 is emulated, several times slower than fp32.
-    features = torch.cpu.get_capabilities()
-    return torch.bfloat16 if features.get("avx512_bf16") or features.get("amx_bf16") else torch.float32
+    # Without these instructions, which AMX's routes need too, bf16 is emulated, several times slower than fp32.
+    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
 
 
 @contextmanager
