@@ -8,7 +8,13 @@ from nmt.embed.words import BREAK
 from nmt.ops.skipgram import Pairs
 
 _NOISE_POWER = 0.75
-_SLOTS_OF_THE_RAREST, _MOST_SLOTS = 4, 10**8  # in the table that negatives are drawn from
+_SLOTS_OF_THE_RAREST, _MOST_SLOTS = 4, 10**8
+
+
+def noise_slots(counts: np.ndarray) -> float:
+    """The size of the table that negatives are drawn from."""
+    weights = counts**_NOISE_POWER
+    return min(max(_SLOTS_OF_THE_RAREST * weights.sum() / weights.min(), 2**16), _MOST_SLOTS)
 
 
 class PairDrawer:
@@ -19,8 +25,7 @@ class PairDrawer:
         ratios = config.subsample * counts.sum() / counts if config.subsample else np.ones(len(counts))
         self._chances = np.append(np.sqrt(ratios) + ratios, 1).astype(np.float32)  # the last one is BREAK's
         weights = counts**_NOISE_POWER
-        slots = min(max(_SLOTS_OF_THE_RAREST * weights.sum() / weights.min(), 2**16), _MOST_SLOTS)
-        ends = np.rint(weights.cumsum() * (slots / weights.sum())).astype(np.int64)
+        ends = np.rint(weights.cumsum() * (noise_slots(counts) / weights.sum())).astype(np.int64)
         self._slots = np.arange(len(counts), dtype=np.int32).repeat(np.diff(ends, prepend=0))
         kept = counts * self._chances[:-1].clip(max=1)
         pairs, noise = kept * (window + 1) / counts.sum(), kept if config.noise == "batch" else weights
@@ -43,10 +48,8 @@ class PairDrawer:
         radii = random.integers(1, self._window + 1, len(places))
         before, after = np.minimum(radii, places - edges[lines] - 1), np.minimum(radii, edges[lines + 1] - places - 1)
         # Each word has two runs of contexts, one on each side of it.
-        firsts, lengths = (
-            np.column_stack([places - before, places + 1]).ravel(),
-            np.column_stack([before, after]).ravel(),
-        )
+        firsts = np.column_stack([places - before, places + 1]).ravel()
+        lengths = np.column_stack([before, after]).ravel()
         contexts = (firsts - lengths.cumsum() + lengths).repeat(lengths)
         contexts += np.arange(len(contexts))
         return tokens[places].repeat(before + after), tokens.take(contexts)

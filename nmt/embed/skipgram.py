@@ -17,7 +17,7 @@ from torch import Tensor
 
 from nmt.embed.config import EmbedConfig
 from nmt.embed.method import Round, rate_factor, shuffled
-from nmt.embed.pairs import PairDrawer
+from nmt.embed.pairs import PairDrawer, noise_slots
 from nmt.embed.replicas import Replicas
 from nmt.embed.tokens import Tokens
 from nmt.ops.allocator import zero_pages
@@ -49,8 +49,9 @@ class SkipGram:
         self._threads, self._drawn = torch.get_num_threads(), dict[int, Pairs]()
 
     @staticmethod
-    def numbers_held(words: int, dim: int, ranks: int) -> int:
-        return 2 * words * dim * min(ranks, 2)
+    def numbers_held(folder: Path, dim: int, ranks: int) -> int:
+        counts = Tokens(folder).counts
+        return 2 * len(counts) * dim * min(ranks, 2) + round(noise_slots(counts))
 
     @staticmethod
     def vectors(read: Callable[[str], Any], words: int, folder: Path) -> Iterator[Tensor]:

@@ -4,6 +4,7 @@ Block b of the rows stays with rank b % ranks. The blocks of the columns are dea
 after each stage, so that no two ranks ever hold the same vectors. After as many stages as ranks, an epoch is over.
 """
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -32,9 +33,10 @@ _HOPELESS_SECONDS = 24 * 3600
 def describe_epoch(shards: Shards, config: EmbedConfig) -> str:
     grid, samples = shards.grid, config.swivel.empty_samples
     met = grid.words * grid.blocks * min(samples, grid.side) + shards.cell_count if samples else grid.words**2
+    operations = re.sub(r"[\d.]+", r"\g<0> ", tqdm.format_sizeof(6 * met * config.dim, "FLOP"))  # 832 MFLOP
     return (
         f"An epoch has {grid.blocks**2:,} shards of up to {grid.side:,} words a side. Of their {grid.words**2:,} "
-        f"cells, {shards.cell_count:,} have a count. It takes {tqdm.format_sizeof(6 * met * config.dim, 'FLOP')}"
+        f"cells, {shards.cell_count:,} have a count. It takes {operations}"
     )
 
 
@@ -57,8 +59,8 @@ class Swivel:
             squares.fill_(_FIRST_SQUARES[config.swivel.optimizer])
 
     @staticmethod
-    def numbers_held(words: int, dim: int, ranks: int) -> int:
-        return 4 * words * dim // ranks
+    def numbers_held(folder: Path, dim: int, ranks: int) -> int:
+        return 4 * Shards(folder).grid.words * dim // ranks
 
     @staticmethod
     def vectors(read: Callable[[str], Any], words: int, folder: Path) -> Iterator[Tensor]:
