@@ -16,15 +16,15 @@ from nmt.data.vocabulary import Vocabulary
 from nmt.errors import UserError
 
 NEEDS_EXTRA = "which is not installed; run: pip install 'nmt[pretrained]'"
-_FEWEST_LINES_FOR_THREADS = 65
+FEWEST_LINES_FOR_THREADS = 65  # starting them costs more than a few lines do
 
 
 class ImportedTokenizer(ABC):
-    """`rules` say how text is cut, in a form that each kind defines. The `silent` ids decode to nothing."""
+    """Each kind also takes `rules`, which say how text is cut. The `silent` ids decode to nothing."""
 
     kind: ClassVar[str]
 
-    def __init__(self, vocabulary: Vocabulary, silent: Iterable[int], rules: dict[str, Any]) -> None:
+    def __init__(self, vocabulary: Vocabulary, silent: Iterable[int]) -> None:
         self.vocabulary, self._silent = vocabulary, frozenset(silent)
 
     @abstractmethod
@@ -72,7 +72,7 @@ class TableTokenizer(ImportedTokenizer):
     kind = "table"
 
     def __init__(self, vocabulary: Vocabulary, silent: Iterable[int], rules: dict[str, Any]) -> None:
-        super().__init__(vocabulary, silent, rules)
+        super().__init__(vocabulary, silent)
         self._given, self._ids = rules, rules["ids"]
         self._segmenter = SentencePieceProcessor()
         self._segmenter.load_from_serialized_proto(base64.b64decode(rules["segmenter"]))
@@ -81,7 +81,7 @@ class TableTokenizer(ImportedTokenizer):
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         lines = [self._whole.split(text) for text in texts]  # text and whole tokens take turns
-        threads = -1 if len(texts) >= _FEWEST_LINES_FOR_THREADS else 1
+        threads = -1 if len(texts) >= FEWEST_LINES_FOR_THREADS else 1
         runs = [run for parts in lines for run in parts[::2]]
         cut = iter(self._segmenter.encode(runs, out_type=str, num_threads=threads))
         find, unknown = self._ids.get, self.vocabulary.unknown
@@ -111,7 +111,7 @@ class PipelineTokenizer(ImportedTokenizer):
     kind = "pipeline"
 
     def __init__(self, vocabulary: Vocabulary, silent: Iterable[int], rules: dict[str, Any]) -> None:
-        super().__init__(vocabulary, silent, rules)
+        super().__init__(vocabulary, silent)
         try:
             from tokenizers import Tokenizer
         except ImportError:
@@ -123,7 +123,7 @@ class PipelineTokenizer(ImportedTokenizer):
             raise ValueError(str(error)) from None
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        if len(texts) < _FEWEST_LINES_FOR_THREADS:
+        if len(texts) < FEWEST_LINES_FOR_THREADS:
             return [self._pipeline.encode(text, add_special_tokens=False).ids for text in texts]
         return [one.ids for one in self._pipeline.encode_batch_fast(texts, add_special_tokens=False)]
 

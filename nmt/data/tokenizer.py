@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from sentencepiece import SentencePieceProcessor
 
-from nmt.data.imported import ImportedTokenizer
+from nmt.data.imported import FEWEST_LINES_FOR_THREADS, ImportedTokenizer
 from nmt.data.vocabulary import Vocabulary
 from nmt.errors import UserError
 from nmt.files import write_bytes
@@ -65,8 +65,7 @@ class SentencePieceTokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         texts = [text.replace("\n", " ") for text in texts]
-        # Starting threads costs more than a few lines do.
-        sentences = self._pieces.encode(texts, num_threads=-1 if len(texts) > 64 else 1)
+        sentences = self._pieces.encode(texts, num_threads=-1 if len(texts) >= FEWEST_LINES_FOR_THREADS else 1)
         if self._keeps_space_mark:
             for index, text in enumerate(texts):
                 if "▁" in text:

@@ -8,7 +8,7 @@ from nmt.embed.config import METHODS, EmbedConfig
 from nmt.errors import UserError
 from nmt.options import check_options, walk_options
 
-TEXT_KEYS = ("window", "split", "lowercase", "tokenizer", "side")  # what turns text into counts
+_TEXT_KEYS = ("window", "split", "lowercase", "tokenizer", "side")  # what turns text into counts
 
 
 def given_keys(config: EmbedConfig) -> list[str]:
@@ -32,10 +32,10 @@ def check_config(config: EmbedConfig) -> None:
         raise UserError("GloVe's counts come in two files; give both swivel.glove_counts and swivel.glove_vocab")
     if swivel.glove_counts:
         refuse(
-            ("input", *TEXT_KEYS, "swivel.spark"), "is for text, and GloVe's files are already counted; leave it out"
+            ("input", *_TEXT_KEYS, "swivel.spark"), "is for text, and GloVe's files are already counted; leave it out"
         )
     elif not config.input and swivel.shards:
-        counting = (*TEXT_KEYS, "min_count", "max_words", "swivel.shard_size", "swivel.spark")
+        counting = (*_TEXT_KEYS, "min_count", "max_words", "swivel.shard_size", "swivel.spark")
         refuse(counting, "is for counting, and without input the shards are taken as they are; leave it out")
     elif not config.input:
         raise UserError("give input=FILE, the text to learn from, or vectors=FILE, to question vectors that exist")

@@ -8,7 +8,7 @@ from nmt.data.vectors import read_vectors, write_vectors
 from nmt.embed.checks import check_output, given_keys
 from nmt.embed.config import EmbedJob
 from nmt.embed.question_files import read_analogies, read_pairs
-from nmt.embed.questions import Space, Tally
+from nmt.embed.questions import Grade, Space
 from nmt.errors import UserError
 from nmt.log import log
 from nmt.options import check_options
@@ -64,14 +64,14 @@ def _describe_neighbours(space: Space, words: list[str], count: int) -> Iterator
     yield from (f"{word}\t{other}\t{cosine:.4f}" for word, nearest in found.items() for other, cosine in nearest)
 
 
-def _describe_similarity(result: Tally, path: str) -> str:
+def _describe_similarity(result: Grade, path: str) -> str:
     if math.isnan(result.score):
         raise UserError(f"{result.asked} of the {result.listed} pairs in {path} have vectors, too few to correlate")
     return f"similarity: Spearman {result.score:.4f} on {result.asked} of {result.listed} pairs"
 
 
-def _describe_analogies(sections: dict[str, Tally], path: str | None) -> Iterator[str]:
-    total = Tally(*map(sum, zip(*sections.values(), strict=True)))
+def _describe_analogies(sections: dict[str, Grade], path: str | None) -> Iterator[str]:
+    total = Grade(*map(sum, zip(*sections.values(), strict=True)))
     if not total.asked:
         raise UserError(f"none of the {total.listed} questions in {path} has vectors for all four words")
     named = {f"analogies, {name}": result for name, result in sections.items() if len(sections) > 1 and result.asked}

@@ -35,8 +35,8 @@ class Method(Protocol):
     def tensors(self) -> dict[str, Tensor]:
         """This rank's part of a checkpoint."""
 
-    def restore(self, position: dict[str, Any], read: Callable[[str], Tensor]) -> None:
-        """From a checkpoint of any number of ranks."""
+    def restore(self, position: dict[str, Any], read: Callable[[str], Any]) -> None:
+        """From a checkpoint of any number of ranks. What `read` gives becomes a tensor when it is sliced."""
 
 
 def rate_factor(spent: float) -> float:

@@ -26,7 +26,7 @@ def prepare(config: EmbedConfig, folder: Path, resumes: bool) -> dict[str, Any]:
     kind, swivel = shards.KIND if config.method == "swivel" else tokens.KIND, config.swivel
     paths = config.input or [str(path) for path in (swivel.glove_counts, swivel.glove_vocab) if path]
     if not paths:
-        Shards(folder)
+        Shards(folder)  # which refuses a folder that is unfinished or damaged
         return read_manifest(folder, kind) or {}
     if missing := [path for path in paths if not (swivel.spark or is_present(path))]:
         raise UserError(f"cannot read {missing[0]}: No such file or directory")  # now, not after hours of the others

@@ -10,7 +10,7 @@ _CANDIDATES = 300_000  # an analogy is answered from the first words of the file
 _SCORES_AT_A_TIME = 2**24
 
 
-class Tally(NamedTuple):
+class Grade(NamedTuple):
     score: float
     asked: int  # the questions whose words all have a vector
     listed: int
@@ -33,15 +33,15 @@ class Space:
         nearest = [other for other in np.argsort(-cosines, kind="stable")[: count + 1] if other != row][:count]
         return [(self._words[other], float(cosines[other])) for other in nearest]
 
-    def similarity(self, pairs: list[tuple[str, str, float]]) -> Tally:
+    def similarity(self, pairs: list[tuple[str, str, float]]) -> Grade:
         """Spearman's correlation. It is NaN if the cosines or the scores are all alike."""
         rows, known = self._find([pair[:2] for pair in pairs], len(self._words))
         cosines = (self._units[rows[:, 0]] * self._units[rows[:, 1]]).sum(1)
         ours, theirs = _centred_ranks(cosines), _centred_ranks(np.array([pair[2] for pair in pairs])[known])
         spread = np.linalg.norm(ours) * np.linalg.norm(theirs)
-        return Tally(float(ours @ theirs / spread) if spread else np.nan, len(rows), len(pairs))
+        return Grade(float(ours @ theirs / spread) if spread else np.nan, len(rows), len(pairs))
 
-    def analogies(self, questions: list[tuple[str, ...]]) -> Tally:
+    def analogies(self, questions: list[tuple[str, ...]]) -> Grade:
         """The number of right answers to "a is to b as c is to d": the word nearest to b - a + c, but those three."""
         (rows, _), units, right = self._find(questions, _CANDIDATES), self._units[:_CANDIDATES], 0
         firsts = self._firsts[:_CANDIDATES]
@@ -52,7 +52,7 @@ class Space:
             asked, other = np.nonzero((firsts[others] == batch[:, :3, None]).any(1))
             scores[asked, others[other]] = -np.inf
             right += int((firsts[scores.argmax(1)] == batch[:, 3]).sum())
-        return Tally(right, len(rows), len(questions))
+        return Grade(right, len(rows), len(questions))
 
     def _find(self, questions: list[tuple[str, ...]], limit: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows of the questions whose words are all among the first `limit`, and which questions those are."""

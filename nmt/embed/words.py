@@ -15,7 +15,7 @@ from nmt.errors import UserError
 from nmt.log import log
 
 BREAK, UNKNOWN = -1, -2  # the ids of a line's end, and of a word that is not kept
-MOST_WORDS = 100_000_000  # so that two ids and a distance fit in 63 bits
+_MOST_WORDS = 100_000_000  # so that two ids and a distance fit in 63 bits
 FILE = "words.txt"
 
 
@@ -34,8 +34,8 @@ class Words:
             kept.sort(key=itemgetter(1), reverse=True)
         if len(kept) < 2:
             raise UserError(f"fewer than two words occur min_count={min_count} times; give more text, or lower it")
-        if len(kept) > MOST_WORDS:
-            raise UserError(f"{len(kept):,} words are over the limit of {MOST_WORDS:,}; set max_words")
+        if len(kept) > _MOST_WORDS:
+            raise UserError(f"{len(kept):,} words are over the limit of {_MOST_WORDS:,}; set max_words")
         words = cls([name for name, _ in kept], np.array([count for _, count in kept], np.int64))
         log.info(f"Kept {len(kept):,} words, which occur {words.counts.sum():,} times.")
         return words

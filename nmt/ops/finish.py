@@ -19,11 +19,11 @@ class Draw(ctypes.Structure):
     def at(cls, rate: float) -> "Draw":
         """The seed comes from torch's generator, and so is saved and restored with it."""
         if not rate:
-            return NO_DROPOUT
+            return _NO_DROPOUT
         return cls(int(torch.randint(2**63 - 1, ())), min(round(rate * 2**32), 2**32 - 1), 1 / (1 - rate))
 
 
-NO_DROPOUT = Draw(0, 0, 1.0)
+_NO_DROPOUT = Draw(0, 0, 1.0)
 
 
 class _Call(ctypes.Structure):
@@ -42,7 +42,7 @@ class Finish(NamedTuple):
     y: Tensor
     bias: Tensor | None = None
     has_relu: bool = False
-    draw: Draw = NO_DROPOUT
+    draw: Draw = _NO_DROPOUT
     residual: Tensor | None = None
 
     def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:

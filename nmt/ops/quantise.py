@@ -23,7 +23,7 @@ def quantise_weight(weight: Tensor, sums_in_16_bits: bool = False) -> tuple[Tens
     return (weight / steps[:, None]).round_(), steps
 
 
-def quantise_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+def _quantise_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """Whole numbers, and the steps [..., 1] that they count. 256 levels span each row's own range, with one at 0."""
     below, above = (-x.amin(-1, keepdim=True)).clamp(min=0), x.amax(-1, keepdim=True).clamp(min=0)
     steps = ((above + below) / 255).clamp(min=_SMALLEST_STEP)
@@ -39,6 +39,6 @@ class QuantisedLinear:
         self._bias = 0.0 if bias is None else bias.float()
 
     def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
-        rows, steps = quantise_rows(x)
+        rows, steps = _quantise_rows(x)
         y = ACTIVATIONS[activation](F.linear(rows, self._weight) * (steps * self._steps) + self._bias)
         return y if residual is None else residual + y

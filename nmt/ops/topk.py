@@ -15,11 +15,8 @@ def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     kernels = kernels_for(scores)
     if not (kernels and scores.dtype == torch.float32 and 0 < k <= min(size, _MOST_FOR_THE_KERNEL)):
         return _top_k_by_blocks(scores, k)
-    scores, values, indices = (
-        scores.contiguous(),
-        scores.new_empty(rows, k),
-        scores.new_empty(rows, k, dtype=torch.long),
-    )
+    scores = scores.contiguous()
+    values, indices = scores.new_empty(rows, k), scores.new_empty(rows, k, dtype=torch.long)
     kernels("top_k", scores.data_ptr(), rows, size, k, values.data_ptr(), indices.data_ptr())
     return values, indices
 

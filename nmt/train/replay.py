@@ -30,7 +30,7 @@ def replaying(model: Model, dtype: torch.dtype, device: torch.device) -> nn.Modu
     if not is_suited and device.type == "cuda":
         log.warning("train.cuda_graphs has no effect on a custom model, or in fp16.")
     graphs = graphs_for(model, device, "Training") if is_suited else None
-    return Replaying(model, graphs) if graphs else model
+    return _Replaying(model, graphs) if graphs else model
 
 
 class Shape(NamedTuple):
@@ -75,7 +75,7 @@ def padded(batch: Batch, shape: Shape) -> Batch:
     )
 
 
-class Replaying(nn.Module):
+class _Replaying(nn.Module):
     """Stands in for the model. A replay does the backward pass too, and autograd only hands out its gradients."""
 
     def __init__(self, model: Model, graphs: Graphs) -> None:
