@@ -3,6 +3,7 @@ import gzip
 import json
 import lzma
 import os
+import re
 import threading
 
 import pytest
@@ -122,8 +123,53 @@ def test_a_tsv_header_picks_the_columns(save):
 
 
 @pytest.mark.parametrize(
+    ("content", "columns"),
+    [
+        ('src,tgt\n"a, b","say ""c"""\n', None),
+        ('\ufeffid;Target;Source;\r\n;;;\r\n1;"say ""c""";a, b;\r\n', None),
+        ('"src"\t"tgt"\n"a, b"\t"say ""c"""\n', None),
+        ('tgt,src\n"say ""c""","a, b"\n', [2, 1]),
+        ('\nen, de\n"a,\nb", "say ""c"""', ["en", "de"]),
+    ],
+)
+def test_a_header_tells_how_csv_is_read(save, content, columns):
+    assert table(save(content), columns) == [("a, b", 'say "c"')]
+
+
+@pytest.mark.parametrize(
+    ("content", "lines"),
+    [("a\tb\n" + '"say ""c"""\td\n' * 2, ["2"]), ('"a"\t"b"\n' * 4, ["3"]), ("a\tb\n" + '"a"\t"b" "c"\n' * 4, [])],
+)
+def test_a_spreadsheets_quotes_in_tsv_are_kept_with_one_warning(save, caplog, content, lines):
+    assert table(save(content)) == [tuple(line.split("\t")) for line in content.splitlines()]
+    assert re.findall(r"line (\d) is quoted as spreadsheets do", caplog.text) == lines
+
+
+def test_json_that_mentions_the_columns_names_is_not_csv(save):
+    assert table(save('{"src": "a, source, target, b", "tgt": "c"}')) == [("a, source, target, b", "c")]
+
+
+def test_a_column_past_the_end_of_csv_is_refused(save):
+    with pytest.raises(UserError, match="has 2 columns"):
+        table(save("src,tgt\na,b\n"), [1, 3])
+
+
+def test_aligned_files_that_end_their_lines_in_cr_are_not_one_pair(save):
+    with pytest.raises(UserError, match=r"src is a single line.*CR alone"):
+        list(read_pairs(CorpusConfig(src=save("a\rb\r", "src"), tgt=save("c\rd\r", "tgt")), "data.train", "utf-8"))
+
+
+@pytest.mark.parametrize(
     ("content", "message"),
-    [("a\tb\rc\td\r", "CR alone"), ('[\n{"src": "a", "tgt": "b"}\n]', "one whole object a line")],
+    [
+        ("a\tb\rc\td\r", "CR alone"),
+        ('[\n{"src": "a", "tgt": "b"}\n]', "one whole object a line"),
+        ("a,b\nc,d\n", "line 1 .* if the file is CSV, make its first line the header src,tgt"),
+        ("src,tgt\na, b,c\n", "line 2 has 3 column.*header 2; put a text that holds ','"),
+        ("src,tgt\na\n", "line 2 has 1 column"),
+        ('src,tgt\n"a,b\nc,d\n', "line 2 is not CSV"),
+        ('src",tgt\na,b\n', "line 1 has stray quotes"),
+    ],
 )
 def test_other_layouts_are_refused_with_the_cause(save, content, message):
     with pytest.raises(UserError, match=message):
