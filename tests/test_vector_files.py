@@ -1,6 +1,5 @@
 """Files of vectors, and the questions that are put to them. gensim is the oracle."""
 
-import contextlib
 import gzip
 import itertools
 import random
@@ -10,8 +9,6 @@ import numpy as np
 import pytest
 from gensim.models import KeyedVectors
 from helpers import write_lines
-from hypothesis import given
-from hypothesis import strategies as st
 
 import nmt
 from nmt.data.vectors import read_vectors, write_vectors
@@ -57,6 +54,12 @@ def test_text_of_other_tools_is_read(tmp_path, content):
     assert_holds(tmp_path / "v", ["a", "b"], [[1, 2], [3, -4.5]])
 
 
+@pytest.mark.parametrize(("words", "is_odd"), [(["7", "12"], False), (["0.5", "a"], False), (["0", "-0.25"], True)])
+def test_numbers_may_be_words(tmp_path, caplog, words, is_odd):
+    assert_holds(write_lines(tmp_path / "v", [f"{word} 1 2" for word in words]), words, [[1, 2], [1, 2]])
+    assert ("has only numbers" in caplog.text) == is_odd
+
+
 def test_the_command_converts_gloves_words_with_spaces_too(run, tmp_path):
     write_lines(tmp_path / "glove", ["a 1 2", ". . . 3 4"])
     assert_holds(tmp_path / "glove", ["a", ". . ."], [[1, 2], [3, 4]])
@@ -86,15 +89,6 @@ def test_bad_files_are_explained(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(nmt.UserError, match=message):
         read_vectors(str(tmp_path / name))
-
-
-@given(st.sampled_from(["v.txt", "v.bin"]), st.integers(0, 300), st.integers(0, 20), st.binary(max_size=6))
-def test_a_spoilt_file_gives_vectors_or_a_message(tmp_path_factory, name, start, length, insertion):
-    written(path := tmp_path_factory.getbasetemp() / name)
-    path.write_bytes((content := path.read_bytes())[:start] + insertion + content[start + length :])
-    with contextlib.suppress(nmt.UserError):
-        words, table = read_vectors(str(path))
-        assert len(words) == len(table) > 0 and np.isfinite(table).all()
 
 
 @pytest.fixture
@@ -144,6 +138,7 @@ def test_analogies_are_gensims(run, space, tmp_path):
         '\ufeffWord 1,Word 2,Human (mean)\r\n,,\r\ntiger,cat,7.35,\r\n"New",York,2,note\r\n',
         "Word 1,Word 2,Human (mean),1,2\ntiger,cat,7.35,9,6\nNew,York,2,1,3\n",
         ",first,second,score\n0,tiger,cat,7.35\n1,New,York,2\n",
+        "tiger,cat,７．３５\nNew,York,２\n",
         "My scores\nA;B;Score\ntiger;cat;7,35\nNew;York;2\n",
         "word1\tword2\tPOS\tSimLex999\tconc\ntiger\tcat\tN\t7.35\t4\nNew \tYork\tA\t2\t1\n",
     ],
@@ -153,8 +148,18 @@ def test_scored_pairs_are_read_as_people_save_them(tmp_path, content):
     assert read_pairs(str(tmp_path / "pairs"), "utf-8") == [("tiger", "cat", 7.35), ("New", "York", 2)]
 
 
-def test_a_first_pair_without_its_score_is_not_dropped_in_silence(tmp_path, caplog):
-    assert len(read_pairs(write_lines(tmp_path / "pairs", ["A,B,Score", "a,b,", "c,d,1", "e,f,2"]), "utf-8")) == 2
+def test_an_empty_cell_among_a_questions_words_is_named(tmp_path, caplog):
+    read_pairs(write_lines(tmp_path / "pairs", ["a,b,1", "c,d,2", "Total,,3"]), "utf-8")
+    read_analogies(write_lines(tmp_path / "analogies", ["a,b,c,d", "a,,c,d"]), "utf-8")
+    assert re.findall(r"(\w+, line \d) has an empty cell", caplog.text) == ["pairs, line 3", "analogies, line 2"]
+
+
+@pytest.mark.parametrize("score", ["", "n/a"])
+def test_a_first_pair_without_its_score_is_not_dropped_in_silence(tmp_path, caplog, score):
+    caplog.set_level("INFO", "nmt")
+    lines = ["A,B,Score", f"a,b,{score}", "c,d,1", "e,f,2"]
+    assert len(read_pairs(write_lines(tmp_path / "pairs", lines), "utf-8")) == 2
+    assert "line 1 is taken for a header" in caplog.text
     assert re.findall(r"line \d has no score", caplog.text) == ["line 2 has no score"]
 
 

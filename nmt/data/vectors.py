@@ -36,7 +36,7 @@ def read_entries(path: str, encoding: str = "utf-8") -> Iterator[Entry]:
     name, is_empty = display_name(path), True
     for word, vector in _read_binary(path, encoding) if is_binary(path) else _read_text(path, encoding):
         if not np.isfinite(vector).all():
-            raise UserError(f"{name} has a number that is not finite in the vector of {word[:50]!r}; {_NAMING}")
+            raise UserError(f"{name} has a number that is not finite in the vector of {word[:50]!r}; mend it")
         is_empty = False
         yield word, vector
     if is_empty:
@@ -79,6 +79,7 @@ def _read_text(path: str, encoding: str) -> Iterator[Entry]:
     if not (first := next(lines, None)):
         return
     header, found = _header(first[1]), 0
+    has_words, has_fractions = bool(header), False
     count, dimension = header or (None, max(len(first[1].split()) - 1, 1))
     for number, line in lines if header else chain([first], lines):
         word, *fields = line.split()
@@ -92,9 +93,14 @@ def _read_text(path: str, encoding: str) -> Iterator[Entry]:
             )
         if (vector := _numbers(fields)) is None:
             odd = next(field for field in fields if _numbers([field]) is None).decode()[:20]
-            raise UserError(f"{name}, line {number} has {odd!r} where a number such as 0.25 belongs; {_NAMING}")
+            cure = "each line is a word and its numbers" if odd.isprintable() else _NAMING
+            raise UserError(f"{name}, line {number} has {odd!r} where a number such as 0.25 belongs; {cure}")
         found += 1
+        if not has_words:  # whole numbers may be words, as the nodes of a graph are
+            has_words, has_fractions = _numbers([word]) is None, has_fractions or b"." in word
         yield word.decode(), vector
+    if has_fractions and not has_words:
+        log.warning(f"{name} has only numbers, so the first of each line is taken for its word.")
     if count not in (None, found):
         raise UserError(f"{name} has {found} vectors, and its first line says {count}; it is truncated, or was edited")
 

@@ -16,6 +16,7 @@ from nmt.errors import UserError
 
 _RECORD = np.dtype([("ids", "<i4", 2), ("count", "<f8")])  # the ids are line numbers of the vocabulary, from 1
 _LARGEST_COUNT = 1e12
+_LARGEST_TOTAL = 2**63 // UNIT  # of a word's counts, which are summed in int64
 
 
 def import_glove(config: EmbedConfig, scratch: Path) -> Counts:
@@ -32,9 +33,13 @@ def _read_vocabulary(path: str, encoding: str) -> tuple[list[str], Counter[str]]
     for number, line in read_records(path, encoding):
         fields = line.encode().split()  # as GloVe, only at ASCII's white space
         if len(fields) < 2 or not fields[1].isdigit() or len(fields[1]) > 15:
-            raise UserError(f"{path}, line {number} is not a word and its count, as GloVe's vocab_count writes them")
+            raise UserError(
+                f"{path}, line {number} is not a word and its count, as GloVe's vocab_count writes them: {line[:40]!r}"
+            )
         listed.append(fields[0].decode())
         counts[listed[-1]] += int(fields[1])
+    if counts.total() >= 2**63:
+        raise UserError(f"{path} has counts that sum to over {2**63:.2g}; it is damaged")
     if not listed:
         raise UserError(f"{path} is empty; give the file that GloVe's vocab_count wrote")
     return listed, counts
@@ -42,7 +47,7 @@ def _read_vocabulary(path: str, encoding: str) -> tuple[list[str], Counter[str]]
 
 def _read_cells(path: str, own_ids: np.ndarray, grid: Grid, batch_size: int) -> Iterator[Sums]:
     """`own_ids` has our id for each of GloVe's, and is negative for the words that are not kept."""
-    done = 0
+    done, totals = 0, np.zeros(len(own_ids) + 1)
     for records in _read_binary(path, batch_size):
         ids, counts = records["ids"], records["count"]
         if len(bad := np.flatnonzero(((ids < 1) | (ids > len(own_ids))).any(1))):
@@ -54,6 +59,11 @@ def _read_cells(path: str, own_ids: np.ndarray, grid: Grid, batch_size: int) -> 
             raise UserError(
                 f"{path}, record {done + bad[0] + 1} has the count {counts[bad[0]]}, which is not from 0 to "
                 f"{_LARGEST_COUNT:g}; the file is damaged"
+            )
+        np.add.at(totals, ids[:, 0], counts)
+        if len(bad := np.flatnonzero(totals[ids[:, 0]] >= _LARGEST_TOTAL)):
+            raise UserError(
+                f"{path} has counts for word {ids[bad[0], 0]} that sum to over {_LARGEST_TOTAL:.2g}; it is damaged"
             )
         rows, columns = own_ids[ids.T - 1]
         values = np.rint(counts * UNIT).astype(np.int64)

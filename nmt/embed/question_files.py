@@ -3,7 +3,8 @@
 import csv
 import math
 import re
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
 from nmt.data.lines import display_name, read_records
@@ -25,13 +26,17 @@ def read_pairs(path: str, encoding: str) -> list[tuple[str, str, float]]:
             words.append(place)
     if not scores:
         raise UserError(f"{display_name(path)} has no line of two words and a score, as in: tiger cat 7.35")
-    pairs = []
+    pairs, has_header = [], False
     for number, cells in rows:
         if len(cells) > scores[0] and (score := _score(cells[scores[0]])) is not None:
             pairs.append((cells[words[0]], cells[words[1]], score))
+            _warn_of_gaps(pairs[-1][:2], path, number)
         elif pairs:
             raise UserError(f"{display_name(path)}, line {number} has no score in column {scores[0] + 1}; mend it")
-        elif words[1] < len(cells) <= scores[0]:
+        elif len(cells) > scores[0] and not has_header:  # said, since a pair with a spoilt score looks the same
+            log.info(f"{display_name(path)}, line {number} is taken for a header.")
+            has_header = True
+        elif len(cells) > words[1]:
             log.warning(f"{display_name(path)}, line {number} has no score, so it is taken for a title.")
     return pairs
 
@@ -45,14 +50,21 @@ def read_analogies(path: str, encoding: str) -> dict[str, list[tuple[str, ...]]]
             section = " ".join(cells)[1:].strip()
         elif len(cells) == 4:
             sections.setdefault(section, []).append(tuple(cells))
+            _warn_of_gaps(cells, path, number)
         else:
             raise UserError(
-                f"{display_name(path)}, line {number} has {len(cells)} word(s); an analogy has four, as in: "
-                "man woman king queen"
+                f"{display_name(path)}, line {number} has {len(cells)} word(s), starting with {cells[0][:40]!r}; "
+                "an analogy has four, as in: man woman king queen"
             )
     if not sections:
         raise UserError(f"{display_name(path)} has no line of four words, as in: man woman king queen")
     return sections
+
+
+def _warn_of_gaps(words: Iterable[str], path: str, number: int) -> None:
+    """As in a spreadsheet's row of totals."""
+    if not all(words):
+        log.warning(f"{display_name(path)}, line {number} has an empty cell in the place of a word.")
 
 
 def _rows(path: str, encoding: str, least: int) -> Iterator[tuple[int, list[str]]]:
@@ -73,5 +85,6 @@ def _rows(path: str, encoding: str, least: int) -> Iterator[tuple[int, list[str]
 
 def _score(cell: str) -> float | None:
     """No scale of similarity reaches the thousands, so a comma is a decimal one."""
-    is_number = re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", cell[:100])
-    return score if is_number and math.isfinite(score := float(cell[:100].replace(",", "."))) else None
+    text = unicodedata.normalize("NFKC", cell[:100])  # as East Asian keyboards type a point
+    is_number = re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", text)
+    return score if is_number and math.isfinite(score := float(text.replace(",", "."))) else None
