@@ -1,0 +1,116 @@
+"""Follows the manual as a reader does: block by block, in one folder, and with a real shell."""
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import manual_server
+import pytest
+from manual_pages import ROOT, Block
+from manual_stand_ins import FILES, MODELS, PRETRAINED
+from pretrained import checkpoint
+from xopen import xopen
+
+# A command that matches one of these is not run. All others are.
+CANNOT_RUN = {
+    "installs": r"\bpip install |-m venv |^make ",
+    "downloads, or measures for long": r"^(\w+=\S+ )*python tools/",
+    "needs a GPU": r"cuda:",
+    "needs several machines": r"^torchrun |spark_master=",
+    "serves until it is stopped": r"^tensorboard ",
+    "needs spaCy's English model": r"^errant_parallel ",
+}
+DATA_LANGUAGES = ("text", "json", "jsonl", "tsv", "yaml")
+_FORKED = ("python", "nmt-train", "nmt-translate", "nmt-score", "nmt-embed", "errant_compare")
+_WRITES = r'\bout(?:put)? ?= ?"?|> ?|cp -r \S+ '  # what comes before a name that is written, and not read
+_CONTENTS = {name: content for names, content in FILES.items() for name in names.split()}
+
+
+def commands_in(block):
+    """One on each line. Of a console's lines, those without a prompt are output."""
+    lines = block.text.replace("\\\n", "").splitlines()
+    return [line[2:] for line in lines if line.startswith("$ ")] if block.language == "console" else lines
+
+
+def can_run(command):
+    return not any(re.search(pattern, command) for pattern in CANNOT_RUN.values())
+
+
+def _check_in_place_of(command):
+    """That its tool is there, or that its keys are valid."""
+    if tool := re.search(r"tools/\w+\.py", command):
+        return f"ls {shlex.quote(str(ROOT / tool[0]))}"
+    if ours := re.search(r"(?:\bnmt-|-m nmt\.cli\.)(\w+)(.*)", command):
+        return f"nmt-{ours[1]} --cfg job {ours[2]}"
+    return ""
+
+
+@contextmanager
+def reader_in(folder):
+    """It keeps its socket and the stand-ins there."""
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+    environment |= {"HF_HUB_CACHE": str(folder / "hub")}
+    command = [sys.executable, manual_server.__file__, "serve", folder / "socket"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, start_new_session=True) as server:
+        try:
+            assert server.stdout.readline() == b"ready\n"
+            yield Reader(folder, environment)
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)  # with any fork that hangs
+
+
+class Reader:
+    def __init__(self, home, environment):
+        self._store, self._environment = home / "stand-ins", environment
+        self._store.mkdir()
+        call = shlex.join([sys.executable, "-IS", manual_server.__file__, "call", str(home / "socket")])
+        self._functions = "".join(f'{name}() {{ {call} {name} "$@"; }}\n' for name in _FORKED)
+
+    def follow(self, block, folder):
+        self._supply(block.text, folder)
+        if block.language in ("sh", "console"):
+            script = "\n".join(one if can_run(one) else _check_in_place_of(one) for one in commands_in(block))
+        elif block.language == "python":
+            (folder / "block.py").write_text(block.text, encoding="utf-8")
+            script = "python block.py"
+        elif block.language in DATA_LANGUAGES:
+            if named := re.match(r"# (\S+)\n", block.text):  # a file for the reader to write
+                (folder / named[1]).parent.mkdir(parents=True, exist_ok=True)
+                (folder / named[1]).write_text(block.text, encoding="utf-8")
+            return
+        else:
+            pytest.fail(f"{block.place}: mark the block as sh, console, python, or one of {DATA_LANGUAGES}", False)
+        shell = ["bash", "-euo", "pipefail", "-c", f"{self._functions}set -x\n{script}"]
+        options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "timeout": 200}
+        result = subprocess.run(shell, cwd=folder, env=self._environment, encoding="utf-8", **options)
+        if result.returncode:
+            notes = "".join(line for line in result.stderr.splitlines(True) if manual_server.__file__ not in line)
+            pytest.fail(f"{block.place} fails. Files that it needs belong in manual_stand_ins.py.\n{notes}", False)
+
+    def _supply(self, text, folder):
+        """The stand-ins that the text names, unless the folder has them or the text first writes them."""
+        for name in (*_CONTENTS, *MODELS, *PRETRAINED):
+            first = re.search(rf"({_WRITES})?(?<![\w./-]){re.escape(name)}(?![\w.-])", text)
+            if first and not first[1] and not (folder / name).exists():
+                stand_in = self._stand_in(name)
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                if folder != self._store:
+                    (shutil.copytree if stand_in.is_dir() else shutil.copy)(stand_in, folder / name)
+
+    def _stand_in(self, name):
+        if (path := self._store / name).exists():
+            return path
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if name in MODELS:
+            self.follow(Block(f"The stand-in {name}", "sh", MODELS[name]), self._store)
+        elif name in PRETRAINED:
+            path.symlink_to(checkpoint(PRETRAINED[name]))
+        else:
+            with xopen(path, "wb", threads=0) as file:
+                file.write(_CONTENTS[name])
+        return path

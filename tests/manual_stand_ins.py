@@ -1,0 +1,81 @@
+"""What the manual takes for granted that its reader has. To add a file or a model, add it to one of these tables."""
+
+import struct
+from collections import Counter
+from itertools import permutations
+
+from demo_data import distinct_pairs
+from manual_pages import ROOT
+
+_PAIRS = distinct_pairs(44)
+_TRAIN, _TEST = _PAIRS[:40], _PAIRS[40:]
+
+
+def _lines(lines):
+    return "".join(f"{line}\n" for line in lines).encode()
+
+
+def _english(pairs):
+    return _lines(english for english, _ in pairs)
+
+
+def _german(pairs):
+    return _lines(german for _, german in pairs)
+
+
+def _tsv(pairs):
+    return _lines(map("\t".join, pairs))
+
+
+def _faulty(pairs):
+    """Each starts in lower case."""
+    return _lines(english[0].lower() + english[1:] for english, _ in pairs)
+
+
+def _m2(pairs):
+    both = zip(_faulty(pairs).decode().splitlines(), pairs, strict=True)
+    edit = "A 0 1|||R:OTHER|||{}|||REQUIRED|||-NONE-|||0"
+    return _lines(f"S {source}\n{edit.format(english.split()[0])}\n" for source, (english, _) in both)
+
+
+_WORDS = Counter(_english(_TRAIN).decode().split()).most_common(8)
+_DOGS = _lines(["The dog runs in London and the cat sleeps in Paris ."] * 5)
+
+# The names, and what each of them holds. Those that end in .gz get compressed.
+FILES = {
+    "train.en data/multi30k/train.en plain.en sentences.txt english.txt news.txt.gz train.tgt": _english(_TRAIN),
+    "train.de data/multi30k/train.de plain.de": _german(_TRAIN),
+    "test.en val.en data/multi30k/val.en data/multi30k/test_2016_flickr.en dev.tgt new.out": _english(_TEST),
+    "test.de val.de data/multi30k/val.de data/multi30k/test_2016_flickr.de": _german(_TEST),
+    "news.de mono.de hyp.de a.de b.de base.de wide.de deep.de test.zh": _german(_TEST),
+    "starts.de": _lines(german.split()[0] for _, german in _TEST),
+    "terms.tsv": _tsv([("baker", "Bäcker"), ("teacher", "Lehrerin"), ("euros", "Euro")]),
+    "train.tsv real.tsv corpus.tsv corpus.tsv.gz en-de.tsv en-zh.tsv en-zh.train.tsv.gz": _tsv(_TRAIN),
+    "test.tsv dev.tsv valid.en-de.tsv en-zh.dev.tsv": _tsv(_TEST),
+    "train.src": _faulty(_TRAIN),
+    "test.src dev.src essay.txt base.out jfleg/test.src": _faulty(_TEST),
+    "jfleg/test.ref0 jfleg/test.ref1 jfleg/test.ref2 jfleg/test.ref3": _english(_TEST),
+    "train.m2": _m2(_TRAIN),
+    "dev.m2 test.m2": _m2(_TEST),
+    "news.en": _english(_TRAIN) + _DOGS,
+    "glove.txt": _lines(["dog 0.1 0.2", "cat 0.2 0.1"]),
+    "vocab.txt": _lines(f"{word} {count}" for word, count in _WORDS),
+    "cooccurrence.bin": b"".join(struct.pack("iid", *pair, 2) for pair in permutations(range(1, len(_WORDS) + 1), 2)),
+    "wordsim353.tsv": _lines(["dog\tcat\t8", "London\tParis\t7", "dog\tParis\t1"]),
+    "questions-words.txt": _lines([": animals", "dog runs cat sleeps"]),
+    "memory_model.py": (ROOT / "examples" / "memory_model.py").read_bytes(),
+}
+
+# The folders, and the commands that make them. Those may use any other stand-in.
+MODELS = {
+    "runs/ende": "nmt-train data.train.path=train.tsv out=runs/ende",
+    "runs/universal": "nmt-train data.train.path=train.tsv model=universal_tiny out=runs/universal "
+    "data.tokenizer=runs/ende/tokenizer.model",
+    "runs/deen": "cp -r runs/ende runs/deen",
+    "runs/enzh": "cp -r runs/ende runs/enzh",
+    "runs/new": "cp -r runs/ende runs/new",
+    "runs/gec": "nmt-train recipe=gec data.train.clean=sentences.txt out=runs/gec",
+}
+
+# Names on the hub, and the checkpoints of pretrained.py. A local folder of such a name wins over the hub.
+PRETRAINED = {"google-t5/t5-small": "t5", "Helsinki-NLP/opus-mt-en-de": "marian"}

@@ -1,0 +1,70 @@
+"""The manual works as it is written: its blocks run, its links lead somewhere, and its keys and names exist."""
+
+import re
+from importlib.util import find_spec
+
+import pytest
+from key_reference import commands
+from manual_pages import PAGES, ROOT, Block, anchors, blocks, inline_code, relative_links
+from manual_reader import reader_in
+
+import nmt
+
+
+@pytest.fixture(scope="module")
+def reader(tmp_path_factory):
+    with reader_in(tmp_path_factory.mktemp("manual")) as reader:
+        yield reader
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+def test_a_page_can_be_followed_from_top_to_bottom(reader, page, tmp_path):
+    for block in blocks(page):
+        reader.follow(block, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("language", "text", "message"),
+    [
+        ("sh", "nmt-score hyp=test.de reff=test.de | cat\ntrue", "did you mean ref"),
+        ("console", "$ nmt-score hyp=absent.de ref=test.de\nBLEU = 100", "cannot read absent.de"),
+        ("python", "import nmt\nnmt.Translater", "no attribute 'Translater'"),
+        ("sh", "torchrun --nnodes 2 \\\n  -m nmt.cli.embed dimm=2", "did you mean dim"),
+        ("sh", "python tools/absent.py", "No such file"),
+        ("bash", "true", "mark the block"),
+    ],
+    ids=["key", "file", "name", "skipped-key", "skipped-tool", "language"],
+)
+def test_a_wrong_block_fails(reader, tmp_path, language, text, message):
+    with pytest.raises(pytest.fail.Exception, match=message):
+        reader.follow(Block("page:1", language, text), tmp_path)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_and_anchors_resolve(page):
+    def resolves(link):
+        name, _, anchor = link.partition("#")
+        target = (ROOT / page).parent / name if name else ROOT / page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    assert [link for link in relative_links(page) if not resolves(link)] == []
+
+
+def _in_prose(pattern):
+    found = {(page, name) for page in PAGES for code in inline_code(page) for name in re.findall(pattern, code)}
+    assert found
+    return sorted(found)
+
+
+def test_the_keys_in_the_prose_exist():
+    keys = [key for command in commands() for keys in command.keys().values() for key in keys]
+    known = {one.name for key in keys for one in key.members or [key]} | {"model._target_"}
+    sections = "|".join({name.partition(".")[0] for name in known if "." in name})
+    # A file such as train.en looks like a key, but has neither a value after it nor an underscore.
+    named = _in_prose(rf"(?<![\w./=\[,-])(?:{sections})\.(?:[\w.]+(?==)|[\w.]*_\w*)")
+    assert [(page, key) for page, key in named if re.sub(r"mix\.\w+", "mix.NAME", key) not in known] == []
+
+
+def test_the_python_names_in_the_prose_exist():
+    named = _in_prose(r"^nmt\.(\w+)")
+    assert [(page, name) for page, name in named if not (hasattr(nmt, name) or find_spec(f"nmt.{name}"))] == []
