@@ -160,6 +160,14 @@ def test_output_formats_and_stats(run, trained, translator):
     assert run("translate", *keys, "nbest=2").splitlines()[1] == f"1\t{second.score:.4f}\t{second.text}"
 
 
+@pytest.mark.parametrize(("name", "warnings"), [("test.tsv", 1), ("TEST.CSV", 1), ("test.tsv.en", 0)])
+def test_a_table_in_place_of_sentences_gets_a_warning(run, trained, caplog, name, warnings):
+    write_lines(Path(name), [f"{SOURCES[0]}\t{REFERENCES[0]}"])
+    run("translate", f"model={trained}", f"input={name}", "output=hyp")
+    run("score", "hyp=hyp", f"ref={name}")
+    assert [caplog.text.count(f"{key}={name} is named like a table") for key in ("input", "ref")] == [warnings] * 2
+
+
 def test_a_failure_leaves_the_input_and_the_earlier_output_whole(run, trained, tmp_path, monkeypatch):
     write_lines(Path("in"), SOURCES)
     Path("link").symlink_to("in")

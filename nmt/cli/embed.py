@@ -21,7 +21,7 @@ main = Command(
     name="nmt-embed",
     summary="Learn word vectors from plain text, or question them. The same command again resumes an unfinished run.",
     example="nmt-embed input=news.en output=vectors.txt method=skipgram dim=256\n"
-    "  nmt-embed vectors=vectors.txt neighbours=[dog,London]",
+    '  nmt-embed vectors=vectors.txt "neighbours=[dog,London]"',
     schema=EmbedJob,
     run=_run,
     set_apart=_use_subfolder,

@@ -1,6 +1,7 @@
 """nmt-translate"""
 
 from nmt.cli.command import Command
+from nmt.cli.tables import warn_of_tables
 from nmt.decode.config import TranslateConfig
 from nmt.errors import UserError
 
@@ -8,6 +9,7 @@ from nmt.errors import UserError
 def _run(config: TranslateConfig) -> None:
     from nmt.decode.job import translate_file  # late, so that --help does not wait for torch
 
+    warn_of_tables("input", [config.input])
     translate_file(config)
 
 
