@@ -135,6 +135,11 @@ class HasAPlainHead(Sound):
         self.head = nmt.SoftmaxHead(self.target_embedding.weight.data)
 
 
+class HasOneTable(MemoryModel):
+    def __init__(self, source, target, joint):
+        super().__init__(source, target, joint=True)
+
+
 class StartsAtZero(Sound):
     """Sound, though at first nothing passes its gates."""
 
@@ -178,7 +183,10 @@ def test_a_broken_model_is_told_its_faults_and_no_others(model, faults):
     assert len(lines) == len(faults) and all(fault in line for fault, line in zip(faults, lines, strict=True)), lines
 
 
-@pytest.mark.parametrize(("model", "message"), [(AddsAnFp32Constant, "running in bf16"), (HasAPlainHead, "Parameters")])
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [(AddsAnFp32Constant, "running in bf16"), (HasAPlainHead, "Parameters"), (HasOneTable, "separate vocab.*encode")],
+)
 def test_a_model_that_cannot_run_is_told_where(model, message):
     with pytest.raises(nmt.UserError, match=message):
         nmt.check_model(model)

@@ -40,10 +40,17 @@ def check_model(model: Any) -> None:
         torch.default_generator.manual_seed(0)
         faults = _Examination(config, joint=True).faults()
         if not (faults or (isinstance(config, BuiltInConfig) and config.copy)):  # copying needs a joint vocabulary
-            faults = [f"With separate vocabularies: {one}" for one in _Examination(config, joint=False).faults()]
+            faults = _faults_with_separate_vocabularies(config)
     if faults:
         raise UserError("the model fails its checks:" + "".join(f"\n- {fault}" for fault in faults))
     log.info("The model passes every check.")
+
+
+def _faults_with_separate_vocabularies(config: ModelConfig) -> list[str]:
+    try:
+        return [f"With separate vocabularies: {one}" for one in _Examination(config, joint=False).faults()]
+    except UserError as error:
+        raise UserError(f"with separate vocabularies, where joint is False, {error}") from error.__cause__
 
 
 class _Examination:
