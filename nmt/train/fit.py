@@ -87,7 +87,7 @@ def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
         read_weights(plan.init, model)
         log.info(
             f"Starting from {config.init}, whose architecture and tokenizers take the place of model, "
-            f"data.vocab_size and data.joint_vocab: {config.model}."
+            f"data.vocab_size and data.joint_vocab."
         )
     has_vectors = config.vectors.files() and not plan.checkpoint
     filled = ranks.once(partial(start_from_vectors, model, data, config)) if has_vectors else {}
