@@ -36,7 +36,7 @@ class CorpusConfig:
 
     src: str | None = path_option(None, "Source text, one sentence a line.")
     tgt: str | None = path_option(None, "Target text, aligned with the source.")
-    path: str | None = path_option(None, "One TSV, JSON Lines or M2 file, in place of src and tgt.")
+    path: str | None = path_option(None, "One TSV, CSV, JSON Lines or M2 file, in place of src and tgt.")
     columns: list[Any] | None = option(None, "Source and target in that file: [2,1], counted from 1, or [en,de].")
     clean: str | None = path_option(None, "Correct text, in place of pairs. Noise makes the sources, anew each epoch.")
     weight: float = option(1.0, "Passes over this corpus in an epoch of training.", low=0, below=10_000)
