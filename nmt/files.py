@@ -75,7 +75,7 @@ def parse_versioned(text: str | bytes, path: Path, newest: int) -> dict[str, Any
     try:
         content = json.loads(text)
         is_newer = content["format_version"] > newest
-    except (ValueError, KeyError, TypeError):
+    except (KeyError, RecursionError, TypeError, ValueError):
         raise UserError(f"{path} is damaged, or was not written by nmt") from None
     if is_newer:
         raise UserError(f"{path} has format version {content['format_version']}, from a newer release; upgrade nmt")

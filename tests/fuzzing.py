@@ -118,4 +118,4 @@ def fuzz(path, use, count, *mutations):
             raise
     path.write_bytes(valid)
     print(f"{path.name}: {dict(outcomes)}")
-    assert outcomes["result"] and outcomes["refusal"], "the mutants must get past the first check, and not all the way"
+    assert outcomes["refusal"], f"no mutant was refused, so {path} may not be read at all"

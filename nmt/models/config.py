@@ -1,8 +1,9 @@
 """The keys under `model`, and the presets."""
 
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, fields
 from importlib.resources import files
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import yaml
 
@@ -10,7 +11,7 @@ from nmt.errors import UserError, unknown
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
 from nmt.models.custom import CustomConfig
-from nmt.options import option
+from nmt.options import base_type, check_options, option
 
 if TYPE_CHECKING:
     import torch
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 DEFAULT_PRESET = "transformer_small"
 POSITIONS = ("sinusoid", "distance", "learned", "relative", "rotary")
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "swish")
+_MOST_STEPS = 100_000  # far more than can be trained; steps need no weights, so nothing else bounds a damaged config
+_Config = TypeVar("_Config", bound=ModelConfig)
 
 
 @dataclass(kw_only=True)
@@ -109,8 +112,8 @@ class UniversalConfig(_AttentionConfig):
 
     architecture: ClassVar[str] = "universal"
 
-    encoder_steps: int = option(3, "Times that the encoder's one layer runs.", low=1)
-    decoder_steps: int = option(3, "Times that the decoder's one layer runs.", low=1)
+    encoder_steps: int = option(3, "Times that the encoder's one layer runs.", low=1, below=_MOST_STEPS)
+    decoder_steps: int = option(3, "Times that the decoder's one layer runs.", low=1, below=_MOST_STEPS)
     transition: str = option("dense", "The block that follows attention.", choices=("dense", "convolution"))
     step_signal: str = option("learned", "What tells the layer its step.", choices=("learned", "sinusoid"))
     act: bool = option(False, "Adaptive computation time: each position halts by itself, within twice the steps.")
@@ -165,6 +168,24 @@ def as_config(model: Any) -> ModelConfig:
     if not isinstance(model, ModelConfig):
         raise UserError(f"model must be a preset's name, a config or a model's class, not a {type(model).__name__}")
     return model
+
+
+def stored_config(kind: type[_Config], settings: dict[str, Any]) -> _Config:
+    """From a file's JSON, where any key may hold anything. A fault is a ValueError or a TypeError: it is the file's."""
+    for spec in fields(kind) if kind in BUILT_IN.values() else ():
+        value, wanted = settings.get(spec.name), base_type(spec)
+        is_clear = isinstance(value, int | float | None) or value in ("true", "True")  # "false" would count as true
+        if wanted is bool and not is_clear:
+            raise TypeError(f"{spec.name} must be true or false, not {value!r}")
+        if wanted in (int, float) and isinstance(value, str):
+            raise TypeError(f"{spec.name} must be a number, not the text {value!r}")
+        if wanted is not bool and isinstance(value, int) and abs(value) > sys.maxsize:
+            raise ValueError(f"{spec.name} is too large")
+    try:
+        check_options(config := kind(**settings))
+    except UserError as error:  # it names a key as if the user had set it
+        raise ValueError(str(error)) from None
+    return config
 
 
 def preset_names() -> list[str]:

@@ -5,27 +5,27 @@ A pretrained checkpoint in the Hugging Face layout is read through the same call
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from nmt.data.tokenizer import Tokenizers
 from nmt.errors import UserError, unknown
 from nmt.files import parse_versioned, write_json
+from nmt.models.allowance import Allowance
 from nmt.models.base_config import ModelConfig
-from nmt.models.config import ARCHITECTURES, TransformerConfig
+from nmt.models.config import ARCHITECTURES, TransformerConfig, stored_config
 from nmt.models.contract import Model
 from nmt.models.custom import CustomConfig
 from nmt.models.pretrained import hub
 from nmt.models.pretrained.checkpoint import read_checkpoint
-from nmt.models.pretrained.layout import read_json
+from nmt.models.pretrained.layout import read_json, reading
 from nmt.models.pretrained.renaming import renamed
 from nmt.models.weights import LeavingParametersBlank, borrow_weights, distinct_weights, load_weights, write_tensors
-from nmt.options import check_options
 
 # 1 lacks "corrects" and the keys for copying, and 2 those for pretrained models. Their defaults mean what it meant.
 # 3 has no rotary positions.
@@ -43,10 +43,12 @@ class ModelSpec:
     max_input_length: int  # longer lines are split, because the model has never seen their like
     corrects: bool = False  # its output is its input with edits, so what it leaves alone is kept byte for byte
     is_checkpoint: bool = False  # its folder has the Hugging Face layout
+    allowance: Allowance | None = field(default=None, compare=False, kw_only=True)  # if it was read from a folder
 
     def build(self) -> Model:
         source, target = self.tokenizers.source, self.tokenizers.target
-        return self.config.build(source.vocabulary, target.vocabulary, self.tokenizers.joint)
+        with self.allowance.building() if self.allowance else nullcontext():
+            return self.config.build(source.vocabulary, target.vocabulary, self.tokenizers.joint)
 
     def build_blank(self) -> Model:
         """A model to load weights into. Building it leaves the caller's random stream alone."""
@@ -111,19 +113,40 @@ def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
     if not path.is_file():
         raise UserError(f"{folder} is not a model folder: it has no {CONFIG}; give the out folder of a training run")
     if _is_pretrained(given := read_json(path)):
-        return ModelSpec(*read_checkpoint(folder, given), is_checkpoint=True)
+        return _checkpoint_spec(folder, given)
     description = parse_versioned(path.read_bytes(), path, FORMAT_VERSION)
-    try:
+    with reading(path):
         if description["architecture"] not in ARCHITECTURES:
             raise unknown(f"architecture in {path}:", str(description["architecture"]), ARCHITECTURES)
-        config = ARCHITECTURES[description["architecture"]](**description["model"])
-        check_options(config)
+        config = stored_config(ARCHITECTURES[description["architecture"]], description["model"])
         if not allow_code:
             refuse_code(config, folder)
+        for name in (description["tokenizer"][side] for side in ("source", "target")):
+            if not (folder / name).is_file():
+                raise UserError(f"{folder} lacks the tokenizer {name!r} that its {CONFIG} names; copy the whole folder")
         tokenizers = Tokenizers.load(folder, description["tokenizer"])
-        return ModelSpec(config, tokenizers, int(description["max_input_length"]), description.get("corrects") is True)
-    except (KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{path} is damaged: {type(error).__name__}: {error}") from None
+        if (longest := int(description["max_input_length"])) < 1:
+            raise ValueError(f"max_input_length must be at least 1, not {longest}")
+    corrects = description.get("corrects") is True
+    return ModelSpec(config, tokenizers, longest, corrects, allowance=_allowance(folder, config))
+
+
+def _checkpoint_spec(folder: Path, given: dict[str, Any]) -> ModelSpec:
+    config, tokenizers, longest, shapes = read_checkpoint(folder, given)
+    allowance = Allowance.for_weights(folder / CONFIG, shapes)
+    return ModelSpec(config, tokenizers, longest, is_checkpoint=True, allowance=allowance)
+
+
+def _allowance(folder: Path, config: ModelConfig) -> Allowance | None:
+    """None without readable weights. The tokenizers alone may be wanted, and `read_tensors` explains the fault."""
+    if isinstance(config, CustomConfig):  # users' code may make any masks and tables that are not stored
+        return None
+    try:
+        with safe_open(folder / WEIGHTS, "pt") as file:
+            shapes = [file.get_slice(name).get_shape() for name in file.keys()]  # noqa: SIM118
+    except (OSError, SafetensorError):
+        return None
+    return Allowance.for_weights(folder / CONFIG, shapes)
 
 
 def refuse_code(config: ModelConfig, folder: Path) -> None:

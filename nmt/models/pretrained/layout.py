@@ -65,6 +65,7 @@ def family(config: dict[str, Any], name: str | Path) -> str:
     classes = classes if isinstance(classes, list) else []
     if kind not in _CLASSES or (classes and not any(one in _CLASSES[kind] for one in classes)):
         what = f"{kind} ({', '.join(map(str, classes))})" if classes else kind
+        what = " ".join(what.split())[:200]
         raise UserError(
             f"{name} has the architecture {what}; nmt loads only Marian, T5 and BART models that write text"
         )

@@ -22,7 +22,7 @@ def target_vocabulary(folder: Path, kind: str, config: dict[str, Any], size: int
         value = value[0] if isinstance(value, list) and len(value) == 1 else value
         if not (isinstance(value, int) and 0 <= value < size):
             raise ValueError(f"{key} holds {value!r}, which is not one id below the vocabulary's size, {size}")
-        return value
+        return int(value)  # as an index, true would be a mask
 
     with reading(folder):
         if config.get("force_bos_token_to_be_generated"):  # the key that came before forced_bos_token_id

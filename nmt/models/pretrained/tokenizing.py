@@ -23,6 +23,7 @@ from nmt.models.pretrained.layout import (
 )
 
 _MARKS = ("<s>", "</s>", "<pad>", "<unk>")
+_USUAL_SENTINELS = 100  # of T5
 _FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)  # of an added token
 Added = list[dict[str, Any]]  # tokens that are matched before the text is cut, as tokenizer.json lists them
 
@@ -49,7 +50,11 @@ def _read_ids(path: Path) -> dict[str, int]:
 
 def _added_tokens(folder: Path, settings: dict[str, Any]) -> Added:
     listed = {token: {"content": text} for text, token in read_json(folder / ADDED_TOKENS, is_optional=True).items()}
-    listed |= {int(token): one for token, one in settings.get("added_tokens_decoder", {}).items()}
+    with reading(folder / TOKENIZER_CONFIG):
+        for token, one in settings.get("added_tokens_decoder", {}).items():
+            if int(token) < 0 or not isinstance(one["content"], str):
+                raise ValueError(f"the added token {token} needs an id from 0 up, and text as its content")
+            listed[int(token)] = one
     return [_FLAGS | one | {"id": token} for token, one in sorted(listed.items())]
 
 
@@ -101,7 +106,10 @@ def _t5_pieces(folder: Path, settings: dict[str, Any], target: Vocabulary) -> To
     path, pieces = folder / "spiece.model", SentencePieceProcessor()
     pieces.load_from_serialized_proto(path.read_bytes())
     ids = {piece: token for token, piece in enumerate(pieces.id_to_piece(list(range(len(pieces)))))}
-    names = [name for index in range(settings.get("extra_ids", 100)) if (name := f"<extra_id_{index}>") not in ids]
+    with reading(folder / TOKENIZER_CONFIG):
+        if (count := settings.get("extra_ids", _USUAL_SENTINELS)) > target.size + _USUAL_SENTINELS:
+            raise ValueError(f"extra_ids is {count}, and the model has only {target.size} embeddings")
+        names = [name for index in range(count) if (name := f"<extra_id_{index}>") not in ids]
     sentinels = [{"id": token, "content": name, "special": True} for token, name in enumerate(names[::-1], len(ids))]
     added = list({one["id"]: one for one in _added_tokens(folder, settings) + sentinels}.values())
     writer = _table(path, ids, added, target, has_tags=False)
