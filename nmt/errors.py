@@ -23,11 +23,21 @@ def portable(error: Exception) -> Exception:
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     """The error for a misspelt name, which suggests the nearest right one."""
     known = list(known)
-    misplaced = [key for key in known if "." in key and key.rpartition(".")[2] == name.rpartition(".")[2]]
-    nearest = difflib.get_close_matches(name.lower(), misplaced or known, n=1, cutoff=0 if misplaced else 0.5)
+    nearest = _nearest(name.lower(), known)
     sections = dict.fromkeys(key.partition(".")[0] + ".*" * ("." in key) for key in known)
     advice = f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(sections)}"
     return UserError(f"unknown {kind} {name!r}; {advice}")
+
+
+def _nearest(name: str, known: list[str]) -> list[str]:
+    """The best first. Letters alone would take beam_size for batch_size."""
+    misplaced = [key for key in known if "." in key and key.rpartition(".")[2] == name.rpartition(".")[2]]
+    return (
+        sorted(misplaced, key=lambda key: -difflib.SequenceMatcher(None, name, key).ratio())
+        or difflib.get_close_matches(name, known, cutoff=0.8)
+        or [key for key in known if key in name.split("_")]
+        or difflib.get_close_matches(name, known, cutoff=0.5)
+    )
 
 
 def describe_changes(saved: Mapping[str, object], settings: Mapping[str, object]) -> str:

@@ -94,6 +94,8 @@ def _sort_arguments(
             choices.append(_expand(f"{key}={value.lower()}", multirun))
         elif section(key) in command.groups:
             choices.append(_expand(f"{key}={_quote_text(value)}", multirun))
+        elif members := [one for one in options if one.rpartition(".")[:2] == (key, ".")]:
+            raise UserError(f"{key} takes no value itself; choose from {', '.join(members)}")
         elif key not in options:
             raise unknown("key", key, _known_keys(command, options))
         elif options[key].metadata["choices"]:
@@ -216,6 +218,8 @@ def _escape(value: Any) -> Any:
 def _explain(error: BaseException, command: Command, keys: list[str]) -> UserError:
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
+        if group.startswith("model/"):
+            return UserError("model= names a preset; to fine-tune a model folder or a hub's model, give it as init=")
         if "." in name and group == "model":
             return refuse_key(f"{group}.{TARGET_KEY}", command, keys)
         return unknown(group, name, [option for option in error.options if not option.startswith("_")])
