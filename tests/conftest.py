@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 from helpers import PAIRS, small_run, write_lines
 from hypothesis import settings
 
@@ -18,6 +19,20 @@ SANITIZED = os.environ.get("SANITIZED_KERNELS")  # a folder of builds
 BUILDS = sorted(path.stem for path in Path(SANITIZED).glob("*.so")) if SANITIZED else list(native.BUILDS)
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("quick")
+STARTUP = Path(__file__).with_name("startup")
+# These files go first, so that no worker is left alone with one at the end. The second starts without `trained`.
+LONGEST = ("two_nodes", "tools", "native", "local_ranks", "embed_runs", "workers", "commands", "embed_counting")
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would order the files by their numbers of tests
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
+    sys.path.append(str(STARTUP))  # from which ranks and scripts get their PYTHONPATH
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}.py": place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 @pytest.fixture(autouse=True)
@@ -47,23 +62,39 @@ def kernels(request, monkeypatch):
     assert calls, "the test never reached a kernel"
 
 
-@pytest.fixture(scope="session")
-def corpus(tmp_path_factory):
-    """train.en, train.de, valid.en and valid.de, from the demo's generator."""
-    folder = tmp_path_factory.mktemp("corpus")
-    for name, pairs in {"train": PAIRS[:1500], "valid": PAIRS[1500:1530]}.items():
+def write_corpus(folder, **parts):
+    for name, pairs in parts.items():
         write_lines(folder / f"{name}.en", [source for source, _ in pairs])
         write_lines(folder / f"{name}.de", [target for _, target in pairs])
     return folder
 
 
 @pytest.fixture(scope="session")
-def trained(corpus, tmp_path_factory):
+def corpus(tmp_path_factory):
+    """train.en, train.de, valid.en and valid.de, from the demo's generator."""
+    return write_corpus(tmp_path_factory.mktemp("corpus"), train=PAIRS[:1500], valid=PAIRS[1500:1530])
+
+
+@pytest.fixture(scope="session")
+def short_corpus(tmp_path_factory):
+    """The first few words of fewer pairs. It makes a run that need not learn to translate several times faster."""
+    pairs = [[" ".join(text.split()[: 2 + row % 4]) for text in pair] for row, pair in enumerate(PAIRS[:408])]
+    return write_corpus(tmp_path_factory.mktemp("short"), train=pairs[:400], valid=pairs[400:])
+
+
+@pytest.fixture(scope="session")
+def trained(corpus, tmp_path_factory, request):
     """A model folder that has learnt something. Tests must not change it."""
-    config = small_run(corpus, tmp_path_factory.mktemp("trained"), max_steps=400, valid_every=200)
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if hasattr(request.config, "workerinput") else own) / "trained"  # one for all xdist's workers
+    config = small_run(corpus, folder, max_steps=400, valid_every=200)
     config.model = nmt.TransformerConfig(encoder_layers=1, decoder_layers=2, width=64, feed_forward=128, dropout=0)
     config.optim.lr = 0.006
-    return nmt.fit(config)
+    with FileLock(f"{folder}.lock"):
+        if not (done := Path(f"{folder}.done")).exists():
+            nmt.fit(config)
+            done.touch()
+    return folder
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def observe(patch, seen):
         seen["micro_batches"] += len(batches)
         seen["tokens"].append(sum(batch.target_tokens for batch in batches))
         outcome = update(self, batches, *arguments)
-        seen["checksum"] = sum(weight.double().sum().item() for weight in self.model.parameters())
+        seen["checksums"].append(sum(weight.double().sum().item() for weight in self.model.parameters()))
         return outcome
 
     patch.setattr(updater.Updater, "update", noted_update)
@@ -82,6 +82,7 @@ def fill_disk():
 MISHAPS = {
     ("interrupted", 1): lambda p: before(p, updater.Updater, "update", 5, lambda: signal.raise_signal(signal.SIGINT)),
     ("poisoned", 1): lambda p: poison_losses(p, lambda call: call == 2),
+    ("drifting", 1): lambda p: p.setattr("nmt.train.trainer.rate_factor", lambda *_: 2.0),
     ("slow save", 0): lambda p: before(p, Checkpoints, "save", 1, lambda: time.sleep(1)),
     ("full disk", 0): lambda p: before(p, Checkpoints, "save", 2, fill_disk),
     ("failed validation", 1): lambda p: before(p, nmt.decode.replica.Replica, "__call__", 1, run_out_of_memory),
@@ -92,16 +93,17 @@ MISHAPS = {
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    folder, rank, fit = Path(sys.argv[1]), int(os.environ["RANK"]), nmt.fit
+    folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
     for name, config in pickle.loads((folder / "runs").read_bytes()).items():
-        seen = {"exchanges": 0, "micro_batches": 0, "draws": [], "tokens": [], "error": None}
+        seen = {"exchanges": 0, "micro_batches": 0, "draws": [], "checksums": [], "tokens": [], "error": None}
         if (name, rank) == ("unshared", 1):
             config.out += " elsewhere"
         with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("nmt.train.picture.Picture.draw", lambda self: None)  # as conftest.py does
             observe(patch, seen)
             MISHAPS.get((name, rank), id)(patch)
             try:
-                fit(config)
+                (nmt.fit_vectors if isinstance(config, nmt.EmbedConfig) else nmt.fit)(config)
             except (nmt.UserError, KeyboardInterrupt) as error:
                 seen["error"] = repr(error)
         (folder / f"{name}.{rank}.json").write_text(json.dumps(seen))

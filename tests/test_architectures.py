@@ -28,15 +28,16 @@ from nmt.train.updater import Updater
 
 
 @pytest.mark.parametrize(
-    "model",
+    ("model", "steps"),
     [
-        nmt.LSTMConfig(encoder_layers=1, decoder_layers=1, width=64, embedding_width=48, dropout=0),
-        replace(UNIVERSAL, decoder_steps=2, width=64, feed_forward=128, heads=4, dropout=0),
+        (nmt.LSTMConfig(encoder_layers=1, decoder_layers=1, width=64, embedding_width=48, dropout=0), 400),
+        (replace(UNIVERSAL, decoder_steps=2, width=64, feed_forward=128, heads=4, dropout=0), 280),
     ],
     ids=["lstm", "universal"],
 )
-def test_it_learns_to_translate_and_keeps_blank_lines(corpus, tmp_path, model):
-    config = replace(small_run(corpus, tmp_path, max_steps=400), model=model, optim=nmt.AdamConfig(lr=0.01))
+def test_it_learns_to_translate_and_keeps_blank_lines(corpus, tmp_path, model, steps):
+    config = replace(small_run(corpus, tmp_path, max_steps=steps), model=model, optim=nmt.AdamConfig(lr=0.01))
+    config.data.vocab_size = 1000  # whole words, which make the sentences short
     sources, references = zip(*UNSEEN, strict=True)
     empty, space, *translations = nmt.Translator.load(nmt.fit(config), devices="cpu").translate(["", " ", *sources])
     assert empty == space == "" and corpus_bleu(translations, [references]).score > 40
@@ -46,9 +47,9 @@ def test_it_learns_to_translate_and_keeps_blank_lines(corpus, tmp_path, model):
     ("name", "optim"),
     [("lstm", "yellowfin"), ("gru-no-feeding", "sgd"), ("universal-act", "adam"), ("example", "adam")],
 )
-def test_a_stopped_and_resumed_run_equals_an_unbroken_one(corpus, tmp_path, name, optim):
+def test_a_stopped_and_resumed_run_equals_an_unbroken_one(short_corpus, tmp_path, name, optim):
     whole, broken = (
-        replace(small_run(corpus, tmp_path / out, max_steps=8, log_every=3), model=MODELS[name], optim=optim)
+        replace(small_run(short_corpus, tmp_path / out, max_steps=8, log_every=3), model=MODELS[name], optim=optim)
         for out in ("whole", "broken")
     )
     interrupted_fit(broken, after_updates=4)
@@ -87,16 +88,16 @@ def test_sgd_equals_its_formula():
         assert_close(model.bridge.weight, expected)
 
 
-def test_yellowfin_lowers_the_loss_and_logs_what_it_tunes(corpus, tmp_path):
-    config = replace(small_run(corpus, tmp_path, max_steps=60, log_every=20), model=LSTM, optim="yellowfin")
+def test_yellowfin_lowers_the_loss_and_logs_what_it_tunes(short_corpus, tmp_path):
+    config = replace(small_run(short_corpus, tmp_path, max_steps=60, log_every=20), model=LSTM, optim="yellowfin")
     first, _, last = events(nmt.fit(config), "log")
     assert last["loss"] < first["loss"] - 0.1
     assert all(first[key] != last[key] and last[key] > 0 for key in ("lr", "momentum")) and last["momentum"] < 1
 
 
-def test_init_takes_another_architecture_unless_one_is_asked_for(corpus, tmp_path):
-    parent = nmt.fit(replace(small_run(corpus, tmp_path / "parent", max_steps=1), model=LSTM))
-    config = replace(small_run(corpus, tmp_path / "child", max_steps=1), init=str(parent))
+def test_init_takes_another_architecture_unless_one_is_asked_for(short_corpus, tmp_path):
+    parent = nmt.fit(replace(small_run(short_corpus, tmp_path / "parent", max_steps=1), model=LSTM))
+    config = replace(small_run(short_corpus, tmp_path / "child", max_steps=1), init=str(parent))
     with pytest.raises(nmt.UserError, match=r"another architecture \(model=lstm\)"):
         nmt.fit(replace(config, model="universal_small"))
     child = nmt.fit(replace(config, model=nmt.TransformerConfig(dropout=0.4)))

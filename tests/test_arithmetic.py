@@ -52,10 +52,10 @@ def test_the_peak_is_that_of_a_device_of_known_speed(monkeypatch):
     assert peak_rate(CPU, torch.float32) == pytest.approx(1e10, rel=0.01) and now[0] < 0.3
 
 
-def test_the_share_follows_from_the_logged_speeds(corpus, tmp_path, monkeypatch, caplog):
+def test_the_share_follows_from_the_logged_speeds(short_corpus, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(arithmetic, "_peaks", {})
     monkeypatch.setattr(arithmetic, "peak_rate", lambda *_: 1e9)
-    config = small_run(corpus, tmp_path, max_steps=2)
+    config = small_run(short_corpus, tmp_path, max_steps=2)
     event = json.loads((nmt.fit(config) / "metrics.jsonl").read_text().splitlines()[0])
     source, target = counted(config.model, len(model_weights(tmp_path)["target_embedding.weight"]))
     rate = source * event["source_tokens_per_second"] + target * event["target_tokens_per_second"]
@@ -69,11 +69,15 @@ class Uncountable(MemoryModel):
         return super().encode(source, mask)
 
 
-def test_counting_changes_no_run_and_may_fail(corpus, tmp_path, monkeypatch):
+def test_counting_changes_no_run_and_may_fail(short_corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(arithmetic, "_counts", {})
     monkeypatch.setattr(arithmetic, "_peaks", {})
     plain, odd = (
-        nmt.fit(replace(small_run(corpus, tmp_path / one.__name__, max_steps=2), model=nmt.CustomConfig(one, width=16)))
+        nmt.fit(
+            replace(
+                small_run(short_corpus, tmp_path / one.__name__, max_steps=2), model=nmt.CustomConfig(one, width=16)
+            )
+        )
         for one in (MemoryModel, Uncountable)
     )
     assert ["peak_share" in (folder / "metrics.jsonl").read_text() for folder in (plain, odd)] == [True, False]

@@ -26,9 +26,9 @@ def shares(updates, decay):
     return (1 - np.array(decays)) * np.append(np.cumprod(decays[:0:-1])[::-1], 1)
 
 
-def test_the_folder_holds_the_average_of_the_steps_and_training_is_unchanged(corpus, tmp_path):
-    plain = nmt.fit(small_run(corpus, tmp_path / "plain", max_steps=8, save_every=1, keep_checkpoints=8))
-    averaged = nmt.fit(small_run(corpus, tmp_path / "averaged", max_steps=8, average_decay=0.3))
+def test_the_folder_holds_the_average_of_the_steps_and_training_is_unchanged(short_corpus, tmp_path):
+    plain = nmt.fit(small_run(short_corpus, tmp_path / "plain", max_steps=8, save_every=1, keep_checkpoints=8))
+    averaged = nmt.fit(small_run(short_corpus, tmp_path / "averaged", max_steps=8, average_decay=0.3))
     steps = [stored(plain, step) for step in range(1, 9)]
     expected = {name: sum(s * one[name] for s, one in zip(shares(8, 0.3), steps, strict=True)) for name in steps[0]}
     assert_close(model_weights(averaged), expected, rtol=0, atol=1e-6)
@@ -66,9 +66,9 @@ def test_the_logged_bleu_is_that_of_the_folder(corpus, tmp_path):
     assert 0 < events(folder, "valid")[0]["bleu"] == pytest.approx(corpus_bleu(outputs, [references]).score)
 
 
-def test_a_resumed_average_is_exact_and_skipped_batches_leave_it_finite(corpus, tmp_path):
+def test_a_resumed_average_is_exact_and_skipped_batches_leave_it_finite(short_corpus, tmp_path):
     def config(name):
-        return small_run(corpus, tmp_path / name, max_steps=6, valid_every=3, average_decay=0.9)
+        return small_run(short_corpus, tmp_path / name, max_steps=6, valid_every=3, average_decay=0.9)
 
     with pytest.MonkeyPatch.context() as patch:
         poison_losses(patch, lambda call: call in (1, 3))
@@ -81,9 +81,9 @@ def test_a_resumed_average_is_exact_and_skipped_batches_leave_it_finite(corpus, 
     assert_close(stored(broken, 6, "average/"), stored(whole, 6, "average/"), rtol=0, atol=0)  # NaN equals nothing
 
 
-def test_switching_at_a_resume_keeps_the_validated_weights(corpus, tmp_path):
+def test_switching_at_a_resume_keeps_the_validated_weights(short_corpus, tmp_path):
     def fit(steps, decay):
-        config = small_run(corpus, tmp_path, max_steps=steps, average_decay=decay, valid_metric="loss")
+        config = small_run(short_corpus, tmp_path, max_steps=steps, average_decay=decay, valid_metric="loss")
         return model_weights(nmt.fit(config))
 
     plain = fit(2, 0)
@@ -99,8 +99,8 @@ def test_switching_at_a_resume_keeps_the_validated_weights(corpus, tmp_path):
     assert not stored(tmp_path, 8, "average/")
 
 
-def test_the_rehearsal_counts_the_average(corpus, tmp_path, monkeypatch):
-    config = small_run(corpus, tmp_path, max_steps=1)
+def test_the_rehearsal_counts_the_average(short_corpus, tmp_path, monkeypatch):
+    config = small_run(short_corpus, tmp_path, max_steps=1)
     monkeypatch.setattr(memory, "_saved_bytes", lambda *_: 0)
     weight_bytes = sum(weight.nbytes for weight in model_weights(nmt.fit(config)).values())
     monkeypatch.setattr(memory, "available_memory", lambda: 5.5 * weight_bytes)  # gradients, two moments, two casts

@@ -27,32 +27,37 @@ print(len(nmt.Translator.load(nmt.fit(config), allow_code=True).translate(["A do
 
 
 @pytest.fixture(scope="module")
-def custom_run(corpus, tmp_path_factory):
-    return nmt.fit(replace(small_run(corpus, tmp_path_factory.mktemp("custom"), max_steps=1), model=MODELS["example"]))
+def custom_run(short_corpus, tmp_path_factory):
+    return nmt.fit(
+        replace(small_run(short_corpus, tmp_path_factory.mktemp("custom"), max_steps=1), model=MODELS["example"])
+    )
 
 
-def test_the_commands_train_resume_and_translate_outside_the_checkout(corpus, tmp_path):
+def test_the_commands_train_resume_and_translate_outside_the_checkout(corpus, tmp_path, run, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
     shutil.copy(memory_model.__file__, tmp_path / "my_idea.py")
-    keys = [key for key in small_run_keys(corpus, "run") if not key.startswith("model.")]
+    keys = [key for key in small_run_keys(corpus, "run") if not key.startswith(("model.", "data.vocab_size"))]
     keys += ["model._target_=my_idea.MemoryModel", "+model.width=48", "model.slots=2", "optim.lr=0.01"]
-    assert command("nmt-train", *keys, "train.max_steps=10", cwd=tmp_path).returncode == 0
-    assert "Resuming from step 10" in command("nmt-train", *keys, "train.max_steps=200", cwd=tmp_path).stderr
+    keys += ["data.vocab_size=1000"]  # whole words, which are learnt sooner
+    run("train", *keys, "train.max_steps=10")
+    assert "Resuming from step 10" in command("nmt-train", *keys, "train.max_steps=100", cwd=tmp_path).stderr
     stored = json.loads((tmp_path / "run/config.json").read_text())["model"]
     assert stored == {"_target_": "my_idea.MemoryModel", "width": 48, "slots": 2, "dropout": 0.1}
     output = command("nmt-translate", "model=run", "allow_code=true", input="\n".join(SOURCES), cwd=tmp_path).stdout
     assert corpus_bleu(output.splitlines(), [REFERENCES]).score > 30
 
 
-def test_a_class_in_a_script_is_stored_by_the_scripts_name_and_not_run_twice(corpus, tmp_path):
+def test_a_class_in_a_script_is_stored_by_the_scripts_name_and_not_run_twice(short_corpus, tmp_path, run, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "script.py").write_text(Path(memory_model.__file__).read_text() + SCRIPT)
-    arguments = [sys.executable, "script.py", corpus / "valid.en", corpus / "valid.de"]
+    arguments = [sys.executable, "script.py", short_corpus / "valid.en", short_corpus / "valid.de"]
     assert subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True).stdout == "1\n"
     assert json.loads((tmp_path / "run/config.json").read_text())["model"]["_target_"] == "script.MemoryModel"
     (tmp_path / "script.py").write_text(Path(memory_model.__file__).read_text() + "nmt.fit(nmt.TrainConfig(out='x'))")
-    assert "starts training" in command("nmt-translate", "model=run", "allow_code=true", input="", cwd=tmp_path).stderr
+    assert "starts training" in run("translate", "model=run", "allow_code=true", "input=script.py", fails=True)
 
 
-def test_an_argument_that_is_added_later_stands_at_its_default(custom_run, corpus, tmp_path, monkeypatch):
+def test_an_argument_that_is_added_later_stands_at_its_default(custom_run, short_corpus, tmp_path, monkeypatch):
     build = MemoryModel.__init__
 
     def newer(self, source, target, joint, width=256, slots=8, dropout=0.1, gated=False):
@@ -60,7 +65,7 @@ def test_an_argument_that_is_added_later_stands_at_its_default(custom_run, corpu
 
     monkeypatch.setattr(MemoryModel, "__init__", newer)
     config = replace(
-        small_run(corpus, shutil.copytree(custom_run, tmp_path / "run"), max_steps=2), model=MODELS["example"]
+        small_run(short_corpus, shutil.copytree(custom_run, tmp_path / "run"), max_steps=2), model=MODELS["example"]
     )
     with pytest.raises(nmt.UserError, match=r"model\.gated was False"):
         nmt.fit(replace(config, model=config.model.changed(gated=True)))
@@ -68,7 +73,7 @@ def test_an_argument_that_is_added_later_stands_at_its_default(custom_run, corpu
     assert events(nmt.fit(replace(config, init=str(custom_run), out=str(tmp_path / "tuned"))))
 
 
-def test_buffers_see_only_real_updates_and_a_class_that_cannot_be_found_is_pointed_out(corpus, tmp_path, caplog):
+def test_buffers_see_only_real_updates_and_a_class_that_cannot_be_found_is_pointed_out(short_corpus, tmp_path, caplog):
     class Counting(MemoryModel):
         def __init__(self, source, target, joint):
             super().__init__(source, target, joint, width=16)
@@ -79,22 +84,22 @@ def test_buffers_see_only_real_updates_and_a_class_that_cannot_be_found_is_point
             self.last = super().encode(source, mask)  # such a model cannot be deep-copied
             return self.last
 
-    nmt.fit(replace(small_run(corpus, tmp_path, max_steps=3), model=Counting, precision="bf16"))
+    nmt.fit(replace(small_run(short_corpus, tmp_path, max_steps=3), model=Counting, precision="bf16"))
     assert load_file(tmp_path / "model.safetensors")["passes"] == 3 and "will not find" in caplog.text
 
 
-def test_no_code_that_a_folder_names_runs_without_leave(custom_run, corpus, tmp_path, monkeypatch):
+def test_no_code_that_a_folder_names_runs_without_leave(custom_run, short_corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     folder = shutil.copytree(custom_run, Path("model"))
     (folder / "config.json").write_text((folder / "config.json").read_text().replace("memory_model.", "noisy."))
     Path("noisy.py").write_text("from memory_model import MemoryModel\nopen('imported', 'w').close()")
-    fine_tuning = replace(small_run(corpus, "tuned", max_steps=1), init="model", model="transformer_small")
+    fine_tuning = replace(small_run(short_corpus, "tuned", max_steps=1), init="model", model="transformer_small")
     for attempt, message in [
         (lambda: nmt.Translator.load(folder), "allow_code=true"),
         (lambda: nmt.fit(fine_tuning), "allow_code=true"),
         (lambda: nmt.fit(replace(fine_tuning, model=MODELS["example"])), "another architecture"),
-        (lambda: nmt.fit(small_run(corpus, folder, max_steps=2)), "model was custom"),
+        (lambda: nmt.fit(small_run(short_corpus, folder, max_steps=2)), "model was custom"),
     ]:
         with pytest.raises(nmt.UserError, match=message):
             attempt()
@@ -102,11 +107,11 @@ def test_no_code_that_a_folder_names_runs_without_leave(custom_run, corpus, tmp_
     assert events(nmt.fit(replace(fine_tuning, allow_code=True))) and Path("imported").exists()
 
 
-def test_a_checkpoint_that_no_longer_fits_the_code_is_refused(custom_run, corpus, tmp_path, monkeypatch):
+def test_a_checkpoint_that_no_longer_fits_the_code_is_refused(custom_run, short_corpus, tmp_path, monkeypatch):
     folder = shutil.copytree(custom_run, tmp_path / "run")
     monkeypatch.setattr(memory_model.nn, "LayerNorm", memory_model.nn.Identity)
     with pytest.raises(nmt.UserError, match="does not fit the model"):
-        nmt.fit(replace(small_run(corpus, folder, max_steps=2), model=MODELS["example"]))
+        nmt.fit(replace(small_run(short_corpus, folder, max_steps=2), model=MODELS["example"]))
 
 
 class Unfinished(nmt.Model):

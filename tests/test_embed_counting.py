@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import random
+import re
 import resource
 import shutil
 import struct
@@ -60,16 +61,18 @@ def test_max_words_keeps_the_most_frequent(text, tmp_path):
     assert Words.load(count(tmp_path, input=text, max_words=101)).names == list(plain_counts(LINES)[0])[:101]
 
 
-def test_little_memory_and_few_open_files_give_the_same_shards(text, counted, tmp_path, monkeypatch):
-    monkeypatch.setattr("nmt.embed.splitting._BATCH_CHARACTERS", 100)  # over a hundred spans, and a thousand runs
+def test_little_memory_and_few_open_files_give_the_same_shards(tmp_path, monkeypatch):
+    text = write_lines(tmp_path / "text", LINES[:300])
+    counted = count(tmp_path / "at once", input=text)
+    monkeypatch.setattr("nmt.embed.splitting._BATCH_CHARACTERS", 100)  # dozens of spans, and hundreds of runs
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/dev/fd"))) + 8, limits[1]))  # noqa: PTH208
     try:
-        count(tmp_path, input=text, memory_mb=0.01)
+        folder = count(tmp_path / "in parts", input=text, memory_mb=0.01)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert shard_files(tmp_path) == shard_files(counted)
-    assert not (tmp_path / "scratch").exists()
+    assert shard_files(folder) == shard_files(counted)
+    assert not (folder / "scratch").exists()
 
 
 @given(
@@ -91,7 +94,7 @@ def test_text_as_people_save_it_gives_the_same_shards(counted, tmp_path):
 
 def test_a_pipe_is_counted(counted, tmp_path):
     done = command("nmt-embed", "input=-", "method=swivel", f"swivel.shards={tmp_path}", input="\n".join(LINES))
-    assert "FLOP" in done.stderr and shard_files(tmp_path) == shard_files(counted)
+    assert re.search(r"It takes [\d.]+ MFLOP", done.stderr) and shard_files(tmp_path) == shard_files(counted)
 
 
 def test_text_can_be_cut_into_words_or_a_models_pieces(trained, tmp_path):
@@ -125,6 +128,8 @@ def test_glove_words_that_are_not_kept_leave_the_totals(tmp_path):
         ("glove", struct.pack("<iid", 1, 3, 1), "out of the range"),
         ("glove", struct.pack("<iid", 1, 2, float("nan")), "record 1 has the count nan"),
         ("glove", struct.pack("<iid", 1, 2, 0), "no two of the kept words"),
+        pytest.param("glove", struct.pack("<iid", 1, 2, 1e12) * 13, "word 1 that sum to over", id="cell-overflow"),
+        pytest.param("vocab", b"a 999999999999999\n" * 10_000, "counts that sum to over", id="word-overflow"),
         ("glove", b"", "glove is empty"),
         ("vocab", b"a 9\nb\n", "line 2 is not a word and its count"),
         ("vocab", b"a 9\rb 8\r", "CR alone"),
@@ -144,7 +149,9 @@ def spark():
     session_class = pytest.importorskip("pyspark.sql").SparkSession
     if not shutil.which("java"):
         pytest.skip("Spark needs Java")
-    return session_class
+    with pytest.MonkeyPatch.context() as patch:  # Java's optimising compiler would take longer than the jobs do
+        patch.setenv("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
+        yield session_class
 
 
 def test_spark_writes_the_same_shards(spark, counted, tmp_path, monkeypatch):

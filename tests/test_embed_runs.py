@@ -3,10 +3,8 @@
 import os
 import resource
 import signal
-import socket
 import threading
 import time
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +15,7 @@ import torch
 from embedding import count, interrupted
 from gpu_vectors import TOPIC_WORDS, TOPICS, topic_lines, topic_purity
 from helpers import CPU, snapshot, write_lines
-from processes import assert_all_end, family, script_environment, started
+from processes import assert_all_end, family, started
 from safetensors.torch import load_file
 
 import nmt
@@ -141,17 +139,23 @@ def test_what_cannot_fit_or_converge_is_explained(config, monkeypatch, tmp_path)
     for method, rate in [("skipgram", 2), ("swivel", 1e30)]:
         with pytest.raises(nmt.UserError, match="diverged; lower lr"):
             nmt.fit_vectors(replace(config, method=method, lr=rate))
-    monkeypatch.setattr("nmt.embed.fit.available_memory", lambda: 5000)
-    with pytest.raises(nmt.UserError, match="GB are free; lower dim"):
-        nmt.fit_vectors(config)
+    for method, free in [("skipgram", 100_000), ("swivel", 5000)]:  # the first lacks room only for its negatives
+        monkeypatch.setattr("nmt.embed.fit.available_memory", lambda free=free: free)
+        with pytest.raises(nmt.UserError, match="GB are free; lower dim"):
+            nmt.fit_vectors(replace(config, method=method))
     monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=5000))
     with pytest.raises(nmt.UserError, match="GB free; make room"):
         nmt.fit_vectors(config)
     assert not Path(config.output).exists()
 
 
-def test_merging_sums_a_rare_words_changes_averages_a_frequent_ones_and_passes_blocks_round(tmp_path):
-    def work(ranks):
+@pytest.fixture(scope="module")
+def three_ranks(text, tmp_path_factory):
+    """What each job gave on each rank. They share one start."""
+    folder = tmp_path_factory.mktemp("ranks")
+    shards = count(folder / "shards", input=text)
+
+    def merge(ranks):
         table = torch.eye(16)[:6].clone()
         replicas = Replicas(table, np.array([[1e9, 1e-9, 1e-9]] * 2), ranks)
         table[:2, 3] += ranks.index  # along the first context's vector, which is what curves the loss
@@ -160,21 +164,10 @@ def test_merging_sums_a_rare_words_changes_averages_a_frequent_ones_and_passes_b
         replicas.merge(1.0)
         block = torch.tensor([ranks.index])
         ranks.pass_on(block)
-        torch.save([table, block], tmp_path / str(ranks.index))
+        return table, block
 
-    run_ranks(work, [CPU] * 3)
-    for index in range(3):
-        table, block = torch.load(tmp_path / str(index))
-        assert table[:2, 3].tolist() == pytest.approx([1, 3], abs=1e-3) and table[4, 0] == index
-        assert table[2, 5:8].tolist() == pytest.approx([1, 1, 1], abs=1e-3) and block == (index - 1) % 3
-
-
-def test_swivels_ranks_meet_every_shard_once_an_epoch_and_each_hold_a_part(config, tmp_path):
-    shards = count(tmp_path / "shards", input=config.input)
-    config = replace(config, method="swivel", epochs=2).completed()
-
-    def work(ranks):
-        swivel, seen = Swivel(config, shards, ranks), []
+    def meet_shards(ranks):
+        swivel, seen = Swivel(nmt.EmbedConfig(method="swivel", dim=10, epochs=2).completed(), shards, ranks), []
         read = swivel._shards.read
         swivel._shards.read = lambda *blocks: (seen[-1].append(blocks), read(*blocks))[1]
         for name, state in swivel.tensors().items():
@@ -184,10 +177,21 @@ def test_swivels_ranks_meet_every_shard_once_an_epoch_and_each_hold_a_part(confi
             swivel.advance()
             marks = {name: int(state[0, -1, 0]) for name, state in swivel.tensors().items() if name[-1] > "1"}
             assert all(name.endswith(str(mark)) for name, mark in marks.items()) and len(swivel.tensors()) <= 6
-        torch.save(seen, tmp_path / str(ranks.index))
+        return seen
 
-    run_ranks(work, [CPU] * 3)
-    stages = list(zip(*(torch.load(tmp_path / str(index)) for index in range(3)), strict=True))
+    run_ranks(lambda ranks: torch.save([merge(ranks), meet_shards(ranks)], folder / str(ranks.index)), [CPU] * 3)
+    merged, met = zip(*(torch.load(folder / str(index)) for index in range(3)), strict=True)
+    return SimpleNamespace(merged=merged, met=met)
+
+
+def test_merging_sums_a_rare_words_changes_averages_a_frequent_ones_and_passes_blocks_round(three_ranks):
+    for index, (table, block) in enumerate(three_ranks.merged):
+        assert table[:2, 3].tolist() == pytest.approx([1, 3], abs=1e-3) and table[4, 0] == index
+        assert table[2, 5:8].tolist() == pytest.approx([1, 1, 1], abs=1e-3) and block == (index - 1) % 3
+
+
+def test_swivels_ranks_meet_every_shard_once_an_epoch_and_each_hold_a_part(three_ranks):
+    stages = list(zip(*three_ranks.met, strict=True))
     for epoch in (stages[:3], stages[3:]):
         assert sorted(shard for stage in epoch for own in stage for shard in own) == list(np.ndindex(8, 8))
     for stage in stages:
@@ -209,26 +213,6 @@ def test_ranks_stop_for_sigterm_and_any_number_of_them_resumes(config, method):
     assert_all_end(ranks)
     assert not Path(config.output).exists()
     assert topic_purity(nmt.fit_vectors(replace(config, save_minutes=10))) > 0.95
-
-
-def test_two_machines_train_under_torchrun(config, tmp_path):
-    script = tmp_path / "script.py"
-    script.write_text(
-        "import nmt, sys\nfor method in ('skipgram', 'swivel'):\n"
-        "    nmt.fit_vectors(nmt.EmbedConfig(input=sys.argv[1], output=method, method=method, dim=10, epochs=4))"
-    )
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        flags = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-    env = script_environment(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
-    with ExitStack() as stack:
-        launches = []
-        for index in range(2):
-            arguments = [*flags, f"--node-rank={index}", script, config.input]
-            launches.append(stack.enter_context(started("torchrun", *arguments, env=env, cwd=tmp_path)))
-            stack.callback(launches[-1].terminate)
-        logs = [launch.communicate(timeout=200)[1] for launch in launches]
-    assert [launch.returncode for launch in launches] == [0, 0] and "on 2 cpu rank(s)" in logs[0], logs
-    assert all(topic_purity(tmp_path / method) > 0.95 for method in METHODS)
 
 
 @pytest.mark.parametrize(

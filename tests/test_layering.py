@@ -59,9 +59,9 @@ def test_a_layer_compiles_into_one_graph(batch, monkeypatch, skips_padding):
         assert_close(*(gradients_and_kept_bytes(one, batch)[0] for one in (model, plain)), atol=1e-4, rtol=1e-4)
 
 
-def test_a_model_without_layers_is_refused(corpus, tmp_path):
+def test_a_model_without_layers_is_refused(short_corpus, tmp_path):
     with pytest.raises(nmt.UserError, match=r"train\.recompute needs"):
-        nmt.fit(replace(small_run(corpus, tmp_path, max_steps=1, recompute=True), model=MODELS["lstm"]))
+        nmt.fit(replace(small_run(short_corpus, tmp_path, max_steps=1, recompute=True), model=MODELS["lstm"]))
 
 
 @pytest.mark.parametrize("name", ["transformer-rotary-gated", "universal"])
@@ -102,10 +102,10 @@ def test_variable_length_attention_is_given_the_right_sentences(batch, monkeypat
     assert len(calls) == 6
 
 
-def test_the_keys_leave_a_run_as_it_was(corpus, tmp_path):
+def test_the_keys_leave_a_run_as_it_was(short_corpus, tmp_path):
     losses = []
     for out, keys in {"plain": {}, "changed": {"recompute": True, "skip_padding": False}}.items():
-        config = small_run(corpus, tmp_path / out, max_steps=6, log_every=2, **keys)
+        config = small_run(short_corpus, tmp_path / out, max_steps=6, log_every=2, **keys)
         config.model = config.model.changed(dropout=0, attention_dropout=0, activation_dropout=0)
         losses.append([event["loss"] for event in events(nmt.fit(config), "log")])
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)

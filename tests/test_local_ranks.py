@@ -13,15 +13,15 @@ from memory_model import MemoryModel
 
 class Mine(MemoryModel):
     def encode(self, source, mask):
-        if self.training and torch.distributed.get_rank() == 2 and os.path.exists("run/checkpoints"):
+        if self.training and torch.distributed.get_rank() == 1 and os.path.exists("run/checkpoints"):
             raise torch.OutOfMemoryError
         return super().encode(source, mask)
 
 print("once")
 logging.basicConfig(stream=sys.stdout, format="logged %(message)s")
-torch.set_num_threads(7)
+torch.set_num_threads(5)
 config = small_run(pathlib.Path(sys.argv[1]), "run", max_steps=9, save_every=1)
-config.model, config.devices, config.data.batch_size = nmt.CustomConfig(Mine, width=16), 3, 2
+config.model, config.devices, config.data.batch_size = nmt.CustomConfig(Mine, width=16), 2, 1
 try:
     nmt.fit(config)
 except nmt.UserError as error:
@@ -31,8 +31,8 @@ nmt.Translator.load("run", devices=["cpu", "cpu"], allow_code=True).translate(["
 """
 
 
-def test_a_run_survives_a_killed_rank_a_killed_parent_and_ctrl_c(corpus, tmp_path):
-    keys = [*small_run_keys(corpus, tmp_path), "devices=[cpu,cpu]", "train.log_every=1", "train.save_every=5"]
+def test_a_run_survives_a_killed_rank_a_killed_parent_and_ctrl_c(short_corpus, tmp_path):
+    keys = [*small_run_keys(short_corpus, tmp_path), "devices=[cpu,cpu]", "train.log_every=1", "train.save_every=5"]
     with started("nmt-train", *keys) as process:
         wait_for_event(process, tmp_path, 7)
         ranks = family(process)
@@ -60,11 +60,11 @@ def test_a_run_survives_a_killed_rank_a_killed_parent_and_ctrl_c(corpus, tmp_pat
     assert steps == list(range(1, len(steps) + 1)) and f"Stopped and saved at step {len(steps)}." in log
 
 
-def test_a_script_needs_no_guard_and_hears_why_a_rank_failed(corpus, tmp_path):
+def test_a_script_needs_no_guard_and_hears_why_a_rank_failed(short_corpus, tmp_path):
     (tmp_path / "mine.py").write_text(SCRIPT)
-    result = run_python("mine.py", corpus, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
+    result = run_python("mine.py", short_corpus, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("once") == 1 and "logged Training" in result.stdout
-    assert "3 cpu rank(s) of 2 thread(s)" in result.stdout
-    assert "rank 2 (cpu): a batch of" in result.stdout and "lower train.micro_batch_tokens" in result.stdout
+    assert "2 cpu rank(s) of 2 thread(s)" in result.stdout
+    assert "rank 1 (cpu): a batch of" in result.stdout and "lower train.micro_batch_tokens" in result.stdout
     assert result.stdout.endswith("0 left\n")

@@ -150,13 +150,3 @@ def test_a_noisy_run_resumes_exactly_and_only_with_its_own_mixture(config, tmp_p
     resumed = nmt.fit(config)
     assert events(whole, "log") == events(resumed, "log") and events(whole, "log")[-1]["epoch"] > 1
     assert_close(model_weights(resumed), model_weights(whole), atol=0, rtol=0)
-
-
-def test_two_ranks_train_on_the_noise_of_one(config, tmp_path):
-    config.model = config.model.changed(dropout=0, attention_dropout=0, activation_dropout=0)
-    config.data.train.weight = 15  # more than one chunk
-    losses = []
-    for config.devices in (1, 2):
-        config.out = str(tmp_path / f"on {config.devices}")
-        losses.append([event["loss"] for event in events(nmt.fit(config), "log")])
-    assert losses[0] == pytest.approx(losses[1], rel=1e-4)

@@ -104,6 +104,17 @@ def test_presets_have_their_documented_sizes(name, layers, width, inner, heads):
     assert model.decoder[0].cross_attention.heads == heads
 
 
+def last_log_probs(model, sources, prefixes, count):
+    """[sentences, beams, count, vocabulary], from one pass without a cache."""
+    beams, targets = len(prefixes[0]), [prefix for own in prefixes for prefix in own]
+    pairs = token_pairs([source for source in sources for _ in range(beams)], targets)
+    batch = pairs.batch(np.arange(len(targets)), CPU)
+    memory = model.encode(batch.source, batch.source_mask)
+    log_probs = model.head.log_probs(model.decode(batch.target, batch.target_mask, memory).hidden, memory)
+    last = [row[mask][-count:] for row, mask in zip(log_probs, batch.target_mask, strict=True)]
+    return torch.stack(last).unflatten(0, (-1, beams))
+
+
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("beams", [1, 3])
 @torch.no_grad()
@@ -119,11 +130,9 @@ def test_the_cache_equals_the_uncached_model_through_any_moves(model, seed, beam
         count = rng.randint(1, 4)
         tokens = torch.randint(4, 20, (len(sources), beams, count))
         log_probs = model.head.log_probs(model.advance(tokens, state), state.memory)
-        for row, source in enumerate(sources):
-            for beam in range(beams):
-                prefixes[row][beam] = prefixes[row][beam] + tokens[row, beam].tolist()
-                expected = uncached_log_probs(model, source, prefixes[row][beam])[-count:]
-                assert_close(log_probs[row, beam], expected, atol=1e-4, rtol=1e-4)
+        for row, beam in np.ndindex(len(sources), beams):
+            prefixes[row][beam] = prefixes[row][beam] + tokens[row, beam].tolist()
+        assert_close(log_probs, last_log_probs(model, sources, prefixes, count), atol=1e-4, rtol=1e-4)
         parents = torch.randint(beams, (len(sources), beams))
         state.reorder(parents)
         prefixes = [[own[parent] for parent in chosen] for own, chosen in zip(prefixes, parents.tolist(), strict=True)]

@@ -1,7 +1,4 @@
 import copy
-import os
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -65,9 +62,9 @@ def test_a_gradient_that_is_not_finite_leaves_no_trace():
     assert_close(*(model.state_dict() for model in models), atol=0, rtol=0)
 
 
-def test_it_learns_and_resumes_exactly(corpus, tmp_path):
+def test_it_learns_and_resumes_exactly(short_corpus, tmp_path):
     whole, parts = (
-        replace(small_run(corpus, tmp_path / out, max_steps=30, log_every=10), optim="muon") for out in "ab"
+        replace(small_run(short_corpus, tmp_path / out, max_steps=30, log_every=10), optim="muon") for out in "ab"
     )
     interrupted_fit(parts, 13)
     assert_close(*(load_file(nmt.fit(config) / "model.safetensors") for config in (whole, parts)), atol=0, rtol=0)
@@ -97,25 +94,9 @@ def test_auto_is_muon_for_a_new_transformer_whose_updates_are_large_enough(corpu
 
 
 @pytest.mark.parametrize("name", ["adam", "muon"])
-def test_auto_resumes_with_the_optimizer_that_a_run_began_with(corpus, tmp_path, name):
-    whole, parts = (replace(small_run(corpus, tmp_path / out, max_steps=4, log_every=1), optim=name) for out in "ab")
+def test_auto_resumes_with_the_optimizer_that_a_run_began_with(short_corpus, tmp_path, name):
+    whole, parts = (
+        replace(small_run(short_corpus, tmp_path / out, max_steps=4, log_every=1), optim=name) for out in "ab"
+    )
     interrupted_fit(parts, 2)
     assert events(nmt.fit(replace(parts, optim="auto"))) == events(nmt.fit(whole))
-
-
-def test_ranks_that_round_differently_are_brought_together_again(tmp_path):
-    script = """
-import sys, torch, torch.distributed as group, nmt
-from test_muon import MODELS, Updater, batch, build
-group.init_process_group("gloo", f"file://{sys.argv[1]}", world_size=2, rank=int(sys.argv[2]))
-updater = Updater(model := build(MODELS["transformer"]), nmt.MuonConfig(), 0.1, torch.float32)
-updater.distribute(group.group.WORLD, True)
-for step in range(16):
-    updater.update([batch(3)], 0.01 * (1 + group.get_rank()))
-    print(sum(weight.double().sum().item() for weight in model.parameters()))
-"""
-    command = [sys.executable, "-c", script, tmp_path / "store"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [subprocess.Popen([*command, rank], env=environment, stdout=subprocess.PIPE) for rank in "01"]
-    first, second = (rank.communicate(timeout=100)[0].split() for rank in ranks)
-    assert first[-2] != second[-2] and first[-1] == second[-1]

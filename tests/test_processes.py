@@ -15,29 +15,27 @@ from processes import ask, started, wait_for_event
 SOURCE = UNSEEN[0][0]
 
 
-def test_a_killed_and_terminated_run_logs_what_an_unbroken_one_does(corpus, tmp_path):
-    budget = ["train.max_epochs=3", "train.log_every=2", "train.save_every=25", "train.valid_every=60"]
-    whole = command("nmt-train", *small_run_keys(corpus, tmp_path / "whole"), *budget)
-    assert (whole.returncode, whole.stdout) == (0, "")
-    assert "tokens/s" in whole.stderr and "\x1b" not in whole.stderr and "|" not in whole.stderr
-
-    out = tmp_path / "broken"
-    with started("nmt-train", *small_run_keys(corpus, out), *budget) as process:
-        wait_for_event(process, out, 30)
+def test_a_killed_and_terminated_run_logs_what_an_unbroken_one_does(short_corpus, tmp_path, run, caplog):
+    budget = ["train.max_epochs=16", "train.log_every=2", "train.save_every=5", "train.valid_every=20"]
+    run("train", *small_run_keys(short_corpus, "whole"), *budget)
+    keys = [*small_run_keys(short_corpus, out := tmp_path / "broken"), *budget]
+    with started("nmt-train", *keys) as process:
+        wait_for_event(process, out, 8)
         process.kill()
         assert process.wait() == -signal.SIGKILL
-    with started("nmt-train", *small_run_keys(corpus, out), *budget) as process:
-        wait_for_event(process, out, 90)
+    with started("nmt-train", *keys) as process:
+        wait_for_event(process, out, 30)
         process.terminate()
-        _, log = process.communicate()
-        assert process.returncode == 143 and "Stopped and saved" in log and "Traceback" not in log
-    assert "Resuming from step" in command("nmt-train", *small_run_keys(corpus, out), *budget).stderr
-    assert events(out) == events(tmp_path / "whole")
+        printed, log = process.communicate()
+    assert (process.returncode, printed) == (143, "") and "Stopped and saved" in log and "Traceback" not in log
+    assert "tokens/s" in log and "\x1b" not in log and "|" not in log
+    run("train", *keys)
+    assert "Resuming from step" in caplog.text and events(out) == events(tmp_path / "whole")
     assert (out / "model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
 
 
-def test_a_run_outlives_the_reader_of_its_log_and_saves_on_a_hang_up(corpus, tmp_path):
-    with started("nmt-train", *small_run_keys(corpus, tmp_path), "train.log_every=1") as process:
+def test_a_run_outlives_the_reader_of_its_log_and_saves_on_a_hang_up(short_corpus, tmp_path):
+    with started("nmt-train", *small_run_keys(short_corpus, tmp_path), "train.log_every=1") as process:
         process.stderr.close()
         wait_for_event(process, tmp_path, 5)
         process.send_signal(signal.SIGHUP)
@@ -52,15 +50,16 @@ def test_a_redirected_input_is_not_overwritten(trained, tmp_path):
     assert (tmp_path / "text").read_text() == SOURCE + "\n"
 
 
-def test_a_terminal_gets_a_progress_bar(corpus, tmp_path):
+def test_a_terminal_gets_a_progress_bar(short_corpus, tmp_path):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
     shown = b""
-    with started("nmt-train", *small_run_keys(corpus, tmp_path), "train.max_steps=5", stderr=terminal):
+    with started("nmt-train", *small_run_keys(short_corpus, tmp_path), "train.max_steps=5", stderr=terminal) as process:
         os.close(terminal)
         with suppress(OSError):  # Linux's way to say that the other end has closed
             while chunk := os.read(screen, 4096):
                 shown += chunk
+        assert (process.wait(60), process.stdout.read()) == (0, "")
     os.close(screen)
     last_bar = next(line for line in shown.decode().split("\r") if "100%|" in line)
     assert all(word in last_bar for word in ("loss", "tokens/s", "padding", "left"))

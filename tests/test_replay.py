@@ -93,13 +93,13 @@ def test_after_a_failed_capture_training_goes_on_with_plain_steps(error, caplog,
     assert Graph.captures == 1 and warnings == [True]
 
 
-def test_a_run_replays_if_it_is_asked_to(corpus, tmp_path):
+def test_a_run_replays_if_it_is_asked_to(short_corpus, tmp_path):
     with pytest.raises(nmt.UserError, match=r"rules out train\.skip_padding"):
         nmt.LoopConfig(cuda_graphs=True, skip_padding=True)
     losses, replays = [], []
     for asks in (False, True):
         keys = {"max_steps": 12, "log_every": 4, "skip_padding": False, "cuda_graphs": asks}
-        config = small_run(corpus, tmp_path / str(asks), **keys)
+        config = small_run(short_corpus, tmp_path / str(asks), **keys)
         config.model = config.model.changed(dropout=0.0, attention_dropout=0.0, activation_dropout=0.0)
         losses.append([event["loss"] for event in events(nmt.fit(config), "log")])
         replays.append(Graph.replays)

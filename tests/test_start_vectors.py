@@ -28,8 +28,8 @@ def vectors(corpus, trained, tmp_path_factory):
 
 
 @pytest.fixture
-def config(corpus, trained, tmp_path):
-    config = small_run(corpus, tmp_path / "out", max_steps=4, valid_metric="loss")
+def config(short_corpus, trained, tmp_path):
+    config = small_run(short_corpus, tmp_path / "out", max_steps=4, valid_metric="loss")
     config.data.tokenizer, config.optim = str(trained / "tokenizer.model"), nmt.AdamConfig(weight_decay=0.1)
     return config
 
@@ -50,7 +50,7 @@ def test_frozen_rows_stay_as_in_the_file_and_the_others_learn(config, vectors, p
 
 
 def test_vectors_are_centred_and_scaled_and_then_learn_and_their_coverage_is_told(
-    config, corpus, vectors, pieces, caplog
+    config, short_corpus, vectors, pieces, caplog
 ):
     config.vectors.tgt, config.optim.lr = vectors, 1e-5
     words, given = read_vectors(vectors)
@@ -58,7 +58,7 @@ def test_vectors_are_centred_and_scaled_and_then_learn_and_their_coverage_is_tol
     assert_close(found / found.std(), centred / centred.std(), atol=1e-3, rtol=0)
     assert not torch.allclose(found / found.std(), centred / centred.std(), atol=1e-5, rtol=0)
     assert found.std().item() == pytest.approx(16**-0.5, rel=0.05)
-    tokens = np.concatenate(pieces.encode((corpus / "train.de").read_text().splitlines(), out_type=str))
+    tokens = np.concatenate(pieces.encode((short_corpus / "train.de").read_text().splitlines(), out_type=str))
     assert f"{len(words)} of the {len(pieces)} pieces" in caplog.text
     assert f"{np.isin(tokens, words).mean():.1%} of the target tokens" in caplog.text
 
@@ -91,13 +91,6 @@ def test_rows_stay_frozen_after_a_resume_without_the_file(config, vectors, tmp_p
     with pytest.raises(nmt.UserError, match=r"vectors\.freeze was True"):
         nmt.fit(replace(config, vectors=replace(config.vectors, freeze=False)))
     assert_close(model_weights(nmt.fit(config)), model_weights(unbroken), rtol=0, atol=0)
-
-
-def test_every_rank_freezes_the_first_ones_rows(config, vectors, pieces, tmp_path):
-    config.vectors, config.model = nmt.VectorsConfig(src=vectors, freeze=True), MODELS["transformer"].changed(dropout=0)
-    config.optim.eps = 1e-5
-    shared = nmt.fit(replace(config, out=str(tmp_path / "shared"), devices=["cpu", "cpu"]))
-    assert_close(model_weights(shared), model_weights(nmt.fit(config)), rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(("name", "message"), [("narrow", "dimension 2"), ("missing", "cannot read")])

@@ -74,19 +74,19 @@ def test_updates_equal_plain_pytorch_however_the_batch_is_cut(parts, clip_norm):
     assert_close(model.state_dict(), plain.state_dict())
 
 
-def test_micro_batches_do_not_change_the_losses(corpus, tmp_path):
+def test_micro_batches_do_not_change_the_losses(short_corpus, tmp_path):
     losses = []
     for tokens in (None, 100):
-        config = small_run(corpus, tmp_path / str(tokens), max_steps=4, log_every=1, micro_batch_tokens=tokens)
+        config = small_run(short_corpus, tmp_path / str(tokens), max_steps=4, log_every=1, micro_batch_tokens=tokens)
         config.model = replace(config.model, dropout=0, attention_dropout=0, activation_dropout=0)
         losses.append([event["loss"] for event in events(nmt.fit(config), "log")])
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_a_stopped_and_resumed_run_equals_an_unbroken_one(corpus, tmp_path, precision):
+def test_a_stopped_and_resumed_run_equals_an_unbroken_one(short_corpus, tmp_path, precision):
     def config(name):
-        run = replace(small_run(corpus, tmp_path / name, max_steps=10, log_every=3), precision=precision)
+        run = replace(small_run(short_corpus, tmp_path / name, max_steps=10, log_every=3), precision=precision)
         return replace(run, optim=nmt.AdamConfig(warmup_steps=8))
 
     whole = nmt.fit(config("whole"))
@@ -99,7 +99,7 @@ def test_a_stopped_and_resumed_run_equals_an_unbroken_one(corpus, tmp_path, prec
     assert_close(model_weights(broken), model_weights(whole), rtol=0, atol=0)
 
 
-def test_the_best_weights_and_the_patience_outlive_a_resume_and_pruning(corpus, tmp_path, monkeypatch, caplog):
+def test_the_best_weights_and_the_patience_outlive_a_resume_and_pruning(short_corpus, tmp_path, monkeypatch, caplog):
     scores, seen = iter([1, 5, 4, 3, 2, 99]), []
 
     def scripted(self, model, *_):
@@ -107,7 +107,7 @@ def test_the_best_weights_and_the_patience_outlive_a_resume_and_pruning(corpus, 
         return Validation(1.0, next(scores))
 
     monkeypatch.setattr(Validator, "__call__", scripted)
-    config = small_run(corpus, tmp_path, max_steps=100, valid_every=2, patience=3, keep_checkpoints=1)
+    config = small_run(short_corpus, tmp_path, max_steps=100, valid_every=2, patience=3, keep_checkpoints=1)
     interrupted_fit(config, after_updates=7)
     nmt.fit(config)
     assert checkpoint_names(tmp_path) == ["step-10"] and "Stopped early" in caplog.text
@@ -117,32 +117,32 @@ def test_the_best_weights_and_the_patience_outlive_a_resume_and_pruning(corpus, 
 @pytest.mark.parametrize(
     ("budget", "key", "least"), [({"max_epochs": 1}, "epoch", 1), ({"max_minutes": 0.005}, "seconds", 0.3)]
 )
-def test_a_run_ends_with_its_budget(corpus, tmp_path, budget, key, least):
-    nmt.fit(small_run(corpus, tmp_path, log_every=1, **budget))
+def test_a_run_ends_with_its_budget(short_corpus, tmp_path, budget, key, least):
+    nmt.fit(small_run(short_corpus, tmp_path, log_every=1, **budget))
     *_, before, last, validation = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
     assert before[key] <= least <= last[key] and validation["event"] == "valid"
 
 
-def test_a_finished_run_says_so_and_goes_on_with_a_larger_budget(corpus, tmp_path, caplog):
-    nmt.fit(small_run(corpus, tmp_path, max_steps=2))
+def test_a_finished_run_says_so_and_goes_on_with_a_larger_budget(short_corpus, tmp_path, caplog):
+    nmt.fit(small_run(short_corpus, tmp_path, max_steps=2))
     before = snapshot(tmp_path)
-    nmt.fit(small_run(corpus, tmp_path, max_steps=2))
+    nmt.fit(small_run(short_corpus, tmp_path, max_steps=2))
     assert "already finished" in caplog.text and "raise train.max_steps" in caplog.text
     assert snapshot(tmp_path) == before
-    nmt.fit(small_run(corpus, tmp_path, max_steps=3))
+    nmt.fit(small_run(short_corpus, tmp_path, max_steps=3))
     assert [event["step"] for event in events(tmp_path, "log")] == [2, 3]
 
 
-def test_another_run_is_refused_with_the_difference_named(corpus, tmp_path):
-    config = small_run(corpus, tmp_path, max_steps=1)
+def test_another_run_is_refused_with_the_difference_named(short_corpus, tmp_path):
+    config = small_run(short_corpus, tmp_path, max_steps=1)
     nmt.fit(config)
     before = snapshot(tmp_path)
     for changes, message in [
         ({"model": replace(config.model, width=32)}, "model.width was 16, and is now 32"),
         ({"seed": 2}, "seed was 1"),
         ({"data": replace(config.data, vocab_size=400)}, "data.vocab_size was 500"),
-        ({"data": replace(config.data, train=config.data.valid)}, "data.train was 1500 pairs"),
-        ({"data": replace(config.data, valid=nmt.CorpusConfig())}, "data.valid was 30 pairs"),
+        ({"data": replace(config.data, train=config.data.valid)}, "data.train was 400 pairs"),
+        ({"data": replace(config.data, valid=nmt.CorpusConfig())}, "data.valid was 8 pairs"),
     ]:
         with pytest.raises(nmt.UserError, match=message):
             nmt.fit(replace(config, **changes))
@@ -167,10 +167,10 @@ def test_init_starts_at_step_zero_from_the_weights_alone(corpus, trained_copy, t
     assert validation["best"] and validation["bleu"] < parent_bleu
 
 
-def test_separate_and_own_vocabularies_train_and_translate(corpus, tmp_path):
+def test_separate_and_own_vocabularies_train_and_translate(short_corpus, tmp_path):
     own = train_tokenizers(PAIRS, 350, joint=False)
     own.save(tmp_path)
-    config = small_run(corpus, tmp_path / "run", max_steps=2)
+    config = small_run(short_corpus, tmp_path / "run", max_steps=2)
     config.data.tokenizer, config.data.target_tokenizer = str(tmp_path / "source.model"), str(tmp_path / "target.model")
     folder = nmt.fit(config)
     assert (folder / "target.model").read_bytes() == own.target.to_bytes()
@@ -178,23 +178,23 @@ def test_separate_and_own_vocabularies_train_and_translate(corpus, tmp_path):
     assert next(nmt.Translator.load(folder).search(["The baker"], max_output_length=3))[0].tokens
 
 
-def test_one_non_finite_gradient_is_skipped(corpus, tmp_path, monkeypatch, caplog):
+def test_one_non_finite_gradient_is_skipped(short_corpus, tmp_path, monkeypatch, caplog):
     poison_losses(monkeypatch, lambda call: call == 2)
-    nmt.fit(small_run(corpus, tmp_path, max_steps=4))
+    nmt.fit(small_run(short_corpus, tmp_path, max_steps=4))
     assert caplog.text.count("not finite") == 1
     assert all(weight.isfinite().all() for weight in model_weights(tmp_path).values())
     assert math.isfinite(events(tmp_path, "log")[0]["loss"])
 
 
-def test_non_finite_for_ever_stops_with_the_last_good_checkpoint(corpus, tmp_path, monkeypatch):
+def test_non_finite_for_ever_stops_with_the_last_good_checkpoint(short_corpus, tmp_path, monkeypatch):
     poison_losses(monkeypatch, lambda call: call > 3)
     with pytest.raises(nmt.UserError, match=r"diverged.*optim\.lr"):
-        nmt.fit(small_run(corpus, tmp_path, max_steps=100, save_every=1))
+        nmt.fit(small_run(short_corpus, tmp_path, max_steps=100, save_every=1))
     assert checkpoint_names(tmp_path) == ["step-2", "step-3"]
     assert all(weight.isfinite().all() for weight in model_weights(tmp_path).values())
 
 
-def test_a_full_disk_leaves_the_last_checkpoint_whole(corpus, tmp_path, monkeypatch):
+def test_a_full_disk_leaves_the_last_checkpoint_whole(short_corpus, tmp_path, monkeypatch):
     save_file = weights.save_file
 
     def fill_disk(tensors, path, metadata):
@@ -203,7 +203,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(corpus, tmp_path, monkeypa
             raise SafetensorError("No space left on device")
         save_file(tensors, path, metadata)
 
-    config = small_run(corpus, tmp_path, max_steps=5, save_every=2, log_every=1, keep_checkpoints=1)
+    config = small_run(short_corpus, tmp_path, max_steps=5, save_every=2, log_every=1, keep_checkpoints=1)
     with monkeypatch.context() as patch, pytest.raises(nmt.UserError, match="No space left"):
         patch.setattr(weights, "save_file", fill_disk)
         nmt.fit(config)
@@ -211,11 +211,11 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(corpus, tmp_path, monkeypa
     assert [event["step"] for event in events(nmt.fit(config), "log")] == [1, 2, 3, 4, 5]
 
 
-def test_a_failed_validation_loses_no_training(corpus, tmp_path, monkeypatch):
+def test_a_failed_validation_loses_no_training(short_corpus, tmp_path, monkeypatch):
     def run_out_of_memory(*_):
         raise MemoryError
 
-    config = small_run(corpus, tmp_path, max_steps=3)
+    config = small_run(short_corpus, tmp_path, max_steps=3)
     with monkeypatch.context() as patch, pytest.raises(nmt.UserError, match=r"lower train\.micro_batch_tokens"):
         patch.setattr(Replica, "_search", run_out_of_memory)
         nmt.fit(config)
@@ -224,28 +224,30 @@ def test_a_failed_validation_loses_no_training(corpus, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("step", [2, 4])
-def test_a_stop_does_not_wait_for_validation_which_comes_on_resuming(corpus, tmp_path, caplog, step):
-    whole = nmt.fit(small_run(corpus, tmp_path / "whole", max_steps=4, valid_every=2))
-    interrupted_fit(config := small_run(corpus, tmp_path / "broken", max_steps=4, valid_every=2), after_updates=step)
+def test_a_stop_does_not_wait_for_validation_which_comes_on_resuming(short_corpus, tmp_path, caplog, step):
+    whole = nmt.fit(small_run(short_corpus, tmp_path / "whole", max_steps=4, valid_every=2))
+    interrupted_fit(
+        config := small_run(short_corpus, tmp_path / "broken", max_steps=4, valid_every=2), after_updates=step
+    )
     assert f"Stopped and saved at step {step}" in caplog.text
     assert step not in [event["step"] for event in events(config.out, "valid")]
     assert events(nmt.fit(config)) == events(whole)
     assert_close(model_weights(tmp_path / "broken"), model_weights(whole), rtol=0, atol=0)
 
 
-def test_a_resumed_run_keeps_the_defaults_that_it_began_with(corpus, tmp_path, monkeypatch):
-    whole = nmt.fit(small_run(corpus, tmp_path / "whole", max_steps=4))
-    interrupted_fit(config := small_run(corpus, tmp_path / "broken", max_steps=4), after_updates=2)
+def test_a_resumed_run_keeps_the_defaults_that_it_began_with(short_corpus, tmp_path, monkeypatch):
+    whole = nmt.fit(small_run(short_corpus, tmp_path / "whole", max_steps=4))
+    interrupted_fit(config := small_run(short_corpus, tmp_path / "broken", max_steps=4), after_updates=2)
     monkeypatch.setattr("nmt.train.plan.default_batch_tokens", lambda tokens: 77)
     monkeypatch.setattr(nmt.TransformerConfig, "default_learning_rate", lambda self: 0.5)
     assert events(nmt.fit(config)) == events(whole)
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "tokenizer.model", "config.json"])
-def test_other_files_in_out_are_not_overwritten(corpus, tmp_path, name):
+def test_other_files_in_out_are_not_overwritten(short_corpus, tmp_path, name):
     (tmp_path / name).write_text("mine")
     with pytest.raises(nmt.UserError, match=f"would overwrite .*{name}"):
-        nmt.fit(small_run(corpus, tmp_path, max_steps=1))
+        nmt.fit(small_run(short_corpus, tmp_path, max_steps=1))
     assert (tmp_path / name).read_text() == "mine"
 
 
@@ -258,8 +260,8 @@ def test_a_start_clears_its_own_half_written_files_only(trained_copy):
         assert theirs.exists() and not ours.parent.exists()
 
 
-def test_odd_validation_lines_are_handled(corpus, tmp_path):
-    config = small_run(corpus, tmp_path / "run", max_steps=1)
+def test_odd_validation_lines_are_handled(short_corpus, tmp_path):
+    config = small_run(short_corpus, tmp_path / "run", max_steps=1)
     config.data.batch_tokens = 64
     config.data.valid.src = write_lines(tmp_path / "en", ["The baker paid. " * 100, "", "The driver"])
     config.data.valid.tgt = write_lines(tmp_path / "de", ["Der Bäcker hat bezahlt. " * 100, "", ""])

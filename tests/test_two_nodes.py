@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import node
 import pytest
+from gpu_vectors import topic_lines, topic_purity
 from helpers import MODELS, PAIRS, events, model_weights, small_run, write_lines
 from processes import script_environment, started
 from sacrebleu import corpus_bleu
@@ -23,16 +24,19 @@ import nmt
 OPTIMIZERS = {"adam": nmt.AdamConfig(eps=1e-5), "yellowfin": nmt.YellowFinConfig(window=2)}
 ARCHITECTURES = ("transformer", "lstm", "universal", "universal-act", "example")
 EQUAL_TO_ONE_RANK = [f"{model} with {optim}" for model in ARCHITECTURES for optim in OPTIMIZERS]
-EQUAL_TO_ONE_RANK += ["micro-batches", "one pair", "three pairs", "joined"]
+EQUAL_TO_ONE_RANK += ["micro-batches", "one pair", "three pairs", "joined", "noisy", "frozen rows"]
+VECTOR_METHODS = ("skipgram", "swivel")
 
 
-def plan_runs(corpus, trained, folder):
+def plan_runs(corpus, short_corpus, trained, folder):
     def run(name, model=None, data=(), **loop):
-        config = small_run(corpus, folder / name, **{"max_steps": 10, "log_every": 5, "valid_metric": "loss"} | loop)
+        loop = {"max_steps": 10, "log_every": 5, "valid_metric": "loss"} | loop
+        config = small_run(corpus if name in ("routed", "fine-tuned") else short_corpus, folder / name, **loop)
         own = {"tokenizer": str(trained / "tokenizer.model"), "batch_tokens": 256} | dict(data)
         config.data = replace(config.data, **own)
         return replace(config, model=MODELS[model].changed(dropout=0.0) if model else config.model)
 
+    noisy = nmt.CorpusConfig(clean=str(short_corpus / "train.en"), weight=4)  # more than one chunk
     one_line = nmt.CorpusConfig(path=write_lines(folder / "one line", ["\t".join(PAIRS[0])]))
     runs = {
         f"{model} with {optim}": replace(run(f"{model} with {optim}", model, max_steps=20), optim=OPTIMIZERS[optim])
@@ -46,25 +50,34 @@ def plan_runs(corpus, trained, folder):
         ("one pair", {"batch_size": 1, "valid": one_line}, {}),
         ("three pairs", {"batch_size": 3, "valid": one_line}, {}),
         ("joined", {}, {}),
+        ("noisy", {"train": noisy}, {"edit_weight": 2}),
+        ("frozen rows", {}, {}),
     ]:
         runs[name] = replace(run(name, "transformer", data, **loop), optim=sgd)
+    vectors = [" ".join([word, *map(str, range(row, row + 16))]) for row, word in enumerate(("the", "baker", "hat"))]
+    runs["frozen rows"].vectors = nmt.VectorsConfig(src=write_lines(folder / "vectors", vectors), freeze=True)
     nmt.fit(replace(runs["joined"], train=replace(runs["joined"].train, max_steps=5)))
     runs |= {name: run(name, average_decay=0.9) for name in ("unbroken", "interrupted", "poisoned")}
     runs["resumed"] = runs["interrupted"]
     runs["by the clock"] = run("by the clock", max_steps=None, max_minutes=0.01)
     runs["fp16"] = replace(run("fp16"), precision="fp16")
+    runs["drifting"] = replace(run("drifting", max_steps=16), optim="muon")
     runs["routed"] = replace(run("routed", micro_batch_tokens=100), model=nmt.CustomConfig(node.Routed))
     tuned = run("fine-tuned", data={"tokenizer": None}, max_steps=1, micro_batch_tokens=100)
     runs["fine-tuned"] = replace(tuned, init=str(trained), model="transformer_small", optim=nmt.AdamConfig(lr=1e-5))
     runs["no data"] = run("no data", data={"train": nmt.CorpusConfig(path=write_lines(folder / "blank", [""]))})
+    text = write_lines(folder / "topics", topic_lines())
+    for method in VECTOR_METHODS:
+        keys = {"method": method, "dim": 10, "epochs": 4, "devices": "cpu"}
+        runs[method] = nmt.EmbedConfig(input=text, output=str(folder / method), **keys)
     mishaps = ("unshared", "slow save", "full disk", "failed validation", "killed")
     return runs | {name: run(name, save_every=2, micro_batch_tokens=100) for name in mishaps}
 
 
 @pytest.fixture(scope="module")
-def nodes(corpus, trained, tmp_path_factory):
+def nodes(corpus, short_corpus, trained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("nodes")
-    runs = plan_runs(corpus, trained, folder)
+    runs = plan_runs(corpus, short_corpus, trained, folder)
     (folder / "runs").write_bytes(pickle.dumps(runs))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -106,13 +119,26 @@ def test_a_run_leaves_two_ranks_for_one(nodes, tmp_path):
     assert_close(model_weights(moved), model_weights(alone), rtol=0, atol=2e-5)
 
 
-@pytest.mark.parametrize("name", ["unbroken", "joined", "poisoned", "by the clock", "fp16", "routed", "slow save"])
+@pytest.mark.parametrize(
+    "name", ["unbroken", "joined", "frozen rows", "poisoned", "by the clock", "fp16", "routed", "slow save"]
+)
 def test_the_ranks_end_with_the_same_weights_and_never_the_same_dropout(nodes, name):
     assert nodes.seen(name, "error") == [None, None]
-    first, second = nodes.seen(name, "checksum")
+    first, second = nodes.seen(name, "checksums")
     assert first == second
     first, second = nodes.seen(name, "draws")
     assert set(first).isdisjoint(second)
+
+
+def test_ranks_that_round_differently_are_brought_together_again(nodes):
+    first, second = nodes.seen("drifting", "checksums")
+    assert first[-2] != second[-2] and first[-1] == second[-1]
+
+
+@pytest.mark.parametrize("method", VECTOR_METHODS)
+def test_two_machines_train_word_vectors(nodes, method):
+    assert nodes.seen(method, "error") == [None, None] and f"Training {method} on 2 cpu rank(s)" in nodes.logs[0]
+    assert topic_purity(nodes.folder / method) > 0.95
 
 
 def test_shares_are_even_and_accumulation_exchanges_gradients_once(nodes):
