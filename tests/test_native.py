@@ -96,7 +96,7 @@ def test_without_a_compiler_it_installs_and_translates_and_says_so_once(trained,
 
 @needs_kernels
 def test_the_kernels_pass_their_tests_under_sanitizers(tmp_path):
-    checks = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-shared", "-fPIC"]
+    checks = ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-shared", "-fPIC"]
     names = {native.kernels().name, "avx2"}  # between them, they have each width of vector
     for name in names:
         flags = [*FLAGS.split(), *INSTRUCTION_SETS[name].split(), *checks]

@@ -58,8 +58,8 @@ def test_the_cores_are_split_by_the_work_at_hand(translator, threads, monkeypatc
     assert seen == [(each, 4)] * batches and torch.get_num_threads() == 4  # other threads keep all four
 
 
-def test_a_custom_model_is_never_in_two_threads_at_once(corpus, tmp_path, threads, monkeypatch):
-    nmt.fit(replace(small_run(corpus, tmp_path, max_steps=1), model=MODELS["example"]))
+def test_a_custom_model_is_never_in_two_threads_at_once(short_corpus, tmp_path, threads, monkeypatch):
+    nmt.fit(replace(small_run(short_corpus, tmp_path, max_steps=1), model=MODELS["example"]))
     threads(4)
     seen = []
     watch_searches(monkeypatch, lambda rows: seen.append((threading.current_thread(), len(rows))))
@@ -68,14 +68,14 @@ def test_a_custom_model_is_never_in_two_threads_at_once(corpus, tmp_path, thread
     assert sorted(seen) == [(threading.current_thread(), 8), (threading.current_thread(), 16)]  # 1,024 hypotheses
 
 
-def test_work_goes_on_after_the_main_thread_and_a_search_left_open_lets_python_exit(corpus, trained, tmp_path):
+def test_work_goes_on_after_the_main_thread_and_a_search_left_open_lets_python_exit(short_corpus, trained, tmp_path):
     script = f"""
 import itertools, pathlib, threading, torch, nmt, helpers
 def work():
     global left_open
     threading.main_thread().join()
     torch.set_num_threads(2)
-    nmt.fit(helpers.small_run(pathlib.Path({str(corpus)!r}), {str(tmp_path)!r}, max_steps=2))
+    nmt.fit(helpers.small_run(pathlib.Path({str(short_corpus)!r}), {str(tmp_path)!r}, max_steps=2))
     nmt.decode.windows.WINDOW_LINES = 4
     translator = nmt.Translator.load({str(trained)!r}, devices="cpu")
     left_open = translator.search(itertools.repeat("The baker paid."), batch_size=1)
