@@ -78,25 +78,25 @@ def reading_late(monkeypatch):
 
 
 @pytest.mark.parametrize(("optim", "precision"), [("adam", "fp32"), ("adam", "fp16"), ("sgd", "bf16")])
-def test_more_steps_take_no_more_reads(corpus, tmp_path, reading_late, monkeypatch, optim, precision):
+def test_more_steps_take_no_more_reads(short_corpus, tmp_path, reading_late, monkeypatch, optim, precision):
     monkeypatch.setattr(
         "nmt.train.validation.Replica", lambda *_, **__: lambda task: [[Candidate([9], 0)]] * len(task.sources)
     )
     counts = []
     for steps in (2, 6):
         with Reads() as reads, native.using(None):  # a CPU's kernels read their seeds
-            config = small_run(corpus, tmp_path / str(steps), max_steps=steps, skip_padding=False)
+            config = small_run(short_corpus, tmp_path / str(steps), max_steps=steps, skip_padding=False)
             nmt.fit(replace(config, optim=optim, precision=precision))
         counts.append(reads.count)
     assert 0 < counts[0] == counts[1]
 
 
 @pytest.mark.parametrize("optim", [nmt.AdamConfig, nmt.SGDConfig])
-def test_skips_that_are_read_late_give_the_same_run(corpus, tmp_path, request, caplog, optim):
+def test_skips_that_are_read_late_give_the_same_run(short_corpus, tmp_path, request, caplog, optim):
     def run(name):
         with pytest.MonkeyPatch.context() as patch:
             poison_losses(patch, lambda call: call in (1, 5, 6))
-            config = small_run(corpus, tmp_path / name, max_steps=8, log_every=4)
+            config = small_run(short_corpus, tmp_path / name, max_steps=8, log_every=4)
             folder = nmt.fit(replace(config, optim=optim(schedule="constant", warmup_steps=0)))
         return events(folder), (folder / "model.safetensors").read_bytes()
 

@@ -169,8 +169,8 @@ class Entangled(MemoryModel):
         return super().start(memory, beams)
 
 
-def test_loading_leaves_a_custom_models_own_ways_alone(corpus, tmp_path):
-    folder = nmt.fit(replace(small_run(corpus, tmp_path, max_steps=1), model=Entangled, precision="fp32"))
+def test_loading_leaves_a_custom_models_own_ways_alone(short_corpus, tmp_path):
+    folder = nmt.fit(replace(small_run(short_corpus, tmp_path, max_steps=1), model=Entangled, precision="fp32"))
     scores = []
     for chosen in (None, native.kernels()):
         with native.using(chosen):
@@ -184,8 +184,8 @@ def test_the_command_takes_int8(folder, run, tmp_path):
     assert run("translate", *keys).splitlines() == load(folder).translate(LINES)
 
 
-def test_int8_is_refused_for_training_and_on_a_gpu(corpus, tmp_path):
+def test_int8_is_refused_for_training_and_on_a_gpu(short_corpus, tmp_path):
     with pytest.raises(nmt.UserError, match="precision"):
-        nmt.fit(replace(small_run(corpus, tmp_path), precision="int8"))
+        nmt.fit(replace(small_run(short_corpus, tmp_path), precision="int8"))
     with pytest.raises(nmt.UserError, match="devices=cpu"):
         choose_dtype("int8", [torch.device("cuda", 0)])
