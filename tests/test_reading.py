@@ -154,6 +154,12 @@ def test_a_column_past_the_end_of_csv_is_refused(save):
         table(save("src,tgt\na,b\n"), [1, 3])
 
 
+@pytest.mark.parametrize(("content", "warns"), [("a\rb\r", True), ("a\rb\nc", False), ("a\r", False)])
+def test_lines_that_end_in_cr_alone_get_a_warning(save, caplog, content, warns):
+    list(read_lines(save(content)))
+    assert ("CR alone" in caplog.text) == warns
+
+
 def test_aligned_files_that_end_their_lines_in_cr_are_not_one_pair(save):
     with pytest.raises(UserError, match=r"src is a single line.*CR alone"):
         list(read_pairs(CorpusConfig(src=save("a\rb\r", "src"), tgt=save("c\rd\r", "tgt")), "data.train", "utf-8"))

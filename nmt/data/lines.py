@@ -9,6 +9,7 @@ from typing import BinaryIO
 from xopen import xopen
 
 from nmt.errors import UserError
+from nmt.log import log
 
 STANDARD_STREAM = "-"
 MAX_LINE_BYTES = 1_000_000
@@ -71,6 +72,8 @@ def _decode_lines(source: BinaryIO, name: str, encoding: str) -> Iterator[str]:
         with source, _reading(name), xopen(source, "rt", encoding=encoding, newline="\n", threads=0) as file:
             while line := file.readline(MAX_LINE_BYTES + len("\ufeff\r\n")):
                 number += 1
+                if number == 1 and not line.endswith("\n") and "\r" in line.strip():
+                    log.warning(f"{name} is a single line, because its rows end in CR alone; save it with LF or CRLF.")
                 line = trimmed(line)
                 check_line_size(line, name, number)
                 yield line
