@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from nmt.data.config import CorpusConfig, DataConfig, NoiseConfig
     from nmt.data.edits import Edit
     from nmt.data.vocabulary import Vocabulary
+    from nmt.decode.pairs import PairScore
     from nmt.decode.passage import Hypothesis
     from nmt.decode.translator import Translator
     from nmt.embed.config import EmbedConfig, SkipGramConfig, SwivelConfig
@@ -39,6 +40,7 @@ __all__ = [
     "Model",
     "MuonConfig",
     "NoiseConfig",
+    "PairScore",
     "SGDConfig",
     "SkipGramConfig",
     "SoftmaxHead",
@@ -74,6 +76,7 @@ _MODULES = {
     "Model": "nmt.models.contract",
     "MuonConfig": "nmt.train.optimizers",
     "NoiseConfig": "nmt.data.config",
+    "PairScore": "nmt.decode.pairs",
     "SGDConfig": "nmt.train.optimizers",
     "SkipGramConfig": "nmt.embed.config",
     "SoftmaxHead": "nmt.models.head",

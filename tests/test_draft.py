@@ -10,7 +10,8 @@ import nmt
 from nmt.data.store import Sentences
 from nmt.decode import draft
 from nmt.decode.config import SearchConfig
-from nmt.decode.replica import Replica, Task
+from nmt.decode.replica import Replica
+from nmt.decode.tasks import Task
 
 COPYING = MODELS["transformer-distance-copy"]
 REWINDING = {

@@ -8,12 +8,15 @@ import pytest
 import torch
 from cuda_stand_in import Graph, install
 from gpu_checks import Checks
-from helpers import CPU, LSTM, MODELS, build, random_ids, vocabulary
+from helpers import CPU, LSTM, MODELS, UNSEEN, build, random_ids, vocabulary
 
+import nmt
 from nmt.data.store import Sentences
+from nmt.decode.beams import Pace
 from nmt.decode.config import SearchConfig
-from nmt.decode.replica import Replica, Task
-from nmt.decode.search import GPU_PACE, Pace
+from nmt.decode.replica import Replica
+from nmt.decode.search import GPU_PACE
+from nmt.decode.tasks import Task
 from nmt.models.transformer import Transformer
 from nmt.ops import native
 
@@ -79,6 +82,24 @@ def test_every_hook_holds_in_replays_and_sentences_end_by_themselves(beam, corre
     work = task([6, 3, 9, 5], beam=beam, keep_bias=1.0)._replace(corrects=corrects)
     assert_same(found := graphed(work, [tire]), plain(work, [tire]))
     assert len({len(best.tokens) for best, *_ in found}) > 1 and Graph.replays
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"glossary": {"driver": "Chauffeur", "francs": "Schweizer Franken", "The": "Der"}, "nbest": 2},
+        {"target_prefixes": ["Unsere Ärztin hat am achten Mai um acht Uhr", "", "Der"], "no_repeat_ngram_size": 1},
+        {"sample": True, "top_k": 9, "top_p": 0.99, "temperature": 2, "nbest": 2},
+    ],
+    ids=lambda keys: next(iter(keys)),
+)
+def test_an_ensemble_is_steered_in_replays_as_in_plain_steps(trained, keys, monkeypatch, caplog):
+    results = []
+    for switch in "10":
+        monkeypatch.setenv("NMT_CUDA_GRAPHS", switch)
+        translator = nmt.Translator.load([trained] * 2, devices="cpu", precision="fp32")
+        results.append(list(translator.search([source for source, _ in UNSEEN[:3]], **keys)))
+    assert results[0] == results[1] and Graph.replays and not caplog.messages
 
 
 def test_the_gpus_pace_captures_once_in_32_steps_and_all_searches_share_a_pool(monkeypatch):

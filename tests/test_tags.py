@@ -14,7 +14,9 @@ from nmt.data.prepare import prepare
 from nmt.data.tokenizer import Tokenizers
 from nmt.decode.config import SearchConfig
 from nmt.decode.passage import Passage
+from nmt.decode.tasks import Setting
 from nmt.models.checkpoints import Checkpoints
+from nmt.models.ensemble import EnsembleSpec
 from nmt.models.folder import ModelSpec
 from nmt.parallel.ranks import Ranks
 from nmt.train.supply import supply
@@ -62,7 +64,7 @@ def test_training_sees_what_source_prefix_feeds(config, tmp_path, tokenizers, jo
     spec, fed = ModelSpec(config.model, data.tokenizers, 256, False), []
     for prefix, pairs in {"<2de> ": PAIRS[:60], f"{ODD_TAG} ": PAIRS[60:70], "": PAIRS[70:80]}.items():
         lines = [source for source, target in pairs if (source, target) not in data.valid]
-        for task in Passage(lines, spec, SearchConfig(source_prefix=prefix), "cpu").tasks:
+        for task in Passage(lines, Setting(EnsembleSpec([spec]), SearchConfig(source_prefix=prefix), "cpu")).tasks:
             fed += task.sources.lists(np.arange(len(task.sources)))
             assert tokenizers or task.prefix_length == bool(prefix)
     assert sorted(sources) == sorted(fed) and len(data.valid) == 3 and len(fed) == 77

@@ -47,6 +47,7 @@ def list_checks(checks: Checks, device: torch.device, small: bool) -> dict[str, 
     listed[f"two Gloo ranks share {device}"] = partial(checks.ranks, twice)
     listed["one rank under torchrun"] = checks.torchrun
     listed[f"two decoding replicas share {device}"] = partial(checks.replicas, twice)
+    listed["an ensemble takes a glossary and a prefix, samples and scores"] = checks.steers
     if is_gpu and torch.cuda.device_count() > 1:
         listed["two NCCL ranks on two GPUs"] = partial(checks.ranks, ["cuda:0", "cuda:1"])
         listed["two decoding replicas on two GPUs"] = partial(checks.replicas, ["cuda:0", "cuda:1"])

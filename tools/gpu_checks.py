@@ -30,8 +30,9 @@ from nmt.data.stream import ShuffledBatches
 from nmt.data.subwords import train_tokenizers
 from nmt.decode.config import SearchConfig
 from nmt.decode.hooks import LimitLength, Progress
-from nmt.decode.replica import Found, Replica, Task
-from nmt.decode.search import GPU_PACE, Search
+from nmt.decode.replica import Replica
+from nmt.decode.search import GPU_PACE, Found, Search
+from nmt.decode.tasks import Task
 from nmt.log import log
 from nmt.models.config import load_preset
 from nmt.parallel.devices import choose_dtype, computing_on
@@ -214,6 +215,25 @@ class Checks:
                 results.append(translator.translate(self._lines, batch_size=8, max_output_length=12))
         require(results[0] == results[1], "the translations differ from one replica's")
         return f"{len(self._lines)} lines equal one replica's"
+
+    def steers(self) -> str:
+        """An ensemble under each way of steering, with CUDA graphs where there are any, against the CPU."""
+        ways: list[dict[str, Any]] = [
+            {"glossary": {"the": "Zorro", "euros": "Taler"}, "no_repeat_ngram_size": 2, "target_prefix": "Der"},
+            {"sample": True, "top_p": 0.9},
+            {"sample": True, "top_k": 5, "nbest": 2},
+        ]
+        lines, scores = self._lines[:16], []
+        for device in (str(self._device), "cpu"):
+            translator = nmt.Translator.load([self._alone] * 2, devices=device, precision="fp32")
+            with patch.object(log, "warning") as warning:
+                found = [best for keys in ways for best, *_ in translator.search(lines, max_output_length=20, **keys)]
+            require(not warning.called, str(warning.call_args))
+            of_pairs = [one.score for one in translator.score(lines, lines)]
+            scores.append(torch.tensor([one.score for one in found] + of_pairs))
+        same = int(torch.isclose(scores[0], scores[1], atol=2e-3).sum())
+        require(same >= len(scores[0]) - 2, f"only {same} scores equal the CPU's")  # a draw may meet a tie
+        return f"{same} of {len(scores[0])} scores equal the CPU's"
 
     def out_of_memory(self) -> str:
         """A GPU only: torch's allocator is held to half of what one large batch takes."""

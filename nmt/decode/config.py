@@ -1,14 +1,28 @@
 """The keys of `nmt-translate`."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
 from typing import Any
 
 from nmt.data.config import ENCODING_DOC
 from nmt.errors import UserError
-from nmt.options import check_options, option, path_option
+from nmt.options import Paths, check_options, option, path_option
 from nmt.parallel.config import decoding_precision_option, devices_option
 
 _DEFAULT_BEAM = 4
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "seed")
+_PAIR_KEYS = ("length_penalty", "max_input_length", "batch_tokens", "batch_size", "source_prefix")
+_REWRITES = "each round would rewrite what the one before it gave"
+_CONFLICTS = {
+    ("draft", "sample"): "a draft is checked by greedy search",
+    ("draft", "glossary"): "a draft is checked by greedy search",
+    ("glossary", "sample"): "terms are placed by beam search",
+    ("glossary", "rounds"): _REWRITES,
+    ("rounds", "sample"): _REWRITES,
+    ("rounds", "target_prefix"): _REWRITES,
+    ("rounds", "target_prefixes"): _REWRITES,
+    ("target_prefix", "target_prefixes"): "an output has one start",
+}
 
 
 @dataclass(kw_only=True)
@@ -16,19 +30,46 @@ class SearchConfig:
     """The keyword arguments of `Translator.translate`."""
 
     beam: int | None = option(None, "Hypotheses kept for a sentence; 1 is greedy. Unset: 4, or 1 with draft.", low=1)
-    nbest: int = option(1, "Hypotheses returned for each line, at most beam.", low=1)
+    nbest: int = option(1, "Hypotheses returned for each line: at most beam, or any number of samples.", low=1)
     length_penalty: float = option(1.0, "A score is the log-probability over length to this power.", low=-10, below=10)
     max_output_length: int | None = option(None, "Most tokens in a translation. Unset: 3 x the source's + 10.", low=1)
     max_input_length: int | None = option(None, "Lines with more tokens are split. Unset: the model's limit.", low=1)
     batch_tokens: int = option(4096, "Padded source tokens in a batch.", low=1)
     batch_size: int | None = option(None, "Most sentences in a batch. Unset: by the device and the beam.", low=1)
     source_prefix: str = option("", "Text put before each source.")
+    target_prefix: str = option("", "Text that each translation must start with.")
+    no_repeat_ngram_size: int = option(0, "No run of this many tokens comes twice. 0 allows any.", low=0)
+    sample: bool = option(False, "Draw each token at random, in place of searching for the best.")
+    temperature: float = option(1.0, "With sample: below 1 is safer, and above 1 more varied.", low=0.001, below=1000)
+    top_k: int = option(0, "With sample: draw among this many of the likeliest tokens. 0 is all.", low=0)
+    top_p: float = option(1.0, "With sample: draw among the likeliest tokens that add up to this, up to 1.", low=0)
+    seed: int = option(1, "With sample: the same seed and input give the same output.", low=0, below=2**63)
     draft: str = option("none", "source speeds up a corrector's greedy search.", choices=("none", "source"))
     keep_bias: float = option(0.0, "Cost of leaving the source: fewer, surer corrections.", low=-100, below=10_000)
     rounds: int = option(1, "Correct the output again until it stays as it is, up to this many times in all.", low=1)
 
     def __post_init__(self) -> None:
         check_options(self)
+        if not 0 < self.top_p <= 1:
+            raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p}")
+        if not isinstance(self.target_prefix, str):
+            raise UserError("target_prefix is one text for all lines; give a list of them as target_prefixes")
+        self.check_combination()
+
+    def check_combination(self, others: Iterable[str] = ()) -> None:
+        """`others` are keys that are in use too, and that Python passes apart from these."""
+        used = {key.name for key in fields(self) if getattr(self, key.name) != key.default}.union(others)
+        if "target" in used:
+            keys = {key.name for key in fields(SearchConfig)}.difference(_PAIR_KEYS) | {"glossary", "target_prefixes"}
+            if idle := used & keys:
+                raise UserError(f"{min(idle)} steers a search, and given pairs are scored without one; leave it out")
+        for (one, other), reason in _CONFLICTS.items():
+            if one in used and other in used:
+                raise UserError(f"{one} and {other} cannot be combined, since {reason}; leave out one of them")
+        if not self.sample and (idle := used.intersection(_SAMPLING_KEYS)):
+            raise UserError(f"{min(idle)} has no effect without sample=true; add that, or leave it out")
+        if self.sample and (self.beam or 1) > 1:
+            raise UserError(f"beam and sample cannot be combined; leave out beam, or ask for nbest={self.beam} samples")
         if self.draft != "none" and max(self.width, self.nbest) > 1:
             raise UserError(f"draft={self.draft} is a greedy search; leave out beam and nbest, or else draft")
         if self.nbest > self.width:
@@ -36,7 +77,7 @@ class SearchConfig:
 
     @property
     def width(self) -> int:
-        return self.beam or (_DEFAULT_BEAM if self.draft == "none" else 1)
+        return self.nbest if self.sample else self.beam or (_DEFAULT_BEAM if self.draft == "none" else 1)
 
     @property
     def asks_for_edits(self) -> bool:
@@ -46,9 +87,14 @@ class SearchConfig:
 
 @dataclass(kw_only=True)
 class TranslateConfig(SearchConfig):
-    model: str | None = path_option(None, "The out folder of a training run, or a pretrained model. Required.")
+    model: Paths = path_option(
+        None, "The out folder of a training run, or a pretrained model. A list, [a,b], is an ensemble. Required."
+    )
     input: str = path_option("-", "Text to translate, one sentence a line. - is standard input.")
     output: str = path_option("-", "Where translations go. - is standard output.")
+    glossary: str | None = path_option(None, "A TSV or CSV file of source terms, and the targets that they must get.")
+    target_prefixes: str | None = path_option(None, "A file with a target_prefix for each line of the input.")
+    target: str | None = path_option(None, "A file of translations to score, line by line, in place of searching.")
     format: str = option(
         "text", "jsonl adds scores, and diff and m2 show a corrector's edits.", choices=("text", "jsonl", "diff", "m2")
     )
@@ -57,6 +103,11 @@ class TranslateConfig(SearchConfig):
     devices: Any = devices_option()
     precision: str = decoding_precision_option()
     allow_code: bool = option(False, "Let the folder of a custom model name a Python class to import.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.target and self.asks_for_edits:
+            raise UserError(f"format={self.format} shows edits, and target gives scores; use format=text or jsonl")
 
     @property
     def asks_for_edits(self) -> bool:

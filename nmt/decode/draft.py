@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from nmt.data.tokenizer import Vocabulary
+from nmt.data.vocabulary import Vocabulary
 from nmt.decode.hooks import Progress, ScoreHook
-from nmt.decode.search import Candidate
+from nmt.decode.search import Candidate, Found
 from nmt.errors import UserError
 from nmt.models.contract import Model
 from nmt.models.state import DecodeState, Memory
@@ -70,7 +70,7 @@ class DraftSearch:
     model: Model
     vocabulary: Vocabulary
 
-    def __call__(self, memory: Memory, sources: list[list[int]], hooks: Sequence[ScoreHook]) -> list[list[Candidate]]:
+    def __call__(self, memory: Memory, sources: list[list[int]], hooks: Sequence[ScoreHook]) -> Found:
         """`sources` are the drafts, without EOS."""
         device, eos = memory.mask.device, self.vocabulary.eos
         drafts = [_Draft(source, self.vocabulary.bos) for source in sources]
@@ -98,7 +98,7 @@ class DraftSearch:
         hooks: Sequence[ScoreHook],
     ) -> tuple[list[list[float]], list[list[int]]]:
         """The best token after each output and after each token of its guess, with its log-probability first."""
-        count, device = 1 + max(map(len, guesses)), state.lengths.device
+        count, device = 1 + max(map(len, guesses)), state.memory.mask.device
         lengths = np.array([len(output) - 1 for output in outputs])[:, None] + np.arange(count)
         stride = range(lengths.min(), lengths.max() + 1)
         padded = np.full((len(live), stride.stop + 1), self.vocabulary.eos)

@@ -1,17 +1,26 @@
-"""A line's hypotheses, as `nmt-translate` writes them."""
+"""A line's hypotheses or a pair's score, as `nmt-translate` writes them."""
 
 import json
+import math
 import os
 from dataclasses import asdict
 from typing import Any
 
 from nmt.data.m2 import annotate, format_m2
 from nmt.decode.config import TranslateConfig
+from nmt.decode.pairs import PairScore
 from nmt.decode.passage import Hypothesis
 
 # What goes around removed text, and around added text. The background makes a changed space visible.
 _BRACKETS = ("[-{}-]", "{{+{}+}}")
 _COLOURS = ("\x1b[9;97;41m{}\x1b[0m", "\x1b[30;42m{}\x1b[0m")
+
+
+def format_pair(pair: PairScore, format: str) -> str:
+    if format == "text":
+        return f"{pair.score:.6f}\n"
+    score = pair.score if math.isfinite(pair.score) else None  # JSON has no infinity
+    return json.dumps({"score": score, "pieces": pair.pieces, "log_probs": pair.log_probs}, ensure_ascii=False) + "\n"
 
 
 class Formatter:

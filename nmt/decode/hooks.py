@@ -14,6 +14,7 @@ class Progress(NamedTuple):
     length: Tensor  # [1], or [live, beams] where they differ
     sentences: Tensor  # [live]: their rows in the first batch
     stride: range  # the lengths that this call stands for: a CUDA graph replays its operations at all of them
+    needed: Tensor | None = None  # [live, beams, any]: tokens that a glossary's terms may need next, or -1
 
 
 class ScoreHook(Protocol):
@@ -65,6 +66,45 @@ class Lead:
         if 1 in progress.stride:
             has_no_text = (progress.length == 1) & (progress.tokens[:, :, 0] == self._token)
             log_probs[:, :, self._eos].masked_fill_(has_no_text, -torch.inf)
+
+
+class ForcePrefix:
+    """Each output starts with its own prefix, whose tokens keep their true cost."""
+
+    def __init__(self, prefixes: Sequence[Sequence[int]], device: torch.device) -> None:
+        self._longest = max(map(len, prefixes))
+        rows = [[*prefix, *[_EDGE] * (1 + self._longest - len(prefix))] for prefix in prefixes]
+        self._prefixes = torch.tensor(rows, device=device)
+
+    def __call__(self, log_probs: Tensor, progress: Progress) -> None:
+        if progress.stride.start >= self._longest:
+            return
+        places = progress.length.expand(log_probs.shape[:2]).clamp(max=self._longest)
+        due = self._prefixes[progress.sentences].gather(1, places)[:, :, None]
+        kept = log_probs.gather(2, due.clamp(min=0))
+        log_probs.masked_fill_(due != _EDGE, -torch.inf).scatter_(2, due.clamp(min=0), kept)
+
+
+class BanRepeats:
+    """No run of `size` tokens comes twice, unless a prefix or a glossary's term needs it."""
+
+    def __init__(self, size: int, prefix_lengths: Sequence[int], device: torch.device) -> None:
+        self._size, self._prefix_lengths = size, torch.tensor(prefix_lengths, device=device)
+
+    def __call__(self, log_probs: Tensor, progress: Progress) -> None:
+        if (longest := progress.stride.stop - 1) < self._size:
+            return
+        device, length = log_probs.device, progress.length.expand(log_probs.shape[:2])[:, :, None]
+        runs = progress.tokens[:, :, :longest].unfold(2, self._size, 1)  # [live, beams, places, size]
+        recent, last = _recent(progress, torch.arange(1 - self._size, 0, device=device)), runs[..., -1]
+        is_due = (runs[..., :-1] == recent[:, :, None]).all(3)
+        is_due &= torch.arange(self._size, longest + 1, device=device) <= length
+        is_due &= self._prefix_lengths[progress.sentences, None, None] <= length
+        if progress.needed is not None:
+            is_due &= (last[..., None] != progress.needed[:, :, None]).all(3)
+        log_probs.scatter_add_(
+            2, last, torch.zeros_like(is_due, dtype=log_probs.dtype).masked_fill_(is_due, -torch.inf)
+        )
 
 
 class LimitLength:

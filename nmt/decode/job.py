@@ -3,65 +3,85 @@
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from itertools import chain, combinations
+from itertools import chain, combinations, count
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from tqdm import tqdm
 from xopen import xopen
 
-from nmt.data.lines import STANDARD_STREAM, is_rereadable, read_lines
+from nmt.data.glossary import read_glossary
+from nmt.data.lines import STANDARD_STREAM, is_rereadable, read_aligned
 from nmt.decode.config import TranslateConfig
-from nmt.decode.formats import Formatter
-from nmt.decode.pipeline import search_windows
+from nmt.decode.formats import Formatter, format_pair
+from nmt.decode.glossary import Glossary
+from nmt.decode.pipeline import score_windows, search_windows
+from nmt.decode.tasks import Setting
 from nmt.decode.windows import full_windows, prompt_windows
 from nmt.decode.workers import Workers, load_workers
 from nmt.errors import UserError
 from nmt.files import atomic_path
-from nmt.models.folder import ModelSpec
 from nmt.ops.allocator import retain_freed_memory
+
+_READ_KEYS, _WRITTEN_KEYS = ("input", "target", "target_prefixes", "glossary"), ("output", "stats")
 
 
 def translate_file(config: TranslateConfig) -> None:
     if not config.model:
         raise UserError("give model=FOLDER, the out folder of a training run, or a hub name")
-    _check_distinct({"input": config.input, "output": config.output, "stats": config.stats})
+    _check_distinct({key: getattr(config, key) for key in (*_READ_KEYS, *_WRITTEN_KEYS)})
+    entries = read_glossary(config.glossary, config.encoding) if config.glossary else None
     spec, workers = load_workers(config.model, config.devices, config.precision, config.allow_code)
     retain_freed_memory()
     with closing(workers), ExitStack() as files:
+        glossary = Glossary(entries, spec, config.source_prefix) if entries else None
+        setting = Setting(spec, config, workers.device_type, glossary)
         stats = files.enter_context(_open_output(config.stats)) if config.stats else None
-        counts = _translate_lines(spec, workers, config, files.enter_context(_open_output(config.output)))
+        counts = _translate_lines(setting, workers, config, files.enter_context(_open_output(config.output)))
         if stats:
             stats.write(json.dumps(counts) + "\n")
 
 
-def _translate_lines(spec: ModelSpec, workers: Workers, config: TranslateConfig, output: IO[str]) -> dict[str, float]:
-    is_file, started = is_rereadable(config.input), time.perf_counter()
+def _translate_lines(setting: Setting, workers: Workers, config: TranslateConfig, output: IO[str]) -> dict[str, float]:
+    paths = [config.input, *filter(None, [config.target, config.target_prefixes])]
+    is_file, started = all(map(is_rereadable, paths)), time.perf_counter()
     # Reading a file through first finds a bad line at once, not hours in.
-    total = sum(1 for _ in read_lines(config.input, config.encoding)) if is_file else None
-    windows = (full_windows if is_file else prompt_windows)(read_lines(config.input, config.encoding))
-    first: list[str] | None = []
+    total = sum(1 for _ in read_aligned(paths, config.encoding)) if is_file else None
+    windows = (full_windows if is_file else prompt_windows)(read_aligned(paths, config.encoding))
+    first: list[tuple[str, ...]] | None = []
     while first == []:
         workers.check()
         first = next(windows, None)
     if not is_file:
         started = time.perf_counter()  # waiting for a pipe's first line is not our time
-    render = Formatter(config, spec.corrects or config.asks_for_edits, output.isatty())
     sentences = tokens = 0
     with (
         tqdm(total=total, unit=" lines", leave=False, disable=output.isatty() or not sys.stderr.isatty()) as bar,
-        closing(search_windows(chain([first or []], windows), spec, workers, config)) as results,
+        closing(_rendered(chain([first or []], windows), setting, workers, config, output.isatty())) as results,
     ):
         for window in results:
-            for hypotheses in window:
-                sentences += 1
-                tokens += len(hypotheses[0].tokens)
-                output.write(render(hypotheses, sentences))
+            output.writelines(text for text, _ in window)
             output.flush()
+            sentences, tokens = sentences + len(window), tokens + sum(length for _, length in window)
             bar.update(len(window))
     return {"sentences": sentences, "target_tokens": tokens, "seconds": time.perf_counter() - started}
+
+
+def _rendered(
+    windows: Iterable[list[Any]], setting: Setting, workers: Workers, config: TranslateConfig, is_terminal: bool
+) -> Generator[list[tuple[str, int]], None, None]:
+    """For each window, what each line writes, and how many tokens its target has."""
+    if config.target:
+        with closing(score_windows(windows, setting, workers)) as scored:
+            for pairs in scored:
+                yield [(format_pair(pair, config.format), len(pair.tokens)) for pair in pairs]
+        return
+    render, numbers = Formatter(config, setting.spec.corrects or config.asks_for_edits, is_terminal), count(1)
+    with closing(search_windows(windows, setting, workers)) as searched:
+        for lines in searched:
+            yield [(render(hypotheses, next(numbers)), len(hypotheses[0].tokens)) for hypotheses in lines]
 
 
 def _is_stream(name: str) -> bool:
@@ -73,13 +93,16 @@ def _is_stream(name: str) -> bool:
 
 
 def _check_distinct(names: dict[str, str | None]) -> None:
-    redirected = {"input": "/dev/stdin", "output": "/dev/stdout"}  # these lead to the file in `< file`
+    piped = [key for key in _READ_KEYS if names[key] == STANDARD_STREAM]
+    if len(piped) > 1:
+        raise UserError(f"{piped[0]} and {piped[1]} cannot both be standard input; give a file for one of them")
+    redirected = {"output": "/dev/stdout"} | dict.fromkeys(piped, "/dev/stdin")  # these lead to the file in `< file`
     paths = {
         key: Path(redirected.get(key, name) if name == STANDARD_STREAM else name) for key, name in names.items() if name
     }
     files = [(key, path.resolve()) for key, path in paths.items() if path.is_file() or not path.exists()]
     for (key, path), (other_key, other) in combinations(files, 2):
-        if path == other:
+        if path == other and other_key in _WRITTEN_KEYS:
             raise UserError(f"{other_key} is the same file as {key}, {path}; choose another {other_key}")
 
 

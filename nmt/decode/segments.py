@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 _SENTENCE_END = re.compile(r"""[.!?…؟।]["'”“’»)\]]*\s+|[。！？]+[”’」』）]*""")
 
@@ -32,11 +32,18 @@ def join_pieces(pieces: Sequence[str]) -> str:
     return "".join(parts)
 
 
+def piece_starts(line: str, pieces: Sequence[str]) -> Iterator[int]:
+    """Where the pieces that `split_line` gave lie."""
+    position = 0
+    for piece in pieces:
+        yield (start := line.index(piece, position))
+        position = start + len(piece)
+
+
 def replace_pieces(line: str, pieces: Sequence[str], replacements: Sequence[str]) -> str:
-    """The white space around and between the pieces that `split_line` gave stays as it is."""
+    """The white space around and between the pieces stays as it is."""
     parts, position = [], 0
-    for piece, replacement in zip(pieces, replacements, strict=True):
-        start = line.index(piece, position)
+    for start, piece, replacement in zip(piece_starts(line, pieces), pieces, replacements, strict=True):
         parts += [line[position:start], replacement]
         position = start + len(piece)
     return "".join(parts) + line[position:]

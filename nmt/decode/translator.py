@@ -1,34 +1,52 @@
 """Text in, text out."""
 
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
+from itertools import zip_longest
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
+from nmt.data.glossary import entries_of, read_glossary
 from nmt.data.lines import check_line_size
 from nmt.decode.config import SearchConfig
+from nmt.decode.glossary import Glossary
+from nmt.decode.pairs import Pair, PairScore
 from nmt.decode.passage import Hypothesis
-from nmt.decode.pipeline import search_windows
+from nmt.decode.pipeline import score_windows, search_windows
+from nmt.decode.tasks import Setting
 from nmt.decode.windows import full_windows
-from nmt.decode.workers import Workers, load_workers
+from nmt.decode.workers import ModelName, Workers, load_workers
 from nmt.errors import UserError, unknown
-from nmt.models.folder import ModelSpec
+from nmt.models.ensemble import EnsembleSpec
 from nmt.parallel.devices import Devices
+
+_MISSING = object()
 
 
 class Translator:
     """A model that is ready to translate. Make one with `Translator.load`."""
 
-    def __init__(self, spec: ModelSpec, workers: Workers) -> None:
+    def __init__(self, spec: EnsembleSpec, workers: Workers) -> None:
         self._spec = spec
         self._workers: Workers | None = workers
+        self._glossary: Glossary | None = None  # the latest, since a server gives the same one again and again
 
     @classmethod
     def load(
-        cls, model: str | Path, *, devices: Devices = "auto", precision: str = "auto", allow_code: bool = False
+        cls,
+        model: ModelName | Sequence[ModelName],
+        *,
+        devices: Devices = "auto",
+        precision: str = "auto",
+        allow_code: bool = False,
     ) -> "Translator":
-        """Several devices get a process each. `allow_code` lets the folder of a custom model name a class to import."""
+        """A list of models is an ensemble, and several devices get a process each.
+
+        `allow_code` lets the folder of a custom model name a class to import.
+        """
         return cls(*load_workers(model, devices, precision, allow_code))
 
     def close(self) -> None:
@@ -47,24 +65,82 @@ class Translator:
         """The best translation of each line. The options are the search keys of `nmt-translate`, such as `beam`."""
         return [hypotheses[0].text for hypotheses in self.search(lines, **options)]
 
-    def search(self, lines: Iterable[str], **options: Any) -> Iterator[list[Hypothesis]]:
+    def search(
+        self,
+        lines: Iterable[str],
+        *,
+        glossary: str | Path | Mapping[str, str] | None = None,
+        target_prefixes: Iterable[str] | None = None,
+        **options: Any,
+    ) -> Iterator[list[Hypothesis]]:
         """Each line's `nbest` hypotheses, best first. Lines are read as results are taken, so any number may pass."""
-        if isinstance(lines, str):
-            raise UserError("give a list of lines, not one string: translate([text])")
+        rows: Iterator[tuple[str, ...]] = zip(_checked(lines, "the input"))
+        if target_prefixes is not None:
+            rows = _side_by_side(_checked(lines, "the input"), _checked(target_prefixes, "target_prefixes"))
+        apart = {"glossary": glossary, "target_prefixes": target_prefixes}
+        setting, workers = self._prepare(options, [key for key, value in apart.items() if value is not None])
+        if glossary is not None:
+            setting = setting._replace(glossary=self._load_glossary(glossary, setting.config.source_prefix))
+        return (one for window in search_windows(full_windows(rows), setting, workers) for one in window)
+
+    def score(
+        self, sources: Iterable[str], targets: Iterable[str | Sequence[int]], **options: Any
+    ) -> Iterator[PairScore]:
+        """How likely each target is, given its source. A target is text, or a hypothesis's `tokens`."""
+        _refuse_one_string(targets)
+        pairs = enumerate(_side_by_side(_checked(sources, "the input"), targets), 1)
+        checked = (self._checked_pair(source, target, number) for number, (source, target) in pairs)
+        windows = score_windows(full_windows(checked), *self._prepare(options, ["target"]))
+        return (one for window in windows for one in window)
+
+    def _prepare(self, options: dict[str, Any], other_keys: list[str]) -> tuple[Setting, Workers]:
         known = [spec.name for spec in fields(SearchConfig)]
         if strange := options.keys() - known:
-            raise unknown("option", min(strange), known)
+            raise unknown("option", min(strange), [*known, "glossary", "target_prefixes"])
         if not self._workers:
             raise UserError("this Translator has been closed; load it again")
-        windows = search_windows(full_windows(_checked(lines)), self._spec, self._workers, SearchConfig(**options))
-        return (hypotheses for window in windows for hypotheses in window)
+        config = SearchConfig(**options)
+        config.check_combination(other_keys)
+        return Setting(self._spec, config, self._workers.device_type), self._workers
+
+    def _load_glossary(self, given: str | Path | Mapping[str, str], source_prefix: str) -> Glossary:
+        if not isinstance(given, Mapping | str | os.PathLike):
+            raise UserError(f"glossary takes a path, or a dict of source and target terms, not {type(given).__name__}")
+        entries = entries_of(given) if isinstance(given, Mapping) else read_glossary(os.fspath(given))
+        if not (glossary := self._glossary) or glossary.made_of != (entries, source_prefix):
+            glossary = self._glossary = Glossary(entries, self._spec, source_prefix)
+        return glossary
+
+    def _checked_pair(self, source: str, target: Any, number: int) -> Pair:
+        if not isinstance(target, list | tuple):
+            return source, _checked_line(target, "the targets", number)
+        size = self._spec.tokenizers.target.vocabulary.size
+        if not all(isinstance(token, Integral) and 0 <= int(token) < size for token in target):
+            raise UserError(f"line {number} of the targets is neither text nor a list of ids below {size}")
+        return source, tuple(target)
 
 
-def _checked(lines: Iterable[str]) -> Iterator[str]:
-    for number, line in enumerate(lines, 1):
-        if not isinstance(line, str):
-            raise UserError(f"line {number} of the input is {type(line).__name__}, not a string")
-        check_line_size(line, "the input", number)
-        if re.search("[\ud800-\udfff]", line):
-            raise UserError(f"line {number} of the input is not valid text: it holds half a surrogate pair")
-        yield line
+def _refuse_one_string(lines: object) -> None:
+    if isinstance(lines, str):
+        raise UserError("give a list of lines, not one string: translate([text])")
+
+
+def _checked(lines: Iterable[str], name: str) -> Iterator[str]:
+    _refuse_one_string(lines)
+    return (_checked_line(line, name, number) for number, line in enumerate(lines, 1))
+
+
+def _checked_line(line: object, name: str, number: int) -> str:
+    if not isinstance(line, str):
+        raise UserError(f"line {number} of {name} is {type(line).__name__}, not a string")
+    check_line_size(line, name, number)
+    if re.search("[\ud800-\udfff]", line):
+        raise UserError(f"line {number} of {name} is not valid text: it holds half a surrogate pair")
+    return line
+
+
+def _side_by_side(lines: Iterable[str], others: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
+    for number, row in enumerate(zip_longest(lines, others, fillvalue=_MISSING)):
+        if any(part is _MISSING for part in row):
+            raise UserError(f"the two lists must be of one length, but one ends after {number} lines")
+        yield row

@@ -1,7 +1,10 @@
 """Cutting a stream of lines into windows. Lines are sorted inside a window, so its size bounds memory and delay."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Generic, TypeVar
+
+Row = TypeVar("Row", bound=Sequence[Sized])  # a line, and the line of another file that goes with it, if any
 
 WINDOW_LINES = 4096
 _WINDOW_CHARACTERS = 1_000_000
@@ -9,25 +12,25 @@ _PATIENCE_SECONDS = 0.02  # how long a first line waits for company
 _SECONDS_BETWEEN_PAUSES = 0.5
 
 
-class _Window:
+class _Window(Generic[Row]):
     def __init__(self) -> None:
-        self.lines: list[str] = []
+        self.lines: list[Row] = []
         self._characters = 0
 
-    def add(self, line: str) -> None:
+    def add(self, line: Row) -> None:
         self.lines.append(line)
-        self._characters += len(line)
+        self._characters += sum(map(len, line))
 
     def is_full(self) -> bool:
         return len(self.lines) >= WINDOW_LINES or self._characters >= _WINDOW_CHARACTERS
 
-    def take(self) -> list[str]:
+    def take(self) -> list[Row]:
         lines, self.lines, self._characters = self.lines, [], 0
         return lines
 
 
-def full_windows(lines: Iterable[str]) -> Iterator[list[str]]:
-    window = _Window()
+def full_windows(lines: Iterable[Row]) -> Iterator[list[Row]]:
+    window = _Window[Row]()
     for line in lines:
         window.add(line)
         if window.is_full():
@@ -36,12 +39,12 @@ def full_windows(lines: Iterable[str]) -> Iterator[list[str]]:
         yield window.take()
 
 
-def prompt_windows(lines: Iterable[str]) -> Iterator[list[str]]:
+def prompt_windows(lines: Iterable[Row]) -> Iterator[list[Row]]:
     """For pipes: a window is whatever has arrived. A thread fills the next one while this one is translated.
 
     An empty window is a pause. One comes at once when no line is waiting, and more while that lasts.
     """
-    window, changed = _Window(), threading.Condition()
+    window, changed = _Window[Row](), threading.Condition()
     outcome: list[Exception | None] = []  # gets one item when reading is over
 
     def read() -> None:
@@ -59,7 +62,7 @@ def prompt_windows(lines: Iterable[str]) -> Iterator[list[str]]:
             changed.notify()
 
     threading.Thread(target=read, daemon=True).start()
-    arrived: list[str] = []
+    arrived: list[Row] = []
     while True:
         with changed:
             if changed.wait_for(lambda: window.lines or outcome, 0 if arrived else _SECONDS_BETWEEN_PAUSES):

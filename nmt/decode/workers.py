@@ -1,6 +1,7 @@
 """Who searches the batches: threads around one replica, or a process with a replica for each device."""
 
 import math
+import os
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
@@ -10,20 +11,27 @@ from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Event
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 
-from nmt.decode.replica import Found, Replica, Task
+from nmt.decode.replica import Replica
+from nmt.decode.search import Found
+from nmt.decode.tasks import Task
 from nmt.errors import UserError
 from nmt.models.contract import Model
+from nmt.models.ensemble import Ensemble, EnsembleSpec
 from nmt.models.folder import ModelSpec, find_model, load_spec, loading_weights, read_tensors
 from nmt.models.packing import ready_to_decode
 from nmt.models.weights import distinct_weights, own_weights
 from nmt.ops.allocator import release_freed_memory, retain_freed_memory
+from nmt.options import path_list
 from nmt.parallel.children import Child, await_answers, children_for
 from nmt.parallel.devices import Devices, choose_devices, choose_dtype
 from nmt.parallel.threads import own_cores
+
+ModelName = str | Path
+_Parts = Sequence[tuple[ModelSpec, dict[str, torch.Tensor]]]  # each member, and its weights
 
 _MOST_THREAD_WORKERS = 16  # they take turns to run Python
 
@@ -44,30 +52,44 @@ class Workers(Protocol):
     def close(self) -> None: ...
 
 
-def load_workers(name: str | Path, devices: Devices, precision: str, allow_code: bool) -> tuple[ModelSpec, Workers]:
+class _Member(NamedTuple):
+    """A model with its weights loaded, some of which may be mapped from a file."""
+
+    spec: ModelSpec
+    model: Model
+    borrowed: set[int]
+
+
+def load_workers(
+    model: ModelName | Sequence[ModelName], devices: Devices, precision: str, allow_code: bool
+) -> tuple[EnsembleSpec, Workers]:
+    names = path_list(model)
+    if not names or not all(name and isinstance(name, str | os.PathLike) for name in names):
+        raise UserError(f"model must be a folder, a hub name or a list of those, not {model!r}")
     chosen = choose_devices(devices)
-    dtype = choose_dtype(precision, chosen)
-    spec = load_spec(folder := find_model(name), allow_code)
-    model, dtype = spec.build_blank(), spec.config.usable_dtype(dtype)
-    with loading_weights(folder):
-        borrowed = spec.lend(model, read_tensors(folder, spec))
+    dtype, folders = choose_dtype(precision, chosen), [find_model(name) for name in names]
+    spec = EnsembleSpec([load_spec(folder, allow_code) for folder in folders])
+    spec.check_targets(names)
+    members = list(map(_load, folders, spec.members))
     if len(chosen) > 1:  # all get the weights that were read here, though a running nmt-train may replace the file
-        return spec, ProcessWorkers(spec, distinct_weights(model), chosen, dtype, precision)
-    return spec, ThreadWorkers(_replica(spec, model, borrowed, chosen[0], dtype, precision), spec.config.is_thread_safe)
+        parts = [(replace(one, config=one.config.portable()), distinct_weights(built)) for one, built, _ in members]
+        return spec, ProcessWorkers(parts, chosen, dtype, precision)
+    return spec, ThreadWorkers(_replica(members, chosen[0], dtype, precision), spec.is_thread_safe)
 
 
-def _replica(
-    spec: ModelSpec,
-    model: Model,
-    borrowed: set[int],
-    device: torch.device,
-    dtype: torch.dtype,
-    precision: str,
-) -> Replica:
-    ready_to_decode(model, device, dtype)
-    release_freed_memory()
-    own_weights(model, borrowed)
-    return Replica(model, spec.tokenizers.target.vocabulary, precision)
+def _load(folder: Path, spec: ModelSpec) -> _Member:
+    model = spec.build_blank()
+    with loading_weights(folder):
+        return _Member(spec, model, spec.lend(model, read_tensors(folder, spec)))
+
+
+def _replica(members: Sequence[_Member], device: torch.device, dtype: torch.dtype, precision: str) -> Replica:
+    for spec, model, borrowed in members:
+        ready_to_decode(model, device, spec.config.usable_dtype(dtype))
+        release_freed_memory()
+        own_weights(model, borrowed)
+    model = Ensemble([member.model for member in members]) if len(members) > 1 else members[0].model
+    return Replica(model, members[0].spec.tokenizers.target.vocabulary, precision)
 
 
 class ThreadWorkers:
@@ -104,22 +126,14 @@ class ProcessWorkers:
 
     are_threads = False
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        weights: dict[str, torch.Tensor],
-        devices: Sequence[torch.device],
-        dtype: torch.dtype,
-        precision: str,
-    ) -> None:
+    def __init__(self, members: _Parts, devices: Sequence[torch.device], dtype: torch.dtype, precision: str) -> None:
         self.device_type, self.count = devices[0].type, len(devices)
         self._idle: SimpleQueue[Child] = SimpleQueue()
         self._failure: str | None = None
-        spec = replace(spec, config=spec.config.portable())
         with ExitStack() as stack:
             self._children = stack.enter_context(children_for("worker", devices))
             for child, device in zip(self._children, devices, strict=True):
-                child.send(partial(_make_replica, spec, weights, device, dtype, precision))
+                child.send(partial(_make_replica, members, device, dtype, precision))
                 self._idle.put(child)
             await_answers(self._children)
             self._end = weakref.finalize(self, stack.pop_all().close)
@@ -144,12 +158,10 @@ class ProcessWorkers:
         self._end()
 
 
-def _make_replica(
-    spec: ModelSpec, weights: dict[str, torch.Tensor], device: torch.device, dtype: torch.dtype, precision: str
-) -> Replica:
+def _make_replica(parts: _Parts, device: torch.device, dtype: torch.dtype, precision: str) -> Replica:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    borrowed = spec.lend(model := spec.build_blank(), weights)
-    replica = _replica(spec, model, borrowed, device, dtype, precision)
+    members = [_Member(spec, model := spec.build_blank(), spec.lend(model, weights)) for spec, weights in parts]
+    replica = _replica(members, device, dtype, precision)
     retain_freed_memory()
     return replica

@@ -18,6 +18,7 @@ from nmt.data.tokenizer import Tokenizer
 from nmt.decode.config import SearchConfig
 from nmt.decode.passage import Passage
 from nmt.decode.replica import Replica
+from nmt.decode.tasks import Setting
 from nmt.decode.windows import full_windows
 from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS
@@ -26,6 +27,7 @@ from nmt.metrics.maxmatch import is_within_limit, max_match
 from nmt.metrics.scores import Scorer
 from nmt.models.contract import Model
 from nmt.models.custom import CustomConfig
+from nmt.models.ensemble import EnsembleSpec
 from nmt.models.folder import ModelSpec
 from nmt.models.packing import ready_to_decode
 from nmt.models.weights import distinct_weights
@@ -111,9 +113,10 @@ class Validator:
         # A failed CUDA graph capture can leave torch's random generator unusable, and training needs that.
         replica = Replica(model, self._spec.tokenizers.target.vocabulary, self._precision, may_capture=False)
         translations = []
-        for lines in full_windows(self._sources):
-            passage = Passage(lines, self._spec, self._search, device.type)
-            translations += [best.text for best, *_ in passage.hypotheses(shared_out(replica, passage.tasks))]
+        setting = Setting(EnsembleSpec([self._spec]), self._search, device.type)
+        for rows in full_windows((source,) for source in self._sources):
+            passage = Passage([source for (source,) in rows], setting)
+            translations += [best.text for best, *_ in passage.results(shared_out(replica, passage.tasks))]
         samples = [
             {"source": self._sources[row], "reference": self._references[row], "output": translations[row]}
             for row in self._sample_rows

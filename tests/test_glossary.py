@@ -1,0 +1,158 @@
+"""Finding a glossary's terms in a source, and getting them into the output."""
+
+import random
+import re
+from itertools import product
+
+import numpy as np
+import pytest
+from helpers import UNSEEN, forced_log_prob, random_ids, random_model, vocabulary, write_lines
+from pretrained import checkpoint, pytestmark  # noqa: F401
+
+import nmt
+from nmt.data.glossary import entries_of
+from nmt.data.store import Sentences
+from nmt.decode.config import SearchConfig
+from nmt.decode.glossary import Background, Glossary, Term
+from nmt.decode.replica import Replica
+from nmt.decode.tasks import Demand, Task
+
+SOURCES = [source for source, _ in UNSEEN[:24]]
+TERMS = {"driver": "Chauffeur", "doctor": "Frau Dr. Öz", "francs": "CHF", "lost": "verloren", "a quarter": "15 min"}
+EOS, SPACED, BARE, MARK = 3, (4, 5), (6, 7), 8  # a toy vocabulary: words start with SPACED and go on with BARE
+
+
+def holds(text, term):
+    return re.search(rf"(?<!\w){re.escape(term)}(?!\w)", text) is not None
+
+
+def assert_required(terms, sources, outputs):
+    pairs = zip(sources, outputs, strict=True)
+    required = [(terms[word], output) for source, output in pairs for word in terms if holds(source, word)]
+    assert required and [pair for pair in required if not holds(pair[1], pair[0])] == []
+
+
+def toy_search(model, sources, demands, hooks=(), **keys):
+    words, tokens = vocabulary(9), np.arange(9)
+    neutral = (((4,),), ((5, 6),), ((7,),))
+    background = Background(np.isin(tokens, [EOS, *SPACED, MARK]), np.isin(tokens, [2, MARK]), neutral)
+    task = Task(Sentences.from_ids(sources, words), SearchConfig(**keys), demands=demands, background=background)
+    return Replica(model, words, "fp32")(task, hooks)
+
+
+def toy_term(draw):
+    spaced = [draw.choice(SPACED), *draw.choices([*SPACED, *BARE, MARK], k=draw.randrange(3))]
+    bare = draw.choice([spaced, draw.choices(BARE, k=draw.randrange(1, 3)) + spaced[1:]])
+    return Term(str(spaced), spaced, bare, True, spaced[-1] != MARK, ((draw.randrange(4, 9),),), draw.choice([1, 1, 2]))
+
+
+def toy_holds(ids, term):
+    ids = [MARK, *ids, EOS]
+    return any(
+        ids[start : start + len(form)] == form
+        and (form == term.spaced or ids[start - 1] == MARK)
+        and (not term.needs_an_end or ids[start + len(form)] not in BARE)
+        for form, start in product((term.spaced, term.bare), range(1, len(ids)))
+    )
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_overlapping_terms_appear_whole_even_with_no_token_to_spare(seed):
+    draw, model, sources = random.Random(seed), random_model(9), random_ids([3] * 12, 9)
+    demands = [
+        Demand(draw.choices(range(4, 9), k=draw.choice([0, 0, 2])), [toy_term(draw) for _ in range(draw.randint(1, 4))])
+        for _ in sources
+    ]
+    beam, limit = draw.choice([1, 2, 5]), max(one.size for one in demands) + draw.choice([0, 0, 1, 9])
+    keys = {"beam": beam, "nbest": beam, "max_output_length": limit, "no_repeat_ngram_size": draw.choice([0, 0, 2])}
+    for source, demand, found in zip(sources, demands, toy_search(model, sources, demands, **keys), strict=True):
+        assert found and len({tuple(one.tokens) for one in found}) == len(found)
+        for one in found:
+            assert all(toy_holds(one.tokens, term) for term in demand.terms) and len(one.tokens) <= limit
+            assert one.tokens[: len(demand.prefix)] == demand.prefix
+        assert found[0].log_prob == pytest.approx(forced_log_prob(model, source, found[0].tokens), abs=1e-3)
+
+
+def test_a_wide_beam_finds_every_output_that_holds_the_terms_with_room_to_spare():
+    def shun_eos(log_probs, progress):  # a model that would end hurries the search
+        log_probs[:, :, EOS] -= 100
+
+    model, terms = random_model(9), [Term("a", [4, 6], [7, 6], True, True, ((4,),))]
+    space = [list(ids) for length in (1, 2, 3) for ids in product(range(4, 9), repeat=length)]
+    allowed = sorted(ids for ids in space if toy_holds(ids, terms[0]))
+    (found,) = toy_search(model, [[5, 6]], [Demand(terms=terms)], [shun_eos], beam=200, nbest=200, max_output_length=5)
+    assert len(allowed) == 14 and sorted(one.tokens for one in found if len(one.tokens) <= 3) == allowed
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("Ice cream, ice and icecream.", ["Eiscreme", "Eis"]),
+        ("ice cream cake shop", ["Eis", "Konditorei"]),
+        ("The DOG's hot-dog dogs", ["Hund", "Hund"]),
+        ("The US helps us", ["USA"]),
+        ("a bill for Bill, and a BILL", ["Rechnung", "Willi", "Rechnung"]),
+        ("Cafe\u0301 o’clock, ice\xa0 cream", ["Kaffee", "Uhr", "Eiscreme"]),
+        ("C++ and C", ["Cpp"]),
+        ("我的电脑坏了", ["Rechner"]),
+    ],
+)
+def test_the_longest_match_of_whole_words_wins(translator, line, expected):
+    terms = {"ice": "Eis", "ice cream": "Eiscreme", "cream cake shop": "Konditorei", "dog": "Hund", "US": "USA"}
+    terms |= {"bill": "Rechnung", "Bill": "Willi", "café": "Kaffee", "o'clock": "Uhr", "C++": "Cpp", "电脑": "Rechner"}
+    assert [term.text for _, term in Glossary(entries_of(terms), translator._spec, "").find(line)] == expected
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"beam": 1}, {"nbest": 4}, {"no_repeat_ngram_size": 1}, {"keep_bias": 1}, {"max_input_length": 6}],
+    ids=str,
+)
+def test_every_hypothesis_has_its_own_sentences_terms(translator, keys):
+    found = list(translator.search(SOURCES, glossary=TERMS, **keys))
+    assert_required(TERMS, *zip(*((one.source, one.text) for ranked in found for one in ranked), strict=True))
+    assert not any("Chauffeur" in best.text for best, *_ in found if "driver" not in best.source)
+
+
+def test_a_term_takes_the_place_of_the_models_own_word(translator):
+    lines = [line for line in SOURCES if "pounds" in line]
+    outputs = translator.translate(lines, glossary={"pounds": "Franken"})
+    assert outputs and all(re.search(r"Franken \w+\.$", output) and "Pfund" not in output for output in outputs)
+
+
+def test_sentences_without_a_term_get_the_plain_search(translator, monkeypatch):
+    lines, plain = [line for line in SOURCES if "driver" not in line], translator.translate(SOURCES)
+    outputs = translator.translate(SOURCES, glossary={"driver": "Chauffeur"})
+    assert [one == other for one, other in zip(outputs, plain, strict=True)] == [line in lines for line in SOURCES]
+    monkeypatch.delattr("nmt.decode.replica.PlacingStep")
+    assert translator.translate(lines, glossary={"driver": "Chauffeur"}) == translator.translate(lines)
+
+
+@pytest.mark.parametrize("name", ["t5", "flan", "bart", "bart-untied", "marian", "marian-separate"])
+def test_pretrained_models_that_write_nonsense_still_write_the_terms(name):
+    translator = nmt.Translator.load(checkpoint(name), devices="cpu", precision="fp32")
+    terms = {"driver": "Bäcker", "francs": "Euro geliehen", "The": "Der"}
+    assert_required(terms, SOURCES[:8], translator.translate(SOURCES[:8], glossary=terms, max_output_length=24))
+
+
+def test_a_special_token_that_writes_nothing_ends_no_word():
+    spec = nmt.Translator.load(checkpoint("t5"), devices="cpu", precision="fp32")._spec
+    ends_a_word = Glossary(entries_of({"a": "Der"}), spec, "").background.ends_a_word
+    silent = [token for token in range(len(ends_a_word)) if spec.tokenizers.target.decode([[token]]) == [""]]
+    assert [spec.target_pieces[token].strip() for token in silent if ends_a_word[token]] == ["</s>", "▁"]
+
+
+def test_the_command_gives_two_workers_the_glossary(run, trained, tmp_path, translator):
+    terms, lines = write_lines(tmp_path / "terms.csv", map(",".join, TERMS.items())), tmp_path / "in"
+    keys = [f"model={trained}", f"input={write_lines(lines, SOURCES)}", "output=out", "precision=fp32", "batch_size=4"]
+    run("translate", *keys, f"glossary={terms}", "devices=[cpu,cpu]")
+    assert (tmp_path / "out").read_text().splitlines() == translator.translate(SOURCES, glossary=TERMS, batch_size=4)
+
+
+def test_what_cannot_be_met_is_refused(translator):
+    with pytest.raises(nmt.UserError, match=r"line 2 needs \d+ tokens.*raise max_output_length"):
+        translator.translate(["a", "doctor"], glossary=TERMS, max_output_length=3)
+    with pytest.raises(nmt.UserError, match="second target"):
+        translator.translate(["a"], glossary={"ice cream": "Eis", "ice  cream": "Creme"})
+    with pytest.raises(nmt.UserError, match="cannot write the term '李'"):
+        nmt.Translator.load(checkpoint("t5"), devices="cpu").translate(["a"], glossary={"Li": "李"})

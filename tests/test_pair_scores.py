@@ -1,0 +1,97 @@
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import MODELS, UNSEEN, build, random_ids, uncached_log_probs, vocabulary, write_lines
+from pretrained import checkpoint, pytestmark  # noqa: F401
+
+import nmt
+from nmt.data.store import Sentences
+from nmt.decode import forcing, windows
+from nmt.decode.config import SearchConfig
+from nmt.decode.replica import Replica
+from nmt.decode.tasks import Task
+
+SOURCES, TARGETS = map(list, zip(*UNSEEN[:12], strict=True))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_token_has_the_uncached_models_log_probability(name, monkeypatch):
+    monkeypatch.setitem(forcing._TOKENS_IN_A_PASS, "cpu", 9)
+    model, sources, targets = build(MODELS[name]), random_ids([4, 1, 6]), random_ids([0, 13, 5])
+    sides = [Sentences.from_ids(ids, vocabulary(20)) for ids in (sources, targets)]
+    found = Replica(model, vocabulary(20), "fp32")(Task(sides[0], SearchConfig(), targets=sides[1]))
+    for source, target, (one,) in zip(sources, targets, found, strict=True):
+        expected = uncached_log_probs(model, source, target).gather(1, torch.tensor([*target, 3])[:, None])
+        assert one.log_probs == pytest.approx(expected[:, 0].tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["trained", "t5", "bart", "bart-untied", "marian-separate"])
+@pytest.mark.parametrize("search", [{"nbest": 3}, {"sample": True, "target_prefix": "Der"}], ids=["beam", "sample"])
+def test_a_hypothesis_gets_the_searchs_own_score(trained, name, search):
+    translator = nmt.Translator.load(
+        trained if name == "trained" else checkpoint(name), devices="cpu", precision="fp32"
+    )
+    keys = {"length_penalty": 0.6, "source_prefix": "The "}
+    found = [one for line in translator.search(SOURCES[:4], max_output_length=15, **search, **keys) for one in line]
+    scored = translator.score((one.source for one in found), (one.tokens for one in found), **keys)
+    assert [pair.score for pair in scored] == pytest.approx([one.score for one in found], abs=1e-4)
+
+
+def test_true_pairs_beat_mismatched_ones_in_any_batches(translator, monkeypatch):
+    true = list(translator.score(SOURCES, TARGETS))
+    assert min(pair.score for pair in true) > max(pair.score for pair in translator.score(SOURCES, TARGETS[::-1]))
+    monkeypatch.setattr(windows, "WINDOW_LINES", 5)
+    again = translator.score(SOURCES, TARGETS, batch_size=2)
+    assert [pair.score for pair in again] == pytest.approx([pair.score for pair in true], abs=1e-4)
+
+
+def test_the_command_scores_its_own_output_as_the_search_did(run, trained):
+    write_lines(Path("in"), [*SOURCES, ""])
+    keys = [f"model={trained}", "input=in", "precision=fp32"]
+    found = [json.loads(line)["hypotheses"][0] for line in run("translate", *keys, "format=jsonl").splitlines()]
+    write_lines(Path("out"), [one["text"] for one in found])
+    scores = [float(line) for line in run("translate", *keys, "target=out", "stats=stats").splitlines()]
+    assert scores == pytest.approx([one["score"] for one in found], abs=1e-4)
+    assert json.loads(Path("stats").read_text())["sentences"] == 13
+    record = json.loads(run("translate", *keys, "target=out", "format=jsonl").splitlines()[0])
+    assert "".join(record["pieces"]).replace("▁", " ") == f" {found[0]['text']}</s>"
+    assert sum(record["log_probs"]) / len(record["pieces"]) == pytest.approx(record["score"])
+
+
+def test_a_pair_that_is_too_long_is_named_and_the_rest_go_on(run, trained, caplog):
+    write_lines(Path("in"), ["a", "a " * 2000, "", "a"])
+    write_lines(Path("out"), ["", "b", "b", "b"])
+    keys = [f"model={trained}", "input=in", "target=out"]
+    scores = [float(line) for line in run("translate", *keys).splitlines()]
+    assert [math.isfinite(score) and score < 0 for score in scores] == [True, False, True, True]
+    assert json.loads(run("translate", *keys, "format=jsonl").splitlines()[1])["score"] is None
+    assert "Line 2 has over 1024 tokens" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        (["target=out", "beam=2"], "beam steers a search"),
+        (["target=out", "glossary=out"], "glossary steers a search"),
+        (["target=out", "format=diff"], "use format=text or jsonl"),
+        (["target=short"], "in has 2, short has 1"),
+        (["target=out", "output=out"], "output is the same file as target"),
+        (["target=-", "input=-"], "cannot both be standard input"),
+    ],
+)
+def test_mistakes_of_the_command(run, trained, keys, message):
+    for name, lines in {"in": SOURCES[:2], "out": TARGETS[:2], "short": TARGETS[:1]}.items():
+        write_lines(Path(name), lines)
+    assert message in run("translate", f"model={trained}", "input=in", *keys, fails=True)
+
+
+@pytest.mark.parametrize(
+    ("targets", "message"),
+    [("b", "not one string"), (["b", "c"], "of one length"), ([[10**6]], "ids below"), ([None], "not a string")],
+)
+def test_mistakes_from_python(translator, targets, message):
+    with pytest.raises(nmt.UserError, match=message):
+        list(translator.score(["a"], targets))
