@@ -58,6 +58,11 @@ def test_a_custom_model_may_be_a_preset_of_ones_own(run):
     assert yaml.safe_load(printed)["model"] == {"_target_": "a.B", "slots": 3, "depth": 1}
 
 
+def test_a_config_file_with_another_ending_is_told_to_change_it(run):
+    Path("mine.yml").write_text("seed: 5\n")
+    assert "rename mine.yml" in run("train", "--config-name", "mine.yml", fails=True)
+
+
 def test_a_path_may_start_at_home():
     assert composed("data.train.src=~/a b").data.train.src == str(Path.home() / "a b")
 

@@ -155,6 +155,8 @@ def _register(command: Command, default_config: Any, config_dir: str | None, con
     if config_name:
         stem = config_name.removesuffix(".yaml")
         if not (folder / f"{stem}.yaml").is_file():
+            if (folder / config_name).is_file():
+                raise UserError(f"Hydra reads only files whose names end in .yaml; rename {config_name}")
             raise UserError(f"there is no {stem}.yaml in {folder}; check --config-dir")
         own_file.append(f"{stem}.yaml@_global_")
     search_path = [f"file://{folder}"] if config_dir or config_name else []
