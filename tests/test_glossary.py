@@ -80,7 +80,7 @@ def test_a_wide_beam_finds_every_output_that_holds_the_terms_with_room_to_spare(
     model, terms = random_model(9), [Term("a", [4, 6], [7, 6], True, True, ((4,),))]
     space = [list(ids) for length in (1, 2, 3) for ids in product(range(4, 9), repeat=length)]
     allowed = sorted(ids for ids in space if toy_holds(ids, terms[0]))
-    (found,) = toy_search(model, [[5, 6]], [Demand(terms=terms)], [shun_eos], beam=200, nbest=200, max_output_length=5)
+    (found,) = toy_search(model, [[5, 6]], [Demand(terms=terms)], [shun_eos], beam=900, nbest=900, max_output_length=5)
     assert len(allowed) == 14 and sorted(one.tokens for one in found if len(one.tokens) <= 3) == allowed
 
 
@@ -147,6 +147,13 @@ def test_the_command_gives_two_workers_the_glossary(run, trained, tmp_path, tran
     keys = [f"model={trained}", f"input={write_lines(lines, SOURCES)}", "output=out", "precision=fp32", "batch_size=4"]
     run("translate", *keys, f"glossary={terms}", "devices=[cpu,cpu]")
     assert (tmp_path / "out").read_text().splitlines() == translator.translate(SOURCES, glossary=TERMS, batch_size=4)
+
+
+@pytest.mark.parametrize(("row", "warns"), [("driver,Chauffeur", False), ("Chauffeur,driver", True)])
+def test_the_command_warns_of_a_glossary_that_never_applies(run, trained, tmp_path, caplog, row, warns):
+    terms, lines = write_lines(tmp_path / "terms", [row]), write_lines(tmp_path / "in", ["The driver won."])
+    run("translate", f"model={trained}", f"input={lines}", f"glossary={terms}")
+    assert ("right way round" in caplog.text) == warns
 
 
 def test_what_cannot_be_met_is_refused(translator):

@@ -41,6 +41,7 @@ class Background(NamedTuple):
 class Glossary:
     def __init__(self, entries: Sequence[Entry], spec: EnsembleSpec, source_prefix: str) -> None:
         self.made_of, source = (entries, source_prefix), spec.tokenizers.source
+        self.has_matched = False
 
         def probes(texts: Sequence[str]) -> list[Probe]:
             sides = (one.encode([source_prefix + text for text in texts]) for one in (source, *spec.other_sources))
@@ -78,6 +79,7 @@ class Glossary:
         ]
         if not matches:
             return []
+        self.has_matched = True
         offsets, is_taken, found = [run.start() for run in RUN.finditer(line)], [False] * len(words), []
         for start, length, entry in sorted(matches, key=lambda match: (-match[1], -len(match[2].source))):
             if not any(is_taken[start : start + length]):

@@ -23,6 +23,7 @@ from nmt.decode.windows import full_windows, prompt_windows
 from nmt.decode.workers import Workers, load_workers
 from nmt.errors import UserError
 from nmt.files import atomic_path
+from nmt.log import log
 from nmt.ops.allocator import retain_freed_memory
 
 _READ_KEYS, _WRITTEN_KEYS = ("input", "target", "target_prefixes", "glossary"), ("output", "stats")
@@ -40,6 +41,8 @@ def translate_file(config: TranslateConfig) -> None:
         setting = Setting(spec, config, workers.device_type, glossary)
         stats = files.enter_context(_open_output(config.stats)) if config.stats else None
         counts = _translate_lines(setting, workers, config, files.enter_context(_open_output(config.output)))
+        if glossary and not glossary.has_matched:
+            log.warning(f"No source term of {config.glossary} is in the input; are its columns the right way round?")
         if stats:
             stats.write(json.dumps(counts) + "\n")
 
