@@ -145,6 +145,11 @@ def test_a_spreadsheets_quotes_in_tsv_are_kept_with_one_warning(save, caplog, co
     assert re.findall(r"line (\d) is quoted as spreadsheets do", caplog.text) == lines
 
 
+@pytest.mark.parametrize("above", ["sep=;\n", ";\n\n;\n"])
+def test_what_a_spreadsheet_writes_above_the_header_is_passed_over(save, above):
+    assert table(save(f"{above}src;tgt\na;b\n")) == [("a", "b")]
+
+
 def test_json_that_mentions_the_columns_names_is_not_csv(save):
     assert table(save('{"src": "a, source, target, b", "tgt": "c"}')) == [("a, source, target, b", "c")]
 

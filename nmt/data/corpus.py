@@ -18,6 +18,7 @@ _Rows = Iterable[tuple[int, str]]  # line numbers and lines
 
 _USUAL_NAMES = (["src", "tgt"], ["source", "target"])
 _CSV_HEADER = "make its first line the header src,tgt"
+_PREAMBLE = re.compile(r"[,; ]*|sep=[,;]", re.IGNORECASE)
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')  # a whole cell, as spreadsheets write one
 
 
@@ -92,7 +93,7 @@ def _peek_rows(lines: Iterator[str], path: str) -> tuple[list[str], Iterator[str
 
 
 def _read_table(path: str, columns: list[Any] | None, key: str, encoding: str) -> Iterator[Sequence[str] | Annotated]:
-    opening, lines = _peek_rows(read_lines(path, encoding), path)
+    opening, lines = _peek_rows(_without_preamble(read_lines(path, encoding)), path)
     if not opening:
         return
     first = opening[0].strip()
@@ -107,6 +108,16 @@ def _read_table(path: str, columns: list[Any] | None, key: str, encoding: str) -
         return
     rows = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     yield from (_read_json if is_json else _read_tsv)(rows, path, columns, key)
+
+
+def _without_preamble(lines: Iterator[str]) -> Iterator[str]:
+    """What a spreadsheet writes above a CSV file's header becomes blank lines."""
+    for line in lines:
+        if not _PREAMBLE.fullmatch(line):
+            yield line
+            break
+        yield ""
+    yield from lines
 
 
 def _find_columns(names: Iterable[str], wanted: list[Any] | None) -> list[int] | None:
