@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+import torch
 from helpers import UNSEEN, forced_log_prob, random_ids, random_model, vocabulary, write_lines
 from pretrained import checkpoint, pytestmark  # noqa: F401
 
@@ -15,6 +16,7 @@ from nmt.data.store import Sentences
 from nmt.decode.config import SearchConfig
 from nmt.decode.glossary import Background, Glossary, Term
 from nmt.decode.replica import Replica
+from nmt.decode.rivals import Rivalry, Rivals
 from nmt.decode.tasks import Demand, Task
 
 SOURCES = [source for source, _ in UNSEEN[:24]]
@@ -93,13 +95,16 @@ def test_a_wide_beam_finds_every_output_that_holds_the_terms_with_room_to_spare(
         ("The US helps us", ["USA"]),
         ("a bill for Bill, and a BILL", ["Rechnung", "Willi", "Rechnung"]),
         ("Cafe\u0301 o’clock, ice\xa0 cream", ["Kaffee", "Uhr", "Eiscreme"]),
-        ("C++ and C", ["Cpp"]),
+        ("C++ and C, or C + +", ["Cpp"]),
+        ("dog\u200b dog\xadhouse", ["Hund"]),
+        ("a T\u2011shirt in the STRASSE", ["Leibchen", "Gasse"]),
         ("我的电脑坏了", ["Rechner"]),
     ],
 )
 def test_the_longest_match_of_whole_words_wins(translator, line, expected):
     terms = {"ice": "Eis", "ice cream": "Eiscreme", "cream cake shop": "Konditorei", "dog": "Hund", "US": "USA"}
     terms |= {"bill": "Rechnung", "Bill": "Willi", "café": "Kaffee", "o'clock": "Uhr", "C++": "Cpp", "电脑": "Rechner"}
+    terms |= {"T-shirt": "Leibchen", "Straße": "Gasse"}
     assert [term.text for _, term in Glossary(entries_of(terms), translator._spec, "").find(line)] == expected
 
 
@@ -120,6 +125,26 @@ def test_a_term_takes_the_place_of_the_models_own_word(translator):
     assert outputs and all(re.search(r"Franken \w+\.$", output) and "Pfund" not in output for output in outputs)
 
 
+def test_rivals_are_what_a_term_starts_with_and_other_sources_do_not():
+    chances = {"term": [0.6, 0.3, 0.09, 0.01, 0], "a": [0.9, 0, 0, 0, 0.1], "b": [0.5, 0.5, 0, 0, 0]}
+    found = Rivals()(["term"], ("a", "b"), lambda probes: torch.tensor([chances[one] for one in probes]).log())
+    assert found["term"] == ([1, 2, -1, -1], pytest.approx([0.75, 0.225, 0, 0]))
+
+
+def test_a_sure_rival_does_not_stay_beside_a_strange_term(translator, monkeypatch):
+    lines, (own,) = (
+        [line for line in SOURCES if "driver" in line],
+        translator._spec.tokenizers.target.encode(["Fahrer"]),
+    )
+    kept = []
+    for share in (0.0, 1.0):
+        rivalry = Rivalry([own[0], -1, -1, -1], [share, 0, 0, 0])
+        monkeypatch.setattr(Rivals, "__call__", lambda _, probes, *__, one=rivalry: dict.fromkeys(probes, one))
+        found = translator.search(lines, glossary={"driver": "Lenker"})
+        kept.append(sum(own[0] in best.tokens for (best,) in found))
+    assert kept[0] > kept[1] == 0
+
+
 def test_sentences_without_a_term_get_the_plain_search(translator, monkeypatch):
     lines, plain = [line for line in SOURCES if "driver" not in line], translator.translate(SOURCES)
     outputs = translator.translate(SOURCES, glossary={"driver": "Chauffeur"})
@@ -135,11 +160,18 @@ def test_pretrained_models_that_write_nonsense_still_write_the_terms(name):
     assert_required(terms, SOURCES[:8], translator.translate(SOURCES[:8], glossary=terms, max_output_length=24))
 
 
+@pytest.mark.parametrize("prefix", ["Café", "Bä", "д"])
+def test_a_letter_that_is_written_in_bytes_is_no_edge_of_a_word(prefix):
+    translator = nmt.Translator.load(checkpoint("bart"), devices="cpu", precision="fp32")
+    (found,) = translator.search(["a b"], glossary={"a": "Der"}, target_prefix=prefix, nbest=4, max_output_length=8)
+    assert found and all(holds(one.text, "Der") for one in found)
+
+
 def test_a_special_token_that_writes_nothing_ends_no_word():
     spec = nmt.Translator.load(checkpoint("t5"), devices="cpu", precision="fp32")._spec
     ends_a_word = Glossary(entries_of({"a": "Der"}), spec, "").background.ends_a_word
     silent = [token for token in range(len(ends_a_word)) if spec.tokenizers.target.decode([[token]]) == [""]]
-    assert [spec.target_pieces[token].strip() for token in silent if ends_a_word[token]] == ["</s>", "▁"]
+    assert [spec.target_pieces[token] for token in silent if ends_a_word[token]] == ["</s>", "▁"]
 
 
 def test_the_command_gives_two_workers_the_glossary(run, trained, tmp_path, translator):

@@ -16,6 +16,10 @@ SAVED = {
     "languages": 'en-US\tDE\ndog\tKöter\nice cream\tEis, gefroren\n5" disk\tDiskette\n',
     "title and margin": "\tOur terms\t\n\t\t\n\tEnglish\tDeutsch\n"
     '\tdog\tKöter\n\tice cream\tEis, gefroren\n\t5" disk\tDiskette',
+    "codes in each row": 'dog,Köter,EN,DE\nice cream,"Eis, gefroren",EN,DE\n"5"" disk",Diskette,EN,DE',
+    "commas in comments": '# a, b\n# c, d\n# e, f\ndog\tKöter\tnoun, m.\nice cream\tEis, gefroren\n5" disk\tDiskette',
+    "numbered": 'No.;English term;German term\n1;dog;Köter\n2;ice cream;Eis, gefroren\n3;"5"" disk";Diskette',
+    "a form above": 'Client:\tACME\nTarget\tSource\nKöter\tdog\nEis, gefroren\tice cream\nDiskette\t5" disk',
     "margin": '\tdog\tKöter\n\tice cream\tEis, gefroren\n\t5" disk\tDiskette',
 }
 
@@ -35,6 +39,10 @@ def test_a_first_row_that_only_resembles_a_header_is_a_term(tmp_path, pair):
     assert read(tmp_path, "\t".join(pair)) == [pair]
 
 
+def test_words_that_are_language_codes_are_terms_below_the_first_row(tmp_path):
+    assert read(tmp_path, "he\ter\nit\tes") == [("he", "er"), ("it", "es")]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -47,7 +55,10 @@ def test_a_first_row_that_only_resembles_a_header_is_a_term(tmp_path, pair):
         ('dog,Hund\ncat,"Katze\nox,Ochse\n', "line 2 has a cell whose quotes"),
         ("dog,Hund\rcat,Katze\r", "CR alone"),
         ("dog,Köter".encode("cp1252"), "line 1 is not utf-8"),
-        ("dog\tHund".encode("utf-16"), "encoding"),
+        ("dog\tHund".encode("utf-16"), "save it as UTF-8$"),
+        ("ID,Bokmål,Nynorsk\n1,ikke,ikkje\n2,jeg,eg", "holds only numbers"),
+        ("Term,Part of speech,German\ndog,noun,Köter", "may be a header"),
+        ("English,French,German\ndog,chien,Köter", "names 3 languages"),
         ("dog\tHund".encode("utf-16-le"), "save the file as UTF-8"),
         (f"dog\t{'a' * 201}", "over 200 characters"),
     ],

@@ -77,6 +77,7 @@ def test_a_pair_that_is_too_long_is_named_and_the_rest_go_on(run, trained, caplo
         (["target=out", "beam=2"], "beam steers a search"),
         (["target=out", "glossary=out"], "glossary steers a search"),
         (["target=out", "format=diff"], "use format=text or jsonl"),
+        (["target="], "target= names no file"),
         (["target=short"], "in has 2, short has 1"),
         (["target=out", "output=out"], "output is the same file as target"),
         (["target=-", "input=-"], "cannot both be standard input"),

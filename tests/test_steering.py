@@ -104,6 +104,12 @@ def test_a_line_that_is_split_has_its_prefix_once_and_a_blank_one_none(translato
     assert long.startswith("Zorro") and long.count("Zorro") == 1 and blank == ""
 
 
+def test_a_line_that_is_split_still_has_all_its_samples(translator):
+    (found,) = translator.search([" ".join(SOURCES[:3])], sample=True, temperature=2, nbest=5, max_input_length=20)
+    scores = [one.score for one in found]
+    assert len({one.text for one in found}) == 5 and scores == sorted(scores, reverse=True)
+
+
 def test_the_command_reads_prefixes_from_a_file(run, trained):
     write_lines(Path("in"), SOURCES[:3])
     Path("starts").write_bytes(b"\xef\xbb\xbfZorro\r\n\r\n${x} [y]\r\n")
@@ -171,7 +177,7 @@ def test_the_narrowest_sampling_is_greedy_search(translator, keys):
         ({"sample": True, "top_p": 0}, "top_p must be above 0"),
         ({"sample": True, "temperature": 0}, "temperature must be at least"),
         ({"target_prefix": "a b c d e", "max_output_length": 2}, "line 1 needs .* raise max_output_length"),
-        ({"target_prefix": ["a"]}, "target_prefix is one text"),
+        ({"target_prefix": ["a"]}, "target_prefix must be a string"),
         ({"target_prefixes": []}, "one ends after 0 lines"),
         ({"target_prefixes": "a"}, "not one string"),
     ],

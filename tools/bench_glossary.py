@@ -83,20 +83,13 @@ def main() -> None:
         texts = [best.text for best in outputs[name]]
         present, required = count_terms(glossary or {}, sources, texts)
         unasked, _ = count_terms(glossary or {}, sources, [best.text for best in outputs["none"]])
-        bleu = sacrebleu.corpus_bleu(texts, [references]).score
+        counts, bleu = (required, unasked, present), sacrebleu.corpus_bleu(texts, [references]).score
         ratios = (f"{rates[name] / rates['none']:.0%}", f"{seconds['none'] / seconds[name]:.0%}")
-        rows.append(
-            [
-                name,
-                *(f"{count:,}" for count in (required, unasked, present)),
-                f"{bleu:.1f}",
-                f"{rates[name]:,.0f}",
-                *ratios,
-            ]
-        )
-    print_table(
-        ["glossary", "required", "appear without it", "with it", "BLEU", "tokens/s", "ratio", "in sentences/s"], rows
-    )
+        rows.append([name, *map("{:,}".format, counts), f"{bleu:.1f}", f"{rates[name]:,.0f}", *ratios])
+    print_table(["glossary", "required", "appear unasked", "appear", "BLEU", "tokens/s", "ratio", "in time"], rows)
+    nouns = {source: target for source, target in common.items() if target.istitle()}
+    kept, replaced = count_terms(nouns, sources, [best.text for best in outputs["invented"]])
+    print(f"The real noun stays beside {kept} of {replaced} invented ones.")
 
 
 if __name__ == "__main__":

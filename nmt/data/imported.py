@@ -131,7 +131,8 @@ class PipelineTokenizer(ImportedTokenizer):
         return str(self._pipeline.decode(ids, skip_special_tokens=False))
 
     def pieces(self) -> dict[int, str]:
-        return {token: piece for piece, token in self._pipeline.get_vocab().items()}
+        # A line break before a special token's name keeps users' text from matching it.
+        return {token: piece.removeprefix("\n") or piece for piece, token in self._pipeline.get_vocab().items()}
 
     def _rules(self) -> dict[str, Any]:
         return dict(json.loads(self._json))

@@ -13,6 +13,10 @@ from nmt.log import log
 
 STANDARD_STREAM = "-"
 MAX_LINE_BYTES = 1_000_000
+_SET_ENCODING = (
+    ", or set the encoding key for all the files that are read "
+    "(as in encoding=latin-1, or data.encoding=utf-16 for training)"
+)
 
 
 def display_name(path: str) -> str:
@@ -38,10 +42,10 @@ def trimmed(line: str) -> str:
     return line.removesuffix("\n").removesuffix("\r").removeprefix("\ufeff")
 
 
-def read_lines(path: str, encoding: str = "utf-8") -> Iterator[str]:
+def read_lines(path: str, encoding: str = "utf-8", *, has_encoding_key: bool = True) -> Iterator[str]:
     """The lines of a file or pipe, plain or compressed. Only LF ends a line; CRLF and a BOM are taken off."""
     # Opened at once, not at the first line: one program may be filling several pipes, and waits for them all.
-    return _decode_lines(_open(path), display_name(path), encoding)
+    return _decode_lines(_open(path), display_name(path), encoding, _SET_ENCODING * has_encoding_key)
 
 
 @contextmanager
@@ -66,7 +70,7 @@ def _reading(name: str) -> Iterator[None]:
         raise UserError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _decode_lines(source: BinaryIO, name: str, encoding: str) -> Iterator[str]:
+def _decode_lines(source: BinaryIO, name: str, encoding: str, other_cure: str) -> Iterator[str]:
     number = 0
     try:
         with source, _reading(name), xopen(source, "rt", encoding=encoding, newline="\n", threads=0) as file:
@@ -80,10 +84,7 @@ def _decode_lines(source: BinaryIO, name: str, encoding: str) -> Iterator[str]:
     except UnicodeError as error:
         if isinstance(error, UnicodeDecodeError):
             number += error.object[: error.start].count(b"\n")
-        raise UserError(
-            f"{name}, line {number + 1} is not {encoding} text; save it as UTF-8, or set the encoding key "
-            "for all the files that are read (as in encoding=latin-1, or data.encoding=utf-16 for training)"
-        ) from None
+        raise UserError(f"{name}, line {number + 1} is not {encoding} text; save it as UTF-8{other_cure}") from None
     except LookupError:
         raise UserError(f"unknown encoding {encoding!r}; use a name such as utf-8, utf-16 or latin-1") from None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any
 
 from nmt.data.config import ENCODING_DOC
@@ -42,7 +43,7 @@ class SearchConfig:
     sample: bool = option(False, "Draw each token at random, in place of searching for the best.")
     temperature: float = option(1.0, "With sample: below 1 is safer, and above 1 more varied.", low=0.001, below=1000)
     top_k: int = option(0, "With sample: draw among this many of the likeliest tokens. 0 is all.", low=0)
-    top_p: float = option(1.0, "With sample: draw among the likeliest tokens that add up to this, up to 1.", low=0)
+    top_p: float = option(1.0, "With sample: draw among the likeliest tokens that add up to this, in (0, 1].")
     seed: int = option(1, "With sample: the same seed and input give the same output.", low=0, below=2**63)
     draft: str = option("none", "source speeds up a corrector's greedy search.", choices=("none", "source"))
     keep_bias: float = option(0.0, "Cost of leaving the source: fewer, surer corrections.", low=-100, below=10_000)
@@ -50,10 +51,12 @@ class SearchConfig:
 
     def __post_init__(self) -> None:
         check_options(self)
-        if not 0 < self.top_p <= 1:
-            raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p}")
+        if not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
+            raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
+        if self.sample not in (True, False):
+            raise UserError(f"sample must be True or False, not {self.sample!r}")
         if not isinstance(self.target_prefix, str):
-            raise UserError("target_prefix is one text for all lines; give a list of them as target_prefixes")
+            raise UserError("target_prefix must be a string, which all lines get; give a list as target_prefixes")
         self.check_combination()
 
     def check_combination(self, others: Iterable[str] = ()) -> None:
@@ -92,7 +95,7 @@ class TranslateConfig(SearchConfig):
     )
     input: str = path_option("-", "Text to translate, one sentence a line. - is standard input.")
     output: str = path_option("-", "Where translations go. - is standard output.")
-    glossary: str | None = path_option(None, "A TSV or CSV file of source terms, and the targets that they must get.")
+    glossary: str | None = path_option(None, "A UTF-8 TSV or CSV file of source terms, and the targets they must get.")
     target_prefixes: str | None = path_option(None, "A file with a target_prefix for each line of the input.")
     target: str | None = path_option(None, "A file of translations to score, line by line, in place of searching.")
     format: str = option(
@@ -106,6 +109,8 @@ class TranslateConfig(SearchConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if empty := [key for key in ("glossary", "target_prefixes", "target") if getattr(self, key) == ""]:
+            raise UserError(f"{empty[0]}= names no file; give one, or leave the key out")
         if self.target and self.asks_for_edits:
             raise UserError(f"format={self.format} shows edits, and target gives scores; use format=text or jsonl")
 

@@ -1,11 +1,11 @@
 """Finding a glossary's terms in a source, and spelling their targets in a model's tokens."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import regex
 
 from nmt.data.glossary import Entry, tidy
 from nmt.data.tokenizer import Tokenizer
@@ -14,10 +14,13 @@ from nmt.errors import UserError
 from nmt.models.ensemble import EnsembleSpec
 
 Probe = tuple[tuple[int, ...], ...]  # a short source, in the ids of each source tokenizer
-_Words = tuple[str, ...]
+_Words = tuple[str, ...]  # each with one space before it, if it had any
 _NEUTRAL_SOURCES = 32
-_SPACE_MARKS = "▁Ġ"  # SentencePiece's, and byte-level BPE's
-_SYMBOL = re.compile(r"\s*(<.+>|\[.+\])")  # a byte, or a special token, which may write nothing
+_SPACE_MARKS = ("▁", "Ġ")  # SentencePiece's, and byte-level BPE's
+_FOLLOWED_BY_A_SPACE = ".,;:!?)"
+_INVISIBLE = regex.compile(r"\p{Cf}")  # such as a soft hyphen, or a space without width
+_SPACED_RUN = regex.compile(rf"\s*(?:{RUN.pattern})", RUN.flags)
+_PLAIN_MARKS = str.maketrans("’\N{HYPHEN}\N{NON-BREAKING HYPHEN}", "'--")
 
 
 class Term(NamedTuple):
@@ -58,8 +61,9 @@ class Glossary:
         self._by_words: dict[_Words, dict[_Words, Entry]] = defaultdict(dict)  # in lower case, then as written
         self._lengths: dict[str, set[int]] = defaultdict(set)  # of the terms that start with a word
         for entry in entries:
-            words = _words(entry.source)
-            folded = _folded(words)
+            if not (words := _words(entry.source)):
+                raise UserError(f"{entry.place} has a source term of invisible characters; take it out")
+            folded = _folded(words := _unspaced(words))
             self._lengths[folded[0]].add(len(words))
             if (earlier := self._by_words[folded].setdefault(words, entry)).target != entry.target:
                 raise UserError(
@@ -69,27 +73,26 @@ class Glossary:
     def find(self, line: str) -> list[tuple[int, Term]]:
         """Where each term starts in the line, from left to right. Of two that overlap, the longer wins."""
         words = _words(line)
-        folded = _folded(words)
         matches = [
             (start, length, entry)
-            for start, word in enumerate(folded)
-            for length in self._lengths.get(word, ())
-            if start + length <= len(words)
-            and (entry := self._entry(words[start : start + length], folded[start : start + length]))
+            for start, word in enumerate(words)
+            for length in self._lengths.get(word.lstrip().casefold(), ())
+            if start + length <= len(words) and (entry := self._entry(_unspaced(words[start : start + length])))
         ]
         if not matches:
             return []
         self.has_matched = True
-        offsets, is_taken, found = [run.start() for run in RUN.finditer(line)], [False] * len(words), []
+        offsets = [run.start() for run in RUN.finditer(_INVISIBLE.sub("", line))]
+        is_taken, found = [False] * len(words), []
         for start, length, entry in sorted(matches, key=lambda match: (-match[1], -len(match[2].source))):
             if not any(is_taken[start : start + length]):
                 is_taken[start : start + length] = [True] * length
                 found.append((offsets[start], self._terms[entry.source]))
         return sorted(found)
 
-    def _entry(self, words: _Words, folded: _Words) -> Entry | None:
+    def _entry(self, words: _Words) -> Entry | None:
         """The one in the same letter case, or else in any. But US is not us."""
-        if not (spellings := self._by_words.get(folded)):
+        if not (spellings := self._by_words.get(_folded(words))):
             return None
         return spellings.get(words) or next((one for one in spellings.values() if not one.source.isupper()), None)
 
@@ -100,12 +103,17 @@ def merge_repeats(terms: Sequence[Term]) -> list[Term]:
 
 
 def _words(text: str) -> _Words:
-    runs = RUN.findall(text)
-    return tuple(runs if text.isascii() else (tidy(run).replace("’", "'") for run in runs))
+    if not text.isascii():
+        text = _INVISIBLE.sub("", text).translate(_PLAIN_MARKS)
+    return tuple(" " * run[0].isspace() + tidy(run) for run in _SPACED_RUN.findall(text))
+
+
+def _unspaced(words: _Words) -> _Words:
+    return words[0].lstrip(), *words[1:]
 
 
 def _folded(words: _Words) -> _Words:
-    return tuple(map(str.lower, words))
+    return tuple(map(str.casefold, words))
 
 
 def _spell(entries: Sequence[Entry], tokenizer: Tokenizer) -> dict[str, Term]:
@@ -136,11 +144,18 @@ def _tokens_after(anchor: str, texts: list[str], tokenizer: Tokenizer) -> list[l
 
 
 def _word_edges(spec: EnsembleSpec) -> tuple[np.ndarray, np.ndarray]:
-    vocabulary = spec.tokenizers.target.vocabulary
+    """By what each token writes after a word. One that writes nothing, or part of a character, is no edge."""
+    tokenizer, vocabulary = spec.tokenizers.target, spec.tokenizers.target.vocabulary
     ends_a_word, allows_a_start = np.zeros((2, vocabulary.size), dtype=bool)
-    for token, piece in spec.target_pieces.items():
-        if piece and token < vocabulary.size and not _SYMBOL.fullmatch(piece):
-            ends_a_word[token] = piece[0] in _SPACE_MARKS or not is_inside_a_word(piece[0])
-            allows_a_start[token] = piece[-1] in _SPACE_MARKS or not is_inside_a_word(piece[-1])
+    (start,) = tokenizer.encode(["a"])
+    opening, *texts = tokenizer.decode([start, *([*start, token] for token in range(vocabulary.size))])
+    for token, text in enumerate(texts):
+        if own := text[len(opening) :] or " " * (spec.target_pieces.get(token) in _SPACE_MARKS):
+            ends_a_word[token] = _is_an_edge(own[0])
+            allows_a_start[token] = _is_an_edge(own[-1]) and own[-1] not in _FOLLOWED_BY_A_SPACE
     ends_a_word[vocabulary.eos] = allows_a_start[[vocabulary.bos, *vocabulary.lead]] = True
     return ends_a_word, allows_a_start
+
+
+def _is_an_edge(character: str) -> bool:
+    return character != "\N{REPLACEMENT CHARACTER}" and not is_inside_a_word(character)

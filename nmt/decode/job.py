@@ -33,7 +33,9 @@ def translate_file(config: TranslateConfig) -> None:
     if not config.model:
         raise UserError("give model=FOLDER, the out folder of a training run, or a hub name")
     _check_distinct({key: getattr(config, key) for key in (*_READ_KEYS, *_WRITTEN_KEYS)})
-    entries = read_glossary(config.glossary, config.encoding) if config.glossary else None
+    entries = read_glossary(config.glossary) if config.glossary else None
+    if entries:
+        log.info(f"{len(entries):,} term(s), starting with {entries[0].source!r} as {entries[0].target!r}.")
     spec, workers = load_workers(config.model, config.devices, config.precision, config.allow_code)
     retain_freed_memory()
     with closing(workers), ExitStack() as files:

@@ -138,18 +138,17 @@ class Passage:
             )
 
     def _assemble(self, line: str, pieces: list[_Piece], found: Found) -> list[Hypothesis]:
-        """A line's hypotheses from its pieces' candidates. Several pieces join as one hypothesis."""
+        """A line's hypotheses from its pieces' candidates. Several pieces join as one, unless they are samples."""
         if not pieces:
             return [Hypothesis(line if self._corrects else "", 0.0, (), line)]
-        readings = [[one] for one in found[0]] if len(found) == 1 else [[best for best, *_ in found]]
         hypotheses = []
-        for parts in readings:
+        for parts in islice(zip(*found, strict=False), None if len(found) == 1 or self._config.sample else 1):
             tokens = tuple(token for part in parts for token in part.tokens)
             log_prob, length = sum(part.log_prob for part in parts), len(tokens) + len(parts)
             texts = self._spec.tokenizers.target.decode([part.tokens for part in parts])
             text = self._correct(line, pieces, texts) if self._corrects else join_pieces(texts)
             hypotheses.append(Hypothesis(text, normalise(log_prob, length, self._config.length_penalty), tokens, line))
-        return hypotheses
+        return sorted(hypotheses, key=lambda one: -one.score)
 
     def _correct(self, line: str, pieces: list[_Piece], outputs: list[str]) -> str:
         corrections = list(map(self._corrected_piece, pieces, outputs))

@@ -4,11 +4,12 @@ The guarantee: each hypothesis knows how many tokens its missing terms need. It 
 take a token that leaves too few before its deadline.
 
 The placing: hypotheses are ranked by merit, which is their log-probability with each term charged no more than its
-rivals would have cost in that place. So a term goes where the model wanted its own translation. Scores stay the
-model's own.
+rivals would have cost in that place. So a term goes where the model wanted its own translation, which is fined.
+Scores stay the model's own.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,13 +17,16 @@ from torch import Tensor
 
 from nmt.decode.beams import Beams, Endings
 from nmt.decode.glossary import Background, Probe, Term
-from nmt.decode.rivals import NO_TOKEN
+from nmt.decode.rivals import NO_TOKEN, Rivalry
 from nmt.decode.steps import BeamStep, best_tokens
 from nmt.decode.tracking import Track, Wanted, first_track, lay_out
 
 _HIGHEST_PRICE = 15.0  # of a term, where none of its rivals fits
 _BONUS = 2.0  # for an unexpected term, after which the model is less sure of itself
+_FINE = 12.0  # for a sure rival of an unexpected term
 _MOST_PROMOTED, _PROMOTION = 3, 1e3
+_GOING_ON, _STARTING = slice(0, 2), slice(2, 4)  # of the ways
+_IF_IT_ENDS = 1  # of a standing
 
 
 class _Standing(NamedTuple):
@@ -32,6 +36,15 @@ class _Standing(NamedTuple):
     credit: Tensor
     need: Tensor
     surprises: Tensor  # unexpected terms
+
+
+class _Ways(NamedTuple):
+    """Each is [live, width, 4, terms]. The ways to write a term are to go on with either spelling, or start either."""
+
+    places: Tensor
+    tokens: Tensor  # NO_TOKEN where that way is closed
+    log_probs: Tensor
+    excess: Tensor  # as in `Track`, with this token
 
 
 class _Offers(NamedTuple):
@@ -44,17 +57,25 @@ class _Offers(NamedTuple):
     surprises: Tensor
 
 
+class _Verdict(NamedTuple):
+    """On each offer."""
+
+    merits: Tensor  # -inf if it leaves too little room
+    need: Tensor
+    ends_a_word: Tensor
+
+
 class PlacingStep:
     def __init__(
         self,
         terms: Sequence[Sequence[Term]],
-        rivals: Mapping[Probe, list[int]],
+        rivalries: Mapping[Probe, Rivalry],
         background: Background,
         limits: Sequence[int],
         step: BeamStep,
         device: torch.device,
     ) -> None:
-        self._spellings, self._wanted = lay_out(terms, rivals, device)
+        self._spellings, self._wanted = lay_out(terms, rivalries, device)
         self._ends_a_word = torch.from_numpy(background.ends_a_word).to(device).long()
         self._allows_a_start = torch.from_numpy(background.allows_a_start).to(device)
         self._limits, self._step = torch.tensor(limits, device=device), step
@@ -67,48 +88,66 @@ class PlacingStep:
     def __call__(self, beams: Beams) -> Endings:
         track = Track(*(beams.notes[name] for name in Track._fields))
         wanted = Wanted(*(part[beams.sentences] for part in self._wanted))
-        # [live, width, 4, terms]: go on with either spelling of a term, or start either.
-        may_start = wanted.starts_anywhere | self._allows_a_start[beams.last][..., None]
-        ways = torch.cat([track.places, wanted.starts * may_start], 2) * (track.counts < wanted.times)
-        due = self._spellings.tokens[ways]
-        log_probs = beams.next_log_probs(due.flatten(2))
-        due_log_probs = _look_up(log_probs, due)
-        excess = torch.cat([track.excess, -_prices(log_probs, wanted).expand_as(track.excess)], 2)
-        excess = excess - due_log_probs.nan_to_num(neginf=0.0)
-
-        standing, free = self._standing(track, wanted), self._free_offers(log_probs)
+        ways, log_probs = self._look_ahead(beams, track, wanted)
+        standing, free = self._standing(track, wanted), self._free_offers(log_probs, wanted)
         deadline = self._deadline(beams, track, free)
-        is_missing, savings = standing.counts[:, :, 1:] == 0, self._spellings.savings[ways]
-        is_surprise = (is_missing & wanted.is_unexpected).expand_as(due)
-        credit = excess.clamp(min=0) + savings * is_surprise * (_BONUS / wanted.sizes.clamp(min=1))
-        parts = (due.clamp(min=0), due_log_probs, credit, savings * is_missing, is_surprise)
-        best_way = self._judge(beams, _Offers(*(part.flatten(2) for part in parts)), standing, deadline)[0]
-        best_way = best_way.view(due.shape).max(2, keepdim=True).indices
-        offers = _Offers(
-            *(torch.cat([part.gather(2, best_way)[:, :, 0], more], 2) for part, more in zip(parts, free, strict=True))
-        )
-        merits, need, ends = self._judge(beams, offers, standing, deadline)
-        merits = _promote(
-            _without_repeats(offers.tokens, merits), standing.surprises.gather(2, ends) + offers.surprises
-        )
+        judge = partial(self._judge, beams, standing, deadline)
+        pairs = zip(self._offers_of_terms(ways, wanted, standing, judge), free, strict=True)
+        offers = _Offers(*(torch.cat(pair, 2) for pair in pairs))
+        verdict = judge(offers)
+        surprises = standing.surprises.gather(2, verdict.ends_a_word) + offers.surprises
+        merits = _promote(_without_repeats(offers.tokens, verdict.merits), surprises)
         endings, chosen = self._step.choose(beams, offers.tokens, beams.totals(offers.log_probs), merits)
 
-        parent = torch.arange(len(chosen), device=chosen.device)[:, None], chosen // merits.size(2)
-        outcome, is_hit = (*parent, ends.flatten(1).gather(1, chosen)), due[parent] == beams.last[..., None]
-        places, excess, goes_on = (ways[parent] + 1) * is_hit, excess[parent], is_hit[:, :, :2]
+        rows, parents = torch.arange(len(chosen), device=chosen.device)[:, None], chosen // merits.size(2)
+        ends_a_word, need, credit = (
+            part.flatten(1).gather(1, chosen) for part in (verdict.ends_a_word, verdict.need, offers.credit)
+        )
+        fines = credit.clamp(max=0)  # a term's own credit is kept only once it is whole
         beams.notes |= Track(
-            places=torch.where(goes_on, places[:, :, :2], places[:, :, 2:]),
-            excess=torch.where(goes_on, excess[:, :, :2], excess[:, :, 2:]),
-            counts=standing.counts[outcome][:, :, None],
-            credit=standing.credit[outcome][:, :, None],
-            need=need.flatten(1).gather(1, chosen)[:, :, None],
-            deadline=deadline[parent],
+            *_follow(ways, (rows, parents), beams.last),
+            counts=standing.counts[rows, parents, ends_a_word][:, :, None],
+            credit=(standing.credit[rows, parents, ends_a_word] + fines)[:, :, None],
+            need=need[:, :, None],
+            deadline=deadline[rows, parents],
         )._asdict()
         return endings
 
+    def _look_ahead(self, beams: Beams, track: Track, wanted: Wanted) -> tuple[_Ways, Tensor]:
+        """Runs the model, and also gives all its log-probabilities."""
+        may_start = wanted.starts_anywhere | self._allows_a_start[beams.last][..., None]
+        places = torch.cat([track.places, wanted.starts * may_start], 2) * (track.counts < wanted.times)
+        tokens = self._spellings.tokens[places]
+        log_probs = beams.next_log_probs(tokens.flatten(2))
+        own = _look_up(log_probs, tokens)
+        excess = torch.cat([track.excess, -_prices(log_probs, wanted).expand_as(track.excess)], 2)
+        return _Ways(places, tokens, own, excess - own.nan_to_num(neginf=0.0)), log_probs
+
+    def _offers_of_terms(
+        self, ways: _Ways, wanted: Wanted, standing: _Standing, judge: Callable[[_Offers], _Verdict]
+    ) -> _Offers:
+        """The best way for each term."""
+        is_missing, savings = standing.counts[:, :, _IF_IT_ENDS, None] == 0, self._spellings.savings[ways.places]
+        is_surprise = (is_missing & wanted.is_unexpected).expand_as(savings)
+        credit = ways.excess.clamp(min=0) + savings * is_surprise * (_BONUS / wanted.sizes.clamp(min=1))
+        parts = (ways.tokens.clamp(min=0), ways.log_probs, credit, savings * is_missing, is_surprise)
+        best = judge(_Offers(*(part.flatten(2) for part in parts))).merits.view_as(credit).max(2, keepdim=True).indices
+        return _Offers(*(part.gather(2, best).squeeze(2) for part in parts))
+
+    def _free_offers(self, log_probs: Tensor, wanted: Wanted) -> _Offers:
+        """The model's favourites after the fines, best first, and then EOS."""
+        width = log_probs.size(1)
+        rivals = wanted.rivals.flatten(2).clamp(min=0).expand(-1, width, -1)
+        unfined, fines = log_probs.gather(2, rivals), (_FINE * wanted.shares * wanted.is_unexpected).flatten(2)
+        best = best_tokens(log_probs.scatter_reduce_(2, rivals, unfined - fines, "amin"), width + 1)[1]
+        tokens = torch.cat([best, torch.full_like(best[:, :, :1], self._step.eos)], 2)
+        fined = log_probs.gather(2, tokens)
+        own, nothing = log_probs.scatter_(2, rivals, unfined).gather(2, tokens), torch.zeros_like(tokens)
+        return _Offers(tokens, own, (fined - own).nan_to_num(), nothing, nothing)
+
     def _standing(self, track: Track, wanted: Wanted) -> _Standing:
         is_whole = self._spellings.is_whole[track.places]
-        is_written = (is_whole[:, :, :1] | is_whole[:, :, 1:]) & (wanted.ends_anywhere | self._either_way)
+        is_written = is_whole.any(2, keepdim=True) & (wanted.ends_anywhere | self._either_way)
         credit = (track.excess.clamp(min=0) * is_whole).amax(2, keepdim=True)
         credit = credit + _BONUS * (wanted.is_unexpected & (track.counts == 0))
         counts = track.counts + is_written
@@ -119,29 +158,28 @@ class PlacingStep:
             (wanted.is_unexpected & (counts > 0)).sum(3),
         )
 
-    def _free_offers(self, log_probs: Tensor) -> _Offers:
-        """The model's favourites, best first, and then EOS."""
-        best = best_tokens(log_probs, log_probs.size(1) + 1)[1]
-        tokens = torch.cat([best, torch.full_like(best[:, :, :1], self._step.eos)], 2)
-        nothing = torch.zeros_like(tokens)
-        return _Offers(tokens, log_probs.gather(2, tokens), nothing, nothing, nothing)
-
     def _deadline(self, beams: Beams, track: Track, free: _Offers) -> Tensor:
         """A beam that would end must write what it lacks at once, and not ramble. If the leader would, all must."""
         would_end = free.tokens[:, :, :1] == self._step.eos
-        leader = (beams.totals(free.log_probs[:, :, :1]) + track.credit).argmax(1, keepdim=True)
+        leader = ((beams.totals(free.log_probs) + free.credit)[:, :, :1] + track.credit).argmax(1, keepdim=True)
         is_pressed = would_end | would_end.gather(1, leader)
         return torch.where(is_pressed, torch.minimum(track.deadline, beams.length + track.need), track.deadline)
 
-    def _judge(
-        self, beams: Beams, offers: _Offers, standing: _Standing, deadline: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Each offer's merit, the need that it leaves, and whether it ends a word."""
-        ends = self._ends_a_word[offers.tokens]
-        need = standing.need.gather(2, ends) - offers.savings
+    def _judge(self, beams: Beams, standing: _Standing, deadline: Tensor, offers: _Offers) -> _Verdict:
+        ends_a_word = self._ends_a_word[offers.tokens]
+        need = standing.need.gather(2, ends_a_word) - offers.savings
         room = (deadline - beams.length - 1).clamp(min=0) * (offers.tokens != self._step.eos)
-        merits = beams.totals(offers.log_probs) + standing.credit.gather(2, ends) + offers.credit
-        return merits.masked_fill((need > room) | merits.isnan(), -torch.inf), need, ends
+        merits = beams.totals(offers.log_probs) + standing.credit.gather(2, ends_a_word) + offers.credit
+        return _Verdict(merits.masked_fill((need > room) | merits.isnan(), -torch.inf), need, ends_a_word)
+
+
+def _follow(ways: _Ways, parents: tuple[Tensor, Tensor], tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Each spelling's place and excess, once these beams have taken these tokens. Going on beats starting anew."""
+    is_taken = ways.tokens[parents] == tokens[..., None]
+    places, excess = (ways.places[parents] + 1) * is_taken, ways.excess[parents]
+    goes_on = is_taken[:, :, _GOING_ON]
+    places, excess = (torch.where(goes_on, one[:, :, _GOING_ON], one[:, :, _STARTING]) for one in (places, excess))
+    return places, excess
 
 
 def _look_up(log_probs: Tensor, tokens: Tensor) -> Tensor:

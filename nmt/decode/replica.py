@@ -112,9 +112,9 @@ class Replica:
         if task.background:
             terms = [one.terms for one in demands]
             probes = [term.probe for term in chain.from_iterable(terms)]
-            rivals = self._rivals(probes, task.background.neutral, partial(self._first_log_probs, task))
+            rivalries = self._rivals(probes, task.background.neutral, partial(self._first_log_probs, task))
             step = BeamStep(eos, config.nbest, awaits_leader=True)
-            return PlacingStep(terms, rivals, task.background, limits, step, self.device)
+            return PlacingStep(terms, rivalries, task.background, limits, step, self.device)
         return None
 
     def _first_log_probs(self, task: Task, probes: Sequence[Probe]) -> Tensor:

@@ -1,7 +1,7 @@
 """Where each hypothesis stands with its sentence's terms. All of it is tensors, so the host reads nothing.
 
 A term has two spellings, spaced and bare. All spellings lie end to end in one table, each followed by NO_TOKEN, and a
-hypothesis's way through one is a place in that table.
+hypothesis's way through one is a place in that table. Place 0 is nowhere.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,9 +12,7 @@ import torch
 from torch import Tensor
 
 from nmt.decode.glossary import Probe, Term
-from nmt.decode.rivals import MOST_RIVALS, NO_TOKEN
-
-NOWHERE = 0  # the place of a spelling that is not being written
+from nmt.decode.rivals import MOST_RIVALS, NO_TOKEN, Rivalry
 
 
 class Spellings(NamedTuple):
@@ -35,6 +33,7 @@ class Wanted(NamedTuple):
     times: Tensor  # 0 for padding
     is_unexpected: Tensor  # it is not among its own rivals
     rivals: Tensor  # [sentences, 1, MOST_RIVALS, terms]
+    shares: Tensor  # and theirs
 
 
 class Track(NamedTuple):
@@ -49,28 +48,28 @@ class Track(NamedTuple):
 
 
 def lay_out(
-    terms: Sequence[Sequence[Term]], rivals: Mapping[Probe, list[int]], device: torch.device
+    terms: Sequence[Sequence[Term]], rivalries: Mapping[Probe, Rivalry], device: torch.device
 ) -> tuple[Spellings, Wanted]:
     tokens, savings, is_whole = [NO_TOKEN], [0], [False]
-    heights = [2, 2, 1, 1, 1, 1, MOST_RIVALS]
-    table = np.zeros((len(terms), 1, sum(heights), max(map(len, terms))), dtype=np.int64)
+    heights = [2, 2, 1, 1, 1, 1, MOST_RIVALS, MOST_RIVALS]
+    table = np.zeros((len(terms), 1, sum(heights), max(map(len, terms))))
     for row, own in enumerate(terms):
         for column, term in enumerate(own):
-            starts, size, others = [], len(term.spaced), rivals[term.probe]
+            starts, size, (rivals, shares) = [], len(term.spaced), rivalries[term.probe]
             for spelling in (term.spaced, term.bare):
                 starts.append(len(tokens))
                 tokens += [*spelling, NO_TOKEN]
                 savings += [max(size - left, 0) for left in reversed(range(len(spelling)))] + [0]
                 is_whole += [False] * len(spelling) + [True]
-            edges = (True, not term.needs_a_start, not term.needs_an_end)
-            table[row, 0, :, column] = (*starts, *edges, size, term.times, term.spaced[0] not in others, *others)
-    wanted = Wanted(*torch.from_numpy(table).to(device).split(heights, 2))
-    flags = {name: getattr(wanted, name).bool() for name in ("starts_anywhere", "ends_anywhere", "is_unexpected")}
+            edges, is_unexpected = (True, not term.needs_a_start, not term.needs_an_end), term.spaced[0] not in rivals
+            table[row, 0, :, column] = (*starts, *edges, size, term.times, is_unexpected, *rivals, *shares)
+    kinds = (torch.long, torch.bool, torch.bool, torch.long, torch.long, torch.bool, torch.long, torch.float)
+    parts = zip(torch.from_numpy(table).split(heights, 2), kinds, strict=True)
     spellings = Spellings(*(torch.tensor(one, device=device) for one in (tokens, savings, is_whole)))
-    return spellings, wanted._replace(**flags)
+    return spellings, Wanted(*(part.to(device, kind) for part, kind in parts))
 
 
 def first_track(wanted: Wanted, limits: Tensor, width: int) -> Track:
-    places, limits = torch.full_like(wanted.starts, NOWHERE), limits[:, None, None]
+    places, limits = torch.zeros_like(wanted.starts), limits[:, None, None]
     track = Track(places, places * 0.0, wanted.times * 0, limits * 0.0, wanted.sizes.sum(3), limits)
     return Track(*(part.repeat_interleave(width, 1) for part in track))

@@ -24,6 +24,7 @@ from nmt.models.ensemble import EnsembleSpec
 from nmt.parallel.devices import Devices
 
 _MISSING = object()
+_PASSED_APART = ("glossary", "target_prefixes")
 
 
 class Translator:
@@ -90,13 +91,14 @@ class Translator:
         _refuse_one_string(targets)
         pairs = enumerate(_side_by_side(_checked(sources, "the input"), targets), 1)
         checked = (self._checked_pair(source, target, number) for number, (source, target) in pairs)
-        windows = score_windows(full_windows(checked), *self._prepare(options, ["target"]))
+        apart = [key for key in _PASSED_APART if options.pop(key, None) is not None]
+        windows = score_windows(full_windows(checked), *self._prepare(options, ["target", *apart]))
         return (one for window in windows for one in window)
 
     def _prepare(self, options: dict[str, Any], other_keys: list[str]) -> tuple[Setting, Workers]:
         known = [spec.name for spec in fields(SearchConfig)]
         if strange := options.keys() - known:
-            raise unknown("option", min(strange), [*known, "glossary", "target_prefixes"])
+            raise unknown("option", min(strange), [*known, *_PASSED_APART])
         if not self._workers:
             raise UserError("this Translator has been closed; load it again")
         config = SearchConfig(**options)
