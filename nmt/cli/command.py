@@ -1,6 +1,8 @@
 """What the commands share: flags, help, and how a run ends."""
 
 import argparse
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -44,6 +46,7 @@ class Command:
 
     def main(self) -> None:
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # unwinds, and so cleans up
+        atexit.register(gc.freeze)  # the last collection would spend over half a second on torch's modules
         try:
             self._execute(sys.argv[1:])
             sys.stdout.flush()
