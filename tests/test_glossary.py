@@ -14,9 +14,10 @@ import nmt
 from nmt.data.glossary import entries_of
 from nmt.data.store import Sentences
 from nmt.decode.config import SearchConfig
-from nmt.decode.glossary import Background, Glossary, Term
+from nmt.decode.glossary import Background, Glossary
 from nmt.decode.replica import Replica
 from nmt.decode.rivals import Rivalry, Rivals
+from nmt.decode.spelling import Term
 from nmt.decode.tasks import Demand, Task
 
 SOURCES = [source for source, _ in UNSEEN[:24]]

@@ -11,9 +11,10 @@ import numpy as np
 
 from nmt.data.edits import Edit, find_edits
 from nmt.data.restoring import restore
-from nmt.decode.glossary import Term, merge_repeats
+from nmt.decode.glossary import merge_repeats
 from nmt.decode.search import Found, normalise
 from nmt.decode.segments import join_pieces, piece_starts, replace_pieces, split_line
+from nmt.decode.spelling import Term
 from nmt.decode.tasks import Demand, Setting, Task, by_row
 from nmt.errors import UserError
 

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from nmt.decode.beams import Beams, Endings
-from nmt.decode.glossary import Background, Probe, Term
+from nmt.decode.glossary import Background
 from nmt.decode.rivals import NO_TOKEN, Rivalry
+from nmt.decode.spelling import Probe, Term
 from nmt.decode.steps import BeamStep, best_tokens
 from nmt.decode.tracking import Track, Wanted, first_track, lay_out
 

@@ -16,7 +16,6 @@ from nmt.data.vocabulary import Vocabulary
 from nmt.decode.beams import Step
 from nmt.decode.draft import DraftSearch
 from nmt.decode.forcing import force
-from nmt.decode.glossary import Probe
 from nmt.decode.graphs import graphs_for
 from nmt.decode.hooks import (
     BanRepeats,
@@ -32,6 +31,7 @@ from nmt.decode.placing import PlacingStep
 from nmt.decode.rivals import Rivals
 from nmt.decode.sampling import SamplingStep, draw_chances
 from nmt.decode.search import Found, Search
+from nmt.decode.spelling import Probe
 from nmt.decode.steps import BeamStep
 from nmt.decode.tasks import Demand, Task
 from nmt.errors import UserError

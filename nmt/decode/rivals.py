@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from nmt.decode.glossary import Probe
+from nmt.decode.spelling import Probe
 
 MOST_RIVALS, NO_TOKEN = 4, -1
 _LEAST_CHANCE, _LEAST_SHARE_OF_THE_BEST, _TIMES_THE_USUAL = 0.005, 0.1, 3.0

@@ -9,7 +9,8 @@ import numpy as np
 from nmt.data.buckets import cut_batches
 from nmt.data.store import Sentences
 from nmt.decode.config import SearchConfig
-from nmt.decode.glossary import Background, Glossary, Term
+from nmt.decode.glossary import Background, Glossary
+from nmt.decode.spelling import Term
 from nmt.models.ensemble import EnsembleSpec
 
 Result = TypeVar("Result")

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmt.decode.glossary import Probe, Term
 from nmt.decode.rivals import MOST_RIVALS, NO_TOKEN, Rivalry
+from nmt.decode.spelling import Probe, Term
 
 
 class Spellings(NamedTuple):

@@ -1,0 +1,73 @@
+"""A glossary's targets, and the edges of words, in a model's tokens."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from nmt.data.glossary import Entry
+from nmt.data.tokenizer import Tokenizer
+from nmt.data.words import is_inside_a_word
+from nmt.errors import UserError
+
+Probe = tuple[tuple[int, ...], ...]  # a short source, in the ids of each source tokenizer
+_SPACE_MARKS = ("▁", "Ġ")  # SentencePiece's, and byte-level BPE's
+_FOLLOWED_BY_A_SPACE = ".,;:!?)"
+
+
+class Term(NamedTuple):
+    text: str
+    spaced: list[int]  # its tokens after a space
+    bare: list[int]  # and after a mark, such as a bracket or an apostrophe
+    needs_a_start: bool  # it begins with a letter, so a letter may not come just before
+    needs_an_end: bool
+    probe: Probe = ()  # the source term alone
+    times: int = 1  # that the source has it
+
+
+def spell(entries: Sequence[Entry], tokenizer: Tokenizer) -> dict[str, Term]:
+    """By their targets."""
+    texts = list(dict.fromkeys(entry.target for entry in entries))
+    spaced, bare = (_tokens_after(anchor, texts, tokenizer) for anchor in ("a ", "("))
+    lost = {text for text, ids in zip(texts, spaced, strict=True) if not ids}
+    if refused := [entry for entry in entries if entry.target in lost]:
+        others = f", nor {len(refused) - 1} later ones" if len(refused) > 1 else ""
+        raise UserError(
+            f"{refused[0].place}: this model's vocabulary cannot write the term {refused[0].target!r}{others}; "
+            "spell it in other characters, or take it out"
+        )
+    return {
+        text: Term(text, one, other or one, is_inside_a_word(text[0]), is_inside_a_word(text[-1]))
+        for text, one, other in zip(texts, spaced, bare, strict=True)
+    }
+
+
+def _tokens_after(anchor: str, texts: list[str], tokenizer: Tokenizer) -> list[list[int]]:
+    """Each text's own tokens where it follows the anchor, or none if they do not give it back."""
+    start, banned = tokenizer.encode([anchor.rstrip()])[0], {*tokenizer.vocabulary.banned, tokenizer.vocabulary.eos}
+    tails = [ids[len(start) :] for ids in tokenizer.encode([anchor + text for text in texts])]
+    opening = tokenizer.decode([start])[0] + anchor[1:]
+    return [
+        ids if written == opening + text and banned.isdisjoint(ids) else []
+        for text, ids, written in zip(texts, tails, tokenizer.decode([start + ids for ids in tails]), strict=True)
+    ]
+
+
+@lru_cache(maxsize=1)  # a server may give another glossary with each call
+def word_edges(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+    """By what each token writes after a word. One that writes nothing, or part of a character, is no edge."""
+    vocabulary, pieces = tokenizer.vocabulary, tokenizer.pieces()
+    ends_a_word, allows_a_start = np.zeros((2, vocabulary.size), dtype=bool)
+    (start,) = tokenizer.encode(["a"])
+    opening, *texts = tokenizer.decode([start, *([*start, token] for token in range(vocabulary.size))])
+    for token, text in enumerate(texts):
+        if own := text[len(opening) :] or " " * (pieces.get(token) in _SPACE_MARKS):
+            ends_a_word[token] = _is_an_edge(own[0])
+            allows_a_start[token] = _is_an_edge(own[-1]) and own[-1] not in _FOLLOWED_BY_A_SPACE
+    ends_a_word[vocabulary.eos] = allows_a_start[[vocabulary.bos, *vocabulary.lead]] = True
+    return ends_a_word, allows_a_start
+
+
+def _is_an_edge(character: str) -> bool:
+    return character != "\N{REPLACEMENT CHARACTER}" and not is_inside_a_word(character)
