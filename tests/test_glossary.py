@@ -161,6 +161,14 @@ def test_pretrained_models_that_write_nonsense_still_write_the_terms(name):
     assert_required(terms, SOURCES[:8], translator.translate(SOURCES[:8], glossary=terms, max_output_length=24))
 
 
+def test_a_term_keeps_accents_that_the_model_lacks_unless_another_has_its_plain_form():
+    translator = nmt.Translator.load(checkpoint("t5"), devices="cpu", precision="fp32")
+    terms = {"driver": "Ďer Bäcker", "francs": "Eůro", "The": "Ďer"}
+    assert_required(terms, SOURCES[:8], translator.translate(SOURCES[:8], glossary=terms, max_output_length=24))
+    with pytest.raises(nmt.UserError, match="cannot write the term 'Eůro'"):
+        translator.translate(["a"], glossary={"francs": "Eůro", "euros": "Euro"})
+
+
 @pytest.mark.parametrize("prefix", ["Café", "Bä", "д"])
 def test_a_letter_that_is_written_in_bytes_is_no_edge_of_a_word(prefix):
     translator = nmt.Translator.load(checkpoint("bart"), devices="cpu", precision="fp32")

@@ -14,7 +14,7 @@ from nmt.data.restoring import restore
 from nmt.decode.glossary import merge_repeats
 from nmt.decode.search import Found, normalise
 from nmt.decode.segments import join_pieces, piece_starts, replace_pieces, split_line
-from nmt.decode.spelling import Term
+from nmt.decode.spelling import Term, mend_stand_ins
 from nmt.decode.tasks import Demand, Setting, Task, by_row
 from nmt.errors import UserError
 
@@ -147,6 +147,7 @@ class Passage:
             tokens = tuple(token for part in parts for token in part.tokens)
             log_prob, length = sum(part.log_prob for part in parts), len(tokens) + len(parts)
             texts = self._spec.tokenizers.target.decode([part.tokens for part in parts])
+            texts = [mend_stand_ins(text, piece.demand.terms) for text, piece in zip(texts, pieces, strict=True)]
             text = self._correct(line, pieces, texts) if self._corrects else join_pieces(texts)
             hypotheses.append(Hypothesis(text, normalise(log_prob, length, self._config.length_penalty), tokens, line))
         return sorted(hypotheses, key=lambda one: -one.score)

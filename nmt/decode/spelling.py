@@ -1,5 +1,6 @@
 """A glossary's targets, and the edges of words, in a model's tokens."""
 
+import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 
 from nmt.data.glossary import Entry
 from nmt.data.tokenizer import Tokenizer
-from nmt.data.words import is_inside_a_word
+from nmt.data.words import as_whole_words, is_inside_a_word
 from nmt.errors import UserError
 
 Probe = tuple[tuple[int, ...], ...]  # a short source, in the ids of each source tokenizer
@@ -24,12 +25,15 @@ class Term(NamedTuple):
     needs_an_end: bool
     probe: Probe = ()  # the source term alone
     times: int = 1  # that the source has it
+    stand_ins: tuple[tuple[str, str], ...] = ()  # what the tokens write, and the word that is meant
 
 
 def spell(entries: Sequence[Entry], tokenizer: Tokenizer) -> dict[str, Term]:
     """By their targets."""
     texts = list(dict.fromkeys(entry.target for entry in entries))
-    spaced, bare = (_tokens_after(anchor, texts, tokenizer) for anchor in ("a ", "("))
+    stand_ins = _stand_ins(texts, tokenizer)
+    written = [" ".join(stand_ins.get(word, word) for word in text.split()) for text in texts]
+    spaced, bare = (_tokens_after(anchor, written, tokenizer) for anchor in ("a ", "("))
     lost = {text for text, ids in zip(texts, spaced, strict=True) if not ids}
     if refused := [entry for entry in entries if entry.target in lost]:
         others = f", nor {len(refused) - 1} later ones" if len(refused) > 1 else ""
@@ -37,10 +41,32 @@ def spell(entries: Sequence[Entry], tokenizer: Tokenizer) -> dict[str, Term]:
             f"{refused[0].place}: this model's vocabulary cannot write the term {refused[0].target!r}{others}; "
             "spell it in other characters, or take it out"
         )
-    return {
-        text: Term(text, one, other or one, is_inside_a_word(text[0]), is_inside_a_word(text[-1]))
-        for text, one, other in zip(texts, spaced, bare, strict=True)
-    }
+    terms = {}
+    for text, shown, one, other in zip(texts, written, spaced, bare, strict=True):
+        own = tuple((stand_ins[word], word) for word in text.split() if word in stand_ins)
+        terms[text] = Term(
+            text, one, other or one, is_inside_a_word(shown[0]), is_inside_a_word(shown[-1]), stand_ins=own
+        )
+    return terms
+
+
+def mend_stand_ins(output: str, terms: Sequence[Term]) -> str:
+    pairs = (pair for term in terms for pair in term.stand_ins)
+    for stand_in, word in sorted(pairs, key=lambda pair: -len(pair[0])):
+        output = word.join(as_whole_words(stand_in).split(output))
+    return output
+
+
+def _stand_ins(texts: list[str], tokenizer: Tokenizer) -> dict[str, str]:
+    """A word that the model cannot write goes without its accents, as T5 has no Ä. But it must not become another."""
+    words = list(dict.fromkeys(word for text in texts for word in text.split()))
+    lost = {word for word, ids in zip(words, _tokens_after("a ", words, tokenizer), strict=True) if not ids}
+    taken, stand_ins = " ".join(word for word in words if word not in lost), {}
+    for word in sorted(lost):
+        plain = "".join(one for one in unicodedata.normalize("NFKD", word) if not unicodedata.combining(one))
+        if plain and plain not in stand_ins and not (plain in taken and as_whole_words(plain).search(taken)):
+            stand_ins[plain] = word
+    return {word: plain for plain, word in stand_ins.items()}
 
 
 def _tokens_after(anchor: str, texts: list[str], tokenizer: Tokenizer) -> list[list[int]]:
