@@ -12,13 +12,16 @@ from helpers import PAIRS, small_run, write_lines
 from hypothesis import settings
 
 import nmt
-from nmt.models import state
-from nmt.ops import native, packed
+from nmt.models import kv_cache, state
+from nmt.ops import native
+from nmt.ops.cpu import linear
 
 SANITIZED = os.environ.get("SANITIZED_KERNELS")  # a folder of builds
 BUILDS = sorted(path.stem for path in Path(SANITIZED).glob("*.so")) if SANITIZED else list(native.BUILDS)
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("quick")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 STARTUP = Path(__file__).with_name("startup")
 # These files go first, so that no worker is left alone with one at the end. The second starts without `trained`.
 LONGEST = ("two_nodes", "tools", "native", "local_ranks", "embed_runs", "workers", "commands", "embed_counting")
@@ -51,7 +54,7 @@ def kernels(request, monkeypatch):
     """Each build of the C++ kernels that this processor runs."""
     if SANITIZED:
         monkeypatch.setattr(native, "FOLDER", Path(SANITIZED))
-        for module in (packed, state):  # the sanitizer guards only the heap
+        for module in (linear, state, kv_cache):  # the sanitizer guards only the heap
             monkeypatch.setattr(module, "zero_pages", lambda shape, dtype: torch.zeros(shape, dtype=dtype))
     if request.param not in native.supported() or not (found := native.installed(request.param)):
         pytest.skip(f"{request.param} is not built, or not for this processor")

@@ -132,6 +132,13 @@ def forced_log_prob(model, source, tokens):
     return uncached_log_probs(model, source, tokens).gather(1, torch.tensor([*tokens, 3])[:, None]).sum().item()
 
 
+def assert_alike(found, expected):
+    """Each line's hypotheses. Where heads are too narrow for the attention kernel, torch's rounds by the batch."""
+    for ours, theirs in zip(found, expected, strict=True):
+        assert [(one.text, one.tokens) for one in ours] == [(one.text, one.tokens) for one in theirs]
+        assert [one.score for one in ours] == pytest.approx([one.score for one in theirs], abs=1e-5)
+
+
 def interrupted_fit(config, after_updates):
     """Train until a Ctrl-C that comes in the middle of an update."""
     update, calls = Updater.update, iter(range(1, 10**6))

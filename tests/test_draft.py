@@ -2,16 +2,14 @@
 
 import random
 
+import engines
 import pytest
 import torch
-from helpers import MODELS, build, random_ids, uncached_log_probs, vocabulary
+from helpers import MODELS, build, random_ids, uncached_log_probs
 
 import nmt
-from nmt.data.store import Sentences
-from nmt.decode import draft
 from nmt.decode.config import SearchConfig
-from nmt.decode.replica import Replica
-from nmt.decode.tasks import Task
+from nmt.decode.search import speculative
 
 COPYING = MODELS["transformer-distance-copy"]
 REWINDING = {
@@ -20,8 +18,7 @@ REWINDING = {
 
 
 def search(model, sources, **keys):
-    task = Task(Sentences.from_ids(sources, vocabulary(20)), SearchConfig(**keys))
-    return [best for best, *_ in Replica(model, vocabulary(20), "fp32")(task)]
+    return [best for best, *_ in engines.search(model, sources, **keys)]
 
 
 def expected_token(source, output):
@@ -58,7 +55,7 @@ def test_a_draft_gives_what_greedy_search_gives(name, bias):
 
 @pytest.mark.parametrize("spare_tokens", [1, 100, 10_000])
 def test_it_holds_for_any_share_of_edits_and_length_of_guess(spare_tokens, monkeypatch):
-    monkeypatch.setitem(draft._SPARE_TOKENS, "cpu", spare_tokens)
+    monkeypatch.setitem(speculative._SPARE_TOKENS, "cpu", spare_tokens)
     model, sources, shares = build(COPYING), random_ids(range(1, 80, 7)), set()
     for bias in (1, 2, 3, 4, 6):
         drafted, greedy = (search(model, sources, keep_bias=bias, draft=kind, beam=1) for kind in ("source", "none"))
@@ -88,10 +85,9 @@ def test_a_draft_is_taken_up_again_after_an_edit(output, passes):
 
     def force_output(log_probs, progress):
         calls.append(progress)
-        log_probs.scatter_(2, torch.tensor([*output, *[3] * 9])[progress.length][:, :, None], 0.0)
+        log_probs.scatter_(2, torch.tensor([*output, *[3] * 9])[progress.lengths][:, :, None], 0.0)
 
-    task = Task(Sentences.from_ids([[4, 5, 6, 7, 8, 9, 10]], vocabulary(20)), SearchConfig(draft="source"))
-    assert Replica(model, vocabulary(20), "fp32")(task, [force_output])[0][0].tokens == output
+    assert search(model, [[4, 5, 6, 7, 8, 9, 10]], draft="source", processors=(force_output,))[0].tokens == output
     assert len(calls) == passes
 
 
@@ -106,19 +102,16 @@ def test_a_correctors_beam_search_waits_for_its_best_hypothesis(corrects, length
     def sure_of_six_tokens(log_probs, progress):
         log_probs.fill_(-30)
         log_probs[:, :, 3] = -9
-        log_probs[:, :, 3 if progress.length == 6 else 7] = 0
+        log_probs[:, :, 3 if progress.lengths == 6 else 7] = 0
 
-    task = Task(
-        Sentences.from_ids([[7] * 6], vocabulary(20)), SearchConfig(beam=2, length_penalty=0), corrects=corrects
-    )
-    assert Replica(build(COPYING), vocabulary(20), "fp32")(task, [sure_of_six_tokens])[0][0].tokens == [7] * length
+    keys = {"beam": 2, "length_penalty": 0, "corrects": corrects, "processors": (sure_of_six_tokens,)}
+    assert search(build(COPYING), [[7] * 6], **keys)[0].tokens == [7] * length
 
 
 def test_a_model_that_overflows_gives_no_candidate():
     model = build(COPYING)
     model.decoder_norm.weight.data.fill_(torch.nan)
-    task = Task(Sentences.from_ids([[4, 5]], vocabulary(20)), SearchConfig(draft="source"))
-    assert Replica(model, vocabulary(20), "fp32")(task) == [[]]
+    assert engines.search(model, [[4, 5]], draft="source") == [[]]
 
 
 @pytest.mark.parametrize("keys", [{"beam": 2}, {"nbest": 2}])

@@ -1,18 +1,15 @@
 import json
 from pathlib import Path
 
+import engines
 import pytest
 import torch
-from helpers import LSTM, MODELS, PAIRS, UNSEEN, build, random_ids, uncached_log_probs, vocabulary, write_lines
+from helpers import LSTM, MODELS, PAIRS, UNSEEN, assert_alike, build, random_ids, uncached_log_probs, write_lines
 from pretrained import checkpoint, pytestmark  # noqa: F401
 
 import nmt
-from nmt.data.store import Sentences
 from nmt.data.subwords import train_tokenizers
 from nmt.data.tokenizer import Tokenizers
-from nmt.decode.config import SearchConfig
-from nmt.decode.replica import Replica
-from nmt.decode.tasks import Task
 from nmt.models.ensemble import Ensemble
 from nmt.models.folder import ModelSpec, load_spec, read_weights, save_model
 
@@ -30,8 +27,7 @@ def mean_log_prob(members, sources, tokens):
 
 
 def search(members, sources, **keys):
-    task = Task(Sentences.from_ids(sources, vocabulary(20)), SearchConfig(**keys))
-    return Replica(Ensemble(members), vocabulary(20), "fp32")(task)
+    return engines.search(Ensemble(members), sources, **keys)
 
 
 def untrained(folder, tokenizers):
@@ -44,7 +40,7 @@ def untrained(folder, tokenizers):
 @pytest.mark.parametrize("keys", [{"beam": 1}, {"nbest": 4}, {"sample": True}, {"glossary": {"the": "Zorro"}}], ids=str)
 def test_a_model_with_itself_is_that_model(trained, translator, keys):
     twice = nmt.Translator.load([trained, str(trained)], devices="cpu", precision="fp32")
-    assert list(twice.search(SOURCES, **keys)) == list(translator.search(SOURCES, **keys))
+    assert_alike(twice.search(SOURCES, **keys), translator.search(SOURCES, **keys))
 
 
 def test_mixed_architectures_score_by_their_mean_probability():
@@ -96,7 +92,7 @@ def test_the_command_takes_a_list_and_workers_load_every_member(run, trained, tm
 def test_pretrained_members_work_in_int8():
     folder = checkpoint("bart")
     one, two = (nmt.Translator.load(model, devices="cpu", precision="int8") for model in (folder, [folder, folder]))
-    assert list(one.search(SOURCES, max_output_length=6)) == list(two.search(SOURCES, max_output_length=6))
+    assert_alike(one.search(SOURCES, max_output_length=6), two.search(SOURCES, max_output_length=6))
 
 
 def test_another_target_vocabulary_is_refused(trained, tmp_path):

@@ -3,22 +3,22 @@
 import random
 import re
 from itertools import product
+from typing import NamedTuple
 
+import engines
 import numpy as np
 import pytest
 import torch
-from helpers import UNSEEN, forced_log_prob, random_ids, random_model, vocabulary, write_lines
+from helpers import UNSEEN, forced_log_prob, random_ids, random_model, write_lines
 from pretrained import checkpoint, pytestmark  # noqa: F401
 
 import nmt
 from nmt.data.glossary import entries_of
-from nmt.data.store import Sentences
-from nmt.decode.config import SearchConfig
+from nmt.decode.engine import pools
 from nmt.decode.glossary import Background, Glossary
-from nmt.decode.replica import Replica
-from nmt.decode.rivals import Rivalry, Rivals
+from nmt.decode.request import needed_tokens
+from nmt.decode.search.rivals import Rivalry, Rivals
 from nmt.decode.spelling import Term
-from nmt.decode.tasks import Demand, Task
 
 SOURCES = [source for source, _ in UNSEEN[:24]]
 TERMS = {"driver": "Chauffeur", "doctor": "Frau Dr. Öz", "francs": "CHF", "lost": "verloren", "a quarter": "15 min"}
@@ -35,12 +35,15 @@ def assert_required(terms, sources, outputs):
     assert required and [pair for pair in required if not holds(pair[1], pair[0])] == []
 
 
-def toy_search(model, sources, demands, hooks=(), **keys):
-    words, tokens = vocabulary(9), np.arange(9)
-    neutral = (((4,),), ((5, 6),), ((7,),))
-    background = Background(np.isin(tokens, [EOS, *SPACED, MARK]), np.isin(tokens, [2, MARK]), neutral)
-    task = Task(Sentences.from_ids(sources, words), SearchConfig(**keys), demands=demands, background=background)
-    return Replica(model, words, "fp32")(task, hooks)
+class Demand(NamedTuple):
+    prefix: list
+    terms: list
+
+
+def toy_search(model, sources, demands, **keys):
+    masks = (np.isin(np.arange(9), tokens).tobytes() for tokens in ([EOS, *SPACED, MARK], [2, MARK]))
+    background = Background(*masks, neutral=(((4,),), ((5, 6),), ((7,),)))
+    return engines.search(model, sources, 9, each=[one._asdict() for one in demands], background=background, **keys)
 
 
 def toy_term(draw):
@@ -66,7 +69,7 @@ def test_overlapping_terms_appear_whole_even_with_no_token_to_spare(seed):
         Demand(draw.choices(range(4, 9), k=draw.choice([0, 0, 2])), [toy_term(draw) for _ in range(draw.randint(1, 4))])
         for _ in sources
     ]
-    beam, limit = draw.choice([1, 2, 5]), max(one.size for one in demands) + draw.choice([0, 0, 1, 9])
+    beam, limit = draw.choice([1, 2, 5]), max(needed_tokens(*one) for one in demands) + draw.choice([0, 0, 1, 9])
     keys = {"beam": beam, "nbest": beam, "max_output_length": limit, "no_repeat_ngram_size": draw.choice([0, 0, 2])}
     for source, demand, found in zip(sources, demands, toy_search(model, sources, demands, **keys), strict=True):
         assert found and len({tuple(one.tokens) for one in found}) == len(found)
@@ -83,7 +86,9 @@ def test_a_wide_beam_finds_every_output_that_holds_the_terms_with_room_to_spare(
     model, terms = random_model(9), [Term("a", [4, 6], [7, 6], True, True, ((4,),))]
     space = [list(ids) for length in (1, 2, 3) for ids in product(range(4, 9), repeat=length)]
     allowed = sorted(ids for ids in space if toy_holds(ids, terms[0]))
-    (found,) = toy_search(model, [[5, 6]], [Demand(terms=terms)], [shun_eos], beam=900, nbest=900, max_output_length=5)
+    (found,) = toy_search(
+        model, [[5, 6]], [Demand([], terms)], processors=(shun_eos,), beam=900, nbest=900, max_output_length=5
+    )
     assert len(allowed) == 14 and sorted(one.tokens for one in found if len(one.tokens) <= 3) == allowed
 
 
@@ -150,7 +155,7 @@ def test_sentences_without_a_term_get_the_plain_search(translator, monkeypatch):
     lines, plain = [line for line in SOURCES if "driver" not in line], translator.translate(SOURCES)
     outputs = translator.translate(SOURCES, glossary={"driver": "Chauffeur"})
     assert [one == other for one, other in zip(outputs, plain, strict=True)] == [line in lines for line in SOURCES]
-    monkeypatch.delattr("nmt.decode.replica.PlacingStep")
+    monkeypatch.setitem(pools.SEARCHES, "constrained", None)
     assert translator.translate(lines, glossary={"driver": "Chauffeur"}) == translator.translate(lines)
 
 

@@ -6,14 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from engines import segments_for
 from helpers import MODELS, build, events, poison_losses, random_ids, small_run, token_pairs, vocabulary
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 import nmt
-from nmt.decode.hooks import BanTokens, LimitLength
-from nmt.decode.search import Candidate, Search
+from nmt.decode.engine.engine import Engine
+from nmt.decode.engine.queue import Request, Task
+from nmt.decode.replica import Replica
 from nmt.ops import native
 from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
 
@@ -63,12 +65,17 @@ def test_a_training_pass_stays_on_its_device_and_reads_nothing(batch, name):
 
 @pytest.mark.parametrize("width", [1, 3])
 @pytest.mark.parametrize("name", ["transformer", "lstm", "gru-no-feeding", "universal-act-convolution", "example"])
-def test_the_steps_of_a_stride_are_the_same_operations_and_read_nothing(batch, name, width):
-    model, starts = build(MODELS[name]).to(META), []
-    hooks = [lambda *_: starts.append(len(operations.seen)), BanTokens([0, 1], META), LimitLength([2, 9], 3, META)]
-    with torch.no_grad(), Operations() as operations, pytest.raises(RuntimeError, match=r"nonzero|meta"):
-        Search(model, vocabulary(20), width, 1.0)(model.encode(batch.source, batch.source_mask), hooks)
-    assert len(starts) == 4  # only then did it try to read
+def test_steps_are_the_same_operations_and_read_nothing(batch, name, width):
+    words, starts = replace(vocabulary(20), lead=(4,), forces_lead=True, banned_sequences=((5, 6),)), []
+    keys = {"beam": width, "batch_tokens": 99, "processors": (lambda *_: starts.append(len(operations.seen)),)}
+    segments = segments_for(random_ids([3, 1]), keep_bias=1, no_repeat_ngram_size=9, **keys)
+    engine = Engine(Replica(build(MODELS[name]).to(META), [words], words))
+    with torch.no_grad(), Operations() as operations:
+        pool = engine._pool_for(segments[0].kind, 2)
+        pool._span = lambda _: 12  # as in a graph
+        pool.admit([Task(segment, Request(1), 0) for segment in segments])
+        while len(starts) < 4:
+            pool._advance()
     assert operations.seen[starts[1] : starts[2]] == operations.seen[starts[2] : starts[3]]
 
 
@@ -79,9 +86,7 @@ def reading_late(monkeypatch):
 
 @pytest.mark.parametrize(("optim", "precision"), [("adam", "fp32"), ("adam", "fp16"), ("sgd", "bf16")])
 def test_more_steps_take_no_more_reads(short_corpus, tmp_path, reading_late, monkeypatch, optim, precision):
-    monkeypatch.setattr(
-        "nmt.train.validation.Replica", lambda *_, **__: lambda task: [[Candidate([9], 0)]] * len(task.sources)
-    )
+    monkeypatch.setattr("nmt.train.validation.Validator._translate", lambda _, __, sources, ___: list(sources))
     counts = []
     for steps in (2, 6):
         with Reads() as reads, native.using(None):  # a CPU's kernels read their seeds

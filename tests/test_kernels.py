@@ -5,20 +5,21 @@ import random
 
 import pytest
 import torch
-from helpers import build
+from engines import assert_same, run, segments_for
+from helpers import CPU, build, random_ids
+from kernel_cases import check_beam_updates, check_cached_attention, check_top_k
 from torch.testing import assert_close
 
 import nmt
-from nmt.models.packing import pack
-from nmt.ops import native, skipgram
+from nmt.models.packing import use_backend
+from nmt.ops import skipgram
 from nmt.ops.activation import ACTIVATIONS
-from nmt.ops.attention import DistanceScores, Mask, attention, attention_reference
+from nmt.ops.attention import DistanceScores, Mask, attention_reference
+from nmt.ops.cpu.backend import CpuBackend
+from nmt.ops.cpu.linear import PackedLinear
 from nmt.ops.linear import linear_reference
-from nmt.ops.norm import log_softmax, normalise, normalise_reference
-from nmt.ops.packed import PackedLinear
+from nmt.ops.norm import normalise_reference
 from nmt.ops.quantise import QuantisedLinear, quantise_weight
-from nmt.ops.rows import copy_rows
-from nmt.ops.topk import top_k
 
 SHAPES = [(1, 1, 1), (2, 7, 5), (3, 8, 64), (5, 33, 65), (6, 129, 17), (7, 64, 130), (13, 515, 31), (271, 19, 600)]
 SIZES = {"encoder_layers": 2, "decoder_layers": 2, "width": 38, "feed_forward": 77, "heads": 3, "head_width": 32}
@@ -35,6 +36,11 @@ STYLES = {
 def decoding(kernels):
     with torch.inference_mode():
         yield
+
+
+@pytest.fixture
+def backend(kernels):
+    return CpuBackend(kernels)
 
 
 @pytest.fixture(params=[1, 3], ids=["one thread", "three threads"])
@@ -123,7 +129,7 @@ def test_a_row_is_the_same_to_the_bit_whatever_its_neighbours(kernels, threads, 
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_attention_of_odd_shapes(threads, dtype):
+def test_attention_of_odd_shapes(backend, threads, dtype):
     pick = random.Random(0).choice
     for _ in range(60):
         sentences, queries, keys = pick([1, 3]), pick([1, 2, 5]), pick([1, 7, 16, 17, 50])
@@ -135,47 +141,52 @@ def test_attention_of_odd_shapes(threads, dtype):
         positions = torch.randint(30, (pick([1, sentences]), queries))
         distances = DistanceScores(torch.randn(heads, pick([1, 9, 201])), positions, pick([1, 3]))
         arguments = (query, keys_and_values, Mask(visible, pick([None, distances])), pick([1.0, 0.125]))
-        assert_close(attention(*arguments), attention_reference(*arguments), atol=2e-5, rtol=1e-5)
+        assert_close(backend.attention(*arguments), attention_reference(*arguments), atol=2e-5, rtol=1e-5)
 
 
-def test_attention_is_the_same_to_the_bit_whatever_the_other_queries_and_hidden_slots():
+def test_attention_is_the_same_to_the_bit_whatever_the_other_queries_and_hidden_slots(backend):
     query, keys_and_values = torch.randn(1, 6, 2, 32), torch.randn(1, 60, 2, 2, 32)
     visible = torch.rand(6, 60) < 0.3
     keys_and_values[:, ~visible.any(0)] = torch.nan
-    together = attention(query, keys_and_values, Mask(visible[None]), 0.3)
+    together = backend.attention(query, keys_and_values, Mask(visible[None]), 0.3)
     for index, seen in enumerate(visible):
-        alone = attention(query[:, [index]], keys_and_values[:, seen], Mask(seen[seen][None, None]), 0.3)
+        alone = backend.attention(query[:, [index]], keys_and_values[:, seen], Mask(seen[seen][None, None]), 0.3)
         assert torch.equal(together[:, [index]], alone)
 
 
 @pytest.mark.parametrize("size", [1, 7, 16, 33, 1001])
-def test_norms(threads, size):
+def test_norms(backend, threads, size):
     x, gain = torch.randn(size, 20, 2).permute(2, 1, 0) * 30, torch.randn(size)
-    assert_close(normalise(x, gain, None, 1e-6), normalise_reference(x, gain, None, 1e-6))
+    assert_close(backend.normalise(x, gain, None, 1e-6), normalise_reference(x, gain, None, 1e-6))
     x[0, 0, 0], x[0, 1, -1], x[0, 2] = -torch.inf, torch.nan, x[0, 2] - 1e4
-    assert_close(log_softmax(x.clone()), x.log_softmax(-1), equal_nan=True)
+    assert_close(backend.log_softmax(x.clone()), x.log_softmax(-1), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(1, 1, 128, False), (4, 2, 64, True), (3, 3, 32, False), (9, 1, 96, True)], ids=str)
+def test_attention_through_backpointers_and_across(backend, threads, dtype, shape):
+    check_cached_attention(backend, CPU, dtype, *shape, 1e-5 if dtype == torch.float32 else 2e-2)
 
 
 @pytest.mark.parametrize(("size", "k"), [(1, 1), (5, 5), (17, 3), (40, 33), (1001, 1), (4099, 9)])
-def test_top_k(threads, size, k):
-    scores = torch.randn(7, size)
-    scores[0], scores[1], scores[2, 1:] = scores[0].sort().values, scores[1].round(), -torch.inf
-    scores[3, -1], scores[4], scores[5] = torch.nan, torch.nan, -torch.inf
-    values, indices = top_k(scores, k)
-    assert_close(values, scores.topk(k).values, atol=0, rtol=0, equal_nan=True)
-    assert_close(scores.gather(1, indices), values, atol=0, rtol=0, equal_nan=True)
-    assert all(len(set(row)) == k for row in indices.tolist())
+def test_log_softmax_with_top_k(backend, threads, size, k):
+    check_top_k(backend, CPU, torch.float32, size, k)
 
 
-def test_rows_are_copied_between_views():
+@pytest.mark.parametrize(("width", "count", "steps"), [(1, 1, 9), (4, 5, 30), (3, 2, 9), (33, 34, 9)])
+def test_the_beam_update(backend, width, count, steps):
+    check_beam_updates(backend, CPU, width, count, steps)
+
+
+def test_rows_are_copied_between_views(backend):
     whole, source = torch.randn(6, 5, 3), torch.randn(4, 7, 3)[:, :2]
     expected, places, origins = whole.clone(), torch.tensor([5, 0, 2]), torch.tensor([3, 3, 1])
     expected[places, :2] = source[origins]
     expected[places, 2:4] = source[:1]
     expected[origins[1:]] = expected[places[:2]]
-    copy_rows(whole[:, :2], places, source, origins)
-    copy_rows(whole[:, 2:4], places, source[:1].expand(3, -1, -1))
-    copy_rows(whole, origins[1:], whole, places[:2])
+    backend.copy_rows(whole[:, :2], places, source, origins)
+    backend.copy_rows(whole[:, 2:4], places, source[:1].expand(3, -1, -1))
+    backend.copy_rows(whole, origins[1:], whole, places[:2])
     assert torch.equal(whole, expected)
 
 
@@ -195,26 +206,29 @@ def hidden_states(model, beams):
 
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("beams", [1, 3])
-def test_a_stack_of_layers_gives_what_its_modules_do(threads, style, beams):
+def test_a_stack_of_layers_gives_what_its_modules_do(kernels, threads, style, beams):
     model = build(nmt.TransformerConfig(**SIZES | STYLES[style]))
-    with native.using(None):
-        expected = hidden_states(model, beams)
-    pack(fp32 := copy.deepcopy(model), torch.float32)
-    pack(model, torch.int8)
-    assert fp32.packed_decoder and model.packed_decoder and (model.packed_encoder or style == "distance")
+    segments = segments_for(random_ids([4, 1, 7, 2]), None, [9, 3, 5, 6], beam=beams, nbest=beams, batch_size=2)
+    expected, searched = hidden_states(model, beams), run(model, segments)
+    use_backend(fp32 := copy.deepcopy(model), CpuBackend(kernels))
+    use_backend(model, CpuBackend(kernels, torch.int8))
+    assert fp32.fused_decoder and model.fused_decoder and (model.fused_encoder or style == "distance")
     assert_close(hidden_states(fp32, beams), expected, atol=2e-4, rtol=1e-4)
+    assert_same(run(fp32, segments), searched)
     assert 0 < (hidden_states(model, beams) - expected).norm() < (0.3 if style == "t5" else 0.1) * expected.norm()
 
 
 @pytest.mark.parametrize("style", STYLES)
-def test_a_rounded_stack_is_its_rounded_layers_to_the_bit(style):
+def test_a_rounded_stack_is_its_rounded_layers_to_the_bit(kernels, style):
     """With RMS norms, because torch's layer norm rounds otherwise, which int8 can turn into a whole step."""
+    segments = segments_for(random_ids([4, 1, 7]), None, [6, 3, 5], beam=3, nbest=3, batch_size=2)
     for dtype in (torch.int8, torch.bfloat16):
-        pack(model := build(nmt.TransformerConfig(**SIZES | STYLES[style] | {"norm": "rms"})), dtype)
-        if model.packed_decoder:
-            stacked = hidden_states(model, 3)
-            model.packed_encoder = model.packed_decoder = None
-            assert torch.equal(stacked, hidden_states(model, 3))
+        model = build(nmt.TransformerConfig(**SIZES | STYLES[style] | {"norm": "rms"}))
+        use_backend(model, CpuBackend(kernels, dtype))
+        if model.fused_decoder:
+            stacked, searched = hidden_states(model, 3), run(model, segments)
+            model.fused_encoder = model.fused_decoder = None
+            assert torch.equal(stacked, hidden_states(model, 3)) and run(model, segments) == searched
         else:
             assert dtype == torch.bfloat16
 

@@ -1,7 +1,6 @@
 """Decoding with packed weights, in each precision, from the model to the command."""
 
 import copy
-import pickle
 import shutil
 from dataclasses import replace
 
@@ -13,9 +12,8 @@ from torch.testing import assert_close
 
 import nmt
 from nmt.models import slicing
-from nmt.models.packing import pack
+from nmt.models.packing import cpu_backend, use_backend
 from nmt.ops import native
-from nmt.ops.topk import top_k
 from nmt.parallel.devices import choose_dtype
 
 LINES = [source for source, _ in UNSEEN]
@@ -28,6 +26,10 @@ def folder(corpus, tmp_path_factory):
     config.model = nmt.TransformerConfig(encoder_layers=1, decoder_layers=1, width=64, feed_forward=128, heads=2)
     config.model.dropout, config.optim.lr = 0, 0.006
     return nmt.fit(config)
+
+
+def pack(model, dtype):
+    use_backend(model, cpu_backend(model, dtype))
 
 
 def load(folder, precision="int8", devices="cpu"):
@@ -121,12 +123,13 @@ def test_a_loaded_model_no_longer_needs_its_file(folder, tmp_path):
     assert translator.translate(LINES) == expected
 
 
-@pytest.mark.parametrize("precision", ["fp32", "int8"])
-def test_a_translator_can_be_copied_and_pickled(folder, precision):
-    expected = results(translator := load(folder, precision))
-    copies = copy.deepcopy(translator), pickle.loads(pickle.dumps(translator))
-    translator.close()
-    assert [results(one) for one in copies] == [expected] * 2
+def test_a_plain_linear_layer_in_int8_keeps_its_weight_and_its_hooks():
+    shared, x, seen = torch.nn.Linear(16, 16), torch.randn(3, 16), []
+    shared.register_forward_hook(lambda _, __, output: seen.append(output))
+    expected = (model := torch.nn.Sequential(shared, shared))(x)
+    pack(model, torch.int8)
+    assert 0 < (model(x) - expected).abs().max() < 0.05 and len(seen) == 4
+    assert model[0] is model[1] and model[0].weight is shared.weight
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -143,7 +146,7 @@ def test_the_kernels_buffers_stay_on_the_cpu_whatever_the_default_device():
     expected = model.head.log_probs(hidden, None).topk(2)
     with torch.device("meta"), torch.inference_mode():
         pack(model, torch.float32)
-        found = top_k(model.head.log_probs(hidden, None), 2)
+        found = model.head.backend.top_k(model.head.log_probs(hidden, None), 2)
     assert_close(found, tuple(expected))
 
 

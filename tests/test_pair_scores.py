@@ -2,27 +2,24 @@ import json
 import math
 from pathlib import Path
 
+import engines
 import pytest
 import torch
-from helpers import MODELS, UNSEEN, build, random_ids, uncached_log_probs, vocabulary, write_lines
+from helpers import MODELS, UNSEEN, build, random_ids, uncached_log_probs, write_lines
 from pretrained import checkpoint, pytestmark  # noqa: F401
 
 import nmt
-from nmt.data.store import Sentences
-from nmt.decode import forcing, windows
-from nmt.decode.config import SearchConfig
-from nmt.decode.replica import Replica
-from nmt.decode.tasks import Task
+from nmt.decode import windows
+from nmt.decode.search import forced
 
 SOURCES, TARGETS = map(list, zip(*UNSEEN[:12], strict=True))
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_each_token_has_the_uncached_models_log_probability(name, monkeypatch):
-    monkeypatch.setitem(forcing._TOKENS_IN_A_PASS, "cpu", 9)
+    monkeypatch.setitem(forced._TOKENS_IN_A_PASS, "cpu", 9)
     model, sources, targets = build(MODELS[name]), random_ids([4, 1, 6]), random_ids([0, 13, 5])
-    sides = [Sentences.from_ids(ids, vocabulary(20)) for ids in (sources, targets)]
-    found = Replica(model, vocabulary(20), "fp32")(Task(sides[0], SearchConfig(), targets=sides[1]))
+    found = engines.run(model, list(map(engines.options().pair, sources, targets)))
     for source, target, (one,) in zip(sources, targets, found, strict=True):
         expected = uncached_log_probs(model, source, target).gather(1, torch.tensor([*target, 3])[:, None])
         assert one.log_probs == pytest.approx(expected[:, 0].tolist(), abs=1e-4)

@@ -12,7 +12,7 @@ from pretrained import MAKERS, POSITIONS, checkpoint, copy_of, edit_json, pytest
 from safetensors.torch import load_file, save_file
 
 import nmt
-from nmt.decode.hooks import BanSequences, Lead, Progress
+from nmt.decode.search.processors import Progress, SuppressSequences
 from nmt.models.folder import find_model, load_spec
 
 LINES = [source for source, _ in UNSEEN[:8]]
@@ -158,21 +158,12 @@ def test_no_input_or_output_outruns_learned_positions(options, tmp_path):
         search(path.parent, ["a dog"], source_prefix="x" * POSITIONS, **options)
 
 
-def test_hooks_read_no_tensor_on_the_host():
-    """Tensors on the meta device hold no values to read."""
-    meta = torch.device("meta")
-    tokens, length, rows = (torch.zeros(shape, dtype=torch.long, device=meta) for shape in [(3, 2, 8), (1,), (3,)])
-    for hook in (BanSequences([(4, 5), (6, 7, 8)], meta), Lead(0, True, 2)):
-        hook(torch.zeros(3, 2, 10, device=meta), Progress(tokens, length, rows, range(4)))
-
-
-def test_hooks_follow_each_positions_own_length():
+def test_suppressed_sequences_follow_each_positions_own_length():
     """As in a draft, where the positions of a guess stand in the place of beams."""
     tokens, log_probs = torch.tensor([0, 4, 4, 9]).expand(1, 4, 4), -torch.ones(1, 4, 6)
-    progress = Progress(tokens, torch.arange(4)[None], torch.tensor([0]), range(4))
-    for hook in (BanSequences([(4, 5), (4, 4, 3), (0, 4, 5)], CPU), Lead(0, True, 2)):
-        hook(log_probs, progress)
-    assert [row.isinf().nonzero()[:, 0].tolist() for row in log_probs[0]] == [[1, 2, 3, 4, 5], [2], [5], [3, 5]]
+    progress = Progress(torch.tensor([0]), tokens, torch.arange(4)[None], 1)
+    SuppressSequences([(4, 5), (4, 4, 3), (0, 4, 5)], CPU)(log_probs, progress)
+    assert [row.isinf().nonzero()[:, 0].tolist() for row in log_probs[0]] == [[], [], [5], [3, 5]]
 
 
 def test_workers_in_processes_give_the_same():

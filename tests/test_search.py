@@ -1,37 +1,26 @@
 from itertools import product
 
-import numpy as np
+import engines
 import pytest
 import torch
-from helpers import (
-    CPU,
-    MODELS,
-    build,
-    forced_log_prob,
-    random_ids,
-    random_model,
-    token_pairs,
-    uncached_log_probs,
-    vocabulary,
-)
+from helpers import MODELS, build, forced_log_prob, random_ids, random_model, uncached_log_probs
 
-from nmt.decode.hooks import BanTokens, LimitLength
-from nmt.decode.search import CPU_PACE, GPU_PACE, Search
+from nmt.models.transformer import Transformer
 
 EOS = 3
 
 
-@pytest.fixture(autouse=True, params=[CPU_PACE, GPU_PACE._replace(strides=2)], ids=["step by step", "in strides"])
-def pace(request, monkeypatch):
-    monkeypatch.setattr("nmt.decode.search.CPU_PACE", request.param)
+@pytest.fixture(params=product(["refilled", "fixed"], ["in step", "as on a GPU"]), ids=", ".join)
+def search(request, monkeypatch):
+    if request.param[0] == "fixed":
+        monkeypatch.setattr(Transformer, "cache_shape", lambda _: None)
+        monkeypatch.setattr("nmt.decode.engine.fixed._GPU_GROWTH", 6)
 
+    def search(model, sources, width, limits, penalty=1.0, **keys):
+        segments = engines.segments_for(sources, None, limits, beam=width, nbest=width, length_penalty=penalty, **keys)
+        return engines.run(model, segments, len(model.head.weight), as_on_a_gpu=request.param[1] != "in step")
 
-@torch.inference_mode()
-def search(model, sources, width, limits, penalty=1.0, hooks=()):
-    size = len(model.head.weight)
-    batch = token_pairs(sources, sources, size).batch(np.arange(len(sources)), CPU)
-    hooks = [*hooks, BanTokens(vocabulary(size).banned, CPU), LimitLength(limits, EOS, CPU)]
-    return Search(model, vocabulary(size), width, penalty)(model.encode(batch.source, batch.source_mask), hooks)
+    return search
 
 
 def plain_beam_search(model, source, width, limit, penalty):
@@ -51,17 +40,19 @@ def plain_beam_search(model, source, width, limit, penalty):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("width", "penalty"), [(1, 1.0), (2, 0.0), (4, 1.0), (5, 0.6)])
-def test_a_batch_gives_each_sentence_the_plain_searchs_result(seed, width, penalty):
+def test_a_batch_gives_each_sentence_the_plain_searchs_result(search, seed, width, penalty):
     torch.manual_seed(seed)
     model, sources, limits = random_model(9), random_ids([1, 14, 3, 5, 2], 9), [4, 25, 7, 9, 1]
-    for source, limit, found in zip(sources, limits, search(model, sources, width, limits, penalty), strict=True):
+    for source, limit, found in zip(
+        sources, limits, search(model, sources, width, limits, penalty, batch_size=3), strict=True
+    ):
         assert [one.tokens for one in found] == plain_beam_search(model, source, width, limit, penalty)
         for one in found:
             assert one.log_prob == pytest.approx(forced_log_prob(model, source, one.tokens), abs=1e-3)
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_every_architecture_gives_the_plain_searchs_result(name):
+def test_every_architecture_gives_the_plain_searchs_result(search, name):
     model, sources, limits = build(MODELS[name], 9), random_ids([1, 8, 3], 9), [3, 8, 5]
     for source, limit, found in zip(sources, limits, search(model, sources, 3, limits), strict=True):
         assert [one.tokens for one in found] == plain_beam_search(model, source, 3, limit, 1.0)
@@ -70,7 +61,7 @@ def test_every_architecture_gives_the_plain_searchs_result(name):
 
 @pytest.mark.parametrize("width", [39, 64])
 @pytest.mark.parametrize("penalty", [0.0, 1.0])
-def test_a_beam_as_wide_as_the_search_space_finds_all_of_it_in_order(width, penalty):
+def test_a_beam_as_wide_as_the_search_space_finds_all_of_it_in_order(search, width, penalty):
     model, source = random_model(7), [4, 6, 5]
     space = [list(ids) for length in (1, 2, 3) for ids in product([4, 5, 6], repeat=length)]
     space.sort(key=lambda ids: -forced_log_prob(model, source, ids) / (len(ids) + 1) ** penalty)
@@ -78,7 +69,7 @@ def test_a_beam_as_wide_as_the_search_space_finds_all_of_it_in_order(width, pena
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_gives_finite_distinct_hypotheses(dtype):
+def test_half_precision_gives_finite_distinct_hypotheses(search, dtype):
     exact, model = random_model(6), random_model(6)
     model.load_state_dict(exact.state_dict())
     found = search(model.to(dtype), [[4, 5]], 8, [5])[0]
@@ -88,24 +79,24 @@ def test_half_precision_gives_finite_distinct_hypotheses(dtype):
 
 
 @pytest.mark.parametrize("width", [1, 3])
-def test_a_model_that_favours_eos_still_gives_a_token(width):
+def test_a_model_that_favours_eos_still_gives_a_token(search, width):
     def favour_eos(log_probs, progress):
         log_probs[:, :, EOS] += 100
 
-    assert {len(one.tokens) for one in search(random_model(), [[4, 5]], width, [9], hooks=[favour_eos])[0]} == {1}
+    assert {len(one.tokens) for one in search(random_model(), [[4, 5]], width, [9], processors=(favour_eos,))[0]} == {1}
 
 
 @pytest.mark.parametrize("width", [1, 3])
-def test_hooks_know_each_sentence_after_others_have_left(width):
+def test_logits_processors_know_each_slot_after_others_have_left(search, width):
     def only_own_token(log_probs, progress):
-        log_probs.masked_fill_(torch.arange(20) != (progress.sentences + 10)[:, None, None], -1000)
+        log_probs.masked_fill_(torch.arange(20) != (progress.slots + 10)[:, None, None], -1000)
 
-    found = search(random_model(), random_ids([2, 2, 2]), width, [1, 5, 3], hooks=[only_own_token])
+    found = search(random_model(), random_ids([2, 2, 2]), width, [1, 5, 3], processors=(only_own_token,))
     assert [best.tokens for best, *_ in found] == [[10], [11] * 5, [12] * 3]
 
 
 @pytest.mark.parametrize("width", [1, 3])
-def test_a_model_that_gives_nan_ends_with_no_hypothesis(width):
+def test_a_model_that_gives_nan_ends_with_no_hypothesis(search, width):
     model = random_model()
     model.decoder_norm.weight.data.fill_(torch.nan)
     assert search(model, [[4, 5]], width, [9]) == [[]]

@@ -4,28 +4,23 @@ from collections import Counter
 from itertools import product
 from pathlib import Path
 
+import engines
 import pytest
 import torch
 import transformers
-from helpers import UNSEEN, forced_log_prob, random_ids, random_model, uncached_log_probs, vocabulary, write_lines
+from helpers import UNSEEN, forced_log_prob, random_ids, random_model, uncached_log_probs, write_lines
 from pretrained import checkpoint, pytestmark  # noqa: F401
 
 import nmt
-from nmt.data.store import Sentences
 from nmt.decode import windows
-from nmt.decode.config import SearchConfig
-from nmt.decode.replica import Replica
-from nmt.decode.sampling import SamplingStep
-from nmt.decode.tasks import Demand, Task
+from nmt.decode.search import sampling
+from nmt.ops.backend import REFERENCE
 
 SOURCES, TARGETS = map(list, zip(*UNSEEN[:12], strict=True))
 
 
-def search(model, sources, demands=(), **keys):
-    words = vocabulary(len(model.head.weight))
-    return Replica(model, words, "fp32")(
-        Task(Sentences.from_ids(sources, words), SearchConfig(**keys), demands=demands)
-    )
+def search(model, sources, prefixes, **keys):
+    return engines.search(model, sources, len(model.head.weight), each=[{"prefix": one} for one in prefixes], **keys)
 
 
 def has_repeats(tokens, size):
@@ -38,7 +33,7 @@ def test_a_wide_beam_finds_all_that_prefixes_and_blocking_allow_in_order(size):
     model, sources, prefixes = random_model(7), [[4, 6], [5], [6, 6, 4]], [[5], [], [4, 6]]
     keys = {"beam": 120, "nbest": 120, "max_output_length": 4, "length_penalty": 0, "no_repeat_ngram_size": size}
     space = [list(ids) for length in (1, 2, 3, 4) for ids in product([4, 5, 6], repeat=length)]
-    found = search(model, sources, [Demand(prefix) for prefix in prefixes], **keys)
+    found = search(model, sources, prefixes, **keys)
     for source, prefix, candidates in zip(sources, prefixes, found, strict=True):
         allowed = [ids for ids in space if ids[: len(prefix)] == prefix and not (size and has_repeats(ids, size))]
         assert sorted(one.tokens for one in candidates) == sorted(allowed)
@@ -50,9 +45,9 @@ def test_a_wide_beam_finds_all_that_prefixes_and_blocking_allow_in_order(size):
 @pytest.mark.parametrize("size", [1, 3])
 def test_a_draft_gives_greedy_searchs_result_and_a_prefix_may_repeat_itself(size):
     model, sources = random_model(copy=True), random_ids([7, 2, 9])
-    demands = [Demand([5, 5, 5, 5, 5]), Demand(), Demand(sources[2][:3])]
+    prefixes = [[5, 5, 5, 5, 5], [], sources[2][:3]]
     greedy, drafted = (
-        [best.tokens for (best,) in search(model, sources, demands, no_repeat_ngram_size=size, **keys)]
+        [best.tokens for (best,) in search(model, sources, prefixes, no_repeat_ngram_size=size, **keys)]
         for keys in ({"beam": 1}, {"draft": "source"})
     )
     assert greedy == drafted and greedy[0][:5] == [5] * 5 and not has_repeats(greedy[1], size)
@@ -132,14 +127,17 @@ def test_tokens_are_drawn_as_transformers_weighs_them(size, temperature, k, p):
         1
     )
     chances = (torch.arange(draws) / draws).repeat_interleave(2)[:, None]
-    drawn = SamplingStep(3, chances, temperature, k, p).draw(rows.repeat(draws, 1), chances).view(draws, 2)
+    best, tokens = rows.topk(k) if k else (rows, torch.arange(size).expand(2, -1))
+    places = sampling.draw((best / temperature).softmax(1).repeat(draws, 1), p, chances, REFERENCE)
+    drawn = tokens.repeat(draws, 1).gather(1, places).view(draws, 2)
     shares = torch.stack([column.bincount(minlength=size) / draws for column in drawn.T])
     assert (shares - expected).abs().max() < 1.1 / draws and not shares[expected == 0].any()
 
 
 def test_whole_samples_follow_the_models_distribution_and_keep_its_scores():
     model, source, count = random_model(6), [4, 5], 4000
-    (found,) = search(model, [source], [Demand(seed=(1,))], sample=True, nbest=count, max_output_length=2)
+    first = engines.options(sample=True, nbest=count, max_output_length=2).segment(source, seed=(1,))
+    found = [one for (one,) in engines.run(model, [first._replace(sample=index) for index in range(count)], 6)]
     shares = Counter(tuple(one.tokens) for one in found)
     for first, second in product([4, 5], [3, 4, 5]):
         steps = uncached_log_probs(model, source, [first])

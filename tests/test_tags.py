@@ -13,8 +13,7 @@ import nmt
 from nmt.data.prepare import prepare
 from nmt.data.tokenizer import Tokenizers
 from nmt.decode.config import SearchConfig
-from nmt.decode.passage import Passage
-from nmt.decode.tasks import Setting
+from nmt.decode.passage import Passage, Setting
 from nmt.models.checkpoints import Checkpoints
 from nmt.models.ensemble import EnsembleSpec
 from nmt.models.folder import ModelSpec
@@ -64,9 +63,9 @@ def test_training_sees_what_source_prefix_feeds(config, tmp_path, tokenizers, jo
     spec, fed = ModelSpec(config.model, data.tokenizers, 256, False), []
     for prefix, pairs in {"<2de> ": PAIRS[:60], f"{ODD_TAG} ": PAIRS[60:70], "": PAIRS[70:80]}.items():
         lines = [source for source, target in pairs if (source, target) not in data.valid]
-        for task in Passage(lines, Setting(EnsembleSpec([spec]), SearchConfig(source_prefix=prefix), "cpu")).tasks:
-            fed += task.sources.lists(np.arange(len(task.sources)))
-            assert tokenizers or task.prefix_length == bool(prefix)
+        setting = Setting(EnsembleSpec([spec]), SearchConfig(source_prefix=prefix))
+        fed += [segment.source for segment in Passage(setting, [(line,) for line in lines]).segments]
+        assert tokenizers or setting.options.source_prefix_length == bool(prefix)
     assert sorted(sources) == sorted(fed) and len(data.valid) == 3 and len(fed) == 77
 
 

@@ -28,7 +28,7 @@ from torch.testing import assert_close
 
 import nmt
 from nmt.data.subwords import train_tokenizers
-from nmt.decode.replica import Replica
+from nmt.decode.engine.pools import SteppingPool
 from nmt.models import weights
 from nmt.train import memory
 from nmt.train.run_folder import RunFolder
@@ -217,7 +217,7 @@ def test_a_failed_validation_loses_no_training(short_corpus, tmp_path, monkeypat
 
     config = small_run(short_corpus, tmp_path, max_steps=3)
     with monkeypatch.context() as patch, pytest.raises(nmt.UserError, match=r"lower train\.micro_batch_tokens"):
-        patch.setattr(Replica, "_search", run_out_of_memory)
+        patch.setattr(SteppingPool, "step", run_out_of_memory)
         nmt.fit(config)
     monkeypatch.delattr(Updater, "update")
     assert [(event["event"], event["step"]) for event in events(nmt.fit(config))] == [("log", 3), ("valid", 3)]

@@ -3,6 +3,7 @@ import threading
 from itertools import count, islice
 
 import pytest
+import torch
 from helpers import UNSEEN, forced_log_prob
 from hypothesis import given
 from hypothesis import strategies as st
@@ -73,7 +74,7 @@ def test_an_endless_input_streams(translator, monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_LINES", 5)
     taken = count()
     assert len(list(islice(translator.search(SOURCES[0] for _ in taken), 7))) == 7
-    assert next(taken) == 10
+    assert 10 <= next(taken) <= 2 * 32 * torch.get_num_threads() + 20  # enough to refill the pools
 
 
 def test_a_pipe_gives_full_windows_when_it_is_fast_and_single_lines_when_it_is_slow(monkeypatch):

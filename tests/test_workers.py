@@ -1,24 +1,25 @@
 """Decoding on several threads and in several processes."""
 
+import gc
 import os
-import pickle
 import signal
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count, islice
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
 import torch
-from helpers import MODELS, UNSEEN, small_run
+from helpers import MODELS, UNSEEN, assert_alike, small_run
 from processes import ask, assert_all_end, family, run_python, started
 
 import nmt
 from nmt.decode import windows
-from nmt.decode.replica import Replica
+from nmt.decode.engine.pools import SteppingPool
 from nmt.parallel.threads import own_cores
 
 SOURCES = [source for source, _ in UNSEEN[:24]]
@@ -32,40 +33,38 @@ def threads():
     torch.set_num_threads(before)
 
 
-def watch_searches(monkeypatch, before):
-    search = Replica._search
-
-    def watched(self, task, rows, hooks):
-        before(rows)
-        return search(self, task, rows, hooks)
-
-    monkeypatch.setattr(Replica, "_search", watched)
+def watch_steps(monkeypatch, before):
+    step = SteppingPool.step
+    monkeypatch.setattr(SteppingPool, "step", lambda pool: (before(pool), step(pool))[1])
 
 
-@pytest.mark.parametrize(("batches", "workers", "each"), [(1, 1, 4), (2, 2, 2), (8, 4, 1)])
-def test_the_cores_are_split_by_the_work_at_hand(translator, threads, monkeypatch, batches, workers, each):
+@pytest.mark.parametrize(("lines", "engines", "each"), [(1, 1, 4), (2, 2, 2), (8, 4, 1)])
+def test_the_cores_are_split_by_the_work_at_hand(trained, threads, monkeypatch, lines, engines, each):
     threads(1)
-    alone = translator.translate(SOURCES[:batches])
-    seen, all_at_once = [], threading.Barrier(workers, timeout=30)
+    translator = nmt.Translator.load(trained, devices="cpu", precision="fp32")
+    alone = translator.translate(SOURCES[:lines])
+    seen, all_at_once = {}, threading.Barrier(engines, timeout=30)
 
-    def note(rows):
-        all_at_once.wait()
-        seen.append((torch.get_num_threads(), ThreadPoolExecutor().submit(own_cores).result()))
+    def note(pool):
+        if threading.get_ident() not in seen:
+            all_at_once.wait()
+            seen[threading.get_ident()] = torch.get_num_threads(), ThreadPoolExecutor().submit(own_cores).result()
 
-    watch_searches(monkeypatch, note)
+    watch_steps(monkeypatch, note)
     threads(4)
-    assert translator.translate(SOURCES[:batches], batch_size=1) == alone
-    assert seen == [(each, 4)] * batches and torch.get_num_threads() == 4  # other threads keep all four
+    assert translator.translate(SOURCES[:lines], batch_size=1) == alone
+    assert list(seen.values()) == [(each, 4)] * engines and torch.get_num_threads() == 4  # other threads keep all four
 
 
 def test_a_custom_model_is_never_in_two_threads_at_once(short_corpus, tmp_path, threads, monkeypatch):
     nmt.fit(replace(small_run(short_corpus, tmp_path, max_steps=1), model=MODELS["example"]))
     threads(4)
     seen = []
-    watch_searches(monkeypatch, lambda rows: seen.append((threading.current_thread(), len(rows))))
+    watch_steps(monkeypatch, lambda pool: seen.append((threading.get_ident(), len(pool.tasks))))
     translator = nmt.Translator.load(tmp_path, devices="cpu", allow_code=True)
-    translator.translate(SOURCES, beam=64, max_output_length=2)
-    assert sorted(seen) == [(threading.current_thread(), 8), (threading.current_thread(), 16)]  # 1,024 hypotheses
+    with ThreadPoolExecutor(2) as callers:
+        list(callers.map(lambda _: translator.translate(SOURCES, beam=64, max_output_length=2), range(2)))
+    assert len({thread for thread, _ in seen}) == 1 and max(size for _, size in seen) == 16  # 1,024 hypotheses
 
 
 def test_work_goes_on_after_the_main_thread_and_a_search_left_open_lets_python_exit(short_corpus, trained, tmp_path):
@@ -79,22 +78,47 @@ def work():
     nmt.decode.windows.WINDOW_LINES = 4
     translator = nmt.Translator.load({str(trained)!r}, devices="cpu")
     left_open = translator.search(itertools.repeat("The baker paid."), batch_size=1)
-    print(len(next(left_open)))
+    print(len(next(left_open)), len(translator.submit("The baker paid.").result()))
 threading.Thread(target=work).start()
 """
     result = run_python("-c", script)
-    assert (result.returncode, result.stdout) == (0, "1\n") and "Traceback" not in result.stderr, result.stderr
+    assert (result.returncode, result.stdout) == (0, "1 1\n") and "Traceback" not in result.stderr, result.stderr
 
 
-def test_an_endless_input_is_read_a_bounded_way_ahead_and_threads_end_with_it(translator, threads, monkeypatch):
+def test_an_endless_input_is_read_a_bounded_way_ahead_and_threads_end_with_the_translator(trained, monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_LINES", 4)
-    threads(2)
-    taken, running = count(), threading.active_count()
-    results = translator.search((SOURCES[number % 24] for number in taken), batch_size=1)
-    assert [best.text for (best,) in islice(results, 6)] == translator.translate(SOURCES[:6])
-    assert next(taken) <= 16
-    results.close()
-    assert threading.active_count() <= running
+    taken, running = count(), set(threading.enumerate())
+    with nmt.Translator.load(trained, devices="cpu", precision="fp32") as translator:
+        results = translator.search((SOURCES[number % 24] for number in taken), batch_size=1)
+        assert [best.text for (best,) in islice(results, 6)] == translator.translate(SOURCES[:6])
+        assert next(taken) <= 12 + 2 * torch.get_num_threads()
+    assert set(threading.enumerate()) <= running
+    for use in (lambda: list(results), lambda: translator.translate(SOURCES), lambda: translator.submit("a")):
+        with pytest.raises(nmt.UserError, match="has been closed"):
+            use()
+
+
+def test_a_translator_that_is_dropped_lets_go_of_its_model_but_not_under_a_search(trained, translator):
+    own = nmt.Translator.load(trained, devices="cpu", precision="fp32")
+    model, results = weakref.ref(own._workers._scheduler._workers[0]._replica.model), own.search(SOURCES)
+    del own
+    assert [best.text for (best,) in results] == translator.translate(SOURCES)
+    del results
+    deadline = time.monotonic() + 3  # less than an idle engine waits
+    while gc.collect() is not None and model():
+        assert time.monotonic() < deadline
+
+
+def test_a_translator_works_on_both_sides_of_a_fork(trained):
+    script = f"""
+import os, nmt
+translator = nmt.Translator.load({str(trained)!r}, devices="cpu")
+before = translator.submit("The baker paid.").result()
+if child := os.fork():
+    os.waitpid(child, 0)
+print(translator.submit("The baker paid.").result(30) == before, flush=True)
+"""
+    assert run_python("-c", script).stdout.split() == ["True", "True"]
 
 
 def test_lines_before_a_bad_one_are_still_translated(translator, threads, monkeypatch):
@@ -106,33 +130,27 @@ def test_lines_before_a_bad_one_are_still_translated(translator, threads, monkey
         next(results)
 
 
-def test_a_batch_that_does_not_fit_is_halved_and_not_tried_again(trained, translator, monkeypatch, caplog):
+def test_a_pool_that_does_not_fit_is_halved_and_not_tried_again(trained, translator, threads, monkeypatch, caplog):
     expected, tried, most = translator.translate(SOURCES), [], 6
 
-    def allocate(rows):
-        tried.append(len(rows))
-        if len(rows) > most:
+    def allocate(pool):
+        tried.append(len(pool.tasks))
+        if len(pool.tasks) > most:
             raise torch.OutOfMemoryError
 
-    watch_searches(monkeypatch, allocate)
+    threads(1)
+    watch_steps(monkeypatch, allocate)
     own = nmt.Translator.load(trained, devices="cpu", precision="fp32")
     assert own.translate(SOURCES) == expected and tried[:3] == [24, 12, 6]
     tried.clear()
     assert own.translate(SOURCES) == expected and max(tried) <= 6
     assert caplog.text.count("ran out of memory") == 1
     later = time.monotonic() + 1000
-    monkeypatch.setattr("nmt.decode.replica.time", SimpleNamespace(monotonic=lambda: later))
+    monkeypatch.setattr("nmt.decode.engine.engine.time", Mock(monotonic=lambda: later))
     assert own.translate(SOURCES) == expected and 24 in tried
     most = 0
     with pytest.raises(nmt.UserError, match="one sentence does not fit in memory; lower beam"):
         own.translate(SOURCES)
-
-
-def test_a_translator_on_one_device_can_be_pickled_and_closed(translator):
-    with pickle.loads(pickle.dumps(translator)) as copy:
-        assert copy.translate(SOURCES[:2]) == translator.translate(SOURCES[:2])
-    with pytest.raises(nmt.UserError, match="has been closed"):
-        copy.translate(SOURCES)
 
 
 def test_processes_give_one_replicas_results_pass_a_slow_one_by_and_close(trained, translator, threads, monkeypatch):
@@ -143,18 +161,18 @@ def test_processes_give_one_replicas_results_pass_a_slow_one_by_and_close(traine
         slow, quick = set(psutil.Process().children()) - others
         next(pair.search(LINES, batch_size=1))  # a search that is given up leaves no answer for the next
         for options in ({"beam": 1}, {"nbest": 2, "batch_size": 3}):
-            assert list(pair.search(LINES, **options)) == list(translator.search(LINES, **options))
+            assert_alike(pair.search(LINES, **options), translator.search(LINES, **options))
 
-        child_type, answered = type(pair._workers._children[0]), []
-        answer = child_type.answer
-        monkeypatch.setattr(child_type, "answer", lambda child: (answer(child), answered.append(child))[0])
+        glossary = {"driver": "Chauffeur"}
+        assert pair.translate(SOURCES, glossary=glossary) == translator.translate(SOURCES, glossary=glossary)
+
         slow.suspend()
-        translations, deadline = ThreadPoolExecutor().submit(pair.translate, SOURCES, batch_size=1), time.time() + 30
-        while len(answered) < 14:  # past the end of the window that the slow one holds up
+        futures, deadline = [pair.submit(line, batch_size=1) for line in SOURCES], time.time() + 30
+        while sum(future.done() for future in futures) < len(SOURCES) - 2:  # all but those that the slow one holds
             assert time.time() < deadline
             time.sleep(0.01)
         slow.resume()
-        assert translations.result() == translator.translate(SOURCES)
+        assert [future.result()[0].text for future in futures] == translator.translate(SOURCES)
     assert_all_end([slow, quick], 0)
 
 

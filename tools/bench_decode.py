@@ -11,7 +11,7 @@ import shutil
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib import import_module
 from importlib.metadata import version
@@ -31,20 +31,21 @@ from nmt.models.folder import find_model
 from nmt.ops.native import kernels
 
 NTREX = Path(os.environ.get("NMT_DATA", "data")) / "ntrex"
-BATCH_SIZES = (8, 16, 32, 64, 128)
-LINES_TO_TRY_SINGLY = 48
+BATCH_SIZES, GPU_WORKERS, CALLERS = (8, 16, 32, 64, 128), (1, 2, 4), 32
+LINES_TO_TRY_SINGLY, BASELINE = 48, "baseline int8"
 
 
 class Case(NamedTuple):
     title: str
     beam: int
-    one_by_one: bool = False
+    callers: int = 0  # as in `Job`
 
 
 CASES = {
     "beam": Case("beam 4", 4),
     "greedy": Case("beam 1", 1),
-    "single": Case("beam 1, one sentence at a time", 1, one_by_one=True),
+    "single": Case("beam 1, one sentence at a time", 1, callers=1),
+    "single beam": Case("beam 4, one sentence at a time", 4, callers=1),
 }
 
 
@@ -60,9 +61,11 @@ class Run(NamedTuple):
         return sum(self.lengths) / self.seconds
 
 
-def run_job(job: Job) -> Run:
-    command = [sys.executable, decode_systems.__file__]
-    printed = subprocess.run(command, input=json.dumps(job._asdict()), stdout=subprocess.PIPE, text=True, check=True)
+def run_job(job: Job, checkout: Path | None = None) -> Run:
+    """With a `checkout`, nmt is imported from there."""
+    command, given = [sys.executable, decode_systems.__file__], json.dumps(job._asdict())
+    env = os.environ | ({"PYTHONPATH": str(checkout)} if checkout else {})
+    printed = subprocess.run(command, input=given, stdout=subprocess.PIPE, text=True, check=True, env=env)
     return Run(**json.loads(printed.stdout))
 
 
@@ -71,9 +74,9 @@ def convert(folder: Path, converted: Path) -> None:
     shutil.copy(folder / "spiece.model", converted)
 
 
-def at_its_best(job: Job) -> Job:
+def at_its_best(job: Job, batch_sizes: Sequence[int] = BATCH_SIZES) -> Job:
     """The best number of workers, and then the best batch size for them."""
-    lines = job.lines[:LINES_TO_TRY_SINGLY] if job.one_by_one else job.lines
+    lines = job.lines[:LINES_TO_TRY_SINGLY] if job.callers else job.lines
 
     @cache
     def rate(**settings: int) -> float:
@@ -82,29 +85,36 @@ def at_its_best(job: Job) -> Job:
         return found
 
     divisors = [count for count in range(1, job.cores + 1) if job.cores % count == 0]
-    workers = max(divisors, key=lambda count: rate(workers=count, batch_size=job.batch_size))
-    sizes = [job.batch_size] if job.one_by_one else BATCH_SIZES
+    counts = divisors if job.device == "cpu" else (1,) if job.callers else GPU_WORKERS
+    workers = max(counts, key=lambda count: rate(workers=count, batch_size=job.batch_size))
+    sizes = [job.batch_size] if job.callers else batch_sizes
     return job._replace(workers=workers, batch_size=max(sizes, key=lambda size: rate(workers=workers, batch_size=size)))
 
 
-def contenders(case: Case, folder: Path, converted: Path, lines: list[str]) -> dict[str, Job]:
-    job = partial(Job, beam=case.beam, lines=lines, one_by_one=case.one_by_one, cores=torch.get_num_threads())
-    jobs = []
-    for precision in ["int8"] if case.one_by_one else ["int8", "fp32"]:
-        jobs += [job("nmt", str(folder), precision), at_its_best(job("CTranslate2", str(converted), precision))]
-    if not case.one_by_one:
-        jobs.append(job("transformers", str(folder), "fp32"))
-    return {f"{one.system} {one.precision}": one for one in jobs}
+def contenders(case: Case, folder: Path, converted: Path, lines: list[str], arguments: Any) -> dict[str, Job]:
+    job = partial(Job, beam=case.beam, lines=lines, callers=case.callers, cores=torch.get_num_threads())
+    jobs, precisions = {}, ["int8"] if case.callers else arguments.precisions
+    for precision in precisions:
+        jobs[f"nmt {precision}"] = ours = job("nmt", str(folder), precision)
+        if precision == "int8" and not case.callers:
+            jobs[f"nmt int8, {CALLERS} callers"] = ours._replace(callers=CALLERS)
+        if precision == "int8" and arguments.baseline:
+            jobs[BASELINE] = ours
+        jobs[f"CTranslate2 {precision}"] = at_its_best(job("CTranslate2", str(converted), precision))
+    if "fp32" in precisions:
+        jobs["transformers fp32"] = job("transformers", str(folder), "fp32")
+    return jobs
 
 
 def compare(
-    jobs: dict[str, Job], turns: int, references: list[str], share: Callable[[Job, Run], float]
+    jobs: dict[str, Job], arguments: Any, references: list[str], share: Callable[[Job, Run], float]
 ) -> dict[str, float]:
     """Prints a table, and returns each system's median rate."""
     runs: dict[str, list[Run]] = {name: [] for name in jobs}
+    turns = arguments.turns
 
     def measure(name: str, turn: int) -> float:
-        runs[name].append(run_job(jobs[name]))
+        runs[name].append(run_job(jobs[name], arguments.baseline if name == BASELINE else None))
         return runs[name][-1].rate
 
     rates = take_turns({name: partial(measure, name) for name in jobs}, turns)
@@ -133,6 +143,8 @@ def main() -> None:
     parser.add_argument("--reference", type=Path, default=NTREX / "news.de")
     parser.add_argument("--lines", type=int, default=512)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--precisions", nargs="+", choices=["int8", "fp32"], default=["int8", "fp32"])
+    parser.add_argument("--baseline", type=Path, help="another checkout of nmt, with its kernels built, to time too")
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="an SVG file to draw")
     arguments = parser.parse_args()
@@ -155,7 +167,8 @@ def main() -> None:
         convert(folder, converted := Path(scratch, "converted"))
         for case in map(CASES.__getitem__, arguments.cases):
             print(f"\n{case.title}; {len(lines)} lines; target tokens/s", flush=True)
-            panels[case.title] = compare(contenders(case, folder, converted, lines), arguments.turns, references, share)
+            rates = compare(contenders(case, folder, converted, lines, arguments), arguments, references, share)
+            panels[case.title] = {name: rate for name, rate in rates.items() if name != BASELINE and "," not in name}
     if arguments.chart:
         draw_bars(panels, f"{Path(arguments.model).name}, target tokens/s", processor(), arguments.chart)
 

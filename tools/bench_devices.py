@@ -17,7 +17,6 @@ from measure import MULTI30K, NMT_TRAIN, NMT_TRANSLATE, hardware, run, take_turn
 
 import nmt
 from nmt.data.lines import read_lines
-from nmt.decode import workers
 from nmt.ops.allocator import retain_freed_memory
 from nmt.parallel.devices import choose_devices
 
@@ -42,20 +41,21 @@ def time_decoding(keys: list[str], scratch: Path, outputs: set[bytes], devices: 
 
 
 def compare_splits(model: str, lines: list[str], beam: int, turns: int) -> None:
-    """One process on all the CPU's threads: the split that it chooses, against all threads on each batch."""
-    translator = nmt.Translator.load(model, devices="cpu", precision="fp32")
+    """One process on all the CPU's threads: the split that it chooses, against all threads on each step."""
+    chosen = nmt.Translator.load(model, devices="cpu", precision="fp32")
+    with patch("nmt.decode.workers._MOST_CPU_ENGINES", 1):
+        alone = nmt.Translator.load(model, devices="cpu", precision="fp32")
 
-    def measure(most_workers: int, batch_size: int | None, turn: int) -> float:
-        with patch("nmt.decode.workers._MOST_THREAD_WORKERS", most_workers):
-            started = time.perf_counter()
-            tokens = sum(len(best.tokens) for (best,) in translator.search(lines, beam=beam, batch_size=batch_size))
+    def measure(translator: nmt.Translator, batch_size: int | None, turn: int) -> float:
+        started = time.perf_counter()
+        tokens = sum(len(best.tokens) for (best,) in translator.search(lines, beam=beam, batch_size=batch_size))
         return tokens / (time.perf_counter() - started)
 
     retain_freed_memory()
-    systems = {"chosen": partial(measure, workers._MOST_THREAD_WORKERS, None), "one worker": partial(measure, 1, None)}
-    systems["one worker, large batches"] = partial(measure, 1, 1024 // beam)
-    chosen, *others = take_turns(systems, turns).values()
-    print(f"  the chosen split gives {chosen / max(others):.2f}x the best with one worker")
+    systems = {"chosen": partial(measure, chosen, None), "one engine": partial(measure, alone, None)}
+    systems["one engine, large batches"] = partial(measure, alone, 1024 // beam)
+    split, *others = take_turns(systems, turns).values()
+    print(f"  the chosen split gives {split / max(others):.2f}x the best with one engine")
 
 
 def compare(measure: partial[float], devices: list[torch.device], turns: int) -> None:
@@ -105,11 +105,11 @@ def main() -> None:
             print(f"decoding at beam {arguments.beam} in fp32")
             keys = [f"model={arguments.model}", f"input={arguments.input}", f"beam={arguments.beam}"]
             outputs: set[bytes] = set()
-            measure = partial(time_decoding, [*keys, "precision=fp32", "format=jsonl"], scratch, outputs)
+            measure = partial(time_decoding, [*keys, "precision=fp32"], scratch, outputs)
             compare(measure, devices, arguments.turns)
             if len(outputs) > 1:
-                sys.exit("the translations or their scores differ")
-            print("  all gave the same translations and scores")
+                sys.exit("the translations differ")
+            print("  all gave the same translations")
 
 
 if __name__ == "__main__":

@@ -1,36 +1,60 @@
 """Time for each token as outputs grow: searches of a model with random weights, held to an exact length."""
 
 import argparse
+import time
+from contextlib import closing
 from functools import partial
 
+import numpy as np
 import torch
-from measure import clock, hardware, take_turns
-from torch import Tensor
+from measure import hardware, take_turns
 
 import nmt
-from nmt.decode.hooks import LimitLength, Progress
-from nmt.decode.search import Search
+from nmt.decode.config import SearchConfig
+from nmt.decode.engine.scheduler import Scheduler
+from nmt.decode.engine.verify import verified
+from nmt.decode.replica import Replica
+from nmt.decode.request import Options, Segment
+from nmt.decode.workers import start_engines
 from nmt.models.config import load_preset
+from nmt.models.packing import cpu_backend, use_backend
 from nmt.ops.allocator import retain_freed_memory
-from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
+from nmt.parallel.devices import choose_devices, choose_dtype
 
 VOCABULARY = nmt.Vocabulary(8000, pad=0, bos=2, eos=3)
 SOURCE_LENGTH, LENGTHS = 20, (20, 200)
 
 
-def shun_eos(log_probs: Tensor, progress: Progress) -> None:
-    log_probs[:, :, VOCABULARY.eos] -= 1000
+def engine_for(model: nmt.Model, device: torch.device, precision: str, may_capture: bool = True) -> Scheduler:
+    """One engine, for a model that has no tokenizer."""
+    dtype, replica = choose_dtype(precision, [device]), partial(Replica, model, [VOCABULARY], VOCABULARY, precision)
+    if device.type == "cuda":
+        return start_engines(*verified([(model.to(device, dtype), dtype)], replica, may_capture))
+    use_backend(model, cpu_backend(model, dtype))
+    return start_engines(replica(), alone=True)
 
 
-@torch.inference_mode()
-def tokens_per_second(model: nmt.Model, source: Tensor, beam: int, length: int, turn: int) -> float:
-    """The encoder is left out, since it would flatter the longer outputs."""
-    memory = model.encode(source, torch.ones_like(source, dtype=torch.bool))
-    hooks = (shun_eos, LimitLength([length - 1] * len(source), VOCABULARY.eos, source.device))
-    started, tokens = clock(source.device), 0
-    for _ in range(max(LENGTHS) // length):
-        tokens += sum(len(best.tokens) + 1 for best, *_ in Search(model, VOCABULARY, beam, 1.0)(memory, hooks))
-    return tokens / (clock(source.device) - started)
+def random_segments(sentences: int, beam: int, length: int) -> list[Segment]:
+    """Each output has `length` tokens, with EOS."""
+    options = Options(SearchConfig(beam=beam, max_output_length=length - 1), min_length=length)
+    sources = np.random.default_rng(0).integers(4, VOCABULARY.size, (sentences, SOURCE_LENGTH - 1))
+    return list(map(options.segment, sources.tolist()))
+
+
+def seconds_for(engine: Scheduler, segments: list[Segment]) -> float:
+    started = time.perf_counter()
+    engine.submit(segments)[0].result()
+    return time.perf_counter() - started
+
+
+def tokens_per_second(engine: Scheduler, sentences: int, beam: int, length: int, turn: int) -> float:
+    """The encoder and the first steps are left out, since they would flatter the longer outputs."""
+    repeats = max(LENGTHS) // length
+    whole, start = (
+        sum(seconds_for(engine, random_segments(sentences, beam, tokens)) for _ in range(repeats))
+        for tokens in (length, 2)
+    )
+    return repeats * sentences * (length - 2) / (whole - start)
 
 
 def main() -> None:
@@ -44,15 +68,13 @@ def main() -> None:
     retain_freed_memory()
     device, config = choose_devices(arguments.devices)[0], load_preset(arguments.model)
     config = config.changed(act=True) if arguments.act else config
-    model = config.build(VOCABULARY, VOCABULARY, True).to(device, choose_dtype("auto", [device])).eval()
     print(f"{hardware(device)}; {arguments.model}; target tokens/s", flush=True)
-    for sentences, beam in ((1, 1), (1, 4), (32, 1), (32, 4)):
-        print(f"{sentences} sentence(s), beam {beam}")
-        source = torch.randint(4, VOCABULARY.size, (sentences, SOURCE_LENGTH), device=device)
-        systems = {f"{length} tokens": partial(tokens_per_second, model, source, beam, length) for length in LENGTHS}
-        with computing_on(device, "auto"):
+    with closing(engine_for(config.build(VOCABULARY, VOCABULARY, True), device, "auto")) as engine:
+        for sentences, beam in ((1, 1), (1, 4), (32, 1), (32, 4)):
+            print(f"{sentences} sentence(s), beam {beam}")
+            systems = {f"{n} tokens": partial(tokens_per_second, engine, sentences, beam, n) for n in LENGTHS}
             short, long = take_turns(systems, arguments.turns).values()
-        print(f"  a token of the long outputs takes {short / long:.2f}x the time")
+            print(f"  a token of the long outputs takes {short / long:.2f}x the time")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import numpy as np
 import torch
-from bench_length import SOURCE_LENGTH, VOCABULARY, tokens_per_second
+from bench_length import VOCABULARY, engine_for, random_segments, seconds_for
 from measure import clock, hardware
 
 import nmt
@@ -56,13 +56,13 @@ def speeds(
     dtype, model = choose_dtype(precision, [device]), load_preset(name).build(VOCABULARY, VOCABULARY, True).to(device)
     updater = Updater(model, nmt.AdamConfig(), 0.1, dtype, replays=graphs)
     batches = ShuffledBatches(random_pairs(min(3 * tokens, 50_000)), tokens, seed=1)
-    source = torch.randint(4, VOCABULARY.size, (sentences, SOURCE_LENGTH), device=device)
     with computing_on(device, precision), closing(Feed(batches, tokens, Ranks(device))) as feed:
         time_training(updater, feed, _STEPS_TO_CAPTURE * graphs)
         rates = {"training": [time_training(updater, feed, steps) for _ in range(turns)]}
-        model.to(dtype).eval()
+    with closing(engine_for(model, device, precision)) as engine:
         for beam in (1, 4):
-            rates[f"beam {beam}"] = [tokens_per_second(model, source, beam, OUTPUT_LENGTH, n) for n in range(turns)]
+            segments = random_segments(sentences, beam, OUTPUT_LENGTH)
+            rates[f"beam {beam}"] = [sentences * OUTPUT_LENGTH / seconds_for(engine, segments) for _ in range(turns)]
     medians = "; ".join(f"{job} {statistics.median(rate):.0f}" for job, rate in rates.items())
     return f"target tokens/s in {str(dtype).removeprefix('torch.')}: {medians}"
 

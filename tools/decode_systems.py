@@ -1,4 +1,4 @@
-"""One run of one system for bench_decode.py, in a process of its own so that its load time and memory are its own.
+"""One run of one system for a benchmark, in a process of its own so that its load time and memory are its own.
 
 It reads a job as JSON, and prints a result. Every system is timed from text to text.
 """
@@ -6,7 +6,8 @@ It reads a job as JSON, and prints a result. Every system is timed from text to 
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,19 +24,22 @@ class Job(NamedTuple):
     precision: str
     beam: int
     lines: list[str]
-    one_by_one: bool
+    callers: int  # threads that each send one line at a time; 0 sends one list
     cores: int
     workers: int = 1  # the peers' settings; nmt keeps its defaults
     batch_size: int = 32
+    device: str = "cpu"
+    prefix: str = PREFIX
+    warm_up: Sequence[str] = ("This warms up.",)
 
 
 def load_nmt(job: Job) -> Translate:
     import nmt
 
-    translator = nmt.Translator.load(job.model, devices="cpu", precision=job.precision)
+    translator = nmt.Translator.load(job.model, devices=job.device, precision=job.precision)
 
     def translate(lines: list[str]) -> list[tuple[str, int]]:
-        found = translator.search(lines, beam=job.beam, source_prefix=PREFIX, max_output_length=MOST_TOKENS)
+        found = translator.search(lines, beam=job.beam, source_prefix=job.prefix, max_output_length=MOST_TOKENS)
         return [(best.text, len(best.tokens) + 1) for best, *_ in found]
 
     return translate
@@ -48,17 +52,24 @@ def load_ctranslate2(job: Job) -> Translate:
     pieces = SentencePieceProcessor(f"{job.model}/spiece.model")
     translator = import_module("ctranslate2").Translator(
         job.model,
+        device=job.device.partition(":")[0],
+        device_index=int(job.device.partition(":")[2] or 0),
         compute_type={"fp32": "float32"}.get(job.precision, job.precision),
         inter_threads=job.workers,
-        intra_threads=job.cores // job.workers,
+        intra_threads=max(job.cores // job.workers, 1),
     )
 
     def translate(lines: list[str]) -> list[tuple[str, int]]:
-        sources = [[*source, "</s>"] for source in pieces.encode([PREFIX + line for line in lines], out_type=str)]
+        threads = -1 if len(lines) > 1 else 1
+        cut = pieces.encode([job.prefix + line for line in lines], out_type=str, num_threads=threads)
+        sources = [[*source, "</s>"] for source in cut]
         found = translator.translate_batch(
             sources, beam_size=job.beam, max_batch_size=job.batch_size, max_decoding_length=MOST_TOKENS
         )
-        return [(pieces.decode(one.hypotheses[0]), len(one.hypotheses[0]) + 1) for one in found]
+        outputs = [one.hypotheses[0] for one in found]
+        return [
+            (text, len(one) + 1) for text, one in zip(pieces.decode(outputs, num_threads=threads), outputs, strict=True)
+        ]
 
     return translate
 
@@ -75,7 +86,7 @@ def load_transformers(job: Job) -> Translate:
     def translate(lines: list[str]) -> list[tuple[str, int]]:
         ordered, found = sorted(lines, key=lambda line: len(tokenizer.encode(line))), []
         for start in range(0, len(lines), job.batch_size):
-            texts = [PREFIX + line for line in ordered[start : start + job.batch_size]]
+            texts = [job.prefix + line for line in ordered[start : start + job.batch_size]]
             for ids in model.generate(**tokenizer(texts, padding=True, return_tensors="pt"), **options).tolist():
                 tokens = [*ids, tokenizer.eos_token_id].index(tokenizer.eos_token_id)  # the start token counts for EOS
                 found.append((tokenizer.decode(ids, skip_special_tokens=True), tokens))
@@ -88,6 +99,13 @@ def load_transformers(job: Job) -> Translate:
 LOADERS = {"nmt": load_nmt, "CTranslate2": load_ctranslate2, "transformers": load_transformers}
 
 
+def send(translate: Translate, lines: list[str], callers: int) -> list[tuple[str, int]]:
+    if callers < 2:
+        return [translate([line])[0] for line in lines] if callers else translate(lines)
+    with ThreadPoolExecutor(callers) as threads:
+        return list(threads.map(lambda line: translate([line])[0], lines))
+
+
 def peak_megabytes() -> float:
     """Resident, with mapped files. `getrusage` would count the parent's peak too."""
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
@@ -97,9 +115,9 @@ def main() -> None:
     job, started = Job(**json.load(sys.stdin)), time.perf_counter()
     translate = LOADERS[job.system](job)
     load_seconds = time.perf_counter() - started
-    translate(["This warms up."])
+    send(translate, list(job.warm_up), job.callers)
     started = time.perf_counter()
-    found = [translate([line])[0] for line in job.lines] if job.one_by_one else translate(job.lines)
+    found = send(translate, job.lines, job.callers)
     times = {"seconds": time.perf_counter() - started, "load_seconds": load_seconds}
     texts, lengths = zip(*found, strict=True)
     print(json.dumps({"texts": texts, "lengths": lengths, "peak_megabytes": peak_megabytes(), **times}))

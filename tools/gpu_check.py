@@ -33,7 +33,11 @@ def list_checks(checks: Checks, device: torch.device, small: bool) -> dict[str, 
     for name in list(MODELS)[: 1 if small else None]:
         listed[f"{name}: loss and gradients against the CPU's"] = partial(checks.gradients, name)
         listed |= {f"{name} in {kind}": partial(checks.trains_and_decodes, name, kind) for kind in precisions}
-        listed[f"{name}: the host never waits"] = partial(checks.never_waits, name)
+        listed[f"{name}: training never waits"] = partial(checks.never_waits, name)
+    for name in ("transformer", "lstm", "universal")[: 1 if small else None]:
+        listed[f"{name}: the search never waits"] = partial(checks.search_never_waits, name)
+    for name in list(CAPTURED)[: 1 if small else None]:
+        listed[f"{name}: the engine against the CPU's"] = partial(checks.engine, name)
     for optimizer in ["sgd"] if small else ["adam", "muon", "sgd", "yellowfin"]:
         listed[f"{optimizer}: a run moves between devices and precisions"] = partial(checks.moves, optimizer)
     for option in OPTIONS[: 2 if small else None]:
@@ -52,7 +56,7 @@ def list_checks(checks: Checks, device: torch.device, small: bool) -> dict[str, 
         listed["two NCCL ranks on two GPUs"] = partial(checks.ranks, ["cuda:0", "cuda:1"])
         listed["two decoding replicas on two GPUs"] = partial(checks.replicas, ["cuda:0", "cuda:1"])
     if is_gpu:
-        listed |= {f"{name}: CUDA graphs against plain steps": partial(checks.graphs, name) for name in CAPTURED}
+        listed["the Triton kernels against their references"] = checks.kernels
         listed[f"speed-up of {preset} from CUDA graphs"] = partial(checks.graph_speed, preset)
         listed |= {f"{name}: CUDA graphs in training": partial(replayed_training, name, device) for name in CAPTURED}
         listed["two Gloo ranks with CUDA graphs in training"] = partial(checks.ranks, twice, cuda_graphs=True)

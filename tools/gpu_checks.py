@@ -1,6 +1,7 @@
 """The checks of `make gpu-check`. Each returns what it found, or raises."""
 
 import copy
+import gc
 import json
 import socket
 import statistics
@@ -17,10 +18,9 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from bench_length import VOCABULARY, shun_eos
+from bench_length import VOCABULARY, engine_for, random_segments, seconds_for
 from bench_models import random_pairs
 from demo_data import distinct_pairs
-from measure import clock
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -29,10 +29,10 @@ from nmt.cli import train
 from nmt.data.stream import ShuffledBatches
 from nmt.data.subwords import train_tokenizers
 from nmt.decode.config import SearchConfig
-from nmt.decode.hooks import LimitLength, Progress
-from nmt.decode.replica import Replica
-from nmt.decode.search import GPU_PACE, Found, Search
-from nmt.decode.tasks import Task
+from nmt.decode.engine.continuous import ContinuousPool
+from nmt.decode.engine.fixed import FixedPool
+from nmt.decode.engine.scheduler import Scheduler
+from nmt.decode.request import Found, Options
 from nmt.log import log
 from nmt.models.config import load_preset
 from nmt.parallel.devices import choose_dtype, computing_on
@@ -137,54 +137,85 @@ class Checks:
                     updater.update(share.micro_batches, 1e-4)
                 next(feed)
                 _forbid_waiting(device, False)
-            self._search_without_waiting(model.eval())
-        return "updates, and a stride of beam search"
+        return "updates"
 
-    @torch.inference_mode()
-    def _search_without_waiting(self, model: nmt.Model) -> None:
-        source, steps = torch.randint(4, 99, (3, 5), device=self._device), iter(range(1, 99))
+    def search_never_waits(self, name: str) -> str:
+        """Refills and steps are queued without a wait. Only reading what has ended may wait, on a stream of its own."""
+        pool = FixedPool if name != "transformer" else ContinuousPool
 
-        def forbid_within_first_stride(log_probs: torch.Tensor, progress: Progress) -> None:
-            _forbid_waiting(self._device, next(steps) < GPU_PACE.steps)
+        def forbidding(method: Any) -> Any:
+            def watched(*arguments: Any) -> None:
+                _forbid_waiting(self._device, True)
+                try:
+                    method(*arguments)
+                finally:
+                    _forbid_waiting(self._device, False)
 
-        hooks = (forbid_within_first_stride, LimitLength([2, 6, 6], VOCABULARY.eos, self._device))
-        Search(model, VOCABULARY, 4, 1.0)(model.encode(source, source > 0), hooks)
+            return watched
 
-    def graphs(self, name: str) -> str:
-        """The outputs end at many lengths, so sentences are dropped and graphs are made anew."""
-        model, sources = CAPTURED[name].build(VOCABULARY, VOCABULARY, True), random_pairs(8).source
-        scores: list[list[torch.Tensor]] = [[], []]
-        for precision in ("fp32", "auto"):
-            replicas = self._without_and_with_graphs(model, precision)
-            for config in (SearchConfig(beam=1), SearchConfig(beam=4, keep_bias=0.5)):
-                expected = replicas[0](Task(sources, config), [shun_eos])
-                found = _replayed(replicas[1], Task(sources, config))
-                for row, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-                    require(ours[0].tokens == theirs[0].tokens, f"{precision}, beam {config.beam}: row {row} differs")
-                for side, results in zip(scores, (found, expected), strict=True):
-                    side.append(torch.tensor([best.log_prob for best, *_ in results]))
-        return f"the same tokens; log-probabilities {_agreement(scores[0], scores[1], 1e-2)}"
+        with closing(self._engine(MODELS[name], "auto")) as engine:
+            seconds_for(engine, segments := random_segments(40, 4, 9))  # which compiles and captures
+            watched = "_step" if pool is FixedPool else "_advance"
+            with patch.object(pool, watched, forbidding(getattr(pool, watched))), ExitStack() as stack:
+                if pool is ContinuousPool:
+                    stack.enter_context(patch.object(pool, "admit", forbidding(pool.admit)))
+                seconds_for(engine, segments)
+        return "steps" + ", and refills" * (pool is ContinuousPool)
 
-    def graph_speed(self, preset: str, batches: tuple[int, ...] = (1, 32, 256), length: int = 30) -> str:
-        """Whole batches, with the encoder and the captures. The median loses the first turn's warm-up."""
-        replicas = self._without_and_with_graphs(load_preset(preset).build(VOCABULARY, VOCABULARY, True), "auto")
+    def kernels(self) -> str:
+        """The test suite's comparisons with the references, which without a GPU run in Triton's interpreter."""
+        tests = Path(__file__).parents[1] / "tests/test_triton.py"
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-x",
+            "--tb=short",
+            str(tests),
+            "-k",
+            "not (compiles or search)",
+        ]
+        result = subprocess.run(command, capture_output=True, text=True, cwd=tests.parents[1])
+        require(result.returncode == 0, result.stdout + result.stderr)
+        return result.stdout.splitlines()[-1]
 
-        def seconds(replica: Replica, task: Task) -> float:
-            started = clock(self._device)
-            replica(task, [shun_eos])
-            return clock(self._device) - started
+    def engine(self, name: str) -> str:
+        """Sentences end at many lengths and slots are refilled. The CPU's search is the oracle."""
+        model, sources = (
+            CAPTURED[name].build(VOCABULARY, VOCABULARY, True),
+            random_pairs(24).source.lists(np.arange(24)),
+        )
+        configs = (SearchConfig(beam=beam, keep_bias=bias, batch_size=7) for beam, bias in ((1, 0), (4, 0), (4, 0.5)))
+        segments = [Options(config).segment(one)._replace(limit=len(one)) for config in configs for one in sources]
+        results: list[Found] = []
+        for device in (self._device, torch.device("cpu")):
+            with (
+                patch.object(log, "warning") as warning,
+                closing(engine_for(copy.deepcopy(model), device, "fp32")) as engine,
+            ):
+                results.append(engine.submit(segments)[0].result())
+            require(not warning.called, str(warning.call_args))
+        same = [(ours, theirs) for (ours,), (theirs,) in zip(*results, strict=True) if ours.tokens == theirs.tokens]
+        require(len(same) >= 0.9 * len(segments), f"only {len(same)} outputs equal the CPU's")  # some meet a tie
+        found, expected = ([torch.tensor([one.log_prob for one in side])] for side in zip(*same, strict=True))
+        return f"{len(same)} of {len(segments)} outputs equal the CPU's; scores {_agreement(found, expected, 1e-2)}"
 
+    def graph_speed(self, preset: str, batches: tuple[int, ...] = (1, 32, 2048), length: int = 30) -> str:
+        """The median loses the first turn's captures."""
         gains = []
-        for sentences, beam in product(batches, (1, 4)):
-            task = Task(random_pairs(sentences).source, SearchConfig(beam=beam, max_output_length=length))
-            _replayed(replicas[1], task)
-            turns = [seconds(replicas[0], task) / seconds(replicas[1], task) for _ in range(5)]
-            gains.append(f"{sentences} at beam {beam}: {statistics.median(turns):.2f}x")
-        return f"by sentences in a batch: {'; '.join(gains)}"
+        with ExitStack() as stack:
+            plain, graphed = (
+                stack.enter_context(closing(self._engine(load_preset(preset), "auto", on))) for on in (0, 1)
+            )
+            for sentences, beam in product(batches, (1, 4)):
+                segments = random_segments(sentences, beam, length)
+                turns = [seconds_for(plain, segments) / seconds_for(graphed, segments) for _ in range(5)]
+                gains.append(f"{sentences} at beam {beam}: {statistics.median(turns):.2f}x")
+        return f"by sentences: {'; '.join(gains)}"
 
-    def _without_and_with_graphs(self, model: nmt.Model, precision: str) -> list[Replica]:
-        model.to(self._device, choose_dtype(precision, [self._device]))
-        return [Replica(model, VOCABULARY, precision, may_capture) for may_capture in (False, True)]
+    def _engine(self, config: Any, precision: str, may_capture: int = True) -> Scheduler:
+        return engine_for(config.build(VOCABULARY, VOCABULARY, True), self._device, precision, bool(may_capture))
 
     def ranks(self, devices: list[str], cuda_graphs: bool = False) -> str:
         loop = nmt.LoopConfig(max_steps=_STEPS, log_every=5, cuda_graphs=cuda_graphs)
@@ -213,8 +244,9 @@ class Checks:
         for chosen in (devices[:1], devices):
             with nmt.Translator.load(self._alone, devices=chosen, precision="fp32") as translator:
                 results.append(translator.translate(self._lines, batch_size=8, max_output_length=12))
-        require(results[0] == results[1], "the translations differ from one replica's")
-        return f"{len(self._lines)} lines equal one replica's"
+        same = sum(map(str.__eq__, *results))
+        require(same >= len(self._lines) - 2, f"only {same} translations equal one replica's")  # one may meet a tie
+        return f"{same} of {len(self._lines)} lines equal one replica's"
 
     def steers(self) -> str:
         """An ensemble under each way of steering, with CUDA graphs where there are any, against the CPU."""
@@ -236,21 +268,23 @@ class Checks:
         return f"{same} of {len(scores[0])} scores equal the CPU's"
 
     def out_of_memory(self) -> str:
-        """A GPU only: torch's allocator is held to half of what one large batch takes."""
-        translator = nmt.Translator.load(self._alone, devices=str(self._device), precision="fp32")
-        lines, options = self._lines * 32, {"batch_size": 2048, "batch_tokens": 10**6, "beam": 16}
-        torch.cuda.empty_cache()
+        """A GPU only: torch's allocator is held to a quarter of what a full pool takes, which the engine cannot see."""
+        lines, options = self._lines * 32, {"batch_size": 2048, "beam": 16, "max_output_length": 12}
         torch.cuda.reset_peak_memory_stats(self._device)
-        idle, in_use = torch.cuda.memory_reserved(self._device), torch.cuda.memory_allocated(self._device)
-        expected = translator.translate(lines, max_output_length=12, **options)
-        limit = idle + (torch.cuda.max_memory_allocated(self._device) - in_use) / 2
-        torch.cuda.empty_cache()
-        torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info(self._device)[1], self._device)
-        try:
-            with patch.object(log, "warning") as warning:
-                found = translator.translate(lines, max_output_length=12, **options)
-        finally:
-            torch.cuda.set_per_process_memory_fraction(1.0, self._device)
+        with nmt.Translator.load(self._alone, devices=str(self._device), precision="fp32") as translator:
+            in_use = torch.cuda.memory_allocated(self._device)
+            expected = translator.translate(lines, **options)
+        needed = torch.cuda.max_memory_allocated(self._device) - in_use
+        with nmt.Translator.load(self._alone, devices=str(self._device), precision="fp32") as translator:
+            gc.collect()
+            torch.cuda.empty_cache()
+            limit = torch.cuda.memory_reserved(self._device) + needed / 4
+            torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info(self._device)[1], self._device)
+            try:
+                with patch.object(log, "warning") as warning:
+                    found = translator.translate(lines, **options)
+            finally:
+                torch.cuda.set_per_process_memory_fraction(1.0, self._device)
         same = np.mean([ours == theirs for ours, theirs in zip(found, expected, strict=True)])
         require(warning.called, "memory never ran out")
         require(same > 0.9, f"only {same:.0%} of the lines are as before")  # other shapes may break ties otherwise
@@ -276,16 +310,6 @@ class Checks:
             precision="fp32",
         )
         return replace(config, **changes)
-
-
-def _replayed(replica: Replica, task: Task) -> Found:
-    """Fails where the search would quietly fall back to plain steps."""
-    stretches: list[range] = []
-    with patch.object(log, "warning") as warning:
-        found = replica(task, [shun_eos, lambda _, progress: stretches.append(progress.stride)])
-    require(not warning.called, str(warning.call_args))
-    require(len(stretches) == 2 * len(set(stretches)), "some steps were not replayed")  # a plain one, and the capture
-    return found
 
 
 def _forbid_waiting(device: torch.device, is_forbidden: bool) -> None:

@@ -21,10 +21,10 @@ _PLAIN_MARKS = str.maketrans("’\N{HYPHEN}\N{NON-BREAKING HYPHEN}", "'--")
 
 
 class Background(NamedTuple):
-    """What the placing of any term needs. The masks are [vocabulary]."""
+    """What the placing of any term needs. The masks have a byte for each token, so that it can be hashed."""
 
-    ends_a_word: np.ndarray  # a word that comes before this token is whole
-    allows_a_start: np.ndarray  # one that comes straight after it is whole
+    ends_a_word: bytes  # a word that comes before this token is whole
+    allows_a_start: bytes  # one that comes straight after it is whole
     neutral: tuple[Probe, ...]  # sources with nothing in common
 
 
@@ -42,7 +42,7 @@ class Glossary:
         terms, sources = spell(entries, spec.tokenizers.target), [entry.source for entry in entries]
         ends_a_word, allows_a_start = map(np.copy, word_edges(spec.tokenizers.target))  # type: ignore[arg-type]
         ends_a_word[[term.spaced[0] for term in terms.values()]] = True  # whatever it writes by itself
-        self.background = Background(ends_a_word, allows_a_start, neutral)
+        self.background = Background(ends_a_word.tobytes(), allows_a_start.tobytes(), neutral)
         self._terms = {
             entry.source: terms[entry.target]._replace(probe=probe)
             for entry, probe in zip(entries, probes(sources), strict=True)

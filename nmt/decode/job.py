@@ -17,8 +17,8 @@ from nmt.data.lines import STANDARD_STREAM, is_rereadable, read_aligned
 from nmt.decode.config import TranslateConfig
 from nmt.decode.formats import Formatter, format_pair
 from nmt.decode.glossary import Glossary
+from nmt.decode.passage import Setting
 from nmt.decode.pipeline import score_windows, search_windows
-from nmt.decode.tasks import Setting
 from nmt.decode.windows import full_windows, prompt_windows
 from nmt.decode.workers import Workers, load_workers
 from nmt.errors import UserError
@@ -40,7 +40,7 @@ def translate_file(config: TranslateConfig) -> None:
     retain_freed_memory()
     with closing(workers), ExitStack() as files:
         glossary = Glossary(entries, spec, config.source_prefix) if entries else None
-        setting = Setting(spec, config, workers.device_type, glossary)
+        setting = Setting(spec, config, glossary)
         stats = files.enter_context(_open_output(config.stats)) if config.stats else None
         counts = _translate_lines(setting, workers, config, files.enter_context(_open_output(config.output)))
         if glossary and not glossary.has_matched:
@@ -83,7 +83,7 @@ def _rendered(
             for pairs in scored:
                 yield [(format_pair(pair, config.format), len(pair.tokens)) for pair in pairs]
         return
-    render, numbers = Formatter(config, setting.spec.corrects or config.asks_for_edits, is_terminal), count(1)
+    render, numbers = Formatter(config, setting.options.corrects, is_terminal), count(1)
     with closing(search_windows(windows, setting, workers)) as searched:
         for lines in searched:
             yield [(render(hypotheses, next(numbers)), len(hypotheses[0].tokens)) for hypotheses in lines]

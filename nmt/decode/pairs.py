@@ -1,14 +1,11 @@
-"""Scoring given translations: from a window of pairs to batches, and back."""
+"""Scoring given translations: from a window of pairs to segments, and back."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from nmt.data.store import Sentences
-from nmt.decode.search import Found, normalise
-from nmt.decode.tasks import Setting, by_row
+from nmt.decode.passage import NOT_FINITE, Setting
+from nmt.decode.request import Found, normalise
 from nmt.errors import UserError
 from nmt.log import log
 
@@ -26,37 +23,32 @@ class PairScore:
 
 
 class Pairs:
-    def __init__(self, pairs: Sequence[Pair], setting: Setting, first_line: int) -> None:
+    def __init__(self, setting: Setting, pairs: Sequence[Pair], first_line: int) -> None:
         self._setting, spec, config = setting, setting.spec, setting.config
         texts, target = [source.strip() for source, _ in pairs], spec.tokenizers.target
         sources = spec.tokenizers.source.encode([config.source_prefix + text for text in texts])
         encoded = iter(target.encode([given.strip() for _, given in pairs if isinstance(given, str)]))
-        self._targets = [next(encoded) if isinstance(given, str) else given for _, given in pairs]
-        lengths = np.array([max(map(len, sides)) + 1 for sides in zip(sources, self._targets, strict=True)])
+        targets = [next(encoded) if isinstance(given, str) else given for _, given in pairs]
         limit = min(config.max_input_length or _MOST_TOKENS, (spec.most_positions or math.inf) - 1)
         self._unscored = {
             row: PairScore(0.0)
-            for row, (text, ids) in enumerate(zip(texts, self._targets, strict=True))
+            for row, (text, ids) in enumerate(zip(texts, targets, strict=True))
             if not text and len(ids) <= len(target.vocabulary.lead)
         }
-        for row in np.flatnonzero(lengths - 1 > limit).tolist():
-            log.warning(f"Line {first_line + row} has over {limit} tokens on one side, so it scores -inf.")
-            self._unscored[row] = PairScore(-math.inf)
-        rows = np.setdiff1d(np.arange(len(pairs)), np.array([*self._unscored], dtype=int))
-        self._batches = setting.batches(rows, lengths, 1)
-        self.tasks = [
-            setting.task([texts[row] for row in batch], [sources[row] for row in batch])._replace(
-                targets=Sentences.from_ids([self._targets[row] for row in batch], target.vocabulary)
-            )
-            for batch in self._batches
-        ]
+        self._rows, self.segments = [], []
+        for row, sides in enumerate(zip(sources, targets, setting.other_sources(texts), strict=True)):
+            if max(map(len, sides[:2])) > limit:
+                log.warning(f"Line {first_line + row} has over {limit} tokens on one side, so it scores -inf.")
+                self._unscored[row] = PairScore(-math.inf)
+            elif row not in self._unscored:
+                self._rows.append(row)
+                self.segments.append(setting.options.pair(*sides))
 
-    def results(self, found: Sequence[Found]) -> list[PairScore]:
-        """Each pair's, from each task's result."""
+    def results(self, found: Found) -> list[PairScore]:
         scores, pieces = dict(self._unscored), self._setting.spec.target_pieces
-        for row, ((tokens, log_prob, log_probs),) in by_row(self._batches, found).items():
+        for row, ((tokens, log_prob, log_probs),) in zip(self._rows, found, strict=True):
             if math.isnan(log_prob):
-                raise UserError("the model gives scores that are not finite; try precision=fp32, or an earlier model")
+                raise UserError(NOT_FINITE)
             score = normalise(log_prob, len(log_probs), self._setting.config.length_penalty)
             names = (*(pieces.get(token, "") for token in tokens), "</s>")
             scores[row] = PairScore(score, tuple(tokens), tuple(log_probs), names)

@@ -1,23 +1,24 @@
-"""From a window of lines to batches for the search, and from what it finds back to text."""
+"""From a window of lines to segments for the engine, and from what it finds back to text."""
 
 import re
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain, islice
 from typing import NamedTuple
 
-import numpy as np
-
 from nmt.data.edits import Edit, find_edits
 from nmt.data.restoring import restore
-from nmt.decode.glossary import merge_repeats
-from nmt.decode.search import Found, normalise
+from nmt.decode.config import SearchConfig
+from nmt.decode.glossary import Glossary, merge_repeats
+from nmt.decode.request import Candidate, Found, Options, Segment, needed_tokens, normalise
 from nmt.decode.segments import join_pieces, piece_starts, replace_pieces, split_line
 from nmt.decode.spelling import Term, mend_stand_ins
-from nmt.decode.tasks import Demand, Setting, Task, by_row
 from nmt.errors import UserError
+from nmt.models.ensemble import EnsembleSpec
 
+NOT_FINITE = "the model gives scores that are not finite; try precision=fp32, or an earlier model"
 _BROKEN = "\N{REPLACEMENT CHARACTER}"  # what part of a character's bytes decodes to
 _LANGUAGE_TAG = re.compile(r">>\w+<<\s*")  # tells a multilingual model what to translate into
 
@@ -35,49 +36,86 @@ class Hypothesis:
         return find_edits(self.source, self.text)
 
 
+@dataclass(frozen=True)
+class Setting:
+    """What stays the same from one window of lines to the next."""
+
+    spec: EnsembleSpec
+    config: SearchConfig
+    glossary: Glossary | None = None
+
+    def __post_init__(self) -> None:
+        if (self.config.draft != "none" or self.config.keep_bias) and not self.spec.tokenizers.joint:
+            raise UserError(
+                "draft and keep_bias need one vocabulary for both sides, and this model has two; leave them out"
+            )
+
+    @cached_property
+    def options(self) -> Options:
+        spec, config, source = self.spec, self.config, self.spec.tokenizers.source
+        return Options(
+            config,
+            source_lead=len(source.vocabulary.lead),
+            target_lead=len(spec.tokenizers.target.vocabulary.lead),
+            source_prefix_length=len(source.encode([config.source_prefix.rstrip()])[0]),
+            most_positions=spec.most_positions,
+            corrects=spec.corrects or config.asks_for_edits,
+            background=self.glossary.background if self.glossary else None,
+        )
+
+    def other_sources(self, texts: Sequence[str]) -> Sequence[tuple[list[int], ...]]:
+        """Each text's ids for the later members of an ensemble, if they tokenise it otherwise."""
+        if not (tokenizers := self.spec.other_sources):
+            return [()] * len(texts)
+        prefixed = [self.config.source_prefix + text for text in texts]
+        return list(zip(*(tokenizer.encode(prefixed) for tokenizer in tokenizers), strict=True))
+
+
 class _Piece(NamedTuple):
     text: str
-    ids: list[int]  # with the prefix
+    ids: list[int]  # with the source prefix
     start: int = 0  # in its line, without the white space before that
-    demand: Demand = Demand()
+    prefix: Sequence[int] = ()  # of its output, with the tokenizer's lead
+    terms: Sequence[Term] = ()
+    seed: tuple[int, ...] = ()
+
+
+_Output = tuple[Candidate, str]  # and its text
 
 
 class Passage:
-    def __init__(self, lines: Sequence[str], setting: Setting, first_line: int = 1, starts: Sequence[str] = ()) -> None:
-        """`starts` are the lines' own target prefixes, if they have any."""
-        self._lines, self._setting = lines, setting
-        self._spec, self._config = spec, config = setting.spec, setting.config
-        self._corrects = spec.corrects or config.asks_for_edits
-        self._prefix_length = len(spec.tokenizers.source.encode([config.source_prefix.rstrip()])[0])
-        self._pieces = self._split(lines)
-        if starts or config.target_prefix or config.sample or setting.glossary:
-            self._pieces = demanded = list(self._pieces)
-            for row, start in enumerate(starts or [config.target_prefix] * len(lines)):
-                demanded[row] = self._with_demands(demanded[row], lines[row], start, first_line + row)
+    def __init__(self, setting: Setting, rows: Sequence[tuple[str, ...]], first_line: int = 1) -> None:
+        """A row is a line, with its own target prefix after it if the lines have those."""
+        self._lines, self._setting = [row[0] for row in rows], setting
+        self._spec, self._config, options = setting.spec, setting.config, setting.options
+        self._corrects, self._prefix_length = options.corrects, options.source_prefix_length
+        self._pieces, config = self._split(self._lines), setting.config
+        if config.target_prefix or config.sample or setting.glossary or any(row[1:] for row in rows[:1]):
+            for index, (line, *own) in enumerate(rows):
+                start = own[0] if own else config.target_prefix
+                self._pieces[index] = self._with_demands(self._pieces[index], line, start, first_line + index)
         pieces = list(chain.from_iterable(self._pieces))
-        lengths = np.array([len(piece.ids) + 1 for piece in pieces], dtype=np.int64)
-        has_terms = np.array([bool(piece.demand.terms) for piece in pieces], dtype=bool)
-        groups = (np.flatnonzero(has_terms), np.flatnonzero(~has_terms))  # those without get the plain search
-        self._batches = [batch for rows in groups for batch in setting.batches(rows, lengths, config.width)]
-        self.tasks = [self._task([pieces[row] for row in rows]) for rows in self._batches]
+        self.segments: list[Segment] = [
+            options.segment(piece.ids, piece.prefix, piece.terms, piece.seed, others)
+            for piece, others in zip(pieces, setting.other_sources([piece.text for piece in pieces]), strict=True)
+        ]
+        if config.sample and config.nbest > 1:
+            self.segments = [one._replace(sample=sample) for one in self.segments for sample in range(config.nbest)]
 
-    def results(self, found: Sequence[Found]) -> list[list[Hypothesis]]:
-        """Each line's hypotheses, from each task's result."""
-        candidates = by_row(self._batches, found)
-        if not all(candidates.values()):
-            raise UserError("the model gives scores that are not finite; try precision=fp32, or an earlier model")
-        in_order = (candidates[row] for row in range(len(candidates)))
+    def results(self, found: Found) -> list[list[Hypothesis]]:
+        """Each line's hypotheses, from each segment's candidates."""
+        if not all(found):
+            raise UserError(NOT_FINITE)
+        if self._config.sample and (count := self._config.nbest) > 1:
+            groups = (chain.from_iterable(found[start : start + count]) for start in range(0, len(found), count))
+            found = [sorted(group, key=lambda one: -self._score(one.log_prob, len(one.tokens) + 1)) for group in groups]
+        texts = iter(self._spec.tokenizers.target.decode([one.tokens for candidates in found for one in candidates]))
+        outputs = (list(zip(candidates, texts, strict=False)) for candidates in found)
         lines = zip(self._lines, self._pieces, strict=True)
-        return [self._assemble(line, pieces, list(islice(in_order, len(pieces)))) for line, pieces in lines]
+        return [self._assemble(line, pieces, list(islice(outputs, len(pieces)))) for line, pieces in lines]
 
-    def _task(self, pieces: list[_Piece]) -> Task:
-        glossary = self._setting.glossary
-        return self._setting.task([piece.text for piece in pieces], [piece.ids for piece in pieces])._replace(
-            prefix_length=self._prefix_length,
-            corrects=self._corrects,
-            demands=[piece.demand for piece in pieces],
-            background=glossary.background if glossary and pieces[0].demand.terms else None,
-        )
+    def _score(self, log_prob: float, length: int) -> float:
+        return normalise(log_prob, length, self._config.length_penalty)
 
     def _split(self, lines: Sequence[str]) -> list[list[_Piece]]:
         """Each line's pieces: none for a blank line, several for a long one."""
@@ -112,9 +150,9 @@ class Passage:
         demanded = []
         for index, piece in enumerate(pieces):
             prefix = self._prefix_ids(start.strip(), number) if start.strip() and not index else ()
-            demand = Demand(prefix, merge_repeats(terms[index]), (self._config.seed, number, index))
-            self._check_room(demand, number)
-            demanded.append(piece._replace(demand=demand))
+            own = merge_repeats(terms[index])
+            self._check_room(prefix, own, number)
+            demanded.append(piece._replace(prefix=prefix, terms=own, seed=(self._config.seed, number, index)))
         return demanded
 
     def _prefix_ids(self, text: str, number: int) -> list[int]:
@@ -127,9 +165,9 @@ class Passage:
             )
         return ids
 
-    def _check_room(self, demand: Demand, number: int) -> None:
+    def _check_room(self, prefix: Sequence[int], terms: Sequence[Term], number: int) -> None:
         lead = len(self._spec.tokenizers.target.vocabulary.lead)
-        size, positions = demand.size - (lead if demand.prefix else 0), self._spec.most_positions
+        size, positions = needed_tokens(prefix, terms) - (lead if prefix else 0), self._spec.most_positions
         if (most := self._config.max_output_length) and size > most:
             raise UserError(f"line {number} needs {size} tokens for its prefix and terms; raise max_output_length")
         if positions and size + lead >= positions:
@@ -138,19 +176,21 @@ class Passage:
                 "shorten them"
             )
 
-    def _assemble(self, line: str, pieces: list[_Piece], found: Found) -> list[Hypothesis]:
+    def _assemble(self, line: str, pieces: list[_Piece], outputs: list[list[_Output]]) -> list[Hypothesis]:
         """A line's hypotheses from its pieces' candidates. Several pieces join as one, unless they are samples."""
         if not pieces:
             return [Hypothesis(line if self._corrects else "", 0.0, (), line)]
         hypotheses = []
-        for parts in islice(zip(*found, strict=False), None if len(found) == 1 or self._config.sample else 1):
-            tokens = tuple(token for part in parts for token in part.tokens)
-            log_prob, length = sum(part.log_prob for part in parts), len(tokens) + len(parts)
-            texts = self._spec.tokenizers.target.decode([part.tokens for part in parts])
-            texts = [mend_stand_ins(text, piece.demand.terms) for text, piece in zip(texts, pieces, strict=True)]
+        for parts in islice(zip(*outputs, strict=False), None if len(outputs) == 1 or self._config.sample else 1):
+            tokens: list[int] = []
+            log_prob, texts = 0.0, []
+            for (candidate, text), piece in zip(parts, pieces, strict=True):
+                tokens += candidate.tokens
+                log_prob += candidate.log_prob
+                texts.append(mend_stand_ins(text, piece.terms) if piece.terms else text)
             text = self._correct(line, pieces, texts) if self._corrects else join_pieces(texts)
-            hypotheses.append(Hypothesis(text, normalise(log_prob, length, self._config.length_penalty), tokens, line))
-        return sorted(hypotheses, key=lambda one: -one.score)
+            hypotheses.append(Hypothesis(text, self._score(log_prob, len(tokens) + len(parts)), tuple(tokens), line))
+        return sorted(hypotheses, key=lambda one: -one.score) if len(hypotheses) > 1 else hypotheses
 
     def _correct(self, line: str, pieces: list[_Piece], outputs: list[str]) -> str:
         corrections = list(map(self._corrected_piece, pieces, outputs))
@@ -165,5 +205,5 @@ class Passage:
             # With one set of ids the model copies the source's pieces, and with two it can write only the target's.
             tokenizer = tokenizers.source if tokenizers.joint else tokenizers.target
             text = restore(original, tokenizer.decode(tokenizer.encode([original]))[0], output)
-        start = tokenizers.target.decode([piece.demand.prefix])[0]
-        return text if text.startswith(start) and all(term.text in text for term in piece.demand.terms) else output
+        start = tokenizers.target.decode([piece.prefix])[0]
+        return text if text.startswith(start) and all(term.text in text for term in piece.terms) else output

@@ -24,6 +24,8 @@ def _halve(text: str, fits: Callable[[str], bool]) -> list[str]:
 
 def join_pieces(pieces: Sequence[str]) -> str:
     """Join with spaces, except in Chinese and Japanese text, which has none."""
+    if len(pieces) == 1:
+        return pieces[0]
     parts: list[str] = []
     for piece in filter(None, pieces):
         if parts and not (_is_unspaced(parts[-1][-1]) and _is_unspaced(piece[0])):

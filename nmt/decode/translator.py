@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import fields
 from itertools import zip_longest
 from numbers import Integral
@@ -12,11 +13,11 @@ from typing import Any, Self
 from nmt.data.glossary import entries_of, read_glossary
 from nmt.data.lines import check_line_size
 from nmt.decode.config import SearchConfig
+from nmt.decode.engine.scheduler import CLOSED
 from nmt.decode.glossary import Glossary
 from nmt.decode.pairs import Pair, PairScore
-from nmt.decode.passage import Hypothesis
-from nmt.decode.pipeline import score_windows, search_windows
-from nmt.decode.tasks import Setting
+from nmt.decode.passage import Hypothesis, Setting
+from nmt.decode.pipeline import score_windows, search_windows, submit_line
 from nmt.decode.windows import full_windows
 from nmt.decode.workers import ModelName, Workers, load_workers
 from nmt.errors import UserError, unknown
@@ -28,7 +29,7 @@ _PASSED_APART = ("glossary", "target_prefixes")
 
 
 class Translator:
-    """A model that is ready to translate. Make one with `Translator.load`."""
+    """A model that is ready to translate. Make one with `Translator.load`. Threads that share it share its batches."""
 
     def __init__(self, spec: EnsembleSpec, workers: Workers) -> None:
         self._spec = spec
@@ -51,7 +52,7 @@ class Translator:
         return cls(*load_workers(model, devices, precision, allow_code))
 
     def close(self) -> None:
-        """End its processes, if it has any, and let go of the model. Leaving a `with` block does the same."""
+        """End its engines, fail what they have not finished, and let go of the model. A `with` block does the same."""
         if self._workers:
             self._workers.close()
         self._workers = None
@@ -78,11 +79,24 @@ class Translator:
         rows: Iterator[tuple[str, ...]] = zip(_checked(lines, "the input"))
         if target_prefixes is not None:
             rows = _side_by_side(_checked(lines, "the input"), _checked(target_prefixes, "target_prefixes"))
-        apart = {"glossary": glossary, "target_prefixes": target_prefixes}
-        setting, workers = self._prepare(options, [key for key, value in apart.items() if value is not None])
-        if glossary is not None:
-            setting = setting._replace(glossary=self._load_glossary(glossary, setting.config.source_prefix))
+        setting, workers = self._search_setting(options, glossary, target_prefixes is not None)
         return (one for window in search_windows(full_windows(rows), setting, workers) for one in window)
+
+    def submit(
+        self, line: str, *, glossary: str | Path | Mapping[str, str] | None = None, **options: Any
+    ) -> Future[list[Hypothesis]]:
+        """Start on one line, and return at once. The future gives what `search` gives for it, or its own error.
+
+        It can be cancelled until it is done.
+        """
+        self._open_workers().check()
+        try:
+            row = (_checked_line(line, "the input", 1),)
+            return submit_line(row, *self._search_setting(options, glossary, has_prefixes=False))
+        except UserError as error:
+            failed: Future[list[Hypothesis]] = Future()
+            failed.set_exception(error)
+            return failed
 
     def score(
         self, sources: Iterable[str], targets: Iterable[str | Sequence[int]], **options: Any
@@ -92,18 +106,22 @@ class Translator:
         pairs = enumerate(_side_by_side(_checked(sources, "the input"), targets), 1)
         checked = (self._checked_pair(source, target, number) for number, (source, target) in pairs)
         apart = [key for key in _PASSED_APART if options.pop(key, None) is not None]
-        windows = score_windows(full_windows(checked), *self._prepare(options, ["target", *apart]))
+        setting = Setting(self._spec, _config(options, ["target", *apart]))
+        windows = score_windows(full_windows(checked), setting, self._open_workers())
         return (one for window in windows for one in window)
 
-    def _prepare(self, options: dict[str, Any], other_keys: list[str]) -> tuple[Setting, Workers]:
-        known = [spec.name for spec in fields(SearchConfig)]
-        if strange := options.keys() - known:
-            raise unknown("option", min(strange), [*known, *_PASSED_APART])
-        if not self._workers:
-            raise UserError("this Translator has been closed; load it again")
-        config = SearchConfig(**options)
-        config.check_combination(other_keys)
-        return Setting(self._spec, config, self._workers.device_type), self._workers
+    def _open_workers(self) -> Workers:
+        if not (workers := self._workers):
+            raise UserError(CLOSED)
+        return workers
+
+    def _search_setting(
+        self, options: dict[str, Any], glossary: str | Path | Mapping[str, str] | None, has_prefixes: bool
+    ) -> tuple[Setting, Workers]:
+        config = _config(options, ["glossary"] * (glossary is not None) + ["target_prefixes"] * has_prefixes)
+        workers = self._open_workers()
+        loaded = None if glossary is None else self._load_glossary(glossary, config.source_prefix)
+        return Setting(self._spec, config, loaded), workers
 
     def _load_glossary(self, given: str | Path | Mapping[str, str], source_prefix: str) -> Glossary:
         if not isinstance(given, Mapping | str | os.PathLike):
@@ -120,6 +138,15 @@ class Translator:
         if not all(isinstance(token, Integral) and 0 <= int(token) < size for token in target):
             raise UserError(f"line {number} of the targets is neither text nor a list of ids below {size}")
         return source, tuple(target)
+
+
+def _config(options: dict[str, Any], other_keys: list[str]) -> SearchConfig:
+    known = [spec.name for spec in fields(SearchConfig)]
+    if strange := options.keys() - known:
+        raise unknown("option", min(strange), [*known, *_PASSED_APART])
+    config = SearchConfig(**options)
+    config.check_combination(other_keys)
+    return config
 
 
 def _refuse_one_string(lines: object) -> None:

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 Row = TypeVar("Row", bound=Sequence[Sized])  # a line, and the line of another file that goes with it, if any
 
-WINDOW_LINES = 4096
+WINDOW_LINES = 1024
 _WINDOW_CHARACTERS = 1_000_000
 _PATIENCE_SECONDS = 0.02  # how long a first line waits for company
 _SECONDS_BETWEEN_PAUSES = 0.5

@@ -1,28 +1,29 @@
-"""Who searches the batches: threads around one replica, or a process with a replica for each device."""
+"""Loading a model, and starting the engines that run it: threads around one replica, or a process for each device."""
 
-import math
 import os
 import weakref
-from collections.abc import Sequence
-from concurrent.futures import CancelledError
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
-from threading import Event
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from nmt.decode.replica import Replica
-from nmt.decode.search import Found
-from nmt.decode.tasks import Task
+from nmt.decode.engine.engine import Engine
+from nmt.decode.engine.graphs import Graphs
+from nmt.decode.engine.remote import EngineServer, RemoteEngine
+from nmt.decode.engine.scheduler import Scheduler, settle
+from nmt.decode.engine.verify import verified
+from nmt.decode.replica import Replica, limits_for
+from nmt.decode.request import Found, PoolKind, Segment
 from nmt.errors import UserError
 from nmt.models.contract import Model
 from nmt.models.ensemble import Ensemble, EnsembleSpec
 from nmt.models.folder import ModelSpec, find_model, load_spec, loading_weights, read_tensors
-from nmt.models.packing import ready_to_decode
+from nmt.models.packing import cpu_backend, use_backend
 from nmt.models.weights import distinct_weights, own_weights
 from nmt.ops.allocator import release_freed_memory, retain_freed_memory
 from nmt.options import path_list
@@ -31,25 +32,58 @@ from nmt.parallel.devices import Devices, choose_devices, choose_dtype
 from nmt.parallel.threads import own_cores
 
 ModelName = str | Path
+Result = TypeVar("Result")
 _Parts = Sequence[tuple[ModelSpec, dict[str, torch.Tensor]]]  # each member, and its weights
 
-_MOST_THREAD_WORKERS = 16  # they take turns to run Python
+_MOST_CPU_ENGINES = 16  # they take turns to run Python
+_MEMORY_SHARE = 0.5  # of what is free, for all of a device's engines
 
 
-class Workers(Protocol):
-    device_type: str
-    are_threads: bool  # if so, they compute in the threads that call `run`, and those divide our cores
+class Workers:
+    """What callers hold of the engines. When they close it or let go of it, the threads and processes end."""
 
-    @property
-    def count(self) -> int: ...
+    def __init__(self, scheduler: Scheduler, children: Sequence[Child] = (), ending: ExitStack | None = None) -> None:
+        self._scheduler, self._children, ending = scheduler, children, ending or ExitStack()
+        ending.callback(scheduler.close, wait=False)  # the garbage collector may call from any thread
+        self._end = weakref.finalize(self, ending.close)
 
-    def run(self, task: Task, is_cancelled: Event) -> Found:
-        """Called from up to `count` threads at once."""
+    def submit(self, segments: Sequence[Segment]) -> Future[Found]:
+        self.check()
+        return self._scheduler.submit(segments)[0]
+
+    def then(self, found: Future[Found], finish: Callable[[Found], Result]) -> Future[Result]:
+        """`finish` and the new future's callbacks run in a thread that no engine waits for."""
+        future: Future[Result] = Future()
+
+        def pass_on_cancellation(_: object) -> None:
+            if future.cancelled():
+                future.set_running_or_notify_cancel()
+                found.cancel()
+
+        def complete() -> None:
+            try:
+                settle(future, finish(found.result()))
+            except BaseException as error:
+                settle(future, error)
+
+        future.add_done_callback(pass_on_cancellation)
+        found.add_done_callback(lambda _: None if found.cancelled() else self._scheduler.run_beside(complete))
+        return future
+
+    def slots(self, kind: PoolKind) -> int:
+        """Of all engines, by default."""
+        return self._scheduler.worker_count * self._scheduler.limits.slots(kind)
 
     def check(self) -> None:
-        """Raises if a worker has died."""
+        """Raises if it is closed, or if a worker has died."""
+        if self._end.alive and (dead := next((child for child in self._children if child.is_dead), None)):
+            self._scheduler.close(dead.death(), wait=False)
+            self._end()
+        self._scheduler.check()
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self._end()
+        self._scheduler.close()
 
 
 class _Member(NamedTuple):
@@ -71,10 +105,47 @@ def load_workers(
     spec = EnsembleSpec([load_spec(folder, allow_code) for folder in folders])
     spec.check_targets(names)
     members = list(map(_load, folders, spec.members))
-    if len(chosen) > 1:  # all get the weights that were read here, though a running nmt-train may replace the file
-        parts = [(replace(one, config=one.config.portable()), distinct_weights(built)) for one, built, _ in members]
-        return spec, ProcessWorkers(parts, chosen, dtype, precision)
-    return spec, ThreadWorkers(_replica(members, chosen[0], dtype, precision), spec.is_thread_safe)
+    if len(chosen) == 1:
+        return spec, Workers(start_engines(*_ready_members(members, chosen[0], dtype, precision)))
+    # All get the weights that were read here, though a running nmt-train may replace the file.
+    parts = [(replace(one, config=one.config.portable()), distinct_weights(built)) for one, built, _ in members]
+    with ExitStack() as stack:
+        children = stack.enter_context(children_for("worker", chosen))
+        for child, device in zip(children, chosen, strict=True):
+            child.send(partial(_start_server, parts, device, dtype, precision))
+        await_answers(children)
+        limits = limits_for(chosen[0], spec.is_thread_safe)
+        engines = [RemoteEngine(child, limits, len(children)) for child in children]
+        return spec, Workers(Scheduler(engines, limits, shares_cores=False), children, stack.pop_all())
+
+
+def replica_of(models: Sequence[Model], spec: EnsembleSpec, precision: str) -> Replica:
+    sources = [tokenizer.vocabulary for tokenizer in (spec.tokenizers.source, *spec.other_sources)]
+    model = Ensemble(models) if len(models) > 1 else models[0]
+    return Replica(model, sources, spec.tokenizers.target.vocabulary, precision, spec.is_thread_safe)
+
+
+def ready_to_decode(
+    members: Sequence[tuple[Model, torch.dtype]],
+    spec: EnsembleSpec,
+    device: torch.device,
+    precision: str,
+    may_capture: bool = True,
+) -> tuple[Replica, Graphs | None]:
+    """Each member moves to the device, and gets the fastest backend that is safe there."""
+    make_replica = partial(replica_of, [model for model, _ in members], spec, precision)
+    if device.type != "cpu":
+        return verified([(model.to(device, dtype), dtype) for model, dtype in members], make_replica, may_capture)
+    for model, dtype in members:
+        use_backend(model.to(device), cpu_backend(model, dtype))
+    return make_replica(), None
+
+
+def start_engines(replica: Replica, graphs: Graphs | None = None, alone: bool = False) -> Scheduler:
+    """A CPU gets several, which share the weights, unless one is to work `alone`."""
+    count = _MOST_CPU_ENGINES if replica.is_shareable and not alone else 1
+    engines = [Engine(replica, graphs, _MEMORY_SHARE / min(count, own_cores())) for _ in range(count)]
+    return Scheduler(engines, replica.limits, shares_cores=replica.device.type == "cpu")
 
 
 def _load(folder: Path, spec: ModelSpec) -> _Member:
@@ -83,85 +154,21 @@ def _load(folder: Path, spec: ModelSpec) -> _Member:
         return _Member(spec, model, spec.lend(model, read_tensors(folder, spec)))
 
 
-def _replica(members: Sequence[_Member], device: torch.device, dtype: torch.dtype, precision: str) -> Replica:
-    for spec, model, borrowed in members:
-        ready_to_decode(model, device, spec.config.usable_dtype(dtype))
-        release_freed_memory()
+def _ready_members(
+    members: Sequence[_Member], device: torch.device, dtype: torch.dtype, precision: str
+) -> tuple[Replica, Graphs | None]:
+    typed = [(model, spec.config.usable_dtype(dtype)) for spec, model, _ in members]
+    ready = ready_to_decode(typed, EnsembleSpec([member.spec for member in members]), device, precision)
+    release_freed_memory()
+    for _, model, borrowed in members:
         own_weights(model, borrowed)
-    model = Ensemble([member.model for member in members]) if len(members) > 1 else members[0].model
-    return Replica(model, members[0].spec.tokenizers.target.vocabulary, precision)
+    return ready
 
 
-class ThreadWorkers:
-    """On a CPU, a batch for each core is faster than all cores on one batch. The threads share the weights."""
-
-    are_threads = True
-
-    def __init__(self, replica: Replica, is_thread_safe: bool) -> None:
-        self._replica, self.device_type = replica, replica.device.type
-        self._may_share = is_thread_safe and self.device_type == "cpu"
-
-    @property
-    def count(self) -> int:
-        cores = own_cores() if self._may_share else 1
-        return cores // math.ceil(cores / _MOST_THREAD_WORKERS)
-
-    def run(self, task: Task, is_cancelled: Event) -> Found:
-        return self._replica(task, [partial(_give_up_if, is_cancelled)])
-
-    def check(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-
-def _give_up_if(is_cancelled: Event, *_: object) -> None:
-    if is_cancelled.is_set():
-        raise CancelledError
-
-
-class ProcessWorkers:
-    """Whichever is idle takes the next task."""
-
-    are_threads = False
-
-    def __init__(self, members: _Parts, devices: Sequence[torch.device], dtype: torch.dtype, precision: str) -> None:
-        self.device_type, self.count = devices[0].type, len(devices)
-        self._idle: SimpleQueue[Child] = SimpleQueue()
-        self._failure: str | None = None
-        with ExitStack() as stack:
-            self._children = stack.enter_context(children_for("worker", devices))
-            for child, device in zip(self._children, devices, strict=True):
-                child.send(partial(_make_replica, members, device, dtype, precision))
-                self._idle.put(child)
-            await_answers(self._children)
-            self._end = weakref.finalize(self, stack.pop_all().close)
-
-    def run(self, task: Task, is_cancelled: Event) -> Found:
-        child = self._idle.get()
-        try:
-            child.send(task)
-            return child.answer()
-        finally:
-            self._idle.put(child)
-
-    def check(self) -> None:
-        if not self._failure and (dead := next((child for child in self._children if child.is_dead), None)):
-            self._failure = str(dead.death())
-            self._end()
-        if self._failure:
-            raise UserError(self._failure)
-
-    def close(self) -> None:
-        self._failure = "this Translator has been closed; load it again"
-        self._end()
-
-
-def _make_replica(parts: _Parts, device: torch.device, dtype: torch.dtype, precision: str) -> Replica:
+def _start_server(parts: _Parts, device: torch.device, dtype: torch.dtype, precision: str) -> EngineServer:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     members = [_Member(spec, model := spec.build_blank(), spec.lend(model, weights)) for spec, weights in parts]
-    replica = _replica(members, device, dtype, precision)
+    scheduler = start_engines(*_ready_members(members, device, dtype, precision), alone=True)
     retain_freed_memory()
-    return replica
+    return EngineServer(scheduler)

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from nmt.data.batch import Batch
 from nmt.models.head import OutputHead
+from nmt.models.kv_cache import CacheShape, KVCache
 from nmt.models.state import DecodeState, Memory
+from nmt.ops.cached_attention import ActiveSlots
 
 
 class Decoded(NamedTuple):
@@ -65,3 +67,22 @@ class Model(nn.Module, ABC):
         if extra_loss is None:
             return Loss(loss, {**metrics, "loss": loss})
         return Loss(loss + extra_loss, {**metrics, "loss": loss, "extra_loss": extra_loss})
+
+
+class RefillableModel(Model):
+    """One that can also keep its KV cache in a pool of slots, where a new sentence enters as soon as another ends."""
+
+    @abstractmethod
+    def cache_shape(self) -> CacheShape | None:
+        """None, if this model cannot after all."""
+
+    @abstractmethod
+    def new_cache(self, shape: CacheShape, backpointers: Tensor) -> KVCache: ...
+
+    @abstractmethod
+    def prefill(self, cache: KVCache, slots: Tensor, memory: Memory) -> None:
+        """Put each sentence into its slot, in place of `start`."""
+
+    @abstractmethod
+    def step(self, tokens: Tensor, cache: KVCache, slots: ActiveSlots) -> Tensor:
+        """From tokens [rows, beams] to hidden states [rows, beams, width], in place of `advance`."""

@@ -14,6 +14,7 @@ from nmt.models.contract import Decoded, Model
 from nmt.models.folder import ModelSpec
 from nmt.models.head import OutputHead
 from nmt.models.state import DecodeState, Memory
+from nmt.ops.backend import Backend
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,14 @@ class _States(DecodeState):
     def can_rewind(self) -> bool:
         return all(state.can_rewind for state in self.members)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(state.nbytes for state in self.members)
+
+    def use_backend(self, backend: Backend) -> None:
+        for state in self.members:
+            state.use_backend(backend)
+
     def reserve(self, positions: int) -> None:
         for state in self.members:
             state.reserve(positions)
@@ -130,6 +139,7 @@ class Ensemble(Model):
     def __init__(self, members: Sequence[Model]) -> None:
         super().__init__()
         self._members, self.modules_of_members, self.head = members, nn.ModuleList(members), _NoHead()
+        self.head.backend = members[0].head.backend
         self.is_capturable = all(member.is_capturable for member in members)  # type: ignore[misc]
 
     def encode(self, source: Tensor, mask: Tensor, *others: tuple[Tensor, Tensor]) -> Memory:

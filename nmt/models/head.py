@@ -1,24 +1,34 @@
 """From hidden states to the vocabulary."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nmt.data.batch import Batch
 from nmt.errors import UserError
+from nmt.models.layers import BackendModule
 from nmt.models.state import Memory
+from nmt.ops.backend import Linear
 from nmt.ops.loss import softmax_loss
-from nmt.ops.norm import log_softmax
+from nmt.ops.topk import Allowed
 
 
-class OutputHead(nn.Module, ABC):
+class OutputHead(BackendModule, ABC):
     """A head is given the memory too, so that it may look at the source."""
+
+    @property
+    def reads_memory(self) -> bool:
+        """If not, a search need not keep the memory for it."""
+        return True
 
     @abstractmethod
     def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
         """[sentences, ..., width] to [sentences, ..., vocabulary] in fp32. The caller may overwrite the result."""
+
+    def top_k(self, hidden: Tensor, memory: Memory, k: int, allowed: Allowed) -> tuple[Tensor, Tensor]:
+        """The best log-probabilities, and their tokens. Both are [rows, k], with a row for each hidden state."""
+        return self.backend.top_k(self.log_probs(hidden, memory).flatten(0, -2), k, allowed)
 
     @abstractmethod
     def loss(self, hidden: Tensor, memory: Memory, batch: Batch, label_smoothing: float) -> Tensor:
@@ -28,7 +38,7 @@ class OutputHead(nn.Module, ABC):
 class SoftmaxHead(OutputHead):
     """A linear layer and a softmax, from parameters [vocabulary, width], usually an embedding's, and [vocabulary]."""
 
-    __packed: Callable[[Tensor], Tensor] | None = None  # mangled, since users' subclasses may have taken any name
+    packed_output: Linear | None = None  # a backend's, which then gives the logits
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
@@ -36,11 +46,25 @@ class SoftmaxHead(OutputHead):
             raise UserError("SoftmaxHead takes nn.Parameters, such as embedding.weight: other tensors are not saved")
         self.weight, self.bias = weight, bias
 
-    def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
-        return log_softmax(self.__packed(hidden) if self.__packed else F.linear(hidden, self.weight, self.bias))
+    @property
+    def reads_memory(self) -> bool:
+        return not self._is_a_plain_softmax
 
-    def _use_packed(self, layer: Callable[[Tensor], Tensor]) -> None:
-        self.__packed = layer
+    @property
+    def _is_a_plain_softmax(self) -> bool:
+        """A subclass's own `log_probs` is never bypassed."""
+        return type(self).log_probs is SoftmaxHead.log_probs
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.packed_output(hidden) if self.packed_output else F.linear(hidden, self.weight, self.bias)
+
+    def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
+        return self.backend.log_softmax(self.logits(hidden))
+
+    def top_k(self, hidden: Tensor, memory: Memory, k: int, allowed: Allowed) -> tuple[Tensor, Tensor]:
+        if not self._is_a_plain_softmax:
+            return super().top_k(hidden, memory, k, allowed)
+        return self.backend.top_k(self.logits(hidden).flatten(0, -2), k, allowed, are_logits=True)
 
     def loss(self, hidden: Tensor, memory: Memory, batch: Batch, label_smoothing: float) -> Tensor:
         real = hidden.flatten(0, 1).index_select(0, batch.label_positions)

@@ -3,16 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from nmt.ops.activation import activate
-from nmt.ops.attention import Mask, attention
+from nmt.ops.attention import Mask
+from nmt.ops.backend import REFERENCE, Backend, Linear
+from nmt.ops.cached_attention import SlotMask
 from nmt.ops.dropout import dropout
 from nmt.ops.linear import linear
-from nmt.ops.norm import branch, normalise
-from nmt.ops.rotary import rotate
+from nmt.ops.norm import branch
 
 Remember = Callable[[Tensor], Tensor]  # stores the new keys and values, and returns all so far
 
@@ -45,10 +47,17 @@ def embeddings(target_size: int, source_size: int, width: int, joint: bool) -> t
     return target, target if joint else embedding(source_size, width)
 
 
+class BackendModule(nn.Module):
+    """One whose operations a backend runs. `use_backend` gives it another than the reference."""
+
+    backend: Backend = REFERENCE
+
+
 class Projection(nn.Linear):
     """A linear layer that also takes what follows it, so that a kernel can do all in one pass."""
 
-    _follows_relu = False  # a pickled layer may lack its own
+    packed: Linear | None = None  # a backend's, which then does the work
+    dropout, _follows_relu = 0.0, False
 
     def __init__(
         self, inputs: int, outputs: int, bias: bool = False, dropout: float = 0.0, follows_relu: bool = False
@@ -56,12 +65,20 @@ class Projection(nn.Linear):
         super().__init__(inputs, outputs, bias)
         self.dropout, self._follows_relu = dropout, follows_relu
 
+    @classmethod
+    def around(cls, layer: nn.Linear, packed: Linear | None) -> Self:
+        projection = cls.__new__(cls)
+        projection.__setstate__(vars(layer) | {"packed": packed})
+        return projection
+
     def forward(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
+        if self.packed:
+            return self.packed(x, activation, residual)
         rate = self.dropout if self.training else 0.0
         return linear(x, self.weight, self.bias, activation, residual, rate, is_sparse=self._follows_relu)
 
 
-class Norm(nn.Module):
+class Norm(BackendModule):
     """A layer norm, or if it is not centred, an RMS norm."""
 
     def __init__(self, width: int, epsilon: float, is_centred: bool) -> None:
@@ -70,7 +87,7 @@ class Norm(nn.Module):
         self.bias = nn.Parameter(torch.zeros(width)) if is_centred else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return normalise(x, self.weight, self.bias, self.eps)
+        return self.backend.normalise(x, self.weight, self.bias, self.eps)
 
 
 @dataclass(frozen=True)
@@ -93,7 +110,7 @@ class Style:
 PLAIN = Style()
 
 
-class Block(nn.Module):
+class Block(BackendModule):
     """A residual block: x + dropout(f(norm(x))), or with post-norm, norm(x + dropout(f(x)))."""
 
     def __init__(self, width: int, inner_dropout: float = 0.0, style: Style = PLAIN) -> None:
@@ -106,7 +123,11 @@ class Block(nn.Module):
 
     def enter(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """What the block reads, and the x to add its result to."""
-        return (x, x) if self.style.post_norm else branch(x, self.norm.weight, self.norm.bias, self.norm.eps)
+        if self.style.post_norm:
+            return x, x
+        if not self.training:
+            return self.norm(x), x
+        return branch(x, self.norm.weight, self.norm.bias, self.norm.eps)
 
     def leave(self, x: Tensor, output: Projection, inner: Tensor) -> Tensor:
         x = output(inner, residual=x)
@@ -138,33 +159,49 @@ class Attention(Block):
 
     def __init__(self, width: int, heads: int, dropout: float, attention_dropout: float, style: Style = PLAIN) -> None:
         super().__init__(width, attention_dropout, style)
-        self.heads, self._head_width = heads, style.head_width or width // heads
-        self.scale = self._head_width**-0.5 if style.scale_attention else 1.0
-        self.query = Projection(width, heads * self._head_width, style.bias)
-        self.key_value = Projection(width, 2 * heads * self._head_width, style.bias)
-        self.output = Projection(heads * self._head_width, width, style.bias, dropout)
+        self.heads, self.head_width = heads, style.head_width or width // heads
+        self.scale = self.head_width**-0.5 if style.scale_attention else 1.0
+        self.query = Projection(width, heads * self.head_width, style.bias)
+        self.key_value = Projection(width, 2 * heads * self.head_width, style.bias)
+        self.output = Projection(heads * self.head_width, width, style.bias, dropout)
 
     def keys_and_values(self, states: Tensor) -> Tensor:
-        return self.key_value(states).view(*states.shape[:2], 2, self.heads, self._head_width)
+        return self.key_value(states).unflatten(2, (2, self.heads, self.head_width))
 
-    def attend(self, x: Tensor, entered: Tensor, keys_and_values: Tensor, mask: Mask) -> Tensor:
-        query = self.query(entered).view(*x.shape[:2], self.heads, self._head_width)
-        if mask.waves is not None:
-            query = rotate(query, mask.waves)
-        context = attention(query, keys_and_values, mask, self.scale, self.inner_dropout)
-        return self.leave(x, self.output, context.flatten(2))
+    def queries(self, states: Tensor) -> Tensor:
+        return self.query(states).unflatten(2, (self.heads, self.head_width))
 
 
 class SelfAttention(Attention):
-    def forward(self, x: Tensor, mask: Mask, remember: Remember | None = None) -> Tensor:
+    fused_projection: Linear | None = None  # a backend's, for queries, keys and values at once
+
+    def forward(self, x: Tensor, mask: Mask | SlotMask, cache: Tensor | Remember | None = None) -> Tensor:
+        """The KV cache is a layer's tensor with a `SlotMask`, and else a `Remember`, if there is one."""
         entered, x = self.enter(x)
-        keys_and_values = self.keys_and_values(entered)
+        query, keys_and_values = self._project(entered)
         if mask.waves is not None:
-            keys_and_values = rotate(keys_and_values, mask.waves)
-        return self.attend(x, entered, remember(keys_and_values) if remember else keys_and_values, mask)
+            query, keys_and_values = (self.backend.rotate(one, mask.waves) for one in (query, keys_and_values))
+        if isinstance(mask, SlotMask):
+            context = self.backend.self_attention(query, keys_and_values, cast(Tensor, cache), mask, self.scale)
+        else:
+            keys_and_values = cache(keys_and_values) if callable(cache) else keys_and_values
+            context = self.backend.attention(query, keys_and_values, mask, self.scale, self.inner_dropout)
+        return self.leave(x, self.output, context.flatten(2))
+
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.fused_projection:
+            keys_and_values = self.keys_and_values(x)
+            return self.queries(x), keys_and_values
+        joined = self.fused_projection(x).unflatten(2, (3, self.heads, self.head_width))
+        return joined[:, :, 0], joined[:, :, 1:]
 
 
 class CrossAttention(Attention):
-    def forward(self, x: Tensor, keys_and_values: Tensor, mask: Mask) -> Tensor:
+    def forward(self, x: Tensor, keys_and_values: Tensor, mask: Mask | SlotMask) -> Tensor:
         entered, x = self.enter(x)
-        return self.attend(x, entered, keys_and_values, mask)
+        query = self.queries(entered)
+        if isinstance(mask, SlotMask):
+            context = self.backend.cross_attention(query, keys_and_values, mask, self.scale)
+        else:
+            context = self.backend.attention(query, keys_and_values, mask, self.scale, self.inner_dropout)
+        return self.leave(x, self.output, context.flatten(2))

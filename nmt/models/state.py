@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nmt.ops.allocator import zero_pages
-from nmt.ops.rows import copy_rows
+from nmt.ops.backend import REFERENCE, Backend
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,13 @@ class DecodeState:
     A model keeps three kinds of thing here, and they follow the search by themselves:
     - `per_sentence`: tensors [sentences, ...] that all beams share, such as cross-attention keys;
     - `per_beam`: tensors [sentences, beams, ...] that each step replaces, such as a recurrent state;
-    - histories, through `remember`: one entry for each token, such as self-attention keys.
+    - histories, through `remember`: a KV cache, with one entry for each token, such as self-attention keys.
 
     Histories are never reordered. A sentence's beams write into one buffer, at slot position * beams + beam, and
     `visible` marks the slots of each beam's own ancestors.
     """
+
+    _backend = REFERENCE
 
     def __init__(self, memory: Memory, beams: int) -> None:
         sentences, source_length = memory.mask.shape
@@ -57,6 +59,14 @@ class DecodeState:
     def can_rewind(self) -> bool:
         """A per-beam tensor has overwritten its earlier values."""
         return not self.per_beam
+
+    @property
+    def nbytes(self) -> int:
+        memory, parts = self.memory, (self.memory.extras, self.per_sentence, self.per_beam, self._histories)
+        return memory.states.nbytes + sum(tensor.nbytes for part in parts for tensor in part.values())
+
+    def use_backend(self, backend: Backend) -> None:
+        self._backend = backend
 
     def reserve(self, positions: int) -> None:
         """Show this many positions, used or not, so that all steps up to there have the same shapes."""
@@ -81,7 +91,7 @@ class DecodeState:
     def remember(self, name: Hashable, entries: Tensor) -> Tensor:
         """Write entries [sentences, beams * count, ...] at the open positions. Returns [sentences, slots, ...]."""
         history = self.history(name, entries.shape[2:], entries.dtype)
-        copy_rows(history.flatten(0, 1), self.open_slots, entries.flatten(0, 1))
+        self._backend.copy_rows(history.flatten(0, 1), self.open_slots, entries.flatten(0, 1))
         return history[:, : self._span * self.beams]
 
     def history(self, name: Hashable, entry_shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -116,13 +126,13 @@ class DecodeState:
         order = torch.arange(size, device=finished.device).index_copy_(0, gaps, movers)
         for name, history in self._histories.items():
             written = history[:, : self._longest * self.beams]
-            copy_rows(written, gaps, written, movers)
+            self._backend.copy_rows(written, gaps, written, movers)
             self._histories[name] = history[:size]
 
         def without_them(tensor: Tensor) -> Tensor:
             if not self._has_dropped:  # a copy, because the model may have handed in a view of a weight, or one twice
                 return tensor.index_select(0, order)
-            copy_rows(tensor, gaps, tensor, movers)
+            self._backend.copy_rows(tensor, gaps, tensor, movers)
             return tensor[:size]
 
         for name, tensor in self.per_sentence.items():

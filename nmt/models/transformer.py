@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from nmt.data.vocabulary import Vocabulary
 from nmt.models.config import TransformerConfig
-from nmt.models.contract import Decoded, Model
+from nmt.models.contract import Decoded, RefillableModel
 from nmt.models.copying import output_head
+from nmt.models.kv_cache import CacheShape, KVCache
 from nmt.models.layers import (
+    BackendModule,
     CrossAttention,
     FeedForward,
     Remember,
@@ -26,9 +28,10 @@ from nmt.models.nearness import ACROSS_SIDES, WITHIN_A_SIDE, LearnedDistances, N
 from nmt.models.slicing import in_slices
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.attention import DistanceScores, Mask
+from nmt.ops.backend import Caches, Stack
+from nmt.ops.cached_attention import ActiveSlots, SlotMask
 from nmt.ops.dropout import dropout
 from nmt.ops.layout import Layout, Sides
-from nmt.ops.stack import PackedStack, Step
 
 
 class EncoderLayer(nn.Module):
@@ -50,18 +53,26 @@ class DecoderLayer(nn.Module):
         self.cross_attention = CrossAttention(width, config.heads, rate, config.attention_dropout, style)
         self.feed_forward = FeedForward(width, config.feed_forward, rate, config.activation_dropout, style)
 
-    def forward(self, x: Tensor, source: Tensor, past: Mask, across: Mask, remember: Remember | None = None) -> Tensor:
-        return self.feed_forward(self.cross_attention(self.self_attention(x, past, remember), source, across))
+    def forward(
+        self,
+        x: Tensor,
+        source: Tensor,
+        past: Mask | SlotMask,
+        across: Mask | SlotMask,
+        cache: Tensor | Remember | None = None,
+    ) -> Tensor:
+        return self.feed_forward(self.cross_attention(self.self_attention(x, past, cache), source, across))
 
 
-class Transformer(Model):
+class Transformer(RefillableModel, BackendModule):
     is_capturable = True
-    packed_encoder: PackedStack | None = None  # `pack` sets them, to stand in for the loops over layers
-    packed_decoder: PackedStack | None = None
+    fused_encoder: Stack | None = None  # a backend's, which stand in for the loops over layers
+    fused_decoder: Stack | None = None
 
     def __init__(self, config: TransformerConfig, source: Vocabulary, target: Vocabulary, joint: bool) -> None:
         super().__init__()
         self.config, width = config, config.width
+        self._head_width = config.head_width or width // config.heads
         style = Style(**{key.name: getattr(config, key.name) for key in fields(Style)})
         is_shared = joint and config.shared_embeddings
         self.target_embedding, self.source_embedding = embeddings(target.size, source.size, width, is_shared)
@@ -93,8 +104,8 @@ class Transformer(Model):
         layout = Layout.best_for(mask, may_pack=not self.neighbours)
         x = layout.pack(self._place(vectors, positions, self.source_positions, self.source_norm))
         within = self._within(mask[:, None], positions, self.encoder_distances, sides=Sides(layout, layout))
-        if self.packed_encoder:
-            return self.encoder_norm(self.packed_encoder(x, within))
+        if self.fused_encoder:
+            return self.encoder_norm(self.fused_encoder(x, within))
         for index, layer in enumerate(self.encoder):
             x = layer(self.neighbours[index](x, mask) if self.neighbours else x, within)
         return layout.unpack(self.encoder_norm(x))
@@ -124,17 +135,50 @@ class Transformer(Model):
         x = self._place(self.target_embedding(tokens.flatten(1)), positions, self.target_positions, self.target_norm)
         past = self._within(visible, positions, self.decoder_distances, state.beams)
         across = self._across(state.memory, positions, visible.size(2) // state.beams)
-        return self._finish(self._step(x, state, past, across)).view(*tokens.shape, -1)
+        return self._finish(self._advance_layers(x, state, past, across)).view(*tokens.shape, -1)
 
-    def _step(self, x: Tensor, state: DecodeState, past: Mask, across: Mask) -> Tensor:
-        if packed := self.packed_decoder:
-            layers = range(self.config.decoder_layers)
-            histories = [state.history(index, packed.key_shape, packed.key_type) for index in layers]
+    def _advance_layers(self, x: Tensor, state: DecodeState, past: Mask, across: Mask) -> Tensor:
+        layers, entry = range(self.config.decoder_layers), (2, self.config.heads, self._head_width)
+        if self.fused_decoder:
+            own = [state.history(index, entry, self.backend.cache_dtype) for index in layers]
             sources = [state.per_sentence[index] for index in layers]
-            return packed(x, past, Step(histories, state.open_slots, sources, across))
+            return self.fused_decoder(x, past, Caches(own, sources, across, state.open_slots))
         for index, layer in enumerate(self.decoder):
             x = layer(x, state.per_sentence[index], past, across, partial(state.remember, index))
         return x
+
+    def cache_shape(self) -> CacheShape | None:
+        if type(self) is not Transformer:  # its own `advance` must not be bypassed
+            return None
+        first = cast(DecoderLayer, self.decoder[0]).self_attention.key_value
+        dtype = self.backend.cache_dtype if first.packed else first.weight.dtype
+        return CacheShape(self.config.decoder_layers, self.config.heads, self._head_width, dtype)
+
+    def new_cache(self, shape: CacheShape, backpointers: Tensor) -> KVCache:
+        if self.config.positions == "distance":
+            sizes, device = (backpointers.size(2), shape.heads), backpointers.device
+            tables = fading(*sizes, WITHIN_A_SIDE, device), fading(*sizes, ACROSS_SIDES, device)
+            return KVCache(shape, backpointers, tables)
+        return KVCache(shape, backpointers, (self.decoder_distances() if self.decoder_distances else None, None))
+
+    def prefill(self, cache: KVCache, slots: Tensor, memory: Memory) -> None:
+        rows = cache.source_rows(slots, memory.mask.size(1))
+        for layer, stored in zip(self.decoder, cache.sources, strict=True):
+            keys_and_values = cast(DecoderLayer, layer).cross_attention.keys_and_values(memory.states)
+            self.backend.copy_rows(stored.flatten(0, 2), rows, keys_and_values.flatten(0, 1))
+        cache.source_lengths[slots] = memory.mask.sum(1)
+
+    def step(self, tokens: Tensor, cache: KVCache, slots: ActiveSlots) -> Tensor:
+        positions = slots.positions[:, None]
+        x = self._place(self.target_embedding(tokens), positions, self.target_positions, self.target_norm)
+        waves = sinusoids(positions, self._head_width) if self.config.positions == "rotary" else None
+        past = SlotMask(slots, cache.distances[0], backpointers=cache.backpointers, waves=waves)
+        across = SlotMask(slots, cache.distances[1], source_lengths=cache.source_lengths)
+        if self.fused_decoder:
+            return self._finish(self.fused_decoder(x, past, Caches(cache.own, cache.sources, across)))
+        for layer, own, source in zip(self.decoder, cache.own, cache.sources, strict=True):
+            x = layer(x, source, past, across, own)
+        return self._finish(x)
 
     def _read(self, states: Tensor) -> list[Tensor]:
         """Each decoder layer's keys and values for the source."""
@@ -167,7 +211,7 @@ class Transformer(Model):
         if learned:
             return Mask(visible, DistanceScores(learned(), queries, beams), sides)
         if config.positions == "rotary":
-            waves = sinusoids(queries, config.head_width or config.width // config.heads)
+            waves = sinusoids(queries, self._head_width)
             return Mask(visible, sides=sides, waves=sides.queries.pack(waves) if sides else waves)
         return replace(self._fade(visible, queries, visible.size(2) // beams, WITHIN_A_SIDE, beams), sides=sides)
 

@@ -4,8 +4,6 @@ Queries are [sentences, queries, heads, head width], and so is the result. Keys 
 [sentences, keys, 2, heads, head width]. In a packed layout, all sentences lie end to end as one.
 """
 
-import ctypes
-from ctypes import c_double, c_int64, c_void_p
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -16,11 +14,8 @@ from torch.nn import functional as F
 
 from nmt.ops.dropout import dropout
 from nmt.ops.layout import Sides
-from nmt.ops.native import Kernels, kernels_for, training_kernels
+from nmt.ops.native import training_kernels
 from nmt.ops.sentence_attention import attend_in_kernel, attend_with_flash, suits_flash_attention
-
-_KERNEL_TYPES = (torch.float32, torch.bfloat16)
-HEAD_WIDTH_UNIT = 32  # the kernel takes multiples of it
 
 
 class DistanceScores(NamedTuple):
@@ -81,9 +76,6 @@ def attention(query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, 
 
 
 def _padded_attention(query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float) -> Tensor:
-    kernels = kernels_for(query)
-    if kernels and not dropout_rate and _suits_the_kernel(query, keys_and_values, mask):
-        return _attention_kernel(kernels, query, keys_and_values, mask, scale)
     # torch's fused CPU kernel has no dropout, and in bf16 its backward pass is several times slower than products.
     if query.is_cpu and (dropout_rate > 0 or (query.requires_grad and query.dtype == torch.bfloat16)):
         return attention_reference(query, keys_and_values, mask, scale, dropout_rate)
@@ -110,55 +102,3 @@ def _by_head(query: Tensor, keys_and_values: Tensor, mask: Mask) -> tuple[Tensor
     if dense is not None and dense.is_floating_point():
         dense = dense.to(query.dtype)
     return query.transpose(1, 2), key, value, dense
-
-
-class AttentionCall(ctypes.Structure):
-    """`Attention` in kernels/attention.h. The caller fills in the queries, the keys and the context."""
-
-    _fields_ = (
-        *((name, c_int64) for name in ("sentences", "queries", "keys", "heads", "head_width")),
-        *((name, c_void_p) for name in ("query", "keys_and_values", "visible", "context")),
-        *(
-            (name, c_int64)
-            for name in ("is_bf16", "sentence_stride", "visible_sentence_stride", "visible_query_stride")
-        ),
-        ("scale", c_double),
-        *((name, c_void_p) for name in ("table", "positions")),
-        *((name, c_int64) for name in ("reach", "positions_stride", "keys_per_position")),
-    )
-
-    def __init__(self, query_shape: tuple[int, ...], key_type: torch.dtype, mask: Mask, scale: float) -> None:
-        assert mask.visible is not None
-        sentences, queries, heads, head_width = query_shape
-        visible = mask.visible.contiguous().expand(sentences, queries, -1)
-        super().__init__(sentences, queries, visible.size(2), heads, head_width, visible=visible.data_ptr())
-        self.visible_sentence_stride, self.visible_query_stride, _ = visible.stride()
-        self.is_bf16, self.scale, self._kept = key_type == torch.bfloat16, scale, [visible]
-        if mask.distances:
-            table = mask.distances.table.float().expand(heads, -1).contiguous()
-            positions = mask.distances.queries.long().contiguous().expand(sentences, queries)
-            self.table, self.reach = table.data_ptr(), table.size(1) // 2
-            self.positions, self.positions_stride = positions.data_ptr(), positions.stride(0)
-            self.keys_per_position = mask.distances.keys_per_position
-            self._kept += table, positions
-
-
-def _suits_the_kernel(query: Tensor, keys_and_values: Tensor, mask: Mask) -> bool:
-    sentences, _, heads, head_width = query.shape
-    return (
-        mask.visible is not None
-        and mask.visible.dtype == torch.bool
-        and head_width % HEAD_WIDTH_UNIT == 0
-        and keys_and_values.dtype in _KERNEL_TYPES
-        and keys_and_values.shape == (sentences, mask.visible.size(2), 2, heads, head_width)
-        and keys_and_values.stride()[1:] == (2 * heads * head_width, heads * head_width, head_width, 1)
-    )
-
-
-def _attention_kernel(kernels: Kernels, query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float) -> Tensor:
-    floats, call = query.float().contiguous(), AttentionCall(query.shape, keys_and_values.dtype, mask, scale)
-    context = torch.empty_like(floats)
-    call.query, call.context = floats.data_ptr(), context.data_ptr()
-    call.keys_and_values, call.sentence_stride = keys_and_values.data_ptr(), keys_and_values.stride(0)
-    kernels("attention", ctypes.byref(call))
-    return context.to(query.dtype)

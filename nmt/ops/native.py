@@ -38,7 +38,7 @@ BUILDS = {  # the fastest first; setup.py has their compiler flags
     "avx2": Build(("avx2", "fma3"), 16, sums_in_16_bits=True),
 }
 
-_INTERFACE = 7
+_INTERFACE = 8
 _ARGUMENTS = {  # a pointer, an integer, a double, or a tensor as Numbers
     "attend_sentences": "p",
     "attention": "p",
@@ -60,7 +60,8 @@ _ARGUMENTS = {  # a pointer, an integer, a double, or a tensor as Numbers
     "rotate": "niiiipd",
     "run_stack": "pppppppp",
     "skipgram": "ppiipppiiid",
-    "top_k": "piiipp",
+    "top_k": "piiiippipp",
+    "update_beams": "ppiiiippip",
 }
 _IS_BF16 = {torch.float32: False, torch.bfloat16: True}
 
@@ -91,9 +92,6 @@ class Kernels:
         for kernel, function in self._functions.items():
             function.argtypes = [_TYPES[letter] for letter in _ARGUMENTS[kernel] + "i"]
             function.restype = ctypes.c_bool
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _required, (self.name,)
 
     def decodes_in(self, dtype: torch.dtype) -> bool:
         """Whether their products are the ones to use. In bf16, torch's with AMX are faster than ours without."""
@@ -158,11 +156,6 @@ def kernels() -> Kernels | None:
     return _chosen[-1] if _chosen else _best()
 
 
-def kernels_for(x: Tensor) -> Kernels | None:
-    """Those for decoding have no gradients, so they serve only in inference mode."""
-    return kernels() if not torch.compiler.is_compiling() and x.is_cpu and torch.is_inference_mode_enabled() else None
-
-
 def training_kernels(*tensors: Tensor) -> Kernels | None:
     """Those with gradients serve while gradients are recorded, in fp32 and bf16. A compiler cannot see into them."""
     if torch.compiler.is_compiling() or not (tensors[0].is_cpu and torch.is_grad_enabled()):
@@ -173,7 +166,7 @@ def training_kernels(*tensors: Tensor) -> Kernels | None:
 
 @contextmanager
 def using(chosen: Kernels | None) -> Iterator[None]:
-    """In all threads. With None, every op runs in PyTorch."""
+    """For training, in all threads. With None, every op runs in PyTorch."""
     _chosen.append(chosen)
     try:
         yield

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from nmt.ops.native import Kernels, kernels_for, training_kernels
+from nmt.ops.native import Kernels, training_kernels
 from nmt.ops.precision import compute_dtype
 
 _PARTS = 32  # of the rows, each with its own sums for the gain, so that the result does not depend on the threads
@@ -15,11 +15,8 @@ _PARTS = 32  # of the rows, each with its own sums for the gain, so that the res
 
 def normalise(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
     """A layer norm, or without a bias, an RMS norm."""
-    if _suits_the_kernel(x, gain):
-        if kernels := training_kernels(x):
-            return _Normalise.apply(x.contiguous(), gain.contiguous(), bias, epsilon, x.dtype, kernels)[0]
-        if bias is None and (kernels := kernels_for(x)):  # torch's layer norm is one pass already
-            return _normalised(kernels, x.contiguous(), gain.contiguous(), None, epsilon, x.dtype)
+    if _suits_the_kernel(x, gain) and (kernels := training_kernels(x)):
+        return _Normalise.apply(x.contiguous(), gain.contiguous(), bias, epsilon, x.dtype, kernels)[0]
     return normalise_reference(x, gain, bias, epsilon)
 
 
@@ -41,7 +38,7 @@ def normalise_reference(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: f
     return F.layer_norm(x, gain.shape, gain, bias, epsilon)
 
 
-def _normalised(
+def normalise_in_kernel(
     kernels: Kernels, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float, dtype: torch.dtype
 ) -> Tensor:
     y, size, bias = torch.empty_like(x, dtype=dtype), len(gain), None if bias is None else bias.float().contiguous()
@@ -58,7 +55,7 @@ class _Normalise(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.kernels, ctx.is_centred, ctx.epsilon = kernels, bias is not None, epsilon
         ctx.save_for_backward(x, gain)
-        return _normalised(kernels, x, gain, bias, epsilon, dtype), x
+        return normalise_in_kernel(kernels, x, gain, bias, epsilon, dtype), x
 
     @staticmethod
     @once_differentiable
@@ -72,12 +69,3 @@ class _Normalise(torch.autograd.Function):
         ctx.kernels("normalise_gradients", *inputs, *given, of_x.data_ptr(), _PARTS, sums.data_ptr())
         of_gain, of_bias = sums.sum(0)
         return of_x, of_gain, of_bias if ctx.is_centred else None, None, None, None
-
-
-def log_softmax(logits: Tensor) -> Tensor:
-    """In fp32. It may overwrite the logits. The reference is `torch.log_softmax`."""
-    if not (kernels := kernels_for(logits)):
-        return logits.float().log_softmax(-1)
-    scores = logits.float().contiguous()
-    kernels("log_softmax", scores.data_ptr(), scores.shape[:-1].numel(), scores.size(-1))
-    return scores

@@ -5,14 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nmt.ops.native import Kernels, kernels_for, training_kernels
+from nmt.ops.native import Kernels, training_kernels
 
 
 def rotate(x: Tensor, waves: Tensor) -> Tensor:
     """Turns queries, or the keys among keys and values, by waves [1 or sentences, length, head width] of sinusoids."""
-    kernels = training_kernels(x) or kernels_for(x)
-    if not (kernels and x.dtype in (torch.float32, torch.bfloat16)):
-        return rotate_reference(x, waves)
+    kernels = training_kernels(x)
+    return rotate_in_kernel(kernels, x, waves) if kernels else rotate_reference(x, waves)
+
+
+def rotate_in_kernel(kernels: Kernels, x: Tensor, waves: Tensor) -> Tensor:
     return _Rotate.apply(x, waves.float().expand(*x.shape[:2], x.size(-1)).contiguous(), 1.0, kernels)
 
 

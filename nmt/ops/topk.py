@@ -1,28 +1,41 @@
-"""The few largest scores in each long row. The reference is `torch.topk`."""
+"""The best next tokens of each hypothesis, among those that it may take. These are the references."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nmt.ops.native import kernels_for
-
+# What a row may take next, where no token is forced. kernels/search.h has them too.
+ANY, NO_EOS, NONE = -1, -2, -3
 _BLOCK = 64
-_MOST_FOR_THE_KERNEL = 128  # it sorts by insertion
+
+
+class Allowed(NamedTuple):
+    """The tokens that each row may take. The others get -inf, and nothing is renormalised."""
+
+    forced: Tensor  # [rows]: the one token that it may take, even a suppressed one; or else ANY, NO_EOS or NONE
+    suppressed: Tensor  # [any]: tokens that no row takes
+    is_suppressed: Tensor  # [vocabulary]: the same, as a mask
+    eos: int
+
+    def check(self, scores: Tensor) -> None:
+        """For kernels, which would read past the end."""
+        if scores.shape != (*self.forced.shape, *self.is_suppressed.shape):
+            raise RuntimeError(f"the head gives scores of {[*scores.shape]}, which do not fit the vocabulary")
+
+    def apply(self, log_probs: Tensor) -> Tensor:
+        """In place, on [rows, vocabulary]."""
+        forced = self.forced[:, None]
+        tokens, is_forced = forced.clamp(min=0), forced >= 0
+        kept = log_probs.gather(1, tokens)
+        log_probs.index_fill_(1, self.suppressed, -torch.inf)
+        log_probs[:, self.eos].masked_fill_(self.forced == NO_EOS, -torch.inf)
+        log_probs.add_(torch.zeros_like(kept).masked_fill_(is_forced | (forced == NONE), -torch.inf))
+        return log_probs.scatter_(1, tokens, kept.where(is_forced, log_probs.gather(1, tokens)))
 
 
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Values and indices of the `k` largest in each row of [rows, size], largest first."""
-    rows, size = scores.shape
-    kernels = kernels_for(scores)
-    if not (kernels and scores.dtype == torch.float32 and 0 < k <= min(size, _MOST_FOR_THE_KERNEL)):
-        return _top_k_by_blocks(scores, k)
-    scores = scores.contiguous()
-    values, indices = scores.new_empty(rows, k), scores.new_empty(rows, k, dtype=torch.long)
-    kernels("top_k", scores.data_ptr(), rows, size, k, values.data_ptr(), indices.data_ptr())
-    return values, indices
-
-
-def _top_k_by_blocks(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """On a CPU, torch finds maxima with vector instructions but selects without them.
+    """`torch.topk` of [rows, size]. On a CPU, torch finds maxima with vector instructions but selects without them.
 
     The top k lie in the k blocks with the largest maxima, or in the ragged end, so only those are searched.
     """

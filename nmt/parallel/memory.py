@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 
 
 def available_memory() -> int:
@@ -12,3 +13,10 @@ def available_memory() -> int:
         with suppress(OSError, ValueError):
             available = min(available, int(Path(limit).read_text()) - psutil.Process().memory_info().rss)
     return available
+
+
+def free_memory(device: torch.device) -> int:
+    """On a GPU, with what torch holds and does not use."""
+    if device.type != "cuda":
+        return available_memory()
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

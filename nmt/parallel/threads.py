@@ -1,9 +1,11 @@
 """Threads that work in the background, and how many cores torch gives each."""
 
 import atexit
+import ctypes
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import closing
+from functools import cache
 from queue import SimpleQueue
 from threading import Event, Lock, Thread, current_thread
 from typing import Any, TypeVar
@@ -12,6 +14,7 @@ import torch
 
 Result = TypeVar("Result")
 
+_OMP_PAUSE_SOFT = 1
 _default_is_borrowed = Lock()
 
 
@@ -68,7 +71,23 @@ def set_own_cores(count: int) -> None:
             return threads.submit(job).result()
 
     if own_cores() != count:
+        dismiss_own_team()
         with _default_is_borrowed:
             default = elsewhere(torch.get_num_threads)
             torch.set_num_threads(count)
             elsewhere(lambda: torch.set_num_threads(default))
+
+
+def dismiss_own_team() -> None:
+    """Ends the OpenMP threads that work for this one. They start again when it next needs them.
+
+    Once a process has more of them than cores, even idle ones, GNU's sleep at every barrier in place of spinning.
+    A lone sentence then takes five times as long.
+    """
+    if pause := _openmp_pause():
+        pause(_OMP_PAUSE_SOFT)
+
+
+@cache
+def _openmp_pause() -> Callable[[int], int] | None:
+    return getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)

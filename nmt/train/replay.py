@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nmt.data.batch import Batch
-from nmt.decode.graphs import Graphs, Work, graphs_for
+from nmt.decode.engine.graphs import Graphs, Work, graphs_for
 from nmt.log import log
 from nmt.models.contract import Loss, Model
 from nmt.models.lstm import LSTM

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import wait
+from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,10 +18,10 @@ from nmt.data.m2 import Annotated, annotate
 from nmt.data.store import Sentences
 from nmt.data.tokenizer import Tokenizer
 from nmt.decode.config import SearchConfig
-from nmt.decode.passage import Passage
+from nmt.decode.passage import Passage, Setting
 from nmt.decode.replica import Replica
-from nmt.decode.tasks import Setting
 from nmt.decode.windows import full_windows
+from nmt.decode.workers import Workers, ready_to_decode, replica_of, start_engines
 from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS
 from nmt.metrics.gleu import gleu
@@ -29,7 +31,6 @@ from nmt.models.contract import Model
 from nmt.models.custom import CustomConfig
 from nmt.models.ensemble import EnsembleSpec
 from nmt.models.folder import ModelSpec
-from nmt.models.packing import ready_to_decode
 from nmt.models.weights import distinct_weights
 from nmt.parallel.ranks import Ranks
 from nmt.train.config import LoopConfig, TrainConfig
@@ -37,6 +38,7 @@ from nmt.train.samples import spread_rows
 
 Result = TypeVar("Result")
 
+_SECONDS_BETWEEN_CHECKS = 0.1  # for a signal
 _FEWEST_STEPS_APART, _MOST_STEPS_APART = 200, 5000
 LABELS = {"bleu": "BLEU", "gleu": "GLEU", "precision": "precision", "recall": "recall", "m2": "F0.5"}
 
@@ -60,7 +62,7 @@ class AbandonedError(Exception):
 
 
 class Validator:
-    """The ranks share out whole batches, and the translations are those of `nmt-translate`'s own batches."""
+    """The ranks share out the batches of the loss, and the lines to translate."""
 
     def __init__(
         self,
@@ -104,19 +106,15 @@ class Validator:
 
         if buffers := {name: tensor.cpu() for name, tensor in model.named_buffers() if ranks.count > 1}:
             model.load_state_dict(ranks.once(lambda: buffers), strict=False)  # the first rank's are the ones saved
-        model = ranks.each_for_itself(partial(self._readied, model, means, dtype)).eval()
+        replica = ranks.each_for_itself(partial(self._readied, model, means, dtype))
+        model = replica.model
         with torch.inference_mode():
             losses = shared_out(lambda rows: float(model(self._pairs.batch(rows, device)).metrics["loss"]), self._rows)
         loss = sum(losses) / len(self._pairs.target.tokens)
         if not math.isfinite(loss):
             return Validation(math.inf, 0.0)
-        # A failed CUDA graph capture can leave torch's random generator unusable, and training needs that.
-        replica = Replica(model, self._spec.tokenizers.target.vocabulary, self._precision, may_capture=False)
-        translations = []
-        setting = Setting(EnsembleSpec([self._spec]), self._search, device.type)
-        for rows in full_windows((source,) for source in self._sources):
-            passage = Passage([source for (source,) in rows], setting)
-            translations += [best.text for best, *_ in passage.results(shared_out(replica, passage.tasks))]
+        shares = ranks.each(lambda: self._translate(replica, self._sources[ranks.index :: ranks.count], signals))
+        translations = [shares[row % ranks.count][row // ranks.count] for row in range(len(self._sources))]
         samples = [
             {"source": self._sources[row], "reference": self._references[row], "output": translations[row]}
             for row in self._sample_rows
@@ -124,13 +122,28 @@ class Validator:
         bleu = self._scorer(translations, [self._references]).score
         return Validation(loss, bleu, self._corrections(translations), samples)
 
-    def _readied(self, model: Model, means: dict[str, Tensor], dtype: torch.dtype) -> Model:
+    def _readied(self, model: Model, means: dict[str, Tensor], dtype: torch.dtype) -> Replica:
         """As nmt-translate does it, so that the BLEU here is the BLEU there."""
-        device, weights = self._ranks.device, distinct_weights(model) | means
-        if dtype != torch.float32 or (device.type == "cpu" and not isinstance(self._spec.config, CustomConfig)):
-            return ready_to_decode(self._spec.build_with(weights), device, dtype)
+        device, weights, spec = self._ranks.device, distinct_weights(model) | means, EnsembleSpec([self._spec])
+        if dtype != torch.float32 or not isinstance(self._spec.config, CustomConfig):
+            # A failed CUDA graph capture can leave torch's random generator unusable, and training needs that.
+            members = [(self._spec.build_with(weights), dtype)]
+            return ready_to_decode(members, spec, device, self._precision, may_capture=False)[0]
         # A custom model may have state that a copy would lack, and in fp32 the kernels do little for it.
-        return self._spec.build_with(weights).to(device) if means else model
+        return replica_of([self._spec.build_with(weights).to(device) if means else model], spec, self._precision)
+
+    def _translate(self, replica: Replica, sources: Sequence[str], signals: list[int]) -> list[str]:
+        setting, translations = Setting(EnsembleSpec([self._spec]), self._search), []
+        with closing(Workers(start_engines(replica))) as workers:
+            for rows in full_windows((source,) for source in sources):
+                passage = Passage(setting, rows)
+                future = workers.submit(passage.segments)
+                while not signals and not wait([future], _SECONDS_BETWEEN_CHECKS).done:
+                    pass
+                if signals:
+                    raise AbandonedError
+                translations += [best.text for best, *_ in passage.results(future.result())]
+        return translations
 
     def _corrections(self, hypotheses: list[str]) -> dict[str, float]:
         if self._metric not in CORRECTION_METRICS:

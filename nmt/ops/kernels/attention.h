@@ -6,7 +6,7 @@
 
 #include "vector.h"
 
-// Strides count elements, and are 0 where a tensor is broadcast. Mirrored in attention.py.
+// Strides count elements, and are 0 where a tensor is broadcast. Mirrored in cpu/attention.py.
 struct Attention {
     Index sentences, queries, keys, heads, head_width;  // head_width is a multiple of 32
     const float* query;
@@ -18,6 +18,10 @@ struct Attention {
     const float* table;      // null, or scores by distance: [heads, 2 * reach + 1]
     const Index* positions;  // the queries'
     Index reach, positions_stride, keys_per_position;
+    // For a KV cache of slots, in place of `visible`: see cached_attention.py. `keys` then only bounds their number.
+    const Index *slots, *source_lengths, *backpointers;
+    const void* fresh;  // with backpointers: the queries' own keys and values, which are stored first
+    Index capacity;
 };
 
 // Two vectors of neighbouring numbers. bf16 comes apart fastest into the even ones and the odd ones.
@@ -66,13 +70,14 @@ class Attender {
     const HeadWidth head_width;
     const Index width = call.heads * head_width, groups = (call.queries + GROUP - 1) / GROUP;
     const Index room = round_up(call.keys, LANES) + LANES;
-    const Scratch<int32_t> lists{2 * room}, distances{room * GROUP};
+    const Scratch<int32_t> lists{4 * room}, distances{room * GROUP};
     const Scratch<float> queries{GROUP * width}, hidden{room * GROUP}, scores{call.heads * room * GROUP};
 
     struct Group {
         Index sentence, first;
         const Number* rows;  // of keys and values
         int32_t* seen;       // the keys that any of its queries may see, and the last again up to a whole vector
+        int32_t* viewers;    // for each of those, a bit for each query that may
         Index count;
     };
 
@@ -88,6 +93,7 @@ class Attender {
             const int32_t* last = next.seen + std::max<Index>(next.count - 1, 0);
             Index row_bytes = 2 * width * sizeof(Number);
             Prefetcher ahead{reinterpret_cast<const char*>(next.rows), next.seen, last, row_bytes};
+            if (call.fresh) store_fresh(group);
             prepare(group);
             score(group, ahead);
             for (Index head = 0; head < call.heads; head++) {
@@ -109,22 +115,57 @@ class Attender {
         return (group.sentence * call.queries + query_of(group, member)) * width;
     }
 
-    const bool* visible_to(const Group& group, int member) const {
-        Index query = query_of(group, member);
-        return call.visible + group.sentence * call.visible_sentence_stride + query * call.visible_query_stride;
+    Index position_of(const Group& group, int member) const {
+        if (call.slots) return call.positions[group.sentence];
+        return call.positions[group.sentence * call.positions_stride + query_of(group, member)];
     }
 
     Group find_keys(Index index) const {
-        Index sentence = index / groups;
-        const Number* rows = static_cast<const Number*>(call.keys_and_values) + sentence * call.sentence_stride;
-        Group group{sentence, index % groups * GROUP, rows, &lists[index % 2 * room], 0};
-        for (int32_t key = 0; key < call.keys; key++) {
-            bool is_seen = false;
-            UNROLLED for (int member = 0; member < GROUP; member++) is_seen |= visible_to(group, member)[key];
-            group.seen[group.count] = key, group.count += is_seen;
-        }
+        Index sentence = index / groups, slot = call.slots ? call.slots[sentence] : sentence;
+        const Number* rows = static_cast<const Number*>(call.keys_and_values) + slot * call.sentence_stride;
+        int32_t* list = &lists[index % 2 * 2 * room];
+        Group group{sentence, index % groups * GROUP, rows, list, list + room, 0};
+        if (call.backpointers) follow_backpointers(group, slot);
+        else if (call.source_lengths) list_source(group, slot);
+        else list_visible(group);
         std::fill_n(group.seen + group.count, LANES, group.count ? group.seen[group.count - 1] : 0);
         return group;
+    }
+
+    void list_visible(Group& group) const {
+        const bool* visible = call.visible + group.sentence * call.visible_sentence_stride;
+        for (int32_t key = 0; key < call.keys; key++) {
+            int32_t viewers = 0;
+            UNROLLED for (int member = 0; member < GROUP; member++)
+                viewers |= visible[query_of(group, member) * call.visible_query_stride + key] << member;
+            group.seen[group.count] = key, group.viewers[group.count] = viewers, group.count += viewers != 0;
+        }
+    }
+
+    void list_source(Group& group, Index slot) const {
+        for (; group.count < call.source_lengths[slot]; group.count++)
+            group.seen[group.count] = group.count * call.keys_per_position, group.viewers[group.count] = -1;
+    }
+
+    // Beams share most of their past, and a shared key is listed once.
+    void follow_backpointers(Group& group, Index slot) const {
+        const Index *backpointers = call.backpointers + slot * call.queries * call.capacity, now = position_of(group, 0);
+        for (Index position = 0; position <= now; position++)
+            for (Index member = 0, first = group.count; member < GROUP; member++) {
+                Index beam = query_of(group, member);
+                if (position < now) beam = backpointers[beam * call.capacity + position];
+                int32_t key = position * call.keys_per_position + beam;
+                Index place = std::find(group.seen + first, group.seen + group.count, key) - group.seen;
+                if (place == group.count) group.seen[place] = key, group.viewers[place] = 0, group.count++;
+                group.viewers[place] |= 1 << member;
+            }
+    }
+
+    void store_fresh(const Group& group) const {
+        Number* rows = const_cast<Number*>(group.rows) + position_of(group, 0) * call.keys_per_position * 2 * width;
+        Index beams = std::min<Index>(GROUP, call.queries - group.first);
+        const Number* fresh = static_cast<const Number*>(call.fresh) + 2 * place_of(group, 0);
+        std::copy_n(fresh, beams * 2 * width, rows + group.first * 2 * width);
     }
 
     // What all heads share: the queries in the keys' order of lanes, and each score's mask and distance.
@@ -135,11 +176,10 @@ class Attender {
                 store(&queries[i * GROUP + member * 2 * LANES], query.a);
                 store(&queries[i * GROUP + member * 2 * LANES + LANES], query.b);
             }
-            const bool* visible = visible_to(group, member);
             for (Index i = 0; i < round_up(group.count, KEYS); i++)
-                hidden[i * GROUP + member] = i < group.count && visible[group.seen[i]] ? 0 : -INF;
+                hidden[i * GROUP + member] = i < group.count && group.viewers[i] >> member & 1 ? 0 : -INF;
             if (!call.table) continue;
-            Index position = call.positions[group.sentence * call.positions_stride + query_of(group, member)];
+            Index position = position_of(group, member);
             for (Index i = 0; i < group.count; i++) {
                 Index distance = group.seen[i] / int32_t(call.keys_per_position) - position;
                 distances[i * GROUP + member] = std::clamp(distance, -call.reach, call.reach) + call.reach;
@@ -152,7 +192,7 @@ class Attender {
             for (Index head = 0; head < call.heads; head++) {
                 Floats products[LANES];
                 UNROLLED for (int k = 0; k < KEYS; k++) {
-                    const Number* keys = group.rows + group.seen[first + k] * 2 * width + head * head_width;
+                    const Number* keys = group.rows + group.seen[first + k] * Index{2} * width + head * head_width;
                     Floats sums[GROUP] = {};
                     ahead.fetch(head_width * sizeof(Number));
                     for (Index i = 0; i < head_width; i += 2 * LANES) {

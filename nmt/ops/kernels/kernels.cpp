@@ -8,10 +8,11 @@
 #include "matrix.h"
 #include "norm.h"
 #include "rows.h"
+#include "search.h"
 #include "sentence_attention.h"
 #include "skipgram.h"
 #include "sparse.h"
 #include "stack.h"
 
 // Raise it here and in native.py with any change to an argument or a layout, so that an old build is never called.
-EXPORTED has_interface(int version) { return version == 7; }
+EXPORTED has_interface(int version) { return version == 8; }

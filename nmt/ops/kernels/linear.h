@@ -6,7 +6,7 @@
 #include "activation.h"
 #include "products.h"
 
-// The vectors are padded to whole panels. Mirrored in packed.py.
+// The vectors are padded to whole panels. Mirrored in cpu/linear.py.
 struct Layer {
     Index inputs, outputs, weight_bytes;
     const char* panels;

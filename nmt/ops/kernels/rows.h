@@ -5,16 +5,25 @@
 
 #include "numbers.h"
 
+INLINE float largest(const float* x, Index size) {
+    Floats highest = spread(-INF);
+    along(size, [&](Index i, auto count) { highest = maximum(highest, load(x + i, count, -INF)); });
+    return maximum_of(highest);
+}
+
+// Not inlined, so that log-probabilities are the same to the bit from each kernel that makes them.
+__attribute__((noinline)) inline float log_sum_exp(const float* x, Index size, float shift) {
+    Floats sums{};
+    along(size, [&](Index i, auto count) { sums += exponential(load(x + i, count, -INF) - shift); });
+    return std::log(sum_of(sums));
+}
+
 // In place.
 EXPORTED log_softmax(float* scores, Index rows, Index size, Index threads) {
 #pragma omp parallel for schedule(static) num_threads(threads)
     for (Index row = 0; row < rows; row++) {
         float* x = scores + row * size;
-        Floats highest = spread(-INF), sums{};
-        along(size, [&](Index i, auto count) { highest = maximum(highest, load(x + i, count, -INF)); });
-        float shift = maximum_of(highest);
-        along(size, [&](Index i, auto count) { sums += exponential(load(x + i, count, -INF) - shift); });
-        float log_sum = std::log(sum_of(sums));
+        float shift = largest(x, size), log_sum = log_sum_exp(x, size, shift);
         along(size, [&](Index i, auto count) { store(x + i, load(x + i, count) - shift - log_sum, count); });
     }
     return true;
@@ -25,9 +34,8 @@ EXPORTED exponentiate(const float* scores, Index rows, Index size, Numbers y, fl
 #pragma omp parallel for schedule(static) num_threads(threads) firstprivate(y)
     for (Index row = 0; row < rows; row++) {
         const float* x = scores + row * size;
-        Floats highest = spread(-INF), sums{};
-        along(size, [&](Index i, auto count) { highest = maximum(highest, load(x + i, count, -INF)); });
-        float shift = maximum_of(highest);
+        Floats sums{};
+        float shift = largest(x, size);
         along(size, [&](Index i, auto count) {
             Floats values = exponential(load(x + i, count, -INF) - shift);
             sums += values, y.put(row * size + i, values, count);
@@ -64,37 +72,5 @@ EXPORTED copy_rows(
 ) {
     for (Index i = 0; i < rows; i++)
         std::memmove(to + places[i] * to_stride, from + (origins ? origins[i] : i) * from_stride, bytes);
-    return true;
-}
-
-// As in torch, NaN outranks every number.
-INLINE bool outranks(float a, float b) { return !(a <= b) && b == b; }
-
-// The k best so far, best first. Of equal scores, the first one wins.
-struct Ranking {
-    float* values;
-    Index* indices;
-    Index k, filled = 0;
-
-    void offer(float value, Index index) {
-        if (filled == k && !outranks(value, values[k - 1])) return;
-        Index place = filled < k ? filled++ : k - 1;
-        for (; place > 0 && outranks(value, values[place - 1]); place--)
-            values[place] = values[place - 1], indices[place] = indices[place - 1];
-        values[place] = value, indices[place] = index;
-    }
-};
-
-// Few scores beat the k-th best so far, so most vectors are passed over after one comparison.
-EXPORTED top_k(const float* scores, Index rows, Index size, Index k, float* values, Index* indices, Index threads) {
-#pragma omp parallel for schedule(static) num_threads(threads)
-    for (Index row = 0; row < rows; row++) {
-        const float* x = scores + row * size;
-        Ranking best{values + row * k, indices + row * k, k};
-        along(size, [&](Index start, auto count) {
-            if (start < k || any(~(load(x + start, count, -INF) <= best.values[k - 1])))
-                for (Index i = start; i < start + count; i++) best.offer(x[i], i);
-        });
-    }
     return true;
 }

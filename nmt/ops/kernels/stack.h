@@ -7,7 +7,7 @@
 #include "norm.h"
 #include "rows.h"
 
-// These three are mirrored in stack.py.
+// These three are mirrored in cpu/stack.py.
 struct Block {
     const float *gain, *bias;  // the norm's
     double epsilon;
@@ -38,8 +38,8 @@ class Pass {
 
     bool has_memory() const { return normed && first && second; }
 
-    // With a history, the new keys and values are written into these slots of it.
-    bool attend_within(const Block& block, const Attention& mask, const Keys* history, const Index* slots) const {
+    // With a KV cache, the new keys and values go into its open rows, or without those, into the mask's slots.
+    bool attend_within(const Block& block, Attention mask, const Keys* cache, const Index* open_rows) const {
         const float* entered = enter(block);
         if (!(project(block.first, entered, first.get()) && project(block.second, entered, second.get()))) return false;
         if (waves) {
@@ -49,8 +49,9 @@ class Pass {
         }
         Keys fresh{reinterpret_cast<char*>(second.get()), mask.queries * block.second->outputs};
         Index bytes = block.second->outputs * (mask.is_bf16 ? 2 : 4);
-        if (history) copy_rows(history->rows, bytes, slots, fresh.rows, bytes, nullptr, rows, bytes, threads);
-        return attend(block, mask, history ? *history : fresh);
+        if (open_rows) copy_rows(cache->rows, bytes, open_rows, fresh.rows, bytes, nullptr, rows, bytes, threads);
+        else if (cache) mask.fresh = fresh.rows;
+        return attend(block, mask, cache ? *cache : fresh);
     }
 
     bool attend_across(const Block& block, const Attention& mask, Keys source) const {
@@ -94,14 +95,14 @@ class Pass {
 
 // x is changed in place. An encoder has null for all that follows `within`.
 EXPORTED run_stack(
-    const Stack* stack, float* x, const float* waves, const Attention* within, const Keys* histories,
-    const Index* slots, const Attention* across, const Keys* sources, Index threads
+    const Stack* stack, float* x, const float* waves, const Attention* within, const Keys* caches,
+    const Index* open_rows, const Attention* across, const Keys* sources, Index threads
 ) {
     Pass pass(*stack, x, waves, within->sentences * within->queries, threads);
     bool had_memory = pass.has_memory();
     const Block* block = stack->blocks;
     for (Index layer = 0; had_memory && layer < stack->layers; layer++)
-        had_memory = pass.attend_within(*block++, *within, histories ? histories + layer : nullptr, slots) &&
+        had_memory = pass.attend_within(*block++, *within, caches ? caches + layer : nullptr, open_rows) &&
                      (!across || pass.attend_across(*block++, *across, sources[layer])) && pass.feed_forward(*block++);
     return had_memory;
 }

@@ -1,4 +1,4 @@
-"""Greedy search for output that is mostly its input (Sun et al., 2021).
+"""Speculative decoding with the source as the draft, for output that is mostly its input (Sun et al., 2021).
 
 Each pass feeds the decoder a guess at what comes next, taken from the source. It keeps the part that greedy search
 would have chosen, and the one token that the model wants after it. A wrong guess costs time, and changes nothing.
@@ -6,18 +6,16 @@ would have chosen, and the one token that the model wants after it. A wrong gues
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from nmt.data.vocabulary import Vocabulary
-from nmt.decode.hooks import Progress, ScoreHook
-from nmt.decode.search import Candidate, Found
+from nmt.decode.replica import Replica
+from nmt.decode.request import Candidate, Found, PoolKind, Segment
+from nmt.decode.search.processors import Progress, source_text
+from nmt.decode.search.scoring import TokenScorer
 from nmt.errors import UserError
-from nmt.models.contract import Model
-from nmt.models.state import DecodeState, Memory
-from nmt.ops.topk import top_k
+from nmt.models.state import DecodeState
 
 _FEWEST_TOKENS, _MOST_TOKENS = 5, 64  # of each sentence in a pass
 # What a pass shares out beyond the fewest. A CPU pays for each guess after a wrong one, so a batch guesses little.
@@ -63,22 +61,22 @@ class _Draft:
                 best, self._place = rank, end
 
 
-@dataclass(frozen=True)
-class DraftSearch:
-    """Gives what `Search` gives with a width of 1. Hooks see the positions of a guess in the place of beams."""
+class SpeculativeSearch:
+    """Gives what greedy search gives. Logits processors see the positions of a guess in the place of beams."""
 
-    model: Model
-    vocabulary: Vocabulary
+    def __init__(self, replica: Replica, kind: PoolKind, segments: Sequence[Segment]) -> None:
+        self._replica, self._segments, self._capacity = replica, segments, kind.capacity
+        self._scorer = TokenScorer(replica, kind, len(segments))
+        self._scorer.admit(replica.upload(np.arange(len(segments))), segments)
 
-    def __call__(self, memory: Memory, sources: list[list[int]], hooks: Sequence[ScoreHook]) -> Found:
-        """`sources` are the drafts, without EOS."""
-        device, eos = memory.mask.device, self.vocabulary.eos
-        drafts = [_Draft(source, self.vocabulary.bos) for source in sources]
-        state, live = self.model.start(memory, 1), list(range(len(drafts)))
+    def run(self) -> Found:
+        target, device, eos = self._replica.target, self._replica.device, self._replica.target.eos
+        drafts = [_Draft(source_text(segment, target), target.bos) for segment in self._segments]
+        state, live = self._replica.start(self._segments, 1), list(range(len(drafts)))
         while True:
             share = min(_FEWEST_TOKENS + _SPARE_TOKENS[device.type] // len(live), _MOST_TOKENS)
             guesses = [drafts[row].guess(share - 1) for row in live]
-            log_probs, chosen = self._verify(state, live, [drafts[row].tokens for row in live], guesses, hooks)
+            log_probs, chosen = self._verify(state, live, [drafts[row].tokens for row in live], guesses)
             refused, is_over = [], []
             for row, guess, tokens, scores in zip(live, guesses, chosen, log_probs, strict=True):
                 refused.append(len(tokens) - drafts[row].accept(guess, tokens, scores, eos))
@@ -95,25 +93,22 @@ class DraftSearch:
         live: list[int],
         outputs: list[list[int]],
         guesses: list[list[int]],
-        hooks: Sequence[ScoreHook],
     ) -> tuple[list[list[float]], list[list[int]]]:
         """The best token after each output and after each token of its guess, with its log-probability first."""
-        count, device = 1 + max(map(len, guesses)), state.memory.mask.device
+        replica, count = self._replica, 1 + max(map(len, guesses))
         lengths = np.array([len(output) - 1 for output in outputs])[:, None] + np.arange(count)
-        stride = range(lengths.min(), lengths.max() + 1)
-        padded = np.full((len(live), stride.stop + 1), self.vocabulary.eos)
+        padded = np.full((len(live), lengths.max() + 2), replica.target.eos)
         for row, output, guess in zip(padded, outputs, guesses, strict=True):
             row[: len(output) + len(guess)] = output + guess
-        tokens, places, sentences = (torch.from_numpy(part).to(device) for part in (padded, lengths, np.array(live)))
-        hidden = self.model.advance(tokens.gather(1, places)[:, None], state)
+        tokens, places, slots = map(replica.upload, (padded, lengths, np.array(live)))
+        hidden = replica.model.advance(tokens.gather(1, places)[:, None], state)
         if not state.can_rewind:
             raise UserError(
                 "draft=source needs a decoder that can take tokens back, and this one overwrites its state, "
                 "as recurrent and convolutional ones do; leave out draft, and set beam=1 for the same output"
             )
-        log_probs = self.model.head.log_probs(hidden[:, 0], state.memory)
-        progress = Progress(tokens[:, None, 1:].expand(-1, count, -1), places, sentences, stride)
-        for hook in hooks:
-            hook(log_probs, progress)
-        best, chosen = top_k(log_probs.flatten(0, 1), 1)
-        return best.view(-1, count).tolist(), chosen.view(-1, count).tolist()
+        history, places = tokens[:, None, 1:].expand(-1, count, -1), places.clamp(max=self._capacity - 1)
+        progress = Progress(slots, history, places, state.memory.mask.size(1))
+        is_live = torch.ones_like(places, dtype=torch.bool)
+        best, chosen = self._scorer.top_k(hidden[:, 0], state.memory, progress, is_live, 1)
+        return best[:, :, 0].tolist(), chosen[:, :, 0].tolist()

@@ -1,8 +1,7 @@
 """CUDA graphs, which launch all the kernels of a step in one call."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from threading import Lock
 
 import torch
@@ -25,26 +24,19 @@ def graphs_for(model: Model, device: torch.device, job: str = "Decoding") -> "Gr
 
 
 class Graphs:
-    """Captures one graph after another. They share their memory, so a replay keeps nothing but its outputs."""
+    """One engine's or trainer's. They share their memory, so a replay keeps nothing but its outputs."""
 
     def __init__(self, device: torch.device, job: str) -> None:
         self._device, self._job = device, job
         self._stream = torch.cuda.Stream(device)  # the default one cannot capture
         self._latest: torch.cuda.CUDAGraph | None = None  # keeps the memory pool alive between searches
-        self._in_use = Lock()
         self.has_failed = False
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        """For one search. If that fails, the pool is given up, since the cause may be a lack of memory."""
-        with self._in_use:
-            try:
-                yield
-            except BaseException:
-                self._latest = None
-                raise
+    def release(self) -> None:
+        """The next capture starts a new memory pool, so this one ends with its graphs."""
+        self._latest = None
 
-    def capture(self, work: Work) -> Work | None:
+    def capture(self, work: Callable[[], Sequence[Tensor] | None]) -> Work | None:
         """Runs `work`'s Python but not its kernels. Returns what runs its kernels but not its Python, if it can."""
         if self.has_failed:
             return None
@@ -67,7 +59,7 @@ class Graphs:
 
         return replay
 
-    def _record(self, work: Work) -> tuple[torch.cuda.CUDAGraph, Sequence[Tensor]]:
+    def _record(self, work: Callable[[], Sequence[Tensor] | None]) -> tuple[torch.cuda.CUDAGraph, Sequence[Tensor]]:
         """As `torch.cuda.graph` does, but that waits for the GPU and empties the allocator's cache every time.
 
         Nothing but captures may run on our stream. cuBLAS's workspace for it then lies in the pool, where it stays
@@ -81,7 +73,7 @@ class Graphs:
             with torch.inference_mode(False):  # it makes tensors that the program's other graphs write to
                 graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
-                outputs = work()
+                outputs = work() or ()
             finally:
                 graph.capture_end()
         torch.cuda.current_stream().wait_stream(self._stream)

@@ -1,21 +1,23 @@
-"""The log-probabilities of given outputs, through the same calls as a search makes."""
+"""Forced decoding: the log-probabilities of given outputs, through the same calls as a search makes."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from nmt.data.store import Sentences
-from nmt.decode.search import Candidate, Found
-from nmt.models.contract import Model
-from nmt.models.state import Memory
+from nmt.decode.replica import Replica
+from nmt.decode.request import Candidate, Found, Segment
 
 _TOKENS_IN_A_PASS = {"cpu": 256, "cuda": 4096}  # each takes a row as long as the vocabulary
 
 
-def force(model: Model, memory: Memory, targets: Sentences) -> Found:
-    rows, vocabulary, device = np.arange(len(targets)), targets.vocabulary, memory.mask.device
-    labels = torch.from_numpy(targets.padded(rows)[0]).to(device)
+def force(replica: Replica, segments: Sequence[Segment]) -> Found:
+    model, vocabulary, rows = replica.model, replica.target, np.arange(len(segments))
+    targets = Sentences.from_ids([segment.target for segment in segments], vocabulary)
+    labels = replica.upload(targets.padded(rows)[0])
     inputs = torch.nn.functional.pad(labels, (1, -1), value=vocabulary.bos)
-    state, count, parts = model.start(memory, 1), max(_TOKENS_IN_A_PASS[device.type] // len(rows), 1), []
+    state, count, parts = replica.start(segments, 1), max(_TOKENS_IN_A_PASS[replica.device.type] // len(rows), 1), []
     for fed, wanted in zip(inputs.split(count, 1), labels.split(count, 1), strict=True):
         log_probs = model.head.log_probs(model.advance(fed[:, None].contiguous(), state)[:, 0], state.memory)
         parts.append(log_probs.gather(2, wanted[:, :, None])[:, :, 0])

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmt.decode.rivals import MOST_RIVALS, NO_TOKEN, Rivalry
+from nmt.decode.search.rivals import MOST_RIVALS, NO_TOKEN, Rivalry
 from nmt.decode.spelling import Probe, Term
 
 

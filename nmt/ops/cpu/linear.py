@@ -3,7 +3,6 @@
 import ctypes
 import math
 from ctypes import c_int64, c_void_p
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,21 +53,9 @@ class PackedLinear:
             panels[start // panel : end // panel] = (
                 part.to(dtype).view(-1, panel, inputs // group, group).transpose(1, 2)
             )
-        self._keep(panels, biases, steps, totals)
-
-    def _keep(self, *tensors: Tensor) -> None:
-        self._kept, addresses = tensors, map(Tensor.data_ptr, tensors)
-        gives_bf16 = self.output_type == torch.bfloat16
-        self._layer = _Layer(self.inputs, self.outputs, tensors[0].itemsize, *addresses, gives_bf16)
+        self._kept = panels, biases, steps, totals
+        self._layer = _Layer(self.inputs, self.outputs, dtype.itemsize, *map(Tensor.data_ptr, self._kept), gives_bf16)
         self.address = ctypes.addressof(self._layer)
-
-    def __getstate__(self) -> tuple[Any, ...]:
-        """With copies, because sending a tensor to another process moves its memory."""
-        return self._kernels, self.outputs, self.inputs, self.output_type, [one.clone() for one in self._kept]
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._kernels, self.outputs, self.inputs, self.output_type, tensors = state
-        self._keep(*(one.clone() for one in tensors))
 
     def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
         *rows, inputs = x.shape

@@ -1,4 +1,4 @@
-"""Beam search whose outputs hold given terms, as whole words.
+"""Lexically constrained search: beam search whose outputs hold given terms, as whole words.
 
 The guarantee: each hypothesis knows how many tokens its missing terms need. It may not end while it needs any, nor
 take a token that leaves too few before its deadline.
@@ -8,19 +8,22 @@ rivals would have cost in that place. So a term goes where the model wanted its 
 Scores stay the model's own.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from nmt.decode.beams import Beams, Endings
-from nmt.decode.glossary import Background
-from nmt.decode.rivals import NO_TOKEN, Rivalry
-from nmt.decode.spelling import Probe, Term
-from nmt.decode.steps import BeamStep, best_tokens
-from nmt.decode.tracking import Track, Wanted, first_track, lay_out
+from nmt.decode.request import Segment
+from nmt.decode.search.beam import BeamSearch
+from nmt.decode.search.rivals import NO_TOKEN
+from nmt.decode.search.tracking import Track, Wanted, first_track, lay_out
+from nmt.decode.spelling import Probe
+from nmt.models.state import Memory
+from nmt.ops.beams import extended, update_beams
+from nmt.ops.cached_attention import ActiveSlots
 
 _HIGHEST_PRICE = 15.0  # of a term, where none of its rivals fits
 _BONUS = 2.0  # for an unexpected term, after which the model is less sure of itself
@@ -66,30 +69,46 @@ class _Verdict(NamedTuple):
     ends_a_word: Tensor
 
 
-class PlacingStep:
-    def __init__(
-        self,
-        terms: Sequence[Sequence[Term]],
-        rivalries: Mapping[Probe, Rivalry],
-        background: Background,
-        limits: Sequence[int],
-        step: BeamStep,
-        device: torch.device,
-    ) -> None:
-        self._spellings, self._wanted = lay_out(terms, rivalries, device)
-        self._ends_a_word = torch.from_numpy(background.ends_a_word).to(device).long()
-        self._allows_a_start = torch.from_numpy(background.allows_a_start).to(device)
-        self._limits, self._step = torch.tensor(limits, device=device), step
-        self._either_way = torch.tensor([[False], [True]], device=device)
+class _Now(NamedTuple):
+    """Of the beams in a step."""
 
-    def start(self, beams: Beams) -> None:
-        self._step.start(beams)
-        beams.notes |= first_track(self._wanted, self._limits, beams.log_probs.size(1))._asdict()
+    log_probs: Tensor  # [live, width]
+    lengths: Tensor  # [live, 1, 1]
 
-    def __call__(self, beams: Beams) -> Endings:
-        track = Track(*(beams.notes[name] for name in Track._fields))
-        wanted = Wanted(*(part[beams.sentences] for part in self._wanted))
-        ways, log_probs = self._look_ahead(beams, track, wanted)
+
+class ConstrainedSearch(BeamSearch):
+    can_refill = False  # its tables are as large as one batch's terms need
+
+    def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
+        """The slots are the first ones."""
+        super().admit(slots, segments)
+        replica, background, terms = self._replica, self._kind.background, [one.terms for one in segments]
+        assert background
+        probes = [term.probe for own in terms for term in own]
+        rivalries = replica.rivals(probes, background.neutral, self._first_log_probs)
+        self._spellings, self._wanted = lay_out(terms, rivalries, replica.device)
+        self._ends_a_word, self._allows_a_start = (
+            replica.upload(np.frombuffer(mask, dtype=bool).astype(kind))
+            for mask, kind in ((background.ends_a_word, np.int64), (background.allows_a_start, bool))
+        )
+        self._eos, self._either_way = replica.target.eos, replica.upload(np.array([[False], [True]]))
+        limits = replica.upload(np.array([min(one.limit, self._kind.capacity - 1) for one in segments]))
+        self._tracks = first_track(self._wanted, limits, self._kind.width)
+
+    def _stopping_rule(self, segment: Segment) -> tuple[int, bool]:
+        return segment.options.config.nbest, True
+
+    def _first_log_probs(self, probes: Sequence[Probe]) -> Tensor:
+        """[probes, vocabulary]: how a translation of each would start, after any lead."""
+        model, target = self._replica.model, self._replica.target
+        state = model.start(self._replica.encode(*zip(*probes, strict=True)), 1)
+        fed = self._replica.upload(np.array([[[target.bos, *target.lead]]] * len(probes)))
+        return model.head.log_probs(model.advance(fed, state)[:, :, -1], state.memory)[:, 0]
+
+    def step(self, hidden: Tensor, memory: Memory, slots: ActiveSlots) -> tuple[Tensor, int]:
+        ids, beams = slots.ids, _Now(self.beams.log_probs[slots.ids], slots.positions[:, None, None])
+        track, wanted = Track(*(part[ids] for part in self._tracks)), Wanted(*(part[ids] for part in self._wanted))
+        ways, log_probs = self._look_ahead(hidden, memory, slots, track, wanted)
         standing, free = self._standing(track, wanted), self._free_offers(log_probs, wanted)
         deadline = self._deadline(beams, track, free)
         judge = partial(self._judge, beams, standing, deadline)
@@ -98,28 +117,33 @@ class PlacingStep:
         verdict = judge(offers)
         surprises = standing.surprises.gather(2, verdict.ends_a_word) + offers.surprises
         merits = _promote(_without_repeats(offers.tokens, verdict.merits), surprises)
-        endings, chosen = self._step.choose(beams, offers.tokens, beams.totals(offers.log_probs), merits)
+        chosen = update_beams(self.beams, ids, offers.log_probs, offers.tokens, self._eos, slots.span, merits)
 
         rows, parents = torch.arange(len(chosen), device=chosen.device)[:, None], chosen // merits.size(2)
         ends_a_word, need, credit = (
             part.flatten(1).gather(1, chosen) for part in (verdict.ends_a_word, verdict.need, offers.credit)
         )
         fines = credit.clamp(max=0)  # a term's own credit is kept only once it is whole
-        beams.notes |= Track(
-            *_follow(ways, (rows, parents), beams.last),
+        track = Track(
+            *_follow(ways, (rows, parents), self.beams.last[ids, :, None]),
             counts=standing.counts[rows, parents, ends_a_word][:, :, None],
             credit=(standing.credit[rows, parents, ends_a_word] + fines)[:, :, None],
             need=need[:, :, None],
             deadline=deadline[rows, parents],
-        )._asdict()
-        return endings
+        )
+        for kept, new in zip(self._tracks, track, strict=True):
+            kept[ids] = new.to(kept.dtype)
+        return chosen, merits.size(2)
 
-    def _look_ahead(self, beams: Beams, track: Track, wanted: Wanted) -> tuple[_Ways, Tensor]:
-        """Runs the model, and also gives all its log-probabilities."""
-        may_start = wanted.starts_anywhere | self._allows_a_start[beams.last][..., None]
+    def _look_ahead(
+        self, hidden: Tensor, memory: Memory, slots: ActiveSlots, track: Track, wanted: Wanted
+    ) -> tuple[_Ways, Tensor]:
+        """Also gives all the model's log-probabilities."""
+        may_start = wanted.starts_anywhere | self._allows_a_start[self.beams.last[slots.ids, :, None]][..., None]
         places = torch.cat([track.places, wanted.starts * may_start], 2) * (track.counts < wanted.times)
         tokens = self._spellings.tokens[places]
-        log_probs = beams.next_log_probs(tokens.flatten(2))
+        progress = self._progress(slots)._replace(needed=tokens.flatten(2))
+        log_probs = self._scorer.log_probs(hidden, memory, progress, slots.is_live)
         own = _look_up(log_probs, tokens)
         excess = torch.cat([track.excess, -_prices(log_probs, wanted).expand_as(track.excess)], 2)
         return _Ways(places, tokens, own, excess - own.nan_to_num(neginf=0.0)), log_probs
@@ -140,8 +164,9 @@ class PlacingStep:
         width = log_probs.size(1)
         rivals = wanted.rivals.flatten(2).clamp(min=0).expand(-1, width, -1)
         unfined, fines = log_probs.gather(2, rivals), (_FINE * wanted.shares * wanted.is_unexpected).flatten(2)
-        best = best_tokens(log_probs.scatter_reduce_(2, rivals, unfined - fines, "amin"), width + 1)[1]
-        tokens = torch.cat([best, torch.full_like(best[:, :, :1], self._step.eos)], 2)
+        fined = log_probs.scatter_reduce_(2, rivals, unfined - fines, "amin").flatten(0, 1)
+        best = self._replica.backend.top_k(fined, min(width + 1, fined.size(1)))[1].unflatten(0, (-1, width))
+        tokens = torch.cat([best, torch.full_like(best[:, :, :1], self._eos)], 2)
         fined = log_probs.gather(2, tokens)
         own, nothing = log_probs.scatter_(2, rivals, unfined).gather(2, tokens), torch.zeros_like(tokens)
         return _Offers(tokens, own, (fined - own).nan_to_num(), nothing, nothing)
@@ -159,18 +184,20 @@ class PlacingStep:
             (wanted.is_unexpected & (counts > 0)).sum(3),
         )
 
-    def _deadline(self, beams: Beams, track: Track, free: _Offers) -> Tensor:
+    def _deadline(self, beams: _Now, track: Track, free: _Offers) -> Tensor:
         """A beam that would end must write what it lacks at once, and not ramble. If the leader would, all must."""
-        would_end = free.tokens[:, :, :1] == self._step.eos
-        leader = ((beams.totals(free.log_probs) + free.credit)[:, :, :1] + track.credit).argmax(1, keepdim=True)
+        would_end = free.tokens[:, :, :1] == self._eos
+        leader = ((extended(beams.log_probs, free.log_probs) + free.credit)[:, :, :1] + track.credit).argmax(
+            1, keepdim=True
+        )
         is_pressed = would_end | would_end.gather(1, leader)
-        return torch.where(is_pressed, torch.minimum(track.deadline, beams.length + track.need), track.deadline)
+        return torch.where(is_pressed, torch.minimum(track.deadline, beams.lengths + track.need), track.deadline)
 
-    def _judge(self, beams: Beams, standing: _Standing, deadline: Tensor, offers: _Offers) -> _Verdict:
+    def _judge(self, beams: _Now, standing: _Standing, deadline: Tensor, offers: _Offers) -> _Verdict:
         ends_a_word = self._ends_a_word[offers.tokens]
         need = standing.need.gather(2, ends_a_word) - offers.savings
-        room = (deadline - beams.length - 1).clamp(min=0) * (offers.tokens != self._step.eos)
-        merits = beams.totals(offers.log_probs) + standing.credit.gather(2, ends_a_word) + offers.credit
+        room = (deadline - beams.lengths - 1).clamp(min=0) * (offers.tokens != self._eos)
+        merits = extended(beams.log_probs, offers.log_probs) + standing.credit.gather(2, ends_a_word) + offers.credit
         return _Verdict(merits.masked_fill((need > room) | merits.isnan(), -torch.inf), need, ends_a_word)
 
 

@@ -1,0 +1,1 @@
+"""Continuous batching: one queue of requests, and on each device, pools of slots that take from it."""

@@ -1,0 +1,140 @@
+"""Continuous batching: each slot has its own position, so a new sentence enters as soon as another ends."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property, partial
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from nmt.decode.engine.graphs import Graphs, Work
+from nmt.decode.engine.pools import SteppingPool
+from nmt.decode.replica import Replica
+from nmt.decode.request import PoolKind, Segment
+from nmt.models.contract import RefillableModel
+from nmt.models.kv_cache import CacheShape, KVCache
+from nmt.models.state import Memory
+
+_REFILL_SHARE = 1 / 16  # of the slots must be free, so that the encoder has a batch
+_ROWS_FOR_TWO_STEPS = 64  # between syncs. A smaller step waits for launches, and a wasted one costs a caller's time.
+_SOURCE_UNIT = 16  # a GPU's sources are padded to multiples of it, so that few graphs serve them all
+# A group for the encoder ends where a new one costs less than this many more tokens of padding.
+_PADDING_TOKENS = {False: 32, True: 8192}
+
+
+def graph_rows(count: int) -> int:
+    """The sizes of steps that have a graph: 1, 2, 4 ... 64, 96, 128, 192, 256, 384 ..."""
+    power = 1 << (count - 1).bit_length()
+    return power * 3 // 4 if power > 64 and count <= power * 3 // 4 else power
+
+
+class ContinuousPool(SteppingPool):
+    """A step takes only the slots in use, by their ids. On a GPU it is padded to one of a few sizes."""
+
+    def __init__(
+        self, replica: Replica, kind: PoolKind, size: int, batch_tokens: int, graphs: Graphs | None, shape: CacheShape
+    ) -> None:
+        super().__init__(replica, kind, size, batch_tokens, graphs)
+        self._model, self._shape = cast(RefillableModel, replica.model), shape
+        self._pads = replica.is_async and self._can_refill
+        self._replays: dict[Hashable, Work | None] = {}
+        self._active: np.ndarray | None = None  # as in `_slots`
+        self._memory: Memory | None = None  # of each slot, if the head reads it
+
+    @cached_property
+    def _cache(self) -> KVCache:
+        return self._model.new_cache(self._shape, self._search.beams.backpointers)
+
+    @cached_property
+    def _slots(self) -> Tensor:
+        return self._search.beams.lengths.new_empty(self.size)
+
+    @cached_property
+    def _lone_source(self) -> Tensor:
+        """Its slot, its length and its tokens."""
+        return self._search.beams.lengths.new_empty(2 + self.kind.capacity)
+
+    def room(self, waiting: int) -> tuple[int, float]:
+        if not self._can_refill:
+            return super().room(waiting)
+        free = self.size - len(self.tasks)
+        return free if free >= min(waiting, self.size * _REFILL_SHARE) else 0, math.inf
+
+    def _encode(self, slots: np.ndarray, on_device: Tensor, segments: Sequence[Segment]) -> None:
+        self._active = None
+        if len(segments) == 1 and self._pads:
+            self._encode_lone(int(slots[0]), segments[0])
+            return
+        for group in self._groups(self._source_lengths[slots]):
+            self._prefill(on_device[group], self._replica.encode_segments(segments[group]))
+
+    def _groups(self, lengths: np.ndarray) -> list[slice]:
+        """Of like length, from `lengths` that ascend."""
+        groups, start, sums = [], 0, np.concatenate([[0], lengths.cumsum()])
+        while start < len(lengths):
+            padded = lengths[start:] * np.arange(1, len(lengths) - start + 1)
+            padding = padded - (sums[start + 1 :] - sums[start])
+            fits = (padded <= self._batch_tokens) & (padding <= _PADDING_TOKENS[self._replica.is_async])
+            groups.append(slice(start, start := start + max(int(fits.sum()), 1)))
+        return groups
+
+    def _encode_lone(self, slot: int, segment: Segment) -> None:
+        """Launching the encoder's kernels one by one would take as long as a third of the search."""
+        vocabulary, length = self._replica.sources[0], _padded_length(segment.length)
+        padding, given = [vocabulary.pad] * (length - segment.length), self._lone_source[: 2 + length]
+        given.copy_(self._replica.upload(np.array([slot, segment.length, *segment.source, vocabulary.eos, *padding])))
+
+        def encode() -> None:
+            mask = torch.arange(length, device=given.device) < given[1:2]
+            self._prefill(given[:1], self._model.encode(given[None, 2:], mask[None]))
+
+        self._run(("encoder", length), encode)
+
+    def _prefill(self, slots: Tensor, memory: Memory) -> None:
+        self._model.prefill(self._cache, slots, memory)
+        if self._memory is None:
+            positions = self.kind.capacity if self._model.head.reads_memory else 0
+            self._memory = memory.map(lambda part: part.new_zeros(self.size + 1, positions, *part.shape[2:]))
+        if self._model.head.reads_memory:
+            for name in ("source", "mask", "states"):
+                kept, new = getattr(self._memory, name), getattr(memory, name)
+                kept[slots] = F.pad(new, (0, 0) * (new.dim() - 2) + (0, kept.size(1) - new.size(1)))
+
+    def _free(self, slots: Sequence[int]) -> None:
+        super()._free(slots)
+        self._active = None
+
+    def _advance(self) -> None:
+        rows = min(graph_rows(len(self.tasks)), self.size) if self._pads else len(self.tasks)
+        if self._active is None:
+            self._active = np.flatnonzero(self._admitted_at >= 0)
+            padded = np.concatenate([self._active, np.full(rows - len(self._active), self.size)])
+            self._slots[:rows] = self._replica.upload(padded)
+        source_span = int(self._source_lengths[self._active].max())
+        if self._pads:  # the kernels read no more of a source for a longer span, but a head that reads the memory does
+            is_free = self._graphs and not self._model.head.reads_memory
+            source_span = self.kind.capacity if is_free else max(1 << (source_span - 1).bit_length(), _SOURCE_UNIT)
+        for _ in range(2 if self._pads and rows > _ROWS_FOR_TWO_STEPS else 1):
+            span = self.kind.capacity if self._graphs else self._span(self._active)
+            self._run((rows, source_span), partial(self._step, self._slots[:rows], span, source_span))
+            self._steps += 1
+
+    def _step(self, ids: Tensor, span: int, source_span: int) -> None:
+        assert self._memory
+        (tokens, slots), memory = self._search.inputs(ids, span, source_span), self._memory
+        if self._model.head.reads_memory:
+            memory = memory.map(lambda part: part[:, :source_span].index_select(0, ids))
+        self._search.step(self._model.step(tokens, self._cache, slots), memory, slots)
+
+    def _run(self, key: Hashable, work: Callable[[], None]) -> None:
+        """The first run of a shape is a plain one, which compiles the kernels. Its graph is captured then, once."""
+        (self._replays.get(key) or work)()
+        if self._graphs and key not in self._replays:
+            self._replays[key] = self._graphs.capture(work)
+
+
+def _padded_length(length: int) -> int:
+    return length + -length % _SOURCE_UNIT

@@ -1,0 +1,162 @@
+"""The pools of one device: which there are, how large they may be, and what happens when one fails."""
+
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from nmt.decode.engine.continuous import ContinuousPool
+from nmt.decode.engine.fixed import FixedPool
+from nmt.decode.engine.graphs import Graphs
+from nmt.decode.engine.pools import SEARCHES, OnePassPool, Pool
+from nmt.decode.engine.queue import Outcome, Queue
+from nmt.decode.replica import Replica
+from nmt.decode.request import PoolKind
+from nmt.errors import UserError
+from nmt.log import log
+from nmt.models.contract import RefillableModel
+from nmt.parallel.devices import computing_on, is_out_of_memory
+from nmt.parallel.memory import free_memory
+
+_SMALLEST_POOL, _POOL_FACTOR = 8, 16  # slots: a pool has 8, 128 or 2,048 and so on, or as many as it may
+_MOST_IDLE_POOLS = 4
+_SECONDS_OF_CAUTION = 300  # after running out of memory, which another program may have held only for a while
+_PROBE_LENGTH = 16
+_STATE_FACTOR = 4  # over a probe's: outputs are longer, a KV cache is copied as it grows, and there are temporaries
+
+
+class Engine:
+    def __init__(self, replica: Replica, graphs: Graphs | None = None, memory_share: float = 0.5) -> None:
+        """A new pool takes at most `memory_share` of what is free."""
+        self._replica, self._graphs, self._memory_share = replica, graphs, memory_share
+        self._shape = replica.model.cache_shape() if isinstance(replica.model, RefillableModel) else None
+        self._pools: dict[PoolKind, Pool] = {}  # the least recently filled first
+        self._outgrown: list[Pool] = []  # they admit no more
+        self._caps: dict[PoolKind, int] = {}  # on slots, since memory ran out
+        self._cautious_until = 0.0
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._busy_pools())
+
+    def fill(self, queue: Queue) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        for kind, waiting in queue.demand().items():
+            pool = None
+            try:
+                with self._computing():
+                    pool = self._pool_for(kind, waiting)
+                    if tasks := queue.take(kind, *pool.room(waiting)):
+                        pool.admit(tasks)
+            except Exception as error:
+                outcomes += self._recover(pool, error) if pool else [(one, error) for one in queue.take(kind, 1)]
+        return outcomes
+
+    def step(self) -> list[Outcome]:
+        outcomes = []
+        for pool in self._busy_pools():
+            try:
+                with self._computing():
+                    outcomes += pool.step()
+            except Exception as error:
+                outcomes += self._recover(pool, error)
+        self._outgrown = [pool for pool in self._outgrown if pool.tasks]
+        return outcomes
+
+    def drop_abandoned(self) -> None:
+        for pool in self._busy_pools():
+            if slots := [slot for slot, task in pool.tasks.items() if task.is_abandoned]:
+                with self._computing():
+                    pool.release(slots)
+
+    def free_memory(self, completely: bool) -> None:
+        kept = 0 if completely else _SMALLEST_POOL
+        self._pools, self._outgrown = {kind: pool for kind, pool in self._pools.items() if pool.size <= kept}, []
+
+    def _busy_pools(self) -> list[Pool]:
+        return [pool for pool in (*self._outgrown, *self._pools.values()) if pool.tasks]
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        with computing_on(self._replica.device, self._replica.precision), torch.inference_mode():
+            yield
+
+    def _pool_for(self, kind: PoolKind, waiting: int) -> Pool:
+        if self._caps and time.monotonic() > self._cautious_until:
+            for capped in self._caps.keys() & self._pools.keys():
+                self._pools[capped].is_largest = False
+            self._caps = {}
+        if pool := self._pools.get(kind):
+            self._pools[kind] = self._pools.pop(kind)
+            if pool.is_largest or waiting + len(pool.tasks) <= pool.size or not pool.room(0)[0]:
+                return pool
+        most, size = self._caps.get(kind) or self._replica.limits.slots(kind), _SMALLEST_POOL
+        while size < waiting + (len(pool.tasks) if pool else 0):
+            size *= _POOL_FACTOR
+        self._drop_idle_pools(_MOST_IDLE_POOLS)
+        larger = self._new_pool(kind, min(size, most))
+        if larger.size < min(size, most) and self._drop_idle_pools(0):
+            larger = self._new_pool(kind, min(size, most))
+        if not pool or larger.size > pool.size:
+            self._outgrown += [pool] if pool else []
+            pool = larger
+        pool.is_largest, self._pools[kind] = pool.size < size or pool.size == most, pool
+        return pool
+
+    def _drop_idle_pools(self, kept: int) -> bool:
+        idle = [kind for kind, pool in self._pools.items() if not pool.tasks]
+        for kind in idle[: max(len(idle) - kept, 0)]:
+            del self._pools[kind]
+        return len(idle) > kept
+
+    def _new_pool(self, kind: PoolKind, size: int) -> Pool:
+        """With fewer slots, if the memory needs that."""
+        replica, limits = self._replica, self._replica.limits
+        budget = free_memory(replica.device) * self._memory_share
+        # Logits and log-probabilities; a nucleus takes a sorted copy, its indices and their sums.
+        scores = kind.width * replica.target.size * (40 if kind.search == "sampling" else 12)
+        search = scores + (3 * kind.width + 2) * kind.capacity * 8
+        if self._shape and kind.search in SEARCHES:
+            size = min(size, max(int(budget / (search + self._shape.bytes_for_a_slot(kind.width, kind.capacity))), 1))
+            tokens = kind.batch_tokens or limits.encoder_tokens
+            return ContinuousPool(replica, kind, size, tokens, self._graphs, self._shape)
+        size, tokens = min(size, max(int(budget / 2 / search), 1)), kind.batch_tokens or limits.batch_tokens
+        if replica.is_async and not kind.batch_tokens:
+            tokens = min(tokens, max(int(budget / 2 / self._bytes_for_a_token(kind.width)), 1))
+        return (FixedPool if kind.search in SEARCHES else OnePassPool)(replica, kind, size, tokens, self._graphs)
+
+    def _bytes_for_a_token(self, width: int) -> float:
+        """Of the source, in a fixed batch. Only the model knows what its state holds, so it is tried."""
+        replica = self._replica
+        memory = replica.encode(*[[[source.eos] * _PROBE_LENGTH] for source in replica.sources])
+        state = replica.model.start(memory, width)
+        replica.model.advance(memory.source.new_full((1, width, 1), replica.target.bos), state)
+        return _STATE_FACTOR * state.nbytes / _PROBE_LENGTH
+
+    def _recover(self, pool: Pool, error: Exception) -> list[Outcome]:
+        """The pool is given up. Its tasks start again in a smaller one, or each alone, so only a culprit fails."""
+        kind, tasks, is_memory = pool.kind, list(pool.tasks.values()), is_out_of_memory(error)
+        pool.tasks = {}
+        if self._pools.get(kind) is pool:
+            del self._pools[kind]
+        if is_memory:
+            traceback.clear_frames(error.__traceback__)  # they hold the failed step's tensors
+            self._drop_idle_pools(0)
+            if self._graphs:
+                self._graphs.release()
+        if is_memory and len(tasks) > 1:
+            if not self._caps:
+                log.warning(
+                    f"{self._replica.device} ran out of memory with {len(tasks)} sentences; going on with fewer."
+                )
+            self._caps[kind], self._cautious_until = len(tasks) // 2, time.monotonic() + _SECONDS_OF_CAUTION
+            return [(task, kind) for task in tasks]
+        has_company = len({task.request for task in tasks}) > 1
+        if has_company or (is_memory and pool.size > 1):
+            return [(task, kind._replace(batch_size=1)) for task in tasks]
+        if is_memory:
+            cause, error = error, UserError("one sentence does not fit in memory; lower beam or max_input_length")
+            error.__cause__ = cause
+        return [(task, error) for task in tasks]

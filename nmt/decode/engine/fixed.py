@@ -1,0 +1,68 @@
+"""Fixed batches, for a model that keeps a `DecodeState`. Sentences leave as they end, and none enters meanwhile."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from nmt.decode.engine.graphs import Work
+from nmt.decode.engine.pools import SteppingPool
+from nmt.decode.request import Segment
+from nmt.models.state import DecodeState
+
+# A GPU pays for each change of shape, which needs a new graph. So there, the KV cache grows by this many positions at
+# a time, and only then do finished sentences leave, if they are this share of the batch.
+_GPU_GROWTH, _GPU_FINISHED_SHARE, _GPU_STEPS_BETWEEN_SYNCS = 32, 0.25, 2
+
+
+class FixedPool(SteppingPool):
+    _state: DecodeState | None = None
+    _replay: Work | None = None
+
+    def _encode(self, slots: np.ndarray, on_device: Tensor, segments: Sequence[Segment]) -> None:
+        self._state = self._replica.start(segments, self.kind.width)
+        self._rows, self._slots = slots, on_device  # the slot of each of the state's sentences
+        self._fed = self._reserved = 0
+
+    def _free(self, slots: Sequence[int]) -> None:
+        super()._free(slots)
+        if not self.tasks:
+            self._state = self._replay = None
+
+    def _advance(self) -> None:
+        state = self._state
+        assert state
+        for _ in range(_GPU_STEPS_BETWEEN_SYNCS if self._replica.is_async else 1):
+            if self._fed == self._reserved:
+                self._reshape(state)
+                self._step(state)  # a plain one, which sets up the state and the libraries
+                self._replay = self._graphs.capture(lambda: self._step_in_place(state)) if self._graphs else None
+            elif self._replay:
+                self._replay()
+                state.count_replay()
+            else:
+                self._step(state)
+            self._fed, self._steps = self._fed + 1, self._steps + 1
+
+    def _reshape(self, state: DecodeState) -> None:
+        growth, least_share = (_GPU_GROWTH, _GPU_FINISHED_SHARE) if self._replica.is_async else (1, 0.0)
+        if 1 - len(self.tasks) / len(self._rows) > least_share:
+            order = state.drop(self._replica.upload(self._admitted_at[self._rows] < 0))
+            self._rows, self._slots = self._rows[order.cpu().numpy()], self._slots[order]
+        self._reserved += growth
+        state.reserve(self._reserved)
+
+    def _step(self, state: DecodeState) -> None:
+        span, source_span = min(self._reserved, self.kind.capacity), state.memory.mask.size(1)
+        tokens, slots = self._search.inputs(self._slots, span, source_span)
+        hidden = self._replica.model.advance(tokens[:, :, None], state)
+        picks, count = self._search.step(hidden[:, :, 0], state.memory, slots)
+        if self.kind.width > 1:
+            state.reorder(picks // count)
+
+    def _step_in_place(self, state: DecodeState) -> None:
+        """A graph's addresses are fixed. The step runs on a fork, so even a capture that fails changes nothing."""
+        self._step(fork := state.fork())
+        for old, new in zip(state.carried(), fork.carried(), strict=True):
+            if new is not old:
+                old.copy_(new)

@@ -1,0 +1,137 @@
+"""Pools of slots. Each slot holds one segment's beams, and a step advances all of a pool's slots by a token."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import numpy as np
+from torch import Tensor
+
+from nmt.decode.engine.graphs import Graphs
+from nmt.decode.engine.queue import Outcome, Task
+from nmt.decode.replica import Replica
+from nmt.decode.request import Candidate, PoolKind, Segment
+from nmt.decode.search.beam import BeamSearch
+from nmt.decode.search.constrained import ConstrainedSearch
+from nmt.decode.search.forced import force
+from nmt.decode.search.sampling import Sampling
+from nmt.decode.search.speculative import SpeculativeSearch
+
+SEARCHES = {"beam": BeamSearch, "sampling": Sampling, "constrained": ConstrainedSearch}
+_FREE = -1
+
+
+class Pool(ABC):
+    """It allocates nothing until it admits its first tasks."""
+
+    def __init__(self, replica: Replica, kind: PoolKind, size: int, batch_tokens: int, graphs: Graphs | None) -> None:
+        self._replica, self.kind, self.size, self._batch_tokens = replica, kind, size, batch_tokens
+        self._graphs = graphs
+        self.tasks: dict[int, Task] = {}  # by slot
+        self.is_largest = False  # of its kind, that the limits and the memory allow
+
+    def room(self, waiting: int) -> tuple[int, float]:
+        """How many segments it takes now, and how many padded tokens."""
+        return 0 if self.tasks else self.size, self._batch_tokens
+
+    @abstractmethod
+    def admit(self, tasks: Sequence[Task]) -> None:
+        """They are in `tasks` even if it fails."""
+
+    @abstractmethod
+    def step(self) -> list[Outcome]: ...
+
+    def release(self, slots: Sequence[int]) -> None:
+        for slot in slots:
+            del self.tasks[slot]
+
+    def _outcome(self, task: Task, candidates: list[Candidate], length: int) -> Outcome:
+        """A search that only the pool's capacity has ended starts again, in a longer pool."""
+        return task, self.kind.longer() if self.kind.capacity - 1 <= length < task.segment.limit else candidates
+
+
+class OnePassPool(Pool):
+    """For forced and speculative decoding, which feed many tokens at a time. One step does the whole batch."""
+
+    def admit(self, tasks: Sequence[Task]) -> None:
+        self.tasks = dict(enumerate(tasks))
+
+    def step(self) -> list[Outcome]:
+        replica, tasks = self._replica, list(self.tasks.values())
+        segments = [task.segment for task in tasks]
+        if self.kind.search == "forced":
+            found = force(replica, segments)
+        else:
+            found = SpeculativeSearch(replica, self.kind, segments).run()
+        self.tasks = {}
+        lengths = (len(best[0].tokens) if best else 0 for best in found)
+        return list(map(self._outcome, tasks, found, lengths))
+
+
+class SteppingPool(Pool):
+    """On a GPU, the host looks at the state one sync late, while the device works on the steps queued since."""
+
+    def __init__(self, replica: Replica, kind: PoolKind, size: int, batch_tokens: int, graphs: Graphs | None) -> None:
+        self._can_refill = SEARCHES[kind.search].can_refill
+        super().__init__(replica, kind, size, batch_tokens, graphs if self._can_refill else None)
+        self._steps, self._admitted_at = 0, np.full(size, _FREE)
+        self._source_lengths = np.zeros(size, dtype=np.int64)
+        self._unread: tuple[int, Callable[[], np.ndarray]] | None = None
+
+    @cached_property
+    def _search(self) -> BeamSearch:
+        """It has one more slot, which is never used, and which pads a step to the size of a CUDA graph."""
+        return SEARCHES[self.kind.search](self._replica, self.kind, self.size + 1)
+
+    def admit(self, tasks: Sequence[Task]) -> None:
+        tasks = sorted(tasks, key=lambda task: task.segment.length)
+        slots, segments = np.flatnonzero(self._admitted_at == _FREE)[: len(tasks)], [task.segment for task in tasks]
+        self.tasks.update(zip(slots.tolist(), tasks, strict=True))
+        self._admitted_at[slots], self._source_lengths[slots] = self._steps, [segment.length for segment in segments]
+        self._search.admit(on_device := self._replica.upload(slots), segments)
+        self._encode(slots, on_device, segments)
+
+    @abstractmethod
+    def _encode(self, slots: np.ndarray, on_device: Tensor, segments: Sequence[Segment]) -> None:
+        """The segments come shortest first."""
+
+    @abstractmethod
+    def _advance(self) -> None:
+        """Queue the steps until the next sync, and count them in `_steps`."""
+
+    def step(self) -> list[Outcome]:
+        self._advance()
+        snapshot: tuple[int, Callable[[], np.ndarray]] | None
+        snapshot = self._steps, self._replica.download(self._search.beams.log_probs)
+        if self._replica.is_async:
+            snapshot, self._unread = self._unread, snapshot
+        if not snapshot:
+            return []
+        steps, log_probs = snapshot
+        ages = np.where(self._admitted_at == _FREE, 0, steps - self._admitted_at)  # as the snapshot was taken
+        if ages.max() > 2 * self.kind.capacity:  # a broken kernel or graph must not hang the check that would find it
+            raise RuntimeError("a search does not end at its length limit")
+        done = np.flatnonzero((ages > 0) & (log_probs()[:-1, 0] == -math.inf))
+        return self._collect(done) if len(done) else []
+
+    def _collect(self, done: np.ndarray) -> list[Outcome]:
+        slots = done.tolist()
+        tasks = [self.tasks[slot] for slot in slots]
+        with self._replica.beside_queued_work():
+            on_device, segments = self._replica.upload(done), [task.segment for task in tasks]
+            results = self._search.results(on_device, segments, self._span(done))
+        self._free(slots)
+        return [self._outcome(task, *result) for task, result in zip(tasks, results, strict=True)]
+
+    def release(self, slots: Sequence[int]) -> None:
+        self._search.stop(self._replica.upload(np.array(slots)))
+        self._free(slots)
+
+    def _free(self, slots: Sequence[int]) -> None:
+        super().release(slots)
+        self._admitted_at[slots] = _FREE
+
+    def _span(self, slots: np.ndarray) -> int:
+        """Above the position that each of these feeds next."""
+        return min(self._steps - int(self._admitted_at[slots].min()) + 1, self.kind.capacity)

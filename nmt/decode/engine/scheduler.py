@@ -1,0 +1,222 @@
+"""One queue for all callers, and a thread for each engine that takes from it."""
+
+import atexit
+import math
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Protocol
+from weakref import WeakSet
+
+from nmt.decode.engine.queue import Outcome, Queue, Request, Task
+from nmt.decode.replica import Limits
+from nmt.decode.request import Found, PoolKind, Segment
+from nmt.errors import UserError
+from nmt.parallel.threads import dismiss_own_team, own_cores, set_own_cores
+
+CLOSED = "this Translator has been closed; load it again"
+_MOST_THREADS_BESIDE = 64  # one is enough, unless callbacks or further rounds wait
+_IDLE_SECONDS = 5.0  # until an engine's thread ends, and its large pools are freed
+
+
+class Worker(Protocol):
+    """An engine, in this process or in another. One thread at a time calls it."""
+
+    @property
+    def is_busy(self) -> bool: ...
+
+    def fill(self, queue: Queue) -> list[Outcome]:
+        """Take what there is room for. An idle one always has room."""
+
+    def step(self) -> list[Outcome]: ...
+
+    def drop_abandoned(self) -> None: ...
+
+    def free_memory(self, completely: bool) -> None:
+        """All of it, with any work, or else what an idle one can spare."""
+
+
+class _Runner:
+    def __init__(self, worker: Worker) -> None:
+        self.worker, self.is_awake, self.has_abandoned = worker, False, False
+        self.thread: threading.Thread | None = None
+
+
+class Scheduler:
+    def __init__(self, workers: Sequence[Worker], limits: Limits, shares_cores: bool) -> None:
+        """Workers that share the callers' cores wake only as the work overflows, and divide the cores between them.
+
+        So a lone sentence has all cores, and a file has an engine on each, which is faster than all on one batch.
+        """
+        self._workers, self.limits, self._shares_cores, self._cores = workers, limits, shares_cores, own_cores()
+        self._failure: BaseException | None = None
+        self.start_afresh()
+        dismiss_own_team()
+        _OPEN.add(self)
+
+    def start_afresh(self) -> None:
+        self._runners, self._queue, self._changed = list(map(_Runner, self._workers)), Queue(), threading.Condition()
+        self._executor = ThreadPoolExecutor(_MOST_THREADS_BESIDE, "nmt-finish")
+        self._requests: set[Request] = set()
+        for worker in self._workers:
+            worker.free_memory(completely=True)
+
+    @property
+    def worker_count(self) -> int:
+        """How many may work at once."""
+        most = len(self._runners)
+        return self._cores // math.ceil(self._cores / most) if self._shares_cores else most
+
+    def submit(self, *groups: Sequence[Segment]) -> list[Future[Found]]:
+        """A request for each group. The longest segments go first, so that the pools empty quickly at the end."""
+        requests, cores = [Request(len(segments)) for segments in groups], own_cores()
+        tasks = [
+            Task(segment, request, place)
+            for request, segments in zip(requests, groups, strict=True)
+            for place, segment in enumerate(segments)
+        ]
+        tasks.sort(key=lambda task: -task.segment.length)
+        dismiss_own_team()
+        for request in requests:
+            self._watch(request)
+        with self._changed:
+            self.check()
+            self._requests.update(request for request in requests if request.remaining)
+            self._queue.put(tasks)
+            self._cores = cores
+            if tasks and not (self._shares_cores and self._awake):
+                self._wake(1 if self._shares_cores else len(self._runners))
+        return [request.future for request in requests]
+
+    def run_beside(self, job: Callable[[], None]) -> None:
+        try:
+            self._executor.submit(job)
+        except RuntimeError:  # the main thread has ended, and others go on
+            threading.Thread(target=job).start()
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure.with_traceback(None)
+
+    def close(self, failure: BaseException | None = None, wait: bool = True) -> None:
+        """Fails the requests that are left."""
+        with self._changed:
+            self._failure = self._failure or failure or UserError(CLOSED)
+            requests = list(self._requests)
+            self._changed.notify_all()
+        for request in requests:
+            settle(request.future, self._failure)
+        for runner in self._runners if wait else ():
+            if (thread := runner.thread) and thread is not threading.current_thread():
+                thread.join()
+
+    def _watch(self, request: Request) -> None:
+        if not request.remaining:
+            request.future.set_result([])
+            return
+        request.future.add_done_callback(lambda _: self._forget(request))
+
+    def _forget(self, request: Request) -> None:
+        if request.future.cancelled():
+            request.future.set_running_or_notify_cancel()  # which `wait` and `as_completed` need
+        with self._changed:
+            self._requests.discard(request)
+            for runner in self._runners if request.remaining else ():
+                runner.has_abandoned = True
+
+    @property
+    def _awake(self) -> int:
+        return sum(runner.is_awake for runner in self._runners)
+
+    def _wake(self, count: int) -> None:
+        for runner in [one for one in self._runners[: self.worker_count] if not one.is_awake][:count]:
+            runner.is_awake = True
+            if runner.thread:
+                self._changed.notify_all()
+            else:
+                # Not an executor's: those refuse work once the main thread has ended, and finish all of it at exit.
+                runner.thread = threading.Thread(target=self._run, args=[runner], name="nmt-engine", daemon=True)
+                runner.thread.start()
+
+    def _run(self, runner: _Runner) -> None:
+        worker = runner.worker
+        try:
+            while self._await_work(runner):
+                if runner.has_abandoned:
+                    runner.has_abandoned = False
+                    self._queue.drop_abandoned()
+                    worker.drop_abandoned()
+                self._take_cores()
+                self._deliver(worker.fill(self._queue))
+                if self._shares_cores and self._queue:
+                    self._wake_helpers()
+                    self._take_cores()
+                self._deliver(worker.step())
+        except BaseException as error:  # a request's own faults are outcomes, so this one is the worker's
+            self.close(error, wait=False)
+
+    def _await_work(self, runner: _Runner) -> bool:
+        if not (runner.worker.is_busy or self._queue):
+            dismiss_own_team()
+        with self._changed:
+            runner.is_awake = runner.worker.is_busy or bool(self._queue)
+            self._changed.wait_for(lambda: runner.is_awake or self._failure, _IDLE_SECONDS)
+            if runner.is_awake and not self._failure:
+                return True
+            runner.worker.free_memory(completely=bool(self._failure))
+            runner.thread = None
+            return False
+
+    def _take_cores(self) -> None:
+        if self._shares_cores:
+            set_own_cores(max(self._cores // self._awake, 1))
+
+    def _wake_helpers(self) -> None:
+        with self._changed:
+            self._wake(math.ceil(sum(count / self.limits.slots(kind) for kind, count in self._queue.demand().items())))
+
+    def _deliver(self, outcomes: list[Outcome]) -> None:
+        if not outcomes:
+            return
+        settled: list[tuple[Request, Found | BaseException]] = []
+        again = []
+        with self._changed:
+            for (segment, request, place), outcome in outcomes:
+                if isinstance(outcome, list):
+                    request.found[place], request.remaining = outcome, request.remaining - 1
+                    if not request.remaining:
+                        settled.append((request, request.found))
+                elif isinstance(outcome, PoolKind):
+                    again.append(Task(segment._replace(kind=outcome), request, place))
+                else:
+                    settled.append((request, outcome))
+            self._queue.put((task for task in reversed(again) if not task.is_abandoned), first=True)
+        for request, result in settled:
+            settle(request.future, result)
+
+
+def settle(future: Future[Any], result: object) -> None:
+    """Unless it is done already, as when it was cancelled."""
+    with suppress(InvalidStateError):
+        future.set_exception(result) if isinstance(result, BaseException) else future.set_result(result)
+
+
+_OPEN: WeakSet[Scheduler] = WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """A thread that is in torch as Python exits aborts the process."""
+    for scheduler in list(_OPEN):
+        scheduler.close()
+
+
+def _after_a_fork() -> None:
+    """The threads are gone, and the requests are the parent's."""
+    for scheduler in list(_OPEN):
+        scheduler.start_afresh()
+
+
+os.register_at_fork(after_in_child=_after_a_fork)

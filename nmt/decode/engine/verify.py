@@ -1,0 +1,72 @@
+"""Choosing a GPU's backend. The kernels and the graphs run only if they agree with the reference, on this model."""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from functools import cache
+
+import numpy as np
+import torch
+
+from nmt.decode.config import SearchConfig
+from nmt.decode.engine.engine import Engine
+from nmt.decode.engine.graphs import Graphs, graphs_for
+from nmt.decode.engine.scheduler import Scheduler
+from nmt.decode.replica import Replica
+from nmt.decode.request import Candidate, Found, Options
+from nmt.log import log
+from nmt.models.contract import Model
+from nmt.models.packing import use_backend
+from nmt.ops.backend import Backend
+from nmt.ops.compared import ComparedBackend, MismatchError
+
+# Source and output lengths. They take turns in three slots, and the first spans several of the kernels' tiles.
+_SENTENCES, _SLOTS = ((37, 18), (9, 2), (8, 3), (5, 5), (3, 2), (2, 4), (1, 3), (1, 2)), 3
+_LEAST_SHARE_ALIKE = 0.75  # in a graph, cuBLAS may round otherwise, and so tip a near tie
+
+
+def verified(
+    members: Sequence[tuple[Model, torch.dtype]], make_replica: Callable[[], Replica], may_capture: bool
+) -> tuple[Replica, Graphs | None]:
+    """The members are on their device. Each kernel is compared at every call, and then the graphs with the kernels."""
+
+    def replica_with(backend: Callable[[torch.dtype], Backend]) -> Replica:
+        for model, dtype in members:
+            use_backend(model, backend(dtype))
+        return make_replica()
+
+    try:
+        from nmt.ops.cuda.backend import TritonBackend
+
+        expected = _trial(replica_with(lambda dtype: ComparedBackend(TritonBackend(dtype))), None)
+        replica = replica_with(TritonBackend)
+        graphs = graphs_for(replica.model, replica.device) if may_capture else None
+        if graphs and np.mean(list(map(_are_alike, _trial(replica, graphs), expected))) < _LEAST_SHARE_ALIKE:
+            raise MismatchError("CUDA graphs give other results than plain steps")
+        return replica, graphs
+    except Exception as error:  # Triton may be missing, lack a C compiler, or not know this GPU
+        cause = str(error).strip().partition("\n")[0]
+        _warn_once(cause if isinstance(error, MismatchError) else f"{type(error).__name__}: {cause}")
+    return replica_with(Backend), None
+
+
+@cache  # training validates again and again
+def _warn_once(cause: str) -> None:
+    log.warning(f"Decoding runs in plain PyTorch, without the faster Triton kernels: {cause}")
+
+
+def _trial(replica: Replica, graphs: Graphs | None) -> Found:
+    draw, segments = np.random.default_rng(0), []
+    for length, limit in _SENTENCES:
+        options = Options(SearchConfig(max_output_length=limit, batch_size=_SLOTS), min_length=limit)
+        source, *others = (draw.integers(one.size, size=length).tolist() for one in replica.sources)
+        segments.append(options.segment(source, other_sources=others))
+    with closing(Scheduler([Engine(replica, graphs)], replica.limits, shares_cores=False)) as scheduler:
+        return scheduler.submit(segments)[0].result()
+
+
+def _are_alike(found: list[Candidate], expected: list[Candidate]) -> bool:
+    return len(found) == len(expected) and all(
+        ours.tokens == theirs.tokens and math.isclose(ours.log_prob, theirs.log_prob, rel_tol=0.05, abs_tol=0.05)
+        for ours, theirs in zip(found, expected, strict=True)
+    )

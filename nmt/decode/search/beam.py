@@ -1,0 +1,84 @@
+"""Beam search over a pool of slots. With a width of 1, it is greedy search."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nmt.decode.replica import Replica
+from nmt.decode.request import Candidate, PoolKind, Segment
+from nmt.decode.search.processors import Progress
+from nmt.decode.search.scoring import TokenScorer
+from nmt.models.state import Memory
+from nmt.ops.beams import Beams
+from nmt.ops.cached_attention import ActiveSlots
+
+
+class BeamSearch:
+    """A step reads no tensor on the host, and leaves all its results in place."""
+
+    can_refill = True  # else all slots are filled at once, and no CUDA graph is made
+
+    def __init__(self, replica: Replica, kind: PoolKind, slots: int) -> None:
+        self._replica, self._kind = replica, kind
+        self.beams = Beams.empty(slots, kind.width, kind.capacity, replica.device)
+        self._scorer = TokenScorer(replica, kind, slots)
+
+    def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
+        beams, upload = self.beams, self._replica.upload
+        remaining, awaits_leader = upload(np.array([self._stopping_rule(one) for one in segments])).unbind(1)
+        penalties = np.array([one.options.config.length_penalty for one in segments], dtype=np.float32)
+        beams.remaining[slots], beams.awaits_leader[slots] = remaining, awaits_leader
+        beams.length_penalties[slots] = upload(penalties)
+        beams.lengths.index_fill_(0, slots, 0)
+        beams.last.index_fill_(0, slots, self._replica.target.bos)
+        beams.finished_scores.index_fill_(0, slots, -torch.inf)
+        beams.log_probs[:, 0].index_fill_(0, slots, 0.0)  # all beams start alike, so only one counts
+        self._scorer.admit(slots, segments)
+
+    def _stopping_rule(self, segment: Segment) -> tuple[int, bool]:
+        """How many hypotheses must end, and whether a step's best candidate must be one of them."""
+        # A corrector is so sure that its other beams hold junk, which skips words and would end the search too soon.
+        return self._kind.width, segment.options.corrects
+
+    def stop(self, slots: Tensor) -> None:
+        self.beams.log_probs.index_fill_(0, slots, -torch.inf)
+
+    def inputs(self, slots: Tensor, span: int, source_span: int) -> tuple[Tensor, ActiveSlots]:
+        """The tokens [rows, width] that these slots feed the decoder."""
+        beams = self.beams
+        positions, is_live = beams.lengths.index_select(0, slots), beams.log_probs.index_select(0, slots) > -torch.inf
+        return beams.last.index_select(0, slots), ActiveSlots(slots, positions, is_live, span, source_span)
+
+    def step(self, hidden: Tensor, memory: Memory, slots: ActiveSlots) -> tuple[Tensor, int]:
+        """Add a token to each beam. Returns the candidates that go on, as `update_beams` does, and that `count`."""
+        log_probs, tokens = self._candidates(hidden, memory, slots)
+        update, eos = self._replica.backend.update_beams, self._replica.target.eos
+        return update(self.beams, slots.ids, log_probs, tokens, eos, slots.span), tokens.size(2)
+
+    def _candidates(self, hidden: Tensor, memory: Memory, slots: ActiveSlots) -> tuple[Tensor, Tensor]:
+        # A beam has one EOS, so it never needs to offer more. A lone beam that offers EOS is done.
+        count = self._kind.width + (self._kind.width > 1)
+        return self._scorer.top_k(hidden, memory, self._progress(slots), slots.is_live, count)
+
+    def _progress(self, slots: ActiveSlots) -> Progress:
+        tokens = self.beams.tokens[:, :, : slots.span if self._scorer.reads_tokens else 1].index_select(0, slots.ids)
+        return Progress(slots.ids, tokens, slots.positions[:, None], slots.source_span)
+
+    def results(self, slots: Tensor, segments: Sequence[Segment], span: int) -> list[tuple[list[Candidate], int]]:
+        """For slots that are done: the best hypotheses, and the length that the search had reached."""
+        beams, results = self.beams, []
+        parts = (
+            beams.finished_tokens[:, :, :span],
+            beams.finished_scores,
+            beams.finished_lengths,
+            beams.finished_log_probs,
+        )
+        tokens, scores, *others = (part.index_select(0, slots).cpu().numpy() for part in (*parts, beams.lengths))
+        orders, counts = np.argsort(-scores, kind="stable").tolist(), np.isfinite(scores).sum(1).tolist()
+        rows = zip(segments, tokens, orders, counts, *(part.tolist() for part in others), strict=True)
+        for segment, ids, order, count, lengths, log_probs, reached in rows:
+            best = order[: min(count, segment.options.config.nbest)]
+            results.append(([Candidate(ids[one, : lengths[one]].tolist(), log_probs[one]) for one in best], reached))
+        return results

@@ -1,0 +1,98 @@
+"""From hidden states to the scores of the tokens that may come next."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nmt.decode.replica import Replica
+from nmt.decode.request import PoolKind, Segment
+from nmt.decode.search.processors import KeepSource, LogitsProcessor, NoRepeatNgrams, Progress, SuppressSequences
+from nmt.models.state import Memory
+from nmt.ops.topk import ANY, NO_EOS, NONE, Allowed
+
+
+class TokenScorer:
+    """Length limits, prefixes and a forced BOS are one table, which says what each slot may take at each length.
+
+    The top-k kernel applies that, so only logits processors need log-probabilities of the whole vocabulary.
+    """
+
+    def __init__(self, replica: Replica, kind: PoolKind, slots: int) -> None:
+        self._replica, self._head, self._extra = replica, replica.model.head, kind.processors
+        self._target = target = replica.target
+        device = replica.device
+        self._forced = torch.full((slots, kind.capacity), ANY, device=device)
+        self._suppressed = replica.upload(np.array(target.banned, dtype=np.int64))
+        self._is_suppressed = torch.zeros(target.size, dtype=torch.bool, device=device)
+        self._is_suppressed.index_fill_(0, self._suppressed, True)
+        self._processors: list[LogitsProcessor] = []
+        if kind.has_keep_bias:
+            self._processors.append(KeepSource(replica, slots, kind.capacity))
+        if kind.no_repeat_ngram_size:
+            self._processors.append(NoRepeatNgrams(replica, slots, kind.no_repeat_ngram_size))
+        if target.banned_sequences:
+            self._processors.append(SuppressSequences(target.banned_sequences, device))
+
+    @property
+    def reads_tokens(self) -> bool:
+        """Else `Progress` need hold only each beam's first."""
+        return bool(self._extra or self._processors)
+
+    def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
+        """The EOS that is forced at the limit keeps its true cost, and so does a prefix."""
+        capacity = self._forced.size(1)
+        bounds = np.array([(one.options.min_length, min(one.limit, capacity - 1)) for one in segments])
+        lengths, forced = np.arange(capacity), np.full((len(segments), capacity), ANY)
+        forced[lengths < bounds[:, :1]] = NO_EOS
+        for row, segment in enumerate(segments):
+            if segment.prefix:
+                forced[row, : len(segment.prefix)] = segment.prefix
+        if self._target.forces_lead:
+            forced[:, 0] = self._target.lead[0]
+        forced[lengths >= bounds[:, 1:]] = self._target.eos
+        self._forced.index_copy_(0, slots, self._replica.upload(forced))
+        for processor in self._processors:
+            processor.admit(slots, segments)
+
+    def top_k(
+        self, hidden: Tensor, memory: Memory, progress: Progress, is_live: Tensor, k: int
+    ) -> tuple[Tensor, Tensor]:
+        """The best log-probabilities [rows, beams, k], and their tokens."""
+        allowed, k = self._allowed(progress, is_live), min(k, self._target.size)
+        if self.reads_tokens:
+            best = self._replica.backend.top_k(self._processed(hidden, memory, progress).flatten(0, 1), k, allowed)
+        else:
+            best = self._head.top_k(hidden, memory, k, allowed)
+        log_probs, tokens = (part.view(*is_live.shape, k) for part in best)
+        if self._target.forces_lead:
+            self._make_lead_free(log_probs[:, :, 0], progress)
+        return log_probs, tokens
+
+    def log_probs(self, hidden: Tensor, memory: Memory, progress: Progress, is_live: Tensor) -> Tensor:
+        """[rows, beams, vocabulary]"""
+        log_probs = self._processed(hidden, memory, progress).contiguous()
+        self._allowed(progress, is_live).apply(log_probs.flatten(0, 1))
+        if self._target.forces_lead:
+            self._make_lead_free(log_probs[:, :, self._target.lead[0]], progress)
+        return log_probs
+
+    def _processed(self, hidden: Tensor, memory: Memory, progress: Progress) -> Tensor:
+        log_probs = self._head.log_probs(hidden, memory)
+        for extra in self._extra:
+            extra(log_probs, progress)
+        for processor in self._processors:
+            processor(log_probs, progress)
+        return log_probs
+
+    def _allowed(self, progress: Progress, is_live: Tensor) -> Allowed:
+        forced, target = self._forced[progress.slots[:, None], progress.lengths], self._target
+        if target.lead:  # it comes before the text, as BART's <s> does, so EOS may not follow it
+            has_no_text = (progress.lengths == 1) & (progress.tokens[:, :, 0] == target.lead[0])
+            forced = torch.where(has_no_text & (forced == ANY), NO_EOS, forced)
+        return Allowed(forced.where(is_live, NONE).flatten(), self._suppressed, self._is_suppressed, target.eos)
+
+    @staticmethod
+    def _make_lead_free(log_probs: Tensor, progress: Progress) -> None:
+        log_probs.masked_fill_(progress.lengths == 0, 0.0)

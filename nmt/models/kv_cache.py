@@ -1,0 +1,43 @@
+"""The KV cache for continuous batching. It is allocated once, and each slot holds one sentence after another."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nmt.ops.allocator import zero_pages
+
+
+class CacheShape(NamedTuple):
+    """What a model stores for one position of one beam, and as much for one token of the source."""
+
+    layers: int
+    heads: int
+    head_width: int
+    dtype: torch.dtype
+
+    def bytes_for_a_slot(self, beams: int, capacity: int) -> int:
+        return capacity * (beams + 1) * self.layers * 2 * self.heads * self.head_width * self.dtype.itemsize
+
+
+class KVCache:
+    """ops/cached_attention.py describes a layer's tensors. They are never reordered or cleared."""
+
+    def __init__(
+        self, shape: CacheShape, backpointers: Tensor, distances: tuple[Tensor | None, Tensor | None] = (None, None)
+    ) -> None:
+        """`backpointers` are the search's. `distances` are the tables of self-attention and cross-attention."""
+        (slots, beams, capacity), device = backpointers.shape, backpointers.device
+
+        def layer(beams: int) -> Tensor:
+            size = (capacity, slots, beams, 2, shape.heads, shape.head_width)
+            is_cpu = device.type == "cpu"
+            return zero_pages(size, shape.dtype) if is_cpu else torch.empty(size, dtype=shape.dtype, device=device)
+
+        self.own, self.sources = ([layer(count) for _ in range(shape.layers)] for count in (beams, 1))
+        self.backpointers, self.source_lengths = backpointers, backpointers.new_ones(slots)
+        self.distances = [None if table is None else table.float().contiguous() for table in distances]
+
+    def source_rows(self, slots: Tensor, length: int) -> Tensor:
+        """Where sources [len(slots), length] go, in a layer's tensor with its first three dimensions as one."""
+        return slots[:, None].add(torch.arange(length, device=slots.device), alpha=len(self.source_lengths)).flatten()

@@ -1,0 +1,106 @@
+"""The state of a beam search over a pool of slots, and the reference for its update."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Beams(NamedTuple):
+    """Each slot holds one sentence. A beam is over when its log-probability is -inf, and a slot when its first is.
+
+    All is updated in place, so a CUDA graph may hold the addresses. kernels/search.h mirrors the order.
+    """
+
+    tokens: Tensor  # [slots, width, capacity], without BOS
+    backpointers: Tensor  # [slots, width, capacity]: the beam whose KV cache holds each position of this beam's past
+    last: Tensor  # [slots, width]: the decoder's next input
+    log_probs: Tensor  # [slots, width]
+    lengths: Tensor  # [slots]: tokens so far, always below the capacity
+    length_penalties: Tensor  # [slots]
+    remaining: Tensor  # [slots]: how many more hypotheses must end
+    awaits_leader: Tensor  # [slots]: 1 until a step's best candidate has been EOS, if the sentence waits for that
+    # The best hypotheses that have ended, in no order. An empty place has a score of -inf.
+    finished_tokens: Tensor  # [slots, width, capacity]
+    finished_lengths: Tensor  # [slots, width], without EOS
+    finished_log_probs: Tensor  # [slots, width], with EOS
+    finished_scores: Tensor  # [slots, width]: the log-probability over length ** length_penalty
+
+    @classmethod
+    def empty(cls, slots: int, width: int, capacity: int, device: torch.device) -> "Beams":
+        def integers(*shape: int) -> Tensor:
+            return torch.zeros(slots, *shape, dtype=torch.long, device=device)
+
+        def floats(*shape: int) -> Tensor:
+            return torch.full((slots, *shape), -torch.inf, dtype=torch.float32, device=device)
+
+        return cls(
+            tokens=integers(width, capacity),
+            backpointers=integers(width, capacity),
+            last=integers(width),
+            log_probs=floats(width),
+            lengths=integers(),
+            length_penalties=floats().zero_(),
+            remaining=integers(),
+            awaits_leader=integers(),
+            finished_tokens=integers(width, capacity),
+            finished_lengths=integers(width),
+            finished_log_probs=floats(width),
+            finished_scores=floats(width),
+        )
+
+
+def extended(log_probs: Tensor, candidates: Tensor) -> Tensor:
+    """The sums of beams [rows, width] and their candidates [rows, width, count]."""
+    # A model that has overflowed gives NaN, which would outrank everything and never end.
+    return (candidates + log_probs[:, :, None]).nan_to_num(nan=-torch.inf, neginf=-torch.inf)
+
+
+def update_beams(
+    beams: Beams, slots: Tensor, log_probs: Tensor, tokens: Tensor, eos: int, span: int, ranking: Tensor | None = None
+) -> Tensor:
+    """Rank the best 2 * width candidates. An EOS in the first half ends a hypothesis, and the best others go on.
+
+    The candidates are [len(slots), width, count], and no slot's length reaches `span`. They are ranked by their sums,
+    unless a `ranking` is given. Returns the ones that go on, [len(slots), width], as beam * count + candidate.
+    """
+    (_, width, count), lengths = tokens.shape, beams.lengths[slots]
+    totals, tokens = extended(beams.log_probs[slots], log_probs).flatten(1), tokens.flatten(1)
+    ranking = totals if ranking is None else ranking.flatten(1)
+    ranked, places = (part[:, : 2 * width] for part in ranking.sort(dim=1, descending=True, stable=True))
+    is_eos, history = tokens.gather(1, places) == eos, beams.tokens[slots, :, :span]
+
+    ends, best = (is_eos & (ranked > -torch.inf))[:, :width], places[:, :width]
+    _keep_finished(beams, slots, _take(history, best // count), totals.gather(1, best).where(ends, -torch.inf))
+    remaining, awaits_leader = beams.remaining[slots] - ends.sum(1), beams.awaits_leader[slots] * ~ends[:, 0]
+    beams.remaining[slots], beams.awaits_leader[slots] = remaining, awaits_leader
+
+    is_done = (remaining <= 0) & (awaits_leader == 0)
+    ranked, order = ranked.masked_fill(is_eos | is_done[:, None], -torch.inf).sort(dim=1, descending=True, stable=True)
+    goes_on = ranked[:, :width] > -torch.inf
+    picks = places.gather(1, order[:, :width]) * goes_on
+    parents, last, position = picks // count, tokens.gather(1, picks), lengths[:, None, None].expand(-1, width, 1)
+    backpointers = _take(beams.backpointers[slots, :, :span], parents)
+    beams.tokens[slots, :, :span] = _take(history, parents).scatter_(2, position, last[:, :, None])
+    beams.backpointers[slots, :, :span] = backpointers.scatter_(2, position, parents[:, :, None])
+    beams.last[slots], beams.lengths[slots] = last, lengths + goes_on[:, 0]
+    beams.log_probs[slots] = totals.gather(1, picks).masked_fill(~goes_on, -torch.inf)
+    return picks
+
+
+def _keep_finished(beams: Beams, slots: Tensor, tokens: Tensor, log_probs: Tensor) -> None:
+    (_, width, span), lengths = tokens.shape, beams.lengths[slots, None]
+    scores = log_probs / (lengths + 1) ** beams.length_penalties[slots, None]
+    best = torch.cat([beams.finished_scores[slots], scores], 1).argsort(dim=1, descending=True, stable=True)[:, :width]
+    for kept, new in (
+        (beams.finished_tokens[:, :, :span], tokens),
+        (beams.finished_lengths, lengths.expand(-1, width)),
+        (beams.finished_log_probs, log_probs),
+        (beams.finished_scores, scores),
+    ):
+        kept[slots] = _take(torch.cat([kept[slots], new], 1), best)
+
+
+def _take(rows: Tensor, indices: Tensor) -> Tensor:
+    """From [slots, beams, ...], each slot's own beams."""
+    return rows.gather(1, indices if rows.dim() == 2 else indices[:, :, None].expand(-1, -1, rows.size(2)))

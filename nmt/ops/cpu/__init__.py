@@ -1,0 +1,1 @@
+"""The backend that decodes with the C++ kernels."""
