@@ -55,7 +55,7 @@ def kernels(request, monkeypatch):
     if SANITIZED:
         monkeypatch.setattr(native, "FOLDER", Path(SANITIZED))
         for module in (linear, state, kv_cache):  # the sanitizer guards only the heap
-            monkeypatch.setattr(module, "zero_pages", lambda shape, dtype: torch.zeros(shape, dtype=dtype))
+            monkeypatch.setattr(module, "zero_pages", lambda shape, dtype, **_: torch.zeros(shape, dtype=dtype))
     if request.param not in native.supported() or not (found := native.installed(request.param)):
         pytest.skip(f"{request.param} is not built, or not for this processor")
     calls, call = [], native.Kernels.__call__

@@ -192,7 +192,7 @@ def test_graphs_that_give_other_results_are_not_used(load, monkeypatch, caplog):
             patch.setattr(layers, "normalise", lambda x, *_: -x)
             work()
 
-    monkeypatch.setattr("nmt.decode.request.SMALLEST_CAPACITY", 8)
+    monkeypatch.setattr("nmt.decode.request.SMALLEST_CAPACITY", 16)
     monkeypatch.setattr(Graph, "may_go_back", True)
     install(monkeypatch)  # which records torch's operations, and so misses the interpreted kernels
     assert load(may_capture=True) == (Backend, False) and "does not end" in caplog.text

@@ -153,6 +153,8 @@ def main() -> None:
         for path in (arguments.source, arguments.reference)
     )
     folder, found = find_model(arguments.model), kernels()
+    if not (folder / "spiece.model").exists():  # nmt fetches only the tokenizer's other file
+        import_module("huggingface_hub").hf_hub_download(arguments.model, "spiece.model", revision=folder.name)
     peaks = {precision: operations_per_second(precision) for precision in ("int8", "fp32")}
     print(f"{processor()}, {found.name if found else 'no'} kernels; importing torch takes {torch_megabytes():.0f} MB")
     print(", ".join(f"{name} {version(name)}" for name in ("ctranslate2", "transformers")))

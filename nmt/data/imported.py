@@ -4,9 +4,10 @@ import base64
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import asdict
 from functools import cached_property
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,7 +17,12 @@ from nmt.data.vocabulary import Vocabulary
 from nmt.errors import UserError
 
 NEEDS_EXTRA = "which is not installed; run: pip install 'nmt[pretrained]'"
-FEWEST_LINES_FOR_THREADS = 65  # starting them costs more than a few lines do
+_FEWEST_LINES_FOR_THREADS = 65  # starting them costs more than a few lines do
+
+
+def threads_for(lines: Sized) -> int:
+    """As SentencePiece takes it: -1 is all cores."""
+    return -1 if len(lines) >= _FEWEST_LINES_FOR_THREADS else 1
 
 
 class ImportedTokenizer(ABC):
@@ -31,7 +37,8 @@ class ImportedTokenizer(ABC):
     def _encode(self, texts: list[str]) -> list[list[int]]: ...
 
     @abstractmethod
-    def _decode(self, ids: list[int]) -> str: ...
+    def _decode(self, sentences: list[list[int]]) -> list[str]:
+        """None of them is empty."""
 
     @abstractmethod
     def pieces(self) -> dict[int, str]: ...
@@ -43,8 +50,9 @@ class ImportedTokenizer(ABC):
         return [[*self.vocabulary.lead, *ids] for ids in self._encode([text.replace("\n", " ") for text in texts])]
 
     def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]:
-        spoken = ([token for token in ids if token not in self._silent] for ids in sentences)
-        return [self._decode(ids).replace("\n", " ").strip() if ids else "" for ids in spoken]
+        spoken = [list(filterfalse(self._silent.__contains__, ids)) for ids in sentences]
+        texts = iter(self._decode(list(filter(None, spoken))))
+        return [next(texts).replace("\n", " ").strip() if ids else "" for ids in spoken]
 
     def to_bytes(self) -> bytes:
         content = {"kind": self.kind, "vocabulary": asdict(self.vocabulary), "silent": sorted(self._silent)}
@@ -81,9 +89,8 @@ class TableTokenizer(ImportedTokenizer):
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         lines = [self._whole.split(text) for text in texts]  # text and whole tokens take turns
-        threads = -1 if len(texts) >= FEWEST_LINES_FOR_THREADS else 1
         runs = [run for parts in lines for run in parts[::2]]
-        cut = iter(self._segmenter.encode(runs, out_type=str, num_threads=threads))
+        cut = iter(self._segmenter.encode(runs, out_type=str, num_threads=threads_for(texts)))
         find, unknown = self._ids.get, self.vocabulary.unknown
         return [
             [find(piece, unknown) for index, part in enumerate(parts) for piece in ([part] if index % 2 else next(cut))]
@@ -97,9 +104,10 @@ class TableTokenizer(ImportedTokenizer):
     def pieces(self) -> dict[int, str]:
         return self._pieces
 
-    def _decode(self, ids: list[int]) -> str:
+    def _decode(self, sentences: list[list[int]]) -> list[str]:
+        pieces = [[self._pieces[token] for token in ids] for ids in sentences]
         # The other side's pieces pass through SentencePiece as they are, with their marks for spaces.
-        return str(self._segmenter.decode_pieces([self._pieces[token] for token in ids])).replace("▁", " ")
+        return [text.replace("▁", " ") for text in self._segmenter.decode(pieces, num_threads=threads_for(pieces))]
 
     def _rules(self) -> dict[str, Any]:
         return self._given
@@ -123,12 +131,14 @@ class PipelineTokenizer(ImportedTokenizer):
             raise ValueError(str(error)) from None
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
-        if len(texts) < FEWEST_LINES_FOR_THREADS:
+        if threads_for(texts) == 1:
             return [self._pipeline.encode(text, add_special_tokens=False).ids for text in texts]
         return [one.ids for one in self._pipeline.encode_batch_fast(texts, add_special_tokens=False)]
 
-    def _decode(self, ids: list[int]) -> str:
-        return str(self._pipeline.decode(ids, skip_special_tokens=False))
+    def _decode(self, sentences: list[list[int]]) -> list[str]:
+        if threads_for(sentences) == 1:
+            return [self._pipeline.decode(ids, skip_special_tokens=False) for ids in sentences]
+        return list(self._pipeline.decode_batch(sentences, skip_special_tokens=False))
 
     def pieces(self) -> dict[int, str]:
         # A line break before a special token's name keeps users' text from matching it.

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from sentencepiece import SentencePieceProcessor
 
-from nmt.data.imported import FEWEST_LINES_FOR_THREADS, ImportedTokenizer
+from nmt.data.imported import ImportedTokenizer, threads_for
 from nmt.data.vocabulary import Vocabulary
 from nmt.errors import UserError
 from nmt.files import write_bytes
@@ -65,7 +65,7 @@ class SentencePieceTokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         texts = [text.replace("\n", " ") for text in texts]
-        sentences = self._pieces.encode(texts, num_threads=-1 if len(texts) >= FEWEST_LINES_FOR_THREADS else 1)
+        sentences = self._pieces.encode(texts, num_threads=threads_for(texts))
         if self._keeps_space_mark:
             for index, text in enumerate(texts):
                 if "▁" in text:
@@ -78,8 +78,11 @@ class SentencePieceTokenizer:
         return [part for token in ids for part in (self._space_mark if token == self._line_feed else [token])]
 
     def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]:
-        known = ([token for token in ids if token < self._piece_count] for ids in sentences)
-        return [self._pieces.decode(ids).replace("\n", " ") if ids else "" for ids in known]
+        if self.vocabulary.size > self._piece_count:
+            sentences = [[token for token in ids if token < self._piece_count] for ids in sentences]
+        spoken = [list(ids) for ids in sentences if len(ids)]  # SentencePiece tells a batch by its first entry
+        texts = iter(self._pieces.decode(spoken, num_threads=threads_for(spoken)))
+        return [next(texts).replace("\n", " ") if len(ids) else "" for ids in sentences]
 
     def pieces(self) -> dict[int, str]:
         return {token: self._pieces.id_to_piece(token) for token in range(self._piece_count)}

@@ -31,8 +31,9 @@ class KVCache:
 
         def layer(beams: int) -> Tensor:
             size = (capacity, slots, beams, 2, shape.heads, shape.head_width)
-            is_cpu = device.type == "cpu"
-            return zero_pages(size, shape.dtype) if is_cpu else torch.empty(size, dtype=shape.dtype, device=device)
+            if device.type == "cpu":
+                return zero_pages(size, shape.dtype, is_sparse=True)
+            return torch.empty(size, dtype=shape.dtype, device=device)
 
         self.own, self.sources = ([layer(count) for _ in range(shape.layers)] for count in (beams, 1))
         self.backpointers, self.source_lengths = backpointers, backpointers.new_ones(slots)

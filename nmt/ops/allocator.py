@@ -40,8 +40,11 @@ def release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def zero_pages(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Zeros off the heap, where they would pin freed neighbours. Huge pages make the first writes cheap."""
+def zero_pages(shape: tuple[int, ...], dtype: torch.dtype, is_sparse: bool = False) -> torch.Tensor:
+    """Zeros off the heap, where they would pin freed neighbours.
+
+    Huge pages make the first writes cheap, unless the tensor `is_sparse`: most of it is never written.
+    """
     if not (size := math.prod(shape) * dtype.itemsize):
         return torch.zeros(shape, dtype=dtype, device="cpu")
     try:
@@ -49,5 +52,5 @@ def zero_pages(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     except OSError as error:
         raise MemoryError(f"cannot allocate {size} bytes") from error
     with suppress(AttributeError, OSError):  # not every system has huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE)
+        pages.madvise(mmap.MADV_NOHUGEPAGE if is_sparse else mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=dtype).view(shape)

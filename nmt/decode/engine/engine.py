@@ -2,7 +2,7 @@
 
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -40,6 +40,9 @@ class Engine:
     @property
     def is_busy(self) -> bool:
         return bool(self._busy_pools())
+
+    def held(self) -> Mapping[PoolKind, int]:
+        return {kind: len(pool.tasks) for kind, pool in self._pools.items()}
 
     def fill(self, queue: Queue) -> list[Outcome]:
         outcomes: list[Outcome] = []

@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 from collections import Counter
+from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import partial
 from itertools import count
@@ -40,6 +41,9 @@ class RemoteEngine:
     @property
     def is_busy(self) -> bool:
         return bool(self._tasks or self._message.cancelled)
+
+    def held(self) -> Mapping[PoolKind, int]:
+        return self._in_flight
 
     def fill(self, queue: Queue) -> list[Outcome]:
         for kind, waiting in queue.demand().items():

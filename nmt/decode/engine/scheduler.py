@@ -4,7 +4,7 @@ import atexit
 import math
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Protocol
@@ -26,6 +26,9 @@ class Worker(Protocol):
 
     @property
     def is_busy(self) -> bool: ...
+
+    def held(self) -> Mapping[PoolKind, int]:
+        """How many segments of each kind it is working on."""
 
     def fill(self, queue: Queue) -> list[Outcome]:
         """Take what there is room for. An idle one always has room."""
@@ -148,11 +151,12 @@ class Scheduler:
                     runner.has_abandoned = False
                     self._queue.drop_abandoned()
                     worker.drop_abandoned()
-                self._take_cores()
-                self._deliver(worker.fill(self._queue))
-                if self._shares_cores and self._queue:
-                    self._wake_helpers()
+                if self._queue:
                     self._take_cores()
+                    self._deliver(worker.fill(self._queue))
+                if self._shares_cores and self._queue:
+                    self._wake_helpers(worker)
+                self._take_cores()
                 self._deliver(worker.step())
         except BaseException as error:  # a request's own faults are outcomes, so this one is the worker's
             self.close(error, wait=False)
@@ -173,9 +177,13 @@ class Scheduler:
         if self._shares_cores:
             set_own_cores(max(self._cores // self._awake, 1))
 
-    def _wake_helpers(self) -> None:
-        with self._changed:
-            self._wake(math.ceil(sum(count / self.limits.slots(kind) for kind, count in self._queue.demand().items())))
+    def _wake_helpers(self, worker: Worker) -> None:
+        """Enough for the work that this one's slots cannot hold. What merely waits for its next refill is not that."""
+        held, demand = worker.held(), self._queue.demand()
+        beyond = (max((count + held.get(kind, 0)) / self.limits.slots(kind) - 1, 0) for kind, count in demand.items())
+        if count := math.ceil(sum(beyond)):
+            with self._changed:
+                self._wake(count)
 
     def _deliver(self, outcomes: list[Outcome]) -> None:
         if not outcomes:
