@@ -98,6 +98,15 @@ def test_a_lone_sentence_gets_a_small_pool_and_memory_bounds_a_large_one(steps, 
     assert 2_000_000 < sum(tensor.nbytes for tensor in held) <= 4_400_000
 
 
+def test_a_pool_that_was_short_of_memory_grows_once_there_is_more(steps, monkeypatch):
+    monkeypatch.setattr(engine, "_SECONDS_BETWEEN_CHECKS", 0)
+    with closing(engines.scheduler_for(random_model())) as shared:
+        for memory in (1, 10**9):
+            monkeypatch.setattr(engine, "free_memory", lambda _, memory=memory: memory)
+            shared.submit(segments_for(random_ids([3] * 6), max_output_length=1))[0].result()
+    assert [pool.size for pool in dict(steps)] == [1, 8]
+
+
 def test_a_gpus_fixed_batches_follow_its_memory(steps, monkeypatch):
     sizes = []
     for memory in (10**9, 3 * 10**6):

@@ -126,7 +126,7 @@ def test_other_searches_equal_the_plain_ones(keys):
 @pytest.fixture
 def load(monkeypatch):
     """As a model is loaded on a GPU, with a shorter trial. It gives the backend, and whether there are graphs."""
-    monkeypatch.setattr(verify, "_SENTENCES", ((3, 3), (2, 2), (1, 2), (1, 1)))
+    monkeypatch.setattr(verify, "_SENTENCES", ((3, 3, 2), (2, 2, 2), (1, 2, 2), (1, 1, 2)))
     verify._warn_once.cache_clear()
     model = build(replace(STYLES["t5"], decoder_layers=1, heads=1)).to(DEVICE)
 
@@ -195,8 +195,8 @@ def test_graphs_that_give_other_results_are_not_used(load, monkeypatch, caplog):
     monkeypatch.setattr("nmt.decode.request.SMALLEST_CAPACITY", 16)
     monkeypatch.setattr(Graph, "may_go_back", True)
     install(monkeypatch)  # which records torch's operations, and so misses the interpreted kernels
-    assert load(may_capture=True) == (Backend, False) and "does not end" in caplog.text
+    assert load(may_capture=True) == (TritonBackend, False) and "does not end" in caplog.text
     monkeypatch.setattr(Graphs, "capture", lambda _, work: work)
     assert load(may_capture=True) == (TritonBackend, True)
     monkeypatch.setattr(Graphs, "capture", lambda _, work: partial(with_other_weights, work))
-    assert load(may_capture=True) == (Backend, False) and "CUDA graphs give other results" in caplog.text
+    assert load(may_capture=True) == (TritonBackend, False) and "CUDA graphs: they give other results" in caplog.text

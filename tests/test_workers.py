@@ -100,13 +100,25 @@ def test_an_endless_input_is_read_a_bounded_way_ahead_and_threads_end_with_the_t
 
 def test_a_translator_that_is_dropped_lets_go_of_its_model_but_not_under_a_search(trained, translator):
     own = nmt.Translator.load(trained, devices="cpu", precision="fp32")
-    model, results = weakref.ref(own._workers._scheduler._workers[0]._replica.model), own.search(SOURCES)
+    model, results = weakref.ref(own._workers._scheduler._runners[0].worker._replica.model), own.search(SOURCES)
     del own
     assert [best.text for (best,) in results] == translator.translate(SOURCES)
     del results
     deadline = time.monotonic() + 3  # less than an idle engine waits
     while gc.collect() is not None and model():
         assert time.monotonic() < deadline
+
+
+def test_closing_frees_the_model_at_once_though_a_future_is_kept(trained):
+    own = nmt.Translator.load(trained, devices="cpu", precision="fp32")
+    model, future = weakref.ref(own._workers._scheduler._runners[0].worker._replica.model), own.submit(SOURCES[0])
+    assert future.result()[0].text == own.translate(SOURCES[:1])[0]
+    gc.disable()
+    try:
+        own.close()
+        assert model() is None
+    finally:
+        gc.enable()
 
 
 def test_a_translator_works_on_both_sides_of_a_fork(trained):

@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -56,6 +57,8 @@ def list_checks(checks: Checks, device: torch.device, small: bool) -> dict[str, 
         listed["two NCCL ranks on two GPUs"] = partial(checks.ranks, ["cuda:0", "cuda:1"])
         listed["two decoding replicas on two GPUs"] = partial(checks.replicas, ["cuda:0", "cuda:1"])
     if is_gpu:
+        for name, kind in product(("transformer_base", "transformer_gec", "universal_small", "lstm"), precisions):
+            listed[f"{name} in {kind} passes the check on loading"] = partial(checks.takes_the_fast_path, name, kind)
         listed["the Triton kernels against their references"] = checks.kernels
         listed[f"speed-up of {preset} from CUDA graphs"] = partial(checks.graph_speed, preset)
         listed |= {f"{name}: CUDA graphs in training": partial(replayed_training, name, device) for name in CAPTURED}

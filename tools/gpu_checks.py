@@ -9,7 +9,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 from tempfile import mkdtemp
@@ -32,6 +32,8 @@ from nmt.decode.config import SearchConfig
 from nmt.decode.engine.continuous import ContinuousPool
 from nmt.decode.engine.fixed import FixedPool
 from nmt.decode.engine.scheduler import Scheduler
+from nmt.decode.engine.verify import verified
+from nmt.decode.replica import Replica
 from nmt.decode.request import Found, Options
 from nmt.log import log
 from nmt.models.config import load_preset
@@ -161,6 +163,16 @@ class Checks:
                     stack.enter_context(patch.object(pool, "admit", forbidding(pool.admit)))
                 seconds_for(engine, segments)
         return "steps" + ", and refills" * (pool is ContinuousPool)
+
+    def takes_the_fast_path(self, preset: str, precision: str) -> str:
+        """Else every other check would pass in plain PyTorch."""
+        dtype = choose_dtype(precision, [self._device])
+        model = load_preset(preset).build(VOCABULARY, VOCABULARY, True).to(self._device, dtype)
+        make_replica = partial(Replica, model, [VOCABULARY], VOCABULARY, precision)
+        replica, graphs = verified([(model, dtype)], make_replica, may_capture=True)
+        require(type(replica.backend).__name__ == "TritonBackend", "the kernels were refused; the log says why")
+        require(graphs and not graphs.has_failed, "CUDA graphs were refused; the log says why")
+        return "Triton kernels and CUDA graphs"
 
     def kernels(self) -> str:
         """The test suite's comparisons with the references, which without a GPU run in Triton's interpreter."""

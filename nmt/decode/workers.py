@@ -54,20 +54,22 @@ class Workers:
     def then(self, found: Future[Found], finish: Callable[[Found], Result]) -> Future[Result]:
         """`finish` and the new future's callbacks run in a thread that no engine waits for."""
         future: Future[Result] = Future()
+        pending = weakref.ref(found)  # a future keeps its callbacks for good, and must not keep the model
 
-        def pass_on_cancellation(_: object) -> None:
-            if future.cancelled():
-                future.set_running_or_notify_cancel()
-                found.cancel()
+        def pass_on_cancellation(done: Future[Result]) -> None:
+            if done.cancelled():
+                done.set_running_or_notify_cancel()
+                if inner := pending():
+                    inner.cancel()
 
-        def complete() -> None:
+        def complete(done: Future[Found]) -> None:
             try:
-                settle(future, finish(found.result()))
+                settle(future, finish(done.result()))
             except BaseException as error:
                 settle(future, error)
 
         future.add_done_callback(pass_on_cancellation)
-        found.add_done_callback(lambda _: None if found.cancelled() else self._scheduler.run_beside(complete))
+        found.add_done_callback(lambda done: self._scheduler.run_beside(partial(complete, done)))
         return future
 
     def slots(self, kind: PoolKind) -> int:

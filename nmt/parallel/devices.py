@@ -65,15 +65,16 @@ def choose_dtype(precision: str, devices: Sequence[torch.device]) -> torch.dtype
 
 
 @contextmanager
-def computing_on(device: torch.device, precision: str) -> Iterator[None]:
-    """Makes a GPU the current one, and lets its fp32 products use TF32 unless true fp32 is asked for."""
+def computing_on(device: torch.device, precision: str | None) -> Iterator[None]:
+    """Makes a GPU the current one. With a precision, its fp32 products use TF32 unless true fp32 is asked for."""
     if device.type != "cuda":
         yield
         return
     # On Hopper torch prefers cuDNN's attention, which stops to build a plan for each new shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
     cudnn: Any = torch.backends.cudnn
-    before = [(kind, kind.fp32_precision) for kind in (torch.backends.cuda.matmul, cudnn.rnn, cudnn.conv)]
+    kinds = (torch.backends.cuda.matmul, cudnn.rnn, cudnn.conv) if precision else ()
+    before = [(kind, kind.fp32_precision) for kind in kinds]
     for kind, _ in before:
         kind.fp32_precision = "ieee" if precision == "fp32" else "tf32"
     try:

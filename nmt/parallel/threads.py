@@ -2,9 +2,9 @@
 
 import atexit
 import ctypes
+import os
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import closing
 from functools import cache
 from queue import SimpleQueue
 from threading import Event, Lock, Thread, current_thread
@@ -16,6 +16,11 @@ Result = TypeVar("Result")
 
 _OMP_PAUSE_SOFT = 1
 _default_is_borrowed = Lock()
+os.register_at_fork(
+    before=_default_is_borrowed.acquire,
+    after_in_parent=_default_is_borrowed.release,
+    after_in_child=_default_is_borrowed.release,
+)
 
 
 class Threads:
@@ -67,8 +72,10 @@ def set_own_cores(count: int) -> None:
     """For this thread alone. torch's setter also sets what new threads start with, so a new thread puts that back."""
 
     def elsewhere(job: Callable[[], Result]) -> Result:
-        with closing(Threads(1)) as threads:
-            return threads.submit(job).result()
+        results: list[Result] = []
+        (thread := Thread(target=lambda: results.append(job()))).start()
+        thread.join()
+        return results[0]
 
     if own_cores() != count:
         dismiss_own_team()

@@ -38,6 +38,7 @@ from nmt.train.samples import spread_rows
 
 Result = TypeVar("Result")
 
+_GPU_SLOTS, _SLOT_TOKENS = 256, 128  # a slot takes about as much memory as training on that many tokens
 _SECONDS_BETWEEN_CHECKS = 0.1  # for a signal
 _FEWEST_STEPS_APART, _MOST_STEPS_APART = 200, 5000
 LABELS = {"bleu": "BLEU", "gleu": "GLEU", "precision": "precision", "recall": "recall", "m2": "F0.5"}
@@ -78,7 +79,9 @@ class Validator:
         prefix = config.data.valid_corpus().source_prefix()
         self._search = SearchConfig(beam=config.train.valid_beam, source_prefix=prefix)
         if config.train.micro_batch_tokens:  # memory is short
-            self._search.batch_tokens = batch_tokens
+            self._search.batch_tokens, self._search.batch_size = batch_tokens, max(batch_tokens // _SLOT_TOKENS, 1)
+        elif ranks.device.type == "cuda":  # training needs the memory back
+            self._search.batch_size = _GPU_SLOTS
         self._sources, self._references = zip(*pairs, strict=True)
         self._sample_rows = spread_rows(pairs, config.train.valid_samples)
         self._scorer = Scorer("bleu", config.train.valid_tokenize)

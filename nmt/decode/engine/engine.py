@@ -1,9 +1,11 @@
 """The pools of one device: which there are, how large they may be, and what happens when one fails."""
 
+import math
 import time
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from threading import Lock
 
 import torch
 
@@ -20,9 +22,11 @@ from nmt.models.contract import RefillableModel
 from nmt.parallel.devices import computing_on, is_out_of_memory
 from nmt.parallel.memory import free_memory
 
-_SMALLEST_POOL, _POOL_FACTOR = 8, 16  # slots: a pool has 8, 128 or 2,048 and so on, or as many as it may
+_SMALLEST_POOL, _POOL_FACTOR = 8, 4  # slots: a pool has 8, 32, 128 and so on, or as many as it may
+_SECONDS_BETWEEN_CHECKS = 5  # of whether a pool that was short of memory can grow
 _MOST_IDLE_POOLS = 4
 _SECONDS_OF_CAUTION = 300  # after running out of memory, which another program may have held only for a while
+_TF32_SWITCH = Lock()
 _PROBE_LENGTH = 16
 _STATE_FACTOR = 4  # over a probe's: outputs are longer, a KV cache is copied as it grows, and there are temporaries
 
@@ -83,29 +87,35 @@ class Engine:
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
-        with computing_on(self._replica.device, self._replica.precision), torch.inference_mode():
+        """TF32 is a switch for the whole process, so only a model in fp32 touches it, one engine at a time."""
+        replica = self._replica
+        needs_switch = replica.device.type == "cuda" and replica.backend.dtype == torch.float32
+        with (
+            _TF32_SWITCH if needs_switch else nullcontext(),
+            computing_on(replica.device, replica.precision if needs_switch else None),
+            torch.inference_mode(),
+        ):
             yield
 
     def _pool_for(self, kind: PoolKind, waiting: int) -> Pool:
-        if self._caps and time.monotonic() > self._cautious_until:
-            for capped in self._caps.keys() & self._pools.keys():
-                self._pools[capped].is_largest = False
-            self._caps = {}
-        if pool := self._pools.get(kind):
-            self._pools[kind] = self._pools.pop(kind)
-            if pool.is_largest or waiting + len(pool.tasks) <= pool.size or not pool.room(0)[0]:
-                return pool
+        now, pool = time.monotonic(), self._pools.get(kind)
+        if now > self._cautious_until:
+            self._caps.clear()
         most, size = self._caps.get(kind) or self._replica.limits.slots(kind), _SMALLEST_POOL
         while size < waiting + (len(pool.tasks) if pool else 0):
             size *= _POOL_FACTOR
-        self._drop_idle_pools(_MOST_IDLE_POOLS)
-        larger = self._new_pool(kind, min(size, most))
-        if larger.size < min(size, most) and self._drop_idle_pools(0):
-            larger = self._new_pool(kind, min(size, most))
-        if not pool or larger.size > pool.size:
-            self._outgrown += [pool] if pool else []
-            pool = larger
-        pool.is_largest, self._pools[kind] = pool.size < size or pool.size == most, pool
+        size = min(size, most)
+        if not pool or (pool.size < size and pool.room(0)[0] and now > pool.memory_checked + _SECONDS_BETWEEN_CHECKS):
+            self._drop_idle_pools(_MOST_IDLE_POOLS)
+            larger = self._new_pool(kind, size)
+            if larger.size < size and self._drop_idle_pools(0):
+                larger = self._new_pool(kind, size)
+            if not pool or larger.size > pool.size:
+                self._outgrown += [pool] if pool else []
+                pool = larger
+            pool.memory_checked = now if pool.size < size else -math.inf
+        self._pools.pop(kind, None)
+        self._pools[kind] = pool
         return pool
 
     def _drop_idle_pools(self, kept: int) -> bool:
@@ -139,7 +149,7 @@ class Engine:
         return _STATE_FACTOR * state.nbytes / _PROBE_LENGTH
 
     def _recover(self, pool: Pool, error: Exception) -> list[Outcome]:
-        """The pool is given up. Its tasks start again in a smaller one, or each alone, so only a culprit fails."""
+        """The pool is given up. Its tasks start again in one of half the size, until a culprit fails alone."""
         kind, tasks, is_memory = pool.kind, list(pool.tasks.values()), is_out_of_memory(error)
         pool.tasks = {}
         if self._pools.get(kind) is pool:
@@ -158,7 +168,7 @@ class Engine:
             return [(task, kind) for task in tasks]
         has_company = len({task.request for task in tasks}) > 1
         if has_company or (is_memory and pool.size > 1):
-            return [(task, kind._replace(batch_size=1)) for task in tasks]
+            return [(task, kind._replace(batch_size=max(len(tasks) // 2, 1))) for task in tasks]
         if is_memory:
             cause, error = error, UserError("one sentence does not fit in memory; lower beam or max_input_length")
             error.__cause__ = cause

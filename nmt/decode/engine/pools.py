@@ -29,7 +29,7 @@ class Pool(ABC):
         self._replica, self.kind, self.size, self._batch_tokens = replica, kind, size, batch_tokens
         self._graphs = graphs
         self.tasks: dict[int, Task] = {}  # by slot
-        self.is_largest = False  # of its kind, that the limits and the memory allow
+        self.memory_checked = -math.inf  # when it was last found that no larger one fits
 
     def room(self, waiting: int) -> tuple[int, float]:
         """How many segments it takes now, and how many padded tokens."""

@@ -1,6 +1,7 @@
 """One queue for all callers, and a thread for each engine that takes from it."""
 
 import atexit
+import copy
 import math
 import os
 import threading
@@ -53,23 +54,30 @@ class Scheduler:
 
         So a lone sentence has all cores, and a file has an engine on each, which is faster than all on one batch.
         """
-        self._workers, self.limits, self._shares_cores, self._cores = workers, limits, shares_cores, own_cores()
+        self.limits, self._shares_cores, self._cores = limits, shares_cores, own_cores()
         self._failure: BaseException | None = None
-        self.start_afresh()
+        self._start(workers)
         dismiss_own_team()
         _OPEN.add(self)
 
-    def start_afresh(self) -> None:
-        self._runners, self._queue, self._changed = list(map(_Runner, self._workers)), Queue(), threading.Condition()
+    def _start(self, workers: Sequence[Worker]) -> None:
+        self._runners, self._queue, self._changed = list(map(_Runner, workers)), Queue(), threading.Condition()
         self._executor = ThreadPoolExecutor(_MOST_THREADS_BESIDE, "nmt-finish")
-        self._requests: set[Request] = set()
-        for worker in self._workers:
+        self._requests: dict[Future[Found], Request] = {}
+        self._threads: WeakSet[threading.Thread] = WeakSet()
+
+    def restart_after_fork(self) -> None:
+        """The threads are gone, and the requests are the parent's."""
+        workers = [runner.worker for runner in self._runners]
+        _INHERITED.extend(map(copy.copy, workers))
+        for worker in workers:
             worker.free_memory(completely=True)
+        self._start(workers)
 
     @property
     def worker_count(self) -> int:
         """How many may work at once."""
-        most = len(self._runners)
+        most = len(self._runners) or 1
         return self._cores // math.ceil(self._cores / most) if self._shares_cores else most
 
     def submit(self, *groups: Sequence[Segment]) -> list[Future[Found]]:
@@ -83,10 +91,13 @@ class Scheduler:
         tasks.sort(key=lambda task: -task.segment.length)
         dismiss_own_team()
         for request in requests:
-            self._watch(request)
+            if request.remaining:
+                request.future.add_done_callback(self._forget)
+            else:
+                request.future.set_result([])
         with self._changed:
             self.check()
-            self._requests.update(request for request in requests if request.remaining)
+            self._requests |= {request.future: request for request in requests if request.remaining}
             self._queue.put(tasks)
             self._cores = cores
             if tasks and not (self._shares_cores and self._awake):
@@ -104,30 +115,24 @@ class Scheduler:
             raise self._failure.with_traceback(None)
 
     def close(self, failure: BaseException | None = None, wait: bool = True) -> None:
-        """Fails the requests that are left."""
+        """Fails the requests that are left, and lets go of the workers."""
         with self._changed:
             self._failure = self._failure or failure or UserError(CLOSED)
-            requests = list(self._requests)
+            futures, threads, self._runners = list(self._requests), list(self._threads), []
             self._changed.notify_all()
-        for request in requests:
-            settle(request.future, self._failure)
-        for runner in self._runners if wait else ():
-            if (thread := runner.thread) and thread is not threading.current_thread():
+        for future in futures:
+            settle(future, self._failure)
+        for thread in threads if wait else ():
+            if thread is not threading.current_thread():
                 thread.join()
 
-    def _watch(self, request: Request) -> None:
-        if not request.remaining:
-            request.future.set_result([])
-            return
-        request.future.add_done_callback(lambda _: self._forget(request))
-
-    def _forget(self, request: Request) -> None:
-        if request.future.cancelled():
-            request.future.set_running_or_notify_cancel()  # which `wait` and `as_completed` need
+    def _forget(self, future: Future[Found]) -> None:
         with self._changed:
-            self._requests.discard(request)
-            for runner in self._runners if request.remaining else ():
+            request = self._requests.pop(future, None)  # after a fork, it may be the parent's
+            for runner in self._runners if request and request.remaining else ():
                 runner.has_abandoned = True
+        if future.cancelled():
+            future.set_running_or_notify_cancel()  # which `wait` and `as_completed` need
 
     @property
     def _awake(self) -> int:
@@ -142,6 +147,7 @@ class Scheduler:
                 # Not an executor's: those refuse work once the main thread has ended, and finish all of it at exit.
                 runner.thread = threading.Thread(target=self._run, args=[runner], name="nmt-engine", daemon=True)
                 runner.thread.start()
+                self._threads.add(runner.thread)
 
     def _run(self, runner: _Runner) -> None:
         worker = runner.worker
@@ -175,7 +181,7 @@ class Scheduler:
 
     def _take_cores(self) -> None:
         if self._shares_cores:
-            set_own_cores(max(self._cores // self._awake, 1))
+            set_own_cores(max(self._cores // max(self._awake, 1), 1))
 
     def _wake_helpers(self, worker: Worker) -> None:
         """Enough for the work that this one's slots cannot hold. What merely waits for its next refill is not that."""
@@ -212,6 +218,9 @@ def settle(future: Future[Any], result: object) -> None:
 
 
 _OPEN: WeakSet[Scheduler] = WeakSet()
+_INHERITED: list[
+    Worker
+] = []  # never freed, since freeing a parent's pinned memory or CUDA graphs aborts a forked child
 
 
 @atexit.register
@@ -222,9 +231,8 @@ def _close_all() -> None:
 
 
 def _after_a_fork() -> None:
-    """The threads are gone, and the requests are the parent's."""
     for scheduler in list(_OPEN):
-        scheduler.start_afresh()
+        scheduler.restart_after_fork()
 
 
 os.register_at_fork(after_in_child=_after_a_fork)

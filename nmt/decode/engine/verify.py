@@ -20,8 +20,8 @@ from nmt.models.packing import use_backend
 from nmt.ops.backend import Backend
 from nmt.ops.compared import ComparedBackend, MismatchError
 
-# Source and output lengths. They take turns in three slots, and the first spans several of the kernels' tiles.
-_SENTENCES, _SLOTS = ((37, 18), (9, 2), (8, 3), (5, 5), (3, 2), (2, 4), (1, 3), (1, 2)), 3
+# Each source's length, its output's, and the beam. They take turns in three slots, and the first spans several tiles.
+_SENTENCES, _SLOTS = ((37, 18, 4), (9, 2, 4), (8, 3, 4), (5, 5, 4), (3, 2, 4), (2, 4, 4), (1, 3, 4), (4, 4, 1)), 3
 _LEAST_SHARE_ALIKE = 0.75  # in a graph, cuBLAS may round otherwise, and so tip a near tie
 
 
@@ -40,25 +40,33 @@ def verified(
 
         expected = _trial(replica_with(lambda dtype: ComparedBackend(TritonBackend(dtype))), None)
         replica = replica_with(TritonBackend)
+    except Exception as error:  # Triton may be missing, lack a C compiler, or not know this GPU
+        _warn_once("runs in plain PyTorch, without the faster Triton kernels", _cause(error))
+        return replica_with(Backend), None
+    try:
         graphs = graphs_for(replica.model, replica.device) if may_capture else None
         if graphs and np.mean(list(map(_are_alike, _trial(replica, graphs), expected))) < _LEAST_SHARE_ALIKE:
-            raise MismatchError("CUDA graphs give other results than plain steps")
-        return replica, graphs
-    except Exception as error:  # Triton may be missing, lack a C compiler, or not know this GPU
-        cause = str(error).strip().partition("\n")[0]
-        _warn_once(cause if isinstance(error, MismatchError) else f"{type(error).__name__}: {cause}")
-    return replica_with(Backend), None
+            raise MismatchError("they give other results than plain steps")
+    except Exception as error:
+        _warn_once("goes on without CUDA graphs", _cause(error))
+        return replica, None
+    return replica, graphs
+
+
+def _cause(error: Exception) -> str:
+    line = str(error).strip().partition("\n")[0]
+    return line if isinstance(error, MismatchError) else f"{type(error).__name__}: {line}"
 
 
 @cache  # training validates again and again
-def _warn_once(cause: str) -> None:
-    log.warning(f"Decoding runs in plain PyTorch, without the faster Triton kernels: {cause}")
+def _warn_once(effect: str, cause: str) -> None:
+    log.warning(f"Decoding {effect}: {cause}")
 
 
 def _trial(replica: Replica, graphs: Graphs | None) -> Found:
     draw, segments = np.random.default_rng(0), []
-    for length, limit in _SENTENCES:
-        options = Options(SearchConfig(max_output_length=limit, batch_size=_SLOTS), min_length=limit)
+    for length, limit, beam in _SENTENCES:
+        options = Options(SearchConfig(beam=beam, max_output_length=limit, batch_size=_SLOTS), min_length=limit)
         source, *others = (draw.integers(one.size, size=length).tolist() for one in replica.sources)
         segments.append(options.segment(source, other_sources=others))
     with closing(Scheduler([Engine(replica, graphs)], replica.limits, shares_cores=False)) as scheduler:
