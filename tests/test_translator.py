@@ -1,3 +1,4 @@
+import gc
 import json
 import threading
 from itertools import count, islice
@@ -75,6 +76,15 @@ def test_an_endless_input_streams(translator, monkeypatch):
     taken = count()
     assert len(list(islice(translator.search(SOURCES[0] for _ in taken), 7))) == 7
     assert 10 <= next(taken) <= 2 * 32 * torch.get_num_threads() + 20  # enough to refill the pools
+
+
+def test_a_long_input_leaves_the_garbage_collector_as_it_was(translator, monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW_LINES", 5)
+    before, searches = gc.get_threshold(), [translator.search(SOURCES) for _ in range(2)]
+    assert all(map(next, searches)) and gc.get_threshold() > before
+    for search in searches:
+        list(search)
+    assert gc.get_threshold() == before
 
 
 def test_a_pipe_gives_full_windows_when_it_is_fast_and_single_lines_when_it_is_slow(monkeypatch):

@@ -1,6 +1,5 @@
 """Translating a file or a pipe: all that `nmt-translate` does."""
 
-import gc
 import json
 import sys
 import time
@@ -27,7 +26,6 @@ from nmt.files import atomic_path
 from nmt.log import log
 from nmt.ops.allocator import retain_freed_memory
 
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 _READ_KEYS, _WRITTEN_KEYS = ("input", "target", "target_prefixes", "glossary"), ("output", "stats")
 
 
@@ -40,7 +38,7 @@ def translate_file(config: TranslateConfig) -> None:
         log.info(f"{len(entries):,} term(s), starting with {entries[0].source!r} as {entries[0].target!r}.")
     spec, workers = load_workers(config.model, config.devices, config.precision, config.allow_code)
     retain_freed_memory()
-    with closing(workers), _rare_collections(), ExitStack() as files:
+    with closing(workers), ExitStack() as files:
         glossary = Glossary(entries, spec, config.source_prefix) if entries else None
         setting = Setting(spec, config, glossary)
         stats = files.enter_context(_open_output(config.stats)) if config.stats else None
@@ -49,17 +47,6 @@ def translate_file(config: TranslateConfig) -> None:
             log.warning(f"No source term of {config.glossary} is in the input; are its columns the right way round?")
         if stats:
             stats.write(json.dumps(counts) + "\n")
-
-
-@contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Lines in flight would set off a collection of all torch's objects every few thousand, and stall the engines."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def _translate_lines(setting: Setting, workers: Workers, config: TranslateConfig, output: IO[str]) -> dict[str, float]:

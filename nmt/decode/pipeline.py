@@ -1,9 +1,10 @@
 """Keeping the engines busy on a stream of windows, whose results come out in order."""
 
+import gc
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Protocol, TypeVar
 
@@ -17,6 +18,7 @@ from nmt.decode.workers import Workers
 Outcome = TypeVar("Outcome", covariant=True)
 
 _POOLS_AHEAD = 2  # of segments behind the oldest window, which refill the slots while that one is written
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 class _Prepared(Protocol[Outcome]):
@@ -61,13 +63,17 @@ def _run(
 ) -> Generator[Outcome, None, None]:
     """Windows are read ahead of their results, but never past an empty one, which says that the next may be long."""
     pending: deque[tuple[_Prepared[Outcome], Future[Found], int]] = deque()
-    slots = 1
-    try:
+    slots, is_long = 1, False
+    with ExitStack() as stack:
+        stack.callback(lambda: [future.cancel() for _, future, _ in pending])
         for window, lines in _prepared(windows, prepare):
             workers.check()
             if window:
                 pending.append((window, workers.submit(window.segments), max(len(window.segments), lines)))
                 slots = max([slots, *(workers.slots(segment.kind) for segment in window.segments[:1])])
+                if len(pending) == 2 and not is_long:
+                    is_long = True
+                    stack.enter_context(_rare_collections())
             while pending:
                 oldest, future, size = pending[0]
                 if window and not future.done() and sum(one[2] for one in pending) - size < _POOLS_AHEAD * slots:
@@ -75,9 +81,19 @@ def _run(
                 found = future.result()
                 pending.popleft()
                 yield oldest.results(found)
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Lines in flight would set off a collection of all torch's objects every few thousand, which starves a GPU."""
+    before = gc.get_threshold()[0]
+    if is_raised := 0 < before < _OBJECTS_BETWEEN_COLLECTIONS:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
     finally:
-        for _, future, _ in pending:
-            future.cancel()
+        if is_raised:
+            gc.set_threshold(before)
 
 
 def _prepared(

@@ -78,7 +78,7 @@ class Replica:
 
     def download(self, tensor: Tensor) -> Callable[[], np.ndarray]:
         """Queues a copy behind the work so far. Returns what waits for that copy alone."""
-        copy = tensor.to("cpu", non_blocking=True, copy=True)
+        copy = tensor.to("cpu", non_blocking=True, copy=self.is_async)
         if not self._reader:
             return copy.numpy
         event = torch.cuda.current_stream(self.device).record_event()

@@ -19,6 +19,7 @@ from nmt.parallel.threads import dismiss_own_team, own_cores, set_own_cores
 
 CLOSED = "this Translator has been closed; load it again"
 _MOST_THREADS_BESIDE = 64  # one is enough, unless callbacks or further rounds wait
+_BUSY_SHARE = 0.25  # of its slots. With more, two engines on a core each are faster than one on both.
 _IDLE_SECONDS = 5.0  # until an engine's thread ends, and its large pools are freed
 
 
@@ -157,12 +158,11 @@ class Scheduler:
                     runner.has_abandoned = False
                     self._queue.drop_abandoned()
                     worker.drop_abandoned()
-                if self._queue:
-                    self._take_cores()
-                    self._deliver(worker.fill(self._queue))
-                if self._shares_cores and self._queue:
-                    self._wake_helpers(worker)
+                # Newcomers are left to the helpers that they have woken.
+                leaves_them = self._shares_cores and self._queue and self._wake_helpers(worker) and worker.is_busy
                 self._take_cores()
+                if self._queue and not leaves_them:
+                    self._deliver(worker.fill(self._queue))
                 self._deliver(worker.step())
         except BaseException as error:  # a request's own faults are outcomes, so this one is the worker's
             self.close(error, wait=False)
@@ -183,13 +183,17 @@ class Scheduler:
         if self._shares_cores:
             set_own_cores(max(self._cores // max(self._awake, 1), 1))
 
-    def _wake_helpers(self, worker: Worker) -> None:
-        """Enough for the work that this one's slots cannot hold. What merely waits for its next refill is not that."""
-        held, demand = worker.held(), self._queue.demand()
-        beyond = (max((count + held.get(kind, 0)) / self.limits.slots(kind) - 1, 0) for kind, count in demand.items())
-        if count := math.ceil(sum(beyond)):
-            with self._changed:
-                self._wake(count)
+    def _wake_helpers(self, worker: Worker) -> bool:
+        """Enough for the work beyond this one's slots, or beyond its share of them once it is under way."""
+        held, share = worker.held(), _BUSY_SHARE if worker.is_busy else 1.0
+        with self._changed:
+            if self._awake >= self.worker_count:
+                return False
+            loads = (
+                (count + held.get(kind, 0)) / self.limits.slots(kind) for kind, count in self._queue.demand().items()
+            )
+            self._wake(count := math.ceil(sum(max(load - share, 0) for load in loads)))
+        return count > 0
 
     def _deliver(self, outcomes: list[Outcome]) -> None:
         if not outcomes:
