@@ -141,7 +141,7 @@ def main() -> None:
     parser.add_argument("--model", default="google-t5/t5-small", help="the hub name or folder of a T5")
     parser.add_argument("--source", type=Path, default=NTREX / "news.en")
     parser.add_argument("--reference", type=Path, default=NTREX / "news.de")
-    parser.add_argument("--lines", type=int, default=512)
+    parser.add_argument("--lines", type=int, default=512, help="a quarter of them go one at a time")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--precisions", nargs="+", choices=["int8", "fp32"], default=["int8", "fp32"])
     parser.add_argument("--baseline", type=Path, help="another checkout of nmt, with its kernels built, to time too")
@@ -161,15 +161,17 @@ def main() -> None:
     print("ceiling: " + ", ".join(f"{precision} {peak / 1e9:,.0f} GOP/s" for precision, peak in peaks.items()))
 
     def share(job: Job, run: Run) -> float:
-        needed = needed_operations(folder, [PREFIX + line for line in lines], job.beam * sum(run.lengths))
+        needed = needed_operations(folder, [PREFIX + line for line in job.lines], job.beam * sum(run.lengths))
         return needed / run.seconds / peaks[job.precision]
 
     panels = {}
     with TemporaryDirectory() as scratch:
         convert(folder, converted := Path(scratch, "converted"))
         for case in map(CASES.__getitem__, arguments.cases):
-            print(f"\n{case.title}; {len(lines)} lines; target tokens/s", flush=True)
-            rates = compare(contenders(case, folder, converted, lines, arguments), arguments, references, share)
+            count = len(lines) // 4 if case.callers else len(lines)
+            print(f"\n{case.title}; {count} lines; target tokens/s", flush=True)
+            jobs = contenders(case, folder, converted, lines[:count], arguments)
+            rates = compare(jobs, arguments, references[:count], share)
             panels[case.title] = {name: rate for name, rate in rates.items() if name != BASELINE and "," not in name}
     if arguments.chart:
         draw_bars(panels, f"{Path(arguments.model).name}, target tokens/s", processor(), arguments.chart)

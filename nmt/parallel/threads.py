@@ -26,10 +26,9 @@ os.register_at_fork(
 class Threads:
     """A pool. Unlike ThreadPoolExecutor, it takes work after the main thread has ended, and drops it at exit."""
 
-    def __init__(self, count: int, awaited: bool = True) -> None:
-        """Closing waits for running jobs if they are `awaited`, as those in torch must be before Python exits."""
-        self.is_closed = Event()
-        self._count, self._awaited = count, awaited
+    def __init__(self, count: int) -> None:
+        self._is_closed = Event()
+        self._count = count
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         self._threads: list[Thread] = []
 
@@ -44,17 +43,18 @@ class Threads:
         return future
 
     def close(self) -> None:
-        self.is_closed.set()
+        """Waits for running jobs, since those in torch must end before Python does."""
+        self._is_closed.set()
         threads, self._threads = self._threads, []
         for _ in threads:
             self._jobs.put(None)
         for thread in threads:
-            if self._awaited and thread is not current_thread():  # the garbage collector may call from any thread
+            if thread is not current_thread():  # the garbage collector may call from any thread
                 thread.join()
         atexit.unregister(self.close)
 
     def _work(self) -> None:
-        while (entry := self._jobs.get()) and not self.is_closed.is_set():
+        while (entry := self._jobs.get()) and not self._is_closed.is_set():
             future, job = entry
             try:
                 future.set_result(job())

@@ -13,7 +13,7 @@ from nmt.decode.engine.continuous import ContinuousPool
 from nmt.decode.engine.fixed import FixedPool
 from nmt.decode.engine.graphs import Graphs
 from nmt.decode.engine.pools import SEARCHES, OnePassPool, Pool
-from nmt.decode.engine.queue import Outcome, Queue
+from nmt.decode.engine.queue import Outcome, Queue, Task
 from nmt.decode.replica import Replica
 from nmt.decode.request import PoolKind
 from nmt.errors import UserError
@@ -58,7 +58,7 @@ class Engine:
                     if tasks := queue.take(kind, *pool.room(waiting)):
                         pool.admit(tasks)
             except Exception as error:
-                outcomes += self._recover(pool, error) if pool else [(one, error) for one in queue.take(kind, 1)]
+                outcomes += self._recover(pool, error) if pool else _failed(queue.take(kind, 1), error)
         return outcomes
 
     def step(self) -> list[Outcome]:
@@ -169,7 +169,11 @@ class Engine:
         has_company = len({task.request for task in tasks}) > 1
         if has_company or (is_memory and pool.size > 1):
             return [(task, kind._replace(batch_size=max(len(tasks) // 2, 1))) for task in tasks]
-        if is_memory:
-            cause, error = error, UserError("one sentence does not fit in memory; lower beam or max_input_length")
-            error.__cause__ = cause
-        return [(task, error) for task in tasks]
+        return _failed(tasks, error)
+
+
+def _failed(tasks: list[Task], error: Exception) -> list[Outcome]:
+    if is_out_of_memory(error):
+        cause, error = error, UserError("one sentence does not fit in memory; lower beam or max_input_length")
+        error.__cause__ = cause
+    return [(task, error) for task in tasks]

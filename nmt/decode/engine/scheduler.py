@@ -222,9 +222,8 @@ def settle(future: Future[Any], result: object) -> None:
 
 
 _OPEN: WeakSet[Scheduler] = WeakSet()
-_INHERITED: list[
-    Worker
-] = []  # never freed, since freeing a parent's pinned memory or CUDA graphs aborts a forked child
+# Never freed, since freeing a parent's pinned memory or CUDA graphs aborts a forked child.
+_INHERITED: list[Worker] = []
 
 
 @atexit.register
