@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -72,7 +73,7 @@ def test_steps_are_the_same_operations_and_read_nothing(batch, name, width):
     engine = Engine(Replica(build(MODELS[name]).to(META), [words], words))
     with torch.no_grad(), Operations() as operations:
         pool = engine._pool_for(segments[0].kind, 2)
-        pool._span = lambda _: 12  # as in a graph
+        pool._graphs = Mock(capture=lambda _: None)  # so the spans are fixed
         pool.admit([Task(segment, Request(1), 0) for segment in segments])
         while len(starts) < 4:
             pool._advance()

@@ -41,7 +41,7 @@ class ContinuousPool(SteppingPool):
         self._model, self._shape = cast(RefillableModel, replica.model), shape
         self._pads = replica.is_async and self._can_refill
         self._replays: dict[Hashable, Work | None] = {}
-        self._active: np.ndarray | None = None  # as in `_slots`
+        self._layout: tuple[Tensor, int, int] | None = None  # until a segment comes or goes
         self._memory: Memory | None = None  # of each slot, if the head reads it
 
     @cached_property
@@ -64,7 +64,7 @@ class ContinuousPool(SteppingPool):
         return free if free >= min(waiting, self.size * _REFILL_SHARE) else 0, math.inf
 
     def _encode(self, slots: np.ndarray, on_device: Tensor, segments: Sequence[Segment]) -> None:
-        self._active = None
+        self._layout = None
         if len(segments) == 1 and self._pads:
             self._encode_lone(int(slots[0]), segments[0])
             return
@@ -105,22 +105,26 @@ class ContinuousPool(SteppingPool):
 
     def _free(self, slots: Sequence[int]) -> None:
         super()._free(slots)
-        self._active = None
+        self._layout = None
 
     def _advance(self) -> None:
-        rows = min(graph_rows(len(self.tasks)), self.size) if self._pads else len(self.tasks)
-        if self._active is None:
-            self._active = np.flatnonzero(self._admitted_at >= 0)
-            padded = np.concatenate([self._active, np.full(rows - len(self._active), self.size)])
-            self._slots[:rows] = self._replica.upload(padded)
-        source_span = int(self._source_lengths[self._active].max())
-        if self._pads:  # the kernels read no more of a source for a longer span, but a head that reads the memory does
-            is_free = self._graphs and not self._model.head.reads_memory
-            source_span = self.kind.capacity if is_free else max(1 << (source_span - 1).bit_length(), _SOURCE_UNIT)
-        for _ in range(2 if self._pads and rows > _ROWS_FOR_TWO_STEPS else 1):
-            span = self.kind.capacity if self._graphs else self._span(self._active)
-            self._run((rows, source_span), partial(self._step, self._slots[:rows], span, source_span))
+        if self._layout is None:
+            self._layout = self._lay_out()
+        ids, oldest, source_span = self._layout
+        for _ in range(2 if self._pads and len(ids) > _ROWS_FOR_TWO_STEPS else 1):
+            span = self.kind.capacity if self._graphs else min(self._steps - oldest + 1, self.kind.capacity)
+            self._run((ids.size(0), source_span), partial(self._step, ids, span, source_span))
             self._steps += 1
+
+    def _lay_out(self) -> tuple[Tensor, int, int]:
+        """The slots of the next steps, the step at which the oldest was filled, and the span of their sources."""
+        active = np.flatnonzero(self._admitted_at >= 0)
+        rows, source_span = len(active), int(self._source_lengths[active].max())
+        if self._pads:  # the kernels read no more of a source for a longer span, but a head that reads the memory does
+            rows, is_free = min(graph_rows(rows), self.size), self._graphs and not self._model.head.reads_memory
+            source_span = self.kind.capacity if is_free else max(1 << (source_span - 1).bit_length(), _SOURCE_UNIT)
+        ids = self._slots[:rows].copy_(self._replica.upload(np.append(active, np.full(rows - len(active), self.size))))
+        return ids, int(self._admitted_at[active].min()), source_span
 
     def _step(self, ids: Tensor, span: int, source_span: int) -> None:
         assert self._memory

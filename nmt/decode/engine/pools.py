@@ -76,6 +76,7 @@ class SteppingPool(Pool):
         self._can_refill = SEARCHES[kind.search].can_refill
         super().__init__(replica, kind, size, batch_tokens, graphs if self._can_refill else None)
         self._steps, self._admitted_at = 0, np.full(size, _FREE)
+        self._last_change = 0  # the step at which a segment last came or went
         self._source_lengths = np.zeros(size, dtype=np.int64)
         self._unread: tuple[int, Callable[[], np.ndarray]] | None = None
 
@@ -89,6 +90,7 @@ class SteppingPool(Pool):
         slots, segments = np.flatnonzero(self._admitted_at == _FREE)[: len(tasks)], [task.segment for task in tasks]
         self.tasks.update(zip(slots.tolist(), tasks, strict=True))
         self._admitted_at[slots], self._source_lengths[slots] = self._steps, [segment.length for segment in segments]
+        self._last_change = self._steps
         self._search.admit(on_device := self._replica.upload(slots), segments)
         self._encode(slots, on_device, segments)
 
@@ -109,10 +111,12 @@ class SteppingPool(Pool):
         if not snapshot:
             return []
         steps, log_probs = snapshot
-        ages = np.where(self._admitted_at == _FREE, 0, steps - self._admitted_at)  # as the snapshot was taken
-        if ages.max() > 2 * self.kind.capacity:  # a broken kernel or graph must not hang the check that would find it
+        was_in = (self._admitted_at != _FREE) & (self._admitted_at < steps)  # as the snapshot was taken
+        (done,) = (was_in & (log_probs()[:-1, 0] == -math.inf)).nonzero()
+        if len(done):
+            self._last_change = steps
+        elif steps - self._last_change > 2 * self.kind.capacity:  # a broken kernel must not hang the check on loading
             raise RuntimeError("a search does not end at its length limit")
-        done = np.flatnonzero((ages > 0) & (log_probs()[:-1, 0] == -math.inf))
         return self._collect(done) if len(done) else []
 
     def _collect(self, done: np.ndarray) -> list[Outcome]:

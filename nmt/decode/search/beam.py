@@ -63,7 +63,7 @@ class BeamSearch:
         return self._scorer.top_k(hidden, memory, self._progress(slots), slots.is_live, count)
 
     def _progress(self, slots: ActiveSlots) -> Progress:
-        tokens = self.beams.tokens[:, :, : slots.span if self._scorer.reads_tokens else 1].index_select(0, slots.ids)
+        tokens = self.beams.tokens[:, :, : slots.span][slots.ids] if self._scorer.reads_tokens else self.beams.tokens
         return Progress(slots.ids, tokens, slots.positions[:, None], slots.source_span)
 
     def results(self, slots: Tensor, segments: Sequence[Segment], span: int) -> list[tuple[list[Candidate], int]]:

@@ -37,8 +37,8 @@ class TokenScorer:
 
     @property
     def reads_tokens(self) -> bool:
-        """Else `Progress` need hold only each beam's first."""
-        return bool(self._extra or self._processors)
+        """Else those in `Progress` may be anything."""
+        return bool(self._extra or self._processors or self._target.lead)
 
     def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
         """The EOS that is forced at the limit keeps its true cost, and so does a prefix."""
@@ -61,7 +61,7 @@ class TokenScorer:
     ) -> tuple[Tensor, Tensor]:
         """The best log-probabilities [rows, beams, k], and their tokens."""
         allowed, k = self._allowed(progress, is_live), min(k, self._target.size)
-        if self.reads_tokens:
+        if self._extra or self._processors:
             best = self._replica.backend.top_k(self._processed(hidden, memory, progress).flatten(0, 1), k, allowed)
         else:
             best = self._head.top_k(hidden, memory, k, allowed)

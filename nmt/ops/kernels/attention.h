@@ -88,11 +88,12 @@ class Attender {
         if (!(lists && distances && queries && hidden && scores)) return false;
         Index all = call.sentences * groups, index = all * thread / threads, end = all * (thread + 1) / threads;
         if (index == end) return true;
-        for (Group group = find_keys(index), next = group; index < end; index++, group = next) {
+        Group group = find_keys(index);
+        Prefetcher first = walk(group);  // nothing comes before the first group, and for a lone sentence it is all
+        for (Index key = 0; key < group.count; key++) first.fetch(first.row_bytes);
+        for (Group next = group; index < end; index++, group = next) {
             if (index + 1 < end) next = find_keys(index + 1);
-            const int32_t* last = next.seen + std::max<Index>(next.count - 1, 0);
-            Index row_bytes = 2 * width * sizeof(Number);
-            Prefetcher ahead{reinterpret_cast<const char*>(next.rows), next.seen, last, row_bytes};
+            Prefetcher ahead = walk(next);
             if (call.fresh) store_fresh(group);
             prepare(group);
             score(group, ahead);
@@ -109,6 +110,11 @@ class Attender {
     }
 
   private:
+    Prefetcher walk(const Group& group) const {
+        const int32_t* last = group.seen + std::max<Index>(group.count - 1, 0);
+        return {reinterpret_cast<const char*>(group.rows), group.seen, last, Index(2 * width * sizeof(Number))};
+    }
+
     Index query_of(const Group& group, int member) const { return std::min(group.first + member, call.queries - 1); }
 
     Index place_of(const Group& group, int member) const {
