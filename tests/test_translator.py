@@ -80,6 +80,7 @@ def test_an_endless_input_streams(translator, monkeypatch):
 
 def test_a_long_input_leaves_the_garbage_collector_as_it_was(translator, monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_LINES", 5)
+    monkeypatch.setattr("nmt.decode.pipeline._OBJECTS_BETWEEN_COLLECTIONS", 2 * gc.get_threshold()[0])
     before, searches = gc.get_threshold(), [translator.search(SOURCES) for _ in range(2)]
     assert all(map(next, searches)) and gc.get_threshold() > before
     for search in searches:

@@ -46,6 +46,7 @@ class Worker(Protocol):
 class _Runner:
     def __init__(self, worker: Worker) -> None:
         self.worker, self.is_awake, self.has_abandoned = worker, False, False
+        self.is_starting = False  # it has been woken, and has yet to take its work
         self.thread: threading.Thread | None = None
 
 
@@ -141,7 +142,7 @@ class Scheduler:
 
     def _wake(self, count: int) -> None:
         for runner in [one for one in self._runners[: self.worker_count] if not one.is_awake][:count]:
-            runner.is_awake = True
+            runner.is_awake = runner.is_starting = True
             if runner.thread:
                 self._changed.notify_all()
             else:
@@ -159,10 +160,11 @@ class Scheduler:
                     self._queue.drop_abandoned()
                     worker.drop_abandoned()
                 # Newcomers are left to the helpers that they have woken.
-                leaves_them = self._shares_cores and self._queue and self._wake_helpers(worker) and worker.is_busy
+                leaves_them = self._shares_cores and self._queue and self._wake_helpers(runner) and worker.is_busy
                 self._take_cores()
                 if self._queue and not leaves_them:
                     self._deliver(worker.fill(self._queue))
+                runner.is_starting = False
                 self._deliver(worker.step())
         except BaseException as error:  # a request's own faults are outcomes, so this one is the worker's
             self.close(error, wait=False)
@@ -183,16 +185,14 @@ class Scheduler:
         if self._shares_cores:
             set_own_cores(max(self._cores // max(self._awake, 1), 1))
 
-    def _wake_helpers(self, worker: Worker) -> bool:
+    def _wake_helpers(self, runner: _Runner) -> bool:
         """Enough for the work beyond this one's slots, or beyond its share of them once it is under way."""
-        held, share = worker.held(), _BUSY_SHARE if worker.is_busy else 1.0
+        held, share = runner.worker.held(), _BUSY_SHARE if runner.worker.is_busy else 1.0
         with self._changed:
-            if self._awake >= self.worker_count:
-                return False
-            loads = (
-                (count + held.get(kind, 0)) / self.limits.slots(kind) for kind, count in self._queue.demand().items()
-            )
-            self._wake(count := math.ceil(sum(max(load - share, 0) for load in loads)))
+            coming = sum(other.is_starting for other in self._runners if other is not runner)
+            demand = self._queue.demand().items() if self._awake < self.worker_count else ()
+            loads = ((count + held.get(kind, 0)) / self.limits.slots(kind) for kind, count in demand)
+            self._wake(count := max(math.ceil(sum(max(load - share, 0) for load in loads)) - coming, 0))
         return count > 0
 
     def _deliver(self, outcomes: list[Outcome]) -> None:
