@@ -11,13 +11,12 @@ from measure import hardware, take_turns
 
 import nmt
 from nmt.decode.config import SearchConfig
+from nmt.decode.engine.graphs import Graphs
 from nmt.decode.engine.scheduler import Scheduler
-from nmt.decode.engine.verify import verified
 from nmt.decode.replica import Replica
 from nmt.decode.request import Options, Segment
-from nmt.decode.workers import start_engines
+from nmt.decode.workers import ready_to_decode, start_engines
 from nmt.models.config import load_preset
-from nmt.models.packing import cpu_backend, use_backend
 from nmt.ops.allocator import retain_freed_memory
 from nmt.parallel.devices import choose_devices, choose_dtype
 
@@ -25,13 +24,16 @@ VOCABULARY = nmt.Vocabulary(8000, pad=0, bos=2, eos=3)
 SOURCE_LENGTH, LENGTHS = 20, (20, 200)
 
 
+def readied(
+    model: nmt.Model, device: torch.device, precision: str, may_capture: bool = True
+) -> tuple[Replica, Graphs | None]:
+    """For a model that has no tokenizer."""
+    make_replica = partial(Replica, model, [VOCABULARY], VOCABULARY, precision)
+    return ready_to_decode([(model, choose_dtype(precision, [device]))], device, make_replica, may_capture)
+
+
 def engine_for(model: nmt.Model, device: torch.device, precision: str, may_capture: bool = True) -> Scheduler:
-    """One engine, for a model that has no tokenizer."""
-    dtype, replica = choose_dtype(precision, [device]), partial(Replica, model, [VOCABULARY], VOCABULARY, precision)
-    if device.type == "cuda":
-        return start_engines(*verified([(model.to(device, dtype), dtype)], replica, may_capture))
-    use_backend(model, cpu_backend(model, dtype))
-    return start_engines(replica(), alone=True)
+    return start_engines(*readied(model, device, precision, may_capture), alone=True)
 
 
 def random_segments(sentences: int, beam: int, length: int) -> list[Segment]:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import product
 from pathlib import Path
 from tempfile import mkdtemp
@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from bench_length import VOCABULARY, engine_for, random_segments, seconds_for
+from bench_length import VOCABULARY, engine_for, random_segments, readied, seconds_for
 from bench_models import random_pairs
 from demo_data import distinct_pairs
 from safetensors.torch import load_file
@@ -32,8 +32,6 @@ from nmt.decode.config import SearchConfig
 from nmt.decode.engine.continuous import ContinuousPool
 from nmt.decode.engine.fixed import FixedPool
 from nmt.decode.engine.scheduler import Scheduler
-from nmt.decode.engine.verify import verified
-from nmt.decode.replica import Replica
 from nmt.decode.request import Found, Options
 from nmt.log import log
 from nmt.models.config import load_preset
@@ -166,10 +164,7 @@ class Checks:
 
     def takes_the_fast_path(self, preset: str, precision: str) -> str:
         """Else every other check would pass in plain PyTorch."""
-        dtype = choose_dtype(precision, [self._device])
-        model = load_preset(preset).build(VOCABULARY, VOCABULARY, True).to(self._device, dtype)
-        make_replica = partial(Replica, model, [VOCABULARY], VOCABULARY, precision)
-        replica, graphs = verified([(model, dtype)], make_replica, may_capture=True)
+        replica, graphs = readied(load_preset(preset).build(VOCABULARY, VOCABULARY, True), self._device, precision)
         require(type(replica.backend).__name__ == "TritonBackend", "the kernels were refused; the log says why")
         require(graphs and not graphs.has_failed, "CUDA graphs were refused; the log says why")
         return "Triton kernels and CUDA graphs"

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from nmt.decode.engine.engine import Engine
+from nmt.decode.engine.engine import MEMORY_SHARE, Engine
 from nmt.decode.engine.graphs import Graphs
 from nmt.decode.engine.remote import EngineServer, RemoteEngine
 from nmt.decode.engine.scheduler import Scheduler, settle
@@ -36,7 +36,6 @@ Result = TypeVar("Result")
 _Parts = Sequence[tuple[ModelSpec, dict[str, torch.Tensor]]]  # each member, and its weights
 
 _MOST_CPU_ENGINES = 16  # they take turns to run Python
-_MEMORY_SHARE = 0.5  # of what is free, for all of a device's engines
 
 
 class Workers:
@@ -129,13 +128,11 @@ def replica_of(models: Sequence[Model], spec: EnsembleSpec, precision: str) -> R
 
 def ready_to_decode(
     members: Sequence[tuple[Model, torch.dtype]],
-    spec: EnsembleSpec,
     device: torch.device,
-    precision: str,
+    make_replica: Callable[[], Replica],
     may_capture: bool = True,
 ) -> tuple[Replica, Graphs | None]:
     """Each member moves to the device, and gets the fastest backend that is safe there."""
-    make_replica = partial(replica_of, [model for model, _ in members], spec, precision)
     if device.type != "cpu":
         return verified([(model.to(device, dtype), dtype) for model, dtype in members], make_replica, may_capture)
     for model, dtype in members:
@@ -146,7 +143,7 @@ def ready_to_decode(
 def start_engines(replica: Replica, graphs: Graphs | None = None, alone: bool = False) -> Scheduler:
     """A CPU gets several, which share the weights, unless one is to work `alone`."""
     count = _MOST_CPU_ENGINES if replica.is_shareable and not alone else 1
-    engines = [Engine(replica, graphs, _MEMORY_SHARE / min(count, own_cores())) for _ in range(count)]
+    engines = [Engine(replica, graphs, MEMORY_SHARE / min(count, own_cores())) for _ in range(count)]
     return Scheduler(engines, replica.limits, shares_cores=replica.device.type == "cpu")
 
 
@@ -160,7 +157,8 @@ def _ready_members(
     members: Sequence[_Member], device: torch.device, dtype: torch.dtype, precision: str
 ) -> tuple[Replica, Graphs | None]:
     typed = [(model, spec.config.usable_dtype(dtype)) for spec, model, _ in members]
-    ready = ready_to_decode(typed, EnsembleSpec([member.spec for member in members]), device, precision)
+    specs, models, _ = zip(*members, strict=True)
+    ready = ready_to_decode(typed, device, partial(replica_of, models, EnsembleSpec(specs), precision))
     release_freed_memory()
     for _, model, borrowed in members:
         own_weights(model, borrowed)

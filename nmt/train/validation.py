@@ -130,8 +130,9 @@ class Validator:
         device, weights, spec = self._ranks.device, distinct_weights(model) | means, EnsembleSpec([self._spec])
         if dtype != torch.float32 or not isinstance(self._spec.config, CustomConfig):
             # A failed CUDA graph capture can leave torch's random generator unusable, and training needs that.
-            members = [(self._spec.build_with(weights), dtype)]
-            return ready_to_decode(members, spec, device, self._precision, may_capture=False)[0]
+            copy = self._spec.build_with(weights)
+            make_replica = partial(replica_of, [copy], spec, self._precision)
+            return ready_to_decode([(copy, dtype)], device, make_replica, may_capture=False)[0]
         # A custom model may have state that a copy would lack, and in fp32 the kernels do little for it.
         return replica_of([self._spec.build_with(weights).to(device) if means else model], spec, self._precision)
 

@@ -78,11 +78,12 @@ class ContinuousPool(SteppingPool):
             padded = lengths[start:] * np.arange(1, len(lengths) - start + 1)
             padding = padded - (sums[start + 1 :] - sums[start])
             fits = (padded <= self._batch_tokens) & (padding <= _PADDING_TOKENS[self._replica.is_async])
-            groups.append(slice(start, start := start + max(int(fits.sum()), 1)))
+            groups.append(slice(start, start + max(int(fits.sum()), 1)))
+            start = groups[-1].stop
         return groups
 
     def _encode_lone(self, slot: int, segment: Segment) -> None:
-        """Launching the encoder's kernels one by one would take as long as a third of the search."""
+        """In a graph, since one sentence gives the encoder's kernels too little work to hide their launches."""
         vocabulary, length = self._replica.sources[0], _padded_length(segment.length)
         padding, given = [vocabulary.pad] * (length - segment.length), self._lone_source[: 2 + length]
         given.copy_(self._replica.upload(np.array([slot, segment.length, *segment.source, vocabulary.eos, *padding])))
@@ -112,7 +113,7 @@ class ContinuousPool(SteppingPool):
             self._layout = self._lay_out()
         ids, oldest, source_span = self._layout
         for _ in range(2 if self._pads and len(ids) > _ROWS_FOR_TWO_STEPS else 1):
-            span = self.kind.capacity if self._graphs else min(self._steps - oldest + 1, self.kind.capacity)
+            span = self.kind.capacity if self._graphs else self._span(oldest)
             self._run((ids.size(0), source_span), partial(self._step, ids, span, source_span))
             self._steps += 1
 

@@ -22,6 +22,7 @@ from nmt.models.contract import RefillableModel
 from nmt.parallel.devices import computing_on, is_out_of_memory
 from nmt.parallel.memory import free_memory
 
+MEMORY_SHARE = 0.5  # of what is free, for all of a device's engines
 _SMALLEST_POOL, _POOL_FACTOR = 8, 4  # slots: a pool has 8, 32, 128 and so on, or as many as it may
 _SECONDS_BETWEEN_CHECKS = 5  # of whether a pool that was short of memory can grow
 _MOST_IDLE_POOLS = 4
@@ -32,7 +33,7 @@ _STATE_FACTOR = 4  # over a probe's: outputs are longer, a KV cache is copied as
 
 
 class Engine:
-    def __init__(self, replica: Replica, graphs: Graphs | None = None, memory_share: float = 0.5) -> None:
+    def __init__(self, replica: Replica, graphs: Graphs | None = None, memory_share: float = MEMORY_SHARE) -> None:
         """A new pool takes at most `memory_share` of what is free."""
         self._replica, self._graphs, self._memory_share = replica, graphs, memory_share
         self._shape = replica.model.cache_shape() if isinstance(replica.model, RefillableModel) else None

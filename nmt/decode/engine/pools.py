@@ -115,16 +115,17 @@ class SteppingPool(Pool):
         (done,) = (was_in & (log_probs()[:-1, 0] == -math.inf)).nonzero()
         if len(done):
             self._last_change = steps
-        elif steps - self._last_change > 2 * self.kind.capacity:  # a broken kernel must not hang the check on loading
+            return self._collect(done)
+        if steps - self._last_change > 2 * self.kind.capacity:  # a broken kernel must not hang the check on loading
             raise RuntimeError("a search does not end at its length limit")
-        return self._collect(done) if len(done) else []
+        return []
 
     def _collect(self, done: np.ndarray) -> list[Outcome]:
         slots = done.tolist()
         tasks = [self.tasks[slot] for slot in slots]
         with self._replica.beside_queued_work():
             on_device, segments = self._replica.upload(done), [task.segment for task in tasks]
-            results = self._search.results(on_device, segments, self._span(done))
+            results = self._search.results(on_device, segments, self._span(int(self._admitted_at[done].min())))
         self._free(slots)
         return [self._outcome(task, *result) for task, result in zip(tasks, results, strict=True)]
 
@@ -136,6 +137,6 @@ class SteppingPool(Pool):
         super().release(slots)
         self._admitted_at[slots] = _FREE
 
-    def _span(self, slots: np.ndarray) -> int:
-        """Above the position that each of these feeds next."""
-        return min(self._steps - int(self._admitted_at[slots].min()) + 1, self.kind.capacity)
+    def _span(self, admitted_at: int) -> int:
+        """Above the position that a slot feeds next, if it was filled at that step or later."""
+        return min(self._steps - admitted_at + 1, self.kind.capacity)
