@@ -20,6 +20,12 @@ def portable(error: Exception) -> Exception:
     return copy
 
 
+def one_line(error: Exception) -> str:
+    """For a warning about something that has failed, and is done another way."""
+    line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line}"
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     """The error for a misspelt name, which suggests the nearest right one."""
     known = list(known)

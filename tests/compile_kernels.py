@@ -8,9 +8,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from nmt.ops.attention import DistanceScores, Mask
 from nmt.ops.beams import Beams
 from nmt.ops.cached_attention import ActiveSlots, SlotMask
+from nmt.ops.cuda import loss
 from nmt.ops.cuda.backend import TritonBackend
+from nmt.ops.layout import VarlenLayout
 from nmt.ops.topk import Allowed
 
 # The type, the beams, the heads and their width, the vocabulary, and whether scores depend on distance.
@@ -54,6 +57,10 @@ def main():
         backend.top_k(torch.zeros(2, size, dtype=dtype), count, allowed, are_logits=True)
         backend.top_k(torch.zeros(2, size), count, allowed if has_table else None)
         backend.update_beams(beams, ids, torch.zeros(2, width, count), ids.new_zeros(2, width, count), 1, 256)
+        layout, rows = VarlenLayout(ids[None]), joined[None, :, 0].requires_grad_()
+        within = Mask(None, DistanceScores(table, ids) if has_table else None, layout.sides(layout))
+        backend.attention(rows[:, :, 0], rows[:, :, 1:], within, 0.125, 0.1 * has_table).sum().backward()
+        loss.softmax_loss(gain[None], gain.expand(size, -1), ids[:1], 0.1, None, None)
 
 
 if __name__ == "__main__":

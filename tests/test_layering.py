@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import nmt
 from nmt.models.layers import Projection
-from nmt.ops import attention, native
+from nmt.ops import native
 from nmt.ops.layout import skipping_padding
 from nmt.train.layering import wrap_layers
 
@@ -76,30 +76,6 @@ def test_no_padding_reaches_a_linear_layer(name, batch):
         with skipping_padding(False):
             assert_close(found, gradients_and_kept_bytes(model, batch)[0], atol=1e-4, rtol=1e-4)
     assert batch.source.numel() in rows
-
-
-def test_variable_length_attention_is_given_the_right_sentences(batch, monkeypatch):
-    """With a stand-in for the GPU's kernel, which follows torch's documentation of it."""
-    calls = []
-
-    def varlen_attn(query, key, value, query_starts, key_starts, most_queries, most_keys, *, scale, window_size):
-        assert query_starts.dtype == torch.int32
-        assert (most_queries, most_keys) == (query_starts.diff().max(), key_starts.diff().max())
-        sides = zip((query, key, value), (query_starts, key_starts, key_starts), strict=True)
-        sentences = zip(*(x.transpose(0, 1).split(starts.diff().tolist(), 1) for x, starts in sides), strict=True)
-        attend = partial(
-            torch.nn.functional.scaled_dot_product_attention, is_causal=window_size == (-1, 0), scale=scale
-        )
-        calls.append(window_size)
-        return torch.cat([attend(*one) for one in sentences], dim=1).transpose(0, 1)
-
-    model = build(MODELS["transformer"])
-    expected, _ = gradients_and_kept_bytes(model, batch)
-    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_attn)
-    monkeypatch.setattr(attention, "suits_flash_attention", lambda query: True)
-    with native.using(None):
-        assert_close(gradients_and_kept_bytes(model, batch)[0], expected, atol=1e-4, rtol=1e-4)
-    assert len(calls) == 6
 
 
 def test_the_keys_leave_a_run_as_it_was(short_corpus, tmp_path):

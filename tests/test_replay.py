@@ -32,10 +32,10 @@ def as_on_a_gpu(monkeypatch):
         yield
 
 
-def batch(sentences, longest_source, longest_target, edit_weight=1.0):
+def batch(sentences, longest_source, longest_target, edit_weight=1.0, is_varlen=False):
     rng = np.random.default_rng([sentences, longest_source, longest_target])
     sides = (random_ids([most - 1, *rng.integers(1, most, sentences - 1)]) for most in (longest_source, longest_target))
-    return token_pairs(*sides).batch(np.arange(sentences), CPU, edit_weight)
+    return token_pairs(*sides).batch(np.arange(sentences), CPU, edit_weight, is_varlen)
 
 
 def updaters(name, dtype=torch.float32):
@@ -56,6 +56,18 @@ def test_replays_give_the_updates_of_plain_steps(name, caplog, monkeypatch):
     updates = [[narrow], [wide, narrow], [also_wide, wide], [narrow], [also_wide]]
     assert_same_updates(*updaters(name), updates)
     assert (Graph.captures, Graph.replays, Graph.pools) == (2, 4, 1) and not caplog.messages
+
+
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if build(MODELS[name]).takes_varlen])
+def test_replays_of_variable_length_batches_give_the_updates_of_padded_ones(name, caplog, monkeypatch):
+    monkeypatch.setattr(replay, "_VARLEN_BITS", 2)  # much filler, on either side or both
+    graphed, plain = updaters(name)
+    for sizes in [(3, 2, 4), (17, 8, 5), (18, 8, 5, 2.0), (3, 2, 4), (17, 8, 5), (4, 3, 9), (3, 2, 4), (18, 8, 5)]:
+        with torch.random.fork_rng():
+            found = graphed.update([batch(*sizes, is_varlen=True)], 0.05).metrics
+        assert_close(found, plain.update([batch(*sizes)], 0.05).metrics, rtol=1e-4, atol=1e-4)
+    assert_close(graphed.model.state_dict(), plain.model.state_dict(), rtol=0, atol=1e-4)
+    assert Graph.replays and not caplog.messages
 
 
 def test_batches_of_a_budget_take_few_shapes_and_little_padding():
@@ -94,8 +106,6 @@ def test_after_a_failed_capture_training_goes_on_with_plain_steps(error, caplog,
 
 
 def test_a_run_replays_if_it_is_asked_to(short_corpus, tmp_path):
-    with pytest.raises(nmt.UserError, match=r"rules out train\.skip_padding"):
-        nmt.LoopConfig(cuda_graphs=True, skip_padding=True)
     losses, replays = [], []
     for asks in (False, True):
         keys = {"max_steps": 12, "log_every": 4, "skip_padding": False, "cuda_graphs": asks}

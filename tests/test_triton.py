@@ -26,7 +26,7 @@ from nmt.ops.norm import normalise_reference
 from nmt.parallel.devices import computing_on
 
 pytest.importorskip("triton")
-from nmt.ops.cuda import attention, layers, search
+from nmt.ops.cuda import attention, layers, loss, search, varlen
 from nmt.ops.cuda.backend import TritonBackend
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about NaN in the interpreter
@@ -56,8 +56,9 @@ def test_every_kernel_compiles(capability, monkeypatch, tmp_path):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     result = run_python(str(Path(__file__).with_name("compile_kernels.py")), capability)
-    kernels = {name for module in (attention, layers, search) for name in vars(module) if name.endswith("_kernel")}
-    assert result.returncode == 0 and set(result.stdout.split()) == kernels and len(kernels) == 5, result.stderr
+    modules = attention, layers, loss, search, varlen
+    kernels = {name for module in modules for name in vars(module) if name.endswith("_kernel")}
+    assert result.returncode == 0 and set(result.stdout.split()) == kernels and len(kernels) == 9, result.stderr
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
@@ -114,6 +115,15 @@ def test_a_whole_search_with_refills_equals_the_plain_one(style, beam):
     assert_same(run(with_triton(model), segments, as_on_a_gpu=True), run(model, segments), 1e-4)
 
 
+@pytest.mark.parametrize("batch_tokens", [1, 9, 10**12])
+def test_sources_are_encoded_end_to_end_in_batches_of_any_size(batch_tokens):
+    model, sizes = build(replace(STYLES["ours"], decoder_layers=1)), []
+    segments = segments_for(random_ids([5, 1, 17, 2]), limits=[2] * 4, beam=1, batch_tokens=batch_tokens)
+    (fast := with_triton(model)).encoder[0].register_forward_pre_hook(lambda _, given: sizes.append(given[0].shape[:2]))
+    assert_same(run(fast, segments, as_on_a_gpu=True), run(model, segments), 1e-4)
+    assert sizes == [(1, size) for size in {1: [16, 16, 16, 32], 9: [16, 16, 32]}.get(batch_tokens, [32])]
+
+
 @pytest.mark.parametrize(
     "keys", [{"sample": True, "top_k": 5}, {"beam": 2, "keep_bias": 1, "no_repeat_ngram_size": 1}, {"draft": "source"}]
 )
@@ -163,6 +173,7 @@ def with_a_stale_source(attend, query, cache, mask, scale):
     [
         (attention, "self_attention", without_backpointers, "self-attention differs"),
         (attention, "cross_attention", with_a_stale_source, "cross-attention differs"),
+        (varlen, "attention", lambda attend, *given: attend(*given[:3], None, *given[4:]), "attention differs"),
         (search, "top_k", lambda top_k, scores, k, allowed, _: top_k(scores, k, allowed, False), "top-k differs"),
         (search, "update_beams", lambda update, *given: update(*given[:-1], 9), "the beam update differs"),
         (layers, "normalise", lambda *_: 1 / 0, "ZeroDivisionError"),
@@ -199,4 +210,4 @@ def test_graphs_that_give_other_results_are_not_used(load, monkeypatch, caplog):
     monkeypatch.setattr(Graphs, "capture", lambda _, work: work)
     assert load(may_capture=True) == (TritonBackend, True)
     monkeypatch.setattr(Graphs, "capture", lambda _, work: partial(with_other_weights, work))
-    assert load(may_capture=True) == (TritonBackend, False) and "CUDA graphs: they give other results" in caplog.text
+    assert load(may_capture=True) == (TritonBackend, False) and "they give other results" in caplog.text

@@ -17,7 +17,7 @@ from nmt.models.config import load_preset
 from nmt.ops.allocator import retain_freed_memory
 from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
 from nmt.parallel.ranks import Ranks
-from nmt.train.feed import Feed
+from nmt.train.feed import Batching, Feed
 from nmt.train.updater import Updater
 
 OUTPUT_LENGTH, TURNS = 25, 3
@@ -56,7 +56,7 @@ def speeds(
     dtype, model = choose_dtype(precision, [device]), load_preset(name).build(VOCABULARY, VOCABULARY, True).to(device)
     updater = Updater(model, nmt.AdamConfig(), 0.1, dtype, replays=graphs)
     batches = ShuffledBatches(random_pairs(min(3 * tokens, 50_000)), tokens, seed=1)
-    with computing_on(device, precision), closing(Feed(batches, tokens, Ranks(device))) as feed:
+    with computing_on(device, precision), closing(Feed(batches, Batching(tokens), Ranks(device))) as feed:
         time_training(updater, feed, _STEPS_TO_CAPTURE * graphs)
         rates = {"training": [time_training(updater, feed, steps) for _ in range(turns)]}
     with closing(engine_for(model, device, precision)) as engine:

@@ -37,7 +37,7 @@ from nmt.log import log
 from nmt.models.config import load_preset
 from nmt.parallel.devices import choose_dtype, computing_on
 from nmt.parallel.ranks import Ranks
-from nmt.train.feed import Feed
+from nmt.train.feed import Batching, Feed
 from nmt.train.updater import Updater
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -123,7 +123,7 @@ class Checks:
     def never_waits(self, name: str) -> str:
         device, model = self._device, MODELS[name].changed(dropout=0.1).build(VOCABULARY, VOCABULARY, True)
         tokens = 4096 if device.type == "cuda" else 64  # a large batch takes other kernels
-        feed = Feed(ShuffledBatches(random_pairs(500), 2 * tokens, seed=1), tokens, Ranks(device))
+        feed = Feed(ShuffledBatches(random_pairs(500), 2 * tokens, seed=1), Batching(tokens), Ranks(device))
         optimizers = [(choose_dtype("auto", [device]), kind()) for kind in (nmt.AdamConfig, nmt.MuonConfig)]
         with computing_on(device, "auto"), closing(feed), ExitStack() as afterwards:
             afterwards.callback(_forbid_waiting, device, False)

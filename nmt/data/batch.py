@@ -14,6 +14,8 @@ from nmt.data.store import Sentences
 
 @dataclass(frozen=True)
 class Batch:
+    """A variable-length one has a single row, with all sentences end to end, and their segment ids for masks."""
+
     source: Tensor  # [sentences, source length]: tokens, EOS, padding
     source_mask: Tensor  # true at real tokens
     target: Tensor  # [sentences, target length]: the decoder's input, which is BOS, tokens, padding
@@ -30,6 +32,10 @@ class Batch:
     @property
     def padded_tokens(self) -> int:
         return self.source.numel() + self.target.numel()
+
+    @property
+    def is_varlen(self) -> bool:
+        return self.source_mask.dtype != torch.bool
 
     def pinned(self) -> "Batch":
         """In memory that a GPU can copy from while the host goes on."""
@@ -55,21 +61,31 @@ class TokenPairs:
         """The longer side of each pair, which is what counts against a token budget."""
         return np.maximum(self.source.lengths(rows), self.target.lengths(rows))
 
-    def batch(self, rows: np.ndarray, device: torch.device, edit_weight: float = 1.0) -> Batch:
+    def batch(self, rows: np.ndarray, device: torch.device, edit_weight: float = 1.0, is_varlen: bool = False) -> Batch:
         """`edit_weight` is the cost of each target token that a diff does not find in the source."""
         source, source_mask = self.source.padded(rows)
         labels, target_mask = self.target.padded(rows)
         target = np.roll(labels, 1, axis=1)
         target[:, 0] = self.target.vocabulary.bos
         target[~target_mask] = self.target.vocabulary.pad
+        source_tokens, labels, label_positions = (
+            int(source_mask.sum()),
+            labels[target_mask],
+            np.flatnonzero(target_mask),
+        )
+        if is_varlen:
+            (source, source_mask), (target, target_mask) = map(
+                _end_to_end, (source, target), (source_mask, target_mask)
+            )
+            label_positions = np.arange(len(labels))
         return Batch(
             source=torch.from_numpy(source),
             source_mask=torch.from_numpy(source_mask),
             target=torch.from_numpy(target),
             target_mask=torch.from_numpy(target_mask),
-            label_positions=torch.from_numpy(np.flatnonzero(target_mask)),
-            labels=torch.from_numpy(labels[target_mask]),
-            source_tokens=int(source_mask.sum()),
+            label_positions=torch.from_numpy(label_positions),
+            labels=torch.from_numpy(labels),
+            source_tokens=source_tokens,
             costs=None if edit_weight == 1 else torch.from_numpy(self._costs(rows, edit_weight)),
         ).to(device)
 
@@ -81,3 +97,7 @@ class TokenPairs:
                     costs[start + edit.dest_pos] = edit_weight
             start += len(target) + 1
         return costs
+
+
+def _end_to_end(tokens: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return tokens[mask][None], np.repeat(np.arange(len(mask)), mask.sum(1))[None]

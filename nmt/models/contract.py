@@ -41,6 +41,11 @@ class Model(nn.Module, ABC):
         super().__init_subclass__(**options)
         cls.is_capturable = vars(cls).get("is_capturable", False)  # a parent cannot vouch for what is overridden
 
+    @property
+    def takes_varlen(self) -> bool:
+        """Whether a batch may be one row of sentences, with their segment ids in place of a mask."""
+        return False
+
     @abstractmethod
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
         """Both are [sentences, source length]. `mask` is true at real tokens, and padding is on the right."""
@@ -81,7 +86,7 @@ class RefillableModel(Model):
 
     @abstractmethod
     def prefill(self, cache: KVCache, slots: Tensor, memory: Memory) -> None:
-        """Put each sentence into its slot, in place of `start`."""
+        """Put each sentence into its slot, in place of `start`. A variable-length batch has one for each token."""
 
     @abstractmethod
     def step(self, tokens: Tensor, cache: KVCache, slots: ActiveSlots) -> Tensor:

@@ -10,7 +10,6 @@ from nmt.errors import UserError
 from nmt.models.layers import BackendModule
 from nmt.models.state import Memory
 from nmt.ops.backend import Linear
-from nmt.ops.loss import softmax_loss
 from nmt.ops.topk import Allowed
 
 
@@ -68,4 +67,4 @@ class SoftmaxHead(OutputHead):
 
     def loss(self, hidden: Tensor, memory: Memory, batch: Batch, label_smoothing: float) -> Tensor:
         real = hidden.flatten(0, 1).index_select(0, batch.label_positions)
-        return softmax_loss(real, self.weight, batch.labels, label_smoothing, bias=self.bias, costs=batch.costs)
+        return self.backend.softmax_loss(real, self.weight, batch.labels, label_smoothing, self.bias, batch.costs)

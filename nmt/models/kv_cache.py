@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nmt.ops.allocator import zero_pages
+from nmt.ops.layout import VarlenLayout
 
 
 class CacheShape(NamedTuple):
@@ -39,6 +40,12 @@ class KVCache:
         self.backpointers, self.source_lengths = backpointers, backpointers.new_ones(slots)
         self.distances = [None if table is None else table.float().contiguous() for table in distances]
 
-    def source_rows(self, slots: Tensor, length: int) -> Tensor:
-        """Where sources [len(slots), length] go, in a layer's tensor with its first three dimensions as one."""
-        return slots[:, None].add(torch.arange(length, device=slots.device), alpha=len(self.source_lengths)).flatten()
+    def admit(self, slots: Tensor, mask: Tensor) -> Tensor:
+        """Returns where these sources' tokens go, in a layer's tensor with its first three dimensions as one."""
+        if mask.dtype == torch.bool:
+            lengths, by_token, positions = mask.sum(1), slots[:, None], torch.arange(mask.size(1), device=mask.device)
+        else:
+            layout = VarlenLayout(mask)
+            lengths, by_token, positions = (layout.ends - layout.starts).long(), slots, layout.positions
+        self.source_lengths[slots] = lengths
+        return by_token.add(positions, alpha=len(self.source_lengths)).flatten()

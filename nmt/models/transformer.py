@@ -31,7 +31,8 @@ from nmt.ops.attention import DistanceScores, Mask
 from nmt.ops.backend import Caches, Stack
 from nmt.ops.cached_attention import ActiveSlots, SlotMask
 from nmt.ops.dropout import dropout
-from nmt.ops.layout import Layout, Sides
+from nmt.ops.layout import Sides, Spans, layout_for
+from nmt.ops.precision import cast_once
 
 
 class EncoderLayer(nn.Module):
@@ -95,15 +96,18 @@ class Transformer(RefillableModel, BackendModule):
             LearnedDistances(*sizes, causal) if config.positions == "relative" else None for causal in (False, True)
         )
 
+    @property
+    def takes_varlen(self) -> bool:
+        return type(self) is Transformer and not (self.neighbours or self.head.reads_memory)
+
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
         return Memory(source, mask, in_slices(self._encode, source, mask))
 
     def _encode(self, source: Tensor, mask: Tensor) -> Tensor:
         vectors = look_up(self.source_embedding, source, self.config.source_word_dropout)
-        positions = torch.arange(source.size(1), device=source.device)[None]
-        layout = Layout.best_for(mask, may_pack=not self.neighbours)
-        x = layout.pack(self._place(vectors, positions, self.source_positions, self.source_norm))
-        within = self._within(mask[:, None], positions, self.encoder_distances, sides=Sides(layout, layout))
+        layout = layout_for(mask, may_pack=not self.neighbours)
+        x = layout.pack(self._place(vectors, layout.positions, self.source_positions, self.source_norm))
+        within = self._within(layout.visible(), layout.positions, self.encoder_distances, sides=layout.sides(layout))
         if self.fused_encoder:
             return self.encoder_norm(self.fused_encoder(x, within))
         for index, layer in enumerate(self.encoder):
@@ -111,16 +115,16 @@ class Transformer(RefillableModel, BackendModule):
         return layout.unpack(self.encoder_norm(x))
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
-        # Padding is on the right, so causal attention hides it without the mask.
         vectors = look_up(self.target_embedding, target, self.config.target_word_dropout)
-        positions = torch.arange(target.size(1), device=target.device)[None]
-        layout, source_layout = Layout.best_for(mask), Layout.best_for(memory.mask)
+        layout, source_layout = layout_for(mask), layout_for(memory.mask)
+        positions = layout.positions
         x = layout.pack(self._place(vectors, positions, self.target_positions, self.target_norm))
-        visible, sides = positions[:, None] <= positions[:, :, None], Sides(layout, layout, is_causal=True)
+        visible, sides = layout.visible(is_causal=True), layout.sides(layout, is_causal=True)
         past = self._within(visible, positions, self.decoder_distances, sides=sides)
         past = past if past.distances else replace(past, visible=None)
-        across = replace(self._across(memory, positions, target.size(1)), sides=Sides(layout, source_layout))
-        for layer, source in zip(self.decoder, self._read(source_layout.pack(memory.states)), strict=True):
+        across = replace(self._across(memory, positions, target.size(1)), sides=layout.sides(source_layout))
+        sources = self._read(cast_once(source_layout.pack(memory.states)))
+        for layer, source in zip(self.decoder, sources, strict=True):
             x = layer(x, source, past, across)
         return Decoded(layout.unpack(self._finish(x)))
 
@@ -162,11 +166,10 @@ class Transformer(RefillableModel, BackendModule):
         return KVCache(shape, backpointers, (self.decoder_distances() if self.decoder_distances else None, None))
 
     def prefill(self, cache: KVCache, slots: Tensor, memory: Memory) -> None:
-        rows = cache.source_rows(slots, memory.mask.size(1))
+        rows = cache.admit(slots, memory.mask)
         for layer, stored in zip(self.decoder, cache.sources, strict=True):
             keys_and_values = cast(DecoderLayer, layer).cross_attention.keys_and_values(memory.states)
             self.backend.copy_rows(stored.flatten(0, 2), rows, keys_and_values.flatten(0, 1))
-        cache.source_lengths[slots] = memory.mask.sum(1)
 
     def step(self, tokens: Tensor, cache: KVCache, slots: ActiveSlots) -> Tensor:
         positions = slots.positions[:, None]
@@ -201,18 +204,20 @@ class Transformer(RefillableModel, BackendModule):
 
     def _within(
         self,
-        visible: Tensor,
+        visible: Tensor | None,
         queries: Tensor,
         learned: LearnedDistances | None,
         beams: int = 1,
-        sides: Sides | None = None,
+        sides: Sides | Spans | None = None,
     ) -> Mask:
         config = self.config
         if learned:
             return Mask(visible, DistanceScores(learned(), queries, beams), sides)
         if config.positions == "rotary":
             waves = sinusoids(queries, self._head_width)
-            return Mask(visible, sides=sides, waves=sides.queries.pack(waves) if sides else waves)
+            return Mask(visible, sides=sides, waves=sides.queries.pack(waves) if isinstance(sides, Sides) else waves)
+        if visible is None:
+            return Mask(sides=sides)
         return replace(self._fade(visible, queries, visible.size(2) // beams, WITHIN_A_SIDE, beams), sides=sides)
 
     def _across(self, memory: Memory, queries: Tensor, target_length: int) -> Mask:

@@ -25,7 +25,7 @@ from nmt.models.layers import (
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.attention import Mask
 from nmt.ops.dropout import dropout
-from nmt.ops.layout import Layout, Sides
+from nmt.ops.layout import Layout, VarlenLayout, layout_for
 
 Step = Callable[[Tensor, int], Tensor]  # applies the shared blocks to hidden states, at the given step
 
@@ -45,7 +45,9 @@ class Stack(nn.Module):
             nn.init.ones_(self.halting_unit.bias)
         self.norm = PLAIN.new_norm(config.width)
 
-    def forward(self, x: Tensor, positions: Tensor, step: Step, layout: Layout | None) -> tuple[Tensor, Halting | None]:
+    def forward(
+        self, x: Tensor, positions: Tensor, step: Step, layout: Layout | VarlenLayout | None
+    ) -> tuple[Tensor, Halting | None]:
         """With ACT, a CPU ends the loop once all of the layout's tokens have halted. To ask a GPU would stall it.
 
         Without a layout it runs to the end, because tokens still to come may look at these in any step.
@@ -88,31 +90,38 @@ class UniversalTransformer(Model):
         self.cross_attention = CrossAttention(config.width, config.heads, config.dropout, config.attention_dropout)
         self.head = output_head(config, joint, self.target_embedding.weight, None, config.width)
 
+    @property
+    def takes_varlen(self) -> bool:
+        return type(self) is UniversalTransformer and self._may_pack and not self.head.reads_memory
+
+    @property
+    def _may_pack(self) -> bool:
+        """Convolutions and halting need each sentence in a row of its own."""
+        return self.config.transition == "dense" and not self.config.act
+
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
-        layout = self._layout(mask)
-        within = Mask(mask[:, None], sides=Sides(layout, layout))
+        layout = layout_for(mask, self._may_pack)
+        within = Mask(layout.visible(), sides=layout.sides(layout))
 
         def step(x: Tensor, index: int) -> Tensor:
             return self.encoder.transform(self.encoder.self_attention(x, within), mask)
 
-        positions = torch.arange(source.size(1), device=source.device)[None]
         x = self._embed(self.source_embedding, source, self.config.source_word_dropout)
-        states, halting = self.encoder(x, positions, step, layout)
+        states, halting = self.encoder(x, layout.positions, step, layout)
         # Each sentence's mean steps and mean cost, which `decode` reports.
         return Memory(source, mask, states, {"ponder": halting.totals() / mask.sum(1, keepdim=True)} if halting else {})
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
-        layout, source_layout = self._layout(mask), self._layout(memory.mask)
+        layout, source_layout = layout_for(mask, self._may_pack), layout_for(memory.mask, self._may_pack)
         source = self.cross_attention.keys_and_values(source_layout.pack(memory.states))  # the same at every step
-        past = Mask(sides=Sides(layout, layout, is_causal=True))
-        across = Mask(memory.mask[:, None], sides=Sides(layout, source_layout))
+        past = Mask(sides=layout.sides(layout, is_causal=True))
+        across = Mask(source_layout.visible(), sides=layout.sides(source_layout))
 
         def step(x: Tensor, index: int) -> Tensor:
             return self.decoder.transform(self.cross_attention(self.decoder.self_attention(x, past), source, across))
 
-        positions = torch.arange(target.size(1), device=target.device)[None]
         x = self._embed(self.target_embedding, target, self.config.target_word_dropout)
-        hidden, halting = self.decoder(x, positions, step, layout)
+        hidden, halting = self.decoder(x, layout.positions, step, layout)
         if not halting:
             return Decoded(hidden)
         # The trainer divides by the target tokens, so a source counts once for each of its target's.
@@ -137,10 +146,6 @@ class UniversalTransformer(Model):
 
         hidden, _ = self.decoder(self._embed(self.target_embedding, tokens.flatten(1)), positions, step, None)
         return hidden.unflatten(1, tokens.shape[1:])
-
-    def _layout(self, mask: Tensor) -> Layout:
-        """Convolutions and halting need each sentence in a row of its own."""
-        return Layout.best_for(mask, may_pack=self.config.transition == "dense" and not self.config.act)
 
     def _embed(self, table: nn.Embedding, tokens: Tensor, word_dropout: float = 0.0) -> Tensor:
         vectors = look_up(table, tokens, word_dropout)

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nmt.ops.dropout import dropout
-from nmt.ops.layout import Sides
+from nmt.ops.layout import Sides, Spans
 from nmt.ops.native import training_kernels
-from nmt.ops.sentence_attention import attend_in_kernel, attend_with_flash, suits_flash_attention
+from nmt.ops.sentence_attention import attend_in_kernel
 
 
 class DistanceScores(NamedTuple):
@@ -36,9 +36,9 @@ class DistanceScores(NamedTuple):
 class Mask:
     """Where queries may look. All the layers of a stack share one."""
 
-    visible: Tensor | None = None  # [1 or sentences, 1 or queries, keys]; without it, attention is causal
-    distances: DistanceScores | None = None  # needs `visible`
-    sides: Sides | None = None  # for whole sentences: the same mask in other words, and where their rows lie
+    visible: Tensor | None = None  # [1 or sentences, 1 or queries, keys]; without it or `Spans`, attention is causal
+    distances: DistanceScores | None = None  # needs `visible` or `Spans`
+    sides: Sides | Spans | None = None  # for whole sentences: the same mask in other words, and where their rows lie
     waves: Tensor | None = None  # for rotary positions: [1 or sentences, queries, head width]
 
     def __post_init__(self) -> None:
@@ -66,13 +66,19 @@ def attention(query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, 
     if not (sides := mask.sides):
         return _padded_attention(query, keys_and_values, mask, scale, dropout_rate)
     table = mask.distances.table if mask.distances else None
+    if isinstance(sides, Spans):
+        return _padded_attention(query, keys_and_values, _block_diagonal(sides, table), scale, dropout_rate)
     if (table is None or not table.requires_grad) and (kernels := training_kernels(query, keys_and_values)):
         return attend_in_kernel(kernels, query, keys_and_values, sides, scale, dropout_rate, table)
-    is_plain = sides.queries.is_packed and sides.keys.is_packed and table is None and not dropout_rate
-    if is_plain and suits_flash_attention(query):
-        return attend_with_flash(query, keys_and_values, sides, scale)
     query, keys_and_values = sides.queries.unpack(query), sides.keys.unpack(keys_and_values)
     return sides.queries.pack(_padded_attention(query, keys_and_values, mask, scale, dropout_rate))
+
+
+def _block_diagonal(spans: Spans, table: Tensor | None) -> Mask:
+    """Scores by distance are for self-attention, where the distance in the batch is that in the sentence."""
+    keys = torch.arange(len(spans.query_starts), device=spans.starts.device)[None]
+    visible = (spans.starts[:, None] <= keys) & (keys < spans.ends[:, None])
+    return Mask(visible[None], None if table is None else DistanceScores(table, keys))
 
 
 def _padded_attention(query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float) -> Tensor:

@@ -1,4 +1,4 @@
-"""The operations that decoding asks of a device. `ops/cpu` and `ops/cuda` override them with kernels."""
+"""The operations that a model asks of a device. `ops/cpu` and `ops/cuda` override them with kernels."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -10,6 +10,7 @@ from nmt.ops import cached_attention
 from nmt.ops.attention import Mask, attention
 from nmt.ops.beams import Beams, update_beams
 from nmt.ops.cached_attention import SlotMask
+from nmt.ops.loss import softmax_loss
 from nmt.ops.norm import normalise
 from nmt.ops.quantise import QuantisedLinear
 from nmt.ops.rotary import rotate
@@ -46,10 +47,11 @@ class Stack(Protocol):
 
 
 class Backend:
-    """The reference, in plain PyTorch. It runs on any device, and is what a model has while it trains."""
+    """The reference, in plain PyTorch. It runs on any device, and is what a model starts with."""
 
     keeps_weights = True  # else a prepacked layer's own are no longer needed
     fuses_projections = False  # queries, keys and values come from one GEMM
+    has_varlen_kernel = False  # else attention in a variable-length batch takes the square of all its tokens
 
     def __init__(self, dtype: torch.dtype = torch.float32) -> None:
         self.dtype = dtype  # of the GEMMs
@@ -96,6 +98,17 @@ class Backend:
     def copy_rows(self, target: Tensor, places: Tensor, source: Tensor, origins: Tensor | None = None) -> None:
         """target[places] = source[origins], or all of source. The indices are contiguous, and must be in range."""
         target.index_copy_(0, places, source if origins is None else source.index_select(0, origins))
+
+    def softmax_loss(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        smoothing: float,
+        bias: Tensor | None,
+        costs: Tensor | None,
+    ) -> Tensor:
+        return softmax_loss(hidden, weight, labels, smoothing, bias=bias, costs=costs)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         """In fp32. It may overwrite the logits."""

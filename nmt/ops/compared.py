@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from nmt.ops.attention import Mask
 from nmt.ops.backend import REFERENCE, Backend, Linear
 from nmt.ops.beams import Beams
 from nmt.ops.cached_attention import SlotMask
@@ -22,7 +23,7 @@ class ComparedBackend(Backend):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend.dtype)
         self._backend, self._tolerance = backend, _TOLERANCES[backend.dtype]
-        self.fuses_projections = backend.fuses_projections
+        self.fuses_projections, self.has_varlen_kernel = backend.fuses_projections, backend.has_varlen_kernel
 
     def prepack(
         self, weight: Tensor, bias: Tensor | None, is_cached: bool = False, owns_residual: bool = False
@@ -39,6 +40,13 @@ class ComparedBackend(Backend):
     def normalise(self, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
         found, expected = (one.normalise(x, gain, bias, epsilon) for one in (self._backend, REFERENCE))
         return _compare("a norm", found, expected, self._tolerance)
+
+    def attention(
+        self, query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0
+    ) -> Tensor:
+        found = self._backend.attention(query, keys_and_values, mask, scale)
+        expected = REFERENCE.attention(query.float(), keys_and_values, mask, scale)
+        return _compare("attention", found, expected, self._tolerance)
 
     def self_attention(
         self, query: Tensor, keys_and_values: Tensor, cache: Tensor, mask: SlotMask, scale: float

@@ -2,23 +2,31 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_wishes: list[bool | None] = [None]
+_wishes: list[bool] = [True]
 
 
 @contextmanager
-def skipping_padding(wish: bool | None) -> Iterator[None]:
-    """With None, a CPU skips it in training and a GPU does not, since it must stop to count the real tokens."""
+def skipping_padding(wish: bool) -> Iterator[None]:
+    """Whether a CPU takes the padding out of a batch in training. A GPU would have to stop to count the real tokens."""
     _wishes.append(wish)
     try:
         yield
     finally:
         _wishes.pop()
+
+
+def layout_for(mask: Tensor, may_pack: bool = True) -> "Layout | VarlenLayout":
+    """A mask that is not boolean has the segment ids of a variable-length batch."""
+    if mask.dtype != torch.bool:
+        return VarlenLayout(mask)
+    return Layout(mask, may_pack and mask.is_cpu and _wishes[-1] and torch.is_grad_enabled())
 
 
 class Layout:
@@ -33,10 +41,18 @@ class Layout:
             self._real_places = mask.flatten().nonzero()[:, 0]
             self._origins = (mask.flatten().cumsum(0) - 1).clamp_(min=0)
 
-    @classmethod
-    def best_for(cls, mask: Tensor, may_pack: bool = True) -> "Layout":
-        is_wished = mask.is_cpu if _wishes[-1] is None else _wishes[-1]
-        return cls(mask, may_pack and is_wished and torch.is_grad_enabled())
+    @cached_property
+    def positions(self) -> Tensor:
+        """[1, length], before packing."""
+        return torch.arange(self.mask.size(1), device=self.mask.device)[None]
+
+    def visible(self, is_causal: bool = False) -> Tensor | None:
+        """As in `Mask`. Padding is on the right, so causal attention hides it without the mask."""
+        return self.positions[:, None] <= self.positions[:, :, None] if is_causal else self.mask[:, None]
+
+    def sides(self, keys: "Layout | VarlenLayout", is_causal: bool = False) -> "Sides":
+        assert isinstance(keys, Layout)
+        return Sides(self, keys, is_causal)
 
     def pack(self, padded: Tensor) -> Tensor:
         """From [1 or sentences, length, ...] to this layout."""
@@ -56,3 +72,40 @@ class Sides(NamedTuple):
     queries: Layout
     keys: Layout
     is_causal: bool = False
+
+
+class VarlenLayout:
+    """A batch that comes end to end, as [1, tokens, ...]. It needs no sync, and its only size is the token count."""
+
+    def __init__(self, mask: Tensor) -> None:
+        self.mask = mask  # [1, tokens]: segment ids, which ascend. A source and its target have the same one.
+        self.starts, self.ends = _equal_range(mask[0], mask[0])  # of each token's sentence
+        self._tokens = torch.arange(mask.size(1), dtype=torch.int32, device=mask.device)
+        self.positions = (self._tokens - self.starts).long()[None]
+
+    def visible(self, is_causal: bool = False) -> Tensor | None:
+        return None
+
+    def sides(self, keys: "Layout | VarlenLayout", is_causal: bool = False) -> "Spans":
+        if is_causal:
+            return Spans(self.starts, self._tokens + 1, self._tokens, self.ends)
+        return Spans(*_equal_range(keys.mask[0], self.mask[0]), *_equal_range(self.mask[0], keys.mask[0]))
+
+    def pack(self, x: Tensor) -> Tensor:
+        return x
+
+    unpack = pack
+
+
+class Spans(NamedTuple):
+    """Attention in a variable-length batch. Each is in int32, and ascends. An end is not part of its span."""
+
+    starts: Tensor  # [queries]: of the keys that each sees
+    ends: Tensor
+    query_starts: Tensor  # [keys]: of the queries that see each
+    query_ends: Tensor
+
+
+def _equal_range(ids: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    first, end = (torch.searchsorted(ids, wanted, out_int32=True, right=right) for right in (False, True))
+    return first, end

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from nmt.ops.native import Kernels, training_kernels
-from nmt.ops.precision import compute_dtype
+from nmt.ops.precision import cast_once, compute_dtype
 
 _PARTS = 32  # of the rows, each with its own sums for the gain, so that the result does not depend on the threads
 
@@ -24,8 +24,7 @@ def branch(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> tupl
     """The norm of x, for products to read, and x, for a residual connection. One pass adds their gradients."""
     if _suits_the_kernel(x, gain) and (kernels := training_kernels(x)):
         return _Normalise.apply(x.contiguous(), gain.contiguous(), bias, epsilon, compute_dtype(gain), kernels)
-    normalised = normalise(x, gain, bias, epsilon)
-    return normalised.to(compute_dtype(gain)) if x.is_cuda else normalised, x  # one cast for all that read it
+    return cast_once(normalise(x, gain, bias, epsilon)), x
 
 
 def _suits_the_kernel(x: Tensor, gain: Tensor) -> bool:

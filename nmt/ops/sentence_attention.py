@@ -1,4 +1,4 @@
-"""The routes for attention between whole sentences that need no padding. Shapes are as in attention.py."""
+"""Attention between whole sentences in the C++ kernel, which needs no padding. Shapes are as in attention.py."""
 
 import ctypes
 from ctypes import c_double, c_int64, c_void_p
@@ -70,22 +70,3 @@ def _run(ctx: Any, *tensors: Tensor | None) -> None:
     for name, tensor in zip(_TENSORS, tensors, strict=False):
         setattr(ctx.call, name, Numbers.from_param(tensor))
     ctx.kernels("attend_sentences", ctypes.byref(ctx.call))
-
-
-def suits_flash_attention(query: Tensor) -> bool:
-    is_half, head_width = query.dtype in (torch.bfloat16, torch.float16), query.size(3)
-    is_ampere = query.is_cuda and torch.cuda.get_device_capability(query.device)[0] >= 8
-    return is_ampere and is_half and head_width % 8 == 0 and head_width <= 128
-
-
-def attend_with_flash(query: Tensor, keys_and_values: Tensor, sides: Sides, scale: float) -> Tensor:
-    """Both sides are packed. It has no dropout."""
-    from torch.nn.attention.varlen import varlen_attn
-
-    key, value = keys_and_values[0].unbind(1)
-    offsets, longest = [side.offsets.int() for side in sides[:2]], [side.mask.size(1) for side in sides[:2]]
-    window = (-1, 0) if sides.is_causal else (-1, -1)
-    context: Any = varlen_attn(
-        query[0], key, value, offsets[0], offsets[1], longest[0], longest[1], scale=scale, window_size=window
-    )
-    return context[None]

@@ -26,12 +26,12 @@ class LoopConfig:
         0.0, "Validate and save a moving average of the weights, with a decay such as 0.999. 0 is off.", low=0, below=1
     )
     micro_batch_tokens: int | None = option(
-        None, "Tokens computed at a time; changes speed and memory only. Unset: 4,096 on a CPU, else 16,384.", low=1
+        None, "Tokens computed at a time; changes speed and memory only. Unset: 4,096, or by a GPU's memory.", low=1
     )
     recompute: bool = option(False, "Compute each layer again in the backward pass: less memory, more time.")
-    skip_padding: bool | None = option(None, "Run attention models on real tokens alone. Unset: only on a CPU.")
-    compile: bool = option(False, "Run each layer through torch.compile. On a CPU, the kernels are faster.")
-    cuda_graphs: bool = option(False, "On a GPU, replay both passes as one CUDA graph. It needs twice the memory.")
+    skip_padding: bool | None = option(None, "Run attention models on real tokens alone. Unset: true.")
+    compile: bool | None = option(None, "Run each layer through torch.compile. Unset: in a long run on a GPU.")
+    cuda_graphs: bool | None = option(None, "Replay both passes as one CUDA graph. Unset: on a single GPU.")
     log_every: int = option(50, "Steps between log events.", low=1)
     valid_every: int | None = option(None, "Steps between validations. Unset: an epoch, within 200 to 5,000.", low=1)
     valid_metric: str = option("bleu", "What picks the best weights.", choices=("bleu", "loss", *CORRECTION_METRICS))
@@ -42,10 +42,6 @@ class LoopConfig:
     save_every: int | None = option(None, "Steps between checkpoints. Unset: every ten minutes.", low=1)
     keep_checkpoints: int = option(2, "How many of the latest checkpoints stay on disk.", low=1)
     tensorboard: bool = option(False, "Also write the events to out/tensorboard. Needs nmt[tensorboard].")
-
-    def __post_init__(self) -> None:
-        if self.cuda_graphs and self.skip_padding:
-            raise UserError("train.cuda_graphs needs batches of a few shapes, so it rules out train.skip_padding")
 
 
 @dataclass(kw_only=True)

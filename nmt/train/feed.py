@@ -4,7 +4,7 @@ import math
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,11 @@ from nmt.data.buckets import cut_batches
 from nmt.data.stream import ShuffledBatches
 from nmt.parallel.ranks import Ranks
 from nmt.parallel.threads import Threads
+
+
+class Batching(NamedTuple):
+    micro_tokens: int
+    is_varlen: bool = False
 
 
 @dataclass(frozen=True)
@@ -26,8 +31,9 @@ class Share:
 class Feed:
     """Every rank draws the same batches, so none has to be told its share, or the update's count of tokens."""
 
-    def __init__(self, batches: ShuffledBatches, micro_tokens: int, ranks: Ranks, edit_weight: float = 1.0) -> None:
-        self._batches, self._micro_tokens, self._ranks, self._edit_weight = batches, micro_tokens, ranks, edit_weight
+    def __init__(self, batches: ShuffledBatches, batching: Batching, ranks: Ranks, edit_weight: float = 1.0) -> None:
+        """`batching` may change until the first share is taken."""
+        self._batches, self.batching, self._ranks, self._edit_weight = batches, batching, ranks, edit_weight
         self._position = batches.state_dict()  # behind the batch that is being made
         self._ahead: Future[Share] | None = None
         self._thread = Threads(1)
@@ -51,17 +57,18 @@ class Feed:
         weight = ranks.count / int(pairs.target.lengths(rows).sum())
         if not len(own):  # a rank with no pair must still run a backward pass, for the others wait in theirs
             own, weight = rows[:1], 0.0
-        batches = [pairs.batch(part, torch.device("cpu"), self._edit_weight) for part in self._cut(pairs, own)]
+        host, is_varlen = torch.device("cpu"), self.batching.is_varlen
+        batches = [pairs.batch(part, host, self._edit_weight, is_varlen) for part in self._cut(pairs, own)]
         if ranks.device.type == "cuda":
             with torch.cuda.device(ranks.device):  # else pinning, in a new thread, would take memory on cuda:0
                 batches = [batch.pinned() for batch in batches]
         return Share(batches, weight, epochs)
 
     def _cut(self, pairs: TokenPairs, rows: np.ndarray) -> list[np.ndarray]:
-        widths = pairs.widths(rows)
+        widths, tokens = pairs.widths(rows), self.batching.micro_tokens
         # Even parts, since a last few rows would cost a pass over all the weights.
-        parts = math.ceil(len(rows) / max(self._micro_tokens // widths[-1], 1))
-        return cut_batches(rows, widths, self._micro_tokens, math.ceil(len(rows) / parts))
+        parts = math.ceil(len(rows) / max(tokens // widths[-1], 1))
+        return cut_batches(rows, widths, tokens, math.ceil(len(rows) / parts))
 
     def state_dict(self) -> dict[str, Any]:
         return self._position

@@ -23,7 +23,7 @@ from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks
 from nmt.parallel.ranks import Ranks
 from nmt.train.board import writer_class
 from nmt.train.config import TrainConfig
-from nmt.train.layering import check_layering, wrap_layers
+from nmt.train.layering import check_layering
 from nmt.train.plan import Plan, make_plan
 from nmt.train.run_folder import RunFolder
 from nmt.train.start_vectors import check_vectors, start_from_vectors
@@ -91,10 +91,9 @@ def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
         )
     has_vectors = config.vectors.files() and not plan.checkpoint
     filled = ranks.once(partial(start_from_vectors, model, data, config)) if has_vectors else {}
-    wrap_layers(model, config.train.recompute, config.train.compile)
     with (
         computing_on(ranks.device, config.precision),
-        skipping_padding(config.train.skip_padding),
+        skipping_padding(config.train.skip_padding is not False),
         nullcontext() if ranks.is_first else silenced(),
         supply(config, data, ranks) as (batches, data),
     ):

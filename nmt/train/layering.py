@@ -38,6 +38,11 @@ def wrap_layers(model: nn.Module, recomputes: bool, compiles: bool) -> None:
         layer.forward = partial(_by_mode, layer.forward, wrapped)
 
 
+def unwrap_layers(model: nn.Module) -> None:
+    for layer in _layers(model):
+        vars(layer).pop("forward", None)
+
+
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost that are blocks, or members of a list."""
     for child in module.children():

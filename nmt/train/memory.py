@@ -7,40 +7,58 @@ import torch
 
 from nmt.data.batch import Batch, TokenPairs
 from nmt.data.store import Sentences
-from nmt.parallel.memory import available_memory
+from nmt.parallel.memory import available_memory, free_memory
 from nmt.parallel.ranks import Ranks
 from nmt.train.average import Average
+from nmt.train.feed import Batching
 from nmt.train.updater import Updater
+
+_ACTIVATION_SHARE = 0.2  # of a GPU's free memory; CUDA graphs need as much again, and validation needs its own
+
+
+def affordable_tokens(updater: Updater, pairs: TokenPairs) -> int:
+    """The most that a micro-batch should have on a GPU, by an estimate."""
+    widest, width = _widest(pairs)
+    weight_bytes = sum(weight.nbytes for weight in updater.model.train().parameters())
+    room = free_memory(updater.device) * _ACTIVATION_SHARE - (2 + updater.config.buffers) * weight_bytes
+    return int(room / _row_bytes(updater, widest)) * width
 
 
 def rehearse_largest_batch(
-    updater: Updater, average: Average, pairs: TokenPairs, micro_tokens: int, tokens: int, ranks: Ranks
+    updater: Updater, average: Average, pairs: TokenPairs, batching: Batching, tokens: int, ranks: Ranks
 ) -> None:
     """Run the widest micro-batch of a rank's share of `tokens`, forward and backward. Raises if memory runs out.
 
     DDP also lays out its buckets by this pass, so the first update after a resume adds up as any other does.
     """
-    widest = TokenPairs(_longest(pairs.source), _longest(pairs.target))
-    width = int(widest.widths(np.array([0]))[0])
-    rows = max(min(micro_tokens // width, math.ceil(tokens // width / ranks.count), len(pairs)), 1)
-
-    def copies(count: int) -> Batch:
-        return widest.batch(np.zeros(count, dtype=np.int64), updater.device)
-
+    widest, width = _widest(pairs)
+    rows = max(min(batching.micro_tokens // width, math.ceil(tokens // width / ranks.count), len(pairs)), 1)
     model, buffers = updater.model.train(), updater.config.buffers + average.is_yet_to_allocate
     untouched = {name: tensor.clone() for name, tensor in model.named_buffers()}  # running statistics, say
     if updater.device.type == "cpu":
         # Linux kills a process that asks for too much, rather than refusing it, so estimate before trying.
-        row_bytes = _saved_bytes(updater, copies(2)) - _saved_bytes(updater, copies(1))
+        row_bytes = _row_bytes(updater, widest)
         weight_bytes = sum(weight.nbytes for weight in model.parameters())
         casts = 2 * updater.dtype.itemsize / 4  # laid out for each pass
         if rows * row_bytes + (1 + buffers + casts) * weight_bytes > available_memory() // ranks.on_this_machine:
             raise MemoryError
     reserved = [torch.empty_like(weight) for weight in model.parameters() for _ in range(buffers)]
-    updater.loss(copies(rows)).total.backward()
+    batch = widest.batch(np.zeros(rows, dtype=np.int64), updater.device, is_varlen=batching.is_varlen)
+    for _ in range(updater.passes_to_warm_up):  # the largest graph comes first, so that all others fit in its memory
+        updater.loss(batch).total.backward()
     del reserved
     model.zero_grad()
     model.load_state_dict(untouched, strict=False)
+
+
+def _widest(pairs: TokenPairs) -> tuple[TokenPairs, int]:
+    widest = TokenPairs(_longest(pairs.source), _longest(pairs.target))
+    return widest, int(widest.widths(np.array([0]))[0])
+
+
+def _row_bytes(updater: Updater, widest: TokenPairs) -> int:
+    two, one = (_saved_bytes(updater, widest.batch(np.zeros(rows, dtype=np.int64), updater.device)) for rows in (2, 1))
+    return two - one
 
 
 def _longest(sentences: Sentences) -> Sentences:

@@ -19,14 +19,26 @@ from nmt.models.transformer import Transformer
 from nmt.models.universal import UniversalTransformer
 
 _SIGNIFICANT_BITS = 4  # of a padded size, so padding adds under an eighth to it
+_VARLEN_BITS = 5  # as many of the larger of a variable-length batch's token counts
+_FIRST_FILLER_ID = 2**30
+PASSES_TO_CAPTURE = 3  # the first measures the memory, and the second sets up its shape
 _LENGTH_RATIOS = 4  # the shorter side is padded to whole quarters of the longer
 _MOST_GRAPHS = 256
 _MOST_MEMORY = 1 / 3  # of what the run can get, for plain steps; graphs need as much again, and some for padding
 
 
+def is_built_in(model: nn.Module) -> bool:
+    return type(model) in (Transformer, UniversalTransformer, LSTM)
+
+
+def can_replay(model: nn.Module, dtype: torch.dtype) -> bool:
+    """In fp16, the gradients would be taken before the loss is scaled."""
+    return is_built_in(model) and dtype != torch.float16
+
+
 def replaying(model: Model, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    """The model itself where graphs cannot serve. In fp16, the gradients would be taken before the loss is scaled."""
-    is_suited = type(model) in (Transformer, UniversalTransformer, LSTM) and dtype != torch.float16
+    """The model itself where graphs cannot serve."""
+    is_suited = can_replay(model, dtype)
     if not is_suited and device.type == "cuda":
         log.warning("train.cuda_graphs has no effect on a custom model, or in fp16.")
     graphs = graphs_for(model, device, "Training") if is_suited else None
@@ -43,16 +55,26 @@ class Shape(NamedTuple):
     @classmethod
     def around(cls, batch: Batch) -> "Shape":
         lengths = batch.source.size(1), batch.target.size(1)
+        if batch.is_varlen:
+            unit = _unit(max(lengths), _VARLEN_BITS)
+            return cls(1, *(one + -one % unit for one in lengths))
         part = _rounded_up(max(lengths)) / _LENGTH_RATIOS
         return cls(_rounded_up(len(batch.source)), *(math.ceil(math.ceil(one / part) * part) for one in lengths))
 
 
 def _rounded_up(size: int) -> int:
-    return size + -size % 2 ** max(size.bit_length() - _SIGNIFICANT_BITS, 0)
+    return size + -size % _unit(size, _SIGNIFICANT_BITS)
+
+
+def _unit(size: int, bits: int) -> int:
+    return 1 << max(size.bit_length() - bits, 0)
 
 
 def padded(batch: Batch, shape: Shape) -> Batch:
-    """It has the same loss. An added sentence has one source token, and every added label costs nothing."""
+    """It has the same loss. An added sentence has one source token, and every added label costs nothing.
+
+    A variable-length batch gets sentences of one token, and those of the target need no source.
+    """
     rows, length = batch.target.shape
 
     def grown(tensor: Tensor, columns: int) -> Tensor:
@@ -61,14 +83,20 @@ def padded(batch: Batch, shape: Shape) -> Batch:
     def lengthened(tensor: Tensor) -> Tensor:
         return F.pad(tensor, (0, shape.sentences * shape.target_length - len(tensor)))
 
-    source_mask, places = grown(batch.source_mask, shape.source_length), batch.label_positions
-    source_mask[:, 0].fill_(True)
+    def filled(ids: Tensor, columns: int) -> Tensor:
+        added = torch.arange(_FIRST_FILLER_ID, _FIRST_FILLER_ID + columns - ids.size(1), device=ids.device)
+        return torch.cat([ids, added[None]], dim=1)
+
+    masked, places = filled if batch.is_varlen else grown, batch.label_positions
+    source_mask = masked(batch.source_mask, shape.source_length)
+    if not batch.is_varlen:
+        source_mask[:, 0].fill_(True)
     return replace(
         batch,
         source=grown(batch.source, shape.source_length),
         source_mask=source_mask,
         target=grown(batch.target, shape.target_length),
-        target_mask=grown(batch.target_mask, shape.target_length),
+        target_mask=masked(batch.target_mask, shape.target_length),
         label_positions=lengthened(places.add(places // length, alpha=shape.target_length - length)),
         labels=lengthened(batch.labels),
         costs=lengthened(torch.ones_like(places, dtype=torch.float32) if batch.costs is None else batch.costs),
@@ -107,7 +135,8 @@ class _Replaying(nn.Module):
             return self._passes(batch, label_smoothing)
         if key not in self._captured:
             assert self._graphs
-            torch.cuda.empty_cache()  # a capture cannot take back what plain steps have left there
+            if torch.cuda.mem_get_info(device := batch.source.device)[0] < torch.cuda.max_memory_allocated(device):
+                torch.cuda.empty_cache()  # a capture cannot take back what plain steps have left there
             if not (replay := self._graphs.capture(lambda: self._passes(batch, label_smoothing))):
                 self._give_up()
                 torch.clear_autocast_cache()  # the capture's casts never ran

@@ -20,6 +20,7 @@ from nmt.parallel.ranks import Ranks
 from nmt.parallel.signals import deferred_signals
 from nmt.train.arithmetic import measure_arithmetic
 from nmt.train.average import Average
+from nmt.train.fast_path import default_batching, speed_up, wants_graphs
 from nmt.train.feed import Feed
 from nmt.train.ledger import Ledger, Totals
 from nmt.train.memory import rehearse_largest_batch
@@ -31,7 +32,6 @@ from nmt.train.schedule import Clock, rate_factor
 from nmt.train.updater import Updater
 from nmt.train.validation import AbandonedError, Standings, Validator, describe
 
-_MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 16_384}
 _FEWEST_TOKENS_FOR_A_GPU = 2048  # with fewer, it waits for Python, and more GPUs are no faster
 _READ_AT_EVERY_STEP = {"cpu"}  # a GPU is asked for results only when they are needed, since asking stalls it
 _SECONDS_BETWEEN_SAVES = 600
@@ -46,14 +46,14 @@ class Trainer:
         self._plan, self._folder, self._ranks = plan, folder, ranks
         self._loop, self._optim = config.train, config.optim
         self._pairs, self._tokens = TokenPairs(data.source, data.target), tokens
-        self._micro_tokens = min(config.train.micro_batch_tokens or _MICRO_BATCH_TOKENS[ranks.device.type], tokens)
-        replays = config.train.cuda_graphs
+        batching = default_batching(config.train, tokens, ranks.device)
+        replays = wants_graphs(config.train, model, plan.dtype, ranks)
         self._updater = Updater(model, config.optim, config.train.label_smoothing, plan.dtype, replays)
         if ranks.gradients:
             self._updater.distribute(ranks.gradients, config.model.uses_every_parameter)
         self._average = Average(model, plan.spec, config.train.average_decay)
-        self._feed, self._ledger = Feed(batches, self._micro_tokens, ranks, config.train.edit_weight), Ledger(ranks)
-        self._validator = Validator(data.valid, plan.spec, config, self._micro_tokens, ranks, data.gold)
+        self._feed, self._ledger = Feed(batches, batching, ranks, config.train.edit_weight), Ledger(ranks)
+        self._validator = Validator(data.valid, plan.spec, config, batching.micro_tokens, ranks, data.gold)
         self._clock, self._standings = Clock(), Standings(config.train)
         self._report = Report(folder if ranks.is_first else None, config.train, self._clock)
         self._failed_updates, self._is_told_to_stop = 0, False
@@ -83,9 +83,9 @@ class Trainer:
             log.info(f"Resuming from step {self._clock.step}.")
         try:
             with torch.random.fork_rng([self._updater.device] if self._updater.device.type == "cuda" else []):
-                rehearse_largest_batch(
-                    self._updater, self._average, self._pairs, self._micro_tokens, self._tokens, self._ranks
-                )
+                batching = speed_up(self._updater, self._loop, self._pairs, self._tokens, self._ranks, self._spent)
+                self._feed.batching = batching
+                rehearse_largest_batch(self._updater, self._average, self._pairs, batching, self._tokens, self._ranks)
             model, dtype = self._updater.model, self._updater.dtype
             arithmetic = measure_arithmetic(model, self._plan.spec, self._pairs, dtype, self._ranks)
             # One stop may reach a rank twice: from a job scheduler, and by way of whatever started the rank.
@@ -98,8 +98,9 @@ class Trainer:
             if not is_out_of_memory(error):
                 raise
             raise UserError(
-                f"a batch of {self._micro_tokens} tokens does not fit in memory; lower train.micro_batch_tokens, "
-                "which leaves the size of an update as it is, or data.max_length, or choose a smaller model"
+                f"a batch of {self._feed.batching.micro_tokens} tokens does not fit in memory; lower "
+                "train.micro_batch_tokens, which leaves the size of an update as it is, or data.max_length, or "
+                "choose a smaller model"
             ) from None
 
     @property

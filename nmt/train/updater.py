@@ -13,7 +13,7 @@ from nmt.models.contract import Loss, Model
 from nmt.models.weights import distinct_weights, load_weights
 from nmt.ops.products import casting_once
 from nmt.train.optimizers import OptimizerConfig
-from nmt.train.replay import replaying
+from nmt.train.replay import PASSES_TO_CAPTURE, replaying
 
 _UPDATES_BETWEEN_BROADCASTS = 16  # of the first rank's weights, where unlike devices could drift apart
 
@@ -36,6 +36,7 @@ class Updater:
         self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.device = next(iter(self._parameters.values())).device
         self._own = replaying(model, dtype, self.device) if replays else model
+        self.passes_to_warm_up = 1 if self._own is model else PASSES_TO_CAPTURE
         self._optimizer = config.build(config.groups(model, dtype))
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
         self._shared: DistributedDataParallel | None = None

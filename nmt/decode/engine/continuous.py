@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nmt.data.store import Sentences
 from nmt.decode.engine.graphs import Graphs, Work
 from nmt.decode.engine.pools import SteppingPool
 from nmt.decode.replica import Replica
@@ -40,6 +41,7 @@ class ContinuousPool(SteppingPool):
         super().__init__(replica, kind, size, batch_tokens, graphs)
         self._model, self._shape = cast(RefillableModel, replica.model), shape
         self._pads = replica.is_async and self._can_refill
+        self._is_varlen = self._pads and replica.backend.has_varlen_kernel and replica.model.takes_varlen
         self._replays: dict[Hashable, Work | None] = {}
         self._layout: tuple[Tensor, int, int] | None = None  # until a segment comes or goes
         self._memory: Memory | None = None  # of each slot, if the head reads it
@@ -53,9 +55,10 @@ class ContinuousPool(SteppingPool):
         return self._search.beams.lengths.new_empty(self.size)
 
     @cached_property
-    def _lone_source(self) -> Tensor:
-        """Its slot, its length and its tokens."""
-        return self._search.beams.lengths.new_empty(2 + self.kind.capacity)
+    def _sources(self) -> Tensor:
+        """What the encoder's graphs read."""
+        most = min(max(self._batch_tokens, self.kind.capacity), self.size * self.kind.capacity)
+        return self._search.beams.lengths.new_empty(2 * graph_rows(most))
 
     def room(self, waiting: int) -> tuple[int, float]:
         if not self._can_refill:
@@ -65,11 +68,32 @@ class ContinuousPool(SteppingPool):
 
     def _encode(self, slots: np.ndarray, on_device: Tensor, segments: Sequence[Segment]) -> None:
         self._layout = None
-        if len(segments) == 1 and self._pads:
+        if self._is_varlen:
+            self._encode_varlen(slots, segments)
+        elif len(segments) == 1 and self._pads:
             self._encode_lone(int(slots[0]), segments[0])
-            return
-        for group in self._groups(self._source_lengths[slots]):
-            self._prefill(on_device[group], self._replica.encode_segments(segments[group]))
+        else:
+            for group in self._groups(self._source_lengths[slots]):
+                self._prefill(on_device[group], self._replica.encode_segments(segments[group]))
+
+    def _encode_varlen(self, slots: np.ndarray, segments: Sequence[Segment]) -> None:
+        """End to end, so that a few graphs serve all batches. The slots ascend, and so can be the segment ids."""
+        sources = Sentences.from_ids([segment.source for segment in segments], self._replica.sources[0])
+        offsets, start = sources.offsets, 0
+        tokens_and_ids = np.stack([sources.tokens, np.repeat(slots, np.diff(offsets))])
+        while start < len(slots):
+            end = max(int(np.searchsorted(offsets, offsets[start] + self._batch_tokens, "right")) - 1, start + 1)
+            count = int(offsets[end] - offsets[start])
+            size = max(graph_rows(count), _SOURCE_UNIT)
+            # Each token of filler is a sentence of its own, for the slot that is never used.
+            filler = np.stack([np.full(size - count, sources.vocabulary.eos), self.size + np.arange(size - count)])
+            batch = np.concatenate([tokens_and_ids[:, offsets[start] : offsets[end]], filler], axis=1)
+            given = self._sources[: 2 * size].view(2, 1, size).copy_(self._replica.upload(batch[:, None]))
+            self._run(("encoder", size), partial(self._prefill_varlen, *given))
+            start = end
+
+    def _prefill_varlen(self, tokens: Tensor, ids: Tensor) -> None:
+        self._prefill(ids[0].clamp(max=self.size), self._model.encode(tokens, ids))
 
     def _groups(self, lengths: np.ndarray) -> list[slice]:
         """Of like length, from `lengths` that ascend."""
@@ -85,7 +109,7 @@ class ContinuousPool(SteppingPool):
     def _encode_lone(self, slot: int, segment: Segment) -> None:
         """In a graph, since one sentence gives the encoder's kernels too little work to hide their launches."""
         vocabulary, length = self._replica.sources[0], _padded_length(segment.length)
-        padding, given = [vocabulary.pad] * (length - segment.length), self._lone_source[: 2 + length]
+        padding, given = [vocabulary.pad] * (length - segment.length), self._sources[: 2 + length]
         given.copy_(self._replica.upload(np.array([slot, segment.length, *segment.source, vocabulary.eos, *padding])))
 
         def encode() -> None:

@@ -14,6 +14,7 @@ from nmt.decode.engine.graphs import Graphs, graphs_for
 from nmt.decode.engine.scheduler import Scheduler
 from nmt.decode.replica import Replica
 from nmt.decode.request import Candidate, Found, Options
+from nmt.errors import one_line
 from nmt.log import log
 from nmt.models.contract import Model
 from nmt.models.packing import use_backend
@@ -41,21 +42,16 @@ def verified(
         expected = _trial(replica_with(lambda dtype: ComparedBackend(TritonBackend(dtype))), None)
         replica = replica_with(TritonBackend)
     except Exception as error:  # Triton may be missing, lack a C compiler, or not know this GPU
-        _warn_once("runs in plain PyTorch, without the faster Triton kernels", _cause(error))
+        _warn_once("runs in plain PyTorch, without the faster Triton kernels", one_line(error))
         return replica_with(Backend), None
     try:
         graphs = graphs_for(replica.model, replica.device) if may_capture else None
         if graphs and np.mean(list(map(_are_alike, _trial(replica, graphs), expected))) < _LEAST_SHARE_ALIKE:
             raise MismatchError("they give other results than plain steps")
     except Exception as error:
-        _warn_once("goes on without CUDA graphs", _cause(error))
+        _warn_once("goes on without CUDA graphs", one_line(error))
         return replica, None
     return replica, graphs
-
-
-def _cause(error: Exception) -> str:
-    line = str(error).strip().partition("\n")[0]
-    return line if isinstance(error, MismatchError) else f"{type(error).__name__}: {line}"
 
 
 @cache  # training validates again and again

@@ -1,6 +1,8 @@
 """Beam search over a pool of slots. With a width of 1, it is greedy search."""
 
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +15,8 @@ from nmt.decode.search.scoring import TokenScorer
 from nmt.models.state import Memory
 from nmt.ops.beams import Beams
 from nmt.ops.cached_attention import ActiveSlots
+
+Item = TypeVar("Item")
 
 
 class BeamSearch:
@@ -68,17 +72,22 @@ class BeamSearch:
 
     def results(self, slots: Tensor, segments: Sequence[Segment], span: int) -> list[tuple[list[Candidate], int]]:
         """For slots that are done: the best hypotheses, and the length that the search had reached."""
-        beams, results = self.beams, []
+        beams = self.beams
         parts = (
             beams.finished_tokens[:, :, :span],
             beams.finished_scores,
             beams.finished_lengths,
             beams.finished_log_probs,
         )
-        tokens, scores, *others = (part.index_select(0, slots).cpu().numpy() for part in (*parts, beams.lengths))
-        orders, counts = np.argsort(-scores, kind="stable").tolist(), np.isfinite(scores).sum(1).tolist()
-        rows = zip(segments, tokens, orders, counts, *(part.tolist() for part in others), strict=True)
-        for segment, ids, order, count, lengths, log_probs, reached in rows:
-            best = order[: min(count, segment.options.config.nbest)]
-            results.append(([Candidate(ids[one, : lengths[one]].tolist(), log_probs[one]) for one in best], reached))
-        return results
+        copies = [self._replica.download(part.index_select(0, slots)) for part in (*parts, beams.lengths)]
+        tokens, scores, lengths, log_probs, reached = (wait() for wait in copies)
+        counts = np.minimum(np.isfinite(scores).sum(1), [segment.options.config.nbest for segment in segments])
+        rows, ranks = np.nonzero(np.arange(scores.shape[1]) < counts[:, None])
+        best = rows, np.argsort(-scores, kind="stable")[rows, ranks]
+        ids = _split(tokens[best][np.arange(tokens.shape[2]) < lengths[best][:, None]].tolist(), lengths[best])
+        candidates = list(map(Candidate, ids, log_probs[best].tolist()))
+        return list(zip(_split(candidates, counts), reached.tolist(), strict=True))
+
+
+def _split(items: list[Item], sizes: np.ndarray) -> list[list[Item]]:
+    return [items[start:end] for start, end in pairwise([0, *sizes.cumsum().tolist()])]

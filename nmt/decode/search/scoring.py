@@ -42,17 +42,16 @@ class TokenScorer:
 
     def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
         """The EOS that is forced at the limit keeps its true cost, and so does a prefix."""
-        capacity = self._forced.size(1)
-        bounds = np.array([(one.options.min_length, min(one.limit, capacity - 1)) for one in segments])
-        lengths, forced = np.arange(capacity), np.full((len(segments), capacity), ANY)
-        forced[lengths < bounds[:, :1]] = NO_EOS
-        for row, segment in enumerate(segments):
-            if segment.prefix:
-                forced[row, : len(segment.prefix)] = segment.prefix
+        capacity, upload = self._forced.size(1), self._replica.upload
+        bounds = [one.options.min_length for one in segments], [min(one.limit, capacity - 1) for one in segments]
+        (least, most), lengths = upload(np.array(bounds))[:, :, None], torch.arange(capacity, device=slots.device)
+        forced = torch.where(lengths < least, NO_EOS, ANY)
+        if longest := max(len(one.prefix) for one in segments):
+            prefixes = upload(np.array([[*one.prefix, *[ANY] * (longest - len(one.prefix))] for one in segments]))
+            forced[:, :longest] = prefixes.where(prefixes != ANY, forced[:, :longest])
         if self._target.forces_lead:
-            forced[:, 0] = self._target.lead[0]
-        forced[lengths >= bounds[:, 1:]] = self._target.eos
-        self._forced.index_copy_(0, slots, self._replica.upload(forced))
+            forced[:, 0].fill_(self._target.lead[0])
+        self._forced.index_copy_(0, slots, forced.masked_fill_(lengths >= most, self._target.eos))
         for processor in self._processors:
             processor.admit(slots, segments)
 

@@ -1,4 +1,7 @@
-"""The backend that decodes with Triton kernels. Nothing else imports Triton."""
+"""The backends that train and decode with Triton kernels. Nothing else imports Triton."""
+
+ALIGNMENT = 16  # of a GEMM's outputs; with an odd vocabulary, cuBLAS would take kernels several times as slow
+SMALLEST_DOT = 16  # each side of a `tl.dot`
 
 
 def launch(warps: int) -> dict[str, int]:

@@ -6,18 +6,20 @@ import triton.language as tl
 from torch import Tensor
 
 from nmt.ops.cached_attention import SlotMask
-from nmt.ops.cuda import launch
+from nmt.ops.cuda import SMALLEST_DOT, launch
 
 _KEY_NUMBERS = 1024  # in a tile of self-attention, which one warp holds in its registers
-_SMALLEST_DOT = 16  # each side of a `tl.dot`
 _SOURCE_TILE = 32
 
 
 @triton.jit
-def _distance_scores(
-    table: tl.tensor, head: tl.tensor, distances: tl.tensor, reach: tl.tensor,
-) -> tl.tensor:  # fmt: skip
-    return tl.load(table + head * (2 * reach + 1) + reach + tl.minimum(tl.maximum(distances, -reach), reach))
+def distance_places(row: tl.tensor, distances: tl.tensor, reach: tl.tensor) -> tl.tensor:
+    return row * (2 * reach + 1) + reach + tl.minimum(tl.maximum(distances, -reach), reach)
+
+
+@triton.jit
+def distance_scores(table: tl.tensor, head: tl.tensor, distances: tl.tensor, reach: tl.tensor) -> tl.tensor:
+    return tl.load(table + distance_places(head, distances, reach))
 
 
 @triton.jit(do_not_specialize=["reach"])
@@ -47,7 +49,7 @@ def self_attention_kernel(
         # An online softmax, which starts from the newest position.
         highest = tl.sum(query * key.to(tl.float32), 0)
         if table is not None:
-            highest += _distance_scores(table, head, 0, reach)
+            highest += distance_scores(table, head, 0, reach)
         total, mixed = tl.full([], 1.0, tl.float32), value.to(tl.float32)
         for start in range(0, position.to(tl.int32), BLOCK_T):
             steps = start + tl.arange(0, BLOCK_T)
@@ -58,7 +60,7 @@ def self_attention_kernel(
             keys, values = tl.load(past, is_read, 0.0), tl.load(past + width, is_read, 0.0)
             scores = tl.sum(keys.to(tl.float32) * query[None, :], 1)
             if table is not None:
-                scores += _distance_scores(table, head, steps - position, reach)
+                scores += distance_scores(table, head, steps - position, reach)
             scores = tl.where(is_past, scores, -float("inf"))
             higher = tl.maximum(highest, tl.max(scores, 0))
             weights, decay = tl.exp(scores - higher), tl.exp(highest - higher)
@@ -95,7 +97,7 @@ def cross_attention_kernel(
         keys, values = tl.load(source, is_read, 0.0), tl.load(source + width, is_read, 0.0)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
         if table is not None:
-            scores += _distance_scores(table, head, steps - position, reach)[None, :]
+            scores += distance_scores(table, head, steps - position, reach)[None, :]
         scores = tl.where((steps < length)[None, :], scores, -float("inf"))
         higher = tl.maximum(highest, tl.max(scores, 1))
         weights, decay = tl.exp(scores - higher[:, None]), tl.exp(highest - higher)
@@ -113,8 +115,8 @@ def self_attention(query: Tensor, keys_and_values: Tensor, cache: Tensor, mask: 
     )
     block = triton.next_power_of_2(head_width)
     self_attention_kernel[(rows * beams * heads,)](
-        *_by_beam(query), *_by_beam(keys_and_values), cache, cache.stride(0), context, *mask.slots[:3],
-        mask.backpointers, mask.backpointers.size(2), *_table(mask), scale,
+        *by_row(query), *by_row(keys_and_values), cache, cache.stride(0), context, *mask.slots[:3],
+        mask.backpointers, mask.backpointers.size(2), *table_and_reach(mask.table), scale,
         beams, heads, head_width, block, max(_KEY_NUMBERS // block, 2), **launch(warps=1),
     )  # fmt: skip
     return context
@@ -125,21 +127,22 @@ def cross_attention(query: Tensor, cache: Tensor, mask: SlotMask, scale: float) 
         query.shape,
         torch.empty_like(query, memory_format=torch.contiguous_format),
     )
-    block = max(triton.next_power_of_2(head_width), _SMALLEST_DOT)
+    block = max(triton.next_power_of_2(head_width), SMALLEST_DOT)
     warps = min(max(block * query.itemsize // 128, 1), 8)  # so that the tiles fit in registers
-    cross_attention_kernel[(rows * heads, triton.cdiv(beams, _SMALLEST_DOT))](
-        *_by_beam(query), cache, cache.stride(0), context, *mask.slots[:3], mask.source_lengths, *_table(mask), scale,
-        beams, heads, head_width, _SMALLEST_DOT, block, _SOURCE_TILE, **launch(warps),
+    cross_attention_kernel[(rows * heads, triton.cdiv(beams, SMALLEST_DOT))](
+        *by_row(query), cache, cache.stride(0), context, *mask.slots[:3], mask.source_lengths,
+        *table_and_reach(mask.table), scale,
+        beams, heads, head_width, SMALLEST_DOT, block, _SOURCE_TILE, **launch(warps),
     )  # fmt: skip
     return context
 
 
-def _by_beam(x: Tensor) -> tuple[Tensor, int]:
-    """As [rows * beams, columns], and its stride. A part of a fused projection is not copied."""
+def by_row(x: Tensor) -> tuple[Tensor, int]:
+    """With its first two dimensions as rows, and their stride. A part of a fused projection is not copied."""
     x = x.flatten(2).flatten(0, 1)
     x = x if x.stride(1) == 1 else x.contiguous()
     return x, x.stride(0)
 
 
-def _table(mask: SlotMask) -> tuple[Tensor | None, int]:
-    return mask.table, 0 if mask.table is None else mask.table.size(1) // 2
+def table_and_reach(table: Tensor | None) -> tuple[Tensor | None, int]:
+    return table, 0 if table is None else table.size(1) // 2

@@ -1,15 +1,47 @@
-"""GEMMs are cuBLAS's, and attention over whole sentences is torch's. All else in a decoding step is Triton's."""
+"""GEMMs are cuBLAS's, and attention in padded batches is torch's."""
 
+import torch
 from torch import Tensor
 
+from nmt.ops.attention import Mask
 from nmt.ops.backend import Backend, Linear
 from nmt.ops.beams import Beams
 from nmt.ops.cached_attention import SlotMask
-from nmt.ops.cuda import attention, layers, search
+from nmt.ops.cuda import attention, layers, loss, search, varlen
+from nmt.ops.layout import Spans
+from nmt.ops.precision import compute_dtype
 from nmt.ops.topk import Allowed
 
 
-class TritonBackend(Backend):
+class TritonTrainingBackend(Backend):
+    """The kernels that have gradients."""
+
+    has_varlen_kernel = True
+
+    def attention(
+        self, query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0
+    ) -> Tensor:
+        if not isinstance(mask.sides, Spans):
+            return super().attention(query, keys_and_values, mask, scale, dropout_rate)
+        table = mask.distances.table if mask.distances else None
+        return varlen.attention(query, keys_and_values, mask.sides, table, scale, dropout_rate)
+
+    def softmax_loss(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        smoothing: float,
+        bias: Tensor | None,
+        costs: Tensor | None,
+    ) -> Tensor:
+        is_fused = torch.is_grad_enabled() and compute_dtype(weight) != torch.float16
+        return (loss.softmax_loss if is_fused else super().softmax_loss)(hidden, weight, labels, smoothing, bias, costs)
+
+
+class TritonBackend(TritonTrainingBackend):
+    """For decoding."""
+
     fuses_projections = True
 
     def prepack(

@@ -7,14 +7,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nmt.ops.activation import ACTIVATIONS
-from nmt.ops.cuda import launch
-
-_ALIGNMENT = 16  # outputs; with an odd vocabulary, cuBLAS would fall back to kernels several times as slow
+from nmt.ops.cuda import ALIGNMENT, launch
 
 
 class FusedLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None, owns_residual: bool) -> None:
-        self._outputs, self._padding, self._owns_residual = len(weight), -len(weight) % _ALIGNMENT, owns_residual
+        self._outputs, self._padding, self._owns_residual = len(weight), -len(weight) % ALIGNMENT, owns_residual
         self._weight = F.pad(weight, (0, 0, 0, self._padding)).T if self._padding else weight.detach().T
         self._bias = None if bias is None else F.pad(bias, (0, self._padding))
         self._relu_bias = weight.new_zeros(self._weight.size(1)) if self._bias is None else self._bias
