@@ -93,7 +93,7 @@ def test_attention_drops_the_same_weights_in_both_passes():
     weights = Backend().attention(query, torch.stack([keys, values.detach()], 2), Mask(sides=spans), 0.1)
     expected = torch.einsum("bqhk,bkhd->bqhd", weights * (found != 0) / 0.75, values)
     assert_near(*(with_gradients(one, (query, keys, values)) for one in (found, expected)), 1e-5)
-    assert (found != 0).sum() / (weights != 0).sum() == pytest.approx(0.75, abs=0.03)
+    assert float((found != 0).sum() / (weights != 0).sum()) == pytest.approx(0.75, abs=0.03)
     assert not (found != 0).equal(again != 0) and not (found[:, :, 0] != 0).equal(found[:, :, 1] != 0)
 
 

@@ -31,7 +31,7 @@ class LoopConfig:
     recompute: bool = option(False, "Compute each layer again in the backward pass: less memory, more time.")
     skip_padding: bool | None = option(None, "Run attention models on real tokens alone. Unset: true.")
     compile: bool | None = option(None, "Run each layer through torch.compile. Unset: in a long run on a GPU.")
-    cuda_graphs: bool | None = option(None, "Replay both passes as one CUDA graph. Unset: on a single GPU.")
+    cuda_graphs: bool | None = option(None, "Replay both passes as one CUDA graph. Unset: on a GPU.")
     log_every: int = option(50, "Steps between log events.", low=1)
     valid_every: int | None = option(None, "Steps between validations. Unset: an epoch, within 200 to 5,000.", low=1)
     valid_metric: str = option("bleu", "What picks the best weights.", choices=("bleu", "loss", *CORRECTION_METRICS))

@@ -25,7 +25,7 @@ _MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 16_384}
 _GPU = "cuda"
 _CHECKED_TOKENS = 512
 _NOISE_FACTOR, _OWN_SHARE, _WHOLE_SHARE = 4, 0.01, 1e-4  # of the plain path's error, a gradient's norm, and all's
-_SECONDS_WORTH_COMPILING = 240
+_SECONDS_WORTH_COMPILING = 180
 _FLOPS, _SHORTEST_STEP = 3e14, 0.005  # a fast GPU's, so that a run's length is not overestimated
 
 
@@ -33,11 +33,9 @@ def default_batching(loop: LoopConfig, tokens: int, device: torch.device) -> Bat
     return Batching(min(loop.micro_batch_tokens or _MICRO_BATCH_TOKENS[device.type], tokens))
 
 
-def wants_graphs(loop: LoopConfig, model: nn.Module, dtype: torch.dtype, ranks: Ranks) -> bool:
-    """With graphs, ranks could not exchange gradients during the backward pass."""
-    if loop.cuda_graphs is not None:
-        return loop.cuda_graphs
-    return ranks.device.type == _GPU and ranks.count == 1 and can_replay(model, dtype) and not loop.recompute
+def wants_graphs(loop: LoopConfig, model: nn.Module, dtype: torch.dtype, device: torch.device) -> bool:
+    is_suited = device.type == _GPU and can_replay(model, dtype) and not loop.recompute
+    return is_suited if loop.cuda_graphs is None else loop.cuda_graphs
 
 
 def speed_up(

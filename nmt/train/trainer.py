@@ -47,7 +47,7 @@ class Trainer:
         self._loop, self._optim = config.train, config.optim
         self._pairs, self._tokens = TokenPairs(data.source, data.target), tokens
         batching = default_batching(config.train, tokens, ranks.device)
-        replays = wants_graphs(config.train, model, plan.dtype, ranks)
+        replays = wants_graphs(config.train, model, plan.dtype, ranks.device)
         self._updater = Updater(model, config.optim, config.train.label_smoothing, plan.dtype, replays)
         if ranks.gradients:
             self._updater.distribute(ranks.gradients, config.model.uses_every_parameter)

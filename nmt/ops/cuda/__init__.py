@@ -1,6 +1,6 @@
 """The backends that train and decode with Triton kernels. Nothing else imports Triton."""
 
-ALIGNMENT = 16  # of a GEMM's outputs; with an odd vocabulary, cuBLAS would take kernels several times as slow
+ALIGNMENT = 16  # of a GEMM's sizes; with odd ones, cuBLAS would take kernels several times as slow
 SMALLEST_DOT = 16  # each side of a `tl.dot`
 
 

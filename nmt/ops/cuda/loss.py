@@ -14,7 +14,7 @@ from nmt.ops.finish import Finish
 from nmt.ops.precision import compute_dtype
 
 _CHUNK_ELEMENTS = 2**28  # logits alive at a time
-_TILE, _WARPS = 8192, 16
+_TILE, _WARPS = 8192, 8
 
 
 @triton.jit
@@ -63,9 +63,10 @@ class _FusedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, costs: Tensor, smoothing: float,
         dtype: torch.dtype,
     ) -> Tensor:  # fmt: skip
-        size, padding = len(weight), -len(weight) % ALIGNMENT
-        table, states = F.pad(weight.to(dtype), (0, 0, 0, padding)), hidden.to(dtype)
-        shift = None if bias is None else F.pad(bias.to(dtype), (0, padding))
+        (size, width), (more_rows, more_columns) = weight.shape, (-one % ALIGNMENT for one in weight.shape)
+        table = F.pad(weight.to(dtype), (0, more_columns, 0, more_rows))
+        states = F.pad(hidden.to(dtype), (0, more_columns))
+        shift = None if bias is None else F.pad(bias.to(dtype), (0, more_rows))
         of_hidden, of_weight = (torch.zeros_like(one, dtype=torch.float32) for one in (states, table))
         of_bias, losses = None if bias is None else of_weight.new_zeros(len(table)), torch.empty_like(costs)
         parts = math.ceil(len(states) * size / _CHUNK_ELEMENTS)
@@ -80,7 +81,9 @@ class _FusedLoss(torch.autograd.Function):
             Finish(of_weight, residual=of_weight).product(None, logits.T, states[rows])
             if of_bias is not None:
                 of_bias += logits.sum(0, dtype=torch.float32)
-        ctx.save_for_backward(of_hidden, of_weight[:size], None if of_bias is None else of_bias[:size])
+        ctx.save_for_backward(
+            of_hidden[:, :width], of_weight[:size, :width], None if of_bias is None else of_bias[:size]
+        )
         return losses.sum()
 
     @staticmethod

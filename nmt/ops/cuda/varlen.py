@@ -14,7 +14,7 @@ from nmt.ops.cuda import SMALLEST_DOT, launch
 from nmt.ops.cuda.attention import by_row, distance_places, distance_scores, table_and_reach
 from nmt.ops.layout import Spans
 
-_OWN_TILE, _OTHER_TILE, _WARPS = 32, 32, 2  # a program keeps one side's tokens, and loops over the other's
+_OWN_TILE, _OTHER_TILE, _WARPS = 64, 32, 4  # a program keeps one side's tokens, and loops over the other's
 _COUNTS = ["count", "reach"]
 
 
