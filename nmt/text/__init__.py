@@ -1,0 +1,1 @@
+"""The text layer: what happens to a line before the tokenizer, and to its translation after it."""

@@ -1,0 +1,79 @@
+"""What changed between a text and its correction."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rapidfuzz.distance import Indel, Levenshtein, Prefix
+
+from nmt.text.words import split_words
+
+_MAX_TABLE_BITS = 10**8
+
+
+@dataclass(frozen=True)
+class Edit:
+    """`correction` takes the place of `original`, which is `source[start:end]`. Offsets count characters."""
+
+    start: int
+    end: int
+    original: str
+    correction: str
+
+
+def changed_spans(before: Sequence[str], after: Sequence[str]) -> list[tuple[int, int, int, int]]:
+    """Start and end in `before`, then in `after`, of each run of changes in a minimal diff."""
+    ids: dict[str, int] = {}  # rapidfuzz would compare the words' hashes
+    old, new = ([ids.setdefault(word, len(ids)) for word in words] for words in (before, after))
+    # Indel keeps the most words, but needs a table of all pairs. Levenshtein does not, and its hint starts the search
+    # in a narrow band, so that a long line with few changes takes linear time.
+    is_short = len(old) * len(new) <= _MAX_TABLE_BITS
+    operations = Indel.editops(old, new) if is_short else Levenshtein.editops(old, new, score_hint=1)
+    spans, i, j = [], 0, 0
+    for kept in operations.as_matching_blocks():  # the last is empty, at the end
+        if (i, j) != (kept.a, kept.b):
+            spans.append((i, kept.a, j, kept.b))
+        i, j = kept.a + kept.size, kept.b + kept.size
+    return spans
+
+
+def find_edits(source: str, corrected: str) -> list[Edit]:
+    """The edits, of whole words or of white space, that turn `source` into `corrected`. In order, with no overlap."""
+    if source == corrected:
+        return []
+    (old, old_starts), (new, new_starts) = _locate_words(source), _locate_words(corrected)
+    edits = []
+    i = j = start = new_start = 0
+    changes = {(span[0], span[2]): (span[1], span[3]) for span in changed_spans(old, new)}
+    while i < len(old):
+        i, j = changes.get((i, j), (i, j))
+        # Word i is kept as word j. Whatever differs since the last kept word is one edit.
+        original, correction = source[start : old_starts[i]], corrected[new_start : new_starts[j]]
+        if original != correction:
+            edits.append(_without_shared_space(start, original, correction))
+        start, new_start = old_starts[i] + len(old[i]), new_starts[j] + len(new[j])
+        i, j = i + 1, j + 1
+    return edits
+
+
+def _locate_words(text: str) -> tuple[list[str], list[int]]:
+    """The words and their offsets. An empty word marks the end, so that any two texts end in a word they share."""
+    words, starts, end = [], [], 0
+    for piece in split_words(text):
+        end += len(piece)
+        if word := piece.lstrip():
+            words.append(word)
+            starts.append(end - len(word))
+    return [*words, ""], [*starts, len(text)]
+
+
+def _without_shared_space(start: int, original: str, correction: str) -> Edit:
+    lead = _shared_indent(original, correction)
+    original, correction = original[lead:], correction[lead:]
+    trail = _shared_indent(original[::-1], correction[::-1])
+    original, correction = original[: len(original) - trail], correction[: len(correction) - trail]
+    return Edit(start + lead, start + lead + len(original), original, correction)
+
+
+def _shared_indent(one: str, other: str) -> int:
+    shared = one[: Prefix.similarity(one, other)]
+    return len(shared) - len(shared.lstrip())

@@ -1,0 +1,30 @@
+"""Cutting text of any language into words and punctuation marks, without losing a character."""
+
+from functools import cache
+
+import regex
+
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"  # a character counts as a word
+_A_LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
+_LETTERS = f"{_A_LETTER}+"
+# An apostrophe may start a word, as in tokenised "we 'll".
+_WORD = regex.compile(rf"\s*(?:['’]?{_LETTERS}(?:['’-]{_LETTERS})*|\S\p{{M}}*)|\s+", regex.V1)
+RUN = regex.compile(rf"{_LETTERS}|\S\p{{M}}*", regex.V1)  # unlike a word, it ends at a hyphen or an apostrophe
+_LETTER = regex.compile(_LETTERS, regex.V1)
+
+
+def split_words(text: str) -> list[str]:
+    """Each word or mark, with the white space before it. Joined, they give the text."""
+    return _WORD.findall(text)
+
+
+@cache
+def is_inside_a_word(character: str) -> bool:
+    """Whether a letter beside it would belong to the same word."""
+    return bool(_LETTER.match(character))
+
+
+def as_whole_words(text: str) -> regex.Pattern[str]:
+    """Matches the text where it is no part of a longer word."""
+    before, after = f"(?<!{_A_LETTER})" * is_inside_a_word(text[0]), f"(?!{_A_LETTER})" * is_inside_a_word(text[-1])
+    return regex.compile(before + regex.escape(text) + after, regex.V1)
