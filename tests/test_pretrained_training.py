@@ -42,7 +42,7 @@ def test_an_import_is_saved_as_our_own_folder_and_has_transformers_loss(name, co
     config = tuning(corpus, checkpoint(name), tmp_path, max_steps=1)
     config.optim.lr = 1e-30  # so that the weights stay
     folder = nmt.fit(config)
-    assert json.loads((folder / "config.json").read_bytes())["format_version"] == 4
+    assert json.loads((folder / "config.json").read_bytes())["format_version"] == 5
     assert load_spec(folder).tokenizers.digest() == load_spec(checkpoint(name)).tokenizers.digest()
     assert search(folder, LINES) == search(checkpoint(name), LINES)
 

@@ -14,6 +14,7 @@ from nmt.models.contract import Decoded, Model
 from nmt.models.folder import ModelSpec
 from nmt.models.head import OutputHead
 from nmt.models.state import DecodeState, Memory
+from nmt.models.usage import Usage
 from nmt.ops.backend import Backend
 
 
@@ -51,6 +52,24 @@ class EnsembleSpec:
     @property
     def corrects(self) -> bool:
         return any(member.corrects for member in self.members)
+
+    @cached_property
+    def usage(self) -> Usage:
+        """All members get the same text, so its tag must suit each one that has tags."""
+        usages = [member.usage for member in self.members]
+        tagged = [one for one in usages if one.tags]
+        known = dict.fromkeys(tag for one in usages for tag in (*one.tags, *one.inherited_tags))
+        allowed = [tag for tag in known if all(tag in (*one.tags, *one.inherited_tags) for one in tagged)]
+        tags = tuple(tag for tag in allowed if any(tag in one.tags for one in tagged))
+        if tagged and not tags:
+            choices = " and ".join(str(list(one.tags)) for one in tagged)
+            raise UserError(f"an ensemble's members need a source tag in common, and these have {choices}")
+        return Usage(
+            source_lang=next((one.source_lang for one in usages if one.source_lang), None),
+            split_sentences=any(one.split_sentences for one in usages),
+            tags=tags,
+            inherited_tags=tuple(tag for tag in allowed if tag not in tags),
+        )
 
     @property
     def is_thread_safe(self) -> bool:

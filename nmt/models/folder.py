@@ -5,7 +5,7 @@ A pretrained checkpoint in the Hugging Face layout is read through the same call
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +25,12 @@ from nmt.models.pretrained import hub
 from nmt.models.pretrained.checkpoint import read_checkpoint
 from nmt.models.pretrained.layout import read_json, reading
 from nmt.models.pretrained.renaming import renamed
+from nmt.models.usage import Usage
 from nmt.models.weights import LeavingParametersBlank, borrow_weights, distinct_weights, load_weights, write_tensors
 
 # 1 lacks "corrects" and the keys for copying, and 2 those for pretrained models. Their defaults mean what it meant.
-# 3 has no rotary positions.
-FORMAT_VERSION = 4
+# 3 has no rotary positions, and 4 none of the keys of Usage.
+FORMAT_VERSION = 5
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 
@@ -43,6 +44,7 @@ class ModelSpec:
     max_input_length: int  # longer lines are split, because the model has never seen their like
     corrects: bool = False  # its output is its input with edits, so what it leaves alone is kept byte for byte
     is_checkpoint: bool = False  # its folder has the Hugging Face layout
+    usage: Usage = field(default=Usage(), kw_only=True)
     allowance: Allowance | None = field(default=None, compare=False, kw_only=True)  # if it was read from a folder
 
     def build(self) -> Model:
@@ -81,6 +83,7 @@ def save_model(folder: Path, spec: ModelSpec, model: Model) -> None:
         "tokenizer": spec.tokenizers.save(folder),
         "max_input_length": spec.max_input_length,
         "corrects": spec.corrects,
+        **asdict(spec.usage),
     }
     write_json(folder / CONFIG, description)  # last: a folder with a config is whole
 
@@ -127,14 +130,15 @@ def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
         tokenizers = Tokenizers.load(folder, description["tokenizer"])
         if (longest := int(description["max_input_length"])) < 1:
             raise ValueError(f"max_input_length must be at least 1, not {longest}")
+        usage = Usage.from_json(description)
     corrects = description.get("corrects") is True
-    return ModelSpec(config, tokenizers, longest, corrects, allowance=_allowance(folder, config))
+    return ModelSpec(config, tokenizers, longest, corrects, usage=usage, allowance=_allowance(folder, config))
 
 
 def _checkpoint_spec(folder: Path, given: dict[str, Any]) -> ModelSpec:
-    config, tokenizers, longest, shapes = read_checkpoint(folder, given)
+    config, tokenizers, longest, usage, shapes = read_checkpoint(folder, given)
     allowance = Allowance.for_weights(folder / CONFIG, shapes)
-    return ModelSpec(config, tokenizers, longest, is_checkpoint=True, allowance=allowance)
+    return ModelSpec(config, tokenizers, longest, is_checkpoint=True, usage=usage, allowance=allowance)
 
 
 def _allowance(folder: Path, config: ModelConfig) -> Allowance | None:

@@ -72,6 +72,9 @@ class TrainConfig:
         None, "A model folder or hub name. Its architecture, tokenizers and weights start this run."
     )
     allow_code: bool = option(False, "Let init, if it holds a custom model, name a Python class to import.")
+    source_lang: str | None = option(
+        None, "The sources' language, such as en or de. The model remembers it, for splitting lines into sentences."
+    )
     seed: int = option(1, "Seeds the weights, dropout and the order of the data.", low=0, below=2**63)
     devices: Any = devices_option()
     precision: str = precision_option()

@@ -16,11 +16,13 @@ from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS
 from nmt.models.config import TransformerConfig, UniversalConfig
 from nmt.models.folder import ModelSpec, find_model, load_spec
+from nmt.models.usage import Usage
 from nmt.train.config import TrainConfig, VectorsConfig
 from nmt.train.inherit import inherit
 from nmt.train.optimizers import AutoConfig, MuonConfig
 from nmt.train.run_folder import RunFolder
 from nmt.train.start_vectors import check_vector_files
+from nmt.train.usage import learn_usage
 
 _SHORTEST_INPUT_LIMIT = 64  # tokens; below this, splitting a sentence does more harm than its length
 _FIXED_KEYS = (
@@ -77,7 +79,11 @@ def make_plan(config: TrainConfig, folder: RunFolder, dtype: torch.dtype) -> Pla
     config = _fill_in(config, batch_tokens, rate(config.model))
     identity = {"settings": _settings(config, own_tokenizers), "texts": data.texts, "lr": config.optim.lr}
     input_limit = max(data.longest_source, parent.max_input_length if parent else _SHORTEST_INPUT_LIMIT)
-    spec = ModelSpec(config.model.portable(), data.tokenizers, input_limit, _trains_a_corrector(config, parent))
+    corrects, usage = (
+        _trains_a_corrector(config, parent),
+        learn_usage(config, data, parent.usage if parent else Usage()),
+    )
+    spec = ModelSpec(config.model.portable(), data.tokenizers, input_limit, corrects, usage=usage)
     return Plan(config, spec, dtype, identity, folder.checkpoints.latest(), None if saved else parent_folder)
 
 

@@ -11,14 +11,16 @@ from nmt.models.pretrained.settings import layer_settings, table_names, table_se
 from nmt.models.pretrained.special import target_vocabulary
 from nmt.models.pretrained.stored import StoredTensors
 from nmt.models.pretrained.tokenizing import read_tokenizers
+from nmt.models.pretrained.usage import read_usage
+from nmt.models.usage import Usage
 
 _USUAL_POSITIONS = 512  # that all three families were trained with, or more
 
 
 def read_checkpoint(
     folder: Path, given: dict[str, Any]
-) -> tuple[TransformerConfig, Tokenizers, int, list[Sequence[int]]]:
-    """Its settings, its tokenizers, its longest input and its tensors' shapes. `given` is its config.json."""
+) -> tuple[TransformerConfig, Tokenizers, int, Usage, list[Sequence[int]]]:
+    """Its settings, its tokenizers, its longest input, its usage and its tensors' shapes. `given` is config.json."""
     kind = family(given, folder)
     refuse_pointers([*weight_files(folder), *(folder / name for name in tokenizer_files(folder, kind))])
     stored = StoredTensors(folder)
@@ -28,6 +30,8 @@ def read_checkpoint(
         config = stored_config(TransformerConfig, layer_settings(kind, given) | tying)
     source_size, target_size = (len(stored.tensors[name]) for name in table_names(stored, config.shared_embeddings))
     tokenizers = read_tokenizers(folder, kind, source_size, target_vocabulary(folder, kind, given, target_size))
+    with reading(folder / CONFIG):
+        usage = read_usage(folder, kind, given, tokenizers.source, stored)
     # Learned positions also bound the output, which must have room to be longer than its source.
     longest = min(_USUAL_POSITIONS, (config.most_positions or 2 * _USUAL_POSITIONS) // 2)
-    return config, tokenizers, max(longest - 1, 1), [tensor.shape for tensor in stored.tensors.values()]
+    return config, tokenizers, max(longest - 1, 1), usage, [tensor.shape for tensor in stored.tensors.values()]
