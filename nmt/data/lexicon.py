@@ -9,7 +9,7 @@ from itertools import accumulate, permutations
 
 import numpy as np
 
-from nmt.data.words import split_words
+from nmt.text.words import split_words
 
 _MOST_WORDS = 100_000
 _LONGEST_WORD = 30

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from nmt.data.edits import changed_spans
 from nmt.data.lines import display_name, read_lines
 from nmt.errors import UserError
 from nmt.log import log
+from nmt.text.edits import changed_spans
 
 _NONE = "-NONE-"
 _LAYOUT = "A start end|||type|||correction|||REQUIRED|||-NONE-|||annotator"

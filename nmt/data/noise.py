@@ -7,7 +7,7 @@ from dataclasses import asdict
 from nmt.data.config import NoiseConfig
 from nmt.data.lexicon import Choices, Lexicon, is_mark, is_word
 from nmt.data.patterns import Patterns
-from nmt.data.words import split_words
+from nmt.text.words import split_words
 
 _TRIES = 12  # places that are offered to an operation before it is given up
 _EVENNESS = 2.0  # shape of the gamma distribution of the sentences' rates; lower makes them differ more

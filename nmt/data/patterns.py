@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from nmt.data.corpus import Pair
-from nmt.data.edits import changed_spans
-from nmt.data.words import split_words
+from nmt.text.edits import changed_spans
+from nmt.text.words import split_words
 
 _LONGEST_SPAN = 3  # words
 _UNSEEN_USES = 5  # added to each count of correct uses, so that one slip in one use is not taken for a rule

@@ -10,11 +10,11 @@ from nmt.data.lines import is_present, is_rereadable
 from nmt.data.prepare import PreparedData
 from nmt.data.store import Sentences
 from nmt.data.vectors import read_entries
-from nmt.data.words import split_words
 from nmt.errors import UserError
 from nmt.log import log
 from nmt.models.config import LSTMConfig, TransformerConfig, UniversalConfig
 from nmt.models.contract import Model
+from nmt.text.words import split_words
 from nmt.train.config import TrainConfig
 
 _WORD_START = "▁"
