@@ -27,9 +27,10 @@ class BeamSearch:
 
     def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
         beams, upload = self.beams, self._replica.upload
-        remaining, awaits_leader = upload(np.array([self._stopping_rule(one) for one in segments])).unbind(1)
         penalties = np.array([one.options.config.length_penalty for one in segments], dtype=np.float32)
-        beams.remaining[slots], beams.awaits_leader[slots] = remaining, awaits_leader
+        beams.remaining[slots] = upload(np.array([self._hypotheses_to_end(one) for one in segments]))
+        # Where a model is sure, its other beams skip words and end early. They must not stop the best one.
+        beams.awaits_leader.index_fill_(0, slots, 1)
         beams.length_penalties[slots] = upload(penalties)
         beams.lengths.index_fill_(0, slots, 0)
         beams.last.index_fill_(0, slots, self._replica.target.bos)
@@ -37,10 +38,9 @@ class BeamSearch:
         beams.log_probs[:, 0].index_fill_(0, slots, 0.0)  # all beams start alike, so only one counts
         self._scorer.admit(slots, segments)
 
-    def _stopping_rule(self, segment: Segment) -> tuple[int, bool]:
-        """How many hypotheses must end, and whether a step's best candidate must be one of them."""
-        # A corrector is so sure that its other beams hold junk, which skips words and would end the search too soon.
-        return self._kind.width, segment.options.corrects
+    def _hypotheses_to_end(self, segment: Segment) -> int:
+        """The search stops once this many have ended, and one of them was its step's best candidate."""
+        return self._kind.width
 
     def stop(self, slots: Tensor) -> None:
         self.beams.log_probs.index_fill_(0, slots, -torch.inf)

@@ -95,8 +95,8 @@ class ConstrainedSearch(BeamSearch):
         limits = replica.upload(np.array([min(one.limit, self._kind.capacity - 1) for one in segments]))
         self._tracks = first_track(self._wanted, limits, self._kind.width)
 
-    def _stopping_rule(self, segment: Segment) -> tuple[int, bool]:
-        return segment.options.config.nbest, True
+    def _hypotheses_to_end(self, segment: Segment) -> int:
+        return segment.options.config.nbest
 
     def _first_log_probs(self, probes: Sequence[Probe]) -> Tensor:
         """[probes, vocabulary]: how a translation of each would start, after any lead."""
