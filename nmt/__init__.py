@@ -5,10 +5,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from nmt.data.config import CorpusConfig, DataConfig, NoiseConfig
-    from nmt.data.edits import Edit
     from nmt.data.vocabulary import Vocabulary
+    from nmt.decode.hypotheses import Hypothesis
     from nmt.decode.pairs import PairScore
-    from nmt.decode.passage import Hypothesis
     from nmt.decode.translator import Translator
     from nmt.embed.config import EmbedConfig, SkipGramConfig, SwivelConfig
     from nmt.embed.fit import fit_vectors
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from nmt.models.custom import CustomConfig
     from nmt.models.head import SoftmaxHead
     from nmt.models.state import DecodeState, Memory
+    from nmt.text.edits import Edit
     from nmt.train.config import LoopConfig, TrainConfig, VectorsConfig
     from nmt.train.fit import fit
     from nmt.train.optimizers import AdamConfig, MuonConfig, SGDConfig, YellowFinConfig
@@ -67,9 +67,9 @@ _MODULES = {
     "DataConfig": "nmt.data.config",
     "DecodeState": "nmt.models.state",
     "Decoded": "nmt.models.contract",
-    "Edit": "nmt.data.edits",
+    "Edit": "nmt.text.edits",
     "EmbedConfig": "nmt.embed.config",
-    "Hypothesis": "nmt.decode.passage",
+    "Hypothesis": "nmt.decode.hypotheses",
     "LSTMConfig": "nmt.models.config",
     "LoopConfig": "nmt.train.config",
     "Memory": "nmt.models.state",

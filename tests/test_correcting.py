@@ -12,14 +12,14 @@ from hypothesis import strategies as st
 
 import nmt
 from nmt.cli.overrides import compose_jobs
-from nmt.data.edits import find_edits
 from nmt.data.m2 import read_m2
-from nmt.data.restoring import restore
 from nmt.decode.config import TranslateConfig
 from nmt.decode.formats import Formatter
 from nmt.decode.rounds import correct_again
 from nmt.metrics.gleu import gleu
 from nmt.models.folder import load_spec
+from nmt.text.correcting import restore
+from nmt.text.edits import find_edits
 from nmt.train.validation import Standings, Validation
 
 RIGHT = [text for text, _ in UNSEEN[:30]]
@@ -142,7 +142,7 @@ def test_rounds_go_on_until_a_line_stays_or_comes_round_again(rounds, texts, sea
         calls.append("".join(lines))
         return [[nmt.Hypothesis(following[line], 0.0, [], line)] for line in lines]
 
-    results = correct_again(search("axk"), search, rounds)
+    results = correct_again(search("axk"), search, rounds, lambda line: "")
     assert [(best.source, best.text) for (best,) in results] == list(zip("axk", texts, strict=True))
     assert calls[1:] == searched
 

@@ -13,7 +13,8 @@ import nmt
 from nmt.data.prepare import prepare
 from nmt.data.tokenizer import Tokenizers
 from nmt.decode.config import SearchConfig
-from nmt.decode.passage import Passage, Setting
+from nmt.decode.frontend import Frontend, alphabet_of
+from nmt.decode.lines import Lines
 from nmt.models.checkpoints import Checkpoints
 from nmt.models.ensemble import EnsembleSpec
 from nmt.models.folder import ModelSpec
@@ -60,12 +61,12 @@ def test_training_sees_what_source_prefix_feeds(config, tmp_path, tokenizers, jo
         "no": table(tmp_path / "no", PAIRS[70:80]),
     }
     sources, data = supplied(config, tmp_path / "data", tokenizers)
-    spec, fed = ModelSpec(config.model, data.tokenizers, 256, False), []
+    spec, fed = EnsembleSpec([ModelSpec(config.model, data.tokenizers, 256, False)]), []
     for prefix, pairs in {"<2de> ": PAIRS[:60], f"{ODD_TAG} ": PAIRS[60:70], "": PAIRS[70:80]}.items():
         lines = [source for source, target in pairs if (source, target) not in data.valid]
-        setting = Setting(EnsembleSpec([spec]), SearchConfig(source_prefix=prefix))
-        fed += [segment.source for segment in Passage(setting, [(line,) for line in lines]).segments]
-        assert tokenizers or setting.options.source_prefix_length == bool(prefix)
+        frontend = Frontend(spec, SearchConfig(source_prefix=prefix), alphabet_of(spec))
+        fed += [segment.source for segment in Lines(frontend, [(line,) for line in lines]).segments]
+        assert tokenizers or frontend.options(prefix).source_prefix_length == bool(prefix)
     assert sorted(sources) == sorted(fed) and len(data.valid) == 3 and len(fed) == 77
 
 

@@ -6,12 +6,9 @@ from itertools import count, islice
 import pytest
 import torch
 from helpers import UNSEEN, forced_log_prob
-from hypothesis import given
-from hypothesis import strategies as st
 
 import nmt
 from nmt.decode import windows
-from nmt.decode.segments import join_pieces, split_line
 from nmt.decode.windows import prompt_windows
 from nmt.models.folder import load_spec, read_weights
 
@@ -56,19 +53,6 @@ def test_a_very_long_line_is_translated_whole_as_one_hypothesis(translator):
     first, long, last = translator.search([SOURCES[0], " ".join(SOURCES * 15), SOURCES[1]], nbest=2)
     alone = translator.translate(SOURCES)
     assert [first[0].text, *(one.text for one in long), last[0].text] == [alone[0], " ".join(alone * 15), alone[1]]
-
-
-@given(st.text('ab .!。"', min_size=1, max_size=200), st.integers(1, 30))
-def test_splitting_loses_nothing_and_every_piece_fits(line, limit):
-    pieces = split_line(line, lambda text: len(text) <= limit)
-    assert "".join(pieces).replace(" ", "") == line.replace(" ", "")
-    assert all(0 < len(piece) <= limit for piece in pieces)
-
-
-def test_splitting_prefers_sentence_ends_then_spaces():
-    pieces = split_line('He said "no." It is 3.5 metres long 好。abcdefghijklmnopqrst', lambda text: len(text) <= 15)
-    assert pieces == ['He said "no."', "It is 3.5", "metres long 好。", "abcdefghij", "klmnopqrst"]
-    assert join_pieces(["One.", "", "你好。", "再见。", "안녕", "안녕"]) == "One. 你好。再见。 안녕 안녕"
 
 
 def test_an_endless_input_streams(translator, monkeypatch):

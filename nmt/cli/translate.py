@@ -20,7 +20,7 @@ def _refuse_shared_files(config: TranslateConfig, job: str) -> None:
 
 main = Command(
     name="nmt-translate",
-    summary="Translate text, one sentence a line, with a trained or pretrained model.",
+    summary="Translate or correct text, line by line, with a trained or pretrained model.",
     example="nmt-translate model=runs/ende input=test.en output=hyp.de beam=4",
     schema=TranslateConfig,
     run=_run,

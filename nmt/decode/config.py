@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
+import regex
+
 from nmt.data.config import ENCODING_DOC
 from nmt.errors import UserError
 from nmt.options import Paths, check_options, option, path_option
@@ -12,7 +14,8 @@ from nmt.parallel.config import decoding_precision_option, devices_option
 
 _DEFAULT_BEAM = 4
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "seed")
-_PAIR_KEYS = ("length_penalty", "max_input_length", "batch_tokens", "batch_size", "source_prefix")
+_TEXT_KEYS = ("task", "source_lang", "split_sentences", "protect")
+_PAIR_KEYS = ("length_penalty", "max_input_length", "batch_tokens", "batch_size", "source_prefix", "raw", *_TEXT_KEYS)
 _REWRITES = "each round would rewrite what the one before it gave"
 _CONFLICTS = {
     ("draft", "sample"): "a draft is checked by greedy search",
@@ -34,10 +37,21 @@ class SearchConfig:
     nbest: int = option(1, "Hypotheses returned for each line: at most beam, or any number of samples.", low=1)
     length_penalty: float = option(1.0, "A score is the log-probability over length to this power.", low=-10, below=10)
     max_output_length: int | None = option(None, "Most tokens in a translation. Unset: 3 x the source's + 10.", low=1)
-    max_input_length: int | None = option(None, "Lines with more tokens are split. Unset: the model's limit.", low=1)
+    max_input_length: int | None = option(None, "Longer sentences are halved. Unset: the model's limit.", low=1)
     batch_tokens: int | None = option(None, "Padded source tokens encoded at a time. Unset: by the device.", low=1)
     batch_size: int | None = option(None, "Most sentences that an engine decodes at once. Unset: by the device.", low=1)
-    source_prefix: str = option("", "Text put before each source.")
+    source_prefix: str = option("", "Text put before each sentence, such as a tag. Unset: the model's sole tag.")
+    task: str = option(
+        "auto",
+        "correct applies only the model's edits. auto: by the model and the keys.",
+        choices=("auto", "translate", "correct"),
+    )
+    source_lang: str | None = option(
+        None, "A code such as de, for splitting sentences. Unset: the model's, or else en."
+    )
+    split_sentences: bool | None = option(None, "Translate each sentence of a line by itself. Unset: by the model.")
+    protect: str = option("", "A regular expression for more text that must come out unchanged.")
+    raw: bool = option(False, "Give each line to the model untouched, and its output to you.")
     target_prefix: str = option("", "Text that each translation must start with.")
     no_repeat_ngram_size: int = option(0, "No run of this many tokens comes twice. 0 allows any.", low=0)
     sample: bool = option(False, "Draw each token at random, in place of searching for the best.")
@@ -53,11 +67,29 @@ class SearchConfig:
         check_options(self)
         if not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
             raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
-        if self.sample not in (True, False):
-            raise UserError(f"sample must be True or False, not {self.sample!r}")
+        for key, value in (
+            ("sample", self.sample),
+            ("raw", self.raw),
+            ("split_sentences", self.split_sentences or False),
+        ):
+            if value not in (True, False):
+                raise UserError(f"{key} must be True or False, not {value!r}")
+        if not isinstance(self.source_prefix, str):
+            raise UserError(f"source_prefix must be a string, not {self.source_prefix!r}")
+        if self.source_lang is not None and not regex.fullmatch(r"[A-Za-z]{2,3}([-_]\w+)*", str(self.source_lang)):
+            raise UserError(f"source_lang must be a language's code, such as de or pt-BR, not {self.source_lang!r}")
+        self.protected_pattern()
         if not isinstance(self.target_prefix, str):
             raise UserError("target_prefix must be a string, which all lines get; give a list as target_prefixes")
         self.check_combination()
+
+    def protected_pattern(self) -> regex.Pattern[str] | None:
+        if not isinstance(self.protect, str):
+            raise UserError(f"protect must be one regular expression, not {self.protect!r}; join several with |")
+        try:
+            return regex.compile(self.protect) if self.protect else None
+        except regex.error as error:
+            raise UserError(f"protect={self.protect} is not a regular expression: {error}") from None
 
     def check_combination(self, others: Iterable[str] = ()) -> None:
         """`others` are keys that are in use too, and that Python passes apart from these."""
@@ -69,6 +101,10 @@ class SearchConfig:
         for (one, other), reason in _CONFLICTS.items():
             if one in used and other in used:
                 raise UserError(f"{one} and {other} cannot be combined, since {reason}; leave out one of them")
+        if self.raw and (idle := {key for key in used.intersection(_TEXT_KEYS) if getattr(self, key)}):
+            raise UserError(f"{min(idle)} has no effect with raw=true, which turns the text layer off; leave one out")
+        if self.task == "translate" and self.asks_for_edits:
+            raise UserError("draft, keep_bias, rounds and the formats diff and m2 are for correcting; leave out task")
         if not self.sample and (idle := used.intersection(_SAMPLING_KEYS)):
             raise UserError(f"{min(idle)} has no effect without sample=true; add that, or leave it out")
         if self.sample and (self.beam or 1) > 1:
@@ -93,7 +129,7 @@ class TranslateConfig(SearchConfig):
     model: Paths = path_option(
         None, "The out folder of a training run, or a pretrained model. A list, [a,b], is an ensemble. Required."
     )
-    input: str = path_option("-", "Text to translate, one sentence a line. - is standard input.")
+    input: str = path_option("-", "Text to translate, line by line. - is standard input.")
     output: str = path_option("-", "Where translations go. - is standard output.")
     glossary: str | None = path_option(None, "A UTF-8 TSV or CSV file of source terms, and the targets they must get.")
     target_prefixes: str | None = path_option(None, "A file with a target_prefix for each line of the input.")

@@ -8,8 +8,8 @@ from typing import Any
 
 from nmt.data.m2 import annotate, format_m2
 from nmt.decode.config import TranslateConfig
+from nmt.decode.hypotheses import Hypothesis
 from nmt.decode.pairs import PairScore
-from nmt.decode.passage import Hypothesis
 
 # What goes around removed text, and around added text. The background makes a changed space visible.
 _BRACKETS = ("[-{}-]", "{{+{}+}}")
@@ -40,7 +40,7 @@ class Formatter:
 
     def _record(self, hypothesis: Hypothesis) -> dict[str, Any]:
         edits = {"edits": [asdict(edit) for edit in hypothesis.edits]} if self._corrects else {}
-        return {"text": hypothesis.text, "score": hypothesis.score, **edits}
+        return {"text": hypothesis.text, "score": hypothesis.score, "warnings": hypothesis.warnings, **edits}
 
     def _diff(self, hypothesis: Hypothesis) -> str:
         parts, position = [], 0

@@ -8,14 +8,15 @@ import numpy as np
 import regex
 
 from nmt.data.glossary import Entry, tidy
-from nmt.data.words import RUN
 from nmt.decode.spelling import Probe, Term, spell, word_edges
 from nmt.errors import UserError
 from nmt.models.ensemble import EnsembleSpec
+from nmt.text.normalisation import INVISIBLE
+from nmt.text.sentences import Range
+from nmt.text.words import RUN
 
 _Words = tuple[str, ...]  # each with one space before it, if it had any
 _NEUTRAL_SOURCES = 32
-_INVISIBLE = regex.compile(r"\p{Cf}")  # such as a soft hyphen, or a space without width
 _SPACED_RUN = regex.compile(rf"\s?(?:{RUN.pattern})", RUN.flags)
 _PLAIN_MARKS = str.maketrans("’\N{HYPHEN}\N{NON-BREAKING HYPHEN}", "'--")
 
@@ -59,8 +60,8 @@ class Glossary:
                     f"{entry.place} gives {entry.source!r} a second target, after {earlier.target!r}; keep one of them"
                 )
 
-    def find(self, line: str) -> list[tuple[int, Term]]:
-        """Where each term starts in the line, from left to right. Of two that overlap, the longer wins."""
+    def find(self, line: str) -> list[tuple[Range, Term]]:
+        """Where each term lies in the line, from left to right. Of two that overlap, the longer wins."""
         words = _words(line)
         matches = [
             (start, length, entry)
@@ -71,12 +72,14 @@ class Glossary:
         if not matches:
             return []
         self.has_matched = True
-        offsets = [run.start() for run in RUN.finditer(_INVISIBLE.sub("", line))]
+        runs = [run.span() for run in RUN.finditer(INVISIBLE.sub("", line))]
+        offsets = range(len(line)) if line.isprintable() and line.isascii() else _visible_offsets(line)
         is_taken, found = [False] * len(words), []
         for start, length, entry in sorted(matches, key=lambda match: (-match[1], -len(match[2].source))):
             if not any(is_taken[start : start + length]):
                 is_taken[start : start + length] = [True] * length
-                found.append((offsets[start], self._terms[entry.source]))
+                first, last = offsets[runs[start][0]], offsets[runs[start + length - 1][1] - 1]
+                found.append(((first, last + 1), self._terms[entry.source]))
         return sorted(found)
 
     def _entry(self, words: _Words) -> Entry | None:
@@ -91,9 +94,14 @@ def merge_repeats(terms: Sequence[Term]) -> list[Term]:
     return [term._replace(times=times.pop(term.text)) for term in terms if term.text in times]
 
 
+def _visible_offsets(line: str) -> Sequence[int]:
+    hidden = {character.start() for character in INVISIBLE.finditer(line)}
+    return [at for at in range(len(line)) if at not in hidden]
+
+
 def _words(text: str) -> _Words:
-    if not text.isascii():
-        text = _INVISIBLE.sub("", text).translate(_PLAIN_MARKS)
+    if not (text.isascii() and text.isprintable()):
+        text = INVISIBLE.sub("", text).translate(_PLAIN_MARKS)
     return tuple(" " * run[0].isspace() + tidy(run) for run in _SPACED_RUN.findall(text))
 
 

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from itertools import chain, combinations, count
@@ -16,8 +17,8 @@ from nmt.data.glossary import read_glossary
 from nmt.data.lines import STANDARD_STREAM, is_rereadable, read_aligned
 from nmt.decode.config import TranslateConfig
 from nmt.decode.formats import Formatter, format_pair
+from nmt.decode.frontend import Frontend, alphabet_of
 from nmt.decode.glossary import Glossary
-from nmt.decode.passage import Setting
 from nmt.decode.pipeline import score_windows, search_windows
 from nmt.decode.windows import full_windows, prompt_windows
 from nmt.decode.workers import Workers, load_workers
@@ -39,17 +40,19 @@ def translate_file(config: TranslateConfig) -> None:
     spec, workers = load_workers(config.model, config.devices, config.precision, config.allow_code)
     retain_freed_memory()
     with closing(workers), ExitStack() as files:
-        glossary = Glossary(entries, spec, config.source_prefix) if entries else None
-        setting = Setting(spec, config, glossary)
+        frontend = Frontend(spec, config, alphabet_of(spec))
+        glossary = frontend.glossary = Glossary(entries, spec, frontend.prefix) if entries else None
         stats = files.enter_context(_open_output(config.stats)) if config.stats else None
-        counts = _translate_lines(setting, workers, config, files.enter_context(_open_output(config.output)))
+        counts = _translate_lines(frontend, workers, config, files.enter_context(_open_output(config.output)))
         if glossary and not glossary.has_matched:
             log.warning(f"No source term of {config.glossary} is in the input; are its columns the right way round?")
         if stats:
             stats.write(json.dumps(counts) + "\n")
 
 
-def _translate_lines(setting: Setting, workers: Workers, config: TranslateConfig, output: IO[str]) -> dict[str, float]:
+def _translate_lines(
+    frontend: Frontend, workers: Workers, config: TranslateConfig, output: IO[str]
+) -> dict[str, float]:
     paths = [config.input, *filter(None, [config.target, config.target_prefixes])]
     is_file, started = all(map(is_rereadable, paths)), time.perf_counter()
     # Reading a file through first finds a bad line at once, not hours in.
@@ -64,7 +67,7 @@ def _translate_lines(setting: Setting, workers: Workers, config: TranslateConfig
     sentences = tokens = 0
     with (
         tqdm(total=total, unit=" lines", leave=False, disable=output.isatty() or not sys.stderr.isatty()) as bar,
-        closing(_rendered(chain([first or []], windows), setting, workers, config, output.isatty())) as results,
+        closing(_rendered(chain([first or []], windows), frontend, workers, config, output.isatty())) as results,
     ):
         for window in results:
             output.writelines(text for text, _ in window)
@@ -75,18 +78,30 @@ def _translate_lines(setting: Setting, workers: Workers, config: TranslateConfig
 
 
 def _rendered(
-    windows: Iterable[list[Any]], setting: Setting, workers: Workers, config: TranslateConfig, is_terminal: bool
+    windows: Iterable[list[Any]], frontend: Frontend, workers: Workers, config: TranslateConfig, is_terminal: bool
 ) -> Generator[list[tuple[str, int]], None, None]:
     """For each window, what each line writes, and how many tokens its target has."""
+    eos = frontend.spec.tokenizers.target.vocabulary.eos
     if config.target:
-        with closing(score_windows(windows, setting, workers)) as scored:
+        with closing(score_windows(windows, frontend, workers)) as scored:
             for pairs in scored:
-                yield [(format_pair(pair, config.format), len(pair.tokens)) for pair in pairs]
+                yield [(format_pair(pair, config.format), len(pair.tokens) - pair.tokens.count(eos)) for pair in pairs]
         return
-    render, numbers = Formatter(config, setting.options.corrects, is_terminal), count(1)
-    with closing(search_windows(windows, setting, workers)) as searched:
+    render, numbers = Formatter(config, frontend.corrects, is_terminal), count(1)
+    counts, first_lines = Counter[str](), dict[str, int]()
+    with closing(search_windows(windows, frontend, workers)) as searched:
         for lines in searched:
-            yield [(render(hypotheses, next(numbers)), len(hypotheses[0].tokens)) for hypotheses in lines]
+            window = []
+            for hypotheses, number in zip(lines, numbers, strict=False):
+                best = hypotheses[0]
+                window.append((render(hypotheses, number), len(best.tokens) - best.tokens.count(eos)))
+                for warning in best.warnings:
+                    counts[warning] += 1
+                    first_lines.setdefault(warning, number)
+            yield window
+    if counts:
+        kinds = (f"{name} in {total:,} (first in line {first_lines[name]})" for name, total in counts.most_common())
+        log.warning(f"Some lines have warnings: {', '.join(kinds)}. format=jsonl shows each line's.")
 
 
 def _is_stream(name: str) -> bool:

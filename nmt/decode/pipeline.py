@@ -2,14 +2,16 @@
 
 import gc
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
+from nmt.decode.frontend import Frontend
+from nmt.decode.hypotheses import Hypothesis
+from nmt.decode.lines import Lines
 from nmt.decode.pairs import Pair, Pairs, PairScore
-from nmt.decode.passage import Hypothesis, Passage, Setting
 from nmt.decode.request import Found, Segment
 from nmt.decode.rounds import Results, correct_again
 from nmt.decode.windows import Row
@@ -21,66 +23,104 @@ _POOLS_AHEAD = 2  # of segments behind the oldest window, which refill the slots
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
-class _Prepared(Protocol[Outcome]):
-    """A window, as segments."""
-
+class _Window(Protocol[Outcome]):
     segments: list[Segment]
 
-    def results(self, found: Found) -> Outcome: ...
+    def receive(self, found: Found) -> bool:
+        """Returns whether it now has other segments to search."""
+
+    def results(self) -> Outcome: ...
+
+
+class _Pending(Generic[Outcome]):
+    """A window in the engine. It has no future once its results are ready."""
+
+    def __init__(self, window: _Window[Outcome], lines: int, workers: Workers) -> None:
+        self.window, self.size, self.is_in_first_pass = window, max(len(window.segments), lines), True
+        self.future: Future[Found] | None = workers.submit(window.segments)
+
+    def advance(self, workers: Workers) -> None:
+        if self.future and self.future.done() and not self.future.exception():
+            has_more, self.is_in_first_pass = self.window.receive(self.future.result()), False
+            self.future = workers.submit(self.window.segments) if has_more else None
 
 
 def search_windows(
-    windows: Iterable[list[tuple[str, ...]]], setting: Setting, workers: Workers
+    windows: Iterable[list[tuple[str, ...]]], frontend: Frontend, workers: Workers
 ) -> Generator[Results, None, None]:
     """A row is a line, with its own target prefix after it if the lines have those."""
-    with closing(_run(windows, partial(Passage, setting), workers)) as first_rounds:
+    with closing(_run(windows, partial(Lines, frontend), workers)) as first_rounds:
         for results in first_rounds:
-            yield _later_rounds(results, setting, workers)
+            yield _later_rounds(results, frontend, workers)
 
 
-def submit_line(row: tuple[str, ...], setting: Setting, workers: Workers) -> Future[list[Hypothesis]]:
-    passage = Passage(setting, [row])
-    found = workers.submit(passage.segments)
-    return workers.then(found, lambda found: _later_rounds(passage.results(found), setting, workers)[0])
+def submit_line(row: tuple[str, ...], frontend: Frontend, workers: Workers) -> Future[list[Hypothesis]]:
+    lines = Lines(frontend, [row])
+
+    def finish(found: Found) -> list[Hypothesis]:
+        while lines.receive(found):
+            found = workers.submit(lines.segments).result()
+        return _later_rounds(lines.results(), frontend, workers)[0]
+
+    return workers.then(workers.submit(lines.segments), finish)
 
 
 def score_windows(
-    windows: Iterable[list[Pair]], setting: Setting, workers: Workers
+    windows: Iterable[list[Pair]], frontend: Frontend, workers: Workers
 ) -> Generator[list[PairScore], None, None]:
-    return _run(windows, partial(Pairs, setting), workers)
+    return _run(windows, partial(Pairs, frontend), workers)
 
 
-def _later_rounds(results: Results, setting: Setting, workers: Workers) -> Results:
+def _later_rounds(results: Results, frontend: Frontend, workers: Workers) -> Results:
     def search(lines: list[str]) -> Results:
         rows: list[tuple[str, ...]] = [(line,) for line in lines]
-        return [one for results in _run([rows], partial(Passage, setting), workers) for one in results]
+        return [one for results in _run([rows], partial(Lines, frontend), workers) for one in results]
 
-    return correct_again(results, search, setting.config.rounds) if setting.config.rounds > 1 else results
+    rounds = frontend.config.rounds
+    return correct_again(results, search, rounds, frontend.typed_tag) if rounds > 1 else results
 
 
 def _run(
-    windows: Iterable[list[Row]], prepare: Callable[[list[Row], int], _Prepared[Outcome]], workers: Workers
+    windows: Iterable[list[Row]], prepare: Callable[[list[Row], int], _Window[Outcome]], workers: Workers
 ) -> Generator[Outcome, None, None]:
     """Windows are read ahead of their results, but never past an empty one, which says that the next may be long."""
-    pending: deque[tuple[_Prepared[Outcome], Future[Found], int]] = deque()
+    pending: deque[_Pending[Outcome]] = deque()
     slots, is_long = 1, False
     with ExitStack() as stack:
-        stack.callback(lambda: [future.cancel() for _, future, _ in pending])
+        stack.callback(lambda: [one.future.cancel() for one in pending if one.future])
         for window, lines in _prepared(windows, prepare):
             workers.check()
             if window:
-                pending.append((window, workers.submit(window.segments), max(len(window.segments), lines)))
                 slots = max([slots, *(workers.slots(segment.kind) for segment in window.segments[:1])])
+                pending.append(_Pending(window, lines, workers))
                 if len(pending) == 2 and not is_long:
                     is_long = True
                     stack.enter_context(_rare_collections())
             while pending:
-                oldest, future, size = pending[0]
-                if window and not future.done() and sum(one[2] for one in pending) - size < _POOLS_AHEAD * slots:
+                for one in pending:
+                    one.advance(workers)
+                if not (future := pending[0].future):
+                    yield pending.popleft().window.results()
+                elif future.done():
+                    future.result()  # raises if it has failed
+                elif window and _has_room(pending, _POOLS_AHEAD * slots):
                     break
-                found = future.result()
-                pending.popleft()
-                yield oldest.results(found)
+                else:
+                    wait(
+                        [one.future for one in pending if one.future and not _has_failed(one.future)],
+                        None,
+                        FIRST_COMPLETED,
+                    )
+
+
+def _has_failed(future: Future[Found]) -> bool:
+    return future.done() and future.exception() is not None
+
+
+def _has_room(pending: Sequence[_Pending[Any]], ahead: int) -> bool:
+    """A window's second pass queues behind the first passes of later ones, so it must not keep more from being read."""
+    first, later = ([one.size for one in pending if one.is_in_first_pass is wanted] for wanted in (True, False))
+    return sum(first[1:]) < ahead and sum(later[1:]) < 2 * ahead
 
 
 @contextmanager
@@ -97,8 +137,8 @@ def _rare_collections() -> Iterator[None]:
 
 
 def _prepared(
-    windows: Iterable[list[Row]], prepare: Callable[[list[Row], int], _Prepared[Outcome]]
-) -> Iterator[tuple[_Prepared[Outcome] | None, int]]:
+    windows: Iterable[list[Row]], prepare: Callable[[list[Row], int], _Window[Outcome]]
+) -> Iterator[tuple[_Window[Outcome] | None, int]]:
     """Each with its number of lines. None is a pause, and one comes last."""
     first_line = 1
     try:

@@ -76,7 +76,6 @@ class Options:
     target_lead: int = 0
     source_prefix_length: int = 0  # with the lead
     most_positions: int | None = None  # that the decoder has, if they are learned
-    corrects: bool = False  # the output is a correction, by the model's nature or by the keys
     background: Background | None = None  # with a glossary
     min_length: int = 1
     processors: tuple[Callable[..., None], ...] = ()  # more logits processors, which run first

@@ -9,8 +9,8 @@ import numpy as np
 
 from nmt.data.glossary import Entry
 from nmt.data.tokenizer import Tokenizer
-from nmt.data.words import as_whole_words, is_inside_a_word
 from nmt.errors import UserError
+from nmt.text.words import as_whole_words, is_inside_a_word
 
 Probe = tuple[tuple[int, ...], ...]  # a short source, in the ids of each source tokenizer
 _SPACE_MARKS = ("▁", "Ġ")  # SentencePiece's, and byte-level BPE's

@@ -14,9 +14,10 @@ from nmt.data.glossary import entries_of, read_glossary
 from nmt.data.lines import check_line_size
 from nmt.decode.config import SearchConfig
 from nmt.decode.engine.scheduler import CLOSED
+from nmt.decode.frontend import Frontend, alphabet_of
 from nmt.decode.glossary import Glossary
+from nmt.decode.hypotheses import Hypothesis
 from nmt.decode.pairs import Pair, PairScore
-from nmt.decode.passage import Hypothesis, Setting
 from nmt.decode.pipeline import score_windows, search_windows, submit_line
 from nmt.decode.windows import full_windows
 from nmt.decode.workers import ModelName, Workers, load_workers
@@ -32,7 +33,7 @@ class Translator:
     """A model that is ready to translate. Make one with `Translator.load`. Threads that share it share its batches."""
 
     def __init__(self, spec: EnsembleSpec, workers: Workers) -> None:
-        self._spec = spec
+        self._spec, self._alphabet = spec, alphabet_of(spec)
         self._workers: Workers | None = workers
         self._glossary: Glossary | None = None  # the latest, since a server gives the same one again and again
 
@@ -79,8 +80,8 @@ class Translator:
         rows: Iterator[tuple[str, ...]] = zip(_checked(lines, "the input"))
         if target_prefixes is not None:
             rows = _side_by_side(_checked(lines, "the input"), _checked(target_prefixes, "target_prefixes"))
-        setting, workers = self._search_setting(options, glossary, target_prefixes is not None)
-        return (one for window in search_windows(full_windows(rows), setting, workers) for one in window)
+        frontend, workers = self._search_frontend(options, glossary, target_prefixes is not None)
+        return (one for window in search_windows(full_windows(rows), frontend, workers) for one in window)
 
     def submit(
         self, line: str, *, glossary: str | Path | Mapping[str, str] | None = None, **options: Any
@@ -92,7 +93,7 @@ class Translator:
         self._open_workers().check()
         try:
             row = (_checked_line(line, "the input", 1),)
-            return submit_line(row, *self._search_setting(options, glossary, has_prefixes=False))
+            return submit_line(row, *self._search_frontend(options, glossary, has_prefixes=False))
         except UserError as error:
             failed: Future[list[Hypothesis]] = Future()
             failed.set_exception(error)
@@ -106,8 +107,8 @@ class Translator:
         pairs = enumerate(_side_by_side(_checked(sources, "the input"), targets), 1)
         checked = (self._checked_pair(source, target, number) for number, (source, target) in pairs)
         apart = [key for key in _PASSED_APART if options.pop(key, None) is not None]
-        setting = Setting(self._spec, _config(options, ["target", *apart]))
-        windows = score_windows(full_windows(checked), setting, self._open_workers())
+        frontend = Frontend(self._spec, _config(options, ["target", *apart]), self._alphabet)
+        windows = score_windows(full_windows(checked), frontend, self._open_workers())
         return (one for window in windows for one in window)
 
     def _open_workers(self) -> Workers:
@@ -115,13 +116,14 @@ class Translator:
             raise UserError(CLOSED)
         return workers
 
-    def _search_setting(
+    def _search_frontend(
         self, options: dict[str, Any], glossary: str | Path | Mapping[str, str] | None, has_prefixes: bool
-    ) -> tuple[Setting, Workers]:
+    ) -> tuple[Frontend, Workers]:
         config = _config(options, ["glossary"] * (glossary is not None) + ["target_prefixes"] * has_prefixes)
-        workers = self._open_workers()
-        loaded = None if glossary is None else self._load_glossary(glossary, config.source_prefix)
-        return Setting(self._spec, config, loaded), workers
+        workers, frontend = self._open_workers(), Frontend(self._spec, config, self._alphabet)
+        if glossary is not None:
+            frontend.glossary = self._load_glossary(glossary, frontend.prefix)
+        return frontend, workers
 
     def _load_glossary(self, given: str | Path | Mapping[str, str], source_prefix: str) -> Glossary:
         if not isinstance(given, Mapping | str | os.PathLike):
@@ -163,7 +165,7 @@ def _checked_line(line: object, name: str, number: int) -> str:
     if not isinstance(line, str):
         raise UserError(f"line {number} of {name} is {type(line).__name__}, not a string")
     check_line_size(line, name, number)
-    if re.search("[\ud800-\udfff]", line):
+    if not line.isascii() and re.search("[\ud800-\udfff]", line):
         raise UserError(f"line {number} of {name} is not valid text: it holds half a surrogate pair")
     return line
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from nmt.data.tokenizer import Tokenizer
-from nmt.data.words import split_words
+from nmt.text.words import split_words
 
 LINE_END = "\n"  # stands among the words, none of which holds white space
 _BATCH_CHARACTERS = 2**18

@@ -1,6 +1,149 @@
 """Protected spans: text that must come out as it went in. The model sees a stand-in, which it copies."""
 
+import re
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple, get_args
+
+import regex
+
+from nmt.text.alphabet import Coverage
+from nmt.text.words import is_inside_a_word
+
+# A model often gets the last two right by itself, so it is first given them as they are. An amount is a number that
+# it got wrong.
+Kind = Literal["address", "word", "amount", "markup", "emoji", "rare", "number"]
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    kind: Kind
+
+
+# Every repeat is possessive or bounded, or has a lookbehind that stops it from starting again, so a search is linear.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
+_ALPHANUMERIC = rf"[\w--[{_UNSPACED}]]"
+_IN_A_URL = (
+    rf"[{_ALPHANUMERIC}/#=&%+@$|^~\-]++|(?<=[/=#_])[{_UNSPACED}]++"
+    r"|\([^\s()]{0,200}+\)|\[[^\s\[\]]{0,200}+\]|\{[^\s{}]{0,200}+\}"
+)
+_REST_OF_A_URL = rf"(?:[.,;:!?'*]{{0,5}}+(?:{_IN_A_URL}))"  # punctuation at its end belongs to the sentence
+_PRINTF = (
+    r"%(?:\(\w{1,80}+\)|\d\d?\$)?[-+#0']{0,3}+(?:\d{1,3}|\*)?(?:\.(?:\d{1,3}|\*))?(?:(?:hh|ll|[hlLjzt])(?=[diouxXfg]))?"
+)
+_ATTRIBUTE = r"""[\w:@.\-]++(?:\s?=\s?(?:"[^"]{0,2000}+"|'[^']{0,2000}+'|[^\s<>"']++))?"""
+_PICTURE = (
+    r"(?:[\p{Extended_Pictographic}--[©®™]]|[©®™](?=\ufe0f)|\p{Emoji_Modifier})[\ufe0e\ufe0f\U000e0020-\U000e007f]*+"
+)
+_PATTERNS = {
+    "address": (
+        rf"(?<![a-zA-Z0-9])(?i:[a-z][a-z0-9+]{{1,15}}+://|www\.|mailto:){_REST_OF_A_URL}++",
+        rf"(?<![{_ALPHANUMERIC}.+%\-])[{_ALPHANUMERIC}.+%\-]++(?:'\w{{1,30}}+)?@(?:[{_ALPHANUMERIC}\-]++\.){{1,9}}{_ALPHANUMERIC}++",
+        r"(?<![a-zA-Z0-9.\-])(?:[a-zA-Z0-9\-]{1,63}+\.){1,5}(?:com|org|net|edu|gov|info|io|dev|eu|uk|de|fr)"
+        rf"(?!{_ALPHANUMERIC})(?:(?=[/?#:]){_REST_OF_A_URL}++)?",
+        r"""(?<![^\s("'“‘])(?:[A-Z]:(?=\\)|~|\.\.?|/[\w.\-]++)(?:[/\\](?:\.?[\w\-%]++)++)++/?""",  # a file's path
+    ),
+    "word": (
+        r"(?<![\w`])(?P<ticks>`{1,3}+)[^`]++(?<!\s)(?P=ticks)(?![a-zA-Z`])",
+        r"[$#%]?\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\}",
+        rf"%%|%[A-Z_]{{2,40}}+%|%<\w{{1,20}}+>|(?<!\d){_PRINTF}[a-zA-Z@]|{_PRINTF}[a-zA-Z](?![a-zA-Z])|(?<!\d)%L?\d\d?",
+        r"(?<![a-zA-Z])\$(?:[a-zA-Z_][a-zA-Z0-9_]*+|\(\w++\))",
+        r"(?<![\w\-])--[a-z][a-z0-9]*+(?:-[a-z0-9]++)*+(?![\w\-])",  # a command's option
+        r"&(?!apos;|quot;)(?:[a-zA-Z]{2,8}+|#x?[0-9a-fA-F]{1,6}+);",  # Moses's tokenizer writes those two in any text
+    ),
+    "markup": (
+        rf"</?(?:[a-zA-Z][\w:.\-]*+(?:\s++{_ATTRIBUTE}){{0,50}}+|\d++)\s*+/?>|<!--[^<>]*+>",
+        r"\\[nrt]",
+    ),
+    "emoji": (rf"(?:\p{{Regional_Indicator}}|[#*0-9]\ufe0f?\u20e3|{_PICTURE}(?:\u200d(?={_PICTURE}))?)++",),
+}
+_SPAN = regex.compile("|".join(f"(?P<{kind}>{'|'.join(some)})" for kind, some in _PATTERNS.items()), regex.V1)
+_SIGN_OF_A_SPAN = re.compile(
+    r"[`<%{$@\\/&.:\-\u203c-\u3299\ufe0f\U0001f000-\U0001faff](?<![.:\-](?![\w\-]))(?<!-(?!-))(?<!\$(?=\d))"
+)
+_NUMBER = re.compile(r"\d(?:\d{0,2}(?: \d{3}(?!\d))+|\d*)(?:[.,'’]\d+)*")
+_TIME_OF_DAY = re.compile(r"\d\d\.\d\d ?[ap]\.?m\b")  # another language may count the hours to 24
+_FEWEST_DIGITS = 4
+TAG = re.compile(r"<(/?)([\w:.-]+)")  # whether it closes, and its name
+_BETWEEN_NEIGHBOURS = re.compile(r"[-./:=_|+#@]{0,3}")
+STAND_IN = re.compile(r"(?:X(?<![A-Za-z].)|x(?<!\w.))\d+")  # or text that could be taken for one
+
 
 def stand_in(number: int) -> str:
     """A sentence's stand-ins count from 1, from left to right."""
     return f"X{number}"
+
+
+def find_spans(line: str, users_pattern: regex.Pattern[str] | None = None) -> list[Span]:
+    """Those that any model needs protected, in order."""
+    spans = []
+    if _SIGN_OF_A_SPAN.search(line):
+        spans = [Span(*match.span(), match.lastgroup) for match in _SPAN.finditer(line)]  # type: ignore[arg-type]
+    if users_pattern:
+        return merged([*spans, *(Span(*one.span(), "word") for one in users_pattern.finditer(line) if one[0].strip())])
+    return spans
+
+
+def find_numbers(text: str) -> Iterator[Span]:
+    """Of four digits or more."""
+    for number in _NUMBER.finditer(text):
+        if len(digits_of(number[0])) >= _FEWEST_DIGITS and not _TIME_OF_DAY.match(text, number.start()):
+            yield Span(*number.span(), "number")
+
+
+def digits_of(number: str) -> str:
+    return number if number.isdecimal() else "".join(filter(str.isdecimal, number))
+
+
+def words_around(text: str, lacking: Iterable[tuple[int, Coverage]]) -> Iterator[Span]:
+    """The word that holds each of these characters. A sign takes along only the digits beside it, as in ₹300."""
+    end = 0
+    for at, coverage in lacking:
+        kind: Kind = "word" if coverage == "lost" else "rare"
+        if at < end:
+            yield Span(at, at + 1, kind)
+            continue
+        belongs = is_inside_a_word if is_inside_a_word(text[at]) else str.isdecimal
+        start, earliest, end = at, end, at + 1
+        while start > earliest and belongs(text[start - 1]):
+            start -= 1
+        while end < len(text) and belongs(text[end]):
+            end += 1
+        yield Span(start, end, kind)
+
+
+def merged(spans: Iterable[Span]) -> list[Span]:
+    """In order, with those that overlap made one."""
+    result: list[Span] = []
+    for span in sorted(spans, key=lambda one: (one.start, -one.end)):
+        if not result or span.start >= (last := result[-1]).end:
+            result.append(span)
+        else:
+            result[-1] = _union(last, span)
+    return result
+
+
+def joined(text: str, spans: Iterable[Span]) -> list[Span]:
+    """Neighbours such as %d/%d share a stand-in, which leaves the model less to copy."""
+    result: list[Span] = []
+    for span in merged(spans):
+        if result and (last := result[-1]).kind != "number" != span.kind and is_checked(last) == is_checked(span):
+            between = text[last.end : span.start]
+            if _BETWEEN_NEIGHBOURS.fullmatch(between) or (between == " " and is_a_word(last) == is_a_word(span)):
+                span = _union(result.pop(), span)
+        result.append(span)
+    return result
+
+
+def _union(first: Span, second: Span) -> Span:
+    return Span(first.start, max(first.end, second.end), min(first.kind, second.kind, key=get_args(Kind).index))
+
+
+def is_checked(span: Span) -> bool:
+    """Whether the model is first given the span itself, and the output is checked for it."""
+    return span.kind in ("number", "rare")
+
+
+def is_a_word(span: Span) -> bool:
+    """Else a sentence reads as well without it."""
+    return span.kind not in ("markup", "emoji")

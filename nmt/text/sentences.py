@@ -1,7 +1,7 @@
 """Sentence splitting. sentencex knows each language's abbreviations, and the rules here mend what it gets wrong."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate
 
 import regex
@@ -30,18 +30,18 @@ _ABBREVIATION = regex.compile(
 )
 _ENGLISH_WORD = regex.compile(r"(?<=\s(?:me|no|may|miss|art|ill|fed|arc|ore|ref|ok|OK))\.\W{1,4}\p{Lu}")
 _GERMAN_ORDINAL = regex.compile(
-    r"(?<=\b(?i:(?<!\bI )am|im|[vz]om|zu[mr]|beim|d(?:e[mnrs]|ie|as)|(?:[ms]?ein|ihr|jed|unser)(?:e[mnrs]?)?)\s\d{1,3})\."
+    r"(?<=\b(?i:(?<!\bI )am|im|[vz]om|zu[mr]|beim|d(?:e[mnrs]|ie|as)|(?:[ms]?ein|ihr|jed|unser)(?:e[mnrs]?)?)"
+    r"\s\d{1,3})\."
     r"|(?<=\b\d\d?)\.\s(?:Januar|Februar|März|Mai|Juni|Juli|Oktober|Dezember)\b"
 )
 _SPEAKER = regex.compile(r"""[!?]['"”’]{1,2} (?:\p{Lu}[\w.]{1,20} ){1,3}(?:said|says|asks|\w{2,12}ed)[.,]""")
 _LONG_WORD = regex.compile(r"(?<=\p{L}{5}|\s)[.?!](?!\.)")
 _ANY_WORD = regex.compile(r"(?<=\p{L}{2}|\s)[.?!]+(?<!\.\.)\s")
 _LETTER = re.compile(r"[^\W\d_]")
-_SPACE = re.compile(r"\s")
 
 
 def split_sentences(line: str, language: str | None = None) -> list[str]:
-    """Without the white space around them. `language` is a code such as de or pt-BR; without it, the rules are English."""
+    """Without the white space around them. `language` is a code such as de or pt-BR, and English by default."""
     return [line[start:end] for start, end in sentence_ranges(line, language)]
 
 
@@ -80,14 +80,3 @@ def _stops(text: str, language: str) -> set[int]:
     sentences = sentencex.segment(language, text)
     ends = accumulate(map(len, sentences))
     return {end - len(one) + len(one.rstrip()) for one, end in zip(sentences, ends, strict=True)}
-
-
-def halve(text: str, start: int, end: int, fits: Callable[[int, int], bool]) -> list[Range]:
-    """Halves a range of the text until each part fits, at spaces where there are any."""
-    if end - start == 1 or fits(start, end):
-        return [(start, end)]
-    middle = (start + end) // 2
-    spaces = (space.start() for space in _SPACE.finditer(text, start, end))
-    cut = min(spaces, key=lambda at: abs(at - middle), default=middle)
-    left, right = start + len(text[start:cut].rstrip()), end - len(text[cut:end].lstrip())
-    return halve(text, start, left, fits) + halve(text, right, end, fits)

@@ -1,5 +1,6 @@
 """Cutting text of any language into words and punctuation marks, without losing a character."""
 
+import unicodedata
 from functools import cache
 
 import regex
@@ -22,6 +23,12 @@ def split_words(text: str) -> list[str]:
 def is_inside_a_word(character: str) -> bool:
     """Whether a letter beside it would belong to the same word."""
     return bool(_LETTER.match(character))
+
+
+def is_unspaced(character: str) -> bool:
+    """Whether it is Chinese or Japanese, which have no spaces between words or sentences."""
+    is_wide = unicodedata.east_asian_width(character) in ("W", "F") and unicodedata.category(character) != "So"
+    return is_wide and not unicodedata.name(character, "").startswith("HANGUL")
 
 
 def as_whole_words(text: str) -> regex.Pattern[str]:

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,7 +19,8 @@ from nmt.data.m2 import Annotated, annotate
 from nmt.data.store import Sentences
 from nmt.data.tokenizer import Tokenizer
 from nmt.decode.config import SearchConfig
-from nmt.decode.passage import Passage, Setting
+from nmt.decode.frontend import Frontend, alphabet_of
+from nmt.decode.lines import Lines
 from nmt.decode.replica import Replica
 from nmt.decode.windows import full_windows
 from nmt.decode.workers import Workers, ready_to_decode, replica_of, start_engines
@@ -62,6 +64,28 @@ class AbandonedError(Exception):
     """A validation was given up, on every rank, because one of them was told to stop."""
 
 
+def _unless_stopped(future: Future[Result], signals: list[int]) -> Result:
+    while not signals and not wait([future], _SECONDS_BETWEEN_CHECKS).done:
+        pass
+    if signals:
+        raise AbandonedError
+    return future.result()
+
+
+def _frontend(spec: ModelSpec, search: SearchConfig, sources: Sequence[str]) -> Frontend:
+    """The sources have the tags that the loss sees, and no other. A missing one must not end a run hours in."""
+    usage = spec.usage
+    tags = tuple(tag for tag in usage.tags if tag)
+    if tags == usage.tags != () and not all((search.source_prefix + one).startswith(tags) for one in sources if one):
+        log.warning(
+            f"Validation sources lack a tag that the model is trained with; set data.valid.tag={tags[0].strip()}"
+        )
+    lenient = EnsembleSpec(
+        [replace(spec, usage=replace(usage, tags=(), inherited_tags=(*usage.inherited_tags, *tags)))]
+    )
+    return Frontend(lenient, search, alphabet_of(lenient))
+
+
 class Validator:
     """The ranks share out the batches of the loss, and the lines to translate."""
 
@@ -83,6 +107,7 @@ class Validator:
         elif ranks.device.type == "cuda":  # training needs the memory back
             self._search.batch_size = _GPU_SLOTS
         self._sources, self._references = zip(*pairs, strict=True)
+        self._frontend = _frontend(spec, self._search, self._sources)
         self._sample_rows = spread_rows(pairs, config.train.valid_samples)
         self._scorer = Scorer("bleu", config.train.valid_tokenize)
 
@@ -137,16 +162,13 @@ class Validator:
         return replica_of([self._spec.build_with(weights).to(device) if means else model], spec, self._precision)
 
     def _translate(self, replica: Replica, sources: Sequence[str], signals: list[int]) -> list[str]:
-        setting, translations = Setting(EnsembleSpec([self._spec]), self._search), []
+        translations = []
         with closing(Workers(start_engines(replica))) as workers:
             for rows in full_windows((source,) for source in sources):
-                passage = Passage(setting, rows)
-                future = workers.submit(passage.segments)
-                while not signals and not wait([future], _SECONDS_BETWEEN_CHECKS).done:
+                lines = Lines(self._frontend, rows)
+                while lines.receive(_unless_stopped(workers.submit(lines.segments), signals)):
                     pass
-                if signals:
-                    raise AbandonedError
-                translations += [best.text for best, *_ in passage.results(future.result())]
+                translations += [best.text for best, *_ in lines.results()]
         return translations
 
     def _corrections(self, hypotheses: list[str]) -> dict[str, float]:

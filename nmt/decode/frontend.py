@@ -1,0 +1,100 @@
+"""What stands between a caller's text and the engine: the text layer, the tokenizers and the options."""
+
+from collections.abc import Sequence
+
+from nmt.decode.config import SearchConfig
+from nmt.decode.glossary import Glossary
+from nmt.decode.request import Options
+from nmt.errors import UserError
+from nmt.models.ensemble import EnsembleSpec
+from nmt.text.alphabet import Alphabet
+from nmt.text.preparing import Preparer
+from nmt.text.tags import Tags
+from nmt.text.tasks import Correcting, Raw, Task, Translating
+
+NOT_FINITE = "the model gives scores that are not finite; try precision=fp32, or an earlier model"
+MOST_TOKENS = 1024  # in a text that is not to be split, unless max_input_length says otherwise
+
+
+def alphabet_of(spec: EnsembleSpec) -> Alphabet:
+    """It takes some milliseconds, so keep it."""
+    return Alphabet([spec.tokenizers.source, *spec.other_sources])
+
+
+def source_tags(spec: EnsembleSpec, source_prefix: str, alphabet: Alphabet) -> Tags:
+    usage = spec.usage
+    return Tags(source_prefix, usage.tags, usage.inherited_tags, spec.tokenizers.are_imported, alphabet.is_one_token)
+
+
+class Frontend:
+    """It stays the same from one window of lines to the next."""
+
+    glossary: Glossary | None = None
+
+    def __init__(self, spec: EnsembleSpec, config: SearchConfig, alphabet: Alphabet) -> None:
+        if (config.draft != "none" or config.keep_bias) and not spec.tokenizers.joint:
+            raise UserError(
+                "draft and keep_bias need one vocabulary for both sides, and this model has two; leave them out"
+            )
+        self.spec, self.config, self._options = spec, config, dict[str, Options]()
+        self.corrects = config.task == "correct" or (config.task == "auto" and (spec.corrects or config.asks_for_edits))
+        self.tags = None if config.raw else source_tags(spec, config.source_prefix, alphabet)
+        self.prefix = config.source_prefix if self.tags is None else self.tags.default or ""  # of a line with no tag
+        self.task = self._task(self.tags, alphabet) if self.tags else Raw(self.prefix, alphabet)
+
+    def _task(self, tags: Tags, alphabet: Alphabet) -> Task:
+        config, usage = self.config, self.spec.usage
+        # A published corrector may keep the config of the summariser that it was fine-tuned from.
+        splits = usage.split_sentences or (self.corrects and all(one.is_checkpoint for one in self.spec.members))
+        preparer = Preparer(
+            alphabet,
+            tags,
+            language=config.source_lang or usage.source_lang,
+            splits=splits if config.split_sentences is None else config.split_sentences,
+            splits_summaries=bool(config.split_sentences),
+            summarises=usage.summarises and not self.corrects,
+            keeps_invisibles=self.corrects,
+            users_pattern=config.protected_pattern(),
+        )
+        return Correcting(preparer, self._round_trip) if self.corrects else Translating(preparer)
+
+    def _round_trip(self, text: str) -> str:
+        """With one set of ids the model copies the source's pieces, and with two it can write only the target's."""
+        tokenizer = self.spec.tokenizers.source if self.spec.tokenizers.joint else self.spec.tokenizers.target
+        return tokenizer.decode(tokenizer.encode([text]))[0]
+
+    def typed_tag(self, line: str) -> str:
+        return line[: self.tags.split(line)[1]] if self.tags else ""
+
+    def options(self, prefix: str) -> Options:
+        """For the sentences that have this source prefix."""
+        if not (options := self._options.get(prefix)):
+            spec, source = self.spec, self.spec.tokenizers.source
+            options = self._options[prefix] = Options(
+                self.config,
+                source_lead=len(source.vocabulary.lead),
+                target_lead=len(spec.tokenizers.target.vocabulary.lead),
+                source_prefix_length=len(source.encode([prefix.rstrip()])[0]),
+                most_positions=spec.most_positions,
+                background=self.glossary.background if self.glossary else None,
+            )
+        return options
+
+    def source_limit(self, prefix: str) -> int:
+        """The most tokens in a source, with its prefix."""
+        options, own = self.options(prefix), MOST_TOKENS if self.config.raw else self.spec.max_input_length
+        limit = (self.config.max_input_length or own) + options.source_prefix_length
+        if positions := options.most_positions:
+            limit = min(limit, positions - 1)
+            if limit <= options.source_prefix_length:
+                raise UserError(f"source_prefix fills all {positions} positions that the model has; shorten it")
+        return limit
+
+    def fits(self, prefix: str, text: str) -> bool:
+        return len(self.spec.tokenizers.source.encode([prefix + text])[0]) <= self.source_limit(prefix)
+
+    def other_sources(self, texts: Sequence[str]) -> Sequence[tuple[list[int], ...]]:
+        """Each text's ids for the later members of an ensemble, if they tokenise it otherwise."""
+        if not (tokenizers := self.spec.other_sources):
+            return [()] * len(texts)
+        return list(zip(*(tokenizer.encode(texts) for tokenizer in tokenizers), strict=True))

@@ -1,0 +1,101 @@
+"""What a model's source vocabulary tells of characters and words."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import lru_cache
+from string import ascii_letters
+from typing import Literal, Protocol
+
+from nmt.text.normalisation import INVISIBLE, PLAIN_MARKS
+
+# A lost character becomes <unk>. A rare one is spelt in bytes, so the model can read it, but has hardly met it.
+Coverage = Literal["known", "rare", "lost"]
+
+_ALWAYS_ORDINARY = ascii_letters + " ,'\"():;-‘’“”„«»–—£€°¿¡，、：；（）「」《》"  # where the model knows them
+_REMEMBERED = 100_000
+
+
+class Tokenizer(Protocol):
+    def encode(self, texts: Sequence[str]) -> list[list[int]]: ...
+
+    def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]: ...
+
+    def pieces(self) -> dict[int, str]: ...
+
+
+class Alphabet:
+    def __init__(self, tokenizers: Sequence[Tokenizer]) -> None:
+        """There are several where an ensemble's members differ."""
+        self._tokenizers = tokenizers
+        pieces = [set(one.pieces().values()) for one in tokenizers]
+        own = [set("".join(one for one in some if not (one[:1] == "<" and one[-1] == ">"))) for some in pieces]
+        self._with_bytes = [characters for characters, some in zip(own, pieces, strict=True) if "<0x41>" in some]
+        self._reads_wide_letters = any(_is_wide(one) and one.isalpha() for one in own[0])
+        self.coverage = lru_cache(_REMEMBERED)(self._coverage)
+        self.usual_case = lru_cache(_REMEMBERED)(self._usual_case)
+        lacking = [mark for mark in PLAIN_MARKS if not self._has_a_piece(mark) or self._is_lost(mark)]
+        self._plain_marks = re.compile(f"[{''.join(lacking)}]" if lacking else "(?!)")
+        letters = {one for one in set.intersection(*own) if _is_plain_letter(one)}
+        marks = {one for one in _ALWAYS_ORDINARY if self.coverage(one) == "known"}
+        ordinary = re.escape("".join(sorted((letters | marks).difference(lacking))))
+        stops, digits = (
+            "".join(one for one in some if self.coverage(one) == "known") for some in (".!?。！？", "0123456789")
+        )
+        self._doubtful = re.compile(f"[^{ordinary}{stops}{digits}]")
+        # It starts with one class of characters, which `re` scans for far faster than for alternatives.
+        self.find_unusual = re.compile(
+            rf"""[^{ordinary}](?!(?<=[{stops} ])["”“’')]?\Z|(?<=[{digits} ])(?!(?:[.,'’ ]?\d){{3}})|(?<=\d\.)\d)"""
+        ).search
+
+    def with_plain_marks(self, text: str) -> str:
+        return text if text.isascii() else self._plain_marks.sub(lambda mark: PLAIN_MARKS[mark[0]], text)
+
+    def lacking(self, text: str, is_in_capitals: bool) -> list[tuple[int, Coverage]]:
+        """The offset of each character that is not known."""
+        found = (
+            (one.start(), one[0].lower()[0] if is_in_capitals else one[0]) for one in self._doubtful.finditer(text)
+        )
+        return [(at, coverage) for at, character in found if (coverage := self.coverage(character)) != "known"]
+
+    def is_one_token(self, word: str) -> bool:
+        empty, ids = self._tokenizers[0].encode(["", word])
+        return len(ids) == len(empty) + 1
+
+    def _coverage(self, character: str) -> Coverage:
+        category = unicodedata.category(character)
+        if character.isspace() or category == "Cf":
+            return "known"
+        if self._is_lost(character) or character == "\ufffd":
+            return "lost"
+        if self._has_a_piece(character) or self._has_a_piece(character.swapcase()):
+            return "known"
+        if character.isalpha() and (character.isascii() or (self._reads_wide_letters and _is_wide(character))):
+            return "known"  # a rare Chinese character is still to be translated
+        return "known" if category[0] == "P" or category == "Nd" else "rare"
+
+    def _has_a_piece(self, character: str) -> bool:
+        return all(character in characters for characters in self._with_bytes)
+
+    def _is_lost(self, character: str) -> bool:
+        """A tokenizer may also turn a sign into other text, as T5's does with the ² of 10²."""
+        must_stay = unicodedata.category(character) in ("No", "So", "Sm", "Sc")
+        seen = (one.decode(one.encode([character]))[0].strip() for one in self._tokenizers)
+        return any(text in ("", "⁇") or (must_stay and text != character) for text in seen)
+
+    def _usual_case(self, word: str) -> str:
+        """Of a word in lower case. The vocabulary has the fewest and commonest pieces for its usual spelling."""
+        tokenizer, spellings = self._tokenizers[0], [word, word.capitalize(), word.upper()]
+        spellings = [one for one in spellings if one == word or "lost" not in map(self.coverage, one)]
+        start = len(tokenizer.encode(["a"])[0])
+        costs = [(len(ids), sum(ids[start:])) for ids in tokenizer.encode([f"a {one}" for one in spellings])]
+        return spellings[costs.index(min(costs))]
+
+
+def _is_wide(character: str) -> bool:
+    return unicodedata.east_asian_width(character) in "WF"
+
+
+def _is_plain_letter(character: str) -> bool:
+    is_odd = unicodedata.normalize("NFKC", character) != character or INVISIBLE.match(character)
+    return unicodedata.category(character)[0] in "LM" and not is_odd

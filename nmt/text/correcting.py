@@ -1,0 +1,92 @@
+"""Applying a corrector's edits to the user's own text, which the model saw only in a plainer form."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+
+from rapidfuzz.distance import Levenshtein
+
+from nmt.text.edits import Edit, find_edits
+from nmt.text.masking import Masked
+from nmt.text.normalisation import INVISIBLE
+from nmt.text.protected import STAND_IN
+from nmt.text.unmasking import unmask
+
+
+def corrected(original: str, masked: Masked, seen: str, output: str) -> str:
+    """`seen` is what the tokenizer made of the masked text. An edit that touches a protected span is left out."""
+    text = restore(masked.text, seen, output)
+    if masked.stand_ins:
+        names = [name.span() for name in STAND_IN.finditer(masked.text)]
+        edits = (edit for edit in find_edits(masked.text, text) if not STAND_IN.search(edit.correction))
+        text = _applied(masked.text, [edit for edit in edits if not _touches(edit, names)])
+    if masked.is_in_capitals:
+        text = text.upper()
+    elif original == masked.plain and not masked.spans:
+        return text
+    text = unmask(masked, text, needs_all=False)[0]
+    edits = (edit for edit in find_edits(masked.plain, text) if not _touches(edit, masked.spans))
+    is_real = (lambda edit: edit.original.upper() != edit.correction) if masked.is_in_capitals else None
+    return _with_original_characters(original, masked.plain, filter(is_real, edits))
+
+
+def _touches(edit: Edit, spans: Sequence[tuple[int, int] | tuple[int, int, str]]) -> bool:
+    """A change of spacing beside a span counts, since the model saw other spacing there."""
+    reach = not (edit.original + edit.correction).strip()
+    return any(edit.start - reach < span[1] and span[0] < edit.end + reach for span in spans)
+
+
+def _applied(text: str, edits: Iterable[Edit]) -> str:
+    parts, position = [], 0
+    for edit in edits:
+        parts += [text[position : edit.start], edit.correction]
+        position = edit.end
+    return "".join(parts) + text[position:]
+
+
+def _with_original_characters(original: str, plain: str, edits: Iterable[Edit]) -> str:
+    """Applies edits of `plain` to the text that it was made of. One that would cost an odd space is left out."""
+    origins = ["", *plain]  # what each character of `plain` stands for, after what comes before the first
+    for kind, start, end, first, last in _opcodes(plain, original):
+        if kind == "insert":
+            origins[start] += original[first:last]
+        elif kind != "equal":
+            origins[start + 1 : end + 1] = list(original[first:last]) or [""] * (end - start)
+    for edit in edits:
+        old, new = origins[edit.start + 1 : edit.end + 1], ""
+        for kind, start, end, first, last in _opcodes(edit.original, edit.correction):
+            own = "".join(old[start:end])
+            new += own if kind == "equal" else edit.correction[first:last] + "".join(INVISIBLE.findall(own))
+        if _odd_spaces(new) >= _odd_spaces("".join(old)):
+            origins[edit.start + 1 : edit.end + 1] = [""] * len(old)
+            origins[edit.end] += new
+    return "".join(origins)
+
+
+def _opcodes(before: str, after: str) -> list[tuple[str, int, int, int, int]]:
+    return Levenshtein.opcodes(before, after).as_list()
+
+
+def _odd_spaces(text: str) -> int:
+    return sum(character.isspace() and character != " " for character in text)
+
+
+def restore(original: str, seen: str, output: str) -> str:
+    """`original` with the edits that turn `seen`, which is what the tokenizer made of it, into `output`.
+
+    An edit is left out if it touches a word that the model never saw whole, or only changes the spaces beside a loss.
+    """
+    if seen == original:
+        return output
+    if not seen.strip():
+        return original
+    seen, output = (" ".join(filter(None, text.split(" "))) for text in (seen, output))  # a lost word leaves its space
+    losses = find_edits(seen, original)
+    ends, edits = [loss.end for loss in losses], list(losses)
+    borders = {*ends, *(loss.start for loss in losses)}
+    for edit in find_edits(seen, output):
+        if borders & {edit.start, edit.end} and not (seen[edit.start : edit.end] + edit.correction).strip():
+            continue
+        following = bisect_right(ends, edit.start)
+        if following == len(losses) or edit.end <= losses[following].start:
+            edits.append(edit)
+    return _applied(seen, sorted(edits, key=lambda one: (one.start, one.end)))

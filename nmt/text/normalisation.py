@@ -1,0 +1,67 @@
+"""The plain form of a text, which is what models are trained on, and the cleaning of what they write."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable
+
+import regex
+
+_JOINING = r"\p{Arabic}\p{Syriac}\u0900-\u0dff"  # in these scripts, a joiner or a non-joiner is part of the spelling
+INVISIBLE = regex.compile(
+    rf"(?!(?<=[{_JOINING}])[\u200c\u200d])[[\p{{Default_Ignorable_Code_Point}}\p{{Cc}}]--[\s\x1c-\x1f]]", regex.V1
+)
+_ODD_SPACES = re.compile(r"\s{2,}|[^\S ]")
+_ODD_FORMS = re.compile("[\ufb00-\ufb06０-９Ａ-Ｚａ-ｚ]+")  # ligatures, and full-width letters and digits
+_ODD_APOSTROPHE = re.compile(r"[`´](?<=\w.)(?=\w)")
+_WORD = regex.compile(r"(?<![\w'’])\p{L}[\p{L}\p{M}]*+|(?<=\W['’]|^['’])\p{L}[\p{L}\p{M}]*+")
+_FIRST_LETTER = regex.compile(r"^\W*+\p{L}")
+_FEWEST_CAPITALS, _CAPITALS_FOR_A_SMALL_LETTER = 4, 9
+_BROKEN = re.compile("[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\ufdd0-\ufdef\ufffd]")
+_LINE_BREAKS = re.compile("[\t-\r\x1c-\x1f\x85\u2028\u2029]+")
+
+# What a model is given in place of a typographic mark that it lacks.
+PLAIN_MARKS = (
+    dict.fromkeys("‘’‚‛ʼ′", "'")
+    | dict.fromkeys("“”„‟«»″", '"')
+    | dict.fromkeys("‐‑‒–—―−", "-")
+    | {"\N{HORIZONTAL ELLIPSIS}": "..."}
+)
+
+
+def normalise(text: str) -> str:
+    """With no invisible characters, with single plain spaces, and with accents composed."""
+    if not text.isprintable() or not text.isascii():
+        text = _ODD_FORMS.sub(lambda odd: unicodedata.normalize("NFKC", odd[0]), INVISIBLE.sub("", text))
+        text = _ODD_SPACES.sub(" ", unicodedata.normalize("NFC", text))
+    elif "  " in text:
+        text = _ODD_SPACES.sub(" ", text)
+    return _ODD_APOSTROPHE.sub("'", text)
+
+
+def is_in_capitals(text: str) -> bool:
+    """A few small letters may be among them, as in McDONALD or 1990s."""
+    if not (text.isupper() or text[1:8].isupper()):
+        return False
+    capitals = sum(map(str.isupper, text))
+    return capitals >= max(_FEWEST_CAPITALS, _CAPITALS_FOR_A_SMALL_LETTER * sum(map(str.islower, text)))
+
+
+def truecase(text: str, usual_case: Callable[[str], str], starts_a_sentence: bool) -> str:
+    text = _WORD.sub(lambda word: usual_case(word[0]), text.replace("İ", "I").lower())
+    return _FIRST_LETTER.sub(lambda start: start[0].upper(), text) if starts_a_sentence else text
+
+
+def capitalise(text: str, kept: Iterable[str]) -> str:
+    """In capitals, but for the strings that are `kept`."""
+    pattern = "|".join(map(re.escape, sorted(filter(None, kept), key=len, reverse=True)))
+    parts = re.split(f"({pattern})", text) if pattern else [text]
+    parts[::2] = map(str.upper, parts[::2])
+    return "".join(parts)
+
+
+def clean_output(text: str) -> str:
+    """Without control characters, and without U+FFFD, which is what part of a character's bytes decodes to."""
+    if text.isprintable() and "\ufffd" not in text:
+        return text
+    cleaned = _LINE_BREAKS.sub(" ", _BROKEN.sub("", text))
+    return text if cleaned == text else cleaned.strip()

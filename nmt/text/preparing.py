@@ -1,0 +1,205 @@
+"""From a line to the sentences that a model translates, and the text around them that is copied."""
+
+import re
+import unicodedata
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import regex
+
+from nmt.text.alphabet import Alphabet
+from nmt.text.masking import Masked
+from nmt.text.normalisation import INVISIBLE, is_in_capitals, normalise
+from nmt.text.protected import STAND_IN, TAG, Span, find_numbers, find_spans, is_a_word, joined, words_around
+from nmt.text.sentences import Range, sentence_ranges
+from nmt.text.tags import Tags, asks_for_a_summary
+
+# A line is split by its outline, which has the same offsets. There, a span that stands for a word is a run of this
+# letter, which has no case and is no initial. Tags and emoji are spaces, so those at a sentence's edge are just copied.
+_FILLER, _BREAK = "\N{LATIN LETTER ALVEOLAR CLICK}", "\N{PARAGRAPH SEPARATOR}"
+_BLOCK_TAG = re.compile(r"</?(?:p|div|li|[ou]l|h[1-6]|t[dhr]|d[dt]|title|option|button)\b", re.IGNORECASE)
+_BREAKS = re.compile(rf"{_BREAK}|\n[ \t\r]*\n")
+_LIST_MARKS = re.compile(r"\s*+(?:(?:[-*+>#•·‣◦–—]++|\(?\d{1,2}[.)]|\[[ xX]\])\s++)*+")
+_OUTSIDE_A_WORD = regex.compile(
+    rf"(?<![\p{{L}}\p{{M}}])(?:{INVISIBLE.pattern})|(?:{INVISIBLE.pattern})(?!\w)", regex.V1
+)
+_LETTER = re.compile(r"[^\W\d_]")
+_WORD = re.compile(r"[^\W\d_]{2}|[^\W\d_\0-\u2fff]")  # the x of x < 5 is none, but a Chinese character is
+_SPACE = re.compile(r"\s")
+_CHARACTER = regex.compile(rf"{_FILLER}+|.\p{{M}}{{0,3}}", regex.DOTALL)
+
+Fits = Callable[[str, str], bool]  # whether the model can take this prefix and text
+
+
+class Sentence(NamedTuple):
+    start: int  # in its line
+    end: int
+    masked: Masked
+
+
+class Prepared(NamedTuple):
+    line: str
+    prefix: str  # goes before each sentence
+    sentences: list[Sentence]
+    gaps: list[str]  # before, between and after the sentences
+    text: str  # the line without its tag
+    protected: Sequence[Range] = ()  # in the line
+    is_a_summary: bool = False
+
+
+class Preparer:
+    def __init__(
+        self,
+        alphabet: Alphabet,
+        tags: Tags,
+        *,
+        language: str | None,
+        splits: bool,
+        splits_summaries: bool,
+        summarises: bool,
+        keeps_invisibles: bool,
+        users_pattern: regex.Pattern[str] | None,
+    ) -> None:
+        self._alphabet, self._tags, self._language, self._users_pattern = alphabet, tags, language, users_pattern
+        self._splits, self._splits_summaries, self._summarises = splits, splits_summaries, summarises
+        self._keeps_invisibles = keeps_invisibles
+
+    def is_plain(self, line: str) -> bool:
+        """Whether the line is one sentence that needs nothing done. Most are, so this is quick, and misses some."""
+        return (
+            (line[:1].isalpha() or (line[:1] in '"“„' and line[1:2].isalpha()))
+            and not self._alphabet.find_unusual(line)
+            and not (line[-1] == " " or "  " in line or "--" in line or line[1:8].isupper() or line.isupper())
+            and unicodedata.is_normalized("NFC", line)
+            and not self._tags.may_be_typed(line)
+            and not (self._users_pattern and self._users_pattern.search(line))
+        )
+
+    def prepare(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> Prepared:
+        """What lies inside one of a glossary's `terms` is not protected. With `fits`, long sentences are halved."""
+        prefix, start = self._tags.split(line)
+        is_a_summary = self._summarises or asks_for_a_summary(prefix or "")
+        spans = find_spans(line, self._users_pattern)
+        if spans and (start or terms):
+            spans = [
+                one for one in spans if one.start >= start and not any(a <= one.start < one.end <= b for a, b in terms)
+            ]
+        cutter = _Cutter(line, spans, terms, self._alphabet)
+        ranges = cutter.ranges(start, self._language, self._splits_summaries if is_a_summary else self._splits)
+        if fits:
+            ranges = [part for one in ranges for part in cutter.halved(one, prefix or "", fits, self._language)]
+        sentences = [Sentence(*one, masked) for one in ranges if (masked := cutter.masked(*one))]
+        if sentences and prefix is None:
+            raise self._tags.missing()
+        edges = [start, *(edge for sentence in sentences for edge in sentence[:2]), len(line)]
+        gap = cutter.visible if sentences and not self._keeps_invisibles else lambda left, right: line[left:right]
+        gaps = list(map(gap, edges[::2], edges[1::2]))
+        return Prepared(line, prefix or "", sentences, gaps, line[start:], [span[:2] for span in spans], is_a_summary)
+
+
+class _Cutter:
+    """One line and its spans."""
+
+    def __init__(self, line: str, spans: list[Span], terms: Sequence[Range], alphabet: Alphabet) -> None:
+        self._line, self._spans, self._terms, self._alphabet = line, spans, terms, alphabet
+        outline = _filled(line, spans, self._filler) if spans else line
+        self._outline = outline if outline.isprintable() else _OUTSIDE_A_WORD.sub(" ", outline)
+
+    def _filler(self, span: Span) -> str:
+        return _FILLER if is_a_word(span) else _BREAK if _BLOCK_TAG.match(self._line, span.start) else " "
+
+    def _spans_in(self, start: int, end: int) -> list[Span]:
+        return self._spans and self._spans[bisect_left(self._spans, (start,)) : bisect_left(self._spans, (end,))]
+
+    def ranges(self, start: int, language: str | None, splits: bool) -> list[Range]:
+        outline, ranges = self._outline, []
+        breaks = (
+            [one.start() for one in _BREAKS.finditer(outline, start)] if splits and not outline.isprintable() else []
+        )
+        for left, right in zip([start, *breaks], [*breaks, len(outline)], strict=True):
+            left = _LIST_MARKS.match(outline, left, right).end()  # type: ignore[union-attr]
+            block = outline[left:right].rstrip()
+            inside = sentence_ranges(block, language) if splits else [(0, len(block))] * bool(block)
+            ranges += [(left + first, left + last) for first, last in inside]
+        return list(self._with_paired_tags(ranges)) if self._spans else ranges
+
+    def _with_paired_tags(self, ranges: list[Range]) -> Iterator[Range]:
+        """A tag at a sentence's edge must be free to move if its partner is inside."""
+        earliest = 0
+        for (start, end), (latest, _) in zip(ranges, [*ranges[1:], (len(self._line), 0)], strict=False):
+            tags = Counter(tag for span in self._spans_in(start, end) for tag in TAG.findall(self._line, *span[:2]))
+            for span in (*self._spans_in(earliest, start), *self._spans_in(end, latest)) if tags else ():
+                if span.kind == "markup" and (tag := TAG.match(self._line, span.start)):
+                    surplus = tags["", tag[2]] - tags["/", tag[2]]
+                    if span.start >= end and tag[1] and surplus > 0:
+                        end = span.end
+                    elif span.start < start and not tag[1] and surplus < 0:
+                        start = span.start
+            yield start, (earliest := end)
+
+    def halved(self, whole: Range, prefix: str, fits: Fits, language: str | None) -> list[Range]:
+        def is_short(start: int, end: int) -> bool:
+            return not (masked := self.masked(start, end)) or fits(prefix, masked.text)
+
+        return halved(self._outline, whole, is_short, language)
+
+    def masked(self, start: int, end: int) -> Masked | None:
+        """None if there is nothing to translate."""
+        line, alphabet, plain, spans, position = self._line, self._alphabet, "", [], start
+        for span in self._spans_in(start, end):
+            plain += alphabet.with_plain_marks(normalise(line[position : span.start]))
+            spans.append(Span(len(plain), len(plain) + span.end - span.start, span.kind))
+            plain, position = plain + line[span.start : span.end], span.end
+        plain += alphabet.with_plain_marks(normalise(line[position:end]))
+        free = _filled(plain, spans) if spans else plain
+        in_capitals = is_in_capitals(free)
+        more = [*find_numbers(free), *words_around(free, alphabet.lacking(free, in_capitals))]
+        terms = [normalise(line[first:last]) for first, last in self._terms if start <= first < end]
+        if terms:
+            more = [span for span in more if not any(free[span.start : span.end] in term for term in terms)]
+        if spans or more:
+            spans = joined(plain, [*spans, *more, *(Span(*one.span(), "word") for one in STAND_IN.finditer(free))])
+            free = _filled(plain, spans)
+        return (
+            Masked(plain, alphabet, spans, in_capitals)
+            if (_WORD if spans else _LETTER).search(free) or (terms and free.strip())
+            else None
+        )
+
+    def visible(self, start: int, end: int) -> str:
+        if (text := self._line[start:end]).isprintable() and text.isascii():
+            return text
+        edges = [start, *(edge for span in self._spans_in(start, end) for edge in span[:2]), end]
+        parts = [self._line[left:right] for left, right in pairwise(edges)]
+        parts[::2] = (INVISIBLE.sub("", part) for part in parts[::2])
+        return "".join(parts)
+
+
+def halved(outline: str, whole: Range, fits: Callable[[int, int], bool], language: str | None = None) -> list[Range]:
+    """Until each part fits: between sentences, or else at a space, or else between characters."""
+    if fits(*whole):
+        return [whole]
+    text = outline[slice(*whole)]
+    start, text = whole[1] - len(text.lstrip()), text.strip()
+    cuts = (
+        [first for first, _ in sentence_ranges(text, language)[1:]]
+        or [space.start() for space in _SPACE.finditer(text)]
+        or [character.start() for character in _CHARACTER.finditer(text)][1:]
+    )
+    end = start + len(text)
+    if not cuts:
+        return [(start, end)]
+    cut = min(cuts, key=lambda at: abs(2 * at - len(text)))
+    halves = (start, start + len(text[:cut].rstrip())), (end - len(text[cut:].lstrip()), end)
+    return [part for half in halves for part in halved(outline, half, fits, language)]
+
+
+def _filled(text: str, spans: Sequence[Span], filler: Callable[[Span], str] = lambda _: "\t") -> str:
+    parts, position = [], 0
+    for span in spans:
+        parts += [text[position : span.start], filler(span) * (span.end - span.start)]
+        position = span.end
+    return "".join(parts) + text[position:]

@@ -1,0 +1,125 @@
+"""The tasks that a model can do with text. Each prepares a line, and restores one from the model's outputs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from nmt.text.alphabet import Alphabet
+from nmt.text.correcting import corrected
+from nmt.text.masking import Masked
+from nmt.text.normalisation import capitalise, clean_output
+from nmt.text.preparing import Fits, Prepared, Preparer, Sentence, halved
+from nmt.text.sentences import Range
+from nmt.text.unmasking import unmask
+from nmt.text.words import is_unspaced
+
+
+class Output(NamedTuple):
+    """What the model wrote for one sentence."""
+
+    text: str
+    is_truncated: bool = False
+    prefix: str = ""  # that it was made to start with
+    terms: Sequence[str] = ()  # that a glossary made it write
+
+
+class Task(ABC):
+    @abstractmethod
+    def is_plain(self, line: str) -> bool:
+        """Whether the line can go to the model as it is, and a clean output can come back as it is."""
+
+    @abstractmethod
+    def prepare(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> Prepared: ...
+
+    def retry(self, prepared: Prepared, sentence: Sentence, output: str) -> Sentence | None:
+        """Another form of the sentence to search, if this output will not do."""
+        return None
+
+    @abstractmethod
+    def restore(self, prepared: Prepared, sentence: Sentence, output: Output) -> tuple[str, list[str]]:
+        """The sentence's text for the user, and any warnings."""
+
+    def join(self, prepared: Prepared, texts: Sequence[str]) -> str:
+        """Chinese and Japanese have no space between sentences, so one is added or dropped as the target needs."""
+        first, *between, last = prepared.gaps if texts else (*prepared.gaps, "")
+        parts = [first, *texts[:1]]
+        for gap, before, after in zip(between, texts, texts[1:], strict=False):
+            if gap in ("", " ") and before and after:
+                gap = "" if is_unspaced(before[-1]) and is_unspaced(after[0]) else " "
+            parts += [gap, after]
+        return "".join([*parts, last]).rstrip("\r\n") if prepared.line.strip() else ""
+
+
+class Translating(Task):
+    def __init__(self, preparer: Preparer) -> None:
+        self._preparer = preparer
+
+    def is_plain(self, line: str) -> bool:
+        return self._preparer.is_plain(line)
+
+    def prepare(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> Prepared:
+        return self._preparer.prepare(line, terms, fits)
+
+    def retry(self, prepared: Prepared, sentence: Sentence, output: str) -> Sentence | None:
+        if not sentence.masked.spans or prepared.is_a_summary:
+            return None
+        masked = sentence.masked.for_a_retry(sentence.masked.missing(output))
+        return sentence._replace(masked=masked) if masked else None
+
+    def restore(self, prepared: Prepared, sentence: Sentence, output: Output) -> tuple[str, list[str]]:
+        masked, text = sentence.masked, clean_output(output.text)
+        warnings = ["invalid_character"] * (text != output.text)
+        if masked.is_in_capitals:
+            text = capitalise(text, [output.prefix, *output.terms])
+        if not text.strip():
+            return prepared.line[sentence.start : sentence.end], [*warnings, "untranslated"]
+        if not masked.spans:
+            return text, warnings
+        text, more = unmask(masked, text, needs_all=not prepared.is_a_summary)
+        return text, warnings + more
+
+
+class Correcting(Task):
+    """Only the model's edits are applied to the line, so all else comes back byte for byte."""
+
+    def __init__(self, preparer: Preparer, round_trip: Callable[[str], str]) -> None:
+        """`round_trip` gives what the tokenizer makes of a text."""
+        self._preparer, self._round_trip = preparer, round_trip
+
+    def is_plain(self, line: str) -> bool:
+        return False
+
+    def prepare(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> Prepared:
+        return self._preparer.prepare(line, terms, fits)
+
+    def restore(self, prepared: Prepared, sentence: Sentence, output: Output) -> tuple[str, list[str]]:
+        masked, text = sentence.masked, prepared.line[sentence.start : sentence.end]
+        cleaned = clean_output(output.text)
+        if cleaned == output.text != masked.text and not output.is_truncated:
+            text = corrected(text, masked, self._round_trip(masked.text), cleaned)
+        if not (text.startswith(output.prefix) and all(term in text for term in output.terms)):
+            text = unmask(masked, cleaned)[0]
+        return text, ["invalid_character"] * (cleaned != output.text)
+
+    def join(self, prepared: Prepared, texts: Sequence[str]) -> str:
+        return "".join(gap + text for gap, text in zip(prepared.gaps, [*texts, ""], strict=True))
+
+
+class Raw(Task):
+    """No text layer. A line is cut only if the model cannot take it whole."""
+
+    def __init__(self, source_prefix: str, alphabet: Alphabet) -> None:
+        self._prefix, self._alphabet = source_prefix, alphabet
+
+    def is_plain(self, line: str) -> bool:
+        return line != "" and line == line.strip()
+
+    def prepare(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> Prepared:
+        ranges = [(len(line) - len(line.lstrip()), len(line.rstrip()))] * bool(line.strip())
+        if fits and ranges:
+            ranges = halved(line, ranges[0], lambda start, end: fits(self._prefix, line[start:end]))
+        sentences = [Sentence(start, end, Masked(line[start:end], self._alphabet)) for start, end in ranges]
+        return Prepared(line, self._prefix, sentences, ["", *[" "] * (len(ranges) - 1), ""] if ranges else [""], line)
+
+    def restore(self, prepared: Prepared, sentence: Sentence, output: Output) -> tuple[str, list[str]]:
+        return output.text, []
