@@ -14,6 +14,9 @@ from helpers import PAIRS
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from tokenizers import ByteLevelBPETokenizer
 
+from nmt import UserError
+from nmt.models.folder import find_model
+
 pytestmark = pytest.mark.filterwarnings("ignore:Recommended. pip install sacremoses")
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -114,6 +117,13 @@ def checkpoint(name):
             model.final_logits_bias.normal_(0, 0.5)[0, model.config.eos_token_id] = 2
     model.save_pretrained(folder)
     return folder
+
+
+def t5_small():
+    try:
+        return find_model("google-t5/t5-small")
+    except UserError as error:
+        pytest.skip(str(error))
 
 
 def copy_of(name, parent, without=()):

@@ -97,15 +97,14 @@ def test_a_decoder_that_cannot_rewind_says_so(name):
         search(build(MODELS[name]), [[4, 5]], draft="source")
 
 
-@pytest.mark.parametrize(("corrects", "length"), [(False, 1), (True, 6)])
-def test_a_correctors_beam_search_waits_for_its_best_hypothesis(corrects, length):
+def test_beam_search_waits_for_its_leading_hypothesis():
     def sure_of_six_tokens(log_probs, progress):
         log_probs.fill_(-30)
         log_probs[:, :, 3] = -9
         log_probs[:, :, 3 if progress.lengths == 6 else 7] = 0
 
-    keys = {"beam": 2, "length_penalty": 0, "corrects": corrects, "processors": (sure_of_six_tokens,)}
-    assert search(build(COPYING), [[7] * 6], **keys)[0].tokens == [7] * length
+    keys = {"beam": 2, "length_penalty": 0, "processors": (sure_of_six_tokens,)}
+    assert search(build(COPYING), [[7] * 6], **keys)[0].tokens == [7] * 6
 
 
 def test_a_model_that_overflows_gives_no_candidate():

@@ -52,7 +52,7 @@ def test_any_order_of_arrival_and_any_pool_give_each_sentence_what_it_gets_alone
     model = build(MODELS[draw.choice(["transformer", "transformer-distance-copy", "transformer-rotary-gated"])])
     slots, work = draw.choice([1, 2, 5, None]), []
     for source in random_ids(draw.choices(range(1, 20), k=14)):
-        keys = {"length_penalty": draw.choice([0, 1, 2]), "nbest": draw.randint(1, 3), "corrects": draw.random() < 0.5}
+        keys = {"length_penalty": draw.choice([0, 1, 2]), "nbest": draw.randint(1, 3)}
         keys |= {"max_output_length": draw.randint(2, 15), "keep_bias": draw.choice([0, 0, 1, 2])}
         work += segments_for([source], [{"prefix": source[: draw.randrange(3)]}], beam=3, batch_size=slots, **keys)
     with closing(engines.scheduler_for(model, as_on_a_gpu=seed % 2 == 1)) as shared:

@@ -52,7 +52,7 @@ def test_replays_give_the_results_of_plain_steps(name, beam, caplog):
     "keys",
     [
         {"beam": 1, "keep_bias": 1.0},
-        {"keep_bias": 1.0, "corrects": True, "no_repeat_ngram_size": 2},
+        {"keep_bias": 1.0, "no_repeat_ngram_size": 2},
         {"beam": None, "nbest": 1, "sample": True, "top_k": 9, "top_p": 0.9, "temperature": 2},
         {"beam": None, "nbest": 1, "sample": True, "top_p": 0.9},
     ],

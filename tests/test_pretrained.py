@@ -8,12 +8,12 @@ import torch
 import transformers
 from compare_pretrained import load_theirs, logit_difference
 from helpers import CPU, UNSEEN
-from pretrained import MAKERS, POSITIONS, checkpoint, copy_of, edit_json, pytestmark  # noqa: F401
+from pretrained import MAKERS, POSITIONS, checkpoint, copy_of, edit_json, pytestmark, t5_small  # noqa: F401
 from safetensors.torch import load_file, save_file
 
 import nmt
 from nmt.decode.search.processors import Progress, SuppressSequences
-from nmt.models.folder import find_model, load_spec
+from nmt.models.folder import load_spec
 
 LINES = [source for source, _ in UNSEEN[:8]]
 ODD_LINES = [
@@ -110,10 +110,18 @@ def search(folder, lines, beam, **options):
 
 
 def assert_same_search(folder, beam):
-    ours, (tokens, scores) = search(folder, LINES, beam), generate(folder, LINES, beam)
-    assert [one.tokens for one in ours] == tokens
-    assert beam == 1 or [one.score for one in ours] == pytest.approx(scores.tolist(), abs=1e-4)
-    return tokens
+    """transformers stops once `beam` hypotheses have ended. We wait for the leader, which adds only longer ones."""
+    found, (tokens, scores) = search(folder, LINES, beam, raw=True), generate(folder, LINES, beam)
+    for start in range(0, len(tokens), beam):
+        ours, theirs = found[start : start + beam], tokens[start : start + beam]
+        early = [one for one in ours if beam == 1 or len(one.tokens) <= max(map(len, theirs))]
+        assert [one.tokens for one in early] == theirs[: len(early)]
+        if beam > 1:
+            expected = scores[start : start + beam].tolist()
+            assert [one.score for one in early] == pytest.approx(expected[: len(early)], abs=1e-4)
+            assert all(one.score > score - 1e-4 for one, score in zip(ours, expected, strict=True))
+    assert sum(one.tokens == ids for one, ids in zip(found, tokens, strict=True)) >= len(tokens) / 2
+    return [one.tokens for one in found]
 
 
 @pytest.mark.parametrize("beam", [1, 4])
@@ -126,7 +134,7 @@ def test_search_matches(name, beam):
 @pytest.mark.parametrize("beam", [1, 3])
 def test_bans_are_honoured(beam, tmp_path):
     folder = copy_of("marian", tmp_path)
-    free = sorted({one.tokens for one in search(folder, LINES, beam)}, key=len)[-3:]
+    free = sorted({one.tokens for one in search(folder, LINES, beam, raw=True)}, key=len)[-3:]
     words, suppressed = [list(free[0][:2]), list(free[1][1:4]), [free[1][-1]]], [free[2][-2]]
     edit_json(folder / "generation_config.json", bad_words_ids=words, suppress_tokens=suppressed)
     assert not set(free) & set(assert_same_search(folder, beam))
@@ -176,15 +184,31 @@ def test_each_piece_of_a_long_line_gets_its_language_tag():
     whole, *parts = [">>de<< A dog runs. A cat sleeps.", ">>de<< A dog runs.", ">>de<< A cat sleeps."]
     longest = max(map(len, load_spec(checkpoint("marian")).tokenizers.source.encode(parts)))
     whole, first, second = search(checkpoint("marian"), [whole, *parts], 1, max_input_length=longest)
-    assert whole.tokens == first.tokens + second.tokens
+    assert whole.tokens == (*first.tokens, 0, *second.tokens)  # with EOS between them
 
 
 def test_the_real_t5_small():
-    try:
-        folder = find_model("google-t5/t5-small")
-    except nmt.UserError as error:
-        pytest.skip(str(error))
-    assert_same_tokens(folder, [*LINES, *ODD_LINES])
+    assert_same_tokens(folder := t5_small(), [*LINES, *ODD_LINES])
     assert logit_difference(folder, UNSEEN[:2]) < 1e-3
     prefix = json.loads((folder / "config.json").read_bytes())["task_specific_params"]["translation_en_to_de"]["prefix"]
     assert search(folder, ["A dog runs."], 4, source_prefix=prefix)[0].text == "Ein Hund läuft."
+
+
+def test_the_real_t5_smalls_beam_search_does_no_worse_than_greedy_search():
+    """Four hypotheses end here while the best one goes on."""
+    keys = {"source_prefix": "translate English to German: ", "max_output_length": 40}
+    greedy, best = (search(t5_small(), ["Give it up, Tom."], beam, **keys)[0] for beam in (1, 4))
+    assert best.score > greedy.score - 1e-4
+
+
+def test_marian_reads_typographic_punctuation_as_the_plain_marks_that_it_was_trained_on(tmp_path):
+    """Its tokenizer gives <unk> for them, as transformers' does, which sets up Moses's rules but never applies them."""
+    ids = json.loads((path := copy_of("marian", tmp_path) / "vocab.json").read_bytes())
+    ids["'"], ids['"'] = ids.pop("ä"), ids.pop("ü")
+    path.write_text(json.dumps(ids))
+    typed, plain = ["I don’t know", "a “dog” – a „dog“…"], ["I don't know", 'a "dog" - a "dog"...']
+    assert_same_tokens(path.parent, typed + plain)
+    source = load_spec(path.parent).tokenizers.source
+    assert [source.vocabulary.unknown in ids for ids in source.encode(typed)] == [True, True]
+    found, expected = (search(path.parent, lines, 1) for lines in (typed, plain))
+    assert [(one.tokens, one.score) for one in found] == [(one.tokens, one.score) for one in expected]

@@ -25,14 +25,15 @@ def search(request, monkeypatch):
 
 def plain_beam_search(model, source, width, limit, penalty):
     """One sentence, no cache, Python lists. A width of 1 is greedy search."""
-    live, finished = [(0.0, [])], []
-    while live and len(finished) < width:
+    live, finished, leader_has_ended = [(0.0, [])], [], False
+    while live and not (leader_has_ended and len(finished) >= width):
         extensions = []
         for total, prefix in live:
             log_probs = uncached_log_probs(model, source, prefix)[-1].tolist()
             allowed = [EOS] if len(prefix) == limit else range(EOS if prefix else EOS + 1, len(log_probs))
             extensions += [(total + log_probs[token], [*prefix, token]) for token in allowed]
         extensions = sorted(extensions, reverse=True)[: 2 * width]
+        leader_has_ended |= extensions[0][1][-1] == EOS
         finished += [(total / len(ids) ** penalty, ids[:-1]) for total, ids in extensions[:width] if ids[-1] == EOS]
         live = [(total, ids) for total, ids in extensions if ids[-1] != EOS][:width]
     return [ids for _, ids in sorted(finished, reverse=True)[:width]]

@@ -55,7 +55,7 @@ def logit_difference(folder: Path, pairs: Sequence[tuple[str, str]]) -> float:
 
 def count_same_outputs(folder: Path, lines: list[str], beam: int) -> int:
     with nmt.Translator.load(folder, devices="cpu", precision="fp32") as translator:
-        ours = translator.translate(lines, beam=beam, max_output_length=_MOST_TOKENS)
+        ours = translator.translate(lines, beam=beam, max_output_length=_MOST_TOKENS, raw=True)
     theirs, tokenizer = load_theirs(folder)
     options = {"num_beams": beam, "max_new_tokens": _MOST_TOKENS, "do_sample": False}
     options |= {"length_penalty": 1, "early_stopping": True} if beam > 1 else {}

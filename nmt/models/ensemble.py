@@ -67,6 +67,7 @@ class EnsembleSpec:
         return Usage(
             source_lang=next((one.source_lang for one in usages if one.source_lang), None),
             split_sentences=any(one.split_sentences for one in usages),
+            summarises=all(one.summarises for one in usages),
             tags=tags,
             inherited_tags=tuple(tag for tag in allowed if tag not in tags),
         )

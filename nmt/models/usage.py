@@ -1,6 +1,6 @@
 """What a model expects of its input, as its folder remembers it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 
@@ -10,15 +10,16 @@ class Usage:
 
     source_lang: str | None = None
     split_sentences: bool = True  # false for a model that reads several sentences at once
+    summarises: bool = False  # so its output may leave out a URL or a number
     tags: tuple[str, ...] = ()  # it needs one of these, if there are any; "" is among them if it also takes plain text
     inherited_tags: tuple[str, ...] = ()  # those of the model that it was fine-tuned from: allowed, but never needed
 
     @classmethod
     def from_json(cls, description: dict[str, Any]) -> "Usage":
-        language, splits = description.get("source_lang"), description.get("split_sentences", True)
-        if not (isinstance(language, str | None) and isinstance(splits, bool)):
-            raise TypeError("source_lang must be text or null, and split_sentences true or false")
-        tags, inherited = (description.get(key, []) for key in ("tags", "inherited_tags"))
-        if not all(isinstance(one, list) and all(isinstance(tag, str) for tag in one) for one in (tags, inherited)):
-            raise TypeError("tags and inherited_tags must be lists of text")
-        return cls(source_lang=language, split_sentences=splits, tags=tuple(tags), inherited_tags=tuple(inherited))
+        given = {key.name: description[key.name] for key in fields(cls) if key.name in description}
+        for key, value in given.items():
+            if key.endswith("tags") and isinstance(value, list) and all(isinstance(tag, str) for tag in value):
+                given[key] = tuple(value)
+            elif not isinstance(value, str | None if key == "source_lang" else type(getattr(cls, key))):
+                raise TypeError(f"{key} cannot be {value!r}")
+        return cls(**given)

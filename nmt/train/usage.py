@@ -12,6 +12,7 @@ from nmt.train.config import TrainConfig
 _SAMPLE_LINES = 1000  # of each corpus
 # A corpus of sentences has a few lines with several. Up to this share, one sentence is still the model's usual input.
 _MOST_LINES_OF_SEVERAL_SENTENCES = 0.5
+_LONGEST_SUMMARY = 0.5  # of its source's tokens
 
 
 def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage:
@@ -35,4 +36,7 @@ def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage
         log.info(f"{several / total:.0%} of the sources have several sentences, so this model will get whole lines.")
     own = tuple(sorted({*tags})) if any(tags) else ()
     inherited = tuple(tag for tag in known if tag not in own)
-    return Usage(source_lang=language, split_sentences=splits, tags=own, inherited_tags=inherited)
+    summarises = not splits and len(data.target.tokens) < _LONGEST_SUMMARY * len(data.source.tokens)
+    return Usage(
+        source_lang=language, split_sentences=splits, summarises=summarises, tags=own, inherited_tags=inherited
+    )

@@ -22,7 +22,7 @@ def read_usage(folder: Path, kind: str, given: dict[str, Any], source: Tokenizer
     # Only a summariser asks for a least length. T5 lists summarising as one task among others.
     summarises = (settings.get("min_length") or 0) > 1 or (kind == "bart" and "summarization" in tasks)
     prefixes = tuple(task["prefix"] for task in tasks.values() if str(task.get("prefix") or "").strip())
-    usage = Usage(split_sentences=not summarises)
+    usage = Usage(split_sentences=not summarises, summarises=summarises)
     if prefixes and _is_original_t5(stored):
         return replace(usage, source_lang="en", tags=prefixes)
     return replace(usage, inherited_tags=prefixes)
