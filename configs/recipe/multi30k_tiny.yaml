@@ -7,6 +7,7 @@ defaults:
 data:
   vocab_size: 6000
   batch_tokens: 4096
+  copy_augmentation: 0.0  # this text has no protected spans, and no capital X
 model:
   dropout: 0.3
   positions: rotary

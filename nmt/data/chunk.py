@@ -10,7 +10,7 @@ from nmt.data.batch import TokenPairs
 class Chunk(NamedTuple):
     """Work that gives the same result in any process."""
 
-    rows: np.ndarray  # where the pairs are stored, which tells their corpora
+    rows: np.ndarray  # where the pairs are stored, or their originals, which tells their corpora
     pairs: TokenPairs
     seed: str
 

@@ -7,6 +7,7 @@ from typing import Any
 from nmt.options import named_configs, option, path_option
 
 LARGEST_DEFAULT_BATCH = 32_768
+DEFAULT_COPY_AUGMENTATION = 0.1
 ENCODING_DOC = "Encoding of the text files that are read."
 TRANSFORMS = ("skip_unchanged", "from_target", "noise", "sample_subwords")  # in the order in which they are applied
 
@@ -70,6 +71,12 @@ class DataConfig:
     tokenizer: str | None = path_option(None, "Your own SentencePiece model, in place of a trained one.")
     target_tokenizer: str | None = path_option(None, "Another one for the target side.")
     max_length: int = option(256, "Training pairs with more tokens on a side are skipped.", low=1)
+    copy_augmentation: float | None = option(
+        None,
+        f"Share of pairs that get stand-ins, to learn to copy protected spans. Unset: {DEFAULT_COPY_AUGMENTATION}.",
+        low=0,
+        below=1,
+    )
     batch_tokens: int | None = option(
         None, "Padded tokens of the longer side in one update. Unset: 512 to 32,768, by corpus size.", low=1
     )

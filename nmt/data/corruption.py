@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nmt.data.augmentation import stand_ins
 from nmt.data.batch import TokenPairs
 from nmt.data.chunk import Chunk
 from nmt.data.config import DataConfig
@@ -19,6 +20,7 @@ from nmt.data.tags import Tag
 from nmt.data.tokenizer import Tokenizers
 
 _MOST_TO_LEARN_FROM = 200_000  # sentences of a corpus
+_TRIES = 4
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ class Corruption:
             places = [place for place in chunk.places(rows).tolist() if tag.starts(sources[place])]
             # What is unknown would not come back from the text, and the model would learn to make it up.
             places = [place for place in places if reader.vocabulary.unknown not in sources[place][len(tag.ids) :]]
-            texts = [noise(text, rng) for text in tag.texts_after([sources[place] for place in places], reader)]
+            clean = tag.texts_after([sources[place] for place in places], reader)
+            texts = [_sparing_stand_ins(noise, text, rng) for text in clean]
             encoded = reader.encode([tag.prefix + text for text in texts])
             for place, text, ids in zip(places, texts, encoded, strict=True):
                 pair = ids, targets[place]
@@ -57,6 +60,13 @@ class Corruption:
         if writer.decode([ids]) != [target]:
             return None
         return self.tokenizers.source.encode([tag.prefix + source])[0], ids
+
+
+def _sparing_stand_ins(noise: Noise, text: str, rng: random.Random) -> str:
+    """From a source that has lost or moved a stand-in, a model would learn to make them up."""
+    wanted = stand_ins(text)
+    attempts = (noise(text, rng) for _ in range(_TRIES))
+    return next((noisy for noisy in attempts if not wanted or stand_ins(noisy) == wanted), text)
 
 
 def learn_noise(config: DataConfig, data: PreparedData) -> tuple[Corruption | None, list[Pair]]:

@@ -5,9 +5,9 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence, Sized
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
-from itertools import filterfalse
+from itertools import filterfalse, product
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -46,6 +46,24 @@ class ImportedTokenizer(ABC):
     @abstractmethod
     def _rules(self) -> dict[str, Any]: ...
 
+    @abstractmethod
+    def _missing_pieces(self, texts: list[str]) -> set[str]: ...
+
+    @abstractmethod
+    def _rules_with(self, ids: dict[str, int]) -> dict[str, Any]:
+        """Its rules, with these further pieces."""
+
+    def missing_pieces(self, texts: Sequence[str]) -> set[str]:
+        unknown = self.vocabulary.unknown
+        return self._missing_pieces(
+            [text for text, ids in zip(texts, self.encode(texts), strict=True) if unknown in ids]
+        )
+
+    def extended(self, pieces: Sequence[str]) -> "ImportedTokenizer":
+        ids = {piece: token for token, piece in enumerate(pieces, self.vocabulary.size)}
+        vocabulary = replace(self.vocabulary, size=self.vocabulary.size + len(ids))
+        return _KINDS[self.kind](vocabulary, self._silent - {*ids.values()}, self._rules_with(ids))
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [[*self.vocabulary.lead, *ids] for ids in self._encode([text.replace("\n", " ") for text in texts])]
 
@@ -74,7 +92,8 @@ class TableTokenizer(ImportedTokenizer):
     """SentencePiece cuts the text, and a table gives the ids.
 
     Its rules are the `segmenter` in base 64, the `ids` of the pieces, the tokens that are kept `whole`, and whether it
-    `has_tags`: a >>language<< at the start of a line.
+    `has_tags`: a >>language<< at the start of a line. With `spells_out`, which an extended one has, a piece that the
+    table lacks is read character by character.
     """
 
     kind = "table"
@@ -91,11 +110,27 @@ class TableTokenizer(ImportedTokenizer):
         lines = [self._whole.split(text) for text in texts]  # text and whole tokens take turns
         runs = [run for parts in lines for run in parts[::2]]
         cut = iter(self._segmenter.encode(runs, out_type=str, num_threads=threads_for(texts)))
+        if self._given.get("spells_out"):
+            cut = ([part for piece in run for part in self._spelt_out(piece)] for run in cut)
         find, unknown = self._ids.get, self.vocabulary.unknown
         return [
             [find(piece, unknown) for index, part in enumerate(parts) for piece in ([part] if index % 2 else next(cut))]
             for parts in lines
         ]
+
+    def _spelt_out(self, piece: str) -> Iterable[str]:
+        return [piece] if piece in self._ids or self._ids.keys().isdisjoint(piece) else piece
+
+    def _missing_pieces(self, texts: list[str]) -> set[str]:
+        runs = [run for text in texts for run in self._whole.split(text)[::2]]
+        lacking = {piece for run in self._segmenter.encode(runs, out_type=str) for piece in run} - self._ids.keys()
+        # A piece with no new character joins whole, or nothing would be added and it would stay unknown.
+        needed = [{*piece} - self._ids.keys() or {piece} for piece in lacking]
+        tags = {tag for text in texts for tag in self._whole.findall(text)}  # a new target language's
+        return tags.union(*needed) - self._ids.keys()
+
+    def _rules_with(self, ids: dict[str, int]) -> dict[str, Any]:
+        return self._given | {"ids": self._ids | ids, "spells_out": True}
 
     @cached_property
     def _pieces(self) -> dict[int, str]:
@@ -146,6 +181,31 @@ class PipelineTokenizer(ImportedTokenizer):
 
     def _rules(self) -> dict[str, Any]:
         return dict(json.loads(self._json))
+
+    def _missing_pieces(self, texts: list[str]) -> set[str]:
+        normaliser, splitter = self._pipeline.normalizer, self._pipeline.pre_tokenizer
+        text = "".join(
+            {character for one in texts for character in (normaliser.normalize_str(one) if normaliser else one)}
+        )
+        words = [word for word, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
+        model = self._pipeline.model  # BPE and WordPiece may mark where in a word a piece stands
+        marks = [{"", getattr(model, key, "") or ""} for key in ("continuing_subword_prefix", "end_of_word_suffix")]
+        pieces = {start + character + end for character in "".join(words) for start, end in product(*marks)}
+        return {piece for piece in pieces if self._pipeline.token_to_id(piece) is None}
+
+    def _rules_with(self, ids: dict[str, int]) -> dict[str, Any]:
+        rules, size = self._rules(), self.vocabulary.size
+        model = rules["model"]
+        # The library numbers added tokens from the end of the model's pieces, so those must leave no gap.
+        names = {token: piece for piece, token in self._pipeline.get_vocab().items()}
+        pieces = [*(names.get(token, f"\n{token}") for token in range(size)), *ids]
+        rules["added_tokens"] = [one for one in rules.get("added_tokens", []) if one["id"] < size]
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = {piece: token for token, piece in enumerate(pieces)}
+        else:
+            own, lowest = model["vocab"][:size], min(score for _, score in model["vocab"])
+            model["vocab"] = own + [[piece, lowest] for piece in pieces[len(own) :]]
+        return rules
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.vocabulary, self._silent, self._rules())

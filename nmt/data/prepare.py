@@ -9,8 +9,13 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
+import numpy as np
+
+from nmt.data.augmentation import Augmented
+from nmt.data.batch import TokenPairs
 from nmt.data.config import CorpusConfig, DataConfig
 from nmt.data.corpus import Pair, check_corpus, checksum_bytes, read_entries, read_pairs
+from nmt.data.extending import extend_vocabulary
 from nmt.data.lines import is_rereadable
 from nmt.data.m2 import Annotated, format_m2, read_m2
 from nmt.data.spool import Spool
@@ -22,20 +27,30 @@ from nmt.files import parse_versioned, write_bytes, write_json
 from nmt.log import log
 
 # 1 had one corpus and no M2, so its manifest lacks "sizes" and "has_gold". 2 has no "tags".
-FORMAT_VERSION = 3
-_MANIFEST = "manifest.json"
+# 3 has no augmented pairs after the corpora.
+FORMAT_VERSION = 4
+_MANIFEST, _ORIGINALS = "manifest.json", "augmented.rows"
 
 
 @dataclass(frozen=True)
 class PreparedData:
     tokenizers: Tokenizers
-    source: Sentences
-    target: Sentences
+    stored: TokenPairs  # the corpora, and then the augmented pairs
+    augmented: Augmented | None
     valid: list[Pair]  # stored without noise or tag
     longest_source: int  # in tokens, without EOS
     texts: dict[str, str]  # what identifies the text of each corpus, wherever its files lie
     sizes: dict[str, int]  # the pairs of each corpus to train on, in the order in which they are stored
     gold: list[Annotated] | None  # the annotators' edits of `valid`, if it came from M2
+
+    @property
+    def source(self) -> Sentences:
+        """That of the corpora alone."""
+        return self.stored.source.first(sum(self.sizes.values()))
+
+    @property
+    def target(self) -> Sentences:
+        return self.stored.target.first(sum(self.sizes.values()))
 
     def corpus_rows(self) -> dict[str, range]:
         ends = accumulate(self.sizes.values())
@@ -58,11 +73,16 @@ def check_data(config: DataConfig) -> None:
 
 
 def prepare(
-    config: DataConfig, folder: Path, tokenizers: Tokenizers | None = None, expected: dict[str, str] | None = None
+    config: DataConfig,
+    folder: Path,
+    tokenizers: Tokenizers | None = None,
+    expected: dict[str, str] | None = None,
+    extends: bool = False,
 ) -> PreparedData:
     """Fill `folder` if need be, and open it.
 
-    Tokenizers are trained unless they are given. Text that is not the `expected` is refused before anything is written.
+    Tokenizers are trained unless they are given, and with `extends` given ones get the characters that they lack.
+    Text that is not the `expected` is refused before anything is written.
     """
     folder.mkdir(exist_ok=True)
     stamps = _stamps(config)
@@ -84,7 +104,7 @@ def prepare(
         _check_texts(texts, expected)
         if not manifest or manifest["texts"] != texts:
             (folder / _MANIFEST).unlink(missing_ok=True)
-            manifest = _build(config, folder, spools, valid, tokenizers) | {"has_gold": bool(gold)}
+            manifest = _build(config, folder, spools, valid, tokenizers, extends) | {"has_gold": bool(gold)}
             if gold:
                 write_bytes(folder / "valid.m2", "".join(map(format_m2, gold)).encode())
     manifest |= {"texts": texts, "stamps": stamps}
@@ -126,7 +146,8 @@ def _reusable_manifest(config: DataConfig, folder: Path, tokenizers: Tokenizers 
     else:
         same_pieces = manifest["trained_with"] == _vocabulary_settings(config)
     same_pairs = manifest["max_length"] == config.max_length and manifest.get("tags", {}) == config.tags()
-    return manifest if same_pieces and same_pairs else None
+    same_augmentation = manifest.get("copy_augmentation", 0) == (config.copy_augmentation or 0)
+    return manifest if same_pieces and same_pairs and same_augmentation else None
 
 
 def _read_valid(config: DataConfig) -> tuple[list[Pair] | None, list[Annotated]]:
@@ -161,7 +182,12 @@ def _check_texts(texts: dict[str, str], expected: dict[str, str] | None) -> None
 
 
 def _build(
-    config: DataConfig, folder: Path, spools: dict[str, Spool], valid: list[Pair] | None, tokenizers: Tokenizers | None
+    config: DataConfig,
+    folder: Path,
+    spools: dict[str, Spool],
+    valid: list[Pair] | None,
+    tokenizers: Tokenizers | None,
+    extends: bool,
 ) -> dict[str, Any]:
     for key, spool in spools.items():
         if not spool.size:
@@ -171,15 +197,19 @@ def _build(
     if valid is None:
         valid = hold_out(spools)
     trained_with = None if tokenizers else _vocabulary_settings(config)
+    if tokenizers and extends:
+        tokenizers = extend_vocabulary(tokenizers, spools, config)
     tokenizers = tokenizers or learn_vocabulary(spools.values(), config)
     write_json(folder / "valid.json", valid)
-    sizes, longest_source = write_tokens(spools, tokenizers, config, folder)
+    sizes, longest_source, originals = write_tokens(spools, tokenizers, config, folder)
+    write_bytes(folder / _ORIGINALS, np.array(originals, "<i8").tobytes())
     return {
         "format_version": FORMAT_VERSION,
         "sizes": sizes,
         "longest_source": longest_source,
         "max_length": config.max_length,
         "tags": config.tags(),
+        "copy_augmentation": config.copy_augmentation or 0,
         "tokenizer": tokenizers.save(folder),
         "tokenizer_digest": tokenizers.digest(),
         "trained_with": trained_with,
@@ -193,7 +223,13 @@ def _open(folder: Path, manifest: dict[str, Any]) -> PreparedData:
         target = Sentences.open(folder / "target", tokenizers.target.vocabulary)
         valid = [tuple(pair) for pair in json.loads((folder / "valid.json").read_bytes())]
         gold = list(read_m2(str(folder / "valid.m2"))) if manifest.get("has_gold") else None
+        sizes, rate = manifest.get("sizes", {"data.train": len(source)}), manifest.get("copy_augmentation", 0)
+        originals = np.fromfile(folder / _ORIGINALS, "<i8") if rate else np.zeros(0)
+        if (pairs := sum(sizes.values())) + len(originals) != len(source):
+            raise ValueError(f"it should hold {pairs + len(originals)} pairs, not {len(source)}")
     except (OSError, ValueError, UserError) as error:
         raise UserError(f"{folder} is damaged ({error}); delete it, and it will be made again") from None
-    sizes = manifest.get("sizes", {"data.train": len(source)})
-    return PreparedData(tokenizers, source, target, valid, manifest["longest_source"], manifest["texts"], sizes, gold)
+    stored, augmented = TokenPairs(source, target), Augmented(pairs, originals, rate) if len(originals) else None
+    return PreparedData(
+        tokenizers, stored, augmented, valid, manifest["longest_source"], manifest["texts"], sizes, gold
+    )

@@ -42,6 +42,9 @@ class Sentences:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
+    def first(self, count: int) -> "Sentences":
+        return Sentences(self.tokens[: self.offsets[count]], self.offsets[: count + 1], self.vocabulary)
+
     def lengths(self, rows: np.ndarray) -> np.ndarray:
         return self.offsets[rows + 1] - self.offsets[rows]
 

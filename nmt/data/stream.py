@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nmt.data.augmentation import Augmented
 from nmt.data.batch import TokenPairs
 from nmt.data.buckets import bucket_pairs
 
@@ -59,9 +60,10 @@ class ShuffledBatches:
         most_rows: int | None = None,
         parts: Sequence[Part] = (),
         renew: Renew | None = None,
+        augmented: Augmented | None = None,
     ) -> None:
         self.pairs, self.tokens, self._seed, self._most_rows = pairs, tokens, seed, most_rows
-        self._parts, self._renew = parts or [Part(range(len(pairs)), 1)], renew
+        self._parts, self._renew, self._augmented = parts or [Part(range(len(pairs)), 1)], renew, augmented
         # Training waits for the first renewed pool, so those are only large enough to fill some hundred batches.
         pool_pairs = min(max(8 * tokens, _FEWEST_RENEWED_POOL_PAIRS), _POOL_PAIRS) if renew else _POOL_PAIRS
         self._pool_count = math.ceil(sum(part.epoch_size for part in self._parts) / pool_pairs)
@@ -90,7 +92,9 @@ class ShuffledBatches:
             order = np.concatenate([part.epoch_rows(self._seed, epoch) for part in self._parts])
             np.random.default_rng([self._seed, epoch, 0]).shuffle(order)
             self._pools = {epoch: np.array_split(order, self._pool_count)}
-        return self._pools[epoch][pool]
+        rows = self._pools[epoch][pool]
+        # The last number keeps these draws apart from those that shuffle.
+        return self._augmented.swapped_in(rows, [self._seed, epoch, pool, 1]) if self._augmented else rows
 
     def _bucket_pool(self) -> None:
         here = self._epoch, self._pool

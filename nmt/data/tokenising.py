@@ -1,11 +1,14 @@
 """The passes over spooled corpora: holding out pairs, learning a vocabulary, and storing token ids."""
 
-from collections.abc import Collection
+import random
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from pathlib import Path
 
 from tqdm import tqdm
 
+from nmt.data.alignment import Aligner
+from nmt.data.augmentation import ALPHABET, augment, stored_share
 from nmt.data.config import DataConfig, default_vocab_size
 from nmt.data.corpus import Pair
 from nmt.data.spool import Spool
@@ -17,6 +20,7 @@ from nmt.log import log
 
 _SAMPLE_CHARACTERS = 40_000_000  # the most text that SentencePiece is trained on
 _MOST_HELD_OUT = 1000
+_MOST_TO_ALIGN = 30_000  # pairs of a corpus that its aligner learns from
 
 
 def hold_out(spools: dict[str, Spool]) -> list[Pair]:
@@ -41,18 +45,29 @@ def learn_vocabulary(spools: Collection[Spool], config: DataConfig) -> Tokenizer
     for spool in spools:
         sample += spool.pairs(spool.training & spool.draw(spool.size * _SAMPLE_CHARACTERS // characters))
     log.info(f"Training SentencePiece on {len(sample)} pairs.")
+    if _augmented_share(spools, config):  # so that stand-ins and digits get pieces, which are easier to copy than bytes
+        sample += [(" ".join(ALPHABET),) * 2] * (len(sample) // 200)
     size = config.vocab_size or default_vocab_size(sum(spool.size for spool in spools))
     return train_tokenizers(sample, size, config.joint_vocab, sorted({*config.tags().values()}))
 
 
+def _augmented_share(spools: Collection[Spool], config: DataConfig) -> float:
+    return stored_share(config.copy_augmentation or 0, sum(int(spool.training.sum()) for spool in spools))
+
+
 def write_tokens(
     spools: dict[str, Spool], tokenizers: Tokenizers, config: DataConfig, folder: Path
-) -> tuple[dict[str, int], int]:
-    """Store the pairs that are short enough, tagged. Returns each corpus's count, and the longest source's length."""
+) -> tuple[dict[str, int], int, list[int]]:
+    """Store the pairs that are short enough, tagged, and then the augmented ones.
+
+    Returns each corpus's count, the longest source's length, and the row that each augmented pair was made of.
+    """
     max_length, corpora = config.max_length, config.corpora()
     total = sum(int(spool.training.sum()) for spool in spools.values())
     log.info(f"Tokenising {total} pairs.")
     sizes, longest = dict.fromkeys(spools, 0), 0
+    share, rng = _augmented_share(spools.values(), config), random.Random(0)  # all seeds train on the same data
+    drawn: dict[str, dict[int, Pair]] = {key: {} for key in spools}  # to augment, by their rows
     with (
         closing(SentenceWriter(folder / "source", tokenizers.source.vocabulary)) as source_writer,
         closing(SentenceWriter(folder / "target", tokenizers.target.vocabulary)) as target_writer,
@@ -66,6 +81,8 @@ def write_tokens(
                 kept = [row for row in range(len(block)) if max(len(sources[row]), len(targets[row])) <= max_length]
                 source_writer.append([sources[row] for row in kept])
                 target_writer.append([targets[row] for row in kept])
+                rows = enumerate(kept, sum(sizes.values())) if share else ()
+                drawn[key] |= {stored: block[row] for stored, row in rows if rng.random() < share}
                 bar.update(len(block))
                 sizes[key] += len(kept)
                 longest = max([longest, *(len(sources[row]) for row in kept)])
@@ -73,6 +90,33 @@ def write_tokens(
                 raise UserError(
                     f"all {count} training pairs are longer than data.max_length={max_length} tokens in {key}; raise it"
                 )
+        originals, augmented_sources, augmented_targets = [], [], []
+        for key, pairs in drawn.items():
+            for row, source, target in _augmented(pairs, spools[key], corpora[key].source_prefix(), tokenizers, rng):
+                if max(len(source), len(target)) <= max_length:
+                    originals.append(row)
+                    augmented_sources.append(source)
+                    augmented_targets.append(target)
+        source_writer.append(augmented_sources)
+        target_writer.append(augmented_targets)
     if too_long := total - sum(sizes.values()):
         log.info(f"Skipped {too_long} training pairs longer than data.max_length={max_length} tokens.")
-    return sizes, longest
+    return sizes, longest, originals
+
+
+def _augmented(
+    pairs: dict[int, Pair], spool: Spool, prefix: str, tokenizers: Tokenizers, rng: random.Random
+) -> Iterator[tuple[int, list[int], list[int]]]:
+    """The row, the source and the target of each pair that could be augmented."""
+    if not pairs:
+        return
+    sample = spool.pairs(spool.training & spool.draw(_MOST_TO_ALIGN))
+    rng.shuffle(sample)  # the aligner may stop early
+    align = Aligner(sample)
+    made = {row: new for row, pair in pairs.items() if (new := augment(pair, align(*pair), rng))}
+    for side in (tokenizers.source, tokenizers.target):  # a user's own may lack a character, or fold its case
+        if lost := {*ALPHABET} - {*side.decode(side.encode(ALPHABET))}:
+            made = {row: pair for row, pair in made.items() if lost.isdisjoint("".join(pair))}
+    sources = tokenizers.source.encode([prefix + source for source, _ in made.values()])
+    targets = tokenizers.target.encode([target for _, target in made.values()])
+    yield from zip(made, sources, targets, strict=True)

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from sentencepiece import SentencePieceProcessor
 
 from nmt.data.imported import ImportedTokenizer, threads_for
+from nmt.data.spm_proto import normal_piece, special_piece
 from nmt.data.vocabulary import Vocabulary
 from nmt.errors import UserError
 from nmt.files import write_bytes
@@ -34,6 +35,12 @@ class Tokenizer(Protocol):
     def pieces(self) -> dict[int, str]: ...
 
     def to_bytes(self) -> bytes: ...
+
+    def missing_pieces(self, texts: Sequence[str]) -> set[str]:
+        """The characters that it needs as pieces, to read these texts without <unk>."""
+
+    def extended(self, pieces: Sequence[str]) -> "Tokenizer":
+        """A copy with these pieces after its last id. It cuts all text that it could read as before."""
 
 
 class SentencePieceTokenizer:
@@ -89,6 +96,20 @@ class SentencePieceTokenizer:
 
     def to_bytes(self) -> bytes:
         return self._model
+
+    def missing_pieces(self, texts: Sequence[str]) -> set[str]:
+        pieces, unknown = self._pieces, self._pieces.unk_id()
+        if pieces.is_byte(self._line_feed):
+            return set()
+        unread = [text for text, ids in zip(texts, self.encode(texts), strict=True) if unknown in ids]
+        characters = {character for text in unread for character in pieces.normalize(text)}
+        return {character for character in characters if pieces.piece_to_id(character) == unknown}
+
+    def extended(self, pieces: Sequence[str]) -> "SentencePieceTokenizer":
+        # Special ids that follow the last piece become pieces, so that they keep their places.
+        added = [special_piece(role) for role in ("pad", "bos", "eos") if getattr(self._pieces, f"{role}_id")() < 0]
+        lowest = min(map(self._pieces.get_score, range(self._piece_count)))
+        return SentencePieceTokenizer(b"".join([self._model, *added, *(normal_piece(one, lowest) for one in pieces)]))
 
     def algorithm(self) -> str | None:
         """unigram or bpe; None for a model of words or characters. SentencePiece tells only by what it can do."""

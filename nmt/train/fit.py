@@ -13,7 +13,6 @@ from nmt.log import log, silenced
 from nmt.metrics.scores import Scorer
 from nmt.models.config import as_config
 from nmt.models.custom import CustomConfig
-from nmt.models.folder import read_weights
 from nmt.models.importing import refuse_to_train_on_import
 from nmt.ops.allocator import prefer_huge_pages, retain_freed_memory
 from nmt.ops.layout import skipping_padding
@@ -23,6 +22,7 @@ from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks
 from nmt.parallel.ranks import Ranks
 from nmt.train.board import writer_class
 from nmt.train.config import TrainConfig
+from nmt.train.embedding_growth import start_from
 from nmt.train.layering import check_layering, wrap_layers
 from nmt.train.plan import Plan, make_plan
 from nmt.train.run_folder import RunFolder
@@ -84,7 +84,7 @@ def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
     torch.manual_seed(config.seed)
     model = plan.spec.build()
     if plan.init and ranks.is_first:  # the others get its weights
-        read_weights(plan.init, model)
+        start_from(plan.init, model, plan.spec.tokenizers)
         log.info(
             f"Starting from {config.init}, whose architecture and tokenizers take the place of model, "
             f"data.vocab_size and data.joint_vocab."

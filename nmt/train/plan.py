@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from nmt.data.config import LARGEST_DEFAULT_BATCH, DataConfig, default_batch_tokens
+from nmt.data.config import DEFAULT_COPY_AUGMENTATION, LARGEST_DEFAULT_BATCH, DataConfig, default_batch_tokens
 from nmt.data.prepare import prepare
 from nmt.data.sampling import check_sampling
 from nmt.data.tokenizer import Tokenizers
@@ -31,6 +31,7 @@ _FIXED_KEYS = (
     "data.max_length",
     "data.batch_tokens",
     "data.batch_size",
+    "data.copy_augmentation",
     "seed",
     "train.valid_beam",  # with another of these two, BLEU could not be compared with the best so far
     "train.valid_tokenize",
@@ -59,6 +60,9 @@ def make_plan(config: TrainConfig, folder: RunFolder, dtype: torch.dtype) -> Pla
     if saved:  # what was chosen for the run stays, whatever the defaults are now
         config = _with_optimizer(config, is_muon=saved["settings"]["optim"] == MuonConfig.name)
         config = _fill_in(config, saved["settings"]["data.batch_tokens"], saved["lr"])
+    if config.data.copy_augmentation is None:  # a run from before this key had none
+        share = saved["settings"].get("data.copy_augmentation", 0) if saved else DEFAULT_COPY_AUGMENTATION
+        config = replace(config, data=replace(config.data, copy_augmentation=share))
     own_tokenizers = _own_tokenizers(config)
     if saved:
         folder.refuse_changes(_unsaved_defaults(config) | saved["settings"], _settings(config, own_tokenizers))
@@ -66,7 +70,9 @@ def make_plan(config: TrainConfig, folder: RunFolder, dtype: torch.dtype) -> Pla
         check_vector_files(config)
     if tokenizers := parent.tokenizers if parent else own_tokenizers:
         check_sampling(config.data, tokenizers)
-    data = prepare(config.data, folder.prepared, tokenizers, saved.get("texts"))
+    # A run's own model has all the pieces that its checkpoints have rows for.
+    extends = bool(config.init) and not folder.has_model
+    data = prepare(config.data, folder.prepared, tokenizers, saved.get("texts"), extends)
     if config.train.edit_weight != 1 and not data.tokenizers.joint:
         raise UserError("train.edit_weight needs one vocabulary for both sides; set it to 1, or use one")
     pairs, longest = config.data.batch_size, config.data.max_length + 1
@@ -119,7 +125,8 @@ def _unsaved_defaults(config: TrainConfig) -> dict[str, Any]:
     shape = config.model.shape()
     model = {f"model.{key}": value for key, value in config.model.defaults().items() if key in shape}
     tags = {f"{key}.tag": None for key in config.data.corpora()}
-    return {"data.batch_size": None, **_mixture(DataConfig()), **_vectors(VectorsConfig()), **tags, **model}
+    data = {"data.batch_size": None, "data.copy_augmentation": 0}
+    return {**data, **_mixture(DataConfig()), **_vectors(VectorsConfig()), **tags, **model}
 
 
 def _own_tokenizers(config: TrainConfig) -> Tokenizers | None:

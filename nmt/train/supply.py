@@ -32,7 +32,7 @@ _Transform = Callable[[Chunk], TokenPairs]
 @contextmanager
 def supply(config: TrainConfig, data: PreparedData, ranks: Ranks) -> Iterator[tuple[ShuffledBatches, PreparedData]]:
     """The batches, and the data with the validation pairs that the run is to use."""
-    pairs, corpora, tokens = TokenPairs(data.source, data.target), config.data.corpora(), config.data.batch_tokens
+    corpora, tokens = config.data.corpora(), config.data.batch_tokens
     assert tokens, "the plan chooses it where the user has not"
     parts = [Part(rows, corpora[key].weight) for key, rows in data.corpus_rows().items()]
     if len(parts) > 1:
@@ -47,8 +47,10 @@ def supply(config: TrainConfig, data: PreparedData, ranks: Ranks) -> Iterator[tu
     transforms = [transform for transform in (corruption, sampling) if transform]
     with ExitStack() as stack:
         workers = min(torch.get_num_threads() // _THREADS_FOR_A_WORKER[ranks.device.type], _MOST_WORKERS)
-        renew = stack.enter_context(closing(_RenewedPools(pairs, transforms, ranks, workers))) if transforms else None
-        batches = ShuffledBatches(pairs, tokens, config.seed, config.data.batch_size, parts, renew)
+        renew = stack.enter_context(closing(_RenewedPools(data, transforms, ranks, workers))) if transforms else None
+        batches = ShuffledBatches(
+            data.stored, tokens, config.seed, config.data.batch_size, parts, renew, data.augmented
+        )
         yield batches, replace(data, valid=valid, gold=data.gold if valid == data.valid else None)
 
 
@@ -61,9 +63,9 @@ def _transformed(transforms: Sequence[_Transform], chunk: Chunk) -> TokenPairs:
 class _RenewedPools:
     """The ranks share out a pool's chunks. Each has them made by its workers, or else itself, when they are needed."""
 
-    def __init__(self, pairs: TokenPairs, transforms: Sequence[_Transform], ranks: Ranks, workers: int) -> None:
+    def __init__(self, data: PreparedData, transforms: Sequence[_Transform], ranks: Ranks, workers: int) -> None:
         transform = partial(_transformed, transforms)
-        self._pairs, self._transform, self._ranks = pairs, transform, ranks
+        self._pairs, self._augmented, self._transform, self._ranks = data.stored, data.augmented, transform, ranks
         self._workers = [Child(f"data worker {index}", threads=1) for index in range(workers)]
         self._threads = Threads(max(workers, 1))
         self._idle: SimpleQueue[Child] = SimpleQueue()
@@ -77,7 +79,7 @@ class _RenewedPools:
         def make(start: int) -> TokenPairs:
             part = rows[start : start + _CHUNK_PAIRS]
             pairs = TokenPairs(self._pairs.source.take(part), self._pairs.target.take(part))
-            chunk = Chunk(part, pairs, f"{seed} {start}")
+            chunk = Chunk(self._augmented.original_rows(part) if self._augmented else part, pairs, f"{seed} {start}")
             return self._delegate(chunk) if self._workers else self._transform(chunk)
 
         ranks, starts = self._ranks, range(0, len(rows), _CHUNK_PAIRS)

@@ -1,0 +1,153 @@
+"""Stand-ins and long numbers in training pairs, which teach a model to copy them."""
+
+import io
+import json
+import random
+import re
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from helpers import CPU, PAIRS, UNSEEN, interrupted_fit, model_weights, small_run, write_lines
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from sentencepiece import SentencePieceTrainer
+
+import nmt
+from nmt.data.alignment import Aligner
+from nmt.data.augmentation import augment
+from nmt.data.prepare import prepare
+from nmt.data.tokenizer import Tokenizers
+from nmt.parallel.ranks import Ranks
+from nmt.train.supply import supply
+
+COPIED = re.compile(r"X\d|\d{4,}")
+
+
+@pytest.fixture
+def config(corpus, tmp_path):
+    config = small_run(corpus, tmp_path / "run", max_steps=4, valid_metric="loss", valid_samples=0)
+    config.data.copy_augmentation, config.data.batch_tokens = 0.1, 2000
+    return config
+
+
+def epochs(config, folder, count=1):
+    """Each epoch's pairs, as text."""
+    with supply(config, prepare(config.data, folder), Ranks(CPU)) as (batches, data):
+        found, decode = [[] for _ in range(count)], data.tokenizers.source.decode
+        for epoch, pairs in enumerate(found, 1):
+            while batches.epochs < epoch:
+                rows = next(batches)
+                pairs += zip(*(decode(side.lists(rows)) for side in vars(batches.pairs).values()), strict=True)
+    return found
+
+
+def linked(align, source, target):
+    return {source[slice(*one)]: target[slice(*other)] for one, other in align(source, target)}
+
+
+def test_content_words_and_names_are_aligned_and_repeated_words_are_not():
+    align, found = Aligner(PAIRS), Counter()
+    for pair in UNSEEN:
+        found.update(linked(align, *pair).items())
+    assert found["baker", "Bäcker"] and not [word for word, _ in found if word.lower() == "the"]
+    assert linked(align, "Zorro and the baker", "der Bäcker und Zorro").items() >= {("Zorro", "Zorro")}
+    assert "baker" not in linked(align, "the baker and the baker", "der Bäcker und der Bäcker")
+
+
+def test_a_correctors_words_are_aligned_with_themselves_though_others_always_come_with_them():
+    texts = [f"{one} saw Los Angeles" for one in ("a b c d e f", "a b c d e f g", "a b c d e f h")]
+    found = linked(Aligner(zip(texts, texts, strict=True)), texts[0], texts[0])
+    assert found["Los"] == "Los" and [*found] == [*found.values()]
+
+
+def test_words_are_found_in_a_script_without_spaces():
+    nouns, verbs = {"coffee": "咖啡", "tea": "茶", "chocolate": "巧克力"}, {"like": "喜欢", "buy": "买", "sell": "卖"}
+    pairs = [(f"I do {v} {n}", f"我{verbs[v]}{nouns[n]}") for v in verbs for n in nouns] * 3
+    assert linked(Aligner(pairs), "I do like chocolate", "我喜欢巧克力")["chocolate"] == "巧克力"
+
+
+@given(st.text("ab {}0X1.\"茶'", min_size=1), st.text("ab {}0.茶", min_size=1), st.randoms(use_true_random=False))
+def test_both_sides_get_the_same_stand_ins_once_each_and_in_the_sources_order(source, target, rng):
+    if pair := augment((source, target), Aligner([])(source, target), rng):
+        ours, theirs = (re.findall("X[1-9]", text) for text in pair)
+        assert ours == sorted({*ours}) == sorted(theirs)
+
+
+def test_a_stand_in_takes_the_place_of_the_same_word_on_both_sides():
+    pair, rng = ("Anna paid the baker.", "Den Bäcker bezahlte Anna."), random.Random(0)
+    made = {augment(pair, [((0, 4), (20, 24)), ((14, 19), (4, 10))], rng) for _ in range(3000)}
+    assert made >= {
+        ("X1 paid the X2.", "Den X2 bezahlte X1."),
+        ("Anna paid the X1 baker X2.", "Den X1 Bäcker X2 bezahlte Anna."),
+        ("Anna paid the baker. X1", "Den Bäcker bezahlte Anna. X1"),
+        ("Anna X1 paid the baker.", "Den Bäcker bezahlte Anna X1."),
+    }
+    assert any(re.fullmatch(r"Anna paid the (\d{4,})\.Den \1 bezahlte Anna\.", "".join(one)) for one in made)
+
+
+def test_an_epoch_has_each_pair_once_and_the_given_share_of_them_augmented(config, tmp_path):
+    found = epochs(config, tmp_path / "data", 2)
+    first, second = ({*pairs} - {*PAIRS} for pairs in found)
+    for pairs, augmented in zip(found, (first, second), strict=True):
+        assert len({*pairs}) == len(pairs) == 1500 and 110 < len(augmented) < 190
+        assert all(sorted(COPIED.findall(one)) == sorted(COPIED.findall(other)) != [] for one, other in augmented)
+    assert len(first & second) < len(first) / 2 and epochs(config, tmp_path / "again", 2) == found
+    config.data.copy_augmentation = 0
+    assert sorted(epochs(config, tmp_path / "data")[0]) == sorted(PAIRS[:1500])
+
+
+def test_augmented_pairs_get_their_corpus_tag_and_noise_which_spares_the_stand_ins(config, corpus, tmp_path):
+    config.data.train.tag = "<2de>"
+    config.data.mix["fix"] = nmt.CorpusConfig(clean=str(corpus / "train.en"), tag="<fix>")
+    augmented = [pair for pair in epochs(config, tmp_path / "data")[0] if "X" in pair[1]]
+    assert Counter(source[:6] for source, _ in augmented).keys() == {"<2de> ", "<fix> "}
+    corrections = [(source[6:], target) for source, target in augmented if source.startswith("<fix>")]
+    assert not [pair for pair in corrections if re.findall(r"X\d", pair[0]) != re.findall(r"X\d", pair[1])]
+    assert sum(wrong != right for wrong, right in corrections) > 0.7 * len(corrections) > 70
+
+
+def test_a_tokenizer_that_cannot_write_a_stand_in_gets_none(config, tmp_path):
+    lines, proto = [text for pair in PAIRS for text in pair], io.BytesIO()
+    options = {"vocab_size": 200, "character_coverage": 1.0, "minloglevel": 2}
+    SentencePieceTrainer.train(sentence_iterator=iter(lines), model_writer=proto, **options)
+    (tmp_path / "own.model").write_bytes(proto.getvalue())
+    data = prepare(config.data, tmp_path / "data", Tokenizers.from_files(*[tmp_path / "own.model"] * 2))
+    texts = data.tokenizers.source.decode(data.stored.source.lists(np.arange(len(data.stored))))
+    assert texts == [source for source, _ in PAIRS[:1500]]
+
+
+def test_a_small_corpus_is_left_as_it_is(config, tmp_path):
+    config.data.train = nmt.CorpusConfig(path=write_lines(tmp_path / "few", map("\t".join, PAIRS[:200])))
+    assert sorted(epochs(config, tmp_path / "data")[0]) == sorted(PAIRS[:200])
+
+
+def test_it_is_on_by_default_and_a_run_resumes_exactly(config, tmp_path):
+    whole = model_weights(nmt.fit(replace(config, out=str(tmp_path / "whole"))))
+    config.data.copy_augmentation = None
+    interrupted_fit(config, after_updates=2)
+    torch.testing.assert_close(model_weights(nmt.fit(config)), whole, rtol=0, atol=0)
+    config.data.copy_augmentation = 0
+    with pytest.raises(nmt.UserError, match=r"data\.copy_augmentation"):
+        nmt.fit(config)
+
+
+def test_a_run_from_before_it_existed_resumes_without_it(config, tmp_path, caplog):
+    config.data.copy_augmentation = 0
+    whole = model_weights(nmt.fit(replace(config, out=str(tmp_path / "whole"))))
+    interrupted_fit(config, after_updates=2)
+    with safe_open(path := tmp_path / "run/checkpoints/step-2.safetensors", "pt") as file:
+        header = json.loads(file.metadata()["nmt"])
+    del header["identity"]["settings"]["data.copy_augmentation"]
+    save_file({name: one.clone() for name, one in load_file(path).items()}, path, {"nmt": json.dumps(header)})
+    manifest = json.loads((path := tmp_path / "run/prepared/manifest.json").read_bytes())
+    del manifest["copy_augmentation"]
+    path.write_text(json.dumps(manifest | {"format_version": 3}))
+    path.with_name("augmented.rows").unlink()
+    config.data.copy_augmentation = None
+    torch.testing.assert_close(model_weights(nmt.fit(config)), whole, rtol=0, atol=0)
+    assert "Using the prepared data" in caplog.text
