@@ -75,6 +75,10 @@ class Lines:
         shares = share_out(prepared, number, own[0] if own else frontend.config.target_prefix, terms)
         return _Line(prepared, [_Source(prepared, *pair) for pair in zip(prepared.sentences, shares, strict=True)])
 
+    def _prepare_plain(self, line: str) -> _Line:
+        prepared = self._task.prepare_plain(line)
+        return _Line(prepared, [_Source(prepared, prepared.sentences[0], None)])
+
     def _tokenise(self) -> None:
         frontend, prefix, encode = self._frontend, self._frontend.prefix, self._frontend.spec.tokenizers.source.encode
         texts: list[str] = []
@@ -119,11 +123,28 @@ class Lines:
         decoded = iter(self._target.decode([one.tokens for candidates in found for one in candidates]))
         for at, candidates in zip(self._searched, found, strict=True):
             self._found[at], self._texts[at] = candidates, list(islice(decoded, len(candidates)))
+        if not self._passes:
+            self._check_plain_lines()
         self._passes += 1
         retried = (at for at in self._searched if self._sources[at] and self._ready_retry(at))
         self._searched = list(retried) if self._passes < _MOST_PASSES else []
         self.segments = self._with_samples([self._segments[at] for at in self._searched])
         return bool(self.segments)
+
+    def _check_plain_lines(self) -> None:
+        """One whose output needs mending or a warning goes through the task after all."""
+        at, is_finished = 0, self._task.is_finished
+        for index, line in enumerate(self._lines):
+            if line:
+                at += len(line.sources)
+                continue
+            for one, text in zip(self._found[at], self._texts[at], strict=True):
+                is_whole = len(one.tokens) < self._segments[at].limit and not self._has_unknown(one, text)
+                if not (is_whole and is_finished(self._rows[index][0], text)):
+                    line = self._lines[index] = self._prepare_plain(self._rows[index][0])
+                    (self._sources[at],) = line.sources
+                    break
+            at += 1
 
     def _ready_retry(self, at: int) -> bool:
         source, frontend = self._sources[at], self._frontend
@@ -139,29 +160,19 @@ class Lines:
         """Each line's hypotheses, best first."""
         if not all(self._found):
             raise UserError(NOT_FINITE)
-        results, at = [], 0
-        for index, line in enumerate(self._lines):
-            if not line and (hypotheses := self._plain_hypotheses(self._rows[index][0], at)):
-                results.append(hypotheses)
-                at += 1
+        results, at, penalty = [], 0, self._frontend.config.length_penalty
+        for row, line in zip(self._rows, self._lines, strict=True):
+            if line:
+                results.append(list(self._hypotheses(line.prepared, range(at, at := at + len(line.sources)))))
                 continue
-            if not line:
-                line = self._prepare(index)
-                (self._sources[at],) = line.sources
-            results.append(list(self._hypotheses(line.prepared, range(at, at := at + len(line.sources)))))
+            hypotheses = []
+            for (tokens, log_prob, _), text in zip(self._found[at], self._texts[at], strict=True):
+                hypotheses.append(
+                    Hypothesis(text, normalise(log_prob, len(tokens) + 1, penalty), tuple(tokens), row[0])
+                )
+            results.append(hypotheses)
+            at += 1
         return results
-
-    def _plain_hypotheses(self, line: str, at: int) -> list[Hypothesis] | None:
-        """None if an output needs mending or a warning."""
-        hypotheses, unknown, limit = [], self._target.vocabulary.unknown, self._segments[at].limit
-        for (tokens, log_prob, _), text in zip(self._found[at], self._texts[at], strict=True):
-            if len(tokens) >= limit or not text.strip() or not text.isprintable() or "\ufffd" in text:
-                return None
-            if _UNKNOWN_MARK in text or (unknown is not None and unknown in tokens):
-                return None
-            score = normalise(log_prob, len(tokens) + 1, self._frontend.config.length_penalty)
-            hypotheses.append(Hypothesis(text, score, tuple(tokens), line))
-        return hypotheses
 
     def _hypotheses(self, prepared: Prepared, places: range) -> Iterator[Hypothesis]:
         config, found = self._frontend.config, self._found[places.start : places.stop]
@@ -191,4 +202,5 @@ class Lines:
         ) + warnings
 
     def _has_unknown(self, candidate: Candidate, text: str) -> bool:
-        return self._target.vocabulary.unknown in candidate.tokens or _UNKNOWN_MARK in text
+        unknown = self._target.vocabulary.unknown
+        return _UNKNOWN_MARK in text if unknown is None else unknown in candidate.tokens

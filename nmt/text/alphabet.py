@@ -13,6 +13,7 @@ from nmt.text.normalisation import INVISIBLE, PLAIN_MARKS
 Coverage = Literal["known", "rare", "lost"]
 
 _ALWAYS_ORDINARY = ascii_letters + " ,'\"():;-‘’“”„«»–—£€°¿¡，、：；（）「」《》"  # where the model knows them
+_NO_SENTENCE_END = r"(?<=\d\.)\d|(?<=\b(?:Mr|Ms|Dr)\.) |(?<=\b[A-Z]\.)(?:[A-Z]\.| [a-z]|,)"  # after a full stop
 _REMEMBERED = 100_000
 
 
@@ -45,7 +46,7 @@ class Alphabet:
         self._doubtful = re.compile(f"[^{ordinary}{stops}{digits}]")
         # It starts with one class of characters, which `re` scans for far faster than for alternatives.
         self.find_unusual = re.compile(
-            rf"""[^{ordinary}](?!(?<=[{stops} ])["”“’')]?\Z|(?<=[{digits} ])(?!(?:[.,'’ ]?\d){{3}})|(?<=\d\.)\d)"""
+            rf"""[^{ordinary}{digits}](?!(?<=[{stops} ])["”“’')]?\Z|{_NO_SENTENCE_END})"""
         ).search
 
     def with_plain_marks(self, text: str) -> str:

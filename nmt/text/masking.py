@@ -6,11 +6,10 @@ from collections.abc import Collection, Sequence
 
 from nmt.text.alphabet import Alphabet
 from nmt.text.normalisation import truecase
-from nmt.text.protected import STAND_IN, Span, digits_of, is_a_word, is_checked, stand_in
+from nmt.text.protected import STAND_IN, Span, find_number, is_a_word, is_checked, stand_in
 from nmt.text.sentences import Range
 from nmt.text.words import is_inside_a_word
 
-NUMBER = re.compile(r"\d+(?:[.,'’\xa0\u202f]\d+| \d{3}(?!\d))*")  # as any language writes one
 _OPENERS, _CLOSERS = "\"'“„‘«([", "\"'”“’»)]"
 _LEFT_BY_AN_OMISSION = re.compile(r" (?=[.,:;!?])|^[ .,:;]+")
 
@@ -71,11 +70,7 @@ class Masked:
         if span.kind == "rare":
             match = re.search(re.escape(self.text_of(span)), output, re.IGNORECASE)
             return match.span() if match else None
-        digits = digits_of(self.text_of(span))
-        for number in NUMBER.finditer(output):
-            if digits_of(number[0]) == digits or digits in map(digits_of, number[0].split()):
-                return number.span()
-        return None
+        return find_number(self.text_of(span), output)
 
     def missing(self, output: str) -> list[Span]:
         """The spans that the model was given, in either form, and has not written."""

@@ -16,8 +16,7 @@ _ODD_APOSTROPHE = re.compile(r"[`´](?<=\w.)(?=\w)")
 _WORD = regex.compile(r"(?<![\w'’])\p{L}[\p{L}\p{M}]*+|(?<=\W['’]|^['’])\p{L}[\p{L}\p{M}]*+")
 _FIRST_LETTER = regex.compile(r"^\W*+\p{L}")
 _FEWEST_CAPITALS, _CAPITALS_FOR_A_SMALL_LETTER = 4, 9
-_BROKEN = re.compile("[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\ufdd0-\ufdef\ufffd]")
-_LINE_BREAKS = re.compile("[\t-\r\x1c-\x1f\x85\u2028\u2029]+")
+_CONTROLS = re.compile(" ?[\x00-\x1f\x7f-\x9f\u2028\u2029][ \x00-\x1f\x7f-\x9f\u2028\u2029]*")
 
 # What a model is given in place of a typographic mark that it lacks.
 PLAIN_MARKS = (
@@ -63,5 +62,5 @@ def clean_output(text: str) -> str:
     """Without control characters, and without U+FFFD, which is what part of a character's bytes decodes to."""
     if text.isprintable() and "\ufffd" not in text:
         return text
-    cleaned = _LINE_BREAKS.sub(" ", _BROKEN.sub("", text))
+    cleaned = _CONTROLS.sub(" ", text.replace("\ufffd", ""))
     return text if cleaned == text else cleaned.strip()

@@ -81,7 +81,7 @@ class Preparer:
     def prepare(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> Prepared:
         """What lies inside one of a glossary's `terms` is not protected. With `fits`, long sentences are halved."""
         prefix, start = self._tags.split(line)
-        is_a_summary = self._summarises or asks_for_a_summary(prefix or "")
+        is_a_summary = self._is_a_summary(prefix or "")
         spans = find_spans(line, self._users_pattern)
         if spans and (start or terms):
             spans = [
@@ -98,6 +98,14 @@ class Preparer:
         gap = cutter.visible if sentences and not self._keeps_invisibles else lambda left, right: line[left:right]
         gaps = list(map(gap, edges[::2], edges[1::2]))
         return Prepared(line, prefix or "", sentences, gaps, line[start:], [span[:2] for span in spans], is_a_summary)
+
+    def prepare_plain(self, line: str) -> Prepared:
+        prefix, numbers = self._tags.default or "", list(find_numbers(line))
+        sentence = Sentence(0, len(line), Masked(line, self._alphabet, numbers))
+        return Prepared(line, prefix, [sentence], ["", ""], line, (), self._is_a_summary(prefix))
+
+    def _is_a_summary(self, prefix: str) -> bool:
+        return self._summarises or asks_for_a_summary(prefix)
 
 
 class _Cutter:

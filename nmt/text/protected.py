@@ -31,6 +31,7 @@ _REST_OF_A_URL = rf"(?:[.,;:!?'*]{{0,5}}+(?:{_IN_A_URL}))"  # punctuation at its
 _PRINTF = (
     r"%(?:\(\w{1,80}+\)|\d\d?\$)?[-+#0']{0,3}+(?:\d{1,3}|\*)?(?:\.(?:\d{1,3}|\*))?(?:(?:hh|ll|[hlLjzt])(?=[diouxXfg]))?"
 )
+_DOMAINS = "com|org|net|edu|gov|info|io|dev|eu|uk|de|fr"  # where an address has neither www nor a scheme
 _ATTRIBUTE = r"""[\w:@.\-]++(?:\s?=\s?(?:"[^"]{0,2000}+"|'[^']{0,2000}+'|[^\s<>"']++))?"""
 _PICTURE = (
     r"(?:[\p{Extended_Pictographic}--[©®™]]|[©®™](?=\ufe0f)|\p{Emoji_Modifier})[\ufe0e\ufe0f\U000e0020-\U000e007f]*+"
@@ -39,7 +40,7 @@ _PATTERNS = {
     "address": (
         rf"(?<![a-zA-Z0-9])(?i:[a-z][a-z0-9+]{{1,15}}+://|www\.|mailto:){_REST_OF_A_URL}++",
         rf"(?<![{_ALPHANUMERIC}.+%\-])[{_ALPHANUMERIC}.+%\-]++(?:'\w{{1,30}}+)?@(?:[{_ALPHANUMERIC}\-]++\.){{1,9}}{_ALPHANUMERIC}++",
-        r"(?<![a-zA-Z0-9.\-])(?:[a-zA-Z0-9\-]{1,63}+\.){1,5}(?:com|org|net|edu|gov|info|io|dev|eu|uk|de|fr)"
+        rf"(?<![a-zA-Z0-9.\-])(?:[a-zA-Z0-9\-]{{1,63}}+\.){{1,5}}(?:{_DOMAINS})"
         rf"(?!{_ALPHANUMERIC})(?:(?=[/?#:]){_REST_OF_A_URL}++)?",
         r"""(?<![^\s("'“‘])(?:[A-Z]:(?=\\)|~|\.\.?|/[\w.\-]++)(?:[/\\](?:\.?[\w\-%]++)++)++/?""",  # a file's path
     ),
@@ -58,11 +59,16 @@ _PATTERNS = {
     "emoji": (rf"(?:\p{{Regional_Indicator}}|[#*0-9]\ufe0f?\u20e3|{_PICTURE}(?:\u200d(?={_PICTURE}))?)++",),
 }
 _SPAN = regex.compile("|".join(f"(?P<{kind}>{'|'.join(some)})" for kind, some in _PATTERNS.items()), regex.V1)
+# Every span has one of these. It is fifty times quicker to search for, as it starts with one class of characters.
 _SIGN_OF_A_SPAN = re.compile(
-    r"[`<%{$@\\/&.:\-\u203c-\u3299\ufe0f\U0001f000-\U0001faff](?<![.:\-](?![\w\-]))(?<!-(?!-))(?<!\$(?=\d))"
+    r"[`<%{$@\\/&.:\-\u203c-\u3299\ufe0f\U0001f000-\U0001faff]"
+    rf"""(?:(?<![%$/&.:\-])|(?<=[%$])[^\s\d]|(?<=%)\d|(?<=[\s("'“‘~.:]/)|(?<=^/)|(?<=&)#?\w{{1,8}};|(?<=-)-|"""
+    rf"(?<=\.)(?:{_DOMAINS})|(?<=(?i:www)\.)|(?<=(?i:mailto):))"
 )
 _NUMBER = re.compile(r"\d(?:\d{0,2}(?: \d{3}(?!\d))+|\d*)(?:[.,'’]\d+)*")
+_FOUR_DIGITS = re.compile(r"[0-9](?:[.,'’ ]?[0-9]){3}")
 _TIME_OF_DAY = re.compile(r"\d\d\.\d\d ?[ap]\.?m\b")  # another language may count the hours to 24
+WRITTEN_NUMBER = re.compile(r"\d+(?:[.,'’\xa0\u202f]\d+| \d{3}(?!\d))*")  # by a model, in any language
 _FEWEST_DIGITS = 4
 TAG = re.compile(r"<(/?)([\w:.-]+)")  # whether it closes, and its name
 _BETWEEN_NEIGHBOURS = re.compile(r"[-./:=_|+#@]{0,3}")
@@ -86,9 +92,24 @@ def find_spans(line: str, users_pattern: regex.Pattern[str] | None = None) -> li
 
 def find_numbers(text: str) -> Iterator[Span]:
     """Of four digits or more."""
-    for number in _NUMBER.finditer(text):
+    for number in _NUMBER.finditer(text) if _FOUR_DIGITS.search(text) else ():
         if len(digits_of(number[0])) >= _FEWEST_DIGITS and not _TIME_OF_DAY.match(text, number.start()):
             yield Span(*number.span(), "number")
+
+
+def keeps_numbers(source: str, output: str) -> bool:
+    if not _FOUR_DIGITS.search(source):
+        return True
+    return all(find_number(source[start:end], output) for start, end, _ in find_numbers(source))
+
+
+def find_number(number: str, output: str) -> tuple[int, int] | None:
+    """Its separators may differ."""
+    digits = digits_of(number)
+    for written in WRITTEN_NUMBER.finditer(output):
+        if digits_of(written[0]) == digits or digits in map(digits_of, written[0].split()):
+            return written.span()
+    return None
 
 
 def digits_of(number: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from nmt.errors import UserError
 from nmt.log import log
@@ -70,5 +71,6 @@ class Tags:
         return f"give source_prefix one of {shown}{more}, or set raw=true"
 
 
+@lru_cache(maxsize=64)
 def asks_for_a_summary(prefix: str) -> bool:
     return bool(_SUMMARY.search(prefix))

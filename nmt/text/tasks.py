@@ -9,6 +9,7 @@ from nmt.text.correcting import corrected
 from nmt.text.masking import Masked
 from nmt.text.normalisation import capitalise, clean_output
 from nmt.text.preparing import Fits, Prepared, Preparer, Sentence, halved
+from nmt.text.protected import keeps_numbers
 from nmt.text.sentences import Range
 from nmt.text.unmasking import unmask
 from nmt.text.words import is_unspaced
@@ -26,10 +27,18 @@ class Output(NamedTuple):
 class Task(ABC):
     @abstractmethod
     def is_plain(self, line: str) -> bool:
-        """Whether the line can go to the model as it is, and a clean output can come back as it is."""
+        """Whether the line can go to the model as it is."""
+
+    def is_finished(self, line: str, output: str) -> bool:
+        """Whether the output for a plain line can go to the user as it is."""
+        return True
 
     @abstractmethod
     def prepare(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> Prepared: ...
+
+    def prepare_plain(self, line: str) -> Prepared:
+        """For a plain line that has been searched already, and so must stay one sentence."""
+        return self.prepare(line)
 
     def retry(self, prepared: Prepared, sentence: Sentence, output: str) -> Sentence | None:
         """Another form of the sentence to search, if this output will not do."""
@@ -57,8 +66,14 @@ class Translating(Task):
     def is_plain(self, line: str) -> bool:
         return self._preparer.is_plain(line)
 
+    def is_finished(self, line: str, output: str) -> bool:
+        return output.isprintable() and "\ufffd" not in output and output.strip() != "" and keeps_numbers(line, output)
+
     def prepare(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> Prepared:
         return self._preparer.prepare(line, terms, fits)
+
+    def prepare_plain(self, line: str) -> Prepared:
+        return self._preparer.prepare_plain(line)
 
     def retry(self, prepared: Prepared, sentence: Sentence, output: str) -> Sentence | None:
         if not sentence.masked.spans or prepared.is_a_summary:

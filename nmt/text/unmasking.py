@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from rapidfuzz import fuzz
 
-from nmt.text.masking import NUMBER, Masked
-from nmt.text.protected import TAG, Span, digits_of, is_a_word, is_checked
+from nmt.text.masking import Masked
+from nmt.text.protected import TAG, WRITTEN_NUMBER, Span, digits_of, is_a_word, is_checked
 from nmt.text.sentences import Range
 from nmt.text.words import RUN, is_unspaced
 
@@ -59,10 +59,10 @@ def _place_for(masked: Masked, span: Span, output: str, places: dict[Span, Range
     taken = [*places.values(), *strays]
     is_a_number = span.kind in ("number", "amount")
     if is_a_number or is_checked(span):
-        own = {*map(digits_of, NUMBER.findall(masked.plain)), *_WORD.findall(masked.plain)}
+        own = {*map(digits_of, WRITTEN_NUMBER.findall(masked.plain)), *_WORD.findall(masked.plain)}
         tries = [
             (fuzz.ratio(masked.text_of(span), one[0]), one.span())
-            for one in (NUMBER if is_a_number else _WORD).finditer(output)
+            for one in (WRITTEN_NUMBER if is_a_number else _WORD).finditer(output)
             if _is_free(one.span(), taken) and own.isdisjoint((one[0], digits_of(one[0])))
         ]
         if tries and (is_a_number or max(tries)[0] >= _LEAST_LIKENESS):
