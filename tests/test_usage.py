@@ -72,6 +72,12 @@ def test_the_tags_are_those_that_were_trained_on(train, corpora, tags):
     assert train(*((SENTENCES, keys) for keys in corpora)).tags == tags
 
 
+def test_language_tags_that_stand_in_the_text_count_too(train):
+    tagged = [(f"{'<2zh>' if row else '>>nld<<'} {source}", target) for row, (source, target) in enumerate(SENTENCES)]
+    assert train((tagged, {}), (SENTENCES, {"tag": "<2de>"})).tags == ("<2de> ", "<2zh> ", ">>nld<< ")
+    assert train((SENTENCES + tagged[1:], {}), out="some").tags == ("", "<2zh> ")
+
+
 def test_an_older_folder_is_split_and_needs_no_tag(trained_copy):
     description = json.loads((path := trained_copy / "config.json").read_bytes())
     path.write_text(
