@@ -53,7 +53,7 @@ class Frontend:
             splits=splits if config.split_sentences is None else config.split_sentences,
             splits_summaries=bool(config.split_sentences),
             summarises=usage.summarises and not self.corrects,
-            keeps_invisibles=self.corrects,
+            corrects=self.corrects,
             users_pattern=config.protected_pattern(),
         )
         return Correcting(preparer, self._round_trip) if self.corrects else Translating(preparer)

@@ -14,7 +14,7 @@ from nmt.text.alphabet import Alphabet
 from nmt.text.masking import Masked
 from nmt.text.normalisation import INVISIBLE, is_in_capitals, normalise
 from nmt.text.protected import STAND_IN, TAG, Span, find_numbers, find_spans, is_a_word, joined, words_around
-from nmt.text.sentences import Range, sentence_ranges
+from nmt.text.sentences import Range, find_run_on, run_on_ranges, sentence_ranges
 from nmt.text.tags import Tags, asks_for_a_summary
 
 # A line is split by its outline, which has the same offsets. There, a span that stands for a word is a run of this
@@ -60,12 +60,13 @@ class Preparer:
         splits: bool,
         splits_summaries: bool,
         summarises: bool,
-        keeps_invisibles: bool,
+        corrects: bool,
         users_pattern: regex.Pattern[str] | None,
     ) -> None:
         self._alphabet, self._tags, self._language, self._users_pattern = alphabet, tags, language, users_pattern
         self._splits, self._splits_summaries, self._summarises = splits, splits_summaries, summarises
-        self._keeps_invisibles = keeps_invisibles
+        self._corrects = corrects  # then invisible characters stay, and a missing full stop is the model's to mend
+        self._splits_run_ons = not corrects and (language or "en").lower().startswith("en")
 
     def is_plain(self, line: str) -> bool:
         """Whether the line is one sentence that needs nothing done. Most are, so this is quick, and misses some."""
@@ -74,6 +75,7 @@ class Preparer:
             and not self._alphabet.find_unusual(line)
             and not (line[-1] == " " or "  " in line or "--" in line or line[1:8].isupper() or line.isupper())
             and unicodedata.is_normalized("NFC", line)
+            and not find_run_on(line)
             and not self._tags.may_be_typed(line)
             and not (self._users_pattern and self._users_pattern.search(line))
         )
@@ -88,14 +90,15 @@ class Preparer:
                 one for one in spans if one.start >= start and not any(a <= one.start < one.end <= b for a, b in terms)
             ]
         cutter = _Cutter(line, spans, terms, self._alphabet)
-        ranges = cutter.ranges(start, self._language, self._splits_summaries if is_a_summary else self._splits)
+        splits = self._splits_summaries if is_a_summary else self._splits
+        ranges = cutter.ranges(start, self._language, splits, self._splits_run_ons)
         if fits:
             ranges = [part for one in ranges for part in cutter.halved(one, prefix or "", fits, self._language)]
         sentences = [Sentence(*one, masked) for one in ranges if (masked := cutter.masked(*one))]
         if sentences and prefix is None:
             raise self._tags.missing()
         edges = [start, *(edge for sentence in sentences for edge in sentence[:2]), len(line)]
-        gap = cutter.visible if sentences and not self._keeps_invisibles else lambda left, right: line[left:right]
+        gap = cutter.visible if sentences and not self._corrects else lambda left, right: line[left:right]
         gaps = list(map(gap, edges[::2], edges[1::2]))
         return Prepared(line, prefix or "", sentences, gaps, line[start:], [span[:2] for span in spans], is_a_summary)
 
@@ -122,7 +125,7 @@ class _Cutter:
     def _spans_in(self, start: int, end: int) -> list[Span]:
         return self._spans and self._spans[bisect_left(self._spans, (start,)) : bisect_left(self._spans, (end,))]
 
-    def ranges(self, start: int, language: str | None, splits: bool) -> list[Range]:
+    def ranges(self, start: int, language: str | None, splits: bool, splits_run_ons: bool) -> list[Range]:
         outline, ranges = self._outline, []
         breaks = (
             [one.start() for one in _BREAKS.finditer(outline, start)] if splits and not outline.isprintable() else []
@@ -132,6 +135,8 @@ class _Cutter:
             block = outline[left:right].rstrip()
             inside = sentence_ranges(block, language) if splits else [(0, len(block))] * bool(block)
             ranges += [(left + first, left + last) for first, last in inside]
+        if splits and splits_run_ons and find_run_on(outline):
+            ranges = [part for whole in ranges for part in run_on_ranges(outline, whole)]
         return list(self._with_paired_tags(ranges)) if self._spans else ranges
 
     def _with_paired_tags(self, ranges: list[Range]) -> Iterator[Range]:
@@ -156,12 +161,12 @@ class _Cutter:
 
     def masked(self, start: int, end: int) -> Masked | None:
         """None if there is nothing to translate."""
-        line, alphabet, plain, spans, position = self._line, self._alphabet, "", [], start
+        line, alphabet, parts, spans, position, length = self._line, self._alphabet, [], [], start, 0
         for span in self._spans_in(start, end):
-            plain += alphabet.with_plain_marks(normalise(line[position : span.start]))
-            spans.append(Span(len(plain), len(plain) + span.end - span.start, span.kind))
-            plain, position = plain + line[span.start : span.end], span.end
-        plain += alphabet.with_plain_marks(normalise(line[position:end]))
+            parts += [alphabet.with_plain_marks(normalise(line[position : span.start])), line[span.start : span.end]]
+            length, position = length + len(parts[-2]) + len(parts[-1]), span.end
+            spans.append(Span(length - len(parts[-1]), length, span.kind))
+        plain = "".join(parts) + alphabet.with_plain_marks(normalise(line[position:end]))
         free = _filled(plain, spans) if spans else plain
         in_capitals = is_in_capitals(free)
         more = [*find_numbers(free), *words_around(free, alphabet.lacking(free, in_capitals))]

@@ -12,6 +12,7 @@ from nmt.text.words import is_inside_a_word
 # A model often gets the last two right by itself, so it is first given them as they are. An amount is a number that
 # it got wrong.
 Kind = Literal["address", "word", "amount", "markup", "emoji", "rare", "number"]
+_KINDS = get_args(Kind)  # where two spans become one, the earlier kind wins
 
 
 class Span(NamedTuple):
@@ -122,7 +123,8 @@ def words_around(text: str, lacking: Iterable[tuple[int, Coverage]]) -> Iterator
     for at, coverage in lacking:
         kind: Kind = "word" if coverage == "lost" else "rare"
         if at < end:
-            yield Span(at, at + 1, kind)
+            if kind == "word":  # which overrules an earlier rare character
+                yield Span(at, at + 1, kind)
             continue
         belongs = is_inside_a_word if is_inside_a_word(text[at]) else str.isdecimal
         start, earliest, end = at, end, at + 1
@@ -157,7 +159,7 @@ def joined(text: str, spans: Iterable[Span]) -> list[Span]:
 
 
 def _union(first: Span, second: Span) -> Span:
-    return Span(first.start, max(first.end, second.end), min(first.kind, second.kind, key=get_args(Kind).index))
+    return Span(first.start, max(first.end, second.end), min(first.kind, second.kind, key=_KINDS.index))
 
 
 def is_checked(span: Span) -> bool:

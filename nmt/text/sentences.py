@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from itertools import accumulate
 
 import regex
 import sentencex
@@ -37,6 +36,16 @@ _GERMAN_ORDINAL = regex.compile(
 _SPEAKER = regex.compile(r"""[!?]['"”’]{1,2} (?:\p{Lu}[\w.]{1,20} ){1,3}(?:said|says|asks|\w{2,12}ed)[.,]""")
 _LONG_WORD = regex.compile(r"(?<=\p{L}{5}|\s)[.?!](?!\.)")
 _ANY_WORD = regex.compile(r"(?<=\p{L}{2}|\s)[.?!]+(?<!\.\.)\s")
+# English gives these words a capital only at the start of a sentence, or else in a title or as a label.
+find_run_on = re.compile(r"[ATF](?<=[a-z]{3} .)(?:(?<=A)n?|(?<=T)(?:he|here|wo|hree)|(?<=F)(?:our|ive)) [a-z]").search
+_TITLE_OR_LABEL = regex.compile(
+    r"(?<=\p{Lu}\p{Ll}{1,30} )|(?<=\b(?:the|and|for|with|from|her|his|its|our|their|your|between|than|about|"
+    r"called|named|(?:en)?titled|book|film|song|album|show|series|vitamin|hepatitis|influenza|plan|type|class|group|"
+    r"grade|point|option|choice|letter|exhibit|section|part|figure|appendix|model|team|level|category|straight) )"
+    r"|A (?:and|or|to|in|on|of|at|as|by|for|from|with|is|are|was|were|has|have|had|will|can|the|a)\b"
+)
+_FEWEST_WORDS_IN_A_RUN_ON = 4  # on each side
+_BLOCK, _CONTEXT = 2000, 100  # characters
 _LETTER = re.compile(r"[^\W\d_]")
 
 
@@ -52,6 +61,18 @@ def sentence_ranges(line: str, language: str | None = None) -> list[Range]:
             ranges.append((start, end.end("closers")))
             start = end.end()
     return [*ranges, (start, stop)] if start < (stop := len(line.rstrip())) else ranges
+
+
+def run_on_ranges(line: str, whole: Range) -> Iterator[Range]:
+    """Splits English where a full stop was left out, as after a caption or a heading."""
+    (start, end), at = whole, whole[0]
+    while found := find_run_on(line, at, end):
+        cut, at = found.span()
+        words = min(line.count(" ", max(start, cut - 200), cut), line.count(" ", cut, min(cut + 200, end)) + 1)
+        if words >= _FEWEST_WORDS_IN_A_RUN_ON and not _TITLE_OR_LABEL.match(line, cut):
+            yield start, cut - 1
+            start = cut
+    yield start, end
 
 
 def _sentence_ends(line: str, language: str | None) -> Iterator[regex.Match[str]]:
@@ -76,7 +97,12 @@ def _sentence_ends(line: str, language: str | None) -> Iterator[regex.Match[str]
 
 
 def _stops(text: str, language: str) -> set[int]:
-    """The offset after each sentence's last character."""
-    sentences = sentencex.segment(language, text)
-    ends = accumulate(map(len, sentences))
-    return {end - len(one) + len(one.rstrip()) for one, end in zip(sentences, ends, strict=True)}
+    """The offset after each sentence's last character. sentencex can take quadratic time, so it gets blocks."""
+    stops = set()
+    for block in range(0, len(text), _BLOCK):
+        end = max(block - _CONTEXT, 0)
+        for sentence in sentencex.segment(language, text[end : block + _BLOCK + _CONTEXT]):
+            stop, end = end + len(sentence.rstrip()), end + len(sentence)
+            if block <= stop < block + _BLOCK:
+                stops.add(stop)
+    return stops

@@ -67,14 +67,7 @@ def _place_for(masked: Masked, span: Span, output: str, places: dict[Span, Range
         ]
         if tries and (is_a_number or max(tries)[0] >= _LEAST_LIKENESS):
             return max(tries)[1]
-    at = _likely_offset(masked, span, output)
-    if (index := masked.spans.index(span)) and (last := places.get(earlier := masked.spans[index - 1])):
-        # Inserted spans keep their order, and a word between them if they had one.
-        is_apart = last[0] == last[1] >= at and _WORD.search(masked.plain, earlier.end, span.start)
-        if is_apart and (word := _NEXT_WORD.search(output, last[1])):
-            at = word.end()
-        elif last[0] == last[1]:
-            at = max(at, last[1])
+    at = _in_order(masked, span, output, places, _likely_offset(masked, span, output))
     at = next((end for start, end in taken if start < at < end), at)
     return at, at
 
@@ -92,6 +85,18 @@ def _likely_offset(masked: Masked, span: Span, output: str) -> int:
     ends = [0, *(word.end() for word in (_UP_TO_A_WORDS_END.finditer(output) if " " in output else runs))]
     earlier, later = (sum(run[0].isalnum() for run in part) for part in (before, after))
     return ends[int((len(ends) - 1) * earlier / max(earlier + later, 1) + 0.5)]
+
+
+def _in_order(masked: Masked, span: Span, output: str, places: dict[Span, Range], at: int) -> int:
+    """The offset, moved so that the span keeps its neighbours, and a word after the one before if it had any."""
+    earlier = max((other for other in places if other < span), default=None)
+    later = min((other for other in places if other > span), default=None)
+    if earlier and at <= (end := places[earlier][1]):
+        word = _NEXT_WORD.search(output, end) if _WORD.search(masked.plain, earlier.end, span.start) else None
+        at = word.end() if word else end
+    if later and at > (start := places[later][0]):
+        at = max(output.rfind(" ", 0, start), places[earlier][1] if earlier else 0)
+    return at
 
 
 def _runs(masked: Masked, start: int, end: int) -> list[str]:
