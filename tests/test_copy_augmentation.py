@@ -31,7 +31,7 @@ COPIED = re.compile(r"X\d|\d{4,}")
 @pytest.fixture
 def config(corpus, tmp_path):
     config = small_run(corpus, tmp_path / "run", max_steps=4, valid_metric="loss", valid_samples=0)
-    config.data.copy_augmentation, config.data.batch_tokens = 0.1, 2000
+    config.data.copy_augmentation, config.data.batch_tokens = 0.05, 2000
     return config
 
 
@@ -59,6 +59,12 @@ def test_content_words_and_names_are_aligned_and_repeated_words_are_not():
     assert "baker" not in linked(align, "the baker and the baker", "der Bäcker und der Bäcker")
 
 
+def test_half_a_phrase_is_not_aligned_with_a_compound():
+    pairs = [("a b c d e wet suit cold", "Neoprenanzug kalt")] * 3 + [("a b c d e cold", "kalt")] * 30
+    pairs += [("a b c d e", "x")] * 300
+    assert linked(Aligner(pairs), "wet suit cold", "Neoprenanzug kalt") == {"cold": "kalt"}
+
+
 def test_a_correctors_words_are_aligned_with_themselves_though_others_always_come_with_them():
     texts = [f"{one} saw Los Angeles" for one in ("a b c d e f", "a b c d e f g", "a b c d e f h")]
     found = linked(Aligner(zip(texts, texts, strict=True)), texts[0], texts[0])
@@ -68,6 +74,8 @@ def test_a_correctors_words_are_aligned_with_themselves_though_others_always_com
 def test_words_are_found_in_a_script_without_spaces():
     nouns, verbs = {"coffee": "咖啡", "tea": "茶", "chocolate": "巧克力"}, {"like": "喜欢", "buy": "买", "sell": "卖"}
     pairs = [(f"I do {v} {n}", f"我{verbs[v]}{nouns[n]}") for v in verbs for n in nouns] * 3
+    pairs += [("I do", "我做")] * 200
+    pairs += [("It is so", "是的")] * 300
     assert linked(Aligner(pairs), "I do like chocolate", "我喜欢巧克力")["chocolate"] == "巧克力"
 
 
@@ -94,7 +102,7 @@ def test_an_epoch_has_each_pair_once_and_the_given_share_of_them_augmented(confi
     found = epochs(config, tmp_path / "data", 2)
     first, second = ({*pairs} - {*PAIRS} for pairs in found)
     for pairs, augmented in zip(found, (first, second), strict=True):
-        assert len({*pairs}) == len(pairs) == 1500 and 110 < len(augmented) < 190
+        assert len({*pairs}) == len(pairs) == 1500 and 50 < len(augmented) < 100
         assert all(sorted(COPIED.findall(one)) == sorted(COPIED.findall(other)) != [] for one, other in augmented)
     assert len(first & second) < len(first) / 2 and epochs(config, tmp_path / "again", 2) == found
     config.data.copy_augmentation = 0
@@ -108,7 +116,7 @@ def test_augmented_pairs_get_their_corpus_tag_and_noise_which_spares_the_stand_i
     assert Counter(source[:6] for source, _ in augmented).keys() == {"<2de> ", "<fix> "}
     corrections = [(source[6:], target) for source, target in augmented if source.startswith("<fix>")]
     assert not [pair for pair in corrections if re.findall(r"X\d", pair[0]) != re.findall(r"X\d", pair[1])]
-    assert sum(wrong != right for wrong, right in corrections) > 0.7 * len(corrections) > 70
+    assert sum(wrong != right for wrong, right in corrections) > 0.7 * len(corrections) > 35
 
 
 def test_a_tokenizer_that_cannot_write_a_stand_in_gets_none(config, tmp_path):

@@ -25,6 +25,7 @@ def time_nmt(arguments: argparse.Namespace, work: Path, feeds: bool, tied: bool,
             "data.train.src": arguments.source,
             "data.train.tgt": arguments.target,
             "data.tokenizer": work / "tokenizer.model",
+            "data.copy_augmentation": 0,  # so that both systems have the same data
             "data.batch_size": arguments.batch_size,
             "model": "lstm",
             "model.input_feeding": feeds,

@@ -29,6 +29,7 @@ def time_nmt(arguments: argparse.Namespace, work: Path, turn: int) -> Speed:
         "data.train.src": arguments.source,
         "data.train.tgt": arguments.target,
         "data.tokenizer": work / "tokenizer.model",
+        "data.copy_augmentation": 0,  # so that both systems have the same data
         "data.batch_tokens": arguments.batch_tokens,
         "model": arguments.model,
         **LIKE_EOLE,

@@ -45,7 +45,12 @@ class Aligner:
         for *_, word, span, other in sorted(candidates, reverse=True):
             if not any(_overlap(span, one) or _overlap(other, two) for one, two in links.values()):
                 links[word] = span, other
-        return sorted(link for word, link in links.items() if word not in self._function_words)
+        # Where two words claim one translation, as in "wet suit" and "Neoprenanzug", a link would hold half a phrase.
+        spans = [link[0] for link in links.values()]
+        shared = {other for *_, span, other in candidates if not any(_overlap(span, one) for one in spans)}
+        return sorted(
+            link for word, link in links.items() if word not in self._function_words and link[1] not in shared
+        )
 
 
 def _overlap(one: Span, other: Span) -> bool:

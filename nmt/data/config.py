@@ -7,7 +7,7 @@ from typing import Any
 from nmt.options import named_configs, option, path_option
 
 LARGEST_DEFAULT_BATCH = 32_768
-DEFAULT_COPY_AUGMENTATION = 0.1
+DEFAULT_COPY_AUGMENTATION = 0.05
 ENCODING_DOC = "Encoding of the text files that are read."
 TRANSFORMS = ("skip_unchanged", "from_target", "noise", "sample_subwords")  # in the order in which they are applied
 

@@ -14,15 +14,18 @@ from nmt.log import log
 _LONGEST_SENTENCE = 1000  # characters; SentencePiece passes over sentences of more than 4,192 bytes
 
 
-def train_tokenizers(sample: Sequence[Pair], size: int, joint: bool, tags: Sequence[str] = ()) -> Tokenizers:
+def train_tokenizers(
+    sample: Sequence[Pair], size: int, joint: bool, tags: Sequence[str] = (), required: str = ""
+) -> Tokenizers:
+    """The `required` characters get pieces, however rare they are."""
     sources, targets = [pair[0] for pair in sample], [pair[1] for pair in sample]
     if joint:
-        shared = _train(sources + targets, size, tags)
+        shared = _train(sources + targets, size, required, tags)
         return Tokenizers(shared, shared)
-    return Tokenizers(_train(sources, size, tags), _train(targets, size))
+    return Tokenizers(_train(sources, size, required, tags), _train(targets, size, required))
 
 
-def _train(sentences: list[str], size: int, tags: Sequence[str] = ()) -> SentencePieceTokenizer:
+def _train(sentences: list[str], size: int, required: str, tags: Sequence[str] = ()) -> SentencePieceTokenizer:
     model = io.BytesIO()
     try:
         SentencePieceTrainer.train(
@@ -32,6 +35,7 @@ def _train(sentences: list[str], size: int, tags: Sequence[str] = ()) -> Sentenc
             vocab_size=size,
             hard_vocab_limit=False,
             byte_fallback=True,
+            required_chars=required,
             normalization_rule_name="identity",
             remove_extra_whitespaces=False,
             # With the mark that starts a line, or that would be a token of its own.

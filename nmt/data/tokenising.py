@@ -45,10 +45,11 @@ def learn_vocabulary(spools: Collection[Spool], config: DataConfig) -> Tokenizer
     for spool in spools:
         sample += spool.pairs(spool.training & spool.draw(spool.size * _SAMPLE_CHARACTERS // characters))
     log.info(f"Training SentencePiece on {len(sample)} pairs.")
-    if _augmented_share(spools, config):  # so that stand-ins and digits get pieces, which are easier to copy than bytes
-        sample += [(" ".join(ALPHABET),) * 2] * (len(sample) // 200)
+    # Stand-ins and digits are easier to copy as pieces than as bytes, and a corpus may have few of them.
+    required = "".join(ALPHABET) if _augmented_share(spools, config) else ""
+    sample += [(" ".join(required),) * 2] * (len(sample) // 200 if required else 0)
     size = config.vocab_size or default_vocab_size(sum(spool.size for spool in spools))
-    return train_tokenizers(sample, size, config.joint_vocab, sorted({*config.tags().values()}))
+    return train_tokenizers(sample, size, config.joint_vocab, sorted({*config.tags().values()}), required)
 
 
 def _augmented_share(spools: Collection[Spool], config: DataConfig) -> float:
