@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rapidfuzz.distance import Indel, Levenshtein, Prefix
 
-from nmt.data.words import split_words
+from nmt.text.words import split_words
 
 _MAX_TABLE_BITS = 10**8
 

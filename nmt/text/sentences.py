@@ -1,0 +1,108 @@
+"""Sentence splitting. sentencex knows each language's abbreviations, and the rules here mend what it gets wrong."""
+
+import re
+from collections.abc import Iterator
+
+import regex
+import sentencex
+
+Range = tuple[int, int]  # a start and an end, in characters
+
+_STOPS = ".!?…؟۔।॥։።။។"
+_WIDE_STOPS = "。！？｡"  # no space follows these
+_END = regex.compile(
+    rf"(?<![{_STOPS}{_WIDE_STOPS}])(?:"
+    rf"""(?P<stop>[{_STOPS}]++)(?P<closers>["'”“’‘»«›‹)\]*_]*+(?:\s[»”)\]]++(?=\s))?)(?:\s++|(?=\p{{Han}}))"""
+    rf"|(?P<stop>[{_WIDE_STOPS}]++)(?P<closers>[”’」』）》]*+)\s*+)(?=\S)"
+)
+# sentencex never splits inside these, and pairs them wrongly where a quotation began in an earlier line.
+_QUOTES = re.compile(r"""["“”„‟«»‹›‚()\[\]{}<>「」『』（）《》*_`]|(?<!\w)['‘’]|['‘’](?!\w)""")
+# A title or an aside, in the middle of a sentence that goes on after it.
+_SHORT_QUOTATION = regex.compile(r"""(?<=[\w,] )["“„«(\[][^"”“»)\].]{1,60}+["”“»)\]](?=[.,;]| \p{Ll})""")
+_WEAK_START = regex.compile(rf"(?<=[{_STOPS}]\s{{1,4}})[\p{{Ll}}\d]")
+
+# Each of these matches at a stop, and most look behind it.
+_ABBREVIATION = regex.compile(
+    r"(?<=\b(?i:mrs?|ms|mx|dr|prof|mme|cllr|ft|vol|approx|incl|excl|inkl|zzgl|bspw|bzw|abs))\."
+    r"|(?<=(?:^|[.!?] )M)\."
+    r"|(?<=\b[ap]\.m)\. (?:\p{Lu}{1,3}T|UTC|Eastern|Pacific|Central|\p{Lu}\p{Ll}{2,5}day)\b"
+)
+_ENGLISH_WORD = regex.compile(r"(?<=\s(?:me|no|may|miss|art|ill|fed|arc|ore|ref|ok|OK))\.\W{1,4}\p{Lu}")
+_GERMAN_ORDINAL = regex.compile(
+    r"(?<=\b(?i:(?<!\bI )am|im|[vz]om|zu[mr]|beim|d(?:e[mnrs]|ie|as)|(?:[ms]?ein|ihr|jed|unser)(?:e[mnrs]?)?)"
+    r"\s\d{1,3})\."
+    r"|(?<=\b\d\d?)\.\s(?:Januar|Februar|März|Mai|Juni|Juli|Oktober|Dezember)\b"
+)
+_SPEAKER = regex.compile(r"""[!?]['"”’]{1,2} (?:\p{Lu}[\w.]{1,20} ){1,3}(?:said|says|asks|\w{2,12}ed)[.,]""")
+_LONG_WORD = regex.compile(r"(?<=\p{L}{5}|\s)[.?!](?!\.)")
+_ANY_WORD = regex.compile(r"(?<=\p{L}{2}|\s)[.?!]+(?<!\.\.)\s")
+# English gives these words a capital only at the start of a sentence, or else in a title or as a label.
+find_run_on = re.compile(r"[ATF](?<=[a-z]{3} .)(?:(?<=A)n?|(?<=T)(?:he|here|wo|hree)|(?<=F)(?:our|ive)) [a-z]").search
+_TITLE_OR_LABEL = regex.compile(
+    r"(?<=\p{Lu}\p{Ll}{1,30} )|(?<=\b(?:the|and|for|with|from|her|his|its|our|their|your|between|than|about|"
+    r"called|named|(?:en)?titled|book|film|song|album|show|series|vitamin|hepatitis|influenza|plan|type|class|group|"
+    r"grade|point|option|choice|letter|exhibit|section|part|figure|appendix|model|team|level|category|straight) )"
+    r"|A (?:and|or|to|in|on|of|at|as|by|for|from|with|is|are|was|were|has|have|had|will|can|the|a)\b"
+)
+_FEWEST_WORDS_IN_A_RUN_ON = 4  # on each side
+_BLOCK, _CONTEXT = 2000, 100  # characters
+_LETTER = re.compile(r"[^\W\d_]")
+
+
+def split_sentences(line: str, language: str | None = None) -> list[str]:
+    """Without the white space around them. `language` is a code such as de or pt-BR, and English by default."""
+    return [line[start:end] for start, end in sentence_ranges(line, language)]
+
+
+def sentence_ranges(line: str, language: str | None = None) -> list[Range]:
+    ranges, start = [], len(line) - len(line.lstrip())
+    for end in _sentence_ends(line, language and re.split("[-_]", language.lower())[0]):
+        if _LETTER.search(line, max(start, end.start() - 200), end.start()):  # else it numbers an item of a list
+            ranges.append((start, end.end("closers")))
+            start = end.end()
+    return [*ranges, (start, stop)] if start < (stop := len(line.rstrip())) else ranges
+
+
+def run_on_ranges(line: str, whole: Range) -> Iterator[Range]:
+    """Splits English where a full stop was left out, as after a caption or a heading."""
+    (start, end), at = whole, whole[0]
+    while found := find_run_on(line, at, end):
+        cut, at = found.span()
+        words = min(line.count(" ", max(start, cut - 200), cut), line.count(" ", cut, min(cut + 200, end)) + 1)
+        if words >= _FEWEST_WORDS_IN_A_RUN_ON and not _TITLE_OR_LABEL.match(line, cut):
+            yield start, cut - 1
+            start = cut
+    yield start, end
+
+
+def _sentence_ends(line: str, language: str | None) -> Iterator[regex.Match[str]]:
+    if not (ends := list(_END.finditer(line))):
+        return
+    # Some languages' rules never split before a small letter or a digit, so sentencex is shown a capital there.
+    stops = _stops(_WEAK_START.sub("Z", _QUOTES.sub(" ", line)), language or "en")
+    quoted = {at for quotation in _SHORT_QUOTATION.finditer(line) for at in range(*quotation.span())}
+    word_before_a_weak_start = _ANY_WORD if line.lstrip()[0].islower() else _LONG_WORD
+    for end in ends:
+        at, following = end.start(), line[end.end()]
+        if at in quoted or _ABBREVIATION.match(line, at) or _SPEAKER.match(line, at):
+            continue
+        if language in (None, "de") and _GERMAN_ORDINAL.match(line, at):
+            continue
+        if following.islower() and (end["closers"] or not word_before_a_weak_start.match(line, at)):
+            continue
+        if following.isdigit() and not (end["closers"] or _ANY_WORD.match(line, at)):
+            continue
+        if end.end("stop") in stops or (language in (None, "en") and _ENGLISH_WORD.match(line, at)):
+            yield end
+
+
+def _stops(text: str, language: str) -> set[int]:
+    """The offset after each sentence's last character. sentencex can take quadratic time, so it gets blocks."""
+    stops = set()
+    for block in range(0, len(text), _BLOCK):
+        end = max(block - _CONTEXT, 0)
+        for sentence in sentencex.segment(language, text[end : block + _BLOCK + _CONTEXT]):
+            stop, end = end + len(sentence.rstrip()), end + len(sentence)
+            if block <= stop < block + _BLOCK:
+                stops.add(stop)
+    return stops
