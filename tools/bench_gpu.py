@@ -8,9 +8,8 @@ To try it without a GPU: --device cpu --model transformer_tiny --vocab-size 2000
 import argparse
 import os
 import random
-from collections.abc import Iterator
 from functools import partial
-from itertools import accumulate, islice
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -19,6 +18,7 @@ from bench_decode import CASES, Run, at_its_best, run_job
 from ctranslate2_model import write_ctranslate2_model
 from decode_systems import Job
 from demo_data import Pair
+from invented_corpus import as_long_as_news, invented_pairs
 from measure import NMT_TRAIN, hardware, overrides, print_table, run, take_turns
 
 from nmt.data.lines import read_lines
@@ -26,31 +26,6 @@ from nmt.parallel.devices import choose_devices
 
 TRAINING_PAIRS, LINES_ONE_BY_ONE, HELD_OUT_SHARE = 300_000, 100, 0.02
 TARGETS = {"beam": 3.0, "greedy": 2.0, "single beam": 3.0}  # times CTranslate2's speed
-
-
-def invented_pairs(draw: random.Random, words: int) -> Iterator[Pair]:
-    """Phrases of two invented languages with Zipf's frequencies. Words change places, and some become two."""
-
-    def word(consonants: str) -> str:
-        return "".join(draw.choice(consonants) + draw.choice("aeiou") for _ in range(draw.randint(2, 4)))
-
-    lexicon = [
-        (word("bdfgklm"), " ".join(word("nprstvz") for _ in range(1 + (rank % 8 == 7)))) for rank in range(words)
-    ]
-    weights = list(accumulate(1 / (rank + 3) for rank in range(words)))
-    while True:
-        sources, targets = zip(*draw.choices(lexicon, cum_weights=weights, k=draw.randint(2, 6)), strict=True)
-        yield " ".join(sources) + ".", " ".join([*targets[1:], targets[0]]) + "."
-
-
-def as_long_as_news(pairs: Iterator[Pair], draw: random.Random) -> Iterator[Pair]:
-    """Short sentences end together and hide what refilling gains, so they are joined."""
-    while True:
-        sources, targets, wanted = "", "", min(draw.gammavariate(4, 4.5), 55)
-        while sources.count(" ") < wanted:
-            source, target = next(pairs)
-            sources, targets = f"{sources} {source}", f"{targets} {target}"
-        yield sources.strip(), targets.strip()
 
 
 def make_corpus(arguments: argparse.Namespace) -> tuple[list[Pair], list[Pair]]:

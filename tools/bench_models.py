@@ -3,6 +3,7 @@
 import argparse
 import statistics
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -17,20 +18,21 @@ from nmt.models.config import load_preset
 from nmt.ops.allocator import retain_freed_memory
 from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
 from nmt.parallel.ranks import Ranks
-from nmt.train.feed import Batching, Feed
+from nmt.train.fast_path import speed_up, wants_graphs
+from nmt.train.feed import Feed
 from nmt.train.updater import Updater
 
 OUTPUT_LENGTH, TURNS = 25, 3
-_STEPS_TO_CAPTURE = 300  # by then, a GPU has a graph for nearly every shape of batch
+_STEPS_TO_CAPTURE = 200  # by then, a GPU has a graph for nearly every shape of batch
 
 
-def random_pairs(count: int) -> TokenPairs:
+def random_pairs(count: int, vocabulary: nmt.Vocabulary = VOCABULARY) -> TokenPairs:
     """Sources of 5 to 50 tokens, with targets of about their length."""
     rng = np.random.default_rng(1)
     lengths = rng.integers(5, 51, count)
     sides = (lengths, lengths + rng.integers(-3, 4, count))
-    ids = ([rng.integers(4, VOCABULARY.size, length).tolist() for length in side] for side in sides)
-    return TokenPairs(*(Sentences.from_ids(side, VOCABULARY) for side in ids))
+    ids = ([rng.integers(4, vocabulary.size, length).tolist() for length in side] for side in sides)
+    return TokenPairs(*(Sentences.from_ids(side, vocabulary) for side in ids))
 
 
 def time_training(updater: Updater, feed: Feed, steps: int) -> float:
@@ -49,17 +51,20 @@ def speeds(
     sentences: int,
     steps: int,
     turns: int,
-    graphs: bool = False,
+    vocab_size: int = VOCABULARY.size,
 ) -> str:
-    """Medians, in which the first turn's warm-up is lost."""
+    """Medians, in which the first turn's warm-up is lost. Training has the defaults of a long run."""
     retain_freed_memory()
-    dtype, model = choose_dtype(precision, [device]), load_preset(name).build(VOCABULARY, VOCABULARY, True).to(device)
-    updater = Updater(model, nmt.AdamConfig(), 0.1, dtype, replays=graphs)
-    batches = ShuffledBatches(random_pairs(min(3 * tokens, 50_000)), tokens, seed=1)
-    with computing_on(device, precision), closing(Feed(batches, Batching(tokens), Ranks(device))) as feed:
-        time_training(updater, feed, _STEPS_TO_CAPTURE * graphs)
-        rates = {"training": [time_training(updater, feed, steps) for _ in range(turns)]}
-    with closing(engine_for(model, device, precision)) as engine:
+    words, loop, ranks = replace(VOCABULARY, size=vocab_size), nmt.LoopConfig(max_minutes=60), Ranks(device)
+    dtype, model = choose_dtype(precision, [device]), load_preset(name).build(words, words, True).to(device)
+    updater = Updater(model, nmt.AdamConfig(), 0.1, dtype, graphs := wants_graphs(loop, model, dtype, device))
+    pairs = random_pairs(min(3 * tokens, 50_000), words)
+    with computing_on(device, precision):
+        batching = speed_up(updater, loop, pairs, tokens, ranks, 0.0)
+        with closing(Feed(ShuffledBatches(pairs, tokens, seed=1), batching, ranks)) as feed:
+            time_training(updater, feed, _STEPS_TO_CAPTURE * graphs)
+            rates = {"training": [time_training(updater, feed, steps) for _ in range(turns)]}
+    with closing(engine_for(load_preset(name).build(VOCABULARY, VOCABULARY, True), device, precision)) as engine:
         for beam in (1, 4):
             segments = random_segments(sentences, beam, OUTPUT_LENGTH)
             rates[f"beam {beam}"] = [sentences * OUTPUT_LENGTH / seconds_for(engine, segments) for _ in range(turns)]
@@ -77,13 +82,13 @@ def main() -> None:
     parser.add_argument("--batch-tokens", type=int, default=16_384)
     parser.add_argument("--sentences", type=int, default=256, help="in a batch to decode")
     parser.add_argument("--steps", type=int, default=15)
-    parser.add_argument("--cuda-graphs", action="store_true", help="as train.cuda_graphs=true")
+    parser.add_argument("--vocab-size", type=int, default=VOCABULARY.size, help="in training")
     arguments = parser.parse_args()
 
     device = choose_devices(arguments.devices)[0]
     print(f"{hardware(device)}; medians of {TURNS}", flush=True)
     for name in arguments.models:
-        sizes = (arguments.batch_tokens, arguments.sentences, arguments.steps, TURNS, arguments.cuda_graphs)
+        sizes = (arguments.batch_tokens, arguments.sentences, arguments.steps, TURNS, arguments.vocab_size)
         print(f"{name}: {speeds(name, device, arguments.precision, *sizes)}", flush=True)
 
 

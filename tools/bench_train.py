@@ -4,21 +4,24 @@ eole needs an environment of its own; docs/performance.md says how to make it.
 """
 
 import argparse
+import random
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import partial
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from eole_setup import ON_A_GPU, PRECISIONS, precisions, training_command
+from invented_corpus import as_long_as_news, invented_pairs
 from measure import MULTI30K, hardware, print_table, take_turns
 from peers import Speed, nmt_speed, peer_speed, write_pieces
 
 from nmt.models.config import load_preset
 from nmt.parallel.devices import choose_devices
 
+INVENTED_PAIRS = 200_000
 REPORTS = 3  # each system's first is left out as warm-up
 DROPOUT = 0.1  # everywhere, since eole has one rate for a block's output and for its activations
 LIKE_EOLE = {"model.positions": "sinusoid", "model.gated": "false", "model.activation": "relu", "optim": "adam"}
@@ -36,6 +39,7 @@ def time_nmt(arguments: argparse.Namespace, work: Path, turn: int) -> Speed:
         **{f"model.{name}dropout": DROPOUT for name in ("", "attention_", "activation_")},
         "train.max_steps": arguments.steps,
         "train.log_every": arguments.steps // REPORTS,
+        "train.compile": arguments.compile,
         "devices": arguments.device,
         "precision": arguments.precision,
         "seed": turn,
@@ -43,9 +47,12 @@ def time_nmt(arguments: argparse.Namespace, work: Path, turn: int) -> Speed:
     return nmt_speed(keys)
 
 
-def time_eole(arguments: argparse.Namespace, work: Path, precision: str, parts: int, turn: int) -> Speed:
+def time_eole(
+    arguments: argparse.Namespace, work: Path, precision: str, parts: int, compiles: bool, turn: int
+) -> Speed:
     training = {
-        "model_path": f"eole {precision} {parts} {turn}",
+        "model_path": f"eole {precision} {parts} {compiles} {turn}",
+        "torch_compile": compiles,
         "train_steps": arguments.steps,
         "batch_size": arguments.batch_tokens // parts,
         "accum_count": [parts],
@@ -60,6 +67,14 @@ def time_eole(arguments: argparse.Namespace, work: Path, precision: str, parts: 
     sizes = asdict(load_preset(arguments.model))
     command = training_command(arguments.eole, work, sizes, training, arguments.steps // REPORTS, turn)
     return peer_speed(command, work, arguments.vocab_size)
+
+
+def invent_corpus(arguments: argparse.Namespace, work: Path) -> None:
+    draw = random.Random(0)
+    pairs = islice(as_long_as_news(invented_pairs(draw, arguments.vocab_size // 2), draw), INVENTED_PAIRS)
+    arguments.source, arguments.target = paths = work / "source", work / "target"
+    for path, lines in zip(paths, zip(*pairs, strict=True), strict=True):
+        path.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
 def median_speeds(systems: Mapping[str, Callable[[int], Speed]], turns: int) -> dict[str, Speed]:
@@ -87,6 +102,8 @@ def main() -> None:
     parser.add_argument("--eole", type=Path, required=True, help="the eole command, in its own environment")
     parser.add_argument("--source", type=Path, default=MULTI30K / "train.en")
     parser.add_argument("--target", type=Path, default=MULTI30K / "train.de")
+    parser.add_argument("--invented", action="store_true", help="make up a corpus, in place of those two")
+    parser.add_argument("--compile", action="store_true", help="as in a long run on a GPU; eole tries both ways")
     parser.add_argument("--model", default="transformer_small")
     parser.add_argument("--vocab-size", type=int, default=8000)
     parser.add_argument("--batch-tokens", type=int, default=4096)
@@ -108,11 +125,14 @@ def main() -> None:
     )
     with TemporaryDirectory() as scratch:
         work = Path(scratch)
+        if arguments.invented:
+            invent_corpus(arguments, work)
         write_pieces(arguments.source, arguments.target, arguments.vocab_size, work)
-        peers = {
-            f"eole {one}, {parts} × {arguments.batch_tokens // parts}": partial(time_eole, arguments, work, one, parts)
-            for one, parts in product(precisions(arguments.precision, arguments.device), arguments.parts)
-        }
+        peers: dict[str, Callable[[int], Speed]] = {}
+        kinds = precisions(arguments.precision, arguments.device)
+        for one, parts, compiles in product(kinds, arguments.parts, {False, arguments.compile}):
+            name = f"eole {one}{', compiled' * compiles}, {parts} × {arguments.batch_tokens // parts}"
+            peers[name] = partial(time_eole, arguments, work, one, parts, compiles)
         medians = median_speeds({"nmt": partial(time_nmt, arguments, work), **peers}, arguments.turns)
     print_comparison(medians.pop("nmt"), medians)
 

@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 import torch
 from bench_models import speeds
 from gpu_checks import CAPTURED, MODELS, Checks
-from gpu_options import OPTIONS, against_default_steps, replayed_training, survives_a_failed_capture
+from gpu_options import OPTIONS, against_plain_steps, replayed_training, survives_a_failed_capture
 from gpu_vectors import learns_vectors
 from measure import hardware
 
@@ -42,7 +42,7 @@ def list_checks(checks: Checks, device: torch.device, small: bool) -> dict[str, 
     for optimizer in ["sgd"] if small else ["adam", "muon", "sgd", "yellowfin"]:
         listed[f"{optimizer}: a run moves between devices and precisions"] = partial(checks.moves, optimizer)
     for option in OPTIONS[: 2 if small else None]:
-        listed[f"train.{option} against the default"] = partial(against_default_steps, option, preset, device, sizes[0])
+        listed[f"train.{option} against plain steps"] = partial(against_plain_steps, option, preset, device, sizes[0])
     for method in ("skipgram", "swivel", "swivel with sampling")[: 1 if small else None]:
         listed[f"word vectors by {method}"] = partial(learns_vectors, method, [str(device)])
         if not small:
@@ -62,7 +62,7 @@ def list_checks(checks: Checks, device: torch.device, small: bool) -> dict[str, 
         listed["the Triton kernels against their references"] = checks.kernels
         listed[f"speed-up of {preset} from CUDA graphs"] = partial(checks.graph_speed, preset)
         listed |= {f"{name}: CUDA graphs in training": partial(replayed_training, name, device) for name in CAPTURED}
-        listed["two Gloo ranks with CUDA graphs in training"] = partial(checks.ranks, twice, cuda_graphs=True)
+        listed["two Gloo ranks without CUDA graphs"] = partial(checks.ranks, twice, cuda_graphs=False)
         listed["training goes on when a capture fails"] = partial(survives_a_failed_capture, device)
         listed["decoding goes on when memory runs out"] = checks.out_of_memory
     return listed

@@ -37,7 +37,8 @@ from nmt.log import log
 from nmt.models.config import load_preset
 from nmt.parallel.devices import choose_dtype, computing_on
 from nmt.parallel.ranks import Ranks
-from nmt.train.feed import Batching, Feed
+from nmt.train.fast_path import speed_up
+from nmt.train.feed import Feed
 from nmt.train.updater import Updater
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -88,7 +89,9 @@ class Checks:
         return _agreement(results[1], results[0], 1e-4)
 
     def trains_and_decodes(self, name: str, precision: str) -> str:
-        folder = self._fit(model=MODELS[name].changed(dropout=0.1), precision=precision)
+        with patch.object(log, "warning") as warning:
+            folder = self._fit(model=MODELS[name].changed(dropout=0.1), precision=precision)
+        require("without" not in str(warning.call_args_list), str(warning.call_args_list))  # the kernels, or the graphs
         losses, scores = _falling_losses(folder), []
         for device, kind in ((str(self._device), precision), ("cpu", "fp32")):
             translator = nmt.Translator.load(folder, devices=device, precision=kind, allow_code=True)
@@ -123,7 +126,10 @@ class Checks:
     def never_waits(self, name: str) -> str:
         device, model = self._device, MODELS[name].changed(dropout=0.1).build(VOCABULARY, VOCABULARY, True)
         tokens = 4096 if device.type == "cuda" else 64  # a large batch takes other kernels
-        feed = Feed(ShuffledBatches(random_pairs(500), 2 * tokens, seed=1), Batching(tokens), Ranks(device))
+        pairs, loop = random_pairs(500), nmt.LoopConfig(micro_batch_tokens=tokens, compile=False)
+        updater = Updater(model.to(device), nmt.SGDConfig(), 0.1, torch.float32)
+        batching = speed_up(updater, loop, pairs, 2 * tokens, Ranks(device), 0)
+        feed = Feed(ShuffledBatches(pairs, 2 * tokens, seed=1), batching, Ranks(device))
         optimizers = [(choose_dtype("auto", [device]), kind()) for kind in (nmt.AdamConfig, nmt.MuonConfig)]
         with computing_on(device, "auto"), closing(feed), ExitStack() as afterwards:
             afterwards.callback(_forbid_waiting, device, False)
@@ -171,19 +177,9 @@ class Checks:
 
     def kernels(self) -> str:
         """The test suite's comparisons with the references, which without a GPU run in Triton's interpreter."""
-        tests = Path(__file__).parents[1] / "tests/test_triton.py"
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            "-q",
-            "-x",
-            "--tb=short",
-            str(tests),
-            "-k",
-            "not (compiles or search)",
-        ]
-        result = subprocess.run(command, capture_output=True, text=True, cwd=tests.parents[1])
+        files = ["tests/test_triton.py", "tests/test_triton_training.py"]
+        command = [sys.executable, "-m", "pytest", "-qx", "--tb=short", *files, "-k", "not (compiles or search)"]
+        result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
         require(result.returncode == 0, result.stdout + result.stderr)
         return result.stdout.splitlines()[-1]
 
@@ -224,7 +220,7 @@ class Checks:
     def _engine(self, config: Any, precision: str, may_capture: int = True) -> Scheduler:
         return engine_for(config.build(VOCABULARY, VOCABULARY, True), self._device, precision, bool(may_capture))
 
-    def ranks(self, devices: list[str], cuda_graphs: bool = False) -> str:
+    def ranks(self, devices: list[str], cuda_graphs: bool | None = None) -> str:
         loop = nmt.LoopConfig(max_steps=_STEPS, log_every=5, cuda_graphs=cuda_graphs)
         folder = self._fit(devices=devices, optim=_SMOOTH_ADAM, train=loop)
         return f"weights against one rank's: {_agreement(_weights(folder), _weights(self._alone), 1e-4)}"

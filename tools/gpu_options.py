@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -17,30 +18,32 @@ from nmt.log import log
 from nmt.models.config import load_preset
 from nmt.ops.layout import skipping_padding
 from nmt.parallel.devices import choose_dtype, computing_on
-from nmt.train.layering import wrap_layers
+from nmt.parallel.ranks import Ranks
+from nmt.train.fast_path import speed_up
 from nmt.train.updater import Updater
 
-OPTIONS = ("skip_padding", "recompute", "compile", "cuda_graphs")
+PARTS = ("skip_padding", "recompute", "compile", "cuda_graphs")
+OPTIONS = (*PARTS, "skip_padding, compile and cuda_graphs")
 _MOST_DIFFERENCE = 0.05  # of the gradient's norm; two routes in bf16 round differently
 
 
-def against_default_steps(option: str, preset: str, device: torch.device, tokens: int) -> str:
-    """On sentences of 15 to 30 tokens, so a quarter of a batch is padding. With skip_padding, a GPU in a half
-    precision runs variable-length attention."""
+def against_plain_steps(option: str, preset: str, device: torch.device, tokens: int) -> str:
+    """On sentences of 15 to 30 tokens, so a quarter of a batch is padding. Each option also has the fused loss."""
     model = load_preset(preset).changed(dropout=0.0).build(VOCABULARY, VOCABULARY, True).to(device)
-    batches = [_ragged_batch(tokens // 30 + extra, device) for extra in range(3)]
+    batches = [_ragged_pairs(tokens // 30 + extra) for extra in range(3)]
     return _compared(_steps(model, batches, option), _steps(model, batches), _MOST_DIFFERENCE)
 
 
 def replayed_training(name: str, device: torch.device) -> str:
     """Two shapes take turns. With dropout, each replay must draw its own."""
-    batches = [_ragged_batch(sentences, device) for sentences in (17, 40, 18)]
+    batches = [_ragged_pairs(sentences) for sentences in (17, 40, 18)]
     model = CAPTURED[name].build(VOCABULARY, VOCABULARY, True).to(device)
-    found = _compared(_steps(model, batches, "cuda_graphs", "fp32"), _steps(model, batches, None, "fp32"), 1e-3)
+    replayed = _steps(model, batches, "skip_padding and cuda_graphs", "fp32")
+    found = _compared(replayed, _steps(model, batches, "", "fp32"), 1e-3)
     model = CAPTURED[name].changed(dropout=0.3).build(VOCABULARY, VOCABULARY, True).to(device)
     updater = Updater(model, nmt.SGDConfig(), 0.1, choose_dtype("auto", [device]), replays=True)
     with computing_on(device, "auto"), patch.object(log, "warning") as warning:
-        losses = {float(updater.update(batches[:1], 0.0).metrics["loss"]) for _ in range(6)}
+        losses = {float(updater.update([_whole(batches[0], device)], 0.0).metrics["loss"]) for _ in range(6)}
     require(not warning.called and len(losses) == 6, f"six draws of dropout gave {losses}; {warning.call_args}")
     return found
 
@@ -50,7 +53,7 @@ def survives_a_failed_capture(device: torch.device) -> str:
     model.decoder_norm.register_forward_hook(lambda _, __, states: states * float(states.isfinite().all()))
     updater = Updater(model, nmt.AdamConfig(), 0.1, choose_dtype("auto", [device]), replays=True)
     with computing_on(device, "auto"), patch.object(log, "warning") as warning:
-        first, *_, last = (updater.update([_ragged_batch(9, device)], 0.01).metrics["loss"] for _ in range(9))
+        first, *_, last = (updater.update([_whole(_ragged_pairs(9), device)], 0.01).metrics["loss"] for _ in range(9))
     torch.cuda.empty_cache()
     require(warning.call_count == 1 and last < first, f"{warning.call_count} warnings; loss {first} to {last}")
     return "one warning, and the loss falls"
@@ -62,21 +65,30 @@ def _compared(found: tuple[torch.Tensor, float], expected: tuple[torch.Tensor, f
     return f"the gradient differs by {difference:.2%}; {expected[1] / found[1]:.2f}x the speed"
 
 
-def _ragged_batch(sentences: int, device: torch.device) -> Batch:
+def _ragged_pairs(sentences: int) -> TokenPairs:
     rng = np.random.default_rng(sentences)
     ids = [[rng.integers(4, VOCABULARY.size, rng.integers(14, 30)).tolist() for _ in range(sentences)] for _ in "st"]
-    return TokenPairs(*(Sentences.from_ids(side, VOCABULARY) for side in ids)).batch(np.arange(sentences), device)
+    return TokenPairs(*(Sentences.from_ids(side, VOCABULARY) for side in ids))
+
+
+def _whole(pairs: TokenPairs, device: torch.device, is_varlen: bool = False) -> Batch:
+    return pairs.batch(np.arange(len(pairs)), device, is_varlen=is_varlen)
 
 
 def _steps(
-    model: nmt.Model, batches: Sequence[Batch], option: str | None = None, precision: str = "auto"
+    model: nmt.Model, parts: Sequence[TokenPairs], option: str = "", precision: str = "auto"
 ) -> tuple[torch.Tensor, float]:
     """The first batch's gradient, and the time of an update on each batch, once all have been seen and captured."""
-    model, device = copy.deepcopy(model), batches[0].source.device
-    wrap_layers(model, option == "recompute", option == "compile")
-    updater = Updater(model, nmt.AdamConfig(), 0.1, choose_dtype(precision, [device]), option == "cuda_graphs")
-    skipping = skipping_padding(option == "skip_padding")
-    with computing_on(device, precision), skipping, patch.object(log, "warning") as warning:
+    model, device = copy.deepcopy(model), next(model.parameters()).device
+    keys: dict[str, Any] = {key: key in option for key in PARTS}
+    updater = Updater(model, nmt.AdamConfig(), 0.1, choose_dtype(precision, [device]), keys["cuda_graphs"])
+    with (
+        computing_on(device, precision),
+        skipping_padding(keys["skip_padding"]),
+        patch.object(log, "warning") as warning,
+    ):
+        is_varlen = bool(option) and speed_up(updater, nmt.LoopConfig(**keys), parts[0], 1, Ranks(device), 0).is_varlen
+        batches = [_whole(pairs, device, is_varlen) for pairs in parts]
         for _ in range(4):
             started = clock(device)
             for batch in batches:
