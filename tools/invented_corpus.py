@@ -19,14 +19,14 @@ def invented_pairs(draw: random.Random, words: int) -> Iterator[Pair]:
     weights = list(accumulate(1 / (rank + 3) for rank in range(words)))
     while True:
         sources, targets = zip(*draw.choices(lexicon, cum_weights=weights, k=draw.randint(2, 6)), strict=True)
-        yield " ".join(sources) + ".", " ".join([*targets[1:], targets[0]]) + "."
+        yield " ".join(sources), " ".join([*targets[1:], targets[0]])
 
 
 def as_long_as_news(pairs: Iterator[Pair], draw: random.Random) -> Iterator[Pair]:
-    """Short sentences end together and hide what refilling gains, so they are joined."""
+    """Short sentences end together and hide what refilling gains, so they are joined as the clauses of one."""
     while True:
         sources, targets, wanted = "", "", min(draw.gammavariate(4, 4.5), 55)
         while sources.count(" ") < wanted:
             source, target = next(pairs)
-            sources, targets = f"{sources} {source}", f"{targets} {target}"
-        yield sources.strip(), targets.strip()
+            sources, targets = f"{sources} {source.rstrip('.')},", f"{targets} {target.rstrip('.')},"
+        yield sources[1:-1] + ".", targets[1:-1] + "."

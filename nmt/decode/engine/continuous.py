@@ -20,7 +20,8 @@ from nmt.models.kv_cache import CacheShape, KVCache
 from nmt.models.state import Memory
 
 _REFILL_SHARE = 1 / 16  # of the slots must be free, so that the encoder has a batch
-_ROWS_FOR_TWO_STEPS = 64  # between syncs. A smaller step waits for launches, and a wasted one costs a caller's time.
+# A step with fewer rows has a sync of its own: it waits for launches, and a wasted one costs a caller's time.
+_STEPS_BETWEEN_SYNCS, _FEWEST_ROWS = 2, 64
 _SOURCE_UNIT = 16  # a GPU's sources are padded to multiples of it, so that few graphs serve them all
 # A group for the encoder ends where a new one costs less than this many more tokens of padding.
 _PADDING_TOKENS = {False: 32, True: 8192}
@@ -136,7 +137,7 @@ class ContinuousPool(SteppingPool):
         if self._layout is None:
             self._layout = self._lay_out()
         ids, oldest, source_span = self._layout
-        for _ in range(2 if self._pads and len(ids) > _ROWS_FOR_TWO_STEPS else 1):
+        for _ in range(_STEPS_BETWEEN_SYNCS if self._pads and len(ids) > _FEWEST_ROWS else 1):
             span = self.kind.capacity if self._graphs else self._span(oldest)
             self._run((ids.size(0), source_span), partial(self._step, ids, span, source_span))
             self._steps += 1

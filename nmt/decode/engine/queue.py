@@ -69,7 +69,8 @@ class Queue:
                 longest = max(longest, line[0].segment.length)
                 if taken and longest * (len(taken) + 1) > tokens:
                     break
-                taken.append(line.popleft())
+                at_once = min(count - len(taken), len(line)) if len(callers) == 1 and tokens == math.inf else 1
+                taken += [line.popleft() for _ in range(at_once)]
                 callers.move_to_end(caller) if line else callers.pop(caller)
             if not callers:
                 self._waiting.pop(kind, None)
