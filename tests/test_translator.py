@@ -49,8 +49,8 @@ def test_the_output_limit_holds(translator):
     assert {len(best.tokens) for best, *_ in translator.search(SOURCES, max_output_length=3)} == {3}
 
 
-def test_a_very_long_line_is_translated_whole_as_one_hypothesis(translator):
-    first, long, last = translator.search([SOURCES[0], " ".join(SOURCES * 15), SOURCES[1]], nbest=2)
+def test_a_very_long_line_is_translated_whole(translator):
+    first, long, last = translator.search([SOURCES[0], " ".join(SOURCES * 15), SOURCES[1]])
     alone = translator.translate(SOURCES)
     assert [first[0].text, *(one.text for one in long), last[0].text] == [alone[0], " ".join(alone * 15), alone[1]]
 

@@ -103,8 +103,8 @@ class SearchConfig:
                 raise UserError(f"{one} and {other} cannot be combined, since {reason}; leave out one of them")
         if self.raw and (idle := {key for key in used.intersection(_TEXT_KEYS) if getattr(self, key)}):
             raise UserError(f"{min(idle)} has no effect with raw=true, which turns the text layer off; leave one out")
-        if self.task == "translate" and self.asks_for_edits:
-            raise UserError("draft, keep_bias, rounds and the formats diff and m2 are for correcting; leave out task")
+        if self.task == "translate" and self.rounds > 1:
+            raise UserError("rounds is for correcting; leave out rounds, or task=translate")
         if not self.sample and (idle := used.intersection(_SAMPLING_KEYS)):
             raise UserError(f"{min(idle)} has no effect without sample=true; add that, or leave it out")
         if self.sample and (self.beam or 1) > 1:

@@ -21,11 +21,6 @@ def alphabet_of(spec: EnsembleSpec) -> Alphabet:
     return Alphabet([spec.tokenizers.source, *spec.other_sources])
 
 
-def source_tags(spec: EnsembleSpec, source_prefix: str, alphabet: Alphabet) -> Tags:
-    usage = spec.usage
-    return Tags(source_prefix, usage.tags, usage.inherited_tags, spec.tokenizers.are_imported, alphabet.is_one_token)
-
-
 class Frontend:
     """It stays the same from one window of lines to the next."""
 
@@ -38,9 +33,20 @@ class Frontend:
             )
         self.spec, self.config, self._options = spec, config, dict[str, Options]()
         self.corrects = config.task == "correct" or (config.task == "auto" and (spec.corrects or config.asks_for_edits))
-        self.tags = None if config.raw else source_tags(spec, config.source_prefix, alphabet)
+        self.tags = None if config.raw else self._tags(alphabet)
         self.prefix = config.source_prefix if self.tags is None else self.tags.default or ""  # of a line with no tag
         self.task = self._task(self.tags, alphabet) if self.tags else Raw(self.prefix, alphabet)
+
+    def _tags(self, alphabet: Alphabet) -> Tags:
+        usage, is_pretrained = self.spec.usage, self.spec.tokenizers.are_imported
+        return Tags(
+            self.config.source_prefix,
+            usage.tags,
+            usage.inherited_tags,
+            alphabet.is_one_token,
+            is_pretrained=is_pretrained,
+            corrects=self.corrects,
+        )
 
     def _task(self, tags: Tags, alphabet: Alphabet) -> Task:
         config, usage = self.config, self.spec.usage

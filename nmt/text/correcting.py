@@ -9,30 +9,38 @@ from nmt.text.edits import Edit, find_edits
 from nmt.text.masking import Masked
 from nmt.text.normalisation import INVISIBLE
 from nmt.text.protected import STAND_IN
+from nmt.text.sentences import Range
 from nmt.text.unmasking import unmask
 
 
 def corrected(original: str, masked: Masked, seen: str, output: str) -> str:
-    """`seen` is what the tokenizer made of the masked text. An edit that touches a protected span is left out."""
+    """`seen` is what the tokenizer made of the masked text. If the model has harmed a span, no edit may touch any."""
     text = restore(masked.text, seen, output)
-    if masked.stand_ins:
+    if original == masked.plain == masked.text and not masked.spans:
+        return text
+    is_harmed = bool(masked.missing(text)) or sorted(STAND_IN.findall(text)) != sorted(STAND_IN.findall(masked.text))
+    if is_harmed and masked.stand_ins:
         names = [name.span() for name in STAND_IN.finditer(masked.text)]
         edits = (edit for edit in find_edits(masked.text, text) if not STAND_IN.search(edit.correction))
         text = _applied(masked.text, [edit for edit in edits if not _touches(edit, names)])
-    if masked.is_in_capitals:
-        text = text.upper()
-    elif original == masked.plain and not masked.spans:
-        return text
-    text = unmask(masked, text, needs_all=False)[0]
-    edits = (edit for edit in find_edits(masked.plain, text) if not _touches(edit, masked.spans))
-    is_real = (lambda edit: edit.original.upper() != edit.correction) if masked.is_in_capitals else None
-    return _with_original_characters(original, masked.plain, filter(is_real, edits))
+    text = unmask(masked, text.upper() if masked.is_in_capitals else text, needs_all=False)[0]
+
+    def is_safe(edit: Edit) -> bool:
+        if masked.is_in_capitals and edit.original.upper() == edit.correction:
+            return False
+        # The model saw other spacing beside a span than the user wrote.
+        return not ((is_harmed or _is_spacing(edit)) and _touches(edit, [span[:2] for span in masked.spans]))
+
+    return _with_original_characters(original, masked.plain, filter(is_safe, find_edits(masked.plain, text)))
 
 
-def _touches(edit: Edit, spans: Sequence[tuple[int, int] | tuple[int, int, str]]) -> bool:
-    """A change of spacing beside a span counts, since the model saw other spacing there."""
-    reach = not (edit.original + edit.correction).strip()
-    return any(edit.start - reach < span[1] and span[0] < edit.end + reach for span in spans)
+def _is_spacing(edit: Edit) -> bool:
+    return not (edit.original + edit.correction).strip()
+
+
+def _touches(edit: Edit, ranges: Sequence[Range]) -> bool:
+    reach = _is_spacing(edit)
+    return any(edit.start - reach < end and start < edit.end + reach for start, end in ranges)
 
 
 def _applied(text: str, edits: Iterable[Edit]) -> str:
@@ -54,8 +62,8 @@ def _with_original_characters(original: str, plain: str, edits: Iterable[Edit]) 
     for edit in edits:
         old, new = origins[edit.start + 1 : edit.end + 1], ""
         for kind, start, end, first, last in _opcodes(edit.original, edit.correction):
-            own = "".join(old[start:end])
-            new += own if kind == "equal" else edit.correction[first:last] + "".join(INVISIBLE.findall(own))
+            hidden = INVISIBLE.findall("".join(origin[1:] for origin in old[start:end]))
+            new += "".join(old[start:end] if kind == "equal" else [edit.correction[first:last], *hidden])
         if _odd_spaces(new) >= _odd_spaces("".join(old)):
             origins[edit.start + 1 : edit.end + 1] = [""] * len(old)
             origins[edit.end] += new

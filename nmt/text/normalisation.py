@@ -15,7 +15,7 @@ _ODD_FORMS = re.compile("[\ufb00-\ufb06０-９Ａ-Ｚａ-ｚ]+")  # ligatures, a
 _ODD_APOSTROPHE = re.compile(r"[`´](?<=\w.)(?=\w)")
 _WORD = regex.compile(r"(?<![\w'’])\p{L}[\p{L}\p{M}]*+|(?<=\W['’]|^['’])\p{L}[\p{L}\p{M}]*+")
 _FIRST_LETTER = regex.compile(r"^\W*+\p{L}")
-_FEWEST_CAPITALS, _CAPITALS_FOR_A_SMALL_LETTER = 4, 9
+_FEWEST_CAPITALS, _CAPITALS_FOR_ANOTHER_LETTER = 4, 9
 _CONTROLS = re.compile(" ?[\x00-\x1f\x7f-\x9f\u2028\u2029][ \x00-\x1f\x7f-\x9f\u2028\u2029]*")
 
 # What a model is given in place of a typographic mark that it lacks.
@@ -38,11 +38,11 @@ def normalise(text: str) -> str:
 
 
 def is_in_capitals(text: str) -> bool:
-    """A few small letters may be among them, as in McDONALD or 1990s."""
+    """A few other letters may be among them, as in McDONALD. An acronym in Chinese text is not enough."""
     if not (text.isupper() or text[1:8].isupper()):
         return False
     capitals = sum(map(str.isupper, text))
-    return capitals >= max(_FEWEST_CAPITALS, _CAPITALS_FOR_A_SMALL_LETTER * sum(map(str.islower, text)))
+    return capitals >= max(_FEWEST_CAPITALS, _CAPITALS_FOR_ANOTHER_LETTER * (sum(map(str.isalpha, text)) - capitals))
 
 
 def truecase(text: str, usual_case: Callable[[str], str], starts_a_sentence: bool) -> str:

@@ -24,10 +24,10 @@ _WEAK_START = regex.compile(rf"(?<=[{_STOPS}]\s{{1,4}})[\p{{Ll}}\d]")
 # Each of these matches at a stop, and most look behind it.
 _ABBREVIATION = regex.compile(
     r"(?<=\b(?i:mrs?|ms|mx|dr|prof|mme|cllr|ft|vol|approx|incl|excl|inkl|zzgl|bspw|bzw|abs))\."
-    r"|(?<=(?:^|[.!?] )M)\."
+    r"|(?<=(?:^|[.!?»] )M)\."
     r"|(?<=\b[ap]\.m)\. (?:\p{Lu}{1,3}T|UTC|Eastern|Pacific|Central|\p{Lu}\p{Ll}{2,5}day)\b"
 )
-_ENGLISH_WORD = regex.compile(r"(?<=\s(?:me|no|may|miss|art|ill|fed|arc|ore|ref|ok|OK))\.\W{1,4}\p{Lu}")
+_ENGLISH_END = regex.compile(r"(?<=\s(?:me|no|may|miss|art|ill|fed|arc|ore|ref|ok|OK|\d\d?))\.\W{1,4}\p{Lu}")
 _GERMAN_ORDINAL = regex.compile(
     r"(?<=\b(?i:(?<!\bI )am|im|[vz]om|zu[mr]|beim|d(?:e[mnrs]|ie|as)|(?:[ms]?ein|ihr|jed|unser)(?:e[mnrs]?)?)"
     r"\s\d{1,3})\."
@@ -35,7 +35,7 @@ _GERMAN_ORDINAL = regex.compile(
 )
 _SPEAKER = regex.compile(r"""[!?]['"”’]{1,2} (?:\p{Lu}[\w.]{1,20} ){1,3}(?:said|says|asks|\w{2,12}ed)[.,]""")
 _LONG_WORD = regex.compile(r"(?<=\p{L}{5}|\s)[.?!](?!\.)")
-_ANY_WORD = regex.compile(r"(?<=\p{L}{2}|\s)[.?!]+(?<!\.\.)\s")
+_ANY_WORD = regex.compile(r"(?<=\p{L}{2}|\d{4}|\s)[.?!]+(?<!\.\.)\s")
 # English gives these words a capital only at the start of a sentence, or else in a title or as a label.
 find_run_on = re.compile(r"[ATF](?<=[a-z]{3} .)(?:(?<=A)n?|(?<=T)(?:he|here|wo|hree)|(?<=F)(?:our|ive)) [a-z]").search
 _TITLE_OR_LABEL = regex.compile(
@@ -84,15 +84,17 @@ def _sentence_ends(line: str, language: str | None) -> Iterator[regex.Match[str]
     word_before_a_weak_start = _ANY_WORD if line.lstrip()[0].islower() else _LONG_WORD
     for end in ends:
         at, following = end.start(), line[end.end()]
-        if at in quoted or _ABBREVIATION.match(line, at) or _SPEAKER.match(line, at):
+        if at in quoted or any(pattern.match(line, at) for pattern in (_ABBREVIATION, _GERMAN_ORDINAL, _SPEAKER)):
             continue
-        if language in (None, "de") and _GERMAN_ORDINAL.match(line, at):
+        if line[at] in _WIDE_STOPS:
+            if not (end["closers"] and following in "とっ"):  # in Japanese, these end a quotation inside a sentence
+                yield end
             continue
         if following.islower() and (end["closers"] or not word_before_a_weak_start.match(line, at)):
             continue
         if following.isdigit() and not (end["closers"] or _ANY_WORD.match(line, at)):
             continue
-        if end.end("stop") in stops or (language in (None, "en") and _ENGLISH_WORD.match(line, at)):
+        if end.end("stop") in stops or (language in (None, "en") and _ENGLISH_END.match(line, at)):
             yield end
 
 

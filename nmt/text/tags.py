@@ -20,8 +20,10 @@ class Tags:
         source_prefix: str,
         needed: Sequence[str],
         allowed: Sequence[str],
-        is_pretrained: bool,
         is_one_token: Callable[[str], bool],
+        *,
+        is_pretrained: bool,
+        corrects: bool,
     ) -> None:
         """A source needs one of `needed`, unless there are none or one is empty. It may have one of `allowed`."""
         self._choices, self._is_one_token = [tag for tag in needed if tag], None if is_pretrained else is_one_token
@@ -31,7 +33,7 @@ class Tags:
         names = [re.escape(name) + r"\b" * name[-1].isalnum() for name in sorted(self._known, key=len, reverse=True)]
         # After a source_prefix, words that look like a task's prefix are text to translate.
         typed = [*names, *[_T5_PREFIX] * is_pretrained] if not self._given.strip() else []
-        self._typed = re.compile("|".join([*typed, _LANGUAGE_TAG]))
+        self._typed = re.compile("|".join([*typed, *[_LANGUAGE_TAG] * (not corrects)]) or "(?!)")
         if self._given.strip() and self._choices and not self._given.lstrip().startswith(tuple(self._known)):
             problem = f"this model was not trained with source_prefix={self._given!r}"
             if self._is_needed or self._typed.match(self._given):

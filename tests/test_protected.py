@@ -1,0 +1,219 @@
+"""Protected spans come out once each, whatever the model writes."""
+
+import random
+import re
+import time
+
+import pytest
+from helpers import UNSEEN, write_lines
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scripted import Scripted
+
+import nmt
+
+WORDS = [
+    *(
+        "https://example.org/a_(b)?lang=en&x=1#top",
+        "www.example.com/Über",
+        "example.org",
+        "o'neil.b+c@mail.example.com",
+    ),
+    *("`pip install x`", "``a ` b. C``", "/usr/bin/env", r"C:\new\file.txt", "--dry-run", "&nbsp;"),
+    *("%s", "%(n)d", "%1$-5.2lf", "%@", "%PATH%", "{name}", "{0:>{w}}", "{}", "{{ user.name }}", "${x}", "$HOME"),
+    *("{n, plural, one {# file} other {# files}}", "Dvořák", "Łódź", "₹300", "北京"),
+]
+OTHERS = [
+    '<a href="x>y" hidden>',
+    "</a>",
+    "<br/>",
+    "<0>",
+    "😀",
+    "👍🏽",
+    "👩\u200d👩\u200d👧",
+    "🇩🇪",
+    "❤\ufe0f",
+    "1\ufe0f\u20e3",
+]
+SOURCES = [source for source, _ in UNSEEN]
+
+
+@pytest.fixture(scope="module")
+def scripted(trained):
+    return Scripted(trained)
+
+
+def forgetful(source):
+    """Like a model that never learnt to copy: it writes junk for a stand-in, and loses other scripts."""
+    return re.sub(r"X\d+|[^ -~]", "12", source)
+
+
+@pytest.mark.parametrize("span", WORDS + OTHERS)
+def test_a_span_is_hidden_from_the_model_and_comes_back_in_its_place(scripted, span):
+    best = scripted(
+        f"We use {span}, you see.",
+        lambda source: source.replace("We use", "Wir nutzen").encode("ascii", "ignore").decode(),
+    )
+    assert (best.text, best.warnings, scripted.sources[-1]) == (
+        f"Wir nutzen {span}, you see.",
+        (),
+        "We use X1, you see.",
+    )
+
+
+@pytest.mark.parametrize(
+    "line", ["It is 50% off, or 5%of it.", "Pay US$5 and/or 1/2 - no--way.", "He said `` no '' to AT&T ."]
+)
+def test_ordinary_text_is_not_taken_for_a_span(scripted, line):
+    assert scripted(line).text == line and scripted.sources == [line]
+
+
+@pytest.mark.parametrize(
+    ("line", "source", "output", "expected"),
+    [
+        ("Send %(a)s to %(b)s.", "Send X1 to X2.", "An X2 geht X1.", "An %(b)s geht %(a)s."),
+        ("A <b>new</b> mail", "A X1 new X2 mail", "Eine X1 neue X2-Mail", "Eine <b>neue</b> Mail"),
+        ("A <b>new</b> mail", "A X1 new X2 mail", "Eine X2 neue X1 Mail", "Eine <b>neue</b> Mail"),
+        ("<p><b>Two</b> men</p>", "X1 Two X2 men", "Es sind X1 zwei X2", "<p>Es sind <b>zwei</b></p>"),
+        ("🎉 We won! 🎉", "We won!", "Sieg!", "🎉 Sieg! 🎉"),
+        ("Width: %dpx of %d/%d", "Width: X1 px of X2", "Breite: X1 px von X2", "Breite: %dpx von %d/%d"),
+        ("See the www.a.org page", "See the X1 page", "Siehe die X1-Seite", "Siehe die www.a.org Seite"),
+        ("The BMW X1 is {x}.", "The BMW X1 is X2.", "X2 ist der BMW X1.", "{x} ist der BMW X1."),
+        ("The BMW X2 is {x}.", "The BMW X1 is X2.", "X2 ist der BMW X1.", "{x} ist der BMW X2."),
+        ("The BMW X1 is new.", "The BMW X1 is new.", "Der X1 ist ein X1.", "Der X1 ist ein X1."),
+        ("Hello {name}!", "Hello X1!", "Hallo X1 X1, X7!", "Hallo {name},!"),
+        ("I like {x}.", "I like X1.", "我喜欢X1。", "我喜欢{x}。"),
+        (
+            "It costs 3,000,000.50 in 2018.",
+            "It costs 3,000,000.50 in 2018.",
+            "2018 3.000.000,50.",
+            "2018 3.000.000,50.",
+        ),
+    ],
+)
+def test_what_the_model_reads_and_what_is_made_of_its_output(scripted, line, source, output, expected):
+    assert scripted(line, {source: output}.get).text == expected and scripted.sources == [source]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "A dog 🐶 runs in the park.",
+        "A man in a <b>red</b> shirt reads https://a.org/x on a bench.",
+        "Cannot open '%s': %s",
+        "Dvořák played in Łódź.",
+    ],
+)
+def test_a_model_that_cannot_copy_translates_without_the_spans_and_they_are_inserted(scripted, line):
+    best = scripted(line, forgetful)
+    assert (best.text, best.warnings) == (line, ("span_inserted",)) and "X" not in scripted.sources[-1]
+
+
+def test_a_wrong_number_gets_a_stand_in_and_at_last_is_overwritten(scripted):
+    outputs = {"The loan is $3,000,000,000.": "Es sind 3.000.000 Dollar.", "The loan is X1.": "Es sind X1."}
+    assert scripted("The loan is $3,000,000,000.", outputs.get).text == "Es sind $3,000,000,000."
+    best = scripted("Runner 7 wears number 4817.", lambda source: "Nummer 14 trägt Läufer 7.")
+    assert (best.text, best.warnings) == ("Nummer 4817 trägt Läufer 7.", ("span_inserted",))
+
+
+def test_placeholders_that_are_filled_by_their_order_are_flagged_if_that_changes(scripted):
+    best = scripted("%s has %d mails", lambda source: "X2 Mails hat X1")
+    assert (best.text, best.warnings) == ("%d Mails hat %s", ("placeholders_reordered",))
+
+
+def test_users_add_patterns(scripted, translator):
+    best = scripted("Close bug ABC-12 in Acme Cloud at {x}.", str.upper, protect=r"[A-Z]+-\d+|Acme Cloud|z*")
+    assert best.text == "CLOSE BUG ABC-12 IN Acme Cloud AT {x}."
+    assert scripted("We love Acme Cloud.", str.upper, protect="Acme Cloud").text == "WE LOVE Acme Cloud."
+    with pytest.raises(nmt.UserError, match="not a regular expression"):
+        translator.translate(["a"], protect="(")
+
+
+def test_a_glossary_wins_over_a_rare_word_and_keeps_out_of_an_address(translator):
+    lines = ["The baker paid in Łódź.", "The driver paid at www.baker.org today."]
+    first, second = translator.translate(lines, glossary={"Łódź": "Lodsch", "baker": "Velo"})
+    assert "Lodsch" in first and "Łódź" not in first and "www.baker.org" in second and "Velo" not in second
+
+
+def with_spans(rng, words):
+    """A line, and the spans in it."""
+    spans = rng.sample([*WORDS, *OTHERS, "4817", "31,415,926"], rng.randint(1, 4))
+    for span in spans:
+        words.insert(rng.randint(0, len(words)), span)
+    return " ".join(words), spans
+
+
+def assert_once_each(line, spans, output):
+    assert [output.count(span) for span in spans] == [line.count(span) for span in spans], (line, output)
+
+
+@settings(max_examples=400)
+@given(st.lists(st.text("aX1 .!é中\u200b\t'", max_size=6), max_size=8), st.integers())
+def test_any_texts_spans_survive_any_output(scripted, words, seed):
+    def erratic(source):
+        kept = [
+            word
+            for word in source.split()
+            for _ in range(rng.choice((0, 1, 1, 1, 2)))
+            if word.isascii() and word[0] not in "34"
+        ]
+        words = [*kept, *rng.sample(["X1", "x 2", "X9", "12", "\n", "\0", "-", "ja"], 2)]
+        return " ".join(rng.sample(words, len(words)))
+
+    line, spans = with_spans(rng := random.Random(seed), list(words))
+    for task in ("translate", "correct"):
+        output = scripted(line, erratic, task=task).text
+        assert_once_each(line, spans, output)
+        assert "\n" not in output and "\0" not in output
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"nbest": 3}, {"sample": True, "temperature": 3.0, "nbest": 2}, {"draft": "source"}, {"max_input_length": 6}],
+)
+def test_spans_survive_each_search_of_a_real_model(translator, keys):
+    rng = random.Random(1)
+    cases = [with_spans(rng, source.split()) for source in SOURCES[:30]]
+    for (line, spans), hypotheses in zip(cases, translator.search([line for line, _ in cases], **keys), strict=True):
+        for one in hypotheses:
+            assert_once_each(line, [span for span in spans if "," not in span], one.text)
+
+
+def test_the_command_gives_a_line_for_each_line_of_any_text(run, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr("nmt.decode.windows.WINDOW_LINES", 7)  # so that retries overtake later windows
+    rng = random.Random(2)
+    noise = [*SOURCES[0].split(), *"\0\x1c\x85\u2028\u200b\t.!?", "", "X1", "É", "DOG."]
+    cases = [with_spans(rng, rng.choices(noise, k=rng.randint(0, 12))) for _ in range(100)]
+    write_lines(tmp_path / "in", [line for line, _ in cases])
+    outputs = run("translate", f"model={trained}", "input=in", "devices=cpu", "beam=1").split("\n")
+    for (line, spans), output in zip(cases, outputs[:-1], strict=True):
+        assert_once_each(line, [span for span in spans if "," not in span], output)
+
+
+@pytest.mark.parametrize(
+    "unit",
+    [
+        "a.",
+        ". ",
+        "{a ",
+        "<a b=c ",
+        '<a b="',
+        "`a ",
+        "%(",
+        "a@a.",
+        "http://a(",
+        " /a/",
+        "1,",
+        "- ",
+        "\u200b",
+        '("',
+        "你。",
+    ],
+)
+def test_time_is_linear_in_a_lines_length(scripted, unit):
+    def seconds(count):
+        started = time.process_time()
+        scripted(f"Aa {unit * count} %s", lambda source: "X1")
+        return time.process_time() - started
+
+    assert seconds(16_000) < 24 * max(seconds(2_000), 0.01)
