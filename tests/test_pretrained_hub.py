@@ -27,7 +27,7 @@ class Handler(BaseHTTPRequestHandler):
         is_there = path.exists() and file not in self.server.failing
         content = path.read_bytes() if is_there else b""
         self.send_response(200 if is_there else 403 if path.exists() else 404)
-        if not path.exists():
+        if not (path.exists() or self.server.is_mirror):
             self.send_header("X-Error-Code", "EntryNotFound" if path.parent.exists() else "RepoNotFound")
         self.send_header("X-Repo-Commit", "a" * 40)
         self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
@@ -47,6 +47,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.root, server.asked, server.failing = tmp_path / "hub", [], set()
+        server.is_mirror = False
         server.root.mkdir()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         download = partial(huggingface_hub.hf_hub_download, endpoint=endpoint, token=False)
@@ -69,6 +70,12 @@ def test_a_name_is_fetched_once_and_without_spare_files(name, hub, run):
     assert run("translate", f"model=owner/{name}", *keys) == expected and "pytorch_model.bin" not in hub.asked
     hub.asked.clear()
     assert run("translate", f"model=owner/{name}", *keys) == expected and not hub.asked
+
+
+def test_a_mirror_need_not_say_why_an_optional_file_is_not_found(hub):
+    copy_of("bart", hub.root, ["tokenizer_config.json"])
+    hub.is_mirror = True
+    assert load_spec(find_model("owner/bart")).config == load_spec(checkpoint("bart")).config
 
 
 def test_an_interrupted_fetch_of_shards_is_completed(hub):

@@ -63,6 +63,9 @@ def _download(name: str, file: str, revision: str | None = None) -> Path | None:
     except Exception as error:  # the classes of its HTTP client's errors differ from one release to the next
         if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
             return None
+        # A mirror may not say what it did not find. With a revision, the repository is known to be there.
+        if revision and getattr(getattr(error.__cause__ or error, "response", None), "status_code", None) == 404:
+            return None
         if constants.HF_HUB_OFFLINE:
             raise UserError(
                 f"there is no folder {name}, and it is not in the cache; unset HF_HUB_OFFLINE to fetch it"
