@@ -129,6 +129,17 @@ def test_a_tokenizer_that_cannot_write_a_stand_in_gets_none(config, tmp_path):
     assert texts == [source for source, _ in PAIRS[:1500]]
 
 
+def test_digits_get_pieces_if_there_is_room_and_are_bytes_otherwise(config, tmp_path):
+    def pieces(**keys):
+        return {*prepare(replace(config.data, **keys), tmp_path).tokenizers.source.pieces().values()}
+
+    assert {"▁X", *"0123456789"} <= pieces()
+    with pytest.raises(nmt.UserError) as error:
+        pieces(vocab_size=270)
+    smallest = int(str(error.value).split()[-1])
+    assert "7" not in pieces(vocab_size=smallest)
+
+
 def test_a_small_corpus_is_left_as_it_is(config, tmp_path):
     config.data.train = nmt.CorpusConfig(path=write_lines(tmp_path / "few", map("\t".join, PAIRS[:200])))
     assert sorted(epochs(config, tmp_path / "data")[0]) == sorted(PAIRS[:200])

@@ -2,7 +2,8 @@
 
 import random
 from collections.abc import Collection, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
@@ -45,11 +46,13 @@ def learn_vocabulary(spools: Collection[Spool], config: DataConfig) -> Tokenizer
     for spool in spools:
         sample += spool.pairs(spool.training & spool.draw(spool.size * _SAMPLE_CHARACTERS // characters))
     log.info(f"Training SentencePiece on {len(sample)} pairs.")
-    # Stand-ins and digits are easier to copy as pieces than as bytes, and a corpus may have few of them.
-    required = "".join(ALPHABET) if _augmented_share(spools, config) else ""
-    sample += [(" ".join(required),) * 2] * (len(sample) // 200 if required else 0)
     size = config.vocab_size or default_vocab_size(sum(spool.size for spool in spools))
-    return train_tokenizers(sample, size, config.joint_vocab, sorted({*config.tags().values()}), required)
+    train = partial(train_tokenizers, size=size, joint=config.joint_vocab, tags=sorted({*config.tags().values()}))
+    if _augmented_share(spools, config):  # stand-ins and digits are easier to copy as pieces than as bytes
+        examples = [(" ".join(ALPHABET), " ".join(ALPHABET))] * (len(sample) // 200)
+        with suppress(UserError):  # the vocabulary has no room for them
+            return train(sample + examples, required="".join(ALPHABET))
+    return train(sample)
 
 
 def _augmented_share(spools: Collection[Spool], config: DataConfig) -> float:
@@ -91,18 +94,17 @@ def write_tokens(
                 raise UserError(
                     f"all {count} training pairs are longer than data.max_length={max_length} tokens in {key}; raise it"
                 )
-        originals, augmented_sources, augmented_targets = [], [], []
-        for key, pairs in drawn.items():
-            for row, source, target in _augmented(pairs, spools[key], corpora[key].source_prefix(), tokenizers, rng):
-                if max(len(source), len(target)) <= max_length:
-                    originals.append(row)
-                    augmented_sources.append(source)
-                    augmented_targets.append(target)
-        source_writer.append(augmented_sources)
-        target_writer.append(augmented_targets)
+        augmented = [
+            (row, source, target)
+            for key, pairs in drawn.items()
+            for row, source, target in _augmented(pairs, spools[key], corpora[key].source_prefix(), tokenizers, rng)
+            if max(len(source), len(target)) <= max_length
+        ]
+        source_writer.append([source for _, source, _ in augmented])
+        target_writer.append([target for *_, target in augmented])
     if too_long := total - sum(sizes.values()):
         log.info(f"Skipped {too_long} training pairs longer than data.max_length={max_length} tokens.")
-    return sizes, longest, originals
+    return sizes, longest, [row for row, *_ in augmented]
 
 
 def _augmented(

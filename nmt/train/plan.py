@@ -85,10 +85,8 @@ def make_plan(config: TrainConfig, folder: RunFolder, dtype: torch.dtype) -> Pla
     config = _fill_in(config, batch_tokens, rate(config.model))
     identity = {"settings": _settings(config, own_tokenizers), "texts": data.texts, "lr": config.optim.lr}
     input_limit = max(data.longest_source, parent.max_input_length if parent else _SHORTEST_INPUT_LIMIT)
-    corrects, usage = (
-        _trains_a_corrector(config, parent),
-        learn_usage(config, data, parent.usage if parent else Usage()),
-    )
+    corrects = _trains_a_corrector(config, parent)
+    usage = learn_usage(config, data, parent.usage if parent else Usage())
     spec = ModelSpec(config.model.portable(), data.tokenizers, input_limit, corrects, usage=usage)
     return Plan(config, spec, dtype, identity, folder.checkpoints.latest(), None if saved else parent_folder)
 
