@@ -10,20 +10,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, PAIRS, UNSEEN, interrupted_fit, model_weights, small_run, write_lines
+from helpers import PAIRS, UNSEEN, interrupted_fit, model_weights, small_run, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from sentencepiece import SentencePieceTrainer
+from supplying import epochs
 
 import nmt
 from nmt.data.alignment import Aligner
 from nmt.data.augmentation import augment
 from nmt.data.prepare import prepare
 from nmt.data.tokenizer import Tokenizers
-from nmt.parallel.ranks import Ranks
-from nmt.train.supply import supply
 
 COPIED = re.compile(r"X\d|\d{4,}")
 
@@ -33,17 +32,6 @@ def config(corpus, tmp_path):
     config = small_run(corpus, tmp_path / "run", max_steps=4, valid_metric="loss", valid_samples=0)
     config.data.copy_augmentation, config.data.batch_tokens = 0.05, 2000
     return config
-
-
-def epochs(config, folder, count=1):
-    """Each epoch's pairs, as text."""
-    with supply(config, prepare(config.data, folder), Ranks(CPU)) as (batches, data):
-        found, decode = [[] for _ in range(count)], data.tokenizers.source.decode
-        for epoch, pairs in enumerate(found, 1):
-            while batches.epochs < epoch:
-                rows = next(batches)
-                pairs += zip(*(decode(side.lists(rows)) for side in vars(batches.pairs).values()), strict=True)
-    return found
 
 
 def linked(align, source, target):
@@ -133,7 +121,7 @@ def test_digits_get_pieces_if_there_is_room_and_are_bytes_otherwise(config, tmp_
     def pieces(**keys):
         return {*prepare(replace(config.data, **keys), tmp_path).tokenizers.source.pieces().values()}
 
-    assert {"▁X", *"0123456789"} <= pieces()
+    assert {*"X0123456789"} <= pieces()
     with pytest.raises(nmt.UserError) as error:
         pieces(vocab_size=270)
     smallest = int(str(error.value).split()[-1])

@@ -1,18 +1,17 @@
 """Several corpora by weight, and noise that is new in each epoch."""
 
 from collections import Counter
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
 import torch
-from helpers import CPU, PAIRS, events, interrupted_fit, model_weights, small_run, write_lines
+from helpers import PAIRS, events, interrupted_fit, model_weights, small_run, write_lines
+from supplying import epochs, supplied
 from torch.testing import assert_close
 
 import nmt
 from nmt.data.m2 import annotate, format_m2
 from nmt.data.prepare import prepare
-from nmt.parallel.ranks import Ranks
 from nmt.train import supply
 
 ENGLISH, GERMAN = map(list, zip(*PAIRS[:100], strict=True))
@@ -30,23 +29,6 @@ def config(corpus, tmp_path):
 
 def table(path, pairs, **keys):
     return nmt.CorpusConfig(path=write_lines(path, ["\t".join(pair) for pair in pairs]), **keys)
-
-
-@contextmanager
-def supplied(config, folder):
-    with supply.supply(config, prepare(config.data, folder), Ranks(CPU)) as both:
-        yield both
-
-
-def epochs(config, folder, count):
-    """Each epoch's pairs, as text."""
-    with supplied(config, folder) as (batches, data):
-        found, decode = [[] for _ in range(count)], data.tokenizers.source.decode
-        for epoch, pairs in enumerate(found, 1):
-            while batches.epochs < epoch:
-                rows = next(batches)
-                pairs += zip(*(decode(side.lists(rows)) for side in vars(batches.pairs).values()), strict=True)
-    return found
 
 
 def test_noise_is_new_in_each_epoch_and_the_same_with_workers(config, tmp_path, monkeypatch):
