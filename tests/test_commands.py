@@ -165,8 +165,8 @@ def test_output_formats_and_stats(run, trained, translator):
     stats = json.loads(Path("stats.json").read_text())
     assert (stats["sentences"], stats["target_tokens"]) == (2, len(best.tokens)) and stats["seconds"] > 0
     assert [json.loads(line) for line in run("translate", *keys, "format=jsonl", "nbest=2").splitlines()] == [
-        {"hypotheses": [{"text": one.text, "score": one.score} for one in (best, second)]},
-        {"hypotheses": [{"text": "", "score": 0.0}]},
+        {"hypotheses": [{"text": one.text, "score": one.score, "warnings": []} for one in (best, second)]},
+        {"hypotheses": [{"text": "", "score": 0.0, "warnings": []}]},
     ]
     assert run("translate", *keys, "nbest=2").splitlines()[1] == f"1\t{second.score:.4f}\t{second.text}"
 

@@ -5,11 +5,15 @@ import unicodedata
 
 import pytest
 from helpers import UNSEEN, events, small_run, write_lines
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pretrained import checkpoint, edit_json, pytestmark  # noqa: F401
 from sacrebleu import corpus_bleu
 from scripted import Scripted
 
 import nmt
+from nmt.decode.config import SearchConfig
+from nmt.decode.frontend import Frontend
 from nmt.text.normalisation import is_in_capitals
 
 SOURCES = [source for source, _ in UNSEEN[:8]]
@@ -20,6 +24,11 @@ LANGUAGES = {"tags": ("<2de> ", "<2fr> ")}
 @pytest.fixture(scope="module")
 def scripted(trained):
     return Scripted(trained)
+
+
+@pytest.fixture(scope="module")
+def task(translator):
+    return Frontend(translator._spec, SearchConfig(), translator._alphabet).task
 
 
 def test_every_sentence_is_translated_on_every_route_and_the_white_space_stays(translator, trained, run, tmp_path):
@@ -158,6 +167,7 @@ def test_a_line_with_nothing_to_translate_is_copied(translator, line):
         ("see www.a.org/teh its <b>teh</b> end", "see X1 its X2 teh X3 end", "See X1 its X2 the X3 end", None),
         ("he go to {x} in 1990", "he go to X1 in 1990", "he goes to XI in 1999", "he goes to {x} in 1990"),
         ("👩\u200d👧 to {a} go {b} now", "to X1 go X2 now", "X2 go to X1 now", "👩\u200d👧 {b} go to {a} now"),
+        ("go\xa0{a} to be", "go X1 to be", "go to be X1", "go\xa0{a} to be"),
         ("THE BAKER PAY", "The baker pay", "The baker paid", "THE BAKER PAID"),
         ("he go home", "he go home", "he goes h\ufffdme", "he go home"),
     ],
@@ -243,3 +253,10 @@ def test_a_folders_sole_tag_is_added_for_searching_and_scoring(trained_copy, tra
 def test_bad_keys_are_explained(translator, keys, message):
     with pytest.raises(nmt.UserError, match=message):
         translator.translate(["a"], **keys)
+
+
+@given(st.lists(st.sampled_from([*"aAX1 .,:-'\"!?(", "Mr.", "U.S.", " The ", "dog ", "Ärzte", "2018"]), max_size=14))
+@settings(max_examples=2000)
+def test_the_short_path_takes_only_lines_that_the_long_one_leaves_alone(task, parts):
+    if task.is_plain(line := "We " + "".join(parts)):
+        assert [sentence.masked.text for sentence in task.prepare(line, fits=lambda *_: True).sentences] == [line]

@@ -34,7 +34,7 @@ def report(out: Path) -> None:
         def bleu(split: str, penalty: float) -> float:
             sources, references = (list(read_lines(str(tokenised(split, language)))) for language in ("en", "de"))
             return Scorer("bleu", "none")(
-                translator.translate(sources, beam=BEAM, length_penalty=penalty), [references]
+                translator.translate(sources, beam=BEAM, length_penalty=penalty, raw=True), [references]
             ).score
 
         score, penalty = max((bleu(VAL, penalty), penalty) for penalty in PENALTIES)

@@ -1,11 +1,10 @@
 """The keys of `nmt-translate`."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
-
-import regex
 
 from nmt.data.config import ENCODING_DOC
 from nmt.errors import UserError
@@ -76,20 +75,13 @@ class SearchConfig:
                 raise UserError(f"{key} must be True or False, not {value!r}")
         if not isinstance(self.source_prefix, str):
             raise UserError(f"source_prefix must be a string, not {self.source_prefix!r}")
-        if self.source_lang is not None and not regex.fullmatch(r"[A-Za-z]{2,3}([-_]\w+)*", str(self.source_lang)):
+        if self.source_lang is not None and not re.fullmatch(r"[A-Za-z]{2,3}([-_]\w+)*", str(self.source_lang)):
             raise UserError(f"source_lang must be a language's code, such as de or pt-BR, not {self.source_lang!r}")
-        self.protected_pattern()
+        if not isinstance(self.protect, str):
+            raise UserError(f"protect must be one regular expression, not {self.protect!r}; join several with |")
         if not isinstance(self.target_prefix, str):
             raise UserError("target_prefix must be a string, which all lines get; give a list as target_prefixes")
         self.check_combination()
-
-    def protected_pattern(self) -> regex.Pattern[str] | None:
-        if not isinstance(self.protect, str):
-            raise UserError(f"protect must be one regular expression, not {self.protect!r}; join several with |")
-        try:
-            return regex.compile(self.protect) if self.protect else None
-        except regex.error as error:
-            raise UserError(f"protect={self.protect} is not a regular expression: {error}") from None
 
     def check_combination(self, others: Iterable[str] = ()) -> None:
         """`others` are keys that are in use too, and that Python passes apart from these."""

@@ -9,6 +9,7 @@ from nmt.errors import UserError
 from nmt.models.ensemble import EnsembleSpec
 from nmt.text.alphabet import Alphabet
 from nmt.text.preparing import Preparer
+from nmt.text.protected import compile_users_pattern
 from nmt.text.tags import Tags
 from nmt.text.tasks import Correcting, Raw, Task, Translating
 
@@ -60,7 +61,7 @@ class Frontend:
             splits_summaries=bool(config.split_sentences),
             summarises=usage.summarises and not self.corrects,
             corrects=self.corrects,
-            users_pattern=config.protected_pattern(),
+            users_pattern=compile_users_pattern(config.protect),
         )
         return Correcting(preparer, self._round_trip) if self.corrects else Translating(preparer)
 

@@ -48,9 +48,8 @@ class Lines:
         self._frontend, self._task, self._rows, self._first_line = frontend, frontend.task, rows, first_line
         config, self._target = frontend.config, frontend.spec.tokenizers.target
         self._samples = config.nbest if config.sample else 1
-        self._is_steered = bool(
-            config.target_prefix or config.sample or frontend.glossary or any(row[1:] for row in rows[:1])
-        )
+        has_prefixes = config.target_prefix or any(row[1:] for row in rows[:1])
+        self._is_steered = bool(has_prefixes or config.sample or frontend.glossary)
         is_plain = (lambda _: False) if self._is_steered or frontend.spec.other_sources else self._task.is_plain
         self._lines = [None if is_plain(row[0]) else self._prepare(index) for index, row in enumerate(rows)]
         # These have an entry for each sentence of the window.
@@ -75,24 +74,16 @@ class Lines:
         shares = share_out(prepared, number, own[0] if own else frontend.config.target_prefix, terms)
         return _Line(prepared, [_Source(prepared, *pair) for pair in zip(prepared.sentences, shares, strict=True)])
 
-    def _prepare_plain(self, line: str) -> _Line:
-        prepared = self._task.prepare_plain(line)
-        return _Line(prepared, [_Source(prepared, prepared.sentences[0], None)])
-
     def _tokenise(self) -> None:
         frontend, prefix, encode = self._frontend, self._frontend.prefix, self._frontend.spec.tokenizers.source.encode
         texts: list[str] = []
         for row, line in zip(self._rows, self._lines, strict=True):
-            texts.extend([source.text for source in line.sources]) if line else texts.append(prefix + row[0])
-        encoded, limit, plain_segment = (
-            iter(encode(texts)),
-            frontend.source_limit(prefix),
-            frontend.options(prefix).segment,
-        )
+            texts += [source.text for source in line.sources] if line else [prefix + row[0]]
+        encoded, limit, options = iter(encode(texts)), frontend.source_limit(prefix), frontend.options(prefix)
         for index, line in enumerate(self._lines):
             if not line and len(ids := next(encoded)) <= limit:
                 self._sources.append(None)
-                self._segments.append(plain_segment(ids))
+                self._segments.append(options.segment(ids))
                 continue
             sentences = list(islice(encoded, len(line.sources))) if line else []
             if not line or max(map(len, sentences), default=0) > frontend.source_limit(line.prepared.prefix):
@@ -116,7 +107,7 @@ class Lines:
     def receive(self, found: Found) -> bool:
         """Returns whether there are new `segments`: another try at the sentences that have lost a protected span."""
         if not all(found):
-            self._found = [[]]
+            self._found = [[]]  # `results` raises, in its turn
             return False
         if self._samples > 1:
             found = [[one for (one,) in found[at : at + self._samples]] for at in range(0, len(found), self._samples)]
@@ -141,7 +132,7 @@ class Lines:
             for one, text in zip(self._found[at], self._texts[at], strict=True):
                 is_whole = len(one.tokens) < self._segments[at].limit and not self._has_unknown(one, text)
                 if not (is_whole and is_finished(self._rows[index][0], text)):
-                    line = self._lines[index] = self._prepare_plain(self._rows[index][0])
+                    line = self._lines[index] = self._prepare(index)
                     (self._sources[at],) = line.sources
                     break
             at += 1
@@ -167,9 +158,8 @@ class Lines:
                 continue
             hypotheses = []
             for (tokens, log_prob, _), text in zip(self._found[at], self._texts[at], strict=True):
-                hypotheses.append(
-                    Hypothesis(text, normalise(log_prob, len(tokens) + 1, penalty), tuple(tokens), row[0])
-                )
+                score = normalise(log_prob, len(tokens) + 1, penalty)
+                hypotheses.append(Hypothesis(text, score, tuple(tokens), row[0]))
             results.append(hypotheses)
             at += 1
         return results
@@ -180,9 +170,8 @@ class Lines:
             yield Hypothesis(self._task.join(prepared, []), 0.0, (), prepared.line)
             return
         penalty, eos = config.length_penalty, self._target.vocabulary.eos
-        for score, ranks in (
-            sampled_choices(found, penalty) if config.sample else best_choices(found, config.nbest, penalty)
-        ):
+        choices = sampled_choices(found, penalty) if config.sample else best_choices(found, config.nbest, penalty)
+        for score, ranks in choices:
             texts, warnings = zip(*map(self._restored, places, ranks), strict=True)
             tokens = [token for one, rank in zip(found, ranks, strict=True) for token in (*one[rank].tokens, eos)]
             text, distinct = self._task.join(prepared, texts), tuple(dict.fromkeys(chain(*warnings)))
@@ -197,9 +186,8 @@ class Lines:
             text = mend_stand_ins(text, steering.terms)
         output = Output(text, is_truncated, steering.prefix, [term.text for term in steering.terms])
         restored, warnings = self._task.restore(source.prepared, source.sentence, output)
-        return restored, ["truncated"] * is_truncated + ["unknown_token"] * self._has_unknown(
-            candidate, text
-        ) + warnings
+        own = ["truncated"] * is_truncated + ["unknown_token"] * self._has_unknown(candidate, text)
+        return restored, own + warnings
 
     def _has_unknown(self, candidate: Candidate, text: str) -> bool:
         unknown = self._target.vocabulary.unknown

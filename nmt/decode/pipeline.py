@@ -102,15 +102,12 @@ def _run(
                 if not (future := pending[0].future):
                     yield pending.popleft().window.results()
                 elif future.done():
-                    future.result()  # raises if it has failed
+                    future.result()  # raises if it has failed, and else the next turn advances it
                 elif window and _has_room(pending, _POOLS_AHEAD * slots):
                     break
                 else:
-                    wait(
-                        [one.future for one in pending if one.future and not _has_failed(one.future)],
-                        None,
-                        FIRST_COMPLETED,
-                    )
+                    futures = [one.future for one in pending if one.future and not _has_failed(one.future)]
+                    wait(futures, return_when=FIRST_COMPLETED)
 
 
 def _has_failed(future: Future[Found]) -> bool:

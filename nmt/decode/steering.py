@@ -31,9 +31,15 @@ def share_out(prepared: Prepared, number: int, prefix: str, terms: Sequence[tupl
     for (start, end), term in terms if sentences else ():
         if not any(first < end and start < last for first, last in prepared.protected):
             own[bisect_right(later_starts, start)].append(term)
-    parts = _prefixes(prepared, prefix)
+    parts = _prefixes(prepared, prefix) if prefix else []
     return [
-        Steering(number, index, "".join(parts[index : index + 1]), index + 1 < len(parts), merge_repeats(own[index]))
+        Steering(
+            number,
+            index,
+            "".join(parts[index : index + 1]),
+            index + 1 < len(parts),
+            own[index] and merge_repeats(own[index]),
+        )
         for index in range(len(sentences))
     ]
 

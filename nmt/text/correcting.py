@@ -14,12 +14,14 @@ from nmt.text.unmasking import unmask
 
 
 def corrected(original: str, masked: Masked, seen: str, output: str) -> str:
-    """`seen` is what the tokenizer made of the masked text. If the model has harmed a span, no edit may touch any."""
+    """`seen` is what the tokenizer made of the masked text."""
     text = restore(masked.text, seen, output)
     if original == masked.plain == masked.text and not masked.spans:
         return text
-    is_harmed = bool(masked.missing(text)) or sorted(STAND_IN.findall(text)) != sorted(STAND_IN.findall(masked.text))
-    if is_harmed and masked.stand_ins:
+    # A move is two edits, so spans may move only if all are intact, and no odd character can hold back one edit.
+    is_intact = not masked.missing(text) and sorted(STAND_IN.findall(text)) == sorted(STAND_IN.findall(masked.text))
+    may_move = is_intact and original == masked.plain
+    if masked.stand_ins and not may_move:
         names = [name.span() for name in STAND_IN.finditer(masked.text)]
         edits = (edit for edit in find_edits(masked.text, text) if not STAND_IN.search(edit.correction))
         text = _applied(masked.text, [edit for edit in edits if not _touches(edit, names)])
@@ -28,8 +30,10 @@ def corrected(original: str, masked: Masked, seen: str, output: str) -> str:
     def is_safe(edit: Edit) -> bool:
         if masked.is_in_capitals and edit.original.upper() == edit.correction:
             return False
-        # The model saw other spacing beside a span than the user wrote.
-        return not ((is_harmed or _is_spacing(edit)) and _touches(edit, [span[:2] for span in masked.spans]))
+        if may_move and not _is_spacing(edit):  # the model saw other spacing beside a span than the user wrote
+            return True
+        holds_a_span = any(masked.text_of(span) in edit.correction for span in masked.spans)
+        return not (holds_a_span or _touches(edit, [span[:2] for span in masked.spans]))
 
     return _with_original_characters(original, masked.plain, filter(is_safe, find_edits(masked.plain, text)))
 

@@ -82,6 +82,12 @@ class Preparer:
 
     def prepare(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> Prepared:
         """What lies inside one of a glossary's `terms` is not protected. With `fits`, long sentences are halved."""
+        if terms or fits or not self.is_plain(line):
+            return self._prepare_fully(line, terms, fits)
+        prefix, masked = self._tags.default or "", Masked(line, self._alphabet, list(find_numbers(line)))
+        return Prepared(line, prefix, [Sentence(0, len(line), masked)], ["", ""], line, (), self._is_a_summary(prefix))
+
+    def _prepare_fully(self, line: str, terms: Sequence[Range], fits: Fits | None) -> Prepared:
         prefix, start = self._tags.split(line)
         is_a_summary = self._is_a_summary(prefix or "")
         spans = find_spans(line, self._users_pattern)
@@ -101,11 +107,6 @@ class Preparer:
         gap = cutter.visible if sentences and not self._corrects else lambda left, right: line[left:right]
         gaps = list(map(gap, edges[::2], edges[1::2]))
         return Prepared(line, prefix or "", sentences, gaps, line[start:], [span[:2] for span in spans], is_a_summary)
-
-    def prepare_plain(self, line: str) -> Prepared:
-        prefix, numbers = self._tags.default or "", list(find_numbers(line))
-        sentence = Sentence(0, len(line), Masked(line, self._alphabet, numbers))
-        return Prepared(line, prefix, [sentence], ["", ""], line, (), self._is_a_summary(prefix))
 
     def _is_a_summary(self, prefix: str) -> bool:
         return self._summarises or asks_for_a_summary(prefix)
@@ -127,9 +128,8 @@ class _Cutter:
 
     def ranges(self, start: int, language: str | None, splits: bool, splits_run_ons: bool) -> list[Range]:
         outline, ranges = self._outline, []
-        breaks = (
-            [one.start() for one in _BREAKS.finditer(outline, start)] if splits and not outline.isprintable() else []
-        )
+        may_have_breaks = splits and not outline.isprintable()
+        breaks = [one.start() for one in _BREAKS.finditer(outline, start)] if may_have_breaks else []
         for left, right in zip([start, *breaks], [*breaks, len(outline)], strict=True):
             left = _LIST_MARKS.match(outline, left, right).end()  # type: ignore[union-attr]
             block = outline[left:right].rstrip()
@@ -176,11 +176,8 @@ class _Cutter:
         if spans or more:
             spans = joined(plain, [*spans, *more, *(Span(*one.span(), "word") for one in STAND_IN.finditer(free))])
             free = _filled(plain, spans)
-        return (
-            Masked(plain, alphabet, spans, in_capitals)
-            if (_WORD if spans else _LETTER).search(free) or (terms and free.strip())
-            else None
-        )
+        has_words = (_WORD if spans else _LETTER).search(free) or (terms and free.strip())
+        return Masked(plain, alphabet, spans, in_capitals) if has_words else None
 
     def visible(self, start: int, end: int) -> str:
         if (text := self._line[start:end]).isprintable() and text.isascii():

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, get_args
 
 import regex
 
+from nmt.errors import UserError
 from nmt.text.alphabet import Coverage
 from nmt.text.words import is_inside_a_word
 
@@ -50,7 +51,8 @@ _PATTERNS = {
         r"[$#%]?\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\}",
         rf"%%|%[A-Z_]{{2,40}}+%|%<\w{{1,20}}+>|(?<!\d){_PRINTF}[a-zA-Z@]|{_PRINTF}[a-zA-Z](?![a-zA-Z])|(?<!\d)%L?\d\d?",
         r"(?<![a-zA-Z])\$(?:[a-zA-Z_][a-zA-Z0-9_]*+|\(\w++\))",
-        r"(?<![\w\-])--[a-z][a-z0-9]*+(?:-[a-z0-9]++)*+(?![\w\-])",  # a command's option
+        # A command's option, which a dash before a small word is not.
+        r"(?<![\w\-])--(?!(?:an?d?|but|or|the|that|which|however)\s)[a-z][a-z0-9]*+(?:-[a-z0-9]++)*+(?![\w\-])",
         r"&(?!apos;|quot;)(?:[a-zA-Z]{2,8}+|#x?[0-9a-fA-F]{1,6}+);",  # Moses's tokenizer writes those two in any text
     ),
     "markup": (
@@ -79,6 +81,13 @@ STAND_IN = re.compile(r"(?:X(?<![A-Za-z].)|x(?<!\w.))\d+")  # or text that could
 def stand_in(number: int) -> str:
     """A sentence's stand-ins count from 1, from left to right."""
     return f"X{number}"
+
+
+def compile_users_pattern(pattern: str) -> regex.Pattern[str] | None:
+    try:
+        return regex.compile(pattern) if pattern else None
+    except regex.error as error:
+        raise UserError(f"protect={pattern} is not a regular expression: {error}") from None
 
 
 def find_spans(line: str, users_pattern: regex.Pattern[str] | None = None) -> list[Span]:

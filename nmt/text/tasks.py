@@ -36,10 +36,6 @@ class Task(ABC):
     @abstractmethod
     def prepare(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> Prepared: ...
 
-    def prepare_plain(self, line: str) -> Prepared:
-        """For a plain line that has been searched already, and so must stay one sentence."""
-        return self.prepare(line)
-
     def retry(self, prepared: Prepared, sentence: Sentence, output: str) -> Sentence | None:
         """Another form of the sentence to search, if this output will not do."""
         return None
@@ -71,9 +67,6 @@ class Translating(Task):
 
     def prepare(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> Prepared:
         return self._preparer.prepare(line, terms, fits)
-
-    def prepare_plain(self, line: str) -> Prepared:
-        return self._preparer.prepare_plain(line)
 
     def retry(self, prepared: Prepared, sentence: Sentence, output: str) -> Sentence | None:
         if not sentence.masked.spans or prepared.is_a_summary:
