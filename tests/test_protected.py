@@ -82,6 +82,7 @@ def test_ordinary_text_is_not_taken_for_a_span(scripted, line):
         ("The BMW X2 is {x}.", "The BMW X1 is X2.", "X2 ist der BMW X1.", "{x} ist der BMW X2."),
         ("The BMW X1 is new.", "The BMW X1 is new.", "Der X1 ist ein X1.", "Der X1 ist ein X1."),
         ("Hello {name}!", "Hello X1!", "Hallo X1 X1, X7!", "Hallo {name},!"),
+        ("Ask {x} now.", "Ask X1 now.", "Frag X1 .", "Frag {x}."),
         ("I like {x}.", "I like X1.", "我喜欢X1。", "我喜欢{x}。"),
         (
             "It costs 3,000,000.50 in 2018.",

@@ -16,6 +16,7 @@ _NEXT_WORD = re.compile(r"\w[\w-]*")
 _ANY_STAND_IN = re.compile(r"(?:X(?<![A-Za-z].)|x(?<!\w.)) ?\d+")  # also where it was miscopied
 _UNNAMED = re.compile(r"%[-+#0-9.*']*[a-zA-Z@]|\{(?:[:!][^{}]*)?\}")  # a program fills these in by their order
 _COMPOUND = re.compile(r"-?[a-zA-ZÄÖÜ]")
+_DETACHED_MARK = re.compile(r" [.,](?!\S)")
 _LEAST_LIKENESS = 60  # of a rare word and the model's try at it, out of 100
 
 
@@ -138,6 +139,8 @@ def _spliced(masked: Masked, output: str, changes: Sequence[tuple[Range, Span | 
             # Models take a stand-in for a noun, as in X1-Seite. That would lengthen an address, and a tag is no noun.
             is_no_noun = not is_a_word(span) and (right or text.rstrip().rpartition(" ")[2].islower())
             after = " " + after.removeprefix("-") if span.kind == "address" or is_no_noun else after
+        if _DETACHED_MARK.match(after) and not _DETACHED_MARK.search(masked.plain):  # T5 often writes "X1 ."
+            after = after[1:]
         if left and (not is_a_word(span) or RUN.findall(text)[-1:] == RUN.findall(masked.plain[: span.start])[-1:]):
             text = text.rstrip(" ")
         if right and (not is_a_word(span) or RUN.findall(after)[:1] == RUN.findall(masked.plain[span.end :])[:1]):
