@@ -1,5 +1,6 @@
 """Protected spans come out once each, whatever the model writes."""
 
+import gc
 import random
 import re
 import time
@@ -117,6 +118,11 @@ def test_a_wrong_number_gets_a_stand_in_and_at_last_is_overwritten(scripted):
     assert (best.text, best.warnings) == ("Nummer 4817 trägt Läufer 7.", ("span_inserted",))
 
 
+def test_a_stand_in_for_a_number_is_not_confused_with_the_sources_own_x1(scripted):
+    assert scripted("The X1 of 2018.", lambda source: source.replace("2018", "12")).text == "The X1 of 2018."
+    assert scripted.sources[-1] == "The X1 of X2."
+
+
 def test_placeholders_that_are_filled_by_their_order_are_flagged_if_that_changes(scripted):
     best = scripted("%s has %d mails", lambda source: "X2 Mails hat X1")
     assert (best.text, best.warnings) == ("%d Mails hat %s", ("placeholders_reordered",))
@@ -211,7 +217,10 @@ def test_the_command_gives_a_line_for_each_line_of_any_text(run, trained, tmp_pa
         "你。",
     ],
 )
-def test_time_is_linear_in_a_lines_length(scripted, unit):
+def test_time_is_linear_in_a_lines_length(scripted, unit, request):
+    gc.disable()  # a full collection takes longer than the work
+    request.addfinalizer(gc.enable)
+
     def seconds(count):
         started = time.process_time()
         scripted(f"Aa {unit * count} %s", lambda source: "X1")

@@ -75,7 +75,7 @@ class Preparer:
             and not self._alphabet.find_unusual(line)
             and not (line[-1] == " " or "  " in line or "--" in line or line[1:8].isupper() or line.isupper())
             and unicodedata.is_normalized("NFC", line)
-            and not find_run_on(line)
+            and not (find_run_on(line) or ("X" in line and STAND_IN.search(line)))
             and not self._tags.may_be_typed(line)
             and not (self._users_pattern and self._users_pattern.search(line))
         )
