@@ -1,5 +1,6 @@
 """Protected spans come out once each, whatever the model writes."""
 
+import gc
 import random
 import re
 import time
@@ -82,6 +83,7 @@ def test_ordinary_text_is_not_taken_for_a_span(scripted, line):
         ("The BMW X2 is {x}.", "The BMW X1 is X2.", "X2 ist der BMW X1.", "{x} ist der BMW X2."),
         ("The BMW X1 is new.", "The BMW X1 is new.", "Der X1 ist ein X1.", "Der X1 ist ein X1."),
         ("Hello {name}!", "Hello X1!", "Hallo X1 X1, X7!", "Hallo {name},!"),
+        ("Ask {x} now.", "Ask X1 now.", "Frag X1 .", "Frag {x}."),
         ("I like {x}.", "I like X1.", "我喜欢X1。", "我喜欢{x}。"),
         (
             "It costs 3,000,000.50 in 2018.",
@@ -114,6 +116,11 @@ def test_a_wrong_number_gets_a_stand_in_and_at_last_is_overwritten(scripted):
     assert scripted("The loan is $3,000,000,000.", outputs.get).text == "Es sind $3,000,000,000."
     best = scripted("Runner 7 wears number 4817.", lambda source: "Nummer 14 trägt Läufer 7.")
     assert (best.text, best.warnings) == ("Nummer 4817 trägt Läufer 7.", ("span_inserted",))
+
+
+def test_a_stand_in_for_a_number_is_not_confused_with_the_sources_own_x1(scripted):
+    assert scripted("The X1 of 2018.", lambda source: source.replace("2018", "12")).text == "The X1 of 2018."
+    assert scripted.sources[-1] == "The X1 of X2."
 
 
 def test_placeholders_that_are_filled_by_their_order_are_flagged_if_that_changes(scripted):
@@ -210,7 +217,10 @@ def test_the_command_gives_a_line_for_each_line_of_any_text(run, trained, tmp_pa
         "你。",
     ],
 )
-def test_time_is_linear_in_a_lines_length(scripted, unit):
+def test_time_is_linear_in_a_lines_length(scripted, unit, request):
+    gc.disable()  # a full collection takes longer than the work
+    request.addfinalizer(gc.enable)
+
     def seconds(count):
         started = time.process_time()
         scripted(f"Aa {unit * count} %s", lambda source: "X1")
