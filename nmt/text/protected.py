@@ -57,14 +57,14 @@ _PATTERNS = {
     ),
     "markup": (
         rf"</?(?:[a-zA-Z][\w:.\-]*+(?:\s++{_ATTRIBUTE}){{0,50}}+|\d++)\s*+/?>|<!--[^<>]*+>",
-        r"\\[nrt]",
+        r"\\[nrt]|\x1b\[[0-9;]*+m",  # an escape, or a terminal's colour
     ),
     "emoji": (rf"(?:\p{{Regional_Indicator}}|[#*0-9]\ufe0f?\u20e3|{_PICTURE}(?:\u200d(?={_PICTURE}))?)++",),
 }
 _SPAN = regex.compile("|".join(f"(?P<{kind}>{'|'.join(some)})" for kind, some in _PATTERNS.items()), regex.V1)
 # Every span has one of these. It is fifty times quicker to search for, as it starts with one class of characters.
 _SIGN_OF_A_SPAN = re.compile(
-    r"[`<%{$@\\/&.:\-\u203c-\u3299\ufe0f\U0001f000-\U0001faff]"
+    r"[\x1b`<%{$@\\/&.:\-\u203c-\u3299\ufe0f\U0001f000-\U0001faff]"
     rf"""(?:(?<![%$/&.:\-])|(?<=[%$])[^\s\d]|(?<=%)\d|(?<=[\s("'“‘~.:]/)|(?<=^/)|(?<=&)#?\w{{1,8}};|(?<=-)-|"""
     rf"(?<=\.)(?:{_DOMAINS})|(?<=(?i:www)\.)|(?<=(?i:mailto):))"
 )
