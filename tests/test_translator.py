@@ -1,4 +1,5 @@
 import gc
+import sys
 import json
 import threading
 from itertools import count, islice
@@ -62,14 +63,15 @@ def test_an_endless_input_streams(translator, monkeypatch):
     assert 10 <= next(taken) <= 2 * 32 * torch.get_num_threads() + 20  # enough to refill the pools
 
 
-def test_a_long_input_leaves_the_garbage_collector_as_it_was(translator, monkeypatch):
+def test_a_long_input_leaves_the_interpreters_settings_as_they_were(translator, monkeypatch):
+    interval = sys.getswitchinterval()
     monkeypatch.setattr(windows, "WINDOW_LINES", 5)
     monkeypatch.setattr("nmt.decode.pipeline._OBJECTS_BETWEEN_COLLECTIONS", 2 * gc.get_threshold()[0])
     before, searches = gc.get_threshold(), [translator.search(SOURCES) for _ in range(2)]
-    assert all(map(next, searches)) and gc.get_threshold() > before
+    assert all(map(next, searches)) and gc.get_threshold() > before and sys.getswitchinterval() < interval
     for search in searches:
         list(search)
-    assert gc.get_threshold() == before
+    assert gc.get_threshold() == before and sys.getswitchinterval() == interval
 
 
 def test_a_pipe_gives_full_windows_when_it_is_fast_and_single_lines_when_it_is_slow(monkeypatch):

@@ -1,6 +1,7 @@
 """Keeping the engines busy on a stream of windows, whose results come out in order."""
 
 import gc
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -20,7 +21,7 @@ from nmt.decode.workers import Workers
 Outcome = TypeVar("Outcome", covariant=True)
 
 _POOLS_AHEAD = 2  # of segments behind the oldest window, which refill the slots while that one is written
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_OBJECTS_BETWEEN_COLLECTIONS, _SWITCH_SECONDS = 50_000, 1e-4
 
 
 class _Window(Protocol[Outcome]):
@@ -96,6 +97,7 @@ def _run(
                 if len(pending) == 2 and not is_long:
                     is_long = True
                     stack.enter_context(_rare_collections())
+                    stack.enter_context(_quick_thread_switches())
             while pending:
                 for one in pending:
                     one.advance(workers)
@@ -131,6 +133,19 @@ def _rare_collections() -> Iterator[None]:
     finally:
         if is_raised:
             gc.set_threshold(before)
+
+
+@contextmanager
+def _quick_thread_switches() -> Iterator[None]:
+    """An engine gives up the GIL at each call of torch, and would wait 5 ms for this thread to give it back."""
+    before = sys.getswitchinterval()
+    if is_lowered := before > 2 * _SWITCH_SECONDS:  # it is stored rounded
+        sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        if is_lowered:
+            sys.setswitchinterval(before)
 
 
 def _prepared(

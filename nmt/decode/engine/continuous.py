@@ -20,8 +20,6 @@ from nmt.models.kv_cache import CacheShape, KVCache
 from nmt.models.state import Memory
 
 _REFILL_SHARE = 1 / 16  # of the slots must be free, so that the encoder has a batch
-# A step with fewer rows has a sync of its own: it waits for launches, and a wasted one costs a caller's time.
-_STEPS_BETWEEN_SYNCS, _FEWEST_ROWS = 2, 64
 _SOURCE_UNIT = 16  # a GPU's sources are padded to multiples of it, so that few graphs serve them all
 # A group for the encoder ends where a new one costs less than this many more tokens of padding.
 _PADDING_TOKENS = {False: 32, True: 8192}
@@ -31,6 +29,11 @@ def graph_rows(count: int) -> int:
     """The sizes of steps that have a graph: 1, 2, 4 ... 64, 96, 128, 192, 256, 384 ..."""
     power = 1 << (count - 1).bit_length()
     return power * 3 // 4 if power > 64 and count <= power * 3 // 4 else power
+
+
+def _steps_between_syncs(rows: int) -> int:
+    """The host's work grows with the sentences, and must not drain the queue. But a step past EOS is wasted."""
+    return 1 if rows <= 64 else min(max(rows // 1024 + 1, 2), 5)
 
 
 class ContinuousPool(SteppingPool):
@@ -137,7 +140,7 @@ class ContinuousPool(SteppingPool):
         if self._layout is None:
             self._layout = self._lay_out()
         ids, oldest, source_span = self._layout
-        for _ in range(_STEPS_BETWEEN_SYNCS if self._pads and len(ids) > _FEWEST_ROWS else 1):
+        for _ in range(_steps_between_syncs(len(ids)) if self._pads else 1):
             span = self.kind.capacity if self._graphs else self._span(oldest)
             self._run((ids.size(0), source_span), partial(self._step, ids, span, source_span))
             self._steps += 1

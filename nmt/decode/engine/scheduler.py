@@ -150,6 +150,7 @@ class Scheduler:
                 runner.thread = threading.Thread(target=self._run, args=[runner], name="nmt-engine", daemon=True)
                 runner.thread.start()
                 self._threads.add(runner.thread)
+                _THREADS.add(runner.thread)
 
     def _run(self, runner: _Runner) -> None:
         worker = runner.worker
@@ -222,6 +223,7 @@ def settle(future: Future[Any], result: object) -> None:
 
 
 _OPEN: WeakSet[Scheduler] = WeakSet()
+_THREADS: WeakSet[threading.Thread] = WeakSet()  # one may outlive its scheduler, as it frees the model
 # Never freed, since freeing a parent's pinned memory or CUDA graphs aborts a forked child.
 _INHERITED: list[Worker] = []
 
@@ -231,6 +233,8 @@ def _close_all() -> None:
     """A thread that is in torch as Python exits aborts the process."""
     for scheduler in list(_OPEN):
         scheduler.close()
+    for thread in list(_THREADS):
+        thread.join()
 
 
 def _after_a_fork() -> None:
