@@ -1,6 +1,6 @@
 import gc
-import sys
 import json
+import sys
 import threading
 from itertools import count, islice
 

@@ -80,7 +80,10 @@ def at_its_best(job: Job, batch_sizes: Sequence[int] = BATCH_SIZES) -> Job:
 
     @cache
     def rate(**settings: int) -> float:
-        found = run_job(job._replace(lines=lines, **settings)).rate  # type: ignore[arg-type]
+        try:
+            found = run_job(job._replace(lines=lines, **settings)).rate  # type: ignore[arg-type]
+        except subprocess.CalledProcessError:  # as when a GPU's memory runs out; the cause is on stderr
+            found = 0.0
         print(f"{job.system} {job.precision} with {settings}: {found:.0f}", flush=True)
         return found
 
