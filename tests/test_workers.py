@@ -133,6 +133,24 @@ print(translator.submit("The baker paid.").result(30) == before, flush=True)
     assert run_python("-c", script).stdout.split() == ["True", "True"]
 
 
+def test_python_waits_at_exit_for_an_engine_that_frees_its_model(trained):
+    """If it did not, a thread that is in torch would abort the process."""
+    script = f"""
+import nmt, threading, time
+class Slow:
+    def __del__(self):
+        started.set(), time.sleep(0.5), print("freed by", threading.current_thread().name, flush=True)
+started, translator = threading.Event(), nmt.Translator.load({str(trained)!r}, devices="cpu")
+scheduler, held = translator._workers._scheduler, threading.Event()
+scheduler.part, deliver = Slow(), type(scheduler)._deliver
+type(scheduler)._deliver = lambda self, outcomes: (deliver(self, outcomes), outcomes and held.wait())
+translator.translate(["The baker paid."])
+del translator, scheduler
+held.set(), started.wait(30)
+"""
+    assert run_python("-c", script).stdout == "freed by nmt-engine\n"
+
+
 def test_lines_before_a_bad_one_are_still_translated(translator, threads, monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_LINES", 4)
     threads(2)
