@@ -29,11 +29,16 @@ _IN_A_URL = (
     rf"[{_ALPHANUMERIC}/#=&%+@$|^~\-]++|(?<=[/=#_])[{_UNSPACED}]++"
     r"|\([^\s()]{0,200}+\)|\[[^\s\[\]]{0,200}+\]|\{[^\s{}]{0,200}+\}"
 )
-_REST_OF_A_URL = rf"(?:[.,;:!?'*]{{0,5}}+(?:{_IN_A_URL}))"  # punctuation at its end belongs to the sentence
+_REST_OF_A_URL = rf"(?:[.,;:!?'*\\\p{{Cf}}]{{0,5}}+(?:{_IN_A_URL}))"  # punctuation at its end belongs to the sentence
+_NAME = rf"(?:\.?[{_ALPHANUMERIC}\-%]++)++"  # of a file or a folder
 _PRINTF = (
     r"%(?:\(\w{1,80}+\)|\d\d?\$)?[-+#0']{0,3}+(?:\d{1,3}|\*)?(?:\.(?:\d{1,3}|\*))?(?:(?:hh|ll|[hlLjzt])(?=[diouxXfg]))?"
 )
-_DOMAINS = "com|org|net|edu|gov|info|io|dev|eu|uk|de|fr"  # where an address has neither www nor a scheme
+# These tell a bare name of a host or a file from two words with no space after their full stop.
+_ENDINGS = (
+    "com|org|net|edu|gov|info|io|dev|app|ai|co|eu|uk|de|fr|ch|nl|pl|ru|cn|jp|ca|au|br|"
+    "txt|md|pdf|docx?|xlsx?|csv|tsv|json|xml|html?|ya?ml|toml|ini|cfg|conf|log|py|js|css|sh|exe|zip|gz|png|jpe?g|gif|svg"
+)
 _ATTRIBUTE = r"""[\w:@.\-]++(?:\s?=\s?(?:"[^"]{0,2000}+"|'[^']{0,2000}+'|[^\s<>"']++))?"""
 _PICTURE = (
     r"(?:[\p{Extended_Pictographic}--[©®™]]|[©®™](?=\ufe0f)|\p{Emoji_Modifier})[\ufe0e\ufe0f\U000e0020-\U000e007f]*+"
@@ -41,22 +46,32 @@ _PICTURE = (
 _PATTERNS = {
     "address": (
         rf"(?<![a-zA-Z0-9])(?i:[a-z][a-z0-9+]{{1,15}}+://|www\.|mailto:){_REST_OF_A_URL}++",
-        rf"(?<![{_ALPHANUMERIC}.+%\-])[{_ALPHANUMERIC}.+%\-]++(?:'[\w.+\-]{{1,60}}+)?@(?:[{_ALPHANUMERIC}\-]++\.){{1,9}}{_ALPHANUMERIC}++",
-        rf"(?<![a-zA-Z0-9.\-])(?:[a-zA-Z0-9\-]{{1,63}}+\.){{1,5}}(?:{_DOMAINS})"
-        rf"(?!{_ALPHANUMERIC})(?:(?=[/?#:]){_REST_OF_A_URL}++)?",
-        r"""(?<![^\s("'“‘])(?:[A-Z]:(?=\\)|~|\.\.?|/[\w.\-]++)(?:[/\\](?:\.?[\w\-%]++)++)++/?""",  # a file's path
+        rf"(?<![{_ALPHANUMERIC}.+%\-])[{_ALPHANUMERIC}.+%\-]++(?:'[\w.+\-]{{1,60}}+)?@(?:[{_ALPHANUMERIC}\-]++\.){{1,9}}{_ALPHANUMERIC}++"
+        rf"(?:(?=:[\w\-]++/){_REST_OF_A_URL}++)?",
+        r"<(?:[a-z]{2,16}+://|[\w.+\-]{1,64}+@)[^\s<>]++>",
+        # A path from a root. On Windows, a folder's name often has spaces.
+        rf"(?<!\w)(?:[A-Za-z]:|\\\\?{_NAME}(?<!\\[nrt]\w*))(?:\\++{_NAME}(?:(?: [A-Z(][\w)]*+){{1,3}}+(?=\\\w))?)++\\?",
+        rf"""(?<![^\s("'“‘])(?:[A-Z]:|~|\.\.?|/[\w.\-]++)(?:[/\\]{_NAME})++/?""",
+        # A host or a file, with or without a path.
+        rf"(?<![{_ALPHANUMERIC}.\-/%])(?!%)/?(?:{_NAME}/){{0,20}}(?:[{_ALPHANUMERIC}\-]{{1,63}}+\.){{1,5}}"
+        rf"(?:{_ENDINGS}|[a-z]{{2,6}}+(?=/\w))(?!{_ALPHANUMERIC})(?:\.[a-z]++)*+(?:(?=[/?#:]){_REST_OF_A_URL}++)?",
     ),
     "word": (
         r"(?<![a-zA-Z`])(?:`[^`]++(?<!\s)`|(?P<ticks>```?+)(?:[^`]++|`(?!`))++(?<!\s)(?P=ticks))(?![a-zA-Z`])",
+        r"(?<![a-zA-Z`])`[^`\s]++`(?!`)|<(?P<element>code|kbd|samp|tt|var)\b[^<>]*+>[^<]*+</(?P=element)>|<%[^<>]*+>",
         r"[$#%]?\{(?:[^{}]++|\{(?:[^{}]++|\{[^{}]*+\})*+\})*+\}",
-        rf"%%|%[A-Z_]{{2,40}}+%|%<\w{{1,20}}+>|(?<!\d){_PRINTF}[a-zA-Z@]|{_PRINTF}[a-zA-Z](?![a-zA-Z])|(?<!\d)%L?\d\d?",
+        r"%%|%[A-Z_]{2,40}+%|%[a-zA-Z_]{3,40}+%(?![a-zA-Z])|%<\w{1,20}+>",
+        rf"(?<!\d){_PRINTF}[a-zA-Z@]|{_PRINTF}[a-zA-Z](?![a-zA-Z])|(?<!\d)%L?\d\d?",
         r"(?<![a-zA-Z])\$(?:[a-zA-Z_][a-zA-Z0-9_]*+|\(\w++\))",
         # A command's option, which a dash before a small word is not.
         r"(?<![\w\-])--(?!(?:an?d?|but|or|the|that|which|however)\s)[a-z][a-z0-9]*+(?:-[a-z0-9]++)*+(?![\w\-])",
-        r"&(?!apos;|quot;)(?:[a-zA-Z]{2,8}+|#x?[0-9a-fA-F]{1,6}+);",  # Moses's tokenizer writes those two in any text
+        r"&(?!apos;|quot;|nbsp;)(?:[a-zA-Z]{2,8}+|#x?[0-9a-fA-F]{1,6}+);",
     ),
     "markup": (
-        rf"</?(?:[a-zA-Z][\w:.\-]*+(?:\s++{_ATTRIBUTE}){{0,50}}+|\d++)\s*+/?>|<!--[^<>]*+>",
+        r"<(?P<program>script|style)\b(?:[^<]++|<(?!/?(?:script|style)\b))*+</(?P=program)>",
+        rf"</?(?:[a-zA-Z][\w:.\-]*+(?:\s++{_ATTRIBUTE}){{0,50}}+|\d++)\s*+/?>|<(?:!--|![A-Z]|\?)[^<>]*+>",
+        r"&nbsp;|(?<=\S)&quot;|&quot;(?=\S)",  # Moses's tokenizer writes &quot; and &apos; in any text, after a space
+        r"""(?<=[.,;:!?"”)\]])\[\d{1,3}\]""",  # a footnote's mark
         r"\\[nrt]|\x1b\[[0-9;]*+m",  # an escape, or a terminal's colour
     ),
     "emoji": (rf"(?:\p{{Regional_Indicator}}|[#*0-9]\ufe0f?\u20e3|{_PICTURE}(?:\u200d(?={_PICTURE}))?)++",),
@@ -64,9 +79,9 @@ _PATTERNS = {
 _SPAN = regex.compile("|".join(f"(?P<{kind}>{'|'.join(some)})" for kind, some in _PATTERNS.items()), regex.V1)
 # Every span has one of these. It is fifty times quicker to search for, as it starts with one class of characters.
 _SIGN_OF_A_SPAN = re.compile(
-    r"[\x1b`<%{$@\\/&.:\-\u203c-\u3299\ufe0f\U0001f000-\U0001faff]"
-    rf"""(?:(?<![%$/&.:\-])|(?<=[%$])[^\s\d]|(?<=%)\d|(?<=[\s("'“‘~.:]/)|(?<=^/)|(?<=&)#?\w{{1,8}};|(?<=-)-|"""
-    rf"(?<=\.)(?:{_DOMAINS})|(?<=(?i:www)\.)|(?<=(?i:mailto):))"
+    r"[\x1b`<%{$@\\/&.:\-\[\u203c-\u3299\ufe0f\U0001f000-\U0001faff]"
+    rf"""(?:(?<![%$/&.:\-\[])|(?<=\[)\d|(?<=[%$])[^\s\d]|(?<=%)\d|(?<=[\s("'“‘~.:]/)|(?<=^/)|(?<=&)#?\w{{1,8}};|(?<=-)-|"""
+    r"(?<=\.)[a-z]{2}|(?<=(?i:www)\.)|(?<=(?i:mailto):))"
 )
 _NUMBER = re.compile(r"\d(?:\d{0,2}(?: \d{3}(?!\d))+|\d*)(?:[.,'’]\d+)*")
 _FOUR_DIGITS = re.compile(r"[0-9](?:[.,'’ ]?[0-9]){3}")
@@ -135,7 +150,7 @@ def words_around(text: str, lacking: Iterable[tuple[int, Coverage]]) -> Iterator
             if kind == "word":  # which overrules an earlier rare character
                 yield Span(at, at + 1, kind)
             continue
-        belongs = is_inside_a_word if is_inside_a_word(text[at]) else str.isdecimal
+        belongs = is_inside_a_word if is_inside_a_word(text[at]) or text[at] == "\ufffd" else str.isdecimal
         start, earliest, end = at, end, at + 1
         while start > earliest and belongs(text[start - 1]):
             start -= 1
