@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -16,6 +18,7 @@ from nmt.text.sentences import run_on_ranges, split_sentences
         (None, 'It is over," he said.|"Go home.|Now.'),
         (None, 'The film "Stop! Or My Mom Will Shoot" flopped.|(It was long.|It was loud.)|Yahoo! is big.'),
         (None, "i went home.|it was late .|wait... what is it?"),
+        (None, "She bakes for us.|we love it.|eBay sells 5 oz. tins, i.e. it is cheap…|See Eq. 4… or not."),
         (None, "1. Open main.py or ASP.NET 3.5 first.|2. Close it."),
         (None, "HE MET MR. JONES.|DR. WHO LEFT."),
         (None, "I am 25.|She is 3.|Er kam am 3. Oktober.|Das ist z. B. gut bzw. schlecht."),
@@ -40,6 +43,7 @@ def test_a_long_line_is_split_as_its_parts_are():
     "marked",
     [
         "A man climbs a wall|Two girls play in the snow|The dog is asleep.",
+        "It was good.^But it was late!^Tom left.^I call fmt.Println and os.Path in it.",
         "Children who get too little vitamin A often see badly at night.",
         "She had to choose between A and B in the end.",
         "They found some of the Class A drug in his car.",
@@ -47,8 +51,8 @@ def test_a_long_line_is_split_as_its_parts_are():
     ],
 )
 def test_a_missing_full_stop_is_noticed_but_not_in_a_label_or_a_title(marked):
-    line = marked.replace("|", " ")
-    assert [line[slice(*one)] for one in run_on_ranges(line, (0, len(line)))] == marked.split("|")
+    line = marked.replace("|", " ").replace("^", "")
+    assert [line[slice(*one)] for one in run_on_ranges(line, (0, len(line)))] == re.split("[|^]", marked)
 
 
 @given(st.text('aB .!。"', min_size=1, max_size=200), st.integers(1, 30))

@@ -64,6 +64,17 @@ def test_the_model_the_task_and_the_key_decide_whether_to_split(scripted):
     assert [sources(source_prefix="summarize: "), sources(source_prefix="summarize: ", split_sentences=True)] == [1, 2]
 
 
+@pytest.mark.parametrize("gap", ["&nbsp;", "[12] ", "\x1c", "<br>"])
+def test_markup_between_sentences_does_not_hide_their_end(scripted, gap):
+    assert scripted(f"It rains.{gap}We stay.").text == f"It rains.{gap}We stay."
+    assert scripted.sources == ["It rains.", "We stay."]
+
+
+def test_a_line_break_tag_ends_a_sentence_only_before_a_capital(scripted):
+    scripted("Rain today<br/>We stay<br>at home")
+    assert scripted.sources == ["Rain today", "We stay X1 at home"]
+
+
 def test_a_summary_may_leave_out_spans(scripted):
     line = "In 2018 we opened www.a.org. It is for {name}."
     assert scripted(line, lambda _: "For X2.", {"summarises": True, "split_sentences": False}).text == "For {name}."

@@ -20,7 +20,10 @@ from nmt.text.tags import Tags, asks_for_a_summary
 # A line is split by its outline, which has the same offsets. There, a span that stands for a word is a run of this
 # letter, which has no case and is no initial. Tags and emoji are spaces, so those at a sentence's edge are just copied.
 _FILLER, _BREAK = "\N{LATIN LETTER ALVEOLAR CLICK}", "\N{PARAGRAPH SEPARATOR}"
-_BLOCK_TAG = re.compile(r"</?(?:p|div|li|[ou]l|h[1-6]|t[dhr]|d[dt]|title|option|button)\b", re.IGNORECASE)
+_BLOCK_TAG = regex.compile(
+    r"(?i:</?(?:p|div|li|[ou]l|h[1-6r]|t[dhr]|d[dt]|title|option|button|label|blockquote|(?:fig)?caption)\b)"
+    r"|(?i:<br ?/?>)(?= ?\p{Lu})"  # else it may only wrap a sentence
+)
 _BREAKS = re.compile(rf"{_BREAK}|\n[ \t\r]*\n")
 _LIST_MARKS = re.compile(r"\s*+(?:(?:[-*+>#•·‣◦–—]++|\(?\d{1,2}[.)]|\[[ xX]\])\s++)*+")
 _OUTSIDE_A_WORD = regex.compile(
@@ -135,7 +138,7 @@ class _Cutter:
             block = outline[left:right].rstrip()
             inside = sentence_ranges(block, language) if splits else [(0, len(block))] * bool(block)
             ranges += [(left + first, left + last) for first, last in inside]
-        if splits and splits_run_ons and find_run_on(outline):
+        if splits and splits_run_ons:
             ranges = [part for whole in ranges for part in run_on_ranges(outline, whole)]
         return list(self._with_paired_tags(ranges)) if self._spans else ranges
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 import regex
 import sentencex
@@ -12,7 +13,8 @@ _STOPS = ".!?…؟۔।॥։።။។"
 _WIDE_STOPS = "。！？｡"  # no space follows these
 _END = regex.compile(
     rf"(?<![{_STOPS}{_WIDE_STOPS}])(?:"
-    rf"""(?P<stop>[{_STOPS}]++)(?P<closers>["'”“’‘»«›‹)\]*_]*+(?:\s[»”)\]]++(?=\s))?)(?:\s++|(?=\p{{Han}}))"""
+    rf"""(?P<stop>[{_STOPS}]++)(?P<closers>["'”“’‘»«›‹)\]*_]*+(?:\s[»”)\]]++(?=\s))?)"""
+    r"(?:[\s\x1c-\x1f]++|(?=\p{Han}))"
     rf"|(?P<stop>[{_WIDE_STOPS}]++)(?P<closers>[”’」』）》]*+)\s*+)(?=\S)"
 )
 # sentencex never splits inside these, and pairs them wrongly where a quotation began in an earlier line.
@@ -23,7 +25,7 @@ _WEAK_START = regex.compile(rf"(?<=[{_STOPS}]\s{{1,4}})[\p{{Ll}}\d]")
 
 # Each of these matches at a stop, and most look behind it.
 _ABBREVIATION = regex.compile(
-    r"(?<=\b(?i:mrs?|ms|mx|dr|prof|mme|cllr|ft|vol|approx|incl|excl|inkl|zzgl|bspw|bzw|abs))\."
+    r"(?<=\b(?i:mrs?|ms|mx|dr|prof|mme|cllr|ft|vol|eq|approx|incl|excl|inkl|zzgl|bspw|bzw|abs))\."
     r"|(?<=(?:^|[.!?»] )M)\."
     r"|(?<=\b[ap]\.m)\. (?:\p{Lu}{1,3}T|UTC|Eastern|Pacific|Central|\p{Lu}\p{Ll}{2,5}day)\b"
 )
@@ -35,6 +37,8 @@ _GERMAN_ORDINAL = regex.compile(
 )
 _SPEAKER = regex.compile(r"""[!?]['"”’]{1,2} (?:\p{Lu}[\w.]{1,20} ){1,3}(?:said|says|asks|\w{2,12}ed)[.,]""")
 _LONG_WORD = regex.compile(r"(?<=\p{L}{5}|\s)[.?!](?!\.)")
+_PRONOUNS = "I|[Ww]e|[Yy]ou|[Ss]?[Hh]e|[Ii]t|[Tt]hey"
+_SMALL_START = regex.compile(rf"(?:i|{_PRONOUNS})\b(?!\.\w)|\p{{Ll}}+\p{{Lu}}")  # a subject, or a name such as eBay
 _ANY_WORD = regex.compile(r"(?<=\p{L}{2}|\d{4}|\s)[.?!]+(?<!\.\.)\s")
 # English gives these words a capital only at the start of a sentence, or else in a title or as a label.
 find_run_on = re.compile(r"[ATF](?<=[a-z]{3} .)(?:(?<=A)n?|(?<=T)(?:he|here|wo|hree)|(?<=F)(?:our|ive)) [a-z]").search
@@ -43,6 +47,11 @@ _TITLE_OR_LABEL = regex.compile(
     r"called|named|(?:en)?titled|book|film|song|album|show|series|vitamin|hepatitis|influenza|plan|type|class|group|"
     r"grade|point|option|choice|letter|exhibit|section|part|figure|appendix|model|team|level|category|straight) )"
     r"|A (?:and|or|to|in|on|of|at|as|by|for|from|with|is|are|was|were|has|have|had|will|can|the|a)\b"
+)
+# Not before any capital, as that would cut names such as fmt.Println in two.
+_STOP_WITHOUT_A_SPACE = re.compile(
+    r"[.!?](?<=[a-z]{2}.)(?=[A-Z])(?=(?<!\.)[A-Z][a-z]*\b|"
+    rf"(?:{_PRONOUNS}|An?|The(?:re|n|se)?|This|That|Two|Three|But|And|So|If|In|My|Our|His|Her|Wh[a-z]+|How|Please)[ ,'’])"
 )
 _FEWEST_WORDS_IN_A_RUN_ON = 4  # on each side
 _BLOCK, _CONTEXT = 2000, 100  # characters
@@ -64,8 +73,14 @@ def sentence_ranges(line: str, language: str | None = None) -> list[Range]:
 
 
 def run_on_ranges(line: str, whole: Range) -> Iterator[Range]:
-    """Splits English where a full stop was left out, as after a caption or a heading."""
-    (start, end), at = whole, whole[0]
+    """Splits English where a full stop was left out, as after a caption or a heading, or the space after one."""
+    cuts = [stop.end() for stop in _STOP_WITHOUT_A_SPACE.finditer(line, *whole)]
+    for start, end in pairwise([whole[0], *cuts, whole[1]]):
+        yield from _at_missing_stops(line, start, end)
+
+
+def _at_missing_stops(line: str, start: int, end: int) -> Iterator[Range]:
+    at = start
     while found := find_run_on(line, at, end):
         cut, at = found.span()
         words = min(line.count(" ", max(start, cut - 200), cut), line.count(" ", cut, min(cut + 200, end)) + 1)
@@ -79,9 +94,9 @@ def _sentence_ends(line: str, language: str | None) -> Iterator[regex.Match[str]
     if not (ends := list(_END.finditer(line))):
         return
     # Some languages' rules never split before a small letter or a digit, so sentencex is shown a capital there.
-    stops = _stops(_WEAK_START.sub("Z", _QUOTES.sub(" ", line)), language or "en")
+    stops = _stops(_WEAK_START.sub("Z", _QUOTES.sub(" ", line.replace("…", "."))), language or "en")
     quoted = {at for quotation in _SHORT_QUOTATION.finditer(line) for at in range(*quotation.span())}
-    word_before_a_weak_start = _ANY_WORD if line.lstrip()[0].islower() else _LONG_WORD
+    starts_small = line.lstrip()[0].islower()
     for end in ends:
         at, following = end.start(), line[end.end()]
         if at in quoted or any(pattern.match(line, at) for pattern in (_ABBREVIATION, _GERMAN_ORDINAL, _SPEAKER)):
@@ -90,7 +105,8 @@ def _sentence_ends(line: str, language: str | None) -> Iterator[regex.Match[str]
             if not (end["closers"] and following in "とっ"):  # in Japanese, these end a quotation inside a sentence
                 yield end
             continue
-        if following.islower() and (end["closers"] or not word_before_a_weak_start.match(line, at)):
+        word_before = _ANY_WORD if starts_small or _SMALL_START.match(line, end.end()) else _LONG_WORD
+        if following.islower() and (end["closers"] or not word_before.match(line, at)):
             continue
         if following.isdigit() and not (end["closers"] or _ANY_WORD.match(line, at)):
             continue
