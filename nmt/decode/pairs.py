@@ -10,7 +10,8 @@ from nmt.decode.request import Found, Segment, normalise
 from nmt.errors import UserError
 from nmt.log import log
 from nmt.text.normalisation import normalise as normalise_text
-from nmt.text.preparing import Prepared
+from nmt.text.preparing import Prepared, Sentence
+from nmt.text.protected import STAND_IN
 from nmt.text.sentences import split_sentences
 
 Target = str | tuple[int, ...]  # text, or a hypothesis's tokens
@@ -60,13 +61,21 @@ class Pairs:
                 prepared = frontend.task.prepare(source, fits=frontend.fits)
             if len(parts) == len(prepared.sentences):  # what the search saw, with its stand-ins
                 return [
-                    (prepared.prefix + one.masked.text, ids) for one, ids in zip(prepared.sentences, parts, strict=True)
+                    (self._source_of(prepared, *pair), pair[1]) for pair in zip(prepared.sentences, parts, strict=True)
                 ]
             return [(prepared.prefix + self._plain(prepared.text), target)] if target or prepared.sentences else []
         sources, targets = self._sentences(prepared), split_sentences(target := self._plain(target))
         if len(sources) == len(targets) > 1:
             return [(prepared.prefix + one, other) for one, other in zip(sources, targets, strict=True)]
         return [(prepared.prefix + self._plain(prepared.text), target)] if source.strip() or target else []
+
+    def _source_of(self, prepared: Prepared, sentence: Sentence, ids: tuple[int, ...]) -> str:
+        """Tokens with more stand-ins than the sentence has come from a second try at it."""
+        if sentence.masked.spans:
+            (output,) = self._frontend.spec.tokenizers.target.decode([ids])
+            if set(STAND_IN.findall(output)).difference(sentence.masked.stand_ins):
+                sentence = self._frontend.task.retry(prepared, sentence, output) or sentence
+        return prepared.prefix + sentence.masked.text
 
     def _sentences(self, prepared: Prepared) -> list[str]:
         """With all the text between them."""
