@@ -129,6 +129,11 @@ def test_a_wrong_number_gets_a_stand_in_and_at_last_is_overwritten(scripted):
     assert (best.text, best.warnings) == ("Nummer 4817 trägt Läufer 7.", ("span_inserted",))
 
 
+def test_a_number_that_comes_twice_is_checked_twice(scripted):
+    line = "We sold 5000 cars and 5000 bikes."
+    assert scripted(line, lambda source: source.replace("5000 bikes", "500 bikes")).text == line
+
+
 def test_a_stand_in_for_a_number_is_not_confused_with_the_sources_own_x1(scripted):
     assert scripted("The X1 of 2018.", lambda source: source.replace("2018", "12")).text == "The X1 of 2018."
     assert scripted.sources[-1] == "The X1 of X2."

@@ -6,8 +6,7 @@ from collections.abc import Collection, Sequence
 
 from nmt.text.alphabet import Alphabet
 from nmt.text.normalisation import truecase
-from nmt.text.protected import STAND_IN, Span, find_number, is_a_word, is_checked, stand_in
-from nmt.text.sentences import Range
+from nmt.text.protected import STAND_IN, Span, find_copies, is_a_word, is_checked, stand_in
 from nmt.text.words import is_inside_a_word
 
 _OPENERS, _CLOSERS = "\"'“„‘«([", "\"'”“’»)]"
@@ -65,18 +64,12 @@ class Masked:
                 target = after
         return " ".join("".join([*parts, target]).split()) if parts else target
 
-    def find(self, span: Span, output: str) -> Range | None:
-        """Where the model has written a number or a rare word. Separators and letter case may differ."""
-        if span.kind == "rare":
-            match = re.search(re.escape(self.text_of(span)), output, re.IGNORECASE)
-            return match.span() if match else None
-        return find_number(self.text_of(span), output)
-
     def missing(self, output: str) -> list[Span]:
         """The spans that the model was given, in either form, and has not written."""
         written = STAND_IN.findall(output) if self.stand_ins else ()
         lost = [span for name, span in self.stand_ins.items() if name not in written]
-        return lost + [span for span in self.spans if is_checked(span) and not self.find(span, output)]
+        copies = find_copies(self.plain, self.spans, output)
+        return lost + [span for span in self.spans if is_checked(span) and span not in copies]
 
     def for_a_retry(self, missing: Sequence[Span]) -> "Masked | None":
         """A number or a rare word gets a stand-in. A stand-in that failed is left out, as it may mislead the model."""

@@ -80,7 +80,7 @@ _SPAN = regex.compile("|".join(f"(?P<{kind}>{'|'.join(some)})" for kind, some in
 # Every span has one of these. It is fifty times quicker to search for, as it starts with one class of characters.
 _SIGN_OF_A_SPAN = re.compile(
     r"[\x1b`<%{$@\\/&.:\-\[\u203c-\u3299\ufe0f\U0001f000-\U0001faff]"
-    rf"""(?:(?<![%$/&.:\-\[])|(?<=\[)\d|(?<=[%$])[^\s\d]|(?<=%)\d|(?<=[\s("'“‘~.:]/)|(?<=^/)|(?<=&)#?\w{{1,8}};|(?<=-)-|"""
+    r"""(?:(?<![%$/&.:\-\[])|(?<=\[)\d|(?<=[%$])[^\s\d]|(?<=%)\d|(?<=[\s("'“‘~.:]/)|(?<=^/)|(?<=&)#?\w{1,8};|(?<=-)-|"""
     r"(?<=\.)[a-z]{2}|(?<=(?i:www)\.)|(?<=(?i:mailto):))"
 )
 _NUMBER = re.compile(r"\d(?:\d{0,2}(?: \d{3}(?!\d))+|\d*)(?:[.,'’]\d+)*")
@@ -125,16 +125,32 @@ def find_numbers(text: str) -> Iterator[Span]:
 def keeps_numbers(source: str, output: str) -> bool:
     if not _FOUR_DIGITS.search(source):
         return True
-    return all(find_number(source[start:end], output) for start, end, _ in find_numbers(source))
+    numbers = list(find_numbers(source))
+    return len(find_copies(source, numbers, output)) == len(numbers)
 
 
-def find_number(number: str, output: str) -> tuple[int, int] | None:
+def find_copies(source: str, spans: Iterable[Span], output: str) -> dict[Span, tuple[int, int]]:
+    """Where a model has written each number or rare word. One that comes twice needs two places."""
+    places = {}
+    searches: dict[str, Iterator[tuple[int, int]]] = {}
+    for span in filter(is_checked, spans):
+        text = source[span.start : span.end]
+        key, search = (digits_of(text), _places_of_a_number) if span.kind == "number" else (text, _places_of_a_word)
+        if place := next(searches.setdefault(key, search(key, output)), None):
+            places[span] = place
+    return places
+
+
+def _places_of_a_number(digits: str, output: str) -> Iterator[tuple[int, int]]:
     """Its separators may differ."""
-    digits = digits_of(number)
     for written in WRITTEN_NUMBER.finditer(output):
         if digits_of(written[0]) == digits or digits in map(digits_of, written[0].split()):
-            return written.span()
-    return None
+            yield written.span()
+
+
+def _places_of_a_word(word: str, output: str) -> Iterator[tuple[int, int]]:
+    """Its letter case may differ."""
+    return (match.span() for match in re.finditer(re.escape(word), output, re.IGNORECASE))
 
 
 def digits_of(number: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from rapidfuzz import fuzz
 
 from nmt.text.masking import Masked
-from nmt.text.protected import TAG, WRITTEN_NUMBER, Span, digits_of, is_a_word, is_checked
+from nmt.text.protected import TAG, WRITTEN_NUMBER, Span, digits_of, find_copies, is_a_word, is_checked
 from nmt.text.sentences import Range
 from nmt.text.words import RUN, is_unspaced
 
@@ -39,7 +39,7 @@ def unmask(masked: Masked, output: str, needs_all: bool = True) -> tuple[str, li
 
 def _places(masked: Masked, output: str) -> tuple[dict[Span, Range], list[Range]]:
     """Where each span is, and the stand-ins that are repeated or miscopied."""
-    places = {span: place for span in masked.spans if is_checked(span) and (place := masked.find(span, output))}
+    places = find_copies(masked.plain, masked.spans, output)
     numbers, strays = list(places.values()), []
     for match in _ANY_STAND_IN.finditer(output) if masked.stand_ins else ():
         if (span := masked.stand_ins.get(match[0])) and span not in places:
