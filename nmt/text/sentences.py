@@ -38,7 +38,7 @@ _GERMAN_ORDINAL = regex.compile(
 _SPEAKER = regex.compile(r"""[!?]['"”’]{1,2} (?:\p{Lu}[\w.]{1,20} ){1,3}(?:said|says|asks|\w{2,12}ed)[.,]""")
 _LONG_WORD = regex.compile(r"(?<=\p{L}{5}|\s)[.?!](?!\.)")
 _PRONOUNS = "I|[Ww]e|[Yy]ou|[Ss]?[Hh]e|[Ii]t|[Tt]hey"
-_SMALL_START = regex.compile(rf"(?:i|{_PRONOUNS})\b(?!\.\w)|\p{{Ll}}+\p{{Lu}}")  # a subject, or a name such as eBay
+_SMALL_START = regex.compile(rf"\.\s++(?:(?:i|{_PRONOUNS})\b(?!\.\w)|\p{{Ll}}++\p{{Lu}})")  # or a name such as eBay
 _ANY_WORD = regex.compile(r"(?<=\p{L}{2}|\d{4}|\s)[.?!]+(?<!\.\.)\s")
 # English gives these words a capital only at the start of a sentence, or else in a title or as a label.
 find_run_on = re.compile(r"[ATF](?<=[a-z]{3} .)(?:(?<=A)n?|(?<=T)(?:he|here|wo|hree)|(?<=F)(?:our|ive)) [a-z]").search
@@ -51,7 +51,7 @@ _TITLE_OR_LABEL = regex.compile(
 # Not before any capital, as that would cut names such as fmt.Println in two.
 _STOP_WITHOUT_A_SPACE = re.compile(
     r"[.!?](?<=[a-z]{2}.)(?=[A-Z])(?=(?<!\.)[A-Z][a-z]*\b|"
-    rf"(?:{_PRONOUNS}|An?|The(?:re|n|se)?|This|That|Two|Three|But|And|So|If|In|My|Our|His|Her|Wh[a-z]+|How|Please)[ ,'’])"
+    rf"(?:{_PRONOUNS}|An?|The(?:re|n|se)?|This|That|Two|Three|But|And|So|If|In|My|Our|His|Her|Wh[a-z]+|How)[ ,'’])"
 )
 _FEWEST_WORDS_IN_A_RUN_ON = 4  # on each side
 _BLOCK, _CONTEXT = 2000, 100  # characters
@@ -105,7 +105,7 @@ def _sentence_ends(line: str, language: str | None) -> Iterator[regex.Match[str]
             if not (end["closers"] and following in "とっ"):  # in Japanese, these end a quotation inside a sentence
                 yield end
             continue
-        word_before = _ANY_WORD if starts_small or _SMALL_START.match(line, end.end()) else _LONG_WORD
+        word_before = _ANY_WORD if starts_small or _SMALL_START.match(line, at) else _LONG_WORD
         if following.islower() and (end["closers"] or not word_before.match(line, at)):
             continue
         if following.isdigit() and not (end["closers"] or _ANY_WORD.match(line, at)):
