@@ -109,6 +109,12 @@ def test_hypotheses_of_several_sentences_are_ranked_and_score_gives_their_scores
     assert [one.tokens for one in again] == [one.tokens for one in found]
 
 
+def test_tokens_with_a_stand_in_for_a_number_are_scored_with_the_source_that_gave_them(translator):
+    (tokens,) = translator._spec.tokenizers.target.encode(["Der Bäcker hat X1 Euro bezahlt."])
+    retried, masked = translator.score(["The baker paid 4817 euros.", "The baker paid {x} euros."], [tokens] * 2)
+    assert retried.score == pytest.approx(masked.score, abs=1e-4)
+
+
 def test_a_given_text_is_scored_sentence_by_sentence_if_the_sides_agree(translator):
     targets = [target for _, target in UNSEEN[:3]]
     alone = sum(one.score for one in translator.score(SOURCES[:3], targets, length_penalty=0))
@@ -160,6 +166,13 @@ def test_capitals_are_translated_as_ordinary_case_and_come_back_as_capitals(tran
     best = scripted("THE BAKER PAID %s AT www.Shop.org IN JUNE. The NATO man left.")
     assert scripted.sources == ["The baker paid X1 at X2 in June.", "The NATO man left."]
     assert best.text == "THE BAKER PAID %s AT www.Shop.org IN JUNE. The NATO man left."
+
+
+def test_a_phrase_in_capitals_is_translated_as_ordinary_case_but_acronyms_stay(scripted):
+    line = '"THE BAKER PAID," said BBC TV at {A B}.'
+    assert scripted(line).text == '"The baker paid," said BBC TV at {A B}.'
+    assert scripted("Today THE BAKER PAID us.").text == "Today the baker paid us."
+    assert scripted(line, task="correct").text == line
 
 
 @pytest.mark.parametrize(
@@ -266,7 +279,7 @@ def test_bad_keys_are_explained(translator, keys, message):
         translator.translate(["a"], **keys)
 
 
-@given(st.lists(st.sampled_from([*"aAX1 .,:-'\"!?(", "Mr.", "U.S.", " The ", "dog ", "Ärzte", "2018"]), max_size=14))
+@given(st.lists(st.sampled_from([*"aAX1 .,:-'\"!?(", "Mr.", "U.S.", " The ", "dog ", "THE ", "PAID ", "Ärzte", "2018"]), max_size=14))
 @settings(max_examples=2000)
 def test_the_short_path_takes_only_lines_that_the_long_one_leaves_alone(task, parts):
     if task.is_plain(line := "We " + "".join(parts)):

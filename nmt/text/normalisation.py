@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import regex
 
@@ -16,6 +16,11 @@ _ODD_APOSTROPHE = re.compile(r"[`´](?<=\w.)(?=\w)")
 _WORD = regex.compile(r"(?<![\w'’])\p{L}[\p{L}\p{M}]*+|(?<=\W['’]|^['’])\p{L}[\p{L}\p{M}]*+")
 _FIRST_LETTER = regex.compile(r"^\W*+\p{L}")
 _FEWEST_CAPITALS, _CAPITALS_FOR_ANOTHER_LETTER = 4, 9
+_CAPITAL = "[A-ZÀ-ÖØ-Þ\u0391-\u03a9\u0400-\u042f]"  # Latin, Greek and Cyrillic
+find_words_in_capitals = re.compile(rf"{_CAPITAL}{_CAPITAL},? (?:[AI] )?{_CAPITAL}{_CAPITAL}").search
+_WORD_IN_CAPITALS = r"\p{Lu}++(?:['’/-]\p{Lu}++)*+(?!\w)"
+_PHRASE_IN_CAPITALS = regex.compile(rf"(?<![\w'’-]){_WORD_IN_CAPITALS}(?:,? {_WORD_IN_CAPITALS})++")
+_FEWEST_COMMON_LETTERS = 6
 _CONTROLS = re.compile(" ?[\x00-\x1f\x7f-\x9f\u2028\u2029][ \x00-\x1f\x7f-\x9f\u2028\u2029]*")
 
 # What a model is given in place of a typographic mark that it lacks.
@@ -48,6 +53,20 @@ def is_in_capitals(text: str) -> bool:
 def truecase(text: str, usual_case: Callable[[str], str], starts_a_sentence: bool) -> str:
     text = _WORD.sub(lambda word: usual_case(word[0]), text.replace("İ", "I").lower())
     return _FIRST_LETTER.sub(lambda start: start[0].upper(), text) if starts_a_sentence else text
+
+
+def truecased_phrases(
+    text: str, usual_case: Callable[[str], str], is_common: Callable[[str], bool]
+) -> Iterator[tuple[int, str]]:
+    """The offset and the ordinary form of each phrase in capitals, but for those of acronyms, such as BBC TV."""
+    for phrase in _PHRASE_IN_CAPITALS.finditer(text) if find_words_in_capitals(text) else ():
+        starts_a_sentence = phrase.start() == 0 or text[phrase.start() - 1] in '"“„«'
+        plain = truecase(phrase[0], usual_case, starts_a_sentence)
+        words = _WORD.findall(plain)
+        common = [word for word in words if not word.isupper() and is_common(usual_case(word.lower()))]
+        is_ordinary = 2 * len(common) >= len(words) and len("".join(common)) >= _FEWEST_COMMON_LETTERS
+        if is_ordinary and len(plain) == len(phrase[0]):
+            yield phrase.start(), plain
 
 
 def capitalise(text: str, kept: Iterable[str]) -> str:

@@ -12,7 +12,7 @@ import regex
 
 from nmt.text.alphabet import Alphabet
 from nmt.text.masking import Masked
-from nmt.text.normalisation import INVISIBLE, is_in_capitals, normalise
+from nmt.text.normalisation import INVISIBLE, find_words_in_capitals, is_in_capitals, normalise, truecased_phrases
 from nmt.text.protected import STAND_IN, TAG, Span, find_numbers, find_spans, is_a_word, joined, words_around
 from nmt.text.sentences import Range, find_run_on, run_on_ranges, sentence_ranges
 from nmt.text.tags import Tags, asks_for_a_summary
@@ -78,7 +78,7 @@ class Preparer:
             and not self._alphabet.find_unusual(line)
             and not (line[-1] == " " or "  " in line or "--" in line or line[1:8].isupper() or line.isupper())
             and unicodedata.is_normalized("NFC", line)
-            and not (find_run_on(line) or ("X" in line and STAND_IN.search(line)))
+            and not (find_run_on(line) or find_words_in_capitals(line) or ("X" in line and STAND_IN.search(line)))
             and not self._tags.may_be_typed(line)
             and not (self._users_pattern and self._users_pattern.search(line))
         )
@@ -98,7 +98,7 @@ class Preparer:
             spans = [
                 one for one in spans if one.start >= start and not any(a <= one.start < one.end <= b for a, b in terms)
             ]
-        cutter = _Cutter(line, spans, terms, self._alphabet)
+        cutter = _Cutter(line, spans, terms, self._alphabet, keeps_phrases=self._corrects)
         splits = self._splits_summaries if is_a_summary else self._splits
         ranges = cutter.ranges(start, self._language, splits, self._splits_run_ons)
         if fits:
@@ -118,8 +118,11 @@ class Preparer:
 class _Cutter:
     """One line and its spans."""
 
-    def __init__(self, line: str, spans: list[Span], terms: Sequence[Range], alphabet: Alphabet) -> None:
+    def __init__(
+        self, line: str, spans: list[Span], terms: Sequence[Range], alphabet: Alphabet, *, keeps_phrases: bool
+    ) -> None:
         self._line, self._spans, self._terms, self._alphabet = line, spans, terms, alphabet
+        self._keeps_phrases = keeps_phrases  # that are in capitals, inside an ordinary sentence
         outline = _filled(line, spans, self._filler) if spans else line
         self._outline = outline if outline.isprintable() else _OUTSIDE_A_WORD.sub(" ", outline)
 
@@ -179,6 +182,9 @@ class _Cutter:
         if spans or more:
             spans = joined(plain, [*spans, *more, *(Span(*one.span(), "word") for one in STAND_IN.finditer(free))])
             free = _filled(plain, spans)
+        if not (in_capitals or self._keeps_phrases):
+            for at, phrase in truecased_phrases(free, alphabet.usual_case, alphabet.is_one_token):
+                plain = plain[:at] + phrase + plain[at + len(phrase) :]
         has_words = (_WORD if spans else _LETTER).search(free) or (terms and free.strip())
         return Masked(plain, alphabet, spans, in_capitals) if has_words else None
 
