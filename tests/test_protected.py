@@ -20,7 +20,10 @@ WORDS = [
         "example.org",
         "o'neil.b+c@mail.example.com",
     ),
-    *("`pip install x`", "``a ` b. C``", "/usr/bin/env", r"C:\new\file.txt", "--dry-run", "&nbsp;"),
+    *("`pip install x`", "``a ` b. C``", "/usr/bin/env", r"C:\new\file.txt", "--dry-run", "&amp;"),
+    *("<https://a.org/b>", "<bob@a.org>", "git@a.org:me/it.git", "https://a.org/so\xadft", "bit.ly/3abc", "a.co.jp"),
+    *("src/main.py", "README.md", r"C:\Program Files (x86)\My App\a.exe", r"\\server\share\new", "D:/data/x"),
+    *("<code>git commit -m</code>", "<%= name %>", "%name%", "h\ufffduse"),
     *("%s", "%(n)d", "%1$-5.2lf", "%@", "%PATH%", "{name}", "{0:>{w}}", "{}", "{{ user.name }}", "${x}", "$HOME"),
     *("{n, plural, one {# file} other {# files}}", "Dvořák", "Łódź", "₹300", "北京"),
 ]
@@ -30,6 +33,9 @@ OTHERS = [
     "<br/>",
     "\x1b[1;31m",
     "<0>",
+    "&nbsp;",
+    "<!DOCTYPE html>",
+    "<script>if (a < b) alert('Hi. Bye.')</script>",
     "😀",
     "👍🏽",
     "👩\u200d👩\u200d👧",
@@ -85,6 +91,10 @@ def test_ordinary_text_is_not_taken_for_a_span(scripted, line):
         ("The BMW X1 is new.", "The BMW X1 is new.", "Der X1 ist ein X1.", "Der X1 ist ein X1."),
         ("Hello {name}!", "Hello X1!", "Hallo X1 X1, X7!", "Hallo {name},!"),
         ("Ask {x} now.", "Ask X1 now.", "Frag X1 .", "Frag {x}."),
+        ("Say &quot;no&quot; now", "Say X1 no X2 now", "Sag X1 nein X2 jetzt", "Sag &quot;nein&quot; jetzt"),
+        ("Two `int`s here", "Two X1 s here", "Zwei X1 s hier", "Zwei `int`s hier"),
+        ("It rains.[1][2]", "It rains.", "Regen.", "Regen.[1][2]"),
+        ("One\\nTwo\\nThree", "One X1 Two X2 Three", "1 X1 2 X2 3", "1\\n2\\n3"),
         ("I like {x}.", "I like X1.", "我喜欢X1。", "我喜欢{x}。"),
         (
             "It costs 3,000,000.50 in 2018.",
@@ -117,6 +127,11 @@ def test_a_wrong_number_gets_a_stand_in_and_at_last_is_overwritten(scripted):
     assert scripted("The loan is $3,000,000,000.", outputs.get).text == "Es sind $3,000,000,000."
     best = scripted("Runner 7 wears number 4817.", lambda source: "Nummer 14 trägt Läufer 7.")
     assert (best.text, best.warnings) == ("Nummer 4817 trägt Läufer 7.", ("span_inserted",))
+
+
+def test_a_number_that_comes_twice_is_checked_twice(scripted):
+    line = "We sold 5000 cars and 5000 bikes."
+    assert scripted(line, lambda source: source.replace("5000 bikes", "500 bikes")).text == line
 
 
 def test_a_stand_in_for_a_number_is_not_confused_with_the_sources_own_x1(scripted):
@@ -211,6 +226,10 @@ def test_the_command_gives_a_line_for_each_line_of_any_text(run, trained, tmp_pa
         "a@a.",
         "http://a(",
         " /a/",
+        "a/",
+        "\\a",
+        "<code>",
+        "<script>a",
         "1,",
         "- ",
         "\u200b",
