@@ -25,6 +25,7 @@ def as_on_a_gpu(monkeypatch):
     install(monkeypatch)
     monkeypatch.setattr(Graph, "may_go_back", True)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: 1)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (9, 100))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 1)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its LSTM hides a workspace from the stand-in

@@ -279,7 +279,12 @@ def test_bad_keys_are_explained(translator, keys, message):
         translator.translate(["a"], **keys)
 
 
-@given(st.lists(st.sampled_from([*"aAX1 .,:-'\"!?(", "Mr.", "U.S.", " The ", "dog ", "THE ", "PAID ", "Ärzte", "2018"]), max_size=14))
+@given(
+    st.lists(
+        st.sampled_from([*"aAX1 .,:-'\"!?(", "Mr.", "U.S.", " The ", "dog ", "THE ", "PAID ", "Ärzte", "2018"]),
+        max_size=14,
+    )
+)
 @settings(max_examples=2000)
 def test_the_short_path_takes_only_lines_that_the_long_one_leaves_alone(task, parts):
     if task.is_plain(line := "We " + "".join(parts)):

@@ -100,7 +100,7 @@ def test_attention_drops_the_same_weights_in_both_passes():
 @pytest.mark.parametrize("dtype", [dtype for dtype in TOLERANCES if dtype != torch.float16], ids=str)
 @pytest.mark.parametrize(("size", "has_bias", "smoothing"), [(2, False, 0.0), (64, True, 0.1), (20_001, True, 0.3)])
 def test_the_fused_loss(dtype, size, has_bias, smoothing, monkeypatch):
-    monkeypatch.setattr(loss, "_CHUNK_ELEMENTS", 16 * size)
+    monkeypatch.setattr(loss, "_CHUNK_BYTES", 16 * size * dtype.itemsize)
     hidden, weight, bias = (
         torch.randn(shape, device=DEVICE, requires_grad=True) for shape in ((19, 4), (size, 4), size)
     )
@@ -127,7 +127,9 @@ def test_built_in_models_get_the_kernels_and_the_plain_gradients(name, caplog):
     batching, updater = speed_up(MODELS[name])
     model, plain = updater.model, build(MODELS[name]).to(DEVICE)
     plain.load_state_dict(model.state_dict())
-    assert type(model.head.backend) is (Backend if name == "example" else TritonTrainingBackend)
+    assert type(model.head.backend) is (
+        Backend if name == "example" or model.head.reads_memory else TritonTrainingBackend
+    )
     assert batching.is_varlen == model.takes_varlen and not caplog.messages
     batches = (PAIRS.batch(np.arange(4), DEVICE, 2.0, is_varlen) for is_varlen in (batching.is_varlen, False))
     found, expected = map(partial(fast_path._loss_and_gradients, dtype=torch.float32), (model, plain), batches)
@@ -137,6 +139,19 @@ def test_built_in_models_get_the_kernels_and_the_plain_gradients(name, caplog):
 def test_padding_is_kept_if_that_is_asked_for():
     assert speed_up(MODELS["transformer"])[0].is_varlen
     assert not speed_up(MODELS["transformer"], skip_padding=False)[0].is_varlen
+
+
+def test_a_wish_to_skip_padding_is_not_ignored_silently(caplog):
+    assert not speed_up(MODELS["transformer-distance-copy"], skip_padding=True)[0].is_varlen
+    assert "skip_padding has no effect" in caplog.text
+
+
+def test_the_check_takes_no_more_tokens_than_a_micro_batch():
+    long, seen = token_pairs(*(random_ids([250, *[3] * 60]) for _ in "st")), []
+    updater = Updater(build(MODELS["transformer"]).to(DEVICE), nmt.SGDConfig(), 0.1, torch.float32)
+    updater.model.register_forward_pre_hook(lambda _, given: seen.append(given[0].target.numel()))
+    loop = nmt.LoopConfig(max_steps=1, micro_batch_tokens=100, recompute=True)
+    assert fast_path.speed_up(updater, loop, long, 4096, Ranks(DEVICE), 0.0) == (100, True) and max(seen) <= 100
 
 
 def without_a_gradient_for_queries(attend, query, *others):

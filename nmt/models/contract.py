@@ -43,7 +43,7 @@ class Model(nn.Module, ABC):
 
     @property
     def takes_varlen(self) -> bool:
-        """Whether a batch may be one row of sentences, with their segment ids in place of a mask."""
+        """Whether a batch may be one row of sentences, with their segment ids in place of a mask. Built-ins only."""
         return False
 
     @abstractmethod

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from nmt.data.batch import Batch, TokenPairs
+from nmt.data.store import Sentences
 from nmt.errors import one_line
 from nmt.log import log
 from nmt.models.layers import BackendModule
@@ -23,7 +24,7 @@ from nmt.train.updater import Updater
 
 _MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 16_384}
 _GPU = "cuda"
-_CHECKED_TOKENS = 512
+_CHECKED_TOKENS, _CHECKED_LENGTH = 512, 40
 _NOISE_FACTOR, _OWN_SHARE, _WHOLE_SHARE = 4, 0.01, 1e-4  # of the plain path's error, a gradient's norm, and all's
 _SECONDS_WORTH_COMPILING = 180
 _FLOPS, _SHORTEST_STEP = 3e14, 0.005  # a fast GPU's, so that a run's length is not overestimated
@@ -45,22 +46,36 @@ def speed_up(
     model, batching, share = updater.model, default_batching(loop, tokens, ranks.device), tokens // ranks.count
     if ranks.device.type == _GPU and is_built_in(model):
         is_varlen = model.takes_varlen and loop.skip_padding is not False
-        is_varlen &= _use_kernels(updater, pairs, is_varlen)
-        most = loop.micro_batch_tokens or max(affordable_tokens(updater, pairs), batching.micro_tokens)
-        batching = Batching(min(most, tokens), is_varlen)
+        if is_varlen or not (updater.dtype == torch.float16 or model.head.reads_memory):  # else no kernel serves
+            wrap_layers(model, loop.recompute, compiles=False)
+            is_varlen &= _use_kernels(updater, _short_pairs(pairs, batching.micro_tokens), is_varlen)
+            unwrap_layers(model)
+        most = 0 if loop.micro_batch_tokens or loop.recompute else min(affordable_tokens(updater, pairs), tokens)
+        batching = Batching(max(most, batching.micro_tokens), is_varlen)
+    if ranks.device.type == _GPU and loop.skip_padding and not batching.is_varlen:
+        log.warning("train.skip_padding has no effect on this model on a GPU.")
     wrap_layers(model, loop.recompute, bool(loop.compile))
     if loop.compile is None and batching.is_varlen and not loop.recompute:
         step = max(6 * sum(map(Tensor.numel, model.parameters())) * share / _FLOPS, _SHORTEST_STEP)
         steps = (1 - spent) / Clock(1, tokens / len(pairs.target.tokens), step).spent(loop)
         if steps * step > _SECONDS_WORTH_COMPILING:
-            _try_compiling(updater, _first_batch(pairs, min(batching.micro_tokens, share), updater.device, True))
+            _try_compiling(updater, _first_batch(pairs, min(batching.micro_tokens, share), updater.device))
     return batching
 
 
-def _first_batch(pairs: TokenPairs, tokens: int, device: torch.device, is_varlen: bool) -> Batch:
-    rows = np.arange(min(len(pairs), tokens + 2))
-    count = max(int(np.searchsorted(pairs.widths(rows).cumsum(), tokens)), 2)
-    return pairs.batch(rows[:count], device, is_varlen=is_varlen)
+def _first_batch(pairs: TokenPairs, tokens: int, device: torch.device) -> Batch:
+    """The compiler tunes its kernels for the first size that it meets."""
+    rows = np.arange(min(len(pairs), tokens))
+    return pairs.batch(rows[: max(np.searchsorted(pairs.widths(rows).cumsum(), tokens), 1)], device, is_varlen=True)
+
+
+def _short_pairs(pairs: TokenPairs, micro_tokens: int) -> TokenPairs:
+    """The starts of the first few, so that the check takes less memory than a step."""
+    rows = np.arange(min(len(pairs), max(min(micro_tokens, _CHECKED_TOKENS) // _CHECKED_LENGTH, 1)))
+    sides = (
+        ([ids[:_CHECKED_LENGTH] for ids in side.lists(rows)], side.vocabulary) for side in (pairs.source, pairs.target)
+    )
+    return TokenPairs(*(Sentences.from_ids(*side) for side in sides))
 
 
 def _try_compiling(updater: Updater, batch: Batch) -> None:
@@ -78,20 +93,20 @@ def _try_compiling(updater: Updater, batch: Batch) -> None:
 
 def _use_kernels(updater: Updater, pairs: TokenPairs, is_varlen: bool) -> bool:
     """Only if, without dropout, they come about as close to fp32's loss and gradients as the plain path does."""
-    model = updater.model
-    padded, own = (_first_batch(pairs, _CHECKED_TOKENS, updater.device, kind) for kind in (False, is_varlen))
-    exact = _loss_and_gradients(model, padded, torch.float32)
+    model, rows = updater.model, np.arange(len(pairs))
 
-    def errors(batch: Batch) -> Tensor:
-        return _norms(torch._foreach_sub(_loss_and_gradients(model, batch, updater.dtype), exact))
+    def errors(exact: list[Tensor], is_varlen: bool) -> Tensor:
+        found = _loss_and_gradients(model, pairs.batch(rows, updater.device, is_varlen=is_varlen), updater.dtype)
+        torch._foreach_sub_(found, exact)
+        return _norms(found)
 
-    norms = _norms(exact)
-    allowed = _NOISE_FACTOR * errors(padded) + _OWN_SHARE * norms + _WHOLE_SHARE * norms[1:].norm()
     try:
         from nmt.ops.cuda.backend import TritonTrainingBackend
 
+        norms = _norms(exact := _loss_and_gradients(model, pairs.batch(rows, updater.device), torch.float32))
+        allowed = _NOISE_FACTOR * errors(exact, False) + _OWN_SHARE * norms + _WHOLE_SHARE * norms[1:].norm()
         _set_backend(model, TritonTrainingBackend())
-        if not ((errors(own) <= allowed) | ~allowed.isfinite()).all():  # the plain path may overflow too
+        if not ((errors(exact, is_varlen) <= allowed) | ~allowed.isfinite()).all():  # the plain path may overflow too
             raise MismatchError("their loss or gradients differ from the reference's")
     except Exception as error:  # Triton may be missing, lack a C compiler, or not know this GPU
         log.warning(f"Training runs in plain PyTorch, without the faster Triton kernels: {one_line(error)}")
@@ -108,7 +123,7 @@ def _loss_and_gradients(model: nn.Module, batch: Batch, dtype: torch.dtype) -> l
         return [loss.detach(), *torch.autograd.grad(loss, weights, materialize_grads=True)]
 
 
-def _norms(tensors: list[Tensor] | tuple[Tensor, ...]) -> Tensor:
+def _norms(tensors: list[Tensor]) -> Tensor:
     return torch.stack(torch._foreach_norm(tensors))
 
 

@@ -20,7 +20,7 @@ def affordable_tokens(updater: Updater, pairs: TokenPairs) -> int:
     """The most that a micro-batch should have on a GPU, by an estimate."""
     widest, width = _widest(pairs)
     weight_bytes = sum(weight.nbytes for weight in updater.model.train().parameters())
-    room = free_memory(updater.device) * _ACTIVATION_SHARE - (2 + updater.config.buffers) * weight_bytes
+    room = free_memory(updater.device) * _ACTIVATION_SHARE - (2 + updater.buffers_to_allocate) * weight_bytes
     return int(room / _row_bytes(updater, widest)) * width
 
 
@@ -33,7 +33,7 @@ def rehearse_largest_batch(
     """
     widest, width = _widest(pairs)
     rows = max(min(batching.micro_tokens // width, math.ceil(tokens // width / ranks.count), len(pairs)), 1)
-    model, buffers = updater.model.train(), updater.config.buffers + average.is_yet_to_allocate
+    model, buffers = updater.model.train(), updater.buffers_to_allocate + average.is_yet_to_allocate
     untouched = {name: tensor.clone() for name, tensor in model.named_buffers()}  # running statistics, say
     if updater.device.type == "cpu":
         # Linux kills a process that asks for too much, rather than refusing it, so estimate before trying.
@@ -44,7 +44,8 @@ def rehearse_largest_batch(
             raise MemoryError
     reserved = [torch.empty_like(weight) for weight in model.parameters() for _ in range(buffers)]
     batch = widest.batch(np.zeros(rows, dtype=np.int64), updater.device, is_varlen=batching.is_varlen)
-    for _ in range(updater.passes_to_warm_up):  # the largest graph comes first, so that all others fit in its memory
+    # The largest graph is captured first, so that all others fit in its memory. Ranks must make equally many passes.
+    for _ in range(int(ranks.largest(updater.passes_to_warm_up)[0])):
         updater.loss(batch).total.backward()
     del reserved
     model.zero_grad()

@@ -116,6 +116,8 @@ class _Replaying(nn.Module):
 
     def forward(self, batch: Batch, label_smoothing: float) -> Loss:
         self._calls += 1
+        if self._calls == 1:
+            torch.cuda.reset_peak_memory_stats(batch.source.device)
         if self._calls == 2 and _is_short_of_memory(batch.source.device):  # a run starts with its largest batch
             self._give_up()
         outputs = self._outputs(batch, label_smoothing) if self._graphs and self._calls > 1 else None

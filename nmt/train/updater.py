@@ -57,6 +57,11 @@ class Updater:
         placed = {name: rows.to(self.device) for name, rows in rows_by_name.items() if name in self._parameters}
         self._frozen = {name: (rows, self._parameters[name].detach()[rows]) for name, rows in placed.items()}
 
+    @property
+    def buffers_to_allocate(self) -> int:
+        """For each weight, by the optimizer's first step."""
+        return 0 if any(self._optimizer.state.values()) else self.config.buffers
+
     def logged(self) -> dict[str, float]:
         """The last update's rate, and whatever else the optimizer has tuned."""
         return self.config.logged(self._optimizer.param_groups[0])

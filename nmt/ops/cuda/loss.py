@@ -13,7 +13,7 @@ from nmt.ops.cuda import ALIGNMENT, launch
 from nmt.ops.finish import Finish
 from nmt.ops.precision import compute_dtype
 
-_CHUNK_ELEMENTS = 2**28  # logits alive at a time
+_CHUNK_BYTES = 2**29  # of logits alive at a time
 _TILE, _WARPS = 8192, 8
 
 
@@ -69,7 +69,7 @@ class _FusedLoss(torch.autograd.Function):
         shift = None if bias is None else F.pad(bias.to(dtype), (0, more_rows))
         of_hidden, of_weight = (torch.zeros_like(one, dtype=torch.float32) for one in (states, table))
         of_bias, losses = None if bias is None else of_weight.new_zeros(len(table)), torch.empty_like(costs)
-        parts = math.ceil(len(states) * size / _CHUNK_ELEMENTS)
+        parts = math.ceil(len(states) * size * dtype.itemsize / _CHUNK_BYTES)
         chunk = math.ceil(len(states) / parts / ALIGNMENT) * ALIGNMENT
         for start in range(0, len(states), chunk):
             rows = slice(start, start + chunk)
@@ -81,6 +81,7 @@ class _FusedLoss(torch.autograd.Function):
             Finish(of_weight, residual=of_weight).product(None, logits.T, states[rows])
             if of_bias is not None:
                 of_bias += logits.sum(0, dtype=torch.float32)
+            del logits
         ctx.save_for_backward(
             of_hidden[:, :width], of_weight[:size, :width], None if of_bias is None else of_bias[:size]
         )
