@@ -75,6 +75,13 @@ def test_a_line_break_tag_ends_a_sentence_only_before_a_capital(scripted):
     assert scripted.sources == ["Rain today", "We stay X1 at home"]
 
 
+def test_a_newline_ends_a_short_line_or_an_item_but_not_a_wrapped_line(scripted):
+    wrapped = "On that day we had to stay at home, and so did\nTom and\nhis dog"
+    best = scripted(f"Our plan\r\nWe need:\n- bread\n  2. milk\n\n{wrapped}")
+    assert scripted.sources == ["Our plan", "We need:", "bread", "milk", wrapped.replace("\n", " ")]
+    assert best.text.startswith("Our plan\r\nWe need:\n- bread\n  2. milk\n\nOn")
+
+
 def test_a_summary_may_leave_out_spans(scripted):
     line = "In 2018 we opened www.a.org. It is for {name}."
     assert scripted(line, lambda _: "For X2.", {"summarises": True, "split_sentences": False}).text == "For {name}."
@@ -218,6 +225,11 @@ def test_an_output_has_whole_characters_only_and_says_so(scripted):
     assert (best.text, best.warnings) == ("A dog runs.", ("invalid_character", "untranslated"))
 
 
+@pytest.mark.parametrize("line", ["Привет, как дела?", "It rains. 下雨了。"])
+def test_a_sentence_that_the_model_cannot_read_is_copied_and_flagged(scripted, line):
+    assert (scripted(line).text, scripted(line).warnings) == (line, ("untranslated",))
+
+
 def test_wild_samples_have_no_control_characters(translator):
     found = [one for some in translator.search(SOURCES, sample=True, nbest=8, temperature=50.0) for one in some]
     assert not any(unicodedata.category(one) == "Cc" or one == "\ufffd" for best in found for one in best.text)
@@ -279,7 +291,12 @@ def test_bad_keys_are_explained(translator, keys, message):
         translator.translate(["a"], **keys)
 
 
-@given(st.lists(st.sampled_from([*"aAX1 .,:-'\"!?(", "Mr.", "U.S.", " The ", "dog ", "THE ", "PAID ", "Ärzte", "2018"]), max_size=14))
+@given(
+    st.lists(
+        st.sampled_from([*"aAX1 .,:-'\"!?(", "Mr.", "U.S.", " The ", "dog ", "THE ", "PAID ", "Ärzte", "2018"]),
+        max_size=14,
+    )
+)
 @settings(max_examples=2000)
 def test_the_short_path_takes_only_lines_that_the_long_one_leaves_alone(task, parts):
     if task.is_plain(line := "We " + "".join(parts)):

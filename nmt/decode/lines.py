@@ -166,15 +166,16 @@ class Lines:
 
     def _hypotheses(self, prepared: Prepared, places: range) -> Iterator[Hypothesis]:
         config, found = self._frontend.config, self._found[places.start : places.stop]
+        own = ("untranslated",) * prepared.is_unreadable
         if not found:
-            yield Hypothesis(self._task.join(prepared, []), 0.0, (), prepared.line)
+            yield Hypothesis(self._task.join(prepared, []), 0.0, (), prepared.line, own)
             return
         penalty, eos = config.length_penalty, self._target.vocabulary.eos
         choices = sampled_choices(found, penalty) if config.sample else best_choices(found, config.nbest, penalty)
         for score, ranks in choices:
             texts, warnings = zip(*map(self._restored, places, ranks), strict=True)
             tokens = [token for one, rank in zip(found, ranks, strict=True) for token in (*one[rank].tokens, eos)]
-            text, distinct = self._task.join(prepared, texts), tuple(dict.fromkeys(chain(*warnings)))
+            text, distinct = self._task.join(prepared, texts), tuple(dict.fromkeys(chain(*warnings, own)))
             yield Hypothesis(text, score, tuple(tokens[:-1]), prepared.line, distinct)
 
     def _restored(self, at: int, rank: int) -> tuple[str, list[str]]:

@@ -24,8 +24,12 @@ _BLOCK_TAG = regex.compile(
     r"(?i:</?(?:p|div|li|[ou]l|h[1-6r]|t[dhr]|d[dt]|title|option|button|label|blockquote|(?:fig)?caption)\b)"
     r"|(?i:<br ?/?>)(?= ?\p{Lu})"  # else it may only wrap a sentence
 )
-_BREAKS = re.compile(rf"{_BREAK}|\n[ \t\r]*\n")
-_LIST_MARKS = re.compile(r"\s*+(?:(?:[-*+>#•·‣◦–—]++|\(?\d{1,2}[.)]|\[[ xX]\])\s++)*+")
+_LIST_MARK = r"(?:[-*+>#•·‣◦–—]++|\(?\d{1,2}[.)]|\[[ xX]\])\s"
+_LIST_MARKS = re.compile(rf"\s*+(?:{_LIST_MARK}\s*+)*+")
+# One newline may only wrap a sentence, unless a list's item follows it, or a capital after a short line.
+_BREAKS = regex.compile(
+    rf"{_BREAK}|\n(?:[ \t\r]*+(?:\n|(?={_LIST_MARK}))|(?<=^.{{0,40}}\n)(?=[ \t]*+\p{{Lu}}))", regex.MULTILINE
+)
 _OUTSIDE_A_WORD = regex.compile(
     rf"(?<![\p{{L}}\p{{M}}])(?:{INVISIBLE.pattern})|(?:{INVISIBLE.pattern})(?!\w)", regex.V1
 )
@@ -51,6 +55,7 @@ class Prepared(NamedTuple):
     text: str  # the line without its tag
     protected: Sequence[Range] = ()  # in the line
     is_a_summary: bool = False
+    is_unreadable: bool = False  # a gap holds a sentence, because the model lacks the characters of all its words
 
 
 class Preparer:
@@ -109,7 +114,9 @@ class Preparer:
         edges = [start, *(edge for sentence in sentences for edge in sentence[:2]), len(line)]
         gap = cutter.visible if sentences and not self._corrects else lambda left, right: line[left:right]
         gaps = list(map(gap, edges[::2], edges[1::2]))
-        return Prepared(line, prefix or "", sentences, gaps, line[start:], [span[:2] for span in spans], is_a_summary)
+        copied = set(ranges).difference(one[:2] for one in sentences) if len(sentences) < len(ranges) else ()
+        protected, is_unreadable = [span[:2] for span in spans], any(map(cutter.has_words, copied))
+        return Prepared(line, prefix or "", sentences, gaps, line[start:], protected, is_a_summary, is_unreadable)
 
     def _is_a_summary(self, prefix: str) -> bool:
         return self._summarises or asks_for_a_summary(prefix)
@@ -187,6 +194,9 @@ class _Cutter:
                 plain = plain[:at] + phrase + plain[at + len(phrase) :]
         has_words = (_WORD if spans else _LETTER).search(free) or (terms and free.strip())
         return Masked(plain, alphabet, spans, in_capitals) if has_words else None
+
+    def has_words(self, part: Range) -> bool:
+        return bool(_WORD.search(self._outline[slice(*part)].replace(_FILLER, " ")))
 
     def visible(self, start: int, end: int) -> str:
         if (text := self._line[start:end]).isprintable() and text.isascii():
