@@ -92,6 +92,7 @@ def test_ordinary_text_is_not_taken_for_a_span(scripted, line):
         ("Hello {name}!", "Hello X1!", "Hallo X1 X1, X7!", "Hallo {name},!"),
         ("Ask {x} now.", "Ask X1 now.", "Frag X1 .", "Frag {x}."),
         ("Say &quot;no&quot; now", "Say X1 no X2 now", "Sag X1 nein X2 jetzt", "Sag &quot;nein&quot; jetzt"),
+        (r"Say \"no\" now", "Say X1 no X2 now", "Sag X1 nein X2 jetzt", r"Sag \"nein\" jetzt"),
         ("Two `int`s here", "Two X1 s here", "Zwei X1 s hier", "Zwei `int`s hier"),
         ("It rains.[1][2]", "It rains.", "Regen.", "Regen.[1][2]"),
         ("One\\nTwo\\nThree", "One X1 Two X2 Three", "1 X1 2 X2 3", "1\\n2\\n3"),

@@ -72,7 +72,7 @@ _PATTERNS = {
         rf"</?(?:[a-zA-Z][\w:.\-]*+(?:\s++{_ATTRIBUTE}){{0,50}}+|\d++)\s*+/?>|<(?:!--|![A-Z]|\?)[^<>]*+>",
         r"&nbsp;|(?<=\S)&quot;|&quot;(?=\S)",  # Moses's tokenizer writes &quot; and &apos; in any text, after a space
         r"""(?<=[.,;:!?"”)\]])\[\d{1,3}\]""",  # a footnote's mark
-        r"\\[nrt]|\x1b\[[0-9;]*+m",  # an escape, or a terminal's colour
+        r'\\[nrt"]|\x1b\[[0-9;]*+m',  # an escape, or a terminal's colour
     ),
     "emoji": (rf"(?:\p{{Regional_Indicator}}|[#*0-9]\ufe0f?\u20e3|{_PICTURE}(?:\u200d(?={_PICTURE}))?)++",),
 }
