@@ -18,7 +18,10 @@ from nmt.text.sentences import run_on_ranges, split_sentences
         (None, 'It is over," he said.|"Go home.|Now.'),
         (None, 'The film "Stop! Or My Mom Will Shoot" flopped.|(It was long.|It was loud.)|Yahoo! is big.'),
         (None, "i went home.|it was late .|wait... what is it?"),
-        (None, "Why? she asked.|She bakes for us.|we love it.|eBay sells 5 oz. tins, i.e. it is cheap…|See Eq. 4… or not."),
+        (
+            None,
+            "Why? she asked.|She bakes for us.|we love it.|eBay sells 5 oz. tins, i.e. it is cheap…|See Eq. 4… or not.",
+        ),
         (None, "1. Open main.py or ASP.NET 3.5 first.|2. Close it."),
         (None, "HE MET MR. JONES.|DR. WHO LEFT."),
         (None, "I am 25.|She is 3.|Er kam am 3. Oktober.|Das ist z. B. gut bzw. schlecht."),
