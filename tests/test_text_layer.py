@@ -75,6 +75,13 @@ def test_a_line_break_tag_ends_a_sentence_only_before_a_capital(scripted):
     assert scripted.sources == ["Rain today", "We stay X1 at home"]
 
 
+def test_a_newline_ends_a_short_line_or_an_item_but_not_a_wrapped_line(scripted):
+    wrapped = "On that day we had to stay at home, and so did\nTom and\nhis dog"
+    best = scripted(f"Our plan\r\nWe need:\n- bread\n  2. milk\n\n{wrapped}")
+    assert scripted.sources == ["Our plan", "We need:", "bread", "milk", wrapped.replace("\n", " ")]
+    assert best.text.startswith("Our plan\r\nWe need:\n- bread\n  2. milk\n\nOn")
+
+
 def test_a_summary_may_leave_out_spans(scripted):
     line = "In 2018 we opened www.a.org. It is for {name}."
     assert scripted(line, lambda _: "For X2.", {"summarises": True, "split_sentences": False}).text == "For {name}."
@@ -216,6 +223,11 @@ def test_an_output_has_whole_characters_only_and_says_so(scripted):
     assert (best.text, best.warnings) == ("Ein Hund läuft.", ("invalid_character",))
     best = scripted("A dog runs.", lambda _: "\ufffd")
     assert (best.text, best.warnings) == ("A dog runs.", ("invalid_character", "untranslated"))
+
+
+@pytest.mark.parametrize("line", ["Привет, как дела?", "It rains. 下雨了。"])
+def test_a_sentence_that_the_model_cannot_read_is_copied_and_flagged(scripted, line):
+    assert (scripted(line).text, scripted(line).warnings) == (line, ("untranslated",))
 
 
 def test_wild_samples_have_no_control_characters(translator):
