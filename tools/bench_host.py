@@ -83,9 +83,9 @@ def load_copier(model: str, *_: object) -> tuple[EnsembleSpec, Workers]:
     return spec, Workers(Scheduler([Engine(replica, memory_share=1e3)], GPU_LIMITS, shares_cores=False))
 
 
-def rate(model: str, folder: Path, cores: list[int], turn: int) -> float:
+def rate(model: str, prefix: str, folder: Path, cores: list[int], turn: int) -> float:
     """In a process of its own, since thread pools count the cores as they start."""
-    command = [sys.executable, __file__, model, "--run-in", str(folder)]
+    command = [sys.executable, __file__, model, "--source-prefix", prefix, "--run-in", str(folder)]
     subprocess.run(command, check=True, preexec_fn=partial(os.sched_setaffinity, 0, cores))
     stats = json.loads((folder / "stats").read_text())
     return stats["target_tokens"] / stats["seconds"]
@@ -95,12 +95,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="only its tokenizer is used, which must serve both sides")
     parser.add_argument("--source", default=str(NTREX / "news.en"))
+    parser.add_argument("--source-prefix", default="", help="if the model needs one; it is copied too")
     parser.add_argument("--lines", type=int, default=100_000)
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--run-in", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if folder := arguments.run_in:
-        files = {key: str(folder / key) for key in ("input", "output", "stats")}
+        files = {key: str(folder / key) for key in ("input", "output", "stats")} | {
+            "source_prefix": arguments.source_prefix
+        }
         with patch.object(job, "load_workers", load_copier):
             job.translate_file(TranslateConfig(model=arguments.model, max_input_length=200, **files))  # type: ignore[arg-type]
         return
@@ -111,7 +114,8 @@ def main() -> None:
     with TemporaryDirectory() as scratch:
         text = "".join(lines[number % len(lines)] + "\n" for number in range(arguments.lines))
         Path(scratch, "input").write_text(text, encoding="utf-8")
-        systems = {f"{count} core(s)": partial(rate, arguments.model, Path(scratch), cores[:count]) for count in counts}
+        given = arguments.model, arguments.source_prefix, Path(scratch)
+        systems = {f"{count} core(s)": partial(rate, *given, cores[:count]) for count in counts}
         take_turns(systems, arguments.turns)
 
 

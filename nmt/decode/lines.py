@@ -13,7 +13,7 @@ from typing import NamedTuple
 from nmt.decode.frontend import NOT_FINITE, Frontend
 from nmt.decode.hypotheses import Hypothesis, best_choices, sampled_choices
 from nmt.decode.request import Candidate, Found, Segment, normalise
-from nmt.decode.spelling import mend_stand_ins
+from nmt.decode.spelling import restore_spellings
 from nmt.decode.steering import Steering, share_out, steered_segment
 from nmt.errors import UserError
 from nmt.text.preparing import Fits, Prepared, Sentence
@@ -184,7 +184,7 @@ class Lines:
         steering = source.steering or Steering()
         is_truncated = len(candidate.tokens) >= self._segments[at].limit and not steering.is_whole
         if steering.terms:
-            text = mend_stand_ins(text, steering.terms)
+            text = restore_spellings(text, steering.terms)
         output = Output(text, is_truncated, steering.prefix, [term.text for term in steering.terms])
         restored, warnings = self._task.restore(source.prepared, source.sentence, output)
         own = ["truncated"] * is_truncated + ["unknown_token"] * self._has_unknown(candidate, text)

@@ -25,14 +25,14 @@ class Term(NamedTuple):
     needs_an_end: bool
     probe: Probe = ()  # the source term alone
     times: int = 1  # that the source has it
-    stand_ins: tuple[tuple[str, str], ...] = ()  # what the tokens write, and the word that is meant
+    respellings: tuple[tuple[str, str], ...] = ()  # what the tokens write, and the word that is meant
 
 
 def spell(entries: Sequence[Entry], tokenizer: Tokenizer) -> dict[str, Term]:
     """By their targets."""
     texts = list(dict.fromkeys(entry.target for entry in entries))
-    stand_ins = _stand_ins(texts, tokenizer)
-    written = [" ".join(stand_ins.get(word, word) for word in text.split()) for text in texts]
+    respellings = _respellings(texts, tokenizer)
+    written = [" ".join(respellings.get(word, word) for word in text.split()) for text in texts]
     spaced, bare = (_tokens_after(anchor, written, tokenizer) for anchor in ("a ", "("))
     lost = {text for text, ids in zip(texts, spaced, strict=True) if not ids}
     if refused := [entry for entry in entries if entry.target in lost]:
@@ -43,30 +43,30 @@ def spell(entries: Sequence[Entry], tokenizer: Tokenizer) -> dict[str, Term]:
         )
     terms = {}
     for text, shown, one, other in zip(texts, written, spaced, bare, strict=True):
-        own = tuple((stand_ins[word], word) for word in text.split() if word in stand_ins)
+        own = tuple((respellings[word], word) for word in text.split() if word in respellings)
         terms[text] = Term(
-            text, one, other or one, is_inside_a_word(shown[0]), is_inside_a_word(shown[-1]), stand_ins=own
+            text, one, other or one, is_inside_a_word(shown[0]), is_inside_a_word(shown[-1]), respellings=own
         )
     return terms
 
 
-def mend_stand_ins(output: str, terms: Sequence[Term]) -> str:
-    pairs = (pair for term in terms for pair in term.stand_ins)
-    for stand_in, word in sorted(pairs, key=lambda pair: -len(pair[0])):
-        output = word.join(as_whole_words(stand_in).split(output))
+def restore_spellings(output: str, terms: Sequence[Term]) -> str:
+    pairs = (pair for term in terms for pair in term.respellings)
+    for written, word in sorted(pairs, key=lambda pair: -len(pair[0])):
+        output = word.join(as_whole_words(written).split(output))
     return output
 
 
-def _stand_ins(texts: list[str], tokenizer: Tokenizer) -> dict[str, str]:
+def _respellings(texts: list[str], tokenizer: Tokenizer) -> dict[str, str]:
     """A word that the model cannot write goes without its accents, as T5 has no Ä. But it must not become another."""
     words = list(dict.fromkeys(word for text in texts for word in text.split()))
     lost = {word for word, ids in zip(words, _tokens_after("a ", words, tokenizer), strict=True) if not ids}
-    taken, stand_ins = " ".join(word for word in words if word not in lost), {}
+    taken, respellings = " ".join(word for word in words if word not in lost), {}
     for word in sorted(lost):
         plain = "".join(one for one in unicodedata.normalize("NFKD", word) if not unicodedata.combining(one))
-        if plain and plain not in stand_ins and not (plain in taken and as_whole_words(plain).search(taken)):
-            stand_ins[plain] = word
-    return {word: plain for plain, word in stand_ins.items()}
+        if plain and plain not in respellings and not (plain in taken and as_whole_words(plain).search(taken)):
+            respellings[plain] = word
+    return {word: plain for plain, word in respellings.items()}
 
 
 def _tokens_after(anchor: str, texts: list[str], tokenizer: Tokenizer) -> list[list[int]]:
