@@ -103,7 +103,10 @@ def test_the_rehearsal_counts_the_average(short_corpus, tmp_path, monkeypatch):
     config = small_run(short_corpus, tmp_path, max_steps=1)
     monkeypatch.setattr(memory, "_saved_bytes", lambda *_: 0)
     weight_bytes = sum(weight.nbytes for weight in model_weights(nmt.fit(config)).values())
-    monkeypatch.setattr(memory, "available_memory", lambda: 5.5 * weight_bytes)  # gradients, two moments, two casts
+    # Gradients and two casts. A resumed run has loaded its two moments already, and a new one has not.
+    monkeypatch.setattr(memory, "available_memory", lambda: 3.5 * weight_bytes)
+    with pytest.raises(nmt.UserError, match="does not fit in memory"):
+        nmt.fit(replace(config, out=str(tmp_path / "new")))
     config.train.max_steps = 2
     with pytest.raises(nmt.UserError, match="does not fit in memory"):
         nmt.fit(replace(config, train=replace(config.train, average_decay=0.9)))
