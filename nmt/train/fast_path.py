@@ -50,8 +50,10 @@ def speed_up(
             wrap_layers(model, loop.recompute, compiles=False)
             is_varlen &= _use_kernels(updater, _short_pairs(pairs, batching.micro_tokens), is_varlen)
             unwrap_layers(model)
-        most = 0 if loop.micro_batch_tokens or loop.recompute else min(affordable_tokens(updater, pairs), tokens)
-        batching = Batching(max(most, batching.micro_tokens), is_varlen)
+        micro_tokens = batching.micro_tokens
+        if micro_tokens < tokens and not (loop.micro_batch_tokens or loop.recompute):
+            micro_tokens = max(min(affordable_tokens(updater, pairs), tokens), micro_tokens)
+        batching = Batching(micro_tokens, is_varlen)
     if ranks.device.type == _GPU and loop.skip_padding and not batching.is_varlen:
         log.warning("train.skip_padding has no effect on this model on a GPU.")
     wrap_layers(model, loop.recompute, bool(loop.compile))
