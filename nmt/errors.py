@@ -10,6 +10,10 @@ class UserError(Exception):
     """Bad input or settings. The message is one line that names the cause and the mend."""
 
 
+class DamagedFileError(UserError):
+    """A stored file is not as it was written. The message names it."""
+
+
 def portable(error: Exception) -> Exception:
     """A copy that can be sent to another process, with the traceback as a note."""
     try:

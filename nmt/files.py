@@ -11,7 +11,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from nmt.errors import UserError
+from nmt.errors import DamagedFileError, UserError
 
 LOCK = ".lock"
 _PARTIAL = ".nmt-partial-"
@@ -76,7 +76,7 @@ def parse_versioned(text: str | bytes, path: Path, newest: int) -> dict[str, Any
         content = json.loads(text)
         is_newer = content["format_version"] > newest
     except (KeyError, RecursionError, TypeError, ValueError):
-        raise UserError(f"{path} is damaged, or was not written by nmt") from None
+        raise DamagedFileError(f"{path} is damaged, or was not written by nmt") from None
     if is_newer:
         raise UserError(f"{path} has format version {content['format_version']}, from a newer release; upgrade nmt")
     return content

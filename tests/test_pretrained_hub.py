@@ -15,7 +15,8 @@ from huggingface_hub import constants
 from pretrained import checkpoint, copy_of, pytestmark  # noqa: F401
 
 import nmt
-from nmt.models.folder import find_model, load_spec
+from nmt.models.folder import load_spec
+from nmt.models.names import find_model
 
 
 class Handler(BaseHTTPRequestHandler):

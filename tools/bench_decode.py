@@ -27,7 +27,7 @@ from chart import draw_bars
 from decode_systems import PREFIX, Job
 from measure import processor, take_turns
 
-from nmt.models.folder import find_model
+from nmt.models.names import find_model
 from nmt.ops.native import kernels
 
 NTREX = Path(os.environ.get("NMT_DATA", "data")) / "ntrex"

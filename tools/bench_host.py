@@ -28,9 +28,10 @@ from nmt.decode.replica import GPU_LIMITS
 from nmt.decode.workers import Workers, replica_of
 from nmt.models.contract import RefillableModel
 from nmt.models.ensemble import EnsembleSpec
-from nmt.models.folder import find_model, load_spec
+from nmt.models.folder import load_spec
 from nmt.models.head import SoftmaxHead
 from nmt.models.kv_cache import CacheShape, KVCache
+from nmt.models.names import find_model
 from nmt.models.packing import cpu_backend, use_backend
 from nmt.models.state import Memory
 from nmt.ops.cached_attention import ActiveSlots

@@ -22,7 +22,8 @@ from nmt.decode.request import Found, PoolKind, Segment
 from nmt.errors import UserError
 from nmt.models.contract import Model
 from nmt.models.ensemble import Ensemble, EnsembleSpec
-from nmt.models.folder import ModelSpec, find_model, load_spec, loading_weights, read_tensors
+from nmt.models.folder import ModelSpec, load_spec, loading_weights, read_tensors
+from nmt.models.names import find_model
 from nmt.models.packing import cpu_backend, use_backend
 from nmt.models.weights import distinct_weights, own_weights
 from nmt.ops.allocator import release_freed_memory, retain_freed_memory

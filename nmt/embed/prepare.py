@@ -18,7 +18,8 @@ from nmt.embed.splitting import Splitter
 from nmt.embed.tally import capacity, tally
 from nmt.embed.work import another_run
 from nmt.errors import UserError, describe_changes
-from nmt.models.folder import find_model, load_spec
+from nmt.models.folder import load_spec
+from nmt.models.names import find_model
 
 
 def prepare(config: EmbedConfig, folder: Path, resumes: bool) -> dict[str, Any]:

@@ -21,7 +21,6 @@ from nmt.models.base_config import ModelConfig
 from nmt.models.config import ARCHITECTURES, TransformerConfig, stored_config
 from nmt.models.contract import Model
 from nmt.models.custom import CustomConfig
-from nmt.models.pretrained import hub
 from nmt.models.pretrained.checkpoint import read_checkpoint
 from nmt.models.pretrained.layout import read_json, reading
 from nmt.models.pretrained.renaming import renamed
@@ -86,24 +85,6 @@ def save_model(folder: Path, spec: ModelSpec, model: Model) -> None:
         **asdict(spec.usage),
     }
     write_json(folder / CONFIG, description)  # last: a folder with a config is whole
-
-
-def find_model(name: str | Path) -> Path:
-    """A local folder, or else a hub name's, which is fetched unless it is in the cache. A Path is always local."""
-    path = Path(name)
-    if path.is_dir():
-        return path
-    if path.exists():
-        raise UserError(f"{name} is a file; give the folder that holds the model")
-    cure = "give the out folder of a training run, or a hub name such as google-t5/t5-small"
-    if isinstance(name, str) and hub.is_hub_name(name):
-        if folder := hub.cached(name):
-            return folder
-        # runs/edne is a slip of the hand, which the hub should neither be told of nor answer with a stranger's model.
-        if not path.parent.is_dir():
-            return hub.fetch(name)
-        cure = f"if it is a hub name, run where there is no folder {path.parent}"
-    raise UserError(f"{name} is not a model folder: it does not exist; {cure}")
 
 
 def _is_pretrained(description: dict[str, Any]) -> bool:

@@ -15,7 +15,8 @@ from nmt.errors import UserError
 from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS
 from nmt.models.config import TransformerConfig, UniversalConfig
-from nmt.models.folder import ModelSpec, find_model, load_spec
+from nmt.models.folder import ModelSpec, load_spec
+from nmt.models.names import find_model
 from nmt.models.usage import Usage
 from nmt.train.config import TrainConfig, VectorsConfig
 from nmt.train.inherit import inherit
