@@ -11,7 +11,7 @@ from helpers import command, write_lines
 from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.significance import PairedTest
 
-from nmt.cli.overrides import compose_jobs, to_yaml
+from nmt.cli.overrides import compose_jobs
 from nmt.cli.score import main
 from nmt.data.m2 import annotate, format_m2
 from nmt.errors import UserError
@@ -20,6 +20,7 @@ from nmt.metrics.config import ScoreConfig
 from nmt.metrics.gleu import gleu
 from nmt.metrics.job import compare_files, score_files
 from nmt.metrics.maxmatch import MaxMatch, max_match
+from nmt.train.config_yaml import to_yaml
 
 SIZE = 24
 
@@ -226,7 +227,7 @@ def test_one_path_or_a_list_is_taken_as_typed_and_survives_a_config_file(typed, 
     Path("[a,c]").touch()
     config = composed(f"hyp={typed}")
     assert config.hyp == expected
-    Path("saved.yaml").write_text(to_yaml(main.__self__, config))
+    Path("saved.yaml").write_text(to_yaml(config))
     assert composed(file="saved") == config
 
 

@@ -82,6 +82,7 @@ class Command:
             print(self.help())
             return
         from nmt.cli import overrides  # late, so that --help does not wait for Hydra
+        from nmt.train.config_yaml import to_yaml
 
         jobs = overrides.compose_jobs(self, flags.overrides, flags.multirun, flags.config_dir, flags.config_name)
         for name, config in jobs.items():
@@ -90,7 +91,7 @@ class Command:
             if name:
                 print(f"Job {name}", file=sys.stderr)
             if flags.cfg:
-                print(overrides.to_yaml(self, config), end="")
+                print(to_yaml(config), end="")
             else:
                 self.run(config)
 

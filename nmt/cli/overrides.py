@@ -6,7 +6,7 @@ Paths and text never meet Hydra's grammar: they are set after it has composed th
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import Field, asdict, fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
 from itertools import product
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -49,19 +49,6 @@ def compose_jobs(
 
 def _known_keys(command: Command, options: Iterable[str]) -> list[str]:
     return [*options, *command.groups, *group_keys(command), *[RECIPE_KEY] * bool(command.recipes)]
-
-
-def to_yaml(command: Command, config: Any) -> str:
-    """A config file that gives this config again."""
-    values, picks = asdict(config), []
-    for key, group in command.groups.items():
-        chosen = getattr(config, key)
-        names = [name for name, schema in group.schemas.items() if type(chosen) is schema]
-        if not names:
-            values[key] = chosen.settings()
-        elif type(chosen) is not type(getattr(command.schema(), key)):
-            picks.append({f"override /{key}": names[0]})
-    return yaml.safe_dump(({"defaults": picks} if picks else {}) | _escape(values), sort_keys=False, allow_unicode=True)
 
 
 def _with_names(command: Command, keys: list[str]) -> Any:

@@ -1,0 +1,56 @@
+"""A config as a YAML file that the commands read back. Hydra is not needed to write one."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import yaml
+
+from nmt.models.base_config import ModelConfig
+from nmt.models.custom import CustomConfig
+from nmt.train.config import TrainConfig
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes text such as 1e5, which is a number to Hydra, though not to PyYAML."""
+
+
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d_.]+[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def to_yaml(config: Any) -> str:
+    """The config file that gives this config of any command again."""
+    defaults = []
+    if isinstance(config, TrainConfig):
+        if not isinstance(config.model, CustomConfig):
+            defaults.append({"override /model": f"_{config.model.architecture}"})
+        defaults.append({"override /optim": config.optim.name})
+    values = ({"defaults": defaults} if defaults else {}) | _plain(config)
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+def escape(text: str) -> str:
+    """Keep ${...} from being taken for an interpolation."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def _plain(value: Any) -> Any:
+    """In YAML's own types. Python callers also give paths, tuples, devices and numpy's numbers."""
+    if isinstance(value, ModelConfig):
+        return _plain(value.settings())
+    if is_dataclass(value):
+        return {spec.name: _plain(getattr(value, spec.name)) for spec in fields(value)}
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, bool | None):
+        return value
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return escape(os.fsdecode(value) if isinstance(value, os.PathLike) else str(value))
