@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from nmt.data.config import ENCODING_DOC
 from nmt.options import Paths, option, path_option
 
-TOKENIZE_DOC = "sacrebleu's tokenizer for BLEU, such as 13a, intl, zh, char or none."
+TOKENIZE_DOC = (
+    "sacrebleu's tokenizer for BLEU, such as 13a, intl, zh, char or none. Unset, the references' script chooses it."
+)
 CORRECTION_METRICS = ("gleu", "m2")
 PAIRED_TESTS = {"bootstrap": "bs", "randomization": "ar"}  # with sacrebleu's names
 
@@ -20,7 +22,7 @@ class ScoreConfig:
     ref: list[str] | None = path_option(None, "A file of references, several as [a.de,b.de], or one M2 file. Required.")
     src: str | None = path_option(None, "The text before correction, for gleu and m2, unless ref is an M2 file.")
     metric: str = option("bleu", "m2 is MaxMatch's F0.5.", choices=("bleu", "chrf", *CORRECTION_METRICS))
-    tokenize: str = option("13a", TOKENIZE_DOC)
+    tokenize: str | None = option(None, TOKENIZE_DOC)
     lowercase: bool = option(False, "Ignore letter case.")
     paired_test: str = option("bootstrap", "What gives the p-values for a list.", choices=tuple(PAIRED_TESTS))
     format: str = option("text", "How to print the result.", choices=("text", "json"))

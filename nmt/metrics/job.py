@@ -43,7 +43,7 @@ def _read(config: ScoreConfig) -> tuple[list[Sequence[str]], Benchmark]:
 
 
 def _read_corrections(config: ScoreConfig, hyps: list[str], refs: list[str]) -> tuple[list[Row], list[Annotated]]:
-    if config.lowercase or config.tokenize not in (ScoreConfig.tokenize, "none"):
+    if config.lowercase or config.tokenize not in (None, "13a", "none"):
         raise UserError(
             f"{config.metric} splits at white space and minds letter case; leave out tokenize and lowercase"
         )

@@ -1,0 +1,62 @@
+"""Which of sacrebleu's tokenizers suits a text, by its script."""
+
+import unicodedata
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import regex
+from sacrebleu.metrics import BLEU
+
+from nmt.errors import UserError, unknown
+
+_HAN, _KANA, _HANGUL = r"\p{Han}\p{Bopomofo}", r"\p{Hiragana}\p{Katakana}", r"\p{Hangul}"
+# Complex_Context is Unicode's class for Thai, Lao, Khmer, Burmese and their kin.
+_OTHER_UNSPACED = r"\p{Line_Break=Complex_Context}\p{Tibetan}\p{Yi}\p{Javanese}\p{Balinese}\p{Buginese}\p{Tangut}"
+_SCRIPTS = {"zh": _HAN, "ja-mecab": _KANA, "ko-mecab": _HANGUL, "char": _OTHER_UNSPACED}
+_SPACED_WORD = regex.compile(rf"[[\w]--[{''.join(_SCRIPTS.values())}]]+", regex.V1)
+_ETHIOPIC_WORD_SPACE = regex.compile(r"\w፡(?=\w)")
+_WORD_LENGTH = regex.compile(rf"[{_HAN}{_KANA}]{{1,3}}|[{_OTHER_UNSPACED}]{{1,8}}")  # few words are longer
+
+
+def choose_tokenizer(references: Sequence[str]) -> str:
+    """The name of BLEU's tokenizer. Foreign names and quotations in a text do not change it."""
+    text = _joined(references)
+    counts = {name: sum(map(len, regex.findall(f"[{letters}]+", text))) for name, letters in _SCRIPTS.items()}
+    characters, words = sum(counts.values()), len(_SPACED_WORD.findall(text))
+    if 3 * characters <= words:
+        return "intl" if 3 * len(_ETHIOPIC_WORD_SPACE.findall(text)) > words else "13a"
+    # Japanese and Korean have Chinese characters too, so those decide only when they are alone.
+    names = [name for name, count in counts.items() if name != "zh" and 10 * count > characters] or ["zh"]
+    return names[0] if len(names) == 1 and _is_installed(names[0]) else "char"
+
+
+def is_unsegmented(lines: Sequence[str]) -> bool:
+    """Whether the lines are in a script without spaces, and nobody has put spaces between their words."""
+    text = _joined(lines)
+    return len(_WORD_LENGTH.findall(text)) > 1.5 * len(text.split())
+
+
+@cache
+def load_tokenizer(name: str) -> Callable[[str], str]:
+    if name not in BLEU.TOKENIZERS:
+        raise unknown("tokenizer for BLEU", name, BLEU.TOKENIZERS)
+    try:
+        return BLEU(tokenize=name).tokenizer
+    except (RuntimeError, ImportError, OSError) as error:  # some tokenizers need a package or a download
+        raise UserError(f"sacrebleu cannot load {name}: {' '.join(str(error).split())}") from None
+
+
+def nfc(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+def _joined(lines: Sequence[str]) -> str:
+    return nfc("\n".join(lines))
+
+
+def _is_installed(name: str) -> bool:
+    try:
+        load_tokenizer(name)
+    except UserError:
+        return False
+    return True
