@@ -70,6 +70,30 @@ def test_flans_config_as_transformers_4_wrote_it(tmp_path):
     assert config == load_spec(checkpoint("flan")).config and not (config.tied_output or config.scale_output)
 
 
+def test_an_adapter_beside_the_weights_is_refused(tmp_path):
+    (copy_of("bart", tmp_path) / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert "merge_and_unload" in refusal(tmp_path / "bart")
+
+
+@pytest.mark.parametrize("name", ["t5", "flan", "bart", "marian", "marian-unshared"])
+@pytest.mark.parametrize("key", ["lm_head.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"])
+def test_a_stale_copy_of_a_tied_table_is_refused_or_read_as_transformers_reads_it(name, key, tmp_path):
+    folder = copy_of(name, tmp_path)
+    weights, theirs = load_file(folder / "model.safetensors"), load_theirs(folder)[0].state_dict()
+    stored = key if key in theirs else f"model.{key}"
+    save_file(weights | {stored: torch.randn_like(theirs[stored]) * 0.4}, folder / "model.safetensors")
+    if key == "lm_head.weight" and name != "flan":  # transformers 4 ignores it, and 5 uses it
+        assert "one is stale" in refusal(folder)
+        edit_json(folder / "config.json", tie_word_embeddings=False)
+        if name != "t5":  # untied, transformers wants each table under its own name
+            tables = {one: weight.clone() for one, weight in theirs.items() if "embed_tokens" in one}
+            save_file(load_file(folder / "model.safetensors") | tables, folder / "model.safetensors")
+    if key.startswith("decoder") and name in ("t5", "bart", "marian"):
+        assert "one is stale" in refusal(folder)
+    else:
+        assert logit_difference(folder, PAIRS) < 2e-4
+
+
 class Trap:
     def __init__(self, path):
         self.path = str(path)

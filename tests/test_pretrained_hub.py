@@ -16,7 +16,7 @@ from pretrained import checkpoint, copy_of, pytestmark  # noqa: F401
 
 import nmt
 from nmt.models.folder import load_spec
-from nmt.models.names import find_model
+from nmt.models.names import find_local, find_model
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -30,6 +30,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(200 if is_there else 403 if path.exists() else 404)
         if not (path.exists() or self.server.is_mirror):
             self.send_header("X-Error-Code", "EntryNotFound" if path.parent.exists() else "RepoNotFound")
+        for header in self.server.explanation.items() if file in self.server.failing else ():
+            self.send_header(*header)
         self.send_header("X-Repo-Commit", "a" * 40)
         self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
         self.send_header("Content-Length", str(len(content)))
@@ -48,7 +50,7 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.root, server.asked, server.failing = tmp_path / "hub", [], set()
-        server.is_mirror = False
+        server.is_mirror, server.explanation = False, {}
         server.root.mkdir()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         download = partial(huggingface_hub.hf_hub_download, endpoint=endpoint, token=False)
@@ -116,6 +118,77 @@ def test_the_hub_is_not_told_of_local_paths(hub):
         with pytest.raises(nmt.UserError, match="does not exist"):
             find_model(name)
     assert not hub.asked
+
+
+@pytest.mark.parametrize(
+    "owner",
+    ["runs", "Runs", "out", "outputs", "models", "checkpoints", "ckpt", "exp3", "my_models", "runs-2024", "data", "01"],
+)
+def test_a_usual_folder_name_is_neither_fetched_nor_taken_from_the_cache(owner, hub):
+    copy_of("t5", hub.root)
+    for is_cached in (False, True):
+        with pytest.raises(nmt.UserError, match=f"does not exist.*hf://{owner}/t5"):
+            find_model(f"{owner}/t5")
+        assert not hub.asked and find_local(f"{owner}/t5") is None
+        assert bool(find_local(f"hf://{owner}/t5")) == is_cached
+        assert load_spec(find_model(f"hf://{owner}/t5")).is_checkpoint
+        hub.asked.clear()
+
+
+@pytest.mark.parametrize("owner", ["Helsinki-NLP", "google-t5", "facebook", "hf-internal-testing", "outfit", "t5"])
+def test_other_owners_are_the_hubs(owner, hub):
+    copy_of("t5", hub.root)
+    assert find_local(f"{owner}/t5") is None and not hub.asked
+    assert find_model(f"{owner}/t5") == find_local(f"{owner}/t5")
+
+
+def test_a_local_folder_always_wins_over_the_cache(hub, monkeypatch):
+    def refusal(name):
+        with pytest.raises(nmt.UserError) as caught:
+            find_model(name)
+        assert find_local(name) is None
+        return str(caught.value)
+
+    copy_of("t5", hub.root)
+    theirs = [find_model(name) for name in ("thesis/t5", "thseis/t5")]
+    hub.asked.clear()
+    Path("thesis").symlink_to("a disk that is not mounted")
+    assert "does not exist" in refusal("thesis/t5")
+    Path("a disk that is not mounted").mkdir()
+    assert "does not exist" in refusal("thesis/t5")
+    Path("thesis/t5").mkdir()
+    assert find_model("thesis/t5") == find_local("thesis/t5") == Path("thesis/t5")
+    assert "did you mean thesis/t5?" in refusal("thseis/t5")
+    Path("notes/drafts").mkdir(parents=True)
+    monkeypatch.chdir("notes/drafts")
+    assert "did you mean ../../thesis/t5?" in refusal("thesis/t5")
+    assert find_model("hf://thesis/t5") == theirs[0] and not hub.asked
+
+
+def test_the_commands_take_the_hubs_scheme(hub, run):
+    copy_of("t5", hub.root)
+    Path("input").write_text("A dog runs.\n")
+    keys = ("input=input", "devices=cpu", "max_output_length=5")
+    assert run("translate", "model=hf://runs/t5", *keys) == run("translate", f"model={checkpoint('t5')}", *keys)
+    assert "hf://owner/model" in run("translate", "model=hf://../t5", *keys, fails=True)
+
+
+def test_an_adapter_is_refused_before_the_weights_are_fetched(hub):
+    (copy_of("t5", hub.root) / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    for _ in range(2):
+        with pytest.raises(nmt.UserError, match="owner/t5 has a PEFT adapter"):
+            find_model("owner/t5")
+    assert set(hub.asked) == {"config.json", "adapter_config.json"}
+
+
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
+@pytest.mark.parametrize(("code", "cure"), [("GatedRepo", "accept its terms"), ("Other", "HF_TOKEN")])
+def test_the_hubs_explanation_is_shown(file, code, cure, hub):
+    copy_of("t5", hub.root)
+    said = "Access to model owner/t5 is restricted and you are not in the authorized list. Visit its page to ask."
+    hub.failing, hub.explanation = {file}, {"X-Error-Code": code, "X-Error-Message": said}
+    with pytest.raises(nmt.UserError, match=f"{said}.*{cure}"):
+        find_model("owner/t5")
 
 
 def test_a_missing_extra_is_named(hub, monkeypatch):

@@ -6,7 +6,15 @@ from typing import Any
 
 from nmt.data.tokenizer import Tokenizers
 from nmt.models.config import TransformerConfig, stored_config
-from nmt.models.pretrained.layout import CONFIG, family, reading, refuse_pointers, tokenizer_files, weight_files
+from nmt.models.pretrained.layout import (
+    CONFIG,
+    family,
+    reading,
+    refuse_adapter,
+    refuse_pointers,
+    tokenizer_files,
+    weight_files,
+)
 from nmt.models.pretrained.settings import layer_settings, table_names, table_settings
 from nmt.models.pretrained.special import target_vocabulary
 from nmt.models.pretrained.stored import StoredTensors
@@ -22,6 +30,7 @@ def read_checkpoint(
 ) -> tuple[TransformerConfig, Tokenizers, int, Usage, list[Sequence[int]]]:
     """Its settings, its tokenizers, its longest input, its usage and its tensors' shapes. `given` is config.json."""
     kind = family(given, folder)
+    refuse_adapter(folder, folder)
     refuse_pointers([*weight_files(folder), *(folder / name for name in tokenizer_files(folder, kind))])
     stored = StoredTensors(folder)
     with reading(folder):

@@ -31,11 +31,13 @@ def fetch(name: str) -> Path:
     if not (config := _download(name, layout.CONFIG)):
         raise UserError(f"{name} on the hub has no {layout.CONFIG}, so it is not a model that nmt loads")
     folder, kind = config.parent, layout.family(layout.read_json(config), name)
-    log.info(f"Fetching {name} from the hub.")
 
     def has(file: str) -> bool:
         return bool(_download(name, file, revision=folder.name))  # all files come from the config's commit
 
+    has(layout.ADAPTER_CONFIG)
+    layout.refuse_adapter(folder, name)
+    log.info(f"Fetching {name} from the hub.")
     for file in (layout.GENERATION_CONFIG, layout.TOKENIZER_CONFIG):
         has(file)
     for files in layout.TOKENIZER_FILES[kind]:
@@ -55,7 +57,7 @@ def _download(name: str, file: str, revision: str | None = None) -> Path | None:
     """None if the checkpoint has no such file."""
     try:
         from huggingface_hub import constants, hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+        from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
     except ImportError:
         raise UserError(f"there is no folder {name}, and a hub name needs huggingface_hub, {NEEDS_EXTRA}") from None
     try:
@@ -70,8 +72,18 @@ def _download(name: str, file: str, revision: str | None = None) -> Path | None:
             raise UserError(
                 f"there is no folder {name}, and it is not in the cache; unset HF_HUB_OFFLINE to fetch it"
             ) from None
-        cause = str(error.__cause__ or error).strip().partition("\n")[0].removesuffix(": None.")[:150]
+        if isinstance(error, GatedRepoError):
+            raise UserError(
+                f"{name} is gated ({_cause(error)}); accept its terms on its page on the hub, and set HF_TOKEN"
+            ) from None
         raise UserError(
-            f"there is no folder {name}, and the hub did not give its {file} ({cause}); "
+            f"there is no folder {name}, and the hub did not give its {file} ({_cause(error)}); "
             "check the name, the network, and HF_TOKEN if the model is private"
         ) from None
+
+
+def _cause(error: Exception) -> str:
+    """The hub's own explanation, if it gave one."""
+    said = getattr(error, "server_message", None) or getattr(error.__cause__, "server_message", None)
+    cause = said or str(error.__cause__ or error).strip().partition("\n")[0].removesuffix(": None.")
+    return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", cause).split())[:400]

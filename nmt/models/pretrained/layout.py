@@ -10,6 +10,7 @@ from nmt.errors import UserError
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 TOKENIZER_CONFIG, ADDED_TOKENS, TARGET_VOCAB = "tokenizer_config.json", "added_tokens.json", "target_vocab.json"
+ADAPTER_CONFIG = "adapter_config.json"
 # Of each of these lists, the first that a checkpoint has is read.
 WEIGHT_FILES = (
     "model.safetensors",
@@ -57,6 +58,15 @@ def refuse_pointers(paths: list[Path]) -> None:
         with reading(path), path.open("rb") as file:
             if file.read(len(_POINTER)) == _POINTER:
                 raise UserError(f"{path} only points at its content; run git lfs pull in its folder")
+
+
+def refuse_adapter(folder: Path, name: str | Path) -> None:
+    """With PEFT installed, transformers applies the adapter, so the weights alone are another model."""
+    if (folder / ADAPTER_CONFIG).exists():
+        raise UserError(
+            f"{name} has a PEFT adapter ({ADAPTER_CONFIG}), which nmt does not apply; "
+            "merge it with merge_and_unload(), and save the model and its tokenizer in a new folder"
+        )
 
 
 def family(config: dict[str, Any], name: str | Path) -> str:

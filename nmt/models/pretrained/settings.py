@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nmt.errors import UserError
 from nmt.models.pretrained.stored import StoredTensors
 
 _ACTIVATIONS = {
@@ -23,13 +24,22 @@ def layer_settings(kind: str, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def table_settings(given: dict[str, Any], stored: StoredTensors) -> dict[str, Any]:
-    """The tensors decide what is tied, since transformers 5 writes that T5's output is, whether or not it is."""
+    """Tables with equal values are tied, whatever the config says."""
     may_share = given.get("share_encoder_decoder_embeddings", True) is not False
+    says_tied = given.get("tie_word_embeddings") is not False
     source, target = table_names(stored, may_share)
-    is_tied = not stored.differ(HEAD, target) if HEAD in stored.tensors else given.get("tie_word_embeddings", True)
+    stands_in = SHARED_TABLES[0] if may_share and SHARED_TABLES[0] in stored.tensors else target
+    head = HEAD if HEAD in stored.tensors else stands_in
+    is_tied = not stored.differ(head, target) and (says_tied or head == HEAD)
+    # transformers 5 writes that every T5's output is tied, and marks those of T5 1.1 by this other key.
+    if says_tied and not is_tied and (head != HEAD or given.get("scale_decoder_outputs") is not False):
+        raise UserError(
+            f"the config.json in {stored.folder} ties {head} to {target}, but their values differ, so one is stale; "
+            "delete that one, or set tie_word_embeddings to false if the model was trained with both"
+        )
     return {
         "shared_embeddings": may_share and not stored.differ(source, target),
-        "tied_output": is_tied is not False,
+        "tied_output": is_tied,
         "output_bias": HEAD_BIAS in stored.tensors and bool(stored.tensors[HEAD_BIAS].any()),
     }
 

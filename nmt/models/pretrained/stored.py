@@ -17,6 +17,7 @@ class StoredTensors:
     """Names lose the "model." that only some checkpoints put before them."""
 
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self.tensors: dict[str, Tensor] = {}
         self._origins: dict[str, tuple[Path, str]] = {}
         for path in weight_files(folder):
