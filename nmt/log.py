@@ -7,11 +7,15 @@ from contextlib import contextmanager, suppress
 
 from tqdm import tqdm
 
+from nmt.streams import reopen_closed
+
+reopen_closed("stderr")
+
 
 class _AboveProgressBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.root.handlers:  # else the program has set up logging, and gets the record there
-            with suppress(OSError):  # a run must go on, and save, when its log's reader has gone
+            with suppress(OSError, ValueError):  # a run must go on, and save, when its log's reader has gone
                 tqdm.write(self.format(record), file=sys.stderr)
 
 

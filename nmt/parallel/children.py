@@ -23,7 +23,7 @@ import torch
 from nmt.errors import UserError
 from nmt.log import log
 
-_TERMINAL_SIGNALS = {signal.SIGINT, signal.SIGHUP}  # they reach the whole process group, and are the parent's to answer
+CAN_START_CHILDREN = hasattr(signal, "SIGHUP") and hasattr(signal, "pthread_sigmask")  # not on Windows
 _SECONDS_TO_DIE = 0.25  # from closing its sockets, which its peers notice, until its status can be read
 
 
@@ -37,7 +37,8 @@ class Child:
         environment.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP advises on flags that our users cannot reach
         environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
         command = [sys.executable, "-P", "-m", "nmt.parallel.child_main", str(theirs.fileno()), str(os.getpid())]
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _TERMINAL_SIGNALS)  # which the child inherits
+        # The child inherits the mask. A terminal's signals reach the whole group, and are the parent's to answer.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGHUP})
         try:
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=environment

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from nmt.errors import UserError, unknown
+from nmt.parallel.children import CAN_START_CHILDREN
 from nmt.parallel.config import DECODING_PRECISIONS
 
 Devices = str | int | Sequence[str]
@@ -22,12 +23,15 @@ def choose_devices(devices: Devices) -> list[torch.device]:
     names = [str(name).strip().lower() for name in (devices if isinstance(devices, list | tuple) else [devices])]
     gpus = torch.cuda.device_count()
     if names == ["auto"]:
-        return [torch.device("cuda", index) for index in range(gpus)] or [torch.device("cpu")]
+        found = [torch.device("cuda", index) for index in range(gpus)] or [torch.device("cpu")]
+        return found if CAN_START_CHILDREN else found[:1]
     # A list of bare numbers is refused: [1] could mean cuda:1 as well as one process.
     is_count = len(names) == 1 and names[0].isdecimal() and (names == ["1"] or not isinstance(devices, list | tuple))
     count = int(names[0]) if is_count else len(names)
     if not count or not (is_count or all(re.fullmatch(r"cpu|cuda(:\d+)?", name) for name in names)):
         raise UserError(f"devices={devices} is not supported; give auto, a count from 1, cpu, or [cuda:0,cuda:2]")
+    if count > 1 and not CAN_START_CHILDREN:
+        raise UserError(f"devices={devices} is not supported on Windows; give one device, or run under WSL")
     if is_count and 0 < gpus < count:
         raise UserError(f"devices={count} needs {count} GPUs, and torch sees {gpus}; try devices=auto")
     if count > (most := max(os.cpu_count() or 1, gpus, _ALWAYS_ALLOWED_PROCESSES)):

@@ -16,11 +16,12 @@ Result = TypeVar("Result")
 
 _OMP_PAUSE_SOFT = 1
 _default_is_borrowed = Lock()
-os.register_at_fork(
-    before=_default_is_borrowed.acquire,
-    after_in_parent=_default_is_borrowed.release,
-    after_in_child=_default_is_borrowed.release,
-)
+if hasattr(os, "register_at_fork"):  # not on Windows
+    os.register_at_fork(
+        before=_default_is_borrowed.acquire,
+        after_in_parent=_default_is_borrowed.release,
+        after_in_child=_default_is_borrowed.release,
+    )
 
 
 class Threads:

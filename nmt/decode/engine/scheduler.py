@@ -242,4 +242,5 @@ def _after_a_fork() -> None:
         scheduler.restart_after_fork()
 
 
-os.register_at_fork(after_in_child=_after_a_fork)
+if hasattr(os, "register_at_fork"):  # not on Windows
+    os.register_at_fork(after_in_child=_after_a_fork)
