@@ -1,8 +1,10 @@
 """The package layout, with configs/ installed as nmt.configs, and the C++ kernels. All else is in pyproject.toml."""
 
+import copy
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
 
 KERNELS = Path("nmt/ops/kernels")
 FLAGS = "-std=c++17 -O3 -g0 -fopenmp -fvisibility=hidden -ffp-contract=fast -mavx2 -mfma"
@@ -15,8 +17,19 @@ INSTRUCTION_SETS = {  # nmt/ops/native.py chooses among them
     "amx": f"{AVX512} -mavx512vnni -mamx-tile -mamx-bf16",
 }
 
+
+class BuildApart(build_ext):
+    """The builds have one source file. With -j they run at once, so each needs a folder for its object file."""
+
+    def build_extension(self, ext: Extension) -> None:
+        own = copy.copy(self)
+        own.build_temp = str(Path(self.build_temp, ext.name))
+        build_ext.build_extension(own, ext)
+
+
 if __name__ == "__main__":
     setup(
+        cmdclass={"build_ext": BuildApart},
         packages=[*find_packages(include=["nmt", "nmt.*"]), "nmt.configs"],
         package_dir={"nmt": "nmt", "nmt.configs": "configs"},
         package_data={"nmt": ["py.typed"], "nmt.configs": ["*/*.yaml"]},

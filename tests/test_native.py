@@ -12,6 +12,7 @@ import pytest
 import torch
 from helpers import UNSEEN
 
+import nmt
 from nmt.errors import UserError
 from nmt.ops import native
 from setup import FLAGS, INSTRUCTION_SETS
@@ -68,6 +69,61 @@ def test_a_build_of_other_sources_is_never_called(monkeypatch, caplog):
     monkeypatch.setattr(native, "_INTERFACE", 0)
     assert native.kernels() is None and native.kernels() is None
     assert caplog.text.count("without the faster C++ kernels") == 1
+
+
+@needs_kernels
+@pytest.mark.parametrize("fault", ["empty", "text", "cut short", "another library", "a missing dependency"])
+def test_a_library_that_cannot_be_loaded_costs_one_warning(fault, trained, translator, tmp_path, monkeypatch, caplog):
+    sound = next(native.FOLDER.glob("avx2.*so")).read_bytes()
+    (tmp_path / "avx2.so").write_bytes(
+        {
+            "empty": b"",
+            "text": b"version https://git-lfs.github.com/spec/v1\n" * 9,
+            "cut short": sound[: len(sound) // 2],
+            "another library": sound.replace(b"update_beams", b"update_beans"),
+            "a missing dependency": sound.replace(b"libgomp.so", b"libgone.so"),
+        }[fault]
+    )
+    lines = [source for source, _ in UNSEEN[:3]]
+    expected = translator.translate(lines)
+    monkeypatch.setattr(native, "FOLDER", tmp_path)
+    native._best.cache_clear()
+    for _ in range(2):
+        assert nmt.Translator.load(trained, devices="cpu", precision="fp32").translate(lines) == expected
+    assert len(caplog.records) == 1 and "plain PyTorch" in caplog.text and "cannot be loaded" in caplog.text
+    native._best.cache_clear()
+    monkeypatch.setenv(native.SWITCH, "avx2")
+    with pytest.raises(UserError, match="avx2 cannot be loaded"):
+        native.kernels()
+
+
+# It writes its flags in place of code, and knows as few as g++ 8. A link waits until all five have compiled.
+OLD_COMPILER = """#!/bin/sh
+for word; do
+    case $word in *.o) object=$word;; esac
+    [ "$last" = -o ] && output=$word
+    last=$word
+done
+if [ "$output" = "$object" ]; then
+    case "$*" in *-mavxvnni* | *-mamx*) echo >> "$0.done"; exit 1;; esac
+    echo "$*" > "$output"
+    echo >> "$0.done"
+else
+    while [ "$(wc -l < "$0.done")" -lt 5 ]; do sleep 0.05; done
+    cp "$object" "$output"
+fi
+"""
+
+
+def test_a_parallel_build_keeps_the_instruction_sets_apart_and_makes_those_that_it_can(tmp_path):
+    (compiler := tmp_path / "g++").write_text(OLD_COMPILER)
+    compiler.chmod(0o755)
+    folders = ("--build-lib", tmp_path / "lib", "--build-temp", tmp_path / "temp")
+    built = python("setup.py", "build_ext", "-j5", *folders, CC=str(compiler), CXX=str(compiler))
+    assert built.returncode == 0, built.stderr
+    found = {path.name.split(".")[0]: path.read_text().strip() for path in tmp_path.glob("lib/**/*.so")}
+    assert found.keys() == {"avx2", "avx512", "avx512_vnni"}
+    assert all(flags.endswith(f"{FLAGS} {INSTRUCTION_SETS[name]}".strip()) for name, flags in found.items())
 
 
 def test_without_a_compiler_it_installs_and_translates_and_says_so_once(trained, translator, tmp_path):

@@ -5,8 +5,9 @@ They are plain C libraries, so they outlive a change of torch. ctypes releases t
 
 import ctypes
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import c_double, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -119,16 +120,31 @@ def supported() -> list[str]:
 
 
 def installed(name: str) -> Kernels | None:
+    """None if it has not been built. An OSError says why one that is there cannot be used."""
     path = next(FOLDER.glob(f"{name}.*so"), None)
     if path is None:
         return None
+    if _is_cut_short(path.read_bytes()):
+        raise OSError(f"{path} is cut short")
     library = ctypes.CDLL(str(path))
-    library.has_interface.restype = ctypes.c_bool
-    return Kernels(name, library) if library.has_interface(_INTERFACE) else None
+    with suppress(AttributeError):  # it lacks a kernel
+        library.has_interface.restype = ctypes.c_bool
+        if library.has_interface(_INTERFACE):
+            return Kernels(name, library)
+    raise OSError(f"{path} was built from other sources")
+
+
+def _is_cut_short(content: bytes) -> bool:
+    """The loader would die of a bus error. An ELF file ends with its section headers, and says at byte 40 where."""
+    return content.startswith(b"\x7fELF") and len(content) <= int.from_bytes(content[40:48], "little")
 
 
 def _required(name: str) -> Kernels:
-    if not (found := name in supported() and installed(name)):
+    try:
+        found = name in supported() and installed(name)
+    except OSError as error:
+        raise UserError(f"{SWITCH}={name} cannot be loaded ({error}); install nmt again, or unset {SWITCH}") from None
+    if not found:
         raise UserError(f"{SWITCH}={name} is not built, or this machine cannot run it; unset {SWITCH}")
     return found
 
@@ -142,11 +158,15 @@ def _best() -> Kernels | None:
         if wanted not in BUILDS:
             raise unknown(SWITCH, wanted, [*BUILDS, "none"])
         return _required(wanted)
-    best = next(filter(None, map(installed, supported())), None)
-    if not best:
-        cure = "install g++, and then nmt again" if supported() else "they need an x86 processor with AVX2"
-        log.warning(f"nmt runs in plain PyTorch, without the faster C++ kernels: {cure}.")
-    return best
+    can_be_built = supported() and sys.platform != "win32"
+    cure = "install g++, and then nmt again" if can_be_built else "they need Linux, and an x86 processor with AVX2"
+    try:
+        if best := next(filter(None, map(installed, supported())), None):
+            return best
+    except OSError as error:
+        cure = f"they cannot be loaded ({error}); install nmt again on this machine"
+    log.warning(f"nmt runs in plain PyTorch, without the faster C++ kernels: {cure}.")
+    return None
 
 
 _chosen: list[Kernels | None] = []

@@ -10,8 +10,8 @@
 
 #ifdef __AVX512F__
 inline const bool HAS_BF16 = [] {
-    unsigned features, others;
-    return __get_cpuid_count(7, 1, &features, &others, &others, &others) && features & bit_AVX512BF16;
+    unsigned features, others, bf16 = 1 << 5;  // bit_AVX512BF16, which g++ has since version 10
+    return __get_cpuid_count(7, 1, &features, &others, &others, &others) && features & bf16;
 }();
 #endif
 

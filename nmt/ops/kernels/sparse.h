@@ -41,7 +41,7 @@ struct SparseMultiplication {
             UNROLLED for (int first = 0; first < DEPTH; first += 8) {
                 __m256 eight = read<__m256>(numbers + first);
                 unsigned set = _mm256_movemask_ps(_mm256_cmp_ps(eight, __m256{}, _CMP_NEQ_UQ));
-                __m256i lanes = _mm256_cvtepu8_epi32(_mm_loadu_si64(&LANES_OF_SET[set]));
+                __m256i lanes = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)&LANES_OF_SET[set]));
                 _mm256_storeu_ps(values + found, _mm256_permutevar8x32_ps(eight, lanes));
                 __v8si picked = ((__v8si)lanes + first) * STRIP;
                 std::memcpy(places + found, &picked, sizeof picked);

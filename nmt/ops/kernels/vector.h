@@ -32,7 +32,6 @@ using Register = __m256i;
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
-typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
 
 enum class BFloat16 : uint16_t {};
 
@@ -51,7 +50,7 @@ INLINE Floats spread(float value) { return INTRINSIC(set1_ps)(value); }
 inline Floats maximum(Floats a, Floats b) { return INTRINSIC(max_ps)(a, b); }  // b, if either is NaN
 INLINE Floats minimum(Floats a, Floats b) { return INTRINSIC(min_ps)(a, b); }
 INLINE Floats fused(Floats a, Floats b, Floats c) { return INTRINSIC(fmadd_ps)(a, b, c); }
-INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+INLINE Floats to_floats(Ints values) { return INTRINSIC(cvtepi32_ps)((Register)values); }
 INLINE Ints rounded(Floats values) { return (Ints)INTRINSIC(cvtps_epi32)(values); }
 
 INLINE Floats load(const float* from) { return read<Floats>(from); }
@@ -60,7 +59,12 @@ INLINE void store(float* to, Floats values) { std::memcpy(to, &values, sizeof va
 
 INLINE void store(BFloat16* to, Floats values) {
     Words bits = (Words)values, nearest_even = bits + 0x7fff + (bits >> 16 & 1);
-    Halves halves = __builtin_convertvector((values == values ? nearest_even : bits) >> 16, Halves);
+    Register wide = (Register)((values == values ? nearest_even : bits) >> 16);
+#ifdef __AVX512F__
+    __m256i halves = _mm512_cvtepi32_epi16(wide);
+#else
+    __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+#endif
     std::memcpy(to, &halves, sizeof halves);
 }
 
