@@ -15,14 +15,15 @@ from sentencepiece import SentencePieceProcessor
 
 from nmt.data.vocabulary import Vocabulary
 from nmt.errors import UserError
+from nmt.quotas import usable_cores
 
 NEEDS_EXTRA = "which is not installed; run: pip install 'nmt[pretrained]'"
 _FEWEST_LINES_FOR_THREADS = 65  # starting them costs more than a few lines do
 
 
 def threads_for(lines: Sized) -> int:
-    """As SentencePiece takes it: -1 is all cores."""
-    return -1 if len(lines) >= _FEWEST_LINES_FOR_THREADS else 1
+    """By itself, SentencePiece would take all the machine's cores, whatever the quota."""
+    return usable_cores() if len(lines) >= _FEWEST_LINES_FOR_THREADS else 1
 
 
 class ImportedTokenizer(ABC):

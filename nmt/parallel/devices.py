@@ -11,6 +11,7 @@ import torch
 from nmt.errors import UserError, unknown
 from nmt.parallel.children import CAN_START_CHILDREN
 from nmt.parallel.config import DECODING_PRECISIONS
+from nmt.parallel.threads import obey_cpu_quota
 
 Devices = str | int | Sequence[str]
 
@@ -19,7 +20,11 @@ _ALWAYS_ALLOWED_PROCESSES = 8  # however few cores there are
 
 
 def choose_devices(devices: Devices) -> list[torch.device]:
-    """One device for each process. All are CPUs, or all are GPUs, and they may repeat."""
+    """One device for each process. All are CPUs, or all are GPUs, and they may repeat.
+
+    Every job starts here, so this is also where torch's threads are held to the CPU quota.
+    """
+    obey_cpu_quota()
     names = [str(name).strip().lower() for name in (devices if isinstance(devices, list | tuple) else [devices])]
     gpus = torch.cuda.device_count()
     if names == ["auto"]:

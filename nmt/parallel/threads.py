@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from nmt.quotas import cpu_quota
+
 Result = TypeVar("Result")
 
 _OMP_PAUSE_SOFT = 1
@@ -61,6 +63,14 @@ class Threads:
                 future.set_result(job())
             except BaseException as error:
                 future.set_exception(error)
+
+
+def obey_cpu_quota() -> None:
+    """torch starts a thread for each of the machine's cores, and those would spend a container's quota on waiting."""
+    if not (os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")):
+        with _default_is_borrowed:
+            if torch.get_num_threads() > (cores := cpu_quota()):
+                torch.set_num_threads(int(cores))
 
 
 def own_cores() -> int:
