@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,10 +10,11 @@ from tempfile import TemporaryDirectory
 import torch
 import torch.distributed as dist
 
-from nmt.errors import UserError
+from nmt.errors import UserError, one_line
 from nmt.parallel.children import await_answers, children_for
 from nmt.parallel.devices import Devices, choose_devices
 from nmt.parallel.lifeline import Lifeline
+from nmt.parallel.loopback import ADVICE, refuse_loopback, stay_on_loopback
 from nmt.parallel.ranks import TIMEOUT, Ranks
 from nmt.parallel.signals import deferred_signals
 
@@ -36,12 +36,10 @@ def run_ranks(work: Callable[[Ranks], None], devices: Sequence[torch.device]) ->
 
 
 def _run_rank(work: Callable[[Ranks], None], devices: Sequence[torch.device], index: int, meeting: str) -> None:
-    # Left to itself, Gloo listens at the address of the machine's name, which may be public or unknown.
-    if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):
-        os.environ["GLOO_SOCKET_IFNAME"] = loopback
+    stay_on_loopback()
     store = dist.FileStore(meeting, len(devices))
     dist.init_process_group("gloo", store=store, rank=index, world_size=len(devices), timeout=TIMEOUT)
-    work(Ranks.join(devices[index], len(devices)))
+    work(Ranks.join(devices[index]))
 
 
 def is_under_torchrun() -> bool:
@@ -51,24 +49,42 @@ def is_under_torchrun() -> bool:
 @contextmanager
 def torchrun_ranks(devices: Devices) -> Iterator[Ranks]:
     """This process as one of torchrun's ranks. If another fails, a UserError gives the cause."""
-    local_index, local_count = int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    device = _own_device(devices, local_index, local_count)
+    device = _own_device(devices, int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 0)))
     if not dist.is_initialized():  # it stays so, since a second start would find the first one's addresses
-        dist.init_process_group("gloo")
+        _connect()
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    ranks = Ranks.join(device, local_count)
+    ranks = Ranks.join(device)
+    if device.type == "cuda" and str(devices).lower() == "auto" and dist.get_backend(ranks.gradients) == "gloo":
+        raise UserError("several ranks have the same GPU; lower --nproc-per-node, or give devices=cuda:0 to share it")
     with Lifeline(ranks.index, ranks.count):
         yield ranks
     ranks.leave()
 
 
+def _connect() -> None:
+    try:
+        store, index, count = next(dist.rendezvous("env://", timeout=dist.default_pg_timeout))
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"the ranks cannot meet ({one_line(error)}); check MASTER_ADDR and MASTER_PORT") from None
+    try:
+        refuse_loopback(store, index, count)
+        dist.init_process_group("gloo", store=dist.PrefixStore("default_pg", store), rank=index, world_size=count)
+    except RuntimeError as error:
+        raise UserError(f"the ranks cannot connect to each other ({one_line(error)}); {ADVICE}") from None
+
+
 def _own_device(devices: Devices, local_index: int, local_count: int) -> torch.device:
-    """`devices` describes one machine's ranks. A lone name is this rank's, and a count may be that of all ranks."""
-    if str(devices).lower() in ("auto", "cuda", os.environ["WORLD_SIZE"]):
-        if 0 < (gpus := torch.cuda.device_count()) < local_count:
-            raise UserError(f"torchrun started {local_count} ranks here for {gpus} GPU(s); lower --nproc-per-node")
-        return choose_devices(f"cuda:{local_index}" if gpus or str(devices).lower() == "cuda" else "cpu")[0]
+    """`devices` describes one machine's ranks. A lone name is this rank's, and a count may be that of all ranks.
+
+    `local_count` is 0 where the launcher does not tell it.
+    """
+    name, gpus = str(devices).lower(), torch.cuda.device_count()
+    if name in ("auto", "cuda", os.environ["WORLD_SIZE"]) or (name == str(local_count) and gpus == 1):
+        if 1 < gpus < local_count:
+            raise UserError(f"torchrun started {local_count} ranks here for {gpus} GPUs; lower --nproc-per-node")
+        # SLURM may show each task only its own GPU.
+        return choose_devices(f"cuda:{local_index % max(gpus, 1)}" if gpus or name == "cuda" else "cpu")[0]
     chosen = choose_devices(devices)
-    if len(chosen) != local_count and (len(chosen) > 1 or str(devices) == "1"):
+    if local_count and len(chosen) != local_count and (len(chosen) > 1 or name == "1"):
         raise UserError(f"devices={devices}, but torchrun started {local_count} rank(s) here; leave out devices")
     return chosen[local_index % len(chosen)]

@@ -1,6 +1,7 @@
 """The processes of one run, as each of them sees the others."""
 
 import pickle
+import socket
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -34,16 +35,17 @@ class Ranks:
     gradients: Any = None  # the group for tensors on the devices
 
     @classmethod
-    def join(cls, device: torch.device, on_this_machine: int) -> "Ranks":
+    def join(cls, device: torch.device) -> "Ranks":
         """Once torch.distributed has been initialised."""
         hosts, steps = (dist.new_group(backend="gloo", timeout=timeout) for timeout in (TIMEOUT, _STEP_TIMEOUT))
-        ranks = cls(device, dist.get_rank(), dist.get_world_size(), on_this_machine, hosts, steps)
+        ranks = cls(device, dist.get_rank(), dist.get_world_size(), hosts=hosts, steps=steps)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         gpus = ranks.gather(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
         has_own_gpus = all(gpus) and len(set(gpus)) == len(gpus)  # NCCL refuses two ranks on one
         gradients = dist.new_group(backend="nccl" if has_own_gpus else "gloo", timeout=_STEP_TIMEOUT)
-        return replace(ranks, gradients=gradients)
+        machines = ranks.gather(socket.gethostname())
+        return replace(ranks, on_this_machine=machines.count(machines[ranks.index]), gradients=gradients)
 
     def leave(self) -> None:
         for group in (self.gradients, self.steps, self.hosts):
