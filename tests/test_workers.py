@@ -1,6 +1,7 @@
 """Decoding on several threads and in several processes."""
 
 import gc
+import logging
 import os
 import signal
 import threading
@@ -20,6 +21,7 @@ from processes import ask, assert_all_end, family, run_python, started
 import nmt
 from nmt.decode import windows
 from nmt.decode.engine.pools import SteppingPool
+from nmt.parallel.children import await_answers, children_for
 from nmt.parallel.threads import own_cores
 
 SOURCES = [source for source, _ in UNSEEN[:24]]
@@ -131,6 +133,33 @@ if child := os.fork():
 print(translator.submit("The baker paid.").result(30) == before, flush=True)
 """
     assert run_python("-c", script).stdout.split() == ["True", "True"]
+
+
+def test_after_a_fork_several_devices_say_what_to_do_and_serve_the_parent_still(trained):
+    script = f"""
+import os, nmt
+translator = nmt.Translator.load({str(trained)!r}, devices=["cpu", "cpu"])
+before = translator.translate(["The baker paid."])
+if child := os.fork():
+    os.waitpid(child, 0)
+    print(translator.translate(["The baker paid."] * 9) == before * 9)
+else:
+    try:
+        translator.translate(["The baker paid."])
+    except nmt.UserError as error:
+        print(error)
+    translator.close()
+"""
+    said, is_same = run_python("-c", script).stdout.splitlines()
+    assert said.endswith("load it after forking") and is_same == "True"
+
+
+def test_workers_do_not_repeat_each_others_warnings(caplog):
+    with children_for("worker", [torch.device("cpu")] * 2) as children:
+        for child in children:
+            child.send(lambda: logging.getLogger("nmt").warning("No kernels."))
+        await_answers(children)
+    assert caplog.messages == ["No kernels."]
 
 
 def test_python_waits_at_exit_for_an_engine_that_frees_its_model(trained):

@@ -42,8 +42,15 @@ _MOST_CPU_ENGINES = 16  # they take turns to run Python
 class Workers:
     """What callers hold of the engines. When they close it or let go of it, the threads and processes end."""
 
-    def __init__(self, scheduler: Scheduler, children: Sequence[Child] = (), ending: ExitStack | None = None) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        children: Sequence[Child] = (),
+        ending: ExitStack | None = None,
+        on_gpu: bool = False,
+    ) -> None:
         self._scheduler, self._children, ending = scheduler, children, ending or ExitStack()
+        self._only_process = os.getpid() if children or on_gpu else None  # neither children nor CUDA survive a fork
         ending.callback(scheduler.close, wait=False)  # the garbage collector may call from any thread
         self._end = weakref.finalize(self, ending.close)
 
@@ -78,6 +85,10 @@ class Workers:
 
     def check(self) -> None:
         """Raises if it is closed, or if a worker has died."""
+        if self._only_process not in (None, os.getpid()):
+            raise UserError(
+                "a Translator on a GPU or on several devices does not survive a fork; load it after forking"
+            )
         if self._end.alive and (dead := next((child for child in self._children if child.is_dead), None)):
             self._scheduler.close(dead.death(), wait=False)
             self._end()
@@ -108,7 +119,8 @@ def load_workers(
     spec.check_targets(names)
     members = list(map(_load, folders, spec.members))
     if len(chosen) == 1:
-        return spec, Workers(start_engines(*_ready_members(members, chosen[0], dtype, precision)))
+        scheduler = start_engines(*_ready_members(members, chosen[0], dtype, precision))
+        return spec, Workers(scheduler, on_gpu=chosen[0].type == "cuda")
     # All get the weights that were read here, though a running nmt-train may replace the file.
     parts = [(replace(one, config=one.config.portable()), distinct_weights(built)) for one, built, _ in members]
     with ExitStack() as stack:

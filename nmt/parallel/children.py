@@ -4,6 +4,7 @@ A child is a fresh interpreter, which CUDA needs. Unlike one of multiprocessing'
 again: what it needs of the script, such as a model's class, is sent to it by value.
 """
 
+import logging
 import os
 import signal
 import subprocess
@@ -30,8 +31,9 @@ _SECONDS_TO_DIE = 0.25  # from closing its sockets, which its peers notice, unti
 class Child:
     """The first message is a function for it to call. Each later one is an argument for what that returned."""
 
-    def __init__(self, name: str, threads: int) -> None:
-        self.name = name
+    def __init__(self, name: str, threads: int, warnings: dict[str, str] | None = None) -> None:
+        """Children that share `warnings` do not repeat each other's. It holds the name of the first to give each."""
+        self.name, self._warnings = name, {} if warnings is None else warnings
         self._connection, theirs = Pipe()
         environment = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
         environment.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP advises on flags that our users cannot reach
@@ -80,7 +82,9 @@ class Child:
             raise content
         if kind == "value":
             return [content]
-        log.log(*content)
+        level, note = content
+        if level != logging.WARNING or self._warnings.setdefault(note, self.name) == self.name:
+            log.log(level, note)
         self.send(None)
         return []
 
@@ -112,9 +116,10 @@ class Child:
 def children_for(role: str, devices: Sequence[torch.device]) -> Iterator[list[Child]]:
     """A child for each device, with an equal share of this process's threads."""
     threads, children = max(torch.get_num_threads() // len(devices), 1), []
+    warnings: dict[str, str] = {}
     with ExitStack() as stack:
         for index, device in enumerate(devices):
-            children.append(Child(f"{role} {index} ({device})", threads))
+            children.append(Child(f"{role} {index} ({device})", threads, warnings))
             stack.callback(children[-1].kill)
         yield children
 
