@@ -2,12 +2,14 @@
 
 import json
 import os
+import platform
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from zlib import crc32
 
 from filelock import FileLock, Timeout
 
@@ -15,6 +17,7 @@ from nmt.errors import DamagedFileError, UserError
 
 LOCK = ".lock"
 _PARTIAL = ".nmt-partial-"
+_WRITER_LOCK = f"{_PARTIAL}{crc32(os.fsencode(platform.node())):08x}.lock"
 
 
 @contextmanager
@@ -32,33 +35,50 @@ def locked(folder: Path, command: str, key: str) -> Iterator[None]:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Path | str) -> Iterator[None]:
     """Names the place, which the system's own error for a full disk does not."""
     try:
         yield
+    except BrokenPipeError:  # the reader has all that it wants
+        raise
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror or error}; what was saved earlier is kept") from None
 
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """A scratch path to write to. It replaces `path` only if the block succeeds."""
-    path = path.resolve()  # write through a symbolic link
-    with TemporaryDirectory(prefix=_PARTIAL, dir=path.parent) as scratch:
+    """A scratch path with the same name, to write to. It replaces `path` only if the block succeeds."""
+    place = Path(os.path.realpath(path))  # write through a symbolic link
+    with (
+        writing(path),
+        TemporaryDirectory(prefix=_PARTIAL, dir=place.parent, ignore_cleanup_errors=True) as scratch,
+        ExitStack() as held,
+    ):
+        with suppress(OSError, NotImplementedError):  # some file systems have no locks
+            held.enter_context(FileLock(Path(scratch, _WRITER_LOCK)))
         partial = Path(scratch, path.name)
         partial.touch()
-        mode = (path if path.exists() else partial).stat().st_mode  # some writers make their files private
+        mode = (place if place.exists() else partial).stat().st_mode  # some writers make their files private
         yield partial
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
         partial.chmod(mode)
-        partial.replace(path)
+        partial.replace(place)
 
 
 def remove_partial_files(folder: Path, pattern: str) -> None:
-    """Clear away what a killed process left of the files that match `pattern`, from inside `atomic_path`."""
-    for partial in list(folder.glob(f"{_PARTIAL}*/{pattern}")):
-        shutil.rmtree(partial.parent, ignore_errors=True)
+    """Clear away what killed processes left from inside `atomic_path`. A live writer holds a lock, and keeps its file.
+
+    Locks may not reach across machines, so what other machines left goes only if its name matches `pattern`.
+    """
+    for scratch in list(folder.glob(f"{_PARTIAL}*")):
+        with suppress(OSError, NotImplementedError):  # a Timeout is an OSError
+            locks = list(scratch.glob(f"{_PARTIAL}*"))
+            # A writer takes its lock before it makes its file.
+            if set(scratch.glob("*" if scratch / _WRITER_LOCK in locks else pattern)).difference(locks):
+                for lock in locks:
+                    FileLock(lock).acquire(blocking=False).lock.release()
+                shutil.rmtree(scratch, ignore_errors=True)
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -4,36 +4,32 @@ import json
 import sys
 import time
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from itertools import chain, combinations, count
-from pathlib import Path
+from collections.abc import Generator, Iterable
+from contextlib import ExitStack, closing
+from itertools import chain, count
 from typing import IO, Any
 
 from tqdm import tqdm
-from xopen import xopen
 
 from nmt.data.glossary import read_glossary
-from nmt.data.lines import STANDARD_STREAM, is_rereadable, read_aligned
+from nmt.data.lines import is_rereadable, read_aligned
 from nmt.decode.config import TranslateConfig
 from nmt.decode.formats import Formatter, format_pair
 from nmt.decode.frontend import Frontend, alphabet_of
 from nmt.decode.glossary import Glossary
+from nmt.decode.output import check_files, open_output
 from nmt.decode.pipeline import score_windows, search_windows
 from nmt.decode.windows import full_windows, prompt_windows
 from nmt.decode.workers import Workers, load_workers
 from nmt.errors import UserError
-from nmt.files import atomic_path
 from nmt.log import log
 from nmt.ops.allocator import retain_freed_memory
-
-_READ_KEYS, _WRITTEN_KEYS = ("input", "target", "target_prefixes", "glossary"), ("output", "stats")
 
 
 def translate_file(config: TranslateConfig) -> None:
     if not config.model:
         raise UserError("give model=FOLDER, the out folder of a training run, or a hub name")
-    _check_distinct({key: getattr(config, key) for key in (*_READ_KEYS, *_WRITTEN_KEYS)})
+    check_files(config)
     entries = read_glossary(config.glossary) if config.glossary else None
     if entries:
         log.info(f"{len(entries):,} term(s), starting with {entries[0].source!r} as {entries[0].target!r}.")
@@ -42,8 +38,8 @@ def translate_file(config: TranslateConfig) -> None:
     with closing(workers), ExitStack() as files:
         frontend = Frontend(spec, config, alphabet_of(spec))
         glossary = frontend.glossary = Glossary(entries, spec, frontend.prefix) if entries else None
-        stats = files.enter_context(_open_output(config.stats)) if config.stats else None
-        counts = _translate_lines(frontend, workers, config, files.enter_context(_open_output(config.output)))
+        stats = files.enter_context(open_output(config.stats)) if config.stats else None
+        counts = _translate_lines(frontend, workers, config, files.enter_context(open_output(config.output)))
         if glossary and not glossary.has_matched:
             log.warning(f"No source term of {config.glossary} is in the input; are its columns the right way round?")
         if stats:
@@ -102,41 +98,3 @@ def _rendered(
     if counts:
         kinds = (f"{name} in {total:,} (first in line {first_lines[name]})" for name, total in counts.most_common())
         log.warning(f"Some lines have warnings: {', '.join(kinds)}. format=jsonl shows each line's.")
-
-
-def _is_stream(name: str) -> bool:
-    """Pipes and devices cannot be replaced. Nor can /dev/stdout, even where it leads to a file."""
-    path = Path(name)
-    return (
-        name == STANDARD_STREAM or name.startswith(("/dev/std", "/dev/fd/")) or (path.exists() and not path.is_file())
-    )
-
-
-def _check_distinct(names: dict[str, str | None]) -> None:
-    piped = [key for key in _READ_KEYS if names[key] == STANDARD_STREAM]
-    if len(piped) > 1:
-        raise UserError(f"{piped[0]} and {piped[1]} cannot both be standard input; give a file for one of them")
-    redirected = {"output": "/dev/stdout"} | dict.fromkeys(piped, "/dev/stdin")  # these lead to the file in `< file`
-    paths = {
-        key: Path(redirected.get(key, name) if name == STANDARD_STREAM else name) for key, name in names.items() if name
-    }
-    files = [(key, path.resolve()) for key, path in paths.items() if path.is_file() or not path.exists()]
-    for (key, path), (other_key, other) in combinations(files, 2):
-        if path == other and other_key in _WRITTEN_KEYS:
-            raise UserError(f"{other_key} is the same file as {key}, {path}; choose another {other_key}")
-
-
-@contextmanager
-def _open_output(name: str) -> Iterator[IO[str]]:
-    """A file is replaced only once it is whole."""
-    if _is_stream(name):
-        with xopen(name, "at", encoding="utf-8", newline="\n", threads=0) as file:
-            yield file
-    elif not Path(name).parent.is_dir():
-        raise UserError(f"cannot write {name}: there is no folder {Path(name).parent}")
-    else:
-        with (
-            atomic_path(Path(name)) as partial,
-            xopen(partial, "wt", encoding="utf-8", newline="\n", threads=0) as file,
-        ):
-            yield file

@@ -17,6 +17,7 @@ from nmt.decode.request import Found, Segment
 from nmt.decode.rounds import Results, correct_again
 from nmt.decode.windows import Row
 from nmt.decode.workers import Workers
+from nmt.errors import UserError
 
 Outcome = TypeVar("Outcome", covariant=True)
 
@@ -155,7 +156,12 @@ def _prepared(
     first_line = 1
     try:
         for rows in windows:
-            yield prepare(rows, first_line) if rows else None, len(rows)
+            try:
+                window = prepare(rows, first_line) if rows else None
+            except UserError:  # line by line, up to the bad one
+                yield from ((prepare([row], number), 1) for number, row in enumerate(rows, first_line))
+            else:
+                yield window, len(rows)
             first_line += len(rows)
     except Exception:
         yield None, 0  # what came before a bad line is still translated

@@ -1,0 +1,41 @@
+"""The files that make up a model or a training run, which no command's output may replace."""
+
+import os
+from pathlib import Path
+
+from nmt.errors import UserError
+from nmt.files import LOCK
+
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_FILES = (
+    *_WEIGHTS,
+    *("config.json", "*_config.json", "*.index.json"),
+    *("*.model", "*.spm", "*.imported.json", "tokenizer.json", "vocab.json", "target_vocab.json", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json"),
+    *(LOCK, "metrics.jsonl", "progress.png", "run.yaml", "run.json", "train.log"),
+)
+_FOLDERS = ("checkpoints", "prepared", "tensorboard")
+
+
+def own_files(folder: Path) -> list[Path]:
+    """Those at the top of a model's folder. In the hub's cache they are links."""
+    return [path for pattern in _FILES for path in folder.glob(pattern)]
+
+
+def refuse_own_file(key: str, name: str) -> None:
+    """Other files may be written in a model's folder, as in `output=runs/ende/test.hyp`."""
+    given = Path(name)
+    for path in (Path(os.path.realpath(given.parent), given.name), Path(os.path.realpath(given))):
+        owners = [parent.parent for parent in path.parents if parent.name in _FOLDERS and _is_run(parent.parent)]
+        if any(map(path.match, _FILES)) and (_is_model(path.parent) or _is_run(path.parent)):
+            owners.append(path.parent)
+        if owners:
+            raise UserError(f"{key}={name} belongs to the model in {owners[0]}; choose another {key}")
+
+
+def _is_model(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / "prepared" / "manifest.json").is_file() or any(folder.glob("checkpoints/step-*.safetensors"))
