@@ -1,0 +1,25 @@
+"""The keys that say whether a file of sentences is a table of pairs."""
+
+import re
+from typing import Any
+
+from nmt.errors import UserError
+
+INPUT_FORMATS = ("auto", "text", "table")
+COLUMNS_DOC = "A table's source and target, by name or counted from 1, as [en,de] or [2,1]."
+_TABLE_NAME = re.compile(r"\.(tsv|csv|jsonl)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
+
+
+def table_suffix(path: str) -> str | None:
+    return match[1].lower() if (match := _TABLE_NAME.search(str(path))) else None
+
+
+def asks_for_table(input_format: str, columns: list[Any] | None) -> bool:
+    if columns is None:
+        return input_format == "table"
+    if input_format == "text":
+        raise UserError("input_format=text has no columns; leave out one of the two keys")
+    are_names = all(isinstance(column, str) for column in columns)
+    if len(columns) != 2 or not (are_names or all(isinstance(column, int) and column > 0 for column in columns)):
+        raise UserError("columns takes source and target, by name or counted from 1: [en,de] or [2,1]")
+    return True
