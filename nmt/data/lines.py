@@ -1,5 +1,7 @@
 """The one place where users' files become lines of text."""
 
+import codecs
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice, tee, zip_longest
@@ -15,8 +17,16 @@ STANDARD_STREAM = "-"
 MAX_LINE_BYTES = 1_000_000
 _SET_ENCODING = (
     ", or set the encoding key for all the files that are read "
-    "(as in encoding=latin-1, or data.encoding=utf-16 for training)"
+    "(as in encoding=latin-1, encoding=utf-16-le, or data.encoding=utf-16 for training)"
 )
+_HIGH_BYTES = re.compile(r"[\x00-\x08\x0e]+")  # of UTF-16's and UTF-32's alphabets
+# A decoder that raises takes with it the sound lines of its block. No decoder gives half a surrogate pair by itself.
+_UNDECODABLE = "\udfff"
+codecs.register_error("nmt.mark", lambda error: (_UNDECODABLE, error.end))
+
+
+class EncodingError(UserError):
+    """A file is not text in the encoding that it is read with."""
 
 
 def display_name(path: str) -> str:
@@ -71,22 +81,38 @@ def _reading(name: str) -> Iterator[None]:
 
 
 def _decode_lines(source: BinaryIO, name: str, encoding: str, other_cure: str) -> Iterator[str]:
+    def refusal(number: int, hint: str = "") -> EncodingError:
+        return EncodingError(f"{name}, line {number} is not {encoding} text{hint}; save it as UTF-8{other_cure}")
+
     number = 0
     try:
-        with source, _reading(name), xopen(source, "rt", encoding=encoding, newline="\n", threads=0) as file:
+        with (
+            source,
+            _reading(name),
+            xopen(source, "rt", encoding=encoding, errors="nmt.mark", newline="\n", threads=0) as file,
+        ):
             while line := file.readline(MAX_LINE_BYTES + len("\ufeff\r\n")):
                 number += 1
+                if number < 3 and _looks_like_utf16(line, number):
+                    raise refusal(number, ", and looks like UTF-16")
+                if _UNDECODABLE in line:
+                    raise refusal(number)
                 if number == 1 and not line.endswith("\n") and "\r" in line.strip():
                     log.warning(f"{name} is a single line, because its rows end in CR alone; save it with LF or CRLF.")
                 line = trimmed(line)
                 check_line_size(line, name, number)
                 yield line
-    except UnicodeError as error:
-        if isinstance(error, UnicodeDecodeError):
-            number += error.object[: error.start].count(b"\n")
-        raise UserError(f"{name}, line {number + 1} is not {encoding} text; save it as UTF-8{other_cure}") from None
+    except UnicodeError:  # UTF-16's decoder wants a byte order mark
+        raise refusal(number + 1, " with a byte order mark") from None
     except LookupError:
         raise UserError(f"unknown encoding {encoding!r}; use a name such as utf-8, utf-16 or latin-1") from None
+
+
+def _looks_like_utf16(line: str, number: int) -> bool:
+    """Without a byte order mark it is often valid UTF-8, with a control character beside each letter and each LF."""
+    runs = len(_HIGH_BYTES.findall(line[:1000]))
+    has_wide_end = (number == 2 and line.startswith("\0")) or (line.endswith("\0\n") and "\0 " in line)
+    return has_wide_end or (runs > 1 and 5 * runs >= len(line[:1000]))
 
 
 def read_records(path: str, encoding: str) -> Iterator[tuple[int, str]]:

@@ -10,7 +10,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from xopen import xopen
 
-from nmt.data.lines import display_name, open_binary, read_records
+from nmt.data.lines import EncodingError, display_name, open_binary, read_records
 from nmt.errors import UserError
 from nmt.files import atomic_path, remove_partial_files, writing
 from nmt.log import log
@@ -109,10 +109,8 @@ def _numbered_lines(path: str, encoding: str) -> Iterator[tuple[int, bytes]]:
     """As bytes, since a word may hold any white space but ASCII's."""
     try:
         yield from ((number, line.encode()) for number, line in read_records(path, encoding))
-    except UserError as error:
-        if isinstance(error.__context__, UnicodeError):
-            raise UserError(f"{error}; or if it is word2vec's binary, give it a name that ends in .bin") from None
-        raise
+    except EncodingError as error:
+        raise UserError(f"{error}; or if it is word2vec's binary, give it a name that ends in .bin") from None
 
 
 def _numbers(fields: list[bytes]) -> np.ndarray | None:
