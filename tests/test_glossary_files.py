@@ -20,6 +20,7 @@ SAVED = {
     "commas in comments": '# a, b\n# c, d\n# e, f\ndog\tKöter\tnoun, m.\nice cream\tEis, gefroren\n5" disk\tDiskette',
     "numbered": 'No.;English term;German term\n1;dog;Köter\n2;ice cream;Eis, gefroren\n3;"5"" disk";Diskette',
     "a form above": 'Client:\tACME\nTarget\tSource\nKöter\tdog\nEis, gefroren\tice cream\nDiskette\t5" disk',
+    "some quotes": '"dog"\tKöter\nice cream\t"Eis, gefroren"\n5" disk\tDiskette',
     "margin": '\tdog\tKöter\n\tice cream\tEis, gefroren\n\t5" disk\tDiskette',
 }
 
@@ -39,14 +40,39 @@ def test_a_first_row_that_only_resembles_a_header_is_a_term(tmp_path, pair):
     assert read(tmp_path, "\t".join(pair)) == [pair]
 
 
-def test_words_that_are_language_codes_are_terms_below_the_first_row(tmp_path):
-    assert read(tmp_path, "he\ter\nit\tes") == [("he", "er"), ("it", "es")]
+@pytest.mark.parametrize("separator", "\t,;")
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("it", "es"), ("dog", "Hund")],
+        [("He", "El"), ("dog", "perro")],
+        [("he", "er"), ("it", "es"), ("en", "de")],
+        [("dog", "Hund"), ("cat", "Katze"), ("French", "German"), ("ox", "Ochse")],
+        [("dog", "Hund"), ("original", "translation")],
+    ],
+)
+def test_words_that_could_head_a_column_are_terms(tmp_path, rows, separator):
+    assert read(tmp_path, "\n".join(map(separator.join, rows))) == rows
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("inch", '"'), ("quote", '"')],
+        [("dog", "Hund"), ("inch", '"'), ("cat", "Katze"), ("quote", '"')],
+        [("inch", '"'), ('"', "Zoll")],
+        [('"', '"'), ('"Big" Ben', "Ben")],
+    ],
+)
+def test_a_lone_quote_in_tsv_is_a_term(tmp_path, rows):
+    assert read(tmp_path, "\n".join(map("\t".join, rows))) == rows
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("dog\tHund\ncat\n", "line 2 has no target term"),
+        ("dog\tHund\ncat\n", "line 2 has 1 column"),
+        ("dog\tHund\ncat\t\n", "line 2 has no target term"),
         ("dog,Hund\n\n,Katze\n", "line 3 has no source term"),
         ("dog Hund\n", "separate source and target by a tab"),
         ("", "no row of two terms"),
@@ -59,7 +85,13 @@ def test_words_that_are_language_codes_are_terms_below_the_first_row(tmp_path):
         ("ID,Bokmål,Nynorsk\n1,ikke,ikkje\n2,jeg,eg", "holds only numbers"),
         ("Term,Part of speech,German\ndog,noun,Köter", "may be a header"),
         ("English,French,German\ndog,chien,Köter", "names 3 languages"),
-        ("dog\tHund".encode("utf-16-le"), "save the file as UTF-8"),
+        ("dog\tHund".encode("utf-16-le"), "looks like UTF-16"),
+        ("dog,Hund\nSmith, John,Schmidt\n", "line 2 has 3 column"),
+        ("Smith,John,Schmidt\nDoe,Jane,Müller\ndog,Hund\n", "line 1 has 3 column"),
+        ("Smith, John,Schmidt\n", "line 1 may have ',' within a term"),
+        ("source,target,note\nSmith, John,Schmidt\n", "line 2 may have ',' within a term"),
+        ('inch,"\nquote,"\n', "line 1 opens a quote that runs into the next row"),
+        ("Made by\tJane\n\nEnglish\tGerman\ndog\tHund\n", "line 3 looks like a header, but line 1 like a row"),
         (f"dog\t{'a' * 201}", "over 200 characters"),
     ],
     ids=lambda value: repr(value)[:30],

@@ -3,7 +3,6 @@ import gzip
 import json
 import lzma
 import os
-import re
 import threading
 
 import pytest
@@ -83,6 +82,31 @@ def test_other_encodings_are_named_and_can_be_chosen(save, encoding, line):
     assert list(read_lines(path, encoding))[-1] == "ü"
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("text", ["A dog.\tEin Hund.", "a\tb", "Собака", "Köter,Hund", "कुत्ता है", "42"])
+def test_utf_16_without_a_bom_is_named_and_can_be_chosen(save, encoding, text):
+    path = save(f"{text}\n{text}\n".encode(encoding))
+    with pytest.raises(UserError, match=r"looks like UTF-16.*encoding=utf-16-le"):
+        list(read_lines(path))
+    assert list(read_lines(path, encoding)) == [text] * 2
+
+
+def test_the_encoding_utf_16_says_that_it_needs_a_bom(save):
+    with pytest.raises(UserError, match=r"not utf-16 text with a byte order mark.*utf-16-le"):
+        list(read_lines(save("ab\n".encode("utf-16-le")), "utf-16"))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_every_line_before_a_bad_byte_comes_out_of_a_pipe(tmp_path, pack):
+    os.mkfifo(tmp_path / "fifo")
+    content = pack("Grüße\n".encode() * 50 + b"caf\xe9\nmore\n")
+    threading.Thread(target=(tmp_path / "fifo").write_bytes, args=[content], daemon=True).start()
+    lines = read_lines(str(tmp_path / "fifo"))
+    assert [next(lines) for _ in range(50)] == ["Grüße"] * 50
+    with pytest.raises(UserError, match="line 51 is not utf-8"):
+        next(lines)
+
+
 def test_unreadable_files_are_named(save, tmp_path):
     for path in (
         str(tmp_path / "missing"),
@@ -116,7 +140,7 @@ def test_tsv_keeps_quotes_and_passes_over_blank_rows_and_extra_columns(save):
 
 def test_a_tsv_header_picks_the_columns(save):
     assert table(save("id\tTarget\tSource\n1\tb\ta\n")) == [("a", "b")]
-    assert table(save("My corpus\t\nsrc\ttgt\na\tb\n")) == [("", ""), ("a", "b")]
+    assert table(save("My corpus\t\nsrc\ttgt\na\tb\n")) == [("a", "b")]
     assert table(save("DE\ten\nb\ta\n"), ["en", "de"]) == [("a", "b")]
     with pytest.raises(UserError, match="line 1 does not name the columns"):
         table(save("b\ta\n"), ["en", "de"])
@@ -134,15 +158,6 @@ def test_a_tsv_header_picks_the_columns(save):
 )
 def test_a_header_tells_how_csv_is_read(save, content, columns):
     assert table(save(content), columns) == [("a, b", 'say "c"')]
-
-
-@pytest.mark.parametrize(
-    ("content", "lines"),
-    [("a\tb\n" + '"say ""c"""\td\n' * 2, ["2"]), ('"a"\t"b"\n' * 4, ["3"]), ("a\tb\n" + '"a"\t"b" "c"\n' * 4, [])],
-)
-def test_a_spreadsheets_quotes_in_tsv_are_kept_with_one_warning(save, caplog, content, lines):
-    assert table(save(content)) == [tuple(line.split("\t")) for line in content.splitlines()]
-    assert re.findall(r"line (\d) is quoted as spreadsheets do", caplog.text) == lines
 
 
 @pytest.mark.parametrize("above", ["sep=;\n", ";\n\n;\n"])
@@ -178,8 +193,8 @@ def test_aligned_files_that_end_their_lines_in_cr_are_not_one_pair(save):
         ("a,b\nc,d\n", "line 1 .* if the file is CSV, make its first line the header src,tgt"),
         ("src,tgt\na, b,c\n", "line 2 has 3 column.*header 2; put a text that holds ','"),
         ("src,tgt\na\n", "line 2 has 1 column"),
-        ('src,tgt\n"a,b\nc,d\n', "line 2 is not CSV"),
-        ('src",tgt\na,b\n', "line 1 has stray quotes"),
+        ('src,tgt\n"a,b\nc,d\n', "line 2 has a cell whose quotes do not enclose it"),
+        ('src",tgt\na,b\n', "header of .* has stray quotes"),
     ],
 )
 def test_other_layouts_are_refused_with_the_cause(save, content, message):

@@ -1,13 +1,13 @@
-"""Files of scored pairs and of analogies. Cells lie between tabs, semicolons, commas or else spaces."""
+"""Files of scored pairs and of analogies."""
 
-import csv
 import math
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from itertools import zip_longest
 
-from nmt.data.lines import display_name, read_records
+from nmt.data.lines import display_name, read_lines
+from nmt.data.tables import Table
 from nmt.errors import UserError
 from nmt.log import log
 
@@ -16,7 +16,7 @@ _ORDINARY = "all"  # the section of the questions that come before any heading
 
 def read_pairs(path: str, encoding: str) -> list[tuple[str, str, float]]:
     """The first two columns of words, and the first of numbers after them. A title or a header may come before."""
-    rows = list(_rows(path, encoding, least=3))
+    rows = list(_rows(path, encoding, width=3))
     words, scores = list[int](), list[int]()
     for place, column in enumerate(zip_longest(*(cells for _, cells in rows), fillvalue="")):
         numbers = sum(_score(cell) is not None for cell in column)
@@ -45,7 +45,7 @@ def read_analogies(path: str, encoding: str) -> dict[str, list[tuple[str, ...]]]
     """By section. A line that starts with a colon names one."""
     sections: dict[str, list[tuple[str, ...]]] = {}
     section = _ORDINARY
-    for number, cells in _rows(path, encoding, least=4):
+    for number, cells in _rows(path, encoding, width=4):
         if cells[0].startswith(":"):
             section = " ".join(cells)[1:].strip()
         elif len(cells) == 4:
@@ -67,20 +67,13 @@ def _warn_of_gaps(words: Iterable[str], path: str, number: int) -> None:
         log.warning(f"{display_name(path)}, line {number} has an empty cell in the place of a word.")
 
 
-def _rows(path: str, encoding: str, least: int) -> Iterator[tuple[int, list[str]]]:
+def _rows(path: str, encoding: str, width: int) -> Iterator[tuple[int, list[str]]]:
     """Without comments, or empty cells at a line's end."""
-    for number, line in read_records(path, encoding):
-        mark = next((mark for mark in "\t;," if line.count(mark) >= least - 1), " ")
-        try:
-            cells = [
-                cell.strip() for cell in next(csv.reader([line.strip(" ")], delimiter=mark, skipinitialspace=True))
-            ]
-        except csv.Error as error:
-            raise UserError(f"cannot read {display_name(path)}, line {number}: {error}") from None
-        while cells and not cells[-1]:
+    lines = ("" if line.lstrip('" ').startswith("#") else line.strip(" ") for line in read_lines(path, encoding))
+    for number, cells in Table(lines, display_name(path), width=width).rows:
+        while not cells[-1].strip():
             cells.pop()
-        if cells and not cells[0].startswith("#"):
-            yield number, cells
+        yield number, [cell.strip() for cell in cells]
 
 
 def _score(cell: str) -> float | None:

@@ -1,0 +1,186 @@
+"""The one reader of tables: corpora, references, glossaries and question files. docs/data.md states its rules."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import Any
+
+from nmt.data.headers import find_names, headings, named_columns, without_codes
+from nmt.data.quoting import LOOKAHEAD, QUOTED, split_csv, split_tsv
+from nmt.errors import UserError
+from nmt.log import log
+
+_HEADER_WITHIN = 10  # rows
+_NOT_TEXT = re.compile(r"[\W\d_]+|(?=.*(\d|://))[!-~]+")  # a number, a date, an id or an address
+
+
+class Table:
+    """Settles its layout from the first lines, and then streams.
+
+    `columns` are the source's and the target's as the user gave them, by the option `key`. A row has at least `width`
+    cells. Prose has commas of its own, so only a header makes it CSV.
+    """
+
+    def __init__(
+        self,
+        lines: Iterator[str],
+        name: str,
+        columns: Sequence[Any] | None = None,
+        key: str | None = None,
+        *,
+        width: int = 2,
+        is_prose: bool = False,
+    ) -> None:
+        self.name, self._columns, self._key = name, columns, key
+        self._names = columns if columns and isinstance(columns[0], str) else None
+        opening = list(islice(lines, LOOKAHEAD))
+        if "\r" in "".join(opening).strip() and sum(map(bool, opening)) == 1:
+            raise UserError(f"{name} is a single line, because its rows end in CR alone; save it with LF or CRLF")
+        if stated := opening and re.fullmatch(r"sep=([,;\t|])", opening[0], re.IGNORECASE):  # Excel's way to name it
+            opening[0] = ""
+        self.separator = stated[1] if stated else self._find_separator(opening, width, is_prose)
+        # Only the reader of a wider row knows it from a title.
+        start, has_header = self._find_start(opening) if width == 2 else (0, False)
+        if is_prose and not (has_header or stated) and self.separator != "\t":
+            self.separator, start = "\t", 0
+        titles = [index for index in range(start) if any(rough_cells(opening[index], self.separator))]
+        self.titles = [opening[index] for index in titles]
+        for index in titles:
+            log.warning(f"{name}, line {index + 1} stands above the table, and is taken for a title.")
+        self.header = next(split_csv([opening[start]], self.separator, name, start + 1))[1] if has_header else None
+        below, number = chain(opening[start + has_header :], lines), start + has_header + 1
+        if self.separator == "\t" and not (has_header and opening[start].count('"') > 3):
+            rows = split_tsv(below, name, number)
+        else:
+            rows = split_csv(below, self.separator, name, number)
+        self.sample = list(islice(rows, LOOKAHEAD))
+        self.rows = chain(self.sample, rows)
+
+    def _find_separator(self, opening: list[str], width: int, is_prose: bool) -> str:
+        """That of the header, or else the one that most rows have outside quotes."""
+        lines = list(filter(str.strip, opening))
+        for line in lines[:_HEADER_WITHIN]:
+            for separator in "\t" if "\t" in line.strip() else ",;":
+                if find_names(rough_cells(line, separator), self._names):
+                    return separator
+        unquoted = QUOTED.sub("", "\n".join(lines)).split("\n")
+        tabs, spaces = (sum(line.count(mark) >= width - 1 for line in lines) for mark in "\t ")
+        semicolons, commas = (sum(line.count(mark) >= width - 1 for line in unquoted) for mark in ";,")
+        if width > 2 and spaces >= 2 * max(tabs, semicolons, commas):
+            return " "
+        if 2 * tabs >= max(semicolons, commas):
+            return "\t"
+        if semicolons == commas and not is_prose:
+            raise UserError(f"every row of {self.name} has both , and ; so either may separate cells; add a header row")
+        return ";" if semicolons > commas else ","
+
+    def _find_start(self, opening: list[str]) -> tuple[int, bool]:
+        """The index of the table's first line, and whether that is a header."""
+        rows = [rough_cells(line, self.separator) for line in opening]
+        texts = [index for index, cells in enumerate(rows) if any(cells)][: _HEADER_WITHIN + 1]
+        # A line with an open quote is the start of a longer row.
+        full = [index for index in texts if sum(map(bool, rows[index])) > 1 or opening[index].count('"') % 2]
+        for index in full:
+            if find_names(rows[index], self._names):
+                return index, True
+        for place, index in enumerate(full if not self._names else ()):
+            if not named_columns(without_codes(rows[index], [rows[below] for below in full[place + 1 :]])):
+                continue
+            # These names are also words, so below a row of text they are text.
+            if not (above := [row for row in full[:place] if not next(filter(None, rows[row]), "").endswith(":")]):
+                return index, True
+            doubt = f"{self.name}, line {index + 1} looks like a header, but line {above[0] + 1} like a row"
+            if not any(rows[index - 1]):
+                raise UserError(f"{doubt}; take out what is a title, or else the blank line")
+            log.warning(f"{doubt}, so both are read as rows.")
+            break
+        return (full[0] if full else 0), False
+
+    def pairs(self) -> Iterator[tuple[int, str, str, bool]]:
+        """Each row's line number, source and target, and whether a stray tab may have cut them."""
+        if not self.sample:
+            return
+        shapes = Counter((len(cells), _filled_width(cells)) for _, cells in self.sample)
+        most, filled = min(shapes, key=lambda shape: (shape[1] < 2, -shapes[shape], shape))  # those of a usual row
+        source, target = self._pick_columns(filled)
+        header, is_csv, last = self.header, self.separator != "\t", max(source, target)
+        wider = [count for count, with_text in shapes.elements() if count > most and with_text > filled]
+        if header and (is_csv or len(header) > most):
+            most = filled = len(header)
+        elif is_csv:  # only a header can tell a column of notes from a comma that lacks its quotes
+            most = filled = max(min(shapes)[0], 2)
+        elif len(wider) > max(len(self.sample) // 10, 2) or 2 * len(wider) >= len(self.sample):
+            log.warning(
+                f"{len(wider)} of the first {len(self.sample)} rows of {self.name} have over {most} columns. "
+                "The further ones are taken for notes; if they come from tabs in the text, take those out."
+            )
+            most = max(wider)
+        for number, cells in self.rows:
+            if len(cells) <= last:
+                raise UserError(self._too_few_cells(number, cells, last + 1))
+            is_wide = len(cells) > most and _filled_width(cells) > max(filled, last + 1)
+            if is_wide and is_csv:
+                raise UserError(
+                    f"{self.name}, line {number} has {len(cells)} column(s), and "
+                    f"{'its header' if header else 'another row'} {most}; "
+                    f"put a text that holds {self.separator!r} in quotes"
+                )
+            if cells != header:  # which comes again where files were concatenated
+                yield number, cells[source], cells[target], is_wide
+
+    def _pick_columns(self, width: int) -> tuple[int, int]:
+        name, header, columns, (number, first) = self.name, self.header, self._columns, self.sample[0]
+        cure = "name two columns source and target in a header row"
+        cure += f", or pick them, as in {self._key}=[2,3]" if self._key else ""
+        if columns and not self._names:
+            if header and self.separator != "\t" and len(header) < max(columns):
+                raise UserError(f"{name} has {len(header)} columns, so the columns {columns} cannot be picked")
+            return columns[0] - 1, columns[1] - 1
+        if header:
+            if len(picked := find_names(header, columns) or named_columns(header)) != 2:
+                fault = f"names {len(picked)} languages" if picked else "has stray quotes"
+                raise UserError(f"the header of {name} {fault}; {cure}")
+            if not find_names(header, columns):
+                log.info(f"{name} translates its column {header[picked[0]].strip()} into {header[picked[1]].strip()}.")
+        elif columns:
+            raise UserError(f"{name}, line {number} does not name the columns {columns}; mend {self._key}")
+        else:
+            margin = next(index for index in range(len(first)) if self._column(index))
+            picked, named = [margin, margin + 1], headings(without_codes(first, [row[1] for row in self.sample[1:9]]))
+            if width > margin + 2 and any(len(first[index].strip()) > 2 for index in named.values()):
+                raise UserError(f"{name}, line {number} may be a header, but not a clear one; {cure}")
+        for index in picked if width > len(header or ()) else ():  # R's header leaves out its row numbers
+            if kind := _other_than_text(self._column(index)):
+                if width > max(picked) + 1:
+                    raise UserError(f"column {index + 1} of {name} holds only {kind}; {cure}")
+                log.warning(f"Column {index + 1} of {name} holds only {kind}, and is read as text.")
+        return picked[0], picked[1]
+
+    def _column(self, index: int) -> list[str]:
+        return [cells[index].strip() for _, cells in self.sample if index < len(cells) and cells[index].strip()]
+
+    def _too_few_cells(self, number: int, cells: list[str], needed: int) -> str:
+        line, is_tsv = self.separator.join(cells), self.separator == "\t"
+        cure = f"separate source and target by {'a tab' if is_tsv else repr(self.separator)}"
+        if is_tsv and len(cells) == 1 and re.search("[,;]", line):
+            cure += ", or if the file is CSV, make its first line the header src,tgt"
+            cure += f", or name its own in {self._key}" if self._key else ""
+        return f"{self.name}, line {number} has {len(cells)} column(s) but needs {needed}: {line[:40]!r}; {cure}"
+
+
+def rough_cells(line: str, separator: str) -> list[str]:
+    """Without regard to quoting, which is enough to tell a title or a header."""
+    return [cell.strip().strip('"') or cell.strip().replace('""', "") for cell in line.split(separator)]
+
+
+def _filled_width(cells: list[str]) -> int:
+    return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
+
+
+def _other_than_text(column: list[str]) -> str | None:
+    cells = column[1:] or column  # the first may be a heading
+    if 2 * sum(bool(_NOT_TEXT.fullmatch(cell[:200])) for cell in cells) > len(cells):
+        return "numbers or ids"
+    is_repetitive = len(cells) > 3 and len(set(cells)) <= max(len(cells) // 8, 1)
+    return "labels" if is_repetitive and all(re.fullmatch(r"[-\w]{2,}", cell, re.ASCII) for cell in cells) else None
