@@ -80,6 +80,14 @@ def events(folder, kind=None):
     return [{k: v for k, v in one.items() if "second" not in k and k != "peak_share"} for one in chosen]
 
 
+def without_checksums(path):
+    """Make a config.json or a manifest one that may be edited."""
+    path.write_text(
+        json.dumps({key: one for key, one in json.loads(path.read_bytes()).items() if "checksum" not in key})
+    )
+    return path
+
+
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 

@@ -16,7 +16,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 import nmt
 from nmt.models.checkpoints import Checkpoints
-from nmt.train import updater
+from nmt.train import updater, validation
 
 
 class Routed(MemoryModel):
@@ -85,7 +85,7 @@ MISHAPS = {
     ("drifting", 1): lambda p: p.setattr("nmt.train.trainer.rate_factor", lambda *_: 2.0),
     ("slow save", 0): lambda p: before(p, Checkpoints, "save", 1, lambda: time.sleep(1)),
     ("full disk", 0): lambda p: before(p, Checkpoints, "save", 2, fill_disk),
-    ("failed validation", 1): lambda p: before(p, nmt.train.validation.Validator, "_translate", 1, run_out_of_memory),
+    ("failed validation", 1): lambda p: before(p, validation._SetValidator, "_translate", 1, run_out_of_memory),
     # The first rank is stuck, as NCCL may be, when the second dies.
     ("killed", 0): lambda p: before(p, updater.Updater, "update", 3, lambda: time.sleep(600)),
     ("killed", 1): lambda p: before(p, updater.Updater, "update", 3, lambda: os.kill(os.getpid(), signal.SIGKILL)),

@@ -37,14 +37,14 @@ def test_the_folder_holds_the_average_of_the_steps_and_training_is_unchanged(sho
 
 def test_a_slow_average_takes_few_passes_and_resumes_between_them():
     model = torch.nn.Linear(1, 1, bias=False)
-    whole, broken, seen = Average(model, None, 0.999), Average(model, None, 0.999), []
+    whole, broken, seen = Average(model, 0.999), Average(model, 0.999), []
     for update in range(1, 12_001):
         model.weight.data.fill_(update)
         whole.update()
         broken.update()
         seen.append(whole.state_dict()["means"]["weight"].item())
         if update % 997 == 0:
-            state, broken = broken.state_dict(), Average(model, None, 0.999)
+            state, broken = broken.state_dict(), Average(model, 0.999)
             broken.load_state_dict(state)
     assert seen[-1] == pytest.approx(shares(12_000, 0.999) @ np.arange(1, 12_001), abs=11)
     assert len(set(seen[-1100:])) <= 101
@@ -52,7 +52,7 @@ def test_a_slow_average_takes_few_passes_and_resumes_between_them():
 
 
 def test_the_average_reads_nothing_from_its_device():
-    average = Average(torch.nn.Linear(2, 2, device="meta"), None, 0.9)
+    average = Average(torch.nn.Linear(2, 2, device="meta"), 0.9)
     for _ in range(3):
         average.update()
     assert average.state_dict()["means"]["weight"].device != CPU
@@ -91,10 +91,11 @@ def test_switching_at_a_resume_keeps_the_validated_weights(short_corpus, tmp_pat
         header = json.loads(file.metadata()["nmt"])
     del header["state"]["average"]  # as an earlier release wrote it
     save_file({name: one.clone() for name, one in load_file(path).items()}, path, {"nmt": json.dumps(header)})
-    assert_close(fit(2, 0.9), plain, rtol=0, atol=0)
+    assert_close(fit(2, 0), plain, rtol=0, atol=0)
     averaged = fit(5, 0.9)
     assert_close(averaged, stored(tmp_path, 5, "average/means/"), rtol=0, atol=0)
-    assert_close(fit(5, 0), averaged, rtol=0, atol=0)
+    (tmp_path / "model.safetensors").unlink()
+    assert_close(fit(5, 0.9), averaged, rtol=0, atol=0)
     assert_close(fit(8, 0), stored(tmp_path, 8), rtol=0, atol=0)
     assert not stored(tmp_path, 8, "average/")
 

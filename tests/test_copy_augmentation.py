@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import PAIRS, UNSEEN, interrupted_fit, model_weights, small_run, write_lines
+from helpers import PAIRS, UNSEEN, interrupted_fit, model_weights, small_run, without_checksums, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
@@ -151,7 +151,7 @@ def test_a_run_from_before_it_existed_resumes_without_it(config, tmp_path, caplo
         header = json.loads(file.metadata()["nmt"])
     del header["identity"]["settings"]["data.copy_augmentation"]
     save_file({name: one.clone() for name, one in load_file(path).items()}, path, {"nmt": json.dumps(header)})
-    manifest = json.loads((path := tmp_path / "run/prepared/manifest.json").read_bytes())
+    manifest = json.loads((path := without_checksums(tmp_path / "run/prepared/manifest.json")).read_bytes())
     del manifest["copy_augmentation"]
     path.write_text(json.dumps(manifest | {"format_version": 3}))
     path.with_name("augmented.rows").unlink()

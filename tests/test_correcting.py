@@ -20,7 +20,8 @@ from nmt.metrics.gleu import gleu
 from nmt.models.folder import load_spec
 from nmt.text.correcting import restore
 from nmt.text.edits import find_edits
-from nmt.train.validation import Standings, Validation
+from nmt.train.standings import Standings
+from nmt.train.validation import Validation
 
 RIGHT = [text for text, _ in UNSEEN[:30]]
 WRONG = [text[0].lower() + text[1:] for text in RIGHT]
@@ -176,7 +177,7 @@ def test_init_fine_tunes_on_m2_and_validates_by_f_half(folder, run, tmp_path):
     blocks = [f"S {text}\n{edit.format(at, at + 1)}\n" for text, at in places]
     train, valid = write_lines(tmp_path / "train.m2", blocks[20:]), write_lines(tmp_path / "valid.m2", blocks[:20])
     keys = ["recipe=gec", f"init={folder}", f"data.train.path={train}", f"data.valid.path={valid}", "out=tuned"]
-    run("train", *keys, "train.valid_metric=m2", "train.max_steps=80", "devices=cpu", "precision=fp32")
+    run("train", *keys, "train.valid_metric=m2", "train.max_steps=80", "optim.lr=0.003", "precision=fp32")
     assert events("tuned", "valid")[-1]["m2"] > 80
     assert load_spec(tmp_path / "tuned").config.shape() == load_spec(folder).config.shape()
 

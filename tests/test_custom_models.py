@@ -10,7 +10,7 @@ from pathlib import Path
 import memory_model
 import pytest
 import torch
-from helpers import MODELS, UNSEEN, command, events, small_run, small_run_keys
+from helpers import MODELS, UNSEEN, command, events, small_run, small_run_keys, without_checksums
 from memory_model import MemoryModel
 from sacrebleu import corpus_bleu
 from safetensors.torch import load_file
@@ -92,7 +92,7 @@ def test_no_code_that_a_folder_names_runs_without_leave(custom_run, short_corpus
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     folder = shutil.copytree(custom_run, Path("model"))
-    (folder / "config.json").write_text((folder / "config.json").read_text().replace("memory_model.", "noisy."))
+    (path := without_checksums(folder / "config.json")).write_text(path.read_text().replace("memory_model.", "noisy."))
     Path("noisy.py").write_text("from memory_model import MemoryModel\nopen('imported', 'w').close()")
     fine_tuning = replace(small_run(short_corpus, "tuned", max_steps=1), init="model", model="transformer_small")
     for attempt, message in [

@@ -12,6 +12,7 @@ from nmt.data.subwords import train_tokenizers
 from nmt.data.tokenizer import Tokenizers
 from nmt.models.ensemble import Ensemble
 from nmt.models.folder import ModelSpec, load_spec, read_weights, save_model
+from nmt.models.weights import distinct_weights
 
 SOURCES = [source for source, _ in UNSEEN[:8]]
 
@@ -33,7 +34,7 @@ def search(members, sources, **keys):
 def untrained(folder, tokenizers):
     spec = ModelSpec(LSTM, tokenizers, 64)
     folder.mkdir()
-    save_model(folder, spec, spec.build())
+    save_model(folder, spec, distinct_weights(spec.build()))
     return folder
 
 

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 import pytest
 from fuzzing import fuzz, outcome, spoil_bytes, swap_field, swap_json_value
-from helpers import MODELS, PAIRS, write_lines
+from helpers import MODELS, PAIRS, without_checksums, write_lines
 from memory_model import MemoryModel
 from pretrained import copy_of, edit_json
 
@@ -22,6 +22,7 @@ from nmt.embed.questions import Space
 from nmt.metrics.config import ScoreConfig
 from nmt.metrics.job import score_files
 from nmt.models.folder import ModelSpec, load_spec, save_model
+from nmt.models.weights import distinct_weights
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Recommended. pip install sacremoses")
 
@@ -132,7 +133,8 @@ def tokenizers():
 
 def model_folder(folder, name):
     spec = ModelSpec(CONFIGS[name], tokenizers(), max_input_length=50)
-    save_model(folder, spec, spec.build())
+    save_model(folder, spec, distinct_weights(spec.build()))
+    without_checksums(folder / "config.json")
     return folder
 
 

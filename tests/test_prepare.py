@@ -55,7 +55,11 @@ def test_empty_and_long_pairs_are_skipped_and_counted(tmp_path, caplog):
 
 @pytest.mark.parametrize(
     ("pairs", "message"),
-    [([], "no pair with text"), ([("a", "")], "no pair with text"), ([("a " * 300, "b")] * 3, "data.max_length")],
+    [
+        ([], "no pair with text"),
+        ([("a", "")], "no pair with text"),
+        ([("a " * 300 + end, "b") for end in "xyz"], "data.max_length"),
+    ],
 )
 def test_no_usable_pair_is_an_error(tmp_path, pairs, message):
     with pytest.raises(UserError, match=message):

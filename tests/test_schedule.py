@@ -2,7 +2,8 @@ import pytest
 
 from nmt import AdamConfig, LoopConfig
 from nmt.train.schedule import Clock, rate_factor
-from nmt.train.validation import Standings, Validation
+from nmt.train.standings import Standings
+from nmt.train.validation import Validation
 
 
 def rates(budget, optim=None):

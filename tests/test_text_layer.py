@@ -4,7 +4,7 @@ import json
 import unicodedata
 
 import pytest
-from helpers import UNSEEN, events, small_run, write_lines
+from helpers import UNSEEN, events, small_run, without_checksums, write_lines
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pretrained import checkpoint, edit_json, pytestmark  # noqa: F401
@@ -270,7 +270,7 @@ def test_a_missing_or_unknown_tag_is_an_error_that_lists_the_choices(scripted, l
 
 
 def test_a_folders_sole_tag_is_added_for_searching_and_scoring(trained_copy, translator):
-    edit_json(trained_copy / "config.json", tags=["The "])
+    edit_json(without_checksums(trained_copy / "config.json"), tags=["The "])
     tagged, rest = nmt.Translator.load(trained_copy, devices="cpu", precision="fp32"), "baker paid two euros."
     assert tagged.translate([rest]) == translator.translate([f"The {rest}"])
     assert list(tagged.score([rest], ["Der"])) == list(translator.score([f"The {rest}"], ["Der"]))

@@ -29,7 +29,7 @@ from torch.testing import assert_close
 import nmt
 from nmt.data.subwords import train_tokenizers
 from nmt.decode.engine.pools import SteppingPool
-from nmt.models import weights
+from nmt.models import tensor_files, weights
 from nmt.train import memory
 from nmt.train.run_folder import RunFolder
 from nmt.train.updater import Updater
@@ -110,7 +110,7 @@ def test_the_best_weights_and_the_patience_outlive_a_resume_and_pruning(short_co
     config = small_run(short_corpus, tmp_path, max_steps=100, valid_every=2, patience=3, keep_checkpoints=1)
     interrupted_fit(config, after_updates=7)
     nmt.fit(config)
-    assert checkpoint_names(tmp_path) == ["step-10"] and "Stopped early" in caplog.text
+    assert checkpoint_names(tmp_path) == ["step-4", "step-10"] and "Stopped early" in caplog.text
     assert_close(model_weights(tmp_path), seen[1], rtol=0, atol=0)
 
 
@@ -162,9 +162,9 @@ def test_init_starts_at_step_zero_from_the_weights_alone(corpus, trained_copy, t
     interrupted_fit(config, after_updates=1)
     parent_bleu = events(trained_copy, "valid")[-1]["bleu"]
     shutil.rmtree(trained_copy)
-    first, _, validation = events(nmt.fit(config))
+    start, first, _, validation = events(nmt.fit(config))
     assert first["step"] == 1 and first["loss"] < 2.5
-    assert validation["best"] and validation["bleu"] < parent_bleu
+    assert (start["step"], start["bleu"]) == (0, parent_bleu) and validation["bleu"] < parent_bleu
 
 
 def test_separate_and_own_vocabularies_train_and_translate(short_corpus, tmp_path):
@@ -195,7 +195,7 @@ def test_non_finite_for_ever_stops_with_the_last_good_checkpoint(short_corpus, t
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(short_corpus, tmp_path, monkeypatch):
-    save_file = weights.save_file
+    save_file = tensor_files.save_file
 
     def fill_disk(tensors, path, metadata):
         if path.name == "step-4.safetensors":
@@ -205,7 +205,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(short_corpus, tmp_path, mo
 
     config = small_run(short_corpus, tmp_path, max_steps=5, save_every=2, log_every=1, keep_checkpoints=1)
     with monkeypatch.context() as patch, pytest.raises(nmt.UserError, match="No space left"):
-        patch.setattr(weights, "save_file", fill_disk)
+        patch.setattr(tensor_files, "save_file", fill_disk)
         nmt.fit(config)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-2.safetensors"]
     assert [event["step"] for event in events(nmt.fit(config), "log")] == [1, 2, 3, 4, 5]

@@ -6,7 +6,7 @@ from itertools import count, islice
 
 import pytest
 import torch
-from helpers import UNSEEN, forced_log_prob
+from helpers import UNSEEN, forced_log_prob, without_checksums
 
 import nmt
 from nmt.decode import windows
@@ -122,7 +122,7 @@ def test_bad_calls_are_explained(translator, lines, options, message):
     ],
 )
 def test_a_strange_config_is_explained(trained_copy, changes, message):
-    path = trained_copy / "config.json"
+    path = without_checksums(trained_copy / "config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     with pytest.raises(nmt.UserError, match=message):
         nmt.Translator.load(trained_copy)

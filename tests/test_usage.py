@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import PAIRS, small_run, write_lines
+from helpers import PAIRS, small_run, without_checksums, write_lines
 from pretrained import checkpoint, copy_of, edit_json, pytestmark, t5_small  # noqa: F401
 from safetensors.torch import load_file, save_file
 
@@ -79,7 +79,7 @@ def test_language_tags_that_stand_in_the_text_count_too(train):
 
 
 def test_an_older_folder_is_split_and_needs_no_tag(trained_copy):
-    description = json.loads((path := trained_copy / "config.json").read_bytes())
+    description = json.loads((path := without_checksums(trained_copy / "config.json")).read_bytes())
     path.write_text(
         json.dumps({k: v for k, v in description.items() if k not in vars(Usage())} | {"format_version": 4})
     )
@@ -88,7 +88,7 @@ def test_an_older_folder_is_split_and_needs_no_tag(trained_copy):
 
 @pytest.mark.parametrize("change", [{"tags": "<2de>"}, {"tags": [1]}, {"split_sentences": "no"}, {"source_lang": 1}])
 def test_a_wrong_value_is_named(trained_copy, change):
-    edit_json(trained_copy / "config.json", **change)
+    edit_json(without_checksums(trained_copy / "config.json"), **change)
     with pytest.raises(nmt.UserError, match=f"config.json is damaged.*{min(change)}"):
         load_spec(trained_copy)
 

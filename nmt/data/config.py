@@ -65,6 +65,9 @@ class DataConfig:
     train: CorpusConfig = field(default_factory=CorpusConfig)
     valid: CorpusConfig = field(default_factory=CorpusConfig)
     mix: dict[str, CorpusConfig] = named_configs("More corpora to train on. Each has the keys of data.train.")
+    valid_sets: dict[str, CorpusConfig] = named_configs(
+        "More validation sets, which are scored and pick nothing. Each has the keys of data.valid."
+    )
     encoding: str = option("utf-8", ENCODING_DOC)
     vocab_size: int | None = option(None, "Pieces in a vocabulary. Unset: 8,000 to 32,000, by corpus size.", low=1)
     joint_vocab: bool = option(True, "Train one vocabulary for both sides.")
@@ -87,6 +90,10 @@ class DataConfig:
     def corpora(self) -> dict[str, CorpusConfig]:
         """Those to train on, by their keys."""
         return {"data.train": self.train} | {f"data.mix.{name}": self.mix[name] for name in sorted(self.mix)}
+
+    def further_valid(self) -> dict[str, CorpusConfig]:
+        """The validation sets besides `valid`, by their keys."""
+        return {f"data.valid_sets.{name}": corpus for name, corpus in self.valid_sets.items()}
 
     def tags(self) -> dict[str, str]:
         """Those of the corpora to train on that have one, by the corpora's keys."""

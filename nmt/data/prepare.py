@@ -2,34 +2,41 @@
 
 import hashlib
 import json
-from contextlib import ExitStack
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
-from tempfile import TemporaryFile
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 
 import numpy as np
 
+from nmt.checksums import file_checksums, read_manifest, verify_files, write_manifest
 from nmt.data.augmentation import Augmented
 from nmt.data.batch import TokenPairs
 from nmt.data.config import CorpusConfig, DataConfig
 from nmt.data.corpus import Pair, check_corpus, checksum_bytes, read_entries, read_pairs
 from nmt.data.extending import extend_vocabulary
+from nmt.data.held_out import hold_out, warn_of_overlap
 from nmt.data.lines import is_rereadable
 from nmt.data.m2 import Annotated, format_m2, read_m2
 from nmt.data.spool import Spool
 from nmt.data.store import Sentences
-from nmt.data.tokenising import hold_out, learn_vocabulary, write_tokens
-from nmt.data.tokenizer import Tokenizers
-from nmt.errors import UserError
-from nmt.files import parse_versioned, write_bytes, write_json
+from nmt.data.tokenising import learn_vocabulary, write_tokens
+from nmt.data.tokenizer import FILES, Tokenizers
+from nmt.errors import DamagedFileError, UserError
+from nmt.files import write_bytes, write_json, writing
 from nmt.log import log
 
 # 1 had one corpus and no M2, so its manifest lacks "sizes" and "has_gold". 2 has no "tags".
-# 3 has no augmented pairs after the corpora.
+# 3 has no augmented pairs after the corpora, and no checksums.
 FORMAT_VERSION = 4
-_MANIFEST, _ORIGINALS = "manifest.json", "augmented.rows"
+MANIFEST, _ORIGINALS, _SCRATCH = "manifest.json", "augmented.rows", ".nmt-scratch-"
+_TOKEN_FILES = [f"{side}.{kind}" for side in ("source", "target") for kind in ("tokens", "offsets")]
+CONTENTS = (*_TOKEN_FILES, _ORIGINALS, "valid.json", "valid.m2", *chain.from_iterable(FILES.values()))
+_UNFINISHED = {"format_version": FORMAT_VERSION, "is_unfinished": True}  # a manifest that only claims the folder
 
 
 @dataclass(frozen=True)
@@ -68,6 +75,10 @@ def check_data(config: DataConfig) -> None:
         raise UserError("data.valid.tag needs files in data.valid; leave it out, and held-out pairs get data.train.tag")
     if config.valid != CorpusConfig():
         check_corpus(config.valid, "data.valid")
+    for key, corpus in config.further_valid().items():
+        check_corpus(corpus, key)
+        if not {"noise", "sample_subwords"}.isdisjoint(corpus.applied()) or corpus.weight != 1:
+            raise UserError(f"{key} is scored as it is; give it real pairs, with no noise, sampling or weight")
     if config.target_tokenizer and not config.tokenizer:
         raise UserError("data.target_tokenizer needs data.tokenizer too, for the source side")
 
@@ -78,44 +89,103 @@ def prepare(
     tokenizers: Tokenizers | None = None,
     expected: dict[str, str] | None = None,
     extends: bool = False,
+    others: Sequence[Path] = (),
 ) -> PreparedData:
     """Fill `folder` if need be, and open it.
 
     Tokenizers are trained unless they are given, and with `extends` given ones get the characters that they lack.
     Text that is not the `expected` is refused before anything is written.
+    If one of the `others` holds the very data, it is copied from there.
     """
     folder.mkdir(exist_ok=True)
     stamps = _stamps(config)
-    manifest = _reusable_manifest(config, folder, tokenizers)
+
+    def reusable(place: Path) -> dict[str, Any] | None:
+        manifest = _read_manifest(place)
+        # Data from before there were checksums may train on repeats of its held-out pairs.
+        may_leak = manifest and "file_checksums" not in manifest and not (expected or config.valid.files())
+        return manifest if manifest and not may_leak and _fits(manifest, config, tokenizers, extends) else None
+
+    manifest = reusable(folder)
+    for other in others if stamps and not manifest else ():
+        with suppress(UserError, OSError):  # what is wrong there is for its own run to tell
+            if (found := reusable(other)) and found["stamps"] == stamps and "file_checksums" in found:
+                manifest = _copy(other, folder, found)
+                break
     if manifest and stamps and manifest["stamps"] == stamps:
         _check_texts(manifest["texts"], expected)
+        _verify(folder, manifest)
         log.info(f"Using the prepared data in {folder}.")
         return _open(folder, manifest)
 
-    valid, gold = _read_valid(config)
+    valid, gold = read_valid(config.valid, "data.valid", config.encoding) if config.valid.files() else (None, [])
     log.info("Reading the training data.")
-    with ExitStack() as scratches:
+    with writing(folder), _scratch_in(folder) as scratch, ExitStack() as files:
         spools = {
-            key: Spool(read_pairs(corpus, key, config.encoding), scratches.enter_context(TemporaryFile(dir=folder)))
+            key: Spool(read_pairs(corpus, key, config.encoding), files.enter_context(TemporaryFile(dir=scratch)))
             for key, corpus in config.corpora().items()
         }
         texts = {key: f"{spool.size} pairs, checksum {spool.digest}" for key, spool in spools.items()}
-        texts["data.valid"] = _describe(valid, gold)
+        texts["data.valid"] = describe_valid(valid, gold)
         _check_texts(texts, expected)
-        if not manifest or manifest["texts"] != texts:
-            (folder / _MANIFEST).unlink(missing_ok=True)
-            manifest = _build(config, folder, spools, valid, tokenizers, extends) | {"has_gold": bool(gold)}
+        if manifest and manifest["texts"] == texts:
+            _verify(folder, manifest)
+        else:
+            manifest = _build(config, scratch, spools, valid, tokenizers, extends) | {"has_gold": bool(gold)}
             if gold:
-                write_bytes(folder / "valid.m2", "".join(map(format_m2, gold)).encode())
-    manifest |= {"texts": texts, "stamps": stamps}
-    write_json(folder / _MANIFEST, manifest)  # last, so that unfinished work is never taken for finished
+                write_bytes(scratch / "valid.m2", "".join(map(format_m2, gold)).encode())
+            manifest["file_checksums"] = file_checksums(scratch, _contents(scratch))
+        _move_in(scratch, folder, manifest := manifest | {"texts": texts, "stamps": stamps})
     return _open(folder, manifest)
 
 
 def open_prepared(folder: Path) -> PreparedData | None:
     """What `prepare` has left in `folder`, if it has finished there."""
-    path = folder / _MANIFEST
-    return _open(folder, parse_versioned(path.read_bytes(), path, FORMAT_VERSION)) if path.exists() else None
+    return _open(folder, manifest) if (manifest := _read_manifest(folder)) else None
+
+
+def _cure(folder: Path) -> str:
+    return f"delete the folder {folder}, and it will be made again"
+
+
+def _read_manifest(folder: Path) -> dict[str, Any] | None:
+    path = folder / MANIFEST
+    manifest = read_manifest(path, FORMAT_VERSION, _cure(folder)) if path.exists() else _UNFINISHED
+    return None if manifest.get("is_unfinished") else manifest
+
+
+def _verify(folder: Path, manifest: dict[str, Any]) -> None:
+    verify_files(folder, manifest.get("file_checksums", {}), _cure(folder))
+
+
+@contextmanager
+def _scratch_in(folder: Path) -> Iterator[Path]:
+    for stale in folder.glob(f"{_SCRATCH}*"):  # of a process that was killed
+        shutil.rmtree(stale, ignore_errors=True)
+    with TemporaryDirectory(prefix=_SCRATCH, dir=folder) as scratch:
+        yield Path(scratch)
+
+
+def _contents(folder: Path) -> list[str]:
+    return [name for name in CONTENTS if (folder / name).exists()]
+
+
+def _copy(other: Path, folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
+    with _scratch_in(folder) as scratch:
+        for name in manifest["file_checksums"]:
+            shutil.copyfile(other / name, scratch / name)
+        _verify(scratch, manifest)
+        _move_in(scratch, folder, manifest)
+    return manifest
+
+
+def _move_in(scratch: Path, folder: Path, manifest: dict[str, Any]) -> None:
+    """If `folder` was deleted meanwhile, and made anew by another run, `scratch` has gone, and nothing is written."""
+    write_manifest(scratch / MANIFEST, manifest)
+    if names := _contents(scratch):
+        write_manifest(folder / MANIFEST, _UNFINISHED)
+    for name in (*names, MANIFEST):  # the manifest last, so that unfinished work is never taken for finished
+        (scratch / name).replace(folder / name)
 
 
 def _stamps(config: DataConfig) -> list[Any] | None:
@@ -135,33 +205,27 @@ def _vocabulary_settings(config: DataConfig) -> dict[str, Any]:
     return {"vocab_size": config.vocab_size, "joint_vocab": config.joint_vocab}
 
 
-def _reusable_manifest(config: DataConfig, folder: Path, tokenizers: Tokenizers | None) -> dict[str, Any] | None:
-    """The folder's manifest, if its token ids are what these settings would make of the same text."""
-    path = folder / _MANIFEST
-    if not path.exists():
-        return None
-    manifest = parse_versioned(path.read_bytes(), path, FORMAT_VERSION)
+def _fits(manifest: dict[str, Any], config: DataConfig, tokenizers: Tokenizers | None, extends: bool) -> bool:
+    """Whether its token ids are what these settings would make of the same text."""
     if tokenizers:
-        same_pieces = manifest["tokenizer_digest"] == tokenizers.digest()
+        same_pieces = manifest.get("extended_from" if extends else "tokenizer_digest") == tokenizers.digest()
     else:
         same_pieces = manifest["trained_with"] == _vocabulary_settings(config)
     same_pairs = manifest["max_length"] == config.max_length and manifest.get("tags", {}) == config.tags()
     same_augmentation = manifest.get("copy_augmentation", 0) == (config.copy_augmentation or 0)
-    return manifest if same_pieces and same_pairs and same_augmentation else None
+    return bool(same_pieces and same_pairs and same_augmentation)
 
 
-def _read_valid(config: DataConfig) -> tuple[list[Pair] | None, list[Annotated]]:
+def read_valid(corpus: CorpusConfig, key: str, encoding: str) -> tuple[list[Pair], list[Annotated]]:
     """From M2, the pairs are the first annotator's."""
-    if not config.valid.files():
-        return None, []
-    entries = list(read_entries(config.valid, "data.valid", config.encoding))
+    entries = list(read_entries(corpus, key, encoding))
     pairs = [(one.source, one.corrected()[0]) if isinstance(one, Annotated) else one for one in entries]
     if not any(all(pair) for pair in pairs):
-        raise UserError("data.valid has no pair with text on both sides; leave it out to hold out training pairs")
+        raise UserError(f"{key} has no pair with text on both sides; check its files, or leave it out")
     return pairs, [one for one in entries if isinstance(one, Annotated)]
 
 
-def _describe(valid: list[Pair] | None, gold: list[Annotated]) -> str:
+def describe_valid(valid: list[Pair] | None, gold: list[Annotated]) -> str:
     if valid is None:
         return "held out"
     pairs = [pair for pair in valid if any(pair)]
@@ -196,6 +260,9 @@ def _build(
             log.info(f"Skipped {spool.empty} training pairs with an empty side, in {key}.")
     if valid is None:
         valid = hold_out(spools)
+    else:
+        warn_of_overlap(spools, valid)
+    extended_from = tokenizers.digest() if tokenizers and extends else None
     trained_with = None if tokenizers else _vocabulary_settings(config)
     if tokenizers and extends:
         tokenizers = extend_vocabulary(tokenizers, spools, config)
@@ -213,6 +280,7 @@ def _build(
         "tokenizer": tokenizers.save(folder),
         "tokenizer_digest": tokenizers.digest(),
         "trained_with": trained_with,
+        "extended_from": extended_from,
     }
 
 
@@ -228,7 +296,7 @@ def _open(folder: Path, manifest: dict[str, Any]) -> PreparedData:
         if (pairs := sum(sizes.values())) + len(originals) != len(source):
             raise ValueError(f"it should hold {pairs + len(originals)} pairs, not {len(source)}")
     except (OSError, ValueError, UserError) as error:
-        raise UserError(f"{folder} is damaged ({error}); delete it, and it will be made again") from None
+        raise DamagedFileError(f"{folder} is damaged ({error}); delete it, and it will be made again") from None
     stored, augmented = TokenPairs(source, target), Augmented(pairs, originals, rate) if len(originals) else None
     return PreparedData(
         tokenizers, stored, augmented, valid, manifest["longest_source"], manifest["texts"], sizes, gold

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO
 
 import numpy as np
@@ -18,20 +18,13 @@ class Spool:
     def __init__(self, pairs: Iterable[Sequence[str]], scratch: IO[bytes]) -> None:
         self._scratch = scratch
         self.size = self.empty = self.characters = 0
-        self.has_alternatives = False  # whether a source came with several targets, each of which makes a pair
         content = hashlib.sha256()
-        for block in self._gather(self._spread(pairs)):
+        for block in self._gather((source, target) for source, *targets in pairs for target in targets):
             content.update(checksum_bytes(block))
             scratch.write(json.dumps(block, ensure_ascii=False).encode() + b"\n")
             self.size += len(block)
         self.digest = content.hexdigest()[:16]
         self.training = np.ones(self.size, dtype=bool)  # false where a pair is held out
-
-    def _spread(self, rows: Iterable[Sequence[str]]) -> Iterator[Pair]:
-        for source, *targets in rows:
-            self.has_alternatives |= len(targets) > 1
-            for target in targets:
-                yield source, target
 
     def _gather(self, pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
         block: list[Pair] = []
@@ -60,12 +53,10 @@ class Spool:
     def pairs(self, chosen: np.ndarray) -> list[Pair]:
         return [pair for block in self.blocks(chosen) for pair in block]
 
-    def exclude(self, side: int, texts: Container[str]) -> np.ndarray:
-        """Take the pairs whose source (0) or target (1) is one of `texts` out of training, and return their mask."""
-        is_hit = (pair[side] in texts for block in self.blocks(np.ones(self.size, bool)) for pair in block)
-        hits = np.fromiter(is_hit, bool, self.size)
-        self.training &= ~hits
-        return hits
+    def where(self, test: Callable[[str, str], bool]) -> np.ndarray:
+        """A mask of the pairs whose source and target pass it."""
+        hits = (test(*pair) for block in self.blocks(np.ones(self.size, bool)) for pair in block)
+        return np.fromiter(hits, bool, self.size)
 
     def draw(self, count: int) -> np.ndarray:
         """A mask of `count` random pairs. It ignores the run's seed, so that all seeds train on the same data."""

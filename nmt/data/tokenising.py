@@ -1,4 +1,4 @@
-"""The passes over spooled corpora: holding out pairs, learning a vocabulary, and storing token ids."""
+"""The passes over spooled corpora: learning a vocabulary, and storing token ids."""
 
 import random
 from collections.abc import Collection, Iterator
@@ -20,25 +20,8 @@ from nmt.errors import UserError
 from nmt.log import log
 
 _SAMPLE_CHARACTERS = 40_000_000  # the most text that SentencePiece is trained on
-_MOST_HELD_OUT = 1000
+_USUAL_SHARE_TOO_LONG = 0.02  # of a corpus; more than this is a warning
 _MOST_TO_ALIGN = 30_000  # pairs of a corpus that its aligner learns from
-
-
-def hold_out(spools: dict[str, Spool]) -> list[Pair]:
-    """Take pairs out of the first corpus. The others lose the same targets, since they may be made of the same text."""
-    first, *others = spools.values()
-    if first.size < 2:
-        raise UserError("data.train has one pair, too few to hold any out; give data.valid")
-    drawn = first.draw(min(max(first.size // 20, 1), _MOST_HELD_OUT))
-    valid = first.pairs(drawn)
-    first.training &= ~drawn
-    # The other corrections of a held-out sentence would give it away.
-    related = first.pairs(first.exclude(0, {source for source, _ in valid})) if first.has_alternatives else valid
-    targets = {target for _, target in related}
-    for spool in others:
-        spool.exclude(1, targets)
-    log.info(f"No data.valid was given, so {len(valid)} training pairs are held out for validation.")
-    return valid
 
 
 def learn_vocabulary(spools: Collection[Spool], config: DataConfig) -> Tokenizers:
@@ -90,10 +73,7 @@ def write_tokens(
                 bar.update(len(block))
                 sizes[key] += len(kept)
                 longest = max([longest, *(len(sources[row]) for row in kept)])
-            if (count := spool.training.sum()) and not sizes[key]:
-                raise UserError(
-                    f"all {count} training pairs are longer than data.max_length={max_length} tokens in {key}; raise it"
-                )
+            _report_too_long(key, int(spool.training.sum()), sizes[key], max_length)
         augmented = [
             (row, source, target)
             for key, pairs in drawn.items()
@@ -102,9 +82,17 @@ def write_tokens(
         ]
         source_writer.append([source for _, source, _ in augmented])
         target_writer.append([target for *_, target in augmented])
-    if too_long := total - sum(sizes.values()):
-        log.info(f"Skipped {too_long} training pairs longer than data.max_length={max_length} tokens.")
     return sizes, longest, [row for row, *_ in augmented]
+
+
+def _report_too_long(key: str, pairs: int, kept: int, max_length: int) -> None:
+    cause = f"longer than data.max_length={max_length} tokens in {key}"
+    if pairs and not kept:
+        raise UserError(f"all {pairs} training pairs are {cause}; raise it")
+    if (skipped := pairs - kept) > _USUAL_SHARE_TOO_LONG * pairs:
+        log.warning(f"Skipped {skipped} training pairs {cause}, which is {skipped / pairs:.0%} of them; raise it.")
+    elif skipped:
+        log.info(f"Skipped {skipped} training pairs {cause}.")
 
 
 def _augmented(

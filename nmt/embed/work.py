@@ -14,7 +14,7 @@ from nmt.embed.prepared import MANIFEST
 from nmt.errors import UserError
 from nmt.files import LOCK, locked, remove_partial_files
 from nmt.models.checkpoints import Checkpoints
-from nmt.models.weights import write_tensors
+from nmt.models.tensor_files import write_tensors
 from nmt.parallel.ranks import Ranks
 
 

@@ -3,16 +3,16 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import reduce
+from operator import getitem
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 
 from nmt.errors import UserError
-from nmt.files import parse_versioned
-from nmt.models.weights import write_tensors
+from nmt.files import parse_versioned, writing
+from nmt.models.tensor_files import load_tensors, write_tensors
 
 FORMAT_VERSION = 3  # 1 has no moving average, and 2 no frozen rows
 
@@ -23,6 +23,11 @@ class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Checkpoint(NamedTuple):
+    identity: dict[str, Any]  # what it says of its run
+    state: dict[str, Any]  # by part; its tensors are mapped from the file
 
 
 class Checkpoints:
@@ -37,32 +42,41 @@ class Checkpoints:
     def latest(self) -> str | None:
         return paths[-1].name if (paths := self.paths()) else None
 
-    def save(self, step: int, states: dict[str, Any], identity: dict[str, Any], keep: int) -> None:
+    def save(
+        self, step: int, states: dict[str, Any], identity: dict[str, Any], keep: int, best_step: int | None = None
+    ) -> None:
+        """The `keep` latest stay, and that of `best_step`."""
         tensors: dict[str, torch.Tensor] = {}
         state = _take_tensors(states, "", tensors)
         header = json.dumps({"format_version": FORMAT_VERSION, "identity": identity, "state": state})
-        self.folder.mkdir(exist_ok=True)
-        write_tensors(self.folder / f"step-{step}.safetensors", tensors, {"nmt": header})
+        with writing(self.folder):
+            self.folder.mkdir(exist_ok=True)
+        write_tensors(self.folder / _name(step), tensors, {"nmt": header})
         for old in self.paths()[:-keep]:
-            old.unlink()
+            if old.name != _name(best_step):
+                old.unlink()
+
+    def read(self, path: Path | None = None) -> Checkpoint:
+        """By default, the latest."""
+        paths = self.paths()
+        path = path or paths[-1]
+        cure = "delete it to resume from the checkpoint before it" if paths[1:] else "there is no other, so delete it"
+        tensors, metadata = load_tensors(path, cure)
+        header = parse_versioned(metadata.get("nmt", ""), path, FORMAT_VERSION)
+        for place, tensor in tensors.items():
+            *parents, name = place.split("/")
+            reduce(getitem, parents, header["state"])[name] = tensor
+        return Checkpoint(header["identity"], header["state"])
 
     def identity(self) -> dict[str, Any] | None:
-        """What the latest checkpoint says of its run, if there is one."""
-        paths = self.paths()
-        return _read_header(paths[-1])["identity"] if paths else None
+        """The latest one's, if there is one."""
+        return self.read().identity if self.paths() else None
 
     def state(self) -> dict[str, Any]:
-        """The latest one's states, without their tensors."""
-        return dict(_read_header(self.paths()[-1])["state"])
+        return self.read().state
 
     def restore(self, parts: Mapping[str, Stateful]) -> None:
-        path, state = self.paths()[-1], self.state()
-        for place, tensor in load_file(path).items():
-            *parents, name = place.split("/")
-            node = state
-            for parent in parents:
-                node = node[parent]
-            node[name] = tensor.clone()  # not a view of the file, which will be pruned
+        path, state = self.paths()[-1], _copied(self.state())  # not views of the file, which will be pruned
         try:
             for name, part in parts.items():
                 part.load_state_dict(state.get(name, {}))  # a part may be newer than the checkpoint
@@ -84,9 +98,11 @@ def _take_tensors(state: dict[str, Any], prefix: str, tensors: dict[str, torch.T
     return rest
 
 
-def _read_header(path: Path) -> dict[str, Any]:
-    try:
-        with safe_open(path, "pt") as file:
-            return parse_versioned((file.metadata() or {}).get("nmt", ""), path, FORMAT_VERSION)
-    except SafetensorError:
-        raise UserError(f"{path} is damaged; delete it to resume from the checkpoint before it") from None
+def _copied(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _copied(value) for name, value in state.items()}
+    return state.clone() if isinstance(state, torch.Tensor) else state
+
+
+def _name(step: int | None) -> str:
+    return f"step-{step}.safetensors"

@@ -10,6 +10,7 @@ from nmt.errors import UserError, unknown
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
 from nmt.models.importing import import_class, is_findable, name_of
+from nmt.models.source_code import code_digest
 
 if TYPE_CHECKING:
     from nmt.data.vocabulary import Vocabulary
@@ -50,6 +51,9 @@ class CustomConfig(ModelConfig):
         config = copy.copy(self)
         config._class = self._load_class()
         return config
+
+    def code_digest(self) -> str | None:
+        return code_digest(self._load_class())
 
     def defaults(self) -> dict[str, Any]:
         """Those that come back from JSON as they went in."""

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 
+from nmt.checksums import file_checksums, read_manifest, verify_files, write_manifest
 from nmt.data.tokenizer import Tokenizers
 from nmt.errors import UserError, unknown
-from nmt.files import parse_versioned, write_json
+from nmt.log import log
 from nmt.models.allowance import Allowance
 from nmt.models.base_config import ModelConfig
 from nmt.models.config import ARCHITECTURES, TransformerConfig, stored_config
@@ -24,14 +24,18 @@ from nmt.models.custom import CustomConfig
 from nmt.models.pretrained.checkpoint import read_checkpoint
 from nmt.models.pretrained.layout import read_json, reading
 from nmt.models.pretrained.renaming import renamed
+from nmt.models.source_code import code_digest
+from nmt.models.tensor_files import load_tensors, write_tensors
 from nmt.models.usage import Usage
-from nmt.models.weights import LeavingParametersBlank, borrow_weights, distinct_weights, load_weights, write_tensors
+from nmt.models.weights import LeavingParametersBlank, borrow_weights, load_weights
 
 # 1 lacks "corrects" and the keys for copying, and 2 those for pretrained models. Their defaults mean what it meant.
-# 3 has no rotary positions, and 4 none of the keys of Usage.
+# 3 has no rotary positions, and 4 none of the keys of Usage and no checksums.
 FORMAT_VERSION = 5
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
+_RESTORE = "copy it again, or repeat the nmt-train command of its run, which restores it"
+_REWRITE = f"copy it again, or delete {CONFIG} and repeat the nmt-train command of its run"
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class ModelSpec:
     corrects: bool = False  # its output is its input with edits, so what it leaves alone is kept byte for byte
     is_checkpoint: bool = False  # its folder has the Hugging Face layout
     usage: Usage = field(default=Usage(), kw_only=True)
+    code_digest: str | None = field(default=None, kw_only=True)  # of a custom model, as it was trained
     allowance: Allowance | None = field(default=None, compare=False, kw_only=True)  # if it was read from a folder
 
     def build(self) -> Model:
@@ -59,9 +64,17 @@ class ModelSpec:
     def lend(self, model: Model, weights: dict[str, torch.Tensor]) -> set[int]:
         """Load the weights, without a copy if that is safe. Returns what `own_weights` takes."""
         if self._is_custom:
+            self.warn_of_changed_code(model)
             load_weights(model, weights)
             return set()
         return borrow_weights(model, weights)
+
+    def warn_of_changed_code(self, model: Model) -> None:
+        if self.code_digest and code_digest(type(model)) not in (None, self.code_digest):
+            log.warning(
+                f"The code of {type(model).__name__} has changed since this model was trained, so it may compute "
+                "something else now. Put the old code back, or train the model again."
+            )
 
     @property
     def _is_custom(self) -> bool:
@@ -73,18 +86,27 @@ class ModelSpec:
         return model
 
 
-def save_model(folder: Path, spec: ModelSpec, model: Model) -> None:
-    write_tensors(folder / WEIGHTS, distinct_weights(model))
+def save_model(
+    folder: Path, spec: ModelSpec, weights: dict[str, torch.Tensor], metadata: dict[str, str] | None = None
+) -> None:
+    write_tensors(folder / WEIGHTS, weights, metadata)
+    save_spec(folder, spec)  # last: a folder with a config is whole
+
+
+def save_spec(folder: Path, spec: ModelSpec) -> None:
+    tokenizer = spec.tokenizers.save(folder)
     description = {
         "format_version": FORMAT_VERSION,
         "architecture": spec.config.architecture,
         "model": spec.config.settings(),
-        "tokenizer": spec.tokenizers.save(folder),
+        "tokenizer": tokenizer,
         "max_input_length": spec.max_input_length,
         "corrects": spec.corrects,
         **asdict(spec.usage),
+        **({"code_digest": spec.code_digest} if spec.code_digest else {}),
+        "file_checksums": file_checksums(folder, (tokenizer["source"], tokenizer["target"])),
     }
-    write_json(folder / CONFIG, description)  # last: a folder with a config is whole
+    write_manifest(folder / CONFIG, description)
 
 
 def _is_pretrained(description: dict[str, Any]) -> bool:
@@ -98,7 +120,7 @@ def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
         raise UserError(f"{folder} is not a model folder: it has no {CONFIG}; give the out folder of a training run")
     if _is_pretrained(given := read_json(path)):
         return _checkpoint_spec(folder, given)
-    description = parse_versioned(path.read_bytes(), path, FORMAT_VERSION)
+    description = read_manifest(path, FORMAT_VERSION, f'if you edited it, take out its "checksum"; else {_REWRITE}')
     with reading(path):
         if description["architecture"] not in ARCHITECTURES:
             raise unknown(f"architecture in {path}:", str(description["architecture"]), ARCHITECTURES)
@@ -108,12 +130,14 @@ def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
         for name in (description["tokenizer"][side] for side in ("source", "target")):
             if not (folder / name).is_file():
                 raise UserError(f"{folder} lacks the tokenizer {name!r} that its {CONFIG} names; copy the whole folder")
+        verify_files(folder, description.get("file_checksums", {}), _REWRITE)
         tokenizers = Tokenizers.load(folder, description["tokenizer"])
         if (longest := int(description["max_input_length"])) < 1:
             raise ValueError(f"max_input_length must be at least 1, not {longest}")
         usage = Usage.from_json(description)
-    corrects = description.get("corrects") is True
-    return ModelSpec(config, tokenizers, longest, corrects, usage=usage, allowance=_allowance(folder, config))
+    corrects, digest = description.get("corrects") is True, description.get("code_digest")
+    allowance = _allowance(folder, config)
+    return ModelSpec(config, tokenizers, longest, corrects, usage=usage, code_digest=digest, allowance=allowance)
 
 
 def _checkpoint_spec(folder: Path, given: dict[str, Any]) -> ModelSpec:
@@ -148,8 +172,7 @@ def read_tensors(folder: Path, spec: ModelSpec) -> dict[str, torch.Tensor]:
         assert isinstance(spec.config, TransformerConfig)
         source, target = spec.tokenizers.source.vocabulary, spec.tokenizers.target.vocabulary
         return renamed(folder, spec.config, (source.size, target.size), spec.tokenizers.joint)
-    with loading_weights(folder):
-        return load_file(folder / WEIGHTS)
+    return load_tensors(folder / WEIGHTS, _RESTORE)[0]
 
 
 def read_weights(folder: Path, model: Model) -> None:

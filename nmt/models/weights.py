@@ -1,16 +1,11 @@
-"""A model's weights: taking them out, putting them in, and writing them as safetensors."""
+"""A model's weights: taking them out, and putting them in."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-
-from nmt.files import atomic_path, writing
 
 
 def distinct_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -53,11 +48,3 @@ class LeavingParametersBlank(TorchFunctionMode):
         if is_draw and isinstance(tensor := kwargs.get("tensor"), nn.Parameter):
             return tensor
         return func(*args, **(kwargs or {}))
-
-
-def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    with writing(path), atomic_path(path) as partial:
-        try:
-            save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, partial, metadata)
-        except SafetensorError as error:  # which is how it tells of a full disk
-            raise OSError(error) from None

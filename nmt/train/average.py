@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from nmt.models.contract import Model
-from nmt.models.folder import ModelSpec
 from nmt.models.weights import distinct_weights
 
 _WARMUP = 8  # at first update t counts as t to about this power, so the average spans the last tenth of the updates
@@ -20,8 +19,8 @@ class Average:
     so a resumed run first publishes the weights that its checkpoint validated, whichever kind those were.
     """
 
-    def __init__(self, model: Model, spec: ModelSpec, decay: float) -> None:
-        self._model, self._spec, self._decay = model, spec, decay
+    def __init__(self, model: Model, decay: float) -> None:
+        self._decay = decay
         state = model.state_dict(keep_vars=True)
         self._trained = {name: state[name] for name in distinct_weights(model) if state[name].requires_grad}
         self.means: dict[str, Tensor] = {}  # of the weights that learn; empty while there is no average
@@ -46,12 +45,6 @@ class Average:
         else:
             self.means = {name: weight.clone() for name, weight in self._trained.items()}
         self._kept = 1.0
-
-    def model(self) -> Model:
-        """A copy on the CPU, with the latest buffers. While there is no average, the trained model itself."""
-        if not self.means:
-            return self._model
-        return self._spec.build_with(distinct_weights(self._model) | self.means)
 
     def state_dict(self) -> dict[str, Any]:
         return {"means": self.means, "updates": self._updates, "kept": self._kept} if self.means else {}

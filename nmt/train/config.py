@@ -36,11 +36,11 @@ class LoopConfig:
     valid_every: int | None = option(None, "Steps between validations. Unset: an epoch, within 200 to 5,000.", low=1)
     valid_metric: str = option("bleu", "What picks the best weights.", choices=("bleu", "loss", *CORRECTION_METRICS))
     valid_beam: int = option(1, "Beam width for the validation scores.", low=1)
-    valid_tokenize: str = option("13a", TOKENIZE_DOC)
+    valid_tokenize: str | None = option(None, TOKENIZE_DOC)
     valid_samples: int = option(3, "How many translations each validation shows.", low=0)
     patience: int = option(10, "Stop after this many validations without a better score. 0 never stops.", low=0)
     save_every: int | None = option(None, "Steps between checkpoints. Unset: every ten minutes.", low=1)
-    keep_checkpoints: int = option(2, "How many of the latest checkpoints stay on disk.", low=1)
+    keep_checkpoints: int = option(2, "How many of the latest checkpoints stay on disk, besides the best.", low=1)
     tensorboard: bool = option(False, "Also write the events to out/tensorboard. Needs nmt[tensorboard].")
 
 
@@ -68,6 +68,7 @@ class TrainConfig:
         None, "A model folder or hub name. Its architecture, tokenizers and weights start this run."
     )
     allow_code: bool = option(False, "Let init, if it holds a custom model, name a Python class to import.")
+    allow_changed_code: bool = option(False, "Resume a run though its custom model's code has changed.")
     source_lang: str | None = option(
         None, "The sources' language, such as en or de. The model remembers it, for splitting lines into sentences."
     )

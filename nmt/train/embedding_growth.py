@@ -18,6 +18,7 @@ _NOISE = 0.5
 def start_from(folder: Path, model: Model, tokenizers: Tokenizers) -> None:
     """`tokenizers` are the model's, and may have more pieces than the folder's."""
     spec = load_spec(folder, allow_code=True)  # a spec alone runs no code
+    spec.warn_of_changed_code(model)
     tensors, wanted = read_tensors(folder, spec), distinct_weights(model)
     sides = {
         "source": (spec.tokenizers.source, tokenizers.source),

@@ -1,5 +1,6 @@
 """From a config to a trained model folder: all that `nmt-train` does."""
 
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,7 @@ from nmt.log import log, silenced
 from nmt.metrics.scores import Scorer
 from nmt.models.config import as_config
 from nmt.models.custom import CustomConfig
+from nmt.models.folder import save_spec
 from nmt.models.importing import refuse_to_train_on_import
 from nmt.ops.allocator import prefer_huge_pages, retain_freed_memory
 from nmt.ops.layout import skipping_padding
@@ -20,11 +22,13 @@ from nmt.options import check_options
 from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
 from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks
 from nmt.parallel.ranks import Ranks
+from nmt.train.best_model import BestModel
 from nmt.train.board import writer_class
 from nmt.train.config import TrainConfig
 from nmt.train.embedding_growth import start_from
 from nmt.train.layering import check_layering
 from nmt.train.plan import Plan, make_plan
+from nmt.train.record import RunLog, record_start
 from nmt.train.run_folder import RunFolder
 from nmt.train.start_vectors import check_vectors, start_from_vectors
 from nmt.train.supply import supply
@@ -33,19 +37,32 @@ from nmt.train.trainer import Trainer
 
 def fit(config: TrainConfig) -> Path:
     """Train a model, or resume the run in `config.out`, and return that folder."""
+    return fit_job(config)
+
+
+def fit_job(config: TrainConfig, given: Collection[str] = (), siblings: Sequence[Path] = ()) -> Path:
+    """`fit`, with what only the command knows: the keys that the user set, and the outs of a sweep's other jobs."""
     if not config.out:
         raise UserError("give out=FOLDER, where the model will be saved")
     folder = RunFolder(Path(config.out))
     refuse_to_train_on_import()
     config = replace(config, model=as_config(config.model).completed())
     _check(config)
-    if is_under_torchrun():
-        _fit_as_one_rank(config, folder)
-    else:
-        devices = choose_devices(config.devices)
-        dtype = choose_dtype(config.precision, devices)
-        with folder.claimed():
-            run_ranks(partial(_train, make_plan(config, folder, dtype), folder), devices)
+    # Leaving inference mode also turns gradients on, whatever the caller has turned off.
+    with torch.inference_mode(False), ExitStack() as claim:
+
+        def begin(dtype: torch.dtype) -> Plan:
+            claim.enter_context(folder.claimed())
+            run_log = claim.enter_context(RunLog(folder).attached())
+            return _begin(make_plan(config, folder, dtype, given, siblings), folder, run_log)
+
+        if is_under_torchrun():  # the first rank holds the folder and makes the plan, so its keys are those that count
+            with torchrun_ranks(config.devices) as ranks:
+                _train(ranks.once(partial(begin, choose_dtype(config.precision, [ranks.device]))), folder, ranks)
+        else:
+            devices = choose_devices(config.devices)
+            if not (plan := begin(choose_dtype(config.precision, devices))).finished_at:
+                run_ranks(partial(_train if len(devices) == 1 else _train_in_child, plan, folder), devices)
     return folder.path
 
 
@@ -64,20 +81,33 @@ def _check(config: TrainConfig) -> None:
         raise UserError("init brings its own tokenizer; leave out data.tokenizer")
 
 
-def _fit_as_one_rank(config: TrainConfig, folder: RunFolder) -> None:
-    """The first rank holds the folder and makes the plan, so its keys are the ones that count."""
-    with torchrun_ranks(config.devices) as ranks, ExitStack() as claim:
-        dtype = choose_dtype(config.precision, [ranks.device])
+def _begin(plan: Plan, folder: RunFolder, run_log: RunLog) -> Plan:
+    if plan.checkpoint and (plan.config.allow_changed_code or not plan.finished_at) and folder.has_model:
+        save_spec(folder.path, plan.spec)  # with the keys that have changed
+    if clock := plan.finished_at:
+        BestModel(folder, plan.spec, plan.config.train.valid_metric).recover()
+        key = "train.patience" if clock.spent(plan.config.train) < 1 else "train.max_steps, max_epochs or max_minutes"
+        log.info(
+            f"The run in {folder.path} has already finished, at step {clock.step}. To go on, raise {key}, or start a "
+            f"new run in another out with init={folder.path}."
+        )
+    else:
+        record_start(folder, plan)
+        run_log.start()
+    return plan
 
-        def claim_and_plan() -> Plan:
-            claim.enter_context(folder.claimed())
-            return make_plan(config, folder, dtype)
 
-        _train(ranks.once(claim_and_plan), folder, ranks)
+def _train_in_child(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
+    if ranks.is_first:  # the process that started it logs how it ends
+        log.addHandler(run_log := RunLog(folder))
+        run_log.start()
+    _train(plan, folder, ranks)
 
 
 def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
     config, data = plan.config, ranks.each_for_itself(partial(_open_data, plan, folder))
+    if plan.finished_at:
+        return
     retain_freed_memory()
     if ranks.device.type == "cpu":
         prefer_huge_pages()

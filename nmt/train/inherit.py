@@ -1,5 +1,6 @@
 """Which model a run with `init` trains."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,19 @@ from nmt.train.config import TrainConfig
 from nmt.train.recipes import recipe_names
 
 
-def inherit(asked: ModelConfig, parent: ModelConfig, folder: Path, allow_code: bool) -> ModelConfig:
-    """The architecture of the model in `folder`, with the dropout that this run asks for."""
+def inherit(
+    asked: ModelConfig, parent: ModelConfig, folder: Path, allow_code: bool, given: Collection[str] = ()
+) -> ModelConfig:
+    """The architecture of the model in `folder`, with the dropout that this run asks for.
+
+    `given` has the keys that the user has set, which count even where they equal the default.
+    """
     if not (differences := _differences(asked, parent)):
         return asked
-    if not (default := next((model for model in _unchosen() if not _differences(asked, model)), None)):
+    typed = {key for key in asked.settings() if f"model.{key}" in given}
+    # What --cfg job prints sets every key, and chooses nothing.
+    has_chosen = not typed.issuperset(asked.shape()) and not differences.keys().isdisjoint(set(given) - {"model"})
+    if has_chosen or not (default := next((model for model in _unchosen() if not _differences(asked, model)), None)):
         named = ", ".join(f"{key}={value}" for key, value in differences.items())
         raise UserError(f"the model of init has another architecture ({named}); leave out model to take it as it is")
     # The default model, or a recipe's, stands for no choice, so the parent's is taken.
@@ -23,10 +32,11 @@ def inherit(asked: ModelConfig, parent: ModelConfig, folder: Path, allow_code: b
         return asked.changed(**parent.shape())
     if not allow_code:
         refuse_code(parent, folder)
-    given = {key: value for key, value in asked.settings().items() if value != default.settings()[key]}
-    if strange := given.keys() - parent.settings().keys():
+    typed &= parent.settings().keys() - parent.shape().keys()
+    chosen = {key: value for key, value in asked.settings().items() if key in typed or value != default.settings()[key]}
+    if strange := chosen.keys() - parent.settings().keys():
         raise UserError(f"the {parent.architecture} model of init has no model.{min(strange)}; leave it out")
-    return parent.changed(**given).completed()
+    return parent.changed(**chosen).completed()
 
 
 def _unchosen() -> list[ModelConfig]:

@@ -33,7 +33,9 @@ class OptimizerConfig(ABC):
     buffers: ClassVar[int]  # tensors that it keeps for each weight
     rounds_alike: ClassVar[bool] = True  # on any device, so that ranks with one gradient keep the same weights
 
-    lr: float | None = option(None, "Peak learning rate. Unset: chosen by the model and its width.", low=0)
+    lr: float | None = option(
+        None, "Peak learning rate. Unset: by the model and its width, and lower with init.", low=0
+    )
     schedule: str = _schedule_option("linear")
     warmup_steps: int | None = option(None, "Unset: a fifth of the budget, at most 4,000.", low=0)
     weight_decay: float = option(0.0, "On matrices only. Decoupled in Adam, as in AdamW; else an L2 penalty.", low=0)
@@ -53,9 +55,9 @@ class OptimizerConfig(ABC):
     @abstractmethod
     def default_learning_rate(self, model: ModelConfig) -> float: ...
 
-    def fine_tuning_rate(self, model: ModelConfig) -> float:
-        """The default for a model that was pretrained elsewhere."""
-        return self.default_learning_rate(model)
+    def fine_tuning_rate(self, model: ModelConfig, is_imported: bool) -> float:
+        """The default with `init`. At the rate that it was trained with, a model forgets most of what it knew."""
+        return self.default_learning_rate(model) / 10
 
     def logged(self, group: dict[str, Any]) -> dict[str, float]:
         """What a log event tells of a parameter group's last step."""
@@ -79,7 +81,9 @@ class AdamConfig(OptimizerConfig):
     def default_learning_rate(self, model: ModelConfig) -> float:
         return model.default_learning_rate()
 
-    def fine_tuning_rate(self, model: ModelConfig) -> float:
+    def fine_tuning_rate(self, model: ModelConfig, is_imported: bool) -> float:
+        if not is_imported:
+            return model.default_learning_rate() / 10
         # T5's weights are far larger than those of Marian and BART, and Adam's steps do not scale with them.
         return model.default_learning_rate() / (20 if model.settings().get("post_norm") else 4)
 
@@ -143,7 +147,9 @@ class SGDConfig(OptimizerConfig):
     name: ClassVar[str] = "sgd"
     buffers: ClassVar[int] = 1
 
-    lr: float | None = option(None, "Peak learning rate, for the mean loss of a token. Unset: 1.", low=0)
+    lr: float | None = option(
+        None, "Peak learning rate, for the mean loss of a token. Unset: 1, or 0.1 with init.", low=0
+    )
     momentum: float = option(0.9, "Decay of the velocity.", low=0, below=1)
     nesterov: bool = option(False, "Use Nesterov's update.")
 
@@ -176,7 +182,7 @@ class YellowFinConfig(OptimizerConfig):
     name: ClassVar[str] = "yellowfin"
     buffers: ClassVar[int] = 2
 
-    lr: float | None = option(None, "A factor on the rate that YellowFin tunes. Unset: 1.", low=0)
+    lr: float | None = option(None, "A factor on the rate that YellowFin tunes. Unset: 1, or 0.1 with init.", low=0)
     schedule: str = _schedule_option("constant")
     warmup_steps: int | None = option(0, "On top of YellowFin's own slow start, which takes ten windows.", low=0)
     clip_norm: float = _clip_option(0.0)

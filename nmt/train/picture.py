@@ -26,6 +26,7 @@ class Picture:
     def draw(self) -> None:
         path = self._folder.picture
         try:
+            self._folder.check_claim()
             events = self._folder.events()
             logs, validations = ([one for one in events if one["event"] == kind] for kind in ("log", "valid"))
             if len(logs) < 2:
@@ -53,6 +54,10 @@ def _render(logs: list[dict[str, Any]], validations: list[dict[str, Any]], score
     losses.plot(*_series(validations, "valid_loss"), "o-", color=_VALIDATION, markersize=4, label="validation")
     losses.legend(loc="upper right", frameon=False)
     scores.plot(*_series(validations, score), "o-", color=_VALIDATION, markersize=4)
+    if keys := sorted({key for event in validations for key in event if key.endswith(f"/{score}")}):
+        for index, key in enumerate(keys):
+            scores.plot(*_series(validations, key), "o--", color=f"C{index + 2}", markersize=3, label=key.split("/")[0])
+        scores.legend(frameon=False)
     title = f"Validation {LABELS[score]}"
     if best := [event for event in validations if event["best"] and score in event][-1:]:
         scores.plot(*_series(best, score), "*", color="black", markersize=11)

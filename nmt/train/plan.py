@@ -1,95 +1,162 @@
 """What is settled once for all ranks: the data, the defaults that follow from it, and whether the run may resume."""
 
-from dataclasses import asdict, dataclass, replace
-from operator import attrgetter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from nmt.data.config import DEFAULT_COPY_AUGMENTATION, LARGEST_DEFAULT_BATCH, DataConfig, default_batch_tokens
-from nmt.data.prepare import prepare
+from nmt.data.config import DEFAULT_COPY_AUGMENTATION, LARGEST_DEFAULT_BATCH, default_batch_tokens
+from nmt.data.prepare import PreparedData, describe_valid, prepare, read_valid
 from nmt.data.sampling import check_sampling
 from nmt.data.tokenizer import Tokenizers
 from nmt.errors import UserError
 from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS
+from nmt.metrics.tokenizers import choose_tokenizer
 from nmt.models.config import TransformerConfig, UniversalConfig
+from nmt.models.custom import CustomConfig
 from nmt.models.folder import ModelSpec, load_spec
 from nmt.models.names import find_model
 from nmt.models.usage import Usage
-from nmt.train.config import TrainConfig, VectorsConfig
+from nmt.train.config import TrainConfig
+from nmt.train.identity import (
+    applied_changes,
+    changeable_settings,
+    check_origins,
+    fixed_settings,
+    origins,
+    refuse_another_run,
+    refuse_other_code,
+)
 from nmt.train.inherit import inherit
 from nmt.train.optimizers import AutoConfig, MuonConfig
 from nmt.train.run_folder import RunFolder
+from nmt.train.schedule import Clock
+from nmt.train.standings import Standings
 from nmt.train.start_vectors import check_vector_files
 from nmt.train.usage import learn_usage
+from nmt.train.validation import ValidSet
 
 _SHORTEST_INPUT_LIMIT = 64  # tokens; below this, splitting a sentence does more harm than its length
-_FIXED_KEYS = (
-    "data.vocab_size",
-    "data.joint_vocab",
-    "data.max_length",
-    "data.batch_tokens",
-    "data.batch_size",
-    "data.copy_augmentation",
-    "seed",
-    "train.valid_beam",  # with another of these two, BLEU could not be compared with the best so far
-    "train.valid_tokenize",
-)
 
 
 @dataclass(frozen=True)
 class Plan:
-    config: TrainConfig  # with the rate and the size of a batch filled in
+    config: TrainConfig  # with every default that depends on the data or on `init` filled in
     spec: ModelSpec
     dtype: torch.dtype
     identity: dict[str, Any]  # what a checkpoint says of its run
     checkpoint: str | None  # the name of the one to resume from
     init: Path | None  # the folder with the first weights, unless the run resumes
+    valid_sets: dict[str, ValidSet]
+    changes: str = ""  # to the settings, since that checkpoint
+    finished_at: Clock | None = None  # if there is nothing left to do
 
 
-def make_plan(config: TrainConfig, folder: RunFolder, dtype: torch.dtype) -> Plan:
-    """Leaves the prepared data in the folder, which must have been claimed."""
+def make_plan(
+    config: TrainConfig,
+    folder: RunFolder,
+    dtype: torch.dtype,
+    given: Collection[str] = (),
+    siblings: Sequence[Path] = (),
+) -> Plan:
+    """Leaves the prepared data in the folder, which must have been claimed. `fit_job` describes the last two."""
     saved = folder.checkpoints.identity() or {}
     # What the run builds on: its own model once there is one, so that it resumes even if `init` has gone.
     parent_folder = folder.path if folder.has_model else find_model(config.init) if config.init else None
     parent = load_spec(parent_folder, allow_code=True) if parent_folder else None  # only inherit() uses its class
     if parent and config.init:
-        config = replace(config, model=inherit(config.model, parent.config, Path(config.init), config.allow_code))
-    config, dtype = _within_positions(config), config.model.usable_dtype(dtype)
-    if saved:  # what was chosen for the run stays, whatever the defaults are now
-        config = _with_optimizer(config, is_muon=saved["settings"]["optim"] == MuonConfig.name)
-        config = _fill_in(config, saved["settings"]["data.batch_tokens"], saved["lr"])
-    if config.data.copy_augmentation is None:  # a run from before this key had none
-        share = saved["settings"].get("data.copy_augmentation", 0) if saved else DEFAULT_COPY_AUGMENTATION
-        config = replace(config, data=replace(config.data, copy_augmentation=share))
+        model = inherit(config.model, parent.config, Path(config.init), config.allow_code, given)
+        config = replace(config, model=model)
+    config, dtype = _with_saved_defaults(_within_positions(config), saved), config.model.usable_dtype(dtype)
     own_tokenizers = _own_tokenizers(config)
+    code_digest = config.model.code_digest() if isinstance(config.model, CustomConfig) else None
     if saved:
-        folder.refuse_changes(_unsaved_defaults(config) | saved["settings"], _settings(config, own_tokenizers))
+        refuse_another_run(folder.path, saved, config, fixed_settings(config, own_tokenizers))
+        refuse_other_code(folder.path, saved, config, code_digest)
     else:
         check_vector_files(config)
     if tokenizers := parent.tokenizers if parent else own_tokenizers:
         check_sampling(config.data, tokenizers)
+    further = {key: read_valid(one, key, config.data.encoding) for key, one in config.data.further_valid().items()}
     # A run's own model has all the pieces that its checkpoints have rows for.
-    extends = bool(config.init) and not folder.has_model
-    data = prepare(config.data, folder.prepared, tokenizers, saved.get("texts"), extends)
+    extends, others = bool(config.init) and not folder.has_model, [RunFolder(one).prepared for one in siblings]
+    data = prepare(config.data, folder.prepared, tokenizers, saved.get("texts"), extends, others)
+    if saved.get("tokenizers") not in (None, data.tokenizers.digest()):
+        raise UserError(f"{folder.path} has lost the tokenizer that its checkpoints need; put its model's files back")
     if config.train.edit_weight != 1 and not data.tokenizers.joint:
         raise UserError("train.edit_weight needs one vocabulary for both sides; set it to 1, or use one")
+    config = _with_defaults_for(data, config)
+    valid_sets = _valid_sets(config, data, further)
+    texts = {name: one.prefix + describe_valid(*further[one.key]) for name, one in valid_sets.items()}
+    identity = {
+        "settings": fixed_settings(config, own_tokenizers),
+        "changeable": changeable_settings(config, texts),
+        "texts": data.texts,
+        "tokenizers": data.tokenizers.digest(),
+        "origins": saved.get("origins", {}) if saved else origins(config),
+        "code_digest": code_digest,
+        "lr": config.optim.lr,
+    }
+    input_limit = max(data.longest_source, parent.max_input_length if parent else _SHORTEST_INPUT_LIMIT)
+    corrects = _trains_a_corrector(config, parent)
+    usage = learn_usage(config, data, parent.usage if parent else Usage())
+    spec = ModelSpec(
+        config.model.portable(), data.tokenizers, input_limit, corrects, usage=usage, code_digest=code_digest
+    )
+    plan = Plan(
+        config, spec, dtype, identity, folder.checkpoints.latest(), None if saved else parent_folder, valid_sets
+    )
+    return _resumed(plan, folder, saved) if saved else plan
+
+
+def _resumed(plan: Plan, folder: RunFolder, saved: dict[str, Any]) -> Plan:
+    state, clock, standings = folder.checkpoints.state(), Clock(), Standings(plan.config.train)
+    clock.load_state_dict(state["clock"])
+    standings.load_state_dict(state["standings"])
+    is_over, has_finished = standings.is_over(clock), standings.has_finished(clock)
+    check_origins(folder.path, saved, plan.config, has_finished)
+    changes = applied_changes(folder.path, saved, plan.identity["changeable"], is_over, has_finished)
+    return replace(plan, changes=changes, finished_at=clock if has_finished else None)
+
+
+def _with_saved_defaults(config: TrainConfig, saved: dict[str, Any]) -> TrainConfig:
+    """What was chosen for the run stays, whatever the defaults are now."""
+    if settings := saved.get("settings"):
+        config = _with_optimizer(config, is_muon=settings["optim"] == MuonConfig.name)
+        config = _fill_in(config, settings["data.batch_tokens"], saved["lr"], settings["train.valid_tokenize"])
+    if config.data.copy_augmentation is None:  # a run from before this key had none
+        share = settings.get("data.copy_augmentation", 0) if settings else DEFAULT_COPY_AUGMENTATION
+        config = replace(config, data=replace(config.data, copy_augmentation=share))
+    return config
+
+
+def _with_defaults_for(data: PreparedData, config: TrainConfig) -> TrainConfig:
     pairs, longest = config.data.batch_size, config.data.max_length + 1
     batch_tokens = pairs * longest if pairs else default_batch_tokens(len(data.target.tokens))
     if isinstance(config.optim, AutoConfig):
         config = _with_optimizer(config, _muon_pays(config, config.data.batch_tokens or _larger_for_muon(batch_tokens)))
     if isinstance(config.optim, MuonConfig) and not pairs:
         batch_tokens = _larger_for_muon(batch_tokens)
-    rate = config.optim.fine_tuning_rate if data.tokenizers.are_imported else config.optim.default_learning_rate
-    config = _fill_in(config, batch_tokens, rate(config.model))
-    identity = {"settings": _settings(config, own_tokenizers), "texts": data.texts, "lr": config.optim.lr}
-    input_limit = max(data.longest_source, parent.max_input_length if parent else _SHORTEST_INPUT_LIMIT)
-    corrects = _trains_a_corrector(config, parent)
-    usage = learn_usage(config, data, parent.usage if parent else Usage())
-    spec = ModelSpec(config.model.portable(), data.tokenizers, input_limit, corrects, usage=usage)
-    return Plan(config, spec, dtype, identity, folder.checkpoints.latest(), None if saved else parent_folder)
+    optim, model, is_imported = config.optim, config.model, data.tokenizers.are_imported
+    rate = optim.fine_tuning_rate(model, is_imported) if config.init else optim.default_learning_rate(model)
+    return _fill_in(config, batch_tokens, rate, _tokenizer_for(data))
+
+
+def _tokenizer_for(data: PreparedData) -> str:
+    return choose_tokenizer([reference for _, reference in data.valid])
+
+
+def _valid_sets(config: TrainConfig, data: PreparedData, further: dict[str, Any]) -> dict[str, ValidSet]:
+    """Each set's script chooses its tokenizer for BLEU, unless the user has overruled that choice."""
+    tokenize = None if config.train.valid_tokenize == _tokenizer_for(data) else config.train.valid_tokenize
+    corpora = config.data.further_valid()
+    return {
+        name: ValidSet(key, pairs, gold, corpora[key].source_prefix(), tokenize)
+        for name, (key, (pairs, gold)) in zip(config.data.valid_sets, further.items(), strict=True)
+    }
 
 
 def _with_optimizer(config: TrainConfig, is_muon: bool) -> TrainConfig:
@@ -119,55 +186,16 @@ def _trains_a_corrector(config: TrainConfig, parent: ModelSpec | None) -> bool:
     return has_clean_text or config.train.valid_metric in CORRECTION_METRICS or bool(parent and parent.corrects)
 
 
-def _unsaved_defaults(config: TrainConfig) -> dict[str, Any]:
-    """What keys stood at in a checkpoint from before they existed."""
-    shape = config.model.shape()
-    model = {f"model.{key}": value for key, value in config.model.defaults().items() if key in shape}
-    tags = {f"{key}.tag": None for key in config.data.corpora()}
-    data = {"data.batch_size": None, "data.copy_augmentation": 0}
-    return {**data, **_mixture(DataConfig()), **_vectors(VectorsConfig()), **tags, **model}
-
-
 def _own_tokenizers(config: TrainConfig) -> Tokenizers | None:
     source = config.data.tokenizer
     return Tokenizers.from_files(source, config.data.target_tokenizer or source) if source else None
 
 
-def _fill_in(config: TrainConfig, batch_tokens: int, lr: float) -> TrainConfig:
-    """Give these two keys values, where the user has left them unset."""
-    data = replace(config.data, batch_tokens=config.data.batch_tokens or batch_tokens)
+def _fill_in(config: TrainConfig, batch_tokens: int, lr: float, valid_tokenize: str) -> TrainConfig:
+    """Give these keys values, where the user has left them unset."""
     return replace(
-        config, data=data, optim=replace(config.optim, lr=lr if config.optim.lr is None else config.optim.lr)
+        config,
+        data=replace(config.data, batch_tokens=config.data.batch_tokens or batch_tokens),
+        optim=replace(config.optim, lr=lr if config.optim.lr is None else config.optim.lr),
+        train=replace(config.train, valid_tokenize=config.train.valid_tokenize or valid_tokenize),
     )
-
-
-def _settings(config: TrainConfig, own_tokenizers: Tokenizers | None) -> dict[str, Any]:
-    """What may not change when a run resumes."""
-    return {
-        "model": config.model.architecture,
-        **{f"model.{key}": value for key, value in config.model.shape().items()},
-        **{key: attrgetter(key)(config) for key in _FIXED_KEYS},
-        **_mixture(config.data),
-        "data.tokenizer": f"checksum {own_tokenizers.digest()}" if own_tokenizers else None,
-        "init": Path(config.init).resolve().name if config.init else None,  # the name alone, so that folders can move
-        "optim": config.optim.name,
-        **_vectors(config.vectors),
-    }
-
-
-def _vectors(vectors: VectorsConfig) -> dict[str, Any]:
-    names = {f"vectors.{key}": Path(path).name if (path := getattr(vectors, key)) else None for key in ("src", "tgt")}
-    return names | {"vectors.freeze": vectors.freeze, "vectors.rescale": vectors.rescale}
-
-
-def _mixture(data: DataConfig) -> dict[str, Any]:
-    """What decides, besides the text, which pairs an epoch holds and what they are scored against."""
-    settings: dict[str, Any] = {"data.mix": sorted(data.mix)}
-    for key, corpus in (data.corpora() | {"data.valid": data.valid}).items():
-        settings |= {f"{key}.weight": corpus.weight, f"{key}.transforms": corpus.applied()}
-        settings[f"{key}.tag"] = corpus.source_prefix().rstrip() or None
-        if "sample_subwords" in corpus.applied():
-            settings[f"{key}.sampling"] = corpus.sampling
-        if "noise" in corpus.applied():
-            settings |= {f"{key}.noise.{name}": value for name, value in asdict(corpus.noise).items()}
-    return settings

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict
@@ -11,6 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from nmt.files import writing
 from nmt.log import log, progress_bar
 from nmt.train.arithmetic import Arithmetic
 from nmt.train.board import Board
@@ -48,6 +50,7 @@ class Report:
         self._board: Board | None = None
         self._totals = Totals()  # since the last log event
         self._size = 0  # bytes of the file that belong to the run as it stands
+        self._checksum: int | None = 0  # of those bytes
 
     @contextmanager
     def opened(self, arithmetic: Arithmetic | None) -> Iterator[None]:
@@ -56,14 +59,25 @@ class Report:
             (folder.metrics if folder else Path(os.devnull)).open("ab", buffering=0) as self._file,
             progress_bar(folder is not None) as self._bar,
         ):
-            if folder:  # events after the checkpoint are about to happen again
-                self._size = self._file.truncate(min(self._size, self._file.tell()))
+            if folder:
+                self._rewind(folder.metrics)
                 if self._config.tensorboard:
                     self._board = Board(folder.tensorboard, folder.events(), self._clock.seconds)
             with closing(self._board) if self._board else nullcontext():
                 yield
         if self._picture:
             self._picture.draw()
+
+    def _rewind(self, path: Path) -> None:
+        """The events after the checkpoint are about to happen again. A file that is not as it was saved stays whole."""
+        content = path.read_bytes()
+        if self._checksum in (None, zlib.crc32(content[: self._size])):
+            self._file.truncate(len(content := content[: self._size]))
+        elif content:
+            log.warning(f"{path} is damaged or has been edited, so its earlier events may be wrong or repeated.")
+            self._file.write(ending := b"" if content.endswith(b"\n") else b"\n")
+            content += ending
+        self._size, self._checksum = len(content), zlib.crc32(content)
 
     def steps(self, totals: Totals, spent: float) -> None:
         self._totals.add(totals)
@@ -79,9 +93,12 @@ class Report:
 
     def validation(self, result: Validation, is_best: bool) -> None:
         samples = {"samples": result.samples} if result.samples else {}
-        self._write("valid", {"valid_loss": result.loss, **result.scores(), "best": is_best, **samples}, {})
+        sets = {key: value if math.isfinite(value) else None for key, value in result.set_scores().items()}
+        self._write("valid", {"valid_loss": result.loss, **result.scores(), "best": is_best, **sets, **samples}, {})
         note = " (best so far)" if is_best else ""
         log.info(f"Validation at step {self._clock.step}: loss {result.loss:.3f}, {describe(result.scores())}{note}")
+        for name, one in result.sets.items():
+            log.info(f"  {name}: loss {one.loss:.3f}, {describe(one.scores())}")
         for sample in result.samples:
             log.info("\n".join(f"  {line}" for line in sample_lines(sample, _LONGEST_SAMPLE)))
         if self._picture:
@@ -103,14 +120,17 @@ class Report:
         record["seconds"] = round(clock.seconds, 2)
         for name, value in model_metrics.items():  # JSON has no NaN
             record[f"model_{name}" if name in record else name] = value if math.isfinite(value) else None
-        self._size += self._file.write(json.dumps(record).encode() + b"\n")
+        with writing(Path(self._file.name)):
+            self._size += self._file.write(line := json.dumps(record).encode() + b"\n")
+        self._checksum = zlib.crc32(line, self._checksum or 0)
         if self._board:
             self._board.add([record])
 
     def state_dict(self) -> dict[str, Any]:
         if self._folder:  # a checkpoint must never count bytes that a power cut could lose
             os.fsync(self._file.fileno())
-        return {"totals": asdict(self._totals), "size": self._size}
+        return {"totals": asdict(self._totals), "size": self._size, "checksum": self._checksum}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._totals, self._size = Totals(**state["totals"]), state["size"]
+        self._checksum = state.get("checksum")

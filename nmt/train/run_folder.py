@@ -1,18 +1,21 @@
 """The `out` folder, which belongs to one run and to one process at a time."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from nmt.data.prepare import CONTENTS, MANIFEST
 from nmt.data.tokenizer import FILES
-from nmt.errors import UserError, describe_changes
-from nmt.files import locked, remove_partial_files
+from nmt.errors import UserError
+from nmt.files import LOCK, locked, remove_partial_files
 from nmt.models.checkpoints import Checkpoints
 from nmt.models.folder import CONFIG, WEIGHTS
 
+RUN_CONFIG_HEADER = "# Written by nmt-train"
 _MODEL_FILES = (CONFIG, WEIGHTS, *chain.from_iterable(FILES.values()))
 
 
@@ -21,9 +24,12 @@ class RunFolder:
         self.path = path
         self.prepared = path / "prepared"
         self.metrics = path / "metrics.jsonl"
+        self.run_config, self.provenance = path / "run.yaml", path / "provenance.jsonl"
+        self.log = path / "nmt-train.log"  # users send stderr to train.log
         self.picture = path / "progress.png"
         self.tensorboard = path / "tensorboard"
         self.checkpoints = Checkpoints(path / "checkpoints")
+        self._lock: os.stat_result | None = None
 
     @property
     def has_model(self) -> bool:
@@ -32,21 +38,30 @@ class RunFolder:
     def events(self) -> list[dict[str, Any]]:
         """Those in metrics.jsonl, without any line that has been damaged."""
         events = []
-        for line in self.metrics.read_bytes().splitlines():
-            with suppress(ValueError):
-                events.append(json.loads(line))
+        for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
+            with suppress(AttributeError, ValueError):
+                if (event := json.loads(line)).keys() >= {"step", "seconds"} and event.get("event") in ("log", "valid"):
+                    events.append(event)
         return events
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         with locked(self.path, "nmt-train", "out"):
+            self._lock = (self.path / LOCK).stat()
             if not self.checkpoints.paths():
                 self._refuse_to_overwrite()
-            for name in (*_MODEL_FILES, self.picture.name):
+            for name in (*_MODEL_FILES, self.picture.name, self.run_config.name):
                 remove_partial_files(self.path, name)
             for folder in (self.prepared, self.checkpoints.folder):
                 remove_partial_files(folder, "*")
             yield
+
+    def check_claim(self) -> None:
+        """A lock does not outlive its folder, and another run may have made that anew."""
+        with suppress(FileNotFoundError):
+            if not self._lock or os.path.samestat(self._lock, (self.path / LOCK).stat()):
+                return
+        raise UserError(f"{self.path} was deleted or moved while this run was using it, so the run stops unsaved")
 
     def _refuse_to_overwrite(self) -> None:
         if self.has_model and (self.path / WEIGHTS).exists():
@@ -54,13 +69,20 @@ class RunFolder:
                 f"{self.path} holds a model but no checkpoint to resume; choose another out, "
                 f"with init={self.path} to start from that model"
             )
-        # A run that was killed before its first checkpoint has left metrics, beside its prepared data.
-        for path in [self.path / name for name in _MODEL_FILES] + ([] if self.prepared.exists() else [self.metrics]):
+        # A run that was killed before its first checkpoint has left its record, beside its prepared data.
+        openings = {self.run_config: RUN_CONFIG_HEADER, self.provenance: '{"command": ', self.metrics: '{"event": '}
+        foreign = [path for path, opening in openings.items() if not starts_with(path, opening)]
+        foreign += [self.path / name for name in _MODEL_FILES]
+        if not (self.prepared / MANIFEST).exists():
+            foreign += [self.metrics, *(self.prepared / name for name in CONTENTS)]
+        for path in foreign:
             if path.exists():
                 raise UserError(f"training would overwrite {path}; move it, or choose another out")
 
-    def refuse_changes(self, saved: dict[str, Any], settings: dict[str, Any]) -> None:
-        if saved["model"] != settings["model"]:  # another architecture's keys would only be noise
-            saved = {key: value for key, value in saved.items() if not key.startswith("model.")}
-        if changes := describe_changes(saved, settings):
-            raise UserError(f"{self.path} holds another run: {changes}; undo that, or choose another out")
+
+def starts_with(path: Path, text: str) -> bool:
+    """Also true if the file is missing or empty, so that nothing can be lost."""
+    if not path.exists():
+        return True
+    with path.open("rb") as file:
+        return file.read(len(text)) in (b"", text.encode())

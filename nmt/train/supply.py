@@ -17,7 +17,7 @@ from nmt.data.sampling import Sampling, sampled_corpora
 from nmt.data.store import Sentences
 from nmt.data.stream import Part, ShuffledBatches
 from nmt.log import log
-from nmt.parallel.children import Child
+from nmt.parallel.children import CAN_START_CHILDREN, Child
 from nmt.parallel.ranks import Ranks
 from nmt.parallel.threads import Threads
 from nmt.train.config import TrainConfig
@@ -47,6 +47,7 @@ def supply(config: TrainConfig, data: PreparedData, ranks: Ranks) -> Iterator[tu
     transforms = [transform for transform in (corruption, sampling) if transform]
     with ExitStack() as stack:
         workers = min(torch.get_num_threads() // _THREADS_FOR_A_WORKER[ranks.device.type], _MOST_WORKERS)
+        workers *= CAN_START_CHILDREN
         renew = stack.enter_context(closing(_RenewedPools(data, transforms, ranks, workers))) if transforms else None
         batches = ShuffledBatches(
             data.stored, tokens, config.seed, config.data.batch_size, parts, renew, data.augmented

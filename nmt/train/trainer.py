@@ -13,13 +13,13 @@ from nmt.errors import UserError
 from nmt.log import log
 from nmt.models.checkpoints import Stateful
 from nmt.models.contract import Model
-from nmt.models.folder import save_model
 from nmt.ops.allocator import prefer_huge_pages
 from nmt.parallel.devices import is_out_of_memory
 from nmt.parallel.ranks import Ranks
 from nmt.parallel.signals import deferred_signals
 from nmt.train.arithmetic import measure_arithmetic
 from nmt.train.average import Average
+from nmt.train.best_model import BestModel
 from nmt.train.fast_path import default_batching, speed_up, wants_graphs
 from nmt.train.feed import Feed
 from nmt.train.ledger import Ledger, Totals
@@ -29,8 +29,9 @@ from nmt.train.random_streams import RandomStreams
 from nmt.train.report import Report
 from nmt.train.run_folder import RunFolder
 from nmt.train.schedule import Clock, rate_factor
+from nmt.train.standings import Standings
 from nmt.train.updater import Updater
-from nmt.train.validation import AbandonedError, Standings, Validator, describe
+from nmt.train.validation import AbandonedError, Validator, ValidSet, describe
 
 _FEWEST_TOKENS_FOR_A_GPU = 2048  # with fewer, it waits for Python, and more GPUs are no faster
 _READ_AT_EVERY_STEP = {"cpu"}  # a GPU is asked for results only when they are needed, since asking stalls it
@@ -51,9 +52,12 @@ class Trainer:
         self._updater = Updater(model, config.optim, config.train.label_smoothing, plan.dtype, replays)
         if ranks.gradients:
             self._updater.distribute(ranks.gradients, config.model.uses_every_parameter)
-        self._average = Average(model, plan.spec, config.train.average_decay)
+        self._average = Average(model, config.train.average_decay)
         self._feed, self._ledger = Feed(batches, batching, ranks, config.train.edit_weight), Ledger(ranks)
-        self._validator = Validator(data.valid, plan.spec, config, batching.micro_tokens, ranks, data.gold)
+        prefix = config.data.valid_corpus().source_prefix()
+        valid = ValidSet("data.valid", data.valid, data.gold, prefix, config.train.valid_tokenize)
+        self._validator = Validator(valid, plan.valid_sets, plan.spec, config, batching.micro_tokens, ranks)
+        self._best = BestModel(folder, plan.spec, config.train.valid_metric)  # only the first rank uses it
         self._clock, self._standings = Clock(), Standings(config.train)
         self._report = Report(folder if ranks.is_first else None, config.train, self._clock)
         self._failed_updates, self._is_told_to_stop = 0, False
@@ -72,15 +76,9 @@ class Trainer:
         self._updater.freeze(frozen_rows)
         if self._plan.checkpoint:
             self._folder.checkpoints.restore(self._parts)
-            self._ranks.once(self._publish)  # the last process may have been killed between its checkpoint and this
-            if self._has_finished:
-                key = "train.patience" if self._spent < 1 else "train.max_steps, max_epochs or max_minutes"
-                log.info(
-                    f"The run in {self._folder.path} has already finished, at step {self._clock.step}. To go on, raise "
-                    f"{key}, or start a new run in another out with init={self._folder.path}."
-                )
-                return
-            log.info(f"Resuming from step {self._clock.step}.")
+            self._ranks.once(self._best.recover)
+            changes = f", with changes: {self._plan.changes}" if self._plan.changes else ""
+            log.info(f"Resuming from step {self._clock.step}{changes}.")
         try:
             with torch.random.fork_rng([self._updater.device] if self._updater.device.type == "cuda" else []):
                 batching = speed_up(self._updater, self._loop, self._pairs, self._tokens, self._ranks, self._spent)
@@ -109,11 +107,11 @@ class Trainer:
 
     @property
     def _is_over(self) -> bool:
-        return self._spent >= 1 or self._standings.is_out_of_patience
+        return self._standings.is_over(self._clock)
 
     @property
     def _has_finished(self) -> bool:
-        return self._is_over and self._standings.has_seen(self._clock.step)
+        return self._standings.has_finished(self._clock)
 
     @property
     def _should_log(self) -> bool:
@@ -130,13 +128,17 @@ class Trainer:
         return is_due or self._is_told_to_stop or self._should_validate
 
     def _train(self, signals: list[int]) -> None:
-        self._origin, self._saved_at = time.perf_counter() - self._clock.seconds, self._clock.seconds
-        if self._clock.step and self._should_validate and not self._standings.has_seen(self._clock.step):
-            self._validate(signals)  # it was cut short, or the budget has been lowered
+        clock = self._clock
+        self._origin, self._saved_at = time.perf_counter() - clock.seconds, clock.seconds
+        # Fine-tuning must beat the weights that it starts from. A later validation may have been cut short.
+        if (self._should_validate if clock.step else self._plan.config.init) and not self._standings.at(clock.step):
+            self._validate(signals)
             self._save()
+            self._origin = time.perf_counter() - clock.seconds  # it must not use up a budget in minutes
         while not (self._is_over or self._is_told_to_stop):
             self._report.steps(self._advance(signals), self._spent)
             if self._should_log:
+                self._ranks.once(self._folder.check_claim)
                 self._report.log(self._updater.logged(), self._spent)
             should_save = self._should_save
             if self._should_validate:
@@ -207,19 +209,16 @@ class Trainer:
 
     def _save(self) -> None:
         states = {name: part.state_dict() for name, part in self._parts.items()}
+        identity = self._plan.identity | {"has_finished": self._has_finished}
 
         def write() -> None:
-            self._folder.checkpoints.save(self._clock.step, states, self._plan.identity, self._loop.keep_checkpoints)
-            self._publish()
+            self._folder.check_claim()
+            keep, best_step = self._loop.keep_checkpoints, self._best.step_after(states)
+            self._folder.checkpoints.save(self._clock.step, states, identity, keep, best_step)
+            self._best.offer(states)
 
         self._ranks.once(write)
         self._saved_at = self._clock.seconds
-
-    def _publish(self) -> None:
-        """The model folder holds the best validated weights, or the latest until there are any."""
-        best = self._standings.best
-        if best is None or best["step"] == self._clock.step:
-            save_model(self._folder.path, self._plan.spec, self._average.model())
 
     def _announce(self) -> None:
         updater, ranks = self._updater, self._ranks
@@ -238,8 +237,16 @@ class Trainer:
     def _conclude(self) -> None:
         if not self._has_finished:
             log.info(f"Stopped and saved at step {self._clock.step}. The same command resumes the run.")
-        elif best := self._standings.best:
-            early = f"Stopped early, after {self._loop.patience} validations with no gain. " * (self._spent < 1)
-            if (self._optim.warmup_steps or 0) > self._clock.step:
-                log.warning(f"The run ended inside optim.warmup_steps={self._optim.warmup_steps}, below its peak rate.")
-            log.info(f"{early}{self._folder.path} holds the best model: step {best['step']}, {describe(best)}.")
+            return
+        self._best.recover()  # the model may have been damaged or deleted since it was saved
+        best, start, out = self._best.entry or {}, self._standings.at(0), self._folder.path
+        early = f"Stopped early, after {self._loop.patience} validations with no gain. " * (self._spent < 1)
+        if (self._optim.warmup_steps or 0) > self._clock.step:
+            log.warning(f"The run ended inside optim.warmup_steps={self._optim.warmup_steps}, below its peak rate.")
+        log.info(f"{early}{out} holds the best model: step {best['step']}, {describe(best)}.")
+        if best["step"] == 0:
+            log.warning("No step did better than init, so the model has its weights. Try a lower optim.lr.")
+        for name in self._plan.valid_sets:
+            before = f", against {describe(start, name)} at step 0" if start and describe(start, name) else ""
+            if scores := describe(best, name):
+                log.info(f"On {name}: {scores}{before}.")

@@ -1,4 +1,4 @@
-"""Scoring the model on held-out pairs, and knowing when it has stopped improving."""
+"""Scoring the model on held-out pairs."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -35,14 +35,13 @@ from nmt.models.ensemble import EnsembleSpec
 from nmt.models.folder import ModelSpec
 from nmt.models.weights import distinct_weights
 from nmt.parallel.ranks import Ranks
-from nmt.train.config import LoopConfig, TrainConfig
+from nmt.train.config import TrainConfig
 from nmt.train.samples import spread_rows
 
 Result = TypeVar("Result")
 
 _GPU_SLOTS, _SLOT_TOKENS = 256, 128  # a slot takes about as much memory as training on that many tokens
 _SECONDS_BETWEEN_CHECKS = 0.1  # for a signal
-_FEWEST_STEPS_APART, _MOST_STEPS_APART = 200, 5000
 LABELS = {"bleu": "BLEU", "gleu": "GLEU", "precision": "precision", "recall": "recall", "m2": "F0.5"}
 
 
@@ -51,13 +50,28 @@ class Validation(NamedTuple):
     bleu: float
     corrections: Mapping[str, float] = {}  # GLEU, or F0.5 with its precision and recall, if `valid_metric` is one
     samples: Sequence[Mapping[str, str]] = ()  # each has a source, a reference and an output
+    sets: Mapping[str, "Validation"] = {}  # those of data.valid_sets, by name
 
     def scores(self) -> dict[str, float]:
         return {"bleu": self.bleu, **self.corrections}
 
+    def set_scores(self) -> dict[str, float]:
+        """Under keys such as news/bleu."""
+        sets = {name: {"valid_loss": one.loss, **one.scores()} for name, one in self.sets.items()}
+        return {f"{name}/{key}": value for name, scores in sets.items() for key, value in scores.items()}
 
-def describe(scores: Mapping[str, float]) -> str:
-    return ", ".join(f"{label} {scores[name]:.2f}" for name, label in LABELS.items() if name in scores)
+
+class ValidSet(NamedTuple):
+    key: str
+    pairs: Sequence[Pair]
+    gold: Sequence[Annotated] | None  # the annotators' edits, if it came from M2
+    prefix: str  # the tag for each source
+    tokenize: str | None
+
+
+def describe(scores: Mapping[str, float], valid_set: str = "") -> str:
+    prefix = valid_set and f"{valid_set}/"
+    return ", ".join(f"{label} {scores[prefix + key]:.2f}" for key, label in LABELS.items() if prefix + key in scores)
 
 
 class AbandonedError(Exception):
@@ -72,14 +86,12 @@ def _unless_stopped(future: Future[Result], signals: list[int]) -> Result:
     return future.result()
 
 
-def _frontend(spec: ModelSpec, search: SearchConfig, sources: Sequence[str]) -> Frontend:
+def _frontend(spec: ModelSpec, search: SearchConfig, sources: Sequence[str], key: str) -> Frontend:
     """The sources have the tags that the loss sees, and no other. A missing one must not end a run hours in."""
     usage = spec.usage
     tags = tuple(tag for tag in usage.tags if tag)
     if tags == usage.tags != () and not all((search.source_prefix + one).startswith(tags) for one in sources if one):
-        log.warning(
-            f"Validation sources lack a tag that the model is trained with; set data.valid.tag={tags[0].strip()}"
-        )
+        log.warning(f"Validation sources lack a tag that the model is trained with; set {key}.tag={tags[0].strip()}")
     lenient = EnsembleSpec(
         [replace(spec, usage=replace(usage, tags=(), inherited_tags=(*usage.inherited_tags, *tags)))]
     )
@@ -87,29 +99,57 @@ def _frontend(spec: ModelSpec, search: SearchConfig, sources: Sequence[str]) -> 
 
 
 class Validator:
-    """The ranks share out the batches of the loss, and the lines to translate."""
+    """`valid` picks the best weights, and the other `sets` are only scored."""
 
     def __init__(
         self,
-        pairs: Sequence[Pair],
+        valid: ValidSet,
+        sets: Mapping[str, ValidSet],
         spec: ModelSpec,
         config: TrainConfig,
-        batch_tokens: int,
+        tokens: int,
         ranks: Ranks,
-        gold: Sequence[Annotated] | None = None,
     ) -> None:
-        self._metric, self._gold = config.train.valid_metric, gold
         self._spec, self._ranks, self._precision = spec, ranks, config.precision
-        prefix = config.data.valid_corpus().source_prefix()
+        self._valid = _SetValidator(valid, spec, config, tokens, ranks)
+        self._sets = {name: _SetValidator(one, spec, config, tokens, ranks) for name, one in sets.items()}
+
+    def __call__(self, model: Model, means: dict[str, Tensor], dtype: torch.dtype, signals: list[int]) -> Validation:
+        """Scores the model with `means` in place of its weights of those names."""
+        ranks = self._ranks
+        if buffers := {name: tensor.cpu() for name, tensor in model.named_buffers() if ranks.count > 1}:
+            model.load_state_dict(ranks.once(lambda: buffers), strict=False)  # the first rank's are the ones saved
+        replica = ranks.each_for_itself(partial(self._readied, model, means, dtype))
+        result = self._valid(replica, signals)
+        return result._replace(sets={name: validate(replica, signals) for name, validate in self._sets.items()})
+
+    def _readied(self, model: Model, means: dict[str, Tensor], dtype: torch.dtype) -> Replica:
+        """As nmt-translate does it, so that the BLEU here is the BLEU there."""
+        device, weights, spec = self._ranks.device, distinct_weights(model) | means, EnsembleSpec([self._spec])
+        if dtype != torch.float32 or not isinstance(self._spec.config, CustomConfig):
+            # A failed CUDA graph capture can leave torch's random generator unusable, and training needs that.
+            copy = self._spec.build_with(weights)
+            make_replica = partial(replica_of, [copy], spec, self._precision)
+            return ready_to_decode([(copy, dtype)], device, make_replica, may_capture=False)[0]
+        # A custom model may have state that a copy would lack, and in fp32 the kernels do little for it.
+        return replica_of([self._spec.build_with(weights).to(device) if means else model], spec, self._precision)
+
+
+class _SetValidator:
+    """The ranks share out the batches of the loss, and the lines to translate."""
+
+    def __init__(self, valid: ValidSet, spec: ModelSpec, config: TrainConfig, batch_tokens: int, ranks: Ranks) -> None:
+        key, pairs, self._gold, prefix, tokenize = valid
+        self._metric, self._ranks = config.train.valid_metric, ranks
         self._search = SearchConfig(beam=config.train.valid_beam, source_prefix=prefix)
         if config.train.micro_batch_tokens:  # memory is short
             self._search.batch_tokens, self._search.batch_size = batch_tokens, max(batch_tokens // _SLOT_TOKENS, 1)
         elif ranks.device.type == "cuda":  # training needs the memory back
             self._search.batch_size = _GPU_SLOTS
         self._sources, self._references = zip(*pairs, strict=True)
-        self._frontend = _frontend(spec, self._search, self._sources)
+        self._frontend = _frontend(spec, self._search, self._sources, key)
         self._sample_rows = spread_rows(pairs, config.train.valid_samples)
-        self._scorer = Scorer("bleu", config.train.valid_tokenize)
+        self._scorer = Scorer("bleu", tokenize)
 
         def encode(tokenizer: Tokenizer, texts: Sequence[str]) -> Sentences:
             # Cut for the loss alone, so that no line needs more memory than training does.
@@ -120,9 +160,8 @@ class Validator:
         self._pairs = TokenPairs(encode(spec.tokenizers.source, sources), encode(spec.tokenizers.target, targets))
         self._rows = bucket_pairs(self._pairs, np.arange(len(self._pairs)), batch_tokens)
 
-    def __call__(self, model: Model, means: dict[str, Tensor], dtype: torch.dtype, signals: list[int]) -> Validation:
-        """Scores the model with `means` in place of its weights of those names."""
-        ranks, device = self._ranks, self._ranks.device
+    def __call__(self, replica: Replica, signals: list[int]) -> Validation:
+        model, ranks, device = replica.model, self._ranks, self._ranks.device
 
         def shared_out(function: Callable[[Any], Result], batches: Sequence[Any]) -> list[Result]:
             def unless_stopped(batch: Any) -> Result:
@@ -132,10 +171,6 @@ class Validator:
 
             return ranks.map(unless_stopped, batches)
 
-        if buffers := {name: tensor.cpu() for name, tensor in model.named_buffers() if ranks.count > 1}:
-            model.load_state_dict(ranks.once(lambda: buffers), strict=False)  # the first rank's are the ones saved
-        replica = ranks.each_for_itself(partial(self._readied, model, means, dtype))
-        model = replica.model
         with torch.inference_mode():
             losses = shared_out(lambda rows: float(model(self._pairs.batch(rows, device)).metrics["loss"]), self._rows)
         loss = sum(losses) / len(self._pairs.target.tokens)
@@ -149,17 +184,6 @@ class Validator:
         ]
         bleu = self._scorer(translations, [self._references]).score
         return Validation(loss, bleu, self._corrections(translations), samples)
-
-    def _readied(self, model: Model, means: dict[str, Tensor], dtype: torch.dtype) -> Replica:
-        """As nmt-translate does it, so that the BLEU here is the BLEU there."""
-        device, weights, spec = self._ranks.device, distinct_weights(model) | means, EnsembleSpec([self._spec])
-        if dtype != torch.float32 or not isinstance(self._spec.config, CustomConfig):
-            # A failed CUDA graph capture can leave torch's random generator unusable, and training needs that.
-            copy = self._spec.build_with(weights)
-            make_replica = partial(replica_of, [copy], spec, self._precision)
-            return ready_to_decode([(copy, dtype)], device, make_replica, may_capture=False)[0]
-        # A custom model may have state that a copy would lack, and in fp32 the kernels do little for it.
-        return replica_of([self._spec.build_with(weights).to(device) if means else model], spec, self._precision)
 
     def _translate(self, replica: Replica, sources: Sequence[str], signals: list[int]) -> list[str]:
         translations = []
@@ -183,51 +207,3 @@ class Validator:
             log.warning(f"F0.5 leaves out {len(gold) - len(rows)} validation sentences that are too long for it.")
         result = max_match([hypotheses[row] for row in rows], [gold[row] for row in rows])
         return {"precision": result.precision, "recall": result.recall, "m2": result.score}
-
-
-class Standings:
-    """The validations so far: when the next is due, which was best, and whether patience has run out."""
-
-    def __init__(self, config: LoopConfig) -> None:
-        self._config = config
-        self._history: list[dict[str, float]] = []
-
-    def is_due(self, step: int, epochs: float) -> bool:
-        if self._config.valid_every:
-            return step % self._config.valid_every == 0
-        last = self._history[-1] if self._history else {"step": 0, "epochs": 0}
-        steps_apart = step - last["step"]
-        has_ended_epoch = int(epochs) > int(last["epochs"])
-        return steps_apart >= (_FEWEST_STEPS_APART if has_ended_epoch else _MOST_STEPS_APART)
-
-    def add(self, step: int, epochs: float, result: Validation) -> bool:
-        """Returns whether this is the best so far. A tie, as at the start of a run, is settled by the loss."""
-        entry = {"step": step, "epochs": epochs, "loss": result.loss, **result.scores()}
-        entry["is_best"] = is_best = self.best is None or self._beats(entry, self.best)
-        self._history.append(entry)
-        return is_best
-
-    def _beats(self, entry: dict[str, float], best: dict[str, float]) -> bool:
-        metric = self._config.valid_metric  # the best lacks it if it was changed when the run resumed
-        if metric != "loss" and metric in best and entry[metric] != best[metric]:
-            return entry[metric] > best[metric]
-        return entry["loss"] < best["loss"]
-
-    @property
-    def best(self) -> dict[str, float] | None:
-        """The validation whose weights are in the model folder."""
-        return next((entry for entry in reversed(self._history) if entry["is_best"]), None)
-
-    def has_seen(self, step: int) -> bool:
-        return any(entry["step"] == step for entry in self._history)
-
-    @property
-    def is_out_of_patience(self) -> bool:
-        patience = self._config.patience
-        return 0 < patience < len(self._history) and not any(entry["is_best"] for entry in self._history[-patience:])
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"history": self._history}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._history = state["history"]

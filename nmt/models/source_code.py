@@ -1,0 +1,112 @@
+"""A digest of a custom model's code: its class, and all of the user's own that the class refers to by name.
+
+The rest of its file does not count, because that may be the training script. Nor do comments, docstrings and layout.
+"""
+
+import ast
+import hashlib
+import inspect
+import symtable
+import sys
+import sysconfig
+from collections.abc import Iterator
+from importlib.util import resolve_name
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+_DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+
+
+def code_digest(model_class: type) -> str | None:
+    """None where there is no source file, as in a notebook."""
+    if not (home := sys.modules.get(model_class.__module__)):
+        return None
+    code = _ReachableCode(home)
+    for node in ast.walk(code.tree(home)):
+        if isinstance(node, ast.ClassDef) and node.name == model_class.__name__:
+            code.add(home, node)
+    text = "\n".join(sorted(repr(_syntax(statement)) for statement in code.statements))
+    return hashlib.sha256(text.encode()).hexdigest()[:16] if text else None
+
+
+class _ReachableCode:
+    def __init__(self, home: ModuleType) -> None:
+        self.statements: set[ast.AST] = set()
+        self._package = home.__name__.partition(".")[0]
+        self._trees: dict[ModuleType, ast.Module] = {}
+        self._followed: set[tuple[ModuleType, str, frozenset[str]]] = set()
+
+    def tree(self, module: ModuleType) -> ast.Module:
+        if module not in self._trees:
+            try:
+                self._trees[module] = ast.parse(inspect.getsource(module))
+            except (OSError, SyntaxError, TypeError):
+                self._trees[module] = ast.parse("")
+        return self._trees[module]
+
+    def add(self, module: ModuleType, statement: ast.AST) -> None:
+        if statement not in self.statements:
+            self.statements.add(statement)
+            attributes = frozenset(node.attr for node in ast.walk(statement) if isinstance(node, ast.Attribute))
+            for name in _global_names(symtable.symtable(ast.unparse(statement), "", "exec")):
+                self._follow(module, name, attributes)
+
+    def _follow(self, module: ModuleType | None, name: str, attributes: frozenset[str]) -> None:
+        """Add what defines `name` there. If that is a module, any of `attributes` may be taken from it."""
+        if not module or (module, name, attributes) in self._followed or not self._is_own(module):
+            return
+        self._followed.add((module, name, attributes))
+        if isinstance(value := vars(module).get(name), ModuleType):
+            for attribute in attributes:
+                self._follow(value, attribute, attributes)
+            return
+        for statement in _top_level(self.tree(module)):
+            if isinstance(statement, ast.ImportFrom):
+                for alias in (one for one in statement.names if (one.asname or one.name) in (name, "*")):
+                    origin = resolve_name("." * statement.level + (statement.module or ""), module.__package__)
+                    self._follow(sys.modules.get(origin), name if alias.name == "*" else alias.name, attributes)
+            elif _defines(statement, name):
+                self.add(module, statement)
+
+    def _is_own(self, module: ModuleType) -> bool:
+        """The class's own package is, wherever it is installed. nmt and other libraries are not."""
+        package, file = module.__name__.partition(".")[0], Path(getattr(module, "__file__", None) or "")
+        is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+        is_library = is_installed or package == "nmt" or file.is_relative_to(sysconfig.get_path("stdlib"))
+        return package == self._package or not is_library
+
+
+def _top_level(node: ast.AST) -> Iterator[ast.AST]:
+    """The statements that run on import."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.If | ast.Try | ast.ExceptHandler):
+            if not (isinstance(child, ast.If) and "__name__" in ast.unparse(child.test)):
+                yield from _top_level(child)
+        elif isinstance(child, ast.stmt):
+            yield child
+
+
+def _defines(statement: ast.AST, name: str) -> bool:
+    if isinstance(statement, _DEFINITIONS):
+        return statement.name == name
+    if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
+        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+        return any(isinstance(node, ast.Name) and node.id == name for target in targets for node in ast.walk(target))
+    return False
+
+
+def _global_names(scope: symtable.SymbolTable) -> set[str]:
+    own = {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global() and symbol.is_referenced()}
+    return own.union(*map(_global_names, scope.get_children()))
+
+
+def _syntax(node: Any) -> Any:
+    """Without docstrings, and without empty fields, of which each Python adds some."""
+    if isinstance(node, list):
+        return [_syntax(one) for one in node if not (isinstance(one, ast.Expr) and isinstance(one.value, ast.Constant))]
+    if not isinstance(node, ast.AST):
+        return node
+    return type(node).__name__, [
+        (key, _syntax(value)) for key, value in ast.iter_fields(node) if value not in (None, [])
+    ]

@@ -1,0 +1,51 @@
+"""Safetensors files with a checksum in their own header, so that one rename replaces both."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from nmt.checksums import checksum
+from nmt.errors import DamagedFileError, UserError
+from nmt.files import atomic_path, writing
+
+_CHECKSUM = "nmt_checksum"
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
+    stored, metadata = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, dict(metadata or {})
+    metadata[_CHECKSUM] = checksum(_parts(stored, metadata))
+    with writing(path), atomic_path(path) as partial:
+        try:
+            save_file(stored, partial, metadata)
+        except SafetensorError as error:  # which is how it tells of a full disk
+            raise OSError(error) from None
+
+
+def load_tensors(path: Path, cure: str) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors, mapped from disk, and the metadata."""
+    try:
+        with safe_open(path, "pt") as file:
+            tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+    except SafetensorError as error:
+        raise DamagedFileError(f"{path} is damaged ({' '.join(str(error).split())[:100]}); {cure}") from None
+    except OSError as error:
+        if not path.exists():
+            raise DamagedFileError(f"{path} is missing; {cure}") from None
+        raise UserError(f"cannot read {path}: {error.strerror or error}") from None
+    if (stored := metadata.pop(_CHECKSUM, None)) and stored != checksum(_parts(tensors, metadata)):
+        raise DamagedFileError(f"{path} is damaged: it does not match its checksum; {cure}")
+    return tensors, metadata
+
+
+def _parts(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Iterator[Any]:
+    yield json.dumps(metadata, sort_keys=True).encode()
+    for name in sorted(tensors):
+        tensor = tensors[name].detach()
+        yield f"{name} {tensor.dtype} {list(tensor.shape)}".encode()
+        yield tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()

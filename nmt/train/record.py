@@ -1,0 +1,109 @@
+"""How a run was made: its resolved config, each start's command and versions, and its log."""
+
+import json
+import logging
+import platform
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from datetime import UTC, datetime
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from nmt.checksums import checksum
+from nmt.errors import one_line
+from nmt.files import write_bytes, writing
+from nmt.log import log
+from nmt.options import walk_options
+from nmt.train.config import TrainConfig
+from nmt.train.config_yaml import to_yaml
+from nmt.train.plan import Plan
+from nmt.train.run_folder import RUN_CONFIG_HEADER, RunFolder, starts_with
+
+_PACKAGES = ("nmt", "torch", "triton", "numpy", "sentencepiece", "tokenizers", "sacrebleu", "safetensors")
+_USAGE = ". To repeat the run:\n# nmt-train --config-dir THIS_FOLDER --config-name run out=ANOTHER_FOLDER\n"
+
+
+def record_start(folder: RunFolder, plan: Plan) -> None:
+    folder.check_claim()
+    start = {
+        "command": shlex.join(sys.argv),
+        "directory": str(Path.cwd()),
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "checkpoint": plan.checkpoint,
+        "changes": plan.changes or None,
+        "versions": _versions(),
+        "platform": platform.platform(),
+        "dtype": str(plan.dtype).removeprefix("torch."),
+        "data": plan.identity["texts"],
+        "origins": plan.identity["origins"],
+        "code_digest": plan.spec.code_digest,
+    }
+    with writing(folder.path):
+        if starts_with(folder.run_config, RUN_CONFIG_HEADER):
+            text = RUN_CONFIG_HEADER + _USAGE + to_yaml(_repeatable(plan.config))
+            write_bytes(folder.run_config, text.encode())
+        else:
+            log.warning(f"nmt-train did not write {folder.run_config}, or it is damaged, so it stays as it is.")
+        with folder.provenance.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(start) + "\n")
+
+
+def _repeatable(config: TrainConfig) -> TrainConfig:
+    """From any directory. A hub name is no path, and stays."""
+    config = deepcopy(config)
+    config.allow_changed_code = False  # it is given for one change
+    for key, spec, value in list(walk_options(config)):
+        if spec.metadata.get("is_path") and value and Path(value).exists():
+            owner: Any = config
+            for name in key.split(".")[:-1]:
+                owner = owner[name] if isinstance(owner, dict) else getattr(owner, name)
+            setattr(owner, spec.name, str(Path(value).absolute()))
+    return config
+
+
+def _versions() -> dict[str, str]:
+    installed = {name: one.version for name in _PACKAGES for one in distributions(name=name)}
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))  # a clone changes between releases
+    return {"python": platform.python_version(), **installed, "nmt_source": checksum(map(Path.read_bytes, sources))}
+
+
+class RunLog(logging.Handler):
+    """Holds the lines back until `start`, so that a rerun that is refused, or has nothing to do, leaves no trace."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        self._path, self._lines = folder.log, list[str]()
+        self._file: BinaryIO | None = None
+
+    @contextmanager
+    def attached(self) -> Iterator["RunLog"]:
+        log.addHandler(self)
+        try:
+            yield self
+        except Exception as error:
+            self.emit(log.makeRecord(log.name, logging.ERROR, "", 0, one_line(error), (), None))
+            raise
+        finally:
+            log.removeHandler(self)
+            if self._file:
+                self._file.close()
+
+    def start(self) -> None:
+        with writing(self._path):
+            self._file = self._path.open("ab", buffering=0)
+        self.flush()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(f"{self.format(record)}\n")
+        self.flush()
+
+    def flush(self) -> None:
+        if self._file and self._lines:
+            text, self._lines = "".join(self._lines), []
+            with suppress(OSError):  # the next checkpoint tells of a full disk
+                self._file.write(text.encode(errors="backslashreplace"))
