@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 import nmt
 from nmt.data.corpus import read_pairs
 from nmt.data.m2 import Annotated, GoldEdit, annotate, format_m2, parse_m2
+from nmt.metrics.maxmatch import max_match
 
 FILE = """S She walk to the home .
 A 1 2|||Vform|||walked||went|||REQUIRED|||-NONE-|||0
@@ -52,6 +53,17 @@ def test_annotators_alternatives_and_noops():
 )
 def test_each_different_correction_is_a_pair_however_the_file_was_saved(content, tmp_path):
     assert pairs_of(content, tmp_path) == PAIRS
+
+
+@pytest.mark.parametrize("kind", ["Um", "UNK"])
+@pytest.mark.parametrize("correction", ["", "-NONE-", "a guess"])
+def test_an_edit_that_only_marks_an_error_is_not_applied_and_maxmatch_counts_it(tmp_path, kind, correction):
+    edits = [f"A 0 3|||{kind}|||{correction}", "A 1 2|||SVA|||goes"]
+    content = "S He go thing .\n" + "".join(f"{edit}|||REQUIRED|||-NONE-|||0\n" for edit in edits)
+    assert pairs_of(content, tmp_path) == [("He go thing .", "He goes thing .")]
+    gold = list(parse_m2(content.split("\n"), "file"))
+    assert list(parse_m2(format_m2(gold[0]).split("\n"), "stored")) == gold
+    assert max_match(["He goes thing ."], gold) == (1, 1, 2)  # m2scorer drops only noop
 
 
 def test_a_table_that_starts_with_s_is_still_a_table(tmp_path):

@@ -10,6 +10,7 @@ from nmt.log import log
 from nmt.text.edits import changed_spans
 
 _NONE = "-NONE-"
+_UNCORRECTED = ("Um", "UNK")  # NUCLE's unclear meaning, and ERRANT's error that was found but not corrected
 _LAYOUT = "A start end|||type|||correction|||REQUIRED|||-NONE-|||annotator"
 _SENTENCE = re.compile(r"\s*S(?:\s|$)")
 _EDIT = re.compile(r"\s*A\s+(-?\d{1,9})\s+(-?\d{1,9})\s*\|\|\|")
@@ -17,11 +18,15 @@ _EDIT = re.compile(r"\s*A\s+(-?\d{1,9})\s+(-?\d{1,9})\s*\|\|\|")
 
 @dataclass(frozen=True)
 class GoldEdit:
-    """Any one of `corrections` may take the place of the source's tokens from `start` up to `end`."""
+    """Any one of `corrections` may take the place of the source's tokens from `start` up to `end`.
+
+    An edit that only marks an error is never applied. MaxMatch counts it all the same, as the official scorer does.
+    """
 
     start: int
     end: int
     corrections: tuple[str, ...]
+    only_marks: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ def _apply(tokens: list[str], edits: Iterable[GoldEdit]) -> str:
     result: list[str] = []
     position = 0
     for edit in sorted(edits, key=lambda edit: (edit.start, edit.end)):
-        if edit.start >= position:  # of edits that overlap, only the first can be made
+        if edit.start >= position and not edit.only_marks:  # of edits that overlap, only the first can be made
             result += tokens[position : edit.start] + edit.corrections[0].split()
             position = edit.end
     return " ".join(result + tokens[position:])
@@ -107,24 +112,27 @@ def _parse_edit(row: str, place: str) -> tuple[int, GoldEdit | None]:
     if not 0 <= start <= end:
         raise UserError(f"{place} has an edit from token {start} to {end}; count from 0, and put the start first")
     corrections = ("" if text == _NONE else " ".join(text.split()) for text in fields[0].split("||"))
-    return annotator, GoldEdit(start, end, tuple(corrections))
+    return annotator, GoldEdit(start, end, tuple(corrections), kind.strip() in _UNCORRECTED)
 
 
 def format_m2(annotated: Annotated) -> str:
     """One block, with the blank line that ends it."""
-    lines = ["S " + " ".join(annotated.source.split())]  # other readers end a line at CR or U+2028
+    tokens = annotated.source.split()
+    lines = ["S " + " ".join(tokens)]  # other readers end a line at CR or U+2028
     for number, edits in enumerate(annotated.annotators):
-        for head in [_format_edit(edit) for edit in edits] or [f"-1 -1|||noop|||{_NONE}"]:
+        for head in [_format_edit(edit, tokens) for edit in edits] or [f"-1 -1|||noop|||{_NONE}"]:
             lines.append(f"A {head}|||REQUIRED|||{_NONE}|||{number}")
     return "\n".join(lines) + "\n\n"
 
 
-def _format_edit(edit: GoldEdit) -> str:
+def _format_edit(edit: GoldEdit, tokens: list[str]) -> str:
     operation = "M" if edit.start == edit.end else "R" if edit.corrections[0] else "U"  # missing, replaced, unnecessary
     # An empty alternative would put its bars next to those of the field.
     deletion = _NONE if len(edit.corrections) > 1 else ""
     corrections = "||".join(_escape(text) or deletion for text in edit.corrections)
-    return f"{edit.start} {edit.end}|||{operation}:OTHER|||{corrections}"
+    # A mark that repeats its tokens needs no type of its own, and checkpoints hold a checksum of this text.
+    needs_type = edit.only_marks and edit.corrections[0].split() != tokens[edit.start : edit.end]
+    return f"{edit.start} {edit.end}|||{'UNK' if needs_type else f'{operation}:OTHER'}|||{corrections}"
 
 
 def _escape(correction: str) -> str:
