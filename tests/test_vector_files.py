@@ -75,6 +75,7 @@ def test_the_command_converts_gloves_words_with_spaces_too(run, tmp_path):
         ("v", b"1 2\na 1 2 3\n", "line 2 has 3 numbers, and the dimension is 2"),
         ("v", b"3 2\na 1 2\n", "has 1 vectors, and its first line says 3"),
         ("v", b"a 1 2,5\n", "line 1 has '2,5' where a number"),
+        ("v", "a 1 2\n".encode("utf-16-le"), "looks like UTF-16"),
         ("v", b"a 1 1e99\n", "not finite"),
         ("v", b"1 1\na \x00\x00\x80\x3f\n", "ends in .bin"),
         ("v.bin", b"2 1\na \x00\x00\x80\x3f\nb \x00", "ends within vector 2 of 2"),
@@ -89,6 +90,30 @@ def test_bad_files_are_explained(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(nmt.UserError, match=message):
         read_vectors(str(tmp_path / name))
+
+
+@pytest.mark.parametrize("name", ["v.bin", "v.txt"])
+@pytest.mark.parametrize("words", [["the", "李明", "dog"], ["Köter", "李明", "李"]])
+def test_a_word_cut_in_mid_character_is_reported_and_the_others_load(tmp_path, caplog, name, words):
+    written(path := tmp_path / name, words, TABLE[:3])
+    path.write_bytes(path.read_bytes().replace("李明".encode(), "李明".encode()[:-1]))
+    assert_holds(path, words[::2], TABLE[:3:2])
+    assert "1 word(s) of" in caplog.text and "word 2, '李?'" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["v.bin", "v.txt"])
+def test_words_in_another_encoding_are_refused_and_not_left_out(tmp_path, name):
+    written(path := tmp_path / name, words := ["the", "Köter", "dog"], TABLE[:3])
+    path.write_bytes(path.read_bytes().replace("Köter".encode(), "Köter".encode("latin-1")))
+    with pytest.raises(nmt.UserError, match=r"word 2 of .* is not utf-8 text.*encoding key"):
+        read_vectors(str(path))
+    assert read_vectors(str(path), "latin-1").words == words
+
+
+def test_the_name_of_a_link_decides_the_format(tmp_path):
+    (tmp_path / "v.gz").symlink_to(tmp_path / "plain")
+    assert_holds(written(tmp_path / "v.gz"))
+    assert gzip.decompress((tmp_path / "plain").read_bytes()).startswith(b"7 3\n")
 
 
 @pytest.fixture

@@ -21,8 +21,9 @@ _SET_ENCODING = (
 )
 _HIGH_BYTES = re.compile(r"[\x00-\x08\x0e]+")  # of UTF-16's and UTF-32's alphabets
 # A decoder that raises takes with it the sound lines of its block. No decoder gives half a surrogate pair by itself.
-_UNDECODABLE = "\udfff"
-codecs.register_error("nmt.mark", lambda error: (_UNDECODABLE, error.end))
+UNDECODABLE = "\udfff"
+MARKING = "nmt.mark"
+codecs.register_error(MARKING, lambda error: (UNDECODABLE, error.end))
 
 
 class EncodingError(UserError):
@@ -52,10 +53,15 @@ def trimmed(line: str) -> str:
     return line.removesuffix("\n").removesuffix("\r").removeprefix("\ufeff")
 
 
-def read_lines(path: str, encoding: str = "utf-8", *, has_encoding_key: bool = True) -> Iterator[str]:
-    """The lines of a file or pipe, plain or compressed. Only LF ends a line; CRLF and a BOM are taken off."""
+def read_lines(
+    path: str, encoding: str = "utf-8", *, has_encoding_key: bool = True, is_strict: bool = True
+) -> Iterator[str]:
+    """The lines of a file or pipe, plain or compressed. Only LF ends a line; CRLF and a BOM are taken off.
+
+    Unless `is_strict`, bytes that are not text become UNDECODABLE.
+    """
     # Opened at once, not at the first line: one program may be filling several pipes, and waits for them all.
-    return _decode_lines(_open(path), display_name(path), encoding, _SET_ENCODING * has_encoding_key)
+    return _decode_lines(_open(path), display_name(path), encoding, _SET_ENCODING * has_encoding_key, is_strict)
 
 
 @contextmanager
@@ -80,7 +86,7 @@ def _reading(name: str) -> Iterator[None]:
         raise UserError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _decode_lines(source: BinaryIO, name: str, encoding: str, other_cure: str) -> Iterator[str]:
+def _decode_lines(source: BinaryIO, name: str, encoding: str, other_cure: str, is_strict: bool) -> Iterator[str]:
     def refusal(number: int, hint: str = "") -> EncodingError:
         return EncodingError(f"{name}, line {number} is not {encoding} text{hint}; save it as UTF-8{other_cure}")
 
@@ -89,13 +95,13 @@ def _decode_lines(source: BinaryIO, name: str, encoding: str, other_cure: str) -
         with (
             source,
             _reading(name),
-            xopen(source, "rt", encoding=encoding, errors="nmt.mark", newline="\n", threads=0) as file,
+            xopen(source, "rt", encoding=encoding, errors=MARKING, newline="\n", threads=0) as file,
         ):
             while line := file.readline(MAX_LINE_BYTES + len("\ufeff\r\n")):
                 number += 1
                 if number < 3 and _looks_like_utf16(line, number):
                     raise refusal(number, ", and looks like UTF-16")
-                if _UNDECODABLE in line:
+                if UNDECODABLE in line and is_strict:
                     raise refusal(number)
                 if number == 1 and not line.endswith("\n") and "\r" in line.strip():
                     log.warning(f"{name} is a single line, because its rows end in CR alone; save it with LF or CRLF.")
@@ -115,9 +121,9 @@ def _looks_like_utf16(line: str, number: int) -> bool:
     return has_wide_end or (runs > 1 and 5 * runs >= len(line[:1000]))
 
 
-def read_records(path: str, encoding: str) -> Iterator[tuple[int, str]]:
+def read_records(path: str, encoding: str, *, is_strict: bool = True) -> Iterator[tuple[int, str]]:
     """For files of one record a line: the lines that are not blank, with their numbers."""
-    for number, line in enumerate(read_lines(path, encoding), 1):
+    for number, line in enumerate(read_lines(path, encoding, is_strict=is_strict), 1):
         if "\r" in line.strip():
             raise UserError(f"{display_name(path)} ends its lines with CR alone; save it with LF or CRLF")
         if line.strip():

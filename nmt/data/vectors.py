@@ -10,7 +10,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from xopen import xopen
 
-from nmt.data.lines import EncodingError, display_name, open_binary, read_records
+from nmt.data.lines import MARKING, UNDECODABLE, EncodingError, display_name, open_binary, read_records
 from nmt.errors import UserError
 from nmt.files import atomic_path, remove_partial_files, writing
 from nmt.log import log
@@ -33,13 +33,29 @@ def is_binary(path: str) -> bool:
 
 def read_entries(path: str, encoding: str = "utf-8") -> Iterator[Entry]:
     """One word and its vector at a time. A fault, such as a missing end, is found only as it is reached."""
-    name, is_empty = display_name(path), True
-    for word, vector in _read_binary(path, encoding) if is_binary(path) else _read_text(path, encoding):
+    name, sound, beyond_ascii, broken = display_name(path), 0, 0, dict[int, str]()
+    entries = _read_binary(path, encoding) if is_binary(path) else _read_text(path, encoding)
+    for number, (word, vector) in enumerate(entries, 1):
         if not np.isfinite(vector).all():
             raise UserError(f"{name} has a number that is not finite in the vector of {word[:50]!r}; mend it")
-        is_empty = False
-        yield word, vector
-    if is_empty:
+        if UNDECODABLE in word:
+            broken[number] = word
+        else:
+            sound, beyond_ascii = sound + 1, beyond_ascii + (not word.isascii())
+            yield word, vector
+    # word2vec cuts a long word at a byte, so at its end. Another encoding spoils words anywhere, and leaves none sound.
+    spoilt = [number for number, word in broken.items() if UNDECODABLE in word[:-1] or len(word) == 1]
+    if len(spoilt) > beyond_ascii:
+        raise UserError(
+            f"word {spoilt[0]} of {name} is not {encoding} text; convert the file with nmt-embed and its encoding key"
+        )
+    if broken:
+        number, word = next(iter(broken.items()))
+        log.warning(
+            f"{len(broken):,} word(s) of {name} are left out, as they are cut in mid-character or are not {encoding} "
+            f"text. The first is word {number}, {word.replace(UNDECODABLE, '?')[:50]!r}."
+        )
+    if not sound:
         raise UserError(f"{name} holds no vectors; give a word2vec or GloVe file")
 
 
@@ -59,10 +75,10 @@ def read_vectors(path: str, encoding: str = "utf-8") -> Vectors:
 def write_vectors(path: str, count: int, dimension: int, entries: Iterable[Entry]) -> None:
     """Text has nine digits, so that both formats give every number back exactly."""
     numbers, has_bytes = " %.9g" * dimension, is_binary(path)
-    with writing(place := Path(path).resolve()):
-        place.parent.mkdir(parents=True, exist_ok=True)
-        remove_partial_files(place.parent, glob.escape(place.name))
-    with writing(place), atomic_path(place) as partial, xopen(partial, "wb", threads=0) as file:
+    with writing(path):
+        (folder := Path(path).resolve().parent).mkdir(parents=True, exist_ok=True)
+        remove_partial_files(folder, glob.escape(Path(path).name))
+    with atomic_path(Path(path)) as partial, xopen(partial, "wb", threads=0) as file:
         file.write(f"{count} {dimension}\n".encode())
         for word, vector in entries:
             values = b" " + vector.astype("<f4").tobytes() if has_bytes else (numbers % (*vector.tolist(),)).encode()
@@ -92,13 +108,13 @@ def _read_text(path: str, encoding: str) -> Iterator[Entry]:
                 "each line is a word and its numbers, with spaces between"
             )
         if (vector := _numbers(fields)) is None:
-            odd = next(field for field in fields if _numbers([field]) is None).decode()[:20]
+            odd = next(field for field in fields if _numbers([field]) is None).decode(errors="replace")[:20]
             cure = "each line is a word and its numbers" if odd.isprintable() else _NAMING
             raise UserError(f"{name}, line {number} has {odd!r} where a number such as 0.25 belongs; {cure}")
         found += 1
         if not has_words:  # whole numbers may be words, as the nodes of a graph are
             has_words, has_fractions = _numbers([word]) is None, has_fractions or b"." in word
-        yield word.decode(), vector
+        yield word.decode(errors="surrogatepass"), vector
     if has_fractions and not has_words:
         log.warning(f"{name} has only numbers, so the first of each line is taken for its word.")
     if count not in (None, found):
@@ -108,7 +124,10 @@ def _read_text(path: str, encoding: str) -> Iterator[Entry]:
 def _numbered_lines(path: str, encoding: str) -> Iterator[tuple[int, bytes]]:
     """As bytes, since a word may hold any white space but ASCII's."""
     try:
-        yield from ((number, line.encode()) for number, line in read_records(path, encoding))
+        for number, line in read_records(path, encoding, is_strict=False):
+            if UNDECODABLE in line.lstrip().replace("\t", " ").partition(" ")[2]:  # a word may be cut, but no number
+                raise EncodingError(f"{display_name(path)}, line {number} is not {encoding} text; save it as UTF-8")
+            yield number, line.encode(errors="surrogatepass")
     except EncodingError as error:
         raise UserError(f"{error}; or if it is word2vec's binary, give it a name that ends in .bin") from None
 
@@ -133,11 +152,9 @@ def _read_binary(path: str, encoding: str) -> Iterator[Entry]:
             if not word or len(numbers) < 4 * dimension:
                 raise UserError(f"{path} ends within vector {number} of {count}, so it is truncated; {_NAMING}")
             try:
-                yield word.decode(encoding), np.frombuffer(numbers, "<f4")
-            except (UnicodeError, LookupError):
-                raise UserError(
-                    f"word {number} of {path} is not {encoding} text; convert it with nmt-embed and its encoding key"
-                ) from None
+                yield word.decode(encoding, MARKING), np.frombuffer(numbers, "<f4")
+            except LookupError:
+                raise UserError(f"unknown encoding {encoding!r}; use a name such as utf-8 or latin-1") from None
         if file.read(100).strip():
             raise UserError(f"{path} goes on after the {count} vectors that its first line announces; {_NAMING}")
 
