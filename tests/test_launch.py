@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -55,6 +56,7 @@ def test_ranks_share_a_gpu_only_if_asked_to(rank):
         (["debian", "ubuntu"], None, "debian"),
         (["listed", "ubuntu"], None, "ubuntu"),
         (["listed", "unknown"], None, "unknown"),
+        (["debian", "debian's clone"], None, "debian"),
         (["debian", "ubuntu"], "eth0", None),
         (["debian", "debian"], None, None),
         (["listed", "listed too"], None, None),
@@ -76,7 +78,9 @@ def test_all_machines_are_told_of_one_that_resolves_to_loopback(hosts, interface
         except UserError as error:
             return str(error)
 
-    monkeypatch.setattr(socket, "gethostname", lambda: own.host)
+    monkeypatch.setattr(socket, "gethostname", lambda: own.host.removesuffix("'s clone"))
+    interfaces = {host: {"eth0": [SimpleNamespace(family=socket.AF_INET, address=f"of {host}")]} for host in hosts}
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: interfaces[own.host])
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
     monkeypatch.setenv(INTERFACE, interface) if interface else monkeypatch.delenv(INTERFACE, raising=False)
     with ThreadPoolExecutor(2) as pool:

@@ -114,8 +114,8 @@ def _features() -> dict[str, Any]:
 
 
 def supported() -> list[str]:
-    """The builds that this processor can run."""
-    features = _features()
+    """The builds that this processor and system can run."""
+    features = _features() if sys.platform != "win32" else {}
     return [name for name, build in BUILDS.items() if all(map(features.get, build.needs))]
 
 
@@ -158,8 +158,7 @@ def _best() -> Kernels | None:
         if wanted not in BUILDS:
             raise unknown(SWITCH, wanted, [*BUILDS, "none"])
         return _required(wanted)
-    can_be_built = supported() and sys.platform != "win32"
-    cure = "install g++, and then nmt again" if can_be_built else "they need Linux, and an x86 processor with AVX2"
+    cure = "install g++, and then nmt again" if supported() else "they need Linux, and an x86 processor with AVX2"
     try:
         if best := next(filter(None, map(installed, supported())), None):
             return best

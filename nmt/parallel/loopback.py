@@ -1,9 +1,11 @@
 """Gloo listens at the address of the machine's name. Debian and Ubuntu make that 127.0.1.1, out of others' reach."""
 
 import ipaddress
+import json
 import os
 import socket
 
+import psutil
 import torch.distributed as dist
 
 from nmt.errors import UserError
@@ -21,10 +23,12 @@ def stay_on_loopback() -> None:
 def refuse_loopback(store: dist.Store, index: int, count: int) -> None:
     """All ranks learn it through the store. Left to Gloo, one fails to connect, and the others wait half an hour."""
     host = socket.gethostname()
-    store.set(f"nmt/host/{index}", f"{int(INTERFACE not in os.environ and _is_loopback(host))}{host}")
-    hosts = [entry.decode() for entry in store.multi_get([f"nmt/host/{rank}" for rank in range(count)])]
-    hidden = [entry[1:] for entry in hosts if entry.startswith("1")]
-    if hidden and len({entry[1:] for entry in hosts}) > 1:
+    addresses = [one.address for own in psutil.net_if_addrs().values() for one in own if one.family == socket.AF_INET]
+    is_hidden = not os.environ.get(INTERFACE) and _is_loopback(host)
+    store.set(f"nmt/host/{index}", json.dumps([host, sorted(addresses), is_hidden]))  # clones may have one name
+    ranks = [json.loads(entry) for entry in store.multi_get([f"nmt/host/{rank}" for rank in range(count)])]
+    hidden = [name for name, _, is_hidden in ranks if is_hidden]
+    if hidden and any(rank[:2] != ranks[0][:2] for rank in ranks):
         raise UserError(f"the host name {hidden[0]} resolves to no address that other machines can reach; {ADVICE}")
 
 
