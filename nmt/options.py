@@ -1,14 +1,17 @@
 """Fields of config dataclasses, each with its default, its documentation and its valid values."""
 
 import math
-from collections.abc import Iterator, Sequence
+import os
+import reprlib
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import Field, field, fields, is_dataclass
 from numbers import Integral, Real
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from nmt.errors import UserError, unknown
 
-Paths = Any  # str | list[str], a union that OmegaConf cannot hold; the commands give a field of this type nothing else
+Paths = Any  # one path, or a list of them
+_KINDS = {int: "of type int", float: "of type float", bool: "True or False", str: "a string"}
 
 
 def option(
@@ -52,17 +55,69 @@ def walk_options(config: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any
             yield prefix + spec.name, spec, value
 
 
-def check_options(config: Any) -> None:
-    for key, spec, value in walk_options(config):
-        if value is None and type(None) in get_args(spec.type):
+def takes_list(spec: Field[Any]) -> bool:
+    return get_origin(base_type(spec)) is list or (spec.type is Paths and "is_path" in spec.metadata)
+
+
+def holds_text(spec: Field[Any]) -> bool:
+    return base_type(spec) in (str, list[str]) or "is_path" in spec.metadata
+
+
+def check_options(config: Any, prefix: str = "", *, types_only: bool = False) -> None:
+    """Each value must have its field's type, and lie in its range or among its choices."""
+    for spec in fields(config):
+        if (value := getattr(config, spec.name)) is spec.default:
             continue
-        low, below, choices = (spec.metadata.get(name) for name in ("low", "below", "choices"))
-        if choices and value not in choices:
-            raise unknown(key, str(value), choices)
-        if low is None:
-            continue
-        if not isinstance(value, Integral if base_type(spec) is int else Real):
-            raise UserError(f"{key} must be of type {base_type(spec).__name__}, not {value!r}")
-        if not low <= value < below:
+        key = prefix + spec.name
+        if spec.metadata.get("is_named"):
+            if not (isinstance(value, dict) and all(isinstance(name, str) for name in value)):
+                raise UserError(f"{key} must be a dict of configs by name, not {_shown(value)}")
+            for name, one in value.items():
+                _check_section(f"{key}.{name}", one, get_args(spec.type)[1])
+        elif "doc" in spec.metadata:
+            _check_value(key, spec, value, types_only)
+        elif is_dataclass(spec.type) or (is_dataclass(value) and not isinstance(value, type)):
+            _check_section(key, value, spec.type if is_dataclass(spec.type) else object)
+
+
+def _check_section(key: str, value: Any, kind: Any) -> None:
+    if not isinstance(value, kind):
+        raise UserError(f"{key} must be an nmt.{kind.__name__}, not {_shown(value)}")
+    check_options(value, f"{key}.")
+
+
+def _check_value(key: str, spec: Field[Any], value: Any, types_only: bool) -> None:
+    if value is None and type(None) in get_args(spec.type):
+        return
+    kind, items, is_path = base_type(spec), [value], "is_path" in spec.metadata
+    low, below, choices = (spec.metadata.get(name) for name in ("low", "below", "choices"))
+    if takes_list(spec):
+        if isinstance(value, list | tuple) and (value or spec.type is not Paths):
+            items = list(value)
+        elif not (is_path or choices):
+            raise UserError(f"{key} must be a list, not {_shown(value)}")
+        kind = next(iter(get_args(kind)), str)
+    for item in items:
+        if is_path and not isinstance(item, str | os.PathLike):
+            wanted = "one path, or a list of them" if takes_list(spec) else "a path"
+            raise UserError(f"bad value for {key}: give {wanted}, not {_shown(item)}")
+        if not (is_path or _is_of(item, kind)):
+            raise UserError(f"{key} must be {_KINDS[kind]}, not {_shown(item)}")
+        if choices and not types_only and item not in choices:
+            raise unknown(key, item, choices)
+        if low is not None and not types_only and not low <= item < below:
             upper = f" and below {below}" if below != math.inf else ""
-            raise UserError(f"{key} must be at least {low}{upper}, not {value}")
+            raise UserError(f"{key} must be at least {low}{upper}, not {_shown(item)}")
+
+
+def _is_of(value: Any, kind: Any) -> bool:
+    """numpy's scalars count as Python's."""
+    if kind is bool:
+        return isinstance(value, Hashable) and value in (True, False)
+    if kind in (int, float):
+        return isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
+    return kind is not str or isinstance(value, str)
+
+
+def _shown(value: Any) -> str:
+    return " ".join(reprlib.repr(value).split()) if not isinstance(value, Real) else str(value)

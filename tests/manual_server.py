@@ -39,13 +39,12 @@ def serve(address):
     for name in (*LATE_IMPORTS, *(module.name for module in walk_packages(nmt.__path__, "nmt."))):
         if not name.endswith(".spark"):
             import_module(name)
-    from nmt.cli.overrides import compose_jobs
 
     fit = nmt.fit
     patch("nmt.fit", lambda config: fit(_small(config))).start()
     patch("nmt.train.trainer.measure_arithmetic", return_value=None).start()  # it would double a tiny run's time
     scripts = entry_points(group="console_scripts")
-    compose_jobs(nmt.cli.train.main.__self__, ["seed=1"], False, None, None)  # Hydra's first use is its slowest
+    nmt.cli.train.main.__self__.plan(["seed=1"])  # Hydra's first use is its slowest
 
     class Handler(StreamRequestHandler):
         def handle(self):

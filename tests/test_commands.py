@@ -6,13 +6,13 @@ import re
 from importlib import import_module
 from pathlib import Path
 
+import composing
 import pytest
 import sacrebleu
 import yaml
 from helpers import UNSEEN, events, small_run_keys, write_lines
 
 import nmt
-from nmt.cli.overrides import compose_jobs
 from nmt.models.config import load_preset, preset_names
 from nmt.options import walk_options
 
@@ -20,13 +20,13 @@ SOURCES, REFERENCES = map(list, zip(*UNSEEN[:8], strict=True))
 
 
 def composed(*arguments):
-    return compose_jobs(import_module("nmt.cli.train").main.__self__, list(arguments), False, None, None)[""]
+    return composing.composed("train", *arguments)
 
 
 @pytest.mark.parametrize(
-    "text", ["données/李 a=b#1,2.txt", "2024", "to German: ", "${seed}", "\\${a} \\", "[a,b]", "'a'", "true"]
+    "text", ["données/李 a=b#1,2.txt", "2024", "to German: ", "a\\b \\", "[a,b]", "it's", "true", "2024.10"]
 )
-def test_text_is_taken_as_typed_and_survives_a_config_file(run, text):
+def test_a_path_is_taken_as_typed_and_survives_a_config_file(run, text):
     assert composed(f"out={text}").out == text
     printed = run("train", f"out={text}", "--cfg", "job")
     Path("saved.yaml").write_text(printed)
@@ -99,7 +99,6 @@ def test_overrides_beat_a_config_file_which_beats_the_preset(run):
         (["train", "model._target_=absent.B", "out=x"], "cannot import the model class"),
         (["train", "model=a.B"], "model._target_=module.Class"),
         (["train", "model.target=a.B"], "model._target_=module.Class"),
-        (["train", "model=_open"], "must begin with a preset"),
         (["train", "seed=x"], "bad value for seed"),
         (["train", "seed=1,2"], "--multirun"),
         (["train", "model.heads=3"], "multiple of model.heads"),
@@ -169,14 +168,6 @@ def test_output_formats_and_stats(run, trained, translator):
         {"hypotheses": [{"text": "", "score": 0.0, "warnings": []}]},
     ]
     assert run("translate", *keys, "nbest=2").splitlines()[1] == f"1\t{second.score:.4f}\t{second.text}"
-
-
-@pytest.mark.parametrize(("name", "warnings"), [("test.tsv", 1), ("TEST.CSV", 1), ("test.tsv.en", 0)])
-def test_a_table_in_place_of_sentences_gets_a_warning(run, trained, caplog, name, warnings):
-    write_lines(Path(name), [f"{SOURCES[0]}\t{REFERENCES[0]}"])
-    run("translate", f"model={trained}", f"input={name}", "output=hyp")
-    run("score", "hyp=hyp", f"ref={name}")
-    assert [caplog.text.count(f"{key}={name} is named like a table") for key in ("input", "ref")] == [warnings] * 2
 
 
 def test_a_failure_leaves_the_input_and_the_earlier_output_whole(run, trained, tmp_path, monkeypatch):

@@ -5,14 +5,13 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
+import composing
 import numpy as np
 import pytest
 from helpers import command, write_lines
 from sacrebleu.metrics import BLEU, CHRF
 from sacrebleu.significance import PairedTest
 
-from nmt.cli.overrides import compose_jobs
-from nmt.cli.score import main
 from nmt.data.m2 import annotate, format_m2
 from nmt.errors import UserError
 from nmt.metrics.benchmarks import GleuBenchmark, MaxMatchBenchmark
@@ -59,7 +58,7 @@ def files(tmp_path, monkeypatch):
 
 
 def composed(*arguments, file=None):
-    return compose_jobs(main.__self__, list(arguments), False, None, file)[""]
+    return composing.composed("score", *arguments, *["--config-name", file] * bool(file))
 
 
 def compared(hyp, **keys):
@@ -219,7 +218,7 @@ def test_a_paired_test_of_one_path_is_refused():
     ("typed", "expected"),
     [
         *((text, text) for text in ["2024", "a,b", "org/name", "null", "[a].de", "[a,c]"]),
-        ("[1, ~/b,'c,d',${e}]", ["1", str(Path.home() / "b"), "c,d", "${e}"]),
+        ("[1, ~/b,'c,d',\\${e}]", ["1", str(Path.home() / "b"), "c,d", "${e}"]),
         pytest.param(f"[{'output,' * 50}a]", ["output"] * 50 + ["a"], id="longer than a file's name"),
     ],
 )

@@ -2,16 +2,15 @@
 
 import json
 from dataclasses import asdict, replace
-from importlib import import_module
 from itertools import pairwise
 
 import pytest
+from composing import composed
 from helpers import PAIRS, UNSEEN, events, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 
 import nmt
-from nmt.cli.overrides import compose_jobs
 from nmt.data.m2 import read_m2
 from nmt.decode.config import TranslateConfig
 from nmt.decode.formats import Formatter
@@ -199,9 +198,8 @@ def test_validation_leaves_out_what_is_too_long_to_score(folder, tmp_path, monke
 
 
 def test_the_recipe_is_the_same_from_python_and_yields_to_keys():
-    command = import_module("nmt.cli.train").main.__self__
     expected = nmt.TrainConfig.from_recipe("gec")
-    assert compose_jobs(command, ["recipe=gec"], False, None, None)[""] == expected
-    changed = compose_jobs(command, ["model=lstm", "recipe=gec", "train.edit_weight=5"], False, None, None)[""]
+    assert composed("train", "recipe=gec") == expected
+    changed = composed("train", "model=lstm", "recipe=gec", "train.edit_weight=5")
     assert changed.train == replace(expected.train, edit_weight=5) and changed.data == expected.data
     assert isinstance(changed.model, nmt.LSTMConfig) and changed.model.copy

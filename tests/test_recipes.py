@@ -1,17 +1,16 @@
 from dataclasses import replace
 
+import composing
 import pytest
 from helpers import small_run
 
 import nmt
-from nmt.cli import train
-from nmt.cli.overrides import compose_jobs
 from nmt.options import check_options
 from nmt.train.recipes import recipe_names
 
 
 def composed(*overrides):
-    return compose_jobs(train.main.__self__, list(overrides), False, None, None)[""]
+    return composing.composed("train", *overrides)
 
 
 @pytest.mark.parametrize("name", recipe_names())

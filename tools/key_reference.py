@@ -10,7 +10,7 @@ from typing import Any
 from nmt.cli.command import FLAGS, Command
 from nmt.cli.keys import Key, as_typed
 from nmt.models.config import load_preset, preset_names
-from nmt.train.recipes import read_recipe
+from nmt.train.recipes import read_recipe, recipe_names
 
 _ROOT = Path(__file__).parents[1]
 PAGE = _ROOT / "docs" / "keys.md"
@@ -19,7 +19,7 @@ _INTRODUCTION = f"""<!-- `make docs` writes this page. To change a key's text, e
 
 Every command takes `KEY=VALUE` arguments, and its `--help` lists the same keys as this page. A key with no default
 is unset, and `null` unsets it again. A list is written `[a,b]`. The flags serve
-[config files and sweeps](training.md#config-files-and-sweeps).
+[config files and sweeps](configs.md).
 
 ```text
 {FLAGS}
@@ -46,14 +46,14 @@ def _chapter(command: Command) -> Iterator[str]:
         else:
             yield from [f"### `{prefixes[0]}.*`"] * bool(prefixes[0])
             yield _key_table(replace(key, name=f"{prefixes[0]}.{key.name}".lstrip(".")) for key in keys)
-    for group in command.groups:
+    for group in (name for name in command.groups if command.groups[name].schemas):
         yield from _group(group, {one: keys for one, keys in by_choice.items() if one.startswith(f"{group}=")})
     if "model" in command.groups:
         yield "### Presets\n\nEach is an architecture's defaults, with these changes."
         yield _table(["`model=`", "changes"], ([f"`{name}`", _preset_changes(name)] for name in preset_names()))
-    if command.recipes:
+    if "recipe" in command.groups:
         yield "### Recipes\n\nEach sets these keys, unless you give them."
-        yield _table(["`recipe=`", "sets"], ([f"`{name}`", _recipe_settings(name)] for name in command.recipes))
+        yield _table(["`recipe=`", "sets"], ([f"`{name}`", _recipe_settings(name)] for name in recipe_names()))
 
 
 def _by_prefix(keys: Iterable[Key]) -> dict[str, list[Key]]:

@@ -8,13 +8,17 @@ import signal
 import sys
 import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from nmt.cli.keys import Key, keys_of
+from nmt.cli.jobs import Job, keep_apart
+from nmt.cli.keys import Key, Schema
 from nmt.errors import UserError
+from nmt.streams import reopen_closed
 
-RECIPE_KEY = "recipe"
+if TYPE_CHECKING:
+    from nmt.cli.composing import Plan
+
 FLAGS = """Flags:
   -h, --help                  Show this help.
   --cfg job                   Print the config and stop.
@@ -23,28 +27,16 @@ FLAGS = """Flags:
   --config-dir DIR            which is in this folder (default: the current one)."""
 
 
-@dataclass(frozen=True)
-class Group:
-    """A key whose value picks a whole config, as `model=transformer_base` does."""
-
-    default: str
-    doc: str
-    schemas: dict[str, type]  # by name; those that only presets build on start with _
-    custom: Callable[..., Any] | None = None  # makes the config from free keys, where one of them is _target_
-
-
-@dataclass(frozen=True)
-class Command:
+@dataclass(frozen=True, kw_only=True)
+class Command(Schema):
     name: str
     summary: str
     example: str
-    schema: type
     run: Callable[[Any], None]
-    groups: dict[str, Group] = field(default_factory=dict)
-    set_apart: Callable[[Any, str], None] | None = None  # keeps the named job of a --multirun off the others' files
-    recipes: dict[str, dict[str, Any]] = field(default_factory=dict)  # the keys that each sets, by section
+    outputs: tuple[str, ...] = ()  # the keys of what it writes, which no two jobs may share
 
     def main(self) -> None:
+        reopen_closed("stdin", "stdout", "stderr")
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # unwinds, and so cleans up
         atexit.register(gc.freeze)  # the last collection would spend over half a second on torch's modules
         try:
@@ -58,18 +50,6 @@ class Command:
             print(f"{self.name}: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
             sys.exit(2)
 
-    def keys(self) -> dict[str, list[Key]]:
-        """Every key, by the choice that brings it, such as model=lstm*. Those that are always there come under ""."""
-        recipe_doc = f"Other defaults, which suit a task: {', '.join(self.recipes)}. Add --cfg job to see them."
-        always = [Key(RECIPE_KEY, "", recipe_doc)] if self.recipes else []
-        always += [Key(name, group.default, group.doc) for name, group in self.groups.items()]
-        always += [key for key in keys_of(self.schema()) if key.name.partition(".")[0] not in self.groups]
-        return {"": always} | {
-            f"{name}={choice[1:] + '*' if choice.startswith('_') else choice}": keys_of(schema(), f"{name}.")
-            for name, group in self.groups.items()
-            for choice, schema in group.schemas.items()
-        }
-
     def help(self) -> str:
         lines = [f"Usage: {self.name} KEY=VALUE ...\n\n{self.summary}\n\nExample:\n  {self.example}"]
         for choice, keys in self.keys().items():
@@ -81,19 +61,33 @@ class Command:
         if flags.help:
             print(self.help())
             return
-        from nmt.cli import overrides  # late, so that --help does not wait for Hydra
+        from nmt.cli.launching import launch  # late, so that --help does not wait for Hydra
         from nmt.train.config_yaml import to_yaml
 
-        jobs = overrides.compose_jobs(self, flags.overrides, flags.multirun, flags.config_dir, flags.config_name)
-        for name, config in jobs.items():
-            if name and self.set_apart:
-                self.set_apart(config, name)
-            if name:
-                print(f"Job {name}", file=sys.stderr)
-            if flags.cfg:
-                print(to_yaml(config), end="")
-            else:
-                self.run(config)
+        plan = self.plan(arguments)
+        if flags.cfg:
+            print("---\n".join(to_yaml(job.config) for job in plan.jobs), end="")
+        else:
+            launch(plan, self.start, self.summarise)
+
+    def plan(self, arguments: list[str]) -> "Plan":
+        from nmt.cli.composing import compose_jobs
+        from nmt.cli.loading import Loader
+
+        flags = _parse_flags(arguments)
+        loader = Loader(self, self.name, flags.config_dir, flags.config_name)
+        plan = compose_jobs(self, loader, flags.config_name, flags.overrides, flags.multirun)
+        keep_apart(plan.jobs, self.outputs, self.set_apart)
+        return plan
+
+    def start(self, job: Job, others: list[Job]) -> None:
+        self.run(job.config)
+
+    def set_apart(self, job: Job) -> None:
+        """Move the outputs of a job that would share them. Where they stay, the sweep is refused."""
+
+    def summarise(self, finished: list[Job]) -> None:
+        """After a sweep."""
 
 
 def _help_row(key: Key) -> str:
@@ -114,6 +108,6 @@ def _parse_flags(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--multirun", "-m", action="store_true")
     parser.add_argument("--cfg", "-c", choices=["job"])
     parser.add_argument("--resolve", action="store_true")  # Hydra's flag; --cfg always resolves here
-    parser.add_argument("--config-dir", "-cd")
+    parser.add_argument("--config-dir", "-cd", "--config-path", "-cp")
     parser.add_argument("--config-name", "-cn")
     return parser.parse_intermixed_args(arguments)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from nmt.cli.command import Command
+from nmt.cli.jobs import Job
 from nmt.embed.config import EmbedJob
 
 
@@ -13,18 +14,20 @@ def _run(config: EmbedJob) -> None:
         print(line)
 
 
-def _use_subfolder(config: EmbedJob, job: str) -> None:
-    config.output = config.output and str(Path(config.output).parent / job / Path(config.output).name)
+class _Embed(Command):
+    def set_apart(self, job: Job) -> None:
+        output = Path(job.config.output)
+        job.config.output = str(output.parent / job.name / output.name)
 
 
-main = Command(
+main = _Embed(
     name="nmt-embed",
     summary="Learn word vectors from plain text, or question them. The same command again resumes an unfinished run.",
     example="nmt-embed input=news.en output=vectors.txt method=skipgram dim=256\n"
     '  nmt-embed vectors=vectors.txt "neighbours=[dog,London]"',
     schema=EmbedJob,
     run=_run,
-    set_apart=_use_subfolder,
+    outputs=("output",),
 ).main
 
 if __name__ == "__main__":  # for torchrun -m nmt.cli.embed

@@ -1,7 +1,9 @@
-"""Keys as they are shown to the user, by --help and by the manual's reference."""
+"""A command's keys, for --help, the manual's reference and the readers of arguments and files."""
 
 import math
-from dataclasses import Field, dataclass
+from collections.abc import Callable
+from dataclasses import Field, dataclass, field
+from functools import cached_property
 from typing import Any, get_args, get_origin
 
 from nmt.options import base_type, walk_options
@@ -17,6 +19,43 @@ class Key:
     choices: tuple[str, ...] = ()
     values: str = ""  # the type and the range
     members: tuple["Key", ...] = ()  # of data.mix.NAME.*, which stands for them
+    spec: Field[Any] | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Group:
+    """A key whose value picks a whole config, as `model=transformer_base` does."""
+
+    default: str | None
+    doc: str
+    schemas: dict[str, type] = field(default_factory=dict)  # by name; those that only presets build on start with _
+    custom: Callable[..., Any] | None = None  # makes the config from free keys, where one of them is _target_
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schema:
+    schema: type
+    groups: dict[str, Group] = field(default_factory=dict)
+
+    def keys(self) -> dict[str, list[Key]]:
+        """Every key, by the choice that brings it, such as model=lstm*. Those that are always there come under ""."""
+        always = [Key(name, as_typed(group.default), group.doc) for name, group in self.groups.items()]
+        always += [key for key in keys_of(self.schema()) if key.name.partition(".")[0] not in self.groups]
+        return {"": always} | {
+            f"{name}={choice[1:] + '*' if choice.startswith('_') else choice}": keys_of(schema(), f"{name}.")
+            for name, group in self.groups.items()
+            for choice, schema in group.schemas.items()
+        }
+
+    @cached_property
+    def options(self) -> dict[str, Field[Any]]:
+        """Those that are there whatever the groups hold."""
+        return {key.name: key.spec for one in self.keys()[""] for key in one.members or [one] if key.spec}
+
+    def option(self, key: str) -> Field[Any] | None:
+        parts = key.split(".")
+        names = [key, *(".".join([*parts[:at], "NAME", *parts[at + 1 :]]) for at in range(len(parts)))]
+        return next((self.options[name] for name in names if name in self.options), None)
 
 
 def keys_of(config: Any, prefix: str = "") -> list[Key]:
@@ -31,7 +70,7 @@ def _key(name: str, spec: Field[Any], default: Any) -> Key:
     if spec.metadata.get("is_named"):
         members = keys_of(get_args(spec.type)[1](), f"{name}.NAME.")
         return Key(f"{name}.NAME.*", "", spec.metadata["doc"], members=tuple(members))
-    return Key(name, as_typed(default), spec.metadata["doc"], tuple(spec.metadata["choices"]), _values(spec))
+    return Key(name, as_typed(default), spec.metadata["doc"], tuple(spec.metadata["choices"]), _values(spec), spec=spec)
 
 
 def _values(spec: Field[Any]) -> str:

@@ -4,14 +4,12 @@ import os
 import sys
 
 from nmt.cli.command import Command
-from nmt.cli.tables import warn_of_tables
 from nmt.metrics.config import ScoreConfig
 
 
 def _run(config: ScoreConfig) -> None:
     from nmt.metrics import job, report  # late, so that --help does not wait for sacrebleu
 
-    warn_of_tables("ref", config.ref or [])
     if isinstance(config.hyp, str):
         print(report.format_score(job.score_files(config), config.format))
     else:

@@ -3,23 +3,26 @@
 from pathlib import Path
 
 import nmt
-from nmt.cli.command import Command, Group
+from nmt.cli.command import Command
+from nmt.cli.jobs import Job
+from nmt.cli.keys import Group
 from nmt.models.config import BUILT_IN, DEFAULT_PRESET, preset_names
 from nmt.models.custom import CustomConfig
 from nmt.train.config import TrainConfig
 from nmt.train.optimizers import OPTIMIZERS
-from nmt.train.recipes import read_recipe, recipe_names
+from nmt.train.recipes import recipe_names
 
 
 def _run(config: TrainConfig) -> None:
     nmt.fit(config)
 
 
-def _use_subfolder(config: TrainConfig, job: str) -> None:
-    config.out = config.out and str(Path(config.out, job))
+class _Train(Command):
+    def set_apart(self, job: Job) -> None:
+        job.config.out = str(Path(job.config.out, job.name))
 
 
-main = Command(
+main = _Train(
     name="nmt-train",
     summary="Train a model that translates or corrects text. The same command again resumes the run.",
     example="nmt-train data.train.src=train.en data.train.tgt=train.de out=runs/ende train.max_epochs=4",
@@ -36,9 +39,11 @@ main = Command(
         "optim": Group(
             "auto", f"One of {', '.join(OPTIMIZERS)}. auto is muon where that pays, and else adam.", OPTIMIZERS
         ),
+        "recipe": Group(
+            None, f"Other defaults, which suit a task: {', '.join(recipe_names())}. Add --cfg job to see them."
+        ),
     },
-    set_apart=_use_subfolder,
-    recipes={name: read_recipe(name)[1] for name in recipe_names()},
+    outputs=("out",),
 ).main
 
 if __name__ == "__main__":  # for torchrun -m nmt.cli.train

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from numbers import Real
 from typing import Any
 
 from nmt.data.config import ENCODING_DOC
+from nmt.data.input_format import COLUMNS_DOC, INPUT_FORMATS
 from nmt.errors import UserError
 from nmt.options import Paths, check_options, option, path_option
 from nmt.parallel.config import decoding_precision_option, devices_option
@@ -63,24 +63,13 @@ class SearchConfig:
     rounds: int = option(1, "Correct the output again until it stays as it is, up to this many times in all.", low=1)
 
     def __post_init__(self) -> None:
-        check_options(self)
-        if not (isinstance(self.top_p, Real) and 0 < self.top_p <= 1):
-            raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
-        for key, value in (
-            ("sample", self.sample),
-            ("raw", self.raw),
-            ("split_sentences", self.split_sentences or False),
-        ):
-            if value not in (True, False):
-                raise UserError(f"{key} must be True or False, not {value!r}")
-        if not isinstance(self.source_prefix, str):
-            raise UserError(f"source_prefix must be a string, not {self.source_prefix!r}")
-        if self.source_lang is not None and not re.fullmatch(r"[A-Za-z]{2,3}([-_]\w+)*", str(self.source_lang)):
-            raise UserError(f"source_lang must be a language's code, such as de or pt-BR, not {self.source_lang!r}")
-        if not isinstance(self.protect, str):
-            raise UserError(f"protect must be one regular expression, not {self.protect!r}; join several with |")
-        if not isinstance(self.target_prefix, str):
+        if isinstance(self.target_prefix, list | tuple):
             raise UserError("target_prefix must be a string, which all lines get; give a list as target_prefixes")
+        check_options(self)
+        if not 0 < self.top_p <= 1:
+            raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
+        if self.source_lang is not None and not re.fullmatch(r"[A-Za-z]{2,3}([-_]\w+)*", self.source_lang):
+            raise UserError(f"source_lang must be a language's code, such as de or pt-BR, not {self.source_lang!r}")
         self.check_combination()
 
     def check_combination(self, others: Iterable[str] = ()) -> None:
@@ -123,6 +112,12 @@ class TranslateConfig(SearchConfig):
     )
     input: str = path_option("-", "Text to translate, line by line. - is standard input.")
     output: str = path_option("-", "Where translations go. - is standard output.")
+    input_format: str = option(
+        "auto",
+        "table translates the sources of a table of pairs, and text each whole line. auto goes by the file's name.",
+        choices=INPUT_FORMATS,
+    )
+    columns: list[Any] | None = option(None, COLUMNS_DOC)
     glossary: str | None = path_option(None, "A UTF-8 TSV or CSV file of source terms, and the targets they must get.")
     target_prefixes: str | None = path_option(None, "A file with a target_prefix for each line of the input.")
     target: str | None = path_option(None, "A file of translations to score, line by line, in place of searching.")

@@ -34,6 +34,9 @@ class BuiltInConfig(ModelConfig):
     source_word_dropout: float = option(0.0, "On whole embeddings of the source.", low=0, below=1)
     target_word_dropout: float = option(0.0, "On whole embeddings of the target so far.", low=0, below=1)
 
+    def __post_init__(self) -> None:
+        check_options(self, "model.", types_only=True)
+
 
 @dataclass(kw_only=True)
 class _AttentionConfig(BuiltInConfig):
@@ -45,6 +48,7 @@ class _AttentionConfig(BuiltInConfig):
     activation_dropout: float = option(0.0, "Inside the feed-forward blocks.", low=0, below=1)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         shares_width = not getattr(self, "head_width", None)
         if self.heads > 0 and ((shares_width and self.width % self.heads) or self.width % 2):
             raise UserError(f"model.width={self.width} must be even, and a multiple of model.heads={self.heads}")
@@ -141,6 +145,7 @@ class LSTMConfig(BuiltInConfig):
     dropout: float = option(0.2, "Between layers, and on the attention's output.", low=0, below=1)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.width % 2:
             raise UserError(f"model.width={self.width} must be even, since the encoder's two directions share it")
 
@@ -181,6 +186,8 @@ def stored_config(kind: type[_Config], settings: dict[str, Any]) -> _Config:
             raise TypeError(f"{spec.name} must be a number, not the text {value!r}")
         if wanted is not bool and isinstance(value, int) and abs(value) > sys.maxsize:
             raise ValueError(f"{spec.name} is too large")
+        if spec.name in settings and (wanted is bool or isinstance(value, bool)):  # Python could once give either
+            settings = settings | {spec.name: bool(value) if wanted is bool else int(bool(value))}
     try:
         check_options(config := kind(**settings))
     except UserError as error:  # it names a key as if the user had set it

@@ -30,25 +30,29 @@ def to_yaml(config: Any) -> str:
         if not isinstance(config.model, CustomConfig):
             defaults.append({"override /model": f"_{config.model.architecture}"})
         defaults.append({"override /optim": config.optim.name})
-    values = ({"defaults": defaults} if defaults else {}) | _plain(config)
+    values = ({"defaults": defaults} if defaults else {}) | to_plain(config)
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
 
 
 def escape(text: str) -> str:
-    """Keep ${...} from being taken for an interpolation."""
+    """Keep ${...} from being taken for an interpolation, and ??? for a missing value."""
+    if text == "???":
+        return "??${oc.decode:?}"
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
-def _plain(value: Any) -> Any:
+def to_plain(value: Any) -> Any:
     """In YAML's own types. Python callers also give paths, tuples, devices and numpy's numbers."""
     if isinstance(value, ModelConfig):
-        return _plain(value.settings())
+        return to_plain(value.settings())
     if is_dataclass(value):
-        return {spec.name: _plain(getattr(value, spec.name)) for spec in fields(value)}
+        return {spec.name: to_plain(getattr(value, spec.name)) for spec in fields(value)}
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [to_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return to_plain(value.tolist())
     if isinstance(value, bool | None):
         return value
     if isinstance(value, Real):

@@ -1,0 +1,81 @@
+"""From KEY=VALUE arguments to Hydra's overrides. Paths and text get the quotes that its grammar asks for."""
+
+import os
+import re
+from dataclasses import Field
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from nmt.cli.keys import Schema
+from nmt.errors import UserError
+from nmt.options import holds_text, takes_list
+from nmt.train.config_yaml import escape
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+# What stands between commas. One in quotes or brackets, or after a backslash, separates nothing.
+_ITEM = re.compile(rf"\s*(?:{_QUOTED})\s*(?=,|$)|(?:\[[^]]*]|\{{[^}}]*}}|\\,|[^,])+", re.DOTALL)
+_PLAIN = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z_/][\w./-]*|0|[1-9]\d{,15}", re.ASCII | re.IGNORECASE)
+
+
+def to_override(argument: str, schema: Schema, multirun: bool) -> str:
+    prefixed, equals, value = argument.partition("=")
+    key = prefixed.lstrip("+~")
+    spec, is_deleted = schema.option(key), prefixed.startswith("~")
+    if is_deleted and not equals:
+        return f"{key}=null" if spec and spec.default is None else argument  # Hydra cannot delete a None
+    if not equals:
+        raise UserError(f"{argument!r} is not KEY=VALUE; quote a value that has spaces, and see --help for the keys")
+    if spec and spec.metadata["choices"] and takes_list(spec) and "," in value and not multirun:
+        value = f"[{value.strip('[]')}]"
+    elif spec and not spec.metadata["choices"] and (holds_text(spec) or takes_list(spec)):
+        value = _text(value, spec, multirun)
+    elif key == "recipe":
+        value = value.lower()
+    elif not spec and key not in schema.groups and not _is_readable(f"key={value}"):
+        value = _quoted(escape(value) if key.partition(".")[0] in schema.groups else value)  # it has no type to go by
+    override = f"{key if (spec or key in schema.groups) and not is_deleted else prefixed}={value}"
+    if not _is_readable(override):
+        raise UserError(f"cannot read {argument}; --help lists the keys, and says what each takes")
+    return override
+
+
+def _text(value: str, spec: Field[Any], multirun: bool) -> str:
+    is_path = spec.metadata.get("is_path", False)
+    if value == "null" and spec.default is None:
+        return value
+    if is_path and os.path.lexists(value):
+        return _quoted(escape(value))
+    if is_path and multirun and re.fullmatch(r"(choice|range|sort|shuffle)\(.*\)", value):
+        return value
+    items = _items(value)
+    if multirun and len(items) > 1 and (is_path or all(re.fullmatch(_QUOTED, item) for item in items)):
+        return ",".join(_text(item, spec, False) for item in items)
+    if takes_list(spec) and value.startswith("[") and value.endswith("]"):
+        return f"[{','.join(_item(item, is_path) for item in _items(value[1:-1]))}]"
+    return _item(value, is_path)
+
+
+def _items(value: str) -> list[str]:
+    return [item.strip() for item in _ITEM.findall(value)]
+
+
+def _item(text: str, is_path: bool) -> str:
+    if not re.fullmatch(_QUOTED, text, re.DOTALL):
+        return _quoted(re.sub(r"\\([,= ])", r"\1", text) if is_path else escape(text))
+    text = str(OverridesParser.create().parse_overrides([f"key={text}"])[0].value())
+    return _quoted(text if is_path else escape(text), always=True)
+
+
+def _quoted(text: str, always: bool = False) -> str:
+    quote = Quote.double if "'" in text else Quote.single  # an interpolation cannot hold an escaped quote
+    return text if _PLAIN.fullmatch(text) and not always else QuotedString(text, quote).with_quotes()
+
+
+def _is_readable(override: str) -> bool:
+    try:
+        return bool(OverridesParser.create().parse_overrides([override]))
+    except HydraException:
+        return False

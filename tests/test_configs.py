@@ -1,0 +1,333 @@
+"""Overrides, config files and sweeps. Plain Hydra is the oracle wherever it can read the same arguments."""
+
+import json
+import logging
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from composing import composed, planned
+from helpers import write_lines
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+
+import nmt
+from nmt.models.config import preset_names
+from nmt.train.config_yaml import to_yaml
+from nmt.train.optimizers import OPTIMIZERS
+
+PIECES = [*"a1.,=:#~ \\'\"[]{}()$é李\n\t-", "${x}", "${seed}", "???", "no", "null", "1e5", "2024.10", "010", "true"]
+TEXTS = st.lists(st.sampled_from(PIECES), max_size=4).map("".join)
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-9, 9) | st.sampled_from([1e-8, 1e22, 0.5]) | TEXTS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["a", "a.b", "no"]), inner),
+    max_leaves=3,
+)
+QUICK = settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(path, text):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(text if isinstance(text, bytes) else text.encode())
+
+
+def names_in(folder):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
+def from_file(text, *arguments, name="train"):
+    write("mine.yaml", text)
+    return composed(name, "--config-name", "mine", *arguments)
+
+
+def refusal(name, *arguments):
+    with pytest.raises(nmt.UserError) as caught:
+        planned(name, *arguments)
+    return str(caught.value)
+
+
+def outs(*arguments):
+    return [job.config.out for job in planned("train", *arguments, "--multirun")]
+
+
+@pytest.fixture
+def scoring():
+    return [f"{key}={write_lines(Path(key).resolve(), ['a b c d e'])}" for key in ("hyp", "ref")]
+
+
+@QUICK
+@given(
+    model=st.sampled_from(preset_names()) | JSON.map(lambda value: nmt.CustomConfig("a.B", out=value, width=3)),
+    optim=st.sampled_from(list(OPTIMIZERS)),
+    name=st.sampled_from(["news", "no", "2020", "a.b", "é", "1e5"]),
+    texts=st.tuples(TEXTS, TEXTS, TEXTS),
+    rate=st.sampled_from([1e-9, 0.1, 3.0]),
+)
+@example("lstm", "sgd", "a", ("???", "2019", "\\${x}"), 1e-5)
+def test_a_saved_config_gives_the_same_config(model, optim, name, texts, rate):
+    corpus = nmt.CorpusConfig(tag=texts[0], columns=[texts[1], 2], path=texts[2], weight=rate)
+    config = nmt.TrainConfig(out="a", model=model, optim=optim, data=nmt.DataConfig(mix={name: corpus}))
+    config.optim.lr, config.source_lang = rate, "no"
+    write("out/run.yaml", f"# A comment.\n{to_yaml(config)}")
+    assert composed("train", "--config-dir", "out", "--config-name", "run", "out=b") == replace(config, out="b")
+
+
+def test_paths_tuples_and_numpy_numbers_are_saved_as_plain_values():
+    corpus = nmt.CorpusConfig(path=Path("a/${b}"), columns=(np.int64(2), 1), weight=np.float32(0.5))
+    config = nmt.TrainConfig(out=Path("2024.10"), data=nmt.DataConfig(train=corpus, joint_vocab=np.False_))
+    plain = nmt.DataConfig(train=nmt.CorpusConfig(path="a/${b}", columns=[2, 1], weight=0.5), joint_vocab=False)
+    assert from_file(to_yaml(config)) == nmt.TrainConfig(out="2024.10", data=plain)
+
+
+@QUICK
+@given(TEXTS, st.sampled_from(list(Quote)), st.sampled_from([[], ["--multirun"]]))
+@example("???", Quote.single, [])
+@example(r"\$\{\w+\}|[A-Z]{2,3}", Quote.single, ["--multirun"])
+@example("translate English to German: ", Quote.double, [])
+def test_text_is_literal_with_or_without_quotes(text, quote, flags):
+    assert composed("translate", f"protect={QuotedString(text, quote).with_quotes()}", *flags).protect == text
+    if not text.strip().startswith(("'", '"')):
+        assert composed("translate", f"source_prefix={text}", *flags).source_prefix == text
+
+
+@pytest.mark.parametrize("typed", ["'a b'", '"a,b"', r"a\,b", r"seed\=1/x", r"'it\'s'", "C:\\data\\x", "'[a]'"])
+def test_a_path_is_what_hydra_reads(typed):
+    expected = OverridesParser.create().parse_overrides([f"out={typed}"])[0].value()
+    assert composed("train", f"out={typed}").out == expected == outs(f"out={typed}")[0]
+
+
+@pytest.mark.parametrize("name", ["a,b", "'a'", "${x}", r"a\,b", "range(2)"])
+def test_a_file_that_exists_is_taken_as_typed(name):
+    Path(name).touch()
+    assert composed("train", f"data.train.path={name}", "--multirun").data.train.path == name
+
+
+def test_paths_and_numbers_are_interpolated(monkeypatch):
+    monkeypatch.setenv("STEPS", "7")
+    config = composed(
+        "train",
+        "out=runs/é ${seed}-${model.width}-${now:%%}-${oc.env:ABSENT,'x'}-${hydra:job.num}",
+        "train.max_steps=${oc.env:STEPS}",
+        "optim.warmup_steps=${train.max_steps}",
+        "data.mix.news.src=${root}/news.en",
+        "+root=my data",
+        "seed=3",
+    )
+    assert (config.out, config.data.mix["news"].src) == ("runs/é 3-256-%-x-0", "my data/news.en")
+    assert config.train.max_steps == config.optim.warmup_steps == 7
+
+
+def test_keys_are_added_and_deleted():
+    text = "seed: 5\ntrain: {max_steps: 9}\ndata: {mix: {a: {src: x}, b: {src: y}}}"
+    deleted = ["~seed", "~train.max_steps", "~data.mix.a", "~train.max_epochs"]
+    config = from_file(text, *deleted, "+data.vocab_size=9", "++train.patience=2", "++data.mix.c.tag=<c>")
+    mix = {"b": nmt.CorpusConfig(src="y"), "c": nmt.CorpusConfig(tag="<c>")}
+    assert config == nmt.TrainConfig(data=nmt.DataConfig(mix=mix, vocab_size=9), train=nmt.LoopConfig(patience=2))
+    assert from_file("defaults: [override /recipe: gec]", "~recipe") == nmt.TrainConfig()
+    assert composed("train", "recipe=gec", "~model.copy").model.copy is False
+
+
+def test_a_file_is_read_as_it_is_meant():
+    config = from_file(
+        """\ufeffout: 2024.10
+seed: 010
+language: no
+source_lang: ${language}
+train.max_steps: 1e5
+train: {recompute: yes, max_minutes: 1_000}
+data:
+  train.tag: no
+  train: {path: 1:30, columns: [no, en]}
+  mix: {no: {path: 1e5, columns: [2, 1]}}
+model.dropout: 2e-1
+"""
+    )
+    assert (config.out, config.seed, config.source_lang, config.model.dropout) == ("2024.10", 10, "no", 0.2)
+    assert config.train == nmt.LoopConfig(max_steps=100_000, recompute=True, max_minutes=1000)
+    assert type(config.train.max_steps) is int and composed("train", "train.max_steps=1e5").train.max_steps == 100_000
+    assert config.data.train == nmt.CorpusConfig(tag="no", path="1:30", columns=["no", "en"])
+    assert config.data.mix == {"no": nmt.CorpusConfig(path="1e5", columns=[2, 1])}
+
+
+def test_files_that_a_file_names_are_read_alike_and_arguments_beat_dotted_keys():
+    write("data/norwegian.yaml", "train: {tag: no}")
+    write("more/experiment/short.yaml", "# @package _global_\ntrain.max_steps: 5\nout: 1.10")
+    text = "defaults: [data: norwegian]\ntrain.patience: 3\nhydra: {searchpath: [more]}"
+    config = from_file(text, "+experiment=short", "train.patience=4")
+    assert (config.data.train.tag, config.train.max_steps, config.train.patience, config.out) == ("no", 5, 4, "1.10")
+
+
+def test_a_folder_that_has_a_keys_name_is_no_config_group():
+    for name in ("out", "model", "seed"):
+        Path(name).mkdir()
+    assert from_file("", "out=x", "seed=2") == nmt.TrainConfig(out="x", seed=2)
+    assert from_file("", "model=x", name="translate").model == "x"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nout: données".encode("cp1252"), "line 2 of .*mine.yaml is not UTF-8"),
+        ("seed: 1".encode("utf-16"), "line 1 of .*mine.yaml is not UTF-8"),
+        ("train:\n\tmax_steps: 1", "mine.yaml: .*line 2"),
+        ("seed: 1\nseed: 2", "mine.yaml: .*duplicate key seed"),
+        ("train.max_steps: 1\ntrain: {max_steps: 2}", "mine.yaml: train.max_steps is set twice"),
+        ("seed=1", "mine.yaml: it must hold lines of KEY: VALUE"),
+        ("train: {max_steps: 1.5}", "mine.yaml: bad value for train.max_steps"),
+        ("train: {max_step: 1}", "mine.yaml: unknown key 'train.max_step'; did you mean train.max_steps?"),
+        ("max_steps: 1", "mine.yaml: unknown key 'max_steps'; did you mean train.max_steps?"),
+        ("model: lstm", "mine.yaml: .*override /model: NAME"),
+        ("recipe: gec", "mine.yaml: .*override /recipe: NAME"),
+        ("out: ${sed}", "bad value for out: .*'sed' not found"),
+        ("data: &a {train: *a}", "cannot read .*mine.yaml"),
+        ("hydra: {job: {chdirr: true}}", "Hydra has no key hydra.job.chdirr"),
+        ("hydra: {help: {header: Hello}}", "hydra.help has no effect"),
+        ("hydra: {sweeper: {_target_: a.Optuna}}", "hydra/sweeper must be basic"),
+        ("defaults: [override /model: _transformer]\nmodel: {_target_: a.B}", "takes the place of a preset"),
+    ],
+)
+def test_a_fault_in_a_file_is_named(text, message):
+    with pytest.raises(nmt.UserError, match=message):
+        from_file(text)
+
+
+def test_a_preset_of_ones_own_must_name_its_architecture():
+    write("model/bare.yaml", "width: 64")
+    assert "must begin with a preset" in refusal("train", "--config-dir", ".", "model=bare")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["+max_steps=3"], "did you mean train.max_steps?"),
+        (["~sed"], "'sed' does not exist"),
+        (["~seed=2"], "The value of 'seed' is 1"),
+        (["seed=range(0)", "-m"], "no jobs"),
+        (["seed=interval(0,1)", "-m"], "does not support"),
+        (["seed=1,-1", "-m"], "seed must be at least 0"),
+        (["hydra.job.name=a,b", "-m"], "give one"),
+        (["hydra/launcher=absent"], "unknown hydra/launcher 'absent'"),
+        (["out=${out}"], "bad value for out"),
+        (["out=a${b"], "bad value for out"),
+        (["data.mix.a=b"], "data.mix.NAME.KEY"),
+    ],
+)
+def test_a_fault_in_an_override_is_named(arguments, message):
+    assert message in refusal("train", *arguments)
+
+
+@pytest.mark.parametrize("is_in_file", [False, True])
+def test_what_a_recipe_cannot_give_a_custom_model_is_named(caplog, is_in_file):
+    if is_in_file:
+        config = from_file("defaults: [override /recipe: gec]\nmodel: {_target_: a.B, source_word_dropout: 0.2}")
+    else:
+        config = composed("train", "recipe=gec", "model._target_=a.B", "model.source_word_dropout=0.2")
+    assert config == replace(nmt.TrainConfig.from_recipe("gec"), model=nmt.CustomConfig("a.B", source_word_dropout=0.2))
+    assert "model.copy=true model.target_word_dropout=0.05" in caplog.text and "source_word" not in caplog.text
+
+
+def test_the_given_keys_are_the_users_own():
+    write("model/mine.yaml", "defaults: [transformer_base]\nheads: 2")
+    write("mine.yaml", "seed: 2\ntrain: {patience: 1}")
+    (job,) = planned("train", "-cn", "mine", "recipe=gec", "model=mine", "model.dropout=0.1", "~seed")
+    assert job.given == {"recipe", "model", "model.heads", "model.dropout", "train.patience"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["out=r", "seed=1,2", "model.dropout=0.1"], ["r/seed=1", "r/seed=2"]),
+        (["out=r", "seed=1,1,2"], ["r/seed=1", "r/seed=2"]),
+        (["out=r", "optim=adam,sgd", "optim.lr=1e-3"], ["r/optim=adam", "r/optim=sgd"]),
+        (["out=r/${seed}", "seed=range(3,5)"], ["r/3", "r/4"]),
+        (["out=r/${hydra:job.num}", "init=null,a"], ["r/0", "r/1"]),
+        (["out=a,'b,c', é 1"], ["a", "b,c", "é 1"]),
+        (["out=r", "data.train.path=é 1,b"], ["r/data.train.path=é_1", "r/data.train.path=b"]),
+        (["out=r", "data.train.tag='<a>','b, c'"], ["r/data.train.tag=_a_", "r/data.train.tag=b,_c"]),
+        (["out=${seed}", "seed=1,2", "+n=choice(a)", "init=${n}"], ["1", "2"]),
+        (
+            ["out=${seed}", "seed=1,2", "optim=adam,sgd"],
+            [f"{n}/seed={n},optim={o}" for n in "12" for o in ("adam", "sgd")],
+        ),
+    ],
+)
+def test_each_job_has_its_folder(arguments, expected):
+    assert outs(*arguments) == expected
+
+
+@pytest.mark.parametrize("paths", ["a/b,a_b", "a,A", f"{'é' * 200}1,{'é' * 200}2"])
+def test_jobs_whose_names_would_be_alike_or_too_long_still_get_folders(paths):
+    folders = outs("out=r", f"data.train.path={paths}")
+    assert len({folder.lower() for folder in folders}) == 2
+    assert outs("out=r", f"data.train.path={','.join(paths.split(',')[::-1])}") == folders[::-1]
+    for folder in folders:
+        Path(folder).mkdir(parents=True)
+
+
+def test_no_two_jobs_share_an_output():
+    Path("link").symlink_to("a")
+    for swept in ("a,link", "a,a/b", "a,./a"):
+        one, other = (Path(folder).resolve() for folder in outs(f"out={swept}"))
+        assert not (one.is_relative_to(other) or other.is_relative_to(one))
+    sweep = ["translate", "input=in", "beam=1,2", "-m"]
+    assert "share output=hyp; put ${beam}" in refusal(*sweep, "output=hyp")
+    assert "share stats=s" in refusal(*sweep, "output=hyp.${beam}", "stats=s")
+    assert "standard input" in refusal(*sweep, "input=-") and "standard input" in refusal("score", "ref=a,b", "-m")
+    assert [job.config.output for job in planned(*sweep, "output=hyp.${beam}")] == ["hyp.1", "hyp.2"]
+    assert len(planned(*sweep)) == len(planned(*sweep, f"output={os.devnull}")) == 2
+    assert [job.config.output for job in planned("embed", "output=v/x", "dim=1,2", "-m")] == ["v/dim=1/x", "v/dim=2/x"]
+
+
+def test_all_jobs_have_one_time():
+    assert len({Path(out).parent for out in outs("out=${now:%S%f}/${seed}", "seed=1,2,3")}) == 1
+
+
+def test_a_hydra_block_sweeps_and_names_the_folders():
+    write(
+        "grid.yaml",
+        """hydra:
+  mode: MULTIRUN
+  sweeper: {params: {model.dropout: '0.1,0.2'}}
+  sweep: {dir: 'runs/${hydra.job.config_name}', subdir: '${hydra.job.override_dirname}'}
+""",
+    )
+    names = [f"runs/grid/init={init},model.dropout={dropout}" for dropout in (0.1, 0.2) for init in "ab"]
+    jobs = planned("train", "-cn", "grid", "init=a,b")
+    assert [job.config.out for job in jobs] == [str(Path(name).resolve()) for name in names]
+    assert names_in(".") == ["grid.yaml"]
+
+
+@pytest.mark.parametrize("sweep", [[], ["lowercase=true,false", "-m"]])
+def test_by_default_nothing_is_left_and_logging_is_untouched(run, scoring, sweep):
+    before = list(logging.root.handlers), logging.root.level
+    assert run("score", *scoring, *sweep).count("100.00") == 1 + bool(sweep)
+    assert names_in(".") == ["hyp", "ref"] and (logging.root.handlers, logging.root.level) == before
+
+
+def test_hydras_folders_chdir_and_callbacks_are_honoured(run, scoring):
+    write("elsewhere/hyp", "a b c d x\n")
+    block = {"run": {"dir": "elsewhere"}, "job": {"chdir": True}}
+    block["callbacks"] = {"save": {"_target_": "hydra.experimental.callbacks.PickleJobInfoCallback"}}
+    write("mine.yaml", yaml.safe_dump({"hydra": block}))
+    assert json.loads(run("score", "-cn", "mine", *scoring, "hyp=hyp", "format=json"))["score"] < 99
+    assert {"config.yaml", "job_return.pickle"} < set(names_in("elsewhere/.hydra"))
+    run("score", *scoring, "lowercase=true,false", "hydra.sweep.dir=all", "-m")
+    assert yaml.safe_load(Path("all/1/.hydra/config.yaml").read_bytes())["lowercase"] is False
+
+
+def test_a_job_that_fails_does_not_stop_the_others(run, scoring, capfd, caplog):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        run("score", *scoring, "hyp=absent,hyp", "-m")
+    out, error = capfd.readouterr()
+    assert out.count("100.00") == 1 and "Job hyp=absent failed" in caplog.text
+    assert error.splitlines()[-1].startswith("nmt-score: error: cannot read absent")
