@@ -190,6 +190,7 @@ def test_aligned_files_that_end_their_lines_in_cr_are_not_one_pair(save):
     [
         ("a\tb\rc\td\r", "CR alone"),
         ('[\n{"src": "a", "tgt": "b"}\n]', "one whole object a line"),
+        ('// exported\n{"src": "a", "tgt": "b"}', "line 1 is not a JSON object"),
         ("a,b\nc,d\n", "line 1 .* if the file is CSV, make its first line the header src,tgt"),
         ("src,tgt\na, b,c\n", "line 2 has 3 column.*header 2; put a text that holds ','"),
         ("src,tgt\na\n", "line 2 has 1 column"),

@@ -98,6 +98,10 @@ def test_a_title_above_the_header_is_passed_over(read, caplog, title, separator)
     assert "taken for a title" in caplog.text
 
 
+def test_a_title_with_a_comma_may_stand_above_languages(read):
+    assert read("My corpus, 2024\n" + text_of([("en", "de"), *PAIRS], ",")) == PAIRS
+
+
 def test_the_header_of_a_second_file_is_no_pair(read):
     assert read(text_of([("src", "tgt"), *PAIRS]) * 2) == PAIRS * 2
 

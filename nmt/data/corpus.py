@@ -119,7 +119,7 @@ def parse_pairs(
     """Of TSV, CSV or JSON Lines, told by content, as a pipe has no file name. `key` is the option for `columns`."""
     opening, lines = peek(lines)
     first = opening[0].strip() if opening else ""
-    if first.startswith(("{", "[")) and ("\t" not in first or _json_object(first)):
+    if (first.startswith(("{", "[")) and "\t" not in first) or any(map(_json_object, opening)):
         yield from _parse_json(lines, name, columns, key)
         return
     table, skipped = Table(lines, name, columns, key, is_prose=True), []

@@ -41,7 +41,7 @@ class Table:
             opening[0] = ""
         self.separator = stated[1] if stated else self._find_separator(opening, width, is_prose)
         # Only the reader of a wider row knows it from a title.
-        start, has_header = self._find_start(opening) if width == 2 else (0, False)
+        start, has_header = self._find_start(opening, is_prose) if width == 2 else (0, False)
         if is_prose and not (has_header or stated) and self.separator != "\t":
             self.separator, start = "\t", 0
         titles = [index for index in range(start) if any(rough_cells(opening[index], self.separator))]
@@ -75,7 +75,7 @@ class Table:
             raise UserError(f"every row of {self.name} has both , and ; so either may separate cells; add a header row")
         return ";" if semicolons > commas else ","
 
-    def _find_start(self, opening: list[str]) -> tuple[int, bool]:
+    def _find_start(self, opening: list[str], is_prose: bool) -> tuple[int, bool]:
         """The index of the table's first line, and whether that is a header."""
         rows = [rough_cells(line, self.separator) for line in opening]
         texts = [index for index, cells in enumerate(rows) if any(cells)][: _HEADER_WITHIN + 1]
@@ -88,7 +88,8 @@ class Table:
             if not named_columns(without_codes(rows[index], [rows[below] for below in full[place + 1 :]])):
                 continue
             # These names are also words, so below a row of text they are text.
-            if not (above := [row for row in full[:place] if not next(filter(None, rows[row]), "").endswith(":")]):
+            above = [row for row in full[:place] if not next(filter(None, rows[row]), "").endswith(":")]
+            if not above or (is_prose and self.separator != "\t"):
                 return index, True
             doubt = f"{self.name}, line {index + 1} looks like a header, but line {above[0] + 1} like a row"
             if not any(rows[index - 1]):
