@@ -212,9 +212,9 @@ def test_finished_shards_are_used_again_and_never_replaced(text, counted, tmp_pa
     ("name", "spoil", "message"),
     [
         ("cells.bin", lambda content: content[:-8], "damaged: cells.bin has"),
-        ("cells.bin", lambda content: b"\xff" * 4 + content[4:], "ids out of range"),
+        ("cells.bin", lambda content: b"\xff" * 4 + content[4:], "cells.bin is damaged"),
         ("starts.bin", lambda content: content[::-1], "damaged"),
-        ("manifest.json", lambda content: content.replace(b'version": 1', b'version": 2'), "upgrade nmt"),
+        ("manifest.json", lambda content: content.replace(b'version": 2', b'version": 3'), "upgrade nmt"),
         ("manifest.json", lambda content: content.replace(b'"blocks": 8', b'"blocks": 0'), "damaged"),
     ],
 )
@@ -238,3 +238,6 @@ def test_shards_of_version_1_open(tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"sizes": {k: len(v) for k, v in files.items()}}))
     assert stored_cells(tmp_path) == {("c", "b"): 2.5, ("b", "c"): 0.5}
     assert count(tmp_path, output=str(tmp_path / "vectors"), dim=2, epochs=1).read_text().startswith("3 2\na ")
+    (tmp_path / "cells.bin").write_bytes(b"\xff" * 4 + files["cells.bin"][4:])
+    with pytest.raises(nmt.UserError, match=r"cells\.bin has ids out of range"):
+        stored_cells(tmp_path)

@@ -103,12 +103,12 @@ def test_a_stopped_run_resumes_to_the_same_vectors(config, tmp_path, method, mon
     assert nmt.fit_vectors(replace(config, seed=2)).read_bytes() != unbroken
 
 
-def test_a_run_on_kept_shards_resumes_though_its_pipe_is_spent(config, tmp_path):
+def test_a_run_on_kept_shards_resumes_though_its_pipe_is_spent(config, tmp_path, caplog):
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_text, args=[Path(config.input).read_text()], daemon=True).start()
     config = replace(config, input=str(pipe), method="swivel", swivel=nmt.SwivelConfig(shards=str(tmp_path / "new")))
     interrupted(config := replace(config, output=str(tmp_path / "new/vectors")), Swivel, after_rounds=1)
-    assert topic_purity(nmt.fit_vectors(config)) > 0.95
+    assert topic_purity(nmt.fit_vectors(config)) > 0.95 and "pipe is not read again" in caplog.text
 
 
 def test_a_full_disk_keeps_the_old_output_and_the_training(config, monkeypatch):

@@ -1,11 +1,15 @@
 """Refusing keys that cannot work, before anything is read."""
 
+import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from nmt.data.lines import STANDARD_STREAM
 from nmt.embed.config import METHODS, EmbedConfig
+from nmt.embed.prepared import MANIFEST, STORED_FILES
 from nmt.errors import UserError
+from nmt.models.own_files import refuse_own_file
 from nmt.options import check_options, walk_options
 
 _TEXT_KEYS = ("window", "split", "lowercase", "tokenizer", "side")  # what turns text into counts
@@ -54,8 +58,14 @@ def check_config(config: EmbedConfig) -> None:
     if config.output:
         sources = [*(config.completed().input or ()), swivel.glove_counts, swivel.glove_vocab, config.tokenizer]
         check_output(str(config.output), sources)
+    if config.output and swivel.spark and (output := Path(config.output).resolve()).exists():
+        for source in (Path(path.removeprefix("file://")).resolve() for path in config.completed().input or ()):
+            if any(place.match(str(source)) for place in (output, *output.parents)):  # a folder, or a pattern
+                raise UserError(f"output={config.output} is also read, as part of {source}; choose another name")
     if config.output and swivel.shards:
         shards = Path(swivel.shards).resolve()
+        if Path(config.output).resolve() in (shards / name for name in STORED_FILES):
+            raise UserError(f"output={config.output} belongs to the counts in {shards}; choose another name")
         if any(shards.is_relative_to(Path(f"{config.output}{end}").resolve()) for end in ("", ".work")):
             raise UserError(f"swivel.shards={swivel.shards} would be overwritten by output; choose another folder")
 
@@ -64,5 +74,14 @@ def check_output(output: str, sources: list[str | None]) -> None:
     path = Path(output)
     if output == STANDARD_STREAM or (path.exists() and not path.is_file()):
         raise UserError(f"output={output} is not a file; give a name such as vectors.txt or vectors.bin")
-    if path.exists() and any(source and Path(source).exists() and path.samefile(source) for source in sources):
+    if any(_is_read(path, str(source)) for source in sources if source):
         raise UserError(f"output={output} is also read; choose another name")
+    refuse_own_file("output", output)
+    if (place := path.resolve()).name in STORED_FILES and (place.parent / MANIFEST).exists():
+        raise UserError(f"output={output} belongs to the counts in {place.parent}; choose another name")
+
+
+def _is_read(path: Path, source: str) -> bool:
+    with suppress(OSError):  # either may not exist
+        return os.path.samestat(path.stat(), os.fstat(0) if source == STANDARD_STREAM else Path(source).stat())
+    return False

@@ -83,7 +83,7 @@ def _claim_and_plan(config: EmbedConfig, claim: ExitStack) -> Plan | None:
     folder = Path(config.swivel.shards or work.prepared)
     manifest = _prepare(config, folder, resumes=bool(saved))
     with reading(folder):
-        words, identity["the text's checksum"] = manifest["words"], manifest["checksum"]
+        words, identity["the text's checksum"] = manifest["words"], manifest["digest"]
     _refuse_changes(work, saved, identity)
     if not saved:
         _check_disk(config, work, words)
@@ -145,10 +145,11 @@ def _write(plan: Plan) -> None:
                 raise diverged(plan.work)
             yield from band[:, : config.dim].numpy()
 
-    with plan.work.latest() as (state, read):
-        if not state["is_finished"]:  # the program has its own answer to the signal that stopped the run
-            raise KeyboardInterrupt
-        vectors = rows(_METHODS[config.method].vectors(read, len(words), plan.prepared))
-        write_vectors(str(config.output), len(words), config.dim, zip(words, vectors, strict=True))
+    state, tensors = plan.work.latest()
+    if not state["is_finished"]:  # the program has its own answer to the signal that stopped the run
+        raise KeyboardInterrupt
+    vectors = rows(_METHODS[config.method].vectors(tensors, len(words), plan.prepared))
+    write_vectors(str(config.output), len(words), config.dim, zip(words, vectors, strict=True))
+    tensors.clear()  # Windows cannot delete a file that is mapped
     plan.work.clear()
     log.info(f"{config.output} holds {len(words):,} vectors of {config.dim} dimensions.")

@@ -75,9 +75,9 @@ class Loop:
         self._work.save(self._rounds, self._method.tensors(), state, self._identity, self._ranks)
 
     def _restore(self) -> None:
-        with self._work.latest() as (state, read):
-            self._rounds, self._amount, self._seconds = state["step"], state["amount"], state["seconds"]
-            self._method.restore(state["position"], read)
+        state, tensors = self._work.latest()
+        self._rounds, self._amount, self._seconds = state["step"], state["amount"], state["seconds"]
+        self._method.restore(state["position"], tensors)
 
 
 def diverged(work: WorkFolder) -> UserError:

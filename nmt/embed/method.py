@@ -1,6 +1,5 @@
 """What the loop knows of a way to learn vectors."""
 
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
@@ -35,8 +34,8 @@ class Method(Protocol):
     def tensors(self) -> dict[str, Tensor]:
         """This rank's part of a checkpoint."""
 
-    def restore(self, position: dict[str, Any], read: Callable[[str], Any]) -> None:
-        """From a checkpoint of any number of ranks. What `read` gives becomes a tensor when it is sliced."""
+    def restore(self, position: dict[str, Any], saved: dict[str, Tensor]) -> None:
+        """From a checkpoint of any number of ranks. Its tensors are mapped from disk, so they must be copied."""
 
 
 def rate_factor(spent: float) -> float:

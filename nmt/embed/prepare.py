@@ -4,13 +4,14 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from nmt.checksums import file_checksum
 from nmt.data.lines import is_present, is_rereadable
 from nmt.data.tokenizer import SentencePieceTokenizer, Tokenizer
 from nmt.embed import shards, tokens
 from nmt.embed.config import EmbedConfig
 from nmt.embed.glove import import_glove
 from nmt.embed.grid import Grid, count_windows
-from nmt.embed.prepared import Preparation, read_manifest, reading
+from nmt.embed.prepared import Preparation, read_manifest, reading, verify
 from nmt.embed.reading import read_text
 from nmt.embed.shards import Counts, Shards, write_shards
 from nmt.embed.spark import count_on_spark
@@ -18,6 +19,7 @@ from nmt.embed.splitting import Splitter
 from nmt.embed.tally import capacity, tally
 from nmt.embed.work import another_run
 from nmt.errors import UserError, describe_changes
+from nmt.log import log
 from nmt.models.folder import load_spec
 from nmt.models.names import find_model
 
@@ -27,17 +29,26 @@ def prepare(config: EmbedConfig, folder: Path, resumes: bool) -> dict[str, Any]:
     kind, swivel = shards.KIND if config.method == "swivel" else tokens.KIND, config.swivel
     paths = config.input or [str(path) for path in (swivel.glove_counts, swivel.glove_vocab) if path]
     if not paths:
-        Shards(folder)  # which refuses a folder that is unfinished or damaged
-        return read_manifest(folder, kind) or {}
+        if manifest := read_manifest(folder, kind):
+            verify(folder, manifest)
+        Shards(folder)  # which refuses a folder that is unfinished
+        return manifest or {}
     if missing := [path for path in paths if not (swivel.spark or is_present(path))]:
         raise UserError(f"cannot read {missing[0]}: No such file or directory")  # now, not after hours of the others
     splitter = Splitter(config.split, config.lowercase, _tokenizer(config))
-    origin: dict[str, Any] = {"settings": _settings(config, splitter), "files": [_stamp(path) for path in paths]}
+    origin: dict[str, Any] = {"settings": _settings(config, splitter)}
+    origin["files"] = [_fingerprint(path, swivel.spark) for path in paths]
     if manifest := read_manifest(folder, kind):
-        if manifest.get("origin") == origin and (None not in origin["files"] or (resumes and swivel.shards)):
-            return manifest
+        files = origin["files"] if manifest["format_version"] > 1 else list(map(_stamp, paths))
         with reading(folder):
             changes = describe_changes(manifest["origin"]["settings"], origin["settings"])
+            is_same = not changes and manifest["origin"]["files"] == files
+        unread = [path for path in paths if not is_rereadable(path)]
+        if is_same and (not unread or (resumes and swivel.shards)):
+            if unread:
+                log.warning(f"{unread[0]} is not read again: the run goes on with the counts in {folder}.")
+            verify(folder, manifest)
+            return manifest
         if swivel.shards:
             raise UserError(
                 f"{folder} already holds shards: {changes or 'the input may have changed since'}; to train on them, "
@@ -81,8 +92,18 @@ def _settings(config: EmbedConfig, splitter: Splitter) -> dict[str, Any]:
     return settings
 
 
+def _fingerprint(path: str, is_for_spark: bool) -> str | None:
+    """A file's checksum. A folder or an address has only its name, and a pipe has nothing."""
+    if not is_rereadable(path):
+        return path if is_for_spark else None
+    try:
+        return file_checksum(Path(path))
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+
+
 def _stamp(path: str) -> list[Any] | None:
-    """What tells that a file has not changed, without reading it. A pipe, a folder or an address has nothing."""
+    """What a manifest of version 1 has in place of a fingerprint."""
     if not is_rereadable(path):
         return None
     status = Path(path).stat()

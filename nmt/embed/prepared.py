@@ -8,11 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nmt.errors import UserError
-from nmt.files import LOCK, parse_versioned, remove_partial_files, write_json, writing
+from nmt import checksums
+from nmt.errors import DamagedFileError, UserError
+from nmt.files import LOCK, parse_versioned, remove_partial_files, writing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 has no checksums, calls its digest "checksum", and knows its input by size and time
 MANIFEST = "manifest.json"
+STORED_FILES = (MANIFEST, "words.txt", "tokens.bin", "cells.bin", "starts.bin", "totals.bin")
+_CURE = "copy {0} again, or delete it and prepare it anew"
 
 
 def read_manifest(folder: Path, kind: str) -> dict[str, Any] | None:
@@ -20,6 +23,10 @@ def read_manifest(folder: Path, kind: str) -> dict[str, Any] | None:
     if not (path := folder / MANIFEST).is_file():
         return None
     manifest = parse_versioned(path.read_bytes(), path, FORMAT_VERSION)
+    if manifest["format_version"] == 1 and "digest" not in manifest:
+        manifest |= {"digest": manifest.get("checksum"), "checksums": {}}
+    else:
+        manifest = checksums.read_manifest(path, FORMAT_VERSION, _CURE.format(folder))
     if manifest.get("kind") != kind:
         raise UserError(f"{folder} holds something other than nmt-embed's {kind}; choose another folder")
     if manifest.get("finished") is not True:
@@ -31,12 +38,18 @@ def read_manifest(folder: Path, kind: str) -> dict[str, Any] | None:
     return manifest
 
 
+def verify(folder: Path, manifest: dict[str, Any]) -> None:
+    """This reads every file, so one rank does it, once."""
+    with reading(folder):
+        checksums.verify_files(folder, manifest["checksums"], _CURE.format(folder))
+
+
 @contextmanager
 def reading(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise UserError(f"{folder} is damaged: {error}; copy it again, or delete it and start over") from None
+        raise DamagedFileError(f"{folder} is damaged: {error}; {_CURE.format('it')}") from None
 
 
 class Preparation:
@@ -54,7 +67,7 @@ class Preparation:
             names = {path.name for path in self._folder.iterdir() if path.suffix != ".work"} - {LOCK}
             if names and MANIFEST not in names:
                 raise UserError(f"{self._folder} already holds {min(names)}; choose a new or empty folder")
-            write_json(self._folder / MANIFEST, self._head | {"finished": False})
+            checksums.write_manifest(self._folder / MANIFEST, self._head | {"finished": False})
             shutil.rmtree(self.scratch, ignore_errors=True)
             self.scratch.mkdir()
             try:
@@ -76,5 +89,6 @@ class Preparation:
             os.fsync(file.fileno())
 
     def finish(self, **details: Any) -> None:
-        ending = {"finished": True, "sizes": self._sizes, "checksum": self._digest.hexdigest()[:16]}
-        write_json(self._folder / MANIFEST, self._head | ending | details)
+        ending = {"finished": True, "sizes": self._sizes, "digest": self._digest.hexdigest()[:16]}
+        ending["checksums"] = checksums.file_checksums(self._folder, self._sizes)
+        checksums.write_manifest(self._folder / MANIFEST, self._head | ending | details)

@@ -5,7 +5,7 @@ thread of any rank may take it. Threads share one table without locks, and ranks
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -54,9 +54,9 @@ class SkipGram:
         return 2 * len(counts) * dim * min(ranks, 2) + round(noise_slots(counts))
 
     @staticmethod
-    def vectors(read: Callable[[str], Any], words: int, folder: Path) -> Iterator[Tensor]:
+    def vectors(saved: dict[str, Tensor], words: int, folder: Path) -> Iterator[Tensor]:
         for start in range(0, words, 2**14):
-            yield read(_TABLE)[start : min(start + 2**14, words)]
+            yield saved[_TABLE][start : min(start + 2**14, words)]
 
     @property
     def spent(self) -> float:
@@ -87,9 +87,9 @@ class SkipGram:
     def tensors(self) -> dict[str, Tensor]:
         return {_TABLE: self._replicas.table} if self._ranks.is_first else {}
 
-    def restore(self, position: dict[str, Any], read: Callable[[str], Any]) -> None:
+    def restore(self, position: dict[str, Any], saved: dict[str, Tensor]) -> None:
         self._done = position["done"]
-        self._replicas.load(read(_TABLE)[:])
+        self._replicas.load(saved[_TABLE])
 
     def _stretch(self, end: int) -> range:
         """All ranks' turns until the next merge."""

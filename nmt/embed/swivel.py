@@ -6,7 +6,7 @@ after each stage, so that no two ranks ever hold the same vectors. After as many
 
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -63,13 +63,15 @@ class Swivel:
         return 4 * Shards(folder).grid.words * dim // ranks
 
     @staticmethod
-    def vectors(read: Callable[[str], Any], words: int, folder: Path) -> Iterator[Tensor]:
+    def vectors(saved: dict[str, Tensor], words: int, folder: Path) -> Iterator[Tensor]:
         """A word's is the sum of its row's and its column's."""
         grid = Shards(folder).grid
         height = max(2**16 // grid.blocks, 1)
         for start in range(0, grid.side, height):
             band = slice(start, min(start + height, grid.side))
-            sums = [read(f"rows/{block}")[0, band] + read(f"columns/{block}")[0, band] for block in range(grid.blocks)]
+            sums = [
+                saved[f"rows/{block}"][0, band] + saved[f"columns/{block}"][0, band] for block in range(grid.blocks)
+            ]
             yield torch.stack(sums, 1).flatten(0, 1)[: words - start * grid.blocks]
 
     @property
@@ -101,13 +103,13 @@ class Swivel:
     def tensors(self) -> dict[str, Tensor]:
         return {f"{_SIDES[side]}/{block}": state for side, block, state in self._held()}
 
-    def restore(self, position: dict[str, Any], read: Callable[[str], Any]) -> None:
+    def restore(self, position: dict[str, Any], saved: dict[str, Tensor]) -> None:
         """Other ranks take the shards in another order, so they start the epoch again."""
         self._done = (
             position["done"] if position["ranks"] == self._ranks.count else position["epochs"] * self._epoch_steps
         )
         for name, state in self.tensors().items():
-            state.copy_(read(name)[:])
+            state.copy_(saved[name])
 
     def _blocks(self, side: int) -> range:
         """Those that this rank holds now, by slot."""

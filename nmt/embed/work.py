@@ -1,12 +1,12 @@
 """The folder beside the output, in which a run keeps what it resumes from. It goes once the vectors are written."""
 
+import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from nmt.embed.config import METHODS
@@ -14,8 +14,10 @@ from nmt.embed.prepared import MANIFEST
 from nmt.errors import UserError
 from nmt.files import LOCK, locked, remove_partial_files
 from nmt.models.checkpoints import Checkpoints
-from nmt.models.tensor_files import write_tensors
+from nmt.models.tensor_files import load_tensors, write_tensors
 from nmt.parallel.ranks import Ranks
+
+_CHECKPOINT = re.compile(r"(step|tensors)-[\d-]+\.safetensors|\..*")
 
 
 class WorkFolder:
@@ -27,6 +29,7 @@ class WorkFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
+        self._refuse_others_files()
         with locked(self.path, "nmt-embed", "output"):
             remove_partial_files(self.checkpoints.folder, "*")
             try:
@@ -59,18 +62,22 @@ class WorkFolder:
         ranks.each(write_own)
         ranks.once(commit)
 
-    @contextmanager
-    def latest(self) -> Iterator[tuple[dict[str, Any], Callable[[str], Any]]]:
-        """The saved state, and a function that gives a tensor by its name, to be read by slicing."""
-        try:
-            with ExitStack() as stack:
-                state = self.checkpoints.state()["run"]
-                paths = [self._part(state["step"], index) for index in range(state["parts"])]
-                files = [stack.enter_context(safe_open(path, "pt")) for path in paths]
-                homes = {name: file for file in files for name in file.keys()}  # noqa: SIM118
-                yield state, lambda name: homes[name].get_slice(name)
-        except (FileNotFoundError, SafetensorError, KeyError) as error:
-            raise UserError(f"the checkpoint in {self.path} is damaged: {error}; delete that folder") from None
+    def latest(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """The saved state, and all ranks' tensors, which are mapped from disk."""
+        state, tensors = self.checkpoints.state()["run"], dict[str, Tensor]()
+        for index in range(state["parts"]):
+            tensors |= load_tensors(
+                self._part(state["step"], index), f"delete {self.checkpoints.folder} to start over"
+            )[0]
+        return state, tensors
+
+    def _refuse_others_files(self) -> None:
+        """`clear` would delete them."""
+        others = [path for path in self.checkpoints.folder.glob("*") if not _CHECKPOINT.fullmatch(path.name)]
+        for folder in (self.path / method for method in METHODS):
+            others += [] if (folder / MANIFEST).exists() else folder.glob("[!.]*")
+        if others:
+            raise UserError(f"nmt-embed works in {self.path}, which holds {others[0]}; choose another output")
 
     def _part(self, step: int, rank: int) -> Path:
         return self.checkpoints.folder / f"tensors-{step}-{rank}.safetensors"
