@@ -43,7 +43,7 @@ def verify_files(folder: Path, checksums: Mapping[str, str], cure: str) -> None:
 
 def write_manifest(path: Path, content: Mapping[str, Any]) -> None:
     """A JSON object that has a `format_version`, with a checksum of itself."""
-    write_json(path, {**content, _KEY: _json_checksum(content)})
+    write_json(path, {_KEY: _json_checksum(content), **content})  # first, so that its line can be taken out
 
 
 def read_manifest(path: Path, newest: int, cure: str) -> dict[str, Any]:

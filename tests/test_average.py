@@ -89,7 +89,7 @@ def test_switching_at_a_resume_keeps_the_validated_weights(short_corpus, tmp_pat
     plain = fit(2, 0)
     with safe_open(path := tmp_path / "checkpoints/step-2.safetensors", "pt") as file:
         header = json.loads(file.metadata()["nmt"])
-    del header["state"]["average"]  # as an earlier release wrote it
+    del header["state"]["average"], header["checksum"]  # as an earlier release wrote it
     save_file({name: one.clone() for name, one in load_file(path).items()}, path, {"nmt": json.dumps(header)})
     assert_close(fit(2, 0), plain, rtol=0, atol=0)
     averaged = fit(5, 0.9)

@@ -149,7 +149,7 @@ def test_a_run_from_before_it_existed_resumes_without_it(config, tmp_path, caplo
     interrupted_fit(config, after_updates=2)
     with safe_open(path := tmp_path / "run/checkpoints/step-2.safetensors", "pt") as file:
         header = json.loads(file.metadata()["nmt"])
-    del header["identity"]["settings"]["data.copy_augmentation"]
+    del header["identity"]["settings"]["data.copy_augmentation"], header["checksum"]
     save_file({name: one.clone() for name, one in load_file(path).items()}, path, {"nmt": json.dumps(header)})
     manifest = json.loads((path := without_checksums(tmp_path / "run/prepared/manifest.json")).read_bytes())
     del manifest["copy_augmentation"]

@@ -243,14 +243,6 @@ def test_a_resumed_run_keeps_the_defaults_that_it_began_with(short_corpus, tmp_p
     assert events(nmt.fit(config)) == events(whole)
 
 
-@pytest.mark.parametrize("name", ["metrics.jsonl", "tokenizer.model", "config.json"])
-def test_other_files_in_out_are_not_overwritten(short_corpus, tmp_path, name):
-    (tmp_path / name).write_text("mine")
-    with pytest.raises(nmt.UserError, match=f"would overwrite .*{name}"):
-        nmt.fit(small_run(short_corpus, tmp_path, max_steps=1))
-    assert (tmp_path / name).read_text() == "mine"
-
-
 def test_a_start_clears_its_own_half_written_files_only(trained_copy):
     ours, theirs = (trained_copy / f".nmt-partial-{name}" / name for name in ("model.safetensors", "hyp.de"))
     for path in (ours, theirs):

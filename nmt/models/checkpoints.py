@@ -48,10 +48,10 @@ class Checkpoints:
         """The `keep` latest stay, and that of `best_step`."""
         tensors: dict[str, torch.Tensor] = {}
         state = _take_tensors(states, "", tensors)
-        header = json.dumps({"format_version": FORMAT_VERSION, "identity": identity, "state": state})
+        header = {"format_version": FORMAT_VERSION, "identity": identity, "state": state}
         with writing(self.folder):
             self.folder.mkdir(exist_ok=True)
-        write_tensors(self.folder / _name(step), tensors, {"nmt": header})
+        write_tensors(self.folder / _name(step), tensors, header)
         for old in self.paths()[:-keep]:
             if old.name != _name(best_step):
                 old.unlink()
@@ -61,8 +61,8 @@ class Checkpoints:
         paths = self.paths()
         path = path or paths[-1]
         cure = "delete it to resume from the checkpoint before it" if paths[1:] else "there is no other, so delete it"
-        tensors, metadata = load_tensors(path, cure)
-        header = parse_versioned(metadata.get("nmt", ""), path, FORMAT_VERSION)
+        tensors, header = load_tensors(path, cure)
+        header = parse_versioned(json.dumps(header), path, FORMAT_VERSION)
         for place, tensor in tensors.items():
             *parents, name = place.split("/")
             reduce(getitem, parents, header["state"])[name] = tensor

@@ -87,9 +87,9 @@ class ModelSpec:
 
 
 def save_model(
-    folder: Path, spec: ModelSpec, weights: dict[str, torch.Tensor], metadata: dict[str, str] | None = None
+    folder: Path, spec: ModelSpec, weights: dict[str, torch.Tensor], header: dict[str, Any] | None = None
 ) -> None:
-    write_tensors(folder / WEIGHTS, weights, metadata)
+    write_tensors(folder / WEIGHTS, weights, header)
     save_spec(folder, spec)  # last: a folder with a config is whole
 
 
@@ -120,7 +120,9 @@ def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
         raise UserError(f"{folder} is not a model folder: it has no {CONFIG}; give the out folder of a training run")
     if _is_pretrained(given := read_json(path)):
         return _checkpoint_spec(folder, given)
-    description = read_manifest(path, FORMAT_VERSION, f'if you edited it, take out its "checksum"; else {_REWRITE}')
+    description = read_manifest(
+        path, FORMAT_VERSION, f'if you edited it, take out its "checksum" line; else {_REWRITE}'
+    )
     with reading(path):
         if description["architecture"] not in ARCHITECTURES:
             raise unknown(f"architecture in {path}:", str(description["architecture"]), ARCHITECTURES)

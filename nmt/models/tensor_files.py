@@ -14,12 +14,13 @@ from nmt.checksums import checksum
 from nmt.errors import DamagedFileError, UserError
 from nmt.files import atomic_path, writing
 
-_CHECKSUM = "nmt_checksum"
+# All lies under one key as JSON, since safetensors orders several at random, and equal runs should give equal files.
+_HEADER, _CHECKSUM = "nmt", "checksum"
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
-    stored, metadata = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, dict(metadata or {})
-    metadata[_CHECKSUM] = checksum(_parts(stored, metadata))
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any] | None = None) -> None:
+    stored, header = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, header or {}
+    metadata = {_HEADER: json.dumps({_CHECKSUM: checksum(_parts(stored, header)), **header})}
     with writing(path), atomic_path(path) as partial:
         try:
             save_file(stored, partial, metadata)
@@ -27,24 +28,25 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
             raise OSError(error) from None
 
 
-def load_tensors(path: Path, cure: str) -> tuple[dict[str, Tensor], dict[str, str]]:
-    """The tensors, mapped from disk, and the metadata."""
+def load_tensors(path: Path, cure: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors, mapped from disk, and the header."""
     try:
         with safe_open(path, "pt") as file:
-            tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
-    except SafetensorError as error:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            header = dict(json.loads((file.metadata() or {}).get(_HEADER, "{}")))
+    except (SafetensorError, TypeError, ValueError) as error:
         raise DamagedFileError(f"{path} is damaged ({' '.join(str(error).split())[:100]}); {cure}") from None
     except OSError as error:
         if not path.exists():
             raise DamagedFileError(f"{path} is missing; {cure}") from None
         raise UserError(f"cannot read {path}: {error.strerror or error}") from None
-    if (stored := metadata.pop(_CHECKSUM, None)) and stored != checksum(_parts(tensors, metadata)):
+    if (stored := header.pop(_CHECKSUM, None)) and stored != checksum(_parts(tensors, header)):
         raise DamagedFileError(f"{path} is damaged: it does not match its checksum; {cure}")
-    return tensors, metadata
+    return tensors, header
 
 
-def _parts(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> Iterator[Any]:
-    yield json.dumps(metadata, sort_keys=True).encode()
+def _parts(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> Iterator[Any]:
+    yield json.dumps(header).encode()
     for name in sorted(tensors):
         tensor = tensors[name].detach()
         yield f"{name} {tensor.dtype} {list(tensor.shape)}".encode()

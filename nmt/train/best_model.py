@@ -3,7 +3,6 @@
 The weights' file records their own scores. So they give way only to better ones, whatever becomes of the checkpoints.
 """
 
-import json
 from typing import Any
 
 from nmt.errors import DamagedFileError
@@ -13,13 +12,11 @@ from nmt.models.tensor_files import load_tensors
 from nmt.train.run_folder import RunFolder
 from nmt.train.standings import Entry, beats
 
-_ENTRY = "nmt_validation"
-
 
 def saved_entry(folder: RunFolder) -> Entry | None:
     """What the weights' file records. None for a file from before it did."""
-    _, metadata = load_tensors(folder.path / WEIGHTS, "the best checkpoint that is left takes its place")
-    return json.loads(metadata[_ENTRY]) if _ENTRY in metadata else None
+    _, header = load_tensors(folder.path / WEIGHTS, "the best checkpoint that is left takes its place")
+    return header.get("validation")
 
 
 class BestModel:
@@ -35,7 +32,7 @@ class BestModel:
         if self._is_better(state):
             weights, entry = state["updater"]["weights"] | state.get("average", {}).get("means", {}), _entry_of(state)
             self._folder.check_claim()
-            save_model(self._folder.path, self._spec, weights, {_ENTRY: json.dumps(entry)})
+            save_model(self._folder.path, self._spec, weights, {"validation": entry})
             self.entry = entry
 
     def recover(self) -> None:

@@ -34,6 +34,15 @@ _BUDGET_KEYS = ("train.max_", "train.patience")
 _RESULT_KEYS = (*_UPDATE_KEYS, *_BUDGET_KEYS, "train.valid_every", "train.valid_metric", "source_lang", "precision")
 
 
+def migrated(saved: dict[str, Any]) -> dict[str, Any]:
+    """The first checkpoints name no rate and no optimizer, and have the batch size and `init` as typed."""
+    if not saved or "lr" in saved:
+        return saved
+    settings = {key: value for key, value in saved["settings"].items() if value or key != "data.batch_tokens"}
+    init = settings["init"] and Path(settings["init"]).resolve().name
+    return saved | {"lr": None, "settings": settings | {"optim": "adam", "init": init}}
+
+
 def fixed_settings(config: TrainConfig, own_tokenizers: Tokenizers | None) -> dict[str, Any]:
     """What may not change when a run resumes."""
     return {
@@ -107,7 +116,7 @@ def check_origins(out: Path, saved: dict[str, Any], config: TrainConfig, has_fin
 
 def applied_changes(out: Path, saved: dict[str, Any], now: dict[str, Any], is_over: bool, has_finished: bool) -> str:
     """The changes that a resumed run takes on. Those that it has no step left to apply are refused."""
-    before = saved.get("changeable", {"optim.lr": saved["lr"]})
+    before = saved.get("changeable", {"optim.lr": saved["lr"]} if saved["lr"] else {})
     too_late = {
         key: value for key, value in before.items() if has_finished or (is_over and key.startswith(_UPDATE_KEYS))
     }

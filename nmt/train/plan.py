@@ -26,6 +26,7 @@ from nmt.train.identity import (
     changeable_settings,
     check_origins,
     fixed_settings,
+    migrated,
     origins,
     refuse_another_run,
     refuse_other_code,
@@ -63,7 +64,7 @@ def make_plan(
     siblings: Sequence[Path] = (),
 ) -> Plan:
     """Leaves the prepared data in the folder, which must have been claimed. `fit_job` describes the last two."""
-    saved = folder.checkpoints.identity() or {}
+    saved = migrated(folder.checkpoints.identity() or {})
     # What the run builds on: its own model once there is one, so that it resumes even if `init` has gone.
     parent_folder = folder.path if folder.has_model else find_model(config.init) if config.init else None
     parent = load_spec(parent_folder, allow_code=True) if parent_folder else None  # only inherit() uses its class
@@ -126,7 +127,7 @@ def _with_saved_defaults(config: TrainConfig, saved: dict[str, Any]) -> TrainCon
     """What was chosen for the run stays, whatever the defaults are now."""
     if settings := saved.get("settings"):
         config = _with_optimizer(config, is_muon=settings["optim"] == MuonConfig.name)
-        config = _fill_in(config, settings["data.batch_tokens"], saved["lr"], settings["train.valid_tokenize"])
+        config = _fill_in(config, settings.get("data.batch_tokens"), saved["lr"], settings.get("train.valid_tokenize"))
     if config.data.copy_augmentation is None:  # a run from before this key had none
         share = settings.get("data.copy_augmentation", 0) if settings else DEFAULT_COPY_AUGMENTATION
         config = replace(config, data=replace(config.data, copy_augmentation=share))
@@ -191,7 +192,9 @@ def _own_tokenizers(config: TrainConfig) -> Tokenizers | None:
     return Tokenizers.from_files(source, config.data.target_tokenizer or source) if source else None
 
 
-def _fill_in(config: TrainConfig, batch_tokens: int, lr: float, valid_tokenize: str) -> TrainConfig:
+def _fill_in(
+    config: TrainConfig, batch_tokens: int | None, lr: float | None, valid_tokenize: str | None
+) -> TrainConfig:
     """Give these keys values, where the user has left them unset."""
     return replace(
         config,

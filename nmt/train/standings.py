@@ -16,7 +16,8 @@ def beats(entry: Entry, best: Entry, metric: str) -> bool:
     if "loss" not in entry or "loss" not in best:
         return "loss" in entry or ("loss" not in best and entry["step"] > best["step"])
     # Either may lack the metric, if that was changed when the run resumed.
-    if metric != "loss" and metric in entry and metric in best and entry[metric] != best[metric]:
+    is_comparable = metric in entry and metric in best and not (entry.get("by_loss") or best.get("by_loss"))
+    if metric != "loss" and is_comparable and entry[metric] != best[metric]:
         return bool(entry[metric] > best[metric])
     return bool(entry["loss"] < best["loss"])
 
@@ -34,9 +35,10 @@ class Standings:
         has_ended_epoch = int(epochs) > int(last["epochs"])
         return steps_apart >= (_FEWEST_STEPS_APART if has_ended_epoch else _MOST_STEPS_APART)
 
-    def add(self, step: int, epochs: float, result: Validation) -> bool:
-        """Returns whether this is the best so far."""
+    def add(self, step: int, epochs: float, result: Validation, by_loss: bool = False) -> bool:
+        """Returns whether this is the best so far. With `by_loss`, its scores are never compared."""
         entry: Entry = {"step": step, "epochs": epochs, "loss": result.loss, **result.scores(), **result.set_scores()}
+        entry |= {"by_loss": True} if by_loss else {}
         entry["is_best"] = is_best = self.best is None or beats(entry, self.best, self._config.valid_metric)
         self._history.append(entry)
         return is_best

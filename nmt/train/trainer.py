@@ -36,6 +36,7 @@ from nmt.train.validation import AbandonedError, Validator, ValidSet, describe
 _FEWEST_TOKENS_FOR_A_GPU = 2048  # with fewer, it waits for Python, and more GPUs are no faster
 _READ_AT_EVERY_STEP = {"cpu"}  # a GPU is asked for results only when they are needed, since asking stalls it
 _SECONDS_BETWEEN_SAVES = 600
+_FEWEST_PAIRS_FOR_BLEU = 200  # on fewer, it varies by more than fine-tuning gains
 _MOST_FAILED_UPDATES = 25  # in a row; fp16's loss scale may need 16 to come down
 
 
@@ -57,6 +58,7 @@ class Trainer:
         prefix = config.data.valid_corpus().source_prefix()
         valid = ValidSet("data.valid", data.valid, data.gold, prefix, config.train.valid_tokenize)
         self._validator = Validator(valid, plan.valid_sets, plan.spec, config, batching.micro_tokens, ranks)
+        self._has_few_held_out = not config.data.valid.files() and len(data.valid) < _FEWEST_PAIRS_FOR_BLEU
         self._best = BestModel(folder, plan.spec, config.train.valid_metric)  # only the first rank uses it
         self._clock, self._standings = Clock(), Standings(config.train)
         self._report = Report(folder if ranks.is_first else None, config.train, self._clock)
@@ -199,7 +201,8 @@ class Trainer:
             prefer_huge_pages()  # readying the model to decode has trimmed the heap
         if not math.isfinite(result.loss):
             raise self._diverged("the validation loss is not finite")
-        self._report.validation(result, self._standings.add(self._clock.step, self._clock.epochs, result))
+        by_loss = not self._clock.step and self._has_few_held_out  # else chance could throw all the fine-tuning away
+        self._report.validation(result, self._standings.add(self._clock.step, self._clock.epochs, result, by_loss))
 
     def _diverged(self, sign: str) -> UserError:
         return UserError(
