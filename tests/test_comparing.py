@@ -9,13 +9,13 @@ import composing
 import numpy as np
 import pytest
 from helpers import command, write_lines
-from sacrebleu.metrics import BLEU, CHRF
+from sacrebleu.metrics import BLEU, CHRF, TER
 from sacrebleu.significance import PairedTest
 
 from nmt.data.m2 import annotate, format_m2
 from nmt.errors import UserError
-from nmt.metrics.benchmarks import GleuBenchmark, MaxMatchBenchmark
 from nmt.metrics.config import ScoreConfig
+from nmt.metrics.corrections import GleuBenchmark, MaxMatchBenchmark
 from nmt.metrics.gleu import gleu
 from nmt.metrics.job import compare_files, score_files
 from nmt.metrics.maxmatch import MaxMatch, max_match
@@ -62,7 +62,7 @@ def composed(*arguments, file=None):
 
 
 def compared(hyp, **keys):
-    return compare_files(ScoreConfig(hyp=list(hyp), **{"ref": ["ref"], "src": "src"} | keys))
+    return compare_files(ScoreConfig(hyp=list(hyp), **{"ref": ["ref"], "src": "src"} | keys))[0]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +70,8 @@ def compared(hyp, **keys):
     [
         ({"lowercase": True, "tokenize": "char"}, BLEU(lowercase=True, tokenize="char"), "bs"),
         ({"metric": "chrf"}, CHRF(), "bs"),
+        ({"metric": "chrf++"}, CHRF(word_order=2), "bs"),
+        ({"metric": "ter"}, TER(), "bs"),
         ({"paired_test": "randomization"}, BLEU(), "ar"),
     ],
 )
@@ -135,9 +137,9 @@ def test_corrections_are_compared_as_by_scoring_each_sample(monkeypatch, metric,
 @pytest.mark.parametrize(("metric", "kind", "tolerance"), [("gleu", GleuBenchmark, 0.2), ("m2", MaxMatchBenchmark, 0)])
 def test_with_several_annotators_the_sentences_counts_add_up_to_the_plain_score(metric, kind, tolerance):
     keys = {"metric": metric, "ref": ["ref", "ref2"], "src": "src"}
-    plain = score_files(ScoreConfig(hyp="b", **keys))
+    (plain,) = score_files(ScoreConfig(hyp="b", **keys))
     benchmark = kind([annotate(source, own) for source, *own in zip(SRC, REF, TEXTS["ref2"], strict=True)])
-    assert abs(benchmark.score_totals(np.sum(benchmark.statistics(TEXTS["b"]), axis=0)) - plain.score) <= tolerance
+    assert abs(benchmark.score_totals(np.sum(benchmark.measure(TEXTS["b"])[1], axis=0)) - plain.score) <= tolerance
     assert compared("b", **keys).systems[0].score == plain
 
 

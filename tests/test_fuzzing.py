@@ -72,7 +72,7 @@ def test_m2(tmp_path):
         "".join(map(format_m2, sentences))
         hypotheses = write_lines(tmp_path / "hyp", [sentence.corrected()[-1] for sentence in sentences])
         for metric in ("m2", "gleu"):
-            assert 0 <= score_files(ScoreConfig(hyp=hypotheses, ref=[str(path)], metric=metric)).score <= 100
+            assert 0 <= score_files(ScoreConfig(hyp=hypotheses, ref=[str(path)], metric=metric))[0].score <= 100
 
     fuzz(path, correct_and_score, 60)
 

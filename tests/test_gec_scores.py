@@ -12,6 +12,7 @@ from plain_maxmatch import possible_counts
 import nmt
 from nmt.data.m2 import Annotated, GoldEdit, annotate, format_m2, read_m2
 from nmt.metrics.config import ScoreConfig
+from nmt.metrics.corrections import MaxMatchBenchmark
 from nmt.metrics.gleu import gleu
 from nmt.metrics.job import score_files
 from nmt.metrics.maxmatch import count_edits, max_match
@@ -74,7 +75,7 @@ def test_the_annotator_is_chosen_by_the_running_totals():
 def test_a_looping_hypothesis_is_one_wrong_edit_and_a_huge_one_is_refused():
     assert max_match(["She walked " + "to the home " * 300 + "yesterday ."], [GOLD]).proposed <= 3
     with pytest.raises(nmt.UserError, match="sentence 1 has 4000 tokens"):
-        max_match(["b " * 4000], [annotate("a " * 4000, ["a " * 4000])])
+        MaxMatchBenchmark([annotate("a " * 4000, ["a " * 4000])]).measure(["b " * 4000])
 
 
 def plain_gleu(hypotheses, sources, references):
@@ -110,7 +111,7 @@ def test_gleu_follows_its_formula():
 def test_gleu_of_jfleg_sources_is_the_published_one(real_data, part, published):
     stem = real_data / "jfleg" / part
     config = ScoreConfig(metric="gleu", hyp=f"{stem}.src", src=f"{stem}.src", ref=[f"{stem}.ref{n}" for n in range(4)])
-    assert score_files(config).score == pytest.approx(published, abs=1e-4)
+    assert score_files(config)[0].score == pytest.approx(published, abs=1e-4)
 
 
 @pytest.mark.parametrize("name", ["jfleg/test.ref.m2", "ua-gec/test.m2"])
@@ -131,7 +132,7 @@ def files(tmp_path):
 @pytest.mark.parametrize("metric", ["gleu", "m2"])
 def test_plain_references_and_m2_give_one_score(files, metric):
     plain = score_files(ScoreConfig(metric=metric, hyp=files["hyp"], src=files["src"], ref=[files["ref"]]))
-    assert 0 < plain.score < 100
+    assert 0 < plain[0].score < 100
     assert plain == score_files(ScoreConfig(metric=metric, hyp=files["hyp"], ref=[files["m2"]]))
 
 

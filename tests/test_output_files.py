@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import UNSEEN, snapshot, write_lines
+from helpers import UNSEEN, snapshot, without_checksums, write_lines
 
 from nmt.errors import UserError
 from nmt.files import atomic_path, remove_partial_files, write_bytes
@@ -161,9 +161,8 @@ def test_what_another_machine_or_an_older_release_left_goes_only_by_its_name(tmp
     [(b"caf\xe9\n", "line 51 is not utf-8"), (b"<2fr> A dog.\n", "line 51: ")],
 )
 def test_the_lines_before_a_bad_one_in_a_pipe_are_written(run, trained_copy, capfd, bad, message):
-    config = json.loads((trained_copy / "config.json").read_text())
-    config = {key: value for key, value in config.items() if "checksum" not in key} | {"tags": ["<2de> ", "<2it> "]}
-    (trained_copy / "config.json").write_text(json.dumps(config))
+    without_checksums(path := trained_copy / "config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tags": ["<2de> ", "<2it> "]}))
     pipe, end = os.pipe()
     os.write(end, "".join(f"<2de> {line}\n" for line in LINES).encode() + bad + b"<2de> A cat.\n")
     os.close(end)

@@ -4,22 +4,28 @@ import os
 import sys
 
 from nmt.cli.command import Command
+from nmt.log import log
 from nmt.metrics.config import ScoreConfig
 
 
 def _run(config: ScoreConfig) -> None:
     from nmt.metrics import job, report  # late, so that --help does not wait for sacrebleu
 
-    if isinstance(config.hyp, str):
-        print(report.format_score(job.score_files(config), config.format))
+    if config.sentence_level:
+        results = job.score_sentences(config)
+        for one in results:
+            log.info(f"{one.metric}|{one.signature}")
+        text = report.format_sentences(results, config.format)
+    elif isinstance(config.hyp, str):
+        text = report.format_scores(job.score_files(config), config.format)
     else:
-        text = report.format_comparison(job.compare_files(config), config.hyp, config.format)
-        sys.stdout.buffer.write(os.fsencode(f"{text}\n"))  # the files' names as typed, in any locale
+        text = report.format_comparisons(job.compare_files(config), config.hyp, config.format)
+    sys.stdout.buffer.write(os.fsencode(f"{text}\n"))  # the files' names as typed, in any locale
 
 
 main = Command(
     name="nmt-score",
-    summary="Score translations by BLEU or chrF, and corrections by GLEU or MaxMatch. Compare systems.",
+    summary="Score translations by BLEU, chrF or TER, and corrections by GLEU or MaxMatch. Compare systems.",
     example="nmt-score hyp=hyp.de ref=test.de metric=bleu",
     schema=ScoreConfig,
     run=_run,

@@ -1,17 +1,28 @@
 """The keys that say whether a file of sentences is a table of pairs."""
 
 import re
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from nmt.errors import UserError
 
 INPUT_FORMATS = ("auto", "text", "table")
 COLUMNS_DOC = "A table's source and target, by name or counted from 1, as [en,de] or [2,1]."
+_TELLING_ROWS = 1000
 _TABLE_NAME = re.compile(r"\.(tsv|csv|jsonl)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
 
 
 def table_suffix(path: str) -> str | None:
     return match[1].lower() if (match := _TABLE_NAME.search(str(path))) else None
+
+
+def is_named_table(path: str, lines: Iterable[str]) -> bool:
+    """Whether the name is a table's, and the file is not just one column of TSV."""
+    if (suffix := table_suffix(path)) != "tsv":
+        return bool(suffix)
+    rows = list(islice(filter(None, map(str.strip, lines)), _TELLING_ROWS))
+    return any("\t" in row for row in rows) or any(rows and all(mark in row for row in rows) for mark in ",;")
 
 
 def asks_for_table(input_format: str, columns: list[Any] | None) -> bool:

@@ -12,17 +12,17 @@ from typing import IO, Any
 from tqdm import tqdm
 
 from nmt.data.glossary import read_glossary
-from nmt.data.lines import is_rereadable, read_aligned
 from nmt.decode.config import TranslateConfig
 from nmt.decode.formats import Formatter, format_pair
 from nmt.decode.frontend import Frontend, alphabet_of
 from nmt.decode.glossary import Glossary
+from nmt.decode.inputs import Inputs
 from nmt.decode.output import check_files, open_output
 from nmt.decode.pipeline import score_windows, search_windows
 from nmt.decode.windows import full_windows, prompt_windows
 from nmt.decode.workers import Workers, load_workers
 from nmt.errors import UserError
-from nmt.log import log
+from nmt.log import log, silenced
 from nmt.ops.allocator import retain_freed_memory
 
 
@@ -30,6 +30,7 @@ def translate_file(config: TranslateConfig) -> None:
     if not config.model:
         raise UserError("give model=FOLDER, the out folder of a training run, or a hub name")
     check_files(config)
+    inputs = Inputs(config)
     entries = read_glossary(config.glossary) if config.glossary else None
     if entries:
         log.info(f"{len(entries):,} term(s), starting with {entries[0].source!r} as {entries[0].target!r}.")
@@ -39,7 +40,7 @@ def translate_file(config: TranslateConfig) -> None:
         frontend = Frontend(spec, config, alphabet_of(spec))
         glossary = frontend.glossary = Glossary(entries, spec, frontend.prefix) if entries else None
         stats = files.enter_context(open_output(config.stats)) if config.stats else None
-        counts = _translate_lines(frontend, workers, config, files.enter_context(open_output(config.output)))
+        counts = _translate_lines(inputs, frontend, workers, config, files.enter_context(open_output(config.output)))
         if glossary and not glossary.has_matched:
             log.warning(f"No source term of {config.glossary} is in the input; are its columns the right way round?")
         if stats:
@@ -47,13 +48,14 @@ def translate_file(config: TranslateConfig) -> None:
 
 
 def _translate_lines(
-    frontend: Frontend, workers: Workers, config: TranslateConfig, output: IO[str]
+    inputs: Inputs, frontend: Frontend, workers: Workers, config: TranslateConfig, output: IO[str]
 ) -> dict[str, float]:
-    paths = [config.input, *filter(None, [config.target, config.target_prefixes])]
-    is_file, started = all(map(is_rereadable, paths)), time.perf_counter()
-    # Reading a file through first finds a bad line at once, not hours in.
-    total = sum(1 for _ in read_aligned(paths, config.encoding)) if is_file else None
-    windows = (full_windows if is_file else prompt_windows)(read_aligned(paths, config.encoding))
+    is_file, started = inputs.are_files, time.perf_counter()
+    total = None
+    if is_file:  # reading it through first finds a bad line at once, not hours in
+        with silenced():
+            total = sum(1 for _ in inputs.rows())
+    windows = (full_windows if is_file else prompt_windows)(inputs.rows())
     first: list[tuple[str, ...]] | None = []
     while first == []:
         workers.check()

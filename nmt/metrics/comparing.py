@@ -10,13 +10,10 @@ from sacrebleu.metrics import base
 from sacrebleu.significance import PairedTest
 
 from nmt.errors import UserError
-from nmt.metrics.benchmarks import Benchmark
 from nmt.metrics.config import PAIRED_TESTS
-from nmt.metrics.scores import Score
+from nmt.metrics.scores import Benchmark, Rows, Score
 
 _NAME = "score"  # PairedTest files its results under the metric's name
-
-Rows = list[list[float]]
 
 
 @dataclass(frozen=True)
@@ -35,10 +32,9 @@ class Comparison:
 def compare(outputs: Sequence[Sequence[str]], benchmark: Benchmark, paired_test: str) -> Comparison:
     """The first output is the baseline, and may be the only one."""
     _check_seed()
-    if len(outputs[0]) < 2:
+    if len(benchmark.rows) < 2:
         raise UserError("one sentence gives no interval or p-value; use a longer test set, or hyp=FILE for the score")
-    scores = [benchmark.score(output) for output in outputs]
-    statistics: list[Any] = [benchmark.statistics(output) for output in outputs]
+    scores, statistics = zip(*map(benchmark.measure, outputs), strict=True)
     metric: Any = _CountedMetric(benchmark, scores[0].signature)
     # With n_ar_confidence=0, randomization takes its intervals from the default number of bootstrap samples.
     test = PairedTest(
@@ -51,7 +47,8 @@ def compare(outputs: Sequence[Sequence[str]], benchmark: Benchmark, paired_test:
         p_value = result.p_value
         if p_value is not None:
             p_value = 1.0 if result.score == results[0].score else max(p_value, _least_p_value(statistics[0], rows))
-        low, high = np.clip([result.mean - result.ci, result.mean + result.ci], 0, 100).tolist()
+        most = None if score.metric == "ter" else 100
+        low, high = np.clip([result.mean - result.ci, result.mean + result.ci], 0, most).tolist()
         systems.append(System(score, (low, high), p_value))
     return Comparison(str(signatures[_NAME]), systems)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from sacrebleu.metrics import BLEU
 
 _ORDERS = range(1, 5)
 _DRAWS = 500
@@ -35,6 +36,15 @@ def gleu(hypotheses: Sequence[str], sources: Sequence[str], references: Sequence
         drawn = (generator.random_sample(len(choices)) * choices).astype(int)
         scores.append(gleu_of_totals(rows[first_rows + drawn].sum(0)))
     return Gleu(float(np.mean(scores)), float(np.std(scores)))
+
+
+def sentence_gleu(hypothesis: str, source: str, references: Sequence[str]) -> float:
+    """The mean over the references, smoothed as sentence BLEU is. JFLEG's smoothing gives any lone word 100."""
+    scores = [
+        BLEU.compute_bleu(counts[:4], counts[4:], counts[4], length, "exp", effective_order=True).score
+        for length, *counts in _statistics(hypothesis, source, references)
+    ]
+    return min(float(np.mean(scores)), 100.0)
 
 
 def mean_statistics(hypothesis: str, source: str, references: Sequence[str]) -> list[float]:

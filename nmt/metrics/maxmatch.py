@@ -37,6 +37,14 @@ def is_within_limit(source: str, hypothesis: str) -> bool:
     return (len(source.split()) + 1) * (len(hypothesis.split()) + 1) <= _MOST_NODES
 
 
+def check_limit(source: str, hypothesis: str, number: int) -> None:
+    if not is_within_limit(source, hypothesis):
+        raise UserError(
+            f"sentence {number} has {len(source.split())} tokens and its correction {len(hypothesis.split())}, "
+            f"too many for MaxMatch; split it, so that their product is below {_MOST_NODES:,}"
+        )
+
+
 def max_match(hypotheses: Sequence[str], gold: Sequence[Annotated]) -> MaxMatch:
     return running_totals(hypotheses, gold)[-1]
 
@@ -44,13 +52,8 @@ def max_match(hypotheses: Sequence[str], gold: Sequence[Annotated]) -> MaxMatch:
 def running_totals(hypotheses: Sequence[str], gold: Sequence[Annotated]) -> list[MaxMatch]:
     """Zeros, then the totals after each sentence, which is scored against the annotator who leaves them best."""
     totals = [MaxMatch(0, 0, 0)]
-    for number, (hypothesis, annotated) in enumerate(zip(hypotheses, gold, strict=True), 1):
+    for hypothesis, annotated in zip(hypotheses, gold, strict=True):
         source, tokens = annotated.source.split(), hypothesis.split()
-        if not is_within_limit(annotated.source, hypothesis):
-            raise UserError(
-                f"sentence {number} has {len(source)} tokens and its correction {len(tokens)}, too many for MaxMatch; "
-                f"split it, so that their product is below {_MOST_NODES:,}"
-            )
         total = totals[-1]
         choices = (
             MaxMatch(total.correct + one.correct, total.proposed + one.proposed, total.gold + one.gold)

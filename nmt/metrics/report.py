@@ -7,21 +7,39 @@ from typing import Any
 
 from nmt.data.lines import display_name
 from nmt.metrics.comparing import Comparison
+from nmt.metrics.job import SentenceScores
 from nmt.metrics.scores import Score
 
 
-def format_score(score: Score, form: str) -> str:
-    return json.dumps(_record(score)) if form == "json" else score.summary
+def format_scores(scores: Sequence[Score], form: str) -> str:
+    return _json(list(map(_record, scores))) if form == "json" else "\n".join(score.summary for score in scores)
 
 
-def format_comparison(comparison: Comparison, paths: Sequence[str], form: str) -> str:
-    if form != "json":
-        return _table(comparison, paths)
+def format_sentences(results: Sequence[SentenceScores], form: str) -> str:
+    """A line for each line of the input."""
+    metrics, rows = [one.metric for one in results], zip(*(one.scores for one in results), strict=True)
+    if form == "json":
+        return "\n".join(json.dumps(dict(zip(metrics, row, strict=True))) for row in rows)
+    return "\n".join("\t".join("nan" if score is None else f"{score:.2f}" for score in row) for row in rows)
+
+
+def format_comparisons(comparisons: Sequence[Comparison], paths: Sequence[str], form: str) -> str:
+    if form == "json":
+        return _json([_comparison_record(one, paths) for one in comparisons])
+    return "\n\n".join(_table(one, paths) for one in comparisons)
+
+
+def _json(records: list[dict[str, Any]]) -> str:
+    """One metric gives an object and several a list, as in sacrebleu."""
+    return json.dumps(records if len(records) > 1 else records[0])
+
+
+def _comparison_record(comparison: Comparison, paths: Sequence[str]) -> dict[str, Any]:
     systems = [
         {"hyp": path, **_record(system.score), "interval": system.interval, "p_value": system.p_value}
         for path, system in zip(paths, comparison.systems, strict=True)
     ]
-    return json.dumps({"signature": comparison.signature, "systems": systems})
+    return {"signature": comparison.signature, "systems": systems}
 
 
 def _record(score: Score) -> dict[str, Any]:
@@ -32,7 +50,7 @@ def _record(score: Score) -> dict[str, Any]:
 
 def _table(comparison: Comparison, paths: Sequence[str]) -> str:
     metric = comparison.systems[0].score.summary.partition("|")[0]
-    rows = [["system", metric, "95% interval", "p-value"]]
+    rows = [["system", "TER (lower is better)" if metric == "TER" else metric, "95% interval", "p-value"]]
     for path, system in zip(paths, comparison.systems, strict=True):
         interval = "{:.2f} to {:.2f}".format(*system.interval)
         p_value = "baseline" if system.p_value is None else f"{system.p_value:.4f}"

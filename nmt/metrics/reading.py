@@ -1,0 +1,154 @@
+"""The files of `nmt-score`: plain text, tables of pairs, M2, and what `nmt-translate` writes."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from pathlib import Path
+
+from nmt.data.corpus import is_table, parse_pairs
+from nmt.data.input_format import asks_for_table, is_named_table
+from nmt.data.lines import STANDARD_STREAM, align, display_name, peek, read_lines
+from nmt.data.m2 import Annotated, is_m2, parse_m2
+from nmt.errors import UserError
+from nmt.log import log
+from nmt.metrics.config import CORRECTION_METRICS, ScoreConfig
+from nmt.options import path_list
+
+_OUR_JSON = re.compile(r'\s*\{\s*"hypotheses"\s*:')
+_NBEST = re.compile(r"\d+\t-?(\d+\.\d{4}|inf)\t")
+_DIFF = re.compile(r"\[-[^\[\]]+-\]\{\+[^{}]+\+\}")
+_AS_TEXT = "input_format=text if each whole line is a sentence"
+
+
+@dataclass
+class Texts:
+    """Each list of lines has the same length."""
+
+    outputs: list[list[str]]
+    references: list[list[str]]
+    sources: list[str] = field(default_factory=list)
+    gold: list[Annotated] = field(default_factory=list)  # if the references are M2
+
+
+def read_texts(config: ScoreConfig) -> Texts:
+    hyps, refs = path_list(config.hyp), path_list(config.ref)
+    corrects = any(metric in CORRECTION_METRICS for metric in path_list(config.metric))
+    srcs = [config.src] if config.src and corrects else []
+    files = _read_all([*hyps, *refs, *srcs], config.encoding)
+    outputs = [_read_output(path, files[path], config) for path in hyps]
+    # M2 need have no edit, but a text's first lines may start with the word S too.
+    if any(_is_m2(files[path], needs_edit=not corrects or bool(srcs)) for path in refs):
+        if len(refs) > 1:
+            raise UserError("an M2 file holds all its annotators; give it as the only ref")
+        return _with_m2(_aligned(outputs, hyps), hyps[0], files[refs[0]], refs[0])
+    have_tabs = all(_has_tabs(lines) for lines in outputs)
+    sides = {path: _read_sides(path, files[path], config, have_tabs) for path in dict.fromkeys([*refs, *srcs])}
+    for path, lines in zip(hyps, outputs, strict=True):
+        if config.input_format != "text" and _has_tabs(lines) and not _has_tabs(sides[refs[0]][-1]):
+            raise UserError(f"{display_name(path)} has columns; give only its translations as hyp, or {_AS_TEXT}")
+    sources = [path for path in srcs or refs if srcs or len(sides[path]) > 1][:1]
+    columns = [*outputs, *(sides[path][-1] for path in refs), *(sides[path][0] for path in sources)]
+    columns = _aligned(columns, [*hyps, *refs, *sources])
+    if not columns[0]:
+        raise UserError(f"there is nothing to score: {display_name(hyps[0])} and its references are empty")
+    source_lines = columns.pop() if sources else []
+    return Texts(columns[: len(hyps)], columns[len(hyps) :], source_lines)
+
+
+def _read_all(paths: list[str], encoding: str) -> dict[str, list[str]]:
+    """A line of each in turn, since one program may be filling several pipes."""
+    for path in paths:
+        if paths.count(path) > 1 and (path == STANDARD_STREAM or Path(path).is_fifo()):
+            raise UserError(f"{display_name(path)} can be read only once; give files for all but one of its uses")
+    files: dict[str, list[str]] = {path: [] for path in paths}
+    for row in zip_longest(*(read_lines(path, encoding) for path in files)):
+        for lines, line in zip(files.values(), row, strict=True):
+            if line is not None:
+                lines.append(line)
+    for path, lines in files.items():
+        if len(lines) == 1 and "\r" in lines[0].strip():
+            raise UserError(f"{display_name(path)} ends its lines with CR alone; save it with LF or CRLF")
+    return files
+
+
+def _aligned(files: list[list[str]], paths: list[str]) -> list[list[str]]:
+    count = sum(1 for _ in align(list(map(iter, files)), paths))
+    return [lines[:count] for lines in files]
+
+
+def _is_m2(lines: list[str], needs_edit: bool = True) -> bool:
+    return is_m2(peek(iter(lines))[0]) and (not needs_edit or any("|||" in line for line in lines))
+
+
+def _has_tabs(lines: list[str]) -> bool:
+    texts = [text for line in lines if (text := line.strip())]
+    return 2 * sum("\t" in text for text in texts) > len(texts)
+
+
+def _read_output(path: str, lines: list[str], config: ScoreConfig) -> list[str]:
+    name, first = display_name(path), next(filter(str.strip, lines), "")
+    if config.input_format == "text":
+        return lines
+    if _OUR_JSON.match(first):
+        return _best_texts(lines, name)
+    cure = "give the corrected text, as format=text writes it"
+    if _is_m2(lines):
+        raise UserError(f"{name} is M2; {cure}")
+    if any(map(_DIFF.search, lines)):
+        raise UserError(f"{name} has the marks of format=diff; {cure}, or {_AS_TEXT}")
+    if _NBEST.match(first):
+        raise UserError(f"{name} is an n-best list; translate with nbest=1, or with format=jsonl")
+    if is_named_table(path, lines) or (is_table(iter(lines))[0] and not _has_tabs(lines)):
+        raise UserError(f"{name} is a table; give only its translations as hyp, or {_AS_TEXT}")
+    return lines
+
+
+def _best_texts(lines: list[str], name: str) -> list[str]:
+    texts = []
+    for number, line in enumerate(lines, 1):
+        try:
+            texts += [json.loads(line)["hypotheses"][0]["text"].replace("\n", " ")] if line.strip() else []
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+            raise UserError(f"{name}, line {number} is not as format=jsonl writes it; translate again") from None
+    return texts
+
+
+def _read_sides(path: str, lines: list[str], config: ScoreConfig, outputs_have_tabs: bool) -> list[list[str]]:
+    """The sentences of a plain file, or the sources and the targets of a table."""
+    name = display_name(path)
+    is_asked = asks_for_table(config.input_format, config.columns)
+    if config.input_format == "text":
+        return [lines]
+    if _OUR_JSON.match(next(filter(str.strip, lines), "")):
+        return [_best_texts(lines, name)]
+    if _is_m2(lines):
+        return [[one.source for one in parse_m2(lines, name)]]
+    has_columns = is_table(iter(lines))[0]
+    if is_named_table(path, lines) or (is_asked and (has_columns or path == path_list(config.ref)[0])):
+        return _table_sides(lines, name, config)
+    if not _has_tabs(lines):  # then a header or JSON tells a table
+        return _table_sides(lines, name, config) if has_columns else [lines]
+    if not outputs_have_tabs:
+        raise UserError(f"most lines of {name} have a tab; give input_format=table if it holds pairs, or {_AS_TEXT}")
+    log.warning(f"Most lines of {name} and of hyp have a tab, and each whole line is scored as one sentence.")
+    return [lines]
+
+
+def _table_sides(lines: list[str], name: str, config: ScoreConfig) -> list[list[str]]:
+    try:
+        pairs = list(parse_pairs(iter(lines), name, config.columns, "columns"))
+    except UserError as error:
+        raise UserError(f"{error}; if it is no table, give input_format=text") from None
+    return [[source for source, _ in pairs], [target for _, target in pairs]]
+
+
+def _with_m2(outputs: list[list[str]], hyp: str, lines: list[str], ref: str) -> Texts:
+    gold = list(parse_m2(lines, display_name(ref)))
+    if len(outputs[0]) < len(gold) or any(line.strip() for output in outputs for line in output[len(gold) :]):
+        raise UserError(
+            f"{display_name(hyp)} has {len(outputs[0])} lines, but {display_name(ref)} has "
+            f"{len(gold)} sentences; correct the text of its S lines"
+        )
+    references = zip_longest(*(one.corrected() for one in gold), fillvalue="")
+    return Texts([output[: len(gold)] for output in outputs], list(map(list, references)), gold=gold)
