@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+from nmt import UserError
 from nmt.ops import native
 from nmt.ops.attention import Mask, attention, attention_reference
 from nmt.ops.dropout import dropout
@@ -17,6 +18,12 @@ def loss_inputs(tokens=37, size=101):
         torch.randn(size, 16).requires_grad_(),
         torch.randint(size, (tokens,)),
     )
+
+
+def test_a_second_derivative_is_refused_and_not_given_without_some_terms():
+    hidden, weight, labels = loss_inputs()
+    with pytest.raises(UserError, match="second derivatives"):
+        torch.autograd.grad(softmax_loss(hidden.tanh(), weight, labels, 0.0), hidden, create_graph=True)
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from nmt.ops.dropout import dropout
 from nmt.ops.finish import Draw
+from nmt.ops.gradients import first_order_only
 from nmt.ops.native import Kernels, training_kernels
 
 # In the order of `Activation` in kernels/activation.h.
@@ -47,7 +47,7 @@ class _Activate(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
         gradients = [None if one is None else torch.empty_like(one) for one in inputs]

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from nmt.ops.gradients import first_order_only
 from nmt.ops.native import Kernels, training_kernels
 
 
@@ -50,7 +50,7 @@ class _LSTMCell(torch.autograd.Function):
         return output, new_memory
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, of_output: Tensor, of_new_memory: Tensor) -> tuple[Tensor | None, ...]:
         gates, memory, new_memory = ctx.saved_tensors
         of_gates, of_memory = torch.empty_like(gates), torch.empty_like(memory)

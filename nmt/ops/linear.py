@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from nmt.ops.activation import ACTIVATIONS, activate
 from nmt.ops.dropout import dropout
 from nmt.ops.finish import Draw, Finish
+from nmt.ops.gradients import first_order_only
 from nmt.ops.native import Kernels, training_kernels
 from nmt.ops.precision import compute_dtype
 from nmt.ops.products import as_matrix, sparse_product, weight_gradient
@@ -71,7 +71,7 @@ class _Linear(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight, y), kernels, needs = ctx.saved_tensors, ctx.kernels, ctx.needs_input_grad
         inner = gradient = gradient.contiguous()  # inner is the gradient at the product

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nmt.ops.finish import Finish
+from nmt.ops.gradients import first_order_only
 from nmt.ops.native import Kernels, training_kernels
 from nmt.ops.precision import compute_dtype
 from nmt.ops.products import Matrix, as_matrix
@@ -124,6 +125,7 @@ class _ChunkedSoftmaxLoss(torch.autograd.Function):
         return loss
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         # The saved gradients are in fp32, so the token count and fp16's loss scale are applied without underflow.
         gradients = [None if gradient is None else gradient * scale for gradient in ctx.saved_tensors]

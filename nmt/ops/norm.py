@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from nmt.ops.gradients import first_order_only
 from nmt.ops.native import Kernels, training_kernels
 from nmt.ops.precision import cast_once, compute_dtype
 
@@ -57,7 +57,7 @@ class _Normalise(torch.autograd.Function):
         return normalise_in_kernel(kernels, x, gain, bias, epsilon, dtype), x
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, gradient: Tensor | None, bypassed: Tensor | None) -> tuple[Tensor | None, ...]:
         if gradient is None:
             return bypassed, *[None] * 5

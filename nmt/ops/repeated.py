@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from nmt.ops.finish import Finish
+from nmt.ops.gradients import first_order_only
 from nmt.ops.native import Kernels, training_kernels
 from nmt.ops.precision import compute_dtype
 from nmt.ops.products import as_matrix, weight_gradient
@@ -82,7 +82,7 @@ class _OneStep(torch.autograd.Function):
         return tape.onward(x)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.needs_input_grad[1]:
             ctx.tape.steps.setdefault(torch._C._current_graph_task_id(), []).append((*ctx.saved_tensors, gradient))
@@ -96,7 +96,7 @@ class _AllSteps(torch.autograd.Function):
         return weight.new_empty(())
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         steps, kernels = ctx.tape.steps.pop(torch._C._current_graph_task_id()), ctx.tape.kernels
         inputs, gradients = (torch.cat(parts, dim=-2) for parts in zip(*steps, strict=True))

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from nmt.ops.finish import Draw
+from nmt.ops.gradients import first_order_only
 from nmt.ops.layout import Sides
 from nmt.ops.native import Kernels, Numbers
 
@@ -58,7 +58,7 @@ class _Attend(torch.autograd.Function):
         return context
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
         gradients = [torch.empty_like(one) for one in inputs]

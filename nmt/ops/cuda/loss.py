@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from nmt.ops.cuda import ALIGNMENT, launch
 from nmt.ops.finish import Finish
+from nmt.ops.gradients import first_order_only
 from nmt.ops.precision import compute_dtype
 
 _CHUNK_BYTES = 2**29  # of logits alive at a time
@@ -88,5 +89,6 @@ class _FusedLoss(torch.autograd.Function):
         return losses.sum()
 
     @staticmethod
+    @first_order_only
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         return *(None if gradient is None else gradient * scale for gradient in ctx.saved_tensors), *[None] * 4
