@@ -1,5 +1,6 @@
 """Standard streams that were closed when the program started, as by `2>&-`."""
 
+import io
 import os
 import sys
 
@@ -21,4 +22,5 @@ def reopen_closed(*names: str) -> None:
     for name in names:
         if getattr(sys, name) is None:  # not on the descriptor, which one of the program's files may have taken
             _, flags, mode = _STREAMS[name]
-            setattr(sys, name, os.fdopen(os.open(os.devnull, flags), mode, encoding="utf-8", errors="replace"))
+            file = io.FileIO(os.open(os.devnull, flags), mode)
+            setattr(sys, name, io.TextIOWrapper(file, "utf-8", "replace", write_through=True))
