@@ -10,12 +10,13 @@ from pathlib import Path
 import memory_model
 import pytest
 import torch
-from helpers import MODELS, UNSEEN, command, events, small_run, small_run_keys, without_checksums
+from helpers import CPU, MODELS, UNSEEN, build, command, events, small_run, small_run_keys, without_checksums
 from memory_model import MemoryModel
 from sacrebleu import corpus_bleu
 from safetensors.torch import load_file
 
 import nmt
+from nmt.train.updater import needs_loss_scale
 
 SOURCES, REFERENCES = zip(*UNSEEN, strict=True)
 SCRIPT = """
@@ -143,3 +144,11 @@ class Demanding(MemoryModel):
 def test_an_authors_mistake_is_named(target, arguments, message):
     with pytest.raises(nmt.UserError, match=message):
         nmt.check_model(nmt.CustomConfig(target, **arguments))
+
+
+def test_the_loss_is_scaled_wherever_autocast_would_run_an_rnn_in_fp16():
+    plain, recurrent, gpu = build(MODELS["example"]), build(MODELS["example"]), torch.device("cuda")
+    recurrent.rnn = torch.nn.GRU(4, 4)
+    assert needs_loss_scale(recurrent, torch.bfloat16, gpu) and needs_loss_scale(plain, torch.float16, CPU)
+    assert not any(needs_loss_scale(model, torch.bfloat16, gpu) for model in (plain, build(MODELS["lstm"])))
+    assert not needs_loss_scale(recurrent, torch.bfloat16, CPU) and not needs_loss_scale(recurrent, torch.float32, gpu)

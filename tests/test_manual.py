@@ -62,7 +62,7 @@ def test_the_keys_in_the_prose_exist():
     sections = "|".join({name.partition(".")[0] for name in known if "." in name})
     # A file such as train.en looks like a key, but has neither a value after it nor an underscore.
     named = _in_prose(rf"(?<![\w./=\[,-])(?:{sections})\.(?:[\w.]+(?==)|[\w.]*_\w*)")
-    assert [(page, key) for page, key in named if re.sub(r"mix\.\w+", "mix.NAME", key) not in known] == []
+    assert [(page, key) for page, key in named if re.sub(r"(mix|valid_sets)\.\w+", r"\1.NAME", key) not in known] == []
 
 
 def test_the_python_names_in_the_prose_exist():

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nmt.data.batch import Batch
 from nmt.models.contract import Loss, Model
+from nmt.models.lstm import LSTM
 from nmt.models.weights import distinct_weights, load_weights
 from nmt.ops.products import casting_once
 from nmt.train.optimizers import OptimizerConfig
@@ -25,6 +26,12 @@ class Outcome(NamedTuple):
     metrics: dict[str, Tensor]  # sums over this rank's tokens
 
 
+def needs_loss_scale(model: Model, dtype: torch.dtype, device: torch.device) -> bool:
+    """Asked for bf16, autocast runs cuDNN's RNNs in fp16, where gradients underflow. Our own LSTM casts for itself."""
+    has_rnn = not isinstance(model, LSTM) and any(isinstance(module, torch.nn.RNNBase) for module in model.modules())
+    return dtype == torch.float16 or (dtype == torch.bfloat16 and device.type == "cuda" and has_rnn)
+
+
 class Updater:
     """Owns the weights, which stay in fp32 whatever `dtype` the products are computed in."""
 
@@ -38,7 +45,7 @@ class Updater:
         self._own = replaying(model, dtype, self.device) if replays else model
         self.passes_to_warm_up = 1 if self._own is model else PASSES_TO_CAPTURE
         self._optimizer = config.build(config.groups(model, dtype))
-        self._scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
+        self._scaler = torch.amp.GradScaler(self.device.type, enabled=needs_loss_scale(model, dtype, self.device))
         self._shared: DistributedDataParallel | None = None
         self._updates = 0
         self._frozen: dict[str, tuple[Tensor, Tensor]] = {}  # rows and their values, by parameter name
