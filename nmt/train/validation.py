@@ -15,7 +15,7 @@ from torch import Tensor
 from nmt.data.batch import TokenPairs
 from nmt.data.buckets import bucket_pairs
 from nmt.data.corpus import Pair
-from nmt.data.m2 import Annotated, annotate
+from nmt.data.m2 import Annotated
 from nmt.data.store import Sentences
 from nmt.data.tokenizer import Tokenizer
 from nmt.decode.config import SearchConfig
@@ -26,8 +26,7 @@ from nmt.decode.windows import full_windows
 from nmt.decode.workers import Workers, ready_to_decode, replica_of, start_engines
 from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS
-from nmt.metrics.gleu import gleu
-from nmt.metrics.maxmatch import is_within_limit, max_match
+from nmt.metrics.corrections import correction_scores, plain_gold
 from nmt.metrics.scores import Scorer
 from nmt.models.contract import Model
 from nmt.models.custom import CustomConfig
@@ -199,11 +198,5 @@ class _SetValidator:
         if self._metric not in CORRECTION_METRICS:
             return {}
         pairs = zip(self._sources, self._references, strict=True)
-        gold = self._gold or [annotate(source, [reference]) for source, reference in pairs]
-        if self._metric == "gleu":
-            return {"gleu": gleu(hypotheses, self._sources, [sentence.corrected() for sentence in gold]).score}
-        rows = [row for row, sentence in enumerate(gold) if is_within_limit(sentence.source, hypotheses[row])]
-        if len(rows) < len(gold):
-            log.warning(f"F0.5 leaves out {len(gold) - len(rows)} validation sentences that are too long for it.")
-        result = max_match([hypotheses[row] for row in rows], [gold[row] for row in rows])
-        return {"precision": result.precision, "recall": result.recall, "m2": result.score}
+        gold = self._gold or [plain_gold(source, [reference]) for source, reference in pairs]
+        return correction_scores(self._metric, hypotheses, gold)
