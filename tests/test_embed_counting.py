@@ -165,9 +165,13 @@ def test_spark_writes_the_same_shards(spark, counted, tmp_path, monkeypatch):
     assert spark.getActiveSession() is None
 
 
-@pytest.mark.parametrize(("name", "message"), [("latin", "latin is not utf-8 text"), ("missing", "Spark.*missing")])
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("latin", "latin is not utf-8 text"), ("wide", "looks like UTF-16"), ("missing", "Spark.*missing")],
+)
 def test_sparks_failures_take_one_line(spark, tmp_path, name, message):
     (tmp_path / "latin").write_bytes("un été\n".encode("latin-1"))
+    (tmp_path / "wide").write_bytes("a dog\n".encode("utf-16-le"))
     with pytest.raises(nmt.UserError, match=message) as raised:
         count(tmp_path / "shards", {"spark": True}, input=str(tmp_path / name))
     assert len(str(raised.value)) < 500 and not Shards.are_in(tmp_path / "shards")

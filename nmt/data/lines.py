@@ -99,7 +99,7 @@ def _decode_lines(source: BinaryIO, name: str, encoding: str, other_cure: str, i
         ):
             while line := file.readline(MAX_LINE_BYTES + len("\ufeff\r\n")):
                 number += 1
-                if number < 3 and _looks_like_utf16(line, number):
+                if number < 3 and looks_like_utf16(line, number):
                     raise refusal(number, ", and looks like UTF-16")
                 if UNDECODABLE in line and is_strict:
                     raise refusal(number)
@@ -114,7 +114,7 @@ def _decode_lines(source: BinaryIO, name: str, encoding: str, other_cure: str, i
         raise UserError(f"unknown encoding {encoding!r}; use a name such as utf-8, utf-16 or latin-1") from None
 
 
-def _looks_like_utf16(line: str, number: int) -> bool:
+def looks_like_utf16(line: str, number: int) -> bool:
     """Without a byte order mark it is often valid UTF-8, with a control character beside each letter and each LF."""
     runs = len(_HIGH_BYTES.findall(line[:1000]))
     has_wide_end = (number == 2 and line.startswith("\0")) or (line.endswith("\0\n") and "\0 " in line)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from nmt.data.lines import MAX_LINE_BYTES, trimmed
+from nmt.data.lines import MAX_LINE_BYTES, looks_like_utf16, trimmed
 from nmt.embed.config import EmbedConfig
 from nmt.embed.grid import Grid, count_windows
 from nmt.embed.shards import Counts
@@ -90,7 +90,10 @@ def _lines(session: Any, path: str, encoding: str) -> Any:
     if not (files := table.inputFiles()):
         raise UserError(f"Spark finds no text in {path}; it passes over empty files, and names that start with _ or .")
     log.info(f"Spark reads {len(files)} file(s) for {path}.")
-    return table.select(table.value.cast("binary")).rdd.map(partial(_decode, path, encoding))
+    rows = table.select(table.value.cast("binary"))
+    if any(looks_like_utf16(row[0].decode("latin-1"), number) for number, row in enumerate(rows.head(2), 1)):
+        raise UserError(f"{path} looks like UTF-16; give Spark UTF-8, plain or in .gz or .bz2")
+    return rows.rdd.map(partial(_decode, path, encoding))
 
 
 def _decode(path: str, encoding: str, row: tuple[bytes]) -> str:
