@@ -98,6 +98,7 @@ def test_a_wide_beam_finds_every_output_that_holds_the_terms_with_room_to_spare(
         ("Ice cream, ice and icecream.", ["Eiscreme", "Eis"]),
         ("ice cream cake shop", ["Eis", "Konditorei"]),
         ("The DOG's hot-dog dogs", ["Hund", "Hund"]),
+        ("I won't go, but she won the T", ["gewann"]),
         ("The US helps us", ["USA"]),
         ("a bill for Bill, and a BILL", ["Rechnung", "Willi", "Rechnung"]),
         ("Cafe\u0301 o’clock, ice\xa0 cream", ["Kaffee", "Uhr", "Eiscreme"]),
@@ -110,7 +111,7 @@ def test_a_wide_beam_finds_every_output_that_holds_the_terms_with_room_to_spare(
 def test_the_longest_match_of_whole_words_wins(translator, line, expected):
     terms = {"ice": "Eis", "ice cream": "Eiscreme", "cream cake shop": "Konditorei", "dog": "Hund", "US": "USA"}
     terms |= {"bill": "Rechnung", "Bill": "Willi", "café": "Kaffee", "o'clock": "Uhr", "C++": "Cpp", "电脑": "Rechner"}
-    terms |= {"T-shirt": "Leibchen", "Straße": "Gasse"}
+    terms |= {"T-shirt": "Leibchen", "Straße": "Gasse", "won": "gewann"}
     assert [term.text for _, term in Glossary(entries_of(terms), translator._spec, "").find(line)] == expected
 
 

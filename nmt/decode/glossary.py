@@ -67,7 +67,9 @@ class Glossary:
             (start, length, entry)
             for start, word in enumerate(words)
             for length in self._lengths.get(word.lstrip().casefold(), ())
-            if start + length <= len(words) and (entry := self._entry(_unspaced(words[start : start + length])))
+            if start + length <= len(words)
+            and _folded(words[start + length : start + length + 2]) != ("'", "t")  # won't does not hold won
+            and (entry := self._entry(_unspaced(words[start : start + length])))
         ]
         if not matches:
             return []
