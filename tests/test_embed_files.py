@@ -66,8 +66,10 @@ def test_a_run_without_checksums_resumes(stopped, tmp_path, caplog, monkeypatch)
     config, unbroken = stopped
     for path in tmp_path.glob("v.work/checkpoints/*.safetensors"):
         with safe_open(path, "pt") as file:
-            metadata = {key: value for key, value in file.metadata().items() if key == "nmt"}
-        save_file({name: tensor.clone() for name, tensor in load_file(path).items()}, path, metadata or None)
+            header = json.loads(file.metadata()["nmt"])
+        del header["checksum"]
+        metadata = {"nmt": json.dumps(header)} if header else None
+        save_file({name: tensor.clone() for name, tensor in load_file(path).items()}, path, metadata)
     path, status = tmp_path / "v.work" / config.method / "manifest.json", Path(config.input).stat()
     manifest = json.loads(path.read_bytes())
     del manifest["checksums"]
