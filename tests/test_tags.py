@@ -133,3 +133,11 @@ def test_the_tag_steers_the_output(config, tmp_path):
     last = events(folder, "valid")[-1]  # validation has a tag of its own, which is no part of its text
     assert last["valid_loss"] < 0.5
     assert all((one["output"], one["source"] in english) == (one["reference"], True) for one in last["samples"])
+
+
+def test_validation_gets_the_tag_that_every_corpus_has(config, tmp_path):
+    config.data.train.tag, config.train.max_steps, results = "<2de>", 1, []
+    for name, tag, typed in [("given", "<2de>", ""), ("unset", None, ""), ("typed", None, "<2de> ")]:
+        config.data.valid = table(tmp_path / f"{name}.tsv", [(f"{typed}The baker paid.", "Er hat bezahlt.")], tag=tag)
+        results.append(events(nmt.fit(replace(config, out=str(tmp_path / name))), "valid")[0]["valid_loss"])
+    assert results[0] == results[1] == results[2]

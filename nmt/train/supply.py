@@ -38,10 +38,6 @@ def supply(config: TrainConfig, data: PreparedData, ranks: Ranks) -> Iterator[tu
     if len(parts) > 1:
         shares = ", ".join(f"{part.epoch_size} from {key}" for key, part in zip(data.sizes, parts, strict=True))
         log.info(f"Pairs in an epoch: {shares}.")
-    if len(config.data.tags()) == len(parts) and not config.data.valid_corpus().source_prefix():
-        log.warning(
-            "Every training corpus has a tag, but data.valid has none; set data.valid.tag, unless its text has them."
-        )
     corruption, valid = ranks.once(partial(learn_noise, config.data, data))
     sampling = Sampling(config.data, data) if sampled_corpora(config.data) else None
     transforms = [transform for transform in (corruption, sampling) if transform]

@@ -139,6 +139,8 @@ class _SetValidator:
 
     def __init__(self, valid: ValidSet, spec: ModelSpec, config: TrainConfig, batch_tokens: int, ranks: Ranks) -> None:
         key, pairs, self._gold, prefix, tokenize = valid
+        if not prefix and len(tags := spec.usage.tags) == 1 and not any(one.startswith(tags) for one, _ in pairs):
+            prefix = tags[0]  # as nmt-translate adds a sole tag
         self._metric, self._ranks = config.train.valid_metric, ranks
         self._search = SearchConfig(beam=config.train.valid_beam, source_prefix=prefix)
         if config.train.micro_batch_tokens:  # memory is short
