@@ -64,7 +64,12 @@ def holds_text(spec: Field[Any]) -> bool:
 
 
 def check_options(config: Any, prefix: str = "", *, types_only: bool = False) -> None:
-    """Each value must have its field's type, and lie in its range or among its choices."""
+    """Each value must have its field's type, and lie in its range or among its choices.
+
+    numpy's scalars are replaced by Python's.
+    """
+    if not is_dataclass(config) or isinstance(config, type):
+        raise UserError(f"give a config, such as nmt.TrainConfig(...) or nmt.EmbedConfig(...), not {_shown(config)}")
     for spec in fields(config):
         if (value := getattr(config, spec.name)) is spec.default:
             continue
@@ -76,6 +81,8 @@ def check_options(config: Any, prefix: str = "", *, types_only: bool = False) ->
                 _check_section(f"{key}.{name}", one, get_args(spec.type)[1])
         elif "doc" in spec.metadata:
             _check_value(key, spec, value, types_only)
+            if spec.type is not Any and hasattr(value, "item"):  # numpy's scalars suit neither JSON nor torch
+                setattr(config, spec.name, value.item())
         elif is_dataclass(spec.type) or (is_dataclass(value) and not isinstance(value, type)):
             _check_section(key, value, spec.type if is_dataclass(spec.type) else object)
 

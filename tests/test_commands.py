@@ -9,11 +9,13 @@ from pathlib import Path
 import composing
 import pytest
 import sacrebleu
+import sentencepiece
 import yaml
 from helpers import UNSEEN, events, small_run_keys, write_lines
 
 import nmt
 from nmt.models.config import load_preset, preset_names
+from nmt.models.folder import load_spec
 from nmt.options import walk_options
 
 SOURCES, REFERENCES = map(list, zip(*UNSEEN[:8], strict=True))
@@ -131,10 +133,24 @@ def test_help_lists_every_key(run, name):
     assert "Example:" in text and [key for key in keys if not re.search(rf"  {key}(=|\.NAME)", text)] == []
 
 
-def test_each_job_of_a_multirun_has_its_own_folder_and_nothing_else_is_left(run, corpus, tmp_path):
-    assert run("train", *small_run_keys(corpus, "2024"), "train.max_steps=1", "seed=1,2", "--multirun") == ""
-    assert [path.name for path in tmp_path.iterdir()] == ["2024"]
+def test_a_sweep_prepares_its_data_once_and_ends_with_its_scores(run, corpus, tmp_path, monkeypatch):
+    trainings, train = [], sentencepiece.SentencePieceTrainer.train
+    monkeypatch.setattr(sentencepiece.SentencePieceTrainer, "train", lambda **keys: trainings.append(train(**keys)))
+    table = run("train", *small_run_keys(corpus, "2024"), "train.max_steps=1", "seed=1,2", "--multirun")
+    assert [path.name for path in tmp_path.iterdir()] == ["2024"] and len(trainings) == 1
     assert events("2024/seed=1") != events("2024/seed=2")
+    head, *rows = map(str.split, table.splitlines())
+    assert [(row[0], row[head.index("BLEU")]) for row in rows] == [
+        (job, f"{events(f'2024/{job}', 'valid')[-1]['bleu']:.2f}") for job in ("seed=1", "seed=2")
+    ]
+
+
+def test_a_key_that_is_given_applies_to_init_though_it_is_the_default(run, corpus):
+    keys = [key for key in small_run_keys(corpus, "first") if not key.startswith("model.")] + ["train.max_steps=1"]
+    run("train", *keys, "model=universal_tiny", "model.dropout=0.3")
+    for out, given in (("kept", []), ("given", ["model.dropout=0.1"])):
+        run("train", *keys, "init=first", f"out={out}", *given)
+    assert [load_spec(Path(out)).config.dropout for out in ("kept", "given")] == [0.3, 0.1]
 
 
 def test_the_logged_bleu_is_what_the_commands_give(run, trained, corpus):

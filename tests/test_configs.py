@@ -134,6 +134,7 @@ def test_keys_are_added_and_deleted():
     mix = {"b": nmt.CorpusConfig(src="y"), "c": nmt.CorpusConfig(tag="<c>")}
     assert config == nmt.TrainConfig(data=nmt.DataConfig(mix=mix, vocab_size=9), train=nmt.LoopConfig(patience=2))
     assert from_file("defaults: [override /recipe: gec]", "~recipe") == nmt.TrainConfig()
+    assert from_file("defaults: [override /optim: sgd]", "~optim") == nmt.TrainConfig()
     assert composed("train", "recipe=gec", "~model.copy").model.copy is False
 
 

@@ -20,7 +20,8 @@ def build_config(schema: Schema, values: dict[str, Any], built_in: dict[str, Any
     """`built_in` and `given` are the loader's."""
     for name, group in schema.groups.items():
         kinds = [kind for choice, kind in group.schemas.items() if f"{name}/{choice}" in built_in]
-        if not group.schemas:
+        if not (group.schemas and values.get(name)):  # a recipe, or what ~optim leaves
+            values = {key: value for key, value in values.items() if key != name or value}
             continue
         if group.custom and f"{name}.{TARGET_KEY}" in given:
             if kinds and name in given:
@@ -29,7 +30,7 @@ def build_config(schema: Schema, values: dict[str, Any], built_in: dict[str, Any
             _warn_of_recipe(name, own, built_in)
             values[name] = group.custom(**{key: value for key, value in values[name].items() if key in own})
         elif kinds:
-            values[name] = _build(kinds[-1], values.get(name, {}), f"{name}.", schema)
+            values[name] = _build(kinds[-1], values[name], f"{name}.", schema)
         else:
             raise UserError(f"the file of this {name} must begin with a preset, as in `defaults: [{group.default}]`")
     check_options(config := _build(schema.schema, values, "", schema))

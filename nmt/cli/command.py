@@ -66,7 +66,7 @@ class Command(Schema):
 
         plan = self.plan(arguments)
         if flags.cfg:
-            print("---\n".join(to_yaml(job.config) for job in plan.jobs), end="")
+            sys.stdout.buffer.write("---\n".join(to_yaml(job.config) for job in plan.jobs).encode())  # in any locale
         else:
             launch(plan, self.start, self.summarise)
 

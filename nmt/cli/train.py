@@ -1,8 +1,9 @@
 """nmt-train"""
 
+import os
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-import nmt
 from nmt.cli.command import Command
 from nmt.cli.jobs import Job
 from nmt.cli.keys import Group
@@ -13,11 +14,23 @@ from nmt.train.optimizers import OPTIMIZERS
 from nmt.train.recipes import recipe_names
 
 
-def _run(config: TrainConfig) -> None:
-    nmt.fit(config)
+def _run(config: TrainConfig, given: Collection[str] = (), siblings: Sequence[Path] = ()) -> None:
+    from nmt.train.fit import fit_job  # late, so that --help does not wait for torch
+
+    fit_job(config, given, siblings)
 
 
 class _Train(Command):
+    def start(self, job: Job, others: list[Job]) -> None:
+        _run(job.config, job.given, [out for other in others if (out := other.path("out"))])
+
+    def summarise(self, finished: list[Job]) -> None:
+        from nmt.train.sweep import score_table
+
+        outs = {job.name: out for job in finished if job.name and (out := job.path("out"))}
+        if outs and os.environ.get("RANK", "0") == "0":  # torchrun's other ranks would repeat it
+            print(score_table(outs))
+
     def set_apart(self, job: Job) -> None:
         job.config.out = str(Path(job.config.out, job.name))
 

@@ -12,6 +12,7 @@ from nmt.options import Paths, check_options, option, path_option
 from nmt.parallel.config import decoding_precision_option, devices_option
 
 _DEFAULT_BEAM = 4
+BEAM_BOUND = 10_001  # one sentence's hypotheses are all in memory at once, and Linux grants any request
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "seed")
 _TEXT_KEYS = ("task", "source_lang", "split_sentences", "protect")
 _PAIR_KEYS = ("length_penalty", "max_input_length", "batch_tokens", "batch_size", "source_prefix", "raw", *_TEXT_KEYS)
@@ -32,8 +33,12 @@ _CONFLICTS = {
 class SearchConfig:
     """The keyword arguments of `Translator.translate`."""
 
-    beam: int | None = option(None, "Hypotheses kept for a sentence; 1 is greedy. Unset: 4, or 1 with draft.", low=1)
-    nbest: int = option(1, "Hypotheses returned for each line: at most beam, or any number of samples.", low=1)
+    beam: int | None = option(
+        None, "Hypotheses kept for a sentence; 1 is greedy. Unset: 4, or 1 with draft.", low=1, below=BEAM_BOUND
+    )
+    nbest: int = option(
+        1, "Hypotheses returned for each line: at most beam, unless they are samples.", low=1, below=BEAM_BOUND
+    )
     length_penalty: float = option(1.0, "A score is the log-probability over length to this power.", low=-10, below=10)
     max_output_length: int | None = option(None, "Most tokens in a translation. Unset: 3 x the source's + 10.", low=1)
     max_input_length: int | None = option(None, "Longer sentences are halved. Unset: the model's limit.", low=1)

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from nmt.data.glossary import entries_of, read_glossary
 from nmt.data.lines import check_line_size
-from nmt.decode.config import SearchConfig
+from nmt.decode.config import SearchConfig, TranslateConfig
 from nmt.decode.engine.scheduler import CLOSED
 from nmt.decode.frontend import Frontend, alphabet_of
 from nmt.decode.glossary import Glossary
@@ -50,6 +50,8 @@ class Translator:
 
         `allow_code` lets the folder of a custom model name a class to import.
         """
+        precision = precision.lower() if isinstance(precision, str) else precision
+        TranslateConfig(precision=precision, allow_code=allow_code)  # it checks them
         return cls(*load_workers(model, devices, precision, allow_code))
 
     def close(self) -> None:
@@ -103,7 +105,7 @@ class Translator:
         self, sources: Iterable[str], targets: Iterable[str | Sequence[int]], **options: Any
     ) -> Iterator[PairScore]:
         """How likely each target is, given its source. A target is text, or a hypothesis's `tokens`."""
-        _refuse_one_string(targets)
+        _check_list(targets, "the targets")
         pairs = enumerate(_side_by_side(_checked(sources, "the input"), targets), 1)
         checked = (self._checked_pair(source, target, number) for number, (source, target) in pairs)
         apart = [key for key in _PASSED_APART if options.pop(key, None) is not None]
@@ -151,13 +153,15 @@ def _config(options: dict[str, Any], other_keys: list[str]) -> SearchConfig:
     return config
 
 
-def _refuse_one_string(lines: object) -> None:
+def _check_list(lines: Any, name: str) -> None:
     if isinstance(lines, str):
         raise UserError("give a list of lines, not one string: translate([text])")
+    if not (isinstance(lines, Iterable) or hasattr(lines, "__getitem__")):
+        raise UserError(f"{name} must be a list of lines, not {type(lines).__name__}")
 
 
 def _checked(lines: Iterable[str], name: str) -> Iterator[str]:
-    _refuse_one_string(lines)
+    _check_list(lines, name)
     return (_checked_line(line, name, number) for number, line in enumerate(lines, 1))
 
 

@@ -1,6 +1,7 @@
 """The keys under `model`, and the presets."""
 
 import sys
+from abc import abstractmethod
 from dataclasses import dataclass, fields
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -36,6 +37,19 @@ class BuiltInConfig(ModelConfig):
 
     def __post_init__(self) -> None:
         check_options(self, "model.", types_only=True)
+
+    def check_before_training(self) -> None:
+        from nmt.parallel.memory import available_memory
+
+        if (needed := 4 * self._fewest_weights()) > (left := available_memory()):
+            raise UserError(
+                f"this model's layers alone take {needed / 2**30:,.1f} GiB, and {left / 2**30:,.1f} GiB of memory are "
+                "free; lower its model.* sizes"
+            )
+
+    @abstractmethod
+    def _fewest_weights(self) -> int:
+        """A lower bound, which needs no vocabulary."""
 
 
 @dataclass(kw_only=True)
@@ -92,6 +106,11 @@ class TransformerConfig(_AttentionConfig):
         if self.positions == "rotary" and self.heads > 0 and (self.head_width or self.width // self.heads) % 2:
             raise UserError("rotary positions need heads of an even width; change model.heads, or model.positions")
 
+    def _fewest_weights(self) -> int:
+        attention = 4 * (self.head_width * self.heads if self.head_width else self.width)
+        layers = (self.encoder_layers + self.decoder_layers) * (attention + 2 * self.feed_forward)
+        return self.width * (layers + (self.most_positions or 0))
+
     @property
     def most_positions(self) -> int | None:
         return self.max_positions if self.positions == "learned" else None
@@ -123,6 +142,9 @@ class UniversalConfig(_AttentionConfig):
     act: bool = option(False, "Adaptive computation time: each position halts by itself, within twice the steps.")
     ponder_cost: float = option(0.01, "With act, the loss for each step that a position takes.", low=0)
 
+    def _fewest_weights(self) -> int:
+        return self.width * (12 * self.width + 4 * self.feed_forward)
+
     def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model":
         from nmt.models.universal import UniversalTransformer
 
@@ -148,6 +170,9 @@ class LSTMConfig(BuiltInConfig):
         super().__post_init__()
         if self.width % 2:
             raise UserError(f"model.width={self.width} must be even, since the encoder's two directions share it")
+
+    def _fewest_weights(self) -> int:
+        return self.width * ((self.encoder_layers + self.decoder_layers) * self.width + self.embedding_width)
 
     def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model":
         from nmt.models.lstm import LSTM
