@@ -11,7 +11,7 @@ from typing import Any, get_args, get_origin
 from nmt.errors import UserError, unknown
 
 Paths = Any  # one path, or a list of them
-_KINDS = {int: "of type int", float: "of type float", bool: "True or False", str: "a string"}
+_KINDS = {int: "of type int", float: "of type float", bool: "True or False", str: "a string of text"}
 
 
 def option(

@@ -135,6 +135,7 @@ def test_keys_are_added_and_deleted():
     assert config == nmt.TrainConfig(data=nmt.DataConfig(mix=mix, vocab_size=9), train=nmt.LoopConfig(patience=2))
     assert from_file("defaults: [override /recipe: gec]", "~recipe") == nmt.TrainConfig()
     assert from_file("defaults: [override /optim: sgd]", "~optim") == nmt.TrainConfig()
+    assert composed("train", "+model.width=8", "++optim.lr=1").model.width == 8
     assert composed("train", "recipe=gec", "~model.copy").model.copy is False
 
 

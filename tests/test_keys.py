@@ -20,7 +20,7 @@ def test_the_reference_is_up_to_date():
         "| `swivel.shard_size` | `4096` | integer from 1 to 16384 |",
         "| `model.cell` | `lstm` | `lstm`, `gru` |",
         "| `optim.adaptive_clip` | `true` | true or false |",
-        "### `data.train.*`, `data.valid.*`, `data.mix.NAME.*`\n",
+        "### `data.train.*`, `data.valid.*`, `data.mix.NAME.*`",
         "| `transformer_base` | `model.width=512` ",
         "| `gec` | `model=transformer_gec` `optim=adam` `data.vocab_size=1000` ",
     ],

@@ -23,7 +23,7 @@ _PLAIN = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z_/][\w./-]*|0|[1-9]\d{,1
 def to_override(argument: str, schema: Schema, multirun: bool) -> str:
     prefixed, equals, value = argument.partition("=")
     key = prefixed.lstrip("+~")
-    spec, is_deleted = schema.option(key), prefixed.startswith("~")
+    spec, is_deleted, is_in_group = schema.option(key), prefixed.startswith("~"), key.partition(".")[0] in schema.groups
     if is_deleted and not equals:
         return f"{key}=null" if spec and spec.default is None else argument  # Hydra cannot delete a None
     if not equals:
@@ -35,8 +35,8 @@ def to_override(argument: str, schema: Schema, multirun: bool) -> str:
     elif key == "recipe":
         value = value.lower()
     elif not spec and key not in schema.groups and not _is_readable(f"key={value}"):
-        value = _quoted(escape(value) if key.partition(".")[0] in schema.groups else value)  # it has no type to go by
-    override = f"{key if (spec or key in schema.groups) and not is_deleted else prefixed}={value}"
+        value = _quoted(escape(value) if is_in_group else value)  # it has no type to go by
+    override = f"{key if (spec or is_in_group) and not is_deleted else prefixed}={value}"
     if not _is_readable(override):
         raise UserError(f"cannot read {argument}; --help lists the keys, and says what each takes")
     return override

@@ -18,11 +18,11 @@ _NODES: dict[type, Any] = {int: IntegerNode, float: FloatNode, bool: BooleanNode
 
 def build_config(schema: Schema, values: dict[str, Any], built_in: dict[str, Any], given: Collection[str]) -> Any:
     """`built_in` and `given` are the loader's."""
+    values = {name: value for name, value in values.items() if value != {}}  # which ~optim leaves
     for name, group in schema.groups.items():
-        kinds = [kind for choice, kind in group.schemas.items() if f"{name}/{choice}" in built_in]
-        if not (group.schemas and values.get(name)):  # a recipe, or what ~optim leaves
-            values = {key: value for key, value in values.items() if key != name or value}
+        if not (group.schemas and name in values):
             continue
+        kinds = [kind for choice, kind in group.schemas.items() if f"{name}/{choice}" in built_in]
         if group.custom and f"{name}.{TARGET_KEY}" in given:
             if kinds and name in given:
                 raise UserError(f"{name}.{TARGET_KEY} takes the place of a preset; leave out {name}=")
