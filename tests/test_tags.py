@@ -121,7 +121,7 @@ def test_a_tag_that_cannot_be_meant_is_refused(config, corpus_key, tag, message)
 def test_the_tag_steers_the_output(config, tmp_path):
     """The same sources go into two languages, so only the tag can tell which is wanted."""
     rows = [row.split() for row in ("one eins un", "two zwei deux", "three drei trois", "four vier quatre")] * 25
-    config.data.train = table(tmp_path / "train", rows, tag="<2de>")
+    config.data.train = table(tmp_path / "train", rows, columns=[1, 2], tag="<2de>")
     config.data.mix = {"fr": replace(config.data.train, columns=[1, 3], tag="<2fr>")}
     config.data.valid = table(tmp_path / "valid", rows[:4], columns=[1, 3], tag="<2fr>")
     config.model = config.model.changed(width=32, dropout=0, attention_dropout=0, activation_dropout=0)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nmt.data.config import DataConfig
+from nmt.decode.config import BEAM_BOUND
 from nmt.errors import UserError, unknown
 from nmt.metrics.config import CORRECTION_METRICS, TOKENIZE_DOC
 from nmt.models.config import TransformerConfig, as_config
@@ -35,7 +36,7 @@ class LoopConfig:
     log_every: int = option(50, "Steps between log events.", low=1)
     valid_every: int | None = option(None, "Steps between validations. Unset: an epoch, within 200 to 5,000.", low=1)
     valid_metric: str = option("bleu", "What picks the best weights.", choices=("bleu", "loss", *CORRECTION_METRICS))
-    valid_beam: int = option(1, "Beam width for the validation scores.", low=1)
+    valid_beam: int = option(1, "Beam width for the validation scores.", low=1, below=BEAM_BOUND)
     valid_tokenize: str | None = option(None, TOKENIZE_DOC)
     valid_samples: int = option(3, "How many translations each validation shows.", low=0)
     patience: int = option(10, "Stop after this many validations without a better score. 0 never stops.", low=0)

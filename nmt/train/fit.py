@@ -12,7 +12,7 @@ from nmt.data.prepare import PreparedData, check_data, open_prepared
 from nmt.errors import UserError
 from nmt.log import log, silenced
 from nmt.metrics.scores import Scorer
-from nmt.models.config import as_config
+from nmt.models.config import BuiltInConfig, as_config
 from nmt.models.custom import CustomConfig
 from nmt.models.folder import save_spec
 from nmt.models.importing import refuse_to_train_on_import
@@ -42,6 +42,7 @@ def fit(config: TrainConfig) -> Path:
 
 def fit_job(config: TrainConfig, given: Collection[str] = (), siblings: Sequence[Path] = ()) -> Path:
     """`fit`, with what only the command knows: the keys that the user set, and the outs of a sweep's other jobs."""
+    check_options(config)
     if not config.out:
         raise UserError("give out=FOLDER, where the model will be saved")
     folder = RunFolder(Path(config.out))
@@ -68,8 +69,7 @@ def fit_job(config: TrainConfig, given: Collection[str] = (), siblings: Sequence
 
 def _check(config: TrainConfig) -> None:
     """Refuse bad settings before the data is read."""
-    check_options(config)
-    if isinstance(config.model, CustomConfig):
+    if isinstance(config.model, BuiltInConfig | CustomConfig):
         config.model.check_before_training()
     check_layering(config)
     check_data(config.data)
