@@ -47,7 +47,10 @@ def write_manifest(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def read_manifest(path: Path, newest: int, cure: str) -> dict[str, Any]:
-    content = parse_versioned(path.read_bytes(), path, newest)
+    try:
+        content = parse_versioned(path.read_bytes(), path, newest)
+    except DamagedFileError as error:
+        raise DamagedFileError(f"{error}; {cure}") from None
     if (stored := content.pop(_KEY, None)) and stored != _json_checksum(content):
         raise DamagedFileError(f"{path} is damaged: it does not match its checksum; {cure}")
     return content

@@ -11,7 +11,8 @@ import nmt
 from nmt.data.subwords import train_tokenizers
 from nmt.data.tokenizer import Tokenizers
 from nmt.models.ensemble import Ensemble
-from nmt.models.folder import ModelSpec, load_spec, read_weights, save_model
+from nmt.models.folder import ModelSpec, load_spec, read_weights, save_spec
+from nmt.models.tensor_files import write_tensors
 from nmt.models.weights import distinct_weights
 
 SOURCES = [source for source, _ in UNSEEN[:8]]
@@ -34,7 +35,8 @@ def search(members, sources, **keys):
 def untrained(folder, tokenizers):
     spec = ModelSpec(LSTM, tokenizers, 64)
     folder.mkdir()
-    save_model(folder, spec, distinct_weights(spec.build()))
+    write_tensors(folder / "model.safetensors", distinct_weights(spec.build()))
+    save_spec(folder, spec)
     return folder
 
 

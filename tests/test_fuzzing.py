@@ -21,7 +21,8 @@ from nmt.embed.question_files import read_analogies, read_pairs
 from nmt.embed.questions import Space
 from nmt.metrics.config import ScoreConfig
 from nmt.metrics.job import score_files
-from nmt.models.folder import ModelSpec, load_spec, save_model
+from nmt.models.folder import ModelSpec, load_spec, save_spec
+from nmt.models.tensor_files import write_tensors
 from nmt.models.weights import distinct_weights
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Recommended. pip install sacremoses")
@@ -133,7 +134,8 @@ def tokenizers():
 
 def model_folder(folder, name):
     spec = ModelSpec(CONFIGS[name], tokenizers(), max_input_length=50)
-    save_model(folder, spec, distinct_weights(spec.build()))
+    write_tensors(folder / "model.safetensors", distinct_weights(spec.build()))
+    save_spec(folder, spec)
     without_checksums(folder / "config.json")
     return folder
 

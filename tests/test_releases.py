@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -78,3 +79,14 @@ def test_models_open_and_runs_resume(commit, short_corpus, tmp_path, caplog):
         file.seek(-60_000, os.SEEK_END), file.write(bytes(60_000))
     assert_close(model_weights(nmt.fit(config)), before, rtol=0, atol=0)
     assert "already finished" in caplog.text
+    with pytest.raises(nmt.UserError, match=r"model\.dropout was 0"):
+        nmt.fit(replace(config, model=replace(config.model, dropout=0.4)))
+
+    # Nor do they have a digest of the tokenizer, so that is never made anew for them.
+    tokenizer = (whole / "tokenizer.model").read_bytes()
+    (whole / "config.json").unlink()
+    nmt.fit(config)
+    (whole / "config.json").unlink(), shutil.rmtree(whole / "prepared")
+    with pytest.raises(nmt.UserError, match="has lost the tokenizer"):
+        nmt.fit(config)
+    assert (whole / "tokenizer.model").read_bytes() == tokenizer

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from helpers import LSTM, PAIRS, events, interrupted_fit, small_run, small_run_keys, snapshot, write_lines
+from helpers import LSTM, events, interrupted_fit, small_run, small_run_keys, snapshot, write_lines
 
 import nmt
 from nmt.train.fit import fit_job
 from nmt.train.sweep import score_table
+from nmt.train.validation import Validation, Validator
 
 
 def starts(folder):
@@ -63,6 +64,11 @@ def test_the_log_and_the_record_cover_each_start(short_corpus, tmp_path, monkeyp
     assert [text.index(line) for line in lines] == sorted(map(text.index, lines))
 
 
+def test_several_ranks_log_each_line_once(short_corpus, tmp_path):
+    text = (nmt.fit(replace(small_run(short_corpus, tmp_path, max_steps=1), devices=2)) / "nmt-train.log").read_text()
+    assert [text.count(line) for line in ("Training SentencePiece", "2 cpu rank", "best model")] == [1, 1, 1]
+
+
 def test_a_run_yaml_of_the_users_own_outlives_a_resume(short_corpus, tmp_path, caplog):
     nmt.fit(small_run(short_corpus, tmp_path, max_steps=1))
     (tmp_path / "run.yaml").write_text("seed: 1\n")
@@ -105,12 +111,17 @@ def test_init_is_known_by_its_weights(short_corpus, tmp_path, caplog):
     for other in (b, tmp_path / "typo/model"):
         with pytest.raises(nmt.UserError, match=f"init was {a}, and is now {other}"):
             nmt.fit(replace(config, init=str(other)))
-    moved = shutil.copytree(a, tmp_path / "moved/model")
+    moved = shutil.copytree(a, tmp_path / "renamed")
     nmt.fit(small_run(short_corpus, a, max_steps=20))
     nmt.fit(config)
     assert "has changed since this run began" in caplog.text
     with pytest.raises(nmt.UserError, match="has other weights than when the run began"):
         nmt.fit(config)
+    before = weights(config.out)
+    Path(config.out, "model.safetensors").unlink()
+    with pytest.raises(nmt.UserError, match="has other weights"):
+        nmt.fit(config)
+    assert weights(config.out) == before  # restored all the same
     nmt.fit(replace(config, init=str(moved)))
     assert "already finished" in caplog.text
 
@@ -150,19 +161,32 @@ def test_the_callers_grad_mode_does_not_matter(short_corpus, tmp_path, mode):
 MODEL = '''
 import parts
 from memory_model import MemoryModel
-from parts import SCALE
+from torch import tanh as activation
 
 import nmt
 
+try:
+    from .parts import SCALE
+except ImportError:
+    from parts import SCALE
+
 UNUSED = 1
+IS_SHARP = False
+SHIFT = 0.25
+if IS_SHARP:
+    POWER = 3
+else:
+    POWER = 1
 
 
 def squash(hidden):
-    return parts.clip(hidden) * SCALE
+    return activation(parts.clip(hidden) ** POWER) * SCALE
 
 
 class Mine(MemoryModel):
     """A model."""
+
+    SHIFT = SHIFT
 
     def decode(self, *arguments):
         UNUSED = super().decode(*arguments)
@@ -197,16 +221,32 @@ def own_model(short_corpus, tmp_path, monkeypatch):
 def test_changed_code_warns_on_loading_and_resumes_only_if_asked(own_model, caplog):
     config, folder, edit = own_model
     config.train.max_steps = 2
-    for change in [("squash(UNUSED.hidden)", "UNUSED.hidden"), ("* SCALE", "/ SCALE"), ("1.0", "2.0"), ("-5", "-44")]:
+    for change in [
+        ("squash(UNUSED.hidden)", "UNUSED.hidden"),
+        ("* SCALE", "/ SCALE"),
+        ("1.0", "2.0"),
+        ("-5", "-44"),
+        ("tanh as", "sigmoid as"),
+        ("= False", "= True"),
+        ("0.25", "0.5"),
+    ]:
         edit(*change), caplog.clear()
         nmt.Translator.load(folder, allow_code=True).close()
         assert caplog.text.count("The code of Mine has changed") == 1
         with pytest.raises(nmt.UserError, match=r"code of mine\.Mine has changed.*allow_changed_code=true"):
             nmt.fit(config)
-    caplog.clear()
+
+
+@pytest.mark.parametrize("is_better", [False, True])
+def test_a_model_takes_the_new_codes_digest_only_with_new_weights(own_model, caplog, monkeypatch, is_better):
+    config, folder, edit = own_model
+    config.train.max_steps, before = 2, weights(folder)
+    edit("* SCALE", "/ SCALE")
+    monkeypatch.setattr(Validator, "__call__", lambda *_: Validation(1.0, 99 if is_better else -1))
     nmt.fit(replace(config, allow_changed_code=True))
-    nmt.Translator.load(folder, allow_code=True).translate([PAIRS[0][0]], max_output_length=2)
-    assert "has changed" not in caplog.text and len({start["code_digest"] for start in starts(folder)}) == 2
+    nmt.Translator.load(nmt.fit(config), allow_code=True).close()
+    assert len({start["code_digest"] for start in starts(folder)}) == 2
+    assert {weights(folder) == before, "earlier code" in caplog.text, "has changed" in caplog.text} == {not is_better}
 
 
 def test_code_that_the_model_does_not_use_may_change(own_model, caplog):

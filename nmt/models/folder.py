@@ -25,7 +25,7 @@ from nmt.models.pretrained.checkpoint import read_checkpoint
 from nmt.models.pretrained.layout import read_json, reading
 from nmt.models.pretrained.renaming import renamed
 from nmt.models.source_code import code_digest
-from nmt.models.tensor_files import load_tensors, write_tensors
+from nmt.models.tensor_files import load_tensors
 from nmt.models.usage import Usage
 from nmt.models.weights import LeavingParametersBlank, borrow_weights, load_weights
 
@@ -86,14 +86,8 @@ class ModelSpec:
         return model
 
 
-def save_model(
-    folder: Path, spec: ModelSpec, weights: dict[str, torch.Tensor], header: dict[str, Any] | None = None
-) -> None:
-    write_tensors(folder / WEIGHTS, weights, header)
-    save_spec(folder, spec)  # last: a folder with a config is whole
-
-
 def save_spec(folder: Path, spec: ModelSpec) -> None:
+    """After the weights, since a folder with a config is taken for whole."""
     tokenizer = spec.tokenizers.save(folder)
     description = {
         "format_version": FORMAT_VERSION,
@@ -118,7 +112,9 @@ def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
     path = folder / CONFIG
     if not path.is_file():
         raise UserError(f"{folder} is not a model folder: it has no {CONFIG}; give the out folder of a training run")
-    if _is_pretrained(given := read_json(path)):
+    with reading(path):
+        text = path.read_bytes()
+    if b'"format_version"' not in text and _is_pretrained(given := read_json(path)):
         return _checkpoint_spec(folder, given)
     description = read_manifest(
         path, FORMAT_VERSION, f'if you edited it, take out its "checksum" line; else {_REWRITE}'

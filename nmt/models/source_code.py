@@ -26,13 +26,14 @@ def code_digest(model_class: type) -> str | None:
     for node in ast.walk(code.tree(home)):
         if isinstance(node, ast.ClassDef) and node.name == model_class.__name__:
             code.add(home, node)
-    text = "\n".join(sorted(repr(_syntax(statement)) for statement in code.statements))
+    text = "\n".join(sorted([*code.imports, *(repr(_syntax(statement)) for statement in code.statements)]))
     return hashlib.sha256(text.encode()).hexdigest()[:16] if text else None
 
 
 class _ReachableCode:
     def __init__(self, home: ModuleType) -> None:
         self.statements: set[ast.AST] = set()
+        self.imports: set[str] = set()  # what a name stands for, as in `from torch import tanh as activation`
         self._package = home.__name__.partition(".")[0]
         self._trees: dict[ModuleType, ast.Module] = {}
         self._followed: set[tuple[ModuleType, str, frozenset[str]]] = set()
@@ -58,16 +59,20 @@ class _ReachableCode:
             return
         self._followed.add((module, name, attributes))
         if isinstance(value := vars(module).get(name), ModuleType):
+            self.imports.add(f"{name} {value.__name__.rpartition('.')[2]}")
             for attribute in attributes:
                 self._follow(value, attribute, attributes)
             return
-        for statement in _top_level(self.tree(module)):
-            if isinstance(statement, ast.ImportFrom):
-                for alias in (one for one in statement.names if (one.asname or one.name) in (name, "*")):
-                    origin = resolve_name("." * statement.level + (statement.module or ""), module.__package__)
-                    self._follow(sys.modules.get(origin), name if alias.name == "*" else alias.name, attributes)
-            elif _defines(statement, name):
+        for statement, conditions in _top_level(self.tree(module)):
+            aliases = statement.names if isinstance(statement, ast.ImportFrom) else []
+            taken = [one.name for one in aliases if (one.asname or one.name) in (name, "*")]
+            for original in (name if one == "*" else one for one in taken):
+                self.imports |= {f"{name} {original}"} if original != name else set()
+                self._follow(_origin(statement, module), original, attributes)
+            if is_defined := _defines(statement, name):
                 self.add(module, statement)
+            for condition in conditions if is_defined or taken else ():
+                self.add(module, condition)
 
     def _is_own(self, module: ModuleType) -> bool:
         """The class's own package is, wherever it is installed. nmt and other libraries are not."""
@@ -77,14 +82,24 @@ class _ReachableCode:
         return package == self._package or not is_library
 
 
-def _top_level(node: ast.AST) -> Iterator[ast.AST]:
-    """The statements that run on import."""
+def _top_level(node: ast.AST, conditions: tuple[ast.expr, ...] = ()) -> Iterator[tuple[ast.AST, tuple[ast.expr, ...]]]:
+    """The statements that run on import, each with the tests of the `if`s around it."""
     for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.If | ast.Try | ast.ExceptHandler):
-            if not (isinstance(child, ast.If) and "__name__" in ast.unparse(child.test)):
-                yield from _top_level(child)
+        if isinstance(child, ast.If):
+            if "__name__" not in ast.unparse(child.test):
+                yield from _top_level(child, (*conditions, child.test))
+        elif isinstance(child, ast.Try | ast.ExceptHandler):
+            yield from _top_level(child, conditions)
         elif isinstance(child, ast.stmt):
-            yield child
+            yield child, conditions
+
+
+def _origin(statement: Any, module: ModuleType) -> ModuleType | None:
+    """The module that a `from` statement has imported, unless it failed or did not run."""
+    try:
+        return sys.modules.get(resolve_name("." * statement.level + (statement.module or ""), module.__package__))
+    except ImportError:
+        return None
 
 
 def _defines(statement: ast.AST, name: str) -> bool:
@@ -97,7 +112,8 @@ def _defines(statement: ast.AST, name: str) -> bool:
 
 
 def _global_names(scope: symtable.SymbolTable) -> set[str]:
-    own = {symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global() and symbol.is_referenced()}
+    is_class = isinstance(scope, symtable.Class)  # whose body reads a global even of a name that it then sets
+    own = {one.get_name() for one in scope.get_symbols() if one.is_referenced() and (is_class or one.is_global())}
     return own.union(*map(_global_names, scope.get_children()))
 
 

@@ -14,7 +14,6 @@ from nmt.log import log, silenced
 from nmt.metrics.scores import Scorer
 from nmt.models.config import BuiltInConfig, as_config
 from nmt.models.custom import CustomConfig
-from nmt.models.folder import save_spec
 from nmt.models.importing import refuse_to_train_on_import
 from nmt.ops.allocator import prefer_huge_pages, retain_freed_memory
 from nmt.ops.layout import skipping_padding
@@ -22,7 +21,7 @@ from nmt.options import check_options
 from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
 from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks
 from nmt.parallel.ranks import Ranks
-from nmt.train.best_model import BestModel
+from nmt.train.best_model import BestModel, restore_weights
 from nmt.train.board import writer_class
 from nmt.train.config import TrainConfig
 from nmt.train.embedding_growth import start_from
@@ -55,6 +54,8 @@ def fit_job(config: TrainConfig, given: Collection[str] = (), siblings: Sequence
         def begin(dtype: torch.dtype) -> Plan:
             claim.enter_context(folder.claimed())
             run_log = claim.enter_context(RunLog(folder).attached())
+            if folder.has_model:  # first, since the plan may fail for want of the data, or refuse a change
+                restore_weights(folder, config.train.valid_metric)
             return _begin(make_plan(config, folder, dtype, given, siblings), folder, run_log)
 
         if is_under_torchrun():  # the first rank holds the folder and makes the plan, so its keys are those that count
@@ -63,7 +64,7 @@ def fit_job(config: TrainConfig, given: Collection[str] = (), siblings: Sequence
         else:
             devices = choose_devices(config.devices)
             if not (plan := begin(choose_dtype(config.precision, devices))).finished_at:
-                run_ranks(partial(_train if len(devices) == 1 else _train_in_child, plan, folder), devices)
+                run_ranks(partial(_train, plan, folder), devices)
     return folder.path
 
 
@@ -82,8 +83,6 @@ def _check(config: TrainConfig) -> None:
 
 
 def _begin(plan: Plan, folder: RunFolder, run_log: RunLog) -> Plan:
-    if plan.checkpoint and (plan.config.allow_changed_code or not plan.finished_at) and folder.has_model:
-        save_spec(folder.path, plan.spec)  # with the keys that have changed
     if clock := plan.finished_at:
         BestModel(folder, plan.spec, plan.config.train.valid_metric).recover()
         key = "train.patience" if clock.spent(plan.config.train) < 1 else "train.max_steps, max_epochs or max_minutes"
@@ -95,13 +94,6 @@ def _begin(plan: Plan, folder: RunFolder, run_log: RunLog) -> Plan:
         record_start(folder, plan)
         run_log.start()
     return plan
-
-
-def _train_in_child(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
-    if ranks.is_first:  # the process that started it logs how it ends
-        log.addHandler(run_log := RunLog(folder))
-        run_log.start()
-    _train(plan, folder, ranks)
 
 
 def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:

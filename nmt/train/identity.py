@@ -13,6 +13,7 @@ from nmt.data.lines import is_rereadable
 from nmt.data.tokenizer import Tokenizers
 from nmt.errors import UserError, describe_changes
 from nmt.log import log
+from nmt.models.base_config import ModelConfig
 from nmt.models.names import find_local
 from nmt.models.pretrained.layout import WEIGHT_FILES, weight_files
 from nmt.options import walk_options
@@ -34,13 +35,16 @@ _BUDGET_KEYS = ("train.max_", "train.patience")
 _RESULT_KEYS = (*_UPDATE_KEYS, *_BUDGET_KEYS, "train.valid_every", "train.valid_metric", "source_lang", "precision")
 
 
-def migrated(saved: dict[str, Any]) -> dict[str, Any]:
-    """The first checkpoints name no rate and no optimizer, and have the batch size and `init` as typed."""
-    if not saved or "lr" in saved:
+def migrated(saved: dict[str, Any], model: ModelConfig | None) -> dict[str, Any]:
+    """An older checkpoint's identity. `model` is that in its run's config.json."""
+    if not saved or "changeable" in saved:
         return saved
-    settings = {key: value for key, value in saved["settings"].items() if value or key != "data.batch_tokens"}
-    init = settings["init"] and Path(settings["init"]).resolve().name
-    return saved | {"lr": None, "settings": settings | {"optim": "adam", "init": init}}
+    if "lr" not in saved:  # the first name no rate and no optimizer, and have the batch size and `init` as typed
+        settings = {key: value for key, value in saved["settings"].items() if value or key != "data.batch_tokens"}
+        init = settings["init"] and Path(settings["init"]).resolve().name
+        saved = saved | {"lr": None, "settings": settings | {"optim": "adam", "init": init}}
+    changeable = {f"model.{key}": value for key, value in (model.settings() if model else {}).items()}
+    return saved | {"changeable": changeable | ({"optim.lr": saved["lr"]} if saved["lr"] else {})}
 
 
 def fixed_settings(config: TrainConfig, own_tokenizers: Tokenizers | None) -> dict[str, Any]:
@@ -51,7 +55,7 @@ def fixed_settings(config: TrainConfig, own_tokenizers: Tokenizers | None) -> di
         **{key: attrgetter(key)(config) for key in _FIXED_KEYS},
         **_mixture(config.data),
         "data.tokenizer": f"checksum {own_tokenizers.digest()}" if own_tokenizers else None,
-        "init": Path(config.init).resolve().name if config.init else None,  # the name alone, so that folders can move
+        "init": Path(config.init).resolve().name if config.init else None,
         "optim": config.optim.name,
         **_vectors(config.vectors),
     }
@@ -85,6 +89,7 @@ def origins(config: TrainConfig) -> dict[str, dict[str, str | None]]:
 
 def refuse_another_run(out: Path, saved: dict[str, Any], config: TrainConfig, settings: dict[str, Any]) -> None:
     before = _unsaved_defaults(config) | saved["settings"]
+    before |= {key: settings[key] for key in saved.get("origins", ()) if settings[key]}  # check_origins knows better
     if before["model"] != settings["model"]:  # another architecture's keys would only be noise
         before = {key: value for key, value in before.items() if not key.startswith("model.")}
     if changes := describe_changes(before, settings):
@@ -116,7 +121,7 @@ def check_origins(out: Path, saved: dict[str, Any], config: TrainConfig, has_fin
 
 def applied_changes(out: Path, saved: dict[str, Any], now: dict[str, Any], is_over: bool, has_finished: bool) -> str:
     """The changes that a resumed run takes on. Those that it has no step left to apply are refused."""
-    before = saved.get("changeable", {"optim.lr": saved["lr"]} if saved["lr"] else {})
+    before = saved["changeable"]
     too_late = {
         key: value for key, value in before.items() if has_finished or (is_over and key.startswith(_UPDATE_KEYS))
     }

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from nmt.data.config import DEFAULT_COPY_AUGMENTATION, LARGEST_DEFAULT_BATCH, default_batch_tokens
-from nmt.data.prepare import PreparedData, describe_valid, prepare, read_valid
+from nmt.data.prepare import PreparedData, describe_valid, open_prepared, prepare, read_valid
 from nmt.data.sampling import check_sampling
 from nmt.data.tokenizer import Tokenizers
 from nmt.errors import UserError
@@ -17,7 +17,7 @@ from nmt.metrics.config import CORRECTION_METRICS
 from nmt.metrics.tokenizers import choose_tokenizer
 from nmt.models.config import TransformerConfig, UniversalConfig
 from nmt.models.custom import CustomConfig
-from nmt.models.folder import ModelSpec, load_spec
+from nmt.models.folder import CONFIG, ModelSpec, load_spec
 from nmt.models.names import find_model
 from nmt.models.usage import Usage
 from nmt.train.config import TrainConfig
@@ -64,10 +64,12 @@ def make_plan(
     siblings: Sequence[Path] = (),
 ) -> Plan:
     """Leaves the prepared data in the folder, which must have been claimed. `fit_job` describes the last two."""
-    saved = migrated(folder.checkpoints.identity() or {})
+    saved = folder.checkpoints.identity() or {}
     # What the run builds on: its own model once there is one, so that it resumes even if `init` has gone.
     parent_folder = folder.path if folder.has_model else find_model(config.init) if config.init else None
     parent = load_spec(parent_folder, allow_code=True) if parent_folder else None  # only inherit() uses its class
+    saved = migrated(saved, parent.config if parent and folder.has_model else None)
+    config = replace(config, source_lang=config.source_lang or (parent.usage.source_lang if parent else None))
     if parent and config.init:
         model = inherit(config.model, parent.config, Path(config.init), config.allow_code, given)
         config = replace(config, model=model)
@@ -79,14 +81,19 @@ def make_plan(
         refuse_other_code(folder.path, saved, config, code_digest)
     else:
         check_vector_files(config)
-    if tokenizers := parent.tokenizers if parent else own_tokenizers:
+    tokenizers, extends = parent.tokenizers if parent else own_tokenizers, bool(config.init) and not folder.has_model
+    if saved and not folder.has_model:  # its checkpoints have rows for the pieces that it began with
+        if prepared := open_prepared(folder.prepared):
+            tokenizers, extends = prepared.tokenizers, False
+        elif "tokenizers" not in saved:  # nothing could confirm that they come out the same again
+            raise _lost_tokenizer(folder)
+    if tokenizers:
         check_sampling(config.data, tokenizers)
     further = {key: read_valid(one, key, config.data.encoding) for key, one in config.data.further_valid().items()}
-    # A run's own model has all the pieces that its checkpoints have rows for.
-    extends, others = bool(config.init) and not folder.has_model, [RunFolder(one).prepared for one in siblings]
+    others = [RunFolder(one).prepared for one in siblings]
     data = prepare(config.data, folder.prepared, tokenizers, saved.get("texts"), extends, others)
     if saved.get("tokenizers") not in (None, data.tokenizers.digest()):
-        raise UserError(f"{folder.path} has lost the tokenizer that its checkpoints need; put its model's files back")
+        raise _lost_tokenizer(folder)
     if config.train.edit_weight != 1 and not data.tokenizers.joint:
         raise UserError("train.edit_weight needs one vocabulary for both sides; set it to 1, or use one")
     config = _with_defaults_for(data, config)
@@ -111,6 +118,12 @@ def make_plan(
         config, spec, dtype, identity, folder.checkpoints.latest(), None if saved else parent_folder, valid_sets
     )
     return _resumed(plan, folder, saved) if saved else plan
+
+
+def _lost_tokenizer(folder: RunFolder) -> UserError:
+    return UserError(
+        f"{folder.path} has lost the tokenizer of its checkpoints; put back {CONFIG} and the files beside it"
+    )
 
 
 def _resumed(plan: Plan, folder: RunFolder, saved: dict[str, Any]) -> Plan:

@@ -11,7 +11,7 @@ from nmt.data.prepare import PreparedData
 from nmt.data.stream import ShuffledBatches
 from nmt.errors import UserError
 from nmt.log import log
-from nmt.models.checkpoints import Stateful
+from nmt.models.checkpoints import Checkpoint, Stateful
 from nmt.models.contract import Model
 from nmt.ops.allocator import prefer_huge_pages
 from nmt.parallel.devices import is_out_of_memory
@@ -79,6 +79,7 @@ class Trainer:
         if self._plan.checkpoint:
             self._folder.checkpoints.restore(self._parts)
             self._ranks.once(self._best.recover)
+            self._ranks.once(self._best.save_spec)  # with the keys that have changed
             changes = f", with changes: {self._plan.changes}" if self._plan.changes else ""
             log.info(f"Resuming from step {self._clock.step}{changes}.")
         try:
@@ -216,9 +217,9 @@ class Trainer:
 
         def write() -> None:
             self._folder.check_claim()
-            keep, best_step = self._loop.keep_checkpoints, self._best.step_after(states)
+            keep, best_step = self._loop.keep_checkpoints, self._best.step_after(Checkpoint(identity, states))
             self._folder.checkpoints.save(self._clock.step, states, identity, keep, best_step)
-            self._best.offer(states)
+            self._best.offer(Checkpoint(identity, states))
 
         self._ranks.once(write)
         self._saved_at = self._clock.seconds
@@ -247,6 +248,8 @@ class Trainer:
         if (self._optim.warmup_steps or 0) > self._clock.step:
             log.warning(f"The run ended inside optim.warmup_steps={self._optim.warmup_steps}, below its peak rate.")
         log.info(f"{early}{out} holds the best model: step {best['step']}, {describe(best)}.")
+        if best.get("code_digest") not in (None, self._plan.spec.code_digest):
+            log.warning("That score is from the model's earlier code, which no step with the new code has beaten.")
         if best["step"] == 0:
             log.warning("No step did better than init, so the model has its weights. Try a lower optim.lr.")
         for name in self._plan.valid_sets:

@@ -23,7 +23,7 @@ _LANGUAGE_TAG = r"(?:>>[\w-]+<<|<2[\w-]+>|__[\w-]+__) "
 
 def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage:
     """`parent` is that of the model that the run starts from."""
-    language, known = config.source_lang or parent.source_lang, (*filter(None, parent.tags), *parent.inherited_tags)
+    language, known = config.source_lang, (*filter(None, parent.tags), *parent.inherited_tags)
     corpora, tags, several, total = config.data.corpora(), set(), 0.0, 0.0
     for key, rows in data.corpus_rows().items():
         if not (pairs := corpora[key].weight * len(rows)):
