@@ -282,7 +282,7 @@ def test_a_folders_sole_tag_is_added_for_searching_and_scoring(trained_copy, tra
         ({"raw": True, "protect": "a"}, "no effect with raw=true"),
         ({"source_lang": "German"}, "such as de"),
         ({"split_sentences": "no"}, "True or False"),
-        ({"protect": ["a"]}, "join several"),
+        ({"protect": ["a"]}, "must be a string"),
         ({"source_prefix": None}, "must be a string"),
     ],
 )
