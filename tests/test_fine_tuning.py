@@ -49,11 +49,11 @@ def test_step_zero_can_be_the_best(trained, corpus, tmp_path, caplog):
     assert_close(model_weights(tmp_path), model_weights(trained), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("is_held_out", "best"), [(True, 2), (False, 0)])
-def test_on_a_few_held_out_pairs_the_loss_decides_against_step_zero(
-    trained, short_corpus, tmp_path, monkeypatch, is_held_out, best
+@pytest.mark.parametrize(("is_held_out", "bleu", "best"), [(True, 17, 2), (True, 11, 0), (False, 17, 0)])
+def test_on_a_few_held_out_pairs_the_loss_decides_a_close_call_with_step_zero(
+    trained, short_corpus, tmp_path, monkeypatch, is_held_out, bleu, best
 ):
-    results = iter([Validation(5.0, 2.1), Validation(4.0, 1.9)])
+    results = iter([Validation(5.0, 18.7), Validation(4.0, bleu)])
     monkeypatch.setattr(Validator, "__call__", lambda *_: next(results))
     config = tuning(trained, short_corpus, tmp_path, max_steps=2)
     config.data.valid = nmt.CorpusConfig() if is_held_out else config.data.valid

@@ -16,8 +16,8 @@ def beats(entry: Entry, best: Entry, metric: str) -> bool:
     if "loss" not in entry or "loss" not in best:
         return "loss" in entry or ("loss" not in best and entry["step"] > best["step"])
     # Either may lack the metric, if that was changed when the run resumed.
-    is_comparable = metric in entry and metric in best and not (entry.get("by_loss") or best.get("by_loss"))
-    if metric != "loss" and is_comparable and entry[metric] != best[metric]:
+    margin = max(entry.get("margin", 0), best.get("margin", 0))
+    if metric != "loss" and metric in entry and metric in best and abs(entry[metric] - best[metric]) > margin:
         return bool(entry[metric] > best[metric])
     return bool(entry["loss"] < best["loss"])
 
@@ -35,10 +35,10 @@ class Standings:
         has_ended_epoch = int(epochs) > int(last["epochs"])
         return steps_apart >= (_FEWEST_STEPS_APART if has_ended_epoch else _MOST_STEPS_APART)
 
-    def add(self, step: int, epochs: float, result: Validation, by_loss: bool = False) -> bool:
-        """Returns whether this is the best so far. With `by_loss`, its scores are never compared."""
+    def add(self, step: int, epochs: float, result: Validation, margin: float = 0) -> bool:
+        """Returns whether this is the best so far. A score within `margin` of its own will count as a tie."""
         entry: Entry = {"step": step, "epochs": epochs, "loss": result.loss, **result.scores(), **result.set_scores()}
-        entry |= {"by_loss": True} if by_loss else {}
+        entry |= {"margin": margin} if margin else {}
         entry["is_best"] = is_best = self.best is None or beats(entry, self.best, self._config.valid_metric)
         self._history.append(entry)
         return is_best

@@ -202,8 +202,11 @@ class Trainer:
             prefer_huge_pages()  # readying the model to decode has trimmed the heap
         if not math.isfinite(result.loss):
             raise self._diverged("the validation loss is not finite")
-        by_loss = not self._clock.step and self._has_few_held_out  # else chance could throw all the fine-tuning away
-        self._report.validation(result, self._standings.add(self._clock.step, self._clock.epochs, result, by_loss))
+        step, margin = self._clock.step, 0.0
+        if not step and self._has_few_held_out and self._loop.valid_metric == "bleu":
+            margin = max(2.0, result.bleu / 5)  # else chance could throw all the fine-tuning away
+            log.info(f"So few pairs are held out that the loss decides within {margin:.1f} BLEU of step 0.")
+        self._report.validation(result, self._standings.add(step, self._clock.epochs, result, margin))
 
     def _diverged(self, sign: str) -> UserError:
         return UserError(
