@@ -5,6 +5,7 @@ import gzip
 import io
 import random
 from itertools import count, islice
+from string import ascii_letters
 
 import pytest
 
@@ -47,14 +48,44 @@ def test_a_header_finds_the_text_beside_numbers(read, header, before, separator)
     assert read(text_of(rows, separator)) == read(text_of(rows, separator), [2, 3]) == PAIRS
 
 
-@pytest.mark.parametrize("other", ["{}", "1.0{}", "-{}e-3", "doc7#{}", "2024-01-{}", "https://a.org/{}", "train"])
+IDS = ["{}", "1.0{}", "-{}e-3", "doc7#{}", "2024-01-{}", "2024-01-02 10:{} UTC", "https://a.org/{}", "menu.{1}{1}"]
+
+
+@pytest.mark.parametrize("other", [*IDS, "train", "news commentary", "A", "新闻"])
 @pytest.mark.parametrize("place", [0, 1])
 @pytest.mark.parametrize("header", [[], [("", "eng", "deu")]])
 def test_a_column_that_is_not_text_is_never_trained_on(read, other, place, header):
-    content = text_of([*header, *((*pair[:place], other.format(n), *pair[place:]) for n, pair in enumerate(PAIRS))])
+    rows = ((*pair[:place], other.format(n, ascii_letters[n]), *pair[place:]) for n, pair in enumerate(PAIRS))
+    content = text_of([*header, *rows])
     with pytest.raises(UserError, match=rf"column {place + 1} of .* holds only .*data\.train\.columns="):
         read(content)
     assert read(content, [2 - place, 3])[len(header) :] == PAIRS
+
+
+def test_a_source_and_target_that_are_languages_are_not_the_text(read):
+    content = text_of([("source", "target", "text", "translated"), *(("en", "de", *pair) for pair in PAIRS)])
+    with pytest.raises(UserError, match=r"column 1 of .* holds only labels"):
+        read(content)
+    assert read(content, ["text", "translated"]) == PAIRS
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("Run", target, "CC-BY") for _, target in PAIRS],
+        [("Run!", target, f"by {source}") for source, target in PAIRS],
+        [(source, "positive") for source, _ in PAIRS],
+        [("%", "Prozent", "a sign"), ("&", "und", "a word"), ("😀", "froh", "a face")],
+    ],
+)
+def test_repeated_texts_and_symbols_are_text(read, caplog, rows):
+    assert read(text_of(rows)) == [row[:2] for row in rows]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("first", [("A cat sleeps.", ""), ("", "Eine Katze."), ("[Music]", "")])
+def test_a_first_row_with_one_side_is_no_title(read, first):
+    assert read(text_of([first, *PAIRS])) == [first, *PAIRS]
 
 
 def test_row_numbers_that_the_header_leaves_out_are_not_text(read):
@@ -89,6 +120,13 @@ def test_a_row_with_a_stray_tab_is_skipped_and_reported(read, caplog, further, p
 def test_notes_on_some_rows_are_no_stray_tabs(read, header, every, empty):
     rows = [(*pair, *(empty if n % every else ("a note",))) for n, pair in enumerate(PAIRS)]
     assert read(text_of(header + rows)) == PAIRS
+
+
+@pytest.mark.parametrize("header", [[], [("src", "tgt")]])
+def test_an_appended_corpus_with_notes_loses_only_its_stray_tabs(read, caplog, header):
+    noted = [(*pair, "CC-BY") for pair in PAIRS]
+    assert read(text_of([*header, *PAIRS * 40, *noted, ("A", "cat.", "Eine Katze.", "CC-BY"), *noted])) == PAIRS * 42
+    assert caplog.text.count("taken for notes") == 1 and "1 row(s) of" in caplog.text
 
 
 @pytest.mark.parametrize("title", ["My corpus", "My corpus, 2024; draft", '"Big" corpus,,\n,,', "# a\n# b"])

@@ -118,14 +118,12 @@ def parse_pairs(
 ) -> Iterator[Pair]:
     """Of TSV, CSV or JSON Lines, told by content, as a pipe has no file name. `key` is the option for `columns`."""
     opening, lines = peek(lines)
-    first = opening[0].strip() if opening else ""
-    if (first.startswith(("{", "[")) and "\t" not in first) or any(map(_json_object, opening)):
+    first = opening[0] if opening else ""
+    if (first.lstrip().startswith(("{", "[")) and "\t" not in first) or any(map(_json_object, opening)):
         yield from _parse_json(lines, name, columns, key)
         return
-    table, skipped = Table(lines, name, columns, key, is_prose=True), []
-    if not table.header:  # a title with a tab may be half a pair, and so keeps its place
-        yield from (("", "") for title in table.titles if "\t" in title)
-    for number, source, target, has_stray_tab in table.pairs():
+    skipped = []
+    for number, source, target, has_stray_tab in Table(lines, name, columns, key, is_prose=True).pairs():
         if not has_stray_tab:
             yield source.strip().replace("\n", " "), target.strip().replace("\n", " ")
         elif skips_stray_tabs:

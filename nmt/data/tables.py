@@ -3,16 +3,19 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import Any
 
 from nmt.data.headers import find_names, headings, named_columns, without_codes
-from nmt.data.quoting import LOOKAHEAD, QUOTED, split_csv, split_tsv
+from nmt.data.quoting import LOOKAHEAD, QUOTED, Row, split_csv, split_tsv
 from nmt.errors import UserError
 from nmt.log import log
 
 _HEADER_WITHIN = 10  # rows
-_NOT_TEXT = re.compile(r"[\W\d_]+|(?=.*(\d|://))[!-~]+")  # a number, a date, an id or an address
+_RUN_OF_NOTES = 10  # rows: stray tabs do not come in runs, but a corpus that was appended to another does
+_NUMBER = r"[\W_]*\d[\W\d_]*[A-Z]{,4}"  # or a date, with its time zone
+_NOT_TEXT = re.compile(rf"{_NUMBER}|(?=.*(\d|_|://|\w\w[./]\w\w))[!-~]+")  # or an id, a key or an address
+_LABEL = re.compile(r".{,39}[^.?!。？！]")
 
 
 class Table:
@@ -42,12 +45,11 @@ class Table:
         self.separator = stated[1] if stated else self._find_separator(opening, width, is_prose)
         # Only the reader of a wider row knows it from a title.
         start, has_header = self._find_start(opening, is_prose) if width == 2 else (0, False)
-        if is_prose and not (has_header or stated) and self.separator != "\t":
-            self.separator, start = "\t", 0
-        titles = [index for index in range(start) if any(rough_cells(opening[index], self.separator))]
-        self.titles = [opening[index] for index in titles]
-        for index in titles:
-            log.warning(f"{name}, line {index + 1} stands above the table, and is taken for a title.")
+        if is_prose and not has_header:  # then nothing tells a title from a sentence that lacks its translation
+            self.separator, start = stated[1] if stated else "\t", 0
+        for index in range(start):
+            if any(rough_cells(opening[index], self.separator)):
+                log.warning(f"{name}, line {index + 1} stands above the table, and is taken for a title.")
         self.header = next(split_csv([opening[start]], self.separator, name, start + 1))[1] if has_header else None
         below, number = chain(opening[start + has_header :], lines), start + has_header + 1
         if self.separator == "\t" and not (has_header and opening[start].count('"') > 3):
@@ -112,23 +114,34 @@ class Table:
         elif is_csv:  # only a header can tell a column of notes from a comma that lacks its quotes
             most = filled = max(min(shapes)[0], 2)
         elif len(wider) > max(len(self.sample) // 10, 2) or 2 * len(wider) >= len(self.sample):
-            log.warning(
-                f"{len(wider)} of the first {len(self.sample)} rows of {self.name} have over {most} columns. "
-                "The further ones are taken for notes; if they come from tabs in the text, take those out."
-            )
+            self._warn_of_notes(f"{len(wider)} of the first {len(self.sample)} rows", most)
             most = max(wider)
-        for number, cells in self.rows:
-            if len(cells) <= last:
-                raise UserError(self._too_few_cells(number, cells, last + 1))
-            is_wide = len(cells) > most and _filled_width(cells) > max(filled, last + 1)
-            if is_wide and is_csv:
+
+        def width_if_wide(row: Row) -> int:
+            return len(row[1]) if len(row[1]) > most and _filled_width(row[1]) > max(filled, last + 1) else 0
+
+        for width, run in groupby(self.rows, width_if_wide):
+            ahead = list(islice(run, _RUN_OF_NOTES if width else 0))
+            if width and is_csv:
                 raise UserError(
-                    f"{self.name}, line {number} has {len(cells)} column(s), and "
+                    f"{self.name}, line {ahead[0][0]} has {width} column(s), and "
                     f"{'its header' if header else 'another row'} {most}; "
-                    f"put a text that holds {self.separator!r} in quotes"
+                    f"put a text that holds {self.separator!r} in quotes, or name a column of notes in a header"
                 )
-            if cells != header:  # which comes again where files were concatenated
-                yield number, cells[source], cells[target], is_wide
+            if len(ahead) == _RUN_OF_NOTES:
+                self._warn_of_notes(f"From line {ahead[0][0]} on, rows", most)
+                most = width
+            for number, cells in chain(ahead, run):
+                if len(cells) <= last:
+                    raise UserError(self._too_few_cells(number, cells, last + 1))
+                if cells != header:  # which comes again where files were concatenated
+                    yield number, cells[source], cells[target], width > most
+
+    def _warn_of_notes(self, rows: str, most: int) -> None:
+        log.warning(
+            f"{rows} of {self.name} have over {most} columns. "
+            "The further ones are taken for notes; if they come from tabs in the text, take those out."
+        )
 
     def _pick_columns(self, width: int) -> tuple[int, int]:
         name, header, columns, (number, first) = self.name, self.header, self._columns, self.sample[0]
@@ -151,12 +164,23 @@ class Table:
             picked, named = [margin, margin + 1], headings(without_codes(first, [row[1] for row in self.sample[1:9]]))
             if width > margin + 2 and any(len(first[index].strip()) > 2 for index in named.values()):
                 raise UserError(f"{name}, line {number} may be a header, but not a clear one; {cure}")
+        labels = [] if columns else [index for index in picked if self._holds_labels(index, width)]
+        if len(labels) > bool(header):  # a header's source and target may be the languages of each row
+            raise UserError(f"column {labels[0] + 1} of {name} holds only labels; {cure}")
         for index in picked if width > len(header or ()) else ():  # R's header leaves out its row numbers
-            if kind := _other_than_text(self._column(index)):
+            if _are_ids(self._column(index)):
                 if width > max(picked) + 1:
-                    raise UserError(f"column {index + 1} of {name} holds only {kind}; {cure}")
-                log.warning(f"Column {index + 1} of {name} holds only {kind}, and is read as text.")
+                    raise UserError(f"column {index + 1} of {name} holds only numbers or ids; {cure}")
+                log.warning(f"Column {index + 1} of {name} holds only numbers or ids, and is read as text.")
         return picked[0], picked[1]
+
+    def _holds_labels(self, index: int, width: int) -> bool:
+        """A few short texts that repeat, beside two columns of text that varies."""
+        labels = set(self._column(index))
+        if not 0 < len(labels) <= max(len(self.sample) // 8, 3) or not all(map(_LABEL.fullmatch, labels)):
+            return False
+        columns = map(self._column, range(width))
+        return sum(len(set(column)) >= 3 * len(labels) and not _are_ids(column) for column in columns) > 1
 
     def _column(self, index: int) -> list[str]:
         return [cells[index].strip() for _, cells in self.sample if index < len(cells) and cells[index].strip()]
@@ -164,7 +188,7 @@ class Table:
     def _too_few_cells(self, number: int, cells: list[str], needed: int) -> str:
         line, is_tsv = self.separator.join(cells), self.separator == "\t"
         cure = f"separate source and target by {'a tab' if is_tsv else repr(self.separator)}"
-        if is_tsv and len(cells) == 1 and re.search("[,;]", line):
+        if is_tsv and len(cells) == 1:
             cure += ", or if the file is CSV, make its first line the header src,tgt"
             cure += f", or name its own in {self._key}" if self._key else ""
         return f"{self.name}, line {number} has {len(cells)} column(s) but needs {needed}: {line[:40]!r}; {cure}"
@@ -179,9 +203,6 @@ def _filled_width(cells: list[str]) -> int:
     return max((index + 1 for index, cell in enumerate(cells) if cell.strip()), default=0)
 
 
-def _other_than_text(column: list[str]) -> str | None:
+def _are_ids(column: list[str]) -> bool:
     cells = column[1:] or column  # the first may be a heading
-    if 2 * sum(bool(_NOT_TEXT.fullmatch(cell[:200])) for cell in cells) > len(cells):
-        return "numbers or ids"
-    is_repetitive = len(cells) > 3 and len(set(cells)) <= max(len(cells) // 8, 1)
-    return "labels" if is_repetitive and all(re.fullmatch(r"[-\w]{2,}", cell, re.ASCII) for cell in cells) else None
+    return 2 * sum(bool(_NOT_TEXT.fullmatch(cell[:200])) for cell in cells) > len(cells)
