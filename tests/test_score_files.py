@@ -75,6 +75,11 @@ def test_m2_references_choose_maxmatch_and_serve_any_metric(score):
         (["S tím já nemohu souhlasit.", "S vámi půjdu kamkoli."], []),
         (["A dog\truns to the park.", "A cat sleeps on the mat.", "A man sings a song."], []),
         (["A dog\truns to the park."], []),
+        *(
+            ([first, "A cat sleeps on the mat.", "A man sings, and a dog runs."], [])
+            for first in ('{"a": 1}', "Arabic, Chinese, and English.", "Source; target", "12\t0.1234\tmetres")
+        ),
+        (["S tím já nemohu souhlasit.", "S vámi ||| půjdu kamkoli."], []),
         (['{"a": "dog runs"}', "It was [-x-]{+y+} here."], ["input_format=text"]),
     ],
 )

@@ -194,6 +194,7 @@ def test_rows_stream():
     [
         ("a b\tc d\ne\tf", True),
         ("A title\nsource,target\na,b", True),
+        ('en,de\n"Yes, sir.","Ja,\nHerr."\nNo.,Nein.', True),
         ('{"src": "a", "tgt": "b"}', True),
         ("One.\nTwo\tthree.\nFour, five.", False),
         ("\tAn indent.\n\tAnother.", False),
@@ -202,8 +203,7 @@ def test_rows_stream():
     ],
 )
 def test_pairs_are_told_from_sentences(content, expected):
-    found, lines = is_table(iter(content.split("\n")))
-    assert (found, "\n".join(lines)) == (expected, content)
+    assert is_table(content.split("\n")) == expected
 
 
 @pytest.mark.parametrize("name", ["tatoeba/en-zh.train", "tatoeba/en-de.train", "wmt-news/train", "wmt-news/dev"])

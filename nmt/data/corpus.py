@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 from nmt.data.config import TRANSFORMS, CorpusConfig, NoiseConfig
 from nmt.data.headers import find_names, named_columns
+from nmt.data.input_format import has_tabs, holds_for_most
 from nmt.data.lines import align, display_name, peek, read_lines
 from nmt.data.m2 import Annotated, is_m2, parse_m2
-from nmt.data.quoting import LOOKAHEAD
+from nmt.data.quoting import LOOKAHEAD, QUOTED
 from nmt.data.tables import Table, rough_cells
 from nmt.data.tags import check_tag
 from nmt.errors import UserError, unknown
@@ -97,15 +98,18 @@ def _read_file(path: str, columns: list[Any] | None, key: str, encoding: str) ->
     return parse_m2(lines, path)
 
 
-def is_table(lines: Iterator[str]) -> tuple[bool, Iterator[str]]:
-    """Whether the lines are pairs rather than sentences, which may hold a stray tab; and then all the lines."""
-    opening = list(islice(lines, LOOKAHEAD))
-    rows = [line.strip() for line in opening if line.strip()]
-    has_tabs = 2 * sum("\t" in row for row in rows) > len(rows)
-    is_json = bool(rows) and _json_object(rows[0]) is not None
-    heads = (rough_cells(row, separator) for row in rows[:3] for separator in ",;")
-    has_header = any(named_columns(cells) and all(len(cell.split()) < 3 for cell in cells) for cells in heads)
-    return has_tabs or is_json or has_header, chain(opening, lines)
+def is_table(lines: Iterable[str]) -> bool:
+    """Whether the lines are pairs rather than sentences, of which any one may look like a row or a header."""
+    rows = list(islice(filter(str.strip, lines), LOOKAHEAD))
+    return has_tabs(rows) or holds_for_most(rows, _json_object) or any(_is_csv(rows, mark) for mark in ",;")
+
+
+def _is_csv(rows: list[str], separator: str) -> bool:
+    for index, header in enumerate(rows[:3]):
+        if named_columns(rough_cells(header, separator)):
+            below = QUOTED.sub("x", "\n".join(rows[index + 1 :])).split("\n")
+            return 2 * [row.count(separator) for row in below].count(header.count(separator)) > len(below)
+    return False
 
 
 def parse_pairs(

@@ -1,16 +1,26 @@
 """The keys that say whether a file of sentences is a table of pairs."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
+from nmt.data.quoting import LOOKAHEAD
 from nmt.errors import UserError
 
 INPUT_FORMATS = ("auto", "text", "table")
 COLUMNS_DOC = "A table's source and target, by name or counted from 1, as [en,de] or [2,1]."
-_TELLING_ROWS = 1000
 _TABLE_NAME = re.compile(r"\.(tsv|csv|jsonl)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
+
+
+def holds_for_most(lines: Iterable[str], test: Callable[[str], object]) -> bool:
+    """Of the lines that have text."""
+    texts = list(filter(None, map(str.strip, lines)))
+    return 2 * sum(bool(test(text)) for text in texts) > len(texts)
+
+
+def has_tabs(lines: Iterable[str]) -> bool:
+    return holds_for_most(lines, lambda text: "\t" in text)
 
 
 def table_suffix(path: str) -> str | None:
@@ -21,7 +31,7 @@ def is_named_table(path: str, lines: Iterable[str]) -> bool:
     """Whether the name is a table's, and the file is not just one column of TSV."""
     if (suffix := table_suffix(path)) != "tsv":
         return bool(suffix)
-    rows = list(islice(filter(None, map(str.strip, lines)), _TELLING_ROWS))
+    rows = list(islice(filter(None, map(str.strip, lines)), LOOKAHEAD))
     return any("\t" in row for row in rows) or any(rows and all(mark in row for row in rows) for mark in ",;")
 
 

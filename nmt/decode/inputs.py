@@ -6,6 +6,7 @@ from itertools import chain, islice
 from nmt.data.corpus import is_table, parse_pairs
 from nmt.data.input_format import asks_for_table, is_named_table, table_suffix
 from nmt.data.lines import align, display_name, is_rereadable, read_lines
+from nmt.data.quoting import LOOKAHEAD
 from nmt.decode.config import TranslateConfig
 from nmt.errors import UserError
 from nmt.log import log
@@ -46,10 +47,10 @@ class Inputs:
             return False
         if not is_rereadable(path):
             return bool(table_suffix(path))
-        has_columns, lines = is_table(read_lines(path, self._config.encoding))
+        lines = list(islice(filter(str.strip, read_lines(path, self._config.encoding)), LOOKAHEAD))
         if table_suffix(path):
-            return has_columns or is_named_table(path, lines)
-        if has_columns and any(islice(lines, _FEWEST_TELLING_ROWS, None)):
+            return is_table(lines) or is_named_table(path, lines)
+        if len(lines) > _FEWEST_TELLING_ROWS and is_table(lines):
             log.warning(
                 f"{path} looks like a table, but each whole line is taken for a sentence. "
                 "Give input_format=table if it holds pairs, or else input_format=text."

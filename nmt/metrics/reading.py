@@ -7,7 +7,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from nmt.data.corpus import is_table, parse_pairs
-from nmt.data.input_format import asks_for_table, is_named_table
+from nmt.data.input_format import asks_for_table, has_tabs, holds_for_most, is_named_table
 from nmt.data.lines import STANDARD_STREAM, align, display_name, peek, read_lines
 from nmt.data.m2 import Annotated, is_m2, parse_m2
 from nmt.errors import UserError
@@ -16,7 +16,8 @@ from nmt.metrics.config import CORRECTION_METRICS, ScoreConfig
 from nmt.options import path_list
 
 _OUR_JSON = re.compile(r'\s*\{\s*"hypotheses"\s*:')
-_NBEST = re.compile(r"\d+\t-?(\d+\.\d{4}|inf)\t")
+_NBEST = re.compile(r"\d+\t-?(\d+\.\d{4}|inf)(\t|$)")
+_M2_EDIT = re.compile(r"\s*A\s.*\|\|\|")
 _DIFF = re.compile(r"\[-[^\[\]]+-\]\{\+[^{}]+\+\}")
 _AS_TEXT = "input_format=text if each whole line is a sentence"
 
@@ -42,10 +43,10 @@ def read_texts(config: ScoreConfig) -> Texts:
         if len(refs) > 1:
             raise UserError("an M2 file holds all its annotators; give it as the only ref")
         return _with_m2(_aligned(outputs, hyps), hyps[0], files[refs[0]], refs[0])
-    have_tabs = all(_has_tabs(lines) for lines in outputs)
+    have_tabs = all(has_tabs(lines) for lines in outputs)
     sides = {path: _read_sides(path, files[path], config, have_tabs) for path in dict.fromkeys([*refs, *srcs])}
     for path, lines in zip(hyps, outputs, strict=True):
-        if config.input_format != "text" and _has_tabs(lines) and not _has_tabs(sides[refs[0]][-1]):
+        if config.input_format != "text" and has_tabs(lines) and not has_tabs(sides[refs[0]][-1]):
             raise UserError(f"{display_name(path)} has columns; give only its translations as hyp, or {_AS_TEXT}")
     sources = [path for path in srcs or refs if srcs or len(sides[path]) > 1][:1]
     columns = [*outputs, *(sides[path][-1] for path in refs), *(sides[path][0] for path in sources)]
@@ -78,12 +79,7 @@ def _aligned(files: list[list[str]], paths: list[str]) -> list[list[str]]:
 
 
 def _is_m2(lines: list[str], needs_edit: bool = True) -> bool:
-    return is_m2(peek(iter(lines))[0]) and (not needs_edit or any("|||" in line for line in lines))
-
-
-def _has_tabs(lines: list[str]) -> bool:
-    texts = [text for line in lines if (text := line.strip())]
-    return 2 * sum("\t" in text for text in texts) > len(texts)
+    return is_m2(peek(iter(lines))[0]) and (not needs_edit or any(map(_M2_EDIT.match, lines)))
 
 
 def _read_output(path: str, lines: list[str], config: ScoreConfig) -> list[str]:
@@ -97,9 +93,9 @@ def _read_output(path: str, lines: list[str], config: ScoreConfig) -> list[str]:
         raise UserError(f"{name} is M2; {cure}")
     if any(map(_DIFF.search, lines)):
         raise UserError(f"{name} has the marks of format=diff; {cure}, or {_AS_TEXT}")
-    if _NBEST.match(first):
+    if holds_for_most(lines, _NBEST.match):
         raise UserError(f"{name} is an n-best list; translate with nbest=1, or with format=jsonl")
-    if is_named_table(path, lines) or (is_table(iter(lines))[0] and not _has_tabs(lines)):
+    if is_named_table(path, lines) or (is_table(lines) and not has_tabs(lines)):
         raise UserError(f"{name} is a table; give only its translations as hyp, or {_AS_TEXT}")
     return lines
 
@@ -124,10 +120,10 @@ def _read_sides(path: str, lines: list[str], config: ScoreConfig, outputs_have_t
         return [_best_texts(lines, name)]
     if _is_m2(lines):
         return [[one.source for one in parse_m2(lines, name)]]
-    has_columns = is_table(iter(lines))[0]
+    has_columns = is_table(lines)
     if is_named_table(path, lines) or (is_asked and (has_columns or path == path_list(config.ref)[0])):
         return _table_sides(lines, name, config)
-    if not _has_tabs(lines):  # then a header or JSON tells a table
+    if not has_tabs(lines):  # then a header or JSON tells a table
         return _table_sides(lines, name, config) if has_columns else [lines]
     if not outputs_have_tabs:
         raise UserError(f"most lines of {name} have a tab; give input_format=table if it holds pairs, or {_AS_TEXT}")
