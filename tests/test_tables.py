@@ -157,9 +157,11 @@ def test_what_a_spreadsheet_writes_is_read_back(read, seed):
     assert read(content) == [tuple(text.replace("\n", " ") for text in pair) for pair in pairs]
 
 
-def test_excels_quotes_around_commas_are_taken_off(read):
+def test_excels_quotes_around_commas_are_taken_off(read, caplog):
+    caplog.set_level("INFO", "nmt")
     pairs = [("Yes, sir.", "Jawohl."), ("No.", "Nein."), ("Go, Tom.", "Los, Tom.")]
     assert read(text_of([f'"{text}"' if "," in text else text for text in pair] for pair in pairs)) == pairs
+    assert "are taken off" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -176,6 +178,11 @@ def test_excels_quotes_around_commas_are_taken_off(read):
 def test_quotes_of_real_text_stay(read, caplog, rows):
     assert read(text_of(PAIRS + rows + PAIRS)) == PAIRS + rows + PAIRS
     assert not caplog.text
+
+
+def test_a_bare_comma_above_shows_that_quotes_around_commas_are_text(read):
+    rows = [("Well, he said:", "Nun, er sagte:"), ('"Go, Tom."', '"Los, Tom."'), ('"Now, please."', '"Jetzt, bitte."')]
+    assert read(text_of(rows)) == rows
 
 
 def test_a_spreadsheets_row_among_plain_ones_is_reported(read, caplog):

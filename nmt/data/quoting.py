@@ -32,15 +32,18 @@ def split_csv(lines: Iterable[str], separator: str, name: str, start: int) -> It
 
 
 def split_tsv(lines: Iterator[str], name: str, start: int) -> Iterator[Row]:
-    """Both readings agree up to the first quote, so the lines from there on decide."""
+    """Both readings agree up to the first quote, so the decision waits until then."""
+    had_comma = False
     for number, line in enumerate(lines, start):
         if '"' in line:
             ahead = [line, *islice(lines, LOOKAHEAD)]
-            if _has_quoting(ahead, is_whole=number == start):
+            if _has_quoting(ahead, is_whole=number == start, had_comma=had_comma):
+                log.info(f"{name} is quoted as spreadsheets do it, so the quotes around its cells are taken off.")
                 yield from split_csv(chain(ahead, lines), "\t", name, number)
             else:
                 yield from _split_at_tabs(chain(ahead, lines), name, number)
         elif line.strip():
+            had_comma = had_comma or "," in line
             yield number, line.split("\t")
 
 
@@ -55,7 +58,7 @@ def _split_at_tabs(lines: Iterator[str], name: str, start: int) -> Iterator[Row]
             yield number, cells
 
 
-def _has_quoting(lines: list[str], is_whole: bool) -> bool:
+def _has_quoting(lines: list[str], is_whole: bool, had_comma: bool) -> bool:
     """A spreadsheet quotes every text, or those that need it. Real text has quotes where a spreadsheet puts none."""
     cells = _TSV_CELL.findall("\n".join(lines))
     quoted, bare = [cell[1:-1] for cell, _ in cells if cell], [cell for _, cell in cells if cell]
@@ -64,7 +67,7 @@ def _has_quoting(lines: list[str], is_whole: bool) -> bool:
     signs = '"'
     if len({line.count("\t") for line in lines if line.strip()}) > 1:
         signs += "\t\n"
-    if sum("," in cell for cell in quoted) > 2 and not any("," in cell for cell in bare):
+    if sum("," in cell for cell in quoted) > 2 and not (had_comma or any("," in cell for cell in bare)):
         signs += ","  # as Excel does
     needed = sum(any(sign in cell for sign in signs) for cell in quoted)
     return needed > len(quoted) - needed + sum('"' in cell for cell in bare)
