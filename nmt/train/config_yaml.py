@@ -17,6 +17,10 @@ from nmt.train.config import TrainConfig
 class _Dumper(yaml.SafeDumper):
     """Also quotes text such as 1e5, which is a number to Hydra, though not to PyYAML."""
 
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        """Outside double quotes, U+0085 would be read back as a space."""
+        return super().represent_scalar(tag, value, style if value.isprintable() else '"')
+
 
 _Dumper.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d_.]+[eE][-+]?\d+$"), list("-+.0123456789")
