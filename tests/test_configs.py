@@ -3,6 +3,9 @@
 import json
 import logging
 import os
+import pickle
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,10 +16,12 @@ from composing import composed, planned
 from helpers import write_lines
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.singleton import Singleton
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import nmt
+from nmt.cli import train
 from nmt.models.config import preset_names
 from nmt.train.config_yaml import to_yaml
 from nmt.train.optimizers import OPTIMIZERS
@@ -74,6 +79,7 @@ def scoring():
     rate=st.sampled_from([1e-9, 0.1, 3.0]),
 )
 @example("lstm", "sgd", "a", ("???", "2019", "\\${x}"), 1e-5)
+@example("lstm", "sgd", "a", ("a\x85b", "\u2028", "\udce9.txt"), 1e-5)
 def test_a_saved_config_gives_the_same_config(model, optim, name, texts, rate):
     corpus = nmt.CorpusConfig(tag=texts[0], columns=[texts[1], 2], path=texts[2], weight=rate)
     config = nmt.TrainConfig(out="a", model=model, optim=optim, data=nmt.DataConfig(mix={name: corpus}))
@@ -137,6 +143,8 @@ def test_keys_are_added_and_deleted():
     assert from_file("defaults: [override /optim: sgd]", "~optim") == nmt.TrainConfig()
     assert composed("train", "+model.width=8", "++optim.lr=1").model.width == 8
     assert composed("train", "recipe=gec", "~model.copy").model.copy is False
+    assert composed("train", "~optim.lr", "~model.head_width") == nmt.TrainConfig()
+    assert composed("train", "recipe=wmt_transformer", "~optim.lr").optim.lr is None
 
 
 def test_a_file_is_read_as_it_is_meant():
@@ -145,13 +153,11 @@ def test_a_file_is_read_as_it_is_meant():
 seed: 010
 language: no
 source_lang: ${language}
-train.max_steps: 1e5
-train: {recompute: yes, max_minutes: 1_000}
+train: {max_steps: 1e5, recompute: yes, max_minutes: 1_000}
 data:
-  train.tag: no
-  train: {path: 1:30, columns: [no, en]}
+  train: {tag: no, path: 1:30, columns: [no, en]}
   mix: {no: {path: 1e5, columns: [2, 1]}}
-model.dropout: 2e-1
+model: {dropout: 2e-1}
 """
     )
     assert (config.out, config.seed, config.source_lang, config.model.dropout) == ("2024.10", 10, "no", 0.2)
@@ -161,12 +167,18 @@ model.dropout: 2e-1
     assert config.data.mix == {"no": nmt.CorpusConfig(path="1e5", columns=[2, 1])}
 
 
-def test_files_that_a_file_names_are_read_alike_and_arguments_beat_dotted_keys():
-    write("data/norwegian.yaml", "train: {tag: no}")
-    write("more/experiment/short.yaml", "# @package _global_\ntrain.max_steps: 5\nout: 1.10")
-    text = "defaults: [data: norwegian]\ntrain.patience: 3\nhydra: {searchpath: [more]}"
-    config = from_file(text, "+experiment=short", "train.patience=4")
-    assert (config.data.train.tag, config.train.max_steps, config.train.patience, config.out) == ("no", 5, 4, "1.10")
+def test_files_that_a_file_names_are_read_alike():
+    write("data/norwegian.yaml", "train: &a {tag: no}\nmix: {more: {<<: *a, path: 010}}")
+    write("experiment/short.yaml", "# @package _global_\ntrain: {max_steps: 5}\nhydra: {run: {dir: 1.10}}")
+    config = from_file("defaults: [data: norwegian]\ntrain: {patience: 3}", "+experiment=short", "train.patience=4")
+    assert (config.data.train.tag, config.train.max_steps, config.train.patience) == ("no", 5, 4)
+    assert config.data.mix == {"more": nmt.CorpusConfig(tag="no", path="010")} and Path(config.out).name == "1.10"
+
+
+def test_a_custom_model_may_come_from_any_file_and_follows_yamls_rules():
+    write("nets/a.yaml", "_target_: a.B\nwidth: 8\nrate: 0.10\ntied: no\nextra: {}")
+    expected = nmt.CustomConfig("a.B", width=8, rate=0.1, tied=False, extra={})
+    assert from_file("defaults: [nets/a@model]").model == expected
 
 
 def test_a_folder_that_has_a_keys_name_is_no_config_group():
@@ -183,7 +195,12 @@ def test_a_folder_that_has_a_keys_name_is_no_config_group():
         ("seed: 1".encode("utf-16"), "line 1 of .*mine.yaml is not UTF-8"),
         ("train:\n\tmax_steps: 1", "mine.yaml: .*line 2"),
         ("seed: 1\nseed: 2", "mine.yaml: .*duplicate key seed"),
-        ("train.max_steps: 1\ntrain: {max_steps: 2}", "mine.yaml: train.max_steps is set twice"),
+        ("train.max_steps: 5", "mine.yaml: train.max_steps has a dot.*`train: {max_steps: ...}`"),
+        ("data: {train.tag: a}", "mine.yaml: data.train.tag has a dot"),
+        ("hydra.job.chdir: true", "mine.yaml: hydra.job.chdir has a dot"),
+        ("defaults:\n- data: ???", "You must specify 'data'"),
+        ("hydra: {searchpath: [.]}", "hydra.searchpath is not supported"),
+        ("hydra: {sweeper: {max_batch_size: 2}}", "max_batch_size is not supported"),
         ("seed=1", "mine.yaml: it must hold lines of KEY: VALUE"),
         ("train: {max_steps: 1.5}", "mine.yaml: bad value for train.max_steps"),
         ("train: {max_step: 1}", "mine.yaml: unknown key 'train.max_step'; did you mean train.max_steps?"),
@@ -193,8 +210,8 @@ def test_a_folder_that_has_a_keys_name_is_no_config_group():
         ("out: ${sed}", "bad value for out: .*'sed' not found"),
         ("data: &a {train: *a}", "cannot read .*mine.yaml"),
         ("hydra: {job: {chdirr: true}}", "Hydra has no key hydra.job.chdirr"),
-        ("hydra: {help: {header: Hello}}", "hydra.help has no effect"),
-        ("hydra: {sweeper: {_target_: a.Optuna}}", "hydra/sweeper must be basic"),
+        ("hydra: {help: {header: Hello}}", "hydra.help is not supported"),
+        ("hydra: {mode: MULTIRUN, sweeper: {_target_: a.Optuna}}", "hydra/sweeper must be basic"),
         ("defaults: [override /model: _transformer]\nmodel: {_target_: a.B}", "takes the place of a preset"),
     ],
 )
@@ -215,9 +232,9 @@ def test_a_preset_of_ones_own_must_name_its_architecture():
         (["~sed"], "'sed' does not exist"),
         (["~seed=2"], "The value of 'seed' is 1"),
         (["seed=range(0)", "-m"], "no jobs"),
-        (["seed=interval(0,1)", "-m"], "does not support"),
+        (["seed=interval(0,1)", "-m"], "only enumerate CHOICE and RANGE"),
         (["seed=1,-1", "-m"], "seed must be at least 0"),
-        (["hydra.job.name=a,b", "-m"], "give one"),
+        (["hydra.job.name=a,b", "-m"], "Hydra's configuration is not supported"),
         (["hydra/launcher=absent"], "unknown hydra/launcher 'absent'"),
         (["out=${out}"], "bad value for out"),
         (["out=a${b"], "bad value for out"),
@@ -327,9 +344,29 @@ def test_hydras_folders_chdir_and_callbacks_are_honoured(run, scoring):
     assert yaml.safe_load(Path("all/1/.hydra/config.yaml").read_bytes())["lowercase"] is False
 
 
+@pytest.mark.parametrize("keys", [["optim=adam"], ["model=lstm"], ["model._target_=a.B", "data.train.tag=${a}"]])
+def test_the_config_in_hydras_folder_repeats_the_job(run, monkeypatch, keys):
+    ran = []
+    monkeypatch.setattr("nmt.train.fit.fit_job", lambda config, *_: ran.append(config))
+    run("train", "hydra.run.dir=job", *keys)
+    assert [composed("train", "--config-dir", "job/.hydra", "--config-name", "config")] == ran
+
+
+def test_a_launcher_can_compose_a_job_in_another_process():
+    """As the joblib and submitit plugins do."""
+    write("mine.yaml", "data: {train: {tag: no}}")
+    plan = train.main.__self__.plan(["-cn", "mine", "seed=1,2", "-m"])
+    code = """import pickle, sys; from hydra.core.singleton import Singleton
+singletons, loader, master, overrides = pickle.load(sys.stdin.buffer)
+Singleton._instances = singletons
+print(loader.load_sweep_config(master, overrides).data.train.tag)"""
+    sent = pickle.dumps((Singleton.get_state()["instances"], plan.loader, plan.master, plan.sweep[1]))
+    assert subprocess.check_output([sys.executable, "-c", code], input=sent).strip() == b"no"
+
+
 def test_a_job_that_fails_does_not_stop_the_others(run, scoring, capfd, caplog):
     with pytest.raises(SystemExit, match=r"^2$"):
-        run("score", *scoring, "hyp=absent,hyp", "-m")
+        run("score", *scoring, "hyp=absent,hyp,gone", "-m")
     out, error = capfd.readouterr()
-    assert out.count("100.00") == 1 and "Job hyp=absent failed" in caplog.text
+    assert out.count("100.00") == 1 and "Job hyp=absent failed" in caplog.text and "read gone" in caplog.text
     assert error.splitlines()[-1].startswith("nmt-score: error: cannot read absent")

@@ -17,34 +17,41 @@ from nmt.train.config_yaml import escape
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # What stands between commas. One in quotes or brackets, or after a backslash, separates nothing.
 _ITEM = re.compile(rf"\s*(?:{_QUOTED})\s*(?=,|$)|(?:\[[^]]*]|\{{[^}}]*}}|\\,|[^,])+", re.DOTALL)
+# Hydra reads these as they are written, so they need no quotes: a plain name, or an integer.
 _PLAIN = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z_/][\w./-]*|0|[1-9]\d{,15}", re.ASCII | re.IGNORECASE)
 
 
 def to_override(argument: str, schema: Schema, multirun: bool) -> str:
     prefixed, equals, value = argument.partition("=")
-    key = prefixed.lstrip("+~")
-    spec, is_deleted, is_in_group = schema.option(key), prefixed.startswith("~"), key.partition(".")[0] in schema.groups
+    key, is_deleted = prefixed.lstrip("+~"), prefixed.startswith("~")
+    spec, is_in_group = schema.option(key), key.partition(".")[0] in schema.groups
     if is_deleted and not equals:
-        return f"{key}=null" if spec and spec.default is None else argument  # Hydra cannot delete a None
+        return f"{key}=null" if _is_unset_by_default(key, schema) else argument  # Hydra cannot delete a None
     if not equals:
         raise UserError(f"{argument!r} is not KEY=VALUE; quote a value that has spaces, and see --help for the keys")
-    if spec and spec.metadata["choices"] and takes_list(spec) and "," in value and not multirun:
-        value = f"[{value.strip('[]')}]"
-    elif spec and not spec.metadata["choices"] and (holds_text(spec) or takes_list(spec)):
-        value = _text(value, spec, multirun)
+    if spec:
+        value = _option_value(value, spec, multirun)
     elif key == "recipe":
         value = value.lower()
-    elif not spec and key not in schema.groups and not _is_readable(f"key={value}"):
-        value = _quoted(escape(value) if is_in_group else value)  # it has no type to go by
-    override = f"{key if (spec or is_in_group) and not is_deleted else prefixed}={value}"
-    if not _is_readable(override):
+    elif key not in schema.groups and not _is_readable(f"key={value}"):  # it has no type to go by
+        value = _quoted(escape(value) if is_in_group else value)
+    needs_no_plus = (spec or is_in_group) and not is_deleted
+    if not _is_readable(override := f"{key if needs_no_plus else prefixed}={value}"):
         raise UserError(f"cannot read {argument}; --help lists the keys, and says what each takes")
     return override
 
 
-def _text(value: str, spec: Field[Any], multirun: bool) -> str:
-    is_path = spec.metadata.get("is_path", False)
-    if value == "null" and spec.default is None:
+def _is_unset_by_default(key: str, schema: Schema) -> bool:
+    specs = [schema.option(key), *(one.spec for keys in schema.keys().values() for one in keys if one.name == key)]
+    return any(spec and spec.default is None for spec in specs)
+
+
+def _option_value(value: str, spec: Field[Any], multirun: bool) -> str:
+    is_path = "is_path" in spec.metadata
+    if spec.metadata["choices"]:
+        is_list = takes_list(spec) and "," in value and not multirun  # metric=bleu,chrf
+        return f"[{value.strip('[]')}]" if is_list else value
+    if not (holds_text(spec) or takes_list(spec)) or (value == "null" and spec.default is None):
         return value
     if is_path and os.path.lexists(value):
         return _quoted(escape(value))
@@ -52,7 +59,7 @@ def _text(value: str, spec: Field[Any], multirun: bool) -> str:
         return value
     items = _items(value)
     if multirun and len(items) > 1 and (is_path or all(re.fullmatch(_QUOTED, item) for item in items)):
-        return ",".join(_text(item, spec, False) for item in items)
+        return ",".join(_option_value(item, spec, multirun=False) for item in items)
     if takes_list(spec) and value.startswith("[") and value.endswith("]"):
         return f"[{','.join(_item(item, is_path) for item in _items(value[1:-1]))}]"
     return _item(value, is_path)
@@ -63,6 +70,7 @@ def _items(value: str) -> list[str]:
 
 
 def _item(text: str, is_path: bool) -> str:
+    """A path keeps its interpolations and Hydra's escapes, and other text is literal."""
     if not re.fullmatch(_QUOTED, text, re.DOTALL):
         return _quoted(re.sub(r"\\([,= ])", r"\1", text) if is_path else escape(text))
     text = str(OverridesParser.create().parse_overrides([f"key={text}"])[0].value())

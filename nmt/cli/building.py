@@ -12,22 +12,23 @@ from nmt.errors import UserError, unknown
 from nmt.log import log
 from nmt.models.custom import TARGET_KEY
 from nmt.options import Paths, base_type, check_options, holds_text, takes_list
+from nmt.train.recipes import read_recipe, recipe_names
 
 _NODES: dict[type, Any] = {int: IntegerNode, float: FloatNode, bool: BooleanNode}
 
 
-def build_config(schema: Schema, values: dict[str, Any], built_in: dict[str, Any], given: Collection[str]) -> Any:
-    """`built_in` and `given` are the loader's."""
+def build_config(schema: Schema, values: dict[str, Any], used: Collection[str], given: Collection[str]) -> Any:
+    """`used` and `given` are what `origins` finds."""
     values = {name: value for name, value in values.items() if value != {}}  # which ~optim leaves
     for name, group in schema.groups.items():
         if not (group.schemas and name in values):
             continue
-        kinds = [kind for choice, kind in group.schemas.items() if f"{name}/{choice}" in built_in]
-        if group.custom and f"{name}.{TARGET_KEY}" in given:
+        kinds = [kind for choice, kind in group.schemas.items() if f"{name}/{choice}" in used]
+        if group.custom and TARGET_KEY in values[name]:
             if kinds and name in given:
                 raise UserError(f"{name}.{TARGET_KEY} takes the place of a preset; leave out {name}=")
             own = {key.split(".")[1] for key in given if key.startswith(f"{name}.")}
-            _warn_of_recipe(name, own, built_in)
+            _warn_of_recipe(name, own, used)
             values[name] = group.custom(**{key: value for key, value in values[name].items() if key in own})
         elif kinds:
             values[name] = _build(kinds[-1], values[name], f"{name}.", schema)
@@ -40,20 +41,20 @@ def build_config(schema: Schema, values: dict[str, Any], built_in: dict[str, Any
 def refuse_key(key: str, schema: Schema, nearby: Collection[str] = ()) -> UserError:
     name, _, setting = key.partition(".")
     always, *by_choice = ([one.name for one in keys] for keys in schema.keys().values())
+    in_groups = [one for keys in by_choice for one in keys]
     if name in schema.groups and setting.strip("_") == TARGET_KEY.strip("_"):
         return UserError(f"a class of your own is named by model.{TARGET_KEY}=module.Class, with no model=")
-    if any(key in keys for keys in by_choice):
+    if key in in_groups:
         return UserError(f"{key} belongs to another {name} than the one chosen; --help lists the keys of each")
-    return unknown("key", key, dict.fromkeys([*nearby, *always, *(one for keys in by_choice for one in keys)]))
+    return unknown("key", key, dict.fromkeys([*nearby, *always, *in_groups]))
 
 
-def _warn_of_recipe(name: str, own: set[str], built_in: dict[str, Any]) -> None:
-    for source in (source for source in built_in if source.startswith("recipe/")):
-        if idle := [
-            f"{name}.{key}={as_typed(value)}" for key, value in built_in[source].get(name, {}).items() if key not in own
-        ]:
+def _warn_of_recipe(name: str, own: Collection[str], used: Collection[str]) -> None:
+    for recipe in (one for one in recipe_names() if f"recipe/{one}" in used):
+        settings = read_recipe(recipe)[1].get(name, {})
+        if idle := [f"{name}.{key}={as_typed(value)}" for key, value in settings.items() if key not in own]:
             log.warning(
-                f"These keys of {source.replace('/', '=')} do not apply to a class of your own: {' '.join(idle)}. "
+                f"These keys of recipe={recipe} do not apply to a class of your own: {' '.join(idle)}. "
                 "Give those that it takes yourself."
             )
 
@@ -63,8 +64,11 @@ def _build(kind: Any, values: Any, prefix: str, schema: Schema) -> Any:
     keys = [prefix + name for name in specs]
     if not isinstance(values, dict):
         raise UserError(f"{prefix[:-1]} takes no value itself; choose from {', '.join(keys)}")
-    if strange := [name for name in values if name not in specs]:
-        raise refuse_key(f"{prefix}{strange[0]}", schema, keys)
+    for name in (str(name) for name in values if name not in specs):
+        if "." in name:
+            nested = name.replace(".", ": {") + ": ..." + "}" * name.count(".")
+            raise UserError(f"{prefix}{name} has a dot, but Hydra's files nest their keys; write `{nested}`")
+        raise refuse_key(prefix + name, schema, keys if prefix else ())
     return kind(**{name: _value(specs[name], value, prefix + name, schema) for name, value in values.items()})
 
 

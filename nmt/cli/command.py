@@ -9,7 +9,7 @@ import sys
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from nmt.cli.jobs import Job, keep_apart
 from nmt.cli.keys import Key, Schema
@@ -32,8 +32,10 @@ class Command(Schema):
     name: str
     summary: str
     example: str
-    run: Callable[[Any], None]
+    run: Callable[[Job], None]
     outputs: tuple[str, ...] = ()  # the keys of what it writes, which no two jobs may share
+    set_apart: Callable[[Job], None] | None = None  # moves outputs that would be shared; without it, they are refused
+    summarise: Callable[[list[Job]], None] | None = None  # the jobs of a sweep that have finished
 
     def main(self) -> None:
         reopen_closed("stdin", "stdout", "stderr")
@@ -68,26 +70,17 @@ class Command(Schema):
         if flags.cfg:
             sys.stdout.buffer.write("---\n".join(to_yaml(job.config) for job in plan.jobs).encode())  # in any locale
         else:
-            launch(plan, self.start, self.summarise)
+            launch(plan, self.run, self.summarise)
 
     def plan(self, arguments: list[str]) -> "Plan":
-        from nmt.cli.composing import compose_jobs
-        from nmt.cli.loading import Loader
+        from nmt.cli.composing import plan_jobs
+        from nmt.cli.loading import make_loader
 
         flags = _parse_flags(arguments)
-        loader = Loader(self, self.name, flags.config_dir, flags.config_name)
-        plan = compose_jobs(self, loader, flags.config_name, flags.overrides, flags.multirun)
+        loader = make_loader(self, self.name, flags.config_dir, flags.config_name)
+        plan = plan_jobs(self, loader, flags.config_name, flags.overrides, flags.multirun)
         keep_apart(plan.jobs, self.outputs, self.set_apart)
         return plan
-
-    def start(self, job: Job, others: list[Job]) -> None:
-        self.run(job.config)
-
-    def set_apart(self, job: Job) -> None:
-        """Move the outputs of a job that would share them. Where they stay, the sweep is refused."""
-
-    def summarise(self, finished: list[Job]) -> None:
-        """After a sweep."""
 
 
 def _help_row(key: Key) -> str:

@@ -1,18 +1,20 @@
-"""Users' YAML files. Unlike Hydra's reader, this one keeps text as it is written, and takes dotted keys."""
+"""Users' YAML files, as a plugin of Hydra's. Hydra's own reader would make False of `tag: no`."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
-from hydra._internal.core_plugins import file_config_source
-from hydra.plugins.config_source import ConfigResult
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.object_type import ObjectType
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
-from omegaconf._utils import get_yaml_loader
 
 from nmt.cli.keys import Schema
 from nmt.errors import UserError
+from nmt.models.custom import TARGET_KEY
 from nmt.options import holds_text
 
 BASE = "_base"  # the config that holds a command's defaults
@@ -20,71 +22,106 @@ BASE = "_base"  # the config that holds a command's defaults
 _NO_TEXT = re.compile(r"true|false|-?(0|[1-9]\d*)(\.0|\.\d*[1-9])?|-?[\d.]+e[-+]?\d+", re.IGNORECASE)
 
 
-class FileConfigSource(file_config_source.FileConfigSource):
-    """Hydra accepts a second class for file:// only under the name of its own."""
+def install(schema: Schema, config_dir: str | None, config_name: str | None) -> None:
+    """For the next loader that Hydra makes."""
+    folder = Path(config_dir or ".").resolve()
+    file = folder / _file_name(config_name) if config_name else None
+    if not folder.is_dir():
+        raise UserError(f"--config-dir {config_dir} is not a folder")
+    if file and not file.is_file():
+        if file.with_suffix("").is_file():
+            raise UserError(f"Hydra reads only files whose names end in .yaml; rename {config_name}")
+        raise UserError(f"there is no {file.name} in {file.parent}; check --config-dir")
+    ConfigFiles.settings, ConfigFiles.read = (schema, file), {}
+    _SearchPath.folder = folder if config_dir or config_name else None
+    for plugin in (ConfigFiles, _SearchPath):
+        Plugins.instance().register(plugin)
 
-    schema: ClassVar[Schema]
-    primary: ClassVar[Path | None]  # the file of --config-name
 
-    def is_group(self, config_path: str) -> bool:
-        """A folder that happens to be called out must not make out=x a choice among its files."""
-        return not self.schema.option(config_path) and super().is_group(config_path)
+class ConfigFiles(ConfigSource):
+    settings: ClassVar[tuple[Schema, Path | None]]  # the command's keys, and the file of --config-name
+    read: ClassVar[dict[str, tuple[Path, dict[str, Any]]]] = {}  # each file with its values, by Hydra's name for it
+
+    def __init__(self, provider: str, path: str) -> None:
+        super().__init__(provider, path)
+        self.schema, self.primary = self.settings  # a launcher sends the instance to other processes
 
     def load_config(self, config_path: str) -> ConfigResult:
-        file = Path(self.path, self._normalize_file_name(config_path))
+        file = Path(self.path, _file_name(config_path))
         try:
             text = file.read_text(encoding="utf-8-sig")
-            header = self._get_header_dict(text)
-            if file == self.primary:
-                header["package"] = "_global_"
+            header = {"package": "_global_"} if file == self.primary else self._get_header_dict(text)
             package = header["package"] or config_path.rpartition("/")[0].replace("/", ".")
-            values = _read(text, self.schema, () if package in ("", "_global_") else tuple(package.split(".")))
+            values = _parse(text, package.removeprefix("_global_").lstrip("."), self.schema)
             if file == self.primary:
                 defaults = values.get("defaults") or []
                 values["defaults"] = [f"/{BASE}@_global_", *defaults, *["_self_"] * ("_self_" not in defaults)]
-            return ConfigResult(self.provider, self.full_path(), OmegaConf.create(values), header)
         except UnicodeDecodeError as error:
             line = error.object.count(b"\n", 0, error.start) + 1
             raise UserError(f"line {line} of {file} is not UTF-8; save the file in that encoding") from None
         except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
             cause = " ".join(str(error).split()).replace('in "<unicode string>", ', "at ")
             raise UserError(f"cannot read {file}: {cause}") from None
+        self.read[config_path] = file, values
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(values), dict(header))
+
+    @staticmethod
+    def scheme() -> str:
+        return "nmt"
+
+    def available(self) -> bool:
+        return True
+
+    def is_config(self, config_path: str) -> bool:
+        return Path(self.path, _file_name(config_path)).is_file()
+
+    def is_group(self, config_path: str) -> bool:
+        """A folder that happens to be called out must not make out=x a choice among its files."""
+        return not self.schema.option(config_path) and Path(self.path, config_path).is_dir()
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return sorted(file.stem for file in Path(self.path, config_path).glob("*.yaml"))
 
 
-def _read(text: str, schema: Schema, package: tuple[str, ...]) -> dict[str, Any]:
-    loader = get_yaml_loader()(text)
-    if (root := loader.get_single_node()) is None:
-        return {}
-    if not isinstance(loader.construct_document(root), dict):  # which also finds repeated keys, and applies <<
-        raise ValueError("it must hold lines of KEY: VALUE, with a space after the colon")
-    free_below = dict.fromkeys(schema.groups, 1) | {"hydra": 2}  # deeper down, only YAML can tell a value's type
+class _SearchPath(SearchPathPlugin):
+    folder: ClassVar[Path | None]
 
-    def leaves(node: yaml.Node, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-        key = ".".join(parts := (*package, *path))
-        is_free = bool(path) and len(parts) > free_below.get(parts[0], len(parts))
-        if isinstance(node, yaml.MappingNode) and node.value and not is_free:
-            holds_names = any(option.startswith(f"{key}.NAME.") for option in schema.options)
-            for name, child in {str(name.value): child for name, child in node.value}.items():
-                yield from leaves(child, (*path, name) if holds_names else (*path, *name.split(".")))
-        elif key in schema.groups and not isinstance(node, yaml.MappingNode):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if self.folder:
+            search_path.append("command-line", f"{ConfigFiles.scheme()}://{self.folder}")
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Reads every scalar but null as it is written."""
+
+    yaml_constructors = yaml.SafeLoader.yaml_constructors | {
+        f"tag:yaml.org,2002:{kind}": yaml.SafeLoader.construct_scalar for kind in ("bool", "int", "float", "timestamp")
+    }
+
+
+def _file_name(config_name: str) -> str:
+    return f"{config_name.removesuffix('.yaml')}.yaml"
+
+
+def _parse(text: str, package: str, schema: Schema) -> dict[str, Any]:
+    """The file is read twice, by Hydra's rules and as text, and each key takes the reading that suits it."""
+
+    def choose(typed: Any, written: Any, key: str) -> Any:
+        section, _, setting = key.partition(".")
+        is_mapping = isinstance(written, dict)
+        if (section in schema.groups and setting) or (is_mapping and TARGET_KEY in written):
+            return typed  # only YAML can tell the type of a class's argument
+        if is_mapping:
+            pairs = zip(typed.values(), written.items(), strict=True)
+            return {name: choose(one, other, f"{key}.{name}".lstrip(".")) for one, (name, other) in pairs}
+        if section in schema.groups:
             raise ValueError(f"in a config file, choose the {key} by `defaults: [override /{key}: NAME]`")
-        elif path:
-            yield path, loader.construct_object(node, deep=True) if is_free else construct(node, key)
+        if isinstance(written, list):
+            return [choose(one, other, key) for one, other in zip(typed, written, strict=True)]
+        is_text = (spec := schema.option(key)) and holds_text(spec)
+        return written if is_text or not _NO_TEXT.fullmatch(str(written)) else typed
 
-    def construct(node: yaml.Node, key: str) -> Any:
-        if isinstance(node, yaml.SequenceNode):
-            return [construct(item, key) for item in node.value]
-        if not isinstance(node, yaml.ScalarNode) or node.tag.endswith(":null"):
-            return loader.construct_object(node, deep=True)
-        is_text = ((spec := schema.option(key)) and holds_text(spec)) or not _NO_TEXT.fullmatch(node.value)
-        return node.value if is_text else loader.construct_object(node)
-
-    values: dict[str, Any] = {}
-    for path, value in leaves(root, ()):
-        section = values
-        for name in path[:-1]:
-            section = section.setdefault(name, {}) if isinstance(section, dict) else None
-        if not isinstance(section, dict) or path[-1] in section:
-            raise ValueError(f"{'.'.join(path)} is set twice")
-        section[path[-1]] = value
+    if not isinstance(written := yaml.load(text, _TextLoader) or {}, dict):
+        raise ValueError("it must hold lines of KEY: VALUE, with a space after the colon")
+    values: dict[str, Any] = choose(OmegaConf.to_container(OmegaConf.create(text)), written, package)
     return values

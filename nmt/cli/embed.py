@@ -7,20 +7,19 @@ from nmt.cli.jobs import Job
 from nmt.embed.config import EmbedJob
 
 
-def _run(config: EmbedJob) -> None:
+def _run(job: Job) -> None:
     from nmt.embed.job import run_job  # late, so that --help does not wait for numpy
 
-    for line in run_job(config):
+    for line in run_job(job.config):
         print(line)
 
 
-class _Embed(Command):
-    def set_apart(self, job: Job) -> None:
-        output = Path(job.config.output)
-        job.config.output = str(output.parent / job.name / output.name)
+def _use_subfolder(job: Job) -> None:
+    output = Path(job.config.output)
+    job.config.output = str(output.parent / job.name / output.name)
 
 
-main = _Embed(
+main = Command(
     name="nmt-embed",
     summary="Learn word vectors from plain text, or question them. The same command again resumes an unfinished run.",
     example="nmt-embed input=news.en output=vectors.txt method=skipgram dim=256\n"
@@ -28,6 +27,7 @@ main = _Embed(
     schema=EmbedJob,
     run=_run,
     outputs=("output",),
+    set_apart=_use_subfolder,
 ).main
 
 if __name__ == "__main__":  # for torchrun -m nmt.cli.embed

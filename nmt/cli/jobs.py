@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ class Job:
     config: Any
     given: Collection[str]  # the keys that the user set, unlike those of a preset or a recipe
     cwd: Path  # where it runs, which hydra.job.chdir moves
+    siblings: list[Path] = field(default_factory=list)  # what the sweep's other jobs write
 
     def path(self, key: str) -> Path | None:
         """What it writes, unless that is a stream."""
@@ -41,20 +42,24 @@ def job_names(overrides: Sequence[Sequence[str]]) -> list[str]:
     ]
 
 
-def keep_apart(jobs: list[Job], outputs: Sequence[str], set_apart: Callable[[Job], None]) -> None:
+def keep_apart(jobs: list[Job], outputs: Sequence[str], set_apart: Callable[[Job], None] | None) -> None:
     if len(jobs) < 2:
         return
     for key, spec, value in (option for job in jobs for option in walk_options(job.config)):
         if spec.metadata.get("is_path") and value == "-" and key not in outputs:
             raise UserError(f"the jobs of a --multirun cannot share standard input; give {key}=FILE")
-    for job in {job.name: job for job, _ in _sharing(jobs, outputs)}.values():
-        set_apart(job)
+    if set_apart:
+        for job, _ in _sharing(jobs, outputs):
+            set_apart(job)
     for job, key in _sharing(jobs, outputs):
         swept = job.name.partition("=")[0]
         raise UserError(
             f"the jobs of this --multirun would share {key}={getattr(job.config, key)}; "
             f"put ${{{swept}}} or ${{hydra:job.num}} in the name, in single quotes"
         )
+    written = [(job, path) for job in jobs for key in outputs if (path := job.path(key))]
+    for job in jobs:
+        job.siblings = [path for other, path in written if other is not job]
 
 
 def _sharing(jobs: list[Job], outputs: Sequence[str]) -> list[tuple[Job, str]]:

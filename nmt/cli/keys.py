@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import Field, dataclass, field
-from functools import cached_property
+from functools import cache
 from typing import Any, get_args, get_origin
 
 from nmt.options import base_type, walk_options
@@ -47,19 +47,24 @@ class Schema:
             for choice, schema in group.schemas.items()
         }
 
-    @cached_property
-    def options(self) -> dict[str, Field[Any]]:
-        """Those that are there whatever the groups hold."""
-        return {key.name: key.spec for one in self.keys()[""] for key in one.members or [one] if key.spec}
-
     def option(self, key: str) -> Field[Any] | None:
-        parts = key.split(".")
+        """The field of a key that is there whatever the groups hold."""
+        options, parts = _options(self.schema), key.split(".")
         names = [key, *(".".join([*parts[:at], "NAME", *parts[at + 1 :]]) for at in range(len(parts)))]
-        return next((self.options[name] for name in names if name in self.options), None)
+        return None if parts[0] in self.groups else next((options[name] for name in names if name in options), None)
+
+
+@cache
+def _options(schema: type) -> dict[str, Field[Any] | None]:
+    return {key.name: key.spec for one in keys_of(schema()) for key in one.members or [one]}
 
 
 def keys_of(config: Any, prefix: str = "") -> list[Key]:
     return [_key(*option) for option in walk_options(config, prefix)]
+
+
+def is_under(key: str, section: str) -> bool:
+    return f"{key}.".startswith(f"{section}.")
 
 
 def as_typed(value: Any) -> str:

@@ -28,5 +28,5 @@ main = Command(
     summary="Score translations by BLEU, chrF or TER, and corrections by GLEU or MaxMatch. Compare systems.",
     example="nmt-score hyp=hyp.de ref=test.de metric=bleu",
     schema=ScoreConfig,
-    run=_run,
+    run=lambda job: _run(job.config),
 ).main

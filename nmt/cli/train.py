@@ -1,7 +1,6 @@
 """nmt-train"""
 
 import os
-from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from nmt.cli.command import Command
@@ -14,28 +13,25 @@ from nmt.train.optimizers import OPTIMIZERS
 from nmt.train.recipes import recipe_names
 
 
-def _run(config: TrainConfig, given: Collection[str] = (), siblings: Sequence[Path] = ()) -> None:
+def _run(job: Job) -> None:
     from nmt.train.fit import fit_job  # late, so that --help does not wait for torch
 
-    fit_job(config, given, siblings)
+    fit_job(job.config, job.given, job.siblings)
 
 
-class _Train(Command):
-    def start(self, job: Job, others: list[Job]) -> None:
-        _run(job.config, job.given, [out for other in others if (out := other.path("out"))])
-
-    def summarise(self, finished: list[Job]) -> None:
-        from nmt.train.sweep import score_table
-
-        outs = {job.name: out for job in finished if job.name and (out := job.path("out"))}
-        if outs and os.environ.get("RANK", "0") == "0":  # torchrun's other ranks would repeat it
-            print(score_table(outs))
-
-    def set_apart(self, job: Job) -> None:
-        job.config.out = str(Path(job.config.out, job.name))
+def _use_subfolder(job: Job) -> None:
+    job.config.out = str(Path(job.config.out, job.name))
 
 
-main = _Train(
+def _print_scores(finished: list[Job]) -> None:
+    from nmt.train.sweep import score_table
+
+    outs = {job.name: out for job in finished if (out := job.path("out"))}
+    if outs and os.environ.get("RANK", "0") == "0":  # torchrun's other ranks would repeat it
+        print(score_table(outs))
+
+
+main = Command(
     name="nmt-train",
     summary="Train a model that translates or corrects text. The same command again resumes the run.",
     example="nmt-train data.train.src=train.en data.train.tgt=train.de out=runs/ende train.max_epochs=4",
@@ -57,6 +53,8 @@ main = _Train(
         ),
     },
     outputs=("out",),
+    set_apart=_use_subfolder,
+    summarise=_print_scores,
 ).main
 
 if __name__ == "__main__":  # for torchrun -m nmt.cli.train

@@ -1,13 +1,14 @@
 """nmt-translate"""
 
 from nmt.cli.command import Command
+from nmt.cli.jobs import Job
 from nmt.decode.config import TranslateConfig
 
 
-def _run(config: TranslateConfig) -> None:
+def _run(job: Job) -> None:
     from nmt.decode.job import translate_file  # late, so that --help does not wait for torch
 
-    translate_file(config)
+    translate_file(job.config)
 
 
 main = Command(
