@@ -207,7 +207,7 @@ def test_closing_fails_what_is_left(trained, steps):
         (None, {}, "not a string"),
         ("a", {"bean": 2}, "did you mean beam"),
         ("a", {"target_prefix": "a b c d e", "max_output_length": 2}, "raise max_output_length"),
-        ("a", {"beam": 10**9}, "does not fit in memory"),
+        ("a", {"beam": 10**9}, "beam must be at least 1 and below"),
     ],
 )
 def test_a_bad_request_fails_alone(translator, line, keys, message):

@@ -58,7 +58,11 @@ def _in_prose(pattern):
 
 def test_the_keys_in_the_prose_exist():
     keys = [key for command in commands() for keys in command.keys().values() for key in keys]
-    known = {one.name for key in keys for one in key.members or [key]} | {"model._target_", "data.valid_sets"}
+    known = {one.name for key in keys for one in key.members or [key]} | {
+        "model._target_",
+        "data.train",
+        "data.valid_sets",
+    }
     sections = "|".join({name.partition(".")[0] for name in known if "." in name})
     # A file such as train.en looks like a key, but has neither a value after it nor an underscore.
     named = _in_prose(rf"(?<![\w./=\[,-])(?:{sections})\.(?:[\w.]+(?==)|[\w.]*_\w*)")

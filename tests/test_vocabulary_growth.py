@@ -13,7 +13,7 @@ from sentencepiece import SentencePieceTrainer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import nmt
-from nmt.data.prepare import open_prepared
+from nmt.data.prepared import open_prepared
 from nmt.models.folder import load_spec, read_tensors
 
 KNOWN = PAIRS[:20]

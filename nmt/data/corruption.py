@@ -13,7 +13,7 @@ from nmt.data.corpus import Pair
 from nmt.data.lexicon import Lexicon
 from nmt.data.noise import Noise
 from nmt.data.patterns import Patterns
-from nmt.data.prepare import PreparedData
+from nmt.data.prepared import PreparedData
 from nmt.data.rare import with_rare_characters
 from nmt.data.store import Sentences
 from nmt.data.tags import Tag

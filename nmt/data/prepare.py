@@ -1,67 +1,39 @@
 """From text files to a folder of token ids, which is used again while the inputs are unchanged."""
 
 import hashlib
-import json
-import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from itertools import accumulate, chain
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory, TemporaryFile
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
 
-from nmt.checksums import file_checksums, read_manifest, verify_files, write_manifest
-from nmt.data.augmentation import Augmented
-from nmt.data.batch import TokenPairs
+from nmt.checksums import file_checksums
 from nmt.data.config import CorpusConfig, DataConfig
 from nmt.data.corpus import Pair, check_corpus, checksum_bytes, read_entries, read_pairs
 from nmt.data.extending import extend_vocabulary
 from nmt.data.held_out import hold_out, warn_of_overlap
 from nmt.data.lines import is_rereadable
-from nmt.data.m2 import Annotated, format_m2, read_m2
+from nmt.data.m2 import Annotated, format_m2
+from nmt.data.prepared import (
+    FORMAT_VERSION,
+    ORIGINALS,
+    PreparedData,
+    contents,
+    copy_from,
+    finished_manifest,
+    move_in,
+    open_folder,
+    scratch_in,
+    verify,
+)
 from nmt.data.spool import Spool
-from nmt.data.store import Sentences
 from nmt.data.tokenising import learn_vocabulary, write_tokens
-from nmt.data.tokenizer import FILES, Tokenizers
-from nmt.errors import DamagedFileError, UserError
+from nmt.data.tokenizer import Tokenizers
+from nmt.errors import UserError
 from nmt.files import write_bytes, write_json, writing
 from nmt.log import log
-
-# 1 had one corpus and no M2, so its manifest lacks "sizes" and "has_gold". 2 has no "tags".
-# 3 has no augmented pairs after the corpora, and no checksums.
-FORMAT_VERSION = 4
-MANIFEST, _ORIGINALS, _SCRATCH = "manifest.json", "augmented.rows", ".nmt-scratch-"
-_TOKEN_FILES = [f"{side}.{kind}" for side in ("source", "target") for kind in ("tokens", "offsets")]
-CONTENTS = (*_TOKEN_FILES, _ORIGINALS, "valid.json", "valid.m2", *chain.from_iterable(FILES.values()))
-_UNFINISHED = {"format_version": FORMAT_VERSION, "is_unfinished": True}  # a manifest that only claims the folder
-
-
-@dataclass(frozen=True)
-class PreparedData:
-    tokenizers: Tokenizers
-    stored: TokenPairs  # the corpora, and then the augmented pairs
-    augmented: Augmented | None
-    valid: list[Pair]  # stored without noise or tag
-    longest_source: int  # in tokens, without EOS
-    texts: dict[str, str]  # what identifies the text of each corpus, wherever its files lie
-    sizes: dict[str, int]  # the pairs of each corpus to train on, in the order in which they are stored
-    gold: list[Annotated] | None  # the annotators' edits of `valid`, if it came from M2
-
-    @property
-    def source(self) -> Sentences:
-        """That of the corpora alone."""
-        return self.stored.source.first(sum(self.sizes.values()))
-
-    @property
-    def target(self) -> Sentences:
-        return self.stored.target.first(sum(self.sizes.values()))
-
-    def corpus_rows(self) -> dict[str, range]:
-        ends = accumulate(self.sizes.values())
-        return {key: range(end - size, end) for (key, size), end in zip(self.sizes.items(), ends, strict=True)}
 
 
 def check_data(config: DataConfig) -> None:
@@ -101,7 +73,7 @@ def prepare(
     stamps = _stamps(config)
 
     def reusable(place: Path) -> dict[str, Any] | None:
-        manifest = _read_manifest(place)
+        manifest = finished_manifest(place)
         # Data from before there were checksums may train on repeats of its held-out pairs.
         may_leak = manifest and "file_checksums" not in manifest and not (expected or config.valid.files())
         return manifest if manifest and not may_leak and _fits(manifest, config, tokenizers, extends) else None
@@ -110,17 +82,17 @@ def prepare(
     for other in others if stamps and not manifest else ():
         with suppress(UserError, OSError):  # what is wrong there is for its own run to tell
             if (found := reusable(other)) and found["stamps"] == stamps and "file_checksums" in found:
-                manifest = _copy(other, folder, found)
+                manifest = copy_from(other, folder, found)
                 break
     if manifest and stamps and manifest["stamps"] == stamps:
         _check_texts(manifest["texts"], expected)
-        _verify(folder, manifest)
+        verify(folder, manifest)
         log.info(f"Using the prepared data in {folder}.")
-        return _open(folder, manifest)
+        return open_folder(folder, manifest)
 
     valid, gold = read_valid(config.valid, "data.valid", config.encoding) if config.valid.files() else (None, [])
     log.info("Reading the training data.")
-    with writing(folder), _scratch_in(folder) as scratch, ExitStack() as files:
+    with writing(folder), scratch_in(folder) as scratch, ExitStack() as files:
         spools = {
             key: Spool(read_pairs(corpus, key, config.encoding), files.enter_context(TemporaryFile(dir=scratch)))
             for key, corpus in config.corpora().items()
@@ -129,63 +101,14 @@ def prepare(
         texts["data.valid"] = describe_valid(valid, gold)
         _check_texts(texts, expected)
         if manifest and manifest["texts"] == texts:
-            _verify(folder, manifest)
+            verify(folder, manifest)
         else:
             manifest = _build(config, scratch, spools, valid, tokenizers, extends) | {"has_gold": bool(gold)}
             if gold:
                 write_bytes(scratch / "valid.m2", "".join(map(format_m2, gold)).encode())
-            manifest["file_checksums"] = file_checksums(scratch, _contents(scratch))
-        _move_in(scratch, folder, manifest := manifest | {"texts": texts, "stamps": stamps})
-    return _open(folder, manifest)
-
-
-def open_prepared(folder: Path) -> PreparedData | None:
-    """What `prepare` has left in `folder`, if it has finished there."""
-    return _open(folder, manifest) if (manifest := _read_manifest(folder)) else None
-
-
-def _cure(folder: Path) -> str:
-    return f"delete the folder {folder}, and it will be made again"
-
-
-def _read_manifest(folder: Path) -> dict[str, Any] | None:
-    path = folder / MANIFEST
-    manifest = read_manifest(path, FORMAT_VERSION, _cure(folder)) if path.exists() else _UNFINISHED
-    return None if manifest.get("is_unfinished") else manifest
-
-
-def _verify(folder: Path, manifest: dict[str, Any]) -> None:
-    verify_files(folder, manifest.get("file_checksums", {}), _cure(folder))
-
-
-@contextmanager
-def _scratch_in(folder: Path) -> Iterator[Path]:
-    for stale in folder.glob(f"{_SCRATCH}*"):  # of a process that was killed
-        shutil.rmtree(stale, ignore_errors=True)
-    with TemporaryDirectory(prefix=_SCRATCH, dir=folder) as scratch:
-        yield Path(scratch)
-
-
-def _contents(folder: Path) -> list[str]:
-    return [name for name in CONTENTS if (folder / name).exists()]
-
-
-def _copy(other: Path, folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
-    with _scratch_in(folder) as scratch:
-        for name in manifest["file_checksums"]:
-            shutil.copyfile(other / name, scratch / name)
-        _verify(scratch, manifest)
-        _move_in(scratch, folder, manifest)
-    return manifest
-
-
-def _move_in(scratch: Path, folder: Path, manifest: dict[str, Any]) -> None:
-    """If `folder` was deleted meanwhile, and made anew by another run, `scratch` has gone, and nothing is written."""
-    write_manifest(scratch / MANIFEST, manifest)
-    if names := _contents(scratch):
-        write_manifest(folder / MANIFEST, _UNFINISHED)
-    for name in (*names, MANIFEST):  # the manifest last, so that unfinished work is never taken for finished
-        (scratch / name).replace(folder / name)
+            manifest["file_checksums"] = file_checksums(scratch, contents(scratch))
+        move_in(scratch, folder, manifest := manifest | {"texts": texts, "stamps": stamps})
+    return open_folder(folder, manifest)
 
 
 def _stamps(config: DataConfig) -> list[Any] | None:
@@ -269,7 +192,7 @@ def _build(
     tokenizers = tokenizers or learn_vocabulary(spools.values(), config)
     write_json(folder / "valid.json", valid)
     sizes, longest_source, originals = write_tokens(spools, tokenizers, config, folder)
-    write_bytes(folder / _ORIGINALS, np.array(originals, "<i8").tobytes())
+    write_bytes(folder / ORIGINALS, np.array(originals, "<i8").tobytes())
     return {
         "format_version": FORMAT_VERSION,
         "sizes": sizes,
@@ -282,22 +205,3 @@ def _build(
         "trained_with": trained_with,
         "extended_from": extended_from,
     }
-
-
-def _open(folder: Path, manifest: dict[str, Any]) -> PreparedData:
-    try:
-        tokenizers = Tokenizers.load(folder, manifest["tokenizer"])
-        source = Sentences.open(folder / "source", tokenizers.source.vocabulary)
-        target = Sentences.open(folder / "target", tokenizers.target.vocabulary)
-        valid = [tuple(pair) for pair in json.loads((folder / "valid.json").read_bytes())]
-        gold = list(read_m2(str(folder / "valid.m2"))) if manifest.get("has_gold") else None
-        sizes, rate = manifest.get("sizes", {"data.train": len(source)}), manifest.get("copy_augmentation", 0)
-        originals = np.fromfile(folder / _ORIGINALS, "<i8") if rate else np.zeros(0)
-        if (pairs := sum(sizes.values())) + len(originals) != len(source):
-            raise ValueError(f"it should hold {pairs + len(originals)} pairs, not {len(source)}")
-    except (OSError, ValueError, UserError) as error:
-        raise DamagedFileError(f"{folder} is damaged ({error}); delete it, and it will be made again") from None
-    stored, augmented = TokenPairs(source, target), Augmented(pairs, originals, rate) if len(originals) else None
-    return PreparedData(
-        tokenizers, stored, augmented, valid, manifest["longest_source"], manifest["texts"], sizes, gold
-    )

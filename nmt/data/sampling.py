@@ -7,7 +7,7 @@ import numpy as np
 from nmt.data.batch import TokenPairs
 from nmt.data.chunk import Chunk
 from nmt.data.config import DataConfig
-from nmt.data.prepare import PreparedData
+from nmt.data.prepared import PreparedData
 from nmt.data.segmenting import can_sample, segmenter_for
 from nmt.data.store import Sentences
 from nmt.data.tags import Tag

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from nmt.data.prepare import PreparedData, check_data, open_prepared
+from nmt.data.prepare import check_data
+from nmt.data.prepared import PreparedData, open_prepared
 from nmt.errors import UserError
 from nmt.log import log, silenced
 from nmt.metrics.scores import Scorer

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from nmt.data.config import DEFAULT_COPY_AUGMENTATION, LARGEST_DEFAULT_BATCH, default_batch_tokens
-from nmt.data.prepare import PreparedData, describe_valid, open_prepared, prepare, read_valid
+from nmt.data.prepare import describe_valid, prepare, read_valid
+from nmt.data.prepared import PreparedData, open_prepared
 from nmt.data.sampling import check_sampling
 from nmt.data.tokenizer import Tokenizers
 from nmt.errors import UserError

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from nmt.data.prepare import CONTENTS, MANIFEST
+from nmt.data.prepared import CONTENTS, MANIFEST
 from nmt.data.tokenizer import FILES
 from nmt.errors import UserError
 from nmt.files import LOCK, locked, remove_partial_files

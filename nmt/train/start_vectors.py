@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from nmt.data.lines import is_present, is_rereadable
-from nmt.data.prepare import PreparedData
+from nmt.data.prepared import PreparedData
 from nmt.data.store import Sentences
 from nmt.data.vectors import read_entries
 from nmt.errors import UserError

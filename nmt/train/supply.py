@@ -12,7 +12,7 @@ import torch
 from nmt.data.batch import TokenPairs
 from nmt.data.chunk import Chunk
 from nmt.data.corruption import learn_noise
-from nmt.data.prepare import PreparedData
+from nmt.data.prepared import PreparedData
 from nmt.data.sampling import Sampling, sampled_corpora
 from nmt.data.store import Sentences
 from nmt.data.stream import Part, ShuffledBatches

@@ -7,7 +7,7 @@ from contextlib import closing
 import torch
 
 from nmt.data.batch import TokenPairs
-from nmt.data.prepare import PreparedData
+from nmt.data.prepared import PreparedData
 from nmt.data.stream import ShuffledBatches
 from nmt.errors import UserError
 from nmt.log import log

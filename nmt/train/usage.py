@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from nmt.data.prepare import PreparedData
+from nmt.data.prepared import PreparedData
 from nmt.data.tags import Tag
 from nmt.log import log
 from nmt.models.usage import Usage
