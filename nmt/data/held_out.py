@@ -19,20 +19,19 @@ def hold_out(spools: dict[str, Spool]) -> list[Pair]:
     first, *others = spools.values()
     drawn = first.pairs(first.draw(min(max(first.size // 20, 1), _MOST_HELD_OUT)))
     sources = {_key(source) for source, _ in drawn}
-    related = first.where(lambda source, _: _key(source) in sources)
-    counts = Counter(_key(source) for block in first.blocks(related) for source, _ in block)
+    related = first.find(lambda source, _: _key(source) in sources)
+    counts = Counter(_key(source) for source, _ in related.values())
     # Training loses every repeat, so a frequent source stays there.
     rarest, most = sorted(counts, key=counts.__getitem__), min(first.size // 10, _MOST_LOST)
     sources = set(rarest[: max(sum(lost <= most for lost in accumulate(map(counts.__getitem__, rarest))), 1)])
-    if len(sources) < len(counts):
-        related = first.where(lambda source, _: _key(source) in sources)
-    if related.all():
+    related = {row: pair for row, pair in related.items() if _key(pair[0]) in sources}
+    if len(related) == first.size:
         raise UserError("data.train has one source sentence, too few to hold any out; give data.valid")
-    first.training &= ~related
+    first.training[list(related)] = False
     # Another corpus may be made of the same text: copied, corrupted, back-translated or the other way round.
-    texts = {_key(text) for pair in first.pairs(related) for text in pair}
+    texts = {_key(text) for pair in related.values() for text in pair}
     for spool in others:
-        spool.training &= ~spool.where(lambda source, target: _key(source) in texts or _key(target) in texts)
+        spool.training[list(spool.find(lambda source, target: _key(source) in texts or _key(target) in texts))] = False
     valid = [pair for pair in dict.fromkeys(drawn) if _key(pair[0]) in sources]
     repeats = sum(int((~spool.training).sum()) for spool in spools.values()) - len(valid)
     also = f", and {repeats} more that repeat their text are not trained on" if repeats else ""
@@ -43,8 +42,8 @@ def hold_out(spools: dict[str, Spool]) -> list[Pair]:
 def warn_of_overlap(spools: dict[str, Spool], valid: list[Pair]) -> None:
     """The user has chosen both sets, as one does to see a model overfit, so both stay as they are."""
     sources = {_key(source) for source, _ in valid if source}
-    blocks = (block for spool in spools.values() for block in spool.blocks(spool.training))
-    shared = sources.intersection(_key(source) for block in blocks for source, _ in block)
+    found = (spool.find(lambda source, _: _key(source) in sources) for spool in spools.values())
+    shared = {_key(source) for pairs in found for source, _ in pairs.values()}
     if len(shared) > _USUAL_OVERLAP * len(sources):
         log.warning(
             f"{len(shared) / len(sources):.0%} of the sources of data.valid are also trained on, so its scores will "

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from typing import IO
 
 import numpy as np
@@ -53,10 +54,11 @@ class Spool:
     def pairs(self, chosen: np.ndarray) -> list[Pair]:
         return [pair for block in self.blocks(chosen) for pair in block]
 
-    def where(self, test: Callable[[str, str], bool]) -> np.ndarray:
-        """A mask of the pairs whose source and target pass it."""
-        hits = (test(*pair) for block in self.blocks(np.ones(self.size, bool)) for pair in block)
-        return np.fromiter(hits, bool, self.size)
+    def find(self, test: Callable[[str, str], bool]) -> dict[int, Pair]:
+        """The pairs whose source and target pass it, by their rows."""
+        self._scratch.seek(0)
+        pairs = chain.from_iterable(map(json.loads, self._scratch))
+        return {row: (source, target) for row, (source, target) in enumerate(pairs) if test(source, target)}
 
     def draw(self, count: int) -> np.ndarray:
         """A mask of `count` random pairs. It ignores the run's seed, so that all seeds train on the same data."""
