@@ -94,9 +94,10 @@ def test_a_changed_tag_refuses_a_resume_even_of_a_run_from_before_tags(config, t
     config.data.train.tag = "<2fr>"
     with pytest.raises(nmt.UserError, match=r"data\.train\.tag was <2de>, and is now <2fr>"):
         nmt.fit(config)
-    saved = Checkpoints(tmp_path / "run/checkpoints").identity()
-    saved["settings"] = {key: value for key, value in saved["settings"].items() if not key.endswith(".tag")}
-    monkeypatch.setattr(Checkpoints, "identity", lambda _: saved)
+    saved = Checkpoints(tmp_path / "run/checkpoints").read()
+    settings = saved.identity["settings"]
+    saved.identity["settings"] = {key: value for key, value in settings.items() if not key.endswith(".tag")}
+    monkeypatch.setattr(Checkpoints, "read", lambda _: saved)
     config.data.train.tag, config.data.mix["bt"].tag = None, "<bt>"
     with pytest.raises(nmt.UserError, match=r"run: data\.mix\.bt\.tag was unset, and is now <bt>; undo"):
         nmt.fit(config)

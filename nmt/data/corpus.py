@@ -7,7 +7,7 @@ from typing import Any
 
 from nmt.data.config import TRANSFORMS, CorpusConfig, NoiseConfig
 from nmt.data.headers import find_names, named_columns
-from nmt.data.input_format import has_tabs, holds_for_most
+from nmt.data.input_format import are_two_columns, has_tabs, holds_for_most
 from nmt.data.lines import align, display_name, peek, read_lines
 from nmt.data.m2 import Annotated, is_m2, parse_m2
 from nmt.data.quoting import LOOKAHEAD, QUOTED
@@ -37,11 +37,7 @@ def check_corpus(corpus: CorpusConfig, key: str) -> None:
             raise unknown(f"transform in {key}.transforms", name, TRANSFORMS)
     if corpus.clean and "skip_unchanged" in corpus.applied():
         raise UserError(f"skip_unchanged would leave nothing of {key}.clean; take it out of {key}.transforms")
-    if corpus.columns is None:
-        return
-    are_names = all(isinstance(column, str) for column in corpus.columns)
-    are_numbers = all(isinstance(column, int) and column > 0 for column in corpus.columns)
-    if not corpus.path or len(corpus.columns) != 2 or not (are_names or are_numbers):
+    if corpus.columns is not None and not (corpus.path and are_two_columns(corpus.columns)):
         raise UserError(f"{key}.columns takes two columns of {key}.path, by name or counted from 1: [en,de] or [2,1]")
 
 

@@ -35,12 +35,17 @@ def is_named_table(path: str, lines: Iterable[str]) -> bool:
     return any("\t" in row for row in rows) or any(rows and all(mark in row for row in rows) for mark in ",;")
 
 
+def are_two_columns(columns: list[Any]) -> bool:
+    """Both by name, or both counted from 1."""
+    are_names = all(isinstance(column, str) for column in columns)
+    return len(columns) == 2 and (are_names or all(isinstance(column, int) and column > 0 for column in columns))
+
+
 def asks_for_table(input_format: str, columns: list[Any] | None) -> bool:
     if columns is None:
         return input_format == "table"
     if input_format == "text":
         raise UserError("input_format=text has no columns; leave out one of the two keys")
-    are_names = all(isinstance(column, str) for column in columns)
-    if len(columns) != 2 or not (are_names or all(isinstance(column, int) and column > 0 for column in columns)):
+    if not are_two_columns(columns):
         raise UserError("columns takes source and target, by name or counted from 1: [en,de] or [2,1]")
     return True

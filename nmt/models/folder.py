@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from nmt.checksums import file_checksums, read_manifest, verify_files, write_manifest
 from nmt.data.tokenizer import Tokenizers
-from nmt.errors import UserError, unknown
+from nmt.errors import DamagedFileError, UserError, unknown
 from nmt.log import log
 from nmt.models.allowance import Allowance
 from nmt.models.base_config import ModelConfig
@@ -112,9 +112,11 @@ def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
     path = folder / CONFIG
     if not path.is_file():
         raise UserError(f"{folder} is not a model folder: it has no {CONFIG}; give the out folder of a training run")
-    with reading(path):
-        text = path.read_bytes()
-    if b'"format_version"' not in text and _is_pretrained(given := read_json(path)):
+    try:
+        given = read_json(path)
+    except UserError as error:
+        raise DamagedFileError(f"{error}; {_REWRITE}") from None
+    if _is_pretrained(given):
         return _checkpoint_spec(folder, given)
     description = read_manifest(
         path, FORMAT_VERSION, f'if you edited it, take out its "checksum" line; else {_REWRITE}'

@@ -20,10 +20,10 @@ def saved_entry(folder: RunFolder) -> Entry | None:
     return header.get("validation")
 
 
-def restore_weights(folder: RunFolder, metric: str) -> None:
-    """If they are damaged or missing, from the best checkpoint that is sound. It needs neither the data nor `init`."""
+def restore_weights(folder: RunFolder, metric: str) -> Entry | None:
+    """If they are damaged or missing, from the best checkpoint that is sound. Returns what their file then records."""
     try:
-        saved_entry(folder)
+        return saved_entry(folder)
     except DamagedFileError as error:
         log.warning(f"{error}.")
         best = None
@@ -35,6 +35,7 @@ def restore_weights(folder: RunFolder, metric: str) -> None:
                 log.warning(f"{path} is damaged too.")
         if best:
             _write_weights(folder, best)
+        return _entry_of(best) if best else None
 
 
 class BestModel:
@@ -55,8 +56,7 @@ class BestModel:
     def recover(self) -> None:
         """Bring the folder up to date with its checkpoints, after a kill, a deletion or damage."""
         latest = self._folder.checkpoints.read()
-        restore_weights(self._folder, self._metric)
-        self.entry = saved_entry(self._folder) or self._logged_entry(latest)
+        self.entry = restore_weights(self._folder, self._metric) or self._logged_entry(latest)
         self.offer(latest)
         if not self._folder.has_model:
             self.save_spec()

@@ -65,7 +65,7 @@ def make_plan(
     siblings: Sequence[Path] = (),
 ) -> Plan:
     """Leaves the prepared data in the folder, which must have been claimed. `fit_job` describes the last two."""
-    saved = folder.checkpoints.identity() or {}
+    saved, state = folder.checkpoints.read() if folder.checkpoints.paths() else ({}, {})
     # What the run builds on: its own model once there is one, so that it resumes even if `init` has gone.
     parent_folder = folder.path if folder.has_model else find_model(config.init) if config.init else None
     parent = load_spec(parent_folder, allow_code=True) if parent_folder else None  # only inherit() uses its class
@@ -118,7 +118,7 @@ def make_plan(
     plan = Plan(
         config, spec, dtype, identity, folder.checkpoints.latest(), None if saved else parent_folder, valid_sets
     )
-    return _resumed(plan, folder, saved) if saved else plan
+    return _resumed(plan, folder, saved, state) if saved else plan
 
 
 def _lost_tokenizer(folder: RunFolder) -> UserError:
@@ -127,8 +127,8 @@ def _lost_tokenizer(folder: RunFolder) -> UserError:
     )
 
 
-def _resumed(plan: Plan, folder: RunFolder, saved: dict[str, Any]) -> Plan:
-    state, clock, standings = folder.checkpoints.state(), Clock(), Standings(plan.config.train)
+def _resumed(plan: Plan, folder: RunFolder, saved: dict[str, Any], state: dict[str, Any]) -> Plan:
+    clock, standings = Clock(), Standings(plan.config.train)
     clock.load_state_dict(state["clock"])
     standings.load_state_dict(state["standings"])
     is_over, has_finished = standings.is_over(clock), standings.has_finished(clock)
