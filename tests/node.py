@@ -12,10 +12,10 @@ import pytest
 import torch
 from helpers import poison_losses
 from memory_model import MemoryModel
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import nmt
 from nmt.models.checkpoints import Checkpoints
+from nmt.parallel.shared_memory import SharedMemoryGroup
 from nmt.train import updater, validation
 
 
@@ -36,15 +36,11 @@ class Routed(MemoryModel):
 
 
 def observe(patch, seen):
-    update, distribute = updater.Updater.update, updater.Updater.distribute
+    update, average = updater.Updater.update, SharedMemoryGroup.average
 
-    def counted(group, bucket):
-        seen["exchanges"] += bucket.is_last()
-        return allreduce_hook(group, bucket)
-
-    def counting_distribute(self, group, *arguments):
-        distribute(self, group, *arguments)
-        self._shared.register_comm_hook(group, counted)
+    def counted(*arguments):
+        seen["exchanges"] += 1
+        average(*arguments)
 
     def noted_update(self, batches, *arguments):
         with torch.random.fork_rng():
@@ -52,11 +48,12 @@ def observe(patch, seen):
         seen["micro_batches"] += len(batches)
         seen["tokens"].append(sum(batch.target_tokens for batch in batches))
         outcome = update(self, batches, *arguments)
+        seen["stateful"] = [name for name, one in self.model.named_parameters() if self._optimizer.state.get(one)]
         seen["checksums"].append(sum(weight.double().sum().item() for weight in self.model.parameters()))
         return outcome
 
     patch.setattr(updater.Updater, "update", noted_update)
-    patch.setattr(updater.Updater, "distribute", counting_distribute)
+    patch.setattr(SharedMemoryGroup, "average", counted)
 
 
 def before(patch, owner, method, call, action):
@@ -78,8 +75,11 @@ def fill_disk():
     raise nmt.UserError("the disk is full")
 
 
+ON_TWO_MACHINES = ("drifting", "two machines")
 # By the name of a run and a rank.
 MISHAPS = {
+    ("no shared memory", 1): lambda p: p.delattr(os, "memfd_create"),
+    ("unlike devices", 1): lambda p: p.setattr("nmt.train.trainer.rate_factor", lambda *_: 2.0),
     ("interrupted", 1): lambda p: before(p, updater.Updater, "update", 5, lambda: signal.raise_signal(signal.SIGINT)),
     ("poisoned", 1): lambda p: poison_losses(p, lambda call: call == 2),
     ("drifting", 1): lambda p: p.setattr("nmt.train.trainer.rate_factor", lambda *_: 2.0),
@@ -100,6 +100,8 @@ if __name__ == "__main__":
             config.out += " elsewhere"
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("nmt.train.picture.Picture.draw", lambda self: None)  # as conftest.py does
+            if name in ON_TWO_MACHINES:
+                patch.setattr("socket.gethostname", lambda: f"machine {rank}")
             observe(patch, seen)
             MISHAPS.get((name, rank), id)(patch)
             try:

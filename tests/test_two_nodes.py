@@ -25,6 +25,8 @@ OPTIMIZERS = {"adam": nmt.AdamConfig(eps=1e-5), "yellowfin": nmt.YellowFinConfig
 ARCHITECTURES = ("transformer", "lstm", "universal", "universal-act", "example")
 EQUAL_TO_ONE_RANK = [f"{model} with {optim}" for model in ARCHITECTURES for optim in OPTIMIZERS]
 EQUAL_TO_ONE_RANK += ["micro-batches", "one pair", "three pairs", "joined", "noisy", "frozen rows"]
+WITH_MUON = ("muon", "no shared memory", "two machines")
+EQUAL_TO_ONE_RANK += [*WITH_MUON, "fp16 with clipping"]
 VECTOR_METHODS = ("skipgram", "swivel")
 
 
@@ -61,7 +63,10 @@ def plan_runs(corpus, short_corpus, trained, folder):
     runs["resumed"] = runs["interrupted"]
     runs["by the clock"] = run("by the clock", max_steps=None, max_minutes=0.01)
     runs["fp16"] = replace(run("fp16"), precision="fp16")
-    runs["drifting"] = replace(run("drifting", max_steps=16), optim="muon")
+    runs |= {name: replace(run(name, max_steps=16), optim="muon") for name in ("drifting", "unlike devices")}
+    runs |= {name: replace(run(name, "transformer"), optim=nmt.MuonConfig(eps=1e-5)) for name in WITH_MUON}
+    clipped = replace(run("fp16 with clipping", "transformer"), optim=replace(sgd, clip_norm=0.1))
+    runs["fp16 with clipping"] = replace(clipped, precision="fp16")
     runs["routed"] = replace(run("routed", micro_batch_tokens=100), model=nmt.CustomConfig(node.Routed))
     tuned = run("fine-tuned", data={"tokenizer": None}, max_steps=1, micro_batch_tokens=100)
     runs["fine-tuned"] = replace(tuned, init=str(trained), model="transformer_small", optim=nmt.AdamConfig(lr=1e-5))
@@ -112,15 +117,18 @@ def test_two_ranks_give_one_ranks_weights_and_events(nodes, tmp_path, name):
             assert ours | aside == pytest.approx(theirs | aside, rel=1e-3)
 
 
-def test_a_run_leaves_two_ranks_for_one(nodes, tmp_path):
-    config = replace(nodes.runs["micro-batches"], train=nmt.LoopConfig(max_steps=15, valid_metric="loss"))
+@pytest.mark.parametrize("name", ["micro-batches", "muon", "no shared memory"])
+def test_a_run_leaves_two_ranks_for_one(nodes, tmp_path, name):
+    config = replace(nodes.runs[name], train=nmt.LoopConfig(max_steps=15, valid_metric="loss"))
     moved = nmt.fit(replace(config, out=str(shutil.copytree(config.out, tmp_path / "moved"))))
+    nmt.fit(replace(nodes.runs[name], out=str(tmp_path / "alone")))
     alone = nmt.fit(replace(config, out=str(tmp_path / "alone")))
     assert_close(model_weights(moved), model_weights(alone), rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize(
-    "name", ["unbroken", "joined", "frozen rows", "poisoned", "by the clock", "fp16", "routed", "slow save"]
+    "name",
+    ["unbroken", "joined", "frozen rows", "poisoned", "by the clock", "fp16", "routed", "slow save", "unlike devices"],
 )
 def test_the_ranks_end_with_the_same_weights_and_never_the_same_dropout(nodes, name):
     assert nodes.seen(name, "error") == [None, None]
@@ -130,7 +138,18 @@ def test_the_ranks_end_with_the_same_weights_and_never_the_same_dropout(nodes, n
     assert set(first).isdisjoint(second)
 
 
-def test_ranks_that_round_differently_are_brought_together_again(nodes):
+@pytest.mark.parametrize("name", ["transformer with adam", "joined", "muon", "no shared memory"])
+def test_a_machines_ranks_divide_the_optimizers_state(nodes, name):
+    first, second = nodes.seen(name, "stateful")
+    assert first and second and sorted(first + second) == sorted(model_weights(nodes.folder / name))
+
+
+@pytest.mark.parametrize("name", ["transformer with yellowfin", "two machines"])
+def test_yellowfin_and_machines_keep_it_whole(nodes, name):
+    assert list(map(sorted, nodes.seen(name, "stateful"))) == [sorted(model_weights(nodes.folder / name))] * 2
+
+
+def test_machines_that_round_differently_are_brought_together_again(nodes):
     first, second = nodes.seen("drifting", "checksums")
     assert first[-2] != second[-2] and first[-1] == second[-1]
 
@@ -144,6 +163,7 @@ def test_two_machines_train_word_vectors(nodes, method):
 def test_shares_are_even_and_accumulation_exchanges_gradients_once(nodes):
     assert min(nodes.seen("micro-batches", "micro_batches")) >= 20
     assert nodes.seen("micro-batches", "exchanges") == [11, 11]  # ten updates, and the rehearsal
+    assert nodes.seen("no shared memory", "exchanges") == nodes.seen("two machines", "exchanges") == [0, 0]
     assert all(
         abs(first - second) < 30 < first for first, second in zip(*nodes.seen("unbroken", "tokens"), strict=True)
     )

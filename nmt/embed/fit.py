@@ -128,7 +128,7 @@ def _train(plan: Plan, ranks: Ranks) -> None:
 
 def _check_memory(plan: Plan, ranks: Ranks) -> None:
     numbers = _METHODS[plan.config.method].numbers_held(plan.prepared, plan.config.dim, ranks.count)
-    needed, free = 4 * numbers * ranks.on_this_machine, available_memory()
+    needed, free = 4 * numbers * len(ranks.local_ranks), available_memory()
     if ranks.device.type == "cpu" and needed > free:
         raise UserError(f"the vectors need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free; {_LESS_MEMORY}")
 

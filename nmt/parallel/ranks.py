@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from nmt.errors import portable
+from nmt.parallel.shared_memory import SharedMemoryGroup
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -29,10 +30,12 @@ class Ranks:
     device: torch.device
     index: int = 0
     count: int = 1
-    on_this_machine: int = 1
+    local_ranks: tuple[int, ...] = (0,)  # those on this machine
     hosts: Any = None  # a Gloo group for Python's values, which never waits for a GPU
     steps: Any = None  # another, for what they agree on at each step
     gradients: Any = None  # the group for tensors on the devices
+    local_group: Any = None  # the same, for `local_ranks`
+    shared_memory: SharedMemoryGroup | None = None  # a faster one for them, where the system allows it
 
     @classmethod
     def join(cls, device: torch.device) -> "Ranks":
@@ -43,12 +46,27 @@ class Ranks:
             torch.cuda.set_device(device)
         gpus = ranks.gather(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
         has_own_gpus = all(gpus) and len(set(gpus)) == len(gpus)  # NCCL refuses two ranks on one
-        gradients = dist.new_group(backend="nccl" if has_own_gpus else "gloo", timeout=_STEP_TIMEOUT)
-        machines = ranks.gather(socket.gethostname())
-        return replace(ranks, on_this_machine=machines.count(machines[ranks.index]), gradients=gradients)
+        backend = "nccl" if has_own_gpus else "gloo"
+        gradients = local_group = dist.new_group(backend=backend, timeout=_STEP_TIMEOUT)
+        names = ranks.gather(socket.gethostname())
+        machines = {name: [rank for rank, other in enumerate(names) if other == name] for name in names}
+        if len(machines) > 1:
+            local_group, _ = dist.new_subgroups_by_enumeration(list(machines.values()), _STEP_TIMEOUT, backend)
+        local_ranks = tuple(machines[names[ranks.index]])
+        ranks = replace(ranks, local_ranks=local_ranks, gradients=gradients, local_group=local_group)
+        return replace(ranks, shared_memory=ranks._share_memory())
+
+    def _share_memory(self) -> SharedMemoryGroup | None:
+        group = SharedMemoryGroup(self.local_ranks.index(self.index), len(self.local_ranks), _STEP_TIMEOUT)
+        if group.connect(lambda own: list(map(self.gather(own).__getitem__, self.local_ranks))) and group.count > 1:
+            return group
+        group.close()
+        return None
 
     def leave(self) -> None:
-        for group in (self.gradients, self.steps, self.hosts):
+        if self.shared_memory:
+            self.shared_memory.close()
+        for group in dict.fromkeys((self.local_group, self.gradients, self.steps, self.hosts)):
             dist.destroy_process_group(group)
 
     def __str__(self) -> str:
@@ -61,10 +79,17 @@ class Ranks:
     def is_first(self) -> bool:
         return self.index == 0
 
+    @property
+    def is_one_machine(self) -> bool:
+        return len(self.local_ranks) == self.count
+
     def largest(self, *values: float) -> list[float]:
         """Each value's maximum over the ranks."""
         if self.count == 1:
             return list(values)
+        if self.shared_memory and self.is_one_machine:
+            rows = map(pickle.loads, self.shared_memory.all_gather(pickle.dumps(values)))
+            return list(map(max, *rows))
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.steps)
         return tensor.tolist()

@@ -28,6 +28,12 @@ class Share:
     epochs: float  # how much of the data has been used, with this update
 
 
+def _owners(rows: int, ranks: int) -> np.ndarray:
+    """Rows ascend in length. They are dealt back and forth from the longest, so that the ranks get equal work."""
+    turns = np.arange(rows)[::-1] % (2 * ranks)
+    return np.minimum(turns, 2 * ranks - 1 - turns)
+
+
 class Feed:
     """Every rank draws the same batches, so none has to be told its share, or the update's count of tokens."""
 
@@ -53,7 +59,7 @@ class Feed:
 
     def _make_share(self, pairs: TokenPairs, rows: np.ndarray, epochs: float) -> Share:
         ranks = self._ranks
-        own = rows[ranks.index :: ranks.count]  # they are in order of length, so dealing them out evens the work
+        own = rows[_owners(len(rows), ranks.count) == ranks.index]
         weight = ranks.count / int(pairs.target.lengths(rows).sum())
         if not len(own):  # a rank with no pair must still run a backward pass, for the others wait in theirs
             own, weight = rows[:1], 0.0

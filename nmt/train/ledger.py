@@ -34,6 +34,7 @@ class Ledger:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._unread: list[tuple[Outcome, Totals | None]] = []
+        self._own = Totals()
 
     def add(self, share: Share, outcome: Outcome) -> None:
         counts = Totals()
@@ -41,17 +42,22 @@ class Ledger:
             counts.add(Totals(0.0, batch.source_tokens, batch.target_tokens, batch.padded_tokens))
         self._unread.append((outcome, counts if share.weight else None))
 
-    def read(self, totals: Totals) -> list[bool]:
-        """Wait for the device, and say of each update whether it was skipped. The others are added to `totals`."""
+    def read(self) -> list[bool]:
+        """Wait for the device, and say of each update whether it was skipped. The others count towards the totals."""
         tensors = [tensor for outcome, _ in self._unread for tensor in (outcome.skipped, *outcome.metrics.values())]
-        values, own, skips = iter(torch.stack(tensors).tolist()), Totals(), []
+        values, skips = iter(torch.stack(tensors).tolist()), []
         for outcome, counts in self._unread:
             skips.append(bool(next(values)))
             metrics = {name: next(values) for name in outcome.metrics}
             if counts and not skips[-1]:
                 counts.loss, counts.model_metrics = metrics.pop("loss"), metrics
-                own.add(counts)
+                self._own.add(counts)
         self._unread.clear()
+        return skips
+
+    def take_totals(self, seconds: float) -> Totals:
+        """Of all that the ranks have read since the last call, which they must make together."""
+        totals, own, self._own = Totals(seconds=seconds), self._own, Totals()
         for one in self._ranks.gather(own):
             totals.add(one)
-        return skips
+        return totals

@@ -40,7 +40,7 @@ def rehearse_largest_batch(
         row_bytes = _row_bytes(updater, widest)
         weight_bytes = sum(weight.nbytes for weight in model.parameters())
         casts = 2 * updater.dtype.itemsize / 4  # laid out for each pass
-        if rows * row_bytes + (1 + buffers + casts) * weight_bytes > available_memory() // ranks.on_this_machine:
+        if rows * row_bytes + (1 + buffers + casts) * weight_bytes > available_memory() // len(ranks.local_ranks):
             raise MemoryError
     reserved = [torch.empty_like(weight) for weight in model.parameters() for _ in range(buffers)]
     batch = widest.batch(np.zeros(rows, dtype=np.int64), updater.device, is_varlen=batching.is_varlen)

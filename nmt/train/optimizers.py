@@ -32,6 +32,7 @@ class OptimizerConfig(ABC):
     name: ClassVar[str]
     buffers: ClassVar[int]  # tensors that it keeps for each weight
     rounds_alike: ClassVar[bool] = True  # on any device, so that ranks with one gradient keep the same weights
+    sharded_on: ClassVar[tuple[str, ...]] = ("cpu",)  # the devices where its step costs more than passing weights on
 
     lr: float | None = option(
         None, "Peak learning rate. Unset: by the model and its width, and lower with init.", low=0
@@ -94,6 +95,7 @@ class MuonConfig(AdamConfig):
 
     name: ClassVar[str] = "muon"
     rounds_alike: ClassVar[bool] = False
+    sharded_on: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
 
     momentum: float = option(0.95, "Decay of the mean gradient of Muon's matrices.", low=0, below=1)
 
@@ -173,7 +175,7 @@ def _start_velocities(optimizer: "Optimizer", *_: Any) -> None:
     """Fused SGD leaves them uninitialised if its first step is skipped, and fails if only some are missing."""
     for group in optimizer.param_groups:
         for weight in group["params"]:
-            if optimizer.state[weight].get("momentum_buffer") is None:
+            if weight.grad is not None and optimizer.state[weight].get("momentum_buffer") is None:
                 optimizer.state[weight]["momentum_buffer"] = weight.detach().clone().zero_()
 
 
@@ -181,6 +183,7 @@ def _start_velocities(optimizer: "Optimizer", *_: Any) -> None:
 class YellowFinConfig(OptimizerConfig):
     name: ClassVar[str] = "yellowfin"
     buffers: ClassVar[int] = 2
+    sharded_on: ClassVar[tuple[str, ...]] = ()  # its tuner needs statistics of all the weights
 
     lr: float | None = option(None, "A factor on the rate that YellowFin tunes. Unset: 1, or 0.1 with init.", low=0)
     schedule: str = _schedule_option("constant")

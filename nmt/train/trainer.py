@@ -36,6 +36,7 @@ from nmt.train.validation import AbandonedError, Validator, ValidSet, describe
 _FEWEST_TOKENS_FOR_A_GPU = 2048  # with fewer, it waits for Python, and more GPUs are no faster
 _READ_AT_EVERY_STEP = {"cpu"}  # a GPU is asked for results only when they are needed, since asking stalls it
 _SECONDS_BETWEEN_SAVES = 600
+_SECONDS_FOR_THE_BAR = 1  # between its updates, for each of which the ranks exchange their totals
 _FEWEST_PAIRS_FOR_BLEU = 200  # on fewer, it varies by more than fine-tuning gains
 _MOST_FAILED_UPDATES = 25  # in a row; fp16's loss scale may need 16 to come down
 
@@ -52,7 +53,7 @@ class Trainer:
         replays = wants_graphs(config.train, model, plan.dtype, ranks.device)
         self._updater = Updater(model, config.optim, config.train.label_smoothing, plan.dtype, replays)
         if ranks.gradients:
-            self._updater.distribute(ranks.gradients, config.model.uses_every_parameter)
+            self._updater.distribute(ranks, config.model.uses_every_parameter)
         self._average = Average(model, config.train.average_decay)
         self._feed, self._ledger = Feed(batches, batching, ranks, config.train.edit_weight), Ledger(ranks)
         prefix = config.data.valid_corpus().source_prefix()
@@ -151,17 +152,16 @@ class Trainer:
 
     def _advance(self, signals: list[int]) -> Totals:
         """Take steps until there is something else to do."""
-        started, totals = time.perf_counter(), Totals()
-        reads_always = self._ranks.device.type in _READ_AT_EVERY_STEP
+        started, clock = time.perf_counter(), self._clock
+        reads_always, report_at = self._ranks.device.type in _READ_AT_EVERY_STEP, clock.seconds + _SECONDS_FOR_THE_BAR
         while True:
             self._update()
             self._keep_time(signals)
-            if reads_always or self._should_log or self._should_save:
-                skips = self._ledger.read(totals)
-                self._take_back(skips)
-                if not any(skips):
-                    totals.seconds = time.perf_counter() - started
-                    return totals
+            is_due = self._should_log or self._should_save
+            if reads_always or is_due:
+                self._take_back(skips := self._ledger.read())
+                if not any(skips) and (is_due or clock.seconds > report_at):
+                    return self._ledger.take_totals(time.perf_counter() - started)
 
     def _update(self) -> None:
         share, clock = next(self._feed), self._clock

@@ -13,8 +13,11 @@ from nmt.models.contract import Loss, Model
 from nmt.models.lstm import LSTM
 from nmt.models.weights import distinct_weights, load_weights
 from nmt.ops.products import casting_once
+from nmt.parallel.ddp import data_parallel
+from nmt.parallel.ranks import Ranks
 from nmt.train.optimizers import OptimizerConfig
 from nmt.train.replay import PASSES_TO_CAPTURE, replaying
+from nmt.train.sharding import Shards
 
 _UPDATES_BETWEEN_BROADCASTS = 16  # of the first rank's weights, where unlike devices could drift apart
 
@@ -47,17 +50,18 @@ class Updater:
         self._optimizer = config.build(config.groups(model, dtype))
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=needs_loss_scale(model, dtype, self.device))
         self._shared: DistributedDataParallel | None = None
-        self._updates = 0
+        self._shards: Shards | None = None
+        self._foreign: set[Tensor] = set()  # the weights that other ranks update
+        self._may_drift, self._updates = False, 0
         self._frozen: dict[str, tuple[Tensor, Tensor]] = {}  # rows and their values, by parameter name
 
-    def distribute(self, group: Any, uses_every_parameter: bool) -> None:
-        """Take the first rank's weights, and from now on update them together with the others in the process group."""
-        self._shared = DistributedDataParallel(
-            self._own,
-            process_group=group,
-            find_unused_parameters=not uses_every_parameter,
-            gradient_as_bucket_view=True,
-        )
+    def distribute(self, ranks: Ranks, uses_every_parameter: bool) -> None:
+        """Take the first rank's weights, and from now on update them together with the other ranks."""
+        self._shared = data_parallel(self._own, ranks, uses_every_parameter)
+        if self.device.type in self.config.sharded_on and len(ranks.local_ranks) > 1:
+            self._shards = Shards([group["params"] for group in self._optimizer.param_groups], ranks)
+            self._foreign = self._shards.foreign
+        self._may_drift = not (self.config.rounds_alike or ranks.is_one_machine)
 
     def freeze(self, rows_by_name: dict[str, Tensor]) -> None:
         """Keep these rows of these parameters as they now are."""
@@ -86,8 +90,10 @@ class Updater:
         with casting_once():
             sums = self._accumulate(micro_batches, weight)
         outcome = Outcome(self._step(rate), sums)
+        if self._shards:
+            self._shards.all_gather()
         self._updates += 1
-        if self._shared and not self.config.rounds_alike and self._updates % _UPDATES_BETWEEN_BROADCASTS == 0:
+        if self._shared and self._may_drift and self._updates % _UPDATES_BETWEEN_BROADCASTS == 0:
             for parameter in self._parameters.values():
                 torch.distributed.broadcast(parameter.detach(), group=self._shared.process_group, group_src=0)
         return outcome
@@ -111,6 +117,8 @@ class Updater:
                 gradient.index_fill_(0, rows, 0)
         norm = torch.nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None], foreach=True)
         skipped = (~norm.isfinite()).float()
+        for weight in self._foreign:  # so the optimizer neither moves them nor keeps state for them
+            weight.grad = None
         if self.config.clip_norm:
             torch.nn.utils.clip_grads_with_norm_(weights, self.config.clip_norm, norm, foreach=True)
         for group in optimizer.param_groups:
@@ -126,10 +134,15 @@ class Updater:
         return skipped
 
     def state_dict(self) -> dict[str, Any]:
-        """The optimizer's state goes by parameter name, and its settings are left to the config."""
+        """The optimizer's state goes by parameter name, and its settings are left to the config.
+
+        Every rank must call it, and only the first one's is whole.
+        """
+        states = self._optimizer.state
+        own = {name: states.get(weight, {}) for name, weight in self._parameters.items() if weight not in self._foreign}
         return {
             "weights": distinct_weights(self.model),
-            "optimizer": {name: self._optimizer.state.get(weight, {}) for name, weight in self._parameters.items()},
+            "optimizer": self._shards.consolidated(own) if self._shards else own,
             "scaler": self._scaler.state_dict(),
             "frozen": {name: rows for name, (rows, _) in self._frozen.items()},
         }
@@ -138,9 +151,9 @@ class Updater:
         load_weights(self.model, state["weights"])
         self.freeze(state.get("frozen", {}))
         for name, weight in self._parameters.items():
+            saved = {} if weight in self._foreign else state["optimizer"].get(name, {})
             self._optimizer.state[weight] = {
-                key: value.to(self.device) if isinstance(value, torch.Tensor) else value
-                for key, value in state["optimizer"].get(name, {}).items()
+                key: value.to(self.device) if isinstance(value, torch.Tensor) else value for key, value in saved.items()
             }
         if state["scaler"]:  # empty if the run was not in fp16 then
             self._scaler.load_state_dict(state["scaler"])

@@ -1,0 +1,82 @@
+"""ZeRO's first stage (Rajbhandari et al., 2020): the ranks on a machine divide the optimizer's step and its state.
+
+Machines do not, since the weights would then cross the network as well as the gradients. torch's
+`ZeroRedundancyOptimizer` spans one whole group, and always sends the weights through its backend.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from nmt.parallel.ranks import Ranks
+from nmt.parallel.shared_memory import ALIGNMENT
+
+
+def partition(groups: Sequence[Sequence[Tensor]], count: int) -> list[list[Tensor]]:
+    """Whole weights, as Muon needs them. The first group is balanced best, so it should be the costliest."""
+    shards: list[list[Tensor]] = [[] for _ in range(count)]
+    sizes = [0] * count
+    for group in groups:
+        for weight in sorted(group, key=Tensor.numel, reverse=True):
+            shards[lightest := sizes.index(min(sizes))].append(weight)
+            sizes[lightest] += weight.numel()
+    return shards
+
+
+class Shards:
+    """Each weight is updated by one rank, which then passes it to the others."""
+
+    def __init__(self, groups: Sequence[Sequence[Tensor]], ranks: Ranks) -> None:
+        self._ranks, self._own = ranks, ranks.local_ranks.index(ranks.index)
+        shards = partition(groups, len(ranks.local_ranks))
+        self.foreign = {weight for index, shard in enumerate(shards) if index != self._own for weight in shard}
+        self._weights = [[weight.detach() for weight in shard] for shard in shards]
+        sizes = [sum(map(_aligned, shard)) for shard in shards]
+        self._shared_memory = ranks.shared_memory if ranks.device.type == "cpu" else None
+        if self._shared_memory:
+            memory = self._shared_memory.allocate(sum(sizes))
+        else:
+            memory = torch.empty(sum(sizes), dtype=torch.uint8, device=ranks.device)
+        self._buffers = memory.split(sizes)
+        self._copies = list(map(_views, self._buffers, shards))
+
+    def all_gather(self) -> None:
+        """The exchange of gradients lies between two calls, so no rank writes while another still reads."""
+        group, filled = self._ranks.local_group, [index for index, shard in enumerate(self._weights) if shard]
+        if self._own in filled:
+            torch._foreach_copy_(self._copies[self._own], self._weights[self._own])
+        if self._shared_memory:
+            self._shared_memory.barrier()
+        for index in filled:
+            if not self._shared_memory:
+                dist.broadcast(self._buffers[index], group=group, group_src=index)
+            if index != self._own:
+                torch._foreach_copy_(self._weights[index], self._copies[index])
+
+    def consolidated(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Every rank gives the state of its own weights, and the first one gets that of all."""
+        ranks = self._ranks
+        if ranks.is_first:
+            for rank in ranks.local_ranks[1:]:
+                dist.recv_object_list(message := [{}], rank, ranks.hosts)
+                state = state | message[0]
+        elif 0 in ranks.local_ranks:
+            dist.send_object_list([tree_map_only(Tensor, Tensor.cpu, state)], 0, ranks.hosts)
+        return state
+
+
+def _aligned(weight: Tensor) -> int:
+    return weight.nbytes + -weight.nbytes % ALIGNMENT
+
+
+def _views(buffer: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
+    starts = accumulate(map(_aligned, weights), initial=0)
+    return [
+        buffer[start : start + weight.nbytes].view(weight.dtype).view(weight.shape)
+        for weight, start in zip(weights, starts, strict=False)
+    ]
