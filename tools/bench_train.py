@@ -1,6 +1,6 @@
 """Time training beside eole, with peak memory: the same model, dropout, pieces and token budget, taking turns.
 
-eole needs an environment of its own; docs/performance.md says how to make it.
+It installs eole in runs/peers, unless --eole is given. With --device cuda, it needs no data and no other flag.
 """
 
 import argparse
@@ -13,11 +13,12 @@ from itertools import islice, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from eole_setup import ON_A_GPU, PRECISIONS, precisions, training_command
+from eole_setup import ON_A_GPU, PRECISIONS, installed_eole, precisions, training_command
 from invented_corpus import as_long_as_news, invented_pairs
 from measure import MULTI30K, hardware, print_table, take_turns
 from peers import Speed, nmt_speed, peer_speed, write_pieces
 
+from nmt.errors import UserError
 from nmt.models.config import load_preset
 from nmt.parallel.devices import choose_devices
 
@@ -25,6 +26,10 @@ INVENTED_PAIRS = 200_000
 REPORTS = 3  # each system's first is left out as warm-up
 DROPOUT = 0.1  # everywhere, since eole has one rate for a block's output and for its activations
 LIKE_EOLE = {"model.positions": "sinusoid", "model.gated": "false", "model.activation": "relu", "optim": "adam"}
+DEFAULTS = {
+    "cpu": {"model": "transformer_small", "vocab_size": 8000, "batch_tokens": 4096, "parts": [1, 4], "steps": 30},
+    "cuda": {"model": "transformer_base", "vocab_size": 32_000, "batch_tokens": 25_000, "parts": [1], "steps": 450},
+}
 
 
 def time_nmt(arguments: argparse.Namespace, work: Path, turn: int) -> Speed:
@@ -97,27 +102,37 @@ def print_comparison(ours: Speed, peers: Mapping[str, Speed]) -> None:
     print_table(["system", "target tokens/s", "nmt's ratio", "peak MB", "nmt's ratio"], rows)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--eole", type=Path, required=True, help="the eole command, in its own environment")
+def parse_arguments() -> argparse.Namespace:
+    parser, switch = argparse.ArgumentParser(description=__doc__), argparse.BooleanOptionalAction
+    parser.add_argument("--device", default="cpu", help="cpu or cuda, which sets the other defaults")
+    parser.add_argument("--eole", type=Path, help="the eole command, in its own environment")
     parser.add_argument("--source", type=Path, default=MULTI30K / "train.en")
     parser.add_argument("--target", type=Path, default=MULTI30K / "train.de")
-    parser.add_argument("--invented", action="store_true", help="make up a corpus, in place of those two")
-    parser.add_argument("--compile", action="store_true", help="as in a long run on a GPU; eole tries both ways")
-    parser.add_argument("--model", default="transformer_small")
-    parser.add_argument("--vocab-size", type=int, default=8000)
-    parser.add_argument("--batch-tokens", type=int, default=4096)
-    parser.add_argument(
-        "--parts", type=int, nargs="+", default=[1, 4], help="eole accumulates an update from this many batches"
-    )
+    parser.add_argument("--invented", action=switch, help="make up a corpus, in place of those two")
+    parser.add_argument("--compile", action=switch, help="as in a long run on a GPU; eole tries both ways")
+    parser.add_argument("--model")
+    parser.add_argument("--vocab-size", type=int)
+    parser.add_argument("--batch-tokens", type=int)
+    parser.add_argument("--parts", type=int, nargs="+", help="eole accumulates an update from this many batches")
     parser.add_argument("--precision", choices=("auto", "fp32"), default="auto", help="with auto, eole tries each")
-    parser.add_argument("--device", type=lambda name: choose_devices(name)[0], default="cpu", help="cpu or cuda")
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int)
     parser.add_argument("--turns", type=int, default=3)
-    arguments = parser.parse_args()
+    given = parser.parse_args()
+    try:
+        device = choose_devices(given.device)[0]
+    except UserError as error:
+        parser.error(str(error))
+    is_gpu, has_corpus = device.type == "cuda", given.source != parser.get_default("source")
+    parser.set_defaults(**DEFAULTS[device.type], invented=is_gpu and not has_corpus, compile=is_gpu)
+    (arguments := parser.parse_args()).device = device
     if arguments.steps < REPORTS:
         parser.error(f"--steps must be at least {REPORTS}")
+    return arguments
 
+
+def main() -> None:
+    arguments = parse_arguments()
+    arguments.eole = arguments.eole or installed_eole()
     sizes = f"{arguments.vocab_size} pieces, {arguments.batch_tokens} tokens an update"
     print(
         f"{hardware(arguments.device)}; {arguments.model}, {sizes}, precision {arguments.precision}; target tokens/s",

@@ -1,10 +1,15 @@
 """eole's Transformer, set up to match nmt's and to run at its fastest."""
 
+import site
+import sys
+import sysconfig
+import venv
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
+from measure import run
 
 from nmt.parallel.devices import choose_dtype
 
@@ -15,6 +20,25 @@ PRECISIONS: dict[str, dict[str, Any]] = {
 }
 ON_A_GPU = {"world_size": 1, "gpu_ranks": [0], "num_workers": 2, "prefetch_factor": 400}
 _CPU = torch.device("cpu")
+# Their own requirements pin other versions of torch, so they are installed without, beside what they import.
+_PEERS = ("eole==0.6.4", "OpenNMT-py==3.5.1")
+_IMPORTED = (
+    "aiohttp configargparse datasets fastapi fasttext-wheel pandas pyahocorasick pydantic pyonmttok rich six spacy "
+    "subword-nmt tensorboard tokenizers torch-optimi uvicorn waitress"
+)
+
+
+def installed_eole(folder: Path = Path("runs/peers")) -> Path:
+    """The command, in an environment that is made once. That sees this one's packages, so both have the same torch."""
+    if not (command := folder.absolute() / "bin/eole").exists():
+        print(f"Installing {' and '.join(_PEERS)} in {folder}.", file=sys.stderr)
+        venv.create(folder, with_pip=True, symlinks=True)
+        packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+        (packages / "nmt.pth").write_text("\n".join(site.getsitepackages()))
+        pip: list[str | Path] = [folder / "bin/python", "-m", "pip", "install"]
+        run([*pip, f"torch=={torch.__version__}", *_IMPORTED.split()])
+        run([*pip, "--no-deps", *_PEERS])
+    return command
 
 
 def precisions(asked: str = "auto", device: torch.device = _CPU) -> list[str]:
