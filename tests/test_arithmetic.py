@@ -1,10 +1,11 @@
 import json
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import CPU, events, model_weights, small_run, token_pairs, vocabulary
+from helpers import events, model_weights, small_run, token_pairs, vocabulary
 from memory_model import MemoryModel
 from torch.testing import assert_close
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
@@ -13,7 +14,8 @@ import nmt
 from nmt.models.config import as_config
 from nmt.ops import native
 from nmt.train import arithmetic
-from nmt.train.arithmetic import peak_rate, token_operations
+from nmt.train.arithmetic import token_operations
+from nmt.train.peak import rated_peak, timed_peak
 
 PRODUCT = 6  # operations for a weight and a token: a multiplication and an addition, forward and twice backward
 
@@ -49,18 +51,44 @@ def test_the_peak_is_that_of_a_device_of_known_speed(monkeypatch):
 
     monkeypatch.setattr(torch, "mm", multiply)
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    assert peak_rate(CPU, torch.float32) == pytest.approx(1e10, rel=0.01) and now[0] < 0.3
+    assert timed_peak(torch.float32) == pytest.approx(1e10, rel=0.01) and now[0] < 0.3
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "sms", "megahertz", "teraflops"),  # from NVIDIA's data sheets: 16 bits, TF32, fp32
+    [
+        ("Tesla V100-SXM2-16GB", (7, 0), 80, 1530, (125, 15.7, 15.7)),
+        ("Tesla T4", (7, 5), 40, 1590, (65, 8.1, 8.1)),
+        ("NVIDIA A100-SXM4-80GB", (8, 0), 108, 1410, (312, 156, 19.5)),
+        ("NVIDIA GeForce RTX 3090", (8, 6), 82, 1695, (71, 35.6, 35.6)),
+        ("NVIDIA GeForce RTX 4090", (8, 9), 128, 2520, (165.2, 82.6, 82.6)),
+        ("NVIDIA L40S", (8, 9), 142, 2520, (362, 183, 91.6)),
+        ("NVIDIA L40", (8, 9), 142, 2490, (181, 90.5, 90.5)),
+        ("NVIDIA H100 80GB HBM3", (9, 0), 132, 1980, (989, 495, 67)),
+        ("NVIDIA H200", (9, 0), 132, 1980, (989, 495, 67)),
+        ("NVIDIA B200", (10, 0), 148, 1965, (2250, 1125, 75)),
+        ("a later one", (15, 0), 1, 1, (0, 0, 0)),
+    ],
+)
+def test_a_gpus_peak_is_that_of_its_data_sheet(monkeypatch, name, capability, sms, megahertz, teraflops):
+    gpu = SimpleNamespace(name=name, multi_processor_count=sms, clock_rate=megahertz * 1000)
+    gpu.major, gpu.minor = capability
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    kinds = [(torch.bfloat16, "tf32"), (torch.float32, "tf32"), (torch.float32, "ieee")]
+    for (dtype, setting), expected in zip(kinds, teraflops, strict=True):
+        monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision=setting))
+        assert (rated_peak(torch.device("cuda:0"), dtype) or 0) == pytest.approx(expected * 1e12, rel=0.02)
 
 
 def test_the_share_follows_from_the_logged_speeds(short_corpus, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(arithmetic, "_peaks", {})
-    monkeypatch.setattr(arithmetic, "peak_rate", lambda *_: 1e9)
+    monkeypatch.setattr(arithmetic, "timed_peak", lambda *_: 1e9)
     config = small_run(short_corpus, tmp_path, max_steps=2)
     event = json.loads((nmt.fit(config) / "metrics.jsonl").read_text().splitlines()[0])
     source, target = counted(config.model, len(model_weights(tmp_path)["target_embedding.weight"]))
     rate = source * event["source_tokens_per_second"] + target * event["target_tokens_per_second"]
     assert event["peak_share"] == pytest.approx(rate / 1e9, abs=1e-3)
-    assert f"{event['peak_share']:.0%} of peak" in caplog.text
+    assert f"{event['peak_share']:.0%} MFU" in caplog.text
 
 
 class Uncountable(MemoryModel):

@@ -1,10 +1,8 @@
-"""The share of its devices' peak arithmetic that a run reaches."""
+"""MFU, or model FLOPs utilisation: the share of its devices' peak arithmetic that a run's real tokens take."""
 
 import math
-import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,16 +15,12 @@ from nmt.log import log
 from nmt.models.contract import Model
 from nmt.models.folder import ModelSpec
 from nmt.models.weights import distinct_weights
-from nmt.ops.finish import Finish
-from nmt.ops.native import training_kernels, using
-from nmt.ops.products import Matrix
+from nmt.ops.native import using
 from nmt.parallel.ranks import Ranks
 from nmt.train.ledger import Totals
+from nmt.train.peak import rated_peak, timed_peak
 
 _LENGTH = 3  # tokens in the sentences that are counted; attention between so few costs next to nothing
-_SIDES = (128, 256, 512, 1024, 2048, 4096)  # of the matrices that are timed
-_SECONDS_FOR_A_SIDE = 0.02
-_FEWEST_TIMINGS = 3
 
 # Both last for the process, which may train many times.
 _counts: dict[Hashable, tuple[int, int] | None] = {}
@@ -46,20 +40,22 @@ class Arithmetic(NamedTuple):
 def measure_arithmetic(
     model: Model, spec: ModelSpec, pairs: TokenPairs, dtype: torch.dtype, ranks: Ranks
 ) -> Arithmetic | None:
-    """Every rank must call it. Gives None for a model that cannot be counted."""
+    """Every rank must call it. Gives None for a model that cannot be counted, or an unknown kind of GPU."""
     device = ranks.device
     if device.type == "cpu" and spec.config.settings().get("act"):  # its work changes as it learns to halt
         return None
-    hardware = (device, dtype, torch.get_num_threads(), torch.backends.cuda.matmul.fp32_precision)
     weights = tuple((weight.shape, weight.requires_grad) for weight in model.parameters())
     architecture = (type(model), repr(spec.config), weights)
 
     def own_peak() -> float:
-        if hardware not in _peaks:
-            _peaks[hardware] = peak_rate(device, dtype)
+        if device.type == "cuda":
+            return rated_peak(device, dtype) or math.nan
+        if (hardware := (dtype, torch.get_num_threads())) not in _peaks:
+            _peaks[hardware] = timed_peak(dtype)
         return _peaks[hardware]
 
-    peak = sum(ranks.each(own_peak))  # all at once, since ranks may share a processor
+    if math.isnan(peak := sum(ranks.each(own_peak))):  # all at once, since ranks may share a processor
+        return None
     if architecture not in _counts:
         try:  # on a copy, whose buffers and gradients do not matter
             _counts[architecture] = token_operations(spec.build_with(distinct_weights(model)).to(device), pairs)
@@ -107,30 +103,3 @@ def without_fused_rnns() -> Iterator[None]:
     finally:
         for backend, was_enabled in zip(backends, before, strict=True):
             backend.enabled = was_enabled
-
-
-def peak_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The best operations a second of a square product, which grows for as long as it is quick to time."""
-    best, generator = 0.0, torch.Generator(device)
-    for side in _SIDES:
-        left, right = torch.empty(2, side, side, dtype=dtype, device=device).uniform_(-1, 1, generator=generator)
-        routes = {None, training_kernels(left)}  # torch's product, and ours where it serves
-        products = [
-            partial(Matrix(route, right.T, dtype).after, left, Finish(torch.empty_like(left))) for route in routes
-        ]
-        seconds = min(_shortest_time(product, device) for product in products)
-        best = max(best, 2 * side**3 / seconds)
-        if seconds > _SECONDS_FOR_A_SIDE / _FEWEST_TIMINGS:
-            break
-    return best
-
-
-def _shortest_time(work: Callable[[], object], device: torch.device) -> float:
-    times: list[float] = []
-    while len(times) < _FEWEST_TIMINGS or sum(times) < _SECONDS_FOR_A_SIDE:
-        started = time.perf_counter()
-        work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - started)
-    return min(times)

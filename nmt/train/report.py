@@ -107,7 +107,7 @@ class Report:
     def _status(self, spent: float, details: dict[str, float]) -> str:
         shown = "".join(f"{name} {value:.3g}, " for name, value in details.items())
         clock, means = self._clock, _means(self._totals, self._arithmetic)
-        share = f"{means['peak_share']:.0%} of peak, " if self._arithmetic else ""
+        share = f"{means['peak_share']:.0%} MFU, " if self._arithmetic else ""
         left = tqdm.format_interval(clock.seconds * max(1 / spent - 1, 0))
         return (
             f"step {clock.step}, epoch {clock.epochs:.2f}, loss {means['loss']:.3f}, {shown}"
