@@ -32,10 +32,10 @@ def progress_bar(is_shown: bool) -> tqdm:
 
 
 @contextmanager
-def silenced() -> Iterator[None]:
-    """For ranks that would only repeat the first one's notes. Errors still pass."""
+def silenced(up_to: int = logging.WARNING) -> Iterator[None]:
+    """For ranks that would only repeat the first one's notes. Higher levels still pass."""
     level = log.level
-    log.setLevel(logging.ERROR)
+    log.setLevel(max(up_to + 1, log.getEffectiveLevel()))
     try:
         yield
     finally:

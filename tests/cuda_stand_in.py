@@ -26,11 +26,12 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         if operation.overloadpacket.__name__ in NEED_THE_HOST:
             raise RuntimeError(f"{operation} is not permitted when stream is capturing\nand more advice")
-        if torch.Tag.inplace_view in operation.tags:  # it launches no kernel
+        if torch.Tag.inplace_view in operation.tags or operation.namespace == "profiler":  # it launches no kernel
             return operation(*args, **kwargs or {})
-        if operation._schema.is_mutable:
-            written = tree_leaves((kwargs or {}).get("out", args[0]))
-            self.overwritten += [(tensor.detach(), tensor.detach().clone()) for tensor in written]
+        schema = operation._schema.arguments
+        given = dict(zip((one.name for one in schema), args, strict=False)) | (kwargs or {})
+        written = tree_leaves([given[one.name] for one in schema if one.alias_info and one.alias_info.is_write])
+        self.overwritten += [(tensor.detach(), tensor.detach().clone()) for tensor in written]
         result = operation(*args, **kwargs or {})
         self.calls.append(tree_map_only(torch.Tensor, torch.Tensor.detach, (operation, args, kwargs or {}, result)))
         return result

@@ -19,6 +19,7 @@ from nmt.decode.engine.queue import Request, Task
 from nmt.decode.replica import Replica
 from nmt.ops import native
 from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
+from nmt.train.updater import Updater
 
 META = torch.device("meta")
 
@@ -164,3 +165,34 @@ def test_tf32_is_on_unless_fp32_is_asked_for_and_is_put_back(three_gpus, users, 
         assert settings() == before and torch.get_float32_matmul_precision() == users
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasGemmEx( handle, opa, opb, m, n, k)`",
+        "CUDA error: an illegal memory access was encountered\nCUDA kernel errors might be asynchronously reported",
+        "cuDNN error: CUDNN_STATUS_EXECUTION_FAILED",
+        "Triton Error [CUDA]: unspecified launch failure",
+    ],
+)
+def test_a_cuda_fault_is_one_line_and_the_run_resumes(short_corpus, tmp_path, monkeypatch, message):
+    config, update = small_run(short_corpus, tmp_path / "broken", max_steps=4, save_every=2), Updater.update
+
+    def failing(*arguments):
+        if not any(tmp_path.glob("broken/checkpoints/step-*")):
+            return update(*arguments)
+        try:
+            raise RuntimeError(message)
+        finally:
+            raise RuntimeError("CUDA error: in cleaning up")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Updater, "update", failing)
+        with pytest.raises(nmt.UserError, match="run the same command again to resume") as error:
+            nmt.fit(config)
+        assert message[:35] in str(error.value) and "\n" not in str(error.value) and "opa" not in str(error.value)
+        patch.setenv("CUDA_LAUNCH_BLOCKING", "1")
+        with pytest.raises(RuntimeError, match="CUDA error"):
+            nmt.fit(config)
+    assert events(nmt.fit(config)) == events(nmt.fit(replace(config, out=str(tmp_path / "whole"))))

@@ -1,7 +1,9 @@
 """CUDA graphs in training, through a stand-in on the CPU."""
 
 import copy
+import os
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,13 +13,17 @@ from helpers import CPU, MODELS, build, events, random_ids, small_run, token_pai
 from torch.testing import assert_close
 
 import nmt
+from nmt.data.lines import read_lines
+from nmt.data.stream import ShuffledBatches
 from nmt.ops import native
 from nmt.ops.layout import skipping_padding
-from nmt.train import replay
-from nmt.train.replay import Shape
+from nmt.parallel.ranks import Ranks
+from nmt.train import fast_path, replay
+from nmt.train.shapes import Shape, padded
 from nmt.train.updater import Updater
 
 BUILT_IN = [name for name in MODELS if name != "example"]
+SGD = nmt.SGDConfig()
 
 
 @pytest.fixture(autouse=True)
@@ -39,9 +45,9 @@ def batch(sentences, longest_source, longest_target, edit_weight=1.0, is_varlen=
     return token_pairs(*sides).batch(np.arange(sentences), CPU, edit_weight, is_varlen)
 
 
-def updaters(name, dtype=torch.float32):
+def updaters(name, dtype=torch.float32, optimizer=SGD):
     model = build(MODELS[name].changed(dropout=0.0))
-    return [Updater(copy.deepcopy(model), nmt.SGDConfig(), 0.1, dtype, replays) for replays in (True, False)]
+    return [Updater(copy.deepcopy(model), optimizer, 0.1, dtype, replays) for replays in (True, False)]
 
 
 def assert_same_updates(graphed, plain, updates):
@@ -56,12 +62,12 @@ def test_replays_give_the_updates_of_plain_steps(name, caplog, monkeypatch):
     wide, also_wide, narrow = batch(17, 8, 5), batch(18, 8, 6, edit_weight=2.0), batch(3, 2, 4)
     updates = [[narrow], [wide, narrow], [also_wide, wide], [narrow], [also_wide]]
     assert_same_updates(*updaters(name), updates)
-    assert (Graph.captures, Graph.replays, Graph.pools) == (2, 4, 1) and not caplog.messages
+    assert (Graph.captures, Graph.replays, Graph.pools) == (2 + 1, 4 + 4, 1) and not caplog.messages
 
 
 @pytest.mark.parametrize("name", [name for name in BUILT_IN if build(MODELS[name]).takes_varlen])
 def test_replays_of_variable_length_batches_give_the_updates_of_padded_ones(name, caplog, monkeypatch):
-    monkeypatch.setattr(replay, "_VARLEN_BITS", 2)  # much filler, on either side or both
+    monkeypatch.setattr("nmt.train.shapes._FEWEST_VARLEN_UNITS", 2)  # much filler, on either side or both
     graphed, plain = updaters(name)
     for sizes in [(3, 2, 4), (17, 8, 5), (18, 8, 5, 2.0), (3, 2, 4), (17, 8, 5), (4, 3, 9), (3, 2, 4), (18, 8, 5)]:
         with torch.random.fork_rng():
@@ -69,6 +75,72 @@ def test_replays_of_variable_length_batches_give_the_updates_of_padded_ones(name
         assert_close(found, plain.update([batch(*sizes)], 0.05).metrics, rtol=1e-4, atol=1e-4)
     assert_close(graphed.model.state_dict(), plain.model.state_dict(), rtol=0, atol=1e-4)
     assert Graph.replays and not caplog.messages
+
+
+OPTIMIZERS = [
+    nmt.AdamConfig(eps=1e-4, weight_decay=0.1),
+    nmt.MuonConfig(eps=1e-4, weight_decay=0.1),
+    nmt.SGDConfig(nesterov=True, weight_decay=0.1),
+    nmt.YellowFinConfig(),
+]
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=lambda one: one.name)
+def test_the_optimizers_graph_follows_the_rate_skips_and_keeps_frozen_rows(optimizer, caplog, monkeypatch):
+    graphed, plain = both = updaters("transformer", optimizer=optimizer)
+    one, first = batch(32, 8, 8), graphed.model.target_embedding.weight[4:9].detach().clone()
+    for updater in both:
+        updater.freeze({"target_embedding.weight": torch.arange(4, 9)})
+    # The first update is skipped, and so is the fifth.
+    for number, (rate, weight) in enumerate(zip([9, 0.01, 0, 0.03, 9, 0.002], [torch.nan, 1, 1, 1] * 2, strict=False)):
+        if number == 3 and optimizer.name != "yellowfin":
+            monkeypatch.setattr(graphed._optimizer, "step", None)  # only a replay can step now
+        assert [bool(updater.update([one], rate, weight / 99).skipped) for updater in both] == [weight != 1] * 2
+    assert_close(graphed.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-5)
+    assert graphed.logged() == pytest.approx(plain.logged(), rel=0.01) and not caplog.messages
+    assert_close(graphed.model.target_embedding.weight[4:9], first, rtol=0, atol=0)
+
+
+def test_after_the_optimizers_capture_fails_its_step_is_still_taken(caplog, monkeypatch):
+    def fail_at_the_second(_):
+        if Graph.captures == 2:
+            raise RuntimeError("refused")
+
+    monkeypatch.setattr(Graph, "capture_end", fail_at_the_second)
+    assert_same_updates(*updaters("transformer", optimizer=OPTIMIZERS[1]), [[batch(32, 8, 8)]] * 5)
+    assert Graph.captures == 2 and len(caplog.messages) == 1
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("fault", [None, "a stale input", "a replay that does nothing"])
+def test_graphs_are_compared_with_the_plain_path_before_the_first_step(name, fault, caplog, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "any", lambda _: True)
+    monkeypatch.setattr(fast_path, "_GPU", "cpu")
+    monkeypatch.setattr(fast_path, "_use_kernels", lambda *_: True)  # the stand-in cannot see the interpreter
+    graphed, plain = updaters(name)
+    with monkeypatch.context() as patch:
+        if fault == "a stale input":
+            patch.setattr(torch.Tensor, "copy_", lambda self, _: self)
+        elif fault:
+            patch.setattr(Graph, "replay", lambda _: None)
+        pairs, loop = token_pairs(random_ids([5, 1, 9]), random_ids([2, 7, 4])), nmt.LoopConfig(max_steps=9)
+        fast_path.speed_up(graphed, loop, pairs, 64, Ranks(CPU), 0.0)
+    Graph.replays = 0
+    assert_same_updates(graphed, plain, [[batch(3, 2, 4)]] * 4)
+    assert bool(Graph.replays) == (not fault)
+    assert ["without CUDA graphs: MismatchError" in message for message in caplog.messages] == [True] * bool(fault)
+
+
+@pytest.mark.parametrize("tokens", [1000, 4096, 4700, 18_000, 25_000])
+def test_filler_is_under_three_in_a_hundred_tokens_of_news(tokens):
+    if not (path := Path(os.environ.get("NMT_DATA", ""), "wmt-news/train.tsv.gz")).exists():
+        pytest.skip("it needs NMT_DATA")
+    sides = zip(*(line.split("\t") for line in read_lines(str(path))), strict=True)
+    pairs = token_pairs(*([[4] * (len(text) // 5) for text in side] for side in sides))  # five letters to a piece
+    stream = ShuffledBatches(pairs, tokens, seed=1)
+    batches = [pairs.batch(next(stream), CPU, is_varlen=True) for _ in range(100)]
+    filled = [padded(one, Shape.around(one)) for one in batches]
+    assert sum(one.padded_tokens for one in batches) > 0.97 * sum(one.padded_tokens for one in filled)
 
 
 def test_batches_of_a_budget_take_few_shapes_and_little_padding():
@@ -107,11 +179,13 @@ def test_after_a_failed_capture_training_goes_on_with_plain_steps(error, caplog,
 
 
 def test_a_run_replays_if_it_is_asked_to(short_corpus, tmp_path):
-    losses, replays = [], []
+    losses, replays, padding = [], [], []
     for asks in (False, True):
         keys = {"max_steps": 12, "log_every": 4, "skip_padding": False, "cuda_graphs": asks}
         config = small_run(short_corpus, tmp_path / str(asks), **keys)
         config.model = config.model.changed(dropout=0.0, attention_dropout=0.0, activation_dropout=0.0)
         losses.append([event["loss"] for event in events(nmt.fit(config), "log")])
         replays.append(Graph.replays)
+        padding.append(sum(event["padding"] for event in events(config.out, "log")))
     assert losses[1] == pytest.approx(losses[0], abs=1e-3) and 0 == replays[0] < replays[1]
+    assert padding[0] < padding[1]

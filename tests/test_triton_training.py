@@ -20,6 +20,7 @@ from nmt.ops.loss import softmax_loss_reference
 from nmt.parallel.devices import computing_on
 from nmt.parallel.ranks import Ranks
 from nmt.train import fast_path
+from nmt.train.parity import loss_and_gradients
 from nmt.train.updater import Updater
 
 pytest.importorskip("triton")
@@ -132,7 +133,7 @@ def test_built_in_models_get_the_kernels_and_the_plain_gradients(name, caplog):
     )
     assert batching.is_varlen == model.takes_varlen and not caplog.messages
     batches = (PAIRS.batch(np.arange(4), DEVICE, 2.0, is_varlen) for is_varlen in (batching.is_varlen, False))
-    found, expected = map(partial(fast_path._loss_and_gradients, dtype=torch.float32), (model, plain), batches)
+    found, expected = map(partial(loss_and_gradients, dtype=torch.float32), (model, plain), batches)
     assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
@@ -202,6 +203,17 @@ def test_a_failure_to_compile_gives_one_warning(monkeypatch, caplog):
     batching, updater = speed_up(MODELS["transformer"], max_steps=10**6)
     assert "without torch.compile: ZeroDivisionError" in caplog.text
     assert not updater.update([PAIRS.batch(np.arange(4), DEVICE, is_varlen=batching.is_varlen)], 0.1).skipped
+
+
+@pytest.mark.parametrize("keys", [{"max_steps": 10**6}, {"compile": True, "skip_padding": False, "recompute": True}])
+def test_layers_that_compile_wrongly_give_one_warning_and_the_plain_gradients(monkeypatch, caplog, keys):
+    monkeypatch.setattr(torch, "compile", lambda layer, **_: lambda x, *others: layer(x.detach(), *others))
+    _, updater = speed_up(MODELS["transformer"], **keys)
+    (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
+    assert "without torch.compile: MismatchError" in warning
+    (plain := build(MODELS["transformer"]).to(DEVICE)).load_state_dict(updater.model.state_dict())
+    batch = PAIRS.batch(np.arange(4), DEVICE)
+    assert_close(*(loss_and_gradients(one, batch, torch.float32) for one in (updater.model, plain)), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize(("free", "asked", "expected"), [(2**40, None, 64), (0, None, 16), (2**40, 20, 20)])

@@ -20,7 +20,7 @@ from nmt.data.lines import read_lines
 from nmt.ops.allocator import retain_freed_memory
 from nmt.parallel.devices import choose_devices
 
-WARM_UP_STEPS = 5
+WARM_UP_STEPS = 10
 
 
 def time_training(keys: list[str], scratch: Path, devices: str, turn: int) -> float:
@@ -68,6 +68,7 @@ def compare(measure: partial[float], devices: list[torch.device], turns: int) ->
     systems = {"one": partial(measure, "1"), "together": partial(measure, str(len(devices)))}
     one, together, apart = take_turns({**systems, "separately": separately}, turns).values()
     print(f"  {len(devices)} devices give {together / one:.2f}x, and as many separate commands {apart / one:.2f}x")
+    print(f"  together they reach {together / apart:.1%} of the separate commands")
 
 
 def main() -> None:
@@ -75,8 +76,9 @@ def main() -> None:
     parser.add_argument("jobs", nargs="+", choices=["train", "decode", "split"])
     parser.add_argument("--devices", type=int, default=2)
     parser.add_argument("--preset", default="universal_tiny", help="the model to train")
+    parser.add_argument("--optim", nargs="+", default=["adam", "muon"])
     parser.add_argument("--batch-tokens", type=int, default=4096)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=50)
     parser.add_argument("--model", help="the folder of an English-German model to decode with")
     parser.add_argument("--input", type=Path, default=MULTI30K / "val.en")
     parser.add_argument("--beam", type=int, default=4)
@@ -93,14 +95,15 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         scratch = Path(folder)
         if "train" in arguments.jobs:
-            print(f"training {arguments.preset} in updates of {arguments.batch_tokens} tokens")
             (scratch / "valid.tsv").write_text("A dog.\tEin Hund.\n")
             keys = [f"data.train.src={MULTI30K / 'train.en'}", f"data.train.tgt={MULTI30K / 'train.de'}"]
             keys += [f"data.valid.path={scratch / 'valid.tsv'}", f"data.batch_tokens={arguments.batch_tokens}"]
             keys += [f"model={arguments.preset}", f"train.log_every={WARM_UP_STEPS}"]
             run([NMT_TRAIN, *keys, "devices=1", "train.max_steps=1", f"out={scratch / 'first'}"])
             keys.append(f"train.max_steps={arguments.steps}")
-            compare(partial(time_training, keys, scratch), devices, arguments.turns)
+            for optim in arguments.optim:
+                print(f"training {arguments.preset} with {optim}, in updates of {arguments.batch_tokens} tokens")
+                compare(partial(time_training, [*keys, f"optim={optim}"], scratch), devices, arguments.turns)
         if "decode" in arguments.jobs:
             print(f"decoding at beam {arguments.beam} in fp32")
             keys = [f"model={arguments.model}", f"input={arguments.input}", f"beam={arguments.beam}"]

@@ -15,8 +15,8 @@ from tempfile import TemporaryDirectory
 
 import torch
 from bench_models import speeds
-from gpu_checks import CAPTURED, MODELS, Checks
-from gpu_options import OPTIONS, against_plain_steps, replayed_training, survives_a_failed_capture
+from gpu_checks import CAPTURED, MODELS, SMOOTH_MUON, Checks
+from gpu_options import OPTIONS, against_plain_steps, replayed_optimizer, replayed_training, survives_a_failed_capture
 from gpu_vectors import learns_vectors
 from measure import hardware
 
@@ -41,6 +41,8 @@ def list_checks(checks: Checks, device: torch.device, small: bool) -> dict[str, 
         listed[f"{name}: the engine against the CPU's"] = partial(checks.engine, name)
     for optimizer in ["sgd"] if small else ["adam", "muon", "sgd", "yellowfin"]:
         listed[f"{optimizer}: a run moves between devices and precisions"] = partial(checks.moves, optimizer)
+    for optimizer in ["muon"] if small else ["adam", "muon", "sgd"]:
+        listed[f"{optimizer}: the step in CUDA graphs"] = partial(replayed_optimizer, optimizer, device)
     for option in OPTIONS[: 2 if small else None]:
         listed[f"train.{option} against plain steps"] = partial(against_plain_steps, option, preset, device, sizes[0])
     for method in ("skipgram", "swivel", "swivel with sampling")[: 1 if small else None]:
@@ -50,11 +52,13 @@ def list_checks(checks: Checks, device: torch.device, small: bool) -> dict[str, 
             listed[f"word vectors by {method} on two ranks"] = partial(learns_vectors, method, pair)
     listed["a corrector trains on noise, and drafts"] = checks.corrects
     listed[f"two Gloo ranks share {device}"] = partial(checks.ranks, twice)
+    listed["train.profile writes a trace"] = checks.traces
     listed["one rank under torchrun"] = checks.torchrun
     listed[f"two decoding replicas share {device}"] = partial(checks.replicas, twice)
     listed["an ensemble takes a glossary and a prefix, samples and scores"] = checks.steers
     if is_gpu and torch.cuda.device_count() > 1:
         listed["two NCCL ranks on two GPUs"] = partial(checks.ranks, ["cuda:0", "cuda:1"])
+        listed["two NCCL ranks shard Muon"] = partial(checks.ranks, ["cuda:0", "cuda:1"], optim=SMOOTH_MUON)
         listed["two decoding replicas on two GPUs"] = partial(checks.replicas, ["cuda:0", "cuda:1"])
     if is_gpu:
         for name, kind in product(("transformer_base", "transformer_gec", "universal_small", "lstm"), precisions):
@@ -63,6 +67,7 @@ def list_checks(checks: Checks, device: torch.device, small: bool) -> dict[str, 
         listed[f"speed-up of {preset} from CUDA graphs"] = partial(checks.graph_speed, preset)
         listed |= {f"{name}: CUDA graphs in training": partial(replayed_training, name, device) for name in CAPTURED}
         listed["two Gloo ranks without CUDA graphs"] = partial(checks.ranks, twice, cuda_graphs=False)
+        listed["two Gloo ranks shard Muon"] = partial(checks.ranks, twice, optim=SMOOTH_MUON)
         listed["training goes on when a capture fails"] = partial(survives_a_failed_capture, device)
         listed["decoding goes on when memory runs out"] = checks.out_of_memory
     return listed

@@ -62,6 +62,7 @@ CAPTURED = {name: config for name, config in MODELS.items() if not isinstance(co
 }
 _SCORE_TOLERANCES = {"fp32": 2e-3, "tf32": 0.1, "bf16": 0.2, "fp16": 0.1}
 _STEPS, _SMOOTH_ADAM = 20, nmt.AdamConfig(eps=1e-5)  # a tiny eps would blow up gradients that are all rounding error
+SMOOTH_MUON = nmt.MuonConfig(eps=1e-5, lr=1e-3)
 
 
 def require(condition: object, failure: str) -> None:
@@ -220,10 +221,17 @@ class Checks:
     def _engine(self, config: Any, precision: str, may_capture: int = True) -> Scheduler:
         return engine_for(config.build(VOCABULARY, VOCABULARY, True), self._device, precision, bool(may_capture))
 
-    def ranks(self, devices: list[str], cuda_graphs: bool | None = None) -> str:
+    def ranks(self, devices: list[str], cuda_graphs: bool | None = None, optim: Any = _SMOOTH_ADAM) -> str:
         loop = nmt.LoopConfig(max_steps=_STEPS, log_every=5, cuda_graphs=cuda_graphs)
-        folder = self._fit(devices=devices, optim=_SMOOTH_ADAM, train=loop)
-        return f"weights against one rank's: {_agreement(_weights(folder), _weights(self._alone), 1e-4)}"
+        folder, alone = self._fit(devices=devices, optim=optim, train=loop), self._fit(optim=optim)
+        return f"weights against one rank's: {_agreement(_weights(folder), _weights(alone), 1e-4)}"
+
+    def traces(self) -> str:
+        folder = self._fit(train=nmt.LoopConfig(max_steps=_STEPS, profile=True))
+        kind = "kernel" if self._device.type == "cuda" else "cpu_op"
+        count = sum(one.get("cat") == kind for one in json.loads((folder / "trace.json").read_text())["traceEvents"])
+        require(count, f"the trace has no {kind}")
+        return f"{count} events of the kind {kind}"
 
     def torchrun(self) -> str:
         """Runs this file, which is nmt-train with waiting forbidden in the middle of the run."""

@@ -8,8 +8,9 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from bench_length import VOCABULARY
-from gpu_checks import CAPTURED, require
+from gpu_checks import CAPTURED, SMOOTH_MUON, require
 from measure import clock
+from torch.nn.utils import parameters_to_vector
 
 import nmt
 from nmt.data.batch import Batch, TokenPairs
@@ -46,6 +47,22 @@ def replayed_training(name: str, device: torch.device) -> str:
         losses = {float(updater.update([_whole(batches[0], device)], 0.0).metrics["loss"]) for _ in range(6)}
     require(not warning.called and len(losses) == 6, f"six draws of dropout gave {losses}; {warning.call_args}")
     return found
+
+
+def replayed_optimizer(name: str, device: torch.device) -> str:
+    """The rate changes at each update, and one that is not finite is skipped."""
+    model, moves = CAPTURED["transformer"].build(VOCABULARY, VOCABULARY, True).to(device), []
+    config = {"adam": nmt.AdamConfig(eps=1e-4), "muon": SMOOTH_MUON, "sgd": nmt.SGDConfig()}[name]
+    batch, start = _whole(_ragged_pairs(40), device), parameters_to_vector(model.parameters()).detach()
+    with computing_on(device, "fp32"), patch.object(log, "warning") as warning:
+        for replays in (True, False):
+            updater = Updater(copy.deepcopy(model), config, 0.1, torch.float32, replays)
+            for number, rate in enumerate([1e-3, 2e-3, 0.0, 9.0, 5e-3, 1e-3]):
+                updater.update([batch], rate, torch.nan if number == 3 else None)
+            moves.append(parameters_to_vector(updater.model.parameters()).detach() - start)
+    difference = float((moves[0] - moves[1]).norm() / moves[1].norm())
+    require(not warning.called and difference < 0.02, f"the updates differ by {difference:.1%}; {warning.call_args}")
+    return f"the updates differ by {difference:.2%}"
 
 
 def survives_a_failed_capture(device: torch.device) -> str:

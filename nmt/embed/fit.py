@@ -27,7 +27,7 @@ from nmt.files import locked
 from nmt.log import log, silenced
 from nmt.ops.allocator import retain_freed_memory
 from nmt.options import walk_options
-from nmt.parallel.devices import choose_devices, computing_on, is_out_of_memory
+from nmt.parallel.devices import choose_devices, computing_on, explaining_cuda_faults, is_out_of_memory
 from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks
 from nmt.parallel.memory import available_memory
 from nmt.parallel.ranks import Ranks
@@ -113,6 +113,7 @@ def _check_disk(config: EmbedConfig, work: WorkFolder, words: int) -> None:
         )
 
 
+@explaining_cuda_faults()
 def _train(plan: Plan, ranks: Ranks) -> None:
     retain_freed_memory()
     try:

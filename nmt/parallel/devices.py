@@ -17,6 +17,7 @@ Devices = str | int | Sequence[str]
 
 _DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _ALWAYS_ALLOWED_PROCESSES = 8  # however few cores there are
+_CUDA_FAULT = re.compile(r"CUDA (driver )?error|Triton Error \[CUDA\]|STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)")
 
 
 def choose_devices(devices: Devices) -> list[torch.device]:
@@ -101,3 +102,29 @@ def is_out_of_memory(error: BaseException) -> bool:
     # The CPU allocator raises a plain RuntimeError, and so do the CUDA libraries that allocate for themselves.
     signs = ("allocate memory", "CUDA error: out of memory", "STATUS_ALLOC_FAILED")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+@contextmanager
+def explaining_cuda_faults() -> Iterator[None]:
+    """For a run that can resume. What cleans up after a fault fails too, so the first error is the one to name."""
+    try:
+        yield
+    except Exception as error:
+        faults = list(filter(_is_cuda_fault, _chain(error)))
+        if not faults or os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":  # only then does a traceback show the place
+            raise
+        cause = str(faults[-1]).strip().partition("\n")[0].partition(" when calling")[0]
+        raise UserError(
+            f"the GPU has failed ({cause}); run the same command again to resume from the last checkpoint, and if it "
+            "fails again, set CUDA_LAUNCH_BLOCKING=1 and NMT_CUDA_GRAPHS=0 for a traceback"
+        ) from error
+
+
+def _is_cuda_fault(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and bool(_CUDA_FAULT.search(str(error))) and not is_out_of_memory(error)
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__context__

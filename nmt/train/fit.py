@@ -1,5 +1,6 @@
 """From a config to a trained model folder: all that `nmt-train` does."""
 
+import logging
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -19,7 +20,7 @@ from nmt.models.importing import refuse_to_train_on_import
 from nmt.ops.allocator import prefer_huge_pages, retain_freed_memory
 from nmt.ops.layout import skipping_padding
 from nmt.options import check_options
-from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
+from nmt.parallel.devices import choose_devices, choose_dtype, computing_on, explaining_cuda_faults
 from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks
 from nmt.parallel.ranks import Ranks
 from nmt.train.best_model import BestModel, restore_weights
@@ -97,6 +98,7 @@ def _begin(plan: Plan, folder: RunFolder, run_log: RunLog) -> Plan:
     return plan
 
 
+@explaining_cuda_faults()
 def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
     config, data = plan.config, ranks.each_for_itself(partial(_open_data, plan, folder))
     if plan.finished_at:
@@ -117,7 +119,7 @@ def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
     with (
         computing_on(ranks.device, config.precision),
         skipping_padding(config.train.skip_padding is not False),
-        nullcontext() if ranks.is_first else silenced(),
+        nullcontext() if ranks.is_first else silenced(logging.INFO),
         supply(config, data, ranks) as (batches, data),
     ):
         Trainer(plan, model.to(ranks.device), batches, data, folder, ranks).run(filled if config.vectors.freeze else {})

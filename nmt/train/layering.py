@@ -26,21 +26,20 @@ def _refusal(recomputes: bool) -> UserError:
 
 
 def wrap_layers(model: nn.Module, recomputes: bool, compiles: bool) -> None:
-    """In place. The weights keep their names, and validation runs the layers as they were."""
+    """In place of any earlier wrapping. The weights keep their names, and validation runs the layers as they were."""
+    layers = dict.fromkeys(_layers(model))
+    for layer in layers:
+        if isinstance(layer.forward, partial) and layer.forward.func is _by_mode:
+            layer.forward = layer.forward.args[0]
     if not (recomputes or compiles):
         return
-    if not (layers := dict.fromkeys(_layers(model))):
+    if not layers:
         raise _refusal(recomputes)
     for layer in layers:
         wrapped = torch.compile(layer.forward, dynamic=True) if compiles else layer.forward
         if recomputes:
             wrapped = partial(checkpoint, wrapped, use_reentrant=False)
         layer.forward = partial(_by_mode, layer.forward, wrapped)
-
-
-def unwrap_layers(model: nn.Module) -> None:
-    for layer in _layers(model):
-        vars(layer).pop("forward", None)
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:

@@ -50,9 +50,10 @@ class Muon(AdamW):
         norms = torch.linalg.vector_norm(ahead, dim=(1, 2), keepdim=True)
         directions = ahead.mul_(taken / norms.clamp(min=1e-12)).to(group["dtype"])
         ahead.copy_(orthogonalised(directions) if rows <= columns else orthogonalised(directions.mT).mT)
+        ahead.mul_(group["lr"] * (_ADAMS_SIZE * max(rows, columns) ** 0.5))  # the rate may be a tensor
         if group["weight_decay"]:
             torch._foreach_mul_(weights, 1 - taken * group["lr"] * group["weight_decay"])
-        torch._foreach_add_(weights, ahead.unbind(), alpha=-group["lr"] * _ADAMS_SIZE * max(rows, columns) ** 0.5)
+        torch._foreach_sub_(weights, ahead.unbind())
 
     def _take_gradients(self, weights: list[Tensor]) -> Tensor:
         """As one finite tensor. AdamW leaves weights alone that have none."""

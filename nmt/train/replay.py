@@ -1,14 +1,11 @@
-"""Training passes as CUDA graphs. Otherwise a GPU spends most of a step waiting for Python to launch its kernels."""
+"""Training steps as CUDA graphs. Otherwise a GPU spends most of a step waiting for Python to launch its kernels."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from nmt.data.batch import Batch
 from nmt.decode.engine.graphs import Graphs, Work, graphs_for
@@ -17,12 +14,9 @@ from nmt.models.contract import Loss, Model
 from nmt.models.lstm import LSTM
 from nmt.models.transformer import Transformer
 from nmt.models.universal import UniversalTransformer
+from nmt.train.shapes import Shape, padded
 
-_SIGNIFICANT_BITS = 4  # of a padded size, so padding adds under an eighth to it
-_VARLEN_BITS = 5  # as many of the larger of a variable-length batch's token counts
-_FIRST_FILLER_ID = 2**30
 PASSES_TO_CAPTURE = 3  # the first measures the memory, and the second sets up its shape
-_LENGTH_RATIOS = 4  # the shorter side is padded to whole quarters of the longer
 _MOST_GRAPHS = 256
 _MOST_MEMORY = 1 / 3  # of what the run can get, for plain steps; graphs need as much again, and some for padding
 
@@ -36,75 +30,20 @@ def can_replay(model: nn.Module, dtype: torch.dtype) -> bool:
     return is_built_in(model) and dtype != torch.float16
 
 
-def replaying(model: Model, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    """The model itself where graphs cannot serve."""
+def replaying(model: Model, dtype: torch.dtype, device: torch.device) -> "Replaying | None":
+    """None where graphs cannot serve."""
     is_suited = can_replay(model, dtype)
     if not is_suited and device.type == "cuda":
         log.warning("train.cuda_graphs has no effect on a custom model, or in fp16.")
     graphs = graphs_for(model, device, "Training") if is_suited else None
-    return _Replaying(model, graphs) if graphs else model
+    return Replaying(model, graphs) if graphs else None
 
 
-class Shape(NamedTuple):
-    """A graph serves one, so batches are padded to a few."""
+class Replaying(nn.Module):
+    """Stands in for the model. A replay does the backward pass too, and autograd only hands out its gradients.
 
-    sentences: int
-    source_length: int
-    target_length: int
-
-    @classmethod
-    def around(cls, batch: Batch) -> "Shape":
-        lengths = batch.source.size(1), batch.target.size(1)
-        if batch.is_varlen:
-            unit = _unit(max(lengths), _VARLEN_BITS)
-            return cls(1, *(one + -one % unit for one in lengths))
-        part = _rounded_up(max(lengths)) / _LENGTH_RATIOS
-        return cls(_rounded_up(len(batch.source)), *(math.ceil(math.ceil(one / part) * part) for one in lengths))
-
-
-def _rounded_up(size: int) -> int:
-    return size + -size % _unit(size, _SIGNIFICANT_BITS)
-
-
-def _unit(size: int, bits: int) -> int:
-    return 1 << max(size.bit_length() - bits, 0)
-
-
-def padded(batch: Batch, shape: Shape) -> Batch:
-    """It has the same loss. An added sentence has one source token, and every added label costs nothing.
-
-    A variable-length batch gets sentences of one token, and those of the target need no source.
+    The optimizer has a graph of its own, which serves every shape, and leaves room for accumulation and DDP.
     """
-    rows, length = batch.target.shape
-
-    def grown(tensor: Tensor, columns: int) -> Tensor:
-        return F.pad(tensor, (0, columns - tensor.size(1), 0, shape.sentences - rows))
-
-    def lengthened(tensor: Tensor) -> Tensor:
-        return F.pad(tensor, (0, shape.sentences * shape.target_length - len(tensor)))
-
-    def filled(ids: Tensor, columns: int) -> Tensor:
-        added = torch.arange(_FIRST_FILLER_ID, _FIRST_FILLER_ID + columns - ids.size(1), device=ids.device)
-        return torch.cat([ids, added[None]], dim=1)
-
-    masked, places = filled if batch.is_varlen else grown, batch.label_positions
-    source_mask = masked(batch.source_mask, shape.source_length)
-    if not batch.is_varlen:
-        source_mask[:, 0].fill_(True)
-    return replace(
-        batch,
-        source=grown(batch.source, shape.source_length),
-        source_mask=source_mask,
-        target=grown(batch.target, shape.target_length),
-        target_mask=masked(batch.target_mask, shape.target_length),
-        label_positions=lengthened(places.add(places // length, alpha=shape.target_length - length)),
-        labels=lengthened(batch.labels),
-        costs=lengthened(torch.ones_like(places, dtype=torch.float32) if batch.costs is None else batch.costs),
-    )
-
-
-class _Replaying(nn.Module):
-    """Stands in for the model. A replay does the backward pass too, and autograd only hands out its gradients."""
 
     def __init__(self, model: Model, graphs: Graphs) -> None:
         super().__init__()
@@ -112,11 +51,13 @@ class _Replaying(nn.Module):
         self._graphs: Graphs | None = graphs
         self._seen: set[tuple[Shape, float]] = set()
         self._captured: dict[tuple[Shape, float], tuple[Batch, Work]] = {}
-        self._calls = 0
+        self._step: Work | None = None
+        self._calls, self._has_stepped = 0, False
+        self.filler = 0  # positions that it has added to batches
 
     def forward(self, batch: Batch, label_smoothing: float) -> Loss:
         self._calls += 1
-        if self._calls == 1:
+        if self._calls == 1 and self._graphs:
             torch.cuda.reset_peak_memory_stats(batch.source.device)
         if self._calls == 2 and _is_short_of_memory(batch.source.device):  # a run starts with its largest batch
             self._give_up()
@@ -131,6 +72,7 @@ class _Replaying(nn.Module):
         key = (shape := Shape.around(batch)), label_smoothing
         if key not in self._captured and len(self._captured) == _MOST_GRAPHS:
             return None
+        self.filler += shape.positions - batch.padded_tokens
         batch = padded(batch, shape)
         if key not in self._seen:  # libraries set themselves up for a shape, which a capture would not allow
             self._seen.add(key)
@@ -150,10 +92,40 @@ class _Replaying(nn.Module):
                 getattr(inputs, name).copy_(tensor)
         return replay()
 
+    def step(self, optimize: Callable[[bool], Tensor]) -> Tensor:
+        """`optimize` updates the weights from their gradients, and is told whether it is being captured."""
+        weights, buffers = list(self._passes.aliases), self._passes.gradients
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        is_whole = len(gradients) == len(weights)
+        if not (self._graphs and buffers and is_whole and self._has_stepped):
+            self._has_stepped |= is_whole  # state that the optimizer made in a graph would be reset by each replay
+            return optimize(False)
+        torch._foreach_copy_(buffers, gradients)
+        if not self._step:
+            _set_gradients(weights, buffers)
+            self._step = self._graphs.capture(lambda: [optimize(True)])
+        if self._step:
+            return self._step()[0]
+        self._give_up()
+        _set_gradients(weights, gradients)
+        return optimize(False)
+
+    def reset(self, is_usable: bool = True) -> None:
+        """Forget the graphs so far, and their memory."""
+        if self._graphs:
+            self._graphs.release()
+        self._graphs = self._graphs if is_usable else None
+        self._seen, self._captured, self._step, self._calls = set(), {}, None, 0
+
     def _give_up(self) -> None:
         if self._graphs and not self._graphs.has_failed:  # a failure has had its own warning
             log.warning("Training goes on without CUDA graphs, for lack of memory; lower train.micro_batch_tokens.")
-        self._graphs, self._captured = None, {}
+        self.reset(is_usable=False)
+
+
+def _set_gradients(weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+    for weight, gradient in zip(weights, gradients, strict=True):
+        weight.grad = gradient
 
 
 def _is_short_of_memory(device: torch.device) -> bool:

@@ -27,6 +27,7 @@ class RunFolder:
         self.run_config, self.provenance = path / "run.yaml", path / "provenance.jsonl"
         self.log = path / "nmt-train.log"  # users send stderr to train.log
         self.picture = path / "progress.png"
+        self.trace = path / "trace.json"
         self.tensorboard = path / "tensorboard"
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._lock: os.stat_result | None = None
@@ -50,7 +51,7 @@ class RunFolder:
             self._lock = (self.path / LOCK).stat()
             if not self.checkpoints.paths():
                 self._refuse_to_overwrite()
-            for name in (*_MODEL_FILES, self.picture.name, self.run_config.name):
+            for name in (*_MODEL_FILES, self.picture.name, self.run_config.name, self.trace.name):
                 remove_partial_files(self.path, name)
             for folder in (self.prepared, self.checkpoints.folder):
                 remove_partial_files(folder, "*")

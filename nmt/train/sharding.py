@@ -63,7 +63,8 @@ class Shards:
         ranks = self._ranks
         if ranks.is_first:
             for rank in ranks.local_ranks[1:]:
-                dist.recv_object_list(message := [{}], rank, ranks.hosts)
+                message: list[dict[str, Any]] = [{}]
+                dist.recv_object_list(message, rank, ranks.hosts)
                 state = state | message[0]
         elif 0 in ranks.local_ranks:
             dist.send_object_list([tree_map_only(Tensor, Tensor.cpu, state)], 0, ranks.hosts)

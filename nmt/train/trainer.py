@@ -5,6 +5,7 @@ import time
 from contextlib import closing
 
 import torch
+from torch.profiler import record_function
 
 from nmt.data.batch import TokenPairs
 from nmt.data.prepared import PreparedData
@@ -25,6 +26,7 @@ from nmt.train.feed import Feed
 from nmt.train.ledger import Ledger, Totals
 from nmt.train.memory import rehearse_largest_batch
 from nmt.train.plan import Plan
+from nmt.train.profiling import Profiler
 from nmt.train.random_streams import RandomStreams
 from nmt.train.report import Report
 from nmt.train.run_folder import RunFolder
@@ -63,6 +65,8 @@ class Trainer:
         self._best = BestModel(folder, plan.spec, config.train.valid_metric)  # only the first rank uses it
         self._clock, self._standings = Clock(), Standings(config.train)
         self._report = Report(folder if ranks.is_first else None, config.train, self._clock)
+        trace = folder.trace if config.train.profile and ranks.is_first else None
+        self._profiler = Profiler(trace, config.train, self._clock, ranks.device)
         self._failed_updates, self._is_told_to_stop = 0, False
         self._parts: dict[str, Stateful] = {
             "updater": self._updater,
@@ -92,8 +96,8 @@ class Trainer:
             arithmetic = measure_arithmetic(model, self._plan.spec, self._pairs, dtype, self._ranks)
             # One stop may reach a rank twice: from a job scheduler, and by way of whatever started the rank.
             with deferred_signals(only_first=self._ranks.count == 1) as signals:
-                self._announce()
-                with self._report.opened(arithmetic), closing(self._feed):
+                self._ranks.once(self._announce)
+                with self._report.opened(arithmetic), closing(self._feed), closing(self._profiler):
                     self._train(signals)
                 self._ranks.once(self._conclude)
         except (RuntimeError, MemoryError, UserError) as error:
@@ -155,8 +159,9 @@ class Trainer:
         started, clock = time.perf_counter(), self._clock
         reads_always, report_at = self._ranks.device.type in _READ_AT_EVERY_STEP, clock.seconds + _SECONDS_FOR_THE_BAR
         while True:
-            self._update()
-            self._keep_time(signals)
+            with self._profiler.step():
+                self._update()
+                self._keep_time(signals)
             is_due = self._should_log or self._should_save
             if reads_always or is_due:
                 self._take_back(skips := self._ledger.read())
@@ -164,7 +169,8 @@ class Trainer:
                     return self._ledger.take_totals(time.perf_counter() - started)
 
     def _update(self) -> None:
-        share, clock = next(self._feed), self._clock
+        with record_function("data"):
+            share, clock = next(self._feed), self._clock
         clock.step, clock.epochs = clock.step + 1, share.epochs
         rate = self._optim.lr * rate_factor(self._optim, clock.step, self._spent)
         self._ledger.add(share, self._updater.update(share.micro_batches, rate, share.weight))
@@ -184,12 +190,14 @@ class Trainer:
             if not was_skipped:
                 self._clock.step, self._failed_updates = self._clock.step + 1, 0
                 continue
-            log.warning(f"Skipped a batch at step {self._clock.step + 1}: its gradient is not finite.")
+            if self._ranks.is_first:
+                log.warning(f"Skipped a batch at step {self._clock.step + 1}: its gradient is not finite.")
             self._failed_updates += 1
             if self._failed_updates == _MOST_FAILED_UPDATES:
                 raise self._diverged(f"{_MOST_FAILED_UPDATES} gradients in a row were not finite")
 
     def _validate(self, signals: list[int]) -> None:
+        self._profiler.finish()  # a search's many small operations would bury the steps
         try:
             result = self._validator(self._updater.model, self._average.means, self._updater.dtype, signals)
         except AbandonedError:  # whatever sent the signal may not wait long for the save

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.profiler import record_function
 
 from nmt.data.batch import Batch
 from nmt.models.contract import Loss, Model
@@ -27,6 +28,7 @@ class Outcome(NamedTuple):
 
     skipped: Tensor  # 1 if the gradient was not finite, and the weights were left alone; else 0
     metrics: dict[str, Tensor]  # sums over this rank's tokens
+    filler: int  # positions that were added to the batches, for CUDA graphs
 
 
 def needs_loss_scale(model: Model, dtype: torch.dtype, device: torch.device) -> bool:
@@ -45,9 +47,12 @@ class Updater:
         self._label_smoothing = label_smoothing
         self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.device = next(iter(self._parameters.values())).device
-        self._own = replaying(model, dtype, self.device) if replays else model
-        self.passes_to_warm_up = 1 if self._own is model else PASSES_TO_CAPTURE
+        self.replaying = replaying(model, dtype, self.device) if replays else None
+        self._own = self.replaying or model
+        self.passes_to_warm_up = PASSES_TO_CAPTURE if self.replaying else 1
         self._optimizer = config.build(config.groups(model, dtype))
+        self._is_fused = bool(self._optimizer.defaults.get("fused"))
+        self._rate, self._rate_on_device = 0.0, torch.zeros((), dtype=torch.float32, device=self.device)
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=needs_loss_scale(model, dtype, self.device))
         self._shared: DistributedDataParallel | None = None
         self._shards: Shards | None = None
@@ -75,7 +80,7 @@ class Updater:
 
     def logged(self) -> dict[str, float]:
         """The last update's rate, and whatever else the optimizer has tuned."""
-        return self.config.logged(self._optimizer.param_groups[0])
+        return self.config.logged(self._optimizer.param_groups[0] | {"lr": self._rate})
 
     def loss(self, batch: Batch, alone: bool = False) -> Loss:
         """Its backward pass takes the mean gradient of all ranks, unless the plain model computes it `alone`."""
@@ -87,29 +92,44 @@ class Updater:
         self.model.train()
         if weight is None:
             weight = 1 / sum(batch.target_tokens for batch in micro_batches)
+        filler = self._filler
         with casting_once():
             sums = self._accumulate(micro_batches, weight)
-        outcome = Outcome(self._step(rate), sums)
+        self._rate = rate
+        self._rate_on_device.fill_(rate)  # where a graph can read it
+        with record_function("optimizer"):
+            skipped = self.replaying.step(self._step) if self.replaying and self._is_fused else self._step()
+            self._optimizer.zero_grad()
+        with record_function("weight exchange"):
+            self._exchange_weights()
+        return Outcome(skipped, sums, self._filler - filler)
+
+    @property
+    def _filler(self) -> int:
+        return self.replaying.filler if self.replaying else 0
+
+    def _exchange_weights(self) -> None:
         if self._shards:
             self._shards.all_gather()
         self._updates += 1
         if self._shared and self._may_drift and self._updates % _UPDATES_BETWEEN_BROADCASTS == 0:
             for parameter in self._parameters.values():
                 torch.distributed.broadcast(parameter.detach(), group=self._shared.process_group, group_src=0)
-        return outcome
 
     def _accumulate(self, micro_batches: Sequence[Batch], weight: float) -> dict[str, Tensor]:
         sums: dict[str, Tensor] = {}
         for number, batch in enumerate(micro_batches, 1):
             with nullcontext() if self._shared is None or number == len(micro_batches) else self._shared.no_sync():
-                total, metrics = self.loss(batch)
+                with record_function("forward"):
+                    total, metrics = self.loss(batch)
                 # A loss that is not finite spoils the factor, and so every rank's gradient, and all skip the update.
-                self._scaler.scale(total * (weight + 0 * total.detach().float())).backward()
+                with record_function("backward"):
+                    self._scaler.scale(total * (weight + 0 * total.detach().float())).backward()
             for name, value in metrics.items():
                 sums[name] = value.detach().float() + sums.get(name, 0)
         return sums
 
-    def _step(self, rate: float) -> Tensor:
+    def _step(self, is_captured: bool = False) -> Tensor:
         optimizer, weights = self._optimizer, list(self._parameters.values())
         self._scaler.unscale_(optimizer)
         for name, (rows, _) in self._frozen.items():
@@ -122,15 +142,14 @@ class Updater:
         if self.config.clip_norm:
             torch.nn.utils.clip_grads_with_norm_(weights, self.config.clip_norm, norm, foreach=True)
         for group in optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"], group["capturable"] = self._rate_on_device if self._is_fused else self._rate, is_captured
         # Given this flag, as GradScaler gives it, a fused optimizer skips the step on the device.
         vars(optimizer)["found_inf"] = skipped
-        if optimizer.defaults.get("fused") or not skipped:
+        if self._is_fused or not skipped:
             optimizer.step()
         for name, (rows, values) in self._frozen.items():  # weight decay moves them even without a gradient
             self._parameters[name].detach().index_copy_(0, rows, values)
         self._scaler.update()
-        optimizer.zero_grad()
         return skipped
 
     def state_dict(self) -> dict[str, Any]:

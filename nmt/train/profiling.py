@@ -1,0 +1,66 @@
+"""`train.profile`: a trace of a few steps, for Perfetto or chrome://tracing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from nmt.errors import UserError, one_line
+from nmt.files import atomic_path
+from nmt.log import log
+from nmt.train.config import LoopConfig
+from nmt.train.schedule import Clock
+
+_STEPS = 5
+_WARM_UP_STEPS = {"cpu": 10, "cuda": 200}  # a GPU first captures a graph for each shape
+
+
+class Profiler:
+    """It traces the steps after the warm-up, or the last ones of a run that is too short for that."""
+
+    def __init__(self, path: Path | None, loop: LoopConfig, clock: Clock, device: torch.device) -> None:
+        """Without a path, it does nothing."""
+        self._path, self._loop, self._clock, self._device = path, loop, clock, device
+        self._profile: profile | None = None
+        self._steps = self._first_step = self._traced = 0
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        if self._path and not self._profile and self._is_due:
+            on_gpu = [ProfilerActivity.CUDA] * (self._device.type == "cuda")
+            self._profile = profile(activities=[ProfilerActivity.CPU, *on_gpu], record_shapes=True, acc_events=True)
+            self._profile.start()
+            self._first_step = self._clock.step + 1
+        with record_function(f"step {self._clock.step + 1}"):
+            yield
+        self._steps, self._traced = self._steps + 1, self._traced + bool(self._profile)
+        if self._traced == _STEPS:
+            self.finish()
+
+    @property
+    def _is_due(self) -> bool:
+        clock = self._clock
+        growth = (clock.step + _STEPS) / max(clock.step, 1)
+        later = Clock(clock.step + _STEPS, clock.epochs * growth, clock.seconds * growth)
+        return self._steps >= _WARM_UP_STEPS[self._device.type] or later.spent(self._loop) >= 1
+
+    def finish(self) -> None:
+        """Write what has been traced, if anything has."""
+        if not (self._profile and self._path):
+            return
+        trace, path, self._profile, self._path = self._profile, self._path, None, None
+        trace.stop()
+        try:
+            with atomic_path(path) as partial:
+                trace.export_chrome_trace(str(partial))
+        except (UserError, RuntimeError) as error:
+            log.warning(f"The run goes on without its trace: {one_line(error)}")
+            return
+        log.info(f"{path} has a trace of {self._traced} step(s), from step {self._first_step}.")
+
+    def close(self) -> None:
+        if self._path and not self._profile:
+            log.warning("train.profile has traced nothing, since the run stopped during its warm-up.")
+        self.finish()
