@@ -110,3 +110,13 @@ def test_the_ranks_get_equal_work_from_pairs_of_unequal_length(count):
         with closing(Feed(ShuffledBatches(pairs, 9999, 1), Batching(9999), Ranks(CPU, index, count))) as feed:
             tokens.append(next(feed).micro_batches[0].target_tokens)
     assert tokens == [(lengths + 1).sum() / count] * count
+
+
+@pytest.mark.parametrize("size", [1, 10**6])
+def test_a_value_too_large_for_a_pipe_goes_the_other_way_on_every_rank(size, monkeypatch):
+    monkeypatch.setattr(Ranks, "gather", lambda *_: "by Gloo")
+
+    def work(group):
+        return Ranks(CPU, group.index, 2, (0, 1), shared_memory=group).gather_at_step("a" * size * group.index)
+
+    assert on_ranks(2, work) == [["", "a"] if size == 1 else "by Gloo"] * 2

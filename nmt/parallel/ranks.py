@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from nmt.errors import portable
-from nmt.parallel.shared_memory import SharedMemoryGroup
+from nmt.parallel.shared_memory import MOST_GATHERED_BYTES, SharedMemoryGroup
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -87,12 +87,22 @@ class Ranks:
         """Each value's maximum over the ranks."""
         if self.count == 1:
             return list(values)
-        if self.shared_memory and self.is_one_machine:
-            rows = map(pickle.loads, self.shared_memory.all_gather(pickle.dumps(values)))
+        if rows := self._gather_locally(values):
             return list(map(max, *rows))
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.steps)
         return tensor.tolist()
+
+    def gather_at_step(self, value: Item) -> list[Item]:
+        """`gather` for ranks that arrive together, which is quicker on one machine."""
+        return self._gather_locally(value) or self.gather(value)
+
+    def _gather_locally(self, value: Item) -> list[Item] | None:
+        if not (self.shared_memory and self.is_one_machine):
+            return None
+        content = pickle.dumps(value)
+        contents = self.shared_memory.all_gather(content if len(content) <= MOST_GATHERED_BYTES else b"")
+        return list(map(pickle.loads, contents)) if all(contents) else None
 
     def meet(self, meanwhile: Iterable[Callable[[], object]]) -> None:
         """Wait for the others, and do as many of these jobs as there is time for."""

@@ -6,6 +6,7 @@ Gloo's go through TCP and two more threads. That takes a millisecond to begin, a
 import mmap
 import os
 import secrets
+import select
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from datetime import timedelta
@@ -18,6 +19,7 @@ import torch
 from torch import Tensor
 
 ALIGNMENT = 64  # a cache line, so that no two ranks write to one
+MOST_GATHERED_BYTES = 2000  # the smallest pipe holds two such messages, so no rank waits to write
 _WINDOW_BYTES = 2**25  # of a tensor that is reduced at a time
 
 
@@ -77,17 +79,21 @@ class SharedMemoryGroup:
         self._files.close()
 
     def all_gather(self, content: bytes) -> list[bytes]:
-        """For a few bytes, which a pipe takes without waiting."""
+        """Of at most `MOST_GATHERED_BYTES`."""
         try:
             for writer in self._writers:
                 writer.send_bytes(content)
-            if not all(reader.poll(self._timeout.total_seconds()) for reader in self._readers):
+            if not all(map(self._is_ready, self._readers)):
                 raise RuntimeError(f"another rank has not answered in {self._timeout}")
             contents = [reader.recv_bytes() for reader in self._readers]
         except (EOFError, BrokenPipeError):
             raise RuntimeError("another rank has closed its connection") from None
         contents.insert(self.index, content)
         return contents
+
+    def _is_ready(self, reader: Connection) -> bool:
+        (poller := select.poll()).register(reader, select.POLLIN)  # its own `poll` takes several times as long
+        return bool(poller.poll(self._timeout.total_seconds() * 1000))
 
     def barrier(self) -> None:
         self.all_gather(b"")

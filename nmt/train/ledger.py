@@ -58,6 +58,6 @@ class Ledger:
     def take_totals(self, seconds: float) -> Totals:
         """Of all that the ranks have read since the last call, which they must make together."""
         totals, own, self._own = Totals(seconds=seconds), self._own, Totals()
-        for one in self._ranks.gather(own):
+        for one in self._ranks.gather_at_step(own):
             totals.add(one)
         return totals
