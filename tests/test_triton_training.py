@@ -1,6 +1,7 @@
 """The Triton kernels that have gradients, and the choice of a GPU's training path. As in test_triton.py, a machine
 without a GPU runs the kernels in Triton's interpreter."""
 
+import copy
 import sys
 from dataclasses import replace
 from functools import partial
@@ -125,8 +126,8 @@ def speed_up(config, dtype=torch.float32, **keys):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_built_in_models_get_the_kernels_and_the_plain_gradients(name, caplog):
-    batching, updater = speed_up(MODELS[name])
-    model, plain = updater.model, build(MODELS[name]).to(DEVICE)
+    batching, updater = speed_up(config := MODELS[name].changed(dropout=0.0))
+    model, plain = updater.model, build(config).to(DEVICE)
     plain.load_state_dict(model.state_dict())
     assert type(model.head.backend) is (
         Backend if name == "example" or model.head.reads_memory else TritonTrainingBackend
@@ -135,6 +136,17 @@ def test_built_in_models_get_the_kernels_and_the_plain_gradients(name, caplog):
     batches = (PAIRS.batch(np.arange(4), DEVICE, 2.0, is_varlen) for is_varlen in (batching.is_varlen, False))
     found, expected = map(partial(loss_and_gradients, dtype=torch.float32), (model, plain), batches)
     assert_close(found, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "example"])
+def test_the_check_runs_trainings_code_without_dropout_and_puts_that_back(name):
+    rates = {key: 0.3 for key in MODELS[name].settings() if "dropout" in key}
+    model, batch = build(MODELS[name].changed(**rates)), PAIRS.batch(np.arange(4), torch.device("cpu"))
+    before, modes = copy.deepcopy(model).train(), []
+    model.register_forward_pre_hook(lambda module, _: modes.append(module.training))
+    assert_close(loss_and_gradients(model, batch, torch.float32)[0], copy.deepcopy(before).eval()(batch, 0.1).total)
+    losses = [torch.manual_seed(0) and one(batch).total for one in (model, before)]
+    assert modes == [True, True] and losses[0] == losses[1]
 
 
 def test_padding_is_kept_if_that_is_asked_for():

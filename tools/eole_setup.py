@@ -4,6 +4,7 @@ import site
 import sys
 import sysconfig
 import venv
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def installed_eole(folder: Path = Path("runs/peers")) -> Path:
         packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
         (packages / "nmt.pth").write_text("\n".join(site.getsitepackages()))
         pip: list[str | Path] = [folder / "bin/python", "-m", "pip", "install"]
-        run([*pip, f"torch=={torch.__version__}", *_IMPORTED.split()])
+        run([*pip, f"torch=={version('torch')}", *_IMPORTED.split()])
         run([*pip, "--no-deps", *_PEERS])
     return command
 

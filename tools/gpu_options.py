@@ -104,7 +104,8 @@ def _steps(
         skipping_padding(keys["skip_padding"]),
         patch.object(log, "warning") as warning,
     ):
-        is_varlen = bool(option) and speed_up(updater, nmt.LoopConfig(**keys), parts[0], 1, Ranks(device), 0).is_varlen
+        loop, tokens = nmt.LoopConfig(**keys), len(parts[0].target.tokens)
+        is_varlen = bool(option) and speed_up(updater, loop, parts[0], tokens, Ranks(device), 0).is_varlen
         batches = [_whole(pairs, device, is_varlen) for pairs in parts]
         for _ in range(4):
             started = clock(device)

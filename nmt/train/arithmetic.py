@@ -81,7 +81,7 @@ def token_operations(model: Model, pairs: TokenPairs) -> tuple[int, int]:
         return counter.get_total_flops()
 
     model.train()
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), using(None), without_fused_rnns():
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), using(None), _without_fused_rnns():
         base = count(_LENGTH, _LENGTH)
         return count(_LENGTH + 1, _LENGTH) - base, count(_LENGTH, _LENGTH + 1) - base
 
@@ -92,7 +92,7 @@ def _added_product(total: Sequence[int], left: Sequence[int], right: Sequence[in
 
 
 @contextmanager
-def without_fused_rnns() -> Iterator[None]:
+def _without_fused_rnns() -> Iterator[None]:
     """The counter cannot see inside them. The backends' own `flags` would also reset their precision."""
     backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
     before = [backend.enabled for backend in backends]

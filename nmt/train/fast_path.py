@@ -110,7 +110,6 @@ def _compile(updater: Updater, parity: Callable[[], ParityCheck], batch: Batch, 
         check = parity()
         wrap_layers(model, recomputes, compiles=True)
         check(model, batch.is_varlen)
-        model.train()
         updater.loss(batch, alone=True).total.backward()
 
     model = updater.model

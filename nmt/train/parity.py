@@ -1,5 +1,7 @@
 """Holding each part of a GPU's fast path to the plain path's loss and gradients, before the first step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +11,6 @@ from torch import Tensor, nn
 from nmt.data.batch import Batch, TokenPairs
 from nmt.data.store import Sentences
 from nmt.ops.compared import MismatchError
-from nmt.train.arithmetic import without_fused_rnns
 
 _TOKENS, _LENGTH = 512, 40
 _NOISE_FACTOR, _OWN_SHARE, _WHOLE_SHARE = 4, 0.01, 1e-4  # of the plain path's error, a gradient's norm, and all's
@@ -57,7 +58,21 @@ def _starts(side: Sentences, rows: np.ndarray) -> Sentences:
 
 def loss_and_gradients(model: nn.Module, batch: Batch, dtype: torch.dtype) -> list[Tensor]:
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    with without_fused_rnns():  # cuDNN's have no gradient outside training
+    with _without_dropout(model.train()):
         with torch.autocast(batch.source.device.type, dtype, enabled=dtype != torch.float32):
-            loss = model.eval()(batch, 0.1).total
+            loss = model(batch, 0.1).total
         return [loss.detach(), *torch.autograd.grad(loss, weights, materialize_grads=True)]
+
+
+@contextmanager
+def _without_dropout(model: nn.Module) -> Iterator[None]:
+    """For a built-in model, whose rates are in its modules and its config. In `eval` it would run other code."""
+    owners = [vars(one) for module in model.modules() for one in (module, getattr(module, "config", module))]
+    rates = [(owner, name, rate) for owner in owners for name, rate in owner.items() if name.endswith("dropout")]
+    try:
+        for owner, name, _ in rates:
+            owner[name] = 0.0
+        yield
+    finally:
+        for owner, name, rate in rates:
+            owner[name] = rate

@@ -116,6 +116,7 @@ class Replaying(nn.Module):
             self._graphs.release()
         self._graphs = self._graphs if is_usable else None
         self._seen, self._captured, self._step, self._calls = set(), {}, None, 0
+        self._passes.gradients = []
 
     def _give_up(self) -> None:
         if self._graphs and not self._graphs.has_failed:  # a failure has had its own warning
