@@ -23,6 +23,7 @@ log = logging.getLogger("nmt")
 log.addHandler(_AboveProgressBar())
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
+OF_THIS_RANK = {"is_of_this_rank": True}  # a warning's `extra`, where the first rank may have no cause to give it
 
 
 def progress_bar(is_shown: bool) -> tqdm:
@@ -32,11 +33,14 @@ def progress_bar(is_shown: bool) -> tqdm:
 
 
 @contextmanager
-def silenced(up_to: int = logging.WARNING) -> Iterator[None]:
-    """For ranks that would only repeat the first one's notes. Higher levels still pass."""
-    level = log.level
-    log.setLevel(max(up_to + 1, log.getEffectiveLevel()))
+def silenced() -> Iterator[None]:
+    """For ranks that would only repeat the first one's notes. Errors still pass, and so does `OF_THIS_RANK`."""
+
+    def passes(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR or OF_THIS_RANK.keys() <= vars(record).keys()
+
+    log.addFilter(passes)
     try:
         yield
     finally:
-        log.setLevel(level)
+        log.removeFilter(passes)

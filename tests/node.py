@@ -16,7 +16,7 @@ from memory_model import MemoryModel
 import nmt
 from nmt.models.checkpoints import Checkpoints
 from nmt.parallel.shared_memory import SharedMemoryGroup
-from nmt.train import updater, validation
+from nmt.train import fast_path, updater, validation
 
 
 class Routed(MemoryModel):
@@ -78,6 +78,7 @@ def fill_disk():
 ON_TWO_MACHINES = ("drifting", "two machines")
 # By the name of a run and a rank.
 MISHAPS = {
+    ("unbroken", 1): lambda p: before(p, updater.Updater, "update", 1, lambda: fast_path._works("a part", fill_disk)),
     ("no shared memory", 1): lambda p: p.delattr(os, "memfd_create"),
     ("unlike devices", 1): lambda p: p.setattr("nmt.train.trainer.rate_factor", lambda *_: 2.0),
     ("interrupted", 1): lambda p: before(p, updater.Updater, "update", 5, lambda: signal.raise_signal(signal.SIGINT)),

@@ -1,8 +1,10 @@
 import json
+import time
 from collections import Counter
 
 import pytest
 from helpers import events, interrupted_fit, model_weights, small_run
+from torch.profiler import profile
 from torch.testing import assert_close
 
 import nmt
@@ -41,7 +43,20 @@ def test_a_run_that_stops_too_soon_says_so_and_traces_on_resuming(short_corpus, 
     assert traced_steps(nmt.fit(config)) == [14, 15, 16, 17, 18]
 
 
-def test_a_trace_that_cannot_be_written_does_not_end_the_run(short_corpus, tmp_path, caplog):
-    (tmp_path / "trace.json").mkdir()
+def test_writing_a_trace_is_not_counted_as_training(short_corpus, tmp_path, monkeypatch):
+    clock, lost = time.perf_counter, []
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + sum(lost))
+    monkeypatch.setattr(profile, "export_chrome_trace", lambda *_: lost.append(10**6))
+    nmt.fit(small_run(short_corpus, tmp_path, max_steps=20, max_minutes=60, profile=True))
+    event = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])
+    assert lost and event["step"] == 20 and event["seconds"] < 600 and event["target_tokens_per_second"] > 1
+
+
+@pytest.mark.parametrize("is_silent", [False, True])
+def test_a_trace_that_cannot_be_written_does_not_end_the_run(short_corpus, tmp_path, caplog, monkeypatch, is_silent):
+    if is_silent:
+        monkeypatch.setattr(profile, "export_chrome_trace", lambda *_: None)
+    else:
+        (tmp_path / "trace.json").mkdir()
     assert events(nmt.fit(small_run(short_corpus, tmp_path, max_steps=2, profile=True)), "valid")
-    assert "goes on without its trace" in caplog.text
+    assert "goes on without its trace" in caplog.text and not (tmp_path / "trace.json").is_file()

@@ -88,7 +88,7 @@ def test_each_weight_comes_from_its_owner(count):
         weights = [torch.zeros(shape, dtype=dtype) for shape, dtype in shapes]
         shards = Shards([weights], Ranks(CPU, group.index, count, tuple(range(count)), shared_memory=group))
         for number, weight in enumerate(weights, 1):
-            weight.fill_(-1 if weight in shards.foreign else number)
+            weight.data = torch.full_like(weight, -1 if weight in shards.foreign else number)  # as a model may
         shards.all_gather()
         return [weight.unique().tolist() for weight in weights], len(weights) - len(shards.foreign)
 

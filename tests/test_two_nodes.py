@@ -174,6 +174,11 @@ def test_only_the_first_rank_prepares_and_speaks(nodes):
     assert not any(word in nodes.logs[1] for word in ("Tokenising", "prepared data", "tokens/s", "Validation"))
 
 
+def test_another_rank_warns_only_of_its_own_device(nodes):
+    assert "goes on without a part" in nodes.logs[1]
+    assert ["Skipped a batch" in log for log in nodes.logs] == [True, False]
+
+
 def test_a_signal_to_one_rank_stops_both_and_the_run_resumes_exactly(nodes):
     assert nodes.seen("interrupted", "error") == ["KeyboardInterrupt()"] * 2
     assert [len(tokens) for tokens in nodes.seen("resumed", "tokens")] == [5, 5]

@@ -2,7 +2,6 @@
 
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
@@ -26,9 +25,7 @@ def data_parallel(module: nn.Module, ranks: Ranks, uses_every_parameter: bool) -
 
 
 def _through_shared_memory(ranks: Ranks, bucket: dist.GradBucket) -> Future[Tensor]:
-    if (gradients := bucket.buffer()).is_sparse:
-        return allreduce_hook(ranks.gradients, bucket)
     assert ranks.shared_memory
-    ranks.shared_memory.average(gradients)
+    ranks.shared_memory.average(gradients := bucket.buffer())
     (done := Future[Tensor]()).set_result(gradients)
     return done

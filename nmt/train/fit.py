@@ -1,6 +1,5 @@
 """From a config to a trained model folder: all that `nmt-train` does."""
 
-import logging
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -119,7 +118,7 @@ def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
     with (
         computing_on(ranks.device, config.precision),
         skipping_padding(config.train.skip_padding is not False),
-        nullcontext() if ranks.is_first else silenced(logging.INFO),
+        nullcontext() if ranks.is_first else silenced(),
         supply(config, data, ranks) as (batches, data),
     ):
         Trainer(plan, model.to(ranks.device), batches, data, folder, ranks).run(filled if config.vectors.freeze else {})

@@ -1,5 +1,6 @@
 """`train.profile`: a trace of a few steps, for Perfetto or chrome://tracing."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,13 +26,15 @@ class Profiler:
         self._path, self._loop, self._clock, self._device = path, loop, clock, device
         self._profile: profile | None = None
         self._steps = self._first_step = self._traced = 0
+        self.seconds = 0.0  # in starting and writing the trace, which must not use up a budget in minutes
 
     @contextmanager
     def step(self) -> Iterator[None]:
         if self._path and not self._profile and self._is_due:
             on_gpu = [ProfilerActivity.CUDA] * (self._device.type == "cuda")
             self._profile = profile(activities=[ProfilerActivity.CPU, *on_gpu], record_shapes=True, acc_events=True)
-            self._profile.start()
+            with self._timed():
+                self._profile.start()
             self._first_step = self._clock.step + 1
         with record_function(f"step {self._clock.step + 1}"):
             yield
@@ -51,16 +54,31 @@ class Profiler:
         if not (self._profile and self._path):
             return
         trace, path, self._profile, self._path = self._profile, self._path, None, None
-        trace.stop()
         try:
-            with atomic_path(path) as partial:
-                trace.export_chrome_trace(str(partial))
+            with self._timed():
+                trace.stop()
+                _export(trace, path)
         except (UserError, RuntimeError) as error:
             log.warning(f"The run goes on without its trace: {one_line(error)}")
             return
         log.info(f"{path} has a trace of {self._traced} step(s), from step {self._first_step}.")
 
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds += time.perf_counter() - started
+
     def close(self) -> None:
         if self._path and not self._profile:
             log.warning("train.profile has traced nothing, since the run stopped during its warm-up.")
         self.finish()
+
+
+def _export(trace: profile, path: Path) -> None:
+    with atomic_path(path) as partial:
+        trace.export_chrome_trace(str(partial))
+        if not partial.stat().st_size:  # torch only logs a failure
+            raise RuntimeError(f"torch could not write {path}")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nmt.data.batch import Batch
 from nmt.decode.engine.graphs import Graphs, Work, graphs_for
-from nmt.log import log
+from nmt.log import OF_THIS_RANK, log
 from nmt.models.contract import Loss, Model
 from nmt.models.lstm import LSTM
 from nmt.models.transformer import Transformer
@@ -120,7 +120,10 @@ class Replaying(nn.Module):
 
     def _give_up(self) -> None:
         if self._graphs and not self._graphs.has_failed:  # a failure has had its own warning
-            log.warning("Training goes on without CUDA graphs, for lack of memory; lower train.micro_batch_tokens.")
+            log.warning(
+                "Training goes on without CUDA graphs, for lack of memory; lower train.micro_batch_tokens.",
+                extra=OF_THIS_RANK,
+            )
         self.reset(is_usable=False)
 
 

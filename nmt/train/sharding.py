@@ -33,9 +33,8 @@ class Shards:
 
     def __init__(self, groups: Sequence[Sequence[Tensor]], ranks: Ranks) -> None:
         self._ranks, self._own = ranks, ranks.local_ranks.index(ranks.index)
-        shards = partition(groups, len(ranks.local_ranks))
+        self._weights = shards = partition(groups, len(ranks.local_ranks))
         self.foreign = {weight for index, shard in enumerate(shards) if index != self._own for weight in shard}
-        self._weights = [[weight.detach() for weight in shard] for shard in shards]
         sizes = [sum(map(_aligned, shard)) for shard in shards]
         self._shared_memory = ranks.shared_memory if ranks.device.type == "cpu" else None
         if self._shared_memory:
@@ -45,6 +44,7 @@ class Shards:
         self._buffers = memory.split(sizes)
         self._copies = list(map(_views, self._buffers, shards))
 
+    @torch.no_grad()
     def all_gather(self) -> None:
         """The exchange of gradients lies between two calls, so no rank writes while another still reads."""
         group, filled = self._ranks.local_group, [index for index, shard in enumerate(self._weights) if shard]

@@ -96,7 +96,7 @@ class Trainer:
             arithmetic = measure_arithmetic(model, self._plan.spec, self._pairs, dtype, self._ranks)
             # One stop may reach a rank twice: from a job scheduler, and by way of whatever started the rank.
             with deferred_signals(only_first=self._ranks.count == 1) as signals:
-                self._ranks.once(self._announce)
+                self._announce()
                 with self._report.opened(arithmetic), closing(self._feed), closing(self._profiler):
                     self._train(signals)
                 self._ranks.once(self._conclude)
@@ -156,17 +156,17 @@ class Trainer:
 
     def _advance(self, signals: list[int]) -> Totals:
         """Take steps until there is something else to do."""
-        started, clock = time.perf_counter(), self._clock
+        started, clock = time.perf_counter() - self._profiler.seconds, self._clock
         reads_always, report_at = self._ranks.device.type in _READ_AT_EVERY_STEP, clock.seconds + _SECONDS_FOR_THE_BAR
         while True:
             with self._profiler.step():
                 self._update()
-                self._keep_time(signals)
+            self._keep_time(signals)
             is_due = self._should_log or self._should_save
             if reads_always or is_due:
                 self._take_back(skips := self._ledger.read())
                 if not any(skips) and (is_due or clock.seconds > report_at):
-                    return self._ledger.take_totals(time.perf_counter() - started)
+                    return self._ledger.take_totals(time.perf_counter() - self._profiler.seconds - started)
 
     def _update(self) -> None:
         with record_function("data"):
@@ -178,7 +178,9 @@ class Trainer:
 
     def _keep_time(self, signals: list[int]) -> None:
         """All ranks take one time, which the rate may follow, and all stop for a signal to any."""
-        self._clock.seconds, signal = self._ranks.largest(time.perf_counter() - self._origin, max(signals, default=0))
+        own = time.perf_counter() - self._origin, self._profiler.seconds, max(signals, default=0)
+        elapsed, profiling, signal = self._ranks.largest(*own)
+        self._clock.seconds = elapsed - profiling
         if signal:
             self._is_told_to_stop = True
             signals.append(int(signal))
@@ -190,8 +192,7 @@ class Trainer:
             if not was_skipped:
                 self._clock.step, self._failed_updates = self._clock.step + 1, 0
                 continue
-            if self._ranks.is_first:
-                log.warning(f"Skipped a batch at step {self._clock.step + 1}: its gradient is not finite.")
+            log.warning(f"Skipped a batch at step {self._clock.step + 1}: its gradient is not finite.")
             self._failed_updates += 1
             if self._failed_updates == _MOST_FAILED_UPDATES:
                 raise self._diverged(f"{_MOST_FAILED_UPDATES} gradients in a row were not finite")

@@ -7,7 +7,7 @@ from threading import Lock
 import torch
 from torch import Tensor
 
-from nmt.log import log
+from nmt.log import OF_THIS_RANK, log
 from nmt.models.contract import Model
 from nmt.parallel.devices import is_out_of_memory
 
@@ -49,7 +49,10 @@ class Graphs:
             if not is_out_of_memory(error):  # that one may pass, and the step may well fit without a pool
                 self.has_failed = True
                 cause = str(error.__context__ or error).partition("\n")[0]
-                log.warning(f"{self._job} goes on without CUDA graphs ({SWITCH}=0), since a capture failed: {cause}")
+                log.warning(
+                    f"{self._job} goes on without CUDA graphs ({SWITCH}=0), since a capture failed: {cause}",
+                    extra=OF_THIS_RANK,
+                )
             return None
         self._latest = graph
 
