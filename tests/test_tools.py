@@ -140,7 +140,7 @@ def test_the_gpu_check_runs_on_a_cpu(tmp_path):
     flags = ["--device=cpu", "--small", f"--report={tmp_path / 'report'}"]
     result = subprocess.run([sys.executable, gpu_check.__file__, *flags], capture_output=True, text=True, timeout=300)
     report = (tmp_path / "report").read_text()
-    assert result.returncode == 0 and "15 of 15 checks passed" in report and "No GPU took part" in report, report
+    assert result.returncode == 0 and "17 of 17 checks passed" in report and "No GPU took part" in report, report
 
 
 def test_the_gpu_check_reports_a_failure_and_goes_on(tmp_path):
