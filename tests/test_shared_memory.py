@@ -46,6 +46,7 @@ def on_ranks(count, work, seconds=20, connects=True):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_every_rank_gets_the_mean_and_the_same_bits(count, dtype, monkeypatch):
     monkeypatch.setattr(shared_memory, "_WINDOW_BYTES", 1000)
+    monkeypatch.setattr(shared_memory, "_SMALLEST_PIECE_BYTES", 256)
     tensors = [torch.randn(count, size, dtype=dtype) for size in (1, 4, 240, 241, 3001, 2)]
     means = [tensor.mean(0) for tensor in tensors]
     on_ranks(count, lambda group: [group.average(tensor[group.index]) for tensor in tensors])

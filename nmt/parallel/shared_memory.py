@@ -20,7 +20,8 @@ from torch import Tensor
 
 ALIGNMENT = 64  # a cache line, so that no two ranks write to one
 MOST_GATHERED_BYTES = 2000  # the smallest pipe holds two such messages, so no rank waits to write
-_WINDOW_BYTES = 2**25  # of a tensor that is reduced at a time
+_WINDOW_BYTES = 2**22  # of a tensor that is reduced at a time, so that it stays in the cache
+_SMALLEST_PIECE_BYTES = 2**18  # of a window, among many ranks
 
 
 class _Offer(NamedTuple):
@@ -110,7 +111,8 @@ class SharedMemoryGroup:
         """In place, as a reduce-scatter and an all-gather. Each piece is summed by one rank, so all get equal bits."""
         own, count = self.index, self.count
         if self._slots is None:
-            self._slots = self.allocate(count**2 * (_WINDOW_BYTES // count // ALIGNMENT * ALIGNMENT))
+            piece = max(_WINDOW_BYTES // count // ALIGNMENT * ALIGNMENT, _SMALLEST_PIECE_BYTES)
+            self._slots = self.allocate(count**2 * piece)
         slots = self._slots.view(flat.dtype).view(count, count, -1)  # [writer, piece, numbers]
         for window in flat.split(slots[0].numel()):
             pieces = window.tensor_split(count)
