@@ -223,7 +223,8 @@ class Checks:
 
     def ranks(self, devices: list[str], cuda_graphs: bool | None = None, optim: Any = _SMOOTH_ADAM) -> str:
         loop = nmt.LoopConfig(max_steps=_STEPS, log_every=5, cuda_graphs=cuda_graphs)
-        folder, alone = self._fit(devices=devices, optim=optim, train=loop), self._fit(optim=optim)
+        folder = self._fit(devices=devices, optim=optim, train=loop)
+        alone = self._alone if optim is _SMOOTH_ADAM else self._fit(optim=optim)
         return f"weights against one rank's: {_agreement(_weights(folder), _weights(alone), 1e-4)}"
 
     def traces(self) -> str:

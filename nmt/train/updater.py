@@ -56,7 +56,6 @@ class Updater:
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=needs_loss_scale(model, dtype, self.device))
         self._shared: DistributedDataParallel | None = None
         self._shards: Shards | None = None
-        self._foreign: set[Tensor] = set()  # the weights that other ranks update
         self._may_drift, self._updates = False, 0
         self._frozen: dict[str, tuple[Tensor, Tensor]] = {}  # rows and their values, by parameter name
 
@@ -65,8 +64,12 @@ class Updater:
         self._shared = data_parallel(self._own, ranks, uses_every_parameter)
         if self.device.type in self.config.sharded_on and len(ranks.local_ranks) > 1:
             self._shards = Shards([group["params"] for group in self._optimizer.param_groups], ranks)
-            self._foreign = self._shards.foreign
         self._may_drift = not (self.config.rounds_alike or ranks.is_one_machine)
+
+    @property
+    def _foreign(self) -> set[Tensor]:
+        """The weights that other ranks update."""
+        return self._shards.foreign if self._shards else set()
 
     def freeze(self, rows_by_name: dict[str, Tensor]) -> None:
         """Keep these rows of these parameters as they now are."""
