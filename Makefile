@@ -7,7 +7,7 @@ BIN := .venv/bin
 
 setup: .venv/.installed
 
-.venv/.installed: pyproject.toml setup.py $(wildcard nmt/ops/kernels/*.h nmt/ops/kernels/*.cpp)
+.venv/.installed: pyproject.toml setup.py $(wildcard nmt/ops/cpu/kernels/*.h nmt/ops/cpu/kernels/*.cpp)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet $(TORCH)
 	$(BIN)/pip install --quiet --editable ".[dev]"

@@ -6,10 +6,10 @@ from pathlib import Path
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
-KERNELS = Path("nmt/ops/kernels")
+KERNELS = Path("nmt/ops/cpu/kernels")
 FLAGS = "-std=c++17 -O3 -g0 -fopenmp -fvisibility=hidden -ffp-contract=fast -mavx2 -mfma"
 AVX512 = "-mavx512f -mavx512bw -mavx512dq -mavx512vl"
-INSTRUCTION_SETS = {  # nmt/ops/native.py chooses among them
+INSTRUCTION_SETS = {  # nmt/ops/cpu/native.py chooses among them
     "avx2": "",
     "avx_vnni": "-mavxvnni",
     "avx512": AVX512,
@@ -36,7 +36,7 @@ if __name__ == "__main__":
         include_package_data=False,
         ext_modules=[
             Extension(
-                f"nmt.ops.kernels.{name}",
+                f"nmt.ops.cpu.kernels.{name}",
                 [str(KERNELS / "kernels.cpp")],
                 depends=sorted(map(str, KERNELS.glob("*.h"))),
                 extra_compile_args=f"{FLAGS} {flags}".split(),

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from nmt.data.config import CorpusConfig, DataConfig, NoiseConfig
-    from nmt.data.vocabulary import Vocabulary
+    from nmt.data.tokenizers.vocabulary import Vocabulary
     from nmt.decode.hypotheses import Hypothesis
-    from nmt.decode.pairs import PairScore
+    from nmt.decode.processing.pairs import PairScore
     from nmt.decode.translator import Translator
     from nmt.embed.config import EmbedConfig, SkipGramConfig, SwivelConfig
     from nmt.embed.fit import fit_vectors
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
     from nmt.models.config import LSTMConfig, TransformerConfig, UniversalConfig
     from nmt.models.contract import Decoded, Model
     from nmt.models.custom import CustomConfig
-    from nmt.models.head import SoftmaxHead
+    from nmt.models.layers.head import SoftmaxHead
     from nmt.models.state import DecodeState, Memory
     from nmt.text.edits import Edit
     from nmt.train.config import LoopConfig, TrainConfig, VectorsConfig
     from nmt.train.fit import fit
-    from nmt.train.optimizers import AdamConfig, MuonConfig, SGDConfig, YellowFinConfig
-    from nmt.train.yellowfin import YellowFin
+    from nmt.train.optim.config import AdamConfig, MuonConfig, SGDConfig, YellowFinConfig
+    from nmt.train.optim.yellowfin import YellowFin
 
 __all__ = [
     "AdamConfig",
@@ -61,7 +61,7 @@ __all__ = [
 
 # Imported on first use, so that `--help` and `nmt-score` never wait for torch.
 _MODULES = {
-    "AdamConfig": "nmt.train.optimizers",
+    "AdamConfig": "nmt.train.optim.config",
     "CorpusConfig": "nmt.data.config",
     "CustomConfig": "nmt.models.custom",
     "DataConfig": "nmt.data.config",
@@ -74,12 +74,12 @@ _MODULES = {
     "LoopConfig": "nmt.train.config",
     "Memory": "nmt.models.state",
     "Model": "nmt.models.contract",
-    "MuonConfig": "nmt.train.optimizers",
+    "MuonConfig": "nmt.train.optim.config",
     "NoiseConfig": "nmt.data.config",
-    "PairScore": "nmt.decode.pairs",
-    "SGDConfig": "nmt.train.optimizers",
+    "PairScore": "nmt.decode.processing.pairs",
+    "SGDConfig": "nmt.train.optim.config",
     "SkipGramConfig": "nmt.embed.config",
-    "SoftmaxHead": "nmt.models.head",
+    "SoftmaxHead": "nmt.models.layers.head",
     "SwivelConfig": "nmt.embed.config",
     "TrainConfig": "nmt.train.config",
     "TransformerConfig": "nmt.models.config",
@@ -87,9 +87,9 @@ _MODULES = {
     "UniversalConfig": "nmt.models.config",
     "UserError": "nmt.errors",
     "VectorsConfig": "nmt.train.config",
-    "Vocabulary": "nmt.data.vocabulary",
-    "YellowFin": "nmt.train.yellowfin",
-    "YellowFinConfig": "nmt.train.optimizers",
+    "Vocabulary": "nmt.data.tokenizers.vocabulary",
+    "YellowFin": "nmt.train.optim.yellowfin",
+    "YellowFinConfig": "nmt.train.optim.config",
     "check_model": "nmt.models.check",
     "fit": "nmt.train.fit",
     "fit_vectors": "nmt.embed.fit",

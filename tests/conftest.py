@@ -13,8 +13,7 @@ from hypothesis import settings
 
 import nmt
 from nmt.models import kv_cache, state
-from nmt.ops import native
-from nmt.ops.cpu import linear
+from nmt.ops.cpu import linear, native
 
 SANITIZED = os.environ.get("SANITIZED_KERNELS")  # a folder of builds
 BUILDS = sorted(path.stem for path in Path(SANITIZED).glob("*.so")) if SANITIZED else list(native.BUILDS)
@@ -22,7 +21,7 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
-STARTUP = Path(__file__).with_name("startup")
+STARTUP = Path(__file__).parent / "support" / "startup"
 # These files go first, so that no worker is left alone with one at the end. The second starts without `trained`.
 LONGEST = ("two_nodes", "tools", "native", "local_ranks", "embed_runs", "workers", "commands", "embed_counting")
 
@@ -46,7 +45,7 @@ def seeded():
 @pytest.fixture(autouse=True)
 def no_pictures(monkeypatch):
     """Drawing one takes about as long as a tiny run."""
-    monkeypatch.setattr("nmt.train.picture.Picture.draw", lambda self: None)
+    monkeypatch.setattr("nmt.train.logging.plot.Picture.draw", lambda self: None)
 
 
 @pytest.fixture(params=BUILDS)

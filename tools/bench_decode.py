@@ -27,8 +27,8 @@ from chart import draw_bars
 from decode_systems import PREFIX, Job
 from measure import processor, take_turns
 
-from nmt.models.names import find_model
-from nmt.ops.native import kernels
+from nmt.formats.resolve import find_model
+from nmt.ops.cpu.native import kernels
 
 NTREX = Path(os.environ.get("NMT_DATA", "data")) / "ntrex"
 BATCH_SIZES, GPU_WORKERS, CALLERS = (8, 16, 32, 64, 128), (1, 2, 4), 32

@@ -16,8 +16,8 @@ import torch
 from measure import MULTI30K, NMT_TRAIN, NMT_TRANSLATE, hardware, run, take_turns
 
 import nmt
-from nmt.data.lines import read_lines
-from nmt.ops.allocator import retain_freed_memory
+from nmt.io.lines import read_lines
+from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.parallel.devices import choose_devices
 
 WARM_UP_STEPS = 10

@@ -11,7 +11,7 @@ from typing import Any
 from measure import MULTI30K, hardware, take_turns
 
 import nmt
-from nmt.data.lines import read_lines
+from nmt.io.lines import read_lines
 from nmt.parallel.devices import choose_devices
 
 SEARCHES: dict[str, dict[str, Any]] = {"greedy": {"beam": 1}, "draft": {"draft": "source"}}

@@ -22,7 +22,7 @@ import torch
 from gensim.models import KeyedVectors, Word2Vec
 from measure import MULTI30K, NMT_EMBED, print_table, processor, run
 
-from nmt.data.lines import read_lines
+from nmt.io.lines import read_lines
 
 DIM, EPOCHS = 100, 5  # skip-gram's other defaults are gensim's too
 ENGLISH, QUESTIONS = MULTI30K.with_name("english"), MULTI30K.with_name("word-eval")

@@ -11,7 +11,7 @@ import sacrebleu
 from measure import MULTI30K, print_table, processor, take_turns
 
 import nmt
-from nmt.data.lines import read_aligned
+from nmt.io.lines import read_aligned
 
 _TERMS = 200
 _WORD = re.compile(r"[^\W\d_]{3,}")

@@ -21,7 +21,7 @@ from demo_data import Pair
 from invented_corpus import as_long_as_news, invented_pairs
 from measure import NMT_TRAIN, hardware, overrides, print_table, run, take_turns
 
-from nmt.data.lines import read_lines
+from nmt.io.lines import read_lines
 from nmt.parallel.devices import choose_devices
 
 TRAINING_PAIRS, LINES_ONE_BY_ONE, HELD_OUT_SHARE = 300_000, 100, 0.02

@@ -19,23 +19,23 @@ from bench_decode import NTREX
 from measure import processor, take_turns
 from torch import Tensor, nn
 
-from nmt.data.lines import read_lines
-from nmt.decode import job
+from nmt.decode import translate_file
 from nmt.decode.config import TranslateConfig
 from nmt.decode.engine.engine import Engine
 from nmt.decode.engine.scheduler import Scheduler
+from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.replica import GPU_LIMITS
 from nmt.decode.workers import Workers, replica_of
+from nmt.formats.model_folder import load_spec
+from nmt.formats.resolve import find_model
+from nmt.io.lines import read_lines
 from nmt.models.contract import RefillableModel
-from nmt.models.ensemble import EnsembleSpec
-from nmt.models.folder import load_spec
-from nmt.models.head import SoftmaxHead
 from nmt.models.kv_cache import CacheShape, KVCache
-from nmt.models.names import find_model
-from nmt.models.packing import cpu_backend, use_backend
+from nmt.models.layers.head import SoftmaxHead
+from nmt.models.prepacking import cpu_backend, use_backend
 from nmt.models.state import Memory
 from nmt.ops.cached_attention import ActiveSlots
-from nmt.ops.topk import Allowed
+from nmt.ops.search import Allowed
 
 
 class GivenTokens(SoftmaxHead):
@@ -105,8 +105,8 @@ def main() -> None:
         files = {key: str(folder / key) for key in ("input", "output", "stats")} | {
             "source_prefix": arguments.source_prefix
         }
-        with patch.object(job, "load_workers", load_copier):
-            job.translate_file(TranslateConfig(model=arguments.model, max_input_length=200, **files))  # type: ignore[arg-type]
+        with patch.object(translate_file, "load_workers", load_copier):
+            translate_file.translate_file(TranslateConfig(model=arguments.model, max_input_length=200, **files))  # type: ignore[arg-type]
         return
 
     lines, cores = list(read_lines(arguments.source)), sorted(os.sched_getaffinity(0))

@@ -11,13 +11,13 @@ from measure import hardware, take_turns
 
 import nmt
 from nmt.decode.config import SearchConfig
-from nmt.decode.engine.graphs import Graphs
+from nmt.decode.engine.cuda_graphs import Graphs
 from nmt.decode.engine.scheduler import Scheduler
 from nmt.decode.replica import Replica
 from nmt.decode.request import Options, Segment
 from nmt.decode.workers import ready_to_decode, start_engines
 from nmt.models.config import load_preset
-from nmt.ops.allocator import retain_freed_memory
+from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.parallel.devices import choose_devices, choose_dtype
 
 VOCABULARY = nmt.Vocabulary(8000, pad=0, bos=2, eos=3)

@@ -15,9 +15,8 @@ from measure import print_table, processor
 import nmt
 from nmt.data.prepared import open_prepared
 from nmt.parallel.ranks import Ranks
-from nmt.train.feed import Batching, Feed
-from nmt.train.shapes import Shape
-from nmt.train.supply import supply
+from nmt.train.loader import Batching, Feed, supply
+from nmt.train.perf.cuda_graphs import Shape
 
 ALONE = Ranks(torch.device("cpu"))
 

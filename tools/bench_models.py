@@ -12,14 +12,14 @@ from measure import clock, hardware
 
 import nmt
 from nmt.data.batch import TokenPairs
+from nmt.data.sampler import ShuffledBatches
 from nmt.data.store import Sentences
-from nmt.data.stream import ShuffledBatches
 from nmt.models.config import load_preset
-from nmt.ops.allocator import retain_freed_memory
+from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
 from nmt.parallel.ranks import Ranks
-from nmt.train.fast_path import speed_up, wants_graphs
-from nmt.train.feed import Feed
+from nmt.train.loader import Feed
+from nmt.train.perf.fast_path import speed_up, wants_graphs
 from nmt.train.updater import Updater
 
 OUTPUT_LENGTH, TURNS = 25, 3

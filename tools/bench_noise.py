@@ -11,7 +11,7 @@ from measure import processor
 import nmt
 from nmt.data.prepare import prepare
 from nmt.parallel.ranks import Ranks
-from nmt.train.supply import supply
+from nmt.train.loader import supply
 
 
 def main() -> None:

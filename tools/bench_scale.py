@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from measure import MULTI30K, NMT_TRAIN, NMT_TRANSLATE, processor, run
 
-from nmt.data.lines import read_lines
+from nmt.io.lines import read_lines
 
 
 def repeat(path: Path, lines: int, copy: Path) -> Path:

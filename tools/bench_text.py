@@ -15,7 +15,7 @@ import sacrebleu
 from measure import print_table, processor, take_turns
 
 import nmt
-from nmt.data.lines import read_aligned
+from nmt.io.lines import read_aligned
 
 _LINES_JOINED, _STRINGS = 4, 200
 _PLACEHOLDER = re.compile(r"%(?:\(\w+\)|\d\$)?[-#0]?[\d.*]*[lz]*[a-zA-Z]|\$?\{[\w!:.]*\}")  # apart from nmt's own

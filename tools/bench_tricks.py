@@ -19,14 +19,14 @@ from torch.nn import functional as F
 
 import nmt
 from nmt.data.batch import Batch, TokenPairs
-from nmt.data.lines import read_lines
+from nmt.data.sampler import ShuffledBatches
 from nmt.data.store import Sentences
-from nmt.data.stream import ShuffledBatches
-from nmt.models.folder import load_spec
-from nmt.ops.allocator import retain_freed_memory
-from nmt.ops.cells import cell
-from nmt.ops.dropout import dropout
+from nmt.formats.model_folder import load_spec
+from nmt.io.lines import read_lines
+from nmt.ops.activation import dropout
+from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.ops.loss import softmax_loss_reference
+from nmt.ops.recurrent import cell
 from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
 from nmt.train.updater import Updater
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from nmt.models.folder import load_spec
+from nmt.formats.model_folder import load_spec
 from nmt.ops.cpu.linear import PackedLinear
-from nmt.ops.native import kernels
+from nmt.ops.cpu.native import kernels
 from nmt.parallel.threads import set_own_cores
 
 _ROWS, _INPUTS, _OUTPUTS = 264, 1024, 1024  # a product that stays in the cache

@@ -18,8 +18,8 @@ from torch.nn import functional as F
 import nmt
 from nmt.data.batch import TokenPairs
 from nmt.data.store import Sentences
-from nmt.models.folder import load_spec, read_weights
-from nmt.models.names import find_model
+from nmt.formats.model_folder import load_spec, read_weights
+from nmt.formats.resolve import find_model
 
 transformers: Any = import_module("transformers")  # out of mypy's sight, which would read all of it
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from nmt.models.folder import load_spec, read_weights
-from nmt.models.layers import sinusoids
+from nmt.formats.model_folder import load_spec, read_weights
+from nmt.models.layers.blocks import sinusoids
 
 _POSITIONS = 1024
 

@@ -26,8 +26,8 @@ from torch.testing import assert_close
 
 import nmt
 from nmt.cli import train
-from nmt.data.stream import ShuffledBatches
-from nmt.data.subwords import train_tokenizers
+from nmt.data.sampler import ShuffledBatches
+from nmt.data.tokenizers.training import train_tokenizers
 from nmt.decode.config import SearchConfig
 from nmt.decode.engine.continuous import ContinuousPool
 from nmt.decode.engine.fixed import FixedPool
@@ -37,8 +37,8 @@ from nmt.log import log
 from nmt.models.config import load_preset
 from nmt.parallel.devices import choose_dtype, computing_on
 from nmt.parallel.ranks import Ranks
-from nmt.train.fast_path import speed_up
-from nmt.train.feed import Feed
+from nmt.train.loader import Feed
+from nmt.train.perf.fast_path import speed_up
 from nmt.train.updater import Updater
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -178,7 +178,7 @@ class Checks:
 
     def kernels(self) -> str:
         """The test suite's comparisons with the references, which without a GPU run in Triton's interpreter."""
-        files = ["tests/test_triton.py", "tests/test_triton_training.py"]
+        files = ["tests/ops/test_triton.py", "tests/ops/test_triton_training.py"]
         command = [sys.executable, "-m", "pytest", "-qx", "--tb=short", *files, "-k", "not (compiles or search)"]
         result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
         require(result.returncode == 0, result.stdout + result.stderr)

@@ -17,10 +17,10 @@ from nmt.data.batch import Batch, TokenPairs
 from nmt.data.store import Sentences
 from nmt.log import log
 from nmt.models.config import load_preset
-from nmt.ops.layout import skipping_padding
+from nmt.ops.varlen import skipping_padding
 from nmt.parallel.devices import choose_dtype, computing_on
 from nmt.parallel.ranks import Ranks
-from nmt.train.fast_path import speed_up
+from nmt.train.perf.fast_path import speed_up
 from nmt.train.updater import Updater
 
 PARTS = ("skip_padding", "recompute", "compile", "cuda_graphs")

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import nmt
-from nmt.data.vectors import read_vectors
+from nmt.io.word_vectors import read_vectors
 
 TOPICS, TOPIC_WORDS = 6, 11
 

@@ -8,9 +8,9 @@ from pkgutil import resolve_name
 from typing import Any
 
 from nmt.cli.command import FLAGS, Command
-from nmt.cli.keys import Key, as_typed
+from nmt.cli.schema import Key, as_typed
 from nmt.models.config import load_preset, preset_names
-from nmt.train.recipes import read_recipe, recipe_names
+from nmt.train.config import read_recipe, recipe_names
 
 _ROOT = Path(__file__).parents[1]
 PAGE = _ROOT / "docs" / "keys.md"

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nmt.train.run_folder import RunFolder
+from nmt.train.run.folder import RunFolder
 
 NMT_TRAIN, NMT_TRANSLATE, NMT_EMBED = (
     Path(sys.executable).with_name(f"nmt-{name}") for name in ("train", "translate", "embed")

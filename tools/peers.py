@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from measure import NMT_TRAIN, events, overrides, run
 from sentencepiece import SentencePieceProcessor
 
-from nmt.data.lines import read_aligned
-from nmt.data.subwords import train_tokenizers
+from nmt.data.tokenizers.training import train_tokenizers
+from nmt.io.lines import read_aligned
 
 
 class Speed(NamedTuple):

@@ -6,7 +6,7 @@ from measure import MULTI30K, NMT_TRAIN, events, overrides, print_table, run
 from quality_nmt import TEST, VAL
 
 import nmt
-from nmt.data.lines import read_lines
+from nmt.io.lines import read_lines
 from nmt.metrics.scores import Scorer
 
 BEAM = 5  # the paper's

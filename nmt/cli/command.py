@@ -11,13 +11,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
-from nmt.cli.jobs import Job, keep_apart
-from nmt.cli.keys import Key, Schema
+from nmt.cli.schema import Key, Schema
+from nmt.cli.sweep import Job, keep_apart
 from nmt.errors import UserError
-from nmt.streams import reopen_closed
+from nmt.log import reopen_closed
 
 if TYPE_CHECKING:
-    from nmt.cli.composing import Plan
+    from nmt.cli.compose import Plan
 
 FLAGS = """Flags:
   -h, --help                  Show this help.
@@ -63,8 +63,8 @@ class Command(Schema):
         if flags.help:
             print(self.help())
             return
-        from nmt.cli.launching import launch  # late, so that --help does not wait for Hydra
-        from nmt.train.config_yaml import to_yaml
+        from nmt.cli.launcher import launch  # late, so that --help does not wait for Hydra
+        from nmt.train.run.config_yaml import to_yaml
 
         plan = self.plan(arguments)
         if flags.cfg:
@@ -73,8 +73,8 @@ class Command(Schema):
             launch(plan, self.run, self.summarise)
 
     def plan(self, arguments: list[str]) -> "Plan":
-        from nmt.cli.composing import plan_jobs
-        from nmt.cli.loading import make_loader
+        from nmt.cli.compose import plan_jobs
+        from nmt.cli.config_loader import make_loader
 
         flags = _parse_flags(arguments)
         loader = make_loader(self, self.name, flags.config_dir, flags.config_name)

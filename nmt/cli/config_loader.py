@@ -1,23 +1,145 @@
 """Hydra's loader for one command: its defaults, then the groups, a recipe, the user's file, and the arguments.
 
 The values have no types here, and sections take any key. `build_config` checks both.
+
+Users' YAML files, as a plugin of Hydra's. Hydra's own reader would make False of `tag: no`.
 """
 
 import os
+import re
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 import hydra
+import yaml
 from hydra.core.config_loader import ConfigLoader
+from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from nmt.cli.config_files import BASE, ConfigFiles, install
-from nmt.cli.keys import Schema, is_under
-from nmt.train.config_yaml import to_plain
+from nmt.cli.schema import Schema, is_under
+from nmt.errors import UserError
+from nmt.models.custom import TARGET_KEY
+from nmt.options import holds_text
+from nmt.train.run.config_yaml import to_plain
+
+BASE = "_base"  # the config that holds a command's defaults
+# YAML would also make a number or a truth value of no, 010, 1:30 and 2024.10.
+_NO_TEXT = re.compile(r"true|false|-?(0|[1-9]\d*)(\.0|\.\d*[1-9])?|-?[\d.]+e[-+]?\d+", re.IGNORECASE)
+
+
+def install(schema: Schema, config_dir: str | None, config_name: str | None) -> None:
+    """For the next loader that Hydra makes."""
+    folder = Path(config_dir or ".").resolve()
+    file = folder / _file_name(config_name) if config_name else None
+    if not folder.is_dir():
+        raise UserError(f"--config-dir {config_dir} is not a folder")
+    if file and not file.is_file():
+        if file.with_suffix("").is_file():
+            raise UserError(f"Hydra reads only files whose names end in .yaml; rename {config_name}")
+        raise UserError(f"there is no {file.name} in {file.parent}; check --config-dir")
+    ConfigFiles.settings, ConfigFiles.read = (schema, file), {}
+    _SearchPath.folder = folder if config_dir or config_name else None
+    for plugin in (ConfigFiles, _SearchPath):
+        Plugins.instance().register(plugin)
+
+
+class ConfigFiles(ConfigSource):
+    settings: ClassVar[tuple[Schema, Path | None]]  # the command's keys, and the file of --config-name
+    read: ClassVar[dict[str, tuple[Path, dict[str, Any]]]] = {}  # each file with its values, by Hydra's name for it
+
+    def __init__(self, provider: str, path: str) -> None:
+        super().__init__(provider, path)
+        self.schema, self.primary = self.settings  # a launcher sends the instance to other processes
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = Path(self.path, _file_name(config_path))
+        try:
+            text = file.read_text(encoding="utf-8-sig")
+            header = {"package": "_global_"} if file == self.primary else self._get_header_dict(text)
+            package = header["package"] or config_path.rpartition("/")[0].replace("/", ".")
+            values = _parse(text, package.removeprefix("_global_").lstrip("."), self.schema)
+            if file == self.primary:
+                defaults = values.get("defaults") or []
+                values["defaults"] = [f"/{BASE}@_global_", *defaults, *["_self_"] * ("_self_" not in defaults)]
+        except UnicodeDecodeError as error:
+            line = error.object.count(b"\n", 0, error.start) + 1
+            raise UserError(f"line {line} of {file} is not UTF-8; save the file in that encoding") from None
+        except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+            cause = " ".join(str(error).split()).replace('in "<unicode string>", ', "at ")
+            raise UserError(f"cannot read {file}: {cause}") from None
+        self.read[config_path] = file, values
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(values), dict(header))
+
+    @staticmethod
+    def scheme() -> str:
+        return "nmt"
+
+    def available(self) -> bool:
+        return True
+
+    def is_config(self, config_path: str) -> bool:
+        return Path(self.path, _file_name(config_path)).is_file()
+
+    def is_group(self, config_path: str) -> bool:
+        """A folder that happens to be called out must not make out=x a choice among its files."""
+        return not self.schema.option(config_path) and Path(self.path, config_path).is_dir()
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return sorted(file.stem for file in Path(self.path, config_path).glob("*.yaml"))
+
+
+class _SearchPath(SearchPathPlugin):
+    folder: ClassVar[Path | None]
+
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        if self.folder:
+            search_path.append("command-line", f"{ConfigFiles.scheme()}://{self.folder}")
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Reads every scalar but null as it is written."""
+
+    yaml_constructors = yaml.SafeLoader.yaml_constructors | {
+        f"tag:yaml.org,2002:{kind}": yaml.SafeLoader.construct_scalar for kind in ("bool", "int", "float", "timestamp")
+    }
+
+
+def _file_name(config_name: str) -> str:
+    return f"{config_name.removesuffix('.yaml')}.yaml"
+
+
+def _parse(text: str, package: str, schema: Schema) -> dict[str, Any]:
+    """The file is read twice, by Hydra's rules and as text, and each key takes the reading that suits it."""
+
+    def choose(typed: Any, written: Any, key: str) -> Any:
+        section, _, setting = key.partition(".")
+        is_mapping = isinstance(written, dict)
+        if (section in schema.groups and setting) or (is_mapping and TARGET_KEY in written):
+            return typed  # only YAML can tell the type of a class's argument
+        if is_mapping:
+            pairs = zip(typed.values(), written.items(), strict=True)
+            return {name: choose(one, other, f"{key}.{name}".lstrip(".")) for one, (name, other) in pairs}
+        if section in schema.groups:
+            raise ValueError(f"in a config file, choose the {key} by `defaults: [override /{key}: NAME]`")
+        if isinstance(written, list):
+            return [choose(one, other, key) for one, other in zip(typed, written, strict=True)]
+        is_text = (spec := schema.option(key)) and holds_text(spec)
+        return written if is_text or not _NO_TEXT.fullmatch(str(written)) else typed
+
+    if not isinstance(written := yaml.load(text, _TextLoader) or {}, dict):
+        raise ValueError("it must hold lines of KEY: VALUE, with a space after the colon")
+    values: dict[str, Any] = choose(OmegaConf.to_container(OmegaConf.create(text)), written, package)
+    return values
+
 
 # Hydra leaves logging alone, and writes nothing unless the user names a folder for it.
 _QUIET = [{"override hydra/job_logging": "none"}, {"override hydra/hydra_logging": "none"}]

@@ -14,11 +14,11 @@ from hydra.errors import HydraException
 from hydra.types import HydraContext
 from omegaconf.errors import OmegaConfBaseException
 
-from nmt.cli.composing import Plan
-from nmt.cli.jobs import Job
+from nmt.cli.compose import Plan
+from nmt.cli.sweep import Job
 from nmt.errors import UserError, one_line
 from nmt.log import log
-from nmt.train.config_yaml import to_yaml
+from nmt.train.run.config_yaml import to_yaml
 
 
 def launch(plan: Plan, run: Callable[[Job], None], summarise: Callable[[list[Job]], None] | None) -> None:

@@ -9,10 +9,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from nmt.cli.keys import Schema
+from nmt.cli.schema import Schema
 from nmt.errors import UserError
 from nmt.options import holds_text, takes_list
-from nmt.train.config_yaml import escape
+from nmt.train.run.config_yaml import escape
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 # What stands between commas. One in quotes or brackets, or after a backslash, separates nothing.

@@ -4,13 +4,12 @@ import os
 from pathlib import Path
 
 from nmt.cli.command import Command
-from nmt.cli.jobs import Job
-from nmt.cli.keys import Group
+from nmt.cli.schema import Group
+from nmt.cli.sweep import Job
 from nmt.models.config import BUILT_IN, DEFAULT_PRESET, preset_names
 from nmt.models.custom import CustomConfig
-from nmt.train.config import TrainConfig
-from nmt.train.optimizers import OPTIMIZERS
-from nmt.train.recipes import recipe_names
+from nmt.train.config import TrainConfig, recipe_names
+from nmt.train.optim.config import OPTIMIZERS
 
 
 def _run(job: Job) -> None:
@@ -24,7 +23,7 @@ def _use_subfolder(job: Job) -> None:
 
 
 def _print_scores(finished: list[Job]) -> None:
-    from nmt.train.sweep import score_table
+    from nmt.train.run.best_model import score_table
 
     outs = {job.name: out for job in finished if (out := job.path("out"))}
     if outs and os.environ.get("RANK", "0") == "0":  # torchrun's other ranks would repeat it

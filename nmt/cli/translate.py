@@ -1,12 +1,12 @@
 """nmt-translate"""
 
 from nmt.cli.command import Command
-from nmt.cli.jobs import Job
+from nmt.cli.sweep import Job
 from nmt.decode.config import TranslateConfig
 
 
 def _run(job: Job) -> None:
-    from nmt.decode.job import translate_file  # late, so that --help does not wait for torch
+    from nmt.decode.translate_file import translate_file  # late, so that --help does not wait for torch
 
     translate_file(job.config)
 

@@ -1,8 +1,13 @@
-"""Pairs of token ids as the tensors that a model takes."""
+"""Pairs of token ids as the tensors that a model takes.
+
+Grouping sentences of like length into batches with a token budget.
+
+The unit in which noise is made and subwords are sampled.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -101,3 +106,36 @@ class TokenPairs:
 
 def _end_to_end(tokens: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return tokens[mask][None], np.repeat(np.arange(len(mask)), mask.sum(1))[None]
+
+
+def cut_batches(rows: np.ndarray, widths: np.ndarray, tokens: int, most_rows: int | None = None) -> list[np.ndarray]:
+    """Cut `rows`, whose `widths` ascend, into runs of at most `tokens` padded tokens. A wider row stands alone."""
+    batches, start = [], 0
+    while start < len(rows):
+        candidates = widths[start : start + min(tokens // int(widths[start]), most_rows or tokens)]
+        costs = candidates * np.arange(1, len(candidates) + 1)
+        size = max(int(np.searchsorted(costs, tokens, side="right")), 1)
+        batches.append(rows[start : start + size])
+        start += size
+    return batches
+
+
+def bucket_pairs(pairs: TokenPairs, rows: np.ndarray, tokens: int, most_rows: int | None = None) -> list[np.ndarray]:
+    """Batches of `rows`, from short to long. Rows of equal lengths keep their order."""
+    widths = pairs.widths(rows)
+    surplus = pairs.target.lengths(rows) - pairs.source.lengths(rows)
+    # The direction alternates, so that a batch which spans two widths still holds pairs of one shape.
+    order = np.lexsort((np.where(widths % 2, surplus, -surplus), widths))
+    return cut_batches(rows[order], widths[order], tokens, most_rows)
+
+
+class Chunk(NamedTuple):
+    """Work that gives the same result in any process."""
+
+    rows: np.ndarray  # where the pairs are stored, or their originals, which tells their corpora
+    pairs: TokenPairs
+    seed: str
+
+    def places(self, corpus: range) -> np.ndarray:
+        """Where the pairs of the corpus with these rows stand in the chunk."""
+        return np.flatnonzero((corpus.start <= self.rows) & (self.rows < corpus.stop))

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from nmt.checksums import read_manifest, verify_files, write_manifest
-from nmt.data.augmentation import Augmented
 from nmt.data.batch import TokenPairs
+from nmt.data.copy_augmentation import Augmented
 from nmt.data.corpus import Pair
-from nmt.data.m2 import Annotated, read_m2
 from nmt.data.store import Sentences
-from nmt.data.tokenizer import FILES, Tokenizers
+from nmt.data.tokenizers.tokenizer import FILES, Tokenizers
 from nmt.errors import DamagedFileError, UserError
+from nmt.io.checksums import read_manifest, verify_files, write_manifest
+from nmt.io.m2 import Annotated, read_m2
 
 # 1 had one corpus and no M2, so its manifest lacks "sizes" and "has_gold". 2 has no "tags".
 # 3 has no augmented pairs after the corpora, and no checksums.

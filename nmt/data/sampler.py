@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nmt.data.augmentation import Augmented
-from nmt.data.batch import TokenPairs
-from nmt.data.buckets import bucket_pairs
+from nmt.data.batch import TokenPairs, bucket_pairs
+from nmt.data.copy_augmentation import Augmented
 
 _POOL_PAIRS = 2**18  # sorted at a time: enough for little padding, few enough to start at once on any corpus
 _FEWEST_RENEWED_POOL_PAIRS = 2**14

@@ -4,7 +4,7 @@ import unicodedata
 from typing import NamedTuple
 
 from nmt.data.config import CorpusConfig
-from nmt.data.tokenizer import Tokenizer
+from nmt.data.tokenizers.tokenizer import Tokenizer
 from nmt.errors import UserError
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nmt.data.vocabulary import Vocabulary
+from nmt.data.tokenizers.vocabulary import Vocabulary
 
 _OFFSET_TYPE = "<i8"
 

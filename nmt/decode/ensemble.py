@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from nmt.data.batch import Batch
-from nmt.data.tokenizer import Tokenizer, Tokenizers
+from nmt.data.tokenizers.tokenizer import Tokenizer, Tokenizers
 from nmt.errors import UserError
+from nmt.formats.model_folder import ModelSpec
+from nmt.formats.usage import Usage
 from nmt.models.contract import Decoded, Model
-from nmt.models.folder import ModelSpec
-from nmt.models.head import OutputHead
+from nmt.models.layers.head import OutputHead
 from nmt.models.state import DecodeState, Memory
-from nmt.models.usage import Usage
 from nmt.ops.backend import Backend
 
 

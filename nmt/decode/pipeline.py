@@ -1,23 +1,102 @@
-"""Keeping the engines busy on a stream of windows, whose results come out in order."""
+"""Keeping the engines busy on a stream of windows, whose results come out in order.
+
+Cutting a stream of lines into windows. Lines are sorted inside a window, so its size bounds memory and delay.
+
+Correcting the corrections, until nothing changes.
+"""
 
 import gc
 import sys
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
-from nmt.decode.frontend import Frontend
 from nmt.decode.hypotheses import Hypothesis
-from nmt.decode.lines import Lines
-from nmt.decode.pairs import Pair, Pairs, PairScore
+from nmt.decode.processing.frontend import Frontend
+from nmt.decode.processing.lines import Lines
+from nmt.decode.processing.pairs import Pair, Pairs, PairScore
 from nmt.decode.request import Found, Segment
-from nmt.decode.rounds import Results, correct_again
-from nmt.decode.windows import Row
 from nmt.decode.workers import Workers
 from nmt.errors import UserError
+
+Row = TypeVar("Row", bound=Sequence[Sized])  # a line, and the line of another file that goes with it, if any
+
+Results = list[list[Hypothesis]]  # for each line of a window
+
+WINDOW_LINES = 1024
+_WINDOW_CHARACTERS = 1_000_000
+_PATIENCE_SECONDS = 0.02  # how long a first line waits for company
+_SECONDS_BETWEEN_PAUSES = 0.5
+
+
+class _LineBuffer(Generic[Row]):
+    def __init__(self) -> None:
+        self.lines: list[Row] = []
+        self._characters = 0
+
+    def add(self, line: Row) -> None:
+        self.lines.append(line)
+        self._characters += sum(map(len, line))
+
+    def is_full(self) -> bool:
+        return len(self.lines) >= WINDOW_LINES or self._characters >= _WINDOW_CHARACTERS
+
+    def take(self) -> list[Row]:
+        lines, self.lines, self._characters = self.lines, [], 0
+        return lines
+
+
+def full_windows(lines: Iterable[Row]) -> Iterator[list[Row]]:
+    window = _LineBuffer[Row]()
+    for line in lines:
+        window.add(line)
+        if window.is_full():
+            yield window.take()
+    if window.lines:
+        yield window.take()
+
+
+def prompt_windows(lines: Iterable[Row]) -> Iterator[list[Row]]:
+    """For pipes: a window is whatever has arrived. A thread fills the next one while this one is translated.
+
+    An empty window is a pause. One comes at once when no line is waiting, and more while that lasts.
+    """
+    window, changed = _LineBuffer[Row](), threading.Condition()
+    outcome: list[Exception | None] = []  # gets one item when reading is over
+
+    def read() -> None:
+        failure = None
+        try:
+            for line in lines:
+                with changed:
+                    changed.wait_for(lambda: not window.is_full())
+                    window.add(line)
+                    changed.notify()
+        except Exception as error:
+            failure = error
+        with changed:
+            outcome.append(failure)
+            changed.notify()
+
+    threading.Thread(target=read, daemon=True).start()
+    arrived: list[Row] = []
+    while True:
+        with changed:
+            if changed.wait_for(lambda: window.lines or outcome, 0 if arrived else _SECONDS_BETWEEN_PAUSES):
+                changed.wait_for(lambda: window.is_full() or outcome, _PATIENCE_SECONDS)
+            arrived = window.take()
+            changed.notify()
+            if outcome and not arrived:
+                break
+        yield arrived
+    if outcome[0]:
+        raise outcome[0]
+
 
 Outcome = TypeVar("Outcome", covariant=True)
 
@@ -167,3 +246,22 @@ def _prepared(
         yield None, 0  # what came before a bad line is still translated
         raise
     yield None, 0
+
+
+def correct_again(
+    first: Results, search: Callable[[list[str]], Results], rounds: int, tag_of: Callable[[str], str]
+) -> Results:
+    """A line is settled when a round gives a text that it has had before. It keeps the round before that one."""
+    results = list(first)
+    changing = {row: {best.source, best.text} for row, (best, *_) in enumerate(first) if best.text != best.source}
+    for _ in range(rounds - 1):
+        if not changing:
+            break
+        lines = [tag_of(first[row][0].source) + results[row][0].text for row in changing]
+        for row, hypotheses in zip(list(changing), search(lines), strict=True):
+            if hypotheses[0].text in changing[row]:
+                del changing[row]
+            else:
+                changing[row].add(hypotheses[0].text)
+                results[row] = [replace(one, source=first[row][0].source) for one in hypotheses]
+    return results

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from nmt.data.store import Sentences
-from nmt.data.vocabulary import Vocabulary
+from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.decode.request import SMALLEST_CAPACITY, PoolKind, Segment
-from nmt.decode.search.rivals import Rivals
+from nmt.decode.terms import Rivals
 from nmt.models.contract import Model
 from nmt.models.state import DecodeState, Memory
 

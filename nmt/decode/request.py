@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from nmt.decode.config import SearchConfig
-from nmt.decode.glossary import Background
-from nmt.decode.spelling import Term
+from nmt.decode.processing.glossary import Background
+from nmt.decode.terms import Term
 
 Search = Literal["beam", "sampling", "constrained", "speculative", "forced"]
 

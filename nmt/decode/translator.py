@@ -10,19 +10,18 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
-from nmt.data.glossary import entries_of, read_glossary
-from nmt.data.lines import check_line_size
 from nmt.decode.config import SearchConfig, TranslateConfig
 from nmt.decode.engine.scheduler import CLOSED
-from nmt.decode.frontend import Frontend, alphabet_of
-from nmt.decode.glossary import Glossary
+from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.hypotheses import Hypothesis
-from nmt.decode.pairs import Pair, PairScore
-from nmt.decode.pipeline import score_windows, search_windows, submit_line
-from nmt.decode.windows import full_windows
+from nmt.decode.pipeline import full_windows, score_windows, search_windows, submit_line
+from nmt.decode.processing.frontend import Frontend, alphabet_of
+from nmt.decode.processing.glossary import Glossary
+from nmt.decode.processing.pairs import Pair, PairScore
 from nmt.decode.workers import ModelName, Workers, load_workers
 from nmt.errors import UserError, unknown
-from nmt.models.ensemble import EnsembleSpec
+from nmt.io.glossary import entries_of, read_glossary
+from nmt.io.lines import check_line_size
 from nmt.parallel.devices import Devices
 
 _MISSING = object()

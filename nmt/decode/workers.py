@@ -12,21 +12,21 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from nmt.decode.engine.cuda_graphs import Graphs
 from nmt.decode.engine.engine import MEMORY_SHARE, Engine
-from nmt.decode.engine.graphs import Graphs
 from nmt.decode.engine.remote import EngineServer, RemoteEngine
 from nmt.decode.engine.scheduler import Scheduler, settle
 from nmt.decode.engine.verify import verified
+from nmt.decode.ensemble import Ensemble, EnsembleSpec
 from nmt.decode.replica import Replica, limits_for
 from nmt.decode.request import Found, PoolKind, Segment
 from nmt.errors import UserError
+from nmt.formats.model_folder import ModelSpec, load_spec, loading_weights, read_tensors
+from nmt.formats.resolve import find_model
 from nmt.models.contract import Model
-from nmt.models.ensemble import Ensemble, EnsembleSpec
-from nmt.models.folder import ModelSpec, load_spec, loading_weights, read_tensors
-from nmt.models.names import find_model
-from nmt.models.packing import cpu_backend, use_backend
+from nmt.models.prepacking import cpu_backend, use_backend
 from nmt.models.weights import distinct_weights, own_weights
-from nmt.ops.allocator import release_freed_memory, retain_freed_memory
+from nmt.ops.cpu.allocator import release_freed_memory, retain_freed_memory
 from nmt.options import path_list
 from nmt.parallel.children import Child, await_answers, children_for
 from nmt.parallel.devices import Devices, choose_devices, choose_dtype

@@ -5,11 +5,11 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from nmt.data.lines import STANDARD_STREAM
 from nmt.embed.config import METHODS, EmbedConfig
 from nmt.embed.prepared import MANIFEST, STORED_FILES
 from nmt.errors import UserError
-from nmt.models.own_files import refuse_own_file
+from nmt.formats.own_files import refuse_own_file
+from nmt.io.lines import STANDARD_STREAM
 from nmt.options import check_options, walk_options
 
 _TEXT_KEYS = ("window", "split", "lowercase", "tokenizer", "side")  # what turns text into counts

@@ -11,21 +11,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from nmt.data.vectors import is_binary, write_vectors
 from nmt.embed.checks import check_config
 from nmt.embed.config import EmbedConfig
 from nmt.embed.loop import Loop, diverged
 from nmt.embed.prepare import prepare
 from nmt.embed.prepared import reading
-from nmt.embed.shards import Shards
-from nmt.embed.skipgram import SkipGram
-from nmt.embed.swivel import Swivel, describe_epoch
-from nmt.embed.words import Words
-from nmt.embed.work import WorkFolder, another_run
+from nmt.embed.skipgram.model import SkipGram
+from nmt.embed.swivel.model import Swivel, describe_epoch
+from nmt.embed.swivel.shards import Shards
+from nmt.embed.vocabulary import Words
+from nmt.embed.work_folder import WorkFolder, another_run
 from nmt.errors import UserError, describe_changes
-from nmt.files import locked
+from nmt.io.files import locked
+from nmt.io.word_vectors import is_binary, write_vectors
 from nmt.log import log, silenced
-from nmt.ops.allocator import retain_freed_memory
+from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.options import walk_options
 from nmt.parallel.devices import choose_devices, computing_on, explaining_cuda_faults, is_out_of_memory
 from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks

@@ -4,12 +4,11 @@ import math
 import os
 from collections.abc import Iterator
 
-from nmt.data.vectors import read_vectors, write_vectors
 from nmt.embed.checks import check_output, given_keys
 from nmt.embed.config import EmbedJob
-from nmt.embed.question_files import read_analogies, read_pairs
-from nmt.embed.questions import Grade, Space
+from nmt.embed.evaluation import Grade, Space, read_analogies, read_pairs
 from nmt.errors import UserError
+from nmt.io.word_vectors import read_vectors, write_vectors
 from nmt.log import log
 from nmt.options import check_options
 

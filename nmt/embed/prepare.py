@@ -4,24 +4,25 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from nmt.checksums import file_checksum
-from nmt.data.lines import is_present, is_rereadable
-from nmt.data.tokenizer import SentencePieceTokenizer, Tokenizer
-from nmt.embed import shards, tokens
+from nmt.data.tokenizers.tokenizer import SentencePieceTokenizer, Tokenizer
 from nmt.embed.config import EmbedConfig
-from nmt.embed.glove import import_glove
-from nmt.embed.grid import Grid, count_windows
 from nmt.embed.prepared import Preparation, read_manifest, reading, verify
 from nmt.embed.reading import read_text
-from nmt.embed.shards import Counts, Shards, write_shards
-from nmt.embed.spark import count_on_spark
-from nmt.embed.splitting import Splitter
-from nmt.embed.tally import capacity, tally
-from nmt.embed.work import another_run
+from nmt.embed.skipgram import tokens
+from nmt.embed.swivel import shards
+from nmt.embed.swivel.cooccurrences import Grid, count_windows
+from nmt.embed.swivel.external_sort import capacity, tally
+from nmt.embed.swivel.glove import import_glove
+from nmt.embed.swivel.shards import Counts, Shards, write_shards
+from nmt.embed.swivel.spark import count_on_spark
+from nmt.embed.vocabulary import Splitter
+from nmt.embed.work_folder import another_run
 from nmt.errors import UserError, describe_changes
+from nmt.formats.model_folder import load_spec
+from nmt.formats.resolve import find_model
+from nmt.io.checksums import file_checksum
+from nmt.io.lines import is_present, is_rereadable
 from nmt.log import log
-from nmt.models.folder import load_spec
-from nmt.models.names import find_model
 
 
 def prepare(config: EmbedConfig, folder: Path, resumes: bool) -> dict[str, Any]:

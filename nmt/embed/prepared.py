@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nmt import checksums
 from nmt.errors import DamagedFileError, UserError
-from nmt.files import LOCK, parse_versioned, remove_partial_files, writing
+from nmt.io import checksums
+from nmt.io.files import LOCK, parse_versioned, remove_partial_files, writing
 
 FORMAT_VERSION = 2  # 1 has no checksums, calls its digest "checksum", and knows its input by size and time
 MANIFEST = "manifest.json"

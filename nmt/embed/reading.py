@@ -14,10 +14,9 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from nmt.data.lines import display_name, read_lines
 from nmt.embed.config import EmbedConfig
-from nmt.embed.splitting import LINE_END, Splitter
-from nmt.embed.words import BREAK, UNKNOWN, Words, empty_corpus
+from nmt.embed.vocabulary import BREAK, LINE_END, UNKNOWN, Splitter, Words, empty_corpus
+from nmt.io.lines import display_name, read_lines
 
 _BYTES_FOR_A_WORD = 400  # in a dict, and as it is sorted
 _TOKENS_AT_A_TIME = 2**20

@@ -1,4 +1,7 @@
-"""The kept words: by falling count, and then by spelling."""
+"""The kept words: by falling count, and then by spelling.
+
+Lines of text to words, or to a model's pieces.
+"""
 
 import heapq
 from collections.abc import Iterable, Iterator
@@ -10,9 +13,53 @@ from pathlib import Path
 
 import numpy as np
 
-from nmt.embed.splitting import LINE_END
+from nmt.data.tokenizers.tokenizer import Tokenizer
 from nmt.errors import UserError
 from nmt.log import log
+from nmt.text.words import split_words
+
+LINE_END = "\n"  # stands among the words, none of which holds white space
+_BATCH_CHARACTERS = 2**18
+
+
+@dataclass(frozen=True)
+class Splitter:
+    split: str
+    lowercase: bool
+    tokenizer: Tokenizer | None
+
+    def batches(self, lines: Iterable[str]) -> Iterator[list[str]]:
+        """The words of a few lines at a time, with LINE_END after each line."""
+        batch, size = [], 0
+        for line in lines:
+            line = line.replace("\ufeff", "")  # no file could keep it at the start of a word
+            batch.append(line.lower() if self.lowercase else line)
+            if (size := size + len(line) + 1) >= _BATCH_CHARACTERS:
+                yield self._words(batch)
+                batch, size = [], 0
+        if batch:
+            yield self._words(batch)
+
+    def _words(self, lines: list[str]) -> list[str]:
+        cut: Iterable[Iterable[str]]
+        if self.tokenizer:
+            cut = (filter(None, map(self._pieces.get, ids)) for ids in self.tokenizer.encode(lines))
+        elif self.split == "words":
+            cut = (" ".join(split_words(line)).split() for line in lines)
+        else:
+            cut = map(str.split, lines)
+        words: list[str] = []
+        for line in cut:
+            words += line
+            words.append(LINE_END)
+        return words
+
+    @cached_property
+    def _pieces(self) -> dict[int, str]:
+        """A file of vectors has no way to write one that holds white space."""
+        assert self.tokenizer
+        return {token: piece for token, piece in self.tokenizer.pieces().items() if piece.split() == [piece]}
+
 
 BREAK, UNKNOWN = -1, -2  # the ids of a line's end, and of a word that is not kept
 _MOST_WORDS = 100_000_000  # so that two ids and a distance fit in 63 bits

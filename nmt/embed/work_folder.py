@@ -12,9 +12,9 @@ from torch import Tensor
 from nmt.embed.config import METHODS
 from nmt.embed.prepared import MANIFEST
 from nmt.errors import UserError
-from nmt.files import LOCK, locked, remove_partial_files
-from nmt.models.checkpoints import Checkpoints
-from nmt.models.tensor_files import load_tensors, write_tensors
+from nmt.formats.checkpoints import Checkpoints
+from nmt.io.files import LOCK, locked, remove_partial_files
+from nmt.io.tensors import load_tensors, write_tensors
 from nmt.parallel.ranks import Ranks
 
 _CHECKPOINT = re.compile(r"(step|tensors)-[\d-]+\.safetensors|\..*")

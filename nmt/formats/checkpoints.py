@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from nmt.errors import UserError
-from nmt.files import parse_versioned, writing
-from nmt.models.tensor_files import load_tensors, write_tensors
+from nmt.io.files import parse_versioned, writing
+from nmt.io.tensors import load_tensors, write_tensors
 
 FORMAT_VERSION = 3  # 1 has no moving average, and 2 no frozen rows
 

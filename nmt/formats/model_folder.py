@@ -12,21 +12,21 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from nmt.checksums import file_checksums, read_manifest, verify_files, write_manifest
-from nmt.data.tokenizer import Tokenizers
+from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.errors import DamagedFileError, UserError, unknown
+from nmt.formats.huggingface.checkpoint import read_checkpoint
+from nmt.formats.huggingface.files import read_json, reading
+from nmt.formats.huggingface.weights import renamed
+from nmt.formats.size_limit import Allowance
+from nmt.formats.usage import Usage
+from nmt.io.checksums import file_checksums, read_manifest, verify_files, write_manifest
+from nmt.io.tensors import load_tensors
 from nmt.log import log
-from nmt.models.allowance import Allowance
 from nmt.models.base_config import ModelConfig
 from nmt.models.config import ARCHITECTURES, TransformerConfig, stored_config
 from nmt.models.contract import Model
 from nmt.models.custom import CustomConfig
-from nmt.models.pretrained.checkpoint import read_checkpoint
-from nmt.models.pretrained.layout import read_json, reading
-from nmt.models.pretrained.renaming import renamed
 from nmt.models.source_code import code_digest
-from nmt.models.tensor_files import load_tensors
-from nmt.models.usage import Usage
 from nmt.models.weights import LeavingParametersBlank, borrow_weights, load_weights
 
 # 1 lacks "corrects" and the keys for copying, and 2 those for pretrained models. Their defaults mean what it meant.

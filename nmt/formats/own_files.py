@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from nmt.errors import UserError
-from nmt.files import LOCK
+from nmt.io.files import LOCK
 
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 _FILES = (

@@ -12,7 +12,7 @@ from pathlib import Path
 from rapidfuzz.distance import OSA
 
 from nmt.errors import UserError
-from nmt.models.pretrained import hub
+from nmt.formats.huggingface import hub
 
 HUB_SCHEME = "hf://"
 # Owners that are taken for folders: those with one of the first words in them, and those that are one of the second.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nmt.errors import DamagedFileError
-from nmt.files import parse_versioned, write_json
+from nmt.io.files import parse_versioned, write_json
 
 _KEY = "checksum"
 _BLOCK = 1 << 20

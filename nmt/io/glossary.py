@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import NamedTuple
 
-from nmt.data.lines import display_name, read_lines
-from nmt.data.quoting import QUOTED
-from nmt.data.tables import Table
 from nmt.errors import UserError
+from nmt.io.lines import display_name, read_lines
+from nmt.io.quoting import QUOTED
+from nmt.io.tables import Table
 from nmt.log import log
 
 _LONGEST_TERM = 200  # characters

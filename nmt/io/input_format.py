@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
-from nmt.data.quoting import LOOKAHEAD
 from nmt.errors import UserError
+from nmt.io.quoting import LOOKAHEAD
 
 INPUT_FORMATS = ("auto", "text", "table")
 COLUMNS_DOC = "A table's source and target, by name or counted from 1, as [en,de] or [2,1]."

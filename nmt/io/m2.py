@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from nmt.data.lines import display_name, read_lines
 from nmt.errors import UserError
+from nmt.io.lines import display_name, read_lines
 from nmt.log import log
 from nmt.text.edits import changed_spans
 

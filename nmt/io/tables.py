@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, groupby, islice
 from typing import Any
 
-from nmt.data.headers import find_names, headings, named_columns, without_codes
-from nmt.data.quoting import LOOKAHEAD, QUOTED, Row, split_csv, split_tsv
 from nmt.errors import UserError
+from nmt.io.headers import find_names, headings, named_columns, without_codes
+from nmt.io.quoting import LOOKAHEAD, QUOTED, Row, split_csv, split_tsv
 from nmt.log import log
 
 _HEADER_WITHIN = 10  # rows

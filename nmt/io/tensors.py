@@ -10,9 +10,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from nmt.checksums import checksum
 from nmt.errors import DamagedFileError, UserError
-from nmt.files import atomic_path, writing
+from nmt.io.checksums import checksum
+from nmt.io.files import atomic_path, writing
 
 # All lies under one key as JSON, since safetensors orders several at random, and equal runs should give equal files.
 _HEADER, _CHECKSUM = "nmt", "checksum"

@@ -10,9 +10,9 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from xopen import xopen
 
-from nmt.data.lines import MARKING, UNDECODABLE, EncodingError, display_name, open_binary, read_records
 from nmt.errors import UserError
-from nmt.files import atomic_path, remove_partial_files, writing
+from nmt.io.files import atomic_path, remove_partial_files, writing
+from nmt.io.lines import MARKING, UNDECODABLE, EncodingError, display_name, open_binary, read_records
 from nmt.log import log
 
 Entry = tuple[str, np.ndarray]

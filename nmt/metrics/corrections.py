@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from nmt.data.m2 import Annotated, annotate
 from nmt.errors import UserError
+from nmt.io.m2 import Annotated, annotate
 from nmt.log import log
 from nmt.metrics.gleu import gleu, gleu_of_totals, mean_statistics, sentence_gleu
 from nmt.metrics.maxmatch import MaxMatch, check_limit, is_within_limit, max_match, running_totals

@@ -7,10 +7,10 @@ from itertools import zip_longest
 from pathlib import Path
 
 from nmt.data.corpus import is_table, parse_pairs
-from nmt.data.input_format import asks_for_table, has_tabs, holds_for_most, is_named_table
-from nmt.data.lines import STANDARD_STREAM, align, display_name, peek, read_lines
-from nmt.data.m2 import Annotated, is_m2, parse_m2
 from nmt.errors import UserError
+from nmt.io.input_format import asks_for_table, has_tabs, holds_for_most, is_named_table
+from nmt.io.lines import STANDARD_STREAM, align, display_name, peek, read_lines
+from nmt.io.m2 import Annotated, is_m2, parse_m2
 from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS, ScoreConfig
 from nmt.options import path_list

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nmt.data.m2 import Annotated, GoldEdit
 from nmt.errors import UserError
-from nmt.metrics.best_path import Span, best_edits
-from nmt.metrics.lattice import Lattice
+from nmt.io.m2 import Annotated, GoldEdit
+from nmt.metrics.lattice import Lattice, Span, best_edits
 
 _BETA_SQUARED = 0.25
 _MOST_NODES = 10_000_000

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from nmt.data.lines import display_name
-from nmt.metrics.comparing import Comparison
-from nmt.metrics.job import SentenceScores
+from nmt.io.lines import display_name
+from nmt.metrics.score_files import SentenceScores
 from nmt.metrics.scores import Score
+from nmt.metrics.significance import Comparison
 
 
 def format_scores(scores: Sequence[Score], form: str) -> str:

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nmt.data.lines import display_name
 from nmt.errors import UserError
+from nmt.io.lines import display_name
 from nmt.log import log
-from nmt.metrics.comparing import Comparison, compare
 from nmt.metrics.config import CORRECTION_METRICS, ScoreConfig
 from nmt.metrics.corrections import GleuBenchmark, MaxMatchBenchmark, plain_gold
-from nmt.metrics.reading import Texts, read_texts
+from nmt.metrics.inputs import Texts, read_texts
 from nmt.metrics.scores import Benchmark, Score, Scorer, TranslationBenchmark
+from nmt.metrics.significance import Comparison, compare
 from nmt.metrics.tokenizers import is_unsegmented
 from nmt.options import check_options, path_list
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 if TYPE_CHECKING:
     import torch
 
-    from nmt.data.vocabulary import Vocabulary
+    from nmt.data.tokenizers.vocabulary import Vocabulary
     from nmt.models.contract import Model
 
 

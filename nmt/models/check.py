@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nmt.data.batch import Batch, TokenPairs
 from nmt.data.store import Sentences
-from nmt.data.vocabulary import Vocabulary
+from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.errors import UserError
 from nmt.log import log
 from nmt.models.base_config import ModelConfig

@@ -17,7 +17,7 @@ from nmt.options import base_type, check_options, option
 if TYPE_CHECKING:
     import torch
 
-    from nmt.data.vocabulary import Vocabulary
+    from nmt.data.tokenizers.vocabulary import Vocabulary
     from nmt.models.contract import Model
 
 DEFAULT_PRESET = "transformer_small"

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from nmt.data.batch import Batch
-from nmt.models.head import OutputHead
 from nmt.models.kv_cache import CacheShape, KVCache
+from nmt.models.layers.head import OutputHead
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.cached_attention import ActiveSlots
 

@@ -1,19 +1,78 @@
-"""Users' own models: a class, named by `_target_`, and the keyword arguments that it is built with."""
+"""Users' own models: a class, named by `_target_`, and the keyword arguments that it is built with.
+
+From a user's class to a name that can be stored, and back.
+"""
 
 import copy
 import inspect
 import json
+import sys
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.machinery import PathFinder
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from nmt.errors import UserError, unknown
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
-from nmt.models.importing import import_class, is_findable, name_of
 from nmt.models.source_code import code_digest
 
+_importing: ContextVar[str | None] = ContextVar("importing", default=None)
+
+
+def name_of(model_class: type) -> str:
+    """The name under which another process finds the class. There, a script is a module like any other."""
+    module = model_class.__module__
+    if module == "__main__" and (script := getattr(sys.modules[module], "__file__", None)):
+        spec = sys.modules[module].__spec__
+        module = spec.name if spec else Path(script).stem
+    return f"{module}.{model_class.__qualname__}"
+
+
+def is_findable(model_class: type) -> bool:
+    """Not so for a class in a function or a notebook, or in a script that another module hides, as with test.py."""
+    module = name_of(model_class).partition(".")[0]
+    if "." in model_class.__qualname__ or module == "__main__":
+        return False
+    return model_class.__module__ != "__main__" or not PathFinder.find_spec(module, sys.path[1:])
+
+
+def import_class(name: str) -> object:
+    """Errors inside the user's file keep their traceback."""
+    module_name, _, class_name = name.rpartition(".")
+    own = getattr(sys.modules["__main__"], class_name, None)
+    if isinstance(own, type) and name_of(own) == name:  # importing the running script would run it again
+        return own
+    if (here := str(Path.cwd())) not in sys.path:  # as for `python -m`, but last, so that it hides no package
+        sys.path.append(here)
+    advice = "it is named as module.Class, and module.py must be in the current folder, on PYTHONPATH, or installed"
+    if not all(name.split(".")) or not module_name:
+        raise UserError(f"cannot import the model class {name}: {advice}")
+    token = _importing.set(module_name)
+    try:
+        module = import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        raise UserError(f"cannot import the model class {name}: {advice}") from None
+    finally:
+        _importing.reset(token)
+    if not hasattr(module, class_name):
+        raise UserError(f"{getattr(module, '__file__', module_name)} has no {class_name}; {advice}")
+    return getattr(module, class_name)
+
+
+def refuse_to_train_on_import() -> None:
+    if module := _importing.get():
+        raise UserError(
+            f'importing {module} for its model class starts training; put that under `if __name__ == "__main__"`'
+        )
+
+
 if TYPE_CHECKING:
-    from nmt.data.vocabulary import Vocabulary
+    from nmt.data.tokenizers.vocabulary import Vocabulary
     from nmt.models.contract import Model
 
 TARGET_KEY = "_target_"
@@ -61,7 +120,7 @@ class CustomConfig(ModelConfig):
         return {one.name: one.default for one in parameters if isinstance(one.default, int | float | str | None)}
 
     def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model":
-        from nmt.models.head import OutputHead
+        from nmt.models.layers.head import OutputHead
 
         self._check_arguments()
         model = self._load_class()(source, target, joint, **self.arguments)

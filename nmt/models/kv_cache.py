@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nmt.ops.allocator import zero_pages
-from nmt.ops.layout import VarlenLayout
+from nmt.ops.cpu.allocator import zero_pages
+from nmt.ops.varlen import VarlenLayout
 
 
 class CacheShape(NamedTuple):

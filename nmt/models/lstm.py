@@ -3,17 +3,16 @@
 import torch
 from torch import Tensor, nn
 
-from nmt.data.vocabulary import Vocabulary
+from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.models.config import LSTMConfig
 from nmt.models.contract import Decoded, Model
-from nmt.models.copying import output_head
-from nmt.models.layers import Projection, embedding, embeddings, look_up
+from nmt.models.layers.blocks import Projection, embedding, embeddings, look_up
+from nmt.models.layers.copy_head import output_head
 from nmt.models.state import DecodeState, Memory
-from nmt.ops.cells import cell
-from nmt.ops.dropout import dropout
+from nmt.ops.activation import dropout
+from nmt.ops.cpu.repeated_linear import RepeatedLinear
 from nmt.ops.linear import linear
-from nmt.ops.recurrent import all_steps, both_directions, layer_weights, state_parts
-from nmt.ops.repeated import RepeatedLinear
+from nmt.ops.recurrent import all_steps, both_directions, cell, layer_weights, state_parts
 
 
 class LuongAttention:

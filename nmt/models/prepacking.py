@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from nmt.models.contract import Model
-from nmt.models.head import SoftmaxHead
-from nmt.models.layers import Attention, BackendModule, Projection, SelfAttention
+from nmt.models.layers.blocks import Attention, BackendModule, Projection, SelfAttention
+from nmt.models.layers.head import SoftmaxHead
 from nmt.models.transformer import Transformer
 from nmt.models.universal import UniversalTransformer
-from nmt.ops.allocator import release_freed_memory
 from nmt.ops.backend import Backend, Linear, PackedBlock, Stack
+from nmt.ops.cpu.allocator import release_freed_memory
 from nmt.ops.cpu.backend import CpuBackend
-from nmt.ops.native import kernels
-from nmt.ops.quantise import MOST_INPUTS
+from nmt.ops.cpu.native import kernels
+from nmt.ops.linear import MOST_INPUTS
 
 _FEWEST_OUTPUTS = 16  # a gate or a halting unit costs nothing, and decides much
 _SMALLEST_SPREAD = 1e-12

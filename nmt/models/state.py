@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from nmt.ops.allocator import zero_pages
 from nmt.ops.backend import REFERENCE, Backend
+from nmt.ops.cpu.allocator import zero_pages
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,22 @@
-"""The Transformer. Its options also make it Marian, T5 or BART."""
+"""The Transformer. Its options also make it Marian, T5 or BART.
 
+Encoding a batch in slices, for decoding on a CPU.
+"""
+
+from collections.abc import Callable
 from dataclasses import fields, replace
 from functools import partial
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nmt.data.vocabulary import Vocabulary
+from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.models.config import TransformerConfig
 from nmt.models.contract import Decoded, RefillableModel
-from nmt.models.copying import output_head
 from nmt.models.kv_cache import CacheShape, KVCache
-from nmt.models.layers import (
+from nmt.models.layers.blocks import (
     BackendModule,
     CrossAttention,
     FeedForward,
@@ -24,15 +28,15 @@ from nmt.models.layers import (
     look_up,
     sinusoids,
 )
-from nmt.models.nearness import ACROSS_SIDES, WITHIN_A_SIDE, LearnedDistances, Neighbours, fading
-from nmt.models.slicing import in_slices
+from nmt.models.layers.copy_head import output_head
+from nmt.models.layers.distance_bias import ACROSS_SIDES, WITHIN_A_SIDE, LearnedDistances, Neighbours, fading
 from nmt.models.state import DecodeState, Memory
+from nmt.ops.activation import dropout
 from nmt.ops.attention import DistanceScores, Mask
+from nmt.ops.autograd import cast_once
 from nmt.ops.backend import Caches, Stack
 from nmt.ops.cached_attention import ActiveSlots, SlotMask
-from nmt.ops.dropout import dropout
-from nmt.ops.layout import Sides, Spans, layout_for
-from nmt.ops.precision import cast_once
+from nmt.ops.varlen import Sides, Spans, layout_for
 
 
 class EncoderLayer(nn.Module):
@@ -228,3 +232,22 @@ class Transformer(RefillableModel, BackendModule):
             return Mask(visible)
         table = fading(reach, self.config.heads, steepest, visible.device)
         return Mask(visible, DistanceScores(table, queries, beams))
+
+
+_TOKENS_IN_A_SLICE = 768  # few enough to stay in the cache, and enough to pay for reading the weights
+
+
+def in_slices(encode: Callable[[Tensor, Tensor], Tensor], source: Tensor, mask: Tensor) -> Tensor:
+    """`encode(source, mask)` at the real tokens. A batch is sorted by length, so a slice of it has little padding."""
+    is_large = len(source) > 1 and source.numel() > _TOKENS_IN_A_SLICE
+    if not (is_large and source.is_cpu and torch.is_inference_mode_enabled()):
+        return encode(source, mask)
+    lengths, states = mask.sum(1).numpy(), None
+    for rows in np.array_split(np.arange(len(source)), min(lengths.sum() // _TOKENS_IN_A_SLICE + 1, len(source))):
+        part = slice(rows[0], rows[-1] + 1), slice(lengths[rows].max())
+        encoded = encode(source[part], mask[part])
+        if states is None:
+            states = encoded.new_zeros(*source.shape, encoded.size(2))
+        states[part] = encoded
+    assert states is not None
+    return states

@@ -6,13 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from nmt.data.vocabulary import Vocabulary
+from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.models.config import UniversalConfig
 from nmt.models.contract import Decoded, Model
-from nmt.models.convolution import ConvolutionBlock
-from nmt.models.copying import output_head
-from nmt.models.halting import Halting
-from nmt.models.layers import (
+from nmt.models.layers.act import Halting
+from nmt.models.layers.blocks import (
     PLAIN,
     CrossAttention,
     FeedForward,
@@ -22,10 +20,12 @@ from nmt.models.layers import (
     look_up,
     sinusoids,
 )
+from nmt.models.layers.convolution import ConvolutionBlock
+from nmt.models.layers.copy_head import output_head
 from nmt.models.state import DecodeState, Memory
+from nmt.ops.activation import dropout
 from nmt.ops.attention import Mask
-from nmt.ops.dropout import dropout
-from nmt.ops.layout import Layout, VarlenLayout, layout_for
+from nmt.ops.varlen import Layout, VarlenLayout, layout_for
 
 Step = Callable[[Tensor, int], Tensor]  # applies the shared blocks to hidden states, at the given step
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nmt.ops.dropout import dropout
-from nmt.ops.layout import Sides, Spans
-from nmt.ops.native import training_kernels
-from nmt.ops.sentence_attention import attend_in_kernel
+from nmt.ops.activation import dropout
+from nmt.ops.cpu.native import training_kernels
+from nmt.ops.cpu.varlen_attention import attend_in_kernel
+from nmt.ops.varlen import Sides, Spans
 
 
 class DistanceScores(NamedTuple):

@@ -8,13 +8,12 @@ from torch import Tensor
 
 from nmt.ops import cached_attention
 from nmt.ops.attention import Mask, attention
-from nmt.ops.beams import Beams, update_beams
 from nmt.ops.cached_attention import SlotMask
+from nmt.ops.linear import QuantisedLinear
 from nmt.ops.loss import softmax_loss
 from nmt.ops.norm import normalise
-from nmt.ops.quantise import QuantisedLinear
-from nmt.ops.rotary import rotate
-from nmt.ops.topk import Allowed, top_k
+from nmt.ops.rope import rotate
+from nmt.ops.search import Allowed, Beams, top_k, update_beams
 
 
 class Linear(Protocol):

@@ -1,4 +1,7 @@
-"""A linear layer with what follows it: dropout(activation(x @ weight.T + bias)) + residual."""
+"""A linear layer with what follows it: dropout(activation(x @ weight.T + bias)) + residual.
+
+int8 arithmetic. Each output's weights have a step of their own, and so has each row of the input.
+"""
 
 from typing import Any
 
@@ -6,13 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nmt.ops.activation import ACTIVATIONS, activate
-from nmt.ops.dropout import dropout
-from nmt.ops.finish import Draw, Finish
-from nmt.ops.gradients import first_order_only
-from nmt.ops.native import Kernels, training_kernels
-from nmt.ops.precision import compute_dtype
-from nmt.ops.products import as_matrix, sparse_product, weight_gradient
+from nmt.ops.activation import ACTIVATIONS, activate, dropout
+from nmt.ops.autograd import compute_dtype, first_order_only
+from nmt.ops.cpu.epilogue import Draw, Finish
+from nmt.ops.cpu.gemm import as_matrix, sparse_product, weight_gradient
+from nmt.ops.cpu.native import Kernels, training_kernels
 
 
 def linear(
@@ -95,3 +96,41 @@ class _Linear(torch.autograd.Function):
             of_weight = weight_gradient(kernels, inner, rows)
         of_bias = inner.sum(0, dtype=torch.float32) if needs[2] else None
         return of_x, of_weight, of_bias, gradient if needs[3] else None, None, None, None, None
+
+
+MOST_INPUTS = 2**16  # so that a sum of products fits in 32 bits
+_SMALLEST_STEP = 1e-30
+
+
+def quantise_weight(weight: Tensor, sums_in_16_bits: bool = False) -> tuple[Tensor, Tensor]:
+    """Whole numbers [outputs, inputs] from -127 to 127, and the steps [outputs] that they count."""
+    steps = torch.maximum(weight.amax(1), -weight.amin(1)) / 127
+    if sums_in_16_bits:
+        # Without VNNI, four products are added in 16 bits: of inputs 0, 1, 4 and 5 in each eight, and of the others.
+        # With bytes up to 255, their weights of one sign may total 128, and rounding can add 2.
+        fours = F.pad(weight, (0, -weight.size(1) % 8)).unflatten(1, (-1, 2, 2, 2))
+        fours = fours.permute(2, 4, 0, 1, 3).reshape(4, len(weight), -1)  # sums over a leading dimension are faster
+        steps = (fours.abs().sum(0) + fours.sum(0).abs()).amax(1) / (2 * 126)
+    steps = steps.clamp(min=_SMALLEST_STEP)
+    return (weight / steps[:, None]).round_(), steps
+
+
+def _quantise_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Whole numbers, and the steps [..., 1] that they count. 256 levels span each row's own range, with one at 0."""
+    below, above = (-x.amin(-1, keepdim=True)).clamp(min=0), x.amax(-1, keepdim=True).clamp(min=0)
+    steps = ((above + below) / 255).clamp(min=_SMALLEST_STEP)
+    zero = (below * (1 / steps)).round()
+    return (x * (1 / steps)).round().clamp(-zero, 255 - zero), steps
+
+
+class QuantisedLinear:
+    """The reference for `PackedLinear` in int8. It multiplies in floating point, and so gains no speed."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, sums_in_16_bits: bool = False) -> None:
+        self._weight, self._steps = quantise_weight(weight.float(), sums_in_16_bits)
+        self._bias = 0.0 if bias is None else bias.float()
+
+    def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
+        rows, steps = _quantise_rows(x)
+        y = ACTIVATIONS[activation](F.linear(rows, self._weight) * (steps * self._steps) + self._bias)
+        return y if residual is None else residual + y

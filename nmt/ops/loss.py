@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nmt.ops.finish import Finish
-from nmt.ops.gradients import first_order_only
-from nmt.ops.native import Kernels, training_kernels
-from nmt.ops.precision import compute_dtype
-from nmt.ops.products import Matrix, as_matrix
+from nmt.ops.autograd import compute_dtype, first_order_only
+from nmt.ops.cpu.epilogue import Finish
+from nmt.ops.cpu.gemm import Matrix, as_matrix
+from nmt.ops.cpu.native import Kernels, training_kernels
 
 # Logits alive at a time: about a CPU's last-level cache, or enough to fill a GPU.
 _CHUNK_ELEMENTS = {"cpu": 2**22, "cuda": 2**26}

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nmt.ops.gradients import first_order_only
-from nmt.ops.native import Kernels, training_kernels
-from nmt.ops.precision import cast_once, compute_dtype
+from nmt.ops.autograd import cast_once, compute_dtype, first_order_only
+from nmt.ops.cpu.native import Kernels, training_kernels
 
 _PARTS = 32  # of the rows, each with its own sums for the gain, so that the result does not depend on the threads
 

@@ -5,10 +5,9 @@ from torch import Tensor
 
 from nmt.ops.attention import Mask
 from nmt.ops.backend import REFERENCE, Backend, Linear
-from nmt.ops.beams import Beams
 from nmt.ops.cached_attention import SlotMask
 from nmt.ops.linear import linear_reference
-from nmt.ops.topk import Allowed
+from nmt.ops.search import Allowed, Beams
 
 # As shares of the largest value. fp32 may mean TF32.
 _TOLERANCES = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nmt.ops.native import Kernels, training_kernels
+from nmt.ops.cpu.native import Kernels, training_kernels
 
 
 def rotate(x: Tensor, waves: Tensor) -> Tensor:

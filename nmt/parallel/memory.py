@@ -3,7 +3,7 @@
 import psutil
 import torch
 
-from nmt.quotas import memory_left
+from nmt.cgroups import memory_left
 
 
 def available_memory() -> int:

@@ -1,4 +1,7 @@
-"""The processes of one run, as each of them sees the others."""
+"""The processes of one run, as each of them sees the others.
+
+Averaging the ranks' gradients.
+"""
 
 import pickle
 import socket
@@ -11,6 +14,9 @@ from typing import Any, TypeVar
 import cloudpickle
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
 
 from nmt.errors import portable
 from nmt.parallel.shared_memory import MOST_GATHERED_BYTES, SharedMemoryGroup
@@ -160,3 +166,27 @@ class Ranks:
         """Deal the items out, and give every rank all the results, in order."""
         shares = self.each(lambda: [function(item) for item in items[self.index :: self.count]])
         return [shares[place % self.count][place // self.count] for place in range(len(items))]
+
+
+_ONE_BUCKET_MB = 2**20  # an exchange that takes the rank's own core cannot overlap, so each bucket only adds a wait
+
+
+def data_parallel(module: nn.Module, ranks: Ranks, uses_every_parameter: bool) -> DistributedDataParallel:
+    shares_memory = ranks.shared_memory and ranks.is_one_machine and ranks.device.type == "cpu"
+    wrapped = DistributedDataParallel(
+        module,
+        process_group=ranks.gradients,
+        find_unused_parameters=not uses_every_parameter,
+        gradient_as_bucket_view=True,
+        bucket_cap_mb=_ONE_BUCKET_MB if shares_memory else None,
+    )
+    if shares_memory:
+        wrapped.register_comm_hook(ranks, _through_shared_memory)
+    return wrapped
+
+
+def _through_shared_memory(ranks: Ranks, bucket: dist.GradBucket) -> Future[Tensor]:
+    assert ranks.shared_memory
+    ranks.shared_memory.average(gradients := bucket.buffer())
+    (done := Future[Tensor]()).set_result(gradients)
+    return done

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from nmt.quotas import cpu_quota
+from nmt.cgroups import cpu_quota
 
 Result = TypeVar("Result")
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from string import ascii_letters
 from typing import Literal, Protocol
 
-from nmt.text.normalisation import INVISIBLE, PLAIN_MARKS
+from nmt.text.normalization import INVISIBLE, PLAIN_MARKS
 
 # A lost character becomes <unk>. A rare one is spelt in bytes, so the model can read it, but has hardly met it.
 Coverage = Literal["known", "rare", "lost"]

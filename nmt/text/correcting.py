@@ -6,11 +6,10 @@ from collections.abc import Iterable, Sequence
 from rapidfuzz.distance import Levenshtein
 
 from nmt.text.edits import Edit, find_edits
-from nmt.text.masking import Masked
-from nmt.text.normalisation import INVISIBLE
+from nmt.text.masking import Masked, unmask
+from nmt.text.normalization import INVISIBLE
 from nmt.text.protected import STAND_IN
 from nmt.text.sentences import Range
-from nmt.text.unmasking import unmask
 
 
 def corrected(original: str, masked: Masked, seen: str, output: str) -> str:

@@ -12,7 +12,7 @@ import regex
 
 from nmt.text.alphabet import Alphabet
 from nmt.text.masking import Masked
-from nmt.text.normalisation import INVISIBLE, find_words_in_capitals, is_in_capitals, normalise, truecased_phrases
+from nmt.text.normalization import INVISIBLE, find_words_in_capitals, is_in_capitals, normalise, truecased_phrases
 from nmt.text.protected import STAND_IN, TAG, Span, find_numbers, find_spans, is_a_word, joined, words_around
 from nmt.text.sentences import Range, find_run_on, run_on_ranges, sentence_ranges
 from nmt.text.tags import Tags, asks_for_a_summary

@@ -6,12 +6,11 @@ from typing import NamedTuple
 
 from nmt.text.alphabet import Alphabet
 from nmt.text.correcting import corrected
-from nmt.text.masking import Masked
-from nmt.text.normalisation import capitalise, clean_output
-from nmt.text.preparing import Fits, Prepared, Preparer, Sentence, halved
+from nmt.text.masking import Masked, unmask
+from nmt.text.normalization import capitalise, clean_output
+from nmt.text.preprocess import Fits, Prepared, Preparer, Sentence, halved
 from nmt.text.protected import keeps_numbers
 from nmt.text.sentences import Range
-from nmt.text.unmasking import unmask
 from nmt.text.words import is_unspaced
 
 

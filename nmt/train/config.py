@@ -1,7 +1,13 @@
-"""The keys of `nmt-train`."""
+"""The keys of `nmt-train`.
+
+Named sets of keys that suit a task, read without Hydra.
+"""
 
 from dataclasses import dataclass, field, replace
+from importlib.resources import files
 from typing import Any
+
+import yaml
 
 from nmt.data.config import DataConfig
 from nmt.decode.config import BEAM_BOUND
@@ -10,8 +16,22 @@ from nmt.metrics.config import CORRECTION_METRICS, TOKENIZE_DOC
 from nmt.models.config import TransformerConfig, as_config
 from nmt.options import option, path_option
 from nmt.parallel.config import devices_option, precision_option
-from nmt.train.optimizers import OPTIMIZERS, AutoConfig, OptimizerConfig
-from nmt.train.recipes import read_recipe
+from nmt.train.optim.config import OPTIMIZERS, AutoConfig, OptimizerConfig
+
+_FOLDER = files("nmt.configs") / "recipe"
+
+
+def recipe_names() -> list[str]:
+    return sorted(file.name.removesuffix(".yaml") for file in _FOLDER.iterdir() if file.name.endswith(".yaml"))
+
+
+def read_recipe(name: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """What it chooses for `model` and `optim`, and the keys that it sets in each section."""
+    if name not in recipe_names():
+        raise unknown("recipe", str(name), recipe_names())
+    sections = yaml.safe_load((_FOLDER / f"{name}.yaml").read_bytes())
+    choices = [choice for entry in sections.pop("defaults") for choice in entry.items()]
+    return {group.removeprefix("override /"): chosen for group, chosen in choices}, sections
 
 
 @dataclass(kw_only=True)

@@ -14,24 +14,23 @@ from nmt.errors import UserError
 from nmt.log import log, silenced
 from nmt.metrics.scores import Scorer
 from nmt.models.config import BuiltInConfig, as_config
-from nmt.models.custom import CustomConfig
-from nmt.models.importing import refuse_to_train_on_import
-from nmt.ops.allocator import prefer_huge_pages, retain_freed_memory
-from nmt.ops.layout import skipping_padding
+from nmt.models.custom import CustomConfig, refuse_to_train_on_import
+from nmt.ops.cpu.allocator import prefer_huge_pages, retain_freed_memory
+from nmt.ops.varlen import skipping_padding
 from nmt.options import check_options
 from nmt.parallel.devices import choose_devices, choose_dtype, computing_on, explaining_cuda_faults
 from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks
 from nmt.parallel.ranks import Ranks
-from nmt.train.best_model import BestModel, restore_weights
-from nmt.train.board import writer_class
 from nmt.train.config import TrainConfig
-from nmt.train.embedding_growth import start_from
-from nmt.train.layering import check_layering
+from nmt.train.fine_tuning import start_from
+from nmt.train.loader import supply
+from nmt.train.logging.tensorboard import writer_class
+from nmt.train.perf.compile import check_layering
 from nmt.train.plan import Plan, make_plan
-from nmt.train.record import RunLog, record_start
-from nmt.train.run_folder import RunFolder
-from nmt.train.start_vectors import check_vectors, start_from_vectors
-from nmt.train.supply import supply
+from nmt.train.pretrained_vectors import check_vectors, start_from_vectors
+from nmt.train.run.best_model import BestModel, restore_weights
+from nmt.train.run.folder import RunFolder
+from nmt.train.run.record import RunLog, record_start
 from nmt.train.trainer import Trainer
 
 

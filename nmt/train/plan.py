@@ -1,28 +1,42 @@
-"""What is settled once for all ranks: the data, the defaults that follow from it, and whether the run may resume."""
+"""What is settled once for all ranks: the data, the defaults that follow from it, and whether the run may resume.
 
-from collections.abc import Collection, Sequence
+What a run's corpora tell of the input that its model will expect.
+"""
+
+import re
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from nmt.data.config import DEFAULT_COPY_AUGMENTATION, LARGEST_DEFAULT_BATCH, default_batch_tokens
 from nmt.data.prepare import describe_valid, prepare, read_valid
 from nmt.data.prepared import PreparedData, open_prepared
-from nmt.data.sampling import check_sampling
-from nmt.data.tokenizer import Tokenizers
+from nmt.data.source_tags import Tag
+from nmt.data.subword_regularization import check_sampling
+from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.errors import UserError
+from nmt.formats.model_folder import CONFIG, ModelSpec, load_spec
+from nmt.formats.resolve import find_model
+from nmt.formats.usage import Usage
 from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS
 from nmt.metrics.tokenizers import choose_tokenizer
 from nmt.models.config import TransformerConfig, UniversalConfig
 from nmt.models.custom import CustomConfig
-from nmt.models.folder import CONFIG, ModelSpec, load_spec
-from nmt.models.names import find_model
-from nmt.models.usage import Usage
+from nmt.text.sentences import split_sentences
 from nmt.train.config import TrainConfig
-from nmt.train.identity import (
+from nmt.train.fine_tuning import inherit
+from nmt.train.optim.config import AutoConfig, MuonConfig
+from nmt.train.optim.schedule import Clock
+from nmt.train.pretrained_vectors import check_vector_files
+from nmt.train.run.best_model import Standings
+from nmt.train.run.folder import RunFolder
+from nmt.train.run.resume import (
     applied_changes,
     changeable_settings,
     check_origins,
@@ -32,13 +46,6 @@ from nmt.train.identity import (
     refuse_another_run,
     refuse_other_code,
 )
-from nmt.train.inherit import inherit
-from nmt.train.optimizers import AutoConfig, MuonConfig
-from nmt.train.run_folder import RunFolder
-from nmt.train.schedule import Clock
-from nmt.train.standings import Standings
-from nmt.train.start_vectors import check_vector_files
-from nmt.train.usage import learn_usage
 from nmt.train.validation import ValidSet
 
 _SHORTEST_INPUT_LIMIT = 64  # tokens; below this, splitting a sentence does more harm than its length
@@ -216,3 +223,51 @@ def _fill_in(
         optim=replace(config.optim, lr=lr if config.optim.lr is None else config.optim.lr),
         train=replace(config.train, valid_tokenize=config.train.valid_tokenize or valid_tokenize),
     )
+
+
+_SAMPLE_LINES = 1000  # of each corpus
+_SAMPLE_LINES_FOR_TAGS = 200_000  # so that a rare language's is found
+# A corpus of sentences has a few lines with several. Up to this share, one sentence is still the model's usual input.
+_MOST_LINES_OF_SEVERAL_SENTENCES = 0.5
+_LONGEST_SUMMARY = 0.5  # of its source's tokens
+_LANGUAGE_TAG = r"(?:>>[\w-]+<<|<2[\w-]+>|__[\w-]+__) "
+
+
+def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage:
+    """`parent` is that of the model that the run starts from."""
+    language, known = config.source_lang, (*filter(None, parent.tags), *parent.inherited_tags)
+    corpora, tags, several, total = config.data.corpora(), set(), 0.0, 0.0
+    for key, rows in data.corpus_rows().items():
+        if not (pairs := corpora[key].weight * len(rows)):
+            continue
+        tag = Tag.of(corpora[key], data.tokenizers.source)
+        sample = partial(_sources, data, rows, tag)
+        tags |= {tag.prefix} if tag.prefix else _tags_in_the_text(sample, known)
+        several += pairs * np.mean([len(split_sentences(line, language)) > 1 for line in sample(_SAMPLE_LINES)]).item()
+        total += pairs
+    splits = several <= _MOST_LINES_OF_SEVERAL_SENTENCES * total
+    if not splits:
+        log.info(f"{several / total:.0%} of the sources have several sentences, so this model will get whole lines.")
+    own = tuple(sorted(tags)) if any(tags) else ()
+    return Usage(
+        source_lang=language,
+        split_sentences=splits,
+        summarises=not splits and len(data.target.tokens) < _LONGEST_SUMMARY * len(data.source.tokens),
+        tags=own,
+        inherited_tags=tuple(tag for tag in known if tag not in own),
+    )
+
+
+def _sources(data: PreparedData, rows: range, tag: Tag, most: int) -> list[str]:
+    chosen = np.linspace(rows.start, rows.stop - 1, min(len(rows), most), dtype=int)
+    return tag.texts_after(data.source.lists(chosen), data.tokenizers.source)
+
+
+def _tags_in_the_text(sample: Callable[[int], list[str]], known: Sequence[str]) -> set[str]:
+    """Those that a corpus's own lines start with, and "" for lines that have none."""
+    pattern = re.compile("|".join([*map(re.escape, known), _LANGUAGE_TAG]))
+
+    def found(lines: int) -> set[str]:
+        return {match[0] if (match := pattern.match(line)) else "" for line in sample(lines)}
+
+    return found(_SAMPLE_LINES_FOR_TAGS) if any(found(_SAMPLE_LINES)) else {""}

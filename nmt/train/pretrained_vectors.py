@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nmt.data.lines import is_present, is_rereadable
 from nmt.data.prepared import PreparedData
 from nmt.data.store import Sentences
-from nmt.data.vectors import read_entries
 from nmt.errors import UserError
+from nmt.io.lines import is_present, is_rereadable
+from nmt.io.word_vectors import read_entries
 from nmt.log import log
 from nmt.models.config import LSTMConfig, TransformerConfig, UniversalConfig
 from nmt.models.contract import Model

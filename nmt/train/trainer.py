@@ -9,29 +9,28 @@ from torch.profiler import record_function
 
 from nmt.data.batch import TokenPairs
 from nmt.data.prepared import PreparedData
-from nmt.data.stream import ShuffledBatches
+from nmt.data.sampler import ShuffledBatches
 from nmt.errors import UserError
+from nmt.formats.checkpoints import Checkpoint, Stateful
 from nmt.log import log
-from nmt.models.checkpoints import Checkpoint, Stateful
 from nmt.models.contract import Model
-from nmt.ops.allocator import prefer_huge_pages
+from nmt.ops.cpu.allocator import prefer_huge_pages
 from nmt.parallel.devices import is_out_of_memory
 from nmt.parallel.ranks import Ranks
 from nmt.parallel.signals import deferred_signals
-from nmt.train.arithmetic import measure_arithmetic
-from nmt.train.average import Average
-from nmt.train.best_model import BestModel
-from nmt.train.fast_path import default_batching, speed_up, wants_graphs
-from nmt.train.feed import Feed
-from nmt.train.ledger import Ledger, Totals
-from nmt.train.memory import rehearse_largest_batch
+from nmt.train.loader import Feed
+from nmt.train.logging.mfu import measure_arithmetic
+from nmt.train.logging.profiler import Profiler
+from nmt.train.logging.report import Report
+from nmt.train.logging.statistics import Ledger, Totals
+from nmt.train.optim.ema import Average
+from nmt.train.optim.schedule import Clock, rate_factor
+from nmt.train.perf.fast_path import default_batching, speed_up, wants_graphs
+from nmt.train.perf.memory import rehearse_largest_batch
 from nmt.train.plan import Plan
-from nmt.train.profiling import Profiler
-from nmt.train.random_streams import RandomStreams
-from nmt.train.report import Report
-from nmt.train.run_folder import RunFolder
-from nmt.train.schedule import Clock, rate_factor
-from nmt.train.standings import Standings
+from nmt.train.run.best_model import BestModel, Standings
+from nmt.train.run.folder import RunFolder
+from nmt.train.run.rng_state import RandomStreams
 from nmt.train.updater import Updater
 from nmt.train.validation import AbandonedError, Validator, ValidSet, describe
 

@@ -13,12 +13,11 @@ from nmt.data.batch import Batch
 from nmt.models.contract import Loss, Model
 from nmt.models.lstm import LSTM
 from nmt.models.weights import distinct_weights, load_weights
-from nmt.ops.products import casting_once
-from nmt.parallel.ddp import data_parallel
-from nmt.parallel.ranks import Ranks
-from nmt.train.optimizers import OptimizerConfig
-from nmt.train.replay import PASSES_TO_CAPTURE, replaying
-from nmt.train.sharding import Shards
+from nmt.ops.cpu.gemm import casting_once
+from nmt.parallel.ranks import Ranks, data_parallel
+from nmt.train.optim.config import OptimizerConfig
+from nmt.train.optim.zero import Shards
+from nmt.train.perf.cuda_graphs import PASSES_TO_CAPTURE, replaying
 
 _UPDATES_BETWEEN_BROADCASTS = 16  # of the first rank's weights, where unlike devices could drift apart
 

@@ -1,7 +1,10 @@
-"""Scoring the model on held-out pairs."""
+"""Scoring the model on held-out pairs.
+
+The few validation sentences whose translations a run shows.
+"""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing
 from dataclasses import replace
@@ -9,33 +12,50 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import regex
 import torch
 from torch import Tensor
 
-from nmt.data.batch import TokenPairs
-from nmt.data.buckets import bucket_pairs
+from nmt.data.batch import TokenPairs, bucket_pairs
 from nmt.data.corpus import Pair
-from nmt.data.m2 import Annotated
 from nmt.data.store import Sentences
-from nmt.data.tokenizer import Tokenizer
+from nmt.data.tokenizers.tokenizer import Tokenizer
 from nmt.decode.config import SearchConfig
-from nmt.decode.frontend import Frontend, alphabet_of
-from nmt.decode.lines import Lines
+from nmt.decode.ensemble import EnsembleSpec
+from nmt.decode.pipeline import full_windows
+from nmt.decode.processing.frontend import Frontend, alphabet_of
+from nmt.decode.processing.lines import Lines
 from nmt.decode.replica import Replica
-from nmt.decode.windows import full_windows
 from nmt.decode.workers import Workers, ready_to_decode, replica_of, start_engines
+from nmt.formats.model_folder import ModelSpec
+from nmt.io.m2 import Annotated
 from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS
 from nmt.metrics.corrections import correction_scores, plain_gold
 from nmt.metrics.scores import Scorer
 from nmt.models.contract import Model
 from nmt.models.custom import CustomConfig
-from nmt.models.ensemble import EnsembleSpec
-from nmt.models.folder import ModelSpec
 from nmt.models.weights import distinct_weights
 from nmt.parallel.ranks import Ranks
 from nmt.train.config import TrainConfig
-from nmt.train.samples import spread_rows
+
+# Controls, line breaks and changes of direction. The joiners, which some scripts are spelt with, stay.
+_ACTIVE = regex.compile(r"[\p{Cc}\p{Cs}\p{Zl}\p{Zp}\u202a-\u202e\u2066-\u2069]")
+
+
+def spread_rows(pairs: Sequence[Pair], count: int) -> list[int]:
+    """The middle rows of `count` equal parts, among the pairs with text on both sides."""
+    rows = [row for row, pair in enumerate(pairs) if all(pair)]
+    count = min(count, len(rows))
+    return [rows[(2 * part + 1) * len(rows) // (2 * count)] for part in range(count)]
+
+
+def sample_lines(sample: Mapping[str, str], longest: int | None = None) -> Iterator[str]:
+    """A labelled line for each text, with escapes for the characters that would act on a display."""
+    for label, text in sample.items():
+        shown = _ACTIVE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+        yield f"{label + ':':<11}{shown[:longest]}{'...' if longest and len(shown) > longest else ''}"
+
 
 Result = TypeVar("Result")
 

@@ -23,8 +23,8 @@ from hypothesis import strategies as st
 import nmt
 from nmt.cli import train
 from nmt.models.config import preset_names
-from nmt.train.config_yaml import to_yaml
-from nmt.train.optimizers import OPTIMIZERS
+from nmt.train.optim.config import OPTIMIZERS
+from nmt.train.run.config_yaml import to_yaml
 
 PIECES = [*"a1.,=:#~ \\'\"[]{}()$é李\n\t-", "${x}", "${seed}", "???", "no", "null", "1e5", "2024.10", "010", "true"]
 TEXTS = st.lists(st.sampled_from(PIECES), max_size=4).map("".join)

@@ -4,9 +4,9 @@ from helpers import CPU, token_pairs
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nmt.data.buckets import cut_batches
+from nmt.data.batch import cut_batches
 from nmt.data.config import default_batch_tokens
-from nmt.data.stream import ShuffledBatches
+from nmt.data.sampler import ShuffledBatches
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,7 @@ def pairs():
 
 @pytest.fixture(params=[700, 2**18], ids=["many pools", "one pool"])
 def pools(request, monkeypatch):
-    monkeypatch.setattr("nmt.data.stream._POOL_PAIRS", request.param)
+    monkeypatch.setattr("nmt.data.sampler._POOL_PAIRS", request.param)
 
 
 def epoch(stream):

@@ -19,10 +19,9 @@ from sentencepiece import SentencePieceTrainer
 from supplying import epochs
 
 import nmt
-from nmt.data.alignment import Aligner
-from nmt.data.augmentation import augment
+from nmt.data.copy_augmentation import Aligner, augment
 from nmt.data.prepare import prepare
-from nmt.data.tokenizer import Tokenizers
+from nmt.data.tokenizers.tokenizer import Tokenizers
 
 COPIED = re.compile(r"X\d|\d{4,}")
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from rapidfuzz.distance import OSA
 
 import nmt
-from nmt.data.lexicon import Lexicon
-from nmt.data.noise import Noise
-from nmt.data.patterns import Patterns
+from nmt.data.noise.error_patterns import Patterns
+from nmt.data.noise.generator import Noise
+from nmt.data.noise.lexicon import Lexicon
 
 ENGLISH = [source for source, _ in PAIRS[:400]]
 LEXICON, NO_PATTERNS = Lexicon.learn(ENGLISH), Patterns.learn([])

@@ -7,11 +7,11 @@ import pytest
 from helpers import PAIRS, snapshot, write_lines
 
 from nmt import CorpusConfig, DataConfig, UserError
+from nmt.data import corpus
 from nmt.data import prepare as module
-from nmt.data import spool
 from nmt.data.prepare import prepare
 from nmt.data.store import Sentences
-from nmt.data.vocabulary import Vocabulary
+from nmt.data.tokenizers.vocabulary import Vocabulary
 
 
 def config_for(tmp_path, pairs, **keys):
@@ -30,7 +30,7 @@ def stored_pairs(data):
 
 @pytest.mark.parametrize("joint", [True, False])
 def test_every_pair_is_stored_or_held_out(tmp_path, caplog, monkeypatch, joint):
-    monkeypatch.setattr(spool, "_BLOCK_CHARACTERS", 1000)
+    monkeypatch.setattr(corpus, "_BLOCK_CHARACTERS", 1000)
     data = prepare(config_for(tmp_path, PAIRS[:200], joint_vocab=joint), tmp_path / "out")
     assert len(data.valid) == 10 and "10 training pairs are held out" in caplog.text
     assert stored_pairs(data) == [pair for pair in PAIRS[:200] if pair not in data.valid]
@@ -40,7 +40,7 @@ def test_every_pair_is_stored_or_held_out(tmp_path, caplog, monkeypatch, joint):
 
 def test_a_large_corpus_is_sampled_for_the_tokenizer(tmp_path, caplog, monkeypatch):
     pairs = [(f"a {number:03}", f"b {number:03}") for number in range(500)]
-    monkeypatch.setattr("nmt.data.tokenising._SAMPLE_CHARACTERS", 1000)
+    monkeypatch.setattr("nmt.data.binarize._SAMPLE_CHARACTERS", 1000)
     config = config_for(tmp_path, pairs)
     assert stored_pairs(prepare(replace(config, valid=config.train), tmp_path / "out")) == pairs
     assert "SentencePiece on 100 pairs" in caplog.text

@@ -11,15 +11,15 @@ from sentencepiece import SentencePieceTrainer
 
 import nmt
 from nmt.data.prepare import prepare
-from nmt.data.tokenizer import Tokenizers
+from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.decode.config import SearchConfig
-from nmt.decode.frontend import Frontend, alphabet_of
-from nmt.decode.lines import Lines
-from nmt.models.checkpoints import Checkpoints
-from nmt.models.ensemble import EnsembleSpec
-from nmt.models.folder import ModelSpec
+from nmt.decode.ensemble import EnsembleSpec
+from nmt.decode.processing.frontend import Frontend, alphabet_of
+from nmt.decode.processing.lines import Lines
+from nmt.formats.checkpoints import Checkpoints
+from nmt.formats.model_folder import ModelSpec
 from nmt.parallel.ranks import Ranks
-from nmt.train.supply import supply
+from nmt.train.loader import supply
 
 ODD_TAG = """<2 "李", a=${b}#'>"""
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
 from nmt import UserError
-from nmt.data.subwords import train_tokenizers
-from nmt.data.tokenizer import SentencePieceTokenizer
+from nmt.data.tokenizers.tokenizer import SentencePieceTokenizer
+from nmt.data.tokenizers.training import train_tokenizers
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from engines import assert_same
 from helpers import LSTM, MODELS, build, random_ids, vocabulary
 
 from nmt.decode.engine import continuous
-from nmt.models.ensemble import Ensemble
+from nmt.decode.ensemble import Ensemble
 from nmt.models.transformer import Transformer
 
 TRANSFORMER, EOS = MODELS["transformer"], 3

@@ -8,11 +8,11 @@ from helpers import LSTM, MODELS, PAIRS, UNSEEN, assert_alike, build, random_ids
 from pretrained import checkpoint, pytestmark  # noqa: F401
 
 import nmt
-from nmt.data.subwords import train_tokenizers
-from nmt.data.tokenizer import Tokenizers
-from nmt.models.ensemble import Ensemble
-from nmt.models.folder import ModelSpec, load_spec, read_weights, save_spec
-from nmt.models.tensor_files import write_tensors
+from nmt.data.tokenizers.tokenizer import Tokenizers
+from nmt.data.tokenizers.training import train_tokenizers
+from nmt.decode.ensemble import Ensemble
+from nmt.formats.model_folder import ModelSpec, load_spec, read_weights, save_spec
+from nmt.io.tensors import write_tensors
 from nmt.models.weights import distinct_weights
 
 SOURCES = [source for source, _ in UNSEEN[:8]]

@@ -13,12 +13,11 @@ from helpers import UNSEEN, forced_log_prob, random_ids, random_model, write_lin
 from pretrained import checkpoint, pytestmark  # noqa: F401
 
 import nmt
-from nmt.data.glossary import entries_of
 from nmt.decode.engine import pools
-from nmt.decode.glossary import Background, Glossary
+from nmt.decode.processing.glossary import Background, Glossary
 from nmt.decode.request import needed_tokens
-from nmt.decode.search.rivals import Rivalry, Rivals
-from nmt.decode.spelling import Term
+from nmt.decode.terms import Rivalry, Rivals, Term
+from nmt.io.glossary import entries_of
 
 SOURCES = [source for source, _ in UNSEEN[:24]]
 TERMS = {"driver": "Chauffeur", "doctor": "Frau Dr. Öz", "francs": "CHF", "lost": "verloren", "a quarter": "15 min"}

@@ -13,13 +13,13 @@ import pytest
 from helpers import UNSEEN, snapshot, without_checksums, write_lines
 
 from nmt.errors import UserError
-from nmt.files import atomic_path, remove_partial_files, write_bytes
+from nmt.io.files import atomic_path, remove_partial_files, write_bytes
 
 LINES = [source for source, _ in UNSEEN[:50]]
 WRITER = """
 import sys
 from pathlib import Path
-from nmt.files import atomic_path
+from nmt.io.files import atomic_path
 with atomic_path(Path(sys.argv[1])) as partial:
     partial.write_text("theirs")
     print(flush=True)

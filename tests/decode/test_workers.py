@@ -19,7 +19,7 @@ from helpers import MODELS, UNSEEN, assert_alike, small_run
 from processes import ask, assert_all_end, family, run_python, started
 
 import nmt
-from nmt.decode import windows
+from nmt.decode import pipeline
 from nmt.decode.engine.pools import SteppingPool
 from nmt.parallel.children import await_answers, children_for
 from nmt.parallel.threads import own_cores
@@ -77,7 +77,7 @@ def work():
     threading.main_thread().join()
     torch.set_num_threads(2)
     nmt.fit(helpers.small_run(pathlib.Path({str(short_corpus)!r}), {str(tmp_path)!r}, max_steps=2))
-    nmt.decode.windows.WINDOW_LINES = 4
+    nmt.decode.pipeline.WINDOW_LINES = 4
     translator = nmt.Translator.load({str(trained)!r}, devices="cpu")
     left_open = translator.search(itertools.repeat("The baker paid."), batch_size=1)
     print(len(next(left_open)), len(translator.submit("The baker paid.").result()))
@@ -88,7 +88,7 @@ threading.Thread(target=work).start()
 
 
 def test_an_endless_input_is_read_a_bounded_way_ahead_and_threads_end_with_the_translator(trained, monkeypatch):
-    monkeypatch.setattr(windows, "WINDOW_LINES", 4)
+    monkeypatch.setattr(pipeline, "WINDOW_LINES", 4)
     taken, running = count(), set(threading.enumerate())
     with nmt.Translator.load(trained, devices="cpu", precision="fp32") as translator:
         results = translator.search((SOURCES[number % 24] for number in taken), batch_size=1)
@@ -181,7 +181,7 @@ held.set(), started.wait(30)
 
 
 def test_lines_before_a_bad_one_are_still_translated(translator, threads, monkeypatch):
-    monkeypatch.setattr(windows, "WINDOW_LINES", 4)
+    monkeypatch.setattr(pipeline, "WINDOW_LINES", 4)
     threads(2)
     results = translator.search([*SOURCES[:8], None], batch_size=1)
     assert len(list(islice(results, 8))) == 8
@@ -213,7 +213,7 @@ def test_a_pool_that_does_not_fit_is_halved_and_not_tried_again(trained, transla
 
 
 def test_processes_give_one_replicas_results_pass_a_slow_one_by_and_close(trained, translator, threads, monkeypatch):
-    monkeypatch.setattr(windows, "WINDOW_LINES", 7)
+    monkeypatch.setattr(pipeline, "WINDOW_LINES", 7)
     threads(1)
     others = set(psutil.Process().children())
     with nmt.Translator.load(trained, devices=["cpu", "cpu"], precision="fp32") as pair:

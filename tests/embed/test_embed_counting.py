@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor
 
 import nmt
-from nmt.embed import shards
-from nmt.embed.shards import Shards
-from nmt.embed.tally import Sums, tally
-from nmt.embed.words import Words
+from nmt.embed.swivel import shards
+from nmt.embed.swivel.external_sort import Sums, tally
+from nmt.embed.swivel.shards import Shards
+from nmt.embed.vocabulary import Words
 
 LINES = zipf_lines(900)
 
@@ -64,7 +64,7 @@ def test_max_words_keeps_the_most_frequent(text, tmp_path):
 def test_little_memory_and_few_open_files_give_the_same_shards(tmp_path, monkeypatch):
     text = write_lines(tmp_path / "text", LINES[:300])
     counted = count(tmp_path / "at once", input=text)
-    monkeypatch.setattr("nmt.embed.splitting._BATCH_CHARACTERS", 100)  # dozens of spans, and hundreds of runs
+    monkeypatch.setattr("nmt.embed.vocabulary._BATCH_CHARACTERS", 100)  # dozens of spans, and hundreds of runs
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/dev/fd"))) + 8, limits[1]))  # noqa: PTH208
     try:
@@ -155,7 +155,7 @@ def spark():
 
 
 def test_spark_writes_the_same_shards(spark, counted, tmp_path, monkeypatch):
-    monkeypatch.setattr("nmt.embed.spark._CELLS_IN_A_RANGE", 20_000)
+    monkeypatch.setattr("nmt.embed.swivel.spark._CELLS_IN_A_RANGE", 20_000)
     first, second = tmp_path / "a [1], {b}.txt", tmp_path / "folder/below/b.gz"
     second.parent.mkdir(parents=True)
     first.write_text("\ufeff" + "\r\n".join(line.replace(" ", "\r", 1) for line in LINES[:400]), "utf-8")

@@ -16,14 +16,14 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import nmt
-from nmt.embed.skipgram import SkipGram
-from nmt.embed.swivel import Swivel
+from nmt.embed.skipgram.model import SkipGram
+from nmt.embed.swivel.model import Swivel
 
 
 @pytest.fixture(params=[SkipGram, Swivel])
 def stopped(request, tmp_path, monkeypatch):
     """The config of a run that was stopped, and the vectors that it must end with."""
-    monkeypatch.setattr("nmt.embed.swivel._MOST_STEPS_IN_A_ROUND", 25)
+    monkeypatch.setattr("nmt.embed.swivel.model._MOST_STEPS_IN_A_ROUND", 25)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # so that skip-gram repeats
     text, method = write_lines(tmp_path / "text", topic_lines(300)), request.param.__name__.lower()

@@ -11,12 +11,12 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import nmt
-from nmt.embed import shard_loss
-from nmt.embed.pairs import PairDrawer
-from nmt.embed.shard_loss import Cells, Side, exact_gradients, sampled_gradients
-from nmt.embed.swivel import Swivel
-from nmt.embed.words import BREAK
-from nmt.ops.skipgram import Pairs, descend_in_batches, mean_loss
+from nmt.embed.skipgram.sampling import PairDrawer
+from nmt.embed.swivel import loss as shard_loss
+from nmt.embed.swivel.loss import Cells, Side, exact_gradients, sampled_gradients
+from nmt.embed.swivel.model import Swivel
+from nmt.embed.vocabulary import BREAK
+from nmt.ops.cpu.skipgram import Pairs, descend_in_batches, mean_loss
 from nmt.parallel.ranks import Ranks
 
 

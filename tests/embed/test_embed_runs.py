@@ -19,12 +19,12 @@ from processes import assert_all_end, family, started
 from safetensors.torch import load_file
 
 import nmt
-from nmt.data.vectors import read_vectors
-from nmt.embed.replicas import Replicas
-from nmt.embed.skipgram import SkipGram
-from nmt.embed.swivel import Swivel
-from nmt.embed.work import WorkFolder
-from nmt.ops import native
+from nmt.embed.skipgram.model import SkipGram
+from nmt.embed.skipgram.replicas import Replicas
+from nmt.embed.swivel.model import Swivel
+from nmt.embed.work_folder import WorkFolder
+from nmt.io.word_vectors import read_vectors
+from nmt.ops.cpu import native
 from nmt.parallel.launch import run_ranks
 
 METHODS = {"skipgram": SkipGram, "swivel": Swivel}
@@ -83,7 +83,7 @@ def test_swivels_vector_is_the_sum_of_a_words_row_and_column(config, monkeypatch
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_stopped_run_resumes_to_the_same_vectors(config, tmp_path, method, monkeypatch, caplog):
-    monkeypatch.setattr("nmt.embed.swivel._MOST_STEPS_IN_A_ROUND", 25)
+    monkeypatch.setattr("nmt.embed.swivel.model._MOST_STEPS_IN_A_ROUND", 25)
     config = replace(config, method=method)
     unbroken = nmt.fit_vectors(replace(config, output=str(tmp_path / "unbroken"))).read_bytes()
     interrupted(config, METHODS[method], after_rounds=2)
@@ -129,7 +129,7 @@ def test_a_full_disk_keeps_the_old_output_and_the_training(config, monkeypatch):
 
 
 def test_swivel_tells_its_cost_first_and_what_to_do_if_it_is_hopeless(config, caplog, monkeypatch):
-    monkeypatch.setattr("nmt.embed.swivel._HOPELESS_SECONDS", 0)
+    monkeypatch.setattr("nmt.embed.swivel.model._HOPELESS_SECONDS", 0)
     interrupted(replace(config, method="swivel"), Swivel, after_rounds=1)
     assert f"Of their {66**2:,} cells, {6 * 11**2} have a count" in caplog.text
     assert "swivel.empty_samples" in caplog.text
@@ -243,7 +243,7 @@ def test_ranks_stop_for_sigterm_and_any_number_of_them_resumes(config, method):
     ],
 )
 def test_mistakes_take_one_line_and_leave_nothing_behind(run, tmp_path, keys, message, monkeypatch):
-    monkeypatch.setattr("nmt.embed.words.log.info", lambda _: None)
+    monkeypatch.setattr("nmt.embed.vocabulary.log.info", lambda _: None)
     for name, lines in {"blank": ["", " "], "text": ["a b"] * 5, "list": ["a", "b"]}.items():
         write_lines(tmp_path / name, lines)
     assert message in run("embed", *keys.split(), fails=True)

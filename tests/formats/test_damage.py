@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import nmt
 from nmt.data import prepare
 from nmt.models.weights import distinct_weights
-from nmt.train.run_folder import RunFolder
+from nmt.train.run.folder import RunFolder
 from nmt.train.updater import Updater
 from nmt.train.validation import Validation, Validator
 

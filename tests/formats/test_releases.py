@@ -44,7 +44,7 @@ print(json.dumps([nmt.__file__, translator.translate(sources, beam=1, max_output
 
 def write_runs(commit, corpus, folder):
     archive = subprocess.run(
-        ["git", "archive", commit, "nmt", "configs"], cwd=Path(__file__).parents[1], capture_output=True
+        ["git", "archive", commit, "nmt", "configs"], cwd=Path(__file__).parents[2], capture_output=True
     )
     if archive.returncode:
         pytest.skip(f"this checkout has no history that holds {commit}")

@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 
 import nmt
 from nmt.data.prepare import prepare
-from nmt.data.stream import ShuffledBatches
-from nmt.data.subwords import train_tokenizers
-from nmt.models.folder import load_spec, read_weights
+from nmt.data.sampler import ShuffledBatches
+from nmt.data.tokenizers.training import train_tokenizers
+from nmt.formats.model_folder import load_spec, read_weights
 from nmt.models.weights import distinct_weights, load_weights
 
 MODEL = {"encoder_layers": 1, "decoder_layers": 1, "width": 8, "feed_forward": 12, "heads": 2}

@@ -10,9 +10,9 @@ from pretrained import checkpoint, copy_of, edit_json, pytestmark, t5_small  # n
 from safetensors.torch import load_file, save_file
 
 import nmt
-from nmt.models.ensemble import EnsembleSpec
-from nmt.models.folder import load_spec
-from nmt.models.usage import Usage
+from nmt.decode.ensemble import EnsembleSpec
+from nmt.formats.model_folder import load_spec
+from nmt.formats.usage import Usage
 
 SENTENCES = [(source, target) for source, target in PAIRS if source.count(".") == 1][:90]
 PARAGRAPHS = [tuple(map(" ".join, zip(*SENTENCES[start : start + 3], strict=True))) for start in range(0, 90, 3)]

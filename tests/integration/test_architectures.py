@@ -23,7 +23,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import nmt
-from nmt.models.folder import load_spec
+from nmt.formats.model_folder import load_spec
 from nmt.train.updater import Updater
 
 

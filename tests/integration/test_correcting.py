@@ -11,15 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nmt
-from nmt.data.m2 import read_m2
 from nmt.decode.config import TranslateConfig
-from nmt.decode.formats import Formatter
-from nmt.decode.rounds import correct_again
+from nmt.decode.output import Formatter
+from nmt.decode.pipeline import correct_again
+from nmt.formats.model_folder import load_spec
+from nmt.io.m2 import read_m2
 from nmt.metrics.gleu import gleu
-from nmt.models.folder import load_spec
 from nmt.text.correcting import restore
 from nmt.text.edits import find_edits
-from nmt.train.standings import Standings
+from nmt.train.run.best_model import Standings
 from nmt.train.validation import Validation
 
 RIGHT = [text for text, _ in UNSEEN[:30]]

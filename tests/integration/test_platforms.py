@@ -35,7 +35,7 @@ def test_without_what_windows_lacks_one_device_trains_translates_and_scores(
         ["score", "hyp=out.gz", "ref=ref"],
         [*translate, "devices=2"],
     ]
-    script = Path(__file__).with_name("windows.py")
+    script = Path(__file__).parents[1] / "support" / "windows.py"
     result = run_python("-X", "warn_default_encoding", script, *map(json.dumps, commands), cwd=tmp_path)
     assert result.stderr.splitlines()[-1].startswith("nmt-translate: error: devices=2 is not supported"), result.stderr
     assert result.stderr.count("plain PyTorch") == 1 and "Resuming from step 2" in result.stderr

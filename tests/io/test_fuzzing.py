@@ -13,16 +13,15 @@ from pretrained import copy_of, edit_json
 
 import nmt
 from nmt.data.corpus import read_entries
-from nmt.data.m2 import format_m2, read_m2
-from nmt.data.subwords import train_tokenizers
-from nmt.data.vectors import Vectors, read_vectors, write_vectors
-from nmt.embed.glove import import_glove
-from nmt.embed.question_files import read_analogies, read_pairs
-from nmt.embed.questions import Space
+from nmt.data.tokenizers.training import train_tokenizers
+from nmt.embed.evaluation import Space, read_analogies, read_pairs
+from nmt.embed.swivel.glove import import_glove
+from nmt.formats.model_folder import ModelSpec, load_spec, save_spec
+from nmt.io.m2 import format_m2, read_m2
+from nmt.io.tensors import write_tensors
+from nmt.io.word_vectors import Vectors, read_vectors, write_vectors
 from nmt.metrics.config import ScoreConfig
-from nmt.metrics.job import score_files
-from nmt.models.folder import ModelSpec, load_spec, save_spec
-from nmt.models.tensor_files import write_tensors
+from nmt.metrics.score_files import score_files
 from nmt.models.weights import distinct_weights
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Recommended. pip install sacremoses")

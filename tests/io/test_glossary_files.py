@@ -2,7 +2,7 @@ import pytest
 from fuzzing import fuzz
 
 import nmt
-from nmt.data.glossary import read_glossary
+from nmt.io.glossary import read_glossary
 
 TERMS = [("dog", "Köter"), ("ice cream", "Eis, gefroren"), ('5" disk', "Diskette")]
 SAVED = {

@@ -9,7 +9,7 @@ import pytest
 
 from nmt import CorpusConfig, UserError
 from nmt.data.corpus import check_corpus, read_pairs
-from nmt.data.lines import read_aligned, read_lines
+from nmt.io.lines import read_aligned, read_lines
 
 CLEAN = "a ü\n\nb\n".encode()
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import nmt
 from nmt.data.corpus import read_pairs
-from nmt.data.m2 import Annotated, GoldEdit, annotate, format_m2, parse_m2
+from nmt.io.m2 import Annotated, GoldEdit, annotate, format_m2, parse_m2
 from nmt.metrics.maxmatch import max_match
 
 FILE = """S She walk to the home .

@@ -11,8 +11,8 @@ from gensim.models import KeyedVectors
 from helpers import write_lines
 
 import nmt
-from nmt.data.vectors import read_vectors, write_vectors
-from nmt.embed.question_files import read_analogies, read_pairs
+from nmt.embed.evaluation import read_analogies, read_pairs
+from nmt.io.word_vectors import read_vectors, write_vectors
 
 WORDS = ["the", "▁李", "a\u00a0b", "12", "#", "x\u2028y", "nan"]
 TABLE = np.random.default_rng(0).normal(size=(len(WORDS), 3)).astype(np.float32)

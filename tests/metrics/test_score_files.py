@@ -11,7 +11,7 @@ import pytest
 from helpers import UNSEEN, write_lines
 from sacrebleu.metrics import BLEU
 
-from nmt.data.m2 import annotate, format_m2
+from nmt.io.m2 import annotate, format_m2
 
 PAIRS = UNSEEN[:12]
 SRC, REF = map(list, zip(*PAIRS, strict=True))

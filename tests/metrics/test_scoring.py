@@ -11,8 +11,8 @@ import pytest
 from helpers import write_lines
 from sacrebleu.metrics import BLEU, CHRF, TER
 
-from nmt.data.m2 import annotate, format_m2
 from nmt.errors import UserError
+from nmt.io.m2 import annotate, format_m2
 from nmt.metrics.corrections import correction_scores, plain_gold
 from nmt.metrics.gleu import gleu
 from nmt.metrics.maxmatch import max_match

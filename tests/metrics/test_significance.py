@@ -12,14 +12,14 @@ from helpers import command, write_lines
 from sacrebleu.metrics import BLEU, CHRF, TER
 from sacrebleu.significance import PairedTest
 
-from nmt.data.m2 import annotate, format_m2
 from nmt.errors import UserError
+from nmt.io.m2 import annotate, format_m2
 from nmt.metrics.config import ScoreConfig
 from nmt.metrics.corrections import GleuBenchmark, MaxMatchBenchmark
 from nmt.metrics.gleu import gleu
-from nmt.metrics.job import compare_files, score_files
 from nmt.metrics.maxmatch import MaxMatch, max_match
-from nmt.train.config_yaml import to_yaml
+from nmt.metrics.score_files import compare_files, score_files
+from nmt.train.run.config_yaml import to_yaml
 
 SIZE = 24
 

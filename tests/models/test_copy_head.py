@@ -9,8 +9,8 @@ from helpers import CPU, MODELS, build, random_ids, token_pairs, uncached_log_pr
 from torch.testing import assert_close
 
 import nmt
-from nmt.models.layers import look_up
-from nmt.models.nearness import fading
+from nmt.models.layers.blocks import look_up
+from nmt.models.layers.distance_bias import fading
 from nmt.ops.attention import DistanceScores, Mask, attention
 from nmt.ops.loss import softmax_loss, softmax_loss_reference
 

@@ -7,8 +7,8 @@ from helpers import CPU, MODELS, build, random_ids, token_pairs
 from torch import nn
 from torch.testing import assert_close
 
+from nmt.ops.cpu.repeated_linear import RepeatedLinear
 from nmt.ops.recurrent import both_directions
-from nmt.ops.repeated import RepeatedLinear
 
 
 def textbook_loss(model, source, target):

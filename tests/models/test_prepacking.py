@@ -11,9 +11,9 @@ from memory_model import MemoryModel
 from torch.testing import assert_close
 
 import nmt
-from nmt.models import slicing
-from nmt.models.packing import cpu_backend, use_backend
-from nmt.ops import native
+from nmt.models import transformer
+from nmt.models.prepacking import cpu_backend, use_backend
+from nmt.ops.cpu import native
 from nmt.parallel.devices import choose_dtype
 
 LINES = [source for source, _ in UNSEEN]
@@ -82,7 +82,7 @@ def test_slices_of_a_batch_encode_as_the_whole_does(monkeypatch):
     mask = torch.arange(9) < torch.tensor([1, 2, 2, 9, 5, 8, 3])[:, None]
     expected = model.encode(source, mask).states[mask]
     for tokens in (1, 12, 62):
-        monkeypatch.setattr(slicing, "_TOKENS_IN_A_SLICE", tokens)
+        monkeypatch.setattr(transformer, "_TOKENS_IN_A_SLICE", tokens)
         assert_close(model.encode(source, mask).states[mask], expected)
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from nmt.models.config import load_preset
-from nmt.models.layers import sinusoids
+from nmt.models.layers.blocks import sinusoids
 
 SOURCE_LENGTHS, TARGET_LENGTHS = [6, 2, 4], [3, 7, 1]
 

@@ -9,10 +9,10 @@ from torch.testing import assert_close
 
 import nmt
 from nmt.models.config import load_preset
-from nmt.models.convolution import SeparableConvolution
-from nmt.models.halting import Halting
-from nmt.models.layers import sinusoids
-from nmt.ops.layout import skipping_padding
+from nmt.models.layers.act import Halting
+from nmt.models.layers.blocks import sinusoids
+from nmt.models.layers.convolution import SeparableConvolution
+from nmt.ops.varlen import skipping_padding
 
 
 @pytest.fixture

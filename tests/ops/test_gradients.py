@@ -7,17 +7,17 @@ from helpers import CPU, MODELS, build, random_ids, token_pairs
 from torch.testing import assert_close
 
 import nmt
-from nmt.ops import native
 from nmt.ops.activation import ACTIVATIONS, activate, activate_reference
 from nmt.ops.attention import DistanceScores, Mask, attention, attention_reference
-from nmt.ops.cells import cell, cell_reference
-from nmt.ops.finish import Finish
-from nmt.ops.layout import Layout, Sides, skipping_padding
+from nmt.ops.cpu import native
+from nmt.ops.cpu.epilogue import Finish
+from nmt.ops.cpu.gemm import Matrix, casting_once, weight_gradient
 from nmt.ops.linear import linear, linear_reference
 from nmt.ops.loss import softmax_loss, softmax_loss_reference
 from nmt.ops.norm import branch, normalise, normalise_reference
-from nmt.ops.products import Matrix, casting_once, weight_gradient
-from nmt.ops.rotary import rotate
+from nmt.ops.recurrent import cell, cell_reference
+from nmt.ops.rope import rotate
+from nmt.ops.varlen import Layout, Sides, skipping_padding
 
 pytestmark = pytest.mark.usefixtures("kernels")
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 4e-2}  # rounding may put a ReLU on its other side

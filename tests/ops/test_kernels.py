@@ -11,15 +11,14 @@ from kernel_cases import check_beam_updates, check_cached_attention, check_top_k
 from torch.testing import assert_close
 
 import nmt
-from nmt.models.packing import use_backend
-from nmt.ops import skipgram
+from nmt.models.prepacking import use_backend
 from nmt.ops.activation import ACTIVATIONS
 from nmt.ops.attention import DistanceScores, Mask, attention_reference
+from nmt.ops.cpu import skipgram
 from nmt.ops.cpu.backend import CpuBackend
 from nmt.ops.cpu.linear import PackedLinear
-from nmt.ops.linear import linear_reference
+from nmt.ops.linear import QuantisedLinear, linear_reference, quantise_weight
 from nmt.ops.norm import normalise_reference
-from nmt.ops.quantise import QuantisedLinear, quantise_weight
 
 SHAPES = [(1, 1, 1), (2, 7, 5), (3, 8, 64), (5, 33, 65), (6, 129, 17), (7, 64, 130), (13, 515, 31), (271, 19, 600)]
 SIZES = {"encoder_layers": 2, "decoder_layers": 2, "width": 38, "feed_forward": 77, "heads": 3, "head_width": 32}

@@ -14,10 +14,10 @@ from helpers import UNSEEN
 
 import nmt
 from nmt.errors import UserError
-from nmt.ops import native
+from nmt.ops.cpu import native
 from setup import FLAGS, INSTRUCTION_SETS
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 needs_kernels = pytest.mark.skipif(not (native.supported() and shutil.which("g++")), reason="needs g++ and AVX2")
 
 
@@ -164,6 +164,14 @@ def test_the_kernels_pass_their_tests_under_sanitizers(tmp_path):
     overrun += "c.CDLL(sys.argv[1]).log_softmax(row, n(1), n(1001), n(1))"
     assert "heap-buffer-overflow" in python("-c", overrun, tmp_path / "avx2.so", **environment).stderr
 
-    tests = ("-m", "pytest", "-qs", "-p", "no:cacheprovider", "tests/test_kernels.py", "tests/test_gradients.py")
+    tests = (
+        "-m",
+        "pytest",
+        "-qs",
+        "-p",
+        "no:cacheprovider",
+        "tests/ops/test_kernels.py",
+        "tests/ops/test_gradients.py",
+    )
     found = python(*tests, SANITIZED_KERNELS=str(tmp_path), **environment)
     assert found.returncode == 0 and "skipped" not in found.stdout, found.stdout + found.stderr

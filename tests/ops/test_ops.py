@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from nmt import UserError
-from nmt.ops import native
+from nmt.ops.activation import dropout
 from nmt.ops.attention import Mask, attention, attention_reference
-from nmt.ops.dropout import dropout
+from nmt.ops.cpu import native
 from nmt.ops.loss import softmax_loss, softmax_loss_reference
-from nmt.ops.topk import top_k
+from nmt.ops.search import top_k
 
 
 def loss_inputs(tokens=37, size=101):

@@ -17,9 +17,9 @@ from torch.testing import assert_close
 
 import nmt
 from nmt.decode.engine import verify
-from nmt.decode.engine.graphs import Graphs
+from nmt.decode.engine.cuda_graphs import Graphs
 from nmt.decode.replica import Replica
-from nmt.models.packing import use_backend
+from nmt.models.prepacking import use_backend
 from nmt.ops.backend import Backend
 from nmt.ops.linear import linear_reference
 from nmt.ops.norm import normalise_reference
@@ -55,7 +55,7 @@ def decoding():
 def test_every_kernel_compiles(capability, monkeypatch, tmp_path):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    result = run_python(str(Path(__file__).with_name("compile_kernels.py")), capability)
+    result = run_python(str(Path(__file__).parents[1] / "support" / "compile_kernels.py"), capability)
     modules = attention, layers, loss, search, varlen
     kernels = {name for module in modules for name in vars(module) if name.endswith("_kernel")}
     assert result.returncode == 0 and set(result.stdout.split()) == kernels and len(kernels) == 9, result.stderr

@@ -13,15 +13,15 @@ from helpers import MODELS, build, events, random_ids, small_run, token_pairs
 from torch.testing import assert_close
 
 import nmt
-from nmt.ops import native
 from nmt.ops.attention import DistanceScores, Mask, attention_reference
 from nmt.ops.backend import Backend
-from nmt.ops.layout import VarlenLayout
+from nmt.ops.cpu import native
 from nmt.ops.loss import softmax_loss_reference
+from nmt.ops.varlen import VarlenLayout
 from nmt.parallel.devices import computing_on
 from nmt.parallel.ranks import Ranks
-from nmt.train import fast_path
-from nmt.train.parity import loss_and_gradients
+from nmt.train.perf import fast_path
+from nmt.train.perf.parity import loss_and_gradients
 from nmt.train.updater import Updater
 
 pytest.importorskip("triton")
@@ -230,7 +230,7 @@ def test_layers_that_compile_wrongly_give_one_warning_and_the_plain_gradients(mo
 
 @pytest.mark.parametrize(("free", "asked", "expected"), [(2**40, None, 64), (0, None, 16), (2**40, 20, 20)])
 def test_micro_batches_follow_the_free_memory(monkeypatch, free, asked, expected):
-    monkeypatch.setattr("nmt.train.memory.free_memory", lambda _: free)
+    monkeypatch.setattr("nmt.train.perf.memory.free_memory", lambda _: free)
     monkeypatch.setitem(fast_path._MICRO_BATCH_TOKENS, DEVICE.type, 16)
     assert speed_up(MODELS["transformer"], micro_batch_tokens=asked)[0].micro_tokens == expected
 

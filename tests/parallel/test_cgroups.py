@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import nmt
-from nmt import quotas
+from nmt import cgroups as quotas
 from nmt.parallel.memory import available_memory
 from nmt.parallel.threads import own_cores
 

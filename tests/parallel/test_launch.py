@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from nmt import UserError
 from nmt.parallel import launch
-from nmt.parallel.loopback import INTERFACE, refuse_loopback
+from nmt.parallel.launch import INTERFACE, refuse_loopback
 
 
 @pytest.fixture

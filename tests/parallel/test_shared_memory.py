@@ -13,12 +13,12 @@ import torch
 from helpers import CPU, random_ids, token_pairs
 from torch.testing import assert_close
 
-from nmt.data.stream import ShuffledBatches
+from nmt.data.sampler import ShuffledBatches
 from nmt.parallel import shared_memory
 from nmt.parallel.ranks import Ranks
 from nmt.parallel.shared_memory import SharedMemoryGroup
-from nmt.train.feed import Batching, Feed
-from nmt.train.sharding import Shards, partition
+from nmt.train.loader import Batching, Feed
+from nmt.train.optim.zero import Shards, partition
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's /proc")
 

@@ -9,12 +9,11 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from nmt.ops.attention import DistanceScores, Mask
-from nmt.ops.beams import Beams
 from nmt.ops.cached_attention import ActiveSlots, SlotMask
 from nmt.ops.cuda import loss
 from nmt.ops.cuda.backend import TritonBackend
-from nmt.ops.layout import VarlenLayout
-from nmt.ops.topk import Allowed
+from nmt.ops.search import Allowed, Beams
+from nmt.ops.varlen import VarlenLayout
 
 # The type, the beams, the heads and their width, the vocabulary, and whether scores depend on distance.
 CASES = [

@@ -66,7 +66,7 @@ class Graph:
 
 
 def install(monkeypatch):
-    monkeypatch.setattr("nmt.decode.engine.graphs._DEVICE_TYPE", "cpu")
+    monkeypatch.setattr("nmt.decode.engine.cuda_graphs._DEVICE_TYPE", "cpu")
     monkeypatch.delenv("NMT_CUDA_GRAPHS", raising=False)
     parts = {"CUDAGraph": Graph, "Stream": Mock(), "current_stream": Mock(), "empty_cache": Mock()}
     for name, part in (parts | {"stream": Recorder}).items():

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import nmt
-from nmt.embed.shards import Shards
-from nmt.embed.words import Words
+from nmt.embed.swivel.shards import Shards
+from nmt.embed.vocabulary import Words
 
 
 def zipf_lines(count, words=300, seed=0):

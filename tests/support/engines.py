@@ -6,7 +6,7 @@ from dataclasses import fields
 from helpers import vocabulary
 
 from nmt.decode.config import SearchConfig
-from nmt.decode.engine.graphs import graphs_for
+from nmt.decode.engine.cuda_graphs import graphs_for
 from nmt.decode.replica import Replica
 from nmt.decode.request import Options
 from nmt.decode.workers import start_engines

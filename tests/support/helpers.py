@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import nmt
 from nmt.data.batch import TokenPairs
 from nmt.data.store import Sentences
-from nmt.data.vocabulary import Vocabulary
+from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.models.contract import Model
 from nmt.train.updater import Updater
 

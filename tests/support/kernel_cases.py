@@ -6,10 +6,9 @@ import torch
 from torch.testing import assert_close
 
 from nmt.ops.backend import REFERENCE
-from nmt.ops.beams import Beams
 from nmt.ops.cached_attention import ActiveSlots, SlotMask
-from nmt.ops.compared import ComparedBackend
-from nmt.ops.topk import ANY, NO_EOS, NONE, Allowed
+from nmt.ops.parity import ComparedBackend
+from nmt.ops.search import ANY, NO_EOS, NONE, Allowed, Beams
 
 EOS = 0
 

@@ -14,9 +14,10 @@ from helpers import poison_losses
 from memory_model import MemoryModel
 
 import nmt
-from nmt.models.checkpoints import Checkpoints
+from nmt.formats.checkpoints import Checkpoints
 from nmt.parallel.shared_memory import SharedMemoryGroup
-from nmt.train import fast_path, updater, validation
+from nmt.train import updater, validation
+from nmt.train.perf import fast_path
 
 
 class Routed(MemoryModel):
@@ -100,7 +101,7 @@ if __name__ == "__main__":
         if (name, rank) == ("unshared", 1):
             config.out += " elsewhere"
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("nmt.train.picture.Picture.draw", lambda self: None)  # as conftest.py does
+            patch.setattr("nmt.train.logging.plot.Picture.draw", lambda self: None)  # as conftest.py does
             if name in ON_TWO_MACHINES:
                 patch.setattr("socket.gethostname", lambda: f"machine {rank}")
             observe(patch, seen)

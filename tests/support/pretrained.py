@@ -15,7 +15,7 @@ from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from tokenizers import ByteLevelBPETokenizer
 
 from nmt import UserError
-from nmt.models.names import find_model
+from nmt.formats.resolve import find_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:Recommended. pip install sacremoses")
 transformers.logging.set_verbosity_error()

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from nmt.decode.config import SearchConfig
-from nmt.decode.frontend import Frontend, alphabet_of
-from nmt.decode.lines import Lines
+from nmt.decode.ensemble import EnsembleSpec
+from nmt.decode.processing.frontend import Frontend, alphabet_of
+from nmt.decode.processing.lines import Lines
 from nmt.decode.request import Candidate
-from nmt.models.ensemble import EnsembleSpec
-from nmt.models.folder import load_spec
-from nmt.models.usage import Usage
+from nmt.formats.model_folder import load_spec
+from nmt.formats.usage import Usage
 
 
 class Scripted:

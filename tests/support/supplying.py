@@ -6,7 +6,7 @@ from helpers import CPU
 
 from nmt.data.prepare import prepare
 from nmt.parallel.ranks import Ranks
-from nmt.train.supply import supply
+from nmt.train.loader import supply
 
 
 @contextmanager

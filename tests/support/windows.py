@@ -28,8 +28,8 @@ sys.modules |= dict.fromkeys(("fcntl", "grp", "pty", "pwd", "resource", "termios
 platform.libc_ver = lambda: ("", "")
 warnings.filterwarnings("error", category=EncodingWarning, module=r"nmt\.")  # its default is not UTF-8
 
-import_module("nmt.quotas").MEMBERSHIP = import_module("nmt.ops.native").FOLDER = Path("absent")
-import_module("nmt.train.supply")._THREADS_FOR_A_WORKER["cpu"] = 1  # as with many cores
+import_module("nmt.cgroups").MEMBERSHIP = import_module("nmt.ops.cpu.native").FOLDER = Path("absent")
+import_module("nmt.train.loader")._THREADS_FOR_A_WORKER["cpu"] = 1  # as with many cores
 for name, *arguments in map(json.loads, sys.argv[1:]):
     sys.argv = [name, *arguments]
     import_module(f"nmt.cli.{name}").main()

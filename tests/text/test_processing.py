@@ -13,8 +13,8 @@ from scripted import Scripted
 
 import nmt
 from nmt.decode.config import SearchConfig
-from nmt.decode.frontend import Frontend
-from nmt.text.normalisation import is_in_capitals
+from nmt.decode.processing.frontend import Frontend
+from nmt.text.normalization import is_in_capitals
 
 SOURCES = [source for source, _ in UNSEEN[:8]]
 PARAGRAPH = " ".join(SOURCES[:3])

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nmt.text.preparing import halved
+from nmt.text.preprocess import halved
 from nmt.text.sentences import run_on_ranges, split_sentences
 
 

@@ -11,10 +11,10 @@ from helpers import CPU, MODELS, build, events, random_ids, small_run, token_pai
 from torch.testing import assert_close
 
 import nmt
-from nmt.models.layers import Projection
-from nmt.ops import native
-from nmt.ops.layout import skipping_padding
-from nmt.train.layering import wrap_layers
+from nmt.models.layers.blocks import Projection
+from nmt.ops.cpu import native
+from nmt.ops.varlen import skipping_padding
+from nmt.train.perf.compile import wrap_layers
 
 
 def gradients_and_kept_bytes(model, batch):

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import nmt
-from nmt.train import memory
-from nmt.train.average import Average
+from nmt.train.optim.ema import Average
+from nmt.train.perf import memory
 
 
 def stored(folder, step, prefix="updater/weights/"):

@@ -14,7 +14,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 import nmt
-from nmt.train import picture
+from nmt.train.logging import plot
 
 ODD = "``` <b>bold</b> *a* [b](c) $\\frac$ می\u200cروم \x1b[2J\x9b\u202e " + "long " * 80 + "end"
 
@@ -105,14 +105,14 @@ def test_the_picture_shows_the_metrics_and_is_seldom_drawn(short_corpus, tmp_pat
     for name in ("loss", "valid_loss", "bleu", "target_tokens_per_second"):
         assert [[one["step"], one[name]] for one in records if name in one] in drawn
     before = (folder / "progress.png").read_bytes()
-    monkeypatch.setattr(picture, "_SECONDS_APART", 0)
+    monkeypatch.setattr(plot, "_SECONDS_APART", 0)
     nmt.fit(short_run(short_corpus, tmp_path, max_steps=5, valid_metric="gleu"))
     assert len(figures) == 3 and (folder / "progress.png").read_bytes() != before
 
 
 @pytest.mark.parametrize("trouble", ["no library", "a file of the user's"])
 def test_a_run_outlives_its_picture(short_corpus, tmp_path, monkeypatch, caplog, trouble):
-    monkeypatch.setattr(picture, "_SECONDS_APART", 0)
+    monkeypatch.setattr(plot, "_SECONDS_APART", 0)
     (path := tmp_path / "run/progress.png").parent.mkdir()
     if trouble == "no library":
         monkeypatch.setitem(sys.modules, "matplotlib.figure", None)

@@ -17,7 +17,7 @@ import nmt
 from nmt.decode.engine.engine import Engine
 from nmt.decode.engine.queue import Request, Task
 from nmt.decode.replica import Replica
-from nmt.ops import native
+from nmt.ops.cpu import native
 from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
 from nmt.train.updater import Updater
 

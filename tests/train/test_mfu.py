@@ -12,10 +12,9 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import nmt
 from nmt.models.config import as_config
-from nmt.ops import native
-from nmt.train import arithmetic
-from nmt.train.arithmetic import token_operations
-from nmt.train.peak import rated_peak, timed_peak
+from nmt.ops.cpu import native
+from nmt.train.logging import mfu
+from nmt.train.logging.mfu import rated_peak, timed_peak, token_operations
 
 PRODUCT = 6  # operations for a weight and a token: a multiplication and an addition, forward and twice backward
 
@@ -81,8 +80,8 @@ def test_a_gpus_peak_is_that_of_its_data_sheet(monkeypatch, name, capability, sm
 
 
 def test_the_share_follows_from_the_logged_speeds(short_corpus, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(arithmetic, "_peaks", {})
-    monkeypatch.setattr(arithmetic, "timed_peak", lambda *_: 1e9)
+    monkeypatch.setattr(mfu, "_peaks", {})
+    monkeypatch.setattr(mfu, "timed_peak", lambda *_: 1e9)
     config = small_run(short_corpus, tmp_path, max_steps=2)
     event = json.loads((nmt.fit(config) / "metrics.jsonl").read_text().splitlines()[0])
     source, target = counted(config.model, len(model_weights(tmp_path)["target_embedding.weight"]))
@@ -98,8 +97,8 @@ class Uncountable(MemoryModel):
 
 
 def test_counting_changes_no_run_and_may_fail(short_corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(arithmetic, "_counts", {})
-    monkeypatch.setattr(arithmetic, "_peaks", {})
+    monkeypatch.setattr(mfu, "_counts", {})
+    monkeypatch.setattr(mfu, "_peaks", {})
     plain, odd = (
         nmt.fit(
             replace(

@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import nmt
-from nmt.train.muon import orthogonalised
+from nmt.train.optim.muon import orthogonalised
 from nmt.train.plan import make_plan
-from nmt.train.run_folder import RunFolder
+from nmt.train.run.folder import RunFolder
 from nmt.train.updater import Updater
 
 

@@ -11,7 +11,7 @@ from helpers import PAIRS, UNSEEN, events, interrupted_fit, model_weights, small
 from pretrained import POSITIONS, checkpoint, copy_of, pytestmark  # noqa: F401
 
 import nmt
-from nmt.models.folder import load_spec
+from nmt.formats.model_folder import load_spec
 
 LINES = [source for source, _ in UNSEEN[:4]]
 VALID = PAIRS[100:104]

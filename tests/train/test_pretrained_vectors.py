@@ -11,7 +11,7 @@ from sentencepiece import SentencePieceProcessor
 from torch.testing import assert_close
 
 import nmt
-from nmt.data.vectors import read_vectors
+from nmt.io.word_vectors import read_vectors
 
 
 @pytest.fixture(scope="module")

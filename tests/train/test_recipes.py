@@ -6,7 +6,7 @@ from helpers import small_run
 
 import nmt
 from nmt.options import check_options
-from nmt.train.recipes import recipe_names
+from nmt.train.config import recipe_names
 
 
 def composed(*overrides):

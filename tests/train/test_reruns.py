@@ -13,7 +13,7 @@ from helpers import LSTM, events, interrupted_fit, small_run, small_run_keys, sn
 
 import nmt
 from nmt.train.fit import fit_job
-from nmt.train.sweep import score_table
+from nmt.train.run.best_model import score_table
 from nmt.train.validation import Validation, Validator
 
 

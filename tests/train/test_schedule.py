@@ -1,8 +1,8 @@
 import pytest
 
 from nmt import AdamConfig, LoopConfig
-from nmt.train.schedule import Clock, rate_factor
-from nmt.train.standings import Standings
+from nmt.train.optim.schedule import Clock, rate_factor
+from nmt.train.run.best_model import Standings
 from nmt.train.validation import Validation
 
 

@@ -13,13 +13,13 @@ from helpers import CPU, MODELS, build, events, random_ids, small_run, token_pai
 from torch.testing import assert_close
 
 import nmt
-from nmt.data.lines import read_lines
-from nmt.data.stream import ShuffledBatches
-from nmt.ops import native
-from nmt.ops.layout import skipping_padding
+from nmt.data.sampler import ShuffledBatches
+from nmt.io.lines import read_lines
+from nmt.ops.cpu import native
+from nmt.ops.varlen import skipping_padding
 from nmt.parallel.ranks import Ranks
-from nmt.train import fast_path, replay
-from nmt.train.shapes import Shape, padded
+from nmt.train.perf import cuda_graphs, fast_path
+from nmt.train.perf.cuda_graphs import Shape, padded
 from nmt.train.updater import Updater
 
 BUILT_IN = [name for name in MODELS if name != "example"]
@@ -67,7 +67,7 @@ def test_replays_give_the_updates_of_plain_steps(name, caplog, monkeypatch):
 
 @pytest.mark.parametrize("name", [name for name in BUILT_IN if build(MODELS[name]).takes_varlen])
 def test_replays_of_variable_length_batches_give_the_updates_of_padded_ones(name, caplog, monkeypatch):
-    monkeypatch.setattr("nmt.train.shapes._FEWEST_VARLEN_UNITS", 2)  # much filler, on either side or both
+    monkeypatch.setattr("nmt.train.perf.cuda_graphs._FEWEST_VARLEN_UNITS", 2)  # much filler, on either side or both
     graphed, plain = updaters(name)
     for sizes in [(3, 2, 4), (17, 8, 5), (18, 8, 5, 2.0), (3, 2, 4), (17, 8, 5), (4, 3, 9), (3, 2, 4), (18, 8, 5)]:
         with torch.random.fork_rng():
@@ -161,7 +161,7 @@ def test_steps_stay_plain(cause, monkeypatch):
     if cause == "little memory":
         monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: 4)
     if cause == "too many shapes":
-        monkeypatch.setattr(replay, "_MOST_GRAPHS", 0)
+        monkeypatch.setattr(cuda_graphs, "_MOST_GRAPHS", 0)
     name = "example" if cause == "a custom model" else "transformer"
     assert_same_updates(*updaters(name, torch.float16 if cause == "fp16" else torch.float32), [[batch(3, 2, 4)]] * 4)
     assert not Graph.captures

@@ -27,11 +27,12 @@ from safetensors import SafetensorError
 from torch.testing import assert_close
 
 import nmt
-from nmt.data.subwords import train_tokenizers
+from nmt.data.tokenizers.training import train_tokenizers
 from nmt.decode.engine.pools import SteppingPool
-from nmt.models import tensor_files, weights
-from nmt.train import memory
-from nmt.train.run_folder import RunFolder
+from nmt.io import tensors as tensor_files
+from nmt.models import weights
+from nmt.train.perf import memory
+from nmt.train.run.folder import RunFolder
 from nmt.train.updater import Updater
 from nmt.train.validation import Validation, Validator
 

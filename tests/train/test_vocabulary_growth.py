@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import nmt
 from nmt.data.prepared import open_prepared
-from nmt.models.folder import load_spec, read_tensors
+from nmt.formats.model_folder import load_spec, read_tensors
 
 KNOWN = PAIRS[:20]
 POLISH = [("Dvořák paid in Łódź.", "Zażółć gęślą jaźń."), ("The dog {ran}.", "Příliš žluťoučký kůň.")]

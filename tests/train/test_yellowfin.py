@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from nmt import YellowFin
-from nmt.train.yellowfin import cubic_root
+from nmt.train.optim.yellowfin import cubic_root
 
 
 def parameters(*shapes, dtype=torch.float64):

@@ -5,19 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nmt.data.augmentation import stand_ins
-from nmt.data.batch import TokenPairs
-from nmt.data.chunk import Chunk
+from nmt.data.batch import Chunk, TokenPairs
 from nmt.data.config import DataConfig
+from nmt.data.copy_augmentation import stand_ins, with_rare_characters
 from nmt.data.corpus import Pair
-from nmt.data.lexicon import Lexicon
-from nmt.data.noise import Noise
-from nmt.data.patterns import Patterns
+from nmt.data.noise.error_patterns import Patterns
+from nmt.data.noise.generator import Noise
+from nmt.data.noise.lexicon import Lexicon
 from nmt.data.prepared import PreparedData
-from nmt.data.rare import with_rare_characters
+from nmt.data.source_tags import Tag
 from nmt.data.store import Sentences
-from nmt.data.tags import Tag
-from nmt.data.tokenizer import Tokenizers
+from nmt.data.tokenizers.tokenizer import Tokenizers
 
 _MOST_TO_LEARN_FROM = 200_000  # sentences of a corpus
 _TRIES = 4

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from nmt.data.config import NoiseConfig
-from nmt.data.lexicon import Choices, Lexicon, is_mark, is_word
-from nmt.data.patterns import Patterns
+from nmt.data.noise.error_patterns import Patterns
+from nmt.data.noise.lexicon import Choices, Lexicon, is_mark, is_word
 from nmt.text.words import split_words
 
 _TRIES = 12  # places that are offered to an operation before it is given up

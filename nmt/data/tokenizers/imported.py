@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 
 from sentencepiece import SentencePieceProcessor
 
-from nmt.data.vocabulary import Vocabulary
+from nmt.cgroups import usable_cores
+from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.errors import UserError
-from nmt.quotas import usable_cores
 
 NEEDS_EXTRA = "which is not installed; run: pip install 'nmt[pretrained]'"
 _FEWEST_LINES_FOR_THREADS = 65  # starting them costs more than a few lines do

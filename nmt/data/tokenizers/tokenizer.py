@@ -1,7 +1,14 @@
-"""Text to token ids and back."""
+"""Text to token ids and back.
+
+Adding pieces to a SentencePiece model, which its library cannot do.
+
+A model is a protocol buffer, and fields that are written after one are merged into it. The numbers are those of
+sentencepiece_model.proto.
+"""
 
 import hashlib
 import math
+import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,11 +17,10 @@ from typing import Any, Protocol
 
 from sentencepiece import SentencePieceProcessor
 
-from nmt.data.imported import ImportedTokenizer, threads_for
-from nmt.data.spm_proto import normal_piece, special_piece
-from nmt.data.vocabulary import Vocabulary
+from nmt.data.tokenizers.imported import ImportedTokenizer, threads_for
+from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.errors import UserError
-from nmt.files import write_bytes
+from nmt.io.files import write_bytes
 
 # The names of a tokenizer for both sides, of the source's and of the target's, by the type that is stored with them.
 FILES = {
@@ -180,3 +186,30 @@ class Tokenizers:
             return cls(source, source)
         target = SentencePieceTokenizer.load(target_path)
         return cls(source, source if source.to_bytes() == target.to_bytes() else target)
+
+
+_PIECE, _TRAINER_SPEC = 1, 2  # fields of the model
+_SPECIAL_NAMES = {"bos": 46, "eos": 47, "pad": 48}  # fields of the trainer's spec
+_NORMAL, _CONTROL = 1, 3  # types of a piece
+
+
+def normal_piece(text: str, score: float) -> bytes:
+    return _piece(text, score, _NORMAL)
+
+
+def special_piece(role: str) -> bytes:
+    """The model's pad, bos or eos."""
+    name = f"<nmt:{role}>"  # the usual name may be taken by a piece for text
+    return _piece(name, 0, _CONTROL) + _field(_TRAINER_SPEC, _field(_SPECIAL_NAMES[role], name.encode()))
+
+
+def _piece(text: str, score: float, kind: int) -> bytes:
+    return _field(_PIECE, _field(1, text.encode()) + struct.pack("<BfBB", 2 << 3 | 5, score, 3 << 3, kind))
+
+
+def _field(number: int, content: bytes) -> bytes:
+    return _varint(number << 3 | 2) + _varint(len(content)) + content
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)

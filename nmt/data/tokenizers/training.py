@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from sentencepiece import SentencePieceTrainer
 
 from nmt.data.corpus import Pair
-from nmt.data.tokenizer import SentencePieceTokenizer, Tokenizers
+from nmt.data.tokenizers.tokenizer import SentencePieceTokenizer, Tokenizers
 from nmt.errors import UserError
 from nmt.log import log
 

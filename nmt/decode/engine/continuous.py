@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nmt.data.store import Sentences
-from nmt.decode.engine.graphs import Graphs, Work
+from nmt.decode.engine.cuda_graphs import Graphs, Work
 from nmt.decode.engine.pools import SteppingPool
 from nmt.decode.replica import Replica
 from nmt.decode.request import PoolKind, Segment

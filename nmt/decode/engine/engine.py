@@ -10,8 +10,8 @@ from threading import Lock
 import torch
 
 from nmt.decode.engine.continuous import ContinuousPool
+from nmt.decode.engine.cuda_graphs import Graphs
 from nmt.decode.engine.fixed import FixedPool
-from nmt.decode.engine.graphs import Graphs
 from nmt.decode.engine.pools import SEARCHES, OnePassPool, Pool
 from nmt.decode.engine.queue import Outcome, Queue, Task
 from nmt.decode.replica import Replica

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from nmt.decode.engine.graphs import Work
+from nmt.decode.engine.cuda_graphs import Work
 from nmt.decode.engine.pools import SteppingPool
 from nmt.decode.request import Segment
 from nmt.models.state import DecodeState

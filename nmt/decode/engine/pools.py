@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from nmt.decode.engine.graphs import Graphs
+from nmt.decode.engine.cuda_graphs import Graphs
 from nmt.decode.engine.queue import Outcome, Task
 from nmt.decode.replica import Replica
 from nmt.decode.request import Candidate, PoolKind, Segment

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 
 from nmt.decode.config import SearchConfig
+from nmt.decode.engine.cuda_graphs import Graphs, graphs_for
 from nmt.decode.engine.engine import Engine
-from nmt.decode.engine.graphs import Graphs, graphs_for
 from nmt.decode.engine.scheduler import Scheduler
 from nmt.decode.replica import Replica
 from nmt.decode.request import Candidate, Found, Options
 from nmt.errors import one_line
 from nmt.log import log
 from nmt.models.contract import Model
-from nmt.models.packing import use_backend
+from nmt.models.prepacking import use_backend
 from nmt.ops.backend import Backend
-from nmt.ops.compared import ComparedBackend, MismatchError
+from nmt.ops.parity import ComparedBackend, MismatchError
 
 # Each source's length, its output's, and the beam. They take turns in three slots, and the first spans several tiles.
 _SENTENCES, _SLOTS = ((37, 18, 4), (9, 2, 4), (8, 3, 4), (5, 5, 4), (3, 2, 4), (2, 4, 4), (1, 3, 4), (4, 4, 1)), 3

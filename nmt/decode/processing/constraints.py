@@ -4,13 +4,13 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nmt.decode.frontend import Frontend
-from nmt.decode.glossary import merge_repeats
+from nmt.decode.processing.frontend import Frontend
+from nmt.decode.processing.glossary import merge_repeats
 from nmt.decode.request import Segment, needed_tokens
-from nmt.decode.spelling import Term
+from nmt.decode.terms import Term
 from nmt.errors import UserError
 from nmt.text.masking import Masked
-from nmt.text.preparing import Prepared
+from nmt.text.preprocess import Prepared
 from nmt.text.sentences import Range, sentence_ranges
 
 

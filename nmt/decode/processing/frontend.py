@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from nmt.decode.config import SearchConfig
-from nmt.decode.glossary import Glossary
+from nmt.decode.ensemble import EnsembleSpec
+from nmt.decode.processing.glossary import Glossary
 from nmt.decode.request import Options
 from nmt.errors import UserError
-from nmt.models.ensemble import EnsembleSpec
 from nmt.text.alphabet import Alphabet
-from nmt.text.preparing import Preparer
+from nmt.text.preprocess import Preparer
 from nmt.text.protected import compile_users_pattern
 from nmt.text.tags import Tags
 from nmt.text.tasks import Correcting, Raw, Task, Translating

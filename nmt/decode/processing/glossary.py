@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
-from nmt.data.glossary import Entry, tidy
-from nmt.decode.spelling import Probe, Term, spell, word_edges
+from nmt.decode.ensemble import EnsembleSpec
+from nmt.decode.terms import Probe, Term, spell, word_edges
 from nmt.errors import UserError
-from nmt.models.ensemble import EnsembleSpec
-from nmt.text.normalisation import INVISIBLE
+from nmt.io.glossary import Entry, tidy
+from nmt.text.normalization import INVISIBLE
 from nmt.text.sentences import Range
 from nmt.text.words import RUN
 

@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from nmt.decode.frontend import NOT_FINITE, Frontend
 from nmt.decode.hypotheses import Hypothesis, best_choices, sampled_choices
+from nmt.decode.processing.constraints import Steering, share_out, steered_segment
+from nmt.decode.processing.frontend import NOT_FINITE, Frontend
 from nmt.decode.request import Candidate, Found, Segment, normalise
-from nmt.decode.spelling import restore_spellings
-from nmt.decode.steering import Steering, share_out, steered_segment
+from nmt.decode.terms import restore_spellings
 from nmt.errors import UserError
-from nmt.text.preparing import Fits, Prepared, Sentence
+from nmt.text.preprocess import Fits, Prepared, Sentence
 from nmt.text.tasks import Output
 
 _MOST_PASSES = 3  # a rare word goes in as it is, then as a stand-in, and then is left out

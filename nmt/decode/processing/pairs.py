@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from nmt.decode.frontend import MOST_TOKENS, NOT_FINITE, Frontend
+from nmt.decode.processing.frontend import MOST_TOKENS, NOT_FINITE, Frontend
 from nmt.decode.request import Found, Segment, normalise
 from nmt.errors import UserError
 from nmt.log import log
-from nmt.text.normalisation import normalise as normalise_text
-from nmt.text.preparing import Prepared, Sentence
+from nmt.text.normalization import normalise as normalise_text
+from nmt.text.preprocess import Prepared, Sentence
 from nmt.text.protected import STAND_IN
 from nmt.text.sentences import split_sentences
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from nmt.decode.replica import Replica
 from nmt.decode.request import Candidate, PoolKind, Segment
-from nmt.decode.search.processors import Progress
+from nmt.decode.search.logits_processors import Progress
 from nmt.decode.search.scoring import TokenScorer
 from nmt.models.state import Memory
-from nmt.ops.beams import Beams
 from nmt.ops.cached_attention import ActiveSlots
+from nmt.ops.search import Beams
 
 Item = TypeVar("Item")
 

@@ -18,12 +18,11 @@ from torch import Tensor
 
 from nmt.decode.request import Segment
 from nmt.decode.search.beam import BeamSearch
-from nmt.decode.search.rivals import NO_TOKEN
-from nmt.decode.search.tracking import Track, Wanted, first_track, lay_out
-from nmt.decode.spelling import Probe
+from nmt.decode.search.constraint_state import Track, Wanted, first_track, lay_out
+from nmt.decode.terms import NO_TOKEN, Probe
 from nmt.models.state import Memory
-from nmt.ops.beams import extended, update_beams
 from nmt.ops.cached_attention import ActiveSlots
+from nmt.ops.search import extended, update_beams
 
 _HIGHEST_PRICE = 15.0  # of a term, where none of its rivals fits
 _BONUS = 2.0  # for an unexpected term, after which the model is less sure of itself

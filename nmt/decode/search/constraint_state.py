@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmt.decode.search.rivals import MOST_RIVALS, NO_TOKEN, Rivalry
-from nmt.decode.spelling import Probe, Term
+from nmt.decode.terms import MOST_RIVALS, NO_TOKEN, Probe, Rivalry, Term
 
 
 class Spellings(NamedTuple):

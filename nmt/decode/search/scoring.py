@@ -8,9 +8,9 @@ from torch import Tensor
 
 from nmt.decode.replica import Replica
 from nmt.decode.request import PoolKind, Segment
-from nmt.decode.search.processors import KeepSource, LogitsProcessor, NoRepeatNgrams, Progress, SuppressSequences
+from nmt.decode.search.logits_processors import KeepSource, LogitsProcessor, NoRepeatNgrams, Progress, SuppressSequences
 from nmt.models.state import Memory
-from nmt.ops.topk import ANY, NO_EOS, NONE, Allowed
+from nmt.ops.search import ANY, NO_EOS, NONE, Allowed
 
 
 class TokenScorer:

@@ -12,7 +12,7 @@ import torch
 
 from nmt.decode.replica import Replica
 from nmt.decode.request import Candidate, Found, PoolKind, Segment
-from nmt.decode.search.processors import Progress, source_text
+from nmt.decode.search.logits_processors import Progress, source_text
 from nmt.decode.search.scoring import TokenScorer
 from nmt.errors import UserError
 from nmt.models.state import DecodeState

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 from nmt.embed.config import EmbedConfig
-from nmt.embed.method import Round, rate_factor, shuffled
-from nmt.embed.pairs import PairDrawer, noise_slots
-from nmt.embed.replicas import Replicas
-from nmt.embed.tokens import Tokens
-from nmt.ops.allocator import zero_pages
-from nmt.ops.skipgram import WIDTH_UNIT, Pairs, descend, has_kernel, mean_loss
+from nmt.embed.loop import Round, rate_factor, shuffled
+from nmt.embed.skipgram.replicas import Replicas
+from nmt.embed.skipgram.sampling import PairDrawer, noise_slots
+from nmt.embed.skipgram.tokens import Tokens
+from nmt.ops.cpu.allocator import zero_pages
+from nmt.ops.cpu.skipgram import WIDTH_UNIT, Pairs, descend, has_kernel, mean_loss
 from nmt.parallel.ranks import Ranks
 
 _CHUNK_TOKENS = 8192

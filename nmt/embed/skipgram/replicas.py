@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nmt.ops.allocator import zero_pages
+from nmt.ops.cpu.allocator import zero_pages
 from nmt.parallel.ranks import Ranks
 
 _NUMBERS_AT_A_TIME = 2**20

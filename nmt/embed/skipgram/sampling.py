@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from nmt.embed.config import SkipGramConfig
-from nmt.embed.words import BREAK
-from nmt.ops.skipgram import Pairs
+from nmt.embed.vocabulary import BREAK
+from nmt.ops.cpu.skipgram import Pairs
 
 _NOISE_POWER = 0.75
 _SLOTS_OF_THE_RAREST, _MOST_SLOTS = 4, 10**8

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from nmt.embed import words as words_file
+from nmt.embed import vocabulary as words_file
 from nmt.embed.prepared import Preparation, read_manifest, reading
-from nmt.embed.words import BREAK, Words
+from nmt.embed.vocabulary import BREAK, Words
 from nmt.errors import UserError
 
 KIND = "tokens"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nmt.embed.config import LARGEST_SHARD, LONGEST_WINDOW
-from nmt.embed.tally import Sums, sum_sorted
-from nmt.embed.words import BREAK
+from nmt.embed.swivel.external_sort import Sums, sum_sorted
+from nmt.embed.vocabulary import BREAK
 from nmt.errors import UserError
 
 UNIT = 720_720  # a count of 1. Every distance up to 16 divides it.

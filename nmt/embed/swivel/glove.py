@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from nmt.data.lines import open_binary, read_records
 from nmt.embed.config import EmbedConfig
-from nmt.embed.grid import UNIT, Grid
-from nmt.embed.shards import Counts
-from nmt.embed.tally import Sums, capacity, tally
-from nmt.embed.words import Words
+from nmt.embed.swivel.cooccurrences import UNIT, Grid
+from nmt.embed.swivel.external_sort import Sums, capacity, tally
+from nmt.embed.swivel.shards import Counts
+from nmt.embed.vocabulary import Words
 from nmt.errors import UserError
+from nmt.io.lines import open_binary, read_records
 
 _RECORD = np.dtype([("ids", "<i4", 2), ("count", "<f8")])  # the ids are line numbers of the vocabulary, from 1
 _LARGEST_COUNT = 1e12

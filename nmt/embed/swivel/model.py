@@ -16,9 +16,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from nmt.embed.config import EmbedConfig
-from nmt.embed.method import Round, rate_factor, shuffled
-from nmt.embed.shard_loss import Cells, Gradients, Side, exact_gradients, sampled_gradients
-from nmt.embed.shards import Shards
+from nmt.embed.loop import Round, rate_factor, shuffled
+from nmt.embed.swivel.loss import Cells, Gradients, Side, exact_gradients, sampled_gradients
+from nmt.embed.swivel.shards import Shards
 from nmt.parallel.ranks import Ranks
 
 ROWS, COLUMNS = 0, 1

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nmt.embed import words as words_file
-from nmt.embed.grid import UNIT, Grid
+from nmt.embed import vocabulary as words_file
 from nmt.embed.prepared import Preparation, read_manifest, reading
-from nmt.embed.tally import Sums
-from nmt.embed.words import Words
+from nmt.embed.swivel.cooccurrences import UNIT, Grid
+from nmt.embed.swivel.external_sort import Sums
+from nmt.embed.vocabulary import Words
 from nmt.errors import UserError
 
 KIND = "shards"

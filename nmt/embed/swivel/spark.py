@@ -14,14 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from nmt.data.lines import MAX_LINE_BYTES, looks_like_utf16, trimmed
 from nmt.embed.config import EmbedConfig
-from nmt.embed.grid import Grid, count_windows
-from nmt.embed.shards import Counts
-from nmt.embed.splitting import LINE_END, Splitter
-from nmt.embed.tally import Sums, capacity, tally
-from nmt.embed.words import UNKNOWN, Words, empty_corpus
+from nmt.embed.swivel.cooccurrences import Grid, count_windows
+from nmt.embed.swivel.external_sort import Sums, capacity, tally
+from nmt.embed.swivel.shards import Counts
+from nmt.embed.vocabulary import LINE_END, UNKNOWN, Splitter, Words, empty_corpus
 from nmt.errors import UserError
+from nmt.io.lines import MAX_LINE_BYTES, looks_like_utf16, trimmed
 from nmt.log import log
 
 _CELLS_IN_A_RANGE = 8_000_000  # at most, as far as the next limit allows. The driver holds one range at a time.

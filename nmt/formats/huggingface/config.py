@@ -3,7 +3,7 @@
 from typing import Any
 
 from nmt.errors import UserError
-from nmt.models.pretrained.stored import StoredTensors
+from nmt.formats.huggingface.files import StoredTensors
 
 _ACTIVATIONS = {
     "relu": "relu",

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from nmt.data.imported import NEEDS_EXTRA
+from nmt.data.tokenizers.imported import NEEDS_EXTRA
 from nmt.errors import UserError
+from nmt.formats.huggingface import files as layout
 from nmt.log import log
-from nmt.models.pretrained import layout
 
 
 def is_hub_name(name: str) -> bool:

@@ -10,10 +10,10 @@ from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
-from nmt.data.imported import PipelineTokenizer, TableTokenizer
-from nmt.data.tokenizer import Tokenizers
-from nmt.data.vocabulary import Vocabulary
-from nmt.models.pretrained.layout import (
+from nmt.data.tokenizers.imported import PipelineTokenizer, TableTokenizer
+from nmt.data.tokenizers.tokenizer import Tokenizers
+from nmt.data.tokenizers.vocabulary import Vocabulary
+from nmt.formats.huggingface.files import (
     ADDED_TOKENS,
     TARGET_VOCAB,
     TOKENIZER_CONFIG,

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from nmt.errors import UserError
+from nmt.formats.huggingface.config import HEAD, HEAD_BIAS, SHARED_TABLES, table_names
+from nmt.formats.huggingface.files import StoredTensors
 from nmt.models.config import TransformerConfig
-from nmt.models.pretrained.settings import HEAD, HEAD_BIAS, SHARED_TABLES, table_names
-from nmt.models.pretrained.stored import StoredTensors
 
 _STACKS = {"encoder": "source", "decoder": "target"}
 _BART_OFFSET = 2  # rows of its tables of positions that are never read

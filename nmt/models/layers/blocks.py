@@ -8,11 +8,10 @@ from typing import Self, cast
 import torch
 from torch import Tensor, nn
 
-from nmt.ops.activation import activate
+from nmt.ops.activation import activate, dropout
 from nmt.ops.attention import Mask
 from nmt.ops.backend import REFERENCE, Backend, Linear
 from nmt.ops.cached_attention import SlotMask
-from nmt.ops.dropout import dropout
 from nmt.ops.linear import linear
 from nmt.ops.norm import branch
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nmt.models.layers import Block, Projection
+from nmt.models.layers.blocks import Block, Projection
 from nmt.models.state import DecodeState
 
 

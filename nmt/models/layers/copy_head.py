@@ -7,8 +7,8 @@ from torch.nn import functional as F
 from nmt.data.batch import Batch
 from nmt.errors import UserError
 from nmt.models.config import BuiltInConfig
-from nmt.models.head import SoftmaxHead
-from nmt.models.layers import Projection
+from nmt.models.layers.blocks import Projection
+from nmt.models.layers.head import SoftmaxHead
 from nmt.models.state import Memory
 from nmt.ops.loss import softmax_loss
 

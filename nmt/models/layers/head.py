@@ -7,10 +7,10 @@ from torch.nn import functional as F
 
 from nmt.data.batch import Batch
 from nmt.errors import UserError
-from nmt.models.layers import BackendModule
+from nmt.models.layers.blocks import BackendModule
 from nmt.models.state import Memory
 from nmt.ops.backend import Linear
-from nmt.ops.topk import Allowed
+from nmt.ops.search import Allowed
 
 
 class OutputHead(BackendModule, ABC):

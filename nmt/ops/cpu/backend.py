@@ -8,15 +8,14 @@ from torch import Tensor
 
 from nmt.ops.attention import Mask
 from nmt.ops.backend import Backend, Linear, PackedBlock, Stack
-from nmt.ops.beams import Beams
 from nmt.ops.cached_attention import SlotMask
 from nmt.ops.cpu.attention import HEAD_WIDTH_UNIT, AttentionCall
 from nmt.ops.cpu.linear import PackedLinear
+from nmt.ops.cpu.native import Kernels
 from nmt.ops.cpu.stack import PackedStack
-from nmt.ops.native import Kernels
 from nmt.ops.norm import normalise_in_kernel
-from nmt.ops.rotary import rotate_in_kernel
-from nmt.ops.topk import Allowed
+from nmt.ops.rope import rotate_in_kernel
+from nmt.ops.search import Allowed, Beams
 
 _KERNEL_TYPES = (torch.float32, torch.bfloat16)
 _LARGEST_K = 128  # the kernel sorts by insertion

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nmt.ops.native import Kernels, Numbers
+from nmt.ops.cpu.native import Kernels, Numbers
 
 
 class Draw(ctypes.Structure):

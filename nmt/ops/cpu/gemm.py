@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nmt.ops.finish import Finish
-from nmt.ops.native import Kernels
+from nmt.ops.cpu.epilogue import Finish
+from nmt.ops.cpu.native import Kernels
 
 
 class Matrix:

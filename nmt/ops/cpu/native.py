@@ -18,7 +18,7 @@ from torch import Tensor
 
 from nmt.errors import UserError, unknown
 from nmt.log import log
-from nmt.ops.precision import compute_dtype
+from nmt.ops.autograd import compute_dtype
 
 SWITCH = "NMT_KERNELS"
 FOLDER = Path(__file__).with_name("kernels")

@@ -13,11 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nmt.ops.finish import Finish
-from nmt.ops.gradients import first_order_only
-from nmt.ops.native import Kernels, training_kernels
-from nmt.ops.precision import compute_dtype
-from nmt.ops.products import as_matrix, weight_gradient
+from nmt.ops.autograd import compute_dtype, first_order_only
+from nmt.ops.cpu.epilogue import Finish
+from nmt.ops.cpu.gemm import as_matrix, weight_gradient
+from nmt.ops.cpu.native import Kernels, training_kernels
 
 
 class RepeatedLinear:

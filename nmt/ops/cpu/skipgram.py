@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nmt.ops.native import kernels
+from nmt.ops.cpu.native import kernels
 
 WIDTH_UNIT = 16  # a table's width is a multiple of it. Columns that start as zeros stay so.
 _BATCH_PAIRS = {"cpu": 1024, "cuda": 16_384}

@@ -14,7 +14,7 @@ from nmt.ops.backend import Caches, PackedBlock
 from nmt.ops.cached_attention import SlotMask
 from nmt.ops.cpu.attention import AttentionCall
 from nmt.ops.cpu.linear import PackedLinear
-from nmt.ops.native import Kernels
+from nmt.ops.cpu.native import Kernels
 
 
 class _Block(ctypes.Structure):

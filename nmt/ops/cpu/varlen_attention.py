@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nmt.ops.finish import Draw
-from nmt.ops.gradients import first_order_only
-from nmt.ops.layout import Sides
-from nmt.ops.native import Kernels, Numbers
+from nmt.ops.autograd import first_order_only
+from nmt.ops.cpu.epilogue import Draw
+from nmt.ops.cpu.native import Kernels, Numbers
+from nmt.ops.varlen import Sides
 
 _TENSORS = ("query", "keys_and_values", "context", "context_gradient", "query_gradient", "keys_and_values_gradient")
 

@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 
 from nmt.ops.attention import Mask
+from nmt.ops.autograd import compute_dtype
 from nmt.ops.backend import Backend, Linear
-from nmt.ops.beams import Beams
 from nmt.ops.cached_attention import SlotMask
 from nmt.ops.cuda import attention, layers, loss, search, varlen
-from nmt.ops.layout import Spans
-from nmt.ops.precision import compute_dtype
-from nmt.ops.topk import Allowed
+from nmt.ops.search import Allowed, Beams
+from nmt.ops.varlen import Spans
 
 
 class TritonTrainingBackend(Backend):

@@ -9,10 +9,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
+from nmt.ops.autograd import compute_dtype, first_order_only
+from nmt.ops.cpu.epilogue import Finish
 from nmt.ops.cuda import ALIGNMENT, launch
-from nmt.ops.finish import Finish
-from nmt.ops.gradients import first_order_only
-from nmt.ops.precision import compute_dtype
 
 _CHUNK_BYTES = 2**29  # of logits alive at a time
 _TILE, _WARPS = 8192, 8

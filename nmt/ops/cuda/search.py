@@ -1,16 +1,15 @@
-"""What a search does between two steps of the model. The references are in ops/topk.py and ops/beams.py."""
+"""What a search does between two steps of the model. The references are in ops/search.py and ops/beams.py."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nmt.ops import topk
-from nmt.ops.beams import Beams
+from nmt.ops import search
 from nmt.ops.cuda import launch
-from nmt.ops.topk import Allowed
+from nmt.ops.search import Allowed, Beams
 
-ANY, NO_EOS, NONE = (tl.constexpr(rule) for rule in (topk.ANY, topk.NO_EOS, topk.NONE))
+ANY, NO_EOS, NONE = (tl.constexpr(rule) for rule in (search.ANY, search.NO_EOS, search.NONE))
 _MOST_LANES, _ROUNDS = 1024, 4  # a tile has that many tokens of each lane, whose loads overlap
 _HISTORY_NUMBERS = 256  # in a tile of all beams' tokens
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nmt.ops.cuda import SMALLEST_DOT, launch
 from nmt.ops.cuda.attention import by_row, distance_places, distance_scores, table_and_reach
-from nmt.ops.layout import Spans
+from nmt.ops.varlen import Spans
 
 _OWN_TILE, _OTHER_TILE, _WARPS = 64, 32, 4  # a program keeps one side's tokens, and loops over the other's
 _COUNTS = ["count", "reach"]

@@ -4,9 +4,9 @@ import time
 from io import BytesIO
 from typing import Any
 
-from nmt.files import write_bytes
+from nmt.io.files import write_bytes
 from nmt.log import log
-from nmt.train.run_folder import RunFolder
+from nmt.train.run.folder import RunFolder
 from nmt.train.validation import LABELS
 
 _SECONDS_APART = 30  # so that drawing takes about 1% of a run at most

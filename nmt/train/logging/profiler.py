@@ -9,10 +9,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from nmt.errors import UserError, one_line
-from nmt.files import atomic_path
+from nmt.io.files import atomic_path
 from nmt.log import log
 from nmt.train.config import LoopConfig
-from nmt.train.schedule import Clock
+from nmt.train.optim.schedule import Clock
 
 _STEPS = 5
 _WARM_UP_STEPS = {"cpu": 10, "cuda": 200}  # a GPU first captures a graph for each shape

@@ -12,17 +12,16 @@ from typing import Any
 
 from tqdm import tqdm
 
-from nmt.files import writing
+from nmt.io.files import writing
 from nmt.log import log, progress_bar
-from nmt.train.arithmetic import Arithmetic
-from nmt.train.board import Board
 from nmt.train.config import LoopConfig
-from nmt.train.ledger import Totals
-from nmt.train.picture import Picture
-from nmt.train.run_folder import RunFolder
-from nmt.train.samples import sample_lines
-from nmt.train.schedule import Clock
-from nmt.train.validation import Validation, describe
+from nmt.train.logging.mfu import Arithmetic
+from nmt.train.logging.plot import Picture
+from nmt.train.logging.statistics import Totals
+from nmt.train.logging.tensorboard import Board
+from nmt.train.optim.schedule import Clock
+from nmt.train.run.folder import RunFolder
+from nmt.train.validation import Validation, describe, sample_lines
 
 _LONGEST_SAMPLE = 300  # characters, on stderr
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from nmt.parallel.ranks import Ranks
-from nmt.train.feed import Share
+from nmt.train.loader import Share
 from nmt.train.updater import Outcome
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from nmt.errors import UserError
 from nmt.log import log
-from nmt.train.samples import sample_lines
+from nmt.train.validation import sample_lines
 
 _SUFFIX = ".nmt"  # tells our event files from any that the user's code writes beside them
 _SECTIONS = {"log": "train", "valid": "valid"}

@@ -112,7 +112,7 @@ class MuonConfig(AdamConfig):
         ]
 
     def build(self, groups: Groups) -> "Optimizer":
-        from nmt.train.muon import Muon
+        from nmt.train.optim.muon import Muon
 
         return Muon(groups, betas=(self.beta1, self.beta2), eps=self.eps, fused=True)
 
@@ -195,7 +195,7 @@ class YellowFinConfig(OptimizerConfig):
     adaptive_clip: bool = option(True, "Clip the gradient to the largest of recent norms.")
 
     def build(self, groups: Groups) -> "Optimizer":
-        from nmt.train.yellowfin import YellowFin
+        from nmt.train.optim.yellowfin import YellowFin
 
         return YellowFin(
             groups, beta=self.beta, window=self.window, nesterov=self.nesterov, adaptive_clip=self.adaptive_clip

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from nmt.train.config import LoopConfig
-from nmt.train.optimizers import OptimizerConfig
+from nmt.train.optim.config import OptimizerConfig
 
 _DEFAULT_STEPS, _DEFAULT_EPOCHS = 100_000, 30
 _WARMUP_SHARE, _LONGEST_WARMUP = 0.2, 4000

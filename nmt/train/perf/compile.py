@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nmt.errors import UserError
 from nmt.models.config import LSTMConfig
-from nmt.models.layers import Block
+from nmt.models.layers.blocks import Block
 from nmt.train.config import TrainConfig
 
 

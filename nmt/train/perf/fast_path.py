@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from nmt.data.batch import Batch, TokenPairs
 from nmt.errors import one_line
 from nmt.log import OF_THIS_RANK, log
-from nmt.models.layers import BackendModule
+from nmt.models.layers.blocks import BackendModule
 from nmt.ops.backend import REFERENCE, Backend
 from nmt.parallel.ranks import Ranks
 from nmt.train.config import LoopConfig
-from nmt.train.feed import Batching
-from nmt.train.layering import wrap_layers
-from nmt.train.memory import affordable_tokens
-from nmt.train.parity import ParityCheck
-from nmt.train.replay import can_replay, is_built_in
-from nmt.train.schedule import Clock
+from nmt.train.loader import Batching
+from nmt.train.optim.schedule import Clock
+from nmt.train.perf.compile import wrap_layers
+from nmt.train.perf.cuda_graphs import can_replay, is_built_in
+from nmt.train.perf.memory import affordable_tokens
+from nmt.train.perf.parity import ParityCheck
 from nmt.train.updater import Updater
 
 _MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 16_384}

@@ -9,8 +9,8 @@ from nmt.data.batch import Batch, TokenPairs
 from nmt.data.store import Sentences
 from nmt.parallel.memory import available_memory, free_memory
 from nmt.parallel.ranks import Ranks
-from nmt.train.average import Average
-from nmt.train.feed import Batching
+from nmt.train.loader import Batching
+from nmt.train.optim.ema import Average
 from nmt.train.updater import Updater
 
 _ACTIVATION_SHARE = 0.2  # of a GPU's free memory; CUDA graphs need as much again, and validation needs its own

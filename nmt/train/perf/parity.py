@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from nmt.data.batch import Batch, TokenPairs
 from nmt.data.store import Sentences
-from nmt.ops.compared import MismatchError
+from nmt.ops.parity import MismatchError
 
 _TOKENS, _LENGTH = 512, 40
 _NOISE_FACTOR, _OWN_SHARE, _WHOLE_SHARE = 4, 0.01, 1e-4  # of the plain path's error, a gradient's norm, and all's

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from nmt.data.prepared import CONTENTS, MANIFEST
-from nmt.data.tokenizer import FILES
+from nmt.data.tokenizers.tokenizer import FILES
 from nmt.errors import UserError
-from nmt.files import LOCK, locked, remove_partial_files
-from nmt.models.checkpoints import Checkpoints
-from nmt.models.folder import CONFIG, WEIGHTS
+from nmt.formats.checkpoints import Checkpoints
+from nmt.formats.model_folder import CONFIG, WEIGHTS
+from nmt.io.files import LOCK, locked, remove_partial_files
 
 RUN_CONFIG_HEADER = "# Written by nmt-train"
 _MODEL_FILES = (CONFIG, WEIGHTS, *chain.from_iterable(FILES.values()))

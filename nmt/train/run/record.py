@@ -13,15 +13,15 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from nmt.checksums import checksum
 from nmt.errors import one_line
-from nmt.files import write_bytes, writing
+from nmt.io.checksums import checksum
+from nmt.io.files import write_bytes, writing
 from nmt.log import log
 from nmt.options import walk_options
 from nmt.train.config import TrainConfig
-from nmt.train.config_yaml import to_yaml
 from nmt.train.plan import Plan
-from nmt.train.run_folder import RUN_CONFIG_HEADER, RunFolder, starts_with
+from nmt.train.run.config_yaml import to_yaml
+from nmt.train.run.folder import RUN_CONFIG_HEADER, RunFolder, starts_with
 
 _PACKAGES = ("nmt", "torch", "triton", "numpy", "sentencepiece", "tokenizers", "sacrebleu", "safetensors")
 _USAGE = ". To repeat the run:\n# nmt-train --config-dir THIS_FOLDER --config-name run out=ANOTHER_FOLDER\n"
@@ -67,7 +67,7 @@ def _repeatable(config: TrainConfig) -> TrainConfig:
 
 def _versions() -> dict[str, str]:
     installed = {name: one.version for name in _PACKAGES for one in distributions(name=name)}
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))  # a clone changes between releases
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))  # a clone changes between releases
     return {"python": platform.python_version(), **installed, "nmt_source": checksum(map(Path.read_bytes, sources))}
 
 

@@ -7,15 +7,15 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from nmt.checksums import file_checksum
 from nmt.data.config import DataConfig
-from nmt.data.lines import is_rereadable
-from nmt.data.tokenizer import Tokenizers
+from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.errors import UserError, describe_changes
+from nmt.formats.huggingface.files import WEIGHT_FILES, weight_files
+from nmt.formats.resolve import find_local
+from nmt.io.checksums import file_checksum
+from nmt.io.lines import is_rereadable
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
-from nmt.models.names import find_local
-from nmt.models.pretrained.layout import WEIGHT_FILES, weight_files
 from nmt.options import walk_options
 from nmt.train.config import TrainConfig, VectorsConfig
 

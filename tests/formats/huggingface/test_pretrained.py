@@ -12,8 +12,8 @@ from pretrained import MAKERS, POSITIONS, checkpoint, copy_of, edit_json, pytest
 from safetensors.torch import load_file, save_file
 
 import nmt
-from nmt.decode.search.processors import Progress, SuppressSequences
-from nmt.models.folder import load_spec
+from nmt.decode.search.logits_processors import Progress, SuppressSequences
+from nmt.formats.model_folder import load_spec
 
 LINES = [source for source, _ in UNSEEN[:8]]
 ODD_LINES = [

@@ -14,7 +14,7 @@ from pretrained import checkpoint, copy_of, edit_json, pytestmark  # noqa: F401
 from safetensors.torch import load_file, save_file
 
 import nmt
-from nmt.models.folder import load_spec
+from nmt.formats.model_folder import load_spec
 
 PAIRS = UNSEEN[:2]
 

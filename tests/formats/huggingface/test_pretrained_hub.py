@@ -15,8 +15,8 @@ from huggingface_hub import constants
 from pretrained import checkpoint, copy_of, pytestmark  # noqa: F401
 
 import nmt
-from nmt.models.folder import load_spec
-from nmt.models.names import find_local, find_model
+from nmt.formats.model_folder import load_spec
+from nmt.formats.resolve import find_local, find_model
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -1,0 +1,1 @@
+"""Synthetic errors, which turn correct text into training pairs for GEC."""

@@ -1,0 +1,1 @@
+"""Tokenizers: SentencePiece, and those imported with pretrained models."""

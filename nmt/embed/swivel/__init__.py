@@ -1,0 +1,1 @@
+"""Swivel, which factorizes a sharded co-occurrence matrix."""

@@ -1,0 +1,1 @@
+"""Stored models: our model folder and checkpoints, and Hugging Face checkpoints."""

@@ -1,0 +1,1 @@
+"""What a run reports: metrics, MFU, TensorBoard events, plots and profiler traces."""
