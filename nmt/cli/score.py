@@ -28,5 +28,5 @@ main = Command(
     summary="Score translations by BLEU, chrF or TER, and corrections by GLEU or MaxMatch. Compare systems.",
     example="nmt-score hyp=hyp.de ref=test.de metric=bleu",
     schema=ScoreConfig,
-    run=lambda job: _run(score_files.config),
+    run=lambda job: _run(job.config),
 ).main
