@@ -34,38 +34,118 @@ class SearchConfig:
     """The keyword arguments of `Translator.translate`."""
 
     beam: int | None = option(
-        None, "Hypotheses kept for a sentence; 1 is greedy. Unset: 4, or 1 with draft.", low=1, below=BEAM_BOUND
+        None, "Beam size, where 1 is greedy search. Unset: 4, or 1 with draft.", low=1, below=BEAM_BOUND
     )
     nbest: int = option(
-        1, "Hypotheses returned for each line: at most beam, unless they are samples.", low=1, below=BEAM_BOUND
+        1,
+        "Number of hypotheses to return for each line, at most beam. With sample, the number of samples.",
+        low=1,
+        below=BEAM_BOUND,
     )
-    length_penalty: float = option(1.0, "A score is the log-probability over length to this power.", low=-10, below=10)
-    max_output_length: int | None = option(None, "Most tokens in a translation. Unset: 3 x the source's + 10.", low=1)
-    max_input_length: int | None = option(None, "Longer sentences are halved. Unset: the model's limit.", low=1)
-    batch_tokens: int | None = option(None, "Padded source tokens encoded at a time. Unset: by the device.", low=1)
-    batch_size: int | None = option(None, "Most sentences that an engine decodes at once. Unset: by the device.", low=1)
-    source_prefix: str = option("", "Text put before each sentence, such as a tag. Unset: the model's sole tag.")
+    length_penalty: float = option(
+        1.0, "The score is the log-probability divided by the length to this power.", low=-10, below=10
+    )
+    max_output_length: int | None = option(
+        None,
+        "Maximum tokens in a sentence's translation, which always has at least one. Unset: 3 x the source's tokens + "
+        "10.",
+        low=1,
+    )
+    max_input_length: int | None = option(
+        None,
+        "A sentence with more tokens is split in half until it fits. Unset: the length of the longest training source "
+        "(at least 64), or 511 for a pretrained model.",
+        low=1,
+    )
+    batch_tokens: int | None = option(
+        None,
+        "Maximum padded source tokens to encode at once, which also bounds a fixed batch. Unset: depends on the "
+        "device.",
+        low=1,
+    )
+    batch_size: int | None = option(
+        None,
+        "Maximum sentences that an engine decodes at once. Unset: 64 sentences or 128 hypotheses per CPU core, 1,024 "
+        "hypotheses for a custom model on a CPU and 8,192 on a GPU, within half of the free memory.",
+        low=1,
+    )
+    source_prefix: str = option(
+        "",
+        "Text to put before every sentence, such as a source tag or T5's task prefix. A tag may also start each input "
+        "line. Unset: the tag that the model was trained with, if it has only one. A corrector copies a prefix that "
+        "it was not trained with.",
+    )
     task: str = option(
         "auto",
-        "correct applies only the model's edits. auto: by the model and the keys.",
+        "correct applies only the model's edits to each line, and translate returns its output. auto corrects if the "
+        "model or its init was trained on clean text or validated with gleu or m2, or if you set draft, keep_bias, "
+        "rounds, format=diff or format=m2.",
         choices=("auto", "translate", "correct"),
     )
     source_lang: str | None = option(
-        None, "A code such as de, for splitting sentences. Unset: the model's, or else en."
+        None, "Language code for sentence splitting, such as de. Unset: the model's language, or else en."
     )
-    split_sentences: bool | None = option(None, "Translate each sentence of a line by itself. Unset: by the model.")
-    protect: str = option("", "A regular expression for more text that must come out unchanged.")
-    raw: bool = option(False, "Give each line to the model untouched, and its output to you.")
-    target_prefix: str = option("", "Text that each translation must start with.")
-    no_repeat_ngram_size: int = option(0, "No run of this many tokens comes twice. 0 allows any.", low=0)
-    sample: bool = option(False, "Draw each token at random, in place of searching for the best.")
-    temperature: float = option(1.0, "With sample: below 1 is safer, and above 1 more varied.", low=0.001, below=1000)
-    top_k: int = option(0, "With sample: draw among this many of the likeliest tokens. 0 is all.", low=0)
-    top_p: float = option(1.0, "With sample: draw among the likeliest tokens that add up to this, in (0, 1].")
-    seed: int = option(1, "With sample: the same seed and input give the same output.", low=0, below=2**63)
-    draft: str = option("none", "source speeds up a corrector's greedy search.", choices=("none", "source"))
-    keep_bias: float = option(0.0, "Cost of leaving the source: fewer, surer corrections.", low=-100, below=10_000)
-    rounds: int = option(1, "Correct the output again until it stays as it is, up to this many times in all.", low=1)
+    split_sentences: bool | None = option(
+        None,
+        "Translate each sentence of a line separately. Unset: true, except for summarizers and for models trained on "
+        "several sentences per line.",
+    )
+    protect: str = option(
+        "", "Regular expression for more text that must appear unchanged in the output. Join several with |."
+    )
+    raw: bool = option(
+        False,
+        "Turn off pre- and post-processing, including the check of source_prefix. Lines are only stripped, and split "
+        "if they exceed max_input_length (here 1,024 by default) or the model's positions.",
+    )
+    target_prefix: str = option(
+        "",
+        "Force every translation to start with this text, whose tokens count in the score. If it has several "
+        "sentences, each is forced on the corresponding source sentence.",
+    )
+    no_repeat_ngram_size: int = option(
+        0,
+        "Forbid repeating an n-gram of this many tokens in a sentence, unless a prefix or glossary term needs it. "
+        "Tokens are subwords, so a small size also forbids repeating a long word. 0 is off.",
+        low=0,
+    )
+    sample: bool = option(
+        False,
+        "Sample each token instead of searching. Samples may repeat, and their scores are the model's own, without "
+        "temperature, top_k or top_p.",
+    )
+    temperature: float = option(
+        1.0,
+        "Sampling temperature, applied before top_k and top_p. Higher gives more varied output.",
+        low=0.001,
+        below=1000,
+    )
+    top_k: int = option(0, "Sample only from this many of the most likely tokens. 0 is off.", low=0)
+    top_p: float = option(
+        1.0, "Nucleus sampling: keep the most likely tokens whose probabilities add up to this, in (0, 1]."
+    )
+    seed: int = option(
+        1, "Random seed for sampling. Another precision or processor can still change a sample.", low=0, below=2**63
+    )
+    draft: str = option(
+        "none",
+        "source speeds up a corrector's greedy search by speculative decoding. It needs a joint vocabulary, and does "
+        "not support the LSTM or the convolutional Universal Transformer.",
+        choices=("none", "source"),
+    )
+    keep_bias: float = option(
+        0.0,
+        "Log-probability penalty for departing from the source, which counts in the score. Above 0 gives fewer and "
+        "more precise edits, and below 0 gives more. It needs a joint vocabulary.",
+        low=-100,
+        below=10_000,
+    )
+    rounds: int = option(
+        1,
+        "Maximum rounds of correction. A line stops early when it no longer changes or returns to an earlier text. "
+        "Edits are relative to the input, and scores and nbest come from the last round that changed the line.",
+        low=1,
+    )
 
     def __post_init__(self) -> None:
         if isinstance(self.target_prefix, list | tuple):
@@ -113,27 +193,50 @@ class SearchConfig:
 @dataclass(kw_only=True)
 class TranslateConfig(SearchConfig):
     model: Paths = path_option(
-        None, "The out folder of a training run, or a pretrained model. A list, [a,b], is an ensemble. Required."
+        None,
+        "A model folder (the out of a training run) or a pretrained model. A list such as [a,b] is an ensemble. "
+        "Required.",
     )
-    input: str = path_option("-", "Text to translate, line by line. - is standard input.")
-    output: str = path_option("-", "Where translations go. - is standard output.")
+    input: str = path_option("-", "File to translate, line by line. - is standard input.")
+    output: str = path_option("-", "File for the translations. - is standard output, as is /dev/stdout.")
     input_format: str = option(
         "auto",
-        "table translates the sources of a table of pairs, and text each whole line. auto goes by the file's name.",
+        "text translates whole lines, tabs included. table translates the source column, and skips the header and "
+        "blank rows; from a pipe, it first waits for 1,000 rows to detect the layout. auto is table for .tsv, .csv "
+        "and .jsonl files, compressed or not.",
         choices=INPUT_FORMATS,
     )
     columns: list[Any] | None = option(None, COLUMNS_DOC)
-    glossary: str | None = path_option(None, "A UTF-8 TSV or CSV file of source terms, and the targets they must get.")
-    target_prefixes: str | None = path_option(None, "A file with a target_prefix for each line of the input.")
-    target: str | None = path_option(None, "A file of translations to score, line by line, in place of searching.")
-    format: str = option(
-        "text", "jsonl adds scores, and diff and m2 show a corrector's edits.", choices=("text", "jsonl", "diff", "m2")
+    glossary: str | None = path_option(
+        None,
+        "TSV or CSV file of source terms and their required translations. It is always UTF-8, and holds up to a "
+        "million lines and 200 characters per term.",
     )
-    stats: str | None = path_option(None, "A JSON file for the counts of sentences and tokens, and the time taken.")
+    target_prefixes: str | None = path_option(
+        None,
+        "File with a target_prefix for each input line. A blank line forces nothing, and an input line with nothing "
+        "to translate is still copied.",
+    )
+    target: str | None = path_option(
+        None,
+        "File or table of translations to score instead of searching. A pair with over max_input_length tokens on a "
+        "side (here 1,024 by default) scores -inf, or null in JSON. Two blank lines score 0.",
+    )
+    format: str = option(
+        "text",
+        "Output format. jsonl adds scores and warnings. diff and m2 show a corrector's edits, and diff uses colours "
+        "on a terminal unless NO_COLOR is set.",
+        choices=("text", "jsonl", "diff", "m2"),
+    )
+    stats: str | None = path_option(
+        None,
+        "JSON file to write with sentences (the number of lines), target_tokens (in the best hypotheses, without EOS) "
+        "and seconds (from the first line read to the last written).",
+    )
     encoding: str = option("utf-8", ENCODING_DOC)
     devices: Any = devices_option()
     precision: str = decoding_precision_option()
-    allow_code: bool = option(False, "Let the folder of a custom model name a Python class to import.")
+    allow_code: bool = option(False, "Allow importing the Python class that a custom model's folder names.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

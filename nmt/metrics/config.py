@@ -8,7 +8,8 @@ from nmt.io.input_format import COLUMNS_DOC, INPUT_FORMATS
 from nmt.options import Paths, option, path_option
 
 TOKENIZE_DOC = (
-    "sacrebleu's tokenizer for BLEU, such as 13a, intl, zh, char or none. Unset, the references' script chooses it."
+    "sacrebleu's tokenizer for BLEU, such as 13a, intl, zh or char, or none for text that is already tokenized. "
+    "Unset: chosen by the references' script."
 )
 CORRECTION_METRICS = ("gleu", "m2")
 PAIRED_TESTS = {"bootstrap": "bs", "randomization": "ar"}  # with sacrebleu's names
@@ -18,25 +19,48 @@ PAIRED_TESTS = {"bootstrap": "bs", "randomization": "ar"}  # with sacrebleu's na
 class ScoreConfig:
     hyp: Paths = path_option(
         "-",
-        "The translations or corrections, one a line. - is standard input. A list, as [a.de] or [a.de,b.de], adds a "
-        "95% confidence interval for each, and tests the others against the first.",
+        "File of translations or corrections, as plain text or nmt-translate's jsonl, whose best hypotheses are "
+        "scored. - is standard input. A list such as [a.de] or [a.de,b.de] adds 95% confidence intervals, tests the "
+        "others against the first, and needs at least two lines. In a list, quote a name that has a comma.",
     )
     ref: list[str] | None = path_option(
-        None, "A file of references, several as [a.de,b.de], a table of pairs or an M2 file. Required."
+        None, "File of references, a list such as [a.de,b.de], a table of pairs or an M2 file. Required."
     )
-    src: str | None = path_option(None, "The text before correction, for gleu and m2, unless ref has it.")
+    src: str | None = path_option(
+        None, "The uncorrected text, for gleu and m2, as plain text, a table or an M2 file. Unset: the sources in ref."
+    )
     metric: list[str] | None = option(
         None,
-        "One metric, or several as [bleu,chrf]. m2 is MaxMatch's F0.5. Unset, it is bleu, or m2 if ref is an M2 file.",
+        "One metric, or a list such as [bleu,chrf]. m2 is MaxMatch F0.5. ter is an error rate, so lower is better and "
+        "it can exceed 100. Unset: bleu, or m2 if ref is an M2 file.",
         choices=("bleu", "chrf", "chrf++", "ter", *CORRECTION_METRICS),
     )
-    sentence_level: bool = option(False, "Print a score for each line, in place of one for the whole file.")
-    tokenize: str | None = option(None, TOKENIZE_DOC)
-    lowercase: bool = option(False, "Ignore letter case.")
-    paired_test: str = option("bootstrap", "What gives the p-values for a list.", choices=tuple(PAIRED_TESTS))
-    format: str = option("text", "How to print the result.", choices=("text", "json"))
+    sentence_level: bool = option(
+        False,
+        "Print scores for each line instead of the corpus, with the signatures on stderr. A line without a reference "
+        "gets nan, or null in JSON. GLEU is smoothed like sentence BLEU and averaged over the references, and "
+        "MaxMatch uses the line's best annotator.",
+    )
+    tokenize: str | None = option(None, f"{TOKENIZE_DOC} It also applies to gleu and m2.")
+    lowercase: bool = option(False, "Ignore case in BLEU and chrF. TER always ignores it.")
+    paired_test: str = option(
+        "bootstrap",
+        "Significance test for a list of systems: sacrebleu's --paired-bs with 1,000 samples, or its --paired-ar with "
+        "10,000.",
+        choices=tuple(PAIRED_TESTS),
+    )
+    format: str = option(
+        "text",
+        "json prints an object with metric, score, signature and summary. A list of systems gives signature and "
+        "systems, each of which adds hyp, interval and p_value (null for the baseline). Several metrics give a list "
+        "of objects. sentence_level gives one object per line, keyed by metric.",
+        choices=("text", "json"),
+    )
     input_format: str = option(
-        "auto", "Whether ref and src are tables of pairs, or each whole line is a sentence.", choices=INPUT_FORMATS
+        "auto",
+        "Whether ref and src are tables of pairs or plain text. auto detects CSV and JSON Lines by their content, "
+        "but TSV only by a name that ends in .tsv, because a sentence may contain tabs.",
+        choices=INPUT_FORMATS,
     )
     columns: list[Any] | None = option(None, COLUMNS_DOC)
     encoding: str = option("utf-8", ENCODING_DOC)
