@@ -11,8 +11,8 @@ from contextlib import contextmanager
 
 import manual_server
 import pytest
+from manual_fixtures import FILES, MODELS, PRETRAINED
 from manual_pages import ROOT, Block
-from manual_stand_ins import FILES, MODELS, PRETRAINED
 from pretrained import checkpoint
 from xopen import xopen
 
@@ -90,7 +90,7 @@ class Reader:
         result = subprocess.run(shell, cwd=folder, env=self._environment, encoding="utf-8", **options)
         if result.returncode:
             notes = "".join(line for line in result.stderr.splitlines(True) if manual_server.__file__ not in line)
-            pytest.fail(f"{block.place} fails. Files that it needs belong in manual_stand_ins.py.\n{notes}", False)
+            pytest.fail(f"{block.place} fails. Files that it needs belong in manual_fixtures.py.\n{notes}", False)
 
     def _supply(self, text, folder):
         """The stand-ins that the text names, unless the folder has them or the text first writes them."""
