@@ -8,7 +8,7 @@ from nmt.options import named_configs, option, path_option
 
 LARGEST_DEFAULT_BATCH = 32_768
 DEFAULT_COPY_AUGMENTATION = 0.05
-ENCODING_DOC = "Encoding of the text files that are read."
+ENCODING_DOC = "Encoding of the input files. UTF-16 without a BOM needs utf-16-le or utf-16-be."
 TRANSFORMS = ("skip_unchanged", "from_target", "noise", "sample_subwords")  # in the order in which they are applied
 
 
@@ -16,35 +16,57 @@ TRANSFORMS = ("skip_unchanged", "from_target", "noise", "sample_subwords")  # in
 class NoiseConfig:
     """How many mistakes are made in a corpus, and the shares of each kind. Only the shares' ratios count."""
 
-    rate: float = option(0.35, "Mistakes for each word, on average.", low=0, below=10)
-    spelling: float = option(70.0, "Share of letters lost, doubled, moved, added or changed.", low=0)
-    inflection: float = option(8.0, "Share of wrong endings.", low=0)
-    lookalike: float = option(2.0, "Share of words mistaken for one that is spelt much the same.", low=0)
-    function_word: float = option(4.0, "Share of frequent words exchanged for one that is used alike.", low=0)
-    delete: float = option(8.0, "Share of frequent words left out.", low=0)
-    insert: float = option(3.0, "Share of frequent words put in.", low=0)
-    swap: float = option(2.0, "Share of neighbours that change places.", low=0)
-    case: float = option(6.0, "Share of capitals lost or added.", low=0)
-    punctuation: float = option(16.0, "Share of marks lost, changed or added.", low=0)
-    spacing: float = option(2.0, "Share of words joined or cut in two.", low=0)
-    patterns: float = option(1.0, "Also make the real pairs' mistakes, this many times as often as they do.", low=0)
-    rare: float = option(0.05, "Chance that both sides get rare characters, which teaches to copy them.", low=0)
+    rate: float = option(0.35, "Mean errors per word. Some sentences get none, and some many.", low=0, below=10)
+    spelling: float = option(70.0, "Weight of typos: a letter is dropped, doubled, moved, added or changed.", low=0)
+    inflection: float = option(8.0, "Weight of wrong endings, among those that many stems in the corpus share.", low=0)
+    lookalike: float = option(2.0, "Weight of replacing a word with another of the corpus, one typo away.", low=0)
+    function_word: float = option(4.0, "Weight of replacing a frequent word with one used in like contexts.", low=0)
+    delete: float = option(8.0, "Weight of deleting a frequent word.", low=0)
+    insert: float = option(3.0, "Weight of inserting a frequent word.", low=0)
+    swap: float = option(2.0, "Weight of swapping two adjacent words.", low=0)
+    case: float = option(6.0, "Weight of changing a word's capitalization.", low=0)
+    punctuation: float = option(16.0, "Weight of dropping, adding or changing a punctuation mark.", low=0)
+    spacing: float = option(2.0, "Weight of joining two words or splitting one.", low=0)
+    patterns: float = option(
+        1.0, "Also make the real pairs' errors of up to three words, at this multiple of their frequency.", low=0
+    )
+    rare: float = option(
+        0.05,
+        "Probability of adding the same rare characters to both sides, so that the model learns to copy them.",
+        low=0,
+    )
 
 
 @dataclass(kw_only=True)
 class CorpusConfig:
     """Sentence pairs: two aligned files, one file that holds both sides, or correct text to make mistakes in."""
 
-    src: str | None = path_option(None, "Source text, one sentence a line.")
-    tgt: str | None = path_option(None, "Target text, aligned with the source.")
-    path: str | None = path_option(None, "One TSV, CSV, JSON Lines or M2 file, in place of src and tgt.")
-    columns: list[Any] | None = option(None, "Source and target in that file: [2,1], counted from 1, or [en,de].")
-    clean: str | None = path_option(None, "Correct text, in place of pairs. Noise makes the sources, anew each epoch.")
-    weight: float = option(1.0, "Passes over this corpus in an epoch of training.", low=0, below=10_000)
-    transforms: list[str] | None = option(None, f"Any of [{','.join(TRANSFORMS)}].")
+    src: str | None = path_option(None, "Source text, one sentence per line.")
+    tgt: str | None = path_option(None, "Target text, line-aligned with src.")
+    path: str | None = path_option(None, "A TSV, CSV, JSON Lines or M2 file, instead of src and tgt.")
+    columns: list[Any] | None = option(
+        None, "Source and target columns of path, by number from 1 ([2,1]) or by name in any case ([en,de])."
+    )
+    clean: str | None = path_option(
+        None, "Correct text, instead of pairs. Implies the from_target and noise transforms."
+    )
+    weight: float = option(
+        1.0, "Passes over this corpus per epoch. With 0, it only supplies noise.patterns.", low=0, below=10_000
+    )
+    transforms: list[str] | None = option(
+        None,
+        "Any of these, applied in this order: skip_unchanged drops pairs with equal sides, from_target uses the "
+        "target as the source too, noise adds new errors to the source in each epoch, and sample_subwords applies "
+        "subword regularization.",
+    )
     noise: NoiseConfig = field(default_factory=NoiseConfig)
-    sampling: float = option(0.1, "Strength of sample_subwords: in BPE, the chance to drop a merge.", low=0, below=1)
-    tag: str | None = option(None, "Text put before each source, with a space: <bt>, <2de>.")
+    sampling: float = option(
+        0.1,
+        "Strength of sample_subwords: BPE's dropout rate. A unigram model gets alpha = 0.015 / sampling.",
+        low=0,
+        below=1,
+    )
+    tag: str | None = option(None, "Source tag, such as <bt> or <2de>. It is put before each source, with a space.")
 
     def files(self) -> list[str]:
         return [path for path in (self.src, self.tgt, self.path, self.clean) if path]
@@ -64,28 +86,25 @@ class CorpusConfig:
 class DataConfig:
     train: CorpusConfig = field(default_factory=CorpusConfig)
     valid: CorpusConfig = field(default_factory=CorpusConfig)
-    mix: dict[str, CorpusConfig] = named_configs("More corpora to train on. Each has the keys of data.train.")
+    mix: dict[str, CorpusConfig] = named_configs("More training corpora, each with the options of data.train.")
     valid_sets: dict[str, CorpusConfig] = named_configs(
-        "More validation sets, which are scored and pick nothing. Each has the keys of data.valid."
+        "More validation sets, each with the options of data.valid. They are only reported."
     )
     encoding: str = option("utf-8", ENCODING_DOC)
-    vocab_size: int | None = option(None, "Pieces in a vocabulary. Unset: 8,000 to 32,000, by corpus size.", low=1)
+    vocab_size: int | None = option(
+        None, "Vocabulary size, at most. Unset: 8,000, or 16,000 from 200,000 pairs and 32,000 from a million.", low=1
+    )
     joint_vocab: bool = option(True, "Train one vocabulary for both sides.")
-    tokenizer: str | None = path_option(None, "Your own SentencePiece model, in place of a trained one.")
-    target_tokenizer: str | None = path_option(None, "Another one for the target side.")
-    max_length: int = option(256, "Training pairs with more tokens on a side are skipped.", low=1)
+    tokenizer: str | None = path_option(None, "An existing SentencePiece model to use, instead of training one.")
+    target_tokenizer: str | None = path_option(None, "The target's SentencePiece model, if it has its own.")
+    max_length: int = option(256, "Skip training pairs with more tokens than this on a side.", low=1)
     copy_augmentation: float | None = option(
-        None,
-        f"Share of pairs that get stand-ins, to learn to copy protected spans. Unset: {DEFAULT_COPY_AUGMENTATION}.",
-        low=0,
-        below=1,
+        None, f"Fraction of pairs that get placeholders to copy. Unset: {DEFAULT_COPY_AUGMENTATION}.", low=0, below=1
     )
     batch_tokens: int | None = option(
-        None, "Padded tokens of the longer side in one update. Unset: 512 to 32,768, by corpus size.", low=1
+        None, "Padded tokens per update, over all devices. Unset: 512 to 32,768, by corpus size.", low=1
     )
-    batch_size: int | None = option(
-        None, "Most pairs in one update. With it, an unset batch_tokens is no limit.", low=1
-    )
+    batch_size: int | None = option(None, "Maximum pairs per update. If set, batch_tokens has no default limit.", low=1)
 
     def corpora(self) -> dict[str, CorpusConfig]:
         """Those to train on, by their keys."""

@@ -17,14 +17,19 @@ _RATES = {"skipgram": 0.025, "rmsprop": 0.1, "adagrad": 0.25}
 class SkipGramConfig:
     """The keys under `skipgram`."""
 
-    negatives: int = option(5, "Words that each pair is set against.", low=1, below=1000)
+    negatives: int = option(5, "Negative samples per pair.", low=1, below=1000)
     noise: str = option(
         "unigram",
-        "Negatives are drawn for each pair, drawn once for a batch, or are the batch's own contexts, shuffled.",
+        "Source of negatives: unigram draws them by count^0.75 for each pair, shared draws them once per batch, and "
+        "batch uses the contexts of the batch's other pairs, from at most 8,192 words of text.",
         choices=("unigram", "shared", "batch"),
     )
-    batch_size: int | None = option(None, "Pairs in such a batch. Unset: 16 if shared, else 65,536.", low=1)
-    subsample: float = option(1e-3, "Words with a larger share of the text are thinned out. 0 is off.", low=0, below=1)
+    batch_size: int | None = option(
+        None, "Pairs per batch. Larger batches learn less. Unset: 16 with noise=shared, 65,536 with noise=batch.", low=1
+    )
+    subsample: float = option(
+        1e-3, "Threshold t. A word of frequency f is kept with probability sqrt(t/f) + t/f. 0 is off.", low=0, below=1
+    )
 
 
 @dataclass(kw_only=True)
@@ -32,19 +37,25 @@ class SwivelConfig:
     """The keys under `swivel`."""
 
     shards: str | None = path_option(
-        None, "A folder that keeps the counts. Without output, only count. Without input, train on what it holds."
+        None, "Folder for the co-occurrence counts. Without output, only count. Without input, only train."
     )
-    shard_size: int = option(4096, "Most words on a side of a shard.", low=1, below=LARGEST_SHARD + 1)
-    glove_counts: str | None = path_option(None, "GloVe's binary co-occurrence file, in place of input.")
-    glove_vocab: str | None = path_option(None, "The vocabulary file that goes with it.")
+    shard_size: int = option(
+        4096, "Maximum rows and columns of a shard. A step fits one shard.", low=1, below=LARGEST_SHARD + 1
+    )
+    glove_counts: str | None = path_option(
+        None, "The binary output of GloVe's cooccur, shuffled or not, instead of input."
+    )
+    glove_vocab: str | None = path_option(None, "The matching output of GloVe's vocab_count.")
     spark: bool = option(False, "Count on Apache Spark. Needs nmt[spark] and Java.")
-    spark_master: str = option("local[*]", "Where Spark runs: yarn, spark://HOST:7077 and so on.")
-    optimizer: str = option("rmsprop", "The paper has adagrad.", choices=("rmsprop", "adagrad"))
+    spark_master: str = option("local[*]", "Spark's master, such as yarn or spark://HOST:7077.")
+    optimizer: str = option(
+        "rmsprop", "RMSProp with decay 0.1, or the paper's AdaGrad.", choices=("rmsprop", "adagrad")
+    )
     weighting: str = option(
-        "sqrt", "The weight of a count x: its root, or the paper's 0.1 + 0.25 of its root.", choices=("sqrt", "paper")
+        "sqrt", "Loss weight of a count x: sqrt(x), or the paper's 0.1 + 0.25 sqrt(x).", choices=("sqrt", "paper")
     )
     empty_samples: int | None = option(
-        None, "Empty cells that each word meets in a shard, such as 128. Unset: all, which is exact.", low=1
+        None, "Unobserved pairs to sample for each word in a shard, such as 128. Unset: all, which is exact.", low=1
     )
 
 
@@ -52,27 +63,40 @@ class SwivelConfig:
 class EmbedConfig:
     """The argument of `nmt.fit_vectors`. `input` is one path or a list."""
 
-    input: list[str] | None = path_option(None, "Plain text, or a list of files. No window crosses a line's end.")
-    output: str | None = path_option(None, "The file for the vectors: word2vec's binary if it ends in .bin, else text.")
-    method: str = option("skipgram", "How the vectors are learnt.", choices=METHODS)
-    dim: int = option(256, "Size of a vector. To start a model, that of its embeddings.", low=1, below=2**14 + 1)
+    input: list[str] | None = path_option(None, "A text file, or a list of them.")
+    output: str | None = path_option(None, "File for the vectors: word2vec binary if it ends in .bin, else text.")
+    method: str = option("skipgram", "Training method.", choices=METHODS)
+    dim: int = option(256, "Vector dimension.", low=1, below=2**14 + 1)
     window: int | None = option(
-        None, "Words on each side that are context. Unset: 5, or 10 for swivel.", low=1, below=LONGEST_WINDOW + 1
+        None, "Context words on each side. Unset: 5, or 10 for swivel.", low=1, below=LONGEST_WINDOW + 1
     )
     epochs: int | None = option(None, "Passes over the text or the shards. Unset: 5, or 20 for swivel.", low=1)
-    lr: float | None = option(None, "First rate. Unset: 0.025, or 0.1 for rmsprop and 0.25 for adagrad.", low=1e-9)
-    min_count: int = option(5, "Rarer words are left out.", low=1)
+    lr: float | None = option(
+        None,
+        "Initial learning rate, which decays linearly. Unset: 0.025, or 0.1 for rmsprop and 0.25 for adagrad.",
+        low=1e-9,
+    )
+    min_count: int = option(5, "Remove rarer words, before context windows are formed.", low=1)
     max_words: int | None = option(None, "Keep only this many of the most frequent words.", low=2)
     split: str = option(
-        "spaces", "Cut the text at white space, or into words and punctuation marks.", choices=("spaces", "words")
+        "spaces",
+        "spaces splits at whitespace, as word2vec does. words also splits off punctuation, and each Chinese, Japanese "
+        "or Thai character.",
+        choices=("spaces", "words"),
     )
-    lowercase: bool = option(False, "Put the text into lower case first.")
-    tokenizer: str | None = path_option(None, "Train on the pieces of this model or SentencePiece file, not on words.")
-    side: str = option("source", "Whose pieces, if that model has two vocabularies.", choices=("source", "target"))
+    lowercase: bool = option(False, "Lowercase the text first.")
+    tokenizer: str | None = path_option(
+        None, "Train on the subwords of this model folder, hub name or SentencePiece file."
+    )
+    side: str = option("source", "Which vocabulary, if that model has two.", choices=("source", "target"))
     encoding: str = option("utf-8", ENCODING_DOC)
-    memory_mb: float = option(1024, "Memory for counting, besides the kept words. The rest goes to disk.", low=0.01)
+    memory_mb: float = option(
+        1024,
+        "Memory for exact counting, per task on Spark, plus about 300 bytes per kept word. The rest spills to disk.",
+        low=0.01,
+    )
     save_minutes: float = option(10, "Minutes between checkpoints.", low=0)
-    seed: int = option(1, "Seeds the first vectors and every draw.", low=0, below=2**63)
+    seed: int = option(1, "Seed for initialization and sampling.", low=0, below=2**63)
     devices: Any = devices_option()
     skipgram: SkipGramConfig = field(default_factory=SkipGramConfig)
     swivel: SwivelConfig = field(default_factory=SwivelConfig)
@@ -95,8 +119,14 @@ class EmbedConfig:
 class EmbedJob(EmbedConfig):
     """The command can also question vectors: those that it has just trained, or those of a file."""
 
-    vectors: str | None = path_option(None, "A word2vec or GloVe file, in place of training. With output, convert it.")
-    neighbours: list[str] | None = option(None, "Print the words nearest to this one, or to each of a list.")
-    top: int = option(10, "How many of them.", low=1)
-    similarity: str | None = path_option(None, "Print the correlation with a file of two words and a score a line.")
-    analogies: str | None = path_option(None, "Print the accuracy on a file of four words a line.")
+    vectors: str | None = path_option(None, "An existing word2vec or GloVe file to query, or to convert to output.")
+    neighbours: list[str] | None = option(None, "Print the nearest neighbors of these words, with their cosines.")
+    top: int = option(10, "Number of neighbors to print.", low=1)
+    similarity: str | None = path_option(
+        None, "Print the Spearman correlation of cosines with a file of 'word word score' lines."
+    )
+    analogies: str | None = path_option(
+        None,
+        "Print the accuracy on a file of 'a b c d' lines and ': section' headings. An answer is right if d is nearest "
+        "to b - a + c among the first 300,000 words, without a, b and c.",
+    )

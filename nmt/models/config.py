@@ -31,9 +31,9 @@ _Config = TypeVar("_Config", bound=ModelConfig)
 class BuiltInConfig(ModelConfig):
     """What all our architectures offer for text that is mostly copied."""
 
-    copy: bool = option(False, "Add a head that points at source tokens. It needs a joint vocabulary.")
-    source_word_dropout: float = option(0.0, "On whole embeddings of the source.", low=0, below=1)
-    target_word_dropout: float = option(0.0, "On whole embeddings of the target so far.", low=0, below=1)
+    copy: bool = option(False, "Add a copy head that points at source tokens. It needs a joint vocabulary.")
+    source_word_dropout: float = option(0.0, "Dropout on whole source embeddings.", low=0, below=1)
+    target_word_dropout: float = option(0.0, "Dropout on whole target embeddings.", low=0, below=1)
 
     def __post_init__(self) -> None:
         check_options(self, "model.", types_only=True)
@@ -56,10 +56,10 @@ class BuiltInConfig(ModelConfig):
 class _AttentionConfig(BuiltInConfig):
     width: int = option(256, "Size of embeddings and hidden states.", low=2)
     feed_forward: int = option(1024, "Inner size of the feed-forward blocks.", low=1)
-    heads: int = option(4, "Attention heads.", low=1)
-    dropout: float = option(0.1, "On the embeddings and on each block's output.", low=0, below=1)
-    attention_dropout: float = option(0.0, "On the attention weights.", low=0, below=1)
-    activation_dropout: float = option(0.0, "Inside the feed-forward blocks.", low=0, below=1)
+    heads: int = option(4, "Number of attention heads.", low=1)
+    dropout: float = option(0.1, "Dropout on the embeddings and on each block's output.", low=0, below=1)
+    attention_dropout: float = option(0.0, "Dropout on the attention weights.", low=0, below=1)
+    activation_dropout: float = option(0.0, "Dropout inside the feed-forward blocks.", low=0, below=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,27 +77,31 @@ class TransformerConfig(_AttentionConfig):
 
     architecture: ClassVar[str] = "transformer"
 
-    encoder_layers: int = option(3, "Layers of the encoder.", low=1)
-    decoder_layers: int = option(3, "Layers of the decoder.", low=1)
-    positions: str = option("sinusoid", "distance suits a target that follows its source.", choices=POSITIONS)
-    max_positions: int = option(1024, "With learned positions, the longest sequence.", low=4)
-    relative_buckets: int = option(32, "With relative positions, the distances that are told apart.", low=4)
-    relative_reach: int = option(128, "With relative positions, where the last bucket ends.", low=1, below=2**20)
-    norm: str = option("layer", "rms neither removes the mean nor adds a bias.", choices=("layer", "rms"))
+    encoder_layers: int = option(3, "Number of encoder layers.", low=1)
+    decoder_layers: int = option(3, "Number of decoder layers.", low=1)
+    positions: str = option(
+        "sinusoid",
+        "Position encoding. distance is ALiBi-style, relative is T5's bias, and rotary is RoPE.",
+        choices=POSITIONS,
+    )
+    max_positions: int = option(1024, "With learned positions, the maximum input and output length.", low=4)
+    relative_buckets: int = option(32, "With relative positions, the number of distance buckets.", low=4)
+    relative_reach: int = option(128, "With relative positions, the maximum distance.", low=1, below=2**20)
+    norm: str = option("layer", "LayerNorm or RMSNorm.", choices=("layer", "rms"))
     norm_epsilon: float = option(1e-5, "Added to the variance in each norm.", low=0)
-    post_norm: bool = option(False, "Normalise after each block, not before it.")
-    embedding_norm: bool = option(False, "Normalise the embeddings.")
-    bias: bool = option(False, "Give the blocks' linear layers biases.")
-    activation: str = option("relu", "In the feed-forward blocks.", choices=ACTIVATIONS)
-    gated: bool = option(False, "Multiply the activation by a second linear layer.")
+    post_norm: bool = option(False, "Normalize after each block instead of before it.")
+    embedding_norm: bool = option(False, "Normalize the embeddings.")
+    bias: bool = option(False, "Add biases to the blocks' linear layers.")
+    activation: str = option("relu", "Activation of the feed-forward blocks.", choices=ACTIVATIONS)
+    gated: bool = option(False, "Use gated feed-forward blocks (GLU).")
     head_width: int | None = option(None, "Size of an attention head. Unset: width / heads.", low=1)
-    scale_attention: bool = option(True, "Divide attention scores by the root of the head width.")
-    scale_embedding: bool = option(True, "Multiply embeddings by the root of the width.")
-    scale_output: bool = option(False, "Divide the last hidden states by the root of the width.")
-    shared_embeddings: bool = option(True, "With a joint vocabulary, both sides use one table.")
-    tied_output: bool = option(True, "Use the target's embeddings as the output layer.")
-    output_bias: bool = option(False, "Give the output layer a bias.")
-    fits_fp16: bool = option(True, "false, for weights whose activations overflow fp16, puts fp32 in its place.")
+    scale_attention: bool = option(True, "Divide attention scores by sqrt(head_width).")
+    scale_embedding: bool = option(True, "Multiply the embeddings by sqrt(width).")
+    scale_output: bool = option(False, "Divide the final hidden states by sqrt(width).")
+    shared_embeddings: bool = option(True, "With a joint vocabulary, share the embeddings of both sides.")
+    tied_output: bool = option(True, "Tie the output layer to the target embeddings.")
+    output_bias: bool = option(False, "Add a bias to the output layer.")
+    fits_fp16: bool = option(True, "Set to false if the activations overflow fp16. fp32 is then used instead.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -135,12 +139,17 @@ class UniversalConfig(_AttentionConfig):
 
     architecture: ClassVar[str] = "universal"
 
-    encoder_steps: int = option(3, "Times that the encoder's one layer runs.", low=1, below=_MOST_STEPS)
-    decoder_steps: int = option(3, "Times that the decoder's one layer runs.", low=1, below=_MOST_STEPS)
-    transition: str = option("dense", "The block that follows attention.", choices=("dense", "convolution"))
-    step_signal: str = option("learned", "What tells the layer its step.", choices=("learned", "sinusoid"))
-    act: bool = option(False, "Adaptive computation time: each position halts by itself, within twice the steps.")
-    ponder_cost: float = option(0.01, "With act, the loss for each step that a position takes.", low=0)
+    encoder_steps: int = option(3, "Times the encoder layer is applied.", low=1, below=_MOST_STEPS)
+    decoder_steps: int = option(3, "Times the decoder layer is applied.", low=1, below=_MOST_STEPS)
+    transition: str = option(
+        "dense",
+        "dense is a feed-forward block. convolution is two depthwise-separable convolutions of widths 3 and 5, causal "
+        "in the decoder.",
+        choices=("dense", "convolution"),
+    )
+    step_signal: str = option("learned", "Encoding of the step number.", choices=("learned", "sinusoid"))
+    act: bool = option(False, "Use adaptive computation time (ACT), with up to twice the steps.")
+    ponder_cost: float = option(0.01, "With act, the loss weight of each side's mean steps plus remainder.", low=0)
 
     def _fewest_weights(self) -> int:
         return self.width * (12 * self.width + 4 * self.feed_forward)
@@ -157,14 +166,14 @@ class LSTMConfig(BuiltInConfig):
 
     architecture: ClassVar[str] = "lstm"
 
-    encoder_layers: int = option(2, "Layers of the encoder.", low=1)
-    decoder_layers: int = option(2, "Layers of the decoder.", low=1)
+    encoder_layers: int = option(2, "Number of encoder layers.", low=1)
+    decoder_layers: int = option(2, "Number of decoder layers.", low=1)
     width: int = option(512, "Size of hidden states. Each direction of the encoder has half.", low=2)
     embedding_width: int = option(300, "Size of embeddings.", low=1)
     cell: str = option("lstm", "The recurrent unit.", choices=("lstm", "gru"))
-    input_feeding: bool = option(True, "Give each step the last one's attention. Without it, training is faster.")
-    tied_output: bool = option(True, "Use the embeddings as the output layer. false is slower, and learns more.")
-    dropout: float = option(0.2, "Between layers, and on the attention's output.", low=0, below=1)
+    input_feeding: bool = option(True, "Feed each step the previous attention output. false trains faster.")
+    tied_output: bool = option(True, "Tie the output layer to the embeddings. false is slower, and scores higher.")
+    dropout: float = option(0.2, "Dropout between layers and on the attention output.", low=0, below=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -38,44 +38,72 @@ def read_recipe(name: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
 class LoopConfig:
     """The keys under `train`."""
 
-    max_steps: int | None = option(None, "Budget in updates. With no budget given: 100,000, or 30 epochs.", low=1)
-    max_epochs: float | None = option(None, "Budget in passes over the data.", low=1e-6)
+    max_steps: int | None = option(None, "Budget in updates. With no budget set: 100,000, or 30 epochs.", low=1)
+    max_epochs: float | None = option(None, "Budget in epochs.", low=1e-6)
     max_minutes: float | None = option(None, "Budget in minutes, summed over restarts.", low=1e-6)
-    label_smoothing: float = option(0.1, "Probability spread evenly over the vocabulary.", low=0, below=1)
-    edit_weight: float = option(1.0, "How much a target token counts in the loss if the source lacks it.", low=0)
+    label_smoothing: float = option(0.1, "Probability mass spread uniformly over the vocabulary.", low=0, below=1)
+    edit_weight: float = option(
+        1.0, "Loss weight of target tokens that the source lacks. Higher gives more edits.", low=0
+    )
     average_decay: float = option(
-        0.0, "Validate and save a moving average of the weights, with a decay such as 0.999. 0 is off.", low=0, below=1
+        0.0, "Decay of an EMA of the weights to validate and save, such as 0.999. 0 is off.", low=0, below=1
     )
     micro_batch_tokens: int | None = option(
-        None, "Tokens computed at a time; changes speed and memory only. Unset: 4,096, or by a GPU's memory.", low=1
+        None,
+        "Tokens per forward pass, with gradient accumulation. It affects only speed and memory. Unset: 4,096 on a "
+        "CPU; on a GPU 16,384, or more if they fit in a fifth of the free memory and recompute is off.",
+        low=1,
     )
-    recompute: bool = option(False, "Compute each layer again in the backward pass: less memory, more time.")
-    skip_padding: bool | None = option(None, "Run attention models on real tokens alone. Unset: true.")
-    compile: bool | None = option(None, "Run each layer through torch.compile. Unset: in a long run on a GPU.")
-    cuda_graphs: bool | None = option(None, "Replay the passes and the optimizer as CUDA graphs. Unset: on a GPU.")
-    profile: bool = option(False, "Write a trace of a few steps to out/trace.json, for Perfetto.")
+    recompute: bool = option(
+        False,
+        "Activation checkpointing: save memory by running each layer again in the backward pass. It needs a "
+        "Transformer of either kind, or layers in an nn.ModuleList. Running statistics are updated twice.",
+    )
+    skip_padding: bool | None = option(
+        None,
+        "Train Transformers on variable-length batches, without padding. It does not apply to ACT, convolutions or an "
+        "encoder with positions=distance, nor on a GPU to copy heads or subclasses. Unset: true.",
+    )
+    compile: bool | None = option(
+        None,
+        "Run each layer through torch.compile, for the same models as recompute. On a CPU this is slower than the C++ "
+        "kernels. Unset: on a GPU with variable-length batches and no recompute, if the run would take an H100 over "
+        "three minutes.",
+    )
+    cuda_graphs: bool | None = option(
+        None,
+        "Capture the forward and backward passes and the optimizer step (except YellowFin's) as CUDA graphs. It needs "
+        "a built-in model, and not fp16. Unset: on a GPU, unless recompute is on.",
+    )
+    profile: bool = option(
+        False,
+        "Write a trace of five steps of the first rank to out/trace.json, for Perfetto. It starts after 10 steps on a "
+        "CPU and 200 on a GPU, or near the end of a shorter run. With CUDA graphs, forward covers both passes.",
+    )
     log_every: int = option(50, "Steps between log events.", low=1)
-    valid_every: int | None = option(None, "Steps between validations. Unset: an epoch, within 200 to 5,000.", low=1)
-    valid_metric: str = option("bleu", "What picks the best weights.", choices=("bleu", "loss", *CORRECTION_METRICS))
-    valid_beam: int = option(1, "Beam width for the validation scores.", low=1, below=BEAM_BOUND)
+    valid_every: int | None = option(None, "Steps between validations. Unset: one epoch, but 200 to 5,000.", low=1)
+    valid_metric: str = option(
+        "bleu",
+        "Metric that selects the best weights. gleu and m2 use all annotators of an M2 file.",
+        choices=("bleu", "loss", *CORRECTION_METRICS),
+    )
+    valid_beam: int = option(1, "Beam size in validation.", low=1, below=BEAM_BOUND)
     valid_tokenize: str | None = option(None, TOKENIZE_DOC)
-    valid_samples: int = option(3, "How many translations each validation shows.", low=0)
-    patience: int = option(10, "Stop after this many validations without a better score. 0 never stops.", low=0)
+    valid_samples: int = option(3, "Number of sample translations that each validation shows.", low=0)
+    patience: int = option(10, "Stop early after this many validations without a new best. 0 is off.", low=0)
     save_every: int | None = option(None, "Steps between checkpoints. Unset: every ten minutes.", low=1)
-    keep_checkpoints: int = option(2, "How many of the latest checkpoints stay on disk, besides the best.", low=1)
-    tensorboard: bool = option(False, "Also write the events to out/tensorboard. Needs nmt[tensorboard].")
+    keep_checkpoints: int = option(2, "Number of recent checkpoints to keep, besides the best.", low=1)
+    tensorboard: bool = option(False, "Also log to out/tensorboard. Needs nmt[tensorboard].")
 
 
 @dataclass(kw_only=True)
 class VectorsConfig:
     """The keys under `vectors`."""
 
-    src: str | None = path_option(
-        None, "A word2vec or GloVe file, of words or pieces, to start the source's embeddings."
-    )
-    tgt: str | None = path_option(None, "One for the target's. If both sides share a table, either file fills it.")
-    freeze: bool = option(False, "Never change the rows that came from a file.")
-    rescale: bool = option(True, "Centre the vectors, and bring them to the size of the model's own first ones.")
+    src: str | None = path_option(None, "A UTF-8 word2vec or GloVe file to initialize the source embeddings.")
+    tgt: str | None = path_option(None, "The same for the target. In shared embeddings, src takes precedence.")
+    freeze: bool = option(False, "Freeze the rows that came from a file. The others still train.")
+    rescale: bool = option(True, "Center the vectors, and scale them to the model's initial embeddings.")
 
     def files(self) -> dict[str, str]:
         return {side: str(path) for side, path in (("source", self.src), ("target", self.tgt)) if path}
@@ -85,16 +113,14 @@ class VectorsConfig:
 class TrainConfig:
     """The argument of `nmt.fit`. `model` and `optim` are each a config or a name, and `model` may be a class."""
 
-    out: str | None = path_option(None, "The folder for the model, its checkpoints and metrics. Required.")
-    init: str | None = path_option(
-        None, "A model folder or hub name. Its architecture, tokenizers and weights start this run."
-    )
-    allow_code: bool = option(False, "Let init, if it holds a custom model, name a Python class to import.")
-    allow_changed_code: bool = option(False, "Resume a run though its custom model's code has changed.")
+    out: str | None = path_option(None, "Folder for the model, its checkpoints and its logs. Required.")
+    init: str | None = path_option(None, "A model folder or hub name to fine-tune.")
+    allow_code: bool = option(False, "Let init import the custom model class it names. Not needed if you name it too.")
+    allow_changed_code: bool = option(False, "Resume even though the custom model's code has changed.")
     source_lang: str | None = option(
-        None, "The sources' language, such as en or de. The model remembers it, for splitting lines into sentences."
+        None, "Source language, such as de. The model stores it for sentence splitting. Unset: that of init."
     )
-    seed: int = option(1, "Seeds the weights, dropout and the order of the data.", low=0, below=2**63)
+    seed: int = option(1, "Seed for the weights, dropout and data order.", low=0, below=2**63)
     devices: Any = devices_option()
     precision: str = precision_option()
     data: DataConfig = field(default_factory=DataConfig)

@@ -19,12 +19,12 @@ Groups = list[dict[str, Any]]
 
 
 def _schedule_option(default: str) -> Any:
-    doc = "After warm-up; linear reaches 0 as the budget ends."
+    doc = "Learning rate schedule after warm-up. linear reaches 0 at the end of the budget."
     return option(default, doc, choices=("linear", "inverse_sqrt", "constant"))
 
 
 def _clip_option(default: float) -> Any:
-    return option(default, "Largest norm of the gradient. 0 turns this clipping off.", low=0)
+    return option(default, "Clip the gradient to this norm. 0 is off.", low=0)
 
 
 @dataclass(kw_only=True)
@@ -38,8 +38,10 @@ class OptimizerConfig(ABC):
         None, "Peak learning rate. Unset: by the model and its width, and lower with init.", low=0
     )
     schedule: str = _schedule_option("linear")
-    warmup_steps: int | None = option(None, "Unset: a fifth of the budget, at most 4,000.", low=0)
-    weight_decay: float = option(0.0, "On matrices only. Decoupled in Adam, as in AdamW; else an L2 penalty.", low=0)
+    warmup_steps: int | None = option(None, "Warm-up steps. Unset: a fifth of the budget, at most 4,000.", low=0)
+    weight_decay: float = option(
+        0.0, "Weight decay on matrices. Decoupled in Adam and Muon, else an L2 penalty.", low=0
+    )
     clip_norm: float = _clip_option(1.0)
 
     def groups(self, model: "Model", dtype: "torch.dtype") -> Groups:
@@ -70,8 +72,8 @@ class AdamConfig(OptimizerConfig):
     name: ClassVar[str] = "adam"
     buffers: ClassVar[int] = 2
 
-    beta1: float = option(0.9, "Decay of the mean gradient.", low=0, below=1)
-    beta2: float = option(0.98, "Decay of the mean squared gradient.", low=0, below=1)
+    beta1: float = option(0.9, "Decay of Adam's first moment.", low=0, below=1)
+    beta2: float = option(0.98, "Decay of Adam's second moment.", low=0, below=1)
     eps: float = option(1e-8, "Added to Adam's denominator.", low=0)
 
     def build(self, groups: Groups) -> "Optimizer":
@@ -97,7 +99,7 @@ class MuonConfig(AdamConfig):
     rounds_alike: ClassVar[bool] = False
     sharded_on: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
 
-    momentum: float = option(0.95, "Decay of the mean gradient of Muon's matrices.", low=0, below=1)
+    momentum: float = option(0.95, "Momentum of the matrices that Muon updates.", low=0, below=1)
 
     def groups(self, model: "Model", dtype: "torch.dtype") -> Groups:
         import torch
@@ -149,11 +151,9 @@ class SGDConfig(OptimizerConfig):
     name: ClassVar[str] = "sgd"
     buffers: ClassVar[int] = 1
 
-    lr: float | None = option(
-        None, "Peak learning rate, for the mean loss of a token. Unset: 1, or 0.1 with init.", low=0
-    )
-    momentum: float = option(0.9, "Decay of the velocity.", low=0, below=1)
-    nesterov: bool = option(False, "Use Nesterov's update.")
+    lr: float | None = option(None, "Peak learning rate. Unset: 1, or 0.1 with init.", low=0)
+    momentum: float = option(0.9, "Momentum of SGD.", low=0, below=1)
+    nesterov: bool = option(False, "Use Nesterov momentum.")
 
     def __post_init__(self) -> None:
         if self.nesterov and not self.momentum:
@@ -185,14 +185,14 @@ class YellowFinConfig(OptimizerConfig):
     buffers: ClassVar[int] = 2
     sharded_on: ClassVar[tuple[str, ...]] = ()  # its tuner needs statistics of all the weights
 
-    lr: float | None = option(None, "A factor on the rate that YellowFin tunes. Unset: 1, or 0.1 with init.", low=0)
+    lr: float | None = option(None, "Multiplier on the tuned learning rate. Unset: 1, or 0.1 with init.", low=0)
     schedule: str = _schedule_option("constant")
-    warmup_steps: int | None = option(0, "On top of YellowFin's own slow start, which takes ten windows.", low=0)
+    warmup_steps: int | None = option(0, "Warm-up steps, on top of YellowFin's own ten windows.", low=0)
     clip_norm: float = _clip_option(0.0)
-    beta: float = option(0.999, "Decay of the gradient's statistics.", low=0, below=1)
-    window: int = option(20, "Steps over which the range of curvature is taken.", low=1)
-    nesterov: bool = option(False, "Use Nesterov's update.")
-    adaptive_clip: bool = option(True, "Clip the gradient to the largest of recent norms.")
+    beta: float = option(0.999, "Decay of the running gradient statistics.", low=0, below=1)
+    window: int = option(20, "Steps over which the curvature range is estimated.", low=1)
+    nesterov: bool = option(False, "Use Nesterov momentum, which the tuner's analysis does not cover.")
+    adaptive_clip: bool = option(True, "Clip the gradient to the largest recent norm.")
 
     def build(self, groups: Groups) -> "Optimizer":
         from nmt.train.optim.yellowfin import YellowFin
