@@ -5,22 +5,23 @@ import subprocess
 import sys
 from contextlib import nullcontext
 
-import bench_quality
-import bench_train
-import bench_tricks
-import fetch_multi30k
 import gpu_check
-import measure
 import numpy as np
 import pytest
-import quality_eole
-import quality_variants
 import torch
-from demo_data import number
 from helpers import CPU, MODELS, build, random_ids, token_pairs
-from peers import Speed, write_pieces
-from quality_nmt import Trained
 from torch.testing import assert_close
+
+import tools.bench.measure as measure
+import tools.bench.quality.equal_time as quality_eole
+import tools.bench.quality.presets as bench_quality
+import tools.bench.quality.variants as quality_variants
+import tools.bench.system.ablation as bench_tricks
+import tools.bench.train.transformer as bench_train
+import tools.fetch_multi30k as fetch_multi30k
+from tools.bench.peers.training import Speed, write_pieces
+from tools.bench.quality.multi30k import Trained
+from tools.demo_data import number
 
 
 @pytest.mark.parametrize(

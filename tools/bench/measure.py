@@ -20,7 +20,7 @@ NMT_TRAIN, NMT_TRANSLATE, NMT_EMBED = (
     Path(sys.executable).with_name(f"nmt-{name}") for name in ("train", "translate", "embed")
 )
 MULTI30K = Path(os.environ.get("NMT_DATA", "data")).absolute() / "multi30k"
-OWN_PEAK = Path(__file__).absolute().with_name("own_peak.py")
+OWN_PEAK = Path(__file__).absolute().with_name("peak_rss.py")
 
 
 class Finished(NamedTuple):

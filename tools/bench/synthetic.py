@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from itertools import accumulate
 
-from demo_data import Pair
+from tools.demo_data import Pair
 
 
 def invented_pairs(draw: random.Random, words: int) -> Iterator[Pair]:

@@ -19,16 +19,16 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-import decode_systems
 import sacrebleu
 import torch
-from ceiling import needed_operations, operations_per_second
-from chart import draw_bars
-from decode_systems import PREFIX, Job
-from measure import processor, take_turns
 
+import tools.bench.peers.decoding as decode_systems
 from nmt.formats.resolve import find_model
 from nmt.ops.cpu.native import kernels
+from tools.bench.decode.chart import draw_bars
+from tools.bench.decode.roofline import needed_operations, operations_per_second
+from tools.bench.measure import processor, take_turns
+from tools.bench.peers.decoding import PREFIX, Job
 
 NTREX = Path(os.environ.get("NMT_DATA", "data")) / "ntrex"
 BATCH_SIZES, GPU_WORKERS, CALLERS = (8, 16, 32, 64, 128), (1, 2, 4), 32

@@ -8,10 +8,10 @@ from functools import partial
 from itertools import product
 
 import sacrebleu
-from measure import MULTI30K, print_table, processor, take_turns
 
 import nmt
 from nmt.io.lines import read_aligned
+from tools.bench.measure import MULTI30K, print_table, processor, take_turns
 
 _TERMS = 200
 _WORD = re.compile(r"[^\W\d_]{3,}")

@@ -14,15 +14,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import sacrebleu
-from bench_decode import CASES, Run, at_its_best, run_job
-from ctranslate2_model import write_ctranslate2_model
-from decode_systems import Job
-from demo_data import Pair
-from invented_corpus import as_long_as_news, invented_pairs
-from measure import NMT_TRAIN, hardware, overrides, print_table, run, take_turns
 
 from nmt.io.lines import read_lines
 from nmt.parallel.devices import choose_devices
+from tools.bench.decode.cpu import CASES, Run, at_its_best, run_job
+from tools.bench.measure import NMT_TRAIN, hardware, overrides, print_table, run, take_turns
+from tools.bench.peers.ctranslate2_model import write_ctranslate2_model
+from tools.bench.peers.decoding import Job
+from tools.bench.synthetic import as_long_as_news, invented_pairs
+from tools.demo_data import Pair
 
 TRAINING_PAIRS, LINES_ONE_BY_ONE, HELD_OUT_SHARE = 300_000, 100, 0.02
 TARGETS = {"beam": 3.0, "greedy": 2.0, "single beam": 3.0}  # times CTranslate2's speed

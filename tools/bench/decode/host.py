@@ -15,8 +15,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from bench_decode import NTREX
-from measure import processor, take_turns
 from torch import Tensor, nn
 
 from nmt.decode import translate_file
@@ -36,6 +34,8 @@ from nmt.models.prepacking import cpu_backend, use_backend
 from nmt.models.state import Memory
 from nmt.ops.cached_attention import ActiveSlots
 from nmt.ops.search import Allowed
+from tools.bench.decode.cpu import NTREX
+from tools.bench.measure import processor, take_turns
 
 
 class GivenTokens(SoftmaxHead):

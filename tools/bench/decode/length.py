@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 import torch
-from measure import hardware, take_turns
 
 import nmt
 from nmt.decode.config import SearchConfig
@@ -19,6 +18,7 @@ from nmt.decode.workers import ready_to_decode, start_engines
 from nmt.models.config import load_preset
 from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.parallel.devices import choose_devices, choose_dtype
+from tools.bench.measure import hardware, take_turns
 
 VOCABULARY = nmt.Vocabulary(8000, pad=0, bos=2, eos=3)
 SOURCE_LENGTH, LENGTHS = 20, (20, 200)

@@ -8,11 +8,10 @@ import time
 from functools import partial
 from typing import Any
 
-from measure import MULTI30K, hardware, take_turns
-
 import nmt
 from nmt.io.lines import read_lines
 from nmt.parallel.devices import choose_devices
+from tools.bench.measure import MULTI30K, hardware, take_turns
 
 SEARCHES: dict[str, dict[str, Any]] = {"greedy": {"beam": 1}, "draft": {"draft": "source"}}
 BATCHES = {"one at a time": 1, "batches of 32": 32, "default batches": None}

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 import yaml
-from measure import run
 
 from nmt.parallel.devices import choose_dtype
+from tools.bench.measure import run
 
 PRECISIONS: dict[str, dict[str, Any]] = {
     "bf16 amp": {"compute_dtype": "bf16", "use_amp": True},

@@ -11,11 +11,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
-from measure import NMT_TRAIN, events, overrides, run
 from sentencepiece import SentencePieceProcessor
 
 from nmt.data.tokenizers.training import train_tokenizers
 from nmt.io.lines import read_aligned
+from tools.bench.measure import NMT_TRAIN, events, overrides, run
 
 
 class Speed(NamedTuple):

@@ -6,11 +6,11 @@ import re
 from collections import defaultdict
 from itertools import count
 
-from measure import MULTI30K
 from sacrebleu import corpus_bleu
 
 import nmt
 from nmt.text.protected import stand_in
+from tools.bench.measure import MULTI30K
 
 # These rules know nothing of the alignment that places stand-ins in training.
 _NOUN = re.compile(r"(?:(?<=\b[Aa] )|(?<=\bthe ))[a-z]+(?= (?:in|on|with|is|and|of|at)\b|[.,])")

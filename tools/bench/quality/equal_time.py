@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import yaml
-from eole_setup import PRECISIONS, precisions, training_command
-from measure import MULTI30K, run
-from peers import read_lines, write_corpus, write_cut
-from quality_nmt import BEAM, bleu
 from sentencepiece import SentencePieceProcessor
+
+from tools.bench.measure import MULTI30K, run
+from tools.bench.peers.eole_setup import PRECISIONS, precisions, training_command
+from tools.bench.peers.training import read_lines, write_corpus, write_cut
+from tools.bench.quality.multi30k import BEAM, bleu
 
 # The best on val of a few trials of 500,000 target tokens each, with these sizes, which are transformer_small's.
 SIZES = {"encoder_layers": 3, "width": 256, "feed_forward": 1024, "heads": 4}

@@ -10,11 +10,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from measure import print_table
 from sacrebleu import corpus_bleu
 
 import nmt
 from nmt.data.corpus import read_pairs
+from tools.bench.measure import print_table
 
 _TEST_PAIRS = 1000
 

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from measure import MULTI30K, NMT_TRAIN, NMT_TRANSLATE, events, overrides, run
-from peers import read_lines
-
 from nmt.metrics.scores import Scorer
+from tools.bench.measure import MULTI30K, NMT_TRAIN, NMT_TRANSLATE, events, overrides, run
+from tools.bench.peers.training import read_lines
 
 VAL, TEST = "val", "test_2016_flickr"
 BEAM = 4

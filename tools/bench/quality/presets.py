@@ -7,13 +7,14 @@ import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import quality_recipe
-import quality_variants
-from measure import MULTI30K, print_table, processor
-from peers import read_lines
-from quality_eole import Eole
-from quality_nmt import TEST, VAL, score, train
 from sentencepiece import SentencePieceProcessor
+
+import tools.bench.quality.recipe as quality_recipe
+import tools.bench.quality.variants as quality_variants
+from tools.bench.measure import MULTI30K, print_table, processor
+from tools.bench.peers.training import read_lines
+from tools.bench.quality.equal_time import Eole
+from tools.bench.quality.multi30k import TEST, VAL, score, train
 
 _GATED = "model.gated=true model.activation=swish model.feed_forward=704"  # as many weights as without the gate
 _DEEP = "model.encoder_layers=6 model.decoder_layers=1"

@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from measure import processor
 from torch.nn import functional as F
 
 import nmt
@@ -20,6 +19,7 @@ from nmt.data.batch import TokenPairs
 from nmt.data.store import Sentences
 from nmt.formats.model_folder import load_spec, read_weights
 from nmt.formats.resolve import find_model
+from tools.bench.measure import processor
 
 transformers: Any = import_module("transformers")  # out of mypy's sight, which would read all of it
 

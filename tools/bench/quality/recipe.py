@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-from measure import MULTI30K, NMT_TRAIN, events, overrides, print_table, run
-from quality_nmt import TEST, VAL
-
 import nmt
 from nmt.io.lines import read_lines
 from nmt.metrics.scores import Scorer
+from tools.bench.measure import MULTI30K, NMT_TRAIN, events, overrides, print_table, run
+from tools.bench.quality.multi30k import TEST, VAL
 
 BEAM = 5  # the paper's
 PENALTIES = (0.6, 1.0, 1.4)

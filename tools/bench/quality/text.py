@@ -12,10 +12,10 @@ from functools import partial
 from importlib import import_module
 
 import sacrebleu
-from measure import print_table, processor, take_turns
 
 import nmt
 from nmt.io.lines import read_aligned
+from tools.bench.measure import print_table, processor, take_turns
 
 _LINES_JOINED, _STRINGS = 4, 200
 _PLACEHOLDER = re.compile(r"%(?:\(\w+\)|\d\$)?[-#0]?[\d.*]*[lz]*[a-zA-Z]|\$?\{[\w!:.]*\}")  # apart from nmt's own

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from quality_nmt import VAL, score, train
+from tools.bench.quality.multi30k import VAL, score, train
 
 HEADER = ["variant", "steps", "target tokens/s", "validation loss", "val, beam 4"]
 

@@ -9,9 +9,9 @@ import statistics
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from measure import MULTI30K, NMT_EMBED, overrides, print_table, processor, run
-from peers import read_lines
-from quality_nmt import TEST, VAL, score, train
+from tools.bench.measure import MULTI30K, NMT_EMBED, overrides, print_table, processor, run
+from tools.bench.peers.training import read_lines
+from tools.bench.quality.multi30k import TEST, VAL, score, train
 
 PAIRS = 5000
 

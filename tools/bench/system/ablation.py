@@ -13,7 +13,6 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from measure import MULTI30K, clock, hardware, take_turns
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -29,6 +28,7 @@ from nmt.ops.loss import softmax_loss_reference
 from nmt.ops.recurrent import cell
 from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
 from nmt.train.updater import Updater
+from tools.bench.measure import MULTI30K, clock, hardware, take_turns
 
 Switch = Callable[[], AbstractContextManager[object]]
 

@@ -13,12 +13,12 @@ from tempfile import TemporaryDirectory, mkdtemp
 from unittest.mock import patch
 
 import torch
-from measure import MULTI30K, NMT_TRAIN, NMT_TRANSLATE, hardware, run, take_turns
 
 import nmt
 from nmt.io.lines import read_lines
 from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.parallel.devices import choose_devices
+from tools.bench.measure import MULTI30K, NMT_TRAIN, NMT_TRANSLATE, hardware, run, take_turns
 
 WARM_UP_STEPS = 10
 

@@ -7,8 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from bench_length import VOCABULARY, engine_for, random_segments, seconds_for
-from measure import clock, hardware
 
 import nmt
 from nmt.data.batch import TokenPairs
@@ -21,6 +19,8 @@ from nmt.parallel.ranks import Ranks
 from nmt.train.loader import Feed
 from nmt.train.perf.fast_path import speed_up, wants_graphs
 from nmt.train.updater import Updater
+from tools.bench.decode.length import VOCABULARY, engine_for, random_segments, seconds_for
+from tools.bench.measure import clock, hardware
 
 OUTPUT_LENGTH, TURNS = 25, 3
 _STEPS_TO_CAPTURE = 200  # by then, a GPU has a graph for nearly every shape of batch

@@ -6,9 +6,8 @@ from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from measure import MULTI30K, NMT_TRAIN, NMT_TRANSLATE, processor, run
-
 from nmt.io.lines import read_lines
+from tools.bench.measure import MULTI30K, NMT_TRAIN, NMT_TRANSLATE, processor, run
 
 
 def repeat(path: Path, lines: int, copy: Path) -> Path:

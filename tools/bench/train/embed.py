@@ -20,9 +20,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from gensim.models import KeyedVectors, Word2Vec
-from measure import MULTI30K, NMT_EMBED, print_table, processor, run
 
 from nmt.io.lines import read_lines
+from tools.bench.measure import MULTI30K, NMT_EMBED, print_table, processor, run
 
 DIM, EPOCHS = 100, 5  # skip-gram's other defaults are gensim's too
 ENGLISH, QUESTIONS = MULTI30K.with_name("english"), MULTI30K.with_name("word-eval")

@@ -10,13 +10,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from measure import print_table, processor
 
 import nmt
 from nmt.data.prepared import open_prepared
 from nmt.parallel.ranks import Ranks
 from nmt.train.loader import Batching, Feed, supply
 from nmt.train.perf.cuda_graphs import Shape
+from tools.bench.measure import print_table, processor
 
 ALONE = Ranks(torch.device("cpu"))
 

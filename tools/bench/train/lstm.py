@@ -10,11 +10,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import yaml
-from measure import MULTI30K, hardware, take_turns
-from peers import nmt_speed, peer_speed, write_pieces
 
 from nmt import LSTMConfig
 from nmt.parallel.devices import choose_devices
+from tools.bench.measure import MULTI30K, hardware, take_turns
+from tools.bench.peers.training import nmt_speed, peer_speed, write_pieces
 
 REPORTS = 3
 

@@ -6,12 +6,12 @@ import time
 from pathlib import Path
 
 import torch
-from measure import processor
 
 import nmt
 from nmt.data.prepare import prepare
 from nmt.parallel.ranks import Ranks
 from nmt.train.loader import supply
+from tools.bench.measure import processor
 
 
 def main() -> None:

@@ -13,14 +13,13 @@ from itertools import islice, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from eole_setup import ON_A_GPU, PRECISIONS, installed_eole, precisions, training_command
-from invented_corpus import as_long_as_news, invented_pairs
-from measure import MULTI30K, hardware, print_table, take_turns
-from peers import Speed, nmt_speed, peer_speed, write_pieces
-
 from nmt.errors import UserError
 from nmt.models.config import load_preset
 from nmt.parallel.devices import choose_devices
+from tools.bench.measure import MULTI30K, hardware, print_table, take_turns
+from tools.bench.peers.eole_setup import ON_A_GPU, PRECISIONS, installed_eole, precisions, training_command
+from tools.bench.peers.training import Speed, nmt_speed, peer_speed, write_pieces
+from tools.bench.synthetic import as_long_as_news, invented_pairs
 
 INVENTED_PAIRS = 200_000
 REPORTS = 3  # each system's first is left out as warm-up
