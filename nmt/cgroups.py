@@ -1,6 +1,6 @@
 """The limits that Linux's control groups (cgroups) put on this process, as in a container or a SLURM job.
 
-The system's own counts are the whole machine's. Each group from the process's own up to the root may set a limit.
+The OS reports the whole machine's cores and memory. Each group from the process's own up to the root may set a limit.
 """
 
 import math
@@ -19,13 +19,13 @@ _MEMORY_FILES = (  # the limit, the use, and how memory.stat marks the figures t
 
 
 def usable_cores() -> int:
-    """Those that the process may run on, or as many as its quota keeps busy."""
+    """The number of cores in the process's affinity mask, capped by its CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return int(min(cores, cpu_quota()))
 
 
 def cpu_quota() -> float:
-    """In whole cores, or infinite."""
+    """The quota in whole cores, or infinity."""
     counts = [math.inf]
     for group in _groups("cpu"):
         for names in _CPU_FILES:
@@ -36,7 +36,7 @@ def cpu_quota() -> float:
 
 
 def memory_left() -> Iterator[int]:
-    """The bytes under each limit. Cached files count as used, but the kernel drops them before it kills."""
+    """Yield the free bytes under each limit. The page cache counts as free, since the kernel can drop it."""
     for group in _groups("memory"):
         for limit, use, mark in _MEMORY_FILES:
             with suppress(OSError, ValueError):
@@ -46,7 +46,7 @@ def memory_left() -> Iterator[int]:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """Some may not exist: a container may be told the host's path, and see its own group at the root."""
+    """Yield the process's group and its parents. In a container, the host's part of the path may not exist."""
     with suppress(OSError):
         for line in os.fsdecode(MEMBERSHIP.read_bytes()).splitlines():
             _, controllers, path = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""Mistakes that the user can mend, and errors that cross from one process to another."""
+"""Errors that the user can fix, and helpers for error messages."""
 
 import difflib
 import pickle
@@ -7,40 +7,40 @@ from collections.abc import Iterable, Mapping
 
 
 class UserError(Exception):
-    """Bad input or settings. The message is one line that names the cause and the mend."""
+    """Bad input or settings. The message is one line that names the cause and the fix."""
 
 
 class DamagedFileError(UserError):
-    """A stored file is not as it was written. The message names it."""
+    """A stored file is corrupt. The message names it."""
 
 
-def portable(error: Exception) -> Exception:
+def picklable_error(error: Exception) -> Exception:
     """A copy that can be sent to another process, with the traceback as a note."""
     try:
         copy = pickle.loads(pickle.dumps(error))
-    except Exception:  # any class of exception may refuse, in any way
+    except Exception:  # any class of exception may fail to pickle, in any way
         copy = RuntimeError(f"{type(error).__name__}: {error}")
     copy.add_note("".join(traceback.format_exception(error)).rstrip())
     return copy
 
 
 def one_line(error: Exception) -> str:
-    """For a warning about something that has failed, and is done another way."""
+    """An error's type and first line, for a warning about a fallback."""
     line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {line}"
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
-    """The error for a misspelt name, which suggests the nearest right one."""
+    """The error for a misspelt name, which suggests the closest valid one."""
     known = list(known)
     nearest = _nearest(name.lower(), known)
     sections = dict.fromkeys(key.partition(".")[0] + ".*" * ("." in key) for key in known)
-    advice = f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(sections)}"
-    return UserError(f"unknown {kind} {name!r}; {advice}")
+    hint = f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(sections)}"
+    return UserError(f"unknown {kind} {name!r}; {hint}")
 
 
 def _nearest(name: str, known: list[str]) -> list[str]:
-    """The best first. Letters alone would take beam_size for batch_size."""
+    """The closest names, best first. Edit distance alone would map beam_size to batch_size, not beam."""
     misplaced = [key for key in known if "." in key and key.rpartition(".")[2] == name.rpartition(".")[2]]
     return (
         sorted(misplaced, key=lambda key: -difflib.SequenceMatcher(None, name, key).ratio())
@@ -51,7 +51,7 @@ def _nearest(name: str, known: list[str]) -> list[str]:
 
 
 def describe_changes(saved: Mapping[str, object], settings: Mapping[str, object]) -> str:
-    """Each saved key that now has another value. Empty if there is none."""
+    """Describe each option whose value differs from the saved one. The result is empty if none does."""
 
     def show(value: object) -> str:
         return "unset" if value is None else str(value)

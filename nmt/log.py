@@ -1,7 +1,4 @@
-"""Notes and progress for the user, on stderr.
-
-Standard streams that were closed when the program started, as by `2>&-`.
-"""
+"""The logger and the progress bar, which write to stderr."""
 
 import io
 import logging
@@ -17,7 +14,7 @@ _STREAMS = {"stdin": (0, os.O_WRONLY, "r"), "stdout": (1, os.O_RDONLY, "w"), "st
 
 
 def reopen_closed(*names: str) -> None:
-    """On the null device. Else the next file to be opened gets the descriptor, and libraries write into it."""
+    """Reopen closed standard streams (as after `2>&-`) on the null device, so that no file takes their descriptors."""
     for name in names:
         descriptor, flags, _ = _STREAMS[name]
         try:
@@ -48,21 +45,21 @@ log = logging.getLogger("nmt")
 log.addHandler(_AboveProgressBar())
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
-OF_THIS_RANK = {"is_of_this_rank": True}  # a warning's `extra`, where the first rank may have no cause to give it
+ANY_RANK = {"any_rank": True}  # a warning's `extra`, if rank 0 may not log the same one
 
 
-def progress_bar(is_shown: bool) -> tqdm:
-    """For a share from 0 to 1, and a line of status. It is disabled unless stderr is a terminal."""
-    layout, is_shown = "{percentage:3.0f}%|{bar}| {desc}", is_shown and sys.stderr.isatty()
-    return tqdm(total=1, bar_format=layout, dynamic_ncols=True, miniters=0, disable=not is_shown)
+def progress_bar(enabled: bool) -> tqdm:
+    """A bar from 0 to 1, with a status line. It is disabled unless stderr is a terminal."""
+    layout, enabled = "{percentage:3.0f}%|{bar}| {desc}", enabled and sys.stderr.isatty()
+    return tqdm(total=1, bar_format=layout, dynamic_ncols=True, miniters=0, disable=not enabled)
 
 
 @contextmanager
-def silenced() -> Iterator[None]:
-    """For ranks that would only repeat the first one's notes. Errors still pass, and so does `OF_THIS_RANK`."""
+def errors_only() -> Iterator[None]:
+    """Drop all records but errors and those marked `ANY_RANK`, so that other ranks do not repeat rank 0's log."""
 
     def passes(record: logging.LogRecord) -> bool:
-        return record.levelno >= logging.ERROR or OF_THIS_RANK.keys() <= vars(record).keys()
+        return record.levelno >= logging.ERROR or ANY_RANK.keys() <= vars(record).keys()
 
     log.addFilter(passes)
     try:

@@ -1,4 +1,4 @@
-"""Fields of config dataclasses, each with its default, its documentation and its valid values."""
+"""Declare and validate options: the fields of config dataclasses, each with a default, help text and valid values."""
 
 import math
 import os
@@ -11,7 +11,7 @@ from typing import Any, get_args, get_origin
 from nmt.errors import UserError, unknown
 
 Paths = Any  # one path, or a list of them
-_KINDS = {int: "of type int", float: "of type float", bool: "True or False", str: "a string of text"}
+_TYPE_NAMES = {int: "of type int", float: "of type float", bool: "True or False", str: "a string of text"}
 
 
 def option(
@@ -59,24 +59,23 @@ def takes_list(spec: Field[Any]) -> bool:
     return get_origin(base_type(spec)) is list or (spec.type is Paths and "is_path" in spec.metadata)
 
 
-def holds_text(spec: Field[Any]) -> bool:
+def takes_text(spec: Field[Any]) -> bool:
     return base_type(spec) in (str, list[str]) or "is_path" in spec.metadata
 
 
 def check_options(config: Any, prefix: str = "", *, types_only: bool = False) -> None:
-    """Each value must have its field's type, and lie in its range or among its choices.
-
-    numpy's scalars are replaced by Python's.
-    """
+    """Check each value's type, range and choices, and replace numpy's scalars by Python's."""
     if not is_dataclass(config) or isinstance(config, type):
-        raise UserError(f"give a config, such as nmt.TrainConfig(...) or nmt.EmbedConfig(...), not {_shown(config)}")
+        raise UserError(
+            f"give a config, such as nmt.TrainConfig(...) or nmt.EmbedConfig(...), not {_short_repr(config)}"
+        )
     for spec in fields(config):
         if (value := getattr(config, spec.name)) is spec.default:
             continue
         key = prefix + spec.name
         if spec.metadata.get("is_named"):
             if not (isinstance(value, dict) and all(isinstance(name, str) for name in value)):
-                raise UserError(f"{key} must be a dict of configs by name, not {_shown(value)}")
+                raise UserError(f"{key} must be a dict of configs by name, not {_short_repr(value)}")
             for name, one in value.items():
                 _check_section(f"{key}.{name}", one, get_args(spec.type)[1])
         elif "doc" in spec.metadata:
@@ -87,44 +86,44 @@ def check_options(config: Any, prefix: str = "", *, types_only: bool = False) ->
             _check_section(key, value, spec.type if is_dataclass(spec.type) else object)
 
 
-def _check_section(key: str, value: Any, kind: Any) -> None:
-    if not isinstance(value, kind):
-        raise UserError(f"{key} must be an nmt.{kind.__name__}, not {_shown(value)}")
+def _check_section(key: str, value: Any, cls: Any) -> None:
+    if not isinstance(value, cls):
+        raise UserError(f"{key} must be an nmt.{cls.__name__}, not {_short_repr(value)}")
     check_options(value, f"{key}.")
 
 
 def _check_value(key: str, spec: Field[Any], value: Any, types_only: bool) -> None:
     if value is None and type(None) in get_args(spec.type):
         return
-    kind, items, is_path = base_type(spec), [value], "is_path" in spec.metadata
+    cls, items, is_path = base_type(spec), [value], "is_path" in spec.metadata
     low, below, choices = (spec.metadata.get(name) for name in ("low", "below", "choices"))
     if takes_list(spec):
         if isinstance(value, list | tuple) and (value or spec.type is not Paths):
             items = list(value)
         elif not (is_path or choices):
-            raise UserError(f"{key} must be a list, not {_shown(value)}")
-        kind = next(iter(get_args(kind)), str)
+            raise UserError(f"{key} must be a list, not {_short_repr(value)}")
+        cls = next(iter(get_args(cls)), str)
     for item in items:
         if is_path and not isinstance(item, str | os.PathLike):
-            wanted = "one path, or a list of them" if takes_list(spec) else "a path"
-            raise UserError(f"bad value for {key}: give {wanted}, not {_shown(item)}")
-        if not (is_path or _is_of(item, kind)):
-            raise UserError(f"{key} must be {_KINDS[kind]}, not {_shown(item)}")
+            expected = "one path, or a list of them" if takes_list(spec) else "a path"
+            raise UserError(f"bad value for {key}: give {expected}, not {_short_repr(item)}")
+        if not (is_path or _has_type(item, cls)):
+            raise UserError(f"{key} must be {_TYPE_NAMES[cls]}, not {_short_repr(item)}")
         if choices and not types_only and item not in choices:
             raise unknown(key, item, choices)
         if low is not None and not types_only and not low <= item < below:
             upper = f" and below {below}" if below != math.inf else ""
-            raise UserError(f"{key} must be at least {low}{upper}, not {_shown(item)}")
+            raise UserError(f"{key} must be at least {low}{upper}, not {_short_repr(item)}")
 
 
-def _is_of(value: Any, kind: Any) -> bool:
+def _has_type(value: Any, cls: Any) -> bool:
     """numpy's scalars count as Python's."""
-    if kind is bool:
+    if cls is bool:
         return isinstance(value, Hashable) and value in (True, False)
-    if kind in (int, float):
-        return isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
-    return kind is not str or isinstance(value, str)
+    if cls in (int, float):
+        return isinstance(value, Integral if cls is int else Real) and not isinstance(value, bool)
+    return cls is not str or isinstance(value, str)
 
 
-def _shown(value: Any) -> str:
+def _short_repr(value: Any) -> str:
     return " ".join(reprlib.repr(value).split()) if not isinstance(value, Real) else str(value)

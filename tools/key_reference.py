@@ -1,4 +1,4 @@
-"""Write docs/keys.md, the reference of every command's keys, from the dataclasses, presets and recipes."""
+"""Write docs/keys.md, the reference of every command's options, from the dataclasses, presets and recipes."""
 
 import tomllib
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,17 +8,17 @@ from pkgutil import resolve_name
 from typing import Any
 
 from nmt.cli.command import FLAGS, Command
-from nmt.cli.schema import Key, as_typed
+from nmt.cli.schema import Option, format_value
 from nmt.models.config import load_preset, preset_names
 from nmt.train.config import read_recipe, recipe_names
 
 _ROOT = Path(__file__).parents[1]
 PAGE = _ROOT / "docs" / "keys.md"
-_INTRODUCTION = f"""<!-- `make docs` writes this page. To change a key's text, edit its dataclass. -->
-# Keys
+_INTRODUCTION = f"""<!-- `make docs` writes this page. To change an option's help, edit its dataclass. -->
+# Options
 
-Every command takes `KEY=VALUE` arguments, and its `--help` lists the same keys as this page. A key with no default
-is unset, and `null` unsets it again. A list is written `[a,b]`. The flags serve
+Every command takes `KEY=VALUE` arguments, and its `--help` lists the same options as this page. An option with no
+default is unset, and `null` unsets it again. A list is written `[a,b]`. The flags serve
 [config files and sweeps](configs.md).
 
 ```text
@@ -38,7 +38,7 @@ def reference() -> str:
 
 def _chapter(command: Command) -> Iterator[str]:
     yield f"## {command.name}\n\n{command.summary}"
-    by_choice = command.keys()
+    by_choice = command.options()
     for prefixes, keys in _alike(_by_prefix(by_choice.pop(""))):
         if len(prefixes) > 1:  # as for the corpora
             yield f"### {_listed(f'{prefix}.*' for prefix in prefixes)}"
@@ -52,13 +52,13 @@ def _chapter(command: Command) -> Iterator[str]:
         yield "### Presets\n\nEach is an architecture's defaults, with these changes."
         yield _table(["`model=`", "changes"], ([f"`{name}`", _preset_changes(name)] for name in preset_names()))
     if "recipe" in command.groups:
-        yield "### Recipes\n\nEach sets these keys, unless you give them."
+        yield "### Recipes\n\nEach sets these options, unless you give them."
         yield _table(["`recipe=`", "sets"], ([f"`{name}`", _recipe_settings(name)] for name in recipe_names()))
 
 
-def _by_prefix(keys: Iterable[Key]) -> dict[str, list[Key]]:
+def _by_prefix(keys: Iterable[Option]) -> dict[str, list[Option]]:
     """Each under what comes before its name's last dot, and with the rest of its name."""
-    sections: dict[str, list[Key]] = {}
+    sections: dict[str, list[Option]] = {}
     for key in (member for one in keys for member in one.members or [one]):
         prefix, _, name = key.name.rpartition(".")
         sections.setdefault(prefix, []).append(replace(key, name=name))
@@ -66,15 +66,15 @@ def _by_prefix(keys: Iterable[Key]) -> dict[str, list[Key]]:
     return {prefix: sections[prefix] for prefix in order}
 
 
-def _alike(sections: dict[str, list[Key]]) -> list[tuple[list[str], Sequence[Key]]]:
+def _alike(sections: dict[str, list[Option]]) -> list[tuple[list[str], Sequence[Option]]]:
     """The names of the sections that have the same keys, and those keys."""
-    names: dict[tuple[Key, ...], list[str]] = {}
+    names: dict[tuple[Option, ...], list[str]] = {}
     for name, keys in sections.items():
         names.setdefault(tuple(keys), []).append(name)
     return [(alike, keys) for keys, alike in names.items()]
 
 
-def _group(name: str, by_choice: dict[str, list[Key]]) -> Iterator[str]:
+def _group(name: str, by_choice: dict[str, list[Option]]) -> Iterator[str]:
     first, *others = by_choice.values()
     shared = [key for key in first if all(key in keys for keys in others)]
     yield f"### `{name}.*`"
@@ -96,15 +96,15 @@ def _recipe_settings(name: str) -> str:
 
 
 def _settings(values: dict[str, Any], prefix: str = "") -> str:
-    return " ".join(f"`{prefix}{key}={as_typed(value)}`" for key, value in values.items())
+    return " ".join(f"`{prefix}{key}={format_value(value)}`" for key, value in values.items())
 
 
-def _key_table(keys: Iterable[Key]) -> str:
+def _key_table(keys: Iterable[Option]) -> str:
     rows = (
         [f"`{key.name}`", key.default and f"`{key.default}`", _listed(key.choices) or key.values, _escaped(key.doc)]
         for key in keys
     )
-    return _table(["key", "default", "takes", "meaning"], rows)
+    return _table(["option", "default", "takes", "meaning"], rows)
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:

@@ -1,4 +1,4 @@
-"""What the commands share: flags, help, and how a run ends."""
+"""What all commands share: flags, --help, error reporting and exit statuses."""
 
 import argparse
 import atexit
@@ -11,19 +11,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
-from nmt.cli.schema import Key, Schema
-from nmt.cli.sweep import Job, keep_apart
+from nmt.cli.schema import Option, Schema
+from nmt.cli.sweep import Job, separate_outputs
 from nmt.errors import UserError
 from nmt.log import reopen_closed
 
 if TYPE_CHECKING:
-    from nmt.cli.compose import Plan
+    from nmt.cli.compose import JobPlan
 
 FLAGS = """Flags:
   -h, --help                  Show this help.
   --cfg job                   Print the config and stop.
   -m, --multirun              Run each combination of values such as seed=1,2,3.
-  --config-name NAME          Read keys from NAME.yaml,
+  --config-name NAME          Read options from NAME.yaml,
   --config-dir DIR            which is in this folder (default: the current one)."""
 
 
@@ -33,9 +33,9 @@ class Command(Schema):
     summary: str
     example: str
     run: Callable[[Job], None]
-    outputs: tuple[str, ...] = ()  # the keys of what it writes, which no two jobs may share
-    set_apart: Callable[[Job], None] | None = None  # moves outputs that would be shared; without it, they are refused
-    summarise: Callable[[list[Job]], None] | None = None  # the jobs of a sweep that have finished
+    outputs: tuple[str, ...] = ()  # the options that name outputs, which no two jobs may share
+    relocate: Callable[[Job], None] | None = None  # moves a job's colliding output; if None, a collision is an error
+    summarize: Callable[[list[Job]], None] | None = None  # called with a sweep's completed jobs
 
     def main(self) -> None:
         reopen_closed("stdin", "stdout", "stderr")
@@ -46,7 +46,7 @@ class Command(Schema):
             sys.stdout.flush()
         except KeyboardInterrupt:
             sys.exit(128 + signal.SIGINT)
-        except BrokenPipeError:  # the reader has all that it wants, as with `| head`
+        except BrokenPipeError:  # the reader has quit, as `| head` does
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except (UserError, OSError) as error:
             print(f"{self.name}: error: {' '.join(str(error).splitlines())}", file=sys.stderr)
@@ -54,8 +54,8 @@ class Command(Schema):
 
     def help(self) -> str:
         lines = [f"Usage: {self.name} KEY=VALUE ...\n\n{self.summary}\n\nExample:\n  {self.example}"]
-        for choice, keys in self.keys().items():
-            lines += [f"\nWith {choice}:" if choice else "\nKeys, with their defaults:", *map(_help_row, keys)]
+        for choice, options in self.options().items():
+            lines += [f"\nWith {choice}:" if choice else "\nOptions, with their defaults:", *map(_help_row, options)]
         return "\n".join([*lines, "", FLAGS])
 
     def _execute(self, arguments: list[str]) -> None:
@@ -70,28 +70,28 @@ class Command(Schema):
         if flags.cfg:
             sys.stdout.buffer.write("---\n".join(to_yaml(job.config) for job in plan.jobs).encode())  # in any locale
         else:
-            launch(plan, self.run, self.summarise)
+            launch(plan, self.run, self.summarize)
 
-    def plan(self, arguments: list[str]) -> "Plan":
+    def plan(self, arguments: list[str]) -> "JobPlan":
         from nmt.cli.compose import plan_jobs
         from nmt.cli.config_loader import make_loader
 
         flags = _parse_flags(arguments)
         loader = make_loader(self, self.name, flags.config_dir, flags.config_name)
         plan = plan_jobs(self, loader, flags.config_name, flags.overrides, flags.multirun)
-        keep_apart(plan.jobs, self.outputs, self.set_apart)
+        separate_outputs(plan.jobs, self.outputs, self.relocate)
         return plan
 
 
-def _help_row(key: Key) -> str:
-    setting = key.name if key.members else f"{key.name}={key.default}"
-    choices = f" One of {', '.join(key.choices)}." if key.choices else ""
-    return textwrap.fill(key.doc + choices, 110, initial_indent=f"  {setting:<30} ", subsequent_indent=" " * 33)
+def _help_row(option: Option) -> str:
+    setting = option.name if option.members else f"{option.name}={option.default}"
+    choices = f" One of {', '.join(option.choices)}." if option.choices else ""
+    return textwrap.fill(option.doc + choices, 110, initial_indent=f"  {setting:<30} ", subsequent_indent=" " * 33)
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}; settings are given as KEY=VALUE, and --help lists them")
+        raise UserError(f"{message}; options are given as KEY=VALUE, and --help lists them")
 
 
 def _parse_flags(arguments: list[str]) -> argparse.Namespace:

@@ -1,6 +1,6 @@
-"""The config of every job. All are composed before any runs, so that a sweep's mistakes show at once.
+"""Compose each job's config with Hydra, and convert it to the command's dataclass.
 
-From the values that Hydra has composed to a command's config dataclass.
+All jobs are composed before any runs, so that a mistake in a sweep is reported at once.
 """
 
 import os
@@ -19,105 +19,17 @@ from hydra.types import RunMode
 from omegaconf import BooleanNode, DictConfig, FloatNode, IntegerNode, OmegaConf, ValidationError
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from nmt.cli.config_loader import BASE, origins
+from nmt.cli.config_loader import BASE, config_sources
 from nmt.cli.overrides import to_override
-from nmt.cli.schema import Schema, as_typed, is_under
+from nmt.cli.schema import Schema, format_value, is_under
 from nmt.cli.sweep import Job, job_names
 from nmt.errors import UserError, unknown
 from nmt.log import log
 from nmt.models.custom import TARGET_KEY
-from nmt.options import Paths, base_type, check_options, holds_text, takes_list
+from nmt.options import Paths, base_type, check_options, takes_list, takes_text
 from nmt.train.config import read_recipe, recipe_names
 
 _NODES: dict[type, Any] = {int: IntegerNode, float: FloatNode, bool: BooleanNode}
-
-
-def build_config(schema: Schema, values: dict[str, Any], used: Collection[str], given: Collection[str]) -> Any:
-    """`used` and `given` are what `origins` finds."""
-    values = {name: value for name, value in values.items() if value != {}}  # which ~optim leaves
-    for name, group in schema.groups.items():
-        if not (group.schemas and name in values):
-            continue
-        kinds = [kind for choice, kind in group.schemas.items() if f"{name}/{choice}" in used]
-        if group.custom and TARGET_KEY in values[name]:
-            if kinds and name in given:
-                raise UserError(f"{name}.{TARGET_KEY} takes the place of a preset; leave out {name}=")
-            own = {key.split(".")[1] for key in given if key.startswith(f"{name}.")}
-            _warn_of_recipe(name, own, used)
-            values[name] = group.custom(**{key: value for key, value in values[name].items() if key in own})
-        elif kinds:
-            values[name] = _build(kinds[-1], values[name], f"{name}.", schema)
-        else:
-            raise UserError(f"the file of this {name} must begin with a preset, as in `defaults: [{group.default}]`")
-    check_options(config := _build(schema.schema, values, "", schema))
-    return config
-
-
-def refuse_key(key: str, schema: Schema, nearby: Collection[str] = ()) -> UserError:
-    name, _, setting = key.partition(".")
-    always, *by_choice = ([one.name for one in keys] for keys in schema.keys().values())
-    in_groups = [one for keys in by_choice for one in keys]
-    if name in schema.groups and setting.strip("_") == TARGET_KEY.strip("_"):
-        return UserError(f"a class of your own is named by model.{TARGET_KEY}=module.Class, with no model=")
-    if key in in_groups:
-        return UserError(f"{key} belongs to another {name} than the one chosen; --help lists the keys of each")
-    return unknown("key", key, dict.fromkeys([*nearby, *always, *in_groups]))
-
-
-def _warn_of_recipe(name: str, own: Collection[str], used: Collection[str]) -> None:
-    for recipe in (one for one in recipe_names() if f"recipe/{one}" in used):
-        settings = read_recipe(recipe)[1].get(name, {})
-        if idle := [f"{name}.{key}={as_typed(value)}" for key, value in settings.items() if key not in own]:
-            log.warning(
-                f"These keys of recipe={recipe} do not apply to a class of your own: {' '.join(idle)}. "
-                "Give those that it takes yourself."
-            )
-
-
-def _build(kind: Any, values: Any, prefix: str, schema: Schema) -> Any:
-    specs = {spec.name: spec for spec in fields(kind)}
-    keys = [prefix + name for name in specs]
-    if not isinstance(values, dict):
-        raise UserError(f"{prefix[:-1]} takes no value itself; choose from {', '.join(keys)}")
-    for name in (str(name) for name in values if name not in specs):
-        if "." in name:
-            nested = name.replace(".", ": {") + ": ..." + "}" * name.count(".")
-            raise UserError(f"{prefix}{name} has a dot, but Hydra's files nest their keys; write `{nested}`")
-        raise refuse_key(prefix + name, schema, keys if prefix else ())
-    return kind(**{name: _value(specs[name], value, prefix + name, schema) for name, value in values.items()})
-
-
-def _value(spec: Field[Any], value: Any, key: str, schema: Schema) -> Any:
-    if is_dataclass(spec.type):
-        return _build(spec.type, value, f"{key}.", schema)
-    if spec.metadata.get("is_named"):
-        if not (isinstance(value, dict) and all(isinstance(one, dict) for one in value.values())):
-            raise UserError(f"write {key}'s keys as {key}.NAME.KEY, where NAME is a word of your choice")
-        return {str(name): _build(get_args(spec.type)[1], one, f"{key}.{name}.", schema) for name, one in value.items()}
-    if takes_list(spec) and isinstance(value, list):
-        return [_item(spec, one, key) for one in value]
-    item = _item(spec, value, key)
-    return [item] if takes_list(spec) and spec.type is not Paths and value is not None else item
-
-
-def _item(spec: Field[Any], value: Any, key: str) -> Any:
-    """What cannot be converted is left for check_options to refuse."""
-    if not isinstance(value, str | int | float):
-        return value
-    if spec.metadata.get("choices"):
-        return str(value).lower()
-    if "is_path" in spec.metadata and str(value).startswith("~/"):  # a shell expands it only after a plain key
-        return str(Path(str(value)).expanduser())
-    if holds_text(spec):
-        return str(value)
-    if base_type(spec) is int and isinstance(value, float) and value.is_integer():  # 1e5
-        return int(value)
-    try:
-        return _NODES[base_type(spec)]().validate_and_convert(value) if base_type(spec) in _NODES else value
-    except ValidationError:
-        raise UserError(f"bad value for {key}: {value!r} is not of type {base_type(spec).__name__}") from None
-
-
 _UNSUPPORTED = {
     "hydra.help": "--help reads no config file",
     "hydra.searchpath": "all config files must be under --config-dir",
@@ -126,14 +38,16 @@ _UNSUPPORTED = {
 
 
 @dataclass
-class Plan:
+class JobPlan:
     loader: ConfigLoader
     master: DictConfig  # with the hydra node, and without the swept values
     sweep: list[list[str]]  # each job's overrides; empty for a plain run
     jobs: list[Job]
 
 
-def plan_jobs(schema: Schema, loader: ConfigLoader, config_name: str | None, typed: list[str], multirun: bool) -> Plan:
+def plan_jobs(
+    schema: Schema, loader: ConfigLoader, config_name: str | None, typed: list[str], multirun: bool
+) -> JobPlan:
     try:
         overrides = [to_override(argument, schema, multirun) for argument in typed]
         master = loader.load_configuration(config_name or BASE, overrides, RunMode.MULTIRUN)
@@ -142,21 +56,21 @@ def plan_jobs(schema: Schema, loader: ConfigLoader, config_name: str | None, typ
         if master.hydra.mode == RunMode.MULTIRUN:
             return plan_jobs(schema, loader, config_name, typed, multirun=True)
         if swept := [one for one in OverridesParser.create().parse_overrides(overrides) if one.is_sweep_override()]:
-            advice = "give one, a list as [a,b], or add --multirun to run each"
-            raise UserError(f"{swept[0].input_line} has several values; {advice}")
-        return Plan(loader, master, [], [_job(schema, loader, master, RunMode.RUN)])
+            hint = "give one, a list as [a,b], or add --multirun to run each"
+            raise UserError(f"{swept[0].input_line} has several values; {hint}")
+        return JobPlan(loader, master, [], [_job(schema, loader, master, RunMode.RUN)])
     except (HydraException, OmegaConfBaseException, ValueError) as error:
-        raise _explain(error, schema) from None
+        raise _to_user_error(error, schema) from None
 
 
-def _plan_sweep(schema: Schema, loader: ConfigLoader, master: DictConfig) -> Plan:
-    """Hydra's sweeper would leave a multirun.yaml in the current folder, and start before all jobs are known."""
-    sweeper = _plain(master.hydra.sweeper)
+def _plan_sweep(schema: Schema, loader: ConfigLoader, master: DictConfig) -> JobPlan:
+    """Expand a sweep. Hydra's sweeper would write multirun.yaml, and start before all jobs are known."""
+    sweeper = _to_container(master.hydra.sweeper)
     if not sweeper["_target_"].endswith(".BasicSweeper"):
         raise UserError("hydra/sweeper must be basic, since the jobs are planned before any runs; list the values")
     params = [to_override(f"{key}={values}", schema, True) for key, values in (sweeper["params"] or {}).items()]
     choices: dict[str, list[str]] = {}
-    for one in OverridesParser.create(loader).parse_overrides(params + _plain(master.hydra.overrides.task)):
+    for one in OverridesParser.create(loader).parse_overrides(params + _to_container(master.hydra.overrides.task)):
         key = one.get_key_element()
         values = dict.fromkeys(one.sweep_string_iterator()) if one.is_sweep_override() else None
         choices[key] = [str(one.input_line)] if values is None else [f"{key}={value}" for value in values]
@@ -166,30 +80,30 @@ def _plan_sweep(schema: Schema, loader: ConfigLoader, master: DictConfig) -> Pla
     for number, (name, overrides) in enumerate(zip(job_names(sweep), sweep, strict=True)):
         config = loader.load_sweep_config(master, overrides)
         jobs.append(_job(schema, loader, config, RunMode.MULTIRUN, name, number))
-        OmegaConf.copy_cache(config, master)  # so that all jobs have one ${now:...}
-    return Plan(loader, master, sweep, jobs)
+        OmegaConf.copy_cache(config, master)  # so that ${now:...} is the same in all jobs
+    return JobPlan(loader, master, sweep, jobs)
 
 
 def _job(
     schema: Schema, loader: ConfigLoader, config: DictConfig, mode: RunMode, name: str = "", number: int = 0
 ) -> Job:
-    used, given = origins(loader, config)
+    config_names, user_keys = config_sources(loader, config)
     for section, reason in _UNSUPPORTED.items():
-        if any(is_under(key, section) for key in given):
+        if any(is_under(key, section) for key in user_keys):
             raise UserError(f"{section} is not supported, since {reason}; leave it out")
     hydra = _at_run_time(config, mode, number)
-    # A key of the user's own is a variable if something refers to it, and else a mistake.
+    # An unknown top-level key is allowed only if an interpolation refers to it.
     variables = set(re.findall(r"\$\{\s*([\w-]+)\s*[.}\[]", str(config))) - vars(schema.schema()).keys()
-    values = {str(key): _plain(config[key], resolve=True) for key in config if key not in (*variables, "hydra")}
-    if schema.option("out") and not values.get("out") and hydra.runtime.output_dir != hydra.runtime.cwd:
+    values = {str(key): _to_container(config[key], resolve=True) for key in config if key not in (*variables, "hydra")}
+    if schema.find_field("out") and not values.get("out") and hydra.runtime.output_dir != hydra.runtime.cwd:
         values["out"] = hydra.runtime.output_dir
     try:
-        built = build_config(schema, values, used, given)
+        built = _build_config(schema, values, config_names, user_keys)
     except UserError as error:
         words = re.findall(r"[\w.-]+", str(error))[:4]  # a message names its key early
-        file = next((file for word in words for key, file in given.items() if is_under(key, word)), "")
+        file = next((file for word in words for key, file in user_keys.items() if is_under(key, word)), "")
         raise UserError(f"{file}: {error}" if file else str(error)) from None
-    return Job(name, built, set(given), Path(hydra.runtime.output_dir if hydra.job.chdir else hydra.runtime.cwd))
+    return Job(name, built, set(user_keys), Path(hydra.runtime.output_dir if hydra.job.chdir else hydra.runtime.cwd))
 
 
 def _at_run_time(config: DictConfig, mode: RunMode, number: int) -> DictConfig:
@@ -204,18 +118,18 @@ def _at_run_time(config: DictConfig, mode: RunMode, number: int) -> DictConfig:
     return hydra
 
 
-def _plain(value: Any, resolve: bool = False) -> Any:
+def _to_container(value: Any, resolve: bool = False) -> Any:
     is_node = OmegaConf.is_config(value)
     return OmegaConf.to_container(value, resolve=resolve, throw_on_missing=resolve) if is_node else value
 
 
-def _explain(error: BaseException, schema: Schema) -> UserError:
+def _to_user_error(error: BaseException, schema: Schema) -> UserError:
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
         if group.startswith("model/"):
             return UserError("model= names a preset; to fine-tune a model folder or a hub's model, give it as init=")
         if "." in name and group == "model":
-            return refuse_key("model._target_", schema)
+            return unknown_option("model._target_", schema)
         return unknown(group, name, [option for option in error.options if not option.startswith("_")])
     while cause := error.__cause__ or (None if isinstance(error, OmegaConfBaseException) else error.__context__):
         error = cause
@@ -223,5 +137,95 @@ def _explain(error: BaseException, schema: Schema) -> UserError:
         return UserError(" ".join(str(error).partition("Config search path")[0].split()))
     key = str(error.full_key)
     if isinstance(error, ConfigKeyError | ConfigAttributeError):
-        return UserError(f"Hydra has no key {key}") if key.startswith("hydra.") else refuse_key(key, schema)
+        return UserError(f"Hydra has no option {key}") if key.startswith("hydra.") else unknown_option(key, schema)
     return UserError(f"bad value for {key}: {str(error).splitlines()[0]}")
+
+
+def _build_config(
+    schema: Schema, values: dict[str, Any], config_names: Collection[str], user_keys: Collection[str]
+) -> Any:
+    """Convert composed values to the schema's dataclass. The last two arguments come from `config_sources`."""
+    values = {name: value for name, value in values.items() if value != {}}  # ~optim leaves an empty section
+    for name, group in schema.groups.items():
+        if not (group.schemas and name in values):
+            continue
+        classes = [cls for choice, cls in group.schemas.items() if f"{name}/{choice}" in config_names]
+        if group.custom and TARGET_KEY in values[name]:
+            if classes and name in user_keys:
+                raise UserError(f"{name}.{TARGET_KEY} takes the place of a preset; leave out {name}=")
+            class_keys = {key.split(".")[1] for key in user_keys if key.startswith(f"{name}.")}
+            _warn_ignored_recipe_options(name, class_keys, config_names)
+            values[name] = group.custom(**{key: value for key, value in values[name].items() if key in class_keys})
+        elif classes:
+            values[name] = _build(classes[-1], values[name], f"{name}.", schema)
+        else:
+            raise UserError(f"the file of this {name} must begin with a preset, as in `defaults: [{group.default}]`")
+    check_options(config := _build(schema.schema, values, "", schema))
+    return config
+
+
+def unknown_option(key: str, schema: Schema, nearby: Collection[str] = ()) -> UserError:
+    name, _, setting = key.partition(".")
+    always, *by_choice = ([one.name for one in keys] for keys in schema.options().values())
+    in_groups = [one for keys in by_choice for one in keys]
+    if name in schema.groups and setting.strip("_") == TARGET_KEY.strip("_"):
+        return UserError(f"a class of your own is named by model.{TARGET_KEY}=module.Class, with no model=")
+    if key in in_groups:
+        return UserError(f"{key} belongs to another {name} than the one chosen; --help lists the options of each")
+    return unknown("option", key, dict.fromkeys([*nearby, *always, *in_groups]))
+
+
+def _warn_ignored_recipe_options(name: str, class_keys: Collection[str], config_names: Collection[str]) -> None:
+    for recipe in (one for one in recipe_names() if f"recipe/{one}" in config_names):
+        settings = read_recipe(recipe)[1].get(name, {})
+        if ignored := [
+            f"{name}.{key}={format_value(value)}" for key, value in settings.items() if key not in class_keys
+        ]:
+            log.warning(
+                f"These options of recipe={recipe} do not apply to a class of your own: {' '.join(ignored)}. "
+                "Set any that it takes yourself."
+            )
+
+
+def _build(cls: Any, values: Any, prefix: str, schema: Schema) -> Any:
+    specs = {spec.name: spec for spec in fields(cls)}
+    keys = [prefix + name for name in specs]
+    if not isinstance(values, dict):
+        raise UserError(f"{prefix[:-1]} takes no value itself; choose from {', '.join(keys)}")
+    for name in (str(name) for name in values if name not in specs):
+        if "." in name:
+            nested = name.replace(".", ": {") + ": ..." + "}" * name.count(".")
+            raise UserError(f"{prefix}{name} has a dot, but Hydra's files nest their keys; write `{nested}`")
+        raise unknown_option(prefix + name, schema, keys if prefix else ())
+    return cls(**{name: _value(specs[name], value, prefix + name, schema) for name, value in values.items()})
+
+
+def _value(spec: Field[Any], value: Any, key: str, schema: Schema) -> Any:
+    if is_dataclass(spec.type):
+        return _build(spec.type, value, f"{key}.", schema)
+    if spec.metadata.get("is_named"):
+        if not (isinstance(value, dict) and all(isinstance(one, dict) for one in value.values())):
+            raise UserError(f"write {key}'s options as {key}.NAME.KEY, where NAME is a word of your choice")
+        return {str(name): _build(get_args(spec.type)[1], one, f"{key}.{name}.", schema) for name, one in value.items()}
+    if takes_list(spec) and isinstance(value, list):
+        return [_item(spec, one, key) for one in value]
+    item = _item(spec, value, key)
+    return [item] if takes_list(spec) and spec.type is not Paths and value is not None else item
+
+
+def _item(spec: Field[Any], value: Any, key: str) -> Any:
+    """Convert a scalar to the type of its field. `check_options` rejects what cannot be converted."""
+    if not isinstance(value, str | int | float):
+        return value
+    if spec.metadata.get("choices"):
+        return str(value).lower()
+    if "is_path" in spec.metadata and str(value).startswith("~/"):  # a shell expands it only after a plain key
+        return str(Path(str(value)).expanduser())
+    if takes_text(spec):
+        return str(value)
+    if base_type(spec) is int and isinstance(value, float) and value.is_integer():  # 1e5
+        return int(value)
+    try:
+        return _NODES[base_type(spec)]().validate_and_convert(value) if base_type(spec) in _NODES else value
+    except ValidationError:
+        raise UserError(f"bad value for {key}: {value!r} is not of type {base_type(spec).__name__}") from None

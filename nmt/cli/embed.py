@@ -21,13 +21,13 @@ def _use_subfolder(job: Job) -> None:
 
 main = Command(
     name="nmt-embed",
-    summary="Learn word vectors from plain text, or question them. The same command again resumes an unfinished run.",
+    summary="Train, query or evaluate word vectors. The same command again resumes an unfinished run.",
     example="nmt-embed input=news.en output=vectors.txt method=skipgram dim=256\n"
     '  nmt-embed vectors=vectors.txt "neighbours=[dog,London]"',
     schema=EmbedJob,
     run=_run,
     outputs=("output",),
-    set_apart=_use_subfolder,
+    relocate=_use_subfolder,
 ).main
 
 if __name__ == "__main__":  # for torchrun -m nmt.cli.embed

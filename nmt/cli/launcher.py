@@ -1,4 +1,4 @@
-"""Hydra runs the planned jobs, with its launcher, callbacks and folders."""
+"""Run the composed jobs through Hydra's launcher, with its callbacks and output folders."""
 
 import io
 import sys
@@ -14,14 +14,14 @@ from hydra.errors import HydraException
 from hydra.types import HydraContext
 from omegaconf.errors import OmegaConfBaseException
 
-from nmt.cli.compose import Plan
+from nmt.cli.compose import JobPlan
 from nmt.cli.sweep import Job
 from nmt.errors import UserError, one_line
 from nmt.log import log
 from nmt.train.run.config_yaml import to_yaml
 
 
-def launch(plan: Plan, run: Callable[[Job], None], summarise: Callable[[list[Job]], None] | None) -> None:
+def launch(plan: JobPlan, run: Callable[[Job], None], summarize: Callable[[list[Job]], None] | None) -> None:
     """A job that fails does not stop the others. The first error is raised at the end."""
     jobs = plan.jobs
 
@@ -30,7 +30,7 @@ def launch(plan: Plan, run: Callable[[Job], None], summarise: Callable[[list[Job
         job = jobs[hydra.job.num]
         if job.name:
             print(f"Job {job.name}", file=sys.stderr)
-        if hydra.output_subdir:  # Hydra's own copy says neither which model nor which optimizer its keys are for
+        if hydra.output_subdir:  # Hydra's own copy says neither which model nor which optimizer was chosen
             Path(hydra.runtime.output_dir, hydra.output_subdir, "config.yaml").write_bytes(to_yaml(job.config).encode())
         try:
             run(job)
@@ -42,15 +42,15 @@ def launch(plan: Plan, run: Callable[[Job], None], summarise: Callable[[list[Job
     try:
         results = _launch(plan, task)
     except (HydraException, OmegaConfBaseException, ValueError) as error:  # a job's own errors are in the results
-        raise UserError(f"cannot apply the hydra.* keys: {' '.join(str(error).split())}") from None
-    if summarise and len(jobs) > 1:
-        summarise([job for job, result in zip(jobs, results, strict=True) if result.status == JobStatus.COMPLETED])
+        raise UserError(f"cannot apply the hydra.* options: {' '.join(str(error).split())}") from None
+    if summarize and len(jobs) > 1:
+        summarize([job for job, result in zip(jobs, results, strict=True) if result.status == JobStatus.COMPLETED])
     with redirect_stderr(io.StringIO()):  # reading a failed job's value prints a line, and raises its error
         for result in results:
             _ = result.return_value
 
 
-def _launch(plan: Plan, task: Callable[[object], None]) -> Sequence[JobReturn]:
+def _launch(plan: JobPlan, task: Callable[[object], None]) -> Sequence[JobReturn]:
     config, name = plan.master, plan.master.hydra.job.config_name
     configure_log(config.hydra.hydra_logging, config.hydra.verbose)
     context = HydraContext(plan.loader, callbacks := Callbacks(config))

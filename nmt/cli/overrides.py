@@ -1,4 +1,4 @@
-"""From KEY=VALUE arguments to Hydra's overrides. Paths and text get the quotes that its grammar asks for."""
+"""Convert KEY=VALUE arguments to Hydra overrides, quoting paths and text as its grammar requires."""
 
 import os
 import re
@@ -11,11 +11,11 @@ from hydra.errors import HydraException
 
 from nmt.cli.schema import Schema
 from nmt.errors import UserError
-from nmt.options import holds_text, takes_list
+from nmt.options import takes_list, takes_text
 from nmt.train.run.config_yaml import escape
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-# What stands between commas. One in quotes or brackets, or after a backslash, separates nothing.
+# An item of a comma-separated list. A comma in quotes or brackets, or after a backslash, is no separator.
 _ITEM = re.compile(rf"\s*(?:{_QUOTED})\s*(?=,|$)|(?:\[[^]]*]|\{{[^}}]*}}|\\,|[^,])+", re.DOTALL)
 # Hydra reads these as they are written, so they need no quotes: a plain name, or an integer.
 _PLAIN = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z_/][\w./-]*|0|[1-9]\d{,15}", re.ASCII | re.IGNORECASE)
@@ -24,25 +24,28 @@ _PLAIN = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z_/][\w./-]*|0|[1-9]\d{,1
 def to_override(argument: str, schema: Schema, multirun: bool) -> str:
     prefixed, equals, value = argument.partition("=")
     key, is_deleted = prefixed.lstrip("+~"), prefixed.startswith("~")
-    spec, is_in_group = schema.option(key), key.partition(".")[0] in schema.groups
+    spec, is_in_group = schema.find_field(key), key.partition(".")[0] in schema.groups
     if is_deleted and not equals:
         return f"{key}=null" if _is_unset_by_default(key, schema) else argument  # Hydra cannot delete a None
     if not equals:
-        raise UserError(f"{argument!r} is not KEY=VALUE; quote a value that has spaces, and see --help for the keys")
+        raise UserError(f"{argument!r} is not KEY=VALUE; quote a value that has spaces, and see --help for the options")
     if spec:
         value = _option_value(value, spec, multirun)
     elif key == "recipe":
         value = value.lower()
-    elif key not in schema.groups and not _is_readable(f"key={value}"):  # it has no type to go by
+    elif key not in schema.groups and not _parses(f"key={value}"):  # its type is unknown
         value = _quoted(escape(value) if is_in_group else value)
     needs_no_plus = (spec or is_in_group) and not is_deleted
-    if not _is_readable(override := f"{key if needs_no_plus else prefixed}={value}"):
-        raise UserError(f"cannot read {argument}; --help lists the keys, and says what each takes")
+    if not _parses(override := f"{key if needs_no_plus else prefixed}={value}"):
+        raise UserError(f"cannot read {argument}; --help lists the options, and says what each takes")
     return override
 
 
 def _is_unset_by_default(key: str, schema: Schema) -> bool:
-    specs = [schema.option(key), *(one.spec for keys in schema.keys().values() for one in keys if one.name == key)]
+    specs = [
+        schema.find_field(key),
+        *(one.spec for keys in schema.options().values() for one in keys if one.name == key),
+    ]
     return any(spec and spec.default is None for spec in specs)
 
 
@@ -51,7 +54,7 @@ def _option_value(value: str, spec: Field[Any], multirun: bool) -> str:
     if spec.metadata["choices"]:
         is_list = takes_list(spec) and "," in value and not multirun  # metric=bleu,chrf
         return f"[{value.strip('[]')}]" if is_list else value
-    if not (holds_text(spec) or takes_list(spec)) or (value == "null" and spec.default is None):
+    if not (takes_text(spec) or takes_list(spec)) or (value == "null" and spec.default is None):
         return value
     if is_path and os.path.lexists(value):
         return _quoted(escape(value))
@@ -82,7 +85,7 @@ def _quoted(text: str, always: bool = False) -> str:
     return text if _PLAIN.fullmatch(text) and not always else QuotedString(text, quote).with_quotes()
 
 
-def _is_readable(override: str) -> bool:
+def _parses(override: str) -> bool:
     try:
         return bool(OverridesParser.create().parse_overrides([override]))
     except HydraException:

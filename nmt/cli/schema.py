@@ -1,4 +1,4 @@
-"""A command's keys, for --help, the manual's reference and the readers of arguments and files."""
+"""A command's options, as --help, docs/keys.md and the config loader need them."""
 
 import math
 from collections.abc import Callable
@@ -12,24 +12,24 @@ _TYPE_NAMES = {int: "integer", float: "number", bool: "true or false", str: "tex
 
 
 @dataclass(frozen=True)
-class Key:
+class Option:
     name: str
-    default: str  # as it would be typed; empty if the key is unset
+    default: str  # as it would be typed; empty if it is unset
     doc: str
     choices: tuple[str, ...] = ()
     values: str = ""  # the type and the range
-    members: tuple["Key", ...] = ()  # of data.mix.NAME.*, which stands for them
+    members: tuple["Option", ...] = ()  # the options behind a wildcard, such as data.mix.NAME.*
     spec: Field[Any] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
 class Group:
-    """A key whose value picks a whole config, as `model=transformer_base` does."""
+    """A Hydra config group: an option that picks a whole config, as `model=transformer_base` does."""
 
     default: str | None
     doc: str
-    schemas: dict[str, type] = field(default_factory=dict)  # by name; those that only presets build on start with _
-    custom: Callable[..., Any] | None = None  # makes the config from free keys, where one of them is _target_
+    schemas: dict[str, type] = field(default_factory=dict)  # by name; a base schema of presets starts with _
+    custom: Callable[..., Any] | None = None  # builds the config when _target_ is given
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,18 +37,18 @@ class Schema:
     schema: type
     groups: dict[str, Group] = field(default_factory=dict)
 
-    def keys(self) -> dict[str, list[Key]]:
-        """Every key, by the choice that brings it, such as model=lstm*. Those that are always there come under ""."""
-        always = [Key(name, as_typed(group.default), group.doc) for name, group in self.groups.items()]
-        always += [key for key in keys_of(self.schema()) if key.name.partition(".")[0] not in self.groups]
+    def options(self) -> dict[str, list[Option]]:
+        """The options by the group choice that adds them, such as model=lstm*. The common ones are under ""."""
+        always = [Option(name, format_value(group.default), group.doc) for name, group in self.groups.items()]
+        always += [key for key in options_of(self.schema()) if key.name.partition(".")[0] not in self.groups]
         return {"": always} | {
-            f"{name}={choice[1:] + '*' if choice.startswith('_') else choice}": keys_of(schema(), f"{name}.")
+            f"{name}={choice[1:] + '*' if choice.startswith('_') else choice}": options_of(schema(), f"{name}.")
             for name, group in self.groups.items()
             for choice, schema in group.schemas.items()
         }
 
-    def option(self, key: str) -> Field[Any] | None:
-        """The field of a key that is there whatever the groups hold."""
+    def find_field(self, key: str) -> Field[Any] | None:
+        """The dataclass field of a dotted key, or None if it is unknown or belongs to a config group."""
         options, parts = _options(self.schema), key.split(".")
         names = [key, *(".".join([*parts[:at], "NAME", *parts[at + 1 :]]) for at in range(len(parts)))]
         return None if parts[0] in self.groups else next((options[name] for name in names if name in options), None)
@@ -56,35 +56,37 @@ class Schema:
 
 @cache
 def _options(schema: type) -> dict[str, Field[Any] | None]:
-    return {key.name: key.spec for one in keys_of(schema()) for key in one.members or [one]}
+    return {key.name: key.spec for one in options_of(schema()) for key in one.members or [one]}
 
 
-def keys_of(config: Any, prefix: str = "") -> list[Key]:
-    return [_key(*option) for option in walk_options(config, prefix)]
+def options_of(config: Any, prefix: str = "") -> list[Option]:
+    return [_describe(*option) for option in walk_options(config, prefix)]
 
 
 def is_under(key: str, section: str) -> bool:
     return f"{key}.".startswith(f"{section}.")
 
 
-def as_typed(value: Any) -> str:
+def format_value(value: Any) -> str:
     return "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _key(name: str, spec: Field[Any], default: Any) -> Key:
+def _describe(name: str, spec: Field[Any], default: Any) -> Option:
     if spec.metadata.get("is_named"):
-        members = keys_of(get_args(spec.type)[1](), f"{name}.NAME.")
-        return Key(f"{name}.NAME.*", "", spec.metadata["doc"], members=tuple(members))
-    return Key(name, as_typed(default), spec.metadata["doc"], tuple(spec.metadata["choices"]), _values(spec), spec=spec)
+        members = options_of(get_args(spec.type)[1](), f"{name}.NAME.")
+        return Option(f"{name}.NAME.*", "", spec.metadata["doc"], members=tuple(members))
+    return Option(
+        name, format_value(default), spec.metadata["doc"], tuple(spec.metadata["choices"]), _values(spec), spec=spec
+    )
 
 
 def _values(spec: Field[Any]) -> str:
-    kind, low, below = base_type(spec), spec.metadata.get("low"), spec.metadata.get("below", math.inf)
+    cls, low, below = base_type(spec), spec.metadata.get("low"), spec.metadata.get("below", math.inf)
     if spec.metadata.get("is_path"):
-        return "path" if kind is str else "path or list"
-    name = _TYPE_NAMES.get(get_origin(kind) or kind, "")
+        return "path" if cls is str else "path or list"
+    name = _TYPE_NAMES.get(get_origin(cls) or cls, "")
     if low is None:
         return name
     if below == math.inf:
         return f"{name} from {low}"
-    return f"{name} from {low} to {below - 1}" if kind is int else f"{name} from {low} to below {below}"
+    return f"{name} from {low} to {below - 1}" if cls is int else f"{name} from {low} to below {below}"

@@ -15,7 +15,7 @@ from nmt.train.optim.config import OPTIMIZERS
 def _run(job: Job) -> None:
     from nmt.train.fit import fit_job  # late, so that --help does not wait for torch
 
-    fit_job(job.config, job.given, job.siblings)
+    fit_job(job.config, job.user_keys, job.siblings)
 
 
 def _use_subfolder(job: Job) -> None:
@@ -40,20 +40,20 @@ main = Command(
         "model": Group(
             DEFAULT_PRESET,
             f"One of {', '.join(preset_names())}. For a class of your own, give model._target_=module.Class, "
-            "and its arguments as model.* keys.",
+            "and its arguments as model.* options.",
             {f"_{name}": schema for name, schema in BUILT_IN.items()},
             custom=CustomConfig,
         ),
         "optim": Group(
-            "auto", f"One of {', '.join(OPTIMIZERS)}. auto is muon where that pays, and else adam.", OPTIMIZERS
+            "auto",
+            f"One of {', '.join(OPTIMIZERS)}. auto picks muon where it is expected to do better, else adam.",
+            OPTIMIZERS,
         ),
-        "recipe": Group(
-            None, f"Other defaults, which suit a task: {', '.join(recipe_names())}. Add --cfg job to see them."
-        ),
+        "recipe": Group(None, f"A set of defaults for a task: {', '.join(recipe_names())}. Add --cfg job to see them."),
     },
     outputs=("out",),
-    set_apart=_use_subfolder,
-    summarise=_print_scores,
+    relocate=_use_subfolder,
+    summarize=_print_scores,
 ).main
 
 if __name__ == "__main__":  # for torchrun -m nmt.cli.train

@@ -26,7 +26,7 @@ from nmt.io.glossary import read_glossary
 from nmt.io.input_format import asks_for_table, is_named_table, table_suffix
 from nmt.io.lines import align, display_name, is_rereadable, read_lines
 from nmt.io.quoting import LOOKAHEAD
-from nmt.log import log, silenced
+from nmt.log import errors_only, log
 from nmt.ops.cpu.allocator import retain_freed_memory
 
 _FEWEST_TELLING_ROWS = 10
@@ -103,7 +103,7 @@ def _translate_lines(
     is_file, started = inputs.are_files, time.perf_counter()
     total = None
     if is_file:  # reading it through first finds a bad line at once, not hours in
-        with silenced():
+        with errors_only():
             total = sum(1 for _ in inputs.rows())
     windows = (full_windows if is_file else prompt_windows)(inputs.rows())
     first: list[tuple[str, ...]] | None = []

@@ -24,7 +24,7 @@ from nmt.embed.work_folder import WorkFolder, another_run
 from nmt.errors import UserError, describe_changes
 from nmt.io.files import locked
 from nmt.io.word_vectors import is_binary, write_vectors
-from nmt.log import log, silenced
+from nmt.log import errors_only, log
 from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.options import walk_options
 from nmt.parallel.devices import choose_devices, computing_on, explaining_cuda_faults, is_out_of_memory
@@ -117,7 +117,7 @@ def _check_disk(config: EmbedConfig, work: WorkFolder, words: int) -> None:
 def _train(plan: Plan, ranks: Ranks) -> None:
     retain_freed_memory()
     try:
-        with computing_on(ranks.device, "auto"), nullcontext() if ranks.is_first else silenced():
+        with computing_on(ranks.device, "auto"), nullcontext() if ranks.is_first else errors_only():
             ranks.each(partial(_check_memory, plan, ranks))
             method: Any = ranks.each_for_itself(lambda: _METHODS[plan.config.method](plan.config, plan.prepared, ranks))
             Loop(plan.config, method, plan.work, plan.identity, ranks).run()

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 import cloudpickle
 from tqdm import tqdm
 
-from nmt.errors import portable
+from nmt.errors import picklable_error
 from nmt.log import log
 
 
@@ -46,7 +46,7 @@ def _serve(parent: Connection) -> None:
             else:
                 server, answer = message(), ("value", None)
         except Exception as error:
-            answer = ("error", portable(error))
+            answer = ("error", picklable_error(error))
         for stream in filter(None, (sys.stdout, sys.stderr)):  # it will be killed, with no flush
             with suppress(OSError):
                 stream.flush()

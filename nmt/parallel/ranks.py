@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from nmt.errors import portable
+from nmt.errors import picklable_error
 from nmt.parallel.shared_memory import MOST_GATHERED_BYTES, SharedMemoryGroup
 
 Item = TypeVar("Item")
@@ -145,7 +145,7 @@ class Ranks:
         try:
             outcome = function(), None
         except Exception as error:
-            outcome = None, portable(error)
+            outcome = None, picklable_error(error)
         outcomes: list[Any] = self.gather(outcome)
         if failure := next((error for _, error in outcomes if error), None):
             raise failure

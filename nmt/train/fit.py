@@ -11,7 +11,7 @@ import torch
 from nmt.data.prepare import check_data
 from nmt.data.prepared import PreparedData, open_prepared
 from nmt.errors import UserError
-from nmt.log import log, silenced
+from nmt.log import errors_only, log
 from nmt.metrics.scores import Scorer
 from nmt.models.config import BuiltInConfig, as_config
 from nmt.models.custom import CustomConfig, refuse_to_train_on_import
@@ -117,7 +117,7 @@ def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
     with (
         computing_on(ranks.device, config.precision),
         skipping_padding(config.train.skip_padding is not False),
-        nullcontext() if ranks.is_first else silenced(),
+        nullcontext() if ranks.is_first else errors_only(),
         supply(config, data, ranks) as (batches, data),
     ):
         Trainer(plan, model.to(ranks.device), batches, data, folder, ranks).run(filled if config.vectors.freeze else {})

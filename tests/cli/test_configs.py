@@ -203,13 +203,13 @@ def test_a_folder_that_has_a_keys_name_is_no_config_group():
         ("hydra: {sweeper: {max_batch_size: 2}}", "max_batch_size is not supported"),
         ("seed=1", "mine.yaml: it must hold lines of KEY: VALUE"),
         ("train: {max_steps: 1.5}", "mine.yaml: bad value for train.max_steps"),
-        ("train: {max_step: 1}", "mine.yaml: unknown key 'train.max_step'; did you mean train.max_steps?"),
-        ("max_steps: 1", "mine.yaml: unknown key 'max_steps'; did you mean train.max_steps?"),
+        ("train: {max_step: 1}", "mine.yaml: unknown option 'train.max_step'; did you mean train.max_steps?"),
+        ("max_steps: 1", "mine.yaml: unknown option 'max_steps'; did you mean train.max_steps?"),
         ("model: lstm", "mine.yaml: .*override /model: NAME"),
         ("recipe: gec", "mine.yaml: .*override /recipe: NAME"),
         ("out: ${sed}", "bad value for out: .*'sed' not found"),
         ("data: &a {train: *a}", "cannot read .*mine.yaml"),
-        ("hydra: {job: {chdirr: true}}", "Hydra has no key hydra.job.chdirr"),
+        ("hydra: {job: {chdirr: true}}", "Hydra has no option hydra.job.chdirr"),
         ("hydra: {help: {header: Hello}}", "hydra.help is not supported"),
         ("hydra: {mode: MULTIRUN, sweeper: {_target_: a.Optuna}}", "hydra/sweeper must be basic"),
         ("defaults: [override /model: _transformer]\nmodel: {_target_: a.B}", "takes the place of a preset"),
@@ -259,7 +259,7 @@ def test_the_given_keys_are_the_users_own():
     write("model/mine.yaml", "defaults: [transformer_base]\nheads: 2")
     write("mine.yaml", "seed: 2\ntrain: {patience: 1}")
     (job,) = planned("train", "-cn", "mine", "recipe=gec", "model=mine", "model.dropout=0.1", "~seed")
-    assert job.given == {"recipe", "model", "model.heads", "model.dropout", "train.patience"}
+    assert job.user_keys == {"recipe", "model", "model.heads", "model.dropout", "train.patience"}
 
 
 @pytest.mark.parametrize(

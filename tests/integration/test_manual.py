@@ -57,7 +57,7 @@ def _in_prose(pattern):
 
 
 def test_the_keys_in_the_prose_exist():
-    keys = [key for command in commands() for keys in command.keys().values() for key in keys]
+    keys = [key for command in commands() for keys in command.options().values() for key in keys]
     known = {one.name for key in keys for one in key.members or [key]} | {
         "model._target_",
         "data.train",

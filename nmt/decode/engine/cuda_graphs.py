@@ -7,7 +7,7 @@ from threading import Lock
 import torch
 from torch import Tensor
 
-from nmt.log import OF_THIS_RANK, log
+from nmt.log import ANY_RANK, log
 from nmt.models.contract import Model
 from nmt.parallel.devices import is_out_of_memory
 
@@ -51,7 +51,7 @@ class Graphs:
                 cause = str(error.__context__ or error).partition("\n")[0]
                 log.warning(
                     f"{self._job} goes on without CUDA graphs ({SWITCH}=0), since a capture failed: {cause}",
-                    extra=OF_THIS_RANK,
+                    extra=ANY_RANK,
                 )
             return None
         self._latest = graph

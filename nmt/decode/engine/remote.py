@@ -15,7 +15,7 @@ from nmt.decode.engine.queue import Outcome, Queue, Task
 from nmt.decode.engine.scheduler import Scheduler
 from nmt.decode.replica import Limits
 from nmt.decode.request import Candidate, Found, PoolKind, Segment
-from nmt.errors import UserError, portable
+from nmt.errors import UserError, picklable_error
 from nmt.log import log
 from nmt.parallel.children import Child
 
@@ -121,4 +121,4 @@ def _result(future: Future[Found]) -> list[Candidate] | Exception:
     try:
         return future.result()[0]
     except Exception as error:
-        return UserError(str(error)) if isinstance(error, UserError) else portable(error)
+        return UserError(str(error)) if isinstance(error, UserError) else picklable_error(error)

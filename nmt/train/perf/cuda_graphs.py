@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from nmt.data.batch import Batch
 from nmt.decode.engine.cuda_graphs import Graphs, Work, graphs_for
-from nmt.log import OF_THIS_RANK, log
+from nmt.log import ANY_RANK, log
 from nmt.models.contract import Loss, Model
 from nmt.models.lstm import LSTM
 from nmt.models.transformer import Transformer
@@ -194,7 +194,7 @@ class Replaying(nn.Module):
         if self._graphs and not self._graphs.has_failed:  # a failure has had its own warning
             log.warning(
                 "Training goes on without CUDA graphs, for lack of memory; lower train.micro_batch_tokens.",
-                extra=OF_THIS_RANK,
+                extra=ANY_RANK,
             )
         self.reset(is_usable=False)
 

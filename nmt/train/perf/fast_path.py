@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nmt.data.batch import Batch, TokenPairs
 from nmt.errors import one_line
-from nmt.log import OF_THIS_RANK, log
+from nmt.log import ANY_RANK, log
 from nmt.models.layers.blocks import BackendModule
 from nmt.ops.backend import REFERENCE, Backend
 from nmt.parallel.ranks import Ranks
@@ -87,7 +87,7 @@ def _works(part: str, trial: Callable[[], None]) -> bool:
     try:
         trial()
     except Exception as error:  # Triton may be missing, lack a C compiler, or not know this GPU
-        log.warning(f"Training goes on without {part}: {one_line(error)}", extra=OF_THIS_RANK)
+        log.warning(f"Training goes on without {part}: {one_line(error)}", extra=ANY_RANK)
         return False
     return True
 
