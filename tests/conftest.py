@@ -45,7 +45,7 @@ def seeded():
 @pytest.fixture(autouse=True)
 def no_pictures(monkeypatch):
     """Drawing one takes about as long as a tiny run."""
-    monkeypatch.setattr("nmt.train.logging.plot.Picture.draw", lambda self: None)
+    monkeypatch.setattr("nmt.train.logging.plot.ProgressPlot.draw", lambda self: None)
 
 
 @pytest.fixture(params=BUILDS)

@@ -35,9 +35,9 @@ from nmt.decode.engine.scheduler import Scheduler
 from nmt.decode.request import Found, Options
 from nmt.log import log
 from nmt.models.config import load_preset
-from nmt.parallel.devices import choose_dtype, computing_on
+from nmt.parallel.devices import choose_dtype, use_device
 from nmt.parallel.ranks import Ranks
-from nmt.train.loader import Feed
+from nmt.train.loader import Prefetcher
 from nmt.train.perf.fast_path import speed_up
 from nmt.train.updater import Updater
 
@@ -83,7 +83,7 @@ class Checks:
         pairs, results = random_pairs(3), []
         model = MODELS[name].build(VOCABULARY, VOCABULARY, True)
         for device in (torch.device("cpu"), self._device):
-            with computing_on(device, "fp32"):
+            with use_device(device, "fp32"):
                 own, batch = copy.deepcopy(model).to(device), pairs.batch(np.arange(3), device)
                 loss = own(batch, 0.1).total / batch.target_tokens
                 results.append([one.cpu() for one in (loss, *torch.autograd.grad(loss, list(own.parameters())))])
@@ -130,9 +130,9 @@ class Checks:
         pairs, loop = random_pairs(500), nmt.LoopConfig(micro_batch_tokens=tokens, compile=False)
         updater = Updater(model.to(device), nmt.SGDConfig(), 0.1, torch.float32)
         batching = speed_up(updater, loop, pairs, 2 * tokens, Ranks(device), 0)
-        feed = Feed(ShuffledBatches(pairs, 2 * tokens, seed=1), batching, Ranks(device))
+        feed = Prefetcher(ShuffledBatches(pairs, 2 * tokens, seed=1), batching, Ranks(device))
         optimizers = [(choose_dtype("auto", [device]), kind()) for kind in (nmt.AdamConfig, nmt.MuonConfig)]
-        with computing_on(device, "auto"), closing(feed), ExitStack() as afterwards:
+        with use_device(device, "auto"), closing(feed), ExitStack() as afterwards:
             afterwards.callback(_forbid_waiting, device, False)
             for dtype, optimizer in [*optimizers, (torch.float16, nmt.SGDConfig())]:
                 updater = Updater(

@@ -18,7 +18,7 @@ from nmt.data.store import Sentences
 from nmt.log import log
 from nmt.models.config import load_preset
 from nmt.ops.varlen import skipping_padding
-from nmt.parallel.devices import choose_dtype, computing_on
+from nmt.parallel.devices import choose_dtype, use_device
 from nmt.parallel.ranks import Ranks
 from nmt.train.perf.fast_path import speed_up
 from nmt.train.updater import Updater
@@ -43,7 +43,7 @@ def replayed_training(name: str, device: torch.device) -> str:
     found = _compared(replayed, _steps(model, batches, "", "fp32"), 1e-3)
     model = CAPTURED[name].changed(dropout=0.3).build(VOCABULARY, VOCABULARY, True).to(device)
     updater = Updater(model, nmt.SGDConfig(), 0.1, choose_dtype("auto", [device]), replays=True)
-    with computing_on(device, "auto"), patch.object(log, "warning") as warning:
+    with use_device(device, "auto"), patch.object(log, "warning") as warning:
         losses = {float(updater.update([_whole(batches[0], device)], 0.0).metrics["loss"]) for _ in range(6)}
     require(not warning.called and len(losses) == 6, f"six draws of dropout gave {losses}; {warning.call_args}")
     return found
@@ -54,7 +54,7 @@ def replayed_optimizer(name: str, device: torch.device) -> str:
     model, moves = CAPTURED["transformer"].build(VOCABULARY, VOCABULARY, True).to(device), []
     config = {"adam": nmt.AdamConfig(eps=1e-4), "muon": SMOOTH_MUON, "sgd": nmt.SGDConfig()}[name]
     batch, start = _whole(_ragged_pairs(40), device), parameters_to_vector(model.parameters()).detach()
-    with computing_on(device, "fp32"), patch.object(log, "warning") as warning:
+    with use_device(device, "fp32"), patch.object(log, "warning") as warning:
         for replays in (True, False):
             updater = Updater(copy.deepcopy(model), config, 0.1, torch.float32, replays)
             for number, rate in enumerate([1e-3, 2e-3, 0.0, 9.0, 5e-3, 1e-3]):
@@ -69,7 +69,7 @@ def survives_a_failed_capture(device: torch.device) -> str:
     model = CAPTURED["transformer"].changed(dropout=0.1).build(VOCABULARY, VOCABULARY, True).to(device)
     model.decoder_norm.register_forward_hook(lambda _, __, states: states * float(states.isfinite().all()))
     updater = Updater(model, nmt.AdamConfig(), 0.1, choose_dtype("auto", [device]), replays=True)
-    with computing_on(device, "auto"), patch.object(log, "warning") as warning:
+    with use_device(device, "auto"), patch.object(log, "warning") as warning:
         first, *_, last = (updater.update([_whole(_ragged_pairs(9), device)], 0.01).metrics["loss"] for _ in range(9))
     torch.cuda.empty_cache()
     require(warning.call_count == 1 and last < first, f"{warning.call_count} warnings; loss {first} to {last}")
@@ -100,7 +100,7 @@ def _steps(
     keys: dict[str, Any] = {key: key in option for key in PARTS}
     updater = Updater(model, nmt.AdamConfig(), 0.1, choose_dtype(precision, [device]), keys["cuda_graphs"])
     with (
-        computing_on(device, precision),
+        use_device(device, precision),
         skipping_padding(keys["skip_padding"]),
         patch.object(log, "warning") as warning,
     ):

@@ -28,9 +28,9 @@ from nmt.models.prepacking import cpu_backend, use_backend
 from nmt.models.weights import distinct_weights, own_weights
 from nmt.ops.cpu.allocator import release_freed_memory, retain_freed_memory
 from nmt.options import path_list
-from nmt.parallel.children import Child, await_answers, children_for
+from nmt.parallel.children import ChildProcess, spawn_children, wait_for_results
 from nmt.parallel.devices import Devices, choose_devices, choose_dtype
-from nmt.parallel.threads import own_cores
+from nmt.parallel.threads import get_intra_op_threads
 
 ModelName = str | Path
 Result = TypeVar("Result")
@@ -45,7 +45,7 @@ class Workers:
     def __init__(
         self,
         scheduler: Scheduler,
-        children: Sequence[Child] = (),
+        children: Sequence[ChildProcess] = (),
         ending: ExitStack | None = None,
         on_gpu: bool = False,
     ) -> None:
@@ -90,7 +90,7 @@ class Workers:
                 "a Translator on a GPU or on several devices does not survive a fork; load it after forking"
             )
         if self._end.alive and (dead := next((child for child in self._children if child.is_dead), None)):
-            self._scheduler.close(dead.death(), wait=False)
+            self._scheduler.close(dead.exit_error(), wait=False)
             self._end()
         self._scheduler.check()
 
@@ -124,10 +124,10 @@ def load_workers(
     # All get the weights that were read here, though a running nmt-train may replace the file.
     parts = [(replace(one, config=one.config.portable()), distinct_weights(built)) for one, built, _ in members]
     with ExitStack() as stack:
-        children = stack.enter_context(children_for("worker", chosen))
+        children = stack.enter_context(spawn_children("worker", chosen))
         for child, device in zip(children, chosen, strict=True):
             child.send(partial(_start_server, parts, device, dtype, precision))
-        await_answers(children)
+        wait_for_results(children)
         limits = limits_for(chosen[0], spec.is_thread_safe)
         engines = [RemoteEngine(child, limits, len(children)) for child in children]
         return spec, Workers(Scheduler(engines, limits, shares_cores=False), children, stack.pop_all())
@@ -156,7 +156,7 @@ def ready_to_decode(
 def start_engines(replica: Replica, graphs: Graphs | None = None, alone: bool = False) -> Scheduler:
     """A CPU gets several, which share the weights, unless one is to work `alone`."""
     count = _MOST_CPU_ENGINES if replica.is_shareable and not alone else 1
-    engines = [Engine(replica, graphs, MEMORY_SHARE / min(count, own_cores())) for _ in range(count)]
+    engines = [Engine(replica, graphs, MEMORY_SHARE / min(count, get_intra_op_threads())) for _ in range(count)]
     return Scheduler(engines, replica.limits, shares_cores=replica.device.type == "cpu")
 
 

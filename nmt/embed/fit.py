@@ -27,7 +27,7 @@ from nmt.io.word_vectors import is_binary, write_vectors
 from nmt.log import errors_only, log
 from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.options import walk_options
-from nmt.parallel.devices import choose_devices, computing_on, explaining_cuda_faults, is_out_of_memory
+from nmt.parallel.devices import choose_devices, explain_cuda_errors, is_out_of_memory, use_device
 from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks
 from nmt.parallel.memory import available_memory
 from nmt.parallel.ranks import Ranks
@@ -56,9 +56,9 @@ def fit_vectors(config: EmbedConfig) -> Path:
     config = config.completed()
     if is_under_torchrun():
         with torchrun_ranks(config.devices) as ranks, ExitStack() as claim:
-            if plan := ranks.once(partial(_claim_and_plan, config, claim)):  # the first rank's keys are what counts
+            if plan := ranks.run_on_main(partial(_claim_and_plan, config, claim)):  # rank 0's options count
                 _train(plan, ranks)
-                ranks.once(partial(_write, plan))
+                ranks.run_on_main(partial(_write, plan))
     else:
         devices = choose_devices(config.devices)
         with ExitStack() as claim:
@@ -113,13 +113,13 @@ def _check_disk(config: EmbedConfig, work: WorkFolder, words: int) -> None:
         )
 
 
-@explaining_cuda_faults()
+@explain_cuda_errors()
 def _train(plan: Plan, ranks: Ranks) -> None:
     retain_freed_memory()
     try:
-        with computing_on(ranks.device, "auto"), nullcontext() if ranks.is_first else errors_only():
-            ranks.each(partial(_check_memory, plan, ranks))
-            method: Any = ranks.each_for_itself(lambda: _METHODS[plan.config.method](plan.config, plan.prepared, ranks))
+        with use_device(ranks.device, "auto"), nullcontext() if ranks.is_main else errors_only():
+            ranks.run_and_gather(partial(_check_memory, plan, ranks))
+            method: Any = ranks.run_on_all(lambda: _METHODS[plan.config.method](plan.config, plan.prepared, ranks))
             Loop(plan.config, method, plan.work, plan.identity, ranks).run()
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
@@ -128,7 +128,7 @@ def _train(plan: Plan, ranks: Ranks) -> None:
 
 
 def _check_memory(plan: Plan, ranks: Ranks) -> None:
-    numbers = _METHODS[plan.config.method].numbers_held(plan.prepared, plan.config.dim, ranks.count)
+    numbers = _METHODS[plan.config.method].numbers_held(plan.prepared, plan.config.dim, ranks.world_size)
     needed, free = 4 * numbers * len(ranks.local_ranks), available_memory()
     if ranks.device.type == "cpu" and needed > free:
         raise UserError(f"the vectors need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free; {_LESS_MEMORY}")

@@ -71,15 +71,15 @@ class Loop:
 
     def run(self) -> None:
         """Train to the end or to a signal, from the checkpoint if there is one, and leave a checkpoint."""
-        if self._ranks.once(self._work.checkpoints.latest):
-            self._ranks.each(self._restore)
+        if self._ranks.run_on_main(self._work.checkpoints.latest):
+            self._ranks.run_and_gather(self._restore)
             log.info(f"Resuming at {self._method.spent:.0%}.")
         if self._method.spent >= 1:
             return
         log.info(f"Training {self._config.method} on {self._ranks}. {self._method.describe()}")
         # One stop may reach a rank twice: from a job scheduler, and by way of whatever started the rank.
-        with deferred_signals(only_first=self._ranks.count == 1) as signals:
-            with progress_bar(self._ranks.is_first) as bar:
+        with deferred_signals(only_first=self._ranks.world_size == 1) as signals:
+            with progress_bar(self._ranks.is_main) as bar:
                 self._train(signals, bar)
             self._save()
             if self._method.spent < 1:
@@ -94,7 +94,7 @@ class Loop:
             loss, amount = self._method.advance()
             self._rounds, self._amount = self._rounds + 1, self._amount + amount
             own = time.perf_counter() - origin, max(signals, default=0), not math.isfinite(loss)
-            self._seconds, signal, has_diverged = self._ranks.largest(*own)
+            self._seconds, signal, has_diverged = self._ranks.all_reduce_max(*own)
             if has_diverged:
                 raise diverged(self._work)
             if not bar.disable:

@@ -51,16 +51,16 @@ class WorkFolder:
     def save(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any], identity: Any, ranks: Ranks) -> None:
         def write_own() -> None:
             self.checkpoints.folder.mkdir(exist_ok=True)
-            write_tensors(self._part(step, ranks.index), tensors)
+            write_tensors(self._part(step, ranks.rank), tensors)
 
         def commit() -> None:
-            self.checkpoints.save(step, {"run": state | {"step": step, "parts": ranks.count}}, identity, keep=1)
-            current = {self._part(step, index) for index in range(ranks.count)}
+            self.checkpoints.save(step, {"run": state | {"step": step, "parts": ranks.world_size}}, identity, keep=1)
+            current = {self._part(step, index) for index in range(ranks.world_size)}
             for old in set(self.checkpoints.folder.glob("tensors-*")) - current:
                 old.unlink()
 
-        ranks.each(write_own)
-        ranks.once(commit)
+        ranks.run_and_gather(write_own)
+        ranks.run_on_main(commit)
 
     def latest(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The saved state, and all ranks' tensors, which are mapped from disk."""

@@ -28,7 +28,7 @@ CAN_START_CHILDREN = hasattr(signal, "SIGHUP") and hasattr(signal, "pthread_sigm
 _SECONDS_TO_DIE = 0.25  # from closing its sockets, which its peers notice, until its status can be read
 
 
-class Child:
+class ChildProcess:
     """The first message is a function for it to call. Each later one is an argument for what that returned."""
 
     def __init__(self, name: str, threads: int, warnings: dict[str, str] | None = None) -> None:
@@ -62,7 +62,7 @@ class Child:
         with suppress(ConnectionError):  # it has died, as its answer will tell
             self._connection.send_bytes(content)
 
-    def answer(self) -> Any:
+    def result(self) -> Any:
         """What the last message gave. Raises what it raised."""
         while not (values := self.read()):
             pass
@@ -74,7 +74,7 @@ class Child:
             kind, content = self._connection.recv()
         except (EOFError, OSError):
             self._process.wait()
-            raise self.death() from None
+            raise self.exit_error() from None
         if kind == "error":
             if isinstance(content, UserError):
                 raise UserError(f"{self.name}: {content}")
@@ -96,7 +96,7 @@ class Child:
     def was_terminated(self) -> bool:
         return self._process.returncode == -signal.SIGTERM
 
-    def death(self) -> UserError:
+    def exit_error(self) -> UserError:
         status = self._process.returncode
         names = {-number: number.name for number in signal.Signals}
         cause = f"was killed by {names[status]}" if status in names else f"died with status {status}"
@@ -113,18 +113,18 @@ class Child:
 
 
 @contextmanager
-def children_for(role: str, devices: Sequence[torch.device]) -> Iterator[list[Child]]:
+def spawn_children(role: str, devices: Sequence[torch.device]) -> Iterator[list[ChildProcess]]:
     """A child for each device, with an equal share of this process's threads."""
     threads, children = max(torch.get_num_threads() // len(devices), 1), []
     warnings: dict[str, str] = {}
     with ExitStack() as stack:
         for index, device in enumerate(devices):
-            children.append(Child(f"{role} {index} ({device})", threads, warnings))
+            children.append(ChildProcess(f"{role} {index} ({device})", threads, warnings))
             stack.callback(children[-1].kill)
         yield children
 
 
-def await_answers(children: Sequence[Child], stop: Sequence[int] = ()) -> None:
+def wait_for_results(children: Sequence[ChildProcess], stop: Sequence[int] = ()) -> None:
     """Until all have answered, or one has failed. Once `stop` holds a signal, they are sent SIGTERM."""
     working, has_asked = set(children), False
     while working:
@@ -138,5 +138,5 @@ def await_answers(children: Sequence[Child], stop: Sequence[int] = ()) -> None:
             # A collective fails on the living when one of them dies, and that death is the cause.
             time.sleep(_SECONDS_TO_DIE)
             if dead := next((child for child in children if child.is_dead), None):
-                raise dead.death() from None
+                raise dead.exit_error() from None
             raise

@@ -11,7 +11,7 @@ import torch
 from nmt.errors import UserError, unknown
 from nmt.parallel.children import CAN_START_CHILDREN
 from nmt.parallel.config import DECODING_PRECISIONS
-from nmt.parallel.threads import obey_cpu_quota
+from nmt.parallel.threads import apply_cpu_quota
 
 Devices = str | int | Sequence[str]
 
@@ -25,7 +25,7 @@ def choose_devices(devices: Devices) -> list[torch.device]:
 
     Every job starts here, so this is also where torch's threads are held to the CPU quota.
     """
-    obey_cpu_quota()
+    apply_cpu_quota()
     names = [str(name).strip().lower() for name in (devices if isinstance(devices, list | tuple) else [devices])]
     gpus = torch.cuda.device_count()
     if names == ["auto"]:
@@ -75,7 +75,7 @@ def choose_dtype(precision: str, devices: Sequence[torch.device]) -> torch.dtype
 
 
 @contextmanager
-def computing_on(device: torch.device, precision: str | None) -> Iterator[None]:
+def use_device(device: torch.device, precision: str | None) -> Iterator[None]:
     """Makes a GPU the current one. With a precision, its fp32 products use TF32 unless true fp32 is asked for."""
     if device.type != "cuda":
         yield
@@ -105,7 +105,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextmanager
-def explaining_cuda_faults() -> Iterator[None]:
+def explain_cuda_errors() -> Iterator[None]:
     """For a run that can resume. What cleans up after a fault fails too, so the first error is the one to name."""
     try:
         yield

@@ -18,11 +18,11 @@ import torch
 import torch.distributed as dist
 
 from nmt.errors import UserError, one_line
-from nmt.parallel.children import await_answers, children_for
+from nmt.parallel.children import spawn_children, wait_for_results
 from nmt.parallel.devices import Devices, choose_devices
 from nmt.parallel.ranks import TIMEOUT, Ranks
 from nmt.parallel.signals import deferred_signals
-from nmt.parallel.watchdog import Lifeline
+from nmt.parallel.watchdog import Watchdog
 
 INTERFACE = "GLOO_SOCKET_IFNAME"
 ADVICE = f"on each machine, set {INTERFACE} to the network interface that reaches the others, such as eth0"
@@ -34,7 +34,7 @@ def stay_on_loopback() -> None:
         os.environ[INTERFACE] = loopback
 
 
-def refuse_loopback(store: dist.Store, index: int, count: int) -> None:
+def check_reachable(store: dist.Store, index: int, count: int) -> None:
     """All ranks learn it through the store. Left to Gloo, one fails to connect, and the others wait half an hour."""
     host = socket.gethostname()
     addresses = [one.address for own in psutil.net_if_addrs().values() for one in own if one.family == socket.AF_INET]
@@ -59,11 +59,11 @@ def run_ranks(work: Callable[[Ranks], None], devices: Sequence[torch.device]) ->
     if len(devices) == 1:
         work(Ranks(devices[0]))
         return
-    with deferred_signals() as signals, TemporaryDirectory() as folder, children_for("rank", devices) as children:
+    with deferred_signals() as signals, TemporaryDirectory() as folder, spawn_children("rank", devices) as children:
         try:
             for index, child in enumerate(children):
                 child.send(partial(_run_rank, work, devices, index, f"{folder}/meeting"))
-            await_answers(children, signals)
+            wait_for_results(children, signals)
         except UserError:
             # The ranks end by our SIGTERM. Any other failure, as of their last save, is news.
             if not (signals and any(child.was_terminated for child in children)):
@@ -89,9 +89,9 @@ def torchrun_ranks(devices: Devices) -> Iterator[Ranks]:
         _connect()
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     ranks = Ranks.join(device)
-    if device.type == "cuda" and str(devices).lower() == "auto" and dist.get_backend(ranks.gradients) == "gloo":
+    if device.type == "cuda" and str(devices).lower() == "auto" and dist.get_backend(ranks.device_group) == "gloo":
         raise UserError("several ranks have the same GPU; lower --nproc-per-node, or give devices=cuda:0 to share it")
-    with Lifeline(ranks.index, ranks.count):
+    with Watchdog(ranks.rank, ranks.world_size):
         yield ranks
     ranks.leave()
 
@@ -102,7 +102,7 @@ def _connect() -> None:
     except (RuntimeError, ValueError) as error:
         raise UserError(f"the ranks cannot meet ({one_line(error)}); check MASTER_ADDR and MASTER_PORT") from None
     try:
-        refuse_loopback(store, index, count)
+        check_reachable(store, index, count)
         dist.init_process_group("gloo", store=dist.PrefixStore("default_pg", store), rank=index, world_size=count)
     except RuntimeError as error:
         raise UserError(f"the ranks cannot connect to each other ({one_line(error)}); {ADVICE}") from None

@@ -26,7 +26,7 @@ if hasattr(os, "register_at_fork"):  # not on Windows
     )
 
 
-class Threads:
+class ThreadPool:
     """A pool. Unlike ThreadPoolExecutor, it takes work after the main thread has ended, and drops it at exit."""
 
     def __init__(self, count: int) -> None:
@@ -65,7 +65,7 @@ class Threads:
                 future.set_exception(error)
 
 
-def obey_cpu_quota() -> None:
+def apply_cpu_quota() -> None:
     """torch starts a thread for each of the machine's cores, and those would spend a container's quota on waiting."""
     if not (os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")):
         with _default_is_borrowed:
@@ -73,13 +73,13 @@ def obey_cpu_quota() -> None:
                 torch.set_num_threads(int(cores))
 
 
-def own_cores() -> int:
+def get_intra_op_threads() -> int:
     """How many threads torch computes with, when it is called from this one."""
     with _default_is_borrowed:
         return torch.get_num_threads()
 
 
-def set_own_cores(count: int) -> None:
+def set_intra_op_threads(count: int) -> None:
     """For this thread alone. torch's setter also sets what new threads start with, so a new thread puts that back."""
 
     def elsewhere(job: Callable[[], Result]) -> Result:
@@ -88,15 +88,15 @@ def set_own_cores(count: int) -> None:
         thread.join()
         return results[0]
 
-    if own_cores() != count:
-        dismiss_own_team()
+    if get_intra_op_threads() != count:
+        release_openmp_threads()
         with _default_is_borrowed:
             default = elsewhere(torch.get_num_threads)
             torch.set_num_threads(count)
             elsewhere(lambda: torch.set_num_threads(default))
 
 
-def dismiss_own_team() -> None:
+def release_openmp_threads() -> None:
     """Ends the OpenMP threads that work for this one. They start again when it next needs them.
 
     Once a process has more of them than cores, even idle ones, GNU's sleep at every barrier in place of spinning.

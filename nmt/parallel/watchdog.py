@@ -14,7 +14,7 @@ _SECONDS_FOR_NEWS = 3
 _SECONDS_TO_LEAVE = 8  # NCCL may wait for a dead peer for ever, and then the process has to be ended from outside
 
 
-class Lifeline:
+class Watchdog:
     """A ring in which each rank tells the next one thing: that it has finished, or why the run has failed."""
 
     def __init__(self, index: int, count: int) -> None:

@@ -21,7 +21,7 @@ from nmt.models.weights import distinct_weights, load_weights
 from nmt.train.config import TrainConfig, recipe_names
 
 
-def inherit(
+def fine_tuning_config(
     asked: ModelConfig, parent: ModelConfig, folder: Path, allow_code: bool, given: Collection[str] = ()
 ) -> ModelConfig:
     """The architecture of the model in `folder`, with the dropout that this run asks for.
@@ -69,7 +69,7 @@ def _differences(asked: ModelConfig, other: ModelConfig) -> dict[str, Any]:
 _NOISE = 0.5
 
 
-def start_from(folder: Path, model: Model, tokenizers: Tokenizers) -> None:
+def load_init_weights(folder: Path, model: Model, tokenizers: Tokenizers) -> None:
     """`tokenizers` are the model's, and may have more pieces than the folder's."""
     spec = load_spec(folder, allow_code=True)  # a spec alone runs no code
     spec.warn_of_changed_code(model)

@@ -18,16 +18,16 @@ from nmt.models.custom import CustomConfig, refuse_to_train_on_import
 from nmt.ops.cpu.allocator import prefer_huge_pages, retain_freed_memory
 from nmt.ops.varlen import skipping_padding
 from nmt.options import check_options
-from nmt.parallel.devices import choose_devices, choose_dtype, computing_on, explaining_cuda_faults
+from nmt.parallel.devices import choose_devices, choose_dtype, explain_cuda_errors, use_device
 from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks
 from nmt.parallel.ranks import Ranks
 from nmt.train.config import TrainConfig
-from nmt.train.fine_tuning import start_from
-from nmt.train.loader import supply
+from nmt.train.fine_tuning import load_init_weights
+from nmt.train.loader import data_loader
 from nmt.train.logging.tensorboard import writer_class
 from nmt.train.perf.compile import check_layering
-from nmt.train.plan import Plan, make_plan
-from nmt.train.pretrained_vectors import check_vectors, start_from_vectors
+from nmt.train.plan import TrainPlan, make_plan
+from nmt.train.pretrained_vectors import check_vectors, init_embeddings
 from nmt.train.run.best_model import BestModel, restore_weights
 from nmt.train.run.folder import RunFolder
 from nmt.train.run.record import RunLog, record_start
@@ -51,8 +51,8 @@ def fit_job(config: TrainConfig, given: Collection[str] = (), siblings: Sequence
     # Leaving inference mode also turns gradients on, whatever the caller has turned off.
     with torch.inference_mode(False), ExitStack() as claim:
 
-        def begin(dtype: torch.dtype) -> Plan:
-            claim.enter_context(folder.claimed())
+        def begin(dtype: torch.dtype) -> TrainPlan:
+            claim.enter_context(folder.locked())
             run_log = claim.enter_context(RunLog(folder).attached())
             if folder.has_model:  # first, since the plan may fail for want of the data, or refuse a change
                 restore_weights(folder, config.train.valid_metric)
@@ -60,7 +60,7 @@ def fit_job(config: TrainConfig, given: Collection[str] = (), siblings: Sequence
 
         if is_under_torchrun():  # the first rank holds the folder and makes the plan, so its keys are those that count
             with torchrun_ranks(config.devices) as ranks:
-                _train(ranks.once(partial(begin, choose_dtype(config.precision, [ranks.device]))), folder, ranks)
+                _train(ranks.run_on_main(partial(begin, choose_dtype(config.precision, [ranks.device]))), folder, ranks)
         else:
             devices = choose_devices(config.devices)
             if not (plan := begin(choose_dtype(config.precision, devices))).finished_at:
@@ -82,10 +82,14 @@ def _check(config: TrainConfig) -> None:
         raise UserError("init brings its own tokenizer; leave out data.tokenizer")
 
 
-def _begin(plan: Plan, folder: RunFolder, run_log: RunLog) -> Plan:
+def _begin(plan: TrainPlan, folder: RunFolder, run_log: RunLog) -> TrainPlan:
     if clock := plan.finished_at:
         BestModel(folder, plan.spec, plan.config.train.valid_metric).recover()
-        key = "train.patience" if clock.spent(plan.config.train) < 1 else "train.max_steps, max_epochs or max_minutes"
+        key = (
+            "train.patience"
+            if clock.budget_used(plan.config.train) < 1
+            else "train.max_steps, max_epochs or max_minutes"
+        )
         log.info(
             f"The run in {folder.path} has already finished, at step {clock.step}. To go on, raise {key}, or start a "
             f"new run in another out with init={folder.path}."
@@ -96,9 +100,9 @@ def _begin(plan: Plan, folder: RunFolder, run_log: RunLog) -> Plan:
     return plan
 
 
-@explaining_cuda_faults()
-def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
-    config, data = plan.config, ranks.each_for_itself(partial(_open_data, plan, folder))
+@explain_cuda_errors()
+def _train(plan: TrainPlan, folder: RunFolder, ranks: Ranks) -> None:
+    config, data = plan.config, ranks.run_on_all(partial(_open_data, plan, folder))
     if plan.finished_at:
         return
     retain_freed_memory()
@@ -106,24 +110,24 @@ def _train(plan: Plan, folder: RunFolder, ranks: Ranks) -> None:
         prefer_huge_pages()
     torch.manual_seed(config.seed)
     model = plan.spec.build()
-    if plan.init and ranks.is_first:  # the others get its weights
-        start_from(plan.init, model, plan.spec.tokenizers)
+    if plan.init and ranks.is_main:  # the others get its weights
+        load_init_weights(plan.init, model, plan.spec.tokenizers)
         log.info(
             f"Starting from {config.init}, whose architecture and tokenizers take the place of model, "
             f"data.vocab_size and data.joint_vocab."
         )
     has_vectors = config.vectors.files() and not plan.checkpoint
-    filled = ranks.once(partial(start_from_vectors, model, data, config)) if has_vectors else {}
+    filled = ranks.run_on_main(partial(init_embeddings, model, data, config)) if has_vectors else {}
     with (
-        computing_on(ranks.device, config.precision),
+        use_device(ranks.device, config.precision),
         skipping_padding(config.train.skip_padding is not False),
-        nullcontext() if ranks.is_first else errors_only(),
-        supply(config, data, ranks) as (batches, data),
+        nullcontext() if ranks.is_main else errors_only(),
+        data_loader(config, data, ranks) as (batches, data),
     ):
         Trainer(plan, model.to(ranks.device), batches, data, folder, ranks).run(filled if config.vectors.freeze else {})
 
 
-def _open_data(plan: Plan, folder: RunFolder) -> PreparedData:
+def _open_data(plan: TrainPlan, folder: RunFolder) -> PreparedData:
     data = open_prepared(folder.prepared)
     if not (data and data.texts == plan.identity["texts"] and folder.checkpoints.latest() == plan.checkpoint):
         raise UserError(

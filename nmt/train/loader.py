@@ -22,20 +22,22 @@ from nmt.data.sampler import Part, ShuffledBatches
 from nmt.data.store import Sentences
 from nmt.data.subword_regularization import Sampling, sampled_corpora
 from nmt.log import log
-from nmt.parallel.children import CAN_START_CHILDREN, Child
+from nmt.parallel.children import CAN_START_CHILDREN, ChildProcess
 from nmt.parallel.ranks import Ranks
-from nmt.parallel.threads import Threads
+from nmt.parallel.threads import ThreadPool
 from nmt.train.config import TrainConfig
 
-_CHUNK_PAIRS = 1024  # each chunk has a seed, so this may never change
-_THREADS_FOR_A_WORKER = {"cpu": 8, "cuda": 2}
+_SHARD_PAIRS = 1024  # each chunk has a seed, so this may never change
+_THREADS_PER_WORKER = {"cpu": 8, "cuda": 2}
 _MOST_WORKERS = 8  # for a rank
 
 _Transform = Callable[[Chunk], TokenPairs]
 
 
 @contextmanager
-def supply(config: TrainConfig, data: PreparedData, ranks: Ranks) -> Iterator[tuple[ShuffledBatches, PreparedData]]:
+def data_loader(
+    config: TrainConfig, data: PreparedData, ranks: Ranks
+) -> Iterator[tuple[ShuffledBatches, PreparedData]]:
     """The batches, and the data with the validation pairs that the run is to use."""
     corpora, tokens = config.data.corpora(), config.data.batch_tokens
     assert tokens, "the plan chooses it where the user has not"
@@ -43,13 +45,13 @@ def supply(config: TrainConfig, data: PreparedData, ranks: Ranks) -> Iterator[tu
     if len(parts) > 1:
         shares = ", ".join(f"{part.epoch_size} from {key}" for key, part in zip(data.sizes, parts, strict=True))
         log.info(f"Pairs in an epoch: {shares}.")
-    corruption, valid = ranks.once(partial(learn_noise, config.data, data))
+    corruption, valid = ranks.run_on_main(partial(learn_noise, config.data, data))
     sampling = Sampling(config.data, data) if sampled_corpora(config.data) else None
     transforms = [transform for transform in (corruption, sampling) if transform]
     with ExitStack() as stack:
-        workers = min(torch.get_num_threads() // _THREADS_FOR_A_WORKER[ranks.device.type], _MOST_WORKERS)
+        workers = min(torch.get_num_threads() // _THREADS_PER_WORKER[ranks.device.type], _MOST_WORKERS)
         workers *= CAN_START_CHILDREN
-        renew = stack.enter_context(closing(_RenewedPools(data, transforms, ranks, workers))) if transforms else None
+        renew = stack.enter_context(closing(_PoolTransformer(data, transforms, ranks, workers))) if transforms else None
         batches = ShuffledBatches(
             data.stored, tokens, config.seed, config.data.batch_size, parts, renew, data.augmented
         )
@@ -62,30 +64,30 @@ def _transformed(transforms: Sequence[_Transform], chunk: Chunk) -> TokenPairs:
     return chunk.pairs
 
 
-class _RenewedPools:
+class _PoolTransformer:
     """The ranks share out a pool's chunks. Each has them made by its workers, or else itself, when they are needed."""
 
     def __init__(self, data: PreparedData, transforms: Sequence[_Transform], ranks: Ranks, workers: int) -> None:
         transform = partial(_transformed, transforms)
         self._pairs, self._augmented, self._transform, self._ranks = data.stored, data.augmented, transform, ranks
-        self._workers = [Child(f"data worker {index}", threads=1) for index in range(workers)]
-        self._threads = Threads(max(workers, 1))
-        self._idle: SimpleQueue[Child] = SimpleQueue()
+        self._workers = [ChildProcess(f"data worker {index}", threads=1) for index in range(workers)]
+        self._threads = ThreadPool(max(workers, 1))
+        self._idle: SimpleQueue[ChildProcess] = SimpleQueue()
         for worker in self._workers:
             worker.send(lambda: transform)
         for worker in self._workers:
-            worker.answer()
+            worker.result()
             self._idle.put(worker)
 
     def __call__(self, rows: np.ndarray, seed: tuple[int, ...]) -> Callable[[], TokenPairs]:
         def make(start: int) -> TokenPairs:
-            part = rows[start : start + _CHUNK_PAIRS]
+            part = rows[start : start + _SHARD_PAIRS]
             pairs = TokenPairs(self._pairs.source.take(part), self._pairs.target.take(part))
             chunk = Chunk(self._augmented.original_rows(part) if self._augmented else part, pairs, f"{seed} {start}")
             return self._delegate(chunk) if self._workers else self._transform(chunk)
 
-        ranks, starts = self._ranks, range(0, len(rows), _CHUNK_PAIRS)
-        own = starts[ranks.index :: ranks.count] if self._workers else ()
+        ranks, starts = self._ranks, range(0, len(rows), _SHARD_PAIRS)
+        own = starts[ranks.rank :: ranks.world_size] if self._workers else ()
         futures = {start: self._threads.submit(partial(make, start)) for start in own}
 
         def finish() -> TokenPairs:
@@ -99,7 +101,7 @@ class _RenewedPools:
         worker = self._idle.get()
         try:
             worker.send(chunk)
-            pairs: TokenPairs = worker.answer()
+            pairs: TokenPairs = worker.result()
             return pairs
         finally:
             self._idle.put(worker)
@@ -116,7 +118,7 @@ class Batching(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Share:
+class RankBatch:
     micro_batches: list[Batch]
     weight: float  # on its summed loss, so that the mean gradient of all ranks is that of the update's mean loss
     epochs: float  # how much of the data has been used, with this update
@@ -128,17 +130,17 @@ def _owners(rows: int, ranks: int) -> np.ndarray:
     return np.minimum(turns, 2 * ranks - 1 - turns)
 
 
-class Feed:
+class Prefetcher:
     """Every rank draws the same batches, so none has to be told its share, or the update's count of tokens."""
 
     def __init__(self, batches: ShuffledBatches, batching: Batching, ranks: Ranks, edit_weight: float = 1.0) -> None:
         """`batching` may change until the first share is taken."""
         self._batches, self.batching, self._ranks, self._edit_weight = batches, batching, ranks, edit_weight
         self._position = batches.state_dict()  # behind the batch that is being made
-        self._ahead: Future[Share] | None = None
-        self._thread = Threads(1)
+        self._ahead: Future[RankBatch] | None = None
+        self._thread = ThreadPool(1)
 
-    def __next__(self) -> Share:
+    def __next__(self) -> RankBatch:
         share = (self._ahead or self._start_share()).result()
         self._position = self._batches.state_dict()
         self._ahead = self._start_share()
@@ -147,14 +149,14 @@ class Feed:
     def close(self) -> None:
         self._thread.close()
 
-    def _start_share(self) -> Future[Share]:
+    def _start_share(self) -> Future[RankBatch]:
         rows = next(self._batches)  # in this thread, because the ranks exchange the pairs of a noisy pool
         return self._thread.submit(partial(self._make_share, self._batches.pairs, rows, self._batches.epochs))
 
-    def _make_share(self, pairs: TokenPairs, rows: np.ndarray, epochs: float) -> Share:
+    def _make_share(self, pairs: TokenPairs, rows: np.ndarray, epochs: float) -> RankBatch:
         ranks = self._ranks
-        own = rows[_owners(len(rows), ranks.count) == ranks.index]
-        weight = ranks.count / int(pairs.target.lengths(rows).sum())
+        own = rows[_owners(len(rows), ranks.world_size) == ranks.rank]
+        weight = ranks.world_size / int(pairs.target.lengths(rows).sum())
         if not len(own):  # a rank with no pair must still run a backward pass, for the others wait in theirs
             own, weight = rows[:1], 0.0
         host, is_varlen = torch.device("cpu"), self.batching.is_varlen
@@ -162,7 +164,7 @@ class Feed:
         if ranks.device.type == "cuda":
             with torch.cuda.device(ranks.device):  # else pinning, in a new thread, would take memory on cuda:0
                 batches = [batch.pinned() for batch in batches]
-        return Share(batches, weight, epochs)
+        return RankBatch(batches, weight, epochs)
 
     def _cut(self, pairs: TokenPairs, rows: np.ndarray) -> list[np.ndarray]:
         widths, tokens = pairs.widths(rows), self.batching.micro_tokens

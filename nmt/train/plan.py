@@ -30,11 +30,11 @@ from nmt.models.config import TransformerConfig, UniversalConfig
 from nmt.models.custom import CustomConfig
 from nmt.text.sentences import split_sentences
 from nmt.train.config import TrainConfig
-from nmt.train.fine_tuning import inherit
+from nmt.train.fine_tuning import fine_tuning_config
 from nmt.train.optim.config import AutoConfig, MuonConfig
-from nmt.train.optim.schedule import Clock
+from nmt.train.optim.schedule import Progress
 from nmt.train.pretrained_vectors import check_vector_files
-from nmt.train.run.best_model import Standings
+from nmt.train.run.best_model import ValidationHistory
 from nmt.train.run.folder import RunFolder
 from nmt.train.run.resume import (
     applied_changes,
@@ -52,7 +52,7 @@ _SHORTEST_INPUT_LIMIT = 64  # tokens; below this, splitting a sentence does more
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainPlan:
     config: TrainConfig  # with every default that depends on the data or on `init` filled in
     spec: ModelSpec
     dtype: torch.dtype
@@ -61,7 +61,7 @@ class Plan:
     init: Path | None  # the folder with the first weights, unless the run resumes
     valid_sets: dict[str, ValidSet]
     changes: str = ""  # to the settings, since that checkpoint
-    finished_at: Clock | None = None  # if there is nothing left to do
+    finished_at: Progress | None = None  # if there is nothing left to do
 
 
 def make_plan(
@@ -70,7 +70,7 @@ def make_plan(
     dtype: torch.dtype,
     given: Collection[str] = (),
     siblings: Sequence[Path] = (),
-) -> Plan:
+) -> TrainPlan:
     """Leaves the prepared data in the folder, which must have been claimed. `fit_job` describes the last two."""
     saved, state = folder.checkpoints.read() if folder.checkpoints.paths() else ({}, {})
     # What the run builds on: its own model once there is one, so that it resumes even if `init` has gone.
@@ -79,7 +79,7 @@ def make_plan(
     saved = migrated(saved, parent.config if parent and folder.has_model else None)
     config = replace(config, source_lang=config.source_lang or (parent.usage.source_lang if parent else None))
     if parent and config.init:
-        model = inherit(config.model, parent.config, Path(config.init), config.allow_code, given)
+        model = fine_tuning_config(config.model, parent.config, Path(config.init), config.allow_code, given)
         config = replace(config, model=model)
     config, dtype = _with_saved_defaults(_within_positions(config), saved), config.model.usable_dtype(dtype)
     own_tokenizers = _own_tokenizers(config)
@@ -122,7 +122,7 @@ def make_plan(
     spec = ModelSpec(
         config.model.portable(), data.tokenizers, input_limit, corrects, usage=usage, code_digest=code_digest
     )
-    plan = Plan(
+    plan = TrainPlan(
         config, spec, dtype, identity, folder.checkpoints.latest(), None if saved else parent_folder, valid_sets
     )
     return _resumed(plan, folder, saved, state) if saved else plan
@@ -134,8 +134,8 @@ def _lost_tokenizer(folder: RunFolder) -> UserError:
     )
 
 
-def _resumed(plan: Plan, folder: RunFolder, saved: dict[str, Any], state: dict[str, Any]) -> Plan:
-    clock, standings = Clock(), Standings(plan.config.train)
+def _resumed(plan: TrainPlan, folder: RunFolder, saved: dict[str, Any], state: dict[str, Any]) -> TrainPlan:
+    clock, standings = Progress(), ValidationHistory(plan.config.train)
     clock.load_state_dict(state["clock"])
     standings.load_state_dict(state["standings"])
     is_over, has_finished = standings.is_over(clock), standings.has_finished(clock)

@@ -42,7 +42,7 @@ def check_vector_files(config: TrainConfig) -> None:
 
 
 @torch.no_grad()
-def start_from_vectors(model: Model, data: PreparedData, config: TrainConfig) -> dict[str, Tensor]:
+def init_embeddings(model: Model, data: PreparedData, config: TrainConfig) -> dict[str, Tensor]:
     """Returns the rows that were filled, by parameter name. In a shared table, the source's file comes first."""
     names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
     sides = {"source": (data.tokenizers.source, data.source), "target": (data.tokenizers.target, data.target)}

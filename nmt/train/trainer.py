@@ -18,24 +18,24 @@ from nmt.ops.cpu.allocator import prefer_huge_pages
 from nmt.parallel.devices import is_out_of_memory
 from nmt.parallel.ranks import Ranks
 from nmt.parallel.signals import deferred_signals
-from nmt.train.loader import Feed
-from nmt.train.logging.mfu import measure_arithmetic
+from nmt.train.loader import Prefetcher
+from nmt.train.logging.mfu import make_mfu_estimator
 from nmt.train.logging.profiler import Profiler
-from nmt.train.logging.report import Report
-from nmt.train.logging.statistics import Ledger, Totals
-from nmt.train.optim.ema import Average
-from nmt.train.optim.schedule import Clock, rate_factor
+from nmt.train.logging.report import Reporter
+from nmt.train.logging.statistics import RunningStatistics, Totals
+from nmt.train.optim.ema import EMA
+from nmt.train.optim.schedule import Progress, lr_factor
 from nmt.train.perf.fast_path import default_batching, speed_up, wants_graphs
 from nmt.train.perf.memory import rehearse_largest_batch
-from nmt.train.plan import Plan
-from nmt.train.run.best_model import BestModel, Standings
+from nmt.train.plan import TrainPlan
+from nmt.train.run.best_model import BestModel, ValidationHistory
 from nmt.train.run.folder import RunFolder
-from nmt.train.run.rng_state import RandomStreams
+from nmt.train.run.rng_state import RNGState
 from nmt.train.updater import Updater
 from nmt.train.validation import AbandonedError, Validator, ValidSet, describe
 
 _FEWEST_TOKENS_FOR_A_GPU = 2048  # with fewer, it waits for Python, and more GPUs are no faster
-_READ_AT_EVERY_STEP = {"cpu"}  # a GPU is asked for results only when they are needed, since asking stalls it
+_SYNC_EVERY_STEP = {"cpu"}  # a GPU is asked for results only when they are needed, since asking stalls it
 _SECONDS_BETWEEN_SAVES = 600
 _SECONDS_FOR_THE_BAR = 1  # between its updates, for each of which the ranks exchange their totals
 _FEWEST_PAIRS_FOR_BLEU = 200  # on fewer, it varies by more than fine-tuning gains
@@ -44,7 +44,13 @@ _MOST_FAILED_UPDATES = 25  # in a row; fp16's loss scale may need 16 to come dow
 
 class Trainer:
     def __init__(
-        self, plan: Plan, model: Model, batches: ShuffledBatches, data: PreparedData, folder: RunFolder, ranks: Ranks
+        self,
+        plan: TrainPlan,
+        model: Model,
+        batches: ShuffledBatches,
+        data: PreparedData,
+        folder: RunFolder,
+        ranks: Ranks,
     ) -> None:
         config, tokens = plan.config, batches.tokens
         self._plan, self._folder, self._ranks = plan, folder, ranks
@@ -53,25 +59,28 @@ class Trainer:
         batching = default_batching(config.train, tokens, ranks.device)
         replays = wants_graphs(config.train, model, plan.dtype, ranks.device)
         self._updater = Updater(model, config.optim, config.train.label_smoothing, plan.dtype, replays)
-        if ranks.gradients:
+        if ranks.device_group:
             self._updater.distribute(ranks, config.model.uses_every_parameter)
-        self._average = Average(model, config.train.average_decay)
-        self._feed, self._ledger = Feed(batches, batching, ranks, config.train.edit_weight), Ledger(ranks)
+        self._average = EMA(model, config.train.average_decay)
+        self._feed, self._ledger = (
+            Prefetcher(batches, batching, ranks, config.train.edit_weight),
+            RunningStatistics(ranks),
+        )
         prefix = config.data.valid_corpus().source_prefix()
         valid = ValidSet("data.valid", data.valid, data.gold, prefix, config.train.valid_tokenize)
         self._validator = Validator(valid, plan.valid_sets, plan.spec, config, batching.micro_tokens, ranks)
         self._has_few_held_out = not config.data.valid.files() and len(data.valid) < _FEWEST_PAIRS_FOR_BLEU
         self._best = BestModel(folder, plan.spec, config.train.valid_metric)  # only the first rank uses it
-        self._clock, self._standings = Clock(), Standings(config.train)
-        self._report = Report(folder if ranks.is_first else None, config.train, self._clock)
-        trace = folder.trace if config.train.profile and ranks.is_first else None
+        self._clock, self._standings = Progress(), ValidationHistory(config.train)
+        self._report = Reporter(folder if ranks.is_main else None, config.train, self._clock)
+        trace = folder.trace if config.train.profile and ranks.is_main else None
         self._profiler = Profiler(trace, config.train, self._clock, ranks.device)
         self._failed_updates, self._is_told_to_stop = 0, False
         self._parts: dict[str, Stateful] = {
             "updater": self._updater,
             "average": self._average,
             "batches": self._feed,
-            "random": RandomStreams(ranks, config.seed),
+            "random": RNGState(ranks, config.seed),
             "clock": self._clock,
             "standings": self._standings,
             "report": self._report,
@@ -82,8 +91,8 @@ class Trainer:
         self._updater.freeze(frozen_rows)
         if self._plan.checkpoint:
             self._folder.checkpoints.restore(self._parts)
-            self._ranks.once(self._best.recover)
-            self._ranks.once(self._best.save_spec)  # with the keys that have changed
+            self._ranks.run_on_main(self._best.recover)
+            self._ranks.run_on_main(self._best.save_spec)  # with the keys that have changed
             changes = f", with changes: {self._plan.changes}" if self._plan.changes else ""
             log.info(f"Resuming from step {self._clock.step}{changes}.")
         try:
@@ -92,13 +101,13 @@ class Trainer:
                 self._feed.batching = batching
                 rehearse_largest_batch(self._updater, self._average, self._pairs, batching, self._tokens, self._ranks)
             model, dtype = self._updater.model, self._updater.dtype
-            arithmetic = measure_arithmetic(model, self._plan.spec, self._pairs, dtype, self._ranks)
+            arithmetic = make_mfu_estimator(model, self._plan.spec, self._pairs, dtype, self._ranks)
             # One stop may reach a rank twice: from a job scheduler, and by way of whatever started the rank.
-            with deferred_signals(only_first=self._ranks.count == 1) as signals:
+            with deferred_signals(only_first=self._ranks.world_size == 1) as signals:
                 self._announce()
                 with self._report.opened(arithmetic), closing(self._feed), closing(self._profiler):
                     self._train(signals)
-                self._ranks.once(self._conclude)
+                self._ranks.run_on_main(self._conclude)
         except (RuntimeError, MemoryError, UserError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -110,7 +119,7 @@ class Trainer:
 
     @property
     def _spent(self) -> float:
-        return self._clock.spent(self._loop)
+        return self._clock.budget_used(self._loop)
 
     @property
     def _is_over(self) -> bool:
@@ -145,7 +154,7 @@ class Trainer:
         while not (self._is_over or self._is_told_to_stop):
             self._report.steps(self._advance(signals), self._spent)
             if self._should_log:
-                self._ranks.once(self._folder.check_claim)
+                self._ranks.run_on_main(self._folder.check_lock)
                 self._report.log(self._updater.logged(), self._spent)
             should_save = self._should_save
             if self._should_validate:
@@ -156,7 +165,7 @@ class Trainer:
     def _advance(self, signals: list[int]) -> Totals:
         """Take steps until there is something else to do."""
         started, clock = time.perf_counter() - self._profiler.seconds, self._clock
-        reads_always, report_at = self._ranks.device.type in _READ_AT_EVERY_STEP, clock.seconds + _SECONDS_FOR_THE_BAR
+        reads_always, report_at = self._ranks.device.type in _SYNC_EVERY_STEP, clock.seconds + _SECONDS_FOR_THE_BAR
         while True:
             with self._profiler.step():
                 self._update()
@@ -171,14 +180,14 @@ class Trainer:
         with record_function("data"):
             share, clock = next(self._feed), self._clock
         clock.step, clock.epochs = clock.step + 1, share.epochs
-        rate = self._optim.lr * rate_factor(self._optim, clock.step, self._spent)
+        rate = self._optim.lr * lr_factor(self._optim, clock.step, self._spent)
         self._ledger.add(share, self._updater.update(share.micro_batches, rate, share.weight))
         self._average.update()
 
     def _keep_time(self, signals: list[int]) -> None:
         """All ranks take one time, which the rate may follow, and all stop for a signal to any."""
         own = time.perf_counter() - self._origin, self._profiler.seconds, max(signals, default=0)
-        elapsed, profiling, signal = self._ranks.largest(*own)
+        elapsed, profiling, signal = self._ranks.all_reduce_max(*own)
         self._clock.seconds = elapsed - profiling
         if signal:
             self._is_told_to_stop = True
@@ -227,12 +236,12 @@ class Trainer:
         identity = self._plan.identity | {"has_finished": self._has_finished}
 
         def write() -> None:
-            self._folder.check_claim()
+            self._folder.check_lock()
             keep, best_step = self._loop.keep_checkpoints, self._best.step_after(Checkpoint(identity, states))
             self._folder.checkpoints.save(self._clock.step, states, identity, keep, best_step)
             self._best.offer(Checkpoint(identity, states))
 
-        self._ranks.once(write)
+        self._ranks.run_on_main(write)
         self._saved_at = self._clock.seconds
 
     def _announce(self) -> None:
@@ -243,10 +252,14 @@ class Trainer:
             f"{str(updater.dtype).removeprefix('torch.')}, with optim={self._optim.name}, "
             f"data.batch_tokens={self._tokens} and optim.lr={self._optim.lr:g}."
         )
-        if ranks.count > 1 and ranks.device.type == "cuda" and self._tokens < ranks.count * _FEWEST_TOKENS_FOR_A_GPU:
+        if (
+            ranks.world_size > 1
+            and ranks.device.type == "cuda"
+            and self._tokens < ranks.world_size * _FEWEST_TOKENS_FOR_A_GPU
+        ):
             log.warning(
-                f"Each GPU gets {self._tokens // ranks.count} tokens of an update, too few to keep it busy. For speed, "
-                "start with a larger data.batch_tokens, or use fewer devices."
+                f"Each GPU gets {self._tokens // ranks.world_size} tokens of an update, too few to keep it busy. "
+                "For speed, start with a larger data.batch_tokens, or use fewer devices."
             )
 
     def _conclude(self) -> None:

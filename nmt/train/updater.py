@@ -16,13 +16,13 @@ from nmt.models.weights import distinct_weights, load_weights
 from nmt.ops.cpu.gemm import casting_once
 from nmt.parallel.ranks import Ranks, data_parallel
 from nmt.train.optim.config import OptimizerConfig
-from nmt.train.optim.zero import Shards
+from nmt.train.optim.zero import ZeroSharding
 from nmt.train.perf.cuda_graphs import PASSES_TO_CAPTURE, replaying
 
 _UPDATES_BETWEEN_BROADCASTS = 16  # of the first rank's weights, where unlike devices could drift apart
 
 
-class Outcome(NamedTuple):
+class UpdateResult(NamedTuple):
     """Scalars that the device may still be computing."""
 
     skipped: Tensor  # 1 if the gradient was not finite, and the weights were left alone; else 0
@@ -48,13 +48,13 @@ class Updater:
         self.device = next(iter(self._parameters.values())).device
         self.replaying = replaying(model, dtype, self.device) if replays else None
         self._own = self.replaying or model
-        self.passes_to_warm_up = PASSES_TO_CAPTURE if self.replaying else 1
+        self.warmup_passes = PASSES_TO_CAPTURE if self.replaying else 1
         self._optimizer = config.build(config.groups(model, dtype))
         self._is_fused = bool(self._optimizer.defaults.get("fused"))
         self._rate, self._rate_on_device = 0.0, torch.zeros((), dtype=torch.float32, device=self.device)
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=needs_loss_scale(model, dtype, self.device))
         self._shared: DistributedDataParallel | None = None
-        self._shards: Shards | None = None
+        self._shards: ZeroSharding | None = None
         self._may_drift, self._updates = False, 0
         self._frozen: dict[str, tuple[Tensor, Tensor]] = {}  # rows and their values, by parameter name
 
@@ -62,8 +62,8 @@ class Updater:
         """Take the first rank's weights, and from now on update them together with the other ranks."""
         self._shared = data_parallel(self._own, ranks, uses_every_parameter)
         if self.device.type in self.config.sharded_on and len(ranks.local_ranks) > 1:
-            self._shards = Shards([group["params"] for group in self._optimizer.param_groups], ranks)
-        self._may_drift = not (self.config.rounds_alike or ranks.is_one_machine)
+            self._shards = ZeroSharding([group["params"] for group in self._optimizer.param_groups], ranks)
+        self._may_drift = not (self.config.rounds_alike or ranks.is_single_node)
 
     @property
     def _foreign(self) -> set[Tensor]:
@@ -89,7 +89,7 @@ class Updater:
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             return (self.model if alone else self._shared or self._own)(batch, self._label_smoothing)
 
-    def update(self, micro_batches: Sequence[Batch], rate: float, weight: float | None = None) -> Outcome:
+    def update(self, micro_batches: Sequence[Batch], rate: float, weight: float | None = None) -> UpdateResult:
         """Lowers `weight` times the summed loss: by default, the mean loss. Only YellowFin waits for a GPU."""
         self.model.train()
         if weight is None:
@@ -104,7 +104,7 @@ class Updater:
             self._optimizer.zero_grad()
         with record_function("weight exchange"):
             self._exchange_weights()
-        return Outcome(skipped, sums, self._filler - filler)
+        return UpdateResult(skipped, sums, self._filler - filler)
 
     @property
     def _filler(self) -> int:

@@ -64,12 +64,12 @@ _SECONDS_BETWEEN_CHECKS = 0.1  # for a signal
 LABELS = {"bleu": "BLEU", "gleu": "GLEU", "precision": "precision", "recall": "recall", "m2": "F0.5"}
 
 
-class Validation(NamedTuple):
+class ValidationResult(NamedTuple):
     loss: float  # cross-entropy for each target token, without smoothing
     bleu: float
     corrections: Mapping[str, float] = {}  # GLEU, or F0.5 with its precision and recall, if `valid_metric` is one
     samples: Sequence[Mapping[str, str]] = ()  # each has a source, a reference and an output
-    sets: Mapping[str, "Validation"] = {}  # those of data.valid_sets, by name
+    sets: Mapping[str, "ValidationResult"] = {}  # those of data.valid_sets, by name
 
     def scores(self) -> dict[str, float]:
         return {"bleu": self.bleu, **self.corrections}
@@ -133,12 +133,16 @@ class Validator:
         self._valid = _SetValidator(valid, spec, config, tokens, ranks)
         self._sets = {name: _SetValidator(one, spec, config, tokens, ranks) for name, one in sets.items()}
 
-    def __call__(self, model: Model, means: dict[str, Tensor], dtype: torch.dtype, signals: list[int]) -> Validation:
+    def __call__(
+        self, model: Model, means: dict[str, Tensor], dtype: torch.dtype, signals: list[int]
+    ) -> ValidationResult:
         """Scores the model with `means` in place of its weights of those names."""
         ranks = self._ranks
-        if buffers := {name: tensor.cpu() for name, tensor in model.named_buffers() if ranks.count > 1}:
-            model.load_state_dict(ranks.once(lambda: buffers), strict=False)  # the first rank's are the ones saved
-        replica = ranks.each_for_itself(partial(self._readied, model, means, dtype))
+        if buffers := {name: tensor.cpu() for name, tensor in model.named_buffers() if ranks.world_size > 1}:
+            model.load_state_dict(
+                ranks.run_on_main(lambda: buffers), strict=False
+            )  # the first rank's are the ones saved
+        replica = ranks.run_on_all(partial(self._readied, model, means, dtype))
         result = self._valid(replica, signals)
         return result._replace(sets={name: validate(replica, signals) for name, validate in self._sets.items()})
 
@@ -181,7 +185,7 @@ class _SetValidator:
         self._pairs = TokenPairs(encode(spec.tokenizers.source, sources), encode(spec.tokenizers.target, targets))
         self._rows = bucket_pairs(self._pairs, np.arange(len(self._pairs)), batch_tokens)
 
-    def __call__(self, replica: Replica, signals: list[int]) -> Validation:
+    def __call__(self, replica: Replica, signals: list[int]) -> ValidationResult:
         model, ranks, device = replica.model, self._ranks, self._ranks.device
 
         def shared_out(function: Callable[[Any], Result], batches: Sequence[Any]) -> list[Result]:
@@ -196,15 +200,17 @@ class _SetValidator:
             losses = shared_out(lambda rows: float(model(self._pairs.batch(rows, device)).metrics["loss"]), self._rows)
         loss = sum(losses) / len(self._pairs.target.tokens)
         if not math.isfinite(loss):
-            return Validation(math.inf, 0.0)
-        shares = ranks.each(lambda: self._translate(replica, self._sources[ranks.index :: ranks.count], signals))
-        translations = [shares[row % ranks.count][row // ranks.count] for row in range(len(self._sources))]
+            return ValidationResult(math.inf, 0.0)
+        shares = ranks.run_and_gather(
+            lambda: self._translate(replica, self._sources[ranks.rank :: ranks.world_size], signals)
+        )
+        translations = [shares[row % ranks.world_size][row // ranks.world_size] for row in range(len(self._sources))]
         samples = [
             {"source": self._sources[row], "reference": self._references[row], "output": translations[row]}
             for row in self._sample_rows
         ]
         bleu = self._scorer(translations, [self._references]).score
-        return Validation(loss, bleu, self._corrections(translations), samples)
+        return ValidationResult(loss, bleu, self._corrections(translations), samples)
 
     def _translate(self, replica: Replica, sources: Sequence[str], signals: list[int]) -> list[str]:
         translations = []

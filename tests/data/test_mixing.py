@@ -35,7 +35,7 @@ def test_noise_is_new_in_each_epoch_and_the_same_with_workers(config, tmp_path, 
     first, second = epochs(config, tmp_path / "data", 2)
     assert sorted(right for _, right in first) == sorted(right for _, right in second) == sorted(ENGLISH)
     assert sum(wrong != right for wrong, right in first) > 70 and len({*first} & {*second}) < 10
-    monkeypatch.setitem(loader._THREADS_FOR_A_WORKER, "cpu", torch.get_num_threads())
+    monkeypatch.setitem(loader._THREADS_PER_WORKER, "cpu", torch.get_num_threads())
     assert epochs(config, tmp_path / "data", 2) == [first, second]
     config.seed += 1
     monkeypatch.undo()

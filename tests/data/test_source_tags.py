@@ -19,7 +19,7 @@ from nmt.decode.processing.lines import Lines
 from nmt.formats.checkpoints import Checkpoints
 from nmt.formats.model_folder import ModelSpec
 from nmt.parallel.ranks import Ranks
-from nmt.train.loader import supply
+from nmt.train.loader import data_loader
 
 ODD_TAG = """<2 "李", a=${b}#'>"""
 
@@ -49,7 +49,7 @@ def tokenizers(request, tmp_path):
 
 def supplied(config, folder, tokenizers=None):
     """The first epoch's sources as ids, and the data."""
-    with supply(config, prepare(config.data, folder, tokenizers), Ranks(CPU)) as (batches, data):
+    with data_loader(config, prepare(config.data, folder, tokenizers), Ranks(CPU)) as (batches, data):
         return batches.pairs.source.lists(np.arange(len(batches.pairs))), data
 
 

@@ -51,7 +51,7 @@ def config(corpus, tmp_path):
 
 def epochs(config, folder, count):
     """Each epoch's pairs as ids, in the order of their pool, and the data."""
-    with loader.supply(config, prepare(config.data, folder), Ranks(CPU)) as (batches, data):
+    with loader.data_loader(config, prepare(config.data, folder), Ranks(CPU)) as (batches, data):
         found = []
         for epoch in range(1, count + 1):
             while batches.epochs < epoch:
@@ -105,7 +105,7 @@ def test_both_sides_are_new_in_each_epoch_and_the_same_in_a_worker(config, tmp_p
     assert sorted(texts({*first} & {*second}, data)) == sorted(PAIRS[60:70])
     for side in (0, 1):
         assert len({pair[side] for pair in first} & {pair[side] for pair in second}) < 20
-    monkeypatch.setitem(loader._THREADS_FOR_A_WORKER, "cpu", torch.get_num_threads())
+    monkeypatch.setitem(loader._THREADS_PER_WORKER, "cpu", torch.get_num_threads())
     assert epochs(config, tmp_path / "data", 2)[0] == [first, second]
 
 

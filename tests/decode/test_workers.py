@@ -21,8 +21,8 @@ from processes import ask, assert_all_end, family, run_python, started
 import nmt
 from nmt.decode import pipeline
 from nmt.decode.engine.pools import SteppingPool
-from nmt.parallel.children import await_answers, children_for
-from nmt.parallel.threads import own_cores
+from nmt.parallel.children import spawn_children, wait_for_results
+from nmt.parallel.threads import get_intra_op_threads
 
 SOURCES = [source for source, _ in UNSEEN[:24]]
 LINES = [*SOURCES[:9], "", " ", " ".join(SOURCES), *[""] * 16, *SOURCES[9:]]
@@ -50,7 +50,10 @@ def test_the_cores_are_split_by_the_work_at_hand(trained, threads, monkeypatch, 
     def note(pool):
         if threading.get_ident() not in seen:
             all_at_once.wait()
-            seen[threading.get_ident()] = torch.get_num_threads(), ThreadPoolExecutor().submit(own_cores).result()
+            seen[threading.get_ident()] = (
+                torch.get_num_threads(),
+                ThreadPoolExecutor().submit(get_intra_op_threads).result(),
+            )
 
     watch_steps(monkeypatch, note)
     threads(4)
@@ -155,10 +158,10 @@ else:
 
 
 def test_workers_do_not_repeat_each_others_warnings(caplog):
-    with children_for("worker", [torch.device("cpu")] * 2) as children:
+    with spawn_children("worker", [torch.device("cpu")] * 2) as children:
         for child in children:
             child.send(lambda: logging.getLogger("nmt").warning("No kernels."))
-        await_answers(children)
+        wait_for_results(children)
     assert caplog.messages == ["No kernels."]
 
 

@@ -158,12 +158,12 @@ def three_ranks(text, tmp_path_factory):
     def merge(ranks):
         table = torch.eye(16)[:6].clone()
         replicas = Replicas(table, np.array([[1e9, 1e-9, 1e-9]] * 2), ranks)
-        table[:2, 3] += ranks.index  # along the first context's vector, which is what curves the loss
-        table[2, 5 + ranks.index] = replicas.touched[:3] = 1
-        table[4, 0] = ranks.index  # not marked, so it does not travel
+        table[:2, 3] += ranks.rank  # along the first context's vector, which is what curves the loss
+        table[2, 5 + ranks.rank] = replicas.touched[:3] = 1
+        table[4, 0] = ranks.rank  # not marked, so it does not travel
         replicas.merge(1.0)
-        block = torch.tensor([ranks.index])
-        ranks.pass_on(block)
+        block = torch.tensor([ranks.rank])
+        ranks.ring_shift(block)
         return table, block
 
     def meet_shards(ranks):
@@ -179,7 +179,7 @@ def three_ranks(text, tmp_path_factory):
             assert all(name.endswith(str(mark)) for name, mark in marks.items()) and len(swivel.tensors()) <= 6
         return seen
 
-    run_ranks(lambda ranks: torch.save([merge(ranks), meet_shards(ranks)], folder / str(ranks.index)), [CPU] * 3)
+    run_ranks(lambda ranks: torch.save([merge(ranks), meet_shards(ranks)], folder / str(ranks.rank)), [CPU] * 3)
     merged, met = zip(*(torch.load(folder / str(index)) for index in range(3)), strict=True)
     return SimpleNamespace(merged=merged, met=met)
 

@@ -16,7 +16,7 @@ from nmt.data import prepare
 from nmt.models.weights import distinct_weights
 from nmt.train.run.folder import RunFolder
 from nmt.train.updater import Updater
-from nmt.train.validation import Validation, Validator
+from nmt.train.validation import ValidationResult, Validator
 
 
 def zero(path, start=None, size=4096):
@@ -39,7 +39,7 @@ def scripted(monkeypatch):
 
         def validate(self, model, *_):
             seen.append(copy.deepcopy(distinct_weights(model)))
-            return Validation(1.0, next(scores))
+            return ValidationResult(1.0, next(scores))
 
         monkeypatch.setattr(Validator, "__call__", validate)
         return seen

@@ -19,8 +19,8 @@ from nmt.io.m2 import read_m2
 from nmt.metrics.gleu import gleu
 from nmt.text.correcting import restore
 from nmt.text.edits import find_edits
-from nmt.train.run.best_model import Standings
-from nmt.train.validation import Validation
+from nmt.train.run.best_model import ValidationHistory
+from nmt.train.validation import ValidationResult
 
 RIGHT = [text for text, _ in UNSEEN[:30]]
 WRONG = [text[0].lower() + text[1:] for text in RIGHT]
@@ -182,10 +182,12 @@ def test_init_fine_tunes_on_m2_and_validates_by_f_half(folder, run, tmp_path):
 
 
 def test_a_worse_model_does_not_win_by_a_change_of_metric():
-    standings = Standings(loop := nmt.LoopConfig(valid_metric="m2"))
-    assert standings.add(1, 1, Validation(1.0, 50, {"m2": 30}))
+    standings = ValidationHistory(loop := nmt.LoopConfig(valid_metric="m2"))
+    assert standings.add(1, 1, ValidationResult(1.0, 50, {"m2": 30}))
     loop.valid_metric = "gleu"
-    found = [standings.add(2, 2, Validation(loss, 50, {"gleu": gleu})) for loss, gleu in [(2, 9), (0.9, 40), (3, 41)]]
+    found = [
+        standings.add(2, 2, ValidationResult(loss, 50, {"gleu": gleu})) for loss, gleu in [(2, 9), (0.9, 40), (3, 41)]
+    ]
     assert found == [False, True, True]
 
 

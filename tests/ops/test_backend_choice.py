@@ -5,7 +5,7 @@ import torch
 from helpers import MODELS, build
 
 from nmt.ops.attention import Mask, attention
-from nmt.parallel.devices import computing_on
+from nmt.parallel.devices import use_device
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -19,6 +19,6 @@ def test_bf16_runs_the_encoder_in_cudnn_and_in_bf16():
 
 def test_attention_makes_no_cudnn_plan_for_each_shape():
     query = torch.randn(3, 5, 4, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-    with computing_on(query.device, "auto"), torch.profiler.profile() as profile:
+    with use_device(query.device, "auto"), torch.profiler.profile() as profile:
         attention(query, torch.stack([query, query], 2), Mask(query.new_ones(3, 1, 5, dtype=torch.bool)), 0.125)
     assert "aten::_scaled_dot_product_efficient_attention" in {event.name for event in profile.events()}

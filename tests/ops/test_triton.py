@@ -23,7 +23,7 @@ from nmt.models.prepacking import use_backend
 from nmt.ops.backend import Backend
 from nmt.ops.linear import linear_reference
 from nmt.ops.norm import normalise_reference
-from nmt.parallel.devices import computing_on
+from nmt.parallel.devices import use_device
 
 pytest.importorskip("triton")
 from nmt.ops.cuda import attention, layers, loss, search, varlen
@@ -47,7 +47,7 @@ STYLES = {
 
 @pytest.fixture(autouse=True)
 def decoding():
-    with computing_on(DEVICE, "fp32"), torch.no_grad():
+    with use_device(DEVICE, "fp32"), torch.no_grad():
         yield
 
 

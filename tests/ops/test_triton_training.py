@@ -18,7 +18,7 @@ from nmt.ops.backend import Backend
 from nmt.ops.cpu import native
 from nmt.ops.loss import softmax_loss_reference
 from nmt.ops.varlen import VarlenLayout
-from nmt.parallel.devices import computing_on
+from nmt.parallel.devices import use_device
 from nmt.parallel.ranks import Ranks
 from nmt.train.perf import fast_path
 from nmt.train.perf.parity import loss_and_gradients
@@ -37,7 +37,7 @@ PAIRS = token_pairs(random_ids([5, 1, 9, 3]), random_ids([2, 7, 4, 4]))
 @pytest.fixture(autouse=True)
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(fast_path, "_GPU", DEVICE.type)
-    with computing_on(DEVICE, "fp32"), native.using(None):
+    with use_device(DEVICE, "fp32"), native.using(None):
         yield
 
 

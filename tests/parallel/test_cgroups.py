@@ -9,7 +9,7 @@ import torch
 import nmt
 from nmt import cgroups as quotas
 from nmt.parallel.memory import available_memory
-from nmt.parallel.threads import own_cores
+from nmt.parallel.threads import get_intra_op_threads
 
 MB = 2**20
 V1 = "4:memory:/docker/abc\n3:cpuset:/\n2:cpu,cpuacct:/docker/abc\n0::/\n"
@@ -77,4 +77,4 @@ def test_torch_keeps_to_the_quota_unless_told_otherwise(variable, expected, cgro
     request.addfinalizer(lambda: torch.set_num_threads(before))
     torch.set_num_threads(6)  # as on a machine with six cores
     with nmt.Translator.load(trained, devices="cpu"):
-        assert own_cores() == expected
+        assert get_intra_op_threads() == expected

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from nmt import UserError
 from nmt.parallel import launch
-from nmt.parallel.launch import INTERFACE, refuse_loopback
+from nmt.parallel.launch import INTERFACE, check_reachable
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ def rank(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
         monkeypatch.setattr(dist, "is_initialized", lambda: True)
         monkeypatch.setattr(dist, "get_backend", lambda group: backend)
-        alone = {"index": 0, "count": 1, "gradients": None, "leave": lambda: None}
+        alone = {"rank": 0, "world_size": 1, "device_group": None, "leave": lambda: None}
         monkeypatch.setattr(launch.Ranks, "join", lambda device: SimpleNamespace(device=device, **alone))
         with launch.torchrun_ranks(devices) as ranks:
             return str(ranks.device)
@@ -74,7 +74,7 @@ def test_all_machines_are_told_of_one_that_resolves_to_loopback(hosts, interface
     def meet(index):
         own.host = hosts[index]
         try:
-            return refuse_loopback(store, index, len(hosts))
+            return check_reachable(store, index, len(hosts))
         except UserError as error:
             return str(error)
 

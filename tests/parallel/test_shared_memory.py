@@ -17,8 +17,8 @@ from nmt.data.sampler import ShuffledBatches
 from nmt.parallel import shared_memory
 from nmt.parallel.ranks import Ranks
 from nmt.parallel.shared_memory import SharedMemoryGroup
-from nmt.train.loader import Batching, Feed
-from nmt.train.optim.zero import Shards, partition
+from nmt.train.loader import Batching, Prefetcher
+from nmt.train.optim.zero import ZeroSharding, partition
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux's /proc")
 
@@ -87,7 +87,7 @@ def test_each_weight_comes_from_its_owner(count):
     def work(group):
         shapes = [((3, 5), torch.float32), ((7,), torch.bfloat16), ((), torch.float64), ((40, 9), torch.float32)]
         weights = [torch.zeros(shape, dtype=dtype) for shape, dtype in shapes]
-        shards = Shards([weights], Ranks(CPU, group.index, count, tuple(range(count)), shared_memory=group))
+        shards = ZeroSharding([weights], Ranks(CPU, group.index, count, tuple(range(count)), shared_memory=group))
         for number, weight in enumerate(weights, 1):
             weight.data = torch.full_like(weight, -1 if weight in shards.foreign else number)  # as a model may
         shards.all_gather()
@@ -108,16 +108,16 @@ def test_the_ranks_get_equal_work_from_pairs_of_unequal_length(count):
     lengths = np.arange(1, 49)
     pairs, tokens = token_pairs(random_ids(lengths), random_ids(lengths)), []
     for index in range(count):
-        with closing(Feed(ShuffledBatches(pairs, 9999, 1), Batching(9999), Ranks(CPU, index, count))) as feed:
+        with closing(Prefetcher(ShuffledBatches(pairs, 9999, 1), Batching(9999), Ranks(CPU, index, count))) as feed:
             tokens.append(next(feed).micro_batches[0].target_tokens)
     assert tokens == [(lengths + 1).sum() / count] * count
 
 
 @pytest.mark.parametrize("size", [1, 10**6])
 def test_a_value_too_large_for_a_pipe_goes_the_other_way_on_every_rank(size, monkeypatch):
-    monkeypatch.setattr(Ranks, "gather", lambda *_: "by Gloo")
+    monkeypatch.setattr(Ranks, "all_gather", lambda *_: "by Gloo")
 
     def work(group):
-        return Ranks(CPU, group.index, 2, (0, 1), shared_memory=group).gather_at_step("a" * size * group.index)
+        return Ranks(CPU, group.index, 2, (0, 1), shared_memory=group).fast_all_gather("a" * size * group.index)
 
     assert on_ranks(2, work) == [["", "a"] if size == 1 else "by Gloo"] * 2

@@ -42,7 +42,7 @@ def serve(address):
 
     fit_job = nmt.train.fit.fit_job
     patch("nmt.train.fit.fit_job", lambda config, *others: fit_job(_small(config), *others)).start()
-    patch("nmt.train.trainer.measure_arithmetic", return_value=None).start()  # it would double a tiny run's time
+    patch("nmt.train.trainer.make_mfu_estimator", return_value=None).start()  # it would double a tiny run's time
     scripts = entry_points(group="console_scripts")
     nmt.cli.train.main.__self__.plan(["seed=1"])  # Hydra's first use is its slowest
 

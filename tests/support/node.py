@@ -81,10 +81,10 @@ ON_TWO_MACHINES = ("drifting", "two machines")
 MISHAPS = {
     ("unbroken", 1): lambda p: before(p, updater.Updater, "update", 1, lambda: fast_path._works("a part", fill_disk)),
     ("no shared memory", 1): lambda p: p.delattr(os, "memfd_create"),
-    ("unlike devices", 1): lambda p: p.setattr("nmt.train.trainer.rate_factor", lambda *_: 2.0),
+    ("unlike devices", 1): lambda p: p.setattr("nmt.train.trainer.lr_factor", lambda *_: 2.0),
     ("interrupted", 1): lambda p: before(p, updater.Updater, "update", 5, lambda: signal.raise_signal(signal.SIGINT)),
     ("poisoned", 1): lambda p: poison_losses(p, lambda call: call == 2),
-    ("drifting", 1): lambda p: p.setattr("nmt.train.trainer.rate_factor", lambda *_: 2.0),
+    ("drifting", 1): lambda p: p.setattr("nmt.train.trainer.lr_factor", lambda *_: 2.0),
     ("slow save", 0): lambda p: before(p, Checkpoints, "save", 1, lambda: time.sleep(1)),
     ("full disk", 0): lambda p: before(p, Checkpoints, "save", 2, fill_disk),
     ("failed validation", 1): lambda p: before(p, validation._SetValidator, "_translate", 1, run_out_of_memory),
@@ -101,7 +101,7 @@ if __name__ == "__main__":
         if (name, rank) == ("unshared", 1):
             config.out += " elsewhere"
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("nmt.train.logging.plot.Picture.draw", lambda self: None)  # as conftest.py does
+            patch.setattr("nmt.train.logging.plot.ProgressPlot.draw", lambda self: None)  # as conftest.py does
             if name in ON_TWO_MACHINES:
                 patch.setattr("socket.gethostname", lambda: f"machine {rank}")
             observe(patch, seen)

@@ -6,12 +6,12 @@ from helpers import CPU
 
 from nmt.data.prepare import prepare
 from nmt.parallel.ranks import Ranks
-from nmt.train.loader import supply
+from nmt.train.loader import data_loader
 
 
 @contextmanager
 def supplied(config, folder):
-    with supply(config, prepare(config.data, folder), Ranks(CPU)) as both:
+    with data_loader(config, prepare(config.data, folder), Ranks(CPU)) as both:
         yield both
 
 

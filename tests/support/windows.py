@@ -29,7 +29,7 @@ platform.libc_ver = lambda: ("", "")
 warnings.filterwarnings("error", category=EncodingWarning, module=r"nmt\.")  # its default is not UTF-8
 
 import_module("nmt.cgroups").MEMBERSHIP = import_module("nmt.ops.cpu.native").FOLDER = Path("absent")
-import_module("nmt.train.loader")._THREADS_FOR_A_WORKER["cpu"] = 1  # as with many cores
+import_module("nmt.train.loader")._THREADS_PER_WORKER["cpu"] = 1  # as with many cores
 for name, *arguments in map(json.loads, sys.argv[1:]):
     sys.argv = [name, *arguments]
     import_module(f"nmt.cli.{name}").main()

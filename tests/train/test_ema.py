@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import nmt
-from nmt.train.optim.ema import Average
+from nmt.train.optim.ema import EMA
 from nmt.train.perf import memory
 
 
@@ -37,14 +37,14 @@ def test_the_folder_holds_the_average_of_the_steps_and_training_is_unchanged(sho
 
 def test_a_slow_average_takes_few_passes_and_resumes_between_them():
     model = torch.nn.Linear(1, 1, bias=False)
-    whole, broken, seen = Average(model, 0.999), Average(model, 0.999), []
+    whole, broken, seen = EMA(model, 0.999), EMA(model, 0.999), []
     for update in range(1, 12_001):
         model.weight.data.fill_(update)
         whole.update()
         broken.update()
         seen.append(whole.state_dict()["means"]["weight"].item())
         if update % 997 == 0:
-            state, broken = broken.state_dict(), Average(model, 0.999)
+            state, broken = broken.state_dict(), EMA(model, 0.999)
             broken.load_state_dict(state)
     assert seen[-1] == pytest.approx(shares(12_000, 0.999) @ np.arange(1, 12_001), abs=11)
     assert len(set(seen[-1100:])) <= 101
@@ -52,7 +52,7 @@ def test_a_slow_average_takes_few_passes_and_resumes_between_them():
 
 
 def test_the_average_reads_nothing_from_its_device():
-    average = Average(torch.nn.Linear(2, 2, device="meta"), 0.9)
+    average = EMA(torch.nn.Linear(2, 2, device="meta"), 0.9)
     for _ in range(3):
         average.update()
     assert average.state_dict()["means"]["weight"].device != CPU

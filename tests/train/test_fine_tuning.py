@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import nmt
 from nmt.data.prepare import prepare
-from nmt.train.validation import Validation, Validator
+from nmt.train.validation import ValidationResult, Validator
 
 
 def aligned(stem, pairs, **keys):
@@ -53,7 +53,7 @@ def test_step_zero_can_be_the_best(trained, corpus, tmp_path, caplog):
 def test_on_a_few_held_out_pairs_the_loss_decides_a_close_call_with_step_zero(
     trained, short_corpus, tmp_path, monkeypatch, is_held_out, bleu, best
 ):
-    results = iter([Validation(5.0, 18.7), Validation(4.0, bleu)])
+    results = iter([ValidationResult(5.0, 18.7), ValidationResult(4.0, bleu)])
     monkeypatch.setattr(Validator, "__call__", lambda *_: next(results))
     config = tuning(trained, short_corpus, tmp_path, max_steps=2)
     config.data.valid = nmt.CorpusConfig() if is_held_out else config.data.valid

@@ -18,7 +18,7 @@ from nmt.decode.engine.engine import Engine
 from nmt.decode.engine.queue import Request, Task
 from nmt.decode.replica import Replica
 from nmt.ops.cpu import native
-from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
+from nmt.parallel.devices import choose_devices, choose_dtype, use_device
 from nmt.train.updater import Updater
 
 META = torch.device("meta")
@@ -83,7 +83,7 @@ def test_steps_are_the_same_operations_and_read_nothing(batch, name, width):
 
 @pytest.fixture
 def reading_late(monkeypatch):
-    monkeypatch.setattr("nmt.train.trainer._READ_AT_EVERY_STEP", set())
+    monkeypatch.setattr("nmt.train.trainer._SYNC_EVERY_STEP", set())
 
 
 @pytest.mark.parametrize(("optim", "precision"), [("adam", "fp32"), ("adam", "fp16"), ("sgd", "bf16")])
@@ -160,7 +160,7 @@ def test_tf32_is_on_unless_fp32_is_asked_for_and_is_put_back(three_gpus, users, 
     torch.set_float32_matmul_precision(users)
     try:
         before = settings()
-        with computing_on(torch.device("cuda:1"), precision):
+        with use_device(torch.device("cuda:1"), precision):
             assert settings() == (setting, setting)
         assert settings() == before and torch.get_float32_matmul_precision() == users
     finally:

@@ -14,13 +14,13 @@ import nmt
 from nmt.models.config import as_config
 from nmt.ops.cpu import native
 from nmt.train.logging import mfu
-from nmt.train.logging.mfu import rated_peak, timed_peak, token_operations
+from nmt.train.logging.mfu import flops_per_token, rated_peak, timed_peak
 
 PRODUCT = 6  # operations for a weight and a token: a multiplication and an addition, forward and twice backward
 
 
 def counted(config, size):
-    return token_operations(config.build(vocabulary(size), vocabulary(size), True), token_pairs([[5]], [[6]], size))
+    return flops_per_token(config.build(vocabulary(size), vocabulary(size), True), token_pairs([[5]], [[6]], size))
 
 
 def test_a_transformers_count_is_the_textbooks():

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import nmt
-from nmt.train.optim.muon import orthogonalised
+from nmt.train.optim.muon import orthogonalize
 from nmt.train.plan import make_plan
 from nmt.train.run.folder import RunFolder
 from nmt.train.updater import Updater
@@ -24,7 +24,7 @@ def batch(size=90):
 def test_a_matrix_keeps_its_directions_and_loses_its_scales():
     x = torch.randn(3, 8, 20) * torch.logspace(0, -1.5, 8)[:, None]
     left, _, right = torch.linalg.svd(x, full_matrices=False)
-    scales = left.mT @ orthogonalised(x / x.norm(dim=(1, 2), keepdim=True)) @ right.mT
+    scales = left.mT @ orthogonalize(x / x.norm(dim=(1, 2), keepdim=True)) @ right.mT
     diagonals = scales.diagonal(dim1=1, dim2=2)
     assert_close(scales, diagonals.diag_embed(), atol=1e-3, rtol=0)
     assert diagonals.min() > 0.6 and diagonals.max() < 1.25
@@ -74,7 +74,7 @@ def test_it_learns_and_resumes_exactly(short_corpus, tmp_path):
 
 def chosen(config):
     folder = RunFolder(Path(config.out))
-    with folder.claimed():
+    with folder.locked():
         planned = make_plan(config, folder, torch.float32).config
     return planned.optim.name, planned.data.batch_tokens, planned.optim.lr
 

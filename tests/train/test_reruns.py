@@ -14,7 +14,7 @@ from helpers import LSTM, events, interrupted_fit, small_run, small_run_keys, sn
 import nmt
 from nmt.train.fit import fit_job
 from nmt.train.run.best_model import score_table
-from nmt.train.validation import Validation, Validator
+from nmt.train.validation import ValidationResult, Validator
 
 
 def starts(folder):
@@ -242,7 +242,7 @@ def test_a_model_takes_the_new_codes_digest_only_with_new_weights(own_model, cap
     config, folder, edit = own_model
     config.train.max_steps, before = 2, weights(folder)
     edit("* SCALE", "/ SCALE")
-    monkeypatch.setattr(Validator, "__call__", lambda *_: Validation(1.0, 99 if is_better else -1))
+    monkeypatch.setattr(Validator, "__call__", lambda *_: ValidationResult(1.0, 99 if is_better else -1))
     nmt.fit(replace(config, allow_changed_code=True))
     nmt.Translator.load(nmt.fit(config), allow_code=True).close()
     assert len({start["code_digest"] for start in starts(folder)}) == 2

@@ -1,9 +1,9 @@
 import pytest
 
 from nmt import AdamConfig, LoopConfig
-from nmt.train.optim.schedule import Clock, rate_factor
-from nmt.train.run.best_model import Standings
-from nmt.train.validation import Validation
+from nmt.train.optim.schedule import Progress, lr_factor
+from nmt.train.run.best_model import ValidationHistory
+from nmt.train.validation import ValidationResult
 
 
 def rates(budget, optim=None):
@@ -11,8 +11,8 @@ def rates(budget, optim=None):
     factors, spent = [], 0
     while spent < 1:
         step = len(factors) + 1
-        spent = Clock(step, step / 100, step * 1.2).spent(budget)
-        factors.append(rate_factor(optim or AdamConfig(), step, spent))
+        spent = Progress(step, step / 100, step * 1.2).budget_used(budget)
+        factors.append(lr_factor(optim or AdamConfig(), step, spent))
     return factors
 
 
@@ -42,16 +42,16 @@ def test_a_run_with_no_budget_has_one():
 
 @pytest.mark.parametrize(("epoch_steps", "expected"), [(30, [200, 400]), (450, [450, 900]), (10**6, [5000, 10_000])])
 def test_validation_comes_each_epoch_within_bounds(epoch_steps, expected):
-    standings, steps = Standings(LoopConfig()), []
+    standings, steps = ValidationHistory(LoopConfig()), []
     for step in range(1, 10_001):
         if standings.is_due(step, step / epoch_steps):
-            standings.add(step, step / epoch_steps, Validation(1, 1))
+            standings.add(step, step / epoch_steps, ValidationResult(1, 1))
             steps.append(step)
     assert steps[:2] == expected
 
 
 @pytest.mark.parametrize(("metric", "expected"), [("bleu", [1, 1, 1, 0]), ("loss", [1, 1, 0, 1])])
 def test_the_best_validation_follows_the_metric_then_the_loss(metric, expected):
-    standings = Standings(LoopConfig(valid_metric=metric))
-    results = [Validation(5, 0), Validation(4, 0), Validation(4.5, 9), Validation(3, 8)]
+    standings = ValidationHistory(LoopConfig(valid_metric=metric))
+    results = [ValidationResult(5, 0), ValidationResult(4, 0), ValidationResult(4.5, 9), ValidationResult(3, 8)]
     assert [standings.add(step, 0, result) for step, result in enumerate(results)] == expected

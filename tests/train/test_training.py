@@ -34,7 +34,7 @@ from nmt.models import weights
 from nmt.train.perf import memory
 from nmt.train.run.folder import RunFolder
 from nmt.train.updater import Updater
-from nmt.train.validation import Validation, Validator
+from nmt.train.validation import ValidationResult, Validator
 
 
 def checkpoint_names(folder):
@@ -105,7 +105,7 @@ def test_the_best_weights_and_the_patience_outlive_a_resume_and_pruning(short_co
 
     def scripted(self, model, *_):
         seen.append(copy.deepcopy(weights.distinct_weights(model)))
-        return Validation(1.0, next(scores))
+        return ValidationResult(1.0, next(scores))
 
     monkeypatch.setattr(Validator, "__call__", scripted)
     config = small_run(short_corpus, tmp_path, max_steps=100, valid_every=2, patience=3, keep_checkpoints=1)
@@ -147,7 +147,7 @@ def test_another_run_is_refused_with_the_difference_named(short_corpus, tmp_path
     ]:
         with pytest.raises(nmt.UserError, match=message):
             nmt.fit(replace(config, **changes))
-    with RunFolder(tmp_path).claimed(), pytest.raises(nmt.UserError, match="another nmt-train is running"):
+    with RunFolder(tmp_path).locked(), pytest.raises(nmt.UserError, match="another nmt-train is running"):
         nmt.fit(config)
     assert snapshot(tmp_path) == before
     shutil.rmtree(tmp_path / "checkpoints")
@@ -249,7 +249,7 @@ def test_a_start_clears_its_own_half_written_files_only(trained_copy):
     for path in (ours, theirs):
         path.parent.mkdir()
         path.touch()
-    with RunFolder(trained_copy).claimed():
+    with RunFolder(trained_copy).locked():
         assert theirs.exists() and not ours.parent.exists()
 
 

@@ -19,7 +19,7 @@ from nmt.decode.request import PoolKind
 from nmt.errors import UserError
 from nmt.log import log
 from nmt.models.contract import RefillableModel
-from nmt.parallel.devices import computing_on, is_out_of_memory
+from nmt.parallel.devices import is_out_of_memory, use_device
 from nmt.parallel.memory import free_memory
 
 MEMORY_SHARE = 0.5  # of what is free, for all of a device's engines
@@ -93,7 +93,7 @@ class Engine:
         needs_switch = replica.device.type == "cuda" and replica.backend.dtype == torch.float32
         with (
             _TF32_SWITCH if needs_switch else nullcontext(),
-            computing_on(replica.device, replica.precision if needs_switch else None),
+            use_device(replica.device, replica.precision if needs_switch else None),
             torch.inference_mode(),
         ):
             yield

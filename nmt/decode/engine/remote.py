@@ -17,7 +17,7 @@ from nmt.decode.replica import Limits
 from nmt.decode.request import Candidate, Found, PoolKind, Segment
 from nmt.errors import UserError, picklable_error
 from nmt.log import log
-from nmt.parallel.children import Child
+from nmt.parallel.children import ChildProcess
 
 _POOLS_IN_FLIGHT = 2  # the child's slots, and as many segments again, so that it never waits for a refill
 _SECONDS_BETWEEN_EXCHANGES = 0.005  # at most, while the child is busy
@@ -33,7 +33,7 @@ class _Message(NamedTuple):
 class RemoteEngine:
     """The parent's side."""
 
-    def __init__(self, child: Child, limits: Limits, engines: int) -> None:
+    def __init__(self, child: ChildProcess, limits: Limits, engines: int) -> None:
         self._child, self._limits, self._engines = child, limits, engines
         self._tasks: dict[int, Task] = {}
         self._in_flight, self._numbers, self._message = Counter[PoolKind](), count(), _Message({}, [])
@@ -59,7 +59,7 @@ class RemoteEngine:
             return []
         self._child.send(self._message)
         self._message, outcomes = _Message({}, []), []
-        for number, result in self._child.answer():
+        for number, result in self._child.result():
             if number in self._tasks:
                 outcomes.append((self._pop(number), result))
         self._in_flight = +self._in_flight  # without the kinds that are over

@@ -15,7 +15,7 @@ from nmt.decode.engine.queue import Outcome, Queue, Request, Task
 from nmt.decode.replica import Limits
 from nmt.decode.request import Found, PoolKind, Segment
 from nmt.errors import UserError
-from nmt.parallel.threads import dismiss_own_team, own_cores, set_own_cores
+from nmt.parallel.threads import get_intra_op_threads, release_openmp_threads, set_intra_op_threads
 
 CLOSED = "this Translator has been closed; load it again"
 _MOST_THREADS_BESIDE = 64  # one is enough, unless callbacks or further rounds wait
@@ -56,10 +56,10 @@ class Scheduler:
 
         So a lone sentence has all cores, and a file has an engine on each, which is faster than all on one batch.
         """
-        self.limits, self._shares_cores, self._cores = limits, shares_cores, own_cores()
+        self.limits, self._shares_cores, self._cores = limits, shares_cores, get_intra_op_threads()
         self._failure: BaseException | None = None
         self._start(workers)
-        dismiss_own_team()
+        release_openmp_threads()
         _OPEN.add(self)
 
     def _start(self, workers: Sequence[Worker]) -> None:
@@ -84,14 +84,14 @@ class Scheduler:
 
     def submit(self, *groups: Sequence[Segment]) -> list[Future[Found]]:
         """A request for each group. The longest segments go first, so that the pools empty quickly at the end."""
-        requests, cores = [Request(len(segments)) for segments in groups], own_cores()
+        requests, cores = [Request(len(segments)) for segments in groups], get_intra_op_threads()
         tasks = [
             Task(segment, request, place)
             for request, segments in zip(requests, groups, strict=True)
             for place, segment in enumerate(segments)
         ]
         tasks.sort(key=lambda task: -task.segment.length)
-        dismiss_own_team()
+        release_openmp_threads()
         for request in requests:
             if request.remaining:
                 request.future.add_done_callback(self._forget)
@@ -172,7 +172,7 @@ class Scheduler:
 
     def _await_work(self, runner: _Runner) -> bool:
         if not (runner.worker.is_busy or self._queue):
-            dismiss_own_team()
+            release_openmp_threads()
         with self._changed:
             runner.is_awake = runner.worker.is_busy or bool(self._queue)
             self._changed.wait_for(lambda: runner.is_awake or self._failure, _IDLE_SECONDS)
@@ -184,7 +184,7 @@ class Scheduler:
 
     def _take_cores(self) -> None:
         if self._shares_cores:
-            set_own_cores(max(self._cores // max(self._awake, 1), 1))
+            set_intra_op_threads(max(self._cores // max(self._awake, 1), 1))
 
     def _wake_helpers(self, runner: _Runner) -> bool:
         """Enough for the work beyond this one's slots, or beyond its share of them once it is under way."""

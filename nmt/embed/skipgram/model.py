@@ -68,14 +68,16 @@ class SkipGram:
     def advance(self) -> Round:
         ranks, first = self._ranks, self._done
         # At first all vectors move the same way, and fast, so rounds and stretches start short.
-        longest = min(_CHUNKS_IN_A_ROUND, self._turns // (_FEWEST_ROUNDS * ranks.count) + 1)
-        end = min(first + min(max(first // ranks.count, _CHUNKS_IN_A_STRETCH), longest) * ranks.count, self._turns)
+        longest = min(_CHUNKS_IN_A_ROUND, self._turns // (_FEWEST_ROUNDS * ranks.world_size) + 1)
+        end = min(
+            first + min(max(first // ranks.world_size, _CHUNKS_IN_A_STRETCH), longest) * ranks.world_size, self._turns
+        )
         while self._done < end:
             turns = self._stretch(end)
-            loss, self._done = self._learn(turns[ranks.index :: ranks.count]), turns.stop
-            ahead = self._stretch(self._turns)[ranks.index :: ranks.count]
-            ranks.meet(partial(self._draw_ahead, turn) for turn in ahead)
-            rate_sum = sum(map(self._rate_at, turns)) * self._length / ranks.count
+            loss, self._done = self._learn(turns[ranks.rank :: ranks.world_size]), turns.stop
+            ahead = self._stretch(self._turns)[ranks.rank :: ranks.world_size]
+            ranks.barrier(partial(self._draw_ahead, turn) for turn in ahead)
+            rate_sum = sum(map(self._rate_at, turns)) * self._length / ranks.world_size
             self._replicas.merge(rate_sum, _FREQUENT_WORDS if self._done < end else None)
         if loss > _DIVERGED * (1 + self._config.skipgram.negatives):
             loss = math.inf
@@ -85,7 +87,7 @@ class SkipGram:
         return {"done": self._done}
 
     def tensors(self) -> dict[str, Tensor]:
-        return {_TABLE: self._replicas.table} if self._ranks.is_first else {}
+        return {_TABLE: self._replicas.table} if self._ranks.is_main else {}
 
     def restore(self, position: dict[str, Any], saved: dict[str, Tensor]) -> None:
         self._done = position["done"]
@@ -93,7 +95,7 @@ class SkipGram:
 
     def _stretch(self, end: int) -> range:
         """All ranks' turns until the next merge."""
-        count = self._ranks.count
+        count = self._ranks.world_size
         share = max(min(_CHUNKS_IN_A_STRETCH, self._done // (2 * count)), 1)
         return range(self._done, min(self._done + share * count, end) if count > 1 else end)
 

@@ -27,7 +27,7 @@ class Replicas:
         """`uses` [2, words] is how many scores each centre's and each context's vector is in, for a token of text."""
         self.table, self.touched = table, table.new_zeros(len(table), dtype=torch.uint8)
         self._ranks, self._agreed = ranks, table
-        if ranks.count > 1:
+        if ranks.world_size > 1:
             self._agreed = zero_pages(table.shape, table.dtype).copy_(table) if table.is_cpu else table.clone()
         self._uses = torch.tensor(uses, dtype=torch.float32, device=table.device)
         self._rates = torch.zeros_like(self._uses)  # the sum of a row's on one rank, since it was last merged
@@ -39,16 +39,16 @@ class Replicas:
 
     def merge(self, rate_sum: float, words: int | None = None) -> None:
         """`rate_sum` is over one rank's tokens since the last call. With `words`, only that many first ones merge."""
-        if self._ranks.count == 1:
+        if self._ranks.world_size == 1:
             return
         self._rates.add_(self._uses, alpha=rate_sum)
         tables, agreed, touched = (part.unflatten(0, (2, -1)) for part in (self.table, self._agreed, self.touched))
         changed, shapes = touched[:, :words].clone(), self._measure(tables)
-        dist.all_reduce(changed, dist.ReduceOp.MAX, self._ranks.gradients)
+        dist.all_reduce(changed, dist.ReduceOp.MAX, self._ranks.device_group)
         for side in range(2):
             for rows in _batches(changed[side], max(_NUMBERS_AT_A_TIME // tables.size(2), 1)):
                 merged, changes = agreed[side, rows], tables[side, rows]
-                dist.all_reduce(changes.sub_(merged), group=self._ranks.gradients)
+                dist.all_reduce(changes.sub_(merged), group=self._ranks.device_group)
                 self._add(merged, changes, self._rates[side, rows], shapes[1 - side])
                 tables[side, rows] = agreed[side, rows] = merged
         touched[:, :words], self._rates[:, :words] = 0, 0
@@ -60,11 +60,11 @@ class Replicas:
             torch.default_generator.manual_seed(0)
             _, lengths, directions = torch.svd_lowrank(sample.nan_to_num_().clamp_(-1e6, 1e6), _STEEP_DIRECTIONS + 1)
         shapes = torch.cat([lengths[..., None] ** 2 / _SAMPLED_ROWS, directions.mT], 2).to(tables.device)
-        dist.broadcast(shapes, group=self._ranks.gradients, group_src=0)
+        dist.broadcast(shapes, group=self._ranks.device_group, group_src=0)
         return shapes
 
     def _add(self, vectors: Tensor, changes: Tensor, rates: Tensor, shape: Tensor) -> None:
-        count = self._ranks.count
+        count = self._ranks.world_size
         curvatures = _SIGMOID_SLOPE * (1 - 1 / count) * shape[:, 0]  # few ranks cannot overshoot far, so they may dare
         pulls = (rates[:, None] * curvatures).clamp_(1e-6, 30)
         factors = torch.expm1(-count * pulls) / (count * torch.expm1(-pulls))

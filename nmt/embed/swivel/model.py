@@ -47,9 +47,9 @@ class Swivel:
         assert config.epochs and config.lr
         self._config, self._rate, self._ranks, self._shards = config, config.lr, ranks, Shards(folder)
         self._grid = grid = self._shards.grid
-        self._slots = -(-grid.blocks // ranks.count)  # blocks of each side that a rank holds, some maybe unused
+        self._slots = -(-grid.blocks // ranks.world_size)  # blocks of each side that a rank holds, some maybe unused
         self._stage_steps = self._slots**2
-        self._epochs, self._epoch_steps, self._done = config.epochs, self._stage_steps * ranks.count, 0
+        self._epochs, self._epoch_steps, self._done = config.epochs, self._stage_steps * ranks.world_size, 0
         logs = np.log1p(self._shards.totals) - np.log1p(self._shards.totals[ROWS].sum()) / 2
         self._biases = torch.tensor(logs, dtype=torch.float32, device=ranks.device)
         # [side, slot, the vectors or the optimizer's squares, offset, dim]
@@ -79,7 +79,7 @@ class Swivel:
         return self._done / (self._epochs * self._epoch_steps)
 
     def describe(self) -> str:
-        seconds = self._ranks.largest(self._ranks.each_for_itself(self._time_a_step))[0] * self._epoch_steps
+        seconds = self._ranks.all_reduce_max(self._ranks.run_on_all(self._time_a_step))[0] * self._epoch_steps
         epoch, whole = (tqdm.format_interval(count * seconds + 0.5) for count in (1, self._epochs))
         cure = " That grows with the square of the vocabulary: lower max_words, or set swivel.empty_samples=128."
         is_hopeless = seconds * self._epochs > _HOPELESS_SECONDS and not self._config.swivel.empty_samples
@@ -94,11 +94,11 @@ class Swivel:
         self._done += size
         if self._done % self._stage_steps == 0:
             for columns in self._state[COLUMNS]:
-                self._ranks.pass_on(columns)
+                self._ranks.ring_shift(columns)
         return Round(loss, size * self._grid.words**2 // self._epoch_steps)
 
     def position(self) -> dict[str, Any]:
-        return {"done": self._done, "ranks": self._ranks.count, "epochs": self._done // self._epoch_steps}
+        return {"done": self._done, "ranks": self._ranks.world_size, "epochs": self._done // self._epoch_steps}
 
     def tensors(self) -> dict[str, Tensor]:
         return {f"{_SIDES[side]}/{block}": state for side, block, state in self._held()}
@@ -106,7 +106,7 @@ class Swivel:
     def restore(self, position: dict[str, Any], saved: dict[str, Tensor]) -> None:
         """Other ranks take the shards in another order, so they start the epoch again."""
         self._done = (
-            position["done"] if position["ranks"] == self._ranks.count else position["epochs"] * self._epoch_steps
+            position["done"] if position["ranks"] == self._ranks.world_size else position["epochs"] * self._epoch_steps
         )
         for name, state in self.tensors().items():
             state.copy_(saved[name])
@@ -114,7 +114,7 @@ class Swivel:
     def _blocks(self, side: int) -> range:
         """Those that this rank holds now, by slot."""
         moves = self._done // self._stage_steps if side == COLUMNS else 0
-        return range((self._ranks.index - moves) % self._ranks.count, self._grid.blocks, self._ranks.count)
+        return range((self._ranks.rank - moves) % self._ranks.world_size, self._grid.blocks, self._ranks.world_size)
 
     def _held(self) -> Iterator[tuple[int, int, Tensor]]:
         for side in (ROWS, COLUMNS):
@@ -146,7 +146,7 @@ class Swivel:
         cells = Cells(places[ROWS], places[COLUMNS], counts.log(), weights)
         if not swivel.empty_samples or swivel.empty_samples >= grid.side:
             return exact_gradients(rows, columns, cells), len(counts)
-        generator = self._generator(2, step, self._ranks.index)
+        generator = self._generator(2, step, self._ranks.rank)
         return sampled_gradients(rows, columns, cells, swivel.empty_samples, generator), len(counts)
 
     def _update(self, state: Tensor, gradients: Tensor, rate: float) -> None:

@@ -94,7 +94,7 @@ _counts: dict[Hashable, tuple[int, int] | None] = {}
 _peaks: dict[Hashable, float] = {}
 
 
-class Arithmetic(NamedTuple):
+class MFUEstimator(NamedTuple):
     source_token: int  # operations, forward and backward; a multiplication and an addition are two
     target_token: int
     peak: float  # operations a second, on all ranks together
@@ -104,9 +104,9 @@ class Arithmetic(NamedTuple):
         return operations / totals.seconds / self.peak
 
 
-def measure_arithmetic(
+def make_mfu_estimator(
     model: Model, spec: ModelSpec, pairs: TokenPairs, dtype: torch.dtype, ranks: Ranks
-) -> Arithmetic | None:
+) -> MFUEstimator | None:
     """Every rank must call it. Gives None for a model that cannot be counted, or an unknown kind of GPU."""
     device = ranks.device
     if device.type == "cpu" and spec.config.settings().get("act"):  # its work changes as it learns to halt
@@ -121,19 +121,19 @@ def measure_arithmetic(
             _peaks[hardware] = timed_peak(dtype)
         return _peaks[hardware]
 
-    if math.isnan(peak := sum(ranks.each(own_peak))):  # all at once, since ranks may share a processor
+    if math.isnan(peak := sum(ranks.run_and_gather(own_peak))):  # all at once, since ranks may share a processor
         return None
     if architecture not in _counts:
         try:  # on a copy, whose buffers and gradients do not matter
-            _counts[architecture] = token_operations(spec.build_with(distinct_weights(model)).to(device), pairs)
+            _counts[architecture] = flops_per_token(spec.build_with(distinct_weights(model)).to(device), pairs)
         except Exception as error:
             log.debug(f"Cannot count the model's operations: {error!r}")
             _counts[architecture] = None
     counts = _counts[architecture]
-    return Arithmetic(*counts, peak) if counts and min(counts) >= 0 else None
+    return MFUEstimator(*counts, peak) if counts and min(counts) >= 0 else None
 
 
-def token_operations(model: Model, pairs: TokenPairs) -> tuple[int, int]:
+def flops_per_token(model: Model, pairs: TokenPairs) -> tuple[int, int]:
     """What one more source token, and one more target token, add to the products of a training pass."""
     device = next(model.parameters()).device
 

@@ -14,7 +14,7 @@ _MAKER = "nmt-train"  # in the file's header
 _TRAINING, _VALIDATION = "#1f77b4", "#d95f02"
 
 
-class Picture:
+class ProgressPlot:
     def __init__(self, folder: RunFolder, metric: str) -> None:
         self._folder, self._score = folder, "bleu" if metric == "loss" else metric
         self._drawn_at, self._has_warned = time.monotonic(), False
@@ -26,7 +26,7 @@ class Picture:
     def draw(self) -> None:
         path = self._folder.picture
         try:
-            self._folder.check_claim()
+            self._folder.check_lock()
             events = self._folder.events()
             logs, validations = ([one for one in events if one["event"] == kind] for kind in ("log", "valid"))
             if len(logs) < 2:

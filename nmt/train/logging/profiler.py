@@ -12,7 +12,7 @@ from nmt.errors import UserError, one_line
 from nmt.io.files import atomic_path
 from nmt.log import log
 from nmt.train.config import LoopConfig
-from nmt.train.optim.schedule import Clock
+from nmt.train.optim.schedule import Progress
 
 _STEPS = 5
 _WARM_UP_STEPS = {"cpu": 10, "cuda": 200}  # a GPU first captures a graph for each shape
@@ -21,7 +21,7 @@ _WARM_UP_STEPS = {"cpu": 10, "cuda": 200}  # a GPU first captures a graph for ea
 class Profiler:
     """It traces the steps after the warm-up, or the last ones of a run that is too short for that."""
 
-    def __init__(self, path: Path | None, loop: LoopConfig, clock: Clock, device: torch.device) -> None:
+    def __init__(self, path: Path | None, loop: LoopConfig, clock: Progress, device: torch.device) -> None:
         """Without a path, it does nothing."""
         self._path, self._loop, self._clock, self._device = path, loop, clock, device
         self._profile: profile | None = None
@@ -46,8 +46,8 @@ class Profiler:
     def _is_due(self) -> bool:
         clock = self._clock
         growth = (clock.step + _STEPS) / max(clock.step, 1)
-        later = Clock(clock.step + _STEPS, clock.epochs * growth, clock.seconds * growth)
-        return self._steps >= _WARM_UP_STEPS[self._device.type] or later.spent(self._loop) >= 1
+        later = Progress(clock.step + _STEPS, clock.epochs * growth, clock.seconds * growth)
+        return self._steps >= _WARM_UP_STEPS[self._device.type] or later.budget_used(self._loop) >= 1
 
     def finish(self) -> None:
         """Write what has been traced, if anything has."""

@@ -15,18 +15,18 @@ from tqdm import tqdm
 from nmt.io.files import writing
 from nmt.log import log, progress_bar
 from nmt.train.config import LoopConfig
-from nmt.train.logging.mfu import Arithmetic
-from nmt.train.logging.plot import Picture
+from nmt.train.logging.mfu import MFUEstimator
+from nmt.train.logging.plot import ProgressPlot
 from nmt.train.logging.statistics import Totals
-from nmt.train.logging.tensorboard import Board
-from nmt.train.optim.schedule import Clock
+from nmt.train.logging.tensorboard import TensorBoardWriter
+from nmt.train.optim.schedule import Progress
 from nmt.train.run.folder import RunFolder
-from nmt.train.validation import Validation, describe, sample_lines
+from nmt.train.validation import ValidationResult, describe, sample_lines
 
 _LONGEST_SAMPLE = 300  # characters, on stderr
 
 
-def _means(totals: Totals, arithmetic: Arithmetic | None) -> dict[str, float]:
+def _means(totals: Totals, arithmetic: MFUEstimator | None) -> dict[str, float]:
     return {
         "loss": totals.loss / totals.target_tokens,
         "source_tokens_per_second": round(totals.source_tokens / totals.seconds, 1),
@@ -40,19 +40,19 @@ def _model_means(totals: Totals) -> dict[str, float]:
     return {name: total / totals.target_tokens for name, total in totals.model_metrics.items()}
 
 
-class Report:
+class Reporter:
     """Without a folder, as on all ranks but the first, it keeps no file and draws no bar."""
 
-    def __init__(self, folder: RunFolder | None, config: LoopConfig, clock: Clock) -> None:
+    def __init__(self, folder: RunFolder | None, config: LoopConfig, clock: Progress) -> None:
         self._folder, self._config, self._clock = folder, config, clock
-        self._picture = Picture(folder, config.valid_metric) if folder else None
-        self._board: Board | None = None
+        self._picture = ProgressPlot(folder, config.valid_metric) if folder else None
+        self._board: TensorBoardWriter | None = None
         self._totals = Totals()  # since the last log event
         self._size = 0  # bytes of the file that belong to the run as it stands
         self._checksum: int | None = 0  # of those bytes
 
     @contextmanager
-    def opened(self, arithmetic: Arithmetic | None) -> Iterator[None]:
+    def opened(self, arithmetic: MFUEstimator | None) -> Iterator[None]:
         folder, self._arithmetic = self._folder, arithmetic
         with (
             (folder.metrics if folder else Path(os.devnull)).open("ab", buffering=0) as self._file,
@@ -61,7 +61,7 @@ class Report:
             if folder:
                 self._rewind(folder.metrics)
                 if self._config.tensorboard:
-                    self._board = Board(folder.tensorboard, folder.events(), self._clock.seconds)
+                    self._board = TensorBoardWriter(folder.tensorboard, folder.events(), self._clock.seconds)
             with closing(self._board) if self._board else nullcontext():
                 yield
         if self._picture:
@@ -90,7 +90,7 @@ class Report:
             log.info(self._status(spent, optimizer | _model_means(self._totals)))
         self._totals = Totals()
 
-    def validation(self, result: Validation, is_best: bool) -> None:
+    def validation(self, result: ValidationResult, is_best: bool) -> None:
         samples = {"samples": result.samples} if result.samples else {}
         sets = {key: value if math.isfinite(value) else None for key, value in result.set_scores().items()}
         self._write("valid", {"valid_loss": result.loss, **result.scores(), "best": is_best, **sets, **samples}, {})

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import torch
 
 from nmt.parallel.ranks import Ranks
-from nmt.train.loader import Share
-from nmt.train.updater import Outcome
+from nmt.train.loader import RankBatch
+from nmt.train.updater import UpdateResult
 
 
 @dataclass
@@ -30,13 +30,13 @@ class Totals:
             self.model_metrics[name] = self.model_metrics.get(name, 0.0) + value
 
 
-class Ledger:
+class RunningStatistics:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._unread: list[tuple[Outcome, Totals | None]] = []
+        self._unread: list[tuple[UpdateResult, Totals | None]] = []
         self._own = Totals()
 
-    def add(self, share: Share, outcome: Outcome) -> None:
+    def add(self, share: RankBatch, outcome: UpdateResult) -> None:
         counts = Totals(padded_tokens=outcome.filler)
         for batch in share.micro_batches:
             counts.add(Totals(0.0, batch.source_tokens, batch.target_tokens, batch.padded_tokens))
@@ -58,6 +58,6 @@ class Ledger:
     def take_totals(self, seconds: float) -> Totals:
         """Of all that the ranks have read since the last call, which they must make together."""
         totals, own, self._own = Totals(seconds=seconds), self._own, Totals()
-        for one in self._ranks.gather_at_step(own):
+        for one in self._ranks.fast_all_gather(own):
             totals.add(one)
         return totals

@@ -24,7 +24,7 @@ def writer_class() -> Any:
     return SummaryWriter
 
 
-class Board:
+class TensorBoardWriter:
     """Each start writes the run's `history` afresh, so the folder agrees with metrics.jsonl however the last ended."""
 
     def __init__(self, folder: Path, history: Iterable[dict[str, Any]], seconds: float) -> None:

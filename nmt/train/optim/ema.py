@@ -12,7 +12,7 @@ _WARMUP = 8  # at first update t counts as t to about this power, so the average
 _MOST_KEPT = 0.99  # a pass over the weights waits until the updates since the last one have earned 1% of the average
 
 
-class Average:
+class EMA:
     """Every rank keeps the same one. It follows the updates as the host counts them, so it never waits for a GPU.
 
     A skipped update leaves the weights as they were, and they count once more. A new `decay` acts from the next update,
@@ -28,7 +28,7 @@ class Average:
         self._kept = 1.0  # the product of the decays since the last pass
 
     @property
-    def is_yet_to_allocate(self) -> bool:
+    def needs_allocation(self) -> bool:
         return bool(self._decay) and not self.means
 
     @torch.no_grad()

@@ -13,7 +13,7 @@ _ADAMS_SIZE = 0.2  # the root mean square of Adam's usual update, so that one ra
 _MOST_NUMBERS_AT_A_TIME = {"cpu": 2**21, "cuda": 2**24}
 
 
-def orthogonalised(x: Tensor) -> Tensor:
+def orthogonalize(x: Tensor) -> Tensor:
     """For wide matrices [count, rows, columns] with a norm of at most 1."""
     for _ in range(_ROUNDS):
         gram = x @ x.mT
@@ -49,7 +49,7 @@ class Muon(AdamW):
         ahead = gradients.lerp_(means, group["momentum"])  # Nesterov's
         norms = torch.linalg.vector_norm(ahead, dim=(1, 2), keepdim=True)
         directions = ahead.mul_(taken / norms.clamp(min=1e-12)).to(group["dtype"])
-        ahead.copy_(orthogonalised(directions) if rows <= columns else orthogonalised(directions.mT).mT)
+        ahead.copy_(orthogonalize(directions) if rows <= columns else orthogonalize(directions.mT).mT)
         ahead.mul_(group["lr"] * (_ADAMS_SIZE * max(rows, columns) ** 0.5))  # the rate may be a tensor
         if group["weight_decay"]:
             torch._foreach_mul_(weights, 1 - taken * group["lr"] * group["weight_decay"])

@@ -12,14 +12,14 @@ _WARMUP_SHARE, _LONGEST_WARMUP = 0.2, 4000
 
 
 @dataclass
-class Clock:
+class Progress:
     """How far a run has come."""
 
     step: int = 0
     epochs: float = 0.0
     seconds: float = 0.0
 
-    def spent(self, budget: LoopConfig) -> float:
+    def budget_used(self, budget: LoopConfig) -> float:
         """The used share of whichever limit is nearest. The run ends at 1."""
         limits = [budget.max_steps, budget.max_epochs, budget.max_minutes]
         if not any(limits):
@@ -34,7 +34,7 @@ class Clock:
         self.step, self.epochs, self.seconds = state["step"], state["epochs"], state["seconds"]
 
 
-def rate_factor(config: OptimizerConfig, step: int, spent: float) -> float:
+def lr_factor(config: OptimizerConfig, step: int, spent: float) -> float:
     """The share of the peak rate for update `step`, counted from 1, which brings the budget to `spent`."""
     total = step / min(spent, 1) if spent else math.inf  # steps in the whole run, at the pace so far
     warmup = max(min(_WARMUP_SHARE * total, _LONGEST_WARMUP) if config.warmup_steps is None else config.warmup_steps, 1)

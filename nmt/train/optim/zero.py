@@ -28,11 +28,11 @@ def partition(groups: Sequence[Sequence[Tensor]], count: int) -> list[list[Tenso
     return shards
 
 
-class Shards:
+class ZeroSharding:
     """Each weight is updated by one rank, which then passes it to the others."""
 
     def __init__(self, groups: Sequence[Sequence[Tensor]], ranks: Ranks) -> None:
-        self._ranks, self._own = ranks, ranks.local_ranks.index(ranks.index)
+        self._ranks, self._own = ranks, ranks.local_ranks.index(ranks.rank)
         self._weights = shards = partition(groups, len(ranks.local_ranks))
         self.foreign = {weight for index, shard in enumerate(shards) if index != self._own for weight in shard}
         sizes = [sum(map(_aligned, shard)) for shard in shards]
@@ -61,13 +61,13 @@ class Shards:
     def consolidated(self, state: dict[str, Any]) -> dict[str, Any]:
         """Every rank gives the state of its own weights, and the first one gets that of all."""
         ranks = self._ranks
-        if ranks.is_first:
+        if ranks.is_main:
             for rank in ranks.local_ranks[1:]:
                 message: list[dict[str, Any]] = [{}]
-                dist.recv_object_list(message, rank, ranks.hosts)
+                dist.recv_object_list(message, rank, ranks.cpu_group)
                 state = state | message[0]
         elif 0 in ranks.local_ranks:
-            dist.send_object_list([tree_map_only(Tensor, Tensor.cpu, state)], 0, ranks.hosts)
+            dist.send_object_list([tree_map_only(Tensor, Tensor.cpu, state)], 0, ranks.cpu_group)
         return state
 
 

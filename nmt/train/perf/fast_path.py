@@ -15,7 +15,7 @@ from nmt.ops.backend import REFERENCE, Backend
 from nmt.parallel.ranks import Ranks
 from nmt.train.config import LoopConfig
 from nmt.train.loader import Batching
-from nmt.train.optim.schedule import Clock
+from nmt.train.optim.schedule import Progress
 from nmt.train.perf.compile import wrap_layers
 from nmt.train.perf.cuda_graphs import can_replay, is_built_in
 from nmt.train.perf.memory import affordable_tokens
@@ -52,12 +52,12 @@ def speed_up(
     if is_varlen or not (updater.dtype == torch.float16 or model.head.reads_memory):  # else no kernel serves
         is_varlen &= _use_kernels(updater, parity, is_varlen)
     if graphed := updater.replaying:
-        graphed.reset(_works("CUDA graphs", lambda: parity()(graphed, is_varlen, updater.passes_to_warm_up)))
+        graphed.reset(_works("CUDA graphs", lambda: parity()(graphed, is_varlen, updater.warmup_passes)))
     micro_tokens = batching.micro_tokens
     if micro_tokens < tokens and not (loop.micro_batch_tokens or loop.recompute):
         micro_tokens = max(min(affordable_tokens(updater, pairs), tokens), micro_tokens)
     _warn_of_padding(loop, batching := Batching(micro_tokens, is_varlen), ranks)
-    share, may_compile = tokens // ranks.count, loop.compile is None and is_varlen and not loop.recompute
+    share, may_compile = tokens // ranks.world_size, loop.compile is None and is_varlen and not loop.recompute
     if loop.compile or (may_compile and _is_long(model, loop, pairs, tokens, share, spent)):
         _compile(updater, parity, _first_batch(pairs, batching, share, updater.device), loop.recompute)
     return batching
@@ -70,7 +70,7 @@ def _warn_of_padding(loop: LoopConfig, batching: Batching, ranks: Ranks) -> None
 
 def _is_long(model: nn.Module, loop: LoopConfig, pairs: TokenPairs, tokens: int, share: int, spent: float) -> bool:
     step = max(6 * sum(map(Tensor.numel, model.parameters())) * share / _FLOPS, _SHORTEST_STEP)
-    steps = (1 - spent) / Clock(1, tokens / len(pairs.target.tokens), step).spent(loop)
+    steps = (1 - spent) / Progress(1, tokens / len(pairs.target.tokens), step).budget_used(loop)
     return steps * step > _SECONDS_WORTH_COMPILING
 
 

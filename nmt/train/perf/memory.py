@@ -10,7 +10,7 @@ from nmt.data.store import Sentences
 from nmt.parallel.memory import available_memory, free_memory
 from nmt.parallel.ranks import Ranks
 from nmt.train.loader import Batching
-from nmt.train.optim.ema import Average
+from nmt.train.optim.ema import EMA
 from nmt.train.updater import Updater
 
 _ACTIVATION_SHARE = 0.2  # of a GPU's free memory; CUDA graphs need as much again, and validation needs its own
@@ -25,15 +25,15 @@ def affordable_tokens(updater: Updater, pairs: TokenPairs) -> int:
 
 
 def rehearse_largest_batch(
-    updater: Updater, average: Average, pairs: TokenPairs, batching: Batching, tokens: int, ranks: Ranks
+    updater: Updater, average: EMA, pairs: TokenPairs, batching: Batching, tokens: int, ranks: Ranks
 ) -> None:
     """Run the widest micro-batch of a rank's share of `tokens`, forward and backward. Raises if memory runs out.
 
     DDP also lays out its buckets by this pass, so the first update after a resume adds up as any other does.
     """
     widest, width = _widest(pairs)
-    rows = max(min(batching.micro_tokens // width, math.ceil(tokens // width / ranks.count), len(pairs)), 1)
-    model, buffers = updater.model.train(), updater.buffers_to_allocate + average.is_yet_to_allocate
+    rows = max(min(batching.micro_tokens // width, math.ceil(tokens // width / ranks.world_size), len(pairs)), 1)
+    model, buffers = updater.model.train(), updater.buffers_to_allocate + average.needs_allocation
     untouched = {name: tensor.clone() for name, tensor in model.named_buffers()}  # running statistics, say
     if updater.device.type == "cpu":
         # Linux kills a process that asks for too much, rather than refusing it, so estimate before trying.
@@ -45,7 +45,7 @@ def rehearse_largest_batch(
     reserved = [torch.empty_like(weight) for weight in model.parameters() for _ in range(buffers)]
     batch = widest.batch(np.zeros(rows, dtype=np.int64), updater.device, is_varlen=batching.is_varlen)
     # The largest graph is captured first, so that all others fit in its memory. Ranks must make equally many passes.
-    for _ in range(int(ranks.largest(updater.passes_to_warm_up)[0])):
+    for _ in range(int(ranks.all_reduce_max(updater.warmup_passes)[0])):
         updater.loss(batch).total.backward()
     del reserved
     model.zero_grad()

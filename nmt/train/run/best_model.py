@@ -18,9 +18,9 @@ from nmt.formats.model_folder import WEIGHTS, ModelSpec, save_spec
 from nmt.io.tensors import load_tensors, write_tensors
 from nmt.log import log
 from nmt.train.config import LoopConfig
-from nmt.train.optim.schedule import Clock
+from nmt.train.optim.schedule import Progress
 from nmt.train.run.folder import RunFolder
-from nmt.train.validation import LABELS, Validation
+from nmt.train.validation import LABELS, ValidationResult
 
 Entry = dict[str, Any]  # a step, and its loss and scores if it was validated
 
@@ -38,7 +38,7 @@ def beats(entry: Entry, best: Entry, metric: str) -> bool:
     return bool(entry["loss"] < best["loss"])
 
 
-class Standings:
+class ValidationHistory:
     def __init__(self, config: LoopConfig) -> None:
         self._config = config
         self._history: list[Entry] = []
@@ -51,7 +51,7 @@ class Standings:
         has_ended_epoch = int(epochs) > int(last["epochs"])
         return steps_apart >= (_FEWEST_STEPS_APART if has_ended_epoch else _MOST_STEPS_APART)
 
-    def add(self, step: int, epochs: float, result: Validation, margin: float = 0) -> bool:
+    def add(self, step: int, epochs: float, result: ValidationResult, margin: float = 0) -> bool:
         """Returns whether this is the best so far. A score within `margin` of its own will count as a tie."""
         entry: Entry = {"step": step, "epochs": epochs, "loss": result.loss, **result.scores(), **result.set_scores()}
         entry |= {"margin": margin} if margin else {}
@@ -66,11 +66,11 @@ class Standings:
     def at(self, step: int) -> Entry | None:
         return next((entry for entry in self._history if entry["step"] == step), None)
 
-    def is_over(self, clock: Clock) -> bool:
+    def is_over(self, clock: Progress) -> bool:
         """Whether the run may take no further step."""
-        return clock.spent(self._config) >= 1 or self.is_out_of_patience
+        return clock.budget_used(self._config) >= 1 or self.is_out_of_patience
 
-    def has_finished(self, clock: Clock) -> bool:
+    def has_finished(self, clock: Progress) -> bool:
         return self.is_over(clock) and bool(self.at(clock.step))
 
     @property
@@ -154,7 +154,7 @@ def _entry_of(checkpoint: Checkpoint) -> Entry:
 
 def _write_weights(folder: RunFolder, checkpoint: Checkpoint) -> None:
     weights = checkpoint.state["updater"]["weights"] | checkpoint.state.get("average", {}).get("means", {})
-    folder.check_claim()
+    folder.check_lock()
     write_tensors(folder.path / WEIGHTS, weights, {"validation": _entry_of(checkpoint)})
 
 

@@ -46,7 +46,7 @@ class RunFolder:
         return events
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def locked(self) -> Iterator[None]:
         with locked(self.path, "nmt-train", "out"):
             self._lock = (self.path / LOCK).stat()
             if not self.checkpoints.paths():
@@ -57,7 +57,7 @@ class RunFolder:
                 remove_partial_files(folder, "*")
             yield
 
-    def check_claim(self) -> None:
+    def check_lock(self) -> None:
         """A lock does not outlive its folder, and another run may have made that anew."""
         with suppress(FileNotFoundError):
             if not self._lock or os.path.samestat(self._lock, (self.path / LOCK).stat()):

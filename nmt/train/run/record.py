@@ -19,7 +19,7 @@ from nmt.io.files import write_bytes, writing
 from nmt.log import log
 from nmt.options import walk_options
 from nmt.train.config import TrainConfig
-from nmt.train.plan import Plan
+from nmt.train.plan import TrainPlan
 from nmt.train.run.config_yaml import to_yaml
 from nmt.train.run.folder import RUN_CONFIG_HEADER, RunFolder, starts_with
 
@@ -27,8 +27,8 @@ _PACKAGES = ("nmt", "torch", "triton", "numpy", "sentencepiece", "tokenizers", "
 _USAGE = ". To repeat the run:\n# nmt-train --config-dir THIS_FOLDER --config-name run out=ANOTHER_FOLDER\n"
 
 
-def record_start(folder: RunFolder, plan: Plan) -> None:
-    folder.check_claim()
+def record_start(folder: RunFolder, plan: TrainPlan) -> None:
+    folder.check_lock()
     start = {
         "command": shlex.join(sys.argv),
         "directory": str(Path.cwd()),

@@ -11,7 +11,7 @@ import torch
 from nmt.formats.model_folder import load_spec
 from nmt.ops.cpu.linear import PackedLinear
 from nmt.ops.cpu.native import kernels
-from nmt.parallel.threads import set_own_cores
+from nmt.parallel.threads import set_intra_op_threads
 
 _ROWS, _INPUTS, _OUTPUTS = 264, 1024, 1024  # a product that stays in the cache
 _SECONDS, _TRIES = 0.3, 5
@@ -28,7 +28,7 @@ def operations_per_second(precision: str) -> float:
         products.append(partial(PackedLinear(found, weight, None, torch.int8 if is_int8 else torch.float32), x))
 
     def repeat(product: Callable[[], object]) -> float:
-        set_own_cores(1)
+        set_intra_op_threads(1)
         calls, started = 0, time.perf_counter()
         while (seconds := time.perf_counter() - started) < _SECONDS:
             product()

@@ -26,7 +26,7 @@ from nmt.ops.activation import dropout
 from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.ops.loss import softmax_loss_reference
 from nmt.ops.recurrent import cell
-from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
+from nmt.parallel.devices import choose_devices, choose_dtype, use_device
 from nmt.train.updater import Updater
 from tools.bench.measure import MULTI30K, clock, hardware, take_turns
 
@@ -73,7 +73,7 @@ SWITCHES: dict[str, Switch] = {
 def time_training(
     updater: Updater, pairs: TokenPairs, batches: Sequence[np.ndarray], switch: Switch, turn: int
 ) -> float:
-    with switch(), computing_on(updater.device, "auto"):
+    with switch(), use_device(updater.device, "auto"):
         updater.update([pairs.batch(batches[0], updater.device)], 1e-4)  # warm-up
         started = clock(updater.device)
         for rows in batches:

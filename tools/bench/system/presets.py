@@ -14,9 +14,9 @@ from nmt.data.sampler import ShuffledBatches
 from nmt.data.store import Sentences
 from nmt.models.config import load_preset
 from nmt.ops.cpu.allocator import retain_freed_memory
-from nmt.parallel.devices import choose_devices, choose_dtype, computing_on
+from nmt.parallel.devices import choose_devices, choose_dtype, use_device
 from nmt.parallel.ranks import Ranks
-from nmt.train.loader import Feed
+from nmt.train.loader import Prefetcher
 from nmt.train.perf.fast_path import speed_up, wants_graphs
 from nmt.train.updater import Updater
 from tools.bench.decode.length import VOCABULARY, engine_for, random_segments, seconds_for
@@ -35,7 +35,7 @@ def random_pairs(count: int, vocabulary: nmt.Vocabulary = VOCABULARY) -> TokenPa
     return TokenPairs(*(Sentences.from_ids(side, vocabulary) for side in ids))
 
 
-def time_training(updater: Updater, feed: Feed, steps: int) -> float:
+def time_training(updater: Updater, feed: Prefetcher, steps: int) -> float:
     started, tokens = clock(updater.device), 0
     for _ in range(steps):
         updater.update(batches := next(feed).micro_batches, 1e-4)
@@ -59,9 +59,9 @@ def speeds(
     dtype, model = choose_dtype(precision, [device]), load_preset(name).build(words, words, True).to(device)
     updater = Updater(model, nmt.AdamConfig(), 0.1, dtype, graphs := wants_graphs(loop, model, dtype, device))
     pairs = random_pairs(min(3 * tokens, 50_000), words)
-    with computing_on(device, precision):
+    with use_device(device, precision):
         batching = speed_up(updater, loop, pairs, tokens, ranks, 0.0)
-        with closing(Feed(ShuffledBatches(pairs, tokens, seed=1), batching, ranks)) as feed:
+        with closing(Prefetcher(ShuffledBatches(pairs, tokens, seed=1), batching, ranks)) as feed:
             time_training(updater, feed, _STEPS_TO_CAPTURE * graphs)
             rates = {"training": [time_training(updater, feed, steps) for _ in range(turns)]}
     with closing(engine_for(load_preset(name).build(VOCABULARY, VOCABULARY, True), device, precision)) as engine:

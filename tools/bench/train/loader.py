@@ -14,7 +14,7 @@ import torch
 import nmt
 from nmt.data.prepared import open_prepared
 from nmt.parallel.ranks import Ranks
-from nmt.train.loader import Batching, Feed, supply
+from nmt.train.loader import Batching, Prefetcher, data_loader
 from nmt.train.perf.cuda_graphs import Shape
 from tools.bench.measure import print_table, processor
 
@@ -37,7 +37,10 @@ def measure(config: nmt.TrainConfig, tokens: int, epochs: float) -> list[str]:
     real = targets = filled = 0
     shapes: Counter[Shape] = Counter()
     started = time.perf_counter()
-    with supply(config, data, ALONE) as (batches, _), closing(Feed(batches, Batching(tokens, True), ALONE)) as feed:
+    with (
+        data_loader(config, data, ALONE) as (batches, _),
+        closing(Prefetcher(batches, Batching(tokens, True), ALONE)) as feed,
+    ):
         while (share := next(feed)).epochs <= epochs:
             for batch in share.micro_batches:
                 shapes[shape := Shape.around(batch)] += 1

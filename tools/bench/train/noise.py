@@ -10,7 +10,7 @@ import torch
 import nmt
 from nmt.data.prepare import prepare
 from nmt.parallel.ranks import Ranks
-from nmt.train.loader import supply
+from nmt.train.loader import data_loader
 from tools.bench.measure import processor
 
 
@@ -22,7 +22,7 @@ def main() -> None:
     torch.set_num_threads(1)  # which leaves none for workers
     with tempfile.TemporaryDirectory() as folder:
         data = prepare(config.data, Path(folder))
-        with supply(config, data, Ranks(torch.device("cpu"))) as (batches, _):
+        with data_loader(config, data, Ranks(torch.device("cpu"))) as (batches, _):
             while batches.epochs < 1:  # the first pool was made with the lexicon, so time a later epoch
                 next(batches)
             started, tokens = time.perf_counter(), 0
