@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from nmt.data.config import CorpusConfig, DataConfig, NoiseConfig
     from nmt.data.tokenizers.vocabulary import Vocabulary
-    from nmt.decode.hypotheses import Hypothesis
+    from nmt.decode.processing.hypotheses import Hypothesis
     from nmt.decode.processing.pairs import PairScore
     from nmt.decode.translator import Translator
     from nmt.embed.config import EmbedConfig, SkipGramConfig, SwivelConfig
@@ -69,7 +69,7 @@ _MODULES = {
     "Decoded": "nmt.models.contract",
     "Edit": "nmt.text.edits",
     "EmbedConfig": "nmt.embed.config",
-    "Hypothesis": "nmt.decode.hypotheses",
+    "Hypothesis": "nmt.decode.processing.hypotheses",
     "LSTMConfig": "nmt.models.config",
     "LoopConfig": "nmt.train.config",
     "Memory": "nmt.models.state",

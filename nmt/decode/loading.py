@@ -1,25 +1,23 @@
 """Loading a model, and starting the engines that run it: threads around one replica, or a process for each device."""
 
 import os
-import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
+from nmt.decode.engine.client import EngineClient
 from nmt.decode.engine.cuda_graphs import Graphs
 from nmt.decode.engine.engine import MEMORY_SHARE, Engine
 from nmt.decode.engine.remote import EngineServer, RemoteEngine
-from nmt.decode.engine.scheduler import Scheduler, settle
-from nmt.decode.engine.verify import verified
+from nmt.decode.engine.scheduler import Scheduler
+from nmt.decode.engine.verify import select_backend
 from nmt.decode.ensemble import Ensemble, EnsembleSpec
 from nmt.decode.replica import Replica, limits_for
-from nmt.decode.request import Found, PoolKind, Segment
 from nmt.errors import UserError
 from nmt.formats.model_folder import ModelSpec, load_spec, loading_weights, read_tensors
 from nmt.formats.resolve import find_model
@@ -28,75 +26,14 @@ from nmt.models.prepacking import cpu_backend, use_backend
 from nmt.models.weights import distinct_weights, own_weights
 from nmt.ops.cpu.allocator import release_freed_memory, retain_freed_memory
 from nmt.options import path_list
-from nmt.parallel.children import ChildProcess, spawn_children, wait_for_results
+from nmt.parallel.children import spawn_children, wait_for_results
 from nmt.parallel.devices import Devices, choose_devices, choose_dtype
 from nmt.parallel.threads import get_intra_op_threads
 
 ModelName = str | Path
-Result = TypeVar("Result")
 _Parts = Sequence[tuple[ModelSpec, dict[str, torch.Tensor]]]  # each member, and its weights
 
-_MOST_CPU_ENGINES = 16  # they take turns to run Python
-
-
-class Workers:
-    """What callers hold of the engines. When they close it or let go of it, the threads and processes end."""
-
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        children: Sequence[ChildProcess] = (),
-        ending: ExitStack | None = None,
-        on_gpu: bool = False,
-    ) -> None:
-        self._scheduler, self._children, ending = scheduler, children, ending or ExitStack()
-        self._only_process = os.getpid() if children or on_gpu else None  # neither children nor CUDA survive a fork
-        ending.callback(scheduler.close, wait=False)  # the garbage collector may call from any thread
-        self._end = weakref.finalize(self, ending.close)
-
-    def submit(self, segments: Sequence[Segment]) -> Future[Found]:
-        self.check()
-        return self._scheduler.submit(segments)[0]
-
-    def then(self, found: Future[Found], finish: Callable[[Found], Result]) -> Future[Result]:
-        """`finish` and the new future's callbacks run in a thread that no engine waits for."""
-        future: Future[Result] = Future()
-        pending = weakref.ref(found)  # a future keeps its callbacks for good, and must not keep the model
-
-        def pass_on_cancellation(done: Future[Result]) -> None:
-            if done.cancelled():
-                done.set_running_or_notify_cancel()
-                if inner := pending():
-                    inner.cancel()
-
-        def complete(done: Future[Found]) -> None:
-            try:
-                settle(future, finish(done.result()))
-            except BaseException as error:
-                settle(future, error)
-
-        future.add_done_callback(pass_on_cancellation)
-        found.add_done_callback(lambda done: self._scheduler.run_beside(partial(complete, done)))
-        return future
-
-    def slots(self, kind: PoolKind) -> int:
-        """Of all engines, by default."""
-        return self._scheduler.worker_count * self._scheduler.limits.slots(kind)
-
-    def check(self) -> None:
-        """Raises if it is closed, or if a worker has died."""
-        if self._only_process not in (None, os.getpid()):
-            raise UserError(
-                "a Translator on a GPU or on several devices does not survive a fork; load it after forking"
-            )
-        if self._end.alive and (dead := next((child for child in self._children if child.is_dead), None)):
-            self._scheduler.close(dead.exit_error(), wait=False)
-            self._end()
-        self._scheduler.check()
-
-    def close(self) -> None:
-        self._end()
-        self._scheduler.close()
+_MAX_CPU_ENGINES = 16  # they take turns to run Python
 
 
 class _Member(NamedTuple):
@@ -107,9 +44,9 @@ class _Member(NamedTuple):
     borrowed: set[int]
 
 
-def load_workers(
+def load_engine(
     model: ModelName | Sequence[ModelName], devices: Devices, precision: str, allow_code: bool
-) -> tuple[EnsembleSpec, Workers]:
+) -> tuple[EnsembleSpec, EngineClient]:
     names = path_list(model)
     if not names or not all(name and isinstance(name, str | os.PathLike) for name in names):
         raise UserError(f"model must be a folder, a hub name or a list of those, not {model!r}")
@@ -120,7 +57,7 @@ def load_workers(
     members = list(map(_load, folders, spec.members))
     if len(chosen) == 1:
         scheduler = start_engines(*_ready_members(members, chosen[0], dtype, precision))
-        return spec, Workers(scheduler, on_gpu=chosen[0].type == "cuda")
+        return spec, EngineClient(scheduler, on_gpu=chosen[0].type == "cuda")
     # All get the weights that were read here, though a running nmt-train may replace the file.
     parts = [(replace(one, config=one.config.portable()), distinct_weights(built)) for one, built, _ in members]
     with ExitStack() as stack:
@@ -130,16 +67,16 @@ def load_workers(
         wait_for_results(children)
         limits = limits_for(chosen[0], spec.is_thread_safe)
         engines = [RemoteEngine(child, limits, len(children)) for child in children]
-        return spec, Workers(Scheduler(engines, limits, shares_cores=False), children, stack.pop_all())
+        return spec, EngineClient(Scheduler(engines, limits, shares_cores=False), children, stack.pop_all())
 
 
-def replica_of(models: Sequence[Model], spec: EnsembleSpec, precision: str) -> Replica:
+def build_replica(models: Sequence[Model], spec: EnsembleSpec, precision: str) -> Replica:
     sources = [tokenizer.vocabulary for tokenizer in (spec.tokenizers.source, *spec.other_sources)]
     model = Ensemble(models) if len(models) > 1 else models[0]
     return Replica(model, sources, spec.tokenizers.target.vocabulary, precision, spec.is_thread_safe)
 
 
-def ready_to_decode(
+def prepare_replica(
     members: Sequence[tuple[Model, torch.dtype]],
     device: torch.device,
     make_replica: Callable[[], Replica],
@@ -147,7 +84,7 @@ def ready_to_decode(
 ) -> tuple[Replica, Graphs | None]:
     """Each member moves to the device, and gets the fastest backend that is safe there."""
     if device.type != "cpu":
-        return verified([(model.to(device, dtype), dtype) for model, dtype in members], make_replica, may_capture)
+        return select_backend([(model.to(device, dtype), dtype) for model, dtype in members], make_replica, may_capture)
     for model, dtype in members:
         use_backend(model.to(device), cpu_backend(model, dtype))
     return make_replica(), None
@@ -155,7 +92,7 @@ def ready_to_decode(
 
 def start_engines(replica: Replica, graphs: Graphs | None = None, alone: bool = False) -> Scheduler:
     """A CPU gets several, which share the weights, unless one is to work `alone`."""
-    count = _MOST_CPU_ENGINES if replica.is_shareable and not alone else 1
+    count = _MAX_CPU_ENGINES if replica.is_shareable and not alone else 1
     engines = [Engine(replica, graphs, MEMORY_SHARE / min(count, get_intra_op_threads())) for _ in range(count)]
     return Scheduler(engines, replica.limits, shares_cores=replica.device.type == "cpu")
 
@@ -171,7 +108,7 @@ def _ready_members(
 ) -> tuple[Replica, Graphs | None]:
     typed = [(model, spec.config.usable_dtype(dtype)) for spec, model, _ in members]
     specs, models, _ = zip(*members, strict=True)
-    ready = ready_to_decode(typed, device, partial(replica_of, models, EnsembleSpec(specs), precision))
+    ready = prepare_replica(typed, device, partial(build_replica, models, EnsembleSpec(specs), precision))
     release_freed_memory()
     for _, model, borrowed in members:
         own_weights(model, borrowed)

@@ -19,7 +19,7 @@ from typing import IO, Any
 from xopen import xopen
 
 from nmt.decode.config import TranslateConfig
-from nmt.decode.hypotheses import Hypothesis
+from nmt.decode.processing.hypotheses import Hypothesis
 from nmt.decode.processing.pairs import PairScore
 from nmt.errors import UserError
 from nmt.formats.own_files import own_files, refuse_own_file

@@ -7,7 +7,6 @@ Correcting the corrections, until nothing changes.
 
 import gc
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -16,87 +15,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
-from nmt.decode.hypotheses import Hypothesis
+from nmt.decode.engine.client import EngineClient
 from nmt.decode.processing.frontend import Frontend
+from nmt.decode.processing.hypotheses import Hypothesis
 from nmt.decode.processing.lines import Lines
 from nmt.decode.processing.pairs import Pair, Pairs, PairScore
-from nmt.decode.request import Found, Segment
-from nmt.decode.workers import Workers
+from nmt.decode.request import Job, Results, Segment
 from nmt.errors import UserError
 
 Row = TypeVar("Row", bound=Sequence[Sized])  # a line, and the line of another file that goes with it, if any
 
-Results = list[list[Hypothesis]]  # for each line of a window
-
-WINDOW_LINES = 1024
-_WINDOW_CHARACTERS = 1_000_000
-_PATIENCE_SECONDS = 0.02  # how long a first line waits for company
-_SECONDS_BETWEEN_PAUSES = 0.5
-
-
-class _LineBuffer(Generic[Row]):
-    def __init__(self) -> None:
-        self.lines: list[Row] = []
-        self._characters = 0
-
-    def add(self, line: Row) -> None:
-        self.lines.append(line)
-        self._characters += sum(map(len, line))
-
-    def is_full(self) -> bool:
-        return len(self.lines) >= WINDOW_LINES or self._characters >= _WINDOW_CHARACTERS
-
-    def take(self) -> list[Row]:
-        lines, self.lines, self._characters = self.lines, [], 0
-        return lines
-
-
-def full_windows(lines: Iterable[Row]) -> Iterator[list[Row]]:
-    window = _LineBuffer[Row]()
-    for line in lines:
-        window.add(line)
-        if window.is_full():
-            yield window.take()
-    if window.lines:
-        yield window.take()
-
-
-def prompt_windows(lines: Iterable[Row]) -> Iterator[list[Row]]:
-    """For pipes: a window is whatever has arrived. A thread fills the next one while this one is translated.
-
-    An empty window is a pause. One comes at once when no line is waiting, and more while that lasts.
-    """
-    window, changed = _LineBuffer[Row](), threading.Condition()
-    outcome: list[Exception | None] = []  # gets one item when reading is over
-
-    def read() -> None:
-        failure = None
-        try:
-            for line in lines:
-                with changed:
-                    changed.wait_for(lambda: not window.is_full())
-                    window.add(line)
-                    changed.notify()
-        except Exception as error:
-            failure = error
-        with changed:
-            outcome.append(failure)
-            changed.notify()
-
-    threading.Thread(target=read, daemon=True).start()
-    arrived: list[Row] = []
-    while True:
-        with changed:
-            if changed.wait_for(lambda: window.lines or outcome, 0 if arrived else _SECONDS_BETWEEN_PAUSES):
-                changed.wait_for(lambda: window.is_full() or outcome, _PATIENCE_SECONDS)
-            arrived = window.take()
-            changed.notify()
-            if outcome and not arrived:
-                break
-        yield arrived
-    if outcome[0]:
-        raise outcome[0]
-
+NBestLists = list[list[Hypothesis]]  # for each line of a window
 
 Outcome = TypeVar("Outcome", covariant=True)
 
@@ -107,7 +36,7 @@ _OBJECTS_BETWEEN_COLLECTIONS, _SWITCH_SECONDS = 50_000, 1e-4
 class _Window(Protocol[Outcome]):
     segments: list[Segment]
 
-    def receive(self, found: Found) -> bool:
+    def receive(self, found: Results) -> bool:
         """Returns whether it now has other segments to search."""
 
     def results(self) -> Outcome: ...
@@ -116,29 +45,29 @@ class _Window(Protocol[Outcome]):
 class _Pending(Generic[Outcome]):
     """A window in the engine. It has no future once its results are ready."""
 
-    def __init__(self, window: _Window[Outcome], lines: int, workers: Workers) -> None:
+    def __init__(self, window: _Window[Outcome], lines: int, workers: EngineClient) -> None:
         self.window, self.size, self.is_in_first_pass = window, max(len(window.segments), lines), True
-        self.future: Future[Found] | None = workers.submit(window.segments)
+        self.future: Future[Results] | None = workers.submit(window.segments)
 
-    def advance(self, workers: Workers) -> None:
+    def advance(self, workers: EngineClient) -> None:
         if self.future and self.future.done() and not self.future.exception():
             has_more, self.is_in_first_pass = self.window.receive(self.future.result()), False
             self.future = workers.submit(self.window.segments) if has_more else None
 
 
 def search_windows(
-    windows: Iterable[list[tuple[str, ...]]], frontend: Frontend, workers: Workers
-) -> Generator[Results, None, None]:
+    windows: Iterable[list[tuple[str, ...]]], frontend: Frontend, workers: EngineClient
+) -> Generator[NBestLists, None, None]:
     """A row is a line, with its own target prefix after it if the lines have those."""
     with closing(_run(windows, partial(Lines, frontend), workers)) as first_rounds:
         for results in first_rounds:
             yield _later_rounds(results, frontend, workers)
 
 
-def submit_line(row: tuple[str, ...], frontend: Frontend, workers: Workers) -> Future[list[Hypothesis]]:
+def submit_line(row: tuple[str, ...], frontend: Frontend, workers: EngineClient) -> Future[list[Hypothesis]]:
     lines = Lines(frontend, [row])
 
-    def finish(found: Found) -> list[Hypothesis]:
+    def finish(found: Results) -> list[Hypothesis]:
         while lines.receive(found):
             found = workers.submit(lines.segments).result()
         return _later_rounds(lines.results(), frontend, workers)[0]
@@ -147,22 +76,22 @@ def submit_line(row: tuple[str, ...], frontend: Frontend, workers: Workers) -> F
 
 
 def score_windows(
-    windows: Iterable[list[Pair]], frontend: Frontend, workers: Workers
+    windows: Iterable[list[Pair]], frontend: Frontend, workers: EngineClient
 ) -> Generator[list[PairScore], None, None]:
     return _run(windows, partial(Pairs, frontend), workers)
 
 
-def _later_rounds(results: Results, frontend: Frontend, workers: Workers) -> Results:
-    def search(lines: list[str]) -> Results:
+def _later_rounds(results: NBestLists, frontend: Frontend, workers: EngineClient) -> NBestLists:
+    def search(lines: list[str]) -> NBestLists:
         rows: list[tuple[str, ...]] = [(line,) for line in lines]
         return [one for results in _run([rows], partial(Lines, frontend), workers) for one in results]
 
     rounds = frontend.config.rounds
-    return correct_again(results, search, rounds, frontend.typed_tag) if rounds > 1 else results
+    return iterate_corrections(results, search, rounds, frontend.typed_tag) if rounds > 1 else results
 
 
 def _run(
-    windows: Iterable[list[Row]], prepare: Callable[[list[Row], int], _Window[Outcome]], workers: Workers
+    windows: Iterable[list[Row]], prepare: Callable[[list[Row], int], _Window[Outcome]], workers: EngineClient
 ) -> Generator[Outcome, None, None]:
     """Windows are read ahead of their results, but never past an empty one, which says that the next may be long."""
     pending: deque[_Pending[Outcome]] = deque()
@@ -172,7 +101,7 @@ def _run(
         for window, lines in _prepared(windows, prepare):
             workers.check()
             if window:
-                slots = max([slots, *(workers.slots(segment.kind) for segment in window.segments[:1])])
+                slots = max([slots, *(workers.slots(segment.pool_key) for segment in window.segments[:1])])
                 pending.append(_Pending(window, lines, workers))
                 if len(pending) == 2 and not is_long:
                     is_long = True
@@ -192,7 +121,7 @@ def _run(
                     wait(futures, return_when=FIRST_COMPLETED)
 
 
-def _has_failed(future: Future[Found]) -> bool:
+def _has_failed(future: Future[Results]) -> bool:
     return future.done() and future.exception() is not None
 
 
@@ -248,9 +177,9 @@ def _prepared(
     yield None, 0
 
 
-def correct_again(
-    first: Results, search: Callable[[list[str]], Results], rounds: int, tag_of: Callable[[str], str]
-) -> Results:
+def iterate_corrections(
+    first: NBestLists, search: Callable[[list[str]], NBestLists], rounds: int, tag_of: Callable[[str], str]
+) -> NBestLists:
     """A line is settled when a round gives a text that it has had before. It keeps the round before that one."""
     results = list(first)
     changing = {row: {best.source, best.text} for row, (best, *_) in enumerate(first) if best.text != best.source}
@@ -265,3 +194,12 @@ def correct_again(
                 changing[row].add(hypotheses[0].text)
                 results[row] = [replace(one, source=first[row][0].source) for one in hypotheses]
     return results
+
+
+def run_job(job: Job[Outcome], search: Callable[[list[Segment]], Results]) -> Outcome:
+    try:
+        segments = next(job)
+        while True:
+            segments = job.send(search(segments))
+    except StopIteration as stop:
+        return stop.value

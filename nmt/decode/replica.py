@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nmt.data.store import Sentences
 from nmt.data.tokenizers.vocabulary import Vocabulary
-from nmt.decode.request import SMALLEST_CAPACITY, PoolKind, Segment
+from nmt.decode.request import MIN_CAPACITY, PoolKey, Segment
 from nmt.decode.terms import Rivals
 from nmt.models.contract import Model
 from nmt.models.state import DecodeState, Memory
@@ -24,8 +24,8 @@ class Limits(NamedTuple):
     encoder_tokens: int  # padded, in one call of the encoder that refills a pool
     batch_tokens: int  # in a fixed batch
 
-    def slots(self, kind: PoolKind) -> int:
-        hypotheses = self.hypotheses * SMALLEST_CAPACITY // kind.capacity
+    def slots(self, kind: PoolKey) -> int:
+        hypotheses = self.hypotheses * MIN_CAPACITY // kind.capacity
         return kind.batch_size or max(min(self.sentences, hypotheses // kind.width), 1)
 
 

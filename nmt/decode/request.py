@@ -1,8 +1,8 @@
 """What the engine is asked to decode, and what it gives back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from nmt.decode.config import SearchConfig
 from nmt.decode.processing.glossary import Background
@@ -11,10 +11,10 @@ from nmt.decode.terms import Term
 Search = Literal["beam", "sampling", "constrained", "speculative", "forced"]
 
 # Length classes grow fourfold from this. Nearly all sentences are in the first, and so share a pool.
-SMALLEST_CAPACITY, _CAPACITY_FACTOR = 256, 4
+MIN_CAPACITY, _CAPACITY_FACTOR = 256, 4
 
 
-class PoolKind(NamedTuple):
+class PoolKey(NamedTuple):
     """What segments must have in common to share a pool. All else that differs is data in its slots."""
 
     search: Search
@@ -29,15 +29,15 @@ class PoolKind(NamedTuple):
     background: Background | None
     processors: tuple[Callable[..., None], ...]
 
-    def longer(self) -> "PoolKind":
+    def longer(self) -> "PoolKey":
         return self._replace(capacity=self.capacity * _CAPACITY_FACTOR)
 
 
 class Segment(NamedTuple):
     """One sequence for the model. Ids hold the tokenizer's lead, and no EOS."""
 
-    kind: PoolKind
-    options: "Options"
+    pool_key: PoolKey
+    options: "RequestOptions"
     source: Sequence[int]
     length: int  # of what its batch is padded by
     limit: int  # the most tokens in its output
@@ -55,7 +55,9 @@ class Candidate(NamedTuple):
     log_probs: Sequence[float] = ()  # of each token and of EOS, if they were given and not searched for
 
 
-Found = list[list[Candidate]]  # for each segment, best first. A model that gives NaN leaves a segment none.
+Results = list[list[Candidate]]  # for each segment, best first. A model that gives NaN leaves a segment none.
+Output = TypeVar("Output")
+Job = Generator[list[Segment], Results, Output]
 
 
 def normalise(log_prob: float, length: int, length_penalty: float) -> float:
@@ -68,7 +70,7 @@ def needed_tokens(prefix: Sequence[int], terms: Sequence[Term]) -> int:
 
 
 @dataclass(frozen=True)
-class Options:
+class RequestOptions:
     """What all the segments of a request have in common."""
 
     config: SearchConfig
@@ -79,7 +81,7 @@ class Options:
     background: Background | None = None  # with a glossary
     min_length: int = 1
     processors: tuple[Callable[..., None], ...] = ()  # more logits processors, which run first
-    _kinds: dict[tuple[Search, int], PoolKind] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _kinds: dict[tuple[Search, int], PoolKey] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def segment(
         self,
@@ -105,12 +107,12 @@ class Options:
         length = max(len(source), len(target)) + 1
         return Segment(self._kind("forced", 0), self, source, length, len(target), other_sources=others, target=target)
 
-    def _kind(self, search: Search, length: int) -> PoolKind:
-        capacity, config = SMALLEST_CAPACITY, self.config
+    def _kind(self, search: Search, length: int) -> PoolKey:
+        capacity, config = MIN_CAPACITY, self.config
         while capacity <= length:
             capacity *= _CAPACITY_FACTOR
         if not (kind := self._kinds.get((search, capacity))):
-            kind = self._kinds[search, capacity] = PoolKind(
+            kind = self._kinds[search, capacity] = PoolKey(
                 search=search,
                 width=config.width if search in ("beam", "constrained") else 1,
                 capacity=capacity,

@@ -16,11 +16,13 @@ from tqdm import tqdm
 
 from nmt.data.corpus import is_table, parse_pairs
 from nmt.decode.config import TranslateConfig
+from nmt.decode.engine.client import EngineClient
+from nmt.decode.loading import load_engine
 from nmt.decode.output import Formatter, check_files, format_pair, open_output
-from nmt.decode.pipeline import full_windows, prompt_windows, score_windows, search_windows
+from nmt.decode.pipeline import score_windows, search_windows
 from nmt.decode.processing.frontend import Frontend, alphabet_of
 from nmt.decode.processing.glossary import Glossary
-from nmt.decode.workers import Workers, load_workers
+from nmt.decode.windows import full_windows, streaming_windows
 from nmt.errors import UserError
 from nmt.io.glossary import read_glossary
 from nmt.io.input_format import asks_for_table, is_named_table, table_suffix
@@ -84,7 +86,7 @@ def translate_file(config: TranslateConfig) -> None:
     entries = read_glossary(config.glossary) if config.glossary else None
     if entries:
         log.info(f"{len(entries):,} term(s), starting with {entries[0].source!r} as {entries[0].target!r}.")
-    spec, workers = load_workers(config.model, config.devices, config.precision, config.allow_code)
+    spec, workers = load_engine(config.model, config.devices, config.precision, config.allow_code)
     retain_freed_memory()
     with closing(workers), ExitStack() as files:
         frontend = Frontend(spec, config, alphabet_of(spec))
@@ -98,14 +100,14 @@ def translate_file(config: TranslateConfig) -> None:
 
 
 def _translate_lines(
-    inputs: Inputs, frontend: Frontend, workers: Workers, config: TranslateConfig, output: IO[str]
+    inputs: Inputs, frontend: Frontend, workers: EngineClient, config: TranslateConfig, output: IO[str]
 ) -> dict[str, float]:
     is_file, started = inputs.are_files, time.perf_counter()
     total = None
     if is_file:  # reading it through first finds a bad line at once, not hours in
         with errors_only():
             total = sum(1 for _ in inputs.rows())
-    windows = (full_windows if is_file else prompt_windows)(inputs.rows())
+    windows = (full_windows if is_file else streaming_windows)(inputs.rows())
     first: list[tuple[str, ...]] | None = []
     while first == []:
         workers.check()
@@ -126,7 +128,7 @@ def _translate_lines(
 
 
 def _rendered(
-    windows: Iterable[list[Any]], frontend: Frontend, workers: Workers, config: TranslateConfig, is_terminal: bool
+    windows: Iterable[list[Any]], frontend: Frontend, workers: EngineClient, config: TranslateConfig, is_terminal: bool
 ) -> Generator[list[tuple[str, int]], None, None]:
     """For each window, what each line writes, and how many tokens its target has."""
     eos = frontend.spec.tokenizers.target.vocabulary.eos

@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import Any, Self
 
 from nmt.decode.config import SearchConfig, TranslateConfig
+from nmt.decode.engine.client import EngineClient
 from nmt.decode.engine.scheduler import CLOSED
 from nmt.decode.ensemble import EnsembleSpec
-from nmt.decode.hypotheses import Hypothesis
-from nmt.decode.pipeline import full_windows, score_windows, search_windows, submit_line
+from nmt.decode.loading import ModelName, load_engine
+from nmt.decode.pipeline import score_windows, search_windows, submit_line
 from nmt.decode.processing.frontend import Frontend, alphabet_of
 from nmt.decode.processing.glossary import Glossary
+from nmt.decode.processing.hypotheses import Hypothesis
 from nmt.decode.processing.pairs import Pair, PairScore
-from nmt.decode.workers import ModelName, Workers, load_workers
+from nmt.decode.windows import full_windows
 from nmt.errors import UserError, unknown
 from nmt.io.glossary import entries_of, read_glossary
 from nmt.io.lines import check_line_size
@@ -31,9 +33,9 @@ _PASSED_APART = ("glossary", "target_prefixes")
 class Translator:
     """A model that is ready to translate. Make one with `Translator.load`. Threads that share it share its batches."""
 
-    def __init__(self, spec: EnsembleSpec, workers: Workers) -> None:
+    def __init__(self, spec: EnsembleSpec, workers: EngineClient) -> None:
         self._spec, self._alphabet = spec, alphabet_of(spec)
-        self._workers: Workers | None = workers
+        self._engine: EngineClient | None = workers
         self._glossary: Glossary | None = None  # the latest, since a server gives the same one again and again
 
     @classmethod
@@ -51,13 +53,13 @@ class Translator:
         """
         precision = precision.lower() if isinstance(precision, str) else precision
         TranslateConfig(precision=precision, allow_code=allow_code)  # it checks them
-        return cls(*load_workers(model, devices, precision, allow_code))
+        return cls(*load_engine(model, devices, precision, allow_code))
 
     def close(self) -> None:
         """End its engines, fail what they have not finished, and let go of the model. A `with` block does the same."""
-        if self._workers:
-            self._workers.close()
-        self._workers = None
+        if self._engine:
+            self._engine.close()
+        self._engine = None
 
     def __enter__(self) -> Self:
         return self
@@ -112,14 +114,14 @@ class Translator:
         windows = score_windows(full_windows(checked), frontend, self._open_workers())
         return (one for window in windows for one in window)
 
-    def _open_workers(self) -> Workers:
-        if not (workers := self._workers):
+    def _open_workers(self) -> EngineClient:
+        if not (workers := self._engine):
             raise UserError(CLOSED)
         return workers
 
     def _search_frontend(
         self, options: dict[str, Any], glossary: str | Path | Mapping[str, str] | None, has_prefixes: bool
-    ) -> tuple[Frontend, Workers]:
+    ) -> tuple[Frontend, EngineClient]:
         config = _config(options, ["glossary"] * (glossary is not None) + ["target_prefixes"] * has_prefixes)
         workers, frontend = self._open_workers(), Frontend(self._spec, config, self._alphabet)
         if glossary is not None:

@@ -21,12 +21,14 @@ from nmt.data.corpus import Pair
 from nmt.data.store import Sentences
 from nmt.data.tokenizers.tokenizer import Tokenizer
 from nmt.decode.config import SearchConfig
+from nmt.decode.engine.client import EngineClient
 from nmt.decode.ensemble import EnsembleSpec
-from nmt.decode.pipeline import full_windows
+from nmt.decode.loading import build_replica, prepare_replica, start_engines
+from nmt.decode.pipeline import run_job
 from nmt.decode.processing.frontend import Frontend, alphabet_of
-from nmt.decode.processing.lines import Lines
+from nmt.decode.processing.lines import translate_window
 from nmt.decode.replica import Replica
-from nmt.decode.workers import Workers, ready_to_decode, replica_of, start_engines
+from nmt.decode.windows import full_windows
 from nmt.formats.model_folder import ModelSpec
 from nmt.io.m2 import Annotated
 from nmt.log import log
@@ -152,10 +154,10 @@ class Validator:
         if dtype != torch.float32 or not isinstance(self._spec.config, CustomConfig):
             # A failed CUDA graph capture can leave torch's random generator unusable, and training needs that.
             copy = self._spec.build_with(weights)
-            make_replica = partial(replica_of, [copy], spec, self._precision)
-            return ready_to_decode([(copy, dtype)], device, make_replica, may_capture=False)[0]
+            make_replica = partial(build_replica, [copy], spec, self._precision)
+            return prepare_replica([(copy, dtype)], device, make_replica, may_capture=False)[0]
         # A custom model may have state that a copy would lack, and in fp32 the kernels do little for it.
-        return replica_of([self._spec.build_with(weights).to(device) if means else model], spec, self._precision)
+        return build_replica([self._spec.build_with(weights).to(device) if means else model], spec, self._precision)
 
 
 class _SetValidator:
@@ -214,12 +216,11 @@ class _SetValidator:
 
     def _translate(self, replica: Replica, sources: Sequence[str], signals: list[int]) -> list[str]:
         translations = []
-        with closing(Workers(start_engines(replica))) as workers:
+        with closing(EngineClient(start_engines(replica))) as engine:
             for rows in full_windows((source,) for source in sources):
-                lines = Lines(self._frontend, rows)
-                while lines.receive(_unless_stopped(workers.submit(lines.segments), signals)):
-                    pass
-                translations += [best.text for best, *_ in lines.results()]
+                job = translate_window(self._frontend, rows)
+                results = run_job(job, lambda segments: _unless_stopped(engine.submit(segments), signals))
+                translations += [best.text for best, *_ in results]
         return translations
 
     def _corrections(self, hypotheses: list[str]) -> dict[str, float]:

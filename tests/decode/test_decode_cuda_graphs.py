@@ -26,7 +26,7 @@ def stand_in(monkeypatch):
     install(monkeypatch)
     monkeypatch.setattr(Graph, "may_go_back", True)  # nothing that is kept lies in the graphs' memory
     monkeypatch.setattr("nmt.decode.engine.fixed._GPU_GROWTH", 6)
-    monkeypatch.setattr("nmt.decode.request.SMALLEST_CAPACITY", 32)  # the reference attends to all of it
+    monkeypatch.setattr("nmt.decode.request.MIN_CAPACITY", 32)  # the reference attends to all of it
 
 
 def segments(lengths=(1, 4, 2, 1), **keys):

@@ -28,7 +28,7 @@ def steps(monkeypatch):
         go = threading.Event()
 
     def watched(pool):
-        seen.append((pool, len(pool.tasks)))
+        seen.append((pool, len(pool.running)))
         assert seen.go.wait(30)
         return step(pool)
 
@@ -73,15 +73,15 @@ def test_an_output_that_outgrows_its_pool_starts_again_in_a_longer_one(monkeypat
     model, sources, each = build(MODELS[name]), random_ids([2, 3, 1]), [{"seed": (row,)} for row in range(3)]
     keys = {**keys, "each": each, "limits": [40, 31, 32], "min_length": 99}
     expected = engines.search(model, sources, **keys)
-    monkeypatch.setattr("nmt.decode.request.SMALLEST_CAPACITY", 32)
-    assert {segment.kind.capacity for segment in segments_for(sources, **keys)} == {32}
+    monkeypatch.setattr("nmt.decode.request.MIN_CAPACITY", 32)
+    assert {segment.pool_key.capacity for segment in segments_for(sources, **keys)} == {32}
     assert_same(found := engines.search(model, sources, **keys), expected)
     assert [len(best.tokens) for best, *_ in found] == keys["limits"]
 
 
 def test_a_huge_limit_takes_no_memory_for_it(translator, steps):
     assert translator.translate(SOURCES[:2], max_output_length=10**12) == translator.translate(SOURCES[:2])
-    assert {pool.kind.capacity for pool, _ in steps} == {256}
+    assert {pool.key.capacity for pool, _ in steps} == {256}
 
 
 def test_a_lone_sentence_gets_a_small_pool_and_memory_bounds_a_large_one(steps, monkeypatch):
@@ -141,7 +141,7 @@ def test_threads_share_a_batch(translator, steps):
     steps.go.clear()
     with ThreadPoolExecutor(len(SOURCES)) as callers:
         found = callers.map(lambda source: translator.translate([source])[0], SOURCES)
-        until(lambda: len(translator._workers._scheduler._requests) == len(SOURCES))
+        until(lambda: len(translator._engine._scheduler._requests) == len(SOURCES))
         steps.go.set()
         assert list(found) == expected
     assert max(count for _, count in steps) > len(SOURCES) / 2

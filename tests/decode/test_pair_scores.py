@@ -9,7 +9,7 @@ from helpers import MODELS, UNSEEN, build, random_ids, uncached_log_probs, write
 from pretrained import checkpoint, pytestmark  # noqa: F401
 
 import nmt
-from nmt.decode import pipeline
+from nmt.decode import windows
 from nmt.decode.search import forced
 
 SOURCES, TARGETS = map(list, zip(*UNSEEN[:12], strict=True))
@@ -40,7 +40,7 @@ def test_a_hypothesis_gets_the_searchs_own_score(trained, name, search):
 def test_true_pairs_beat_mismatched_ones_in_any_batches(translator, monkeypatch):
     true = list(translator.score(SOURCES, TARGETS))
     assert min(pair.score for pair in true) > max(pair.score for pair in translator.score(SOURCES, TARGETS[::-1]))
-    monkeypatch.setattr(pipeline, "WINDOW_LINES", 5)
+    monkeypatch.setattr(windows, "WINDOW_LINES", 5)
     again = translator.score(SOURCES, TARGETS, batch_size=2)
     assert [pair.score for pair in again] == pytest.approx([pair.score for pair in true], abs=1e-4)
 

@@ -12,7 +12,7 @@ from helpers import UNSEEN, forced_log_prob, random_ids, random_model, uncached_
 from pretrained import checkpoint, pytestmark  # noqa: F401
 
 import nmt
-from nmt.decode import pipeline
+from nmt.decode import windows
 from nmt.decode.search import sampling
 from nmt.ops.backend import REFERENCE
 
@@ -79,7 +79,7 @@ def test_blocking_gives_what_transformers_gives(beam):
 
 @pytest.mark.parametrize("keys", [{}, {"beam": 1}, {"sample": True}, {"glossary": {"the": "Zorro"}}], ids=str)
 def test_each_line_gets_its_own_prefix(translator, keys, monkeypatch):
-    monkeypatch.setattr(pipeline, "WINDOW_LINES", 5)
+    monkeypatch.setattr(windows, "WINDOW_LINES", 5)
     starts = [" ".join(target.split()[: row % 4]) for row, target in enumerate(reversed(TARGETS))]
     starts[1] = "李 said " * 30  # longer than the usual limit
     outputs = translator.translate(SOURCES, target_prefixes=iter(starts), **keys)
@@ -152,7 +152,7 @@ def test_whole_samples_follow_the_models_distribution_and_keep_its_scores():
 def test_a_seed_fixes_the_samples_whatever_the_batches(translator, monkeypatch):
     lines, keys = SOURCES + SOURCES[:1] * 6, {"sample": True, "temperature": 1.5}
     random_state, samples = torch.get_rng_state(), translator.translate(lines, **keys)
-    monkeypatch.setattr(pipeline, "WINDOW_LINES", 5)
+    monkeypatch.setattr(windows, "WINDOW_LINES", 5)
     assert samples == translator.translate(lines, batch_size=2, **keys) != translator.translate(lines, seed=2, **keys)
     assert len(set(samples[-6:])) > 3, "a line that is repeated gets new samples"
     assert torch.equal(random_state, torch.get_rng_state())

@@ -9,8 +9,8 @@ import torch
 from helpers import UNSEEN, forced_log_prob, without_checksums
 
 import nmt
-from nmt.decode import pipeline
-from nmt.decode.pipeline import prompt_windows
+from nmt.decode import windows
+from nmt.decode.windows import streaming_windows
 from nmt.formats.model_folder import load_spec, read_weights
 
 SOURCES = [source for source, _ in UNSEEN[:20]]
@@ -19,7 +19,7 @@ SOURCES = [source for source, _ in UNSEEN[:20]]
 @pytest.mark.parametrize("options", [{}, {"batch_size": 3}, {"batch_tokens": 1}])
 def test_batching_keeps_the_order_and_the_results(translator, options, monkeypatch):
     alone = [translator.translate([source])[0] for source in SOURCES]
-    monkeypatch.setattr(pipeline, "WINDOW_LINES", 7)
+    monkeypatch.setattr(windows, "WINDOW_LINES", 7)
     assert translator.translate(SOURCES, **options) == alone
     assert len(set(alone)) == len(alone)
 
@@ -57,7 +57,7 @@ def test_a_very_long_line_is_translated_whole(translator):
 
 
 def test_an_endless_input_streams(translator, monkeypatch):
-    monkeypatch.setattr(pipeline, "WINDOW_LINES", 5)
+    monkeypatch.setattr(windows, "WINDOW_LINES", 5)
     taken = count()
     assert len(list(islice(translator.search(SOURCES[0] for _ in taken), 7))) == 7
     assert 10 <= next(taken) <= 2 * 32 * torch.get_num_threads() + 20  # enough to refill the pools
@@ -65,7 +65,7 @@ def test_an_endless_input_streams(translator, monkeypatch):
 
 def test_a_long_input_leaves_the_interpreters_settings_as_they_were(translator, monkeypatch):
     interval = sys.getswitchinterval()
-    monkeypatch.setattr(pipeline, "WINDOW_LINES", 5)
+    monkeypatch.setattr(windows, "WINDOW_LINES", 5)
     monkeypatch.setattr("nmt.decode.pipeline._OBJECTS_BETWEEN_COLLECTIONS", 2 * gc.get_threshold()[0])
     before, searches = gc.get_threshold(), [translator.search(SOURCES) for _ in range(2)]
     assert all(map(next, searches)) and gc.get_threshold() > before and sys.getswitchinterval() < interval
@@ -75,7 +75,7 @@ def test_a_long_input_leaves_the_interpreters_settings_as_they_were(translator, 
 
 
 def test_a_pipe_gives_full_windows_when_it_is_fast_and_single_lines_when_it_is_slow(monkeypatch):
-    monkeypatch.setattr(pipeline, "WINDOW_LINES", 50)
+    monkeypatch.setattr(windows, "WINDOW_LINES", 50)
     answered = threading.Event()
 
     def producer():
@@ -84,10 +84,10 @@ def test_a_pipe_gives_full_windows_when_it_is_fast_and_single_lines_when_it_is_s
         yield from map(str, range(120))
         raise nmt.UserError("bad line")
 
-    stream = prompt_windows(producer())
+    stream = streaming_windows(producer())
     assert next(filter(None, stream)) == ["alone"]
     assert next(stream) == []
-    monkeypatch.setattr(pipeline, "_PATIENCE_SECONDS", 30)  # so that a busy machine does not matter
+    monkeypatch.setattr(windows, "_PATIENCE_SECONDS", 30)  # so that a busy machine does not matter
     answered.set()
     assert [len(window) for window in islice(filter(None, stream), 3)] == [50, 50, 20]
     with pytest.raises(nmt.UserError, match="bad line"):

@@ -19,7 +19,7 @@ from helpers import MODELS, UNSEEN, assert_alike, small_run
 from processes import ask, assert_all_end, family, run_python, started
 
 import nmt
-from nmt.decode import pipeline
+from nmt.decode import windows
 from nmt.decode.engine.pools import SteppingPool
 from nmt.parallel.children import spawn_children, wait_for_results
 from nmt.parallel.threads import get_intra_op_threads
@@ -65,7 +65,7 @@ def test_a_custom_model_is_never_in_two_threads_at_once(short_corpus, tmp_path, 
     nmt.fit(replace(small_run(short_corpus, tmp_path, max_steps=1), model=MODELS["example"]))
     threads(4)
     seen = []
-    watch_steps(monkeypatch, lambda pool: seen.append((threading.get_ident(), len(pool.tasks))))
+    watch_steps(monkeypatch, lambda pool: seen.append((threading.get_ident(), len(pool.running))))
     translator = nmt.Translator.load(tmp_path, devices="cpu", allow_code=True)
     with ThreadPoolExecutor(2) as callers:
         list(callers.map(lambda _: translator.translate(SOURCES, beam=64, max_output_length=2), range(2)))
@@ -80,7 +80,7 @@ def work():
     threading.main_thread().join()
     torch.set_num_threads(2)
     nmt.fit(helpers.small_run(pathlib.Path({str(short_corpus)!r}), {str(tmp_path)!r}, max_steps=2))
-    nmt.decode.pipeline.WINDOW_LINES = 4
+    nmt.decode.windows.WINDOW_LINES = 4
     translator = nmt.Translator.load({str(trained)!r}, devices="cpu")
     left_open = translator.search(itertools.repeat("The baker paid."), batch_size=1)
     print(len(next(left_open)), len(translator.submit("The baker paid.").result()))
@@ -91,7 +91,7 @@ threading.Thread(target=work).start()
 
 
 def test_an_endless_input_is_read_a_bounded_way_ahead_and_threads_end_with_the_translator(trained, monkeypatch):
-    monkeypatch.setattr(pipeline, "WINDOW_LINES", 4)
+    monkeypatch.setattr(windows, "WINDOW_LINES", 4)
     taken, running = count(), set(threading.enumerate())
     with nmt.Translator.load(trained, devices="cpu", precision="fp32") as translator:
         results = translator.search((SOURCES[number % 24] for number in taken), batch_size=1)
@@ -105,7 +105,7 @@ def test_an_endless_input_is_read_a_bounded_way_ahead_and_threads_end_with_the_t
 
 def test_a_translator_that_is_dropped_lets_go_of_its_model_but_not_under_a_search(trained, translator):
     own = nmt.Translator.load(trained, devices="cpu", precision="fp32")
-    model, results = weakref.ref(own._workers._scheduler._runners[0].worker._replica.model), own.search(SOURCES)
+    model, results = weakref.ref(own._engine._scheduler._runners[0].worker._replica.model), own.search(SOURCES)
     del own
     assert [best.text for (best,) in results] == translator.translate(SOURCES)
     del results
@@ -116,7 +116,7 @@ def test_a_translator_that_is_dropped_lets_go_of_its_model_but_not_under_a_searc
 
 def test_closing_frees_the_model_at_once_though_a_future_is_kept(trained):
     own = nmt.Translator.load(trained, devices="cpu", precision="fp32")
-    model, future = weakref.ref(own._workers._scheduler._runners[0].worker._replica.model), own.submit(SOURCES[0])
+    model, future = weakref.ref(own._engine._scheduler._runners[0].worker._replica.model), own.submit(SOURCES[0])
     assert future.result()[0].text == own.translate(SOURCES[:1])[0]
     gc.disable()
     try:
@@ -173,7 +173,7 @@ class Slow:
     def __del__(self):
         started.set(), time.sleep(0.5), print("freed by", threading.current_thread().name, flush=True)
 started, translator = threading.Event(), nmt.Translator.load({str(trained)!r}, devices="cpu")
-scheduler, held = translator._workers._scheduler, threading.Event()
+scheduler, held = translator._engine._scheduler, threading.Event()
 scheduler.part, deliver = Slow(), type(scheduler)._deliver
 type(scheduler)._deliver = lambda self, outcomes: (deliver(self, outcomes), outcomes and held.wait())
 translator.translate(["The baker paid."])
@@ -184,7 +184,7 @@ held.set(), started.wait(30)
 
 
 def test_lines_before_a_bad_one_are_still_translated(translator, threads, monkeypatch):
-    monkeypatch.setattr(pipeline, "WINDOW_LINES", 4)
+    monkeypatch.setattr(windows, "WINDOW_LINES", 4)
     threads(2)
     results = translator.search([*SOURCES[:8], None], batch_size=1)
     assert len(list(islice(results, 8))) == 8
@@ -196,8 +196,8 @@ def test_a_pool_that_does_not_fit_is_halved_and_not_tried_again(trained, transla
     expected, tried, most = translator.translate(SOURCES), [], 6
 
     def allocate(pool):
-        tried.append(len(pool.tasks))
-        if len(pool.tasks) > most:
+        tried.append(len(pool.running))
+        if len(pool.running) > most:
             raise torch.OutOfMemoryError
 
     threads(1)
@@ -216,7 +216,7 @@ def test_a_pool_that_does_not_fit_is_halved_and_not_tried_again(trained, transla
 
 
 def test_processes_give_one_replicas_results_pass_a_slow_one_by_and_close(trained, translator, threads, monkeypatch):
-    monkeypatch.setattr(pipeline, "WINDOW_LINES", 7)
+    monkeypatch.setattr(windows, "WINDOW_LINES", 7)
     threads(1)
     others = set(psutil.Process().children())
     with nmt.Translator.load(trained, devices=["cpu", "cpu"], precision="fp32") as pair:

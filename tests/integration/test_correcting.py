@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import nmt
 from nmt.decode.config import TranslateConfig
 from nmt.decode.output import Formatter
-from nmt.decode.pipeline import correct_again
+from nmt.decode.pipeline import iterate_corrections
 from nmt.formats.model_folder import load_spec
 from nmt.io.m2 import read_m2
 from nmt.metrics.gleu import gleu
@@ -142,7 +142,7 @@ def test_rounds_go_on_until_a_line_stays_or_comes_round_again(rounds, texts, sea
         calls.append("".join(lines))
         return [[nmt.Hypothesis(following[line], 0.0, [], line)] for line in lines]
 
-    results = correct_again(search("axk"), search, rounds, lambda line: "")
+    results = iterate_corrections(search("axk"), search, rounds, lambda line: "")
     assert [(best.source, best.text) for (best,) in results] == list(zip("axk", texts, strict=True))
     assert calls[1:] == searched
 

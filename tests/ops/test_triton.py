@@ -146,7 +146,7 @@ def load(monkeypatch):
         return replica
 
     def load(may_capture=False):
-        replica, graphs = verify.verified([(model, torch.float32)], make_replica, may_capture)
+        replica, graphs = verify.select_backend([(model, torch.float32)], make_replica, may_capture)
         assert {type(module.backend) for module in model.modules() if hasattr(module, "backend")} == {
             type(replica.backend)
         }
@@ -203,7 +203,7 @@ def test_graphs_that_give_other_results_are_not_used(load, monkeypatch, caplog):
             patch.setattr(layers, "normalise", lambda x, *_: -x)
             work()
 
-    monkeypatch.setattr("nmt.decode.request.SMALLEST_CAPACITY", 16)
+    monkeypatch.setattr("nmt.decode.request.MIN_CAPACITY", 16)
     monkeypatch.setattr(Graph, "may_go_back", True)
     install(monkeypatch)  # which records torch's operations, and so misses the interpreted kernels
     assert load(may_capture=True) == (TritonBackend, False) and "does not end" in caplog.text

@@ -7,9 +7,9 @@ from helpers import vocabulary
 
 from nmt.decode.config import SearchConfig
 from nmt.decode.engine.cuda_graphs import graphs_for
+from nmt.decode.loading import start_engines
 from nmt.decode.replica import Replica
-from nmt.decode.request import Options
-from nmt.decode.workers import start_engines
+from nmt.decode.request import RequestOptions
 
 
 def scheduler_for(model, size=20, target=None, as_on_a_gpu=False, graphs=False):
@@ -20,13 +20,13 @@ def scheduler_for(model, size=20, target=None, as_on_a_gpu=False, graphs=False):
 
 
 def options(**keys):
-    """They may be the fields of `Options` or of `SearchConfig`."""
-    own = {field.name: keys.pop(field.name) for field in fields(Options) if field.name in keys}
-    return Options(SearchConfig(**keys), **own)
+    """They may be the fields of `RequestOptions` or of `SearchConfig`."""
+    own = {field.name: keys.pop(field.name) for field in fields(RequestOptions) if field.name in keys}
+    return RequestOptions(SearchConfig(**keys), **own)
 
 
 def segments_for(sources, each=None, limits=None, **keys):
-    """`each` has more arguments of `Options.segment` for each source."""
+    """`each` has more arguments of `RequestOptions.segment` for each source."""
     shared = options(**keys)
     segments = [shared.segment(source, **own) for source, own in zip(sources, each or [{}] * len(sources), strict=True)]
     return [one._replace(limit=limit) for one, limit in zip(segments, limits, strict=True)] if limits else segments

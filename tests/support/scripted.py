@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from nmt.decode.config import SearchConfig
 from nmt.decode.ensemble import EnsembleSpec
+from nmt.decode.pipeline import run_job
 from nmt.decode.processing.frontend import Frontend, alphabet_of
-from nmt.decode.processing.lines import Lines
+from nmt.decode.processing.lines import translate_window
 from nmt.decode.request import Candidate
 from nmt.formats.model_folder import load_spec
 from nmt.formats.usage import Usage
@@ -19,10 +20,10 @@ class Scripted:
     def __call__(self, line, model=str, usage=None, **keys):
         """The best hypothesis. `sources` then has all that the model read."""
         spec = EnsembleSpec([replace(self._spec, usage=Usage(**usage or {}), max_input_length=500)])
-        lines = Lines(Frontend(spec, SearchConfig(**keys), self._alphabet), [(line,)])
-        self.sources = []
-        while True:
-            self.sources += (sources := spec.tokenizers.source.decode([one.source for one in lines.segments]))
-            outputs = spec.tokenizers.target.encode(list(map(model, sources)))
-            if not lines.receive([[Candidate(ids, -1.0)] for ids in outputs]):
-                return lines.results()[0][0]
+        frontend, self.sources = Frontend(spec, SearchConfig(**keys), self._alphabet), []
+
+        def search(segments):
+            self.sources += (sources := spec.tokenizers.source.decode([one.source for one in segments]))
+            return [[Candidate(ids, -1.0)] for ids in spec.tokenizers.target.encode(list(map(model, sources)))]
+
+        return run_job(translate_window(frontend, [(line,)]), search)[0][0]

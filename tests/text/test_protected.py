@@ -204,7 +204,7 @@ def test_spans_survive_each_search_of_a_real_model(translator, keys):
 
 
 def test_the_command_gives_a_line_for_each_line_of_any_text(run, trained, tmp_path, monkeypatch):
-    monkeypatch.setattr("nmt.decode.pipeline.WINDOW_LINES", 7)  # so that retries overtake later windows
+    monkeypatch.setattr("nmt.decode.windows.WINDOW_LINES", 7)  # so that retries overtake later windows
     rng = random.Random(2)
     noise = [*SOURCES[0].split(), *"\0\x1c\x85\u2028\u200b\t.!?", "", "X1", "É", "DOG."]
     cases = [with_spans(rng, rng.choices(noise, k=rng.randint(0, 12))) for _ in range(100)]

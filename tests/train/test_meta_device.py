@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import nmt
 from nmt.decode.engine.engine import Engine
-from nmt.decode.engine.queue import Request, Task
+from nmt.decode.engine.queue import Request, WorkItem
 from nmt.decode.replica import Replica
 from nmt.ops.cpu import native
 from nmt.parallel.devices import choose_devices, choose_dtype, use_device
@@ -73,9 +73,9 @@ def test_steps_are_the_same_operations_and_read_nothing(batch, name, width):
     segments = segments_for(random_ids([3, 1]), keep_bias=1, no_repeat_ngram_size=9, **keys)
     engine = Engine(Replica(build(MODELS[name]).to(META), [words], words))
     with torch.no_grad(), Operations() as operations:
-        pool = engine._pool_for(segments[0].kind, 2)
+        pool = engine._pool_for(segments[0].pool_key, 2)
         pool._graphs = Mock(capture=lambda _: None)  # so the spans are fixed
-        pool.admit([Task(segment, Request(1), 0) for segment in segments])
+        pool.admit([WorkItem(segment, Request(1), 0) for segment in segments])
         while len(starts) < 4:
             pool._advance()
     assert operations.seen[starts[1] : starts[2]] == operations.seen[starts[2] : starts[3]]

@@ -14,7 +14,7 @@ from nmt.data.store import Sentences
 from nmt.decode.engine.cuda_graphs import Graphs, Work
 from nmt.decode.engine.pools import SteppingPool
 from nmt.decode.replica import Replica
-from nmt.decode.request import PoolKind, Segment
+from nmt.decode.request import PoolKey, Segment
 from nmt.models.contract import RefillableModel
 from nmt.models.kv_cache import CacheShape, KVCache
 from nmt.models.state import Memory
@@ -40,7 +40,7 @@ class ContinuousPool(SteppingPool):
     """A step takes only the slots in use, by their ids. On a GPU it is padded to one of a few sizes."""
 
     def __init__(
-        self, replica: Replica, kind: PoolKind, size: int, batch_tokens: int, graphs: Graphs | None, shape: CacheShape
+        self, replica: Replica, kind: PoolKey, size: int, batch_tokens: int, graphs: Graphs | None, shape: CacheShape
     ) -> None:
         super().__init__(replica, kind, size, batch_tokens, graphs)
         self._model, self._shape = cast(RefillableModel, replica.model), shape
@@ -61,13 +61,13 @@ class ContinuousPool(SteppingPool):
     @cached_property
     def _sources(self) -> Tensor:
         """What the encoder's graphs read."""
-        most = min(max(self._batch_tokens, self.kind.capacity), self.size * self.kind.capacity)
+        most = min(max(self._batch_tokens, self.key.capacity), self.size * self.key.capacity)
         return self._search.beams.lengths.new_empty(2 * graph_rows(most))
 
     def room(self, waiting: int) -> tuple[int, float]:
         if not self._can_refill:
             return super().room(waiting)
-        free = self.size - len(self.tasks)
+        free = self.size - len(self.running)
         return free if free >= min(waiting, self.size * _REFILL_SHARE) else 0, math.inf
 
     def _encode(self, slots: np.ndarray, on_device: Tensor, segments: Sequence[Segment]) -> None:
@@ -125,7 +125,7 @@ class ContinuousPool(SteppingPool):
     def _prefill(self, slots: Tensor, memory: Memory) -> None:
         self._model.prefill(self._cache, slots, memory)
         if self._memory is None:
-            positions = self.kind.capacity if self._model.head.reads_memory else 0
+            positions = self.key.capacity if self._model.head.reads_memory else 0
             self._memory = memory.map(lambda part: part.new_zeros(self.size + 1, positions, *part.shape[2:]))
         if self._model.head.reads_memory:
             for name in ("source", "mask", "states"):
@@ -141,7 +141,7 @@ class ContinuousPool(SteppingPool):
             self._layout = self._lay_out()
         ids, oldest, source_span = self._layout
         for _ in range(_steps_between_syncs(len(ids)) if self._pads else 1):
-            span = self.kind.capacity if self._graphs else self._span(oldest)
+            span = self.key.capacity if self._graphs else self._span(oldest)
             self._run((ids.size(0), source_span), partial(self._step, ids, span, source_span))
             self._steps += 1
 
@@ -151,7 +151,7 @@ class ContinuousPool(SteppingPool):
         rows, source_span = len(active), int(self._source_lengths[active].max())
         if self._pads:  # the kernels read no more of a source for a longer span, but a head that reads the memory does
             rows, is_free = min(graph_rows(rows), self.size), self._graphs and not self._model.head.reads_memory
-            source_span = self.kind.capacity if is_free else max(1 << (source_span - 1).bit_length(), _SOURCE_UNIT)
+            source_span = self.key.capacity if is_free else max(1 << (source_span - 1).bit_length(), _SOURCE_UNIT)
         ids = self._slots[:rows].copy_(self._replica.upload(np.append(active, np.full(rows - len(active), self.size))))
         return ids, int(self._admitted_at[active].min()), source_span
 

@@ -13,9 +13,9 @@ from nmt.decode.engine.continuous import ContinuousPool
 from nmt.decode.engine.cuda_graphs import Graphs
 from nmt.decode.engine.fixed import FixedPool
 from nmt.decode.engine.pools import SEARCHES, OnePassPool, Pool
-from nmt.decode.engine.queue import Outcome, Queue, Task
+from nmt.decode.engine.queue import Outcome, Queue, WorkItem
 from nmt.decode.replica import Replica
-from nmt.decode.request import PoolKind
+from nmt.decode.request import PoolKey
 from nmt.errors import UserError
 from nmt.log import log
 from nmt.models.contract import RefillableModel
@@ -37,17 +37,17 @@ class Engine:
         """A new pool takes at most `memory_share` of what is free."""
         self._replica, self._graphs, self._memory_share = replica, graphs, memory_share
         self._shape = replica.model.cache_shape() if isinstance(replica.model, RefillableModel) else None
-        self._pools: dict[PoolKind, Pool] = {}  # the least recently filled first
+        self._pools: dict[PoolKey, Pool] = {}  # the least recently filled first
         self._outgrown: list[Pool] = []  # they admit no more
-        self._caps: dict[PoolKind, int] = {}  # on slots, since memory ran out
+        self._caps: dict[PoolKey, int] = {}  # on slots, since memory ran out
         self._cautious_until = 0.0
 
     @property
     def is_busy(self) -> bool:
         return bool(self._busy_pools())
 
-    def held(self) -> Mapping[PoolKind, int]:
-        return {kind: len(pool.tasks) for kind, pool in self._pools.items()}
+    def held(self) -> Mapping[PoolKey, int]:
+        return {kind: len(pool.running) for kind, pool in self._pools.items()}
 
     def fill(self, queue: Queue) -> list[Outcome]:
         outcomes: list[Outcome] = []
@@ -70,12 +70,12 @@ class Engine:
                     outcomes += pool.step()
             except Exception as error:
                 outcomes += self._recover(pool, error)
-        self._outgrown = [pool for pool in self._outgrown if pool.tasks]
+        self._outgrown = [pool for pool in self._outgrown if pool.running]
         return outcomes
 
     def drop_abandoned(self) -> None:
         for pool in self._busy_pools():
-            if slots := [slot for slot, task in pool.tasks.items() if task.is_abandoned]:
+            if slots := [slot for slot, task in pool.running.items() if task.is_abandoned]:
                 with self._computing():
                     pool.release(slots)
 
@@ -84,7 +84,7 @@ class Engine:
         self._pools, self._outgrown = {kind: pool for kind, pool in self._pools.items() if pool.size <= kept}, []
 
     def _busy_pools(self) -> list[Pool]:
-        return [pool for pool in (*self._outgrown, *self._pools.values()) if pool.tasks]
+        return [pool for pool in (*self._outgrown, *self._pools.values()) if pool.running]
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -98,12 +98,12 @@ class Engine:
         ):
             yield
 
-    def _pool_for(self, kind: PoolKind, waiting: int) -> Pool:
+    def _pool_for(self, kind: PoolKey, waiting: int) -> Pool:
         now, pool = time.monotonic(), self._pools.get(kind)
         if now > self._cautious_until:
             self._caps.clear()
         most, size = self._caps.get(kind) or self._replica.limits.slots(kind), _SMALLEST_POOL
-        while size < waiting + (len(pool.tasks) if pool else 0):
+        while size < waiting + (len(pool.running) if pool else 0):
             size *= _POOL_FACTOR
         size = min(size, most)
         if not pool or (pool.size < size and pool.room(0)[0] and now > pool.memory_checked + _SECONDS_BETWEEN_CHECKS):
@@ -120,12 +120,12 @@ class Engine:
         return pool
 
     def _drop_idle_pools(self, kept: int) -> bool:
-        idle = [kind for kind, pool in self._pools.items() if not pool.tasks]
+        idle = [kind for kind, pool in self._pools.items() if not pool.running]
         for kind in idle[: max(len(idle) - kept, 0)]:
             del self._pools[kind]
         return len(idle) > kept
 
-    def _new_pool(self, kind: PoolKind, size: int) -> Pool:
+    def _new_pool(self, kind: PoolKey, size: int) -> Pool:
         """With fewer slots, if the memory needs that."""
         replica, limits = self._replica, self._replica.limits
         budget = free_memory(replica.device) * self._memory_share
@@ -151,8 +151,8 @@ class Engine:
 
     def _recover(self, pool: Pool, error: Exception) -> list[Outcome]:
         """The pool is given up. Its tasks start again in one of half the size, until a culprit fails alone."""
-        kind, tasks, is_memory = pool.kind, list(pool.tasks.values()), is_out_of_memory(error)
-        pool.tasks = {}
+        kind, tasks, is_memory = pool.key, list(pool.running.values()), is_out_of_memory(error)
+        pool.running = {}
         if self._pools.get(kind) is pool:
             del self._pools[kind]
         if is_memory:
@@ -173,7 +173,7 @@ class Engine:
         return _failed(tasks, error)
 
 
-def _failed(tasks: list[Task], error: Exception) -> list[Outcome]:
+def _failed(tasks: list[WorkItem], error: Exception) -> list[Outcome]:
     if is_out_of_memory(error):
         cause, error = error, UserError("one sentence does not fit in memory; lower beam or max_input_length")
         error.__cause__ = cause

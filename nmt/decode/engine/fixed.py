@@ -20,13 +20,13 @@ class FixedPool(SteppingPool):
     _replay: Work | None = None
 
     def _encode(self, slots: np.ndarray, on_device: Tensor, segments: Sequence[Segment]) -> None:
-        self._state = self._replica.start(segments, self.kind.width)
+        self._state = self._replica.start(segments, self.key.width)
         self._rows, self._slots = slots, on_device  # the slot of each of the state's sentences
         self._fed = self._reserved = 0
 
     def _free(self, slots: Sequence[int]) -> None:
         super()._free(slots)
-        if not self.tasks:
+        if not self.running:
             self._state = self._replay = None
 
     def _advance(self) -> None:
@@ -46,18 +46,18 @@ class FixedPool(SteppingPool):
 
     def _reshape(self, state: DecodeState) -> None:
         growth, least_share = (_GPU_GROWTH, _GPU_FINISHED_SHARE) if self._replica.is_async else (1, 0.0)
-        if 1 - len(self.tasks) / len(self._rows) > least_share:
+        if 1 - len(self.running) / len(self._rows) > least_share:
             order = state.drop(self._replica.upload(self._admitted_at[self._rows] < 0))
             self._rows, self._slots = self._rows[order.cpu().numpy()], self._slots[order]
         self._reserved += growth
         state.reserve(self._reserved)
 
     def _step(self, state: DecodeState) -> None:
-        span, source_span = min(self._reserved, self.kind.capacity), state.memory.mask.size(1)
+        span, source_span = min(self._reserved, self.key.capacity), state.memory.mask.size(1)
         tokens, slots = self._search.inputs(self._slots, span, source_span)
         hidden = self._replica.model.advance(tokens[:, :, None], state)
         picks, count = self._search.step(hidden[:, :, 0], state.memory, slots)
-        if self.kind.width > 1:
+        if self.key.width > 1:
             state.reorder(picks // count)
 
     def _step_in_place(self, state: DecodeState) -> None:

@@ -9,9 +9,9 @@ import numpy as np
 from torch import Tensor
 
 from nmt.decode.engine.cuda_graphs import Graphs
-from nmt.decode.engine.queue import Outcome, Task
+from nmt.decode.engine.queue import Outcome, WorkItem
 from nmt.decode.replica import Replica
-from nmt.decode.request import Candidate, PoolKind, Segment
+from nmt.decode.request import Candidate, PoolKey, Segment
 from nmt.decode.search.beam import BeamSearch
 from nmt.decode.search.constrained import ConstrainedSearch
 from nmt.decode.search.forced import force
@@ -25,18 +25,18 @@ _FREE = -1
 class Pool(ABC):
     """It allocates nothing until it admits its first tasks."""
 
-    def __init__(self, replica: Replica, kind: PoolKind, size: int, batch_tokens: int, graphs: Graphs | None) -> None:
-        self._replica, self.kind, self.size, self._batch_tokens = replica, kind, size, batch_tokens
+    def __init__(self, replica: Replica, kind: PoolKey, size: int, batch_tokens: int, graphs: Graphs | None) -> None:
+        self._replica, self.key, self.size, self._batch_tokens = replica, kind, size, batch_tokens
         self._graphs = graphs
-        self.tasks: dict[int, Task] = {}  # by slot
+        self.running: dict[int, WorkItem] = {}  # by slot
         self.memory_checked = -math.inf  # when it was last found that no larger one fits
 
     def room(self, waiting: int) -> tuple[int, float]:
         """How many segments it takes now, and how many padded tokens."""
-        return 0 if self.tasks else self.size, self._batch_tokens
+        return 0 if self.running else self.size, self._batch_tokens
 
     @abstractmethod
-    def admit(self, tasks: Sequence[Task]) -> None:
+    def admit(self, tasks: Sequence[WorkItem]) -> None:
         """They are in `tasks` even if it fails."""
 
     @abstractmethod
@@ -44,27 +44,27 @@ class Pool(ABC):
 
     def release(self, slots: Sequence[int]) -> None:
         for slot in slots:
-            del self.tasks[slot]
+            del self.running[slot]
 
-    def _outcome(self, task: Task, candidates: list[Candidate], length: int) -> Outcome:
+    def _outcome(self, task: WorkItem, candidates: list[Candidate], length: int) -> Outcome:
         """A search that only the pool's capacity has ended starts again, in a longer pool."""
-        return task, self.kind.longer() if self.kind.capacity - 1 <= length < task.segment.limit else candidates
+        return task, self.key.longer() if self.key.capacity - 1 <= length < task.segment.limit else candidates
 
 
 class OnePassPool(Pool):
     """For forced and speculative decoding, which feed many tokens at a time. One step does the whole batch."""
 
-    def admit(self, tasks: Sequence[Task]) -> None:
-        self.tasks = dict(enumerate(tasks))
+    def admit(self, tasks: Sequence[WorkItem]) -> None:
+        self.running = dict(enumerate(tasks))
 
     def step(self) -> list[Outcome]:
-        replica, tasks = self._replica, list(self.tasks.values())
+        replica, tasks = self._replica, list(self.running.values())
         segments = [task.segment for task in tasks]
-        if self.kind.search == "forced":
+        if self.key.search == "forced":
             found = force(replica, segments)
         else:
-            found = SpeculativeSearch(replica, self.kind, segments).run()
-        self.tasks = {}
+            found = SpeculativeSearch(replica, self.key, segments).run()
+        self.running = {}
         lengths = (len(best[0].tokens) if best else 0 for best in found)
         return list(map(self._outcome, tasks, found, lengths))
 
@@ -72,7 +72,7 @@ class OnePassPool(Pool):
 class SteppingPool(Pool):
     """On a GPU, the host looks at the state one sync late, while the device works on the steps queued since."""
 
-    def __init__(self, replica: Replica, kind: PoolKind, size: int, batch_tokens: int, graphs: Graphs | None) -> None:
+    def __init__(self, replica: Replica, kind: PoolKey, size: int, batch_tokens: int, graphs: Graphs | None) -> None:
         self._can_refill = SEARCHES[kind.search].can_refill
         super().__init__(replica, kind, size, batch_tokens, graphs if self._can_refill else None)
         self._steps, self._admitted_at = 0, np.full(size, _FREE)
@@ -83,12 +83,12 @@ class SteppingPool(Pool):
     @cached_property
     def _search(self) -> BeamSearch:
         """It has one more slot, which is never used, and which pads a step to the size of a CUDA graph."""
-        return SEARCHES[self.kind.search](self._replica, self.kind, self.size + 1)
+        return SEARCHES[self.key.search](self._replica, self.key, self.size + 1)
 
-    def admit(self, tasks: Sequence[Task]) -> None:
+    def admit(self, tasks: Sequence[WorkItem]) -> None:
         tasks = sorted(tasks, key=lambda task: task.segment.length)
         slots, segments = np.flatnonzero(self._admitted_at == _FREE)[: len(tasks)], [task.segment for task in tasks]
-        self.tasks.update(zip(slots.tolist(), tasks, strict=True))
+        self.running.update(zip(slots.tolist(), tasks, strict=True))
         self._admitted_at[slots], self._source_lengths[slots] = self._steps, [segment.length for segment in segments]
         self._last_change = self._steps
         self._search.admit(on_device := self._replica.upload(slots), segments)
@@ -116,13 +116,13 @@ class SteppingPool(Pool):
         if len(done):
             self._last_change = steps
             return self._collect(done)
-        if steps - self._last_change > 2 * self.kind.capacity:  # a broken kernel must not hang the check on loading
+        if steps - self._last_change > 2 * self.key.capacity:  # a broken kernel must not hang the check on loading
             raise RuntimeError("a search does not end at its length limit")
         return []
 
     def _collect(self, done: np.ndarray) -> list[Outcome]:
         slots = done.tolist()
-        tasks = [self.tasks[slot] for slot in slots]
+        tasks = [self.running[slot] for slot in slots]
         with self._replica.beside_queued_work():
             on_device, segments = self._replica.upload(done), [task.segment for task in tasks]
             results = self._search.results(on_device, segments, self._span(int(self._admitted_at[done].min())))
@@ -139,4 +139,4 @@ class SteppingPool(Pool):
 
     def _span(self, admitted_at: int) -> int:
         """Above the position that a slot feeds next, if it was filled at that step or later."""
-        return min(self._steps - admitted_at + 1, self.kind.capacity)
+        return min(self._steps - admitted_at + 1, self.key.capacity)

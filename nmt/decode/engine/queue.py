@@ -7,19 +7,19 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from nmt.decode.request import Candidate, Found, PoolKind, Segment
+from nmt.decode.request import Candidate, PoolKey, Results, Segment
 
 
 class Request:
     """Its future stays pending until it is done, so it can be cancelled at any time before that."""
 
     def __init__(self, size: int) -> None:
-        self.future: Future[Found] = Future()
-        self.found: Found = [[]] * size
+        self.future: Future[Results] = Future()
+        self.found: Results = [[]] * size
         self.remaining, self.caller = size, threading.get_ident()
 
 
-class Task(NamedTuple):
+class WorkItem(NamedTuple):
     segment: Segment
     request: Request
     place: int  # in the request
@@ -31,7 +31,7 @@ class Task(NamedTuple):
 
 
 # What has become of a task: its result, its error, or the kind of pool in which it must start again.
-Outcome = tuple[Task, list[Candidate] | BaseException | PoolKind]
+Outcome = tuple[WorkItem, list[Candidate] | BaseException | PoolKey]
 
 
 class Queue:
@@ -39,27 +39,27 @@ class Queue:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._waiting: dict[PoolKind, OrderedDict[int, deque[Task]]] = {}
+        self._waiting: dict[PoolKey, OrderedDict[int, deque[WorkItem]]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
 
-    def put(self, tasks: Iterable[Task], first: bool = False) -> None:
+    def put(self, tasks: Iterable[WorkItem], first: bool = False) -> None:
         kind = caller = None
         with self._lock:
             for task in tasks:
-                if task.segment.kind is not kind or task.request.caller != caller:
-                    kind, caller = task.segment.kind, task.request.caller
+                if task.segment.pool_key is not kind or task.request.caller != caller:
+                    kind, caller = task.segment.pool_key, task.request.caller
                     line = self._waiting.setdefault(kind, OrderedDict()).setdefault(caller, deque())
                 line.appendleft(task) if first else line.append(task)
 
-    def demand(self) -> dict[PoolKind, int]:
+    def demand(self) -> dict[PoolKey, int]:
         with self._lock:
             return {kind: sum(map(len, callers.values())) for kind, callers in self._waiting.items()}
 
-    def take(self, kind: PoolKind, count: int, tokens: float = math.inf) -> list[Task]:
+    def take(self, kind: PoolKey, count: int, tokens: float = math.inf) -> list[WorkItem]:
         """At most `count`, which padded to the longest make at most `tokens`. A longer one comes alone."""
-        taken: list[Task] = []
+        taken: list[WorkItem] = []
         longest = 0
         with self._lock:
             callers = self._waiting.get(kind)

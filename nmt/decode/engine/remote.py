@@ -11,10 +11,10 @@ from itertools import count
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from nmt.decode.engine.queue import Outcome, Queue, Task
+from nmt.decode.engine.queue import Outcome, Queue, WorkItem
 from nmt.decode.engine.scheduler import Scheduler
 from nmt.decode.replica import Limits
-from nmt.decode.request import Candidate, Found, PoolKind, Segment
+from nmt.decode.request import Candidate, PoolKey, Results, Segment
 from nmt.errors import UserError, picklable_error
 from nmt.log import log
 from nmt.parallel.children import ChildProcess
@@ -35,14 +35,14 @@ class RemoteEngine:
 
     def __init__(self, child: ChildProcess, limits: Limits, engines: int) -> None:
         self._child, self._limits, self._engines = child, limits, engines
-        self._tasks: dict[int, Task] = {}
-        self._in_flight, self._numbers, self._message = Counter[PoolKind](), count(), _Message({}, [])
+        self._tasks: dict[int, WorkItem] = {}
+        self._in_flight, self._numbers, self._message = Counter[PoolKey](), count(), _Message({}, [])
 
     @property
     def is_busy(self) -> bool:
         return bool(self._tasks or self._message.cancelled)
 
-    def held(self) -> Mapping[PoolKind, int]:
+    def held(self) -> Mapping[PoolKey, int]:
         return self._in_flight
 
     def fill(self, queue: Queue) -> list[Outcome]:
@@ -73,9 +73,9 @@ class RemoteEngine:
     def free_memory(self, completely: bool) -> None:
         """The child's own scheduler sees to that."""
 
-    def _pop(self, number: int) -> Task:
+    def _pop(self, number: int) -> WorkItem:
         task = self._tasks.pop(number)
-        self._in_flight[task.segment.kind] -= 1
+        self._in_flight[task.segment.pool_key] -= 1
         return task
 
 
@@ -84,7 +84,7 @@ class EngineServer:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._futures: dict[int, Future[Found]] = {}
+        self._futures: dict[int, Future[Results]] = {}
         self._done: SimpleQueue[int | logging.LogRecord] = SimpleQueue()
         log.addFilter(self._defer)
 
@@ -117,7 +117,7 @@ class EngineServer:
         return is_main
 
 
-def _result(future: Future[Found]) -> list[Candidate] | Exception:
+def _result(future: Future[Results]) -> list[Candidate] | Exception:
     try:
         return future.result()[0]
     except Exception as error:

@@ -11,9 +11,9 @@ from contextlib import suppress
 from typing import Any, Protocol
 from weakref import WeakSet
 
-from nmt.decode.engine.queue import Outcome, Queue, Request, Task
+from nmt.decode.engine.queue import Outcome, Queue, Request, WorkItem
 from nmt.decode.replica import Limits
-from nmt.decode.request import Found, PoolKind, Segment
+from nmt.decode.request import PoolKey, Results, Segment
 from nmt.errors import UserError
 from nmt.parallel.threads import get_intra_op_threads, release_openmp_threads, set_intra_op_threads
 
@@ -29,7 +29,7 @@ class Worker(Protocol):
     @property
     def is_busy(self) -> bool: ...
 
-    def held(self) -> Mapping[PoolKind, int]:
+    def held(self) -> Mapping[PoolKey, int]:
         """How many segments of each kind it is working on."""
 
     def fill(self, queue: Queue) -> list[Outcome]:
@@ -65,7 +65,7 @@ class Scheduler:
     def _start(self, workers: Sequence[Worker]) -> None:
         self._runners, self._queue, self._changed = list(map(_Runner, workers)), Queue(), threading.Condition()
         self._executor = ThreadPoolExecutor(_MOST_THREADS_BESIDE, "nmt-finish")
-        self._requests: dict[Future[Found], Request] = {}
+        self._requests: dict[Future[Results], Request] = {}
         self._threads: WeakSet[threading.Thread] = WeakSet()
 
     def restart_after_fork(self) -> None:
@@ -82,11 +82,11 @@ class Scheduler:
         most = len(self._runners) or 1
         return self._cores // math.ceil(self._cores / most) if self._shares_cores else most
 
-    def submit(self, *groups: Sequence[Segment]) -> list[Future[Found]]:
+    def submit(self, *groups: Sequence[Segment]) -> list[Future[Results]]:
         """A request for each group. The longest segments go first, so that the pools empty quickly at the end."""
         requests, cores = [Request(len(segments)) for segments in groups], get_intra_op_threads()
         tasks = [
-            Task(segment, request, place)
+            WorkItem(segment, request, place)
             for request, segments in zip(requests, groups, strict=True)
             for place, segment in enumerate(segments)
         ]
@@ -128,7 +128,7 @@ class Scheduler:
             if thread is not threading.current_thread():
                 thread.join()
 
-    def _forget(self, future: Future[Found]) -> None:
+    def _forget(self, future: Future[Results]) -> None:
         with self._changed:
             request = self._requests.pop(future, None)  # after a fork, it may be the parent's
             for runner in self._runners if request and request.remaining else ():
@@ -199,7 +199,7 @@ class Scheduler:
     def _deliver(self, outcomes: list[Outcome]) -> None:
         if not outcomes:
             return
-        settled: list[tuple[Request, Found | BaseException]] = []
+        settled: list[tuple[Request, Results | BaseException]] = []
         again = []
         with self._changed:
             for (segment, request, place), outcome in outcomes:
@@ -207,8 +207,8 @@ class Scheduler:
                     request.found[place], request.remaining = outcome, request.remaining - 1
                     if not request.remaining:
                         settled.append((request, request.found))
-                elif isinstance(outcome, PoolKind):
-                    again.append(Task(segment._replace(kind=outcome), request, place))
+                elif isinstance(outcome, PoolKey):
+                    again.append(WorkItem(segment._replace(pool_key=outcome), request, place))
                 else:
                     settled.append((request, outcome))
             self._queue.put((task for task in reversed(again) if not task.is_abandoned), first=True)

@@ -13,7 +13,7 @@ from nmt.decode.engine.cuda_graphs import Graphs, graphs_for
 from nmt.decode.engine.engine import Engine
 from nmt.decode.engine.scheduler import Scheduler
 from nmt.decode.replica import Replica
-from nmt.decode.request import Candidate, Found, Options
+from nmt.decode.request import Candidate, RequestOptions, Results
 from nmt.errors import one_line
 from nmt.log import log
 from nmt.models.contract import Model
@@ -26,7 +26,7 @@ _SENTENCES, _SLOTS = ((37, 18, 4), (9, 2, 4), (8, 3, 4), (5, 5, 4), (3, 2, 4), (
 _LEAST_SHARE_ALIKE = 0.75  # in a graph, cuBLAS may round otherwise, and so tip a near tie
 
 
-def verified(
+def select_backend(
     members: Sequence[tuple[Model, torch.dtype]], make_replica: Callable[[], Replica], may_capture: bool
 ) -> tuple[Replica, Graphs | None]:
     """The members are on their device. Each kernel is compared at every call, and then the graphs with the kernels."""
@@ -59,10 +59,10 @@ def _warn_once(effect: str, cause: str) -> None:
     log.warning(f"Decoding {effect}: {cause}")
 
 
-def _trial(replica: Replica, graphs: Graphs | None) -> Found:
+def _trial(replica: Replica, graphs: Graphs | None) -> Results:
     draw, segments = np.random.default_rng(0), []
     for length, limit, beam in _SENTENCES:
-        options = Options(SearchConfig(beam=beam, max_output_length=limit, batch_size=_SLOTS), min_length=limit)
+        options = RequestOptions(SearchConfig(beam=beam, max_output_length=limit, batch_size=_SLOTS), min_length=limit)
         source, *others = (draw.integers(one.size, size=length).tolist() for one in replica.sources)
         segments.append(options.segment(source, other_sources=others))
     with closing(Scheduler([Engine(replica, graphs)], replica.limits, shares_cores=False)) as scheduler:

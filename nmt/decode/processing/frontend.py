@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from nmt.decode.config import SearchConfig
 from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.processing.glossary import Glossary
-from nmt.decode.request import Options
+from nmt.decode.request import RequestOptions
 from nmt.errors import UserError
 from nmt.text.alphabet import Alphabet
 from nmt.text.preprocess import Preparer
@@ -32,7 +32,7 @@ class Frontend:
             raise UserError(
                 "draft and keep_bias need one vocabulary for both sides, and this model has two; leave them out"
             )
-        self.spec, self.config, self._options = spec, config, dict[str, Options]()
+        self.spec, self.config, self._options = spec, config, dict[str, RequestOptions]()
         self.corrects = config.task == "correct" or (config.task == "auto" and (spec.corrects or config.asks_for_edits))
         self.tags = None if config.raw else self._tags(alphabet)
         self.prefix = config.source_prefix if self.tags is None else self.tags.default or ""  # of a line with no tag
@@ -73,11 +73,11 @@ class Frontend:
     def typed_tag(self, line: str) -> str:
         return line[: self.tags.split(line)[1]] if self.tags else ""
 
-    def options(self, prefix: str) -> Options:
+    def options(self, prefix: str) -> RequestOptions:
         """For the sentences that have this source prefix."""
         if not (options := self._options.get(prefix)):
             spec, source = self.spec, self.spec.tokenizers.source
-            options = self._options[prefix] = Options(
+            options = self._options[prefix] = RequestOptions(
                 self.config,
                 source_lead=len(source.vocabulary.lead),
                 target_lead=len(spec.tokenizers.target.vocabulary.lead),

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
 
-from nmt.decode.hypotheses import Hypothesis, best_choices, sampled_choices
 from nmt.decode.processing.constraints import Steering, share_out, steered_segment
 from nmt.decode.processing.frontend import NOT_FINITE, Frontend
-from nmt.decode.request import Candidate, Found, Segment, normalise
+from nmt.decode.processing.hypotheses import Hypothesis, best_choices, sampled_choices
+from nmt.decode.request import Candidate, Job, Results, Segment, normalise
 from nmt.decode.terms import restore_spellings
 from nmt.errors import UserError
 from nmt.text.preprocess import Fits, Prepared, Sentence
@@ -40,6 +40,15 @@ class _Line(NamedTuple):
     sources: list[_Source]
 
 
+def translate_window(
+    frontend: Frontend, rows: Sequence[tuple[str, ...]], first_line: int = 1
+) -> Job[list[list[Hypothesis]]]:
+    lines = Lines(frontend, rows, first_line)
+    while lines.receive((yield lines.segments)):
+        pass
+    return lines.results()
+
+
 class Lines:
     """Search its `segments` and let it `receive` what is found, until it has no more. Then take the `results`."""
 
@@ -56,7 +65,7 @@ class Lines:
         self._sources: list[_Source | None] = []
         self._segments: list[Segment] = []
         self._tokenise()
-        self._found: Found = [[]] * len(self._segments)
+        self._found: Results = [[]] * len(self._segments)
         self._texts: list[list[str]] = [[]] * len(self._segments)
         self._searched: Sequence[int] = range(len(self._segments))  # in this pass
         self._passes = 0
@@ -104,7 +113,7 @@ class Lines:
             return segments
         return [segment._replace(sample=sample) for segment in segments for sample in range(self._samples)]
 
-    def receive(self, found: Found) -> bool:
+    def receive(self, found: Results) -> bool:
         """Returns whether there are new `segments`: another try at the sentences that have lost a protected span."""
         if not all(found):
             self._found = [[]]  # `results` raises, in its turn

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 
 from nmt.decode.processing.frontend import MOST_TOKENS, NOT_FINITE, Frontend
-from nmt.decode.request import Found, Segment, normalise
+from nmt.decode.request import Results, Segment, normalise
 from nmt.errors import UserError
 from nmt.log import log
 from nmt.text.normalization import normalise as normalise_text
@@ -38,7 +38,7 @@ class Pairs:
         sentences = zip(spec.tokenizers.source.encode(texts), targets, frontend.other_sources(texts), strict=True)
         limit = min(frontend.config.max_input_length or MOST_TOKENS, (spec.most_positions or math.inf) - 1)
         self._counts: list[int | None] = []  # of each pair's segments; None if it is too long
-        self._found: Found = []
+        self._found: Results = []
         self.segments: list[Segment] = []
         for number, line in enumerate(lines, first_line):
             own = list(islice(sentences, len(line)))
@@ -85,7 +85,7 @@ class Pairs:
     def _plain(self, text: str) -> str:
         return (text if self._frontend.config.raw else normalise_text(text)).strip()
 
-    def receive(self, found: Found) -> bool:
+    def receive(self, found: Results) -> bool:
         self._found = found
         return False
 
@@ -95,7 +95,7 @@ class Pairs:
             PairScore(-math.inf) if count is None else self._score(list(islice(found, count))) for count in self._counts
         ]
 
-    def _score(self, sentences: Found) -> PairScore:
+    def _score(self, sentences: Results) -> PairScore:
         if not sentences:
             return PairScore(0.0)
         if math.isnan(log_prob := sum(one.log_prob for (one,) in sentences)):

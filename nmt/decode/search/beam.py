@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from nmt.decode.replica import Replica
-from nmt.decode.request import Candidate, PoolKind, Segment
-from nmt.decode.search.logits_processors import Progress
-from nmt.decode.search.scoring import TokenScorer
+from nmt.decode.request import Candidate, PoolKey, Segment
+from nmt.decode.search.logits_processors import StepContext
+from nmt.decode.search.token_scorer import TokenScorer
 from nmt.models.state import Memory
 from nmt.ops.cached_attention import ActiveSlots
 from nmt.ops.search import Beams
@@ -24,7 +24,7 @@ class BeamSearch:
 
     can_refill = True  # else all slots are filled at once, and no CUDA graph is made
 
-    def __init__(self, replica: Replica, kind: PoolKind, slots: int) -> None:
+    def __init__(self, replica: Replica, kind: PoolKey, slots: int) -> None:
         self._replica, self._kind = replica, kind
         self.beams = Beams.empty(slots, kind.width, kind.capacity, replica.device)
         self._scorer = TokenScorer(replica, kind, slots)
@@ -66,9 +66,9 @@ class BeamSearch:
         count = self._kind.width + (self._kind.width > 1)
         return self._scorer.top_k(hidden, memory, self._progress(slots), slots.is_live, count)
 
-    def _progress(self, slots: ActiveSlots) -> Progress:
+    def _progress(self, slots: ActiveSlots) -> StepContext:
         tokens = self.beams.tokens[:, :, : slots.span][slots.ids] if self._scorer.reads_tokens else self.beams.tokens
-        return Progress(slots.ids, tokens, slots.positions[:, None], slots.source_span)
+        return StepContext(slots.ids, tokens, slots.positions[:, None], slots.source_span)
 
     def results(self, slots: Tensor, segments: Sequence[Segment], span: int) -> list[tuple[list[Candidate], int]]:
         """For slots that are done: the best hypotheses, and the length that the search had reached."""

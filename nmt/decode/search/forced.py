@@ -7,12 +7,12 @@ import torch
 
 from nmt.data.store import Sentences
 from nmt.decode.replica import Replica
-from nmt.decode.request import Candidate, Found, Segment
+from nmt.decode.request import Candidate, Results, Segment
 
 _TOKENS_IN_A_PASS = {"cpu": 256, "cuda": 4096}  # each takes a row as long as the vocabulary
 
 
-def force(replica: Replica, segments: Sequence[Segment]) -> Found:
+def force(replica: Replica, segments: Sequence[Segment]) -> Results:
     model, vocabulary, rows = replica.model, replica.target, np.arange(len(segments))
     targets = Sentences.from_ids([segment.target for segment in segments], vocabulary)
     labels = replica.upload(targets.padded(rows)[0])

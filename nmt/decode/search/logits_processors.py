@@ -14,7 +14,7 @@ from nmt.decode.request import Segment
 _EDGE = -1  # stands before the first token
 
 
-class Progress(NamedTuple):
+class StepContext(NamedTuple):
     slots: Tensor  # [rows]
     tokens: Tensor  # [rows, beams, any]: each beam's first `lengths` are its tokens so far
     lengths: Tensor  # [rows, 1], or [rows, beams] where they differ
@@ -26,7 +26,7 @@ class LogitsProcessor:
     def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
         """Write what it needs of each segment into that segment's slot."""
 
-    def __call__(self, log_probs: Tensor, progress: Progress) -> None:
+    def __call__(self, log_probs: Tensor, progress: StepContext) -> None:
         """Change log_probs [rows, beams, vocabulary] in place, without reading a tensor on the host."""
         raise NotImplementedError
 
@@ -36,7 +36,7 @@ def source_text(segment: Segment, target: Vocabulary) -> list[int]:
     return [*target.lead, *segment.source[segment.options.source_prefix_length :]]
 
 
-def _recent(progress: Progress, count: int) -> Tensor:
+def _recent(progress: StepContext, count: int) -> Tensor:
     """[rows, beams, count]: each beam's last tokens."""
     back = torch.arange(-count, 0, device=progress.tokens.device)
     positions = progress.lengths.expand(progress.tokens.shape[:2])[:, :, None] + back
@@ -55,7 +55,7 @@ class SuppressSequences(LogitsProcessor):
         rows = torch.tensor([[_EDGE] * (longest - len(one)) + list(one) for one in sequences], device=device)
         self._before, self._last, self._is_free = rows[:, :-1], rows[:, -1], rows[:, :-1] == _EDGE
 
-    def __call__(self, log_probs: Tensor, progress: Progress) -> None:
+    def __call__(self, log_probs: Tensor, progress: StepContext) -> None:
         recent = _recent(progress, self._before.size(1))[:, :, None]
         is_due = ((recent == self._before) | self._is_free).all(3)  # [rows, beams, sequences]
         _suppress(log_probs, self._last.expand_as(is_due), is_due)
@@ -71,7 +71,7 @@ class NoRepeatNgrams(LogitsProcessor):
     def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
         self._prefix_lengths[slots] = self._replica.upload(np.array([len(segment.prefix) for segment in segments]))
 
-    def __call__(self, log_probs: Tensor, progress: Progress) -> None:
+    def __call__(self, log_probs: Tensor, progress: StepContext) -> None:
         if (span := progress.tokens.size(2)) < self._size:
             return
         lengths = progress.lengths.expand(log_probs.shape[:2])[:, :, None]
@@ -105,7 +105,7 @@ class KeepSource(LogitsProcessor):
         self._sources[slots] = upload(sources)
         self._biases[slots] = upload(np.array([one.options.config.keep_bias for one in segments], dtype=np.float32))
 
-    def __call__(self, log_probs: Tensor, progress: Progress) -> None:
+    def __call__(self, log_probs: Tensor, progress: StepContext) -> None:
         sources = self._sources[progress.slots, : 3 + progress.source_span + 1]
         windows = sources.unfold(1, 4, 1)  # [rows, places, 3 before and its own]
         lengths = progress.lengths.expand(log_probs.shape[:2])[:, :, None]

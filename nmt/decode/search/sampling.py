@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nmt.decode.replica import Replica
-from nmt.decode.request import PoolKind, Segment
+from nmt.decode.request import PoolKey, Segment
 from nmt.decode.search.beam import BeamSearch
 from nmt.models.state import Memory
 from nmt.ops.backend import Backend
@@ -20,7 +20,7 @@ _USUAL_NUCLEUS = 128  # tokens
 class Sampling(BeamSearch):
     """The temperature applies first, then top-k, then top-p. Scores stay the model's own."""
 
-    def __init__(self, replica: Replica, kind: PoolKind, slots: int) -> None:
+    def __init__(self, replica: Replica, kind: PoolKey, slots: int) -> None:
         super().__init__(replica, kind, slots)
         self._chances = torch.zeros(slots, kind.capacity, dtype=torch.float32, device=replica.device)
         self._temperatures = self._chances.new_ones(slots, 1)

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from nmt.decode.replica import Replica
-from nmt.decode.request import Candidate, Found, PoolKind, Segment
-from nmt.decode.search.logits_processors import Progress, source_text
-from nmt.decode.search.scoring import TokenScorer
+from nmt.decode.request import Candidate, PoolKey, Results, Segment
+from nmt.decode.search.logits_processors import StepContext, source_text
+from nmt.decode.search.token_scorer import TokenScorer
 from nmt.errors import UserError
 from nmt.models.state import DecodeState
 
@@ -64,12 +64,12 @@ class _Draft:
 class SpeculativeSearch:
     """Gives what greedy search gives. Logits processors see the positions of a guess in the place of beams."""
 
-    def __init__(self, replica: Replica, kind: PoolKind, segments: Sequence[Segment]) -> None:
+    def __init__(self, replica: Replica, kind: PoolKey, segments: Sequence[Segment]) -> None:
         self._replica, self._segments, self._capacity = replica, segments, kind.capacity
         self._scorer = TokenScorer(replica, kind, len(segments))
         self._scorer.admit(replica.upload(np.arange(len(segments))), segments)
 
-    def run(self) -> Found:
+    def run(self) -> Results:
         target, device, eos = self._replica.target, self._replica.device, self._replica.target.eos
         drafts = [_Draft(source_text(segment, target), target.bos) for segment in self._segments]
         state, live = self._replica.start(self._segments, 1), list(range(len(drafts)))
@@ -108,7 +108,7 @@ class SpeculativeSearch:
                 "as recurrent and convolutional ones do; leave out draft, and set beam=1 for the same output"
             )
         history, places = tokens[:, None, 1:].expand(-1, count, -1), places.clamp(max=self._capacity - 1)
-        progress = Progress(slots, history, places, state.memory.mask.size(1))
+        progress = StepContext(slots, history, places, state.memory.mask.size(1))
         is_live = torch.ones_like(places, dtype=torch.bool)
         best, chosen = self._scorer.top_k(hidden[:, 0], state.memory, progress, is_live, 1)
         return best[:, :, 0].tolist(), chosen[:, :, 0].tolist()

@@ -7,8 +7,14 @@ import torch
 from torch import Tensor
 
 from nmt.decode.replica import Replica
-from nmt.decode.request import PoolKind, Segment
-from nmt.decode.search.logits_processors import KeepSource, LogitsProcessor, NoRepeatNgrams, Progress, SuppressSequences
+from nmt.decode.request import PoolKey, Segment
+from nmt.decode.search.logits_processors import (
+    KeepSource,
+    LogitsProcessor,
+    NoRepeatNgrams,
+    StepContext,
+    SuppressSequences,
+)
 from nmt.models.state import Memory
 from nmt.ops.search import ANY, NO_EOS, NONE, Allowed
 
@@ -19,7 +25,7 @@ class TokenScorer:
     The top-k kernel applies that, so only logits processors need log-probabilities of the whole vocabulary.
     """
 
-    def __init__(self, replica: Replica, kind: PoolKind, slots: int) -> None:
+    def __init__(self, replica: Replica, kind: PoolKey, slots: int) -> None:
         self._replica, self._head, self._extra = replica, replica.model.head, kind.processors
         self._target = target = replica.target
         device = replica.device
@@ -37,7 +43,7 @@ class TokenScorer:
 
     @property
     def reads_tokens(self) -> bool:
-        """Else those in `Progress` may be anything."""
+        """Else those in `StepContext` may be anything."""
         return bool(self._extra or self._processors or self._target.lead)
 
     def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
@@ -56,7 +62,7 @@ class TokenScorer:
             processor.admit(slots, segments)
 
     def top_k(
-        self, hidden: Tensor, memory: Memory, progress: Progress, is_live: Tensor, k: int
+        self, hidden: Tensor, memory: Memory, progress: StepContext, is_live: Tensor, k: int
     ) -> tuple[Tensor, Tensor]:
         """The best log-probabilities [rows, beams, k], and their tokens."""
         allowed, k = self._allowed(progress, is_live), min(k, self._target.size)
@@ -69,7 +75,7 @@ class TokenScorer:
             self._make_lead_free(log_probs[:, :, 0], progress)
         return log_probs, tokens
 
-    def log_probs(self, hidden: Tensor, memory: Memory, progress: Progress, is_live: Tensor) -> Tensor:
+    def log_probs(self, hidden: Tensor, memory: Memory, progress: StepContext, is_live: Tensor) -> Tensor:
         """[rows, beams, vocabulary]"""
         log_probs = self._processed(hidden, memory, progress).contiguous()
         self._allowed(progress, is_live).apply(log_probs.flatten(0, 1))
@@ -77,7 +83,7 @@ class TokenScorer:
             self._make_lead_free(log_probs[:, :, self._target.lead[0]], progress)
         return log_probs
 
-    def _processed(self, hidden: Tensor, memory: Memory, progress: Progress) -> Tensor:
+    def _processed(self, hidden: Tensor, memory: Memory, progress: StepContext) -> Tensor:
         log_probs = self._head.log_probs(hidden, memory)
         for extra in self._extra:
             extra(log_probs, progress)
@@ -85,7 +91,7 @@ class TokenScorer:
             processor(log_probs, progress)
         return log_probs
 
-    def _allowed(self, progress: Progress, is_live: Tensor) -> Allowed:
+    def _allowed(self, progress: StepContext, is_live: Tensor) -> Allowed:
         forced, target = self._forced[progress.slots[:, None], progress.lengths], self._target
         if target.lead:  # it comes before the text, as BART's <s> does, so EOS may not follow it
             has_no_text = (progress.lengths == 1) & (progress.tokens[:, :, 0] == target.lead[0])
@@ -93,5 +99,5 @@ class TokenScorer:
         return Allowed(forced.where(is_live, NONE).flatten(), self._suppressed, self._is_suppressed, target.eos)
 
     @staticmethod
-    def _make_lead_free(log_probs: Tensor, progress: Progress) -> None:
+    def _make_lead_free(log_probs: Tensor, progress: StepContext) -> None:
         log_probs.masked_fill_(progress.lengths == 0, 0.0)

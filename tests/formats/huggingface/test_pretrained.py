@@ -12,7 +12,7 @@ from pretrained import MAKERS, POSITIONS, checkpoint, copy_of, edit_json, pytest
 from safetensors.torch import load_file, save_file
 
 import nmt
-from nmt.decode.search.logits_processors import Progress, SuppressSequences
+from nmt.decode.search.logits_processors import StepContext, SuppressSequences
 from nmt.formats.model_folder import load_spec
 
 LINES = [source for source, _ in UNSEEN[:8]]
@@ -169,7 +169,7 @@ def test_no_input_or_output_outruns_learned_positions(options, tmp_path):
 def test_suppressed_sequences_follow_each_positions_own_length():
     """As in a draft, where the positions of a guess stand in the place of beams."""
     tokens, log_probs = torch.tensor([0, 4, 4, 9]).expand(1, 4, 4), -torch.ones(1, 4, 6)
-    progress = Progress(torch.tensor([0]), tokens, torch.arange(4)[None], 1)
+    progress = StepContext(torch.tensor([0]), tokens, torch.arange(4)[None], 1)
     SuppressSequences([(4, 5), (4, 4, 3), (0, 4, 5)], CPU)(log_probs, progress)
     assert [row.isinf().nonzero()[:, 0].tolist() for row in log_probs[0]] == [[], [], [5], [3, 5]]
 

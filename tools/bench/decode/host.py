@@ -19,11 +19,12 @@ from torch import Tensor, nn
 
 from nmt.decode import translate_file
 from nmt.decode.config import TranslateConfig
+from nmt.decode.engine.client import EngineClient
 from nmt.decode.engine.engine import Engine
 from nmt.decode.engine.scheduler import Scheduler
 from nmt.decode.ensemble import EnsembleSpec
+from nmt.decode.loading import build_replica
 from nmt.decode.replica import GPU_LIMITS
-from nmt.decode.workers import Workers, replica_of
 from nmt.formats.model_folder import load_spec
 from nmt.formats.resolve import find_model
 from nmt.io.lines import read_lines
@@ -75,13 +76,13 @@ class Copier(RefillableModel):
         raise NotImplementedError
 
 
-def load_copier(model: str, *_: object) -> tuple[EnsembleSpec, Workers]:
+def load_copier(model: str, *_: object) -> tuple[EnsembleSpec, EngineClient]:
     spec, copier = EnsembleSpec([load_spec(find_model(model))]), Copier()
     use_backend(copier, cpu_backend(copier, torch.float32))
-    replica = replica_of([copier], spec, "fp32")
+    replica = build_replica([copier], spec, "fp32")
     replica.limits, replica.is_async = GPU_LIMITS, True
     torch.set_num_threads(1)  # its few tensor operations stand for launches
-    return spec, Workers(Scheduler([Engine(replica, memory_share=1e3)], GPU_LIMITS, shares_cores=False))
+    return spec, EngineClient(Scheduler([Engine(replica, memory_share=1e3)], GPU_LIMITS, shares_cores=False))
 
 
 def rate(model: str, prefix: str, folder: Path, cores: list[int], turn: int) -> float:
@@ -105,7 +106,7 @@ def main() -> None:
         files = {key: str(folder / key) for key in ("input", "output", "stats")} | {
             "source_prefix": arguments.source_prefix
         }
-        with patch.object(translate_file, "load_workers", load_copier):
+        with patch.object(translate_file, "load_engine", load_copier):
             translate_file.translate_file(TranslateConfig(model=arguments.model, max_input_length=200, **files))  # type: ignore[arg-type]
         return
 

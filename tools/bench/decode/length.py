@@ -12,9 +12,9 @@ import nmt
 from nmt.decode.config import SearchConfig
 from nmt.decode.engine.cuda_graphs import Graphs
 from nmt.decode.engine.scheduler import Scheduler
+from nmt.decode.loading import prepare_replica, start_engines
 from nmt.decode.replica import Replica
-from nmt.decode.request import Options, Segment
-from nmt.decode.workers import ready_to_decode, start_engines
+from nmt.decode.request import RequestOptions, Segment
 from nmt.models.config import load_preset
 from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.parallel.devices import choose_devices, choose_dtype
@@ -29,7 +29,7 @@ def readied(
 ) -> tuple[Replica, Graphs | None]:
     """For a model that has no tokenizer."""
     make_replica = partial(Replica, model, [VOCABULARY], VOCABULARY, precision)
-    return ready_to_decode([(model, choose_dtype(precision, [device]))], device, make_replica, may_capture)
+    return prepare_replica([(model, choose_dtype(precision, [device]))], device, make_replica, may_capture)
 
 
 def engine_for(model: nmt.Model, device: torch.device, precision: str, may_capture: bool = True) -> Scheduler:
@@ -38,7 +38,7 @@ def engine_for(model: nmt.Model, device: torch.device, precision: str, may_captu
 
 def random_segments(sentences: int, beam: int, length: int) -> list[Segment]:
     """Each output has `length` tokens, with EOS."""
-    options = Options(SearchConfig(beam=beam, max_output_length=length - 1), min_length=length)
+    options = RequestOptions(SearchConfig(beam=beam, max_output_length=length - 1), min_length=length)
     sources = np.random.default_rng(0).integers(4, VOCABULARY.size, (sentences, SOURCE_LENGTH - 1))
     return list(map(options.segment, sources.tolist()))
 

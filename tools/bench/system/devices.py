@@ -43,7 +43,7 @@ def time_decoding(keys: list[str], scratch: Path, outputs: set[bytes], devices: 
 def compare_splits(model: str, lines: list[str], beam: int, turns: int) -> None:
     """One process on all the CPU's threads: the split that it chooses, against all threads on each step."""
     chosen = nmt.Translator.load(model, devices="cpu", precision="fp32")
-    with patch("nmt.decode.workers._MOST_CPU_ENGINES", 1):
+    with patch("nmt.decode.loading._MAX_CPU_ENGINES", 1):
         alone = nmt.Translator.load(model, devices="cpu", precision="fp32")
 
     def measure(translator: nmt.Translator, batch_size: int | None, turn: int) -> float:
