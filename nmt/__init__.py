@@ -12,10 +12,10 @@ if TYPE_CHECKING:
     from nmt.embed.config import EmbedConfig, SkipGramConfig, SwivelConfig
     from nmt.embed.fit import fit_vectors
     from nmt.errors import UserError
-    from nmt.models.check import check_model
     from nmt.models.config import LSTMConfig, TransformerConfig, UniversalConfig
     from nmt.models.contract import Decoded, Model
-    from nmt.models.custom import CustomConfig
+    from nmt.models.custom.check import check_model
+    from nmt.models.custom.config import CustomConfig
     from nmt.models.layers.head import SoftmaxHead
     from nmt.models.state import DecodeState, Memory
     from nmt.text.edits import Edit
@@ -63,7 +63,7 @@ __all__ = [
 _MODULES = {
     "AdamConfig": "nmt.train.optim.config",
     "CorpusConfig": "nmt.data.config",
-    "CustomConfig": "nmt.models.custom",
+    "CustomConfig": "nmt.models.custom.config",
     "DataConfig": "nmt.data.config",
     "DecodeState": "nmt.models.state",
     "Decoded": "nmt.models.contract",
@@ -90,7 +90,7 @@ _MODULES = {
     "Vocabulary": "nmt.data.tokenizers.vocabulary",
     "YellowFin": "nmt.train.optim.yellowfin",
     "YellowFinConfig": "nmt.train.optim.config",
-    "check_model": "nmt.models.check",
+    "check_model": "nmt.models.custom.check",
     "fit": "nmt.train.fit",
     "fit_vectors": "nmt.embed.fit",
 }

@@ -34,6 +34,7 @@ from nmt.decode.engine.fixed import FixedPool
 from nmt.decode.engine.scheduler import Scheduler
 from nmt.decode.request import Found, Options
 from nmt.log import log
+from nmt.models.build import build_model
 from nmt.models.config import load_preset
 from nmt.parallel.devices import choose_dtype, use_device
 from nmt.parallel.ranks import Ranks
@@ -81,7 +82,7 @@ class Checks:
 
     def gradients(self, name: str) -> str:
         pairs, results = random_pairs(3), []
-        model = MODELS[name].build(VOCABULARY, VOCABULARY, True)
+        model = build_model(MODELS[name], VOCABULARY, VOCABULARY, True)
         for device in (torch.device("cpu"), self._device):
             with use_device(device, "fp32"):
                 own, batch = copy.deepcopy(model).to(device), pairs.batch(np.arange(3), device)
@@ -91,7 +92,7 @@ class Checks:
 
     def trains_and_decodes(self, name: str, precision: str) -> str:
         with patch.object(log, "warning") as warning:
-            folder = self._fit(model=MODELS[name].changed(dropout=0.1), precision=precision)
+            folder = self._fit(model=MODELS[name].replace(dropout=0.1), precision=precision)
         require("without" not in str(warning.call_args_list), str(warning.call_args_list))  # the kernels, or the graphs
         losses, scores = _falling_losses(folder), []
         for device, kind in ((str(self._device), precision), ("cpu", "fp32")):
@@ -104,7 +105,7 @@ class Checks:
 
     def corrects(self) -> str:
         """On a GPU, the noise comes from workers."""
-        config = self._config(model=MODELS["corrector"].changed(source_word_dropout=0.1))
+        config = self._config(model=MODELS["corrector"].replace(source_word_dropout=0.1))
         config.data.train.transforms, config.train.edit_weight = ["from_target", "noise"], 2.0
         config.train.max_steps, config.train.log_every = 200, 50  # it copies from the start, so its loss falls slowly
         corrector = nmt.Translator.load(folder := nmt.fit(config), devices=str(self._device), precision="fp32")
@@ -125,7 +126,7 @@ class Checks:
         return _falling_losses(Path(out))
 
     def never_waits(self, name: str) -> str:
-        device, model = self._device, MODELS[name].changed(dropout=0.1).build(VOCABULARY, VOCABULARY, True)
+        device, model = self._device, build_model(MODELS[name].replace(dropout=0.1), VOCABULARY, VOCABULARY, True)
         tokens = 4096 if device.type == "cuda" else 64  # a large batch takes other kernels
         pairs, loop = random_pairs(500), nmt.LoopConfig(micro_batch_tokens=tokens, compile=False)
         updater = Updater(model.to(device), nmt.SGDConfig(), 0.1, torch.float32)
@@ -171,7 +172,9 @@ class Checks:
 
     def takes_the_fast_path(self, preset: str, precision: str) -> str:
         """Else every other check would pass in plain PyTorch."""
-        replica, graphs = readied(load_preset(preset).build(VOCABULARY, VOCABULARY, True), self._device, precision)
+        replica, graphs = readied(
+            build_model(load_preset(preset), VOCABULARY, VOCABULARY, True), self._device, precision
+        )
         require(type(replica.backend).__name__ == "TritonBackend", "the kernels were refused; the log says why")
         require(graphs and not graphs.has_failed, "CUDA graphs were refused; the log says why")
         return "Triton kernels and CUDA graphs"
@@ -187,7 +190,7 @@ class Checks:
     def engine(self, name: str) -> str:
         """Sentences end at many lengths and slots are refilled. The CPU's search is the oracle."""
         model, sources = (
-            CAPTURED[name].build(VOCABULARY, VOCABULARY, True),
+            build_model(CAPTURED[name], VOCABULARY, VOCABULARY, True),
             random_pairs(24).source.lists(np.arange(24)),
         )
         configs = (SearchConfig(beam=beam, keep_bias=bias, batch_size=7) for beam, bias in ((1, 0), (4, 0), (4, 0.5)))
@@ -219,7 +222,7 @@ class Checks:
         return f"by sentences: {'; '.join(gains)}"
 
     def _engine(self, config: Any, precision: str, may_capture: int = True) -> Scheduler:
-        return engine_for(config.build(VOCABULARY, VOCABULARY, True), self._device, precision, bool(may_capture))
+        return engine_for(build_model(config, VOCABULARY, VOCABULARY, True), self._device, precision, bool(may_capture))
 
     def ranks(self, devices: list[str], cuda_graphs: bool | None = None, optim: Any = _SMOOTH_ADAM) -> str:
         loop = nmt.LoopConfig(max_steps=_STEPS, log_every=5, cuda_graphs=cuda_graphs)
@@ -243,7 +246,7 @@ class Checks:
         keys |= {f"data.{part}.path": self._scratch / part for part in ("train", "valid")}
         keys |= {"data.tokenizer": config.data.tokenizer, "data.batch_tokens": config.data.batch_tokens}
         keys |= {"train.max_steps": _STEPS, "optim": "adam"}
-        keys |= {f"model.{key}": one for key, one in config.model.settings().items() if one is not None}
+        keys |= {f"model.{key}": one for key, one in config.model.options().items() if one is not None}
         command = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={port}"]
         command += [__file__, *(f"{key}={value}" for key, value in keys.items())]
         result = subprocess.run(command, capture_output=True, text=True, timeout=120)

@@ -16,6 +16,7 @@ import nmt
 from nmt.data.batch import Batch, TokenPairs
 from nmt.data.store import Sentences
 from nmt.log import log
+from nmt.models.build import build_model
 from nmt.models.config import load_preset
 from nmt.ops.varlen import skipping_padding
 from nmt.parallel.devices import choose_dtype, use_device
@@ -30,7 +31,7 @@ _MOST_DIFFERENCE = 0.05  # of the gradient's norm; two routes in bf16 round diff
 
 def against_plain_steps(option: str, preset: str, device: torch.device, tokens: int) -> str:
     """On sentences of 15 to 30 tokens, so a quarter of a batch is padding. Each option also has the fused loss."""
-    model = load_preset(preset).changed(dropout=0.0).build(VOCABULARY, VOCABULARY, True).to(device)
+    model = build_model(load_preset(preset).replace(dropout=0.0), VOCABULARY, VOCABULARY, True).to(device)
     batches = [_ragged_pairs(tokens // 30 + extra) for extra in range(3)]
     return _compared(_steps(model, batches, option), _steps(model, batches), _MOST_DIFFERENCE)
 
@@ -38,10 +39,10 @@ def against_plain_steps(option: str, preset: str, device: torch.device, tokens: 
 def replayed_training(name: str, device: torch.device) -> str:
     """Two shapes take turns. With dropout, each replay must draw its own."""
     batches = [_ragged_pairs(sentences) for sentences in (17, 40, 18)]
-    model = CAPTURED[name].build(VOCABULARY, VOCABULARY, True).to(device)
+    model = build_model(CAPTURED[name], VOCABULARY, VOCABULARY, True).to(device)
     replayed = _steps(model, batches, "skip_padding and cuda_graphs", "fp32")
     found = _compared(replayed, _steps(model, batches, "", "fp32"), 1e-3)
-    model = CAPTURED[name].changed(dropout=0.3).build(VOCABULARY, VOCABULARY, True).to(device)
+    model = build_model(CAPTURED[name].replace(dropout=0.3), VOCABULARY, VOCABULARY, True).to(device)
     updater = Updater(model, nmt.SGDConfig(), 0.1, choose_dtype("auto", [device]), replays=True)
     with use_device(device, "auto"), patch.object(log, "warning") as warning:
         losses = {float(updater.update([_whole(batches[0], device)], 0.0).metrics["loss"]) for _ in range(6)}
@@ -51,7 +52,7 @@ def replayed_training(name: str, device: torch.device) -> str:
 
 def replayed_optimizer(name: str, device: torch.device) -> str:
     """The rate changes at each update, and one that is not finite is skipped."""
-    model, moves = CAPTURED["transformer"].build(VOCABULARY, VOCABULARY, True).to(device), []
+    model, moves = build_model(CAPTURED["transformer"], VOCABULARY, VOCABULARY, True).to(device), []
     config = {"adam": nmt.AdamConfig(eps=1e-4), "muon": SMOOTH_MUON, "sgd": nmt.SGDConfig()}[name]
     batch, start = _whole(_ragged_pairs(40), device), parameters_to_vector(model.parameters()).detach()
     with use_device(device, "fp32"), patch.object(log, "warning") as warning:
@@ -66,7 +67,7 @@ def replayed_optimizer(name: str, device: torch.device) -> str:
 
 
 def survives_a_failed_capture(device: torch.device) -> str:
-    model = CAPTURED["transformer"].changed(dropout=0.1).build(VOCABULARY, VOCABULARY, True).to(device)
+    model = build_model(CAPTURED["transformer"].replace(dropout=0.1), VOCABULARY, VOCABULARY, True).to(device)
     model.decoder_norm.register_forward_hook(lambda _, __, states: states * float(states.isfinite().all()))
     updater = Updater(model, nmt.AdamConfig(), 0.1, choose_dtype("auto", [device]), replays=True)
     with use_device(device, "auto"), patch.object(log, "warning") as warning:

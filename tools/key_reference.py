@@ -86,7 +86,7 @@ def _group(name: str, by_choice: dict[str, list[Option]]) -> Iterator[str]:
 
 def _preset_changes(name: str) -> str:
     preset = load_preset(name)
-    changes = {key: value for key, value in preset.settings().items() if value != preset.defaults()[key]}
+    changes = {key: value for key, value in preset.options().items() if value != preset.defaults()[key]}
     return _settings(changes, "model.") or "none"
 
 

@@ -25,7 +25,7 @@ from nmt.cli.schema import Schema, format_value, is_under
 from nmt.cli.sweep import Job, job_names
 from nmt.errors import UserError, unknown
 from nmt.log import log
-from nmt.models.custom import TARGET_KEY
+from nmt.models.custom.config import TARGET_KEY
 from nmt.options import Paths, base_type, check_options, takes_list, takes_text
 from nmt.train.config import read_recipe, recipe_names
 

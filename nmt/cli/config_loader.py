@@ -25,7 +25,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from nmt.cli.schema import Schema, is_under
 from nmt.errors import UserError
-from nmt.models.custom import TARGET_KEY
+from nmt.models.custom.config import TARGET_KEY
 from nmt.options import takes_text
 from nmt.train.run.config_yaml import to_plain
 

@@ -7,7 +7,7 @@ from nmt.cli.command import Command
 from nmt.cli.schema import Group
 from nmt.cli.sweep import Job
 from nmt.models.config import BUILT_IN, DEFAULT_PRESET, preset_names
-from nmt.models.custom import CustomConfig
+from nmt.models.custom.config import CustomConfig
 from nmt.train.config import TrainConfig, recipe_names
 from nmt.train.optim.config import OPTIMIZERS
 

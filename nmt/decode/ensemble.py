@@ -47,7 +47,7 @@ class EnsembleSpec:
 
     @property
     def most_positions(self) -> int | None:
-        return min(filter(None, (member.config.most_positions for member in self.members)), default=None)
+        return min(filter(None, (member.config.position_limit for member in self.members)), default=None)
 
     @property
     def corrects(self) -> bool:
@@ -131,8 +131,8 @@ class _States(DecodeState):
         for state in self.members:
             state.rewind(counts)
 
-    def carried(self) -> list[Tensor]:
-        return [tensor for state in self.members for tensor in state.carried()]
+    def step_tensors(self) -> list[Tensor]:
+        return [tensor for state in self.members for tensor in state.step_tensors()]
 
     def fork(self) -> DecodeState:
         return _States([state.fork() for state in self.members])

@@ -19,11 +19,11 @@ from nmt.decode.engine.verify import select_backend
 from nmt.decode.ensemble import Ensemble, EnsembleSpec
 from nmt.decode.replica import Replica, limits_for
 from nmt.errors import UserError
-from nmt.formats.model_folder import ModelSpec, load_spec, loading_weights, read_tensors
+from nmt.formats.model_folder import ModelSpec, explain_load_errors, load_spec, read_tensors
 from nmt.formats.resolve import find_model
 from nmt.models.contract import Model
 from nmt.models.prepacking import cpu_backend, use_backend
-from nmt.models.weights import distinct_weights, own_weights
+from nmt.models.weights import clone_assigned_weights, distinct_weights
 from nmt.ops.cpu.allocator import release_freed_memory, retain_freed_memory
 from nmt.options import path_list
 from nmt.parallel.children import spawn_children, wait_for_results
@@ -59,7 +59,7 @@ def load_engine(
         scheduler = start_engines(*_ready_members(members, chosen[0], dtype, precision))
         return spec, EngineClient(scheduler, on_gpu=chosen[0].type == "cuda")
     # All get the weights that were read here, though a running nmt-train may replace the file.
-    parts = [(replace(one, config=one.config.portable()), distinct_weights(built)) for one, built, _ in members]
+    parts = [(replace(one, config=one.config.picklable()), distinct_weights(built)) for one, built, _ in members]
     with ExitStack() as stack:
         children = stack.enter_context(spawn_children("worker", chosen))
         for child, device in zip(children, chosen, strict=True):
@@ -98,9 +98,9 @@ def start_engines(replica: Replica, graphs: Graphs | None = None, alone: bool = 
 
 
 def _load(folder: Path, spec: ModelSpec) -> _Member:
-    model = spec.build_blank()
-    with loading_weights(folder):
-        return _Member(spec, model, spec.lend(model, read_tensors(folder, spec)))
+    model = spec.build_empty()
+    with explain_load_errors(folder):
+        return _Member(spec, model, spec.attach_weights(model, read_tensors(folder, spec)))
 
 
 def _ready_members(
@@ -111,14 +111,16 @@ def _ready_members(
     ready = prepare_replica(typed, device, partial(build_replica, models, EnsembleSpec(specs), precision))
     release_freed_memory()
     for _, model, borrowed in members:
-        own_weights(model, borrowed)
+        clone_assigned_weights(model, borrowed)
     return ready
 
 
 def _start_server(parts: _Parts, device: torch.device, dtype: torch.dtype, precision: str) -> EngineServer:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    members = [_Member(spec, model := spec.build_blank(), spec.lend(model, weights)) for spec, weights in parts]
+    members = [
+        _Member(spec, model := spec.build_empty(), spec.attach_weights(model, weights)) for spec, weights in parts
+    ]
     scheduler = start_engines(*_ready_members(members, device, dtype, precision), alone=True)
     retain_freed_memory()
     return EngineServer(scheduler)

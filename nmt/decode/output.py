@@ -22,7 +22,7 @@ from nmt.decode.config import TranslateConfig
 from nmt.decode.processing.hypotheses import Hypothesis
 from nmt.decode.processing.pairs import PairScore
 from nmt.errors import UserError
-from nmt.formats.own_files import own_files, refuse_own_file
+from nmt.formats.overwrite_guard import model_files, reject_model_file
 from nmt.formats.resolve import find_local
 from nmt.io.files import atomic_path, remove_partial_files, writing
 from nmt.io.lines import STANDARD_STREAM
@@ -83,9 +83,9 @@ def check_files(config: TranslateConfig) -> None:
     if len(piped) > 1:
         raise UserError(f"{piped[0]} and {piped[1]} cannot both be standard input; give a file for one of them")
     for key, name in written:
-        refuse_own_file(key, name)
+        reject_model_file(key, name)
     for folder in filter(None, map(find_local, path_list(config.model))):
-        read += [("the model's", str(path)) for path in own_files(folder)]
+        read += [("the model's", str(path)) for path in model_files(folder)]
     for (key, name), (other_key, other) in combinations(read + written, 2):
         are_streams = key in _WRITTEN_KEYS and None not in (_descriptor(name), _descriptor(other))
         if other_key in _WRITTEN_KEYS and not are_streams and _identity(key, name) == _identity(other_key, other):

@@ -8,7 +8,7 @@ from pathlib import Path
 from nmt.embed.config import METHODS, EmbedConfig
 from nmt.embed.prepared import MANIFEST, STORED_FILES
 from nmt.errors import UserError
-from nmt.formats.own_files import refuse_own_file
+from nmt.formats.overwrite_guard import reject_model_file
 from nmt.io.lines import STANDARD_STREAM
 from nmt.options import check_options, walk_options
 
@@ -76,7 +76,7 @@ def check_output(output: str, sources: list[str | None]) -> None:
         raise UserError(f"output={output} is not a file; give a name such as vectors.txt or vectors.bin")
     if any(_is_read(path, str(source)) for source in sources if source):
         raise UserError(f"output={output} is also read; choose another name")
-    refuse_own_file("output", output)
+    reject_model_file("output", output)
     if (place := path.resolve()).name in STORED_FILES and (place.parent / MANIFEST).exists():
         raise UserError(f"output={output} belongs to the counts in {place.parent}; choose another name")
 

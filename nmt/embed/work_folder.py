@@ -12,7 +12,7 @@ from torch import Tensor
 from nmt.embed.config import METHODS
 from nmt.embed.prepared import MANIFEST
 from nmt.errors import UserError
-from nmt.formats.checkpoints import Checkpoints
+from nmt.formats.checkpoints import CheckpointManager
 from nmt.io.files import LOCK, locked, remove_partial_files
 from nmt.io.tensors import load_tensors, write_tensors
 from nmt.parallel.ranks import Ranks
@@ -25,7 +25,7 @@ class WorkFolder:
 
     def __init__(self, output: str, method: str) -> None:
         self.path = Path(f"{output}.work")
-        self.prepared, self.checkpoints = self.path / method, Checkpoints(self.path / "checkpoints")
+        self.prepared, self.checkpoints = self.path / method, CheckpointManager(self.path / "checkpoints")
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

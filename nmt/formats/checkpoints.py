@@ -30,7 +30,7 @@ class Checkpoint(NamedTuple):
     state: dict[str, Any]  # by part; its tensors are mapped from the file
 
 
-class Checkpoints:
+class CheckpointManager:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 

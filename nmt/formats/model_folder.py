@@ -23,11 +23,12 @@ from nmt.io.checksums import file_checksums, read_manifest, verify_files, write_
 from nmt.io.tensors import load_tensors
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
-from nmt.models.config import ARCHITECTURES, TransformerConfig, stored_config
+from nmt.models.build import build_model
+from nmt.models.config import ARCHITECTURES, TransformerConfig, config_from_json
 from nmt.models.contract import Model
-from nmt.models.custom import CustomConfig
-from nmt.models.source_code import code_digest
-from nmt.models.weights import LeavingParametersBlank, borrow_weights, load_weights
+from nmt.models.custom.code_digest import code_digest
+from nmt.models.custom.config import CustomConfig
+from nmt.models.weights import SkipInit, assign_weights, load_weights
 
 # 1 lacks "corrects" and the keys for copying, and 2 those for pretrained models. Their defaults mean what it meant.
 # 3 has no rotary positions, and 4 none of the keys of Usage and no checksums.
@@ -46,7 +47,7 @@ class ModelSpec:
     tokenizers: Tokenizers
     max_input_length: int  # longer lines are split, because the model has never seen their like
     corrects: bool = False  # its output is its input with edits, so what it leaves alone is kept byte for byte
-    is_checkpoint: bool = False  # its folder has the Hugging Face layout
+    is_huggingface: bool = False  # its folder has the Hugging Face layout
     usage: Usage = field(default=Usage(), kw_only=True)
     code_digest: str | None = field(default=None, kw_only=True)  # of a custom model, as it was trained
     allowance: Allowance | None = field(default=None, compare=False, kw_only=True)  # if it was read from a folder
@@ -54,22 +55,22 @@ class ModelSpec:
     def build(self) -> Model:
         source, target = self.tokenizers.source, self.tokenizers.target
         with self.allowance.building() if self.allowance else nullcontext():
-            return self.config.build(source.vocabulary, target.vocabulary, self.tokenizers.joint)
+            return build_model(self.config, source.vocabulary, target.vocabulary, self.tokenizers.joint)
 
-    def build_blank(self) -> Model:
+    def build_empty(self) -> Model:
         """A model to load weights into. Building it leaves the caller's random stream alone."""
-        with torch.random.fork_rng(devices=[]), nullcontext() if self._is_custom else LeavingParametersBlank():
+        with torch.random.fork_rng(devices=[]), nullcontext() if self._is_custom else SkipInit():
             return self.build()
 
-    def lend(self, model: Model, weights: dict[str, torch.Tensor]) -> set[int]:
-        """Load the weights, without a copy if that is safe. Returns what `own_weights` takes."""
+    def attach_weights(self, model: Model, weights: dict[str, torch.Tensor]) -> set[int]:
+        """Load the weights, without a copy if that is safe. Returns what `clone_assigned_weights` takes."""
         if self._is_custom:
-            self.warn_of_changed_code(model)
+            self.warn_if_code_changed(model)
             load_weights(model, weights)
             return set()
-        return borrow_weights(model, weights)
+        return assign_weights(model, weights)
 
-    def warn_of_changed_code(self, model: Model) -> None:
+    def warn_if_code_changed(self, model: Model) -> None:
         if self.code_digest and code_digest(type(model)) not in (None, self.code_digest):
             log.warning(
                 f"The code of {type(model).__name__} has changed since this model was trained, so it may compute "
@@ -82,7 +83,7 @@ class ModelSpec:
         return isinstance(self.config, CustomConfig)
 
     def build_with(self, weights: dict[str, torch.Tensor]) -> Model:
-        load_weights(model := self.build_blank(), weights)
+        load_weights(model := self.build_empty(), weights)
         return model
 
 
@@ -92,7 +93,7 @@ def save_spec(folder: Path, spec: ModelSpec) -> None:
     description = {
         "format_version": FORMAT_VERSION,
         "architecture": spec.config.architecture,
-        "model": spec.config.settings(),
+        "model": spec.config.options(),
         "tokenizer": tokenizer,
         "max_input_length": spec.max_input_length,
         "corrects": spec.corrects,
@@ -124,9 +125,9 @@ def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
     with reading(path):
         if description["architecture"] not in ARCHITECTURES:
             raise unknown(f"architecture in {path}:", str(description["architecture"]), ARCHITECTURES)
-        config = stored_config(ARCHITECTURES[description["architecture"]], description["model"])
+        config = config_from_json(ARCHITECTURES[description["architecture"]], description["model"])
         if not allow_code:
-            refuse_code(config, folder)
+            reject_custom_code(config, folder)
         for name in (description["tokenizer"][side] for side in ("source", "target")):
             if not (folder / name).is_file():
                 raise UserError(f"{folder} lacks the tokenizer {name!r} that its {CONFIG} names; copy the whole folder")
@@ -143,7 +144,7 @@ def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
 def _checkpoint_spec(folder: Path, given: dict[str, Any]) -> ModelSpec:
     config, tokenizers, longest, usage, shapes = read_checkpoint(folder, given)
     allowance = Allowance.for_weights(folder / CONFIG, shapes)
-    return ModelSpec(config, tokenizers, longest, is_checkpoint=True, usage=usage, allowance=allowance)
+    return ModelSpec(config, tokenizers, longest, is_huggingface=True, usage=usage, allowance=allowance)
 
 
 def _allowance(folder: Path, config: ModelConfig) -> Allowance | None:
@@ -158,7 +159,7 @@ def _allowance(folder: Path, config: ModelConfig) -> Allowance | None:
     return Allowance.for_weights(folder / CONFIG, shapes)
 
 
-def refuse_code(config: ModelConfig, folder: Path) -> None:
+def reject_custom_code(config: ModelConfig, folder: Path) -> None:
     if isinstance(config, CustomConfig):
         raise UserError(
             f"{folder} holds a custom model, and loading it runs the code of {config.target!r}; "
@@ -168,7 +169,7 @@ def refuse_code(config: ModelConfig, folder: Path) -> None:
 
 def read_tensors(folder: Path, spec: ModelSpec) -> dict[str, torch.Tensor]:
     """The weights under our names, in the type that they are stored in, and mapped from disk wherever they can be."""
-    if spec.is_checkpoint:
+    if spec.is_huggingface:
         assert isinstance(spec.config, TransformerConfig)
         source, target = spec.tokenizers.source.vocabulary, spec.tokenizers.target.vocabulary
         return renamed(folder, spec.config, (source.size, target.size), spec.tokenizers.joint)
@@ -178,12 +179,12 @@ def read_tensors(folder: Path, spec: ModelSpec) -> dict[str, torch.Tensor]:
 def read_weights(folder: Path, model: Model) -> None:
     """Copy the weights into a model that has been built."""
     tensors = read_tensors(folder, load_spec(folder, allow_code=True))  # a spec alone runs no code
-    with loading_weights(folder):
+    with explain_load_errors(folder):
         load_weights(model, tensors)
 
 
 @contextmanager
-def loading_weights(folder: Path) -> Iterator[None]:
+def explain_load_errors(folder: Path) -> Iterator[None]:
     """Explains weights that cannot be read, or that do not fit the model."""
     try:
         yield

@@ -17,12 +17,12 @@ _FILES = (
 _FOLDERS = ("checkpoints", "prepared", "tensorboard")
 
 
-def own_files(folder: Path) -> list[Path]:
+def model_files(folder: Path) -> list[Path]:
     """Those at the top of a model's folder. In the hub's cache they are links."""
     return [path for pattern in _FILES for path in folder.glob(pattern)]
 
 
-def refuse_own_file(key: str, name: str) -> None:
+def reject_model_file(key: str, name: str) -> None:
     """Other files may be written in a model's folder, as in `output=runs/ende/test.hyp`."""
     given = Path(name)
     for path in (Path(os.path.realpath(given.parent), given.name), Path(os.path.realpath(given))):

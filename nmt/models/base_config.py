@@ -7,9 +7,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 if TYPE_CHECKING:
     import torch
 
-    from nmt.data.tokenizers.vocabulary import Vocabulary
-    from nmt.models.contract import Model
-
 
 @dataclass(kw_only=True)
 class ModelConfig(ABC):
@@ -20,14 +17,11 @@ class ModelConfig(ABC):
     is_thread_safe: ClassVar[bool] = True  # several threads may decode with one model
 
     @abstractmethod
-    def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model": ...
-
-    @abstractmethod
     def default_learning_rate(self) -> float:
         """Adam's peak rate for a model of this size."""
 
     @property
-    def most_positions(self) -> int | None:
+    def position_limit(self) -> int | None:
         """The longest source or target that the model has positions for, if there is a limit."""
         return None
 
@@ -35,25 +29,25 @@ class ModelConfig(ABC):
         """The type to compute in, where `dtype` is asked for."""
         return dtype
 
-    def settings(self) -> dict[str, Any]:
+    def options(self) -> dict[str, Any]:
         """The keys under `model`. The class makes an equal config from them."""
         return asdict(self)
 
-    def shape(self) -> dict[str, Any]:
+    def shape_options(self) -> dict[str, Any]:
         """The settings that weights are bound to. Dropouts and costs may change from one run to the next."""
-        return {key: value for key, value in self.settings().items() if not key.endswith(("dropout", "_cost"))}
+        return {key: value for key, value in self.options().items() if not key.endswith(("dropout", "_cost"))}
 
     def defaults(self) -> dict[str, Any]:
         """What a setting was in a model that was saved before the setting existed."""
-        return type(self)().settings()
+        return type(self)().options()
 
-    def changed(self, **settings: Any) -> Self:
+    def replace(self, **settings: Any) -> Self:
         return replace(self, **settings)
 
-    def portable(self) -> Self:
+    def picklable(self) -> Self:
         """One that can be sent to another process, and builds the same model there."""
         return self
 
-    def completed(self) -> Self:
+    def with_defaults(self) -> Self:
         """With every default spelt out, so that a saved model outlives a change to them."""
-        return self.changed(**self.defaults() | self.settings())
+        return self.replace(**self.defaults() | self.options())

@@ -11,14 +11,11 @@ import yaml
 from nmt.errors import UserError, unknown
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
-from nmt.models.custom import CustomConfig
+from nmt.models.custom.config import CustomConfig
 from nmt.options import base_type, check_options, option
 
 if TYPE_CHECKING:
     import torch
-
-    from nmt.data.tokenizers.vocabulary import Vocabulary
-    from nmt.models.contract import Model
 
 DEFAULT_PRESET = "transformer_small"
 POSITIONS = ("sinusoid", "distance", "learned", "relative", "rotary")
@@ -113,10 +110,10 @@ class TransformerConfig(_AttentionConfig):
     def _fewest_weights(self) -> int:
         attention = 4 * (self.head_width * self.heads if self.head_width else self.width)
         layers = (self.encoder_layers + self.decoder_layers) * (attention + 2 * self.feed_forward)
-        return self.width * (layers + (self.most_positions or 0))
+        return self.width * (layers + (self.position_limit or 0))
 
     @property
-    def most_positions(self) -> int | None:
+    def position_limit(self) -> int | None:
         return self.max_positions if self.positions == "learned" else None
 
     def usable_dtype(self, dtype: "torch.dtype") -> "torch.dtype":
@@ -126,11 +123,6 @@ class TransformerConfig(_AttentionConfig):
             return dtype
         log.warning("This model overflows fp16, so it runs in fp32.")
         return torch.float32
-
-    def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model":
-        from nmt.models.transformer import Transformer  # late, so that configs load without torch
-
-        return Transformer(self, source, target, joint)
 
 
 @dataclass(kw_only=True)
@@ -153,11 +145,6 @@ class UniversalConfig(_AttentionConfig):
 
     def _fewest_weights(self) -> int:
         return self.width * (12 * self.width + 4 * self.feed_forward)
-
-    def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model":
-        from nmt.models.universal import UniversalTransformer
-
-        return UniversalTransformer(self, source, target, joint)
 
 
 @dataclass(kw_only=True)
@@ -183,11 +170,6 @@ class LSTMConfig(BuiltInConfig):
     def _fewest_weights(self) -> int:
         return self.width * ((self.encoder_layers + self.decoder_layers) * self.width + self.embedding_width)
 
-    def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model":
-        from nmt.models.lstm import LSTM
-
-        return LSTM(self, source, target, joint)
-
     def default_learning_rate(self) -> float:
         return min(2.048 / self.width, 0.004)
 
@@ -209,7 +191,7 @@ def as_config(model: Any) -> ModelConfig:
     return model
 
 
-def stored_config(kind: type[_Config], settings: dict[str, Any]) -> _Config:
+def config_from_json(kind: type[_Config], settings: dict[str, Any]) -> _Config:
     """From a file's JSON, where any key may hold anything. A fault is a ValueError or a TypeError: it is the file's."""
     for spec in fields(kind) if kind in BUILT_IN.values() else ():
         value, wanted = settings.get(spec.name), base_type(spec)

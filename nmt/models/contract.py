@@ -42,7 +42,7 @@ class Model(nn.Module, ABC):
         cls.is_capturable = vars(cls).get("is_capturable", False)  # a parent cannot vouch for what is overridden
 
     @property
-    def takes_varlen(self) -> bool:
+    def supports_varlen(self) -> bool:
         """Whether a batch may be one row of sentences, with their segment ids in place of a mask. Built-ins only."""
         return False
 
@@ -74,7 +74,7 @@ class Model(nn.Module, ABC):
         return Loss(loss + extra_loss, {**metrics, "loss": loss, "extra_loss": extra_loss})
 
 
-class RefillableModel(Model):
+class ContinuousBatchingModel(Model):
     """One that can also keep its KV cache in a pool of slots, where a new sentence enters as soon as another ends."""
 
     @abstractmethod

@@ -17,7 +17,7 @@ class CacheShape(NamedTuple):
     head_width: int
     dtype: torch.dtype
 
-    def bytes_for_a_slot(self, beams: int, capacity: int) -> int:
+    def bytes_per_slot(self, beams: int, capacity: int) -> int:
         return capacity * (beams + 1) * self.layers * 2 * self.heads * self.head_width * self.dtype.itemsize
 
 
@@ -36,7 +36,7 @@ class KVCache:
                 return zero_pages(size, shape.dtype, is_sparse=True)
             return torch.empty(size, dtype=shape.dtype, device=device)
 
-        self.own, self.sources = ([layer(count) for _ in range(shape.layers)] for count in (beams, 1))
+        self.self_kv, self.cross_kv = ([layer(count) for _ in range(shape.layers)] for count in (beams, 1))
         self.backpointers, self.source_lengths = backpointers, backpointers.new_ones(slots)
         self.distances = [None if table is None else table.float().contiguous() for table in distances]
 

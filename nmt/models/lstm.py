@@ -6,8 +6,9 @@ from torch import Tensor, nn
 from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.models.config import LSTMConfig
 from nmt.models.contract import Decoded, Model
-from nmt.models.layers.blocks import Projection, embedding, embeddings, look_up
+from nmt.models.layers.blocks import Projection
 from nmt.models.layers.copy_head import output_head
+from nmt.models.layers.embeddings import embed_tokens, embedding, embeddings
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.activation import dropout
 from nmt.ops.cpu.repeated_linear import RepeatedLinear
@@ -117,7 +118,7 @@ class LSTM(Model):
         return kind(self.config.embedding_width, width, layers, dropout=between_layers, bidirectional=bidirectional)
 
     def _embed(self, table: nn.Embedding, tokens: Tensor, word_dropout: float) -> Tensor:
-        return look_up(table, tokens, word_dropout) * self.config.embedding_width**0.5
+        return embed_tokens(table, tokens, word_dropout) * self.config.embedding_width**0.5
 
     @property
     def _dropout_rate(self) -> float:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from nmt.models.contract import Model
-from nmt.models.layers.blocks import Attention, BackendModule, Projection, SelfAttention
+from nmt.models.layers.attention import Attention, SelfAttention
+from nmt.models.layers.blocks import BackendModule, Projection
 from nmt.models.layers.head import SoftmaxHead
 from nmt.models.transformer import Transformer
 from nmt.models.universal import UniversalTransformer
@@ -40,7 +41,7 @@ def use_backend(model: nn.Module, backend: Backend) -> None:
             module.fused_projection = _fuse_projections(module, backend) if backend.fuses_projections else None
         elif isinstance(module, SoftmaxHead) and _is_packable(module.weight):
             weight, bias, is_int8 = module.weight, module.bias, backend.dtype == torch.int8
-            module.packed_output = _EvenLogits(weight, bias, backend) if is_int8 else backend.prepack(weight, bias)
+            module.prepacked_output = _EvenLogits(weight, bias, backend) if is_int8 else backend.prepack(weight, bias)
         elif type(module) is Projection and _is_packable(module.weight):
             module.packed = backend.prepack(module.weight, module.bias, module in cached, owns_residuals)
             if module.packed and not backend.keeps_weights:

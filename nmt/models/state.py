@@ -85,17 +85,17 @@ class DecodeState:
             self._ancestors.scatter_(2, positions, writers)
             slots = (positions * self.beams + writers).flatten(1)
         sentences = torch.arange(slots.size(0), device=device)[:, None]
-        self.open_slots = slots.add(sentences, alpha=self._capacity).flatten()
+        self.write_rows = slots.add(sentences, alpha=self._capacity).flatten()
         return self._positions
 
     def remember(self, name: Hashable, entries: Tensor) -> Tensor:
         """Write entries [sentences, beams * count, ...] at the open positions. Returns [sentences, slots, ...]."""
         history = self.history(name, entries.shape[2:], entries.dtype)
-        self._backend.copy_rows(history.flatten(0, 1), self.open_slots, entries.flatten(0, 1))
+        self._backend.copy_rows(history.flatten(0, 1), self.write_rows, entries.flatten(0, 1))
         return history[:, : self._span * self.beams]
 
     def history(self, name: Hashable, entry_shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """The whole buffer [sentences, capacity, ...], for a kernel that writes at `open_slots` by itself."""
+        """The whole buffer [sentences, capacity, ...], for a kernel that writes at `write_rows` by itself."""
         if name not in self._histories:
             self._histories[name] = self._new_history(entry_shape, dtype)
         return self._histories[name]
@@ -149,7 +149,7 @@ class DecodeState:
         self.lengths = self.lengths - counts
         self._longest = int(self.lengths.max())
 
-    def carried(self) -> list[Tensor]:
+    def step_tensors(self) -> list[Tensor]:
         """The tensors that a step replaces. A CUDA graph writes their new values back into them."""
         return [self.lengths, self._ancestors, *self.per_beam.values()]
 

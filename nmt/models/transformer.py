@@ -14,22 +14,19 @@ from torch import Tensor, nn
 
 from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.models.config import TransformerConfig
-from nmt.models.contract import Decoded, RefillableModel
+from nmt.models.contract import ContinuousBatchingModel, Decoded
 from nmt.models.kv_cache import CacheShape, KVCache
-from nmt.models.layers.blocks import (
-    BackendModule,
-    CrossAttention,
-    FeedForward,
-    Remember,
-    SelfAttention,
-    Style,
-    embedding,
-    embeddings,
-    look_up,
-    sinusoids,
-)
+from nmt.models.layers.attention import CrossAttention, Remember, SelfAttention
+from nmt.models.layers.blocks import BackendModule, FeedForward, Style
 from nmt.models.layers.copy_head import output_head
-from nmt.models.layers.distance_bias import ACROSS_SIDES, WITHIN_A_SIDE, LearnedDistances, Neighbours, fading
+from nmt.models.layers.distance_bias import (
+    CROSS_ATTENTION_SLOPE,
+    SELF_ATTENTION_SLOPE,
+    Neighbours,
+    RelativePositionBias,
+    alibi_table,
+)
+from nmt.models.layers.embeddings import embed_tokens, embedding, embeddings, sinusoids
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.activation import dropout
 from nmt.ops.attention import DistanceScores, Mask
@@ -69,7 +66,7 @@ class DecoderLayer(nn.Module):
         return self.feed_forward(self.cross_attention(self.self_attention(x, past, cache), source, across))
 
 
-class Transformer(RefillableModel, BackendModule):
+class Transformer(ContinuousBatchingModel, BackendModule):
     is_capturable = True
     fused_encoder: Stack | None = None  # a backend's, which stand in for the loops over layers
     fused_decoder: Stack | None = None
@@ -97,18 +94,18 @@ class Transformer(RefillableModel, BackendModule):
         )
         sizes = (config.relative_buckets, config.relative_reach, config.heads)
         self.encoder_distances, self.decoder_distances = (
-            LearnedDistances(*sizes, causal) if config.positions == "relative" else None for causal in (False, True)
+            RelativePositionBias(*sizes, causal) if config.positions == "relative" else None for causal in (False, True)
         )
 
     @property
-    def takes_varlen(self) -> bool:
+    def supports_varlen(self) -> bool:
         return type(self) is Transformer and not (self.neighbours or self.head.reads_memory)
 
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
         return Memory(source, mask, in_slices(self._encode, source, mask))
 
     def _encode(self, source: Tensor, mask: Tensor) -> Tensor:
-        vectors = look_up(self.source_embedding, source, self.config.source_word_dropout)
+        vectors = embed_tokens(self.source_embedding, source, self.config.source_word_dropout)
         layout = layout_for(mask, may_pack=not self.neighbours)
         x = layout.pack(self._place(vectors, layout.positions, self.source_positions, self.source_norm))
         within = self._within(layout.visible(), layout.positions, self.encoder_distances, sides=layout.sides(layout))
@@ -119,7 +116,7 @@ class Transformer(RefillableModel, BackendModule):
         return layout.unpack(self.encoder_norm(x))
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
-        vectors = look_up(self.target_embedding, target, self.config.target_word_dropout)
+        vectors = embed_tokens(self.target_embedding, target, self.config.target_word_dropout)
         layout, source_layout = layout_for(mask), layout_for(memory.mask)
         positions = layout.positions
         x = layout.pack(self._place(vectors, positions, self.target_positions, self.target_norm))
@@ -150,7 +147,7 @@ class Transformer(RefillableModel, BackendModule):
         if self.fused_decoder:
             own = [state.history(index, entry, self.backend.cache_dtype) for index in layers]
             sources = [state.per_sentence[index] for index in layers]
-            return self.fused_decoder(x, past, Caches(own, sources, across, state.open_slots))
+            return self.fused_decoder(x, past, Caches(own, sources, across, state.write_rows))
         for index, layer in enumerate(self.decoder):
             x = layer(x, state.per_sentence[index], past, across, partial(state.remember, index))
         return x
@@ -165,13 +162,16 @@ class Transformer(RefillableModel, BackendModule):
     def new_cache(self, shape: CacheShape, backpointers: Tensor) -> KVCache:
         if self.config.positions == "distance":
             sizes, device = (backpointers.size(2), shape.heads), backpointers.device
-            tables = fading(*sizes, WITHIN_A_SIDE, device), fading(*sizes, ACROSS_SIDES, device)
+            tables = (
+                alibi_table(*sizes, SELF_ATTENTION_SLOPE, device),
+                alibi_table(*sizes, CROSS_ATTENTION_SLOPE, device),
+            )
             return KVCache(shape, backpointers, tables)
         return KVCache(shape, backpointers, (self.decoder_distances() if self.decoder_distances else None, None))
 
     def prefill(self, cache: KVCache, slots: Tensor, memory: Memory) -> None:
         rows = cache.admit(slots, memory.mask)
-        for layer, stored in zip(self.decoder, cache.sources, strict=True):
+        for layer, stored in zip(self.decoder, cache.cross_kv, strict=True):
             keys_and_values = cast(DecoderLayer, layer).cross_attention.keys_and_values(memory.states)
             self.backend.copy_rows(stored.flatten(0, 2), rows, keys_and_values.flatten(0, 1))
 
@@ -182,8 +182,8 @@ class Transformer(RefillableModel, BackendModule):
         past = SlotMask(slots, cache.distances[0], backpointers=cache.backpointers, waves=waves)
         across = SlotMask(slots, cache.distances[1], source_lengths=cache.source_lengths)
         if self.fused_decoder:
-            return self._finish(self.fused_decoder(x, past, Caches(cache.own, cache.sources, across)))
-        for layer, own, source in zip(self.decoder, cache.own, cache.sources, strict=True):
+            return self._finish(self.fused_decoder(x, past, Caches(cache.self_kv, cache.cross_kv, across)))
+        for layer, own, source in zip(self.decoder, cache.self_kv, cache.cross_kv, strict=True):
             x = layer(x, source, past, across, own)
         return self._finish(x)
 
@@ -210,7 +210,7 @@ class Transformer(RefillableModel, BackendModule):
         self,
         visible: Tensor | None,
         queries: Tensor,
-        learned: LearnedDistances | None,
+        learned: RelativePositionBias | None,
         beams: int = 1,
         sides: Sides | Spans | None = None,
     ) -> Mask:
@@ -222,28 +222,28 @@ class Transformer(RefillableModel, BackendModule):
             return Mask(visible, sides=sides, waves=sides.queries.pack(waves) if isinstance(sides, Sides) else waves)
         if visible is None:
             return Mask(sides=sides)
-        return replace(self._fade(visible, queries, visible.size(2) // beams, WITHIN_A_SIDE, beams), sides=sides)
+        return replace(self._fade(visible, queries, visible.size(2) // beams, SELF_ATTENTION_SLOPE, beams), sides=sides)
 
     def _across(self, memory: Memory, queries: Tensor, target_length: int) -> Mask:
-        return self._fade(memory.mask[:, None], queries, max(target_length, memory.mask.size(1)), ACROSS_SIDES)
+        return self._fade(memory.mask[:, None], queries, max(target_length, memory.mask.size(1)), CROSS_ATTENTION_SLOPE)
 
     def _fade(self, visible: Tensor, queries: Tensor, reach: int, steepest: float, beams: int = 1) -> Mask:
         if self.config.positions != "distance":
             return Mask(visible)
-        table = fading(reach, self.config.heads, steepest, visible.device)
+        table = alibi_table(reach, self.config.heads, steepest, visible.device)
         return Mask(visible, DistanceScores(table, queries, beams))
 
 
-_TOKENS_IN_A_SLICE = 768  # few enough to stay in the cache, and enough to pay for reading the weights
+_TOKENS_PER_SLICE = 768  # few enough to stay in the cache, and enough to pay for reading the weights
 
 
 def in_slices(encode: Callable[[Tensor, Tensor], Tensor], source: Tensor, mask: Tensor) -> Tensor:
     """`encode(source, mask)` at the real tokens. A batch is sorted by length, so a slice of it has little padding."""
-    is_large = len(source) > 1 and source.numel() > _TOKENS_IN_A_SLICE
+    is_large = len(source) > 1 and source.numel() > _TOKENS_PER_SLICE
     if not (is_large and source.is_cpu and torch.is_inference_mode_enabled()):
         return encode(source, mask)
     lengths, states = mask.sum(1).numpy(), None
-    for rows in np.array_split(np.arange(len(source)), min(lengths.sum() // _TOKENS_IN_A_SLICE + 1, len(source))):
+    for rows in np.array_split(np.arange(len(source)), min(lengths.sum() // _TOKENS_PER_SLICE + 1, len(source))):
         part = slice(rows[0], rows[-1] + 1), slice(lengths[rows].max())
         encoded = encode(source[part], mask[part])
         if states is None:

@@ -9,19 +9,12 @@ from torch import Tensor, nn
 from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.models.config import UniversalConfig
 from nmt.models.contract import Decoded, Model
-from nmt.models.layers.act import Halting
-from nmt.models.layers.blocks import (
-    PLAIN,
-    CrossAttention,
-    FeedForward,
-    SelfAttention,
-    embedding,
-    embeddings,
-    look_up,
-    sinusoids,
-)
+from nmt.models.layers.act import ACTState
+from nmt.models.layers.attention import CrossAttention, SelfAttention
+from nmt.models.layers.blocks import PLAIN, FeedForward
 from nmt.models.layers.convolution import ConvolutionBlock
 from nmt.models.layers.copy_head import output_head
+from nmt.models.layers.embeddings import embed_tokens, embedding, embeddings, sinusoids
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.activation import dropout
 from nmt.ops.attention import Mask
@@ -47,7 +40,7 @@ class Stack(nn.Module):
 
     def forward(
         self, x: Tensor, positions: Tensor, step: Step, layout: Layout | VarlenLayout | None
-    ) -> tuple[Tensor, Halting | None]:
+    ) -> tuple[Tensor, ACTState | None]:
         """With ACT, a CPU ends the loop once all of the layout's tokens have halted. To ask a GPU would stall it.
 
         Without a layout it runs to the end, because tokens still to come may look at these in any step.
@@ -55,7 +48,7 @@ class Stack(nn.Module):
         position_signal, mask = sinusoids(positions, self.width).to(x.dtype), layout.mask if layout else None
         if layout:
             x, position_signal = layout.pack(x), layout.pack(position_signal)
-        halting = Halting(x, mask) if self.halting_unit else None
+        halting = ACTState(x, mask) if self.halting_unit else None
         for index, step_signal in enumerate(self._step_signals(x)):
             before = x + (position_signal + step_signal)
             x = step(before, index)
@@ -91,7 +84,7 @@ class UniversalTransformer(Model):
         self.head = output_head(config, joint, self.target_embedding.weight, None, config.width)
 
     @property
-    def takes_varlen(self) -> bool:
+    def supports_varlen(self) -> bool:
         return type(self) is UniversalTransformer and self._may_pack and not self.head.reads_memory
 
     @property
@@ -148,5 +141,5 @@ class UniversalTransformer(Model):
         return hidden.unflatten(1, tokens.shape[1:])
 
     def _embed(self, table: nn.Embedding, tokens: Tensor, word_dropout: float = 0.0) -> Tensor:
-        vectors = look_up(table, tokens, word_dropout)
+        vectors = embed_tokens(table, tokens, word_dropout)
         return dropout(vectors * self.config.width**0.5, self.config.dropout if self.training else 0.0)

@@ -23,8 +23,8 @@ def load_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
     model.load_state_dict(weights, strict=False)
 
 
-def borrow_weights(model: nn.Module, weights: dict[str, Tensor]) -> set[int]:
-    """`load_weights` without a copy, wherever the types allow. Returns the addresses, for `own_weights`."""
+def assign_weights(model: nn.Module, weights: dict[str, Tensor]) -> set[int]:
+    """`load_weights` without a copy, wherever the types allow. Returns the addresses, for `clone_assigned_weights`."""
     for name, parameter in model.named_parameters():
         given = weights.get(name)
         if given is not None and (given.shape, given.dtype) == (parameter.shape, parameter.dtype):
@@ -33,14 +33,14 @@ def borrow_weights(model: nn.Module, weights: dict[str, Tensor]) -> set[int]:
     return {tensor.data_ptr() for tensor in weights.values()}
 
 
-def own_weights(model: nn.Module, borrowed: set[int]) -> None:
+def clone_assigned_weights(model: nn.Module, borrowed: set[int]) -> None:
     """Copy what the model still borrows. It may be mapped from a file, which would stay in memory, and could change."""
     for parameter in model.parameters():
         if parameter.data_ptr() in borrowed:
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
 
 
-class LeavingParametersBlank(TorchFunctionMode):
+class SkipInit(TorchFunctionMode):
     """Drawing random weights takes longer than loading the real ones."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

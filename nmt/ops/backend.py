@@ -36,7 +36,7 @@ class Caches(NamedTuple):
     own: Sequence[Tensor]  # each layer's KV cache
     sources: Sequence[Tensor]  # and its keys and values for the source
     across: Mask | SlotMask
-    open_rows: Tensor | None = None  # with a `Mask`: where the new keys go, as in `DecodeState.open_slots`
+    open_rows: Tensor | None = None  # with a `Mask`: where the new keys go, as in `DecodeState.write_rows`
 
 
 class Stack(Protocol):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nmt.data.tokenizers.tokenizer import Tokenizer, Tokenizers
 from nmt.errors import UserError
-from nmt.formats.model_folder import load_spec, loading_weights, read_tensors, refuse_code
+from nmt.formats.model_folder import explain_load_errors, load_spec, read_tensors, reject_custom_code
 from nmt.models.base_config import ModelConfig
 from nmt.models.config import DEFAULT_PRESET, load_preset, preset_names
 from nmt.models.contract import Model
@@ -30,22 +30,24 @@ def fine_tuning_config(
     """
     if not (differences := _differences(asked, parent)):
         return asked
-    typed = {key for key in asked.settings() if f"model.{key}" in given}
+    typed = {key for key in asked.options() if f"model.{key}" in given}
     # What --cfg job prints sets every key, and chooses nothing.
-    has_chosen = not typed.issuperset(asked.shape()) and not differences.keys().isdisjoint(set(given) - {"model"})
+    has_chosen = not typed.issuperset(asked.shape_options()) and not differences.keys().isdisjoint(
+        set(given) - {"model"}
+    )
     if has_chosen or not (default := next((model for model in _unchosen() if not _differences(asked, model)), None)):
         named = ", ".join(f"{key}={value}" for key, value in differences.items())
         raise UserError(f"the model of init has another architecture ({named}); leave out model to take it as it is")
     # The default model, or a recipe's, stands for no choice, so the parent's is taken.
     if asked.architecture == parent.architecture:
-        return asked.changed(**parent.shape())
+        return asked.replace(**parent.shape_options())
     if not allow_code:
-        refuse_code(parent, folder)
-    typed &= parent.settings().keys() - parent.shape().keys()
-    chosen = {key: value for key, value in asked.settings().items() if key in typed or value != default.settings()[key]}
-    if strange := chosen.keys() - parent.settings().keys():
+        reject_custom_code(parent, folder)
+    typed &= parent.options().keys() - parent.shape_options().keys()
+    chosen = {key: value for key, value in asked.options().items() if key in typed or value != default.options()[key]}
+    if strange := chosen.keys() - parent.options().keys():
         raise UserError(f"the {parent.architecture} model of init has no model.{min(strange)}; leave it out")
-    return parent.changed(**chosen).completed()
+    return parent.replace(**chosen).with_defaults()
 
 
 def _unchosen() -> list[ModelConfig]:
@@ -59,9 +61,11 @@ def _differences(asked: ModelConfig, other: ModelConfig) -> dict[str, Any]:
     """The other's keys, where its weights would not fit `asked`."""
     if asked.architecture != other.architecture:
         return {"model": other.architecture}
-    ours, theirs = asked.settings(), asked.defaults() | other.settings()
+    ours, theirs = asked.options(), asked.defaults() | other.options()
     return {
-        f"model.{key}": theirs.get(key) for key in asked.shape() | other.shape() if ours.get(key) != theirs.get(key)
+        f"model.{key}": theirs.get(key)
+        for key in asked.shape_options() | other.shape_options()
+        if ours.get(key) != theirs.get(key)
     }
 
 
@@ -72,7 +76,7 @@ _NOISE = 0.5
 def load_init_weights(folder: Path, model: Model, tokenizers: Tokenizers) -> None:
     """`tokenizers` are the model's, and may have more pieces than the folder's."""
     spec = load_spec(folder, allow_code=True)  # a spec alone runs no code
-    spec.warn_of_changed_code(model)
+    spec.warn_if_code_changed(model)
     tensors, wanted = read_tensors(folder, spec), distinct_weights(model)
     sides = {
         "source": (spec.tokenizers.source, tokenizers.source),
@@ -84,7 +88,7 @@ def load_init_weights(folder: Path, model: Model, tokenizers: Tokenizers) -> Non
             old, new = sides[side]
             if (len(tensors[name]), len(wanted[name])) == (old.vocabulary.size, new.vocabulary.size):
                 tensors[name] = _grown(tensors[name].float(), _similar_rows(old, new), generator)
-    with loading_weights(folder):
+    with explain_load_errors(folder):
         load_weights(model, tensors)
 
 

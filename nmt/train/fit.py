@@ -14,7 +14,8 @@ from nmt.errors import UserError
 from nmt.log import errors_only, log
 from nmt.metrics.scores import Scorer
 from nmt.models.config import BuiltInConfig, as_config
-from nmt.models.custom import CustomConfig, refuse_to_train_on_import
+from nmt.models.custom.config import CustomConfig
+from nmt.models.custom.importing import reject_training_on_import
 from nmt.ops.cpu.allocator import prefer_huge_pages, retain_freed_memory
 from nmt.ops.varlen import skipping_padding
 from nmt.options import check_options
@@ -45,8 +46,8 @@ def fit_job(config: TrainConfig, given: Collection[str] = (), siblings: Sequence
     if not config.out:
         raise UserError("give out=FOLDER, where the model will be saved")
     folder = RunFolder(Path(config.out))
-    refuse_to_train_on_import()
-    config = replace(config, model=as_config(config.model).completed())
+    reject_training_on_import()
+    config = replace(config, model=as_config(config.model).with_defaults())
     _check(config)
     # Leaving inference mode also turns gradients on, whatever the caller has turned off.
     with torch.inference_mode(False), ExitStack() as claim:

@@ -27,7 +27,7 @@ from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS
 from nmt.metrics.tokenizers import choose_tokenizer
 from nmt.models.config import TransformerConfig, UniversalConfig
-from nmt.models.custom import CustomConfig
+from nmt.models.custom.config import CustomConfig
 from nmt.text.sentences import split_sentences
 from nmt.train.config import TrainConfig
 from nmt.train.fine_tuning import fine_tuning_config
@@ -120,7 +120,7 @@ def make_plan(
     corrects = _trains_a_corrector(config, parent)
     usage = learn_usage(config, data, parent.usage if parent else Usage())
     spec = ModelSpec(
-        config.model.portable(), data.tokenizers, input_limit, corrects, usage=usage, code_digest=code_digest
+        config.model.picklable(), data.tokenizers, input_limit, corrects, usage=usage, code_digest=code_digest
     )
     plan = TrainPlan(
         config, spec, dtype, identity, folder.checkpoints.latest(), None if saved else parent_folder, valid_sets
@@ -196,7 +196,7 @@ def _muon_pays(config: TrainConfig, batch_tokens: int) -> bool:
 
 
 def _within_positions(config: TrainConfig) -> TrainConfig:
-    positions = config.model.most_positions
+    positions = config.model.position_limit
     if not positions or config.data.max_length < positions:
         return config
     log.info(f"The model has {positions} positions, so data.max_length is {positions - 1}.")

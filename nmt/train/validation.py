@@ -36,7 +36,7 @@ from nmt.metrics.config import CORRECTION_METRICS
 from nmt.metrics.corrections import correction_scores, plain_gold
 from nmt.metrics.scores import Scorer
 from nmt.models.contract import Model
-from nmt.models.custom import CustomConfig
+from nmt.models.custom.config import CustomConfig
 from nmt.models.weights import distinct_weights
 from nmt.parallel.ranks import Ranks
 from nmt.train.config import TrainConfig

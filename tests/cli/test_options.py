@@ -10,7 +10,8 @@ import pytest
 import nmt
 from nmt.decode.config import SearchConfig
 from nmt.metrics.config import ScoreConfig
-from nmt.models.config import load_preset, preset_names, stored_config
+from nmt.models.build import build_model
+from nmt.models.config import config_from_json, load_preset, preset_names
 from nmt.options import check_options, walk_options
 
 CONFIGS = {
@@ -93,13 +94,13 @@ def test_paths_tuples_and_numpy_numbers_are_taken(translator):
 def test_what_was_stored_before_types_were_checked_still_opens():
     stored = {"copy": 1, "bias": "true", "gated": None, "dropout": False, "decoder_layers": True}
     expected = nmt.TransformerConfig(copy=True, bias=True, dropout=0.0, decoder_layers=1)
-    assert stored_config(nmt.TransformerConfig, stored) == expected
+    assert config_from_json(nmt.TransformerConfig, stored) == expected
 
 
 @pytest.mark.parametrize("name", [name for name in preset_names() if not name.endswith(("big", "base"))])
 def test_a_model_is_refused_only_if_its_weights_cannot_fit(name, monkeypatch):
     config, vocabulary = load_preset(name), nmt.Vocabulary(8, pad=0, bos=2, eos=3)
-    size = sum(weight.nbytes for weight in config.build(vocabulary, vocabulary, True).parameters())
+    size = sum(weight.nbytes for weight in build_model(config, vocabulary, vocabulary, True).parameters())
     monkeypatch.setattr("nmt.parallel.memory.available_memory", lambda: size)
     config.check_before_training()
     monkeypatch.setattr("nmt.parallel.memory.available_memory", lambda: size // 10)

@@ -16,7 +16,7 @@ from nmt.decode.config import SearchConfig
 from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.processing.frontend import Frontend, alphabet_of
 from nmt.decode.processing.lines import translate_window
-from nmt.formats.checkpoints import Checkpoints
+from nmt.formats.checkpoints import CheckpointManager
 from nmt.formats.model_folder import ModelSpec
 from nmt.parallel.ranks import Ranks
 from nmt.train.loader import data_loader
@@ -94,10 +94,10 @@ def test_a_changed_tag_refuses_a_resume_even_of_a_run_from_before_tags(config, t
     config.data.train.tag = "<2fr>"
     with pytest.raises(nmt.UserError, match=r"data\.train\.tag was <2de>, and is now <2fr>"):
         nmt.fit(config)
-    saved = Checkpoints(tmp_path / "run/checkpoints").read()
+    saved = CheckpointManager(tmp_path / "run/checkpoints").read()
     settings = saved.identity["settings"]
     saved.identity["settings"] = {key: value for key, value in settings.items() if not key.endswith(".tag")}
-    monkeypatch.setattr(Checkpoints, "read", lambda _: saved)
+    monkeypatch.setattr(CheckpointManager, "read", lambda _: saved)
     config.data.train.tag, config.data.mix["bt"].tag = None, "<bt>"
     with pytest.raises(nmt.UserError, match=r"run: data\.mix\.bt\.tag was unset, and is now <bt>; undo"):
         nmt.fit(config)
@@ -125,7 +125,7 @@ def test_the_tag_steers_the_output(config, tmp_path):
     config.data.train = table(tmp_path / "train", rows, columns=[1, 2], tag="<2de>")
     config.data.mix = {"fr": replace(config.data.train, columns=[1, 3], tag="<2fr>")}
     config.data.valid = table(tmp_path / "valid", rows[:4], columns=[1, 3], tag="<2fr>")
-    config.model = config.model.changed(width=32, dropout=0, attention_dropout=0, activation_dropout=0)
+    config.model = config.model.replace(width=32, dropout=0, attention_dropout=0, activation_dropout=0)
     config.data.batch_tokens, config.train.max_steps, config.optim.lr = 200, 70, 0.02
     folder, (english, german, french) = nmt.fit(config), map(list, zip(*rows[:4], strict=True))
     with nmt.Translator.load(folder, devices="cpu", precision="fp32") as translator:

@@ -43,7 +43,7 @@ def assert_replays_change_nothing(model, work, **engine):
 @pytest.mark.parametrize("beam", [1, 3])
 @pytest.mark.parametrize("name", CAPTURED)
 def test_replays_give_the_results_of_plain_steps(name, beam, caplog):
-    work = segments(beam=beam, batch_size=3, most_positions=CAPTURED[name].most_positions)
+    work = segments(beam=beam, batch_size=3, most_positions=CAPTURED[name].position_limit)
     assert_replays_change_nothing(build(CAPTURED[name]), work)
     assert Graph.replays > 3 * Graph.captures > 0 and not caplog.messages
 

@@ -94,7 +94,7 @@ def test_a_lone_sentence_gets_a_small_pool_and_memory_bounds_a_large_one(steps, 
     monkeypatch.setattr(engine, "free_memory", lambda _: 8_000_000)
     engines.search(model, sources, max_output_length=1)
     (pool,) = dict(steps)
-    held = [*pool._cache.own, *pool._cache.sources, *pool._search.beams]
+    held = [*pool._cache.self_kv, *pool._cache.cross_kv, *pool._search.beams]
     assert 2_000_000 < sum(tensor.nbytes for tensor in held) <= 4_400_000
 
 

@@ -49,7 +49,7 @@ def folder(tmp_path_factory):
         write_lines(work / "wrong", WRONG),
         write_lines(work / "right", RIGHT),
     )
-    config.model = config.model.changed(encoder_layers=1, decoder_layers=1, width=48, feed_forward=96)
+    config.model = config.model.replace(encoder_layers=1, decoder_layers=1, width=48, feed_forward=96)
     config.data.vocab_size, config.data.batch_tokens, config.train.max_steps, config.optim.lr = 450, 512, 250, 0.008
     return nmt.fit(config)
 
@@ -178,7 +178,7 @@ def test_init_fine_tunes_on_m2_and_validates_by_f_half(folder, run, tmp_path):
     keys = ["recipe=gec", f"init={folder}", f"data.train.path={train}", f"data.valid.path={valid}", "out=tuned"]
     run("train", *keys, "train.valid_metric=m2", "train.max_steps=80", "optim.lr=0.003", "precision=fp32")
     assert events("tuned", "valid")[-1]["m2"] > 80
-    assert load_spec(tmp_path / "tuned").config.shape() == load_spec(folder).config.shape()
+    assert load_spec(tmp_path / "tuned").config.shape_options() == load_spec(folder).config.shape_options()
 
 
 def test_a_worse_model_does_not_win_by_a_change_of_metric():

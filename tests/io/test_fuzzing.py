@@ -172,7 +172,7 @@ def test_a_pretrained_models_configs(tmp_path, name, without, file):
     ],
 )
 def test_absurd_settings_are_refused_with_their_cause(tmp_path, name, changes, message):
-    edit_json(model_folder(tmp_path, name) / "config.json", model=CONFIGS[name].settings() | changes)
+    edit_json(model_folder(tmp_path, name) / "config.json", model=CONFIGS[name].options() | changes)
     with pytest.raises(nmt.UserError, match=message):
         translate(tmp_path)
 

@@ -9,8 +9,8 @@ from helpers import CPU, MODELS, build, random_ids, token_pairs, uncached_log_pr
 from torch.testing import assert_close
 
 import nmt
-from nmt.models.layers.blocks import look_up
-from nmt.models.layers.distance_bias import fading
+from nmt.models.layers.distance_bias import alibi_table
+from nmt.models.layers.embeddings import embed_tokens
 from nmt.ops.attention import DistanceScores, Mask, attention
 from nmt.ops.loss import softmax_loss, softmax_loss_reference
 
@@ -60,11 +60,11 @@ def test_the_chunked_loss_with_costs_and_copies_is_the_plain_one(smoothing):
 
 def test_word_dropout_takes_whole_vectors_and_only_in_training():
     table, tokens = torch.nn.Embedding(20, 8), torch.randint(20, (40, 50))
-    vectors = look_up(table, tokens, 0.25)
+    vectors = embed_tokens(table, tokens, 0.25)
     is_dropped = (vectors == 0).all(2)
     assert is_dropped.float().mean() == pytest.approx(0.25, abs=0.03)
     assert_close(vectors[~is_dropped], table(tokens)[~is_dropped] / 0.75)
-    assert torch.equal(look_up(table.eval(), tokens, 0.25), table(tokens))
+    assert torch.equal(embed_tokens(table.eval(), tokens, 0.25), table(tokens))
 
 
 @pytest.mark.parametrize("key", ["source_word_dropout", "target_word_dropout"])
@@ -76,7 +76,7 @@ def test_every_architecture_drops_words(name, key):
 
 
 def test_attention_fades_by_each_heads_slope():
-    distances = DistanceScores(fading(3, heads=2, steepest=1, device=CPU), torch.tensor([[0, 3]]))
+    distances = DistanceScores(alibi_table(3, heads=2, steepest=1, device=CPU), torch.tensor([[0, 3]]))
     scores = Mask(torch.tensor([[[True, True, False]]]), distances).dense
     assert scores.tolist() == [[[[0, -1, -np.inf], [-3, -2, -np.inf]], [[0, -0.25, -np.inf], [-0.75, -0.5, -np.inf]]]]
 

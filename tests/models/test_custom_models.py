@@ -69,7 +69,7 @@ def test_an_argument_that_is_added_later_stands_at_its_default(custom_run, short
         small_run(short_corpus, shutil.copytree(custom_run, tmp_path / "run"), max_steps=2), model=MODELS["example"]
     )
     with pytest.raises(nmt.UserError, match=r"model\.gated was False"):
-        nmt.fit(replace(config, model=config.model.changed(gated=True)))
+        nmt.fit(replace(config, model=config.model.replace(gated=True)))
     assert events(nmt.fit(config))[-1]["step"] == 2
     assert events(nmt.fit(replace(config, init=str(custom_run), out=str(tmp_path / "tuned"))))
 

@@ -82,7 +82,7 @@ def test_slices_of_a_batch_encode_as_the_whole_does(monkeypatch):
     mask = torch.arange(9) < torch.tensor([1, 2, 2, 9, 5, 8, 3])[:, None]
     expected = model.encode(source, mask).states[mask]
     for tokens in (1, 12, 62):
-        monkeypatch.setattr(transformer, "_TOKENS_IN_A_SLICE", tokens)
+        monkeypatch.setattr(transformer, "_TOKENS_PER_SLICE", tokens)
         assert_close(model.encode(source, mask).states[mask], expected)
 
 

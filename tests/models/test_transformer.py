@@ -7,8 +7,9 @@ from helpers import CPU, MODELS, build, random_ids, random_model, token_pairs, u
 from torch import nn
 from torch.testing import assert_close
 
+from nmt.models.build import build_model
 from nmt.models.config import load_preset
-from nmt.models.layers.blocks import sinusoids
+from nmt.models.layers.embeddings import sinusoids
 
 SOURCE_LENGTHS, TARGET_LENGTHS = [6, 2, 4], [3, 7, 1]
 
@@ -98,7 +99,7 @@ def test_every_parameter_gets_a_gradient(name, batch, joint):
 )
 def test_presets_have_their_documented_sizes(name, layers, width, inner, heads):
     with torch.device("meta"):
-        model = load_preset(f"transformer_{name}").build(vocabulary(100), vocabulary(100), True)
+        model = build_model(load_preset(f"transformer_{name}"), vocabulary(100), vocabulary(100), True)
     matrices = sum(weight.numel() for weight in model.parameters() if weight.dim() == 2)
     assert matrices == 100 * width + layers * (12 * width**2 + 4 * width * inner)
     assert model.decoder[0].cross_attention.heads == heads

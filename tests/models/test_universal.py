@@ -8,10 +8,11 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 import nmt
+from nmt.models.build import build_model
 from nmt.models.config import load_preset
-from nmt.models.layers.act import Halting
-from nmt.models.layers.blocks import sinusoids
+from nmt.models.layers.act import ACTState
 from nmt.models.layers.convolution import SeparableConvolution
+from nmt.models.layers.embeddings import sinusoids
 from nmt.ops.varlen import skipping_padding
 
 
@@ -54,7 +55,7 @@ def test_the_convolution_is_torchs(causal, margins):
 
 def test_halting_follows_the_rule_for_each_position():
     hidden, logits = torch.randn(5, 1, 40, 3), torch.randn(5, 1, 40, 1) * 2 - 1
-    halting = Halting(hidden[0], torch.arange(40)[None] < 30)
+    halting = ACTState(hidden[0], torch.arange(40)[None] < 30)
     for step in range(5):
         halting.add(hidden[step], logits[step], is_last=step == 4)
     counts, remainders = [], []
@@ -107,7 +108,7 @@ def test_the_mean_steps_are_logged_and_the_validation_loss_has_no_ponder_cost(co
 )
 def test_presets_have_their_documented_sizes(name, steps, width, inner, heads):
     with torch.device("meta"):
-        model = load_preset(f"universal_{name}").build(vocabulary(100), vocabulary(100), True)
+        model = build_model(load_preset(f"universal_{name}"), vocabulary(100), vocabulary(100), True)
     matrices = sum(weight.numel() for weight in model.parameters() if weight.dim() == 2)
     assert matrices == (100 + 2 * steps) * width + 12 * width**2 + 4 * width * inner
     assert model.cross_attention.heads == heads

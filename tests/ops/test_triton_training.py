@@ -126,13 +126,13 @@ def speed_up(config, dtype=torch.float32, **keys):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_built_in_models_get_the_kernels_and_the_plain_gradients(name, caplog):
-    batching, updater = speed_up(config := MODELS[name].changed(dropout=0.0))
+    batching, updater = speed_up(config := MODELS[name].replace(dropout=0.0))
     model, plain = updater.model, build(config).to(DEVICE)
     plain.load_state_dict(model.state_dict())
     assert type(model.head.backend) is (
         Backend if name == "example" or model.head.reads_memory else TritonTrainingBackend
     )
-    assert batching.is_varlen == model.takes_varlen and not caplog.messages
+    assert batching.is_varlen == model.supports_varlen and not caplog.messages
     batches = (PAIRS.batch(np.arange(4), DEVICE, 2.0, is_varlen) for is_varlen in (batching.is_varlen, False))
     found, expected = map(partial(loss_and_gradients, dtype=torch.float32), (model, plain), batches)
     assert_close(found, expected, rtol=1e-3, atol=1e-3)
@@ -140,8 +140,8 @@ def test_built_in_models_get_the_kernels_and_the_plain_gradients(name, caplog):
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "example"])
 def test_the_check_runs_trainings_code_without_dropout_and_puts_that_back(name):
-    rates = {key: 0.3 for key in MODELS[name].settings() if "dropout" in key}
-    model, batch = build(MODELS[name].changed(**rates)), PAIRS.batch(np.arange(4), torch.device("cpu"))
+    rates = {key: 0.3 for key in MODELS[name].options() if "dropout" in key}
+    model, batch = build(MODELS[name].replace(**rates)), PAIRS.batch(np.arange(4), torch.device("cpu"))
     before, modes = copy.deepcopy(model).train(), []
     model.register_forward_pre_hook(lambda module, _: modes.append(module.training))
     assert_close(loss_and_gradients(model, batch, torch.float32)[0], copy.deepcopy(before).eval()(batch, 0.1).total)
@@ -240,7 +240,7 @@ def test_a_run_on_the_fast_path_has_the_plain_losses(short_corpus, tmp_path, mon
     for gpu in (DEVICE.type, None):
         monkeypatch.setattr(fast_path, "_GPU", gpu)
         config = small_run(short_corpus, tmp_path / str(gpu), max_steps=3, log_every=1)
-        config.model = config.model.changed(dropout=0, attention_dropout=0, activation_dropout=0)
+        config.model = config.model.replace(dropout=0, attention_dropout=0, activation_dropout=0)
         config.data.batch_tokens = 48
         losses.append([event["loss"] for event in events(nmt.fit(replace(config, devices=str(DEVICE))), "log")])
     assert losses[0] == pytest.approx(losses[1], rel=1e-3) and "plain PyTorch" not in caplog.text

@@ -36,7 +36,7 @@ def plan_runs(corpus, short_corpus, trained, folder):
         config = small_run(corpus if name in ("routed", "fine-tuned") else short_corpus, folder / name, **loop)
         own = {"tokenizer": str(trained / "tokenizer.model"), "batch_tokens": 256} | dict(data)
         config.data = replace(config.data, **own)
-        return replace(config, model=MODELS[model].changed(dropout=0.0) if model else config.model)
+        return replace(config, model=MODELS[model].replace(dropout=0.0) if model else config.model)
 
     noisy = nmt.CorpusConfig(clean=str(short_corpus / "train.en"), weight=4)  # more than one chunk
     one_line = nmt.CorpusConfig(path=write_lines(folder / "one line", ["\t".join(PAIRS[0])]))

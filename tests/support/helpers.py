@@ -16,6 +16,7 @@ import nmt
 from nmt.data.batch import TokenPairs
 from nmt.data.store import Sentences
 from nmt.data.tokenizers.vocabulary import Vocabulary
+from nmt.models.build import build_model
 from nmt.models.contract import Model
 from nmt.train.updater import Updater
 
@@ -111,7 +112,7 @@ def random_model(size=20, joint=True, **changes):
 
 
 def build(config, size=20, joint=True):
-    model = config.build(vocabulary(size), vocabulary(size), joint).eval()
+    model = build_model(config, vocabulary(size), vocabulary(size), joint).eval()
     with torch.no_grad():
         for name, weight in model.named_parameters():
             # Else a random model with tied embeddings just repeats its input.

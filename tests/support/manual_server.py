@@ -75,7 +75,7 @@ def _small(config):
         sizes["width"] = 32
     return replace(
         config,
-        model=config.model.changed(**sizes),
+        model=config.model.replace(**sizes),
         data=replace(config.data, batch_tokens=64, max_length=min(config.data.max_length, 128)),
         train=replace(config.train, max_steps=1),
     )

@@ -14,7 +14,7 @@ from helpers import poison_losses
 from memory_model import MemoryModel
 
 import nmt
-from nmt.formats.checkpoints import Checkpoints
+from nmt.formats.checkpoints import CheckpointManager
 from nmt.parallel.shared_memory import SharedMemoryGroup
 from nmt.train import updater, validation
 from nmt.train.perf import fast_path
@@ -85,8 +85,8 @@ MISHAPS = {
     ("interrupted", 1): lambda p: before(p, updater.Updater, "update", 5, lambda: signal.raise_signal(signal.SIGINT)),
     ("poisoned", 1): lambda p: poison_losses(p, lambda call: call == 2),
     ("drifting", 1): lambda p: p.setattr("nmt.train.trainer.lr_factor", lambda *_: 2.0),
-    ("slow save", 0): lambda p: before(p, Checkpoints, "save", 1, lambda: time.sleep(1)),
-    ("full disk", 0): lambda p: before(p, Checkpoints, "save", 2, fill_disk),
+    ("slow save", 0): lambda p: before(p, CheckpointManager, "save", 1, lambda: time.sleep(1)),
+    ("full disk", 0): lambda p: before(p, CheckpointManager, "save", 2, fill_disk),
     ("failed validation", 1): lambda p: before(p, validation._SetValidator, "_translate", 1, run_out_of_memory),
     # The first rank is stuck, as NCCL may be, when the second dies.
     ("killed", 0): lambda p: before(p, updater.Updater, "update", 3, lambda: time.sleep(600)),

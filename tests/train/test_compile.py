@@ -38,12 +38,12 @@ def batch():
 LAYERED = {
     name: MODELS[name]
     for name in ("transformer", "transformer-distance-copy", "universal", "universal-act-convolution")
-} | {kind: MODELS["transformer"].changed(positions=kind) for kind in ("relative", "learned", "rotary")}
+} | {kind: MODELS["transformer"].replace(positions=kind) for kind in ("relative", "learned", "rotary")}
 
 
 @pytest.mark.parametrize("name", LAYERED)
 def test_recomputing_keeps_less_and_draws_the_same_dropout(name, batch):
-    plain = build(LAYERED[name].changed(attention_dropout=0.2, activation_dropout=0.2)).train()
+    plain = build(LAYERED[name].replace(attention_dropout=0.2, activation_dropout=0.2)).train()
     wrap_layers(model := copy.deepcopy(plain), recomputes=True, compiles=False)
     (found, kept), (expected, plain_kept) = (gradients_and_kept_bytes(one, batch) for one in (model, plain))
     assert_close(found, expected)
@@ -82,6 +82,6 @@ def test_the_keys_leave_a_run_as_it_was(short_corpus, tmp_path):
     losses = []
     for out, keys in {"plain": {}, "changed": {"recompute": True, "skip_padding": False}}.items():
         config = small_run(short_corpus, tmp_path / out, max_steps=6, log_every=2, **keys)
-        config.model = config.model.changed(dropout=0, attention_dropout=0, activation_dropout=0)
+        config.model = config.model.replace(dropout=0, attention_dropout=0, activation_dropout=0)
         losses.append([event["loss"] for event in events(nmt.fit(config), "log")])
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)

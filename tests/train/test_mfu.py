@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import nmt
+from nmt.models.build import build_model
 from nmt.models.config import as_config
 from nmt.ops.cpu import native
 from nmt.train.logging import mfu
@@ -20,7 +21,9 @@ PRODUCT = 6  # operations for a weight and a token: a multiplication and an addi
 
 
 def counted(config, size):
-    return flops_per_token(config.build(vocabulary(size), vocabulary(size), True), token_pairs([[5]], [[6]], size))
+    return flops_per_token(
+        build_model(config, vocabulary(size), vocabulary(size), True), token_pairs([[5]], [[6]], size)
+    )
 
 
 def test_a_transformers_count_is_the_textbooks():

@@ -32,7 +32,7 @@ def test_a_matrix_keeps_its_directions_and_loses_its_scales():
 
 @pytest.mark.parametrize("name", ["transformer", "lstm-no-feeding", "universal-act"])
 def test_updates_equal_torchs_muon_on_layers_and_adam_on_the_rest(name):
-    model = build(MODELS[name].changed(dropout=0.0))
+    model = build(MODELS[name].replace(dropout=0.0))
     start, plain, data = copy.deepcopy(model), copy.deepcopy(model).train(), batch()
     hidden, tables, vectors = [], [], []
     for key, weight in plain.named_parameters():
@@ -55,7 +55,7 @@ def test_updates_equal_torchs_muon_on_layers_and_adam_on_the_rest(name):
 
 
 def test_a_gradient_that_is_not_finite_leaves_no_trace():
-    data, models = batch(), [model := build(MODELS["transformer"].changed(dropout=0.0)), copy.deepcopy(model)]
+    data, models = batch(), [model := build(MODELS["transformer"].replace(dropout=0.0)), copy.deepcopy(model)]
     for model, weights in zip(models, ([1, torch.nan, 1], [1, 1]), strict=True):
         updater = Updater(model, nmt.MuonConfig(weight_decay=0.1), 0.1, torch.float32)
         assert [bool(updater.update([data], 0.01, one).skipped) for one in weights] == [one != 1 for one in weights]

@@ -69,7 +69,7 @@ def test_the_recipe_makes_a_corrector_whose_drafts_change_nothing(name, corpus, 
     keys = [f"data.train.clean={corpus / 'train.en'}", "train.max_steps=2", "devices=cpu", "precision=fp32"]
     run("train", "recipe=gec", f"init={checkpoint(name)}", "out=tuned", *keys)
     spec = load_spec(folder := tmp_path / "tuned")
-    assert spec.corrects and spec.config.shape() == load_spec(checkpoint(name)).config.shape()
+    assert spec.corrects and spec.config.shape_options() == load_spec(checkpoint(name)).config.shape_options()
     assert "gleu" in events(folder, "valid")[0]
     for options in ({}, {"keep_bias": 100, "source_prefix": "fix: "}):
         drafted, greedy = (search(folder, LINES, **options, **keys) for keys in ({"draft": "source"}, {"beam": 1}))

@@ -46,7 +46,7 @@ def batch(sentences, longest_source, longest_target, edit_weight=1.0, is_varlen=
 
 
 def updaters(name, dtype=torch.float32, optimizer=SGD):
-    model = build(MODELS[name].changed(dropout=0.0))
+    model = build(MODELS[name].replace(dropout=0.0))
     return [Updater(copy.deepcopy(model), optimizer, 0.1, dtype, replays) for replays in (True, False)]
 
 
@@ -65,7 +65,7 @@ def test_replays_give_the_updates_of_plain_steps(name, caplog, monkeypatch):
     assert (Graph.captures, Graph.replays, Graph.pools) == (2 + 1, 4 + 4, 1) and not caplog.messages
 
 
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if build(MODELS[name]).takes_varlen])
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if build(MODELS[name]).supports_varlen])
 def test_replays_of_variable_length_batches_give_the_updates_of_padded_ones(name, caplog, monkeypatch):
     monkeypatch.setattr("nmt.train.perf.cuda_graphs._FEWEST_VARLEN_UNITS", 2)  # much filler, on either side or both
     graphed, plain = updaters(name)
@@ -183,7 +183,7 @@ def test_a_run_replays_if_it_is_asked_to(short_corpus, tmp_path):
     for asks in (False, True):
         keys = {"max_steps": 12, "log_every": 4, "skip_padding": False, "cuda_graphs": asks}
         config = small_run(short_corpus, tmp_path / str(asks), **keys)
-        config.model = config.model.changed(dropout=0.0, attention_dropout=0.0, activation_dropout=0.0)
+        config.model = config.model.replace(dropout=0.0, attention_dropout=0.0, activation_dropout=0.0)
         losses.append([event["loss"] for event in events(nmt.fit(config), "log")])
         replays.append(Graph.replays)
         padding.append(sum(event["padding"] for event in events(config.out, "log")))

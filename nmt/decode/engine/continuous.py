@@ -15,7 +15,7 @@ from nmt.decode.engine.cuda_graphs import Graphs, Work
 from nmt.decode.engine.pools import SteppingPool
 from nmt.decode.replica import Replica
 from nmt.decode.request import PoolKey, Segment
-from nmt.models.contract import RefillableModel
+from nmt.models.contract import ContinuousBatchingModel
 from nmt.models.kv_cache import CacheShape, KVCache
 from nmt.models.state import Memory
 
@@ -43,9 +43,9 @@ class ContinuousPool(SteppingPool):
         self, replica: Replica, kind: PoolKey, size: int, batch_tokens: int, graphs: Graphs | None, shape: CacheShape
     ) -> None:
         super().__init__(replica, kind, size, batch_tokens, graphs)
-        self._model, self._shape = cast(RefillableModel, replica.model), shape
+        self._model, self._shape = cast(ContinuousBatchingModel, replica.model), shape
         self._pads = replica.is_async and self._can_refill
-        self._is_varlen = self._pads and replica.backend.has_varlen_kernel and replica.model.takes_varlen
+        self._is_varlen = self._pads and replica.backend.has_varlen_kernel and replica.model.supports_varlen
         self._replays: dict[Hashable, Work | None] = {}
         self._layout: tuple[Tensor, int, int] | None = None  # until a segment comes or goes
         self._memory: Memory | None = None  # of each slot, if the head reads it

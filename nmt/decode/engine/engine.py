@@ -18,7 +18,7 @@ from nmt.decode.replica import Replica
 from nmt.decode.request import PoolKey
 from nmt.errors import UserError
 from nmt.log import log
-from nmt.models.contract import RefillableModel
+from nmt.models.contract import ContinuousBatchingModel
 from nmt.parallel.devices import is_out_of_memory, use_device
 from nmt.parallel.memory import free_memory
 
@@ -36,7 +36,7 @@ class Engine:
     def __init__(self, replica: Replica, graphs: Graphs | None = None, memory_share: float = MEMORY_SHARE) -> None:
         """A new pool takes at most `memory_share` of what is free."""
         self._replica, self._graphs, self._memory_share = replica, graphs, memory_share
-        self._shape = replica.model.cache_shape() if isinstance(replica.model, RefillableModel) else None
+        self._shape = replica.model.cache_shape() if isinstance(replica.model, ContinuousBatchingModel) else None
         self._pools: dict[PoolKey, Pool] = {}  # the least recently filled first
         self._outgrown: list[Pool] = []  # they admit no more
         self._caps: dict[PoolKey, int] = {}  # on slots, since memory ran out
@@ -133,7 +133,7 @@ class Engine:
         scores = kind.width * replica.target.size * (40 if kind.search == "sampling" else 12)
         search = scores + (3 * kind.width + 2) * kind.capacity * 8
         if self._shape and kind.search in SEARCHES:
-            size = min(size, max(int(budget / (search + self._shape.bytes_for_a_slot(kind.width, kind.capacity))), 1))
+            size = min(size, max(int(budget / (search + self._shape.bytes_per_slot(kind.width, kind.capacity))), 1))
             tokens = kind.batch_tokens or limits.encoder_tokens
             return ContinuousPool(replica, kind, size, tokens, self._graphs, self._shape)
         size, tokens = min(size, max(int(budget / 2 / search), 1)), kind.batch_tokens or limits.batch_tokens

@@ -63,6 +63,6 @@ class FixedPool(SteppingPool):
     def _step_in_place(self, state: DecodeState) -> None:
         """A graph's addresses are fixed. The step runs on a fork, so even a capture that fails changes nothing."""
         self._step(fork := state.fork())
-        for old, new in zip(state.carried(), fork.carried(), strict=True):
+        for old, new in zip(state.step_tensors(), fork.step_tensors(), strict=True):
             if new is not old:
                 old.copy_(new)

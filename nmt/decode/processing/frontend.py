@@ -52,7 +52,7 @@ class Frontend:
     def _task(self, tags: Tags, alphabet: Alphabet) -> Task:
         config, usage = self.config, self.spec.usage
         # A published corrector may keep the config of the summariser that it was fine-tuned from.
-        splits = usage.split_sentences or (self.corrects and all(one.is_checkpoint for one in self.spec.members))
+        splits = usage.split_sentences or (self.corrects and all(one.is_huggingface for one in self.spec.members))
         preparer = Preparer(
             alphabet,
             tags,

@@ -31,7 +31,7 @@ from nmt.formats.huggingface.files import (
 )
 from nmt.formats.huggingface.tokenizers import read_tokenizers
 from nmt.formats.usage import Usage
-from nmt.models.config import TransformerConfig, stored_config
+from nmt.models.config import TransformerConfig, config_from_json
 
 _USUAL_POSITIONS = 512  # that all three families were trained with, or more
 
@@ -47,13 +47,13 @@ def read_checkpoint(
     with reading(folder):
         tying = table_settings(given, stored)
     with reading(folder / CONFIG):
-        config = stored_config(TransformerConfig, layer_settings(kind, given) | tying)
+        config = config_from_json(TransformerConfig, layer_settings(kind, given) | tying)
     source_size, target_size = (len(stored.tensors[name]) for name in table_names(stored, config.shared_embeddings))
     tokenizers = read_tokenizers(folder, kind, source_size, target_vocabulary(folder, kind, given, target_size))
     with reading(folder / CONFIG):
         usage = read_usage(folder, kind, given, tokenizers.source, stored)
     # Learned positions also bound the output, which must have room to be longer than its source.
-    longest = min(_USUAL_POSITIONS, (config.most_positions or 2 * _USUAL_POSITIONS) // 2)
+    longest = min(_USUAL_POSITIONS, (config.position_limit or 2 * _USUAL_POSITIONS) // 2)
     return config, tokenizers, max(longest - 1, 1), usage, [tensor.shape for tensor in stored.tensors.values()]
 
 

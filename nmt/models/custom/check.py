@@ -15,6 +15,7 @@ from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.errors import UserError
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
+from nmt.models.build import build_model
 from nmt.models.config import BuiltInConfig, as_config
 from nmt.models.contract import Decoded, Model
 from nmt.models.state import Memory
@@ -57,7 +58,7 @@ class _Examination:
     def __init__(self, config: ModelConfig, joint: bool) -> None:
         self._target = Vocabulary(_TARGET_SIZE, pad=0, bos=2, eos=3)
         self._source = self._target if joint else replace(self._target, size=_SOURCE_SIZE)
-        self._build: Callable[[], Model] = lambda: config.build(self._source, self._target, joint).eval()
+        self._build: Callable[[], Model] = lambda: build_model(config, self._source, self._target, joint).eval()
         self._model = self._build()
         with torch.no_grad():
             for weight in self._model.parameters():  # a gate that starts at zero would hide all that lies behind it

@@ -1,75 +1,16 @@
-"""Users' own models: a class, named by `_target_`, and the keyword arguments that it is built with.
-
-From a user's class to a name that can be stored, and back.
-"""
+"""Users' own models: a class, named by `_target_`, and the keyword arguments that it is built with."""
 
 import copy
 import inspect
 import json
-import sys
-from contextvars import ContextVar
 from dataclasses import dataclass, field
-from importlib import import_module
-from importlib.machinery import PathFinder
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from nmt.errors import UserError, unknown
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
-from nmt.models.source_code import code_digest
-
-_importing: ContextVar[str | None] = ContextVar("importing", default=None)
-
-
-def name_of(model_class: type) -> str:
-    """The name under which another process finds the class. There, a script is a module like any other."""
-    module = model_class.__module__
-    if module == "__main__" and (script := getattr(sys.modules[module], "__file__", None)):
-        spec = sys.modules[module].__spec__
-        module = spec.name if spec else Path(script).stem
-    return f"{module}.{model_class.__qualname__}"
-
-
-def is_findable(model_class: type) -> bool:
-    """Not so for a class in a function or a notebook, or in a script that another module hides, as with test.py."""
-    module = name_of(model_class).partition(".")[0]
-    if "." in model_class.__qualname__ or module == "__main__":
-        return False
-    return model_class.__module__ != "__main__" or not PathFinder.find_spec(module, sys.path[1:])
-
-
-def import_class(name: str) -> object:
-    """Errors inside the user's file keep their traceback."""
-    module_name, _, class_name = name.rpartition(".")
-    own = getattr(sys.modules["__main__"], class_name, None)
-    if isinstance(own, type) and name_of(own) == name:  # importing the running script would run it again
-        return own
-    if (here := str(Path.cwd())) not in sys.path:  # as for `python -m`, but last, so that it hides no package
-        sys.path.append(here)
-    advice = "it is named as module.Class, and module.py must be in the current folder, on PYTHONPATH, or installed"
-    if not all(name.split(".")) or not module_name:
-        raise UserError(f"cannot import the model class {name}: {advice}")
-    token = _importing.set(module_name)
-    try:
-        module = import_module(module_name)
-    except ModuleNotFoundError as error:
-        if not f"{module_name}.".startswith(f"{error.name}."):
-            raise
-        raise UserError(f"cannot import the model class {name}: {advice}") from None
-    finally:
-        _importing.reset(token)
-    if not hasattr(module, class_name):
-        raise UserError(f"{getattr(module, '__file__', module_name)} has no {class_name}; {advice}")
-    return getattr(module, class_name)
-
-
-def refuse_to_train_on_import() -> None:
-    if module := _importing.get():
-        raise UserError(
-            f'importing {module} for its model class starts training; put that under `if __name__ == "__main__"`'
-        )
-
+from nmt.models.custom.code_digest import code_digest
+from nmt.models.custom.importing import import_class, is_findable, name_of
 
 if TYPE_CHECKING:
     from nmt.data.tokenizers.vocabulary import Vocabulary
@@ -99,13 +40,13 @@ class CustomConfig(ModelConfig):
         self._class, self.target = (None, _target_) if isinstance(_target_, str) else (_target_, name_of(_target_))
         self.arguments = {name: _as_stored(name, value) for name, value in arguments.items()}
 
-    def settings(self) -> dict[str, Any]:
+    def options(self) -> dict[str, Any]:
         return {TARGET_KEY: self.target, **self.arguments}
 
-    def changed(self, **settings: Any) -> Self:
-        return type(self)(**self.settings() | settings | {TARGET_KEY: self._class or self.target})
+    def replace(self, **settings: Any) -> Self:
+        return type(self)(**self.options() | settings | {TARGET_KEY: self._class or self.target})
 
-    def portable(self) -> Self:
+    def picklable(self) -> Self:
         """With the class itself, since looking for it by name could run the user's script again."""
         config = copy.copy(self)
         config._class = self._load_class()
@@ -119,7 +60,7 @@ class CustomConfig(ModelConfig):
         parameters = list(inspect.signature(self._load_class()).parameters.values())[3:]
         return {one.name: one.default for one in parameters if isinstance(one.default, int | float | str | None)}
 
-    def build(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model":
+    def instantiate(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model":
         from nmt.models.layers.head import OutputHead
 
         self._check_arguments()

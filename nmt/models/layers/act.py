@@ -6,7 +6,7 @@ from torch import Tensor
 _THRESHOLD = 0.99
 
 
-class Halting:
+class ACTState:
     """The accounts of one pass over hidden states [sentences, length, width]. Padding has halted from the start."""
 
     def __init__(self, hidden: Tensor, mask: Tensor | None) -> None:

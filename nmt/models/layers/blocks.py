@@ -1,49 +1,15 @@
 """The parts that attention models are made of. Hidden states are [sentences, length, width]."""
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self, cast
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from nmt.ops.activation import activate, dropout
-from nmt.ops.attention import Mask
+from nmt.ops.activation import activate
 from nmt.ops.backend import REFERENCE, Backend, Linear
-from nmt.ops.cached_attention import SlotMask
 from nmt.ops.linear import linear
 from nmt.ops.norm import branch
-
-Remember = Callable[[Tensor], Tensor]  # stores the new keys and values, and returns all so far
-
-
-def sinusoids(positions: Tensor, width: int) -> Tensor:
-    """[...] to [..., width]: all sines, then all cosines. There is no table, and so no longest position."""
-    steps = torch.arange(0, width, 2, device=positions.device, dtype=torch.float32)
-    angles = positions[..., None] * torch.exp(steps * (-math.log(10_000) / width))
-    return torch.cat([angles.sin(), angles.cos()], dim=-1)
-
-
-def look_up(table: nn.Embedding, tokens: Tensor, word_dropout: float) -> Tensor:
-    """In training, each token's whole vector may be dropped."""
-    vectors = table(tokens)
-    if not (word_dropout and table.training):
-        return vectors
-    return vectors * dropout(vectors.new_ones(*tokens.shape, 1), word_dropout)
-
-
-def embedding(size: int, width: int) -> nn.Embedding:
-    """Rows of about unit length, which suits an output layer that is tied to them."""
-    table = nn.Embedding(size, width)
-    nn.init.normal_(table.weight, std=width**-0.5)
-    return table
-
-
-def embeddings(target_size: int, source_size: int, width: int, joint: bool) -> tuple[nn.Embedding, nn.Embedding]:
-    """The target's table and the source's, which are one if the vocabulary is joint."""
-    target = embedding(target_size, width)
-    return target, target if joint else embedding(source_size, width)
 
 
 class BackendModule(nn.Module):
@@ -109,7 +75,7 @@ class Style:
 PLAIN = Style()
 
 
-class Block(BackendModule):
+class ResidualBlock(BackendModule):
     """A residual block: x + dropout(f(norm(x))), or with post-norm, norm(x + dropout(f(x)))."""
 
     def __init__(self, width: int, inner_dropout: float = 0.0, style: Style = PLAIN) -> None:
@@ -133,7 +99,7 @@ class Block(BackendModule):
         return self.norm(x) if self.style.post_norm else x
 
 
-class FeedForward(Block):
+class FeedForward(ResidualBlock):
     def __init__(self, width: int, inner: int, dropout: float, activation_dropout: float, style: Style = PLAIN) -> None:
         super().__init__(width, activation_dropout, style)
         self.expand = Projection(width, inner, style.bias, 0.0 if style.gated else activation_dropout)
@@ -151,56 +117,3 @@ class FeedForward(Block):
         if not self.training:  # a packed layer activates as it stores
             return self.gate(x, activation) * self.expand(x)
         return activate(self.gate(x), activation, self.inner_dropout, self.expand(x))
-
-
-class Attention(Block):
-    """Keys and values travel as one tensor [sentences, keys, 2, heads, head width]."""
-
-    def __init__(self, width: int, heads: int, dropout: float, attention_dropout: float, style: Style = PLAIN) -> None:
-        super().__init__(width, attention_dropout, style)
-        self.heads, self.head_width = heads, style.head_width or width // heads
-        self.scale = self.head_width**-0.5 if style.scale_attention else 1.0
-        self.query = Projection(width, heads * self.head_width, style.bias)
-        self.key_value = Projection(width, 2 * heads * self.head_width, style.bias)
-        self.output = Projection(heads * self.head_width, width, style.bias, dropout)
-
-    def keys_and_values(self, states: Tensor) -> Tensor:
-        return self.key_value(states).unflatten(2, (2, self.heads, self.head_width))
-
-    def queries(self, states: Tensor) -> Tensor:
-        return self.query(states).unflatten(2, (self.heads, self.head_width))
-
-
-class SelfAttention(Attention):
-    fused_projection: Linear | None = None  # a backend's, for queries, keys and values at once
-
-    def forward(self, x: Tensor, mask: Mask | SlotMask, cache: Tensor | Remember | None = None) -> Tensor:
-        """The KV cache is a layer's tensor with a `SlotMask`, and else a `Remember`, if there is one."""
-        entered, x = self.enter(x)
-        query, keys_and_values = self._project(entered)
-        if mask.waves is not None:
-            query, keys_and_values = (self.backend.rotate(one, mask.waves) for one in (query, keys_and_values))
-        if isinstance(mask, SlotMask):
-            context = self.backend.self_attention(query, keys_and_values, cast(Tensor, cache), mask, self.scale)
-        else:
-            keys_and_values = cache(keys_and_values) if callable(cache) else keys_and_values
-            context = self.backend.attention(query, keys_and_values, mask, self.scale, self.inner_dropout)
-        return self.leave(x, self.output, context.flatten(2))
-
-    def _project(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        if not self.fused_projection:
-            keys_and_values = self.keys_and_values(x)
-            return self.queries(x), keys_and_values
-        joined = self.fused_projection(x).unflatten(2, (3, self.heads, self.head_width))
-        return joined[:, :, 0], joined[:, :, 1:]
-
-
-class CrossAttention(Attention):
-    def forward(self, x: Tensor, keys_and_values: Tensor, mask: Mask | SlotMask) -> Tensor:
-        entered, x = self.enter(x)
-        query = self.queries(entered)
-        if isinstance(mask, SlotMask):
-            context = self.backend.cross_attention(query, keys_and_values, mask, self.scale)
-        else:
-            context = self.backend.attention(query, keys_and_values, mask, self.scale, self.inner_dropout)
-        return self.leave(x, self.output, context.flatten(2))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nmt.models.layers.blocks import Block, Projection
+from nmt.models.layers.blocks import Projection, ResidualBlock
 from nmt.models.state import DecodeState
 
 
@@ -38,7 +38,7 @@ class SeparableConvolution(nn.Module):
         return total
 
 
-class ConvolutionBlock(Block):
+class ConvolutionBlock(ResidualBlock):
     def __init__(self, width: int, inner: int, dropout: float, activation_dropout: float, causal: bool) -> None:
         super().__init__(width)
         self.expand = SeparableConvolution(width, inner, 3, causal, activation_dropout)

@@ -6,17 +6,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-WITHIN_A_SIDE = 2**-0.5  # the steepest head's slope
-ACROSS_SIDES = 2**-2  # gentler, since edits shift the target against the source
+SELF_ATTENTION_SLOPE = 2**-0.5  # the steepest head's slope
+CROSS_ATTENTION_SLOPE = 2**-2  # gentler, since edits shift the target against the source
 
 
-def fading(reach: int, heads: int, steepest: float, device: torch.device) -> Tensor:
+def alibi_table(reach: int, heads: int, steepest: float, device: torch.device) -> Tensor:
     """Scores [heads, 2 * reach + 1] that fall with distance, at another slope in each head (Press et al., 2022)."""
     slopes = steepest * 16 ** -(torch.arange(heads, device=device) / heads)
     return torch.arange(-reach, reach + 1, device=device).abs() * -slopes[:, None]
 
 
-class LearnedDistances(nn.Module):
+class RelativePositionBias(nn.Module):
     """A score for each head and bucket of distances (Raffel et al., 2020). Far buckets widen geometrically."""
 
     buckets: Tensor

@@ -37,7 +37,7 @@ class OutputHead(BackendModule, ABC):
 class SoftmaxHead(OutputHead):
     """A linear layer and a softmax, from parameters [vocabulary, width], usually an embedding's, and [vocabulary]."""
 
-    packed_output: Linear | None = None  # a backend's, which then gives the logits
+    prepacked_output: Linear | None = None  # a backend's, which then gives the logits
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
@@ -55,7 +55,7 @@ class SoftmaxHead(OutputHead):
         return type(self).log_probs is SoftmaxHead.log_probs
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.packed_output(hidden) if self.packed_output else F.linear(hidden, self.weight, self.bias)
+        return self.prepacked_output(hidden) if self.prepacked_output else F.linear(hidden, self.weight, self.bias)
 
     def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
         return self.backend.log_softmax(self.logits(hidden))

@@ -109,7 +109,7 @@ def make_mfu_estimator(
 ) -> MFUEstimator | None:
     """Every rank must call it. Gives None for a model that cannot be counted, or an unknown kind of GPU."""
     device = ranks.device
-    if device.type == "cpu" and spec.config.settings().get("act"):  # its work changes as it learns to halt
+    if device.type == "cpu" and spec.config.options().get("act"):  # its work changes as it learns to halt
         return None
     weights = tuple((weight.shape, weight.requires_grad) for weight in model.parameters())
     architecture = (type(model), repr(spec.config), weights)

@@ -88,7 +88,7 @@ class AdamConfig(OptimizerConfig):
         if not is_imported:
             return model.default_learning_rate() / 10
         # T5's weights are far larger than those of Marian and BART, and Adam's steps do not scale with them.
-        return model.default_learning_rate() / (20 if model.settings().get("post_norm") else 4)
+        return model.default_learning_rate() / (20 if model.options().get("post_norm") else 4)
 
 
 @dataclass(kw_only=True)

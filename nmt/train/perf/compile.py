@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nmt.errors import UserError
 from nmt.models.config import LSTMConfig
-from nmt.models.layers.blocks import Block
+from nmt.models.layers.blocks import ResidualBlock
 from nmt.train.config import TrainConfig
 
 
@@ -46,7 +46,7 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost that are blocks, or members of a list."""
     for child in module.children():
         is_listed = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict)
-        yield from [child] if is_listed or isinstance(child, Block) else _layers(child)
+        yield from [child] if is_listed or isinstance(child, ResidualBlock) else _layers(child)
 
 
 def _by_mode(plain: Callable[..., Any], learning: Callable[..., Any], *arguments: Any, **named: Any) -> Any:

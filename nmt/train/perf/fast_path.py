@@ -48,7 +48,7 @@ def speed_up(
         return batching
     parity = cache(partial(ParityCheck, model, updater.dtype, updater.device, pairs, batching.micro_tokens))
     wrap_layers(model, loop.recompute, compiles=False)
-    is_varlen = model.takes_varlen and loop.skip_padding is not False
+    is_varlen = model.supports_varlen and loop.skip_padding is not False
     if is_varlen or not (updater.dtype == torch.float16 or model.head.reads_memory):  # else no kernel serves
         is_varlen &= _use_kernels(updater, parity, is_varlen)
     if graphed := updater.replaying:

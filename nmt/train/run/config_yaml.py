@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from nmt.models.base_config import ModelConfig
-from nmt.models.custom import CustomConfig
+from nmt.models.custom.config import CustomConfig
 from nmt.train.config import TrainConfig
 
 
@@ -48,7 +48,7 @@ def escape(text: str) -> str:
 def to_plain(value: Any) -> Any:
     """In YAML's own types. Python callers also give paths, tuples, devices and numpy's numbers."""
     if isinstance(value, ModelConfig):
-        return to_plain(value.settings())
+        return to_plain(value.options())
     if is_dataclass(value):
         return {spec.name: to_plain(getattr(value, spec.name)) for spec in fields(value)}
     if isinstance(value, Mapping):

@@ -11,7 +11,7 @@ from typing import Any
 from nmt.data.prepared import CONTENTS, MANIFEST
 from nmt.data.tokenizers.tokenizer import FILES
 from nmt.errors import UserError
-from nmt.formats.checkpoints import Checkpoints
+from nmt.formats.checkpoints import CheckpointManager
 from nmt.formats.model_folder import CONFIG, WEIGHTS
 from nmt.io.files import LOCK, locked, remove_partial_files
 
@@ -29,7 +29,7 @@ class RunFolder:
         self.picture = path / "progress.png"
         self.trace = path / "trace.json"
         self.tensorboard = path / "tensorboard"
-        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.checkpoints = CheckpointManager(path / "checkpoints")
         self._lock: os.stat_result | None = None
 
     @property

@@ -43,7 +43,7 @@ def migrated(saved: dict[str, Any], model: ModelConfig | None) -> dict[str, Any]
         settings = {key: value for key, value in saved["settings"].items() if value or key != "data.batch_tokens"}
         init = settings["init"] and Path(settings["init"]).resolve().name
         saved = saved | {"lr": None, "settings": settings | {"optim": "adam", "init": init}}
-    changeable = {f"model.{key}": value for key, value in (model.settings() if model else {}).items()}
+    changeable = {f"model.{key}": value for key, value in (model.options() if model else {}).items()}
     return saved | {"changeable": changeable | ({"optim.lr": saved["lr"]} if saved["lr"] else {})}
 
 
@@ -51,7 +51,7 @@ def fixed_settings(config: TrainConfig, own_tokenizers: Tokenizers | None) -> di
     """What may not change when a run resumes."""
     return {
         "model": config.model.architecture,
-        **{f"model.{key}": value for key, value in config.model.shape().items()},
+        **{f"model.{key}": value for key, value in config.model.shape_options().items()},
         **{key: attrgetter(key)(config) for key in _FIXED_KEYS},
         **_mixture(config.data),
         "data.tokenizer": f"checksum {own_tokenizers.digest()}" if own_tokenizers else None,
@@ -64,7 +64,7 @@ def fixed_settings(config: TrainConfig, own_tokenizers: Tokenizers | None) -> di
 def changeable_settings(config: TrainConfig, valid_sets: Mapping[str, str]) -> dict[str, Any]:
     """What may change, and changes the result. Other keys decide only where and how fast the run goes."""
     options = {key: value for key, _, value in walk_options(config) if not key.startswith("model.")}
-    options |= {f"model.{key}": value for key, value in config.model.settings().items()}
+    options |= {f"model.{key}": value for key, value in config.model.options().items()}
     settings = {key: value for key, value in options.items() if key.startswith(_RESULT_KEYS)}
     settings["data.valid_sets"] = ", ".join(f"{name} ({text})" for name, text in sorted(valid_sets.items())) or None
     return dict(json.loads(json.dumps(settings)))
@@ -141,7 +141,7 @@ def _another_run(out: Path, changes: str) -> UserError:
 
 def _unsaved_defaults(config: TrainConfig) -> dict[str, Any]:
     """What keys stood at in a checkpoint from before they existed."""
-    shape = config.model.shape()
+    shape = config.model.shape_options()
     model = {f"model.{key}": value for key, value in config.model.defaults().items() if key in shape}
     tags = {f"{key}.tag": None for key in config.data.corpora()}
     data = {"data.batch_size": None, "data.copy_augmentation": 0}

@@ -131,7 +131,7 @@ def test_a_usual_folder_name_is_neither_fetched_nor_taken_from_the_cache(owner, 
             find_model(f"{owner}/t5")
         assert not hub.asked and find_local(f"{owner}/t5") is None
         assert bool(find_local(f"hf://{owner}/t5")) == is_cached
-        assert load_spec(find_model(f"hf://{owner}/t5")).is_checkpoint
+        assert load_spec(find_model(f"hf://{owner}/t5")).is_huggingface
         hub.asked.clear()
 
 

@@ -28,7 +28,7 @@ from nmt.decode.replica import GPU_LIMITS
 from nmt.formats.model_folder import load_spec
 from nmt.formats.resolve import find_model
 from nmt.io.lines import read_lines
-from nmt.models.contract import RefillableModel
+from nmt.models.contract import ContinuousBatchingModel
 from nmt.models.kv_cache import CacheShape, KVCache
 from nmt.models.layers.head import SoftmaxHead
 from nmt.models.prepacking import cpu_backend, use_backend
@@ -45,7 +45,7 @@ class GivenTokens(SoftmaxHead):
         return log_probs.expand(hidden.numel(), k), hidden.reshape(-1, 1).expand(-1, k)
 
 
-class Copier(RefillableModel):
+class Copier(ContinuousBatchingModel):
     """Its hidden state is the source's next token."""
 
     def __init__(self) -> None:
@@ -60,14 +60,14 @@ class Copier(RefillableModel):
 
     def new_cache(self, shape: CacheShape, backpointers: Tensor) -> KVCache:
         cache = KVCache(shape, backpointers)
-        cache.sources.append(torch.zeros_like(backpointers[:, 0]))
+        cache.cross_kv.append(torch.zeros_like(backpointers[:, 0]))
         return cache
 
     def prefill(self, cache: KVCache, slots: Tensor, memory: Memory) -> None:
-        cache.sources[0][slots, : memory.source.size(1)] = memory.source
+        cache.cross_kv[0][slots, : memory.source.size(1)] = memory.source
 
     def step(self, tokens: Tensor, cache: KVCache, slots: ActiveSlots) -> Tensor:
-        return cache.sources[0][slots.ids, slots.positions][:, None].expand_as(tokens)
+        return cache.cross_kv[0][slots.ids, slots.positions][:, None].expand_as(tokens)
 
     def decode(self, *_: Any) -> Any:
         raise NotImplementedError

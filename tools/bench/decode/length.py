@@ -15,6 +15,7 @@ from nmt.decode.engine.scheduler import Scheduler
 from nmt.decode.loading import prepare_replica, start_engines
 from nmt.decode.replica import Replica
 from nmt.decode.request import RequestOptions, Segment
+from nmt.models.build import build_model
 from nmt.models.config import load_preset
 from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.parallel.devices import choose_devices, choose_dtype
@@ -69,9 +70,9 @@ def main() -> None:
 
     retain_freed_memory()
     device, config = choose_devices(arguments.devices)[0], load_preset(arguments.model)
-    config = config.changed(act=True) if arguments.act else config
+    config = config.replace(act=True) if arguments.act else config
     print(f"{hardware(device)}; {arguments.model}; target tokens/s", flush=True)
-    with closing(engine_for(config.build(VOCABULARY, VOCABULARY, True), device, "auto")) as engine:
+    with closing(engine_for(build_model(config, VOCABULARY, VOCABULARY, True), device, "auto")) as engine:
         for sentences, beam in ((1, 1), (1, 4), (32, 1), (32, 4)):
             print(f"{sentences} sentence(s), beam {beam}")
             systems = {f"{n} tokens": partial(tokens_per_second, engine, sentences, beam, n) for n in LENGTHS}

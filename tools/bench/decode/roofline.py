@@ -45,7 +45,7 @@ def operations_per_second(precision: str) -> float:
 def needed_operations(folder: Path, sources: list[str], beam_steps: int) -> int:
     """In a Transformer's linear layers, with no padding. A beam step is one token of one hypothesis."""
     spec = load_spec(folder)
-    model, source_tokens = spec.build_blank(), sum(len(ids) + 1 for ids in spec.tokenizers.source.encode(sources))
+    model, source_tokens = spec.build_empty(), sum(len(ids) + 1 for ids in spec.tokenizers.source.encode(sources))
     products = beam_steps * model.get_parameter("head.weight").numel()
     for name, layer in model.named_modules():
         if isinstance(layer, torch.nn.Linear):

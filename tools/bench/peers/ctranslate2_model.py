@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from nmt.formats.model_folder import load_spec, read_weights
-from nmt.models.layers.blocks import sinusoids
+from nmt.models.layers.embeddings import sinusoids
 
 _POSITIONS = 1024
 

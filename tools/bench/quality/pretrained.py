@@ -44,7 +44,7 @@ def logit_difference(folder: Path, pairs: Sequence[tuple[str, str]]) -> float:
     del theirs
 
     spec = load_spec(folder)
-    read_weights(folder, model := spec.build_blank().eval())
+    read_weights(folder, model := spec.build_empty().eval())
     sides = ((spec.tokenizers.source, sources), (spec.tokenizers.target, targets))
     stored = TokenPairs(*(Sentences.from_ids(side.encode(texts), side.vocabulary) for side, texts in sides))
     batch = stored.batch(np.arange(len(pairs)), torch.device("cpu"))

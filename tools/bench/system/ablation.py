@@ -22,6 +22,7 @@ from nmt.data.sampler import ShuffledBatches
 from nmt.data.store import Sentences
 from nmt.formats.model_folder import load_spec
 from nmt.io.lines import read_lines
+from nmt.models.build import build_model
 from nmt.ops.activation import dropout
 from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.ops.loss import softmax_loss_reference
@@ -121,8 +122,8 @@ def main() -> None:
     print(f"{hardware(device)}; {arguments.batch_size} sentences a batch; target tokens/s", flush=True)
     for feeds in (True, False):
         print("training with input feeding" if feeds else "training without input feeding")
-        config = spec.config.changed(input_feeding=feeds)
-        model = config.build(pairs.source.vocabulary, pairs.target.vocabulary, spec.tokenizers.joint).to(device)
+        config = spec.config.replace(input_feeding=feeds)
+        model = build_model(config, pairs.source.vocabulary, pairs.target.vocabulary, spec.tokenizers.joint).to(device)
         train = partial(time_training, Updater(model, nmt.AdamConfig(), 0.1, choose_dtype("auto", [device])), pairs)
         systems = {
             "all on": partial(train, bucketed, nullcontext),

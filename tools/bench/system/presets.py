@@ -12,6 +12,7 @@ import nmt
 from nmt.data.batch import TokenPairs
 from nmt.data.sampler import ShuffledBatches
 from nmt.data.store import Sentences
+from nmt.models.build import build_model
 from nmt.models.config import load_preset
 from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.parallel.devices import choose_devices, choose_dtype, use_device
@@ -56,7 +57,7 @@ def speeds(
     """Medians, in which the first turn's warm-up is lost. Training has the defaults of a long run."""
     retain_freed_memory()
     words, loop, ranks = replace(VOCABULARY, size=vocab_size), nmt.LoopConfig(max_minutes=60), Ranks(device)
-    dtype, model = choose_dtype(precision, [device]), load_preset(name).build(words, words, True).to(device)
+    dtype, model = choose_dtype(precision, [device]), build_model(load_preset(name), words, words, True).to(device)
     updater = Updater(model, nmt.AdamConfig(), 0.1, dtype, graphs := wants_graphs(loop, model, dtype, device))
     pairs = random_pairs(min(3 * tokens, 50_000), words)
     with use_device(device, precision):
@@ -64,7 +65,7 @@ def speeds(
         with closing(Prefetcher(ShuffledBatches(pairs, tokens, seed=1), batching, ranks)) as feed:
             time_training(updater, feed, _STEPS_TO_CAPTURE * graphs)
             rates = {"training": [time_training(updater, feed, steps) for _ in range(turns)]}
-    with closing(engine_for(load_preset(name).build(VOCABULARY, VOCABULARY, True), device, precision)) as engine:
+    with closing(engine_for(build_model(load_preset(name), VOCABULARY, VOCABULARY, True), device, precision)) as engine:
         for beam in (1, 4):
             segments = random_segments(sentences, beam, OUTPUT_LENGTH)
             rates[f"beam {beam}"] = [sentences * OUTPUT_LENGTH / seconds_for(engine, segments) for _ in range(turns)]
