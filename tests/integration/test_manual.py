@@ -1,14 +1,16 @@
-"""The manual works as it is written: its blocks run, its links lead somewhere, and its keys and names exist."""
+"""The manual works as written: its code blocks run, its links resolve, and the options and names it mentions exist."""
 
 import re
 from importlib.util import find_spec
 
 import pytest
 from key_reference import commands
-from manual_pages import PAGES, ROOT, Block, anchors, blocks, inline_code, relative_links
+from manual_pages import PAGES, ROOT, Block, anchors, blocks, inline_code, opens_with_example, relative_links
 from manual_reader import reader_in
 
 import nmt
+
+NOT_TASK_PAGES = {"README.md", "docs/architecture.md", "docs/formats.md", "docs/keys.md", "docs/performance.md"}
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +42,25 @@ def test_a_wrong_block_fails(reader, tmp_path, language, text, message):
         reader.follow(Block("page:1", language, text), tmp_path)
 
 
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in NOT_TASK_PAGES])
+def test_a_task_page_opens_with_a_command_and_its_output(page):
+    assert opens_with_example((ROOT / page).read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "```sh\n$ date\nSat\n```",
+        "```console\n$ date \\\n  --utc\n...\n$ date\n```",
+        "```console\nSat\nSun\n```",
+        "More text.\n\n```console\n$ date\nSat\n```",
+    ],
+    ids=["not-console", "no-output", "no-command", "too-late"],
+)
+def test_another_opening_fails(opening):
+    assert not opens_with_example(f"# Title\n\nOne sentence.\n\n{opening}")
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_and_anchors_resolve(page):
     def resolves(link):
@@ -56,7 +77,7 @@ def _in_prose(pattern):
     return sorted(found)
 
 
-def test_the_keys_in_the_prose_exist():
+def test_the_options_in_the_prose_exist():
     keys = [key for command in commands() for keys in command.options().values() for key in keys]
     known = {one.name for key in keys for one in key.members or [key]} | {
         "model._target_",
@@ -64,7 +85,7 @@ def test_the_keys_in_the_prose_exist():
         "data.valid_sets",
     }
     sections = "|".join({name.partition(".")[0] for name in known if "." in name})
-    # A file such as train.en looks like a key, but has neither a value after it nor an underscore.
+    # A file such as train.en looks like an option, but has neither a value after it nor an underscore.
     named = _in_prose(rf"(?<![\w./=\[,-])(?:{sections})\.(?:[\w.]+(?==)|[\w.]*_\w*)")
     assert [(page, key) for page, key in named if re.sub(r"(mix|valid_sets)\.\w+", r"\1.NAME", key) not in known] == []
 

@@ -1,4 +1,4 @@
-"""What the manual takes for granted that its reader has. To add a file or a model, add it to one of these tables."""
+"""Small versions of the files and models that the manual assumes its reader has. Add new ones to these tables."""
 
 import struct
 from collections import Counter
@@ -28,7 +28,7 @@ def _tsv(pairs):
 
 
 def _faulty(pairs):
-    """Each starts in lower case."""
+    """The English sentences, with a lowercase first letter as their error."""
     return _lines(english[0].lower() + english[1:] for english, _ in pairs)
 
 
@@ -41,19 +41,18 @@ def _m2(pairs):
 _WORDS = Counter(_english(_TRAIN).decode().split()).most_common(8)
 _DOGS = _lines(["The dog runs in London and the cat sleeps in Paris ."] * 5)
 
-# The names, and what each of them holds. Those that end in .gz get compressed.
+# File names and their content. Names that end in .gz are compressed.
 FILES = {
-    "train.en data/multi30k/train.en plain.en sentences.txt english.txt news.txt.gz train.tgt": _english(_TRAIN),
+    "train.en data/multi30k/train.en plain.en sentences.txt news.txt.gz train.tgt": _english(_TRAIN),
     "train.de data/multi30k/train.de plain.de": _german(_TRAIN),
-    "test.en val.en data/multi30k/val.en data/multi30k/test_2016_flickr.en dev.tgt new.out": _english(_TEST),
+    "test.en val.en data/multi30k/val.en data/multi30k/test_2016_flickr.en dev.tgt": _english(_TEST),
     "test.de val.de data/multi30k/val.de data/multi30k/test_2016_flickr.de": _german(_TEST),
-    "news.de mono.de hyp.de a.de b.de base.de wide.de deep.de test.zh": _german(_TEST),
-    "starts.de": _lines(german.split()[0] for _, german in _TEST),
+    "news.de mono.de hyp.de": _german(_TEST),
     "terms.tsv": _tsv([("baker", "Bäcker"), ("teacher", "Lehrerin"), ("euros", "Euro")]),
     "train.tsv real.tsv corpus.tsv corpus.tsv.gz en-de.tsv en-zh.tsv en-zh.train.tsv.gz": _tsv(_TRAIN),
-    "test.tsv dev.tsv valid.en-de.tsv en-zh.dev.tsv": _tsv(_TEST),
+    "test.tsv dev.tsv en-zh.dev.tsv": _tsv(_TEST),
     "train.src": _faulty(_TRAIN),
-    "test.src dev.src essay.txt base.out jfleg/test.src": _faulty(_TEST),
+    "test.src dev.src essay.txt jfleg/test.src": _faulty(_TEST),
     "jfleg/test.ref0 jfleg/test.ref1 jfleg/test.ref2 jfleg/test.ref3": _english(_TEST),
     "train.m2": _m2(_TRAIN),
     "dev.m2 test.m2": _m2(_TEST),
@@ -66,16 +65,14 @@ FILES = {
     "memory_model.py": (ROOT / "examples" / "memory_model.py").read_bytes(),
 }
 
-# The folders, and the commands that make them. Those may use any other stand-in.
+# Model folders and the commands that make them, which may use any other fixture.
 MODELS = {
     "runs/ende": "nmt-train data.train.path=train.tsv out=runs/ende",
     "runs/universal": "nmt-train data.train.path=train.tsv model=universal_tiny out=runs/universal "
     "data.tokenizer=runs/ende/tokenizer.model",
     "runs/deen": "cp -r runs/ende runs/deen",
-    "runs/enzh": "cp -r runs/ende runs/enzh",
-    "runs/new": "cp -r runs/ende runs/new",
-    "runs/gec": "nmt-train recipe=gec data.train.clean=sentences.txt out=runs/gec",
+    "runs/gec": "nmt-train recipe=gec data.train.clean=sentences.txt train.max_epochs=2 out=runs/gec",
 }
 
-# Names on the hub, and the checkpoints of pretrained.py. A local folder of such a name wins over the hub.
+# Hub names and their checkpoints from pretrained.py. A local folder takes precedence over the hub.
 PRETRAINED = {"google-t5/t5-small": "t5", "Helsinki-NLP/opus-mt-en-de": "marian"}

@@ -1,4 +1,4 @@
-"""The manual's pages, as their blocks, links, anchors and inline code."""
+"""Parses the manual's pages into code blocks, links, anchors and inline code."""
 
 import re
 from collections import Counter
@@ -19,9 +19,13 @@ class Block:
     text: str
 
 
+def _parse(text):
+    return MarkdownIt().enable("table").parse(text)
+
+
 @cache
 def _tokens(page):
-    return MarkdownIt().enable("table").parse((ROOT / page).read_text(encoding="utf-8"))
+    return _parse((ROOT / page).read_text(encoding="utf-8"))
 
 
 def _spans(page):
@@ -31,6 +35,15 @@ def _spans(page):
 def blocks(page):
     fences = [token for token in _tokens(page) if token.type in ("fence", "code_block")]
     return [Block(f"{page}:{fence.map[0] + 1}", fence.info.strip(), fence.content) for fence in fences]
+
+
+def opens_with_example(text):
+    """Whether the title and one paragraph are followed by a console block that shows a command and its output."""
+    parts = [token for token in _parse(text) if token.level == 0 and token.nesting >= 0][:3]
+    if [part.type for part in parts] != ["heading_open", "paragraph_open", "fence"] or parts[2].info != "console":
+        return False
+    first, *others = parts[2].content.replace("\\\n", "").splitlines()
+    return first.startswith("$ ") and any(line.strip(" .") and not line.startswith("$ ") for line in others)
 
 
 def inline_code(page):
@@ -43,7 +56,7 @@ def relative_links(page):
 
 
 def anchors(page):
-    """As GitHub names them."""
+    """The anchors that GitHub gives the page's headings."""
     tokens, seen, found = _tokens(page), Counter(), set()
     for heading in (tokens[at + 1] for at, token in enumerate(tokens) if token.type == "heading_open"):
         name = re.sub(r"[^\w -]", "", "".join(span.content for span in heading.children).lower()).replace(" ", "-")

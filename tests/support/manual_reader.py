@@ -1,4 +1,4 @@
-"""Follows the manual as a reader does: block by block, in one folder, and with a real shell."""
+"""Runs a page's code blocks as a reader would: in order, in one folder, and in a real shell."""
 
 import os
 import re
@@ -32,7 +32,7 @@ _CONTENTS = {name: content for names, content in FILES.items() for name in names
 
 
 def commands_in(block):
-    """One on each line. Of a console's lines, those without a prompt are output."""
+    """One command per line. In a console block, lines without a prompt are output."""
     lines = block.text.replace("\\\n", "").splitlines()
     return [line[2:] for line in lines if line.startswith("$ ")] if block.language == "console" else lines
 
@@ -42,7 +42,7 @@ def can_run(command):
 
 
 def _check_in_place_of(command):
-    """That its tool is there, or that its keys are valid."""
+    """For a command that cannot run, one that checks that its tool exists or that its options are valid."""
     if tool := re.search(r"tools/\w+\.py", command):
         return f"ls {shlex.quote(str(ROOT / tool[0]))}"
     if ours := re.search(r"(?:\bnmt-|-m nmt\.cli\.)(\w+)(.*)", command):
@@ -52,7 +52,7 @@ def _check_in_place_of(command):
 
 @contextmanager
 def reader_in(folder):
-    """It keeps its socket and the stand-ins there."""
+    """A Reader that keeps its server's socket and the fixtures in `folder`."""
     environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
     environment |= {"HF_HUB_CACHE": str(folder / "hub")}
     command = [sys.executable, manual_server.__file__, "serve", folder / "socket"]
@@ -66,13 +66,13 @@ def reader_in(folder):
 
 class Reader:
     def __init__(self, home, environment):
-        self._store, self._environment = home / "stand-ins", environment
+        self._store, self._environment = home / "fixtures", environment
         self._store.mkdir()
         call = shlex.join([sys.executable, "-IS", manual_server.__file__, "call", str(home / "socket")])
         self._functions = "".join(f'{name}() {{ {call} {name} "$@"; }}\n' for name in _FORKED)
 
     def follow(self, block, folder):
-        self._supply(block.text, folder)
+        self._copy_fixtures(block.text, folder)
         if block.language in ("sh", "console"):
             script = "\n".join(one if can_run(one) else _check_in_place_of(one) for one in commands_in(block))
         elif block.language == "python":
@@ -92,22 +92,22 @@ class Reader:
             notes = "".join(line for line in result.stderr.splitlines(True) if manual_server.__file__ not in line)
             pytest.fail(f"{block.place} fails. Files that it needs belong in manual_fixtures.py.\n{notes}", False)
 
-    def _supply(self, text, folder):
-        """The stand-ins that the text names, unless the folder has them or the text first writes them."""
+    def _copy_fixtures(self, text, folder):
+        """Copy in the fixtures that the text names, unless the folder has them or the text writes them first."""
         for name in (*_CONTENTS, *MODELS, *PRETRAINED):
             first = re.search(rf"({_WRITES})?(?<![\w./-]){re.escape(name)}(?![\w.-])", text)
             if first and not first[1] and not (folder / name).exists():
-                stand_in = self._stand_in(name)
+                fixture = self._fixture(name)
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 if folder != self._store:
-                    (shutil.copytree if stand_in.is_dir() else shutil.copy)(stand_in, folder / name)
+                    (shutil.copytree if fixture.is_dir() else shutil.copy)(fixture, folder / name)
 
-    def _stand_in(self, name):
+    def _fixture(self, name):
         if (path := self._store / name).exists():
             return path
         path.parent.mkdir(parents=True, exist_ok=True)
         if name in MODELS:
-            self.follow(Block(f"The stand-in {name}", "sh", MODELS[name]), self._store)
+            self.follow(Block(f"The fixture {name}", "sh", MODELS[name]), self._store)
         elif name in PRETRAINED:
             path.symlink_to(checkpoint(PRETRAINED[name]))
         else:

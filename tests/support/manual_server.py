@@ -1,7 +1,7 @@
 """Runs the manual's Python programs at a small size, each in a fork of one process that has done the slow imports.
 
-`serve SOCKET` is that process. `call SOCKET PROGRAM ARGUMENT...` stands in for a program: it hands over its streams,
-folder and environment, and ends with the program's status. It must start fast, so the server's imports come late.
+`serve SOCKET` is that process. `call SOCKET PROGRAM ARGUMENT...` replaces a program: it passes on its streams,
+folder and environment, and exits with the program's status. It must start fast, so the server imports lazily.
 """
 
 import json
