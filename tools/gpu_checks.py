@@ -26,7 +26,7 @@ from torch.testing import assert_close
 
 import nmt
 from nmt.cli import train
-from nmt.data.sampler import ShuffledBatches
+from nmt.data.sampler import BatchSampler
 from nmt.data.tokenizers.training import train_tokenizers
 from nmt.decode.config import SearchConfig
 from nmt.decode.engine.continuous import ContinuousPool
@@ -131,7 +131,7 @@ class Checks:
         pairs, loop = random_pairs(500), nmt.LoopConfig(micro_batch_tokens=tokens, compile=False)
         updater = Updater(model.to(device), nmt.SGDConfig(), 0.1, torch.float32)
         batching = speed_up(updater, loop, pairs, 2 * tokens, Ranks(device), 0)
-        feed = Prefetcher(ShuffledBatches(pairs, 2 * tokens, seed=1), batching, Ranks(device))
+        feed = Prefetcher(BatchSampler(pairs, 2 * tokens, seed=1), batching, Ranks(device))
         optimizers = [(choose_dtype("auto", [device]), kind()) for kind in (nmt.AdamConfig, nmt.MuonConfig)]
         with use_device(device, "auto"), closing(feed), ExitStack() as afterwards:
             afterwards.callback(_forbid_waiting, device, False)

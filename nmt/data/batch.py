@@ -28,7 +28,7 @@ class Batch:
     label_positions: Tensor  # [target tokens]: the real positions of the flattened target, found without a device sync
     labels: Tensor  # [target tokens]: the token that follows each of them
     source_tokens: int
-    costs: Tensor | None = None  # [target tokens]: how much each counts in the loss, if not 1
+    loss_weights: Tensor | None = None  # [target tokens]: how much each counts in the loss, if not 1
 
     @property
     def target_tokens(self) -> int:
@@ -42,7 +42,7 @@ class Batch:
     def is_varlen(self) -> bool:
         return self.source_mask.dtype != torch.bool
 
-    def pinned(self) -> "Batch":
+    def pin_memory(self) -> "Batch":
         """In memory that a GPU can copy from while the host goes on."""
         return self._map(Tensor.pin_memory)
 
@@ -91,7 +91,7 @@ class TokenPairs:
             label_positions=torch.from_numpy(label_positions),
             labels=torch.from_numpy(labels),
             source_tokens=source_tokens,
-            costs=None if edit_weight == 1 else torch.from_numpy(self._costs(rows, edit_weight)),
+            loss_weights=None if edit_weight == 1 else torch.from_numpy(self._costs(rows, edit_weight)),
         ).to(device)
 
     def _costs(self, rows: np.ndarray, edit_weight: float) -> np.ndarray:
@@ -108,28 +108,7 @@ def _end_to_end(tokens: np.ndarray, mask: np.ndarray) -> tuple[np.ndarray, np.nd
     return tokens[mask][None], np.repeat(np.arange(len(mask)), mask.sum(1))[None]
 
 
-def cut_batches(rows: np.ndarray, widths: np.ndarray, tokens: int, most_rows: int | None = None) -> list[np.ndarray]:
-    """Cut `rows`, whose `widths` ascend, into runs of at most `tokens` padded tokens. A wider row stands alone."""
-    batches, start = [], 0
-    while start < len(rows):
-        candidates = widths[start : start + min(tokens // int(widths[start]), most_rows or tokens)]
-        costs = candidates * np.arange(1, len(candidates) + 1)
-        size = max(int(np.searchsorted(costs, tokens, side="right")), 1)
-        batches.append(rows[start : start + size])
-        start += size
-    return batches
-
-
-def bucket_pairs(pairs: TokenPairs, rows: np.ndarray, tokens: int, most_rows: int | None = None) -> list[np.ndarray]:
-    """Batches of `rows`, from short to long. Rows of equal lengths keep their order."""
-    widths = pairs.widths(rows)
-    surplus = pairs.target.lengths(rows) - pairs.source.lengths(rows)
-    # The direction alternates, so that a batch which spans two widths still holds pairs of one shape.
-    order = np.lexsort((np.where(widths % 2, surplus, -surplus), widths))
-    return cut_batches(rows[order], widths[order], tokens, most_rows)
-
-
-class Chunk(NamedTuple):
+class DataShard(NamedTuple):
     """Work that gives the same result in any process."""
 
     rows: np.ndarray  # where the pairs are stored, or their originals, which tells their corpora

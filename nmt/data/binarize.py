@@ -13,12 +13,13 @@ from pathlib import Path
 from tqdm import tqdm
 
 from nmt.data.config import DataConfig, default_vocab_size
-from nmt.data.copy_augmentation import ALPHABET, Aligner, augment, stored_share
-from nmt.data.corpus import Pair, Spool
+from nmt.data.copy_augmentation import ALPHABET, WordAligner, augment, stored_fraction
+from nmt.data.corpus import SpooledCorpus
 from nmt.data.store import SentenceWriter
 from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.data.tokenizers.training import train_tokenizers
 from nmt.errors import UserError
+from nmt.io.pairs import Pair
 from nmt.log import log
 
 _SAMPLE_CHARACTERS = 40_000_000  # the most text that SentencePiece is trained on
@@ -26,7 +27,7 @@ _USUAL_SHARE_TOO_LONG = 0.02  # of a corpus; more than this is a warning
 _MOST_TO_ALIGN = 30_000  # pairs of a corpus that its aligner learns from
 
 
-def learn_vocabulary(spools: Collection[Spool], config: DataConfig) -> Tokenizers:
+def learn_vocabulary(spools: Collection[SpooledCorpus], config: DataConfig) -> Tokenizers:
     characters, sample = sum(spool.characters for spool in spools), []
     for spool in spools:
         sample += spool.pairs(spool.training & spool.draw(spool.size * _SAMPLE_CHARACTERS // characters))
@@ -40,12 +41,12 @@ def learn_vocabulary(spools: Collection[Spool], config: DataConfig) -> Tokenizer
     return train(sample)
 
 
-def _augmented_share(spools: Collection[Spool], config: DataConfig) -> float:
-    return stored_share(config.copy_augmentation or 0, sum(int(spool.training.sum()) for spool in spools))
+def _augmented_share(spools: Collection[SpooledCorpus], config: DataConfig) -> float:
+    return stored_fraction(config.copy_augmentation or 0, sum(int(spool.training.sum()) for spool in spools))
 
 
 def write_tokens(
-    spools: dict[str, Spool], tokenizers: Tokenizers, config: DataConfig, folder: Path
+    spools: dict[str, SpooledCorpus], tokenizers: Tokenizers, config: DataConfig, folder: Path
 ) -> tuple[dict[str, int], int, list[int]]:
     """Store the pairs that are short enough, tagged, and then the augmented ones.
 
@@ -98,14 +99,14 @@ def _report_too_long(key: str, pairs: int, kept: int, max_length: int) -> None:
 
 
 def _augmented(
-    pairs: dict[int, Pair], spool: Spool, prefix: str, tokenizers: Tokenizers, rng: random.Random
+    pairs: dict[int, Pair], spool: SpooledCorpus, prefix: str, tokenizers: Tokenizers, rng: random.Random
 ) -> Iterator[tuple[int, list[int], list[int]]]:
     """The row, the source and the target of each pair that could be augmented."""
     if not pairs:
         return
     sample = spool.pairs(spool.training & spool.draw(_MOST_TO_ALIGN))
     rng.shuffle(sample)  # the aligner may stop early
-    align = Aligner(sample)
+    align = WordAligner(sample)
     made = {row: new for row, pair in pairs.items() if (new := augment(pair, align(*pair), rng))}
     for side in (tokenizers.source, tokenizers.target):  # a user's own may lack a character, or fold its case
         if lost := {*ALPHABET} - {*side.decode(side.encode(ALPHABET))}:
@@ -118,15 +119,15 @@ def _augmented(
 _MOST_SHOWN = 40
 
 
-def extend_vocabulary(tokenizers: Tokenizers, spools: Mapping[str, Spool], config: DataConfig) -> Tokenizers:
+def extend_vocabulary(tokenizers: Tokenizers, spools: Mapping[str, SpooledCorpus], config: DataConfig) -> Tokenizers:
     """New pieces get the ids after the last, so all others keep theirs."""
     source, target = tokenizers.source, tokenizers.target
     source_lacks, target_lacks = set[str](), set[str]()
     for key, corpus in config.corpora().items():
         prefix = corpus.source_prefix()
         for block in spools[key].blocks(spools[key].training):
-            source_lacks |= source.missing_pieces([prefix + text for text, _ in block])
-            target_lacks |= target.missing_pieces([text for _, text in block])
+            source_lacks |= source.missing_tokens([prefix + text for text, _ in block])
+            target_lacks |= target.missing_tokens([text for _, text in block])
     if tokenizers.joint:
         source_lacks = target_lacks = source_lacks | target_lacks
     # A model should not learn to write control characters.

@@ -6,7 +6,7 @@ from typing import Any
 
 from nmt.options import named_configs, option, path_option
 
-LARGEST_DEFAULT_BATCH = 32_768
+MAX_DEFAULT_BATCH_TOKENS = 32_768
 DEFAULT_COPY_AUGMENTATION = 0.05
 ENCODING_DOC = "Encoding of the input files. UTF-16 without a BOM needs utf-16-le or utf-16-be."
 TRANSFORMS = ("skip_unchanged", "from_target", "noise", "sample_subwords")  # in the order in which they are applied
@@ -71,7 +71,7 @@ class CorpusConfig:
     def files(self) -> list[str]:
         return [path for path in (self.src, self.tgt, self.path, self.clean) if path]
 
-    def applied(self) -> list[str]:
+    def active_transforms(self) -> list[str]:
         """The transforms, with those that `clean` stands for."""
         asked = [name.lower() for name in self.transforms or ()] + ["from_target", "noise"] * bool(self.clean)
         return [name for name in TRANSFORMS if name in asked]
@@ -110,7 +110,7 @@ class DataConfig:
         """Those to train on, by their keys."""
         return {"data.train": self.train} | {f"data.mix.{name}": self.mix[name] for name in sorted(self.mix)}
 
-    def further_valid(self) -> dict[str, CorpusConfig]:
+    def extra_valid_sets(self) -> dict[str, CorpusConfig]:
         """The validation sets besides `valid`, by their keys."""
         return {f"data.valid_sets.{name}": corpus for name, corpus in self.valid_sets.items()}
 
@@ -129,4 +129,4 @@ def default_vocab_size(pairs: int) -> int:
 
 def default_batch_tokens(corpus_tokens: int) -> int:
     """A power of two near the root of the corpus size: small corpora need many updates, large ones steady updates."""
-    return min(max(2 ** round(math.log2(1.5 * math.sqrt(corpus_tokens))), 512), LARGEST_DEFAULT_BATCH)
+    return min(max(2 ** round(math.log2(1.5 * math.sqrt(corpus_tokens))), 512), MAX_DEFAULT_BATCH_TOKENS)

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
-from nmt.data.corpus import Pair
+from nmt.io.pairs import Pair
 from nmt.text.protected import stand_in
 
 Span = tuple[int, int]  # a start and an end, in characters
@@ -34,7 +34,7 @@ _LEAST_DICE, _LEAST_COUNT = 0.3, 3
 _FUNCTION_WORD_SHARE = 0.4  # the most frequent words that make up this much of a text
 
 
-class Aligner:
+class WordAligner:
     def __init__(self, pairs: Iterable[Pair]) -> None:
         sources, targets, size = [], [], 0
         for source, target in pairs:
@@ -132,17 +132,17 @@ _SHIFT_CHANCE = (
 _SLOT = re.compile(r"(\{[XN]\})")
 
 
-def stored_share(rate: float, pairs: int) -> float:
+def stored_fraction(rate: float, pairs: int) -> float:
     """How much of a run's `pairs` gets an augmented form, if `rate` of them are to be augmented in an epoch."""
     return min(_STORED_EPOCHS * rate, _MOST_STORED / pairs, 1) if pairs >= _FEWEST_PAIRS else 0
 
 
-def stand_ins(text: str) -> list[str]:
+def find_placeholders(text: str) -> list[str]:
     return _STAND_IN.findall(text)
 
 
 @dataclass(frozen=True)
-class Augmented:
+class AugmentedPairs:
     """Where the augmented pairs are stored, and how often they are used."""
 
     first_row: int
@@ -167,7 +167,7 @@ class _Edit(NamedTuple):
 
 def augment(pair: Pair, links: Sequence[Link], rng: random.Random) -> Pair | None:
     """None if the pair has something like a stand-in already."""
-    if any(map(stand_ins, pair)):
+    if any(map(find_placeholders, pair)):
         return None
     chosen = rng.sample(links, min(rng.choice(_WORDS_CHANGED), len(links)))
     edits = [_Edit(*link, _draw(_FOR_A_WORD, rng)) for link in chosen]
@@ -207,29 +207,3 @@ def _apply(text: str, edits: list[tuple[Span, str]]) -> str:
     for (start, end), template in sorted(edits, reverse=True):
         text = text[:start] + template.format(text[start:end]) + text[end:]
     return text
-
-
-_BLOCKS = (
-    range(0x21, 0x7F),  # ASCII
-    range(0xA0, 0x180),  # accents and signs
-    range(0x180, 0xF00),  # other alphabets
-    range(0x2000, 0x2028),  # spaces, dashes and quotes
-    range(0x2030, 0x2C00),  # symbols
-    range(0x3000, 0xD7A4),  # Chinese, Japanese and Korean
-    range(0x1F300, 0x1FAFF),  # emoji
-)
-
-
-def with_rare_characters(source: str, target: str, rng: random.Random) -> tuple[str, str]:
-    """Put the same few in or beside one word of both texts, if they have a word whose place is certain."""
-    sides = source.split(" "), target.split(" ")
-    shared = [word for word in sides[1] if word and all(words.count(word) == 1 for words in sides)]
-    if not shared:
-        return source, target
-    word = rng.choice(shared)
-    rare = "".join(map(chr, rng.choices(rng.choice(_BLOCKS), k=rng.choice((1, 1, 1, 2, 4)))))
-    cut = rng.randint(0, len(word))
-    changed = rng.choice((f"{word} {rare}", f"{rare} {word}", word[:cut] + rare + word[cut:], rare + word + rare))
-    for words in sides:
-        words[words.index(word)] = changed
-    return " ".join(sides[0]).strip(), " ".join(sides[1]).strip()

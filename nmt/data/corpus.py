@@ -6,7 +6,7 @@ A corpus that is read once, as a pipe must be, and gone through several times.
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain
 from typing import IO, Any
 
 import numpy as np
@@ -14,21 +14,17 @@ import numpy as np
 from nmt.data.config import TRANSFORMS, CorpusConfig, NoiseConfig
 from nmt.data.source_tags import check_tag
 from nmt.errors import UserError, unknown
-from nmt.io.headers import find_names, named_columns
-from nmt.io.input_format import are_two_columns, has_tabs, holds_for_most
-from nmt.io.lines import align, display_name, peek, read_lines
-from nmt.io.m2 import Annotated, is_m2, parse_m2
-from nmt.io.quoting import LOOKAHEAD, QUOTED
-from nmt.io.tables import Table, rough_cells
-from nmt.log import log
+from nmt.io.lines import display_name, peek, read_lines, zip_lines
+from nmt.io.m2 import AnnotatedSentence, is_m2, parse_m2
+from nmt.io.pairs import Pair, is_column_pair, parse_pairs
 
-Pair = tuple[str, str]
+_BLOCK_CHARACTERS = 2_000_000
 
 
 def check_corpus(corpus: CorpusConfig, key: str) -> None:
-    if corpus.noise != NoiseConfig() and "noise" not in corpus.applied():
+    if corpus.noise != NoiseConfig() and "noise" not in corpus.active_transforms():
         raise UserError(f"{key}.noise has no effect without {key}.clean or {key}.transforms=[noise]")
-    if corpus.sampling != CorpusConfig.sampling and "sample_subwords" not in corpus.applied():
+    if corpus.sampling != CorpusConfig.sampling and "sample_subwords" not in corpus.active_transforms():
         raise UserError(f"{key}.sampling has no effect without {key}.transforms=[sample_subwords]")
     if corpus.tag is not None:
         check_tag(corpus.tag, key)
@@ -41,21 +37,21 @@ def check_corpus(corpus: CorpusConfig, key: str) -> None:
     for name in corpus.transforms or ():
         if name.lower() not in TRANSFORMS:
             raise unknown(f"transform in {key}.transforms", name, TRANSFORMS)
-    if corpus.clean and "skip_unchanged" in corpus.applied():
+    if corpus.clean and "skip_unchanged" in corpus.active_transforms():
         raise UserError(f"skip_unchanged would leave nothing of {key}.clean; take it out of {key}.transforms")
-    if corpus.columns is not None and not (corpus.path and are_two_columns(corpus.columns)):
+    if corpus.columns is not None and not (corpus.path and is_column_pair(corpus.columns)):
         raise UserError(f"{key}.columns takes two columns of {key}.path, by name or counted from 1: [en,de] or [2,1]")
 
 
 def read_pairs(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[tuple[str, ...]]:
     """Each source and its target. A sentence in M2 has each different correction as a further target."""
     for entry in read_entries(corpus, key, encoding):
-        yield (entry.source, *dict.fromkeys(entry.corrected())) if isinstance(entry, Annotated) else entry
+        yield (entry.source, *dict.fromkeys(entry.corrected())) if isinstance(entry, AnnotatedSentence) else entry
 
 
-def read_entries(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[Pair | Annotated]:
+def read_entries(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[Pair | AnnotatedSentence]:
     """Without outer white space, and transformed but for what is random. `key` is the corpus's place in the config."""
-    entries: Iterable[Sequence[str] | Annotated]
+    entries: Iterable[Sequence[str] | AnnotatedSentence]
     if corpus.clean:
         opening, lines = _peek_rows(read_lines(corpus.clean, encoding), corpus.clean)
         if is_m2(opening) and any("|||" in row for row in opening):
@@ -66,16 +62,18 @@ def read_entries(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[Pair
     else:
         paths = corpus.files()
         files = [read_lines(path, encoding) for path in paths]  # all opened first, as pipes may have one writer
-        entries = align([_peek_rows(lines, path)[1] for lines, path in zip(files, paths, strict=True)], paths)
-    skips_unchanged, is_from_target = (name in corpus.applied() for name in ("skip_unchanged", "from_target"))
+        entries = zip_lines([_peek_rows(lines, path)[1] for lines, path in zip(files, paths, strict=True)], paths)
+    skips_unchanged, is_from_target = (name in corpus.active_transforms() for name in ("skip_unchanged", "from_target"))
     for entry in entries:
-        source, *targets = [entry.source, *entry.corrected()] if isinstance(entry, Annotated) else map(str.strip, entry)
+        source, *targets = (
+            [entry.source, *entry.corrected()] if isinstance(entry, AnnotatedSentence) else map(str.strip, entry)
+        )
         if skips_unchanged and all(target == source for target in targets):
             continue
         if is_from_target:
             yield from ((target, target) for target in dict.fromkeys(targets))
         else:
-            yield entry if isinstance(entry, Annotated) else (source, targets[0])
+            yield entry if isinstance(entry, AnnotatedSentence) else (source, targets[0])
 
 
 def checksum_bytes(pairs: Iterable[Pair]) -> bytes:
@@ -91,7 +89,7 @@ def _peek_rows(lines: Iterator[str], path: str) -> tuple[list[str], Iterator[str
     return opening, lines
 
 
-def _read_file(path: str, columns: list[Any] | None, key: str, encoding: str) -> Iterator[Pair | Annotated]:
+def _read_file(path: str, columns: list[Any] | None, key: str, encoding: str) -> Iterator[Pair | AnnotatedSentence]:
     opening, lines = _peek_rows(read_lines(path, encoding), path)
     if not is_m2(opening):
         return parse_pairs(lines, display_name(path), columns, f"{key}.columns", skips_stray_tabs=True)
@@ -100,83 +98,7 @@ def _read_file(path: str, columns: list[Any] | None, key: str, encoding: str) ->
     return parse_m2(lines, path)
 
 
-def is_table(lines: Iterable[str]) -> bool:
-    """Whether the lines are pairs rather than sentences, of which any one may look like a row or a header."""
-    rows = list(islice(filter(str.strip, lines), LOOKAHEAD))
-    return has_tabs(rows) or holds_for_most(rows, _json_object) or any(_is_csv(rows, mark) for mark in ",;")
-
-
-def _is_csv(rows: list[str], separator: str) -> bool:
-    for index, header in enumerate(rows[:3]):
-        if named_columns(rough_cells(header, separator)):
-            below = QUOTED.sub("x", "\n".join(rows[index + 1 :])).split("\n")
-            return 2 * [row.count(separator) for row in below].count(header.count(separator)) > len(below)
-    return False
-
-
-def parse_pairs(
-    lines: Iterator[str],
-    name: str,
-    columns: list[Any] | None = None,
-    key: str | None = None,
-    *,
-    skips_stray_tabs: bool = False,
-) -> Iterator[Pair]:
-    """Of TSV, CSV or JSON Lines, told by content, as a pipe has no file name. `key` is the option for `columns`."""
-    opening, lines = peek(lines)
-    first = opening[0] if opening else ""
-    if (first.lstrip().startswith(("{", "[")) and "\t" not in first) or any(map(_json_object, opening)):
-        yield from _parse_json(lines, name, columns, key)
-        return
-    skipped = []
-    for number, source, target, has_stray_tab in Table(lines, name, columns, key, is_prose=True).pairs():
-        if not has_stray_tab:
-            yield source.strip().replace("\n", " "), target.strip().replace("\n", " ")
-        elif skips_stray_tabs:
-            skipped.append(number)
-        else:
-            raise UserError(f"{name}, line {number} has more columns than the other rows; take out its stray tab")
-    if skipped:
-        log.warning(
-            f"{len(skipped):,} row(s) of {name} are skipped, as a stray tab gives them more columns than the others: "
-            f"line {', '.join(map(str, skipped[:5]))}{' and more' * (len(skipped) > 5)}."
-        )
-
-
-def _json_object(line: str) -> dict[str, Any] | None:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return record if isinstance(record, dict) else None
-
-
-def _parse_json(lines: Iterator[str], name: str, columns: list[Any] | None, key: str | None) -> Iterator[Pair]:
-    names = list(map(str, columns)) if columns else None
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        if (record := _json_object(line)) is None:
-            raise UserError(f"{name}, line {number} is not a JSON object; JSON Lines has one whole object a line")
-        if isinstance(record.get("translation"), dict):  # as Hugging Face datasets export their pairs
-            record = record["translation"]
-        if not (indices := find_names(record, names)):
-            cure = f"name source and target as {key}=[a,b]" if key else "name two of them source and target"
-            raise UserError(f"{name}, line {number} has the fields {list(record)}; {cure}")
-        values = list(record.values())
-        try:
-            # Encoding refuses half a surrogate pair, which JSON can spell.
-            pair = ["" if values[index] is None else values[index].encode().decode() for index in indices]
-        except (AttributeError, UnicodeError):
-            raise UserError(f"{name}, line {number}: source and target must be strings of valid text") from None
-        source, target = (text.strip().replace("\r\n", " ").replace("\n", " ") for text in pair)
-        yield source, target
-
-
-_BLOCK_CHARACTERS = 2_000_000
-
-
-class Spool:
+class SpooledCorpus:
     """Copies the pairs that have text on both sides into a scratch file, a block of them to a line."""
 
     def __init__(self, pairs: Iterable[Sequence[str]], scratch: IO[bytes]) -> None:

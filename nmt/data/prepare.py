@@ -17,7 +17,7 @@ import numpy as np
 
 from nmt.data.binarize import extend_vocabulary, learn_vocabulary, write_tokens
 from nmt.data.config import CorpusConfig, DataConfig
-from nmt.data.corpus import Pair, Spool, check_corpus, checksum_bytes, read_entries, read_pairs
+from nmt.data.corpus import SpooledCorpus, check_corpus, checksum_bytes, read_entries, read_pairs
 from nmt.data.prepared import (
     FORMAT_VERSION,
     ORIGINALS,
@@ -33,9 +33,10 @@ from nmt.data.prepared import (
 from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.errors import UserError
 from nmt.io.checksums import file_checksums
-from nmt.io.files import write_bytes, write_json, writing
+from nmt.io.files import catch_write_errors, write_bytes, write_json
 from nmt.io.lines import is_rereadable
-from nmt.io.m2 import Annotated, format_m2
+from nmt.io.m2 import AnnotatedSentence, format_m2
+from nmt.io.pairs import Pair
 from nmt.log import log
 
 _MOST_HELD_OUT = 1000
@@ -43,7 +44,7 @@ _MOST_LOST = 5000  # pairs, with the repeats of held-out sources
 _USUAL_OVERLAP = 0.02  # of a validation set; short sentences recur by chance
 
 
-def hold_out(spools: dict[str, Spool]) -> list[Pair]:
+def hold_out(spools: dict[str, SpooledCorpus]) -> list[Pair]:
     """Draw pairs from the first corpus, and take all pairs with their sources out of training."""
     first, *others = spools.values()
     drawn = first.pairs(first.draw(min(max(first.size // 20, 1), _MOST_HELD_OUT)))
@@ -68,7 +69,7 @@ def hold_out(spools: dict[str, Spool]) -> list[Pair]:
     return valid
 
 
-def warn_of_overlap(spools: dict[str, Spool], valid: list[Pair]) -> None:
+def warn_of_overlap(spools: dict[str, SpooledCorpus], valid: list[Pair]) -> None:
     """The user has chosen both sets, as one does to see a model overfit, so both stay as they are."""
     sources = {_key(source) for source, _ in valid if source}
     found = (spool.find(lambda source, _: _key(source) in sources) for spool in spools.values())
@@ -90,15 +91,15 @@ def check_data(config: DataConfig) -> None:
         check_corpus(corpus, key)
     if not any(corpus.weight for corpus in config.corpora().values()):
         raise UserError("data.train.weight is 0, and no other corpus has a weight, so there is nothing to train on")
-    if "sample_subwords" in config.valid.applied():
+    if "sample_subwords" in config.valid.active_transforms():
         raise UserError("validation never samples subwords; take sample_subwords out of data.valid.transforms")
     if config.valid.tag and not config.valid.files():
         raise UserError("data.valid.tag needs files in data.valid; leave it out, and held-out pairs get data.train.tag")
     if config.valid != CorpusConfig():
         check_corpus(config.valid, "data.valid")
-    for key, corpus in config.further_valid().items():
+    for key, corpus in config.extra_valid_sets().items():
         check_corpus(corpus, key)
-        if not {"noise", "sample_subwords"}.isdisjoint(corpus.applied()) or corpus.weight != 1:
+        if not {"noise", "sample_subwords"}.isdisjoint(corpus.active_transforms()) or corpus.weight != 1:
             raise UserError(f"{key} is scored as it is; give it real pairs, with no noise, sampling or weight")
     if config.target_tokenizer and not config.tokenizer:
         raise UserError("data.target_tokenizer needs data.tokenizer too, for the source side")
@@ -141,13 +142,15 @@ def prepare(
 
     valid, gold = read_valid(config.valid, "data.valid", config.encoding) if config.valid.files() else (None, [])
     log.info("Reading the training data.")
-    with writing(folder), scratch_in(folder) as scratch, ExitStack() as files:
+    with catch_write_errors(folder), scratch_in(folder) as scratch, ExitStack() as files:
         spools = {
-            key: Spool(read_pairs(corpus, key, config.encoding), files.enter_context(TemporaryFile(dir=scratch)))
+            key: SpooledCorpus(
+                read_pairs(corpus, key, config.encoding), files.enter_context(TemporaryFile(dir=scratch))
+            )
             for key, corpus in config.corpora().items()
         }
         texts = {key: f"{spool.size} pairs, checksum {spool.digest}" for key, spool in spools.items()}
-        texts["data.valid"] = describe_valid(valid, gold)
+        texts["data.valid"] = fingerprint_valid(valid, gold)
         _check_texts(texts, expected)
         if manifest and manifest["texts"] == texts:
             verify(folder, manifest)
@@ -164,7 +167,7 @@ def _stamps(config: DataConfig) -> list[Any] | None:
     """What tells, without reading them, that the files and the way to read them are unchanged. Pipes have none."""
     stamps: list[Any] = [config.encoding, *sorted(config.mix)]
     for corpus in (*config.corpora().values(), config.valid):
-        stamps += [corpus.columns and list(corpus.columns), *corpus.applied()]
+        stamps += [corpus.columns and list(corpus.columns), *corpus.active_transforms()]
         for path in corpus.files():
             if not is_rereadable(path):
                 return None
@@ -188,16 +191,16 @@ def _fits(manifest: dict[str, Any], config: DataConfig, tokenizers: Tokenizers |
     return bool(same_pieces and same_pairs and same_augmentation)
 
 
-def read_valid(corpus: CorpusConfig, key: str, encoding: str) -> tuple[list[Pair], list[Annotated]]:
+def read_valid(corpus: CorpusConfig, key: str, encoding: str) -> tuple[list[Pair], list[AnnotatedSentence]]:
     """From M2, the pairs are the first annotator's."""
     entries = list(read_entries(corpus, key, encoding))
-    pairs = [(one.source, one.corrected()[0]) if isinstance(one, Annotated) else one for one in entries]
+    pairs = [(one.source, one.corrected()[0]) if isinstance(one, AnnotatedSentence) else one for one in entries]
     if not any(all(pair) for pair in pairs):
         raise UserError(f"{key} has no pair with text on both sides; check its files, or leave it out")
-    return pairs, [one for one in entries if isinstance(one, Annotated)]
+    return pairs, [one for one in entries if isinstance(one, AnnotatedSentence)]
 
 
-def describe_valid(valid: list[Pair] | None, gold: list[Annotated]) -> str:
+def fingerprint_valid(valid: list[Pair] | None, gold: list[AnnotatedSentence]) -> str:
     if valid is None:
         return "held out"
     pairs = [pair for pair in valid if any(pair)]
@@ -220,7 +223,7 @@ def _check_texts(texts: dict[str, str], expected: dict[str, str] | None) -> None
 def _build(
     config: DataConfig,
     folder: Path,
-    spools: dict[str, Spool],
+    spools: dict[str, SpooledCorpus],
     valid: list[Pair] | None,
     tokenizers: Tokenizers | None,
     extends: bool,

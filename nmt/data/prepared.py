@@ -13,42 +13,42 @@ from typing import Any
 import numpy as np
 
 from nmt.data.batch import TokenPairs
-from nmt.data.copy_augmentation import Augmented
-from nmt.data.corpus import Pair
+from nmt.data.copy_augmentation import AugmentedPairs
 from nmt.data.store import Sentences
-from nmt.data.tokenizers.tokenizer import FILES, Tokenizers
+from nmt.data.tokenizers.tokenizer import TOKENIZER_FILES, Tokenizers
 from nmt.errors import DamagedFileError, UserError
 from nmt.io.checksums import read_manifest, verify_files, write_manifest
-from nmt.io.m2 import Annotated, read_m2
+from nmt.io.m2 import AnnotatedSentence, read_m2
+from nmt.io.pairs import Pair
 
 # 1 had one corpus and no M2, so its manifest lacks "sizes" and "has_gold". 2 has no "tags".
 # 3 has no augmented pairs after the corpora, and no checksums.
 FORMAT_VERSION = 4
 MANIFEST, ORIGINALS, _SCRATCH = "manifest.json", "augmented.rows", ".nmt-scratch-"
 _TOKEN_FILES = [f"{side}.{kind}" for side in ("source", "target") for kind in ("tokens", "offsets")]
-CONTENTS = (*_TOKEN_FILES, ORIGINALS, "valid.json", "valid.m2", *chain.from_iterable(FILES.values()))
+DATA_FILES = (*_TOKEN_FILES, ORIGINALS, "valid.json", "valid.m2", *chain.from_iterable(TOKENIZER_FILES.values()))
 _UNFINISHED = {"format_version": FORMAT_VERSION, "is_unfinished": True}  # a manifest that only claims the folder
 
 
 @dataclass(frozen=True)
 class PreparedData:
     tokenizers: Tokenizers
-    stored: TokenPairs  # the corpora, and then the augmented pairs
-    augmented: Augmented | None
+    pairs: TokenPairs  # the corpora, and then the augmented pairs
+    augmented: AugmentedPairs | None
     valid: list[Pair]  # stored without noise or tag
     longest_source: int  # in tokens, without EOS
-    texts: dict[str, str]  # what identifies the text of each corpus, wherever its files lie
+    fingerprints: dict[str, str]  # what identifies the text of each corpus, wherever its files lie
     sizes: dict[str, int]  # the pairs of each corpus to train on, in the order in which they are stored
-    gold: list[Annotated] | None  # the annotators' edits of `valid`, if it came from M2
+    gold: list[AnnotatedSentence] | None  # the annotators' edits of `valid`, if it came from M2
 
     @property
     def source(self) -> Sentences:
         """That of the corpora alone."""
-        return self.stored.source.first(sum(self.sizes.values()))
+        return self.pairs.source.first(sum(self.sizes.values()))
 
     @property
     def target(self) -> Sentences:
-        return self.stored.target.first(sum(self.sizes.values()))
+        return self.pairs.target.first(sum(self.sizes.values()))
 
     def corpus_rows(self) -> dict[str, range]:
         ends = accumulate(self.sizes.values())
@@ -83,7 +83,7 @@ def scratch_in(folder: Path) -> Iterator[Path]:
 
 
 def contents(folder: Path) -> list[str]:
-    return [name for name in CONTENTS if (folder / name).exists()]
+    return [name for name in DATA_FILES if (folder / name).exists()]
 
 
 def copy_from(other: Path, folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
@@ -113,11 +113,9 @@ def open_folder(folder: Path, manifest: dict[str, Any]) -> PreparedData:
         gold = list(read_m2(str(folder / "valid.m2"))) if manifest.get("has_gold") else None
         sizes, rate = manifest.get("sizes", {"data.train": len(source)}), manifest.get("copy_augmentation", 0)
         originals = np.fromfile(folder / ORIGINALS, "<i8") if rate else np.zeros(0)
-        if (pairs := sum(sizes.values())) + len(originals) != len(source):
-            raise ValueError(f"it should hold {pairs + len(originals)} pairs, not {len(source)}")
+        if (count := sum(sizes.values())) + len(originals) != len(source):
+            raise ValueError(f"it should hold {count + len(originals)} pairs, not {len(source)}")
     except (OSError, ValueError, UserError) as error:
         raise DamagedFileError(f"{folder} is damaged ({error}); delete it, and it will be made again") from None
-    stored, augmented = TokenPairs(source, target), Augmented(pairs, originals, rate) if len(originals) else None
-    return PreparedData(
-        tokenizers, stored, augmented, valid, manifest["longest_source"], manifest["texts"], sizes, gold
-    )
+    pairs, augmented = TokenPairs(source, target), AugmentedPairs(count, originals, rate) if len(originals) else None
+    return PreparedData(tokenizers, pairs, augmented, valid, manifest["longest_source"], manifest["texts"], sizes, gold)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nmt.data.batch import TokenPairs, bucket_pairs
-from nmt.data.copy_augmentation import Augmented
+from nmt.data.batch import TokenPairs
+from nmt.data.copy_augmentation import AugmentedPairs
 
 _POOL_PAIRS = 2**18  # sorted at a time: enough for little padding, few enough to start at once on any corpus
 _FEWEST_RENEWED_POOL_PAIRS = 2**14
@@ -16,7 +16,7 @@ _FEWEST_RENEWED_POOL_PAIRS = 2**14
 Renew = Callable[[np.ndarray, tuple[int, ...]], Callable[[], TokenPairs]]
 
 
-class Part(NamedTuple):
+class WeightedCorpus(NamedTuple):
     """One corpus among the stored pairs."""
 
     rows: range
@@ -37,7 +37,7 @@ class Part(NamedTuple):
         return np.resize(rows, self.epoch_size)
 
 
-class ShuffledBatches:
+class BatchSampler:
     """An endless stream of batches, as rows of `self.pairs`. Without `parts`, each pair comes once an epoch.
 
     An epoch shuffles the corpus, splits it into pools, buckets each pool and shuffles its batches. All of that follows
@@ -54,18 +54,22 @@ class ShuffledBatches:
     def __init__(
         self,
         pairs: TokenPairs,
-        tokens: int,
+        max_tokens: int,
         seed: int,
-        most_rows: int | None = None,
-        parts: Sequence[Part] = (),
+        max_rows: int | None = None,
+        corpora: Sequence[WeightedCorpus] = (),
         renew: Renew | None = None,
-        augmented: Augmented | None = None,
+        augmented: AugmentedPairs | None = None,
     ) -> None:
-        self.pairs, self.tokens, self._seed, self._most_rows = pairs, tokens, seed, most_rows
-        self._parts, self._renew, self._augmented = parts or [Part(range(len(pairs)), 1)], renew, augmented
+        self.pairs, self.max_tokens, self._seed, self._max_rows = pairs, max_tokens, seed, max_rows
+        self._corpora, self._renew, self._augmented = (
+            corpora or [WeightedCorpus(range(len(pairs)), 1)],
+            renew,
+            augmented,
+        )
         # Training waits for the first renewed pool, so those are only large enough to fill some hundred batches.
-        pool_pairs = min(max(8 * tokens, _FEWEST_RENEWED_POOL_PAIRS), _POOL_PAIRS) if renew else _POOL_PAIRS
-        self._pool_count = math.ceil(sum(part.epoch_size for part in self._parts) / pool_pairs)
+        pool_pairs = min(max(8 * max_tokens, _FEWEST_RENEWED_POOL_PAIRS), _POOL_PAIRS) if renew else _POOL_PAIRS
+        self._pool_count = math.ceil(sum(corpus.epoch_size for corpus in self._corpora) / pool_pairs)
         self._pools: dict[int, list[np.ndarray]] = {}  # of one epoch
         self._started: dict[tuple[int, int], Callable[[], TokenPairs]] = {}
         self.load_state_dict({"epoch": 0, "pool": 0, "batch": 0})
@@ -88,7 +92,7 @@ class ShuffledBatches:
 
     def _rows(self, epoch: int, pool: int) -> np.ndarray:
         if epoch not in self._pools:
-            order = np.concatenate([part.epoch_rows(self._seed, epoch) for part in self._parts])
+            order = np.concatenate([corpus.epoch_rows(self._seed, epoch) for corpus in self._corpora])
             np.random.default_rng([self._seed, epoch, 0]).shuffle(order)
             self._pools = {epoch: np.array_split(order, self._pool_count)}
         rows = self._pools[epoch][pool]
@@ -104,7 +108,7 @@ class ShuffledBatches:
             }
             self.pairs = self._started.pop(here)()
         rows = np.arange(len(self.pairs)) if self._renew else self._rows(*here)
-        batches = bucket_pairs(self.pairs, rows, self.tokens, self._most_rows)
+        batches = bucket_by_length(self.pairs, rows, self.max_tokens, self._max_rows)
         order = np.random.default_rng([self._seed, self._epoch, 1 + self._pool]).permutation(len(batches))
         self._batches = [batches[index] for index in order]
 
@@ -114,3 +118,28 @@ class ShuffledBatches:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._epoch, self._pool, self._batch = state["epoch"], state["pool"], state["batch"]
         self._bucket_pool()
+
+
+def batch_by_size(
+    rows: np.ndarray, widths: np.ndarray, max_tokens: int, max_rows: int | None = None
+) -> list[np.ndarray]:
+    """Cut `rows`, whose `widths` ascend, into runs of at most `tokens` padded tokens. A wider row stands alone."""
+    batches, start = [], 0
+    while start < len(rows):
+        candidates = widths[start : start + min(max_tokens // int(widths[start]), max_rows or max_tokens)]
+        costs = candidates * np.arange(1, len(candidates) + 1)
+        size = max(int(np.searchsorted(costs, max_tokens, side="right")), 1)
+        batches.append(rows[start : start + size])
+        start += size
+    return batches
+
+
+def bucket_by_length(
+    pairs: TokenPairs, rows: np.ndarray, max_tokens: int, max_rows: int | None = None
+) -> list[np.ndarray]:
+    """Batches of `rows`, from short to long. Rows of equal lengths keep their order."""
+    widths = pairs.widths(rows)
+    surplus = pairs.target.lengths(rows) - pairs.source.lengths(rows)
+    # The direction alternates, so that a batch which spans two widths still holds pairs of one shape.
+    order = np.lexsort((np.where(widths % 2, surplus, -surplus), widths))
+    return batch_by_size(rows[order], widths[order], max_tokens, max_rows)

@@ -8,14 +8,14 @@ from nmt.data.tokenizers.tokenizer import Tokenizer
 from nmt.errors import UserError
 
 
-class Tag(NamedTuple):
+class SourceTag(NamedTuple):
     """Both are empty where a corpus has none."""
 
     prefix: str
     ids: list[int]  # with the tokenizer's lead
 
     @classmethod
-    def of(cls, corpus: CorpusConfig, tokenizer: Tokenizer) -> "Tag":
+    def from_corpus(cls, corpus: CorpusConfig, tokenizer: Tokenizer) -> "SourceTag":
         prefix = corpus.source_prefix()
         return cls(prefix, tokenizer.encode([prefix.rstrip()])[0] if prefix else [])
 
@@ -23,7 +23,7 @@ class Tag(NamedTuple):
         """False where a user's tokenizer has joined the tag's end to the first word, so that the two cannot part."""
         return source[: len(self.ids)] == self.ids
 
-    def texts_after(self, sources: list[list[int]], tokenizer: Tokenizer) -> list[str]:
+    def decode_untagged(self, sources: list[list[int]], tokenizer: Tokenizer) -> list[str]:
         """The tag is cut off as ids, because a tokenizer may not give its text back."""
         texts = tokenizer.decode([source[len(self.ids) :] for source in sources])
         return [text.lstrip() for text in texts] if self.prefix else texts

@@ -35,7 +35,7 @@ class Sentences:
         return cls(tokens, offsets, vocabulary)
 
     @classmethod
-    def joined(cls, parts: Sequence["Sentences"]) -> "Sentences":
+    def concatenate(cls, parts: Sequence["Sentences"]) -> "Sentences":
         offsets = np.concatenate([[0], *(np.diff(part.offsets) for part in parts)]).cumsum()
         return cls(np.concatenate([part.tokens for part in parts]), offsets, parts[0].vocabulary)
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nmt.data.batch import Chunk, TokenPairs
+from nmt.data.batch import DataShard, TokenPairs
 from nmt.data.config import DataConfig
 from nmt.data.prepared import PreparedData
-from nmt.data.source_tags import Tag
+from nmt.data.source_tags import SourceTag
 from nmt.data.store import Sentences
 from nmt.data.tokenizers.tokenizer import SentencePieceTokenizer, Tokenizer, Tokenizers
 from nmt.errors import UserError
@@ -48,7 +48,7 @@ class _PairTable:
         return np.where(self._keys[places] == keys, self._values[places], _NONE)
 
 
-class Segmenter(ABC):
+class SubwordSampler(ABC):
     """Works on ids, so the text cannot change. Bytes, unknowns and user-defined symbols stay as they are."""
 
     def __init__(self, tokenizer: SentencePieceTokenizer) -> None:
@@ -98,7 +98,7 @@ class Segmenter(ABC):
         return Sentences(tokens[is_token].astype(sentences.tokens.dtype), offsets, sentences.vocabulary)
 
 
-class _BpeDropout(Segmenter):
+class _BpeDropout(SubwordSampler):
     """Merges are tried from the best down, and the strength is the chance that one is passed over."""
 
     def _index(self, tokens: dict[tuple[int, ...], int]) -> None:
@@ -140,7 +140,7 @@ class _BpeDropout(Segmenter):
         return tokens
 
 
-class _UnigramSampling(Segmenter):
+class _UnigramSampling(SubwordSampler):
     """Draws from all cuts, each by its probability to the power of alpha, which falls as the strength rises."""
 
     def _index(self, tokens: dict[tuple[int, ...], int]) -> None:
@@ -195,7 +195,7 @@ def can_sample(tokenizer: Tokenizer) -> bool:
     return isinstance(tokenizer, SentencePieceTokenizer) and tokenizer.algorithm() is not None
 
 
-def segmenter_for(tokenizer: Tokenizer) -> Segmenter:
+def make_subword_sampler(tokenizer: Tokenizer) -> SubwordSampler:
     assert isinstance(tokenizer, SentencePieceTokenizer), "the plan has refused any other"
     return _UnigramSampling(tokenizer) if tokenizer.algorithm() == "unigram" else _BpeDropout(tokenizer)
 
@@ -217,12 +217,12 @@ def _uniform(seeds: np.ndarray, step: int) -> np.ndarray:
     return (_scramble(seeds + np.uint64(step * 0x9E3779B97F4A7C15 % 2**64)) >> np.uint64(11)) / 2**53
 
 
-def sampled_corpora(config: DataConfig) -> list[str]:
-    return [key for key, corpus in config.corpora().items() if "sample_subwords" in corpus.applied()]
+def regularized_corpora(config: DataConfig) -> list[str]:
+    return [key for key, corpus in config.corpora().items() if "sample_subwords" in corpus.active_transforms()]
 
 
-def check_sampling(config: DataConfig, tokenizers: Tokenizers) -> None:
-    keys = sampled_corpora(config)
+def check_subword_regularization(config: DataConfig, tokenizers: Tokenizers) -> None:
+    keys = regularized_corpora(config)
     if keys and not (can_sample(tokenizers.source) and can_sample(tokenizers.target)):
         kind = "a pretrained model's tokenizer" if tokenizers.are_imported else "a model of words or characters"
         raise UserError(
@@ -231,18 +231,19 @@ def check_sampling(config: DataConfig, tokenizers: Tokenizers) -> None:
         )
 
 
-class Sampling:
+class SubwordRegularizer:
     def __init__(self, config: DataConfig, data: PreparedData) -> None:
         corpora, rows = config.corpora(), data.corpus_rows()
         source, target = data.tokenizers.source, data.tokenizers.target
         self._corpora = {
-            rows[key]: (corpora[key].sampling, Tag.of(corpora[key], source)) for key in sampled_corpora(config)
+            rows[key]: (corpora[key].sampling, SourceTag.from_corpus(corpora[key], source))
+            for key in regularized_corpora(config)
         }
-        self._source = segmenter_for(source)
-        self._target = self._source if target is source else segmenter_for(target)
+        self._source = make_subword_sampler(source)
+        self._target = self._source if target is source else make_subword_sampler(target)
         self._max_length = config.max_length
 
-    def __call__(self, chunk: Chunk) -> TokenPairs:
+    def __call__(self, chunk: DataShard) -> TokenPairs:
         """The chunk, with both sides of the sampled corpora cut anew. A pair that grows too long stays as it was."""
         count, plain = len(chunk.rows), chunk.pairs
         strengths, kept = np.zeros(count), np.zeros(count, dtype=np.int64)
@@ -259,6 +260,6 @@ class Sampling:
         places = np.arange(count)
         chosen = np.where(sampled.widths(places) - 1 <= self._max_length, places, count + places)
         return TokenPairs(
-            Sentences.joined([sampled.source, plain.source]).take(chosen),
-            Sentences.joined([sampled.target, plain.target]).take(chosen),
+            Sentences.concatenate([sampled.source, plain.source]).take(chosen),
+            Sentences.concatenate([sampled.target, plain.target]).take(chosen),
         )

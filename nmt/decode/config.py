@@ -7,7 +7,7 @@ from typing import Any
 
 from nmt.data.config import ENCODING_DOC
 from nmt.errors import UserError
-from nmt.io.input_format import COLUMNS_DOC, INPUT_FORMATS
+from nmt.io.pairs import COLUMNS_DOC, INPUT_FORMATS
 from nmt.options import Paths, check_options, option, path_option
 from nmt.parallel.config import decoding_precision_option, devices_option
 

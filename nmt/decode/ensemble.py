@@ -39,7 +39,7 @@ class EnsembleSpec:
 
     @cached_property
     def target_pieces(self) -> dict[int, str]:
-        return self.tokenizers.target.pieces()
+        return self.tokenizers.target.id_to_token()
 
     @property
     def max_input_length(self) -> int:
@@ -78,7 +78,7 @@ class EnsembleSpec:
 
     def check_targets(self, names: Sequence[object]) -> None:
         def meaning(target: Tokenizer) -> object:
-            return target.vocabulary.size, target.vocabulary.bos, target.vocabulary.eos, target.pieces()
+            return target.vocabulary.size, target.vocabulary.bos, target.vocabulary.eos, target.id_to_token()
 
         for name, member in zip(names[1:], self.members[1:], strict=True):
             if meaning(member.tokenizers.target) != meaning(self.tokenizers.target):

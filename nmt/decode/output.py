@@ -24,7 +24,7 @@ from nmt.decode.processing.pairs import PairScore
 from nmt.errors import UserError
 from nmt.formats.overwrite_guard import model_files, reject_model_file
 from nmt.formats.resolve import find_local
-from nmt.io.files import atomic_path, remove_partial_files, writing
+from nmt.io.files import atomic_path, catch_write_errors, remove_partial_files
 from nmt.io.lines import STANDARD_STREAM
 from nmt.io.m2 import annotate, format_m2
 from nmt.options import path_list
@@ -97,7 +97,7 @@ def check_files(config: TranslateConfig) -> None:
 def open_output(name: str) -> Iterator[IO[str]]:
     """A file is replaced only once it is whole. Its given name decides on compression, wherever a link leads."""
     path, descriptor = Path(name), _descriptor(name)
-    with writing("standard output" if name == STANDARD_STREAM else name), ExitStack() as stack:
+    with catch_write_errors("standard output" if name == STANDARD_STREAM else name), ExitStack() as stack:
         if descriptor is not None:  # opening its file anew would lose its position
             file = stack.enter_context(open(descriptor, "wb", closefd=False))
         elif path.exists() and not path.is_file():  # a pipe or a device

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nmt.data.tokenizers.tokenizer import Tokenizer
 from nmt.errors import UserError
-from nmt.io.glossary import Entry
+from nmt.io.glossary import GlossaryEntry
 from nmt.text.words import as_whole_words, is_inside_a_word
 
 Probe = tuple[tuple[int, ...], ...]  # a short source, in the ids of each source tokenizer
@@ -32,7 +32,7 @@ class Term(NamedTuple):
     respellings: tuple[tuple[str, str], ...] = ()  # what the tokens write, and the word that is meant
 
 
-def spell(entries: Sequence[Entry], tokenizer: Tokenizer) -> dict[str, Term]:
+def spell(entries: Sequence[GlossaryEntry], tokenizer: Tokenizer) -> dict[str, Term]:
     """By their targets."""
     texts = list(dict.fromkeys(entry.target for entry in entries))
     respellings = _respellings(texts, tokenizer)
@@ -75,7 +75,10 @@ def _respellings(texts: list[str], tokenizer: Tokenizer) -> dict[str, str]:
 
 def _tokens_after(anchor: str, texts: list[str], tokenizer: Tokenizer) -> list[list[int]]:
     """Each text's own tokens where it follows the anchor, or none if they do not give it back."""
-    start, banned = tokenizer.encode([anchor.rstrip()])[0], {*tokenizer.vocabulary.banned, tokenizer.vocabulary.eos}
+    start, banned = (
+        tokenizer.encode([anchor.rstrip()])[0],
+        {*tokenizer.vocabulary.suppressed_tokens, tokenizer.vocabulary.eos},
+    )
     tails = [ids[len(start) :] for ids in tokenizer.encode([anchor + text for text in texts])]
     opening = tokenizer.decode([start])[0] + anchor[1:]
     return [
@@ -87,7 +90,7 @@ def _tokens_after(anchor: str, texts: list[str], tokenizer: Tokenizer) -> list[l
 @lru_cache(maxsize=1)  # a server may give another glossary with each call
 def word_edges(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
     """By what each token writes after a word. One that writes nothing, or part of a character, is no edge."""
-    vocabulary, pieces = tokenizer.vocabulary, tokenizer.pieces()
+    vocabulary, pieces = tokenizer.vocabulary, tokenizer.id_to_token()
     ends_a_word, allows_a_start = np.zeros((2, vocabulary.size), dtype=bool)
     (start,) = tokenizer.encode(["a"])
     opening, *texts = tokenizer.decode([start, *([*start, token] for token in range(vocabulary.size))])
@@ -95,7 +98,7 @@ def word_edges(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
         if own := text[len(opening) :] or " " * (pieces.get(token) in _SPACE_MARKS):
             ends_a_word[token] = _is_an_edge(own[0])
             allows_a_start[token] = _is_an_edge(own[-1]) and own[-1] not in _FOLLOWED_BY_A_SPACE
-    ends_a_word[vocabulary.eos] = allows_a_start[[vocabulary.bos, *vocabulary.lead]] = True
+    ends_a_word[vocabulary.eos] = allows_a_start[[vocabulary.bos, *vocabulary.forced_bos]] = True
     return ends_a_word, allows_a_start
 
 

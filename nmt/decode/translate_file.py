@@ -14,7 +14,6 @@ from typing import IO, Any
 
 from tqdm import tqdm
 
-from nmt.data.corpus import is_table, parse_pairs
 from nmt.decode.config import TranslateConfig
 from nmt.decode.engine.client import EngineClient
 from nmt.decode.loading import load_engine
@@ -25,9 +24,9 @@ from nmt.decode.processing.glossary import Glossary
 from nmt.decode.windows import full_windows, streaming_windows
 from nmt.errors import UserError
 from nmt.io.glossary import read_glossary
-from nmt.io.input_format import asks_for_table, is_named_table, table_suffix
-from nmt.io.lines import align, display_name, is_rereadable, read_lines
-from nmt.io.quoting import LOOKAHEAD
+from nmt.io.lines import display_name, is_rereadable, read_lines, zip_lines
+from nmt.io.pairs import has_table_name, is_table, is_table_requested, parse_pairs, table_suffix
+from nmt.io.tables import LOOKAHEAD_LINES
 from nmt.log import errors_only, log
 from nmt.ops.cpu.allocator import retain_freed_memory
 
@@ -41,7 +40,7 @@ class Inputs:
         self._config = config
         self._paths = [config.input, *filter(None, [config.target, config.target_prefixes])]
         self.are_files = all(map(is_rereadable, self._paths))
-        is_asked = asks_for_table(config.input_format, config.columns)
+        is_asked = is_table_requested(config.input_format, config.columns)
         self._is_table = [is_asked or self._holds_pairs(config.input)]
         if config.target:
             self._is_table += [self._is_table[0] if config.target == config.input else self._holds_pairs(config.target)]
@@ -51,7 +50,7 @@ class Inputs:
         for side, has_pairs in enumerate(self._is_table):
             if has_pairs:
                 files[side] = self._column(files[side], side)
-        yield from align(files, self._paths)
+        yield from zip_lines(files, self._paths)
 
     def _column(self, lines: Iterator[str], side: int) -> Iterator[str]:
         pairs = parse_pairs(lines, display_name(self._paths[side]), self._config.columns, "columns")
@@ -67,9 +66,9 @@ class Inputs:
             return False
         if not is_rereadable(path):
             return bool(table_suffix(path))
-        lines = list(islice(filter(str.strip, read_lines(path, self._config.encoding)), LOOKAHEAD))
+        lines = list(islice(filter(str.strip, read_lines(path, self._config.encoding)), LOOKAHEAD_LINES))
         if table_suffix(path):
-            return is_table(lines) or is_named_table(path, lines)
+            return is_table(lines) or has_table_name(path, lines)
         if len(lines) > _FEWEST_TELLING_ROWS and is_table(lines):
             log.warning(
                 f"{path} looks like a table, but each whole line is taken for a sentence. "

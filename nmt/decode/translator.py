@@ -22,7 +22,7 @@ from nmt.decode.processing.hypotheses import Hypothesis
 from nmt.decode.processing.pairs import Pair, PairScore
 from nmt.decode.windows import full_windows
 from nmt.errors import UserError, unknown
-from nmt.io.glossary import entries_of, read_glossary
+from nmt.io.glossary import glossary_from_mapping, read_glossary
 from nmt.io.lines import check_line_size
 from nmt.parallel.devices import Devices
 
@@ -131,7 +131,7 @@ class Translator:
     def _load_glossary(self, given: str | Path | Mapping[str, str], source_prefix: str) -> Glossary:
         if not isinstance(given, Mapping | str | os.PathLike):
             raise UserError(f"glossary takes a path, or a dict of source and target terms, not {type(given).__name__}")
-        entries = entries_of(given) if isinstance(given, Mapping) else read_glossary(os.fspath(given))
+        entries = glossary_from_mapping(given) if isinstance(given, Mapping) else read_glossary(os.fspath(given))
         if not (glossary := self._glossary) or glossary.made_of != (entries, source_prefix):
             glossary = self._glossary = Glossary(entries, self._spec, source_prefix)
         return glossary

@@ -22,7 +22,7 @@ from nmt.embed.swivel.shards import Shards
 from nmt.embed.vocabulary import Words
 from nmt.embed.work_folder import WorkFolder, another_run
 from nmt.errors import UserError, describe_changes
-from nmt.io.files import locked
+from nmt.io.files import lock_folder
 from nmt.io.word_vectors import is_binary, write_vectors
 from nmt.log import errors_only, log
 from nmt.ops.cpu.allocator import retain_freed_memory
@@ -93,7 +93,7 @@ def _claim_and_plan(config: EmbedConfig, claim: ExitStack) -> Plan | None:
 def _prepare(config: EmbedConfig, folder: Path, resumes: bool) -> dict[str, Any]:
     """Finished shards are only read, so they may serve several runs at once, or lie on a read-only disk."""
     will_write = config.swivel.shards and (config.input or config.swivel.glove_counts) and not Shards.are_in(folder)
-    with locked(folder, "nmt-embed", "swivel.shards") if will_write else nullcontext():
+    with lock_folder(folder, "nmt-embed", "swivel.shards") if will_write else nullcontext():
         return prepare(config, folder, resumes)
 
 

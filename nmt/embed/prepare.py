@@ -21,7 +21,7 @@ from nmt.errors import UserError, describe_changes
 from nmt.formats.model_folder import load_spec
 from nmt.formats.resolve import find_model
 from nmt.io.checksums import file_checksum
-from nmt.io.lines import is_present, is_rereadable
+from nmt.io.lines import input_exists, is_rereadable
 from nmt.log import log
 
 
@@ -34,7 +34,7 @@ def prepare(config: EmbedConfig, folder: Path, resumes: bool) -> dict[str, Any]:
             verify(folder, manifest)
         Shards(folder)  # which refuses a folder that is unfinished
         return manifest or {}
-    if missing := [path for path in paths if not (swivel.spark or is_present(path))]:
+    if missing := [path for path in paths if not (swivel.spark or input_exists(path))]:
         raise UserError(f"cannot read {missing[0]}: No such file or directory")  # now, not after hours of the others
     splitter = Splitter(config.split, config.lowercase, _tokenizer(config))
     origin: dict[str, Any] = {"settings": _settings(config, splitter)}

@@ -10,7 +10,7 @@ from typing import Any
 
 from nmt.errors import DamagedFileError, UserError
 from nmt.io import checksums
-from nmt.io.files import LOCK, parse_versioned, remove_partial_files, writing
+from nmt.io.files import LOCK, catch_write_errors, parse_versioned, remove_partial_files
 
 FORMAT_VERSION = 2  # 1 has no checksums, calls its digest "checksum", and knows its input by size and time
 MANIFEST = "manifest.json"
@@ -61,7 +61,7 @@ class Preparation:
     @contextmanager
     def started(self) -> Iterator["Preparation"]:
         """If the block fails, what it wrote goes, since that may be what filled the disk."""
-        with writing(self._folder):
+        with catch_write_errors(self._folder):
             self._folder.mkdir(exist_ok=True)
             remove_partial_files(self._folder, MANIFEST)
             names = {path.name for path in self._folder.iterdir() if path.suffix != ".work"} - {LOCK}

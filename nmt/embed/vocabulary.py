@@ -58,7 +58,7 @@ class Splitter:
     def _pieces(self) -> dict[int, str]:
         """A file of vectors has no way to write one that holds white space."""
         assert self.tokenizer
-        return {token: piece for token, piece in self.tokenizer.pieces().items() if piece.split() == [piece]}
+        return {token: piece for token, piece in self.tokenizer.id_to_token().items() if piece.split() == [piece]}
 
 
 BREAK, UNKNOWN = -1, -2  # the ids of a line's end, and of a word that is not kept

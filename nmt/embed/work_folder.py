@@ -13,7 +13,7 @@ from nmt.embed.config import METHODS
 from nmt.embed.prepared import MANIFEST
 from nmt.errors import UserError
 from nmt.formats.checkpoints import CheckpointManager
-from nmt.io.files import LOCK, locked, remove_partial_files
+from nmt.io.files import LOCK, lock_folder, remove_partial_files
 from nmt.io.tensors import load_tensors, write_tensors
 from nmt.parallel.ranks import Ranks
 
@@ -30,7 +30,7 @@ class WorkFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         self._refuse_others_files()
-        with locked(self.path, "nmt-embed", "output"):
+        with lock_folder(self.path, "nmt-embed", "output"):
             remove_partial_files(self.checkpoints.folder, "*")
             try:
                 yield

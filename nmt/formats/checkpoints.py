@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from nmt.errors import UserError
-from nmt.io.files import parse_versioned, writing
+from nmt.io.files import catch_write_errors, parse_versioned
 from nmt.io.tensors import load_tensors, write_tensors
 
 FORMAT_VERSION = 3  # 1 has no moving average, and 2 no frozen rows
@@ -49,7 +49,7 @@ class CheckpointManager:
         tensors: dict[str, torch.Tensor] = {}
         state = _take_tensors(states, "", tensors)
         header = {"format_version": FORMAT_VERSION, "identity": identity, "state": state}
-        with writing(self.folder):
+        with catch_write_errors(self.folder):
             self.folder.mkdir(exist_ok=True)
         write_tensors(self.folder / _name(step), tensors, header)
         for old in self.paths()[:-keep]:

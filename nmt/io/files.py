@@ -21,7 +21,7 @@ _WRITER_LOCK = f"{_PARTIAL}{crc32(os.fsencode(platform.node())):08x}.lock"
 
 
 @contextmanager
-def locked(folder: Path, command: str, key: str) -> Iterator[None]:
+def lock_folder(folder: Path, command: str, key: str) -> Iterator[None]:
     """Makes the folder, which `key` chose, and keeps other processes out of it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -35,7 +35,7 @@ def locked(folder: Path, command: str, key: str) -> Iterator[None]:
 
 
 @contextmanager
-def writing(path: Path | str) -> Iterator[None]:
+def catch_write_errors(path: Path | str) -> Iterator[None]:
     """Names the place, which the system's own error for a full disk does not."""
     try:
         yield
@@ -50,7 +50,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
     """A scratch path with the same name, to write to. It replaces `path` only if the block succeeds."""
     place = Path(os.path.realpath(path))  # write through a symbolic link
     with (
-        writing(path),
+        catch_write_errors(path),
         TemporaryDirectory(prefix=_PARTIAL, dir=place.parent, ignore_cleanup_errors=True) as scratch,
         ExitStack() as held,
     ):

@@ -7,32 +7,34 @@ from typing import NamedTuple
 
 from nmt.errors import UserError
 from nmt.io.lines import display_name, read_lines
-from nmt.io.quoting import QUOTED
-from nmt.io.tables import Table
+from nmt.io.tables import QUOTED, Table
 from nmt.log import log
 
 _LONGEST_TERM = 200  # characters
 _MOST_LINES = 1_000_000
 
 
-class Entry(NamedTuple):
+class GlossaryEntry(NamedTuple):
     source: str
     target: str
     place: str  # for messages
 
 
-def tidy(text: str) -> str:
+def normalize_term(text: str) -> str:
     """With single spaces and composed accents."""
     return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
-def entries_of(terms: Mapping[str, str]) -> list[Entry]:
+def glossary_from_mapping(terms: Mapping[str, str]) -> list[GlossaryEntry]:
     if strange := [pair for pair in terms.items() if not all(isinstance(term, str) for term in pair)]:
         raise UserError(f"a glossary maps text to text, not {strange[0][0]!r} to {strange[0][1]!r}")
-    return [_entry(tidy(source), tidy(target), f"the glossary, at {source[:40]!r}") for source, target in terms.items()]
+    return [
+        _entry(normalize_term(source), normalize_term(target), f"the glossary, at {source[:40]!r}")
+        for source, target in terms.items()
+    ]
 
 
-def read_glossary(path: str) -> list[Entry]:
+def read_glossary(path: str) -> list[GlossaryEntry]:
     """Always UTF-8: a spreadsheet's encoding is seldom the input's."""
     name, lines = display_name(path), list(islice(read_lines(path, has_encoding_key=False), _MOST_LINES + 1))
     if len(lines) > _MOST_LINES:
@@ -51,7 +53,7 @@ def read_glossary(path: str) -> list[Entry]:
             raise UserError(f"{place} may have {separator!r} within a term; put such a term in quotes")
         if has_stray_tab:
             log.warning(f"{place} has more columns than the others, and is read as {terms[0]!r} and {terms[1]!r}.")
-        entries.append(_entry(tidy(terms[0]), tidy(terms[1]), place))
+        entries.append(_entry(normalize_term(terms[0]), normalize_term(terms[1]), place))
     return entries
 
 
@@ -64,11 +66,11 @@ def _has_bare_separator(line: str, separator: str) -> bool:
     return len({cell[0] == " " for cell in QUOTED.sub("x", line).split(separator)[1:3] if cell.strip()}) > 1
 
 
-def _entry(source: str, target: str, place: str) -> Entry:
+def _entry(source: str, target: str, place: str) -> GlossaryEntry:
     if not (source and target):
         raise UserError(f"{place} has no {'target' if source else 'source'} term; add it, or take the entry out")
     if max(len(source), len(target)) > _LONGEST_TERM:
         raise UserError(f"{place} has a term of over {_LONGEST_TERM} characters; shorten it, or close its quotes")
     if odd := [one for one in source + target if unicodedata.category(one) in ("Cc", "Cs")]:
         raise UserError(f"{place} holds the character {odd[0]!r}; take it out, or save the file as UTF-8")
-    return Entry(source, target, place)
+    return GlossaryEntry(source, target, place)

@@ -22,8 +22,8 @@ _SET_ENCODING = (
 _HIGH_BYTES = re.compile(r"[\x00-\x08\x0e]+")  # of UTF-16's and UTF-32's alphabets
 # A decoder that raises takes with it the sound lines of its block. No decoder gives half a surrogate pair by itself.
 UNDECODABLE = "\udfff"
-MARKING = "nmt.mark"
-codecs.register_error(MARKING, lambda error: (UNDECODABLE, error.end))
+MARK_UNDECODABLE = "nmt.mark"
+codecs.register_error(MARK_UNDECODABLE, lambda error: (UNDECODABLE, error.end))
 
 
 class EncodingError(UserError):
@@ -34,7 +34,7 @@ def display_name(path: str) -> str:
     return "standard input" if path == STANDARD_STREAM else str(path)
 
 
-def is_present(path: str) -> bool:
+def input_exists(path: str) -> bool:
     return path == STANDARD_STREAM or Path(path).exists()
 
 
@@ -48,7 +48,7 @@ def check_line_size(line: str, place: str, number: int) -> None:
         raise UserError(f"{place}, line {number} is over 1 MB; put each sentence on a line of its own")
 
 
-def trimmed(line: str) -> str:
+def trim_line(line: str) -> str:
     """A BOM starts a later line too, where files were concatenated."""
     return line.removesuffix("\n").removesuffix("\r").removeprefix("\ufeff")
 
@@ -95,7 +95,7 @@ def _decode_lines(source: BinaryIO, name: str, encoding: str, other_cure: str, i
         with (
             source,
             _reading(name),
-            xopen(source, "rt", encoding=encoding, errors=MARKING, newline="\n", threads=0) as file,
+            xopen(source, "rt", encoding=encoding, errors=MARK_UNDECODABLE, newline="\n", threads=0) as file,
         ):
             while line := file.readline(MAX_LINE_BYTES + len("\ufeff\r\n")):
                 number += 1
@@ -105,7 +105,7 @@ def _decode_lines(source: BinaryIO, name: str, encoding: str, other_cure: str, i
                     raise refusal(number)
                 if number == 1 and not line.endswith("\n") and "\r" in line.strip():
                     log.warning(f"{name} is a single line, because its rows end in CR alone; save it with LF or CRLF.")
-                line = trimmed(line)
+                line = trim_line(line)
                 check_line_size(line, name, number)
                 yield line
     except UnicodeError:  # UTF-16's decoder wants a byte order mark
@@ -121,7 +121,7 @@ def looks_like_utf16(line: str, number: int) -> bool:
     return has_wide_end or (runs > 1 and 5 * runs >= len(line[:1000]))
 
 
-def read_records(path: str, encoding: str, *, is_strict: bool = True) -> Iterator[tuple[int, str]]:
+def read_numbered_lines(path: str, encoding: str, *, is_strict: bool = True) -> Iterator[tuple[int, str]]:
     """For files of one record a line: the lines that are not blank, with their numbers."""
     for number, line in enumerate(read_lines(path, encoding, is_strict=is_strict), 1):
         if "\r" in line.strip():
@@ -137,10 +137,10 @@ def peek(lines: Iterator[str]) -> tuple[list[str], Iterator[str]]:
 
 
 def read_aligned(paths: Sequence[str], encoding: str = "utf-8") -> Iterator[tuple[str, ...]]:
-    yield from align([read_lines(path, encoding) for path in paths], paths)
+    yield from zip_lines([read_lines(path, encoding) for path in paths], paths)
 
 
-def align(files: Sequence[Iterator[str]], paths: Sequence[str]) -> Iterator[tuple[str, ...]]:
+def zip_lines(files: Sequence[Iterator[str]], paths: Sequence[str]) -> Iterator[tuple[str, ...]]:
     """Line n of every file, for each n. Blank lines past the end of the shortest file are passed over."""
     rows = zip_longest(*files)
     for number, row in enumerate(rows):

@@ -30,7 +30,7 @@ class GoldEdit:
 
 
 @dataclass(frozen=True)
-class Annotated:
+class AnnotatedSentence:
     source: str
     annotators: tuple[tuple[GoldEdit, ...], ...]
 
@@ -49,14 +49,14 @@ def _apply(tokens: list[str], edits: Iterable[GoldEdit]) -> str:
     return " ".join(result + tokens[position:])
 
 
-def annotate(source: str, references: Sequence[str]) -> Annotated:
+def annotate(source: str, references: Sequence[str]) -> AnnotatedSentence:
     """Gold edits for plain references, from a diff of the tokens between white space."""
     tokens = source.split()
     annotators = (
         tuple(GoldEdit(start, end, (" ".join(words[i:j]),)) for start, end, i, j in changed_spans(tokens, words))
         for words in map(str.split, references)
     )
-    return Annotated(source, tuple(annotators))
+    return AnnotatedSentence(source, tuple(annotators))
 
 
 def is_m2(opening: Sequence[str]) -> bool:
@@ -67,11 +67,11 @@ def is_m2(opening: Sequence[str]) -> bool:
     return any(map(_EDIT.match, opening)) or all(_SENTENCE.match(row) and "\t" not in row for row in opening)
 
 
-def read_m2(path: str, encoding: str = "utf-8") -> Iterator[Annotated]:
+def read_m2(path: str, encoding: str = "utf-8") -> Iterator[AnnotatedSentence]:
     return parse_m2(read_lines(path, encoding), display_name(path))
 
 
-def parse_m2(rows: Iterable[str], name: str) -> Iterator[Annotated]:
+def parse_m2(rows: Iterable[str], name: str) -> Iterator[AnnotatedSentence]:
     """`rows` are all the lines of a file, blank ones too, and `name` is what messages call it."""
     source, length = None, 0
     edits: dict[int, list[GoldEdit]] = {}
@@ -94,8 +94,8 @@ def parse_m2(rows: Iterable[str], name: str) -> Iterator[Annotated]:
         yield _gather(source, edits)
 
 
-def _gather(source: str, edits: dict[int, list[GoldEdit]]) -> Annotated:
-    return Annotated(source, tuple(tuple(edits[annotator]) for annotator in sorted(edits)) or ((),))
+def _gather(source: str, edits: dict[int, list[GoldEdit]]) -> AnnotatedSentence:
+    return AnnotatedSentence(source, tuple(tuple(edits[annotator]) for annotator in sorted(edits)) or ((),))
 
 
 def _parse_edit(row: str, place: str) -> tuple[int, GoldEdit | None]:
@@ -115,7 +115,7 @@ def _parse_edit(row: str, place: str) -> tuple[int, GoldEdit | None]:
     return annotator, GoldEdit(start, end, tuple(corrections), kind.strip() in _UNCORRECTED)
 
 
-def format_m2(annotated: Annotated) -> str:
+def format_m2(annotated: AnnotatedSentence) -> str:
     """One block, with the blank line that ends it."""
     tokens = annotated.source.split()
     lines = ["S " + " ".join(tokens)]  # other readers end a line at CR or U+2028

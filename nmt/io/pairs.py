@@ -1,51 +1,129 @@
 """The keys that say whether a file of sentences is a table of pairs."""
 
+import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
 from nmt.errors import UserError
-from nmt.io.quoting import LOOKAHEAD
+from nmt.io.lines import peek
+from nmt.io.tables import LOOKAHEAD_LINES, QUOTED, Table, find_names, named_columns, rough_cells
+from nmt.log import log
+
+Pair = tuple[str, str]
 
 INPUT_FORMATS = ("auto", "text", "table")
 COLUMNS_DOC = "A table's source and target, by name or counted from 1, as [en,de] or [2,1]."
 _TABLE_NAME = re.compile(r"\.(tsv|csv|jsonl)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
 
 
-def holds_for_most(lines: Iterable[str], test: Callable[[str], object]) -> bool:
+def most_lines_match(lines: Iterable[str], test: Callable[[str], object]) -> bool:
     """Of the lines that have text."""
     texts = list(filter(None, map(str.strip, lines)))
     return 2 * sum(bool(test(text)) for text in texts) > len(texts)
 
 
 def has_tabs(lines: Iterable[str]) -> bool:
-    return holds_for_most(lines, lambda text: "\t" in text)
+    return most_lines_match(lines, lambda text: "\t" in text)
 
 
 def table_suffix(path: str) -> str | None:
     return match[1].lower() if (match := _TABLE_NAME.search(str(path))) else None
 
 
-def is_named_table(path: str, lines: Iterable[str]) -> bool:
+def has_table_name(path: str, lines: Iterable[str]) -> bool:
     """Whether the name is a table's, and the file is not just one column of TSV."""
     if (suffix := table_suffix(path)) != "tsv":
         return bool(suffix)
-    rows = list(islice(filter(None, map(str.strip, lines)), LOOKAHEAD))
+    rows = list(islice(filter(None, map(str.strip, lines)), LOOKAHEAD_LINES))
     return any("\t" in row for row in rows) or any(rows and all(mark in row for row in rows) for mark in ",;")
 
 
-def are_two_columns(columns: list[Any]) -> bool:
+def is_column_pair(columns: list[Any]) -> bool:
     """Both by name, or both counted from 1."""
     are_names = all(isinstance(column, str) for column in columns)
     return len(columns) == 2 and (are_names or all(isinstance(column, int) and column > 0 for column in columns))
 
 
-def asks_for_table(input_format: str, columns: list[Any] | None) -> bool:
+def is_table_requested(input_format: str, columns: list[Any] | None) -> bool:
     if columns is None:
         return input_format == "table"
     if input_format == "text":
         raise UserError("input_format=text has no columns; leave out one of the two keys")
-    if not are_two_columns(columns):
+    if not is_column_pair(columns):
         raise UserError("columns takes source and target, by name or counted from 1: [en,de] or [2,1]")
     return True
+
+
+def is_table(lines: Iterable[str]) -> bool:
+    """Whether the lines are pairs rather than sentences, of which any one may look like a row or a header."""
+    rows = list(islice(filter(str.strip, lines), LOOKAHEAD_LINES))
+    return has_tabs(rows) or most_lines_match(rows, _json_object) or any(_is_csv(rows, mark) for mark in ",;")
+
+
+def _is_csv(rows: list[str], separator: str) -> bool:
+    for index, header in enumerate(rows[:3]):
+        if named_columns(rough_cells(header, separator)):
+            below = QUOTED.sub("x", "\n".join(rows[index + 1 :])).split("\n")
+            return 2 * [row.count(separator) for row in below].count(header.count(separator)) > len(below)
+    return False
+
+
+def parse_pairs(
+    lines: Iterator[str],
+    name: str,
+    columns: list[Any] | None = None,
+    key: str | None = None,
+    *,
+    skips_stray_tabs: bool = False,
+) -> Iterator[Pair]:
+    """Of TSV, CSV or JSON Lines, told by content, as a pipe has no file name. `key` is the option for `columns`."""
+    opening, lines = peek(lines)
+    first = opening[0] if opening else ""
+    if (first.lstrip().startswith(("{", "[")) and "\t" not in first) or any(map(_json_object, opening)):
+        yield from _parse_json(lines, name, columns, key)
+        return
+    skipped = []
+    for number, source, target, has_stray_tab in Table(lines, name, columns, key, is_prose=True).pairs():
+        if not has_stray_tab:
+            yield source.strip().replace("\n", " "), target.strip().replace("\n", " ")
+        elif skips_stray_tabs:
+            skipped.append(number)
+        else:
+            raise UserError(f"{name}, line {number} has more columns than the other rows; take out its stray tab")
+    if skipped:
+        log.warning(
+            f"{len(skipped):,} row(s) of {name} are skipped, as a stray tab gives them more columns than the others: "
+            f"line {', '.join(map(str, skipped[:5]))}{' and more' * (len(skipped) > 5)}."
+        )
+
+
+def _json_object(line: str) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
+
+
+def _parse_json(lines: Iterator[str], name: str, columns: list[Any] | None, key: str | None) -> Iterator[Pair]:
+    names = list(map(str, columns)) if columns else None
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        if (record := _json_object(line)) is None:
+            raise UserError(f"{name}, line {number} is not a JSON object; JSON Lines has one whole object a line")
+        if isinstance(record.get("translation"), dict):  # as Hugging Face datasets export their pairs
+            record = record["translation"]
+        if not (indices := find_names(record, names)):
+            cure = f"name source and target as {key}=[a,b]" if key else "name two of them source and target"
+            raise UserError(f"{name}, line {number} has the fields {list(record)}; {cure}")
+        values = list(record.values())
+        try:
+            # Encoding refuses half a surrogate pair, which JSON can spell.
+            pair = ["" if values[index] is None else values[index].encode().decode() for index in indices]
+        except (AttributeError, UnicodeError):
+            raise UserError(f"{name}, line {number}: source and target must be strings of valid text") from None
+        source, target = (text.strip().replace("\r\n", " ").replace("\n", " ") for text in pair)
+        yield source, target

@@ -1,15 +1,33 @@
 """The one reader of tables: corpora, references, glossaries and question files. docs/data.md states its rules."""
 
+import csv
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby, islice
 from typing import Any
 
 from nmt.errors import UserError
-from nmt.io.headers import find_names, headings, named_columns, without_codes
-from nmt.io.quoting import LOOKAHEAD, QUOTED, Row, split_csv, split_tsv
 from nmt.log import log
+
+Row = tuple[int, list[str]]  # the number of its first line, and its cells
+
+LOOKAHEAD_LINES = 1000  # lines
+QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+# A pair of quotes around both a tab and a line break is two stray quotes, in two rows.
+_TSV_CELL = re.compile(r'("(?:[^"\t]|"")*+"|"(?:[^"\n]|"")*+")(?![^\t\n])|([^\t\n]+)')
+
+_USUAL = (("src", "tgt"), ("source", "target"))
+_QUALIFIER = re.compile(r"([ _-]?(term|text|word|phrase|sentence)s?)?( \(.*\))?$")
+_ROLES = dict.fromkeys(["source", "src", "term", "terms", "original"], "source")
+_ROLES |= dict.fromkeys(["target", "tgt", "trg", "translation", "translations"], "target")
+# Each word is the names of one language.
+_LANGUAGES = """ar/arabic cs/czech da/danish de/german/deutsch el/greek en/english/englisch/anglais es/spanish/español
+    fi/finnish fr/french/français he/hebrew hi/hindi hu/hungarian it/italian/italiano ja/japanese ko/korean nl/dutch
+    pl/polish pt/portuguese ro/romanian ru/russian sv/swedish tr/turkish uk/ukrainian vi/vietnamese zh/chinese"""
+_LANGUAGE_OF = {name: names for names in _LANGUAGES.split() for name in names.split("/")}
+_CODE = re.compile(r"[a-z]{2}([-_]\w\w)?", re.IGNORECASE)
+_CODES_THAT_ARE_WORDS = {"da", "el", "es", "he", "hi", "it", "ja"}
 
 _HEADER_WITHIN = 10  # rows
 _RUN_OF_NOTES = 10  # rows: stray tabs do not come in runs, but a corpus that was appended to another does
@@ -37,7 +55,7 @@ class Table:
     ) -> None:
         self.name, self._columns, self._key = name, columns, key
         self._names = columns if columns and isinstance(columns[0], str) else None
-        opening = list(islice(lines, LOOKAHEAD))
+        opening = list(islice(lines, LOOKAHEAD_LINES))
         if "\r" in "".join(opening).strip() and sum(map(bool, opening)) == 1:
             raise UserError(f"{name} is a single line, because its rows end in CR alone; save it with LF or CRLF")
         if stated := opening and re.fullmatch(r"sep=([,;\t|])", opening[0], re.IGNORECASE):  # Excel's way to name it
@@ -56,7 +74,7 @@ class Table:
             rows = split_tsv(below, name, number)
         else:
             rows = split_csv(below, self.separator, name, number)
-        self.sample = list(islice(rows, LOOKAHEAD))
+        self.sample = list(islice(rows, LOOKAHEAD_LINES))
         self.rows = chain(self.sample, rows)
 
     def _find_separator(self, opening: list[str], width: int, is_prose: bool) -> str:
@@ -206,3 +224,100 @@ def _filled_width(cells: list[str]) -> int:
 def _are_ids(column: list[str]) -> bool:
     cells = column[1:] or column  # the first may be a heading
     return 2 * sum(bool(_NOT_TEXT.fullmatch(cell[:200])) for cell in cells) > len(cells)
+
+
+def find_names(cells: Iterable[str], names: Sequence[str] | None) -> list[int] | None:
+    """Where `names`, or else the usual ones, stand."""
+    folded = [cell.strip().casefold() for cell in cells]
+    for pair in [[name.casefold() for name in names]] if names else _USUAL:
+        if all(name in folded for name in pair):
+            return [folded.index(name) for name in pair]
+    return None
+
+
+def headings(cells: Sequence[str]) -> dict[str, int]:
+    """Each role and each language that the cells name, with the first column that does."""
+    found: dict[str, int] = {}
+    for column, cell in enumerate(cells):
+        if len(text := cell.strip().casefold()) < 100:
+            stem = _QUALIFIER.sub("", text, count=1) or text
+            if heading := _ROLES.get(stem) or _LANGUAGE_OF.get(re.sub(r"[-_]\w\w$", "", stem)):
+                found.setdefault(heading, column)
+    return found
+
+
+def named_columns(cells: Sequence[str]) -> list[int]:
+    """Those of source and target, or else those of two or more languages. Empty if the cells are no header."""
+    found = headings(cells)
+    if "source" in found and "target" in found:
+        return [found["source"], found["target"]]
+    languages = [column for heading, column in found.items() if heading not in ("source", "target")]
+    names = [cells[column].strip() for column in languages]
+    are_words = all(name.lower() in _CODES_THAT_ARE_WORDS and not name.isupper() for name in names)
+    return languages if len(languages) > 1 and not (are_words and cells[0].strip() == names[0]) else []
+
+
+def without_codes(cells: list[str], below: Sequence[list[str]]) -> list[str]:
+    """A wide table may give its languages in every row, and then those of the first row are no headings."""
+    if len(cells) < 3 or not below:
+        return cells
+    columns = (["".join(row[index : index + 1]).strip() for row in below] for index in range(len(cells)))
+    are_codes = (all(_CODE.fullmatch(one) or headings([one]) for one in column) for column in columns)
+    return ["" if is_code else cell for cell, is_code in zip(cells, are_codes, strict=True)]
+
+
+def split_csv(lines: Iterable[str], separator: str, name: str, start: int) -> Iterator[Row]:
+    """The rows that have text. `start` is the number of the first line."""
+    ended = (line + "\n" for line in lines)
+    reader, number = csv.reader(ended, delimiter=separator, skipinitialspace=True, strict=True), start
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield number, cells
+            number = start + reader.line_num  # a row is named by its first line: an open quote runs on past its fault
+    except csv.Error as error:
+        raise UserError(
+            f'{name}, line {number} has a cell whose quotes do not enclose it ({error}); write "a" b as """a"" b"'
+        ) from None
+
+
+def split_tsv(lines: Iterator[str], name: str, start: int) -> Iterator[Row]:
+    """Both readings agree up to the first quote, so the decision waits until then."""
+    had_comma = False
+    for number, line in enumerate(lines, start):
+        if '"' in line:
+            ahead = [line, *islice(lines, LOOKAHEAD_LINES)]
+            if _has_quoting(ahead, is_whole=number == start, had_comma=had_comma):
+                log.info(f"{name} is quoted as spreadsheets do it, so the quotes around its cells are taken off.")
+                yield from split_csv(chain(ahead, lines), "\t", name, number)
+            else:
+                yield from _split_at_tabs(chain(ahead, lines), name, number)
+        elif line.strip():
+            had_comma = had_comma or "," in line
+            yield number, line.split("\t")
+
+
+def _split_at_tabs(lines: Iterator[str], name: str, start: int) -> Iterator[Row]:
+    has_warned = False
+    for number, line in enumerate(lines, start):
+        cells = line.split("\t")
+        if '""' in line and not has_warned and any(QUOTED.fullmatch(one) and one.count('""') > 1 for one in cells):
+            has_warned = True
+            log.warning(f"{name}, line {number} is quoted as spreadsheets do it, but other rows are not; quotes stay.")
+        if line.strip():
+            yield number, cells
+
+
+def _has_quoting(lines: list[str], is_whole: bool, had_comma: bool) -> bool:
+    """A spreadsheet quotes every text, or those that need it. Real text has quotes where a spreadsheet puts none."""
+    cells = _TSV_CELL.findall("\n".join(lines))
+    quoted, bare = [cell[1:-1] for cell, _ in cells if cell], [cell for _, cell in cells if cell]
+    if is_whole and len(quoted) > 3 and not any(map(str.isalpha, "".join(bare))):
+        return True
+    signs = '"'
+    if len({line.count("\t") for line in lines if line.strip()}) > 1:
+        signs += "\t\n"
+    if sum("," in cell for cell in quoted) > 2 and not (had_comma or any("," in cell for cell in bare)):
+        signs += ","  # as Excel does
+    needed = sum(any(sign in cell for sign in signs) for cell in quoted)
+    return needed > len(quoted) - needed + sum('"' in cell for cell in bare)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nmt.errors import DamagedFileError, UserError
 from nmt.io.checksums import checksum
-from nmt.io.files import atomic_path, writing
+from nmt.io.files import atomic_path, catch_write_errors
 
 # All lies under one key as JSON, since safetensors orders several at random, and equal runs should give equal files.
 _HEADER, _CHECKSUM = "nmt", "checksum"
@@ -21,7 +21,7 @@ _HEADER, _CHECKSUM = "nmt", "checksum"
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any] | None = None) -> None:
     stored, header = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, header or {}
     metadata = {_HEADER: json.dumps({_CHECKSUM: checksum(_parts(stored, header)), **header})}
-    with writing(path), atomic_path(path) as partial:
+    with catch_write_errors(path), atomic_path(path) as partial:
         try:
             save_file(stored, partial, metadata)
         except SafetensorError as error:  # which is how it tells of a full disk

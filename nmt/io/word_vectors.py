@@ -11,11 +11,11 @@ import numpy as np
 from xopen import xopen
 
 from nmt.errors import UserError
-from nmt.io.files import atomic_path, remove_partial_files, writing
-from nmt.io.lines import MARKING, UNDECODABLE, EncodingError, display_name, open_binary, read_records
+from nmt.io.files import atomic_path, catch_write_errors, remove_partial_files
+from nmt.io.lines import MARK_UNDECODABLE, UNDECODABLE, EncodingError, display_name, open_binary, read_numbered_lines
 from nmt.log import log
 
-Entry = tuple[str, np.ndarray]
+WordVector = tuple[str, np.ndarray]
 
 _LONGEST_WORD = 1_000_000  # bytes
 _LARGEST_DIMENSION = 100_000
@@ -31,7 +31,7 @@ def is_binary(path: str) -> bool:
     return bool(re.search(r"\.bin(\.(gz|bz2|xz|zst))?$", path, re.IGNORECASE))
 
 
-def read_entries(path: str, encoding: str = "utf-8") -> Iterator[Entry]:
+def iter_vectors(path: str, encoding: str = "utf-8") -> Iterator[WordVector]:
     """One word and its vector at a time. A fault, such as a missing end, is found only as it is reached."""
     name, sound, beyond_ascii, broken = display_name(path), 0, 0, dict[int, str]()
     entries = _read_binary(path, encoding) if is_binary(path) else _read_text(path, encoding)
@@ -61,7 +61,7 @@ def read_entries(path: str, encoding: str = "utf-8") -> Iterator[Entry]:
 
 def read_vectors(path: str, encoding: str = "utf-8") -> Vectors:
     words, numbers, repeats = dict[str, None](), bytearray(), 0
-    for word, vector in read_entries(path, encoding):
+    for word, vector in iter_vectors(path, encoding):
         if word in words:
             repeats += 1
         else:
@@ -72,10 +72,10 @@ def read_vectors(path: str, encoding: str = "utf-8") -> Vectors:
     return Vectors(list(words), np.frombuffer(numbers, np.float32).reshape(len(words), -1))
 
 
-def write_vectors(path: str, count: int, dimension: int, entries: Iterable[Entry]) -> None:
+def write_vectors(path: str, count: int, dimension: int, entries: Iterable[WordVector]) -> None:
     """Text has nine digits, so that both formats give every number back exactly."""
     numbers, has_bytes = " %.9g" * dimension, is_binary(path)
-    with writing(path):
+    with catch_write_errors(path):
         (folder := Path(path).resolve().parent).mkdir(parents=True, exist_ok=True)
         remove_partial_files(folder, glob.escape(Path(path).name))
     with atomic_path(Path(path)) as partial, xopen(partial, "wb", threads=0) as file:
@@ -90,7 +90,7 @@ def _header(line: bytes) -> tuple[int, int] | None:
     return (int(found[1]), int(found[2])) if found and 0 < int(found[2]) <= _LARGEST_DIMENSION else None
 
 
-def _read_text(path: str, encoding: str) -> Iterator[Entry]:
+def _read_text(path: str, encoding: str) -> Iterator[WordVector]:
     name, lines = display_name(path), _numbered_lines(path, encoding)
     if not (first := next(lines, None)):
         return
@@ -124,7 +124,7 @@ def _read_text(path: str, encoding: str) -> Iterator[Entry]:
 def _numbered_lines(path: str, encoding: str) -> Iterator[tuple[int, bytes]]:
     """As bytes, since a word may hold any white space but ASCII's."""
     try:
-        for number, line in read_records(path, encoding, is_strict=False):
+        for number, line in read_numbered_lines(path, encoding, is_strict=False):
             if UNDECODABLE in line.lstrip().replace("\t", " ").partition(" ")[2]:  # a word may be cut, but no number
                 raise EncodingError(f"{display_name(path)}, line {number} is not {encoding} text; save it as UTF-8")
             yield number, line.encode(errors="surrogatepass")
@@ -140,7 +140,7 @@ def _numbers(fields: list[bytes]) -> np.ndarray | None:
         return None
 
 
-def _read_binary(path: str, encoding: str) -> Iterator[Entry]:
+def _read_binary(path: str, encoding: str) -> Iterator[WordVector]:
     with open_binary(path) as file:
         if not (header := _header(file.readline(100))):
             raise UserError(f"{path} does not start with a count and a dimension, as word2vec's files do; {_NAMING}")
@@ -152,7 +152,7 @@ def _read_binary(path: str, encoding: str) -> Iterator[Entry]:
             if not word or len(numbers) < 4 * dimension:
                 raise UserError(f"{path} ends within vector {number} of {count}, so it is truncated; {_NAMING}")
             try:
-                yield word.decode(encoding, MARKING), np.frombuffer(numbers, "<f4")
+                yield word.decode(encoding, MARK_UNDECODABLE), np.frombuffer(numbers, "<f4")
             except LookupError:
                 raise UserError(f"unknown encoding {encoding!r}; use a name such as utf-8 or latin-1") from None
         if file.read(100).strip():

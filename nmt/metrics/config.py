@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nmt.data.config import ENCODING_DOC
-from nmt.io.input_format import COLUMNS_DOC, INPUT_FORMATS
+from nmt.io.pairs import COLUMNS_DOC, INPUT_FORMATS
 from nmt.options import Paths, option, path_option
 
 TOKENIZE_DOC = (

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from nmt.errors import UserError
-from nmt.io.m2 import Annotated, annotate
+from nmt.io.m2 import AnnotatedSentence, annotate
 from nmt.log import log
 from nmt.metrics.gleu import gleu, gleu_of_totals, mean_statistics, sentence_gleu
 from nmt.metrics.maxmatch import MaxMatch, check_limit, is_within_limit, max_match, running_totals
@@ -14,12 +14,12 @@ from nmt.metrics.scores import NO_REFERENCES, Rows, Score
 from nmt.metrics.tokenizers import is_unsegmented, load_tokenizer, nfc
 
 
-def plain_gold(source: str, references: Sequence[str]) -> Annotated:
+def plain_gold(source: str, references: Sequence[str]) -> AnnotatedSentence:
     """A blank line is no reference, unless the source is blank too."""
     return annotate(nfc(source), [nfc(line) for line in references if line.strip() or not source.strip()])
 
 
-def correction_scores(metric: str, hypotheses: Sequence[str], gold: Sequence[Annotated]) -> dict[str, float]:
+def correction_scores(metric: str, hypotheses: Sequence[str], gold: Sequence[AnnotatedSentence]) -> dict[str, float]:
     """For validation, where one long sentence must not end a run."""
     if metric == "gleu":
         return {"gleu": GleuBenchmark(gold).measure(hypotheses)[0].score}
@@ -35,7 +35,7 @@ def correction_scores(metric: str, hypotheses: Sequence[str], gold: Sequence[Ann
 class _CorrectionBenchmark:
     """Without `tokenize`, white space separates the tokens, or each character is one where the words have none."""
 
-    def __init__(self, gold: Sequence[Annotated], tokenize: str | None = None) -> None:
+    def __init__(self, gold: Sequence[AnnotatedSentence], tokenize: str | None = None) -> None:
         self.rows = [row for row, one in enumerate(gold) if one.annotators]
         if not self.rows:
             raise UserError(NO_REFERENCES)
@@ -47,7 +47,7 @@ class _CorrectionBenchmark:
     def prepare(self, hypotheses: Sequence[str]) -> list[str]:
         return [self._split(nfc(hypotheses[row])) for row in self.rows]
 
-    def _tokenised(self, one: Annotated) -> Annotated:
+    def _tokenised(self, one: AnnotatedSentence) -> AnnotatedSentence:
         """Edits count tokens, so they are found again where the tokens change."""
         texts = [one.source, *(text for edits in one.annotators for edit in edits for text in edit.corrections)]
         if all(self._split(text).split() == text.split() for text in texts):
@@ -55,7 +55,7 @@ class _CorrectionBenchmark:
         return annotate(self._split(one.source), [self._split(text) for text in one.corrected()])
 
 
-def _composed(one: Annotated) -> Annotated:
+def _composed(one: AnnotatedSentence) -> AnnotatedSentence:
     annotators = tuple(
         tuple(replace(edit, corrections=tuple(map(nfc, edit.corrections))) for edit in edits)
         for edits in one.annotators

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 
-from nmt.data.corpus import is_table, parse_pairs
 from nmt.errors import UserError
-from nmt.io.input_format import asks_for_table, has_tabs, holds_for_most, is_named_table
-from nmt.io.lines import STANDARD_STREAM, align, display_name, peek, read_lines
-from nmt.io.m2 import Annotated, is_m2, parse_m2
+from nmt.io.lines import STANDARD_STREAM, display_name, peek, read_lines, zip_lines
+from nmt.io.m2 import AnnotatedSentence, is_m2, parse_m2
+from nmt.io.pairs import has_table_name, has_tabs, is_table, is_table_requested, most_lines_match, parse_pairs
 from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS, ScoreConfig
 from nmt.options import path_list
@@ -29,7 +28,7 @@ class Texts:
     outputs: list[list[str]]
     references: list[list[str]]
     sources: list[str] = field(default_factory=list)
-    gold: list[Annotated] = field(default_factory=list)  # if the references are M2
+    gold: list[AnnotatedSentence] = field(default_factory=list)  # if the references are M2
 
 
 def read_texts(config: ScoreConfig) -> Texts:
@@ -74,7 +73,7 @@ def _read_all(paths: list[str], encoding: str) -> dict[str, list[str]]:
 
 
 def _aligned(files: list[list[str]], paths: list[str]) -> list[list[str]]:
-    count = sum(1 for _ in align(list(map(iter, files)), paths))
+    count = sum(1 for _ in zip_lines(list(map(iter, files)), paths))
     return [lines[:count] for lines in files]
 
 
@@ -93,9 +92,9 @@ def _read_output(path: str, lines: list[str], config: ScoreConfig) -> list[str]:
         raise UserError(f"{name} is M2; {cure}")
     if any(map(_DIFF.search, lines)):
         raise UserError(f"{name} has the marks of format=diff; {cure}, or {_AS_TEXT}")
-    if holds_for_most(lines, _NBEST.match):
+    if most_lines_match(lines, _NBEST.match):
         raise UserError(f"{name} is an n-best list; translate with nbest=1, or with format=jsonl")
-    if is_named_table(path, lines) or (is_table(lines) and not has_tabs(lines)):
+    if has_table_name(path, lines) or (is_table(lines) and not has_tabs(lines)):
         raise UserError(f"{name} is a table; give only its translations as hyp, or {_AS_TEXT}")
     return lines
 
@@ -113,7 +112,7 @@ def _best_texts(lines: list[str], name: str) -> list[str]:
 def _read_sides(path: str, lines: list[str], config: ScoreConfig, outputs_have_tabs: bool) -> list[list[str]]:
     """The sentences of a plain file, or the sources and the targets of a table."""
     name = display_name(path)
-    is_asked = asks_for_table(config.input_format, config.columns)
+    is_asked = is_table_requested(config.input_format, config.columns)
     if config.input_format == "text":
         return [lines]
     if _OUR_JSON.match(next(filter(str.strip, lines), "")):
@@ -121,7 +120,7 @@ def _read_sides(path: str, lines: list[str], config: ScoreConfig, outputs_have_t
     if _is_m2(lines):
         return [[one.source for one in parse_m2(lines, name)]]
     has_columns = is_table(lines)
-    if is_named_table(path, lines) or (is_asked and (has_columns or path == path_list(config.ref)[0])):
+    if has_table_name(path, lines) or (is_asked and (has_columns or path == path_list(config.ref)[0])):
         return _table_sides(lines, name, config)
     if not has_tabs(lines):  # then a header or JSON tells a table
         return _table_sides(lines, name, config) if has_columns else [lines]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from nmt.errors import UserError
-from nmt.io.m2 import Annotated, GoldEdit
+from nmt.io.m2 import AnnotatedSentence, GoldEdit
 from nmt.metrics.lattice import Lattice, Span, best_edits
 
 _BETA_SQUARED = 0.25
@@ -44,11 +44,11 @@ def check_limit(source: str, hypothesis: str, number: int) -> None:
         )
 
 
-def max_match(hypotheses: Sequence[str], gold: Sequence[Annotated]) -> MaxMatch:
+def max_match(hypotheses: Sequence[str], gold: Sequence[AnnotatedSentence]) -> MaxMatch:
     return running_totals(hypotheses, gold)[-1]
 
 
-def running_totals(hypotheses: Sequence[str], gold: Sequence[Annotated]) -> list[MaxMatch]:
+def running_totals(hypotheses: Sequence[str], gold: Sequence[AnnotatedSentence]) -> list[MaxMatch]:
     """Zeros, then the totals after each sentence, which is scored against the annotator who leaves them best."""
     totals = [MaxMatch(0, 0, 0)]
     for hypothesis, annotated in zip(hypotheses, gold, strict=True):

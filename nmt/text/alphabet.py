@@ -22,14 +22,14 @@ class Tokenizer(Protocol):
 
     def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]: ...
 
-    def pieces(self) -> dict[int, str]: ...
+    def id_to_token(self) -> dict[int, str]: ...
 
 
 class Alphabet:
     def __init__(self, tokenizers: Sequence[Tokenizer]) -> None:
         """There are several where an ensemble's members differ."""
         self._tokenizers = tokenizers
-        pieces = [set(one.pieces().values()) for one in tokenizers]
+        pieces = [set(one.id_to_token().values()) for one in tokenizers]
         own = [set("".join(one for one in some if not (one[:1] == "<" and one[-1] == ">"))) for some in pieces]
         self._with_bytes = [characters for characters, some in zip(own, pieces, strict=True) if "<0x41>" in some]
         self._reads_wide_letters = any(_is_wide(one) and one.isalpha() for one in own[0])

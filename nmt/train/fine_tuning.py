@@ -94,7 +94,7 @@ def load_init_weights(folder: Path, model: Model, tokenizers: Tokenizers) -> Non
 
 def _similar_rows(old: Tokenizer, new: Tokenizer) -> list[int]:
     """For each new piece, the row of its letter without the accent, or else the row that it was read as until now."""
-    ids, pieces = {piece: token for token, piece in old.pieces().items()}, new.pieces()
+    ids, pieces = {piece: token for token, piece in old.id_to_token().items()}, new.id_to_token()
     added = [pieces[token] for token in range(old.vocabulary.size, new.vocabulary.size)]
     unknown = [(read or [old.vocabulary.pad])[-1] for read in old.encode(added)]
     return [ids.get(unicodedata.normalize("NFD", piece)[0], row) for piece, row in zip(added, unknown, strict=True)]

@@ -130,7 +130,7 @@ def _train(plan: TrainPlan, folder: RunFolder, ranks: Ranks) -> None:
 
 def _open_data(plan: TrainPlan, folder: RunFolder) -> PreparedData:
     data = open_prepared(folder.prepared)
-    if not (data and data.texts == plan.identity["texts"] and folder.checkpoints.latest() == plan.checkpoint):
+    if not (data and data.fingerprints == plan.identity["texts"] and folder.checkpoints.latest() == plan.checkpoint):
         raise UserError(
             f"{folder.path} is not the first rank's out; torchrun's ranks train one model, so give all the same out, "
             "on a disk that all machines share, or else unset RANK in each, for runs of their own"

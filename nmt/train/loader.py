@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from nmt.data.batch import Batch, Chunk, TokenPairs, cut_batches
-from nmt.data.noise.corruption import learn_noise
+from nmt.data.batch import Batch, DataShard, TokenPairs
+from nmt.data.noise.transform import learn_noise
 from nmt.data.prepared import PreparedData
-from nmt.data.sampler import Part, ShuffledBatches
+from nmt.data.sampler import BatchSampler, WeightedCorpus, batch_by_size
 from nmt.data.store import Sentences
-from nmt.data.subword_regularization import Sampling, sampled_corpora
+from nmt.data.subword_regularization import SubwordRegularizer, regularized_corpora
 from nmt.log import log
 from nmt.parallel.children import CAN_START_CHILDREN, ChildProcess
 from nmt.parallel.ranks import Ranks
@@ -31,34 +31,30 @@ _SHARD_PAIRS = 1024  # each chunk has a seed, so this may never change
 _THREADS_PER_WORKER = {"cpu": 8, "cuda": 2}
 _MOST_WORKERS = 8  # for a rank
 
-_Transform = Callable[[Chunk], TokenPairs]
+_Transform = Callable[[DataShard], TokenPairs]
 
 
 @contextmanager
-def data_loader(
-    config: TrainConfig, data: PreparedData, ranks: Ranks
-) -> Iterator[tuple[ShuffledBatches, PreparedData]]:
+def data_loader(config: TrainConfig, data: PreparedData, ranks: Ranks) -> Iterator[tuple[BatchSampler, PreparedData]]:
     """The batches, and the data with the validation pairs that the run is to use."""
     corpora, tokens = config.data.corpora(), config.data.batch_tokens
     assert tokens, "the plan chooses it where the user has not"
-    parts = [Part(rows, corpora[key].weight) for key, rows in data.corpus_rows().items()]
+    parts = [WeightedCorpus(rows, corpora[key].weight) for key, rows in data.corpus_rows().items()]
     if len(parts) > 1:
         shares = ", ".join(f"{part.epoch_size} from {key}" for key, part in zip(data.sizes, parts, strict=True))
         log.info(f"Pairs in an epoch: {shares}.")
     corruption, valid = ranks.run_on_main(partial(learn_noise, config.data, data))
-    sampling = Sampling(config.data, data) if sampled_corpora(config.data) else None
+    sampling = SubwordRegularizer(config.data, data) if regularized_corpora(config.data) else None
     transforms = [transform for transform in (corruption, sampling) if transform]
     with ExitStack() as stack:
         workers = min(torch.get_num_threads() // _THREADS_PER_WORKER[ranks.device.type], _MOST_WORKERS)
         workers *= CAN_START_CHILDREN
         renew = stack.enter_context(closing(_PoolTransformer(data, transforms, ranks, workers))) if transforms else None
-        batches = ShuffledBatches(
-            data.stored, tokens, config.seed, config.data.batch_size, parts, renew, data.augmented
-        )
+        batches = BatchSampler(data.pairs, tokens, config.seed, config.data.batch_size, parts, renew, data.augmented)
         yield batches, replace(data, valid=valid, gold=data.gold if valid == data.valid else None)
 
 
-def _transformed(transforms: Sequence[_Transform], chunk: Chunk) -> TokenPairs:
+def _transformed(transforms: Sequence[_Transform], chunk: DataShard) -> TokenPairs:
     for transform in transforms:
         chunk = chunk._replace(pairs=transform(chunk))
     return chunk.pairs
@@ -69,7 +65,7 @@ class _PoolTransformer:
 
     def __init__(self, data: PreparedData, transforms: Sequence[_Transform], ranks: Ranks, workers: int) -> None:
         transform = partial(_transformed, transforms)
-        self._pairs, self._augmented, self._transform, self._ranks = data.stored, data.augmented, transform, ranks
+        self._pairs, self._augmented, self._transform, self._ranks = data.pairs, data.augmented, transform, ranks
         self._workers = [ChildProcess(f"data worker {index}", threads=1) for index in range(workers)]
         self._threads = ThreadPool(max(workers, 1))
         self._idle: SimpleQueue[ChildProcess] = SimpleQueue()
@@ -83,7 +79,9 @@ class _PoolTransformer:
         def make(start: int) -> TokenPairs:
             part = rows[start : start + _SHARD_PAIRS]
             pairs = TokenPairs(self._pairs.source.take(part), self._pairs.target.take(part))
-            chunk = Chunk(self._augmented.original_rows(part) if self._augmented else part, pairs, f"{seed} {start}")
+            chunk = DataShard(
+                self._augmented.original_rows(part) if self._augmented else part, pairs, f"{seed} {start}"
+            )
             return self._delegate(chunk) if self._workers else self._transform(chunk)
 
         ranks, starts = self._ranks, range(0, len(rows), _SHARD_PAIRS)
@@ -93,11 +91,11 @@ class _PoolTransformer:
         def finish() -> TokenPairs:
             chunks = ranks.map(lambda start: futures[start].result() if futures else make(start), starts)
             sources, targets = [chunk.source for chunk in chunks], [chunk.target for chunk in chunks]
-            return TokenPairs(Sentences.joined(sources), Sentences.joined(targets))
+            return TokenPairs(Sentences.concatenate(sources), Sentences.concatenate(targets))
 
         return finish
 
-    def _delegate(self, chunk: Chunk) -> TokenPairs:
+    def _delegate(self, chunk: DataShard) -> TokenPairs:
         worker = self._idle.get()
         try:
             worker.send(chunk)
@@ -133,7 +131,7 @@ def _owners(rows: int, ranks: int) -> np.ndarray:
 class Prefetcher:
     """Every rank draws the same batches, so none has to be told its share, or the update's count of tokens."""
 
-    def __init__(self, batches: ShuffledBatches, batching: Batching, ranks: Ranks, edit_weight: float = 1.0) -> None:
+    def __init__(self, batches: BatchSampler, batching: Batching, ranks: Ranks, edit_weight: float = 1.0) -> None:
         """`batching` may change until the first share is taken."""
         self._batches, self.batching, self._ranks, self._edit_weight = batches, batching, ranks, edit_weight
         self._position = batches.state_dict()  # behind the batch that is being made
@@ -163,14 +161,14 @@ class Prefetcher:
         batches = [pairs.batch(part, host, self._edit_weight, is_varlen) for part in self._cut(pairs, own)]
         if ranks.device.type == "cuda":
             with torch.cuda.device(ranks.device):  # else pinning, in a new thread, would take memory on cuda:0
-                batches = [batch.pinned() for batch in batches]
+                batches = [batch.pin_memory() for batch in batches]
         return RankBatch(batches, weight, epochs)
 
     def _cut(self, pairs: TokenPairs, rows: np.ndarray) -> list[np.ndarray]:
         widths, tokens = pairs.widths(rows), self.batching.micro_tokens
         # Even parts, since a last few rows would cost a pass over all the weights.
         parts = math.ceil(len(rows) / max(tokens // widths[-1], 1))
-        return cut_batches(rows, widths, tokens, math.ceil(len(rows) / parts))
+        return batch_by_size(rows, widths, tokens, math.ceil(len(rows) / parts))
 
     def state_dict(self) -> dict[str, Any]:
         return self._position

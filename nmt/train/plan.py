@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from nmt.data.config import DEFAULT_COPY_AUGMENTATION, LARGEST_DEFAULT_BATCH, default_batch_tokens
-from nmt.data.prepare import describe_valid, prepare, read_valid
+from nmt.data.config import DEFAULT_COPY_AUGMENTATION, MAX_DEFAULT_BATCH_TOKENS, default_batch_tokens
+from nmt.data.prepare import fingerprint_valid, prepare, read_valid
 from nmt.data.prepared import PreparedData, open_prepared
-from nmt.data.source_tags import Tag
-from nmt.data.subword_regularization import check_sampling
+from nmt.data.source_tags import SourceTag
+from nmt.data.subword_regularization import check_subword_regularization
 from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.errors import UserError
 from nmt.formats.model_folder import CONFIG, ModelSpec, load_spec
@@ -96,8 +96,8 @@ def make_plan(
         elif "tokenizers" not in saved:  # nothing could confirm that they come out the same again
             raise _lost_tokenizer(folder)
     if tokenizers:
-        check_sampling(config.data, tokenizers)
-    further = {key: read_valid(one, key, config.data.encoding) for key, one in config.data.further_valid().items()}
+        check_subword_regularization(config.data, tokenizers)
+    further = {key: read_valid(one, key, config.data.encoding) for key, one in config.data.extra_valid_sets().items()}
     others = [RunFolder(one).prepared for one in siblings]
     data = prepare(config.data, folder.prepared, tokenizers, saved.get("texts"), extends, others)
     if saved.get("tokenizers") not in (None, data.tokenizers.digest()):
@@ -106,11 +106,11 @@ def make_plan(
         raise UserError("train.edit_weight needs one vocabulary for both sides; set it to 1, or use one")
     config = _with_defaults_for(data, config)
     valid_sets = _valid_sets(config, data, further)
-    texts = {name: one.prefix + describe_valid(*further[one.key]) for name, one in valid_sets.items()}
+    texts = {name: one.prefix + fingerprint_valid(*further[one.key]) for name, one in valid_sets.items()}
     identity = {
         "settings": fixed_settings(config, own_tokenizers),
         "changeable": changeable_settings(config, texts),
-        "texts": data.texts,
+        "texts": data.fingerprints,
         "tokenizers": data.tokenizers.digest(),
         "origins": saved.get("origins", {}) if saved else origins(config),
         "code_digest": code_digest,
@@ -174,7 +174,7 @@ def _tokenizer_for(data: PreparedData) -> str:
 def _valid_sets(config: TrainConfig, data: PreparedData, further: dict[str, Any]) -> dict[str, ValidSet]:
     """Each set's script chooses its tokenizer for BLEU, unless the user has overruled that choice."""
     tokenize = None if config.train.valid_tokenize == _tokenizer_for(data) else config.train.valid_tokenize
-    corpora = config.data.further_valid()
+    corpora = config.data.extra_valid_sets()
     return {
         name: ValidSet(key, pairs, gold, corpora[key].source_prefix(), tokenize)
         for name, (key, (pairs, gold)) in zip(config.data.valid_sets, further.items(), strict=True)
@@ -186,7 +186,7 @@ def _with_optimizer(config: TrainConfig, is_muon: bool) -> TrainConfig:
 
 
 def _larger_for_muon(batch_tokens: int) -> int:
-    return min(2 * batch_tokens, LARGEST_DEFAULT_BATCH)
+    return min(2 * batch_tokens, MAX_DEFAULT_BATCH_TOKENS)
 
 
 def _muon_pays(config: TrainConfig, batch_tokens: int) -> bool:
@@ -204,7 +204,7 @@ def _within_positions(config: TrainConfig) -> TrainConfig:
 
 
 def _trains_a_corrector(config: TrainConfig, parent: ModelSpec | None) -> bool:
-    has_clean_text = any("from_target" in corpus.applied() for corpus in config.data.corpora().values())
+    has_clean_text = any("from_target" in corpus.active_transforms() for corpus in config.data.corpora().values())
     return has_clean_text or config.train.valid_metric in CORRECTION_METRICS or bool(parent and parent.corrects)
 
 
@@ -240,7 +240,7 @@ def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage
     for key, rows in data.corpus_rows().items():
         if not (pairs := corpora[key].weight * len(rows)):
             continue
-        tag = Tag.of(corpora[key], data.tokenizers.source)
+        tag = SourceTag.from_corpus(corpora[key], data.tokenizers.source)
         sample = partial(_sources, data, rows, tag)
         tags |= {tag.prefix} if tag.prefix else _tags_in_the_text(sample, known)
         several += pairs * np.mean([len(split_sentences(line, language)) > 1 for line in sample(_SAMPLE_LINES)]).item()
@@ -258,9 +258,9 @@ def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage
     )
 
 
-def _sources(data: PreparedData, rows: range, tag: Tag, most: int) -> list[str]:
+def _sources(data: PreparedData, rows: range, tag: SourceTag, most: int) -> list[str]:
     chosen = np.linspace(rows.start, rows.stop - 1, min(len(rows), most), dtype=int)
-    return tag.texts_after(data.source.lists(chosen), data.tokenizers.source)
+    return tag.decode_untagged(data.source.lists(chosen), data.tokenizers.source)
 
 
 def _tags_in_the_text(sample: Callable[[int], list[str]], known: Sequence[str]) -> set[str]:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from nmt.data.prepared import PreparedData
 from nmt.data.store import Sentences
 from nmt.errors import UserError
-from nmt.io.lines import is_present, is_rereadable
-from nmt.io.word_vectors import read_entries
+from nmt.io.lines import input_exists, is_rereadable
+from nmt.io.word_vectors import iter_vectors
 from nmt.log import log
 from nmt.models.config import LSTMConfig, TransformerConfig, UniversalConfig
 from nmt.models.contract import Model
@@ -34,9 +34,9 @@ def check_vector_files(config: TrainConfig) -> None:
     """By each file's first vector, so that a mistake does not wait for the data to be prepared."""
     model = config.model
     for path in config.vectors.files().values():
-        if is_present(path) and not is_rereadable(path):
+        if input_exists(path) and not is_rereadable(path):
             continue  # a pipe can be read only once
-        _, vector = next(read_entries(path))
+        _, vector = next(iter_vectors(path))
         if isinstance(model, LSTMConfig | TransformerConfig | UniversalConfig):
             _check_width(path, vector, model.embedding_width if isinstance(model, LSTMConfig) else model.width)
 
@@ -49,7 +49,7 @@ def init_embeddings(model: Model, data: PreparedData, config: TrainConfig) -> di
     filled: dict[str, set[int]] = {}
     for side, path in config.vectors.files().items():
         (tokenizer, text), table = sides[side], _table(model, side)
-        found = _match(path, tokenizer.pieces(), table.size(1))
+        found = _match(path, tokenizer.id_to_token(), table.size(1))
         vectors, taken = torch.from_numpy(np.stack(list(found.values()))), filled.setdefault(names[table], set())
         if config.vectors.rescale:
             vectors = _rescaled(vectors, table)
@@ -74,7 +74,7 @@ def _match(path: str, pieces: dict[int, str], width: int) -> dict[int, np.ndarra
     spellings = {token: _as_words(piece) for token, piece in pieces.items()}
     wanted = {*pieces.values(), *(word for words in spellings.values() for word in words)}
     vectors, marks = dict[str, np.ndarray](), Counter[bool]()
-    for word, vector in read_entries(path):
+    for word, vector in iter_vectors(path):
         _check_width(path, vector, width)
         if word in wanted:
             vectors.setdefault(word, vector)

@@ -9,7 +9,7 @@ from torch.profiler import record_function
 
 from nmt.data.batch import TokenPairs
 from nmt.data.prepared import PreparedData
-from nmt.data.sampler import ShuffledBatches
+from nmt.data.sampler import BatchSampler
 from nmt.errors import UserError
 from nmt.formats.checkpoints import Checkpoint, Stateful
 from nmt.log import log
@@ -47,12 +47,12 @@ class Trainer:
         self,
         plan: TrainPlan,
         model: Model,
-        batches: ShuffledBatches,
+        batches: BatchSampler,
         data: PreparedData,
         folder: RunFolder,
         ranks: Ranks,
     ) -> None:
-        config, tokens = plan.config, batches.tokens
+        config, tokens = plan.config, batches.max_tokens
         self._plan, self._folder, self._ranks = plan, folder, ranks
         self._loop, self._optim = config.train, config.optim
         self._pairs, self._tokens = TokenPairs(data.source, data.target), tokens

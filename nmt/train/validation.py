@@ -16,8 +16,8 @@ import regex
 import torch
 from torch import Tensor
 
-from nmt.data.batch import TokenPairs, bucket_pairs
-from nmt.data.corpus import Pair
+from nmt.data.batch import TokenPairs
+from nmt.data.sampler import bucket_by_length
 from nmt.data.store import Sentences
 from nmt.data.tokenizers.tokenizer import Tokenizer
 from nmt.decode.config import SearchConfig
@@ -30,7 +30,8 @@ from nmt.decode.processing.lines import translate_window
 from nmt.decode.replica import Replica
 from nmt.decode.windows import full_windows
 from nmt.formats.model_folder import ModelSpec
-from nmt.io.m2 import Annotated
+from nmt.io.m2 import AnnotatedSentence
+from nmt.io.pairs import Pair
 from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS
 from nmt.metrics.corrections import correction_scores, plain_gold
@@ -85,7 +86,7 @@ class ValidationResult(NamedTuple):
 class ValidSet(NamedTuple):
     key: str
     pairs: Sequence[Pair]
-    gold: Sequence[Annotated] | None  # the annotators' edits, if it came from M2
+    gold: Sequence[AnnotatedSentence] | None  # the annotators' edits, if it came from M2
     prefix: str  # the tag for each source
     tokenize: str | None
 
@@ -185,7 +186,7 @@ class _SetValidator:
 
         sources, targets = zip(*((prefix + source, target) for source, target in filter(all, pairs)), strict=True)
         self._pairs = TokenPairs(encode(spec.tokenizers.source, sources), encode(spec.tokenizers.target, targets))
-        self._rows = bucket_pairs(self._pairs, np.arange(len(self._pairs)), batch_tokens)
+        self._rows = bucket_by_length(self._pairs, np.arange(len(self._pairs)), batch_tokens)
 
     def __call__(self, replica: Replica, signals: list[int]) -> ValidationResult:
         model, ranks, device = replica.model, self._ranks, self._ranks.device

@@ -4,9 +4,8 @@ from helpers import CPU, token_pairs
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nmt.data.batch import cut_batches
 from nmt.data.config import default_batch_tokens
-from nmt.data.sampler import ShuffledBatches
+from nmt.data.sampler import BatchSampler, batch_by_size
 
 
 @pytest.fixture(scope="module")
@@ -38,31 +37,31 @@ def test_a_batch_holds_shifted_targets_and_only_real_labels():
 
 
 @given(st.lists(st.integers(1, 50)), st.integers(1, 120), st.none() | st.integers(1, 5))
-def test_batches_are_as_full_as_their_limits_allow(widths, tokens, most_rows):
+def test_batches_are_as_full_as_their_limits_allow(widths, tokens, max_rows):
     widths, expected = sorted(widths), []
     for row, width in enumerate(widths):
-        if not expected or (len(expected[-1]) + 1) * width > tokens or len(expected[-1]) == most_rows:
+        if not expected or (len(expected[-1]) + 1) * width > tokens or len(expected[-1]) == max_rows:
             expected.append([])
         expected[-1].append(row)
     assert [
-        rows.tolist() for rows in cut_batches(np.arange(len(widths)), np.array(widths), tokens, most_rows)
+        rows.tolist() for rows in batch_by_size(np.arange(len(widths)), np.array(widths), tokens, max_rows)
     ] == expected
 
 
 def test_each_epoch_has_every_pair_once_in_new_batches_with_little_padding(pairs, pools):
-    stream = ShuffledBatches(pairs, 256, seed=1)
+    stream = BatchSampler(pairs, 256, seed=1)
     first, second = epoch(stream), epoch(stream)
     for batches in (first, second):
         assert sorted(row for rows in batches for row in rows) == list(range(3000))
     assert len(set(map(frozenset, first)) & set(map(frozenset, second))) < len(first) / 10
-    assert first == epoch(ShuffledBatches(pairs, 256, seed=1)) != epoch(ShuffledBatches(pairs, 256, seed=2))
+    assert first == epoch(BatchSampler(pairs, 256, seed=1)) != epoch(BatchSampler(pairs, 256, seed=2))
     batches = [pairs.batch(np.array(rows), CPU) for rows in first]
     assert max(max(batch.source.numel(), batch.target.numel()) for batch in batches) <= 256
     assert len(pairs.source.tokens) + len(pairs.target.tokens) > 0.93 * sum(batch.padded_tokens for batch in batches)
 
 
 def test_any_position_resumes(pairs, pools):
-    stream, resumed = ShuffledBatches(pairs, 2000, seed=1), ShuffledBatches(pairs, 2000, seed=1)
+    stream, resumed = BatchSampler(pairs, 2000, seed=1), BatchSampler(pairs, 2000, seed=1)
     while stream.epochs < 2.5:
         resumed.load_state_dict(stream.state_dict())
         assert next(resumed).tolist() == next(stream).tolist()

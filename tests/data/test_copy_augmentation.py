@@ -19,7 +19,7 @@ from sentencepiece import SentencePieceTrainer
 from supplying import epochs
 
 import nmt
-from nmt.data.copy_augmentation import Aligner, augment
+from nmt.data.copy_augmentation import WordAligner, augment
 from nmt.data.prepare import prepare
 from nmt.data.tokenizers.tokenizer import Tokenizers
 
@@ -38,7 +38,7 @@ def linked(align, source, target):
 
 
 def test_content_words_and_names_are_aligned_and_repeated_words_are_not():
-    align, found = Aligner(PAIRS), Counter()
+    align, found = WordAligner(PAIRS), Counter()
     for pair in UNSEEN:
         found.update(linked(align, *pair).items())
     assert found["baker", "Bäcker"] and not [word for word, _ in found if word.lower() == "the"]
@@ -49,12 +49,12 @@ def test_content_words_and_names_are_aligned_and_repeated_words_are_not():
 def test_half_a_phrase_is_not_aligned_with_a_compound():
     pairs = [("a b c d e wet suit cold", "Neoprenanzug kalt")] * 3 + [("a b c d e cold", "kalt")] * 30
     pairs += [("a b c d e", "x")] * 300
-    assert linked(Aligner(pairs), "wet suit cold", "Neoprenanzug kalt") == {"cold": "kalt"}
+    assert linked(WordAligner(pairs), "wet suit cold", "Neoprenanzug kalt") == {"cold": "kalt"}
 
 
 def test_a_correctors_words_are_aligned_with_themselves_though_others_always_come_with_them():
     texts = [f"{one} saw Los Angeles" for one in ("a b c d e f", "a b c d e f g", "a b c d e f h")]
-    found = linked(Aligner(zip(texts, texts, strict=True)), texts[0], texts[0])
+    found = linked(WordAligner(zip(texts, texts, strict=True)), texts[0], texts[0])
     assert found["Los"] == "Los" and [*found] == [*found.values()]
 
 
@@ -63,12 +63,12 @@ def test_words_are_found_in_a_script_without_spaces():
     pairs = [(f"I do {v} {n}", f"我{verbs[v]}{nouns[n]}") for v in verbs for n in nouns] * 3
     pairs += [("I do", "我做")] * 200
     pairs += [("It is so", "是的")] * 300
-    assert linked(Aligner(pairs), "I do like chocolate", "我喜欢巧克力")["chocolate"] == "巧克力"
+    assert linked(WordAligner(pairs), "I do like chocolate", "我喜欢巧克力")["chocolate"] == "巧克力"
 
 
 @given(st.text("ab {}0X1.\"茶'", min_size=1), st.text("ab {}0.茶", min_size=1), st.randoms(use_true_random=False))
 def test_both_sides_get_the_same_stand_ins_once_each_and_in_the_sources_order(source, target, rng):
-    if pair := augment((source, target), Aligner([])(source, target), rng):
+    if pair := augment((source, target), WordAligner([])(source, target), rng):
         ours, theirs = (re.findall("X[1-9]", text) for text in pair)
         assert ours == sorted({*ours}) == sorted(theirs)
 
@@ -112,13 +112,13 @@ def test_a_tokenizer_that_cannot_write_a_stand_in_gets_none(config, tmp_path):
     SentencePieceTrainer.train(sentence_iterator=iter(lines), model_writer=proto, **options)
     (tmp_path / "own.model").write_bytes(proto.getvalue())
     data = prepare(config.data, tmp_path / "data", Tokenizers.from_files(*[tmp_path / "own.model"] * 2))
-    texts = data.tokenizers.source.decode(data.stored.source.lists(np.arange(len(data.stored))))
+    texts = data.tokenizers.source.decode(data.pairs.source.lists(np.arange(len(data.pairs))))
     assert texts == [source for source, _ in PAIRS[:1500]]
 
 
 def test_digits_get_pieces_if_there_is_room_and_are_bytes_otherwise(config, tmp_path):
     def pieces(**keys):
-        return {*prepare(replace(config.data, **keys), tmp_path).tokenizers.source.pieces().values()}
+        return {*prepare(replace(config.data, **keys), tmp_path).tokenizers.source.id_to_token().values()}
 
     assert {*"X0123456789"} <= pieces()
     with pytest.raises(nmt.UserError) as error:

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from rapidfuzz.distance import OSA
 
 import nmt
-from nmt.data.noise.error_patterns import Patterns
-from nmt.data.noise.generator import Noise
+from nmt.data.noise.error_patterns import ErrorPatterns
+from nmt.data.noise.generator import NoiseGenerator
 from nmt.data.noise.lexicon import Lexicon
 
 ENGLISH = [source for source, _ in PAIRS[:400]]
-LEXICON, NO_PATTERNS = Lexicon.learn(ENGLISH), Patterns.learn([])
+LEXICON, NO_PATTERNS = Lexicon.learn(ENGLISH), ErrorPatterns.learn([])
 KINDS = [field.name for field in fields(nmt.NoiseConfig) if field.name not in ("rate", "patterns", "rare")]
 
 
@@ -25,7 +25,7 @@ def only(kind, rate=0.1):
 
 
 def changed(config, texts=ENGLISH, lexicon=LEXICON, patterns=NO_PATTERNS, seed=0):
-    noise, rng = Noise(config, lexicon, patterns), random.Random(seed)
+    noise, rng = NoiseGenerator(config, lexicon, patterns), random.Random(seed)
     return [(wrong, text) for text in texts if (wrong := noise(text, rng)) != text]
 
 
@@ -76,7 +76,7 @@ def test_confusions_and_letters_come_from_the_corpus_in_any_language():
 
 @given(st.lists(st.text().map(str.strip).filter(bool), min_size=1, max_size=5), st.integers())
 def test_any_text_gets_noise_that_leaves_something(texts, seed):
-    patterns = Patterns.learn(zip(texts, reversed(texts), strict=True))
+    patterns = ErrorPatterns.learn(zip(texts, reversed(texts), strict=True))
     assert all(wrong for wrong, _ in changed(nmt.NoiseConfig(rate=2), texts, Lexicon.learn(texts), patterns, seed))
 
 
@@ -85,7 +85,7 @@ def test_real_mistakes_are_made_as_often_as_they_were_seen():
     real = [("I know that she have gone home now.", right)] * 100 + [
         ("I know that she has gone to home now.", right)
     ] * 50
-    patterns = Patterns.learn(real + [(right, right)] * 850)
+    patterns = ErrorPatterns.learn(real + [(right, right)] * 850)
     made = changed(nmt.NoiseConfig(rate=0), ["So he has come home."] * 3000, patterns=patterns)
     assert sum("he have come" in wrong for wrong, _ in made) == pytest.approx(300, rel=0.2)
     assert sum("come to home" in wrong for wrong, _ in made) == pytest.approx(150, rel=0.2)

@@ -82,7 +82,7 @@ def test_the_same_text_through_a_pipe_is_not_tokenised_again(tmp_path, monkeypat
     threading.Thread(target=(tmp_path / "fifo").write_bytes, args=[text], daemon=True).start()
     monkeypatch.delattr(module, "_build")
     config.train.path = str(tmp_path / "fifo")
-    assert prepare(config, tmp_path / "out", expected=first.texts).texts == first.texts
+    assert prepare(config, tmp_path / "out", expected=first.fingerprints).fingerprints == first.fingerprints
 
 
 def test_changed_text_or_settings_are_prepared_again(tmp_path):
@@ -96,7 +96,7 @@ def test_changed_text_or_settings_are_prepared_again(tmp_path):
 
 
 def test_unexpected_text_is_refused_before_anything_is_written(tmp_path):
-    texts = prepare(config_for(tmp_path, PAIRS[:100]), tmp_path / "out").texts
+    texts = prepare(config_for(tmp_path, PAIRS[:100]), tmp_path / "out").fingerprints
     before = snapshot(tmp_path / "out")
     with pytest.raises(UserError, match=r"data\.train was 100 pairs.*is now 99 pairs"):
         prepare(config_for(tmp_path, PAIRS[:99]), tmp_path / "out", expected=texts)

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import nmt
 from nmt.data.prepare import prepare
 from nmt.data.store import Sentences
-from nmt.data.subword_regularization import segmenter_for
+from nmt.data.subword_regularization import make_subword_sampler
 from nmt.data.tokenizers.tokenizer import SentencePieceTokenizer
 from nmt.data.tokenizers.training import train_tokenizers
 from nmt.parallel.ranks import Ranks
@@ -33,7 +33,7 @@ def own_model(kind, **options):
 def sample(tokenizer, texts, strength):
     count, sentences = len(texts), Sentences.from_ids(tokenizer.encode(texts), tokenizer.vocabulary)
     seeds = np.random.default_rng(0).integers(2**64, size=count, dtype=np.uint64)
-    sampled = segmenter_for(tokenizer)(sentences, seeds, np.full(count, strength), np.zeros(count, dtype=int))
+    sampled = make_subword_sampler(tokenizer)(sentences, seeds, np.full(count, strength), np.zeros(count, dtype=int))
     return sampled.lists(np.arange(count))
 
 

@@ -23,7 +23,7 @@ def tokenizer():
 def test_any_text_comes_back_unchanged(tokenizer, text):
     [ids] = tokenizer.encode([text])
     assert tokenizer.decode([ids]) == [text]
-    assert not {*tokenizer.vocabulary.banned, tokenizer.vocabulary.eos} & set(ids)
+    assert not {*tokenizer.vocabulary.suppressed_tokens, tokenizer.vocabulary.eos} & set(ids)
 
 
 def test_generated_bytes_still_make_one_line_of_valid_text(tokenizer):

@@ -64,7 +64,7 @@ def test_every_option_holds_in_replays_and_sentences_end_by_themselves(keys, mem
         log_probs[:, :, EOS] += progress.lengths / 2 - 4
 
     runs = tuple((token, token) for token in range(5, 20))
-    target = replace(vocabulary(20), lead=(4,), forces_lead=True, banned_sequences=runs)
+    target = replace(vocabulary(20), forced_bos=(4,), search_forces_bos=True, suppressed_sequences=runs)
     model = build(TRANSFORMER) if members == 1 else Ensemble([build(TRANSFORMER), build(LSTM)])
     work = segments([6, 3, 9, 5, 2], **keys, min_length=1, processors=(tire,), batch_size=3)
     work[1] = work[1]._replace(prefix=[4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15], limit=15)

@@ -17,7 +17,7 @@ from nmt.decode.engine import pools
 from nmt.decode.processing.glossary import Background, Glossary
 from nmt.decode.request import needed_tokens
 from nmt.decode.terms import Rivalry, Rivals, Term
-from nmt.io.glossary import entries_of
+from nmt.io.glossary import glossary_from_mapping
 
 SOURCES = [source for source, _ in UNSEEN[:24]]
 TERMS = {"driver": "Chauffeur", "doctor": "Frau Dr. Öz", "francs": "CHF", "lost": "verloren", "a quarter": "15 min"}
@@ -111,7 +111,9 @@ def test_the_longest_match_of_whole_words_wins(translator, line, expected):
     terms = {"ice": "Eis", "ice cream": "Eiscreme", "cream cake shop": "Konditorei", "dog": "Hund", "US": "USA"}
     terms |= {"bill": "Rechnung", "Bill": "Willi", "café": "Kaffee", "o'clock": "Uhr", "C++": "Cpp", "电脑": "Rechner"}
     terms |= {"T-shirt": "Leibchen", "Straße": "Gasse", "won": "gewann"}
-    assert [term.text for _, term in Glossary(entries_of(terms), translator._spec, "").find(line)] == expected
+    assert [
+        term.text for _, term in Glossary(glossary_from_mapping(terms), translator._spec, "").find(line)
+    ] == expected
 
 
 @pytest.mark.parametrize(
@@ -183,7 +185,7 @@ def test_a_letter_that_is_written_in_bytes_is_no_edge_of_a_word(prefix):
 
 def test_a_special_token_that_writes_nothing_ends_no_word():
     spec = nmt.Translator.load(checkpoint("t5"), devices="cpu", precision="fp32")._spec
-    ends_a_word = Glossary(entries_of({"a": "Der"}), spec, "").background.ends_a_word
+    ends_a_word = Glossary(glossary_from_mapping({"a": "Der"}), spec, "").background.ends_a_word
     silent = [token for token in range(len(ends_a_word)) if spec.tokenizers.target.decode([[token]]) == [""]]
     assert [spec.target_pieces[token] for token in silent if ends_a_word[token]] == ["</s>", "▁"]
 

@@ -58,7 +58,7 @@ def test_blocking_gives_what_transformers_gives(beam):
     folder = checkpoint("t5")
     inputs = transformers.AutoTokenizer.from_pretrained(folder)(SOURCES, return_tensors="pt", padding=True)
     ours, keys = nmt.Translator.load(folder, devices="cpu", precision="fp32"), {"beam": beam, "max_output_length": 40}
-    banned = [[token] for token in ours._spec.tokenizers.target.vocabulary.banned]
+    banned = [[token] for token in ours._spec.tokenizers.target.vocabulary.suppressed_tokens]
     theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).generate(
         **inputs,
         num_beams=beam,

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 import nmt
 from nmt.data.prepare import prepare
-from nmt.data.sampler import ShuffledBatches
+from nmt.data.sampler import BatchSampler
 from nmt.data.tokenizers.training import train_tokenizers
 from nmt.formats.model_folder import load_spec, read_weights
 from nmt.models.weights import distinct_weights, load_weights
@@ -186,7 +186,7 @@ def test_a_checkpoint_resumes(model_folder, corpus):
 
 def test_a_data_position_names_the_batch_that_it_did():
     pairs = token_pairs([[4] * (row % 7 + 1) for row in range(50)], [[4] * (row % 5 + 1) for row in range(50)])
-    stream = ShuffledBatches(pairs, 32, seed=1)
+    stream = BatchSampler(pairs, 32, seed=1)
     stream.load_state_dict({"epoch": 2, "pool": 0, "batch": 3})
     assert next(stream).tolist() == [45, 31, 17, 3, 38, 23]
 

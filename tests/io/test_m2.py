@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import nmt
 from nmt.data.corpus import read_pairs
-from nmt.io.m2 import Annotated, GoldEdit, annotate, format_m2, parse_m2
+from nmt.io.m2 import AnnotatedSentence, GoldEdit, annotate, format_m2, parse_m2
 from nmt.metrics.maxmatch import max_match
 
 FILE = """S She walk to the home .
@@ -39,7 +39,7 @@ def test_annotators_alternatives_and_noops():
     first, second, _ = parse_m2(FILE.split("\n"), "file")
     mended = (GoldEdit(1, 2, ("walked", "went")), GoldEdit(2, 4, ("",)))
     assert first.annotators == (mended, (), (GoldEdit(5, 5, ("now",)),))
-    assert second == Annotated("Nothing to mend .", ((),))
+    assert second == AnnotatedSentence("Nothing to mend .", ((),))
 
 
 @pytest.mark.parametrize(

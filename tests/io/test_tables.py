@@ -10,7 +10,8 @@ from string import ascii_letters
 import pytest
 
 from nmt import CorpusConfig, UserError
-from nmt.data.corpus import is_table, parse_pairs, read_pairs
+from nmt.data.corpus import read_pairs
+from nmt.io.pairs import is_table, parse_pairs
 
 PAIRS = [(f"A dog runs {n} miles.", f"Ein Hund läuft {n} Meilen.") for n in range(30)]
 

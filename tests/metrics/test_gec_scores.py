@@ -10,7 +10,7 @@ from helpers import command, executable, write_lines
 from plain_maxmatch import possible_counts
 
 import nmt
-from nmt.io.m2 import Annotated, GoldEdit, annotate, format_m2, read_m2
+from nmt.io.m2 import AnnotatedSentence, GoldEdit, annotate, format_m2, read_m2
 from nmt.metrics.config import ScoreConfig
 from nmt.metrics.corrections import MaxMatchBenchmark
 from nmt.metrics.gleu import gleu
@@ -18,7 +18,7 @@ from nmt.metrics.maxmatch import count_edits, max_match
 from nmt.metrics.score_files import score_files
 
 SOURCE = "She walk to the home yesterday ."
-GOLD = Annotated(SOURCE, ((GoldEdit(1, 2, ("walked", "went")), GoldEdit(2, 4, ("",))),))
+GOLD = AnnotatedSentence(SOURCE, ((GoldEdit(1, 2, ("walked", "went")), GoldEdit(2, 4, ("",))),))
 
 
 def mutated(tokens, rng):

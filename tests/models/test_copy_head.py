@@ -26,8 +26,8 @@ def test_the_copy_heads_loss_is_that_of_a_distribution_over_the_vocabulary(name)
         assert_close(log_probs.exp().sum(1), torch.ones(len(target) + 1))
         losses.append(-log_probs[range(len(target) + 1), [*target, 3]])
     batch = token_pairs(sources, targets).batch(np.arange(2), CPU, edit_weight=3)
-    assert batch.costs.tolist() == [1, 3, 1, 1, 3, 3, 1, 3, 1]
-    assert_close(model(batch, 0.0).total, torch.cat(losses) @ batch.costs)
+    assert batch.loss_weights.tolist() == [1, 3, 1, 1, 3, 3, 1, 3, 1]
+    assert_close(model(batch, 0.0).total, torch.cat(losses) @ batch.loss_weights)
 
 
 @pytest.mark.parametrize("name", COPYING)

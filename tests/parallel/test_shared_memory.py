@@ -13,7 +13,7 @@ import torch
 from helpers import CPU, random_ids, token_pairs
 from torch.testing import assert_close
 
-from nmt.data.sampler import ShuffledBatches
+from nmt.data.sampler import BatchSampler
 from nmt.parallel import shared_memory
 from nmt.parallel.ranks import Ranks
 from nmt.parallel.shared_memory import SharedMemoryGroup
@@ -108,7 +108,7 @@ def test_the_ranks_get_equal_work_from_pairs_of_unequal_length(count):
     lengths = np.arange(1, 49)
     pairs, tokens = token_pairs(random_ids(lengths), random_ids(lengths)), []
     for index in range(count):
-        with closing(Prefetcher(ShuffledBatches(pairs, 9999, 1), Batching(9999), Ranks(CPU, index, count))) as feed:
+        with closing(Prefetcher(BatchSampler(pairs, 9999, 1), Batching(9999), Ranks(CPU, index, count))) as feed:
             tokens.append(next(feed).micro_batches[0].target_tokens)
     assert tokens == [(lengths + 1).sum() / count] * count
 

@@ -103,7 +103,7 @@ def command(name, *arguments, **options):
 
 
 def vocabulary(size):
-    return Vocabulary(size, pad=0, bos=2, eos=3, banned=(0, 1, 2))
+    return Vocabulary(size, pad=0, bos=2, eos=3, suppressed_tokens=(0, 1, 2))
 
 
 def random_model(size=20, joint=True, **changes):

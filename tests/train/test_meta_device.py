@@ -68,7 +68,7 @@ def test_a_training_pass_stays_on_its_device_and_reads_nothing(batch, name):
 @pytest.mark.parametrize("width", [1, 3])
 @pytest.mark.parametrize("name", ["transformer", "lstm", "gru-no-feeding", "universal-act-convolution", "example"])
 def test_steps_are_the_same_operations_and_read_nothing(batch, name, width):
-    words, starts = replace(vocabulary(20), lead=(4,), forces_lead=True, banned_sequences=((5, 6),)), []
+    words, starts = replace(vocabulary(20), forced_bos=(4,), search_forces_bos=True, suppressed_sequences=((5, 6),)), []
     keys = {"beam": width, "batch_tokens": 99, "processors": (lambda *_: starts.append(len(operations.seen)),)}
     segments = segments_for(random_ids([3, 1]), keep_bias=1, no_repeat_ngram_size=9, **keys)
     engine = Engine(Replica(build(MODELS[name]).to(META), [words], words))

@@ -13,7 +13,7 @@ from helpers import CPU, MODELS, build, events, random_ids, small_run, token_pai
 from torch.testing import assert_close
 
 import nmt
-from nmt.data.sampler import ShuffledBatches
+from nmt.data.sampler import BatchSampler
 from nmt.io.lines import read_lines
 from nmt.ops.cpu import native
 from nmt.ops.varlen import skipping_padding
@@ -137,7 +137,7 @@ def test_filler_is_under_three_in_a_hundred_tokens_of_news(tokens):
         pytest.skip("it needs NMT_DATA")
     sides = zip(*(line.split("\t") for line in read_lines(str(path))), strict=True)
     pairs = token_pairs(*([[4] * (len(text) // 5) for text in side] for side in sides))  # five letters to a piece
-    stream = ShuffledBatches(pairs, tokens, seed=1)
+    stream = BatchSampler(pairs, tokens, seed=1)
     batches = [pairs.batch(next(stream), CPU, is_varlen=True) for _ in range(100)]
     filled = [padded(one, Shape.around(one)) for one in batches]
     assert sum(one.padded_tokens for one in batches) > 0.97 * sum(one.padded_tokens for one in filled)

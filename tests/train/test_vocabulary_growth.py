@@ -124,7 +124,10 @@ def test_a_new_language_tag_becomes_a_piece_and_a_control_character_does_not(tmp
     config = tuning(checkpoint("marian"), tmp_path, pairs=[("a \x85 b", "a \x85 b"), *KNOWN])
     config.data.train.tag = ">>pol<<"
     source = load_spec(nmt.fit(config)).tokenizers.source
-    assert source.pieces()[source.encode([">>pol<< a"])[0][0]] == ">>pol<<" and "\x85" not in source.pieces().values()
+    assert (
+        source.id_to_token()[source.encode([">>pol<< a"])[0][0]] == ">>pol<<"
+        and "\x85" not in source.id_to_token().values()
+    )
 
 
 def test_bytes_need_no_new_pieces(tmp_path):

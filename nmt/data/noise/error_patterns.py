@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from nmt.data.corpus import Pair
+from nmt.io.pairs import Pair
 from nmt.text.edits import changed_spans
 from nmt.text.words import split_words
 
@@ -16,13 +16,13 @@ _Span = tuple[str, ...]  # words, each with the space before it
 
 
 @dataclass(frozen=True)
-class Patterns:
+class ErrorPatterns:
     # By the first correct word: the correct words, what was written in their place, and the chance of that.
     mistakes: dict[str, list[tuple[list[str], list[str], float]]]
     chances: dict[str, float]  # their sum for each first word
 
     @classmethod
-    def learn(cls, pairs: Iterable[Pair]) -> "Patterns":
+    def learn(cls, pairs: Iterable[Pair]) -> "ErrorPatterns":
         sentences = [(split_words(f" {wrong}"), split_words(f" {right}")) for wrong, right in pairs]
         slips = Counter(slip for wrong, right in sentences for slip in _slips(wrong, right))
         spans = {right for right, _ in slips}

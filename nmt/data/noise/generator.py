@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from nmt.data.config import NoiseConfig
-from nmt.data.noise.error_patterns import Patterns
-from nmt.data.noise.lexicon import Choices, Lexicon, is_mark, is_word
+from nmt.data.noise.error_patterns import ErrorPatterns
+from nmt.data.noise.lexicon import Lexicon, WeightedChoices, is_punctuation, is_word
 from nmt.text.words import split_words
 
 _TRIES = 12  # places that are offered to an operation before it is given up
@@ -17,8 +17,8 @@ _LONG_WORD = 7  # letters; shorter words are misspelt less
 _Operation = Callable[[list[str], int, random.Random], bool]
 
 
-class Noise:
-    def __init__(self, config: NoiseConfig, lexicon: Lexicon, patterns: Patterns) -> None:
+class NoiseGenerator:
+    def __init__(self, config: NoiseConfig, lexicon: Lexicon, patterns: ErrorPatterns) -> None:
         self.config, self._lexicon, self._patterns = config, lexicon, patterns
         self._operations: dict[str, _Operation] = {
             "spelling": self._misspell,
@@ -32,7 +32,7 @@ class Noise:
             "punctuation": self._repunctuate,
             "spacing": _respace,
         }
-        self._kinds = Choices({name: share for name in self._operations if (share := asdict(config)[name])})
+        self._kinds = WeightedChoices({name: share for name in self._operations if (share := asdict(config)[name])})
 
     def __call__(self, text: str, rng: random.Random) -> str:
         words = split_words(f" {text}")  # the space makes the first word like any other
@@ -103,17 +103,19 @@ class Noise:
 
     def _repunctuate(self, words: list[str], place: int, rng: random.Random) -> bool:
         mark, kind = self._lexicon.marks.draw(rng), rng.random()
-        if is_mark(words[place].lstrip()):
+        if is_punctuation(words[place].lstrip()):
             if place == len(words) - 1 and rng.random() < 0.9:  # few forget to end a sentence
                 return False
             return _remove(words, place) if kind < 0.9 else _replace(words, place, mark.lstrip())
-        if kind > 0.015 or not place or is_mark(words[place - 1].lstrip()):  # there are many more gaps than marks
+        if (
+            kind > 0.015 or not place or is_punctuation(words[place - 1].lstrip())
+        ):  # there are many more gaps than marks
             return False
         words.insert(place, mark)
         return True
 
 
-def _confuse(words: list[str], place: int, confusions: dict[str, Choices], rng: random.Random) -> bool:
+def _confuse(words: list[str], place: int, confusions: dict[str, WeightedChoices], rng: random.Random) -> bool:
     others = confusions.get(words[place].lstrip().lower())
     return others is not None and _replace(words, place, others.draw(rng))
 

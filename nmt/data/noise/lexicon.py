@@ -19,7 +19,7 @@ _SHORTEST_STEM, _LONGEST_ENDING = 3, 3
 _MOST_CONFUSIONS = 5
 
 
-class Choices:
+class WeightedChoices:
     """Texts to draw from, each with its weight."""
 
     __slots__ = ("_bounds", "texts")
@@ -37,12 +37,12 @@ class Lexicon:
     """Keys are in lower case."""
 
     frequent: dict[str, float]  # each frequent word's weight: 1 for the commonest
-    fillers: Choices  # frequent words, with the space that they usually have before them
-    marks: Choices  # punctuation, likewise
-    letters: dict[str, Choices]  # what stands between two characters; a space is the edge of the word
-    inflections: dict[str, Choices]  # the same stem with another ending
-    lookalikes: dict[str, Choices]  # one slip away
-    alternatives: dict[str, Choices]  # frequent words that stand in the same places
+    fillers: WeightedChoices  # frequent words, with the space that they usually have before them
+    marks: WeightedChoices  # punctuation, likewise
+    letters: dict[str, WeightedChoices]  # what stands between two characters; a space is the edge of the word
+    inflections: dict[str, WeightedChoices]  # the same stem with another ending
+    lookalikes: dict[str, WeightedChoices]  # one slip away
+    alternatives: dict[str, WeightedChoices]  # frequent words that stand in the same places
 
     @classmethod
     def learn(cls, texts: Iterable[str]) -> "Lexicon":
@@ -52,11 +52,13 @@ class Lexicon:
         counts = {word: n for word, n in word_counts.most_common(_MOST_WORDS) if is_word(word)}
         frequent = list(counts)[:_FREQUENT_WORDS]
         piece_counts = Counter(pieces)
-        marks = {piece: n**2 for piece, n in piece_counts.items() if is_mark(piece.lstrip())}
+        marks = {piece: n**2 for piece, n in piece_counts.items() if is_punctuation(piece.lstrip())}
         return cls(
             frequent={word: (counts[word] / counts[frequent[0]]) ** 0.5 for word in frequent},
-            fillers=Choices({piece: n**1.5 for piece, n in piece_counts.most_common(100) if is_word(piece.lstrip())}),
-            marks=Choices(marks),
+            fillers=WeightedChoices(
+                {piece: n**1.5 for piece, n in piece_counts.most_common(100) if is_word(piece.lstrip())}
+            ),
+            marks=WeightedChoices(marks),
             letters=_letters(counts),
             inflections=_weighed(_inflections(counts), counts),
             lookalikes=_weighed(_lookalikes(counts), counts),
@@ -68,17 +70,17 @@ def is_word(text: str) -> bool:
     return len(text) <= _LONGEST_WORD and any(map(str.isalpha, text))
 
 
-def is_mark(text: str) -> bool:
+def is_punctuation(text: str) -> bool:
     return len(text) == 1 and not text.isalnum()
 
 
-def _letters(words: Iterable[str]) -> dict[str, Choices]:
+def _letters(words: Iterable[str]) -> dict[str, WeightedChoices]:
     """Drawn by their neighbours, wrong letters are plausible ones: a vowel for a vowel, say."""
     between: dict[str, Counter[str]] = defaultdict(Counter)
     for word in words:
         for before, letter, after in zip(f" {word}", word, f"{word[1:]} ", strict=False):
             between[before + after][letter] += 1
-    return {neighbours: Choices(letters) for neighbours, letters in between.items()}
+    return {neighbours: WeightedChoices(letters) for neighbours, letters in between.items()}
 
 
 def _inflections(words: Iterable[str]) -> dict[str, dict[str, float]]:
@@ -118,7 +120,7 @@ def _lookalikes(words: Iterable[str]) -> dict[str, dict[str, float]]:
     return related
 
 
-def _weighed(related: Mapping[str, Mapping[str, float]], counts: Mapping[str, int]) -> dict[str, Choices]:
+def _weighed(related: Mapping[str, Mapping[str, float]], counts: Mapping[str, int]) -> dict[str, WeightedChoices]:
     """Writers slip into common words more often than into rare ones."""
     return {
         word: _likeliest({other: (closeness * counts[other]) ** 0.5 for other, closeness in others.items()})
@@ -126,11 +128,11 @@ def _weighed(related: Mapping[str, Mapping[str, float]], counts: Mapping[str, in
     }
 
 
-def _likeliest(weights: dict[str, float]) -> Choices:
-    return Choices(dict(sorted(weights.items(), key=lambda item: -item[1])[:_MOST_CONFUSIONS]))
+def _likeliest(weights: dict[str, float]) -> WeightedChoices:
+    return WeightedChoices(dict(sorted(weights.items(), key=lambda item: -item[1])[:_MOST_CONFUSIONS]))
 
 
-def _alternatives(words: Sequence[str], frequent: Sequence[str], contexts: Sequence[str]) -> dict[str, Choices]:
+def _alternatives(words: Sequence[str], frequent: Sequence[str], contexts: Sequence[str]) -> dict[str, WeightedChoices]:
     """By the overlap of the words seen to their left, times that of the words to their right."""
 
     def numbered(known: Sequence[str]) -> np.ndarray:

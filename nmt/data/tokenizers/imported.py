@@ -5,7 +5,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence, Sized
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property
 from itertools import filterfalse, product
 from pathlib import Path
@@ -19,6 +19,14 @@ from nmt.errors import UserError
 
 NEEDS_EXTRA = "which is not installed; run: pip install 'nmt[pretrained]'"
 _FEWEST_LINES_FOR_THREADS = 65  # starting them costs more than a few lines do
+# Vocabulary's fields by their JSON names. Checkpoints hold a digest of the JSON, so neither names nor order may change.
+_STORED_FIELDS = {name: name for name in ("size", "pad", "bos", "eos")} | {
+    "banned": "suppressed_tokens",
+    "banned_sequences": "suppressed_sequences",
+    "lead": "forced_bos",
+    "forces_lead": "search_forces_bos",
+    "unknown": "unk",
+}
 
 
 def threads_for(lines: Sized) -> int:
@@ -42,21 +50,21 @@ class ImportedTokenizer(ABC):
         """None of them is empty."""
 
     @abstractmethod
-    def pieces(self) -> dict[int, str]: ...
+    def id_to_token(self) -> dict[int, str]: ...
 
     @abstractmethod
     def _rules(self) -> dict[str, Any]: ...
 
     @abstractmethod
-    def _missing_pieces(self, texts: list[str]) -> set[str]: ...
+    def _missing_tokens(self, texts: list[str]) -> set[str]: ...
 
     @abstractmethod
     def _rules_with(self, ids: dict[str, int]) -> dict[str, Any]:
         """Its rules, with these further pieces."""
 
-    def missing_pieces(self, texts: Sequence[str]) -> set[str]:
-        unknown = self.vocabulary.unknown
-        return self._missing_pieces(
+    def missing_tokens(self, texts: Sequence[str]) -> set[str]:
+        unknown = self.vocabulary.unk
+        return self._missing_tokens(
             [text for text, ids in zip(texts, self.encode(texts), strict=True) if unknown in ids]
         )
 
@@ -66,7 +74,9 @@ class ImportedTokenizer(ABC):
         return _KINDS[self.kind](vocabulary, self._silent - {*ids.values()}, self._rules_with(ids))
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        return [[*self.vocabulary.lead, *ids] for ids in self._encode([text.replace("\n", " ") for text in texts])]
+        return [
+            [*self.vocabulary.forced_bos, *ids] for ids in self._encode([text.replace("\n", " ") for text in texts])
+        ]
 
     def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]:
         spoken = [list(filterfalse(self._silent.__contains__, ids)) for ids in sentences]
@@ -74,14 +84,17 @@ class ImportedTokenizer(ABC):
         return [next(texts).replace("\n", " ").strip() if ids else "" for ids in spoken]
 
     def to_bytes(self) -> bytes:
-        content = {"kind": self.kind, "vocabulary": asdict(self.vocabulary), "silent": sorted(self._silent)}
+        vocabulary = {stored: getattr(self.vocabulary, name) for stored, name in _STORED_FIELDS.items()}
+        content = {"kind": self.kind, "vocabulary": vocabulary, "silent": sorted(self._silent)}
         return json.dumps(content | {"rules": self._rules()}).encode()
 
     @staticmethod
     def load(path: Path) -> "ImportedTokenizer":
         try:
             content = json.loads(path.read_bytes())
-            vocabulary = Vocabulary(**{key: _frozen(value) for key, value in content["vocabulary"].items()})
+            vocabulary = Vocabulary(
+                **{_STORED_FIELDS[key]: _frozen(value) for key, value in content["vocabulary"].items()}
+            )
             return _KINDS[content["kind"]](vocabulary, content["silent"], content["rules"])
         except OSError as error:
             raise UserError(f"cannot read the tokenizer {path}: {error.strerror}") from None
@@ -89,7 +102,7 @@ class ImportedTokenizer(ABC):
             raise UserError(f"the tokenizer {path} is damaged: {type(error).__name__}: {error}") from None
 
 
-class TableTokenizer(ImportedTokenizer):
+class MappedSentencePieceTokenizer(ImportedTokenizer):
     """SentencePiece cuts the text, and a table gives the ids.
 
     Its rules are the `segmenter` in base 64, the `ids` of the pieces, the tokens that are kept `whole`, and whether it
@@ -113,7 +126,7 @@ class TableTokenizer(ImportedTokenizer):
         cut = iter(self._segmenter.encode(runs, out_type=str, num_threads=threads_for(texts)))
         if self._given.get("spells_out"):
             cut = ([part for piece in run for part in self._spelt_out(piece)] for run in cut)
-        find, unknown = self._ids.get, self.vocabulary.unknown
+        find, unknown = self._ids.get, self.vocabulary.unk
         return [
             [find(piece, unknown) for index, part in enumerate(parts) for piece in ([part] if index % 2 else next(cut))]
             for parts in lines
@@ -122,7 +135,7 @@ class TableTokenizer(ImportedTokenizer):
     def _spelt_out(self, piece: str) -> Iterable[str]:
         return [piece] if piece in self._ids or self._ids.keys().isdisjoint(piece) else piece
 
-    def _missing_pieces(self, texts: list[str]) -> set[str]:
+    def _missing_tokens(self, texts: list[str]) -> set[str]:
         runs = [run for text in texts for run in self._whole.split(text)[::2]]
         lacking = {piece for run in self._segmenter.encode(runs, out_type=str) for piece in run} - self._ids.keys()
         # A piece with no new character joins whole, or nothing would be added and it would stay unknown.
@@ -137,7 +150,7 @@ class TableTokenizer(ImportedTokenizer):
     def _pieces(self) -> dict[int, str]:
         return {token: piece for piece, token in self._ids.items()}
 
-    def pieces(self) -> dict[int, str]:
+    def id_to_token(self) -> dict[int, str]:
         return self._pieces
 
     def _decode(self, sentences: list[list[int]]) -> list[str]:
@@ -149,7 +162,7 @@ class TableTokenizer(ImportedTokenizer):
         return self._given
 
 
-class PipelineTokenizer(ImportedTokenizer):
+class HuggingFaceTokenizer(ImportedTokenizer):
     """Its rules are a tokenizer.json, which the tokenizers library runs."""
 
     kind = "pipeline"
@@ -176,14 +189,14 @@ class PipelineTokenizer(ImportedTokenizer):
             return [self._pipeline.decode(ids, skip_special_tokens=False) for ids in sentences]
         return list(self._pipeline.decode_batch(sentences, skip_special_tokens=False))
 
-    def pieces(self) -> dict[int, str]:
+    def id_to_token(self) -> dict[int, str]:
         # A line break before a special token's name keeps users' text from matching it.
         return {token: piece.removeprefix("\n") or piece for piece, token in self._pipeline.get_vocab().items()}
 
     def _rules(self) -> dict[str, Any]:
         return dict(json.loads(self._json))
 
-    def _missing_pieces(self, texts: list[str]) -> set[str]:
+    def _missing_tokens(self, texts: list[str]) -> set[str]:
         normaliser, splitter = self._pipeline.normalizer, self._pipeline.pre_tokenizer
         text = "".join(
             {character for one in texts for character in (normaliser.normalize_str(one) if normaliser else one)}
@@ -212,9 +225,9 @@ class PipelineTokenizer(ImportedTokenizer):
         return type(self), (self.vocabulary, self._silent, self._rules())
 
 
-_KINDS: dict[str, type[TableTokenizer | PipelineTokenizer]] = {
-    TableTokenizer.kind: TableTokenizer,
-    PipelineTokenizer.kind: PipelineTokenizer,
+_KINDS: dict[str, type[MappedSentencePieceTokenizer | HuggingFaceTokenizer]] = {
+    MappedSentencePieceTokenizer.kind: MappedSentencePieceTokenizer,
+    HuggingFaceTokenizer.kind: HuggingFaceTokenizer,
 }
 
 

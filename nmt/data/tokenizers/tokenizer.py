@@ -23,7 +23,7 @@ from nmt.errors import UserError
 from nmt.io.files import write_bytes
 
 # The names of a tokenizer for both sides, of the source's and of the target's, by the type that is stored with them.
-FILES = {
+TOKENIZER_FILES = {
     "sentencepiece": ("tokenizer.model", "source.model", "target.model"),
     "imported": ("tokenizer.imported.json", "source.imported.json", "target.imported.json"),
 }
@@ -38,11 +38,11 @@ class Tokenizer(Protocol):
 
     def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]: ...
 
-    def pieces(self) -> dict[int, str]: ...
+    def id_to_token(self) -> dict[int, str]: ...
 
     def to_bytes(self) -> bytes: ...
 
-    def missing_pieces(self, texts: Sequence[str]) -> set[str]:
+    def missing_tokens(self, texts: Sequence[str]) -> set[str]:
         """The characters that it needs as pieces, to read these texts without <unk>."""
 
     def extended(self, pieces: Sequence[str]) -> "Tokenizer":
@@ -97,13 +97,13 @@ class SentencePieceTokenizer:
         texts = iter(self._pieces.decode(spoken, num_threads=threads_for(spoken)))
         return [next(texts).replace("\n", " ") if len(ids) else "" for ids in sentences]
 
-    def pieces(self) -> dict[int, str]:
+    def id_to_token(self) -> dict[int, str]:
         return {token: self._pieces.id_to_piece(token) for token in range(self._piece_count)}
 
     def to_bytes(self) -> bytes:
         return self._model
 
-    def missing_pieces(self, texts: Sequence[str]) -> set[str]:
+    def missing_tokens(self, texts: Sequence[str]) -> set[str]:
         pieces, unknown = self._pieces, self._pieces.unk_id()
         if pieces.is_byte(self._line_feed):
             return set()
@@ -163,7 +163,7 @@ class Tokenizers:
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the files, and return the description that `load` takes."""
         kind = "imported" if self.are_imported else "sentencepiece"
-        both, source, target = FILES[kind]
+        both, source, target = TOKENIZER_FILES[kind]
         if self.source is self.target:
             source = target = both
         for name, tokenizer in {source: self.source, target: self.target}.items():

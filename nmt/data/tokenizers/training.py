@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from sentencepiece import SentencePieceTrainer
 
-from nmt.data.corpus import Pair
 from nmt.data.tokenizers.tokenizer import SentencePieceTokenizer, Tokenizers
 from nmt.errors import UserError
+from nmt.io.pairs import Pair
 from nmt.log import log
 
 _LONGEST_SENTENCE = 1000  # characters; SentencePiece passes over sentences of more than 4,192 bytes

@@ -11,8 +11,8 @@ class Vocabulary:
     pad: int
     bos: int  # the decoder's first input
     eos: int
-    banned: tuple[int, ...] = ()  # never generated
-    banned_sequences: tuple[tuple[int, ...], ...] = ()  # nor these, of two tokens or more
-    lead: tuple[int, ...] = ()  # the token that `encode` puts before any text, if there is one: BART's <s>
-    forces_lead: bool = False  # the search starts with it, whatever the model would choose
-    unknown: int | None = None  # stands for any text that has no piece, and decodes to nothing
+    suppressed_tokens: tuple[int, ...] = ()  # never generated
+    suppressed_sequences: tuple[tuple[int, ...], ...] = ()  # nor these, of two tokens or more
+    forced_bos: tuple[int, ...] = ()  # the token that `encode` puts before any text, if there is one: BART's <s>
+    search_forces_bos: bool = False  # the search starts with it, whatever the model would choose
+    unk: int | None = None  # stands for any text that has no piece, and decodes to nothing

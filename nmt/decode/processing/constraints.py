@@ -68,7 +68,7 @@ def steered_segment(
 def _prefix_ids(frontend: Frontend, text: str, number: int) -> list[int]:
     target = frontend.spec.tokenizers.target
     (ids,), vocabulary = target.encode([text]), target.vocabulary
-    if not {*vocabulary.banned, vocabulary.unknown, vocabulary.eos}.isdisjoint(ids):
+    if not {*vocabulary.suppressed_tokens, vocabulary.unk, vocabulary.eos}.isdisjoint(ids):
         raise UserError(
             f"line {number}: this model's vocabulary cannot write the target prefix {text[:60]!r}; "
             "spell it in other characters"
@@ -77,7 +77,7 @@ def _prefix_ids(frontend: Frontend, text: str, number: int) -> list[int]:
 
 
 def _check_room(frontend: Frontend, prefix: Sequence[int], terms: Sequence[Term], number: int) -> None:
-    lead = len(frontend.spec.tokenizers.target.vocabulary.lead)
+    lead = len(frontend.spec.tokenizers.target.vocabulary.forced_bos)
     size, positions = needed_tokens(prefix, terms) - (lead if prefix else 0), frontend.spec.most_positions
     if (most := frontend.config.max_output_length) and size > most:
         raise UserError(f"line {number} needs {size} tokens for its prefix and terms; raise max_output_length")

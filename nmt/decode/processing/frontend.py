@@ -79,8 +79,8 @@ class Frontend:
             spec, source = self.spec, self.spec.tokenizers.source
             options = self._options[prefix] = RequestOptions(
                 self.config,
-                source_lead=len(source.vocabulary.lead),
-                target_lead=len(spec.tokenizers.target.vocabulary.lead),
+                source_lead=len(source.vocabulary.forced_bos),
+                target_lead=len(spec.tokenizers.target.vocabulary.forced_bos),
                 source_prefix_length=len(source.encode([prefix.rstrip()])[0]),
                 most_positions=spec.most_positions,
                 background=self.glossary.background if self.glossary else None,

@@ -10,7 +10,7 @@ import regex
 from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.terms import Probe, Term, spell, word_edges
 from nmt.errors import UserError
-from nmt.io.glossary import Entry, tidy
+from nmt.io.glossary import GlossaryEntry, normalize_term
 from nmt.text.normalization import INVISIBLE
 from nmt.text.sentences import Range
 from nmt.text.words import RUN
@@ -30,7 +30,7 @@ class Background(NamedTuple):
 
 
 class Glossary:
-    def __init__(self, entries: Sequence[Entry], spec: EnsembleSpec, source_prefix: str) -> None:
+    def __init__(self, entries: Sequence[GlossaryEntry], spec: EnsembleSpec, source_prefix: str) -> None:
         self.made_of, source = (entries, source_prefix), spec.tokenizers.source
         self.has_matched = False
 
@@ -48,7 +48,7 @@ class Glossary:
             entry.source: terms[entry.target]._replace(probe=probe)
             for entry, probe in zip(entries, probes(sources), strict=True)
         }
-        self._by_words: dict[_Words, dict[_Words, Entry]] = defaultdict(dict)  # in lower case, then as written
+        self._by_words: dict[_Words, dict[_Words, GlossaryEntry]] = defaultdict(dict)  # in lower case, then as written
         self._lengths: dict[str, set[int]] = defaultdict(set)  # of the terms that start with a word
         for entry in entries:
             if not (words := _words(entry.source)):
@@ -84,7 +84,7 @@ class Glossary:
                 found.append(((first, last + 1), self._terms[entry.source]))
         return sorted(found)
 
-    def _entry(self, words: _Words) -> Entry | None:
+    def _entry(self, words: _Words) -> GlossaryEntry | None:
         """The one in the same letter case, or else in any. But US is not us."""
         if not (spellings := self._by_words.get(_folded(words))):
             return None
@@ -104,7 +104,7 @@ def _visible_offsets(line: str) -> Sequence[int]:
 def _words(text: str) -> _Words:
     if not (text.isascii() and text.isprintable()):
         text = INVISIBLE.sub("", text).translate(_PLAIN_MARKS)
-    return tuple(" " * run[0].isspace() + tidy(run) for run in _SPACED_RUN.findall(text))
+    return tuple(" " * run[0].isspace() + normalize_term(run) for run in _SPACED_RUN.findall(text))
 
 
 def _unspaced(words: _Words) -> _Words:

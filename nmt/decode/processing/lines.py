@@ -200,5 +200,5 @@ class Lines:
         return restored, own + warnings
 
     def _has_unknown(self, candidate: Candidate, text: str) -> bool:
-        unknown = self._target.vocabulary.unknown
+        unknown = self._target.vocabulary.unk
         return _UNKNOWN_MARK in text if unknown is None else unknown in candidate.tokens

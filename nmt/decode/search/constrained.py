@@ -101,7 +101,7 @@ class ConstrainedSearch(BeamSearch):
         """[probes, vocabulary]: how a translation of each would start, after any lead."""
         model, target = self._replica.model, self._replica.target
         state = model.start(self._replica.encode(*zip(*probes, strict=True)), 1)
-        fed = self._replica.upload(np.array([[[target.bos, *target.lead]]] * len(probes)))
+        fed = self._replica.upload(np.array([[[target.bos, *target.forced_bos]]] * len(probes)))
         return model.head.log_probs(model.advance(fed, state)[:, :, -1], state.memory)[:, 0]
 
     def step(self, hidden: Tensor, memory: Memory, slots: ActiveSlots) -> tuple[Tensor, int]:

@@ -22,7 +22,7 @@ def force(replica: Replica, segments: Sequence[Segment]) -> Results:
         log_probs = model.head.log_probs(model.advance(fed[:, None].contiguous(), state)[:, 0], state.memory)
         parts.append(log_probs.gather(2, wanted[:, :, None])[:, :, 0])
     found = torch.cat(parts, dim=1)
-    if vocabulary.forces_lead:  # it costs a search nothing
-        found[:, 0].masked_fill_(labels[:, 0] == vocabulary.lead[0], 0.0)
+    if vocabulary.search_forces_bos:  # it costs a search nothing
+        found[:, 0].masked_fill_(labels[:, 0] == vocabulary.forced_bos[0], 0.0)
     sentences = ((ids, scores[: len(ids) + 1]) for ids, scores in zip(targets.lists(rows), found.tolist(), strict=True))
     return [[Candidate(ids, sum(scores), scores)] for ids, scores in sentences]

@@ -33,7 +33,7 @@ class LogitsProcessor:
 
 def source_text(segment: Segment, target: Vocabulary) -> list[int]:
     """The output that a corrector gives if it changes nothing."""
-    return [*target.lead, *segment.source[segment.options.source_prefix_length :]]
+    return [*target.forced_bos, *segment.source[segment.options.source_prefix_length :]]
 
 
 def _recent(progress: StepContext, count: int) -> Tensor:

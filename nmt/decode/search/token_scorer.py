@@ -30,7 +30,7 @@ class TokenScorer:
         self._target = target = replica.target
         device = replica.device
         self._forced = torch.full((slots, kind.capacity), ANY, device=device)
-        self._suppressed = replica.upload(np.array(target.banned, dtype=np.int64))
+        self._suppressed = replica.upload(np.array(target.suppressed_tokens, dtype=np.int64))
         self._is_suppressed = torch.zeros(target.size, dtype=torch.bool, device=device)
         self._is_suppressed.index_fill_(0, self._suppressed, True)
         self._processors: list[LogitsProcessor] = []
@@ -38,13 +38,13 @@ class TokenScorer:
             self._processors.append(KeepSource(replica, slots, kind.capacity))
         if kind.no_repeat_ngram_size:
             self._processors.append(NoRepeatNgrams(replica, slots, kind.no_repeat_ngram_size))
-        if target.banned_sequences:
-            self._processors.append(SuppressSequences(target.banned_sequences, device))
+        if target.suppressed_sequences:
+            self._processors.append(SuppressSequences(target.suppressed_sequences, device))
 
     @property
     def reads_tokens(self) -> bool:
         """Else those in `StepContext` may be anything."""
-        return bool(self._extra or self._processors or self._target.lead)
+        return bool(self._extra or self._processors or self._target.forced_bos)
 
     def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
         """The EOS that is forced at the limit keeps its true cost, and so does a prefix."""
@@ -55,8 +55,8 @@ class TokenScorer:
         if longest := max(len(one.prefix) for one in segments):
             prefixes = upload(np.array([[*one.prefix, *[ANY] * (longest - len(one.prefix))] for one in segments]))
             forced[:, :longest] = prefixes.where(prefixes != ANY, forced[:, :longest])
-        if self._target.forces_lead:
-            forced[:, 0].fill_(self._target.lead[0])
+        if self._target.search_forces_bos:
+            forced[:, 0].fill_(self._target.forced_bos[0])
         self._forced.index_copy_(0, slots, forced.masked_fill_(lengths >= most, self._target.eos))
         for processor in self._processors:
             processor.admit(slots, segments)
@@ -71,7 +71,7 @@ class TokenScorer:
         else:
             best = self._head.top_k(hidden, memory, k, allowed)
         log_probs, tokens = (part.view(*is_live.shape, k) for part in best)
-        if self._target.forces_lead:
+        if self._target.search_forces_bos:
             self._make_lead_free(log_probs[:, :, 0], progress)
         return log_probs, tokens
 
@@ -79,8 +79,8 @@ class TokenScorer:
         """[rows, beams, vocabulary]"""
         log_probs = self._processed(hidden, memory, progress).contiguous()
         self._allowed(progress, is_live).apply(log_probs.flatten(0, 1))
-        if self._target.forces_lead:
-            self._make_lead_free(log_probs[:, :, self._target.lead[0]], progress)
+        if self._target.search_forces_bos:
+            self._make_lead_free(log_probs[:, :, self._target.forced_bos[0]], progress)
         return log_probs
 
     def _processed(self, hidden: Tensor, memory: Memory, progress: StepContext) -> Tensor:
@@ -93,8 +93,8 @@ class TokenScorer:
 
     def _allowed(self, progress: StepContext, is_live: Tensor) -> Allowed:
         forced, target = self._forced[progress.slots[:, None], progress.lengths], self._target
-        if target.lead:  # it comes before the text, as BART's <s> does, so EOS may not follow it
-            has_no_text = (progress.lengths == 1) & (progress.tokens[:, :, 0] == target.lead[0])
+        if target.forced_bos:  # it comes before the text, as BART's <s> does, so EOS may not follow it
+            has_no_text = (progress.lengths == 1) & (progress.tokens[:, :, 0] == target.forced_bos[0])
             forced = torch.where(has_no_text & (forced == ANY), NO_EOS, forced)
         return Allowed(forced.where(is_live, NONE).flatten(), self._suppressed, self._is_suppressed, target.eos)
 

@@ -12,7 +12,7 @@ from nmt.embed.swivel.external_sort import Sums, capacity, tally
 from nmt.embed.swivel.shards import Counts
 from nmt.embed.vocabulary import Words
 from nmt.errors import UserError
-from nmt.io.lines import open_binary, read_records
+from nmt.io.lines import open_binary, read_numbered_lines
 
 _RECORD = np.dtype([("ids", "<i4", 2), ("count", "<f8")])  # the ids are line numbers of the vocabulary, from 1
 _LARGEST_COUNT = 1e12
@@ -30,7 +30,7 @@ def import_glove(config: EmbedConfig, scratch: Path) -> Counts:
 def _read_vocabulary(path: str, encoding: str) -> tuple[list[str], Counter[str]]:
     """The word of each line, and the counts. GloVe lists a word again if it met it behind a BOM."""
     listed, counts = [], Counter[str]()
-    for number, line in read_records(path, encoding):
+    for number, line in read_numbered_lines(path, encoding):
         fields = line.encode().split()  # as GloVe, only at ASCII's white space
         if len(fields) < 2 or not fields[1].isdigit() or len(fields[1]) > 15:
             raise UserError(

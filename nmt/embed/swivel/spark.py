@@ -20,7 +20,7 @@ from nmt.embed.swivel.external_sort import Sums, capacity, tally
 from nmt.embed.swivel.shards import Counts
 from nmt.embed.vocabulary import LINE_END, UNKNOWN, Splitter, Words, empty_corpus
 from nmt.errors import UserError
-from nmt.io.lines import MAX_LINE_BYTES, looks_like_utf16, trimmed
+from nmt.io.lines import MAX_LINE_BYTES, looks_like_utf16, trim_line
 from nmt.log import log
 
 _CELLS_IN_A_RANGE = 8_000_000  # at most, as far as the next limit allows. The driver holds one range at a time.
@@ -99,7 +99,7 @@ def _decode(path: str, encoding: str, row: tuple[bytes]) -> str:
     if len(row[0]) > MAX_LINE_BYTES:
         raise UserError(f"{path} has a line of over 1 MB; put each sentence on a line of its own")
     try:
-        return trimmed(row[0].decode(encoding))
+        return trim_line(row[0].decode(encoding))
     except (UnicodeError, LookupError):
         raise UserError(f"{path} is not {encoding} text; give Spark UTF-8, plain or in .gz or .bz2") from None
 

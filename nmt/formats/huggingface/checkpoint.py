@@ -106,7 +106,7 @@ def read_usage(folder: Path, kind: str, given: dict[str, Any], source: Tokenizer
 def _marian(folder: Path, source: Tokenizer) -> Usage:
     language = read_json(folder / TOKENIZER_CONFIG, is_optional=True).get("source_lang")
     is_one_language = isinstance(language, str) and re.fullmatch("[a-z]{2,3}", language) and language != "mul"
-    tags = sorted(f"{piece} " for piece in source.pieces().values() if re.fullmatch(">>.+<<", piece))
+    tags = sorted(f"{piece} " for piece in source.id_to_token().values() if re.fullmatch(">>.+<<", piece))
     # With one target language there is nothing to choose.
     return Usage(source_lang=language if is_one_language else None, tags=("", *tags) if len(tags) == 1 else tuple(tags))
 

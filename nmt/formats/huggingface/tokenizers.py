@@ -10,7 +10,7 @@ from typing import Any
 
 from sentencepiece import SentencePieceProcessor
 
-from nmt.data.tokenizers.imported import PipelineTokenizer, TableTokenizer
+from nmt.data.tokenizers.imported import HuggingFaceTokenizer, MappedSentencePieceTokenizer
 from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.formats.huggingface.files import (
@@ -69,12 +69,14 @@ def _reserved(ids: dict[str, int], added: Added, vocabulary: Vocabulary) -> set[
 def _completed(vocabulary: Vocabulary, ids: dict[str, int], added: Added) -> tuple[Vocabulary, set[int]]:
     """With a ban on the rows that have no piece; and the ids that decode to nothing."""
     pieceless = set(range(vocabulary.size)) - {*ids.values(), vocabulary.eos}
-    banned = tuple(sorted({*vocabulary.banned, *pieceless} - {*vocabulary.lead}))
+    banned = tuple(sorted({*vocabulary.suppressed_tokens, *pieceless} - {*vocabulary.forced_bos}))
     silent = {*pieceless, *_reserved(ids, added, vocabulary), *(one["id"] for one in added if one["special"])}
-    return replace(vocabulary, banned=banned, unknown=ids.get("<unk>")), silent | {*vocabulary.lead}
+    return replace(vocabulary, suppressed_tokens=banned, unk=ids.get("<unk>")), silent | {*vocabulary.forced_bos}
 
 
-def _table(segmenter: Path, ids: dict[str, int], added: Added, words: Vocabulary, has_tags: bool) -> TableTokenizer:
+def _table(
+    segmenter: Path, ids: dict[str, int], added: Added, words: Vocabulary, has_tags: bool
+) -> MappedSentencePieceTokenizer:
     ids = ids | {one["content"]: one["id"] for one in added}
     if "<unk>" not in ids:
         raise ValueError("the vocabulary has no <unk>")
@@ -86,7 +88,7 @@ def _table(segmenter: Path, ids: dict[str, int], added: Added, words: Vocabulary
             "whole": [one["content"] for one in added if one["id"] not in reserved],
             "has_tags": has_tags,
         }
-        return TableTokenizer(words, silent, rules)
+        return MappedSentencePieceTokenizer(words, silent, rules)
 
 
 def _marian(folder: Path, settings: dict[str, Any], source_size: int, target: Vocabulary) -> Tokenizers:
@@ -113,9 +115,9 @@ def _t5_pieces(folder: Path, settings: dict[str, Any], target: Vocabulary) -> To
     sentinels = [{"id": token, "content": name, "special": True} for token, name in enumerate(names[::-1], len(ids))]
     added = list({one["id"]: one for one in _added_tokens(folder, settings) + sentinels}.values())
     writer = _table(path, ids, added, target, has_tags=False)
-    if not target.lead:
+    if not target.forced_bos:
         return Tokenizers(writer, writer)
-    return Tokenizers(_table(path, ids, added, replace(target, lead=()), has_tags=False), writer, share_ids=True)
+    return Tokenizers(_table(path, ids, added, replace(target, forced_bos=()), has_tags=False), writer, share_ids=True)
 
 
 def _byte_pairs(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
@@ -149,10 +151,10 @@ def _pipeline(rules: dict[str, Any], target: Vocabulary) -> Tokenizers:
     elif (rules.get("pre_tokenizer") or {}).get("type") == "Metaspace":  # else a space at either end is a token
         steps = [{"type": "WhitespaceSplit"}, rules["pre_tokenizer"]]
         rules["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
-    writer = PipelineTokenizer(*_completed(replace(target, lead=target.lead or lead), ids, added), rules)
-    if writer.vocabulary.lead == lead:
+    writer = HuggingFaceTokenizer(*_completed(replace(target, forced_bos=target.forced_bos or lead), ids, added), rules)
+    if writer.vocabulary.forced_bos == lead:
         return Tokenizers(writer, writer)
-    reader = PipelineTokenizer(*_completed(replace(target, lead=lead), ids, added), rules)
+    reader = HuggingFaceTokenizer(*_completed(replace(target, forced_bos=lead), ids, added), rules)
     return Tokenizers(reader, writer, share_ids=True)
 
 

@@ -54,9 +54,15 @@ class CopyHead(SoftmaxHead):
         copied, gate = attention.masked_fill(~is_label, _NEVER).logsumexp(1), gate[:, 0]
         # With the gate factored out, copying adds (1 - gate) / gate times the attention to the softmax.
         loss = softmax_loss(
-            real, self.weight, batch.labels, label_smoothing, bias=self.bias, costs=batch.costs, log_extra=copied - gate
+            real,
+            self.weight,
+            batch.labels,
+            label_smoothing,
+            bias=self.bias,
+            costs=batch.loss_weights,
+            log_extra=copied - gate,
         )
-        return loss - (F.logsigmoid(gate) * (1 if batch.costs is None else batch.costs)).sum()
+        return loss - (F.logsigmoid(gate) * (1 if batch.loss_weights is None else batch.loss_weights)).sum()
 
     def _point(self, hidden: Tensor, memory: Memory) -> tuple[Tensor, Tensor, Tensor]:
         """The states to generate from, the log of the attention, and the gate's logit. All are [sentences, queries, _].

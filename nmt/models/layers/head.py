@@ -67,4 +67,6 @@ class SoftmaxHead(OutputHead):
 
     def loss(self, hidden: Tensor, memory: Memory, batch: Batch, label_smoothing: float) -> Tensor:
         real = hidden.flatten(0, 1).index_select(0, batch.label_positions)
-        return self.backend.softmax_loss(real, self.weight, batch.labels, label_smoothing, self.bias, batch.costs)
+        return self.backend.softmax_loss(
+            real, self.weight, batch.labels, label_smoothing, self.bias, batch.loss_weights
+        )

@@ -12,7 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from nmt.io.files import writing
+from nmt.io.files import catch_write_errors
 from nmt.log import log, progress_bar
 from nmt.train.config import LoopConfig
 from nmt.train.logging.mfu import MFUEstimator
@@ -119,7 +119,7 @@ class Reporter:
         record["seconds"] = round(clock.seconds, 2)
         for name, value in model_metrics.items():  # JSON has no NaN
             record[f"model_{name}" if name in record else name] = value if math.isfinite(value) else None
-        with writing(Path(self._file.name)):
+        with catch_write_errors(Path(self._file.name)):
             self._size += self._file.write(line := json.dumps(record).encode() + b"\n")
         self._checksum = zlib.crc32(line, self._checksum or 0)
         if self._board:

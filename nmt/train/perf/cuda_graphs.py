@@ -84,7 +84,9 @@ def padded(batch: Batch, shape: Shape) -> Batch:
         target_mask=masked(batch.target_mask, shape.target_length),
         label_positions=lengthened(places.add(places // length, alpha=shape.target_length - length)),
         labels=lengthened(batch.labels),
-        costs=lengthened(torch.ones_like(places, dtype=torch.float32) if batch.costs is None else batch.costs),
+        loss_weights=lengthened(
+            torch.ones_like(places, dtype=torch.float32) if batch.loss_weights is None else batch.loss_weights
+        ),
     )
 
 

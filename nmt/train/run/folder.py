@@ -8,15 +8,15 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from nmt.data.prepared import CONTENTS, MANIFEST
-from nmt.data.tokenizers.tokenizer import FILES
+from nmt.data.prepared import DATA_FILES, MANIFEST
+from nmt.data.tokenizers.tokenizer import TOKENIZER_FILES
 from nmt.errors import UserError
 from nmt.formats.checkpoints import CheckpointManager
 from nmt.formats.model_folder import CONFIG, WEIGHTS
-from nmt.io.files import LOCK, locked, remove_partial_files
+from nmt.io.files import LOCK, lock_folder, remove_partial_files
 
 RUN_CONFIG_HEADER = "# Written by nmt-train"
-_MODEL_FILES = (CONFIG, WEIGHTS, *chain.from_iterable(FILES.values()))
+_MODEL_FILES = (CONFIG, WEIGHTS, *chain.from_iterable(TOKENIZER_FILES.values()))
 
 
 class RunFolder:
@@ -47,7 +47,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        with locked(self.path, "nmt-train", "out"):
+        with lock_folder(self.path, "nmt-train", "out"):
             self._lock = (self.path / LOCK).stat()
             if not self.checkpoints.paths():
                 self._refuse_to_overwrite()
@@ -75,7 +75,7 @@ class RunFolder:
         foreign = [path for path, opening in openings.items() if not starts_with(path, opening)]
         foreign += [self.path / name for name in _MODEL_FILES]
         if not (self.prepared / MANIFEST).exists():
-            foreign += [self.metrics, *(self.prepared / name for name in CONTENTS)]
+            foreign += [self.metrics, *(self.prepared / name for name in DATA_FILES)]
         for path in foreign:
             if path.exists():
                 raise UserError(f"training would overwrite {path}; move it, or choose another out")

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 from nmt.errors import one_line
 from nmt.io.checksums import checksum
-from nmt.io.files import write_bytes, writing
+from nmt.io.files import catch_write_errors, write_bytes
 from nmt.log import log
 from nmt.options import walk_options
 from nmt.train.config import TrainConfig
@@ -42,7 +42,7 @@ def record_start(folder: RunFolder, plan: TrainPlan) -> None:
         "origins": plan.identity["origins"],
         "code_digest": plan.spec.code_digest,
     }
-    with writing(folder.path):
+    with catch_write_errors(folder.path):
         if starts_with(folder.run_config, RUN_CONFIG_HEADER):
             text = RUN_CONFIG_HEADER + _USAGE + to_yaml(_repeatable(plan.config))
             write_bytes(folder.run_config, text.encode())
@@ -94,7 +94,7 @@ class RunLog(logging.Handler):
                 self._file.close()
 
     def start(self) -> None:
-        with writing(self._path):
+        with catch_write_errors(self._path):
             self._file = self._path.open("ab", buffering=0)
         self.flush()
 

@@ -162,10 +162,10 @@ def _mixture(data: DataConfig) -> dict[str, Any]:
     """What decides, besides the text, which pairs an epoch holds and what they are scored against."""
     settings: dict[str, Any] = {"data.mix": sorted(data.mix)}
     for key, corpus in (data.corpora() | {"data.valid": data.valid}).items():
-        settings |= {f"{key}.weight": corpus.weight, f"{key}.transforms": corpus.applied()}
+        settings |= {f"{key}.weight": corpus.weight, f"{key}.transforms": corpus.active_transforms()}
         settings[f"{key}.tag"] = corpus.source_prefix().rstrip() or None
-        if "sample_subwords" in corpus.applied():
+        if "sample_subwords" in corpus.active_transforms():
             settings[f"{key}.sampling"] = corpus.sampling
-        if "noise" in corpus.applied():
+        if "noise" in corpus.active_transforms():
             settings |= {f"{key}.noise.{name}": value for name, value in asdict(corpus.noise).items()}
     return settings

@@ -62,7 +62,7 @@ def test_marks_in_the_text_stay_text_and_tokenizers_pickle(name, without, tmp_pa
     assert copied.digest() == tokenizers.digest() and copied.joint == tokenizers.joint
     words, sentences = copied.source.vocabulary, copied.source.encode(lines)
     assert sentences == tokenizers.source.encode(lines) and copied.source.decode(sentences) == lines
-    assert all({words.eos, words.pad, *words.lead}.isdisjoint(ids[len(words.lead) :]) for ids in sentences)
+    assert all({words.eos, words.pad, *words.forced_bos}.isdisjoint(ids[len(words.forced_bos) :]) for ids in sentences)
 
 
 @pytest.mark.parametrize("name", ["t5", "bart", "marian"])
@@ -144,7 +144,12 @@ def test_older_checkpoints_keep_their_rules_in_the_config(tmp_path):
     folder = copy_of("bart", tmp_path, ["generation_config.json"])
     edit_json(folder / "config.json", force_bos_token_to_be_generated=True, bad_words_ids=[[9], [7, 8], [2]])
     words = load_spec(folder).tokenizers.target.vocabulary
-    assert (words.lead, words.forces_lead, words.banned, words.banned_sequences) == ((0,), True, (1, 9), ((7, 8),))
+    assert (words.forced_bos, words.search_forces_bos, words.suppressed_tokens, words.suppressed_sequences) == (
+        (0,),
+        True,
+        (1, 9),
+        ((7, 8),),
+    )
 
 
 def test_settings_for_summaries_are_left_out(tmp_path):
@@ -209,6 +214,6 @@ def test_marian_reads_typographic_punctuation_as_the_plain_marks_that_it_was_tra
     typed, plain = ["I don’t know", "a “dog” – a „dog“…"], ["I don't know", 'a "dog" - a "dog"...']
     assert_same_tokens(path.parent, typed + plain)
     source = load_spec(path.parent).tokenizers.source
-    assert [source.vocabulary.unknown in ids for ids in source.encode(typed)] == [True, True]
+    assert [source.vocabulary.unk in ids for ids in source.encode(typed)] == [True, True]
     found, expected = (search(path.parent, lines, 1) for lines in (typed, plain))
     assert [(one.tokens, one.score) for one in found] == [(one.tokens, one.score) for one in expected]

@@ -31,7 +31,7 @@ def write_ctranslate2_model(folder: Path, converted: Path) -> None:
     theirs.decoder.embeddings.weight = model.target_embedding.weight.numpy()
     theirs.decoder.projection.weight = model.head.weight.numpy()
 
-    pieces = list(spec.tokenizers.target.pieces().values())
+    pieces = list(spec.tokenizers.target.id_to_token().values())
     theirs.register_source_vocabulary(pieces)
     theirs.register_target_vocabulary(pieces)
     theirs.config.layer_norm_epsilon = config.norm_epsilon

@@ -18,7 +18,7 @@ from torch.nn import functional as F
 
 import nmt
 from nmt.data.batch import Batch, TokenPairs
-from nmt.data.sampler import ShuffledBatches
+from nmt.data.sampler import BatchSampler
 from nmt.data.store import Sentences
 from nmt.formats.model_folder import load_spec
 from nmt.io.lines import read_lines
@@ -115,7 +115,7 @@ def main() -> None:
     pairs = TokenPairs(
         *(Sentences.from_ids(side.encode(list(read_lines(str(path)))), side.vocabulary) for side, path in sides)
     )
-    stream = ShuffledBatches(pairs, 2**20, seed=1, most_rows=arguments.batch_size)
+    stream = BatchSampler(pairs, 2**20, seed=1, max_rows=arguments.batch_size)
     bucketed = [next(stream) for _ in range(arguments.steps)]
     mixed = np.array_split(np.random.default_rng(1).permutation(np.concatenate(bucketed)), arguments.steps)
 

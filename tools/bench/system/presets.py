@@ -10,7 +10,7 @@ import torch
 
 import nmt
 from nmt.data.batch import TokenPairs
-from nmt.data.sampler import ShuffledBatches
+from nmt.data.sampler import BatchSampler
 from nmt.data.store import Sentences
 from nmt.models.build import build_model
 from nmt.models.config import load_preset
@@ -62,7 +62,7 @@ def speeds(
     pairs = random_pairs(min(3 * tokens, 50_000), words)
     with use_device(device, precision):
         batching = speed_up(updater, loop, pairs, tokens, ranks, 0.0)
-        with closing(Prefetcher(ShuffledBatches(pairs, tokens, seed=1), batching, ranks)) as feed:
+        with closing(Prefetcher(BatchSampler(pairs, tokens, seed=1), batching, ranks)) as feed:
             time_training(updater, feed, _STEPS_TO_CAPTURE * graphs)
             rates = {"training": [time_training(updater, feed, steps) for _ in range(turns)]}
     with closing(engine_for(build_model(load_preset(name), VOCABULARY, VOCABULARY, True), device, precision)) as engine:
