@@ -55,7 +55,7 @@ FILES = {
     "test.src dev.src essay.txt jfleg/test.src": _faulty(_TEST),
     "jfleg/test.ref0 jfleg/test.ref1 jfleg/test.ref2 jfleg/test.ref3": _english(_TEST),
     "train.m2": _m2(_TRAIN),
-    "dev.m2 test.m2": _m2(_TEST),
+    "dev.m2 test.m2 test.out.m2": _m2(_TEST),
     "news.en": _english(_TRAIN) + _DOGS,
     "glove.txt": _lines(["dog 0.1 0.2", "cat 0.2 0.1"]),
     "vocab.txt": _lines(f"{word} {count}" for word, count in _WORDS),

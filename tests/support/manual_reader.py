@@ -19,7 +19,7 @@ from xopen import xopen
 # A command that matches one of these is not run. All others are.
 CANNOT_RUN = {
     "installs": r"\bpip install |-m venv |^make ",
-    "downloads, or measures for long": r"^(\w+=\S+ )*python tools/",
+    "downloads, or measures for long": r"^(\w+=\S+ )*python (tools/|-m tools\.)",
     "needs a GPU": r"cuda:",
     "needs several machines": r"^torchrun |spark_master=",
     "serves until it is stopped": r"^tensorboard ",
