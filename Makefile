@@ -34,4 +34,5 @@ docs: setup
 	$(BIN)/python tools/key_reference.py
 
 gpu-check: setup
-	$(BIN)/python tools/gpu_check.py $(FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/gpu tests/ops/test_triton*.py \
+		--device cuda:0 $(FLAGS)

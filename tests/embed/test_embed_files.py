@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from embedding import count, interrupted
-from gpu_vectors import topic_lines
+from embedding import count, interrupted, topic_lines
 from helpers import snapshot, write_lines
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file

@@ -12,8 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from embedding import count, interrupted
-from gpu_vectors import TOPIC_WORDS, TOPICS, topic_lines, topic_purity
+from embedding import TOPIC_WORDS, TOPICS, count, interrupted, topic_lines, topic_purity
 from helpers import CPU, snapshot, write_lines
 from processes import assert_all_end, family, started
 from safetensors.torch import load_file

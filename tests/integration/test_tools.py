@@ -1,11 +1,9 @@
 import argparse
 import gzip
 import hashlib
-import subprocess
 import sys
 from contextlib import nullcontext
 
-import gpu_check
 import numpy as np
 import pytest
 import torch
@@ -135,16 +133,3 @@ def test_a_trick_that_is_switched_off_changes_the_work_and_not_the_result(name, 
         work.append(len(profile.events()))
     assert_close(*results, atol=1e-4, rtol=1e-4)
     assert work[0] != work[1]
-
-
-def test_the_gpu_check_runs_on_a_cpu(tmp_path):
-    flags = ["--device=cpu", "--small", f"--report={tmp_path / 'report'}"]
-    result = subprocess.run([sys.executable, gpu_check.__file__, *flags], capture_output=True, text=True, timeout=300)
-    report = (tmp_path / "report").read_text()
-    assert result.returncode == 0 and "17 of 17 checks passed" in report and "No GPU took part" in report, report
-
-
-def test_the_gpu_check_reports_a_failure_and_goes_on(tmp_path):
-    assert not gpu_check.run_checks({"bad": lambda: 1 / 0, "good": lambda: "fine"}, "", tmp_path / "report")
-    report = (tmp_path / "report").read_text()
-    assert all(text in report for text in ("1 of 2", "| bad | FAILED", "ZeroDivisionError", "| good | passed"))

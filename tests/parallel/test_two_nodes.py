@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import node
 import pytest
-from gpu_vectors import topic_lines, topic_purity
+from embedding import topic_lines, topic_purity
 from helpers import MODELS, PAIRS, events, model_weights, small_run, write_lines
 from processes import script_environment, started
 from sacrebleu import corpus_bleu

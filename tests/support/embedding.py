@@ -11,6 +11,24 @@ import pytest
 import nmt
 from nmt.embed.swivel.shards import Shards
 from nmt.embed.vocabulary import Words
+from nmt.io.word_vectors import read_vectors
+
+TOPICS, TOPIC_WORDS = 6, 11
+
+
+def topic_lines(count=2000):
+    """Each line has the words of one topic, which start with its number."""
+    rng = random.Random(0)
+    topics = (rng.randrange(TOPICS) for _ in range(count))
+    return [" ".join(f"{topic}-{rng.randrange(TOPIC_WORDS)}" for _ in range(10)) for topic in topics]
+
+
+def topic_purity(path):
+    """The fraction of each word's nearest neighbors that have its topic. Chance gives 0.15."""
+    words, table = read_vectors(str(path))
+    units = table / np.linalg.norm(table, axis=1, keepdims=True)
+    topics = np.array([word[0] for word in words])
+    return float((topics[np.argsort(-units @ units.T)[:, 1:TOPIC_WORDS]] == topics[:, None]).mean())
 
 
 def zipf_lines(count, words=300, seed=0):
