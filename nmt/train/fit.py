@@ -26,7 +26,7 @@ from nmt.train.config import TrainConfig
 from nmt.train.fine_tuning import load_init_weights
 from nmt.train.loader import data_loader
 from nmt.train.logging.tensorboard import writer_class
-from nmt.train.perf.compile import check_layering
+from nmt.train.perf.compile import check_layer_options
 from nmt.train.plan import TrainPlan, make_plan
 from nmt.train.pretrained_vectors import check_vectors, init_embeddings
 from nmt.train.run.best_model import BestModel, restore_weights
@@ -73,7 +73,7 @@ def _check(config: TrainConfig) -> None:
     """Refuse bad settings before the data is read."""
     if isinstance(config.model, BuiltInConfig | CustomConfig):
         config.model.check_before_training()
-    check_layering(config)
+    check_layer_options(config)
     check_data(config.data)
     check_vectors(config)
     Scorer("bleu", config.train.valid_tokenize)

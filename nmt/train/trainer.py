@@ -25,8 +25,8 @@ from nmt.train.logging.report import Reporter
 from nmt.train.logging.statistics import RunningStatistics, Totals
 from nmt.train.optim.ema import EMA
 from nmt.train.optim.schedule import Progress, lr_factor
-from nmt.train.perf.fast_path import default_batching, speed_up, wants_graphs
-from nmt.train.perf.memory import rehearse_largest_batch
+from nmt.train.perf.fast_path import default_batching, enable_fast_path, should_use_graphs
+from nmt.train.perf.memory import dry_run_largest_batch
 from nmt.train.plan import TrainPlan
 from nmt.train.run.best_model import BestModel, ValidationHistory
 from nmt.train.run.folder import RunFolder
@@ -57,8 +57,8 @@ class Trainer:
         self._loop, self._optim = config.train, config.optim
         self._pairs, self._tokens = TokenPairs(data.source, data.target), tokens
         batching = default_batching(config.train, tokens, ranks.device)
-        replays = wants_graphs(config.train, model, plan.dtype, ranks.device)
-        self._updater = Updater(model, config.optim, config.train.label_smoothing, plan.dtype, replays)
+        use_graphs = should_use_graphs(config.train, model, plan.dtype, ranks.device)
+        self._updater = Updater(model, config.optim, config.train.label_smoothing, plan.dtype, use_graphs)
         if ranks.device_group:
             self._updater.distribute(ranks, config.model.uses_every_parameter)
         self._average = EMA(model, config.train.average_decay)
@@ -97,9 +97,11 @@ class Trainer:
             log.info(f"Resuming from step {self._clock.step}{changes}.")
         try:
             with torch.random.fork_rng([self._updater.device] if self._updater.device.type == "cuda" else []):
-                batching = speed_up(self._updater, self._loop, self._pairs, self._tokens, self._ranks, self._spent)
+                batching = enable_fast_path(
+                    self._updater, self._loop, self._pairs, self._tokens, self._ranks, self._spent
+                )
                 self._feed.batching = batching
-                rehearse_largest_batch(self._updater, self._average, self._pairs, batching, self._tokens, self._ranks)
+                dry_run_largest_batch(self._updater, self._average, self._pairs, batching, self._tokens, self._ranks)
             model, dtype = self._updater.model, self._updater.dtype
             arithmetic = make_mfu_estimator(model, self._plan.spec, self._pairs, dtype, self._ranks)
             # One stop may reach a rank twice: from a job scheduler, and by way of whatever started the rank.

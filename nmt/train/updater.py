@@ -17,7 +17,7 @@ from nmt.ops.cpu.gemm import casting_once
 from nmt.parallel.ranks import Ranks, data_parallel
 from nmt.train.optim.config import OptimizerConfig
 from nmt.train.optim.zero import ZeroSharding
-from nmt.train.perf.cuda_graphs import PASSES_TO_CAPTURE, replaying
+from nmt.train.perf.cuda_graphs import PASSES_TO_CAPTURE, graphed_model
 
 _UPDATES_BETWEEN_BROADCASTS = 16  # of the first rank's weights, where unlike devices could drift apart
 
@@ -27,7 +27,7 @@ class UpdateResult(NamedTuple):
 
     skipped: Tensor  # 1 if the gradient was not finite, and the weights were left alone; else 0
     metrics: dict[str, Tensor]  # sums over this rank's tokens
-    filler: int  # positions that were added to the batches, for CUDA graphs
+    graph_padding: int  # positions that were added to the batches, for CUDA graphs
 
 
 def needs_loss_scale(model: Model, dtype: torch.dtype, device: torch.device) -> bool:
@@ -40,15 +40,20 @@ class Updater:
     """Owns the weights, which stay in fp32 whatever `dtype` the products are computed in."""
 
     def __init__(
-        self, model: Model, config: OptimizerConfig, label_smoothing: float, dtype: torch.dtype, replays: bool = False
+        self,
+        model: Model,
+        config: OptimizerConfig,
+        label_smoothing: float,
+        dtype: torch.dtype,
+        use_graphs: bool = False,
     ) -> None:
         self.model, self.config, self.dtype = model, config, dtype
         self._label_smoothing = label_smoothing
         self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.device = next(iter(self._parameters.values())).device
-        self.replaying = replaying(model, dtype, self.device) if replays else None
-        self._own = self.replaying or model
-        self.warmup_passes = PASSES_TO_CAPTURE if self.replaying else 1
+        self.graphed = graphed_model(model, dtype, self.device) if use_graphs else None
+        self._own = self.graphed or model
+        self.warmup_passes = PASSES_TO_CAPTURE if self.graphed else 1
         self._optimizer = config.build(config.groups(model, dtype))
         self._is_fused = bool(self._optimizer.defaults.get("fused"))
         self._rate, self._rate_on_device = 0.0, torch.zeros((), dtype=torch.float32, device=self.device)
@@ -94,21 +99,21 @@ class Updater:
         self.model.train()
         if weight is None:
             weight = 1 / sum(batch.target_tokens for batch in micro_batches)
-        filler = self._filler
+        padding = self._graph_padding
         with casting_once():
             sums = self._accumulate(micro_batches, weight)
         self._rate = rate
         self._rate_on_device.fill_(rate)  # where a graph can read it
         with record_function("optimizer"):
-            skipped = self.replaying.step(self._step) if self.replaying and self._is_fused else self._step()
+            skipped = self.graphed.step(self._step) if self.graphed and self._is_fused else self._step()
             self._optimizer.zero_grad()
         with record_function("weight exchange"):
             self._exchange_weights()
-        return UpdateResult(skipped, sums, self._filler - filler)
+        return UpdateResult(skipped, sums, self._graph_padding - padding)
 
     @property
-    def _filler(self) -> int:
-        return self.replaying.filler if self.replaying else 0
+    def _graph_padding(self) -> int:
+        return self.graphed.graph_padding if self.graphed else 0
 
     def _exchange_weights(self) -> None:
         if self._shards:

@@ -19,7 +19,7 @@ from nmt.ops.varlen import skipping_padding
 from nmt.parallel.devices import choose_dtype, use_device
 from nmt.parallel.ranks import Ranks
 from nmt.train.loader import Prefetcher
-from nmt.train.perf.fast_path import speed_up
+from nmt.train.perf.fast_path import enable_fast_path
 from nmt.train.updater import Updater
 
 OPTIONS = ("skip_padding", "recompute", "compile", "cuda_graphs")
@@ -46,7 +46,8 @@ def gradient_and_seconds(model, corpora, enabled=(), precision="auto"):
     with use_device(device, precision), skipping_padding(loop.skip_padding):
         first = corpora[0]
         is_varlen = (
-            bool(enabled) and speed_up(updater, loop, first, len(first.target.tokens), Ranks(device), 0).is_varlen
+            bool(enabled)
+            and enable_fast_path(updater, loop, first, len(first.target.tokens), Ranks(device), 0).is_varlen
         )
         batches = [whole_batch(pairs, device, is_varlen) for pairs in corpora]
         for _ in range(4):  # by the last round, each shape has its graph
@@ -130,7 +131,7 @@ def test_updates_never_sync(name, device):
     model, ranks = new_model(MODELS[name], dropout=0.1).to(device), Ranks(device)
     tokens = 4096 if device.type == "cuda" else 64  # a large batch uses other kernels than a small one
     pairs, loop = random_pairs(500), nmt.LoopConfig(micro_batch_tokens=tokens, compile=False)
-    batching = speed_up(Updater(model, nmt.SGDConfig(), 0.1, torch.float32), loop, pairs, 2 * tokens, ranks, 0)
+    batching = enable_fast_path(Updater(model, nmt.SGDConfig(), 0.1, torch.float32), loop, pairs, 2 * tokens, ranks, 0)
     auto, prefetcher = (
         choose_dtype("auto", [device]),
         Prefetcher(ShuffledBatches(pairs, 2 * tokens, seed=1), batching, ranks),
@@ -151,7 +152,7 @@ def test_a_long_run_of_transformer_base_uses_the_whole_fast_path(cuda, warnings,
     updater = Updater(model, nmt.AdamConfig(), 0.1, choose_dtype("auto", [cuda]), True)
     torch.compiler.reset()
     with use_device(cuda, "auto"):
-        batching = speed_up(updater, nmt.LoopConfig(max_minutes=60), pairs, 16_384, ranks, 0)
+        batching = enable_fast_path(updater, nmt.LoopConfig(max_minutes=60), pairs, 16_384, ranks, 0)
         with closing(Prefetcher(ShuffledBatches(pairs, 16_384, seed=1), batching, ranks)) as prefetcher:
             outcomes = [updater.update(next(prefetcher).micro_batches, 1e-4) for _ in range(60)]
     assert batching.is_varlen and "Compiling" in caplog.text and not warnings()

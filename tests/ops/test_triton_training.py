@@ -118,15 +118,15 @@ def test_the_fused_loss(dtype, size, has_bias, smoothing, monkeypatch):
     )
 
 
-def speed_up(config, dtype=torch.float32, **keys):
+def enable_fast_path(config, dtype=torch.float32, **keys):
     updater = Updater(build(config).to(DEVICE), nmt.SGDConfig(), 0.1, dtype)
     loop = nmt.LoopConfig(**{"max_steps": 10} | keys)
-    return fast_path.speed_up(updater, loop, PAIRS, 64, Ranks(DEVICE), 0.0), updater
+    return fast_path.enable_fast_path(updater, loop, PAIRS, 64, Ranks(DEVICE), 0.0), updater
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_built_in_models_get_the_kernels_and_the_plain_gradients(name, caplog):
-    batching, updater = speed_up(config := MODELS[name].replace(dropout=0.0))
+    batching, updater = enable_fast_path(config := MODELS[name].replace(dropout=0.0))
     model, plain = updater.model, build(config).to(DEVICE)
     plain.load_state_dict(model.state_dict())
     assert type(model.head.backend) is (
@@ -150,12 +150,12 @@ def test_the_check_runs_trainings_code_without_dropout_and_puts_that_back(name):
 
 
 def test_padding_is_kept_if_that_is_asked_for():
-    assert speed_up(MODELS["transformer"])[0].is_varlen
-    assert not speed_up(MODELS["transformer"], skip_padding=False)[0].is_varlen
+    assert enable_fast_path(MODELS["transformer"])[0].is_varlen
+    assert not enable_fast_path(MODELS["transformer"], skip_padding=False)[0].is_varlen
 
 
 def test_a_wish_to_skip_padding_is_not_ignored_silently(caplog):
-    assert not speed_up(MODELS["transformer-distance-copy"], skip_padding=True)[0].is_varlen
+    assert not enable_fast_path(MODELS["transformer-distance-copy"], skip_padding=True)[0].is_varlen
     assert "skip_padding has no effect" in caplog.text
 
 
@@ -164,7 +164,7 @@ def test_the_check_takes_no_more_tokens_than_a_micro_batch():
     updater = Updater(build(MODELS["transformer"]).to(DEVICE), nmt.SGDConfig(), 0.1, torch.float32)
     updater.model.register_forward_pre_hook(lambda _, given: seen.append(given[0].target.numel()))
     loop = nmt.LoopConfig(max_steps=1, micro_batch_tokens=100, recompute=True)
-    assert fast_path.speed_up(updater, loop, long, 4096, Ranks(DEVICE), 0.0) == (100, True) and max(seen) <= 100
+    assert fast_path.enable_fast_path(updater, loop, long, 4096, Ranks(DEVICE), 0.0) == (100, True) and max(seen) <= 100
 
 
 def without_a_gradient_for_queries(attend, query, *others):
@@ -191,7 +191,7 @@ def test_a_wrong_or_missing_kernel_gives_one_warning_and_the_plain_path(
         for imported in [one for one in sys.modules if one.startswith("nmt.ops.cuda")]:
             monkeypatch.delitem(sys.modules, imported)
         monkeypatch.setitem(sys.modules, name, None)
-    batching, updater = speed_up(MODELS["transformer"])
+    batching, updater = enable_fast_path(MODELS["transformer"])
     (message,) = caplog.messages
     assert "plain PyTorch" in message and cause in message
     assert not batching.is_varlen and type(updater.model.head.backend) is Backend
@@ -206,13 +206,13 @@ def test_only_a_long_run_compiles_and_it_does_so_into_whole_graphs(monkeypatch, 
     backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
     torch.compiler.reset()
-    speed_up(MODELS["transformer"], **keys)
+    enable_fast_path(MODELS["transformer"], **keys)
     assert bool(graphs) == compiles and "without" not in caplog.text
 
 
 def test_a_failure_to_compile_gives_one_warning(monkeypatch, caplog):
     monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda *_: 1 / 0)
-    batching, updater = speed_up(MODELS["transformer"], max_steps=10**6)
+    batching, updater = enable_fast_path(MODELS["transformer"], max_steps=10**6)
     assert "without torch.compile: ZeroDivisionError" in caplog.text
     assert not updater.update([PAIRS.batch(np.arange(4), DEVICE, is_varlen=batching.is_varlen)], 0.1).skipped
 
@@ -220,7 +220,7 @@ def test_a_failure_to_compile_gives_one_warning(monkeypatch, caplog):
 @pytest.mark.parametrize("keys", [{"max_steps": 10**6}, {"compile": True, "skip_padding": False, "recompute": True}])
 def test_layers_that_compile_wrongly_give_one_warning_and_the_plain_gradients(monkeypatch, caplog, keys):
     monkeypatch.setattr(torch, "compile", lambda layer, **_: lambda x, *others: layer(x.detach(), *others))
-    _, updater = speed_up(MODELS["transformer"], **keys)
+    _, updater = enable_fast_path(MODELS["transformer"], **keys)
     (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
     assert "without torch.compile: MismatchError" in warning
     (plain := build(MODELS["transformer"]).to(DEVICE)).load_state_dict(updater.model.state_dict())
@@ -232,7 +232,7 @@ def test_layers_that_compile_wrongly_give_one_warning_and_the_plain_gradients(mo
 def test_micro_batches_follow_the_free_memory(monkeypatch, free, asked, expected):
     monkeypatch.setattr("nmt.train.perf.memory.free_memory", lambda _: free)
     monkeypatch.setitem(fast_path._MICRO_BATCH_TOKENS, DEVICE.type, 16)
-    assert speed_up(MODELS["transformer"], micro_batch_tokens=asked)[0].micro_tokens == expected
+    assert enable_fast_path(MODELS["transformer"], micro_batch_tokens=asked)[0].micro_tokens == expected
 
 
 def test_a_run_on_the_fast_path_has_the_plain_losses(short_corpus, tmp_path, monkeypatch, caplog):

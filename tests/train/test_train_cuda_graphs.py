@@ -19,7 +19,7 @@ from nmt.ops.cpu import native
 from nmt.ops.varlen import skipping_padding
 from nmt.parallel.ranks import Ranks
 from nmt.train.perf import cuda_graphs, fast_path
-from nmt.train.perf.cuda_graphs import Shape, padded
+from nmt.train.perf.cuda_graphs import BucketShape, padded
 from nmt.train.updater import Updater
 
 BUILT_IN = [name for name in MODELS if name != "example"]
@@ -124,7 +124,7 @@ def test_graphs_are_compared_with_the_plain_path_before_the_first_step(name, fau
         elif fault:
             patch.setattr(Graph, "replay", lambda _: None)
         pairs, loop = token_pairs(random_ids([5, 1, 9]), random_ids([2, 7, 4])), nmt.LoopConfig(max_steps=9)
-        fast_path.speed_up(graphed, loop, pairs, 64, Ranks(CPU), 0.0)
+        fast_path.enable_fast_path(graphed, loop, pairs, 64, Ranks(CPU), 0.0)
     Graph.replays = 0
     assert_same_updates(graphed, plain, [[batch(3, 2, 4)]] * 4)
     assert bool(Graph.replays) == (not fault)
@@ -139,7 +139,7 @@ def test_filler_is_under_three_in_a_hundred_tokens_of_news(tokens):
     pairs = token_pairs(*([[4] * (len(text) // 5) for text in side] for side in sides))  # five letters to a piece
     stream = BatchSampler(pairs, tokens, seed=1)
     batches = [pairs.batch(next(stream), CPU, is_varlen=True) for _ in range(100)]
-    filled = [padded(one, Shape.around(one)) for one in batches]
+    filled = [padded(one, BucketShape.for_batch(one)) for one in batches]
     assert sum(one.padded_tokens for one in batches) > 0.97 * sum(one.padded_tokens for one in filled)
 
 
@@ -148,7 +148,7 @@ def test_batches_of_a_budget_take_few_shapes_and_little_padding():
     for length in range(4, 257):
         rows = 16_384 // length
         filled = replace(batch(1, 2, 2), source=torch.empty(rows, length), target=torch.empty(rows, length))
-        shapes.add(shape := Shape.around(filled))
+        shapes.add(shape := BucketShape.for_batch(filled))
         assert shape.sentences >= rows and shape.source_length == shape.target_length >= length
         excess.append(shape.sentences * shape.target_length / (rows * length))
     assert len(shapes) < 80 and np.mean(excess) < 1.1 and max(excess) < 1.25

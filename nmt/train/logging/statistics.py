@@ -37,7 +37,7 @@ class RunningStatistics:
         self._own = Totals()
 
     def add(self, share: RankBatch, outcome: UpdateResult) -> None:
-        counts = Totals(padded_tokens=outcome.filler)
+        counts = Totals(padded_tokens=outcome.graph_padding)
         for batch in share.micro_batches:
             counts.add(Totals(0.0, batch.source_tokens, batch.target_tokens, batch.padded_tokens))
         self._unread.append((outcome, counts if share.weight else None))

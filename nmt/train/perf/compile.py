@@ -14,7 +14,7 @@ from nmt.models.layers.blocks import ResidualBlock
 from nmt.train.config import TrainConfig
 
 
-def check_layering(config: TrainConfig) -> None:
+def check_layer_options(config: TrainConfig) -> None:
     """What can be told before the data is read."""
     if isinstance(config.model, LSTMConfig) and (config.train.recompute or config.train.compile):
         raise _refusal(config.train.recompute)

@@ -27,7 +27,7 @@ _LENGTH_RATIOS = 4  # the shorter side is padded to whole quarters of the longer
 _FIRST_FILLER_ID = 2**30
 
 
-class Shape(NamedTuple):
+class BucketShape(NamedTuple):
     sentences: int
     source_length: int
     target_length: int
@@ -37,7 +37,7 @@ class Shape(NamedTuple):
         return self.sentences * (self.source_length + self.target_length)
 
     @classmethod
-    def around(cls, batch: Batch) -> "Shape":
+    def for_batch(cls, batch: Batch) -> "BucketShape":
         lengths = batch.source.size(1), batch.target.size(1)
         if batch.is_varlen:
             unit = _unit(max(lengths), _FEWEST_VARLEN_UNITS)
@@ -55,7 +55,7 @@ def _unit(size: int, fewest: int) -> int:
     return 1 << max((size // fewest).bit_length() - 1, 0)
 
 
-def padded(batch: Batch, shape: Shape) -> Batch:
+def padded(batch: Batch, shape: BucketShape) -> Batch:
     """It has the same loss. An added sentence has one source token, and every added label costs nothing.
 
     A variable-length batch gets sentences of one token, and those of the target need no source.
@@ -99,21 +99,21 @@ def is_built_in(model: nn.Module) -> bool:
     return type(model) in (Transformer, UniversalTransformer, LSTM)
 
 
-def can_replay(model: nn.Module, dtype: torch.dtype) -> bool:
+def supports_graphs(model: nn.Module, dtype: torch.dtype) -> bool:
     """In fp16, the gradients would be taken before the loss is scaled."""
     return is_built_in(model) and dtype != torch.float16
 
 
-def replaying(model: Model, dtype: torch.dtype, device: torch.device) -> "Replaying | None":
+def graphed_model(model: Model, dtype: torch.dtype, device: torch.device) -> "GraphedModel | None":
     """None where graphs cannot serve."""
-    is_suited = can_replay(model, dtype)
+    is_suited = supports_graphs(model, dtype)
     if not is_suited and device.type == "cuda":
         log.warning("train.cuda_graphs has no effect on a custom model, or in fp16.")
     graphs = graphs_for(model, device, "Training") if is_suited else None
-    return Replaying(model, graphs) if graphs else None
+    return GraphedModel(model, graphs) if graphs else None
 
 
-class Replaying(nn.Module):
+class GraphedModel(nn.Module):
     """Stands in for the model. A replay does the backward pass too, and autograd only hands out its gradients.
 
     The optimizer has a graph of its own, which serves every shape, and leaves room for accumulation and DDP.
@@ -123,11 +123,11 @@ class Replaying(nn.Module):
         super().__init__()
         self.model, self._passes = model, _BothPasses(model)
         self._graphs: Graphs | None = graphs
-        self._seen: set[tuple[Shape, float]] = set()
-        self._captured: dict[tuple[Shape, float], tuple[Batch, Work]] = {}
+        self._seen: set[tuple[BucketShape, float]] = set()
+        self._captured: dict[tuple[BucketShape, float], tuple[Batch, Work]] = {}
         self._step: Work | None = None
         self._calls, self._has_stepped = 0, False
-        self.filler = 0  # positions that it has added to batches
+        self.graph_padding = 0  # positions that it has added to batches
 
     def forward(self, batch: Batch, label_smoothing: float) -> Loss:
         self._calls += 1
@@ -143,10 +143,10 @@ class Replaying(nn.Module):
         return Loss(total, dict(zip(self._passes.metrics, metrics, strict=True)))
 
     def _outputs(self, batch: Batch, label_smoothing: float) -> Sequence[Tensor] | None:
-        key = (shape := Shape.around(batch)), label_smoothing
+        key = (shape := BucketShape.for_batch(batch)), label_smoothing
         if key not in self._captured and len(self._captured) == _MOST_GRAPHS:
             return None
-        self.filler += shape.positions - batch.padded_tokens
+        self.graph_padding += shape.positions - batch.padded_tokens
         batch = padded(batch, shape)
         if key not in self._seen:  # libraries set themselves up for a shape, which a capture would not allow
             self._seen.add(key)

@@ -17,8 +17,8 @@ from nmt.train.config import LoopConfig
 from nmt.train.loader import Batching
 from nmt.train.optim.schedule import Progress
 from nmt.train.perf.compile import wrap_layers
-from nmt.train.perf.cuda_graphs import can_replay, is_built_in
-from nmt.train.perf.memory import affordable_tokens
+from nmt.train.perf.cuda_graphs import is_built_in, supports_graphs
+from nmt.train.perf.memory import max_micro_batch_tokens
 from nmt.train.perf.parity import ParityCheck
 from nmt.train.updater import Updater
 
@@ -32,12 +32,12 @@ def default_batching(loop: LoopConfig, tokens: int, device: torch.device) -> Bat
     return Batching(min(loop.micro_batch_tokens or _MICRO_BATCH_TOKENS[device.type], tokens))
 
 
-def wants_graphs(loop: LoopConfig, model: nn.Module, dtype: torch.dtype, device: torch.device) -> bool:
-    is_suited = device.type == _GPU and can_replay(model, dtype) and not loop.recompute
+def should_use_graphs(loop: LoopConfig, model: nn.Module, dtype: torch.dtype, device: torch.device) -> bool:
+    is_suited = device.type == _GPU and supports_graphs(model, dtype) and not loop.recompute
     return is_suited if loop.cuda_graphs is None else loop.cuda_graphs
 
 
-def speed_up(
+def enable_fast_path(
     updater: Updater, loop: LoopConfig, pairs: TokenPairs, tokens: int, ranks: Ranks, spent: float
 ) -> Batching:
     """Gives the model its backend, and wraps its layers. `tokens` are an update's, and `spent` is of the budget."""
@@ -51,11 +51,11 @@ def speed_up(
     is_varlen = model.supports_varlen and loop.skip_padding is not False
     if is_varlen or not (updater.dtype == torch.float16 or model.head.reads_memory):  # else no kernel serves
         is_varlen &= _use_kernels(updater, parity, is_varlen)
-    if graphed := updater.replaying:
+    if graphed := updater.graphed:
         graphed.reset(_works("CUDA graphs", lambda: parity()(graphed, is_varlen, updater.warmup_passes)))
     micro_tokens = batching.micro_tokens
     if micro_tokens < tokens and not (loop.micro_batch_tokens or loop.recompute):
-        micro_tokens = max(min(affordable_tokens(updater, pairs), tokens), micro_tokens)
+        micro_tokens = max(min(max_micro_batch_tokens(updater, pairs), tokens), micro_tokens)
     _warn_of_padding(loop, batching := Batching(micro_tokens, is_varlen), ranks)
     share, may_compile = tokens // ranks.world_size, loop.compile is None and is_varlen and not loop.recompute
     if loop.compile or (may_compile and _is_long(model, loop, pairs, tokens, share, spent)):

@@ -16,7 +16,7 @@ from nmt.train.updater import Updater
 _ACTIVATION_SHARE = 0.2  # of a GPU's free memory; CUDA graphs need as much again, and validation needs its own
 
 
-def affordable_tokens(updater: Updater, pairs: TokenPairs) -> int:
+def max_micro_batch_tokens(updater: Updater, pairs: TokenPairs) -> int:
     """The most that a micro-batch should have on a GPU, by an estimate."""
     widest, width = _widest(pairs)
     weight_bytes = sum(weight.nbytes for weight in updater.model.train().parameters())
@@ -24,7 +24,7 @@ def affordable_tokens(updater: Updater, pairs: TokenPairs) -> int:
     return int(room / _row_bytes(updater, widest)) * width
 
 
-def rehearse_largest_batch(
+def dry_run_largest_batch(
     updater: Updater, average: EMA, pairs: TokenPairs, batching: Batching, tokens: int, ranks: Ranks
 ) -> None:
     """Run the widest micro-batch of a rank's share of `tokens`, forward and backward. Raises if memory runs out.

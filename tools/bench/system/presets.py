@@ -18,7 +18,7 @@ from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.parallel.devices import choose_devices, choose_dtype, use_device
 from nmt.parallel.ranks import Ranks
 from nmt.train.loader import Prefetcher
-from nmt.train.perf.fast_path import speed_up, wants_graphs
+from nmt.train.perf.fast_path import enable_fast_path, should_use_graphs
 from nmt.train.updater import Updater
 from tools.bench.decode.length import VOCABULARY, engine_for, random_segments, seconds_for
 from tools.bench.measure import clock, hardware
@@ -58,10 +58,10 @@ def speeds(
     retain_freed_memory()
     words, loop, ranks = replace(VOCABULARY, size=vocab_size), nmt.LoopConfig(max_minutes=60), Ranks(device)
     dtype, model = choose_dtype(precision, [device]), build_model(load_preset(name), words, words, True).to(device)
-    updater = Updater(model, nmt.AdamConfig(), 0.1, dtype, graphs := wants_graphs(loop, model, dtype, device))
+    updater = Updater(model, nmt.AdamConfig(), 0.1, dtype, graphs := should_use_graphs(loop, model, dtype, device))
     pairs = random_pairs(min(3 * tokens, 50_000), words)
     with use_device(device, precision):
-        batching = speed_up(updater, loop, pairs, tokens, ranks, 0.0)
+        batching = enable_fast_path(updater, loop, pairs, tokens, ranks, 0.0)
         with closing(Prefetcher(BatchSampler(pairs, tokens, seed=1), batching, ranks)) as feed:
             time_training(updater, feed, _STEPS_TO_CAPTURE * graphs)
             rates = {"training": [time_training(updater, feed, steps) for _ in range(turns)]}

@@ -15,7 +15,7 @@ import nmt
 from nmt.data.prepared import open_prepared
 from nmt.parallel.ranks import Ranks
 from nmt.train.loader import Batching, Prefetcher, data_loader
-from nmt.train.perf.cuda_graphs import Shape
+from nmt.train.perf.cuda_graphs import BucketShape
 from tools.bench.measure import print_table, processor
 
 ALONE = Ranks(torch.device("cpu"))
@@ -35,7 +35,7 @@ def measure(config: nmt.TrainConfig, tokens: int, epochs: float) -> list[str]:
     config.data.batch_tokens, data = tokens, open_prepared(Path(str(config.out), "prepared"))
     assert data
     real = targets = filled = 0
-    shapes: Counter[Shape] = Counter()
+    shapes: Counter[BucketShape] = Counter()
     started = time.perf_counter()
     with (
         data_loader(config, data, ALONE) as (batches, _),
@@ -43,7 +43,7 @@ def measure(config: nmt.TrainConfig, tokens: int, epochs: float) -> list[str]:
     ):
         while (share := next(feed)).epochs <= epochs:
             for batch in share.micro_batches:
-                shapes[shape := Shape.around(batch)] += 1
+                shapes[shape := BucketShape.for_batch(batch)] += 1
                 real, targets = real + batch.padded_tokens, targets + batch.target_tokens
                 filled += shape.positions
     rate = targets / (time.perf_counter() - started)
