@@ -13,7 +13,7 @@ from torch.nn.utils import parameters_to_vector
 from torch.testing import assert_close
 
 import nmt
-from nmt.data.sampler import ShuffledBatches
+from nmt.data.sampler import BatchSampler
 from nmt.models.config import load_preset
 from nmt.ops.varlen import skipping_padding
 from nmt.parallel.devices import choose_dtype, use_device
@@ -134,7 +134,7 @@ def test_updates_never_sync(name, device):
     batching = enable_fast_path(Updater(model, nmt.SGDConfig(), 0.1, torch.float32), loop, pairs, 2 * tokens, ranks, 0)
     auto, prefetcher = (
         choose_dtype("auto", [device]),
-        Prefetcher(ShuffledBatches(pairs, 2 * tokens, seed=1), batching, ranks),
+        Prefetcher(BatchSampler(pairs, 2 * tokens, seed=1), batching, ranks),
     )
     cases = [(nmt.AdamConfig(), auto, False), (nmt.MuonConfig(), auto, True), (nmt.SGDConfig(), torch.float16, False)]
     with use_device(device, "auto"), closing(prefetcher):
@@ -153,7 +153,7 @@ def test_a_long_run_of_transformer_base_uses_the_whole_fast_path(cuda, warnings,
     torch.compiler.reset()
     with use_device(cuda, "auto"):
         batching = enable_fast_path(updater, nmt.LoopConfig(max_minutes=60), pairs, 16_384, ranks, 0)
-        with closing(Prefetcher(ShuffledBatches(pairs, 16_384, seed=1), batching, ranks)) as prefetcher:
+        with closing(Prefetcher(BatchSampler(pairs, 16_384, seed=1), batching, ranks)) as prefetcher:
             outcomes = [updater.update(next(prefetcher).micro_batches, 1e-4) for _ in range(60)]
     assert batching.is_varlen and "Compiling" in caplog.text and not warnings()
     assert not any(outcome.skipped for outcome in outcomes)

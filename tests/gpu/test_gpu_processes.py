@@ -33,7 +33,7 @@ def train_command(config, before_update, folder):
     options |= {"data.train.path": config.data.train.path, "data.valid.path": config.data.valid.path}
     options |= {"data.tokenizer": config.data.tokenizer, "data.batch_tokens": config.data.batch_tokens}
     options |= {"optim": "adam", "optim.eps": SMOOTH_ADAM.eps}
-    options |= {f"model.{name}": value for name, value in config.model.settings().items() if value is not None}
+    options |= {f"model.{name}": value for name, value in config.model.options().items() if value is not None}
     return [str(script), *(f"{name}={value}" for name, value in options.items())]
 
 

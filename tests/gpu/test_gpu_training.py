@@ -17,7 +17,7 @@ SCORE_TOLERANCES = {"fp32": 2e-3, "tf32": 0.1, "bf16": 0.2, "fp16": 0.1}
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_trains_and_then_decodes_as_on_the_cpu(name, precision, device, tiny_run, warnings):
-    folder = nmt.fit(tiny_run(model=MODELS[name].changed(dropout=0.1), precision=precision))
+    folder = nmt.fit(tiny_run(model=MODELS[name].replace(dropout=0.1), precision=precision))
     assert not [message for message in warnings() if "without" in message]
     assert_loss_falls(folder)
 
@@ -34,7 +34,7 @@ def test_a_model_trains_and_then_decodes_as_on_the_cpu(name, precision, device, 
 
 def test_a_corrector_trains_on_noise_and_decodes_speculatively(device, tiny_run):
     """On a GPU, worker processes make the noise."""
-    config = tiny_run(model=MODELS["corrector"].changed(source_word_dropout=0.1))
+    config = tiny_run(model=MODELS["corrector"].replace(source_word_dropout=0.1))
     config.data.train.transforms, config.train.edit_weight = ["from_target", "noise"], 2.0
     config.train.max_steps, config.train.log_every = 200, 50  # it copies from the start, so its loss falls slowly
     assert_loss_falls(folder := nmt.fit(config))

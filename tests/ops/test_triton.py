@@ -63,7 +63,7 @@ def test_every_kernel_compiles(capability, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("shape", [(1, 1, 128, False), (4, 2, 64, True), (3, 3, 6, False), (17, 1, 40, True)], ids=str)
-def test_attention_through_backpointers_and_across(dtype, shape):
+def test_self_and_cross_attention_over_the_kv_cache(dtype, shape):
     check_cached_attention(TritonBackend(dtype), DEVICE, dtype, *shape, TOLERANCES[dtype])
 
 
@@ -109,14 +109,14 @@ def with_triton(model):
 @pytest.mark.parametrize(
     ("style", "beam"), [("ours", 1), ("ours", 4), ("t5", 1), *((name, 2) for name in list(STYLES)[1:])]
 )
-def test_a_whole_search_with_refills_equals_the_plain_one(style, beam):
+def test_a_whole_search_with_refills_equals_the_reference_one(style, beam):
     model, each = build(STYLES[style]), [{}, {"prefix": [7, 7]}, {}, {}]
     segments = segments_for(random_ids([5, 1, 3, 2]), each, [6, 4, 2, 3], beam=beam, nbest=beam, batch_size=2)
     assert_same(run(with_triton(model), segments, as_on_a_gpu=True), run(model, segments), 1e-4)
 
 
 @pytest.mark.parametrize("batch_tokens", [1, 9, 10**12])
-def test_sources_are_encoded_end_to_end_in_batches_of_any_size(batch_tokens):
+def test_sources_are_encoded_in_varlen_batches_of_any_size(batch_tokens):
     model, sizes = build(replace(STYLES["ours"], decoder_layers=1)), []
     segments = segments_for(random_ids([5, 1, 17, 2]), limits=[2] * 4, beam=1, batch_tokens=batch_tokens)
     (fast := with_triton(model)).encoder[0].register_forward_pre_hook(lambda _, given: sizes.append(given[0].shape[:2]))
@@ -127,7 +127,7 @@ def test_sources_are_encoded_end_to_end_in_batches_of_any_size(batch_tokens):
 @pytest.mark.parametrize(
     "keys", [{"sample": True, "top_k": 5}, {"beam": 2, "keep_bias": 1, "no_repeat_ngram_size": 1}, {"draft": "source"}]
 )
-def test_other_searches_equal_the_plain_ones(keys):
+def test_other_searches_equal_the_reference_ones(keys):
     model = build(replace(STYLES["ours"], decoder_layers=1))
     segments = segments_for(random_ids([4, 2]), [{"seed": (1,)}, {"seed": (2,)}], [4, 3], **keys)
     assert_same(run(with_triton(model), segments, as_on_a_gpu=True), run(model, segments), 1e-4)
@@ -135,7 +135,7 @@ def test_other_searches_equal_the_plain_ones(keys):
 
 @pytest.fixture
 def load(monkeypatch):
-    """As a model is loaded on a GPU, with a shorter trial. It gives the backend, and whether there are graphs."""
+    """Load a model as on a GPU, with a shorter parity check. Returns the backend, and whether there are graphs."""
     monkeypatch.setattr(verify, "_SENTENCES", ((3, 3, 2), (2, 2, 2), (1, 2, 2), (1, 1, 2)))
     verify._warn_once.cache_clear()
     model = build(replace(STYLES["t5"], decoder_layers=1, heads=1)).to(DEVICE)
@@ -196,7 +196,7 @@ def test_without_triton_there_is_one_warning_and_the_reference_runs(load, monkey
     assert "triton" in message
 
 
-@pytest.mark.skipif(DEVICE.type == "cuda", reason="it needs the stand-in for CUDA graphs")
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="it needs fake CUDA graphs")
 def test_graphs_that_give_other_results_are_not_used(load, monkeypatch, caplog):
     def with_other_weights(work):
         with monkeypatch.context() as patch:

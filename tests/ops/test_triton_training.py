@@ -125,21 +125,21 @@ def enable_fast_path(config, dtype=torch.float32, **keys):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_built_in_models_get_the_kernels_and_the_plain_gradients(name, caplog):
+def test_built_in_models_get_the_kernels_and_the_eager_gradients(name, caplog):
     batching, updater = enable_fast_path(config := MODELS[name].replace(dropout=0.0))
-    model, plain = updater.model, build(config).to(DEVICE)
-    plain.load_state_dict(model.state_dict())
+    model, eager = updater.model, build(config).to(DEVICE)
+    eager.load_state_dict(model.state_dict())
     assert type(model.head.backend) is (
         Backend if name == "example" or model.head.reads_memory else TritonTrainingBackend
     )
     assert batching.is_varlen == model.supports_varlen and not caplog.messages
     batches = (PAIRS.batch(np.arange(4), DEVICE, 2.0, is_varlen) for is_varlen in (batching.is_varlen, False))
-    found, expected = map(partial(loss_and_gradients, dtype=torch.float32), (model, plain), batches)
+    found, expected = map(partial(loss_and_gradients, dtype=torch.float32), (model, eager), batches)
     assert_close(found, expected, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "example"])
-def test_the_check_runs_trainings_code_without_dropout_and_puts_that_back(name):
+def test_the_parity_check_runs_in_training_mode_without_dropout_and_restores_it(name):
     rates = {key: 0.3 for key in MODELS[name].options() if "dropout" in key}
     model, batch = build(MODELS[name].replace(**rates)), PAIRS.batch(np.arange(4), torch.device("cpu"))
     before, modes = copy.deepcopy(model).train(), []
@@ -149,17 +149,17 @@ def test_the_check_runs_trainings_code_without_dropout_and_puts_that_back(name):
     assert modes == [True, True] and losses[0] == losses[1]
 
 
-def test_padding_is_kept_if_that_is_asked_for():
+def test_skip_padding_false_keeps_padded_batches():
     assert enable_fast_path(MODELS["transformer"])[0].is_varlen
     assert not enable_fast_path(MODELS["transformer"], skip_padding=False)[0].is_varlen
 
 
-def test_a_wish_to_skip_padding_is_not_ignored_silently(caplog):
+def test_skip_padding_is_not_ignored_silently(caplog):
     assert not enable_fast_path(MODELS["transformer-distance-copy"], skip_padding=True)[0].is_varlen
     assert "skip_padding has no effect" in caplog.text
 
 
-def test_the_check_takes_no_more_tokens_than_a_micro_batch():
+def test_the_parity_check_takes_no_more_tokens_than_a_micro_batch():
     long, seen = token_pairs(*(random_ids([250, *[3] * 60]) for _ in "st")), []
     updater = Updater(build(MODELS["transformer"]).to(DEVICE), nmt.SGDConfig(), 0.1, torch.float32)
     updater.model.register_forward_pre_hook(lambda _, given: seen.append(given[0].target.numel()))
@@ -182,7 +182,7 @@ def without_a_gradient_for_queries(attend, query, *others):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_wrong_or_missing_kernel_gives_one_warning_and_the_plain_path(
+def test_a_wrong_or_missing_kernel_gives_one_warning_and_the_eager_path(
     monkeypatch, caplog, module, name, broken, cause
 ):
     if module:
@@ -218,14 +218,14 @@ def test_a_failure_to_compile_gives_one_warning(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("keys", [{"max_steps": 10**6}, {"compile": True, "skip_padding": False, "recompute": True}])
-def test_layers_that_compile_wrongly_give_one_warning_and_the_plain_gradients(monkeypatch, caplog, keys):
+def test_layers_that_compile_wrongly_give_one_warning_and_the_eager_gradients(monkeypatch, caplog, keys):
     monkeypatch.setattr(torch, "compile", lambda layer, **_: lambda x, *others: layer(x.detach(), *others))
     _, updater = enable_fast_path(MODELS["transformer"], **keys)
     (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
     assert "without torch.compile: MismatchError" in warning
-    (plain := build(MODELS["transformer"]).to(DEVICE)).load_state_dict(updater.model.state_dict())
+    (eager := build(MODELS["transformer"]).to(DEVICE)).load_state_dict(updater.model.state_dict())
     batch = PAIRS.batch(np.arange(4), DEVICE)
-    assert_close(*(loss_and_gradients(one, batch, torch.float32) for one in (updater.model, plain)), rtol=0, atol=1e-3)
+    assert_close(*(loss_and_gradients(one, batch, torch.float32) for one in (updater.model, eager)), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize(("free", "asked", "expected"), [(2**40, None, 64), (0, None, 16), (2**40, 20, 20)])
@@ -235,7 +235,7 @@ def test_micro_batches_follow_the_free_memory(monkeypatch, free, asked, expected
     assert enable_fast_path(MODELS["transformer"], micro_batch_tokens=asked)[0].micro_tokens == expected
 
 
-def test_a_run_on_the_fast_path_has_the_plain_losses(short_corpus, tmp_path, monkeypatch, caplog):
+def test_a_run_on_the_fast_path_has_the_eager_losses(short_corpus, tmp_path, monkeypatch, caplog):
     losses = []
     for gpu in (DEVICE.type, None):
         monkeypatch.setattr(fast_path, "_GPU", gpu)

@@ -8,6 +8,7 @@ import torch
 from helpers import PAIRS, events, random_ids, token_pairs, vocabulary
 
 import nmt
+from nmt.models.build import build_model
 
 VOCAB_SIZE, STEPS = 8000, 20
 LINES = [source for source, _ in PAIRS[1000:1064]]
@@ -34,7 +35,7 @@ CAPTURABLE = {name: config for name, config in MODELS.items() if name != "exampl
 
 
 def new_model(config, **changes):
-    return config.changed(**changes).build(vocabulary(VOCAB_SIZE), vocabulary(VOCAB_SIZE), True)
+    return build_model(config.replace(**changes), vocabulary(VOCAB_SIZE), vocabulary(VOCAB_SIZE), True)
 
 
 def random_pairs(count, shortest=5, longest=50):

@@ -1,4 +1,4 @@
-"""Keys that change how a step is computed, and not what it gives."""
+"""torch.compile, activation checkpointing and unpadded batches change how a step is computed, but not its results."""
 
 import copy
 from dataclasses import replace
@@ -35,31 +35,31 @@ def batch():
     return token_pairs(random_ids([16, 2, 9]), random_ids([3, 17, 5])).batch(np.arange(3), CPU)
 
 
-LAYERED = {
+WITH_LAYERS = {
     name: MODELS[name]
     for name in ("transformer", "transformer-distance-copy", "universal", "universal-act-convolution")
 } | {kind: MODELS["transformer"].replace(positions=kind) for kind in ("relative", "learned", "rotary")}
 
 
-@pytest.mark.parametrize("name", LAYERED)
-def test_recomputing_keeps_less_and_draws_the_same_dropout(name, batch):
-    plain = build(LAYERED[name].replace(attention_dropout=0.2, activation_dropout=0.2)).train()
-    wrap_layers(model := copy.deepcopy(plain), recomputes=True, compiles=False)
-    (found, kept), (expected, plain_kept) = (gradients_and_kept_bytes(one, batch) for one in (model, plain))
+@pytest.mark.parametrize("name", WITH_LAYERS)
+def test_activation_checkpointing_saves_memory_and_draws_the_same_dropout(name, batch):
+    eager = build(WITH_LAYERS[name].replace(attention_dropout=0.2, activation_dropout=0.2)).train()
+    wrap_layers(model := copy.deepcopy(eager), recompute=True, use_compile=False)
+    (found, kept), (expected, eager_kept) = (gradients_and_kept_bytes(one, batch) for one in (model, eager))
     assert_close(found, expected)
-    assert kept < 0.6 * plain_kept and model.state_dict().keys() == plain.state_dict().keys()
+    assert kept < 0.6 * eager_kept and model.state_dict().keys() == eager.state_dict().keys()
 
 
 @pytest.mark.parametrize("skips_padding", [False, True])
 def test_a_layer_compiles_into_one_graph(batch, monkeypatch, skips_padding):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))
-    plain = build(MODELS["transformer-rotary-gated"])
-    wrap_layers(model := copy.deepcopy(plain), recomputes=False, compiles=True)
+    eager = build(MODELS["transformer-rotary-gated"])
+    wrap_layers(model := copy.deepcopy(eager), recompute=False, use_compile=True)
     with skipping_padding(skips_padding):
-        assert_close(*(gradients_and_kept_bytes(one, batch)[0] for one in (model, plain)), atol=1e-4, rtol=1e-4)
+        assert_close(*(gradients_and_kept_bytes(one, batch)[0] for one in (model, eager)), atol=1e-4, rtol=1e-4)
 
 
-def test_a_model_without_layers_is_refused(short_corpus, tmp_path):
+def test_a_model_without_layers_is_rejected(short_corpus, tmp_path):
     with pytest.raises(nmt.UserError, match=r"train\.recompute needs"):
         nmt.fit(replace(small_run(short_corpus, tmp_path, max_steps=1, recompute=True), model=MODELS["lstm"]))
 
@@ -78,9 +78,9 @@ def test_no_padding_reaches_a_linear_layer(name, batch):
     assert batch.source.numel() in rows
 
 
-def test_the_keys_leave_a_run_as_it_was(short_corpus, tmp_path):
+def test_the_options_do_not_change_a_runs_losses(short_corpus, tmp_path):
     losses = []
-    for out, keys in {"plain": {}, "changed": {"recompute": True, "skip_padding": False}}.items():
+    for out, keys in {"eager": {}, "changed": {"recompute": True, "skip_padding": False}}.items():
         config = small_run(short_corpus, tmp_path / out, max_steps=6, log_every=2, **keys)
         config.model = config.model.replace(dropout=0, attention_dropout=0, activation_dropout=0)
         losses.append([event["loss"] for event in events(nmt.fit(config), "log")])

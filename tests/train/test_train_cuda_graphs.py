@@ -1,4 +1,4 @@
-"""CUDA graphs in training, through a stand-in on the CPU."""
+"""CUDA graphs in training, tested on the CPU with fake graphs."""
 
 import copy
 import os
@@ -19,7 +19,7 @@ from nmt.ops.cpu import native
 from nmt.ops.varlen import skipping_padding
 from nmt.parallel.ranks import Ranks
 from nmt.train.perf import cuda_graphs, fast_path
-from nmt.train.perf.cuda_graphs import BucketShape, padded
+from nmt.train.perf.cuda_graphs import BucketShape, pad_batch
 from nmt.train.updater import Updater
 
 BUILT_IN = [name for name in MODELS if name != "example"]
@@ -34,14 +34,14 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda _: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (9, 100))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 1)
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its LSTM hides a workspace from the stand-in
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its LSTM hides a workspace from the fake graphs
     with native.using(None), skipping_padding(False):
         yield
 
 
-def batch(sentences, longest_source, longest_target, edit_weight=1.0, is_varlen=False):
-    rng = np.random.default_rng([sentences, longest_source, longest_target])
-    sides = (random_ids([most - 1, *rng.integers(1, most, sentences - 1)]) for most in (longest_source, longest_target))
+def batch(sentences, max_source, max_target, edit_weight=1.0, is_varlen=False):
+    rng = np.random.default_rng([sentences, max_source, max_target])
+    sides = (random_ids([n - 1, *rng.integers(1, n, sentences - 1)]) for n in (max_source, max_target))
     return token_pairs(*sides).batch(np.arange(sentences), CPU, edit_weight, is_varlen)
 
 
@@ -50,14 +50,14 @@ def updaters(name, dtype=torch.float32, optimizer=SGD):
     return [Updater(copy.deepcopy(model), optimizer, 0.1, dtype, replays) for replays in (True, False)]
 
 
-def assert_same_updates(graphed, plain, updates):
+def assert_same_updates(graphed, eager, updates):
     for micro_batches in updates:
-        assert_close(*(one.update(micro_batches, 0.05).metrics for one in (graphed, plain)), rtol=1e-4, atol=1e-4)
-    assert_close(graphed.model.state_dict(), plain.model.state_dict(), rtol=0, atol=1e-4)
+        assert_close(*(one.update(micro_batches, 0.05).metrics for one in (graphed, eager)), rtol=1e-4, atol=1e-4)
+    assert_close(graphed.model.state_dict(), eager.model.state_dict(), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_replays_give_the_updates_of_plain_steps(name, caplog, monkeypatch):
+def test_replays_give_the_updates_of_eager_steps(name, caplog, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "any", lambda _: True)  # on a CPU, ACT asks whether all have halted
     wide, also_wide, narrow = batch(17, 8, 5), batch(18, 8, 6, edit_weight=2.0), batch(3, 2, 4)
     updates = [[narrow], [wide, narrow], [also_wide, wide], [narrow], [also_wide]]
@@ -67,13 +67,13 @@ def test_replays_give_the_updates_of_plain_steps(name, caplog, monkeypatch):
 
 @pytest.mark.parametrize("name", [name for name in BUILT_IN if build(MODELS[name]).supports_varlen])
 def test_replays_of_variable_length_batches_give_the_updates_of_padded_ones(name, caplog, monkeypatch):
-    monkeypatch.setattr("nmt.train.perf.cuda_graphs._FEWEST_VARLEN_UNITS", 2)  # much filler, on either side or both
-    graphed, plain = updaters(name)
+    monkeypatch.setattr("nmt.train.perf.cuda_graphs._MIN_VARLEN_UNITS", 2)  # much padding, on either side or both
+    graphed, eager = updaters(name)
     for sizes in [(3, 2, 4), (17, 8, 5), (18, 8, 5, 2.0), (3, 2, 4), (17, 8, 5), (4, 3, 9), (3, 2, 4), (18, 8, 5)]:
         with torch.random.fork_rng():
             found = graphed.update([batch(*sizes, is_varlen=True)], 0.05).metrics
-        assert_close(found, plain.update([batch(*sizes)], 0.05).metrics, rtol=1e-4, atol=1e-4)
-    assert_close(graphed.model.state_dict(), plain.model.state_dict(), rtol=0, atol=1e-4)
+        assert_close(found, eager.update([batch(*sizes)], 0.05).metrics, rtol=1e-4, atol=1e-4)
+    assert_close(graphed.model.state_dict(), eager.model.state_dict(), rtol=0, atol=1e-4)
     assert Graph.replays and not caplog.messages
 
 
@@ -87,7 +87,7 @@ OPTIMIZERS = [
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS, ids=lambda one: one.name)
 def test_the_optimizers_graph_follows_the_rate_skips_and_keeps_frozen_rows(optimizer, caplog, monkeypatch):
-    graphed, plain = both = updaters("transformer", optimizer=optimizer)
+    graphed, eager = both = updaters("transformer", optimizer=optimizer)
     one, first = batch(32, 8, 8), graphed.model.target_embedding.weight[4:9].detach().clone()
     for updater in both:
         updater.freeze({"target_embedding.weight": torch.arange(4, 9)})
@@ -96,8 +96,8 @@ def test_the_optimizers_graph_follows_the_rate_skips_and_keeps_frozen_rows(optim
         if number == 3 and optimizer.name != "yellowfin":
             monkeypatch.setattr(graphed._optimizer, "step", None)  # only a replay can step now
         assert [bool(updater.update([one], rate, weight / 99).skipped) for updater in both] == [weight != 1] * 2
-    assert_close(graphed.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-5)
-    assert graphed.logged() == pytest.approx(plain.logged(), rel=0.01) and not caplog.messages
+    assert_close(graphed.state_dict(), eager.state_dict(), rtol=1e-4, atol=1e-5)
+    assert graphed.logged() == pytest.approx(eager.logged(), rel=0.01) and not caplog.messages
     assert_close(graphed.model.target_embedding.weight[4:9], first, rtol=0, atol=0)
 
 
@@ -113,11 +113,11 @@ def test_after_the_optimizers_capture_fails_its_step_is_still_taken(caplog, monk
 
 @pytest.mark.parametrize("name", BUILT_IN)
 @pytest.mark.parametrize("fault", [None, "a stale input", "a replay that does nothing"])
-def test_graphs_are_compared_with_the_plain_path_before_the_first_step(name, fault, caplog, monkeypatch):
+def test_graphs_are_compared_with_the_eager_path_before_the_first_step(name, fault, caplog, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "any", lambda _: True)
     monkeypatch.setattr(fast_path, "_GPU", "cpu")
-    monkeypatch.setattr(fast_path, "_use_kernels", lambda *_: True)  # the stand-in cannot see the interpreter
-    graphed, plain = updaters(name)
+    monkeypatch.setattr(fast_path, "_use_kernels", lambda *_: True)  # fake graphs cannot see the interpreter
+    graphed, eager = updaters(name)
     with monkeypatch.context() as patch:
         if fault == "a stale input":
             patch.setattr(torch.Tensor, "copy_", lambda self, _: self)
@@ -126,20 +126,20 @@ def test_graphs_are_compared_with_the_plain_path_before_the_first_step(name, fau
         pairs, loop = token_pairs(random_ids([5, 1, 9]), random_ids([2, 7, 4])), nmt.LoopConfig(max_steps=9)
         fast_path.enable_fast_path(graphed, loop, pairs, 64, Ranks(CPU), 0.0)
     Graph.replays = 0
-    assert_same_updates(graphed, plain, [[batch(3, 2, 4)]] * 4)
+    assert_same_updates(graphed, eager, [[batch(3, 2, 4)]] * 4)
     assert bool(Graph.replays) == (not fault)
     assert ["without CUDA graphs: MismatchError" in message for message in caplog.messages] == [True] * bool(fault)
 
 
 @pytest.mark.parametrize("tokens", [1000, 4096, 4700, 18_000, 25_000])
-def test_filler_is_under_three_in_a_hundred_tokens_of_news(tokens):
+def test_bucket_padding_is_under_three_percent_on_news(tokens):
     if not (path := Path(os.environ.get("NMT_DATA", ""), "wmt-news/train.tsv.gz")).exists():
         pytest.skip("it needs NMT_DATA")
     sides = zip(*(line.split("\t") for line in read_lines(str(path))), strict=True)
-    pairs = token_pairs(*([[4] * (len(text) // 5) for text in side] for side in sides))  # five letters to a piece
+    pairs = token_pairs(*([[4] * (len(text) // 5) for text in side] for side in sides))  # about five letters per token
     stream = BatchSampler(pairs, tokens, seed=1)
     batches = [pairs.batch(next(stream), CPU, is_varlen=True) for _ in range(100)]
-    filled = [padded(one, BucketShape.for_batch(one)) for one in batches]
+    filled = [pad_batch(one, BucketShape.for_batch(one)) for one in batches]
     assert sum(one.padded_tokens for one in batches) > 0.97 * sum(one.padded_tokens for one in filled)
 
 
@@ -155,20 +155,20 @@ def test_batches_of_a_budget_take_few_shapes_and_little_padding():
 
 
 @pytest.mark.parametrize("cause", ["a custom model", "fp16", "the switch", "little memory", "too many shapes"])
-def test_steps_stay_plain(cause, monkeypatch):
+def test_steps_stay_eager(cause, monkeypatch):
     if cause == "the switch":
         monkeypatch.setenv("NMT_CUDA_GRAPHS", "0")
     if cause == "little memory":
         monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda _: 4)
     if cause == "too many shapes":
-        monkeypatch.setattr(cuda_graphs, "_MOST_GRAPHS", 0)
+        monkeypatch.setattr(cuda_graphs, "_MAX_GRAPHS", 0)
     name = "example" if cause == "a custom model" else "transformer"
     assert_same_updates(*updaters(name, torch.float16 if cause == "fp16" else torch.float32), [[batch(3, 2, 4)]] * 4)
     assert not Graph.captures
 
 
 @pytest.mark.parametrize("error", [RuntimeError("refused"), torch.OutOfMemoryError()])
-def test_after_a_failed_capture_training_goes_on_with_plain_steps(error, caplog, monkeypatch):
+def test_after_a_failed_capture_training_continues_with_eager_steps(error, caplog, monkeypatch):
     def fail(_):
         raise error
 
@@ -178,11 +178,11 @@ def test_after_a_failed_capture_training_goes_on_with_plain_steps(error, caplog,
     assert Graph.captures == 1 and warnings == [True]
 
 
-def test_a_run_replays_if_it_is_asked_to(short_corpus, tmp_path):
+def test_the_cuda_graphs_option_turns_on_replays(short_corpus, tmp_path):
     losses, replays, padding = [], [], []
-    for asks in (False, True):
-        keys = {"max_steps": 12, "log_every": 4, "skip_padding": False, "cuda_graphs": asks}
-        config = small_run(short_corpus, tmp_path / str(asks), **keys)
+    for enabled in (False, True):
+        keys = {"max_steps": 12, "log_every": 4, "skip_padding": False, "cuda_graphs": enabled}
+        config = small_run(short_corpus, tmp_path / str(enabled), **keys)
         config.model = config.model.replace(dropout=0.0, attention_dropout=0.0, activation_dropout=0.0)
         losses.append([event["loss"] for event in events(nmt.fit(config), "log")])
         replays.append(Graph.replays)

@@ -1,7 +1,7 @@
 """The backends that train and decode with Triton kernels. Nothing else imports Triton."""
 
-ALIGNMENT = 16  # of a GEMM's sizes; with odd ones, cuBLAS would take kernels several times as slow
-SMALLEST_DOT = 16  # each side of a `tl.dot`
+ALIGNMENT = 16  # of a GEMM's dimensions; for unaligned ones, cuBLAS picks kernels that are several times slower
+SMALLEST_DOT = 16  # the minimum of each dimension of a `tl.dot`
 
 
 def launch(warps: int) -> dict[str, int]:

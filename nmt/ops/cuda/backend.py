@@ -1,4 +1,4 @@
-"""GEMMs are cuBLAS's, and attention in padded batches is torch's."""
+"""The Triton backends. GEMMs run in cuBLAS, and attention over padded batches in torch's fused kernel."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from nmt.ops.varlen import Spans
 
 
 class TritonTrainingBackend(Backend):
-    """The kernels that have gradients."""
+    """The kernels that have a backward pass."""
 
     has_varlen_kernel = True
 
@@ -39,7 +39,7 @@ class TritonTrainingBackend(Backend):
 
 
 class TritonBackend(TritonTrainingBackend):
-    """For decoding."""
+    """Adds the kernels for decoding."""
 
     fuses_projections = True
 

@@ -1,4 +1,4 @@
-"""Linear layers with cuBLAS's epilogues, and a norm. The references are in ops/linear.py and ops/norm.py."""
+"""Linear layers with cuBLAS epilogues, and LayerNorm and RMSNorm. The references are ops/linear.py and ops/norm.py."""
 
 import torch
 import triton
@@ -19,12 +19,8 @@ class FusedLinear:
 
     def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
         rows, bias = x.reshape(-1, x.size(-1)), self._bias
-        if (
-            residual is not None
-            and self._owns_residual
-            and residual.is_contiguous()
-            and not (activation or self._padding)
-        ):
+        may_add_in_place = self._owns_residual and not (activation or self._padding)
+        if may_add_in_place and residual is not None and residual.is_contiguous():
             residual.view(-1, self._outputs).addmm_(rows, self._weight)
             return residual if bias is None else residual.add_(bias)
         if activation == "relu":
@@ -41,16 +37,16 @@ def normalise_kernel(
     x: tl.tensor, gain: tl.tensor, bias: tl.tensor, y: tl.tensor, epsilon: tl.tensor, SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program for each row. Without a bias, it is an RMS norm."""
+    """One program per row. Without a bias, it computes RMSNorm."""
     columns, start = tl.arange(0, BLOCK), tl.program_id(0).to(tl.int64) * SIZE
-    is_real = columns < SIZE
-    row = tl.load(x + start + columns, is_real, 0.0).to(tl.float32)
+    in_row = columns < SIZE
+    row = tl.load(x + start + columns, in_row, 0.0).to(tl.float32)
     if bias is not None:
-        row = tl.where(is_real, row - tl.sum(row, 0) / SIZE, 0.0)
-    row *= tl.rsqrt(tl.sum(row * row, 0) / SIZE + epsilon) * tl.load(gain + columns, is_real).to(tl.float32)
+        row = tl.where(in_row, row - tl.sum(row, 0) / SIZE, 0.0)
+    row *= tl.rsqrt(tl.sum(row * row, 0) / SIZE + epsilon) * tl.load(gain + columns, in_row).to(tl.float32)
     if bias is not None:
-        row += tl.load(bias + columns, is_real).to(tl.float32)
-    tl.store(y + start + columns, row.to(y.dtype.element_ty), is_real)
+        row += tl.load(bias + columns, in_row).to(tl.float32)
+    tl.store(y + start + columns, row.to(y.dtype.element_ty), in_row)
 
 
 def normalise(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:

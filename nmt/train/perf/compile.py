@@ -1,4 +1,7 @@
-"""What training can do to each of a model's layers: compile it, or recompute its activations in the backward pass."""
+"""torch.compile and activation checkpointing (`train.recompute`), applied to each layer of a model.
+
+Compiling fuses each dropout and residual sum with the next norm. Token counts are symbolic, so shapes share the code.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,39 +18,39 @@ from nmt.train.config import TrainConfig
 
 
 def check_layer_options(config: TrainConfig) -> None:
-    """What can be told before the data is read."""
+    """Reject an unsuitable model early, before the data is read."""
     if isinstance(config.model, LSTMConfig) and (config.train.recompute or config.train.compile):
-        raise _refusal(config.train.recompute)
+        raise _no_layers_error(config.train.recompute)
 
 
-def _refusal(recomputes: bool) -> UserError:
-    key = "train.recompute" if recomputes else "train.compile"
-    return UserError(f"{key} needs a Transformer of either kind, or layers in an nn.ModuleList; leave it out")
+def _no_layers_error(recompute: bool) -> UserError:
+    option = "train.recompute" if recompute else "train.compile"
+    return UserError(f"{option} needs a Transformer of either kind, or layers in an nn.ModuleList; leave it out")
 
 
-def wrap_layers(model: nn.Module, recomputes: bool, compiles: bool) -> None:
-    """In place of any earlier wrapping. The weights keep their names, and validation runs the layers as they were."""
+def wrap_layers(model: nn.Module, recompute: bool, use_compile: bool) -> None:
+    """Wrap each layer's `forward`, replacing any earlier wrapper. Parameter names and validation are not affected."""
     layers = dict.fromkeys(_layers(model))
     for layer in layers:
-        if isinstance(layer.forward, partial) and layer.forward.func is _by_mode:
+        if isinstance(layer.forward, partial) and layer.forward.func is _by_grad_mode:
             layer.forward = layer.forward.args[0]
-    if not (recomputes or compiles):
+    if not (recompute or use_compile):
         return
     if not layers:
-        raise _refusal(recomputes)
+        raise _no_layers_error(recompute)
     for layer in layers:
-        wrapped = torch.compile(layer.forward, dynamic=True) if compiles else layer.forward
-        if recomputes:
+        wrapped = torch.compile(layer.forward, dynamic=True) if use_compile else layer.forward
+        if recompute:
             wrapped = partial(checkpoint, wrapped, use_reentrant=False)
-        layer.forward = partial(_by_mode, layer.forward, wrapped)
+        layer.forward = partial(_by_grad_mode, layer.forward, wrapped)
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost that are blocks, or members of a list."""
+    """The outermost modules that are residual blocks, or members of a ModuleList."""
     for child in module.children():
         is_listed = isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict)
         yield from [child] if is_listed or isinstance(child, ResidualBlock) else _layers(child)
 
 
-def _by_mode(plain: Callable[..., Any], learning: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    return (learning if torch.is_grad_enabled() else plain)(*arguments, **named)
+def _by_grad_mode(original: Callable[..., Any], wrapped: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return (wrapped if torch.is_grad_enabled() else original)(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Finding out at the start, not hours in, that the largest batch does not fit."""
+"""Sizes micro-batches, and finds out at the start of a run whether the largest batch fits in memory."""
 
 import math
 
@@ -13,33 +13,33 @@ from nmt.train.loader import Batching
 from nmt.train.optim.ema import EMA
 from nmt.train.updater import Updater
 
-_ACTIVATION_SHARE = 0.2  # of a GPU's free memory; CUDA graphs need as much again, and validation needs its own
+_ACTIVATION_FRACTION = 0.2  # of a GPU's free memory; CUDA graphs need as much again, and validation needs its own
 
 
 def max_micro_batch_tokens(updater: Updater, pairs: TokenPairs) -> int:
-    """The most that a micro-batch should have on a GPU, by an estimate."""
+    """Estimate the largest micro-batch that a GPU can afford."""
     widest, width = _widest(pairs)
     weight_bytes = sum(weight.nbytes for weight in updater.model.train().parameters())
-    room = free_memory(updater.device) * _ACTIVATION_SHARE - (2 + updater.buffers_to_allocate) * weight_bytes
-    return int(room / _row_bytes(updater, widest)) * width
+    budget = free_memory(updater.device) * _ACTIVATION_FRACTION - (2 + updater.buffers_to_allocate) * weight_bytes
+    return int(budget / _bytes_per_row(updater, widest)) * width
 
 
 def dry_run_largest_batch(
     updater: Updater, average: EMA, pairs: TokenPairs, batching: Batching, tokens: int, ranks: Ranks
 ) -> None:
-    """Run the widest micro-batch of a rank's share of `tokens`, forward and backward. Raises if memory runs out.
+    """Run a rank's largest micro-batch forward and backward. Raises if memory runs out.
 
-    DDP also lays out its buckets by this pass, so the first update after a resume adds up as any other does.
+    This pass also sets the order of DDP's buckets, so the first update after a resume rounds like any other.
     """
     widest, width = _widest(pairs)
     rows = max(min(batching.micro_tokens // width, math.ceil(tokens // width / ranks.world_size), len(pairs)), 1)
     model, buffers = updater.model.train(), updater.buffers_to_allocate + average.needs_allocation
-    untouched = {name: tensor.clone() for name, tensor in model.named_buffers()}  # running statistics, say
+    saved_buffers = {name: tensor.clone() for name, tensor in model.named_buffers()}  # such as running statistics
     if updater.device.type == "cpu":
-        # Linux kills a process that asks for too much, rather than refusing it, so estimate before trying.
-        row_bytes = _row_bytes(updater, widest)
+        # Linux kills a process that asks for too much, rather than failing the call, so estimate before trying.
+        row_bytes = _bytes_per_row(updater, widest)
         weight_bytes = sum(weight.nbytes for weight in model.parameters())
-        casts = 2 * updater.dtype.itemsize / 4  # laid out for each pass
+        casts = 2 * updater.dtype.itemsize / 4  # a prepacked copy of the weights for each pass
         if rows * row_bytes + (1 + buffers + casts) * weight_bytes > available_memory() // len(ranks.local_ranks):
             raise MemoryError
     reserved = [torch.empty_like(weight) for weight in model.parameters() for _ in range(buffers)]
@@ -49,7 +49,7 @@ def dry_run_largest_batch(
         updater.loss(batch).total.backward()
     del reserved
     model.zero_grad()
-    model.load_state_dict(untouched, strict=False)
+    model.load_state_dict(saved_buffers, strict=False)
 
 
 def _widest(pairs: TokenPairs) -> tuple[TokenPairs, int]:
@@ -57,7 +57,7 @@ def _widest(pairs: TokenPairs) -> tuple[TokenPairs, int]:
     return widest, int(widest.widths(np.array([0]))[0])
 
 
-def _row_bytes(updater: Updater, widest: TokenPairs) -> int:
+def _bytes_per_row(updater: Updater, widest: TokenPairs) -> int:
     two, one = (_saved_bytes(updater, widest.batch(np.zeros(rows, dtype=np.int64), updater.device)) for rows in (2, 1))
     return two - one
 

@@ -1,8 +1,9 @@
-"""Holding each part of a GPU's fast path to the plain path's loss and gradients, before the first step."""
+"""Checks the loss and gradients of each part of the GPU fast path against the eager path, before the first step."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,48 +13,46 @@ from nmt.data.batch import Batch, TokenPairs
 from nmt.data.store import Sentences
 from nmt.ops.parity import MismatchError
 
-_TOKENS, _LENGTH = 512, 40
-_NOISE_FACTOR, _OWN_SHARE, _WHOLE_SHARE = 4, 0.01, 1e-4  # of the plain path's error, a gradient's norm, and all's
+_MAX_TOKENS, _MAX_LENGTH = 512, 40
+# A gradient's tolerance is a sum of multiples of the eager path's error, its own norm, and the norm of all gradients.
+_NOISE_FACTOR, _NORM_FACTOR, _TOTAL_NORM_FACTOR = 4, 0.01, 1e-4
 
 
 class ParityCheck:
-    """Without dropout, on the starts of the first few pairs, so that it takes less memory than a step."""
+    """Runs without dropout on prefixes of the first few pairs, so it needs less memory than a step."""
 
     def __init__(
         self, model: nn.Module, dtype: torch.dtype, device: torch.device, pairs: TokenPairs, micro_tokens: int
     ) -> None:
-        """The model must still be plain."""
-        self._dtype, self._device = dtype, device
-        self._rows = np.arange(min(len(pairs), max(min(micro_tokens, _TOKENS) // _LENGTH, 1)))
-        self._pairs = TokenPairs(*(_starts(side, self._rows) for side in (pairs.source, pairs.target)))
-        self._exact = [one.cpu() for one in loss_and_gradients(model, self._batch(False), torch.float32)]
-        norms = torch.stack([one.norm() for one in self._exact])
-        noise = self._errors(model, self._batch(False))
-        self._allowed = _NOISE_FACTOR * noise + _OWN_SHARE * norms + _WHOLE_SHARE * norms[1:].norm()
+        """`model` must still be on the eager path."""
+        rows = np.arange(min(len(pairs), max(min(micro_tokens, _MAX_TOKENS) // _MAX_LENGTH, 1)))
+        short = TokenPairs(*(_prefixes(side, rows) for side in (pairs.source, pairs.target)))
+        self._dtype, self._batch = dtype, partial(short.batch, rows, device)
+        self._expected = [one.cpu() for one in loss_and_gradients(model, self._batch(), torch.float32)]
+        norms = torch.stack([one.norm() for one in self._expected])
+        noise = self._errors(model, self._batch())
+        self._tolerance = _NOISE_FACTOR * noise + _NORM_FACTOR * norms + _TOTAL_NORM_FACTOR * norms[1:].norm()
 
-    def __call__(self, model: nn.Module, is_varlen: bool, warm_up_passes: int = 0) -> None:
-        """Raises unless it comes about as close to fp32 as the plain path does.
+    def __call__(self, model: nn.Module, is_varlen: bool, warmup_passes: int = 0) -> None:
+        """Raise unless `model` is about as close to the fp32 results as the eager path is.
 
-        The warm-up has other tokens, so a CUDA graph that keeps its first input fails.
+        The warm-up passes use other tokens, which catches a CUDA graph that keeps its first input.
         """
-        batch = self._batch(is_varlen)
-        other = replace(batch, source=batch.source * 0, target=batch.target * 0, labels=batch.labels * 0)
-        for _ in range(warm_up_passes):
-            loss_and_gradients(model, other, self._dtype)
-        is_close = self._errors(model, batch) <= self._allowed
-        if not (is_close | ~self._allowed.isfinite()).all():  # the plain path may overflow too
-            raise MismatchError("the loss or the gradients differ from the plain path's")
-
-    def _batch(self, is_varlen: bool) -> Batch:
-        return self._pairs.batch(self._rows, self._device, is_varlen=is_varlen)
+        batch = self._batch(is_varlen=is_varlen)
+        zeros = replace(batch, source=batch.source * 0, target=batch.target * 0, labels=batch.labels * 0)
+        for _ in range(warmup_passes):
+            loss_and_gradients(model, zeros, self._dtype)
+        is_close = self._errors(model, batch) <= self._tolerance
+        if not (is_close | ~self._tolerance.isfinite()).all():  # the eager path may overflow too
+            raise MismatchError("the loss or the gradients differ from the eager path's")
 
     def _errors(self, model: nn.Module, batch: Batch) -> Tensor:
-        found = loss_and_gradients(model, batch, self._dtype)
-        return torch.stack([(ours.cpu() - exact).norm() for ours, exact in zip(found, self._exact, strict=True)])
+        results = loss_and_gradients(model, batch, self._dtype)
+        return torch.stack([(actual.cpu() - fp32).norm() for actual, fp32 in zip(results, self._expected, strict=True)])
 
 
-def _starts(side: Sentences, rows: np.ndarray) -> Sentences:
-    return Sentences.from_ids([ids[:_LENGTH] for ids in side.lists(rows)], side.vocabulary)
+def _prefixes(side: Sentences, rows: np.ndarray) -> Sentences:
+    return Sentences.from_ids([ids[:_MAX_LENGTH] for ids in side.lists(rows)], side.vocabulary)
 
 
 def loss_and_gradients(model: nn.Module, batch: Batch, dtype: torch.dtype) -> list[Tensor]:
@@ -66,7 +65,7 @@ def loss_and_gradients(model: nn.Module, batch: Batch, dtype: torch.dtype) -> li
 
 @contextmanager
 def _without_dropout(model: nn.Module) -> Iterator[None]:
-    """For a built-in model, whose rates are in its modules and its config. In `eval` it would run other code."""
+    """Zero the rates in a built-in model's modules and config. `eval()` would also switch to other code."""
     owners = [vars(one) for module in model.modules() for one in (module, getattr(module, "config", module))]
     rates = [(owner, name, rate) for owner in owners for name, rate in owner.items() if name.endswith("dropout")]
     try:
