@@ -1,4 +1,4 @@
-"""What a model's source vocabulary tells of characters and words."""
+"""Which characters a model's source vocabulary covers, and the usual case of its words."""
 
 import re
 import unicodedata
@@ -7,14 +7,14 @@ from functools import lru_cache
 from string import ascii_letters
 from typing import Literal, Protocol
 
-from nmt.text.normalization import INVISIBLE, PLAIN_MARKS
+from nmt.text.normalization import ASCII_PUNCTUATION, INVISIBLE
 
-# A lost character becomes <unk>. A rare one is spelt in bytes, so the model can read it, but has hardly met it.
+# A lost character becomes <unk>. A rare one needs byte fallback, so the model has hardly seen it.
 Coverage = Literal["known", "rare", "lost"]
 
 _ALWAYS_ORDINARY = ascii_letters + " ,'\"():;-‘’“”„«»–—£€°¿¡，、：；（）「」《》"  # where the model knows them
 _NO_SENTENCE_END = r"(?<=\d\.)\d|(?<=\b(?:Mr|Ms|Dr)\.) |(?<=\b[A-Z]\.)(?:[A-Z]\.| [a-z]|,)"  # after a full stop
-_REMEMBERED = 100_000
+_CACHE_SIZE = 100_000
 
 
 class Tokenizer(Protocol):
@@ -27,35 +27,36 @@ class Tokenizer(Protocol):
 
 class Alphabet:
     def __init__(self, tokenizers: Sequence[Tokenizer]) -> None:
-        """There are several where an ensemble's members differ."""
+        """An ensemble can have several tokenizers."""
         self._tokenizers = tokenizers
         pieces = [set(one.id_to_token().values()) for one in tokenizers]
         own = [set("".join(one for one in some if not (one[:1] == "<" and one[-1] == ">"))) for some in pieces]
         self._with_bytes = [characters for characters, some in zip(own, pieces, strict=True) if "<0x41>" in some]
         self._reads_wide_letters = any(_is_wide(one) and one.isalpha() for one in own[0])
-        self.coverage = lru_cache(_REMEMBERED)(self._coverage)
-        self.usual_case = lru_cache(_REMEMBERED)(self._usual_case)
-        lacking = [mark for mark in PLAIN_MARKS if not self._has_a_piece(mark) or self._is_lost(mark)]
-        self._plain_marks = re.compile(f"[{''.join(lacking)}]" if lacking else "(?!)")
+        self.coverage = lru_cache(_CACHE_SIZE)(self._coverage)
+        self.usual_case = lru_cache(_CACHE_SIZE)(self._usual_case)
+        uncovered = [mark for mark in ASCII_PUNCTUATION if not self._has_piece(mark) or self._is_lost(mark)]
+        self._folded_punctuation = re.compile(f"[{''.join(uncovered)}]" if uncovered else "(?!)")
         letters = {one for one in set.intersection(*own) if _is_plain_letter(one)}
         marks = {one for one in _ALWAYS_ORDINARY if self.coverage(one) == "known"}
-        ordinary = re.escape("".join(sorted((letters | marks).difference(lacking))))
+        ordinary = re.escape("".join(sorted((letters | marks).difference(uncovered))))
         stops, digits = (
             "".join(one for one in some if self.coverage(one) == "known") for some in (".!?。！？", "0123456789")
         )
-        self._doubtful = re.compile(f"[^{ordinary}{stops}{digits}]")
-        # It starts with one class of characters, which `re` scans for far faster than for alternatives.
+        self._unusual_character = re.compile(f"[^{ordinary}{stops}{digits}]")
+        # The pattern starts with one character class, which `re` scans for much faster than for alternatives.
         self.find_unusual = re.compile(
             rf"""[^{ordinary}{digits}](?!(?<=[{stops} ])["”“’')]?\Z|{_NO_SENTENCE_END})"""
         ).search
 
-    def with_plain_marks(self, text: str) -> str:
-        return text if text.isascii() else self._plain_marks.sub(lambda mark: PLAIN_MARKS[mark[0]], text)
+    def fold_punctuation(self, text: str) -> str:
+        return text if text.isascii() else self._folded_punctuation.sub(lambda mark: ASCII_PUNCTUATION[mark[0]], text)
 
-    def lacking(self, text: str, is_in_capitals: bool) -> list[tuple[int, Coverage]]:
-        """The offset of each character that is not known."""
+    def uncovered(self, text: str, is_in_capitals: bool) -> list[tuple[int, Coverage]]:
+        """The offset and coverage of each character that is rare or lost."""
         found = (
-            (one.start(), one[0].lower()[0] if is_in_capitals else one[0]) for one in self._doubtful.finditer(text)
+            (one.start(), one[0].lower()[0] if is_in_capitals else one[0])
+            for one in self._unusual_character.finditer(text)
         )
         return [(at, coverage) for at, character in found if (coverage := self.coverage(character)) != "known"]
 
@@ -69,13 +70,13 @@ class Alphabet:
             return "known"
         if self._is_lost(character) or character == "\ufffd":
             return "lost"
-        if self._has_a_piece(character) or self._has_a_piece(character.swapcase()):
+        if self._has_piece(character) or self._has_piece(character.swapcase()):
             return "known"
         if character.isalpha() and (character.isascii() or (self._reads_wide_letters and _is_wide(character))):
             return "known"  # a rare Chinese character is still to be translated
         return "known" if category[0] == "P" or category == "Nd" else "rare"
 
-    def _has_a_piece(self, character: str) -> bool:
+    def _has_piece(self, character: str) -> bool:
         return all(character in characters for characters in self._with_bytes)
 
     def _is_lost(self, character: str) -> bool:
@@ -85,7 +86,7 @@ class Alphabet:
         return any(text in ("", "⁇") or (must_stay and text != character) for text in seen)
 
     def _usual_case(self, word: str) -> str:
-        """Of a word in lower case. The vocabulary has the fewest and commonest pieces for its usual spelling."""
+        """Truecase a lowercase word: its usual spelling is the one with the fewest and most frequent pieces."""
         tokenizer, spellings = self._tokenizers[0], [word, word.capitalize(), word.upper()]
         spellings = [one for one in spellings if one == word or "lost" not in map(self.coverage, one)]
         start = len(tokenizer.encode(["a"])[0])

@@ -1,4 +1,4 @@
-"""Applying a corrector's edits to the user's own text, which the model saw only in a plainer form."""
+"""Apply a corrector's edits to the original text, which the model saw only normalized and masked."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
@@ -13,26 +13,26 @@ from nmt.text.sentences import Range
 
 
 def corrected(original: str, masked: Masked, seen: str, output: str) -> str:
-    """`seen` is what the tokenizer made of the masked text."""
+    """Apply the edits in `output` to `original`. `seen` is the masked text after a tokenizer round trip."""
     text = restore(masked.text, seen, output)
     if original == masked.plain == masked.text and not masked.spans:
         return text
-    # A move is two edits, so spans may move only if all are intact, and no odd character can hold back one edit.
+    # Moving a span takes two edits, so it is allowed only where neither of them can be dropped.
     is_intact = not masked.missing(text) and sorted(STAND_IN.findall(text)) == sorted(STAND_IN.findall(masked.text))
     may_move = is_intact and original == masked.plain
     if masked.stand_ins and not may_move:
         names = [name.span() for name in STAND_IN.finditer(masked.text)]
         edits = (edit for edit in find_edits(masked.text, text) if not STAND_IN.search(edit.correction))
-        text = _applied(masked.text, [edit for edit in edits if not _touches(edit, names)])
+        text = _apply_edits(masked.text, [edit for edit in edits if not _touches(edit, names)])
     text = unmask(masked, text.upper() if masked.is_in_capitals else text, needs_all=False)[0]
 
     def is_safe(edit: Edit) -> bool:
         if masked.is_in_capitals and edit.original.upper() == edit.correction:
             return False
-        if may_move and not _is_spacing(edit):  # the model saw other spacing beside a span than the user wrote
+        if may_move and not _is_spacing(edit):  # masking changed the spaces next to spans
             return True
-        holds_a_span = any(masked.text_of(span) in edit.correction for span in masked.spans)
-        return not (holds_a_span or _touches(edit, [span[:2] for span in masked.spans]))
+        holds_span = any(masked.text_of(span) in edit.correction for span in masked.spans)
+        return not (holds_span or _touches(edit, [span[:2] for span in masked.spans]))
 
     return _with_original_characters(original, masked.plain, filter(is_safe, find_edits(masked.plain, text)))
 
@@ -46,7 +46,7 @@ def _touches(edit: Edit, ranges: Sequence[Range]) -> bool:
     return any(edit.start - reach < end and start < edit.end + reach for start, end in ranges)
 
 
-def _applied(text: str, edits: Iterable[Edit]) -> str:
+def _apply_edits(text: str, edits: Iterable[Edit]) -> str:
     parts, position = [], 0
     for edit in edits:
         parts += [text[position : edit.start], edit.correction]
@@ -55,8 +55,8 @@ def _applied(text: str, edits: Iterable[Edit]) -> str:
 
 
 def _with_original_characters(original: str, plain: str, edits: Iterable[Edit]) -> str:
-    """Applies edits of `plain` to the text that it was made of. One that would cost an odd space is left out."""
-    origins = ["", *plain]  # what each character of `plain` stands for, after what comes before the first
+    """Map edits of `plain` back to `original`, skipping any that would remove a tab or a special space."""
+    origins = ["", *plain]  # any leading text, then the original text of each character of `plain`
     for kind, start, end, first, last in _opcodes(plain, original):
         if kind == "insert":
             origins[start] += original[first:last]
@@ -67,7 +67,7 @@ def _with_original_characters(original: str, plain: str, edits: Iterable[Edit]) 
         for kind, start, end, first, last in _opcodes(edit.original, edit.correction):
             hidden = INVISIBLE.findall("".join(origin[1:] for origin in old[start:end]))
             new += "".join(old[start:end] if kind == "equal" else [edit.correction[first:last], *hidden])
-        if _odd_spaces(new) >= _odd_spaces("".join(old)):
+        if _count_special_spaces(new) >= _count_special_spaces("".join(old)):
             origins[edit.start + 1 : edit.end + 1] = [""] * len(old)
             origins[edit.end] += new
     return "".join(origins)
@@ -77,14 +77,14 @@ def _opcodes(before: str, after: str) -> list[tuple[str, int, int, int, int]]:
     return Levenshtein.opcodes(before, after).as_list()
 
 
-def _odd_spaces(text: str) -> int:
+def _count_special_spaces(text: str) -> int:
     return sum(character.isspace() and character != " " for character in text)
 
 
 def restore(original: str, seen: str, output: str) -> str:
-    """`original` with the edits that turn `seen`, which is what the tokenizer made of it, into `output`.
+    """Apply to `original` the edits that turn `seen`, its tokenizer round trip, into `output`.
 
-    An edit is left out if it touches a word that the model never saw whole, or only changes the spaces beside a loss.
+    An edit is skipped if it touches a word that the tokenizer changed, or only changes the spaces next to one.
     """
     if seen == original:
         return output
@@ -100,4 +100,4 @@ def restore(original: str, seen: str, output: str) -> str:
         following = bisect_right(ends, edit.start)
         if following == len(losses) or edit.end <= losses[following].start:
             edits.append(edit)
-    return _applied(seen, sorted(edits, key=lambda one: (one.start, one.end)))
+    return _apply_edits(seen, sorted(edits, key=lambda one: (one.start, one.end)))

@@ -1,4 +1,4 @@
-"""What changed between a text and its correction."""
+"""Extract the edits between a text and its correction, by a word-level diff."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ _MAX_TABLE_BITS = 10**8
 
 @dataclass(frozen=True)
 class Edit:
-    """`correction` takes the place of `original`, which is `source[start:end]`. Offsets count characters."""
+    """`correction` replaces `original`, which is `source[start:end]`. Offsets count characters."""
 
     start: int
     end: int
@@ -58,20 +58,20 @@ def find_edits(source: str, corrected: str) -> list[Edit]:
 def _locate_words(text: str) -> tuple[list[str], list[int]]:
     """The words and their offsets. An empty word marks the end, so that any two texts end in a word they share."""
     words, starts, end = [], [], 0
-    for piece in split_words(text):
-        end += len(piece)
-        if word := piece.lstrip():
+    for token in split_words(text):
+        end += len(token)
+        if word := token.lstrip():
             words.append(word)
             starts.append(end - len(word))
     return [*words, ""], [*starts, len(text)]
 
 
 def _without_shared_space(start: int, original: str, correction: str) -> Edit:
-    lead = _shared_indent(original, correction)
-    original, correction = original[lead:], correction[lead:]
-    trail = _shared_indent(original[::-1], correction[::-1])
-    original, correction = original[: len(original) - trail], correction[: len(correction) - trail]
-    return Edit(start + lead, start + lead + len(original), original, correction)
+    leading = _shared_indent(original, correction)
+    original, correction = original[leading:], correction[leading:]
+    trailing = _shared_indent(original[::-1], correction[::-1])
+    original, correction = original[: len(original) - trailing], correction[: len(correction) - trailing]
+    return Edit(start + leading, start + leading + len(original), original, correction)
 
 
 def _shared_indent(one: str, other: str) -> int:

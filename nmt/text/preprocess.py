@@ -1,4 +1,4 @@
-"""From a line to the sentences that a model translates, and the text around them that is copied."""
+"""Preprocess a line: split it into masked sentences for the model, and gaps that are copied to the output."""
 
 import re
 import unicodedata
@@ -13,20 +13,20 @@ import regex
 from nmt.text.alphabet import Alphabet
 from nmt.text.masking import Masked
 from nmt.text.normalization import INVISIBLE, find_words_in_capitals, is_in_capitals, normalise, truecased_phrases
-from nmt.text.protected import STAND_IN, TAG, Span, find_numbers, find_spans, is_a_word, joined, words_around
+from nmt.text.protected import STAND_IN, TAG, Span, find_numbers, find_spans, is_word_like, join_spans, words_around
 from nmt.text.sentences import Range, find_run_on, run_on_ranges, sentence_ranges
-from nmt.text.tags import Tags, asks_for_a_summary
+from nmt.text.tags import Tags, is_summary_prefix
 
-# A line is split by its outline, which has the same offsets. There, a span that stands for a word is a run of this
-# letter, which has no case and is no initial. Tags and emoji are spaces, so those at a sentence's edge are just copied.
+# The splitter sees an outline of the line, with the same offsets. In it, a word-like span is a run of a caseless
+# letter, and tags and emoji are spaces, so that those at a sentence's edge fall into a gap.
 _FILLER, _BREAK = "\N{LATIN LETTER ALVEOLAR CLICK}", "\N{PARAGRAPH SEPARATOR}"
 _BLOCK_TAG = regex.compile(
     r"(?i:</?(?:p|div|li|[ou]l|h[1-6r]|t[dhr]|d[dt]|title|option|button|label|blockquote|(?:fig)?caption)\b)"
-    r"|(?i:<br ?/?>)(?= ?\p{Lu})"  # else it may only wrap a sentence
+    r"|(?i:<br ?/?>)(?= ?\p{Lu})"  # otherwise it is a soft wrap
 )
 _LIST_MARK = r"(?:[-*+>#•·‣◦–—]++|\(?\d{1,2}[.)]|\[[ xX]\])\s"
 _LIST_MARKS = re.compile(rf"\s*+(?:{_LIST_MARK}\s*+)*+")
-# One newline may only wrap a sentence, unless a list's item follows it, or a capital after a short line.
+# A single newline is a soft wrap, unless a list item follows it, or a capital letter after a short line.
 _BREAKS = regex.compile(
     rf"{_BREAK}|\n(?:[ \t\r]*+(?:\n|(?={_LIST_MARK}))|(?<=^.{{0,40}}\n)(?=[ \t]*+\p{{Lu}}))", regex.MULTILINE
 )
@@ -34,7 +34,7 @@ _OUTSIDE_A_WORD = regex.compile(
     rf"(?<![\p{{L}}\p{{M}}])(?:{INVISIBLE.pattern})|(?:{INVISIBLE.pattern})(?!\w)", regex.V1
 )
 _LETTER = re.compile(r"[^\W\d_]")
-_WORD = re.compile(r"[^\W\d_]{2}|[^\W\d_\0-\u2fff]")  # the x of x < 5 is none, but a Chinese character is
+_WORD = re.compile(r"[^\W\d_]{2}|[^\W\d_\0-\u2fff]")  # not the x of x < 5, but a single Chinese character
 _SPACE = re.compile(r"\s")
 _CHARACTER = regex.compile(rf"{_FILLER}+|.\p{{M}}{{0,3}}", regex.DOTALL)
 
@@ -54,8 +54,8 @@ class Prepared(NamedTuple):
     gaps: list[str]  # before, between and after the sentences
     text: str  # the line without its tag
     protected: Sequence[Range] = ()  # in the line
-    is_a_summary: bool = False
-    is_unreadable: bool = False  # a gap holds a sentence, because the model lacks the characters of all its words
+    is_summary: bool = False
+    is_unreadable: bool = False  # a sentence is copied, because the vocabulary covers none of its words
 
 
 class Preparer:
@@ -73,68 +73,70 @@ class Preparer:
     ) -> None:
         self._alphabet, self._tags, self._language, self._users_pattern = alphabet, tags, language, users_pattern
         self._splits, self._splits_summaries, self._summarises = splits, splits_summaries, summarises
-        self._corrects = corrects  # then invisible characters stay, and a missing full stop is the model's to mend
+        self._corrects = (
+            corrects  # then invisible characters stay, and a missing full stop is left for the model to fix
+        )
         self._splits_run_ons = not corrects and (language or "en").lower().startswith("en")
 
     def is_plain(self, line: str) -> bool:
-        """Whether the line is one sentence that needs nothing done. Most are, so this is quick, and misses some."""
+        """A fast check that the line is one sentence and needs no preprocessing. It has false negatives."""
         return (
             (line[:1].isalpha() or (line[:1] in '"“„' and line[1:2].isalpha()))
             and not self._alphabet.find_unusual(line)
             and not (line[-1] == " " or "  " in line or "--" in line or line[1:8].isupper() or line.isupper())
             and unicodedata.is_normalized("NFC", line)
             and not (find_run_on(line) or find_words_in_capitals(line) or ("X" in line and STAND_IN.search(line)))
-            and not self._tags.may_be_typed(line)
+            and not self._tags.may_have_tag(line)
             and not (self._users_pattern and self._users_pattern.search(line))
         )
 
     def prepare(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> Prepared:
-        """What lies inside one of a glossary's `terms` is not protected. With `fits`, long sentences are halved."""
+        """Text inside glossary `terms` is not protected. With `fits`, sentences that are too long are split further."""
         if terms or fits or not self.is_plain(line):
             return self._prepare_fully(line, terms, fits)
         prefix, masked = self._tags.default or "", Masked(line, self._alphabet, list(find_numbers(line)))
-        return Prepared(line, prefix, [Sentence(0, len(line), masked)], ["", ""], line, (), self._is_a_summary(prefix))
+        return Prepared(line, prefix, [Sentence(0, len(line), masked)], ["", ""], line, (), self._is_summary(prefix))
 
     def _prepare_fully(self, line: str, terms: Sequence[Range], fits: Fits | None) -> Prepared:
         prefix, start = self._tags.split(line)
-        is_a_summary = self._is_a_summary(prefix or "")
+        is_summary = self._is_summary(prefix or "")
         spans = find_spans(line, self._users_pattern)
         if spans and (start or terms):
             spans = [
                 one for one in spans if one.start >= start and not any(a <= one.start < one.end <= b for a, b in terms)
             ]
-        cutter = _Cutter(line, spans, terms, self._alphabet, keeps_phrases=self._corrects)
-        splits = self._splits_summaries if is_a_summary else self._splits
-        ranges = cutter.ranges(start, self._language, splits, self._splits_run_ons)
+        splitter = _Splitter(line, spans, terms, self._alphabet, keeps_phrases=self._corrects)
+        splits = self._splits_summaries if is_summary else self._splits
+        ranges = splitter.ranges(start, self._language, splits, self._splits_run_ons)
         if fits:
-            ranges = [part for one in ranges for part in cutter.halved(one, prefix or "", fits, self._language)]
-        sentences = [Sentence(*one, masked) for one in ranges if (masked := cutter.masked(*one))]
+            ranges = [part for one in ranges for part in splitter.halved(one, prefix or "", fits, self._language)]
+        sentences = [Sentence(*one, masked) for one in ranges if (masked := splitter.masked(*one))]
         if sentences and prefix is None:
             raise self._tags.missing()
         edges = [start, *(edge for sentence in sentences for edge in sentence[:2]), len(line)]
-        gap = cutter.visible if sentences and not self._corrects else lambda left, right: line[left:right]
+        gap = splitter.visible if sentences and not self._corrects else lambda left, right: line[left:right]
         gaps = list(map(gap, edges[::2], edges[1::2]))
         copied = set(ranges).difference(one[:2] for one in sentences) if len(sentences) < len(ranges) else ()
-        protected, is_unreadable = [span[:2] for span in spans], any(map(cutter.has_words, copied))
-        return Prepared(line, prefix or "", sentences, gaps, line[start:], protected, is_a_summary, is_unreadable)
+        protected, is_unreadable = [span[:2] for span in spans], any(map(splitter.has_words, copied))
+        return Prepared(line, prefix or "", sentences, gaps, line[start:], protected, is_summary, is_unreadable)
 
-    def _is_a_summary(self, prefix: str) -> bool:
-        return self._summarises or asks_for_a_summary(prefix)
+    def _is_summary(self, prefix: str) -> bool:
+        return self._summarises or is_summary_prefix(prefix)
 
 
-class _Cutter:
-    """One line and its spans."""
+class _Splitter:
+    """Splits one line into sentences, and masks each."""
 
     def __init__(
         self, line: str, spans: list[Span], terms: Sequence[Range], alphabet: Alphabet, *, keeps_phrases: bool
     ) -> None:
         self._line, self._spans, self._terms, self._alphabet = line, spans, terms, alphabet
-        self._keeps_phrases = keeps_phrases  # that are in capitals, inside an ordinary sentence
-        outline = _filled(line, spans, self._filler) if spans else line
+        self._keeps_phrases = keeps_phrases  # do not truecase all-caps phrases inside a sentence
+        outline = _blank_out(line, spans, self._filler) if spans else line
         self._outline = outline if outline.isprintable() else _OUTSIDE_A_WORD.sub(" ", outline)
 
     def _filler(self, span: Span) -> str:
-        return _FILLER if is_a_word(span) else _BREAK if _BLOCK_TAG.match(self._line, span.start) else " "
+        return _FILLER if is_word_like(span) else _BREAK if _BLOCK_TAG.match(self._line, span.start) else " "
 
     def _spans_in(self, start: int, end: int) -> list[Span]:
         return self._spans and self._spans[bisect_left(self._spans, (start,)) : bisect_left(self._spans, (end,))]
@@ -153,7 +155,7 @@ class _Cutter:
         return list(self._with_paired_tags(ranges)) if self._spans else ranges
 
     def _with_paired_tags(self, ranges: list[Range]) -> Iterator[Range]:
-        """A tag at a sentence's edge must be free to move if its partner is inside."""
+        """Extend each sentence over an adjacent tag whose partner is inside it, so that both can move."""
         earliest = 0
         for (start, end), (latest, _) in zip(ranges, [*ranges[1:], (len(self._line), 0)], strict=False):
             tags = Counter(tag for span in self._spans_in(start, end) for tag in TAG.findall(self._line, *span[:2]))
@@ -173,22 +175,22 @@ class _Cutter:
         return halved(self._outline, whole, is_short, language)
 
     def masked(self, start: int, end: int) -> Masked | None:
-        """None if there is nothing to translate."""
+        """Normalize and mask a sentence. Returns None if it has nothing to translate."""
         line, alphabet, parts, spans, position, length = self._line, self._alphabet, [], [], start, 0
         for span in self._spans_in(start, end):
-            parts += [alphabet.with_plain_marks(normalise(line[position : span.start])), line[span.start : span.end]]
+            parts += [alphabet.fold_punctuation(normalise(line[position : span.start])), line[span.start : span.end]]
             length, position = length + len(parts[-2]) + len(parts[-1]), span.end
             spans.append(Span(length - len(parts[-1]), length, span.kind))
-        plain = "".join(parts) + alphabet.with_plain_marks(normalise(line[position:end]))
-        free = _filled(plain, spans) if spans else plain
+        plain = "".join(parts) + alphabet.fold_punctuation(normalise(line[position:end]))
+        free = _blank_out(plain, spans) if spans else plain
         in_capitals = is_in_capitals(free)
-        more = [*find_numbers(free), *words_around(free, alphabet.lacking(free, in_capitals))]
+        more = [*find_numbers(free), *words_around(free, alphabet.uncovered(free, in_capitals))]
         terms = [normalise(line[first:last]) for first, last in self._terms if start <= first < end]
         if terms:
             more = [span for span in more if not any(free[span.start : span.end] in term for term in terms)]
         if spans or more:
-            spans = joined(plain, [*spans, *more, *(Span(*one.span(), "word") for one in STAND_IN.finditer(free))])
-            free = _filled(plain, spans)
+            spans = join_spans(plain, [*spans, *more, *(Span(*one.span(), "word") for one in STAND_IN.finditer(free))])
+            free = _blank_out(plain, spans)
         if not (in_capitals or self._keeps_phrases):
             for at, phrase in truecased_phrases(free, alphabet.usual_case, alphabet.is_one_token):
                 plain = plain[:at] + phrase + plain[at + len(phrase) :]
@@ -208,25 +210,25 @@ class _Cutter:
 
 
 def halved(outline: str, whole: Range, fits: Callable[[int, int], bool], language: str | None = None) -> list[Range]:
-    """Until each part fits: between sentences, or else at a space, or else between characters."""
+    """Halve a range until each part fits: between sentences, or else at a space, or else between characters."""
     if fits(*whole):
         return [whole]
     text = outline[slice(*whole)]
     start, text = whole[1] - len(text.lstrip()), text.strip()
-    cuts = (
+    boundaries = (
         [first for first, _ in sentence_ranges(text, language)[1:]]
         or [space.start() for space in _SPACE.finditer(text)]
         or [character.start() for character in _CHARACTER.finditer(text)][1:]
     )
     end = start + len(text)
-    if not cuts:
+    if not boundaries:
         return [(start, end)]
-    cut = min(cuts, key=lambda at: abs(2 * at - len(text)))
-    halves = (start, start + len(text[:cut].rstrip())), (end - len(text[cut:].lstrip()), end)
+    boundary = min(boundaries, key=lambda at: abs(2 * at - len(text)))
+    halves = (start, start + len(text[:boundary].rstrip())), (end - len(text[boundary:].lstrip()), end)
     return [part for half in halves for part in halved(outline, half, fits, language)]
 
 
-def _filled(text: str, spans: Sequence[Span], filler: Callable[[Span], str] = lambda _: "\t") -> str:
+def _blank_out(text: str, spans: Sequence[Span], filler: Callable[[Span], str] = lambda _: "\t") -> str:
     parts, position = [], 0
     for span in spans:
         parts += [text[position : span.start], filler(span) * (span.end - span.start)]

@@ -1,4 +1,4 @@
-"""Protected spans: text that must come out as it went in. The model sees a stand-in, which it copies."""
+"""Protected spans: text that must come out as it went in. The model sees a placeholder, which it copies."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -10,10 +10,10 @@ from nmt.errors import UserError
 from nmt.text.alphabet import Coverage
 from nmt.text.words import is_inside_a_word
 
-# A model often gets the last two right by itself, so it is first given them as they are. An amount is a number that
-# it got wrong.
+# Models often copy rare words and numbers correctly, so those are first tried unmasked. An amount is a number that
+# is masked on the retry.
 Kind = Literal["address", "word", "amount", "markup", "emoji", "rare", "number"]
-_KINDS = get_args(Kind)  # where two spans become one, the earlier kind wins
+_KINDS = get_args(Kind)  # when two spans merge, the earlier kind wins
 
 
 class Span(NamedTuple):
@@ -25,36 +25,36 @@ class Span(NamedTuple):
 # Every repeat is possessive or bounded, or has a lookbehind that stops it from starting again, so a search is linear.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
 _ALPHANUMERIC = rf"[\w--[{_UNSPACED}]]"
-_IN_A_URL = (
+_URL_PART = (
     rf"[{_ALPHANUMERIC}/#=&%+@$|^~\-]++|(?<=[/=#_])[{_UNSPACED}]++"
     r"|\([^\s()]{0,200}+\)|\[[^\s\[\]]{0,200}+\]|\{[^\s{}]{0,200}+\}"
 )
-_REST_OF_A_URL = rf"(?:[.,;:!?'*\\\p{{Cf}}]{{0,5}}+(?:{_IN_A_URL}))"  # punctuation at its end belongs to the sentence
+_URL_TAIL = rf"(?:[.,;:!?'*\\\p{{Cf}}]{{0,5}}+(?:{_URL_PART}))"  # punctuation at its end belongs to the sentence
 _NAME = rf"(?:\.?[{_ALPHANUMERIC}\-%]++)++"  # of a file or a folder
 _PRINTF = (
     r"%(?:\(\w{1,80}+\)|\d\d?\$)?[-+#0']{0,3}+(?:\d{1,3}|\*)?(?:\.(?:\d{1,3}|\*))?(?:(?:hh|ll|[hlLjzt])(?=[diouxXfg]))?"
 )
-# These tell a bare name of a host or a file from two words with no space after their full stop.
-_ENDINGS = (
+# These distinguish a host or file name from two words with no space after the full stop.
+_SUFFIXES = (
     "com|org|net|edu|gov|info|io|dev|app|ai|co|eu|uk|de|fr|ch|nl|pl|ru|cn|jp|ca|au|br|"
     "txt|md|pdf|docx?|xlsx?|csv|tsv|json|xml|html?|ya?ml|toml|ini|cfg|conf|log|py|js|css|sh|exe|zip|gz|png|jpe?g|gif|svg"
 )
 _ATTRIBUTE = r"""[\w:@.\-]++(?:\s?=\s?(?:"[^"]{0,2000}+"|'[^']{0,2000}+'|[^\s<>"']++))?"""
-_PICTURE = (
+_EMOJI = (
     r"(?:[\p{Extended_Pictographic}--[©®™]]|[©®™](?=\ufe0f)|\p{Emoji_Modifier})[\ufe0e\ufe0f\U000e0020-\U000e007f]*+"
 )
 _PATTERNS = {
     "address": (
-        rf"(?<![a-zA-Z0-9])(?i:[a-z][a-z0-9+]{{1,15}}+://|www\.|mailto:){_REST_OF_A_URL}++",
+        rf"(?<![a-zA-Z0-9])(?i:[a-z][a-z0-9+]{{1,15}}+://|www\.|mailto:){_URL_TAIL}++",
         rf"(?<![{_ALPHANUMERIC}.+%\-])[{_ALPHANUMERIC}.+%\-]++(?:'[\w.+\-]{{1,60}}+)?@(?:[{_ALPHANUMERIC}\-]++\.){{1,9}}{_ALPHANUMERIC}++"
-        rf"(?:(?=:[\w\-]++/){_REST_OF_A_URL}++)?",
+        rf"(?:(?=:[\w\-]++/){_URL_TAIL}++)?",
         r"<(?:[a-z]{2,16}+://|[\w.+\-]{1,64}+@)[^\s<>]++>",
         # A path from a root. On Windows, a folder's name often has spaces.
         rf"(?<!\w)(?:[A-Za-z]:|\\\\?{_NAME}(?<!\\[nrt]\w*))(?:\\++{_NAME}(?:(?: [A-Z(][\w)]*+){{1,3}}+(?=\\\w))?)++\\?",
         rf"""(?<![^\s("'“‘])(?:[A-Z]:|~|\.\.?|/[\w.\-]++)(?:[/\\]{_NAME})++/?""",
         # A host or a file, with or without a path.
         rf"(?<![{_ALPHANUMERIC}.\-/%])(?!%)/?(?:{_NAME}/){{0,20}}(?:[{_ALPHANUMERIC}\-]{{1,63}}+\.){{1,5}}"
-        rf"(?:{_ENDINGS}|[a-z]{{2,6}}+(?=/\w))(?!{_ALPHANUMERIC})(?:\.[a-z]++)*+(?:(?=[/?#:]){_REST_OF_A_URL}++)?",
+        rf"(?:{_SUFFIXES}|[a-z]{{2,6}}+(?=/\w))(?!{_ALPHANUMERIC})(?:\.[a-z]++)*+(?:(?=[/?#:]){_URL_TAIL}++)?",
     ),
     "word": (
         r"(?<![a-zA-Z`])(?:`[^`]++(?<!\s)`|(?P<ticks>```?+)(?:[^`]++|`(?!`))++(?<!\s)(?P=ticks))(?![a-zA-Z`])",
@@ -63,7 +63,7 @@ _PATTERNS = {
         r"%%|%[A-Z_]{2,40}+%|%[a-zA-Z_]{3,40}+%(?![a-zA-Z])|%<\w{1,20}+>",
         rf"(?<!\d){_PRINTF}[a-zA-Z@]|{_PRINTF}[a-zA-Z](?![a-zA-Z])|(?<!\d)%L?\d\d?",
         r"(?<![a-zA-Z])\$(?:[a-zA-Z_][a-zA-Z0-9_]*+|\(\w++\))",
-        # A command's option, which a dash before a small word is not.
+        # A command-line flag, as opposed to a dash before a function word.
         r"(?<![\w\-])--(?!(?:an?d?|but|or|the|that|which|however)\s)[a-z][a-z0-9]*+(?:-[a-z0-9]++)*+(?![\w\-])",
         r"&(?!apos;|quot;|nbsp;)(?:[a-zA-Z]{2,8}+|#x?[0-9a-fA-F]{1,6}+);",
     ),
@@ -74,11 +74,11 @@ _PATTERNS = {
         r"""(?<=[.,;:!?"”)\]])\[\d{1,3}\]""",  # a footnote's mark
         r'\\[nrt"]|\x1b\[[0-9;]*+m',  # an escape, or a terminal's colour
     ),
-    "emoji": (rf"(?:\p{{Regional_Indicator}}|[#*0-9]\ufe0f?\u20e3|{_PICTURE}(?:\u200d(?={_PICTURE}))?)++",),
+    "emoji": (rf"(?:\p{{Regional_Indicator}}|[#*0-9]\ufe0f?\u20e3|{_EMOJI}(?:\u200d(?={_EMOJI}))?)++",),
 }
 _SPAN = regex.compile("|".join(f"(?P<{kind}>{'|'.join(some)})" for kind, some in _PATTERNS.items()), regex.V1)
-# Every span has one of these. It is fifty times quicker to search for, as it starts with one class of characters.
-_SIGN_OF_A_SPAN = re.compile(
+# A prefilter that every span matches. It starts with one character class, which makes it fifty times faster.
+_SPAN_PREFILTER = re.compile(
     r"[\x1b`<%{$@\\/&.:\-\[\u203c-\u3299\ufe0f\U0001f000-\U0001faff]"
     r"""(?:(?<![%$/&.:\-\[])|(?<=\[)\d|(?<=[%$])[^\s\d]|(?<=%)\d|(?<=[\s("'“‘~.:]/)|(?<=^/)|(?<=&)#?\w{1,8};|(?<=-)-|"""
     r"(?<=\.)[a-z]{2}|(?<=(?i:www)\.)|(?<=(?i:mailto):))"
@@ -86,15 +86,15 @@ _SIGN_OF_A_SPAN = re.compile(
 _NUMBER = re.compile(r"\d(?:\d{0,2}(?: \d{3}(?!\d))+|\d*)(?:[.,'’]\d+)*")
 _FOUR_DIGITS = re.compile(r"[0-9](?:[.,'’ ]?[0-9]){3}")
 _TIME_OF_DAY = re.compile(r"\d\d\.\d\d ?[ap]\.?m\b")  # another language may count the hours to 24
-WRITTEN_NUMBER = re.compile(r"\d+(?:[.,'’\xa0\u202f]\d+| \d{3}(?!\d))*")  # by a model, in any language
-_FEWEST_DIGITS = 4
+WRITTEN_NUMBER = re.compile(r"\d+(?:[.,'’\xa0\u202f]\d+| \d{3}(?!\d))*")  # in the format of any language
+_MIN_DIGITS = 4
 TAG = re.compile(r"<(/?)([\w:.-]+)")  # whether it closes, and its name
 _BETWEEN_NEIGHBOURS = re.compile(r"[-./:=_|+#@]{0,3}")
 STAND_IN = re.compile(r"(?:X(?<![A-Za-z].)|x(?<!\w.))\d+")  # or text that could be taken for one
 
 
 def stand_in(number: int) -> str:
-    """A sentence's stand-ins count from 1, from left to right."""
+    """Placeholders are numbered from 1 in each sentence, from left to right."""
     return f"X{number}"
 
 
@@ -106,19 +106,21 @@ def compile_users_pattern(pattern: str) -> regex.Pattern[str] | None:
 
 
 def find_spans(line: str, users_pattern: regex.Pattern[str] | None = None) -> list[Span]:
-    """Those that any model needs protected, in order."""
+    """Find the spans that are protected for every model, in order."""
     spans = []
-    if _SIGN_OF_A_SPAN.search(line):
+    if _SPAN_PREFILTER.search(line):
         spans = [Span(*match.span(), match.lastgroup) for match in _SPAN.finditer(line)]  # type: ignore[arg-type]
     if users_pattern:
-        return merged([*spans, *(Span(*one.span(), "word") for one in users_pattern.finditer(line) if one[0].strip())])
+        return merge_spans(
+            [*spans, *(Span(*one.span(), "word") for one in users_pattern.finditer(line) if one[0].strip())]
+        )
     return spans
 
 
 def find_numbers(text: str) -> Iterator[Span]:
-    """Of four digits or more."""
+    """Find the numbers of four or more digits."""
     for number in _NUMBER.finditer(text) if _FOUR_DIGITS.search(text) else ():
-        if len(digits_of(number[0])) >= _FEWEST_DIGITS and not _TIME_OF_DAY.match(text, number.start()):
+        if len(digits_of(number[0])) >= _MIN_DIGITS and not _TIME_OF_DAY.match(text, number.start()):
             yield Span(*number.span(), "number")
 
 
@@ -130,26 +132,26 @@ def keeps_numbers(source: str, output: str) -> bool:
 
 
 def find_copies(source: str, spans: Iterable[Span], output: str) -> dict[Span, tuple[int, int]]:
-    """Where a model has written each number or rare word. One that comes twice needs two places."""
-    places = {}
+    """Find each number or rare word in the output. One that is repeated needs as many copies."""
+    positions = {}
     searches: dict[str, Iterator[tuple[int, int]]] = {}
-    for span in filter(is_checked, spans):
+    for span in filter(is_verbatim, spans):
         text = source[span.start : span.end]
-        key, search = (digits_of(text), _places_of_a_number) if span.kind == "number" else (text, _places_of_a_word)
-        if place := next(searches.setdefault(key, search(key, output)), None):
-            places[span] = place
-    return places
+        key, search = (digits_of(text), _find_number) if span.kind == "number" else (text, _find_word)
+        if position := next(searches.setdefault(key, search(key, output)), None):
+            positions[span] = position
+    return positions
 
 
-def _places_of_a_number(digits: str, output: str) -> Iterator[tuple[int, int]]:
-    """Its separators may differ."""
+def _find_number(digits: str, output: str) -> Iterator[tuple[int, int]]:
+    """Ignores digit separators."""
     for written in WRITTEN_NUMBER.finditer(output):
         if digits_of(written[0]) == digits or digits in map(digits_of, written[0].split()):
             yield written.span()
 
 
-def _places_of_a_word(word: str, output: str) -> Iterator[tuple[int, int]]:
-    """Its letter case may differ."""
+def _find_word(word: str, output: str) -> Iterator[tuple[int, int]]:
+    """Ignores case."""
     return (match.span() for match in re.finditer(re.escape(word), output, re.IGNORECASE))
 
 
@@ -157,10 +159,10 @@ def digits_of(number: str) -> str:
     return number if number.isdecimal() else "".join(filter(str.isdecimal, number))
 
 
-def words_around(text: str, lacking: Iterable[tuple[int, Coverage]]) -> Iterator[Span]:
-    """The word that holds each of these characters. A sign takes along only the digits beside it, as in ₹300."""
+def words_around(text: str, uncovered: Iterable[tuple[int, Coverage]]) -> Iterator[Span]:
+    """Yield the word around each uncovered character. A symbol extends only over adjacent digits, as in ₹300."""
     end = 0
-    for at, coverage in lacking:
+    for at, coverage in uncovered:
         kind: Kind = "word" if coverage == "lost" else "rare"
         if at < end:
             if kind == "word":  # which overrules an earlier rare character
@@ -175,8 +177,8 @@ def words_around(text: str, lacking: Iterable[tuple[int, Coverage]]) -> Iterator
         yield Span(start, end, kind)
 
 
-def merged(spans: Iterable[Span]) -> list[Span]:
-    """In order, with those that overlap made one."""
+def merge_spans(spans: Iterable[Span]) -> list[Span]:
+    """Sort the spans, and merge those that overlap."""
     result: list[Span] = []
     for span in sorted(spans, key=lambda one: (one.start, -one.end)):
         if not result or span.start >= (last := result[-1]).end:
@@ -186,13 +188,13 @@ def merged(spans: Iterable[Span]) -> list[Span]:
     return result
 
 
-def joined(text: str, spans: Iterable[Span]) -> list[Span]:
-    """Neighbours such as %d/%d share a stand-in, which leaves the model less to copy."""
+def join_spans(text: str, spans: Iterable[Span]) -> list[Span]:
+    """Join adjacent spans such as %d/%d, so that the model has fewer placeholders to copy."""
     result: list[Span] = []
-    for span in merged(spans):
-        if result and (last := result[-1]).kind != "number" != span.kind and is_checked(last) == is_checked(span):
+    for span in merge_spans(spans):
+        if result and (last := result[-1]).kind != "number" != span.kind and is_verbatim(last) == is_verbatim(span):
             between = text[last.end : span.start]
-            if _BETWEEN_NEIGHBOURS.fullmatch(between) or (between == " " and is_a_word(last) == is_a_word(span)):
+            if _BETWEEN_NEIGHBOURS.fullmatch(between) or (between == " " and is_word_like(last) == is_word_like(span)):
                 span = _union(result.pop(), span)
         result.append(span)
     return result
@@ -202,11 +204,11 @@ def _union(first: Span, second: Span) -> Span:
     return Span(first.start, max(first.end, second.end), min(first.kind, second.kind, key=_KINDS.index))
 
 
-def is_checked(span: Span) -> bool:
-    """Whether the model is first given the span itself, and the output is checked for it."""
+def is_verbatim(span: Span) -> bool:
+    """Whether the span is first tried unmasked, and the output checked for a copy."""
     return span.kind in ("number", "rare")
 
 
-def is_a_word(span: Span) -> bool:
-    """Else a sentence reads as well without it."""
+def is_word_like(span: Span) -> bool:
+    """Whether the span is part of the grammar of its sentence, unlike a tag or an emoji."""
     return span.kind not in ("markup", "emoji")

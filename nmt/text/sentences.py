@@ -1,4 +1,4 @@
-"""Sentence splitting. sentencex knows each language's abbreviations, and the rules here mend what it gets wrong."""
+"""Sentence splitting. sentencex knows each language's abbreviations, and the rules here fix what it gets wrong."""
 
 import re
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _QUOTES = re.compile(r"""["“”„‟«»‹›‚()\[\]{}<>「」『』（）
 _SHORT_QUOTATION = regex.compile(r"""(?<=[\w,] )["“„«(\[][^"”“»)\].]{1,60}+["”“»)\]](?=[.,;]| \p{Ll})""")
 _WEAK_START = regex.compile(rf"(?<=[{_STOPS}]\s{{1,4}})[\p{{Ll}}\d]")
 
-# Each of these matches at a stop, and most look behind it.
+# Each of these matches at a sentence terminator, and most look behind it.
 _ABBREVIATION = regex.compile(
     r"(?<=\b(?i:mrs?|ms|mx|dr|prof|mme|cllr|ft|vol|eq|approx|incl|excl|inkl|zzgl|bspw|bzw|abs))\."
     r"|(?<=(?:^|[.!?»] )M)\."
@@ -38,7 +38,7 @@ _GERMAN_ORDINAL = regex.compile(
 _SPEAKER = regex.compile(r"""[!?]['"”’]{1,2} (?:\p{Lu}[\w.]{1,20} ){1,3}(?:said|says|asks|\w{2,12}ed)[.,]""")
 _LONG_WORD = regex.compile(r"(?<=\p{L}{5}|\s)[.?!](?!\.)")
 _PRONOUNS = "I|[Ww]e|[Yy]ou|[Ss]?[Hh]e|[Ii]t|[Tt]hey"
-_SMALL_START = regex.compile(rf"\.\s++(?:(?:i|{_PRONOUNS})\b(?!\.\w)|\p{{Ll}}++\p{{Lu}})")  # or a name such as eBay
+_LOWERCASE_START = regex.compile(rf"\.\s++(?:(?:i|{_PRONOUNS})\b(?!\.\w)|\p{{Ll}}++\p{{Lu}})")  # or a name such as eBay
 _ANY_WORD = regex.compile(r"(?<=\p{L}{2}|\d{4}|\s)[.?!]+(?<!\.\.)\s")
 # English gives these words a capital only at the start of a sentence, or else in a title or as a label.
 find_run_on = re.compile(r"[ATF](?<=[a-z]{3} .)(?:(?<=A)n?|(?<=T)(?:he|here|wo|hree)|(?<=F)(?:our|ive)) [a-z]").search
@@ -48,18 +48,18 @@ _TITLE_OR_LABEL = regex.compile(
     r"grade|point|option|choice|letter|exhibit|section|part|figure|appendix|model|team|level|category|straight) )"
     r"|A (?:and|or|to|in|on|of|at|as|by|for|from|with|is|are|was|were|has|have|had|will|can|the|a)\b"
 )
-# Not before any capital, as that would cut names such as fmt.Println in two.
+# Not before any capital, as that would split names such as fmt.Println in two.
 _STOP_WITHOUT_A_SPACE = re.compile(
     r"[.!?](?<=[a-z]{2}.)(?=[A-Z])(?=(?<!\.)[A-Z][a-z]*\b|"
     rf"(?:{_PRONOUNS}|An?|The(?:re|n|se)?|This|That|Two|Three|But|And|So|If|In|My|Our|His|Her|Wh[a-z]+|How)[ ,'’])"
 )
-_FEWEST_WORDS_IN_A_RUN_ON = 4  # on each side
+_MIN_RUN_ON_WORDS = 4  # on each side
 _BLOCK, _CONTEXT = 2000, 100  # characters
 _LETTER = re.compile(r"[^\W\d_]")
 
 
 def split_sentences(line: str, language: str | None = None) -> list[str]:
-    """Without the white space around them. `language` is a code such as de or pt-BR, and English by default."""
+    """Split a line into stripped sentences. `language` is a code such as de or pt-BR, and English by default."""
     return [line[start:end] for start, end in sentence_ranges(line, language)]
 
 
@@ -73,30 +73,33 @@ def sentence_ranges(line: str, language: str | None = None) -> list[Range]:
 
 
 def run_on_ranges(line: str, whole: Range) -> Iterator[Range]:
-    """Splits English where a full stop was left out, as after a caption or a heading, or the space after one."""
-    cuts = [stop.end() for stop in _STOP_WITHOUT_A_SPACE.finditer(line, *whole)]
-    for start, end in pairwise([whole[0], *cuts, whole[1]]):
+    """Split English run-ons, where a full stop (as after a heading) or the space after one is missing."""
+    boundaries = [stop.end() for stop in _STOP_WITHOUT_A_SPACE.finditer(line, *whole)]
+    for start, end in pairwise([whole[0], *boundaries, whole[1]]):
         yield from _at_missing_stops(line, start, end)
 
 
 def _at_missing_stops(line: str, start: int, end: int) -> Iterator[Range]:
     at = start
     while found := find_run_on(line, at, end):
-        cut, at = found.span()
-        words = min(line.count(" ", max(start, cut - 200), cut), line.count(" ", cut, min(cut + 200, end)) + 1)
-        if words >= _FEWEST_WORDS_IN_A_RUN_ON and not _TITLE_OR_LABEL.match(line, cut):
-            yield start, cut - 1
-            start = cut
+        boundary, at = found.span()
+        words = min(
+            line.count(" ", max(start, boundary - 200), boundary),
+            line.count(" ", boundary, min(boundary + 200, end)) + 1,
+        )
+        if words >= _MIN_RUN_ON_WORDS and not _TITLE_OR_LABEL.match(line, boundary):
+            yield start, boundary - 1
+            start = boundary
     yield start, end
 
 
 def _sentence_ends(line: str, language: str | None) -> Iterator[regex.Match[str]]:
     if not (ends := list(_END.finditer(line))):
         return
-    # Some languages' rules never split before a small letter or a digit, so sentencex is shown a capital there.
+    # Some languages' rules never split before a lowercase letter or a digit, so sentencex is shown a capital there.
     stops = _stops(_WEAK_START.sub("Z", _QUOTES.sub(" ", line.replace("…", "."))), language or "en")
     quoted = {at for quotation in _SHORT_QUOTATION.finditer(line) for at in range(*quotation.span())}
-    starts_small = line.lstrip()[0].islower()
+    starts_lowercase = line.lstrip()[0].islower()
     for end in ends:
         at, following = end.start(), line[end.end()]
         if at in quoted or any(pattern.match(line, at) for pattern in (_ABBREVIATION, _GERMAN_ORDINAL, _SPEAKER)):
@@ -105,7 +108,7 @@ def _sentence_ends(line: str, language: str | None) -> Iterator[regex.Match[str]
             if not (end["closers"] and following in "とっ"):  # in Japanese, these end a quotation inside a sentence
                 yield end
             continue
-        word_before = _ANY_WORD if starts_small or _SMALL_START.match(line, at) else _LONG_WORD
+        word_before = _ANY_WORD if starts_lowercase or _LOWERCASE_START.match(line, at) else _LONG_WORD
         if following.islower() and (end["closers"] or not word_before.match(line, at)):
             continue
         if following.isdigit() and not (end["closers"] or _ANY_WORD.match(line, at)):

@@ -11,10 +11,12 @@ _LANGUAGE_TAG = r">>[\w-]+<<|<2[a-z][\w-]*>"
 _T5_PREFIX = r"(?:[Tt]ranslate \w+ to \w+|[Ss]ummari[sz]e|grammar|gec): "
 _BRACKETED = re.compile(r"(?:<[^\s<>]+>|__\w+__|\[\w+\])(?= )")
 _SUMMARY = re.compile(r"\bsummar(?:y|i[sz])|\btl;?dr\b", re.IGNORECASE)
-_MOST_SHOWN = 20
+_MAX_SHOWN = 20
 
 
 class Tags:
+    """Finds the tag of each line: the one that it starts with, `source_prefix`, or the model's only one."""
+
     def __init__(
         self,
         source_prefix: str,
@@ -29,50 +31,54 @@ class Tags:
         self._choices, self._is_one_token = [tag for tag in needed if tag], None if is_pretrained else is_one_token
         self._is_needed = bool(needed) and "" not in needed
         self._known = {tag.strip(): tag for tag in (*allowed, *self._choices) if tag}
-        self._given = self._known.get(source_prefix.strip(), source_prefix)
+        self._source_prefix = self._known.get(source_prefix.strip(), source_prefix)
         names = [re.escape(name) + r"\b" * name[-1].isalnum() for name in sorted(self._known, key=len, reverse=True)]
         # After a source_prefix, words that look like a task's prefix are text to translate.
-        typed = [*names, *[_T5_PREFIX] * is_pretrained] if not self._given.strip() else []
-        self._typed = re.compile("|".join([*typed, *[_LANGUAGE_TAG] * (not corrects)]) or "(?!)")
-        if self._given.strip() and self._choices and not self._given.lstrip().startswith(tuple(self._known)):
-            problem = f"this model was not trained with source_prefix={self._given!r}"
-            if self._is_needed or self._typed.match(self._given):
-                raise UserError(f"{problem}; {self._advice()}")
-            log.warning(f"T{problem[1:]}; {self._advice()}.")
-        # What a line gets that has no tag of its own. None if each needs one.
-        self.default: str | None = self._given
-        if self._is_needed and not self._given.strip():
+        typed = [*names, *[_T5_PREFIX] * is_pretrained] if not self._source_prefix.strip() else []
+        self._inline_tag = re.compile("|".join([*typed, *[_LANGUAGE_TAG] * (not corrects)]) or "(?!)")
+        if (
+            self._source_prefix.strip()
+            and self._choices
+            and not self._source_prefix.lstrip().startswith(tuple(self._known))
+        ):
+            problem = f"this model was not trained with source_prefix={self._source_prefix!r}"
+            if self._is_needed or self._inline_tag.match(self._source_prefix):
+                raise UserError(f"{problem}; {self._hint()}")
+            log.warning(f"T{problem[1:]}; {self._hint()}.")
+        # The prefix of a line without a tag. None if every line needs its own.
+        self.default: str | None = self._source_prefix
+        if self._is_needed and not self._source_prefix.strip():
             self.default = self._choices[0] if len(self._choices) == 1 else None
 
-    def may_be_typed(self, line: str) -> bool:
-        return self.default is None or self._typed.match(line) is not None
+    def may_have_tag(self, line: str) -> bool:
+        return self.default is None or self._inline_tag.match(line) is not None
 
     def split(self, line: str) -> tuple[str | None, int]:
         """The prefix for each of the line's sentences, and where its text starts."""
         start = len(line) - len(line.lstrip())
-        typed = self._typed.match(line, start)
-        # An older model folder does not list its tags, but each is a piece of its vocabulary.
+        typed = self._inline_tag.match(line, start)
+        # A tag that the model folder does not list is still one piece of its vocabulary.
         if not typed and self._is_one_token and (word := _BRACKETED.match(line, start)) and self._is_one_token(word[0]):
             typed = word
         if not typed:
             return self.default, 0
         name = typed[0].strip()
         if self._choices and name not in self._known:
-            raise UserError(f"this model was not trained with the tag {name!r}; {self._advice()}")
+            raise UserError(f"this model was not trained with the tag {name!r}; {self._hint()}")
         prefix = self._known.get(name, f"{name} ")
-        if self._given not in (prefix, *self._choices):  # else the line's own tag wins
-            prefix = self._given + prefix
+        if self._source_prefix not in (prefix, *self._choices):  # else the line's own tag wins
+            prefix = self._source_prefix + prefix
         return prefix, len(line) - len(line[typed.end() :].lstrip())
 
     def missing(self) -> UserError:
-        return UserError(f"this model needs a tag before each source; {self._advice()}")
+        return UserError(f"this model needs a tag before each source; {self._hint()}")
 
-    def _advice(self) -> str:
-        shown = ", ".join(f'"{tag}"' for tag in self._choices[:_MOST_SHOWN])
-        more = f" and {len(self._choices) - _MOST_SHOWN} more" * (len(self._choices) > _MOST_SHOWN)
+    def _hint(self) -> str:
+        shown = ", ".join(f'"{tag}"' for tag in self._choices[:_MAX_SHOWN])
+        more = f" and {len(self._choices) - _MAX_SHOWN} more" * (len(self._choices) > _MAX_SHOWN)
         return f"give source_prefix one of {shown}{more}, or set raw=true"
 
 
 @lru_cache(maxsize=64)
-def asks_for_a_summary(prefix: str) -> bool:
+def is_summary_prefix(prefix: str) -> bool:
     return bool(_SUMMARY.search(prefix))

@@ -1,4 +1,4 @@
-"""The tasks that a model can do with text. Each prepares a line, and restores one from the model's outputs."""
+"""Pre- and post-processing for each task: translation, correction, and raw text."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nmt.text.alphabet import Alphabet
 from nmt.text.correcting import corrected
 from nmt.text.masking import Masked, unmask
-from nmt.text.normalization import capitalise, clean_output
+from nmt.text.normalization import clean_output, uppercase
 from nmt.text.preprocess import Fits, Prepared, Preparer, Sentence, halved
 from nmt.text.protected import keeps_numbers
 from nmt.text.sentences import Range
@@ -15,12 +15,12 @@ from nmt.text.words import is_unspaced
 
 
 class Output(NamedTuple):
-    """What the model wrote for one sentence."""
+    """The model's detokenized output for one sentence."""
 
     text: str
     is_truncated: bool = False
-    prefix: str = ""  # that it was made to start with
-    terms: Sequence[str] = ()  # that a glossary made it write
+    prefix: str = ""  # the forced target prefix
+    terms: Sequence[str] = ()  # the glossary terms that were forced
 
 
 class Task(ABC):
@@ -36,12 +36,12 @@ class Task(ABC):
     def prepare(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> Prepared: ...
 
     def retry(self, prepared: Prepared, sentence: Sentence, output: str) -> Sentence | None:
-        """Another form of the sentence to search, if this output will not do."""
+        """The sentence masked differently for another search, if this output lost a protected span."""
         return None
 
     @abstractmethod
     def restore(self, prepared: Prepared, sentence: Sentence, output: Output) -> tuple[str, list[str]]:
-        """The sentence's text for the user, and any warnings."""
+        """Postprocess a sentence's output. Returns the text, and any warnings."""
 
     def join(self, prepared: Prepared, texts: Sequence[str]) -> str:
         """Chinese and Japanese have no space between sentences, so one is added or dropped as the target needs."""
@@ -68,21 +68,21 @@ class Translating(Task):
         return self._preparer.prepare(line, terms, fits)
 
     def retry(self, prepared: Prepared, sentence: Sentence, output: str) -> Sentence | None:
-        if not sentence.masked.spans or prepared.is_a_summary:
+        if not sentence.masked.spans or prepared.is_summary:
             return None
-        masked = sentence.masked.for_a_retry(sentence.masked.missing(output))
+        masked = sentence.masked.for_retry(sentence.masked.missing(output))
         return sentence._replace(masked=masked) if masked else None
 
     def restore(self, prepared: Prepared, sentence: Sentence, output: Output) -> tuple[str, list[str]]:
         masked, text = sentence.masked, clean_output(output.text)
         warnings = ["invalid_character"] * (text != output.text)
         if masked.is_in_capitals:
-            text = capitalise(text, [output.prefix, *output.terms])
+            text = uppercase(text, [output.prefix, *output.terms])
         if not text.strip():
             return prepared.line[sentence.start : sentence.end], [*warnings, "untranslated"]
         if not masked.spans:
             return text, warnings
-        text, more = unmask(masked, text, needs_all=not prepared.is_a_summary)
+        text, more = unmask(masked, text, needs_all=not prepared.is_summary)
         return text, warnings + more
 
 
@@ -90,7 +90,7 @@ class Correcting(Task):
     """Only the model's edits are applied to the line, so all else comes back byte for byte."""
 
     def __init__(self, preparer: Preparer, round_trip: Callable[[str], str]) -> None:
-        """`round_trip` gives what the tokenizer makes of a text."""
+        """`round_trip` tokenizes and detokenizes a text."""
         self._preparer, self._round_trip = preparer, round_trip
 
     def is_plain(self, line: str) -> bool:
@@ -113,7 +113,7 @@ class Correcting(Task):
 
 
 class Raw(Task):
-    """No text layer. A line is cut only if the model cannot take it whole."""
+    """No pre- or post-processing. A line is split only if the model cannot take it whole."""
 
     def __init__(self, source_prefix: str, alphabet: Alphabet) -> None:
         self._prefix, self._alphabet = source_prefix, alphabet

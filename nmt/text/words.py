@@ -1,4 +1,4 @@
-"""Cutting text of any language into words and punctuation marks, without losing a character."""
+"""Split text of any language into words and punctuation, without losing a character."""
 
 import unicodedata
 from functools import cache
@@ -6,9 +6,9 @@ from functools import cache
 import regex
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"  # a character counts as a word
-_A_LETTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
-_LETTERS = f"{_A_LETTER}+"
-# An apostrophe may start a word, as in tokenised "we 'll".
+_WORD_CHARACTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
+_LETTERS = f"{_WORD_CHARACTER}+"
+# An apostrophe may start a word, as in tokenized "we 'll".
 _WORD = regex.compile(rf"\s*(?:['’]?{_LETTERS}(?:['’-]{_LETTERS})*|\S\p{{M}}*)|\s+", regex.V1)
 RUN = regex.compile(rf"{_LETTERS}|\S\p{{M}}*", regex.V1)  # unlike a word, it ends at a hyphen or an apostrophe
 _LETTER = regex.compile(_LETTERS, regex.V1)
@@ -32,6 +32,9 @@ def is_unspaced(character: str) -> bool:
 
 
 def as_whole_words(text: str) -> regex.Pattern[str]:
-    """Matches the text where it is no part of a longer word."""
-    before, after = f"(?<!{_A_LETTER})" * is_inside_a_word(text[0]), f"(?!{_A_LETTER})" * is_inside_a_word(text[-1])
+    """A pattern that matches the text, except inside a longer word."""
+    before, after = (
+        f"(?<!{_WORD_CHARACTER})" * is_inside_a_word(text[0]),
+        f"(?!{_WORD_CHARACTER})" * is_inside_a_word(text[-1]),
+    )
     return regex.compile(before + regex.escape(text) + after, regex.V1)
