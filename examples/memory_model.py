@@ -20,7 +20,7 @@ def attend(queries: Tensor, values: Tensor, mask: Tensor) -> Tensor:
 
 
 class MemoryModel(nmt.Model):
-    # The first three arguments are given by nmt. The others become the keys under `model`.
+    # The first three arguments come from nmt. The others become `model.*` options.
     def __init__(
         self,
         source: nmt.Vocabulary,
@@ -51,7 +51,7 @@ class MemoryModel(nmt.Model):
         return nmt.Memory(source, mask, self.encoder(x + positions, src_key_padding_mask=~mask))
 
     def start(self, memory: nmt.Memory, beams: int) -> nmt.DecodeState:
-        """Each slot begins as its own summary of the source."""
+        """Initialize each memory slot with its own attention summary of the source."""
         slots = attend(self.slot_queries.expand(len(memory.mask), -1, -1), memory.states, memory.mask)
         slots = slots[:, None].expand(-1, beams, -1, -1)  # [sentences, beams, slots, width]
         state = nmt.DecodeState(memory, beams)
@@ -66,7 +66,7 @@ class MemoryModel(nmt.Model):
         return torch.stack([self._step(x, state) for x in embedded.unbind(2)], dim=2)
 
     def decode(self, target: Tensor, mask: Tensor, memory: nmt.Memory) -> nmt.Decoded:
-        """A recurrent model trains as it decodes: one beam, given the whole target."""
+        """A recurrent model can reuse `advance` for training, with one beam and the whole target."""
         return nmt.Decoded(self.advance(target[:, None], self.start(memory, beams=1))[:, 0])
 
     def _step(self, x: Tensor, state: nmt.DecodeState) -> Tensor:
@@ -77,7 +77,7 @@ class MemoryModel(nmt.Model):
         def address(key: Tensor) -> Tensor:
             return (slots @ key[..., None] / self.scale).softmax(2)  # [sentences, beams, slots, 1]
 
-        # A sentence's beams are so many queries over its source, which is never copied for them.
+        # A sentence's beams are queries over its source, so the source is not copied for each beam.
         context = attend(source_query, state.memory.states, state.memory.mask)
         recalled = (address(read_key) * slots).sum(2)
         output = self.output(torch.cat([control, context, recalled], dim=2))

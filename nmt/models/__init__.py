@@ -1,1 +1,1 @@
-"""The model contract, the architectures, and the model folder on disk."""
+"""The model interface, the built-in architectures, and their configs."""

@@ -1,4 +1,4 @@
-"""What every architecture's config offers."""
+"""The base class of the model configs."""
 
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass, replace
@@ -10,44 +10,44 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class ModelConfig(ABC):
-    """An architecture's settings. They are stored in the model folder, and build the model."""
+    """An architecture's options. They are stored in the model folder, and `build_model` takes them."""
 
     architecture: ClassVar[str]
-    uses_every_parameter: ClassVar[bool] = True  # in every batch, so that ranks need not compare which they used
+    uses_every_parameter: ClassVar[bool] = True  # in every batch, so ranks need not look for unused parameters
     is_thread_safe: ClassVar[bool] = True  # several threads may decode with one model
 
     @abstractmethod
     def default_learning_rate(self) -> float:
-        """Adam's peak rate for a model of this size."""
+        """Adam's peak learning rate for a model of this size."""
 
     @property
     def position_limit(self) -> int | None:
-        """The longest source or target that the model has positions for, if there is a limit."""
+        """The maximum source or target length, if the model has learned positions."""
         return None
 
     def usable_dtype(self, dtype: "torch.dtype") -> "torch.dtype":
-        """The type to compute in, where `dtype` is asked for."""
+        """The dtype to compute in when the user asks for `dtype`."""
         return dtype
 
     def options(self) -> dict[str, Any]:
-        """The keys under `model`. The class makes an equal config from them."""
+        """The `model.*` options. `type(self)(**options)` gives an equal config."""
         return asdict(self)
 
     def shape_options(self) -> dict[str, Any]:
-        """The settings that weights are bound to. Dropouts and costs may change from one run to the next."""
+        """The options that the weights depend on. Dropouts and loss costs may change between runs."""
         return {key: value for key, value in self.options().items() if not key.endswith(("dropout", "_cost"))}
 
     def defaults(self) -> dict[str, Any]:
-        """What a setting was in a model that was saved before the setting existed."""
+        """The values that the options have in a model that was saved before they existed."""
         return type(self)().options()
 
-    def replace(self, **settings: Any) -> Self:
-        return replace(self, **settings)
+    def replace(self, **options: Any) -> Self:
+        return replace(self, **options)
 
     def picklable(self) -> Self:
-        """One that can be sent to another process, and builds the same model there."""
+        """A config that builds the same model when it is sent to another process."""
         return self
 
     def with_defaults(self) -> Self:
-        """With every default spelt out, so that a saved model outlives a change to them."""
+        """Make every default explicit, so that a saved model survives a change to them."""
         return self.replace(**self.defaults() | self.options())

@@ -1,4 +1,4 @@
-"""The keys under `model`, and the presets."""
+"""The `model.*` options of the built-in architectures, and the presets. Importing this does not import torch."""
 
 import sys
 from abc import abstractmethod
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import yaml
 
 from nmt.errors import UserError, unknown
+from nmt.io.migrations import migrate_model_options
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
 from nmt.models.custom.config import CustomConfig
@@ -20,13 +21,13 @@ if TYPE_CHECKING:
 DEFAULT_PRESET = "transformer_small"
 POSITIONS = ("sinusoid", "distance", "learned", "relative", "rotary")
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "swish")
-_MOST_STEPS = 100_000  # far more than can be trained; steps need no weights, so nothing else bounds a damaged config
+_MAX_STEPS = 100_000  # steps add no weights, so the size limit cannot catch a damaged count
 _Config = TypeVar("_Config", bound=ModelConfig)
 
 
 @dataclass(kw_only=True)
 class BuiltInConfig(ModelConfig):
-    """What all our architectures offer for text that is mostly copied."""
+    """Options of all built-in architectures, for tasks whose target mostly copies the source."""
 
     copy: bool = option(False, "Add a copy head that points at source tokens. It needs a joint vocabulary.")
     source_word_dropout: float = option(0.0, "Dropout on whole source embeddings.", low=0, below=1)
@@ -38,15 +39,15 @@ class BuiltInConfig(ModelConfig):
     def check_before_training(self) -> None:
         from nmt.parallel.memory import available_memory
 
-        if (needed := 4 * self._fewest_weights()) > (left := available_memory()):
+        if (needed := 4 * self._min_parameters()) > (available := available_memory()):
             raise UserError(
-                f"this model's layers alone take {needed / 2**30:,.1f} GiB, and {left / 2**30:,.1f} GiB of memory are "
+                f"this model's layers alone take {needed / 2**30:,.1f} GiB, and {available / 2**30:,.1f} GiB of memory are "
                 "free; lower its model.* sizes"
             )
 
     @abstractmethod
-    def _fewest_weights(self) -> int:
-        """A lower bound, which needs no vocabulary."""
+    def _min_parameters(self) -> int:
+        """A lower bound on the parameter count, without the embeddings."""
 
 
 @dataclass(kw_only=True)
@@ -60,8 +61,8 @@ class _AttentionConfig(BuiltInConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        shares_width = not getattr(self, "head_width", None)
-        if self.heads > 0 and ((shares_width and self.width % self.heads) or self.width % 2):
+        splits_width = not getattr(self, "head_width", None)
+        if self.heads > 0 and ((splits_width and self.width % self.heads) or self.width % 2):
             raise UserError(f"model.width={self.width} must be even, and a multiple of model.heads={self.heads}")
 
     def default_learning_rate(self) -> float:
@@ -70,7 +71,7 @@ class _AttentionConfig(BuiltInConfig):
 
 @dataclass(kw_only=True)
 class TransformerConfig(_AttentionConfig):
-    """A Transformer. The defaults are transformer_small, and the keys after `positions` serve other families."""
+    """A Transformer. The defaults are transformer_small. Other options give Marian, T5 or BART."""
 
     architecture: ClassVar[str] = "transformer"
 
@@ -107,7 +108,7 @@ class TransformerConfig(_AttentionConfig):
         if self.positions == "rotary" and self.heads > 0 and (self.head_width or self.width // self.heads) % 2:
             raise UserError("rotary positions need heads of an even width; change model.heads, or model.positions")
 
-    def _fewest_weights(self) -> int:
+    def _min_parameters(self) -> int:
         attention = 4 * (self.head_width * self.heads if self.head_width else self.width)
         layers = (self.encoder_layers + self.decoder_layers) * (attention + 2 * self.feed_forward)
         return self.width * (layers + (self.position_limit or 0))
@@ -131,8 +132,8 @@ class UniversalConfig(_AttentionConfig):
 
     architecture: ClassVar[str] = "universal"
 
-    encoder_steps: int = option(3, "Times the encoder layer is applied.", low=1, below=_MOST_STEPS)
-    decoder_steps: int = option(3, "Times the decoder layer is applied.", low=1, below=_MOST_STEPS)
+    encoder_steps: int = option(3, "Times the encoder layer is applied.", low=1, below=_MAX_STEPS)
+    decoder_steps: int = option(3, "Times the decoder layer is applied.", low=1, below=_MAX_STEPS)
     transition: str = option(
         "dense",
         "dense is a feed-forward block. convolution is two depthwise-separable convolutions of widths 3 and 5, causal "
@@ -143,7 +144,7 @@ class UniversalConfig(_AttentionConfig):
     act: bool = option(False, "Use adaptive computation time (ACT), with up to twice the steps.")
     ponder_cost: float = option(0.01, "With act, the loss weight of each side's mean steps plus remainder.", low=0)
 
-    def _fewest_weights(self) -> int:
+    def _min_parameters(self) -> int:
         return self.width * (12 * self.width + 4 * self.feed_forward)
 
 
@@ -167,7 +168,7 @@ class LSTMConfig(BuiltInConfig):
         if self.width % 2:
             raise UserError(f"model.width={self.width} must be even, since the encoder's two directions share it")
 
-    def _fewest_weights(self) -> int:
+    def _min_parameters(self) -> int:
         return self.width * ((self.encoder_layers + self.decoder_layers) * self.width + self.embedding_width)
 
     def default_learning_rate(self) -> float:
@@ -175,13 +176,13 @@ class LSTMConfig(BuiltInConfig):
 
 
 BUILT_IN: dict[str, type[ModelConfig]] = {
-    kind.architecture: kind for kind in (TransformerConfig, UniversalConfig, LSTMConfig)
+    cls.architecture: cls for cls in (TransformerConfig, UniversalConfig, LSTMConfig)
 }
 ARCHITECTURES = BUILT_IN | {CustomConfig.architecture: CustomConfig}
 
 
 def as_config(model: Any) -> ModelConfig:
-    """Models are chosen by a preset's name, a user's class or its dotted name, or a config."""
+    """Accept a preset's name, a user's class or its dotted name, or a config."""
     if isinstance(model, str):
         return CustomConfig(model) if "." in model else load_preset(model)
     if isinstance(model, type):
@@ -191,22 +192,16 @@ def as_config(model: Any) -> ModelConfig:
     return model
 
 
-def config_from_json(kind: type[_Config], settings: dict[str, Any]) -> _Config:
-    """From a file's JSON, where any key may hold anything. A fault is a ValueError or a TypeError: it is the file's."""
-    for spec in fields(kind) if kind in BUILT_IN.values() else ():
-        value, wanted = settings.get(spec.name), base_type(spec)
-        is_clear = isinstance(value, int | float | None) or value in ("true", "True")  # "false" would count as true
-        if wanted is bool and not is_clear:
-            raise TypeError(f"{spec.name} must be true or false, not {value!r}")
-        if wanted in (int, float) and isinstance(value, str):
-            raise TypeError(f"{spec.name} must be a number, not the text {value!r}")
-        if wanted is not bool and isinstance(value, int) and abs(value) > sys.maxsize:
-            raise ValueError(f"{spec.name} is too large")
-        if spec.name in settings and (wanted is bool or isinstance(value, bool)):  # Python could once give either
-            settings = settings | {spec.name: bool(value) if wanted is bool else int(bool(value))}
+def config_from_json(cls: type[_Config], options: dict[str, Any]) -> _Config:
+    """Build a config from untrusted JSON. Raises ValueError or TypeError, so that the caller can blame the file."""
+    if cls in BUILT_IN.values():
+        types = {spec.name: base_type(spec) for spec in fields(cls)}
+        for name, expected in types.items():
+            _check_json_value(name, options.get(name), expected)
+        options = migrate_model_options(options, flags=[name for name in types if types[name] is bool])
     try:
-        check_options(config := kind(**settings))
-    except UserError as error:  # it names a key as if the user had set it
+        check_options(config := cls(**options))
+    except UserError as error:
         raise ValueError(str(error)) from None
     return config
 
@@ -216,8 +211,18 @@ def preset_names() -> list[str]:
 
 
 def load_preset(name: str) -> ModelConfig:
-    """Read a preset without Hydra. The first of its `defaults` is its architecture's schema."""
+    """Read a preset without Hydra. The first entry of its `defaults` names its architecture's schema."""
     if name not in preset_names():
         raise unknown("model", name, preset_names())
     values = yaml.safe_load((files("nmt.configs") / "model" / f"{name}.yaml").read_bytes())
     return BUILT_IN[values.pop("defaults")[0].removeprefix("_")](**values)
+
+
+def _check_json_value(name: str, value: Any, expected: type) -> None:
+    # No other string may become a flag, because bool("false") is true.
+    if expected is bool and not (isinstance(value, int | float | None) or value in ("true", "True")):
+        raise TypeError(f"{name} must be true or false, not {value!r}")
+    if expected in (int, float) and isinstance(value, str):
+        raise TypeError(f"{name} must be a number, not the text {value!r}")
+    if expected is not bool and isinstance(value, int) and abs(value) > sys.maxsize:
+        raise ValueError(f"{name} is too large")

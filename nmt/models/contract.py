@@ -1,4 +1,4 @@
-"""All that the trainer and the search know of a model."""
+"""The model interface, which is all that the trainer and the search depend on."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -15,35 +15,35 @@ from nmt.ops.cached_attention import ActiveSlots
 
 
 class Decoded(NamedTuple):
-    """The last two are sums over the batch's real target tokens, and the trainer divides them by that count."""
+    """The result of `decode`. `extra_loss` and `metrics` are sums over the real target tokens, not means."""
 
     hidden: Tensor  # [sentences, target length, width]
-    extra_loss: Tensor | None = None  # the model's own cost, which is added to the head's loss
+    extra_loss: Tensor | None = None  # an auxiliary loss, which is added to the head's loss
     metrics: Mapping[str, Tensor] = MappingProxyType({})  # scalars to log
 
 
 class Loss(NamedTuple):
     """Sums over a batch's real target tokens."""
 
-    total: Tensor  # what training lowers
+    total: Tensor  # the training objective
     metrics: dict[str, Tensor]  # the head's "loss", and what the model adds
 
 
 class Model(nn.Module, ABC):
-    """An encoder and a causal decoder. They give hidden states, which `head` turns into losses and probabilities."""
+    """An encoder and a causal decoder. They return hidden states, which `head` turns into losses and log-probs."""
 
     head: OutputHead
-    # Whether a CUDA graph may stand in for `advance` and the head. They must then read no tensor on the host, make none
-    # from Python's data, and run the same operations at each step. Each `per_beam` tensor must have memory of its own.
+    # Whether `advance` and the head may be captured in a CUDA graph. They must then never sync or copy from the host,
+    # and must run the same operations at each step. No `per_beam` tensor may share memory with another tensor.
     is_capturable: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        cls.is_capturable = vars(cls).get("is_capturable", False)  # a parent cannot vouch for what is overridden
+        cls.is_capturable = vars(cls).get("is_capturable", False)  # not inherited: an override may break capture
 
     @property
     def supports_varlen(self) -> bool:
-        """Whether a batch may be one row of sentences, with their segment ids in place of a mask. Built-ins only."""
+        """Whether the model takes a variable-length batch: one unpadded row, with sentence ids as its mask."""
         return False
 
     @abstractmethod
@@ -52,17 +52,17 @@ class Model(nn.Module, ABC):
 
     @abstractmethod
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
-        """Hidden states for whole targets [sentences, target length], which start with BOS."""
+        """Run the decoder on whole targets [sentences, target length], which start with BOS (teacher forcing)."""
 
     def start(self, memory: Memory, beams: int) -> DecodeState:
-        """The state before the first token. Override it to store what `advance` needs."""
+        """Return the state before the first token. Override it to store what `advance` needs."""
         return DecodeState(memory, beams)
 
     @abstractmethod
     def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
-        """Feed tokens [sentences, beams, count] and update `state`, starting with `state.extend(count)`.
+        """Decode incrementally: feed tokens [sentences, beams, count], and update `state`.
 
-        Returns [sentences, beams, count, width]: what `decode` gives at these positions.
+        Call `state.extend(count)` first. Return [sentences, beams, count, width], as `decode` would at these positions.
         """
 
     def forward(self, batch: Batch, label_smoothing: float = 0.0) -> Loss:
@@ -75,19 +75,19 @@ class Model(nn.Module, ABC):
 
 
 class ContinuousBatchingModel(Model):
-    """One that can also keep its KV cache in a pool of slots, where a new sentence enters as soon as another ends."""
+    """A model that can also decode from a preallocated `KVCache`, with one sentence in each slot."""
 
     @abstractmethod
     def cache_shape(self) -> CacheShape | None:
-        """None, if this model cannot after all."""
+        """None if this instance cannot use a `KVCache`, and must run in fixed batches."""
 
     @abstractmethod
     def new_cache(self, shape: CacheShape, backpointers: Tensor) -> KVCache: ...
 
     @abstractmethod
     def prefill(self, cache: KVCache, slots: Tensor, memory: Memory) -> None:
-        """Put each sentence into its slot, in place of `start`. A variable-length batch has one for each token."""
+        """Like `start`: put each sentence into its slot. For a variable-length batch, `slots` is per token."""
 
     @abstractmethod
     def step(self, tokens: Tensor, cache: KVCache, slots: ActiveSlots) -> Tensor:
-        """From tokens [rows, beams] to hidden states [rows, beams, width], in place of `advance`."""
+        """Like `advance`: map tokens [rows, beams] to hidden states [rows, beams, width]."""

@@ -1,4 +1,4 @@
-"""The KV cache for continuous batching. It is allocated once, and each slot holds one sentence after another."""
+"""The KV cache for continuous batching. It is allocated once, and a slot is reused when its sentence finishes."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from nmt.ops.varlen import VarlenLayout
 
 
 class CacheShape(NamedTuple):
-    """What a model stores for one position of one beam, and as much for one token of the source."""
+    """The size of the keys and values of one token."""
 
     layers: int
     heads: int
@@ -22,12 +22,12 @@ class CacheShape(NamedTuple):
 
 
 class KVCache:
-    """ops/cached_attention.py describes a layer's tensors. They are never reordered or cleared."""
+    """Each layer's keys and values, laid out as in ops/cached_attention.py. They are never reordered or cleared."""
 
     def __init__(
-        self, shape: CacheShape, backpointers: Tensor, distances: tuple[Tensor | None, Tensor | None] = (None, None)
+        self, shape: CacheShape, backpointers: Tensor, bias_tables: tuple[Tensor | None, Tensor | None] = (None, None)
     ) -> None:
-        """`backpointers` are the search's. `distances` are the tables of self-attention and cross-attention."""
+        """The search owns `backpointers`. `bias_tables` are the distance biases of self- and cross-attention."""
         (slots, beams, capacity), device = backpointers.shape, backpointers.device
 
         def layer(beams: int) -> Tensor:
@@ -38,14 +38,18 @@ class KVCache:
 
         self.self_kv, self.cross_kv = ([layer(count) for _ in range(shape.layers)] for count in (beams, 1))
         self.backpointers, self.source_lengths = backpointers, backpointers.new_ones(slots)
-        self.distances = [None if table is None else table.float().contiguous() for table in distances]
+        self.bias_tables = [None if table is None else table.float().contiguous() for table in bias_tables]
 
-    def admit(self, slots: Tensor, mask: Tensor) -> Tensor:
-        """Returns where these sources' tokens go, in a layer's tensor with its first three dimensions as one."""
+    def assign_slots(self, slots: Tensor, mask: Tensor) -> Tensor:
+        """Record the sources' lengths, and return their tokens' rows in `cross_kv[layer].flatten(0, 2)`."""
         if mask.dtype == torch.bool:
-            lengths, by_token, positions = mask.sum(1), slots[:, None], torch.arange(mask.size(1), device=mask.device)
+            lengths, token_slots, positions = (
+                mask.sum(1),
+                slots[:, None],
+                torch.arange(mask.size(1), device=mask.device),
+            )
         else:
             layout = VarlenLayout(mask)
-            lengths, by_token, positions = (layout.ends - layout.starts).long(), slots, layout.positions
+            lengths, token_slots, positions = (layout.ends - layout.starts).long(), slots, layout.positions
         self.source_lengths[slots] = lengths
-        return by_token.add(positions, alpha=len(self.source_lengths)).flatten()
+        return token_slots.add(positions, alpha=len(self.source_lengths)).flatten()

@@ -20,13 +20,13 @@ class LuongAttention:
     """Attention over one batch's source. Rows are its sentences' beams, and hidden states are [rows, ..., width]."""
 
     def __init__(self, memory: Memory, combine: Tensor, dropout_rate: float) -> None:
-        self._score, self._gather = RepeatedLinear(memory.extras["keys"]), RepeatedLinear(memory.states.mT)
+        self._score, self._context = RepeatedLinear(memory.extras["keys"]), RepeatedLinear(memory.states.mT)
         self._combine, self._dropout_rate = RepeatedLinear(combine), dropout_rate
         self._padding = ~memory.mask[:, None]
 
     def __call__(self, hidden: Tensor) -> Tensor:
         queries = hidden.reshape(len(self._padding), -1, hidden.size(-1)).contiguous()
-        context = self._gather(self._score(queries).masked_fill(self._padding, -torch.inf).softmax(2))
+        context = self._context(self._score(queries).masked_fill(self._padding, -torch.inf).softmax(2))
         attended = self._combine(torch.cat([context, queries], dim=2).flatten(0, 1)).tanh()
         return dropout(attended, self._dropout_rate).unflatten(0, hidden.shape[:-1])
 
@@ -37,31 +37,31 @@ class LSTM(Model):
     def __init__(self, config: LSTMConfig, source: Vocabulary, target: Vocabulary, joint: bool) -> None:
         super().__init__()
         self.config = config
-        width, embedded = config.width, config.embedding_width
-        attended = embedded if config.tied_output else width
-        self.target_embedding, self.source_embedding = embeddings(target.size, source.size, embedded, joint)
-        self.encoder = self._network(width // 2, config.encoder_layers, bidirectional=True)
-        self.decoder = self._network(width, config.decoder_layers, bidirectional=False)
+        width, embedding_width = config.width, config.embedding_width
+        attended = embedding_width if config.tied_output else width
+        self.target_embedding, self.source_embedding = embeddings(target.size, source.size, embedding_width, joint)
+        self.encoder = self._rnn(width // 2, config.encoder_layers, bidirectional=True)
+        self.decoder = self._rnn(width, config.decoder_layers, bidirectional=False)
         self.bridge = nn.Linear(width, config.decoder_layers * state_parts(self.decoder) * width)
         self.keys = Projection(width, width)
         self.combine = nn.Linear(2 * width, attended, bias=False)
         gates = len(layer_weights(self.decoder)[0][0])
         self.feed = nn.Linear(attended, gates, bias=False) if config.input_feeding else None
         output = self.target_embedding if config.tied_output else embedding(target.size, width)
-        self.head = output_head(config, joint, output.weight, nn.Parameter(torch.zeros(target.size)), width)
+        self.head = output_head(config.copy, joint, output.weight, nn.Parameter(torch.zeros(target.size)), width)
 
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
         x = self._embed(self.source_embedding, source, self.config.source_word_dropout)
         states = both_directions(self.encoder, x, mask).contiguous()
-        # Luong's score is (W h) . m. Taken as h . (W' m), its product is made here, once.
+        # Luong's score is (W h) . m. Written as h . (W' m), its GEMM runs once, here.
         return Memory(source, mask, states, {"keys": self.keys(states)})
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
-        return Decoded(self._run(target, *self._first_state(memory), memory)[0])
+        return Decoded(self._run(target, *self._initial_state(memory), memory)[0])
 
     def start(self, memory: Memory, beams: int) -> DecodeState:
         state = DecodeState(memory, beams)
-        for name, tensor in zip(("recurrent", "attended"), self._first_state(memory), strict=True):
+        for name, tensor in zip(("recurrent", "attended"), self._initial_state(memory), strict=True):
             state.per_beam[name] = tensor[:, None].expand(-1, beams, *tensor.shape[1:])
         return state
 
@@ -73,16 +73,16 @@ class LSTM(Model):
         state.per_beam = {"recurrent": recurrent, "attended": hidden[:, :, -1]}
         return hidden
 
-    def _first_state(self, memory: Memory) -> tuple[Tensor, Tensor]:
-        """The bridge from where each direction ended to [sentences, layers, parts, width], and zeros to feed."""
-        onward, backward = memory.states.chunk(2, dim=2)
-        last = onward.take_along_dim(memory.mask.sum(1)[:, None, None] - 1, dim=1)[:, 0]
+    def _initial_state(self, memory: Memory) -> tuple[Tensor, Tensor]:
+        """Bridge the encoder's final states to [sentences, layers, parts, width]. The first fed attention is zero."""
+        forward, backward = memory.states.chunk(2, dim=2)
+        last = forward.take_along_dim(memory.mask.sum(1)[:, None, None] - 1, dim=1)[:, 0]
         recurrent = self.bridge(torch.cat([last, backward[:, 0]], dim=1)).tanh()
         attended = recurrent.new_zeros(len(recurrent), self.combine.out_features)
         return recurrent.unflatten(1, (self.config.decoder_layers, -1, self.config.width)), attended
 
     def _run(self, tokens: Tensor, recurrent: Tensor, attended: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
-        """Hidden states for tokens [rows, length], and the recurrent state after them."""
+        """Return the hidden states for tokens [rows, length], and the recurrent state after them."""
         x = self._embed(self.target_embedding, tokens, self.config.target_word_dropout)
         recurrent = recurrent.movedim(0, 2)
         attention = LuongAttention(memory, self.combine.weight, self._dropout_rate)
@@ -90,13 +90,13 @@ class LSTM(Model):
             outputs, recurrent = all_steps(self.decoder, x, recurrent)
             hidden = attention(outputs)
         else:
-            hidden, recurrent = self._feed_step_by_step(x, recurrent, attended, self.feed.weight, attention)
+            hidden, recurrent = self._run_with_input_feeding(x, recurrent, attended, self.feed.weight, attention)
         return hidden, recurrent.movedim(2, 0)
 
-    def _feed_step_by_step(
+    def _run_with_input_feeding(
         self, x: Tensor, recurrent: Tensor, attended: Tensor, feed: Tensor, attention: LuongAttention
     ) -> tuple[Tensor, Tensor]:
-        """Each step reads the last one's attention, so it must be a loop. All that can stay outside it does."""
+        """Each step reads the previous attention output, so this loops. The tokens are projected before the loop."""
         first, *upper = weights = layer_weights(self.decoder)
         from_tokens = linear(x.transpose(0, 1), first[0], first[2])
         from_below = [RepeatedLinear(feed), *(RepeatedLinear(layer[0], layer[2]) for layer in upper)]
@@ -112,10 +112,10 @@ class LSTM(Model):
             hidden.append(attended := attention(states[-1][0]))
         return torch.stack(hidden, dim=1), torch.stack([torch.stack(state) for state in states])
 
-    def _network(self, width: int, layers: int, bidirectional: bool) -> nn.RNNBase:
-        kind = nn.LSTM if self.config.cell == "lstm" else nn.GRU
+    def _rnn(self, width: int, layers: int, bidirectional: bool) -> nn.RNNBase:
+        cls = nn.LSTM if self.config.cell == "lstm" else nn.GRU
         between_layers = self.config.dropout if layers > 1 else 0.0
-        return kind(self.config.embedding_width, width, layers, dropout=between_layers, bidirectional=bidirectional)
+        return cls(self.config.embedding_width, width, layers, dropout=between_layers, bidirectional=bidirectional)
 
     def _embed(self, table: nn.Embedding, tokens: Tensor, word_dropout: float) -> Tensor:
         return embed_tokens(table, tokens, word_dropout) * self.config.embedding_width**0.5

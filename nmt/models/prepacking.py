@@ -1,4 +1,4 @@
-"""Readying a loaded model for a backend. Afterwards it can be neither trained nor saved."""
+"""Weight prepacking: prepare a loaded model for an inference backend. It can then be neither trained nor saved."""
 
 from typing import Any, cast
 
@@ -17,92 +17,95 @@ from nmt.ops.cpu.backend import CpuBackend
 from nmt.ops.cpu.native import kernels
 from nmt.ops.linear import MOST_INPUTS
 
-_FEWEST_OUTPUTS = 16  # a gate or a halting unit costs nothing, and decides much
-_SMALLEST_SPREAD = 1e-12
+_MIN_OUTPUTS = 16  # smaller layers, such as gates and ACT's halting unit, are cheap and sensitive to rounding
+_MIN_SCALE = 1e-12
 
 
 def cpu_backend(model: Model, dtype: torch.dtype) -> Backend:
-    # Prepacking leaves all else in fp32, so in bf16, recurrent cells would lose more than is gained.
-    packs_bf16 = type(model) in (Transformer, UniversalTransformer)
-    return CpuBackend(found, dtype, packs_bf16) if (found := kernels()) else Backend(dtype)
+    # Prepacking leaves everything else in fp32, so a recurrent model is faster in plain bf16.
+    prepacks_bf16 = type(model) in (Transformer, UniversalTransformer)
+    return CpuBackend(native, dtype, prepacks_bf16) if (native := kernels()) else Backend(dtype)
 
 
 @torch.no_grad()
 def use_backend(model: nn.Module, backend: Backend) -> None:
-    """The model is on its device. A backend that keeps the weights can be exchanged for another later."""
+    """Switch a model, already on its device, to `backend`. If that keeps the weights, it can be switched again."""
     model.to(backend.model_dtype)
     cached = {block.key_value for block in model.modules() if isinstance(block, Attention)}
     owns_residuals = type(model) is Transformer  # a Universal Transformer reads a step's input again
-    # Heads go first, because they take a passing copy, and the other weights are not in memory yet.
+    # Heads go first: they need a temporary copy, and the other weights are not paged in yet.
     for module in sorted(model.modules(), key=lambda module: not isinstance(module, SoftmaxHead)):
         if isinstance(module, BackendModule):
             module.backend = backend
         if isinstance(module, SelfAttention):
             module.fused_projection = _fuse_projections(module, backend) if backend.fuses_projections else None
-        elif isinstance(module, SoftmaxHead) and _is_packable(module.weight):
+        elif isinstance(module, SoftmaxHead) and _is_prepackable(module.weight):
             weight, bias, is_int8 = module.weight, module.bias, backend.dtype == torch.int8
-            module.prepacked_output = _EvenLogits(weight, bias, backend) if is_int8 else backend.prepack(weight, bias)
-        elif type(module) is Projection and _is_packable(module.weight):
-            module.packed = backend.prepack(module.weight, module.bias, module in cached, owns_residuals)
-            if module.packed and not backend.keeps_weights:
+            module.prepacked_output = (
+                _SmoothedLogits(weight, bias, backend) if is_int8 else backend.prepack(weight, bias)
+            )
+        elif type(module) is Projection and _is_prepackable(module.weight):
+            module.prepacked = backend.prepack(module.weight, module.bias, module in cached, owns_residuals)
+            if module.prepacked and not backend.keeps_weights:
                 del module.weight
-                release_freed_memory()  # or the gaps that each layer's temporaries leave add up, to 100 MB for t5-small
-    if backend.dtype == torch.int8:  # others' layers may have their weights read, so only int8 is worth a copy
-        _quantise_plain_layers(model, backend)
+                release_freed_memory()  # otherwise heap fragmentation adds up, to 100 MB for t5-small
+    if backend.dtype == torch.int8:  # a plain nn.Linear must keep its weight, so only int8 is worth a second copy
+        _quantize_linear_layers(model, backend)
     if type(model) is Transformer:
         model.fused_encoder = None if model.neighbours else _fuse_layers(model.encoder, backend)
         model.fused_decoder = _fuse_layers(model.decoder, backend)
 
 
-def _is_packable(weight: Tensor) -> bool:
-    """A weight that is not a parameter is worked out anew for each call."""
-    return isinstance(weight, nn.Parameter) and len(weight) >= _FEWEST_OUTPUTS and 0 < weight.size(1) <= MOST_INPUTS
+def _is_prepackable(weight: Tensor) -> bool:
+    """A weight that is not a parameter is recomputed on each call, as with weight norm."""
+    return isinstance(weight, nn.Parameter) and len(weight) >= _MIN_OUTPUTS and 0 < weight.size(1) <= MOST_INPUTS
 
 
 def _fuse_projections(block: SelfAttention, backend: Backend) -> Linear | None:
-    """The two layers' weights become views of the joined one."""
+    """Make one QKV projection. The two layers' weights become views of its weight."""
     layers = (block.query, block.key_value)
     weight = torch.cat([layer.weight for layer in layers])
     block.query.weight.data, block.key_value.weight.data = weight.split([layer.out_features for layer in layers])
-    return backend.prepack(weight, torch.cat([layer.bias for layer in layers]) if block.style.bias else None)
+    return backend.prepack(weight, torch.cat([layer.bias for layer in layers]) if block.options.bias else None)
 
 
-def _quantise_plain_layers(model: nn.Module, backend: Backend) -> None:
-    """Each `nn.Linear` is exchanged for a `Projection` that has its parameters and hooks."""
-    exchanged: dict[nn.Module, Projection] = {}
+def _quantize_linear_layers(model: nn.Module, backend: Backend) -> None:
+    """Replace each `nn.Linear` with a `Projection` that keeps its parameters and hooks."""
+    replacements: dict[nn.Module, Projection] = {}
     for parent in list(model.modules()):
         for name, layer in parent._modules.items():
-            if type(layer) is nn.Linear and _is_packable(layer.weight):
-                if layer not in exchanged:
-                    exchanged[layer] = Projection.around(layer, backend.prepack(layer.weight, layer.bias))
-                setattr(parent, name, exchanged[layer])
+            if type(layer) is nn.Linear and _is_prepackable(layer.weight):
+                if layer not in replacements:
+                    replacements[layer] = Projection.from_linear(layer, backend.prepack(layer.weight, layer.bias))
+                setattr(parent, name, replacements[layer])
 
 
-class _EvenLogits:
-    """An output layer in int8, right up to a constant in each row, which the softmax ignores.
+class _SmoothedLogits:
+    """An int8 output layer whose logits are right up to a constant per row, which the softmax ignores.
 
-    In trained models, a few inputs are huge where the weights hardly vary by token, and would set each row's step.
-    So the weights lose their mean over the vocabulary, and each input is scaled by how far its weights vary.
+    Trained models have a few outlier activations, in channels whose weights barely vary across the vocabulary. They
+    would set the quantization scale of the whole row. So the weights are centered over the vocabulary, and each
+    channel's scale moves from the weights to the activations.
     """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, backend: Backend) -> None:
-        centred = weight - weight.mean(0)
-        self._spreads = torch.linalg.vector_norm(centred, dim=0).clamp(min=_SMALLEST_SPREAD)
-        self._layer = cast(Linear, backend.prepack(centred.div_(self._spreads), bias))
+        centered = weight - weight.mean(0)
+        self._scales = torch.linalg.vector_norm(centered, dim=0).clamp(min=_MIN_SCALE)
+        self._layer = cast(Linear, backend.prepack(centered.div_(self._scales), bias))
 
     def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
-        return self._layer(x * self._spreads, activation, residual)
+        return self._layer(x * self._scales, activation, residual)
 
 
 def _fuse_layers(layers: nn.ModuleList, backend: Backend) -> Stack | None:
-    if not all(module.packed for module in layers.modules() if isinstance(module, Projection)):
+    if not all(module.prepacked for module in layers.modules() if isinstance(module, Projection)):
         return None
     first = cast(Attention, layers[0].self_attention)
-    blocks = [[_block(block) for block in layer.children()] for layer in layers]
-    return backend.fuse(blocks, first.heads, first.scale, first.style.post_norm, first.style.activation)
+    blocks = [[_packed_block(block) for block in layer.children()] for layer in layers]
+    return backend.fuse(blocks, first.heads, first.scale, first.options.post_norm, first.options.activation)
 
 
-def _block(block: Any) -> PackedBlock:
+def _packed_block(block: Any) -> PackedBlock:
     first, second = (block.query, block.key_value) if hasattr(block, "query") else (block.expand, block.gate)
     norm = torch.stack([*block.norm.parameters()])
-    return PackedBlock(norm, block.norm.eps, first.packed, second and second.packed, block.output.packed)
+    return PackedBlock(norm, block.norm.eps, first.prepacked, second and second.prepacked, block.output.prepacked)

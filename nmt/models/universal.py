@@ -11,7 +11,7 @@ from nmt.models.config import UniversalConfig
 from nmt.models.contract import Decoded, Model
 from nmt.models.layers.act import ACTState
 from nmt.models.layers.attention import CrossAttention, SelfAttention
-from nmt.models.layers.blocks import PLAIN, FeedForward
+from nmt.models.layers.blocks import DEFAULT_OPTIONS, FeedForward
 from nmt.models.layers.convolution import ConvolutionBlock
 from nmt.models.layers.copy_head import output_head
 from nmt.models.layers.embeddings import embed_tokens, embedding, embeddings, sinusoids
@@ -20,11 +20,11 @@ from nmt.ops.activation import dropout
 from nmt.ops.attention import Mask
 from nmt.ops.varlen import Layout, VarlenLayout, layout_for
 
-Step = Callable[[Tensor, int], Tensor]  # applies the shared blocks to hidden states, at the given step
+LayerFn = Callable[[Tensor, int], Tensor]  # applies the shared blocks to hidden states, at the given step
 
 
-class Stack(nn.Module):
-    """One side's shared blocks, and the loop over them."""
+class UniversalStack(nn.Module):
+    """The encoder's or the decoder's shared blocks, and the loop over steps."""
 
     def __init__(self, config: UniversalConfig, steps: int, causal: bool) -> None:
         super().__init__()
@@ -36,33 +36,33 @@ class Stack(nn.Module):
         self.halting_unit = nn.Linear(config.width, 1) if config.act else None
         if self.halting_unit:
             nn.init.ones_(self.halting_unit.bias)
-        self.norm = PLAIN.new_norm(config.width)
+        self.norm = DEFAULT_OPTIONS.new_norm(config.width)
 
     def forward(
-        self, x: Tensor, positions: Tensor, step: Step, layout: Layout | VarlenLayout | None
+        self, x: Tensor, positions: Tensor, layer: LayerFn, layout: Layout | VarlenLayout | None
     ) -> tuple[Tensor, ACTState | None]:
-        """With ACT, a CPU ends the loop once all of the layout's tokens have halted. To ask a GPU would stall it.
+        """With ACT, a CPU leaves the loop once all tokens have halted. On a GPU, that check would need a sync.
 
-        Without a layout it runs to the end, because tokens still to come may look at these in any step.
+        Incremental decoding has no layout, and runs every step, because later tokens may attend to these at any step.
         """
         position_signal, mask = sinusoids(positions, self.width).to(x.dtype), layout.mask if layout else None
         if layout:
             x, position_signal = layout.pack(x), layout.pack(position_signal)
-        halting = ACTState(x, mask) if self.halting_unit else None
+        act = ACTState(x, mask) if self.halting_unit else None
         for index, step_signal in enumerate(self._step_signals(x)):
-            before = x + (position_signal + step_signal)
-            x = step(before, index)
-            if halting and self.halting_unit:
-                halting.add(x, self.halting_unit(before), is_last=index == self.steps - 1)
-                if mask is not None and x.is_cpu and not halting.running.any():
+            step_input = x + (position_signal + step_signal)
+            x = layer(step_input, index)
+            if act and self.halting_unit:
+                act.add(x, self.halting_unit(step_input), is_last=index == self.steps - 1)
+                if mask is not None and x.is_cpu and not act.running.any():
                     break
-        x = self.norm(halting.output if halting else x)
-        return layout.unpack(x) if layout else x, halting
+        x = self.norm(act.output if act else x)
+        return layout.unpack(x) if layout else x, act
 
-    def transform(
+    def apply_transition(
         self, x: Tensor, mask: Tensor | None = None, state: DecodeState | None = None, step: int = 0
     ) -> Tensor:
-        """Only a convolution looks at a position's neighbours, and so needs the rest."""
+        """Only the convolutional transition needs the arguments after `x`."""
         return self.transition(x) if isinstance(self.transition, FeedForward) else self.transition(x, mask, state, step)
 
     def _step_signals(self, like: Tensor) -> Tensor:
@@ -78,48 +78,50 @@ class UniversalTransformer(Model):
         super().__init__()
         self.config = config
         self.target_embedding, self.source_embedding = embeddings(target.size, source.size, config.width, joint)
-        self.encoder = Stack(config, config.encoder_steps, causal=False)
-        self.decoder = Stack(config, config.decoder_steps, causal=True)
+        self.encoder = UniversalStack(config, config.encoder_steps, causal=False)
+        self.decoder = UniversalStack(config, config.decoder_steps, causal=True)
         self.cross_attention = CrossAttention(config.width, config.heads, config.dropout, config.attention_dropout)
-        self.head = output_head(config, joint, self.target_embedding.weight, None, config.width)
+        self.head = output_head(config.copy, joint, self.target_embedding.weight, None, config.width)
 
     @property
     def supports_varlen(self) -> bool:
-        return type(self) is UniversalTransformer and self._may_pack and not self.head.reads_memory
+        return type(self) is UniversalTransformer and self._may_unpad and not self.head.reads_memory
 
     @property
-    def _may_pack(self) -> bool:
-        """Convolutions and halting need each sentence in a row of its own."""
+    def _may_unpad(self) -> bool:
+        """Convolutions and ACT need each sentence in a row of its own."""
         return self.config.transition == "dense" and not self.config.act
 
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
-        layout = layout_for(mask, self._may_pack)
-        within = Mask(layout.visible(), sides=layout.sides(layout))
+        layout = layout_for(mask, self._may_unpad)
+        self_mask = Mask(layout.visible(), sides=layout.sides(layout))
 
-        def step(x: Tensor, index: int) -> Tensor:
-            return self.encoder.transform(self.encoder.self_attention(x, within), mask)
+        def layer(x: Tensor, index: int) -> Tensor:
+            return self.encoder.apply_transition(self.encoder.self_attention(x, self_mask), mask)
 
         x = self._embed(self.source_embedding, source, self.config.source_word_dropout)
-        states, halting = self.encoder(x, layout.positions, step, layout)
+        states, act = self.encoder(x, layout.positions, layer, layout)
         # Each sentence's mean steps and mean cost, which `decode` reports.
-        return Memory(source, mask, states, {"ponder": halting.totals() / mask.sum(1, keepdim=True)} if halting else {})
+        return Memory(source, mask, states, {"ponder": act.totals() / mask.sum(1, keepdim=True)} if act else {})
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
-        layout, source_layout = layout_for(mask, self._may_pack), layout_for(memory.mask, self._may_pack)
+        layout, source_layout = layout_for(mask, self._may_unpad), layout_for(memory.mask, self._may_unpad)
         source = self.cross_attention.keys_and_values(source_layout.pack(memory.states))  # the same at every step
-        past = Mask(sides=layout.sides(layout, is_causal=True))
-        across = Mask(source_layout.visible(), sides=layout.sides(source_layout))
+        self_mask = Mask(sides=layout.sides(layout, is_causal=True))
+        cross_mask = Mask(source_layout.visible(), sides=layout.sides(source_layout))
 
-        def step(x: Tensor, index: int) -> Tensor:
-            return self.decoder.transform(self.cross_attention(self.decoder.self_attention(x, past), source, across))
+        def layer(x: Tensor, index: int) -> Tensor:
+            return self.decoder.apply_transition(
+                self.cross_attention(self.decoder.self_attention(x, self_mask), source, cross_mask)
+            )
 
         x = self._embed(self.target_embedding, target, self.config.target_word_dropout)
-        hidden, halting = self.decoder(x, layout.positions, step, layout)
-        if not halting:
+        hidden, act = self.decoder(x, layout.positions, layer, layout)
+        if not act:
             return Decoded(hidden)
-        # The trainer divides by the target tokens, so a source counts once for each of its target's.
+        # The trainer divides by the target tokens, so weight each source by its target's length.
         encoder_steps, encoder_cost = (memory.extras["ponder"] * mask.sum(1, keepdim=True)).sum(0)
-        decoder_steps, decoder_cost = halting.totals().sum(0)
+        decoder_steps, decoder_cost = act.totals().sum(0)
         metrics = {"encoder_steps": encoder_steps, "decoder_steps": decoder_steps}
         return Decoded(hidden, self.config.ponder_cost * (encoder_cost + decoder_cost), metrics)
 
@@ -130,14 +132,18 @@ class UniversalTransformer(Model):
 
     def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
         positions = state.extend(tokens.size(2)).repeat(1, state.beams)  # [sentences, beams * count]
-        source, past, across = state.per_sentence["source"], Mask(state.visible()), Mask(state.memory.mask[:, None])
+        source, self_mask, cross_mask = (
+            state.per_sentence["source"],
+            Mask(state.visible()),
+            Mask(state.memory.mask[:, None]),
+        )
 
-        def step(x: Tensor, index: int) -> Tensor:
+        def layer(x: Tensor, index: int) -> Tensor:
             # The weights are shared, but each step has its own keys and values.
-            x = self.decoder.self_attention(x, past, partial(state.remember, index))
-            return self.decoder.transform(self.cross_attention(x, source, across), None, state, index)
+            x = self.decoder.self_attention(x, self_mask, partial(state.remember, index))
+            return self.decoder.apply_transition(self.cross_attention(x, source, cross_mask), None, state, index)
 
-        hidden, _ = self.decoder(self._embed(self.target_embedding, tokens.flatten(1)), positions, step, None)
+        hidden, _ = self.decoder(self._embed(self.target_embedding, tokens.flatten(1)), positions, layer, None)
         return hidden.unflatten(1, tokens.shape[1:])
 
     def _embed(self, table: nn.Embedding, tokens: Tensor, word_dropout: float = 0.0) -> Tensor:

@@ -1,4 +1,4 @@
-"""Decoding with packed weights, in each precision, from the model to the command."""
+"""Decoding with prepacked weights, in each precision, from the model to the command."""
 
 import copy
 import shutil
@@ -28,7 +28,7 @@ def folder(corpus, tmp_path_factory):
     return nmt.fit(config)
 
 
-def pack(model, dtype):
+def prepack(model, dtype):
     use_backend(model, cpu_backend(model, dtype))
 
 
@@ -50,20 +50,20 @@ def log_probs(model):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("has_kernels", [True, False])
-def test_every_architecture_can_be_packed(name, has_kernels):
+def test_every_architecture_can_be_prepacked(name, has_kernels):
     model = build(MODELS[name], size=40)
     with native.using(None):
         expected = log_probs(model)
     with native.using(native.kernels() if has_kernels else None):
-        pack(fp32 := copy.deepcopy(model), torch.float32)
-        pack(model, torch.int8)
+        prepack(fp32 := copy.deepcopy(model), torch.float32)
+        prepack(model, torch.int8)
         assert_close(log_probs(fp32), expected, atol=1e-4, rtol=1e-4)
         assert 1e-4 < (log_probs(model) - expected).abs().median() < 0.1
 
 
 @pytest.mark.parametrize("has_kernels", [True, False])
 @torch.no_grad()
-def test_huge_inputs_that_tell_tokens_little_do_not_spoil_an_int8_output_layer(has_kernels):
+def test_outlier_activations_do_not_spoil_an_int8_output_layer(has_kernels):
     """As in T5. The first input has the same weight for every token."""
     torch.manual_seed(0)
     sizes = torch.tensor([1000.0, 300, 100] + [1] * 61)
@@ -72,12 +72,12 @@ def test_huge_inputs_that_tell_tokens_little_do_not_spoil_an_int8_output_layer(h
     head = nmt.SoftmaxHead(torch.nn.Parameter(weight), torch.nn.Parameter(torch.randn(50)))
     expected = (hidden.double() @ weight.double().T + head.bias).log_softmax(-1).float()
     with native.using(native.kernels() if has_kernels else None):
-        pack(head, torch.int8)
+        prepack(head, torch.int8)
         assert_close(head.log_probs(hidden, None), expected, atol=0.07, rtol=0)
 
 
 @torch.inference_mode()
-def test_slices_of_a_batch_encode_as_the_whole_does(monkeypatch):
+def test_encoding_in_slices_matches_encoding_the_whole_batch(monkeypatch):
     model, source = build(MODELS["transformer-distance-copy"]), torch.randint(20, (7, 9))
     mask = torch.arange(9) < torch.tensor([1, 2, 2, 9, 5, 8, 3])[:, None]
     expected = model.encode(source, mask).states[mask]
@@ -87,19 +87,19 @@ def test_slices_of_a_batch_encode_as_the_whole_does(monkeypatch):
 
 
 @pytest.mark.parametrize("beam", [1, 4])
-def test_the_kernels_translate_as_plain_torch_does_and_int8_nearly_so(folder, beam):
+def test_fp32_kernels_match_the_reference_and_int8_is_close(folder, beam):
     with native.using(None):
         texts, scores = zip(*results(load(folder, "fp32"), beam=beam), strict=True)
-        plain_int8 = results(load(folder), beam=beam)
+        reference_int8 = results(load(folder), beam=beam)
     assert load(folder, "fp32").translate(LINES, beam=beam) == list(texts) and len(set(texts)) > 60
-    for found in (plain_int8, results(load(folder), beam=beam)):  # a model this weak has many near ties
-        assert sum(text in texts for text, _ in found) > 0.6 * len(LINES)
-        assert (torch.tensor([score for _, score in found]) - torch.tensor(scores)).abs().median() < 0.005
+    for actual in (reference_int8, results(load(folder), beam=beam)):  # a model this weak has many near ties
+        assert sum(text in texts for text, _ in actual) > 0.6 * len(LINES)
+        assert (torch.tensor([score for _, score in actual]) - torch.tensor(scores)).abs().median() < 0.005
 
 
-@pytest.mark.skipif(not native.supported(), reason="torch's own products round by the batch's size")
+@pytest.mark.skipif(not native.supported(), reason="the rounding of torch's GEMMs depends on the batch size")
 @pytest.mark.parametrize("beam", [1, 4])
-def test_a_result_does_not_depend_on_its_neighbours_or_the_workers(folder, beam):
+def test_a_result_does_not_depend_on_the_batch_or_the_number_of_devices(folder, beam):
     together = results(translator := load(folder), beam=beam)
     assert results(translator, beam=beam, batch_size=1) == together
     assert results(load(folder, "fp32"), beam=beam) != together
@@ -110,7 +110,7 @@ def test_a_result_does_not_depend_on_its_neighbours_or_the_workers(folder, beam)
             assert results(two, beam=beam, batch_size=9) == together
 
 
-def test_bf16_translates_nearly_as_fp32_does(folder):
+def test_bf16_scores_are_close_to_fp32(folder):
     scores = [torch.tensor([score for _, score in results(load(folder, precision))]) for precision in ("fp32", "bf16")]
     assert 0 < (scores[0] - scores[1]).abs().median() < 0.005
 
@@ -127,7 +127,7 @@ def test_a_plain_linear_layer_in_int8_keeps_its_weight_and_its_hooks():
     shared, x, seen = torch.nn.Linear(16, 16), torch.randn(3, 16), []
     shared.register_forward_hook(lambda _, __, output: seen.append(output))
     expected = (model := torch.nn.Sequential(shared, shared))(x)
-    pack(model, torch.int8)
+    prepack(model, torch.int8)
     assert 0 < (model(x) - expected).abs().max() < 0.05 and len(seen) == 4
     assert model[0] is model[1] and model[0].weight is shared.weight
 
@@ -135,7 +135,7 @@ def test_a_plain_linear_layer_in_int8_keeps_its_weight_and_its_hooks():
 @pytest.mark.parametrize("name", MODELS)
 def test_the_callers_autocast_does_no_harm(name):
     expected = log_probs(model := build(MODELS[name], size=40))
-    pack(model, torch.float32)
+    prepack(model, torch.float32)
     with torch.autocast("cpu"):
         assert (log_probs(model) - expected).abs().median() < 0.05
 
@@ -145,9 +145,9 @@ def test_the_kernels_buffers_stay_on_the_cpu_whatever_the_default_device():
     hidden = torch.randn(3, model.head.weight.size(1))
     expected = model.head.log_probs(hidden, None).topk(2)
     with torch.device("meta"), torch.inference_mode():
-        pack(model, torch.float32)
-        found = model.head.backend.top_k(model.head.log_probs(hidden, None), 2)
-    assert_close(found, tuple(expected))
+        prepack(model, torch.float32)
+        actual = model.head.backend.top_k(model.head.log_probs(hidden, None), 2)
+    assert_close(actual, tuple(expected))
 
 
 class SharpHead(nmt.SoftmaxHead):
@@ -158,7 +158,7 @@ class SharpHead(nmt.SoftmaxHead):
         return (super().log_probs(hidden, memory) + self._logits(hidden, 2)).log_softmax(-1)
 
 
-class Entangled(MemoryModel):
+class ViewKeepingModel(MemoryModel):
     """It reads a parameter as it is built, and keeps a view of one."""
 
     def __init__(self, source, target, joint):
@@ -172,22 +172,22 @@ class Entangled(MemoryModel):
         return super().start(memory, beams)
 
 
-def test_loading_leaves_a_custom_models_own_ways_alone(short_corpus, tmp_path):
-    folder = nmt.fit(replace(small_run(short_corpus, tmp_path, max_steps=1), model=Entangled, precision="fp32"))
+def test_loading_keeps_a_custom_models_init_views_and_head(short_corpus, tmp_path):
+    folder = nmt.fit(replace(small_run(short_corpus, tmp_path, max_steps=1), model=ViewKeepingModel, precision="fp32"))
     scores = []
-    for chosen in (None, native.kernels()):
-        with native.using(chosen):
+    for kernels in (None, native.kernels()):
+        with native.using(kernels):
             translator = nmt.Translator.load(folder, devices="cpu", precision="fp32", allow_code=True)
             scores.append([score for _, score in results(translator, beam=1, max_output_length=3)])
     assert_close(*scores, atol=1e-4, rtol=1e-4)
 
 
 def test_the_command_takes_int8(folder, run, tmp_path):
-    keys = (f"model={folder}", f"input={write_lines(tmp_path / 'in', LINES)}", "devices=cpu", "precision=int8")
-    assert run("translate", *keys).splitlines() == load(folder).translate(LINES)
+    options = (f"model={folder}", f"input={write_lines(tmp_path / 'in', LINES)}", "devices=cpu", "precision=int8")
+    assert run("translate", *options).splitlines() == load(folder).translate(LINES)
 
 
-def test_int8_is_refused_for_training_and_on_a_gpu(short_corpus, tmp_path):
+def test_int8_is_rejected_for_training_and_on_a_gpu(short_corpus, tmp_path):
     with pytest.raises(nmt.UserError, match="precision"):
         nmt.fit(replace(small_run(short_corpus, tmp_path), precision="int8"))
     with pytest.raises(nmt.UserError, match="devices=cpu"):

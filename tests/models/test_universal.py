@@ -50,7 +50,7 @@ def test_it_is_a_transformer_with_tied_layers_and_signals_before_each(pairs):
 def test_the_convolution_is_torchs(causal, margins):
     convolution, x = SeparableConvolution(6, 3, 5, causal, 0.0), torch.randn(2, 7, 6)
     depthwise = F.conv1d(F.pad(x.mT, margins), convolution.taps.T[:, None], groups=6)
-    assert_close(convolution.slide(x, None, None, ""), depthwise.mT)
+    assert_close(convolution.depthwise(x, None, None, ""), depthwise.mT)
 
 
 def test_halting_follows_the_rule_for_each_position():

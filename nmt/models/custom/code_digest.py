@@ -1,6 +1,6 @@
-"""A digest of a custom model's code: its class, and all of the user's own that the class refers to by name.
+"""A digest of a custom model's code: its class, and all the user's code that the class refers to by name.
 
-The rest of its file does not count, because that may be the training script. Nor do comments, docstrings and layout.
+The rest of its file is ignored, because it may be the training script. So are comments, docstrings and formatting.
 """
 
 import ast
@@ -19,22 +19,22 @@ _DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 def code_digest(model_class: type) -> str | None:
-    """None where there is no source file, as in a notebook."""
-    if not (home := sys.modules.get(model_class.__module__)):
+    """None if there is no source file, as in a notebook."""
+    if not (root_module := sys.modules.get(model_class.__module__)):
         return None
-    code = _ReachableCode(home)
-    for node in ast.walk(code.tree(home)):
+    code = _ReachableCode(root_module)
+    for node in ast.walk(code.tree(root_module)):
         if isinstance(node, ast.ClassDef) and node.name == model_class.__name__:
-            code.add(home, node)
+            code.add(root_module, node)
     text = "\n".join(sorted([*code.imports, *(repr(_syntax(statement)) for statement in code.statements)]))
     return hashlib.sha256(text.encode()).hexdigest()[:16] if text else None
 
 
 class _ReachableCode:
-    def __init__(self, home: ModuleType) -> None:
+    def __init__(self, root_module: ModuleType) -> None:
         self.statements: set[ast.AST] = set()
-        self.imports: set[str] = set()  # what a name stands for, as in `from torch import tanh as activation`
-        self._package = home.__name__.partition(".")[0]
+        self.imports: set[str] = set()  # aliases, as in `from torch import tanh as activation`
+        self._package = root_module.__name__.partition(".")[0]
         self._trees: dict[ModuleType, ast.Module] = {}
         self._followed: set[tuple[ModuleType, str, frozenset[str]]] = set()
 
@@ -54,8 +54,8 @@ class _ReachableCode:
                 self._follow(module, name, attributes)
 
     def _follow(self, module: ModuleType | None, name: str, attributes: frozenset[str]) -> None:
-        """Add what defines `name` there. If that is a module, any of `attributes` may be taken from it."""
-        if not module or (module, name, attributes) in self._followed or not self._is_own(module):
+        """Add the statements that define `name` in `module`. If `name` is a module, follow `attributes` into it."""
+        if not module or (module, name, attributes) in self._followed or not self._is_user_code(module):
             return
         self._followed.add((module, name, attributes))
         if isinstance(value := vars(module).get(name), ModuleType):
@@ -65,17 +65,17 @@ class _ReachableCode:
             return
         for statement, conditions in _top_level(self.tree(module)):
             aliases = statement.names if isinstance(statement, ast.ImportFrom) else []
-            taken = [one.name for one in aliases if (one.asname or one.name) in (name, "*")]
-            for original in (name if one == "*" else one for one in taken):
+            imported = [alias.name for alias in aliases if (alias.asname or alias.name) in (name, "*")]
+            for original in (name if entry == "*" else entry for entry in imported):
                 self.imports |= {f"{name} {original}"} if original != name else set()
                 self._follow(_origin(statement, module), original, attributes)
             if is_defined := _defines(statement, name):
                 self.add(module, statement)
-            for condition in conditions if is_defined or taken else ():
+            for condition in conditions if is_defined or imported else ():
                 self.add(module, condition)
 
-    def _is_own(self, module: ModuleType) -> bool:
-        """The class's own package is, wherever it is installed. nmt and other libraries are not."""
+    def _is_user_code(self, module: ModuleType) -> bool:
+        """True for the class's own package, wherever it is installed. False for nmt and other libraries."""
         package, file = module.__name__.partition(".")[0], Path(getattr(module, "__file__", None) or "")
         is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
         is_library = is_installed or package == "nmt" or file.is_relative_to(sysconfig.get_path("stdlib"))
@@ -95,7 +95,7 @@ def _top_level(node: ast.AST, conditions: tuple[ast.expr, ...] = ()) -> Iterator
 
 
 def _origin(statement: Any, module: ModuleType) -> ModuleType | None:
-    """The module that a `from` statement has imported, unless it failed or did not run."""
+    """The module that a `from` statement imported, or None if it failed or did not run."""
     try:
         return sys.modules.get(resolve_name("." * statement.level + (statement.module or ""), module.__package__))
     except ImportError:
@@ -112,15 +112,19 @@ def _defines(statement: ast.AST, name: str) -> bool:
 
 
 def _global_names(scope: symtable.SymbolTable) -> set[str]:
-    is_class = isinstance(scope, symtable.Class)  # whose body reads a global even of a name that it then sets
-    own = {one.get_name() for one in scope.get_symbols() if one.is_referenced() and (is_class or one.is_global())}
-    return own.union(*map(_global_names, scope.get_children()))
+    is_class = isinstance(scope, symtable.Class)  # a class body may read a global that it then assigns
+    names = {
+        symbol.get_name()
+        for symbol in scope.get_symbols()
+        if symbol.is_referenced() and (is_class or symbol.is_global())
+    }
+    return names.union(*map(_global_names, scope.get_children()))
 
 
 def _syntax(node: Any) -> Any:
-    """Without docstrings, and without empty fields, of which each Python adds some."""
+    """The AST as nested lists, without docstrings, and without empty fields, which vary between Python versions."""
     if isinstance(node, list):
-        return [_syntax(one) for one in node if not (isinstance(one, ast.Expr) and isinstance(one.value, ast.Constant))]
+        return [_syntax(n) for n in node if not (isinstance(n, ast.Expr) and isinstance(n.value, ast.Constant))]
     if not isinstance(node, ast.AST):
         return node
     return type(node).__name__, [

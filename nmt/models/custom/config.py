@@ -1,4 +1,4 @@
-"""Users' own models: a class, named by `_target_`, and the keyword arguments that it is built with."""
+"""The config of a user's own model: a class, named by `_target_`, and its keyword arguments."""
 
 import copy
 import inspect
@@ -10,7 +10,7 @@ from nmt.errors import UserError, unknown
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
 from nmt.models.custom.code_digest import code_digest
-from nmt.models.custom.importing import import_class, is_findable, name_of
+from nmt.models.custom.importing import import_class, is_importable, qualified_name
 
 if TYPE_CHECKING:
     from nmt.data.tokenizers.vocabulary import Vocabulary
@@ -37,17 +37,19 @@ class CustomConfig(ModelConfig):
     def __init__(self, _target_: type | str, **arguments: Any) -> None:
         if not (isinstance(_target_, type) or (isinstance(_target_, str) and _target_.isprintable())):
             raise UserError(f"model.{TARGET_KEY} must be a class, or its name as module.Class, not {_target_!r}")
-        self._class, self.target = (None, _target_) if isinstance(_target_, str) else (_target_, name_of(_target_))
-        self.arguments = {name: _as_stored(name, value) for name, value in arguments.items()}
+        self._class, self.target = (
+            (None, _target_) if isinstance(_target_, str) else (_target_, qualified_name(_target_))
+        )
+        self.arguments = {name: _json_round_trip(name, value) for name, value in arguments.items()}
 
     def options(self) -> dict[str, Any]:
         return {TARGET_KEY: self.target, **self.arguments}
 
-    def replace(self, **settings: Any) -> Self:
-        return type(self)(**self.options() | settings | {TARGET_KEY: self._class or self.target})
+    def replace(self, **options: Any) -> Self:
+        return type(self)(**self.options() | options | {TARGET_KEY: self._class or self.target})
 
     def picklable(self) -> Self:
-        """With the class itself, since looking for it by name could run the user's script again."""
+        """Include the class itself, because importing it by name could run the user's script again."""
         config = copy.copy(self)
         config._class = self._load_class()
         return config
@@ -56,9 +58,9 @@ class CustomConfig(ModelConfig):
         return code_digest(self._load_class())
 
     def defaults(self) -> dict[str, Any]:
-        """Those that come back from JSON as they went in."""
+        """The constructor's defaults that survive a JSON round trip."""
         parameters = list(inspect.signature(self._load_class()).parameters.values())[3:]
-        return {one.name: one.default for one in parameters if isinstance(one.default, int | float | str | None)}
+        return {arg.name: arg.default for arg in parameters if isinstance(arg.default, int | float | str | None)}
 
     def instantiate(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model":
         from nmt.models.layers.head import OutputHead
@@ -71,7 +73,7 @@ class CustomConfig(ModelConfig):
 
     def check_before_training(self) -> None:
         self._check_arguments()
-        if self._class and not is_findable(self._class):
+        if self._class and not is_importable(self._class):
             log.warning(
                 f"Another process will not find this model's class as {self.target}. Define it at the top level of "
                 "a file whose name no other module has."
@@ -80,14 +82,14 @@ class CustomConfig(ModelConfig):
     def _check_arguments(self) -> None:
         signature = inspect.signature(self._load_class())
         parameters = list(signature.parameters.values())[3:]
-        is_open = any(one.kind is one.VAR_KEYWORD for one in parameters)
-        if not is_open and (strange := self.arguments.keys() - {one.name for one in parameters}):
-            known = [f"model.{name}" for name in (TARGET_KEY, *(one.name for one in parameters))]
-            raise unknown("key", f"model.{min(strange)}", known)
+        takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        if not takes_kwargs and (unexpected := self.arguments.keys() - {parameter.name for parameter in parameters}):
+            known = [f"model.{name}" for name in (TARGET_KEY, *(parameter.name for parameter in parameters))]
+            raise unknown("option", f"model.{min(unexpected)}", known)
         try:
             signature.bind("source", "target", "joint", **self.arguments)
         except TypeError as error:
-            raise UserError(f"cannot call {self.target}(source, target, joint, **settings): {error}") from None
+            raise UserError(f"cannot call {self.target}(source, target, joint, **options): {error}") from None
 
     def default_learning_rate(self) -> float:
         return 0.001
@@ -95,16 +97,16 @@ class CustomConfig(ModelConfig):
     def _load_class(self) -> type:
         from nmt.models.contract import Model
 
-        found = self._class or import_class(self.target)
-        if not (isinstance(found, type) and issubclass(found, Model)):
+        cls = self._class or import_class(self.target)
+        if not (isinstance(cls, type) and issubclass(cls, Model)):
             raise UserError(f"{self.target} is not a subclass of nmt.Model")
-        if inspect.isabstract(found):
-            raise UserError(f"{self.target} must define {' and '.join(sorted(found.__abstractmethods__))}")
-        return found
+        if inspect.isabstract(cls):
+            raise UserError(f"{self.target} must define {' and '.join(sorted(cls.__abstractmethods__))}")
+        return cls
 
 
-def _as_stored(name: str, value: Any) -> Any:
-    """The value as it will come back from config.json, so that training and loading build the same model."""
+def _json_round_trip(name: str, value: Any) -> Any:
+    """Return the value as config.json will give it back, so that training and loading build the same model."""
     try:
         return json.loads(json.dumps(value))
     except (TypeError, ValueError):

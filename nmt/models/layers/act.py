@@ -1,4 +1,4 @@
-"""Adaptive computation time (Graves, 2016): each position chooses how many steps make up its output."""
+"""Adaptive computation time (ACT; Graves, 2016): each position decides after how many steps it halts."""
 
 import torch
 from torch import Tensor
@@ -7,24 +7,24 @@ _THRESHOLD = 0.99
 
 
 class ACTState:
-    """The accounts of one pass over hidden states [sentences, length, width]. Padding has halted from the start."""
+    """The halting state of one pass over hidden states [sentences, length, width]. Padding starts as halted."""
 
     def __init__(self, hidden: Tensor, mask: Tensor | None) -> None:
         self.output = torch.zeros_like(hidden)
-        # In fp32, since bf16 can hardly tell the threshold from 1.
-        self._spent = self._steps = self._remainder = torch.zeros_like(hidden[:, :, :1], dtype=torch.float32)
-        self.running = torch.ones_like(self._spent, dtype=torch.bool) if mask is None else mask[:, :, None]
+        # In fp32, because bf16 is too coarse near the threshold.
+        self._cumulative = self._steps = self._remainder = torch.zeros_like(hidden[:, :, :1], dtype=torch.float32)
+        self.running = torch.ones_like(self._cumulative, dtype=torch.bool) if mask is None else mask[:, :, None]
 
     def add(self, hidden: Tensor, logits: Tensor, is_last: bool) -> None:
-        """Blend in one step's result. A position that halts, by choice or at the last step, spends what it has left."""
-        probability, left = logits.float().sigmoid(), 1 - self._spent
-        halts = self.running if is_last else self.running & (self._spent + probability > _THRESHOLD)
-        share = torch.where(halts, left, probability * self.running)
-        self.output = self.output.lerp(hidden, share.to(hidden.dtype))
-        self._spent, self._steps = self._spent + share, self._steps + self.running
-        self._remainder = torch.where(halts, left, self._remainder)
+        """Mix in one step's output. A position that halts, at the threshold or the last step, uses its remainder."""
+        probability, remaining = logits.float().sigmoid(), 1 - self._cumulative
+        halts = self.running if is_last else self.running & (self._cumulative + probability > _THRESHOLD)
+        weight = torch.where(halts, remaining, probability * self.running)
+        self.output = self.output.lerp(hidden, weight.to(hidden.dtype))
+        self._cumulative, self._steps = self._cumulative + weight, self._steps + self.running
+        self._remainder = torch.where(halts, remaining, self._remainder)
         self.running = self.running & ~halts
 
     def totals(self) -> Tensor:
-        """[sentences, 2]: the steps taken, and the ponder cost, which adds the remainders and has their gradient."""
+        """[sentences, 2]: the steps taken, and the ponder cost (steps plus remainders), which is differentiable."""
         return torch.cat([self._steps, self._steps + self._remainder], dim=2).sum(1)

@@ -5,24 +5,26 @@ from typing import cast
 
 from torch import Tensor
 
-from nmt.models.layers.blocks import PLAIN, Projection, ResidualBlock, Style
+from nmt.models.layers.blocks import DEFAULT_OPTIONS, BlockOptions, Projection, ResidualBlock
 from nmt.ops.attention import Mask
 from nmt.ops.backend import Linear
 from nmt.ops.cached_attention import SlotMask
 
-Remember = Callable[[Tensor], Tensor]  # stores the new keys and values, and returns all so far
+CacheUpdate = Callable[[Tensor], Tensor]  # appends keys and values to the KV cache, and returns all so far
 
 
 class Attention(ResidualBlock):
-    """Keys and values travel as one tensor [sentences, keys, 2, heads, head width]."""
+    """Multi-head attention. Keys and values are one tensor, `kv`: [sentences, keys, 2, heads, head width]."""
 
-    def __init__(self, width: int, heads: int, dropout: float, attention_dropout: float, style: Style = PLAIN) -> None:
-        super().__init__(width, attention_dropout, style)
-        self.heads, self.head_width = heads, style.head_width or width // heads
-        self.scale = self.head_width**-0.5 if style.scale_attention else 1.0
-        self.query = Projection(width, heads * self.head_width, style.bias)
-        self.key_value = Projection(width, 2 * heads * self.head_width, style.bias)
-        self.output = Projection(heads * self.head_width, width, style.bias, dropout)
+    def __init__(
+        self, width: int, heads: int, dropout: float, attention_dropout: float, options: BlockOptions = DEFAULT_OPTIONS
+    ) -> None:
+        super().__init__(width, attention_dropout, options)
+        self.heads, self.head_width = heads, options.head_width or width // heads
+        self.scale = self.head_width**-0.5 if options.scale_attention else 1.0
+        self.query = Projection(width, heads * self.head_width, options.bias)
+        self.key_value = Projection(width, 2 * heads * self.head_width, options.bias)
+        self.output = Projection(heads * self.head_width, width, options.bias, dropout)
 
     def keys_and_values(self, states: Tensor) -> Tensor:
         return self.key_value(states).unflatten(2, (2, self.heads, self.head_width))
@@ -32,35 +34,35 @@ class Attention(ResidualBlock):
 
 
 class SelfAttention(Attention):
-    fused_projection: Linear | None = None  # a backend's, for queries, keys and values at once
+    fused_projection: Linear | None = None  # the QKV projection, set by `use_backend`
 
-    def forward(self, x: Tensor, mask: Mask | SlotMask, cache: Tensor | Remember | None = None) -> Tensor:
-        """The KV cache is a layer's tensor with a `SlotMask`, and else a `Remember`, if there is one."""
-        entered, x = self.enter(x)
-        query, keys_and_values = self._project(entered)
-        if mask.waves is not None:
-            query, keys_and_values = (self.backend.rotate(one, mask.waves) for one in (query, keys_and_values))
+    def forward(self, x: Tensor, mask: Mask | SlotMask, cache: Tensor | CacheUpdate | None = None) -> Tensor:
+        """In decoding, `cache` is the layer's KV cache: a tensor with a `SlotMask`, or else a `CacheUpdate`."""
+        normed, x = self.branch_input(x)
+        query, kv = self._project(normed)
+        if mask.waves is not None:  # RoPE
+            query, kv = (self.backend.rotate(part, mask.waves) for part in (query, kv))
         if isinstance(mask, SlotMask):
-            context = self.backend.self_attention(query, keys_and_values, cast(Tensor, cache), mask, self.scale)
+            context = self.backend.self_attention(query, kv, cast(Tensor, cache), mask, self.scale)
         else:
-            keys_and_values = cache(keys_and_values) if callable(cache) else keys_and_values
-            context = self.backend.attention(query, keys_and_values, mask, self.scale, self.inner_dropout)
-        return self.leave(x, self.output, context.flatten(2))
+            kv = cache(kv) if callable(cache) else kv
+            context = self.backend.attention(query, kv, mask, self.scale, self.inner_dropout)
+        return self.add_residual(x, self.output, context.flatten(2))
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if not self.fused_projection:
-            keys_and_values = self.keys_and_values(x)
-            return self.queries(x), keys_and_values
-        joined = self.fused_projection(x).unflatten(2, (3, self.heads, self.head_width))
-        return joined[:, :, 0], joined[:, :, 1:]
+            kv = self.keys_and_values(x)
+            return self.queries(x), kv
+        qkv = self.fused_projection(x).unflatten(2, (3, self.heads, self.head_width))
+        return qkv[:, :, 0], qkv[:, :, 1:]
 
 
 class CrossAttention(Attention):
-    def forward(self, x: Tensor, keys_and_values: Tensor, mask: Mask | SlotMask) -> Tensor:
-        entered, x = self.enter(x)
-        query = self.queries(entered)
+    def forward(self, x: Tensor, kv: Tensor, mask: Mask | SlotMask) -> Tensor:
+        normed, x = self.branch_input(x)
+        query = self.queries(normed)
         if isinstance(mask, SlotMask):
-            context = self.backend.cross_attention(query, keys_and_values, mask, self.scale)
+            context = self.backend.cross_attention(query, kv, mask, self.scale)
         else:
-            context = self.backend.attention(query, keys_and_values, mask, self.scale, self.inner_dropout)
-        return self.leave(x, self.output, context.flatten(2))
+            context = self.backend.attention(query, kv, mask, self.scale, self.inner_dropout)
+        return self.add_residual(x, self.output, context.flatten(2))

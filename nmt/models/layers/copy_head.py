@@ -1,4 +1,4 @@
-"""An output head that can also point at the source (Zhao et al., 2019)."""
+"""A copy head: an output head that can also point at source tokens (Zhao et al., 2019)."""
 
 import torch
 from torch import Tensor, nn
@@ -6,25 +6,22 @@ from torch.nn import functional as F
 
 from nmt.data.batch import Batch
 from nmt.errors import UserError
-from nmt.models.config import BuiltInConfig
 from nmt.models.layers.blocks import Projection
 from nmt.models.layers.head import SoftmaxHead
 from nmt.models.state import Memory
 from nmt.ops.loss import softmax_loss
 
-_NEVER = -1e9  # a log-probability; -inf would give NaN gradients where a label is not in the source
+_LOG_ZERO = -1e9  # -inf would give NaN gradients when a label is not in the source
 
 
-def output_head(
-    config: BuiltInConfig, joint: bool, weight: Tensor, bias: Tensor | None, source_width: int
-) -> SoftmaxHead:
-    if config.copy and not joint:
+def output_head(copy: bool, joint: bool, weight: Tensor, bias: Tensor | None, source_width: int) -> SoftmaxHead:
+    if copy and not joint:
         raise UserError("model.copy=true needs one vocabulary for both sides; set model.copy=false, or use one")
-    return CopyHead(weight, bias, source_width) if config.copy else SoftmaxHead(weight, bias)
+    return CopyHead(weight, bias, source_width) if copy else SoftmaxHead(weight, bias)
 
 
 class CopyHead(SoftmaxHead):
-    """P(token) = gate * softmax(token) + (1 - gate) * the attention on the token's places in the source."""
+    """P(token) = gate * softmax(token) + (1 - gate) * the attention on the token's occurrences in the source."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, source_width: int) -> None:
         super().__init__(weight, bias)
@@ -32,12 +29,12 @@ class CopyHead(SoftmaxHead):
         self.query = Projection(width, 2 * source_width)
         self.context = Projection(source_width, width)
         self.gate = nn.Linear(width + source_width, 1)
-        with torch.no_grad():  # so that it starts by pointing just after the token that it last read
+        with torch.no_grad():  # start by pointing at the token after the one that was just fed
             self.query.weight.mul_(0.3)
             self.query.weight[source_width:] += torch.eye(source_width, width)
 
     def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
-        queries, attention, gate = self._point(hidden.reshape(len(hidden), -1, hidden.size(-1)), memory)
+        queries, attention, gate = self._attend(hidden.reshape(len(hidden), -1, hidden.size(-1)), memory)
         log_probs = super().log_probs(queries, memory).add_(F.logsigmoid(gate))
         is_same = memory.source[:, :, None] == memory.source[:, None]
         copied = (attention.exp() @ is_same.float()).log() + F.logsigmoid(-gate)
@@ -46,12 +43,12 @@ class CopyHead(SoftmaxHead):
         return log_probs.view(*hidden.shape[:-1], -1)
 
     def loss(self, hidden: Tensor, memory: Memory, batch: Batch, label_smoothing: float) -> Tensor:
-        """Smoothing spreads its probability over what is generated."""
+        """Label smoothing applies only to the generated distribution."""
         real, attention, gate = (
-            part.flatten(0, 1).index_select(0, batch.label_positions) for part in self._point(hidden, memory)
+            part.flatten(0, 1).index_select(0, batch.label_positions) for part in self._attend(hidden, memory)
         )
         is_label = memory.source[batch.label_positions // hidden.size(1)] == batch.labels[:, None]
-        copied, gate = attention.masked_fill(~is_label, _NEVER).logsumexp(1), gate[:, 0]
+        copied, gate = attention.masked_fill(~is_label, _LOG_ZERO).logsumexp(1), gate[:, 0]
         # With the gate factored out, copying adds (1 - gate) / gate times the attention to the softmax.
         loss = softmax_loss(
             real,
@@ -64,15 +61,15 @@ class CopyHead(SoftmaxHead):
         )
         return loss - (F.logsigmoid(gate) * (1 if batch.loss_weights is None else batch.loss_weights)).sum()
 
-    def _point(self, hidden: Tensor, memory: Memory) -> tuple[Tensor, Tensor, Tensor]:
-        """The states to generate from, the log of the attention, and the gate's logit. All are [sentences, queries, _].
+    def _attend(self, hidden: Tensor, memory: Memory) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the states to generate from, the log-attention and the gate's logit, each [sentences, queries, _].
 
-        A place scores by its own state and by the one before it, so that copying on needs no positions to be learnt.
+        A source position is scored by its own state and the previous one, so copying a span needs no learned positions.
         """
-        here, before = self.query(hidden).chunk(2, dim=2)
-        scores = (here @ memory.states.mT).float() + F.pad((before @ memory.states.mT).float(), (1, -1))
-        scores = scores * here.size(2) ** -0.5
-        attention = scores.masked_fill(~memory.mask[:, None], _NEVER).log_softmax(2)
+        current, previous = self.query(hidden).chunk(2, dim=2)
+        scores = (current @ memory.states.mT).float() + F.pad((previous @ memory.states.mT).float(), (1, -1))
+        scores = scores * current.size(2) ** -0.5
+        attention = scores.masked_fill(~memory.mask[:, None], _LOG_ZERO).log_softmax(2)
         context = attention.exp().to(memory.states.dtype) @ memory.states
         gate = self.gate(torch.cat([hidden, context], dim=2)).float()
         return hidden + self.context(context), attention, gate

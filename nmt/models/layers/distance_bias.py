@@ -1,4 +1,4 @@
-"""Positions as distances. On text that is mostly copied, a model that has them need not learn to count."""
+"""Attention biases by distance: ALiBi-style, and T5's. With them, a model can copy text without learning to count."""
 
 import math
 
@@ -6,38 +6,41 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-SELF_ATTENTION_SLOPE = 2**-0.5  # the steepest head's slope
+SELF_ATTENTION_SLOPE = 2**-0.5  # of the steepest head
 CROSS_ATTENTION_SLOPE = 2**-2  # gentler, since edits shift the target against the source
 
 
-def alibi_table(reach: int, heads: int, steepest: float, device: torch.device) -> Tensor:
-    """Scores [heads, 2 * reach + 1] that fall with distance, at another slope in each head (Press et al., 2022)."""
-    slopes = steepest * 16 ** -(torch.arange(heads, device=device) / heads)
-    return torch.arange(-reach, reach + 1, device=device).abs() * -slopes[:, None]
+def alibi_table(max_distance: int, heads: int, max_slope: float, device: torch.device) -> Tensor:
+    """Biases [heads, 2 * max_distance + 1] that fall linearly, with a slope per head (ALiBi; Press et al., 2022)."""
+    slopes = max_slope * 16 ** -(torch.arange(heads, device=device) / heads)
+    return torch.arange(-max_distance, max_distance + 1, device=device).abs() * -slopes[:, None]
 
 
 class RelativePositionBias(nn.Module):
-    """A score for each head and bucket of distances (Raffel et al., 2020). Far buckets widen geometrically."""
+    """T5's learned bias for each head and distance bucket (Raffel et al., 2020). Far buckets widen geometrically."""
 
     buckets: Tensor
 
-    def __init__(self, buckets: int, reach: int, heads: int, causal: bool) -> None:
+    def __init__(self, buckets: int, max_distance: int, heads: int, causal: bool) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(buckets, heads))
-        offsets = torch.arange(-reach, reach + 1)
-        each_way, distances = (buckets, (-offsets).clamp(min=0)) if causal else (buckets // 2, offsets.abs())
-        near = each_way // 2
-        far = near + ((distances.clamp(min=near) / near).log() / math.log(reach / near) * (each_way - near)).long()
-        bucket = torch.where(distances < near, distances, far.clamp(max=each_way - 1))
-        self.register_buffer("buckets", bucket if causal else bucket + each_way * (offsets > 0), persistent=False)
+        offsets = torch.arange(-max_distance, max_distance + 1)
+        per_side, distances = (buckets, (-offsets).clamp(min=0)) if causal else (buckets // 2, offsets.abs())
+        exact = per_side // 2
+        far = (
+            exact
+            + ((distances.clamp(min=exact) / exact).log() / math.log(max_distance / exact) * (per_side - exact)).long()
+        )
+        bucket = torch.where(distances < exact, distances, far.clamp(max=per_side - 1))
+        self.register_buffer("buckets", bucket if causal else bucket + per_side * (offsets > 0), persistent=False)
 
     def forward(self) -> Tensor:
-        """[heads, 2 * reach + 1]"""
+        """[heads, 2 * max_distance + 1]"""
         return self.weight.T.index_select(1, self.buckets)
 
 
-class Neighbours(nn.Module):
-    """Adds a share of each token's two neighbours to it. Fading alone cannot tell left from right."""
+class NeighborMixing(nn.Module):
+    """Adds a weighted sum of its two neighbors to each token, because a symmetric bias cannot tell left from right."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

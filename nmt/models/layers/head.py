@@ -1,4 +1,4 @@
-"""From hidden states to the vocabulary."""
+"""Output heads, which map hidden states to log-probabilities and losses."""
 
 from abc import ABC, abstractmethod
 
@@ -14,16 +14,16 @@ from nmt.ops.search import Allowed
 
 
 class OutputHead(BackendModule, ABC):
-    """A head is given the memory too, so that it may look at the source."""
+    """A head also gets the encoder's output, so that it can attend to the source."""
 
     @property
     def reads_memory(self) -> bool:
-        """If not, a search need not keep the memory for it."""
+        """If false, the search need not keep the encoder's output for the head."""
         return True
 
     @abstractmethod
     def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
-        """[sentences, ..., width] to [sentences, ..., vocabulary] in fp32. The caller may overwrite the result."""
+        """Map [sentences, ..., width] to [sentences, ..., vocabulary] in fp32. The caller may overwrite the result."""
 
     def top_k(self, hidden: Tensor, memory: Memory, k: int, allowed: Allowed) -> tuple[Tensor, Tensor]:
         """The best log-probabilities, and their tokens. Both are [rows, k], with a row for each hidden state."""
@@ -35,9 +35,9 @@ class OutputHead(BackendModule, ABC):
 
 
 class SoftmaxHead(OutputHead):
-    """A linear layer and a softmax, from parameters [vocabulary, width], usually an embedding's, and [vocabulary]."""
+    """A linear layer and a softmax. `weight` is [vocabulary, width], usually an embedding's. `bias` is [vocabulary]."""
 
-    prepacked_output: Linear | None = None  # a backend's, which then gives the logits
+    prepacked_output: Linear | None = None  # set by `use_backend`
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
@@ -47,11 +47,11 @@ class SoftmaxHead(OutputHead):
 
     @property
     def reads_memory(self) -> bool:
-        return not self._is_a_plain_softmax
+        return not self._is_plain_softmax
 
     @property
-    def _is_a_plain_softmax(self) -> bool:
-        """A subclass's own `log_probs` is never bypassed."""
+    def _is_plain_softmax(self) -> bool:
+        """False if a subclass overrides `log_probs`, which the fused paths must not bypass."""
         return type(self).log_probs is SoftmaxHead.log_probs
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -61,7 +61,7 @@ class SoftmaxHead(OutputHead):
         return self.backend.log_softmax(self.logits(hidden))
 
     def top_k(self, hidden: Tensor, memory: Memory, k: int, allowed: Allowed) -> tuple[Tensor, Tensor]:
-        if not self._is_a_plain_softmax:
+        if not self._is_plain_softmax:
             return super().top_k(hidden, memory, k, allowed)
         return self.backend.top_k(self.logits(hidden).flatten(0, -2), k, allowed, are_logits=True)
 
