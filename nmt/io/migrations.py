@@ -4,6 +4,7 @@ Each function is pure, and is called right after its file is read, so the rest o
 """
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 # Model folder (config.json). Versions 2 to 4 added model options, whose defaults mean what an older folder meant.
@@ -35,3 +36,40 @@ def migrate_model_options(options: dict[str, Any], flags: Collection[str]) -> di
         name: bool(value) if name in flags else int(value) if isinstance(value, bool) else value
         for name, value in options.items()
     }
+
+
+# Training checkpoint. Its identity says which run it belongs to, and its state has an entry for each part of the run.
+
+_ADDED_IDENTITY_FIELDS: dict[str, Any] = {"origins": {}, "tokenizers": None, "code_digest": None, "has_finished": False}
+# What a run did before each of these options existed.
+_ADDED_RUN_OPTIONS: dict[str, Any] = {
+    "data.batch_size": None,
+    "data.copy_augmentation": 0,
+    "data.mix": [],
+    **{f"data.{corpus}.weight": 1.0 for corpus in ("train", "valid")},
+    **{f"data.{corpus}.transforms": [] for corpus in ("train", "valid")},
+    **{f"data.{corpus}.tag": None for corpus in ("train", "valid")},
+    "vectors.src": None,
+    "vectors.tgt": None,
+    "vectors.freeze": False,
+    "vectors.rescale": True,
+}
+
+
+def migrate_run_identity(identity: dict[str, Any], model_options: dict[str, Any]) -> dict[str, Any]:
+    """Add the fields and options that an older identity lacks. `model_options` are those in the run's config.json."""
+    settings = identity["settings"]
+    if "lr" not in identity:  # the earliest name no learning rate or optimizer, and store two options as typed
+        settings = {key: value for key, value in settings.items() if value or key != "data.batch_tokens"}
+        settings |= {"optim": "adam", "init": settings["init"] and Path(settings["init"]).resolve().name}
+    tags = {f"data.mix.{name}.tag": None for name in settings.get("data.mix", ())}
+    lr = identity.get("lr")
+    changeable = {f"model.{key}": value for key, value in model_options.items()} | ({"optim.lr": lr} if lr else {})
+    added = _ADDED_IDENTITY_FIELDS | {"lr": lr, "changeable": changeable}
+    return added | identity | {"settings": _ADDED_RUN_OPTIONS | tags | settings}
+
+
+def migrate_training_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Add the EMA (version 2), the frozen rows (version 3) and the checksum of metrics.jsonl."""
+    parts = {"updater": {"frozen": {}} | state["updater"], "report": {"checksum": None} | state["report"]}
+    return {"average": {}} | state | parts

@@ -1,1 +1,1 @@
-"""Devices, the processes that drive them, and what those tell each other."""
+"""Device selection, child processes, and communication between ranks."""

@@ -1,7 +1,7 @@
-"""Processes that work for this one, and never outlive it.
+"""Child processes that never outlive their parent.
 
-A child is a fresh interpreter, which CUDA needs. Unlike one of multiprocessing's, it does not run the user's script
-again: what it needs of the script, such as a model's class, is sent to it by value.
+A child is a fresh interpreter, which CUDA requires. Unlike multiprocessing's spawn, it does not import the user's
+script again: whatever it needs from the script, such as a model class, is sent by value with cloudpickle.
 """
 
 import logging
@@ -25,66 +25,64 @@ from nmt.errors import UserError
 from nmt.log import log
 
 CAN_START_CHILDREN = hasattr(signal, "SIGHUP") and hasattr(signal, "pthread_sigmask")  # not on Windows
-_SECONDS_TO_DIE = 0.25  # from closing its sockets, which its peers notice, until its status can be read
+_EXIT_DELAY_SECONDS = 0.25  # between a process's sockets closing, which peers notice, and its exit status
 
 
 class ChildProcess:
-    """The first message is a function for it to call. Each later one is an argument for what that returned."""
+    """The first message is a function that returns a handler. Each later message is an argument to that handler."""
 
     def __init__(self, name: str, threads: int, warnings: dict[str, str] | None = None) -> None:
-        """Children that share `warnings` do not repeat each other's. It holds the name of the first to give each."""
+        """`warnings` maps each warning to the first child that logged it. Children share it to avoid repeats."""
         self.name, self._warnings = name, {} if warnings is None else warnings
-        self._connection, theirs = Pipe()
-        environment = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
-        environment.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP advises on flags that our users cannot reach
-        environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-        command = [sys.executable, "-P", "-m", "nmt.parallel.child_main", str(theirs.fileno()), str(os.getpid())]
-        # The child inherits the mask. A terminal's signals reach the whole group, and are the parent's to answer.
+        self._connection, child_end = Pipe()
+        env = os.environ | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+        env.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP warns about flags that users cannot set
+        env["PYTHONPATH"] = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        command = [sys.executable, "-P", "-m", "nmt.parallel.child_main", str(child_end.fileno()), str(os.getpid())]
+        # The child inherits the mask. A terminal signals the whole process group, but only the parent should react.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGHUP})
         try:
-            self._process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], env=environment
-            )
+            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[child_end.fileno()], env=env)
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            theirs.close()
+            child_end.close()
 
     def fileno(self) -> int:
         return self._connection.fileno()
 
     def send(self, message: Any) -> None:
         try:
-            content = cloudpickle.dumps(message)
+            payload = cloudpickle.dumps(message)
         except (TypeError, PicklingError) as error:
             raise UserError(
                 f"cannot send the model's class to {self.name}: {error}; define it in a module, or set devices=1"
             ) from None
-        with suppress(ConnectionError):  # it has died, as its answer will tell
-            self._connection.send_bytes(content)
+        with suppress(ConnectionError):  # the child has died, which `result` reports
+            self._connection.send_bytes(payload)
 
     def result(self) -> Any:
-        """What the last message gave. Raises what it raised."""
+        """Wait for the result of the last message, or raise the child's exception."""
         while not (values := self.read()):
             pass
         return values[0]
 
     def read(self) -> list[Any]:
-        """Wait for the answer, and give it in a list, or else for a note, and log it."""
+        """Receive one message. Return a result in a list, or log a forwarded log record and return []."""
         try:
-            kind, content = self._connection.recv()
+            kind, payload = self._connection.recv()
         except (EOFError, OSError):
             self._process.wait()
             raise self.exit_error() from None
         if kind == "error":
-            if isinstance(content, UserError):
-                raise UserError(f"{self.name}: {content}")
-            content.add_note(f"That was in {self.name}.")
-            raise content
+            if isinstance(payload, UserError):
+                raise UserError(f"{self.name}: {payload}")
+            payload.add_note(f"Raised in {self.name}.")
+            raise payload
         if kind == "value":
-            return [content]
-        level, note = content
-        if level != logging.WARNING or self._warnings.setdefault(note, self.name) == self.name:
-            log.log(level, note)
+            return [payload]
+        level, text = payload
+        if level != logging.WARNING or self._warnings.setdefault(text, self.name) == self.name:
+            log.log(level, text)
         self.send(None)
         return []
 
@@ -107,14 +105,14 @@ class ChildProcess:
         self._process.terminate()
 
     def kill(self) -> None:
-        """The connection stays open for any thread that is reading it, which finds its end."""
+        """The connection stays open, so that a thread that is reading it gets EOF."""
         self._process.kill()
         self._process.wait()
 
 
 @contextmanager
 def spawn_children(role: str, devices: Sequence[torch.device]) -> Iterator[list[ChildProcess]]:
-    """A child for each device, with an equal share of this process's threads."""
+    """Start a child for each device, and divide this process's CPU threads evenly among them."""
     threads, children = max(torch.get_num_threads() // len(devices), 1), []
     warnings: dict[str, str] = {}
     with ExitStack() as stack:
@@ -124,19 +122,19 @@ def spawn_children(role: str, devices: Sequence[torch.device]) -> Iterator[list[
         yield children
 
 
-def wait_for_results(children: Sequence[ChildProcess], stop: Sequence[int] = ()) -> None:
-    """Until all have answered, or one has failed. Once `stop` holds a signal, they are sent SIGTERM."""
-    working, has_asked = set(children), False
-    while working:
-        if stop and not has_asked:
-            has_asked = True
-            for child in working:
+def wait_for_results(children: Sequence[ChildProcess], signals: Sequence[int] = ()) -> None:
+    """Wait until all children have replied or one has failed. Send them SIGTERM once `signals` is not empty."""
+    pending, is_stopping = set(children), False
+    while pending:
+        if signals and not is_stopping:
+            is_stopping = True
+            for child in pending:
                 child.terminate()
         try:
-            working -= {child for child in wait(working, timeout=0.1) if child.read()}  # type: ignore
+            pending -= {child for child in wait(pending, timeout=0.1) if child.read()}  # type: ignore
         except RuntimeError:
-            # A collective fails on the living when one of them dies, and that death is the cause.
-            time.sleep(_SECONDS_TO_DIE)
+            # When a rank dies, the others' collectives fail. Report the death, which is the root cause.
+            time.sleep(_EXIT_DELAY_SECONDS)
             if dead := next((child for child in children if child.is_dead), None):
                 raise dead.exit_error() from None
             raise

@@ -1,9 +1,11 @@
-"""The `devices` and `precision` keys, which training and decoding share."""
+"""The `devices` and `precision` options, which training and decoding share."""
 
 from typing import Any
 
 from nmt.options import option
 
+PRECISIONS = ("auto", "fp32", "tf32", "bf16", "fp16")
+DECODING_PRECISIONS = (*PRECISIONS, "int8")
 _PRECISION_DOC = (
     "Number format for GEMMs. auto is the fastest floating-point type that all the devices support. "
     "tf32 is fp32 on a GPU's TF32 tensor cores."
@@ -25,7 +27,3 @@ def precision_option() -> Any:
 
 def decoding_precision_option() -> Any:
     return option("auto", f"{_PRECISION_DOC} On a CPU, int8 is faster still.", choices=DECODING_PRECISIONS)
-
-
-PRECISIONS = ("auto", "fp32", "tf32", "bf16", "fp16")
-DECODING_PRECISIONS = (*PRECISIONS, "int8")

@@ -1,4 +1,4 @@
-"""How much memory is to be had. Linux grants any request, and kills the process that then uses too much."""
+"""Free memory. Linux overcommits and then kills the process, so callers check before they allocate."""
 
 import psutil
 import torch
@@ -11,7 +11,7 @@ def available_memory() -> int:
 
 
 def free_memory(device: torch.device) -> int:
-    """On a GPU, with what torch holds and does not use."""
+    """On a GPU, this includes the unused part of torch's caching allocator."""
     if device.type != "cuda":
         return available_memory()
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -1,6 +1,7 @@
-"""The processes of one run, as each of them sees the others.
+"""The ranks of a run: their process groups, their collectives, and DistributedDataParallel.
 
-Averaging the ranks' gradients.
+Gradients go through the devices' backend. All other messages, such as the time and a request to stop, go through
+Gloo or shared memory, so that they never wait for a GPU.
 """
 
 import pickle
@@ -19,52 +20,54 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from nmt.errors import picklable_error
-from nmt.parallel.shared_memory import MOST_GATHERED_BYTES, SharedMemoryGroup
+from nmt.parallel.shared_memory import MAX_GATHER_BYTES, SharedMemoryGroup
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# A death is noticed at once, by other means. These are for a rank that is stuck, or a machine that has vanished.
-TIMEOUT = timedelta(hours=24)  # outlasts the preparation of any corpus, and any save
+# The parent or the watchdog notices a dead rank at once. These are for a stuck rank or an unreachable node.
+TIMEOUT = timedelta(hours=24)  # longer than any data preparation or save
 _STEP_TIMEOUT = timedelta(minutes=30)
+_SINGLE_BUCKET_MB = 2**20  # an all-reduce on the rank's own core cannot overlap, so more buckets only add barriers
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every rank must make the same calls in the same order. The default is a process on its own."""
+    """One rank's view of the run. All ranks must make the same calls in the same order. The default is one process."""
 
     device: torch.device
     rank: int = 0
     world_size: int = 1
-    local_ranks: tuple[int, ...] = (0,)  # those on this machine
-    cpu_group: Any = None  # a Gloo group for Python's values, which never waits for a GPU
-    step_group: Any = None  # another, for what they agree on at each step
-    device_group: Any = None  # the group for tensors on the devices
+    local_ranks: tuple[int, ...] = (0,)  # the ranks on this node
+    cpu_group: Any = None  # Gloo, for Python objects
+    step_group: Any = None  # Gloo with a shorter timeout, for the messages of each step
+    device_group: Any = None  # NCCL or Gloo, for tensors on the devices
     local_group: Any = None  # the same, for `local_ranks`
-    shared_memory: SharedMemoryGroup | None = None  # a faster one for them, where the system allows it
+    shared_memory: SharedMemoryGroup | None = None  # a faster group for `local_ranks`, if the OS allows it
 
     @classmethod
     def join(cls, device: torch.device) -> "Ranks":
-        """Once torch.distributed has been initialised."""
-        hosts, steps = (dist.new_group(backend="gloo", timeout=timeout) for timeout in (TIMEOUT, _STEP_TIMEOUT))
-        ranks = cls(device, dist.get_rank(), dist.get_world_size(), cpu_group=hosts, step_group=steps)
+        """Create the process groups. torch.distributed must already be initialized."""
+        cpu_group, step_group = (dist.new_group(backend="gloo", timeout=limit) for limit in (TIMEOUT, _STEP_TIMEOUT))
+        ranks = cls(device, dist.get_rank(), dist.get_world_size(), cpu_group=cpu_group, step_group=step_group)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         gpus = ranks.all_gather(str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None)
-        has_own_gpus = all(gpus) and len(set(gpus)) == len(gpus)  # NCCL refuses two ranks on one
-        backend = "nccl" if has_own_gpus else "gloo"
-        gradients = local_group = dist.new_group(backend=backend, timeout=_STEP_TIMEOUT)
+        has_distinct_gpus = all(gpus) and len(set(gpus)) == len(gpus)  # NCCL rejects two ranks on one GPU
+        backend = "nccl" if has_distinct_gpus else "gloo"
+        device_group = local_group = dist.new_group(backend=backend, timeout=_STEP_TIMEOUT)
         names = ranks.all_gather(socket.gethostname())
-        machines = {name: [rank for rank, other in enumerate(names) if other == name] for name in names}
-        if len(machines) > 1:
-            local_group, _ = dist.new_subgroups_by_enumeration(list(machines.values()), _STEP_TIMEOUT, backend)
-        local_ranks = tuple(machines[names[ranks.rank]])
-        ranks = replace(ranks, local_ranks=local_ranks, device_group=gradients, local_group=local_group)
-        return replace(ranks, shared_memory=ranks._share_memory())
+        nodes = {name: [rank for rank, other in enumerate(names) if other == name] for name in names}
+        if len(nodes) > 1:
+            local_group, _ = dist.new_subgroups_by_enumeration(list(nodes.values()), _STEP_TIMEOUT, backend)
+        local_ranks = tuple(nodes[names[ranks.rank]])
+        ranks = replace(ranks, local_ranks=local_ranks, device_group=device_group, local_group=local_group)
+        return replace(ranks, shared_memory=ranks._connect_shared_memory())
 
-    def _share_memory(self) -> SharedMemoryGroup | None:
+    def _connect_shared_memory(self) -> SharedMemoryGroup | None:
         group = SharedMemoryGroup(self.local_ranks.index(self.rank), len(self.local_ranks), _STEP_TIMEOUT)
-        if group.connect(lambda own: list(map(self.all_gather(own).__getitem__, self.local_ranks))) and group.count > 1:
+        is_connected = group.connect(lambda value: list(map(self.all_gather(value).__getitem__, self.local_ranks)))
+        if is_connected and group.world_size > 1:
             return group
         group.close()
         return None
@@ -90,7 +93,6 @@ class Ranks:
         return len(self.local_ranks) == self.world_size
 
     def all_reduce_max(self, *values: float) -> list[float]:
-        """Each value's maximum over the ranks."""
         if self.world_size == 1:
             return list(values)
         if rows := self._gather_locally(values):
@@ -100,51 +102,46 @@ class Ranks:
         return tensor.tolist()
 
     def fast_all_gather(self, value: Item) -> list[Item]:
-        """`gather` for ranks that arrive together, which is quicker on one machine."""
+        """An `all_gather` for ranks that arrive together, as after a step. On one node it uses shared memory."""
         return self._gather_locally(value) or self.all_gather(value)
 
     def _gather_locally(self, value: Item) -> list[Item] | None:
         if not (self.shared_memory and self.is_single_node):
             return None
-        content = pickle.dumps(value)
-        contents = self.shared_memory.all_gather(content if len(content) <= MOST_GATHERED_BYTES else b"")
-        return list(map(pickle.loads, contents)) if all(contents) else None
+        payload = pickle.dumps(value)
+        payloads = self.shared_memory.all_gather(payload if len(payload) <= MAX_GATHER_BYTES else b"")
+        return list(map(pickle.loads, payloads)) if all(payloads) else None
 
-    def barrier(self, meanwhile: Iterable[Callable[[], object]]) -> None:
-        """Wait for the others, and do as many of these jobs as there is time for."""
+    def barrier(self, idle_jobs: Iterable[Callable[[], object]]) -> None:
+        """Wait for all ranks, and run as many of `idle_jobs` as there is time for."""
         if self.world_size == 1:
             return
         arrival = dist.all_reduce(torch.zeros(1), group=self.step_group, async_op=True)
-        for job in takewhile(lambda _: not arrival.is_completed(), meanwhile):
+        for job in takewhile(lambda _: not arrival.is_completed(), idle_jobs):
             job()
         arrival.wait()
 
     def ring_shift(self, tensor: torch.Tensor) -> None:
-        """Send it to the next rank of a ring, and overwrite it with that of the one before."""
+        """Send `tensor` to the next rank of a ring, and overwrite it with the previous rank's."""
         if self.world_size == 1:
             return
-        sent = (
-            tensor.cpu() if dist.get_backend(self.device_group) == "gloo" else tensor
-        )  # Gloo sends from the host only
-        received, after, before = (
-            torch.empty_like(sent),
-            (self.rank + 1) % self.world_size,
-            (self.rank - 1) % self.world_size,
-        )
-        moves = [(dist.isend, sent, after), (dist.irecv, received, before)]
-        for request in dist.batch_isend_irecv([dist.P2POp(*move, self.device_group) for move in moves]):
+        sent = tensor.cpu() if dist.get_backend(self.device_group) == "gloo" else tensor  # Gloo sends only CPU tensors
+        received = torch.empty_like(sent)
+        send = dist.P2POp(dist.isend, sent, (self.rank + 1) % self.world_size, self.device_group)
+        receive = dist.P2POp(dist.irecv, received, (self.rank - 1) % self.world_size, self.device_group)
+        for request in dist.batch_isend_irecv([send, receive]):
             request.wait()
         tensor.copy_(received)
 
     def all_gather(self, value: Item) -> list[Item]:
         if self.world_size == 1:
             return [value]
-        contents = [b""] * self.world_size
-        dist.all_gather_object(contents, cloudpickle.dumps(value), self.cpu_group)
-        return [value if index == self.rank else pickle.loads(content) for index, content in enumerate(contents)]
+        payloads = [b""] * self.world_size
+        dist.all_gather_object(payloads, cloudpickle.dumps(value), self.cpu_group)
+        return [value if rank == self.rank else pickle.loads(payload) for rank, payload in enumerate(payloads)]
 
     def run_and_gather(self, function: Callable[[], Result]) -> list[Result]:
-        """What `function` gives on every rank. If it raises on any, all raise the same error."""
+        """Run `function` on all ranks, and return all results. If it raises on any rank, all raise that error."""
         if self.world_size == 1:
             return [function()]
         outcome: tuple[Any, Exception | None]
@@ -158,41 +155,38 @@ class Ranks:
         return [value for value, _ in outcomes]
 
     def run_on_all(self, function: Callable[[], Result]) -> Result:
-        """As `each`, for a result that stays where it is."""
+        """Like `run_and_gather`, but each rank keeps its own result."""
         results: list[Result] = []
         self.run_and_gather(lambda: results.append(function()))
         return results[0]
 
     def run_on_main(self, function: Callable[[], Result]) -> Result:
-        """Run it on the first rank, for all."""
+        """Run `function` on rank 0, and broadcast its result or its error."""
         results: list[Any] = self.run_and_gather(function if self.is_main else lambda: None)
         return results[0]
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        """Deal the items out, and give every rank all the results, in order."""
-        shares = self.run_and_gather(lambda: [function(item) for item in items[self.rank :: self.world_size]])
-        return [shares[place % self.world_size][place // self.world_size] for place in range(len(items))]
-
-
-_ONE_BUCKET_MB = 2**20  # an exchange that takes the rank's own core cannot overlap, so each bucket only adds a wait
+        """Shard `items` across the ranks, and give every rank all the results, in order."""
+        results = self.run_and_gather(lambda: [function(item) for item in items[self.rank :: self.world_size]])
+        return [results[index % self.world_size][index // self.world_size] for index in range(len(items))]
 
 
 def data_parallel(module: nn.Module, ranks: Ranks, uses_every_parameter: bool) -> DistributedDataParallel:
-    shares_memory = ranks.shared_memory and ranks.is_single_node and ranks.device.type == "cpu"
+    uses_shared_memory = ranks.shared_memory and ranks.is_single_node and ranks.device.type == "cpu"
     wrapped = DistributedDataParallel(
         module,
         process_group=ranks.device_group,
         find_unused_parameters=not uses_every_parameter,
         gradient_as_bucket_view=True,
-        bucket_cap_mb=_ONE_BUCKET_MB if shares_memory else None,
+        bucket_cap_mb=_SINGLE_BUCKET_MB if uses_shared_memory else None,
     )
-    if shares_memory:
-        wrapped.register_comm_hook(ranks, _through_shared_memory)
+    if uses_shared_memory:
+        wrapped.register_comm_hook(ranks, _shared_memory_hook)
     return wrapped
 
 
-def _through_shared_memory(ranks: Ranks, bucket: dist.GradBucket) -> Future[Tensor]:
+def _shared_memory_hook(ranks: Ranks, bucket: dist.GradBucket) -> Future[Tensor]:
     assert ranks.shared_memory
-    ranks.shared_memory.average(gradients := bucket.buffer())
+    ranks.shared_memory.all_reduce_mean(gradients := bucket.buffer())
     (done := Future[Tensor]()).set_result(gradients)
     return done

@@ -1,6 +1,6 @@
-"""Collectives through shared memory, for the ranks on one machine.
+"""Collectives through shared memory, for the ranks on one node.
 
-Gloo's go through TCP and two more threads. That takes a millisecond to begin, and then cores that should be computing.
+Gloo's go through TCP and two extra threads, which adds a millisecond of latency and takes cores from the model.
 """
 
 import mmap
@@ -19,109 +19,109 @@ import torch
 from torch import Tensor
 
 ALIGNMENT = 64  # a cache line, so that no two ranks write to one
-MOST_GATHERED_BYTES = 2000  # the smallest pipe holds two such messages, so no rank waits to write
-_WINDOW_BYTES = 2**22  # of a tensor that is reduced at a time, so that it stays in the cache
-_SMALLEST_PIECE_BYTES = 2**18  # of a window, among many ranks
+MAX_GATHER_BYTES = 2000  # the smallest pipe buffer holds two such messages, so writes never block
+_WINDOW_BYTES = 2**22  # how much of a tensor is reduced at a time, so that it stays in the CPU cache
+_MIN_CHUNK_BYTES = 2**18  # a rank's part of a window, however many ranks there are
 
 
-class _Offer(NamedTuple):
-    """A rank's open files, for the others to open."""
+class _Handles(NamedTuple):
+    """The /proc paths of a rank's file descriptors, which the other ranks open."""
 
-    name: str  # of its memory
+    name: str  # of its memfd
     memory: Path
-    pipes: dict[int, Path]  # by the rank that is to write
+    pipes: dict[int, Path]  # by writing rank
 
 
 class SharedMemoryGroup:
-    """The memory is anonymous, so it ends with a killed run, and a container's small /dev/shm is no limit.
+    """The memory is a memfd, so it is freed when a run is killed, and a container's small /dev/shm is no limit.
 
-    Each pair of ranks has a pipe each way, to wait on. Unlike a semaphore, it tells when the other end has died.
+    Ranks synchronize through a pipe in each direction. Unlike a semaphore, a pipe shows when the other end has died.
     """
 
-    def __init__(self, index: int, count: int, timeout: timedelta) -> None:
-        self.index, self.count, self._timeout = index, count, timeout
-        self._others = [rank for rank in range(count) if rank != index]
+    def __init__(self, rank: int, world_size: int, timeout: timedelta) -> None:
+        self.rank, self.world_size, self._timeout = rank, world_size, timeout
+        self._peers = [peer for peer in range(world_size) if peer != rank]
         self._readers: list[Connection] = []
         self._writers: list[Connection] = []
         self._files, self._size = ExitStack(), 0
-        self._slots: Tensor | None = None
+        self._buffer: Tensor | None = None
 
     def connect(self, gather: Callable[[Any], Sequence[Any]]) -> bool:
-        """Whether all have reached each other, which takes Linux's /proc. `gather` gives each one's value."""
-        with ExitStack() as until_opened:
-            offer, is_connected = None, False
+        """Return whether all ranks connected, which needs Linux's /proc. `gather` is an all-gather of objects."""
+        with ExitStack() as temporary:
+            handles, is_connected = None, False
             with suppress(AttributeError, OSError):
-                offer = self._offer(until_opened)
-            if all(offers := gather(offer)):
+                handles = self._create_handles(temporary)
+            if all(all_handles := gather(handles)):
                 with suppress(OSError):
-                    self._open(offers)
+                    self._open(all_handles)
                     is_connected = True
             return all(gather(is_connected))
 
-    def _offer(self, until_opened: ExitStack) -> _Offer:
-        until_opened.callback(os.close, memory := os.memfd_create(name := f"nmt-{secrets.token_hex()}"))
+    def _create_handles(self, temporary: ExitStack) -> _Handles:
+        temporary.callback(os.close, memory := os.memfd_create(name := f"nmt-{secrets.token_hex()}"))
         folder, pipes = Path(f"/proc/{os.getpid()}/fd"), {}
-        for rank in self._others:
+        for peer in self._peers:
             reader, writer = Pipe(duplex=False)
             self._readers.append(self._files.enter_context(reader))
-            pipes[rank] = folder / str(until_opened.enter_context(writer).fileno())
-        return _Offer(name, folder / str(memory), pipes)
+            pipes[peer] = folder / str(temporary.enter_context(writer).fileno())
+        return _Handles(name, folder / str(memory), pipes)
 
-    def _open(self, offers: Sequence[_Offer]) -> None:
-        for offer in offers:
-            if offer.name not in offer.memory.readlink().name:  # in a container or on a clone, that id is another's
-                raise FileNotFoundError(offer.memory)
-        self._memory = self._files.enter_context(offers[0].memory.open("r+b"))
-        for rank in self._others:
-            writer = Connection(os.open(offers[rank].pipes[self.index], os.O_WRONLY), readable=False)
+    def _open(self, all_handles: Sequence[_Handles]) -> None:
+        for handles in all_handles:
+            if handles.name not in handles.memory.readlink().name:  # the PID is from another container or VM
+                raise FileNotFoundError(handles.memory)
+        self._memory = self._files.enter_context(all_handles[0].memory.open("r+b"))
+        for peer in self._peers:
+            writer = Connection(os.open(all_handles[peer].pipes[self.rank], os.O_WRONLY), readable=False)
             self._writers.append(self._files.enter_context(writer))
 
     def close(self) -> None:
         self._files.close()
 
-    def all_gather(self, content: bytes) -> list[bytes]:
-        """Of at most `MOST_GATHERED_BYTES`."""
+    def all_gather(self, payload: bytes) -> list[bytes]:
+        """Each payload may have at most `MAX_GATHER_BYTES`."""
         try:
             for writer in self._writers:
-                writer.send_bytes(content)
+                writer.send_bytes(payload)
             if not all(map(self._is_ready, self._readers)):
                 raise RuntimeError(f"another rank has not answered in {self._timeout}")
-            contents = [reader.recv_bytes() for reader in self._readers]
+            payloads = [reader.recv_bytes() for reader in self._readers]
         except (EOFError, BrokenPipeError):
             raise RuntimeError("another rank has closed its connection") from None
-        contents.insert(self.index, content)
-        return contents
+        payloads.insert(self.rank, payload)
+        return payloads
 
     def _is_ready(self, reader: Connection) -> bool:
-        (poller := select.poll()).register(reader, select.POLLIN)  # its own `poll` takes several times as long
+        (poller := select.poll()).register(reader, select.POLLIN)  # Connection.poll is several times slower
         return bool(poller.poll(self._timeout.total_seconds() * 1000))
 
     def barrier(self) -> None:
         self.all_gather(b"")
 
     def allocate(self, size: int) -> Tensor:
-        """Bytes that all the ranks see."""
+        """Return a uint8 tensor that all ranks share."""
         start, self._size = self._size, self._size + size + -size % mmap.ALLOCATIONGRANULARITY
-        if self.index == 0:
+        if self.rank == 0:
             self._memory.truncate(self._size)
         self.barrier()
         return torch.frombuffer(mmap.mmap(self._memory.fileno(), size, offset=start), dtype=torch.uint8)
 
-    def average(self, flat: Tensor) -> None:
-        """In place, as a reduce-scatter and an all-gather. Each piece is summed by one rank, so all get equal bits."""
-        own, count = self.index, self.count
-        if self._slots is None:
-            piece = max(_WINDOW_BYTES // count // ALIGNMENT * ALIGNMENT, _SMALLEST_PIECE_BYTES)
-            self._slots = self.allocate(count**2 * piece)
-        slots = self._slots.view(flat.dtype).view(count, count, -1)  # [writer, piece, numbers]
-        for window in flat.split(slots[0].numel()):
-            pieces = window.tensor_split(count)
-            for rank in self._others:
-                slots[own, rank, : len(pieces[rank])].copy_(pieces[rank])
+    def all_reduce_mean(self, flat: Tensor) -> None:
+        """In place, by reduce-scatter and all-gather. One rank sums each chunk, so all ranks get the same bits."""
+        rank, world_size = self.rank, self.world_size
+        if self._buffer is None:
+            chunk_bytes = max(_WINDOW_BYTES // world_size // ALIGNMENT * ALIGNMENT, _MIN_CHUNK_BYTES)
+            self._buffer = self.allocate(world_size**2 * chunk_bytes)
+        buffer = self._buffer.view(flat.dtype).view(world_size, world_size, -1)  # [writer, chunk, values]
+        for window in flat.split(buffer[0].numel()):
+            chunks = window.tensor_split(world_size)
+            for peer in self._peers:
+                buffer[rank, peer, : len(chunks[peer])].copy_(chunks[peer])
             self.barrier()
-            for terms, rank in enumerate(self._others, 2):
-                pieces[own].lerp_(slots[rank, own, : len(pieces[own])], 1 / terms)
-            slots[own, own, : len(pieces[own])].copy_(pieces[own])
+            for terms, peer in enumerate(self._peers, 2):
+                chunks[rank].lerp_(buffer[peer, rank, : len(chunks[rank])], 1 / terms)
+            buffer[rank, rank, : len(chunks[rank])].copy_(chunks[rank])
             self.barrier()
-            for rank in self._others:
-                pieces[rank].copy_(slots[rank, rank, : len(pieces[rank])])
+            for peer in self._peers:
+                chunks[peer].copy_(buffer[peer, peer, : len(chunks[peer])])

@@ -1,4 +1,4 @@
-"""Holding back Ctrl-C, SIGTERM and a hang-up until the run has been saved."""
+"""Deferring Ctrl-C, SIGTERM and SIGHUP until the run has been saved."""
 
 import signal
 import threading
@@ -11,9 +11,9 @@ _STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT"
 
 @contextmanager
 def deferred_signals(only_first: bool = True) -> Iterator[list[int]]:
-    """Yields a list that gets the signals held back. The first is delivered when the block ends."""
+    """Yield the list of deferred signals, and deliver the first when the block ends."""
     received: list[int] = []
-    in_main_thread = threading.current_thread() is threading.main_thread()  # only there can handlers be set
+    in_main_thread = threading.current_thread() is threading.main_thread()  # no other can set handlers
     handlers = {number: signal.getsignal(number) for number in _STOP_SIGNALS if in_main_thread}
     handlers = {number: handler for number, handler in handlers.items() if handler not in (None, signal.SIG_IGN)}
 
@@ -21,13 +21,13 @@ def deferred_signals(only_first: bool = True) -> Iterator[list[int]]:
         for number, handler in handlers.items():
             signal.signal(number, handler)
 
-    def hold(number: int, frame: FrameType | None) -> None:
+    def defer(number: int, frame: FrameType | None) -> None:
         received.append(number)
         if only_first:
             restore()
 
     for number in handlers:
-        signal.signal(number, hold)
+        signal.signal(number, defer)
     try:
         yield received
     finally:

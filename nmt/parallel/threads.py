@@ -1,4 +1,4 @@
-"""Threads that work in the background, and how many cores torch gives each."""
+"""Background threads, and the number of intra-op (OpenMP) threads that torch gives each of them."""
 
 import atexit
 import ctypes
@@ -17,17 +17,17 @@ from nmt.cgroups import cpu_quota
 Result = TypeVar("Result")
 
 _OMP_PAUSE_SOFT = 1
-_default_is_borrowed = Lock()
+_default_threads_lock = Lock()
 if hasattr(os, "register_at_fork"):  # not on Windows
     os.register_at_fork(
-        before=_default_is_borrowed.acquire,
-        after_in_parent=_default_is_borrowed.release,
-        after_in_child=_default_is_borrowed.release,
+        before=_default_threads_lock.acquire,
+        after_in_parent=_default_threads_lock.release,
+        after_in_child=_default_threads_lock.release,
     )
 
 
 class ThreadPool:
-    """A pool. Unlike ThreadPoolExecutor, it takes work after the main thread has ended, and drops it at exit."""
+    """Unlike ThreadPoolExecutor, this accepts jobs after the main thread has ended, and drops queued jobs at exit."""
 
     def __init__(self, count: int) -> None:
         self._is_closed = Event()
@@ -46,7 +46,7 @@ class ThreadPool:
         return future
 
     def close(self) -> None:
-        """Waits for running jobs, since those in torch must end before Python does."""
+        """Wait for the running jobs, because a job inside torch must end before the interpreter does."""
         self._is_closed.set()
         threads, self._threads = self._threads, []
         for _ in threads:
@@ -66,23 +66,23 @@ class ThreadPool:
 
 
 def apply_cpu_quota() -> None:
-    """torch starts a thread for each of the machine's cores, and those would spend a container's quota on waiting."""
+    """torch starts a thread per physical core. In a container, they would spend the CPU quota on spin-waiting."""
     if not (os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")):
-        with _default_is_borrowed:
+        with _default_threads_lock:
             if torch.get_num_threads() > (cores := cpu_quota()):
                 torch.set_num_threads(int(cores))
 
 
 def get_intra_op_threads() -> int:
-    """How many threads torch computes with, when it is called from this one."""
-    with _default_is_borrowed:
+    """Return the number of threads that torch uses for operators called from this thread."""
+    with _default_threads_lock:
         return torch.get_num_threads()
 
 
 def set_intra_op_threads(count: int) -> None:
-    """For this thread alone. torch's setter also sets what new threads start with, so a new thread puts that back."""
+    """Set it for this thread only. torch's setter also changes the default for new threads, so restore that."""
 
-    def elsewhere(job: Callable[[], Result]) -> Result:
+    def in_new_thread(job: Callable[[], Result]) -> Result:
         results: list[Result] = []
         (thread := Thread(target=lambda: results.append(job()))).start()
         thread.join()
@@ -90,17 +90,17 @@ def set_intra_op_threads(count: int) -> None:
 
     if get_intra_op_threads() != count:
         release_openmp_threads()
-        with _default_is_borrowed:
-            default = elsewhere(torch.get_num_threads)
+        with _default_threads_lock:
+            default = in_new_thread(torch.get_num_threads)
             torch.set_num_threads(count)
-            elsewhere(lambda: torch.set_num_threads(default))
+            in_new_thread(lambda: torch.set_num_threads(default))
 
 
 def release_openmp_threads() -> None:
-    """Ends the OpenMP threads that work for this one. They start again when it next needs them.
+    """End this thread's OpenMP team. It restarts on demand.
 
-    Once a process has more of them than cores, even idle ones, GNU's sleep at every barrier in place of spinning.
-    A lone sentence then takes five times as long.
+    Once a process has more OpenMP threads than cores, even idle ones, libgomp sleeps at each barrier instead of
+    spinning. Translating a single sentence then takes five times as long.
     """
     if pause := _openmp_pause():
         pause(_OMP_PAUSE_SOFT)

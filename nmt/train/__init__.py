@@ -1,1 +1,1 @@
-"""Training: the loop, its schedule, validation and checkpoints."""
+"""Training. Start at `fit`, which makes a `TrainPlan` and runs a `Trainer` on each rank."""

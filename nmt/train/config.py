@@ -1,7 +1,4 @@
-"""The keys of `nmt-train`.
-
-Named sets of keys that suit a task, read without Hydra.
-"""
+"""The options of `nmt-train`, and recipes: named sets of defaults for a task, which load without Hydra."""
 
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
@@ -18,25 +15,25 @@ from nmt.options import option, path_option
 from nmt.parallel.config import devices_option, precision_option
 from nmt.train.optim.config import OPTIMIZERS, AutoConfig, OptimizerConfig
 
-_FOLDER = files("nmt.configs") / "recipe"
+_RECIPE_FOLDER = files("nmt.configs") / "recipe"
 
 
 def recipe_names() -> list[str]:
-    return sorted(file.name.removesuffix(".yaml") for file in _FOLDER.iterdir() if file.name.endswith(".yaml"))
+    return sorted(file.name.removesuffix(".yaml") for file in _RECIPE_FOLDER.iterdir() if file.name.endswith(".yaml"))
 
 
 def read_recipe(name: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """What it chooses for `model` and `optim`, and the keys that it sets in each section."""
+    """Return a recipe's choices for `model` and `optim`, and the options that it sets in each section."""
     if name not in recipe_names():
         raise unknown("recipe", str(name), recipe_names())
-    sections = yaml.safe_load((_FOLDER / f"{name}.yaml").read_bytes())
+    sections = yaml.safe_load((_RECIPE_FOLDER / f"{name}.yaml").read_bytes())
     choices = [choice for entry in sections.pop("defaults") for choice in entry.items()]
     return {group.removeprefix("override /"): chosen for group, chosen in choices}, sections
 
 
 @dataclass(kw_only=True)
 class LoopConfig:
-    """The keys under `train`."""
+    """The options under `train`."""
 
     max_steps: int | None = option(None, "Budget in updates. With no budget set: 100,000, or 30 epochs.", low=1)
     max_epochs: float | None = option(None, "Budget in epochs.", low=1e-6)
@@ -98,7 +95,7 @@ class LoopConfig:
 
 @dataclass(kw_only=True)
 class VectorsConfig:
-    """The keys under `vectors`."""
+    """The options under `vectors`."""
 
     src: str | None = path_option(None, "A UTF-8 word2vec or GloVe file to initialize the source embeddings.")
     tgt: str | None = path_option(None, "The same for the target. In shared embeddings, src takes precedence.")
@@ -140,7 +137,7 @@ class TrainConfig:
 
     @classmethod
     def from_recipe(cls, name: str) -> "TrainConfig":
-        """What `recipe=NAME` gives. Set `out`, the data and any other key on the result."""
+        """Return the config that `recipe=NAME` gives. Set `out`, the data and any other option on the result."""
         choices, sections = read_recipe(name)
         config = cls(**choices)
         for section, values in sections.items():

@@ -1,4 +1,4 @@
-"""From a config to a trained model folder: all that `nmt-train` does."""
+"""The entry point of training: from a config to a trained model folder."""
 
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, nullcontext
@@ -40,26 +40,26 @@ def fit(config: TrainConfig) -> Path:
     return fit_job(config)
 
 
-def fit_job(config: TrainConfig, given: Collection[str] = (), siblings: Sequence[Path] = ()) -> Path:
-    """`fit`, with what only the command knows: the keys that the user set, and the outs of a sweep's other jobs."""
+def fit_job(config: TrainConfig, overrides: Collection[str] = (), siblings: Sequence[Path] = ()) -> Path:
+    """`fit` for the command line. `overrides` names the options that the user set, and `siblings` a sweep's outs."""
     check_options(config)
     if not config.out:
         raise UserError("give out=FOLDER, where the model will be saved")
     folder = RunFolder(Path(config.out))
     reject_training_on_import()
     config = replace(config, model=as_config(config.model).with_defaults())
-    _check(config)
-    # Leaving inference mode also turns gradients on, whatever the caller has turned off.
-    with torch.inference_mode(False), ExitStack() as claim:
+    _check_config(config)
+    # Leaving inference mode also enables gradients, even if the caller disabled them.
+    with torch.inference_mode(False), ExitStack() as stack:
 
         def begin(dtype: torch.dtype) -> TrainPlan:
-            claim.enter_context(folder.locked())
-            run_log = claim.enter_context(RunLog(folder).attached())
-            if folder.has_model:  # first, since the plan may fail for want of the data, or refuse a change
+            stack.enter_context(folder.locked())
+            run_log = stack.enter_context(RunLog(folder).attached())
+            if folder.has_model:  # first, because planning may fail on missing data or reject a change
                 restore_weights(folder, config.train.valid_metric)
-            return _begin(make_plan(config, folder, dtype, given, siblings), folder, run_log)
+            return _start_run(make_plan(config, folder, dtype, overrides, siblings), folder, run_log)
 
-        if is_under_torchrun():  # the first rank holds the folder and makes the plan, so its keys are those that count
+        if is_under_torchrun():  # rank 0 locks the folder and makes the plan, so only its options count
             with torchrun_ranks(config.devices) as ranks:
                 _train(ranks.run_on_main(partial(begin, choose_dtype(config.precision, [ranks.device]))), folder, ranks)
         else:
@@ -69,8 +69,8 @@ def fit_job(config: TrainConfig, given: Collection[str] = (), siblings: Sequence
     return folder.path
 
 
-def _check(config: TrainConfig) -> None:
-    """Refuse bad settings before the data is read."""
+def _check_config(config: TrainConfig) -> None:
+    """Reject bad options before the data is read."""
     if isinstance(config.model, BuiltInConfig | CustomConfig):
         config.model.check_before_training()
     check_layer_options(config)
@@ -83,17 +83,14 @@ def _check(config: TrainConfig) -> None:
         raise UserError("init brings its own tokenizer; leave out data.tokenizer")
 
 
-def _begin(plan: TrainPlan, folder: RunFolder, run_log: RunLog) -> TrainPlan:
-    if clock := plan.finished_at:
+def _start_run(plan: TrainPlan, folder: RunFolder, run_log: RunLog) -> TrainPlan:
+    if progress := plan.finished_at:
         BestModel(folder, plan.spec, plan.config.train.valid_metric).recover()
-        key = (
-            "train.patience"
-            if clock.budget_used(plan.config.train) < 1
-            else "train.max_steps, max_epochs or max_minutes"
-        )
+        stopped_early = progress.budget_used(plan.config.train) < 1
+        limit = "train.patience" if stopped_early else "train.max_steps, max_epochs or max_minutes"
         log.info(
-            f"The run in {folder.path} has already finished, at step {clock.step}. To go on, raise {key}, or start a "
-            f"new run in another out with init={folder.path}."
+            f"The run in {folder.path} has already finished, at step {progress.step}. To go on, raise {limit}, or "
+            f"start a new run in another out with init={folder.path}."
         )
     else:
         record_start(folder, plan)
@@ -111,21 +108,22 @@ def _train(plan: TrainPlan, folder: RunFolder, ranks: Ranks) -> None:
         prefer_huge_pages()
     torch.manual_seed(config.seed)
     model = plan.spec.build()
-    if plan.init and ranks.is_main:  # the others get its weights
+    if plan.init and ranks.is_main:  # DDP broadcasts the weights to the other ranks
         load_init_weights(plan.init, model, plan.spec.tokenizers)
         log.info(
-            f"Starting from {config.init}, whose architecture and tokenizers take the place of model, "
-            f"data.vocab_size and data.joint_vocab."
+            f"Starting from {config.init}, whose architecture and tokenizers take the place of model, data.vocab_size "
+            "and data.joint_vocab."
         )
     has_vectors = config.vectors.files() and not plan.checkpoint
-    filled = ranks.run_on_main(partial(init_embeddings, model, data, config)) if has_vectors else {}
+    loaded_rows = ranks.run_on_main(partial(init_embeddings, model, data, config)) if has_vectors else {}
     with (
         use_device(ranks.device, config.precision),
         skipping_padding(config.train.skip_padding is not False),
         nullcontext() if ranks.is_main else errors_only(),
         data_loader(config, data, ranks) as (batches, data),
     ):
-        Trainer(plan, model.to(ranks.device), batches, data, folder, ranks).run(filled if config.vectors.freeze else {})
+        trainer = Trainer(plan, model.to(ranks.device), batches, data, folder, ranks)
+        trainer.run(frozen_rows=loaded_rows if config.vectors.freeze else {})
 
 
 def _open_data(plan: TrainPlan, folder: RunFolder) -> PreparedData:

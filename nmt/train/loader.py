@@ -1,7 +1,4 @@
-"""A run's stream of batches, and the processes that make its noise and sample its subwords in time.
-
-This rank's share of each update, made ready while the update before it is computed.
-"""
+"""The data loader: batches, worker processes for noise and subword sampling, and the prefetcher."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -27,44 +24,48 @@ from nmt.parallel.ranks import Ranks
 from nmt.parallel.threads import ThreadPool
 from nmt.train.config import TrainConfig
 
-_SHARD_PAIRS = 1024  # each chunk has a seed, so this may never change
+_SHARD_PAIRS = 1024  # each shard has its own seed, so changing this changes every run's data
 _THREADS_PER_WORKER = {"cpu": 8, "cuda": 2}
-_MOST_WORKERS = 8  # for a rank
+_MAX_WORKERS = 8  # per rank
 
 _Transform = Callable[[DataShard], TokenPairs]
 
 
 @contextmanager
 def data_loader(config: TrainConfig, data: PreparedData, ranks: Ranks) -> Iterator[tuple[BatchSampler, PreparedData]]:
-    """The batches, and the data with the validation pairs that the run is to use."""
+    """Yield the batch sampler, and `data` with the validation pairs to use (noise may have changed them)."""
     corpora, tokens = config.data.corpora(), config.data.batch_tokens
-    assert tokens, "the plan chooses it where the user has not"
+    assert tokens, "the plan fills in the default"
     parts = [WeightedCorpus(rows, corpora[key].weight) for key, rows in data.corpus_rows().items()]
     if len(parts) > 1:
-        shares = ", ".join(f"{part.epoch_size} from {key}" for key, part in zip(data.sizes, parts, strict=True))
-        log.info(f"Pairs in an epoch: {shares}.")
-    corruption, valid = ranks.run_on_main(partial(learn_noise, config.data, data))
+        sizes = ", ".join(f"{part.epoch_size} from {key}" for key, part in zip(data.sizes, parts, strict=True))
+        log.info(f"Pairs in an epoch: {sizes}.")
+    noise, valid = ranks.run_on_main(partial(learn_noise, config.data, data))
     sampling = SubwordRegularizer(config.data, data) if regularized_corpora(config.data) else None
-    transforms = [transform for transform in (corruption, sampling) if transform]
+    transforms = [transform for transform in (noise, sampling) if transform]
     with ExitStack() as stack:
-        workers = min(torch.get_num_threads() // _THREADS_PER_WORKER[ranks.device.type], _MOST_WORKERS)
+        workers = min(torch.get_num_threads() // _THREADS_PER_WORKER[ranks.device.type], _MAX_WORKERS)
         workers *= CAN_START_CHILDREN
-        renew = stack.enter_context(closing(_PoolTransformer(data, transforms, ranks, workers))) if transforms else None
-        batches = BatchSampler(data.pairs, tokens, config.seed, config.data.batch_size, parts, renew, data.augmented)
+        pools = stack.enter_context(closing(_PoolTransform(data, transforms, ranks, workers))) if transforms else None
+        batches = BatchSampler(data.pairs, tokens, config.seed, config.data.batch_size, parts, pools, data.augmented)
         yield batches, replace(data, valid=valid, gold=data.gold if valid == data.valid else None)
 
 
-def _transformed(transforms: Sequence[_Transform], chunk: DataShard) -> TokenPairs:
+def _apply_transforms(transforms: Sequence[_Transform], shard: DataShard) -> TokenPairs:
     for transform in transforms:
-        chunk = chunk._replace(pairs=transform(chunk))
-    return chunk.pairs
+        shard = shard._replace(pairs=transform(shard))
+    return shard.pairs
 
 
-class _PoolTransformer:
-    """The ranks share out a pool's chunks. Each has them made by its workers, or else itself, when they are needed."""
+class _PoolTransform:
+    """Applies noise and subword sampling to a pool of pairs.
+
+    The pool is split into shards with their own seeds, so any rank or worker gives the same result for a shard.
+    A rank's workers start on its shards ahead of time. Without workers, the rank transforms them on demand.
+    """
 
     def __init__(self, data: PreparedData, transforms: Sequence[_Transform], ranks: Ranks, workers: int) -> None:
-        transform = partial(_transformed, transforms)
+        transform = partial(_apply_transforms, transforms)
         self._pairs, self._augmented, self._transform, self._ranks = data.pairs, data.augmented, transform, ranks
         self._workers = [ChildProcess(f"data worker {index}", threads=1) for index in range(workers)]
         self._threads = ThreadPool(max(workers, 1))
@@ -79,26 +80,25 @@ class _PoolTransformer:
         def make(start: int) -> TokenPairs:
             part = rows[start : start + _SHARD_PAIRS]
             pairs = TokenPairs(self._pairs.source.take(part), self._pairs.target.take(part))
-            chunk = DataShard(
-                self._augmented.original_rows(part) if self._augmented else part, pairs, f"{seed} {start}"
-            )
-            return self._delegate(chunk) if self._workers else self._transform(chunk)
+            original_rows = self._augmented.original_rows(part) if self._augmented else part
+            shard = DataShard(original_rows, pairs, f"{seed} {start}")
+            return self._run_in_worker(shard) if self._workers else self._transform(shard)
 
         ranks, starts = self._ranks, range(0, len(rows), _SHARD_PAIRS)
-        own = starts[ranks.rank :: ranks.world_size] if self._workers else ()
-        futures = {start: self._threads.submit(partial(make, start)) for start in own}
+        local = starts[ranks.rank :: ranks.world_size] if self._workers else ()
+        futures = {start: self._threads.submit(partial(make, start)) for start in local}
 
         def finish() -> TokenPairs:
-            chunks = ranks.map(lambda start: futures[start].result() if futures else make(start), starts)
-            sources, targets = [chunk.source for chunk in chunks], [chunk.target for chunk in chunks]
+            shards = ranks.map(lambda start: futures[start].result() if futures else make(start), starts)
+            sources, targets = [shard.source for shard in shards], [shard.target for shard in shards]
             return TokenPairs(Sentences.concatenate(sources), Sentences.concatenate(targets))
 
         return finish
 
-    def _delegate(self, chunk: DataShard) -> TokenPairs:
+    def _run_in_worker(self, shard: DataShard) -> TokenPairs:
         worker = self._idle.get()
         try:
-            worker.send(chunk)
+            worker.send(shard)
             pairs: TokenPairs = worker.result()
             return pairs
         finally:
@@ -118,55 +118,58 @@ class Batching(NamedTuple):
 @dataclass(frozen=True)
 class RankBatch:
     micro_batches: list[Batch]
-    weight: float  # on its summed loss, so that the mean gradient of all ranks is that of the update's mean loss
-    epochs: float  # how much of the data has been used, with this update
+    weight: float  # scales the summed loss, so that DDP's mean gradient is that of the mean loss per token
+    epochs: float  # epochs completed after this update
 
 
-def _owners(rows: int, ranks: int) -> np.ndarray:
-    """Rows ascend in length. They are dealt back and forth from the longest, so that the ranks get equal work."""
-    turns = np.arange(rows)[::-1] % (2 * ranks)
-    return np.minimum(turns, 2 * ranks - 1 - turns)
+def _assign_ranks(rows: int, world_size: int) -> np.ndarray:
+    """Assign length-sorted rows to ranks in snake order, longest first, so that the ranks get equal work."""
+    turns = np.arange(rows)[::-1] % (2 * world_size)
+    return np.minimum(turns, 2 * world_size - 1 - turns)
 
 
 class Prefetcher:
-    """Every rank draws the same batches, so none has to be told its share, or the update's count of tokens."""
+    """Builds this rank's next micro-batches in a thread, in pinned memory for a GPU, while the current update runs.
+
+    All ranks draw the same batches, so each knows its rows and the update's token count without communication.
+    """
 
     def __init__(self, batches: BatchSampler, batching: Batching, ranks: Ranks, edit_weight: float = 1.0) -> None:
-        """`batching` may change until the first share is taken."""
+        """`batching` may be changed until the first batch is taken."""
         self._batches, self.batching, self._ranks, self._edit_weight = batches, batching, ranks, edit_weight
-        self._position = batches.state_dict()  # behind the batch that is being made
-        self._ahead: Future[RankBatch] | None = None
+        self._position = batches.state_dict()  # excludes the prefetched batch
+        self._next: Future[RankBatch] | None = None
         self._thread = ThreadPool(1)
 
     def __next__(self) -> RankBatch:
-        share = (self._ahead or self._start_share()).result()
+        rank_batch = (self._next or self._prefetch()).result()
         self._position = self._batches.state_dict()
-        self._ahead = self._start_share()
-        return replace(share, micro_batches=[batch.to(self._ranks.device) for batch in share.micro_batches])
+        self._next = self._prefetch()
+        return replace(rank_batch, micro_batches=[batch.to(self._ranks.device) for batch in rank_batch.micro_batches])
 
     def close(self) -> None:
         self._thread.close()
 
-    def _start_share(self) -> Future[RankBatch]:
-        rows = next(self._batches)  # in this thread, because the ranks exchange the pairs of a noisy pool
-        return self._thread.submit(partial(self._make_share, self._batches.pairs, rows, self._batches.epochs))
+    def _prefetch(self) -> Future[RankBatch]:
+        rows = next(self._batches)  # not in the thread, since a new pool needs collectives
+        return self._thread.submit(partial(self._make_batch, self._batches.pairs, rows, self._batches.epochs))
 
-    def _make_share(self, pairs: TokenPairs, rows: np.ndarray, epochs: float) -> RankBatch:
+    def _make_batch(self, pairs: TokenPairs, rows: np.ndarray, epochs: float) -> RankBatch:
         ranks = self._ranks
-        own = rows[_owners(len(rows), ranks.world_size) == ranks.rank]
+        local = rows[_assign_ranks(len(rows), ranks.world_size) == ranks.rank]
         weight = ranks.world_size / int(pairs.target.lengths(rows).sum())
-        if not len(own):  # a rank with no pair must still run a backward pass, for the others wait in theirs
-            own, weight = rows[:1], 0.0
-        host, is_varlen = torch.device("cpu"), self.batching.is_varlen
-        batches = [pairs.batch(part, host, self._edit_weight, is_varlen) for part in self._cut(pairs, own)]
+        if not len(local):  # a rank with no pair still runs a backward pass, since DDP waits for it
+            local, weight = rows[:1], 0.0
+        cpu, is_varlen = torch.device("cpu"), self.batching.is_varlen
+        batches = [pairs.batch(part, cpu, self._edit_weight, is_varlen) for part in self._split(pairs, local)]
         if ranks.device.type == "cuda":
-            with torch.cuda.device(ranks.device):  # else pinning, in a new thread, would take memory on cuda:0
+            with torch.cuda.device(ranks.device):  # otherwise a new thread would create a context on cuda:0
                 batches = [batch.pin_memory() for batch in batches]
         return RankBatch(batches, weight, epochs)
 
-    def _cut(self, pairs: TokenPairs, rows: np.ndarray) -> list[np.ndarray]:
+    def _split(self, pairs: TokenPairs, rows: np.ndarray) -> list[np.ndarray]:
         widths, tokens = pairs.widths(rows), self.batching.micro_tokens
-        # Even parts, since a last few rows would cost a pass over all the weights.
+        # Split evenly, because a small remainder would still cost a pass over all the weights.
         parts = math.ceil(len(rows) / max(tokens // widths[-1], 1))
         return batch_by_size(rows, widths, tokens, math.ceil(len(rows) / parts))
 
@@ -174,6 +177,6 @@ class Prefetcher:
         return self._position
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Before the first share is taken."""
+        """Call this before the first batch is taken."""
         self._batches.load_state_dict(state)
         self._position = state

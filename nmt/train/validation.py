@@ -1,15 +1,12 @@
-"""Scoring the model on held-out pairs.
-
-The few validation sentences whose translations a run shows.
-"""
+"""Validation: the loss, BLEU or correction scores, and a few sample translations on held-out pairs."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import regex
@@ -42,44 +39,45 @@ from nmt.models.weights import distinct_weights
 from nmt.parallel.ranks import Ranks
 from nmt.train.config import TrainConfig
 
-# Controls, line breaks and changes of direction. The joiners, which some scripts are spelt with, stay.
-_ACTIVE = regex.compile(r"[\p{Cc}\p{Cs}\p{Zl}\p{Zp}\u202a-\u202e\u2066-\u2069]")
+Result = TypeVar("Result")
+
+LABELS = {"bleu": "BLEU", "gleu": "GLEU", "precision": "precision", "recall": "recall", "m2": "F0.5"}
+_GPU_SLOTS, _SLOT_TOKENS = 256, 128  # a slot takes about as much memory as training on that many tokens
+_SIGNAL_POLL_SECONDS = 0.1
+# Control characters, line breaks and bidi overrides. Joiners stay, because some scripts need them.
+_CONTROL_CHARACTERS = regex.compile(r"[\p{Cc}\p{Cs}\p{Zl}\p{Zp}\u202a-\u202e\u2066-\u2069]")
 
 
-def spread_rows(pairs: Sequence[Pair], count: int) -> list[int]:
-    """The middle rows of `count` equal parts, among the pairs with text on both sides."""
+def _sample_rows(pairs: Sequence[Pair], count: int) -> list[int]:
+    """Pick `count` evenly spaced rows among the pairs that have text on both sides."""
     rows = [row for row, pair in enumerate(pairs) if all(pair)]
     count = min(count, len(rows))
     return [rows[(2 * part + 1) * len(rows) // (2 * count)] for part in range(count)]
 
 
-def sample_lines(sample: Mapping[str, str], longest: int | None = None) -> Iterator[str]:
-    """A labelled line for each text, with escapes for the characters that would act on a display."""
+def sample_lines(sample: Mapping[str, str], max_chars: int | None = None) -> Iterator[str]:
+    """Format each text as a labeled line, escaping characters that a terminal would act on."""
     for label, text in sample.items():
-        shown = _ACTIVE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
-        yield f"{label + ':':<11}{shown[:longest]}{'...' if longest and len(shown) > longest else ''}"
-
-
-Result = TypeVar("Result")
-
-_GPU_SLOTS, _SLOT_TOKENS = 256, 128  # a slot takes about as much memory as training on that many tokens
-_SECONDS_BETWEEN_CHECKS = 0.1  # for a signal
-LABELS = {"bleu": "BLEU", "gleu": "GLEU", "precision": "precision", "recall": "recall", "m2": "F0.5"}
+        shown = _CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+        yield f"{label + ':':<11}{shown[:max_chars]}{'...' if max_chars and len(shown) > max_chars else ''}"
 
 
 class ValidationResult(NamedTuple):
-    loss: float  # cross-entropy for each target token, without smoothing
+    loss: float  # cross-entropy per target token, without label smoothing
     bleu: float
     corrections: Mapping[str, float] = {}  # GLEU, or F0.5 with its precision and recall, if `valid_metric` is one
     samples: Sequence[Mapping[str, str]] = ()  # each has a source, a reference and an output
-    sets: Mapping[str, "ValidationResult"] = {}  # those of data.valid_sets, by name
+    sets: Mapping[str, "ValidationResult"] = {}  # the results on data.valid_sets, by name
+
+    def __str__(self) -> str:
+        return f"loss {self.loss:.3f}, {format_scores(self.scores())}"
 
     def scores(self) -> dict[str, float]:
         return {"bleu": self.bleu, **self.corrections}
 
     def set_scores(self) -> dict[str, float]:
-        """Under keys such as news/bleu."""
-        sets = {name: {"valid_loss": one.loss, **one.scores()} for name, one in self.sets.items()}
+        """Return the scores of the extra sets, under keys such as news/bleu."""
+        sets = {name: {"valid_loss": result.loss, **result.scores()} for name, result in self.sets.items()}
         return {f"{name}/{key}": value for name, scores in sets.items() for key, value in scores.items()}
 
 
@@ -87,100 +85,91 @@ class ValidSet(NamedTuple):
     key: str
     pairs: Sequence[Pair]
     gold: Sequence[AnnotatedSentence] | None  # the annotators' edits, if it came from M2
-    prefix: str  # the tag for each source
+    prefix: str  # the source tag
     tokenize: str | None
 
 
-def describe(scores: Mapping[str, float], valid_set: str = "") -> str:
+def format_scores(scores: Mapping[str, float], valid_set: str = "") -> str:
     prefix = valid_set and f"{valid_set}/"
     return ", ".join(f"{label} {scores[prefix + key]:.2f}" for key, label in LABELS.items() if prefix + key in scores)
 
 
-class AbandonedError(Exception):
-    """A validation was given up, on every rank, because one of them was told to stop."""
+class ValidationInterruptedError(Exception):
+    """Raised on all ranks when one of them gets a stop signal during validation."""
 
 
-def _unless_stopped(future: Future[Result], signals: list[int]) -> Result:
-    while not signals and not wait([future], _SECONDS_BETWEEN_CHECKS).done:
+def _wait_or_interrupt(future: Future[Result], signals: list[int]) -> Result:
+    while not signals and not wait([future], _SIGNAL_POLL_SECONDS).done:
         pass
     if signals:
-        raise AbandonedError
+        raise ValidationInterruptedError
     return future.result()
 
 
 def _frontend(spec: ModelSpec, search: SearchConfig, sources: Sequence[str], key: str) -> Frontend:
-    """The sources have the tags that the loss sees, and no other. A missing one must not end a run hours in."""
+    """Sources get only the tags that the loss sees. A missing tag warns, so that it cannot end a run hours in."""
     usage = spec.usage
     tags = tuple(tag for tag in usage.tags if tag)
-    if tags == usage.tags != () and not all((search.source_prefix + one).startswith(tags) for one in sources if one):
+    if tags == usage.tags != () and not all((search.source_prefix + line).startswith(tags) for line in sources if line):
         log.warning(f"Validation sources lack a tag that the model is trained with; set {key}.tag={tags[0].strip()}")
-    lenient = EnsembleSpec(
-        [replace(spec, usage=replace(usage, tags=(), inherited_tags=(*usage.inherited_tags, *tags)))]
-    )
+    optional_tags = replace(usage, tags=(), inherited_tags=(*usage.inherited_tags, *tags))
+    lenient = EnsembleSpec([replace(spec, usage=optional_tags)])
     return Frontend(lenient, search, alphabet_of(lenient))
 
 
 class Validator:
-    """`valid` picks the best weights, and the other `sets` are only scored."""
+    """The `main` set selects the best weights. The other `sets` are only reported."""
 
     def __init__(
-        self,
-        valid: ValidSet,
-        sets: Mapping[str, ValidSet],
-        spec: ModelSpec,
-        config: TrainConfig,
-        tokens: int,
-        ranks: Ranks,
+        self, main: ValidSet, sets: dict[str, ValidSet], spec: ModelSpec, config: TrainConfig, tokens: int, ranks: Ranks
     ) -> None:
         self._spec, self._ranks, self._precision = spec, ranks, config.precision
-        self._valid = _SetValidator(valid, spec, config, tokens, ranks)
-        self._sets = {name: _SetValidator(one, spec, config, tokens, ranks) for name, one in sets.items()}
+        self._valid = _SetValidator(main, spec, config, tokens, ranks)
+        self._sets = {name: _SetValidator(extra, spec, config, tokens, ranks) for name, extra in sets.items()}
 
     def __call__(
-        self, model: Model, means: dict[str, Tensor], dtype: torch.dtype, signals: list[int]
+        self, model: Model, ema: dict[str, Tensor], dtype: torch.dtype, signals: list[int]
     ) -> ValidationResult:
-        """Scores the model with `means` in place of its weights of those names."""
+        """Score the model, with the EMA weights in place of its own if there are any."""
         ranks = self._ranks
         if buffers := {name: tensor.cpu() for name, tensor in model.named_buffers() if ranks.world_size > 1}:
-            model.load_state_dict(
-                ranks.run_on_main(lambda: buffers), strict=False
-            )  # the first rank's are the ones saved
-        replica = ranks.run_on_all(partial(self._readied, model, means, dtype))
+            model.load_state_dict(ranks.run_on_main(lambda: buffers), strict=False)  # rank 0's are the ones saved
+        replica = ranks.run_on_all(partial(self._decoding_replica, model, ema, dtype))
         result = self._valid(replica, signals)
         return result._replace(sets={name: validate(replica, signals) for name, validate in self._sets.items()})
 
-    def _readied(self, model: Model, means: dict[str, Tensor], dtype: torch.dtype) -> Replica:
-        """As nmt-translate does it, so that the BLEU here is the BLEU there."""
-        device, weights, spec = self._ranks.device, distinct_weights(model) | means, EnsembleSpec([self._spec])
+    def _decoding_replica(self, model: Model, ema: dict[str, Tensor], dtype: torch.dtype) -> Replica:
+        """Prepare the model as nmt-translate does, so that both give the same BLEU."""
+        device, weights, spec = self._ranks.device, distinct_weights(model) | ema, EnsembleSpec([self._spec])
         if dtype != torch.float32 or not isinstance(self._spec.config, CustomConfig):
-            # A failed CUDA graph capture can leave torch's random generator unusable, and training needs that.
+            # No CUDA graphs: a failed capture can break torch's RNG, which training needs.
             copy = self._spec.build_with(weights)
             make_replica = partial(build_replica, [copy], spec, self._precision)
             return prepare_replica([(copy, dtype)], device, make_replica, may_capture=False)[0]
         # A custom model may have state that a copy would lack, and in fp32 the kernels do little for it.
-        return build_replica([self._spec.build_with(weights).to(device) if means else model], spec, self._precision)
+        return build_replica([self._spec.build_with(weights).to(device) if ema else model], spec, self._precision)
 
 
 class _SetValidator:
-    """The ranks share out the batches of the loss, and the lines to translate."""
+    """Scores one set. The loss's batches and the lines to translate are sharded across the ranks."""
 
     def __init__(self, valid: ValidSet, spec: ModelSpec, config: TrainConfig, batch_tokens: int, ranks: Ranks) -> None:
         key, pairs, self._gold, prefix, tokenize = valid
-        if not prefix and len(tags := spec.usage.tags) == 1 and not any(one.startswith(tags) for one, _ in pairs):
-            prefix = tags[0]  # as nmt-translate adds a sole tag
+        if not prefix and len(tags := spec.usage.tags) == 1 and not any(line.startswith(tags) for line, _ in pairs):
+            prefix = tags[0]  # nmt-translate also adds a model's only tag
         self._metric, self._ranks = config.train.valid_metric, ranks
         self._search = SearchConfig(beam=config.train.valid_beam, source_prefix=prefix)
-        if config.train.micro_batch_tokens:  # memory is short
+        if config.train.micro_batch_tokens:  # the user is short of memory
             self._search.batch_tokens, self._search.batch_size = batch_tokens, max(batch_tokens // _SLOT_TOKENS, 1)
         elif ranks.device.type == "cuda":  # training needs the memory back
             self._search.batch_size = _GPU_SLOTS
         self._sources, self._references = zip(*pairs, strict=True)
         self._frontend = _frontend(spec, self._search, self._sources, key)
-        self._sample_rows = spread_rows(pairs, config.train.valid_samples)
+        self._samples = _sample_rows(pairs, config.train.valid_samples)
         self._scorer = Scorer("bleu", tokenize)
 
         def encode(tokenizer: Tokenizer, texts: Sequence[str]) -> Sentences:
-            # Cut for the loss alone, so that no line needs more memory than training does.
+            # Truncate for the loss only, so that no line needs more memory than training does.
             sentences = [ids[: config.data.max_length] for ids in tokenizer.encode(texts)]
             return Sentences.from_ids(sentences, tokenizer.vocabulary)
 
@@ -191,26 +180,21 @@ class _SetValidator:
     def __call__(self, replica: Replica, signals: list[int]) -> ValidationResult:
         model, ranks, device = replica.model, self._ranks, self._ranks.device
 
-        def shared_out(function: Callable[[Any], Result], batches: Sequence[Any]) -> list[Result]:
-            def unless_stopped(batch: Any) -> Result:
-                if signals:
-                    raise AbandonedError
-                return function(batch)
-
-            return ranks.map(unless_stopped, batches)
+        def batch_loss(rows: np.ndarray) -> float:
+            if signals:
+                raise ValidationInterruptedError
+            return float(model(self._pairs.batch(rows, device)).metrics["loss"])
 
         with torch.inference_mode():
-            losses = shared_out(lambda rows: float(model(self._pairs.batch(rows, device)).metrics["loss"]), self._rows)
-        loss = sum(losses) / len(self._pairs.target.tokens)
+            loss = sum(ranks.map(batch_loss, self._rows)) / len(self._pairs.target.tokens)
         if not math.isfinite(loss):
             return ValidationResult(math.inf, 0.0)
-        shares = ranks.run_and_gather(
-            lambda: self._translate(replica, self._sources[ranks.rank :: ranks.world_size], signals)
-        )
-        translations = [shares[row % ranks.world_size][row // ranks.world_size] for row in range(len(self._sources))]
+        local_sources = self._sources[ranks.rank :: ranks.world_size]
+        outputs = ranks.run_and_gather(lambda: self._translate(replica, local_sources, signals))
+        translations = [outputs[row % ranks.world_size][row // ranks.world_size] for row in range(len(self._sources))]
         samples = [
             {"source": self._sources[row], "reference": self._references[row], "output": translations[row]}
-            for row in self._sample_rows
+            for row in self._samples
         ]
         bleu = self._scorer(translations, [self._references]).score
         return ValidationResult(loss, bleu, self._corrections(translations), samples)
@@ -220,7 +204,7 @@ class _SetValidator:
         with closing(EngineClient(start_engines(replica))) as engine:
             for rows in full_windows((source,) for source in sources):
                 job = translate_window(self._frontend, rows)
-                results = run_job(job, lambda segments: _unless_stopped(engine.submit(segments), signals))
+                results = run_job(job, lambda segments: _wait_or_interrupt(engine.submit(segments), signals))
                 translations += [best.text for best, *_ in results]
         return translations
 

@@ -19,7 +19,7 @@ from nmt.io.m2 import read_m2
 from nmt.metrics.gleu import gleu
 from nmt.text.correcting import restore
 from nmt.text.edits import find_edits
-from nmt.train.run.best_model import ValidationHistory
+from nmt.train.run.early_stopping import ValidationHistory
 from nmt.train.validation import ValidationResult
 
 RIGHT = [text for text, _ in UNSEEN[:30]]

@@ -32,3 +32,29 @@ def test_model_options_get_their_declared_types():
     assert repr(options) == repr(
         {"copy": True, "bias": True, "gated": False, "heads": 1, "dropout": 0.1, "norm": "rms"}
     )
+
+
+# Training checkpoint
+
+
+def test_the_earliest_run_identity_gains_an_optimizer_and_the_newer_options():
+    old = {"settings": {"data.batch_tokens": None, "init": "runs/base/", "seed": 1}}
+    identity = migrations.migrate_run_identity(old, {"dropout": 0.3})
+    assert (identity["lr"], identity["changeable"], identity["origins"]) == (None, {"model.dropout": 0.3}, {})
+    expected = {"optim": "adam", "init": "base", "seed": 1, "data.copy_augmentation": 0, "data.train.tag": None}
+    assert expected.items() <= identity["settings"].items() and "data.batch_tokens" not in identity["settings"]
+
+
+def test_a_run_identity_keeps_what_it_has():
+    old = {"lr": 0.5, "settings": {"optim": "sgd", "data.mix": ["back"], "data.copy_augmentation": 0.1}}
+    identity = migrations.migrate_run_identity(old, {})
+    assert identity["changeable"] == {"optim.lr": 0.5} and identity["settings"]["data.mix.back.tag"] is None
+    assert old["settings"].items() <= identity["settings"].items()
+    assert migrations.migrate_run_identity(identity, {"dropout": 0.3}) == identity
+
+
+def test_a_training_state_gains_the_newer_parts():
+    state = migrations.migrate_training_state({"updater": {"scaler": {}}, "report": {"size": 9}})
+    assert state == {"average": {}, "updater": {"scaler": {}, "frozen": {}}, "report": {"size": 9, "checksum": None}}
+    current = {"average": {"updates": 2}, "updater": {"frozen": {"table": [1]}}, "report": {"checksum": 7}}
+    assert migrations.migrate_training_state(current) == current

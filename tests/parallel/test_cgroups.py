@@ -1,4 +1,4 @@
-"""A container's limits, in the files that the kernel's documentation of cgroups gives them."""
+"""A container's CPU and memory limits, read from cgroup files laid out as the kernel documents them."""
 
 import os
 
@@ -42,7 +42,7 @@ def cgroups(tmp_path, monkeypatch):
         (V1, {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
     ],
 )
-def test_the_least_cpu_quota_counts(membership, files, cores, cgroups):
+def test_the_lowest_cpu_quota_counts(membership, files, cores, cgroups):
     cgroups(membership, files)
     assert quotas.usable_cores() == cores
 

@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from nmt import UserError
 from nmt.parallel import launch
-from nmt.parallel.launch import INTERFACE, check_reachable
+from nmt.parallel.launch import IFNAME_ENV, check_reachable
 
 
 @pytest.fixture
 def rank(monkeypatch):
-    """The device that one of 8 ranks takes. Its connections are stand-ins."""
+    """Return the device that one of 8 ranks takes. Its process groups are mocks."""
 
     def device(devices, gpus, local_rank, local_count=None, backend="nccl"):
         monkeypatch.setenv("WORLD_SIZE", "8")
@@ -62,7 +62,7 @@ def test_ranks_share_a_gpu_only_if_asked_to(rank):
         (["listed", "listed too"], None, None),
     ],
 )
-def test_all_machines_are_told_of_one_that_resolves_to_loopback(hosts, interface, culprit, monkeypatch):
+def test_all_machines_fail_if_one_resolves_to_loopback(hosts, interface, culprit, monkeypatch):
     addresses = {"debian": "127.0.1.1", "ubuntu": "::1", "listed": "192.0.2.1", "listed too": "192.0.2.2"}
     own, store = threading.local(), dist.HashStore()
 
@@ -82,7 +82,7 @@ def test_all_machines_are_told_of_one_that_resolves_to_loopback(hosts, interface
     interfaces = {host: {"eth0": [SimpleNamespace(family=socket.AF_INET, address=f"of {host}")]} for host in hosts}
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: interfaces[own.host])
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
-    monkeypatch.setenv(INTERFACE, interface) if interface else monkeypatch.delenv(INTERFACE, raising=False)
+    monkeypatch.setenv(IFNAME_ENV, interface) if interface else monkeypatch.delenv(IFNAME_ENV, raising=False)
     with ThreadPoolExecutor(2) as pool:
         for error in pool.map(meet, range(2)):
             assert (f"host name {culprit} " in error and "set GLOO_SOCKET_IFNAME" in error) if culprit else not error
@@ -90,7 +90,7 @@ def test_all_machines_are_told_of_one_that_resolves_to_loopback(hosts, interface
 
 def test_any_other_failure_to_connect_names_the_variable(monkeypatch):
     variables = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
-    for name, value in (variables | {INTERFACE: "nonesuch0"}).items():
+    for name, value in (variables | {IFNAME_ENV: "nonesuch0"}).items():
         monkeypatch.setenv(name, str(value))
     with pytest.raises(UserError, match=r"nonesuch0.*set GLOO_SOCKET_IFNAME"), launch.torchrun_ranks("cpu"):
         pass

@@ -60,7 +60,7 @@ def test_a_run_survives_a_killed_rank_a_killed_parent_and_ctrl_c(short_corpus, t
     assert steps == list(range(1, len(steps) + 1)) and f"Stopped and saved at step {len(steps)}." in log
 
 
-def test_a_script_needs_no_guard_and_hears_why_a_rank_failed(short_corpus, tmp_path):
+def test_a_script_needs_no_guard_and_learns_why_a_rank_failed(short_corpus, tmp_path):
     (tmp_path / "mine.py").write_text(SCRIPT)
     result = run_python("mine.py", short_corpus, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     assert result.returncode == 0, result.stderr

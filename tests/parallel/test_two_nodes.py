@@ -38,7 +38,7 @@ def plan_runs(corpus, short_corpus, trained, folder):
         config.data = replace(config.data, **own)
         return replace(config, model=MODELS[model].replace(dropout=0.0) if model else config.model)
 
-    noisy = nmt.CorpusConfig(clean=str(short_corpus / "train.en"), weight=4)  # more than one chunk
+    noisy = nmt.CorpusConfig(clean=str(short_corpus / "train.en"), weight=4)  # more than one shard
     one_line = nmt.CorpusConfig(path=write_lines(folder / "one line", ["\t".join(PAIRS[0])]))
     runs = {
         f"{model} with {optim}": replace(run(f"{model} with {optim}", model, max_steps=20), optim=OPTIMIZERS[optim])
@@ -75,8 +75,8 @@ def plan_runs(corpus, short_corpus, trained, folder):
     for method in VECTOR_METHODS:
         keys = {"method": method, "dim": 10, "epochs": 4, "devices": "cpu"}
         runs[method] = nmt.EmbedConfig(input=text, output=str(folder / method), **keys)
-    mishaps = ("unshared", "slow save", "full disk", "failed validation", "killed")
-    return runs | {name: run(name, save_every=2, micro_batch_tokens=100) for name in mishaps}
+    faults = ("unshared", "slow save", "full disk", "failed validation", "killed")
+    return runs | {name: run(name, save_every=2, micro_batch_tokens=100) for name in faults}
 
 
 @pytest.fixture(scope="module")
@@ -111,14 +111,14 @@ def test_two_ranks_give_one_ranks_weights_and_events(nodes, tmp_path, name):
     shared, own = model_weights(nodes.folder / name), model_weights(alone)
     assert_close(shared, own, rtol=0, atol=5e-4)  # rounding may put one ReLU on its other side, and so move a few
     assert all((shared[key] - own[key]).abs().mean() < 1e-5 for key in own)
-    aside = {"event": 0, "padding": 0, "best": 0, "samples": 0}
+    ignored = {"event": 0, "padding": 0, "best": 0, "samples": 0}
     for kind, count in (("log", 0), ("valid", -1)):
         for ours, theirs in zip(events(nodes.folder / name, kind)[count:], events(alone, kind)[count:], strict=True):
-            assert ours | aside == pytest.approx(theirs | aside, rel=1e-3)
+            assert ours | ignored == pytest.approx(theirs | ignored, rel=1e-3)
 
 
 @pytest.mark.parametrize("name", ["micro-batches", "muon", "no shared memory"])
-def test_a_run_leaves_two_ranks_for_one(nodes, tmp_path, name):
+def test_a_run_on_two_ranks_resumes_on_one(nodes, tmp_path, name):
     config = replace(nodes.runs[name], train=nmt.LoopConfig(max_steps=15, valid_metric="loss"))
     moved = nmt.fit(replace(config, out=str(shutil.copytree(config.out, tmp_path / "moved"))))
     nmt.fit(replace(nodes.runs[name], out=str(tmp_path / "alone")))
@@ -139,17 +139,17 @@ def test_the_ranks_end_with_the_same_weights_and_never_the_same_dropout(nodes, n
 
 
 @pytest.mark.parametrize("name", ["transformer with adam", "joined", "muon", "no shared memory"])
-def test_a_machines_ranks_divide_the_optimizers_state(nodes, name):
+def test_a_machines_ranks_shard_the_optimizer_state(nodes, name):
     first, second = nodes.seen(name, "stateful")
     assert first and second and sorted(first + second) == sorted(model_weights(nodes.folder / name))
 
 
 @pytest.mark.parametrize("name", ["transformer with yellowfin", "two machines"])
-def test_yellowfin_and_machines_keep_it_whole(nodes, name):
+def test_optimizer_state_is_not_sharded_for_yellowfin_or_across_nodes(nodes, name):
     assert list(map(sorted, nodes.seen(name, "stateful"))) == [sorted(model_weights(nodes.folder / name))] * 2
 
 
-def test_machines_that_round_differently_are_brought_together_again(nodes):
+def test_machines_that_round_differently_are_resynchronized(nodes):
     first, second = nodes.seen("drifting", "checksums")
     assert first[-2] != second[-2] and first[-1] == second[-1]
 
@@ -160,16 +160,16 @@ def test_two_machines_train_word_vectors(nodes, method):
     assert topic_purity(nodes.folder / method) > 0.95
 
 
-def test_shares_are_even_and_accumulation_exchanges_gradients_once(nodes):
+def test_ranks_get_even_batches_and_accumulation_exchanges_gradients_once(nodes):
     assert min(nodes.seen("micro-batches", "micro_batches")) >= 20
-    assert nodes.seen("micro-batches", "exchanges") == [11, 11]  # ten updates, and the rehearsal
+    assert nodes.seen("micro-batches", "exchanges") == [11, 11]  # ten updates, and the dry run
     assert nodes.seen("no shared memory", "exchanges") == nodes.seen("two machines", "exchanges") == [0, 0]
     assert all(
         abs(first - second) < 30 < first for first, second in zip(*nodes.seen("unbroken", "tokens"), strict=True)
     )
 
 
-def test_only_the_first_rank_prepares_and_speaks(nodes):
+def test_only_the_main_rank_prepares_and_logs(nodes):
     assert "Tokenising" in nodes.logs[0] and "2 cpu rank(s)" in nodes.logs[0]
     assert not any(word in nodes.logs[1] for word in ("Tokenising", "prepared data", "tokens/s", "Validation"))
 
@@ -210,7 +210,7 @@ def test_the_logged_bleu_is_the_translators(nodes, name, least):
         ("failed validation", "does not fit in memory", 10),
     ],
 )
-def test_one_ranks_failure_is_told_on_both(nodes, name, cause, checkpoint):
+def test_one_ranks_failure_is_reported_on_both(nodes, name, cause, checkpoint):
     assert all(cause in error for error in nodes.seen(name, "error"))
     assert not checkpoint or (nodes.folder / name / f"checkpoints/step-{checkpoint}.safetensors").exists()
 

@@ -1,4 +1,4 @@
-"""A user's script for torchrun: it fits each of a list of configs, and notes what its rank saw."""
+"""A script for torchrun. It fits each of a list of configs, and records what its rank saw."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from nmt.train.perf import fast_path
 
 
 class Routed(MemoryModel):
-    """It has an expert that only some batches use, and statistics that each rank's batches move."""
+    """A model with an expert that only some batches use, and a buffer that each rank's batches change."""
 
     def __init__(self, source, target, joint, width=16, dropout=0.0):
         super().__init__(source, target, joint, width, 2, dropout)
@@ -37,13 +37,13 @@ class Routed(MemoryModel):
 
 
 def observe(patch, seen):
-    update, average = updater.Updater.update, SharedMemoryGroup.average
+    update, all_reduce = updater.Updater.update, SharedMemoryGroup.all_reduce_mean
 
     def counted(*arguments):
         seen["exchanges"] += 1
-        average(*arguments)
+        all_reduce(*arguments)
 
-    def noted_update(self, batches, *arguments):
+    def recorded_update(self, batches, *arguments):
         with torch.random.fork_rng():
             seen["draws"].append(torch.rand(()).item())
         seen["micro_batches"] += len(batches)
@@ -53,8 +53,8 @@ def observe(patch, seen):
         seen["checksums"].append(sum(weight.double().sum().item() for weight in self.model.parameters()))
         return outcome
 
-    patch.setattr(updater.Updater, "update", noted_update)
-    patch.setattr(SharedMemoryGroup, "average", counted)
+    patch.setattr(updater.Updater, "update", recorded_update)
+    patch.setattr(SharedMemoryGroup, "all_reduce_mean", counted)
 
 
 def before(patch, owner, method, call, action):
@@ -77,8 +77,8 @@ def fill_disk():
 
 
 ON_TWO_MACHINES = ("drifting", "two machines")
-# By the name of a run and a rank.
-MISHAPS = {
+# Injected faults, by run name and rank.
+FAULTS = {
     ("unbroken", 1): lambda p: before(p, updater.Updater, "update", 1, lambda: fast_path._works("a part", fill_disk)),
     ("no shared memory", 1): lambda p: p.delattr(os, "memfd_create"),
     ("unlike devices", 1): lambda p: p.setattr("nmt.train.trainer.lr_factor", lambda *_: 2.0),
@@ -105,7 +105,7 @@ if __name__ == "__main__":
             if name in ON_TWO_MACHINES:
                 patch.setattr("socket.gethostname", lambda: f"machine {rank}")
             observe(patch, seen)
-            MISHAPS.get((name, rank), id)(patch)
+            FAULTS.get((name, rank), id)(patch)
             try:
                 (nmt.fit_vectors if isinstance(config, nmt.EmbedConfig) else nmt.fit)(config)
             except (nmt.UserError, KeyboardInterrupt) as error:

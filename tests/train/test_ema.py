@@ -20,22 +20,24 @@ def stored(folder, step, prefix="updater/weights/"):
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
-def shares(updates, decay):
-    """What each update's weights count for in the documented average."""
+def ema_weights(updates, decay):
+    """The weight of each update in the documented EMA."""
     decays = [min(decay, (t - 1) / (t + 8)) for t in range(1, updates + 1)]
     return (1 - np.array(decays)) * np.append(np.cumprod(decays[:0:-1])[::-1], 1)
 
 
-def test_the_folder_holds_the_average_of_the_steps_and_training_is_unchanged(short_corpus, tmp_path):
+def test_the_folder_holds_the_ema_of_the_steps_and_training_is_unchanged(short_corpus, tmp_path):
     plain = nmt.fit(small_run(short_corpus, tmp_path / "plain", max_steps=8, save_every=1, keep_checkpoints=8))
     averaged = nmt.fit(small_run(short_corpus, tmp_path / "averaged", max_steps=8, average_decay=0.3))
     steps = [stored(plain, step) for step in range(1, 9)]
-    expected = {name: sum(s * one[name] for s, one in zip(shares(8, 0.3), steps, strict=True)) for name in steps[0]}
+    expected = {
+        name: sum(s * one[name] for s, one in zip(ema_weights(8, 0.3), steps, strict=True)) for name in steps[0]
+    }
     assert_close(model_weights(averaged), expected, rtol=0, atol=1e-6)
     assert_close(stored(averaged, 8), steps[-1], rtol=0, atol=0)
 
 
-def test_a_slow_average_takes_few_passes_and_resumes_between_them():
+def test_a_slow_ema_takes_few_passes_and_resumes_between_them():
     model = torch.nn.Linear(1, 1, bias=False)
     whole, broken, seen = EMA(model, 0.999), EMA(model, 0.999), []
     for update in range(1, 12_001):
@@ -46,16 +48,16 @@ def test_a_slow_average_takes_few_passes_and_resumes_between_them():
         if update % 997 == 0:
             state, broken = broken.state_dict(), EMA(model, 0.999)
             broken.load_state_dict(state)
-    assert seen[-1] == pytest.approx(shares(12_000, 0.999) @ np.arange(1, 12_001), abs=11)
+    assert seen[-1] == pytest.approx(ema_weights(12_000, 0.999) @ np.arange(1, 12_001), abs=11)
     assert len(set(seen[-1100:])) <= 101
     assert_close(broken.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
-def test_the_average_reads_nothing_from_its_device():
-    average = EMA(torch.nn.Linear(2, 2, device="meta"), 0.9)
+def test_the_ema_reads_nothing_from_its_device():
+    ema = EMA(torch.nn.Linear(2, 2, device="meta"), 0.9)
     for _ in range(3):
-        average.update()
-    assert average.state_dict()["means"]["weight"].device != CPU
+        ema.update()
+    assert ema.state_dict()["means"]["weight"].device != CPU
 
 
 def test_the_logged_bleu_is_that_of_the_folder(corpus, tmp_path):
@@ -66,7 +68,7 @@ def test_the_logged_bleu_is_that_of_the_folder(corpus, tmp_path):
     assert 0 < events(folder, "valid")[0]["bleu"] == pytest.approx(corpus_bleu(outputs, [references]).score)
 
 
-def test_a_resumed_average_is_exact_and_skipped_batches_leave_it_finite(short_corpus, tmp_path):
+def test_a_resumed_ema_is_exact_and_skipped_batches_leave_it_finite(short_corpus, tmp_path):
     def config(name):
         return small_run(short_corpus, tmp_path / name, max_steps=6, valid_every=3, average_decay=0.9)
 
@@ -100,7 +102,7 @@ def test_switching_at_a_resume_keeps_the_validated_weights(short_corpus, tmp_pat
     assert not stored(tmp_path, 8, "average/")
 
 
-def test_the_rehearsal_counts_the_average(short_corpus, tmp_path, monkeypatch):
+def test_the_memory_check_counts_the_ema(short_corpus, tmp_path, monkeypatch):
     config = small_run(short_corpus, tmp_path, max_steps=1)
     monkeypatch.setattr(memory, "_saved_bytes", lambda *_: 0)
     weight_bytes = sum(weight.nbytes for weight in model_weights(nmt.fit(config)).values())

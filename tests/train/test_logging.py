@@ -1,4 +1,4 @@
-"""Samples, TensorBoard and the picture."""
+"""Validation samples, TensorBoard and the plot."""
 
 import html
 import json
@@ -21,7 +21,7 @@ ODD = "``` <b>bold</b> *a* [b](c) $\\frac$ می\u200cروم \x1b[2J\x9b\u202e " 
 
 @pytest.fixture
 def no_pictures():
-    """Here they are drawn."""
+    """Overrides conftest.py's fixture, so that plots are drawn."""
 
 
 def short_run(short_corpus, tmp_path, sources=None, **loop):
@@ -37,8 +37,8 @@ def test_samples_are_spread_fixed_and_what_the_model_gives(short_corpus, tmp_pat
     folder = nmt.fit(short_run(short_corpus, tmp_path, sources))
     validations = events(folder, "valid")
     for event in validations:
-        found = [(sample["source"], sample["reference"]) for sample in event["samples"]]
-        assert found == [(sources[row], f"Satz {row}") for row in (2, 5, 8)]
+        samples = [(sample["source"], sample["reference"]) for sample in event["samples"]]
+        assert samples == [(sources[row], f"Satz {row}") for row in (2, 5, 8)]
     best = [event for event in validations if event["best"]][-1]
     outputs = nmt.Translator.load(folder, devices="cpu", precision="fp32").translate(sources, beam=1)
     assert [sample["output"] for sample in best["samples"]] == outputs[2::3]
@@ -73,7 +73,7 @@ def test_tensorboard_agrees_with_the_metrics_after_a_resume(short_corpus, tmp_pa
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-def test_a_run_outlives_its_tensorboard(short_corpus, tmp_path, monkeypatch, caplog):
+def test_a_run_survives_a_tensorboard_failure(short_corpus, tmp_path, monkeypatch, caplog):
     write = RecordWriter.write
 
     def fill_disk(self, data):
@@ -93,7 +93,7 @@ def test_a_missing_tensorboard_is_found_before_the_data_is_read(short_corpus, tm
     assert not (tmp_path / "run").exists()
 
 
-def test_the_picture_shows_the_metrics_and_is_seldom_drawn(short_corpus, tmp_path, monkeypatch):
+def test_the_plot_shows_the_metrics_and_is_seldom_drawn(short_corpus, tmp_path, monkeypatch):
     save, figures = Figure.savefig, []
     monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: (figures.append(self), save(self, *a, **k)))
     folder = nmt.fit(short_run(short_corpus, tmp_path, max_steps=1))
@@ -105,14 +105,14 @@ def test_the_picture_shows_the_metrics_and_is_seldom_drawn(short_corpus, tmp_pat
     for name in ("loss", "valid_loss", "bleu", "target_tokens_per_second"):
         assert [[one["step"], one[name]] for one in records if name in one] in drawn
     before = (folder / "progress.png").read_bytes()
-    monkeypatch.setattr(plot, "_SECONDS_APART", 0)
+    monkeypatch.setattr(plot, "_REDRAW_SECONDS", 0)
     nmt.fit(short_run(short_corpus, tmp_path, max_steps=5, valid_metric="gleu"))
     assert len(figures) == 3 and (folder / "progress.png").read_bytes() != before
 
 
 @pytest.mark.parametrize("trouble", ["no library", "a file of the user's"])
-def test_a_run_outlives_its_picture(short_corpus, tmp_path, monkeypatch, caplog, trouble):
-    monkeypatch.setattr(plot, "_SECONDS_APART", 0)
+def test_a_run_survives_a_plot_failure(short_corpus, tmp_path, monkeypatch, caplog, trouble):
+    monkeypatch.setattr(plot, "_REDRAW_SECONDS", 0)
     (path := tmp_path / "run/progress.png").parent.mkdir()
     if trouble == "no library":
         monkeypatch.setitem(sys.modules, "matplotlib.figure", None)

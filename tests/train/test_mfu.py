@@ -17,30 +17,30 @@ from nmt.ops.cpu import native
 from nmt.train.logging import mfu
 from nmt.train.logging.mfu import flops_per_token, rated_peak, timed_peak
 
-PRODUCT = 6  # operations for a weight and a token: a multiplication and an addition, forward and twice backward
+FLOPS = 6  # per weight and token: a multiply-add in the forward pass, and two in the backward pass
 
 
-def counted(config, size):
+def count_flops(config, size):
     return flops_per_token(
         build_model(config, vocabulary(size), vocabulary(size), True), token_pairs([[5]], [[6]], size)
     )
 
 
-def test_a_transformers_count_is_the_textbooks():
+def test_a_transformers_flops_match_the_formula():
     layers, width, inner, size = 3, 256, 1024, 8000
     # Cross-attention's keys and values are made for each source token, and its queries and output for each target one.
     each_side = layers * (4 * width**2 + 2 * width**2 + 2 * width * inner)
-    expected = (PRODUCT * each_side, PRODUCT * (each_side + width * size))
-    assert counted(as_config("transformer_small"), size) == pytest.approx(expected, rel=0.01)
+    expected = (FLOPS * each_side, FLOPS * (each_side + width * size))
+    assert count_flops(as_config("transformer_small"), size) == pytest.approx(expected, rel=0.01)
 
 
 @pytest.mark.parametrize(("cell", "gates", "feeds"), [("lstm", 4, True), ("lstm", 4, False), ("gru", 3, False)])
-def test_a_recurrent_count_is_the_textbooks(cell, gates, feeds):
+def test_a_recurrent_flops_match_the_formula(cell, gates, feeds):
     width, embedded, size, half = 128, 48, 200, 64
     encoder = 2 * gates * half * ((embedded + half) + (width + half)) + width**2
     decoder = gates * width * ((embedded + feeds * embedded + width) + 2 * width) + (2 * width + size) * embedded
     config = nmt.LSTMConfig(cell=cell, width=width, embedding_width=embedded, input_feeding=feeds, tied_output=True)
-    assert counted(config, size) == pytest.approx((PRODUCT * encoder, PRODUCT * decoder), rel=0.01)
+    assert count_flops(config, size) == pytest.approx((FLOPS * encoder, FLOPS * decoder), rel=0.01)
     assert torch.backends.mkldnn.enabled and torch.backends.cudnn.enabled
 
 
@@ -82,12 +82,12 @@ def test_a_gpus_peak_is_that_of_its_data_sheet(monkeypatch, name, capability, sm
         assert (rated_peak(torch.device("cuda:0"), dtype) or 0) == pytest.approx(expected * 1e12, rel=0.02)
 
 
-def test_the_share_follows_from_the_logged_speeds(short_corpus, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(mfu, "_peaks", {})
+def test_mfu_follows_from_the_logged_speeds(short_corpus, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(mfu, "_peak_cache", {})
     monkeypatch.setattr(mfu, "timed_peak", lambda *_: 1e9)
     config = small_run(short_corpus, tmp_path, max_steps=2)
     event = json.loads((nmt.fit(config) / "metrics.jsonl").read_text().splitlines()[0])
-    source, target = counted(config.model, len(model_weights(tmp_path)["target_embedding.weight"]))
+    source, target = count_flops(config.model, len(model_weights(tmp_path)["target_embedding.weight"]))
     rate = source * event["source_tokens_per_second"] + target * event["target_tokens_per_second"]
     assert event["peak_share"] == pytest.approx(rate / 1e9, abs=1e-3)
     assert f"{event['peak_share']:.0%} MFU" in caplog.text
@@ -100,8 +100,8 @@ class Uncountable(MemoryModel):
 
 
 def test_counting_changes_no_run_and_may_fail(short_corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(mfu, "_counts", {})
-    monkeypatch.setattr(mfu, "_peaks", {})
+    monkeypatch.setattr(mfu, "_flops_cache", {})
+    monkeypatch.setattr(mfu, "_peak_cache", {})
     plain, odd = (
         nmt.fit(
             replace(

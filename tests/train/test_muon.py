@@ -17,11 +17,11 @@ from nmt.train.updater import Updater
 
 
 def batch(size=90):
-    """Large enough for gradients of full rank. In others, Muon magnifies rounding."""
+    """Large enough for full-rank gradients. With lower rank, Muon amplifies rounding errors."""
     return token_pairs(random_ids([6, 2, 4] * 30), random_ids([3, 7, 5] * 30)).batch(np.arange(size), CPU)
 
 
-def test_a_matrix_keeps_its_directions_and_loses_its_scales():
+def test_a_matrix_keeps_its_singular_vectors_and_gets_singular_values_near_one():
     x = torch.randn(3, 8, 20) * torch.logspace(0, -1.5, 8)[:, None]
     left, _, right = torch.linalg.svd(x, full_matrices=False)
     scales = left.mT @ orthogonalize(x / x.norm(dim=(1, 2), keepdim=True)) @ right.mT
@@ -62,7 +62,7 @@ def test_a_gradient_that_is_not_finite_leaves_no_trace():
     assert_close(*(model.state_dict() for model in models), atol=0, rtol=0)
 
 
-def test_it_learns_and_resumes_exactly(short_corpus, tmp_path):
+def test_muon_learns_and_resumes_exactly(short_corpus, tmp_path):
     whole, parts = (
         replace(small_run(short_corpus, tmp_path / out, max_steps=30, log_every=10), optim="muon") for out in "ab"
     )

@@ -84,6 +84,6 @@ def test_a_corrector_that_keeps_every_token_makes_no_edit(name):
         assert corrector.translate(lines, draft="source", keep_bias=1000, source_prefix="fix: ") == lines
 
 
-def test_another_architecture_is_refused(corpus, tmp_path):
+def test_another_architecture_is_rejected(corpus, tmp_path):
     with pytest.raises(nmt.UserError, match="leave out model"):
         nmt.fit(replace(tuning(corpus, checkpoint("t5"), tmp_path, max_steps=1), model="transformer_base"))

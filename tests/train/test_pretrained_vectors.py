@@ -21,7 +21,7 @@ def pieces(trained):
 
 @pytest.fixture(scope="module")
 def vectors(corpus, trained, tmp_path_factory):
-    """Of the English pieces."""
+    """Vectors for the English pieces."""
     output = tmp_path_factory.mktemp("vectors") / "pieces.bin"
     keys = {"input": str(corpus / "train.en"), "tokenizer": str(trained), "dim": 16, "epochs": 1, "devices": "cpu"}
     return str(nmt.fit_vectors(nmt.EmbedConfig(output=str(output), **keys)))
@@ -42,22 +42,22 @@ def table(folder, side="target"):
 def test_frozen_rows_stay_as_in_the_file_and_the_others_learn(config, vectors, pieces, tmp_path, model):
     config.model = replace(MODELS[model], embedding_width=16) if model == "lstm" else MODELS[model]
     config.vectors = nmt.VectorsConfig(src=vectors, freeze=True, rescale=False)
-    words, given = read_vectors(vectors)
+    words, in_file = read_vectors(vectors)
     rows, after = pieces.piece_to_id(words), table(nmt.fit(config))
-    assert np.array_equal(after[rows], given)
+    assert np.array_equal(after[rows], in_file)
     before = table(nmt.fit(replace(config, out=str(tmp_path / "idle"), optim=nmt.AdamConfig(lr=1e-12))))
     assert ((after - before).abs().amax(1) > 1e-6).sum() == len(after) - len(rows)
 
 
-def test_vectors_are_centred_and_scaled_and_then_learn_and_their_coverage_is_told(
+def test_vectors_are_centered_and_scaled_and_then_learn_and_their_coverage_is_logged(
     config, short_corpus, vectors, pieces, caplog
 ):
     config.vectors.tgt, config.optim.lr = vectors, 1e-5
-    words, given = read_vectors(vectors)
-    found, centred = table(nmt.fit(config))[pieces.piece_to_id(words)], torch.tensor(given - given.mean(0))
-    assert_close(found / found.std(), centred / centred.std(), atol=1e-3, rtol=0)
-    assert not torch.allclose(found / found.std(), centred / centred.std(), atol=1e-5, rtol=0)
-    assert found.std().item() == pytest.approx(16**-0.5, rel=0.05)
+    words, in_file = read_vectors(vectors)
+    rows_after, centred = table(nmt.fit(config))[pieces.piece_to_id(words)], torch.tensor(in_file - in_file.mean(0))
+    assert_close(rows_after / rows_after.std(), centred / centred.std(), atol=1e-3, rtol=0)
+    assert not torch.allclose(rows_after / rows_after.std(), centred / centred.std(), atol=1e-5, rtol=0)
+    assert rows_after.std().item() == pytest.approx(16**-0.5, rel=0.05)
     tokens = np.concatenate(pieces.encode((short_corpus / "train.de").read_text().splitlines(), out_type=str))
     assert f"{len(words)} of the {len(pieces)} pieces" in caplog.text
     assert f"{np.isin(tokens, words).mean():.1%} of the target tokens" in caplog.text
@@ -94,7 +94,7 @@ def test_rows_stay_frozen_after_a_resume_without_the_file(config, vectors, tmp_p
 
 
 @pytest.mark.parametrize(("name", "message"), [("narrow", "dimension 2"), ("missing", "cannot read")])
-def test_a_wrong_file_is_refused_before_the_data_is_prepared(config, tmp_path, name, message, caplog):
+def test_a_wrong_file_is_rejected_before_the_data_is_prepared(config, tmp_path, name, message, caplog):
     write_lines(tmp_path / "narrow", ["the 1 2"])
     config.vectors.src = str(tmp_path / name)
     with pytest.raises(nmt.UserError, match=message):
@@ -119,7 +119,7 @@ def test_vectors_may_come_through_a_pipe(config, pieces, tmp_path):
         (["vectors.src=narrow", "init=model"], "init brings its own embeddings"),
     ],
 )
-def test_vectors_that_cannot_serve_are_explained(run, corpus, tmp_path, keys, message, caplog):
+def test_vectors_that_cannot_be_used_are_explained(run, corpus, tmp_path, keys, message, caplog):
     write_lines(tmp_path / "narrow", ["the 1 2"])
     write_lines(tmp_path / "foreign", ["собака" + " 1" * 16])
     caplog.set_level("ERROR", "nmt")

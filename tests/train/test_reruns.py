@@ -1,4 +1,4 @@
-"""A run records how it was made, and a rerun that differs is applied or refused."""
+"""A run records how it was made, and a rerun's changes are applied or rejected."""
 
 import json
 import shutil
@@ -40,7 +40,7 @@ def test_run_yaml_repeats_the_run_from_any_directory(short_corpus, tmp_path, run
     assert weights("second") == weights("../first") and events("second") == events("../first")
 
 
-def test_it_repeats_a_fine_tuning_from_python(short_corpus, tmp_path, run):
+def test_run_yaml_repeats_a_fine_tuning_from_python(short_corpus, tmp_path, run):
     parent = nmt.fit(replace(small_run(short_corpus, "parent", max_steps=1), model=LSTM))
     nmt.fit(replace(small_run(short_corpus, "first", max_steps=3), init="parent", model="transformer_small"))
     run("train", "--config-dir", "first", "--config-name", "run", "out=second")
@@ -69,14 +69,14 @@ def test_several_ranks_log_each_line_once(short_corpus, tmp_path):
     assert [text.count(line) for line in ("Training SentencePiece", "2 cpu rank", "best model")] == [1, 1, 1]
 
 
-def test_a_run_yaml_of_the_users_own_outlives_a_resume(short_corpus, tmp_path, caplog):
+def test_a_run_yaml_of_the_users_own_survives_a_resume(short_corpus, tmp_path, caplog):
     nmt.fit(small_run(short_corpus, tmp_path, max_steps=1))
     (tmp_path / "run.yaml").write_text("seed: 1\n")
     nmt.fit(small_run(short_corpus, tmp_path, max_steps=2))
     assert (tmp_path / "run.yaml").read_text() == "seed: 1\n" and "did not write" in caplog.text
 
 
-def test_a_finished_run_refuses_what_it_cannot_apply(short_corpus, tmp_path, caplog):
+def test_a_finished_run_rejects_what_it_cannot_apply(short_corpus, tmp_path, caplog):
     nmt.fit(config := small_run(short_corpus, tmp_path, max_steps=2))
     before = snapshot(tmp_path)
     for changes, message in [
@@ -105,7 +105,7 @@ def test_a_lower_budget_ends_a_run_but_applies_no_other_rate(short_corpus, tmp_p
     assert [event["step"] for event in events(nmt.fit(config), "valid")] == [3]
 
 
-def test_init_is_known_by_its_weights(short_corpus, tmp_path, caplog):
+def test_init_is_identified_by_its_weights(short_corpus, tmp_path, caplog):
     a, b = (nmt.fit(small_run(short_corpus, tmp_path / name / "model", max_steps=len(name))) for name in ("a", "bb"))
     interrupted_fit(config := replace(small_run(short_corpus, tmp_path / "x", max_steps=3), init=str(a)), 1)
     for other in (b, tmp_path / "typo/model"):
@@ -126,7 +126,7 @@ def test_init_is_known_by_its_weights(short_corpus, tmp_path, caplog):
     assert "already finished" in caplog.text
 
 
-def test_so_are_vectors(short_corpus, tmp_path):
+def test_vectors_are_identified_by_their_checksum(short_corpus, tmp_path):
     config = small_run(short_corpus, tmp_path / "run", max_steps=1)
     for name in "12":
         (tmp_path / name).mkdir()
@@ -200,7 +200,7 @@ PARTS = "SCALE = 1.0\ndef clip(x):\n    return x.clamp(-5, 5)\ndef other():\n   
 
 
 @pytest.fixture
-def own_model(short_corpus, tmp_path, monkeypatch):
+def custom_model(short_corpus, tmp_path, monkeypatch):
     """A trained run of a class in two files, and a function that edits them, as if between two processes."""
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
@@ -218,8 +218,8 @@ def own_model(short_corpus, tmp_path, monkeypatch):
     edit()
 
 
-def test_changed_code_warns_on_loading_and_resumes_only_if_asked(own_model, caplog):
-    config, folder, edit = own_model
+def test_changed_code_warns_on_loading_and_resumes_only_if_asked(custom_model, caplog):
+    config, folder, edit = custom_model
     config.train.max_steps = 2
     for change in [
         ("squash(UNUSED.hidden)", "UNUSED.hidden"),
@@ -238,8 +238,8 @@ def test_changed_code_warns_on_loading_and_resumes_only_if_asked(own_model, capl
 
 
 @pytest.mark.parametrize("is_better", [False, True])
-def test_a_model_takes_the_new_codes_digest_only_with_new_weights(own_model, caplog, monkeypatch, is_better):
-    config, folder, edit = own_model
+def test_a_model_takes_the_new_codes_digest_only_with_new_weights(custom_model, caplog, monkeypatch, is_better):
+    config, folder, edit = custom_model
     config.train.max_steps, before = 2, weights(folder)
     edit("* SCALE", "/ SCALE")
     monkeypatch.setattr(Validator, "__call__", lambda *_: ValidationResult(1.0, 99 if is_better else -1))
@@ -249,8 +249,8 @@ def test_a_model_takes_the_new_codes_digest_only_with_new_weights(own_model, cap
     assert {weights(folder) == before, "earlier code" in caplog.text, "has changed" in caplog.text} == {not is_better}
 
 
-def test_code_that_the_model_does_not_use_may_change(own_model, caplog):
-    config, folder, edit = own_model
+def test_code_that_the_model_does_not_use_may_change(custom_model, caplog):
+    config, folder, edit = custom_model
     for change in [
         ("max_steps=4", "max_steps=40"),
         ("A model.", "The best model yet."),

@@ -2,7 +2,7 @@ import pytest
 
 from nmt import AdamConfig, LoopConfig
 from nmt.train.optim.schedule import Progress, lr_factor
-from nmt.train.run.best_model import ValidationHistory
+from nmt.train.run.early_stopping import ValidationHistory
 from nmt.train.validation import ValidationResult
 
 

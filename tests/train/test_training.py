@@ -55,7 +55,7 @@ def test_metrics_have_the_documented_fields(trained):
 
 @pytest.mark.parametrize("parts", [1, 3])
 @pytest.mark.parametrize("clip_norm", [0, 0.5])
-def test_updates_equal_plain_pytorch_however_the_batch_is_cut(parts, clip_norm):
+def test_updates_equal_plain_pytorch_however_the_batch_is_split(parts, clip_norm):
     model = random_model(dropout=0)
     plain = copy.deepcopy(model)
     updater = Updater(model, nmt.AdamConfig(clip_norm=clip_norm, eps=1e-2), 0.1, torch.float32)
@@ -85,7 +85,7 @@ def test_micro_batches_do_not_change_the_losses(short_corpus, tmp_path):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_a_stopped_and_resumed_run_equals_an_unbroken_one(short_corpus, tmp_path, precision):
+def test_a_stopped_and_resumed_run_equals_an_uninterrupted_one(short_corpus, tmp_path, precision):
     def config(name):
         run = replace(small_run(short_corpus, tmp_path / name, max_steps=10, log_every=3), precision=precision)
         return replace(run, optim=nmt.AdamConfig(warmup_steps=8))
@@ -100,7 +100,7 @@ def test_a_stopped_and_resumed_run_equals_an_unbroken_one(short_corpus, tmp_path
     assert_close(model_weights(broken), model_weights(whole), rtol=0, atol=0)
 
 
-def test_the_best_weights_and_the_patience_outlive_a_resume_and_pruning(short_corpus, tmp_path, monkeypatch, caplog):
+def test_the_best_weights_and_the_patience_survive_a_resume_and_pruning(short_corpus, tmp_path, monkeypatch, caplog):
     scores, seen = iter([1, 5, 4, 3, 2, 99]), []
 
     def scripted(self, model, *_):
@@ -134,7 +134,7 @@ def test_a_finished_run_says_so_and_goes_on_with_a_larger_budget(short_corpus, t
     assert [event["step"] for event in events(tmp_path, "log")] == [2, 3]
 
 
-def test_another_run_is_refused_with_the_difference_named(short_corpus, tmp_path):
+def test_another_run_is_rejected_with_the_difference_named(short_corpus, tmp_path):
     config = small_run(short_corpus, tmp_path, max_steps=1)
     nmt.fit(config)
     before = snapshot(tmp_path)
@@ -187,7 +187,7 @@ def test_one_non_finite_gradient_is_skipped(short_corpus, tmp_path, monkeypatch,
     assert math.isfinite(events(tmp_path, "log")[0]["loss"])
 
 
-def test_non_finite_for_ever_stops_with_the_last_good_checkpoint(short_corpus, tmp_path, monkeypatch):
+def test_non_finite_forever_stops_with_the_last_good_checkpoint(short_corpus, tmp_path, monkeypatch):
     poison_losses(monkeypatch, lambda call: call > 3)
     with pytest.raises(nmt.UserError, match=r"diverged.*optim\.lr"):
         nmt.fit(small_run(short_corpus, tmp_path, max_steps=100, save_every=1))

@@ -16,7 +16,7 @@ def parameters(*shapes, dtype=torch.float64):
 
 
 def feed(optimizer, weights, gradient):
-    """One step, with a flat gradient cut to fit."""
+    """Take one step with a flat gradient, split to match the weights."""
     for weight, part in zip(weights, torch.as_tensor(gradient).split([w.numel() for w in weights]), strict=True):
         weight.grad = part.view_as(weight).to(weight.dtype)
     optimizer.step()
@@ -24,7 +24,7 @@ def feed(optimizer, weights, gradient):
 
 
 def published_steps(gradients, beta, window, nesterov, clips, decay):
-    """The algorithm from whole histories, with the cubic left to NumPy. Yields weights, rate and momentum."""
+    """A reference that keeps whole histories and solves the cubic with NumPy. Yields weights, lr and momentum."""
     eps, seen, highs, lows, ratios = 1e-6, [], [], [], []
     weights, velocity, rate, momentum, high = 0.0, 0.0, 1e-4, 0.0, math.inf
 
@@ -72,7 +72,7 @@ def test_the_cubics_root_is_right_at_any_scale():
     assert all(0 <= cubic_root(10.0**power) <= 1 for power in range(-200, 200))
 
 
-def test_it_fits_a_regression_with_a_closure_and_a_scheduler():
+def test_yellowfin_fits_a_regression_with_a_closure_and_a_scheduler():
     x, layer = torch.randn(512, 5), torch.nn.Linear(5, 1)
     optimizer = YellowFin(layer.parameters())
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, total_iters=1000)
@@ -98,7 +98,7 @@ def test_groups_have_their_own_factor_and_share_the_tuner():
         optimizer.add_param_group({"params": parameters((1,)), "window": 5})
 
 
-def test_a_saved_state_goes_on_exactly():
+def test_a_saved_state_resumes_exactly():
     gradients, weights = torch.randn(40, 10), parameters((2, 3), (4,), dtype=torch.float32)
     optimizer = YellowFin(weights, window=3)
     for gradient in gradients[:20]:

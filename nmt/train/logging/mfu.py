@@ -1,7 +1,4 @@
-"""MFU, or model FLOPs utilisation: the share of its devices' peak arithmetic that a run's real tokens take.
-
-A device's peak FLOP/s in GEMMs, which MFU is a share of.
-"""
+"""MFU (model FLOPs utilization): the FLOP/s spent on real tokens, as a fraction of the devices' peak in GEMMs."""
 
 import math
 import re
@@ -27,7 +24,7 @@ from nmt.ops.cpu.native import training_kernels, using
 from nmt.parallel.ranks import Ranks
 from nmt.train.logging.statistics import Totals
 
-# By compute capability, the dense FLOPs of an SM in a cycle: in 16 bits with fp32 sums, in TF32, and in fp32.
+# Dense FLOPs per SM per cycle, by compute capability: 16-bit with fp32 accumulation, TF32, and fp32.
 _SM_FLOPS = {
     (6, 0): (256, 128, 128),
     (6, 1): (256, 256, 256),
@@ -42,99 +39,95 @@ _SM_FLOPS = {
     (12, 0): (1024, 512, 256),
 }
 _RATED_KHZ = {9: 1_830_000, 10: 1_860_000}  # NVIDIA rates these tensor cores below the chip's highest clock
-_SLOWER_TENSOR_CORES = {r"GeForce|\bL40\b|\bA10G\b": 2, r"\bH20\b": 4}
+_TENSOR_CORE_SLOWDOWN = {r"GeForce|\bL40\b|\bA10G\b": 2, r"\bH20\b": 4}
 
-_SIDES = (128, 256, 512, 1024, 2048, 4096)  # of the matrices that are timed
-_SECONDS_FOR_A_SIDE = 0.02
-_FEWEST_TIMINGS = 3
+_GEMM_SIZES = (128, 256, 512, 1024, 2048, 4096)
+_SECONDS_PER_SIZE = 0.02
+_MIN_TIMINGS = 3
+_PROBE_LENGTH = 3  # FLOPs are counted on sentences this short, so attention adds almost nothing
+
+# One process may train many times.
+_flops_cache: dict[Hashable, tuple[int, int] | None] = {}
+_peak_cache: dict[Hashable, float] = {}
 
 
 def rated_peak(device: torch.device, dtype: torch.dtype) -> float | None:
-    """A GPU's, as its data sheet gives it. Timing one that is busy would give too little. None for an unknown kind."""
+    """A GPU's peak FLOP/s from its data sheet, or None if unknown. Timing a busy GPU would underestimate it."""
     gpu = torch.cuda.get_device_properties(device)
     if torch.version.hip or not (flops := _SM_FLOPS.get((gpu.major, gpu.minor))):
         return None
     (half, tf32, fp32), clock = flops, gpu.clock_rate
     if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32":
         return gpu.multi_processor_count * fp32 * clock * 1e3
-    slowdown = next((factor for name, factor in _SLOWER_TENSOR_CORES.items() if re.search(name, gpu.name)), 1)
-    cycle = max((tf32 if dtype == torch.float32 else half) // slowdown, fp32)
-    return gpu.multi_processor_count * cycle * min(clock, _RATED_KHZ.get(gpu.major, clock)) * 1e3
+    slowdown = next((factor for name, factor in _TENSOR_CORE_SLOWDOWN.items() if re.search(name, gpu.name)), 1)
+    per_cycle = max((tf32 if dtype == torch.float32 else half) // slowdown, fp32)
+    return gpu.multi_processor_count * per_cycle * min(clock, _RATED_KHZ.get(gpu.major, clock)) * 1e3
 
 
 def timed_peak(dtype: torch.dtype) -> float:
-    """A CPU's best in a square product, which grows for as long as it is quick to time."""
+    """Measure a CPU's peak FLOP/s on square GEMMs, of growing size for as long as they are quick to time."""
     best, generator = 0.0, torch.Generator()
-    for side in _SIDES:
-        left, right = torch.empty(2, side, side, dtype=dtype).uniform_(-1, 1, generator=generator)
-        routes = {None, training_kernels(left)}  # torch's product, and ours where it serves
-        products = [
-            partial(Matrix(route, right.T, dtype).after, left, Finish(torch.empty_like(left))) for route in routes
-        ]
-        seconds = min(map(_shortest_time, products))
-        best = max(best, 2 * side**3 / seconds)
-        if seconds > _SECONDS_FOR_A_SIDE / _FEWEST_TIMINGS:
+    for size in _GEMM_SIZES:
+        left, right = torch.empty(2, size, size, dtype=dtype).uniform_(-1, 1, generator=generator)
+        backends = {None, training_kernels(left)}  # torch's GEMM, and ours if it is available
+        gemms = [partial(Matrix(one, right.T, dtype).after, left, Finish(torch.empty_like(left))) for one in backends]
+        seconds = min(map(_shortest_time, gemms))
+        best = max(best, 2 * size**3 / seconds)
+        if seconds > _SECONDS_PER_SIZE / _MIN_TIMINGS:
             break
     return best
 
 
 def _shortest_time(work: Callable[[], object]) -> float:
     times: list[float] = []
-    while len(times) < _FEWEST_TIMINGS or sum(times) < _SECONDS_FOR_A_SIDE:
+    while len(times) < _MIN_TIMINGS or sum(times) < _SECONDS_PER_SIZE:
         started = time.perf_counter()
         work()
         times.append(time.perf_counter() - started)
     return min(times)
 
 
-_LENGTH = 3  # tokens in the sentences that are counted; attention between so few costs next to nothing
-
-# Both last for the process, which may train many times.
-_counts: dict[Hashable, tuple[int, int] | None] = {}
-_peaks: dict[Hashable, float] = {}
-
-
 class MFUEstimator(NamedTuple):
-    source_token: int  # operations, forward and backward; a multiplication and an addition are two
-    target_token: int
-    peak: float  # operations a second, on all ranks together
+    source_flops: int  # per token, forward and backward; a multiply-add counts as two
+    target_flops: int
+    peak: float  # FLOP/s of all ranks together
 
-    def share(self, totals: Totals) -> float:
-        operations = self.source_token * totals.source_tokens + self.target_token * totals.target_tokens
-        return operations / totals.seconds / self.peak
+    def utilization(self, totals: Totals) -> float:
+        flops = self.source_flops * totals.source_tokens + self.target_flops * totals.target_tokens
+        return flops / totals.seconds / self.peak
 
 
 def make_mfu_estimator(
     model: Model, spec: ModelSpec, pairs: TokenPairs, dtype: torch.dtype, ranks: Ranks
 ) -> MFUEstimator | None:
-    """Every rank must call it. Gives None for a model that cannot be counted, or an unknown kind of GPU."""
+    """All ranks must call this. It returns None if the model's FLOPs or the GPU's peak are unknown."""
     device = ranks.device
-    if device.type == "cpu" and spec.config.options().get("act"):  # its work changes as it learns to halt
+    if device.type == "cpu" and spec.config.options().get("act"):  # with ACT, the FLOPs change as it learns
         return None
     weights = tuple((weight.shape, weight.requires_grad) for weight in model.parameters())
     architecture = (type(model), repr(spec.config), weights)
 
-    def own_peak() -> float:
+    def local_peak() -> float:
         if device.type == "cuda":
             return rated_peak(device, dtype) or math.nan
-        if (hardware := (dtype, torch.get_num_threads())) not in _peaks:
-            _peaks[hardware] = timed_peak(dtype)
-        return _peaks[hardware]
+        if (hardware := (dtype, torch.get_num_threads())) not in _peak_cache:
+            _peak_cache[hardware] = timed_peak(dtype)
+        return _peak_cache[hardware]
 
-    if math.isnan(peak := sum(ranks.run_and_gather(own_peak))):  # all at once, since ranks may share a processor
+    if math.isnan(peak := sum(ranks.run_and_gather(local_peak))):  # timed together, since ranks may share a CPU
         return None
-    if architecture not in _counts:
+    if architecture not in _flops_cache:
         try:  # on a copy, whose buffers and gradients do not matter
-            _counts[architecture] = flops_per_token(spec.build_with(distinct_weights(model)).to(device), pairs)
+            _flops_cache[architecture] = flops_per_token(spec.build_with(distinct_weights(model)).to(device), pairs)
         except Exception as error:
             log.debug(f"Cannot count the model's operations: {error!r}")
-            _counts[architecture] = None
-    counts = _counts[architecture]
+            _flops_cache[architecture] = None
+    counts = _flops_cache[architecture]
     return MFUEstimator(*counts, peak) if counts and min(counts) >= 0 else None
 
 
 def flops_per_token(model: Model, pairs: TokenPairs) -> tuple[int, int]:
-    """What one more source token, and one more target token, add to the products of a training pass."""
+    """Count the GEMM FLOPs that one more source token, and one more target token, add to a training pass."""
     device = next(model.parameters()).device
 
     def sentence(side: Sentences, length: int) -> Sentences:
@@ -142,25 +135,25 @@ def flops_per_token(model: Model, pairs: TokenPairs) -> tuple[int, int]:
 
     def count(source: int, target: int) -> int:
         batch = TokenPairs(sentence(pairs.source, source), sentence(pairs.target, target)).batch(np.array([0]), device)
-        with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: _added_product}) as counter:
+        with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: _addmm_flops}) as counter:
             model(batch).total.backward()
         model.zero_grad()
         return counter.get_total_flops()
 
     model.train()
     with torch.random.fork_rng([device] if device.type == "cuda" else []), using(None), _without_fused_rnns():
-        base = count(_LENGTH, _LENGTH)
-        return count(_LENGTH + 1, _LENGTH) - base, count(_LENGTH, _LENGTH + 1) - base
+        base = count(_PROBE_LENGTH, _PROBE_LENGTH)
+        return count(_PROBE_LENGTH + 1, _PROBE_LENGTH) - base, count(_PROBE_LENGTH, _PROBE_LENGTH + 1) - base
 
 
-def _added_product(total: Sequence[int], left: Sequence[int], right: Sequence[int], **_: Any) -> int:
-    """The counter has no formula for the product in place."""
+def _addmm_flops(total: Sequence[int], left: Sequence[int], right: Sequence[int], **_: Any) -> int:
+    """FlopCounterMode has no formula for the in-place addmm."""
     return 2 * math.prod(left) * right[1]
 
 
 @contextmanager
 def _without_fused_rnns() -> Iterator[None]:
-    """The counter cannot see inside them. The backends' own `flags` would also reset their precision."""
+    """FlopCounterMode cannot see inside fused RNNs. The backends' `flags` would also reset their precision."""
     backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
     before = [backend.enabled for backend in backends]
     for backend in backends:

@@ -14,19 +14,19 @@ from nmt.log import log
 from nmt.train.config import LoopConfig
 from nmt.train.optim.schedule import Progress
 
-_STEPS = 5
-_WARM_UP_STEPS = {"cpu": 10, "cuda": 200}  # a GPU first captures a graph for each shape
+_TRACED_STEPS = 5
+_WARMUP_STEPS = {"cpu": 10, "cuda": 200}  # a GPU first captures a graph for each shape
 
 
 class Profiler:
-    """It traces the steps after the warm-up, or the last ones of a run that is too short for that."""
+    """Traces the steps after a warm-up, or the last steps of a run that is too short for one."""
 
-    def __init__(self, path: Path | None, loop: LoopConfig, clock: Progress, device: torch.device) -> None:
+    def __init__(self, path: Path | None, loop: LoopConfig, progress: Progress, device: torch.device) -> None:
         """Without a path, it does nothing."""
-        self._path, self._loop, self._clock, self._device = path, loop, clock, device
+        self._path, self._loop, self._progress, self._device = path, loop, progress, device
         self._profile: profile | None = None
         self._steps = self._first_step = self._traced = 0
-        self.seconds = 0.0  # in starting and writing the trace, which must not use up a budget in minutes
+        self.seconds = 0.0  # spent starting and writing the trace, which does not count toward max_minutes
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -35,22 +35,22 @@ class Profiler:
             self._profile = profile(activities=[ProfilerActivity.CPU, *on_gpu], record_shapes=True, acc_events=True)
             with self._timed():
                 self._profile.start()
-            self._first_step = self._clock.step + 1
-        with record_function(f"step {self._clock.step + 1}"):
+            self._first_step = self._progress.step + 1
+        with record_function(f"step {self._progress.step + 1}"):
             yield
         self._steps, self._traced = self._steps + 1, self._traced + bool(self._profile)
-        if self._traced == _STEPS:
+        if self._traced == _TRACED_STEPS:
             self.finish()
 
     @property
     def _is_due(self) -> bool:
-        clock = self._clock
-        growth = (clock.step + _STEPS) / max(clock.step, 1)
-        later = Progress(clock.step + _STEPS, clock.epochs * growth, clock.seconds * growth)
-        return self._steps >= _WARM_UP_STEPS[self._device.type] or later.budget_used(self._loop) >= 1
+        progress = self._progress
+        growth = (progress.step + _TRACED_STEPS) / max(progress.step, 1)
+        later = Progress(progress.step + _TRACED_STEPS, progress.epochs * growth, progress.seconds * growth)
+        return self._steps >= _WARMUP_STEPS[self._device.type] or later.budget_used(self._loop) >= 1
 
     def finish(self) -> None:
-        """Write what has been traced, if anything has."""
+        """Write the trace, if there is one."""
         if not (self._profile and self._path):
             return
         trace, path, self._profile, self._path = self._profile, self._path, None, None

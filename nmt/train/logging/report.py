@@ -1,4 +1,4 @@
-"""What a run tells of itself: metrics.jsonl and its views, and a progress bar or plain lines on stderr."""
+"""Reporting: metrics.jsonl, with its plot and TensorBoard copy, and a progress bar or log lines on stderr."""
 
 import json
 import math
@@ -21,18 +21,18 @@ from nmt.train.logging.statistics import Totals
 from nmt.train.logging.tensorboard import TensorBoardWriter
 from nmt.train.optim.schedule import Progress
 from nmt.train.run.folder import RunFolder
-from nmt.train.validation import ValidationResult, describe, sample_lines
+from nmt.train.validation import ValidationResult, sample_lines
 
-_LONGEST_SAMPLE = 300  # characters, on stderr
+_MAX_SAMPLE_CHARS = 300  # on stderr
 
 
-def _means(totals: Totals, arithmetic: MFUEstimator | None) -> dict[str, float]:
+def _means(totals: Totals, mfu: MFUEstimator | None) -> dict[str, float]:
     return {
         "loss": totals.loss / totals.target_tokens,
         "source_tokens_per_second": round(totals.source_tokens / totals.seconds, 1),
         "target_tokens_per_second": round(totals.target_tokens / totals.seconds, 1),
         "padding": round(1 - (totals.source_tokens + totals.target_tokens) / totals.padded_tokens, 4),
-        **({"peak_share": round(arithmetic.share(totals), 4)} if arithmetic else {}),
+        **({"peak_share": round(mfu.utilization(totals), 4)} if mfu else {}),
     }
 
 
@@ -41,19 +41,19 @@ def _model_means(totals: Totals) -> dict[str, float]:
 
 
 class Reporter:
-    """Without a folder, as on all ranks but the first, it keeps no file and draws no bar."""
+    """Without a folder, as on all ranks but rank 0, it writes no file and draws no bar."""
 
-    def __init__(self, folder: RunFolder | None, config: LoopConfig, clock: Progress) -> None:
-        self._folder, self._config, self._clock = folder, config, clock
-        self._picture = ProgressPlot(folder, config.valid_metric) if folder else None
-        self._board: TensorBoardWriter | None = None
+    def __init__(self, folder: RunFolder | None, config: LoopConfig, progress: Progress) -> None:
+        self._folder, self._config, self._progress = folder, config, progress
+        self._plot = ProgressPlot(folder, config.valid_metric) if folder else None
+        self._tensorboard: TensorBoardWriter | None = None
         self._totals = Totals()  # since the last log event
-        self._size = 0  # bytes of the file that belong to the run as it stands
+        self._size = 0  # the valid bytes of metrics.jsonl
         self._checksum: int | None = 0  # of those bytes
 
     @contextmanager
-    def opened(self, arithmetic: MFUEstimator | None) -> Iterator[None]:
-        folder, self._arithmetic = self._folder, arithmetic
+    def open(self, mfu: MFUEstimator | None) -> Iterator[None]:
+        folder, self._mfu = self._folder, mfu
         with (
             (folder.metrics if folder else Path(os.devnull)).open("ab", buffering=0) as self._file,
             progress_bar(folder is not None) as self._bar,
@@ -61,14 +61,14 @@ class Reporter:
             if folder:
                 self._rewind(folder.metrics)
                 if self._config.tensorboard:
-                    self._board = TensorBoardWriter(folder.tensorboard, folder.events(), self._clock.seconds)
-            with closing(self._board) if self._board else nullcontext():
+                    self._tensorboard = TensorBoardWriter(folder.tensorboard, folder.events(), self._progress.seconds)
+            with closing(self._tensorboard) if self._tensorboard else nullcontext():
                 yield
-        if self._picture:
-            self._picture.draw()
+        if self._plot:
+            self._plot.draw()
 
     def _rewind(self, path: Path) -> None:
-        """The events after the checkpoint are about to happen again. A file that is not as it was saved stays whole."""
+        """Drop the events after the checkpoint, which will be repeated. A file that was modified is kept whole."""
         content = path.read_bytes()
         if self._checksum in (None, zlib.crc32(content[: self._size])):
             self._file.truncate(len(content := content[: self._size]))
@@ -78,16 +78,16 @@ class Reporter:
             content += ending
         self._size, self._checksum = len(content), zlib.crc32(content)
 
-    def steps(self, totals: Totals, spent: float) -> None:
+    def add_steps(self, totals: Totals, budget_used: float) -> None:
         self._totals.add(totals)
         if not self._bar.disable:
-            self._bar.set_description_str(self._status(spent, {}), refresh=False)
-            self._bar.update(min(spent, 1) - self._bar.n)
+            self._bar.set_description_str(self._status(budget_used, {}), refresh=False)
+            self._bar.update(min(budget_used, 1) - self._bar.n)
 
-    def log(self, optimizer: dict[str, float], spent: float) -> None:
-        self._write("log", _means(self._totals, self._arithmetic) | optimizer, _model_means(self._totals))
+    def log(self, optimizer: dict[str, float], budget_used: float) -> None:
+        self._write("log", _means(self._totals, self._mfu) | optimizer, _model_means(self._totals))
         if self._bar.disable:
-            log.info(self._status(spent, optimizer | _model_means(self._totals)))
+            log.info(self._status(budget_used, optimizer | _model_means(self._totals)))
         self._totals = Totals()
 
     def validation(self, result: ValidationResult, is_best: bool) -> None:
@@ -95,41 +95,40 @@ class Reporter:
         sets = {key: value if math.isfinite(value) else None for key, value in result.set_scores().items()}
         self._write("valid", {"valid_loss": result.loss, **result.scores(), "best": is_best, **sets, **samples}, {})
         note = " (best so far)" if is_best else ""
-        log.info(f"Validation at step {self._clock.step}: loss {result.loss:.3f}, {describe(result.scores())}{note}")
-        for name, one in result.sets.items():
-            log.info(f"  {name}: loss {one.loss:.3f}, {describe(one.scores())}")
+        log.info(f"Validation at step {self._progress.step}: {result}{note}")
+        for name, set_result in result.sets.items():
+            log.info(f"  {name}: {set_result}")
         for sample in result.samples:
-            log.info("\n".join(f"  {line}" for line in sample_lines(sample, _LONGEST_SAMPLE)))
-        if self._picture:
-            self._picture.draw_if_due()
+            log.info("\n".join(f"  {line}" for line in sample_lines(sample, _MAX_SAMPLE_CHARS)))
+        if self._plot:
+            self._plot.draw_if_due()
 
-    def _status(self, spent: float, details: dict[str, float]) -> str:
+    def _status(self, budget_used: float, details: dict[str, float]) -> str:
         shown = "".join(f"{name} {value:.3g}, " for name, value in details.items())
-        clock, means = self._clock, _means(self._totals, self._arithmetic)
-        share = f"{means['peak_share']:.0%} MFU, " if self._arithmetic else ""
-        left = tqdm.format_interval(clock.seconds * max(1 / spent - 1, 0))
+        progress, means = self._progress, _means(self._totals, self._mfu)
+        mfu = f"{means['peak_share']:.0%} MFU, " if self._mfu else ""
+        left = tqdm.format_interval(progress.seconds * max(1 / budget_used - 1, 0))
         return (
-            f"step {clock.step}, epoch {clock.epochs:.2f}, loss {means['loss']:.3f}, {shown}"
-            f"{means['target_tokens_per_second']:.0f} tokens/s, {share}{means['padding']:.0%} padding, {left} left"
+            f"step {progress.step}, epoch {progress.epochs:.2f}, loss {means['loss']:.3f}, {shown}"
+            f"{means['target_tokens_per_second']:.0f} tokens/s, {mfu}{means['padding']:.0%} padding, {left} left"
         )
 
     def _write(self, event: str, values: dict[str, Any], model_metrics: dict[str, float]) -> None:
-        clock = self._clock
-        record = {"event": event, "step": clock.step, "epoch": round(clock.epochs, 4), **values}
-        record["seconds"] = round(clock.seconds, 2)
+        progress = self._progress
+        record = {"event": event, "step": progress.step, "epoch": round(progress.epochs, 4), **values}
+        record["seconds"] = round(progress.seconds, 2)
         for name, value in model_metrics.items():  # JSON has no NaN
             record[f"model_{name}" if name in record else name] = value if math.isfinite(value) else None
         with catch_write_errors(Path(self._file.name)):
             self._size += self._file.write(line := json.dumps(record).encode() + b"\n")
         self._checksum = zlib.crc32(line, self._checksum or 0)
-        if self._board:
-            self._board.add([record])
+        if self._tensorboard:
+            self._tensorboard.add([record])
 
     def state_dict(self) -> dict[str, Any]:
-        if self._folder:  # a checkpoint must never count bytes that a power cut could lose
+        if self._folder:  # a checkpoint must not count bytes that a power failure could lose
             os.fsync(self._file.fileno())
         return {"totals": asdict(self._totals), "size": self._size, "checksum": self._checksum}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._totals, self._size = Totals(**state["totals"]), state["size"]
-        self._checksum = state.get("checksum")
+        self._totals, self._size, self._checksum = Totals(**state["totals"]), state["size"], state["checksum"]

@@ -1,4 +1,4 @@
-"""The results of updates, which stay on the device until somebody needs them."""
+"""Running statistics of updates. They stay on the device until they are needed, to avoid a sync at each step."""
 
 from dataclasses import dataclass, field
 
@@ -11,7 +11,7 @@ from nmt.train.updater import UpdateResult
 
 @dataclass
 class Totals:
-    """Sums over some steps."""
+    """Sums over some steps. The field names are stored in checkpoints."""
 
     loss: float = 0.0
     source_tokens: int = 0
@@ -33,31 +33,31 @@ class Totals:
 class RunningStatistics:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._unread: list[tuple[UpdateResult, Totals | None]] = []
-        self._own = Totals()
+        self._pending: list[tuple[UpdateResult, Totals | None]] = []
+        self._local = Totals()
 
-    def add(self, share: RankBatch, outcome: UpdateResult) -> None:
-        counts = Totals(padded_tokens=outcome.graph_padding)
-        for batch in share.micro_batches:
+    def add(self, rank_batch: RankBatch, result: UpdateResult) -> None:
+        counts = Totals(padded_tokens=result.graph_padding)
+        for batch in rank_batch.micro_batches:
             counts.add(Totals(0.0, batch.source_tokens, batch.target_tokens, batch.padded_tokens))
-        self._unread.append((outcome, counts if share.weight else None))
+        self._pending.append((result, counts if rank_batch.weight else None))
 
-    def read(self) -> list[bool]:
-        """Wait for the device, and say of each update whether it was skipped. The others count towards the totals."""
-        tensors = [tensor for outcome, _ in self._unread for tensor in (outcome.skipped, *outcome.metrics.values())]
+    def sync(self) -> list[bool]:
+        """Wait for the device, and return whether each update was skipped. Add the others to the totals."""
+        tensors = [tensor for result, _ in self._pending for tensor in (result.skipped, *result.metrics.values())]
         values, skips = iter(torch.stack(tensors).tolist()), []
-        for outcome, counts in self._unread:
+        for result, counts in self._pending:
             skips.append(bool(next(values)))
-            metrics = {name: next(values) for name in outcome.metrics}
+            metrics = {name: next(values) for name in result.metrics}
             if counts and not skips[-1]:
                 counts.loss, counts.model_metrics = metrics.pop("loss"), metrics
-                self._own.add(counts)
-        self._unread.clear()
+                self._local.add(counts)
+        self._pending.clear()
         return skips
 
-    def take_totals(self, seconds: float) -> Totals:
-        """Of all that the ranks have read since the last call, which they must make together."""
-        totals, own, self._own = Totals(seconds=seconds), self._own, Totals()
-        for one in self._ranks.fast_all_gather(own):
-            totals.add(one)
+    def reduce_totals(self, seconds: float) -> Totals:
+        """Sum all ranks' totals since the last call. All ranks must call this."""
+        totals, local, self._local = Totals(seconds=seconds), self._local, Totals()
+        for rank_totals in self._ranks.fast_all_gather(local):
+            totals.add(rank_totals)
         return totals

@@ -1,4 +1,4 @@
-"""A run's events in TensorBoard's format."""
+"""Writing a run's events for TensorBoard."""
 
 import time
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from nmt.errors import UserError
 from nmt.log import log
 from nmt.train.validation import sample_lines
 
-_SUFFIX = ".nmt"  # tells our event files from any that the user's code writes beside them
+_SUFFIX = ".nmt"  # distinguishes our event files from any that user code writes
 _SECTIONS = {"log": "train", "valid": "valid"}
 
 
@@ -25,15 +25,15 @@ def writer_class() -> Any:
 
 
 class TensorBoardWriter:
-    """Each start writes the run's `history` afresh, so the folder agrees with metrics.jsonl however the last ended."""
+    """Each start rewrites the run's `history`, so TensorBoard matches metrics.jsonl however the last start ended."""
 
     def __init__(self, folder: Path, history: Iterable[dict[str, Any]], seconds: float) -> None:
-        self._folder, self._origin = folder, time.time() - seconds
+        self._folder, self._start_time = folder, time.time() - seconds
         try:
             folder.mkdir(exist_ok=True)
             for path in folder.glob(f"events.out.tfevents.*{_SUFFIX}"):
-                path.write_bytes(b"")  # a running TensorBoard may never get past a file that has gone
-            # The purge makes it forget what it has read from them.
+                path.write_bytes(b"")  # a running TensorBoard can get stuck on a deleted file
+            # purge_step makes TensorBoard discard what it read from those files.
             self._writer = writer_class()(str(folder), purge_step=0, filename_suffix=_SUFFIX)
         except OSError as error:
             raise UserError(
@@ -53,16 +53,16 @@ class TensorBoardWriter:
             self.close()
 
     def _add(self, event: dict[str, Any]) -> None:
-        section, when = _SECTIONS[event["event"]], (event["step"], self._origin + event["seconds"])
+        section, when = _SECTIONS[event["event"]], (event["step"], self._start_time + event["seconds"])
         for name, value in event.items():
             if type(value) in (int, float) and name not in ("step", "seconds"):
                 self._writer.add_scalar(f"{section}/{name.removeprefix(f'{section}_')}", value, *when)
         for number, sample in enumerate(event.get("samples", []) if section == "valid" else [], 1):
-            # Nothing in a fence is Markdown or HTML, and a line that starts with a label cannot close it.
+            # A code fence disables Markdown and HTML, and a line that starts with a label cannot close it.
             self._writer.add_text(f"samples/{number}", "\n".join(["```", *sample_lines(sample), "```"]), *when)
 
     def close(self) -> None:
         writer, self._writer = self._writer, None
         if writer:
-            with suppress(OSError):  # `add` has flushed all, or has warned
+            with suppress(OSError):  # `add` has already flushed or warned
                 writer.close()

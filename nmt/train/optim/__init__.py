@@ -1,1 +1,1 @@
-"""Optimizers, the learning rate schedule, EMA and optimizer sharding."""
+"""Optimizers, the learning rate schedule, EMA and ZeRO."""

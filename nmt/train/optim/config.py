@@ -1,4 +1,4 @@
-"""The keys under `optim`. Each config builds its optimizer."""
+"""The options under `optim`. Each config builds its optimizer. To add one, subclass and list it in OPTIMIZERS."""
 
 from abc import ABC, abstractmethod
 from dataclasses import asdict, dataclass
@@ -30,9 +30,9 @@ def _clip_option(default: float) -> Any:
 @dataclass(kw_only=True)
 class OptimizerConfig(ABC):
     name: ClassVar[str]
-    buffers: ClassVar[int]  # tensors that it keeps for each weight
-    rounds_alike: ClassVar[bool] = True  # on any device, so that ranks with one gradient keep the same weights
-    sharded_on: ClassVar[tuple[str, ...]] = ("cpu",)  # the devices where its step costs more than passing weights on
+    buffers: ClassVar[int]  # state tensors per weight
+    is_bitwise_portable: ClassVar[bool] = True  # the step rounds the same on any device, so ranks cannot drift apart
+    sharded_on: ClassVar[tuple[str, ...]] = ("cpu",)  # where to use ZeRO; on a GPU, Adam is faster than sending weights
 
     lr: float | None = option(
         None, "Peak learning rate. Unset: by the model and its width, and lower with init.", low=0
@@ -44,7 +44,7 @@ class OptimizerConfig(ABC):
     )
     clip_norm: float = _clip_option(1.0)
 
-    def groups(self, model: "Model", dtype: "torch.dtype") -> Groups:
+    def param_groups(self, model: "Model", dtype: "torch.dtype") -> Groups:
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         return [
             {"params": [weight for weight in weights if weight.dim() > 1], "weight_decay": self.weight_decay},
@@ -53,17 +53,17 @@ class OptimizerConfig(ABC):
 
     @abstractmethod
     def build(self, groups: Groups) -> "Optimizer":
-        """The groups bring their weight decay, and are given their `lr` before each step."""
+        """The groups have their weight decay, and get their `lr` before each step."""
 
     @abstractmethod
     def default_learning_rate(self, model: ModelConfig) -> float: ...
 
-    def fine_tuning_rate(self, model: ModelConfig, is_imported: bool) -> float:
-        """The default with `init`. At the rate that it was trained with, a model forgets most of what it knew."""
+    def fine_tuning_lr(self, model: ModelConfig, is_imported: bool) -> float:
+        """The default with `init`. At its original learning rate, a model forgets most of what it learned."""
         return self.default_learning_rate(model) / 10
 
-    def logged(self, group: dict[str, Any]) -> dict[str, float]:
-        """What a log event tells of a parameter group's last step."""
+    def log_values(self, group: dict[str, Any]) -> dict[str, float]:
+        """Return the values to log for a parameter group's last step."""
         return {"lr": group["lr"]}
 
 
@@ -77,14 +77,14 @@ class AdamConfig(OptimizerConfig):
     eps: float = option(1e-8, "Added to Adam's denominator.", low=0)
 
     def build(self, groups: Groups) -> "Optimizer":
-        from torch.optim import AdamW  # late, so that configs load without torch
+        from torch.optim import AdamW  # imported late, so that configs load without torch
 
         return AdamW(groups, betas=(self.beta1, self.beta2), eps=self.eps, fused=True)
 
     def default_learning_rate(self, model: ModelConfig) -> float:
         return model.default_learning_rate()
 
-    def fine_tuning_rate(self, model: ModelConfig, is_imported: bool) -> float:
+    def fine_tuning_lr(self, model: ModelConfig, is_imported: bool) -> float:
         if not is_imported:
             return model.default_learning_rate() / 10
         # T5's weights are far larger than those of Marian and BART, and Adam's steps do not scale with them.
@@ -96,19 +96,19 @@ class MuonConfig(AdamConfig):
     """Muon for the matrices of linear and recurrent layers, and Adam for the rest."""
 
     name: ClassVar[str] = "muon"
-    rounds_alike: ClassVar[bool] = False
+    is_bitwise_portable: ClassVar[bool] = False
     sharded_on: ClassVar[tuple[str, ...]] = ("cpu", "cuda")
 
     momentum: float = option(0.95, "Momentum of the matrices that Muon updates.", low=0, below=1)
 
-    def groups(self, model: "Model", dtype: "torch.dtype") -> Groups:
+    def param_groups(self, model: "Model", dtype: "torch.dtype") -> Groups:
         import torch
 
-        own = {"momentum": self.momentum, "dtype": dtype if dtype == torch.bfloat16 else torch.float32}
-        matrices, vectors = super().groups(model, dtype)
+        muon_options = {"momentum": self.momentum, "dtype": dtype if dtype == torch.bfloat16 else torch.float32}
+        matrices, vectors = super().param_groups(model, dtype)
         hidden, weights = _hidden_matrices(model), matrices["params"]
         return [
-            matrices | {"params": [weight for weight in weights if weight in hidden]} | own,
+            matrices | {"params": [weight for weight in weights if weight in hidden]} | muon_options,
             matrices | {"params": [weight for weight in weights if weight not in hidden]},
             vectors,
         ]
@@ -124,26 +124,24 @@ class MuonConfig(AdamConfig):
 
 @dataclass(kw_only=True)
 class AutoConfig(AdamConfig):
-    """Stands for Muon or Adam until the plan has chosen."""
+    """A placeholder that the plan resolves to Muon or Adam."""
 
     name: ClassVar[str] = "auto"
 
-    def chosen(self, is_muon: bool) -> AdamConfig:
+    def resolve(self, is_muon: bool) -> AdamConfig:
         return (MuonConfig if is_muon else AdamConfig)(**asdict(self))
 
 
 def _hidden_matrices(model: "Model") -> "set[Tensor]":
-    """Those that map states to states. The rows of a vocabulary's table are learnt one by one."""
+    """Return the matrices that map hidden states to hidden states, so not embeddings or the output layer."""
     from torch import nn
 
-    layers = [
-        module for module in model.modules() if isinstance(module, nn.Linear | nn.RNNBase | nn.MultiheadAttention)
-    ]
-    tables = [model.head, *(module for module in model.modules() if isinstance(module, nn.Embedding))]
-    inside, outside = (
-        {one for module in kind for one in module.parameters(recurse=False)} for kind in (layers, tables)
-    )
-    return {weight for weight in inside - outside if weight.dim() == 2 and min(weight.shape) > 1}
+    def weights_of(*types: type) -> "set[Tensor]":
+        return {w for module in model.modules() if isinstance(module, types) for w in module.parameters(recurse=False)}
+
+    tables = weights_of(nn.Embedding) | set(model.head.parameters(recurse=False))
+    hidden = weights_of(nn.Linear, nn.RNNBase, nn.MultiheadAttention) - tables
+    return {weight for weight in hidden if weight.dim() == 2 and min(weight.shape) > 1}
 
 
 @dataclass(kw_only=True)
@@ -164,15 +162,15 @@ class SGDConfig(OptimizerConfig):
 
         optimizer = SGD(groups, momentum=self.momentum, nesterov=self.nesterov, fused=True)
         if self.momentum:
-            optimizer.register_step_pre_hook(_start_velocities)
+            optimizer.register_step_pre_hook(_init_momentum_buffers)
         return optimizer
 
     def default_learning_rate(self, model: ModelConfig) -> float:
         return 1.0
 
 
-def _start_velocities(optimizer: "Optimizer", *_: Any) -> None:
-    """Fused SGD leaves them uninitialised if its first step is skipped, and fails if only some are missing."""
+def _init_momentum_buffers(optimizer: "Optimizer", *_: Any) -> None:
+    """Fused SGD leaves them uninitialized if its first step is skipped, and fails if only some are missing."""
     for group in optimizer.param_groups:
         for weight in group["params"]:
             if weight.grad is not None and optimizer.state[weight].get("momentum_buffer") is None:
@@ -204,10 +202,10 @@ class YellowFinConfig(OptimizerConfig):
     def default_learning_rate(self, model: ModelConfig) -> float:
         return 1.0
 
-    def logged(self, group: dict[str, Any]) -> dict[str, float]:
+    def log_values(self, group: dict[str, Any]) -> dict[str, float]:
         return {"lr": group["tuned_lr"], "momentum": group["momentum"]}
 
 
 OPTIMIZERS: dict[str, type[OptimizerConfig]] = {
-    kind.name: kind for kind in (AutoConfig, AdamConfig, MuonConfig, SGDConfig, YellowFinConfig)
+    cls.name: cls for cls in (AutoConfig, AdamConfig, MuonConfig, SGDConfig, YellowFinConfig)
 }

@@ -1,4 +1,4 @@
-"""How much of the budget is spent, and the learning rate that follows from it."""
+"""A run's progress through its budget, and the learning rate schedule."""
 
 import math
 from dataclasses import asdict, dataclass
@@ -8,19 +8,19 @@ from nmt.train.config import LoopConfig
 from nmt.train.optim.config import OptimizerConfig
 
 _DEFAULT_STEPS, _DEFAULT_EPOCHS = 100_000, 30
-_WARMUP_SHARE, _LONGEST_WARMUP = 0.2, 4000
+_WARMUP_FRACTION, _MAX_WARMUP = 0.2, 4000
 
 
 @dataclass
 class Progress:
-    """How far a run has come."""
+    """How far a run has come. The field names are stored in checkpoints."""
 
     step: int = 0
     epochs: float = 0.0
     seconds: float = 0.0
 
     def budget_used(self, budget: LoopConfig) -> float:
-        """The used share of whichever limit is nearest. The run ends at 1."""
+        """Return the fraction used of whichever limit is nearest. The run ends at 1."""
         limits = [budget.max_steps, budget.max_epochs, budget.max_minutes]
         if not any(limits):
             limits = [_DEFAULT_STEPS, _DEFAULT_EPOCHS, None]
@@ -34,10 +34,10 @@ class Progress:
         self.step, self.epochs, self.seconds = state["step"], state["epochs"], state["seconds"]
 
 
-def lr_factor(config: OptimizerConfig, step: int, spent: float) -> float:
-    """The share of the peak rate for update `step`, counted from 1, which brings the budget to `spent`."""
-    total = step / min(spent, 1) if spent else math.inf  # steps in the whole run, at the pace so far
-    warmup = max(min(_WARMUP_SHARE * total, _LONGEST_WARMUP) if config.warmup_steps is None else config.warmup_steps, 1)
+def lr_factor(config: OptimizerConfig, step: int, budget_used: float) -> float:
+    """Return the fraction of the peak learning rate for update `step`, counted from 1, which ends at `budget_used`."""
+    total = step / min(budget_used, 1) if budget_used else math.inf  # the run's total steps, extrapolated
+    warmup = max(min(_WARMUP_FRACTION * total, _MAX_WARMUP) if config.warmup_steps is None else config.warmup_steps, 1)
     if step <= warmup:
         return step / warmup
     if config.schedule == "constant":

@@ -1,7 +1,7 @@
-"""ZeRO's first stage (Rajbhandari et al., 2020): the ranks on a machine divide the optimizer's step and its state.
+"""ZeRO stage 1 (Rajbhandari et al., 2020): the ranks on a node shard the optimizer's step and state.
 
-Machines do not, since the weights would then cross the network as well as the gradients. torch's
-`ZeroRedundancyOptimizer` spans one whole group, and always sends the weights through its backend.
+Sharding stays within a node, because otherwise weights would cross the network as well as gradients. torch's
+`ZeroRedundancyOptimizer` shards over a whole process group, and always sends weights through its backend.
 """
 
 from collections.abc import Sequence
@@ -17,24 +17,24 @@ from nmt.parallel.ranks import Ranks
 from nmt.parallel.shared_memory import ALIGNMENT
 
 
-def partition(groups: Sequence[Sequence[Tensor]], count: int) -> list[list[Tensor]]:
-    """Whole weights, as Muon needs them. The first group is balanced best, so it should be the costliest."""
-    shards: list[list[Tensor]] = [[] for _ in range(count)]
-    sizes = [0] * count
+def partition(groups: Sequence[Sequence[Tensor]], world_size: int) -> list[list[Tensor]]:
+    """Assign whole weights, as Muon requires. The first group is balanced best, so it should be the costliest."""
+    shards: list[list[Tensor]] = [[] for _ in range(world_size)]
+    sizes = [0] * world_size
     for group in groups:
         for weight in sorted(group, key=Tensor.numel, reverse=True):
-            shards[lightest := sizes.index(min(sizes))].append(weight)
-            sizes[lightest] += weight.numel()
+            shards[smallest := sizes.index(min(sizes))].append(weight)
+            sizes[smallest] += weight.numel()
     return shards
 
 
 class ZeroSharding:
-    """Each weight is updated by one rank, which then passes it to the others."""
+    """Each weight is updated by one rank, which then sends it to the others."""
 
     def __init__(self, groups: Sequence[Sequence[Tensor]], ranks: Ranks) -> None:
-        self._ranks, self._own = ranks, ranks.local_ranks.index(ranks.rank)
+        self._ranks, self._local_rank = ranks, ranks.local_ranks.index(ranks.rank)
         self._weights = shards = partition(groups, len(ranks.local_ranks))
-        self.foreign = {weight for index, shard in enumerate(shards) if index != self._own for weight in shard}
+        self.remote_weights = {weight for group in groups for weight in group} - set(shards[self._local_rank])
         sizes = [sum(map(_aligned, shard)) for shard in shards]
         self._shared_memory = ranks.shared_memory if ranks.device.type == "cpu" else None
         if self._shared_memory:
@@ -46,20 +46,20 @@ class ZeroSharding:
 
     @torch.no_grad()
     def all_gather(self) -> None:
-        """The exchange of gradients lies between two calls, so no rank writes while another still reads."""
-        group, filled = self._ranks.local_group, [index for index, shard in enumerate(self._weights) if shard]
-        if self._own in filled:
-            torch._foreach_copy_(self._copies[self._own], self._weights[self._own])
+        """The gradient all-reduce separates two calls, so no rank writes a buffer while another still reads it."""
+        group, nonempty = self._ranks.local_group, [index for index, shard in enumerate(self._weights) if shard]
+        if self._local_rank in nonempty:
+            torch._foreach_copy_(self._copies[self._local_rank], self._weights[self._local_rank])
         if self._shared_memory:
             self._shared_memory.barrier()
-        for index in filled:
+        for index in nonempty:
             if not self._shared_memory:
                 dist.broadcast(self._buffers[index], group=group, group_src=index)
-            if index != self._own:
+            if index != self._local_rank:
                 torch._foreach_copy_(self._weights[index], self._copies[index])
 
-    def consolidated(self, state: dict[str, Any]) -> dict[str, Any]:
-        """Every rank gives the state of its own weights, and the first one gets that of all."""
+    def consolidate(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Each rank passes the state of its own weights, and rank 0 gets the state of all."""
         ranks = self._ranks
         if ranks.is_main:
             for rank in ranks.local_ranks[1:]:

@@ -1,1 +1,1 @@
-"""A run's folder: checkpoints, resuming, the best model and the record of its settings."""
+"""A run's folder: resuming, early stopping, the best model, and the record of how the run was made."""

@@ -1,98 +1,30 @@
-"""The model in a run's folder: the best validated weights, or the latest until there are any.
+"""The model in a run's folder: the best validated weights, or the latest before the first validation.
 
-The weights' file records their own scores. So they give way only to better ones, whatever becomes of the checkpoints.
-
-The validations so far: when the next is due, which was best, and whether patience has run out.
-
-The scores of a sweep's runs, side by side.
+The weights file stores its own scores, so only better weights replace it, whatever happens to the checkpoints.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from nmt.errors import DamagedFileError
 from nmt.formats.checkpoints import Checkpoint
 from nmt.formats.model_folder import WEIGHTS, ModelSpec, save_spec
 from nmt.io.tensors import load_tensors, write_tensors
 from nmt.log import log
-from nmt.train.config import LoopConfig
-from nmt.train.optim.schedule import Progress
+from nmt.train.run.early_stopping import Entry, is_better
 from nmt.train.run.folder import RunFolder
-from nmt.train.validation import LABELS, ValidationResult
-
-Entry = dict[str, Any]  # a step, and its loss and scores if it was validated
-
-_FEWEST_STEPS_APART, _MOST_STEPS_APART = 200, 5000
-
-
-def beats(entry: Entry, best: Entry, metric: str) -> bool:
-    """A tie, as at the start of a run, is settled by the loss. Weights that were never validated lose."""
-    if "loss" not in entry or "loss" not in best:
-        return "loss" in entry or ("loss" not in best and entry["step"] > best["step"])
-    # Either may lack the metric, if that was changed when the run resumed.
-    margin = max(entry.get("margin", 0), best.get("margin", 0))
-    if metric != "loss" and metric in entry and metric in best and abs(entry[metric] - best[metric]) > margin:
-        return bool(entry[metric] > best[metric])
-    return bool(entry["loss"] < best["loss"])
-
-
-class ValidationHistory:
-    def __init__(self, config: LoopConfig) -> None:
-        self._config = config
-        self._history: list[Entry] = []
-
-    def is_due(self, step: int, epochs: float) -> bool:
-        if self._config.valid_every:
-            return step % self._config.valid_every == 0
-        last = self._history[-1] if self._history else {"step": 0, "epochs": 0}
-        steps_apart = step - last["step"]
-        has_ended_epoch = int(epochs) > int(last["epochs"])
-        return steps_apart >= (_FEWEST_STEPS_APART if has_ended_epoch else _MOST_STEPS_APART)
-
-    def add(self, step: int, epochs: float, result: ValidationResult, margin: float = 0) -> bool:
-        """Returns whether this is the best so far. A score within `margin` of its own will count as a tie."""
-        entry: Entry = {"step": step, "epochs": epochs, "loss": result.loss, **result.scores(), **result.set_scores()}
-        entry |= {"margin": margin} if margin else {}
-        entry["is_best"] = is_best = self.best is None or beats(entry, self.best, self._config.valid_metric)
-        self._history.append(entry)
-        return is_best
-
-    @property
-    def best(self) -> Entry | None:
-        return next((entry for entry in reversed(self._history) if entry["is_best"]), None)
-
-    def at(self, step: int) -> Entry | None:
-        return next((entry for entry in self._history if entry["step"] == step), None)
-
-    def is_over(self, clock: Progress) -> bool:
-        """Whether the run may take no further step."""
-        return clock.budget_used(self._config) >= 1 or self.is_out_of_patience
-
-    def has_finished(self, clock: Progress) -> bool:
-        return self.is_over(clock) and bool(self.at(clock.step))
-
-    @property
-    def is_out_of_patience(self) -> bool:
-        patience = self._config.patience
-        return 0 < patience < len(self._history) and not any(entry["is_best"] for entry in self._history[-patience:])
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"history": self._history}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._history = state["history"]
+from nmt.train.validation import LABELS
 
 
 def saved_entry(folder: RunFolder) -> Entry | None:
-    """What the weights' file records. None for a file from before it did."""
+    """Return the scores stored in the weights file, or None if an older release wrote it."""
     _, header = load_tensors(folder.path / WEIGHTS, "the best checkpoint that is left takes its place")
     return header.get("validation")
 
 
 def restore_weights(folder: RunFolder, metric: str) -> Entry | None:
-    """If they are damaged or missing, from the best checkpoint that is sound. Returns what their file then records."""
+    """Restore damaged or missing weights from the best intact checkpoint. Return the weights file's entry."""
     try:
         return saved_entry(folder)
     except DamagedFileError as error:
@@ -100,8 +32,8 @@ def restore_weights(folder: RunFolder, metric: str) -> Entry | None:
         best = None
         for path in folder.checkpoints.paths():
             try:
-                one = folder.checkpoints.read(path)
-                best = one if best is None or beats(_entry_of(one), _entry_of(best), metric) else best
+                checkpoint = folder.checkpoints.read(path)
+                best = checkpoint if best is None or is_better(_entry_of(checkpoint), _entry_of(best), metric) else best
             except DamagedFileError:
                 log.warning(f"{path} is damaged too.")
         if best:
@@ -115,7 +47,7 @@ class BestModel:
         self.entry: Entry | None = None
 
     def step_after(self, new: Checkpoint) -> int:
-        """Whose weights the folder will hold, once this one has been offered."""
+        """Return the step of the weights that the folder will hold after `offer(new)`."""
         return int((self.entry if self.entry and not self._is_better(new) else _entry_of(new))["step"])
 
     def offer(self, new: Checkpoint) -> None:
@@ -125,7 +57,7 @@ class BestModel:
             self.save_spec()
 
     def recover(self) -> None:
-        """Bring the folder up to date with its checkpoints, after a kill, a deletion or damage."""
+        """Bring the model up to date with the checkpoints, after a kill, a deletion or damage."""
         latest = self._folder.checkpoints.read()
         self.entry = restore_weights(self._folder, self._metric) or self._logged_entry(latest)
         self.offer(latest)
@@ -133,14 +65,14 @@ class BestModel:
             self.save_spec()
 
     def save_spec(self) -> None:
-        """With the digest of the code that the weights were validated with, which may not be today's."""
+        """Save config.json, with the digest of the code that the weights were validated with."""
         save_spec(self._folder.path, replace(self._spec, code_digest=(self.entry or {}).get("code_digest")))
 
     def _is_better(self, new: Checkpoint) -> bool:
-        return self.entry is None or beats(_entry_of(new), self.entry, self._metric)
+        return self.entry is None or is_better(_entry_of(new), self.entry, self._metric)
 
     def _logged_entry(self, latest: Checkpoint) -> Entry:
-        """For weights that record nothing. The events may go further than the checkpoints that are left."""
+        """Find the scores of weights that store none. metrics.jsonl may be ahead of the remaining checkpoints."""
         events = [event | {"loss": event["valid_loss"]} for event in self._folder.events() if event.get("best")]
         bests = [entry for entry in latest.state["standings"]["history"] if entry["is_best"]] + events
         return max(bests, key=lambda entry: entry["step"], default=_entry_of(latest))
@@ -153,16 +85,16 @@ def _entry_of(checkpoint: Checkpoint) -> Entry:
 
 
 def _write_weights(folder: RunFolder, checkpoint: Checkpoint) -> None:
-    weights = checkpoint.state["updater"]["weights"] | checkpoint.state.get("average", {}).get("means", {})
+    weights = checkpoint.state["updater"]["weights"] | checkpoint.state["average"].get("means", {})
     folder.check_lock()
     write_tensors(folder.path / WEIGHTS, weights, {"validation": _entry_of(checkpoint)})
 
 
 def score_table(outs: Mapping[str, Path]) -> str:
-    """A row for each job, with the validation of the model that its folder holds."""
+    """Format a sweep's results: a row per job, with the validation scores of its best model."""
     rows = [{"job": job, **_cells(RunFolder(out))} for job, out in outs.items()]
-    heads = {head: head for row in rows for head in row}
-    table = [[row.get(head, "-") for head in heads] for row in (heads, *rows)]
+    columns = {name: name for row in rows for name in row}
+    table = [[row.get(name, "-") for name in columns] for row in (columns, *rows)]
     first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
     return "\n".join("  ".join([job.ljust(first), *map(str.rjust, cells, widths)]) for job, *cells in table)
 

@@ -1,4 +1,4 @@
-"""A config as a YAML file that the commands read back. Hydra is not needed to write one."""
+"""Writing a config as YAML that the commands can read back, without Hydra."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from nmt.train.config import TrainConfig
 
 
 class _Dumper(yaml.SafeDumper):
-    """Also quotes text such as 1e5, which is a number to Hydra, though not to PyYAML."""
+    """Also quotes strings such as 1e5, which Hydra reads as a number and PyYAML does not."""
 
     def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
         """Outside double quotes, U+0085 would be read back as a space."""
@@ -28,7 +28,7 @@ _Dumper.add_implicit_resolver(
 
 
 def to_yaml(config: Any) -> str:
-    """The config file that gives this config of any command again."""
+    """Return a config file that reproduces `config`, which may be any command's."""
     defaults = []
     if isinstance(config, TrainConfig):
         if not isinstance(config.model, CustomConfig):
@@ -39,14 +39,14 @@ def to_yaml(config: Any) -> str:
 
 
 def escape(text: str) -> str:
-    """Keep ${...} from being taken for an interpolation, and ??? for a missing value."""
+    """Escape ${...} and ???, which OmegaConf would read as an interpolation and a missing value."""
     if text == "???":
         return "??${oc.decode:?}"
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def to_plain(value: Any) -> Any:
-    """In YAML's own types. Python callers also give paths, tuples, devices and numpy's numbers."""
+    """Convert to YAML's types. Python callers may pass paths, tuples, devices and NumPy scalars."""
     if isinstance(value, ModelConfig):
         return to_plain(value.options())
     if is_dataclass(value):

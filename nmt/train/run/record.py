@@ -1,4 +1,4 @@
-"""How a run was made: its resolved config, each start's command and versions, and its log."""
+"""The record of a run: its resolved config (run.yaml), each start's command and versions, and its log file."""
 
 import json
 import logging
@@ -44,7 +44,7 @@ def record_start(folder: RunFolder, plan: TrainPlan) -> None:
     }
     with catch_write_errors(folder.path):
         if starts_with(folder.run_config, RUN_CONFIG_HEADER):
-            text = RUN_CONFIG_HEADER + _USAGE + to_yaml(_repeatable(plan.config))
+            text = RUN_CONFIG_HEADER + _USAGE + to_yaml(_reproducible(plan.config))
             write_bytes(folder.run_config, text.encode())
         else:
             log.warning(f"nmt-train did not write {folder.run_config}, or it is damaged, so it stays as it is.")
@@ -52,10 +52,10 @@ def record_start(folder: RunFolder, plan: TrainPlan) -> None:
             file.write(json.dumps(start) + "\n")
 
 
-def _repeatable(config: TrainConfig) -> TrainConfig:
-    """From any directory. A hub name is no path, and stays."""
+def _reproducible(config: TrainConfig) -> TrainConfig:
+    """Make paths absolute, so that the config works from any directory. A hub name is left alone."""
     config = deepcopy(config)
-    config.allow_changed_code = False  # it is given for one change
+    config.allow_changed_code = False  # it applies to one change only
     for key, spec, value in list(walk_options(config)):
         if spec.metadata.get("is_path") and value and Path(value).exists():
             owner: Any = config
@@ -66,13 +66,13 @@ def _repeatable(config: TrainConfig) -> TrainConfig:
 
 
 def _versions() -> dict[str, str]:
-    installed = {name: one.version for name in _PACKAGES for one in distributions(name=name)}
-    sources = sorted(Path(__file__).parents[2].rglob("*.py"))  # a clone changes between releases
+    installed = {name: package.version for name in _PACKAGES for package in distributions(name=name)}
+    sources = sorted(Path(__file__).parents[2].rglob("*.py"))  # a git checkout changes between releases
     return {"python": platform.python_version(), **installed, "nmt_source": checksum(map(Path.read_bytes, sources))}
 
 
 class RunLog(logging.Handler):
-    """Holds the lines back until `start`, so that a rerun that is refused, or has nothing to do, leaves no trace."""
+    """Buffers lines until `start`, so that a rerun that is rejected or has nothing to do leaves the log unchanged."""
 
     def __init__(self, folder: RunFolder) -> None:
         super().__init__()
@@ -105,5 +105,5 @@ class RunLog(logging.Handler):
     def flush(self) -> None:
         if self._file and self._lines:
             text, self._lines = "".join(self._lines), []
-            with suppress(OSError):  # the next checkpoint tells of a full disk
+            with suppress(OSError):  # the next checkpoint reports a full disk
                 self._file.write(text.encode(errors="backslashreplace"))

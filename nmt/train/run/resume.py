@@ -1,4 +1,4 @@
-"""What a checkpoint says of its run, and what becomes of a rerun that differs: it is applied, or it is refused."""
+"""Resume checks. A checkpoint stores its run's identity, and each difference in a rerun is applied or rejected."""
 
 import json
 from collections.abc import Mapping
@@ -15,11 +15,10 @@ from nmt.formats.resolve import find_local
 from nmt.io.checksums import file_checksum
 from nmt.io.lines import is_rereadable
 from nmt.log import log
-from nmt.models.base_config import ModelConfig
 from nmt.options import walk_options
 from nmt.train.config import TrainConfig, VectorsConfig
 
-_FIXED_KEYS = (
+_FIXED_OPTIONS = (
     "data.vocab_size",
     "data.joint_vocab",
     "data.max_length",
@@ -27,51 +26,40 @@ _FIXED_KEYS = (
     "data.batch_size",
     "data.copy_augmentation",
     "seed",
-    "train.valid_beam",  # with another of these two, BLEU could not be compared with the best so far
+    "train.valid_beam",  # if these two changed, BLEU would not be comparable with the best so far
     "train.valid_tokenize",
 )
-_UPDATE_KEYS = ("optim.", "model.", "train.label_smoothing", "train.edit_weight", "train.average_decay")
-_BUDGET_KEYS = ("train.max_", "train.patience")
-_RESULT_KEYS = (*_UPDATE_KEYS, *_BUDGET_KEYS, "train.valid_every", "train.valid_metric", "source_lang", "precision")
+_UPDATE_OPTIONS = ("optim.", "model.", "train.label_smoothing", "train.edit_weight", "train.average_decay")
+_BUDGET_OPTIONS = ("train.max_", "train.patience")
+_OTHER_OPTIONS = ("train.valid_every", "train.valid_metric", "source_lang", "precision")
+_CHANGEABLE_OPTIONS = _UPDATE_OPTIONS + _BUDGET_OPTIONS + _OTHER_OPTIONS
 
 
-def migrated(saved: dict[str, Any], model: ModelConfig | None) -> dict[str, Any]:
-    """An older checkpoint's identity. `model` is that in its run's config.json."""
-    if not saved or "changeable" in saved:
-        return saved
-    if "lr" not in saved:  # the first name no rate and no optimizer, and have the batch size and `init` as typed
-        settings = {key: value for key, value in saved["settings"].items() if value or key != "data.batch_tokens"}
-        init = settings["init"] and Path(settings["init"]).resolve().name
-        saved = saved | {"lr": None, "settings": settings | {"optim": "adam", "init": init}}
-    changeable = {f"model.{key}": value for key, value in (model.options() if model else {}).items()}
-    return saved | {"changeable": changeable | ({"optim.lr": saved["lr"]} if saved["lr"] else {})}
-
-
-def fixed_settings(config: TrainConfig, own_tokenizers: Tokenizers | None) -> dict[str, Any]:
-    """What may not change when a run resumes."""
+def fixed_options(config: TrainConfig, user_tokenizers: Tokenizers | None) -> dict[str, Any]:
+    """The options that must not change when a run resumes."""
     return {
         "model": config.model.architecture,
         **{f"model.{key}": value for key, value in config.model.shape_options().items()},
-        **{key: attrgetter(key)(config) for key in _FIXED_KEYS},
-        **_mixture(config.data),
-        "data.tokenizer": f"checksum {own_tokenizers.digest()}" if own_tokenizers else None,
+        **{key: attrgetter(key)(config) for key in _FIXED_OPTIONS},
+        **_corpus_options(config.data),
+        "data.tokenizer": f"checksum {user_tokenizers.digest()}" if user_tokenizers else None,
         "init": Path(config.init).resolve().name if config.init else None,
         "optim": config.optim.name,
-        **_vectors(config.vectors),
+        **_vector_options(config.vectors),
     }
 
 
-def changeable_settings(config: TrainConfig, valid_sets: Mapping[str, str]) -> dict[str, Any]:
-    """What may change, and changes the result. Other keys decide only where and how fast the run goes."""
+def changeable_options(config: TrainConfig, valid_sets: Mapping[str, str]) -> dict[str, Any]:
+    """The options that affect the result but may change on resuming. All others affect only devices and speed."""
     options = {key: value for key, _, value in walk_options(config) if not key.startswith("model.")}
     options |= {f"model.{key}": value for key, value in config.model.options().items()}
-    settings = {key: value for key, value in options.items() if key.startswith(_RESULT_KEYS)}
+    settings = {key: value for key, value in options.items() if key.startswith(_CHANGEABLE_OPTIONS)}
     settings["data.valid_sets"] = ", ".join(f"{name} ({text})" for name, text in sorted(valid_sets.items())) or None
     return dict(json.loads(json.dumps(settings)))
 
 
-def origins(config: TrainConfig) -> dict[str, dict[str, str | None]]:
-    """The files that the first weights come from. One that has gone, or is a pipe, has no checksum."""
+def weight_origins(config: TrainConfig) -> dict[str, dict[str, str | None]]:
+    """Identify the files that the initial weights come from. A missing file or a pipe has no checksum."""
     files = {key: [Path(path)] * is_rereadable(path) for key, path in _vector_files(config.vectors).items()}
     if config.init:
         folder = find_local(config.init)
@@ -87,17 +75,19 @@ def origins(config: TrainConfig) -> dict[str, dict[str, str | None]]:
     }
 
 
-def refuse_another_run(out: Path, saved: dict[str, Any], config: TrainConfig, settings: dict[str, Any]) -> None:
-    before = _unsaved_defaults(config) | saved["settings"]
-    before |= {key: settings[key] for key in saved.get("origins", ()) if settings[key]}  # check_origins knows better
-    if before["model"] != settings["model"]:  # another architecture's keys would only be noise
+def check_same_run(out: Path, saved: dict[str, Any], config: TrainConfig, settings: dict[str, Any]) -> None:
+    shape = config.model.shape_options()  # an option that the model has gained since the checkpoint had its default
+    before = {f"model.{key}": value for key, value in config.model.defaults().items() if key in shape}
+    before |= saved["settings"]
+    before |= {key: settings[key] for key in saved["origins"] if settings[key]}  # check_origins compares these
+    if before["model"] != settings["model"]:  # another architecture's options would only clutter the message
         before = {key: value for key, value in before.items() if not key.startswith("model.")}
     if changes := describe_changes(before, settings):
         raise _another_run(out, changes)
 
 
-def refuse_other_code(out: Path, saved: dict[str, Any], config: TrainConfig, code_digest: str | None) -> None:
-    if code_digest and saved.get("code_digest") not in (None, code_digest) and not config.allow_changed_code:
+def check_same_code(out: Path, saved: dict[str, Any], config: TrainConfig, code_digest: str | None) -> None:
+    if code_digest and saved["code_digest"] not in (None, code_digest) and not config.allow_changed_code:
         raise UserError(
             f"the code of {config.model.target} has changed since the run in {out} was saved; put the old code back, "
             "choose another out, or add allow_changed_code=true to go on with the new code"
@@ -105,28 +95,28 @@ def refuse_other_code(out: Path, saved: dict[str, Any], config: TrainConfig, cod
 
 
 def check_origins(out: Path, saved: dict[str, Any], config: TrainConfig, has_finished: bool) -> None:
-    now = origins(config)
-    for key, old in saved.get("origins", {}).items():
+    now = weight_origins(config)
+    for key, old in saved["origins"].items():
         new = now[key]
-        is_same_place = old["name"] == new["name"] or old["path"] == new["path"]
-        if (old["checksum"] == new["checksum"]) if old["checksum"] and new["checksum"] else is_same_place:
+        is_same_path = old["name"] == new["name"] or old["path"] == new["path"]
+        if (old["checksum"] == new["checksum"]) if old["checksum"] and new["checksum"] else is_same_path:
             continue
-        if not is_same_place:
+        if not is_same_path:
             raise _another_run(out, f"{key} was {old['name']}, and is now {new['name']}")
         if has_finished:
             raise _another_run(out, f"{key}={new['name']} has other weights than when the run began")
-        # Refusing would strand the run whenever the one that it starts from trains on.
+        # Only warn. Otherwise this run could not resume once its `init` run had trained further.
         log.warning(f"{key}={new['name']} has changed since this run began. The run goes on from its own checkpoint.")
 
 
-def applied_changes(out: Path, saved: dict[str, Any], now: dict[str, Any], is_over: bool, has_finished: bool) -> str:
-    """The changes that a resumed run takes on. Those that it has no step left to apply are refused."""
+def check_changes(out: Path, saved: dict[str, Any], now: dict[str, Any], is_over: bool, has_finished: bool) -> str:
+    """Describe the options that change on resuming. Reject a change that no remaining step would apply."""
     before = saved["changeable"]
     too_late = {
-        key: value for key, value in before.items() if has_finished or (is_over and key.startswith(_UPDATE_KEYS))
+        key: value for key, value in before.items() if has_finished or (is_over and key.startswith(_UPDATE_OPTIONS))
     }
-    if not saved.get("has_finished"):  # a lower budget ends the run where it stands
-        too_late = {key: value for key, value in too_late.items() if not key.startswith(_BUDGET_KEYS)}
+    if not saved["has_finished"]:  # a lower budget just ends the run
+        too_late = {key: value for key, value in too_late.items() if not key.startswith(_BUDGET_OPTIONS)}
     if changes := describe_changes(too_late, now):
         raise UserError(
             f"the run in {out} has finished, with other settings: {changes}; choose another out, or raise the budget "
@@ -139,27 +129,18 @@ def _another_run(out: Path, changes: str) -> UserError:
     return UserError(f"{out} holds another run: {changes}; undo that, or choose another out")
 
 
-def _unsaved_defaults(config: TrainConfig) -> dict[str, Any]:
-    """What keys stood at in a checkpoint from before they existed."""
-    shape = config.model.shape_options()
-    model = {f"model.{key}": value for key, value in config.model.defaults().items() if key in shape}
-    tags = {f"{key}.tag": None for key in config.data.corpora()}
-    data = {"data.batch_size": None, "data.copy_augmentation": 0}
-    return {**data, **_mixture(DataConfig()), **_vectors(VectorsConfig()), **tags, **model}
-
-
 def _vector_files(vectors: VectorsConfig) -> dict[str, str]:
     return {f"vectors.{key}": path for key in ("src", "tgt") if (path := getattr(vectors, key))}
 
 
-def _vectors(vectors: VectorsConfig) -> dict[str, Any]:
+def _vector_options(vectors: VectorsConfig) -> dict[str, Any]:
     names = {key: Path(path).name for key, path in _vector_files(vectors).items()}
-    switches = {"vectors.freeze": vectors.freeze, "vectors.rescale": vectors.rescale}
-    return {"vectors.src": None, "vectors.tgt": None, **names, **switches}
+    flags = {"vectors.freeze": vectors.freeze, "vectors.rescale": vectors.rescale}
+    return {"vectors.src": None, "vectors.tgt": None, **names, **flags}
 
 
-def _mixture(data: DataConfig) -> dict[str, Any]:
-    """What decides, besides the text, which pairs an epoch holds and what they are scored against."""
+def _corpus_options(data: DataConfig) -> dict[str, Any]:
+    """The options that determine, with the text, an epoch's pairs and the validation references."""
     settings: dict[str, Any] = {"data.mix": sorted(data.mix)}
     for key, corpus in (data.corpora() | {"data.valid": data.valid}).items():
         settings |= {f"{key}.weight": corpus.weight, f"{key}.transforms": corpus.active_transforms()}

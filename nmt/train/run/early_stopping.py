@@ -1,0 +1,69 @@
+"""The history of validations: when the next is due, which was best, and early stopping."""
+
+from typing import Any
+
+from nmt.train.config import LoopConfig
+from nmt.train.optim.schedule import Progress
+from nmt.train.validation import ValidationResult
+
+Entry = dict[str, Any]  # a step, and its loss and scores if it was validated
+
+_MIN_VALID_INTERVAL, _MAX_VALID_INTERVAL = 200, 5000
+
+
+def is_better(entry: Entry, best: Entry, metric: str) -> bool:
+    """Compare by `metric`, and break a tie, as at the start of a run, by loss. Unvalidated weights lose."""
+    if "loss" not in entry or "loss" not in best:
+        return "loss" in entry or ("loss" not in best and entry["step"] > best["step"])
+    # An entry lacks the metric if train.valid_metric changed on resuming.
+    margin = max(entry.get("margin", 0), best.get("margin", 0))
+    if metric != "loss" and metric in entry and metric in best and abs(entry[metric] - best[metric]) > margin:
+        return bool(entry[metric] > best[metric])
+    return bool(entry["loss"] < best["loss"])
+
+
+class ValidationHistory:
+    def __init__(self, config: LoopConfig) -> None:
+        self._config = config
+        self._history: list[Entry] = []
+
+    def is_due(self, step: int, epochs: float) -> bool:
+        if self._config.valid_every:
+            return step % self._config.valid_every == 0
+        last = self._history[-1] if self._history else {"step": 0, "epochs": 0}
+        interval = step - last["step"]
+        has_ended_epoch = int(epochs) > int(last["epochs"])
+        return interval >= (_MIN_VALID_INTERVAL if has_ended_epoch else _MAX_VALID_INTERVAL)
+
+    def add(self, step: int, epochs: float, result: ValidationResult, margin: float = 0) -> bool:
+        """Return whether this is the best result so far. Later scores within `margin` of it count as ties."""
+        entry: Entry = {"step": step, "epochs": epochs, "loss": result.loss, **result.scores(), **result.set_scores()}
+        entry |= {"margin": margin} if margin else {}
+        entry["is_best"] = is_best = self.best is None or is_better(entry, self.best, self._config.valid_metric)
+        self._history.append(entry)
+        return is_best
+
+    @property
+    def best(self) -> Entry | None:
+        return next((entry for entry in reversed(self._history) if entry["is_best"]), None)
+
+    def at(self, step: int) -> Entry | None:
+        return next((entry for entry in self._history if entry["step"] == step), None)
+
+    def is_over(self, progress: Progress) -> bool:
+        """Whether the budget is used up or early stopping has triggered. A final validation may still be due."""
+        return progress.budget_used(self._config) >= 1 or self.is_out_of_patience
+
+    def has_finished(self, progress: Progress) -> bool:
+        return self.is_over(progress) and bool(self.at(progress.step))
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        patience = self._config.patience
+        return 0 < patience < len(self._history) and not any(entry["is_best"] for entry in self._history[-patience:])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"history": self._history}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._history = state["history"]

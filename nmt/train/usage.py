@@ -1,0 +1,60 @@
+"""Inferring from a run's corpora what input its model expects: source tags, and sentences or whole lines."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from nmt.data.prepared import PreparedData
+from nmt.data.source_tags import SourceTag
+from nmt.formats.usage import Usage
+from nmt.log import log
+from nmt.text.sentences import split_sentences
+from nmt.train.config import TrainConfig
+
+_SAMPLE_LINES = 1000  # per corpus
+_TAG_SAMPLE_LINES = 200_000  # enough to find a rare language's tag
+_MAX_MULTI_SENTENCE_FRACTION = 0.5  # up to this, the model's usual input is still one sentence
+_MAX_SUMMARY_RATIO = 0.5  # target tokens per source token
+_LANGUAGE_TAG = r"(?:>>[\w-]+<<|<2[\w-]+>|__[\w-]+__) "
+
+
+def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage:
+    """`parent` is the usage of the model that the run starts from."""
+    language, known = config.source_lang, (*filter(None, parent.tags), *parent.inherited_tags)
+    corpora, tags, several, total = config.data.corpora(), set(), 0.0, 0.0
+    for key, rows in data.corpus_rows().items():
+        if not (pairs := corpora[key].weight * len(rows)):
+            continue
+        tag = SourceTag.from_corpus(corpora[key], data.tokenizers.source)
+        sample = partial(_sample_sources, data, rows, tag)
+        tags |= {tag.prefix} if tag.prefix else _inline_tags(sample, known)
+        several += pairs * np.mean([len(split_sentences(line, language)) > 1 for line in sample(_SAMPLE_LINES)]).item()
+        total += pairs
+    splits = several <= _MAX_MULTI_SENTENCE_FRACTION * total
+    if not splits:
+        log.info(f"{several / total:.0%} of the sources have several sentences, so this model will get whole lines.")
+    trained_tags = tuple(sorted(tags)) if any(tags) else ()
+    return Usage(
+        source_lang=language,
+        split_sentences=splits,
+        summarises=not splits and len(data.target.tokens) < _MAX_SUMMARY_RATIO * len(data.source.tokens),
+        tags=trained_tags,
+        inherited_tags=tuple(tag for tag in known if tag not in trained_tags),
+    )
+
+
+def _sample_sources(data: PreparedData, rows: range, tag: SourceTag, max_lines: int) -> list[str]:
+    chosen = np.linspace(rows.start, rows.stop - 1, min(len(rows), max_lines), dtype=int)
+    return tag.decode_untagged(data.source.lists(chosen), data.tokenizers.source)
+
+
+def _inline_tags(sample: Callable[[int], list[str]], known: Sequence[str]) -> set[str]:
+    """Return the tags that a corpus's lines already start with, and "" for lines that have none."""
+    pattern = re.compile("|".join([*map(re.escape, known), _LANGUAGE_TAG]))
+
+    def tags_in(lines: int) -> set[str]:
+        return {match[0] if (match := pattern.match(line)) else "" for line in sample(lines)}
+
+    return tags_in(_TAG_SAMPLE_LINES) if any(tags_in(_SAMPLE_LINES)) else {""}
