@@ -73,3 +73,23 @@ def migrate_training_state(state: dict[str, Any]) -> dict[str, Any]:
     """Add the EMA (version 2), the frozen rows (version 3) and the checksum of metrics.jsonl."""
     parts = {"updater": {"frozen": {}} | state["updater"], "report": {"checksum": None} | state["report"]}
     return {"average": {}} | state | parts
+
+
+# Prepared data (manifest.json).
+
+_ADDED_PREPARED_FIELDS: dict[str, Any] = {
+    # Version 2
+    "sizes": {},  # empty means one corpus, data.train, with all the stored pairs
+    "has_gold": False,
+    # Version 3
+    "tags": {},
+    # Version 4
+    "copy_augmentation": 0,
+    "extended_from": None,
+    "file_checksums": {},
+}
+
+
+def migrate_prepared_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Add the fields that an older manifest of prepared data lacks."""
+    return _ADDED_PREPARED_FIELDS | manifest

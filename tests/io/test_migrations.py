@@ -58,3 +58,13 @@ def test_a_training_state_gains_the_newer_parts():
     assert state == {"average": {}, "updater": {"scaler": {}, "frozen": {}}, "report": {"size": 9, "checksum": None}}
     current = {"average": {"updates": 2}, "updater": {"frozen": {"table": [1]}}, "report": {"checksum": 7}}
     assert migrations.migrate_training_state(current) == current
+
+
+# Prepared data
+
+
+def test_an_old_prepared_manifest_gains_only_the_fields_that_it_lacks():
+    old = {"format_version": 2, "sizes": {"data.train": 50}, "has_gold": True}
+    added = {"tags": {}, "copy_augmentation": 0, "extended_from": None, "file_checksums": {}}
+    assert migrations.migrate_prepared_manifest(old) == old | added
+    assert len(old) == 3
