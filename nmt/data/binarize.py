@@ -1,7 +1,4 @@
-"""The passes over spooled corpora: learning a vocabulary, and storing token ids.
-
-Extending a model's vocabulary by the characters of a new corpus, which it would otherwise read as <unk>.
-"""
+"""Learning or extending a vocabulary, and binarizing the corpora with it."""
 
 import random
 import unicodedata
@@ -22,42 +19,39 @@ from nmt.errors import UserError
 from nmt.io.pairs import Pair
 from nmt.log import log
 
-_SAMPLE_CHARACTERS = 40_000_000  # the most text that SentencePiece is trained on
-_USUAL_SHARE_TOO_LONG = 0.02  # of a corpus; more than this is a warning
-_MOST_TO_ALIGN = 30_000  # pairs of a corpus that its aligner learns from
+_SAMPLE_CHARACTERS = 40_000_000  # the maximum that SentencePiece is trained on
+_TOO_LONG_WARNING_FRACTION = 0.02
+_MAX_ALIGNER_PAIRS = 30_000  # per corpus
+_MAX_LOGGED_TOKENS = 40
 
 
 def learn_vocabulary(spools: Collection[SpooledCorpus], config: DataConfig) -> Tokenizers:
     characters, sample = sum(spool.characters for spool in spools), []
     for spool in spools:
-        sample += spool.pairs(spool.training & spool.draw(spool.size * _SAMPLE_CHARACTERS // characters))
+        sample += spool.pairs(spool.train_mask & spool.random_mask(spool.size * _SAMPLE_CHARACTERS // characters))
     log.info(f"Training SentencePiece on {len(sample)} pairs.")
     size = config.vocab_size or default_vocab_size(sum(spool.size for spool in spools))
     train = partial(train_tokenizers, size=size, joint=config.joint_vocab, tags=sorted({*config.tags().values()}))
-    if _augmented_share(spools, config):  # stand-ins and digits are easier to copy as pieces than as bytes
+    if _augmented_fraction(spools, config):  # placeholders are easier to copy as pieces than as bytes
         examples = [(" ".join(ALPHABET), " ".join(ALPHABET))] * (len(sample) // 200)
         with suppress(UserError):  # the vocabulary has no room for them
             return train(sample + examples, required="".join(ALPHABET))
     return train(sample)
 
 
-def _augmented_share(spools: Collection[SpooledCorpus], config: DataConfig) -> float:
-    return stored_fraction(config.copy_augmentation or 0, sum(int(spool.training.sum()) for spool in spools))
-
-
-def write_tokens(
+def binarize(
     spools: dict[str, SpooledCorpus], tokenizers: Tokenizers, config: DataConfig, folder: Path
 ) -> tuple[dict[str, int], int, list[int]]:
-    """Store the pairs that are short enough, tagged, and then the augmented ones.
+    """Tokenize and store the tagged pairs that fit `max_length`, followed by the augmented pairs.
 
-    Returns each corpus's count, the longest source's length, and the row that each augmented pair was made of.
+    Returns the size of each corpus, the length of the longest source, and the original row of each augmented pair.
     """
     max_length, corpora = config.max_length, config.corpora()
-    total = sum(int(spool.training.sum()) for spool in spools.values())
-    log.info(f"Tokenising {total} pairs.")
+    total = sum(int(spool.train_mask.sum()) for spool in spools.values())
+    log.info(f"Tokenizing {total} pairs.")
     sizes, longest = dict.fromkeys(spools, 0), 0
-    share, rng = _augmented_share(spools.values(), config), random.Random(0)  # all seeds train on the same data
-    drawn: dict[str, dict[int, Pair]] = {key: {} for key in spools}  # to augment, by their rows
+    fraction, rng = _augmented_fraction(spools.values(), config), random.Random(0)  # all seeds train on the same data
+    to_augment: dict[str, dict[int, Pair]] = {key: {} for key in spools}  # by stored row
     with (
         closing(SentenceWriter(folder / "source", tokenizers.source.vocabulary)) as source_writer,
         closing(SentenceWriter(folder / "target", tokenizers.target.vocabulary)) as target_writer,
@@ -65,22 +59,22 @@ def write_tokens(
     ):
         for key, spool in spools.items():
             prefix = corpora[key].source_prefix()
-            for block in spool.blocks(spool.training):
+            for block in spool.blocks(spool.train_mask):
                 sources = tokenizers.source.encode([prefix + source for source, _ in block])
                 targets = tokenizers.target.encode([target for _, target in block])
                 kept = [row for row in range(len(block)) if max(len(sources[row]), len(targets[row])) <= max_length]
                 source_writer.append([sources[row] for row in kept])
                 target_writer.append([targets[row] for row in kept])
-                rows = enumerate(kept, sum(sizes.values())) if share else ()
-                drawn[key] |= {stored: block[row] for stored, row in rows if rng.random() < share}
+                rows = enumerate(kept, sum(sizes.values())) if fraction else ()
+                to_augment[key] |= {stored: block[row] for stored, row in rows if rng.random() < fraction}
                 bar.update(len(block))
                 sizes[key] += len(kept)
                 longest = max([longest, *(len(sources[row]) for row in kept)])
-            _report_too_long(key, int(spool.training.sum()), sizes[key], max_length)
+            _report_too_long(key, int(spool.train_mask.sum()), sizes[key], max_length)
         augmented = [
             (row, source, target)
-            for key, pairs in drawn.items()
-            for row, source, target in _augmented(pairs, spools[key], corpora[key].source_prefix(), tokenizers, rng)
+            for key, pairs in to_augment.items()
+            for row, source, target in _augment_pairs(pairs, spools[key], corpora[key].source_prefix(), tokenizers, rng)
             if max(len(source), len(target)) <= max_length
         ]
         source_writer.append([source for _, source, _ in augmented])
@@ -88,56 +82,58 @@ def write_tokens(
     return sizes, longest, [row for row, *_ in augmented]
 
 
+def extend_vocabulary(tokenizers: Tokenizers, spools: Mapping[str, SpooledCorpus], config: DataConfig) -> Tokenizers:
+    """Add the characters that a pretrained model would read as <unk>. They get new ids at the end."""
+    source, target = tokenizers.source, tokenizers.target
+    source_missing, target_missing = set[str](), set[str]()
+    for key, corpus in config.corpora().items():
+        prefix = corpus.source_prefix()
+        for block in spools[key].blocks(spools[key].train_mask):
+            source_missing |= source.missing_tokens([prefix + text for text, _ in block])
+            target_missing |= target.missing_tokens([text for _, text in block])
+    if tokenizers.joint:
+        source_missing = target_missing = source_missing | target_missing
+    # A model should not learn to write control characters.
+    source_added, target_added = (
+        sorted(token for token in missing if "Cc" not in map(unicodedata.category, token))
+        for missing in (source_missing, target_missing)
+    )
+    if not (added := sorted({*source_added, *target_added})):
+        return tokenizers
+    shown = " ".join(added[:_MAX_LOGGED_TOKENS]) + " ..." * (len(added) > _MAX_LOGGED_TOKENS)
+    log.info(f"Added {len(added)} tokens to the vocabulary of init: {shown}")
+    new_source = source.with_tokens(source_added)
+    new_target = new_source if target is source else target.with_tokens(target_added)
+    return Tokenizers(new_source, new_target, tokenizers.share_ids)
+
+
+def _augmented_fraction(spools: Collection[SpooledCorpus], config: DataConfig) -> float:
+    return stored_fraction(config.copy_augmentation or 0, sum(int(spool.train_mask.sum()) for spool in spools))
+
+
 def _report_too_long(key: str, pairs: int, kept: int, max_length: int) -> None:
     cause = f"longer than data.max_length={max_length} tokens in {key}"
     if pairs and not kept:
         raise UserError(f"all {pairs} training pairs are {cause}; raise it")
-    if (skipped := pairs - kept) > _USUAL_SHARE_TOO_LONG * pairs:
+    if (skipped := pairs - kept) > _TOO_LONG_WARNING_FRACTION * pairs:
         log.warning(f"Skipped {skipped} training pairs {cause}, which is {skipped / pairs:.0%} of them; raise it.")
     elif skipped:
         log.info(f"Skipped {skipped} training pairs {cause}.")
 
 
-def _augmented(
+def _augment_pairs(
     pairs: dict[int, Pair], spool: SpooledCorpus, prefix: str, tokenizers: Tokenizers, rng: random.Random
 ) -> Iterator[tuple[int, list[int], list[int]]]:
-    """The row, the source and the target of each pair that could be augmented."""
+    """Yield the row, source ids and target ids of each pair that can be augmented."""
     if not pairs:
         return
-    sample = spool.pairs(spool.training & spool.draw(_MOST_TO_ALIGN))
+    sample = spool.pairs(spool.train_mask & spool.random_mask(_MAX_ALIGNER_PAIRS))
     rng.shuffle(sample)  # the aligner may stop early
-    align = WordAligner(sample)
-    made = {row: new for row, pair in pairs.items() if (new := augment(pair, align(*pair), rng))}
-    for side in (tokenizers.source, tokenizers.target):  # a user's own may lack a character, or fold its case
-        if lost := {*ALPHABET} - {*side.decode(side.encode(ALPHABET))}:
-            made = {row: pair for row, pair in made.items() if lost.isdisjoint("".join(pair))}
-    sources = tokenizers.source.encode([prefix + source for source, _ in made.values()])
-    targets = tokenizers.target.encode([target for _, target in made.values()])
-    yield from zip(made, sources, targets, strict=True)
-
-
-_MOST_SHOWN = 40
-
-
-def extend_vocabulary(tokenizers: Tokenizers, spools: Mapping[str, SpooledCorpus], config: DataConfig) -> Tokenizers:
-    """New pieces get the ids after the last, so all others keep theirs."""
-    source, target = tokenizers.source, tokenizers.target
-    source_lacks, target_lacks = set[str](), set[str]()
-    for key, corpus in config.corpora().items():
-        prefix = corpus.source_prefix()
-        for block in spools[key].blocks(spools[key].training):
-            source_lacks |= source.missing_tokens([prefix + text for text, _ in block])
-            target_lacks |= target.missing_tokens([text for _, text in block])
-    if tokenizers.joint:
-        source_lacks = target_lacks = source_lacks | target_lacks
-    # A model should not learn to write control characters.
-    for_source, for_target = (
-        sorted(piece for piece in lacks if "Cc" not in map(unicodedata.category, piece))
-        for lacks in (source_lacks, target_lacks)
-    )
-    if not (added := sorted({*for_source, *for_target})):
-        return tokenizers
-    shown = " ".join(added[:_MOST_SHOWN]) + " ..." * (len(added) > _MOST_SHOWN)
-    log.info(f"Added {len(added)} pieces to the vocabulary of init: {shown}")
-    reader = source.extended(for_source)
-    return Tokenizers(reader, reader if target is source else target.extended(for_target), tokenizers.share_ids)
+    aligner = WordAligner(sample)
+    augmented = {row: new for row, pair in pairs.items() if (new := augment(pair, aligner(*pair), rng))}
+    for tokenizer in (tokenizers.source, tokenizers.target):  # a user's may lack a character, or fold its case
+        if unsupported := {*ALPHABET} - {*tokenizer.decode(tokenizer.encode(ALPHABET))}:
+            augmented = {row: pair for row, pair in augmented.items() if unsupported.isdisjoint("".join(pair))}
+    sources = tokenizers.source.encode([prefix + source for source, _ in augmented.values()])
+    targets = tokenizers.target.encode([target for _, target in augmented.values()])
+    yield from zip(augmented, sources, targets, strict=True)

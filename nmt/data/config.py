@@ -1,4 +1,4 @@
-"""The keys under `data`."""
+"""The options under `data`."""
 
 import math
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ TRANSFORMS = ("skip_unchanged", "from_target", "noise", "sample_subwords")  # in
 
 @dataclass(kw_only=True)
 class NoiseConfig:
-    """How many mistakes are made in a corpus, and the shares of each kind. Only the shares' ratios count."""
+    """The rate of synthetic errors, and the relative weight of each error type."""
 
     rate: float = option(0.35, "Mean errors per word. Some sentences get none, and some many.", low=0, below=10)
     spelling: float = option(70.0, "Weight of typos: a letter is dropped, doubled, moved, added or changed.", low=0)
@@ -39,7 +39,7 @@ class NoiseConfig:
 
 @dataclass(kw_only=True)
 class CorpusConfig:
-    """Sentence pairs: two aligned files, one file that holds both sides, or correct text to make mistakes in."""
+    """Sentence pairs: two aligned files, one file with both sides, or correct text to add errors to."""
 
     src: str | None = path_option(None, "Source text, one sentence per line.")
     tgt: str | None = path_option(None, "Target text, line-aligned with src.")
@@ -72,12 +72,12 @@ class CorpusConfig:
         return [path for path in (self.src, self.tgt, self.path, self.clean) if path]
 
     def active_transforms(self) -> list[str]:
-        """The transforms, with those that `clean` stands for."""
-        asked = [name.lower() for name in self.transforms or ()] + ["from_target", "noise"] * bool(self.clean)
-        return [name for name in TRANSFORMS if name in asked]
+        """The transforms in the order of application, including those that `clean` implies."""
+        names = [name.lower() for name in self.transforms or ()] + ["from_target", "noise"] * bool(self.clean)
+        return [name for name in TRANSFORMS if name in names]
 
     def source_prefix(self) -> str:
-        """What goes before each source: the tag and a space, or nothing."""
+        """The tag and a space, or the empty string."""
         tag = (self.tag or "").strip()
         return tag and f"{tag} "
 
@@ -107,19 +107,19 @@ class DataConfig:
     batch_size: int | None = option(None, "Maximum pairs per update. If set, batch_tokens has no default limit.", low=1)
 
     def corpora(self) -> dict[str, CorpusConfig]:
-        """Those to train on, by their keys."""
+        """The training corpora by key, which is the path of their options: data.train, data.mix.NAME."""
         return {"data.train": self.train} | {f"data.mix.{name}": self.mix[name] for name in sorted(self.mix)}
 
     def extra_valid_sets(self) -> dict[str, CorpusConfig]:
-        """The validation sets besides `valid`, by their keys."""
+        """The validation sets besides `valid`, by key."""
         return {f"data.valid_sets.{name}": corpus for name, corpus in self.valid_sets.items()}
 
     def tags(self) -> dict[str, str]:
-        """Those of the corpora to train on that have one, by the corpora's keys."""
+        """The source tags of the training corpora that have one, by key."""
         return {key: tag for key, corpus in self.corpora().items() if (tag := corpus.source_prefix().rstrip())}
 
     def valid_corpus(self) -> CorpusConfig:
-        """The one that the validation pairs come from."""
+        """The corpus that the validation pairs come from."""
         return self.valid if self.valid.files() else self.train
 
 
@@ -128,5 +128,5 @@ def default_vocab_size(pairs: int) -> int:
 
 
 def default_batch_tokens(corpus_tokens: int) -> int:
-    """A power of two near the root of the corpus size: small corpora need many updates, large ones steady updates."""
+    """A power of two that grows as the square root: small corpora need many updates, and large ones stable updates."""
     return min(max(2 ** round(math.log2(1.5 * math.sqrt(corpus_tokens))), 512), MAX_DEFAULT_BATCH_TOKENS)

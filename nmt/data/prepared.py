@@ -1,4 +1,4 @@
-"""A folder of prepared data: what it holds, opening and checking it, and putting files into it."""
+"""The folder of prepared (binarized) data: its files, and how to open, verify and replace them."""
 
 import json
 import shutil
@@ -19,15 +19,14 @@ from nmt.data.tokenizers.tokenizer import TOKENIZER_FILES, Tokenizers
 from nmt.errors import DamagedFileError, UserError
 from nmt.io.checksums import read_manifest, verify_files, write_manifest
 from nmt.io.m2 import AnnotatedSentence, read_m2
+from nmt.io.migrations import migrate_prepared_manifest
 from nmt.io.pairs import Pair
 
-# 1 had one corpus and no M2, so its manifest lacks "sizes" and "has_gold". 2 has no "tags".
-# 3 has no augmented pairs after the corpora, and no checksums.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 4  # nmt/io/migrations.py upgrades the older ones
 MANIFEST, ORIGINALS, _SCRATCH = "manifest.json", "augmented.rows", ".nmt-scratch-"
-_TOKEN_FILES = [f"{side}.{kind}" for side in ("source", "target") for kind in ("tokens", "offsets")]
+_TOKEN_FILES = [f"{side}.{suffix}" for side in ("source", "target") for suffix in ("tokens", "offsets")]
 DATA_FILES = (*_TOKEN_FILES, ORIGINALS, "valid.json", "valid.m2", *chain.from_iterable(TOKENIZER_FILES.values()))
-_UNFINISHED = {"format_version": FORMAT_VERSION, "is_unfinished": True}  # a manifest that only claims the folder
+_UNFINISHED = {"format_version": FORMAT_VERSION, "is_unfinished": True}  # only claims the folder
 
 
 @dataclass(frozen=True)
@@ -37,13 +36,13 @@ class PreparedData:
     augmented: AugmentedPairs | None
     valid: list[Pair]  # stored without noise or tag
     longest_source: int  # in tokens, without EOS
-    fingerprints: dict[str, str]  # what identifies the text of each corpus, wherever its files lie
-    sizes: dict[str, int]  # the pairs of each corpus to train on, in the order in which they are stored
+    fingerprints: dict[str, str]  # identify the text of each corpus, whatever its path
+    sizes: dict[str, int]  # the number of training pairs in each corpus, in stored order
     gold: list[AnnotatedSentence] | None  # the annotators' edits of `valid`, if it came from M2
 
     @property
     def source(self) -> Sentences:
-        """That of the corpora alone."""
+        """The sources, without the augmented pairs."""
         return self.pairs.source.first(sum(self.sizes.values()))
 
     @property
@@ -56,51 +55,47 @@ class PreparedData:
 
 
 def open_prepared(folder: Path) -> PreparedData | None:
-    """What `prepare` has left in `folder`, if it has finished there."""
+    """Open the data in `folder`, or return None if `prepare` has not finished there."""
     return open_folder(folder, manifest) if (manifest := finished_manifest(folder)) else None
-
-
-def _cure(folder: Path) -> str:
-    return f"delete the folder {folder}, and it will be made again"
 
 
 def finished_manifest(folder: Path) -> dict[str, Any] | None:
     path = folder / MANIFEST
-    manifest = read_manifest(path, FORMAT_VERSION, _cure(folder)) if path.exists() else _UNFINISHED
-    return None if manifest.get("is_unfinished") else manifest
+    manifest = read_manifest(path, FORMAT_VERSION, _hint(folder)) if path.exists() else _UNFINISHED
+    return None if manifest.get("is_unfinished") else migrate_prepared_manifest(manifest)
 
 
 def verify(folder: Path, manifest: dict[str, Any]) -> None:
-    verify_files(folder, manifest.get("file_checksums", {}), _cure(folder))
+    verify_files(folder, manifest["file_checksums"], _hint(folder))
 
 
 @contextmanager
-def scratch_in(folder: Path) -> Iterator[Path]:
-    for stale in folder.glob(f"{_SCRATCH}*"):  # of a process that was killed
+def scratch_folder(folder: Path) -> Iterator[Path]:
+    for stale in folder.glob(f"{_SCRATCH}*"):  # left by a killed process
         shutil.rmtree(stale, ignore_errors=True)
     with TemporaryDirectory(prefix=_SCRATCH, dir=folder) as scratch:
         yield Path(scratch)
 
 
-def contents(folder: Path) -> list[str]:
+def existing_files(folder: Path) -> list[str]:
     return [name for name in DATA_FILES if (folder / name).exists()]
 
 
 def copy_from(other: Path, folder: Path, manifest: dict[str, Any]) -> dict[str, Any]:
-    with scratch_in(folder) as scratch:
+    with scratch_folder(folder) as scratch:
         for name in manifest["file_checksums"]:
             shutil.copyfile(other / name, scratch / name)
         verify(scratch, manifest)
-        move_in(scratch, folder, manifest)
+        commit_files(scratch, folder, manifest)
     return manifest
 
 
-def move_in(scratch: Path, folder: Path, manifest: dict[str, Any]) -> None:
-    """If `folder` was deleted meanwhile, and made anew by another run, `scratch` has gone, and nothing is written."""
+def commit_files(scratch: Path, folder: Path, manifest: dict[str, Any]) -> None:
+    """Move the files into `folder`. If another run has recreated that, `scratch` is gone and nothing is written."""
     write_manifest(scratch / MANIFEST, manifest)
-    if names := contents(scratch):
+    if names := existing_files(scratch):
         write_manifest(folder / MANIFEST, _UNFINISHED)
-    for name in (*names, MANIFEST):  # the manifest last, so that unfinished work is never taken for finished
+    for name in (*names, MANIFEST):  # the manifest goes last, as it marks the data as complete
         (scratch / name).replace(folder / name)
 
 
@@ -110,8 +105,8 @@ def open_folder(folder: Path, manifest: dict[str, Any]) -> PreparedData:
         source = Sentences.open(folder / "source", tokenizers.source.vocabulary)
         target = Sentences.open(folder / "target", tokenizers.target.vocabulary)
         valid = [tuple(pair) for pair in json.loads((folder / "valid.json").read_bytes())]
-        gold = list(read_m2(str(folder / "valid.m2"))) if manifest.get("has_gold") else None
-        sizes, rate = manifest.get("sizes", {"data.train": len(source)}), manifest.get("copy_augmentation", 0)
+        gold = list(read_m2(str(folder / "valid.m2"))) if manifest["has_gold"] else None
+        sizes, rate = manifest["sizes"] or {"data.train": len(source)}, manifest["copy_augmentation"]
         originals = np.fromfile(folder / ORIGINALS, "<i8") if rate else np.zeros(0)
         if (count := sum(sizes.values())) + len(originals) != len(source):
             raise ValueError(f"it should hold {count + len(originals)} pairs, not {len(source)}")
@@ -119,3 +114,7 @@ def open_folder(folder: Path, manifest: dict[str, Any]) -> PreparedData:
         raise DamagedFileError(f"{folder} is damaged ({error}); delete it, and it will be made again") from None
     pairs, augmented = TokenPairs(source, target), AugmentedPairs(count, originals, rate) if len(originals) else None
     return PreparedData(tokenizers, pairs, augmented, valid, manifest["longest_source"], manifest["texts"], sizes, gold)
+
+
+def _hint(folder: Path) -> str:
+    return f"delete the folder {folder}, and it will be made again"

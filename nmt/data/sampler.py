@@ -1,4 +1,4 @@
-"""The order in which training meets its pairs."""
+"""The batch sampler for training: corpus mixing, shuffling and length bucketing."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,25 +9,25 @@ import numpy as np
 from nmt.data.batch import TokenPairs
 from nmt.data.copy_augmentation import AugmentedPairs
 
-_POOL_PAIRS = 2**18  # sorted at a time: enough for little padding, few enough to start at once on any corpus
-_FEWEST_RENEWED_POOL_PAIRS = 2**14
+_POOL_PAIRS = 2**18  # sorted together: enough for little padding, and few enough to start quickly on any corpus
+_MIN_TRANSFORMED_POOL_PAIRS = 2**14
 
-# Starts to make new pairs of some rows, from a seed. What it returns waits for them.
-Renew = Callable[[np.ndarray, tuple[int, ...]], Callable[[], TokenPairs]]
+# Starts transforming some rows with a seed, and returns a function that waits for the result.
+PoolTransform = Callable[[np.ndarray, tuple[int, ...]], Callable[[], TokenPairs]]
 
 
 class WeightedCorpus(NamedTuple):
-    """One corpus among the stored pairs."""
+    """One corpus's rows among the stored pairs, and its weight in the mix."""
 
     rows: range
-    weight: float  # passes in an epoch
+    weight: float  # passes per epoch
 
     @property
     def epoch_size(self) -> int:
         return math.ceil(round(self.weight * len(self.rows), 6))
 
     def epoch_rows(self, seed: int, epoch: int) -> np.ndarray:
-        """Part of a pass goes on where the last epoch's ended, so all pairs are used equally often."""
+        """A partial pass continues where the last epoch's ended, so all pairs are used equally often."""
         rows = np.arange(self.rows.start, self.rows.stop, dtype=np.uint32)
         if not self.epoch_size:
             return rows[:0]
@@ -38,18 +38,18 @@ class WeightedCorpus(NamedTuple):
 
 
 class BatchSampler:
-    """An endless stream of batches, as rows of `self.pairs`. Without `parts`, each pair comes once an epoch.
+    """An endless iterator over batches, as rows of `self.pairs`. Without `corpora`, an epoch has each pair once.
 
-    An epoch shuffles the corpus, splits it into pools, buckets each pool and shuffles its batches. All of that follows
-    from the seed and three counters, so a saved position is reached without replaying the data. With `renew`, a pool's
-    pairs are made anew before they are bucketed, and while the pool before it is in use.
+    An epoch shuffles the pairs, splits them into pools, buckets each pool by length and shuffles its batches. The seed
+    and three counters determine all of that, so resuming replays no data. `transform` (noise, subword regularization)
+    runs on each pool before bucketing, while the previous pool is in use.
     """
 
-    pairs: TokenPairs  # those of the latest batch
+    pairs: TokenPairs  # what the latest batch indexes
     _epoch: int
     _pool: int
     _batch: int
-    _batches: list[np.ndarray]  # the present pool's
+    _batches: list[np.ndarray]  # of the current pool
 
     def __init__(
         self,
@@ -58,25 +58,22 @@ class BatchSampler:
         seed: int,
         max_rows: int | None = None,
         corpora: Sequence[WeightedCorpus] = (),
-        renew: Renew | None = None,
+        transform: PoolTransform | None = None,
         augmented: AugmentedPairs | None = None,
     ) -> None:
         self.pairs, self.max_tokens, self._seed, self._max_rows = pairs, max_tokens, seed, max_rows
-        self._corpora, self._renew, self._augmented = (
-            corpora or [WeightedCorpus(range(len(pairs)), 1)],
-            renew,
-            augmented,
-        )
-        # Training waits for the first renewed pool, so those are only large enough to fill some hundred batches.
-        pool_pairs = min(max(8 * max_tokens, _FEWEST_RENEWED_POOL_PAIRS), _POOL_PAIRS) if renew else _POOL_PAIRS
+        self._corpora = corpora or [WeightedCorpus(range(len(pairs)), 1)]
+        self._transform, self._augmented = transform, augmented
+        # Training waits for the first transformed pool, so these hold only a few hundred batches.
+        pool_pairs = min(max(8 * max_tokens, _MIN_TRANSFORMED_POOL_PAIRS), _POOL_PAIRS) if transform else _POOL_PAIRS
         self._pool_count = math.ceil(sum(corpus.epoch_size for corpus in self._corpora) / pool_pairs)
         self._pools: dict[int, list[np.ndarray]] = {}  # of one epoch
-        self._started: dict[tuple[int, int], Callable[[], TokenPairs]] = {}
+        self._pending: dict[tuple[int, int], Callable[[], TokenPairs]] = {}
         self.load_state_dict({"epoch": 0, "pool": 0, "batch": 0})
 
     @property
     def epochs(self) -> float:
-        """How much has been given out."""
+        """The fractional number of epochs consumed."""
         return self._epoch + (self._pool + self._batch / len(self._batches)) / self._pool_count
 
     def __next__(self) -> np.ndarray:
@@ -90,24 +87,24 @@ class BatchSampler:
     def _next_pool(self) -> tuple[int, int]:
         return divmod(self._epoch * self._pool_count + self._pool + 1, self._pool_count)
 
-    def _rows(self, epoch: int, pool: int) -> np.ndarray:
+    def _pool_rows(self, epoch: int, pool: int) -> np.ndarray:
         if epoch not in self._pools:
             order = np.concatenate([corpus.epoch_rows(self._seed, epoch) for corpus in self._corpora])
             np.random.default_rng([self._seed, epoch, 0]).shuffle(order)
             self._pools = {epoch: np.array_split(order, self._pool_count)}
         rows = self._pools[epoch][pool]
-        # The last number keeps these draws apart from those that shuffle.
-        return self._augmented.swapped_in(rows, [self._seed, epoch, pool, 1]) if self._augmented else rows
+        # The final 1 separates this random stream from those that shuffle.
+        return self._augmented.swap_in(rows, [self._seed, epoch, pool, 1]) if self._augmented else rows
 
     def _bucket_pool(self) -> None:
-        here = self._epoch, self._pool
-        if self._renew:
-            self._started = {
-                place: self._started.get(place) or self._renew(self._rows(*place), (self._seed, *place))
-                for place in (here, self._next_pool)
+        current = self._epoch, self._pool
+        if self._transform:
+            self._pending = {
+                key: self._pending.get(key) or self._transform(self._pool_rows(*key), (self._seed, *key))
+                for key in (current, self._next_pool)
             }
-            self.pairs = self._started.pop(here)()
-        rows = np.arange(len(self.pairs)) if self._renew else self._rows(*here)
+            self.pairs = self._pending.pop(current)()
+        rows = np.arange(len(self.pairs)) if self._transform else self._pool_rows(*current)
         batches = bucket_by_length(self.pairs, rows, self.max_tokens, self._max_rows)
         order = np.random.default_rng([self._seed, self._epoch, 1 + self._pool]).permutation(len(batches))
         self._batches = [batches[index] for index in order]
@@ -123,12 +120,12 @@ class BatchSampler:
 def batch_by_size(
     rows: np.ndarray, widths: np.ndarray, max_tokens: int, max_rows: int | None = None
 ) -> list[np.ndarray]:
-    """Cut `rows`, whose `widths` ascend, into runs of at most `tokens` padded tokens. A wider row stands alone."""
+    """Split `rows`, sorted by `widths`, into batches of at most `max_tokens` with padding. A longer row goes alone."""
     batches, start = [], 0
     while start < len(rows):
         candidates = widths[start : start + min(max_tokens // int(widths[start]), max_rows or max_tokens)]
-        costs = candidates * np.arange(1, len(candidates) + 1)
-        size = max(int(np.searchsorted(costs, max_tokens, side="right")), 1)
+        padded_tokens = candidates * np.arange(1, len(candidates) + 1)
+        size = max(int(np.searchsorted(padded_tokens, max_tokens, side="right")), 1)
         batches.append(rows[start : start + size])
         start += size
     return batches
@@ -137,9 +134,9 @@ def batch_by_size(
 def bucket_by_length(
     pairs: TokenPairs, rows: np.ndarray, max_tokens: int, max_rows: int | None = None
 ) -> list[np.ndarray]:
-    """Batches of `rows`, from short to long. Rows of equal lengths keep their order."""
+    """Batch `rows` by a stable ascending sort on both sides' lengths, which leaves 1-2% padding on Multi30k."""
     widths = pairs.widths(rows)
-    surplus = pairs.target.lengths(rows) - pairs.source.lengths(rows)
-    # The direction alternates, so that a batch which spans two widths still holds pairs of one shape.
-    order = np.lexsort((np.where(widths % 2, surplus, -surplus), widths))
+    length_difference = pairs.target.lengths(rows) - pairs.source.lengths(rows)
+    # The direction alternates, so that a batch that spans two widths still holds pairs of similar shape.
+    order = np.lexsort((np.where(widths % 2, length_difference, -length_difference), widths))
     return batch_by_size(rows[order], widths[order], max_tokens, max_rows)

@@ -1,4 +1,4 @@
-"""The tag that a corpus puts before each source: as text, and among token ids."""
+"""Source tags: text such as <bt> or <2de> that a corpus puts before each source."""
 
 import unicodedata
 from typing import NamedTuple
@@ -9,22 +9,22 @@ from nmt.errors import UserError
 
 
 class SourceTag(NamedTuple):
-    """Both are empty where a corpus has none."""
+    """A corpus's tag, as text and as token ids. Both are empty if it has none."""
 
     prefix: str
-    ids: list[int]  # with the tokenizer's lead
+    ids: list[int]  # including any forced BOS
 
     @classmethod
     def from_corpus(cls, corpus: CorpusConfig, tokenizer: Tokenizer) -> "SourceTag":
         prefix = corpus.source_prefix()
         return cls(prefix, tokenizer.encode([prefix.rstrip()])[0] if prefix else [])
 
-    def starts(self, source: list[int]) -> bool:
-        """False where a user's tokenizer has joined the tag's end to the first word, so that the two cannot part."""
+    def is_prefix_of(self, source: list[int]) -> bool:
+        """False where a user's tokenizer has merged the end of the tag with the first word."""
         return source[: len(self.ids)] == self.ids
 
     def decode_untagged(self, sources: list[list[int]], tokenizer: Tokenizer) -> list[str]:
-        """The tag is cut off as ids, because a tokenizer may not give its text back."""
+        """Remove the tag before decoding, because a tokenizer may not round-trip its text."""
         texts = tokenizer.decode([source[len(self.ids) :] for source in sources])
         return [text.lstrip() for text in texts] if self.prefix else texts
 
@@ -33,6 +33,6 @@ def check_tag(tag: object, key: str) -> None:
     if not isinstance(tag, str):
         raise UserError(f"{key}.tag must be text, such as '<2de>', not {tag!r}")
     for character in tag.strip():
-        # No piece can hold SentencePiece's mark for a space.
+        # No piece can contain SentencePiece's space symbol.
         if character == "▁" or unicodedata.category(character) in ("Cc", "Cs"):
-            raise UserError(f"{key}.tag cannot hold the character {character!r}; take it out")
+            raise UserError(f"{key}.tag cannot hold the character {character!r}; remove it")

@@ -1,4 +1,4 @@
-"""Sentences of token ids, end to end in one array, in memory or mapped from disk."""
+"""The binarized format: all token ids in one flat array, with sentence offsets, in memory or memory-mapped."""
 
 import os
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import numpy as np
 
 from nmt.data.tokenizers.vocabulary import Vocabulary
 
-_OFFSET_TYPE = "<i8"
+_OFFSET_DTYPE = "<i8"
 
 
 @dataclass(frozen=True)
@@ -21,17 +21,17 @@ class Sentences:
 
     @classmethod
     def from_ids(cls, sentences: Sequence[Sequence[int]], vocabulary: Vocabulary) -> "Sentences":
-        ended = chain.from_iterable((*ids, vocabulary.eos) for ids in sentences)
-        offsets = np.cumsum([0, *(len(ids) + 1 for ids in sentences)], dtype=_OFFSET_TYPE)
-        return cls(np.fromiter(ended, _token_type(vocabulary), offsets[-1]), offsets, vocabulary)
+        tokens = chain.from_iterable((*ids, vocabulary.eos) for ids in sentences)
+        offsets = np.cumsum([0, *(len(ids) + 1 for ids in sentences)], dtype=_OFFSET_DTYPE)
+        return cls(np.fromiter(tokens, _token_dtype(vocabulary), offsets[-1]), offsets, vocabulary)
 
     @classmethod
     def open(cls, stem: Path, vocabulary: Vocabulary) -> "Sentences":
-        """Map what a `SentenceWriter` wrote."""
-        tokens = np.memmap(stem.with_suffix(".tokens"), _token_type(vocabulary), mode="r")
-        offsets = np.memmap(stem.with_suffix(".offsets"), _OFFSET_TYPE, mode="r")
+        """Memory-map the files of a `SentenceWriter`."""
+        tokens = np.memmap(stem.with_suffix(".tokens"), _token_dtype(vocabulary), mode="r")
+        offsets = np.memmap(stem.with_suffix(".offsets"), _OFFSET_DTYPE, mode="r")
         if offsets[-1] != len(tokens):
-            raise ValueError(f"{stem.name}.tokens is cut short")
+            raise ValueError(f"{stem.name}.tokens is truncated")
         return cls(tokens, offsets, vocabulary)
 
     @classmethod
@@ -49,11 +49,11 @@ class Sentences:
         return self.offsets[rows + 1] - self.offsets[rows]
 
     def take(self, rows: np.ndarray) -> "Sentences":
-        """A copy of `rows`, in memory."""
+        """Copy `rows` into memory."""
         lengths = self.lengths(rows)
         offsets = np.concatenate([[0], lengths.cumsum()])
-        places = np.arange(offsets[-1]) + np.repeat(self.offsets[rows] - offsets[:-1], lengths)
-        return Sentences(np.asarray(self.tokens)[places], offsets, self.vocabulary)
+        indices = np.arange(offsets[-1]) + np.repeat(self.offsets[rows] - offsets[:-1], lengths)
+        return Sentences(np.asarray(self.tokens)[indices], offsets, self.vocabulary)
 
     def lists(self, rows: np.ndarray) -> list[list[int]]:
         """The tokens of `rows`, without EOS."""
@@ -61,7 +61,7 @@ class Sentences:
         return [tokens[start : end - 1].tolist() for start, end in bounds]
 
     def padded(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens of `rows`, padded on the right, and the mask of the real ones. Both are [rows, longest]."""
+        """The right-padded tokens of `rows`, and a mask that is true at real tokens. Both are [rows, longest]."""
         lengths = self.lengths(rows)
         columns = np.arange(lengths.max())
         mask = columns < lengths[:, None]
@@ -77,7 +77,7 @@ class SentenceWriter:
         self._vocabulary = vocabulary
         self._tokens = stem.with_suffix(".tokens").open("wb")
         self._offsets = stem.with_suffix(".offsets").open("wb")
-        self._offsets.write(np.zeros(1, _OFFSET_TYPE).tobytes())
+        self._offsets.write(np.zeros(1, _OFFSET_DTYPE).tobytes())
         self._end = 0
 
     def append(self, sentences: Sequence[Sequence[int]]) -> None:
@@ -93,5 +93,5 @@ class SentenceWriter:
                 os.fsync(file.fileno())
 
 
-def _token_type(vocabulary: Vocabulary) -> str:
+def _token_dtype(vocabulary: Vocabulary) -> str:
     return "<u2" if vocabulary.size <= 2**16 else "<u4"

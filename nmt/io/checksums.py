@@ -1,6 +1,6 @@
-"""Checksums of stored files. They are against damage, not forgery, so they are CRC-32, which reads gigabytes a second.
+"""Checksums of stored files. They detect damage, not tampering, so CRC-32 is enough, and it is fast.
 
-A file from a release that wrote no checksums has none, and opens unchecked.
+Files from releases that wrote no checksums open unchecked.
 """
 
 import json
@@ -13,11 +13,11 @@ from nmt.errors import DamagedFileError
 from nmt.io.files import parse_versioned, write_json
 
 _KEY = "checksum"
-_BLOCK = 1 << 20
+_BLOCK_BYTES = 1 << 20
 
 
 def checksum(parts: Iterable[Any]) -> str:
-    """Of buffers, end to end."""
+    """The CRC-32 of the concatenated buffers."""
     value = 0
     for part in parts:
         value = zlib.crc32(part, value)
@@ -26,36 +26,36 @@ def checksum(parts: Iterable[Any]) -> str:
 
 def file_checksum(path: Path) -> str:
     with path.open("rb") as file:
-        return checksum(iter(lambda: file.read(_BLOCK), b""))
+        return checksum(iter(lambda: file.read(_BLOCK_BYTES), b""))
 
 
 def file_checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
     return {name: file_checksum(folder / name) for name in names}
 
 
-def verify_files(folder: Path, checksums: Mapping[str, str], cure: str) -> None:
+def verify_files(folder: Path, checksums: Mapping[str, str], hint: str) -> None:
     for name, expected in checksums.items():
         if not (path := folder / name).is_file():
-            raise DamagedFileError(f"{path} is missing; {cure}")
+            raise DamagedFileError(f"{path} is missing; {hint}")
         if file_checksum(path) != expected:
-            raise DamagedFileError(f"{path} is damaged: it does not match its checksum; {cure}")
+            raise DamagedFileError(f"{path} is damaged: it does not match its checksum; {hint}")
 
 
 def write_manifest(path: Path, content: Mapping[str, Any]) -> None:
-    """A JSON object that has a `format_version`, with a checksum of itself."""
-    write_json(path, {_KEY: _json_checksum(content), **content})  # first, so that its line can be taken out
+    """Write a JSON object that has a `format_version`, and add its own checksum."""
+    write_json(path, {_KEY: _json_checksum(content), **content})  # first, so that its line is easy to delete
 
 
-def read_manifest(path: Path, newest: int, cure: str) -> dict[str, Any]:
+def read_manifest(path: Path, max_version: int, hint: str) -> dict[str, Any]:
     try:
-        content = parse_versioned(path.read_bytes(), path, newest)
+        content = parse_versioned(path.read_bytes(), path, max_version)
     except DamagedFileError as error:
-        raise DamagedFileError(f"{error}; {cure}") from None
+        raise DamagedFileError(f"{error}; {hint}") from None
     if (stored := content.pop(_KEY, None)) and stored != _json_checksum(content):
-        raise DamagedFileError(f"{path} is damaged: it does not match its checksum; {cure}")
+        raise DamagedFileError(f"{path} is damaged: it does not match its checksum; {hint}")
     return content
 
 
 def _json_checksum(content: Mapping[str, Any]) -> str:
-    """Line ends, indentation and the order of keys do not count."""
+    """Ignores line endings, indentation and key order."""
     return checksum([json.dumps(content, sort_keys=True).encode()])

@@ -1,4 +1,4 @@
-"""Stored files: written whole or not at all, and read only at a format version that we know."""
+"""Atomic writes, folder locks, and the format version check of stored files."""
 
 import json
 import os
@@ -21,25 +21,25 @@ _WRITER_LOCK = f"{_PARTIAL}{crc32(os.fsencode(platform.node())):08x}.lock"
 
 
 @contextmanager
-def lock_folder(folder: Path, command: str, key: str) -> Iterator[None]:
-    """Makes the folder, which `key` chose, and keeps other processes out of it."""
+def lock_folder(folder: Path, command: str, option: str) -> Iterator[None]:
+    """Create the folder and hold an exclusive lock on it. `command` and `option` are for error messages."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / LOCK).acquire(blocking=False)  # the system frees it if we are killed
+        lock = FileLock(folder / LOCK).acquire(blocking=False)  # the OS releases it if we are killed
     except Timeout:
-        raise UserError(f"another {command} is running in {folder}; wait for it, or choose another {key}") from None
+        raise UserError(f"another {command} is running in {folder}; wait for it, or choose another {option}") from None
     except OSError as error:
-        raise UserError(f"cannot use {folder} as the {key} folder: {error.strerror}") from None
+        raise UserError(f"cannot use {folder} as the {option} folder: {error.strerror}") from None
     with lock:
         yield
 
 
 @contextmanager
 def catch_write_errors(path: Path | str) -> Iterator[None]:
-    """Names the place, which the system's own error for a full disk does not."""
+    """Turn an OSError into a UserError that names `path`, which the error for a full disk does not."""
     try:
         yield
-    except BrokenPipeError:  # the reader has all that it wants
+    except BrokenPipeError:  # the reader closed the pipe, as `head` does
         raise
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror or error}; what was saved earlier is kept") from None
@@ -47,29 +47,32 @@ def catch_write_errors(path: Path | str) -> Iterator[None]:
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """A scratch path with the same name, to write to. It replaces `path` only if the block succeeds."""
-    place = Path(os.path.realpath(path))  # write through a symbolic link
+    """Yield a temporary path with the same file name. It replaces `path` only if the block succeeds."""
+    destination = Path(os.path.realpath(path))  # write through a symbolic link
     with (
         catch_write_errors(path),
-        TemporaryDirectory(prefix=_PARTIAL, dir=place.parent, ignore_cleanup_errors=True) as scratch,
-        ExitStack() as held,
+        TemporaryDirectory(prefix=_PARTIAL, dir=destination.parent, ignore_cleanup_errors=True) as scratch,
+        ExitStack() as stack,
     ):
         with suppress(OSError, NotImplementedError):  # some file systems have no locks
-            held.enter_context(FileLock(Path(scratch, _WRITER_LOCK)))
+            stack.enter_context(FileLock(Path(scratch, _WRITER_LOCK)))
         partial = Path(scratch, path.name)
         partial.touch()
-        mode = (place if place.exists() else partial).stat().st_mode  # some writers make their files private
+        mode = (
+            (destination if destination.exists() else partial).stat().st_mode
+        )  # some writers make their files private
         yield partial
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
         partial.chmod(mode)
-        partial.replace(place)
+        partial.replace(destination)
 
 
 def remove_partial_files(folder: Path, pattern: str) -> None:
-    """Clear away what killed processes left from inside `atomic_path`. A live writer holds a lock, and keeps its file.
+    """Delete the temporary files of processes that were killed inside `atomic_path`.
 
-    Locks may not reach across machines, so what other machines left goes only if its name matches `pattern`.
+    A running writer holds a lock, so its file stays. Locks may not work across machines, so another machine's file is
+    deleted only if its name matches `pattern`.
     """
     for scratch in list(folder.glob(f"{_PARTIAL}*")):
         with suppress(OSError, NotImplementedError):  # a Timeout is an OSError
@@ -90,11 +93,11 @@ def write_json(path: Path, content: Any) -> None:
     write_bytes(path, (json.dumps(content, indent=2) + "\n").encode())
 
 
-def parse_versioned(text: str | bytes, path: Path, newest: int) -> dict[str, Any]:
-    """The JSON object `text`, read from `path`, if its `format_version` is one that this release can open."""
+def parse_versioned(text: str | bytes, path: Path, max_version: int) -> dict[str, Any]:
+    """Parse the JSON object `text`, read from `path`, and reject a `format_version` above `max_version`."""
     try:
         content = json.loads(text)
-        is_newer = content["format_version"] > newest
+        is_newer = content["format_version"] > max_version
     except (KeyError, RecursionError, TypeError, ValueError):
         raise DamagedFileError(f"{path} is damaged, or was not written by nmt") from None
     if is_newer:

@@ -1,4 +1,4 @@
-"""The keys that say whether a file of sentences is a table of pairs."""
+"""Detecting and parsing sentence pairs in one file: TSV, CSV or JSON Lines."""
 
 import json
 import re
@@ -8,20 +8,20 @@ from typing import Any
 
 from nmt.errors import UserError
 from nmt.io.lines import peek
-from nmt.io.tables import LOOKAHEAD_LINES, QUOTED, Table, find_names, named_columns, rough_cells
+from nmt.io.tables import LOOKAHEAD_LINES, QUOTED, Table, find_names, naive_split, named_columns
 from nmt.log import log
 
 Pair = tuple[str, str]
 
 INPUT_FORMATS = ("auto", "text", "table")
 COLUMNS_DOC = "A table's source and target, by name or counted from 1, as [en,de] or [2,1]."
-_TABLE_NAME = re.compile(r"\.(tsv|csv|jsonl)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
+_TABLE_SUFFIX = re.compile(r"\.(tsv|csv|jsonl)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
 
 
-def most_lines_match(lines: Iterable[str], test: Callable[[str], object]) -> bool:
-    """Of the lines that have text."""
+def most_lines_match(lines: Iterable[str], predicate: Callable[[str], object]) -> bool:
+    """Whether `predicate` holds for over half of the non-blank lines."""
     texts = list(filter(None, map(str.strip, lines)))
-    return 2 * sum(bool(test(text)) for text in texts) > len(texts)
+    return 2 * sum(bool(predicate(text)) for text in texts) > len(texts)
 
 
 def has_tabs(lines: Iterable[str]) -> bool:
@@ -29,19 +29,19 @@ def has_tabs(lines: Iterable[str]) -> bool:
 
 
 def table_suffix(path: str) -> str | None:
-    return match[1].lower() if (match := _TABLE_NAME.search(str(path))) else None
+    return match[1].lower() if (match := _TABLE_SUFFIX.search(str(path))) else None
 
 
 def has_table_name(path: str, lines: Iterable[str]) -> bool:
-    """Whether the name is a table's, and the file is not just one column of TSV."""
+    """Whether the file has a table's suffix, and is not just a single column of TSV."""
     if (suffix := table_suffix(path)) != "tsv":
         return bool(suffix)
     rows = list(islice(filter(None, map(str.strip, lines)), LOOKAHEAD_LINES))
-    return any("\t" in row for row in rows) or any(rows and all(mark in row for row in rows) for mark in ",;")
+    return any("\t" in row for row in rows) or any(rows and all(separator in row for row in rows) for separator in ",;")
 
 
 def is_column_pair(columns: list[Any]) -> bool:
-    """Both by name, or both counted from 1."""
+    """Whether these are two names, or two numbers counted from 1."""
     are_names = all(isinstance(column, str) for column in columns)
     return len(columns) == 2 and (are_names or all(isinstance(column, int) and column > 0 for column in columns))
 
@@ -50,53 +50,53 @@ def is_table_requested(input_format: str, columns: list[Any] | None) -> bool:
     if columns is None:
         return input_format == "table"
     if input_format == "text":
-        raise UserError("input_format=text has no columns; leave out one of the two keys")
+        raise UserError("input_format=text has no columns; remove one of the two options")
     if not is_column_pair(columns):
         raise UserError("columns takes source and target, by name or counted from 1: [en,de] or [2,1]")
     return True
 
 
 def is_table(lines: Iterable[str]) -> bool:
-    """Whether the lines are pairs rather than sentences, of which any one may look like a row or a header."""
+    """Whether the lines are pairs rather than sentences. It takes a majority: any one sentence may look like a row."""
     rows = list(islice(filter(str.strip, lines), LOOKAHEAD_LINES))
-    return has_tabs(rows) or most_lines_match(rows, _json_object) or any(_is_csv(rows, mark) for mark in ",;")
-
-
-def _is_csv(rows: list[str], separator: str) -> bool:
-    for index, header in enumerate(rows[:3]):
-        if named_columns(rough_cells(header, separator)):
-            below = QUOTED.sub("x", "\n".join(rows[index + 1 :])).split("\n")
-            return 2 * [row.count(separator) for row in below].count(header.count(separator)) > len(below)
-    return False
+    return has_tabs(rows) or most_lines_match(rows, _json_object) or any(_is_csv(rows, separator) for separator in ",;")
 
 
 def parse_pairs(
     lines: Iterator[str],
     name: str,
     columns: list[Any] | None = None,
-    key: str | None = None,
+    option: str | None = None,
     *,
-    skips_stray_tabs: bool = False,
+    skip_stray_tabs: bool = False,
 ) -> Iterator[Pair]:
-    """Of TSV, CSV or JSON Lines, told by content, as a pipe has no file name. `key` is the option for `columns`."""
-    opening, lines = peek(lines)
-    first = opening[0] if opening else ""
-    if (first.lstrip().startswith(("{", "[")) and "\t" not in first) or any(map(_json_object, opening)):
-        yield from _parse_json(lines, name, columns, key)
+    """Detect the format by content, as a pipe has no file name. `option` is the name of `columns` in error messages."""
+    first_lines, lines = peek(lines)
+    first = first_lines[0] if first_lines else ""
+    if (first.lstrip().startswith(("{", "[")) and "\t" not in first) or any(map(_json_object, first_lines)):
+        yield from _parse_json(lines, name, columns, option)
         return
     skipped = []
-    for number, source, target, has_stray_tab in Table(lines, name, columns, key, is_prose=True).pairs():
+    for number, source, target, has_stray_tab in Table(lines, name, columns, option, is_prose=True).pairs():
         if not has_stray_tab:
             yield source.strip().replace("\n", " "), target.strip().replace("\n", " ")
-        elif skips_stray_tabs:
+        elif skip_stray_tabs:
             skipped.append(number)
         else:
-            raise UserError(f"{name}, line {number} has more columns than the other rows; take out its stray tab")
+            raise UserError(f"{name}, line {number} has more columns than the other rows; remove its stray tab")
     if skipped:
         log.warning(
             f"{len(skipped):,} row(s) of {name} are skipped, as a stray tab gives them more columns than the others: "
             f"line {', '.join(map(str, skipped[:5]))}{' and more' * (len(skipped) > 5)}."
         )
+
+
+def _is_csv(rows: list[str], separator: str) -> bool:
+    for index, header in enumerate(rows[:3]):
+        if named_columns(naive_split(header, separator)):
+            below = QUOTED.sub("x", "\n".join(rows[index + 1 :])).split("\n")
+            return 2 * [row.count(separator) for row in below].count(header.count(separator)) > len(below)
+    return False
 
 
 def _json_object(line: str) -> dict[str, Any] | None:
@@ -107,7 +107,7 @@ def _json_object(line: str) -> dict[str, Any] | None:
     return record if isinstance(record, dict) else None
 
 
-def _parse_json(lines: Iterator[str], name: str, columns: list[Any] | None, key: str | None) -> Iterator[Pair]:
+def _parse_json(lines: Iterator[str], name: str, columns: list[Any] | None, option: str | None) -> Iterator[Pair]:
     names = list(map(str, columns)) if columns else None
     for number, line in enumerate(lines, 1):
         if not line.strip():
@@ -117,11 +117,11 @@ def _parse_json(lines: Iterator[str], name: str, columns: list[Any] | None, key:
         if isinstance(record.get("translation"), dict):  # as Hugging Face datasets export their pairs
             record = record["translation"]
         if not (indices := find_names(record, names)):
-            cure = f"name source and target as {key}=[a,b]" if key else "name two of them source and target"
-            raise UserError(f"{name}, line {number} has the fields {list(record)}; {cure}")
+            hint = f"name source and target as {option}=[a,b]" if option else "name two of them source and target"
+            raise UserError(f"{name}, line {number} has the fields {list(record)}; {hint}")
         values = list(record.values())
         try:
-            # Encoding refuses half a surrogate pair, which JSON can spell.
+            # Encoding rejects a lone surrogate, which JSON can hold.
             pair = ["" if values[index] is None else values[index].encode().decode() for index in indices]
         except (AttributeError, UnicodeError):
             raise UserError(f"{name}, line {number}: source and target must be strings of valid text") from None

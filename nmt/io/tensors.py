@@ -14,38 +14,38 @@ from nmt.errors import DamagedFileError, UserError
 from nmt.io.checksums import checksum
 from nmt.io.files import atomic_path, catch_write_errors
 
-# All lies under one key as JSON, since safetensors orders several at random, and equal runs should give equal files.
+# All metadata is JSON under one key: safetensors orders keys at random, and equal runs should give equal files.
 _HEADER, _CHECKSUM = "nmt", "checksum"
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any] | None = None) -> None:
     stored, header = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, header or {}
-    metadata = {_HEADER: json.dumps({_CHECKSUM: checksum(_parts(stored, header)), **header})}
+    metadata = {_HEADER: json.dumps({_CHECKSUM: checksum(_checksum_buffers(stored, header)), **header})}
     with catch_write_errors(path), atomic_path(path) as partial:
         try:
             save_file(stored, partial, metadata)
-        except SafetensorError as error:  # which is how it tells of a full disk
+        except SafetensorError as error:  # how it reports a full disk
             raise OSError(error) from None
 
 
-def load_tensors(path: Path, cure: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors, mapped from disk, and the header."""
+def load_tensors(path: Path, hint: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return the memory-mapped tensors and the header. `hint` tells the user what to do about a damaged file."""
     try:
         with safe_open(path, "pt") as file:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             header = dict(json.loads((file.metadata() or {}).get(_HEADER, "{}")))
     except (SafetensorError, TypeError, ValueError) as error:
-        raise DamagedFileError(f"{path} is damaged ({' '.join(str(error).split())[:100]}); {cure}") from None
+        raise DamagedFileError(f"{path} is damaged ({' '.join(str(error).split())[:100]}); {hint}") from None
     except OSError as error:
         if not path.exists():
-            raise DamagedFileError(f"{path} is missing; {cure}") from None
+            raise DamagedFileError(f"{path} is missing; {hint}") from None
         raise UserError(f"cannot read {path}: {error.strerror or error}") from None
-    if (stored := header.pop(_CHECKSUM, None)) and stored != checksum(_parts(tensors, header)):
-        raise DamagedFileError(f"{path} is damaged: it does not match its checksum; {cure}")
+    if (stored := header.pop(_CHECKSUM, None)) and stored != checksum(_checksum_buffers(tensors, header)):
+        raise DamagedFileError(f"{path} is damaged: it does not match its checksum; {hint}")
     return tensors, header
 
 
-def _parts(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> Iterator[Any]:
+def _checksum_buffers(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> Iterator[Any]:
     yield json.dumps(header).encode()
     for name in sorted(tensors):
         tensor = tensors[name].detach()

@@ -1,4 +1,4 @@
-"""Stand-ins and long numbers in training pairs, which teach a model to copy them."""
+"""Placeholders and long numbers in training pairs, which teach a model to copy them."""
 
 import io
 import json
@@ -10,13 +10,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from data_loading import epochs
 from helpers import PAIRS, UNSEEN, interrupted_fit, model_weights, small_run, without_checksums, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from sentencepiece import SentencePieceTrainer
-from supplying import epochs
 
 import nmt
 from nmt.data.copy_augmentation import WordAligner, augment
@@ -38,10 +38,10 @@ def linked(align, source, target):
 
 
 def test_content_words_and_names_are_aligned_and_repeated_words_are_not():
-    align, found = WordAligner(PAIRS), Counter()
+    align, result = WordAligner(PAIRS), Counter()
     for pair in UNSEEN:
-        found.update(linked(align, *pair).items())
-    assert found["baker", "Bäcker"] and not [word for word, _ in found if word.lower() == "the"]
+        result.update(linked(align, *pair).items())
+    assert result["baker", "Bäcker"] and not [word for word, _ in result if word.lower() == "the"]
     assert linked(align, "Zorro and the baker", "der Bäcker und Zorro").items() >= {("Zorro", "Zorro")}
     assert "baker" not in linked(align, "the baker and the baker", "der Bäcker und der Bäcker")
 
@@ -54,8 +54,8 @@ def test_half_a_phrase_is_not_aligned_with_a_compound():
 
 def test_a_correctors_words_are_aligned_with_themselves_though_others_always_come_with_them():
     texts = [f"{one} saw Los Angeles" for one in ("a b c d e f", "a b c d e f g", "a b c d e f h")]
-    found = linked(WordAligner(zip(texts, texts, strict=True)), texts[0], texts[0])
-    assert found["Los"] == "Los" and [*found] == [*found.values()]
+    result = linked(WordAligner(zip(texts, texts, strict=True)), texts[0], texts[0])
+    assert result["Los"] == "Los" and [*result] == [*result.values()]
 
 
 def test_words_are_found_in_a_script_without_spaces():
@@ -67,13 +67,13 @@ def test_words_are_found_in_a_script_without_spaces():
 
 
 @given(st.text("ab {}0X1.\"茶'", min_size=1), st.text("ab {}0.茶", min_size=1), st.randoms(use_true_random=False))
-def test_both_sides_get_the_same_stand_ins_once_each_and_in_the_sources_order(source, target, rng):
+def test_both_sides_get_the_same_placeholders_once_each_and_in_the_sources_order(source, target, rng):
     if pair := augment((source, target), WordAligner([])(source, target), rng):
         ours, theirs = (re.findall("X[1-9]", text) for text in pair)
         assert ours == sorted({*ours}) == sorted(theirs)
 
 
-def test_a_stand_in_takes_the_place_of_the_same_word_on_both_sides():
+def test_a_placeholder_replaces_the_same_word_on_both_sides():
     pair, rng = ("Anna paid the baker.", "Den Bäcker bezahlte Anna."), random.Random(0)
     made = {augment(pair, [((0, 4), (20, 24)), ((14, 19), (4, 10))], rng) for _ in range(3000)}
     assert made >= {
@@ -85,18 +85,18 @@ def test_a_stand_in_takes_the_place_of_the_same_word_on_both_sides():
     assert any(re.fullmatch(r"Anna paid the (\d{4,})\.Den \1 bezahlte Anna\.", "".join(one)) for one in made)
 
 
-def test_an_epoch_has_each_pair_once_and_the_given_share_of_them_augmented(config, tmp_path):
-    found = epochs(config, tmp_path / "data", 2)
-    first, second = ({*pairs} - {*PAIRS} for pairs in found)
-    for pairs, augmented in zip(found, (first, second), strict=True):
+def test_an_epoch_has_each_pair_once_and_the_given_fraction_of_them_augmented(config, tmp_path):
+    result = epochs(config, tmp_path / "data", 2)
+    first, second = ({*pairs} - {*PAIRS} for pairs in result)
+    for pairs, augmented in zip(result, (first, second), strict=True):
         assert len({*pairs}) == len(pairs) == 1500 and 50 < len(augmented) < 100
         assert all(sorted(COPIED.findall(one)) == sorted(COPIED.findall(other)) != [] for one, other in augmented)
-    assert len(first & second) < len(first) / 2 and epochs(config, tmp_path / "again", 2) == found
+    assert len(first & second) < len(first) / 2 and epochs(config, tmp_path / "again", 2) == result
     config.data.copy_augmentation = 0
     assert sorted(epochs(config, tmp_path / "data")[0]) == sorted(PAIRS[:1500])
 
 
-def test_augmented_pairs_get_their_corpus_tag_and_noise_which_spares_the_stand_ins(config, corpus, tmp_path):
+def test_augmented_pairs_get_their_corpus_tag_and_noise_which_keeps_the_placeholders(config, corpus, tmp_path):
     config.data.train.tag = "<2de>"
     config.data.mix["fix"] = nmt.CorpusConfig(clean=str(corpus / "train.en"), tag="<fix>")
     augmented = [pair for pair in epochs(config, tmp_path / "data")[0] if "X" in pair[1]]
@@ -106,7 +106,7 @@ def test_augmented_pairs_get_their_corpus_tag_and_noise_which_spares_the_stand_i
     assert sum(wrong != right for wrong, right in corrections) > 0.7 * len(corrections) > 35
 
 
-def test_a_tokenizer_that_cannot_write_a_stand_in_gets_none(config, tmp_path):
+def test_a_tokenizer_that_cannot_write_a_placeholder_gets_none(config, tmp_path):
     lines, proto = [text for pair in PAIRS for text in pair], io.BytesIO()
     options = {"vocab_size": 200, "character_coverage": 1.0, "minloglevel": 2}
     SentencePieceTrainer.train(sentence_iterator=iter(lines), model_writer=proto, **options)
@@ -117,8 +117,8 @@ def test_a_tokenizer_that_cannot_write_a_stand_in_gets_none(config, tmp_path):
 
 
 def test_digits_get_pieces_if_there_is_room_and_are_bytes_otherwise(config, tmp_path):
-    def pieces(**keys):
-        return {*prepare(replace(config.data, **keys), tmp_path).tokenizers.source.id_to_token().values()}
+    def pieces(**options):
+        return {*prepare(replace(config.data, **options), tmp_path).tokenizers.source.id_to_token().values()}
 
     assert {*"X0123456789"} <= pieces()
     with pytest.raises(nmt.UserError) as error:

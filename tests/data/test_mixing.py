@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 import torch
+from data_loading import epochs, load_data
 from helpers import PAIRS, events, interrupted_fit, model_weights, small_run, write_lines
-from supplying import epochs, supplied
 from torch.testing import assert_close
 
 import nmt
@@ -27,8 +27,8 @@ def config(corpus, tmp_path):
     return config
 
 
-def table(path, pairs, **keys):
-    return nmt.CorpusConfig(path=write_lines(path, ["\t".join(pair) for pair in pairs]), **keys)
+def table(path, pairs, **options):
+    return nmt.CorpusConfig(path=write_lines(path, ["\t".join(pair) for pair in pairs]), **options)
 
 
 def test_noise_is_new_in_each_epoch_and_the_same_with_workers(config, tmp_path, monkeypatch):
@@ -57,14 +57,14 @@ def test_each_corpus_has_its_own_weight_and_transforms(config, tmp_path):
         "copies": table(tmp_path / "copies", PAIRS[20:30], transforms=["from_target"]),
         "unused": table(tmp_path / "unused", PAIRS[30:40], weight=0),
     }
-    found = epochs(config, tmp_path / "data", 4)
-    for pairs in found:
+    result = epochs(config, tmp_path / "data", 4)
+    for pairs in result:
         exact = Counter(pair for pair in pairs if pair[1] in GERMAN)
         assert exact == Counter(real * 3 + [(text, text) for text in GERMAN[20:30]]) and len(pairs) == 25 + 40
-    assert sorted(right for pairs in found for _, right in pairs if right in ENGLISH) == sorted(ENGLISH)
+    assert sorted(right for pairs in result for _, right in pairs if right in ENGLISH) == sorted(ENGLISH)
 
 
-def test_clean_text_gets_the_mistakes_of_the_real_pairs(config, tmp_path):
+def test_clean_text_gets_the_errors_of_the_real_pairs(config, tmp_path):
     config.data.train.noise.rate = 0
     real = [(text.replace(" on ", " at "), text) for text, _ in PAIRS[100:200]]
     config.data.mix = {"real": table(tmp_path / "real", real, weight=0)}
@@ -77,7 +77,7 @@ def test_held_out_pairs_stay_real_and_are_in_no_other_corpus(config, tmp_path):
     config.data.mix = {"noisy": config.data.train}
     config.data.train, config.data.valid = table(tmp_path / "real", real, transforms=["noise"]), nmt.CorpusConfig()
     config.data.train.noise.rare = 0
-    with supplied(config, tmp_path / "data") as (_, data):
+    with load_data(config, tmp_path / "data") as (_, data):
         assert len(data.valid) == 5 and {*data.valid} < {*real}
     trained_on = {right for _, right in epochs(config, tmp_path / "data", 1)[0]}
     assert trained_on == {*ENGLISH} - {right for _, right in data.valid}
@@ -96,7 +96,7 @@ def test_no_correction_of_a_held_out_sentence_is_trained_on(config, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("keys", "message"),
+    ("options", "message"),
     [
         ({"clean": "m2"}, "is M2"),
         ({"path": "m2", "noise": nmt.NoiseConfig(rate=0.5)}, "has no effect"),
@@ -104,20 +104,20 @@ def test_no_correction_of_a_held_out_sentence_is_trained_on(config, tmp_path):
         ({"path": "m2", "weight": 0}, "nothing to train on"),
     ],
 )
-def test_a_corpus_that_cannot_be_meant_is_refused(config, tmp_path, monkeypatch, keys, message):
+def test_a_corpus_that_makes_no_sense_is_rejected(config, tmp_path, monkeypatch, options, message):
     monkeypatch.chdir(tmp_path)
     write_lines(tmp_path / "m2", [format_m2(annotate("a b", ["a c"]))])
-    config.data.train = nmt.CorpusConfig(**keys)
+    config.data.train = nmt.CorpusConfig(**options)
     with pytest.raises(nmt.UserError, match=message):
         nmt.fit(config)
 
 
-def test_clean_text_that_is_held_out_gets_the_same_mistakes_in_every_run(config, tmp_path):
-    config.data.valid, found = nmt.CorpusConfig(), []
+def test_clean_text_that_is_held_out_gets_the_same_errors_in_every_run(config, tmp_path):
+    config.data.valid, result = nmt.CorpusConfig(), []
     for config.seed in (1, 2):
-        with supplied(config, tmp_path / "data") as (_, data):
-            found.append(data.valid)
-    assert found[0] == found[1] and any(wrong != right for wrong, right in found[0])
+        with load_data(config, tmp_path / "data") as (_, data):
+            result.append(data.valid)
+    assert result[0] == result[1] and any(wrong != right for wrong, right in result[0])
 
 
 def test_a_noisy_run_resumes_exactly_and_only_with_its_own_mixture(config, tmp_path):

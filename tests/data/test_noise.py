@@ -1,4 +1,4 @@
-"""Mistakes made in correct text."""
+"""Synthetic errors in correct text."""
 
 import random
 from collections import Counter
@@ -52,12 +52,12 @@ def words(text):
         ("spacing", lambda wrong, right: wrong.replace(" ", "") == right.replace(" ", "")),
     ],
 )
-def test_each_kind_of_mistake_is_what_its_name_says(kind, holds):
+def test_each_kind_of_error_is_what_its_name_says(kind, holds):
     pairs = changed(only(kind))
     assert len(pairs) > 20 and [pair for pair in pairs if not holds(*pair)] == []
 
 
-def test_the_seed_decides_the_mistakes_and_the_rate_their_number():
+def test_the_seed_decides_the_errors_and_the_rate_their_number():
     config = nmt.NoiseConfig()
     assert changed(config) == changed(config) != changed(config, seed=1)
     assert changed(nmt.NoiseConfig(rate=0)) == []
@@ -80,7 +80,7 @@ def test_any_text_gets_noise_that_leaves_something(texts, seed):
     assert all(wrong for wrong, _ in changed(nmt.NoiseConfig(rate=2), texts, Lexicon.learn(texts), patterns, seed))
 
 
-def test_real_mistakes_are_made_as_often_as_they_were_seen():
+def test_real_errors_are_made_as_often_as_they_were_seen():
     right = "I know that she has gone home now."
     real = [("I know that she have gone home now.", right)] * 100 + [
         ("I know that she has gone to home now.", right)

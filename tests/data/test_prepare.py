@@ -14,9 +14,9 @@ from nmt.data.store import Sentences
 from nmt.data.tokenizers.vocabulary import Vocabulary
 
 
-def config_for(tmp_path, pairs, **keys):
+def config_for(tmp_path, pairs, **options):
     path = write_lines(tmp_path / "train.tsv", ["\t".join(pair) for pair in pairs])
-    return DataConfig(train=CorpusConfig(path=path), **{"vocab_size": 400} | keys)
+    return DataConfig(train=CorpusConfig(path=path), **{"vocab_size": 400} | options)
 
 
 def stored_pairs(data):
@@ -74,7 +74,7 @@ def test_unchanged_inputs_are_not_read_again(tmp_path, monkeypatch):
     assert stored_pairs(prepare(config, tmp_path / "out")) == first
 
 
-def test_the_same_text_through_a_pipe_is_not_tokenised_again(tmp_path, monkeypatch):
+def test_the_same_text_through_a_pipe_is_not_tokenized_again(tmp_path, monkeypatch):
     config = config_for(tmp_path, PAIRS[:100])
     first = prepare(config, tmp_path / "out")
     os.mkfifo(tmp_path / "fifo")
@@ -85,7 +85,7 @@ def test_the_same_text_through_a_pipe_is_not_tokenised_again(tmp_path, monkeypat
     assert prepare(config, tmp_path / "out", expected=first.fingerprints).fingerprints == first.fingerprints
 
 
-def test_changed_text_or_settings_are_prepared_again(tmp_path):
+def test_changed_text_or_options_are_prepared_again(tmp_path):
     prepare(config_for(tmp_path, PAIRS[:100]), tmp_path / "out")
     config = config_for(tmp_path, PAIRS[100:200])
     assert set(stored_pairs(prepare(config, tmp_path / "out"))) < set(PAIRS[100:200])
@@ -95,7 +95,7 @@ def test_changed_text_or_settings_are_prepared_again(tmp_path):
     assert stored_pairs(prepare(config, tmp_path / "out"))[0][::-1] in PAIRS
 
 
-def test_unexpected_text_is_refused_before_anything_is_written(tmp_path):
+def test_unexpected_text_is_rejected_before_anything_is_written(tmp_path):
     texts = prepare(config_for(tmp_path, PAIRS[:100]), tmp_path / "out").fingerprints
     before = snapshot(tmp_path / "out")
     with pytest.raises(UserError, match=r"data\.train was 100 pairs.*is now 99 pairs"):

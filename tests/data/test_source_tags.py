@@ -24,8 +24,8 @@ from nmt.train.loader import data_loader
 ODD_TAG = """<2 "李", a=${b}#'>"""
 
 
-def table(path, pairs, **keys):
-    return nmt.CorpusConfig(path=write_lines(path, ["\t".join(pair) for pair in pairs]), **keys)
+def table(path, pairs, **options):
+    return nmt.CorpusConfig(path=write_lines(path, ["\t".join(pair) for pair in pairs]), **options)
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def tokenizers(request, tmp_path):
     return Tokenizers.from_files(tmp_path / "own.model", tmp_path / "own.model")
 
 
-def supplied(config, folder, tokenizers=None):
+def load_data(config, folder, tokenizers=None):
     """The first epoch's sources as ids, and the data."""
     with data_loader(config, prepare(config.data, folder, tokenizers), Ranks(CPU)) as (batches, data):
         return batches.pairs.source.lists(np.arange(len(batches.pairs))), data
@@ -60,7 +60,7 @@ def test_training_sees_what_source_prefix_feeds(config, tmp_path, tokenizers, jo
         "odd": table(tmp_path / "odd", PAIRS[60:70], tag=ODD_TAG),
         "no": table(tmp_path / "no", PAIRS[70:80]),
     }
-    sources, data = supplied(config, tmp_path / "data", tokenizers)
+    sources, data = load_data(config, tmp_path / "data", tokenizers)
     spec, fed = EnsembleSpec([ModelSpec(config.model, data.tokenizers, 256, False)]), []
     for prefix, pairs in {"<2de> ": PAIRS[:60], f"{ODD_TAG} ": PAIRS[60:70], "": PAIRS[70:80]}.items():
         lines = [source for source, target in pairs if (source, target) not in data.valid]
@@ -73,9 +73,9 @@ def test_training_sees_what_source_prefix_feeds(config, tmp_path, tokenizers, jo
 def test_noise_and_sampling_do_what_they_do_without_the_tag(config, tmp_path, tokenizers):
     config.data.train.transforms = ["from_target", "noise", "sample_subwords"]
     config.data.train.noise.rare = config.data.train.sampling = 0.5
-    tagged, data = supplied(config, tmp_path / "tagged", tokenizers)
+    tagged, data = load_data(config, tmp_path / "tagged", tokenizers)
     config.data.train.tag = None
-    plain, plain_data = supplied(config, tmp_path / "plain", data.tokenizers)
+    plain, plain_data = load_data(config, tmp_path / "plain", data.tokenizers)
     (tag,) = data.tokenizers.source.encode(["<2de>"])
     assert tagged == [tag + ids for ids in plain]
     assert data.valid == plain_data.valid
@@ -83,12 +83,12 @@ def test_noise_and_sampling_do_what_they_do_without_the_tag(config, tmp_path, to
 
 def test_a_changed_tag_rebuilds_prepared_data(config, tmp_path):
     for config.data.train.tag in ("<a>", "<b>", None):
-        sources, data = supplied(config, tmp_path / "data")
+        sources, data = load_data(config, tmp_path / "data")
         texts = {text.removeprefix(f"{config.data.train.tag} ") for text in data.tokenizers.source.decode(sources)}
         assert texts < {source for source, _ in PAIRS[:60]}
 
 
-def test_a_changed_tag_refuses_a_resume_even_of_a_run_from_before_tags(config, tmp_path, monkeypatch):
+def test_a_changed_tag_rejects_a_resume_even_of_a_run_from_before_tags(config, tmp_path, monkeypatch):
     config.data.mix = {"bt": table(tmp_path / "bt", PAIRS[60:70])}
     nmt.fit(config)
     config.data.train.tag = "<2fr>"
@@ -113,7 +113,7 @@ def test_tags_are_taken_as_typed(run, tag):
     ("corpus_key", "tag", "message"),
     [("train", "a\nb", "cannot hold"), ("train", "▁a", "cannot hold"), ("train", 2, "text"), ("valid", "a", "files")],
 )
-def test_a_tag_that_cannot_be_meant_is_refused(config, corpus_key, tag, message):
+def test_a_tag_that_makes_no_sense_is_rejected(config, corpus_key, tag, message):
     getattr(config.data, corpus_key).tag = tag
     with pytest.raises(nmt.UserError, match=message):
         nmt.fit(config)

@@ -1,4 +1,4 @@
-"""Subword sampling, against SentencePiece's own."""
+"""Subword regularization, compared with SentencePiece's own."""
 
 import io
 from collections import Counter
@@ -52,13 +52,13 @@ def config(corpus, tmp_path):
 def epochs(config, folder, count):
     """Each epoch's pairs as ids, in the order of their pool, and the data."""
     with loader.data_loader(config, prepare(config.data, folder), Ranks(CPU)) as (batches, data):
-        found = []
+        result = []
         for epoch in range(1, count + 1):
             while batches.epochs < epoch:
                 next(batches)
             sides = (map(tuple, side.lists(np.arange(len(side)))) for side in vars(batches.pairs).values())
-            found.append(list(zip(*sides, strict=True)))
-    return found, data
+            result.append(list(zip(*sides, strict=True)))
+    return result, data
 
 
 def texts(pairs, data):
@@ -68,7 +68,7 @@ def texts(pairs, data):
 
 
 @pytest.mark.parametrize(("kind", "strength", "alpha"), [("bpe", 0.2, 0.2), ("unigram", 0.15, 0.1)])
-def test_cuts_are_as_frequent_as_sentencepiece_makes_them(kind, strength, alpha):
+def test_splits_are_as_frequent_as_sentencepiece_makes_them(kind, strength, alpha):
     model, draws = own_model(kind), 10_000
     for text in ("the baker", "Lehrerin"):
         ours = sample(SentencePieceTokenizer(model), [text] * draws, strength)
@@ -78,12 +78,14 @@ def test_cuts_are_as_frequent_as_sentencepiece_makes_them(kind, strength, alpha)
         ours, theirs = Counter(map(tuple, ours)), Counter(map(tuple, theirs))
         assert len(theirs) > 2
         # Six standard deviations, because SentencePiece's draws differ in each process.
-        assert all(abs(ours[cut] - theirs[cut]) <= 6 * (ours[cut] + theirs[cut]) ** 0.5 for cut in ours | theirs)
+        assert all(
+            abs(ours[split] - theirs[split]) <= 6 * (ours[split] + theirs[split]) ** 0.5 for split in ours | theirs
+        )
 
 
 @pytest.mark.parametrize("kind", ["ours", "bpe", "unigram"])
 @pytest.mark.parametrize("options", [{}, {"split_by_whitespace": False, "user_defined_symbols": ["aker"]}])
-def test_the_text_stays_and_the_weakest_sampling_is_the_plain_cut(kind, options):
+def test_the_text_stays_and_the_weakest_sampling_is_the_default_split(kind, options):
     if kind == "ours":
         tokenizer = train_tokenizers(PAIRS[:300], 450, True, options.get("user_defined_symbols", ())).source
     else:
@@ -117,7 +119,7 @@ def test_a_pair_that_grows_too_long_stays_as_it_was(config, tmp_path):
     assert 0 < len({*pairs} & {*plain}) < len(pairs)
 
 
-def test_sampling_follows_the_noise_and_cuts_copies_alike(config, tmp_path):
+def test_sampling_follows_the_noise_and_splits_copies_alike(config, tmp_path):
     config.data.train.transforms = ["from_target", "noise"]
     config.data.train.noise.rate = 0.1
     (noisy,), data = epochs(config, tmp_path / "data", 1)
@@ -138,14 +140,14 @@ def test_a_run_resumes_exactly_and_only_with_its_own_strength(config, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["char", "word"])
-def test_a_tokenizer_that_cannot_sample_is_refused_before_the_text_is_read(config, tmp_path, kind):
+def test_a_tokenizer_that_cannot_sample_is_rejected_before_the_text_is_read(config, tmp_path, kind):
     (tmp_path / "own.model").write_bytes(own_model(kind))
     config.data.tokenizer, config.data.train.path = str(tmp_path / "own.model"), "missing"
-    with pytest.raises(nmt.UserError, match=r"words or characters; take it out of data\.train\.transforms"):
+    with pytest.raises(nmt.UserError, match=r"words or characters; remove it from data\.train\.transforms"):
         nmt.fit(config)
 
 
-def test_keys_that_cannot_be_meant_are_refused(config):
+def test_contradictory_options_are_rejected(config):
     config.data.valid = config.data.train
     with pytest.raises(nmt.UserError, match="validation never samples"):
         nmt.fit(config)

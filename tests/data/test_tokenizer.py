@@ -37,7 +37,7 @@ def test_a_small_corpus_gets_a_smaller_vocabulary_and_a_note(caplog):
     assert "vocabulary is smaller" in caplog.text
 
 
-def test_too_small_a_vocabulary_names_the_key():
+def test_too_small_a_vocabulary_names_the_option():
     with pytest.raises(UserError, match=r"raise data\.vocab_size above \d+"):
         train_tokenizers(PAIRS, 100, joint=True)
 
@@ -48,15 +48,15 @@ def test_a_users_model_has_one_id_for_each_symbol(special, added):
     sentences = (source for source, _ in PAIRS)
     SentencePieceTrainer.train(sentence_iterator=sentences, model_writer=model, vocab_size=80, minloglevel=2, **special)
     tokenizer = SentencePieceTokenizer(model.getvalue())
-    words, [ids] = tokenizer.vocabulary, tokenizer.encode([PAIRS[0][0]])
+    vocabulary, [ids] = tokenizer.vocabulary, tokenizer.encode([PAIRS[0][0]])
     assert ids == SentencePieceProcessor(model_proto=model.getvalue()).encode(PAIRS[0][0])
-    assert words.size == 80 + added
-    assert len({words.pad, words.bos, words.eos} & set(range(words.size)) - set(ids)) == 3
-    assert tokenizer.decode([[words.bos, *ids, words.eos, words.pad]]) == [PAIRS[0][0]]
+    assert vocabulary.size == 80 + added
+    assert len({vocabulary.pad, vocabulary.bos, vocabulary.eos} & set(range(vocabulary.size)) - set(ids)) == 3
+    assert tokenizer.decode([[vocabulary.bos, *ids, vocabulary.eos, vocabulary.pad]]) == [PAIRS[0][0]]
 
 
 @pytest.mark.parametrize("content", [b"", b"piece\t1\n"])
-def test_a_file_that_is_no_model_is_refused(tmp_path, content):
+def test_a_file_that_is_no_model_is_rejected(tmp_path, content):
     (tmp_path / "m.vocab").write_bytes(content)
     with pytest.raises(UserError, match="not a SentencePiece model"):
         SentencePieceTokenizer.load(tmp_path / "m.vocab")

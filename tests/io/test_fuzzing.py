@@ -24,7 +24,7 @@ from nmt.metrics.config import ScoreConfig
 from nmt.metrics.score_files import score_files
 from nmt.models.weights import distinct_weights
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Recommended. pip install sacremoses")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Recomfixes. pip install sacremoses")
 
 M2 = """S He go to the the school .
 A 1 2|||R:VERB|||goes||went|||REQUIRED|||-NONE-|||0
@@ -37,29 +37,29 @@ A -1 -1|||noop|||-NONE-|||REQUIRED|||-NONE-|||0
 S No edits
 """
 VECTORS = Vectors(["man", "woman", "king", "queen", "李"], np.random.default_rng(0).normal(size=(5, 3)).astype("f4"))
-OF_JSON = (swap_json_value, swap_json_value, swap_json_value, swap_field, spoil_bytes)
+JSON_MUTATIONS = (swap_json_value, swap_json_value, swap_json_value, swap_field, spoil_bytes)
 ARCHITECTURES = ["transformer", "transformer-distance-copy", "transformer-rotary-gated", "lstm", "gru"]
 ARCHITECTURES += ["universal", "universal-convolution", "universal-act", "custom"]
 
 
-class OfFixedSize(MemoryModel):
+class FixedSizeModel(MemoryModel):
     """What users' code does with its arguments is not ours to check."""
 
     def __init__(self, source, target, joint, name="", sizes=()):
         super().__init__(source, target, joint, width=16, slots=3)
 
 
-CONFIGS = MODELS | {"custom": nmt.CustomConfig(OfFixedSize, name="a", sizes=[1, 2])}
+CONFIGS = MODELS | {"custom": nmt.CustomConfig(FixedSizeModel, name="a", sizes=[1, 2])}
 
 
 def test_the_check_fails_on_a_crash_a_long_message_and_a_hang():
-    def refuse():
+    def reject():
         raise nmt.UserError("two\nlines")
 
     with pytest.raises(ZeroDivisionError):
         outcome(lambda: 1 / 0)
     with pytest.raises(AssertionError, match="not one line"):
-        outcome(refuse)
+        outcome(reject)
     with pytest.raises(AssertionError, match="no answer within"):
         outcome(lambda: time.sleep(5), seconds=0.01)
 
@@ -102,8 +102,8 @@ def test_vectors(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["vocab", "cooccurrences"])
 def test_glove(tmp_path, name):
-    vocabulary = write_lines(tmp_path / "vocab", [f"{word} {9 - place}" for place, word in enumerate(VECTORS.words)])
-    records = [struct.pack("<iid", row, column, row / column) for row in range(1, 5) for column in (1, 5)]
+    vocabulary = write_lines(tmp_path / "vocab", [f"{word} {9 - index}" for index, word in enumerate(VECTORS.words)])
+    records = [struct.compress("<iid", row, column, row / column) for row in range(1, 5) for column in (1, 5)]
     (cells := tmp_path / "cooccurrences").write_bytes(b"".join(records))
     config = nmt.EmbedConfig(swivel=nmt.SwivelConfig(glove_vocab=vocabulary, glove_counts=str(cells)), memory_mb=1)
 
@@ -146,7 +146,7 @@ def translate(folder):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_model_folders_config(tmp_path, name):
-    fuzz(model_folder(tmp_path, name) / "config.json", lambda: translate(tmp_path), 25, *OF_JSON)
+    fuzz(model_folder(tmp_path, name) / "config.json", lambda: translate(tmp_path), 25, *JSON_MUTATIONS)
 
 
 @pytest.mark.parametrize("file", ["config.json", "generation_config.json", "tokenizer_config.json"])
@@ -156,7 +156,7 @@ def test_a_model_folders_config(tmp_path, name):
 )
 def test_a_pretrained_models_configs(tmp_path, name, without, file):
     folder = copy_of(name, tmp_path, [without])
-    fuzz(folder / file, lambda: translate(folder), 10, *OF_JSON)
+    fuzz(folder / file, lambda: translate(folder), 10, *JSON_MUTATIONS)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_a_pretrained_models_configs(tmp_path, name, without, file):
         ("transformer", {"scale_output": "false"}, "scale_output must be true or false"),
     ],
 )
-def test_absurd_settings_are_refused_with_their_cause(tmp_path, name, changes, message):
+def test_absurd_options_are_rejected_with_their_cause(tmp_path, name, changes, message):
     edit_json(model_folder(tmp_path, name) / "config.json", model=CONFIGS[name].options() | changes)
     with pytest.raises(nmt.UserError, match=message):
         translate(tmp_path)
@@ -187,7 +187,7 @@ def test_absurd_settings_are_refused_with_their_cause(tmp_path, name, changes, m
         ("tokenizer_config.json", {"added_tokens_decoder": {"-1": {"content": "<x/>"}}}, "added token -1"),
     ],
 )
-def test_absurd_pretrained_settings_are_refused_with_their_cause(tmp_path, file, changes, message):
+def test_absurd_pretrained_options_are_rejected_with_their_cause(tmp_path, file, changes, message):
     edit_json((folder := copy_of("flan", tmp_path, ["tokenizer.json"])) / file, **changes)
     with pytest.raises(nmt.UserError, match=message):
         translate(folder)

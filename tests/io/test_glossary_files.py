@@ -96,12 +96,12 @@ def test_a_lone_quote_in_tsv_is_a_term(tmp_path, rows):
     ],
     ids=lambda value: repr(value)[:30],
 )
-def test_a_fault_is_named(tmp_path, content, message):
+def test_an_error_names_its_cause(tmp_path, content, message):
     with pytest.raises(nmt.UserError, match=message):
         read(tmp_path, content)
 
 
 @pytest.mark.parametrize("name", ["tsv", "notes", "title and margin"])
-def test_a_spoilt_file_gives_a_translation_or_a_refusal(translator, tmp_path, name):
+def test_a_corrupted_file_gives_a_translation_or_an_error(translator, tmp_path, name):
     (path := tmp_path / "terms").write_text(SAVED[name], encoding="utf-8")
     fuzz(path, lambda: translator.translate(["dog"], glossary=path, beam=2), 40)

@@ -14,7 +14,7 @@ A -1 -1|||noop|||-NONE-|||REQUIRED|||-NONE-|||1
 A 5 5|||Other|||now|||REQUIRED|||-NONE-|||2
 A 9 10|||Other|||lost|||REQUIRED|||-NONE-|||2
 
-S Nothing to mend .
+S Nothing to fix .
 
 S A a cat
 A 1 2|||Det||||||REQUIRED|||-NONE-|||0
@@ -24,22 +24,22 @@ PAIRS = [
     ("She walk to the home .", "She walked home ."),
     ("She walk to the home .", "She walk to the home ."),
     ("She walk to the home .", "She walk to the home now ."),
-    ("Nothing to mend .", "Nothing to mend ."),
+    ("Nothing to fix .", "Nothing to fix ."),
     ("A a cat", "A cat"),
 ]
 
 
-def pairs_of(content, tmp_path, **keys):
+def pairs_of(content, tmp_path, **options):
     (tmp_path / "corpus").write_bytes(content.encode())
-    rows = read_pairs(nmt.CorpusConfig(path=str(tmp_path / "corpus"), **keys), "data.train", "utf-8")
+    rows = read_pairs(nmt.CorpusConfig(path=str(tmp_path / "corpus"), **options), "data.train", "utf-8")
     return [(source, target) for source, *targets in rows for target in targets]
 
 
 def test_annotators_alternatives_and_noops():
     first, second, _ = parse_m2(FILE.split("\n"), "file")
-    mended = (GoldEdit(1, 2, ("walked", "went")), GoldEdit(2, 4, ("",)))
-    assert first.annotators == (mended, (), (GoldEdit(5, 5, ("now",)),))
-    assert second == AnnotatedSentence("Nothing to mend .", ((),))
+    fixes = (GoldEdit(1, 2, ("walked", "went")), GoldEdit(2, 4, ("",)))
+    assert first.annotators == (fixes, (), (GoldEdit(5, 5, ("now",)),))
+    assert second == AnnotatedSentence("Nothing to fix .", ((),))
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_each_different_correction_is_a_pair_however_the_file_was_saved(content,
 
 @pytest.mark.parametrize("kind", ["Um", "UNK"])
 @pytest.mark.parametrize("correction", ["", "-NONE-", "a guess"])
-def test_an_edit_that_only_marks_an_error_is_not_applied_and_maxmatch_counts_it(tmp_path, kind, correction):
+def test_an_edit_that_only_detects_an_error_is_not_applied_and_maxmatch_counts_it(tmp_path, kind, correction):
     edits = [f"A 0 3|||{kind}|||{correction}", "A 1 2|||SVA|||goes"]
     content = "S He go thing .\n" + "".join(f"{edit}|||REQUIRED|||-NONE-|||0\n" for edit in edits)
     assert pairs_of(content, tmp_path) == [("He go thing .", "He goes thing .")]

@@ -53,14 +53,14 @@ IDS = ["{}", "1.0{}", "-{}e-3", "doc7#{}", "2024-01-{}", "2024-01-02 10:{} UTC",
 
 
 @pytest.mark.parametrize("other", [*IDS, "train", "news commentary", "A", "新闻"])
-@pytest.mark.parametrize("place", [0, 1])
+@pytest.mark.parametrize("index", [0, 1])
 @pytest.mark.parametrize("header", [[], [("", "eng", "deu")]])
-def test_a_column_that_is_not_text_is_never_trained_on(read, other, place, header):
-    rows = ((*pair[:place], other.format(n, ascii_letters[n]), *pair[place:]) for n, pair in enumerate(PAIRS))
+def test_a_column_that_is_not_text_is_never_trained_on(read, other, index, header):
+    rows = ((*pair[:index], other.format(n, ascii_letters[n]), *pair[index:]) for n, pair in enumerate(PAIRS))
     content = text_of([*header, *rows])
-    with pytest.raises(UserError, match=rf"column {place + 1} of .* holds only .*data\.train\.columns="):
+    with pytest.raises(UserError, match=rf"column {index + 1} of .* holds only .*data\.train\.columns="):
         read(content)
-    assert read(content, [2 - place, 3])[len(header) :] == PAIRS
+    assert read(content, [2 - index, 3])[len(header) :] == PAIRS
 
 
 def test_a_source_and_target_that_are_languages_are_not_the_text(read):
@@ -104,13 +104,13 @@ def test_languages_in_every_row_are_no_header(read):
     assert read(text_of((*pair, *two) for pair, two in zip(PAIRS, codes, strict=True))) == PAIRS
 
 
-@pytest.mark.parametrize("further", [(), ("",), ("CC-BY 2.0, by Tom",)])
-@pytest.mark.parametrize("place", [0, 7, 1500])
+@pytest.mark.parametrize("extra", [(), ("",), ("CC-BY 2.0, by Tom",)])
+@pytest.mark.parametrize("index", [0, 7, 1500])
 @pytest.mark.parametrize("header", [[], [("src", "tgt")]])
-def test_a_row_with_a_stray_tab_is_skipped_and_reported(read, caplog, further, place, header):
-    rows = [(*pair, *further) for pair in PAIRS * 60]
-    rows.insert(place, ("A cat\tsleeps.", "Eine Katze schläft.", *further))
-    content, number = text_of(header + rows), len(header) + place + 1
+def test_a_row_with_a_stray_tab_is_skipped_and_reported(read, caplog, extra, index, header):
+    rows = [(*pair, *extra) for pair in PAIRS * 60]
+    rows.insert(index, ("A cat\tsleeps.", "Eine Katze schläft.", *extra))
+    content, number = text_of(header + rows), len(header) + index + 1
     assert read(content) == PAIRS * 60
     assert "1 row(s) of" in caplog.text and f"line {number}." in caplog.text
     with pytest.raises(UserError, match=f"line {number} has more columns"):  # a reference cannot lose a row
@@ -127,14 +127,14 @@ def test_notes_on_some_rows_are_no_stray_tabs(read, header, every, empty):
 def test_an_appended_corpus_with_notes_loses_only_its_stray_tabs(read, caplog, header):
     noted = [(*pair, "CC-BY") for pair in PAIRS]
     assert read(text_of([*header, *PAIRS * 40, *noted, ("A", "cat.", "Eine Katze.", "CC-BY"), *noted])) == PAIRS * 42
-    assert caplog.text.count("taken for notes") == 1 and "1 row(s) of" in caplog.text
+    assert caplog.text.count("ignored as notes") == 1 and "1 row(s) of" in caplog.text
 
 
 @pytest.mark.parametrize("title", ["My corpus", "My corpus, 2024; draft", '"Big" corpus,,\n,,', "# a\n# b"])
 @pytest.mark.parametrize("separator", "\t,;")
-def test_a_title_above_the_header_is_passed_over(read, caplog, title, separator):
+def test_a_title_above_the_header_is_skipped(read, caplog, title, separator):
     assert read(f"{title}\n" + text_of([("source", "target"), *PAIRS], separator)) == PAIRS
-    assert "taken for a title" in caplog.text
+    assert "skipped as a title" in caplog.text
 
 
 def test_a_title_with_a_comma_may_stand_above_languages(read):
@@ -158,11 +158,11 @@ def test_what_a_spreadsheet_writes_is_read_back(read, seed):
     assert read(content) == [tuple(text.replace("\n", " ") for text in pair) for pair in pairs]
 
 
-def test_excels_quotes_around_commas_are_taken_off(read, caplog):
+def test_excels_quotes_around_commas_are_removed(read, caplog):
     caplog.set_level("INFO", "nmt")
     pairs = [("Yes, sir.", "Jawohl."), ("No.", "Nein."), ("Go, Tom.", "Los, Tom.")]
     assert read(text_of([f'"{text}"' if "," in text else text for text in pair] for pair in pairs)) == pairs
-    assert "are taken off" in caplog.text
+    assert "are removed" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -210,7 +210,7 @@ def test_rows_stream():
         ("He speaks three languages, English, French, and more of them.", False),
     ],
 )
-def test_pairs_are_told_from_sentences(content, expected):
+def test_pairs_are_distinguished_from_sentences(content, expected):
     assert is_table(content.split("\n")) == expected
 
 

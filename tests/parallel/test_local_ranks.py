@@ -38,7 +38,7 @@ def test_a_run_survives_a_killed_rank_a_killed_parent_and_ctrl_c(short_corpus, t
         ranks = family(process)
         ranks[1].kill()
         _, log = process.communicate(timeout=30)
-    assert process.returncode == 2 and "Traceback" not in log and log.count("Tokenising") == 1
+    assert process.returncode == 2 and "Traceback" not in log and log.count("Tokenizing") == 1
     assert log.splitlines()[-1].startswith("nmt-train: error: rank 1 (cpu) was killed by SIGKILL")
     assert_all_end(ranks, 0)
 

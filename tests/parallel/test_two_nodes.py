@@ -170,8 +170,8 @@ def test_ranks_get_even_batches_and_accumulation_exchanges_gradients_once(nodes)
 
 
 def test_only_the_main_rank_prepares_and_logs(nodes):
-    assert "Tokenising" in nodes.logs[0] and "2 cpu rank(s)" in nodes.logs[0]
-    assert not any(word in nodes.logs[1] for word in ("Tokenising", "prepared data", "tokens/s", "Validation"))
+    assert "Tokenizing" in nodes.logs[0] and "2 cpu rank(s)" in nodes.logs[0]
+    assert not any(word in nodes.logs[1] for word in ("Tokenizing", "prepared data", "tokens/s", "Validation"))
 
 
 def test_another_rank_warns_only_of_its_own_device(nodes):

@@ -1,4 +1,4 @@
-"""What a corpus tells of its language: its words, its spelling, and which words can be mistaken for each other."""
+"""The statistics that noise learns from a corpus: frequent words, letter contexts and confusion sets."""
 
 import random
 from bisect import bisect
@@ -11,63 +11,62 @@ import numpy as np
 
 from nmt.text.words import split_words
 
-_MOST_WORDS = 100_000
-_LONGEST_WORD = 30
+_MAX_WORDS = 100_000
+_MAX_WORD_LENGTH = 30
 _FREQUENT_WORDS = 150  # roughly the function words
 _CONTEXT_WORDS = 500
-_SHORTEST_STEM, _LONGEST_ENDING = 3, 3
-_MOST_CONFUSIONS = 5
+_MIN_STEM_LENGTH, _MAX_ENDING_LENGTH = 3, 3
+_MAX_CONFUSIONS = 5
 
 
 class WeightedChoices:
-    """Texts to draw from, each with its weight."""
+    """A weighted distribution over strings."""
 
-    __slots__ = ("_bounds", "texts")
+    __slots__ = ("_cumulative", "texts")
 
     def __init__(self, weights: Mapping[str, float]) -> None:
-        self.texts, self._bounds = list(weights), list(accumulate(weights.values()))
+        self.texts, self._cumulative = list(weights), list(accumulate(weights.values()))
 
-    def draw(self, rng: random.Random) -> str:
-        """Empty if there is nothing to draw."""
-        return self.texts[bisect(self._bounds, rng.random() * self._bounds[-1])] if self.texts else ""
+    def sample(self, rng: random.Random) -> str:
+        """Returns "" if there are no choices."""
+        return self.texts[bisect(self._cumulative, rng.random() * self._cumulative[-1])] if self.texts else ""
 
 
 @dataclass(frozen=True)
 class Lexicon:
-    """Keys are in lower case."""
+    """All keys are lowercase."""
 
-    frequent: dict[str, float]  # each frequent word's weight: 1 for the commonest
-    fillers: WeightedChoices  # frequent words, with the space that they usually have before them
-    marks: WeightedChoices  # punctuation, likewise
-    letters: dict[str, WeightedChoices]  # what stands between two characters; a space is the edge of the word
+    frequent: dict[str, float]  # each frequent word's weight, which is 1 for the most frequent
+    insertions: WeightedChoices  # frequent words, with the space that they usually have before them
+    punctuation: WeightedChoices  # likewise
+    letters: dict[str, WeightedChoices]  # by the characters on either side; a space is a word boundary
     inflections: dict[str, WeightedChoices]  # the same stem with another ending
-    lookalikes: dict[str, WeightedChoices]  # one slip away
-    alternatives: dict[str, WeightedChoices]  # frequent words that stand in the same places
+    lookalikes: dict[str, WeightedChoices]  # one typo away
+    alternatives: dict[str, WeightedChoices]  # frequent words with similar contexts
 
     @classmethod
     def learn(cls, texts: Iterable[str]) -> "Lexicon":
-        pieces = [piece for text in texts for piece in split_words(f" {text.lower()}")]
-        words = [piece.lstrip() for piece in pieces]
+        tokens = [token for text in texts for token in split_words(f" {text.lower()}")]
+        words = [token.lstrip() for token in tokens]
         word_counts = Counter(words)
-        counts = {word: n for word, n in word_counts.most_common(_MOST_WORDS) if is_word(word)}
+        counts = {word: n for word, n in word_counts.most_common(_MAX_WORDS) if is_word(word)}
         frequent = list(counts)[:_FREQUENT_WORDS]
-        piece_counts = Counter(pieces)
-        marks = {piece: n**2 for piece, n in piece_counts.items() if is_punctuation(piece.lstrip())}
+        token_counts = Counter(tokens)
+        punctuation = {token: n**2 for token, n in token_counts.items() if is_punctuation(token.lstrip())}
+        insertions = {token: n**1.5 for token, n in token_counts.most_common(100) if is_word(token.lstrip())}
         return cls(
             frequent={word: (counts[word] / counts[frequent[0]]) ** 0.5 for word in frequent},
-            fillers=WeightedChoices(
-                {piece: n**1.5 for piece, n in piece_counts.most_common(100) if is_word(piece.lstrip())}
-            ),
-            marks=WeightedChoices(marks),
+            insertions=WeightedChoices(insertions),
+            punctuation=WeightedChoices(punctuation),
             letters=_letters(counts),
-            inflections=_weighed(_inflections(counts), counts),
-            lookalikes=_weighed(_lookalikes(counts), counts),
+            inflections=_by_frequency(_inflections(counts), counts),
+            lookalikes=_by_frequency(_lookalikes(counts), counts),
             alternatives=_alternatives(words, frequent, [word for word, _ in word_counts.most_common(_CONTEXT_WORDS)]),
         )
 
 
 def is_word(text: str) -> bool:
-    return len(text) <= _LONGEST_WORD and any(map(str.isalpha, text))
+    return len(text) <= _MAX_WORD_LENGTH and any(map(str.isalpha, text))
 
 
 def is_punctuation(text: str) -> bool:
@@ -75,71 +74,71 @@ def is_punctuation(text: str) -> bool:
 
 
 def _letters(words: Iterable[str]) -> dict[str, WeightedChoices]:
-    """Drawn by their neighbours, wrong letters are plausible ones: a vowel for a vowel, say."""
+    """Conditioning on both neighbors makes wrong letters plausible, such as a vowel for a vowel."""
     between: dict[str, Counter[str]] = defaultdict(Counter)
     for word in words:
         for before, letter, after in zip(f" {word}", word, f"{word[1:]} ", strict=False):
             between[before + after][letter] += 1
-    return {neighbours: WeightedChoices(letters) for neighbours, letters in between.items()}
+    return {neighbors: WeightedChoices(letters) for neighbors, letters in between.items()}
 
 
 def _inflections(words: Iterable[str]) -> dict[str, dict[str, float]]:
-    """Two endings are inflections where many stems take both, as with -s and -ed."""
+    """Two endings count as inflections if many stems take both, as with -s and -ed."""
     endings: dict[str, list[str]] = defaultdict(list)
     for word in words:
-        for cut in range(max(len(word) - _LONGEST_ENDING, _SHORTEST_STEM), len(word) + 1):
-            endings[word[:cut]].append(word[cut:])
+        for index in range(max(len(word) - _MAX_ENDING_LENGTH, _MIN_STEM_LENGTH), len(word) + 1):
+            endings[word[:index]].append(word[index:])
     swaps = [
-        (stem, one, other)
-        for stem, own in endings.items()
-        for one, other in permutations(own[:20], 2)
-        if one[:1] != other[:1]  # else a longer stem has the same pair
+        (stem, ending, other)
+        for stem, stem_endings in endings.items()
+        for ending, other in permutations(stem_endings[:20], 2)
+        if ending[:1] != other[:1]  # else a longer stem has the same pair
     ]
-    stems = Counter((one, other) for _, one, other in swaps)
-    most = max(stems.values(), default=0)
+    stems = Counter((ending, other) for _, ending, other in swaps)
+    max_stems = max(stems.values(), default=0)
     related: dict[str, dict[str, float]] = defaultdict(dict)
-    for stem, one, other in swaps:
-        if stems[one, other] >= max(most / 30, 2):
-            related[stem + one][stem + other] = stems[one, other] / most
+    for stem, ending, other in swaps:
+        if stems[ending, other] >= max(max_stems / 30, 2):
+            related[stem + ending][stem + other] = stems[ending, other] / max_stems
     return related
 
 
 def _lookalikes(words: Iterable[str]) -> dict[str, dict[str, float]]:
-    """Words that become the same when each loses at most one letter."""
+    """Relate words that are equal after deleting at most one letter from each."""
     groups: dict[str, list[str]] = defaultdict(list)
     for word in words:
         if len(word) > 1:
-            for rest in dict.fromkeys(word[:cut] + word[cut + 1 :] for cut in range(len(word) + 1)):
+            for rest in dict.fromkeys(word[:index] + word[index + 1 :] for index in range(len(word) + 1)):
                 groups[rest].append(word)
     related: dict[str, dict[str, float]] = defaultdict(dict)
     for group in groups.values():
         for word in group:
-            for other in group[:_MOST_CONFUSIONS]:  # the most frequent
+            for other in group[:_MAX_CONFUSIONS]:  # the most frequent
                 if other != word:
                     related[word][other] = 1.0 if other[0] == word[0] else 0.1
     return related
 
 
-def _weighed(related: Mapping[str, Mapping[str, float]], counts: Mapping[str, int]) -> dict[str, WeightedChoices]:
-    """Writers slip into common words more often than into rare ones."""
+def _by_frequency(related: Mapping[str, Mapping[str, float]], counts: Mapping[str, int]) -> dict[str, WeightedChoices]:
+    """Writers mistake a word for a common one more often than for a rare one."""
     return {
-        word: _likeliest({other: (closeness * counts[other]) ** 0.5 for other, closeness in others.items()})
+        word: _top_confusions({other: (closeness * counts[other]) ** 0.5 for other, closeness in others.items()})
         for word, others in related.items()
     }
 
 
-def _likeliest(weights: dict[str, float]) -> WeightedChoices:
-    return WeightedChoices(dict(sorted(weights.items(), key=lambda item: -item[1])[:_MOST_CONFUSIONS]))
+def _top_confusions(weights: dict[str, float]) -> WeightedChoices:
+    return WeightedChoices(dict(sorted(weights.items(), key=lambda item: -item[1])[:_MAX_CONFUSIONS]))
 
 
 def _alternatives(words: Sequence[str], frequent: Sequence[str], contexts: Sequence[str]) -> dict[str, WeightedChoices]:
-    """By the overlap of the words seen to their left, times that of the words to their right."""
+    """Relate frequent words by the overlap of their left contexts times that of their right contexts."""
 
-    def numbered(known: Sequence[str]) -> np.ndarray:
+    def to_ids(known: Sequence[str]) -> np.ndarray:
         ids = {word: index for index, word in enumerate(known)}
         return np.array([ids.get(word, len(known)) for word in words], dtype=np.int64)
 
-    rows, columns = numbered(frequent), numbered(contexts)
+    rows, columns = to_ids(frequent), to_ids(contexts)
     similarity = 1 - np.eye(len(frequent))
     for word_ids, context_ids in ((rows[1:], columns[:-1]), (rows[:-1], columns[1:])):
         seen = np.zeros((len(frequent) + 1, len(contexts) + 1))
@@ -147,6 +146,6 @@ def _alternatives(words: Sequence[str], frequent: Sequence[str], contexts: Seque
         roots = np.sqrt(seen / seen.sum(axis=1, keepdims=True).clip(min=1))[:-1]
         similarity *= roots @ roots.T
     return {
-        word: _likeliest({other: overlap**8 for other, overlap in zip(frequent, row, strict=True) if overlap > 0})
+        word: _top_confusions({other: overlap**8 for other, overlap in zip(frequent, row, strict=True) if overlap > 0})
         for word, row in zip(frequent, similarity.tolist(), strict=True)
     }

@@ -1,4 +1,4 @@
-"""The noise of a whole run: what it is learnt from, and which stored sentences get it."""
+"""The noise transform: learning it from the corpora, and applying it to a shard."""
 
 import random
 from dataclasses import dataclass
@@ -17,9 +17,9 @@ from nmt.data.store import Sentences
 from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.io.pairs import Pair
 
-_MOST_TO_LEARN_FROM = 200_000  # sentences of a corpus
-_TRIES = 4
-_BLOCKS = (
+_MAX_SAMPLE_SENTENCES = 200_000  # per corpus
+_MAX_TRIES = 4
+_UNICODE_BLOCKS = (
     range(0x21, 0x7F),  # ASCII
     range(0xA0, 0x180),  # accents and signs
     range(0x180, 0xF00),  # other alphabets
@@ -32,54 +32,46 @@ _BLOCKS = (
 
 @dataclass(frozen=True)
 class NoiseTransform:
-    noises: dict[range, tuple[NoiseGenerator, SourceTag]]  # by the rows of each noisy corpus
+    generators: dict[range, tuple[NoiseGenerator, SourceTag]]  # by the rows of each noisy corpus
     tokenizers: Tokenizers
     max_length: int
 
-    def __call__(self, chunk: DataShard) -> TokenPairs:
-        """The chunk, with mistakes in the sources of noisy corpora. A pair that grows too long stays as it was."""
-        rng, reader, writer = random.Random(chunk.seed), self.tokenizers.source, self.tokenizers.target
-        sources, targets = (side.lists(np.arange(len(chunk.rows))) for side in (chunk.pairs.source, chunk.pairs.target))
-        for rows, (noise, tag) in self.noises.items():
-            places = [place for place in chunk.places(rows).tolist() if tag.starts(sources[place])]
-            # What is unknown would not come back from the text, and the model would learn to make it up.
-            places = [place for place in places if reader.vocabulary.unk not in sources[place][len(tag.ids) :]]
-            clean = tag.decode_untagged([sources[place] for place in places], reader)
-            texts = [_sparing_stand_ins(noise, text, rng) for text in clean]
-            encoded = reader.encode([tag.prefix + text for text in texts])
-            for place, text, ids in zip(places, texts, encoded, strict=True):
-                pair = ids, targets[place]
+    def __call__(self, shard: DataShard) -> TokenPairs:
+        """Add errors to the sources of the noisy corpora. A pair that grows too long stays as it was."""
+        rng, tokenizer = random.Random(shard.seed), self.tokenizers.source
+        sources, targets = (side.lists(np.arange(len(shard.rows))) for side in (shard.pairs.source, shard.pairs.target))
+        for rows, (noise, tag) in self.generators.items():
+            indices = [index for index in shard.corpus_indices(rows).tolist() if tag.is_prefix_of(sources[index])]
+            # <unk> does not survive decoding, so the model would learn to hallucinate the missing text.
+            indices = [index for index in indices if tokenizer.vocabulary.unk not in sources[index][len(tag.ids) :]]
+            clean = tag.decode_untagged([sources[index] for index in indices], tokenizer)
+            texts = [_noise_keeping_placeholders(noise, text, rng) for text in clean]
+            encoded = tokenizer.encode([tag.prefix + text for text in texts])
+            for index, text, ids in zip(indices, texts, encoded, strict=True):
+                pair = ids, targets[index]
                 if rng.random() < noise.config.rare:
-                    pair = self._with_rare_characters(tag, text, targets[place], rng) or pair
+                    pair = self._with_rare_characters(tag, text, targets[index], rng) or pair
                 if max(map(len, pair)) <= self.max_length:
-                    sources[place], targets[place] = pair
-        return TokenPairs(
-            Sentences.from_ids(sources, reader.vocabulary), Sentences.from_ids(targets, writer.vocabulary)
-        )
+                    sources[index], targets[index] = pair
+        target = Sentences.from_ids(targets, self.tokenizers.target.vocabulary)
+        return TokenPairs(Sentences.from_ids(sources, tokenizer.vocabulary), target)
 
     def _with_rare_characters(
         self, tag: SourceTag, source: str, target_ids: list[int], rng: random.Random
     ) -> tuple[list[int], list[int]] | None:
-        """None if the tokenizer cannot spell them, as a user's own may not."""
-        writer = self.tokenizers.target
-        source, target = with_rare_characters(source, writer.decode([target_ids])[0], rng)
-        (ids,) = writer.encode([target])
-        if writer.decode([ids]) != [target]:
+        """None if the tokenizer cannot round-trip them, as a user's own may not."""
+        tokenizer = self.tokenizers.target
+        source, target = _insert_rare_characters(source, tokenizer.decode([target_ids])[0], rng)
+        (ids,) = tokenizer.encode([target])
+        if tokenizer.decode([ids]) != [target]:
             return None
         return self.tokenizers.source.encode([tag.prefix + source])[0], ids
 
 
-def _sparing_stand_ins(noise: NoiseGenerator, text: str, rng: random.Random) -> str:
-    """From a source that has lost or moved a stand-in, a model would learn to make them up."""
-    wanted = find_placeholders(text)
-    attempts = (noise(text, rng) for _ in range(_TRIES))
-    return next((noisy for noisy in attempts if not wanted or find_placeholders(noisy) == wanted), text)
-
-
 def learn_noise(config: DataConfig, data: PreparedData) -> tuple[NoiseTransform | None, list[Pair]]:
-    """The noise for training, if any corpus asks for it, and the validation pairs, with theirs made once and for all.
+    """Return the transform for training, if any corpus needs it, and the validation pairs with their fixed noise.
 
-    Each noisy corpus gives its own lexicon. The patterns come from all the real pairs, whatever their weight.
+    Each noisy corpus has its own lexicon. The error patterns come from all real pairs, whatever their weight.
     """
     corpora, rows = config.corpora(), data.corpus_rows()
     noisy = [key for key, corpus in corpora.items() if "noise" in corpus.active_transforms()]
@@ -92,7 +84,7 @@ def learn_noise(config: DataConfig, data: PreparedData) -> tuple[NoiseTransform 
     tags = {key: SourceTag.from_corpus(corpus, data.tokenizers.source) for key, corpus in corpora.items()}
 
     def sample(key: str, sentences: Sentences) -> list[list[int]]:
-        count = min(len(rows[key]), _MOST_TO_LEARN_FROM)
+        count = min(len(rows[key]), _MAX_SAMPLE_SENTENCES)
         return sentences.lists(np.linspace(rows[key].start, rows[key].stop - 1, count, dtype=int))
 
     def sources(key: str) -> list[str]:
@@ -109,20 +101,30 @@ def learn_noise(config: DataConfig, data: PreparedData) -> tuple[NoiseTransform 
     if is_valid_noisy:
         noise, rng = NoiseGenerator(valid_corpus.noise, lexicons["data.train"], patterns), random.Random(0)
         valid = [(source and noise(source, rng), target) for source, target in valid]
-    noises = {rows[key]: (NoiseGenerator(corpora[key].noise, lexicons[key], patterns), tags[key]) for key in noisy}
-    return NoiseTransform(noises, data.tokenizers, config.max_length) if noises else None, valid
+    generators = {rows[key]: (NoiseGenerator(corpora[key].noise, lexicons[key], patterns), tags[key]) for key in noisy}
+    return NoiseTransform(generators, data.tokenizers, config.max_length) if generators else None, valid
 
 
-def with_rare_characters(source: str, target: str, rng: random.Random) -> tuple[str, str]:
-    """Put the same few in or beside one word of both texts, if they have a word whose place is certain."""
+def _noise_keeping_placeholders(noise: NoiseGenerator, text: str, rng: random.Random) -> str:
+    """A source with a lost or moved placeholder would teach the model to hallucinate them."""
+    placeholders = find_placeholders(text)
+    attempts = (noise(text, rng) for _ in range(_MAX_TRIES))
+    return next((noisy for noisy in attempts if not placeholders or find_placeholders(noisy) == placeholders), text)
+
+
+def _insert_rare_characters(source: str, target: str, rng: random.Random) -> tuple[str, str]:
+    """Insert the same rare characters in or beside a word that occurs exactly once in each text, if there is one.
+
+    A corrector that never saw any loses its place in the source at the first accent or emoji.
+    """
     sides = source.split(" "), target.split(" ")
     shared = [word for word in sides[1] if word and all(words.count(word) == 1 for words in sides)]
     if not shared:
         return source, target
     word = rng.choice(shared)
-    rare = "".join(map(chr, rng.choices(rng.choice(_BLOCKS), k=rng.choice((1, 1, 1, 2, 4)))))
-    cut = rng.randint(0, len(word))
-    changed = rng.choice((f"{word} {rare}", f"{rare} {word}", word[:cut] + rare + word[cut:], rare + word + rare))
+    rare = "".join(map(chr, rng.choices(rng.choice(_UNICODE_BLOCKS), k=rng.choice((1, 1, 1, 2, 4)))))
+    split = rng.randint(0, len(word))
+    changed = rng.choice((f"{word} {rare}", f"{rare} {word}", word[:split] + rare + word[split:], rare + word + rare))
     for words in sides:
         words[words.index(word)] = changed
     return " ".join(sides[0]).strip(), " ".join(sides[1]).strip()

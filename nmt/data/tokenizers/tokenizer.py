@@ -1,10 +1,4 @@
-"""Text to token ids and back.
-
-Adding pieces to a SentencePiece model, which its library cannot do.
-
-A model is a protocol buffer, and fields that are written after one are merged into it. The numbers are those of
-sentencepiece_model.proto.
-"""
+"""The tokenizer interface, its SentencePiece implementation, and the pair of source and target tokenizers."""
 
 import hashlib
 import math
@@ -22,15 +16,20 @@ from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.errors import UserError
 from nmt.io.files import write_bytes
 
-# The names of a tokenizer for both sides, of the source's and of the target's, by the type that is stored with them.
+# The file names of a shared, a source and a target tokenizer, by stored type.
 TOKENIZER_FILES = {
     "sentencepiece": ("tokenizer.model", "source.model", "target.model"),
     "imported": ("tokenizer.imported.json", "source.imported.json", "target.imported.json"),
 }
 
+# SentencePiece cannot add pieces, so we append protobuf fields (see sentencepiece_model.proto), which parsing merges.
+_PIECE, _TRAINER_SPEC = 1, 2  # fields of the model
+_SPECIAL_NAMES = {"bos": 46, "eos": 47, "pad": 48}  # fields of the trainer's spec
+_NORMAL, _CONTROL = 1, 3  # types of a piece
+
 
 class Tokenizer(Protocol):
-    """One side's tokenizer. The ids that it takes and gives hold no BOS or EOS, but do hold the lead."""
+    """One side's tokenizer. Its ids exclude BOS and EOS, but include the vocabulary's `forced_bos`."""
 
     vocabulary: Vocabulary
 
@@ -43,29 +42,29 @@ class Tokenizer(Protocol):
     def to_bytes(self) -> bytes: ...
 
     def missing_tokens(self, texts: Sequence[str]) -> set[str]:
-        """The characters that it needs as pieces, to read these texts without <unk>."""
+        """The tokens to add so that these texts encode without <unk>."""
 
-    def extended(self, pieces: Sequence[str]) -> "Tokenizer":
-        """A copy with these pieces after its last id. It cuts all text that it could read as before."""
+    def with_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
+        """A copy with these tokens after the last id. Text that had no <unk> encodes as before."""
 
 
 class SentencePieceTokenizer:
-    """Any SentencePiece model. Pad, BOS and EOS get ids after its last piece where it has none of its own."""
+    """Any SentencePiece model. If it lacks pad, BOS or EOS, they get ids after its last piece."""
 
     def __init__(self, model: bytes) -> None:
         self._model = model
-        self._pieces = pieces = SentencePieceProcessor()
-        pieces.load_from_serialized_proto(model)
-        self._piece_count = size = pieces.get_piece_size()
+        self._processor = processor = SentencePieceProcessor()
+        processor.load_from_serialized_proto(model)
+        self._piece_count = size = processor.get_piece_size()
         special = []
-        for own_id in (pieces.pad_id(), pieces.bos_id(), pieces.eos_id()):
-            special.append(own_id if own_id >= 0 else size)
-            size += own_id < 0
+        for model_id in (processor.pad_id(), processor.bos_id(), processor.eos_id()):
+            special.append(model_id if model_id >= 0 else size)
+            size += model_id < 0
         pad, bos, eos = special
-        self._line_feed, *self._space_mark = (pieces.piece_to_id(f"<0x{byte:02X}>") for byte in "\n▁".encode())
-        has_bytes = pieces.is_byte(self._line_feed)
-        self._keeps_space_mark = has_bytes and self._line_feed in pieces.encode("a\na")
-        self.vocabulary = Vocabulary(size, pad, bos, eos, (pad, bos, pieces.unk_id()) if has_bytes else (pad, bos))
+        self._line_feed, *self._space_symbol = (processor.piece_to_id(f"<0x{byte:02X}>") for byte in "\n▁".encode())
+        has_bytes = processor.is_byte(self._line_feed)
+        self._keeps_space_symbol = has_bytes and self._line_feed in processor.encode("a\na")
+        self.vocabulary = Vocabulary(size, pad, bos, eos, (pad, bos, processor.unk_id()) if has_bytes else (pad, bos))
 
     @classmethod
     def load(cls, path: str | Path) -> "SentencePieceTokenizer":
@@ -78,75 +77,76 @@ class SentencePieceTokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         texts = [text.replace("\n", " ") for text in texts]
-        sentences = self._pieces.encode(texts, num_threads=threads_for(texts))
-        if self._keeps_space_mark:
+        sentences = self._processor.encode(texts, num_threads=threads_for(texts))
+        if self._keeps_space_symbol:
             for index, text in enumerate(texts):
                 if "▁" in text:
-                    sentences[index] = self._encode_space_marks(text)
+                    sentences[index] = self._encode_space_symbols(text)
         return sentences
 
-    def _encode_space_marks(self, text: str) -> list[int]:
-        """SentencePiece reads a real ▁ as a space. LF, which no line holds, stands in for it until it is in bytes."""
-        ids = self._pieces.encode(text.replace("▁", "\n"))
-        return [part for token in ids for part in (self._space_mark if token == self._line_feed else [token])]
+    def _encode_space_symbols(self, text: str) -> list[int]:
+        """SentencePiece reads a literal ▁ as a space. Encode it as LF, which no line has, then swap in its bytes."""
+        ids = self._processor.encode(text.replace("▁", "\n"))
+        return [part for token in ids for part in (self._space_symbol if token == self._line_feed else [token])]
 
     def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]:
         if self.vocabulary.size > self._piece_count:
             sentences = [[token for token in ids if token < self._piece_count] for ids in sentences]
-        spoken = [list(ids) for ids in sentences if len(ids)]  # SentencePiece tells a batch by its first entry
-        texts = iter(self._pieces.decode(spoken, num_threads=threads_for(spoken)))
+        non_empty = [list(ids) for ids in sentences if len(ids)]  # the first entry tells it that this is a batch
+        texts = iter(self._processor.decode(non_empty, num_threads=threads_for(non_empty)))
         return [next(texts).replace("\n", " ") if len(ids) else "" for ids in sentences]
 
     def id_to_token(self) -> dict[int, str]:
-        return {token: self._pieces.id_to_piece(token) for token in range(self._piece_count)}
+        return {token: self._processor.id_to_piece(token) for token in range(self._piece_count)}
 
     def to_bytes(self) -> bytes:
         return self._model
 
     def missing_tokens(self, texts: Sequence[str]) -> set[str]:
-        pieces, unknown = self._pieces, self._pieces.unk_id()
-        if pieces.is_byte(self._line_feed):
+        processor, unk = self._processor, self._processor.unk_id()
+        if processor.is_byte(self._line_feed):
             return set()
-        unread = [text for text, ids in zip(texts, self.encode(texts), strict=True) if unknown in ids]
-        characters = {character for text in unread for character in pieces.normalize(text)}
-        return {character for character in characters if pieces.piece_to_id(character) == unknown}
+        with_unk = [text for text, ids in zip(texts, self.encode(texts), strict=True) if unk in ids]
+        characters = {character for text in with_unk for character in processor.normalize(text)}
+        return {character for character in characters if processor.piece_to_id(character) == unk}
 
-    def extended(self, pieces: Sequence[str]) -> "SentencePieceTokenizer":
-        # Special ids that follow the last piece become pieces, so that they keep their places.
-        added = [special_piece(role) for role in ("pad", "bos", "eos") if getattr(self._pieces, f"{role}_id")() < 0]
-        lowest = min(map(self._pieces.get_score, range(self._piece_count)))
-        return SentencePieceTokenizer(b"".join([self._model, *added, *(normal_piece(one, lowest) for one in pieces)]))
+    def with_tokens(self, tokens: Sequence[str]) -> "SentencePieceTokenizer":
+        # Special ids after the last piece become pieces, so that they keep their ids.
+        added = [_special_piece(role) for role in ("pad", "bos", "eos") if getattr(self._processor, f"{role}_id")() < 0]
+        lowest = min(map(self._processor.get_score, range(self._piece_count)))
+        added += [_piece(token, lowest, _NORMAL) for token in tokens]
+        return SentencePieceTokenizer(self._model + b"".join(added))
 
     def algorithm(self) -> str | None:
-        """unigram or bpe; None for a model of words or characters. SentencePiece tells only by what it can do."""
+        """Return unigram or bpe, or None for a word or character model. SentencePiece has no getter, so this probes."""
         with suppress(RuntimeError):
-            if self._pieces.nbest_encode("a", nbest_size=2):
+            if self._processor.nbest_encode("a", nbest_size=2):
                 return "unigram"
         with suppress(RuntimeError):
-            if self._pieces.encode("a", enable_sampling=True, alpha=0.1, nbest_size=-1):
+            if self._processor.encode("a", enable_sampling=True, alpha=0.1, nbest_size=-1):
                 return "bpe"
         return None
 
-    def ordinary_pieces(self) -> dict[int, tuple[str, float]]:
-        """The text and score of each piece that was learnt, by its id."""
-        pieces = self._pieces
-        kinds = (pieces.is_byte, pieces.is_control, pieces.is_unknown, pieces.is_unused)
+    def normal_pieces(self) -> dict[int, tuple[str, float]]:
+        """The text and score of each learned piece, by id."""
+        processor = self._processor
+        checks = (processor.is_byte, processor.is_control, processor.is_unknown, processor.is_unused)
         return {
-            token: (pieces.id_to_piece(token), score)
+            token: (processor.id_to_piece(token), score)
             for token in range(self._piece_count)
-            # Only its score of +0 marks a user-defined symbol. BPE's first merge has -0.
-            if ((score := pieces.get_score(token)) or math.copysign(1, score) < 0)
-            and not any(is_kind(token) for is_kind in kinds)
+            # Only a score of +0 marks a user-defined symbol. BPE's first merge has -0.
+            if ((score := processor.get_score(token)) or math.copysign(1, score) < 0)
+            and not any(check(token) for check in checks)
         }
 
 
 @dataclass(frozen=True)
 class Tokenizers:
-    """Both sides' tokenizers, which may be one object."""
+    """The source and target tokenizers, which may be the same object."""
 
     source: Tokenizer
     target: Tokenizer
-    share_ids: bool = False  # though they are two, and cut text in their own ways, as Marian's do
+    share_ids: bool = False  # two tokenizers with one vocabulary, as in Marian
 
     @property
     def joint(self) -> bool:
@@ -188,23 +188,14 @@ class Tokenizers:
         return cls(source, source if source.to_bytes() == target.to_bytes() else target)
 
 
-_PIECE, _TRAINER_SPEC = 1, 2  # fields of the model
-_SPECIAL_NAMES = {"bos": 46, "eos": 47, "pad": 48}  # fields of the trainer's spec
-_NORMAL, _CONTROL = 1, 3  # types of a piece
-
-
-def normal_piece(text: str, score: float) -> bytes:
-    return _piece(text, score, _NORMAL)
-
-
-def special_piece(role: str) -> bytes:
-    """The model's pad, bos or eos."""
-    name = f"<nmt:{role}>"  # the usual name may be taken by a piece for text
+def _special_piece(role: str) -> bytes:
+    """Serialize a pad, bos or eos piece."""
+    name = f"<nmt:{role}>"  # a normal piece may have the usual name
     return _piece(name, 0, _CONTROL) + _field(_TRAINER_SPEC, _field(_SPECIAL_NAMES[role], name.encode()))
 
 
-def _piece(text: str, score: float, kind: int) -> bytes:
-    return _field(_PIECE, _field(1, text.encode()) + struct.pack("<BfBB", 2 << 3 | 5, score, 3 << 3, kind))
+def _piece(text: str, score: float, piece_type: int) -> bytes:
+    return _field(_PIECE, _field(1, text.encode()) + struct.pack("<BfBB", 2 << 3 | 5, score, 3 << 3, piece_type))
 
 
 def _field(number: int, content: bytes) -> bytes:

@@ -1,4 +1,4 @@
-"""Training SentencePiece vocabularies that give any text back unchanged."""
+"""Training lossless SentencePiece models: BPE with byte fallback and no normalization."""
 
 import io
 import re
@@ -11,7 +11,7 @@ from nmt.errors import UserError
 from nmt.io.pairs import Pair
 from nmt.log import log
 
-_LONGEST_SENTENCE = 1000  # characters; SentencePiece passes over sentences of more than 4,192 bytes
+_MAX_SENTENCE_CHARACTERS = 1000  # SentencePiece skips sentences of more than 4,192 bytes
 
 
 def train_tokenizers(
@@ -29,7 +29,7 @@ def _train(sentences: list[str], size: int, required: str, tags: Sequence[str] =
     model = io.BytesIO()
     try:
         SentencePieceTrainer.train(
-            sentence_iterator=(sentence[:_LONGEST_SENTENCE] for sentence in sentences),
+            sentence_iterator=(sentence[:_MAX_SENTENCE_CHARACTERS] for sentence in sentences),
             model_writer=model,
             model_type="bpe",
             vocab_size=size,
@@ -38,7 +38,7 @@ def _train(sentences: list[str], size: int, required: str, tags: Sequence[str] =
             required_chars=required,
             normalization_rule_name="identity",
             remove_extra_whitespaces=False,
-            # With the mark that starts a line, or that would be a token of its own.
+            # Include the space symbol that starts a line, which would otherwise be a separate token.
             user_defined_symbols=[f" {tag}".replace(" ", "▁") for tag in tags],
             pad_id=0,
             unk_id=1,

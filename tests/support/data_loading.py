@@ -10,17 +10,17 @@ from nmt.train.loader import data_loader
 
 
 @contextmanager
-def supplied(config, folder):
+def load_data(config, folder):
     with data_loader(config, prepare(config.data, folder), Ranks(CPU)) as both:
         yield both
 
 
 def epochs(config, folder, count=1):
     """Each epoch's pairs, as text."""
-    with supplied(config, folder) as (batches, data):
-        found, decode = [[] for _ in range(count)], data.tokenizers.source.decode
-        for epoch, pairs in enumerate(found, 1):
+    with load_data(config, folder) as (batches, data):
+        result, decode = [[] for _ in range(count)], data.tokenizers.source.decode
+        for epoch, pairs in enumerate(result, 1):
             while batches.epochs < epoch:
                 rows = next(batches)
                 pairs += zip(*(decode(side.lists(rows)) for side in vars(batches.pairs).values()), strict=True)
-    return found
+    return result
