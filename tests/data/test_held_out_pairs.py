@@ -10,14 +10,16 @@ import nmt
 from nmt.data.prepare import prepare
 
 
-def aligned(stem, pairs, **keys):
+def aligned(stem, pairs, **options):
     src, tgt = (write_lines(stem.with_suffix(f".{side}"), [pair[side] for pair in pairs]) for side in (0, 1))
-    return nmt.CorpusConfig(src=src, tgt=tgt, **keys)
+    return nmt.CorpusConfig(src=src, tgt=tgt, **options)
 
 
 def trained_on(data):
     sides = [(data.tokenizers.source, data.source), (data.tokenizers.target, data.target)]
-    return list(zip(*(one.decode(text.lists(text.offsets.argsort()[:-1])) for one, text in sides), strict=True))
+    return list(
+        zip(*(tokenizer.decode(text.lists(text.offsets.argsort()[:-1])) for tokenizer, text in sides), strict=True)
+    )
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -50,4 +52,4 @@ def test_losing_many_pairs_to_max_length_is_a_warning(tmp_path, caplog, long, le
     pairs = [(source * 30, target) for source, target in PAIRS[:long]] + PAIRS[long:100]
     config = nmt.DataConfig(train=aligned(tmp_path / "train", pairs), valid=aligned(tmp_path / "valid", UNSEEN))
     prepare(replace(config, max_length=100), tmp_path / "prepared")
-    assert [one.levelname for one in caplog.records if f"Skipped {long} training" in one.message] == [level]
+    assert [record.levelname for record in caplog.records if f"Skipped {long} training" in record.message] == [level]

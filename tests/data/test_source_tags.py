@@ -97,7 +97,7 @@ def test_a_changed_tag_rejects_a_resume_even_of_a_run_from_before_tags(config, t
     saved = CheckpointManager(tmp_path / "run/checkpoints").read()
     settings = saved.identity["settings"]
     saved.identity["settings"] = {key: value for key, value in settings.items() if not key.endswith(".tag")}
-    monkeypatch.setattr(CheckpointManager, "read", lambda _: saved)
+    monkeypatch.setattr(CheckpointManager, "read", lambda *_: saved)
     config.data.train.tag, config.data.mix["bt"].tag = None, "<bt>"
     with pytest.raises(nmt.UserError, match=r"run: data\.mix\.bt\.tag was unset, and is now <bt>; undo"):
         nmt.fit(config)

@@ -103,7 +103,7 @@ def test_vectors(tmp_path, name):
 @pytest.mark.parametrize("name", ["vocab", "cooccurrences"])
 def test_glove(tmp_path, name):
     vocabulary = write_lines(tmp_path / "vocab", [f"{word} {9 - index}" for index, word in enumerate(VECTORS.words)])
-    records = [struct.compress("<iid", row, column, row / column) for row in range(1, 5) for column in (1, 5)]
+    records = [struct.pack("<iid", row, column, row / column) for row in range(1, 5) for column in (1, 5)]
     (cells := tmp_path / "cooccurrences").write_bytes(b"".join(records))
     config = nmt.EmbedConfig(swivel=nmt.SwivelConfig(glove_vocab=vocabulary, glove_counts=str(cells)), memory_mb=1)
 
