@@ -1,1 +1,1 @@
-"""Search, and the Translator that feeds it text."""
+"""Decoding. To follow a line from input to output, start at `translate_window` in processing/lines.py."""

@@ -1,4 +1,4 @@
-"""The keys of `nmt-translate`."""
+"""The options of `nmt-translate`."""
 
 import re
 from collections.abc import Iterable
@@ -12,20 +12,20 @@ from nmt.options import Paths, check_options, option, path_option
 from nmt.parallel.config import decoding_precision_option, devices_option
 
 _DEFAULT_BEAM = 4
-BEAM_BOUND = 10_001  # one sentence's hypotheses are all in memory at once, and Linux grants any request
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "seed")
-_TEXT_KEYS = ("task", "source_lang", "split_sentences", "protect")
-_PAIR_KEYS = ("length_penalty", "max_input_length", "batch_tokens", "batch_size", "source_prefix", "raw", *_TEXT_KEYS)
-_REWRITES = "each round would rewrite what the one before it gave"
+BEAM_BOUND = 10_001  # a sentence's beams are all in memory at once, and Linux overcommits instead of failing
+_SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "seed")
+_TEXT_OPTIONS = ("task", "source_lang", "split_sentences", "protect")
+_SCORING_OPTIONS = ("length_penalty", "max_input_length", "batch_tokens", "batch_size", "source_prefix", "raw")
+_REWRITES = "each round would rewrite the previous round's output"
 _CONFLICTS = {
-    ("draft", "sample"): "a draft is checked by greedy search",
-    ("draft", "glossary"): "a draft is checked by greedy search",
-    ("glossary", "sample"): "terms are placed by beam search",
+    ("draft", "sample"): "speculative decoding is greedy",
+    ("draft", "glossary"): "speculative decoding is greedy",
+    ("glossary", "sample"): "glossaries use constrained beam search",
     ("glossary", "rounds"): _REWRITES,
     ("rounds", "sample"): _REWRITES,
     ("rounds", "target_prefix"): _REWRITES,
     ("rounds", "target_prefixes"): _REWRITES,
-    ("target_prefix", "target_prefixes"): "an output has one start",
+    ("target_prefix", "target_prefixes"): "an output has only one prefix",
 }
 
 
@@ -47,8 +47,7 @@ class SearchConfig:
     )
     max_output_length: int | None = option(
         None,
-        "Maximum tokens in a sentence's translation, which always has at least one. Unset: 3 x the source's tokens + "
-        "10.",
+        "Maximum tokens in a sentence's translation, which always has at least one. Unset: 3 x source tokens + 10.",
         low=1,
     )
     max_input_length: int | None = option(
@@ -59,8 +58,7 @@ class SearchConfig:
     )
     batch_tokens: int | None = option(
         None,
-        "Maximum padded source tokens to encode at once, which also bounds a fixed batch. Unset: depends on the "
-        "device.",
+        "Maximum padded source tokens to encode at once, which also bounds a fixed batch. Unset: by the device.",
         low=1,
     )
     batch_size: int | None = option(
@@ -149,30 +147,30 @@ class SearchConfig:
 
     def __post_init__(self) -> None:
         if isinstance(self.target_prefix, list | tuple):
-            raise UserError("target_prefix must be a string, which all lines get; give a list as target_prefixes")
+            raise UserError("target_prefix must be a string, used for all lines; pass a list as target_prefixes")
         check_options(self)
         if not 0 < self.top_p <= 1:
             raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
         if self.source_lang is not None and not re.fullmatch(r"[A-Za-z]{2,3}([-_]\w+)*", self.source_lang):
-            raise UserError(f"source_lang must be a language's code, such as de or pt-BR, not {self.source_lang!r}")
+            raise UserError(f"source_lang must be a language code, such as de or pt-BR, not {self.source_lang!r}")
         self.check_combination()
 
-    def check_combination(self, others: Iterable[str] = ()) -> None:
-        """`others` are keys that are in use too, and that Python passes apart from these."""
-        used = {key.name for key in fields(self) if getattr(self, key.name) != key.default}.union(others)
+    def check_combination(self, extra_options: Iterable[str] = ()) -> None:
+        """Reject conflicting options. `extra_options` names any in use that are not fields of this config."""
+        used = {one.name for one in fields(self) if getattr(self, one.name) != one.default}.union(extra_options)
         if "target" in used:
-            keys = {key.name for key in fields(SearchConfig)}.difference(_PAIR_KEYS) | {"glossary", "target_prefixes"}
-            if idle := used & keys:
-                raise UserError(f"{min(idle)} steers a search, and given pairs are scored without one; leave it out")
+            names = {one.name for one in fields(SearchConfig)} | {"glossary", "target_prefixes"}
+            if unused := used & names.difference(_SCORING_OPTIONS, _TEXT_OPTIONS):
+                raise UserError(f"{min(unused)} is a search option, and scoring does not search; leave it out")
         for (one, other), reason in _CONFLICTS.items():
             if one in used and other in used:
                 raise UserError(f"{one} and {other} cannot be combined, since {reason}; leave out one of them")
-        if self.raw and (idle := {key for key in used.intersection(_TEXT_KEYS) if getattr(self, key)}):
-            raise UserError(f"{min(idle)} has no effect with raw=true, which turns the text layer off; leave one out")
+        if self.raw and (unused := {name for name in used.intersection(_TEXT_OPTIONS) if getattr(self, name)}):
+            raise UserError(f"{min(unused)} has no effect with raw=true, which skips pre-processing; leave one out")
         if self.task == "translate" and self.rounds > 1:
             raise UserError("rounds is for correcting; leave out rounds, or task=translate")
-        if not self.sample and (idle := used.intersection(_SAMPLING_KEYS)):
-            raise UserError(f"{min(idle)} has no effect without sample=true; add that, or leave it out")
+        if not self.sample and (unused := used.intersection(_SAMPLING_OPTIONS)):
+            raise UserError(f"{min(unused)} has no effect without sample=true; add that, or leave it out")
         if self.sample and (self.beam or 1) > 1:
             raise UserError(f"beam and sample cannot be combined; leave out beam, or ask for nbest={self.beam} samples")
         if self.draft != "none" and max(self.width, self.nbest) > 1:
@@ -185,8 +183,8 @@ class SearchConfig:
         return self.nbest if self.sample else self.beam or (_DEFAULT_BEAM if self.draft == "none" else 1)
 
     @property
-    def asks_for_edits(self) -> bool:
-        """Whether these keys make sense only if the output is a correction of the input."""
+    def implies_correction(self) -> bool:
+        """Whether these options only make sense if the output is a correction of the input."""
         return self.draft != "none" or self.keep_bias != 0 or self.rounds > 1
 
 
@@ -240,11 +238,11 @@ class TranslateConfig(SearchConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if empty := [key for key in ("glossary", "target_prefixes", "target") if getattr(self, key) == ""]:
-            raise UserError(f"{empty[0]}= names no file; give one, or leave the key out")
-        if self.target and self.asks_for_edits:
+        if empty := [name for name in ("glossary", "target_prefixes", "target") if getattr(self, name) == ""]:
+            raise UserError(f"{empty[0]}= names no file; give one, or leave the option out")
+        if self.target and self.implies_correction:
             raise UserError(f"format={self.format} shows edits, and target gives scores; use format=text or jsonl")
 
     @property
-    def asks_for_edits(self) -> bool:
-        return super().asks_for_edits or self.format in ("diff", "m2")
+    def implies_correction(self) -> bool:
+        return super().implies_correction or self.format in ("diff", "m2")

@@ -1,4 +1,4 @@
-"""Several models that decode as one. Their probabilities are averaged."""
+"""Ensemble decoding, which averages the probabilities of several models."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from nmt.ops.backend import Backend
 
 @dataclass(frozen=True)
 class EnsembleSpec:
-    """What decoding needs to know of one model or more. Lengths are counted in the first one's tokens."""
+    """The combined specs of the models to decode with, usually just one. Lengths are in the first one's tokens."""
 
     members: Sequence[ModelSpec]
 
@@ -28,17 +28,14 @@ class EnsembleSpec:
     def tokenizers(self) -> Tokenizers:
         return self.members[0].tokenizers
 
-    @property
+    @cached_property
     def other_sources(self) -> list[Tokenizer]:
-        """Those of the members after the first, unless they all cut a source as it does."""
-        return [member.tokenizers.source for member in self.members[1:] if not self._shares_a_source]
+        """The source tokenizers of the other members, or [] if all members have the same one."""
+        first, *others = (member.tokenizers.source for member in self.members)
+        return others if any(other.to_bytes() != first.to_bytes() for other in others) else []
 
     @cached_property
-    def _shares_a_source(self) -> bool:
-        return len(self.members) == 1 or len({member.tokenizers.source.to_bytes() for member in self.members}) == 1
-
-    @cached_property
-    def target_pieces(self) -> dict[int, str]:
+    def target_tokens(self) -> dict[int, str]:
         return self.tokenizers.target.id_to_token()
 
     @property
@@ -46,7 +43,7 @@ class EnsembleSpec:
         return min(member.max_input_length for member in self.members)
 
     @property
-    def most_positions(self) -> int | None:
+    def position_limit(self) -> int | None:
         return min(filter(None, (member.config.position_limit for member in self.members)), default=None)
 
     @property
@@ -55,7 +52,7 @@ class EnsembleSpec:
 
     @cached_property
     def usage(self) -> Usage:
-        """All members get the same text, so its tag must suit each one that has tags."""
+        """All members get the same text, so a source tag is valid only if every tagged member knows it."""
         usages = [member.usage for member in self.members]
         tagged = [one for one in usages if one.tags]
         known = dict.fromkeys(tag for one in usages for tag in (*one.tags, *one.inherited_tags))
@@ -77,11 +74,11 @@ class EnsembleSpec:
         return all(member.config.is_thread_safe for member in self.members)
 
     def check_targets(self, names: Sequence[object]) -> None:
-        def meaning(target: Tokenizer) -> object:
+        def signature(target: Tokenizer) -> object:
             return target.vocabulary.size, target.vocabulary.bos, target.vocabulary.eos, target.id_to_token()
 
         for name, member in zip(names[1:], self.members[1:], strict=True):
-            if meaning(member.tokenizers.target) != meaning(self.tokenizers.target):
+            if signature(member.tokenizers.target) != signature(self.tokenizers.target):
                 raise UserError(
                     f"an ensemble needs one target vocabulary, and {name} has another than {names[0]}; "
                     "train each member with the same data.tokenizer"
@@ -89,18 +86,17 @@ class EnsembleSpec:
 
 
 @dataclass(frozen=True)
-class _Memories(Memory):
-    """The first member's, with everyone's."""
+class _EnsembleMemory(Memory):
+    """The first member's encoder output, plus that of every member."""
 
     members: Sequence[Memory] = ()
 
 
-class _States(DecodeState):
-    """Holds nothing itself: whatever the search does, it does to each member's state."""
+class _EnsembleState(DecodeState):
+    """Forwards each operation to every member's decode state."""
 
     def __init__(self, members: Sequence[DecodeState]) -> None:
-        self.members = members
-        self._follow_first()
+        self.members, self.memory = members, members[0].memory
 
     @property
     def can_rewind(self) -> bool:
@@ -124,7 +120,7 @@ class _States(DecodeState):
 
     def drop(self, finished: Tensor) -> Tensor:
         order, *_ = [state.drop(finished) for state in self.members]
-        self._follow_first()
+        self.memory = self.members[0].memory
         return order
 
     def rewind(self, counts: Tensor) -> None:
@@ -135,17 +131,14 @@ class _States(DecodeState):
         return [tensor for state in self.members for tensor in state.step_tensors()]
 
     def fork(self) -> DecodeState:
-        return _States([state.fork() for state in self.members])
+        return _EnsembleState([state.fork() for state in self.members])
 
     def count_replay(self) -> None:
         for state in self.members:
             state.count_replay()
 
-    def _follow_first(self) -> None:
-        self.memory = self.members[0].memory
 
-
-class _NoHead(OutputHead):
+class _IdentityHead(OutputHead):
     def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
         return hidden
 
@@ -154,34 +147,34 @@ class _NoHead(OutputHead):
 
 
 class Ensemble(Model):
-    """Its hidden states are log-probabilities already, since each member has a width and a head of its own."""
+    """Each member applies its own output head, so the ensemble's hidden states are already log-probabilities."""
 
     def __init__(self, members: Sequence[Model]) -> None:
         super().__init__()
-        self._members, self.modules_of_members, self.head = members, nn.ModuleList(members), _NoHead()
+        self._members, self.member_modules, self.head = members, nn.ModuleList(members), _IdentityHead()
         self.head.backend = members[0].head.backend
         self.is_capturable = all(member.is_capturable for member in members)  # type: ignore[misc]
 
     def encode(self, source: Tensor, mask: Tensor, *others: tuple[Tensor, Tensor]) -> Memory:
-        """`others` are the sources and masks of the members after the first, if they have their own."""
+        """`others` has (source, mask) for each member after the first, if their tokenizers differ."""
         sources = [(source, mask), *others] if others else [(source, mask)] * len(self._members)
         memories = [member.encode(*one) for member, one in zip(self._members, sources, strict=True)]
-        return _Memories(source, mask, memories[0].states, members=memories)
+        return _EnsembleMemory(source, mask, memories[0].states, members=memories)
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
         return Decoded(self.advance(target[:, None], self.start(memory, 1))[:, 0])
 
     def start(self, memory: Memory, beams: int) -> DecodeState:
-        assert isinstance(memory, _Memories)
-        return _States([member.start(one, beams) for member, one in zip(self._members, memory.members, strict=True)])
+        assert isinstance(memory, _EnsembleMemory)
+        return _EnsembleState([m.start(one, beams) for m, one in zip(self._members, memory.members, strict=True)])
 
     def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
-        assert isinstance(state, _States)
+        assert isinstance(state, _EnsembleState)
         log_probs = [
             member.head.log_probs(member.advance(tokens, one).flatten(1, 2), one.memory)
             for member, one in zip(self._members, state.members, strict=True)
         ]
-        # Relative to the largest, nothing underflows, and members that agree give exactly their own value.
+        # Subtracting the maximum avoids underflow, and is exact where the members agree.
         largest = reduce(torch.maximum, log_probs).clamp_(min=torch.finfo(torch.float32).min)
         total = reduce(Tensor.add_, (one.sub_(largest).exp_() for one in log_probs))
         return total.div_(len(log_probs)).log_().add_(largest).view(*tokens.shape, -1)

@@ -1,4 +1,4 @@
-"""Loading a model, and starting the engines that run it: threads around one replica, or a process for each device."""
+"""Loading a model and starting its engines: threads around one replica, or a worker process for each device."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ import torch
 
 from nmt.decode.engine.client import EngineClient
 from nmt.decode.engine.cuda_graphs import Graphs
-from nmt.decode.engine.engine import MEMORY_SHARE, Engine
+from nmt.decode.engine.engine import MEMORY_FRACTION, Engine
 from nmt.decode.engine.remote import EngineServer, RemoteEngine
 from nmt.decode.engine.scheduler import Scheduler
 from nmt.decode.engine.verify import select_backend
@@ -31,17 +31,17 @@ from nmt.parallel.devices import Devices, choose_devices, choose_dtype
 from nmt.parallel.threads import get_intra_op_threads
 
 ModelName = str | Path
-_Parts = Sequence[tuple[ModelSpec, dict[str, torch.Tensor]]]  # each member, and its weights
+_Weights = Sequence[tuple[ModelSpec, dict[str, torch.Tensor]]]  # of each member
 
-_MAX_CPU_ENGINES = 16  # they take turns to run Python
+_MAX_CPU_ENGINES = 16  # more would contend for the GIL
 
 
 class _Member(NamedTuple):
-    """A model with its weights loaded, some of which may be mapped from a file."""
+    """A loaded model. The weights in `mapped` still share memory with their file."""
 
     spec: ModelSpec
     model: Model
-    borrowed: set[int]
+    mapped: set[int]
 
 
 def load_engine(
@@ -56,14 +56,14 @@ def load_engine(
     spec.check_targets(names)
     members = list(map(_load, folders, spec.members))
     if len(chosen) == 1:
-        scheduler = start_engines(*_ready_members(members, chosen[0], dtype, precision))
+        scheduler = start_engines(*_prepare_members(members, chosen[0], dtype, precision))
         return spec, EngineClient(scheduler, on_gpu=chosen[0].type == "cuda")
-    # All get the weights that were read here, though a running nmt-train may replace the file.
-    parts = [(replace(one, config=one.config.picklable()), distinct_weights(built)) for one, built, _ in members]
+    # Send the weights instead of their path, since a running nmt-train may replace the file.
+    weights = [(replace(one, config=one.config.picklable()), distinct_weights(built)) for one, built, _ in members]
     with ExitStack() as stack:
         children = stack.enter_context(spawn_children("worker", chosen))
         for child, device in zip(children, chosen, strict=True):
-            child.send(partial(_start_server, parts, device, dtype, precision))
+            child.send(partial(_start_server, weights, device, dtype, precision))
         wait_for_results(children)
         limits = limits_for(chosen[0], spec.is_thread_safe)
         engines = [RemoteEngine(child, limits, len(children)) for child in children]
@@ -82,7 +82,7 @@ def prepare_replica(
     make_replica: Callable[[], Replica],
     may_capture: bool = True,
 ) -> tuple[Replica, Graphs | None]:
-    """Each member moves to the device, and gets the fastest backend that is safe there."""
+    """Move each member to the device, and give it the fastest backend that works there."""
     if device.type != "cpu":
         return select_backend([(model.to(device, dtype), dtype) for model, dtype in members], make_replica, may_capture)
     for model, dtype in members:
@@ -91,9 +91,9 @@ def prepare_replica(
 
 
 def start_engines(replica: Replica, graphs: Graphs | None = None, alone: bool = False) -> Scheduler:
-    """A CPU gets several, which share the weights, unless one is to work `alone`."""
+    """Start one engine, or on a CPU several that share the weights, unless `alone` is set."""
     count = _MAX_CPU_ENGINES if replica.is_shareable and not alone else 1
-    engines = [Engine(replica, graphs, MEMORY_SHARE / min(count, get_intra_op_threads())) for _ in range(count)]
+    engines = [Engine(replica, graphs, MEMORY_FRACTION / min(count, get_intra_op_threads())) for _ in range(count)]
     return Scheduler(engines, replica.limits, shares_cores=replica.device.type == "cpu")
 
 
@@ -103,24 +103,22 @@ def _load(folder: Path, spec: ModelSpec) -> _Member:
         return _Member(spec, model, spec.attach_weights(model, read_tensors(folder, spec)))
 
 
-def _ready_members(
+def _prepare_members(
     members: Sequence[_Member], device: torch.device, dtype: torch.dtype, precision: str
 ) -> tuple[Replica, Graphs | None]:
     typed = [(model, spec.config.usable_dtype(dtype)) for spec, model, _ in members]
     specs, models, _ = zip(*members, strict=True)
-    ready = prepare_replica(typed, device, partial(build_replica, models, EnsembleSpec(specs), precision))
+    prepared = prepare_replica(typed, device, partial(build_replica, models, EnsembleSpec(specs), precision))
     release_freed_memory()
-    for _, model, borrowed in members:
-        clone_assigned_weights(model, borrowed)
-    return ready
+    for _, model, mapped in members:
+        clone_assigned_weights(model, mapped)
+    return prepared
 
 
-def _start_server(parts: _Parts, device: torch.device, dtype: torch.dtype, precision: str) -> EngineServer:
+def _start_server(weights: _Weights, device: torch.device, dtype: torch.dtype, precision: str) -> EngineServer:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    members = [
-        _Member(spec, model := spec.build_empty(), spec.attach_weights(model, weights)) for spec, weights in parts
-    ]
-    scheduler = start_engines(*_ready_members(members, device, dtype, precision), alone=True)
+    members = [_Member(spec, model := spec.build_empty(), spec.attach_weights(model, data)) for spec, data in weights]
+    scheduler = start_engines(*_prepare_members(members, device, dtype, precision), alone=True)
     retain_freed_memory()
     return EngineServer(scheduler)

@@ -1,7 +1,4 @@
-"""Where `nmt-translate` may write, and how.
-
-A line's hypotheses or a pair's score, as `nmt-translate` writes them.
-"""
+"""The output of `nmt-translate`: formatting results, and opening files safely."""
 
 import glob
 import json
@@ -29,9 +26,12 @@ from nmt.io.lines import STANDARD_STREAM
 from nmt.io.m2 import annotate, format_m2
 from nmt.options import path_list
 
-# What goes around removed text, and around added text. The background makes a changed space visible.
+# Templates for deleted and inserted text. The background color makes a changed space visible.
 _BRACKETS = ("[-{}-]", "{{+{}+}}")
-_COLOURS = ("\x1b[9;97;41m{}\x1b[0m", "\x1b[30;42m{}\x1b[0m")
+_COLORS = ("\x1b[9;97;41m{}\x1b[0m", "\x1b[30;42m{}\x1b[0m")
+_INPUT_OPTIONS, _OUTPUT_OPTIONS = ("input", "target", "target_prefixes", "glossary"), ("output", "stats")
+_COMPRESSIONS: dict[str, Any] = {".gz": "gz", ".bz2": "bz2", ".xz": "xz", ".zst": "zst"}
+_MAX_SYMLINKS = 40
 
 
 def format_pair(pair: PairScore, format: str) -> str:
@@ -44,7 +44,7 @@ def format_pair(pair: PairScore, format: str) -> str:
 class Formatter:
     def __init__(self, config: TranslateConfig, corrects: bool, is_terminal: bool) -> None:
         self._format, self._nbest, self._corrects = config.format, config.nbest, corrects
-        self._marks = _COLOURS if is_terminal and not os.environ.get("NO_COLOR") else _BRACKETS
+        self._marks = _COLORS if is_terminal and not os.environ.get("NO_COLOR") else _BRACKETS
 
     def __call__(self, hypotheses: list[Hypothesis], line_number: int) -> str:
         if self._format == "jsonl":
@@ -69,36 +69,30 @@ class Formatter:
         return "".join(parts) + hypothesis.source[position:]
 
 
-_READ_KEYS, _WRITTEN_KEYS = ("input", "target", "target_prefixes", "glossary"), ("output", "stats")
-_COMPRESSIONS: dict[str, Any] = {".gz": "gz", ".bz2": "bz2", ".xz": "xz", ".zst": "zst"}
-_MOST_LINKS = 40
-
-
-def check_files(config: TranslateConfig) -> None:
-    """Refuses to write over what is read, or over any model."""
-    read, written = (
-        [(key, name) for key in keys if (name := getattr(config, key))] for keys in (_READ_KEYS, _WRITTEN_KEYS)
-    )
-    piped = [key for key, name in read if name == STANDARD_STREAM]
+def check_paths(config: TranslateConfig) -> None:
+    """Reject an output path that would overwrite an input, another output or any model's file."""
+    read = [(option, name) for option in _INPUT_OPTIONS if (name := getattr(config, option))]
+    written = [(option, name) for option in _OUTPUT_OPTIONS if (name := getattr(config, option))]
+    piped = [option for option, name in read if name == STANDARD_STREAM]
     if len(piped) > 1:
         raise UserError(f"{piped[0]} and {piped[1]} cannot both be standard input; give a file for one of them")
-    for key, name in written:
-        reject_model_file(key, name)
+    for option, name in written:
+        reject_model_file(option, name)
     for folder in filter(None, map(find_local, path_list(config.model))):
         read += [("the model's", str(path)) for path in model_files(folder)]
-    for (key, name), (other_key, other) in combinations(read + written, 2):
-        are_streams = key in _WRITTEN_KEYS and None not in (_descriptor(name), _descriptor(other))
-        if other_key in _WRITTEN_KEYS and not are_streams and _identity(key, name) == _identity(other_key, other):
+    for (option, name), (later, other) in combinations(read + written, 2):
+        are_streams = option in _OUTPUT_OPTIONS and None not in (_descriptor(name), _descriptor(other))
+        if later in _OUTPUT_OPTIONS and not are_streams and _identity(option, name) == _identity(later, other):
             path = other if name == STANDARD_STREAM else name
-            raise UserError(f"{other_key} is the same file as {key} {path}; choose another {other_key}")
+            raise UserError(f"{later} is the same file as {option} {path}; choose another {later}")
 
 
 @contextmanager
 def open_output(name: str) -> Iterator[IO[str]]:
-    """A file is replaced only once it is whole. Its given name decides on compression, wherever a link leads."""
+    """Open an output, replacing a file atomically. The suffix of `name`, not of a link's target, sets compression."""
     path, descriptor = Path(name), _descriptor(name)
     with catch_write_errors("standard output" if name == STANDARD_STREAM else name), ExitStack() as stack:
-        if descriptor is not None:  # opening its file anew would lose its position
+        if descriptor is not None:  # reopening the file would lose its offset
             file = stack.enter_context(open(descriptor, "wb", closefd=False))
         elif path.exists() and not path.is_file():  # a pipe or a device
             file = stack.enter_context(path.open("ab"))
@@ -112,12 +106,12 @@ def open_output(name: str) -> Iterator[IO[str]]:
 
 
 def _descriptor(name: str) -> int | None:
-    """The open file that an output's name stands for, as /dev/stdout does, or `log` after `>> log`."""
+    """Return the open descriptor that `name` refers to, if any: 1 for /dev/stdout, or for `log` after `>> log`."""
     if name == STANDARD_STREAM:
         return sys.stdout.fileno()
     path = Path(name)
-    with suppress(OSError):  # at the first path that is no link
-        for _ in range(_MOST_LINKS):
+    with suppress(OSError):  # readlink raises at the first path that is not a link
+        for _ in range(_MAX_SYMLINKS):
             if path.name.isdecimal() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
                 return int(path.name)
             path = path.parent / path.readlink()
@@ -128,11 +122,11 @@ def _descriptor(name: str) -> int | None:
     return None
 
 
-def _identity(key: str, name: str) -> object:
-    """Equal for all the names of one regular file, which need not exist yet."""
+def _identity(option: str, name: str) -> object:
+    """Return a value that is equal for all paths to one regular file, which need not exist yet."""
     is_standard = name == STANDARD_STREAM
     try:
-        status = os.fstat(int(key in _WRITTEN_KEYS)) if is_standard else Path(name).stat()
+        status = os.fstat(int(option in _OUTPUT_OPTIONS)) if is_standard else Path(name).stat()
     except OSError:
         return object() if is_standard else os.path.realpath(name)
     return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else object()

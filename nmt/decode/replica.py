@@ -1,4 +1,4 @@
-"""A model on its device, and how tensors get there and back without a wait."""
+"""A model on its device, with asynchronous copies to and from the host."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -11,25 +11,25 @@ from torch import Tensor
 from nmt.data.store import Sentences
 from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.decode.request import MIN_CAPACITY, PoolKey, Segment
-from nmt.decode.terms import Rivals
+from nmt.decode.terms import CompetitorCache
 from nmt.models.contract import Model
 from nmt.models.state import DecodeState, Memory
 
 
 class Limits(NamedTuple):
-    """The default sizes for a kind of device. Less memory lowers them."""
+    """Default batch sizes for a type of device. The engine lowers them if memory is short."""
 
     hypotheses: int
     sentences: int
-    encoder_tokens: int  # padded, in one call of the encoder that refills a pool
-    batch_tokens: int  # in a fixed batch
+    encoder_tokens: int  # padded tokens per encoder call, in continuous batching
+    batch_tokens: int  # padded tokens in a fixed batch
 
-    def slots(self, kind: PoolKey) -> int:
-        hypotheses = self.hypotheses * MIN_CAPACITY // kind.capacity
-        return kind.batch_size or max(min(self.sentences, hypotheses // kind.width), 1)
+    def slots(self, key: PoolKey) -> int:
+        hypotheses = self.hypotheses * MIN_CAPACITY // key.capacity
+        return key.batch_size or max(min(self.sentences, hypotheses // key.width), 1)
 
 
-# A single core gains nothing from more, and small pools share out evenly.
+# CORE_LIMITS is for one engine per core: a core gains nothing from larger batches, and small ones balance better.
 CORE_LIMITS, CPU_LIMITS = Limits(128, 64, 4096, 4096), Limits(1024, 1024, 4096, 4096)
 GPU_LIMITS = Limits(8192, 8192, 16_384, 131_072)
 
@@ -50,13 +50,13 @@ class Replica:
         """`sources` has one vocabulary, or one for each member of an ensemble whose members differ in it."""
         self.model, self.sources, self.target, self.precision = model.eval(), sources, target, precision
         self.device, self.backend = next(model.parameters()).device, model.head.backend
-        self.limits, self.rivals = limits_for(self.device, is_thread_safe), Rivals()
-        self.is_shareable = is_thread_safe and self.device.type == "cpu"  # between engines
+        self.limits, self.competitors = limits_for(self.device, is_thread_safe), CompetitorCache()
+        self.is_shareable = is_thread_safe and self.device.type == "cpu"  # several engines can use it at once
         self.is_async = self.device.type != "cpu"  # the host runs ahead of the device
-        self._reader = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
+        self._side_stream = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
 
     def encode(self, *sides: Sequence[Sequence[int]]) -> Memory:
-        """There is a side for each of `sources`."""
+        """Encode a batch. Each of `sides` has it in the ids of one of `sources`."""
         rows = np.arange(len(sides[0]))
         padded = (Sentences.from_ids(*side).padded(rows) for side in zip(sides, self.sources, strict=True))
         first, *others = (tuple(map(self.upload, arrays)) for arrays in padded)
@@ -74,12 +74,12 @@ class Replica:
 
     def upload(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self._reader else tensor.to(self.device)
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self._side_stream else tensor.to(self.device)
 
     def download(self, tensor: Tensor) -> Callable[[], np.ndarray]:
-        """Queues a copy behind the work so far. Returns what waits for that copy alone."""
+        """Queue a copy to the host, and return a function that waits for it, but not for later work."""
         copy = tensor.to("cpu", non_blocking=True, copy=self.is_async)
-        if not self._reader:
+        if not self._side_stream:
             return copy.numpy
         event = torch.cuda.current_stream(self.device).record_event()
 
@@ -89,6 +89,6 @@ class Replica:
 
         return wait
 
-    def beside_queued_work(self) -> AbstractContextManager[Any]:
-        """For reading what is known to be final."""
-        return torch.cuda.stream(self._reader) if self._reader else nullcontext()
+    def side_stream(self) -> AbstractContextManager[Any]:
+        """Use a second CUDA stream, to read finished slots without waiting for the queued steps."""
+        return torch.cuda.stream(self._side_stream) if self._side_stream else nullcontext()

@@ -1,87 +1,92 @@
-"""What the engine is asked to decode, and what it gives back."""
+"""The engine's input and output. A request is a list of segments, and its result is a list of candidates for each."""
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
 from nmt.decode.config import SearchConfig
-from nmt.decode.processing.glossary import Background
-from nmt.decode.terms import Term
+from nmt.decode.terms import Term, VocabularyMasks
 
 Search = Literal["beam", "sampling", "constrained", "speculative", "forced"]
 
-# Length classes grow fourfold from this. Nearly all sentences are in the first, and so share a pool.
+# The length buckets have 256 positions, 1,024 and so on. Nearly all sentences fit the first, and so share a pool.
 MIN_CAPACITY, _CAPACITY_FACTOR = 256, 4
 
 
 class PoolKey(NamedTuple):
-    """What segments must have in common to share a pool. All else that differs is data in its slots."""
+    """What segments must have in common to share a pool: whatever sets its shapes, or which operations a step runs.
+
+    Length limits, prefixes, the length penalty, the temperature and `keep_bias` are data in per-slot tensors instead,
+    so a pool's CUDA graphs serve all their values.
+    """
 
     search: Search
     width: int
-    capacity: int  # positions, on each side
+    capacity: int  # the length bucket: positions in the source, and in the output
     batch_size: int | None
     batch_tokens: int | None
     no_repeat_ngram_size: int
     has_keep_bias: bool
     top_k: int
     top_p: float
-    background: Background | None
+    masks: VocabularyMasks | None
     processors: tuple[Callable[..., None], ...]
 
-    def longer(self) -> "PoolKey":
+    def next_bucket(self) -> "PoolKey":
         return self._replace(capacity=self.capacity * _CAPACITY_FACTOR)
 
 
 class Segment(NamedTuple):
-    """One sequence for the model. Ids hold the tokenizer's lead, and no EOS."""
+    """One sequence for the model, usually a sentence. Token ids include any forced BOS, and no EOS."""
 
     pool_key: PoolKey
     options: "RequestOptions"
     source: Sequence[int]
-    length: int  # of what its batch is padded by
-    limit: int  # the most tokens in its output
+    length: int  # for sorting and padding, with EOS
+    limit: int  # maximum output tokens
     prefix: Sequence[int] = ()
     terms: Sequence[Term] = ()
     seed: tuple[int, ...] = ()
-    sample: int = 0  # which of the seed's samples it is
-    other_sources: Sequence[Sequence[int]] = ()  # as an ensemble's later members tokenise it, if they differ
-    target: Sequence[int] = ()  # to be scored, in place of a search
+    sample: int = 0  # index among the seed's samples
+    other_sources: Sequence[Sequence[int]] = ()  # for an ensemble's other members, if they tokenize differently
+    target: Sequence[int] = ()  # for forced decoding
 
 
 class Candidate(NamedTuple):
+    """One finished output for a segment."""
+
     tokens: list[int]  # without EOS
     log_prob: float  # with EOS
-    log_probs: Sequence[float] = ()  # of each token and of EOS, if they were given and not searched for
+    log_probs: Sequence[float] = ()  # of each token and EOS, in forced decoding only
 
 
-Results = list[list[Candidate]]  # for each segment, best first. A model that gives NaN leaves a segment none.
+Results = list[list[Candidate]]  # for each segment, best first, or empty if the model gave NaN
 Output = TypeVar("Output")
-Job = Generator[list[Segment], Results, Output]
+Job = Generator[list[Segment], Results, Output]  # yields requests, is sent their results, and returns its output
 
 
-def normalise(log_prob: float, length: int, length_penalty: float) -> float:
-    """A hypothesis's score. `length` counts EOS."""
+def normalize_score(log_prob: float, length: int, length_penalty: float) -> float:
+    """`length` includes EOS."""
     return log_prob / length**length_penalty
 
 
-def needed_tokens(prefix: Sequence[int], terms: Sequence[Term]) -> int:
+def required_tokens(prefix: Sequence[int], terms: Sequence[Term]) -> int:
     return len(prefix) + sum(len(term.spaced) for term in terms)
 
 
 @dataclass(frozen=True)
 class RequestOptions:
-    """What all the segments of a request have in common."""
+    """The options that a request's segments share. It also builds the segments."""
 
     config: SearchConfig
-    source_lead: int = 0  # tokens before any text, which count toward the model's positions but not toward the text
-    target_lead: int = 0
-    source_prefix_length: int = 0  # with the lead
-    most_positions: int | None = None  # that the decoder has, if they are learned
-    background: Background | None = None  # with a glossary
+    source_bos_length: int = 0  # a forced BOS takes a position, but does not count as text
+    target_bos_length: int = 0
+    source_prefix_length: int = 0  # includes the forced BOS
+    position_limit: int | None = None  # of a model with learned positions
+    masks: VocabularyMasks | None = None  # with a glossary
     min_length: int = 1
-    processors: tuple[Callable[..., None], ...] = ()  # more logits processors, which run first
-    _kinds: dict[tuple[Search, int], PoolKey] = field(default_factory=dict, init=False, repr=False, compare=False)
+    processors: tuple[Callable[..., None], ...] = ()  # extra logits processors, which run before the built-in ones
+    _keys: dict[tuple[Search, int], PoolKey] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def segment(
         self,
@@ -91,28 +96,30 @@ class RequestOptions:
         seed: tuple[int, ...] = (),
         other_sources: Sequence[Sequence[int]] = (),
     ) -> Segment:
-        """With sampling, it gives the first sample. Each of the others is a segment too."""
+        """Build a segment to search. With sampling, each sample needs its own segment, and this is the first."""
         config, length = self.config, len(source) + 1
-        needed = needed_tokens(prefix, terms) if prefix or terms else 0
-        limit = (config.max_output_length or 3 * (length - self.source_lead - 1) + 10 + needed) + self.target_lead
-        if self.most_positions:
-            limit = min(limit, self.most_positions - 1)
+        required = required_tokens(prefix, terms) if prefix or terms else 0
+        limit = config.max_output_length or 3 * (len(source) - self.source_bos_length) + 10 + required
+        limit += self.target_bos_length
+        if self.position_limit:
+            limit = min(limit, self.position_limit - 1)
         search: Search = "constrained" if terms else "sampling" if config.sample else "beam"
-        # Few outputs come near their limit. One that outgrows its pool starts again in a longer one.
-        expected = max(length, min(limit, length * 5 // 4 + 16 + needed))
-        kind = self._kind("speculative" if config.draft == "source" else search, expected)
-        return Segment(kind, self, source, length, limit, prefix, terms, seed, 0, other_sources)
+        # Few outputs come near the limit, so bucket by the expected length. A longer one restarts in the next bucket.
+        expected = max(length, min(limit, length * 5 // 4 + 16 + required))
+        key = self._pool_key("speculative" if config.draft == "source" else search, expected)
+        return Segment(key, self, source, length, limit, prefix, terms, seed, 0, other_sources)
 
     def pair(self, source: Sequence[int], target: Sequence[int], others: Sequence[Sequence[int]] = ()) -> Segment:
-        length = max(len(source), len(target)) + 1
-        return Segment(self._kind("forced", 0), self, source, length, len(target), other_sources=others, target=target)
+        """Build a segment for forced decoding."""
+        key, length = self._pool_key("forced", 0), max(len(source), len(target)) + 1
+        return Segment(key, self, source, length, len(target), other_sources=others, target=target)
 
-    def _kind(self, search: Search, length: int) -> PoolKey:
+    def _pool_key(self, search: Search, length: int) -> PoolKey:
         capacity, config = MIN_CAPACITY, self.config
         while capacity <= length:
             capacity *= _CAPACITY_FACTOR
-        if not (kind := self._kinds.get((search, capacity))):
-            kind = self._kinds[search, capacity] = PoolKey(
+        if not (key := self._keys.get((search, capacity))):
+            key = self._keys[search, capacity] = PoolKey(
                 search=search,
                 width=config.width if search in ("beam", "constrained") else 1,
                 capacity=capacity,
@@ -122,7 +129,7 @@ class RequestOptions:
                 has_keep_bias=config.keep_bias != 0,
                 top_k=config.top_k,
                 top_p=config.top_p,
-                background=self.background if search == "constrained" else None,
+                masks=self.masks if search == "constrained" else None,
                 processors=self.processors,
             )
-        return kind
+        return key

@@ -1,7 +1,4 @@
-"""Translating a file or a pipe: all that `nmt-translate` does.
-
-The lines that `nmt-translate` reads, from plain text or from a table of pairs.
-"""
+"""Translating a file or a pipe: the body of `nmt-translate`."""
 
 import json
 import sys
@@ -17,8 +14,8 @@ from tqdm import tqdm
 from nmt.decode.config import TranslateConfig
 from nmt.decode.engine.client import EngineClient
 from nmt.decode.loading import load_engine
-from nmt.decode.output import Formatter, check_files, format_pair, open_output
-from nmt.decode.pipeline import score_windows, search_windows
+from nmt.decode.output import Formatter, check_paths, format_pair, open_output
+from nmt.decode.pipeline import score_stream, translate_stream
 from nmt.decode.processing.frontend import Frontend, alphabet_of
 from nmt.decode.processing.glossary import Glossary
 from nmt.decode.windows import full_windows, streaming_windows
@@ -30,20 +27,94 @@ from nmt.io.tables import LOOKAHEAD_LINES
 from nmt.log import errors_only, log
 from nmt.ops.cpu.allocator import retain_freed_memory
 
-_FEWEST_TELLING_ROWS = 10
+_MIN_ROWS_TO_WARN = 10
 
 
-class Inputs:
-    """Each row is a line, with its target or its target prefix after it if the lines have those."""
+def translate_file(config: TranslateConfig) -> None:
+    if not config.model:
+        raise UserError("give model=FOLDER, the out folder of a training run, or a hub name")
+    check_paths(config)
+    inputs = _Inputs(config)
+    entries = read_glossary(config.glossary) if config.glossary else None
+    if entries:
+        log.info(f"{len(entries):,} term(s), starting with {entries[0].source!r} as {entries[0].target!r}.")
+    spec, engine = load_engine(config.model, config.devices, config.precision, config.allow_code)
+    retain_freed_memory()
+    with closing(engine), ExitStack() as files:
+        frontend = Frontend(spec, config, alphabet_of(spec))
+        glossary = frontend.glossary = Glossary(entries, spec, frontend.prefix) if entries else None
+        stats_file = files.enter_context(open_output(config.stats)) if config.stats else None
+        stats = _translate_lines(inputs, frontend, engine, config, files.enter_context(open_output(config.output)))
+        if glossary and not glossary.has_matched:
+            log.warning(f"No source term of {config.glossary} is in the input; are its columns the right way round?")
+        if stats_file:
+            stats_file.write(json.dumps(stats) + "\n")
+
+
+def _translate_lines(
+    inputs: "_Inputs", frontend: Frontend, engine: EngineClient, config: TranslateConfig, output: IO[str]
+) -> dict[str, float]:
+    is_file, started, total = inputs.are_files, time.perf_counter(), None
+    if is_file:  # a first pass finds a bad line now instead of hours later
+        with errors_only():
+            total = sum(1 for _ in inputs.rows())
+    windows = (full_windows if is_file else streaming_windows)(inputs.rows())
+    first: list[tuple[str, ...]] | None = []
+    while first == []:
+        engine.check()
+        first = next(windows, None)
+    if not is_file:
+        started = time.perf_counter()  # do not count the wait for a pipe's first line
+    sentences = tokens = 0
+    with (
+        tqdm(total=total, unit=" lines", leave=False, disable=output.isatty() or not sys.stderr.isatty()) as bar,
+        closing(_decode_and_format(chain([first or []], windows), frontend, engine, config, output.isatty())) as done,
+    ):
+        for window in done:
+            output.writelines(text for text, _ in window)
+            output.flush()
+            sentences, tokens = sentences + len(window), tokens + sum(length for _, length in window)
+            bar.update(len(window))
+    return {"sentences": sentences, "target_tokens": tokens, "seconds": time.perf_counter() - started}
+
+
+def _decode_and_format(
+    windows: Iterable[list[Any]], frontend: Frontend, engine: EngineClient, config: TranslateConfig, is_terminal: bool
+) -> Generator[list[tuple[str, int]], None, None]:
+    """Yield each window's (output text, number of target tokens), one for each line."""
+    eos = frontend.spec.tokenizers.target.vocabulary.eos
+    if config.target:
+        with closing(score_stream(windows, frontend, engine)) as scored:
+            for pairs in scored:
+                yield [(format_pair(pair, config.format), len(pair.tokens) - pair.tokens.count(eos)) for pair in pairs]
+        return
+    formatter, numbers = Formatter(config, frontend.corrects, is_terminal), count(1)
+    warnings, first_lines = Counter[str](), dict[str, int]()
+    with closing(translate_stream(windows, frontend, engine)) as translated:
+        for nbest_lists in translated:
+            window = []
+            for hypotheses, number in zip(nbest_lists, numbers, strict=False):
+                best = hypotheses[0]
+                window.append((formatter(hypotheses, number), len(best.tokens) - best.tokens.count(eos)))
+                for warning in best.warnings:
+                    warnings[warning] += 1
+                    first_lines.setdefault(warning, number)
+            yield window
+    if warnings:
+        parts = (f"{name} in {total:,} (first in line {first_lines[name]})" for name, total in warnings.most_common())
+        log.warning(f"Some lines have warnings: {', '.join(parts)}. format=jsonl shows each line's.")
+
+
+class _Inputs:
+    """Reads the input, with any targets or target prefixes alongside, from text files or tables of pairs."""
 
     def __init__(self, config: TranslateConfig) -> None:
         self._config = config
         self._paths = [config.input, *filter(None, [config.target, config.target_prefixes])]
         self.are_files = all(map(is_rereadable, self._paths))
-        is_asked = is_table_requested(config.input_format, config.columns)
-        self._is_table = [is_asked or self._holds_pairs(config.input)]
+        self._is_table = [is_table_requested(config.input_format, config.columns) or self._detect(config.input)]
         if config.target:
-            self._is_table += [self._is_table[0] if config.target == config.input else self._holds_pairs(config.target)]
+            self._is_table += [self._is_table[0] if config.target == config.input else self._detect(config.target)]
 
     def rows(self) -> Iterator[tuple[str, ...]]:
         files = [read_lines(path, self._config.encoding) for path in self._paths]
@@ -57,11 +128,11 @@ class Inputs:
         try:
             first = list(islice(pairs, 1))
         except UserError as error:
-            raise UserError(f"{error}; if it is no table, give input_format=text") from None
+            raise UserError(f"{error}; if it is not a table, give input_format=text") from None
         yield from (pair[side] for pair in chain(first, pairs))
 
-    def _holds_pairs(self, path: str) -> bool:
-        """A sentence may hold tabs too, so it takes a table's name. A pipe's lines are not held back to find out."""
+    def _detect(self, path: str) -> bool:
+        """Whether it is a table. Sentences can contain tabs, so the suffix must say so. A pipe is not read ahead."""
         if self._config.input_format == "text":
             return False
         if not is_rereadable(path):
@@ -69,85 +140,9 @@ class Inputs:
         lines = list(islice(filter(str.strip, read_lines(path, self._config.encoding)), LOOKAHEAD_LINES))
         if table_suffix(path):
             return is_table(lines) or has_table_name(path, lines)
-        if len(lines) > _FEWEST_TELLING_ROWS and is_table(lines):
+        if len(lines) > _MIN_ROWS_TO_WARN and is_table(lines):
             log.warning(
-                f"{path} looks like a table, but each whole line is taken for a sentence. "
+                f"{path} looks like a table, but each whole line is read as a sentence. "
                 "Give input_format=table if it holds pairs, or else input_format=text."
             )
         return False
-
-
-def translate_file(config: TranslateConfig) -> None:
-    if not config.model:
-        raise UserError("give model=FOLDER, the out folder of a training run, or a hub name")
-    check_files(config)
-    inputs = Inputs(config)
-    entries = read_glossary(config.glossary) if config.glossary else None
-    if entries:
-        log.info(f"{len(entries):,} term(s), starting with {entries[0].source!r} as {entries[0].target!r}.")
-    spec, workers = load_engine(config.model, config.devices, config.precision, config.allow_code)
-    retain_freed_memory()
-    with closing(workers), ExitStack() as files:
-        frontend = Frontend(spec, config, alphabet_of(spec))
-        glossary = frontend.glossary = Glossary(entries, spec, frontend.prefix) if entries else None
-        stats = files.enter_context(open_output(config.stats)) if config.stats else None
-        counts = _translate_lines(inputs, frontend, workers, config, files.enter_context(open_output(config.output)))
-        if glossary and not glossary.has_matched:
-            log.warning(f"No source term of {config.glossary} is in the input; are its columns the right way round?")
-        if stats:
-            stats.write(json.dumps(counts) + "\n")
-
-
-def _translate_lines(
-    inputs: Inputs, frontend: Frontend, workers: EngineClient, config: TranslateConfig, output: IO[str]
-) -> dict[str, float]:
-    is_file, started = inputs.are_files, time.perf_counter()
-    total = None
-    if is_file:  # reading it through first finds a bad line at once, not hours in
-        with errors_only():
-            total = sum(1 for _ in inputs.rows())
-    windows = (full_windows if is_file else streaming_windows)(inputs.rows())
-    first: list[tuple[str, ...]] | None = []
-    while first == []:
-        workers.check()
-        first = next(windows, None)
-    if not is_file:
-        started = time.perf_counter()  # waiting for a pipe's first line is not our time
-    sentences = tokens = 0
-    with (
-        tqdm(total=total, unit=" lines", leave=False, disable=output.isatty() or not sys.stderr.isatty()) as bar,
-        closing(_rendered(chain([first or []], windows), frontend, workers, config, output.isatty())) as results,
-    ):
-        for window in results:
-            output.writelines(text for text, _ in window)
-            output.flush()
-            sentences, tokens = sentences + len(window), tokens + sum(length for _, length in window)
-            bar.update(len(window))
-    return {"sentences": sentences, "target_tokens": tokens, "seconds": time.perf_counter() - started}
-
-
-def _rendered(
-    windows: Iterable[list[Any]], frontend: Frontend, workers: EngineClient, config: TranslateConfig, is_terminal: bool
-) -> Generator[list[tuple[str, int]], None, None]:
-    """For each window, what each line writes, and how many tokens its target has."""
-    eos = frontend.spec.tokenizers.target.vocabulary.eos
-    if config.target:
-        with closing(score_windows(windows, frontend, workers)) as scored:
-            for pairs in scored:
-                yield [(format_pair(pair, config.format), len(pair.tokens) - pair.tokens.count(eos)) for pair in pairs]
-        return
-    render, numbers = Formatter(config, frontend.corrects, is_terminal), count(1)
-    counts, first_lines = Counter[str](), dict[str, int]()
-    with closing(search_windows(windows, frontend, workers)) as searched:
-        for lines in searched:
-            window = []
-            for hypotheses, number in zip(lines, numbers, strict=False):
-                best = hypotheses[0]
-                window.append((render(hypotheses, number), len(best.tokens) - best.tokens.count(eos)))
-                for warning in best.warnings:
-                    counts[warning] += 1
-                    first_lines.setdefault(warning, number)
-            yield window
-    if counts:
-        kinds = (f"{name} in {total:,} (first in line {first_lines[name]})" for name, total in counts.most_common())
-        log.warning(f"Some lines have warnings: {', '.join(kinds)}. format=jsonl shows each line's.")

@@ -1,4 +1,4 @@
-"""Text in, text out."""
+"""The Python API for translation."""
 
 import os
 import re
@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from nmt.decode.config import SearchConfig, TranslateConfig
-from nmt.decode.engine.client import EngineClient
+from nmt.decode.engine.client import EngineClient, failed_future
 from nmt.decode.engine.scheduler import CLOSED
 from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.loading import ModelName, load_engine
-from nmt.decode.pipeline import score_windows, search_windows, submit_line
+from nmt.decode.pipeline import score_stream, submit_line, translate_stream
 from nmt.decode.processing.frontend import Frontend, alphabet_of
 from nmt.decode.processing.glossary import Glossary
 from nmt.decode.processing.hypotheses import Hypothesis
@@ -26,17 +26,19 @@ from nmt.io.glossary import glossary_from_mapping, read_glossary
 from nmt.io.lines import check_line_size
 from nmt.parallel.devices import Devices
 
+GlossarySource = str | Path | Mapping[str, str]
+
 _MISSING = object()
-_PASSED_APART = ("glossary", "target_prefixes")
+_EXTRA_OPTIONS = ("glossary", "target_prefixes")  # not in SearchConfig
 
 
 class Translator:
-    """A model that is ready to translate. Make one with `Translator.load`. Threads that share it share its batches."""
+    """A loaded model. Create one with `Translator.load`. It is thread-safe, and batches concurrent calls together."""
 
-    def __init__(self, spec: EnsembleSpec, workers: EngineClient) -> None:
+    def __init__(self, spec: EnsembleSpec, engine: EngineClient) -> None:
         self._spec, self._alphabet = spec, alphabet_of(spec)
-        self._engine: EngineClient | None = workers
-        self._glossary: Glossary | None = None  # the latest, since a server gives the same one again and again
+        self._engine: EngineClient | None = engine
+        self._glossary: Glossary | None = None  # cached, since a server passes the same one with every call
 
     @classmethod
     def load(
@@ -47,16 +49,16 @@ class Translator:
         precision: str = "auto",
         allow_code: bool = False,
     ) -> "Translator":
-        """A list of models is an ensemble, and several devices get a process each.
+        """Load a model, or a list of models as an ensemble. With several devices, each gets a worker process.
 
-        `allow_code` lets the folder of a custom model name a class to import.
+        `allow_code` allows importing the class that a custom model's folder names.
         """
         precision = precision.lower() if isinstance(precision, str) else precision
-        TranslateConfig(precision=precision, allow_code=allow_code)  # it checks them
+        TranslateConfig(precision=precision, allow_code=allow_code)  # validates them
         return cls(*load_engine(model, devices, precision, allow_code))
 
     def close(self) -> None:
-        """End its engines, fail what they have not finished, and let go of the model. A `with` block does the same."""
+        """Stop the engines, fail unfinished requests, and free the model. Leaving a `with` block does the same."""
         if self._engine:
             self._engine.close()
         self._engine = None
@@ -68,115 +70,106 @@ class Translator:
         self.close()
 
     def translate(self, lines: Iterable[str], **options: Any) -> list[str]:
-        """The best translation of each line. The options are the search keys of `nmt-translate`, such as `beam`."""
+        """Return the best translation of each line. It takes the search options of `nmt-translate`, such as `beam`."""
         return [hypotheses[0].text for hypotheses in self.search(lines, **options)]
 
     def search(
         self,
         lines: Iterable[str],
         *,
-        glossary: str | Path | Mapping[str, str] | None = None,
+        glossary: GlossarySource | None = None,
         target_prefixes: Iterable[str] | None = None,
         **options: Any,
     ) -> Iterator[list[Hypothesis]]:
-        """Each line's `nbest` hypotheses, best first. Lines are read as results are taken, so any number may pass."""
-        rows: Iterator[tuple[str, ...]] = zip(_checked(lines, "the input"))
+        """Yield each line's `nbest` hypotheses, best first. Lines are read lazily, so the input can be of any size."""
+        rows: Iterator[tuple[str, ...]] = zip(_check_lines(lines, "the input"))
         if target_prefixes is not None:
-            rows = _side_by_side(_checked(lines, "the input"), _checked(target_prefixes, "target_prefixes"))
-        frontend, workers = self._search_frontend(options, glossary, target_prefixes is not None)
-        return (one for window in search_windows(full_windows(rows), frontend, workers) for one in window)
+            rows = _zip_equal(_check_lines(lines, "the input"), _check_lines(target_prefixes, "target_prefixes"))
+        engine, frontend = self._open_engine(), self._frontend(options, glossary, target_prefixes is not None)
+        windows = translate_stream(full_windows(rows), frontend, engine)
+        return (hypotheses for window in windows for hypotheses in window)
 
-    def submit(
-        self, line: str, *, glossary: str | Path | Mapping[str, str] | None = None, **options: Any
-    ) -> Future[list[Hypothesis]]:
-        """Start on one line, and return at once. The future gives what `search` gives for it, or its own error.
-
-        It can be cancelled until it is done.
-        """
-        self._open_workers().check()
+    def submit(self, line: str, *, glossary: GlossarySource | None = None, **options: Any) -> Future[list[Hypothesis]]:
+        """Queue one line. The future gets its hypotheses or its error, and can be cancelled until it is done."""
+        (engine := self._open_engine()).check()
         try:
-            row = (_checked_line(line, "the input", 1),)
-            return submit_line(row, *self._search_frontend(options, glossary, has_prefixes=False))
+            return submit_line(_check_line(line, "the input", 1), self._frontend(options, glossary), engine)
         except UserError as error:
-            failed: Future[list[Hypothesis]] = Future()
-            failed.set_exception(error)
-            return failed
+            return failed_future(error)
 
     def score(
         self, sources: Iterable[str], targets: Iterable[str | Sequence[int]], **options: Any
     ) -> Iterator[PairScore]:
-        """How likely each target is, given its source. A target is text, or a hypothesis's `tokens`."""
-        _check_list(targets, "the targets")
-        pairs = enumerate(_side_by_side(_checked(sources, "the input"), targets), 1)
-        checked = (self._checked_pair(source, target, number) for number, (source, target) in pairs)
-        apart = [key for key in _PASSED_APART if options.pop(key, None) is not None]
-        frontend = Frontend(self._spec, _config(options, ["target", *apart]), self._alphabet)
-        windows = score_windows(full_windows(checked), frontend, self._open_workers())
-        return (one for window in windows for one in window)
+        """Score each target given its source, by forced decoding. A target is text, or a hypothesis's `tokens`."""
+        _check_iterable(targets, "the targets")
+        pairs = enumerate(_zip_equal(_check_lines(sources, "the input"), targets), 1)
+        checked = (self._check_pair(source, target, number) for number, (source, target) in pairs)
+        extra = [name for name in _EXTRA_OPTIONS if options.pop(name, None) is not None]
+        frontend = Frontend(self._spec, _search_config(options, ["target", *extra]), self._alphabet)
+        windows = score_stream(full_windows(checked), frontend, self._open_engine())
+        return (score for window in windows for score in window)
 
-    def _open_workers(self) -> EngineClient:
-        if not (workers := self._engine):
+    def _open_engine(self) -> EngineClient:
+        if not (engine := self._engine):
             raise UserError(CLOSED)
-        return workers
+        return engine
 
-    def _search_frontend(
-        self, options: dict[str, Any], glossary: str | Path | Mapping[str, str] | None, has_prefixes: bool
-    ) -> tuple[Frontend, EngineClient]:
-        config = _config(options, ["glossary"] * (glossary is not None) + ["target_prefixes"] * has_prefixes)
-        workers, frontend = self._open_workers(), Frontend(self._spec, config, self._alphabet)
+    def _frontend(self, options: dict[str, Any], glossary: GlossarySource | None, prefixes: bool = False) -> Frontend:
+        config = _search_config(options, ["glossary"] * (glossary is not None) + ["target_prefixes"] * prefixes)
+        frontend = Frontend(self._spec, config, self._alphabet)
         if glossary is not None:
             frontend.glossary = self._load_glossary(glossary, frontend.prefix)
-        return frontend, workers
+        return frontend
 
-    def _load_glossary(self, given: str | Path | Mapping[str, str], source_prefix: str) -> Glossary:
-        if not isinstance(given, Mapping | str | os.PathLike):
-            raise UserError(f"glossary takes a path, or a dict of source and target terms, not {type(given).__name__}")
-        entries = glossary_from_mapping(given) if isinstance(given, Mapping) else read_glossary(os.fspath(given))
-        if not (glossary := self._glossary) or glossary.made_of != (entries, source_prefix):
+    def _load_glossary(self, terms: GlossarySource, source_prefix: str) -> Glossary:
+        if not isinstance(terms, Mapping | str | os.PathLike):
+            raise UserError(f"glossary takes a path, or a dict of source and target terms, not {type(terms).__name__}")
+        entries = glossary_from_mapping(terms) if isinstance(terms, Mapping) else read_glossary(os.fspath(terms))
+        if not (glossary := self._glossary) or glossary.cache_key != (entries, source_prefix):
             glossary = self._glossary = Glossary(entries, self._spec, source_prefix)
         return glossary
 
-    def _checked_pair(self, source: str, target: Any, number: int) -> Pair:
+    def _check_pair(self, source: str, target: Any, number: int) -> Pair:
         if not isinstance(target, list | tuple):
-            return source, _checked_line(target, "the targets", number)
+            return source, _check_line(target, "the targets", number)
         size = self._spec.tokenizers.target.vocabulary.size
         if not all(isinstance(token, Integral) and 0 <= int(token) < size for token in target):
             raise UserError(f"line {number} of the targets is neither text nor a list of ids below {size}")
         return source, tuple(target)
 
 
-def _config(options: dict[str, Any], other_keys: list[str]) -> SearchConfig:
-    known = [spec.name for spec in fields(SearchConfig)]
-    if strange := options.keys() - known:
-        raise unknown("option", min(strange), [*known, *_PASSED_APART])
+def _search_config(options: dict[str, Any], extra_options: list[str]) -> SearchConfig:
+    known = [field.name for field in fields(SearchConfig)]
+    if unexpected := options.keys() - known:
+        raise unknown("option", min(unexpected), [*known, *_EXTRA_OPTIONS])
     config = SearchConfig(**options)
-    config.check_combination(other_keys)
+    config.check_combination(extra_options)
     return config
 
 
-def _check_list(lines: Any, name: str) -> None:
+def _check_iterable(lines: Any, name: str) -> None:
     if isinstance(lines, str):
-        raise UserError("give a list of lines, not one string: translate([text])")
+        raise UserError("pass a list of lines, not one string: translate([text])")
     if not (isinstance(lines, Iterable) or hasattr(lines, "__getitem__")):
         raise UserError(f"{name} must be a list of lines, not {type(lines).__name__}")
 
 
-def _checked(lines: Iterable[str], name: str) -> Iterator[str]:
-    _check_list(lines, name)
-    return (_checked_line(line, name, number) for number, line in enumerate(lines, 1))
+def _check_lines(lines: Iterable[str], name: str) -> Iterator[str]:
+    _check_iterable(lines, name)
+    return (_check_line(line, name, number) for number, line in enumerate(lines, 1))
 
 
-def _checked_line(line: object, name: str, number: int) -> str:
+def _check_line(line: object, name: str, number: int) -> str:
     if not isinstance(line, str):
         raise UserError(f"line {number} of {name} is {type(line).__name__}, not a string")
     check_line_size(line, name, number)
     if not line.isascii() and re.search("[\ud800-\udfff]", line):
-        raise UserError(f"line {number} of {name} is not valid text: it holds half a surrogate pair")
+        raise UserError(f"line {number} of {name} is not valid text: it contains a lone surrogate")
     return line
 
 
-def _side_by_side(lines: Iterable[str], others: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
+def _zip_equal(lines: Iterable[str], others: Iterable[Any]) -> Iterator[tuple[Any, ...]]:
     for number, row in enumerate(zip_longest(lines, others, fillvalue=_MISSING)):
         if any(part is _MISSING for part in row):
-            raise UserError(f"the two lists must be of one length, but one ends after {number} lines")
+            raise UserError(f"the two lists must have the same length, but one ends after {number} lines")
         yield row

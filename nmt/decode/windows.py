@@ -1,82 +1,76 @@
-"""Keeping the engines busy on a stream of windows, whose results come out in order.
-
-Cutting a stream of lines into windows. Lines are sorted inside a window, so its size bounds memory and delay.
-
-Correcting the corrections, until nothing changes.
-"""
+"""Splitting a stream of lines into windows. A window is one request to the engine, and bounds memory and latency."""
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Generic, TypeVar
 
-Row = TypeVar("Row", bound=Sequence[Sized])  # a line, and the line of another file that goes with it, if any
-
+Row = TypeVar("Row", bound=Sequence[Sized])  # (line,), (line, target prefix) or (line, target)
 
 WINDOW_LINES = 1024
 _WINDOW_CHARACTERS = 1_000_000
-_PATIENCE_SECONDS = 0.02  # how long a first line waits for company
-_SECONDS_BETWEEN_PAUSES = 0.5
+_BATCHING_SECONDS = 0.02  # how long the first line from a pipe waits for more
+_POLL_SECONDS = 0.5
 
 
-class _LineBuffer(Generic[Row]):
+class _Buffer(Generic[Row]):
     def __init__(self) -> None:
-        self.lines: list[Row] = []
+        self.rows: list[Row] = []
         self._characters = 0
 
-    def add(self, line: Row) -> None:
-        self.lines.append(line)
-        self._characters += sum(map(len, line))
+    def add(self, row: Row) -> None:
+        self.rows.append(row)
+        self._characters += sum(map(len, row))
 
     def is_full(self) -> bool:
-        return len(self.lines) >= WINDOW_LINES or self._characters >= _WINDOW_CHARACTERS
+        return len(self.rows) >= WINDOW_LINES or self._characters >= _WINDOW_CHARACTERS
 
     def take(self) -> list[Row]:
-        lines, self.lines, self._characters = self.lines, [], 0
-        return lines
+        rows, self.rows, self._characters = self.rows, [], 0
+        return rows
 
 
-def full_windows(lines: Iterable[Row]) -> Iterator[list[Row]]:
-    window = _LineBuffer[Row]()
-    for line in lines:
-        window.add(line)
-        if window.is_full():
-            yield window.take()
-    if window.lines:
-        yield window.take()
+def full_windows(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    buffer = _Buffer[Row]()
+    for row in rows:
+        buffer.add(row)
+        if buffer.is_full():
+            yield buffer.take()
+    if buffer.rows:
+        yield buffer.take()
 
 
-def streaming_windows(lines: Iterable[Row]) -> Iterator[list[Row]]:
-    """For pipes: a window is whatever has arrived. A thread fills the next one while this one is translated.
+def streaming_windows(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """For pipes: yield whatever rows have arrived, while a thread reads on.
 
-    An empty window is a pause. One comes at once when no line is waiting, and more while that lasts.
+    An empty window means that the input is idle. One is yielded as soon as no row is waiting, and then at each poll.
     """
-    window, changed = _LineBuffer[Row](), threading.Condition()
-    outcome: list[Exception | None] = []  # gets one item when reading is over
+    buffer, changed = _Buffer[Row](), threading.Condition()
+    ended: list[Exception | None] = []  # gets one item when the reader ends
 
     def read() -> None:
         failure = None
         try:
-            for line in lines:
+            for row in rows:
                 with changed:
-                    changed.wait_for(lambda: not window.is_full())
-                    window.add(line)
+                    changed.wait_for(lambda: not buffer.is_full())
+                    buffer.add(row)
                     changed.notify()
         except Exception as error:
             failure = error
         with changed:
-            outcome.append(failure)
+            ended.append(failure)
             changed.notify()
 
     threading.Thread(target=read, daemon=True).start()
-    arrived: list[Row] = []
+    window: list[Row] = []
     while True:
         with changed:
-            if changed.wait_for(lambda: window.lines or outcome, 0 if arrived else _SECONDS_BETWEEN_PAUSES):
-                changed.wait_for(lambda: window.is_full() or outcome, _PATIENCE_SECONDS)
-            arrived = window.take()
+            if changed.wait_for(lambda: buffer.rows or ended, 0 if window else _POLL_SECONDS):
+                changed.wait_for(lambda: buffer.is_full() or ended, _BATCHING_SECONDS)
+            window = buffer.take()
             changed.notify()
-            if outcome and not arrived:
+            if ended and not window:
                 break
-        yield arrived
-    if outcome[0]:
-        raise outcome[0]
+        yield window
+    if ended[0]:
+        raise ended[0]

@@ -197,7 +197,7 @@ def test_a_failure_leaves_the_input_and_the_earlier_output_whole(run, trained, t
         raise OSError("No space left on device")
 
     Path("out").write_text("earlier\n")
-    monkeypatch.setattr("nmt.decode.translate_file.search_windows", fail_half_way)
+    monkeypatch.setattr("nmt.decode.translate_file.translate_stream", fail_half_way)
     assert "No space left" in run("translate", f"model={trained}", "input=in", "output=out", fails=True)
     assert Path("out").read_text() == "earlier\n"
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "link", "out"]

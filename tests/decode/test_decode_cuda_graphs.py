@@ -1,4 +1,4 @@
-"""CUDA graphs in decoding, through a stand-in on the CPU."""
+"""CUDA graphs in decoding, through a mock on the CPU."""
 
 from dataclasses import replace
 
@@ -22,34 +22,34 @@ CAPTURED = {name: config for name, config in MODELS.items() if name != "example"
 
 
 @pytest.fixture(autouse=True)
-def stand_in(monkeypatch):
+def mock_cuda(monkeypatch):
     install(monkeypatch)
     monkeypatch.setattr(Graph, "may_go_back", True)  # nothing that is kept lies in the graphs' memory
     monkeypatch.setattr("nmt.decode.engine.fixed._GPU_GROWTH", 6)
     monkeypatch.setattr("nmt.decode.request.MIN_CAPACITY", 32)  # the reference attends to all of it
 
 
-def segments(lengths=(1, 4, 2, 1), **keys):
+def segments(lengths=(1, 4, 2, 1), **options):
     """The outputs' limits are 13, 22, 16 and 13 tokens."""
-    keys = {"beam": 3, "nbest": keys.get("beam", 3), "min_length": 99} | keys
-    return engines.segments_for(random_ids(lengths), [{"seed": (row,)} for row in range(len(lengths))], **keys)
+    options = {"beam": 3, "nbest": options.get("beam", 3), "min_length": 99} | options
+    return engines.segments_for(random_ids(lengths), [{"seed": (row,)} for row in range(len(lengths))], **options)
 
 
 def assert_replays_change_nothing(model, work, **engine):
-    assert_same(found := engines.run(model, work, graphs=True, **engine), engines.run(model, work, **engine))
-    return found
+    assert_same(results := engines.run(model, work, graphs=True, **engine), engines.run(model, work, **engine))
+    return results
 
 
 @pytest.mark.parametrize("beam", [1, 3])
 @pytest.mark.parametrize("name", CAPTURED)
-def test_replays_give_the_results_of_plain_steps(name, beam, caplog):
-    work = segments(beam=beam, batch_size=3, most_positions=CAPTURED[name].position_limit)
+def test_replays_give_the_results_of_eager_steps(name, beam, caplog):
+    work = segments(beam=beam, batch_size=3, position_limit=CAPTURED[name].position_limit)
     assert_replays_change_nothing(build(CAPTURED[name]), work)
     assert Graph.replays > 3 * Graph.captures > 0 and not caplog.messages
 
 
 @pytest.mark.parametrize(
-    "keys",
+    "options",
     [
         {"beam": 1, "keep_bias": 1.0},
         {"keep_bias": 1.0, "no_repeat_ngram_size": 2},
@@ -59,17 +59,17 @@ def test_replays_give_the_results_of_plain_steps(name, beam, caplog):
     ids=str,
 )
 @pytest.mark.parametrize("members", [1, 2])
-def test_every_option_holds_in_replays_and_sentences_end_by_themselves(keys, members, caplog):
-    def tire(log_probs, progress):
-        log_probs[:, :, EOS] += progress.lengths / 2 - 4
+def test_every_option_holds_in_replays_and_sentences_end_by_themselves(options, members, caplog):
+    def favor_eos_late(log_probs, context):
+        log_probs[:, :, EOS] += context.lengths / 2 - 4
 
     runs = tuple((token, token) for token in range(5, 20))
     target = replace(vocabulary(20), forced_bos=(4,), search_forces_bos=True, suppressed_sequences=runs)
     model = build(TRANSFORMER) if members == 1 else Ensemble([build(TRANSFORMER), build(LSTM)])
-    work = segments([6, 3, 9, 5, 2], **keys, min_length=1, processors=(tire,), batch_size=3)
+    work = segments([6, 3, 9, 5, 2], **options, min_length=1, processors=(favor_eos_late,), batch_size=3)
     work[1] = work[1]._replace(prefix=[4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15], limit=15)
-    found = assert_replays_change_nothing(model, work, target=target)
-    assert len({len(best.tokens) for best, *_ in found}) > 1 and Graph.replays and not caplog.messages
+    results = assert_replays_change_nothing(model, work, target=target)
+    assert len({len(best.tokens) for best, *_ in results}) > 1 and Graph.replays and not caplog.messages
 
 
 def test_a_pools_graphs_are_captured_once_whatever_the_requests_differ_in():
@@ -81,12 +81,12 @@ def test_a_pools_graphs_are_captured_once_whatever_the_requests_differ_in():
 
 
 def test_steps_are_padded_to_few_sizes_and_by_little():
-    sizes = [continuous.graph_rows(count) for count in range(1, 8193)]
+    sizes = [continuous.graph_size(count) for count in range(1, 8193)]
     assert len(set(sizes)) == 21 and all(count <= size for count, size in enumerate(sizes, 1))
     assert all(size < 1.5 * count for count, size in enumerate(sizes, 1) if count > 64)
 
 
-def test_custom_models_subclasses_and_the_switch_keep_to_plain_steps(monkeypatch):
+def test_custom_models_subclasses_and_the_switch_run_eagerly(monkeypatch):
     class Subclass(Transformer):
         def advance(self, tokens, state):
             calls.append(1)
@@ -102,8 +102,8 @@ def test_custom_models_subclasses_and_the_switch_keep_to_plain_steps(monkeypatch
 
 @pytest.mark.parametrize("name", ["transformer", "universal-convolution"])
 def test_a_failed_capture_warns_once_and_changes_no_result(name, caplog):
-    def read(log_probs, progress):
-        int(progress.lengths.max())
+    def read(log_probs, context):
+        int(context.lengths.max())
 
     assert_replays_change_nothing(build(MODELS[name]), segments([1, 2, 3], processors=(read,), batch_size=2))
     (message,) = caplog.messages
@@ -111,11 +111,11 @@ def test_a_failed_capture_warns_once_and_changes_no_result(name, caplog):
 
 
 @pytest.mark.parametrize("name", ["transformer", "lstm"])
-@pytest.mark.parametrize(("call", "is_halved"), [(3, True), (2, False)], ids=["in a plain step", "in a capture"])
+@pytest.mark.parametrize(("call", "is_halved"), [(3, True), (2, False)], ids=["in an eager step", "in a capture"])
 def test_running_out_of_memory_gives_up_the_memory_pool_but_not_graphs(name, call, is_halved, caplog):
     calls = iter(range(1, 999))
 
-    def allocate(log_probs, progress):
+    def allocate(log_probs, context):
         if next(calls) == call:
             raise torch.OutOfMemoryError
 

@@ -48,15 +48,15 @@ def until(condition):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_any_order_of_arrival_and_any_pool_give_each_sentence_what_it_gets_alone(seed):
-    draw = random.Random(seed)
-    model = build(MODELS[draw.choice(["transformer", "transformer-distance-copy", "transformer-rotary-gated"])])
-    slots, work = draw.choice([1, 2, 5, None]), []
-    for source in random_ids(draw.choices(range(1, 20), k=14)):
-        keys = {"length_penalty": draw.choice([0, 1, 2]), "nbest": draw.randint(1, 3)}
-        keys |= {"max_output_length": draw.randint(2, 15), "keep_bias": draw.choice([0, 0, 1, 2])}
-        work += segments_for([source], [{"prefix": source[: draw.randrange(3)]}], beam=3, batch_size=slots, **keys)
+    rng = random.Random(seed)
+    model = build(MODELS[rng.choice(["transformer", "transformer-distance-copy", "transformer-rotary-gated"])])
+    slots, work = rng.choice([1, 2, 5, None]), []
+    for source in random_ids(rng.choices(range(1, 20), k=14)):
+        options = {"length_penalty": rng.choice([0, 1, 2]), "nbest": rng.randint(1, 3)}
+        options |= {"max_output_length": rng.randint(2, 15), "keep_bias": rng.choice([0, 0, 1, 2])}
+        work += segments_for([source], [{"prefix": source[: rng.randrange(3)]}], beam=3, batch_size=slots, **options)
     with closing(engines.scheduler_for(model, as_on_a_gpu=seed % 2 == 1)) as shared:
-        futures = [(time.sleep(draw.random() / 200), shared.submit([segment])[0])[1] for segment in work]
+        futures = [(time.sleep(rng.random() / 200), shared.submit([segment])[0])[1] for segment in work]
         assert_same([future.result()[0] for future in futures], [engines.run(model, [one])[0] for one in work], 1e-4)
 
 
@@ -67,16 +67,16 @@ def test_slots_are_refilled_as_sentences_end_unless_the_batch_is_fixed(steps, na
     assert len(steps) == count
 
 
-@pytest.mark.parametrize("keys", [{"beam": 2, "nbest": 2}, {"sample": True}, {"draft": "source"}], ids=str)
+@pytest.mark.parametrize("options", [{"beam": 2, "nbest": 2}, {"sample": True}, {"draft": "source"}], ids=str)
 @pytest.mark.parametrize("name", ["transformer", "universal"])
-def test_an_output_that_outgrows_its_pool_starts_again_in_a_longer_one(monkeypatch, name, keys):
+def test_an_output_that_outgrows_its_pool_restarts_in_the_next_length_bucket(monkeypatch, name, options):
     model, sources, each = build(MODELS[name]), random_ids([2, 3, 1]), [{"seed": (row,)} for row in range(3)]
-    keys = {**keys, "each": each, "limits": [40, 31, 32], "min_length": 99}
-    expected = engines.search(model, sources, **keys)
+    options = {**options, "each": each, "limits": [40, 31, 32], "min_length": 99}
+    expected = engines.search(model, sources, **options)
     monkeypatch.setattr("nmt.decode.request.MIN_CAPACITY", 32)
-    assert {segment.pool_key.capacity for segment in segments_for(sources, **keys)} == {32}
-    assert_same(found := engines.search(model, sources, **keys), expected)
-    assert [len(best.tokens) for best, *_ in found] == keys["limits"]
+    assert {segment.pool_key.capacity for segment in segments_for(sources, **options)} == {32}
+    assert_same(results := engines.search(model, sources, **options), expected)
+    assert [len(best.tokens) for best, *_ in results] == options["limits"]
 
 
 def test_a_huge_limit_takes_no_memory_for_it(translator, steps):
@@ -84,7 +84,7 @@ def test_a_huge_limit_takes_no_memory_for_it(translator, steps):
     assert {pool.key.capacity for pool, _ in steps} == {256}
 
 
-def test_a_lone_sentence_gets_a_small_pool_and_memory_bounds_a_large_one(steps, monkeypatch):
+def test_a_single_sentence_gets_a_small_pool_and_memory_bounds_a_large_one(steps, monkeypatch):
     model, sources = random_model(), random_ids([3] * 40)
     with closing(engines.scheduler_for(model)) as shared:
         for count in (1, 40, 1):
@@ -99,7 +99,7 @@ def test_a_lone_sentence_gets_a_small_pool_and_memory_bounds_a_large_one(steps, 
 
 
 def test_a_pool_that_was_short_of_memory_grows_once_there_is_more(steps, monkeypatch):
-    monkeypatch.setattr(engine, "_SECONDS_BETWEEN_CHECKS", 0)
+    monkeypatch.setattr(engine, "_REGROW_SECONDS", 0)
     with closing(engines.scheduler_for(random_model())) as shared:
         for memory in (1, 10**9):
             monkeypatch.setattr(engine, "free_memory", lambda _, memory=memory: memory)
@@ -123,16 +123,16 @@ def test_an_idle_engine_frees_its_large_pools_and_starts_again(monkeypatch):
     with closing(engines.scheduler_for(random_model())) as shared:
         (runner,), first = shared._runners, shared.submit(work)[0].result()
         until(lambda: not runner.thread)
-        assert not runner.worker._pools and shared.submit(work)[0].result() == first
+        assert not runner.engine._pools and shared.submit(work)[0].result() == first
 
 
 def test_a_slot_that_held_nan_does_not_spoil_the_next_sentence():
     model, sound = build(MODELS["transformer-distance-copy"], joint=True), [[5, 6], [7]]
     model.source_embedding = torch.nn.Embedding.from_pretrained(model.source_embedding.weight.clone())
     model.source_embedding.weight[19] = torch.nan
-    spoilt, *found = engines.search(model, [[19] * 9, *sound], batch_size=1)
-    assert spoilt == []
-    assert_same(found, engines.search(model, sound))
+    spoiled, *results = engines.search(model, [[19] * 9, *sound], batch_size=1)
+    assert spoiled == []
+    assert_same(results, engines.search(model, sound))
 
 
 def test_threads_share_a_batch(translator, steps):
@@ -140,10 +140,10 @@ def test_threads_share_a_batch(translator, steps):
     steps.clear()
     steps.go.clear()
     with ThreadPoolExecutor(len(SOURCES)) as callers:
-        found = callers.map(lambda source: translator.translate([source])[0], SOURCES)
+        results = callers.map(lambda source: translator.translate([source])[0], SOURCES)
         until(lambda: len(translator._engine._scheduler._requests) == len(SOURCES))
         steps.go.set()
-        assert list(found) == expected
+        assert list(results) == expected
     assert max(count for _, count in steps) > len(SOURCES) / 2
 
 
@@ -162,10 +162,10 @@ def test_a_long_list_does_not_starve_another_caller(translator, steps):
 
 def test_submit_gives_what_search_gives(translator):
     lines = [*SOURCES[:3], "", " ".join(SOURCES)]
-    for keys in ({}, {"nbest": 3}, {"glossary": {"driver": "Chauffeur"}}, {"rounds": 2}, {"target_prefix": "Der"}):
-        futures = {translator.submit(line, **keys): line for line in lines}
+    for options in ({}, {"nbest": 3}, {"glossary": {"driver": "Chauffeur"}}, {"rounds": 2}, {"target_prefix": "Der"}):
+        futures = {translator.submit(line, **options): line for line in lines}
         for future in as_completed(futures, 60):
-            (expected,) = translator.search([futures[future]], **keys)
+            (expected,) = translator.search([futures[future]], **options)
             assert [one.text for one in future.result()] == [one.text for one in expected]
 
 
@@ -202,7 +202,7 @@ def test_closing_fails_what_is_left(trained, steps):
 
 
 @pytest.mark.parametrize(
-    ("line", "keys", "message"),
+    ("line", "options", "message"),
     [
         (None, {}, "not a string"),
         ("a", {"bean": 2}, "did you mean beam"),
@@ -210,8 +210,12 @@ def test_closing_fails_what_is_left(trained, steps):
         ("a", {"beam": 10**9}, "beam must be at least 1 and below"),
     ],
 )
-def test_a_bad_request_fails_alone(translator, line, keys, message):
-    before, bad, after = translator.submit(SOURCES[0]), translator.submit(line, **keys), translator.submit(SOURCES[1])
+def test_a_bad_request_fails_alone(translator, line, options, message):
+    before, bad, after = (
+        translator.submit(SOURCES[0]),
+        translator.submit(line, **options),
+        translator.submit(SOURCES[1]),
+    )
     with pytest.raises(nmt.UserError, match=message):
         bad.result(30)
     assert [future.result(30)[0].text for future in (before, after)] == translator.translate(SOURCES[:2])

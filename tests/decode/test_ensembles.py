@@ -28,8 +28,8 @@ def mean_log_prob(members, sources, tokens):
     return mean_log_probs(members, sources, tokens).gather(1, torch.tensor([*tokens, 3])[:, None]).sum().item()
 
 
-def search(members, sources, **keys):
-    return engines.search(Ensemble(members), sources, **keys)
+def search(members, sources, **options):
+    return engines.search(Ensemble(members), sources, **options)
 
 
 def untrained(folder, tokenizers):
@@ -40,33 +40,35 @@ def untrained(folder, tokenizers):
     return folder
 
 
-@pytest.mark.parametrize("keys", [{"beam": 1}, {"nbest": 4}, {"sample": True}, {"glossary": {"the": "Zorro"}}], ids=str)
-def test_a_model_with_itself_is_that_model(trained, translator, keys):
+@pytest.mark.parametrize(
+    "options", [{"beam": 1}, {"nbest": 4}, {"sample": True}, {"glossary": {"the": "Zorro"}}], ids=str
+)
+def test_a_model_with_itself_is_that_model(trained, translator, options):
     twice = nmt.Translator.load([trained, str(trained)], devices="cpu", precision="fp32")
-    assert_alike(twice.search(SOURCES, **keys), translator.search(SOURCES, **keys))
+    assert_alike(twice.search(SOURCES, **options), translator.search(SOURCES, **options))
 
 
 def test_mixed_architectures_score_by_their_mean_probability():
     members = [build(MODELS[name]) for name in ("transformer-distance-copy", "lstm", "universal-act", "example")]
     sources = random_ids([1, 5, 3])
-    for source, found in zip(sources, search(members, sources, beam=3, nbest=3), strict=True):
-        assert len(found) == 3
-        for one in found:
+    for source, results in zip(sources, search(members, sources, beam=3, nbest=3), strict=True):
+        assert len(results) == 3
+        for one in results:
             assert one.log_prob == pytest.approx(mean_log_prob(members, [source] * 4, one.tokens), abs=1e-3)
 
 
-@pytest.mark.parametrize("keys", [{"beam": 1}, {"draft": "source"}], ids=str)
-def test_greedy_search_takes_the_token_of_the_largest_mean(keys):
+@pytest.mark.parametrize("options", [{"beam": 1}, {"draft": "source"}], ids=str)
+def test_greedy_search_takes_the_token_of_the_largest_mean(options):
     members, sources = (
         [build(MODELS[name]) for name in ("transformer-distance-copy", "universal")],
         random_ids([2, 6, 4]),
     )
-    for source, (found,) in zip(sources, search(members, sources, **keys), strict=True):
-        best = mean_log_probs(members, [source] * 2, found.tokens)[:-1, 4:].argmax(1) + 4
-        assert found.tokens == best.tolist()
+    for source, (results,) in zip(sources, search(members, sources, **options), strict=True):
+        best = mean_log_probs(members, [source] * 2, results.tokens)[:-1, 4:].argmax(1) + 4
+        assert results.tokens == best.tolist()
 
 
-def test_members_may_cut_the_source_in_their_own_ways(trained, tmp_path):
+def test_members_may_tokenize_the_source_differently(trained, tmp_path):
     target = load_spec(trained).tokenizers.target
     other = untrained(tmp_path / "other", Tokenizers(train_tokenizers(PAIRS[:50], 320, False).source, target))
     specs = [load_spec(folder) for folder in (trained, other)]
@@ -74,10 +76,10 @@ def test_members_may_cut_the_source_in_their_own_ways(trained, tmp_path):
     for folder, model in zip((trained, other), members, strict=True):
         read_weights(folder, model)
     both = nmt.Translator.load([trained, other], devices="cpu", precision="fp32")
-    for line, (found,) in zip(SOURCES, both.search(SOURCES, length_penalty=0, glossary={"a": "b"}), strict=True):
+    for line, (results,) in zip(SOURCES, both.search(SOURCES, length_penalty=0, glossary={"a": "b"}), strict=True):
         sources = [spec.tokenizers.source.encode([line])[0] for spec in specs]
         assert sources[0] != sources[1]
-        assert found.score == pytest.approx(mean_log_prob(members, sources, found.tokens), abs=1e-3)
+        assert results.score == pytest.approx(mean_log_prob(members, sources, results.tokens), abs=1e-3)
 
 
 def test_the_command_takes_a_list_and_workers_load_every_member(run, trained, tmp_path):
@@ -98,13 +100,13 @@ def test_pretrained_members_work_in_int8():
     assert_alike(one.search(SOURCES, max_output_length=6), two.search(SOURCES, max_output_length=6))
 
 
-def test_another_target_vocabulary_is_refused(trained, tmp_path):
+def test_another_target_vocabulary_is_rejected(trained, tmp_path):
     other = untrained(tmp_path / "other", train_tokenizers(PAIRS[:50], 320, True))
     with pytest.raises(nmt.UserError, match=r"one target vocabulary, and .*other has another"):
         nmt.Translator.load([trained, other])
 
 
 @pytest.mark.parametrize("model", [[], [None], 3, ""], ids=repr)
-def test_what_names_no_model_is_refused(model):
+def test_an_invalid_model_argument_is_rejected(model):
     with pytest.raises(nmt.UserError, match="model must be a folder"):
         nmt.Translator.load(model)

@@ -1,4 +1,4 @@
-"""Finding a glossary's terms in a source, and getting them into the output."""
+"""Matching glossary terms, and lexically constrained search."""
 
 import random
 import re
@@ -14,9 +14,9 @@ from pretrained import checkpoint, pytestmark  # noqa: F401
 
 import nmt
 from nmt.decode.engine import pools
-from nmt.decode.processing.glossary import Background, Glossary
-from nmt.decode.request import needed_tokens
-from nmt.decode.terms import Rivalry, Rivals, Term
+from nmt.decode.processing.glossary import Glossary
+from nmt.decode.request import required_tokens
+from nmt.decode.terms import CompetitorCache, Competitors, Term, VocabularyMasks
 from nmt.io.glossary import glossary_from_mapping
 
 SOURCES = [source for source, _ in UNSEEN[:24]]
@@ -34,21 +34,21 @@ def assert_required(terms, sources, outputs):
     assert required and [pair for pair in required if not holds(pair[1], pair[0])] == []
 
 
-class Demand(NamedTuple):
+class Constraints(NamedTuple):
     prefix: list
     terms: list
 
 
-def toy_search(model, sources, demands, **keys):
-    masks = (np.isin(np.arange(9), tokens).tobytes() for tokens in ([EOS, *SPACED, MARK], [2, MARK]))
-    background = Background(*masks, neutral=(((4,),), ((5, 6),), ((7,),)))
-    return engines.search(model, sources, 9, each=[one._asdict() for one in demands], background=background, **keys)
+def toy_search(model, sources, constraints, **options):
+    arrays = (np.isin(np.arange(9), tokens).tobytes() for tokens in ([EOS, *SPACED, MARK], [2, MARK]))
+    masks = VocabularyMasks(*arrays, baseline_probes=(((4,),), ((5, 6),), ((7,),)))
+    return engines.search(model, sources, 9, each=[one._asdict() for one in constraints], masks=masks, **options)
 
 
-def toy_term(draw):
-    spaced = [draw.choice(SPACED), *draw.choices([*SPACED, *BARE, MARK], k=draw.randrange(3))]
-    bare = draw.choice([spaced, draw.choices(BARE, k=draw.randrange(1, 3)) + spaced[1:]])
-    return Term(str(spaced), spaced, bare, True, spaced[-1] != MARK, ((draw.randrange(4, 9),),), draw.choice([1, 1, 2]))
+def toy_term(rng):
+    spaced = [rng.choice(SPACED), *rng.choices([*SPACED, *BARE, MARK], k=rng.randrange(3))]
+    bare = rng.choice([spaced, rng.choices(BARE, k=rng.randrange(1, 3)) + spaced[1:]])
+    return Term(str(spaced), spaced, bare, True, spaced[-1] != MARK, ((rng.randrange(4, 9),),), rng.choice([1, 1, 2]))
 
 
 def toy_holds(ids, term):
@@ -56,39 +56,43 @@ def toy_holds(ids, term):
     return any(
         ids[start : start + len(form)] == form
         and (form == term.spaced or ids[start - 1] == MARK)
-        and (not term.needs_an_end or ids[start + len(form)] not in BARE)
+        and (not term.needs_word_end or ids[start + len(form)] not in BARE)
         for form, start in product((term.spaced, term.bare), range(1, len(ids)))
     )
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_overlapping_terms_appear_whole_even_with_no_token_to_spare(seed):
-    draw, model, sources = random.Random(seed), random_model(9), random_ids([3] * 12, 9)
-    demands = [
-        Demand(draw.choices(range(4, 9), k=draw.choice([0, 0, 2])), [toy_term(draw) for _ in range(draw.randint(1, 4))])
+    rng, model, sources = random.Random(seed), random_model(9), random_ids([3] * 12, 9)
+    constraints = [
+        Constraints(
+            rng.choices(range(4, 9), k=rng.choice([0, 0, 2])), [toy_term(rng) for _ in range(rng.randint(1, 4))]
+        )
         for _ in sources
     ]
-    beam, limit = draw.choice([1, 2, 5]), max(needed_tokens(*one) for one in demands) + draw.choice([0, 0, 1, 9])
-    keys = {"beam": beam, "nbest": beam, "max_output_length": limit, "no_repeat_ngram_size": draw.choice([0, 0, 2])}
-    for source, demand, found in zip(sources, demands, toy_search(model, sources, demands, **keys), strict=True):
-        assert found and len({tuple(one.tokens) for one in found}) == len(found)
-        for one in found:
-            assert all(toy_holds(one.tokens, term) for term in demand.terms) and len(one.tokens) <= limit
-            assert one.tokens[: len(demand.prefix)] == demand.prefix
-        assert found[0].log_prob == pytest.approx(forced_log_prob(model, source, found[0].tokens), abs=1e-3)
+    beam, limit = rng.choice([1, 2, 5]), max(required_tokens(*one) for one in constraints) + rng.choice([0, 0, 1, 9])
+    options = {"beam": beam, "nbest": beam, "max_output_length": limit, "no_repeat_ngram_size": rng.choice([0, 0, 2])}
+    for source, constraint, results in zip(
+        sources, constraints, toy_search(model, sources, constraints, **options), strict=True
+    ):
+        assert results and len({tuple(one.tokens) for one in results}) == len(results)
+        for one in results:
+            assert all(toy_holds(one.tokens, term) for term in constraint.terms) and len(one.tokens) <= limit
+            assert one.tokens[: len(constraint.prefix)] == constraint.prefix
+        assert results[0].log_prob == pytest.approx(forced_log_prob(model, source, results[0].tokens), abs=1e-3)
 
 
 def test_a_wide_beam_finds_every_output_that_holds_the_terms_with_room_to_spare():
-    def shun_eos(log_probs, progress):  # a model that would end hurries the search
+    def avoid_eos(log_probs, context):  # a likely EOS would move the deadline up
         log_probs[:, :, EOS] -= 100
 
     model, terms = random_model(9), [Term("a", [4, 6], [7, 6], True, True, ((4,),))]
     space = [list(ids) for length in (1, 2, 3) for ids in product(range(4, 9), repeat=length)]
     allowed = sorted(ids for ids in space if toy_holds(ids, terms[0]))
-    (found,) = toy_search(
-        model, [[5, 6]], [Demand([], terms)], processors=(shun_eos,), beam=900, nbest=900, max_output_length=5
+    (results,) = toy_search(
+        model, [[5, 6]], [Constraints([], terms)], processors=(avoid_eos,), beam=900, nbest=900, max_output_length=5
     )
-    assert len(allowed) == 14 and sorted(one.tokens for one in found if len(one.tokens) <= 3) == allowed
+    assert len(allowed) == 14 and sorted(one.tokens for one in results if len(one.tokens) <= 3) == allowed
 
 
 @pytest.mark.parametrize(
@@ -117,14 +121,14 @@ def test_the_longest_match_of_whole_words_wins(translator, line, expected):
 
 
 @pytest.mark.parametrize(
-    "keys",
+    "options",
     [{}, {"beam": 1}, {"nbest": 4}, {"no_repeat_ngram_size": 1}, {"keep_bias": 1}, {"max_input_length": 6}],
     ids=str,
 )
-def test_every_hypothesis_has_its_own_sentences_terms(translator, keys):
-    found = list(translator.search(SOURCES, glossary=TERMS, **keys))
-    assert_required(TERMS, *zip(*((one.source, one.text) for ranked in found for one in ranked), strict=True))
-    assert not any("Chauffeur" in best.text for best, *_ in found if "driver" not in best.source)
+def test_every_hypothesis_has_its_own_sentences_terms(translator, options):
+    results = list(translator.search(SOURCES, glossary=TERMS, **options))
+    assert_required(TERMS, *zip(*((one.source, one.text) for ranked in results for one in ranked), strict=True))
+    assert not any("Chauffeur" in best.text for best, *_ in results if "driver" not in best.source)
 
 
 def test_a_term_takes_the_place_of_the_models_own_word(translator):
@@ -133,27 +137,31 @@ def test_a_term_takes_the_place_of_the_models_own_word(translator):
     assert outputs and all(re.search(r"Franken \w+\.$", output) and "Pfund" not in output for output in outputs)
 
 
-def test_rivals_are_what_a_term_starts_with_and_other_sources_do_not():
-    chances = {"term": [0.6, 0.3, 0.09, 0.01, 0], "a": [0.9, 0, 0, 0, 0.1], "b": [0.5, 0.5, 0, 0, 0]}
-    found = Rivals()(["term"], ("a", "b"), lambda probes: torch.tensor([chances[one] for one in probes]).log())
-    assert found["term"] == ([1, 2, -1, -1], pytest.approx([0.75, 0.225, 0, 0]))
+def test_competing_tokens_start_a_terms_translation_but_not_other_sources():
+    probs = {"term": [0.6, 0.3, 0.09, 0.01, 0], "a": [0.9, 0, 0, 0, 0.1], "b": [0.5, 0.5, 0, 0, 0]}
+    results = CompetitorCache().lookup(
+        ["term"], ("a", "b"), lambda probes: torch.tensor([probs[one] for one in probes]).log()
+    )
+    assert results["term"] == ([1, 2, -1, -1], pytest.approx([0.75, 0.225, 0, 0]))
 
 
-def test_a_sure_rival_does_not_stay_beside_a_strange_term(translator, monkeypatch):
+def test_a_confident_competing_token_is_not_kept_beside_an_unexpected_term(translator, monkeypatch):
     lines, (own,) = (
         [line for line in SOURCES if "driver" in line],
         translator._spec.tokenizers.target.encode(["Fahrer"]),
     )
     kept = []
-    for share in (0.0, 1.0):
-        rivalry = Rivalry([own[0], -1, -1, -1], [share, 0, 0, 0])
-        monkeypatch.setattr(Rivals, "__call__", lambda _, probes, *__, one=rivalry: dict.fromkeys(probes, one))
-        found = translator.search(lines, glossary={"driver": "Lenker"})
-        kept.append(sum(own[0] in best.tokens for (best,) in found))
+    for weight in (0.0, 1.0):
+        competitors = Competitors([own[0], -1, -1, -1], [weight, 0, 0, 0])
+        monkeypatch.setattr(
+            CompetitorCache, "lookup", lambda _, probes, *__, one=competitors: dict.fromkeys(probes, one)
+        )
+        results = translator.search(lines, glossary={"driver": "Lenker"})
+        kept.append(sum(own[0] in best.tokens for (best,) in results))
     assert kept[0] > kept[1] == 0
 
 
-def test_sentences_without_a_term_get_the_plain_search(translator, monkeypatch):
+def test_sentences_without_a_term_get_unconstrained_search(translator, monkeypatch):
     lines, plain = [line for line in SOURCES if "driver" not in line], translator.translate(SOURCES)
     outputs = translator.translate(SOURCES, glossary={"driver": "Chauffeur"})
     assert [one == other for one, other in zip(outputs, plain, strict=True)] == [line in lines for line in SOURCES]
@@ -177,23 +185,29 @@ def test_a_term_keeps_accents_that_the_model_lacks_unless_another_has_its_plain_
 
 
 @pytest.mark.parametrize("prefix", ["Café", "Bä", "д"])
-def test_a_letter_that_is_written_in_bytes_is_no_edge_of_a_word(prefix):
+def test_a_letter_that_is_written_in_bytes_is_not_a_word_boundary(prefix):
     translator = nmt.Translator.load(checkpoint("bart"), devices="cpu", precision="fp32")
-    (found,) = translator.search(["a b"], glossary={"a": "Der"}, target_prefix=prefix, nbest=4, max_output_length=8)
-    assert found and all(holds(one.text, "Der") for one in found)
+    (results,) = translator.search(["a b"], glossary={"a": "Der"}, target_prefix=prefix, nbest=4, max_output_length=8)
+    assert results and all(holds(one.text, "Der") for one in results)
 
 
 def test_a_special_token_that_writes_nothing_ends_no_word():
     spec = nmt.Translator.load(checkpoint("t5"), devices="cpu", precision="fp32")._spec
-    ends_a_word = Glossary(glossary_from_mapping({"a": "Der"}), spec, "").background.ends_a_word
-    silent = [token for token in range(len(ends_a_word)) if spec.tokenizers.target.decode([[token]]) == [""]]
-    assert [spec.target_pieces[token] for token in silent if ends_a_word[token]] == ["</s>", "▁"]
+    ends_word = Glossary(glossary_from_mapping({"a": "Der"}), spec, "").masks.ends_word
+    silent = [token for token in range(len(ends_word)) if spec.tokenizers.target.decode([[token]]) == [""]]
+    assert [spec.target_tokens[token] for token in silent if ends_word[token]] == ["</s>", "▁"]
 
 
 def test_the_command_gives_two_workers_the_glossary(run, trained, tmp_path, translator):
     terms, lines = write_lines(tmp_path / "terms.csv", map(",".join, TERMS.items())), tmp_path / "in"
-    keys = [f"model={trained}", f"input={write_lines(lines, SOURCES)}", "output=out", "precision=fp32", "batch_size=4"]
-    run("translate", *keys, f"glossary={terms}", "devices=[cpu,cpu]")
+    options = [
+        f"model={trained}",
+        f"input={write_lines(lines, SOURCES)}",
+        "output=out",
+        "precision=fp32",
+        "batch_size=4",
+    ]
+    run("translate", *options, f"glossary={terms}", "devices=[cpu,cpu]")
     assert (tmp_path / "out").read_text().splitlines() == translator.translate(SOURCES, glossary=TERMS, batch_size=4)
 
 
@@ -204,7 +218,7 @@ def test_the_command_warns_of_a_glossary_that_never_applies(run, trained, tmp_pa
     assert ("right way round" in caplog.text) == warns
 
 
-def test_what_cannot_be_met_is_refused(translator):
+def test_what_cannot_be_met_is_rejected(translator):
     with pytest.raises(nmt.UserError, match=r"line 2 needs \d+ tokens.*raise max_output_length"):
         translator.translate(["a", "doctor"], glossary=TERMS, max_output_length=3)
     with pytest.raises(nmt.UserError, match="second target"):

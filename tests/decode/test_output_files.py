@@ -30,8 +30,8 @@ with atomic_path(Path(sys.argv[1])) as partial:
 @pytest.fixture
 def translate(run, trained):
     write_lines(Path("in"), LINES[:2])
-    return lambda *keys, model=trained, **how: run(
-        "translate", f"model={model}", "input=in", "devices=cpu", "precision=fp32", *keys, **how
+    return lambda *options, model=trained, **how: run(
+        "translate", f"model={model}", "input=in", "devices=cpu", "precision=fp32", *options, **how
     )
 
 
@@ -115,9 +115,9 @@ def test_the_given_name_decides_on_compression(translate, expected):
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
-@pytest.mark.parametrize("keys", [["output=/dev/full"], ["output=out", "stats=/dev/full"]])
-def test_a_full_device_is_named(translate, keys):
-    assert "cannot write /dev/full: No space left" in translate(*keys, fails=True)
+@pytest.mark.parametrize("options", [["output=/dev/full"], ["output=out", "stats=/dev/full"]])
+def test_a_full_device_is_named(translate, options):
+    assert "cannot write /dev/full: No space left" in translate(*options, fails=True)
 
 
 def test_a_full_disk_names_the_file_and_keeps_the_earlier_one(translate, monkeypatch):

@@ -17,10 +17,10 @@ SOURCES, TARGETS = map(list, zip(*UNSEEN[:12], strict=True))
 
 @pytest.mark.parametrize("name", MODELS)
 def test_each_token_has_the_uncached_models_log_probability(name, monkeypatch):
-    monkeypatch.setitem(forced._TOKENS_IN_A_PASS, "cpu", 9)
+    monkeypatch.setitem(forced._TOKENS_PER_PASS, "cpu", 9)
     model, sources, targets = build(MODELS[name]), random_ids([4, 1, 6]), random_ids([0, 13, 5])
-    found = engines.run(model, list(map(engines.options().pair, sources, targets)))
-    for source, target, (one,) in zip(sources, targets, found, strict=True):
+    results = engines.run(model, list(map(engines.request_options().pair, sources, targets)))
+    for source, target, (one,) in zip(sources, targets, results, strict=True):
         expected = uncached_log_probs(model, source, target).gather(1, torch.tensor([*target, 3])[:, None])
         assert one.log_probs == pytest.approx(expected[:, 0].tolist(), abs=1e-4)
 
@@ -31,10 +31,12 @@ def test_a_hypothesis_gets_the_searchs_own_score(trained, name, search):
     translator = nmt.Translator.load(
         trained if name == "trained" else checkpoint(name), devices="cpu", precision="fp32"
     )
-    keys = {"length_penalty": 0.6, "source_prefix": "The "}
-    found = [one for line in translator.search(SOURCES[:4], max_output_length=15, **search, **keys) for one in line]
-    scored = translator.score((one.source for one in found), (one.tokens for one in found), **keys)
-    assert [pair.score for pair in scored] == pytest.approx([one.score for one in found], abs=1e-4)
+    options = {"length_penalty": 0.6, "source_prefix": "The "}
+    results = [
+        one for line in translator.search(SOURCES[:4], max_output_length=15, **search, **options) for one in line
+    ]
+    scored = translator.score((one.source for one in results), (one.tokens for one in results), **options)
+    assert [pair.score for pair in scored] == pytest.approx([one.score for one in results], abs=1e-4)
 
 
 def test_true_pairs_beat_mismatched_ones_in_any_batches(translator, monkeypatch):
@@ -47,32 +49,32 @@ def test_true_pairs_beat_mismatched_ones_in_any_batches(translator, monkeypatch)
 
 def test_the_command_scores_its_own_output_as_the_search_did(run, trained):
     write_lines(Path("in"), [*SOURCES, ""])
-    keys = [f"model={trained}", "input=in", "precision=fp32"]
-    found = [json.loads(line)["hypotheses"][0] for line in run("translate", *keys, "format=jsonl").splitlines()]
-    write_lines(Path("out"), [one["text"] for one in found])
-    scores = [float(line) for line in run("translate", *keys, "target=out", "stats=stats").splitlines()]
-    assert scores == pytest.approx([one["score"] for one in found], abs=1e-4)
+    options = [f"model={trained}", "input=in", "precision=fp32"]
+    results = [json.loads(line)["hypotheses"][0] for line in run("translate", *options, "format=jsonl").splitlines()]
+    write_lines(Path("out"), [one["text"] for one in results])
+    scores = [float(line) for line in run("translate", *options, "target=out", "stats=stats").splitlines()]
+    assert scores == pytest.approx([one["score"] for one in results], abs=1e-4)
     assert json.loads(Path("stats").read_text())["sentences"] == 13
-    record = json.loads(run("translate", *keys, "target=out", "format=jsonl").splitlines()[0])
-    assert "".join(record["pieces"]).replace("▁", " ") == f" {found[0]['text']}</s>"
+    record = json.loads(run("translate", *options, "target=out", "format=jsonl").splitlines()[0])
+    assert "".join(record["pieces"]).replace("▁", " ") == f" {results[0]['text']}</s>"
     assert sum(record["log_probs"]) / len(record["pieces"]) == pytest.approx(record["score"])
 
 
 def test_a_pair_that_is_too_long_is_named_and_the_rest_go_on(run, trained, caplog):
     write_lines(Path("in"), ["a", "a " * 2000, "", "a"])
     write_lines(Path("out"), ["", "b", "b", "b"])
-    keys = [f"model={trained}", "input=in", "target=out"]
-    scores = [float(line) for line in run("translate", *keys).splitlines()]
+    options = [f"model={trained}", "input=in", "target=out"]
+    scores = [float(line) for line in run("translate", *options).splitlines()]
     assert [math.isfinite(score) and score < 0 for score in scores] == [True, False, True, True]
-    assert json.loads(run("translate", *keys, "format=jsonl").splitlines()[1])["score"] is None
+    assert json.loads(run("translate", *options, "format=jsonl").splitlines()[1])["score"] is None
     assert "Line 2 has over 1024 tokens" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("keys", "message"),
+    ("options", "message"),
     [
-        (["target=out", "beam=2"], "beam steers a search"),
-        (["target=out", "glossary=out"], "glossary steers a search"),
+        (["target=out", "beam=2"], "beam is a search option"),
+        (["target=out", "glossary=out"], "glossary is a search option"),
         (["target=out", "format=diff"], "use format=text or jsonl"),
         (["target="], "target= names no file"),
         (["target=short"], "in has 2, short has 1"),
@@ -80,16 +82,16 @@ def test_a_pair_that_is_too_long_is_named_and_the_rest_go_on(run, trained, caplo
         (["target=-", "input=-"], "cannot both be standard input"),
     ],
 )
-def test_mistakes_of_the_command(run, trained, keys, message):
+def test_bad_options_of_the_command_are_rejected(run, trained, options, message):
     for name, lines in {"in": SOURCES[:2], "out": TARGETS[:2], "short": TARGETS[:1]}.items():
         write_lines(Path(name), lines)
-    assert message in run("translate", f"model={trained}", "input=in", *keys, fails=True)
+    assert message in run("translate", f"model={trained}", "input=in", *options, fails=True)
 
 
 @pytest.mark.parametrize(
     ("targets", "message"),
-    [("b", "not one string"), (["b", "c"], "of one length"), ([[10**6]], "ids below"), ([None], "not a string")],
+    [("b", "not one string"), (["b", "c"], "the same length"), ([[10**6]], "ids below"), ([None], "not a string")],
 )
-def test_mistakes_from_python(translator, targets, message):
+def test_bad_targets_from_python_are_rejected(translator, targets, message):
     with pytest.raises(nmt.UserError, match=message):
         list(translator.score(["a"], targets))

@@ -1,4 +1,4 @@
-"""Drafts and the keep bias, against the uncached model."""
+"""Speculative decoding and keep_bias, against the uncached model."""
 
 import random
 
@@ -17,18 +17,18 @@ REWINDING = {
 }
 
 
-def search(model, sources, **keys):
-    return [best for best, *_ in engines.search(model, sources, **keys)]
+def search(model, sources, **options):
+    return [best for best, *_ in engines.search(model, sources, **options)]
 
 
 def expected_token(source, output):
     source, output = [-1] * 3 + source + [3], [-1] * 3 + output
-    places = [at for at in range(3, len(source)) if source[at - 2 : at] == output[-2:]]
-    best = max(places, key=lambda at: (source[at - 3] == output[-3], -abs(at - len(output))), default=None)
+    positions = [at for at in range(3, len(source)) if source[at - 2 : at] == output[-2:]]
+    best = max(positions, key=lambda at: (source[at - 3] == output[-3], -abs(at - len(output))), default=None)
     return best and source[best]
 
 
-def plain_greedy(model, source, bias, limit):
+def reference_greedy(model, source, bias, limit):
     output, total = [], 0.0
     while True:
         scores = uncached_log_probs(model, source, output)[-1]
@@ -46,28 +46,28 @@ def plain_greedy(model, source, bias, limit):
 @pytest.mark.parametrize("bias", [0, 2.5])
 def test_a_draft_gives_what_greedy_search_gives(name, bias):
     model, sources = build(REWINDING[name]), random_ids([1, 12, 5, 9, 14, 3])
-    expected = [plain_greedy(model, source, bias, 13) for source in sources]
-    for keys in ({"draft": "source"}, {"beam": 1}):
-        found = search(model, sources, keep_bias=bias, max_output_length=13, **keys)
-        assert [one.tokens for one in found] == [tokens for tokens, _ in expected]
-        assert [one.log_prob for one in found] == pytest.approx([total for _, total in expected], abs=1e-3)
+    expected = [reference_greedy(model, source, bias, 13) for source in sources]
+    for options in ({"draft": "source"}, {"beam": 1}):
+        results = search(model, sources, keep_bias=bias, max_output_length=13, **options)
+        assert [one.tokens for one in results] == [tokens for tokens, _ in expected]
+        assert [one.log_prob for one in results] == pytest.approx([total for _, total in expected], abs=1e-3)
 
 
-@pytest.mark.parametrize("spare_tokens", [1, 100, 10_000])
-def test_it_holds_for_any_share_of_edits_and_length_of_guess(spare_tokens, monkeypatch):
-    monkeypatch.setitem(speculative._SPARE_TOKENS, "cpu", spare_tokens)
-    model, sources, shares = build(COPYING), random_ids(range(1, 80, 7)), set()
+@pytest.mark.parametrize("extra_tokens", [1, 100, 10_000])
+def test_it_holds_for_any_edit_rate_and_draft_length(extra_tokens, monkeypatch):
+    monkeypatch.setitem(speculative._EXTRA_TOKENS, "cpu", extra_tokens)
+    model, sources, fractions = build(COPYING), random_ids(range(1, 80, 7)), set()
     for bias in (1, 2, 3, 4, 6):
         drafted, greedy = (search(model, sources, keep_bias=bias, draft=kind, beam=1) for kind in ("source", "none"))
         assert [one.tokens for one in drafted] == [one.tokens for one in greedy]
-        shares.add(sum(one.tokens == source for one, source in zip(greedy, sources, strict=True)))
-    assert len(shares) > 2
+        fractions.add(sum(one.tokens == source for one, source in zip(greedy, sources, strict=True)))
+    assert len(fractions) > 2
 
 
-@pytest.mark.parametrize("keys", [{"draft": "source"}, {"beam": 1}, {"beam": 3}])
-def test_a_huge_bias_returns_even_a_repetitive_source(keys):
+@pytest.mark.parametrize("options", [{"draft": "source"}, {"beam": 1}, {"beam": 3}])
+def test_a_huge_bias_returns_even_a_repetitive_source(options):
     sources = [random.Random(length).choices([4, 5], k=length) for length in (1, 2, 9, 30)]
-    assert [one.tokens for one in search(build(COPYING), sources, keep_bias=999, **keys)] == sources
+    assert [one.tokens for one in search(build(COPYING), sources, keep_bias=999, **options)] == sources
 
 
 @pytest.mark.parametrize(
@@ -80,12 +80,12 @@ def test_a_huge_bias_returns_even_a_repetitive_source(keys):
         ([4, 6, 5, 7, 8, 9, 10], 3),
     ],
 )
-def test_a_draft_is_taken_up_again_after_an_edit(output, passes):
+def test_drafting_resumes_after_an_edit(output, passes):
     model, calls = build(MODELS["transformer"]), []
 
-    def force_output(log_probs, progress):
-        calls.append(progress)
-        log_probs.scatter_(2, torch.tensor([*output, *[3] * 9])[progress.lengths][:, :, None], 0.0)
+    def force_output(log_probs, context):
+        calls.append(context)
+        log_probs.scatter_(2, torch.tensor([*output, *[3] * 9])[context.lengths][:, :, None], 0.0)
 
     assert search(model, [[4, 5, 6, 7, 8, 9, 10]], draft="source", processors=(force_output,))[0].tokens == output
     assert len(calls) == passes
@@ -93,18 +93,18 @@ def test_a_draft_is_taken_up_again_after_an_edit(output, passes):
 
 @pytest.mark.parametrize("name", sorted(MODELS.keys() - REWINDING.keys()))
 def test_a_decoder_that_cannot_rewind_says_so(name):
-    with pytest.raises(nmt.UserError, match="take tokens back"):
+    with pytest.raises(nmt.UserError, match="that can rewind"):
         search(build(MODELS[name]), [[4, 5]], draft="source")
 
 
 def test_beam_search_waits_for_its_leading_hypothesis():
-    def sure_of_six_tokens(log_probs, progress):
+    def sure_of_six_tokens(log_probs, context):
         log_probs.fill_(-30)
         log_probs[:, :, 3] = -9
-        log_probs[:, :, 3 if progress.lengths == 6 else 7] = 0
+        log_probs[:, :, 3 if context.lengths == 6 else 7] = 0
 
-    keys = {"beam": 2, "length_penalty": 0, "processors": (sure_of_six_tokens,)}
-    assert search(build(COPYING), [[7] * 6], **keys)[0].tokens == [7] * 6
+    options = {"beam": 2, "length_penalty": 0, "processors": (sure_of_six_tokens,)}
+    assert search(build(COPYING), [[7] * 6], **options)[0].tokens == [7] * 6
 
 
 def test_a_model_that_overflows_gives_no_candidate():
@@ -113,7 +113,7 @@ def test_a_model_that_overflows_gives_no_candidate():
     assert engines.search(model, [[4, 5]], draft="source") == [[]]
 
 
-@pytest.mark.parametrize("keys", [{"beam": 2}, {"nbest": 2}])
-def test_a_draft_has_no_beam(keys):
+@pytest.mark.parametrize("options", [{"beam": 2}, {"nbest": 2}])
+def test_a_draft_has_no_beam(options):
     with pytest.raises(nmt.UserError, match="greedy"):
-        SearchConfig(draft="source", **keys)
+        SearchConfig(draft="source", **options)

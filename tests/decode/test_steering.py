@@ -1,4 +1,4 @@
-"""Forced prefixes, blocked repeats and sampling, and the keys that cannot be combined."""
+"""Forced prefixes, blocked repeats and sampling, and the options that cannot be combined."""
 
 from collections import Counter
 from itertools import product
@@ -19,8 +19,8 @@ from nmt.ops.backend import REFERENCE
 SOURCES, TARGETS = map(list, zip(*UNSEEN[:12], strict=True))
 
 
-def search(model, sources, prefixes, **keys):
-    return engines.search(model, sources, len(model.head.weight), each=[{"prefix": one} for one in prefixes], **keys)
+def search(model, sources, prefixes, **options):
+    return engines.search(model, sources, len(model.head.weight), each=[{"prefix": one} for one in prefixes], **options)
 
 
 def has_repeats(tokens, size):
@@ -31,10 +31,10 @@ def has_repeats(tokens, size):
 @pytest.mark.parametrize("size", [0, 1, 2])
 def test_a_wide_beam_finds_all_that_prefixes_and_blocking_allow_in_order(size):
     model, sources, prefixes = random_model(7), [[4, 6], [5], [6, 6, 4]], [[5], [], [4, 6]]
-    keys = {"beam": 120, "nbest": 120, "max_output_length": 4, "length_penalty": 0, "no_repeat_ngram_size": size}
+    options = {"beam": 120, "nbest": 120, "max_output_length": 4, "length_penalty": 0, "no_repeat_ngram_size": size}
     space = [list(ids) for length in (1, 2, 3, 4) for ids in product([4, 5, 6], repeat=length)]
-    found = search(model, sources, prefixes, **keys)
-    for source, prefix, candidates in zip(sources, prefixes, found, strict=True):
+    results = search(model, sources, prefixes, **options)
+    for source, prefix, candidates in zip(sources, prefixes, results, strict=True):
         allowed = [ids for ids in space if ids[: len(prefix)] == prefix and not (size and has_repeats(ids, size))]
         assert sorted(one.tokens for one in candidates) == sorted(allowed)
         assert candidates[0].log_prob == pytest.approx(
@@ -47,8 +47,8 @@ def test_a_draft_gives_greedy_searchs_result_and_a_prefix_may_repeat_itself(size
     model, sources = random_model(copy=True), random_ids([7, 2, 9])
     prefixes = [[5, 5, 5, 5, 5], [], sources[2][:3]]
     greedy, drafted = (
-        [best.tokens for (best,) in search(model, sources, prefixes, no_repeat_ngram_size=size, **keys)]
-        for keys in ({"beam": 1}, {"draft": "source"})
+        [best.tokens for (best,) in search(model, sources, prefixes, no_repeat_ngram_size=size, **options)]
+        for options in ({"beam": 1}, {"draft": "source"})
     )
     assert greedy == drafted and greedy[0][:5] == [5] * 5 and not has_repeats(greedy[1], size)
 
@@ -57,34 +57,37 @@ def test_a_draft_gives_greedy_searchs_result_and_a_prefix_may_repeat_itself(size
 def test_blocking_gives_what_transformers_gives(beam):
     folder = checkpoint("t5")
     inputs = transformers.AutoTokenizer.from_pretrained(folder)(SOURCES, return_tensors="pt", padding=True)
-    ours, keys = nmt.Translator.load(folder, devices="cpu", precision="fp32"), {"beam": beam, "max_output_length": 40}
-    banned = [[token] for token in ours._spec.tokenizers.target.vocabulary.suppressed_tokens]
+    ours, options = (
+        nmt.Translator.load(folder, devices="cpu", precision="fp32"),
+        {"beam": beam, "max_output_length": 40},
+    )
+    suppressed = [[token] for token in ours._spec.tokenizers.target.vocabulary.suppressed_tokens]
     theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder).generate(
         **inputs,
         num_beams=beam,
         no_repeat_ngram_size=2,
         min_new_tokens=1,
         max_new_tokens=40,
-        bad_words_ids=banned,
+        bad_words_ids=suppressed,
         **({"early_stopping": True} if beam > 1 else {}),
     )
-    blocked = [list(best.tokens) for (best,) in ours.search(SOURCES, no_repeat_ngram_size=2, **keys)]
+    blocked = [list(best.tokens) for (best,) in ours.search(SOURCES, no_repeat_ngram_size=2, **options)]
     # At the length limit they end without EOS, and so rank their last beams in another way.
     ended = {row: ids[1 : ids.index(1)] for row, ids in enumerate(theirs.tolist()) if 1 in ids}
     # They also stop before the leading hypothesis has ended, so ours may be longer.
     compared = [row for row in ended if beam == 1 or len(blocked[row]) <= len(ended[row])]
     assert compared and all(blocked[row] == ended[row] for row in compared)
-    assert blocked != [list(best.tokens) for (best,) in ours.search(SOURCES, **keys)]
+    assert blocked != [list(best.tokens) for (best,) in ours.search(SOURCES, **options)]
 
 
-@pytest.mark.parametrize("keys", [{}, {"beam": 1}, {"sample": True}, {"glossary": {"the": "Zorro"}}], ids=str)
-def test_each_line_gets_its_own_prefix(translator, keys, monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"beam": 1}, {"sample": True}, {"glossary": {"the": "Zorro"}}], ids=str)
+def test_each_line_gets_its_own_prefix(translator, options, monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_LINES", 5)
     starts = [" ".join(target.split()[: row % 4]) for row, target in enumerate(reversed(TARGETS))]
     starts[1] = "李 said " * 30  # longer than the usual limit
-    outputs = translator.translate(SOURCES, target_prefixes=iter(starts), **keys)
+    outputs = translator.translate(SOURCES, target_prefixes=iter(starts), **options)
     assert all(output.startswith(start.strip()) for output, start in zip(outputs, starts, strict=True))
-    assert outputs[::4] == translator.translate(SOURCES, **keys)[::4]
+    assert outputs[::4] == translator.translate(SOURCES, **options)[::4]
 
 
 @pytest.mark.parametrize("name", ["t5", "bart", "bart-untied", "marian-separate"])
@@ -102,9 +105,9 @@ def test_a_line_that_is_split_has_its_prefix_once_and_a_blank_one_none(translato
 
 
 def test_a_line_that_is_split_still_has_all_its_samples(translator):
-    (found,) = translator.search([" ".join(SOURCES[:3])], sample=True, temperature=2, nbest=5, max_input_length=20)
-    scores = [one.score for one in found]
-    assert len({one.text for one in found}) == 5 and scores == sorted(scores, reverse=True)
+    (results,) = translator.search([" ".join(SOURCES[:3])], sample=True, temperature=2, nbest=5, max_input_length=20)
+    scores = [one.score for one in results]
+    assert len({one.text for one in results}) == 5 and scores == sorted(scores, reverse=True)
 
 
 def test_the_command_reads_prefixes_from_a_file(run, trained):
@@ -121,50 +124,56 @@ def test_the_command_reads_prefixes_from_a_file(run, trained):
 @pytest.mark.parametrize("size", [12, 700])
 @pytest.mark.parametrize(("temperature", "k", "p"), [(1, 0, 1), (0.5, 0, 1), (1.5, 5, 1), (1, 0, 0.8), (0.7, 9, 0.9)])
 def test_tokens_are_drawn_as_transformers_weighs_them(size, temperature, k, p):
-    """Evenly spread chances give each token its share. The flat row's nucleus is wider than the usual one."""
+    """Evenly spaced uniforms give each token its probability. The flat row's nucleus is wider than _TYPICAL_NUCLEUS."""
     rows, draws = (torch.randn(2, size) * torch.tensor([[3.0], [0.3]])).log_softmax(1), 2000
     rows[:, [0, 5, size - 1]] = -torch.inf
     expected = transformers.TemperatureLogitsWarper(float(temperature))(None, rows)
     expected = transformers.TopPLogitsWarper(p)(None, transformers.TopKLogitsWarper(k or size)(None, expected)).softmax(
         1
     )
-    chances = (torch.arange(draws) / draws).repeat_interleave(2)[:, None]
+    uniforms = (torch.arange(draws) / draws).repeat_interleave(2)[:, None]
     best, tokens = rows.topk(k) if k else (rows, torch.arange(size).expand(2, -1))
-    places = sampling.draw((best / temperature).softmax(1).repeat(draws, 1), p, chances, REFERENCE)
-    drawn = tokens.repeat(draws, 1).gather(1, places).view(draws, 2)
-    shares = torch.stack([column.bincount(minlength=size) / draws for column in drawn.T])
-    assert (shares - expected).abs().max() < 1.1 / draws and not shares[expected == 0].any()
+    indices = sampling.sample_tokens((best / temperature).softmax(1).repeat(draws, 1), p, uniforms, REFERENCE)
+    drawn = tokens.repeat(draws, 1).gather(1, indices).view(draws, 2)
+    fractions = torch.stack([column.bincount(minlength=size) / draws for column in drawn.T])
+    assert (fractions - expected).abs().max() < 1.1 / draws and not fractions[expected == 0].any()
 
 
 def test_whole_samples_follow_the_models_distribution_and_keep_its_scores():
     model, source, count = random_model(6), [4, 5], 4000
-    first = engines.options(sample=True, nbest=count, max_output_length=2).segment(source, seed=(1,))
-    found = [one for (one,) in engines.run(model, [first._replace(sample=index) for index in range(count)], 6)]
-    shares = Counter(tuple(one.tokens) for one in found)
+    first = engines.request_options(sample=True, nbest=count, max_output_length=2).segment(source, seed=(1,))
+    results = [one for (one,) in engines.run(model, [first._replace(sample=index) for index in range(count)], 6)]
+    fractions = Counter(tuple(one.tokens) for one in results)
     for first, second in product([4, 5], [3, 4, 5]):
         steps = uncached_log_probs(model, source, [first])
         expected = steps[0, 4:].softmax(0)[first - 4] * steps[1, 3:].softmax(0)[second - 3]
-        assert shares[(first,) if second == 3 else (first, second)] / count == pytest.approx(expected.item(), abs=0.025)
-    for one in found[::500]:
+        assert fractions[(first,) if second == 3 else (first, second)] / count == pytest.approx(
+            expected.item(), abs=0.025
+        )
+    for one in results[::500]:
         assert one.log_prob == pytest.approx(forced_log_prob(model, source, one.tokens), abs=1e-4)
 
 
 def test_a_seed_fixes_the_samples_whatever_the_batches(translator, monkeypatch):
-    lines, keys = SOURCES + SOURCES[:1] * 6, {"sample": True, "temperature": 1.5}
-    random_state, samples = torch.get_rng_state(), translator.translate(lines, **keys)
+    lines, options = SOURCES + SOURCES[:1] * 6, {"sample": True, "temperature": 1.5}
+    random_state, samples = torch.get_rng_state(), translator.translate(lines, **options)
     monkeypatch.setattr(windows, "WINDOW_LINES", 5)
-    assert samples == translator.translate(lines, batch_size=2, **keys) != translator.translate(lines, seed=2, **keys)
+    assert (
+        samples
+        == translator.translate(lines, batch_size=2, **options)
+        != translator.translate(lines, seed=2, **options)
+    )
     assert len(set(samples[-6:])) > 3, "a line that is repeated gets new samples"
     assert torch.equal(random_state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("keys", [{"top_k": 1}, {"top_p": 1e-6}, {"temperature": 0.001}], ids=str)
-def test_the_narrowest_sampling_is_greedy_search(translator, keys):
-    assert translator.translate(SOURCES, sample=True, **keys) == translator.translate(SOURCES, beam=1)
+@pytest.mark.parametrize("options", [{"top_k": 1}, {"top_p": 1e-6}, {"temperature": 0.001}], ids=str)
+def test_the_narrowest_sampling_is_greedy_search(translator, options):
+    assert translator.translate(SOURCES, sample=True, **options) == translator.translate(SOURCES, beam=1)
 
 
 @pytest.mark.parametrize(
-    ("keys", "message"),
+    ("options", "message"),
     [
         ({"sample": True, "beam": 2}, "beam and sample cannot"),
         ({"sample": True, "draft": "source"}, "draft and sample cannot"),
@@ -172,7 +181,7 @@ def test_the_narrowest_sampling_is_greedy_search(translator, keys):
         ({"draft": "source", "glossary": {}}, "draft and glossary cannot"),
         ({"rounds": 2, "glossary": {}}, "glossary and rounds cannot"),
         ({"rounds": 2, "target_prefixes": ["a"]}, "rounds and target_prefixes cannot"),
-        ({"target_prefix": "a", "target_prefixes": ["a"]}, "an output has one start"),
+        ({"target_prefix": "a", "target_prefixes": ["a"]}, "only one prefix"),
         ({"top_k": 5}, "top_k has no effect without sample=true"),
         ({"sample": True, "top_p": 0}, "top_p must be above 0"),
         ({"sample": True, "temperature": 0}, "temperature must be at least"),
@@ -182,6 +191,6 @@ def test_the_narrowest_sampling_is_greedy_search(translator, keys):
         ({"target_prefixes": "a"}, "not one string"),
     ],
 )
-def test_keys_that_cannot_be_met_say_so(translator, keys, message):
+def test_conflicting_options_are_rejected(translator, options, message):
     with pytest.raises(nmt.UserError, match=message):
-        translator.translate(["A dog."], **keys)
+        translator.translate(["A dog."], **options)

@@ -28,8 +28,8 @@ def test_batching_keeps_the_order_and_the_results(translator, options, monkeypat
 def test_n_best_scores_equal_forced_rescoring(translator, trained, penalty):
     spec = load_spec(trained)
     read_weights(trained, model := spec.build().eval())
-    found = translator.search(SOURCES[:4], beam=4, nbest=3, length_penalty=penalty)
-    for source, hypotheses in zip(spec.tokenizers.source.encode(SOURCES[:4]), found, strict=True):
+    results = translator.search(SOURCES[:4], beam=4, nbest=3, length_penalty=penalty)
+    for source, hypotheses in zip(spec.tokenizers.source.encode(SOURCES[:4]), results, strict=True):
         expected = [forced_log_prob(model, source, one.tokens) / (len(one.tokens) + 1) ** penalty for one in hypotheses]
         assert [one.score for one in hypotheses] == pytest.approx(sorted(expected, reverse=True), abs=1e-4)
         assert len({one.tokens for one in hypotheses}) == 3
@@ -66,7 +66,7 @@ def test_an_endless_input_streams(translator, monkeypatch):
 def test_a_long_input_leaves_the_interpreters_settings_as_they_were(translator, monkeypatch):
     interval = sys.getswitchinterval()
     monkeypatch.setattr(windows, "WINDOW_LINES", 5)
-    monkeypatch.setattr("nmt.decode.pipeline._OBJECTS_BETWEEN_COLLECTIONS", 2 * gc.get_threshold()[0])
+    monkeypatch.setattr("nmt.decode.pipeline._GC_THRESHOLD", 2 * gc.get_threshold()[0])
     before, searches = gc.get_threshold(), [translator.search(SOURCES) for _ in range(2)]
     assert all(map(next, searches)) and gc.get_threshold() > before and sys.getswitchinterval() < interval
     for search in searches:
@@ -87,7 +87,7 @@ def test_a_pipe_gives_full_windows_when_it_is_fast_and_single_lines_when_it_is_s
     stream = streaming_windows(producer())
     assert next(filter(None, stream)) == ["alone"]
     assert next(stream) == []
-    monkeypatch.setattr(windows, "_PATIENCE_SECONDS", 30)  # so that a busy machine does not matter
+    monkeypatch.setattr(windows, "_BATCHING_SECONDS", 30)  # so that a busy machine does not matter
     answered.set()
     assert [len(window) for window in islice(filter(None, stream), 3)] == [50, 50, 20]
     with pytest.raises(nmt.UserError, match="bad line"):
@@ -121,7 +121,7 @@ def test_bad_calls_are_explained(translator, lines, options, message):
         ({"model": {"depth": 1}}, "is damaged"),
     ],
 )
-def test_a_strange_config_is_explained(trained_copy, changes, message):
+def test_a_bad_config_is_explained(trained_copy, changes, message):
     path = without_checksums(trained_copy / "config.json")
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     with pytest.raises(nmt.UserError, match=message):
@@ -129,7 +129,7 @@ def test_a_strange_config_is_explained(trained_copy, changes, message):
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.model"])
-def test_a_cut_or_missing_file_is_named(trained_copy, name):
+def test_a_truncated_or_missing_file_is_named(trained_copy, name):
     path = trained_copy / name
     for damage in (lambda: path.write_bytes(path.read_bytes()[:100]), path.unlink):
         damage()

@@ -103,9 +103,9 @@ def test_an_endless_input_is_read_a_bounded_way_ahead_and_threads_end_with_the_t
             use()
 
 
-def test_a_translator_that_is_dropped_lets_go_of_its_model_but_not_under_a_search(trained, translator):
+def test_a_translator_that_is_dropped_frees_its_model_but_not_during_a_search(trained, translator):
     own = nmt.Translator.load(trained, devices="cpu", precision="fp32")
-    model, results = weakref.ref(own._engine._scheduler._runners[0].worker._replica.model), own.search(SOURCES)
+    model, results = weakref.ref(own._engine._scheduler._runners[0].engine._replica.model), own.search(SOURCES)
     del own
     assert [best.text for (best,) in results] == translator.translate(SOURCES)
     del results
@@ -116,7 +116,7 @@ def test_a_translator_that_is_dropped_lets_go_of_its_model_but_not_under_a_searc
 
 def test_closing_frees_the_model_at_once_though_a_future_is_kept(trained):
     own = nmt.Translator.load(trained, devices="cpu", precision="fp32")
-    model, future = weakref.ref(own._engine._scheduler._runners[0].worker._replica.model), own.submit(SOURCES[0])
+    model, future = weakref.ref(own._engine._scheduler._runners[0].engine._replica.model), own.submit(SOURCES[0])
     assert future.result()[0].text == own.translate(SOURCES[:1])[0]
     gc.disable()
     try:
@@ -193,11 +193,11 @@ def test_lines_before_a_bad_one_are_still_translated(translator, threads, monkey
 
 
 def test_a_pool_that_does_not_fit_is_halved_and_not_tried_again(trained, translator, threads, monkeypatch, caplog):
-    expected, tried, most = translator.translate(SOURCES), [], 6
+    expected, tried, max_slots = translator.translate(SOURCES), [], 6
 
     def allocate(pool):
         tried.append(len(pool.running))
-        if len(pool.running) > most:
+        if len(pool.running) > max_slots:
             raise torch.OutOfMemoryError
 
     threads(1)
@@ -210,18 +210,18 @@ def test_a_pool_that_does_not_fit_is_halved_and_not_tried_again(trained, transla
     later = time.monotonic() + 1000
     monkeypatch.setattr("nmt.decode.engine.engine.time", Mock(monotonic=lambda: later))
     assert own.translate(SOURCES) == expected and 24 in tried
-    most = 0
+    max_slots = 0
     with pytest.raises(nmt.UserError, match="one sentence does not fit in memory; lower beam"):
         own.translate(SOURCES)
 
 
-def test_processes_give_one_replicas_results_pass_a_slow_one_by_and_close(trained, translator, threads, monkeypatch):
+def test_processes_give_one_replicas_results_bypass_a_slow_one_and_close(trained, translator, threads, monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_LINES", 7)
     threads(1)
     others = set(psutil.Process().children())
     with nmt.Translator.load(trained, devices=["cpu", "cpu"], precision="fp32") as pair:
         slow, quick = set(psutil.Process().children()) - others
-        next(pair.search(LINES, batch_size=1))  # a search that is given up leaves no answer for the next
+        next(pair.search(LINES, batch_size=1))  # an abandoned search must not leave results for the next
         for options in ({"beam": 1}, {"nbest": 2, "batch_size": 3}):
             assert_alike(pair.search(LINES, **options), translator.search(LINES, **options))
 
@@ -240,8 +240,8 @@ def test_processes_give_one_replicas_results_pass_a_slow_one_by_and_close(traine
 
 @pytest.mark.parametrize(("ending", "status"), [("killed worker", 2), ("ctrl-c", 130), ("closed reader", 0)])
 def test_an_open_pipe_is_answered_at_once_and_no_worker_is_left(trained, translator, ending, status):
-    keys = [f"model={trained}", "precision=fp32", "devices=[cpu,cpu]"]
-    with started("nmt-translate", *keys, start_new_session=True) as process:
+    options = [f"model={trained}", "precision=fp32", "devices=[cpu,cpu]"]
+    with started("nmt-translate", *options, start_new_session=True) as process:
         assert ask(process, SOURCES[0]) == translator.translate(SOURCES[:1])[0]
         _, second = workers = family(process)
         if ending == "killed worker":

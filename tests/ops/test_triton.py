@@ -206,7 +206,7 @@ def test_graphs_that_give_other_results_are_not_used(load, monkeypatch, caplog):
     monkeypatch.setattr("nmt.decode.request.MIN_CAPACITY", 16)
     monkeypatch.setattr(Graph, "may_go_back", True)
     install(monkeypatch)  # which records torch's operations, and so misses the interpreted kernels
-    assert load(may_capture=True) == (TritonBackend, False) and "does not end" in caplog.text
+    assert load(may_capture=True) == (TritonBackend, False) and "did not stop" in caplog.text
     monkeypatch.setattr(Graphs, "capture", lambda _, work: work)
     assert load(may_capture=True) == (TritonBackend, True)
     monkeypatch.setattr(Graphs, "capture", lambda _, work: partial(with_other_weights, work))

@@ -1,1 +1,4 @@
-"""Continuous batching: one queue of requests, and on each device, pools of slots that take from it."""
+"""The decoding engine, which serves `nmt-translate`, `Translator` and validation.
+
+EngineClient.submit -> Scheduler -> Queue -> Engine (one per GPU or CPU core) -> Pool -> search -> candidates
+"""

@@ -1,4 +1,7 @@
-"""Fixed batches, for a model that keeps a `DecodeState`. Sentences leave as they end, and none enters meanwhile."""
+"""Fixed batches, for models without continuous batching: the Universal Transformer, LSTM, ensembles and custom ones.
+
+The batch keeps a `DecodeState`. Sentences leave as they finish, and the next batch starts when all have.
+"""
 
 from collections.abc import Sequence
 
@@ -10,9 +13,9 @@ from nmt.decode.engine.pools import SteppingPool
 from nmt.decode.request import Segment
 from nmt.models.state import DecodeState
 
-# A GPU pays for each change of shape, which needs a new graph. So there, the KV cache grows by this many positions at
-# a time, and only then do finished sentences leave, if they are this share of the batch.
-_GPU_GROWTH, _GPU_FINISHED_SHARE, _GPU_STEPS_BETWEEN_SYNCS = 32, 0.25, 2
+# Every change of shape needs a new CUDA graph. So on a GPU the KV cache grows by 32 positions at a time, and finished
+# sentences are dropped only then, and only if they are over a quarter of the batch.
+_GPU_GROWTH, _GPU_FINISHED_FRACTION, _GPU_STEPS_BETWEEN_SYNCS = 32, 0.25, 2
 
 
 class FixedPool(SteppingPool):
@@ -22,7 +25,7 @@ class FixedPool(SteppingPool):
     def _encode(self, slots: np.ndarray, on_device: Tensor, segments: Sequence[Segment]) -> None:
         self._state = self._replica.start(segments, self.key.width)
         self._rows, self._slots = slots, on_device  # the slot of each of the state's sentences
-        self._fed = self._reserved = 0
+        self._position = self._reserved = 0
 
     def _free(self, slots: Sequence[int]) -> None:
         super()._free(slots)
@@ -33,20 +36,20 @@ class FixedPool(SteppingPool):
         state = self._state
         assert state
         for _ in range(_GPU_STEPS_BETWEEN_SYNCS if self._replica.is_async else 1):
-            if self._fed == self._reserved:
+            if self._position == self._reserved:
                 self._reshape(state)
-                self._step(state)  # a plain one, which sets up the state and the libraries
+                self._step(state)  # an eager step warms up the state and the libraries
                 self._replay = self._graphs.capture(lambda: self._step_in_place(state)) if self._graphs else None
             elif self._replay:
                 self._replay()
                 state.count_replay()
             else:
                 self._step(state)
-            self._fed, self._steps = self._fed + 1, self._steps + 1
+            self._position, self._steps = self._position + 1, self._steps + 1
 
     def _reshape(self, state: DecodeState) -> None:
-        growth, least_share = (_GPU_GROWTH, _GPU_FINISHED_SHARE) if self._replica.is_async else (1, 0.0)
-        if 1 - len(self.running) / len(self._rows) > least_share:
+        growth, min_fraction = (_GPU_GROWTH, _GPU_FINISHED_FRACTION) if self._replica.is_async else (1, 0.0)
+        if 1 - len(self.running) / len(self._rows) > min_fraction:
             order = state.drop(self._replica.upload(self._admitted_at[self._rows] < 0))
             self._rows, self._slots = self._rows[order.cpu().numpy()], self._slots[order]
         self._reserved += growth
@@ -61,7 +64,7 @@ class FixedPool(SteppingPool):
             state.reorder(picks // count)
 
     def _step_in_place(self, state: DecodeState) -> None:
-        """A graph's addresses are fixed. The step runs on a fork, so even a capture that fails changes nothing."""
+        """Keep the state at fixed addresses, for a graph. Stepping a fork means a failed capture changes nothing."""
         self._step(fork := state.fork())
         for old, new in zip(state.step_tensors(), fork.step_tensors(), strict=True):
             if new is not old:

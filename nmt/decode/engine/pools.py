@@ -1,4 +1,4 @@
-"""Pools of slots. Each slot holds one segment's beams, and a step advances all of a pool's slots by a token."""
+"""Pools of slots. Each slot holds one segment's beams, and segments with the same `PoolKey` share a pool."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,7 +14,7 @@ from nmt.decode.replica import Replica
 from nmt.decode.request import Candidate, PoolKey, Segment
 from nmt.decode.search.beam import BeamSearch
 from nmt.decode.search.constrained import ConstrainedSearch
-from nmt.decode.search.forced import force
+from nmt.decode.search.forced import forced_decode
 from nmt.decode.search.sampling import Sampling
 from nmt.decode.search.speculative import SpeculativeSearch
 
@@ -23,21 +23,21 @@ _FREE = -1
 
 
 class Pool(ABC):
-    """It allocates nothing until it admits its first tasks."""
+    """A pool allocates nothing until it admits its first items."""
 
-    def __init__(self, replica: Replica, kind: PoolKey, size: int, batch_tokens: int, graphs: Graphs | None) -> None:
-        self._replica, self.key, self.size, self._batch_tokens = replica, kind, size, batch_tokens
+    def __init__(self, replica: Replica, key: PoolKey, size: int, batch_tokens: int, graphs: Graphs | None) -> None:
+        self._replica, self.key, self.size, self._batch_tokens = replica, key, size, batch_tokens
         self._graphs = graphs
         self.running: dict[int, WorkItem] = {}  # by slot
-        self.memory_checked = -math.inf  # when it was last found that no larger one fits
+        self.memory_checked = -math.inf  # when a larger pool last failed to fit
 
     def room(self, waiting: int) -> tuple[int, float]:
-        """How many segments it takes now, and how many padded tokens."""
+        """Return how many segments, and how many padded tokens, it can admit now."""
         return 0 if self.running else self.size, self._batch_tokens
 
     @abstractmethod
-    def admit(self, tasks: Sequence[WorkItem]) -> None:
-        """They are in `tasks` even if it fails."""
+    def admit(self, items: Sequence[WorkItem]) -> None:
+        """Start on these items. They are in `running` even if this raises."""
 
     @abstractmethod
     def step(self) -> list[Outcome]: ...
@@ -46,49 +46,53 @@ class Pool(ABC):
         for slot in slots:
             del self.running[slot]
 
-    def _outcome(self, task: WorkItem, candidates: list[Candidate], length: int) -> Outcome:
-        """A search that only the pool's capacity has ended starts again, in a longer pool."""
-        return task, self.key.longer() if self.key.capacity - 1 <= length < task.segment.limit else candidates
+    def _outcome(self, item: WorkItem, candidates: list[Candidate], length: int) -> Outcome:
+        """An output that was stopped by the pool's capacity restarts in the next length bucket."""
+        return item, self.key.next_bucket() if self.key.capacity - 1 <= length < item.segment.limit else candidates
 
 
 class OnePassPool(Pool):
-    """For forced and speculative decoding, which feed many tokens at a time. One step does the whole batch."""
+    """For forced and speculative decoding, which feed many tokens at a time. One step finishes the whole batch."""
 
-    def admit(self, tasks: Sequence[WorkItem]) -> None:
-        self.running = dict(enumerate(tasks))
+    def admit(self, items: Sequence[WorkItem]) -> None:
+        self.running = dict(enumerate(items))
 
     def step(self) -> list[Outcome]:
-        replica, tasks = self._replica, list(self.running.values())
-        segments = [task.segment for task in tasks]
+        replica, items = self._replica, list(self.running.values())
+        segments = [item.segment for item in items]
         if self.key.search == "forced":
-            found = force(replica, segments)
+            results = forced_decode(replica, segments)
         else:
-            found = SpeculativeSearch(replica, self.key, segments).run()
+            results = SpeculativeSearch(replica, self.key, segments).run()
         self.running = {}
-        lengths = (len(best[0].tokens) if best else 0 for best in found)
-        return list(map(self._outcome, tasks, found, lengths))
+        lengths = (len(best[0].tokens) if best else 0 for best in results)
+        return list(map(self._outcome, items, results, lengths))
 
 
 class SteppingPool(Pool):
-    """On a GPU, the host looks at the state one sync late, while the device works on the steps queued since."""
+    """Decodes one token per step.
 
-    def __init__(self, replica: Replica, kind: PoolKey, size: int, batch_tokens: int, graphs: Graphs | None) -> None:
-        self._can_refill = SEARCHES[kind.search].can_refill
-        super().__init__(replica, kind, size, batch_tokens, graphs if self._can_refill else None)
+    On a GPU, the host queues a few steps and then reads the state from before them. So the device stays busy while the
+    host collects results and admits new sentences.
+    """
+
+    def __init__(self, replica: Replica, key: PoolKey, size: int, batch_tokens: int, graphs: Graphs | None) -> None:
+        self._can_refill = SEARCHES[key.search].can_refill
+        super().__init__(replica, key, size, batch_tokens, graphs if self._can_refill else None)
         self._steps, self._admitted_at = 0, np.full(size, _FREE)
-        self._last_change = 0  # the step at which a segment last came or went
+        self._last_change = 0  # the step at which a slot was last filled or freed
         self._source_lengths = np.zeros(size, dtype=np.int64)
         self._unread: tuple[int, Callable[[], np.ndarray]] | None = None
 
     @cached_property
     def _search(self) -> BeamSearch:
-        """It has one more slot, which is never used, and which pads a step to the size of a CUDA graph."""
+        """It has one spare slot, whose id pads a step to the size of a CUDA graph."""
         return SEARCHES[self.key.search](self._replica, self.key, self.size + 1)
 
-    def admit(self, tasks: Sequence[WorkItem]) -> None:
-        tasks = sorted(tasks, key=lambda task: task.segment.length)
-        slots, segments = np.flatnonzero(self._admitted_at == _FREE)[: len(tasks)], [task.segment for task in tasks]
-        self.running.update(zip(slots.tolist(), tasks, strict=True))
+    def admit(self, items: Sequence[WorkItem]) -> None:
+        items = sorted(items, key=lambda item: item.segment.length)
+        slots, segments = np.flatnonzero(self._admitted_at == _FREE)[: len(items)], [item.segment for item in items]
+        self.running.update(zip(slots.tolist(), items, strict=True))
         self._admitted_at[slots], self._source_lengths[slots] = self._steps, [segment.length for segment in segments]
         self._last_change = self._steps
         self._search.admit(on_device := self._replica.upload(slots), segments)
@@ -96,7 +100,7 @@ class SteppingPool(Pool):
 
     @abstractmethod
     def _encode(self, slots: np.ndarray, on_device: Tensor, segments: Sequence[Segment]) -> None:
-        """The segments come shortest first."""
+        """Run the encoder for newly filled slots. The segments are sorted shortest first."""
 
     @abstractmethod
     def _advance(self) -> None:
@@ -111,23 +115,23 @@ class SteppingPool(Pool):
         if not snapshot:
             return []
         steps, log_probs = snapshot
-        was_in = (self._admitted_at != _FREE) & (self._admitted_at < steps)  # as the snapshot was taken
-        (done,) = (was_in & (log_probs()[:-1, 0] == -math.inf)).nonzero()
+        was_filled = (self._admitted_at != _FREE) & (self._admitted_at < steps)  # when the snapshot was taken
+        (done,) = (was_filled & (log_probs()[:-1, 0] == -math.inf)).nonzero()
         if len(done):
             self._last_change = steps
             return self._collect(done)
         if steps - self._last_change > 2 * self.key.capacity:  # a broken kernel must not hang the check on loading
-            raise RuntimeError("a search does not end at its length limit")
+            raise RuntimeError("a search did not stop at its length limit")
         return []
 
     def _collect(self, done: np.ndarray) -> list[Outcome]:
         slots = done.tolist()
-        tasks = [self.running[slot] for slot in slots]
-        with self._replica.beside_queued_work():
-            on_device, segments = self._replica.upload(done), [task.segment for task in tasks]
+        items = [self.running[slot] for slot in slots]
+        with self._replica.side_stream():
+            on_device, segments = self._replica.upload(done), [item.segment for item in items]
             results = self._search.results(on_device, segments, self._span(int(self._admitted_at[done].min())))
         self._free(slots)
-        return [self._outcome(task, *result) for task, result in zip(tasks, results, strict=True)]
+        return [self._outcome(item, *result) for item, result in zip(items, results, strict=True)]
 
     def release(self, slots: Sequence[int]) -> None:
         self._search.stop(self._replica.upload(np.array(slots)))
@@ -138,5 +142,5 @@ class SteppingPool(Pool):
         self._admitted_at[slots] = _FREE
 
     def _span(self, admitted_at: int) -> int:
-        """Above the position that a slot feeds next, if it was filled at that step or later."""
+        """Return an upper bound on the next position of any slot that was filled at that step or later."""
         return min(self._steps - admitted_at + 1, self.key.capacity)

@@ -1,4 +1,4 @@
-"""Requests, and the segments of theirs that wait for a slot."""
+"""Requests, and the queue of their segments that wait for a slot."""
 
 import math
 import threading
@@ -11,31 +11,31 @@ from nmt.decode.request import Candidate, PoolKey, Results, Segment
 
 
 class Request:
-    """Its future stays pending until it is done, so it can be cancelled at any time before that."""
+    """Its future is never marked as running, so it can be cancelled until it is done."""
 
     def __init__(self, size: int) -> None:
         self.future: Future[Results] = Future()
-        self.found: Results = [[]] * size
+        self.results: Results = [[]] * size
         self.remaining, self.caller = size, threading.get_ident()
 
 
 class WorkItem(NamedTuple):
     segment: Segment
     request: Request
-    place: int  # in the request
+    offset: int  # its index in the request
 
     @property
-    def is_abandoned(self) -> bool:
-        """Its request was cancelled, or has failed."""
+    def is_aborted(self) -> bool:
+        """Whether its request was cancelled or has failed."""
         return self.request.future.done()
 
 
-# What has become of a task: its result, its error, or the kind of pool in which it must start again.
+# An item with its candidates, its error, or the key of the pool in which it must restart.
 Outcome = tuple[WorkItem, list[Candidate] | BaseException | PoolKey]
 
 
 class Queue:
-    """Calling threads take turns, so one's long list does not starve others. Its own tasks keep their order."""
+    """A FIFO per pool key and calling thread. Callers are served round-robin, so a long input starves no one."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -44,45 +44,43 @@ class Queue:
     def __bool__(self) -> bool:
         return bool(self._waiting)
 
-    def put(self, tasks: Iterable[WorkItem], first: bool = False) -> None:
-        kind = caller = None
+    def put(self, items: Iterable[WorkItem], first: bool = False) -> None:
+        key = caller = None
         with self._lock:
-            for task in tasks:
-                if task.segment.pool_key is not kind or task.request.caller != caller:
-                    kind, caller = task.segment.pool_key, task.request.caller
-                    line = self._waiting.setdefault(kind, OrderedDict()).setdefault(caller, deque())
-                line.appendleft(task) if first else line.append(task)
+            for item in items:
+                if item.segment.pool_key is not key or item.request.caller != caller:
+                    key, caller = item.segment.pool_key, item.request.caller
+                    waiting = self._waiting.setdefault(key, OrderedDict()).setdefault(caller, deque())
+                waiting.appendleft(item) if first else waiting.append(item)
 
-    def demand(self) -> dict[PoolKey, int]:
+    def waiting_counts(self) -> dict[PoolKey, int]:
         with self._lock:
-            return {kind: sum(map(len, callers.values())) for kind, callers in self._waiting.items()}
+            return {key: sum(map(len, callers.values())) for key, callers in self._waiting.items()}
 
-    def take(self, kind: PoolKey, count: int, tokens: float = math.inf) -> list[WorkItem]:
-        """At most `count`, which padded to the longest make at most `tokens`. A longer one comes alone."""
+    def take(self, key: PoolKey, count: int, tokens: float = math.inf) -> list[WorkItem]:
+        """Take up to `count` items that fit in `tokens` when padded. An item that is longer is taken alone."""
         taken: list[WorkItem] = []
         longest = 0
         with self._lock:
-            callers = self._waiting.get(kind)
+            callers = self._waiting.get(key)
             while callers and len(taken) < count:
                 caller = next(iter(callers))
-                line = callers[caller]
-                longest = max(longest, line[0].segment.length)
+                waiting = callers[caller]
+                longest = max(longest, waiting[0].segment.length)
                 if taken and longest * (len(taken) + 1) > tokens:
                     break
-                at_once = min(count - len(taken), len(line)) if len(callers) == 1 and tokens == math.inf else 1
-                taken += [line.popleft() for _ in range(at_once)]
-                callers.move_to_end(caller) if line else callers.pop(caller)
+                at_once = min(count - len(taken), len(waiting)) if len(callers) == 1 and tokens == math.inf else 1
+                taken += [waiting.popleft() for _ in range(at_once)]
+                callers.move_to_end(caller) if waiting else callers.pop(caller)
             if not callers:
-                self._waiting.pop(kind, None)
+                self._waiting.pop(key, None)
         return taken
 
-    def drop_abandoned(self) -> None:
+    def drop_aborted(self) -> None:
         with self._lock:
             kept = {}
-            for kind, callers in self._waiting.items():
-                lines = (
-                    (caller, deque(one for one in line if not one.is_abandoned)) for caller, line in callers.items()
-                )
-                if left := OrderedDict((caller, line) for caller, line in lines if line):
-                    kept[kind] = left
+            for key, callers in self._waiting.items():
+                remaining = (deque(one for one in waiting if not one.is_aborted) for waiting in callers.values())
+                if nonempty := OrderedDict(pair for pair in zip(callers, remaining, strict=True) if pair[1]):
+                    kept[key] = nonempty
             self._waiting = kept

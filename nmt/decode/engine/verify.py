@@ -1,4 +1,4 @@
-"""Choosing a GPU's backend. The kernels and the graphs run only if they agree with the reference, on this model."""
+"""The check on loading that chooses a GPU's backend, by decoding eight short sentences with this very model."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,15 +21,15 @@ from nmt.models.prepacking import use_backend
 from nmt.ops.backend import Backend
 from nmt.ops.parity import ComparedBackend, MismatchError
 
-# Each source's length, its output's, and the beam. They take turns in three slots, and the first spans several tiles.
+# (source length, output length, beam). Three slots force refills, and the first source spans several kernel tiles.
 _SENTENCES, _SLOTS = ((37, 18, 4), (9, 2, 4), (8, 3, 4), (5, 5, 4), (3, 2, 4), (2, 4, 4), (1, 3, 4), (4, 4, 1)), 3
-_LEAST_SHARE_ALIKE = 0.75  # in a graph, cuBLAS may round otherwise, and so tip a near tie
+_MIN_MATCHING_FRACTION = 0.75  # cuBLAS may round differently in a graph, which can flip a near tie
 
 
 def select_backend(
     members: Sequence[tuple[Model, torch.dtype]], make_replica: Callable[[], Replica], may_capture: bool
 ) -> tuple[Replica, Graphs | None]:
-    """The members are on their device. Each kernel is compared at every call, and then the graphs with the kernels."""
+    """Use Triton if every kernel call matches the reference, and CUDA graphs if they then match eager steps."""
 
     def replica_with(backend: Callable[[torch.dtype], Backend]) -> Replica:
         for model, dtype in members:
@@ -39,38 +39,38 @@ def select_backend(
     try:
         from nmt.ops.cuda.backend import TritonBackend
 
-        expected = _trial(replica_with(lambda dtype: ComparedBackend(TritonBackend(dtype))), None)
+        expected = _decode_samples(replica_with(lambda dtype: ComparedBackend(TritonBackend(dtype))), None)
         replica = replica_with(TritonBackend)
     except Exception as error:  # Triton may be missing, lack a C compiler, or not know this GPU
         _warn_once("runs in plain PyTorch, without the faster Triton kernels", one_line(error))
         return replica_with(Backend), None
     try:
         graphs = graphs_for(replica.model, replica.device) if may_capture else None
-        if graphs and np.mean(list(map(_are_alike, _trial(replica, graphs), expected))) < _LEAST_SHARE_ALIKE:
-            raise MismatchError("they give other results than plain steps")
+        if graphs and np.mean(list(map(_matches, _decode_samples(replica, graphs), expected))) < _MIN_MATCHING_FRACTION:
+            raise MismatchError("they give other results than eager steps")
     except Exception as error:
         _warn_once("goes on without CUDA graphs", one_line(error))
         return replica, None
     return replica, graphs
 
 
-@cache  # training validates again and again
-def _warn_once(effect: str, cause: str) -> None:
-    log.warning(f"Decoding {effect}: {cause}")
+@cache  # training checks again at every validation
+def _warn_once(fallback: str, cause: str) -> None:
+    log.warning(f"Decoding {fallback}: {cause}")
 
 
-def _trial(replica: Replica, graphs: Graphs | None) -> Results:
-    draw, segments = np.random.default_rng(0), []
+def _decode_samples(replica: Replica, graphs: Graphs | None) -> Results:
+    rng, segments = np.random.default_rng(0), []
     for length, limit, beam in _SENTENCES:
         options = RequestOptions(SearchConfig(beam=beam, max_output_length=limit, batch_size=_SLOTS), min_length=limit)
-        source, *others = (draw.integers(one.size, size=length).tolist() for one in replica.sources)
+        source, *others = (rng.integers(one.size, size=length).tolist() for one in replica.sources)
         segments.append(options.segment(source, other_sources=others))
     with closing(Scheduler([Engine(replica, graphs)], replica.limits, shares_cores=False)) as scheduler:
         return scheduler.submit(segments)[0].result()
 
 
-def _are_alike(found: list[Candidate], expected: list[Candidate]) -> bool:
-    return len(found) == len(expected) and all(
+def _matches(actual: list[Candidate], expected: list[Candidate]) -> bool:
+    return len(actual) == len(expected) and all(
         ours.tokens == theirs.tokens and math.isclose(ours.log_prob, theirs.log_prob, rel_tol=0.05, abs_tol=0.05)
-        for ours, theirs in zip(found, expected, strict=True)
+        for ours, theirs in zip(actual, expected, strict=True)
     )

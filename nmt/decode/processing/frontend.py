@@ -1,4 +1,4 @@
-"""What stands between a caller's text and the engine: the text layer, the tokenizers and the options."""
+"""Everything that pre- and post-processing needs for one call: the task, the tokenizers and the options."""
 
 from collections.abc import Sequence
 
@@ -14,44 +14,37 @@ from nmt.text.tags import Tags
 from nmt.text.tasks import Correcting, Raw, Task, Translating
 
 NOT_FINITE = "the model gives scores that are not finite; try precision=fp32, or an earlier model"
-MOST_TOKENS = 1024  # in a text that is not to be split, unless max_input_length says otherwise
+MAX_UNSPLIT_TOKENS = 1024  # the default max_input_length with raw=true, and for scoring pairs
 
 
 def alphabet_of(spec: EnsembleSpec) -> Alphabet:
-    """It takes some milliseconds, so keep it."""
+    """This takes a few milliseconds, so callers keep the result."""
     return Alphabet([spec.tokenizers.source, *spec.other_sources])
 
 
 class Frontend:
-    """It stays the same from one window of lines to the next."""
+    """Built once per call, and shared by all its windows."""
 
     glossary: Glossary | None = None
 
     def __init__(self, spec: EnsembleSpec, config: SearchConfig, alphabet: Alphabet) -> None:
         if (config.draft != "none" or config.keep_bias) and not spec.tokenizers.joint:
-            raise UserError(
-                "draft and keep_bias need one vocabulary for both sides, and this model has two; leave them out"
-            )
+            raise UserError("draft and keep_bias need a joint vocabulary, and this model has two; leave them out")
         self.spec, self.config, self._options = spec, config, dict[str, RequestOptions]()
-        self.corrects = config.task == "correct" or (config.task == "auto" and (spec.corrects or config.asks_for_edits))
+        is_inferred = config.task == "auto" and (spec.corrects or config.implies_correction)
+        self.corrects = config.task == "correct" or is_inferred
         self.tags = None if config.raw else self._tags(alphabet)
-        self.prefix = config.source_prefix if self.tags is None else self.tags.default or ""  # of a line with no tag
+        self.prefix = config.source_prefix if self.tags is None else self.tags.default or ""  # for untagged lines
         self.task = self._task(self.tags, alphabet) if self.tags else Raw(self.prefix, alphabet)
 
     def _tags(self, alphabet: Alphabet) -> Tags:
-        usage, is_pretrained = self.spec.usage, self.spec.tokenizers.are_imported
-        return Tags(
-            self.config.source_prefix,
-            usage.tags,
-            usage.inherited_tags,
-            alphabet.is_one_token,
-            is_pretrained=is_pretrained,
-            corrects=self.corrects,
-        )
+        prefix, usage = self.config.source_prefix, self.spec.usage
+        flags = {"is_pretrained": self.spec.tokenizers.are_imported, "corrects": self.corrects}
+        return Tags(prefix, usage.tags, usage.inherited_tags, alphabet.is_one_token, **flags)
 
     def _task(self, tags: Tags, alphabet: Alphabet) -> Task:
         config, usage = self.config, self.spec.usage
-        # A published corrector may keep the config of the summariser that it was fine-tuned from.
+        # A published corrector may keep the config of the summarizer that it was fine-tuned from.
         splits = usage.split_sentences or (self.corrects and all(one.is_huggingface for one in self.spec.members))
         preparer = Preparer(
             alphabet,
@@ -66,32 +59,32 @@ class Frontend:
         return Correcting(preparer, self._round_trip) if self.corrects else Translating(preparer)
 
     def _round_trip(self, text: str) -> str:
-        """With one set of ids the model copies the source's pieces, and with two it can write only the target's."""
+        """Encode and decode. With a joint vocabulary the model copies source ids; otherwise it has the target's."""
         tokenizer = self.spec.tokenizers.source if self.spec.tokenizers.joint else self.spec.tokenizers.target
         return tokenizer.decode(tokenizer.encode([text]))[0]
 
-    def typed_tag(self, line: str) -> str:
+    def leading_tag(self, line: str) -> str:
         return line[: self.tags.split(line)[1]] if self.tags else ""
 
     def options(self, prefix: str) -> RequestOptions:
-        """For the sentences that have this source prefix."""
+        """Return the options for sentences that have this source prefix."""
         if not (options := self._options.get(prefix)):
             spec, source = self.spec, self.spec.tokenizers.source
             options = self._options[prefix] = RequestOptions(
                 self.config,
-                source_lead=len(source.vocabulary.forced_bos),
-                target_lead=len(spec.tokenizers.target.vocabulary.forced_bos),
+                source_bos_length=len(source.vocabulary.forced_bos),
+                target_bos_length=len(spec.tokenizers.target.vocabulary.forced_bos),
                 source_prefix_length=len(source.encode([prefix.rstrip()])[0]),
-                most_positions=spec.most_positions,
-                background=self.glossary.background if self.glossary else None,
+                position_limit=spec.position_limit,
+                masks=self.glossary.masks if self.glossary else None,
             )
         return options
 
     def source_limit(self, prefix: str) -> int:
-        """The most tokens in a source, with its prefix."""
-        options, own = self.options(prefix), MOST_TOKENS if self.config.raw else self.spec.max_input_length
-        limit = (self.config.max_input_length or own) + options.source_prefix_length
-        if positions := options.most_positions:
+        """Return the maximum number of tokens in a source, including its prefix."""
+        options, default = self.options(prefix), MAX_UNSPLIT_TOKENS if self.config.raw else self.spec.max_input_length
+        limit = (self.config.max_input_length or default) + options.source_prefix_length
+        if positions := options.position_limit:
             limit = min(limit, positions - 1)
             if limit <= options.source_prefix_length:
                 raise UserError(f"source_prefix fills all {positions} positions that the model has; shorten it")
@@ -101,7 +94,7 @@ class Frontend:
         return len(self.spec.tokenizers.source.encode([prefix + text])[0]) <= self.source_limit(prefix)
 
     def other_sources(self, texts: Sequence[str]) -> Sequence[tuple[list[int], ...]]:
-        """Each text's ids for the later members of an ensemble, if they tokenise it otherwise."""
+        """Return each text's ids for an ensemble's other members, if they tokenize differently."""
         if not (tokenizers := self.spec.other_sources):
             return [()] * len(texts)
         return list(zip(*(tokenizer.encode(texts) for tokenizer in tokenizers), strict=True))

@@ -1,56 +1,47 @@
-"""A line's hypotheses, and how they are chosen from those of its sentences."""
+"""A line's hypotheses, and how the candidates of its sentences are combined into them."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from nmt.decode.request import Candidate, normalise
+from nmt.decode.request import Results, normalize_score
 from nmt.text.edits import Edit, find_edits
 
 
 @dataclass(frozen=True)
 class Hypothesis:
     text: str
-    score: float  # the summed log-probability over length ** length_penalty, with each EOS counted in both
-    tokens: tuple[int, ...]  # the target ids that the model wrote, with an EOS between sentences and none at the end
-    source: str = field(default="", repr=False, compare=False)  # the line that it was made of
-    warnings: tuple[str, ...] = ()  # such as truncated
+    score: float  # log-probability / length ** length_penalty, where both include each sentence's EOS
+    tokens: tuple[int, ...]  # the generated ids, with an EOS between sentences and none at the end
+    source: str = field(default="", repr=False, compare=False)  # the input line
+    warnings: tuple[str, ...] = ()  # such as "truncated"
 
     @property
     def edits(self) -> list[Edit]:
-        """What turns `source` into `text`, from left to right."""
+        """The edits that turn `source` into `text`, from left to right."""
         return find_edits(self.source, self.text)
 
 
-Choice = tuple[float, list[int]]  # a line's score, and the rank of each sentence's candidate
+NBestLists = list[list[Hypothesis]]  # for each line, best first
+Choice = tuple[float, list[int]]  # a line's score, and the rank of the candidate chosen for each sentence
 
 
-def best_choices(sentences: Sequence[Sequence[Candidate]], count: int, length_penalty: float) -> list[Choice]:
-    """First each sentence's best, as with nbest=1. Each of the others differs from that in one sentence."""
+def combine_nbest(sentences: Results, nbest: int, length_penalty: float) -> list[Choice]:
+    """The first choice joins each sentence's best candidate. Every other one differs from it in one sentence."""
     log_prob, length = sum(one[0].log_prob for one in sentences), sum(len(one[0].tokens) + 1 for one in sentences)
-    best = normalise(log_prob, length, length_penalty)
-    changes = [
-        (
-            normalise(
-                log_prob - first.log_prob + other.log_prob,
-                length - len(first.tokens) + len(other.tokens),
-                length_penalty,
-            ),
-            at,
-            rank,
-        )
-        for at, (first, *others) in enumerate(sentences)
-        for rank, other in enumerate(others, 1)
-    ]
-    if len(sentences) > 1:  # a worse sentence can raise the mean, by being long
-        changes = sorted((change for change in changes if change[0] <= best), key=lambda change: -change[0])
-    chosen = [(best, 0, 0), *changes[: count - 1]]
-    return [(score, [rank * (place == at) for place in range(len(sentences))]) for score, at, rank in chosen]
+    best, swaps = normalize_score(log_prob, length, length_penalty), []
+    for index, (first, *others) in enumerate(sentences):
+        for rank, other in enumerate(others, 1):
+            swapped = log_prob - first.log_prob + other.log_prob, length - len(first.tokens) + len(other.tokens)
+            swaps.append((normalize_score(*swapped, length_penalty), index, rank))
+    if len(sentences) > 1:  # a worse but longer candidate can raise the line's score
+        swaps = sorted((swap for swap in swaps if swap[0] <= best), key=lambda swap: -swap[0])
+    chosen = [(best, 0, 0), *swaps[: nbest - 1]]
+    return [(score, [rank * (i == index) for i in range(len(sentences))]) for score, index, rank in chosen]
 
 
-def sampled_choices(sentences: Sequence[Sequence[Candidate]], length_penalty: float) -> list[Choice]:
-    """A line's first sample joins the first of each sentence, and so on."""
+def combine_samples(sentences: Results, length_penalty: float) -> list[Choice]:
+    """A line's n-th sample joins the n-th sample of each sentence."""
     choices = []
     for sample, parts in enumerate(zip(*sentences, strict=True)):
         log_prob, length = sum(one.log_prob for one in parts), sum(len(one.tokens) + 1 for one in parts)
-        choices.append((normalise(log_prob, length, length_penalty), [sample] * len(parts)))
+        choices.append((normalize_score(log_prob, length, length_penalty), [sample] * len(parts)))
     return sorted(choices, key=lambda choice: -choice[0])

@@ -1,1 +1,1 @@
-"""How the next tokens are chosen. A search never asks which architecture it has."""
+"""Search algorithms and logits processors. They work with any model, and never check its architecture."""

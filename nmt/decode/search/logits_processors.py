@@ -1,4 +1,13 @@
-"""Logits processors, for the options that depend on a hypothesis's past. Nothing is renormalised after them."""
+"""Logits processors: options that change the next token's log-probabilities based on the tokens so far.
+
+To add one:
+
+1. Subclass `LogitsProcessor` here, and add it to `build_processors`.
+2. Add its option to `SearchConfig` (config.py).
+3. Add a field that turns it on to `PoolKey`, and set it in `RequestOptions._pool_key` (request.py).
+
+Every search then applies it, but forced decoding does not. Log-probabilities are not renormalized afterwards.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,60 +18,56 @@ from torch import Tensor
 
 from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.decode.replica import Replica
-from nmt.decode.request import Segment
+from nmt.decode.request import PoolKey, Segment
 
-_EDGE = -1  # stands before the first token
+_START = -1  # pads the positions before the first token
 
 
 class StepContext(NamedTuple):
-    slots: Tensor  # [rows]
+    slots: Tensor  # [rows]: the slot of each row, to index per-segment values
     tokens: Tensor  # [rows, beams, any]: each beam's first `lengths` are its tokens so far
     lengths: Tensor  # [rows, 1], or [rows, beams] where they differ
-    source_span: int  # above the length of each source
-    needed: Tensor | None = None  # [rows, beams, any]: tokens that a glossary's terms may need next, or -1
+    source_span: int  # at least the length of the longest source
+    term_tokens: Tensor | None = None  # [rows, beams, any]: next tokens of glossary terms, or -1
 
 
 class LogitsProcessor:
     def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
-        """Write what it needs of each segment into that segment's slot."""
+        """Store any per-segment values in these slots of a tensor that was allocated in `__init__`."""
 
-    def __call__(self, log_probs: Tensor, progress: StepContext) -> None:
-        """Change log_probs [rows, beams, vocabulary] in place, without reading a tensor on the host."""
+    def __call__(self, log_probs: Tensor, context: StepContext) -> None:
+        """Change log_probs [rows, beams, vocabulary] in place. A CUDA graph captures this, so it must not sync."""
         raise NotImplementedError
 
 
-def source_text(segment: Segment, target: Vocabulary) -> list[int]:
-    """The output that a corrector gives if it changes nothing."""
-    return [*target.forced_bos, *segment.source[segment.options.source_prefix_length :]]
-
-
-def _recent(progress: StepContext, count: int) -> Tensor:
-    """[rows, beams, count]: each beam's last tokens."""
-    back = torch.arange(-count, 0, device=progress.tokens.device)
-    positions = progress.lengths.expand(progress.tokens.shape[:2])[:, :, None] + back
-    return progress.tokens.gather(2, positions.clamp(min=0)).masked_fill(positions < 0, _EDGE)
-
-
-def _suppress(log_probs: Tensor, tokens: Tensor, is_due: Tensor) -> None:
-    log_probs.scatter_add_(2, tokens, torch.zeros_like(is_due, dtype=log_probs.dtype).masked_fill_(is_due, -torch.inf))
+def build_processors(replica: Replica, key: PoolKey, slots: int) -> list[LogitsProcessor]:
+    """Return a pool's logits processors, in the order in which they run."""
+    processors: list[LogitsProcessor] = []
+    if key.has_keep_bias:
+        processors.append(KeepBias(replica, slots, key.capacity))
+    if key.no_repeat_ngram_size:
+        processors.append(NoRepeatNgrams(replica, slots, key.no_repeat_ngram_size))
+    if sequences := replica.target.suppressed_sequences:
+        processors.append(SuppressSequences(sequences, replica.device))
+    return processors
 
 
 class SuppressSequences(LogitsProcessor):
-    """No output holds any of these runs of tokens."""
+    """Forbids these token sequences, like `bad_words_ids` in transformers."""
 
     def __init__(self, sequences: Sequence[Sequence[int]], device: torch.device) -> None:
         longest = max(map(len, sequences))
-        rows = torch.tensor([[_EDGE] * (longest - len(one)) + list(one) for one in sequences], device=device)
-        self._before, self._last, self._is_free = rows[:, :-1], rows[:, -1], rows[:, :-1] == _EDGE
+        rows = torch.tensor([[_START] * (longest - len(one)) + list(one) for one in sequences], device=device)
+        self._before, self._last, self._is_padding = rows[:, :-1], rows[:, -1], rows[:, :-1] == _START
 
-    def __call__(self, log_probs: Tensor, progress: StepContext) -> None:
-        recent = _recent(progress, self._before.size(1))[:, :, None]
-        is_due = ((recent == self._before) | self._is_free).all(3)  # [rows, beams, sequences]
-        _suppress(log_probs, self._last.expand_as(is_due), is_due)
+    def __call__(self, log_probs: Tensor, context: StepContext) -> None:
+        recent = _last_tokens(context, self._before.size(1))[:, :, None]
+        is_match = ((recent == self._before) | self._is_padding).all(3)  # [rows, beams, sequences]
+        _suppress(log_probs, self._last.expand_as(is_match), is_match)
 
 
 class NoRepeatNgrams(LogitsProcessor):
-    """No run of `size` tokens comes twice, unless a prefix or a glossary's term needs it."""
+    """Forbids repeating an n-gram of `size` tokens, unless the target prefix or a glossary term needs it."""
 
     def __init__(self, replica: Replica, slots: int, size: int) -> None:
         self._replica, self._size = replica, size
@@ -71,24 +76,24 @@ class NoRepeatNgrams(LogitsProcessor):
     def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
         self._prefix_lengths[slots] = self._replica.upload(np.array([len(segment.prefix) for segment in segments]))
 
-    def __call__(self, log_probs: Tensor, progress: StepContext) -> None:
-        if (span := progress.tokens.size(2)) < self._size:
+    def __call__(self, log_probs: Tensor, context: StepContext) -> None:
+        if (span := context.tokens.size(2)) < self._size:
             return
-        lengths = progress.lengths.expand(log_probs.shape[:2])[:, :, None]
-        runs = progress.tokens.unfold(2, self._size, 1)  # [rows, beams, places, size]
-        is_due = (runs[..., :-1] == _recent(progress, self._size - 1)[:, :, None]).all(3)
-        is_due &= torch.arange(self._size, span + 1, device=log_probs.device) <= lengths
-        is_due &= self._prefix_lengths[progress.slots, None, None] <= lengths
-        if progress.needed is not None:
-            is_due &= (runs[..., -1, None] != progress.needed[:, :, None]).all(3)
-        _suppress(log_probs, runs[..., -1], is_due)
+        lengths = context.lengths.expand(log_probs.shape[:2])[:, :, None]
+        ngrams = context.tokens.unfold(2, self._size, 1)  # [rows, beams, positions, size]
+        is_match = (ngrams[..., :-1] == _last_tokens(context, self._size - 1)[:, :, None]).all(3)
+        is_match &= torch.arange(self._size, span + 1, device=log_probs.device) <= lengths
+        is_match &= self._prefix_lengths[context.slots, None, None] <= lengths
+        if context.term_tokens is not None:
+            is_match &= (ngrams[..., -1, None] != context.term_tokens[:, :, None]).all(3)
+        _suppress(log_probs, ngrams[..., -1], is_match)
 
 
-class KeepSource(LogitsProcessor):
-    """While the output follows its source, any token but the source's next one costs `keep_bias`.
+class KeepBias(LogitsProcessor):
+    """While the output follows its source, subtracts `keep_bias` from every token but the source's next one.
 
-    It follows where its last two tokens stand in the source. Of several such places, one that also has the token before
-    them wins, and then the nearest. That depends on the output alone, so every kind of search agrees.
+    The output follows the source wherever its last two tokens occur there. Among several matches, one of three tokens
+    wins, and then the nearest. This depends only on the output, so all searches agree.
     """
 
     def __init__(self, replica: Replica, slots: int, capacity: int) -> None:
@@ -100,18 +105,34 @@ class KeepSource(LogitsProcessor):
         target, upload = self._replica.target, self._replica.upload
         sources = np.full((len(segments), self._sources.size(1)), target.eos)
         for row, segment in zip(sources, segments, strict=True):
-            text = [_EDGE] * 3 + source_text(segment, target)
+            text = [_START] * 3 + unchanged_output(segment, target)
             row[: len(text)] = text
         self._sources[slots] = upload(sources)
         self._biases[slots] = upload(np.array([one.options.config.keep_bias for one in segments], dtype=np.float32))
 
-    def __call__(self, log_probs: Tensor, progress: StepContext) -> None:
-        sources = self._sources[progress.slots, : 3 + progress.source_span + 1]
-        windows = sources.unfold(1, 4, 1)  # [rows, places, 3 before and its own]
-        lengths = progress.lengths.expand(log_probs.shape[:2])[:, :, None]
-        is_same = _recent(progress, 3)[:, :, None] == windows[:, None, :, :3]  # [rows, beams, places, 3]
+    def __call__(self, log_probs: Tensor, context: StepContext) -> None:
+        sources = self._sources[context.slots, : 3 + context.source_span + 1]
+        windows = sources.unfold(1, 4, 1)  # [rows, positions, 3 previous tokens + 1]
+        lengths = context.lengths.expand(log_probs.shape[:2])[:, :, None]
+        is_same = _last_tokens(context, 3)[:, :, None] == windows[:, None, :, :3]  # [rows, beams, positions, 3]
         closeness = is_same[..., 0] + 1 / (2 + (torch.arange(windows.size(1), device=lengths.device) - lengths).abs())
-        fit, place = (closeness * (is_same[..., 1] & is_same[..., 2])).max(2)
-        expected = windows[:, :, 3].gather(1, place)[:, :, None]
+        best, position = (closeness * (is_same[..., 1] & is_same[..., 2])).max(2)
+        expected = windows[:, :, 3].gather(1, position)[:, :, None]
         kept = log_probs.gather(2, expected)
-        log_probs.sub_(((fit > 0) * self._biases[progress.slots, None])[:, :, None]).scatter_(2, expected, kept)
+        log_probs.sub_(((best > 0) * self._biases[context.slots, None])[:, :, None]).scatter_(2, expected, kept)
+
+
+def unchanged_output(segment: Segment, target: Vocabulary) -> list[int]:
+    """Return the tokens that a corrector generates if it changes nothing."""
+    return [*target.forced_bos, *segment.source[segment.options.source_prefix_length :]]
+
+
+def _last_tokens(context: StepContext, count: int) -> Tensor:
+    """Return each beam's last tokens [rows, beams, count]."""
+    back = torch.arange(-count, 0, device=context.tokens.device)
+    positions = context.lengths.expand(context.tokens.shape[:2])[:, :, None] + back
+    return context.tokens.gather(2, positions.clamp(min=0)).masked_fill(positions < 0, _START)
+
+
+def _suppress(log_probs: Tensor, tokens: Tensor, mask: Tensor) -> None:
+    log_probs.scatter_add_(2, tokens, torch.zeros_like(mask, dtype=log_probs.dtype).masked_fill_(mask, -torch.inf))

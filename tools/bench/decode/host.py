@@ -82,7 +82,7 @@ def load_copier(model: str, *_: object) -> tuple[EnsembleSpec, EngineClient]:
     replica = build_replica([copier], spec, "fp32")
     replica.limits, replica.is_async = GPU_LIMITS, True
     torch.set_num_threads(1)  # its few tensor operations stand for launches
-    return spec, EngineClient(Scheduler([Engine(replica, memory_share=1e3)], GPU_LIMITS, shares_cores=False))
+    return spec, EngineClient(Scheduler([Engine(replica, max_memory=1e3)], GPU_LIMITS, shares_cores=False))
 
 
 def rate(model: str, prefix: str, folder: Path, cores: list[int], turn: int) -> float:
