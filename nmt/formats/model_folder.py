@@ -14,8 +14,8 @@ from safetensors import SafetensorError, safe_open
 
 from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.errors import DamagedFileError, UserError, unknown
-from nmt.formats.huggingface.checkpoint import read_checkpoint
 from nmt.formats.huggingface.files import read_json, reading
+from nmt.formats.huggingface.loader import read_checkpoint
 from nmt.formats.huggingface.weights import renamed
 from nmt.formats.size_limit import Allowance
 from nmt.formats.usage import Usage

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nmt.errors import UserError
-from nmt.formats.huggingface.config import HEAD, HEAD_BIAS, SHARED_TABLES, table_names
+from nmt.formats.huggingface.bart import HEAD, HEAD_BIAS, SHARED_TABLES, table_names
 from nmt.formats.huggingface.files import StoredTensors
 from nmt.models.config import TransformerConfig
 

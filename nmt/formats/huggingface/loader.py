@@ -15,7 +15,7 @@ import torch
 
 from nmt.data.tokenizers.tokenizer import Tokenizer, Tokenizers
 from nmt.data.tokenizers.vocabulary import Vocabulary
-from nmt.formats.huggingface.config import layer_settings, table_names, table_settings
+from nmt.formats.huggingface.bart import layer_settings, table_names, table_settings
 from nmt.formats.huggingface.files import (
     CONFIG,
     GENERATION_CONFIG,
