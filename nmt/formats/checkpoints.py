@@ -1,4 +1,4 @@
-"""Checkpoints. Each is one safetensors file, with all that is not a tensor as JSON in its header."""
+"""Training checkpoints. Each is one safetensors file, with everything but the tensors as JSON in its header."""
 
 import json
 import re
@@ -14,11 +14,11 @@ from nmt.errors import UserError
 from nmt.io.files import catch_write_errors, parse_versioned
 from nmt.io.tensors import load_tensors, write_tensors
 
-FORMAT_VERSION = 3  # 1 has no moving average, and 2 no frozen rows
+FORMAT_VERSION = 3  # version 2 added the EMA, and 3 frozen embedding rows
 
 
 class Stateful(Protocol):
-    """Whatever a resumed run must find as it was. A state is nested dicts of tensors and JSON values."""
+    """An object that a resumed run restores. Its state is nested dicts of tensors and JSON values."""
 
     def state_dict(self) -> dict[str, Any]: ...
 
@@ -26,8 +26,8 @@ class Stateful(Protocol):
 
 
 class Checkpoint(NamedTuple):
-    identity: dict[str, Any]  # what it says of its run
-    state: dict[str, Any]  # by part; its tensors are mapped from the file
+    identity: dict[str, Any]  # the run's options and data, which a resumed run must match
+    state: dict[str, Any]  # by part; the tensors are memory-mapped
 
 
 class CheckpointManager:
@@ -45,38 +45,38 @@ class CheckpointManager:
     def save(
         self, step: int, states: dict[str, Any], identity: dict[str, Any], keep: int, best_step: int | None = None
     ) -> None:
-        """The `keep` latest stay, and that of `best_step`."""
+        """Save, then delete all checkpoints but the latest `keep` and that of `best_step`."""
         tensors: dict[str, torch.Tensor] = {}
-        state = _take_tensors(states, "", tensors)
+        state = _extract_tensors(states, "", tensors)
         header = {"format_version": FORMAT_VERSION, "identity": identity, "state": state}
         with catch_write_errors(self.folder):
             self.folder.mkdir(exist_ok=True)
-        write_tensors(self.folder / _name(step), tensors, header)
+        write_tensors(self.folder / _file_name(step), tensors, header)
         for old in self.paths()[:-keep]:
-            if old.name != _name(best_step):
+            if old.name != _file_name(best_step):
                 old.unlink()
 
     def read(self, path: Path | None = None) -> Checkpoint:
-        """By default, the latest."""
+        """Read a checkpoint, by default the latest."""
         paths = self.paths()
         path = path or paths[-1]
-        cure = "delete it to resume from the checkpoint before it" if paths[1:] else "there is no other, so delete it"
-        tensors, header = load_tensors(path, cure)
+        hint = "delete it to resume from the checkpoint before it" if paths[1:] else "there is no other, so delete it"
+        tensors, header = load_tensors(path, hint)
         header = parse_versioned(json.dumps(header), path, FORMAT_VERSION)
-        for place, tensor in tensors.items():
-            *parents, name = place.split("/")
+        for key, tensor in tensors.items():
+            *parents, name = key.split("/")
             reduce(getitem, parents, header["state"])[name] = tensor
         return Checkpoint(header["identity"], header["state"])
 
     def identity(self) -> dict[str, Any] | None:
-        """The latest one's, if there is one."""
+        """The latest checkpoint's identity, if there is one."""
         return self.read().identity if self.paths() else None
 
     def state(self) -> dict[str, Any]:
         return self.read().state
 
     def restore(self, parts: Mapping[str, Stateful]) -> None:
-        path, state = self.paths()[-1], _copied(self.state())  # not views of the file, which will be pruned
+        path, state = self.paths()[-1], _clone(self.state())  # the mapped file will be deleted later
         try:
             for name, part in parts.items():
                 part.load_state_dict(state.get(name, {}))  # a part may be newer than the checkpoint
@@ -87,22 +87,22 @@ class CheckpointManager:
             ) from None
 
 
-def _take_tensors(state: dict[str, Any], prefix: str, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
-    """Move the tensors of `state` into `tensors`, under their paths, and return the rest."""
+def _extract_tensors(state: dict[str, Any], prefix: str, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """Move the tensors of `state` into `tensors`, keyed by their paths, and return the rest."""
     rest = {}
     for name, value in state.items():
         if isinstance(value, torch.Tensor):
             tensors[prefix + name] = value
         else:
-            rest[name] = _take_tensors(value, f"{prefix}{name}/", tensors) if isinstance(value, dict) else value
+            rest[name] = _extract_tensors(value, f"{prefix}{name}/", tensors) if isinstance(value, dict) else value
     return rest
 
 
-def _copied(state: Any) -> Any:
+def _clone(state: Any) -> Any:
     if isinstance(state, dict):
-        return {name: _copied(value) for name, value in state.items()}
+        return {name: _clone(value) for name, value in state.items()}
     return state.clone() if isinstance(state, torch.Tensor) else state
 
 
-def _name(step: int | None) -> str:
+def _file_name(step: int | None) -> str:
     return f"step-{step}.safetensors"

@@ -1,25 +1,24 @@
 """The model folder: config.json, the weights and the tokenizers. Nothing in it is pickled.
 
-A pretrained checkpoint in the Hugging Face layout is read through the same calls.
+The same functions read a Hugging Face checkpoint.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.errors import DamagedFileError, UserError, unknown
-from nmt.formats.huggingface.files import read_json, reading
-from nmt.formats.huggingface.loader import read_checkpoint
-from nmt.formats.huggingface.weights import renamed
-from nmt.formats.size_limit import Allowance
+from nmt.formats.huggingface.families import find_family
+from nmt.formats.huggingface.files import blame, read_json, shorten
+from nmt.formats.size_limit import SizeLimit
 from nmt.formats.usage import Usage
 from nmt.io.checksums import file_checksums, read_manifest, verify_files, write_manifest
+from nmt.io.migrations import migrate_model_manifest
 from nmt.io.tensors import load_tensors
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
@@ -30,9 +29,7 @@ from nmt.models.custom.code_digest import code_digest
 from nmt.models.custom.config import CustomConfig
 from nmt.models.weights import SkipInit, assign_weights, load_weights
 
-# 1 lacks "corrects" and the keys for copying, and 2 those for pretrained models. Their defaults mean what it meant.
-# 3 has no rotary positions, and 4 none of the keys of Usage and no checksums.
-FORMAT_VERSION = 5
+FORMAT_VERSION = 5  # io/migrations.py upgrades older ones
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 _RESTORE = "copy it again, or repeat the nmt-train command of its run, which restores it"
@@ -41,30 +38,31 @@ _REWRITE = f"copy it again, or delete {CONFIG} and repeat the nmt-train command 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """All of a model but its weights."""
+    """Everything about a model except its weights."""
 
     config: ModelConfig
     tokenizers: Tokenizers
-    max_input_length: int  # longer lines are split, because the model has never seen their like
-    corrects: bool = False  # its output is its input with edits, so what it leaves alone is kept byte for byte
+    max_input_length: int  # longer inputs are split, because the model was not trained on any
+    corrects: bool = False  # a GEC model: text that it does not edit is kept byte for byte
     is_huggingface: bool = False  # its folder has the Hugging Face layout
     usage: Usage = field(default=Usage(), kw_only=True)
-    code_digest: str | None = field(default=None, kw_only=True)  # of a custom model, as it was trained
-    allowance: Allowance | None = field(default=None, compare=False, kw_only=True)  # if it was read from a folder
+    code_digest: str | None = field(default=None, kw_only=True)  # of a custom model's code at training time
+    size_limit: SizeLimit | None = field(default=None, compare=False, kw_only=True)  # if it was read from a folder
 
     def build(self) -> Model:
         source, target = self.tokenizers.source, self.tokenizers.target
-        with self.allowance.building() if self.allowance else nullcontext():
+        with self.size_limit.enforce() if self.size_limit else nullcontext():
             return build_model(self.config, source.vocabulary, target.vocabulary, self.tokenizers.joint)
 
     def build_empty(self) -> Model:
-        """A model to load weights into. Building it leaves the caller's random stream alone."""
-        with torch.random.fork_rng(devices=[]), nullcontext() if self._is_custom else SkipInit():
+        """Build a model to load weights into, without advancing the caller's RNG."""
+        # A custom model may read its parameters in __init__, so it gets real initial values.
+        with torch.random.fork_rng(devices=[]), nullcontext() if isinstance(self.config, CustomConfig) else SkipInit():
             return self.build()
 
     def attach_weights(self, model: Model, weights: dict[str, torch.Tensor]) -> set[int]:
-        """Load the weights, without a copy if that is safe. Returns what `clone_assigned_weights` takes."""
-        if self._is_custom:
+        """Load the weights, without a copy if that is safe. Pass the result to `clone_assigned_weights`."""
+        if isinstance(self.config, CustomConfig):  # it may keep views of its parameters
             self.warn_if_code_changed(model)
             load_weights(model, weights)
             return set()
@@ -77,20 +75,15 @@ class ModelSpec:
                 "something else now. Put the old code back, or train the model again."
             )
 
-    @property
-    def _is_custom(self) -> bool:
-        """Users' code may read its parameters as it builds them, or keep views of them."""
-        return isinstance(self.config, CustomConfig)
-
     def build_with(self, weights: dict[str, torch.Tensor]) -> Model:
         load_weights(model := self.build_empty(), weights)
         return model
 
 
 def save_spec(folder: Path, spec: ModelSpec) -> None:
-    """After the weights, since a folder with a config is taken for whole."""
+    """Call this after saving the weights, because config.json marks the folder as complete."""
     tokenizer = spec.tokenizers.save(folder)
-    description = {
+    manifest = {
         "format_version": FORMAT_VERSION,
         "architecture": spec.config.architecture,
         "model": spec.config.options(),
@@ -101,62 +94,42 @@ def save_spec(folder: Path, spec: ModelSpec) -> None:
         **({"code_digest": spec.code_digest} if spec.code_digest else {}),
         "file_checksums": file_checksums(folder, (tokenizer["source"], tokenizer["target"])),
     }
-    write_manifest(folder / CONFIG, description)
-
-
-def _is_pretrained(description: dict[str, Any]) -> bool:
-    return "format_version" not in description and not description.keys().isdisjoint({"model_type", "architectures"})
+    write_manifest(folder / CONFIG, manifest)
 
 
 def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
-    """Imports nothing. But building a custom model will, so its spec is given out only with `allow_code`."""
+    """Read a folder's spec. This runs no user code, but building a custom model does, so that needs `allow_code`."""
     path = folder / CONFIG
     if not path.is_file():
         raise UserError(f"{folder} is not a model folder: it has no {CONFIG}; give the out folder of a training run")
     try:
-        given = read_json(path)
+        fields = read_json(path)
     except UserError as error:
         raise DamagedFileError(f"{error}; {_REWRITE}") from None
-    if _is_pretrained(given):
-        return _checkpoint_spec(folder, given)
-    description = read_manifest(
-        path, FORMAT_VERSION, f'if you edited it, take out its "checksum" line; else {_REWRITE}'
-    )
-    with reading(path):
-        if description["architecture"] not in ARCHITECTURES:
-            raise unknown(f"architecture in {path}:", str(description["architecture"]), ARCHITECTURES)
-        config = config_from_json(ARCHITECTURES[description["architecture"]], description["model"])
+    if "format_version" not in fields and fields.keys() & {"model_type", "architectures"}:  # the Hugging Face layout
+        loader = find_family(fields, folder)(folder, fields)
+        pretrained, tokenizers, max_length, usage = loader.read_spec()
+        size_limit = SizeLimit(path, [tensor.shape for tensor in loader.stored.tensors.values()])
+        return ModelSpec(pretrained, tokenizers, max_length, is_huggingface=True, usage=usage, size_limit=size_limit)
+    hint = f'if you edited it, take out its "checksum" line; else {_REWRITE}'
+    manifest = migrate_model_manifest(read_manifest(path, FORMAT_VERSION, hint))
+    with blame(path):
+        if manifest["architecture"] not in ARCHITECTURES:
+            raise unknown(f"architecture in {path}:", str(manifest["architecture"]), ARCHITECTURES)
+        config = config_from_json(ARCHITECTURES[manifest["architecture"]], manifest["model"])
         if not allow_code:
             reject_custom_code(config, folder)
-        for name in (description["tokenizer"][side] for side in ("source", "target")):
+        for name in (manifest["tokenizer"][side] for side in ("source", "target")):
             if not (folder / name).is_file():
                 raise UserError(f"{folder} lacks the tokenizer {name!r} that its {CONFIG} names; copy the whole folder")
-        verify_files(folder, description.get("file_checksums", {}), _REWRITE)
-        tokenizers = Tokenizers.load(folder, description["tokenizer"])
-        if (longest := int(description["max_input_length"])) < 1:
-            raise ValueError(f"max_input_length must be at least 1, not {longest}")
-        usage = Usage.from_json(description)
-    corrects, digest = description.get("corrects") is True, description.get("code_digest")
-    allowance = _allowance(folder, config)
-    return ModelSpec(config, tokenizers, longest, corrects, usage=usage, code_digest=digest, allowance=allowance)
-
-
-def _checkpoint_spec(folder: Path, given: dict[str, Any]) -> ModelSpec:
-    config, tokenizers, longest, usage, shapes = read_checkpoint(folder, given)
-    allowance = Allowance.for_weights(folder / CONFIG, shapes)
-    return ModelSpec(config, tokenizers, longest, is_huggingface=True, usage=usage, allowance=allowance)
-
-
-def _allowance(folder: Path, config: ModelConfig) -> Allowance | None:
-    """None without readable weights. The tokenizers alone may be wanted, and `read_tensors` explains the fault."""
-    if isinstance(config, CustomConfig):  # users' code may make any masks and tables that are not stored
-        return None
-    try:
-        with safe_open(folder / WEIGHTS, "pt") as file:
-            shapes = [file.get_slice(name).get_shape() for name in file.keys()]  # noqa: SIM118
-    except (OSError, SafetensorError):
-        return None
-    return Allowance.for_weights(folder / CONFIG, shapes)
+        verify_files(folder, manifest["file_checksums"], _REWRITE)
+        tokenizers = Tokenizers.load(folder, manifest["tokenizer"])
+        if (max_length := int(manifest["max_input_length"])) < 1:
+            raise ValueError(f"max_input_length must be at least 1, not {max_length}")
+        usage = Usage.from_json(manifest)
+    corrects, digest = manifest["corrects"] is True, manifest.get("code_digest")
+    limit = _size_limit(folder, config)
+    return ModelSpec(config, tokenizers, max_length, corrects, usage=usage, code_digest=digest, size_limit=limit)
 
 
 def reject_custom_code(config: ModelConfig, folder: Path) -> None:
@@ -168,16 +141,16 @@ def reject_custom_code(config: ModelConfig, folder: Path) -> None:
 
 
 def read_tensors(folder: Path, spec: ModelSpec) -> dict[str, torch.Tensor]:
-    """The weights under our names, in the type that they are stored in, and mapped from disk wherever they can be."""
+    """Read the weights under our names and in their stored dtype, memory-mapped where possible."""
     if spec.is_huggingface:
         assert isinstance(spec.config, TransformerConfig)
-        source, target = spec.tokenizers.source.vocabulary, spec.tokenizers.target.vocabulary
-        return renamed(folder, spec.config, (source.size, target.size), spec.tokenizers.joint)
+        fields = read_json(folder / CONFIG)
+        return find_family(fields, folder)(folder, fields).read_tensors(spec.config, spec.tokenizers)
     return load_tensors(folder / WEIGHTS, _RESTORE)[0]
 
 
 def read_weights(folder: Path, model: Model) -> None:
-    """Copy the weights into a model that has been built."""
+    """Copy the folder's weights into a model."""
     tensors = read_tensors(folder, load_spec(folder, allow_code=True))  # a spec alone runs no code
     with explain_load_errors(folder):
         load_weights(model, tensors)
@@ -185,8 +158,19 @@ def read_weights(folder: Path, model: Model) -> None:
 
 @contextmanager
 def explain_load_errors(folder: Path) -> Iterator[None]:
-    """Explains weights that cannot be read, or that do not fit the model."""
+    """Turn unreadable or mismatched weights into a UserError."""
     try:
         yield
     except (OSError, SafetensorError, RuntimeError) as error:
-        raise UserError(f"cannot load {folder / WEIGHTS}: {' '.join(str(error).split())[:200]}") from None
+        raise UserError(f"cannot load {folder / WEIGHTS}: {shorten(error)}") from None
+
+
+def _size_limit(folder: Path, config: ModelConfig) -> SizeLimit | None:
+    """None if the weights are unreadable: the caller may want only the tokenizers, and `read_tensors` reports it."""
+    if isinstance(config, CustomConfig):  # it may create any number of tensors that are not stored
+        return None
+    try:
+        with safe_open(folder / WEIGHTS, "pt") as file:
+            return SizeLimit(folder / CONFIG, [file.get_slice(name).get_shape() for name in file.keys()])  # noqa: SIM118
+    except (OSError, SafetensorError):
+        return None

@@ -1,4 +1,4 @@
-"""The files that make up a model or a training run, which no command's output may replace."""
+"""Keeps a command's output from overwriting the files of a model or a training run."""
 
 import os
 from pathlib import Path
@@ -18,14 +18,14 @@ _FOLDERS = ("checkpoints", "prepared", "tensorboard")
 
 
 def model_files(folder: Path) -> list[Path]:
-    """Those at the top of a model's folder. In the hub's cache they are links."""
+    """The model's files at the top level of its folder. In the hub's cache, they are symbolic links."""
     return [path for pattern in _FILES for path in folder.glob(pattern)]
 
 
 def reject_model_file(key: str, name: str) -> None:
-    """Other files may be written in a model's folder, as in `output=runs/ende/test.hyp`."""
-    given = Path(name)
-    for path in (Path(os.path.realpath(given.parent), given.name), Path(os.path.realpath(given))):
+    """Other files may be written in a model folder, as with `output=runs/ende/test.hyp`."""
+    output = Path(name)
+    for path in (Path(os.path.realpath(output.parent), output.name), Path(os.path.realpath(output))):
         owners = [parent.parent for parent in path.parents if parent.name in _FOLDERS and _is_run(parent.parent)]
         if any(map(path.match, _FILES)) and (_is_model(path.parent) or _is_run(path.parent)):
             owners.append(path.parent)

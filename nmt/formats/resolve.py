@@ -1,7 +1,7 @@
-"""From the name that a user gives for a model to its folder.
+"""Resolving a model's name to a folder, either local or from the Hugging Face hub.
 
-`runs/ende` is both a path and a hub name. Where it may be a path gone wrong, the hub must neither be told of it nor
-answer with a stranger's model, and neither may the cache.
+`runs/ende` is valid both as a path and as a hub name. If a name may be a mistyped path, it is neither sent to the hub
+nor looked up in the cache, so that it does not leak and never loads a stranger's model.
 """
 
 import os
@@ -15,7 +15,7 @@ from nmt.errors import UserError
 from nmt.formats.huggingface import hub
 
 HUB_SCHEME = "hf://"
-# Owners that are taken for folders: those with one of the first words in them, and those that are one of the second.
+# An owner is taken to be a local folder if any of its words is in _OUTPUT_WORDS, or all are in _FOLDER_NAMES.
 _OUTPUT_WORDS = re.compile(
     r"(run|multirun|sweep|out|outdir|output|model|checkpoint|ckpt|exp|experiment|result|log|weight|artifact|snapshot"
     r"|save|saved|trained|finetuned|pretrained|export|backup|workdir|dir|folder|tmp|temp)s?"
@@ -27,12 +27,12 @@ _FOLDER_NAMES = re.compile(
 
 
 def find_model(name: str | Path) -> Path:
-    """A local folder, or else a hub name's, which is fetched unless it is in the cache. A Path is always local."""
+    """Return a local folder, or else a hub model's, downloading it if needed. A Path is always local."""
     return _local_folder(name) or hub.fetch(str(name).removeprefix(HUB_SCHEME))
 
 
 def find_local(name: str | Path) -> Path | None:
-    """What `find_model` gives, if that takes no fetch and is no error."""
+    """Like `find_model`, but return None instead of downloading or raising."""
     with suppress(OSError, UserError):
         return _local_folder(name)
     return None
@@ -52,21 +52,21 @@ def _local_folder(name: str | Path) -> Path | None:
     missing = f"{name} is not a model folder: it does not exist"
     if not (isinstance(name, str) and hub.is_hub_name(name)):
         raise UserError(f"{missing}; give the out folder of a training run, or a hub name such as google-t5/t5-small")
-    for_the_hub = f"for the hub's model of that name, give {HUB_SCHEME}{name}"
-    if meant := _nearby_folder(path):
-        raise UserError(f"{missing}; did you mean {meant}? Or, {for_the_hub}")
+    hub_hint = f"for the hub's model of that name, give {HUB_SCHEME}{name}"
+    if suggestion := _nearby_folder(path):
+        raise UserError(f"{missing}; did you mean {suggestion}? Or, {hub_hint}")
     if os.path.lexists(path.parent) or _is_folder_name(path.parent.name):
-        raise UserError(f"{missing} in {Path.cwd()}; check the path, or, {for_the_hub}")
+        raise UserError(f"{missing} in {Path.cwd()}; check the path, or, {hub_hint}")
     return hub.cached(name)
 
 
 def _nearby_folder(path: Path) -> str | None:
-    """The same path from a folder further up, or with a slip in its first part."""
-    here, owner = Path.cwd(), path.parent.name.casefold()
-    candidates = [folder / path for folder in here.parents]
+    """Find the same path under a parent folder, or with a typo in its first component."""
+    cwd, owner = Path.cwd(), path.parent.name.casefold()
+    candidates = [folder / path for folder in cwd.parents]
     with suppress(OSError):
-        candidates += [one / path.name for one in here.iterdir() if OSA.distance(one.name.casefold(), owner) <= 2]
-    return next((os.path.relpath(one) for one in candidates if os.path.isdir(one)), None)  # noqa: PTH112
+        candidates += [entry / path.name for entry in cwd.iterdir() if OSA.distance(entry.name.casefold(), owner) <= 2]
+    return next((os.path.relpath(entry) for entry in candidates if os.path.isdir(entry)), None)  # noqa: PTH112
 
 
 def _is_folder_name(owner: str) -> bool:

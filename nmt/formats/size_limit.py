@@ -1,10 +1,10 @@
-"""How large a folder's config.json may make its model: not much larger than the weights beside it.
+"""A size limit for building a stored model: config.json may not describe one much larger than the stored weights.
 
-So a wrong size is refused before it takes gigabytes, or builds a million layers.
+A damaged size is then rejected before it allocates gigabytes, or builds a million layers.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,50 +13,42 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from nmt.errors import UserError
+from nmt.formats.huggingface.files import shorten
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
-_COPIES = 4  # a table may be made several times, and then tied
+_COPIES = 4  # an embedding may be created several times before it is tied
+# A small mismatch still builds, so that loading the weights can name the tensor that does not fit.
+_SPARE_TENSORS, _SPARE_ELEMENTS = 500, 2**24
 
 
-class Size(NamedTuple):
-    tensors: int
-    numbers: int
-
-
-_MARGIN = Size(500, 2**24)  # within it a model is built, so that loading can name the tensor that does not fit
-
-
-class Allowance(NamedTuple):
+class SizeLimit(NamedTuple):
     config_path: Path
-    most: Size
-
-    @classmethod
-    def for_weights(cls, config_path: Path, shapes: Iterable[Sequence[int]]) -> "Allowance":
-        counts = list(map(math.prod, shapes))
-        return cls(config_path, Size(_COPIES * len(counts) + _MARGIN.tensors, _COPIES * sum(counts) + _MARGIN.numbers))
+    shapes: Sequence[Sequence[int]]  # of the stored weights
 
     @contextmanager
-    def building(self) -> Iterator[None]:
-        """The model was built once, as it was trained, so a failure now is put down to its settings."""
+    def enforce(self) -> Iterator[None]:
+        """The model was built once for training, so any failure to build it now is blamed on its config."""
         try:
-            with _Spending(self):
+            with _CountAllocations(self):
                 yield
         except (ArithmeticError, AssertionError, RuntimeError, TypeError, ValueError) as error:
-            cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+            cause = f"{type(error).__name__}: {shorten(error)}"
             raise UserError(f"cannot build the model that {self.config_path} describes: {cause}") from error
 
 
-class _Spending(TorchFunctionMode):
-    def __init__(self, allowance: Allowance) -> None:
+class _CountAllocations(TorchFunctionMode):
+    def __init__(self, limit: SizeLimit) -> None:
         super().__init__()
-        self._config_path, self._left = allowance
+        self._config_path = limit.config_path
+        self._tensors_left = _COPIES * len(limit.shapes) + _SPARE_TENSORS
+        self._elements_left = _COPIES * sum(map(math.prod, limit.shapes)) + _SPARE_ELEMENTS
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _FACTORIES:
             shape = args[0] if args and isinstance(args[0], tuple | list) else args
-            numbers = math.prod(side for side in shape if isinstance(side, int))
-            self._left = Size(self._left.tensors - 1, self._left.numbers - numbers)
-            if min(self._left) < 0:
+            self._tensors_left -= 1
+            self._elements_left -= math.prod(size for size in shape if isinstance(size, int))
+            if min(self._tensors_left, self._elements_left) < 0:
                 raise UserError(
                     f"cannot load {self._config_path}: it describes a far larger model than the weights beside it; "
                     "put back the file that was saved with them"

@@ -41,8 +41,8 @@ class BuiltInConfig(ModelConfig):
 
         if (needed := 4 * self._min_parameters()) > (available := available_memory()):
             raise UserError(
-                f"this model's layers alone take {needed / 2**30:,.1f} GiB, and {available / 2**30:,.1f} GiB of memory are "
-                "free; lower its model.* sizes"
+                f"this model's layers alone take {needed / 2**30:,.1f} GiB, and {available / 2**30:,.1f} GiB of memory "
+                "are free; lower its model.* sizes"
             )
 
     @abstractmethod

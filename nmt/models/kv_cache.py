@@ -43,11 +43,8 @@ class KVCache:
     def assign_slots(self, slots: Tensor, mask: Tensor) -> Tensor:
         """Record the sources' lengths, and return their tokens' rows in `cross_kv[layer].flatten(0, 2)`."""
         if mask.dtype == torch.bool:
-            lengths, token_slots, positions = (
-                mask.sum(1),
-                slots[:, None],
-                torch.arange(mask.size(1), device=mask.device),
-            )
+            lengths, token_slots = mask.sum(1), slots[:, None]
+            positions = torch.arange(mask.size(1), device=mask.device)
         else:
             layout = VarlenLayout(mask)
             lengths, token_slots, positions = (layout.ends - layout.starts).long(), slots, layout.positions

@@ -7,8 +7,8 @@ from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.models.config import LSTMConfig
 from nmt.models.contract import Decoded, Model
 from nmt.models.layers.blocks import Projection
-from nmt.models.layers.copy_head import output_head
 from nmt.models.layers.embeddings import embed_tokens, embedding, embeddings
+from nmt.models.layers.head import output_head
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.activation import dropout
 from nmt.ops.cpu.repeated_linear import RepeatedLinear

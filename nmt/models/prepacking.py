@@ -1,5 +1,6 @@
 """Weight prepacking: prepare a loaded model for an inference backend. It can then be neither trained nor saved."""
 
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -40,10 +41,8 @@ def use_backend(model: nn.Module, backend: Backend) -> None:
         if isinstance(module, SelfAttention):
             module.fused_projection = _fuse_projections(module, backend) if backend.fuses_projections else None
         elif isinstance(module, SoftmaxHead) and _is_prepackable(module.weight):
-            weight, bias, is_int8 = module.weight, module.bias, backend.dtype == torch.int8
-            module.prepacked_output = (
-                _SmoothedLogits(weight, bias, backend) if is_int8 else backend.prepack(weight, bias)
-            )
+            prepack = partial(_SmoothedLogits, backend=backend) if backend.dtype == torch.int8 else backend.prepack
+            module.prepacked_output = prepack(module.weight, module.bias)
         elif type(module) is Projection and _is_prepackable(module.weight):
             module.prepacked = backend.prepack(module.weight, module.bias, module in cached, owns_residuals)
             if module.prepacked and not backend.keeps_weights:

@@ -13,17 +13,11 @@ from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.models.config import TransformerConfig
 from nmt.models.contract import ContinuousBatchingModel, Decoded
 from nmt.models.kv_cache import CacheShape, KVCache
-from nmt.models.layers.attention import CacheUpdate, CrossAttention, SelfAttention
+from nmt.models.layers.attention import AnyMask, CrossAttention, LayerCache, SelfAttention
 from nmt.models.layers.blocks import BackendModule, BlockOptions, FeedForward
-from nmt.models.layers.copy_head import output_head
-from nmt.models.layers.distance_bias import (
-    CROSS_ATTENTION_SLOPE,
-    SELF_ATTENTION_SLOPE,
-    NeighborMixing,
-    RelativePositionBias,
-    alibi_table,
-)
+from nmt.models.layers.distance_bias import CROSS_SLOPE, SELF_SLOPE, NeighborMixing, RelativePositionBias, alibi_table
 from nmt.models.layers.embeddings import embed_tokens, embedding, embeddings, sinusoids
+from nmt.models.layers.head import output_head
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.activation import dropout
 from nmt.ops.attention import DistanceScores, Mask
@@ -55,12 +49,7 @@ class DecoderLayer(nn.Module):
         self.feed_forward = FeedForward(width, config.feed_forward, rate, config.activation_dropout, options)
 
     def forward(
-        self,
-        x: Tensor,
-        cross_kv: Tensor,
-        self_mask: Mask | SlotMask,
-        cross_mask: Mask | SlotMask,
-        cache: Tensor | CacheUpdate | None = None,
+        self, x: Tensor, cross_kv: Tensor, self_mask: AnyMask, cross_mask: AnyMask, cache: LayerCache = None
     ) -> Tensor:
         return self.feed_forward(self.cross_attention(self.self_attention(x, self_mask, cache), cross_kv, cross_mask))
 
@@ -106,10 +95,9 @@ class Transformer(ContinuousBatchingModel, BackendModule):
     def _encode(self, source: Tensor, mask: Tensor) -> Tensor:
         vectors = embed_tokens(self.source_embedding, source, self.config.source_word_dropout)
         layout = layout_for(mask, may_pack=not self.neighbours)
-        x = layout.pack(self._add_positions(vectors, layout.positions, self.source_positions, self.source_norm))
-        self_mask = self._self_mask(
-            layout.visible(), layout.positions, self.encoder_distances, sides=layout.sides(layout)
-        )
+        positions, sides = layout.positions, layout.sides(layout)
+        x = layout.pack(self._add_position(vectors, positions, self.source_positions, self.source_norm))
+        self_mask = self._self_mask(layout.visible(), positions, self.encoder_distances, sides=sides)
         if self.fused_encoder:
             return self.encoder_norm(self.fused_encoder(x, self_mask))
         for index, layer in enumerate(self.encoder):
@@ -117,10 +105,9 @@ class Transformer(ContinuousBatchingModel, BackendModule):
         return layout.unpack(self.encoder_norm(x))
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
-        vectors = embed_tokens(self.target_embedding, target, self.config.target_word_dropout)
         layout, source_layout = layout_for(mask), layout_for(memory.mask)
         positions = layout.positions
-        x = layout.pack(self._add_positions(vectors, positions, self.target_positions, self.target_norm))
+        x = layout.pack(self._embed_target(target, positions, self.config.target_word_dropout))
         visible, sides = layout.visible(is_causal=True), layout.sides(layout, is_causal=True)
         self_mask = self._self_mask(visible, positions, self.decoder_distances, sides=sides)
         self_mask = self_mask if self_mask.distances else replace(self_mask, visible=None)
@@ -138,9 +125,7 @@ class Transformer(ContinuousBatchingModel, BackendModule):
     def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
         # A sentence's beams become queries over its shared keys: [sentences, beams * count, width].
         positions, visible = state.extend(tokens.size(2))[:, None].expand_as(tokens).flatten(1), state.visible()
-        x = self._add_positions(
-            self.target_embedding(tokens.flatten(1)), positions, self.target_positions, self.target_norm
-        )
+        x = self._embed_target(tokens.flatten(1), positions)
         self_mask = self._self_mask(visible, positions, self.decoder_distances, state.beams)
         cross_mask = self._cross_mask(state.memory, positions, visible.size(2) // state.beams)
         return self._final_norm(self._advance_layers(x, state, self_mask, cross_mask)).view(*tokens.shape, -1)
@@ -165,7 +150,7 @@ class Transformer(ContinuousBatchingModel, BackendModule):
     def new_cache(self, shape: CacheShape, backpointers: Tensor) -> KVCache:
         if self.config.positions == "distance":
             table = partial(alibi_table, backpointers.size(2), shape.heads, device=backpointers.device)
-            return KVCache(shape, backpointers, (table(SELF_ATTENTION_SLOPE), table(CROSS_ATTENTION_SLOPE)))
+            return KVCache(shape, backpointers, (table(SELF_SLOPE), table(CROSS_SLOPE)))
         return KVCache(shape, backpointers, (self.decoder_distances() if self.decoder_distances else None, None))
 
     def prefill(self, cache: KVCache, slots: Tensor, memory: Memory) -> None:
@@ -176,7 +161,7 @@ class Transformer(ContinuousBatchingModel, BackendModule):
 
     def step(self, tokens: Tensor, cache: KVCache, slots: ActiveSlots) -> Tensor:
         positions = slots.positions[:, None]
-        x = self._add_positions(self.target_embedding(tokens), positions, self.target_positions, self.target_norm)
+        x = self._embed_target(tokens, positions)
         waves = sinusoids(positions, self._head_width) if self.config.positions == "rotary" else None
         self_mask = SlotMask(slots, cache.bias_tables[0], backpointers=cache.backpointers, waves=waves)
         cross_mask = SlotMask(slots, cache.bias_tables[1], source_lengths=cache.source_lengths)
@@ -190,9 +175,11 @@ class Transformer(ContinuousBatchingModel, BackendModule):
         """Each decoder layer's keys and values for the source."""
         return [cast(DecoderLayer, layer).cross_attention.keys_and_values(states) for layer in self.decoder]
 
-    def _add_positions(
-        self, x: Tensor, positions: Tensor, table: nn.Embedding | None, norm: nn.Module | None
-    ) -> Tensor:
+    def _embed_target(self, tokens: Tensor, positions: Tensor, word_dropout: float = 0.0) -> Tensor:
+        vectors = embed_tokens(self.target_embedding, tokens, word_dropout)
+        return self._add_position(vectors, positions, self.target_positions, self.target_norm)
+
+    def _add_position(self, x: Tensor, positions: Tensor, table: nn.Embedding | None, norm: nn.Module | None) -> Tensor:
         config = self.config
         scale = config.width**0.5 if config.scale_embedding else 1.0
         if config.positions == "sinusoid":
@@ -221,24 +208,17 @@ class Transformer(ContinuousBatchingModel, BackendModule):
         if config.positions == "rotary":
             waves = sinusoids(queries, self._head_width)
             return Mask(visible, sides=sides, waves=sides.queries.pack(waves) if isinstance(sides, Sides) else waves)
-        if visible is None:
-            return Mask(sides=sides)
-        return replace(
-            self._alibi_mask(visible, queries, visible.size(2) // beams, SELF_ATTENTION_SLOPE, beams), sides=sides
-        )
+        if config.positions == "distance" and visible is not None:
+            table = alibi_table(visible.size(2) // beams, config.heads, SELF_SLOPE, visible.device)
+            return Mask(visible, DistanceScores(table, queries, beams), sides)
+        return Mask(visible, sides=sides)
 
     def _cross_mask(self, memory: Memory, queries: Tensor, target_length: int) -> Mask:
-        return self._alibi_mask(
-            memory.mask[:, None], queries, max(target_length, memory.mask.size(1)), CROSS_ATTENTION_SLOPE
-        )
-
-    def _alibi_mask(
-        self, visible: Tensor, queries: Tensor, max_distance: int, max_slope: float, beams: int = 1
-    ) -> Mask:
+        visible = memory.mask[:, None]
         if self.config.positions != "distance":
             return Mask(visible)
-        table = alibi_table(max_distance, self.config.heads, max_slope, visible.device)
-        return Mask(visible, DistanceScores(table, queries, beams))
+        table = alibi_table(max(target_length, visible.size(2)), self.config.heads, CROSS_SLOPE, visible.device)
+        return Mask(visible, DistanceScores(table, queries))
 
 
 def _encode_in_slices(encode: Callable[[Tensor, Tensor], Tensor], source: Tensor, mask: Tensor) -> Tensor:

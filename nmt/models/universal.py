@@ -13,8 +13,8 @@ from nmt.models.layers.act import ACTState
 from nmt.models.layers.attention import CrossAttention, SelfAttention
 from nmt.models.layers.blocks import DEFAULT_OPTIONS, FeedForward
 from nmt.models.layers.convolution import ConvolutionBlock
-from nmt.models.layers.copy_head import output_head
 from nmt.models.layers.embeddings import embed_tokens, embedding, embeddings, sinusoids
+from nmt.models.layers.head import output_head
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.activation import dropout
 from nmt.ops.attention import Mask
@@ -111,9 +111,8 @@ class UniversalTransformer(Model):
         cross_mask = Mask(source_layout.visible(), sides=layout.sides(source_layout))
 
         def layer(x: Tensor, index: int) -> Tensor:
-            return self.decoder.apply_transition(
-                self.cross_attention(self.decoder.self_attention(x, self_mask), source, cross_mask)
-            )
+            x = self.decoder.self_attention(x, self_mask)
+            return self.decoder.apply_transition(self.cross_attention(x, source, cross_mask))
 
         x = self._embed(self.target_embedding, target, self.config.target_word_dropout)
         hidden, act = self.decoder(x, layout.positions, layer, layout)
@@ -132,11 +131,8 @@ class UniversalTransformer(Model):
 
     def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
         positions = state.extend(tokens.size(2)).repeat(1, state.beams)  # [sentences, beams * count]
-        source, self_mask, cross_mask = (
-            state.per_sentence["source"],
-            Mask(state.visible()),
-            Mask(state.memory.mask[:, None]),
-        )
+        source = state.per_sentence["source"]
+        self_mask, cross_mask = Mask(state.visible()), Mask(state.memory.mask[:, None])
 
         def layer(x: Tensor, index: int) -> Tensor:
             # The weights are shared, but each step has its own keys and values.

@@ -76,7 +76,7 @@ def test_every_architecture_drops_words(name, key):
 
 
 def test_attention_fades_by_each_heads_slope():
-    distances = DistanceScores(alibi_table(3, heads=2, steepest=1, device=CPU), torch.tensor([[0, 3]]))
+    distances = DistanceScores(alibi_table(3, heads=2, max_slope=1, device=CPU), torch.tensor([[0, 3]]))
     scores = Mask(torch.tensor([[[True, True, False]]]), distances).dense
     assert scores.tolist() == [[[[0, -1, -np.inf], [-3, -2, -np.inf]], [[0, -0.25, -np.inf], [-0.75, -0.5, -np.inf]]]]
 

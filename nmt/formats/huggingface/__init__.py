@@ -1,1 +1,1 @@
-"""Marian, T5 and BART checkpoints in the Hugging Face layout, read as settings and weights of our Transformer."""
+"""Hugging Face checkpoints, read as a config and weights of our Transformer. Start at families.py."""

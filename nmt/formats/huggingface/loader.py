@@ -1,122 +1,133 @@
-"""All of a checkpoint but its weights, in our terms.
+"""What the families share: reading a checkpoint as the config, tokenizers and weights of our Transformer."""
 
-A checkpoint's special tokens and bans. Its settings for the search, such as a summary's least length, are left.
-
-What a checkpoint's files tell of its input: the language, the tags or prefixes, and whether it summarises.
-"""
-
-import re
-from collections.abc import Sequence
-from dataclasses import replace
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-import torch
+from torch import Tensor
 
 from nmt.data.tokenizers.tokenizer import Tokenizer, Tokenizers
 from nmt.data.tokenizers.vocabulary import Vocabulary
-from nmt.formats.huggingface.bart import layer_settings, table_names, table_settings
-from nmt.formats.huggingface.files import (
-    CONFIG,
-    GENERATION_CONFIG,
-    TOKENIZER_CONFIG,
-    StoredTensors,
-    family,
-    read_json,
-    reading,
-    refuse_adapter,
-    refuse_pointers,
-    tokenizer_files,
-    weight_files,
-)
-from nmt.formats.huggingface.tokenizers import read_tokenizers
+from nmt.errors import UserError
+from nmt.formats.huggingface import files, tokenizers, weights
+from nmt.formats.huggingface.files import blame
+from nmt.formats.huggingface.weights import WeightMap
 from nmt.formats.usage import Usage
 from nmt.models.config import TransformerConfig, config_from_json
 
-_USUAL_POSITIONS = 512  # that all three families were trained with, or more
+_TRAINED_LENGTH = 512  # every family was trained on at least this many positions
+_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_python": "gelu", "silu": "swish", "swish": "swish"}
+_ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
 
 
-def read_checkpoint(
-    folder: Path, given: dict[str, Any]
-) -> tuple[TransformerConfig, Tokenizers, int, Usage, list[Sequence[int]]]:
-    """Its settings, its tokenizers, its longest input, its usage and its tensors' shapes. `given` is config.json."""
-    kind = family(given, folder)
-    refuse_adapter(folder, folder)
-    refuse_pointers([*weight_files(folder), *(folder / name for name in tokenizer_files(folder, kind))])
-    stored = StoredTensors(folder)
-    with reading(folder):
-        tying = table_settings(given, stored)
-    with reading(folder / CONFIG):
-        config = config_from_json(TransformerConfig, layer_settings(kind, given) | tying)
-    source_size, target_size = (len(stored.tensors[name]) for name in table_names(stored, config.shared_embeddings))
-    tokenizers = read_tokenizers(folder, kind, source_size, target_vocabulary(folder, kind, given, target_size))
-    with reading(folder / CONFIG):
-        usage = read_usage(folder, kind, given, tokenizers.source, stored)
-    # Learned positions also bound the output, which must have room to be longer than its source.
-    longest = min(_USUAL_POSITIONS, (config.position_limit or 2 * _USUAL_POSITIONS) // 2)
-    return config, tokenizers, max(longest - 1, 1), usage, [tensor.shape for tensor in stored.tensors.values()]
+class Loader(ABC):
+    """Reads one checkpoint. A family sets the class variables, and implements the abstract methods."""
+
+    classes: ClassVar[tuple[str, ...]]  # the accepted values of "architectures"
+    tokenizer_files: ClassVar[tuple[tuple[str, ...], ...]]  # alternatives; the first complete one is read
+    special_ids: ClassVar[tuple[int, int, int]]  # transformers' defaults for pad, decoder start and EOS
+    ignored_weights: ClassVar[tuple[str, ...]]
+
+    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
+        files.reject_adapter(folder, folder)
+        weight_paths, self.tokenizer_names = files.weight_files(folder), self.find_tokenizer(folder)
+        files.reject_lfs_pointers([*weight_paths, *(folder / name for name in self.tokenizer_names)])
+        self.folder, self.config, self.stored = folder, config, files.StoredTensors(folder)
+        self.generation_config = files.read_json(folder / files.GENERATION_CONFIG, is_optional=True)
+        self.tokenizer_config = files.read_json(folder / files.TOKENIZER_CONFIG, is_optional=True)
+
+    @abstractmethod
+    def model_options(self) -> dict[str, Any]:
+        """Map config.json to options of `TransformerConfig`. A missing field has transformers' default."""
+
+    @abstractmethod
+    def stack_modules(self, config: TransformerConfig, stack: str, layers: int) -> Iterator[WeightMap]:
+        """Map the modules of the "encoder" or the "decoder". The names have no ".weight" or ".bias"."""
+
+    def read_tokenizers(self, source_size: int, target: Vocabulary) -> Tokenizers:
+        """By default, read tokenizer.json, or else vocab.json and merges.txt."""
+        if "merges.txt" in self.tokenizer_names:
+            return tokenizers.from_json(tokenizers.bpe_as_json(self.folder, self.tokenizer_config), target)
+        return tokenizers.from_json(files.read_json(self.folder / "tokenizer.json"), target)
+
+    @abstractmethod
+    def usage(self, source: Tokenizer) -> Usage: ...
+
+    @classmethod
+    def find_tokenizer(cls, folder: Path) -> tuple[str, ...]:
+        for names in cls.tokenizer_files:
+            if all((folder / name).is_file() for name in names):
+                return names
+        choices = ", or ".join(" and ".join(names) for names in cls.tokenizer_files)
+        raise UserError(f"{folder} has no tokenizer; it needs {choices}")
+
+    def read_spec(self) -> tuple[TransformerConfig, Tokenizers, int, Usage]:
+        """Return the config, the tokenizers, the maximum input length and the usage."""
+        folder, stored = self.folder, self.stored
+        with blame(folder):
+            tying = weights.tying_options(self.config, stored)
+        with blame(folder / files.CONFIG):
+            config = config_from_json(TransformerConfig, self.model_options() | tying)
+        sizes = [len(stored.tensors[name]) for name in weights.embedding_names(stored, config.shared_embeddings)]
+        with blame(folder):
+            target = self._target_vocabulary(sizes[1])
+        with blame(folder / self.tokenizer_names[0] if len(self.tokenizer_names) == 1 else folder):
+            pair = self.read_tokenizers(sizes[0], target)
+        with blame(folder / files.CONFIG):
+            usage = self.usage(pair.source)
+        # Learned positions also limit the output, which needs room to be longer than its source.
+        max_length = min(_TRAINED_LENGTH, (config.position_limit or 2 * _TRAINED_LENGTH) // 2)
+        return config, pair, max(max_length - 1, 1), usage
+
+    def read_tensors(self, config: TransformerConfig, pair: Tokenizers) -> dict[str, Tensor]:
+        maps = [*weights.embedding_maps(self.stored, config, pair), *self.weight_maps(config)]
+        tensors = weights.convert(self.stored, maps, self.ignored_weights)
+        if config.shared_embeddings and not pair.joint:  # one table served two vocabularies, and we keep one for each
+            tensors["source_embedding.weight"] = tensors["source_embedding.weight"].clone()
+        return tensors
+
+    def weight_maps(self, config: TransformerConfig) -> Iterator[WeightMap]:
+        for stack, layers in (("encoder", config.encoder_layers), ("decoder", config.decoder_layers)):
+            for ours, theirs, shape, _ in self.stack_modules(config, stack, layers):
+                yield WeightMap(f"{ours}.weight", [f"{name}.weight" for name in theirs], shape)
+                if config.bias:
+                    yield WeightMap(f"{ours}.bias", [f"{name}.bias" for name in theirs], shape[:1])
+
+    def task_usage(self, needs_prefix: bool, summarises: bool = False) -> Usage:
+        """Take the source prefixes from task_specific_params. Only a summarizer sets a minimum output length."""
+        summarises = ((self.config | self.generation_config).get("min_length") or 0) > 1 or summarises
+        tasks = (self.config.get("task_specific_params") or {}).values()
+        prefixes = tuple(task["prefix"] for task in tasks if str(task.get("prefix") or "").strip())
+        if prefixes and needs_prefix:
+            return Usage(source_lang="en", split_sentences=not summarises, summarises=summarises, tags=prefixes)
+        return Usage(split_sentences=not summarises, summarises=summarises, inherited_tags=prefixes)
+
+    def _target_vocabulary(self, size: int) -> Vocabulary:
+        """Read the special and suppressed tokens. Other generation options, such as min_length, are not applied."""
+        items = [*self.config.items(), *self.generation_config.items()]
+        options = {key: value for key, value in items if value is not None}
+
+        def token(key: str, value: Any) -> int:
+            value = value[0] if isinstance(value, list) and len(value) == 1 else value
+            if not (isinstance(value, int) and 0 <= value < size):
+                raise ValueError(f"{key} holds {value!r}, which is not one id below the vocabulary's size, {size}")
+            return int(value)  # True would index as a mask
+
+        if self.config.get("force_bos_token_to_be_generated"):  # the older form of forced_bos_token_id
+            options.setdefault("forced_bos_token_id", options.get("bos_token_id", 0))
+        defaults = zip(("pad_token_id", "decoder_start_token_id", "eos_token_id"), self.special_ids, strict=True)
+        pad, start, eos = (token(key, options.get(key, default)) for key, default in defaults)
+        forced_bos = tuple(token(key, options[key]) for key in options.keys() & {"forced_bos_token_id"})
+        bad = [tuple(token("bad_words_ids", value) for value in ids) for ids in options.get("bad_words_ids", ())]
+        bad += [(token("suppress_tokens", value),) for value in options.get("suppress_tokens", ())]
+        bad = sorted({ids for ids in [*bad, (pad,)] if ids and ids[-1] != eos})  # every hypothesis must be able to end
+        tokens, sequences = tuple(ids[0] for ids in bad if len(ids) == 1), tuple(ids for ids in bad if len(ids) > 1)
+        return Vocabulary(size, pad, start, eos, tokens, sequences, forced_bos, bool(forced_bos))
 
 
-_DEFAULTS = {  # pad, the decoder's start, and EOS
-    "marian": (58100, 58100, 0),
-    "t5": (0, 0, 1),
-    "bart": (1, 2, 2),
-}
-
-
-def target_vocabulary(folder: Path, kind: str, config: dict[str, Any], size: int) -> Vocabulary:
-    """As far as the configs tell. The tokenizer adds its unknown token, its lead, and the rows that it lacks."""
-    generation = read_json(folder / GENERATION_CONFIG, is_optional=True)
-    given = {key: value for one in (config, generation) for key, value in one.items() if value is not None}
-
-    def token(key: str, value: Any) -> int:
-        value = value[0] if isinstance(value, list) and len(value) == 1 else value
-        if not (isinstance(value, int) and 0 <= value < size):
-            raise ValueError(f"{key} holds {value!r}, which is not one id below the vocabulary's size, {size}")
-        return int(value)  # as an index, true would be a mask
-
-    with reading(folder):
-        if config.get("force_bos_token_to_be_generated"):  # the key that came before forced_bos_token_id
-            given.setdefault("forced_bos_token_id", given.get("bos_token_id", 0))
-        keys = ("pad_token_id", "decoder_start_token_id", "eos_token_id")
-        pad, start, eos = (token(key, given.get(key, one)) for key, one in zip(keys, _DEFAULTS[kind], strict=True))
-        lead = tuple(token(key, given[key]) for key in given.keys() & {"forced_bos_token_id"})
-        bans = [tuple(token("bad_words_ids", one) for one in ids) for ids in given.get("bad_words_ids", ())]
-        bans += [(token("suppress_tokens", one),) for one in given.get("suppress_tokens", ())]
-    bans = [ids for ids in [*bans, (pad,)] if ids and ids[-1] != eos]  # every hypothesis must be able to end
-    tokens, sequences = {ids[0] for ids in bans if len(ids) == 1}, {ids for ids in bans if len(ids) > 1}
-    return Vocabulary(size, pad, start, eos, tuple(sorted(tokens)), tuple(sorted(sequences)), lead, bool(lead))
-
-
-def read_usage(folder: Path, kind: str, given: dict[str, Any], source: Tokenizer, stored: StoredTensors) -> Usage:
-    """`given` is its config.json."""
-    if kind == "marian":
-        return _marian(folder, source)
-    tasks = given.get("task_specific_params") or {}
-    settings = given | read_json(folder / GENERATION_CONFIG, is_optional=True)
-    # Only a summariser asks for a least length. T5 lists summarising as one task among others.
-    summarises = (settings.get("min_length") or 0) > 1 or (kind == "bart" and "summarization" in tasks)
-    prefixes = tuple(task["prefix"] for task in tasks.values() if str(task.get("prefix") or "").strip())
-    usage = Usage(split_sentences=not summarises, summarises=summarises)
-    if prefixes and _is_original_t5(stored):
-        return replace(usage, source_lang="en", tags=prefixes)
-    return replace(usage, inherited_tags=prefixes)
-
-
-def _marian(folder: Path, source: Tokenizer) -> Usage:
-    language = read_json(folder / TOKENIZER_CONFIG, is_optional=True).get("source_lang")
-    is_one_language = isinstance(language, str) and re.fullmatch("[a-z]{2,3}", language) and language != "mul"
-    tags = sorted(f"{piece} " for piece in source.id_to_token().values() if re.fullmatch(">>.+<<", piece))
-    # With one target language there is nothing to choose.
-    return Usage(source_lang=language if is_one_language else None, tags=("", *tags) if len(tags) == 1 else tuple(tags))
-
-
-def _is_original_t5(stored: StoredTensors) -> bool:
-    """Fine-tuned models keep T5's list of tasks in their config, so only the weights tell them from the original.
-
-    T5 was trained in bfloat16 and published in fp32, so the low bits of its weights are zero. Any update fills them.
-    """
-    rows = [
-        matrix[0] for name, matrix in stored.tensors.items() if name.endswith((".q.weight", ".v.weight", ".wo.weight"))
-    ]
-    return all(row.dtype in (torch.float32, torch.float16) and row.equal(row.bfloat16().to(row.dtype)) for row in rows)
+def activation(name: str) -> str:
+    """Map transformers' name of an activation to ours."""
+    if name not in _ACTIVATIONS:
+        raise ValueError(f"the activation {name!r} is none of {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]

@@ -1,6 +1,6 @@
-"""A checkpoint's tokenizer files as our tokenizers.
+"""Converting a checkpoint's tokenizer files to our tokenizers.
 
-They give transformers' ids, except that text never becomes a token that marks a sentence's start, end or padding.
+They give the same ids as transformers, except that text such as "</s>" never becomes BOS, EOS or padding.
 """
 
 import base64
@@ -8,177 +8,133 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sentencepiece import SentencePieceProcessor
-
 from nmt.data.tokenizers.imported import HuggingFaceTokenizer, MappedSentencePieceTokenizer
 from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.data.tokenizers.vocabulary import Vocabulary
-from nmt.formats.huggingface.files import (
-    ADDED_TOKENS,
-    TARGET_VOCAB,
-    TOKENIZER_CONFIG,
-    read_json,
-    reading,
-    tokenizer_files,
-)
+from nmt.formats.huggingface.files import ADDED_TOKENS, TOKENIZER_CONFIG, blame, read_json
 
-_MARKS = ("<s>", "</s>", "<pad>", "<unk>")
-_USUAL_SENTINELS = 100  # of T5
+_SPECIAL_TOKENS = ("<s>", "</s>", "<pad>", "<unk>")
 _FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)  # of an added token
-Added = list[dict[str, Any]]  # tokens that are matched before the text is cut, as tokenizer.json lists them
+AddedTokens = list[dict[str, Any]]  # as in tokenizer.json; they are matched before the text is tokenized
 
 
-def read_tokenizers(folder: Path, kind: str, source_size: int, target: Vocabulary) -> Tokenizers:
-    first, *others = names = tokenizer_files(folder, kind)
-    settings = read_json(folder / TOKENIZER_CONFIG, is_optional=True)
-    with reading(folder / first if not others else folder):
-        if kind == "marian":
-            return _marian(folder, settings, source_size, target)
-        if first == "spiece.model":
-            return _t5_pieces(folder, settings, target)
-        rules = _byte_pairs(folder, settings) if "merges.txt" in names else read_json(folder / first)
-        return _pipeline(rules, target)
-
-
-def _read_ids(path: Path) -> dict[str, int]:
-    with reading(path):
-        for piece, token in (ids := read_json(path)).items():
-            if not (isinstance(token, int) and token >= 0):
-                raise ValueError(f"the id of {piece!r} is {token!r}, not a whole number")
+def read_vocab(path: Path) -> dict[str, int]:
+    with blame(path):
+        for token, token_id in (ids := read_json(path)).items():
+            if not (isinstance(token_id, int) and token_id >= 0):
+                raise ValueError(f"the id of {token!r} is {token_id!r}, not a whole number")
         return ids
 
 
-def _added_tokens(folder: Path, settings: dict[str, Any]) -> Added:
-    listed = {token: {"content": text} for text, token in read_json(folder / ADDED_TOKENS, is_optional=True).items()}
-    with reading(folder / TOKENIZER_CONFIG):
-        for token, one in settings.get("added_tokens_decoder", {}).items():
-            if int(token) < 0 or not isinstance(one["content"], str):
-                raise ValueError(f"the added token {token} needs an id from 0 up, and text as its content")
-            listed[int(token)] = one
-    return [_FLAGS | one | {"id": token} for token, one in sorted(listed.items())]
+def read_added_tokens(folder: Path, tokenizer_config: dict[str, Any]) -> AddedTokens:
+    listed = {i: {"content": text} for text, i in read_json(folder / ADDED_TOKENS, is_optional=True).items()}
+    with blame(folder / TOKENIZER_CONFIG):
+        for token_id, entry in tokenizer_config.get("added_tokens_decoder", {}).items():
+            if int(token_id) < 0 or not isinstance(entry["content"], str):
+                raise ValueError(f"the added token {token_id} needs an id from 0 up, and text as its content")
+            listed[int(token_id)] = entry
+    return [_FLAGS | entry | {"id": token_id} for token_id, entry in sorted(listed.items())]
 
 
-def _reserved(ids: dict[str, int], added: Added, vocabulary: Vocabulary) -> set[int]:
-    """The ids that no text may become. An added token may lack a row, as <mask> does in BART's summarisers."""
-    rowless = {one["id"] for one in added if one["id"] >= vocabulary.size}
-    if max(set(ids.values()) - rowless) >= vocabulary.size:
-        raise ValueError(f"the tokenizer has more pieces than the model's {vocabulary.size} embeddings")
-    return {vocabulary.pad, vocabulary.bos, vocabulary.eos, *rowless, *(ids[mark] for mark in _MARKS if mark in ids)}
+def unique_by_id(added: AddedTokens) -> AddedTokens:
+    return list({entry["id"]: entry for entry in added}.values())
 
 
-def _completed(vocabulary: Vocabulary, ids: dict[str, int], added: Added) -> tuple[Vocabulary, set[int]]:
-    """With a ban on the rows that have no piece; and the ids that decode to nothing."""
-    pieceless = set(range(vocabulary.size)) - {*ids.values(), vocabulary.eos}
-    banned = tuple(sorted({*vocabulary.suppressed_tokens, *pieceless} - {*vocabulary.forced_bos}))
-    silent = {*pieceless, *_reserved(ids, added, vocabulary), *(one["id"] for one in added if one["special"])}
-    return replace(vocabulary, suppressed_tokens=banned, unk=ids.get("<unk>")), silent | {*vocabulary.forced_bos}
-
-
-def _table(
-    segmenter: Path, ids: dict[str, int], added: Added, words: Vocabulary, has_tags: bool
+def from_sentencepiece(
+    path: Path, ids: dict[str, int], added: AddedTokens, vocabulary: Vocabulary, has_tags: bool = False
 ) -> MappedSentencePieceTokenizer:
-    ids = ids | {one["content"]: one["id"] for one in added}
+    ids = ids | {entry["content"]: entry["id"] for entry in added}
     if "<unk>" not in ids:
         raise ValueError("the vocabulary has no <unk>")
-    reserved, (words, silent) = _reserved(ids, added, words), _completed(words, ids, added)
-    with reading(segmenter):
+    reserved, (vocabulary, silent) = _reserved_ids(ids, added, vocabulary), _finalize(vocabulary, ids, added)
+    with blame(path):
         rules = {
-            "segmenter": base64.b64encode(segmenter.read_bytes()).decode(),
-            "ids": {piece: token for piece, token in ids.items() if token not in reserved},
-            "whole": [one["content"] for one in added if one["id"] not in reserved],
+            "segmenter": base64.b64encode(path.read_bytes()).decode(),
+            "ids": {piece: i for piece, i in ids.items() if i not in reserved},
+            "whole": [entry["content"] for entry in added if entry["id"] not in reserved],
             "has_tags": has_tags,
         }
-        return MappedSentencePieceTokenizer(words, silent, rules)
+        return MappedSentencePieceTokenizer(vocabulary, silent, rules)
 
 
-def _marian(folder: Path, settings: dict[str, Any], source_size: int, target: Vocabulary) -> Tokenizers:
-    source_ids, added = _read_ids(folder / "vocab.json"), _added_tokens(folder, settings)
-    is_separate = bool(settings.get("separate_vocabs"))
-    target_ids = _read_ids(folder / TARGET_VOCAB) if is_separate else source_ids
-    eos = source_ids["</s>"]
-    source = Vocabulary(source_size, source_ids.get("<pad>", eos), eos, eos)
-    return Tokenizers(
-        _table(folder / "source.spm", source_ids, added, source, has_tags=True),
-        _table(folder / "target.spm", target_ids, [] if is_separate else added, target, has_tags=True),
-        share_ids=source_ids == target_ids and source_size == target.size,
-    )
-
-
-def _t5_pieces(folder: Path, settings: dict[str, Any], target: Vocabulary) -> Tokenizers:
-    path, pieces = folder / "spiece.model", SentencePieceProcessor()
-    pieces.load_from_serialized_proto(path.read_bytes())
-    ids = {piece: token for token, piece in enumerate(pieces.id_to_piece(list(range(len(pieces)))))}
-    with reading(folder / TOKENIZER_CONFIG):
-        if (count := settings.get("extra_ids", _USUAL_SENTINELS)) > target.size + _USUAL_SENTINELS:
-            raise ValueError(f"extra_ids is {count}, and the model has only {target.size} embeddings")
-        names = [name for index in range(count) if (name := f"<extra_id_{index}>") not in ids]
-    sentinels = [{"id": token, "content": name, "special": True} for token, name in enumerate(names[::-1], len(ids))]
-    added = list({one["id"]: one for one in _added_tokens(folder, settings) + sentinels}.values())
-    writer = _table(path, ids, added, target, has_tags=False)
-    if not target.forced_bos:
-        return Tokenizers(writer, writer)
-    return Tokenizers(_table(path, ids, added, replace(target, forced_bos=()), has_tags=False), writer, share_ids=True)
-
-
-def _byte_pairs(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """The tokenizer.json that vocab.json and merges.txt stand for."""
-    ids = _read_ids(folder / "vocab.json")
-    with reading(path := folder / "merges.txt"):
+def bpe_as_json(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, Any]:
+    """Build the tokenizer.json that is equivalent to vocab.json and merges.txt."""
+    ids = read_vocab(folder / "vocab.json")
+    with blame(path := folder / "merges.txt"):
         lines = map(str.strip, path.read_text("utf-8-sig").splitlines())
         if not (merges := [line for line in lines if line and not line.startswith("#version")]):
             raise ValueError("it is empty")
-    level = {"type": "ByteLevel", "add_prefix_space": bool(settings.get("add_prefix_space")), "trim_offsets": True}
+    add_space = bool(tokenizer_config.get("add_prefix_space"))
+    byte_level = {"type": "ByteLevel", "add_prefix_space": add_space, "trim_offsets": True}
     masks = [_FLAGS | {"content": "<mask>", "id": ids["<mask>"], "special": True}] if "<mask>" in ids else []
     return {
-        "added_tokens": list({one["id"]: one for one in masks + _added_tokens(folder, settings)}.values()),
-        "pre_tokenizer": level,
+        "added_tokens": unique_by_id(masks + read_added_tokens(folder, tokenizer_config)),
+        "pre_tokenizer": byte_level,
         "post_processor": {"cls": ["<s>", ids["<s>"]]},
-        "decoder": level,
+        "decoder": byte_level,
         "model": {"type": "BPE", "vocab": ids, "merges": merges},
     }
 
 
-def _pipeline(rules: dict[str, Any], target: Vocabulary) -> Tokenizers:
+def from_json(rules: dict[str, Any], target: Vocabulary) -> Tokenizers:
     model, added = rules["model"], rules.get("added_tokens", [])
     is_unigram = isinstance(model["vocab"], list)
-    ids = {piece: token for token, (piece, _) in enumerate(model["vocab"])} if is_unigram else dict(model["vocab"])
-    ids |= {one["content"]: one["id"] for one in added}
-    lead = _lead(rules.get("post_processor") or {}, ids)
-    _hide(rules, _reserved(ids, added, target), ids)
+    ids = {token: i for i, (token, _) in enumerate(model["vocab"])} if is_unigram else dict(model["vocab"])
+    ids |= {entry["content"]: entry["id"] for entry in added}
+    bos = _leading_token(rules.get("post_processor") or {}, ids)
+    _hide_tokens(rules, _reserved_ids(ids, added, target), ids)
     rules |= dict.fromkeys(("truncation", "padding", "post_processor"))
     if not is_unigram:
         model["dropout"] = None
-    elif (rules.get("pre_tokenizer") or {}).get("type") == "Metaspace":  # else a space at either end is a token
+    elif (rules.get("pre_tokenizer") or {}).get("type") == "Metaspace":  # or a leading or trailing space is a token
         steps = [{"type": "WhitespaceSplit"}, rules["pre_tokenizer"]]
         rules["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
-    writer = HuggingFaceTokenizer(*_completed(replace(target, forced_bos=target.forced_bos or lead), ids, added), rules)
-    if writer.vocabulary.forced_bos == lead:
-        return Tokenizers(writer, writer)
-    reader = HuggingFaceTokenizer(*_completed(replace(target, forced_bos=lead), ids, added), rules)
-    return Tokenizers(reader, writer, share_ids=True)
+    target = replace(target, forced_bos=target.forced_bos or bos)
+    target_side = HuggingFaceTokenizer(*_finalize(target, ids, added), rules)
+    if target_side.vocabulary.forced_bos == bos:
+        return Tokenizers(target_side, target_side)
+    source_side = HuggingFaceTokenizer(*_finalize(replace(target, forced_bos=bos), ids, added), rules)
+    return Tokenizers(source_side, target_side, share_ids=True)
 
 
-def _lead(processor: dict[str, Any], ids: dict[str, int]) -> tuple[int, ...]:
-    """The token that a post-processor puts before the text."""
+def _reserved_ids(ids: dict[str, int], added: AddedTokens, vocabulary: Vocabulary) -> set[int]:
+    """The ids that text must never encode to. An added token may have no embedding, like <mask> in bart-large-cnn."""
+    out_of_range = {entry["id"] for entry in added if entry["id"] >= vocabulary.size}
+    if max(set(ids.values()) - out_of_range) >= vocabulary.size:
+        raise ValueError(f"the tokenizer has more tokens than the model's {vocabulary.size} embeddings")
+    special = {ids[token] for token in _SPECIAL_TOKENS if token in ids}
+    return {vocabulary.pad, vocabulary.bos, vocabulary.eos} | out_of_range | special
+
+
+def _finalize(vocabulary: Vocabulary, ids: dict[str, int], added: AddedTokens) -> tuple[Vocabulary, set[int]]:
+    """Suppress the ids that have no token. Also returns the ids that decode to nothing."""
+    unused = set(range(vocabulary.size)) - {*ids.values(), vocabulary.eos}
+    suppressed = tuple(sorted({*vocabulary.suppressed_tokens, *unused} - {*vocabulary.forced_bos}))
+    silent = {*unused, *_reserved_ids(ids, added, vocabulary), *(entry["id"] for entry in added if entry["special"])}
+    return replace(vocabulary, suppressed_tokens=suppressed, unk=ids.get("<unk>")), silent | {*vocabulary.forced_bos}
+
+
+def _leading_token(processor: dict[str, Any], ids: dict[str, int]) -> tuple[int, ...]:
+    """The token that a post-processor puts before the text, if any."""
     if "processors" in processor:
-        return next(filter(None, (_lead(one, ids) for one in processor["processors"])), ())
+        return next(filter(None, (_leading_token(child, ids) for child in processor["processors"])), ())
     if "cls" in processor:
         return (processor["cls"][1],)
     first = processor.get("single", [{}])[0].get("SpecialToken")
     return (ids[first["id"]],) if first else ()
 
 
-def _hide(rules: dict[str, Any], reserved: set[int], ids: dict[str, int]) -> None:
-    """Spell these tokens with LF, which no line holds. Taking them out would move the ids after them."""
-    model, names = rules["model"], {piece: f"\n{piece}" for piece, token in ids.items() if token in reserved}
-    for one in rules.get("added_tokens", []):
-        if one["content"] in names:
-            one |= {"content": names[one["content"]], "normalized": False}
-    pieces = model["vocab"]
-    for piece, name in names.items():
-        if isinstance(pieces, dict) and piece in pieces:
-            pieces[name] = pieces.pop(piece)
-        elif isinstance(pieces, list) and ids[piece] < len(pieces):
-            pieces[ids[piece]][0] = name
+def _hide_tokens(rules: dict[str, Any], reserved: set[int], ids: dict[str, int]) -> None:
+    """Prefix the reserved tokens with a newline, which no input contains. Deleting them would shift later ids."""
+    model, names = rules["model"], {token: f"\n{token}" for token, i in ids.items() if i in reserved}
+    for entry in rules.get("added_tokens", []):
+        if entry["content"] in names:
+            entry |= {"content": names[entry["content"]], "normalized": False}
+    vocab = model["vocab"]
+    for token, name in names.items():
+        if isinstance(vocab, dict) and token in vocab:
+            vocab[name] = vocab.pop(token)
+        elif isinstance(vocab, list) and ids[token] < len(vocab):
+            vocab[ids[token]][0] = name
     if model.get("unk_token") in names:
         model["unk_token"] = names[model["unk_token"]]

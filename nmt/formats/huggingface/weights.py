@@ -1,126 +1,91 @@
-"""A checkpoint's tensors under our names. Only keys and values are copied, since we keep them in one matrix."""
+"""Converting a checkpoint's tensors to our names. Only keys and values are copied, since we join their matrices."""
 
 from collections.abc import Iterator
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.errors import UserError
-from nmt.formats.huggingface.bart import HEAD, HEAD_BIAS, SHARED_TABLES, table_names
 from nmt.formats.huggingface.files import StoredTensors
 from nmt.models.config import TransformerConfig
 
-_STACKS = {"encoder": "source", "decoder": "target"}
-_BART_OFFSET = 2  # rows of its tables of positions that are never read
-# Copies of tied tables, Marian's sinusoids, and what early converters wrote and nothing reads.
-_SPARE = {*SHARED_TABLES, HEAD, HEAD_BIAS, "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"}
-_SPARE |= {f"{stack}.{name}" for stack in _STACKS for name in ("embed_positions.weight", "version")}
+_SHARED, _DECODER, _ENCODER = "shared.weight", "decoder.embed_tokens.weight", "encoder.embed_tokens.weight"
+_HEAD, _HEAD_BIAS = "lm_head.weight", "final_logits_bias"
 
 
-class _Part(NamedTuple):
-    """One of our tensors, or a module with a weight and perhaps a bias."""
-
+class WeightMap(NamedTuple):
     ours: str
-    theirs: tuple[str, ...]  # whose rows follow each other in ours
+    theirs: list[str]  # concatenated along the first dimension
     shape: tuple[int, ...]  # of each of theirs
+    rows: int | slice = slice(None)  # the part to keep
 
 
-def renamed(folder: Path, config: TransformerConfig, sizes: tuple[int, int], joint: bool) -> dict[str, Tensor]:
-    """`sizes` are those of the source's vocabulary and the target's."""
-    stored = StoredTensors(folder)
-    parts = [*_tables(stored, config, sizes, joint), *_modules(config)]
-    _check(folder, stored, parts)
-    tensors = {
-        ours: torch.cat([*map(stored.borrow, theirs)]) if len(theirs) > 1 else stored.borrow(theirs[0])
-        for ours, theirs, _ in parts
-    }
-    if config.shared_embeddings and not joint:  # one table served two vocabularies, and we keep one for each
-        tensors["source_embedding.weight"] = tensors["source_embedding.weight"].clone()
-    if config.output_bias:
-        tensors["head.bias"] = tensors["head.bias"][0]
-    if config.positions == "learned":
-        for side in _STACKS.values():
-            tensors[f"{side}_positions.weight"] = tensors[f"{side}_positions.weight"][_BART_OFFSET:]
-    return tensors
-
-
-def _check(folder: Path, stored: StoredTensors, parts: list[_Part]) -> None:
-    shapes = {name: part.shape for part in parts for name in part.theirs}
-    misfit = f"the weights in {folder} do not fit its config.json"
+def convert(stored: StoredTensors, maps: list[WeightMap], ignored: tuple[str, ...]) -> dict[str, Tensor]:
+    """Every stored tensor must be mapped with the right shape, be `ignored`, or be a copy of a tied embedding."""
+    shapes = {name: weight.shape for weight in maps for name in weight.theirs}
+    mismatch = f"the weights in {stored.folder} do not fit its config.json"
     for name, shape in shapes.items():
         if (tensor := stored.tensors.get(name)) is None:
-            raise UserError(f"{misfit}: they lack {name}")
+            raise UserError(f"{mismatch}: they lack {name}")
         if not tensor.is_floating_point() or tensor.element_size() == 1:
-            raise UserError(f"the weights in {folder} are quantised ({name} is {tensor.dtype}); use the original model")
+            cause = f"{name} is {tensor.dtype}"
+            raise UserError(f"the weights in {stored.folder} are quantized ({cause}); use the original model")
         if tensor.shape != shape:
-            raise UserError(f"{misfit}: {name} has the shape {list(tensor.shape)}, not {list(shape)}")
-    if unused := stored.tensors.keys() - shapes.keys() - _SPARE:
-        raise UserError(f"{misfit}, which has no place for {min(unused)}")
+            raise UserError(f"{mismatch}: {name} has the shape {list(tensor.shape)}, not {list(shape)}")
+    if unused := stored.tensors.keys() - {*shapes, *ignored, _SHARED, _DECODER, _ENCODER, _HEAD, _HEAD_BIAS}:
+        raise UserError(f"{mismatch}, which has no place for {min(unused)}")
+    return {
+        ours: torch.cat([*map(stored.load, theirs)]) if len(theirs) > 1 else stored.load(theirs[0])[rows]
+        for ours, theirs, _, rows in maps
+    }
 
 
-def _tables(stored: StoredTensors, config: TransformerConfig, sizes: tuple[int, int], joint: bool) -> Iterator[_Part]:
-    source, target = table_names(stored, config.shared_embeddings)
-    yield _Part("target_embedding.weight", (target,), (sizes[1], config.width))
-    if not (joint and config.shared_embeddings):
-        yield _Part("source_embedding.weight", (source,), (sizes[0], config.width))
-    if not config.tied_output:
-        yield _Part("head.weight", (HEAD,), (sizes[1], config.width))
-    if config.output_bias:
-        yield _Part("head.bias", (HEAD_BIAS,), (1, sizes[1]))
-    for stack, side in _STACKS.items() if config.positions == "learned" else ():
-        shape = (config.max_positions + _BART_OFFSET, config.width)
-        yield _Part(f"{side}_positions.weight", (f"{stack}.embed_positions.weight",), shape)
-
-
-def _modules(config: TransformerConfig) -> Iterator[_Part]:
-    for stack, layers in zip(_STACKS, (config.encoder_layers, config.decoder_layers), strict=True):
-        for ours, theirs, shape in (_post_norm_stack if config.post_norm else _t5_stack)(config, stack, layers):
-            yield _Part(f"{ours}.weight", tuple(f"{name}.weight" for name in theirs), shape)
-            if config.bias:
-                yield _Part(f"{ours}.bias", tuple(f"{name}.bias" for name in theirs), shape[:1])
-
-
-def _t5_stack(config: TransformerConfig, stack: str, layers: int) -> Iterator[_Part]:
-    width, inner = config.width, config.feed_forward
-    attentions = {"self_attention": "SelfAttention"} | (
-        {"cross_attention": "EncDecAttention"} if stack == "decoder" else {}
-    )
-    table = f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias"
-    yield _Part(f"{stack}_distances", (table,), (config.relative_buckets, config.heads))
-    yield _Part(f"{stack}_norm", (f"{stack}.final_layer_norm",), (width,))
-    for layer in range(layers):
-        ours, theirs = f"{stack}.{layer}", f"{stack}.block.{layer}.layer"
-        for place, (block, name) in enumerate(attentions.items()):
-            yield _Part(f"{ours}.{block}.norm", (f"{theirs}.{place}.layer_norm",), (width,))
-            yield from _attention(config, f"{ours}.{block}", [f"{theirs}.{place}.{name}.{one}" for one in "qkvo"])
-        ours, theirs = f"{ours}.feed_forward", f"{theirs}.{len(attentions)}"
-        yield _Part(f"{ours}.norm", (f"{theirs}.layer_norm",), (width,))
-        yield _Part(f"{ours}.output", (f"{theirs}.DenseReluDense.wo",), (width, inner))
-        for block, name in ({"gate": "wi_0", "expand": "wi_1"} if config.gated else {"expand": "wi"}).items():
-            yield _Part(f"{ours}.{block}", (f"{theirs}.DenseReluDense.{name}",), (inner, width))
-
-
-def _post_norm_stack(config: TransformerConfig, stack: str, layers: int) -> Iterator[_Part]:
-    width, inner = config.width, config.feed_forward
-    attentions = {"self_attention": "self_attn"} | ({"cross_attention": "encoder_attn"} if stack == "decoder" else {})
-    if config.embedding_norm:
-        yield _Part(f"{_STACKS[stack]}_norm", (f"{stack}.layernorm_embedding",), (width,))
-    for layer in range(layers):
-        ours, theirs = f"{stack}.{layer}", f"{stack}.layers.{layer}"
-        for block, name in attentions.items():
-            yield _Part(f"{ours}.{block}.norm", (f"{theirs}.{name}_layer_norm",), (width,))
-            projections = [f"{theirs}.{name}.{one}_proj" for one in ("q", "k", "v", "out")]
-            yield from _attention(config, f"{ours}.{block}", projections)
-        yield _Part(f"{ours}.feed_forward.norm", (f"{theirs}.final_layer_norm",), (width,))
-        yield _Part(f"{ours}.feed_forward.expand", (f"{theirs}.fc1",), (inner, width))
-        yield _Part(f"{ours}.feed_forward.output", (f"{theirs}.fc2",), (width, inner))
-
-
-def _attention(config: TransformerConfig, ours: str, projections: list[str]) -> Iterator[_Part]:
-    query, key, value, output = projections
+def attention_maps(config: TransformerConfig, ours: str, q: str, k: str, v: str, out: str) -> Iterator[WeightMap]:
     inner = config.heads * config.head_width if config.head_width else config.width
-    yield _Part(f"{ours}.query", (query,), (inner, config.width))
-    yield _Part(f"{ours}.key_value", (key, value), (inner, config.width))
-    yield _Part(f"{ours}.output", (output,), (config.width, inner))
+    yield WeightMap(f"{ours}.query", [q], (inner, config.width))
+    yield WeightMap(f"{ours}.key_value", [k, v], (inner, config.width))
+    yield WeightMap(f"{ours}.output", [out], (config.width, inner))
+
+
+def embedding_maps(stored: StoredTensors, config: TransformerConfig, tokenizers: Tokenizers) -> Iterator[WeightMap]:
+    (source, target), size = embedding_names(stored, config.shared_embeddings), tokenizers.target.vocabulary.size
+    yield WeightMap("target_embedding.weight", [target], (size, config.width))
+    if not (tokenizers.joint and config.shared_embeddings):
+        yield WeightMap("source_embedding.weight", [source], (tokenizers.source.vocabulary.size, config.width))
+    if not config.tied_output:
+        yield WeightMap("head.weight", [_HEAD], (size, config.width))
+    if config.output_bias:
+        yield WeightMap("head.bias", [_HEAD_BIAS], (1, size), rows=0)
+
+
+def embedding_names(stored: StoredTensors, is_shared: bool) -> tuple[str, str]:
+    """Find the source and target embeddings. A tied tensor may be stored under any of its names."""
+    aliases = (_SHARED, _DECODER, _ENCODER, _HEAD) if is_shared else (_SHARED,)
+    sides = [(_ENCODER, *aliases), (_DECODER, *aliases, _HEAD)]
+    source, target = (next((name for name in names if name in stored.tensors), None) for names in sides)
+    if not (source and target):
+        raise ValueError(f"the weights lack {_SHARED}")
+    return source, target
+
+
+def tying_options(config: dict[str, Any], stored: StoredTensors) -> dict[str, Any]:
+    """Embeddings with equal values are tied, whatever config.json says."""
+    may_share = config.get("share_encoder_decoder_embeddings", True) is not False
+    says_tied = config.get("tie_word_embeddings") is not False
+    source, target = embedding_names(stored, may_share)
+    fallback = _SHARED if may_share and _SHARED in stored.tensors else target
+    head = _HEAD if _HEAD in stored.tensors else fallback
+    is_tied = not stored.differ(head, target) and (says_tied or head == _HEAD)
+    # transformers 5 marks every T5 as tied, and tells T5 1.1 apart by scale_decoder_outputs.
+    if says_tied and not is_tied and (head != _HEAD or config.get("scale_decoder_outputs") is not False):
+        raise UserError(
+            f"the config.json in {stored.folder} ties {head} to {target}, but their values differ, so one is stale; "
+            "delete that one, or set tie_word_embeddings to false if the model was trained with both"
+        )
+    return {
+        "shared_embeddings": may_share and not stored.differ(source, target),
+        "tied_output": is_tied,
+        "output_bias": _HEAD_BIAS in stored.tensors and bool(stored.tensors[_HEAD_BIAS].any()),
+    }

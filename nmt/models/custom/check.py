@@ -139,9 +139,8 @@ class _Checker:
                 )
         alone = [self._model(self._batch_of(row)).metrics for row in range(len(hidden))]
         for name, together in self._model(batch).metrics.items():
-            if not torch.isclose(
-                together, torch.stack([metrics[name] for metrics in alone]).sum(), rtol=1e-3, atol=1e-5
-            ):
+            total = torch.stack([metrics[name] for metrics in alone]).sum()
+            if not torch.isclose(together, total, rtol=1e-3, atol=1e-5):
                 return f"Its {name} depends on how sentences are batched. It must be a sum over real target tokens."
         return None
 
@@ -190,11 +189,7 @@ class _Checker:
         search = _SimulatedSearch(self._model, self._batch, self._target)
         hint = "Keep what changes in state.per_beam or state.remember, and what beams share in state.per_sentence."
         operations: list[tuple[Callable[[], None], int, str]] = [
-            (
-                lambda: None,
-                1,
-                "at the first token. advance must give what decode does, as [sentences, beams, count, width].",
-            ),
+            (lambda: None, 1, "at the first token. advance must match decode, as [sentences, beams, count, width]."),
             (lambda: None, 1, "at the second token. advance must keep what it needs of earlier ones in the state."),
             (lambda: None, 3, "when given several tokens at once. It must take them in order, as decode does."),
             (search.reorder, 1, f"after beams are reordered. {hint}"),

@@ -113,11 +113,7 @@ def _defines(statement: ast.AST, name: str) -> bool:
 
 def _global_names(scope: symtable.SymbolTable) -> set[str]:
     is_class = isinstance(scope, symtable.Class)  # a class body may read a global that it then assigns
-    names = {
-        symbol.get_name()
-        for symbol in scope.get_symbols()
-        if symbol.is_referenced() and (is_class or symbol.is_global())
-    }
+    names = {s.get_name() for s in scope.get_symbols() if s.is_referenced() and (is_class or s.is_global())}
     return names.union(*map(_global_names, scope.get_children()))
 
 
@@ -127,6 +123,5 @@ def _syntax(node: Any) -> Any:
         return [_syntax(n) for n in node if not (isinstance(n, ast.Expr) and isinstance(n.value, ast.Constant))]
     if not isinstance(node, ast.AST):
         return node
-    return type(node).__name__, [
-        (key, _syntax(value)) for key, value in ast.iter_fields(node) if value not in (None, [])
-    ]
+    fields = [(key, _syntax(value)) for key, value in ast.iter_fields(node) if value not in (None, [])]
+    return type(node).__name__, fields

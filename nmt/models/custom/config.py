@@ -37,9 +37,8 @@ class CustomConfig(ModelConfig):
     def __init__(self, _target_: type | str, **arguments: Any) -> None:
         if not (isinstance(_target_, type) or (isinstance(_target_, str) and _target_.isprintable())):
             raise UserError(f"model.{TARGET_KEY} must be a class, or its name as module.Class, not {_target_!r}")
-        self._class, self.target = (
-            (None, _target_) if isinstance(_target_, str) else (_target_, qualified_name(_target_))
-        )
+        self._class = None if isinstance(_target_, str) else _target_
+        self.target = _target_ if isinstance(_target_, str) else qualified_name(_target_)
         self.arguments = {name: _json_round_trip(name, value) for name, value in arguments.items()}
 
     def options(self) -> dict[str, Any]:

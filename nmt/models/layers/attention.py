@@ -10,7 +10,9 @@ from nmt.ops.attention import Mask
 from nmt.ops.backend import Linear
 from nmt.ops.cached_attention import SlotMask
 
-CacheUpdate = Callable[[Tensor], Tensor]  # appends keys and values to the KV cache, and returns all so far
+AnyMask = Mask | SlotMask
+# A layer's KV cache. With a `SlotMask` it is a tensor, and otherwise a function that appends to it and returns it.
+LayerCache = Tensor | Callable[[Tensor], Tensor] | None
 
 
 class Attention(ResidualBlock):
@@ -36,8 +38,7 @@ class Attention(ResidualBlock):
 class SelfAttention(Attention):
     fused_projection: Linear | None = None  # the QKV projection, set by `use_backend`
 
-    def forward(self, x: Tensor, mask: Mask | SlotMask, cache: Tensor | CacheUpdate | None = None) -> Tensor:
-        """In decoding, `cache` is the layer's KV cache: a tensor with a `SlotMask`, or else a `CacheUpdate`."""
+    def forward(self, x: Tensor, mask: AnyMask, cache: LayerCache = None) -> Tensor:
         normed, x = self.branch_input(x)
         query, kv = self._project(normed)
         if mask.waves is not None:  # RoPE
@@ -58,7 +59,7 @@ class SelfAttention(Attention):
 
 
 class CrossAttention(Attention):
-    def forward(self, x: Tensor, kv: Tensor, mask: Mask | SlotMask) -> Tensor:
+    def forward(self, x: Tensor, kv: Tensor, mask: AnyMask) -> Tensor:
         normed, x = self.branch_input(x)
         query = self.queries(normed)
         if isinstance(mask, SlotMask):

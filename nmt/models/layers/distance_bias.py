@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-SELF_ATTENTION_SLOPE = 2**-0.5  # of the steepest head
-CROSS_ATTENTION_SLOPE = 2**-2  # gentler, since edits shift the target against the source
+SELF_SLOPE = 2**-0.5  # of self-attention's steepest head
+CROSS_SLOPE = 2**-2  # gentler in cross-attention, since edits shift the target against the source
 
 
 def alibi_table(max_distance: int, heads: int, max_slope: float, device: torch.device) -> Tensor:
@@ -27,10 +27,8 @@ class RelativePositionBias(nn.Module):
         offsets = torch.arange(-max_distance, max_distance + 1)
         per_side, distances = (buckets, (-offsets).clamp(min=0)) if causal else (buckets // 2, offsets.abs())
         exact = per_side // 2
-        far = (
-            exact
-            + ((distances.clamp(min=exact) / exact).log() / math.log(max_distance / exact) * (per_side - exact)).long()
-        )
+        log_ratio = (distances.clamp(min=exact) / exact).log() / math.log(max_distance / exact)
+        far = exact + (log_ratio * (per_side - exact)).long()
         bucket = torch.where(distances < exact, distances, far.clamp(max=per_side - 1))
         self.register_buffer("buckets", bucket if causal else bucket + per_side * (offsets > 0), persistent=False)
 

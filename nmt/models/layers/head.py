@@ -2,15 +2,19 @@
 
 from abc import ABC, abstractmethod
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nmt.data.batch import Batch
 from nmt.errors import UserError
-from nmt.models.layers.blocks import BackendModule
+from nmt.models.layers.blocks import BackendModule, Projection
 from nmt.models.state import Memory
 from nmt.ops.backend import Linear
+from nmt.ops.loss import softmax_loss
 from nmt.ops.search import Allowed
+
+_LOG_ZERO = -1e9  # -inf would give NaN gradients when a label is not in the source
 
 
 class OutputHead(BackendModule, ABC):
@@ -70,3 +74,62 @@ class SoftmaxHead(OutputHead):
         return self.backend.softmax_loss(
             real, self.weight, batch.labels, label_smoothing, self.bias, batch.loss_weights
         )
+
+
+class CopyHead(SoftmaxHead):
+    """A head that can also point at source tokens (Zhao et al., 2019).
+
+    P(token) = gate * softmax(token) + (1 - gate) * the attention on the token's occurrences in the source.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, source_width: int) -> None:
+        super().__init__(weight, bias)
+        width = weight.size(1)
+        self.query = Projection(width, 2 * source_width)
+        self.context = Projection(source_width, width)
+        self.gate = nn.Linear(width + source_width, 1)
+        with torch.no_grad():  # start by pointing at the token after the one that was just fed
+            self.query.weight.mul_(0.3)
+            self.query.weight[source_width:] += torch.eye(source_width, width)
+
+    def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
+        queries, attention, gate = self._attend(hidden.reshape(len(hidden), -1, hidden.size(-1)), memory)
+        log_probs = super().log_probs(queries, memory).add_(F.logsigmoid(gate))
+        is_same = memory.source[:, :, None] == memory.source[:, None]
+        copied = (attention.exp() @ is_same.float()).log() + F.logsigmoid(-gate)
+        source = memory.source[:, None].expand_as(copied)
+        log_probs.scatter_(2, source, log_probs.gather(2, source).logaddexp(copied))
+        return log_probs.view(*hidden.shape[:-1], -1)
+
+    def loss(self, hidden: Tensor, memory: Memory, batch: Batch, label_smoothing: float) -> Tensor:
+        """Label smoothing applies only to the generated distribution."""
+        real, attention, gate = (
+            part.flatten(0, 1).index_select(0, batch.label_positions) for part in self._attend(hidden, memory)
+        )
+        is_label = memory.source[batch.label_positions // hidden.size(1)] == batch.labels[:, None]
+        copied, gate = attention.masked_fill(~is_label, _LOG_ZERO).logsumexp(1), gate[:, 0]
+        # With the gate factored out, copying adds (1 - gate) / gate times the attention to the softmax.
+        weights, extra = batch.loss_weights, copied - gate
+        loss = softmax_loss(
+            real, self.weight, batch.labels, label_smoothing, bias=self.bias, costs=weights, log_extra=extra
+        )
+        return loss - (F.logsigmoid(gate) * (1 if weights is None else weights)).sum()
+
+    def _attend(self, hidden: Tensor, memory: Memory) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the states to generate from, the log-attention and the gate's logit, each [sentences, queries, _].
+
+        A source position is scored by its own state and the previous one, so copying a span needs no learned positions.
+        """
+        current, previous = self.query(hidden).chunk(2, dim=2)
+        scores = (current @ memory.states.mT).float() + F.pad((previous @ memory.states.mT).float(), (1, -1))
+        scores = scores * current.size(2) ** -0.5
+        attention = scores.masked_fill(~memory.mask[:, None], _LOG_ZERO).log_softmax(2)
+        context = attention.exp().to(memory.states.dtype) @ memory.states
+        gate = self.gate(torch.cat([hidden, context], dim=2)).float()
+        return hidden + self.context(context), attention, gate
+
+
+def output_head(copy: bool, joint: bool, weight: Tensor, bias: Tensor | None, source_width: int) -> SoftmaxHead:
+    if copy and not joint:
+        raise UserError("model.copy=true needs one vocabulary for both sides; set model.copy=false, or use one")
+    return CopyHead(weight, bias, source_width) if copy else SoftmaxHead(weight, bias)

@@ -174,7 +174,7 @@ def test_vocabularies_that_were_saved_again_are_read_or_refused(tmp_path):
 def test_a_clone_without_its_large_files_is_explained(file, tmp_path):
     path = copy_of("marian", tmp_path) / file
     path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
-    assert refusal(path.parent) == f"{path} only points at its content; run git lfs pull in its folder"
+    assert refusal(path.parent) == f"{path} is only a Git LFS pointer; run git lfs pull in its folder"
 
 
 @pytest.mark.parametrize(
@@ -195,13 +195,13 @@ def test_a_config_that_does_not_fit_is_explained(name, changes, expected, tmp_pa
     assert expected in refusal(folder)
 
 
-def test_another_models_tokenizer_and_quantised_weights_are_refused(tmp_path):
+def test_another_models_tokenizer_and_quantized_weights_are_refused(tmp_path):
     folder = copy_of("t5", tmp_path)
     weights = load_file(checkpoint("t5") / "model.safetensors")
     save_file(weights | {"shared.weight": weights["shared.weight"][:50]}, folder / "model.safetensors")
-    assert "more pieces than the model's 50 embeddings" in refusal(folder)
+    assert "more tokens than the model's 50 embeddings" in refusal(folder)
     save_file({name: weight.to(torch.int8) for name, weight in weights.items()}, folder / "model.safetensors")
-    assert "are quantised" in refusal(folder)
+    assert "are quantized" in refusal(folder)
 
 
 def test_a_missing_extra_is_named(monkeypatch):
