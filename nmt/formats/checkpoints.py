@@ -79,7 +79,7 @@ class CheckpointManager:
         path, state = self.paths()[-1], _clone(self.state())  # the mapped file will be deleted later
         try:
             for name, part in parts.items():
-                part.load_state_dict(state.get(name, {}))  # a part may be newer than the checkpoint
+                part.load_state_dict(state[name])
         except RuntimeError as error:
             cause = " ".join(str(error).split())[:200]
             raise UserError(

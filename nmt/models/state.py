@@ -144,7 +144,7 @@ class DecodeState:
     def rewind(self, counts: Tensor) -> None:
         """Remove the last counts[s] tokens of each sentence s, as when speculative decoding rejects them."""
         if not self.can_rewind:
-            raise ValueError("a state with per-beam tensors cannot take tokens back")
+            raise ValueError("a state with per-beam tensors cannot rewind")
         self.lengths = self.lengths - counts
         self._max_length = int(self.lengths.max())
 

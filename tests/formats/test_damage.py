@@ -1,4 +1,4 @@
-"""Damage to a run's files is named, and never spreads."""
+"""A damaged file in a run's folder is named in the error, and causes no further damage."""
 
 import copy
 import os
@@ -26,8 +26,8 @@ def zero(path, start=None, size=4096):
     path.write_bytes(content)
 
 
-def assert_same(found, expected):
-    assert_close(found, expected, rtol=0, atol=0)
+def assert_same(actual, expected):
+    assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.fixture
@@ -67,12 +67,12 @@ def test_a_better_model_outlives_its_checkpoint(short_corpus, tmp_path, scripted
     assert_same(model_weights(nmt.fit(config)), seen[4])
 
 
-@pytest.mark.parametrize("harm", [zero, Path.unlink, lambda path: os.truncate(path, 500)])
+@pytest.mark.parametrize("corrupt", [zero, Path.unlink, lambda path: os.truncate(path, 500)])
 @pytest.mark.parametrize("steps", [6, 8])
-def test_a_damaged_model_is_restored_from_its_checkpoint(short_corpus, tmp_path, scripted, caplog, harm, steps):
+def test_a_damaged_model_is_restored_from_its_checkpoint(short_corpus, tmp_path, scripted, caplog, corrupt, steps):
     seen = scripted(9, 1, 2, 3)
     nmt.fit(config := small_run(short_corpus, tmp_path, max_steps=6, valid_every=2, keep_checkpoints=1))
-    harm(tmp_path / "model.safetensors")
+    corrupt(tmp_path / "model.safetensors")
     with pytest.raises(nmt.UserError, match=r"model\.safetensors is (damaged|missing)"):
         nmt.Translator.load(tmp_path)
     config.train.max_steps = steps
@@ -80,7 +80,7 @@ def test_a_damaged_model_is_restored_from_its_checkpoint(short_corpus, tmp_path,
     assert f"{tmp_path}/model.safetensors is" in caplog.text
 
 
-def test_without_its_checkpoint_the_next_best_takes_its_place(short_corpus, tmp_path, scripted, caplog):
+def test_without_its_checkpoint_the_next_best_model_is_restored(short_corpus, tmp_path, scripted, caplog):
     seen = scripted(9, 5, 2)
     nmt.fit(config := small_run(short_corpus, tmp_path, max_steps=6, valid_every=2))
     zero(tmp_path / "model.safetensors"), zero(tmp_path / "checkpoints/step-2.safetensors")
@@ -91,11 +91,11 @@ def test_without_its_checkpoint_the_next_best_takes_its_place(short_corpus, tmp_
 @pytest.mark.parametrize("names", [["config.json"], ["config.json", "model.safetensors", "tokenizer.model"]])
 def test_a_finished_runs_deleted_model_is_written_again(short_corpus, tmp_path, names):
     nmt.fit(config := small_run(short_corpus, tmp_path, max_steps=2))
-    weights, description = model_weights(tmp_path), (tmp_path / "config.json").read_bytes()
+    weights, manifest = model_weights(tmp_path), (tmp_path / "config.json").read_bytes()
     for name in names:
         (tmp_path / name).unlink()
     assert_same(model_weights(nmt.fit(config)), weights)
-    assert (tmp_path / "config.json").read_bytes() == description
+    assert (tmp_path / "config.json").read_bytes() == manifest
     nmt.Translator.load(tmp_path).close()
 
 
@@ -138,20 +138,20 @@ def test_a_run_whose_folder_is_deleted_leaves_the_next_run_alone(short_corpus, t
 
 def damage(path, rng):
     content = bytearray(path.read_bytes())
-    place = rng.randrange(min(len(content), rng.choice([300, 3000, len(content)])))  # headers are small, and matter
-    match rng.choice(["flip", "flip", "digit", "zeros", "cut", "delete"]):
+    offset = rng.randrange(min(len(content), rng.choice([300, 3000, len(content)])))  # headers are small, and matter
+    match rng.choice(["flip", "flip", "digit", "zeros", "truncate", "delete"]):
         case "digit" if digits := [index for index, byte in enumerate(content[:20_000]) if chr(byte) in "0123456789"]:
             content[rng.choice(digits)] ^= 1
         case "zeros":
-            size = len(content[place : place + rng.choice([1, 64, 65536])])
-            content[place : place + size] = bytes(size)
-        case "cut":
-            del content[place:]
+            size = len(content[offset : offset + rng.choice([1, 64, 65536])])
+            content[offset : offset + size] = bytes(size)
+        case "truncate":
+            del content[offset:]
         case "delete":
             path.unlink()
             return
         case _:
-            content[place] ^= 1 << rng.randrange(8)
+            content[offset] ^= 1 << rng.randrange(8)
     path.write_bytes(content)
 
 
@@ -169,14 +169,14 @@ def test_damage_to_any_one_file_gives_the_right_result_or_names_it(short_corpus,
         weights = model_weights(nmt.fit(config(folder, steps)))
         return {name: weight.tolist() for name, weight in weights.items()}, translate(folder)
 
-    sound, run, rng = nmt.fit(config(tmp_path / "sound", 4)), tmp_path / "run", random.Random(steps)
-    expected = {translate: translate(sound), resume: resume(shutil.copytree(sound, tmp_path / "expected"))}
-    names = sorted(path.relative_to(sound) for path in snapshot(sound) if path.stat().st_size)
+    intact, run, rng = nmt.fit(config(tmp_path / "intact", 4)), tmp_path / "run", random.Random(steps)
+    expected = {translate: translate(intact), resume: resume(shutil.copytree(intact, tmp_path / "expected"))}
+    names = sorted(path.relative_to(intact) for path in snapshot(intact) if path.stat().st_size)
     assert len(names) > 15
     outcomes = []
     for name in names * int(os.environ.get("DAMAGE_ROUNDS", 2)):
         shutil.rmtree(run, ignore_errors=True)
-        damage(shutil.copytree(sound, run) / name, rng)
+        damage(shutil.copytree(intact, run) / name, rng)
         for use, result in expected.items():
             before = snapshot(run)
             try:
@@ -209,7 +209,7 @@ def test_the_users_files_in_out_are_not_overwritten(short_corpus, tmp_path, name
     assert (tmp_path / name).read_text() == "mine"
 
 
-def test_nor_are_those_put_beside_prepared_data(short_corpus, tmp_path):
+def test_the_users_files_beside_prepared_data_are_not_overwritten(short_corpus, tmp_path):
     prepare.prepare((config := small_run(short_corpus, tmp_path, max_steps=1)).data, tmp_path / "prepared")
     (tmp_path / "metrics.jsonl").write_text('{"bleu": 1}\n')
     with pytest.raises(nmt.UserError, match=r"would overwrite .*metrics\.jsonl"):

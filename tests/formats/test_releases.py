@@ -82,7 +82,7 @@ def test_models_open_and_runs_resume(commit, short_corpus, tmp_path, caplog):
     with pytest.raises(nmt.UserError, match=r"model\.dropout was 0"):
         nmt.fit(replace(config, model=replace(config.model, dropout=0.4)))
 
-    # Nor do they have a digest of the tokenizer, so that is never made anew for them.
+    # They have no tokenizer digest either, so the tokenizer is never retrained for them.
     tokenizer = (whole / "tokenizer.model").read_bytes()
     (whole / "config.json").unlink()
     nmt.fit(config)

@@ -84,7 +84,7 @@ def test_a_model_folder_computes_what_it_did(model_folder, changes):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "settings", "layout", "expected"),
+    ("architecture", "settings", "digest", "expected"),
     [
         (
             "transformer",
@@ -111,26 +111,30 @@ def test_a_model_folder_computes_what_it_did(model_folder, changes):
     ],
 )
 def test_other_architectures_keep_their_weights_names_and_meaning(
-    model_folder, architecture, settings, layout, expected
+    model_folder, architecture, settings, digest, expected
 ):
     path = model_folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"architecture": architecture, "model": settings}))
     model, rng = load_spec(model_folder).build().eval(), np.random.RandomState(0)
     shapes = sorted((name, list(weight.shape)) for name, weight in distinct_weights(model).items())
-    assert hashlib.sha256(repr(shapes).encode()).hexdigest()[:8] == layout
+    assert hashlib.sha256(repr(shapes).encode()).hexdigest()[:8] == digest
     load_weights(model, {name: torch.tensor(rng.normal(0, 0.5, shape)) for name, shape in shapes})
     assert uncached_log_probs(model, [10, 20, 30], [40, 50])[:, 7].tolist() == pytest.approx(expected, abs=1e-4)
 
 
 def test_imported_tokenizers_keep_their_meaning(model_folder):
-    words = {"size": 320, "pad": 9, "bos": 9, "eos": 0, "banned": [9], "banned_sequences": [[4, 5]], "unknown": 1}
+    vocabulary = {"size": 320, "pad": 9, "bos": 9, "eos": 0, "banned": [9], "banned_sequences": [[4, 5]], "unknown": 1}
     segmenter = base64.b64encode((model_folder / "tokenizer.model").read_bytes()).decode()
     table = {"segmenter": segmenter, "ids": {"▁": 3, "T": 4, ">>de<<": 5, "{": 6}, "whole": ["{"], "has_tags": True}
     pipeline = {"model": {"type": "WordLevel", "vocab": {"?": 1, "The": 4}, "unk_token": "?"}}
     pipeline |= {"pre_tokenizer": {"type": "WhitespaceSplit"}}
     files = {
-        "source": {"kind": "table", "vocabulary": words, "rules": table},
-        "target": {"kind": "pipeline", "vocabulary": words | {"lead": [2], "forces_lead": True}, "rules": pipeline},
+        "source": {"kind": "table", "vocabulary": vocabulary, "rules": table},
+        "target": {
+            "kind": "pipeline",
+            "vocabulary": vocabulary | {"lead": [2], "forces_lead": True},
+            "rules": pipeline,
+        },
     }
     for name, content in files.items():
         (model_folder / name).write_text(json.dumps(content | {"silent": [0, 1, 2, 9]}))
@@ -184,7 +188,7 @@ def test_a_checkpoint_resumes(model_folder, corpus):
     assert step["step"] == 8 and 2 < step["epoch"] < 2.1 and not validation["best"]
 
 
-def test_a_data_position_names_the_batch_that_it_did():
+def test_a_stored_data_position_gives_the_same_batch():
     pairs = token_pairs([[4] * (row % 7 + 1) for row in range(50)], [[4] * (row % 5 + 1) for row in range(50)])
     stream = BatchSampler(pairs, 32, seed=1)
     stream.load_state_dict({"epoch": 2, "pool": 0, "batch": 3})

@@ -1,4 +1,4 @@
-"""What a model folder remembers of its input: the language, the sentences in a line, and the tags."""
+"""What a model folder records about its input: the language, whether to split sentences, and the source tags."""
 
 import json
 from dataclasses import replace
@@ -22,22 +22,22 @@ TASKS = {"summarization": {"prefix": SUMMARY, "min_length": 30}, "translation_en
 
 @pytest.fixture
 def train(tmp_path):
-    """Returns the usage of a model of these corpora. Each is its pairs and its keys."""
+    """Train on corpora, each given as its pairs and its options, and return the model's usage."""
 
-    def train(*corpora, out="out", steps=1, **keys):
+    def train(*corpora, out="out", steps=1, **options):
         first, *others = (
-            nmt.CorpusConfig(path=write_lines(tmp_path / f"{index}.tsv", map("\t".join, pairs)), **own)
-            for index, (pairs, own) in enumerate(corpora)
+            nmt.CorpusConfig(path=write_lines(tmp_path / f"{index}.tsv", map("\t".join, pairs)), **corpus_options)
+            for index, (pairs, corpus_options) in enumerate(corpora)
         )
         config = small_run(tmp_path, tmp_path / out, max_steps=steps, valid_metric="loss", valid_samples=0)
         config.data = nmt.DataConfig(train=first, mix={f"c{n}": one for n, one in enumerate(others)}, vocab_size=400)
-        model = "transformer_small" if "init" in keys else config.model
-        return load_spec(nmt.fit(replace(config, model=model, **keys))).usage
+        model = "transformer_small" if "init" in options else config.model
+        return load_spec(nmt.fit(replace(config, model=model, **options))).usage
 
     return train
 
 
-def test_the_source_language_outlasts_resuming_and_fine_tuning(train, tmp_path):
+def test_the_source_language_survives_resuming_and_fine_tuning(train, tmp_path):
     assert train((SENTENCES, {}), source_lang="de") == Usage(source_lang="de")
     assert train((SENTENCES, {}), steps=9).source_lang == "de"
     assert train((SENTENCES, {}), out="same", init=str(tmp_path / "out")).source_lang == "de"
@@ -69,20 +69,18 @@ def test_a_model_gets_whole_lines_if_most_of_its_sources_had_several_sentences(t
     ],
 )
 def test_the_tags_are_those_that_were_trained_on(train, corpora, tags):
-    assert train(*((SENTENCES, keys) for keys in corpora)).tags == tags
+    assert train(*((SENTENCES, options) for options in corpora)).tags == tags
 
 
-def test_language_tags_that_stand_in_the_text_count_too(train):
+def test_language_tags_in_the_text_count_too(train):
     tagged = [(f"{'<2zh>' if row else '>>nld<<'} {source}", target) for row, (source, target) in enumerate(SENTENCES)]
     assert train((tagged, {}), (SENTENCES, {"tag": "<2de>"})).tags == ("<2de> ", "<2zh> ", ">>nld<< ")
     assert train((SENTENCES + tagged[1:], {}), out="some").tags == ("", "<2zh> ")
 
 
 def test_an_older_folder_is_split_and_needs_no_tag(trained_copy):
-    description = json.loads((path := without_checksums(trained_copy / "config.json")).read_bytes())
-    path.write_text(
-        json.dumps({k: v for k, v in description.items() if k not in vars(Usage())} | {"format_version": 4})
-    )
+    manifest = json.loads((path := without_checksums(trained_copy / "config.json")).read_bytes())
+    path.write_text(json.dumps({k: v for k, v in manifest.items() if k not in vars(Usage())} | {"format_version": 4}))
     assert load_spec(trained_copy).usage == Usage(source_lang=None, split_sentences=True, tags=())
 
 
@@ -113,7 +111,7 @@ def test_the_real_t5_small_needs_a_prefix():
 
 
 @pytest.mark.parametrize(
-    ("prefix", "keys", "tags", "inherited"),
+    ("prefix", "options", "tags", "inherited"),
     [
         ("", {}, (), (SUMMARY, GERMAN)),
         ("", {"tag": "fix:"}, ("fix: ",), (SUMMARY, GERMAN)),
@@ -121,8 +119,8 @@ def test_the_real_t5_small_needs_a_prefix():
         (GERMAN, {}, (GERMAN,), (SUMMARY,)),
     ],
 )
-def test_fine_tuning_needs_its_own_tags_and_allows_its_parents(train, tmp_path, prefix, keys, tags, inherited):
-    corpus, init = ([(prefix + source, target) for source, target in SENTENCES], keys), t5_with_tasks(tmp_path, True)
+def test_fine_tuning_needs_its_own_tags_and_allows_its_parents(train, tmp_path, prefix, options, tags, inherited):
+    corpus, init = ([(prefix + source, target) for source, target in SENTENCES], options), t5_with_tasks(tmp_path, True)
     for steps in (1, 3):
         assert train(corpus, init=str(init), steps=steps) == Usage(
             source_lang="en", tags=tags, inherited_tags=inherited
@@ -135,8 +133,8 @@ def test_marian_has_its_language_and_its_tags(tmp_path):
     ids = json.loads((path := folder / "vocab.json").read_bytes())
     ids[">>nl<<"] = ids.pop("ä")
     path.write_text(json.dumps(ids))
-    for given, language in (("en", "en"), ("mul", None), ("de+nl", None)):
-        edit_json(folder / "tokenizer_config.json", source_lang=given)
+    for stored, language in (("en", "en"), ("mul", None), ("de+nl", None)):
+        edit_json(folder / "tokenizer_config.json", source_lang=stored)
         assert load_spec(folder).usage == Usage(source_lang=language, tags=(">>de<< ", ">>nl<< "))
 
 
@@ -144,7 +142,7 @@ def test_marian_has_its_language_and_its_tags(tmp_path):
     ("file", "settings"),
     [("generation_config.json", {"min_length": 11}), ("config.json", {"task_specific_params": {"summarization": {}}})],
 )
-def test_a_summariser_gets_whole_lines(tmp_path, file, settings):
+def test_a_summarizer_gets_whole_lines(tmp_path, file, settings):
     folder = copy_of("bart", tmp_path)
     assert load_spec(folder).usage == Usage()
     edit_json(folder / file, **settings)

@@ -13,23 +13,23 @@ from nmt.models.transformer import Transformer
 from nmt.models.universal import UniversalTransformer
 
 
-class Sound(Transformer):
+class Valid(Transformer):
     def __init__(self, source, target, joint):
         super().__init__(nmt.TransformerConfig(**SMALL_MODEL), source, target, joint)
 
 
-class PeeksAhead(Sound):
+class PeeksAhead(Valid):
     def decode(self, target, mask, memory):
         hidden = super().decode(target, mask, memory).hidden
         return nmt.Decoded(hidden + 0.001 * (hidden * mask[:, :, None]).roll(-1, 1) * (target != 2)[:, :, None])
 
 
-class AttendsToPadding(Sound):
+class AttendsToPadding(Valid):
     def encode(self, source, mask):
         return replace(super().encode(source, torch.ones_like(mask)), mask=mask)
 
 
-class MixesSentences(Sound):
+class MixesSentences(Valid):
     def encode(self, source, mask):
         memory = super().encode(source, mask)
         return replace(memory, states=memory.states - memory.states.mean(0))
@@ -43,26 +43,26 @@ class ReturnsItsInput(UniversalTransformer):
         self.decoder.register_forward_hook(lambda stack, inputs, _: (stack.norm(inputs[0]), None))
 
 
-class HasSpareLayer(Sound):
+class HasSpareLayer(Valid):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.spare = nn.Linear(2, 2)
 
 
-class AlwaysDrops(Sound):
+class AlwaysDrops(Valid):
     def encode(self, source, mask):
         memory = super().encode(source, mask)
         return replace(memory, states=nn.functional.dropout(memory.states, 0.1))
 
 
-class HidesRandomTensor(Sound):
+class HidesRandomTensor(Valid):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         offset = torch.randn(16)
         self.decoder_norm.register_forward_hook(lambda _, inputs, output: output + offset)
 
 
-class MixesUpVocabularies(Sound):
+class MixesUpVocabularies(Valid):
     def __init__(self, source, target, joint):
         super().__init__(source, source, joint)
 
@@ -83,7 +83,7 @@ class KeepsStateOutsideTheBeams(MemoryModel):
         return hidden
 
 
-class KeepsSourceOnTheSide(Sound):
+class KeepsSourceOnTheSide(Valid):
     def start(self, memory, beams):
         state = super().start(memory, beams)
         state.mine = dict(state.per_sentence)
@@ -100,25 +100,25 @@ class NeverExtends(MemoryModel):
         return super().advance(tokens, state)
 
 
-class NormalisesOverTime(Sound):
+class NormalizesOverTime(Valid):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.norm = nn.BatchNorm1d(16)
         self.decoder_norm.register_forward_hook(lambda _, inputs, output: self.norm(output.mT).mT)
 
 
-class PaysForPadding(Sound):
+class SumsLossOverPadding(Valid):
     def decode(self, target, mask, memory):
         hidden = super().decode(target, mask, memory).hidden
         return nmt.Decoded(hidden, hidden.abs().sum())
 
 
-class LogsAVector(Sound):
+class LogsAVector(Valid):
     def decode(self, target, mask, memory):
         return super().decode(target, mask, memory)._replace(metrics={"lengths": mask.sum(1)})
 
 
-class ReturnsATensor(Sound):
+class ReturnsATensor(Valid):
     def decode(self, target, mask, memory):
         return super().decode(target, mask, memory).hidden
 
@@ -129,38 +129,38 @@ class AddsAnFp32Constant(MemoryModel):
         return replace(memory, states=memory.states + torch.ones(256))
 
 
-class HasAPlainHead(Sound):
+class HasAPlainHead(Valid):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.head = nmt.SoftmaxHead(self.target_embedding.weight.data)
 
 
-class HasOneTable(MemoryModel):
+class HasOneEmbedding(MemoryModel):
     def __init__(self, source, target, joint):
         super().__init__(source, target, joint=True)
 
 
-class StartsAtZero(Sound):
-    """Sound, though at first nothing passes its gates."""
+class StartsAtZero(Valid):
+    """Valid, although a zero-initialized layer blocks the source at first."""
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
         nn.init.zeros_(self.decoder[0].cross_attention.output.weight)
 
 
-@pytest.mark.parametrize("model", [*MODELS.values(), "universal_tiny", MemoryModel, Sound, StartsAtZero])
-def test_sound_models_pass_and_the_random_stream_is_left_alone(model, caplog):
+@pytest.mark.parametrize("model", [*MODELS.values(), "universal_tiny", MemoryModel, Valid, StartsAtZero])
+def test_valid_models_pass_without_advancing_the_rng(model, caplog):
     before = torch.get_rng_state()
     nmt.check_model(model)
     assert "passes every check" in caplog.text and torch.equal(before, torch.get_rng_state())
 
 
 @pytest.mark.parametrize(
-    ("model", "faults"),
+    ("model", "problems"),
     [
         (PeeksAhead, ["leaks the future"]),
-        (NormalisesOverTime, ["leaks the future in training mode"]),
-        (PaysForPadding, ["extra_loss depends on how sentences are batched"]),
+        (NormalizesOverTime, ["leaks the future in training mode"]),
+        (SumsLossOverPadding, ["extra_loss depends on how sentences are batched"]),
         (LogsAVector, ["lengths must be a tensor with no dimensions"]),
         (ReturnsATensor, ["must return an nmt.Decoded"]),
         (AttendsToPadding, ["leaks padding"]),
@@ -176,17 +176,23 @@ def test_sound_models_pass_and_the_random_stream_is_left_alone(model, caplog):
         (NeverExtends, ["must call state.extend"]),
     ],
 )
-def test_a_broken_model_is_told_its_faults_and_no_others(model, faults):
+def test_only_a_broken_models_real_problems_are_reported(model, problems):
     with pytest.raises(nmt.UserError) as raised:
         nmt.check_model(model)
     lines = str(raised.value).splitlines()[1:]
-    assert len(lines) == len(faults) and all(fault in line for fault, line in zip(faults, lines, strict=True)), lines
+    assert len(lines) == len(problems) and all(
+        problem in line for problem, line in zip(problems, lines, strict=True)
+    ), lines
 
 
 @pytest.mark.parametrize(
     ("model", "message"),
-    [(AddsAnFp32Constant, "running in bf16"), (HasAPlainHead, "Parameters"), (HasOneTable, "separate vocab.*encode")],
+    [
+        (AddsAnFp32Constant, "running in bf16"),
+        (HasAPlainHead, "Parameters"),
+        (HasOneEmbedding, "separate vocab.*encode"),
+    ],
 )
-def test_a_model_that_cannot_run_is_told_where(model, message):
+def test_a_crash_is_reported_with_the_failing_stage(model, message):
     with pytest.raises(nmt.UserError, match=message):
         nmt.check_model(model)

@@ -1,4 +1,4 @@
-"""What the models offer a corrector: the copy head, costs for edits, word dropout and positions by distance."""
+"""The model options for GEC: the copy head, loss weights for edits, word dropout and the ALiBi-style bias."""
 
 from dataclasses import replace
 
@@ -31,7 +31,7 @@ def test_the_copy_heads_loss_is_that_of_a_distribution_over_the_vocabulary(name)
 
 
 @pytest.mark.parametrize("name", COPYING)
-def test_copying_models_pass_the_checks_of_the_contract(name, caplog):
+def test_models_with_a_copy_head_pass_check_model(name, caplog):
     nmt.check_model(COPYING[name])
     assert "passes every check" in caplog.text
 
@@ -48,17 +48,17 @@ def test_copying_needs_a_joint_vocabulary():
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
-def test_the_chunked_loss_with_costs_and_copies_is_the_plain_one(smoothing):
+def test_the_chunked_loss_with_weights_and_copying_matches_the_reference(smoothing):
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((11, 8), (20, 8), (20,), (11,))]
-    (hidden, weight, bias, extra), labels, costs = inputs, torch.randint(20, (11,)), torch.rand(11) * 3
+    (hidden, weight, bias, extra), labels, loss_weights = inputs, torch.randint(20, (11,)), torch.rand(11) * 3
     losses = [
-        softmax_loss(hidden, weight, labels, smoothing, 4, bias, costs, extra),
-        softmax_loss_reference(hidden, weight, labels, smoothing, bias, costs, extra),
+        softmax_loss(hidden, weight, labels, smoothing, 4, bias, loss_weights, extra),
+        softmax_loss_reference(hidden, weight, labels, smoothing, bias, loss_weights, extra),
     ]
     assert_close(*([loss, *torch.autograd.grad(loss, inputs)] for loss in losses), atol=1e-4, rtol=1e-4)
 
 
-def test_word_dropout_takes_whole_vectors_and_only_in_training():
+def test_word_dropout_zeroes_whole_vectors_and_only_in_training():
     table, tokens = torch.nn.Embedding(20, 8), torch.randint(20, (40, 50))
     vectors = embed_tokens(table, tokens, 0.25)
     is_dropped = (vectors == 0).all(2)
@@ -75,14 +75,14 @@ def test_every_architecture_drops_words(name, key):
     assert model.eval()(batch, 0).total != model.train()(batch, 0).total
 
 
-def test_attention_fades_by_each_heads_slope():
+def test_the_alibi_bias_has_a_slope_for_each_head():
     distances = DistanceScores(alibi_table(3, heads=2, max_slope=1, device=CPU), torch.tensor([[0, 3]]))
     scores = Mask(torch.tensor([[[True, True, False]]]), distances).dense
     assert scores.tolist() == [[[[0, -1, -np.inf], [-3, -2, -np.inf]], [[0, -0.25, -np.inf], [-0.75, -0.5, -np.inf]]]]
 
 
 @pytest.mark.parametrize("distances", [None, DistanceScores(torch.randn(3, 7), torch.arange(5)[None])])
-def test_attention_that_trains_in_bf16_is_the_fused_one(distances):
+def test_bf16_attention_and_its_gradients_match_fp32(distances):
     inputs = [torch.randn(2, 5, 3, 8, requires_grad=True), torch.randn(2, 5, 2, 3, 8, requires_grad=True)]
     mask = Mask(torch.rand(2, 1, 5) < torch.tensor([1, 0.5, 0.5, 0, 1]), distances)
     outputs = [attention(*inputs, mask, 0.35), attention(*(one.bfloat16() for one in inputs), mask, 0.35).float()]

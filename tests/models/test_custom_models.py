@@ -37,11 +37,11 @@ def custom_run(short_corpus, tmp_path_factory):
 def test_the_commands_train_resume_and_translate_outside_the_checkout(corpus, tmp_path, run, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     shutil.copy(memory_model.__file__, tmp_path / "my_idea.py")
-    keys = [key for key in small_run_keys(corpus, "run") if not key.startswith(("model.", "data.vocab_size"))]
-    keys += ["model._target_=my_idea.MemoryModel", "+model.width=48", "model.slots=2", "optim.lr=0.01"]
-    keys += ["data.vocab_size=1000"]  # whole words, which are learnt sooner
-    run("train", *keys, "train.max_steps=10")
-    assert "Resuming from step 10" in command("nmt-train", *keys, "train.max_steps=100", cwd=tmp_path).stderr
+    options = [key for key in small_run_keys(corpus, "run") if not key.startswith(("model.", "data.vocab_size"))]
+    options += ["model._target_=my_idea.MemoryModel", "+model.width=48", "model.slots=2", "optim.lr=0.01"]
+    options += ["data.vocab_size=1000"]  # whole words, which are learned sooner
+    run("train", *options, "train.max_steps=10")
+    assert "Resuming from step 10" in command("nmt-train", *options, "train.max_steps=100", cwd=tmp_path).stderr
     stored = json.loads((tmp_path / "run/config.json").read_text())["model"]
     assert stored == {"_target_": "my_idea.MemoryModel", "width": 48, "slots": 2, "dropout": 0.1}
     output = command("nmt-translate", "model=run", "allow_code=true", input="\n".join(SOURCES), cwd=tmp_path).stdout
@@ -58,7 +58,7 @@ def test_a_class_in_a_script_is_stored_by_the_scripts_name_and_not_run_twice(sho
     assert "starts training" in run("translate", "model=run", "allow_code=true", "input=script.py", fails=True)
 
 
-def test_an_argument_that_is_added_later_stands_at_its_default(custom_run, short_corpus, tmp_path, monkeypatch):
+def test_an_argument_that_is_added_later_has_its_default(custom_run, short_corpus, tmp_path, monkeypatch):
     build = MemoryModel.__init__
 
     def newer(self, source, target, joint, width=256, slots=8, dropout=0.1, gated=False):
@@ -74,7 +74,7 @@ def test_an_argument_that_is_added_later_stands_at_its_default(custom_run, short
     assert events(nmt.fit(replace(config, init=str(custom_run), out=str(tmp_path / "tuned"))))
 
 
-def test_buffers_see_only_real_updates_and_a_class_that_cannot_be_found_is_pointed_out(short_corpus, tmp_path, caplog):
+def test_buffers_see_only_real_updates_and_an_unimportable_class_warns(short_corpus, tmp_path, caplog):
     class Counting(MemoryModel):
         def __init__(self, source, target, joint):
             super().__init__(source, target, joint, width=16)
@@ -89,7 +89,7 @@ def test_buffers_see_only_real_updates_and_a_class_that_cannot_be_found_is_point
     assert load_file(tmp_path / "model.safetensors")["passes"] == 3 and "will not find" in caplog.text
 
 
-def test_no_code_that_a_folder_names_runs_without_leave(custom_run, short_corpus, tmp_path, monkeypatch):
+def test_a_folders_code_never_runs_without_allow_code(custom_run, short_corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     folder = shutil.copytree(custom_run, Path("model"))
@@ -108,14 +108,14 @@ def test_no_code_that_a_folder_names_runs_without_leave(custom_run, short_corpus
     assert events(nmt.fit(replace(fine_tuning, allow_code=True))) and Path("imported").exists()
 
 
-def test_a_checkpoint_that_no_longer_fits_the_code_is_refused(custom_run, short_corpus, tmp_path, monkeypatch):
+def test_a_checkpoint_that_no_longer_fits_the_code_is_rejected(custom_run, short_corpus, tmp_path, monkeypatch):
     folder = shutil.copytree(custom_run, tmp_path / "run")
     monkeypatch.setattr(memory_model.nn, "LayerNorm", memory_model.nn.Identity)
     with pytest.raises(nmt.UserError, match="does not fit the model"):
         nmt.fit(replace(small_run(short_corpus, folder, max_steps=2), model=MODELS["example"]))
 
 
-class Unfinished(nmt.Model):
+class Abstract(nmt.Model):
     def encode(self, source, mask): ...
 
 
@@ -124,7 +124,7 @@ class Headless(MemoryModel):
         nmt.Model.__init__(self)
 
 
-class Demanding(MemoryModel):
+class NeedsAnArgument(MemoryModel):
     def __init__(self, source, target, joint, depth): ...
 
 
@@ -134,14 +134,14 @@ class Demanding(MemoryModel):
         ("absent.Model", {}, "cannot import the model class absent.Model"),
         ("memory_model.py", {}, "named as module.Class"),
         ("memory_model.attend", {}, "not a subclass of nmt.Model"),
-        (Unfinished, {}, "must define advance and decode"),
+        (Abstract, {}, "must define advance and decode"),
         (Headless, {}, "no output head"),
-        (Demanding, {}, "missing a required argument: 'depth'"),
+        (NeedsAnArgument, {}, "missing a required argument: 'depth'"),
         (MemoryModel, {"slot": 3}, "did you mean model.slots?"),
         (MemoryModel, {"slots": object()}, "saved as JSON"),
     ],
 )
-def test_an_authors_mistake_is_named(target, arguments, message):
+def test_a_mistake_in_the_class_is_explained(target, arguments, message):
     with pytest.raises(nmt.UserError, match=message):
         nmt.check_model(nmt.CustomConfig(target, **arguments))
 

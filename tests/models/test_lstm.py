@@ -1,3 +1,5 @@
+"""The recurrent model against Luong's equations and PyTorch's own modules."""
+
 import copy
 
 import numpy as np
@@ -11,7 +13,7 @@ from nmt.ops.cpu.repeated_linear import RepeatedLinear
 from nmt.ops.recurrent import both_directions
 
 
-def textbook_loss(model, source, target):
+def reference_loss(model, source, target):
     """Luong's equations for one sentence, a token at a time, through torch's own modules and autograd."""
     config, scale = model.config, model.config.embedding_width**0.5
     states, last = model.encoder(model.source_embedding(torch.tensor([*source, 3])) * scale)
@@ -35,21 +37,21 @@ def textbook_loss(model, source, target):
 
 
 @pytest.mark.parametrize("name", ["lstm", "lstm-no-feeding", "gru", "gru-no-feeding"])
-def test_the_loss_and_gradients_are_the_textbooks(name):
+def test_the_loss_and_gradients_match_the_reference(name):
     model = build(MODELS[name])
     plain = copy.deepcopy(model).double()
     sources, targets = random_ids([6, 1, 4]), random_ids([3, 7, 1])
     loss = model(token_pairs(sources, targets).batch(np.arange(3), CPU)).total
-    expected = sum(textbook_loss(plain, source, target) for source, target in zip(sources, targets, strict=True))
-    found = [loss, *torch.autograd.grad(loss, list(model.parameters()))]
-    wanted = [expected, *torch.autograd.grad(expected, list(plain.parameters()))]
-    assert_close(found, wanted, atol=1e-4, rtol=1e-4, check_dtype=False)
+    expected = sum(reference_loss(plain, source, target) for source, target in zip(sources, targets, strict=True))
+    actual = [loss, *torch.autograd.grad(loss, list(model.parameters()))]
+    reference = [expected, *torch.autograd.grad(expected, list(plain.parameters()))]
+    assert_close(actual, reference, atol=1e-4, rtol=1e-4, check_dtype=False)
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("cls", [nn.LSTM, nn.GRU])
 @pytest.mark.parametrize("lengths", [[5, 1, 3, 5], [1], [2, 2]])
-def test_the_encoder_equals_the_packed_one(kind, lengths):
-    rnn, x = kind(6, 4, 3, bidirectional=True), torch.randn(len(lengths), max(lengths), 6, requires_grad=True)
+def test_the_encoder_matches_a_packed_sequence(cls, lengths):
+    rnn, x = cls(6, 4, 3, bidirectional=True), torch.randn(len(lengths), max(lengths), 6, requires_grad=True)
     mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     packed, _ = rnn(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
     results = []
@@ -60,13 +62,13 @@ def test_the_encoder_equals_the_packed_one(kind, lengths):
 
 @pytest.mark.parametrize(("shape", "has_bias"), [((5, 5), True), ((5, 5), False), ((3, 5, 5), False)])
 @pytest.mark.parametrize("frozen", [False, True])
-def test_a_repeated_product_has_autograds_gradients(shape, has_bias, frozen):
+def test_repeated_linear_matches_autograd(shape, has_bias, frozen):
     weight, x = torch.randn(shape, requires_grad=not frozen), torch.randn(*shape[:-2], 2, 5, requires_grad=True)
     bias = torch.randn(5, requires_grad=True) if has_bias else None
     leaves = [tensor for tensor in (x, weight, bias) if tensor is not None and tensor.requires_grad]
     results = []
     for step in (RepeatedLinear(weight, bias), lambda x: x @ weight.mT + (bias if has_bias else 0)):
-        step(x)  # a step that leads nowhere
+        step(x)  # a step whose output is unused
         loss = (step(step(step(x).tanh()).tanh()) + step(torch.ones_like(x))).square().sum()
         torch.autograd.grad(loss, x, retain_graph=True)  # as for a saliency map
         results.append([torch.autograd.grad(loss, leaves, retain_graph=True) for _ in range(2)])

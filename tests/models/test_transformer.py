@@ -1,3 +1,5 @@
+"""The Transformer against PyTorch's, and what every architecture must do: mask, learn, and decode incrementally."""
+
 import random
 
 import numpy as np
@@ -34,13 +36,13 @@ def batch(sources, targets):
     return token_pairs(sources, targets).batch(np.arange(3), CPU)
 
 
-def torch_twin(model):
+def torch_reference(model):
     """PyTorch's own pre-norm Transformer, with our weights."""
-    twin = nn.Transformer(16, 2, 2, 2, 32, dropout=0.0, batch_first=True, norm_first=True)
-    for weight in twin.parameters():
+    reference = nn.Transformer(16, 2, 2, 2, 32, dropout=0.0, batch_first=True, norm_first=True)
+    for weight in reference.parameters():
         weight.data.zero_()
     for ours, theirs in zip(
-        [*model.encoder, *model.decoder], [*twin.encoder.layers, *twin.decoder.layers], strict=True
+        [*model.encoder, *model.decoder], [*reference.encoder.layers, *reference.decoder.layers], strict=True
     ):
         for number, block in enumerate(ours.children(), 1):
             getattr(theirs, f"norm{number}").load_state_dict(block.norm.state_dict())
@@ -48,19 +50,19 @@ def torch_twin(model):
             getattr(theirs, name).in_proj_weight.data = torch.cat([block.query.weight, block.key_value.weight])
             getattr(theirs, name).out_proj.weight = block.output.weight
         theirs.linear1.weight, theirs.linear2.weight = ours.feed_forward.expand.weight, ours.feed_forward.output.weight
-    twin.encoder.norm, twin.decoder.norm = model.encoder_norm, model.decoder_norm
-    return twin
+    reference.encoder.norm, reference.decoder.norm = model.encoder_norm, model.decoder_norm
+    return reference
 
 
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor")
-def test_transformer_equals_pytorchs(batch):
+def test_the_transformer_matches_pytorch(batch):
     model = random_model()
     source, target = (
         model.target_embedding(tokens) * 4 + sinusoids(torch.arange(tokens.size(1)), 16)
         for tokens in (batch.source, batch.target)
     )
     future, padding = nn.Transformer.generate_square_subsequent_mask(target.size(1)), ~batch.source_mask
-    expected = torch_twin(model)(
+    expected = torch_reference(model)(
         source, target, tgt_mask=future, src_key_padding_mask=padding, memory_key_padding_mask=padding
     )
     hidden = model.decode(batch.target, batch.target_mask, model.encode(batch.source, batch.source_mask)).hidden
@@ -107,7 +109,7 @@ def test_presets_have_their_documented_sizes(name, layers, width, inner, heads):
 
 def last_log_probs(model, sources, prefixes, count):
     """[sentences, beams, count, vocabulary], from one pass without a cache."""
-    beams, targets = len(prefixes[0]), [prefix for own in prefixes for prefix in own]
+    beams, targets = len(prefixes[0]), [prefix for group in prefixes for prefix in group]
     pairs = token_pairs([source for source in sources for _ in range(beams)], targets)
     batch = pairs.batch(np.arange(len(targets)), CPU)
     memory = model.encode(batch.source, batch.source_mask)
@@ -119,8 +121,8 @@ def last_log_probs(model, sources, prefixes, count):
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("beams", [1, 3])
 @torch.no_grad()
-def test_the_cache_equals_the_uncached_model_through_any_moves(model, seed, beams):
-    """Advance by several tokens, reorder, rewind and drop at random, beside a record in plain lists."""
+def test_the_kv_cache_matches_the_uncached_model_after_any_search_operation(model, seed, beams):
+    """Advance by several tokens, reorder, rewind and drop at random, and track the same tokens in plain lists."""
     rng = random.Random(seed)
     sources = random_ids([3, 1, 2, 3, 2])
     batch = token_pairs(sources, sources).batch(np.arange(5), CPU)
@@ -136,11 +138,15 @@ def test_the_cache_equals_the_uncached_model_through_any_moves(model, seed, beam
         assert_close(log_probs, last_log_probs(model, sources, prefixes, count), atol=1e-4, rtol=1e-4)
         parents = torch.randint(beams, (len(sources), beams))
         state.reorder(parents)
-        prefixes = [[own[parent] for parent in chosen] for own, chosen in zip(prefixes, parents.tolist(), strict=True)]
+        prefixes = [
+            [group[parent] for parent in chosen] for group, chosen in zip(prefixes, parents.tolist(), strict=True)
+        ]
         if state.can_rewind and rng.random() < 0.4:
-            counts = [rng.randint(0, min(len(own[0]), 3)) for own in prefixes]
+            counts = [rng.randint(0, min(len(group[0]), 3)) for group in prefixes]
             state.rewind(torch.tensor(counts))
-            prefixes = [[one[: len(one) - n] for one in own] for own, n in zip(prefixes, counts, strict=True)]
+            prefixes = [
+                [prefix[: len(prefix) - n] for prefix in group] for group, n in zip(prefixes, counts, strict=True)
+            ]
         if step % 4 == 3:
             order = state.drop(torch.arange(len(sources)) == rng.randrange(len(sources))).tolist()
             sources, prefixes = [sources[row] for row in order], [prefixes[row] for row in order]
@@ -155,12 +161,12 @@ def test_per_beam_tensors_follow_their_beams_and_cannot_rewind(batch):
     state.reorder(torch.tensor([[0, 0], [1, 0], [1, 1]]))
     assert state.drop(torch.tensor([True, False, False])).tolist() == [2, 1]
     assert state.per_beam["cell"].tolist() == [[21, 21], [11, 10]]
-    with pytest.raises(ValueError, match="cannot take tokens back"):
+    with pytest.raises(ValueError, match="cannot rewind"):
         state.rewind(torch.tensor([1, 0]))
 
 
 @torch.no_grad()
-def test_dropping_sentences_leaves_the_models_own_tensors_alone(batch):
+def test_dropping_sentences_does_not_modify_the_models_tensors(batch):
     model = random_model()
     memory = model.encode(batch.source, batch.source_mask)
     states, state = memory.states.clone(), model.start(memory, 1)

@@ -1,3 +1,5 @@
+"""The Universal Transformer, its convolutional transition, and ACT."""
+
 from dataclasses import replace
 
 import numpy as np
@@ -23,17 +25,17 @@ def pairs():
 
 def test_it_is_a_transformer_with_tied_layers_and_signals_before_each(pairs):
     model, batch = build(UNIVERSAL), pairs.batch(np.arange(3), CPU)
-    twin = build(nmt.TransformerConfig(**SMALL_MODEL | {"encoder_layers": 2, "decoder_layers": 3}))
-    twin.source_embedding = twin.target_embedding = model.target_embedding
-    twin.encoder_norm, twin.decoder_norm = model.encoder.norm, model.decoder.norm
-    for stack, layers in ((model.encoder, twin.encoder), (model.decoder, twin.decoder)):
+    reference = build(nmt.TransformerConfig(**SMALL_MODEL | {"encoder_layers": 2, "decoder_layers": 3}))
+    reference.source_embedding = reference.target_embedding = model.target_embedding
+    reference.encoder_norm, reference.decoder_norm = model.encoder.norm, model.decoder.norm
+    for stack, layers in ((model.encoder, reference.encoder), (model.decoder, reference.decoder)):
         for step, layer in enumerate(layers):
             layer.self_attention, layer.feed_forward = stack.self_attention, stack.transition
             layer.cross_attention = model.cross_attention
 
             def add_signals(_, inputs, step=step, stack=stack):
                 x, *others = inputs
-                again = sinusoids(torch.arange(x.size(1)), 16) if step else 0  # the twin adds the first itself
+                again = sinusoids(torch.arange(x.size(1)), 16) if step else 0  # the reference adds the first itself
                 return x + again + 4 * stack.step_signal.weight[step], *others
 
             layer.register_forward_pre_hook(add_signals)
@@ -42,39 +44,39 @@ def test_it_is_a_transformer_with_tied_layers_and_signals_before_each(pairs):
         return one.decode(batch.target, batch.target_mask, one.encode(batch.source, batch.source_mask)).hidden
 
     with skipping_padding(False):  # the hook takes a sentence in each row
-        expected = hidden(twin)
+        expected = hidden(reference)
     assert_close(hidden(model)[batch.target_mask], expected[batch.target_mask], atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("causal", "margins"), [(True, (4, 0)), (False, (2, 2))])
-def test_the_convolution_is_torchs(causal, margins):
+@pytest.mark.parametrize(("causal", "padding"), [(True, (4, 0)), (False, (2, 2))])
+def test_the_convolution_matches_conv1d(causal, padding):
     convolution, x = SeparableConvolution(6, 3, 5, causal, 0.0), torch.randn(2, 7, 6)
-    depthwise = F.conv1d(F.pad(x.mT, margins), convolution.taps.T[:, None], groups=6)
+    depthwise = F.conv1d(F.pad(x.mT, padding), convolution.taps.T[:, None], groups=6)
     assert_close(convolution.depthwise(x, None, None, ""), depthwise.mT)
 
 
-def test_halting_follows_the_rule_for_each_position():
+def test_act_matches_a_loop_over_positions():
     hidden, logits = torch.randn(5, 1, 40, 3), torch.randn(5, 1, 40, 1) * 2 - 1
-    halting = ACTState(hidden[0], torch.arange(40)[None] < 30)
+    act = ACTState(hidden[0], torch.arange(40)[None] < 30)
     for step in range(5):
-        halting.add(hidden[step], logits[step], is_last=step == 4)
+        act.add(hidden[step], logits[step], is_last=step == 4)
     counts, remainders = [], []
     for position in range(30):
-        spent, output = 0.0, torch.zeros(3)
+        cumulative, output = 0.0, torch.zeros(3)
         for step, probability in enumerate(logits[:, 0, position, 0].sigmoid().tolist()):
-            halts = spent + probability > 0.99 or step == 4
-            share = 1 - spent if halts else probability
-            spent, output = spent + share, share * hidden[step, 0, position] + (1 - share) * output
+            halts = cumulative + probability > 0.99 or step == 4
+            weight = 1 - cumulative if halts else probability
+            cumulative, output = cumulative + weight, weight * hidden[step, 0, position] + (1 - weight) * output
             if halts:
                 break
         counts.append(step + 1)
-        remainders.append(share)
-        assert_close(halting.output[0, position], output)
+        remainders.append(weight)
+        assert_close(act.output[0, position], output)
     assert len(set(counts)) > 3
-    assert halting.totals()[0].tolist() == pytest.approx([sum(counts), sum(counts) + sum(remainders)])
+    assert act.totals()[0].tolist() == pytest.approx([sum(counts), sum(counts) + sum(remainders)])
 
 
-def test_the_ponder_cost_and_steps_do_not_depend_on_padding_or_the_cut_of_a_batch(pairs):
+def test_the_ponder_cost_and_steps_do_not_depend_on_padding_or_batching(pairs):
     model = build(replace(UNIVERSAL, act=True))
     together = model(pairs.batch(np.arange(3), CPU))
     alone = [model(pairs.batch(np.array([row]), CPU)).metrics for row in range(3)]
@@ -83,7 +85,7 @@ def test_the_ponder_cost_and_steps_do_not_depend_on_padding_or_the_cut_of_a_batc
 
 
 @pytest.mark.parametrize(("probability", "steps"), [(0.999, (1, 1)), (0.4, (3, 3)), (0.01, (4, 6))])
-def test_a_fixed_halting_probability_gives_the_steps_and_cost_that_follow(pairs, probability, steps):
+def test_a_fixed_halting_probability_gives_the_expected_steps_and_cost(pairs, probability, steps):
     model, batch = build(replace(UNIVERSAL, act=True)), pairs.batch(np.arange(3), CPU)
     for stack in (model.encoder, model.decoder):
         stack.halting_unit.weight.data.zero_()

@@ -42,34 +42,34 @@ def _train_pieces(path, lines, **ids):
     return pieces.id_to_piece(list(range(len(pieces))))
 
 
-def _t5(folder, **settings):
+def _t5(folder, **options):
     """It has tokenizer.json, and more rows than pieces."""
     _train_pieces(folder / "spiece.model", ENGLISH + GERMAN, pad_id=0, eos_id=1, unk_id=2)
     transformers.T5Tokenizer.from_pretrained(folder).save_pretrained(folder)
-    return transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=200, **_T5 | settings))
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=200, **_T5 | options))
 
 
 def _flan(folder):
-    settings = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_heads": 3, "d_kv": 4}
-    settings |= {"num_decoder_layers": 1, "relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}
-    model = _t5(folder, **settings)
+    options = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_heads": 3, "d_kv": 4}
+    options |= {"num_decoder_layers": 1, "relative_attention_num_buckets": 8, "relative_attention_max_distance": 12}
+    model = _t5(folder, **options)
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     return model
 
 
-def _bart(folder, forced_bos=0, **settings):
+def _bart(folder, forced_bos=0, **options):
     pairs = ByteLevelBPETokenizer()
-    marks = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
-    pairs.train_from_iterator(ENGLISH + GERMAN, vocab_size=420, special_tokens=marks, show_progress=False)
+    special_tokens = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    pairs.train_from_iterator(ENGLISH + GERMAN, vocab_size=420, special_tokens=special_tokens, show_progress=False)
     pairs.save_model(str(folder))
     transformers.BartTokenizer.from_pretrained(folder).save_pretrained(folder)
-    config = transformers.BartConfig(vocab_size=420, max_position_embeddings=POSITIONS, **_POST_NORM | settings)
+    config = transformers.BartConfig(vocab_size=420, max_position_embeddings=POSITIONS, **_POST_NORM | options)
     model = transformers.BartForConditionalGeneration(config)
     model.generation_config.forced_bos_token_id = forced_bos
     return model
 
 
-def _marian(folder, separate_vocabs=False, **settings):
+def _marian(folder, separate_vocabs=False, **options):
     """As in OPUS-MT, ids are not SentencePiece's, and the last is the pad, which also starts the decoder."""
     english, german = _train_pieces(folder / "source.spm", ENGLISH), _train_pieces(folder / "target.spm", GERMAN)
     source = {*english, ">>de<<", *([] if separate_vocabs else german)}
@@ -82,9 +82,9 @@ def _marian(folder, separate_vocabs=False, **settings):
     spm = (str(folder / "source.spm"), str(folder / "target.spm"))
     transformers.MarianTokenizer(*spm, *files, separate_vocabs=separate_vocabs).save_pretrained(folder)
     pad = sizes[1] - 1
-    settings |= {"pad_token_id": pad, "decoder_start_token_id": pad, "eos_token_id": 0}
-    settings |= {"vocab_size": sizes[0], "decoder_vocab_size": sizes[1], "activation_function": "swish"}
-    model = transformers.MarianMTModel(transformers.MarianConfig(scale_embedding=True, **_POST_NORM | settings))
+    options |= {"pad_token_id": pad, "decoder_start_token_id": pad, "eos_token_id": 0}
+    options |= {"vocab_size": sizes[0], "decoder_vocab_size": sizes[1], "activation_function": "swish"}
+    model = transformers.MarianMTModel(transformers.MarianConfig(scale_embedding=True, **_POST_NORM | options))
     model.generation_config.bad_words_ids = [[pad]]
     return model
 

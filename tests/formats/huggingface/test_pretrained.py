@@ -6,7 +6,6 @@ import pickle
 import pytest
 import torch
 import transformers
-from compare_pretrained import load_theirs, logit_difference
 from helpers import CPU, UNSEEN
 from pretrained import MAKERS, POSITIONS, checkpoint, copy_of, edit_json, pytestmark, t5_small  # noqa: F401
 from safetensors.torch import load_file, save_file
@@ -14,9 +13,10 @@ from safetensors.torch import load_file, save_file
 import nmt
 from nmt.decode.search.logits_processors import StepContext, SuppressSequences
 from nmt.formats.model_folder import load_spec
+from tools.bench.quality.pretrained import load_theirs, logit_difference
 
 LINES = [source for source, _ in UNSEEN[:8]]
-ODD_LINES = [
+UNUSUAL_LINES = [
     "",
     " ",
     "  two  spaces ",
@@ -27,7 +27,7 @@ ODD_LINES = [
     "▁mark",
     "e\u0301\xa0x",
 ]
-ODD_LINES += [">>de<< a dog", ">>zz<<a dog", "a >>de<< dog", "a <mask> dog"]
+UNUSUAL_LINES += [">>de<< a dog", ">>zz<<a dog", "a >>de<< dog", "a <mask> dog"]
 TOKENIZER_LAYOUTS = [
     ("t5", ["spiece.model"]),
     ("t5", ["tokenizer.json"]),
@@ -51,18 +51,21 @@ def assert_same_tokens(folder, lines, theirs=None):
 @pytest.mark.parametrize(("name", "without"), TOKENIZER_LAYOUTS)
 def test_tokens_match(name, without, tmp_path):
     folder = copy_of(name, tmp_path, without)
-    assert_same_tokens(folder, [*LINES, *ODD_LINES])
+    assert_same_tokens(folder, [*LINES, *UNUSUAL_LINES])
     assert_same_tokens(folder, [text for pair in UNSEEN for text in pair])  # enough for threads
 
 
 @pytest.mark.parametrize(("name", "without"), TOKENIZER_LAYOUTS)
-def test_marks_in_the_text_stay_text_and_tokenizers_pickle(name, without, tmp_path):
+def test_special_tokens_in_the_text_stay_text_and_tokenizers_pickle(name, without, tmp_path):
     tokenizers = load_spec(copy_of(name, tmp_path, without)).tokenizers
     copied, lines = pickle.loads(pickle.dumps(tokenizers)), ["a </s> dog <s>", "</s>", "a<pad>dog"]
     assert copied.digest() == tokenizers.digest() and copied.joint == tokenizers.joint
-    words, sentences = copied.source.vocabulary, copied.source.encode(lines)
+    vocabulary, sentences = copied.source.vocabulary, copied.source.encode(lines)
     assert sentences == tokenizers.source.encode(lines) and copied.source.decode(sentences) == lines
-    assert all({words.eos, words.pad, *words.forced_bos}.isdisjoint(ids[len(words.forced_bos) :]) for ids in sentences)
+    assert all(
+        {vocabulary.eos, vocabulary.pad, *vocabulary.forced_bos}.isdisjoint(ids[len(vocabulary.forced_bos) :])
+        for ids in sentences
+    )
 
 
 @pytest.mark.parametrize("name", ["t5", "bart", "marian"])
@@ -87,41 +90,41 @@ def test_logits_match(name):
 def generate(folder, lines, beam):
     """Each line's hypotheses from transformers, under our limits: one token at least, and an EOS at its true cost."""
     model, tokenizer = load_theirs(folder)
-    eos, lead = model.config.eos_token_id, [0] * (model.config.model_type == "bart")
-    pieceless = list(range(len(tokenizer), model.config.vocab_size)) if model.config.model_type == "t5" else []
+    eos, forced_bos = model.config.eos_token_id, [0] * (model.config.model_type == "bart")
+    unused_ids = list(range(len(tokenizer), model.config.vocab_size)) if model.config.model_type == "t5" else []
 
     def limit(ids, scores):
-        scores[:, [model.config.pad_token_id, *pieceless]] = -torch.inf
-        scores[[row[1:] in ([], lead) for row in ids.tolist()], eos] = -torch.inf
-        if ids.size(1) > LIMIT + len(lead):
+        scores[:, [model.config.pad_token_id, *unused_ids]] = -torch.inf
+        scores[[row[1:] in ([], forced_bos) for row in ids.tolist()], eos] = -torch.inf
+        if ids.size(1) > LIMIT + len(forced_bos):
             scores[:, torch.arange(scores.size(1)) != eos] = -torch.inf
         return scores
 
     options = {"length_penalty": 1, "early_stopping": True, "num_return_sequences": beam} if beam > 1 else {}
     options |= {"num_beams": beam, "max_new_tokens": LIMIT + 2, "output_scores": True, "return_dict_in_generate": True}
-    found = model.generate(**tokenizer(lines, padding=True, return_tensors="pt"), logits_processor=[limit], **options)
-    return [tuple(ids[: ids.index(eos)]) for ids in found.sequences[:, 1:].tolist()], found.get("sequences_scores")
+    output = model.generate(**tokenizer(lines, padding=True, return_tensors="pt"), logits_processor=[limit], **options)
+    return [tuple(ids[: ids.index(eos)]) for ids in output.sequences[:, 1:].tolist()], output.get("sequences_scores")
 
 
 def search(folder, lines, beam, **options):
     with nmt.Translator.load(folder, devices="cpu", precision="fp32") as translator:
-        found = translator.search(lines, beam=beam, nbest=beam, **{"max_output_length": LIMIT} | options)
-        return [one for hypotheses in found for one in hypotheses]
+        results = translator.search(lines, beam=beam, nbest=beam, **{"max_output_length": LIMIT} | options)
+        return [one for hypotheses in results for one in hypotheses]
 
 
 def assert_same_search(folder, beam):
-    """transformers stops once `beam` hypotheses have ended. We wait for the leader, which adds only longer ones."""
-    found, (tokens, scores) = search(folder, LINES, beam, raw=True), generate(folder, LINES, beam)
+    """transformers stops once `beam` hypotheses have ended. We wait for the best beam, which adds longer ones."""
+    hypotheses, (tokens, scores) = search(folder, LINES, beam, raw=True), generate(folder, LINES, beam)
     for start in range(0, len(tokens), beam):
-        ours, theirs = found[start : start + beam], tokens[start : start + beam]
+        ours, theirs = hypotheses[start : start + beam], tokens[start : start + beam]
         early = [one for one in ours if beam == 1 or len(one.tokens) <= max(map(len, theirs))]
         assert [one.tokens for one in early] == theirs[: len(early)]
         if beam > 1:
             expected = scores[start : start + beam].tolist()
             assert [one.score for one in early] == pytest.approx(expected[: len(early)], abs=1e-4)
             assert all(one.score > score - 1e-4 for one, score in zip(ours, expected, strict=True))
-    assert sum(one.tokens == ids for one, ids in zip(found, tokens, strict=True)) >= len(tokens) / 2
-    return [one.tokens for one in found]
+    assert sum(one.tokens == ids for one, ids in zip(hypotheses, tokens, strict=True)) >= len(tokens) / 2
+    return [one.tokens for one in hypotheses]
 
 
 @pytest.mark.parametrize("beam", [1, 4])
@@ -132,19 +135,24 @@ def test_search_matches(name, beam):
 
 
 @pytest.mark.parametrize("beam", [1, 3])
-def test_bans_are_honoured(beam, tmp_path):
+def test_suppressed_tokens_and_sequences_are_applied(beam, tmp_path):
     folder = copy_of("marian", tmp_path)
     free = sorted({one.tokens for one in search(folder, LINES, beam, raw=True)}, key=len)[-3:]
-    words, suppressed = [list(free[0][:2]), list(free[1][1:4]), [free[1][-1]]], [free[2][-2]]
-    edit_json(folder / "generation_config.json", bad_words_ids=words, suppress_tokens=suppressed)
+    bad_words, suppressed = [list(free[0][:2]), list(free[1][1:4]), [free[1][-1]]], [free[2][-2]]
+    edit_json(folder / "generation_config.json", bad_words_ids=bad_words, suppress_tokens=suppressed)
     assert not set(free) & set(assert_same_search(folder, beam))
 
 
-def test_older_checkpoints_keep_their_rules_in_the_config(tmp_path):
+def test_older_checkpoints_have_generation_options_in_config_json(tmp_path):
     folder = copy_of("bart", tmp_path, ["generation_config.json"])
     edit_json(folder / "config.json", force_bos_token_to_be_generated=True, bad_words_ids=[[9], [7, 8], [2]])
-    words = load_spec(folder).tokenizers.target.vocabulary
-    assert (words.forced_bos, words.search_forces_bos, words.suppressed_tokens, words.suppressed_sequences) == (
+    vocabulary = load_spec(folder).tokenizers.target.vocabulary
+    assert (
+        vocabulary.forced_bos,
+        vocabulary.search_forces_bos,
+        vocabulary.suppressed_tokens,
+        vocabulary.suppressed_sequences,
+    ) == (
         (0,),
         True,
         (1, 9),
@@ -152,7 +160,7 @@ def test_older_checkpoints_keep_their_rules_in_the_config(tmp_path):
     )
 
 
-def test_settings_for_summaries_are_left_out(tmp_path):
+def test_generation_options_for_summaries_are_ignored(tmp_path):
     folder = copy_of("bart", tmp_path)
     settings = {"min_length": 56, "max_length": 5, "no_repeat_ngram_size": 1, "length_penalty": 2.0, "num_beams": 2}
     for name in ("config.json", "generation_config.json"):
@@ -161,7 +169,7 @@ def test_settings_for_summaries_are_left_out(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"beam": 2}, {"beam": 1, "draft": "source"}, {"beam": 1, "max_input_length": 999}])
-def test_no_input_or_output_outruns_learned_positions(options, tmp_path):
+def test_inputs_and_outputs_stay_within_learned_positions(options, tmp_path):
     weights = load_file(path := copy_of("bart", tmp_path) / "model.safetensors")
     weights["final_logits_bias"][0, 2] = -100  # it never wants to end
     save_file(weights, path)
@@ -172,7 +180,7 @@ def test_no_input_or_output_outruns_learned_positions(options, tmp_path):
 
 
 def test_suppressed_sequences_follow_each_positions_own_length():
-    """As in a draft, where the positions of a guess stand in the place of beams."""
+    """As in speculative decoding, where the draft's positions take the place of beams."""
     tokens, log_probs = torch.tensor([0, 4, 4, 9]).expand(1, 4, 4), -torch.ones(1, 4, 6)
     progress = StepContext(torch.tensor([0]), tokens, torch.arange(4)[None], 1)
     SuppressSequences([(4, 5), (4, 4, 3), (0, 4, 5)], CPU)(log_probs, progress)
@@ -185,7 +193,7 @@ def test_workers_in_processes_give_the_same():
     assert texts == [one.text for one in search(checkpoint("bart"), LINES, 1)]
 
 
-def test_each_piece_of_a_long_line_gets_its_language_tag():
+def test_each_segment_of_a_long_line_gets_its_language_tag():
     whole, *parts = [">>de<< A dog runs. A cat sleeps.", ">>de<< A dog runs.", ">>de<< A cat sleeps."]
     longest = max(map(len, load_spec(checkpoint("marian")).tokenizers.source.encode(parts)))
     whole, first, second = search(checkpoint("marian"), [whole, *parts], 1, max_input_length=longest)
@@ -193,7 +201,7 @@ def test_each_piece_of_a_long_line_gets_its_language_tag():
 
 
 def test_the_real_t5_small():
-    assert_same_tokens(folder := t5_small(), [*LINES, *ODD_LINES])
+    assert_same_tokens(folder := t5_small(), [*LINES, *UNUSUAL_LINES])
     assert logit_difference(folder, UNSEEN[:2]) < 1e-3
     prefix = json.loads((folder / "config.json").read_bytes())["task_specific_params"]["translation_en_to_de"]["prefix"]
     assert search(folder, ["A dog runs."], 4, source_prefix=prefix)[0].text == "Ein Hund läuft."
@@ -201,8 +209,8 @@ def test_the_real_t5_small():
 
 def test_the_real_t5_smalls_beam_search_does_no_worse_than_greedy_search():
     """Four hypotheses end here while the best one goes on."""
-    keys = {"source_prefix": "translate English to German: ", "max_output_length": 40}
-    greedy, best = (search(t5_small(), ["Give it up, Tom."], beam, **keys)[0] for beam in (1, 4))
+    options = {"source_prefix": "translate English to German: ", "max_output_length": 40}
+    greedy, best = (search(t5_small(), ["Give it up, Tom."], beam, **options)[0] for beam in (1, 4))
     assert best.score > greedy.score - 1e-4
 
 

@@ -1,4 +1,4 @@
-"""The ways in which a checkpoint is stored, and what is said of one that cannot be loaded."""
+"""The ways in which a checkpoint can be stored, and the errors for one that cannot be loaded."""
 
 import json
 import os
@@ -8,18 +8,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from compare_pretrained import load_theirs, logit_difference
 from helpers import UNSEEN
 from pretrained import checkpoint, copy_of, edit_json, pytestmark  # noqa: F401
 from safetensors.torch import load_file, save_file
 
 import nmt
 from nmt.formats.model_folder import load_spec
+from tools.bench.quality.pretrained import load_theirs, logit_difference
 
 PAIRS = UNSEEN[:2]
 
 
-def refusal(folder):
+def load_error(folder):
     with pytest.raises(nmt.UserError) as caught:
         nmt.Translator.load(folder, devices="cpu", precision="fp32")
     assert "\n" not in str(caught.value)
@@ -42,9 +42,9 @@ def test_shards(tmp_path):
     first, _, *_ = sorted(folder.glob("*.safetensors"))
     assert logit_difference(folder, PAIRS) < 1e-4
     first.unlink()
-    assert first.name in refusal(folder)
+    assert first.name in load_error(folder)
     edit_json(folder / "model.safetensors.index.json", weight_map={"shared.weight": "../model.safetensors"})
-    assert "is not in its folder" in refusal(folder)
+    assert "is not in its folder" in load_error(folder)
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("marian", torch.float16), ("flan", torch.bfloat16)])
@@ -64,32 +64,32 @@ def test_bart_without_its_head(tmp_path):
 
 def test_flans_config_as_transformers_4_wrote_it(tmp_path):
     path = copy_of("flan", tmp_path) / "config.json"
-    given = {key: value for key, value in json.loads(path.read_bytes()).items() if key != "scale_decoder_outputs"}
-    path.write_text(json.dumps(given | {"tie_word_embeddings": False}))
+    fields = {key: value for key, value in json.loads(path.read_bytes()).items() if key != "scale_decoder_outputs"}
+    path.write_text(json.dumps(fields | {"tie_word_embeddings": False}))
     config = load_spec(path.parent).config
     assert config == load_spec(checkpoint("flan")).config and not (config.tied_output or config.scale_output)
 
 
-def test_an_adapter_beside_the_weights_is_refused(tmp_path):
+def test_an_adapter_beside_the_weights_is_rejected(tmp_path):
     (copy_of("bart", tmp_path) / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    assert "merge_and_unload" in refusal(tmp_path / "bart")
+    assert "merge_and_unload" in load_error(tmp_path / "bart")
 
 
 @pytest.mark.parametrize("name", ["t5", "flan", "bart", "marian", "marian-unshared"])
 @pytest.mark.parametrize("key", ["lm_head.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"])
-def test_a_stale_copy_of_a_tied_table_is_refused_or_read_as_transformers_reads_it(name, key, tmp_path):
+def test_a_stale_copy_of_a_tied_embedding_is_rejected_or_read_as_transformers_reads_it(name, key, tmp_path):
     folder = copy_of(name, tmp_path)
     weights, theirs = load_file(folder / "model.safetensors"), load_theirs(folder)[0].state_dict()
     stored = key if key in theirs else f"model.{key}"
     save_file(weights | {stored: torch.randn_like(theirs[stored]) * 0.4}, folder / "model.safetensors")
     if key == "lm_head.weight" and name != "flan":  # transformers 4 ignores it, and 5 uses it
-        assert "one is stale" in refusal(folder)
+        assert "one is stale" in load_error(folder)
         edit_json(folder / "config.json", tie_word_embeddings=False)
         if name != "t5":  # untied, transformers wants each table under its own name
             tables = {one: weight.clone() for one, weight in theirs.items() if "embed_tokens" in one}
             save_file(load_file(folder / "model.safetensors") | tables, folder / "model.safetensors")
     if key.startswith("decoder") and name in ("t5", "bart", "marian"):
-        assert "one is stale" in refusal(folder)
+        assert "one is stale" in load_error(folder)
     else:
         assert logit_difference(folder, PAIRS) < 2e-4
 
@@ -105,17 +105,17 @@ class Trap:
 def test_code_in_a_pickle_never_runs(tmp_path):
     folder = copy_of("t5", tmp_path, ["*.safetensors"])
     torch.save({"shared.weight": Trap(tmp_path / "sprung")}, folder / "pytorch_model.bin")
-    assert "holds code" in refusal(folder) and not (tmp_path / "sprung").exists()
+    assert "holds code" in load_error(folder) and not (tmp_path / "sprung").exists()
 
 
 @pytest.mark.parametrize(
-    ("kind", "classes"),
+    ("model_type", "classes"),
     [("mt5", ["MT5ForConditionalGeneration"]), ("mbart", None), ("gpt2", []), ("bart", ["BartForCausalLM"])],
 )
-def test_other_architectures_are_refused_by_name(kind, classes, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": kind, "architectures": classes}))
-    message = refusal(tmp_path)
-    assert all(name in message for name in [f"architecture {kind}", *(classes or []), "Marian, T5 and BART"])
+def test_other_architectures_are_rejected_by_name(model_type, classes, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, "architectures": classes}))
+    message = load_error(tmp_path)
+    assert all(name in message for name in [f"architecture {model_type}", *(classes or []), "Marian, T5 and BART"])
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_other_architectures_are_refused_by_name(kind, classes, tmp_path):
     ],
 )
 def test_a_missing_file_is_named(name, without, expected, tmp_path):
-    assert expected in refusal(copy_of(name, tmp_path, without))
+    assert expected in load_error(copy_of(name, tmp_path, without))
 
 
 @pytest.mark.parametrize(
@@ -154,10 +154,10 @@ def test_a_damaged_file_is_named(name, without, file, tmp_path):
     content = path.read_bytes()
     for damaged in (content[: len(content) // 2], b"", b"[]"):
         path.write_bytes(damaged)
-        assert file in refusal(path.parent)
+        assert file in load_error(path.parent)
 
 
-def test_vocabularies_that_were_saved_again_are_read_or_refused(tmp_path):
+def test_vocabularies_that_were_saved_again_are_read_or_rejected(tmp_path):
     folder, lines = copy_of("bart", tmp_path, ["tokenizer.json"]), [source for source, _ in PAIRS]
     merges = folder / "merges.txt"
     merges.write_bytes(b"\xef\xbb\xbf" + merges.read_bytes().replace(b"\n", b" \r\n"))
@@ -165,16 +165,16 @@ def test_vocabularies_that_were_saved_again_are_read_or_refused(tmp_path):
         lines
     )
     merges.write_bytes(b"")
-    assert "merges.txt is damaged" in refusal(folder)
+    assert "merges.txt is damaged" in load_error(folder)
     edit_json(folder / "vocab.json", a=7.0)
-    assert "the id of 'a' is 7.0" in refusal(folder)
+    assert "the id of 'a' is 7.0" in load_error(folder)
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "source.spm"])
 def test_a_clone_without_its_large_files_is_explained(file, tmp_path):
     path = copy_of("marian", tmp_path) / file
     path.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
-    assert refusal(path.parent) == f"{path} is only a Git LFS pointer; run git lfs pull in its folder"
+    assert load_error(path.parent) == f"{path} is only a Git LFS pointer; run git lfs pull in its folder"
 
 
 @pytest.mark.parametrize(
@@ -192,22 +192,22 @@ def test_a_clone_without_its_large_files_is_explained(file, tmp_path):
 )
 def test_a_config_that_does_not_fit_is_explained(name, changes, expected, tmp_path):
     edit_json((folder := copy_of(name, tmp_path)) / "config.json", **changes)
-    assert expected in refusal(folder)
+    assert expected in load_error(folder)
 
 
-def test_another_models_tokenizer_and_quantized_weights_are_refused(tmp_path):
+def test_another_models_tokenizer_and_quantized_weights_are_rejected(tmp_path):
     folder = copy_of("t5", tmp_path)
     weights = load_file(checkpoint("t5") / "model.safetensors")
     save_file(weights | {"shared.weight": weights["shared.weight"][:50]}, folder / "model.safetensors")
-    assert "more tokens than the model's 50 embeddings" in refusal(folder)
+    assert "more tokens than the model's 50 embeddings" in load_error(folder)
     save_file({name: weight.to(torch.int8) for name, weight in weights.items()}, folder / "model.safetensors")
-    assert "are quantized" in refusal(folder)
+    assert "are quantized" in load_error(folder)
 
 
 def test_a_missing_extra_is_named(monkeypatch):
     folder = checkpoint("bart")
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    assert "pip install 'nmt[pretrained]'" in refusal(folder)
+    assert "pip install 'nmt[pretrained]'" in load_error(folder)
 
 
 def test_the_command_never_imports_transformers():

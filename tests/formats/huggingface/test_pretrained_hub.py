@@ -1,4 +1,4 @@
-"""Hub names, against a stand-in for the hub on this machine."""
+"""Hub names, against a mock hub on localhost."""
 
 import hashlib
 import json
@@ -10,13 +10,13 @@ from threading import Thread
 
 import huggingface_hub
 import pytest
-from compare_pretrained import load_theirs
 from huggingface_hub import constants
 from pretrained import checkpoint, copy_of, pytestmark  # noqa: F401
 
 import nmt
 from nmt.formats.model_folder import load_spec
 from nmt.formats.resolve import find_local, find_model
+from tools.bench.quality.pretrained import load_theirs
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -36,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
-        self.server.asked.append(file)
+        self.server.requested.append(file)
         return content
 
     def do_GET(self):
@@ -49,7 +49,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.root, server.asked, server.failing = tmp_path / "hub", [], set()
+        server.root, server.requested, server.failing = tmp_path / "hub", [], set()
         server.is_mirror, server.explanation = False, {}
         server.root.mkdir()
         endpoint = f"http://127.0.0.1:{server.server_port}"
@@ -68,11 +68,11 @@ def hub(tmp_path, monkeypatch):
 def test_a_name_is_fetched_once_and_without_spare_files(name, hub, run):
     (copy_of(name, hub.root) / "pytorch_model.bin").write_text("a second copy of the weights")
     Path("input").write_text("A dog runs.\n")
-    keys = ("input=input", "devices=cpu", "max_output_length=5")
-    expected = run("translate", f"model={checkpoint(name)}", *keys)
-    assert run("translate", f"model=owner/{name}", *keys) == expected and "pytorch_model.bin" not in hub.asked
-    hub.asked.clear()
-    assert run("translate", f"model=owner/{name}", *keys) == expected and not hub.asked
+    options = ("input=input", "devices=cpu", "max_output_length=5")
+    expected = run("translate", f"model={checkpoint(name)}", *options)
+    assert run("translate", f"model=owner/{name}", *options) == expected and "pytorch_model.bin" not in hub.requested
+    hub.requested.clear()
+    assert run("translate", f"model=owner/{name}", *options) == expected and not hub.requested
 
 
 def test_a_mirror_need_not_say_why_an_optional_file_is_not_found(hub):
@@ -95,7 +95,7 @@ def test_another_architectures_weights_are_not_fetched(hub):
     (copy_of("t5", hub.root) / "config.json").write_text(json.dumps({"model_type": "llama"}))
     with pytest.raises(nmt.UserError, match="owner/t5 has the architecture llama"):
         find_model("owner/t5")
-    assert set(hub.asked) == {"config.json"}
+    assert set(hub.requested) == {"config.json"}
 
 
 def test_an_unknown_name_is_one_line(hub, run):
@@ -112,12 +112,12 @@ def test_offline_only_the_cache_is_used(hub, monkeypatch):
         find_model("owner/bart")
 
 
-def test_the_hub_is_not_told_of_local_paths(hub):
+def test_local_paths_are_not_sent_to_the_hub(hub):
     Path("runs").mkdir()
     for name in ("runs/edne", "./owner/t5", "/owner/t5", "a/b/c", "ende", Path("owner/t5")):
         with pytest.raises(nmt.UserError, match="does not exist"):
             find_model(name)
-    assert not hub.asked
+    assert not hub.requested
 
 
 @pytest.mark.parametrize(
@@ -129,21 +129,21 @@ def test_a_usual_folder_name_is_neither_fetched_nor_taken_from_the_cache(owner, 
     for is_cached in (False, True):
         with pytest.raises(nmt.UserError, match=f"does not exist.*hf://{owner}/t5"):
             find_model(f"{owner}/t5")
-        assert not hub.asked and find_local(f"{owner}/t5") is None
+        assert not hub.requested and find_local(f"{owner}/t5") is None
         assert bool(find_local(f"hf://{owner}/t5")) == is_cached
         assert load_spec(find_model(f"hf://{owner}/t5")).is_huggingface
-        hub.asked.clear()
+        hub.requested.clear()
 
 
 @pytest.mark.parametrize("owner", ["Helsinki-NLP", "google-t5", "facebook", "hf-internal-testing", "outfit", "t5"])
-def test_other_owners_are_the_hubs(owner, hub):
+def test_other_owners_are_fetched_from_the_hub(owner, hub):
     copy_of("t5", hub.root)
-    assert find_local(f"{owner}/t5") is None and not hub.asked
+    assert find_local(f"{owner}/t5") is None and not hub.requested
     assert find_model(f"{owner}/t5") == find_local(f"{owner}/t5")
 
 
 def test_a_local_folder_always_wins_over_the_cache(hub, monkeypatch):
-    def refusal(name):
+    def error_for(name):
         with pytest.raises(nmt.UserError) as caught:
             find_model(name)
         assert find_local(name) is None
@@ -151,43 +151,43 @@ def test_a_local_folder_always_wins_over_the_cache(hub, monkeypatch):
 
     copy_of("t5", hub.root)
     theirs = [find_model(name) for name in ("thesis/t5", "thseis/t5")]
-    hub.asked.clear()
+    hub.requested.clear()
     Path("thesis").symlink_to("a disk that is not mounted")
-    assert "does not exist" in refusal("thesis/t5")
+    assert "does not exist" in error_for("thesis/t5")
     Path("a disk that is not mounted").mkdir()
-    assert "does not exist" in refusal("thesis/t5")
+    assert "does not exist" in error_for("thesis/t5")
     Path("thesis/t5").mkdir()
     assert find_model("thesis/t5") == find_local("thesis/t5") == Path("thesis/t5")
-    assert "did you mean thesis/t5?" in refusal("thseis/t5")
+    assert "did you mean thesis/t5?" in error_for("thseis/t5")
     Path("notes/drafts").mkdir(parents=True)
     monkeypatch.chdir("notes/drafts")
-    assert "did you mean ../../thesis/t5?" in refusal("thesis/t5")
-    assert find_model("hf://thesis/t5") == theirs[0] and not hub.asked
+    assert "did you mean ../../thesis/t5?" in error_for("thesis/t5")
+    assert find_model("hf://thesis/t5") == theirs[0] and not hub.requested
 
 
 def test_the_commands_take_the_hubs_scheme(hub, run):
     copy_of("t5", hub.root)
     Path("input").write_text("A dog runs.\n")
-    keys = ("input=input", "devices=cpu", "max_output_length=5")
-    assert run("translate", "model=hf://runs/t5", *keys) == run("translate", f"model={checkpoint('t5')}", *keys)
-    assert "hf://owner/model" in run("translate", "model=hf://../t5", *keys, fails=True)
+    options = ("input=input", "devices=cpu", "max_output_length=5")
+    assert run("translate", "model=hf://runs/t5", *options) == run("translate", f"model={checkpoint('t5')}", *options)
+    assert "hf://owner/model" in run("translate", "model=hf://../t5", *options, fails=True)
 
 
-def test_an_adapter_is_refused_before_the_weights_are_fetched(hub):
+def test_an_adapter_is_rejected_before_the_weights_are_fetched(hub):
     (copy_of("t5", hub.root) / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     for _ in range(2):
         with pytest.raises(nmt.UserError, match="owner/t5 has a PEFT adapter"):
             find_model("owner/t5")
-    assert set(hub.asked) == {"config.json", "adapter_config.json"}
+    assert set(hub.requested) == {"config.json", "adapter_config.json"}
 
 
 @pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
-@pytest.mark.parametrize(("code", "cure"), [("GatedRepo", "accept its terms"), ("Other", "HF_TOKEN")])
-def test_the_hubs_explanation_is_shown(file, code, cure, hub):
+@pytest.mark.parametrize(("code", "hint"), [("GatedRepo", "accept its terms"), ("Other", "HF_TOKEN")])
+def test_the_hubs_explanation_is_shown(file, code, hint, hub):
     copy_of("t5", hub.root)
-    said = "Access to model owner/t5 is restricted and you are not in the authorized list. Visit its page to ask."
-    hub.failing, hub.explanation = {file}, {"X-Error-Code": code, "X-Error-Message": said}
-    with pytest.raises(nmt.UserError, match=f"{said}.*{cure}"):
+    message = "Access to model owner/t5 is restricted and you are not in the authorized list. Visit its page to ask."
+    hub.failing, hub.explanation = {file}, {"X-Error-Code": code, "X-Error-Message": message}
+    with pytest.raises(nmt.UserError, match=f"{message}.*{hint}"):
         find_model("owner/t5")
 
 
