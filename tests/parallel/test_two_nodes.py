@@ -95,7 +95,7 @@ def nodes(corpus, short_corpus, trained, tmp_path_factory):
             arguments = [*flags, f"--node-rank={index}", node.__file__, folder]
             launches.append(stack.enter_context(started("torchrun", *arguments, env=env, stderr=log)))
             stack.callback(launches[-1].terminate)  # so that it ends its rank
-        statuses = [launch.wait(400) for launch in launches]
+        statuses = [launches[1].wait(400), launches[0].wait(60)]  # if node 1 crashes early, node 0 waits for it
     logs = [(folder / f"log {index}").read_text() for index in range(2)]
     assert (folder / "killed/checkpoints").exists(), logs
 

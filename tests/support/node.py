@@ -79,7 +79,7 @@ def fill_disk():
 ON_TWO_MACHINES = ("drifting", "two machines")
 # Injected faults, by run name and rank.
 FAULTS = {
-    ("unbroken", 1): lambda p: before(p, updater.Updater, "update", 1, lambda: fast_path._works("a part", fill_disk)),
+    ("unbroken", 1): lambda p: before(p, updater.Updater, "update", 1, lambda: fast_path._try("a part", fill_disk)),
     ("no shared memory", 1): lambda p: p.delattr(os, "memfd_create"),
     ("unlike devices", 1): lambda p: p.setattr("nmt.train.trainer.lr_factor", lambda *_: 2.0),
     ("interrupted", 1): lambda p: before(p, updater.Updater, "update", 5, lambda: signal.raise_signal(signal.SIGINT)),
