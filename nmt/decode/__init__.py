@@ -1,1 +1,5 @@
-"""Decoding. To follow a line from input to output, start at `translate_window` in processing/lines.py."""
+"""Decoding.
+
+To follow a line from input to output, read `translate_window` in processing/lines.py.
+To add a logits processor, see search/logits_processors.py.
+"""

@@ -1,4 +1,4 @@
-"""The text layer around a function from text to text, which stands for the engine and a model."""
+"""Pre- and post-processing around a function from text to text, which replaces the engine and the model."""
 
 from dataclasses import replace
 
