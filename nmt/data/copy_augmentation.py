@@ -16,7 +16,7 @@ import numpy as np
 import regex
 
 from nmt.io.pairs import Pair
-from nmt.text.protected import stand_in
+from nmt.text.protected import placeholder
 
 Span = tuple[int, int]  # a start and an end, in characters
 Link = tuple[Span, Span]  # in the source and in the target
@@ -29,7 +29,7 @@ _MAX_COOCCURRENCES = 10_000_000  # bounds time and memory
 _MIN_DICE, _MIN_COUNT = 0.3, 3
 _FUNCTION_WORD_FRACTION = 0.4  # function words are the most frequent ones, up to this fraction of the text
 
-_PLACEHOLDERS = [stand_in(number) for number in range(1, 10)]
+_PLACEHOLDERS = [placeholder(number) for number in range(1, 10)]
 _PLACEHOLDER = re.compile("|".join(_PLACEHOLDERS))
 ALPHABET = [*'X0123456789"():,']  # every character that the templates below add
 _MIN_PAIRS = 1000  # a smaller corpus would give too few examples to learn from
@@ -122,7 +122,7 @@ def augment(pair: Pair, links: Sequence[Link], rng: random.Random) -> Pair | Non
     numbers = count(1 + (rng.randint(0, spare) if rng.random() < _SHIFT_PROBABILITY else 0))
 
     def fill(field: re.Match[str]) -> str:
-        return stand_in(next(numbers)) if field[0] == "{X}" else _long_number(rng)
+        return placeholder(next(numbers)) if field[0] == "{X}" else _long_number(rng)
 
     filled = [_FIELD.sub(fill, edit.template) for edit in edits]
     source = _apply_edits(pair[0], [(edit.source, text) for edit, text in zip(edits, filled, strict=True)])

@@ -6,23 +6,25 @@ from collections.abc import Iterable, Sequence
 from rapidfuzz.distance import Levenshtein
 
 from nmt.text.edits import Edit, find_edits
-from nmt.text.masking import Masked, unmask
+from nmt.text.masking import MaskedSentence, unmask
 from nmt.text.normalization import INVISIBLE
-from nmt.text.protected import STAND_IN
+from nmt.text.protected import PLACEHOLDER
 from nmt.text.sentences import Range
 
 
-def corrected(original: str, masked: Masked, seen: str, output: str) -> str:
+def apply_correction(original: str, masked: MaskedSentence, seen: str, output: str) -> str:
     """Apply the edits in `output` to `original`. `seen` is the masked text after a tokenizer round trip."""
     text = restore(masked.text, seen, output)
     if original == masked.plain == masked.text and not masked.spans:
         return text
     # Moving a span takes two edits, so it is allowed only where neither of them can be dropped.
-    is_intact = not masked.missing(text) and sorted(STAND_IN.findall(text)) == sorted(STAND_IN.findall(masked.text))
+    is_intact = not masked.missing(text) and sorted(PLACEHOLDER.findall(text)) == sorted(
+        PLACEHOLDER.findall(masked.text)
+    )
     may_move = is_intact and original == masked.plain
-    if masked.stand_ins and not may_move:
-        names = [name.span() for name in STAND_IN.finditer(masked.text)]
-        edits = (edit for edit in find_edits(masked.text, text) if not STAND_IN.search(edit.correction))
+    if masked.placeholders and not may_move:
+        names = [name.span() for name in PLACEHOLDER.finditer(masked.text)]
+        edits = (edit for edit in find_edits(masked.text, text) if not PLACEHOLDER.search(edit.correction))
         text = _apply_edits(masked.text, [edit for edit in edits if not _touches(edit, names)])
     text = unmask(masked, text.upper() if masked.is_in_capitals else text, needs_all=False)[0]
 

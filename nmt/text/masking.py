@@ -9,7 +9,7 @@ from rapidfuzz import fuzz
 from nmt.text.alphabet import Alphabet
 from nmt.text.normalization import truecase
 from nmt.text.protected import (
-    STAND_IN,
+    PLACEHOLDER,
     TAG,
     WRITTEN_NUMBER,
     Span,
@@ -17,10 +17,10 @@ from nmt.text.protected import (
     find_copies,
     is_verbatim,
     is_word_like,
-    stand_in,
+    placeholder,
 )
 from nmt.text.sentences import Range
-from nmt.text.words import RUN, is_inside_a_word, is_unspaced
+from nmt.text.words import WORD_OR_MARK, is_inside_a_word, is_unspaced
 
 _OPENERS, _CLOSERS = "\"'“„‘«([", "\"'”“’»)]"
 _OMISSION_RESIDUE = re.compile(r" (?=[.,:;!?])|^[ .,:;]+")
@@ -34,10 +34,10 @@ _DETACHED_MARK = re.compile(r" [.,](?!\S)")
 _MIN_SIMILARITY = 60  # percent, between a rare word and the model's attempt at it
 
 
-class Masked:
+class MaskedSentence:
     """A sentence as the model reads it: truecased, and with placeholders for its protected spans."""
 
-    __slots__ = ("_alphabet", "is_in_capitals", "omitted", "plain", "spans", "stand_ins", "text")
+    __slots__ = ("_alphabet", "is_in_capitals", "omitted", "placeholders", "plain", "spans", "text")
 
     def __init__(
         self,
@@ -51,11 +51,11 @@ class Masked:
         self.plain, self.spans, self.omitted = plain, spans, omitted
         self._alphabet, self.is_in_capitals = alphabet, is_in_capitals
         hidden = [span for span in spans if not is_verbatim(span) and span not in omitted]
-        self.stand_ins = {stand_in(number): span for number, span in enumerate(hidden, 1)}
+        self.placeholders = {placeholder(number): span for number, span in enumerate(hidden, 1)}
         self.text = self._masked() if hidden or omitted or is_in_capitals else plain
 
     def _masked(self) -> str:
-        names, parts, position = {span: name for name, span in self.stand_ins.items()}, [], 0
+        names, parts, position = {span: name for name, span in self.placeholders.items()}, [], 0
         for span in self.spans:
             left, right = (False, False) if is_verbatim(span) else self.touches(span)
             shown = self.text_of(span) if is_verbatim(span) else names.get(span, "")
@@ -76,10 +76,10 @@ class Masked:
         before, after = self.plain[span.start - 1] if span.start else " ", self.plain[span.end : span.end + 1] or " "
         return is_inside_a_word(before) or (before in ".,:;!?" and not is_word_like(span)), is_inside_a_word(after)
 
-    def with_stand_ins(self, target: str) -> str:
+    def mask_prefix(self, target: str) -> str:
         """Mask the same spans in a user's target prefix."""
         parts = []
-        for name, span in self.stand_ins.items():
+        for name, span in self.placeholders.items():
             before, found, after = target.partition(self.text_of(span))
             if found:
                 left, right = self.touches(span)
@@ -89,12 +89,12 @@ class Masked:
 
     def missing(self, output: str) -> list[Span]:
         """The spans that the output lacks, whether the model saw them masked or verbatim."""
-        written = STAND_IN.findall(output) if self.stand_ins else ()
-        lost = [span for name, span in self.stand_ins.items() if name not in written]
+        written = PLACEHOLDER.findall(output) if self.placeholders else ()
+        lost = [span for name, span in self.placeholders.items() if name not in written]
         copies = find_copies(self.plain, self.spans, output)
         return lost + [span for span in self.spans if is_verbatim(span) and span not in copies]
 
-    def for_retry(self, missing: Sequence[Span]) -> "Masked | None":
+    def for_retry(self, missing: Sequence[Span]) -> "MaskedSentence | None":
         """Mask the numbers and rare words that were lost, and omit lost placeholders, which may mislead the model."""
         if all(span.kind == "amount" for span in missing):
             return None
@@ -112,14 +112,14 @@ class Masked:
                 is_quoted = before in _OPENERS and after in _CLOSERS
                 omitted.add(span := Span(start - is_quoted, end + is_quoted, kind))
             spans.append(span)
-        return Masked(self.plain, self._alphabet, spans, self.is_in_capitals, omitted)
+        return MaskedSentence(self.plain, self._alphabet, spans, self.is_in_capitals, omitted)
 
 
-def unmask(masked: Masked, output: str, needs_all: bool = True) -> tuple[str, list[str]]:
+def unmask(masked: MaskedSentence, output: str, needs_all: bool = True) -> tuple[str, list[str]]:
     """Restore the spans, and return the text and warnings. With `needs_all`, missing spans are inserted."""
     positions, strays = _locate_spans(masked, output)
     missing = [span for span in masked.spans if span not in positions] if needs_all else []
-    if not (missing or masked.stand_ins):
+    if not (missing or masked.placeholders):
         return output, []
     for span in missing:
         positions[span] = _insertion_point(masked, span, output, positions, strays)
@@ -132,12 +132,12 @@ def unmask(masked: Masked, output: str, needs_all: bool = True) -> tuple[str, li
     return _splice(masked, output, sorted(changes, key=lambda change: change[0] or ())), warnings  # type: ignore[arg-type]
 
 
-def _locate_spans(masked: Masked, output: str) -> tuple[dict[Span, Range], list[Range]]:
+def _locate_spans(masked: MaskedSentence, output: str) -> tuple[dict[Span, Range], list[Range]]:
     """Find each span in the output, and the placeholders that are repeated or miscopied."""
     positions = find_copies(masked.plain, masked.spans, output)
     numbers, strays = list(positions.values()), []
-    for match in _LOOSE_PLACEHOLDER.finditer(output) if masked.stand_ins else ():
-        if (span := masked.stand_ins.get(match[0])) and span not in positions:
+    for match in _LOOSE_PLACEHOLDER.finditer(output) if masked.placeholders else ():
+        if (span := masked.placeholders.get(match[0])) and span not in positions:
             positions[span] = match.span()
         elif span or (_is_free(match.span(), numbers) and match[0] not in masked.text):
             strays.append(match.span())
@@ -149,7 +149,7 @@ def _is_free(position: Range, taken: Iterable[Range]) -> bool:
 
 
 def _insertion_point(
-    masked: Masked, span: Span, output: str, positions: dict[Span, Range], strays: list[Range]
+    masked: MaskedSentence, span: Span, output: str, positions: dict[Span, Range], strays: list[Range]
 ) -> Range:
     """Where a missing span goes: over the model's failed attempt at it, or else between two words."""
     if strays and not is_verbatim(span) and span not in masked.omitted:
@@ -170,12 +170,12 @@ def _insertion_point(
     return at, at
 
 
-def _likely_offset(masked: Masked, span: Span, output: str) -> int:
+def _likely_offset(masked: MaskedSentence, span: Span, output: str) -> int:
     """Next to the punctuation or name that it touches in the source, or else at the same relative position."""
     before, after = _runs(masked, 0, span.start), _runs(masked, span.end, len(masked.plain))
     if not before or not after:
         return len(output) if before else 0
-    runs = list(RUN.finditer(output))
+    runs = list(WORD_OR_MARK.finditer(output))
     for neighbour, side in ((after[0], 0), (before[-1], 1)):
         same = [run for run in runs if run[0] == neighbour]
         if len(same) == (before + after).count(neighbour) and not neighbour.islower():
@@ -185,7 +185,7 @@ def _likely_offset(masked: Masked, span: Span, output: str) -> int:
     return ends[int((len(ends) - 1) * earlier / max(earlier + later, 1) + 0.5)]
 
 
-def _keep_order(masked: Masked, span: Span, output: str, positions: dict[Span, Range], at: int) -> int:
+def _keep_order(masked: MaskedSentence, span: Span, output: str, positions: dict[Span, Range], at: int) -> int:
     """Move `at` to keep the spans in source order, and apart if words separate them in the source."""
     earlier = max((other for other in positions if other < span), default=None)
     later = min((other for other in positions if other > span), default=None)
@@ -197,13 +197,15 @@ def _keep_order(masked: Masked, span: Span, output: str, positions: dict[Span, R
     return at
 
 
-def _runs(masked: Masked, start: int, end: int) -> list[str]:
+def _runs(masked: MaskedSentence, start: int, end: int) -> list[str]:
     """The words and punctuation in a part of the source, without its spans."""
     edges = [start, *(edge for span in masked.spans if start <= span.start < end for edge in span[:2]), end]
-    return RUN.findall(" ".join(masked.plain[left:right] for left, right in zip(edges[::2], edges[1::2], strict=True)))
+    return WORD_OR_MARK.findall(
+        " ".join(masked.plain[left:right] for left, right in zip(edges[::2], edges[1::2], strict=True))
+    )
 
 
-def _with_tags_nested(masked: Masked, spans: list[Span]) -> list[Span]:
+def _with_tags_nested(masked: MaskedSentence, spans: list[Span]) -> list[Span]:
     """If the model has crossed two tags, put all tags back in source order."""
 
     def unmatched(order: Iterable[Span]) -> list[tuple[str, str]]:
@@ -220,7 +222,7 @@ def _with_tags_nested(masked: Masked, spans: list[Span]) -> list[Span]:
     return [next(in_order) if span in tagged else span for span in spans]
 
 
-def _splice(masked: Masked, output: str, changes: Sequence[tuple[Range, Span | None]]) -> str:
+def _splice(masked: MaskedSentence, output: str, changes: Sequence[tuple[Range, Span | None]]) -> str:
     """Replace each range by its span, or delete it."""
     starts = [*(start for (start, _), _ in changes), len(output)]
     text = output[: starts[0]]
@@ -238,9 +240,15 @@ def _splice(masked: Masked, output: str, changes: Sequence[tuple[Range, Span | N
             after = " " + after.removeprefix("-") if span.kind == "address" or is_no_noun else after
         if _DETACHED_MARK.match(after) and not _DETACHED_MARK.search(masked.plain):  # T5 often writes "X1 ."
             after = after[1:]
-        if left and (not is_word_like(span) or RUN.findall(text)[-1:] == RUN.findall(masked.plain[: span.start])[-1:]):
+        if left and (
+            not is_word_like(span)
+            or WORD_OR_MARK.findall(text)[-1:] == WORD_OR_MARK.findall(masked.plain[: span.start])[-1:]
+        ):
             text = text.rstrip(" ")
-        if right and (not is_word_like(span) or RUN.findall(after)[:1] == RUN.findall(masked.plain[span.end :])[:1]):
+        if right and (
+            not is_word_like(span)
+            or WORD_OR_MARK.findall(after)[:1] == WORD_OR_MARK.findall(masked.plain[span.end :])[:1]
+        ):
             after = after.lstrip(" ")
         text += masked.text_of(span) + after
     return text.strip(" ")

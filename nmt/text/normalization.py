@@ -32,7 +32,7 @@ ASCII_PUNCTUATION = (
 )
 
 
-def normalise(text: str) -> str:
+def normalize(text: str) -> str:
     """Remove invisible characters, collapse whitespace, and convert to NFC."""
     if not text.isprintable() or not text.isascii():
         text = _COMPATIBILITY_FORMS.sub(lambda odd: unicodedata.normalize("NFKC", odd[0]), INVISIBLE.sub("", text))

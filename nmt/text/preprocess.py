@@ -11,9 +11,9 @@ from typing import NamedTuple
 import regex
 
 from nmt.text.alphabet import Alphabet
-from nmt.text.masking import Masked
-from nmt.text.normalization import INVISIBLE, find_words_in_capitals, is_in_capitals, normalise, truecased_phrases
-from nmt.text.protected import STAND_IN, TAG, Span, find_numbers, find_spans, is_word_like, join_spans, words_around
+from nmt.text.masking import MaskedSentence
+from nmt.text.normalization import INVISIBLE, find_words_in_capitals, is_in_capitals, normalize, truecased_phrases
+from nmt.text.protected import PLACEHOLDER, TAG, Span, find_numbers, find_spans, is_word_like, join_spans, words_around
 from nmt.text.sentences import Range, find_run_on, run_on_ranges, sentence_ranges
 from nmt.text.tags import Tags, is_summary_prefix
 
@@ -44,10 +44,10 @@ Fits = Callable[[str, str], bool]  # whether the model can take this prefix and 
 class Sentence(NamedTuple):
     start: int  # in its line
     end: int
-    masked: Masked
+    masked: MaskedSentence
 
 
-class Prepared(NamedTuple):
+class PreprocessedLine(NamedTuple):
     line: str
     prefix: str  # goes before each sentence
     sentences: list[Sentence]
@@ -58,7 +58,7 @@ class Prepared(NamedTuple):
     is_unreadable: bool = False  # a sentence is copied, because the vocabulary covers none of its words
 
 
-class Preparer:
+class Preprocessor:
     def __init__(
         self,
         alphabet: Alphabet,
@@ -69,10 +69,10 @@ class Preparer:
         splits_summaries: bool,
         summarises: bool,
         corrects: bool,
-        users_pattern: regex.Pattern[str] | None,
+        user_pattern: regex.Pattern[str] | None,
     ) -> None:
-        self._alphabet, self._tags, self._language, self._users_pattern = alphabet, tags, language, users_pattern
-        self._splits, self._splits_summaries, self._summarises = splits, splits_summaries, summarises
+        self._alphabet, self._tags, self._language, self._user_pattern = alphabet, tags, language, user_pattern
+        self._splits, self._splits_summaries, self._summarizes = splits, splits_summaries, summarises
         self._corrects = (
             corrects  # then invisible characters stay, and a missing full stop is left for the model to fix
         )
@@ -85,22 +85,24 @@ class Preparer:
             and not self._alphabet.find_unusual(line)
             and not (line[-1] == " " or "  " in line or "--" in line or line[1:8].isupper() or line.isupper())
             and unicodedata.is_normalized("NFC", line)
-            and not (find_run_on(line) or find_words_in_capitals(line) or ("X" in line and STAND_IN.search(line)))
+            and not (find_run_on(line) or find_words_in_capitals(line) or ("X" in line and PLACEHOLDER.search(line)))
             and not self._tags.may_have_tag(line)
-            and not (self._users_pattern and self._users_pattern.search(line))
+            and not (self._user_pattern and self._user_pattern.search(line))
         )
 
-    def prepare(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> Prepared:
+    def preprocess(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> PreprocessedLine:
         """Text inside glossary `terms` is not protected. With `fits`, sentences that are too long are split further."""
         if terms or fits or not self.is_plain(line):
-            return self._prepare_fully(line, terms, fits)
-        prefix, masked = self._tags.default or "", Masked(line, self._alphabet, list(find_numbers(line)))
-        return Prepared(line, prefix, [Sentence(0, len(line), masked)], ["", ""], line, (), self._is_summary(prefix))
+            return self._preprocess_fully(line, terms, fits)
+        prefix, masked = self._tags.default or "", MaskedSentence(line, self._alphabet, list(find_numbers(line)))
+        return PreprocessedLine(
+            line, prefix, [Sentence(0, len(line), masked)], ["", ""], line, (), self._is_summary(prefix)
+        )
 
-    def _prepare_fully(self, line: str, terms: Sequence[Range], fits: Fits | None) -> Prepared:
+    def _preprocess_fully(self, line: str, terms: Sequence[Range], fits: Fits | None) -> PreprocessedLine:
         prefix, start = self._tags.split(line)
         is_summary = self._is_summary(prefix or "")
-        spans = find_spans(line, self._users_pattern)
+        spans = find_spans(line, self._user_pattern)
         if spans and (start or terms):
             spans = [
                 one for one in spans if one.start >= start and not any(a <= one.start < one.end <= b for a, b in terms)
@@ -109,7 +111,7 @@ class Preparer:
         splits = self._splits_summaries if is_summary else self._splits
         ranges = splitter.ranges(start, self._language, splits, self._splits_run_ons)
         if fits:
-            ranges = [part for one in ranges for part in splitter.halved(one, prefix or "", fits, self._language)]
+            ranges = [part for one in ranges for part in splitter.split_to_fit(one, prefix or "", fits, self._language)]
         sentences = [Sentence(*one, masked) for one in ranges if (masked := splitter.masked(*one))]
         if sentences and prefix is None:
             raise self._tags.missing()
@@ -118,10 +120,10 @@ class Preparer:
         gaps = list(map(gap, edges[::2], edges[1::2]))
         copied = set(ranges).difference(one[:2] for one in sentences) if len(sentences) < len(ranges) else ()
         protected, is_unreadable = [span[:2] for span in spans], any(map(splitter.has_words, copied))
-        return Prepared(line, prefix or "", sentences, gaps, line[start:], protected, is_summary, is_unreadable)
+        return PreprocessedLine(line, prefix or "", sentences, gaps, line[start:], protected, is_summary, is_unreadable)
 
     def _is_summary(self, prefix: str) -> bool:
-        return self._summarises or is_summary_prefix(prefix)
+        return self._summarizes or is_summary_prefix(prefix)
 
 
 class _Splitter:
@@ -168,34 +170,36 @@ class _Splitter:
                         start = span.start
             yield start, (earliest := end)
 
-    def halved(self, whole: Range, prefix: str, fits: Fits, language: str | None) -> list[Range]:
+    def split_to_fit(self, whole: Range, prefix: str, fits: Fits, language: str | None) -> list[Range]:
         def is_short(start: int, end: int) -> bool:
             return not (masked := self.masked(start, end)) or fits(prefix, masked.text)
 
-        return halved(self._outline, whole, is_short, language)
+        return split_to_fit(self._outline, whole, is_short, language)
 
-    def masked(self, start: int, end: int) -> Masked | None:
+    def masked(self, start: int, end: int) -> MaskedSentence | None:
         """Normalize and mask a sentence. Returns None if it has nothing to translate."""
         line, alphabet, parts, spans, position, length = self._line, self._alphabet, [], [], start, 0
         for span in self._spans_in(start, end):
-            parts += [alphabet.fold_punctuation(normalise(line[position : span.start])), line[span.start : span.end]]
+            parts += [alphabet.fold_punctuation(normalize(line[position : span.start])), line[span.start : span.end]]
             length, position = length + len(parts[-2]) + len(parts[-1]), span.end
             spans.append(Span(length - len(parts[-1]), length, span.kind))
-        plain = "".join(parts) + alphabet.fold_punctuation(normalise(line[position:end]))
+        plain = "".join(parts) + alphabet.fold_punctuation(normalize(line[position:end]))
         free = _blank_out(plain, spans) if spans else plain
         in_capitals = is_in_capitals(free)
         more = [*find_numbers(free), *words_around(free, alphabet.uncovered(free, in_capitals))]
-        terms = [normalise(line[first:last]) for first, last in self._terms if start <= first < end]
+        terms = [normalize(line[first:last]) for first, last in self._terms if start <= first < end]
         if terms:
             more = [span for span in more if not any(free[span.start : span.end] in term for term in terms)]
         if spans or more:
-            spans = join_spans(plain, [*spans, *more, *(Span(*one.span(), "word") for one in STAND_IN.finditer(free))])
+            spans = join_spans(
+                plain, [*spans, *more, *(Span(*one.span(), "word") for one in PLACEHOLDER.finditer(free))]
+            )
             free = _blank_out(plain, spans)
         if not (in_capitals or self._keeps_phrases):
             for at, phrase in truecased_phrases(free, alphabet.usual_case, alphabet.is_one_token):
                 plain = plain[:at] + phrase + plain[at + len(phrase) :]
         has_words = (_WORD if spans else _LETTER).search(free) or (terms and free.strip())
-        return Masked(plain, alphabet, spans, in_capitals) if has_words else None
+        return MaskedSentence(plain, alphabet, spans, in_capitals) if has_words else None
 
     def has_words(self, part: Range) -> bool:
         return bool(_WORD.search(self._outline[slice(*part)].replace(_FILLER, " ")))
@@ -209,7 +213,9 @@ class _Splitter:
         return "".join(parts)
 
 
-def halved(outline: str, whole: Range, fits: Callable[[int, int], bool], language: str | None = None) -> list[Range]:
+def split_to_fit(
+    outline: str, whole: Range, fits: Callable[[int, int], bool], language: str | None = None
+) -> list[Range]:
     """Halve a range until each part fits: between sentences, or else at a space, or else between characters."""
     if fits(*whole):
         return [whole]
@@ -225,7 +231,7 @@ def halved(outline: str, whole: Range, fits: Callable[[int, int], bool], languag
         return [(start, end)]
     boundary = min(boundaries, key=lambda at: abs(2 * at - len(text)))
     halves = (start, start + len(text[:boundary].rstrip())), (end - len(text[boundary:].lstrip()), end)
-    return [part for half in halves for part in halved(outline, half, fits, language)]
+    return [part for half in halves for part in split_to_fit(outline, half, fits, language)]
 
 
 def _blank_out(text: str, spans: Sequence[Span], filler: Callable[[Span], str] = lambda _: "\t") -> str:

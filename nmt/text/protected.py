@@ -90,29 +90,29 @@ WRITTEN_NUMBER = re.compile(r"\d+(?:[.,'’\xa0\u202f]\d+| \d{3}(?!\d))*")  # in
 _MIN_DIGITS = 4
 TAG = re.compile(r"<(/?)([\w:.-]+)")  # whether it closes, and its name
 _BETWEEN_NEIGHBOURS = re.compile(r"[-./:=_|+#@]{0,3}")
-STAND_IN = re.compile(r"(?:X(?<![A-Za-z].)|x(?<!\w.))\d+")  # or text that could be taken for one
+PLACEHOLDER = re.compile(r"(?:X(?<![A-Za-z].)|x(?<!\w.))\d+")  # or text that could be taken for one
 
 
-def stand_in(number: int) -> str:
+def placeholder(number: int) -> str:
     """Placeholders are numbered from 1 in each sentence, from left to right."""
     return f"X{number}"
 
 
-def compile_users_pattern(pattern: str) -> regex.Pattern[str] | None:
+def compile_user_pattern(pattern: str) -> regex.Pattern[str] | None:
     try:
         return regex.compile(pattern) if pattern else None
     except regex.error as error:
         raise UserError(f"protect={pattern} is not a regular expression: {error}") from None
 
 
-def find_spans(line: str, users_pattern: regex.Pattern[str] | None = None) -> list[Span]:
+def find_spans(line: str, user_pattern: regex.Pattern[str] | None = None) -> list[Span]:
     """Find the spans that are protected for every model, in order."""
     spans = []
     if _SPAN_PREFILTER.search(line):
         spans = [Span(*match.span(), match.lastgroup) for match in _SPAN.finditer(line)]  # type: ignore[arg-type]
-    if users_pattern:
+    if user_pattern:
         return merge_spans(
-            [*spans, *(Span(*one.span(), "word") for one in users_pattern.finditer(line) if one[0].strip())]
+            [*spans, *(Span(*one.span(), "word") for one in user_pattern.finditer(line) if one[0].strip())]
         )
     return spans
 

@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from nmt.text.alphabet import Alphabet
-from nmt.text.correcting import corrected
-from nmt.text.masking import Masked, unmask
+from nmt.text.correcting import apply_correction
+from nmt.text.masking import MaskedSentence, unmask
 from nmt.text.normalization import clean_output, uppercase
-from nmt.text.preprocess import Fits, Prepared, Preparer, Sentence, halved
+from nmt.text.preprocess import Fits, PreprocessedLine, Preprocessor, Sentence, split_to_fit
 from nmt.text.protected import keeps_numbers
 from nmt.text.sentences import Range
 from nmt.text.words import is_unspaced
 
 
-class Output(NamedTuple):
+class SentenceOutput(NamedTuple):
     """The model's detokenized output for one sentence."""
 
     text: str
@@ -33,86 +33,92 @@ class Task(ABC):
         return True
 
     @abstractmethod
-    def prepare(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> Prepared: ...
+    def preprocess(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> PreprocessedLine: ...
 
-    def retry(self, prepared: Prepared, sentence: Sentence, output: str) -> Sentence | None:
+    def retry(self, preprocessed: PreprocessedLine, sentence: Sentence, output: str) -> Sentence | None:
         """The sentence masked differently for another search, if this output lost a protected span."""
         return None
 
     @abstractmethod
-    def restore(self, prepared: Prepared, sentence: Sentence, output: Output) -> tuple[str, list[str]]:
+    def postprocess(
+        self, preprocessed: PreprocessedLine, sentence: Sentence, output: SentenceOutput
+    ) -> tuple[str, list[str]]:
         """Postprocess a sentence's output. Returns the text, and any warnings."""
 
-    def join(self, prepared: Prepared, texts: Sequence[str]) -> str:
+    def join(self, preprocessed: PreprocessedLine, texts: Sequence[str]) -> str:
         """Chinese and Japanese have no space between sentences, so one is added or dropped as the target needs."""
-        first, *between, last = prepared.gaps if texts else (*prepared.gaps, "")
+        first, *between, last = preprocessed.gaps if texts else (*preprocessed.gaps, "")
         parts = [first, *texts[:1]]
         for gap, before, after in zip(between, texts, texts[1:], strict=False):
             if gap in ("", " ") and before and after:
                 gap = "" if is_unspaced(before[-1]) and is_unspaced(after[0]) else " "
             parts += [gap, after]
-        return "".join([*parts, last]).rstrip("\r\n") if prepared.line.strip() else ""
+        return "".join([*parts, last]).rstrip("\r\n") if preprocessed.line.strip() else ""
 
 
-class Translating(Task):
-    def __init__(self, preparer: Preparer) -> None:
-        self._preparer = preparer
+class TranslationTask(Task):
+    def __init__(self, preprocessor: Preprocessor) -> None:
+        self._preprocessor = preprocessor
 
     def is_plain(self, line: str) -> bool:
-        return self._preparer.is_plain(line)
+        return self._preprocessor.is_plain(line)
 
     def is_finished(self, line: str, output: str) -> bool:
         return output.isprintable() and "\ufffd" not in output and output.strip() != "" and keeps_numbers(line, output)
 
-    def prepare(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> Prepared:
-        return self._preparer.prepare(line, terms, fits)
+    def preprocess(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> PreprocessedLine:
+        return self._preprocessor.preprocess(line, terms, fits)
 
-    def retry(self, prepared: Prepared, sentence: Sentence, output: str) -> Sentence | None:
-        if not sentence.masked.spans or prepared.is_summary:
+    def retry(self, preprocessed: PreprocessedLine, sentence: Sentence, output: str) -> Sentence | None:
+        if not sentence.masked.spans or preprocessed.is_summary:
             return None
         masked = sentence.masked.for_retry(sentence.masked.missing(output))
         return sentence._replace(masked=masked) if masked else None
 
-    def restore(self, prepared: Prepared, sentence: Sentence, output: Output) -> tuple[str, list[str]]:
+    def postprocess(
+        self, preprocessed: PreprocessedLine, sentence: Sentence, output: SentenceOutput
+    ) -> tuple[str, list[str]]:
         masked, text = sentence.masked, clean_output(output.text)
         warnings = ["invalid_character"] * (text != output.text)
         if masked.is_in_capitals:
             text = uppercase(text, [output.prefix, *output.terms])
         if not text.strip():
-            return prepared.line[sentence.start : sentence.end], [*warnings, "untranslated"]
+            return preprocessed.line[sentence.start : sentence.end], [*warnings, "untranslated"]
         if not masked.spans:
             return text, warnings
-        text, more = unmask(masked, text, needs_all=not prepared.is_summary)
+        text, more = unmask(masked, text, needs_all=not preprocessed.is_summary)
         return text, warnings + more
 
 
-class Correcting(Task):
+class CorrectionTask(Task):
     """Only the model's edits are applied to the line, so all else comes back byte for byte."""
 
-    def __init__(self, preparer: Preparer, round_trip: Callable[[str], str]) -> None:
+    def __init__(self, preprocessor: Preprocessor, round_trip: Callable[[str], str]) -> None:
         """`round_trip` tokenizes and detokenizes a text."""
-        self._preparer, self._round_trip = preparer, round_trip
+        self._preprocessor, self._round_trip = preprocessor, round_trip
 
     def is_plain(self, line: str) -> bool:
         return False
 
-    def prepare(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> Prepared:
-        return self._preparer.prepare(line, terms, fits)
+    def preprocess(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> PreprocessedLine:
+        return self._preprocessor.preprocess(line, terms, fits)
 
-    def restore(self, prepared: Prepared, sentence: Sentence, output: Output) -> tuple[str, list[str]]:
-        masked, text = sentence.masked, prepared.line[sentence.start : sentence.end]
+    def postprocess(
+        self, preprocessed: PreprocessedLine, sentence: Sentence, output: SentenceOutput
+    ) -> tuple[str, list[str]]:
+        masked, text = sentence.masked, preprocessed.line[sentence.start : sentence.end]
         cleaned = clean_output(output.text)
         if cleaned == output.text != masked.text and not output.is_truncated:
-            text = corrected(text, masked, self._round_trip(masked.text), cleaned)
+            text = apply_correction(text, masked, self._round_trip(masked.text), cleaned)
         if not (text.startswith(output.prefix) and all(term in text for term in output.terms)):
             text = unmask(masked, cleaned)[0]
         return text, ["invalid_character"] * (cleaned != output.text)
 
-    def join(self, prepared: Prepared, texts: Sequence[str]) -> str:
-        return "".join(gap + text for gap, text in zip(prepared.gaps, [*texts, ""], strict=True))
+    def join(self, preprocessed: PreprocessedLine, texts: Sequence[str]) -> str:
+        return "".join(gap + text for gap, text in zip(preprocessed.gaps, [*texts, ""], strict=True))
 
 
-class Raw(Task):
+class RawTask(Task):
     """No pre- or post-processing. A line is split only if the model cannot take it whole."""
 
     def __init__(self, source_prefix: str, alphabet: Alphabet) -> None:
@@ -121,12 +127,16 @@ class Raw(Task):
     def is_plain(self, line: str) -> bool:
         return line != "" and line == line.strip()
 
-    def prepare(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> Prepared:
+    def preprocess(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> PreprocessedLine:
         ranges = [(len(line) - len(line.lstrip()), len(line.rstrip()))] * bool(line.strip())
         if fits and ranges:
-            ranges = halved(line, ranges[0], lambda start, end: fits(self._prefix, line[start:end]))
-        sentences = [Sentence(start, end, Masked(line[start:end], self._alphabet)) for start, end in ranges]
-        return Prepared(line, self._prefix, sentences, ["", *[" "] * (len(ranges) - 1), ""] if ranges else [""], line)
+            ranges = split_to_fit(line, ranges[0], lambda start, end: fits(self._prefix, line[start:end]))
+        sentences = [Sentence(start, end, MaskedSentence(line[start:end], self._alphabet)) for start, end in ranges]
+        return PreprocessedLine(
+            line, self._prefix, sentences, ["", *[" "] * (len(ranges) - 1), ""] if ranges else [""], line
+        )
 
-    def restore(self, prepared: Prepared, sentence: Sentence, output: Output) -> tuple[str, list[str]]:
+    def postprocess(
+        self, preprocessed: PreprocessedLine, sentence: Sentence, output: SentenceOutput
+    ) -> tuple[str, list[str]]:
         return output.text, []

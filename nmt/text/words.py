@@ -10,7 +10,7 @@ _WORD_CHARACTER = rf"[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]"
 _LETTERS = f"{_WORD_CHARACTER}+"
 # An apostrophe may start a word, as in tokenized "we 'll".
 _WORD = regex.compile(rf"\s*(?:['’]?{_LETTERS}(?:['’-]{_LETTERS})*|\S\p{{M}}*)|\s+", regex.V1)
-RUN = regex.compile(rf"{_LETTERS}|\S\p{{M}}*", regex.V1)  # unlike a word, it ends at a hyphen or an apostrophe
+WORD_OR_MARK = regex.compile(rf"{_LETTERS}|\S\p{{M}}*", regex.V1)  # unlike a word, it ends at a hyphen or an apostrophe
 _LETTER = regex.compile(_LETTERS, regex.V1)
 
 

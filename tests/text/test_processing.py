@@ -1,4 +1,4 @@
-"""Sentences, normalisation, outputs, tags and tasks, on each route through the text layer."""
+"""Sentences, normalization, outputs, tags and tasks, on each route through pre- and post-processing."""
 
 import json
 import unicodedata
@@ -116,7 +116,7 @@ def test_hypotheses_of_several_sentences_are_ranked_and_score_gives_their_scores
     assert [one.tokens for one in again] == [one.tokens for one in found]
 
 
-def test_tokens_with_a_stand_in_for_a_number_are_scored_with_the_source_that_gave_them(translator):
+def test_tokens_with_a_placeholder_for_a_number_are_scored_with_the_source_that_gave_them(translator):
     (tokens,) = translator._spec.tokenizers.target.encode(["Der Bäcker hat X1 Euro bezahlt."])
     retried, masked = translator.score(["The baker paid 4817 euros.", "The baker paid {x} euros."], [tokens] * 2)
     assert retried.score == pytest.approx(masked.score, abs=1e-4)
@@ -301,4 +301,4 @@ def test_bad_keys_are_explained(translator, keys, message):
 @settings(max_examples=2000)
 def test_the_short_path_takes_only_lines_that_the_long_one_leaves_alone(task, parts):
     if task.is_plain(line := "We " + "".join(parts)):
-        assert [sentence.masked.text for sentence in task.prepare(line, fits=lambda *_: True).sentences] == [line]
+        assert [sentence.masked.text for sentence in task.preprocess(line, fits=lambda *_: True).sentences] == [line]

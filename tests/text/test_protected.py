@@ -52,7 +52,7 @@ def scripted(trained):
 
 
 def forgetful(source):
-    """Like a model that never learnt to copy: it writes junk for a stand-in, and loses other scripts."""
+    """Like a model that never learnt to copy: it writes junk for a placeholder, and loses other scripts."""
     return re.sub(r"X\d+|[^ -~]", "12", source)
 
 
@@ -123,7 +123,7 @@ def test_a_model_that_cannot_copy_translates_without_the_spans_and_they_are_inse
     assert (best.text, best.warnings) == (line, ("span_inserted",)) and "X" not in scripted.sources[-1]
 
 
-def test_a_wrong_number_gets_a_stand_in_and_at_last_is_overwritten(scripted):
+def test_a_wrong_number_gets_a_placeholder_and_at_last_is_overwritten(scripted):
     outputs = {"The loan is $3,000,000,000.": "Es sind 3.000.000 Dollar.", "The loan is X1.": "Es sind X1."}
     assert scripted("The loan is $3,000,000,000.", outputs.get).text == "Es sind $3,000,000,000."
     best = scripted("Runner 7 wears number 4817.", lambda source: "Nummer 14 trägt Läufer 7.")
@@ -135,7 +135,7 @@ def test_a_number_that_comes_twice_is_checked_twice(scripted):
     assert scripted(line, lambda source: source.replace("5000 bikes", "500 bikes")).text == line
 
 
-def test_a_stand_in_for_a_number_is_not_confused_with_the_sources_own_x1(scripted):
+def test_a_placeholder_for_a_number_is_not_confused_with_the_sources_own_x1(scripted):
     assert scripted("The X1 of 2018.", lambda source: source.replace("2018", "12")).text == "The X1 of 2018."
     assert scripted.sources[-1] == "The X1 of X2."
 

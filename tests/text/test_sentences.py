@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nmt.text.preprocess import halved
+from nmt.text.preprocess import split_to_fit
 from nmt.text.sentences import run_on_ranges, split_sentences
 
 
@@ -61,11 +61,11 @@ def test_a_missing_full_stop_is_noticed_but_not_in_a_label_or_a_title(marked):
 @given(st.text('aB .!。"', min_size=1, max_size=200), st.integers(1, 30))
 def test_splitting_and_halving_lose_nothing(line, limit):
     assert "".join(split_sentences(line)).replace(" ", "") == line.replace(" ", "")
-    parts = [line[slice(*one)] for one in halved(line, (0, len(line)), lambda start, end: end - start <= limit)]
+    parts = [line[slice(*one)] for one in split_to_fit(line, (0, len(line)), lambda start, end: end - start <= limit)]
     assert "".join(parts).replace(" ", "") == line.replace(" ", "") and max(map(len, parts)) <= limit
 
 
 def test_halving_prefers_sentence_ends_then_spaces():
     line = 'He said "stop." It is 3.5 metres long 好。Abcdefghijklmnopqrst'
-    parts = [line[slice(*one)] for one in halved(line, (0, len(line)), lambda start, end: end - start <= 15)]
+    parts = [line[slice(*one)] for one in split_to_fit(line, (0, len(line)), lambda start, end: end - start <= 15)]
     assert parts == ['He said "stop."', "It is 3.5", "metres long 好。", "Abcdefghij", "klmnopqrst"]

@@ -9,8 +9,8 @@ from nmt.decode.processing.frontend import Frontend
 from nmt.decode.request import Segment, required_tokens
 from nmt.decode.terms import Term
 from nmt.errors import UserError
-from nmt.text.masking import Masked
-from nmt.text.preprocess import Prepared
+from nmt.text.masking import MaskedSentence
+from nmt.text.preprocess import PreprocessedLine
 from nmt.text.sentences import Range, sentence_ranges
 
 
@@ -24,7 +24,9 @@ class Constraints(NamedTuple):
     terms: Sequence[Term] = ()
 
 
-def split_constraints(line: Prepared, number: int, prefix: str, terms: list[tuple[Range, Term]]) -> list[Constraints]:
+def split_constraints(
+    line: PreprocessedLine, number: int, prefix: str, terms: list[tuple[Range, Term]]
+) -> list[Constraints]:
     by_sentence: list[list[Term]] = [[] for _ in line.sentences]
     boundaries = [sentence.start for sentence in line.sentences[1:]]
     for (start, end), term in terms if line.sentences else ():
@@ -38,10 +40,15 @@ def split_constraints(line: Prepared, number: int, prefix: str, terms: list[tupl
 
 
 def constrained_segment(
-    frontend: Frontend, prefix: str, masked: Masked, constraints: Constraints, source: list[int], others: Sequence[Any]
+    frontend: Frontend,
+    prefix: str,
+    masked: MaskedSentence,
+    constraints: Constraints,
+    source: list[int],
+    others: Sequence[Any],
 ) -> Segment:
     """`prefix` is the source prefix, and `others` are the segment's `other_sources`."""
-    number, terms, text = constraints.line_number, constraints.terms, masked.with_stand_ins(constraints.prefix)
+    number, terms, text = constraints.line_number, constraints.terms, masked.mask_prefix(constraints.prefix)
     ids = _encode_prefix(frontend, text, number) if text else ()
     _check_length(frontend, ids, terms, number)
     seed = (frontend.config.seed, number, constraints.sentence_index)
@@ -54,7 +61,7 @@ def _merge_repeats(terms: Sequence[Term]) -> list[Term]:
     return [term._replace(occurrences=counts.pop(term.text)) for term in terms if term.text in counts]
 
 
-def _split_prefix(line: Prepared, prefix: str) -> list[str]:
+def _split_prefix(line: PreprocessedLine, prefix: str) -> list[str]:
     """Return a prefix for each of the first sentences, without the text that post-processing puts between them."""
     gaps, count = [gap.strip() for gap in line.gaps], len(line.sentences)
     prefix = prefix.strip().removeprefix(gaps[0])

@@ -8,10 +8,10 @@ from nmt.decode.processing.glossary import Glossary
 from nmt.decode.request import RequestOptions
 from nmt.errors import UserError
 from nmt.text.alphabet import Alphabet
-from nmt.text.preprocess import Preparer
-from nmt.text.protected import compile_users_pattern
+from nmt.text.preprocess import Preprocessor
+from nmt.text.protected import compile_user_pattern
 from nmt.text.tags import Tags
-from nmt.text.tasks import Correcting, Raw, Task, Translating
+from nmt.text.tasks import CorrectionTask, RawTask, Task, TranslationTask
 
 NOT_FINITE = "the model gives scores that are not finite; try precision=fp32, or an earlier model"
 MAX_UNSPLIT_TOKENS = 1024  # the default max_input_length with raw=true, and for scoring pairs
@@ -35,7 +35,7 @@ class Frontend:
         self.corrects = config.task == "correct" or is_inferred
         self.tags = None if config.raw else self._tags(alphabet)
         self.prefix = config.source_prefix if self.tags is None else self.tags.default or ""  # for untagged lines
-        self.task = self._task(self.tags, alphabet) if self.tags else Raw(self.prefix, alphabet)
+        self.task = self._task(self.tags, alphabet) if self.tags else RawTask(self.prefix, alphabet)
 
     def _tags(self, alphabet: Alphabet) -> Tags:
         prefix, usage = self.config.source_prefix, self.spec.usage
@@ -46,7 +46,7 @@ class Frontend:
         config, usage = self.config, self.spec.usage
         # A published corrector may keep the config of the summarizer that it was fine-tuned from.
         splits = usage.split_sentences or (self.corrects and all(one.is_huggingface for one in self.spec.members))
-        preparer = Preparer(
+        preprocessor = Preprocessor(
             alphabet,
             tags,
             language=config.source_lang or usage.source_lang,
@@ -54,9 +54,9 @@ class Frontend:
             splits_summaries=bool(config.split_sentences),
             summarises=usage.summarises and not self.corrects,
             corrects=self.corrects,
-            users_pattern=compile_users_pattern(config.protect),
+            user_pattern=compile_user_pattern(config.protect),
         )
-        return Correcting(preparer, self._round_trip) if self.corrects else Translating(preparer)
+        return CorrectionTask(preprocessor, self._round_trip) if self.corrects else TranslationTask(preprocessor)
 
     def _round_trip(self, text: str) -> str:
         """Encode and decode. With a joint vocabulary the model copies source ids; otherwise it has the target's."""

@@ -15,12 +15,12 @@ from nmt.errors import UserError
 from nmt.io.glossary import GlossaryEntry, normalize_term
 from nmt.text.normalization import INVISIBLE
 from nmt.text.sentences import Range
-from nmt.text.words import RUN, as_whole_words, is_inside_a_word
+from nmt.text.words import WORD_OR_MARK, as_whole_words, is_inside_a_word
 
 _Words = tuple[str, ...]  # a word that follows whitespace starts with one space
 
 _BASELINE_PROBES = 32
-_SPACED_RUN = regex.compile(rf"\s?(?:{RUN.pattern})", RUN.flags)
+_SPACED_WORD_OR_MARK = regex.compile(rf"\s?(?:{WORD_OR_MARK.pattern})", WORD_OR_MARK.flags)
 _TO_ASCII = str.maketrans("’\N{HYPHEN}\N{NON-BREAKING HYPHEN}", "'--")
 _SPACE_TOKENS = ("▁", "Ġ")  # of SentencePiece and byte-level BPE
 _FOLLOWED_BY_SPACE = ".,;:!?)"
@@ -70,7 +70,7 @@ class Glossary:
         if not matches:
             return []
         self.has_matched = True
-        runs = [run.span() for run in RUN.finditer(INVISIBLE.sub("", line))]
+        runs = [run.span() for run in WORD_OR_MARK.finditer(INVISIBLE.sub("", line))]
         offsets = range(len(line)) if line.isprintable() and line.isascii() else _visible_offsets(line)
         is_taken, terms = [False] * len(words), []
         for start, length, entry in sorted(matches, key=lambda match: (-match[1], -len(match[2].source))):
@@ -166,7 +166,7 @@ def _visible_offsets(line: str) -> Sequence[int]:
 def _split_words(text: str) -> _Words:
     if not (text.isascii() and text.isprintable()):
         text = INVISIBLE.sub("", text).translate(_TO_ASCII)
-    return tuple(" " * run[0].isspace() + normalize_term(run) for run in _SPACED_RUN.findall(text))
+    return tuple(" " * run[0].isspace() + normalize_term(run) for run in _SPACED_WORD_OR_MARK.findall(text))
 
 
 def _lstrip(words: _Words) -> _Words:

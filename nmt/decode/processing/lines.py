@@ -11,8 +11,8 @@ from nmt.decode.processing.glossary import restore_spellings
 from nmt.decode.processing.hypotheses import Hypothesis, NBestLists, combine_nbest, combine_samples
 from nmt.decode.request import Candidate, Job, Results, Segment, normalize_score
 from nmt.errors import UserError
-from nmt.text.preprocess import Fits, Prepared, Sentence
-from nmt.text.tasks import Output
+from nmt.text.preprocess import Fits, PreprocessedLine, Sentence
+from nmt.text.tasks import SentenceOutput
 
 _MAX_RETRIES = 2  # a rare word is first passed as it is, then as a placeholder, and then left out
 _UNKNOWN_MARK = "⁇"  # how SentencePiece decodes <unk>
@@ -39,17 +39,17 @@ def translate_window(frontend: Frontend, rows: Sequence[tuple[str, ...]], first_
 class _Source(NamedTuple):
     """One sentence of a pre-processed line."""
 
-    prepared: Prepared
+    preprocessed: PreprocessedLine
     sentence: Sentence
     constraints: Constraints | None
 
     @property
     def text(self) -> str:
-        return self.prepared.prefix + self.sentence.masked.text
+        return self.preprocessed.prefix + self.sentence.masked.text
 
 
 class _Line(NamedTuple):
-    prepared: Prepared
+    preprocessed: PreprocessedLine
     sources: list[_Source]
 
 
@@ -86,7 +86,7 @@ class _Window:
                 self._segments.append(options.segment(ids))
                 continue
             sentences = list(islice(encoded, len(line.sources))) if line else []
-            if not line or max(map(len, sentences), default=0) > frontend.source_limit(line.prepared.prefix):
+            if not line or max(map(len, sentences), default=0) > frontend.source_limit(line.preprocessed.prefix):
                 line = self._lines[index] = self._prepare(index, frontend.fits)  # too long: split it further
                 sentences = encode([source.text for source in line.sources])
             self._sources += line.sources
@@ -128,7 +128,7 @@ class _Window:
         nbest_lists, i, penalty = [], 0, self._frontend.config.length_penalty
         for row, line in zip(self._rows, self._lines, strict=True):
             if line:
-                nbest_lists.append(list(self._hypotheses(line.prepared, range(i, i := i + len(line.sources)))))
+                nbest_lists.append(list(self._hypotheses(line.preprocessed, range(i, i := i + len(line.sources)))))
                 continue
             hypotheses = []
             for (tokens, log_prob, _), text in zip(self._results[i], self._texts[i], strict=True):
@@ -142,16 +142,20 @@ class _Window:
         (line, *prefixes), frontend, number = self._rows[index], self._frontend, self._first_line + index
         terms = frontend.glossary.find(line) if frontend.glossary else []
         try:
-            prepared = self._task.prepare(line, [span for span, _ in terms], fits)
+            preprocessed = self._task.preprocess(line, [span for span, _ in terms], fits)
         except UserError as error:
             raise UserError(f"line {number}: {error}") from None
         if not self._has_constraints:
-            return _Line(prepared, [_Source(prepared, sentence, None) for sentence in prepared.sentences])
-        parts = split_constraints(prepared, number, prefixes[0] if prefixes else frontend.config.target_prefix, terms)
-        return _Line(prepared, [_Source(prepared, *pair) for pair in zip(prepared.sentences, parts, strict=True)])
+            return _Line(preprocessed, [_Source(preprocessed, sentence, None) for sentence in preprocessed.sentences])
+        parts = split_constraints(
+            preprocessed, number, prefixes[0] if prefixes else frontend.config.target_prefix, terms
+        )
+        return _Line(
+            preprocessed, [_Source(preprocessed, *pair) for pair in zip(preprocessed.sentences, parts, strict=True)]
+        )
 
     def _segment(self, source: _Source, ids: list[int]) -> Segment:
-        frontend, prefix = self._frontend, source.prepared.prefix
+        frontend, prefix = self._frontend, source.preprocessed.prefix
         (others,) = frontend.other_sources([source.text])
         if source.constraints:
             return constrained_segment(frontend, prefix, source.sentence.masked, source.constraints, ids, others)
@@ -165,7 +169,7 @@ class _Window:
     def _prepare_retry(self, i: int) -> bool:
         """Replace sentence i's segment if it needs a retry, and return whether it was replaced."""
         source, frontend = self._sources[i], self._frontend
-        if not (source and (sentence := self._task.retry(source.prepared, source.sentence, self._texts[i][0]))):
+        if not (source and (sentence := self._task.retry(source.preprocessed, source.sentence, self._texts[i][0]))):
             return False
         source = source._replace(sentence=sentence)
         (ids,) = frontend.spec.tokenizers.source.encode([source.text])
@@ -173,19 +177,19 @@ class _Window:
             self._sources[i], self._segments[i] = source, self._segment(source, ids)
         return fits
 
-    def _hypotheses(self, prepared: Prepared, indices: range) -> Iterator[Hypothesis]:
+    def _hypotheses(self, preprocessed: PreprocessedLine, indices: range) -> Iterator[Hypothesis]:
         config, results = self._frontend.config, self._results[indices.start : indices.stop]
-        line_warnings = ("untranslated",) * prepared.is_unreadable
+        line_warnings = ("untranslated",) * preprocessed.is_unreadable
         if not results:
-            yield Hypothesis(self._task.join(prepared, []), 0.0, (), prepared.line, line_warnings)
+            yield Hypothesis(self._task.join(preprocessed, []), 0.0, (), preprocessed.line, line_warnings)
             return
         penalty, eos = config.length_penalty, self._target.vocabulary.eos
         choices = combine_samples(results, penalty) if config.sample else combine_nbest(results, config.nbest, penalty)
         for score, ranks in choices:
             texts, warnings = zip(*map(self._restore, indices, ranks), strict=True)
             tokens = [token for one, rank in zip(results, ranks, strict=True) for token in (*one[rank].tokens, eos)]
-            text, distinct = self._task.join(prepared, texts), tuple(dict.fromkeys(chain(*warnings, line_warnings)))
-            yield Hypothesis(text, score, tuple(tokens[:-1]), prepared.line, distinct)
+            text, distinct = self._task.join(preprocessed, texts), tuple(dict.fromkeys(chain(*warnings, line_warnings)))
+            yield Hypothesis(text, score, tuple(tokens[:-1]), preprocessed.line, distinct)
 
     def _restore(self, i: int, rank: int) -> tuple[str, list[str]]:
         source, candidate, text = self._sources[i], self._results[i][rank], self._texts[i][rank]
@@ -194,8 +198,8 @@ class _Window:
         is_truncated = len(candidate.tokens) >= self._segments[i].limit and not constraints.is_prefix_complete
         if constraints.terms:
             text = restore_spellings(text, constraints.terms)
-        output = Output(text, is_truncated, constraints.prefix, [term.text for term in constraints.terms])
-        restored, warnings = self._task.restore(source.prepared, source.sentence, output)
+        output = SentenceOutput(text, is_truncated, constraints.prefix, [term.text for term in constraints.terms])
+        restored, warnings = self._task.postprocess(source.preprocessed, source.sentence, output)
         flags = ["truncated"] * is_truncated + ["unknown_token"] * self._has_unknown(candidate, text)
         return restored, flags + warnings
 

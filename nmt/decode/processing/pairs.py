@@ -9,9 +9,9 @@ from nmt.decode.processing.frontend import MAX_UNSPLIT_TOKENS, NOT_FINITE, Front
 from nmt.decode.request import Job, Results, normalize_score
 from nmt.errors import UserError
 from nmt.log import log
-from nmt.text.normalization import normalise
-from nmt.text.preprocess import Prepared, Sentence
-from nmt.text.protected import STAND_IN
+from nmt.text.normalization import normalize
+from nmt.text.preprocess import PreprocessedLine, Sentence
+from nmt.text.protected import PLACEHOLDER
 from nmt.text.sentences import split_sentences
 
 Target = str | tuple[int, ...]  # text, or a hypothesis's tokens
@@ -53,15 +53,15 @@ def _align(frontend: Frontend, source: str, target: Target, number: int) -> list
     """Split a pair into sentence pairs if both sides have equally many, and add the source prefix to each."""
 
     def clean(text: str) -> str:
-        return (text if frontend.config.raw else normalise(text)).strip()
+        return (text if frontend.config.raw else normalize(text)).strip()
 
     try:
-        line = frontend.task.prepare(source)
+        line = frontend.task.preprocess(source)
     except UserError as error:
         raise UserError(f"line {number}: {error}") from None
     if not isinstance(target, str):
         if len(parts := _split_at(target, frontend.spec.tokenizers.target.vocabulary.eos)) > len(line.sentences):
-            line = frontend.task.prepare(source, fits=frontend.fits)
+            line = frontend.task.preprocess(source, fits=frontend.fits)
         if len(parts) == len(line.sentences):
             return [(_as_searched(frontend, line, *pair), pair[1]) for pair in zip(line.sentences, parts, strict=True)]
         return [(line.prefix + clean(line.text), target)] if target or line.sentences else []
@@ -74,11 +74,11 @@ def _align(frontend: Frontend, source: str, target: Target, number: int) -> list
     return [(line.prefix + clean(line.text), target)] if source.strip() or target else []
 
 
-def _as_searched(frontend: Frontend, line: Prepared, sentence: Sentence, ids: tuple[int, ...]) -> str:
+def _as_searched(frontend: Frontend, line: PreprocessedLine, sentence: Sentence, ids: tuple[int, ...]) -> str:
     """Return the source that the search saw. If `ids` has extra placeholders, they came from a retry."""
     if sentence.masked.spans:
         (output,) = frontend.spec.tokenizers.target.decode([ids])
-        if set(STAND_IN.findall(output)).difference(sentence.masked.stand_ins):
+        if set(PLACEHOLDER.findall(output)).difference(sentence.masked.placeholders):
             sentence = frontend.task.retry(line, sentence, output) or sentence
     return line.prefix + sentence.masked.text
 

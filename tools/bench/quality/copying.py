@@ -9,7 +9,7 @@ from itertools import count
 from sacrebleu import corpus_bleu
 
 import nmt
-from nmt.text.protected import stand_in
+from nmt.text.protected import placeholder
 from tools.bench.measure import MULTI30K
 
 # These rules know nothing of the alignment that places stand-ins in training.
@@ -20,7 +20,7 @@ _COPIED = re.compile(r"X\d+|\d{4,}")
 
 def numbered(line: str) -> str:
     numbers = count(1)
-    return re.sub("@", lambda _: stand_in(next(numbers)), line)
+    return re.sub("@", lambda _: placeholder(next(numbers)), line)
 
 
 def cases(lines: list[str]) -> dict[str, list[str]]:
