@@ -13,7 +13,7 @@ from nmt.models.state import DecodeState, Memory
 from nmt.ops.activation import dropout
 from nmt.ops.cpu.repeated_linear import RepeatedLinear
 from nmt.ops.linear import linear
-from nmt.ops.recurrent import all_steps, both_directions, cell, layer_weights, state_parts
+from nmt.ops.recurrent import cell, layer_weights, run_bidirectional, run_unidirectional, state_parts
 
 
 class LuongAttention:
@@ -52,7 +52,7 @@ class LSTM(Model):
 
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
         x = self._embed(self.source_embedding, source, self.config.source_word_dropout)
-        states = both_directions(self.encoder, x, mask).contiguous()
+        states = run_bidirectional(self.encoder, x, mask).contiguous()
         # Luong's score is (W h) . m. Written as h . (W' m), its GEMM runs once, here.
         return Memory(source, mask, states, {"keys": self.keys(states)})
 
@@ -87,7 +87,7 @@ class LSTM(Model):
         recurrent = recurrent.movedim(0, 2)
         attention = LuongAttention(memory, self.combine.weight, self._dropout_rate)
         if self.feed is None:
-            outputs, recurrent = all_steps(self.decoder, x, recurrent)
+            outputs, recurrent = run_unidirectional(self.decoder, x, recurrent)
             hidden = attention(outputs)
         else:
             hidden, recurrent = self._run_with_input_feeding(x, recurrent, attended, self.feed.weight, attention)

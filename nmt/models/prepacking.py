@@ -12,11 +12,11 @@ from nmt.models.layers.blocks import BackendModule, Projection
 from nmt.models.layers.head import SoftmaxHead
 from nmt.models.transformer import Transformer
 from nmt.models.universal import UniversalTransformer
-from nmt.ops.backend import Backend, Linear, PackedBlock, Stack
+from nmt.ops.backend import Backend, Linear, PrepackedBlock, Stack
 from nmt.ops.cpu.allocator import release_freed_memory
 from nmt.ops.cpu.backend import CpuBackend
 from nmt.ops.cpu.native import kernels
-from nmt.ops.linear import MOST_INPUTS
+from nmt.ops.linear import MAX_INT8_INPUTS
 
 _MIN_OUTPUTS = 16  # smaller layers, such as gates and ACT's halting unit, are cheap and sensitive to rounding
 _MIN_SCALE = 1e-12
@@ -57,7 +57,7 @@ def use_backend(model: nn.Module, backend: Backend) -> None:
 
 def _is_prepackable(weight: Tensor) -> bool:
     """A weight that is not a parameter is recomputed on each call, as with weight norm."""
-    return isinstance(weight, nn.Parameter) and len(weight) >= _MIN_OUTPUTS and 0 < weight.size(1) <= MOST_INPUTS
+    return isinstance(weight, nn.Parameter) and len(weight) >= _MIN_OUTPUTS and 0 < weight.size(1) <= MAX_INT8_INPUTS
 
 
 def _fuse_projections(block: SelfAttention, backend: Backend) -> Linear | None:
@@ -100,11 +100,11 @@ def _fuse_layers(layers: nn.ModuleList, backend: Backend) -> Stack | None:
     if not all(module.prepacked for module in layers.modules() if isinstance(module, Projection)):
         return None
     first = cast(Attention, layers[0].self_attention)
-    blocks = [[_packed_block(block) for block in layer.children()] for layer in layers]
+    blocks = [[_prepacked_block(block) for block in layer.children()] for layer in layers]
     return backend.fuse(blocks, first.heads, first.scale, first.options.post_norm, first.options.activation)
 
 
-def _packed_block(block: Any) -> PackedBlock:
+def _prepacked_block(block: Any) -> PrepackedBlock:
     first, second = (block.query, block.key_value) if hasattr(block, "query") else (block.expand, block.gate)
     norm = torch.stack([*block.norm.parameters()])
-    return PackedBlock(norm, block.norm.eps, first.prepacked, second and second.prepacked, block.output.prepacked)
+    return PrepackedBlock(norm, block.norm.eps, first.prepacked, second and second.prepacked, block.output.prepacked)

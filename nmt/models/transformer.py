@@ -20,11 +20,11 @@ from nmt.models.layers.embeddings import embed_tokens, embedding, embeddings, si
 from nmt.models.layers.head import output_head
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.activation import dropout
-from nmt.ops.attention import DistanceScores, Mask
+from nmt.ops.attention import DistanceBias, Mask
 from nmt.ops.autograd import cast_once
-from nmt.ops.backend import Caches, Stack
+from nmt.ops.backend import DecoderCaches, Stack
 from nmt.ops.cached_attention import ActiveSlots, SlotMask
-from nmt.ops.varlen import Sides, Spans, layout_for
+from nmt.ops.varlen import LayoutPair, VarlenRanges, layout_for
 
 _TOKENS_PER_SLICE = 768  # small enough to stay in the CPU cache, large enough to amortize reading the weights
 
@@ -94,28 +94,29 @@ class Transformer(ContinuousBatchingModel, BackendModule):
 
     def _encode(self, source: Tensor, mask: Tensor) -> Tensor:
         vectors = embed_tokens(self.source_embedding, source, self.config.source_word_dropout)
-        layout = layout_for(mask, may_pack=not self.neighbours)
-        positions, sides = layout.positions, layout.sides(layout)
-        x = layout.pack(self._add_position(vectors, positions, self.source_positions, self.source_norm))
-        self_mask = self._self_mask(layout.visible(), positions, self.encoder_distances, sides=sides)
+        layout = layout_for(mask, may_unpad=not self.neighbours)
+        positions, layouts = layout.positions, layout.attend_to(layout)
+        x = layout.unpad(self._add_position(vectors, positions, self.source_positions, self.source_norm))
+        self_mask = self._self_mask(layout.visible(), positions, self.encoder_distances, layouts=layouts)
         if self.fused_encoder:
             return self.encoder_norm(self.fused_encoder(x, self_mask))
         for index, layer in enumerate(self.encoder):
             x = layer(self.neighbours[index](x, mask) if self.neighbours else x, self_mask)
-        return layout.unpack(self.encoder_norm(x))
+        return layout.pad(self.encoder_norm(x))
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
         layout, source_layout = layout_for(mask), layout_for(memory.mask)
         positions = layout.positions
-        x = layout.pack(self._embed_target(target, positions, self.config.target_word_dropout))
-        visible, sides = layout.visible(is_causal=True), layout.sides(layout, is_causal=True)
-        self_mask = self._self_mask(visible, positions, self.decoder_distances, sides=sides)
-        self_mask = self_mask if self_mask.distances else replace(self_mask, visible=None)
-        cross_mask = replace(self._cross_mask(memory, positions, target.size(1)), sides=layout.sides(source_layout))
-        sources = self._cross_kv(cast_once(source_layout.pack(memory.states)))
+        x = layout.unpad(self._embed_target(target, positions, self.config.target_word_dropout))
+        visible, layouts = layout.visible(is_causal=True), layout.attend_to(layout, is_causal=True)
+        self_mask = self._self_mask(visible, positions, self.decoder_distances, layouts=layouts)
+        self_mask = self_mask if self_mask.bias else replace(self_mask, visible=None)
+        cross_mask = self._cross_mask(memory, positions, target.size(1))
+        cross_mask = replace(cross_mask, layouts=layout.attend_to(source_layout))
+        sources = self._cross_kv(cast_once(source_layout.unpad(memory.states)))
         for layer, cross_kv in zip(self.decoder, sources, strict=True):
             x = layer(x, cross_kv, self_mask, cross_mask)
-        return Decoded(layout.unpack(self._final_norm(x)))
+        return Decoded(layout.pad(self._final_norm(x)))
 
     def start(self, memory: Memory, beams: int) -> DecodeState:
         state = DecodeState(memory, beams)
@@ -135,7 +136,7 @@ class Transformer(ContinuousBatchingModel, BackendModule):
         if self.fused_decoder:
             self_kv = [state.kv_buffer(index, entry, self.backend.cache_dtype) for index in layers]
             cross_kv = [state.per_sentence[index] for index in layers]
-            return self.fused_decoder(x, self_mask, Caches(self_kv, cross_kv, cross_mask, state.write_rows))
+            return self.fused_decoder(x, self_mask, DecoderCaches(self_kv, cross_kv, cross_mask, state.write_rows))
         for index, layer in enumerate(self.decoder):
             x = layer(x, state.per_sentence[index], self_mask, cross_mask, partial(state.remember, index))
         return x
@@ -162,11 +163,12 @@ class Transformer(ContinuousBatchingModel, BackendModule):
     def step(self, tokens: Tensor, cache: KVCache, slots: ActiveSlots) -> Tensor:
         positions = slots.positions[:, None]
         x = self._embed_target(tokens, positions)
-        waves = sinusoids(positions, self._head_width) if self.config.positions == "rotary" else None
-        self_mask = SlotMask(slots, cache.bias_tables[0], backpointers=cache.backpointers, waves=waves)
+        sin_cos = sinusoids(positions, self._head_width) if self.config.positions == "rotary" else None
+        self_mask = SlotMask(slots, cache.bias_tables[0], backpointers=cache.backpointers, sin_cos=sin_cos)
         cross_mask = SlotMask(slots, cache.bias_tables[1], source_lengths=cache.source_lengths)
         if self.fused_decoder:
-            return self._final_norm(self.fused_decoder(x, self_mask, Caches(cache.self_kv, cache.cross_kv, cross_mask)))
+            caches = DecoderCaches(cache.self_kv, cache.cross_kv, cross_mask)
+            return self._final_norm(self.fused_decoder(x, self_mask, caches))
         for layer, self_kv, cross_kv in zip(self.decoder, cache.self_kv, cache.cross_kv, strict=True):
             x = layer(x, cross_kv, self_mask, cross_mask, self_kv)
         return self._final_norm(x)
@@ -200,25 +202,26 @@ class Transformer(ContinuousBatchingModel, BackendModule):
         queries: Tensor,
         learned: RelativePositionBias | None,
         beams: int = 1,
-        sides: Sides | Spans | None = None,
+        layouts: LayoutPair | VarlenRanges | None = None,
     ) -> Mask:
         config = self.config
         if learned:
-            return Mask(visible, DistanceScores(learned(), queries, beams), sides)
+            return Mask(visible, DistanceBias(learned(), queries, beams), layouts)
         if config.positions == "rotary":
-            waves = sinusoids(queries, self._head_width)
-            return Mask(visible, sides=sides, waves=sides.queries.pack(waves) if isinstance(sides, Sides) else waves)
+            sin_cos = sinusoids(queries, self._head_width)
+            sin_cos = layouts.queries.unpad(sin_cos) if isinstance(layouts, LayoutPair) else sin_cos
+            return Mask(visible, layouts=layouts, sin_cos=sin_cos)
         if config.positions == "distance" and visible is not None:
             table = alibi_table(visible.size(2) // beams, config.heads, SELF_SLOPE, visible.device)
-            return Mask(visible, DistanceScores(table, queries, beams), sides)
-        return Mask(visible, sides=sides)
+            return Mask(visible, DistanceBias(table, queries, beams), layouts)
+        return Mask(visible, layouts=layouts)
 
     def _cross_mask(self, memory: Memory, queries: Tensor, target_length: int) -> Mask:
         visible = memory.mask[:, None]
         if self.config.positions != "distance":
             return Mask(visible)
         table = alibi_table(max(target_length, visible.size(2)), self.config.heads, CROSS_SLOPE, visible.device)
-        return Mask(visible, DistanceScores(table, queries))
+        return Mask(visible, DistanceBias(table, queries))
 
 
 def _encode_in_slices(encode: Callable[[Tensor, Tensor], Tensor], source: Tensor, mask: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from nmt.models.layers.head import output_head
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.activation import dropout
 from nmt.ops.attention import Mask
-from nmt.ops.varlen import Layout, VarlenLayout, layout_for
+from nmt.ops.varlen import PaddedLayout, VarlenLayout, layout_for
 
 LayerFn = Callable[[Tensor, int], Tensor]  # applies the shared blocks to hidden states, at the given step
 
@@ -39,7 +39,7 @@ class UniversalStack(nn.Module):
         self.norm = DEFAULT_OPTIONS.new_norm(config.width)
 
     def forward(
-        self, x: Tensor, positions: Tensor, layer: LayerFn, layout: Layout | VarlenLayout | None
+        self, x: Tensor, positions: Tensor, layer: LayerFn, layout: PaddedLayout | VarlenLayout | None
     ) -> tuple[Tensor, ACTState | None]:
         """With ACT, a CPU leaves the loop once all tokens have halted. On a GPU, that check would need a sync.
 
@@ -47,7 +47,7 @@ class UniversalStack(nn.Module):
         """
         position_signal, mask = sinusoids(positions, self.width).to(x.dtype), layout.mask if layout else None
         if layout:
-            x, position_signal = layout.pack(x), layout.pack(position_signal)
+            x, position_signal = layout.unpad(x), layout.unpad(position_signal)
         act = ACTState(x, mask) if self.halting_unit else None
         for index, step_signal in enumerate(self._step_signals(x)):
             step_input = x + (position_signal + step_signal)
@@ -57,7 +57,7 @@ class UniversalStack(nn.Module):
                 if mask is not None and x.is_cpu and not act.running.any():
                     break
         x = self.norm(act.output if act else x)
-        return layout.unpack(x) if layout else x, act
+        return layout.pad(x) if layout else x, act
 
     def apply_transition(
         self, x: Tensor, mask: Tensor | None = None, state: DecodeState | None = None, step: int = 0
@@ -94,7 +94,7 @@ class UniversalTransformer(Model):
 
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
         layout = layout_for(mask, self._may_unpad)
-        self_mask = Mask(layout.visible(), sides=layout.sides(layout))
+        self_mask = Mask(layout.visible(), layouts=layout.attend_to(layout))
 
         def layer(x: Tensor, index: int) -> Tensor:
             return self.encoder.apply_transition(self.encoder.self_attention(x, self_mask), mask)
@@ -106,9 +106,9 @@ class UniversalTransformer(Model):
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
         layout, source_layout = layout_for(mask, self._may_unpad), layout_for(memory.mask, self._may_unpad)
-        source = self.cross_attention.keys_and_values(source_layout.pack(memory.states))  # the same at every step
-        self_mask = Mask(sides=layout.sides(layout, is_causal=True))
-        cross_mask = Mask(source_layout.visible(), sides=layout.sides(source_layout))
+        source = self.cross_attention.keys_and_values(source_layout.unpad(memory.states))  # the same at every step
+        self_mask = Mask(layouts=layout.attend_to(layout, is_causal=True))
+        cross_mask = Mask(source_layout.visible(), layouts=layout.attend_to(source_layout))
 
         def layer(x: Tensor, index: int) -> Tensor:
             x = self.decoder.self_attention(x, self_mask)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nmt.ops.autograd import first_order_only
-from nmt.ops.cpu.epilogue import Draw, Finish
+from nmt.ops.cpu.epilogue import Draw, Epilogue
 from nmt.ops.cpu.native import Kernels, training_kernels
 
 _LEVELS = 2**16
@@ -41,7 +41,7 @@ class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, draw: Draw, kernels: Kernels) -> Tensor:
         ctx.draw, ctx.kernels = draw, kernels
-        return Finish(x.new_empty(x.shape), draw=draw)(kernels, x)
+        return Epilogue(x.new_empty(x.shape), draw=draw)(kernels, x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

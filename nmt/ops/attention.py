@@ -15,10 +15,10 @@ from torch.nn import functional as F
 from nmt.ops.activation import dropout
 from nmt.ops.cpu.native import training_kernels
 from nmt.ops.cpu.varlen_attention import attend_in_kernel
-from nmt.ops.varlen import Sides, Spans
+from nmt.ops.varlen import LayoutPair, VarlenRanges
 
 
-class DistanceScores(NamedTuple):
+class DistanceBias(NamedTuple):
     """What each head adds to a score, by the key's position minus the query's."""
 
     table: Tensor  # [heads, 2 * reach + 1], from -reach up; greater distances count as the reach
@@ -36,13 +36,17 @@ class DistanceScores(NamedTuple):
 class Mask:
     """Where queries may look. All the layers of a stack share one."""
 
-    visible: Tensor | None = None  # [1 or sentences, 1 or queries, keys]; without it or `Spans`, attention is causal
-    distances: DistanceScores | None = None  # needs `visible` or `Spans`
-    sides: Sides | Spans | None = None  # for whole sentences: the same mask in other words, and where their rows lie
-    waves: Tensor | None = None  # for rotary positions: [1 or sentences, queries, head width]
+    visible: Tensor | None = (
+        None  # [1 or sentences, 1 or queries, keys]; without it or `VarlenRanges`, attention is causal
+    )
+    bias: DistanceBias | None = None  # needs `visible` or `VarlenRanges`
+    layouts: LayoutPair | VarlenRanges | None = (
+        None  # for whole sentences: the same mask in other words, and where their rows lie
+    )
+    sin_cos: Tensor | None = None  # for rotary positions: [1 or sentences, queries, head width]
 
     def __post_init__(self) -> None:
-        if self.distances and self.distances.table.requires_grad and torch.is_grad_enabled():
+        if self.bias and self.bias.table.requires_grad and torch.is_grad_enabled():
             _ = self.dense  # not in the first layer, which would then differ when it is recomputed
 
     @property
@@ -57,28 +61,28 @@ class Mask:
     def _make_dense(self) -> Tensor | None:
         if self.visible is None:
             return None
-        if self.distances is None:
+        if self.bias is None:
             return self.visible[:, None]
-        return torch.where(self.visible[:, None], self.distances.spread(self.visible.size(2)), -torch.inf)
+        return torch.where(self.visible[:, None], self.bias.spread(self.visible.size(2)), -torch.inf)
 
 
 def attention(query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0) -> Tensor:
-    if not (sides := mask.sides):
+    if not (layouts := mask.layouts):
         return _padded_attention(query, keys_and_values, mask, scale, dropout_rate)
-    table = mask.distances.table if mask.distances else None
-    if isinstance(sides, Spans):
-        return _padded_attention(query, keys_and_values, _block_diagonal(sides, table), scale, dropout_rate)
+    table = mask.bias.table if mask.bias else None
+    if isinstance(layouts, VarlenRanges):
+        return _padded_attention(query, keys_and_values, _block_diagonal(layouts, table), scale, dropout_rate)
     if (table is None or not table.requires_grad) and (kernels := training_kernels(query, keys_and_values)):
-        return attend_in_kernel(kernels, query, keys_and_values, sides, scale, dropout_rate, table)
-    query, keys_and_values = sides.queries.unpack(query), sides.keys.unpack(keys_and_values)
-    return sides.queries.pack(_padded_attention(query, keys_and_values, mask, scale, dropout_rate))
+        return attend_in_kernel(kernels, query, keys_and_values, layouts, scale, dropout_rate, table)
+    query, keys_and_values = layouts.queries.pad(query), layouts.keys.pad(keys_and_values)
+    return layouts.queries.unpad(_padded_attention(query, keys_and_values, mask, scale, dropout_rate))
 
 
-def _block_diagonal(spans: Spans, table: Tensor | None) -> Mask:
+def _block_diagonal(spans: VarlenRanges, table: Tensor | None) -> Mask:
     """Scores by distance are for self-attention, where the distance in the batch is that in the sentence."""
     keys = torch.arange(len(spans.query_starts), device=spans.starts.device)[None]
     visible = (spans.starts[:, None] <= keys) & (keys < spans.ends[:, None])
-    return Mask(visible[None], None if table is None else DistanceScores(table, keys))
+    return Mask(visible[None], None if table is None else DistanceBias(table, keys))
 
 
 def _padded_attention(query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float) -> Tensor:

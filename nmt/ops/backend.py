@@ -9,11 +9,11 @@ from torch import Tensor
 from nmt.ops import cached_attention
 from nmt.ops.attention import Mask, attention
 from nmt.ops.cached_attention import SlotMask
-from nmt.ops.linear import QuantisedLinear
+from nmt.ops.linear import QuantizedLinear
 from nmt.ops.loss import softmax_loss
-from nmt.ops.norm import normalise
-from nmt.ops.rope import rotate
-from nmt.ops.search import Allowed, Beams, top_k, update_beams
+from nmt.ops.norm import normalize
+from nmt.ops.rope import apply_rope
+from nmt.ops.search import AllowedTokens, Beams, top_k, update_beams
 
 
 class Linear(Protocol):
@@ -22,7 +22,7 @@ class Linear(Protocol):
     def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor: ...
 
 
-class PackedBlock(NamedTuple):
+class PrepackedBlock(NamedTuple):
     norm: Tensor  # [2, width]: a layer norm's gain and bias; or [1, width]: an RMS norm's gain
     epsilon: float
     first: Linear  # query, or expand
@@ -30,7 +30,7 @@ class PackedBlock(NamedTuple):
     output: Linear
 
 
-class Caches(NamedTuple):
+class DecoderCaches(NamedTuple):
     """What a decoder's layers have beyond an encoder's."""
 
     own: Sequence[Tensor]  # each layer's KV cache
@@ -42,7 +42,7 @@ class Caches(NamedTuple):
 class Stack(Protocol):
     """All the layers of a Transformer's encoder or decoder, fused."""
 
-    def __call__(self, x: Tensor, within: Mask | SlotMask, caches: Caches | None = None) -> Tensor: ...
+    def __call__(self, x: Tensor, within: Mask | SlotMask, caches: DecoderCaches | None = None) -> Tensor: ...
 
 
 class Backend:
@@ -68,18 +68,18 @@ class Backend:
         self, weight: Tensor, bias: Tensor | None, is_cached: bool = False, owns_residual: bool = False
     ) -> Linear | None:
         """None leaves the layer as it is. `is_cached` outputs go to a KV cache. An owned residual may be written to."""
-        return QuantisedLinear(weight, bias) if self.dtype == torch.int8 else None
+        return QuantizedLinear(weight, bias) if self.dtype == torch.int8 else None
 
     def fuse(
-        self, layers: Sequence[Sequence[PackedBlock]], heads: int, scale: float, post_norm: bool, activation: str
+        self, layers: Sequence[Sequence[PrepackedBlock]], heads: int, scale: float, post_norm: bool, activation: str
     ) -> Stack | None:
         return None
 
-    def normalise(self, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
-        return normalise(x, gain, bias, epsilon)
+    def normalize(self, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+        return normalize(x, gain, bias, epsilon)
 
-    def rotate(self, x: Tensor, waves: Tensor) -> Tensor:
-        return rotate(x, waves)
+    def apply_rope(self, x: Tensor, sin_cos: Tensor) -> Tensor:
+        return apply_rope(x, sin_cos)
 
     def attention(
         self, query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0
@@ -105,16 +105,16 @@ class Backend:
         labels: Tensor,
         smoothing: float,
         bias: Tensor | None,
-        costs: Tensor | None,
+        loss_weights: Tensor | None,
     ) -> Tensor:
-        return softmax_loss(hidden, weight, labels, smoothing, bias=bias, costs=costs)
+        return softmax_loss(hidden, weight, labels, smoothing, bias=bias, loss_weights=loss_weights)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         """In fp32. It may overwrite the logits."""
         return logits.float().log_softmax(-1)
 
     def top_k(
-        self, scores: Tensor, k: int, allowed: Allowed | None = None, are_logits: bool = False
+        self, scores: Tensor, k: int, allowed: AllowedTokens | None = None, are_logits: bool = False
     ) -> tuple[Tensor, Tensor]:
         """The `k` best of each row of [rows, vocabulary] in fp32, best first, and their tokens.
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from nmt.ops.attention import DistanceScores
+from nmt.ops.attention import DistanceBias
 
 
 class ActiveSlots(NamedTuple):
@@ -28,10 +28,10 @@ class SlotMask(NamedTuple):
     """Where a step's queries may look. Self-attention has `backpointers`, and cross-attention `source_lengths`."""
 
     slots: ActiveSlots
-    table: Tensor | None = None  # as in `DistanceScores`, in fp32
+    table: Tensor | None = None  # as in `DistanceBias`, in fp32
     backpointers: Tensor | None = None  # [slots, beams, capacity], as in `Beams`
     source_lengths: Tensor | None = None  # [slots]
-    waves: Tensor | None = None  # as in `Mask`
+    sin_cos: Tensor | None = None  # as in `Mask`
 
 
 def self_attention(query: Tensor, keys_and_values: Tensor, cache: Tensor, mask: SlotMask, scale: float) -> Tensor:
@@ -61,7 +61,7 @@ def _attend(query: Tensor, keys_and_values: Tensor, visible: Tensor, mask: SlotM
     """Queries [rows, groups, queries, heads, _] over [rows, groups, keys, 2, heads, _]. `visible` is [rows, keys]."""
     bias = visible[:, None, None]
     if mask.table is not None:
-        scores = DistanceScores(mask.table, mask.slots.positions[:, None]).spread(visible.size(1))
+        scores = DistanceBias(mask.table, mask.slots.positions[:, None]).spread(visible.size(1))
         bias = scores.where(bias, -torch.inf).to(query.dtype)
     key, value = (part.transpose(1, 2) for part in keys_and_values.flatten(0, 1).to(query.dtype).unbind(2))
     bias = bias[:, None].expand(-1, query.size(1), -1, -1, -1).flatten(0, 1)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from nmt.ops.activation import ACTIVATIONS, activate, dropout
 from nmt.ops.autograd import compute_dtype, first_order_only
-from nmt.ops.cpu.epilogue import Draw, Finish
+from nmt.ops.cpu.epilogue import Draw, Epilogue
 from nmt.ops.cpu.gemm import as_matrix, sparse_product, weight_gradient
 from nmt.ops.cpu.native import Kernels, training_kernels
 
@@ -62,12 +62,12 @@ class _Linear(torch.autograd.Function):
         ctx.kernels, ctx.draw, ctx.input_type, dtype = kernels, draw, x.dtype, compute_dtype(weight)
         x, residual = x.to(dtype), None if residual is None else residual.contiguous()
         y = x.new_empty(*x.shape[:-1], len(weight), dtype=dtype if residual is None else residual.dtype)
-        finish = Finish(y, bias, has_relu, draw, residual)
+        finish = Epilogue(y, bias, has_relu, draw, residual)
         ctx.is_sparse = is_sparse and dtype == torch.float32  # in bf16, whole products cost less
         if ctx.is_sparse:
             sparse_product(kernels, x.reshape(-1, x.size(-1)), weight.T, finish)
         else:
-            as_matrix(kernels, weight, dtype, is_transposed=True).after(x, finish)
+            as_matrix(kernels, weight, dtype, is_transposed=True).gemm(x, finish)
         ctx.save_for_backward(x, weight, y if has_relu else None)
         return y
 
@@ -79,30 +79,30 @@ class _Linear(torch.autograd.Function):
         if y is not None:
             kernels("relu_gradient", gradient, y, y.numel(), ctx.draw.scale, inner := torch.empty_like(y))
         elif ctx.draw.threshold or gradient.dtype != x.dtype:
-            inner = Finish(torch.empty_like(gradient, dtype=x.dtype), draw=ctx.draw)(kernels, gradient)
+            inner = Epilogue(torch.empty_like(gradient, dtype=x.dtype), draw=ctx.draw)(kernels, gradient)
         inner, of_x, of_weight = inner.view(-1, len(weight)), None, None
         rows, is_inner_sparse = x.reshape(len(inner), -1), y is not None and x.dtype == torch.float32
         if needs[0]:
             of_x = x.new_empty(x.shape, dtype=ctx.input_type)
             if is_inner_sparse:
-                sparse_product(kernels, inner, weight, Finish(of_x))
+                sparse_product(kernels, inner, weight, Epilogue(of_x))
             else:
-                as_matrix(kernels, weight, x.dtype, is_transposed=False).after(inner, Finish(of_x))
+                as_matrix(kernels, weight, x.dtype, is_transposed=False).gemm(inner, Epilogue(of_x))
         if needs[1] and is_inner_sparse:
-            of_weight = sparse_product(kernels, inner.T, rows, Finish(x.new_empty(weight.shape)))
+            of_weight = sparse_product(kernels, inner.T, rows, Epilogue(x.new_empty(weight.shape)))
         elif needs[1] and ctx.is_sparse:
-            of_weight = sparse_product(kernels, rows.T, inner, Finish(x.new_empty(weight.T.shape))).T
+            of_weight = sparse_product(kernels, rows.T, inner, Epilogue(x.new_empty(weight.T.shape))).T
         elif needs[1]:
             of_weight = weight_gradient(kernels, inner, rows)
         of_bias = inner.sum(0, dtype=torch.float32) if needs[2] else None
         return of_x, of_weight, of_bias, gradient if needs[3] else None, None, None, None, None
 
 
-MOST_INPUTS = 2**16  # so that a sum of products fits in 32 bits
+MAX_INT8_INPUTS = 2**16  # so that a sum of products fits in 32 bits
 _SMALLEST_STEP = 1e-30
 
 
-def quantise_weight(weight: Tensor, sums_in_16_bits: bool = False) -> tuple[Tensor, Tensor]:
+def quantize_weight(weight: Tensor, sums_in_16_bits: bool = False) -> tuple[Tensor, Tensor]:
     """Whole numbers [outputs, inputs] from -127 to 127, and the steps [outputs] that they count."""
     steps = torch.maximum(weight.amax(1), -weight.amin(1)) / 127
     if sums_in_16_bits:
@@ -123,11 +123,11 @@ def _quantise_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     return (x * (1 / steps)).round().clamp(-zero, 255 - zero), steps
 
 
-class QuantisedLinear:
-    """The reference for `PackedLinear` in int8. It multiplies in floating point, and so gains no speed."""
+class QuantizedLinear:
+    """The reference for `PrepackedLinear` in int8. It multiplies in floating point, and so gains no speed."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, sums_in_16_bits: bool = False) -> None:
-        self._weight, self._steps = quantise_weight(weight.float(), sums_in_16_bits)
+        self._weight, self._steps = quantize_weight(weight.float(), sums_in_16_bits)
         self._bias = 0.0 if bias is None else bias.float()
 
     def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:

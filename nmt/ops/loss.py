@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nmt.ops.autograd import compute_dtype, first_order_only
-from nmt.ops.cpu.epilogue import Finish
-from nmt.ops.cpu.gemm import Matrix, as_matrix
+from nmt.ops.cpu.epilogue import Epilogue
+from nmt.ops.cpu.gemm import PrepackedMatrix, as_matrix
 from nmt.ops.cpu.native import Kernels, training_kernels
 
 # Logits alive at a time: about a CPU's last-level cache, or enough to fill a GPU.
@@ -24,23 +24,23 @@ def softmax_loss(
     smoothing: float,
     chunk: int | None = None,
     bias: Tensor | None = None,
-    costs: Tensor | None = None,
+    loss_weights: Tensor | None = None,
     log_extra: Tensor | None = None,
 ) -> Tensor:
     """The summed loss of hidden [tokens, width] under weight [vocabulary, width], `chunk` tokens at a time.
 
-    Each token's loss is multiplied by its `costs`, and exp(`log_extra`) is added to its label's probability.
+    Each token's loss is multiplied by its `loss_weights`, and exp(`log_extra`) is added to its label's probability.
     """
     device, dtype = hidden.device.type, compute_dtype(weight)
     if not chunk:  # even parts, since a last few rows would cost three more passes over the whole weight
         rows = max(_CHUNK_ELEMENTS.get(device, 0) // len(weight), _FEWEST_CHUNK_ROWS)
         chunk = math.ceil(max(len(hidden), 1) / max(round(len(hidden) / rows), 1))
-    if costs is None:
-        costs = torch.ones_like(labels, dtype=torch.float32)
+    if loss_weights is None:
+        loss_weights = torch.ones_like(labels, dtype=torch.float32)
     bias = None if bias is None else bias.float().contiguous()
     settings = smoothing, chunk, dtype, torch.is_grad_enabled(), training_kernels(hidden, weight)
     with torch.autocast(device, enabled=False):
-        return _ChunkedSoftmaxLoss.apply(hidden, weight, bias, log_extra, labels, costs, *settings)
+        return _ChunkedSoftmaxLoss.apply(hidden, weight, bias, log_extra, labels, loss_weights, *settings)
 
 
 def softmax_loss_reference(
@@ -49,7 +49,7 @@ def softmax_loss_reference(
     labels: Tensor,
     smoothing: float,
     bias: Tensor | None = None,
-    costs: Tensor | None = None,
+    loss_weights: Tensor | None = None,
     log_extra: Tensor | None = None,
 ) -> Tensor:
     log_probs = F.linear(hidden, weight, bias).float().log_softmax(1)
@@ -57,7 +57,7 @@ def softmax_loss_reference(
     if log_extra is not None:
         of_label = of_label.logaddexp(log_extra)
     losses = -(1 - smoothing) * of_label - smoothing * log_probs.mean(1)
-    return (losses if costs is None else losses * costs).sum()
+    return (losses if loss_weights is None else losses * loss_weights).sum()
 
 
 class _ChunkedSoftmaxLoss(torch.autograd.Function):
@@ -76,7 +76,7 @@ class _ChunkedSoftmaxLoss(torch.autograd.Function):
         bias: Tensor | None,
         log_extra: Tensor | None,
         labels: Tensor,
-        costs: Tensor,
+        loss_weights: Tensor,
         smoothing: float,
         chunk: int,
         dtype: torch.dtype,
@@ -85,7 +85,7 @@ class _ChunkedSoftmaxLoss(torch.autograd.Function):
     ) -> Tensor:
         mean_weight, cast = weight.float().mean(0), weight if kernels else weight.to(dtype)
         to_logits = as_matrix(kernels, cast, dtype, is_transposed=True)
-        hidden_sum, cost_sum = costs @ hidden.float(), costs.sum()
+        hidden_sum, cost_sum = loss_weights @ hidden.float(), loss_weights.sum()
         loss = -smoothing * hidden_sum.dot(mean_weight)
         if bias is not None:
             loss -= smoothing * cost_sum * bias.mean()
@@ -98,9 +98,9 @@ class _ChunkedSoftmaxLoss(torch.autograd.Function):
             ctx.save_for_backward(hidden_gradient, weight_gradient, bias_gradient, extra_gradient)
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
-            states, label, cost = hidden[rows], labels[rows, None], costs[rows, None]
-            logits = to_logits.after(
-                states, Finish(states.new_empty(len(states), len(weight), dtype=torch.float32), bias)
+            states, label, cost = hidden[rows], labels[rows, None], loss_weights[rows, None]
+            logits = to_logits.gemm(
+                states, Epilogue(states.new_empty(len(states), len(weight), dtype=torch.float32), bias)
             )
             label_logit = logits.gather(1, label)
             shares, total, own = _softmax(kernels, logits, label, label_logit, dtype)
@@ -114,13 +114,13 @@ class _ChunkedSoftmaxLoss(torch.autograd.Function):
             push = (pull + smoothing).clamp_(min=1e-12)
             places = torch.arange(len(label), device=label.device)[:, None], label  # scatter_ would copy all to fp32
             gradient = shares.index_put_(places, ((own.exp() - pull / push) * total).to(dtype))
-            factor, transposed = cost * push / total, Matrix(kernels, gradient, dtype)
-            of_states = from_logits.after(gradient, Finish(hidden_gradient[rows]))
+            factor, transposed = cost * push / total, PrepackedMatrix(kernels, gradient, dtype)
+            of_states = from_logits.gemm(gradient, Epilogue(hidden_gradient[rows]))
             of_states.mul_(factor).addcmul_(cost, mean_weight, value=-smoothing)
-            weighted = Matrix(kernels, states * factor, dtype)
-            weighted.after_transposed(transposed, Finish(weight_gradient, residual=weight_gradient))
+            weighted = PrepackedMatrix(kernels, states * factor, dtype)
+            weighted.gemm_transposed(transposed, Epilogue(weight_gradient, residual=weight_gradient))
             if bias_gradient is not None:
-                transposed.after(factor[:, 0], Finish(bias_gradient, residual=bias_gradient))
+                transposed.gemm(factor[:, 0], Epilogue(bias_gradient, residual=bias_gradient))
         return loss
 
     @staticmethod

@@ -12,31 +12,31 @@ from nmt.ops.cpu.native import Kernels, training_kernels
 _PARTS = 32  # of the rows, each with its own sums for the gain, so that the result does not depend on the threads
 
 
-def normalise(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+def normalize(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
     """A layer norm, or without a bias, an RMS norm."""
     if _suits_the_kernel(x, gain) and (kernels := training_kernels(x)):
         return _Normalise.apply(x.contiguous(), gain.contiguous(), bias, epsilon, x.dtype, kernels)[0]
-    return normalise_reference(x, gain, bias, epsilon)
+    return normalize_reference(x, gain, bias, epsilon)
 
 
-def branch(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
+def normalize_with_residual(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> tuple[Tensor, Tensor]:
     """The norm of x, for products to read, and x, for a residual connection. One pass adds their gradients."""
     if _suits_the_kernel(x, gain) and (kernels := training_kernels(x)):
         return _Normalise.apply(x.contiguous(), gain.contiguous(), bias, epsilon, compute_dtype(gain), kernels)
-    return cast_once(normalise(x, gain, bias, epsilon)), x
+    return cast_once(normalize(x, gain, bias, epsilon)), x
 
 
 def _suits_the_kernel(x: Tensor, gain: Tensor) -> bool:
     return x.dtype == gain.dtype == torch.float32 and x.shape[-1:] == gain.shape
 
 
-def normalise_reference(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+def normalize_reference(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
     if bias is None:
         return F.rms_norm(x, gain.shape, gain, epsilon)
     return F.layer_norm(x, gain.shape, gain, bias, epsilon)
 
 
-def normalise_in_kernel(
+def normalize_in_kernel(
     kernels: Kernels, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float, dtype: torch.dtype
 ) -> Tensor:
     y, size, bias = torch.empty_like(x, dtype=dtype), len(gain), None if bias is None else bias.float().contiguous()
@@ -53,7 +53,7 @@ class _Normalise(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.kernels, ctx.is_centred, ctx.epsilon = kernels, bias is not None, epsilon
         ctx.save_for_backward(x, gain)
-        return normalise_in_kernel(kernels, x, gain, bias, epsilon, dtype), x
+        return normalize_in_kernel(kernels, x, gain, bias, epsilon, dtype), x
 
     @staticmethod
     @first_order_only

@@ -7,7 +7,7 @@ from nmt.ops.attention import Mask
 from nmt.ops.backend import REFERENCE, Backend, Linear
 from nmt.ops.cached_attention import SlotMask
 from nmt.ops.linear import linear_reference
-from nmt.ops.search import Allowed, Beams
+from nmt.ops.search import AllowedTokens, Beams
 
 # As shares of the largest value. fp32 may mean TF32.
 _TOLERANCES = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
@@ -18,7 +18,7 @@ class MismatchError(Exception):
     pass
 
 
-class ComparedBackend(Backend):
+class ParityCheckBackend(Backend):
     def __init__(self, backend: Backend) -> None:
         super().__init__(backend.dtype)
         self._backend, self._tolerance = backend, _TOLERANCES[backend.dtype]
@@ -36,8 +36,8 @@ class ComparedBackend(Backend):
 
         return compared
 
-    def normalise(self, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
-        found, expected = (one.normalise(x, gain, bias, epsilon) for one in (self._backend, REFERENCE))
+    def normalize(self, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+        found, expected = (one.normalize(x, gain, bias, epsilon) for one in (self._backend, REFERENCE))
         return _compare("a norm", found, expected, self._tolerance)
 
     def attention(
@@ -64,7 +64,7 @@ class ComparedBackend(Backend):
         return found
 
     def top_k(
-        self, scores: Tensor, k: int, allowed: Allowed | None = None, are_logits: bool = False
+        self, scores: Tensor, k: int, allowed: AllowedTokens | None = None, are_logits: bool = False
     ) -> tuple[Tensor, Tensor]:
         whole = REFERENCE.log_softmax(scores) if are_logits else scores.float().clone()
         whole = (allowed.apply(whole) if allowed else whole).nan_to_num(-torch.inf, neginf=-torch.inf)
@@ -96,7 +96,7 @@ def _meaning(beams: Beams, slots: Tensor) -> list[Tensor]:
     )
     finished = beams.finished_tokens.take_along_dim(order[:, :, None], 1) * (positions < lengths[:, :, None])
     pasts = [part * (positions < beams.lengths[:, None, None]) for part in (beams.tokens, beams.backpointers)]
-    counts = [beams.lengths, beams.remaining, beams.awaits_leader]
+    counts = [beams.lengths, beams.remaining, beams.awaits_top_eos]
     # A hypothesis's sum stands in for it, since two that tie may be kept in either order.
     return [*pasts, *counts, beams.last, beams.log_probs, scores, log_probs, lengths.sum(1), finished.sum(1)]
 

@@ -72,7 +72,7 @@ class _LSTMCell(torch.autograd.Function):
 warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous", module=__name__)
 
 
-def both_directions(rnn: nn.RNNBase, x: Tensor, mask: Tensor) -> Tensor:
+def run_bidirectional(rnn: nn.RNNBase, x: Tensor, mask: Tensor) -> Tensor:
     """A bidirectional network's outputs, which padding does not reach. Those at padded positions mean nothing.
 
     Each direction is a call of its own, and each sentence is reversed within its length. The reference is `rnn` on a
@@ -95,7 +95,7 @@ def both_directions(rnn: nn.RNNBase, x: Tensor, mask: Tensor) -> Tensor:
     return x.transpose(0, 1)
 
 
-def all_steps(rnn: nn.RNNBase, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+def run_unidirectional(rnn: nn.RNNBase, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     """The outputs and the last state of a one-way network."""
     outputs, state = _one_way(rnn, layer_weights(rnn), x.transpose(0, 1), state)
     return outputs.transpose(0, 1), state

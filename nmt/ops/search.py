@@ -13,7 +13,7 @@ ANY, NO_EOS, NONE = -1, -2, -3
 _BLOCK = 64
 
 
-class Allowed(NamedTuple):
+class AllowedTokens(NamedTuple):
     """The tokens that each row may take. The others get -inf, and nothing is renormalised."""
 
     forced: Tensor  # [rows]: the one token that it may take, even a suppressed one; or else ANY, NO_EOS or NONE
@@ -67,7 +67,7 @@ class Beams(NamedTuple):
     lengths: Tensor  # [slots]: tokens so far, always below the capacity
     length_penalties: Tensor  # [slots]
     remaining: Tensor  # [slots]: how many more hypotheses must end
-    awaits_leader: Tensor  # [slots]: 1 until a step's best candidate has been EOS, if the sentence waits for that
+    awaits_top_eos: Tensor  # [slots]: 1 until a step's best candidate has been EOS, if the sentence waits for that
     # The best hypotheses that have ended, in no order. An empty place has a score of -inf.
     finished_tokens: Tensor  # [slots, width, capacity]
     finished_lengths: Tensor  # [slots, width], without EOS
@@ -90,7 +90,7 @@ class Beams(NamedTuple):
             lengths=integers(),
             length_penalties=floats().zero_(),
             remaining=integers(),
-            awaits_leader=integers(),
+            awaits_top_eos=integers(),
             finished_tokens=integers(width, capacity),
             finished_lengths=integers(width),
             finished_log_probs=floats(width),
@@ -98,7 +98,7 @@ class Beams(NamedTuple):
         )
 
 
-def extended(log_probs: Tensor, candidates: Tensor) -> Tensor:
+def cumulative_log_probs(log_probs: Tensor, candidates: Tensor) -> Tensor:
     """The sums of beams [rows, width] and their candidates [rows, width, count]."""
     # A model that has overflowed gives NaN, which would outrank everything and never end.
     return (candidates + log_probs[:, :, None]).nan_to_num(nan=-torch.inf, neginf=-torch.inf)
@@ -113,17 +113,17 @@ def update_beams(
     unless a `ranking` is given. Returns the ones that go on, [len(slots), width], as beam * count + candidate.
     """
     (_, width, count), lengths = tokens.shape, beams.lengths[slots]
-    totals, tokens = extended(beams.log_probs[slots], log_probs).flatten(1), tokens.flatten(1)
+    totals, tokens = cumulative_log_probs(beams.log_probs[slots], log_probs).flatten(1), tokens.flatten(1)
     ranking = totals if ranking is None else ranking.flatten(1)
     ranked, places = (part[:, : 2 * width] for part in ranking.sort(dim=1, descending=True, stable=True))
     is_eos, history = tokens.gather(1, places) == eos, beams.tokens[slots, :, :span]
 
     ends, best = (is_eos & (ranked > -torch.inf))[:, :width], places[:, :width]
     _keep_finished(beams, slots, _take(history, best // count), totals.gather(1, best).where(ends, -torch.inf))
-    remaining, awaits_leader = beams.remaining[slots] - ends.sum(1), beams.awaits_leader[slots] * ~ends[:, 0]
-    beams.remaining[slots], beams.awaits_leader[slots] = remaining, awaits_leader
+    remaining, awaits_top_eos = beams.remaining[slots] - ends.sum(1), beams.awaits_top_eos[slots] * ~ends[:, 0]
+    beams.remaining[slots], beams.awaits_top_eos[slots] = remaining, awaits_top_eos
 
-    is_done = (remaining <= 0) & (awaits_leader == 0)
+    is_done = (remaining <= 0) & (awaits_top_eos == 0)
     ranked, order = ranked.masked_fill(is_eos | is_done[:, None], -torch.inf).sort(dim=1, descending=True, stable=True)
     goes_on = ranked[:, :width] > -torch.inf
     picks = places.gather(1, order[:, :width]) * goes_on

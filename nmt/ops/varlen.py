@@ -22,22 +22,22 @@ def skipping_padding(wish: bool) -> Iterator[None]:
         _wishes.pop()
 
 
-def layout_for(mask: Tensor, may_pack: bool = True) -> "Layout | VarlenLayout":
+def layout_for(mask: Tensor, may_unpad: bool = True) -> "PaddedLayout | VarlenLayout":
     """A mask that is not boolean has the segment ids of a variable-length batch."""
     if mask.dtype != torch.bool:
         return VarlenLayout(mask)
-    return Layout(mask, may_pack and mask.is_cpu and _wishes[-1] and torch.is_grad_enabled())
+    return PaddedLayout(mask, may_unpad and mask.is_cpu and _wishes[-1] and torch.is_grad_enabled())
 
 
-class Layout:
+class PaddedLayout:
     """Padded, as [sentences, length, ...], or packed end to end, as [1, real tokens, ...]."""
 
-    def __init__(self, mask: Tensor, is_packed: bool) -> None:
-        self.mask, self.is_packed = mask, is_packed  # [sentences, length], with padding on the right
+    def __init__(self, mask: Tensor, is_unpadded: bool) -> None:
+        self.mask, self.is_unpadded = mask, is_unpadded  # [sentences, length], with padding on the right
         self.lengths = mask.sum(1)
-        rows = self.lengths if is_packed else torch.full_like(self.lengths, mask.size(1))
+        rows = self.lengths if is_unpadded else torch.full_like(self.lengths, mask.size(1))
         self.offsets = F.pad(rows.cumsum(0), (1, 0))  # the row at which each sentence starts, and the number of rows
-        if is_packed:
+        if is_unpadded:
             self._real_places = mask.flatten().nonzero()[:, 0]
             self._origins = (mask.flatten().cumsum(0) - 1).clamp_(min=0)
 
@@ -50,27 +50,27 @@ class Layout:
         """As in `Mask`. Padding is on the right, so causal attention hides it without the mask."""
         return self.positions[:, None] <= self.positions[:, :, None] if is_causal else self.mask[:, None]
 
-    def sides(self, keys: "Layout | VarlenLayout", is_causal: bool = False) -> "Sides":
-        assert isinstance(keys, Layout)
-        return Sides(self, keys, is_causal)
+    def attend_to(self, keys: "PaddedLayout | VarlenLayout", is_causal: bool = False) -> "LayoutPair":
+        assert isinstance(keys, PaddedLayout)
+        return LayoutPair(self, keys, is_causal)
 
-    def pack(self, padded: Tensor) -> Tensor:
+    def unpad(self, padded: Tensor) -> Tensor:
         """From [1 or sentences, length, ...] to this layout."""
-        if not self.is_packed:
+        if not self.is_unpadded:
             return padded
         places = self._real_places if len(padded) > 1 else self._real_places % self.mask.size(1)
         return padded.flatten(0, 1).index_select(0, places)[None]
 
-    def unpack(self, x: Tensor) -> Tensor:
+    def pad(self, x: Tensor) -> Tensor:
         """Padding repeats its sentence's last token."""
-        return x.flatten(0, 1).index_select(0, self._origins).unflatten(0, self.mask.shape) if self.is_packed else x
+        return x.flatten(0, 1).index_select(0, self._origins).unflatten(0, self.mask.shape) if self.is_unpadded else x
 
 
-class Sides(NamedTuple):
+class LayoutPair(NamedTuple):
     """Attention between whole sentences. A query sees all real keys, or if it is causal, those up to its own."""
 
-    queries: Layout
-    keys: Layout
+    queries: PaddedLayout
+    keys: PaddedLayout
     is_causal: bool = False
 
 
@@ -86,18 +86,18 @@ class VarlenLayout:
     def visible(self, is_causal: bool = False) -> Tensor | None:
         return None
 
-    def sides(self, keys: "Layout | VarlenLayout", is_causal: bool = False) -> "Spans":
+    def attend_to(self, keys: "PaddedLayout | VarlenLayout", is_causal: bool = False) -> "VarlenRanges":
         if is_causal:
-            return Spans(self.starts, self._tokens + 1, self._tokens, self.ends)
-        return Spans(*_equal_range(keys.mask[0], self.mask[0]), *_equal_range(self.mask[0], keys.mask[0]))
+            return VarlenRanges(self.starts, self._tokens + 1, self._tokens, self.ends)
+        return VarlenRanges(*_equal_range(keys.mask[0], self.mask[0]), *_equal_range(self.mask[0], keys.mask[0]))
 
-    def pack(self, x: Tensor) -> Tensor:
+    def unpad(self, x: Tensor) -> Tensor:
         return x
 
-    unpack = pack
+    pad = unpad
 
 
-class Spans(NamedTuple):
+class VarlenRanges(NamedTuple):
     """Attention in a variable-length batch. Each is in int32, and ascends. An end is not part of its span."""
 
     starts: Tensor  # [queries]: of the keys that each sees

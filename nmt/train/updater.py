@@ -13,7 +13,7 @@ from nmt.data.batch import Batch
 from nmt.models.contract import Loss, Model
 from nmt.models.lstm import LSTM
 from nmt.models.weights import distinct_weights, load_weights
-from nmt.ops.cpu.gemm import casting_once
+from nmt.ops.cpu.gemm import prepack_cache
 from nmt.parallel.ranks import Ranks, data_parallel
 from nmt.train.optim.config import OptimizerConfig
 from nmt.train.optim.zero import ZeroSharding
@@ -103,7 +103,7 @@ class Updater:
         if weight is None:
             weight = 1 / sum(batch.target_tokens for batch in micro_batches)
         padding = self._graph_padding
-        with casting_once():
+        with prepack_cache():
             sums = self._accumulate(micro_batches, weight)
         self._lr = lr
         self._lr_tensor.fill_(lr)  # a CUDA graph reads it from here

@@ -16,7 +16,7 @@ from nmt.embed.swivel import loss as shard_loss
 from nmt.embed.swivel.loss import Cells, Side, exact_gradients, sampled_gradients
 from nmt.embed.swivel.model import Swivel
 from nmt.embed.vocabulary import BREAK
-from nmt.ops.cpu.skipgram import Pairs, descend_in_batches, mean_loss
+from nmt.ops.cpu.skipgram import Pairs, mean_loss, sgd_step_batched
 from nmt.parallel.ranks import Ranks
 
 
@@ -92,7 +92,7 @@ def test_a_batch_of_skip_gram_is_a_step_down_its_loss():
         for centre, context, others in [(0, 1, [2, 3, 3]), (0, 2, [3, 3]), (1, 2, [4, 5, 1])]
     )
     assert mean_loss(table, pairs) == pytest.approx(loss.item() / 3)
-    descend_in_batches(table, touched, pairs, 0.1, batch_size=3)
+    sgd_step_batched(table, touched, pairs, 0.1, batch_size=3)
     assert_close(table, before.detach() - 0.1 * torch.autograd.grad(loss, before)[0])
     assert touched.nonzero()[:, 0].tolist() == [0, 1, 10, 11, 12, 13, 14]
 
@@ -104,21 +104,21 @@ def draw(tokens, counts, window=1, **keys):
 
 def test_a_window_is_drawn_from_1_to_its_size_and_ends_with_its_line():
     pairs = draw([0, 1, 2, 3, 4, 5, BREAK, 6, BREAK, BREAK, 7, 8, BREAK] * 3000, [1] * 9, window=3)
-    found = Counter(zip(pairs.centres.tolist(), pairs.contexts.tolist(), strict=True))
+    found = Counter(zip(pairs.centers.tolist(), pairs.contexts.tolist(), strict=True))
     expected = {(a, b): (4 - abs(a - b)) / 3 for a in range(6) for b in range(6) if 0 < abs(a - b) <= 3}
     assert {pair: n / 3000 for pair, n in found.items()} == pytest.approx(expected | {(7, 8): 1, (8, 7): 1}, abs=0.03)
 
 
 def test_frequent_words_are_thinned_out_before_windows_are_laid():
     pairs = draw([1, 0, 2, BREAK] * 5000, [98, 1, 1], subsample=0.1)
-    found, ratio = Counter(zip(pairs.centres.tolist(), pairs.contexts.tolist(), strict=True)), 0.1 / 0.98
+    found, ratio = Counter(zip(pairs.centers.tolist(), pairs.contexts.tolist(), strict=True)), 0.1 / 0.98
     assert found[1, 0] / 5000 == pytest.approx(ratio**0.5 + ratio, abs=0.02) and found[1, 0] + found[1, 2] == 5000
 
 
 @pytest.mark.parametrize(("noise", "sharing"), [("unigram", 1), ("shared", 16)])
 def test_negatives_follow_the_counts_to_the_power_of_three_quarters(noise, sharing):
     pairs = draw([0, 1] * 20_000, [81, 16, 1], noise=noise)
-    assert pairs.sharing == sharing and pairs.negatives.shape == (-(-len(pairs.centres) // sharing), 5)
+    assert pairs.sharing == sharing and pairs.negatives.shape == (-(-len(pairs.centers) // sharing), 5)
     assert (pairs.negatives.flatten().bincount() / pairs.negatives.numel()).tolist() == pytest.approx(
         [27 / 36, 8 / 36, 1 / 36], abs=0.01
     )

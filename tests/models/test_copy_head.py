@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import nmt
 from nmt.models.layers.distance_bias import alibi_table
 from nmt.models.layers.embeddings import embed_tokens
-from nmt.ops.attention import DistanceScores, Mask, attention
+from nmt.ops.attention import DistanceBias, Mask, attention
 from nmt.ops.loss import softmax_loss, softmax_loss_reference
 
 COPYING = {name: replace(MODELS[name], copy=True) for name in ("transformer-distance-copy", "lstm", "universal")}
@@ -76,12 +76,12 @@ def test_every_architecture_drops_words(name, key):
 
 
 def test_the_alibi_bias_has_a_slope_for_each_head():
-    distances = DistanceScores(alibi_table(3, heads=2, max_slope=1, device=CPU), torch.tensor([[0, 3]]))
+    distances = DistanceBias(alibi_table(3, heads=2, max_slope=1, device=CPU), torch.tensor([[0, 3]]))
     scores = Mask(torch.tensor([[[True, True, False]]]), distances).dense
     assert scores.tolist() == [[[[0, -1, -np.inf], [-3, -2, -np.inf]], [[0, -0.25, -np.inf], [-0.75, -0.5, -np.inf]]]]
 
 
-@pytest.mark.parametrize("distances", [None, DistanceScores(torch.randn(3, 7), torch.arange(5)[None])])
+@pytest.mark.parametrize("distances", [None, DistanceBias(torch.randn(3, 7), torch.arange(5)[None])])
 def test_bf16_attention_and_its_gradients_match_fp32(distances):
     inputs = [torch.randn(2, 5, 3, 8, requires_grad=True), torch.randn(2, 5, 2, 3, 8, requires_grad=True)]
     mask = Mask(torch.rand(2, 1, 5) < torch.tensor([1, 0.5, 0.5, 0, 1]), distances)

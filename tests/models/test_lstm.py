@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from nmt.ops.cpu.repeated_linear import RepeatedLinear
-from nmt.ops.recurrent import both_directions
+from nmt.ops.recurrent import run_bidirectional
 
 
 def reference_loss(model, source, target):
@@ -55,7 +55,7 @@ def test_the_encoder_matches_a_packed_sequence(cls, lengths):
     mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     packed, _ = rnn(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
     results = []
-    for outputs in (both_directions(rnn, x, mask)[mask], nn.utils.rnn.pad_packed_sequence(packed, True)[0][mask]):
+    for outputs in (run_bidirectional(rnn, x, mask)[mask], nn.utils.rnn.pad_packed_sequence(packed, True)[0][mask]):
         results.append([outputs, *torch.autograd.grad(outputs.sin().sum(), [x, *rnn.parameters()])])
     assert_close(*results)
 

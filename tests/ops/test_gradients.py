@@ -8,16 +8,16 @@ from torch.testing import assert_close
 
 import nmt
 from nmt.ops.activation import ACTIVATIONS, activate, activate_reference
-from nmt.ops.attention import DistanceScores, Mask, attention, attention_reference
+from nmt.ops.attention import DistanceBias, Mask, attention, attention_reference
 from nmt.ops.cpu import native
-from nmt.ops.cpu.epilogue import Finish
-from nmt.ops.cpu.gemm import Matrix, casting_once, weight_gradient
+from nmt.ops.cpu.epilogue import Epilogue
+from nmt.ops.cpu.gemm import PrepackedMatrix, prepack_cache, weight_gradient
 from nmt.ops.linear import linear, linear_reference
 from nmt.ops.loss import softmax_loss, softmax_loss_reference
-from nmt.ops.norm import branch, normalise, normalise_reference
+from nmt.ops.norm import normalize, normalize_reference, normalize_with_residual
 from nmt.ops.recurrent import cell, cell_reference
-from nmt.ops.rope import rotate
-from nmt.ops.varlen import Layout, Sides, skipping_padding
+from nmt.ops.rope import apply_rope
+from nmt.ops.varlen import LayoutPair, PaddedLayout, skipping_padding
 
 pytestmark = pytest.mark.usefixtures("kernels")
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 4e-2}  # rounding may put a ReLU on its other side
@@ -87,7 +87,7 @@ def test_products_of_small_integers_are_exact_over_many_blocks(rows, inputs, out
     x, weight, gradient = (
         torch.randint(-3, 4, shape).float() for shape in ((rows, inputs), (outputs, inputs), (rows, outputs))
     )
-    assert Matrix(kernels, weight.T, dtype).after(x, Finish(torch.empty(rows, outputs))).equal(x @ weight.T)
+    assert PrepackedMatrix(kernels, weight.T, dtype).gemm(x, Epilogue(torch.empty(rows, outputs))).equal(x @ weight.T)
     assert weight_gradient(kernels, gradient, x.to(dtype)).equal(gradient.T @ x)
 
 
@@ -95,7 +95,7 @@ def test_a_product_reads_nothing_past_a_ragged_depth(dtype, kernels):
     """Sanitizers cannot see what an AMX tile loads."""
     x, matrix = numbers(3, 38), numbers(38, 128)
     x[1:], matrix[:, 64:] = torch.nan, torch.nan
-    assert Matrix(kernels, matrix, dtype).after(x, Finish(torch.empty(3, 128)))[0, :64].isfinite().all()
+    assert PrepackedMatrix(kernels, matrix, dtype).gemm(x, Epilogue(torch.empty(3, 128)))[0, :64].isfinite().all()
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [*SHAPES, (300, 200, 300)])
@@ -128,7 +128,7 @@ def test_linear_takes_views_and_frozen_weights(dtype):
 
 def test_a_weight_that_changes_within_an_update_is_cast_again():
     x, weight = numbers(3, 4), torch.nn.Parameter(numbers(5, 4))
-    with casting_once():
+    with prepack_cache():
         before = linear(x, weight)
         with torch.no_grad():
             weight.mul_(2)
@@ -157,8 +157,10 @@ def test_norms(rows, size, dtype):
     x, gain, bias = numbers(rows, size) + 3, numbers(size), numbers(size)
     for inputs in ([x, gain], [x, gain, bias]):
         assert_agree(
-            lambda x, gain, bias=None: torch.mul(*branch(x, gain, bias, 1e-2)) + normalise(x, gain, bias, 1e-2),
-            lambda x, gain, bias=None: normalise_reference(x, gain, bias, 1e-2) * (x + 1),
+            lambda x, gain, bias=None: (
+                torch.mul(*normalize_with_residual(x, gain, bias, 1e-2)) + normalize(x, gain, bias, 1e-2)
+            ),
+            lambda x, gain, bias=None: normalize_reference(x, gain, bias, 1e-2) * (x + 1),
             inputs,
             dtype,
         )
@@ -167,7 +169,7 @@ def test_norms(rows, size, dtype):
 @pytest.mark.parametrize("width", [2, 32, 38])
 def test_rotation_is_complex_multiplication(width, dtype):
     angles = torch.randn(1, 5, width // 2)
-    waves = torch.cat([angles.sin(), angles.cos()], dim=2)
+    sin_cos = torch.cat([angles.sin(), angles.cos()], dim=2)
 
     def turned(x):
         product = torch.complex(*x.chunk(2, dim=3)) * (1j * angles[:, :, None]).exp()
@@ -179,7 +181,7 @@ def test_rotation_is_complex_multiplication(width, dtype):
     for plain, x in ((turned, numbers(2, 5, 3, width)), (keys_turned, numbers(2, 5, 2, 3, width))):
         for chosen in (native.kernels(), None):
             with native.using(chosen):
-                assert_agree(lambda x: rotate(x.to(dtype), waves), plain, [x], dtype)
+                assert_agree(lambda x: apply_rope(x.to(dtype), sin_cos), plain, [x], dtype)
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (7, 35)])
@@ -193,31 +195,35 @@ def test_the_lstm_cell(rows, width, dtype):
 
 @pytest.mark.parametrize("size", [1, 37, 600])
 def test_the_loss(size, dtype):
-    labels, costs = torch.randint(size, (21,)), torch.rand(21)
+    labels, loss_weights = torch.randint(size, (21,)), torch.rand(21)
     assert_agree(
-        lambda x, weight, bias, extra: softmax_loss(x, weight, labels, 0.1, 8, bias, costs, extra),
-        lambda x, weight, bias, extra: softmax_loss_reference(x, weight, labels, 0.1, bias, costs, extra),
+        lambda x, weight, bias, extra: softmax_loss(x, weight, labels, 0.1, 8, bias, loss_weights, extra),
+        lambda x, weight, bias, extra: softmax_loss_reference(x, weight, labels, 0.1, bias, loss_weights, extra),
         [numbers(21, 9), numbers(size, 9), numbers(size), numbers(21) - 4],
         dtype,
     )
 
 
-def sentence_masks(kind, is_packed):
+def sentence_masks(kind, is_unpadded):
     queries = torch.arange(35) < torch.tensor([1, 35, 16, 17, 4])[:, None]
     keys = queries if kind == "causal" else torch.arange(19) < torch.tensor([19, 1, 8, 9, 3])[:, None]
-    sides = Sides(Layout(queries, is_packed), Layout(keys, is_packed), kind == "causal")
-    distances = DistanceScores(torch.randn(2, 13), torch.arange(35)[None]) if kind == "distances" else None
-    return Mask(None if kind == "causal" else keys[:, None], distances, sides), queries[:, :, None, None], keys.size(1)
+    layouts = LayoutPair(PaddedLayout(queries, is_unpadded), PaddedLayout(keys, is_unpadded), kind == "causal")
+    distances = DistanceBias(torch.randn(2, 13), torch.arange(35)[None]) if kind == "distances" else None
+    return (
+        Mask(None if kind == "causal" else keys[:, None], distances, layouts),
+        queries[:, :, None, None],
+        keys.size(1),
+    )
 
 
 @pytest.mark.parametrize("kind", ["across", "causal", "distances"])
-@pytest.mark.parametrize(("is_packed", "width"), [(True, 64), (False, 5), (True, 40)])
-def test_attention(kind, is_packed, width, dtype):
-    mask, is_real, keys = sentence_masks(kind, is_packed)
+@pytest.mark.parametrize(("is_unpadded", "width"), [(True, 64), (False, 5), (True, 40)])
+def test_attention(kind, is_unpadded, width, dtype):
+    mask, is_real, keys = sentence_masks(kind, is_unpadded)
 
     def fast(query, keys_and_values):
-        packed = mask.sides.queries.pack(query).to(dtype), mask.sides.keys.pack(keys_and_values).to(dtype)
-        return mask.sides.queries.unpack(attention(*packed, mask, 0.2)) * is_real
+        packed = mask.layouts.queries.unpad(query).to(dtype), mask.layouts.keys.unpad(keys_and_values).to(dtype)
+        return mask.layouts.queries.pad(attention(*packed, mask, 0.2)) * is_real
 
     inputs = [numbers(5, 35, 2, width), numbers(5, keys, 2, 2, width)]
     assert_agree(fast, lambda *given: attention_reference(*given, mask, 0.2) * is_real, inputs, dtype)
@@ -225,7 +231,7 @@ def test_attention(kind, is_packed, width, dtype):
 
 @pytest.mark.parametrize("kind", ["across", "causal"])
 def test_attention_drops_the_same_weights_in_both_passes(kind):
-    mask, is_real, keys = sentence_masks(kind, is_packed=False)
+    mask, is_real, keys = sentence_masks(kind, is_unpadded=False)
     query, keys_and_values = numbers(5, 35, 2, keys), numbers(5, keys, 2, 2, keys)
 
     def weights(function, query, keys_and_values, rate):

@@ -13,12 +13,12 @@ from torch.testing import assert_close
 import nmt
 from nmt.models.prepacking import use_backend
 from nmt.ops.activation import ACTIVATIONS
-from nmt.ops.attention import DistanceScores, Mask, attention_reference
+from nmt.ops.attention import DistanceBias, Mask, attention_reference
 from nmt.ops.cpu import skipgram
 from nmt.ops.cpu.backend import CpuBackend
-from nmt.ops.cpu.linear import PackedLinear
-from nmt.ops.linear import QuantisedLinear, linear_reference, quantise_weight
-from nmt.ops.norm import normalise_reference
+from nmt.ops.cpu.linear import PrepackedLinear
+from nmt.ops.linear import QuantizedLinear, linear_reference, quantize_weight
+from nmt.ops.norm import normalize_reference
 
 SHAPES = [(1, 1, 1), (2, 7, 5), (3, 8, 64), (5, 33, 65), (6, 129, 17), (7, 64, 130), (13, 515, 31), (271, 19, 600)]
 SIZES = {"encoder_layers": 2, "decoder_layers": 2, "width": 38, "feed_forward": 77, "heads": 3, "head_width": 32}
@@ -61,7 +61,7 @@ def product(request, kernels):
 
 def reference(kernels, weight, bias, product):
     if product == torch.int8:
-        return QuantisedLinear(weight, bias, kernels.build.sums_in_16_bits)
+        return QuantizedLinear(weight, bias, kernels.build.sums_in_16_bits)
     return lambda x, *rest: linear_reference(x.to(product).float(), weight.to(product).float(), bias, *rest)
 
 
@@ -69,16 +69,16 @@ def test_linear_layers_of_odd_shapes(kernels, threads, product):
     for rows, inputs, outputs in SHAPES:
         x, weight = torch.randn(rows, inputs), torch.randn(outputs, inputs) / inputs**0.5
         for bias, residual in ((None, None), (torch.randn(outputs), torch.randn(rows, outputs))):
-            ours, theirs = PackedLinear(kernels, weight, bias, product), reference(kernels, weight, bias, product)
+            ours, theirs = PrepackedLinear(kernels, weight, bias, product), reference(kernels, weight, bias, product)
             for activation in ACTIVATIONS:
                 assert_close(ours(x, activation, residual), theirs(x, activation, residual), atol=1e-5, rtol=1e-5)
-            rounded = PackedLinear(kernels, weight, bias, product, gives_bf16=True)(x)
+            rounded = PrepackedLinear(kernels, weight, bias, product, gives_bf16=True)(x)
             assert torch.equal(rounded, ours(x).bfloat16())
 
 
 def test_a_lone_row_that_is_mostly_zero_gives_what_it_gives_in_a_batch(kernels, threads, product):
     weight, x = torch.randn(200, 77), torch.cat([torch.eye(77), torch.zeros(1, 77), (torch.randn(6, 77) - 1).relu()])
-    ours, theirs = PackedLinear(kernels, weight, None, product), reference(kernels, weight, None, product)
+    ours, theirs = PrepackedLinear(kernels, weight, None, product), reference(kernels, weight, None, product)
     alone = torch.stack([ours(row) for row in x])
     assert torch.equal(alone, ours(x))
     assert_close(alone, theirs(x), atol=1e-5, rtol=1e-5)
@@ -86,7 +86,7 @@ def test_a_lone_row_that_is_mostly_zero_gives_what_it_gives_in_a_batch(kernels, 
 
 def test_linear_layers_take_any_layout_and_refuse_another_width(kernels, product):
     weight, x = torch.randn(24, 20).T, torch.randn(24, 3, 2).permute(2, 1, 0)
-    ours, theirs = PackedLinear(kernels, weight, None, product), reference(kernels, weight, None, product)
+    ours, theirs = PrepackedLinear(kernels, weight, None, product), reference(kernels, weight, None, product)
     for residual in (torch.randn(20), torch.randn(20, 3, 2).permute(2, 1, 0), torch.randn(2, 3, 20).double()):
         assert_close(ours(x, None, residual), theirs(x, None, residual), atol=1e-5, rtol=1e-5)
     assert ours(x[:0]).shape == (0, 3, 20) and ours(x[0, 0]).shape == (20,)
@@ -98,7 +98,7 @@ def test_linear_layers_take_any_layout_and_refuse_another_width(kernels, product
 def test_activations_far_from_zero(kernels):
     x = torch.tensor([-1e30, -200, -88, -20, -6, -1e-3, 0, 1e-3, 6, 20, 88, 200, 1e10, torch.nan])[:, None]
     for name, activation in ACTIVATIONS.items():
-        found = PackedLinear(kernels, torch.ones(1, 1), None, torch.float32)(x, name)
+        found = PrepackedLinear(kernels, torch.ones(1, 1), None, torch.float32)(x, name)
         assert_close(found, activation(x.double()).float(), atol=1e-6, rtol=1e-6, equal_nan=True)
 
 
@@ -106,8 +106,8 @@ def test_int8_never_saturates(kernels):
     """The largest bytes meet the largest weights, in every pattern of eight signs."""
     signs = (torch.arange(256)[:, None] >> torch.arange(8) & 1).float().repeat(1, 512)
     weight, x = torch.cat([2 * signs - 1, signs, -signs, torch.rand(64, 4096)]), torch.cat([signs, -signs])[::5]
-    whole, steps = quantise_weight(weight, kernels.build.sums_in_16_bits)
-    found = PackedLinear(kernels, weight, None, torch.int8)(x)
+    whole, steps = quantize_weight(weight, kernels.build.sums_in_16_bits)
+    found = PrepackedLinear(kernels, weight, None, torch.int8)(x)
     assert_close(found, (x.double() @ whole.double().T * steps).float(), atol=1e-3, rtol=1e-5)
     assert (found - x @ weight.T).abs().max() < 0.02 * 4096
 
@@ -115,12 +115,12 @@ def test_int8_never_saturates(kernels):
 def test_int8_is_close_to_fp32_whatever_the_scale_of_a_row_or_an_output(kernels):
     row_scales, output_scales = torch.logspace(-12, 12, 9)[:, None], torch.logspace(-6, 6, 200)
     x, weight = torch.randn(9, 512), torch.randn(200, 512)
-    found = PackedLinear(kernels, weight * output_scales[:, None], None, torch.int8)(x * row_scales)
+    found = PrepackedLinear(kernels, weight * output_scales[:, None], None, torch.int8)(x * row_scales)
     assert (found / row_scales / output_scales - x @ weight.T).norm() < 0.02 * (x @ weight.T).norm()
 
 
 def test_a_row_is_the_same_to_the_bit_whatever_its_neighbours(kernels, threads, product):
-    layer, x = PackedLinear(kernels, torch.randn(70, 50), torch.randn(70), product), torch.randn(23, 50)
+    layer, x = PrepackedLinear(kernels, torch.randn(70, 50), torch.randn(70), product), torch.randn(23, 50)
     x[3], x[4, 49], x[5, 0], x[6] = 0, torch.nan, torch.inf, x[6] * 1e6
     together = layer(x, "gelu")
     assert_close(together, torch.stack([layer(row, "gelu") for row in x]), atol=0, rtol=0, equal_nan=True)
@@ -138,7 +138,7 @@ def test_attention_of_odd_shapes(backend, threads, dtype):
         visible = torch.rand(pick([1, sentences]), pick([1, queries]), keys) < 0.6
         visible[:, :, pick(range(keys))] = True
         positions = torch.randint(30, (pick([1, sentences]), queries))
-        distances = DistanceScores(torch.randn(heads, pick([1, 9, 201])), positions, pick([1, 3]))
+        distances = DistanceBias(torch.randn(heads, pick([1, 9, 201])), positions, pick([1, 3]))
         arguments = (query, keys_and_values, Mask(visible, pick([None, distances])), pick([1.0, 0.125]))
         assert_close(backend.attention(*arguments), attention_reference(*arguments), atol=2e-5, rtol=1e-5)
 
@@ -156,7 +156,7 @@ def test_attention_is_the_same_to_the_bit_whatever_the_other_queries_and_hidden_
 @pytest.mark.parametrize("size", [1, 7, 16, 33, 1001])
 def test_norms(backend, threads, size):
     x, gain = torch.randn(size, 20, 2).permute(2, 1, 0) * 30, torch.randn(size)
-    assert_close(backend.normalise(x, gain, None, 1e-6), normalise_reference(x, gain, None, 1e-6))
+    assert_close(backend.normalize(x, gain, None, 1e-6), normalize_reference(x, gain, None, 1e-6))
     x[0, 0, 0], x[0, 1, -1], x[0, 2] = -torch.inf, torch.nan, x[0, 2] - 1e4
     assert_close(backend.log_softmax(x.clone()), x.log_softmax(-1), equal_nan=True)
 
@@ -238,7 +238,7 @@ def test_skip_grams_steps_are_those_of_batches_of_one_pair(kernels, width, negat
     pairs = skipgram.Pairs(*(torch.randint(30, shape, dtype=torch.int32) for shape in shapes), sharing)
     table, touched = torch.randn(2 * 31, width), torch.zeros(2, 2 * 31, dtype=torch.uint8)
     expected = table.double()
-    skipgram.descend(table, touched[0], pairs, 0.05)
-    skipgram.descend_in_batches(expected, touched[1], pairs, 0.05, batch_size=1)
+    skipgram.sgd_step(table, touched[0], pairs, 0.05)
+    skipgram.sgd_step_batched(expected, touched[1], pairs, 0.05, batch_size=1)
     assert_close(table, expected.float(), atol=1e-4, rtol=0)
     assert touched[0].equal(touched[1]) and not touched.all()

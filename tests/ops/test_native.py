@@ -23,7 +23,7 @@ needs_kernels = pytest.mark.skipif(not (native.supported() and shutil.which("g++
 
 @pytest.fixture(autouse=True)
 def undecided(monkeypatch):
-    monkeypatch.delenv(native.SWITCH, raising=False)
+    monkeypatch.delenv(native.ENV_VAR, raising=False)
     native._best.cache_clear()
     yield
     native._best.cache_clear()
@@ -53,13 +53,13 @@ def test_amx_is_left_alone_where_the_system_refuses_it(monkeypatch):
 @needs_kernels
 @pytest.mark.parametrize(("wanted", "expected"), [(" AVX2 ", "avx2"), ("None", None)])
 def test_the_environment_can_choose(wanted, expected, monkeypatch):
-    monkeypatch.setenv(native.SWITCH, wanted)
+    monkeypatch.setenv(native.ENV_VAR, wanted)
     assert getattr(native.kernels(), "name", None) == expected
 
 
 @pytest.mark.parametrize(("wanted", "message"), [("avx3", "avx3.*avx2"), ("avx_vnni", "cannot run it")])
 def test_a_choice_that_cannot_be_had_is_refused(wanted, message, monkeypatch):
-    monkeypatch.setenv(native.SWITCH, wanted)
+    monkeypatch.setenv(native.ENV_VAR, wanted)
     monkeypatch.setattr(native, "supported", lambda: ["avx2"])
     with pytest.raises(UserError, match=message):
         native.kernels()
@@ -92,7 +92,7 @@ def test_a_library_that_cannot_be_loaded_costs_one_warning(fault, trained, trans
         assert nmt.Translator.load(trained, devices="cpu", precision="fp32").translate(lines) == expected
     assert len(caplog.records) == 1 and "plain PyTorch" in caplog.text and "cannot be loaded" in caplog.text
     native._best.cache_clear()
-    monkeypatch.setenv(native.SWITCH, "avx2")
+    monkeypatch.setenv(native.ENV_VAR, "avx2")
     with pytest.raises(UserError, match="avx2 cannot be loaded"):
         native.kernels()
 

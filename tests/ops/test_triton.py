@@ -22,7 +22,7 @@ from nmt.decode.replica import Replica
 from nmt.models.prepacking import use_backend
 from nmt.ops.backend import Backend
 from nmt.ops.linear import linear_reference
-from nmt.ops.norm import normalise_reference
+from nmt.ops.norm import normalize_reference
 from nmt.parallel.devices import use_device
 
 pytest.importorskip("triton")
@@ -83,7 +83,7 @@ def test_the_beam_update(width, count, steps):
 def test_norms(dtype, size):
     x, gain, shift = (torch.randn(*shape, size).to(DEVICE, dtype) for shape in ((3, 2), (), ()))
     for bias in (shift, None):
-        expected = normalise_reference(x.float(), gain.float(), None if bias is None else bias.float(), 1e-5)
+        expected = normalize_reference(x.float(), gain.float(), None if bias is None else bias.float(), 1e-5)
         found = TritonBackend(dtype).normalise(x, gain, bias, 1e-5)
         assert_close(found.float(), expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
 
@@ -176,7 +176,7 @@ def with_a_stale_source(attend, query, cache, mask, scale):
         (varlen, "attention", lambda attend, *given: attend(*given[:3], None, *given[4:]), "attention differs"),
         (search, "top_k", lambda top_k, scores, k, allowed, _: top_k(scores, k, allowed, False), "top-k differs"),
         (search, "update_beams", lambda update, *given: update(*given[:-1], 9), "the beam update differs"),
-        (layers, "normalise", lambda *_: 1 / 0, "ZeroDivisionError"),
+        (layers, "normalize", lambda *_: 1 / 0, "ZeroDivisionError"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -200,7 +200,7 @@ def test_without_triton_there_is_one_warning_and_the_reference_runs(load, monkey
 def test_graphs_that_give_other_results_are_not_used(load, monkeypatch, caplog):
     def with_other_weights(work):
         with monkeypatch.context() as patch:
-            patch.setattr(layers, "normalise", lambda x, *_: -x)
+            patch.setattr(layers, "normalize", lambda x, *_: -x)
             work()
 
     monkeypatch.setattr("nmt.decode.request.MIN_CAPACITY", 16)

@@ -13,7 +13,7 @@ from helpers import MODELS, build, events, random_ids, small_run, token_pairs
 from torch.testing import assert_close
 
 import nmt
-from nmt.ops.attention import DistanceScores, Mask, attention_reference
+from nmt.ops.attention import DistanceBias, Mask, attention_reference
 from nmt.ops.backend import Backend
 from nmt.ops.cpu import native
 from nmt.ops.loss import softmax_loss_reference
@@ -59,7 +59,7 @@ def sentence_by_sentence(query, sources, query_lengths, key_lengths, is_causal, 
     contexts = []
     for own, keys in zip(query.float().split(query_lengths, 1), sources.float().split(key_lengths, 1), strict=True):
         visible = torch.ones(1, own.size(1), keys.size(1), dtype=torch.bool, device=DEVICE)
-        distances = None if table is None else DistanceScores(table, torch.arange(own.size(1), device=DEVICE)[None])
+        distances = None if table is None else DistanceBias(table, torch.arange(own.size(1), device=DEVICE)[None])
         contexts.append(attention_reference(own, keys, Mask(visible.tril() if is_causal else visible, distances), 0.2))
     return torch.cat(contexts, 1)
 
@@ -75,11 +75,11 @@ def test_variable_length_attention(dtype, heads, head_width, kind):
     joined = torch.randn(1, sum(key_lengths), 3, heads, head_width).to(DEVICE, dtype).requires_grad_()
     table = torch.randn(heads, 11, device=DEVICE, requires_grad=True) if "distance" in kind else None
     inputs, spans = [one for one in (query, joined, table) if one is not None], layout(lengths)
-    spans = spans.sides(layout(key_lengths), "causal" in kind)
+    spans = spans.attend_to(layout(key_lengths), "causal" in kind)
     expected = sentence_by_sentence(query, joined[:, :, 1:], lengths, key_lengths, "causal" in kind, table)
     expected, mask = (
         with_gradients(expected, inputs),
-        Mask(None, None if table is None else DistanceScores(table, None), spans),
+        Mask(None, None if table is None else DistanceBias(table, None), spans),
     )
     for backend in (TritonTrainingBackend(), Backend()):
         found = backend.attention(query, joined[:, :, 1:], mask, 0.2)
@@ -88,11 +88,11 @@ def test_variable_length_attention(dtype, heads, head_width, kind):
 
 def test_attention_drops_the_same_weights_in_both_passes():
     """With one-hot values, the context is the weights."""
-    spans, identity = layout([40, 24]).sides(layout([40, 24])), torch.eye(64, device=DEVICE)[None, :, None]
+    spans, identity = layout([40, 24]).attend_to(layout([40, 24])), torch.eye(64, device=DEVICE)[None, :, None]
     query, keys = (torch.randn(1, 64, 2, 64, device=DEVICE, requires_grad=True) for _ in range(2))
     values = identity.repeat(1, 1, 2, 1).requires_grad_()
     found, again = (varlen.attention(query, torch.stack([keys, values], 2), spans, None, 0.1, 0.25) for _ in range(2))
-    weights = Backend().attention(query, torch.stack([keys, values.detach()], 2), Mask(sides=spans), 0.1)
+    weights = Backend().attention(query, torch.stack([keys, values.detach()], 2), Mask(layouts=spans), 0.1)
     expected = torch.einsum("bqhk,bkhd->bqhd", weights * (found != 0) / 0.75, values)
     assert_near(*(with_gradients(one, (query, keys, values)) for one in (found, expected)), 1e-5)
     assert float((found != 0).sum() / (weights != 0).sum()) == pytest.approx(0.75, abs=0.03)
@@ -106,15 +106,16 @@ def test_the_fused_loss(dtype, size, has_bias, smoothing, monkeypatch):
     hidden, weight, bias = (
         torch.randn(shape, device=DEVICE, requires_grad=True) for shape in ((19, 4), (size, 4), size)
     )
-    labels, costs = torch.randint(size, (19,), device=DEVICE), torch.arange(19.0, device=DEVICE) % 3
+    labels, loss_weights = torch.randint(size, (19,), device=DEVICE), torch.arange(19.0, device=DEVICE) % 3
     inputs, given = (
         (hidden, weight, bias)[: 2 + has_bias],
         (hidden, weight, labels, smoothing, bias if has_bias else None),
     )
     with torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32):
-        found = TritonTrainingBackend().softmax_loss(*given, costs)
+        found = TritonTrainingBackend().softmax_loss(*given, loss_weights)
     assert_near(
-        *(with_gradients(one, inputs) for one in (found, softmax_loss_reference(*given, costs))), TOLERANCES[dtype]
+        *(with_gradients(one, inputs) for one in (found, softmax_loss_reference(*given, loss_weights))),
+        TOLERANCES[dtype],
     )
 
 

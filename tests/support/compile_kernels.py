@@ -8,11 +8,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from nmt.ops.attention import DistanceScores, Mask
+from nmt.ops.attention import DistanceBias, Mask
 from nmt.ops.cached_attention import ActiveSlots, SlotMask
 from nmt.ops.cuda import loss
 from nmt.ops.cuda.backend import TritonBackend
-from nmt.ops.search import Allowed, Beams
+from nmt.ops.search import AllowedTokens, Beams
 from nmt.ops.varlen import VarlenLayout
 
 # The type, the beams, the heads and their width, the vocabulary, and whether scores depend on distance.
@@ -51,13 +51,13 @@ def main():
         backend.self_attention(query, joined[:, :, 1:], cache, mask, 1.0)
         backend.cross_attention(query, cache[:, :, :1].contiguous(), mask, 0.125)
         gain = torch.ones(heads * head_width, dtype=dtype)
-        backend.normalise(query.flatten(2), gain, None if has_table else gain, 1e-5)
-        allowed, count = Allowed(ids, ids, torch.zeros(size, dtype=torch.bool), 1), min(width + (width > 1), size)
+        backend.normalize(query.flatten(2), gain, None if has_table else gain, 1e-5)
+        allowed, count = AllowedTokens(ids, ids, torch.zeros(size, dtype=torch.bool), 1), min(width + (width > 1), size)
         backend.top_k(torch.zeros(2, size, dtype=dtype), count, allowed, are_logits=True)
         backend.top_k(torch.zeros(2, size), count, allowed if has_table else None)
         backend.update_beams(beams, ids, torch.zeros(2, width, count), ids.new_zeros(2, width, count), 1, 256)
         layout, rows = VarlenLayout(ids[None]), joined[None, :, 0].requires_grad_()
-        within = Mask(None, DistanceScores(table, ids) if has_table else None, layout.sides(layout))
+        within = Mask(None, DistanceBias(table, ids) if has_table else None, layout.attend_to(layout))
         backend.attention(rows[:, :, 0], rows[:, :, 1:], within, 0.125, 0.1 * has_table).sum().backward()
         loss.softmax_loss(gain[None], gain.expand(size, -1), ids[:1], 0.1, None, None)
 

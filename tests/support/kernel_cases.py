@@ -1,4 +1,4 @@
-"""Odd inputs for a backend's decoding kernels. `ComparedBackend` holds each result to the reference's."""
+"""Odd inputs for a backend's decoding kernels. `ParityCheckBackend` holds each result to the reference's."""
 
 import random
 
@@ -7,8 +7,8 @@ from torch.testing import assert_close
 
 from nmt.ops.backend import REFERENCE
 from nmt.ops.cached_attention import ActiveSlots, SlotMask
-from nmt.ops.parity import ComparedBackend
-from nmt.ops.search import ANY, NO_EOS, NONE, Allowed, Beams
+from nmt.ops.parity import ParityCheckBackend
+from nmt.ops.search import ANY, NO_EOS, NONE, AllowedTokens, Beams
 
 EOS = 0
 
@@ -44,9 +44,9 @@ def check_top_k(backend, device, dtype, size, k):
     scores[3, ::1024], scores[4, EOS] = 20 - torch.rand(len(scores[3, ::1024])), 50  # the best share a lane; EOS leads
     scores, suppressed = scores.to(device, dtype)[:, :size], torch.arange(size, device=device)[1::3]
     forced = torch.tensor([ANY, ANY, ANY, ANY, NO_EOS, size - 1, min(1, size - 1), NONE, EOS], device=device)
-    allowed = Allowed(forced, suppressed, torch.isin(torch.arange(size, device=device), suppressed), EOS)
+    allowed = AllowedTokens(forced, suppressed, torch.isin(torch.arange(size, device=device), suppressed), EOS)
     for rules, are_logits in ((None, False), (allowed, False), (allowed, True)):
-        values, tokens = ComparedBackend(backend).top_k(scores.clone(), k, rules, are_logits)
+        values, tokens = ParityCheckBackend(backend).top_k(scores.clone(), k, rules, are_logits)
         assert all(len(row[real].unique()) == real.sum() for row, real in zip(tokens, values > -torch.inf, strict=True))
     scores[0], scores[1, -1] = torch.nan, torch.nan
     values, tokens = backend.top_k(scores, k, allowed, are_logits=True)
@@ -57,8 +57,8 @@ def check_beam_updates(backend, device, width, count, steps):
     """Coarse scores give many ties. Sentences end at their own times, and one meets NaN."""
     draw, beams, slots = random.Random(width), Beams.empty(6, width, steps + 1, device), torch.tensor([4, 0, 5, 2, 1])
     beams.log_probs[:5, 0], beams.remaining[:] = 0, torch.tensor([width, 1, width, width, 99, width])
-    beams.awaits_leader[2], beams.length_penalties[:] = 1, torch.tensor([1, 0, 0.6, 1, 2, 1])
-    compared = ComparedBackend(backend)
+    beams.awaits_top_eos[2], beams.length_penalties[:] = 1, torch.tensor([1, 0, 0.6, 1, 2, 1])
+    compared = ParityCheckBackend(backend)
     for step in range(steps):
         log_probs = (torch.randint(-12, 1, (5, width, count)) / 4 - torch.rand(1)).sort(descending=True).values
         rows = [draw.sample(range(3 * count + 3), count) for _ in range(5 * width)]

@@ -19,7 +19,7 @@ from nmt.log import log
 from nmt.models.contract import Model
 from nmt.models.prepacking import use_backend
 from nmt.ops.backend import Backend
-from nmt.ops.parity import ComparedBackend, MismatchError
+from nmt.ops.parity import MismatchError, ParityCheckBackend
 
 # (source length, output length, beam). Three slots force refills, and the first source spans several kernel tiles.
 _SENTENCES, _SLOTS = ((37, 18, 4), (9, 2, 4), (8, 3, 4), (5, 5, 4), (3, 2, 4), (2, 4, 4), (1, 3, 4), (4, 4, 1)), 3
@@ -39,7 +39,7 @@ def select_backend(
     try:
         from nmt.ops.cuda.backend import TritonBackend
 
-        expected = _decode_samples(replica_with(lambda dtype: ComparedBackend(TritonBackend(dtype))), None)
+        expected = _decode_samples(replica_with(lambda dtype: ParityCheckBackend(TritonBackend(dtype))), None)
         replica = replica_with(TritonBackend)
     except Exception as error:  # Triton may be missing, lack a C compiler, or not know this GPU
         _warn_once("runs in plain PyTorch, without the faster Triton kernels", one_line(error))

@@ -34,7 +34,7 @@ class BeamSearch:
         penalties = np.array([one.options.config.length_penalty for one in segments], dtype=np.float32)
         beams.remaining[slots] = upload(np.array([self._required_hypotheses(one) for one in segments]))
         # When the model is confident, the other beams skip words and end early, which must not stop the best beam.
-        beams.awaits_leader.index_fill_(0, slots, 1)
+        beams.awaits_top_eos.index_fill_(0, slots, 1)
         beams.length_penalties[slots] = upload(penalties)
         beams.lengths.index_fill_(0, slots, 0)
         beams.last.index_fill_(0, slots, self._replica.target.bos)

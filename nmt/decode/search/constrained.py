@@ -24,7 +24,7 @@ from nmt.decode.search.constraint_state import ConstraintState, TermTable, build
 from nmt.decode.terms import NO_TOKEN, Probe
 from nmt.models.state import Memory
 from nmt.ops.cached_attention import ActiveSlots
-from nmt.ops.search import extended, update_beams
+from nmt.ops.search import cumulative_log_probs, update_beams
 
 _MAX_TERM_COST = 15.0  # where none of its competing tokens is likely
 _BONUS = 2.0  # for an unexpected term, after which the model is less confident
@@ -187,7 +187,8 @@ class ConstrainedSearch(BeamSearch):
     def _deadline(self, beams: _Beams, state: ConstraintState, from_model: _Proposals) -> Tensor:
         """A beam whose best token is EOS must write its missing terms at once. If the best beam's is, all must."""
         would_end = from_model.tokens[:, :, :1] == self._eos
-        scores = (extended(beams.log_probs, from_model.log_probs) + from_model.credit)[:, :, :1] + state.credit
+        scores = cumulative_log_probs(beams.log_probs, from_model.log_probs) + from_model.credit
+        scores = scores[:, :, :1] + state.credit
         is_urgent = would_end | would_end.gather(1, scores.argmax(1, keepdim=True))
         return torch.where(is_urgent, torch.minimum(state.deadline, beams.lengths + state.remaining), state.deadline)
 
@@ -195,7 +196,8 @@ class ConstrainedSearch(BeamSearch):
         ends_word = self._ends_word[proposals.tokens]
         remaining = totals.remaining.gather(2, ends_word) - proposals.progress
         room = (deadline - beams.lengths - 1).clamp(min=0) * (proposals.tokens != self._eos)
-        scores = extended(beams.log_probs, proposals.log_probs) + totals.credit.gather(2, ends_word) + proposals.credit
+        scores = cumulative_log_probs(beams.log_probs, proposals.log_probs)
+        scores = scores + totals.credit.gather(2, ends_word) + proposals.credit
         return _Ranking(scores.masked_fill((remaining > room) | scores.isnan(), -torch.inf), remaining, ends_word)
 
 

@@ -10,7 +10,7 @@ from nmt.decode.replica import Replica
 from nmt.decode.request import PoolKey, Segment
 from nmt.decode.search.logits_processors import StepContext, build_processors
 from nmt.models.state import Memory
-from nmt.ops.search import ANY, NO_EOS, NONE, Allowed
+from nmt.ops.search import ANY, NO_EOS, NONE, AllowedTokens
 
 
 class TokenScorer:
@@ -81,12 +81,12 @@ class TokenScorer:
             processor(log_probs, context)
         return log_probs
 
-    def _allowed(self, context: StepContext, is_live: Tensor) -> Allowed:
+    def _allowed(self, context: StepContext, is_live: Tensor) -> AllowedTokens:
         forced, target = self._forced[context.slots[:, None], context.lengths], self._target
         if target.forced_bos:  # BART's <s> is not text, so EOS may not follow it directly
             has_no_text = (context.lengths == 1) & (context.tokens[:, :, 0] == target.forced_bos[0])
             forced = torch.where(has_no_text & (forced == ANY), NO_EOS, forced)
-        return Allowed(forced.where(is_live, NONE).flatten(), self._suppressed, self._is_suppressed, target.eos)
+        return AllowedTokens(forced.where(is_live, NONE).flatten(), self._suppressed, self._is_suppressed, target.eos)
 
     @staticmethod
     def _zero_forced_bos(log_probs: Tensor, context: StepContext) -> None:

@@ -21,7 +21,7 @@ from nmt.embed.skipgram.replicas import Replicas
 from nmt.embed.skipgram.sampling import PairDrawer, noise_slots
 from nmt.embed.skipgram.tokens import Tokens
 from nmt.ops.cpu.allocator import zero_pages
-from nmt.ops.cpu.skipgram import WIDTH_UNIT, Pairs, descend, has_kernel, mean_loss
+from nmt.ops.cpu.skipgram import WIDTH_MULTIPLE, Pairs, has_kernel, mean_loss, sgd_step
 from nmt.parallel.ranks import Ranks
 
 _CHUNK_TOKENS = 8192
@@ -104,9 +104,9 @@ class SkipGram:
         table, losses = self._replicas.table, [0.0]
 
         def step(turn: int, pairs: Pairs) -> None:
-            if turn == turns[0] and len(pairs.centres):
+            if turn == turns[0] and len(pairs.centers):
                 losses.append(mean_loss(table, pairs.first(_PAIRS_FOR_THE_LOSS)))
-            descend(table, self._replicas.touched, pairs, self._rate_at(turn))
+            sgd_step(table, self._replicas.touched, pairs, self._rate_at(turn))
 
         with ThreadPoolExecutor(self._threads) as pool:
             each: Any = pool.map if self._threads > 1 else map
@@ -133,7 +133,7 @@ class SkipGram:
 
 
 def _first_table(words: int, config: EmbedConfig) -> Tensor:
-    table = zero_pages((2 * words, config.dim + -config.dim % WIDTH_UNIT), torch.float32)
+    table = zero_pages((2 * words, config.dim + -config.dim % WIDTH_MULTIPLE), torch.float32)
     generator = torch.Generator().manual_seed(config.seed)
     table[:words, : config.dim].uniform_(-0.5 / config.dim, 0.5 / config.dim, generator=generator)
     return table

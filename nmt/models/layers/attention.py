@@ -41,8 +41,8 @@ class SelfAttention(Attention):
     def forward(self, x: Tensor, mask: AnyMask, cache: LayerCache = None) -> Tensor:
         normed, x = self.branch_input(x)
         query, kv = self._project(normed)
-        if mask.waves is not None:  # RoPE
-            query, kv = (self.backend.rotate(part, mask.waves) for part in (query, kv))
+        if mask.sin_cos is not None:  # RoPE
+            query, kv = (self.backend.apply_rope(part, mask.sin_cos) for part in (query, kv))
         if isinstance(mask, SlotMask):
             context = self.backend.self_attention(query, kv, cast(Tensor, cache), mask, self.scale)
         else:

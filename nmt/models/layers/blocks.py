@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from nmt.ops.activation import activate
 from nmt.ops.backend import REFERENCE, Backend, Linear
 from nmt.ops.linear import linear
-from nmt.ops.norm import branch
+from nmt.ops.norm import normalize_with_residual
 
 
 class BackendModule(nn.Module):
@@ -51,7 +51,7 @@ class Norm(BackendModule):
         self.bias = nn.Parameter(torch.zeros(width)) if has_bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.backend.normalise(x, self.weight, self.bias, self.eps)
+        return self.backend.normalize(x, self.weight, self.bias, self.eps)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class ResidualBlock(BackendModule):
             return x, x
         if not self.training:
             return self.norm(x), x
-        return branch(x, self.norm.weight, self.norm.bias, self.norm.eps)
+        return normalize_with_residual(x, self.norm.weight, self.norm.bias, self.norm.eps)
 
     def add_residual(self, x: Tensor, output: Projection, inner: Tensor) -> Tensor:
         x = output(inner, residual=x)

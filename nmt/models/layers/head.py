@@ -12,7 +12,7 @@ from nmt.models.layers.blocks import BackendModule, Projection
 from nmt.models.state import Memory
 from nmt.ops.backend import Linear
 from nmt.ops.loss import softmax_loss
-from nmt.ops.search import Allowed
+from nmt.ops.search import AllowedTokens
 
 _LOG_ZERO = -1e9  # -inf would give NaN gradients when a label is not in the source
 
@@ -29,7 +29,7 @@ class OutputHead(BackendModule, ABC):
     def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
         """Map [sentences, ..., width] to [sentences, ..., vocabulary] in fp32. The caller may overwrite the result."""
 
-    def top_k(self, hidden: Tensor, memory: Memory, k: int, allowed: Allowed) -> tuple[Tensor, Tensor]:
+    def top_k(self, hidden: Tensor, memory: Memory, k: int, allowed: AllowedTokens) -> tuple[Tensor, Tensor]:
         """The best log-probabilities, and their tokens. Both are [rows, k], with a row for each hidden state."""
         return self.backend.top_k(self.log_probs(hidden, memory).flatten(0, -2), k, allowed)
 
@@ -64,7 +64,7 @@ class SoftmaxHead(OutputHead):
     def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
         return self.backend.log_softmax(self.logits(hidden))
 
-    def top_k(self, hidden: Tensor, memory: Memory, k: int, allowed: Allowed) -> tuple[Tensor, Tensor]:
+    def top_k(self, hidden: Tensor, memory: Memory, k: int, allowed: AllowedTokens) -> tuple[Tensor, Tensor]:
         if not self._is_plain_softmax:
             return super().top_k(hidden, memory, k, allowed)
         return self.backend.top_k(self.logits(hidden).flatten(0, -2), k, allowed, are_logits=True)
@@ -111,7 +111,7 @@ class CopyHead(SoftmaxHead):
         # With the gate factored out, copying adds (1 - gate) / gate times the attention to the softmax.
         weights, extra = batch.loss_weights, copied - gate
         loss = softmax_loss(
-            real, self.weight, batch.labels, label_smoothing, bias=self.bias, costs=weights, log_extra=extra
+            real, self.weight, batch.labels, label_smoothing, bias=self.bias, loss_weights=weights, log_extra=extra
         )
         return loss - (F.logsigmoid(gate) * (1 if weights is None else weights)).sum()
 

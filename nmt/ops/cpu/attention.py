@@ -59,12 +59,12 @@ class AttentionCall(ctypes.Structure):
         visible = mask.visible.contiguous().expand(self.sentences, self.queries, -1)
         self.visible, self.keys = self._address(visible), visible.size(2)
         self.visible_sentence_stride, self.visible_query_stride, _ = visible.stride()
-        if not mask.distances:
+        if not mask.bias:
             return None
-        positions = mask.distances.queries.long().contiguous().expand(self.sentences, self.queries)
+        positions = mask.bias.queries.long().contiguous().expand(self.sentences, self.queries)
         self.positions, self.positions_stride = self._address(positions), positions.stride(0)
-        self.keys_per_position = mask.distances.keys_per_position
-        return mask.distances.table.float().expand(self.heads, -1).contiguous()
+        self.keys_per_position = mask.bias.keys_per_position
+        return mask.bias.table.float().expand(self.heads, -1).contiguous()
 
     def _look_in_slots(self, mask: SlotMask) -> Tensor | None:
         self.slots, self.positions = mask.slots.ids.data_ptr(), mask.slots.positions.data_ptr()

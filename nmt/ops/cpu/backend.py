@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from nmt.ops.attention import Mask
-from nmt.ops.backend import Backend, Linear, PackedBlock, Stack
+from nmt.ops.backend import Backend, Linear, PrepackedBlock, Stack
 from nmt.ops.cached_attention import SlotMask
 from nmt.ops.cpu.attention import HEAD_WIDTH_UNIT, AttentionCall
-from nmt.ops.cpu.linear import PackedLinear
+from nmt.ops.cpu.linear import PrepackedLinear
 from nmt.ops.cpu.native import Kernels
-from nmt.ops.cpu.stack import PackedStack
-from nmt.ops.norm import normalise_in_kernel
+from nmt.ops.cpu.stack import FusedStack
+from nmt.ops.norm import normalize_in_kernel
 from nmt.ops.rope import rotate_in_kernel
-from nmt.ops.search import Allowed, Beams
+from nmt.ops.search import AllowedTokens, Beams
 
 _KERNEL_TYPES = (torch.float32, torch.bfloat16)
 _LARGEST_K = 128  # the kernel sorts by insertion
@@ -42,21 +42,23 @@ class CpuBackend(Backend):
         self, weight: Tensor, bias: Tensor | None, is_cached: bool = False, owns_residual: bool = False
     ) -> Linear | None:
         gives_bf16 = is_cached and self.cache_dtype == torch.bfloat16
-        return PackedLinear(self.kernels, weight, bias, self.dtype, gives_bf16) if self._packs else None
+        return PrepackedLinear(self.kernels, weight, bias, self.dtype, gives_bf16) if self._packs else None
 
     def fuse(
-        self, layers: Sequence[Sequence[PackedBlock]], heads: int, scale: float, post_norm: bool, activation: str
+        self, layers: Sequence[Sequence[PrepackedBlock]], heads: int, scale: float, post_norm: bool, activation: str
     ) -> Stack | None:
-        stack = PackedStack(self.kernels, layers, heads, scale, post_norm, activation)
+        stack = FusedStack(self.kernels, layers, heads, scale, post_norm, activation)
         return None if stack.head_width % HEAD_WIDTH_UNIT else stack
 
-    def normalise(self, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+    def normalize(self, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
         if bias is not None or not (x.dtype == gain.dtype == torch.float32):  # torch's layer norm is one pass already
-            return super().normalise(x, gain, bias, epsilon)
-        return normalise_in_kernel(self.kernels, x.contiguous(), gain.contiguous(), None, epsilon, x.dtype)
+            return super().normalize(x, gain, bias, epsilon)
+        return normalize_in_kernel(self.kernels, x.contiguous(), gain.contiguous(), None, epsilon, x.dtype)
 
-    def rotate(self, x: Tensor, waves: Tensor) -> Tensor:
-        return rotate_in_kernel(self.kernels, x, waves) if x.dtype in _KERNEL_TYPES else super().rotate(x, waves)
+    def apply_rope(self, x: Tensor, sin_cos: Tensor) -> Tensor:
+        return (
+            rotate_in_kernel(self.kernels, x, sin_cos) if x.dtype in _KERNEL_TYPES else super().apply_rope(x, sin_cos)
+        )
 
     def attention(
         self, query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0
@@ -110,7 +112,7 @@ class CpuBackend(Backend):
         return scores
 
     def top_k(
-        self, scores: Tensor, k: int, allowed: Allowed | None = None, are_logits: bool = False
+        self, scores: Tensor, k: int, allowed: AllowedTokens | None = None, are_logits: bool = False
     ) -> tuple[Tensor, Tensor]:
         rows, size = scores.shape
         if not 0 < k <= min(size, _LARGEST_K):

@@ -27,7 +27,7 @@ _NO_DROPOUT = Draw(0, 0, 1.0)
 
 
 class _Call(ctypes.Structure):
-    """`Finish` in kernels/finish.h."""
+    """`Epilogue` in kernels/finish.h."""
 
     _fields_ = (
         *((name, Numbers) for name in ("y", "bias", "residual")),
@@ -36,7 +36,7 @@ class _Call(ctypes.Structure):
     )
 
 
-class Finish(NamedTuple):
+class Epilogue(NamedTuple):
     """y = dropout(relu(x + bias)) + residual. The tensors are contiguous, and the residual may be y."""
 
     y: Tensor
@@ -56,7 +56,7 @@ class Finish(NamedTuple):
         assert bias is None or bias.numel() == columns
         return _Call(*map(Numbers.from_param, (y, bias, residual)), columns, has_relu, draw)
 
-    def product(self, kernels: Kernels | None, left: Tensor, right: Tensor) -> Tensor:
+    def torch_gemm(self, kernels: Kernels | None, left: Tensor, right: Tensor) -> Tensor:
         """With torch's product. Without kernels, there is neither ReLU nor dropout, and any residual is y."""
         y, bias, has_relu, draw, residual = self
         is_plain = not (has_relu or draw.threshold) and (residual is None or residual is y)

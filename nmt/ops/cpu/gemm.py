@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from nmt.ops.cpu.epilogue import Finish
+from nmt.ops.cpu.epilogue import Epilogue
 from nmt.ops.cpu.native import Kernels
 
 
-class Matrix:
+class PrepackedMatrix:
     """A matrix [depth, columns], cast to `dtype` and laid out for any number of products. It has no gradient."""
 
     def __init__(self, kernels: Kernels | None, matrix: Tensor, dtype: torch.dtype) -> None:
@@ -30,25 +30,25 @@ class Matrix:
         stored = matrix.T.contiguous() if is_transposed else matrix
         kernels("pack", stored, self._depth, self.columns, is_transposed, self._numbers)
 
-    def after(self, x: Tensor, finish: Finish) -> Tensor:
+    def gemm(self, x: Tensor, finish: Epilogue) -> Tensor:
         """finish(x @ self), for x [..., depth]"""
         if x.size(-1) != self._depth:
             raise RuntimeError(f"cannot multiply {[*x.shape]} by {[self._depth, self.columns]}")
         x = x.to(self._dtype)
         if not self._is_packed:
-            return finish.product(self._kernels, x, self._numbers)
+            return finish.torch_gemm(self._kernels, x, self._numbers)
         if self._depth % (4 // x.itemsize):
             x = F.pad(x, (0, 1))
         return self._multiply(x.contiguous(), x.shape[:-1].numel(), False, finish)
 
-    def after_transposed(self, left: "Matrix", finish: Finish) -> Tensor:
+    def gemm_transposed(self, left: "PrepackedMatrix", finish: Epilogue) -> Tensor:
         """finish(left.T @ self), which is how a weight's gradient is made."""
         assert (left._depth, left._dtype) == (self._depth, self._dtype)
         if not self._is_packed:
-            return finish.product(self._kernels, left._numbers.T, self._numbers)
+            return finish.torch_gemm(self._kernels, left._numbers.T, self._numbers)
         return self._multiply(left._numbers, left.columns, True, finish)
 
-    def _multiply(self, left: Tensor, rows: int, is_packed: bool, finish: Finish) -> Tensor:
+    def _multiply(self, left: Tensor, rows: int, is_packed: bool, finish: Epilogue) -> Tensor:
         assert self._kernels
         call = ctypes.byref(finish.call(rows, self.columns))
         self._kernels("multiply", left, rows, self._groups, is_packed, self._numbers, call)
@@ -57,11 +57,11 @@ class Matrix:
 
 def weight_gradient(kernels: Kernels | None, gradient: Tensor, x: Tensor) -> Tensor:
     """gradient.T @ x in fp32, for a layer that took x [rows, inputs]."""
-    left, right = (Matrix(kernels, side, x.dtype) for side in (gradient, x))
-    return right.after_transposed(left, Finish(x.new_empty(left.columns, right.columns, dtype=torch.float32)))
+    left, right = (PrepackedMatrix(kernels, side, x.dtype) for side in (gradient, x))
+    return right.gemm_transposed(left, Epilogue(x.new_empty(left.columns, right.columns, dtype=torch.float32)))
 
 
-def sparse_product(kernels: Kernels, left: Tensor, right: Tensor, finish: Finish) -> Tensor:
+def sparse_product(kernels: Kernels, left: Tensor, right: Tensor, finish: Epilogue) -> Tensor:
     """finish(left @ right) in fp32, without the work for left's zeros. It pays where they are a third or more."""
     (rows, depth), is_transposed = left.shape, not left.is_contiguous()
     if depth != len(right):
@@ -71,11 +71,11 @@ def sparse_product(kernels: Kernels, left: Tensor, right: Tensor, finish: Finish
     return finish.y
 
 
-_kept: list[dict[tuple[object, ...], Matrix]] = []
+_kept: list[dict[tuple[object, ...], PrepackedMatrix]] = []
 
 
 @contextmanager
-def casting_once() -> Iterator[None]:
+def prepack_cache() -> Iterator[None]:
     """For the micro-batches of one update, and the steps that share a layer, which all see the same weights."""
     _kept.append({})
     try:
@@ -84,10 +84,10 @@ def casting_once() -> Iterator[None]:
         _kept.pop()
 
 
-def as_matrix(kernels: Kernels | None, weight: Tensor, dtype: torch.dtype, is_transposed: bool) -> Matrix:
+def as_matrix(kernels: Kernels | None, weight: Tensor, dtype: torch.dtype, is_transposed: bool) -> PrepackedMatrix:
     if not (_kept and kernels and isinstance(weight, nn.Parameter)):
-        return Matrix(kernels, weight.T if is_transposed else weight, dtype)
+        return PrepackedMatrix(kernels, weight.T if is_transposed else weight, dtype)
     kept, key = _kept[-1], (weight, weight._version, kernels, dtype, is_transposed)
     if key not in kept:
-        kept[key] = Matrix(kernels, weight.T if is_transposed else weight, dtype)
+        kept[key] = PrepackedMatrix(kernels, weight.T if is_transposed else weight, dtype)
     return kept[key]

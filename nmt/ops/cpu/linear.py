@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from nmt.ops.activation import ACTIVATION_CODES
 from nmt.ops.cpu.allocator import zero_pages
 from nmt.ops.cpu.native import Kernels
-from nmt.ops.linear import quantise_weight
+from nmt.ops.linear import quantize_weight
 
 _OUTPUTS_AT_A_TIME = 512  # whole panels; packing a vocabulary's weights at once would set the peak of memory
 _LARGE_OUTPUT = 2**22  # numbers; glibc would map these anew for each call, in small pages
@@ -27,8 +27,8 @@ class _Layer(ctypes.Structure):
     )
 
 
-class PackedLinear:
-    """Takes fp32, and multiplies in `dtype`. The reference is `linear_reference`, or in int8, `QuantisedLinear`."""
+class PrepackedLinear:
+    """Takes fp32, and multiplies in `dtype`. The reference is `linear_reference`, or in int8, `QuantizedLinear`."""
 
     def __init__(
         self, kernels: Kernels, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, gives_bf16: bool = False
@@ -48,7 +48,7 @@ class PackedLinear:
             end = min(start + _OUTPUTS_AT_A_TIME, outputs)
             part = F.pad(weight[start:end].float(), (0, inputs - self.inputs, 0, max(end - self.outputs, 0)))
             if dtype == torch.int8:
-                part, steps[start:end] = quantise_weight(part, kernels.build.sums_in_16_bits)
+                part, steps[start:end] = quantize_weight(part, kernels.build.sums_in_16_bits)
                 totals[start:end] = part.sum(1)
             panels[start // panel : end // panel] = (
                 part.to(dtype).view(-1, panel, inputs // group, group).transpose(1, 2)

@@ -20,7 +20,7 @@ from nmt.errors import UserError, unknown
 from nmt.log import log
 from nmt.ops.autograd import compute_dtype
 
-SWITCH = "NMT_KERNELS"
+ENV_VAR = "NMT_KERNELS"
 FOLDER = Path(__file__).with_name("kernels")
 
 
@@ -143,20 +143,20 @@ def _required(name: str) -> Kernels:
     try:
         found = name in supported() and installed(name)
     except OSError as error:
-        raise UserError(f"{SWITCH}={name} cannot be loaded ({error}); install nmt again, or unset {SWITCH}") from None
+        raise UserError(f"{ENV_VAR}={name} cannot be loaded ({error}); install nmt again, or unset {ENV_VAR}") from None
     if not found:
-        raise UserError(f"{SWITCH}={name} is not built, or this machine cannot run it; unset {SWITCH}")
+        raise UserError(f"{ENV_VAR}={name} is not built, or this machine cannot run it; unset {ENV_VAR}")
     return found
 
 
 @cache
 def _best() -> Kernels | None:
-    wanted = os.environ.get(SWITCH, "").strip().lower()
+    wanted = os.environ.get(ENV_VAR, "").strip().lower()
     if wanted == "none":
         return None
     if wanted:
         if wanted not in BUILDS:
-            raise unknown(SWITCH, wanted, [*BUILDS, "none"])
+            raise unknown(ENV_VAR, wanted, [*BUILDS, "none"])
         return _required(wanted)
     cure = "install g++, and then nmt again" if supported() else "they need Linux, and an x86 processor with AVX2"
     try:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nmt.ops.autograd import compute_dtype, first_order_only
-from nmt.ops.cpu.epilogue import Finish
+from nmt.ops.cpu.epilogue import Epilogue
 from nmt.ops.cpu.gemm import as_matrix, weight_gradient
 from nmt.ops.cpu.native import Kernels, training_kernels
 
@@ -59,7 +59,7 @@ class _Tape:
     def _product(self, bias: Tensor | None, is_transposed: bool) -> Callable[[Tensor], Tensor]:
         if self.kernels:
             packed = as_matrix(self.kernels, self.weight, self.dtype, is_transposed)
-            return lambda x: packed.after(x, Finish(x.new_empty(len(x), packed.columns), bias))
+            return lambda x: packed.gemm(x, Epilogue(x.new_empty(len(x), packed.columns), bias))
         weight = self.weight if is_transposed else self.weight.mT
         if weight.dim() == 3:
             return partial(_for_each_sentence, weight.mT)

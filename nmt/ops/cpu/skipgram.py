@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from nmt.ops.cpu.native import kernels
 
-WIDTH_UNIT = 16  # a table's width is a multiple of it. Columns that start as zeros stay so.
+WIDTH_MULTIPLE = 16  # a table's width is a multiple of it. Columns that start as zeros stay so.
 _BATCH_PAIRS = {"cpu": 1024, "cuda": 16_384}
 _MOST_STEPS = 32  # of one row in a batch. More are scaled down: all start from the same place, and would overshoot.
 
@@ -16,46 +16,46 @@ _MOST_STEPS = 32  # of one row in a batch. More are scaled down: all start from 
 class Pairs(NamedTuple):
     """Ids of words, in int32."""
 
-    centres: Tensor  # [pairs]
+    centers: Tensor  # [pairs]
     contexts: Tensor  # [pairs]
     negatives: Tensor  # [pairs / sharing, negatives], rounded up
     sharing: int  # how many pairs in a row have the same negatives
 
     def first(self, count: int) -> "Pairs":
-        return Pairs(self.centres[:count], self.contexts[:count], self.negatives[:count], self.sharing)
+        return Pairs(self.centers[:count], self.contexts[:count], self.negatives[:count], self.sharing)
 
 
 def has_kernel(table: Tensor) -> bool:
     return table.is_cpu and kernels() is not None
 
 
-def descend(table: Tensor, touched: Tensor, pairs: Pairs, rate: float) -> None:
-    """`table` [2 * words, width] has the centres' vectors, then the contexts'. Changed rows are set in `touched`."""
+def sgd_step(table: Tensor, touched: Tensor, pairs: Pairs, rate: float) -> None:
+    """`table` [2 * words, width] has the centers' vectors, then the contexts'. Changed rows are set in `touched`."""
     if not (table.is_cpu and (found := kernels())):
-        return descend_in_batches(table, touched, pairs, rate, _BATCH_PAIRS[table.device.type])
-    centres, contexts, negatives, sharing = pairs
-    assert table.dtype == torch.float32 and table.size(1) % WIDTH_UNIT == 0 and len(touched) == len(table)
-    assert all(ids.dtype == torch.int32 and ids.is_contiguous() for ids in (centres, contexts, negatives))
-    assert len(centres) == len(contexts) <= len(negatives) * sharing
-    ids = (centres.data_ptr(), contexts.data_ptr(), negatives.data_ptr())
-    sizes = (len(centres), negatives.size(1), sharing)
+        return sgd_step_batched(table, touched, pairs, rate, _BATCH_PAIRS[table.device.type])
+    centers, contexts, negatives, sharing = pairs
+    assert table.dtype == torch.float32 and table.size(1) % WIDTH_MULTIPLE == 0 and len(touched) == len(table)
+    assert all(ids.dtype == torch.int32 and ids.is_contiguous() for ids in (centers, contexts, negatives))
+    assert len(centers) == len(contexts) <= len(negatives) * sharing
+    ids = (centers.data_ptr(), contexts.data_ptr(), negatives.data_ptr())
+    sizes = (len(centers), negatives.size(1), sharing)
     return found("skipgram", table.data_ptr(), touched.data_ptr(), len(table) // 2, table.size(1), *ids, *sizes, rate)
 
 
-def descend_in_batches(table: Tensor, touched: Tensor, pairs: Pairs, rate: float, batch_size: int) -> None:
+def sgd_step_batched(table: Tensor, touched: Tensor, pairs: Pairs, rate: float, batch_size: int) -> None:
     all_rows = _rows(table, pairs)
     touched[all_rows.flatten()] = 1
     uses = table.new_zeros(len(table))
     for rows in all_rows.split(batch_size):
         vectors, places = F.embedding(rows, table), rows.flatten()  # [pairs, 2 + negatives, width]
-        centres, targets = vectors[:, :1], vectors[:, 1:]
+        centers, targets = vectors[:, :1], vectors[:, 1:]
         steps = -torch.sigmoid(_scores(vectors, rows))
         steps[:, 0] += 1
         uses.index_add_(0, places, uses.new_ones(len(places)))
         rates = rate * (_MOST_STEPS / uses[rows]).clamp_(max=1)
         uses[places] = 0
         table.index_add_(0, rows[:, 0], torch.bmm((steps * rates[:, :1])[:, None], targets)[:, 0])
-        table.index_add_(0, rows[:, 1:].flatten(), ((steps * rates[:, 1:])[..., None] * centres).flatten(0, 1))
+        table.index_add_(0, rows[:, 1:].flatten(), ((steps * rates[:, 1:])[..., None] * centers).flatten(0, 1))
 
 
 def mean_loss(table: Tensor, pairs: Pairs) -> float:
@@ -66,10 +66,10 @@ def mean_loss(table: Tensor, pairs: Pairs) -> float:
 
 def _rows(table: Tensor, pairs: Pairs) -> Tensor:
     """[pairs, 2 + negatives]: the rows of each pair's centre, context and negatives."""
-    centres, contexts, negatives = (ids.to(table.device).long() for ids in pairs[:3])
-    negatives = negatives[torch.arange(len(centres), device=table.device) // pairs.sharing]
+    centers, contexts, negatives = (ids.to(table.device).long() for ids in pairs[:3])
+    negatives = negatives[torch.arange(len(centers), device=table.device) // pairs.sharing]
     words = len(table) // 2
-    return torch.column_stack([centres, contexts + words, negatives + words])
+    return torch.column_stack([centers, contexts + words, negatives + words])
 
 
 def _scores(vectors: Tensor, rows: Tensor) -> Tensor:

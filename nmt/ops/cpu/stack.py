@@ -10,10 +10,10 @@ from torch import Tensor
 
 from nmt.ops.activation import ACTIVATION_CODES
 from nmt.ops.attention import Mask
-from nmt.ops.backend import Caches, PackedBlock
+from nmt.ops.backend import DecoderCaches, PrepackedBlock
 from nmt.ops.cached_attention import SlotMask
 from nmt.ops.cpu.attention import AttentionCall
-from nmt.ops.cpu.linear import PackedLinear
+from nmt.ops.cpu.linear import PrepackedLinear
 from nmt.ops.cpu.native import Kernels
 
 
@@ -36,11 +36,11 @@ class _Stack(ctypes.Structure):
     )
 
 
-class PackedStack:
+class FusedStack:
     def __init__(
         self,
         kernels: Kernels,
-        layers: Sequence[Sequence[PackedBlock]],
+        layers: Sequence[Sequence[PrepackedBlock]],
         heads: int,
         scale: float,
         post_norm: bool,
@@ -48,13 +48,16 @@ class PackedStack:
     ) -> None:
         self._kernels, self._layers, self._heads, self._scale = kernels, layers, heads, scale
         blocks = [block for layer in layers for block in layer]
-        firsts, key_value = [cast(PackedLinear, block.first) for block in blocks], cast(PackedLinear, blocks[0].second)
+        firsts, key_value = (
+            [cast(PrepackedLinear, block.first) for block in blocks],
+            cast(PrepackedLinear, blocks[0].second),
+        )
         self.head_width, self._key_type = firsts[0].outputs // heads, key_value.output_type
         self._width, widest = key_value.inputs, max(layer.outputs for layer in (key_value, *firsts))
         mirrored = (_Block * len(blocks))(*map(_mirror, blocks))
         self._stack = _Stack(mirrored, len(layers), self._width, widest, post_norm, ACTIVATION_CODES[activation])
 
-    def __call__(self, x: Tensor, within: Mask | SlotMask, caches: Caches | None = None) -> Tensor:
+    def __call__(self, x: Tensor, within: Mask | SlotMask, caches: DecoderCaches | None = None) -> Tensor:
         """x is [sentences, queries, width]."""
         if x.dtype != torch.float32 or x.size(2) != self._width:
             raise RuntimeError(f"these layers take float32 [..., {self._width}], not {x.dtype} {[*x.shape]}")
@@ -65,8 +68,8 @@ class PackedStack:
             own, sources = self._keys(caches.own, inner), self._keys(caches.sources, outer)
             open_rows = None if caches.open_rows is None else caches.open_rows.data_ptr()
             rest = own, open_rows, ctypes.byref(outer), sources  # type: ignore[assignment]
-        waves = None if within.waves is None else within.waves.expand(*x.shape[:2], self.head_width).contiguous()
-        inputs = x.data_ptr(), None if waves is None else waves.data_ptr()
+        sin_cos = None if within.sin_cos is None else within.sin_cos.expand(*x.shape[:2], self.head_width).contiguous()
+        inputs = x.data_ptr(), None if sin_cos is None else sin_cos.data_ptr()
         self._kernels("run_stack", ctypes.byref(self._stack), *inputs, ctypes.byref(inner), *rest)
         return x
 
@@ -79,7 +82,7 @@ class PackedStack:
         return (c_int64 * (2 * len(self._layers)))(*(one for keys in tensors for one in (keys.data_ptr(), stride)))
 
 
-def _mirror(block: PackedBlock) -> _Block:
+def _mirror(block: PrepackedBlock) -> _Block:
     bias = block.norm[1].data_ptr() if len(block.norm) > 1 else None
-    layers = (layer and cast(PackedLinear, layer).address for layer in (block.first, block.second, block.output))
+    layers = (layer and cast(PrepackedLinear, layer).address for layer in (block.first, block.second, block.output))
     return _Block(block.norm.data_ptr(), bias, block.epsilon, *layers)

@@ -10,7 +10,7 @@ from torch import Tensor
 from nmt.ops.autograd import first_order_only
 from nmt.ops.cpu.epilogue import Draw
 from nmt.ops.cpu.native import Kernels, Numbers
-from nmt.ops.varlen import Sides
+from nmt.ops.varlen import LayoutPair
 
 _TENSORS = ("query", "keys_and_values", "context", "context_gradient", "query_gradient", "keys_and_values_gradient")
 
@@ -30,22 +30,22 @@ def attend_in_kernel(
     kernels: Kernels,
     query: Tensor,
     keys_and_values: Tensor,
-    sides: Sides,
+    layouts: LayoutPair,
     scale: float,
     rate: float,
     table: Tensor | None,
 ) -> Tensor:
     """`table` has scores by distance, and gets no gradient. Padded queries get a context of zeros."""
-    heads, (sentences, most_keys) = query.shape[2:], sides.keys.mask.shape
+    heads, (sentences, most_keys) = query.shape[2:], layouts.keys.mask.shape
     rows = [tensor.shape[:2].numel() for tensor in (query, keys_and_values)]
-    if rows != [int(side.offsets[sentences]) for side in sides[:2]] or keys_and_values.shape[2:] != (2, *heads):
+    if rows != [int(side.offsets[sentences]) for side in layouts[:2]] or keys_and_values.shape[2:] != (2, *heads):
         raise RuntimeError(f"{[*query.shape]} and {[*keys_and_values.shape]} do not fit their sentences")
-    places = [places.data_ptr() for side in sides[:2] for places in (side.offsets, side.lengths)]
-    call = _Call(sentences, *heads, most_keys, sides.is_causal, *places, scale=scale, dropout=Draw.at(rate))
+    places = [places.data_ptr() for side in layouts[:2] for places in (side.offsets, side.lengths)]
+    call = _Call(sentences, *heads, most_keys, layouts.is_causal, *places, scale=scale, dropout=Draw.at(rate))
     if table is not None:
         table = table.float().expand(heads[0], -1).contiguous()
         call.table, call.reach = table.data_ptr(), table.size(1) // 2
-    call.kept = sides, table
+    call.kept = layouts, table
     return _Attend.apply(query.contiguous(), keys_and_values.contiguous(), call, kernels)
 
 

@@ -8,8 +8,8 @@ from nmt.ops.autograd import compute_dtype
 from nmt.ops.backend import Backend, Linear
 from nmt.ops.cached_attention import SlotMask
 from nmt.ops.cuda import attention, layers, loss, search, varlen
-from nmt.ops.search import Allowed, Beams
-from nmt.ops.varlen import Spans
+from nmt.ops.search import AllowedTokens, Beams
+from nmt.ops.varlen import VarlenRanges
 
 
 class TritonTrainingBackend(Backend):
@@ -20,10 +20,10 @@ class TritonTrainingBackend(Backend):
     def attention(
         self, query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0
     ) -> Tensor:
-        if not isinstance(mask.sides, Spans):
+        if not isinstance(mask.layouts, VarlenRanges):
             return super().attention(query, keys_and_values, mask, scale, dropout_rate)
-        table = mask.distances.table if mask.distances else None
-        return varlen.attention(query, keys_and_values, mask.sides, table, scale, dropout_rate)
+        table = mask.bias.table if mask.bias else None
+        return varlen.attention(query, keys_and_values, mask.layouts, table, scale, dropout_rate)
 
     def softmax_loss(
         self,
@@ -32,10 +32,11 @@ class TritonTrainingBackend(Backend):
         labels: Tensor,
         smoothing: float,
         bias: Tensor | None,
-        costs: Tensor | None,
+        loss_weights: Tensor | None,
     ) -> Tensor:
         is_fused = torch.is_grad_enabled() and compute_dtype(weight) != torch.float16
-        return (loss.softmax_loss if is_fused else super().softmax_loss)(hidden, weight, labels, smoothing, bias, costs)
+        softmax_loss = loss.softmax_loss if is_fused else super().softmax_loss
+        return softmax_loss(hidden, weight, labels, smoothing, bias, loss_weights)
 
 
 class TritonBackend(TritonTrainingBackend):
@@ -48,8 +49,8 @@ class TritonBackend(TritonTrainingBackend):
     ) -> Linear | None:
         return layers.FusedLinear(weight, bias, owns_residual)
 
-    def normalise(self, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
-        return layers.normalise(x, gain, bias, epsilon)
+    def normalize(self, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+        return layers.normalize(x, gain, bias, epsilon)
 
     def self_attention(
         self, query: Tensor, keys_and_values: Tensor, cache: Tensor, mask: SlotMask, scale: float
@@ -60,7 +61,7 @@ class TritonBackend(TritonTrainingBackend):
         return attention.cross_attention(query, cache, mask, scale)
 
     def top_k(
-        self, scores: Tensor, k: int, allowed: Allowed | None = None, are_logits: bool = False
+        self, scores: Tensor, k: int, allowed: AllowedTokens | None = None, are_logits: bool = False
     ) -> tuple[Tensor, Tensor]:
         if allowed:
             allowed.check(scores)

@@ -33,7 +33,7 @@ class FusedLinear:
 
 
 @triton.jit
-def normalise_kernel(
+def normalize_kernel(
     x: tl.tensor, gain: tl.tensor, bias: tl.tensor, y: tl.tensor, epsilon: tl.tensor, SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -49,9 +49,9 @@ def normalise_kernel(
     tl.store(y + start + columns, row.to(y.dtype.element_ty), in_row)
 
 
-def normalise(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
+def normalize(x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
     x, size = x.contiguous(), x.size(-1)
     y, block = torch.empty_like(x), triton.next_power_of_2(size)
     warps = min(max(block // 256, 1), 8)
-    normalise_kernel[(x.numel() // size,)](x, gain, bias, y, float(epsilon), size, block, **launch(warps))
+    normalize_kernel[(x.numel() // size,)](x, gain, bias, y, float(epsilon), size, block, **launch(warps))
     return y

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from nmt.ops.autograd import compute_dtype, first_order_only
-from nmt.ops.cpu.epilogue import Finish
+from nmt.ops.cpu.epilogue import Epilogue
 from nmt.ops.cuda import ALIGNMENT, launch
 
 _CHUNK_BYTES = 2**29  # of logits alive at a time
@@ -19,13 +19,13 @@ _TILE, _WARPS = 8192, 8
 
 @triton.jit
 def softmax_loss_kernel(
-    logits: tl.tensor, labels: tl.tensor, costs: tl.tensor, losses: tl.tensor, smoothing: tl.tensor, SIZE: tl.constexpr,
-    STRIDE: tl.constexpr, BLOCK: tl.constexpr,
+    logits: tl.tensor, labels: tl.tensor, loss_weights: tl.tensor, losses: tl.tensor, smoothing: tl.tensor,
+    SIZE: tl.constexpr, STRIDE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program per row. The second pass reads the logits from the L2 cache, and overwrites them with gradients."""
     row, tile = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     logits += row * STRIDE
-    label, cost = tl.load(labels + row).to(tl.int32), tl.load(costs + row)
+    label, loss_weight = tl.load(labels + row).to(tl.int32), tl.load(loss_weights + row)
     label_logit = tl.load(logits + label).to(tl.float32)
     row_max, exp_sum = tl.full([], -3e38, tl.float32), tl.zeros([], tl.float32)
     logit_sum = tl.zeros([BLOCK], tl.float32)
@@ -37,23 +37,26 @@ def softmax_loss_kernel(
         new_max = tl.maximum(row_max, tl.max(x, 0))
         exp_sum, row_max = exp_sum * tl.exp(row_max - new_max) + tl.sum(tl.exp(x - new_max), 0), new_max
     lse = row_max + tl.log(exp_sum)
-    tl.store(losses + row, cost * (lse - (1 - smoothing) * label_logit - smoothing * tl.sum(logit_sum, 0) / SIZE))
+    tl.store(
+        losses + row, loss_weight * (lse - (1 - smoothing) * label_logit - smoothing * tl.sum(logit_sum, 0) / SIZE)
+    )
     tl.debug_barrier()  # all threads have read the label's logit
     for start in range(0, STRIDE, BLOCK):
         tokens = start + tile
         x = tl.load(logits + tokens, tokens < STRIDE, 0.0).to(tl.float32)
         gradient = tl.exp(x - lse) - smoothing / SIZE - tl.where(tokens == label, 1 - smoothing, 0.0)
-        gradient = tl.where(tokens < SIZE, cost * gradient, 0.0)
+        gradient = tl.where(tokens < SIZE, loss_weight * gradient, 0.0)
         tl.store(logits + tokens, gradient.to(logits.dtype.element_ty), tokens < STRIDE)
 
 
 def softmax_loss(
-    hidden: Tensor, weight: Tensor, labels: Tensor, smoothing: float, bias: Tensor | None, costs: Tensor | None
+    hidden: Tensor, weight: Tensor, labels: Tensor, smoothing: float, bias: Tensor | None, loss_weights: Tensor | None
 ) -> Tensor:
     """The logits and their gradient stay in the GEMMs' dtype. That rules out fp16, where the gradient underflows."""
-    costs, dtype = torch.ones_like(labels, dtype=torch.float32) if costs is None else costs, compute_dtype(weight)
+    loss_weights = torch.ones_like(labels, dtype=torch.float32) if loss_weights is None else loss_weights.contiguous()
+    dtype = compute_dtype(weight)
     with torch.autocast(hidden.device.type, enabled=False):
-        return _FusedLoss.apply(hidden, weight, bias, labels.contiguous(), costs.contiguous(), float(smoothing), dtype)
+        return _FusedLoss.apply(hidden, weight, bias, labels.contiguous(), loss_weights, float(smoothing), dtype)
 
 
 class _FusedLoss(torch.autograd.Function):
@@ -61,25 +64,24 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, costs: Tensor, smoothing: float,
-        dtype: torch.dtype,
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, loss_weights: Tensor,
+        smoothing: float, dtype: torch.dtype,
     ) -> Tensor:  # fmt: skip
         (size, width), (pad_rows, pad_columns) = weight.shape, (-one % ALIGNMENT for one in weight.shape)
         table = F.pad(weight.to(dtype), (0, pad_columns, 0, pad_rows))
         states = F.pad(hidden.to(dtype), (0, pad_columns))
         padded_bias = None if bias is None else F.pad(bias.to(dtype), (0, pad_rows))
         d_hidden, d_weight = (torch.zeros_like(one, dtype=torch.float32) for one in (states, table))
-        d_bias, losses = None if bias is None else d_weight.new_zeros(len(table)), torch.empty_like(costs)
+        d_bias, losses = None if bias is None else d_weight.new_zeros(len(table)), torch.empty_like(loss_weights)
         chunks = math.ceil(len(states) * size * dtype.itemsize / _CHUNK_BYTES)
         chunk = math.ceil(len(states) / chunks / ALIGNMENT) * ALIGNMENT
         for start in range(0, len(states), chunk):
             rows = slice(start, start + chunk)
             logits, block = F.linear(states[rows], table, padded_bias), min(triton.next_power_of_2(len(table)), _TILE)
-            softmax_loss_kernel[(len(logits),)](
-                logits, labels[rows], costs[rows], losses[rows], smoothing, size, len(table), block, **launch(_WARPS)
-            )
-            Finish(d_hidden[rows]).product(None, logits, table)
-            Finish(d_weight, residual=d_weight).product(None, logits.T, states[rows])
+            tensors = logits, labels[rows], loss_weights[rows], losses[rows]
+            softmax_loss_kernel[(len(logits),)](*tensors, smoothing, size, len(table), block, **launch(_WARPS))
+            Epilogue(d_hidden[rows]).torch_gemm(None, logits, table)
+            Epilogue(d_weight, residual=d_weight).torch_gemm(None, logits.T, states[rows])
             if d_bias is not None:
                 d_bias += logits.sum(0, dtype=torch.float32)
             del logits

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nmt.ops import search
 from nmt.ops.cuda import launch
-from nmt.ops.search import Allowed, Beams
+from nmt.ops.search import AllowedTokens, Beams
 
 ANY, NO_EOS, NONE = (tl.constexpr(rule) for rule in (search.ANY, search.NO_EOS, search.NONE))
 _MAX_LANES, _ROUNDS = 1024, 4  # a tile has _ROUNDS tokens of each lane, so that their loads overlap
@@ -70,7 +70,7 @@ def top_k_kernel(
 @triton.jit(do_not_specialize=["eos"])
 def update_beams_kernel(
     history: tl.tensor, backpointers: tl.tensor, last: tl.tensor, log_probs: tl.tensor, lengths: tl.tensor,
-    length_penalties: tl.tensor, remaining: tl.tensor, awaits_leader: tl.tensor, finished_tokens: tl.tensor,
+    length_penalties: tl.tensor, remaining: tl.tensor, awaits_top_eos: tl.tensor, finished_tokens: tl.tensor,
     finished_lengths: tl.tensor, finished_log_probs: tl.tensor, finished_scores: tl.tensor, slots: tl.tensor,
     candidate_log_probs: tl.tensor, candidate_tokens: tl.tensor, picks: tl.tensor, capacity: tl.tensor, eos: tl.tensor,
     WIDTH: tl.constexpr, COUNT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr,
@@ -84,7 +84,7 @@ def update_beams_kernel(
         beam_log_probs = tl.load(log_probs + first + beams, is_beam, -float("inf"))
         scores = tl.load(finished_scores + first + beams, is_beam, float("inf"))
         length, left = tl.load(lengths + slot).to(tl.int32), tl.load(remaining + slot).to(tl.int32)
-        awaits = tl.load(awaits_leader + slot).to(tl.int32)
+        awaits = tl.load(awaits_top_eos + slot).to(tl.int32)
         penalty = tl.exp(tl.log((length + 1).to(tl.float32)) * tl.load(length_penalties + slot))
         taken, kept = tl.zeros([BLOCK_B], tl.int32), tl.full([], 0, tl.int32)
         totals = tl.full([BLOCK_B], -float("inf"), tl.float32)
@@ -129,11 +129,11 @@ def update_beams_kernel(
         tl.store(finished_scores + first + beams, scores, is_beam)
         tl.store(lengths + slot, tl.where(is_done, length, length + 1))
         tl.store(remaining + slot, left)
-        tl.store(awaits_leader + slot, awaits)
+        tl.store(awaits_top_eos + slot, awaits)
     tl.store(picks + row * WIDTH + beams, chosen, is_beam)
 
 
-def top_k(scores: Tensor, k: int, allowed: Allowed | None, are_logits: bool) -> tuple[Tensor, Tensor]:
+def top_k(scores: Tensor, k: int, allowed: AllowedTokens | None, are_logits: bool) -> tuple[Tensor, Tensor]:
     (rows, size), scores = scores.shape, scores if scores.stride(1) == 1 else scores.contiguous()
     values, tokens = (scores.new_empty(rows, k, dtype=dtype) for dtype in (torch.float32, torch.long))
     rules = (allowed.forced.contiguous(), allowed.is_suppressed, allowed.eos) if allowed else (None, None, 0)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nmt.ops.cuda import SMALLEST_DOT, launch
 from nmt.ops.cuda.attention import as_rows, bias_arguments, bias_index, load_bias
-from nmt.ops.varlen import Spans
+from nmt.ops.varlen import VarlenRanges
 
 _BLOCK_M, _BLOCK_N, _WARPS = 64, 32, 4  # a program holds M queries and loops over keys N at a time, or vice versa
 _UNSPECIALIZED = ["count", "max_distance"]
@@ -166,11 +166,11 @@ def varlen_key_gradient_kernel(
 
 
 def attention(
-    query: Tensor, keys_and_values: Tensor, spans: Spans, table: Tensor | None, scale: float, rate: float
+    query: Tensor, keys_and_values: Tensor, ranges: VarlenRanges, table: Tensor | None, scale: float, rate: float
 ) -> Tensor:
     seed = torch.randint(2**62, (), device=query.device) if rate else None  # on the device, so replays differ
     table = None if table is None else table.float().contiguous()
-    return _forward_op(query, keys_and_values.to(query.dtype), table, seed, *spans, scale, rate)[0]
+    return _forward_op(query, keys_and_values.to(query.dtype), table, seed, *ranges, scale, rate)[0]
 
 
 # Custom ops, so that torch.compile calls them without tracing into them.

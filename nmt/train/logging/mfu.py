@@ -18,8 +18,8 @@ from nmt.formats.model_folder import ModelSpec
 from nmt.log import log
 from nmt.models.contract import Model
 from nmt.models.weights import distinct_weights
-from nmt.ops.cpu.epilogue import Finish
-from nmt.ops.cpu.gemm import Matrix
+from nmt.ops.cpu.epilogue import Epilogue
+from nmt.ops.cpu.gemm import PrepackedMatrix
 from nmt.ops.cpu.native import training_kernels, using
 from nmt.parallel.ranks import Ranks
 from nmt.train.logging.statistics import Totals
@@ -70,7 +70,8 @@ def timed_peak(dtype: torch.dtype) -> float:
     for size in _GEMM_SIZES:
         left, right = torch.empty(2, size, size, dtype=dtype).uniform_(-1, 1, generator=generator)
         backends = {None, training_kernels(left)}  # torch's GEMM, and ours if it is available
-        gemms = [partial(Matrix(one, right.T, dtype).after, left, Finish(torch.empty_like(left))) for one in backends]
+        matrices = [PrepackedMatrix(kernels, right.T, dtype) for kernels in backends]
+        gemms = [partial(matrix.gemm, left, Epilogue(torch.empty_like(left))) for matrix in matrices]
         seconds = min(map(_shortest_time, gemms))
         best = max(best, 2 * size**3 / seconds)
         if seconds > _SECONDS_PER_SIZE / _MIN_TIMINGS:

@@ -34,13 +34,13 @@ from nmt.models.layers.head import SoftmaxHead
 from nmt.models.prepacking import cpu_backend, use_backend
 from nmt.models.state import Memory
 from nmt.ops.cached_attention import ActiveSlots
-from nmt.ops.search import Allowed
+from nmt.ops.search import AllowedTokens
 from tools.bench.decode.cpu import NTREX
 from tools.bench.measure import processor, take_turns
 
 
 class GivenTokens(SoftmaxHead):
-    def top_k(self, hidden: Tensor, memory: Memory, k: int, allowed: Allowed) -> tuple[Tensor, Tensor]:
+    def top_k(self, hidden: Tensor, memory: Memory, k: int, allowed: AllowedTokens) -> tuple[Tensor, Tensor]:
         log_probs = torch.full((k,), -torch.inf).index_fill_(0, torch.tensor(0), 0)
         return log_probs.expand(hidden.numel(), k), hidden.reshape(-1, 1).expand(-1, k)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from nmt.formats.model_folder import load_spec
-from nmt.ops.cpu.linear import PackedLinear
+from nmt.ops.cpu.linear import PrepackedLinear
 from nmt.ops.cpu.native import kernels
 from nmt.parallel.threads import set_intra_op_threads
 
@@ -25,7 +25,7 @@ def operations_per_second(precision: str) -> float:
         partial(torch._int_mm, x.char(), weight.char().T) if is_int8 else partial(torch.mm, x, weight.T)
     ]
     if found := kernels():
-        products.append(partial(PackedLinear(found, weight, None, torch.int8 if is_int8 else torch.float32), x))
+        products.append(partial(PrepackedLinear(found, weight, None, torch.int8 if is_int8 else torch.float32), x))
 
     def repeat(product: Callable[[], object]) -> float:
         set_intra_op_threads(1)
