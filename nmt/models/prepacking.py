@@ -16,7 +16,7 @@ from nmt.ops.backend import Backend, Linear, PrepackedBlock, Stack
 from nmt.ops.cpu.allocator import release_freed_memory
 from nmt.ops.cpu.backend import CpuBackend
 from nmt.ops.cpu.native import kernels
-from nmt.ops.linear import MAX_INT8_INPUTS
+from nmt.ops.cpu.quantization import MAX_INT8_INPUTS
 
 _MIN_OUTPUTS = 16  # smaller layers, such as gates and ACT's halting unit, are cheap and sensitive to rounding
 _MIN_SCALE = 1e-12

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from nmt.ops import cached_attention
-from nmt.ops.attention import Mask, attention
+from nmt.ops.attention import Mask, apply_rope, attention
 from nmt.ops.cached_attention import SlotMask
-from nmt.ops.linear import QuantizedLinear
+from nmt.ops.cpu.quantization import QuantizedLinear
 from nmt.ops.loss import softmax_loss
 from nmt.ops.norm import normalize
-from nmt.ops.rope import apply_rope
 from nmt.ops.search import AllowedTokens, Beams, top_k, update_beams
 
 

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import nmt
 from nmt.ops.activation import ACTIVATIONS, activate, activate_reference
-from nmt.ops.attention import DistanceBias, Mask, attention, attention_reference
+from nmt.ops.attention import DistanceBias, Mask, apply_rope, attention, attention_reference
 from nmt.ops.cpu import native
 from nmt.ops.cpu.epilogue import Epilogue
 from nmt.ops.cpu.gemm import PrepackedMatrix, prepack_cache, weight_gradient
@@ -16,7 +16,6 @@ from nmt.ops.linear import linear, linear_reference
 from nmt.ops.loss import softmax_loss, softmax_loss_reference
 from nmt.ops.norm import normalize, normalize_reference, normalize_with_residual
 from nmt.ops.recurrent import cell, cell_reference
-from nmt.ops.rope import apply_rope
 from nmt.ops.varlen import LayoutPair, PaddedLayout, skipping_padding
 
 pytestmark = pytest.mark.usefixtures("kernels")

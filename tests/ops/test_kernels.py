@@ -17,7 +17,8 @@ from nmt.ops.attention import DistanceBias, Mask, attention_reference
 from nmt.ops.cpu import skipgram
 from nmt.ops.cpu.backend import CpuBackend
 from nmt.ops.cpu.linear import PrepackedLinear
-from nmt.ops.linear import QuantizedLinear, linear_reference, quantize_weight
+from nmt.ops.cpu.quantization import QuantizedLinear, quantize_weight
+from nmt.ops.linear import linear_reference
 from nmt.ops.norm import normalize_reference
 
 SHAPES = [(1, 1, 1), (2, 7, 5), (3, 8, 64), (5, 33, 65), (6, 129, 17), (7, 64, 130), (13, 515, 31), (271, 19, 600)]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nmt.ops.attention import Mask
+from nmt.ops.attention import Mask, rotate_in_kernel
 from nmt.ops.backend import Backend, Linear, PrepackedBlock, Stack
 from nmt.ops.cached_attention import SlotMask
 from nmt.ops.cpu.attention import HEAD_WIDTH_UNIT, AttentionCall
@@ -14,7 +14,6 @@ from nmt.ops.cpu.linear import PrepackedLinear
 from nmt.ops.cpu.native import Kernels
 from nmt.ops.cpu.stack import FusedStack
 from nmt.ops.norm import normalize_in_kernel
-from nmt.ops.rope import rotate_in_kernel
 from nmt.ops.search import AllowedTokens, Beams
 
 _KERNEL_TYPES = (torch.float32, torch.bfloat16)

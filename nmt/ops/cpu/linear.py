@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from nmt.ops.activation import ACTIVATION_CODES
 from nmt.ops.cpu.allocator import zero_pages
 from nmt.ops.cpu.native import Kernels
-from nmt.ops.linear import quantize_weight
+from nmt.ops.cpu.quantization import quantize_weight
 
 _OUTPUTS_AT_A_TIME = 512  # whole panels; packing a vocabulary's weights at once would set the peak of memory
 _LARGE_OUTPUT = 2**22  # numbers; glibc would map these anew for each call, in small pages
