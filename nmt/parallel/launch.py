@@ -25,12 +25,6 @@ IFNAME_ENV = "GLOO_SOCKET_IFNAME"
 _IFNAME_HINT = f"on each machine, set {IFNAME_ENV} to the network interface that reaches the others, such as eth0"
 
 
-def _use_loopback() -> None:
-    """Gloo listens at the host name's address by default, which may be public or may not resolve."""
-    if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):
-        os.environ[IFNAME_ENV] = loopback
-
-
 def check_reachable(store: dist.Store, rank: int, world_size: int) -> None:
     """Fail on all ranks if one node's host name resolves to loopback, as it does on Debian and Ubuntu (127.0.1.1).
 
@@ -74,7 +68,9 @@ def run_ranks(work: Callable[[Ranks], None], devices: Sequence[torch.device]) ->
 
 
 def _run_rank(work: Callable[[Ranks], None], devices: Sequence[torch.device], rank: int, store_path: str) -> None:
-    _use_loopback()
+    # By default Gloo listens at the host name's address, which may be public or may not resolve.
+    if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):
+        os.environ[IFNAME_ENV] = loopback
     store = dist.FileStore(store_path, len(devices))
     dist.init_process_group("gloo", store=store, rank=rank, world_size=len(devices), timeout=TIMEOUT)
     work(Ranks.join(devices[rank]))

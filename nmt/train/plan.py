@@ -67,7 +67,8 @@ def make_plan(
         model = fine_tuning_config(config.model, parent.config, Path(config.init), config.allow_code, overrides)
         config = replace(config, model=model)
     config, dtype = _with_saved_defaults(_clamp_max_length(config), saved), config.model.usable_dtype(dtype)
-    user_tokenizers = _user_tokenizers(config)
+    source = config.data.tokenizer
+    user_tokenizers = Tokenizers.from_files(source, config.data.target_tokenizer or source) if source else None
     code_digest = config.model.code_digest() if isinstance(config.model, CustomConfig) else None
     if saved:
         resume.check_same_run(folder.path, saved, config, resume.fixed_options(config, user_tokenizers))
@@ -188,11 +189,6 @@ def _clamp_max_length(config: TrainConfig) -> TrainConfig:
 def _trains_a_corrector(config: TrainConfig, parent: ModelSpec | None) -> bool:
     has_clean_text = any("from_target" in corpus.active_transforms() for corpus in config.data.corpora().values())
     return has_clean_text or config.train.valid_metric in CORRECTION_METRICS or bool(parent and parent.corrects)
-
-
-def _user_tokenizers(config: TrainConfig) -> Tokenizers | None:
-    source = config.data.tokenizer
-    return Tokenizers.from_files(source, config.data.target_tokenizer or source) if source else None
 
 
 def _fill_in(

@@ -36,10 +36,6 @@ def _means(totals: Totals, mfu: MFUEstimator | None) -> dict[str, float]:
     }
 
 
-def _model_means(totals: Totals) -> dict[str, float]:
-    return {name: total / totals.target_tokens for name, total in totals.model_metrics.items()}
-
-
 class Reporter:
     """Without a folder, as on all ranks but rank 0, it writes no file and draws no bar."""
 
@@ -85,9 +81,10 @@ class Reporter:
             self._bar.update(min(budget_used, 1) - self._bar.n)
 
     def log(self, optimizer: dict[str, float], budget_used: float) -> None:
-        self._write("log", _means(self._totals, self._mfu) | optimizer, _model_means(self._totals))
+        model_metrics = {name: total / self._totals.target_tokens for name, total in self._totals.model_metrics.items()}
+        self._write("log", _means(self._totals, self._mfu) | optimizer, model_metrics)
         if self._bar.disable:
-            log.info(self._status(budget_used, optimizer | _model_means(self._totals)))
+            log.info(self._status(budget_used, optimizer | model_metrics))
         self._totals = Totals()
 
     def validation(self, result: ValidationResult, is_best: bool) -> None:
