@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from compare_pretrained import load_theirs
 from helpers import PAIRS, UNSEEN, events, interrupted_fit, model_weights, small_run, write_lines
 from pretrained import POSITIONS, checkpoint, copy_of, pytestmark  # noqa: F401
 
 import nmt
 from nmt.formats.model_folder import load_spec
+from tools.bench.quality.pretrained import load_theirs
 
 LINES = [source for source, _ in UNSEEN[:4]]
 VALID = PAIRS[100:104]
