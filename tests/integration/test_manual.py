@@ -93,3 +93,13 @@ def test_the_options_in_the_prose_exist():
 def test_the_python_names_in_the_prose_exist():
     named = _in_prose(r"^nmt\.(\w+)")
     assert [(page, name) for page, name in named if not (hasattr(nmt, name) or find_spec(f"nmt.{name}"))] == []
+
+
+def test_the_architecture_page_names_only_code_that_exists():
+    source = "\n".join(path.read_text(encoding="utf-8") for path in (ROOT / "nmt").rglob("*.py"))
+    mentions = set(inline_code("docs/architecture.md"))
+    paths = {code for code in mentions if "/" in code}
+    names = {code.rpartition(".")[2] for code in mentions if re.fullmatch(r"[A-Z]\w+(\.\w+)?|[a-z]+_\w+", code)}
+    assert len(paths) > 10 and len(names) > 10
+    assert [path for path in paths if not ((ROOT / "nmt" / path).exists() or (ROOT / path).exists())] == []
+    assert [name for name in names if not re.search(rf"(class|def) {name}\b|^{name}\b", source, re.M)] == ["NMT_DATA"]
