@@ -1,0 +1,1 @@
+"""Scripts for developing nmt. They are not installed with it."""

@@ -19,8 +19,8 @@ SHA256 = {
     "test_2016_flickr.de": "4be6b5b3236b79c25475c6bb829800a7ce559e9ba7a1f6c2394fe4d40be46d16",
     "test_2016_flickr.en": "399a4382932c1aadd3ceb9bef1008d388a64c76d4ae4e9d4728c6f4301cac182",
 }
-# The lower-cased, Moses-tokenised form that papers score. All checksums are of the unpacked text.
-TOKENISED_SHA256 = {
+# The lower-cased, Moses-tokenized form that papers score. All checksums are of the unpacked text.
+TOKENIZED_SHA256 = {
     "train.lc.norm.tok.de": "cb5a23529b65ec2061f1dc446192a9c37382b63cc75f81a0be59d34894b3a505",
     "train.lc.norm.tok.en": "08925f8e0572bcd5a006702fc5fe20e2d77c6917d4eebd576fc20de6693c2119",
     "val.lc.norm.tok.de": "97232bd273eceb7207f689527386a97e4be2616b18ada47576bdaf96c8ae1f00",
@@ -42,7 +42,7 @@ def is_intact(path: Path, checksum: str) -> bool:
 
 
 def fetch(url: str, path: Path, checksum: str) -> None:
-    """Either end is packed if its name ends in .gz."""
+    """The URL and the file are each gzipped if their name ends in .gz."""
     if is_intact(path, checksum):
         return
     try:
@@ -60,7 +60,7 @@ def fetch(url: str, path: Path, checksum: str) -> None:
 def fetch_all(source: str, folder: Path) -> None:
     for name, checksum in SHA256.items():
         fetch(f"{source}/raw/{name}.gz", folder / name, checksum)
-    for name, checksum in TOKENISED_SHA256.items():
+    for name, checksum in TOKENIZED_SHA256.items():
         fetch(f"{source}/tok/{name}", folder / "tok" / f"{name}.gz", checksum)
 
 

@@ -3,8 +3,9 @@
 import sys
 
 import pytest
-from key_reference import PAGE, commands, reference
 from processes import run_python
+
+from tools.key_reference import PAGE, commands, reference
 
 LIGHT_PACKAGES = {"nmt", "tqdm", "yaml"}  # each of the others that nmt uses would take a good part of half a second
 

@@ -4,11 +4,11 @@ import re
 from importlib.util import find_spec
 
 import pytest
-from key_reference import commands
 from manual_pages import PAGES, ROOT, Block, anchors, blocks, inline_code, opens_with_example, relative_links
 from manual_reader import reader_in
 
 import nmt
+from tools.key_reference import commands
 
 NOT_TASK_PAGES = {"README.md", "docs/architecture.md", "docs/formats.md", "docs/keys.md", "docs/performance.md"}
 

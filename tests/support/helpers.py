@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from demo_data import distinct_pairs
 from memory_model import MemoryModel
 from safetensors.torch import load_file
 
@@ -19,6 +18,7 @@ from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.models.build import build_model
 from nmt.models.contract import Model
 from nmt.train.updater import Updater
+from tools.demo_data import distinct_pairs
 
 CPU = torch.device("cpu")
 PAIRS = distinct_pairs(1600)

@@ -4,8 +4,9 @@ import struct
 from collections import Counter
 from itertools import permutations
 
-from demo_data import distinct_pairs
 from manual_pages import ROOT
+
+from tools.demo_data import distinct_pairs
 
 _PAIRS = distinct_pairs(44)
 _TRAIN, _TEST = _PAIRS[:40], _PAIRS[40:]

@@ -1,5 +1,6 @@
-"""What the benchmarks share."""
+"""What the benchmarks share: declaring flags, running commands, timing, and printing tables."""
 
+import json
 import os
 import platform
 import statistics
@@ -14,49 +15,78 @@ from typing import Any, NamedTuple
 
 import torch
 
+import nmt
+from nmt.io.lines import read_aligned
 from nmt.train.run.folder import RunFolder
 
 NMT_TRAIN, NMT_TRANSLATE, NMT_EMBED = (
     Path(sys.executable).with_name(f"nmt-{name}") for name in ("train", "translate", "embed")
 )
-MULTI30K = Path(os.environ.get("NMT_DATA", "data")).absolute() / "multi30k"
-OWN_PEAK = Path(__file__).absolute().with_name("peak_rss.py")
+DATA = Path(os.environ.get("NMT_DATA", "data")).absolute()
+MULTI30K, NTREX = DATA / "multi30k", DATA / "ntrex"
+_PEAK_RSS = Path(__file__).absolute().with_name("peak_rss.py")
+
+Measure = Callable[[int], float]  # from the repeat's number, which may serve as a seed, to a rate
 
 
-class Finished(NamedTuple):
-    output: str
-    seconds: float
-    peak_megabytes: float  # resident, mapped files included
+def flag(name: str, default: Any = None, help: str = "", **options: Any) -> tuple[str, dict[str, Any]]:
+    """Arguments for `add_argument`. The default implies the type, and a list as default takes several values."""
+    values = default if isinstance(default, list) else [default]
+    if isinstance(default, list):
+        options.setdefault("nargs", "+" if name.startswith("-") else "*")
+    if values and values[0] not in (None, ""):
+        options.setdefault("type", type(values[0]))
+        help = f"{help} (default: {' '.join(map(str, values))})".strip()
+    return name, {"default": default, "help": help, **options}
+
+
+REPEATS = flag("--repeats", 3, "runs of each system, of which the median counts")
+CORPUS = flag("--source", MULTI30K / "train.en"), flag("--target", MULTI30K / "train.de")
 
 
 def processor() -> str:
     features = torch.cpu.get_capabilities()
-    vectors = ", ".join(name for name in ("avx2", "avx512_f", "avx512_bf16", "amx_bf16") if features.get(name))
+    simd = ", ".join(name for name in ("avx2", "avx512_f", "avx512_bf16", "amx_bf16") if features.get(name))
     name = features.get("cpu_name") or platform.processor()
-    return f"{name} ({vectors}), {torch.get_num_threads()} threads, torch {torch.__version__}"
+    return f"{name} ({simd}), {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
 def hardware(device: torch.device) -> str:
     return f"{torch.cuda.get_device_name(device)}, with {processor()}" if device.type == "cuda" else processor()
 
 
-def clock(device: torch.device) -> float:
-    """The time, once the device has done all that it was given."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Prints Markdown, each row as soon as it is ready."""
+    for cells in chain([header, ["---"] * len(header)], rows):
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
-def run(
+def read_stripped(path: Path | str) -> list[str]:
+    return [line.strip() for (line,) in read_aligned([str(path)])]
+
+
+def write_lines(path: Path, lines: Iterable[str]) -> Path:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(f"{line}\n" for line in lines)
+    return path
+
+
+class CommandResult(NamedTuple):
+    output: str
+    seconds: float
+    peak_megabytes: float  # resident, including mapped files
+
+
+def run_command(
     command: Sequence[str | Path], cwd: Path | None = None, until: str | None = None, threads: int | None = None
-) -> Finished:
-    """Run a command to its end, or kill it at the first line of output that starts with `until`."""
+) -> CommandResult:
+    """Runs a command to its end, or kills it at the first line of output that starts with `until`."""
     started, lines, was_stopped = time.perf_counter(), [], False
     env = os.environ | {name: str(threads) for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS") if threads}
     with NamedTemporaryFile("r") as peak:
-        watched = [sys.executable, "-S", OWN_PEAK, peak.name, *command]
+        wrapped = [sys.executable, "-S", _PEAK_RSS, peak.name, *command]
         with subprocess.Popen(
-            watched, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+            wrapped, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         ) as process:
             for line in process.stdout or ():
                 lines.append(line)
@@ -65,31 +95,55 @@ def run(
                     break
         if process.returncode and not was_stopped:
             sys.exit(f"{command[0]} failed:\n{''.join(lines)}")
-        return Finished("".join(lines), time.perf_counter() - started, int(peak.read()) / 1024)
+        return CommandResult("".join(lines), time.perf_counter() - started, int(peak.read()) / 1024)
 
 
-def overrides(keys: Mapping[str, Any]) -> list[str]:
-    return [f"{key}={value}" for key, value in keys.items()]
+def overrides(options: Mapping[str, Any]) -> list[str]:
+    return [f"{name}={value}" for name, value in options.items()]
 
 
 def events(out: Path, kind: str) -> list[dict[str, Any]]:
-    """Those of one kind, from a training run's metrics."""
+    """The events of one kind in a training run's metrics.jsonl."""
     return [event for event in RunFolder(out).events() if event["event"] == kind]
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """In Markdown, each row as soon as it is known."""
-    for cells in chain([header, ["---"] * len(header)], rows):
-        print(f"| {' | '.join(cells)} |", flush=True)
+def stats_rate(path: Path) -> float:
+    """Target tokens/s, from the file that nmt-translate's `stats` option writes."""
+    stats = json.loads(path.read_text())
+    return stats["target_tokens"] / stats["seconds"]
 
 
-def take_turns(systems: Mapping[str, Callable[[int], float]], turns: int) -> dict[str, float]:
-    """Each system's median rate. They alternate, so that a slow spell of the machine falls on all alike."""
+def clock(device: torch.device) -> float:
+    """The time, once the device has finished its queued work."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def per_second(work: Callable[[], int]) -> Measure:
+    """Times `work`, which returns how many items it processed."""
+
+    def measure(repeat: int) -> float:
+        started = time.perf_counter()
+        return work() / (time.perf_counter() - started)
+
+    return measure
+
+
+def search_rate(translator: nmt.Translator, lines: list[str], **options: Any) -> Measure:
+    """Target tokens/s, from text to text."""
+    return per_second(lambda: sum(len(best.tokens) for (best,) in translator.search(lines, **options)))
+
+
+def median_rates(systems: Mapping[str, Measure], repeats: int) -> dict[str, float]:
+    """The systems alternate, so that a slow period of the machine affects all of them."""
     rates: dict[str, list[float]] = {name: [] for name in systems}
-    for turn in range(1, turns + 1):
+    for repeat in range(1, repeats + 1):
         for name, measure in systems.items():
-            rates[name].append(measure(turn))
-        print(f"turn {turn}: " + "; ".join(f"{name} {rate[-1]:.0f}" for name, rate in rates.items()), flush=True)
-    medians = {name: statistics.median(rate) for name, rate in rates.items()}
-    print("median: " + "; ".join(f"{name} {rate:.0f}" for name, rate in medians.items()), flush=True)
-    return medians
+            rates[name].append(measure(repeat))
+        print(f"run {repeat}: " + "; ".join(f"{name} {rate[-1]:.0f}" for name, rate in rates.items()), flush=True)
+    return {name: statistics.median(rate) for name, rate in rates.items()}
+
+
+def print_rates(rates: Mapping[str, float], baseline: float, unit: str = "target tokens/s") -> None:
+    print_table(["", unit, "ratio"], ([name, f"{rate:,.0f}", f"{rate / baseline:.2f}"] for name, rate in rates.items()))

@@ -1,23 +1,23 @@
-"""How fast the host can feed a GPU: `nmt-translate` from file to file, with a model that only copies its source.
+"""Measure how fast the host can feed a GPU. It needs no GPU.
 
-All else is real, at a GPU's sizes: reading, tokenising, the scheduler, the pools, the beam update, and writing.
+It runs nmt-translate from file to file at beam 4, with a mock model that only copies its source. Everything else is
+real, at a GPU's batch sizes: reading, tokenizing, scheduling, the beam update and writing. It does so on 1, 2, 4 and
+more cores. A GPU cannot decode faster than this with the same tokenizer.
 """
 
-import argparse
-import json
 import os
 import subprocess
 import sys
+from argparse import SUPPRESS, Namespace
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 
-from nmt.decode import translate_file
 from nmt.decode.config import TranslateConfig
 from nmt.decode.engine.client import EngineClient
 from nmt.decode.engine.engine import Engine
@@ -25,6 +25,7 @@ from nmt.decode.engine.scheduler import Scheduler
 from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.loading import build_replica
 from nmt.decode.replica import GPU_LIMITS
+from nmt.decode.translate_file import translate_file
 from nmt.formats.model_folder import load_spec
 from nmt.formats.resolve import find_model
 from nmt.io.lines import read_lines
@@ -35,11 +36,19 @@ from nmt.models.prepacking import cpu_backend, use_backend
 from nmt.models.state import Memory
 from nmt.ops.cached_attention import ActiveSlots
 from nmt.ops.search import AllowedTokens
-from tools.bench.decode.cpu import NTREX
-from tools.bench.measure import processor, take_turns
+from tools.bench.measure import NTREX, REPEATS, flag, median_rates, print_rates, processor, stats_rate, write_lines
+
+FLAGS = [
+    flag("model", help="only its tokenizer is used, which must be shared by both languages"),
+    flag("--source", str(NTREX / "news.en")),
+    flag("--source-prefix", "", "if the model needs one; it is copied too"),
+    flag("--lines", 100_000),
+    flag("--run-in", help=SUPPRESS),
+    REPEATS,
+]
 
 
-class GivenTokens(SoftmaxHead):
+class CopierHead(SoftmaxHead):
     def top_k(self, hidden: Tensor, memory: Memory, k: int, allowed: AllowedTokens) -> tuple[Tensor, Tensor]:
         log_probs = torch.full((k,), -torch.inf).index_fill_(0, torch.tensor(0), 0)
         return log_probs.expand(hidden.numel(), k), hidden.reshape(-1, 1).expand(-1, k)
@@ -50,7 +59,7 @@ class Copier(ContinuousBatchingModel):
 
     def __init__(self) -> None:
         super().__init__()
-        self.head = GivenTokens(nn.Parameter(torch.zeros(1, 1)))
+        self.head = CopierHead(nn.Parameter(torch.zeros(1, 1)))
 
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
         return Memory(source, mask, source)
@@ -81,45 +90,28 @@ def load_copier(model: str, *_: object) -> tuple[EnsembleSpec, EngineClient]:
     use_backend(copier, cpu_backend(copier, torch.float32))
     replica = build_replica([copier], spec, "fp32")
     replica.limits, replica.is_async = GPU_LIMITS, True
-    torch.set_num_threads(1)  # its few tensor operations stand for launches
+    torch.set_num_threads(1)  # its few tensor operations play the part of kernel launches
     return spec, EngineClient(Scheduler([Engine(replica, max_memory=1e3)], GPU_LIMITS, shares_cores=False))
 
 
-def rate(model: str, prefix: str, folder: Path, cores: list[int], turn: int) -> float:
-    """In a process of its own, since thread pools count the cores as they start."""
-    command = [sys.executable, __file__, model, "--source-prefix", prefix, "--run-in", str(folder)]
-    subprocess.run(command, check=True, preexec_fn=partial(os.sched_setaffinity, 0, cores))
-    stats = json.loads((folder / "stats").read_text())
-    return stats["target_tokens"] / stats["seconds"]
+def measure(args: Namespace, work: Path, cores: list[int], repeat: int) -> float:
+    """Starts a new process, since thread pools count the cores when they start."""
+    flags = [args.model, "--source-prefix", args.source_prefix, "--run-in", str(work)]
+    pin = partial(os.sched_setaffinity, 0, cores)
+    subprocess.run([sys.executable, "-m", "tools.bench", "host", *flags], check=True, preexec_fn=pin)
+    return stats_rate(work / "stats")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="only its tokenizer is used, which must serve both sides")
-    parser.add_argument("--source", default=str(NTREX / "news.en"))
-    parser.add_argument("--source-prefix", default="", help="if the model needs one; it is copied too")
-    parser.add_argument("--lines", type=int, default=100_000)
-    parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--run-in", type=Path, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if folder := arguments.run_in:
-        files = {key: str(folder / key) for key in ("input", "output", "stats")} | {
-            "source_prefix": arguments.source_prefix
-        }
-        with patch.object(translate_file, "load_engine", load_copier):
-            translate_file.translate_file(TranslateConfig(model=arguments.model, max_input_length=200, **files))  # type: ignore[arg-type]
+def run(args: Namespace, work: Path) -> None:
+    if args.run_in:
+        files: dict[str, Any] = {name: f"{args.run_in}/{name}" for name in ("input", "output", "stats")}
+        config = TranslateConfig(model=args.model, source_prefix=args.source_prefix, max_input_length=200, **files)
+        with patch("nmt.decode.translate_file.load_engine", load_copier):
+            translate_file(config)
         return
-
-    lines, cores = list(read_lines(arguments.source)), sorted(os.sched_getaffinity(0))
+    cores = sorted(os.sched_getaffinity(0))
     counts = [count for count in range(1, len(cores) + 1) if count.bit_count() == 1 or count == len(cores)]
-    print(f"{processor()}; {arguments.lines:,} lines at beam 4; target tokens/s", flush=True)
-    with TemporaryDirectory() as scratch:
-        text = "".join(lines[number % len(lines)] + "\n" for number in range(arguments.lines))
-        Path(scratch, "input").write_text(text, encoding="utf-8")
-        given = arguments.model, arguments.source_prefix, Path(scratch)
-        systems = {f"{count} core(s)": partial(rate, *given, cores[:count]) for count in counts}
-        take_turns(systems, arguments.turns)
-
-
-if __name__ == "__main__":
-    main()
+    print(f"{processor()}; {args.lines:,} lines at beam 4; target tokens/s", flush=True)
+    write_lines(work / "input", islice(cycle(read_lines(args.source)), args.lines))
+    rates = median_rates({f"{n} core(s)": partial(measure, args, work, cores[:n]) for n in counts}, args.repeats)
+    print_rates(rates, rates["1 core(s)"])

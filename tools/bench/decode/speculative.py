@@ -1,50 +1,45 @@
-"""Compare draft=source with greedy search, on a corrector and a file of sentences.
+"""Time speculative decoding (draft=source) against greedy search, with a corrector.
 
-Both run in one process on the same model. The time covers tokenising, the encoder, the search and detokenising.
+Both run in one process on the same model, after a warm-up. The time covers tokenizing, the encoder, the search and
+detokenizing. The table also counts the outputs that are equal, and those that differ from their source.
 """
 
-import argparse
-import time
-from functools import partial
+from argparse import Namespace
+from pathlib import Path
 from typing import Any
 
 import nmt
 from nmt.io.lines import read_lines
 from nmt.parallel.devices import choose_devices
-from tools.bench.measure import MULTI30K, hardware, take_turns
+from tools.bench.measure import DATA, REPEATS, Measure, flag, hardware, median_rates, per_second, print_table
 
-SEARCHES: dict[str, dict[str, Any]] = {"greedy": {"beam": 1}, "draft": {"draft": "source"}}
-BATCHES = {"one at a time": 1, "batches of 32": 32, "default batches": None}
+BATCH_SIZES = (1, 32, None)
+FLAGS = [
+    flag("model", help="a corrector's model folder"),
+    flag("--input", str(DATA / "jfleg/test.src")),
+    flag("--device", "cpu"),
+    flag("--precision", "fp32"),
+    REPEATS,
+]
 
 
-def time_search(translator: nmt.Translator, lines: list[str], keys: dict[str, Any], turn: int) -> float:
-    started = time.perf_counter()
-    translator.translate(lines, **keys)
-    return len(lines) / (time.perf_counter() - started)
+def run(args: Namespace, work: Path) -> None:
+    translator = nmt.Translator.load(args.model, devices=args.device, precision=args.precision)
+    lines, rows = list(read_lines(args.input)), []
 
+    def timer(options: dict[str, Any]) -> Measure:
+        return per_second(lambda: len(translator.translate(lines, **options)))
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a corrector's folder")
-    parser.add_argument("--input", default=str(MULTI30K.with_name("jfleg") / "test.src"))
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--precision", default="fp32")
-    parser.add_argument("--turns", type=int, default=3)
-    arguments = parser.parse_args()
-    translator = nmt.Translator.load(arguments.model, devices=arguments.device, precision=arguments.precision)
-    lines = list(read_lines(arguments.input))
-    print(f"{hardware(choose_devices(arguments.device)[0])}; {arguments.precision}; sentences/s")
-    for name, size in BATCHES.items():
-        searches = {search: keys | {"batch_size": size} for search, keys in SEARCHES.items()}
-        greedy, drafted = (translator.translate(lines, **keys) for keys in searches.values())  # also the warm-up
-        timers = {search: partial(time_search, translator, lines, keys) for search, keys in searches.items()}
-        rates = take_turns(timers, arguments.turns)
-        same, edited = (sum(map(str.__eq__, greedy, other)) for other in (drafted, lines))
-        print(
-            f"{name}: {rates['draft'] / rates['greedy']:.2f} times as fast; "
-            f"{same} of {len(lines)} outputs are equal, and {len(lines) - edited} have an edit"
+    print(f"{hardware(choose_devices(args.device)[0])}; {args.precision}; {len(lines)} lines; sentences/s")
+    for size in BATCH_SIZES:
+        searches: dict[str, dict[str, Any]] = {
+            "greedy": {"beam": 1, "batch_size": size},
+            "speculative": {"draft": "source", "batch_size": size},
+        }
+        greedy, drafted = (translator.translate(lines, **options) for options in searches.values())  # also the warm-up
+        slow, fast = median_rates({name: timer(options) for name, options in searches.items()}, args.repeats).values()
+        equal, unedited = (sum(map(str.__eq__, greedy, other)) for other in (drafted, lines))
+        rows.append(
+            [size or "default", f"{slow:.0f}", f"{fast:.0f}", f"{fast / slow:.2f}", equal, len(lines) - unedited]
         )
-
-
-if __name__ == "__main__":
-    main()
+    print_table(["batch size", "beam=1", "draft=source", "ratio", "equal outputs", "edited lines"], rows)

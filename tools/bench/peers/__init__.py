@@ -1,0 +1,1 @@
+"""Configuring and running the toolkits that nmt is compared with."""

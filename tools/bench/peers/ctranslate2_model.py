@@ -1,4 +1,4 @@
-"""A Transformer of nmt's default style as a CTranslate2 model, so that both can be timed on the same weights."""
+"""Converts a Transformer with nmt's default options to CTranslate2, so that both can run the same weights."""
 
 import shutil
 from importlib import import_module

@@ -1,6 +1,6 @@
-"""One run of one system for a benchmark, in a process of its own so that its load time and memory are its own.
+"""One timed run of one decoder, from text to text: it reads a `Job` as JSON on stdin, and prints a result.
 
-It reads a job as JSON, and prints a result. Every system is timed from text to text.
+It runs as a script in its own process, so that its load time and memory are its own. It imports nothing from tools/.
 """
 
 import json
@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 PREFIX = "translate English to German: "
-MOST_TOKENS = 200  # in an output
+MAX_OUTPUT_TOKENS = 200
 
-Translate = Callable[[list[str]], list[tuple[str, int]]]  # each line's text, and its tokens with EOS
+Translate = Callable[[list[str]], list[tuple[str, int]]]  # each line's text, and its number of tokens including EOS
 
 
 class Job(NamedTuple):
@@ -31,6 +31,7 @@ class Job(NamedTuple):
     device: str = "cpu"
     prefix: str = PREFIX
     warm_up: Sequence[str] = ("This warms up.",)
+    checkout: str | None = None  # another tree to import nmt from
 
 
 def load_nmt(job: Job) -> Translate:
@@ -39,7 +40,7 @@ def load_nmt(job: Job) -> Translate:
     translator = nmt.Translator.load(job.model, devices=job.device, precision=job.precision)
 
     def translate(lines: list[str]) -> list[tuple[str, int]]:
-        found = translator.search(lines, beam=job.beam, source_prefix=job.prefix, max_output_length=MOST_TOKENS)
+        found = translator.search(lines, beam=job.beam, source_prefix=job.prefix, max_output_length=MAX_OUTPUT_TOKENS)
         return [(best.text, len(best.tokens) + 1) for best, *_ in found]
 
     return translate
@@ -49,7 +50,7 @@ def load_ctranslate2(job: Job) -> Translate:
     sys.modules.update(dict.fromkeys(("torch", "transformers")))  # type: ignore[arg-type]  # only its converters use them
     from sentencepiece import SentencePieceProcessor
 
-    pieces = SentencePieceProcessor(f"{job.model}/spiece.model")
+    tokenizer = SentencePieceProcessor(f"{job.model}/spiece.model")
     translator = import_module("ctranslate2").Translator(
         job.model,
         device=job.device.partition(":")[0],
@@ -61,14 +62,15 @@ def load_ctranslate2(job: Job) -> Translate:
 
     def translate(lines: list[str]) -> list[tuple[str, int]]:
         threads = -1 if len(lines) > 1 else 1
-        cut = pieces.encode([job.prefix + line for line in lines], out_type=str, num_threads=threads)
-        sources = [[*source, "</s>"] for source in cut]
+        encoded = tokenizer.encode([job.prefix + line for line in lines], out_type=str, num_threads=threads)
+        sources = [[*source, "</s>"] for source in encoded]
         found = translator.translate_batch(
-            sources, beam_size=job.beam, max_batch_size=job.batch_size, max_decoding_length=MOST_TOKENS
+            sources, beam_size=job.beam, max_batch_size=job.batch_size, max_decoding_length=MAX_OUTPUT_TOKENS
         )
         outputs = [one.hypotheses[0] for one in found]
         return [
-            (text, len(one) + 1) for text, one in zip(pieces.decode(outputs, num_threads=threads), outputs, strict=True)
+            (text, len(one) + 1)
+            for text, one in zip(tokenizer.decode(outputs, num_threads=threads), outputs, strict=True)
         ]
 
     return translate
@@ -79,7 +81,7 @@ def load_transformers(job: Job) -> Translate:
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(job.model)
-    options = {"num_beams": job.beam, "max_new_tokens": MOST_TOKENS} | (
+    options = {"num_beams": job.beam, "max_new_tokens": MAX_OUTPUT_TOKENS} | (
         {"early_stopping": True} if job.beam > 1 else {}
     )
 

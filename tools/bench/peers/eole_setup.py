@@ -1,4 +1,4 @@
-"""eole's Transformer, set up to match nmt's and to run at its fastest."""
+"""Installing eole, and configuring its Transformer to match nmt's and to run as fast as it can."""
 
 import site
 import sys
@@ -12,16 +12,16 @@ import torch
 import yaml
 
 from nmt.parallel.devices import choose_dtype
-from tools.bench.measure import run
+from tools.bench.measure import run_command
 
 PRECISIONS: dict[str, dict[str, Any]] = {
     "bf16 amp": {"compute_dtype": "bf16", "use_amp": True},
     "pure bf16": {"compute_dtype": "bf16", "use_amp": False},
     "fp32": {"compute_dtype": "fp32"},
 }
-ON_A_GPU = {"world_size": 1, "gpu_ranks": [0], "num_workers": 2, "prefetch_factor": 400}
+GPU_OPTIONS = {"world_size": 1, "gpu_ranks": [0], "num_workers": 2, "prefetch_factor": 400}
 _CPU = torch.device("cpu")
-# Their own requirements pin other versions of torch, so they are installed without, beside what they import.
+# They pin other versions of torch, so they are installed with --no-deps, and their imports separately.
 _PEERS = ("eole==0.6.4", "OpenNMT-py==3.5.1")
 _IMPORTED = (
     "aiohttp configargparse datasets fastapi fasttext-wheel pandas pyahocorasick pydantic pyonmttok rich six spacy "
@@ -30,20 +30,20 @@ _IMPORTED = (
 
 
 def installed_eole(folder: Path = Path("runs/peers")) -> Path:
-    """The command, in an environment that is made once. That sees this one's packages, so both have the same torch."""
+    """The eole command. Its venv is made on first use, and sees this one's packages, so both use the same torch."""
     if not (command := folder.absolute() / "bin/eole").exists():
         print(f"Installing {' and '.join(_PEERS)} in {folder}.", file=sys.stderr)
         venv.create(folder, with_pip=True, symlinks=True)
         packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
         (packages / "nmt.pth").write_text("\n".join(site.getsitepackages()))
         pip: list[str | Path] = [folder / "bin/python", "-m", "pip", "install"]
-        run([*pip, f"torch=={version('torch')}", *_IMPORTED.split()])
-        run([*pip, "--no-deps", *_PEERS])
+        run_command([*pip, f"torch=={version('torch')}", *_IMPORTED.split()])
+        run_command([*pip, "--no-deps", *_PEERS])
     return command
 
 
 def precisions(asked: str = "auto", device: torch.device = _CPU) -> list[str]:
-    """Those worth trying: bf16 only where the device really has it, and then on a GPU nothing else."""
+    """The precisions to try: bf16 only if the device has it in hardware, and then no fp32 on a GPU."""
     if choose_dtype(asked, [device]) != torch.bfloat16:
         return ["fp32"]
     return [name for name in PRECISIONS if device.type == "cpu" or name != "fp32"]
@@ -52,7 +52,7 @@ def precisions(asked: str = "auto", device: torch.device = _CPU) -> list[str]:
 def training_command(
     eole: Path, work: Path, sizes: dict[str, Any], training: dict[str, Any], report_every: int, seed: int
 ) -> list[str | Path]:
-    """It is to run in `work`, which holds the pieces. `sizes` has nmt's keys, and `training` has eole's."""
+    """A command to run in `work`, which has the encoded corpus. `sizes` has nmt's options, and `training` eole's."""
     config = {
         "data": {"corpus": {"path_src": "pieces.src", "path_tgt": "pieces.tgt"}},
         "src_vocab": "vocab.txt",

@@ -1,11 +1,12 @@
-"""Running nmt and a peer on the same pieces, and reading their training speeds in target tokens/s.
+"""Training nmt and a peer on the same SentencePiece pieces, and reading their speeds in target tokens/s.
 
-All three systems count a target's pieces and its EOS, and no padding.
+nmt, eole and OpenNMT-py all count a target's pieces and its EOS, but no padding.
 """
 
 import re
 import statistics
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,7 +16,9 @@ from sentencepiece import SentencePieceProcessor
 
 from nmt.data.tokenizers.training import train_tokenizers
 from nmt.io.lines import read_aligned
-from tools.bench.measure import NMT_TRAIN, events, overrides, run
+from tools.bench.measure import NMT_TRAIN, events, overrides, read_stripped, run_command, write_lines
+
+REPORTS = 3  # speed reports in a run; each system's first one is dropped as warm-up
 
 
 class Speed(NamedTuple):
@@ -23,49 +26,59 @@ class Speed(NamedTuple):
     peak_megabytes: float
 
 
-def read_lines(path: Path) -> list[str]:
-    return [line.strip() for (line,) in read_aligned([str(path)])]
+def write_encoded(tokenizer: SentencePieceProcessor, text: Path, encoded: Path) -> None:
+    write_lines(encoded, map(" ".join, tokenizer.encode(read_stripped(text), out_type=str)))
 
 
-def write_cut(pieces: SentencePieceProcessor, text: Path, cut: Path) -> None:
-    lines = (" ".join(line) + "\n" for line in pieces.encode(read_lines(text), out_type=str))
-    cut.write_text("".join(lines), encoding="utf-8")
+def write_peer_corpus(tokenizer: SentencePieceProcessor, source: Path, target: Path, work: Path) -> None:
+    """What a peer trains on: text that is already split into pieces, and their vocabulary."""
+    write_encoded(tokenizer, source, work / "pieces.src")
+    write_encoded(tokenizer, target, work / "pieces.tgt")
+    ordinary = (i for i in range(len(tokenizer)) if not (tokenizer.is_control(i) or tokenizer.is_unknown(i)))
+    write_lines(work / "vocab.txt", (f"{tokenizer.id_to_piece(i)}\t1" for i in ordinary))
 
 
-def write_corpus(pieces: SentencePieceProcessor, source: Path, target: Path, work: Path) -> None:
-    """What a peer trains on: the text already cut into pieces, and a list of them."""
-    write_cut(pieces, source, work / "pieces.src")
-    write_cut(pieces, target, work / "pieces.tgt")
-    ordinary = (index for index in range(len(pieces)) if not (pieces.is_control(index) or pieces.is_unknown(index)))
-    (work / "vocab.txt").write_text("".join(f"{pieces.id_to_piece(i)}\t1\n" for i in ordinary), encoding="utf-8")
-
-
-def write_pieces(source: Path, target: Path, vocab_size: int, work: Path) -> None:
-    """One tokenizer for both systems."""
+def prepare_corpus(source: Path, target: Path, vocab_size: int, work: Path) -> None:
+    """Trains one tokenizer for both systems, and writes the peer's corpus."""
     pairs = [(one.strip(), other.strip()) for one, other in read_aligned([str(source), str(target)])]
     train_tokenizers(pairs, vocab_size, joint=True).save(work)
-    pieces = SentencePieceProcessor(model_file=str(work / "tokenizer.model"))
-    if len(pieces) < vocab_size:
-        sys.exit(f"the corpus fills only {len(pieces)} of {vocab_size} pieces; lower --vocab-size")
-    write_corpus(pieces, source, target, work)
+    tokenizer = SentencePieceProcessor(model_file=str(work / "tokenizer.model"))
+    if len(tokenizer) < vocab_size:
+        sys.exit(f"the corpus fills only {len(tokenizer)} of {vocab_size} pieces; lower --vocab-size")
+    write_peer_corpus(tokenizer, source, target, work)
 
 
-def nmt_speed(keys: dict[str, Any]) -> Speed:
-    """The first report is left out as warm-up, here and for the peer."""
+def nmt_speed(args: Namespace, work: Path, seed: int, options: dict[str, Any]) -> Speed:
+    """Trains with Adam on the corpus and tokenizer of `prepare_corpus`."""
     with TemporaryDirectory() as scratch:
-        valid, out = Path(scratch, "valid.txt"), Path(scratch, "run")
-        valid.write_text("A\n")  # the peers do not validate, so it must cost neither time nor memory
-        finished = run([NMT_TRAIN, *overrides(keys | {"data.valid.src": valid, "data.valid.tgt": valid, "out": out})])
+        # The peers do not validate, so validation must cost neither time nor memory.
+        valid, out = write_lines(Path(scratch, "valid.txt"), ["A"]), Path(scratch, "run")
+        shared = {
+            "data.train.src": args.source,
+            "data.train.tgt": args.target,
+            "data.valid.src": valid,
+            "data.valid.tgt": valid,
+            "data.tokenizer": work / "tokenizer.model",
+            "data.copy_augmentation": 0,  # so that both systems have the same data
+            "train.max_steps": args.steps,
+            "train.log_every": args.steps // REPORTS,
+            "optim": "adam",
+            "devices": args.device,
+            "precision": args.precision,
+            "seed": seed,
+            "out": out,
+        }
+        result = run_command([NMT_TRAIN, *overrides(shared | options)])
         rates = [event["target_tokens_per_second"] for event in events(out, "log")]
-    return Speed(statistics.mean(rates[1:]), finished.peak_megabytes)
+    return Speed(statistics.mean(rates[1:]), result.peak_megabytes)
 
 
 def peer_speed(command: Sequence[str | Path], work: Path, vocab_size: int) -> Speed:
-    """eole and OpenNMT-py log alike."""
-    finished = run(command, cwd=work)
-    rates = [float(rate) for rate in re.findall(r"/\s*(\d+) tok/s", finished.output)]
+    """eole and OpenNMT-py have the same log format."""
+    result = run_command(command, cwd=work)
+    rates = [float(rate) for rate in re.findall(r"/\s*(\d+) tok/s", result.output)]
     if len(rates) < 2:
-        sys.exit(f"{command[0]} reported no speed:\n{finished.output}")
-    if f"tgt vocab size = {vocab_size}\n" not in finished.output:
-        sys.exit(f"{command[0]} did not use all {vocab_size} pieces:\n{finished.output}")
-    return Speed(statistics.mean(rates[1:]), finished.peak_megabytes)
+        sys.exit(f"{command[0]} reported no speed:\n{result.output}")
+    if f"tgt vocab size = {vocab_size}\n" not in result.output:
+        sys.exit(f"{command[0]} did not use all {vocab_size} pieces:\n{result.output}")
+    return Speed(statistics.mean(rates[1:]), result.peak_megabytes)

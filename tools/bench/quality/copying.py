@@ -1,21 +1,27 @@
-"""How often models copy the stand-ins and long numbers that are put into Multi30k's validation sentences."""
+"""Measure how often models copy placeholders and long numbers, which is what copy augmentation teaches.
 
-import argparse
+It inserts them at several kinds of position in Multi30k's validation sentences, and translates those with raw=true,
+in int8 at beam 4. A sentence counts if each of them comes back exactly once. BLEU is on the unchanged sentences.
+"""
+
 import random
 import re
+from argparse import Namespace
 from collections import defaultdict
 from itertools import count
+from pathlib import Path
 
 from sacrebleu import corpus_bleu
 
 import nmt
 from nmt.text.protected import placeholder
-from tools.bench.measure import MULTI30K
+from tools.bench.measure import MULTI30K, flag, print_table
 
-# These rules know nothing of the alignment that places stand-ins in training.
+# These rules are independent of the word alignment that inserts placeholders in training.
 _NOUN = re.compile(r"(?:(?<=\b[Aa] )|(?<=\bthe ))[a-z]+(?= (?:in|on|with|is|and|of|at)\b|[.,])")
 _PERSON = re.compile(r"^A (?:man|woman|boy|girl)\b")
 _COPIED = re.compile(r"X\d+|\d{4,}")
+FLAGS = [flag("models", help="English-German models", nargs="+")]
 
 
 def numbered(line: str) -> str:
@@ -41,18 +47,14 @@ def cases(lines: list[str]) -> dict[str, list[str]]:
     return {name: [numbered(line) for line in own] for name, own in found.items()}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", help="English to German")
+def run(args: Namespace, work: Path) -> None:
     sources, references = ((MULTI30K / f"val.{side}").read_text("utf-8").splitlines() for side in ("en", "de"))
-    for model in parser.parse_args().models:
+    for model in args.models:
         with nmt.Translator.load(model, devices="cpu", precision="int8") as translator:
             print(f"{model}: BLEU {corpus_bleu(translator.translate(sources, raw=True), [references]).score:.2f}")
+            rows = []
             for name, lines in cases(sources).items():
                 pairs = zip(lines, translator.translate(lines, raw=True), strict=True)
-                whole = sum(sorted(_COPIED.findall(one)) == sorted(_COPIED.findall(other)) for one, other in pairs)
-                print(f"  {name}: all come back once in {whole / len(lines):.0%} of {len(lines)} sentences")
-
-
-if __name__ == "__main__":
-    main()
+                copied = sum(sorted(_COPIED.findall(one)) == sorted(_COPIED.findall(other)) for one, other in pairs)
+                rows.append([name, len(lines), f"{copied / len(lines):.0%}"])
+        print_table(["inserted", "sentences", "all copied"], rows)

@@ -1,22 +1,35 @@
-"""What fine-tuning on a few pairs gains in their domain, and what it costs on the text that the model was trained on.
+"""Measure what fine-tuning on a few pairs gains in their domain, and what it loses in the model's old one.
 
-python tools/bench_fine_tuning.py runs/ende data/multi30k/val.en data/multi30k/val.de news.train.tsv news.dev.tsv
+It samples the pairs, fine-tunes at the default learning rate and at each of --rates, and scores in fp32 at beam 4 on
+the old domain's test set and on up to 1,000 pairs of the new one. The manual's figures are from:
+
+  runs/ende test_2016_flickr.en test_2016_flickr.de tatoeba.train.tsv tatoeba.test.tsv --rates 0.002
 """
 
-import argparse
 import logging
 import random
+from argparse import Namespace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from sacrebleu import corpus_bleu
 
 import nmt
 from nmt.data.corpus import read_pairs
-from tools.bench.measure import print_table
+from tools.bench.measure import flag, print_table, write_lines
 
 _TEST_PAIRS = 1000
+FLAGS = [
+    flag("model"),
+    flag("sources", help="a test set of the old domain"),
+    flag("references"),
+    flag("train", help="a TSV file of the new domain, from which the pairs are sampled"),
+    flag("test", help="another one to score on"),
+    flag("--pairs", 600),
+    flag("--epochs", 5.0),
+    flag("--rates", [], "learning rates to try besides the default", type=float, nargs="*"),
+    flag("--seed", 1),
+]
 
 
 def read(**files: Any) -> list[tuple[str, ...]]:
@@ -29,32 +42,15 @@ def scores(model: str | Path, *test_sets: list[tuple[str, ...]]) -> list[str]:
         return [f"{corpus_bleu(translator.translate(one), [other]).score:.2f}" for one, other in sides]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model")
-    parser.add_argument("sources", help="a test set of the model's own domain")
-    parser.add_argument("references")
-    parser.add_argument("train", help="a TSV file of the new domain, from which the pairs are drawn")
-    parser.add_argument("test", help="another one to score on")
-    parser.add_argument("--pairs", type=int, default=600)
-    parser.add_argument("--epochs", type=float, default=5)
-    parser.add_argument("--rates", type=float, nargs="*", default=[], help="to try besides the default")
-    parser.add_argument("--seed", type=int, default=1)
-    flags = parser.parse_args()
+def run(args: Namespace, work: Path) -> None:
     logging.getLogger("nmt").setLevel(logging.WARNING)
-    rng, old, new = random.Random(flags.seed), read(src=flags.sources, tgt=flags.references), read(path=flags.test)
-    pairs, new = rng.sample(read(path=flags.train), flags.pairs), rng.sample(new, min(len(new), _TEST_PAIRS))
-    rows = [["before", *scores(flags.model, old, new)]]
-    for rate in [None, *flags.rates]:
-        with TemporaryDirectory() as folder:
-            for side, name in enumerate(("src", "tgt")):
-                Path(folder, name).write_text("".join(f"{pair[side]}\n" for pair in pairs), encoding="utf-8")
-            config = nmt.TrainConfig(out=f"{folder}/run", init=flags.model, seed=flags.seed)
-            config.data.train = nmt.CorpusConfig(src=f"{folder}/src", tgt=f"{folder}/tgt")
-            config.optim.lr, config.train.max_epochs = rate, flags.epochs
-            rows.append([str(rate or "default"), *scores(nmt.fit(config), old, new)])
+    rng, old, new = random.Random(args.seed), read(src=args.sources, tgt=args.references), read(path=args.test)
+    pairs, new = rng.sample(read(path=args.train), args.pairs), rng.sample(new, min(len(new), _TEST_PAIRS))
+    rows = [["before", *scores(args.model, old, new)]]
+    source, target = (str(write_lines(work / f"side{side}", (pair[side] for pair in pairs))) for side in (0, 1))
+    for number, rate in enumerate([None, *args.rates]):
+        config = nmt.TrainConfig(out=str(work / f"run{number}"), init=args.model, seed=args.seed)
+        config.data.train = nmt.CorpusConfig(src=source, tgt=target)
+        config.optim.lr, config.train.max_epochs = rate, args.epochs
+        rows.append([str(rate or "default"), *scores(nmt.fit(config), old, new)])
     print_table(["optim.lr", "BLEU, old domain", "BLEU, new domain"], rows)
-
-
-if __name__ == "__main__":
-    main()

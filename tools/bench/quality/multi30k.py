@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nmt.metrics.scores import Scorer
-from tools.bench.measure import MULTI30K, NMT_TRAIN, NMT_TRANSLATE, events, overrides, run
-from tools.bench.peers.training import read_lines
+from tools.bench.measure import MULTI30K, NMT_TRAIN, NMT_TRANSLATE, events, overrides, read_stripped, run_command
 
 VAL, TEST = "val", "test_2016_flickr"
 BEAM = 4
-DATA = {
+CORPORA = {
     f"data.{role}.{side}": MULTI30K / f"{name}.{language}"
     for role, name in (("train", "train"), ("valid", VAL))
     for side, language in (("src", "en"), ("tgt", "de"))
@@ -19,15 +18,15 @@ DATA = {
 
 
 class Trained(NamedTuple):
-    minutes: float  # by the clock that train.max_minutes reads: without the start, with validations on the way
+    minutes: float  # as train.max_minutes counts them: without start-up, but with validation
     steps: int
     epochs: float
     tokens_per_second: float
     valid_loss: float  # of the weights that were kept
 
 
-def train(keys: Sequence[str], out: Path, threads: int | None = None) -> Trained:
-    run([NMT_TRAIN, *overrides(DATA), *keys, f"out={out}"], threads=threads)
+def train(options: Sequence[str], out: Path, threads: int | None = None) -> Trained:
+    run_command([NMT_TRAIN, *overrides(CORPORA), *options, f"out={out}"], threads=threads)
     logs, kept = events(out, "log"), [event for event in events(out, "valid") if event["best"]][-1]
     rate = statistics.median(event["target_tokens_per_second"] for event in logs)
     return Trained(logs[-1]["seconds"] / 60, logs[-1]["step"], logs[-1]["epoch"], rate, kept["valid_loss"])
@@ -35,11 +34,11 @@ def train(keys: Sequence[str], out: Path, threads: int | None = None) -> Trained
 
 def bleu(translations: Sequence[str], split: str) -> float:
     """Cased sacreBLEU, with the 13a tokenizer."""
-    return Scorer("bleu")(translations, [read_lines(MULTI30K / f"{split}.de")]).score
+    return Scorer("bleu")(translations, [read_stripped(MULTI30K / f"{split}.de")]).score
 
 
 def score(model: Path, split: str, beam: int = BEAM, threads: int | None = None) -> float:
     output = model / f"{split}.beam{beam}.de"
-    keys = {"model": model, "input": MULTI30K / f"{split}.en", "output": output, "beam": beam}
-    run([NMT_TRANSLATE, *overrides(keys)], threads=threads)
-    return bleu(read_lines(output), split)
+    options = {"model": model, "input": MULTI30K / f"{split}.en", "output": output, "beam": beam}
+    run_command([NMT_TRANSLATE, *overrides(options)], threads=threads)
+    return bleu(read_stripped(output), split)

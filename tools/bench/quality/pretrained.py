@@ -1,10 +1,13 @@
-"""Compare pretrained models with transformers in fp32: their logits, and the output of greedy and beam search.
+"""Compare pretrained models with transformers in fp32: their logits, and the outputs of greedy and beam search.
 
-python tools/compare_pretrained.py --text news.en
+Each library tokenizes the text itself, nmt with raw=true. Logits are compared over 16 lines, and outputs for the first
+model only. Differing outputs are printed. Two causes are expected: transformers removes a space before "...", and its
+beam search stops once four hypotheses have ended, while nmt waits for the leading one.
+
+No published Marian checkpoint has been compared. To do so: --models Helsinki-NLP/opus-mt-en-de --prefix ""
 """
 
-import argparse
-import os
+from argparse import Namespace
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
@@ -19,13 +22,18 @@ from nmt.data.batch import TokenPairs
 from nmt.data.store import Sentences
 from nmt.formats.model_folder import load_spec, read_weights
 from nmt.formats.resolve import find_model
-from tools.bench.measure import processor
+from tools.bench.measure import NTREX, flag, print_table, processor
 
-transformers: Any = import_module("transformers")  # out of mypy's sight, which would read all of it
+transformers: Any = import_module("transformers")  # hidden from mypy, which would check all of it
 
-MODELS = ("google-t5/t5-small", "google/flan-t5-small", "facebook/bart-large-cnn")
-_LINES_FOR_LOGITS, _LINES_IN_A_BATCH, _MOST_TOKENS = 16, 8, 256
+_LINES_FOR_LOGITS, _BATCH_SIZE, _MAX_TOKENS = 16, 8, 256
 _NO_LABEL = -100
+FLAGS = [
+    flag("--text", NTREX / "news.en"),
+    flag("--models", ["google-t5/t5-small", "google/flan-t5-small", "facebook/bart-large-cnn"], "hub names or folders"),
+    flag("--prefix", "translate English to German: ", "goes before each line to search"),
+    flag("--lines", 200),
+]
 
 
 def load_theirs(folder: Path) -> tuple[Any, Any]:
@@ -35,7 +43,7 @@ def load_theirs(folder: Path) -> tuple[Any, Any]:
 
 @torch.no_grad()
 def logit_difference(folder: Path, pairs: Sequence[tuple[str, str]]) -> float:
-    """The largest over one padded batch. Each library tokenises the text itself."""
+    """The largest over one padded batch."""
     sources, targets = map(list, zip(*pairs, strict=True))
     theirs, tokenizer = load_theirs(folder)
     labels = tokenizer(text_target=targets, padding=True, return_tensors="pt")
@@ -56,13 +64,13 @@ def logit_difference(folder: Path, pairs: Sequence[tuple[str, str]]) -> float:
 
 def count_same_outputs(folder: Path, lines: list[str], beam: int) -> int:
     with nmt.Translator.load(folder, devices="cpu", precision="fp32") as translator:
-        ours = translator.translate(lines, beam=beam, max_output_length=_MOST_TOKENS, raw=True)
+        ours = translator.translate(lines, beam=beam, max_output_length=_MAX_TOKENS, raw=True)
     theirs, tokenizer = load_theirs(folder)
-    options = {"num_beams": beam, "max_new_tokens": _MOST_TOKENS, "do_sample": False}
+    options = {"num_beams": beam, "max_new_tokens": _MAX_TOKENS, "do_sample": False}
     options |= {"length_penalty": 1, "early_stopping": True} if beam > 1 else {}
     order, same = sorted(range(len(lines)), key=lambda row: len(lines[row])), 0
-    for start in range(0, len(order), _LINES_IN_A_BATCH):
-        rows = order[start : start + _LINES_IN_A_BATCH]
+    for start in range(0, len(order), _BATCH_SIZE):
+        rows = order[start : start + _BATCH_SIZE]
         ids = theirs.generate(**tokenizer([lines[row] for row in rows], padding=True, return_tensors="pt"), **options)
         for row, text in zip(rows, tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True):
             same += ours[row] == text.strip()
@@ -71,23 +79,14 @@ def count_same_outputs(folder: Path, lines: list[str], beam: int) -> int:
     return same
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, default=Path(os.environ.get("NMT_DATA", "data"), "ntrex", "news.en"))
-    parser.add_argument("--models", nargs="+", default=MODELS, help="hub names or folders; the first also searches")
-    parser.add_argument("--prefix", default="translate English to German: ", help="put before each line to search")
-    parser.add_argument("--lines", type=int, default=200)
-    arguments = parser.parse_args()
+def run(args: Namespace, work: Path) -> None:
     transformers.logging.disable_progress_bar()
-    lines = [line.strip() for line in arguments.text.read_text("utf-8").split("\n") if line.strip()][: arguments.lines]
+    lines = [line.strip() for line in args.text.read_text("utf-8").split("\n") if line.strip()][: args.lines]
     print(f"{processor()}, transformers {transformers.__version__}")
     pairs = [(line, line) for line in lines[:_LINES_FOR_LOGITS]]
-    for name in arguments.models:
-        print(f"{name}: largest logit difference {logit_difference(find_model(name), pairs):.1e}", flush=True)
-    for beam in (1, 4):
-        same = count_same_outputs(find_model(arguments.models[0]), [arguments.prefix + line for line in lines], beam)
-        print(f"{arguments.models[0]}, beam {beam}: {same} of {len(lines)} lines match ({same / len(lines):.1%})")
-
-
-if __name__ == "__main__":
-    main()
+    differences = ([name, f"{logit_difference(find_model(name), pairs):.1e}"] for name in args.models)
+    print_table(["model", "largest logit difference"], differences)
+    folder, sources = find_model(args.models[0]), [args.prefix + line for line in lines]
+    rows = [[beam, f"{count_same_outputs(folder, sources, beam)} of {len(lines)}"] for beam in (1, 4)]
+    print()
+    print_table(["beam", f"identical outputs of {args.models[0]}"], rows)

@@ -1,26 +1,40 @@
-"""What the text layer does to BLEU and speed, and whether the placeholders of real interface strings survive.
+"""Compare nmt's pre- and post-processing with raw=true, at beam 4. Each of three flags selects a test.
 
---catalogue needs polib, which is no dependency of nmt: `pip install polib`.
+--pairs scores BLEU with one sentence per line, with four per line, and in capitals. The ceiling for four per line is
+the single sentences' outputs joined afterwards, and the ceiling for capitals is ordinary text scored in lower case.
+
+--catalogue translates a .po file's first 200 strings with placeholders, and counts those that keep each exactly once.
+It needs `pip install polib`. The manual's figures are from sphinx/locale/de/LC_MESSAGES/sphinx.po of Sphinx 9.0.4.
+
+--speed times a file both ways.
 """
 
-import argparse
 import re
-import time
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
 from importlib import import_module
+from pathlib import Path
 
 import sacrebleu
 
 import nmt
 from nmt.io.lines import read_aligned
-from tools.bench.measure import print_table, processor, take_turns
+from tools.bench.measure import flag, median_rates, per_second, print_rates, print_table, processor
 
 _LINES_JOINED, _STRINGS = 4, 200
-_PLACEHOLDER = re.compile(r"%(?:\(\w+\)|\d\$)?[-#0]?[\d.*]*[lz]*[a-zA-Z]|\$?\{[\w!:.]*\}")  # apart from nmt's own
+_PLACEHOLDER = re.compile(r"%(?:\(\w+\)|\d\$)?[-#0]?[\d.*]*[lz]*[a-zA-Z]|\$?\{[\w!:.]*\}")  # independent of nmt's
 
 Search = Callable[..., list[nmt.Hypothesis]]
+FLAGS = [
+    flag("model"),
+    flag("--source-prefix", ""),
+    flag("--precision", "int8"),
+    flag("--pairs", help="one sentence per line", nargs=2, metavar=("SOURCES", "REFERENCES")),
+    flag("--catalogue", help="a .po file"),
+    flag("--speed", metavar="SOURCES"),
+    flag("--repeats", 5),
+]
 
 
 def joined(lines: Sequence[str]) -> list[str]:
@@ -44,11 +58,10 @@ def compare(search: Search, sources: Sequence[str], references: Sequence[str]) -
             *(bleu(outputs, references, lowercase=True) for outputs in (single, capitals)),
         ]
         rows.append([f"raw={raw}".lower(), *scores])
-    print_table(["BLEU", "a sentence a line", "joined afterwards", "four a line", "lower-cased", "in capitals"], rows)
+    print_table(["BLEU", "one per line", "joined afterwards", "four per line", "lower-cased", "in capitals"], rows)
 
 
 def count_placeholders(search: Search, path: str) -> None:
-    """Of the catalogue's first strings that have any, and that are one line."""
     texts = dict.fromkeys(entry.msgid.strip() for entry in import_module("polib").pofile(path))
     sources = [text for text in texts if _PLACEHOLDER.search(text) and "\n" not in text][:_STRINGS]
     wanted, rows = [Counter(_PLACEHOLDER.findall(source)) for source in sources], []
@@ -61,37 +74,19 @@ def count_placeholders(search: Search, path: str) -> None:
     print_table(["", "strings with each placeholder once", "warnings"], rows)
 
 
-def lines_a_second(search: Search, lines: Sequence[str], raw: bool, turn: int) -> float:
-    started = time.perf_counter()
-    search(lines, raw=raw)
-    return len(lines) / (time.perf_counter() - started)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("--source-prefix", default="")
-    parser.add_argument("--precision", default="int8")
-    parser.add_argument("--pairs", nargs=2, metavar=("SOURCES", "REFERENCES"), help="one sentence a line")
-    parser.add_argument("--catalogue", help="a .po file")
-    parser.add_argument("--speed", metavar="SOURCES", help="time this file with the layer and without")
-    parser.add_argument("--turns", type=int, default=5)
-    arguments = parser.parse_args()
-    translator = nmt.Translator.load(arguments.model, precision=arguments.precision)
+def run(args: Namespace, work: Path) -> None:
+    translator = nmt.Translator.load(args.model, precision=args.precision)
 
     def search(lines: Sequence[str], raw: bool) -> list[nmt.Hypothesis]:
-        return [best for (best,) in translator.search(lines, source_prefix=arguments.source_prefix, raw=raw)]
+        return [best for (best,) in translator.search(lines, source_prefix=args.source_prefix, raw=raw)]
 
-    if arguments.pairs:
-        compare(search, *zip(*read_aligned(arguments.pairs), strict=True))
-    if arguments.catalogue:
-        count_placeholders(search, arguments.catalogue)
-    if arguments.speed:
-        lines = [line for (line,) in read_aligned([arguments.speed])]
+    if args.pairs:
+        compare(search, *zip(*read_aligned(args.pairs), strict=True))
+    if args.catalogue:
+        count_placeholders(search, args.catalogue)
+    if args.speed:
+        lines = [line for (line,) in read_aligned([args.speed])]
         print(f"{processor()}; lines/s", flush=True)
-        systems = {f"raw={raw}".lower(): partial(lines_a_second, search, lines, raw) for raw in (False, True)}
-        take_turns(systems, arguments.turns)
-
-
-if __name__ == "__main__":
-    main()
+        default, raw = per_second(lambda: len(search(lines, False))), per_second(lambda: len(search(lines, True)))
+        rates = median_rates({"raw=false": default, "raw=true": raw}, args.repeats)
+        print_rates(rates, rates["raw=true"], "lines/s")

@@ -1,0 +1,1 @@
+"""Benchmarks that cover both training and decoding."""

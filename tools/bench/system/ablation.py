@@ -1,10 +1,16 @@
-"""What each trick is worth: switch off one at a time, and leave all else as it is.
+"""Measure what each of the LSTM's optimizations gains, by turning off one at a time.
 
-Training is timed on fresh copies of the given LSTM's architecture, and search on the model itself.
+Training is timed on new models with the given LSTM's architecture, and beam search on the model itself.
+
+  without                      means
+  length bucketing             the same sentences are put into batches at random, so they need more padding
+  the fused LSTM               Python calls one cell at a time, instead of one layer over all time steps
+  the time-batched softmax     each time step has its own output projection and loss
+  one weight-gradient GEMM     with input feeding, autograd makes a whole weight gradient at every time step
+  batching                     beam search takes one sentence at a time
 """
 
-import argparse
-import time
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -20,6 +26,7 @@ import nmt
 from nmt.data.batch import Batch, TokenPairs
 from nmt.data.sampler import BatchSampler
 from nmt.data.store import Sentences
+from nmt.errors import UserError
 from nmt.formats.model_folder import load_spec
 from nmt.io.lines import read_lines
 from nmt.models.build import build_model
@@ -29,9 +36,19 @@ from nmt.ops.loss import softmax_loss_reference
 from nmt.ops.recurrent import cell
 from nmt.parallel.devices import choose_devices, choose_dtype, use_device
 from nmt.train.updater import Updater
-from tools.bench.measure import MULTI30K, clock, hardware, take_turns
+from tools.bench.measure import CORPUS, MULTI30K, REPEATS, clock, flag, hardware, median_rates, print_table, search_rate
 
-Switch = Callable[[], AbstractContextManager[object]]
+Ablation = Callable[[], AbstractContextManager[object]]
+FLAGS = [
+    flag("--model", help="the model folder of a trained LSTM", type=Path, required=True),
+    *CORPUS,
+    flag("--input", MULTI30K / "val.en", "to translate"),
+    flag("--batch-size", 32, "sentences in a training batch"),
+    flag("--steps", 12),
+    flag("--lines", 128, "to translate"),
+    flag("--device", "auto"),
+    REPEATS,
+]
 
 
 def looped_layers(
@@ -43,8 +60,8 @@ def looped_layers(
         parts: Sequence[Tensor] = state[index].unbind()
         outputs = []
         for step in dropout(x, rnn.dropout if index and rnn.training else 0.0):
-            products = F.linear(step, from_input, input_bias), F.linear(parts[0], from_state, state_bias)
-            parts = cell(*products, parts)
+            projections = F.linear(step, from_input, input_bias), F.linear(parts[0], from_state, state_bias)
+            parts = cell(*projections, parts)
             outputs.append(parts[0])
         x = torch.stack(outputs)
         last.append(torch.stack(list(parts)))
@@ -64,17 +81,17 @@ def plain_linear(weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor
     return lambda x: x @ weight.mT if bias is None else F.linear(x, weight, bias)
 
 
-SWITCHES: dict[str, Switch] = {
+ABLATIONS: dict[str, Ablation] = {
     "the fused LSTM": lambda: patch("nmt.ops.recurrent._one_way", looped_layers),
-    "the time-batched softmax": lambda: patch.object(nmt.SoftmaxHead, "loss", loss_step_by_step),
-    "one weight gradient for all steps": lambda: patch("nmt.models.lstm.RepeatedLinear", plain_linear),
+    "the time-batched softmax": lambda: patch("nmt.SoftmaxHead.loss", loss_step_by_step),
+    "one weight-gradient GEMM": lambda: patch("nmt.models.lstm.RepeatedLinear", plain_linear),
 }
 
 
 def time_training(
-    updater: Updater, pairs: TokenPairs, batches: Sequence[np.ndarray], switch: Switch, turn: int
+    updater: Updater, pairs: TokenPairs, batches: Sequence[np.ndarray], ablation: Ablation, repeat: int
 ) -> float:
-    with switch(), use_device(updater.device, "auto"):
+    with ablation(), use_device(updater.device, "auto"):
         updater.update([pairs.batch(batches[0], updater.device)], 1e-4)  # warm-up
         started = clock(updater.device)
         for rows in batches:
@@ -82,62 +99,40 @@ def time_training(
     return pairs.target.lengths(np.concatenate(batches)).sum() / (clock(updater.device) - started)
 
 
-def time_search(translator: nmt.Translator, lines: list[str], batch_size: int | None, turn: int) -> float:
-    started = time.perf_counter()
-    tokens = sum(len(best.tokens) for (best,) in translator.search(lines, batch_size=batch_size))
-    return tokens / (time.perf_counter() - started)
+def print_gains(rates: dict[str, float]) -> None:
+    rows = ([name, f"{rate:,.0f}", f"{rates['all on'] / rate:.2f}"] for name, rate in rates.items())
+    print_table(["", "target tokens/s", "gain"], rows)
 
 
-def print_worth(rates: dict[str, float]) -> None:
-    with_all = rates.pop("all on")
-    for name, rate in rates.items():
-        print(f"  {name.removeprefix('without ')} is worth {with_all / rate:.2f}x")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", type=Path, required=True, help="the folder of a trained LSTM")
-    parser.add_argument("--source", type=Path, default=MULTI30K / "train.en")
-    parser.add_argument("--target", type=Path, default=MULTI30K / "train.de")
-    parser.add_argument("--input", type=Path, default=MULTI30K / "val.en")
-    parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=12)
-    parser.add_argument("--lines", type=int, default=128)
-    parser.add_argument("--devices", default="auto")
-    parser.add_argument("--turns", type=int, default=3)
-    arguments = parser.parse_args()
-    spec, device = load_spec(arguments.model), choose_devices(arguments.devices)[0]
+def run(args: Namespace, work: Path) -> None:
+    spec, device = load_spec(args.model), choose_devices(args.device)[0]
     if not isinstance(spec.config, nmt.LSTMConfig):
-        parser.error("--model must be an LSTM")
+        raise UserError("--model must be an LSTM")
 
     retain_freed_memory()
-    sides = zip((spec.tokenizers.source, spec.tokenizers.target), (arguments.source, arguments.target), strict=True)
+    sides = zip((spec.tokenizers.source, spec.tokenizers.target), (args.source, args.target), strict=True)
     pairs = TokenPairs(
         *(Sentences.from_ids(side.encode(list(read_lines(str(path)))), side.vocabulary) for side, path in sides)
     )
-    stream = BatchSampler(pairs, 2**20, seed=1, max_rows=arguments.batch_size)
-    bucketed = [next(stream) for _ in range(arguments.steps)]
-    mixed = np.array_split(np.random.default_rng(1).permutation(np.concatenate(bucketed)), arguments.steps)
+    sampler = BatchSampler(pairs, 2**20, seed=1, max_rows=args.batch_size)
+    bucketed = [next(sampler) for _ in range(args.steps)]
+    mixed = np.array_split(np.random.default_rng(1).permutation(np.concatenate(bucketed)), args.steps)
 
-    print(f"{hardware(device)}; {arguments.batch_size} sentences a batch; target tokens/s", flush=True)
-    for feeds in (True, False):
-        print("training with input feeding" if feeds else "training without input feeding")
-        config = spec.config.replace(input_feeding=feeds)
+    print(f"{hardware(device)}; {args.batch_size} sentences per batch; target tokens/s", flush=True)
+    for input_feeding in (True, False):
+        print("\ntraining with input feeding" if input_feeding else "\ntraining without input feeding")
+        config = spec.config.replace(input_feeding=input_feeding)
         model = build_model(config, pairs.source.vocabulary, pairs.target.vocabulary, spec.tokenizers.joint).to(device)
         train = partial(time_training, Updater(model, nmt.AdamConfig(), 0.1, choose_dtype("auto", [device])), pairs)
         systems = {
             "all on": partial(train, bucketed, nullcontext),
-            "without bucketing": partial(train, mixed, nullcontext),
+            "without length bucketing": partial(train, mixed, nullcontext),
         }
-        names = list(SWITCHES) if feeds else list(SWITCHES)[:-1]  # without feeding there is no loop
-        systems |= {f"without {name}": partial(train, bucketed, SWITCHES[name]) for name in names}
-        print_worth(take_turns(systems, arguments.turns))
+        names = list(ABLATIONS) if input_feeding else list(ABLATIONS)[:-1]  # only input feeding needs a loop over time
+        systems |= {f"without {name}": partial(train, bucketed, ABLATIONS[name]) for name in names}
+        print_gains(median_rates(systems, args.repeats))
 
-    print("search at beam 4")
-    lines = list(read_lines(str(arguments.input)))[: arguments.lines]
-    search = partial(time_search, nmt.Translator.load(arguments.model, devices=str(device)), lines)
-    print_worth(take_turns({"all on": partial(search, None), "without batching": partial(search, 1)}, arguments.turns))
-
-
-if __name__ == "__main__":
-    main()
+    print("\nsearch at beam 4")
+    lines = list(read_lines(str(args.input)))[: args.lines]
+    search = partial(search_rate, nmt.Translator.load(args.model, devices=str(device)), lines)
+    print_gains(median_rates({"all on": search(), "without batching": search(batch_size=1)}, args.repeats))

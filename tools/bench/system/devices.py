@@ -1,119 +1,125 @@
-"""How training and decoding scale from one device to several. On a CPU, a device is a process with one thread."""
+"""Measure how training and decoding scale from one device to several. A CPU device is a single-threaded process.
 
-import argparse
-import json
+  train   Multi30k, with the same tokens per update on any number of devices; the first 10 steps are dropped
+  decode  a trained model in fp32; it fails unless all runs give the same translations
+  split   one process on all cores: the number of engines that nmt chooses, against one engine with all threads
+
+As many independent single-device commands also run at once, which shows what the machine itself allows. Small updates
+scale worse, because Python's overhead, waiting for the slowest rank and the all-reduce weigh more.
+
+The manual's figures are from `train --repeats 7`, `train --repeats 5 --batch-tokens 16384 --steps 30`,
+`train --repeats 5 --preset transformer_small --steps 40`, and `decode split` with a trained universal_small.
+"""
+
 import os
 import shutil
 import sys
-import time
+from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import mkdtemp
 from unittest.mock import patch
 
 import torch
 
 import nmt
+from nmt.errors import UserError
 from nmt.io.lines import read_lines
 from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.parallel.devices import choose_devices
-from tools.bench.measure import MULTI30K, NMT_TRAIN, NMT_TRANSLATE, hardware, run, take_turns
+from tools.bench.measure import (
+    MULTI30K,
+    NMT_TRAIN,
+    NMT_TRANSLATE,
+    REPEATS,
+    events,
+    flag,
+    hardware,
+    median_rates,
+    print_rates,
+    run_command,
+    search_rate,
+    stats_rate,
+    write_lines,
+)
 
 WARM_UP_STEPS = 10
+FLAGS = [
+    flag("jobs", nargs="+", choices=["train", "decode", "split"]),
+    flag("--devices", 2),
+    flag("--preset", "universal_tiny", "the model to train"),
+    flag("--optim", ["adam", "muon"]),
+    flag("--batch-tokens", 4096),
+    flag("--steps", 50),
+    flag("--model", help="an English-German model to decode with"),
+    flag("--input", str(MULTI30K / "val.en")),
+    flag("--beam", 4),
+    REPEATS,
+]
 
 
-def time_training(keys: list[str], scratch: Path, devices: str, turn: int) -> float:
-    out = Path(mkdtemp(dir=scratch))
-    shutil.copytree(scratch / "first/prepared", out / "prepared")
-    run([NMT_TRAIN, *keys, f"devices={devices}", f"out={out}"])
-    events = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
-    rates = [event["target_tokens_per_second"] for event in events if event["event"] == "log"][1:]
+def time_training(options: list[str], work: Path, devices: str, repeat: int) -> float:
+    out = Path(mkdtemp(dir=work))
+    shutil.copytree(work / "first/prepared", out / "prepared")
+    run_command([NMT_TRAIN, *options, f"devices={devices}", f"out={out}"])
+    rates = [event["target_tokens_per_second"] for event in events(out, "log")][1:]
     return len(rates) / sum(1 / rate for rate in rates)
 
 
-def time_decoding(keys: list[str], scratch: Path, outputs: set[bytes], devices: str, turn: int) -> float:
-    out = Path(mkdtemp(dir=scratch))
-    run([NMT_TRANSLATE, *keys, f"devices={devices}", f"output={out / 'output'}", f"stats={out / 'stats'}"])
+def time_decoding(options: list[str], work: Path, outputs: set[bytes], devices: str, repeat: int) -> float:
+    out = Path(mkdtemp(dir=work))
+    run_command([NMT_TRANSLATE, *options, f"devices={devices}", f"output={out / 'output'}", f"stats={out / 'stats'}"])
     outputs.add((out / "output").read_bytes())
-    stats = json.loads((out / "stats").read_text())
-    return stats["target_tokens"] / stats["seconds"]
+    return stats_rate(out / "stats")
 
 
-def compare_splits(model: str, lines: list[str], beam: int, turns: int) -> None:
-    """One process on all the CPU's threads: the split that it chooses, against all threads on each step."""
+def compare_splits(model: str, lines: list[str], beam: int, repeats: int) -> None:
     chosen = nmt.Translator.load(model, devices="cpu", precision="fp32")
     with patch("nmt.decode.loading._MAX_CPU_ENGINES", 1):
         alone = nmt.Translator.load(model, devices="cpu", precision="fp32")
-
-    def measure(translator: nmt.Translator, batch_size: int | None, turn: int) -> float:
-        started = time.perf_counter()
-        tokens = sum(len(best.tokens) for (best,) in translator.search(lines, beam=beam, batch_size=batch_size))
-        return tokens / (time.perf_counter() - started)
-
     retain_freed_memory()
-    systems = {"chosen": partial(measure, chosen, None), "one engine": partial(measure, alone, None)}
-    systems["one engine, large batches"] = partial(measure, alone, 1024 // beam)
-    split, *others = take_turns(systems, turns).values()
-    print(f"  the chosen split gives {split / max(others):.2f}x the best with one engine")
+    baselines = {
+        "one engine": search_rate(alone, lines, beam=beam),
+        "one engine, large batches": search_rate(alone, lines, beam=beam, batch_size=1024 // beam),
+    }
+    rates = median_rates({"chosen split": search_rate(chosen, lines, beam=beam), **baselines}, repeats)
+    print_rates(rates, max(rates[name] for name in baselines))
 
 
-def compare(measure: partial[float], devices: list[torch.device], turns: int) -> None:
-    """Separate commands that run at once show what the machine itself allows."""
-
-    def separately(turn: int) -> float:
+def compare(measure: partial[float], devices: list[torch.device], repeats: int) -> None:
+    def independently(repeat: int) -> float:
         with ThreadPoolExecutor(len(devices)) as threads:
-            return sum(threads.map(lambda device: measure(f"[{device}]", turn), devices))
+            return sum(threads.map(lambda device: measure(f"[{device}]", repeat), devices))
 
-    systems = {"one": partial(measure, "1"), "together": partial(measure, str(len(devices)))}
-    one, together, apart = take_turns({**systems, "separately": separately}, turns).values()
-    print(f"  {len(devices)} devices give {together / one:.2f}x, and as many separate commands {apart / one:.2f}x")
-    print(f"  together they reach {together / apart:.1%} of the separate commands")
+    systems = {"one device": partial(measure, "1"), "all devices": partial(measure, str(len(devices)))}
+    rates = median_rates({**systems, "independent commands": independently}, repeats)
+    print_rates(rates, rates["one device"])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="+", choices=["train", "decode", "split"])
-    parser.add_argument("--devices", type=int, default=2)
-    parser.add_argument("--preset", default="universal_tiny", help="the model to train")
-    parser.add_argument("--optim", nargs="+", default=["adam", "muon"])
-    parser.add_argument("--batch-tokens", type=int, default=4096)
-    parser.add_argument("--steps", type=int, default=50)
-    parser.add_argument("--model", help="the folder of an English-German model to decode with")
-    parser.add_argument("--input", type=Path, default=MULTI30K / "val.en")
-    parser.add_argument("--beam", type=int, default=4)
-    parser.add_argument("--turns", type=int, default=3)
-    arguments = parser.parse_args()
-    if set(arguments.jobs) - {"train"} and not arguments.model:
-        parser.error("decode and split need --model")
-
-    devices = choose_devices(arguments.devices)
-    print(f"{hardware(devices[0])}; target tokens/s", flush=True)
-    if "split" in arguments.jobs:
-        compare_splits(arguments.model, list(read_lines(str(arguments.input))), arguments.beam, arguments.turns)
+def run(args: Namespace, work: Path) -> None:
+    if set(args.jobs) - {"train"} and not args.model:
+        raise UserError("decode and split need --model")
+    devices = choose_devices(args.devices)
+    print(f"{hardware(devices[0])}; {len(devices)} devices", flush=True)
+    if "split" in args.jobs:
+        compare_splits(args.model, list(read_lines(args.input)), args.beam, args.repeats)
     os.environ["OMP_NUM_THREADS"] = "1"
-    with TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        if "train" in arguments.jobs:
-            (scratch / "valid.tsv").write_text("A dog.\tEin Hund.\n")
-            keys = [f"data.train.src={MULTI30K / 'train.en'}", f"data.train.tgt={MULTI30K / 'train.de'}"]
-            keys += [f"data.valid.path={scratch / 'valid.tsv'}", f"data.batch_tokens={arguments.batch_tokens}"]
-            keys += [f"model={arguments.preset}", f"train.log_every={WARM_UP_STEPS}"]
-            run([NMT_TRAIN, *keys, "devices=1", "train.max_steps=1", f"out={scratch / 'first'}"])
-            keys.append(f"train.max_steps={arguments.steps}")
-            for optim in arguments.optim:
-                print(f"training {arguments.preset} with {optim}, in updates of {arguments.batch_tokens} tokens")
-                compare(partial(time_training, [*keys, f"optim={optim}"], scratch), devices, arguments.turns)
-        if "decode" in arguments.jobs:
-            print(f"decoding at beam {arguments.beam} in fp32")
-            keys = [f"model={arguments.model}", f"input={arguments.input}", f"beam={arguments.beam}"]
-            outputs: set[bytes] = set()
-            measure = partial(time_decoding, [*keys, "precision=fp32"], scratch, outputs)
-            compare(measure, devices, arguments.turns)
-            if len(outputs) > 1:
-                sys.exit("the translations differ")
-            print("  all gave the same translations")
-
-
-if __name__ == "__main__":
-    main()
+    if "train" in args.jobs:
+        valid = write_lines(work / "valid.tsv", ["A dog.\tEin Hund."])
+        options = [f"data.train.src={MULTI30K / 'train.en'}", f"data.train.tgt={MULTI30K / 'train.de'}"]
+        options += [f"data.valid.path={valid}", f"data.batch_tokens={args.batch_tokens}"]
+        options += [f"model={args.preset}", f"train.log_every={WARM_UP_STEPS}"]
+        run_command([NMT_TRAIN, *options, "devices=1", "train.max_steps=1", f"out={work / 'first'}"])
+        options.append(f"train.max_steps={args.steps}")
+        for optim in args.optim:
+            print(f"\ntraining {args.preset} with {optim}, {args.batch_tokens} tokens per update")
+            compare(partial(time_training, [*options, f"optim={optim}"], work), devices, args.repeats)
+    if "decode" in args.jobs:
+        print(f"\ndecoding at beam {args.beam} in fp32")
+        options = [f"model={args.model}", f"input={args.input}", f"beam={args.beam}", "precision=fp32"]
+        outputs: set[bytes] = set()
+        compare(partial(time_decoding, options, work, outputs), devices, args.repeats)
+        if len(outputs) > 1:
+            sys.exit("the translations differ")
+        print("All runs gave the same translations.")

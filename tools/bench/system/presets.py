@@ -1,9 +1,14 @@
-"""Training and decoding speeds of the presets on one device, with random weights and random tokens."""
+"""Time each preset's training and decoding on one device, with random weights and tokens. It needs no data.
 
-import argparse
+Training uses Adam and the fast paths that a long run would, on sentences of 5 to 50 tokens. On a GPU, 200 untimed steps
+first capture the CUDA graphs. Decoding forces outputs of 25 tokens. Each figure is a median, which drops the warm-up.
+"""
+
 import statistics
+from argparse import Namespace
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -21,13 +26,23 @@ from nmt.train.loader import Prefetcher
 from nmt.train.perf.fast_path import enable_fast_path, should_use_graphs
 from nmt.train.updater import Updater
 from tools.bench.decode.length import VOCABULARY, engine_for, random_segments, seconds_for
-from tools.bench.measure import clock, hardware
+from tools.bench.measure import REPEATS, clock, flag, hardware, print_table
 
-OUTPUT_LENGTH, TURNS = 25, 3
+OUTPUT_LENGTH = 25
 _STEPS_TO_CAPTURE = 200  # by then, a GPU has a graph for nearly every shape of batch
+FLAGS = [
+    flag("models", ["transformer_small", "transformer_base", "universal_small", "lstm"]),
+    flag("--device", "auto"),
+    flag("--precision", "auto"),
+    flag("--batch-tokens", 16_384),
+    flag("--sentences", 256, "in a batch to decode"),
+    flag("--steps", 15),
+    flag("--vocab-size", VOCABULARY.size, "in training"),
+    REPEATS,
+]
 
 
-def random_pairs(count: int, vocabulary: nmt.Vocabulary = VOCABULARY) -> TokenPairs:
+def random_pairs(count: int, vocabulary: nmt.Vocabulary) -> TokenPairs:
     """Sources of 5 to 50 tokens, with targets of about their length."""
     rng = np.random.default_rng(1)
     lengths = rng.integers(5, 51, count)
@@ -36,62 +51,36 @@ def random_pairs(count: int, vocabulary: nmt.Vocabulary = VOCABULARY) -> TokenPa
     return TokenPairs(*(Sentences.from_ids(side, vocabulary) for side in ids))
 
 
-def time_training(updater: Updater, feed: Prefetcher, steps: int) -> float:
+def time_training(updater: Updater, prefetcher: Prefetcher, steps: int) -> float:
     started, tokens = clock(updater.device), 0
     for _ in range(steps):
-        updater.update(batches := next(feed).micro_batches, 1e-4)
+        updater.update(batches := next(prefetcher).micro_batches, 1e-4)
         tokens += sum(batch.target_tokens for batch in batches)
     return tokens / (clock(updater.device) - started)
 
 
-def speeds(
-    name: str,
-    device: torch.device,
-    precision: str,
-    tokens: int,
-    sentences: int,
-    steps: int,
-    turns: int,
-    vocab_size: int = VOCABULARY.size,
-) -> str:
-    """Medians, in which the first turn's warm-up is lost. Training has the defaults of a long run."""
-    retain_freed_memory()
-    words, loop, ranks = replace(VOCABULARY, size=vocab_size), nmt.LoopConfig(max_minutes=60), Ranks(device)
-    dtype, model = choose_dtype(precision, [device]), build_model(load_preset(name), words, words, True).to(device)
+def measure(name: str, device: torch.device, args: Namespace) -> list[str]:
+    config, vocabulary = load_preset(name), replace(VOCABULARY, size=args.vocab_size)
+    loop, ranks, tokens = nmt.LoopConfig(max_minutes=60), Ranks(device), args.batch_tokens
+    dtype, model = choose_dtype(args.precision, [device]), build_model(config, vocabulary, vocabulary, True).to(device)
     updater = Updater(model, nmt.AdamConfig(), 0.1, dtype, graphs := should_use_graphs(loop, model, dtype, device))
-    pairs = random_pairs(min(3 * tokens, 50_000), words)
-    with use_device(device, precision):
+    pairs, repeats = random_pairs(min(3 * tokens, 50_000), vocabulary), range(args.repeats)
+    with use_device(device, args.precision):
         batching = enable_fast_path(updater, loop, pairs, tokens, ranks, 0.0)
-        with closing(Prefetcher(BatchSampler(pairs, tokens, seed=1), batching, ranks)) as feed:
-            time_training(updater, feed, _STEPS_TO_CAPTURE * graphs)
-            rates = {"training": [time_training(updater, feed, steps) for _ in range(turns)]}
-    with closing(engine_for(build_model(load_preset(name), VOCABULARY, VOCABULARY, True), device, precision)) as engine:
+        with closing(Prefetcher(BatchSampler(pairs, tokens, seed=1), batching, ranks)) as prefetcher:
+            time_training(updater, prefetcher, _STEPS_TO_CAPTURE * graphs)
+            rates = [[time_training(updater, prefetcher, args.steps) for _ in repeats]]
+    with closing(engine_for(config, device, args.precision)) as engine:
         for beam in (1, 4):
-            segments = random_segments(sentences, beam, OUTPUT_LENGTH)
-            rates[f"beam {beam}"] = [sentences * OUTPUT_LENGTH / seconds_for(engine, segments) for _ in range(turns)]
-    medians = "; ".join(f"{job} {statistics.median(rate):.0f}" for job, rate in rates.items())
-    return f"target tokens/s in {str(dtype).removeprefix('torch.')}: {medians}"
+            segments = random_segments(args.sentences, beam, OUTPUT_LENGTH)
+            rates.append([args.sentences * OUTPUT_LENGTH / seconds_for(engine, segments) for _ in repeats])
+    return [name, str(dtype).removeprefix("torch."), *(f"{statistics.median(rate):,.0f}" for rate in rates)]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "models", nargs="*", default=["transformer_small", "transformer_base", "universal_small", "lstm"]
+def run(args: Namespace, work: Path) -> None:
+    retain_freed_memory()
+    device = choose_devices(args.device)[0]
+    print(f"{hardware(device)}; target tokens/s", flush=True)
+    print_table(
+        ["model", "dtype", "training", "beam 1", "beam 4"], (measure(name, device, args) for name in args.models)
     )
-    parser.add_argument("--devices", default="auto")
-    parser.add_argument("--precision", default="auto")
-    parser.add_argument("--batch-tokens", type=int, default=16_384)
-    parser.add_argument("--sentences", type=int, default=256, help="in a batch to decode")
-    parser.add_argument("--steps", type=int, default=15)
-    parser.add_argument("--vocab-size", type=int, default=VOCABULARY.size, help="in training")
-    arguments = parser.parse_args()
-
-    device = choose_devices(arguments.devices)[0]
-    print(f"{hardware(device)}; medians of {TURNS}", flush=True)
-    for name in arguments.models:
-        sizes = (arguments.batch_tokens, arguments.sentences, arguments.steps, TURNS, arguments.vocab_size)
-        print(f"{name}: {speeds(name, device, arguments.precision, *sizes)}", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,20 +1,29 @@
-"""nmt-embed's speed and quality: against gensim, on two ranks against one, and counting 3 million words.
+"""Measure nmt-embed's speed and quality.
 
-The corpus is the English text under NMT_DATA, as lower-cased runs of a to z. gensim scores every file of vectors.
+  gensim  skip-gram and Swivel, against gensim's skip-gram with the same settings and threads
+  ranks   two single-threaded ranks against one, and against two independent runs at once
+  count   Swivel's co-occurrence counting for 3 million words of a generated text, with at most 64 open files
+
+The corpus is english/*.gz in the data folder, as lower-cased runs of a to z. The manual's has MASC, WikiText-2, Pang
+and Lee's film reviews, and State of the Union addresses. Vectors have 100 dimensions. gensim scores all of them, on
+WordSim-353 (Finkelstein et al., 2002) and word2vec's analogies, from word-eval/. The systems alternate, once for each
+seed. Times are medians, and scores are means. Both systems' whole commands include importing torch.
+
+Threads and ranks scale worse where they contend: all of skip-gram's threads write the same frequent rows, and its
+ranks spend about a tenth of their time merging.
 """
 
-import argparse
 import re
 import resource
 import statistics
 import sys
 import time
+from argparse import SUPPRESS, Namespace
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
@@ -22,15 +31,22 @@ import torch
 from gensim.models import KeyedVectors, Word2Vec
 
 from nmt.io.lines import read_lines
-from tools.bench.measure import MULTI30K, NMT_EMBED, print_table, processor, run
+from tools.bench.measure import DATA, NMT_EMBED, flag, print_table, processor, run_command, write_lines
 
 DIM, EPOCHS = 100, 5  # skip-gram's other defaults are gensim's too
-ENGLISH, QUESTIONS = MULTI30K.with_name("english"), MULTI30K.with_name("word-eval")
+ENGLISH, QUESTIONS = DATA / "english", DATA / "word-eval"
+FLAGS = [
+    flag("part", choices=["gensim", "ranks", "count"]),
+    flag("options", [], "more options for nmt-embed, such as method=swivel"),
+    flag("--seeds", [1, 2, 3]),
+    flag("--words", 3_000_000, "the vocabulary of the generated text"),
+    flag("--run-gensim", help=SUPPRESS, nargs=3),
+]
 
 
 class Result(NamedTuple):
     training: float  # seconds
-    whole: float  # with the start, the counting and the writing
+    whole: float  # including start-up, counting and writing
     similarity: float
     analogies: float
 
@@ -42,7 +58,7 @@ def scored(path: Path, training: float, whole: float) -> Result:
 
 
 def train_gensim(text: str, output: str, seed: str) -> None:
-    """In a process of its own. `corpus_file` is gensim's fastest way to read."""
+    """Runs in its own process. `corpus_file` is gensim's fastest way to read."""
     model = Word2Vec(sg=1, vector_size=DIM, epochs=EPOCHS, workers=torch.get_num_threads(), seed=int(seed))
     model.build_vocab(corpus_file=text)
     started = time.perf_counter()
@@ -52,26 +68,29 @@ def train_gensim(text: str, output: str, seed: str) -> None:
 
 
 def timed(command: list[str | Path], threads: int | None = None) -> tuple[float, float]:
-    finished = run(command, threads=threads)
-    return float(re.findall(r"in ([\d.]+) s,", finished.output)[-1]), finished.seconds
+    result = run_command(command, threads=threads)
+    return float(re.findall(r"in ([\d.]+) s,", result.output)[-1]), result.seconds
 
 
 def gensim(text: Path, seed: int) -> Result:
     output = text.with_name("gensim.bin")
-    return scored(output, *timed([sys.executable, __file__, "--as-gensim", text, output, str(seed)]))
+    flags: list[str | Path] = ["embed", "gensim", "--run-gensim", text, output, str(seed)]
+    return scored(output, *timed([sys.executable, "-m", "tools.bench", *flags]))
 
 
-def ours(text: Path, keys: list[str], seed: int, threads: int | None = None, copies: int = 1) -> Result:
-    """Copies run side by side, and the slowest one's times are divided among them."""
+def ours(text: Path, options: list[str], seed: int, threads: int | None = None, copies: int = 1) -> Result:
+    """With several copies at once, the times are the slowest one's, divided by their number."""
     outputs = [text.with_name(f"ours{number}.bin") for number in range(copies)]
-    commands = [[NMT_EMBED, f"input={text}", f"output={one}", f"dim={DIM}", f"seed={seed}", *keys] for one in outputs]
+    commands = [
+        [NMT_EMBED, f"input={text}", f"output={one}", f"dim={DIM}", f"seed={seed}", *options] for one in outputs
+    ]
     with ThreadPoolExecutor(copies) as pool:
         training, whole = max(pool.map(partial(timed, threads=threads), commands))
     return scored(outputs[0], training / copies, whole / copies)
 
 
 def compare(systems: dict[str, Callable[[int], Result]], seeds: list[int]) -> None:
-    """The systems take turns. Times are medians, and scores are means. Speeds are ratios to the first system's."""
+    """Speedups are relative to the first system."""
     results = defaultdict(list)
     for seed in seeds:
         for name, measure in systems.items():
@@ -92,56 +111,42 @@ def compare(systems: dict[str, Callable[[int], Result]], seeds: list[int]) -> No
 
 def write_english(path: Path) -> None:
     lines = (line for source in sorted(ENGLISH.glob("*.gz")) for line in read_lines(str(source)))
-    path.write_text("".join(" ".join(re.findall("[a-z]+", line.lower())) + "\n" for line in lines))
+    write_lines(path, (" ".join(re.findall("[a-z]+", line.lower())) for line in lines))
     print(f"{len(path.read_text().split()):,} words of text")
 
 
-def count_many_words(folder: Path, kept: int, keys: list[str]) -> None:
+def count_many_words(folder: Path, kept: int, options: list[str]) -> None:
     """Each of `kept` words occurs five times, as many words occur once, and a third of the text follows Zipf's law."""
     random = np.random.default_rng(0)
     frequent = (kept ** random.random(3 * kept)).astype(np.int64) - 1
     tokens = random.permutation(np.concatenate([np.arange(kept).repeat(5), kept + np.arange(kept), frequent]))
-    with (folder / "many").open("w") as file:
-        for start in range(0, len(tokens), 20):
-            file.write(" ".join(f"word{token}" for token in tokens[start : start + 20].tolist()) + "\n")
+    lines = (tokens[start : start + 20].tolist() for start in range(0, len(tokens), 20))
+    text = write_lines(folder / "many", (" ".join(f"word{token}" for token in line) for line in lines))
     resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-    finished = run(
-        [NMT_EMBED, f"input={folder / 'many'}", "method=swivel", f"swivel.shards={folder / 'shards'}", *keys]
-    )
-    size = sum(path.stat().st_size for path in (folder / "shards").iterdir())
-    print(
-        f"{finished.output}{len(tokens):,} words of text, with at most 64 open files: {finished.seconds:.0f} s, ",
-        end="",
-    )
-    print(f"{finished.peak_megabytes * 2**20 / 1e9:.2f} GB of memory, {size / 1e9:.2f} GB of shards")
+    result = run_command([NMT_EMBED, f"input={text}", "method=swivel", f"swivel.shards={folder / 'shards'}", *options])
+    print(result.output, end="")
+    sizes = result.peak_megabytes * 2**20, sum(path.stat().st_size for path in (folder / "shards").iterdir())
+    row = [f"{len(tokens):,}", f"{result.seconds:.0f}", *(f"{size / 1e9:.2f}" for size in sizes)]
+    print_table(["words of text", "seconds", "memory, GB", "shards, GB"], [row])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["gensim", "ranks", "count"])
-    parser.add_argument("keys", nargs="*", help="more keys for nmt-embed, such as method=swivel")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--words", type=int, default=3_000_000, help="that the generated corpus keeps")
-    flags = parser.parse_args()
+def run(args: Namespace, work: Path) -> None:
+    if args.run_gensim:
+        return train_gensim(*args.run_gensim)
     print(processor())
-    with TemporaryDirectory() as scratch:
-        if flags.part == "count":
-            return count_many_words(Path(scratch), flags.words, flags.keys)
-        write_english(text := Path(scratch, "english"))
+    if args.part == "count":
+        return count_many_words(work, args.words, args.options)
+    write_english(text := work / "english")
 
-        def system(*keys: str, threads: int | None = None, copies: int = 1) -> Callable[[int], Result]:
-            return partial(ours, text, [*keys, *flags.keys], threads=threads, copies=copies)
+    def system(*options: str, threads: int | None = None, copies: int = 1) -> Callable[[int], Result]:
+        return partial(ours, text, [*options, *args.options], threads=threads, copies=copies)
 
-        parts: dict[str, dict[str, Callable[[int], Result]]] = {
-            "gensim": {"gensim": partial(gensim, text), "skip-gram": system(), "Swivel": system("method=swivel")},
-            "ranks": {
-                "one rank": system(threads=1),
-                "two ranks": system("devices=2", threads=1),
-                "two separate runs at once": system(threads=1, copies=2),
-            },
-        }
-        return compare(parts[flags.part], flags.seeds)
-
-
-if __name__ == "__main__":
-    train_gensim(*sys.argv[2:]) if sys.argv[1:2] == ["--as-gensim"] else main()
+    parts: dict[str, dict[str, Callable[[int], Result]]] = {
+        "gensim": {"gensim": partial(gensim, text), "skip-gram": system(), "Swivel": system("method=swivel")},
+        "ranks": {
+            "one rank": system(threads=1),
+            "two ranks": system("devices=2", threads=1),
+            "two independent runs at once": system(threads=1, copies=2),
+        },
+    }
+    return compare(parts[args.part], args.seeds)

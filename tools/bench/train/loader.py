@@ -1,70 +1,82 @@
-"""The data loader's speed on one core, and the filler that CUDA graphs would add to its batches. It needs no GPU."""
+"""Time the data loader on one core, with no model to prefetcher. It needs no GPU.
 
-import argparse
+It makes a GPU's batches from a file of pairs, including each epoch's shuffling and bucketing. It also counts the
+padding that CUDA graphs add to reach a fixed shape, as a fraction of all tokens, and the number of those shapes.
+
+With --noise, the file has correct sentences, and it times recipe=gec's synthetic noise over the second epoch.
+"""
+
 import os
 import time
+from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 
 import nmt
+from nmt.data.prepare import prepare
 from nmt.data.prepared import open_prepared
 from nmt.parallel.ranks import Ranks
 from nmt.train.loader import Batching, Prefetcher, data_loader
 from nmt.train.perf.cuda_graphs import BucketShape
-from tools.bench.measure import print_table, processor
+from tools.bench.measure import flag, print_table, processor
 
-ALONE = Ranks(torch.device("cpu"))
-
-
-@contextmanager
-def prepared(corpus: Path, vocab_size: int) -> Iterator[nmt.TrainConfig]:
-    with TemporaryDirectory() as out:
-        data = nmt.DataConfig(train=nmt.CorpusConfig(path=str(corpus)), vocab_size=vocab_size)
-        loop = nmt.LoopConfig(max_steps=1, valid_metric="loss", valid_samples=0)
-        nmt.fit(config := nmt.TrainConfig(out=out, data=data, model="transformer_tiny", train=loop, devices="cpu"))
-        yield config
+ONE_RANK = Ranks(torch.device("cpu"))
+FLAGS = [
+    flag("corpus"),
+    flag("--noise", help="time synthetic noise instead; the other flags do not apply", action="store_true"),
+    flag("--vocab-size", 32_000),
+    flag("--batch-tokens", [1024, 4096, 16_384, 25_000]),
+    flag("--epochs", 20.0),
+]
 
 
-def measure(config: nmt.TrainConfig, tokens: int, epochs: float) -> list[str]:
-    """With each epoch's shuffling and bucketing."""
+def time_batches(config: nmt.TrainConfig, tokens: int, epochs: float) -> list[str]:
     config.data.batch_tokens, data = tokens, open_prepared(Path(str(config.out), "prepared"))
     assert data
-    real = targets = filled = 0
+    real = targets = padded = 0
     shapes: Counter[BucketShape] = Counter()
     started = time.perf_counter()
     with (
-        data_loader(config, data, ALONE) as (batches, _),
-        closing(Prefetcher(batches, Batching(tokens, True), ALONE)) as feed,
+        data_loader(config, data, ONE_RANK) as (batches, _),
+        closing(Prefetcher(batches, Batching(tokens, True), ONE_RANK)) as prefetcher,
     ):
-        while (share := next(feed)).epochs <= epochs:
-            for batch in share.micro_batches:
+        while (update := next(prefetcher)).epochs <= epochs:
+            for batch in update.micro_batches:
                 shapes[shape := BucketShape.for_batch(batch)] += 1
                 real, targets = real + batch.padded_tokens, targets + batch.target_tokens
-                filled += shape.positions
+                padded += shape.positions
     rate = targets / (time.perf_counter() - started)
-    return [f"{tokens:,}", f"{rate:,.0f}", f"{1 - real / filled:.1%}", f"{len(shapes)} in {shapes.total():,}"]
+    return [f"{tokens:,}", f"{rate:,.0f}", f"{1 - real / padded:.1%}", f"{len(shapes)} in {shapes.total():,}"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("corpus", type=Path, help="a file of pairs")
-    parser.add_argument("--vocab-size", type=int, default=32_000)
-    parser.add_argument("--batch-tokens", type=int, nargs="+", default=[1024, 4096, 16_384, 25_000])
-    parser.add_argument("--epochs", type=float, default=20)
-    arguments = parser.parse_args()
-
-    with prepared(arguments.corpus, arguments.vocab_size) as config:
-        torch.set_num_threads(1)
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # the loader's thread inherits it
-        print(processor())
-        rows = (measure(config, tokens, arguments.epochs) for tokens in arguments.batch_tokens)
-        print_table(["tokens in an update", "target tokens/s", "filler", "shapes"], rows)
+def time_noise(clean: str, work: Path) -> float:
+    config = nmt.TrainConfig.from_recipe("gec")
+    config.data.train.clean = clean
+    torch.set_num_threads(1)  # which leaves no core for workers
+    with data_loader(config, prepare(config.data, work), ONE_RANK) as (batches, _):
+        while batches.epochs < 1:  # the first epoch also builds the lexicon
+            next(batches)
+        started, tokens = time.perf_counter(), 0
+        while batches.epochs < 2:
+            rows = next(batches)
+            tokens += len(batches.pairs.batch(rows, ONE_RANK.device, config.train.edit_weight).labels)
+        return tokens / (time.perf_counter() - started)
 
 
-if __name__ == "__main__":
-    main()
+def run(args: Namespace, work: Path) -> None:
+    if args.noise:
+        rate = time_noise(args.corpus, work)
+        print(f"{processor()}: {rate:,.0f} target tokens/s")
+        return
+    data = nmt.DataConfig(train=nmt.CorpusConfig(path=args.corpus), vocab_size=args.vocab_size)
+    loop = nmt.LoopConfig(max_steps=1, valid_metric="loss", valid_samples=0)
+    config = nmt.TrainConfig(out=str(work), data=data, model="transformer_tiny", train=loop, devices="cpu")
+    nmt.fit(config)  # only to prepare the corpus
+    torch.set_num_threads(1)
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # the loader's thread inherits it
+    print(processor())
+    rows = (time_batches(config, tokens, args.epochs) for tokens in args.batch_tokens)
+    print_table(["tokens per update", "target tokens/s", "padding", "shapes"], rows)

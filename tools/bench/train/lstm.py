@@ -1,64 +1,61 @@
-"""Time the LSTM's training beside OpenNMT-py: the same sizes, dropout, pieces and sentences a batch, in one run.
+"""Time an LSTM's training in nmt and OpenNMT-py, with and without input feeding.
 
-OpenNMT-py cannot tie its output layer to narrower embeddings, so nmt runs both ways, and "untied" is like for like.
-OpenNMT-py needs an environment of its own; docs/performance.md says how to make it.
+Both get the same depth, widths, dropout, SentencePiece pieces and sentences per batch. OpenNMT-py is spared the bridge
+and label smoothing, which nmt pays for. The first third of each run is dropped as warm-up.
+
+For a like-for-like ratio, pass `--precision fp32` and read the "untied" row. OpenNMT-py has no bf16, and cannot tie its
+output layer to narrower embeddings, as the `lstm` preset does to save about a sixth of the arithmetic.
+
+The `train` subcommand installs OpenNMT-py as runs/peers/bin/onmt_train. The manual's figures are from `--steps 45`,
+and in fp32 from `--repeats 5`.
 """
 
-import argparse
+from argparse import Namespace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import yaml
 
 from nmt import LSTMConfig
 from nmt.parallel.devices import choose_devices
-from tools.bench.measure import MULTI30K, hardware, take_turns
-from tools.bench.peers.training import nmt_speed, peer_speed, write_pieces
+from tools.bench.measure import CORPUS, REPEATS, flag, hardware, median_rates, print_rates
+from tools.bench.peers.training import REPORTS, nmt_speed, peer_speed, prepare_corpus
 
-REPORTS = 3
-
-
-def time_nmt(arguments: argparse.Namespace, work: Path, feeds: bool, tied: bool, turn: int) -> float:
-    return nmt_speed(
-        {
-            "data.train.src": arguments.source,
-            "data.train.tgt": arguments.target,
-            "data.tokenizer": work / "tokenizer.model",
-            "data.copy_augmentation": 0,  # so that both systems have the same data
-            "data.batch_size": arguments.batch_size,
-            "model": "lstm",
-            "model.input_feeding": feeds,
-            "model.tied_output": tied,
-            "train.max_steps": arguments.steps,
-            "train.log_every": arguments.steps // REPORTS,
-            "optim": "adam",
-            "devices": arguments.device,
-            "precision": arguments.precision,
-            "seed": turn,
-        }
-    ).tokens_per_second
+FLAGS = [
+    flag("--opennmt", help="the onmt_train command, in its own environment", type=Path, required=True),
+    *CORPUS,
+    flag("--vocab-size", 8000),
+    flag("--batch-size", 32, "in sentences"),
+    flag("--steps", 75),
+    flag("--device", "cpu", "cpu or cuda"),
+    flag("--precision", "auto", "fp32 applies to both systems", choices=("auto", "fp32")),
+    REPEATS,
+]
 
 
-def time_opennmt(arguments: argparse.Namespace, work: Path, feeds: bool, precision: str, turn: int) -> float:
-    """It is spared the bridge and label smoothing, which nmt pays for."""
+def time_nmt(args: Namespace, work: Path, input_feeding: bool, tied: bool, seed: int) -> float:
+    options = {"model": "lstm", "model.input_feeding": input_feeding, "model.tied_output": tied}
+    return nmt_speed(args, work, seed, options | {"data.batch_size": args.batch_size}).tokens_per_second
+
+
+def time_opennmt(args: Namespace, work: Path, input_feeding: bool, precision: str, seed: int) -> float:
     model = LSTMConfig()
     config = {
         "data": {"corpus": {"path_src": "pieces.src", "path_tgt": "pieces.tgt"}},
         "src_vocab": "vocab.txt",
         "share_vocab": True,
-        "src_vocab_size": arguments.vocab_size,
+        "src_vocab_size": args.vocab_size,
         "vocab_size_multiple": 1,
         "share_embeddings": True,
         "save_model": "opennmt",
-        "save_checkpoint_steps": 10 * arguments.steps,
-        "train_steps": arguments.steps,
-        "report_every": arguments.steps // REPORTS,
-        "seed": turn,
+        "save_checkpoint_steps": 10 * args.steps,
+        "train_steps": args.steps,
+        "report_every": args.steps // REPORTS,
+        "seed": seed,
         "batch_type": "sents",
-        "batch_size": arguments.batch_size,
+        "batch_size": args.batch_size,
         "bucket_size": 32_768,
-        "num_workers": 2 if arguments.device.type == "cuda" else 0,
+        "num_workers": 2 if args.device.type == "cuda" else 0,
         "optim": "adam",
         "learning_rate": 0.001,
         "encoder_type": "brnn",
@@ -68,43 +65,26 @@ def time_opennmt(arguments: argparse.Namespace, work: Path, feeds: bool, precisi
         "hidden_size": model.width,
         "word_vec_size": model.embedding_width,
         "dropout": [model.dropout],
-        "input_feed": int(feeds),
+        "input_feed": int(input_feeding),
         "model_dtype": precision,
-        "gpu_ranks": [0] if arguments.device.type == "cuda" else [],
+        "gpu_ranks": [0] if args.device.type == "cuda" else [],
     }
     (work / "opennmt.yaml").write_text(yaml.safe_dump(config))
-    command = [arguments.opennmt.absolute(), "-config", "opennmt.yaml"]
-    return peer_speed(command, work, arguments.vocab_size).tokens_per_second
+    command = [args.opennmt.absolute(), "-config", "opennmt.yaml"]
+    return peer_speed(command, work, args.vocab_size).tokens_per_second
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--opennmt", type=Path, required=True, help="the onmt_train command, in its own environment")
-    parser.add_argument("--source", type=Path, default=MULTI30K / "train.en")
-    parser.add_argument("--target", type=Path, default=MULTI30K / "train.de")
-    parser.add_argument("--vocab-size", type=int, default=8000)
-    parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--steps", type=int, default=75)
-    parser.add_argument("--device", type=lambda name: choose_devices(name)[0], default="cpu", help="cpu or cuda")
-    parser.add_argument("--precision", choices=("auto", "fp32"), default="auto", help="fp32 holds both systems to it")
-    parser.add_argument("--turns", type=int, default=3)
-    arguments = parser.parse_args()
-
-    # The peer's best counts. It has no bf16, and its fp16 is for GPUs only.
-    precisions = ["fp32", "fp16"] if arguments.device.type == "cuda" and arguments.precision == "auto" else ["fp32"]
-    setting = f"{arguments.batch_size} sentences a batch, precision {arguments.precision}"
-    print(f"{hardware(arguments.device)}; {setting}; target tokens/s", flush=True)
-    with TemporaryDirectory() as scratch:
-        work = Path(scratch)
-        write_pieces(arguments.source, arguments.target, arguments.vocab_size, work)
-        for feeds in (True, False):
-            print("with input feeding" if feeds else "without input feeding")
-            ours = {name: partial(time_nmt, arguments, work, feeds, name == "tied") for name in ("untied", "tied")}
-            peers = {f"OpenNMT-py {one}": partial(time_opennmt, arguments, work, feeds, one) for one in precisions}
-            medians = take_turns({**ours, **peers}, arguments.turns)
-            peer = max(medians[name] for name in peers)
-            print("ratio: " + "; ".join(f"{name} {medians[name] / peer:.2f}" for name in ours))
-
-
-if __name__ == "__main__":
-    main()
+def run(args: Namespace, work: Path) -> None:
+    args.device = choose_devices(args.device)[0]
+    # The peer's fastest precision counts. Its fp16 is for GPUs only.
+    precisions = ["fp32", "fp16"] if args.device.type == "cuda" and args.precision == "auto" else ["fp32"]
+    print(f"{hardware(args.device)}; {args.batch_size} sentences per batch, precision {args.precision}", flush=True)
+    prepare_corpus(args.source, args.target, args.vocab_size, work)
+    for input_feeding in (True, False):
+        print("\nwith input feeding" if input_feeding else "\nwithout input feeding")
+        ours = {
+            f"nmt, {name}": partial(time_nmt, args, work, input_feeding, name == "tied") for name in ("untied", "tied")
+        }
+        peers = {f"OpenNMT-py {one}": partial(time_opennmt, args, work, input_feeding, one) for one in precisions}
+        rates = median_rates({**ours, **peers}, args.repeats)
+        print_rates(rates, max(rates[name] for name in peers))

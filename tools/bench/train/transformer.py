@@ -1,64 +1,73 @@
-"""Time training beside eole, with peak memory: the same model, dropout, pieces and token budget, taking turns.
+"""Time a Transformer's training in nmt and eole, with their peak memory.
 
-It installs eole in runs/peers, unless --eole is given. With --device cuda, it needs no data and no other flag.
+Both get the same model, SentencePiece pieces, tokens per update, Adam, and dropout of 0.1 on blocks, attention and
+activations. eole runs in each of its precisions. On a CPU it also runs with an update as one batch, and as four that it
+accumulates. Compare nmt with its fastest row. The first third of each run is dropped as warm-up.
+
+Unless --eole is given, the first run installs eole and OpenNMT-py in runs/peers, where they use nmt's torch.
+With --device cuda it needs no data and no other flag: it trains transformer_base on a synthetic corpus.
+
+The manual's figures are from `--steps 18`, with and without `--precision fp32`.
 """
 
-import argparse
 import random
 import statistics
+from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from functools import partial
 from itertools import islice, product
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from nmt.errors import UserError
 from nmt.models.config import load_preset
 from nmt.parallel.devices import choose_devices
-from tools.bench.measure import MULTI30K, hardware, print_table, take_turns
-from tools.bench.peers.eole_setup import ON_A_GPU, PRECISIONS, installed_eole, precisions, training_command
-from tools.bench.peers.training import Speed, nmt_speed, peer_speed, write_pieces
-from tools.bench.synthetic import as_long_as_news, invented_pairs
+from tools.bench.measure import CORPUS, MULTI30K, REPEATS, flag, hardware, median_rates, print_table, write_lines
+from tools.bench.peers.eole_setup import GPU_OPTIONS, PRECISIONS, installed_eole, precisions, training_command
+from tools.bench.peers.training import REPORTS, Speed, nmt_speed, peer_speed, prepare_corpus
+from tools.bench.synthetic import news_length_pairs, synthetic_pairs
 
-INVENTED_PAIRS = 200_000
-REPORTS = 3  # each system's first is left out as warm-up
+SYNTHETIC_PAIRS = 200_000
 DROPOUT = 0.1  # everywhere, since eole has one rate for a block's output and for its activations
-LIKE_EOLE = {"model.positions": "sinusoid", "model.gated": "false", "model.activation": "relu", "optim": "adam"}
+LIKE_EOLE = {"model.positions": "sinusoid", "model.gated": "false", "model.activation": "relu"}
 DEFAULTS = {
-    "cpu": {"model": "transformer_small", "vocab_size": 8000, "batch_tokens": 4096, "parts": [1, 4], "steps": 30},
-    "cuda": {"model": "transformer_base", "vocab_size": 32_000, "batch_tokens": 25_000, "parts": [1], "steps": 450},
+    "cpu": {"model": "transformer_small", "vocab_size": 8000, "batch_tokens": 4096, "accumulate": [1, 4], "steps": 30},
+    "cuda": {
+        "model": "transformer_base",
+        "vocab_size": 32_000,
+        "batch_tokens": 25_000,
+        "accumulate": [1],
+        "steps": 450,
+    },
 }
+FLAGS = [
+    flag("--device", "cpu", "cpu or cuda, which sets the defaults of the flags that show none"),
+    flag("--eole", help="the eole command, in its own environment", type=Path),
+    *CORPUS,
+    flag("--synthetic", help="generate a corpus instead", action=BooleanOptionalAction),
+    flag("--compile", help="as a long run on a GPU does; eole runs both ways", action=BooleanOptionalAction),
+    flag("--model", help="a preset"),
+    flag("--vocab-size", type=int),
+    flag("--batch-tokens", type=int),
+    flag("--accumulate", help="numbers of batches in one of eole's updates", type=int, nargs="+"),
+    flag("--precision", "auto", "with auto, eole tries each", choices=("auto", "fp32")),
+    flag("--steps", type=int),
+    REPEATS,
+]
 
 
-def time_nmt(arguments: argparse.Namespace, work: Path, turn: int) -> Speed:
-    keys = {
-        "data.train.src": arguments.source,
-        "data.train.tgt": arguments.target,
-        "data.tokenizer": work / "tokenizer.model",
-        "data.copy_augmentation": 0,  # so that both systems have the same data
-        "data.batch_tokens": arguments.batch_tokens,
-        "model": arguments.model,
-        **LIKE_EOLE,
-        **{f"model.{name}dropout": DROPOUT for name in ("", "attention_", "activation_")},
-        "train.max_steps": arguments.steps,
-        "train.log_every": arguments.steps // REPORTS,
-        "train.compile": arguments.compile,
-        "devices": arguments.device,
-        "precision": arguments.precision,
-        "seed": turn,
-    }
-    return nmt_speed(keys)
+def time_nmt(args: Namespace, work: Path, seed: int) -> Speed:
+    options = {"model": args.model, **LIKE_EOLE, "data.batch_tokens": args.batch_tokens, "train.compile": args.compile}
+    dropouts = {f"model.{name}dropout": DROPOUT for name in ("", "attention_", "activation_")}
+    return nmt_speed(args, work, seed, options | dropouts)
 
 
-def time_eole(
-    arguments: argparse.Namespace, work: Path, precision: str, parts: int, compiles: bool, turn: int
-) -> Speed:
+def time_eole(args: Namespace, work: Path, precision: str, parts: int, compiles: bool, seed: int) -> Speed:
     training = {
-        "model_path": f"eole {precision} {parts} {compiles} {turn}",
+        "model_path": f"eole {precision} {parts} {compiles} {seed}",
         "torch_compile": compiles,
-        "train_steps": arguments.steps,
-        "batch_size": arguments.batch_tokens // parts,
+        "train_steps": args.steps,
+        "batch_size": args.batch_tokens // parts,
         "accum_count": [parts],
         "decay_method": "noam",
         "learning_rate": 2,
@@ -66,30 +75,29 @@ def time_eole(
         "dropout": [DROPOUT],
         "attention_dropout": [DROPOUT],
         **PRECISIONS[precision],
-        **(ON_A_GPU if arguments.device.type == "cuda" else {}),
+        **(GPU_OPTIONS if args.device.type == "cuda" else {}),
     }
-    sizes = asdict(load_preset(arguments.model))
-    command = training_command(arguments.eole, work, sizes, training, arguments.steps // REPORTS, turn)
-    return peer_speed(command, work, arguments.vocab_size)
+    sizes = asdict(load_preset(args.model))
+    command = training_command(args.eole, work, sizes, training, args.steps // REPORTS, seed)
+    return peer_speed(command, work, args.vocab_size)
 
 
-def invent_corpus(arguments: argparse.Namespace, work: Path) -> None:
-    draw = random.Random(0)
-    pairs = islice(as_long_as_news(invented_pairs(draw, arguments.vocab_size // 2), draw), INVENTED_PAIRS)
-    arguments.source, arguments.target = paths = work / "source", work / "target"
-    for path, lines in zip(paths, zip(*pairs, strict=True), strict=True):
-        path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+def write_synthetic_corpus(vocab_size: int, work: Path) -> tuple[Path, Path]:
+    rng = random.Random(0)
+    pairs = islice(news_length_pairs(synthetic_pairs(rng, vocab_size // 2), rng), SYNTHETIC_PAIRS)
+    sources, targets = zip(*pairs, strict=True)
+    return write_lines(work / "source", sources), write_lines(work / "target", targets)
 
 
-def median_speeds(systems: Mapping[str, Callable[[int], Speed]], turns: int) -> dict[str, Speed]:
+def median_speeds(systems: Mapping[str, Callable[[int], Speed]], repeats: int) -> dict[str, Speed]:
     peaks: dict[str, list[float]] = {name: [] for name in systems}
 
-    def rate(name: str, turn: int) -> float:
-        speed = systems[name](turn)
+    def rate(name: str, seed: int) -> float:
+        speed = systems[name](seed)
         peaks[name].append(speed.peak_megabytes)
         return speed.tokens_per_second
 
-    rates = take_turns({name: partial(rate, name) for name in systems}, turns)
+    rates = median_rates({name: partial(rate, name) for name in systems}, repeats)
     return {name: Speed(rates[name], statistics.median(peaks[name])) for name in systems}
 
 
@@ -101,55 +109,24 @@ def print_comparison(ours: Speed, peers: Mapping[str, Speed]) -> None:
     print_table(["system", "target tokens/s", "nmt's ratio", "peak MB", "nmt's ratio"], rows)
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser, switch = argparse.ArgumentParser(description=__doc__), argparse.BooleanOptionalAction
-    parser.add_argument("--device", default="cpu", help="cpu or cuda, which sets the other defaults")
-    parser.add_argument("--eole", type=Path, help="the eole command, in its own environment")
-    parser.add_argument("--source", type=Path, default=MULTI30K / "train.en")
-    parser.add_argument("--target", type=Path, default=MULTI30K / "train.de")
-    parser.add_argument("--invented", action=switch, help="make up a corpus, in place of those two")
-    parser.add_argument("--compile", action=switch, help="as in a long run on a GPU; eole tries both ways")
-    parser.add_argument("--model")
-    parser.add_argument("--vocab-size", type=int)
-    parser.add_argument("--batch-tokens", type=int)
-    parser.add_argument("--parts", type=int, nargs="+", help="eole accumulates an update from this many batches")
-    parser.add_argument("--precision", choices=("auto", "fp32"), default="auto", help="with auto, eole tries each")
-    parser.add_argument("--steps", type=int)
-    parser.add_argument("--turns", type=int, default=3)
-    given = parser.parse_args()
-    try:
-        device = choose_devices(given.device)[0]
-    except UserError as error:
-        parser.error(str(error))
-    is_gpu, has_corpus = device.type == "cuda", given.source != parser.get_default("source")
-    parser.set_defaults(**DEFAULTS[device.type], invented=is_gpu and not has_corpus, compile=is_gpu)
-    (arguments := parser.parse_args()).device = device
-    if arguments.steps < REPORTS:
-        parser.error(f"--steps must be at least {REPORTS}")
-    return arguments
-
-
-def main() -> None:
-    arguments = parse_arguments()
-    arguments.eole = arguments.eole or installed_eole()
-    sizes = f"{arguments.vocab_size} pieces, {arguments.batch_tokens} tokens an update"
-    print(
-        f"{hardware(arguments.device)}; {arguments.model}, {sizes}, precision {arguments.precision}; target tokens/s",
-        flush=True,
-    )
-    with TemporaryDirectory() as scratch:
-        work = Path(scratch)
-        if arguments.invented:
-            invent_corpus(arguments, work)
-        write_pieces(arguments.source, arguments.target, arguments.vocab_size, work)
-        peers: dict[str, Callable[[int], Speed]] = {}
-        kinds = precisions(arguments.precision, arguments.device)
-        for one, parts, compiles in product(kinds, arguments.parts, {False, arguments.compile}):
-            name = f"eole {one}{', compiled' * compiles}, {parts} × {arguments.batch_tokens // parts}"
-            peers[name] = partial(time_eole, arguments, work, one, parts, compiles)
-        medians = median_speeds({"nmt": partial(time_nmt, arguments, work), **peers}, arguments.turns)
+def run(args: Namespace, work: Path) -> None:
+    args.device = device = choose_devices(args.device)[0]
+    is_gpu, has_corpus = device.type == "cuda", args.source != MULTI30K / "train.en"
+    defaults = {**DEFAULTS[device.type], "synthetic": is_gpu and not has_corpus, "compile": is_gpu}
+    vars(args).update({name: value for name, value in defaults.items() if getattr(args, name) is None})
+    if args.steps < REPORTS:
+        raise UserError(f"--steps must be at least {REPORTS}")
+    args.eole = args.eole or installed_eole()
+    sizes = f"{args.vocab_size} pieces, {args.batch_tokens} tokens per update"
+    print(f"{hardware(device)}; {args.model}, {sizes}, precision {args.precision}; target tokens/s", flush=True)
+    if args.synthetic:
+        args.source, args.target = write_synthetic_corpus(args.vocab_size, work)
+    prepare_corpus(args.source, args.target, args.vocab_size, work)
+    systems = {"nmt": partial(time_nmt, args, work)}
+    for precision, parts, compiles in product(
+        precisions(args.precision, device), args.accumulate, {False, args.compile}
+    ):
+        name = f"eole {precision}{', compiled' * compiles}, {parts} × {args.batch_tokens // parts}"
+        systems[name] = partial(time_eole, args, work, precision, parts, compiles)
+    medians = median_speeds(systems, args.repeats)
     print_comparison(medians.pop("nmt"), medians)
-
-
-if __name__ == "__main__":
-    main()
