@@ -6,8 +6,8 @@ from typing import Any
 
 from nmt.data.tokenizers.tokenizer import SentencePieceTokenizer, Tokenizer
 from nmt.embed.config import EmbedConfig
+from nmt.embed.corpus import read_text
 from nmt.embed.prepared import Preparation, read_manifest, reading, verify
-from nmt.embed.reading import read_text
 from nmt.embed.skipgram import tokens
 from nmt.embed.swivel import shards
 from nmt.embed.swivel.cooccurrences import Grid, count_windows

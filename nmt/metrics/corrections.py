@@ -10,8 +10,8 @@ from nmt.io.m2 import AnnotatedSentence, annotate
 from nmt.log import log
 from nmt.metrics.gleu import gleu, gleu_of_totals, mean_statistics, sentence_gleu
 from nmt.metrics.maxmatch import MaxMatch, check_limit, is_within_limit, max_match, running_totals
-from nmt.metrics.scores import NO_REFERENCES, Rows, Score
 from nmt.metrics.tokenizers import is_unsegmented, load_tokenizer, nfc
+from nmt.metrics.translation import NO_REFERENCES, Rows, Score
 
 
 def plain_gold(source: str, references: Sequence[str]) -> AnnotatedSentence:

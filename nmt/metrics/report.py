@@ -7,8 +7,8 @@ from typing import Any
 
 from nmt.io.lines import display_name
 from nmt.metrics.score_files import SentenceScores
-from nmt.metrics.scores import Score
 from nmt.metrics.significance import Comparison
+from nmt.metrics.translation import Score
 
 
 def format_scores(scores: Sequence[Score], form: str) -> str:

@@ -9,9 +9,9 @@ from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS, ScoreConfig
 from nmt.metrics.corrections import GleuBenchmark, MaxMatchBenchmark, plain_gold
 from nmt.metrics.inputs import Texts, read_texts
-from nmt.metrics.scores import Benchmark, Score, Scorer, TranslationBenchmark
 from nmt.metrics.significance import Comparison, compare
 from nmt.metrics.tokenizers import is_unsegmented
+from nmt.metrics.translation import Benchmark, Score, Scorer, TranslationBenchmark
 from nmt.options import check_options, path_list
 
 _TOKENISED_LINES = 100  # where sacrebleu warns

@@ -11,7 +11,7 @@ from sacrebleu.significance import PairedTest
 
 from nmt.errors import UserError
 from nmt.metrics.config import PAIRED_TESTS
-from nmt.metrics.scores import Benchmark, Rows, Score
+from nmt.metrics.translation import Benchmark, Rows, Score
 
 _NAME = "score"  # PairedTest files its results under the metric's name
 

@@ -12,7 +12,7 @@ from nmt.data.prepare import check_data
 from nmt.data.prepared import PreparedData, open_prepared
 from nmt.errors import UserError
 from nmt.log import errors_only, log
-from nmt.metrics.scores import Scorer
+from nmt.metrics.translation import Scorer
 from nmt.models.config import BuiltInConfig, as_config
 from nmt.models.custom.config import CustomConfig
 from nmt.models.custom.importing import reject_training_on_import

@@ -32,7 +32,7 @@ from nmt.io.pairs import Pair
 from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS
 from nmt.metrics.corrections import correction_scores, plain_gold
-from nmt.metrics.scores import Scorer
+from nmt.metrics.translation import Scorer
 from nmt.models.contract import Model
 from nmt.models.custom.config import CustomConfig
 from nmt.models.weights import distinct_weights

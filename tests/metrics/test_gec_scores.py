@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from helpers import command, executable, write_lines
-from plain_maxmatch import possible_counts
+from reference_maxmatch import possible_counts
 
 import nmt
 from nmt.io.m2 import AnnotatedSentence, GoldEdit, annotate, format_m2, read_m2
