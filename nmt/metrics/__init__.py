@@ -1,1 +1,4 @@
-"""Scores of translations against references."""
+"""Metrics for translation and correction, for nmt-score and validation.
+
+To add one, subclass `Metric` (base.py) and list it in `METRICS` (config.py).
+"""

@@ -1,7 +1,7 @@
-"""The keys of `nmt-score`."""
+"""The table of metrics, and the options of `nmt-score`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from nmt.data.config import ENCODING_DOC
 from nmt.io.pairs import COLUMNS_DOC, INPUT_FORMATS
@@ -11,8 +11,27 @@ TOKENIZE_DOC = (
     "sacrebleu's tokenizer for BLEU, such as 13a, intl, zh or char, or none for text that is already tokenized. "
     "Unset: chosen by the references' script."
 )
-CORRECTION_METRICS = ("gleu", "m2")
 PAIRED_TESTS = {"bootstrap": "bs", "randomization": "ar"}  # with sacrebleu's names
+
+
+class MetricInfo(NamedTuple):
+    label: str
+    cls: str  # a subclass of Metric, as a path, so that --help does not wait for sacrebleu
+    is_correction: bool = False  # it needs the sources
+    is_error_rate: bool = False  # lower is better, and it can exceed 100
+    validates: bool = False  # train.valid_metric may name it, and then maximizes it
+
+
+METRICS = {
+    "bleu": MetricInfo("BLEU", "nmt.metrics.translation:SacrebleuMetric", validates=True),
+    "chrf": MetricInfo("chrF", "nmt.metrics.translation:SacrebleuMetric"),
+    "chrf++": MetricInfo("chrF++", "nmt.metrics.translation:SacrebleuMetric"),
+    "ter": MetricInfo("TER", "nmt.metrics.translation:SacrebleuMetric", is_error_rate=True),
+    "gleu": MetricInfo("GLEU", "nmt.metrics.corrections:GleuMetric", is_correction=True, validates=True),
+    "m2": MetricInfo("F0.5", "nmt.metrics.corrections:MaxMatchMetric", is_correction=True, validates=True),
+}
+CORRECTION_METRICS = tuple(name for name, info in METRICS.items() if info.is_correction)
+EXTRA_VALID_METRICS = tuple(name for name, info in METRICS.items() if info.validates and name != "bleu")
 
 
 @dataclass(kw_only=True)
@@ -33,7 +52,7 @@ class ScoreConfig:
         None,
         "One metric, or a list such as [bleu,chrf]. m2 is MaxMatch F0.5. ter is an error rate, so lower is better and "
         "it can exceed 100. Unset: bleu, or m2 if ref is an M2 file.",
-        choices=("bleu", "chrf", "chrf++", "ter", *CORRECTION_METRICS),
+        choices=tuple(METRICS),
     )
     sentence_level: bool = option(
         False,

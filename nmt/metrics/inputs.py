@@ -1,63 +1,54 @@
-"""The files of `nmt-score`: plain text, tables of pairs, M2, and what `nmt-translate` writes."""
+"""Reading the inputs of `nmt-score`: plain text, tables of pairs, M2, and `nmt-translate`'s JSON Lines."""
 
 import json
 import re
-from dataclasses import dataclass, field
 from itertools import zip_longest
 from pathlib import Path
 
 from nmt.errors import UserError
 from nmt.io.lines import STANDARD_STREAM, display_name, peek, read_lines, zip_lines
-from nmt.io.m2 import AnnotatedSentence, is_m2, parse_m2
+from nmt.io.m2 import is_m2, parse_m2
 from nmt.io.pairs import has_table_name, has_tabs, is_table, is_table_requested, most_lines_match, parse_pairs
 from nmt.log import log
+from nmt.metrics.base import References
 from nmt.metrics.config import CORRECTION_METRICS, ScoreConfig
 from nmt.options import path_list
 
-_OUR_JSON = re.compile(r'\s*\{\s*"hypotheses"\s*:')
+_NMT_JSONL = re.compile(r'\s*\{\s*"hypotheses"\s*:')
 _NBEST = re.compile(r"\d+\t-?(\d+\.\d{4}|inf)(\t|$)")
 _M2_EDIT = re.compile(r"\s*A\s.*\|\|\|")
 _DIFF = re.compile(r"\[-[^\[\]]+-\]\{\+[^{}]+\+\}")
-_AS_TEXT = "input_format=text if each whole line is a sentence"
+_TEXT_HINT = "input_format=text if each whole line is a sentence"
 
 
-@dataclass
-class Texts:
-    """Each list of lines has the same length."""
-
-    outputs: list[list[str]]
-    references: list[list[str]]
-    sources: list[str] = field(default_factory=list)
-    gold: list[AnnotatedSentence] = field(default_factory=list)  # if the references are M2
-
-
-def read_texts(config: ScoreConfig) -> Texts:
+def read_inputs(config: ScoreConfig) -> tuple[list[list[str]], References]:
+    """Return each system's output, and the references, all with the same number of lines."""
     hyps, refs = path_list(config.hyp), path_list(config.ref)
-    corrects = any(metric in CORRECTION_METRICS for metric in path_list(config.metric))
-    srcs = [config.src] if config.src and corrects else []
+    needs_sources = any(metric in CORRECTION_METRICS for metric in path_list(config.metric))
+    srcs = [config.src] if config.src and needs_sources else []
     files = _read_all([*hyps, *refs, *srcs], config.encoding)
     outputs = [_read_output(path, files[path], config) for path in hyps]
-    # M2 need have no edit, but a text's first lines may start with the word S too.
-    if any(_is_m2(files[path], needs_edit=not corrects or bool(srcs)) for path in refs):
+    # An M2 file may have no edits, but plain text may also start its lines with the word S.
+    if any(_is_m2(files[path], needs_edit=not needs_sources or bool(srcs)) for path in refs):
         if len(refs) > 1:
             raise UserError("an M2 file holds all its annotators; give it as the only ref")
-        return _with_m2(_aligned(outputs, hyps), hyps[0], files[refs[0]], refs[0])
+        return _pair_with_m2(_align(outputs, hyps), hyps[0], files[refs[0]], refs[0])
     have_tabs = all(has_tabs(lines) for lines in outputs)
     sides = {path: _read_sides(path, files[path], config, have_tabs) for path in dict.fromkeys([*refs, *srcs])}
     for path, lines in zip(hyps, outputs, strict=True):
         if config.input_format != "text" and has_tabs(lines) and not has_tabs(sides[refs[0]][-1]):
-            raise UserError(f"{display_name(path)} has columns; give only its translations as hyp, or {_AS_TEXT}")
+            raise UserError(f"{display_name(path)} has columns; give only its translations as hyp, or {_TEXT_HINT}")
     sources = [path for path in srcs or refs if srcs or len(sides[path]) > 1][:1]
     columns = [*outputs, *(sides[path][-1] for path in refs), *(sides[path][0] for path in sources)]
-    columns = _aligned(columns, [*hyps, *refs, *sources])
+    columns = _align(columns, [*hyps, *refs, *sources])
     if not columns[0]:
         raise UserError(f"there is nothing to score: {display_name(hyps[0])} and its references are empty")
     source_lines = columns.pop() if sources else []
-    return Texts(columns[: len(hyps)], columns[len(hyps) :], source_lines)
+    return columns[: len(hyps)], References(columns[len(hyps) :], source_lines)
 
 
 def _read_all(paths: list[str], encoding: str) -> dict[str, list[str]]:
-    """A line of each in turn, since one program may be filling several pipes."""
+    """Read the files in lockstep, because one program may be writing to several pipes."""
     for path in paths:
         if paths.count(path) > 1 and (path == STANDARD_STREAM or Path(path).is_fifo()):
             raise UserError(f"{display_name(path)} can be read only once; give files for all but one of its uses")
@@ -72,7 +63,7 @@ def _read_all(paths: list[str], encoding: str) -> dict[str, list[str]]:
     return files
 
 
-def _aligned(files: list[list[str]], paths: list[str]) -> list[list[str]]:
+def _align(files: list[list[str]], paths: list[str]) -> list[list[str]]:
     count = sum(1 for _ in zip_lines(list(map(iter, files)), paths))
     return [lines[:count] for lines in files]
 
@@ -85,17 +76,17 @@ def _read_output(path: str, lines: list[str], config: ScoreConfig) -> list[str]:
     name, first = display_name(path), next(filter(str.strip, lines), "")
     if config.input_format == "text":
         return lines
-    if _OUR_JSON.match(first):
+    if _NMT_JSONL.match(first):
         return _best_texts(lines, name)
-    cure = "give the corrected text, as format=text writes it"
+    hint = "give the corrected text, as format=text writes it"
     if _is_m2(lines):
-        raise UserError(f"{name} is M2; {cure}")
+        raise UserError(f"{name} is M2; {hint}")
     if any(map(_DIFF.search, lines)):
-        raise UserError(f"{name} has the marks of format=diff; {cure}, or {_AS_TEXT}")
+        raise UserError(f"{name} has the marks of format=diff; {hint}, or {_TEXT_HINT}")
     if most_lines_match(lines, _NBEST.match):
         raise UserError(f"{name} is an n-best list; translate with nbest=1, or with format=jsonl")
     if has_table_name(path, lines) or (is_table(lines) and not has_tabs(lines)):
-        raise UserError(f"{name} is a table; give only its translations as hyp, or {_AS_TEXT}")
+        raise UserError(f"{name} is a table; give only its translations as hyp, or {_TEXT_HINT}")
     return lines
 
 
@@ -110,22 +101,22 @@ def _best_texts(lines: list[str], name: str) -> list[str]:
 
 
 def _read_sides(path: str, lines: list[str], config: ScoreConfig, outputs_have_tabs: bool) -> list[list[str]]:
-    """The sentences of a plain file, or the sources and the targets of a table."""
+    """Return [sentences] for a plain file, or [sources, targets] for a table."""
     name = display_name(path)
-    is_asked = is_table_requested(config.input_format, config.columns)
+    is_requested = is_table_requested(config.input_format, config.columns)
     if config.input_format == "text":
         return [lines]
-    if _OUR_JSON.match(next(filter(str.strip, lines), "")):
+    if _NMT_JSONL.match(next(filter(str.strip, lines), "")):
         return [_best_texts(lines, name)]
     if _is_m2(lines):
-        return [[one.source for one in parse_m2(lines, name)]]
+        return [[sentence.source for sentence in parse_m2(lines, name)]]
     has_columns = is_table(lines)
-    if has_table_name(path, lines) or (is_asked and (has_columns or path == path_list(config.ref)[0])):
+    if has_table_name(path, lines) or (is_requested and (has_columns or path == path_list(config.ref)[0])):
         return _table_sides(lines, name, config)
-    if not has_tabs(lines):  # then a header or JSON tells a table
+    if not has_tabs(lines):  # then only a header or JSON marks a table
         return _table_sides(lines, name, config) if has_columns else [lines]
     if not outputs_have_tabs:
-        raise UserError(f"most lines of {name} have a tab; give input_format=table if it holds pairs, or {_AS_TEXT}")
+        raise UserError(f"most lines of {name} have a tab; give input_format=table if it holds pairs, or {_TEXT_HINT}")
     log.warning(f"Most lines of {name} and of hyp have a tab, and each whole line is scored as one sentence.")
     return [lines]
 
@@ -134,16 +125,16 @@ def _table_sides(lines: list[str], name: str, config: ScoreConfig) -> list[list[
     try:
         pairs = list(parse_pairs(iter(lines), name, config.columns, "columns"))
     except UserError as error:
-        raise UserError(f"{error}; if it is no table, give input_format=text") from None
+        raise UserError(f"{error}; if it is not a table, give input_format=text") from None
     return [[source for source, _ in pairs], [target for _, target in pairs]]
 
 
-def _with_m2(outputs: list[list[str]], hyp: str, lines: list[str], ref: str) -> Texts:
+def _pair_with_m2(outputs: list[list[str]], hyp: str, lines: list[str], ref: str) -> tuple[list[list[str]], References]:
     gold = list(parse_m2(lines, display_name(ref)))
     if len(outputs[0]) < len(gold) or any(line.strip() for output in outputs for line in output[len(gold) :]):
         raise UserError(
             f"{display_name(hyp)} has {len(outputs[0])} lines, but {display_name(ref)} has "
             f"{len(gold)} sentences; correct the text of its S lines"
         )
-    references = zip_longest(*(one.corrected() for one in gold), fillvalue="")
-    return Texts([output[: len(gold)] for output in outputs], list(map(list, references)), gold=gold)
+    references = zip_longest(*(sentence.corrected() for sentence in gold), fillvalue="")
+    return [output[: len(gold)] for output in outputs], References(list(references), gold=gold)

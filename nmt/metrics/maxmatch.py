@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from nmt.errors import UserError
 from nmt.io.m2 import AnnotatedSentence, GoldEdit
-from nmt.metrics.lattice import Lattice, Span, best_edits
+from nmt.metrics.lattice import EditLattice, Span, best_edits
 
 _BETA_SQUARED = 0.25
-_MOST_NODES = 10_000_000
+_MAX_NODES = 10_000_000
 
 
 class MaxMatch(NamedTuple):
@@ -33,14 +33,14 @@ class MaxMatch(NamedTuple):
 
 
 def is_within_limit(source: str, hypothesis: str) -> bool:
-    return (len(source.split()) + 1) * (len(hypothesis.split()) + 1) <= _MOST_NODES
+    return (len(source.split()) + 1) * (len(hypothesis.split()) + 1) <= _MAX_NODES
 
 
 def check_limit(source: str, hypothesis: str, number: int) -> None:
     if not is_within_limit(source, hypothesis):
         raise UserError(
             f"sentence {number} has {len(source.split())} tokens and its correction {len(hypothesis.split())}, "
-            f"too many for MaxMatch; split it, so that their product is below {_MOST_NODES:,}"
+            f"too many for MaxMatch; split it, so that their product is below {_MAX_NODES:,}"
         )
 
 
@@ -49,22 +49,27 @@ def max_match(hypotheses: Sequence[str], gold: Sequence[AnnotatedSentence]) -> M
 
 
 def running_totals(hypotheses: Sequence[str], gold: Sequence[AnnotatedSentence]) -> list[MaxMatch]:
-    """Zeros, then the totals after each sentence, which is scored against the annotator who leaves them best."""
+    """Return zeros, then the totals after each sentence. Each sentence uses the annotator who gives the best totals."""
     totals = [MaxMatch(0, 0, 0)]
     for hypothesis, annotated in zip(hypotheses, gold, strict=True):
         source, tokens = annotated.source.split(), hypothesis.split()
         total = totals[-1]
         choices = (
-            MaxMatch(total.correct + one.correct, total.proposed + one.proposed, total.gold + one.gold)
-            for one in count_edits(source, tokens, annotated.annotators)
+            MaxMatch(total.correct + counts.correct, total.proposed + counts.proposed, total.gold + counts.gold)
+            for counts in count_edits(source, tokens, annotated.annotators)
         )
-        totals.append(max(choices, key=lambda one: (one.score, one.correct, -one.proposed - _BETA_SQUARED * one.gold)))
+        totals.append(
+            max(
+                choices,
+                key=lambda new: (new.score, new.correct, -new.proposed - _BETA_SQUARED * new.gold),
+            )
+        )
     return totals
 
 
 def count_edits(source: list[str], hypothesis: list[str], annotators: Sequence[Sequence[GoldEdit]]) -> list[MaxMatch]:
-    """One sentence's counts for each annotator."""
-    lattice = Lattice(source, hypothesis)
+    """Count one sentence's edits against each annotator."""
+    lattice = EditLattice(source, hypothesis)
     proposals = best_edits(lattice, [lattice.gold_arcs(edits) for edits in annotators])
     return [
         MaxMatch(_count_correct(proposed, hypothesis, edits), len(proposed), len(edits))
@@ -73,7 +78,7 @@ def count_edits(source: list[str], hypothesis: list[str], annotators: Sequence[S
 
 
 def _count_correct(proposed: Sequence[Span], hypothesis: list[str], gold: Sequence[GoldEdit]) -> int:
-    """Each proposal is looked for among the gold edits after the last one that was found."""
+    """Match in order: each proposed edit is compared with the gold edits after the last match."""
     correct = first = 0
     for start, end, left, right in proposed:
         correction = " ".join(hypothesis[left:right])

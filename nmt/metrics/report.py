@@ -1,32 +1,31 @@
-"""Scores as `nmt-score` prints them."""
+"""Formatting scores as text or JSON for `nmt-score`."""
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from nmt.io.lines import display_name
+from nmt.metrics.base import Score
+from nmt.metrics.config import METRICS
 from nmt.metrics.score_files import SentenceScores
 from nmt.metrics.significance import Comparison
-from nmt.metrics.translation import Score
 
 
-def format_scores(scores: Sequence[Score], form: str) -> str:
-    return _json(list(map(_record, scores))) if form == "json" else "\n".join(score.summary for score in scores)
+def format_scores(scores: Sequence[Score], fmt: str) -> str:
+    return _json(list(map(_record, scores))) if fmt == "json" else "\n".join(score.summary for score in scores)
 
 
-def format_sentences(results: Sequence[SentenceScores], form: str) -> str:
-    """A line for each line of the input."""
-    metrics, rows = [one.metric for one in results], zip(*(one.scores for one in results), strict=True)
-    if form == "json":
+def format_sentences(results: Sequence[SentenceScores], fmt: str) -> str:
+    metrics, rows = [result.metric for result in results], zip(*(result.scores for result in results), strict=True)
+    if fmt == "json":
         return "\n".join(json.dumps(dict(zip(metrics, row, strict=True))) for row in rows)
     return "\n".join("\t".join("nan" if score is None else f"{score:.2f}" for score in row) for row in rows)
 
 
-def format_comparisons(comparisons: Sequence[Comparison], paths: Sequence[str], form: str) -> str:
-    if form == "json":
-        return _json([_comparison_record(one, paths) for one in comparisons])
-    return "\n\n".join(_table(one, paths) for one in comparisons)
+def format_comparisons(comparisons: Sequence[Comparison], paths: Sequence[str], fmt: str) -> str:
+    if fmt == "json":
+        return _json([_comparison_record(result, paths) for result in comparisons])
+    return "\n\n".join(_table(result, paths) for result in comparisons)
 
 
 def _json(records: list[dict[str, Any]]) -> str:
@@ -43,14 +42,13 @@ def _comparison_record(comparison: Comparison, paths: Sequence[str]) -> dict[str
 
 
 def _record(score: Score) -> dict[str, Any]:
-    record = asdict(score)
-    record |= record.pop("details")
-    return record
+    return {key: getattr(score, key) for key in ("metric", "score", "signature", "summary")} | score.details
 
 
 def _table(comparison: Comparison, paths: Sequence[str]) -> str:
-    metric = comparison.systems[0].score.summary.partition("|")[0]
-    rows = [["system", "TER (lower is better)" if metric == "TER" else metric, "95% interval", "p-value"]]
+    baseline = comparison.systems[0].score
+    metric, note = baseline.summary.partition("|")[0], " (lower is better)" * METRICS[baseline.metric].is_error_rate
+    rows = [["system", metric + note, "95% interval", "p-value"]]
     for path, system in zip(paths, comparison.systems, strict=True):
         interval = "{:.2f} to {:.2f}".format(*system.interval)
         p_value = "baseline" if system.p_value is None else f"{system.p_value:.4f}"

@@ -1,20 +1,18 @@
-"""Scoring files: all that `nmt-score` does."""
+"""The entry points of `nmt-score`: corpus scores, sentence scores and system comparisons."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from nmt.errors import UserError
 from nmt.io.lines import display_name
 from nmt.log import log
+from nmt.metrics.base import Metric, References, Score, build_metric
 from nmt.metrics.config import CORRECTION_METRICS, ScoreConfig
-from nmt.metrics.corrections import GleuBenchmark, MaxMatchBenchmark, plain_gold
-from nmt.metrics.inputs import Texts, read_texts
+from nmt.metrics.inputs import read_inputs
 from nmt.metrics.significance import Comparison, compare
 from nmt.metrics.tokenizers import is_unsegmented
-from nmt.metrics.translation import Benchmark, Score, Scorer, TranslationBenchmark
 from nmt.options import check_options, path_list
 
-_TOKENISED_LINES = 100  # where sacrebleu warns
+_TOKENIZED_LINES = 100  # where sacrebleu warns
 
 
 class SentenceScores(NamedTuple):
@@ -24,28 +22,29 @@ class SentenceScores(NamedTuple):
 
 
 def score_files(config: ScoreConfig) -> list[Score]:
-    """For one path as `hyp`: a score for each metric."""
-    texts = _read(config)
-    return [benchmark.measure(texts.outputs[0])[0] for _, benchmark in _benchmarks(config, texts)]
+    """Score one system by each metric."""
+    outputs, metrics = _load(config)
+    return [metric.corpus_score(outputs[0]) for metric in metrics]
 
 
 def score_sentences(config: ScoreConfig) -> list[SentenceScores]:
-    texts, results = _read(config), []
-    (output,) = texts.outputs
-    for metric, benchmark in _benchmarks(config, texts):
-        signature, scores = benchmark.sentence_scores(output)
-        by_row = dict(zip(benchmark.rows, scores, strict=True))
-        results.append(SentenceScores(metric, signature, [by_row.get(row) for row in range(len(output))]))
+    (output,), metrics = _load(config)
+    results = []
+    for metric in metrics:
+        signature, scores = metric.sentence_scores(output)
+        by_row = dict(zip(metric.rows, scores, strict=True))
+        results.append(SentenceScores(metric.name, signature, [by_row.get(row) for row in range(len(output))]))
     return results
 
 
 def compare_files(config: ScoreConfig) -> list[Comparison]:
-    """For a list as `hyp`: a comparison for each metric."""
-    texts = _read(config)
-    return [compare(texts.outputs, benchmark, config.paired_test) for _, benchmark in _benchmarks(config, texts)]
+    """Compare a list of systems by each metric."""
+    outputs, metrics = _load(config)
+    return [compare(outputs, metric, config.paired_test) for metric in metrics]
 
 
-def _read(config: ScoreConfig) -> Texts:
+def _load(config: ScoreConfig) -> tuple[list[list[str]], list[Metric]]:
+    """Check the options, read the systems' outputs, and build the metrics."""
     check_options(config)
     if not config.ref:
         raise UserError("give ref=FILE, the reference translations or corrections")
@@ -54,44 +53,38 @@ def _read(config: ScoreConfig) -> Texts:
         raise UserError("paired_test compares outputs; give them as hyp=[a.de,b.de], or leave it out")
     if config.sentence_level and is_list:
         raise UserError("sentence_level scores the lines of one output; give it as hyp=FILE")
-    return read_texts(config)
-
-
-def _benchmarks(config: ScoreConfig, texts: Texts) -> Iterator[tuple[str, Benchmark]]:
-    metrics = list(dict.fromkeys(path_list(config.metric))) or ["m2" if texts.gold else "bleu"]
-    benchmarks = [_benchmark(metric, metrics, config, texts) for metric in metrics]  # each may refuse its keys
-    rows = set(benchmarks[0].rows)
-    if lost := [row for row, line in enumerate(texts.outputs[0]) if row not in rows and line.strip()]:
+    outputs, references = read_inputs(config)
+    names = list(dict.fromkeys(path_list(config.metric))) or ["m2" if references.gold else "bleu"]
+    metrics = [_build(name, config, outputs, references) for name in names]
+    rows = set(metrics[0].rows)
+    if lost := [row for row, line in enumerate(outputs[0]) if row not in rows and line.strip()]:
         log.warning(f"{len(lost):,} line(s) have no reference and are not scored, starting with line {lost[0] + 1}.")
-    if "bleu" in metrics and config.tokenize != "none" and not texts.gold:
-        for path, output in zip(path_list(config.hyp), texts.outputs, strict=True):
-            _warn_if_tokenised(path, output)
-    return zip(metrics, benchmarks, strict=True)
+    if "bleu" in names and config.tokenize != "none" and not references.gold:
+        for path, output in zip(path_list(config.hyp), outputs, strict=True):
+            _warn_if_tokenized(path, output)
+    return outputs, metrics
 
 
-def _benchmark(metric: str, metrics: list[str], config: ScoreConfig, texts: Texts) -> Benchmark:
-    if metric not in CORRECTION_METRICS:
-        return TranslationBenchmark(Scorer(metric, config.tokenize, config.lowercase), texts.references)
+def _build(name: str, config: ScoreConfig, outputs: list[list[str]], references: References) -> Metric:
+    if name not in CORRECTION_METRICS:
+        return build_metric(name, references, config.tokenize, config.lowercase)
     if config.lowercase:
-        raise UserError(f"{metric} minds letter case; leave out lowercase")
-    if config.tokenize not in (None, "13a", "none", "char") and "bleu" not in metrics:
-        raise UserError(f"{metric} splits at white space or into characters; give tokenize=none or char, or neither")
-    if not (texts.gold or texts.sources):
-        raise UserError(f"metric={metric} needs src=FILE, the text before correction, or an M2 file as ref")
-    gold = texts.gold or [
-        plain_gold(source, own) for source, *own in zip(texts.sources, *texts.references, strict=True)
-    ]
+        raise UserError(f"{name} is case-sensitive; leave out lowercase")
+    if config.tokenize not in (None, "13a", "none", "char") and "bleu" not in path_list(config.metric):
+        raise UserError(f"{name} splits at whitespace or into characters; give tokenize=none or char, or neither")
+    if not (references.gold or references.sources):
+        raise UserError(f"metric={name} needs src=FILE, the text before correction, or an M2 file as ref")
     tokenize = config.tokenize if config.tokenize in ("none", "char") else None
-    if not tokenize and any(map(is_unsegmented, [*texts.outputs, *texts.references])):
+    if not tokenize and any(map(is_unsegmented, [*outputs, *references.texts])):
         tokenize = "char"
-    return (GleuBenchmark if metric == "gleu" else MaxMatchBenchmark)(gold, tokenize)
+    return build_metric(name, references, tokenize)
 
 
-def _warn_if_tokenised(path: str, lines: list[str]) -> None:
-    """sacrebleu's warning, whose own advice names a parameter that this command lacks. Short files get it too."""
+def _warn_if_tokenized(path: str, lines: list[str]) -> None:
+    """Replaces sacrebleu's warning, which names a parameter that nmt-score lacks and ignores short files."""
     count = sum(line.rstrip().endswith(" .") for line in lines)
-    if count >= _TOKENISED_LINES or count > max(len(lines) / 2, 4):
+    if count >= _TOKENIZED_LINES or count > max(len(lines) / 2, 4):
         log.warning(
             f"{display_name(path)} has {count:,} lines that end in a tokenized period ('.'). It looks like you forgot "
-            "to detokenize your test data, which may hurt your score. To score tokenised text, give tokenize=none."
+            "to detokenize your test data, which may hurt your score. To score tokenized text, give tokenize=none."
         )

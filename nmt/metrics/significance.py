@@ -1,4 +1,4 @@
-"""Confidence intervals and paired tests, through sacrebleu."""
+"""Confidence intervals and significance tests (paired bootstrap, approximate randomization), through sacrebleu."""
 
 import os
 from collections.abc import Sequence
@@ -10,14 +10,14 @@ from sacrebleu.metrics import base
 from sacrebleu.significance import PairedTest
 
 from nmt.errors import UserError
-from nmt.metrics.config import PAIRED_TESTS
-from nmt.metrics.translation import Benchmark, Rows, Score
+from nmt.metrics.base import Metric, Score, Statistics
+from nmt.metrics.config import METRICS, PAIRED_TESTS
 
-_NAME = "score"  # PairedTest files its results under the metric's name
+_NAME = "score"  # PairedTest keys its results by the metric's name
 
 
 @dataclass(frozen=True)
-class System:
+class SystemResult:
     score: Score
     interval: tuple[float, float]  # at 95% confidence
     p_value: float | None  # None for the baseline
@@ -26,65 +26,63 @@ class System:
 @dataclass(frozen=True)
 class Comparison:
     signature: str  # the metric's, with the number of samples and the seed
-    systems: list[System]
+    systems: list[SystemResult]
 
 
-def compare(outputs: Sequence[Sequence[str]], benchmark: Benchmark, paired_test: str) -> Comparison:
-    """The first output is the baseline, and may be the only one."""
+def compare(outputs: Sequence[Sequence[str]], metric: Metric, paired_test: str) -> Comparison:
+    """Test each output against the first, the baseline, which may be the only one."""
     _check_seed()
-    if len(benchmark.rows) < 2:
+    if len(metric.rows) < 2:
         raise UserError("one sentence gives no interval or p-value; use a longer test set, or hyp=FILE for the score")
-    scores, statistics = zip(*map(benchmark.measure, outputs), strict=True)
-    metric: Any = _CountedMetric(benchmark, scores[0].signature)
+    scores = list(map(metric.corpus_score, outputs))
+    adapter: Any = _PairedTestAdapter(metric, scores[0].signature)
     # With n_ar_confidence=0, randomization takes its intervals from the default number of bootstrap samples.
-    test = PairedTest(
-        [("", rows) for rows in statistics], {_NAME: metric}, None, PAIRED_TESTS[paired_test], n_ar_confidence=0
-    )
-    signatures, columns = test()
+    inputs: Any = [("", score.statistics) for score in scores]
+    signatures, columns = PairedTest(inputs, {_NAME: adapter}, None, PAIRED_TESTS[paired_test], n_ar_confidence=0)()
     results: list[Any] = columns[_NAME]
     systems = []
-    for score, rows, result in zip(scores, statistics, results, strict=True):
+    for score, result in zip(scores, results, strict=True):
         p_value = result.p_value
         if p_value is not None:
-            p_value = 1.0 if result.score == results[0].score else max(p_value, _least_p_value(statistics[0], rows))
-        most = None if score.metric == "ter" else 100
-        low, high = np.clip([result.mean - result.ci, result.mean + result.ci], 0, most).tolist()
-        systems.append(System(score, (low, high), p_value))
+            p_value = 1.0 if result.score == results[0].score else max(p_value, _min_p_value(scores[0], score))
+        upper_bound = None if METRICS[score.metric].is_error_rate else 100
+        low, high = np.clip([result.mean - result.ci, result.mean + result.ci], 0, upper_bound).tolist()
+        systems.append(SystemResult(score, (low, high), p_value))
     return Comparison(str(signatures[_NAME]), systems)
 
 
-def _least_p_value(baseline: Rows, other: Rows) -> float:
-    """The chance that all the sentences that differ favour one system.
+def _min_p_value(baseline: Score, other: Score) -> float:
+    """Return the probability that all the sentences that differ favor the same system.
 
-    sacrebleu leaves out the samples that tie with the observed difference, so it finds systems that hardly differ to
-    differ significantly.
+    sacrebleu ignores the samples that tie with the observed difference, so without this floor it would report nearly
+    identical systems as significantly different.
     """
-    differing = sum(ours != theirs for ours, theirs in zip(baseline, other, strict=True))
+    differing = sum(ours != theirs for ours, theirs in zip(baseline.statistics, other.statistics, strict=True))
     return min(1.0, 2 * 0.5**differing)
 
 
 def _check_seed() -> None:
-    """sacrebleu takes its seed from the environment alone, and with 0 or none its results do not repeat."""
+    """sacrebleu reads its seed only from the environment, and 0 or "none" makes its results irreproducible."""
     seed = os.environ.get("SACREBLEU_SEED")
     if seed is not None and not (seed.isdecimal() and int(seed)):
         raise UserError(f"SACREBLEU_SEED is {seed!r}; unset it, or make it a whole number above 0")
 
 
 @dataclass(frozen=True)
-class _CountedMetric:
-    """What PairedTest asks of a metric, for systems that come as rows of statistics in place of text."""
+class _PairedTestAdapter:
+    """The interface that PairedTest needs of a metric, for systems given as sufficient statistics instead of text."""
 
-    benchmark: Benchmark
+    metric: Metric
     signature: str
 
-    def _extract_corpus_statistics(self, rows: Rows, references: None) -> Rows:
+    def _extract_corpus_statistics(self, rows: Statistics, references: None) -> Statistics:
         return rows
 
-    def _aggregate_and_compute(self, rows: Rows) -> base.Score:
+    def _aggregate_and_compute(self, rows: Statistics) -> base.Score:
         return self._compute_score_from_stats(np.sum(rows, axis=0))
 
     def _compute_score_from_stats(self, totals: np.ndarray) -> base.Score:
-        return base.Score(_NAME, self.benchmark.score_totals(totals))
+        return base.Score(_NAME, self.metric.score_from_statistics(totals))
 
     def get_signature(self) -> base.Signature:
         signature = base.Signature({"num_refs": None})

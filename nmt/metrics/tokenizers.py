@@ -1,4 +1,4 @@
-"""Which of sacrebleu's tokenizers suits a text, by its script."""
+"""Choosing one of sacrebleu's tokenizers by the text's script."""
 
 import unicodedata
 from collections.abc import Callable, Sequence
@@ -10,17 +10,17 @@ from sacrebleu.metrics import BLEU
 from nmt.errors import UserError, unknown
 
 _HAN, _KANA, _HANGUL = r"\p{Han}\p{Bopomofo}", r"\p{Hiragana}\p{Katakana}", r"\p{Hangul}"
-# Complex_Context is Unicode's class for Thai, Lao, Khmer, Burmese and their kin.
+# Complex_Context is Unicode's class for Thai, Lao, Khmer, Burmese and related scripts.
 _OTHER_UNSPACED = r"\p{Line_Break=Complex_Context}\p{Tibetan}\p{Yi}\p{Javanese}\p{Balinese}\p{Buginese}\p{Tangut}"
 _SCRIPTS = {"zh": _HAN, "ja-mecab": _KANA, "ko-mecab": _HANGUL, "char": _OTHER_UNSPACED}
 _SPACED_WORD = regex.compile(rf"[[\w]--[{''.join(_SCRIPTS.values())}]]+", regex.V1)
 _ETHIOPIC_WORD_SPACE = regex.compile(r"\w፡(?=\w)")
-_WORD_LENGTH = regex.compile(rf"[{_HAN}{_KANA}]{{1,3}}|[{_OTHER_UNSPACED}]{{1,8}}")  # few words are longer
+_UNSPACED_WORD = regex.compile(rf"[{_HAN}{_KANA}]{{1,3}}|[{_OTHER_UNSPACED}]{{1,8}}")  # few words are longer
 
 
 def choose_tokenizer(references: Sequence[str]) -> str:
-    """The name of BLEU's tokenizer. Foreign names and quotations in a text do not change it."""
-    text = _joined(references)
+    """Return the name of BLEU's tokenizer. A few foreign names or quotations do not change the choice."""
+    text = nfc("\n".join(references))
     counts = {name: sum(map(len, regex.findall(f"[{letters}]+", text))) for name, letters in _SCRIPTS.items()}
     characters, words = sum(counts.values()), len(_SPACED_WORD.findall(text))
     if 3 * characters <= words:
@@ -31,9 +31,9 @@ def choose_tokenizer(references: Sequence[str]) -> str:
 
 
 def is_unsegmented(lines: Sequence[str]) -> bool:
-    """Whether the lines are in a script without spaces, and nobody has put spaces between their words."""
-    text = _joined(lines)
-    return len(_WORD_LENGTH.findall(text)) > 1.5 * len(text.split())
+    """Whether the lines are in a script without spaces, and have not been segmented into words."""
+    text = nfc("\n".join(lines))
+    return len(_UNSPACED_WORD.findall(text)) > 1.5 * len(text.split())
 
 
 @cache
@@ -48,10 +48,6 @@ def load_tokenizer(name: str) -> Callable[[str], str]:
 
 def nfc(text: str) -> str:
     return unicodedata.normalize("NFC", text)
-
-
-def _joined(lines: Sequence[str]) -> str:
-    return nfc("\n".join(lines))
 
 
 def _is_installed(name: str) -> bool:

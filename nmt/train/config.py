@@ -9,7 +9,7 @@ import yaml
 from nmt.data.config import DataConfig
 from nmt.decode.config import BEAM_BOUND
 from nmt.errors import UserError, unknown
-from nmt.metrics.config import CORRECTION_METRICS, TOKENIZE_DOC
+from nmt.metrics.config import EXTRA_VALID_METRICS, TOKENIZE_DOC
 from nmt.models.config import TransformerConfig, as_config
 from nmt.options import option, path_option
 from nmt.parallel.config import devices_option, precision_option
@@ -82,7 +82,7 @@ class LoopConfig:
     valid_metric: str = option(
         "bleu",
         "Metric that selects the best weights. gleu and m2 use all annotators of an M2 file.",
-        choices=("bleu", "loss", *CORRECTION_METRICS),
+        choices=("bleu", "loss", *EXTRA_VALID_METRICS),
     )
     valid_beam: int = option(1, "Beam size in validation.", low=1, below=BEAM_BOUND)
     valid_tokenize: str | None = option(None, TOKENIZE_DOC)

@@ -12,7 +12,7 @@ from nmt.data.prepare import check_data
 from nmt.data.prepared import PreparedData, open_prepared
 from nmt.errors import UserError
 from nmt.log import errors_only, log
-from nmt.metrics.translation import Scorer
+from nmt.metrics.tokenizers import load_tokenizer
 from nmt.models.config import BuiltInConfig, as_config
 from nmt.models.custom.config import CustomConfig
 from nmt.models.custom.importing import reject_training_on_import
@@ -76,7 +76,8 @@ def _check_config(config: TrainConfig) -> None:
     check_layer_options(config)
     check_data(config.data)
     check_vectors(config)
-    Scorer("bleu", config.train.valid_tokenize)
+    if config.train.valid_tokenize is not None:
+        load_tokenizer(config.train.valid_tokenize)
     if config.train.tensorboard:
         writer_class()
     if config.init and config.data.tokenizer:

@@ -30,9 +30,8 @@ from nmt.formats.model_folder import ModelSpec
 from nmt.io.m2 import AnnotatedSentence
 from nmt.io.pairs import Pair
 from nmt.log import log
-from nmt.metrics.config import CORRECTION_METRICS
-from nmt.metrics.corrections import correction_scores, plain_gold
-from nmt.metrics.translation import Scorer
+from nmt.metrics.base import References, build_metric
+from nmt.metrics.config import CORRECTION_METRICS, EXTRA_VALID_METRICS, METRICS
 from nmt.models.contract import Model
 from nmt.models.custom.config import CustomConfig
 from nmt.models.weights import distinct_weights
@@ -41,7 +40,8 @@ from nmt.train.config import TrainConfig
 
 Result = TypeVar("Result")
 
-LABELS = {"bleu": "BLEU", "gleu": "GLEU", "precision": "precision", "recall": "recall", "m2": "F0.5"}
+LABELS = {"bleu": "BLEU", "precision": "precision", "recall": "recall"}
+LABELS |= {name: METRICS[name].label for name in EXTRA_VALID_METRICS}
 _GPU_SLOTS, _SLOT_TOKENS = 256, 128  # a slot takes about as much memory as training on that many tokens
 _SIGNAL_POLL_SECONDS = 0.1
 # Control characters, line breaks and bidi overrides. Joiners stay, because some scripts need them.
@@ -65,7 +65,7 @@ def sample_lines(sample: Mapping[str, str], max_chars: int | None = None) -> Ite
 class ValidationResult(NamedTuple):
     loss: float  # cross-entropy per target token, without label smoothing
     bleu: float
-    corrections: Mapping[str, float] = {}  # GLEU, or F0.5 with its precision and recall, if `valid_metric` is one
+    extra_scores: Mapping[str, float] = {}  # those of `valid_metric`, unless it is BLEU or the loss
     samples: Sequence[Mapping[str, str]] = ()  # each has a source, a reference and an output
     sets: Mapping[str, "ValidationResult"] = {}  # the results on data.valid_sets, by name
 
@@ -73,7 +73,7 @@ class ValidationResult(NamedTuple):
         return f"loss {self.loss:.3f}, {format_scores(self.scores())}"
 
     def scores(self) -> dict[str, float]:
-        return {"bleu": self.bleu, **self.corrections}
+        return {"bleu": self.bleu, **self.extra_scores}
 
     def set_scores(self) -> dict[str, float]:
         """Return the scores of the extra sets, under keys such as news/bleu."""
@@ -154,7 +154,7 @@ class _SetValidator:
     """Scores one set. The loss's batches and the lines to translate are sharded across the ranks."""
 
     def __init__(self, valid: ValidSet, spec: ModelSpec, config: TrainConfig, batch_tokens: int, ranks: Ranks) -> None:
-        key, pairs, self._gold, prefix, tokenize = valid
+        key, pairs, self._gold, prefix, self._tokenize = valid
         if not prefix and len(tags := spec.usage.tags) == 1 and not any(line.startswith(tags) for line, _ in pairs):
             prefix = tags[0]  # nmt-translate also adds a model's only tag
         self._metric, self._ranks = config.train.valid_metric, ranks
@@ -166,7 +166,6 @@ class _SetValidator:
         self._sources, self._references = zip(*pairs, strict=True)
         self._frontend = _frontend(spec, self._search, self._sources, key)
         self._samples = _sample_rows(pairs, config.train.valid_samples)
-        self._scorer = Scorer("bleu", tokenize)
 
         def encode(tokenizer: Tokenizer, texts: Sequence[str]) -> Sentences:
             # Truncate for the loss only, so that no line needs more memory than training does.
@@ -196,8 +195,9 @@ class _SetValidator:
             {"source": self._sources[row], "reference": self._references[row], "output": translations[row]}
             for row in self._samples
         ]
-        bleu = self._scorer(translations, [self._references]).score
-        return ValidationResult(loss, bleu, self._corrections(translations), samples)
+        references = References([self._references], self._sources, self._gold or ())
+        bleu = build_metric("bleu", references, self._tokenize).corpus_score(translations).score
+        return ValidationResult(loss, bleu, self._extra_scores(translations, references), samples)
 
     def _translate(self, replica: Replica, sources: Sequence[str], signals: list[int]) -> list[str]:
         translations = []
@@ -208,9 +208,8 @@ class _SetValidator:
                 translations += [best.text for best, *_ in results]
         return translations
 
-    def _corrections(self, hypotheses: list[str]) -> dict[str, float]:
-        if self._metric not in CORRECTION_METRICS:
+    def _extra_scores(self, hypotheses: list[str], references: References) -> dict[str, float]:
+        if self._metric not in EXTRA_VALID_METRICS:
             return {}
-        pairs = zip(self._sources, self._references, strict=True)
-        gold = self._gold or [plain_gold(source, [reference]) for source, reference in pairs]
-        return correction_scores(self._metric, hypotheses, gold)
+        tokenize = None if self._metric in CORRECTION_METRICS else self._tokenize
+        return build_metric(self._metric, references, tokenize).validation_scores(hypotheses)

@@ -192,7 +192,7 @@ def test_a_worse_model_does_not_win_by_a_change_of_metric():
 
 
 def test_validation_leaves_out_what_is_too_long_to_score(folder, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("nmt.metrics.maxmatch._MOST_NODES", 200)
+    monkeypatch.setattr("nmt.metrics.maxmatch._MAX_NODES", 200)
     config = replace(recipe(tmp_path / "run"), init=str(folder))
     config.data.train = config.data.valid = nmt.CorpusConfig(clean=write_lines(tmp_path / "clean", RIGHT))
     config.train.max_steps, config.train.valid_metric = 1, "m2"

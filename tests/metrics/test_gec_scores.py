@@ -11,8 +11,8 @@ from reference_maxmatch import possible_counts
 
 import nmt
 from nmt.io.m2 import AnnotatedSentence, GoldEdit, annotate, format_m2, read_m2
+from nmt.metrics.base import References, build_metric
 from nmt.metrics.config import ScoreConfig
-from nmt.metrics.corrections import MaxMatchBenchmark
 from nmt.metrics.gleu import gleu
 from nmt.metrics.maxmatch import count_edits, max_match
 from nmt.metrics.score_files import score_files
@@ -30,7 +30,7 @@ def mutated(tokens, rng):
 
 
 def random_gold(source, rng):
-    """Unlike a diff's, these edits may overlap, change nothing, share a place or have alternatives."""
+    """Unlike a diff's, these edits may overlap, change nothing, share a position or have alternatives."""
     starts = sorted(rng.randrange(len(source) + 1) for _ in range(rng.randrange(4)))
     texts = ["", "a", "b", "e", "a b", "e e"]
     return [GoldEdit(at, min(at + rng.randrange(3), len(source)), tuple(rng.sample(texts, 2))) for at in starts]
@@ -72,20 +72,20 @@ def test_the_annotator_is_chosen_by_the_running_totals():
     assert max_match(["b"] * 20 + [hypothesis], [annotate("a", ["b"])] * 20 + [hard]) == (20, 21, 20)
 
 
-def test_a_looping_hypothesis_is_one_wrong_edit_and_a_huge_one_is_refused():
+def test_a_looping_hypothesis_is_one_wrong_edit_and_a_huge_one_is_rejected():
     assert max_match(["She walked " + "to the home " * 300 + "yesterday ."], [GOLD]).proposed <= 3
     with pytest.raises(nmt.UserError, match="sentence 1 has 4000 tokens"):
-        MaxMatchBenchmark([annotate("a " * 4000, ["a " * 4000])]).measure(["b " * 4000])
+        build_metric("m2", References([["a " * 4000]], ["a " * 4000])).corpus_score(["b " * 4000])
 
 
-def plain_gleu(hypotheses, sources, references):
+def reference_gleu(hypotheses, sources, references):
     def ngrams(text, n):
         return Counter(zip(*(text.split()[shift:] for shift in range(n)), strict=False))
 
     scores = []
     for draw in range(500):
         rng = random.Random(101 * draw)
-        drawn = [own[int(rng.random() * len(own))] for own in references]
+        drawn = [lines[int(rng.random() * len(lines))] for lines in references]
         log_score = min(0, 1 - len(" ".join(drawn).split()) / len(" ".join(hypotheses).split()))
         for n in range(1, 5):
             credit = total = 0
@@ -102,8 +102,8 @@ def test_gleu_follows_its_formula():
     rng = random.Random(1)
     sources = [rng.choices("abcd", k=14) for _ in range(5)]
     references = [[" ".join(mutated(source, rng)) for _ in range(rng.randint(1, 3))] for source in sources]
-    texts = [own[0] + " a" for own in references], [" ".join(source) for source in sources], references
-    assert gleu(*texts).score == pytest.approx(plain_gleu(*texts))
+    texts = [lines[0] + " a" for lines in references], [" ".join(source) for source in sources], references
+    assert gleu(*texts).score == pytest.approx(reference_gleu(*texts))
     assert gleu([""], ["a"], [["a"]]).score == 0
 
 
@@ -145,20 +145,20 @@ def test_the_command_prints_precision_and_recall(files):
 
 
 @pytest.mark.parametrize(
-    ("keys", "message"),
+    ("options", "message"),
     [
         ({"hyp": "hyp", "ref": ["ref"]}, "needs src=FILE"),
         ({"hyp": "hyp", "ref": ["m2", "ref"]}, "the only ref"),
         ({"hyp": "m2", "ref": ["m2"]}, "give the corrected text"),
         ({"hyp": "short", "ref": ["m2"]}, "has 1 lines, but .* has 2 sentences"),
-        ({"hyp": "hyp", "ref": ["m2"], "lowercase": True}, "minds letter case"),
+        ({"hyp": "hyp", "ref": ["m2"], "lowercase": True}, "case-sensitive"),
     ],
 )
-def test_what_cannot_be_scored_is_refused(files, tmp_path, monkeypatch, keys, message):
+def test_what_cannot_be_scored_is_rejected(files, tmp_path, monkeypatch, options, message):
     monkeypatch.chdir(tmp_path)
     write_lines(tmp_path / "short", ["One ."])
     with pytest.raises(nmt.UserError, match=message):
-        score_files(ScoreConfig(metric="m2", **keys))
+        score_files(ScoreConfig(metric="m2", **options))
 
 
 @pytest.mark.skipif(not Path(executable("errant_compare")).exists(), reason="ERRANT is not installed")

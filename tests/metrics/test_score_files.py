@@ -36,7 +36,7 @@ def files(run):
 
 @pytest.fixture
 def score(run):
-    return lambda *keys: json.loads(run("score", "format=json", *keys))
+    return lambda *options: json.loads(run("score", "format=json", *options))
 
 
 TABLES = ["pairs.tsv", "PAIRS.TSV.gz", "pairs.csv", "pairs.jsonl", "ids.tsv columns=[3,2]"]
@@ -45,21 +45,21 @@ TABLES += ["pairs.txt input_format=table"]
 
 @pytest.mark.parametrize("table", TABLES)
 def test_a_table_gives_the_references_and_the_sources(score, table):
-    keys = f"ref={table}".split()
-    assert score("hyp=hyp", *keys)["score"] == EXPECTED
-    assert score("hyp=hyp", "metric=gleu", *keys) == score("hyp=hyp", "metric=gleu", "ref=ref", "src=src")
+    options = f"ref={table}".split()
+    assert score("hyp=hyp", *options)["score"] == EXPECTED
+    assert score("hyp=hyp", "metric=gleu", *options) == score("hyp=hyp", "metric=gleu", "ref=ref", "src=src")
 
 
 def test_sources_may_come_from_a_table_or_m2(score):
-    found = [score("hyp=hyp", "metric=m2", "ref=ref", f"src={name}") for name in ("src", "pairs.tsv", "gold")]
-    assert found[0] == found[1] == found[2]
+    actual = [score("hyp=hyp", "metric=m2", "ref=ref", f"src={name}") for name in ("src", "pairs.tsv", "gold")]
+    assert actual[0] == actual[1] == actual[2]
 
 
 def test_our_json_lines_give_their_best_hypotheses(score, run, trained):
     assert score("hyp=ours", "ref=ref")["score"] == EXPECTED
-    keys = [f"model={trained}", "input=src", "devices=cpu", "precision=fp32"]
+    options = [f"model={trained}", "input=src", "devices=cpu", "precision=fp32"]
     for more in ("output=text", "output=json format=jsonl nbest=2", "output=nbest nbest=2"):
-        run("translate", *keys, *more.split())
+        run("translate", *options, *more.split())
     assert score("hyp=json", "ref=ref") == score("hyp=text", "ref=ref")
     assert "nbest is an n-best list" in run("score", "hyp=nbest", "ref=ref", fails=True)
 
@@ -70,7 +70,7 @@ def test_m2_references_choose_maxmatch_and_serve_any_metric(score):
 
 
 @pytest.mark.parametrize(
-    ("lines", "keys"),
+    ("lines", "options"),
     [
         (["S tím já nemohu souhlasit.", "S vámi půjdu kamkoli."], []),
         (["A dog\truns to the park.", "A cat sleeps on the mat.", "A man sings a song."], []),
@@ -83,17 +83,17 @@ def test_m2_references_choose_maxmatch_and_serve_any_metric(score):
         (['{"a": "dog runs"}', "It was [-x-]{+y+} here."], ["input_format=text"]),
     ],
 )
-def test_plain_text_that_looks_like_something_else_stays_text(score, lines, keys):
+def test_plain_text_that_looks_like_something_else_stays_text(score, lines, options):
     write_lines(Path("plain"), lines)
     write_lines(Path("hyp"), [*lines[:-1], lines[-1] + " more"])
     assert (
-        score("hyp=hyp", "ref=plain", *keys)["score"]
+        score("hyp=hyp", "ref=plain", *options)["score"]
         == BLEU().corpus_score(Path("hyp").read_text(encoding="utf-8").splitlines(), [lines]).score
     )
 
 
 @pytest.mark.parametrize(
-    ("keys", "message"),
+    ("options", "message"),
     [
         ("hyp=hyp ref=pairs.txt", "input_format=table if it holds pairs, or input_format=text"),
         ("hyp=hyp ref=ids.tsv", "column 1 of ids.tsv holds only numbers"),
@@ -106,15 +106,15 @@ def test_plain_text_that_looks_like_something_else_stays_text(score, lines, keys
         ("hyp=cr ref=cr", "CR alone"),
         ("hyp=gold ref=ref", "gold is M2"),
         ("hyp=diff ref=gold", "format=diff"),
-        ("hyp=cut ref=ref", "cut, line 12 is not as format=jsonl writes it"),
+        ("hyp=truncated ref=ref", "truncated, line 12 is not as format=jsonl writes it"),
     ],
 )
-def test_what_is_ambiguous_or_no_text_is_refused_with_the_cause(run, keys, message):
+def test_what_is_ambiguous_or_no_text_is_rejected_with_the_cause(run, options, message):
     write_lines(Path("diff"), [*HYP[1:], "She [-walk-]{+walks+} home ."])
     write_lines(Path("commas.tsv"), map(",".join, PAIRS))
     Path("cr").write_bytes("\r".join(HYP).encode())
-    Path("cut").write_bytes(Path("ours").read_bytes()[:-9])
-    assert message in run("score", *keys.split(), fails=True)
+    Path("truncated").write_bytes(Path("ours").read_bytes()[:-9])
+    assert message in run("score", *options.split(), fails=True)
 
 
 def test_one_program_may_fill_both_pipes(score):
@@ -134,19 +134,19 @@ def test_one_program_may_fill_both_pipes(score):
 
 @pytest.fixture
 def translate(run, trained):
-    return lambda *keys, **how: run("translate", f"model={trained}", "devices=cpu", "precision=fp32", *keys, **how)
+    return lambda *options, **kw: run("translate", f"model={trained}", "devices=cpu", "precision=fp32", *options, **kw)
 
 
 @pytest.mark.parametrize("table", TABLES)
 def test_a_tables_sources_are_translated_and_its_pairs_scored(translate, translator, table):
-    name, *keys = table.split()
-    assert translate(f"input={name}", *keys).splitlines() == translator.translate(SRC)
-    assert translate(f"input={name}", f"target={name}", *keys) == translate("input=src", "target=ref")
+    name, *options = table.split()
+    assert translate(f"input={name}", *options).splitlines() == translator.translate(SRC)
+    assert translate(f"input={name}", f"target={name}", *options) == translate("input=src", "target=ref")
 
 
-@pytest.mark.parametrize(("keys", "warnings"), [("input=pairs.txt", 1), ("input=pairs.tsv input_format=text", 0)])
-def test_sentences_with_tabs_are_translated_whole(translate, translator, caplog, keys, warnings):
-    assert translate(*keys.split()).splitlines() == translator.translate(list(map("\t".join, PAIRS)))
+@pytest.mark.parametrize(("options", "warnings"), [("input=pairs.txt", 1), ("input=pairs.tsv input_format=text", 0)])
+def test_sentences_with_tabs_are_translated_whole(translate, translator, caplog, options, warnings):
+    assert translate(*options.split()).splitlines() == translator.translate(list(map("\t".join, PAIRS)))
     assert caplog.text.count("looks like a table") == warnings
 
 

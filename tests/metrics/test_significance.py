@@ -14,36 +14,37 @@ from sacrebleu.significance import PairedTest
 
 from nmt.errors import UserError
 from nmt.io.m2 import annotate, format_m2
-from nmt.metrics.config import ScoreConfig
-from nmt.metrics.corrections import GleuBenchmark, MaxMatchBenchmark
+from nmt.metrics.base import Metric, References, build_metric
+from nmt.metrics.config import METRICS, MetricInfo, ScoreConfig
 from nmt.metrics.gleu import gleu
 from nmt.metrics.maxmatch import MaxMatch, max_match
 from nmt.metrics.score_files import compare_files, score_files
+from nmt.metrics.significance import compare
 from nmt.train.run.config_yaml import to_yaml
 
 SIZE = 24
 
 
-def spoiled(lines, share, seed):
+def corrupt(lines, fraction, seed):
     rng = random.Random(seed)
     return [
-        " ".join(f"X{rng.randrange(9)}" if rng.random() < share else word for word in line.split()) for line in lines
+        " ".join(f"X{rng.randrange(9)}" if rng.random() < fraction else word for word in line.split()) for line in lines
     ]
 
 
 REF = [" ".join(f"w{n}" for n in random.Random(seed).sample(range(99), 8 + seed % 7)) for seed in range(SIZE)]
-SRC = spoiled(REF, 0.2, 0)
+SRC = corrupt(REF, 0.2, 0)
 
 
-def corrected(share, seed):
-    """The sources with a share of their errors mended, and a few new ones."""
+def corrected(fraction, seed):
+    """The sources with a fraction of their errors fixed, and a few new ones."""
     rng = random.Random(seed)
     pairs = (zip(source.split(), reference.split(), strict=True) for source, reference in zip(SRC, REF, strict=True))
-    return spoiled([" ".join(pair[rng.random() < share] for pair in words) for words in pairs], 0.03, seed)
+    return corrupt([" ".join(pair[rng.random() < fraction] for pair in words) for words in pairs], 0.03, seed)
 
 
 TEXTS = {"ref": REF, "ref2": corrected(0.6, 9), "src": SRC} | {
-    name: corrected(share, seed) for seed, (name, share) in enumerate({"a": 0.5, "b": 0.6, "c": 0.8}.items(), 1)
+    name: corrected(fraction, seed) for seed, (name, fraction) in enumerate({"a": 0.5, "b": 0.6, "c": 0.8}.items(), 1)
 }
 
 
@@ -61,12 +62,12 @@ def composed(*arguments, file=None):
     return composing.composed("score", *arguments, *["--config-name", file] * bool(file))
 
 
-def compared(hyp, **keys):
-    return compare_files(ScoreConfig(hyp=list(hyp), **{"ref": ["ref"], "src": "src"} | keys))[0]
+def compared(hyp, **options):
+    return compare_files(ScoreConfig(hyp=list(hyp), **{"ref": ["ref"], "src": "src"} | options))[0]
 
 
 @pytest.mark.parametrize(
-    ("keys", "metric", "test"),
+    ("options", "metric", "test"),
     [
         ({"lowercase": True, "tokenize": "char"}, BLEU(lowercase=True, tokenize="char"), "bs"),
         ({"metric": "chrf"}, CHRF(), "bs"),
@@ -75,11 +76,11 @@ def compared(hyp, **keys):
         ({"paired_test": "randomization"}, BLEU(), "ar"),
     ],
 )
-def test_intervals_and_p_values_equal_sacrebleus(keys, metric, test):
+def test_intervals_and_p_values_equal_sacrebleus(options, metric, test):
     systems = [(name, TEXTS[name]) for name in "ac"]
     signatures, columns = PairedTest(systems, {"": metric}, [REF, SRC], test, n_ar_confidence=0)()
     ((name, signature),) = signatures.items()
-    comparison = compared("ac", ref=["ref", "src"], **keys)
+    comparison = compared("ac", ref=["ref", "src"], **options)
     assert comparison.signature == str(signature)
     for ours, theirs in zip(comparison.systems, columns[name], strict=True):
         assert (ours.score.score, ours.p_value) == (theirs.score, theirs.p_value)
@@ -134,27 +135,46 @@ def test_corrections_are_compared_as_by_scoring_each_sample(monkeypatch, metric,
     assert compared("ab", metric=metric, ref=["m2"], src=None).systems == systems
 
 
-@pytest.mark.parametrize(("metric", "kind", "tolerance"), [("gleu", GleuBenchmark, 0.2), ("m2", MaxMatchBenchmark, 0)])
-def test_with_several_annotators_the_sentences_counts_add_up_to_the_plain_score(metric, kind, tolerance):
-    keys = {"metric": metric, "ref": ["ref", "ref2"], "src": "src"}
-    (plain,) = score_files(ScoreConfig(hyp="b", **keys))
-    benchmark = kind([annotate(source, own) for source, *own in zip(SRC, REF, TEXTS["ref2"], strict=True)])
-    assert abs(benchmark.score_totals(np.sum(benchmark.measure(TEXTS["b"])[1], axis=0)) - plain.score) <= tolerance
-    assert compared("b", **keys).systems[0].score == plain
+@pytest.mark.parametrize(("metric", "tolerance"), [("gleu", 0.2), ("m2", 0)])
+def test_with_several_annotators_the_sufficient_statistics_give_the_corpus_score(metric, tolerance):
+    options = {"metric": metric, "ref": ["ref", "ref2"], "src": "src"}
+    (plain,) = score_files(ScoreConfig(hyp="b", **options))
+    built = build_metric(metric, References([REF, TEXTS["ref2"]], SRC))
+    totals = np.sum(built.sentence_statistics(TEXTS["b"]), axis=0)
+    assert abs(built.score_from_statistics(totals) - plain.score) <= tolerance
+    assert compared("b", **options).systems[0].score == plain
 
 
-@pytest.mark.parametrize(("mended", "test"), [(0, "bootstrap"), (1, "bootstrap"), (4, "randomization")])
-def test_systems_that_hardly_differ_get_the_exact_p_value(mended, test):
-    rows = [n for n in range(SIZE) if TEXTS["a"][n] != REF[n]][:mended]
+@pytest.mark.parametrize(("fixed", "test"), [(0, "bootstrap"), (1, "bootstrap"), (4, "randomization")])
+def test_systems_that_hardly_differ_get_the_exact_p_value(fixed, test):
+    rows = [n for n in range(SIZE) if TEXTS["a"][n] != REF[n]][:fixed]
 
     def mixed(picks):
         chosen = {row for row, pick in zip(rows, picks, strict=True) if pick}
         return [(REF if n in chosen else TEXTS["a"])[n] for n in range(SIZE)]
 
-    scores = np.array([BLEU().corpus_score(mixed(picks), [REF]).score for picks in product([0, 1], repeat=mended)])
+    scores = np.array([BLEU().corpus_score(mixed(picks), [REF]).score for picks in product([0, 1], repeat=fixed)])
     gaps = abs(scores - scores[::-1])  # for each way to swap the systems' sentences
-    write_lines(Path("b"), mixed([1] * mended))
+    write_lines(Path("b"), mixed([1] * fixed))
     assert compared("ab", paired_test=test).systems[1].p_value == np.mean(gaps >= gaps[0])
+
+
+class ExactMatch(Metric):
+    def sentence_statistics(self, hypotheses):
+        return [[any(hypotheses[row] == lines[row] for lines in self.references.texts), 1] for row in self.rows]
+
+    def score_from_statistics(self, totals):
+        return 100 * float(totals[0] / totals[1])
+
+
+def test_a_new_metric_needs_only_two_methods_and_a_row_in_the_table(monkeypatch):
+    monkeypatch.setitem(METRICS, "exact", MetricInfo("EM", f"{__name__}:ExactMatch"))
+    metric, half = build_metric("exact", References([REF])), [*REF[:12], *["no"] * 12]
+    assert metric.corpus_score(half).summary == "EM|nrefs:1 = 50.00"
+    assert metric.validation_scores(half) == {"exact": 50}
+    assert metric.sentence_scores(half)[1] == [100] * 12 + [0] * 12
+    baseline, perfect = compare([half, REF], metric, "bootstrap").systems
+    assert baseline.interval[0] < 50 < baseline.interval[1] and perfect.p_value < 0.01
 
 
 def test_systems_that_both_score_zero_do_not_differ():
@@ -192,7 +212,7 @@ def test_outputs_may_come_through_pipes():
 
 
 @pytest.mark.parametrize(
-    ("hyp", "keys", "message"),
+    ("hyp", "options", "message"),
     [
         (["a", "one"], {}, "a has 24, one has 1, ref has 24"),
         (["a", "one"], {"metric": "gleu"}, "a has 24, one has 1, ref has 24, src has 24"),
@@ -204,14 +224,14 @@ def test_outputs_may_come_through_pipes():
         (["one", "one"], {"ref": ["one"]}, "one sentence gives no interval"),
     ],
 )
-def test_what_cannot_be_compared_is_refused(hyp, keys, message):
+def test_what_cannot_be_compared_is_rejected(hyp, options, message):
     write_lines(Path("one"), REF[:1])
     os.mkfifo("pipe")
     with pytest.raises(UserError, match=message):
-        compared(hyp, **keys)
+        compared(hyp, **options)
 
 
-def test_a_paired_test_of_one_path_is_refused():
+def test_a_paired_test_of_one_path_is_rejected():
     with pytest.raises(UserError, match="paired_test compares outputs"):
         score_files(composed("hyp=a", "ref=ref", "paired_test=randomization"))
 
@@ -240,7 +260,7 @@ def test_a_number_in_a_config_file_is_a_path(written, expected):
 
 
 @pytest.mark.parametrize("written", ["null", "[]", "[[a]]", "{a: b}"])
-def test_what_is_no_path_is_refused(written):
+def test_what_is_no_path_is_rejected(written):
     Path("saved.yaml").write_text(f"hyp: {written}")
     with pytest.raises(UserError, match="bad value for hyp"):
         composed(file="saved")

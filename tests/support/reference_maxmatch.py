@@ -1,4 +1,4 @@
-"""MaxMatch as its paper and its official scorer define it: every arc is listed, and every lightest path is tried."""
+"""MaxMatch as its paper and its official scorer define it: every arc is listed, and every shortest path is tried."""
 
 from functools import cache
 
@@ -58,7 +58,7 @@ def _rewarded_insertions(arcs, edits, matches):
 
 
 def possible_counts(source, hypothesis, gold):
-    """Correct and proposed edits on each lightest path. The definition leaves ties open."""
+    """Correct and proposed edits on each shortest path. The definition leaves ties open."""
 
     def matches(arc, edit):
         (start, left), (end, right) = arc
@@ -72,18 +72,18 @@ def possible_counts(source, hypothesis, gold):
         rewarded |= _rewarded_insertions(insertions, [edit for edit in gold if edit.start == edit.end == row], matches)
 
     @cache
-    def lightest(node, first_gold):
-        ways = []
+    def shortest(node, first_gold):
+        paths = []
         for arc, (length, unchanged) in arcs.items():
             if arc[0] == node:
                 is_edit = length > unchanged
                 hits = [n for n in range(first_gold, len(gold)) if is_edit and matches(arc, gold[n])]
-                weight, counts = lightest(arc[1], hits[0] + 1 if hits else first_gold)
+                weight, counts = shortest(arc[1], hits[0] + 1 if hits else first_gold)
                 weight += -(10**9) if arc in rewarded else 1000 * length + is_edit
-                ways.append((weight, {(correct + bool(hits), proposed + is_edit) for correct, proposed in counts}))
-        if not ways:
+                paths.append((weight, {(correct + bool(hits), proposed + is_edit) for correct, proposed in counts}))
+        if not paths:
             return 0, {(0, 0)}
-        least = min(weight for weight, _ in ways)
-        return least, set().union(*(counts for weight, counts in ways if weight == least))
+        least = min(weight for weight, _ in paths)
+        return least, set().union(*(counts for weight, counts in paths if weight == least))
 
-    return lightest((0, 0), 0)[1]
+    return shortest((0, 0), 0)[1]

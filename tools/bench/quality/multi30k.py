@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from nmt.metrics.scores import Scorer
+from nmt.metrics.base import References, build_metric
 from tools.bench.measure import MULTI30K, NMT_TRAIN, NMT_TRANSLATE, events, overrides, read_stripped, run_command
 
 VAL, TEST = "val", "test_2016_flickr"
@@ -34,7 +34,8 @@ def train(options: Sequence[str], out: Path, threads: int | None = None) -> Trai
 
 def bleu(translations: Sequence[str], split: str) -> float:
     """Cased sacreBLEU, with the 13a tokenizer."""
-    return Scorer("bleu")(translations, [read_stripped(MULTI30K / f"{split}.de")]).score
+    references = References([read_stripped(MULTI30K / f"{split}.de")])
+    return build_metric("bleu", references).corpus_score(translations).score
 
 
 def score(model: Path, split: str, beam: int = BEAM, threads: int | None = None) -> float:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import nmt
 from nmt.io.lines import read_lines
-from nmt.metrics.scores import Scorer
+from nmt.metrics.base import References, build_metric
 from tools.bench.measure import MULTI30K, NMT_TRAIN, events, flag, overrides, print_table, processor, run_command
 from tools.bench.quality.multi30k import TEST, VAL
 
@@ -42,9 +42,8 @@ def run(args: Namespace, work: Path) -> None:
 
         def bleu(split: str, penalty: float) -> float:
             sources, references = (list(read_lines(str(tokenized(split, language)))) for language in ("en", "de"))
-            return Scorer("bleu", "none")(
-                translator.translate(sources, beam=BEAM, length_penalty=penalty, raw=True), [references]
-            ).score
+            outputs = translator.translate(sources, beam=BEAM, length_penalty=penalty, raw=True)
+            return build_metric("bleu", References([references]), "none").corpus_score(outputs).score
 
         score, penalty = max((bleu(VAL, penalty), penalty) for penalty in PENALTIES)
         print_table(["length penalty", VAL, TEST], [[f"{penalty:g}", f"{score:.2f}", f"{bleu(TEST, penalty):.2f}"]])
