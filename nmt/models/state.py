@@ -142,7 +142,10 @@ class DecodeState:
         return order
 
     def rewind(self, counts: Tensor) -> None:
-        """Remove the last counts[s] tokens of each sentence s, as when speculative decoding rejects them."""
+        """Remove the last counts[s] tokens of each sentence s, as when speculative decoding rejects them.
+
+        A sentence's beams share one length, because a position that one beam rewrites may be another's past.
+        """
         if not self.can_rewind:
             raise ValueError("a state with per-beam tensors cannot rewind")
         self.lengths = self.lengths - counts

@@ -71,6 +71,7 @@ class _Window:
         self._segments: list[Segment] = []
 
     def preprocess(self) -> None:
+        """Python can bottleneck a GPU, so a plain line (one sentence, nothing to mask or normalize) skips the task."""
         may_skip, is_plain = not (self._has_constraints or self._frontend.spec.other_sources), self._task.is_plain
         self._lines = [None if may_skip and is_plain(row[0]) else self._prepare(i) for i, row in enumerate(self._rows)]
 

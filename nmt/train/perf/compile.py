@@ -1,6 +1,7 @@
 """torch.compile and activation checkpointing (`train.recompute`), applied to each layer of a model.
 
 Compiling fuses each dropout and residual sum with the next norm. Token counts are symbolic, so shapes share the code.
+A model with dropout compiles twice: without it for the parity check, and with it for training.
 """
 
 from collections.abc import Callable, Iterator
