@@ -11,7 +11,7 @@ from nmt.ops.cpu.native import Kernels, Numbers
 
 
 class Draw(ctypes.Structure):
-    """One draw of dropout, which gives the same mask each time that it is used. `Dropout` in kernels/finish.h."""
+    """One draw of dropout, which gives the same mask each time that it is used. `Dropout` in kernels/epilogue.h."""
 
     _fields_ = (("seed", c_uint64), ("threshold", c_uint64), ("scale", c_double))
 
@@ -27,7 +27,7 @@ _NO_DROPOUT = Draw(0, 0, 1.0)
 
 
 class _Call(ctypes.Structure):
-    """`Epilogue` in kernels/finish.h."""
+    """`Epilogue` in kernels/epilogue.h."""
 
     _fields_ = (
         *((name, Numbers) for name in ("y", "bias", "residual")),

@@ -26,7 +26,7 @@ FOLDER = Path(__file__).with_name("kernels")
 
 class Build(NamedTuple):
     needs: tuple[str, ...]  # of the processor, by torch's names
-    panel: int  # PANEL in kernels/products.h
+    panel: int  # PANEL in kernels/gemm.h
     sums_in_16_bits: bool = False
 
 
@@ -68,7 +68,7 @@ _IS_BF16 = {torch.float32: False, torch.bfloat16: True}
 
 
 class Numbers(ctypes.Structure):
-    """`Numbers` in kernels/numbers.h."""
+    """`Numbers` in kernels/tensor.h."""
 
     _fields_ = (("data", c_void_p), ("is_bf16", c_int64))
 

@@ -16,7 +16,7 @@ _TENSORS = ("query", "keys_and_values", "context", "context_gradient", "query_gr
 
 
 class _Call(ctypes.Structure):
-    """`SentenceAttention` in kernels/sentence_attention.h."""
+    """`SentenceAttention` in kernels/varlen_attention.h."""
 
     _fields_ = (
         *((name, c_int64) for name in ("sentences", "heads", "head_width", "most_keys", "is_causal")),

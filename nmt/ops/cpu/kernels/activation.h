@@ -1,7 +1,7 @@
 // What may follow a linear layer.
 #pragma once
 
-#include "vector.h"
+#include "simd.h"
 
 enum class Activation : Index { none, relu, gelu, gelu_tanh, swish };
 

@@ -4,7 +4,7 @@
 
 #include <omp.h>
 
-#include "vector.h"
+#include "simd.h"
 
 // Strides count elements, and are 0 where a tensor is broadcast. Mirrored in cpu/attention.py.
 struct Attention {

@@ -3,15 +3,15 @@
 #define EXPORTED extern "C" __attribute__((visibility("default"))) bool
 
 #include "attention.h"
-#include "cell.h"
+#include "lstm_cell.h"
 #include "linear.h"
-#include "matrix.h"
+#include "training_gemm.h"
 #include "norm.h"
 #include "rows.h"
 #include "search.h"
-#include "sentence_attention.h"
+#include "varlen_attention.h"
 #include "skipgram.h"
-#include "sparse.h"
+#include "sparse_gemm.h"
 #include "stack.h"
 
 // Raise it here and in native.py with any change to an argument or a layout, so that an old build is never called.

@@ -4,7 +4,7 @@
 #include <omp.h>
 
 #include "activation.h"
-#include "products.h"
+#include "gemm.h"
 
 // The vectors are padded to whole panels. Mirrored in cpu/linear.py.
 struct Layer {

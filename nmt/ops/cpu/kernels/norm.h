@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "numbers.h"
+#include "tensor.h"
 
 // Reads a row with mean 0, if it is centred, and mean square 1.
 class Standardised {

@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "numbers.h"
+#include "tensor.h"
 
 INLINE float largest(const float* x, Index size) {
     Floats highest = spread(-INF);

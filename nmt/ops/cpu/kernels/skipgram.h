@@ -1,7 +1,7 @@
 // Skip-gram's steps, one pair after another. Several threads may call it on one table at once, without locks.
 #pragma once
 
-#include "vector.h"
+#include "simd.h"
 
 // table [2 * words, width] holds the centres' vectors and then the contexts'. The width is a multiple of 16.
 // negatives [pairs / sharing, count] has one row for `sharing` pairs. Each row that changes is marked in `touched`.

@@ -6,7 +6,7 @@
 
 #include <array>
 
-#include "matrix.h"
+#include "training_gemm.h"
 
 // For each set of eight lanes, as bits, their numbers.
 inline const auto LANES_OF_SET = [] {

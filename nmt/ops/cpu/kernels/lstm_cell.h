@@ -2,7 +2,7 @@
 #pragma once
 
 #include "activation.h"
-#include "numbers.h"
+#include "tensor.h"
 
 INLINE Floats tangent(Floats x) { return 2 * sigmoid(2 * x) - 1; }  // hyperbolic
 

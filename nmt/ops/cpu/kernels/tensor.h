@@ -6,7 +6,7 @@
 
 #include <atomic>
 
-#include "vector.h"
+#include "simd.h"
 
 #ifdef __AVX512F__
 inline const bool HAS_BF16 = [] {

@@ -3,7 +3,7 @@
 // needs no sums across lanes.
 #pragma once
 
-#include "matrix.h"
+#include "training_gemm.h"
 
 // A sentence's rows start at its offset. Those after its length are padding, and are given zeros.
 struct Side {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "activation.h"
-#include "numbers.h"
-#include "products.h"
+#include "tensor.h"
+#include "gemm.h"
 
 // Whether a number is dropped is a hash of its place and the seed, so the backward pass needs no stored mask.
 // Mirrored in finish.py.

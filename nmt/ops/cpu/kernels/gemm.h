@@ -4,7 +4,7 @@
 // inputs as fit in 32 bits. A tile is a few rows by one panel, and its sums stay in registers.
 #pragma once
 
-#include "vector.h"
+#include "simd.h"
 
 constexpr int VECTORS = LANES == 16 ? 4 : 2;  // in a panel: AVX-512 has 32 registers, and AVX2 has 16
 constexpr int PANEL = VECTORS * LANES;

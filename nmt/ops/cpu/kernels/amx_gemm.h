@@ -1,8 +1,8 @@
-// The products of training in bf16, on AMX's eight tile registers. They take what `Multiplication` in matrix.h takes,
+// The products of training in bf16, on AMX's eight tile registers. They take what `Multiplication` in training_gemm.h takes,
 // since sixteen groups by sixteen columns of a panel are already a tile.
 #pragma once
 
-#include "finish.h"
+#include "epilogue.h"
 
 struct TileMultiplication {
     const float *left, *panels;

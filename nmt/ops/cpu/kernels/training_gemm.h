@@ -1,11 +1,11 @@
 // The products of training, forward and backward, in fp32 or bf16. Weights change with every update, so packing is a
-// kernel too. Panels are laid out as in products.h.
+// kernel too. Panels are laid out as in gemm.h.
 #pragma once
 
-#include "finish.h"
-#include "products.h"
+#include "epilogue.h"
+#include "gemm.h"
 #ifdef __AMX_BF16__
-#include "amx.h"
+#include "amx_gemm.h"
 #endif
 
 // Lane i of the result holds, in bf16, lanes i of a and b; or if not interleaved, lanes 2i and 2i + 1 of a and then b.
