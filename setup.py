@@ -18,18 +18,18 @@ INSTRUCTION_SETS = {  # nmt/ops/cpu/native.py chooses among them
 }
 
 
-class BuildApart(build_ext):
-    """The builds have one source file. With -j they run at once, so each needs a folder for its object file."""
+class BuildInSeparateFolders(build_ext):
+    """All builds compile the same source file. With -j they run in parallel, so each needs its own object folder."""
 
     def build_extension(self, ext: Extension) -> None:
-        own = copy.copy(self)
-        own.build_temp = str(Path(self.build_temp, ext.name))
-        build_ext.build_extension(own, ext)
+        command = copy.copy(self)
+        command.build_temp = str(Path(self.build_temp, ext.name))
+        build_ext.build_extension(command, ext)
 
 
 if __name__ == "__main__":
     setup(
-        cmdclass={"build_ext": BuildApart},
+        cmdclass={"build_ext": BuildInSeparateFolders},
         packages=[*find_packages(include=["nmt", "nmt.*"]), "nmt.configs"],
         package_dir={"nmt": "nmt", "nmt.configs": "configs"},
         package_data={"nmt": ["py.typed"], "nmt.configs": ["*/*.yaml"]},
@@ -41,7 +41,7 @@ if __name__ == "__main__":
                 depends=sorted(map(str, KERNELS.glob("*.h"))),
                 extra_compile_args=f"{FLAGS} {flags}".split(),
                 extra_link_args=["-fopenmp"],
-                optional=True,  # without a compiler, the install goes on
+                optional=True,  # the install succeeds without a compiler
             )
             for name, flags in INSTRUCTION_SETS.items()
         ],

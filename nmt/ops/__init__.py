@@ -1,1 +1,1 @@
-"""The hot primitives. Each has a plain reference beside its fast version."""
+"""The primitives where the time goes. Each has a PyTorch reference, and faster kernels in `cpu` and `cuda`."""

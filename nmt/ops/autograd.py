@@ -1,7 +1,4 @@
-"""For a `backward` whose own derivative autograd cannot see.
-
-Mixed precision for primitives that do their own casting.
-"""
+"""Helpers for custom autograd functions, and for primitives that handle autocast themselves."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -14,7 +11,7 @@ from nmt.errors import UserError
 
 
 def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """torch's `once_differentiable` drops terms silently, unless the incoming gradient has a graph."""
+    """Reject double backward. torch's `once_differentiable` only notices if the incoming gradient has a graph."""
 
     @wraps(backward)
     def checked(*arguments: Any) -> Any:
@@ -26,11 +23,11 @@ def first_order_only(backward: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
-    """The type in which products with `weight` run: autocast's, or else its own."""
+    """The dtype of GEMMs with `weight`: autocast's if it is on, and otherwise the weight's own."""
     device = weight.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
 
 def cast_once(x: Tensor) -> Tensor:
-    """For several GEMMs to read, where on a GPU autocast would cast it for each."""
+    """Cast an input that several GEMMs read. On a GPU, autocast would cast it again for each."""
     return x.to(compute_dtype(x)) if x.is_cuda else x

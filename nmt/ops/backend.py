@@ -1,4 +1,4 @@
-"""The operations that a model asks of a device. `ops/cpu` and `ops/cuda` override them with kernels."""
+"""The backend interface, with its reference implementation. `cpu` and `cuda` override it with kernels."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -30,33 +30,33 @@ class PrepackedBlock(NamedTuple):
 
 
 class DecoderCaches(NamedTuple):
-    """What a decoder's layers have beyond an encoder's."""
+    """The inputs that a fused decoder needs and an encoder does not."""
 
-    own: Sequence[Tensor]  # each layer's KV cache
-    sources: Sequence[Tensor]  # and its keys and values for the source
-    across: Mask | SlotMask
-    open_rows: Tensor | None = None  # with a `Mask`: where the new keys go, as in `DecodeState.write_rows`
+    self_kv: Sequence[Tensor]  # each layer's KV cache
+    cross_kv: Sequence[Tensor]  # each layer's keys and values of the source
+    cross_mask: Mask | SlotMask
+    write_rows: Tensor | None = None  # with a `Mask`: where the new keys go, as in `DecodeState.write_rows`
 
 
 class Stack(Protocol):
     """All the layers of a Transformer's encoder or decoder, fused."""
 
-    def __call__(self, x: Tensor, within: Mask | SlotMask, caches: DecoderCaches | None = None) -> Tensor: ...
+    def __call__(self, x: Tensor, self_mask: Mask | SlotMask, caches: DecoderCaches | None = None) -> Tensor: ...
 
 
 class Backend:
     """The reference, in plain PyTorch. It runs on any device, and is what a model starts with."""
 
-    keeps_weights = True  # else a prepacked layer's own are no longer needed
+    keeps_weights = True  # if false, a layer's original weight can be freed once it is prepacked
     fuses_projections = False  # queries, keys and values come from one GEMM
-    has_varlen_kernel = False  # else attention in a variable-length batch takes the square of all its tokens
+    has_varlen_kernel = False  # if false, varlen attention is quadratic in the whole batch's token count
 
     def __init__(self, dtype: torch.dtype = torch.float32) -> None:
         self.dtype = dtype  # of the GEMMs
 
     @property
     def model_dtype(self) -> torch.dtype:
-        """The type of all that is not prepacked."""
+        """The dtype of everything that is not prepacked."""
         return torch.float32 if self.dtype == torch.int8 else self.dtype
 
     @property
@@ -66,7 +66,10 @@ class Backend:
     def prepack(
         self, weight: Tensor, bias: Tensor | None, is_cached: bool = False, owns_residual: bool = False
     ) -> Linear | None:
-        """None leaves the layer as it is. `is_cached` outputs go to a KV cache. An owned residual may be written to."""
+        """Prepack a linear layer's weights for inference, or return None to leave the layer as it is.
+
+        `is_cached` means that its output goes to a KV cache, and `owns_residual` that it may overwrite the residual.
+        """
         return QuantizedLinear(weight, bias) if self.dtype == torch.int8 else None
 
     def fuse(
@@ -93,9 +96,9 @@ class Backend:
     def cross_attention(self, query: Tensor, cache: Tensor, mask: SlotMask, scale: float) -> Tensor:
         return cached_attention.cross_attention(query, cache, mask, scale)
 
-    def copy_rows(self, target: Tensor, places: Tensor, source: Tensor, origins: Tensor | None = None) -> None:
-        """target[places] = source[origins], or all of source. The indices are contiguous, and must be in range."""
-        target.index_copy_(0, places, source if origins is None else source.index_select(0, origins))
+    def copy_rows(self, target: Tensor, indices: Tensor, source: Tensor, sources: Tensor | None = None) -> None:
+        """target[indices] = source[sources], or the whole source. Indices must be contiguous and in range."""
+        target.index_copy_(0, indices, source if sources is None else source.index_select(0, sources))
 
     def softmax_loss(
         self,
@@ -109,16 +112,16 @@ class Backend:
         return softmax_loss(hidden, weight, labels, smoothing, bias=bias, loss_weights=loss_weights)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
-        """In fp32. It may overwrite the logits."""
+        """The result is fp32. It may overwrite the logits."""
         return logits.float().log_softmax(-1)
 
     def top_k(
         self, scores: Tensor, k: int, allowed: AllowedTokens | None = None, are_logits: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """The `k` best of each row of [rows, vocabulary] in fp32, best first, and their tokens.
+        """Return the `k` best scores of each row of [rows, vocabulary], in fp32 and best first, and their tokens.
 
-        Logits give log-probabilities. With those or with `allowed`, the scores may be overwritten. A row that runs out
-        of tokens is filled up with -inf, and any token. One that holds NaN gives NaN or -inf.
+        With `are_logits` the results are log-probabilities. With that or `allowed`, the scores may be overwritten. A
+        row with too few allowed tokens is padded with -inf and arbitrary tokens. A row with NaN gives NaN or -inf.
         """
         scores = self.log_softmax(scores) if are_logits else scores.float()
         return top_k(allowed.apply(scores) if allowed else scores, k)
@@ -126,7 +129,7 @@ class Backend:
     def update_beams(
         self, beams: Beams, slots: Tensor, log_probs: Tensor, tokens: Tensor, eos: int, span: int
     ) -> Tensor:
-        """Each beam's candidates come best first."""
+        """Each beam's candidates must be sorted, best first."""
         return update_beams(beams, slots, log_probs, tokens, eos, span)
 
 

@@ -1,8 +1,8 @@
-"""One decoding step's attention over a KV cache whose slots each hold a sentence. These are the references.
+"""The references for one decoding step's attention over the KV cache, where each slot holds one sentence.
 
-Queries are [rows, beams, heads, head width], with a row for each slot in the step. A layer's cache is
-[positions, slots, beams, 2, heads, head width], with one beam for the source, which all of a sentence's beams share.
-Positions come first so that a CPU never touches the pages of those that no sentence reaches.
+Queries are [rows, beams, heads, head width], with a row for each active slot. A layer's cache is [positions, slots,
+beams, 2, heads, head width]. The cross-attention cache has one beam, which all beams share. Positions come first, so
+that a CPU never touches the pages of positions that no sentence reaches.
 """
 
 from typing import NamedTuple
@@ -18,14 +18,14 @@ class ActiveSlots(NamedTuple):
     """The slots that take part in a step."""
 
     ids: Tensor  # [rows]
-    positions: Tensor  # [rows]: of the tokens that are fed
-    is_live: Tensor  # [rows, beams]: nothing reads the results of the other beams, which may be anything
-    span: int  # above all positions, and known without asking the device
+    positions: Tensor  # [rows]: of this step's input tokens
+    is_live: Tensor  # [rows, beams]: the results of the other beams are undefined, and never read
+    span: int  # greater than every position, and known without a sync
     source_span: int  # at least the longest source
 
 
 class SlotMask(NamedTuple):
-    """Where a step's queries may look. Self-attention has `backpointers`, and cross-attention `source_lengths`."""
+    """Which keys a step's queries see. Self-attention has `backpointers`, and cross-attention `source_lengths`."""
 
     slots: ActiveSlots
     table: Tensor | None = None  # as in `DistanceBias`, in fp32
@@ -35,14 +35,14 @@ class SlotMask(NamedTuple):
 
 
 def self_attention(query: Tensor, keys_and_values: Tensor, cache: Tensor, mask: SlotMask, scale: float) -> Tensor:
-    """Stores each beam's new keys and values, and attends to them and to those that its backpointers lead to."""
+    """Store each beam's new keys and values, and attend to its history through its backpointers (cache indirection)."""
     assert mask.backpointers is not None
     (ids, positions, _, span, _), (_, slots, beams, *_) = mask.slots, cache.shape
     cache[positions, ids] = keys_and_values.to(cache.dtype)
-    own, steps = torch.arange(beams, device=ids.device)[:, None], torch.arange(span, device=ids.device)
+    beam_ids, steps = torch.arange(beams, device=ids.device)[:, None], torch.arange(span, device=ids.device)
     positions = positions[:, None, None]
-    writers = mask.backpointers[ids, :, :span].where(steps < positions, own)  # [rows, beams, span]
-    # Later positions may hold anything, NaN included, so the newest is read in their place.
+    writers = mask.backpointers[ids, :, :span].where(steps < positions, beam_ids)  # [rows, beams, span]
+    # Later positions may hold anything, even NaN, so the newest position is read instead of them.
     rows = (steps.minimum(positions) * slots + ids[:, None, None]) * beams + writers
     past = cache.flatten(0, 2).index_select(0, rows.flatten()).unflatten(0, rows.shape)
     return _attend(query[:, :, None], past, steps <= positions[:, 0], mask, scale)[:, :, 0]
@@ -61,7 +61,7 @@ def _attend(query: Tensor, keys_and_values: Tensor, visible: Tensor, mask: SlotM
     """Queries [rows, groups, queries, heads, _] over [rows, groups, keys, 2, heads, _]. `visible` is [rows, keys]."""
     bias = visible[:, None, None]
     if mask.table is not None:
-        scores = DistanceBias(mask.table, mask.slots.positions[:, None]).spread(visible.size(1))
+        scores = DistanceBias(mask.table, mask.slots.positions[:, None]).dense(visible.size(1))
         bias = scores.where(bias, -torch.inf).to(query.dtype)
     key, value = (part.transpose(1, 2) for part in keys_and_values.flatten(0, 1).to(query.dtype).unbind(2))
     bias = bias[:, None].expand(-1, query.size(1), -1, -1, -1).flatten(0, 1)

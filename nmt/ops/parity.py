@@ -1,4 +1,4 @@
-"""A backend that runs another one, and holds each of its results to the reference's for the same input."""
+"""A backend that wraps another one, and checks each of its results against the reference."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from nmt.ops.cached_attention import SlotMask
 from nmt.ops.linear import linear_reference
 from nmt.ops.search import AllowedTokens, Beams
 
-# As shares of the largest value. fp32 may mean TF32.
+# Relative to the largest value. fp32 may run as TF32.
 _TOLERANCES = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 _SEARCH_TOLERANCE = 1e-4  # a search computes in fp32
 
@@ -37,42 +37,42 @@ class ParityCheckBackend(Backend):
         return compared
 
     def normalize(self, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
-        found, expected = (one.normalize(x, gain, bias, epsilon) for one in (self._backend, REFERENCE))
-        return _compare("a norm", found, expected, self._tolerance)
+        actual, expected = (one.normalize(x, gain, bias, epsilon) for one in (self._backend, REFERENCE))
+        return _compare("a norm", actual, expected, self._tolerance)
 
     def attention(
         self, query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0
     ) -> Tensor:
-        found = self._backend.attention(query, keys_and_values, mask, scale)
+        actual = self._backend.attention(query, keys_and_values, mask, scale)
         expected = REFERENCE.attention(query.float(), keys_and_values, mask, scale)
-        return _compare("attention", found, expected, self._tolerance)
+        return _compare("attention", actual, expected, self._tolerance)
 
     def self_attention(
         self, query: Tensor, keys_and_values: Tensor, cache: Tensor, mask: SlotMask, scale: float
     ) -> Tensor:
-        found = self._backend.self_attention(query, keys_and_values, cache, mask, scale)
+        actual = self._backend.self_attention(query, keys_and_values, cache, mask, scale)
         slots, is_live = mask.slots, mask.slots.is_live
         _compare("the KV cache", cache[slots.positions, slots.ids][is_live], keys_and_values[is_live], 0)
         expected = REFERENCE.self_attention(query.float(), keys_and_values, cache, mask, scale)
-        _compare("self-attention", found[is_live], expected[is_live], self._tolerance)
-        return found
+        _compare("self-attention", actual[is_live], expected[is_live], self._tolerance)
+        return actual
 
     def cross_attention(self, query: Tensor, cache: Tensor, mask: SlotMask, scale: float) -> Tensor:
-        found, is_live = self._backend.cross_attention(query, cache, mask, scale), mask.slots.is_live
+        actual, is_live = self._backend.cross_attention(query, cache, mask, scale), mask.slots.is_live
         expected = REFERENCE.cross_attention(query.float(), cache, mask, scale)
-        _compare("cross-attention", found[is_live], expected[is_live], self._tolerance)
-        return found
+        _compare("cross-attention", actual[is_live], expected[is_live], self._tolerance)
+        return actual
 
     def top_k(
         self, scores: Tensor, k: int, allowed: AllowedTokens | None = None, are_logits: bool = False
     ) -> tuple[Tensor, Tensor]:
-        whole = REFERENCE.log_softmax(scores) if are_logits else scores.float().clone()
-        whole = (allowed.apply(whole) if allowed else whole).nan_to_num(-torch.inf, neginf=-torch.inf)
+        masked = REFERENCE.log_softmax(scores) if are_logits else scores.float().clone()
+        masked = (allowed.apply(masked) if allowed else masked).nan_to_num(-torch.inf, neginf=-torch.inf)
         values, tokens = self._backend.top_k(scores, k, allowed, are_logits)
-        found, expected = values.nan_to_num(-torch.inf, neginf=-torch.inf), whole.topk(k).values
-        _compare("top-k", found, expected, _SEARCH_TOLERANCE)
-        # Ties may go either way.
-        _compare("top-k", whole.gather(1, tokens).where(expected > -torch.inf, -torch.inf), expected, _SEARCH_TOLERANCE)
+        actual, expected = values.nan_to_num(-torch.inf, neginf=-torch.inf), masked.topk(k).values
+        _compare("top-k", actual, expected, _SEARCH_TOLERANCE)
+        token_scores = masked.gather(1, tokens).where(expected > -torch.inf, -torch.inf)  # ties may go either way
+        _compare("top-k", token_scores, expected, _SEARCH_TOLERANCE)
         return values, tokens
 
     def update_beams(
@@ -81,13 +81,13 @@ class ParityCheckBackend(Backend):
         expected, live = Beams(*map(Tensor.clone, beams)), slots[beams.log_probs[slots, 0] > -torch.inf]
         picks = REFERENCE.update_beams(expected, slots, log_probs, tokens, eos, span)
         _compare("the beam update", self._backend.update_beams(beams, slots, log_probs, tokens, eos, span), picks, 0)
-        for ours, theirs in zip(_meaning(beams, live), _meaning(expected, live), strict=True):
+        for ours, theirs in zip(_defined_state(beams, live), _defined_state(expected, live), strict=True):
             _compare("the beam update", ours, theirs, _SEARCH_TOLERANCE if ours.is_floating_point() else 0)
         return picks
 
 
-def _meaning(beams: Beams, slots: Tensor) -> list[Tensor]:
-    """All that is defined for these slots, with the finished hypotheses in order."""
+def _defined_state(beams: Beams, slots: Tensor) -> list[Tensor]:
+    """The parts of these slots' state that are defined, with the finished hypotheses sorted."""
     beams, positions = Beams(*(part[slots] for part in beams)), torch.arange(beams.tokens.size(2), device=slots.device)
     scores, order = beams.finished_scores.sort(dim=1, descending=True)
     lengths, log_probs = (
@@ -97,15 +97,15 @@ def _meaning(beams: Beams, slots: Tensor) -> list[Tensor]:
     finished = beams.finished_tokens.take_along_dim(order[:, :, None], 1) * (positions < lengths[:, :, None])
     pasts = [part * (positions < beams.lengths[:, None, None]) for part in (beams.tokens, beams.backpointers)]
     counts = [beams.lengths, beams.remaining, beams.awaits_top_eos]
-    # A hypothesis's sum stands in for it, since two that tie may be kept in either order.
+    # Finished hypotheses are compared by their sums, since two that tie may be stored in either order.
     return [*pasts, *counts, beams.last, beams.log_probs, scores, log_probs, lengths.sum(1), finished.sum(1)]
 
 
-def _compare(name: str, found: Tensor, expected: Tensor, tolerance: float) -> Tensor:
-    """Where the reference itself has overflowed, anything goes. Returns `found`."""
-    ours, theirs = found.double(), expected.double()
+def _compare(name: str, actual: Tensor, expected: Tensor, tolerance: float) -> Tensor:
+    """Return `actual`, or raise if it differs. Any value passes where the reference itself has overflowed."""
+    ours, theirs = actual.double(), expected.double()
     largest = theirs.nan_to_num(0, 0, 0).abs().max().clamp(min=1) if theirs.numel() else 0
     is_close = ((ours - theirs).abs() <= tolerance * largest) | (ours == theirs) | ~(theirs < torch.inf)
     if not is_close.all():
         raise MismatchError(f"{name} differs from its reference")
-    return found
+    return actual

@@ -1,28 +1,25 @@
-"""The state of a beam search over a pool of slots, and the reference for its update.
-
-The best next tokens of each hypothesis, among those that it may take. These are the references.
-"""
+"""The references for search: suppressing tokens, top-k, and the beam search update over a pool of slots."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-# What a row may take next, where no token is forced. kernels/search.h has them too.
+# Values of `AllowedTokens.forced` that force no token. cpu/kernels/search.h repeats them.
 ANY, NO_EOS, NONE = -1, -2, -3
 _BLOCK = 64
 
 
 class AllowedTokens(NamedTuple):
-    """The tokens that each row may take. The others get -inf, and nothing is renormalised."""
+    """The tokens that each row may generate. The others get -inf, and nothing is renormalized."""
 
-    forced: Tensor  # [rows]: the one token that it may take, even a suppressed one; or else ANY, NO_EOS or NONE
-    suppressed: Tensor  # [any]: tokens that no row takes
+    forced: Tensor  # [rows]: the only allowed token, even if it is suppressed; or ANY, NO_EOS or NONE
+    suppressed: Tensor  # [any]: the ids of the suppressed tokens
     is_suppressed: Tensor  # [vocabulary]: the same, as a mask
     eos: int
 
     def check(self, scores: Tensor) -> None:
-        """For kernels, which would read past the end."""
+        """Check the shape before calling a kernel, which would read out of bounds."""
         if scores.shape != (*self.forced.shape, *self.is_suppressed.shape):
             raise RuntimeError(f"the head gives scores of {[*scores.shape]}, which do not fit the vocabulary")
 
@@ -30,45 +27,45 @@ class AllowedTokens(NamedTuple):
         """In place, on [rows, vocabulary]."""
         forced = self.forced[:, None]
         tokens, is_forced = forced.clamp(min=0), forced >= 0
-        kept = log_probs.gather(1, tokens)
+        stored = log_probs.gather(1, tokens)
         log_probs.index_fill_(1, self.suppressed, -torch.inf)
         log_probs[:, self.eos].masked_fill_(self.forced == NO_EOS, -torch.inf)
-        log_probs.add_(torch.zeros_like(kept).masked_fill_(is_forced | (forced == NONE), -torch.inf))
-        return log_probs.scatter_(1, tokens, kept.where(is_forced, log_probs.gather(1, tokens)))
+        log_probs.add_(torch.zeros_like(stored).masked_fill_(is_forced | (forced == NONE), -torch.inf))
+        return log_probs.scatter_(1, tokens, stored.where(is_forced, log_probs.gather(1, tokens)))
 
 
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`torch.topk` of [rows, size]. On a CPU, torch finds maxima with vector instructions but selects without them.
+    """A faster `torch.topk` for [rows, size]. On a CPU, torch vectorizes `amax` but not `topk`.
 
-    The top k lie in the k blocks with the largest maxima, or in the ragged end, so only those are searched.
+    The top k are in the k blocks with the largest maxima, or in the partial last block, so only those are searched.
     """
     rows, size = scores.shape
     if scores.device.type != "cpu" or size < 8 * k * _BLOCK:
         return scores.topk(k)
-    whole = size - size % _BLOCK
-    blocks = scores[:, :whole].view(rows, -1, _BLOCK).amax(2).topk(k, sorted=False).indices
+    blocked = size - size % _BLOCK
+    blocks = scores[:, :blocked].view(rows, -1, _BLOCK).amax(2).topk(k, sorted=False).indices
     columns = (blocks[:, :, None] * _BLOCK + torch.arange(_BLOCK)).flatten(1)
-    if whole < size:
-        columns = torch.cat([columns, torch.arange(whole, size).expand(rows, -1)], dim=1)
+    if blocked < size:
+        columns = torch.cat([columns, torch.arange(blocked, size).expand(rows, -1)], dim=1)
     values, picks = scores.gather(1, columns).topk(k)
     return values, columns.gather(1, picks)
 
 
 class Beams(NamedTuple):
-    """Each slot holds one sentence. A beam is over when its log-probability is -inf, and a slot when its first is.
+    """The beam search state, one sentence per slot. A dead beam has -inf, and a slot is done once its first beam has.
 
-    All is updated in place, so a CUDA graph may hold the addresses. kernels/search.h mirrors the order.
+    It is updated in place, so a CUDA graph can capture its addresses. cpu/kernels/search.h mirrors the field order.
     """
 
     tokens: Tensor  # [slots, width, capacity], without BOS
-    backpointers: Tensor  # [slots, width, capacity]: the beam whose KV cache holds each position of this beam's past
+    backpointers: Tensor  # [slots, width, capacity]: cache indirection, the beam that wrote each cached position
     last: Tensor  # [slots, width]: the decoder's next input
     log_probs: Tensor  # [slots, width]
     lengths: Tensor  # [slots]: tokens so far, always below the capacity
     length_penalties: Tensor  # [slots]
-    remaining: Tensor  # [slots]: how many more hypotheses must end
-    awaits_top_eos: Tensor  # [slots]: 1 until a step's best candidate has been EOS, if the sentence waits for that
-    # The best hypotheses that have ended, in no order. An empty place has a score of -inf.
+    remaining: Tensor  # [slots]: how many more hypotheses must finish
+    awaits_top_eos: Tensor  # [slots]: 1 while the slot must go on until a step's best candidate is EOS
+    # The best finished hypotheses, unordered. An empty entry has a score of -inf.
     finished_tokens: Tensor  # [slots, width, capacity]
     finished_lengths: Tensor  # [slots, width], without EOS
     finished_log_probs: Tensor  # [slots, width], with EOS
@@ -99,7 +96,7 @@ class Beams(NamedTuple):
 
 
 def cumulative_log_probs(log_probs: Tensor, candidates: Tensor) -> Tensor:
-    """The sums of beams [rows, width] and their candidates [rows, width, count]."""
+    """Add the log-probabilities of beams [rows, width] to those of their candidates [rows, width, count]."""
     # A model that has overflowed gives NaN, which would outrank everything and never end.
     return (candidates + log_probs[:, :, None]).nan_to_num(nan=-torch.inf, neginf=-torch.inf)
 
@@ -107,32 +104,32 @@ def cumulative_log_probs(log_probs: Tensor, candidates: Tensor) -> Tensor:
 def update_beams(
     beams: Beams, slots: Tensor, log_probs: Tensor, tokens: Tensor, eos: int, span: int, ranking: Tensor | None = None
 ) -> Tensor:
-    """Rank the best 2 * width candidates. An EOS in the first half ends a hypothesis, and the best others go on.
+    """Rank the best 2 * width candidates. An EOS in the first half finishes a hypothesis, and the best others go on.
 
-    The candidates are [len(slots), width, count], and no slot's length reaches `span`. They are ranked by their sums,
-    unless a `ranking` is given. Returns the ones that go on, [len(slots), width], as beam * count + candidate.
+    The candidates are [len(slots), width, count], and all lengths are below `span`. They are ranked by cumulative
+    log-probability, or by `ranking`. Returns those that go on, [len(slots), width], as beam * count + candidate.
     """
     (_, width, count), lengths = tokens.shape, beams.lengths[slots]
     totals, tokens = cumulative_log_probs(beams.log_probs[slots], log_probs).flatten(1), tokens.flatten(1)
     ranking = totals if ranking is None else ranking.flatten(1)
-    ranked, places = (part[:, : 2 * width] for part in ranking.sort(dim=1, descending=True, stable=True))
-    is_eos, history = tokens.gather(1, places) == eos, beams.tokens[slots, :, :span]
+    ranked, indices = (part[:, : 2 * width] for part in ranking.sort(dim=1, descending=True, stable=True))
+    is_eos, history = tokens.gather(1, indices) == eos, beams.tokens[slots, :, :span]
 
-    ends, best = (is_eos & (ranked > -torch.inf))[:, :width], places[:, :width]
+    ends, best = (is_eos & (ranked > -torch.inf))[:, :width], indices[:, :width]
     _keep_finished(beams, slots, _take(history, best // count), totals.gather(1, best).where(ends, -torch.inf))
     remaining, awaits_top_eos = beams.remaining[slots] - ends.sum(1), beams.awaits_top_eos[slots] * ~ends[:, 0]
     beams.remaining[slots], beams.awaits_top_eos[slots] = remaining, awaits_top_eos
 
     is_done = (remaining <= 0) & (awaits_top_eos == 0)
     ranked, order = ranked.masked_fill(is_eos | is_done[:, None], -torch.inf).sort(dim=1, descending=True, stable=True)
-    goes_on = ranked[:, :width] > -torch.inf
-    picks = places.gather(1, order[:, :width]) * goes_on
+    continues = ranked[:, :width] > -torch.inf
+    picks = indices.gather(1, order[:, :width]) * continues
     parents, last, position = picks // count, tokens.gather(1, picks), lengths[:, None, None].expand(-1, width, 1)
     backpointers = _take(beams.backpointers[slots, :, :span], parents)
     beams.tokens[slots, :, :span] = _take(history, parents).scatter_(2, position, last[:, :, None])
     beams.backpointers[slots, :, :span] = backpointers.scatter_(2, position, parents[:, :, None])
-    beams.last[slots], beams.lengths[slots] = last, lengths + goes_on[:, 0]
-    beams.log_probs[slots] = totals.gather(1, picks).masked_fill(~goes_on, -torch.inf)
+    beams.last[slots], beams.lengths[slots] = last, lengths + continues[:, 0]
+    beams.log_probs[slots] = totals.gather(1, picks).masked_fill(~continues, -torch.inf)
     return picks
 
 
@@ -140,15 +137,15 @@ def _keep_finished(beams: Beams, slots: Tensor, tokens: Tensor, log_probs: Tenso
     (_, width, span), lengths = tokens.shape, beams.lengths[slots, None]
     scores = log_probs / (lengths + 1) ** beams.length_penalties[slots, None]
     best = torch.cat([beams.finished_scores[slots], scores], 1).argsort(dim=1, descending=True, stable=True)[:, :width]
-    for kept, new in (
+    for stored, new in (
         (beams.finished_tokens[:, :, :span], tokens),
         (beams.finished_lengths, lengths.expand(-1, width)),
         (beams.finished_log_probs, log_probs),
         (beams.finished_scores, scores),
     ):
-        kept[slots] = _take(torch.cat([kept[slots], new], 1), best)
+        stored[slots] = _take(torch.cat([stored[slots], new], 1), best)
 
 
 def _take(rows: Tensor, indices: Tensor) -> Tensor:
-    """From [slots, beams, ...], each slot's own beams."""
+    """Select beams from [slots, beams, ...], separately for each slot."""
     return rows.gather(1, indices if rows.dim() == 2 else indices[:, :, None].expand(-1, -1, rows.size(2)))

@@ -1,4 +1,4 @@
-"""Where a batch's sentences lie in its hidden states."""
+"""How a batch's tokens are laid out in its hidden states: padded, or variable-length (varlen) with no padding."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,45 +9,45 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_wishes: list[bool] = [True]
+_skips_padding: list[bool] = [True]
 
 
 @contextmanager
-def skipping_padding(wish: bool) -> Iterator[None]:
-    """Whether a CPU takes the padding out of a batch in training. A GPU would have to stop to count the real tokens."""
-    _wishes.append(wish)
+def skipping_padding(is_enabled: bool) -> Iterator[None]:
+    """Set whether CPU training unpads its batches. A GPU never does, because counting the real tokens needs a sync."""
+    _skips_padding.append(is_enabled)
     try:
         yield
     finally:
-        _wishes.pop()
+        _skips_padding.pop()
 
 
 def layout_for(mask: Tensor, may_unpad: bool = True) -> "PaddedLayout | VarlenLayout":
-    """A mask that is not boolean has the segment ids of a variable-length batch."""
+    """A boolean mask means a padded batch, and an integer one holds the segment ids of a varlen batch."""
     if mask.dtype != torch.bool:
         return VarlenLayout(mask)
-    return PaddedLayout(mask, may_unpad and mask.is_cpu and _wishes[-1] and torch.is_grad_enabled())
+    return PaddedLayout(mask, may_unpad and mask.is_cpu and _skips_padding[-1] and torch.is_grad_enabled())
 
 
 class PaddedLayout:
-    """Padded, as [sentences, length, ...], or packed end to end, as [1, real tokens, ...]."""
+    """A batch that arrives padded. Its states are [sentences, length, ...], or if unpadded, [1, real tokens, ...]."""
 
     def __init__(self, mask: Tensor, is_unpadded: bool) -> None:
         self.mask, self.is_unpadded = mask, is_unpadded  # [sentences, length], with padding on the right
         self.lengths = mask.sum(1)
         rows = self.lengths if is_unpadded else torch.full_like(self.lengths, mask.size(1))
-        self.offsets = F.pad(rows.cumsum(0), (1, 0))  # the row at which each sentence starts, and the number of rows
+        self.offsets = F.pad(rows.cumsum(0), (1, 0))  # each sentence's first row, and then the total (cu_seqlens)
         if is_unpadded:
-            self._real_places = mask.flatten().nonzero()[:, 0]
-            self._origins = (mask.flatten().cumsum(0) - 1).clamp_(min=0)
+            self._real_indices = mask.flatten().nonzero()[:, 0]
+            self._pad_indices = (mask.flatten().cumsum(0) - 1).clamp_(min=0)
 
     @cached_property
     def positions(self) -> Tensor:
-        """[1, length], before packing."""
+        """[1, length], before unpadding."""
         return torch.arange(self.mask.size(1), device=self.mask.device)[None]
 
     def visible(self, is_causal: bool = False) -> Tensor | None:
-        """As in `Mask`. Padding is on the right, so causal attention hides it without the mask."""
+        """`Mask.visible`. Padding is on the right, so the causal mask already hides it."""
         return self.positions[:, None] <= self.positions[:, :, None] if is_causal else self.mask[:, None]
 
     def attend_to(self, keys: "PaddedLayout | VarlenLayout", is_causal: bool = False) -> "LayoutPair":
@@ -55,19 +55,21 @@ class PaddedLayout:
         return LayoutPair(self, keys, is_causal)
 
     def unpad(self, padded: Tensor) -> Tensor:
-        """From [1 or sentences, length, ...] to this layout."""
+        """Convert [1 or sentences, length, ...] to this layout."""
         if not self.is_unpadded:
             return padded
-        places = self._real_places if len(padded) > 1 else self._real_places % self.mask.size(1)
-        return padded.flatten(0, 1).index_select(0, places)[None]
+        indices = self._real_indices if len(padded) > 1 else self._real_indices % self.mask.size(1)
+        return padded.flatten(0, 1).index_select(0, indices)[None]
 
     def pad(self, x: Tensor) -> Tensor:
-        """Padding repeats its sentence's last token."""
-        return x.flatten(0, 1).index_select(0, self._origins).unflatten(0, self.mask.shape) if self.is_unpadded else x
+        """The inverse of `unpad`. Padding positions repeat their sentence's last token."""
+        return (
+            x.flatten(0, 1).index_select(0, self._pad_indices).unflatten(0, self.mask.shape) if self.is_unpadded else x
+        )
 
 
 class LayoutPair(NamedTuple):
-    """Attention between whole sentences. A query sees all real keys, or if it is causal, those up to its own."""
+    """The layouts of attention's queries and keys. A query sees its sentence's keys, or if causal, those up to it."""
 
     queries: PaddedLayout
     keys: PaddedLayout
@@ -75,10 +77,10 @@ class LayoutPair(NamedTuple):
 
 
 class VarlenLayout:
-    """A batch that comes end to end, as [1, tokens, ...]. It needs no sync, and its only size is the token count."""
+    """A batch that arrives concatenated, as [1, tokens, ...]. It needs no sync, and its one size is the token count."""
 
     def __init__(self, mask: Tensor) -> None:
-        self.mask = mask  # [1, tokens]: segment ids, which ascend. A source and its target have the same one.
+        self.mask = mask  # [1, tokens]: ascending segment ids. A source and its target have the same id.
         self.starts, self.ends = _equal_range(mask[0], mask[0])  # of each token's sentence
         self._tokens = torch.arange(mask.size(1), dtype=torch.int32, device=mask.device)
         self.positions = (self._tokens - self.starts).long()[None]
@@ -98,14 +100,14 @@ class VarlenLayout:
 
 
 class VarlenRanges(NamedTuple):
-    """Attention in a variable-length batch. Each is in int32, and ascends. An end is not part of its span."""
+    """Which keys each query of a varlen batch sees, and the reverse. All are int32 and ascend. Ends are exclusive."""
 
-    starts: Tensor  # [queries]: of the keys that each sees
+    starts: Tensor  # [queries]: the first key that each query sees
     ends: Tensor
-    query_starts: Tensor  # [keys]: of the queries that see each
+    query_starts: Tensor  # [keys]: the first query that sees each key
     query_ends: Tensor
 
 
-def _equal_range(ids: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
-    first, end = (torch.searchsorted(ids, wanted, out_int32=True, right=right) for right in (False, True))
+def _equal_range(ids: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    first, end = (torch.searchsorted(ids, values, out_int32=True, right=right) for right in (False, True))
     return first, end

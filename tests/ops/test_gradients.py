@@ -19,31 +19,31 @@ from nmt.ops.recurrent import cell, cell_reference
 from nmt.ops.varlen import LayoutPair, PaddedLayout, skipping_padding
 
 pytestmark = pytest.mark.usefixtures("kernels")
-TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 4e-2}  # rounding may put a ReLU on its other side
-# rows, inputs, outputs: ragged in every way, and deeper than a block in each of the three products
+TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 4e-2}  # rounding may flip the sign of a ReLU's input
+# rows, inputs, outputs: with partial tiles in each dimension, and deeper than a block in each of the three GEMMs
 SHAPES = [(1, 1, 1), (2, 7, 5), (7, 64, 130), (13, 531, 31), (3, 17, 601), (541, 19, 66)]
 
 
-@pytest.fixture(params=["fp32", "bf16", "bf16 with torch's products"])
+@pytest.fixture(params=["fp32", "bf16", "bf16 with torch's GEMM"])
 def dtype(request, kernels, monkeypatch):
     if "torch" in request.param:
         monkeypatch.setattr(kernels, "trains_in", lambda dtype: False)
     return torch.float32 if request.param == "fp32" else torch.bfloat16
 
 
-def numbers(*shape):
-    """bf16 holds them exactly, so both sides of a comparison start from the same."""
+def randn(*shape):
+    """Values that bf16 represents exactly, so that both sides of a comparison get the same inputs."""
     return torch.randn(shape).bfloat16().float()
 
 
-def assert_agree(fast, plain, inputs, dtype):
-    """In their results, and in the gradients of all inputs."""
+def assert_agree(fast, reference, inputs, dtype):
+    """Compare the results, and the gradients of all inputs."""
     results, direction = [], None
-    for function, is_fast in ((fast, True), (plain, False)):
-        leaves = [(one.clone() if is_fast else one.double()).requires_grad_() for one in inputs]
+    for function, is_fast in ((fast, True), (reference, False)):
+        leaves = [(tensor.clone() if is_fast else tensor.double()).requires_grad_() for tensor in inputs]
         with torch.autocast("cpu", dtype, enabled=is_fast and dtype != torch.float32):
             output = function(*leaves)
-        direction = numbers(*output.shape) if direction is None else direction
+        direction = randn(*output.shape) if direction is None else direction
         results.append([output, *torch.autograd.grad(output, leaves, direction.to(output.dtype))])
     for ours, expected in zip(*results, strict=True):
         assert ours.shape == expected.shape
@@ -61,12 +61,12 @@ def seeded(function):
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), SHAPES)
 def test_linear(rows, inputs, outputs, dtype):
     x, weight, bias, residual = (
-        numbers(1, rows, inputs),
-        numbers(outputs, inputs),
-        numbers(outputs),
-        numbers(1, rows, outputs),
+        randn(1, rows, inputs),
+        randn(outputs, inputs),
+        randn(outputs),
+        randn(1, rows, outputs),
     )
-    assert_agree(linear, lambda *given: linear_reference(*given, None), [x, weight], dtype)
+    assert_agree(linear, lambda *arguments: linear_reference(*arguments, None), [x, weight], dtype)
     keep = seeded(linear)(torch.ones(1, rows, 1), torch.ones(outputs, 1), None, None, None, 0.3).detach()
     for activation in (None, "relu", "gelu"):
         for added in ([], [residual]):
@@ -74,14 +74,14 @@ def test_linear(rows, inputs, outputs, dtype):
             def fast(x, weight, bias, residual=None, activation=activation):
                 return linear(x, weight, bias, activation, residual, 0.3)
 
-            def plain(x, weight, bias, residual=0, activation=activation):
+            def reference(x, weight, bias, residual=0, activation=activation):
                 return linear_reference(x, weight, bias, activation) * keep + residual
 
-            assert_agree(seeded(fast), plain, [x, weight, bias, *added], dtype)
+            assert_agree(seeded(fast), reference, [x, weight, bias, *added], dtype)
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [(545, 515, 1090), (1100, 40, 1100), (32, 512, 64)])
-def test_products_of_small_integers_are_exact_over_many_blocks(rows, inputs, outputs, kernels):
+def test_gemms_of_small_integers_are_exact_over_many_blocks(rows, inputs, outputs, kernels):
     dtype = torch.bfloat16 if kernels.trains_in(torch.bfloat16) else torch.float32
     x, weight, gradient = (
         torch.randint(-3, 4, shape).float() for shape in ((rows, inputs), (outputs, inputs), (rows, outputs))
@@ -90,27 +90,27 @@ def test_products_of_small_integers_are_exact_over_many_blocks(rows, inputs, out
     assert weight_gradient(kernels, gradient, x.to(dtype)).equal(gradient.T @ x)
 
 
-def test_a_product_reads_nothing_past_a_ragged_depth(dtype, kernels):
+def test_a_gemm_reads_nothing_past_a_partial_block(dtype, kernels):
     """Sanitizers cannot see what an AMX tile loads."""
-    x, matrix = numbers(3, 38), numbers(38, 128)
+    x, matrix = randn(3, 38), randn(38, 128)
     x[1:], matrix[:, 64:] = torch.nan, torch.nan
     assert PrepackedMatrix(kernels, matrix, dtype).gemm(x, Epilogue(torch.empty(3, 128)))[0, :64].isfinite().all()
 
 
 @pytest.mark.parametrize(("rows", "inputs", "outputs"), [*SHAPES, (300, 200, 300)])
 @pytest.mark.parametrize("zeros", [0, 0.5, 1])
-def test_linear_passes_over_zeros(rows, inputs, outputs, zeros):
-    x = numbers(1, rows, inputs) * (torch.rand(rows, inputs) >= zeros)
-    given = [x, numbers(outputs, inputs), numbers(outputs), numbers(1, rows, outputs)]
+def test_the_sparse_gemm(rows, inputs, outputs, zeros):
+    x = randn(1, rows, inputs) * (torch.rand(rows, inputs) >= zeros)
+    arguments = [x, randn(outputs, inputs), randn(outputs), randn(1, rows, outputs)]
 
     def both(function, **more):
         return lambda x, weight, bias, residual: function(x, weight, bias, None, residual, **more)
 
-    assert_agree(both(linear, is_sparse=True), both(linear_reference), given, torch.float32)
+    assert_agree(both(linear, is_sparse=True), both(linear_reference), arguments, torch.float32)
 
 
-def test_a_nan_is_not_passed_over_as_a_zero():
-    x, weight = torch.zeros(3, 200), numbers(5, 200).requires_grad_()
+def test_the_sparse_gemm_does_not_skip_nan():
+    x, weight = torch.zeros(3, 200), randn(5, 200).requires_grad_()
     x[1, 7] = torch.nan
     (y := linear(x, weight, is_sparse=True)).sum().backward()
     assert y.isnan().all(1).tolist() == [False, True, False] and weight.grad[:, 7].isnan().all()
@@ -120,13 +120,13 @@ def test_linear_takes_views_and_frozen_weights(dtype):
     def through_views(function):
         return lambda x, weight: function(x.transpose(0, 1)[..., ::2], weight[:, 1::2].T, None).mT
 
-    assert_agree(through_views(linear), through_views(linear_reference), [numbers(3, 5, 18), numbers(9, 14)], dtype)
-    weight = numbers(4, 6)
-    assert_agree(lambda x: linear(x, weight), lambda x: x @ weight.double().T, [numbers(6)], dtype)
+    assert_agree(through_views(linear), through_views(linear_reference), [randn(3, 5, 18), randn(9, 14)], dtype)
+    weight = randn(4, 6)
+    assert_agree(lambda x: linear(x, weight), lambda x: x @ weight.double().T, [randn(6)], dtype)
 
 
-def test_a_weight_that_changes_within_an_update_is_cast_again():
-    x, weight = numbers(3, 4), torch.nn.Parameter(numbers(5, 4))
+def test_a_weight_that_changes_within_an_update_is_prepacked_again():
+    x, weight = randn(3, 4), torch.nn.Parameter(randn(5, 4))
     with prepack_cache():
         before = linear(x, weight)
         with torch.no_grad():
@@ -146,14 +146,14 @@ def test_results_do_not_depend_on_the_threads():
 
 @pytest.mark.parametrize("name", [name for name in ACTIVATIONS if name])
 def test_gated_activations(name, dtype):
-    inputs, keep = [2 * numbers(5, 37), numbers(5, 37)], seeded(activate)(torch.ones(5, 37), "relu", 0.2)
+    inputs, keep = [2 * randn(5, 37), randn(5, 37)], seeded(activate)(torch.ones(5, 37), "relu", 0.2)
     fast = seeded(lambda x, other: activate(x.to(dtype), name, 0.2, other.to(dtype)))
     assert_agree(fast, lambda x, other: activate_reference(x, name, 0.0, other) * keep, inputs, dtype)
 
 
 @pytest.mark.parametrize(("rows", "size"), [(1, 3), (5, 32), (70, 45)])
 def test_norms(rows, size, dtype):
-    x, gain, bias = numbers(rows, size) + 3, numbers(size), numbers(size)
+    x, gain, bias = randn(rows, size) + 3, randn(size), randn(size)
     for inputs in ([x, gain], [x, gain, bias]):
         assert_agree(
             lambda x, gain, bias=None: (
@@ -166,21 +166,21 @@ def test_norms(rows, size, dtype):
 
 
 @pytest.mark.parametrize("width", [2, 32, 38])
-def test_rotation_is_complex_multiplication(width, dtype):
+def test_rope_is_complex_multiplication(width, dtype):
     angles = torch.randn(1, 5, width // 2)
     sin_cos = torch.cat([angles.sin(), angles.cos()], dim=2)
 
-    def turned(x):
+    def rotated(x):
         product = torch.complex(*x.chunk(2, dim=3)) * (1j * angles[:, :, None]).exp()
         return torch.cat([product.real, product.imag], dim=3)
 
-    def keys_turned(x):
-        return torch.stack([turned(x[:, :, 0]), x[:, :, 1]], dim=2)
+    def keys_rotated(x):
+        return torch.stack([rotated(x[:, :, 0]), x[:, :, 1]], dim=2)
 
-    for plain, x in ((turned, numbers(2, 5, 3, width)), (keys_turned, numbers(2, 5, 2, 3, width))):
-        for chosen in (native.kernels(), None):
-            with native.using(chosen):
-                assert_agree(lambda x: apply_rope(x.to(dtype), sin_cos), plain, [x], dtype)
+    for reference, x in ((rotated, randn(2, 5, 3, width)), (keys_rotated, randn(2, 5, 2, 3, width))):
+        for override in (native.kernels(), None):
+            with native.using(override):
+                assert_agree(lambda x: apply_rope(x.to(dtype), sin_cos), reference, [x], dtype)
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (7, 35)])
@@ -188,7 +188,7 @@ def test_the_lstm_cell(rows, width, dtype):
     def stepped(function, kind):
         return lambda a, b, memory: torch.cat(function(a.to(kind), b.to(kind), (memory, memory)))
 
-    inputs = [3 * numbers(rows, 4 * width), numbers(rows, 4 * width), numbers(rows, width)]
+    inputs = [3 * randn(rows, 4 * width), randn(rows, 4 * width), randn(rows, width)]
     assert_agree(stepped(cell, dtype), stepped(cell_reference, torch.float64), inputs, dtype)
 
 
@@ -198,7 +198,7 @@ def test_the_loss(size, dtype):
     assert_agree(
         lambda x, weight, bias, extra: softmax_loss(x, weight, labels, 0.1, 8, bias, loss_weights, extra),
         lambda x, weight, bias, extra: softmax_loss_reference(x, weight, labels, 0.1, bias, loss_weights, extra),
-        [numbers(21, 9), numbers(size, 9), numbers(size), numbers(21) - 4],
+        [randn(21, 9), randn(size, 9), randn(size), randn(21) - 4],
         dtype,
     )
 
@@ -215,7 +215,7 @@ def sentence_masks(kind, is_unpadded):
     )
 
 
-@pytest.mark.parametrize("kind", ["across", "causal", "distances"])
+@pytest.mark.parametrize("kind", ["cross", "causal", "distances"])
 @pytest.mark.parametrize(("is_unpadded", "width"), [(True, 64), (False, 5), (True, 40)])
 def test_attention(kind, is_unpadded, width, dtype):
     mask, is_real, keys = sentence_masks(kind, is_unpadded)
@@ -224,17 +224,17 @@ def test_attention(kind, is_unpadded, width, dtype):
         packed = mask.layouts.queries.unpad(query).to(dtype), mask.layouts.keys.unpad(keys_and_values).to(dtype)
         return mask.layouts.queries.pad(attention(*packed, mask, 0.2)) * is_real
 
-    inputs = [numbers(5, 35, 2, width), numbers(5, keys, 2, 2, width)]
-    assert_agree(fast, lambda *given: attention_reference(*given, mask, 0.2) * is_real, inputs, dtype)
+    inputs = [randn(5, 35, 2, width), randn(5, keys, 2, 2, width)]
+    assert_agree(fast, lambda *arguments: attention_reference(*arguments, mask, 0.2) * is_real, inputs, dtype)
 
 
-@pytest.mark.parametrize("kind", ["across", "causal"])
+@pytest.mark.parametrize("kind", ["cross", "causal"])
 def test_attention_drops_the_same_weights_in_both_passes(kind):
     mask, is_real, keys = sentence_masks(kind, is_unpadded=False)
-    query, keys_and_values = numbers(5, 35, 2, keys), numbers(5, keys, 2, 2, keys)
+    query, keys_and_values = randn(5, 35, 2, keys), randn(5, keys, 2, 2, keys)
 
     def weights(function, query, keys_and_values, rate):
-        """Values that are an identity matrix give them away."""
+        """With an identity matrix as the values, the context is the attention weights."""
         identity = torch.eye(keys)[None, :, None].expand(5, -1, 2, -1)
         return function(query, torch.stack([keys_and_values[:, :, 0], identity], dim=2), mask, 0.2, rate) * is_real
 
@@ -243,12 +243,15 @@ def test_attention_drops_the_same_weights_in_both_passes(kind):
         0.75, abs=0.04
     )
 
-    def plain(query, keys_and_values):
+    def reference(query, keys_and_values):
         kept = weights(attention_reference, query, keys_and_values, 0) * is_kept / 0.75
         return torch.einsum("sqhk,skhw->sqhw", kept, keys_and_values[:, :, 1])
 
     assert_agree(
-        seeded(lambda *given: attention(*given, mask, 0.2, 0.25)), plain, [query, keys_and_values], torch.float32
+        seeded(lambda *arguments: attention(*arguments, mask, 0.2, 0.25)),
+        reference,
+        [query, keys_and_values],
+        torch.float32,
     )
 
 
@@ -260,19 +263,19 @@ WHOLE_MODELS = {name: config for name, config in MODELS.items() if name != "exam
 
 
 @pytest.mark.parametrize("name", WHOLE_MODELS)
-def test_a_model_learns_what_it_would_in_plain_pytorch_with_padding(name):
+def test_a_models_gradients_match_the_padded_reference(name):
     model = build(WHOLE_MODELS[name]).eval()
     batch = token_pairs(random_ids([6, 1, 19]), random_ids([3, 18, 1])).batch(np.arange(3), CPU)
     loss = model(batch, 0.1).total
     with native.using(None), skipping_padding(False):
         expected = model(batch, 0.1).total
-    results = [[one, *torch.autograd.grad(one, list(model.parameters()))] for one in (loss, expected)]
+    results = [[tensor, *torch.autograd.grad(tensor, list(model.parameters()))] for tensor in (loss, expected)]
     assert_close(*results, atol=2e-4, rtol=2e-4)
 
 
 def test_a_head_takes_any_bias_and_a_computed_weight():
-    hidden, weight, labels = numbers(5, 4).requires_grad_(), numbers(9, 4), torch.arange(5)
-    for bias in (numbers(9).double(), numbers(18)[::2]):
+    hidden, weight, labels = randn(5, 4).requires_grad_(), randn(9, 4), torch.arange(5)
+    for bias in (randn(9).double(), randn(18)[::2]):
         expected = softmax_loss_reference(hidden, weight, labels, 0.1, bias.float())
         assert_close(softmax_loss(hidden, weight, labels, 0.1, bias=bias), expected)
     with torch.inference_mode():

@@ -22,7 +22,7 @@ needs_kernels = pytest.mark.skipif(not (native.supported() and shutil.which("g++
 
 
 @pytest.fixture(autouse=True)
-def undecided(monkeypatch):
+def no_build_chosen(monkeypatch):
     monkeypatch.delenv(native.ENV_VAR, raising=False)
     native._best.cache_clear()
     yield
@@ -42,7 +42,7 @@ def test_the_fastest_build_is_installed_and_chosen():
 
 
 @needs_kernels
-def test_amx_is_left_alone_where_the_system_refuses_it(monkeypatch):
+def test_amx_is_not_used_where_the_system_forbids_it(monkeypatch):
     features = {**torch.cpu.get_capabilities(), "amx_bf16": True}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     monkeypatch.setattr(torch.cpu, "_init_amx", lambda: False)
@@ -51,37 +51,37 @@ def test_amx_is_left_alone_where_the_system_refuses_it(monkeypatch):
 
 
 @needs_kernels
-@pytest.mark.parametrize(("wanted", "expected"), [(" AVX2 ", "avx2"), ("None", None)])
-def test_the_environment_can_choose(wanted, expected, monkeypatch):
-    monkeypatch.setenv(native.ENV_VAR, wanted)
+@pytest.mark.parametrize(("choice", "expected"), [(" AVX2 ", "avx2"), ("None", None)])
+def test_the_environment_can_choose(choice, expected, monkeypatch):
+    monkeypatch.setenv(native.ENV_VAR, choice)
     assert getattr(native.kernels(), "name", None) == expected
 
 
-@pytest.mark.parametrize(("wanted", "message"), [("avx3", "avx3.*avx2"), ("avx_vnni", "cannot run it")])
-def test_a_choice_that_cannot_be_had_is_refused(wanted, message, monkeypatch):
-    monkeypatch.setenv(native.ENV_VAR, wanted)
+@pytest.mark.parametrize(("choice", "message"), [("avx3", "avx3.*avx2"), ("avx_vnni", "cannot run it")])
+def test_an_unavailable_build_is_rejected(choice, message, monkeypatch):
+    monkeypatch.setenv(native.ENV_VAR, choice)
     monkeypatch.setattr(native, "supported", lambda: ["avx2"])
     with pytest.raises(UserError, match=message):
         native.kernels()
 
 
-def test_a_build_of_other_sources_is_never_called(monkeypatch, caplog):
+def test_a_stale_build_is_never_called(monkeypatch, caplog):
     monkeypatch.setattr(native, "_INTERFACE", 0)
     assert native.kernels() is None and native.kernels() is None
     assert caplog.text.count("without the faster C++ kernels") == 1
 
 
 @needs_kernels
-@pytest.mark.parametrize("fault", ["empty", "text", "cut short", "another library", "a missing dependency"])
+@pytest.mark.parametrize("fault", ["empty", "text", "truncated", "another library", "a missing dependency"])
 def test_a_library_that_cannot_be_loaded_costs_one_warning(fault, trained, translator, tmp_path, monkeypatch, caplog):
-    sound = next(native.FOLDER.glob("avx2.*so")).read_bytes()
+    intact = next(native.FOLDER.glob("avx2.*so")).read_bytes()
     (tmp_path / "avx2.so").write_bytes(
         {
             "empty": b"",
             "text": b"version https://git-lfs.github.com/spec/v1\n" * 9,
-            "cut short": sound[: len(sound) // 2],
-            "another library": sound.replace(b"update_beams", b"update_beans"),
-            "a missing dependency": sound.replace(b"libgomp.so", b"libgone.so"),
+            "truncated": intact[: len(intact) // 2],
+            "another library": intact.replace(b"update_beams", b"update_beans"),
+            "a missing dependency": intact.replace(b"libgomp.so", b"libgone.so"),
         }[fault]
     )
     lines = [source for source, _ in UNSEEN[:3]]
@@ -97,7 +97,7 @@ def test_a_library_that_cannot_be_loaded_costs_one_warning(fault, trained, trans
         native.kernels()
 
 
-# It writes its flags in place of code, and knows as few as g++ 8. A link waits until all five have compiled.
+# A fake g++ 8, which writes its flags in place of code. Each link waits until all five builds have compiled.
 OLD_COMPILER = """#!/bin/sh
 for word; do
     case $word in *.o) object=$word;; esac
@@ -115,7 +115,7 @@ fi
 """
 
 
-def test_a_parallel_build_keeps_the_instruction_sets_apart_and_makes_those_that_it_can(tmp_path):
+def test_a_parallel_build_separates_the_instruction_sets_and_skips_unsupported_ones(tmp_path):
     (compiler := tmp_path / "g++").write_text(OLD_COMPILER)
     compiler.chmod(0o755)
     folders = ("--build-lib", tmp_path / "lib", "--build-temp", tmp_path / "temp")
@@ -153,7 +153,7 @@ def test_without_a_compiler_it_installs_and_translates_and_says_so_once(trained,
 @needs_kernels
 def test_the_kernels_pass_their_tests_under_sanitizers(tmp_path):
     checks = ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-shared", "-fPIC"]
-    names = {native.kernels().name, "avx2"}  # between them, they have each width of vector
+    names = {native.kernels().name, "avx2"}  # together they cover both vector widths
     for name in names:
         flags = [*FLAGS.split(), *INSTRUCTION_SETS[name].split(), *checks]
         subprocess.run(["g++", *flags, native.FOLDER / "kernels.cpp", "-o", tmp_path / f"{name}.so"], check=True)
@@ -164,14 +164,8 @@ def test_the_kernels_pass_their_tests_under_sanitizers(tmp_path):
     overrun += "c.CDLL(sys.argv[1]).log_softmax(row, n(1), n(1001), n(1))"
     assert "heap-buffer-overflow" in python("-c", overrun, tmp_path / "avx2.so", **environment).stderr
 
-    tests = (
-        "-m",
-        "pytest",
-        "-qs",
-        "-p",
-        "no:cacheprovider",
-        "tests/ops/test_kernels.py",
-        "tests/ops/test_gradients.py",
+    tests = ("tests/ops/test_kernels.py", "tests/ops/test_gradients.py")
+    found = python(
+        "-m", "pytest", "-qs", "-p", "no:cacheprovider", *tests, SANITIZED_KERNELS=str(tmp_path), **environment
     )
-    found = python(*tests, SANITIZED_KERNELS=str(tmp_path), **environment)
     assert found.returncode == 0 and "skipped" not in found.stdout, found.stdout + found.stderr

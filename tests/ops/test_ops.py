@@ -20,7 +20,7 @@ def loss_inputs(tokens=37, size=101):
     )
 
 
-def test_a_second_derivative_is_refused_and_not_given_without_some_terms():
+def test_a_second_derivative_is_rejected_rather_than_silently_wrong():
     hidden, weight, labels = loss_inputs()
     with pytest.raises(UserError, match="second derivatives"):
         torch.autograd.grad(softmax_loss(hidden.tanh(), weight, labels, 0.0), hidden, create_graph=True)
@@ -62,7 +62,7 @@ def test_chunked_loss_never_holds_all_the_logits():
 @pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
 @pytest.mark.parametrize("has_kernels", [False, True])
 def test_dropout_drops_its_rate_independently_and_keeps_the_mean(rate, has_kernels):
-    with native.using(native.kernels() if has_kernels else None):  # neighbours, far places, and two calls
+    with native.using(native.kernels() if has_kernels else None):  # neighbors, distant elements, and two calls
         output = torch.cat([half for _ in range(2) for half in dropout(torch.ones(2, 2**18, 4), rate)], dim=1)
     dropped = (output == 0).float()
     assert_close(dropped.mean(0), torch.full((16,), rate), atol=0.005, rtol=0)
@@ -83,7 +83,7 @@ def test_fused_attention_equals_the_reference(causal):
 def test_top_k_equals_torch(k, size, cluster):
     scores = torch.randn(3, size)
     scores[0, cluster % size :][:k] += 10  # all of the best in one block
-    scores[1, -2:] += 10  # in the ragged end
+    scores[1, -2:] += 10  # in the partial last block
     scores[2, 2:] = -torch.inf
     values, indices = top_k(scores, k)
     assert torch.equal(values, scores.topk(k).values)

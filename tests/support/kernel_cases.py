@@ -1,4 +1,4 @@
-"""Odd inputs for a backend's decoding kernels. `ParityCheckBackend` holds each result to the reference's."""
+"""Odd inputs for a backend's decoding kernels. `ParityCheckBackend` checks each result against the reference."""
 
 import random
 

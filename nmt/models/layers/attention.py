@@ -1,4 +1,4 @@
-"""Self-attention and cross-attention blocks."""
+"""Self-attention and cross-attention blocks. ops/cpu/kernels/stack.h restates them: see the note in blocks.py."""
 
 from collections.abc import Callable
 from typing import cast

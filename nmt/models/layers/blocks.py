@@ -1,4 +1,8 @@
-"""Linear layers, norms, and the residual and feed-forward blocks. Hidden states are [sentences, length, width]."""
+"""Linear layers, norms, and the residual and feed-forward blocks. Hidden states are [sentences, length, width].
+
+ops/cpu/kernels/stack.h restates the blocks here and in attention.py for CPU inference, so change them together. If they
+drift apart, test_the_fused_stack_matches_the_python_layers in tests/ops/test_kernels.py fails.
+"""
 
 from dataclasses import dataclass
 from typing import Self

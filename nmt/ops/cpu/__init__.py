@@ -1,1 +1,1 @@
-"""The backend that decodes with the C++ kernels."""
+"""The C++ kernels in kernels/, their Python wrappers, and the CPU backend for inference."""

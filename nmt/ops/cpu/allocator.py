@@ -1,4 +1,4 @@
-"""Where tensors' memory comes from, on a CPU."""
+"""Tunes CPU memory allocation: freed memory stays in the process, on huge pages, to avoid page faults."""
 
 import ctypes
 import math
@@ -9,25 +9,27 @@ from contextlib import suppress
 import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
-_LARGEST_BLOCK = 32 * 2**20  # the most that glibc will take from the heap
-_MOST_RETAINED = 2**30
+_MAX_BLOCK = 32 * 2**20  # glibc's upper limit for an allocation from the heap
+_MAX_RETAINED = 2**30
 
 
 def retain_freed_memory() -> None:
-    """By default glibc hands large blocks back to the kernel, and every step pays page faults to get them again."""
+    """By default glibc returns large blocks to the OS, and every step pays page faults to get them back."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_BLOCK)
-        libc.mallopt(_M_TRIM_THRESHOLD, _MOST_RETAINED)
+        libc.mallopt(_M_MMAP_THRESHOLD, _MAX_BLOCK)
+        libc.mallopt(_M_TRIM_THRESHOLD, _MAX_RETAINED)
 
 
 def prefer_huge_pages() -> None:
-    """Marks the room that the heap will grow into, which takes no memory until it is used. In small pages, a product's
-    rows miss the address cache. The mark lasts until `release_freed_memory`."""
+    """Request huge pages for the range that the heap will grow into. With small pages, a GEMM's rows miss the TLB.
+
+    The range takes no memory until it is used. The request lasts until `release_freed_memory`.
+    """
     if platform.libc_ver()[0] == "glibc" and hasattr(mmap, "MADV_HUGEPAGE"):
-        libc, pointer, size = ctypes.CDLL(None), ctypes.c_void_p, _LARGEST_BLOCK - 2**20
+        libc, pointer, size = ctypes.CDLL(None), ctypes.c_void_p, _MAX_BLOCK - 2**20
         libc.malloc.restype = pointer
-        blocks = list(filter(None, (libc.malloc(size) for _ in range(_MOST_RETAINED // _LARGEST_BLOCK - 2))))
+        blocks = list(filter(None, (libc.malloc(size) for _ in range(_MAX_RETAINED // _MAX_BLOCK - 2))))
         for block in blocks:
             libc.madvise(pointer(block - block % mmap.PAGESIZE), size + mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
         for block in blocks:
@@ -35,15 +37,15 @@ def prefer_huge_pages() -> None:
 
 
 def release_freed_memory() -> None:
-    """By itself glibc gives back only the heap's end, not the gaps that large temporaries have left."""
+    """By itself glibc returns only the end of the heap, not the gaps that large temporaries leave."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def zero_pages(shape: tuple[int, ...], dtype: torch.dtype, is_sparse: bool = False) -> torch.Tensor:
-    """Zeros off the heap, where they would pin freed neighbours.
+    """Allocate zeros with mmap, because on the heap they would keep freed neighbors from being released.
 
-    Huge pages make the first writes cheap, unless the tensor `is_sparse`: most of it is never written.
+    Huge pages make the first writes cheap. They are not used if the tensor `is_sparse`: mostly never written.
     """
     if not (size := math.prod(shape) * dtype.itemsize):
         return torch.zeros(shape, dtype=dtype, device="cpu")

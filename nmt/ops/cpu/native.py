@@ -1,6 +1,6 @@
-"""The C++ kernels: which build this processor runs, and how to call it.
+"""Loads the build of the C++ kernels that suits this CPU, and calls it.
 
-They are plain C libraries, so they outlive a change of torch. ctypes releases the interpreter lock for each call.
+The builds are plain C libraries, so they survive an upgrade of torch. ctypes releases the GIL during each call.
 """
 
 import ctypes
@@ -25,7 +25,7 @@ FOLDER = Path(__file__).with_name("kernels")
 
 
 class Build(NamedTuple):
-    needs: tuple[str, ...]  # of the processor, by torch's names
+    needs: tuple[str, ...]  # CPU features, by torch's names
     panel: int  # PANEL in kernels/gemm.h
     sums_in_16_bits: bool = False
 
@@ -39,48 +39,48 @@ BUILDS = {  # the fastest first; setup.py has their compiler flags
     "avx2": Build(("avx2", "fma3"), 16, sums_in_16_bits=True),
 }
 
-_INTERFACE = 8
-_ARGUMENTS = {  # a pointer, an integer, a double, or a tensor as Numbers
-    "attend_sentences": "p",
+_INTERFACE = 9  # `has_interface` in kernels/kernels.cpp
+_ARGUMENTS = {  # p: pointer, i: int64, d: double, t: `TensorArgument`. Each kernel also takes the thread count.
+    "apply_epilogue": "tip",
+    "apply_rope": "tiiiipd",
     "attention": "p",
     "copy_rows": "pippipii",
-    "exponentiate": "piinp",
-    "finish": "nip",
-    "gate": "nniipn",
-    "gate_gradients": "nniipnnn",
+    "exp_shifted": "piitp",
+    "gated_activation": "ttiipt",
+    "gated_activation_backward": "ttiipttt",
+    "gemm": "tiiitp",
     "linear": "ppiipp",
     "log_softmax": "pii",
-    "lstm_cell": "nnniinnn",
-    "lstm_cell_gradients": "nnnnniinn",
-    "multiply": "niiinp",
-    "multiply_sparse": "niiinp",
-    "normalise": "piippdn",
-    "normalise_gradients": "piipidnnpip",
-    "pack": "niiin",
-    "relu_gradient": "nnidn",
-    "rotate": "niiiipd",
+    "lstm_cell": "tttiittt",
+    "lstm_cell_backward": "tttttiitt",
+    "normalize": "piippdt",
+    "normalize_backward": "piipidttpip",
+    "prepack": "tiiit",
+    "relu_backward": "ttidt",
     "run_stack": "pppppppp",
     "skipgram": "ppiipppiiid",
+    "sparse_gemm": "tiiitp",
     "top_k": "piiiippipp",
     "update_beams": "ppiiiippip",
+    "varlen_attention": "p",
 }
 _IS_BF16 = {torch.float32: False, torch.bfloat16: True}
 
 
-class Numbers(ctypes.Structure):
-    """`Numbers` in kernels/tensor.h."""
+class TensorArgument(ctypes.Structure):
+    """`Tensor` in kernels/tensor.h."""
 
     _fields_ = (("data", c_void_p), ("is_bf16", c_int64))
 
     @classmethod
-    def from_param(cls, tensor: Tensor | None) -> "Numbers":
+    def from_param(cls, tensor: Tensor | None) -> "TensorArgument":
         if tensor is None:
             return cls()
         assert tensor.is_contiguous() and tensor.is_cpu
         return cls(tensor.data_ptr(), _IS_BF16[tensor.dtype])
 
 
-_TYPES: dict[str, Any] = {"p": c_void_p, "i": c_int64, "d": c_double, "n": Numbers}
+_TYPES: dict[str, Any] = {"p": c_void_p, "i": c_int64, "d": c_double, "t": TensorArgument}
 
 
 class Kernels:
@@ -95,20 +95,20 @@ class Kernels:
             function.restype = ctypes.c_bool
 
     def decodes_in(self, dtype: torch.dtype) -> bool:
-        """Whether their products are the ones to use. In bf16, torch's with AMX are faster than ours without."""
+        """Whether inference should use our GEMM. In bf16, torch's GEMM with AMX is faster than ours without it."""
         return dtype == torch.float32 or (dtype == torch.bfloat16 and self.has_bf16 and not self._has_amx)
 
     def trains_in(self, dtype: torch.dtype) -> bool:
         return self.decodes_in(dtype) or (dtype == torch.bfloat16 and self.name == "amx")
 
     def __call__(self, kernel: str, *arguments: Any) -> None:
-        """On as many threads as torch would take. The caller keeps the tensors alive, and vouches for their shapes."""
+        """Run a kernel on torch's number of threads. The caller checks the shapes and keeps the tensors alive."""
         if not self._functions[kernel](*arguments, torch.get_num_threads()):
             raise MemoryError(f"the {kernel} kernel cannot allocate memory")
 
 
 def _features() -> dict[str, Any]:
-    """The processor's. AMX counts only once Linux has granted this process its tiles."""
+    """The CPU's features. AMX counts only once Linux has allowed this process to use it."""
     features = torch.cpu.get_capabilities()
     return {**features, "amx_bf16": features.get("amx_bf16") and torch.cpu._init_amx()}
 
@@ -120,12 +120,12 @@ def supported() -> list[str]:
 
 
 def installed(name: str) -> Kernels | None:
-    """None if it has not been built. An OSError says why one that is there cannot be used."""
+    """Load a build, or return None if it has not been built. Raises OSError if it exists but cannot be used."""
     path = next(FOLDER.glob(f"{name}.*so"), None)
     if path is None:
         return None
-    if _is_cut_short(path.read_bytes()):
-        raise OSError(f"{path} is cut short")
+    if _is_truncated(path.read_bytes()):
+        raise OSError(f"{path} is truncated")
     library = ctypes.CDLL(str(path))
     with suppress(AttributeError):  # it lacks a kernel
         library.has_interface.restype = ctypes.c_bool
@@ -134,60 +134,60 @@ def installed(name: str) -> Kernels | None:
     raise OSError(f"{path} was built from other sources")
 
 
-def _is_cut_short(content: bytes) -> bool:
-    """The loader would die of a bus error. An ELF file ends with its section headers, and says at byte 40 where."""
+def _is_truncated(content: bytes) -> bool:
+    """The loader would crash with a bus error. An ELF file ends with its section headers, and byte 40 says where."""
     return content.startswith(b"\x7fELF") and len(content) <= int.from_bytes(content[40:48], "little")
 
 
-def _required(name: str) -> Kernels:
+def _load_required(name: str) -> Kernels:
     try:
-        found = name in supported() and installed(name)
+        build = name in supported() and installed(name)
     except OSError as error:
         raise UserError(f"{ENV_VAR}={name} cannot be loaded ({error}); install nmt again, or unset {ENV_VAR}") from None
-    if not found:
+    if not build:
         raise UserError(f"{ENV_VAR}={name} is not built, or this machine cannot run it; unset {ENV_VAR}")
-    return found
+    return build
 
 
 @cache
 def _best() -> Kernels | None:
-    wanted = os.environ.get(ENV_VAR, "").strip().lower()
-    if wanted == "none":
+    name = os.environ.get(ENV_VAR, "").strip().lower()
+    if name == "none":
         return None
-    if wanted:
-        if wanted not in BUILDS:
-            raise unknown(ENV_VAR, wanted, [*BUILDS, "none"])
-        return _required(wanted)
-    cure = "install g++, and then nmt again" if supported() else "they need Linux, and an x86 processor with AVX2"
+    if name:
+        if name not in BUILDS:
+            raise unknown(ENV_VAR, name, [*BUILDS, "none"])
+        return _load_required(name)
+    hint = "install g++, and then nmt again" if supported() else "they need Linux, and an x86 processor with AVX2"
     try:
         if best := next(filter(None, map(installed, supported())), None):
             return best
     except OSError as error:
-        cure = f"they cannot be loaded ({error}); install nmt again on this machine"
-    log.warning(f"nmt runs in plain PyTorch, without the faster C++ kernels: {cure}.")
+        hint = f"they cannot be loaded ({error}); install nmt again on this machine"
+    log.warning(f"nmt runs in plain PyTorch, without the faster C++ kernels: {hint}.")
     return None
 
 
-_chosen: list[Kernels | None] = []
+_overrides: list[Kernels | None] = []
 
 
 def kernels() -> Kernels | None:
-    return _chosen[-1] if _chosen else _best()
+    return _overrides[-1] if _overrides else _best()
 
 
 def training_kernels(*tensors: Tensor) -> Kernels | None:
-    """Those with gradients serve while gradients are recorded, in fp32 and bf16. A compiler cannot see into them."""
+    """The kernels, if they apply: on a CPU, in fp32 or bf16, with gradients on, and outside torch.compile."""
     if torch.compiler.is_compiling() or not (tensors[0].is_cpu and torch.is_grad_enabled()):
         return None
-    are_suited = all(tensor.dtype in _IS_BF16 and tensor.numel() and tensor.dim() for tensor in tensors)
-    return kernels() if are_suited and compute_dtype(tensors[0]) in _IS_BF16 else None
+    are_supported = all(tensor.dtype in _IS_BF16 and tensor.numel() and tensor.dim() for tensor in tensors)
+    return kernels() if are_supported and compute_dtype(tensors[0]) in _IS_BF16 else None
 
 
 @contextmanager
-def using(chosen: Kernels | None) -> Iterator[None]:
-    """For training, in all threads. With None, every op runs in PyTorch."""
-    _chosen.append(chosen)
+def using(override: Kernels | None) -> Iterator[None]:
+    """Override the choice of kernels in all threads. With None, every op runs in PyTorch."""
+    _overrides.append(override)
     try:
         yield
     finally:
-        _chosen.pop()
+        _overrides.pop()

@@ -1,4 +1,4 @@
-"""Skip-gram's sparse steps. The kernel takes pairs one by one. PyTorch takes batches, and agrees at size 1."""
+"""Sparse SGD for skip-gram. The kernel takes one pair at a time. PyTorch takes batches, and matches it at size 1."""
 
 from typing import NamedTuple
 
@@ -8,18 +8,18 @@ from torch.nn import functional as F
 
 from nmt.ops.cpu.native import kernels
 
-WIDTH_MULTIPLE = 16  # a table's width is a multiple of it. Columns that start as zeros stay so.
+WIDTH_MULTIPLE = 16  # of a table's width. Padding columns start as zeros and stay zeros.
 _BATCH_PAIRS = {"cpu": 1024, "cuda": 16_384}
-_MOST_STEPS = 32  # of one row in a batch. More are scaled down: all start from the same place, and would overshoot.
+_MAX_UPDATES = 32  # of one row in a batch. More are scaled down, since all use the same weights and would overshoot.
 
 
 class Pairs(NamedTuple):
-    """Ids of words, in int32."""
+    """Word ids, in int32."""
 
     centers: Tensor  # [pairs]
     contexts: Tensor  # [pairs]
     negatives: Tensor  # [pairs / sharing, negatives], rounded up
-    sharing: int  # how many pairs in a row have the same negatives
+    sharing: int  # how many consecutive pairs share their negatives
 
     def first(self, count: int) -> "Pairs":
         return Pairs(self.centers[:count], self.contexts[:count], self.negatives[:count], self.sharing)
@@ -30,8 +30,8 @@ def has_kernel(table: Tensor) -> bool:
 
 
 def sgd_step(table: Tensor, touched: Tensor, pairs: Pairs, rate: float) -> None:
-    """`table` [2 * words, width] has the centers' vectors, then the contexts'. Changed rows are set in `touched`."""
-    if not (table.is_cpu and (found := kernels())):
+    """`table` [2 * words, width] has the center vectors, then the context ones. Marks changed rows in `touched`."""
+    if not (table.is_cpu and (native := kernels())):
         return sgd_step_batched(table, touched, pairs, rate, _BATCH_PAIRS[table.device.type])
     centers, contexts, negatives, sharing = pairs
     assert table.dtype == torch.float32 and table.size(1) % WIDTH_MULTIPLE == 0 and len(touched) == len(table)
@@ -39,7 +39,7 @@ def sgd_step(table: Tensor, touched: Tensor, pairs: Pairs, rate: float) -> None:
     assert len(centers) == len(contexts) <= len(negatives) * sharing
     ids = (centers.data_ptr(), contexts.data_ptr(), negatives.data_ptr())
     sizes = (len(centers), negatives.size(1), sharing)
-    return found("skipgram", table.data_ptr(), touched.data_ptr(), len(table) // 2, table.size(1), *ids, *sizes, rate)
+    return native("skipgram", table.data_ptr(), touched.data_ptr(), len(table) // 2, table.size(1), *ids, *sizes, rate)
 
 
 def sgd_step_batched(table: Tensor, touched: Tensor, pairs: Pairs, rate: float, batch_size: int) -> None:
@@ -47,13 +47,13 @@ def sgd_step_batched(table: Tensor, touched: Tensor, pairs: Pairs, rate: float, 
     touched[all_rows.flatten()] = 1
     uses = table.new_zeros(len(table))
     for rows in all_rows.split(batch_size):
-        vectors, places = F.embedding(rows, table), rows.flatten()  # [pairs, 2 + negatives, width]
+        vectors, indices = F.embedding(rows, table), rows.flatten()  # [pairs, 2 + negatives, width]
         centers, targets = vectors[:, :1], vectors[:, 1:]
         steps = -torch.sigmoid(_scores(vectors, rows))
         steps[:, 0] += 1
-        uses.index_add_(0, places, uses.new_ones(len(places)))
-        rates = rate * (_MOST_STEPS / uses[rows]).clamp_(max=1)
-        uses[places] = 0
+        uses.index_add_(0, indices, uses.new_ones(len(indices)))
+        rates = rate * (_MAX_UPDATES / uses[rows]).clamp_(max=1)
+        uses[indices] = 0
         table.index_add_(0, rows[:, 0], torch.bmm((steps * rates[:, :1])[:, None], targets)[:, 0])
         table.index_add_(0, rows[:, 1:].flatten(), ((steps * rates[:, 1:])[..., None] * centers).flatten(0, 1))
 
@@ -65,7 +65,7 @@ def mean_loss(table: Tensor, pairs: Pairs) -> float:
 
 
 def _rows(table: Tensor, pairs: Pairs) -> Tensor:
-    """[pairs, 2 + negatives]: the rows of each pair's centre, context and negatives."""
+    """[pairs, 2 + negatives]: the rows of each pair's center, context and negatives."""
     centers, contexts, negatives = (ids.to(table.device).long() for ids in pairs[:3])
     negatives = negatives[torch.arange(len(centers), device=table.device) // pairs.sharing]
     words = len(table) // 2
@@ -73,7 +73,7 @@ def _rows(table: Tensor, pairs: Pairs) -> Tensor:
 
 
 def _scores(vectors: Tensor, rows: Tensor) -> Tensor:
-    """[pairs, 1 + negatives]. A negative that is the true context gets a score that costs nothing."""
+    """[pairs, 1 + negatives]. A negative that equals the true context gets -inf, so it adds no loss."""
     scores = (vectors[:, :1] * vectors[:, 1:]).sum(2)
     scores[:, 1:].masked_fill_(rows[:, 2:] == rows[:, 1:2], -torch.inf)
     return scores

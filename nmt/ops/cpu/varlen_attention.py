@@ -1,4 +1,4 @@
-"""Attention between whole sentences in the C++ kernel, which needs no padding. Shapes are as in attention.py."""
+"""Attention for training in the C++ kernel, which needs no padding. Shapes are as in ops/attention.py."""
 
 import ctypes
 from ctypes import c_double, c_int64, c_void_p
@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from nmt.ops.autograd import first_order_only
-from nmt.ops.cpu.epilogue import Draw
-from nmt.ops.cpu.native import Kernels, Numbers
+from nmt.ops.cpu.epilogue import DropoutMask
+from nmt.ops.cpu.native import Kernels, TensorArgument
 from nmt.ops.varlen import LayoutPair
 
 _TENSORS = ("query", "keys_and_values", "context", "context_gradient", "query_gradient", "keys_and_values_gradient")
 
 
 class _Call(ctypes.Structure):
-    """`SentenceAttention` in kernels/varlen_attention.h."""
+    """`VarlenAttention` in kernels/varlen_attention.h."""
 
     _fields_ = (
-        *((name, c_int64) for name in ("sentences", "heads", "head_width", "most_keys", "is_causal")),
+        *((name, c_int64) for name in ("sentences", "heads", "head_width", "max_keys", "is_causal")),
         *((name, c_void_p) for name in ("query_offsets", "query_lengths", "key_offsets", "key_lengths")),
-        *((name, Numbers) for name in _TENSORS),
-        *(("scale", c_double), ("dropout", Draw), ("table", c_void_p), ("reach", c_int64)),
+        *((name, TensorArgument) for name in _TENSORS),
+        *(("scale", c_double), ("dropout", DropoutMask), ("table", c_void_p), ("max_distance", c_int64)),
     )
 
 
@@ -35,17 +35,18 @@ def attend_in_kernel(
     rate: float,
     table: Tensor | None,
 ) -> Tensor:
-    """`table` has scores by distance, and gets no gradient. Padded queries get a context of zeros."""
-    heads, (sentences, most_keys) = query.shape[2:], layouts.keys.mask.shape
+    """`table` is a `DistanceBias` table, and gets no gradient. Padding queries get a context of zeros."""
+    heads, (sentences, max_keys) = query.shape[2:], layouts.keys.mask.shape
     rows = [tensor.shape[:2].numel() for tensor in (query, keys_and_values)]
-    if rows != [int(side.offsets[sentences]) for side in layouts[:2]] or keys_and_values.shape[2:] != (2, *heads):
+    if rows != [int(layout.offsets[sentences]) for layout in layouts[:2]] or keys_and_values.shape[2:] != (2, *heads):
         raise RuntimeError(f"{[*query.shape]} and {[*keys_and_values.shape]} do not fit their sentences")
-    places = [places.data_ptr() for side in layouts[:2] for places in (side.offsets, side.lengths)]
-    call = _Call(sentences, *heads, most_keys, layouts.is_causal, *places, scale=scale, dropout=Draw.at(rate))
+    pointers = [tensor.data_ptr() for layout in layouts[:2] for tensor in (layout.offsets, layout.lengths)]
+    call = _Call(sentences, *heads, max_keys, layouts.is_causal, *pointers)
+    call.scale, call.dropout = scale, DropoutMask.sample(rate)
     if table is not None:
         table = table.float().expand(heads[0], -1).contiguous()
-        call.table, call.reach = table.data_ptr(), table.size(1) // 2
-    call.kept = layouts, table
+        call.table, call.max_distance = table.data_ptr(), table.size(1) // 2
+    call.keep_alive = layouts, table
     return _Attend.apply(query.contiguous(), keys_and_values.contiguous(), call, kernels)
 
 
@@ -61,12 +62,12 @@ class _Attend(torch.autograd.Function):
     @first_order_only
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
-        gradients = [torch.empty_like(one) for one in inputs]
+        gradients = [torch.empty_like(tensor) for tensor in inputs]
         _run(ctx, *inputs, None, gradient.contiguous(), *gradients)
         return *gradients, None, None
 
 
 def _run(ctx: Any, *tensors: Tensor | None) -> None:
     for name, tensor in zip(_TENSORS, tensors, strict=False):
-        setattr(ctx.call, name, Numbers.from_param(tensor))
-    ctx.kernels("attend_sentences", ctypes.byref(ctx.call))
+        setattr(ctx.call, name, TensorArgument.from_param(tensor))
+    ctx.kernels("varlen_attention", ctypes.byref(ctx.call))

@@ -1,5 +1,5 @@
-// Built once for each instruction set, as a plain C library that knows neither Python nor torch.
-// A kernel returns false if it has run out of memory.
+// Compiled once for each instruction set, as a plain C library that depends on neither Python nor torch. A kernel
+// returns false if it runs out of memory.
 #define EXPORTED extern "C" __attribute__((visibility("default"))) bool
 
 #include "attention.h"
@@ -14,5 +14,5 @@
 #include "sparse_gemm.h"
 #include "stack.h"
 
-// Raise it here and in native.py with any change to an argument or a layout, so that an old build is never called.
-EXPORTED has_interface(int version) { return version == 8; }
+// Raise the version here and in native.py when a name, argument or struct changes, so that no old build is called.
+EXPORTED has_interface(int version) { return version == 9; }

@@ -1,4 +1,5 @@
-// activation(x @ weight.T + bias) + residual, with packed weights in fp32, bf16 or int8.
+// The linear layer for inference: activation(x @ weight.T + bias) + residual, with prepacked fp32, bf16 or int8
+// weights.
 #pragma once
 
 #include <omp.h>
@@ -6,120 +7,122 @@
 #include "activation.h"
 #include "gemm.h"
 
-// The vectors are padded to whole panels. Mirrored in cpu/linear.py.
+// The vectors are padded to whole panels. It mirrors `_Layer` in cpu/linear.py.
 struct Layer {
     Index inputs, outputs, weight_bytes;
     const char* panels;
     const float* bias;
-    const float* steps;    // int8 only: what 1 stands for in each output's weights
-    const int32_t* totals;  // int8 only: the sum of each output's weights
-    Index gives_bf16;
+    const float* scales;    // int8 only: each output's quantization scale
+    const int32_t* weight_sums;  // int8 only: the sum of each output's weights, to correct for the zero point
+    Index outputs_bf16;
 };
 
-// A row's values are (byte - zero) * step.
-struct Scale {
-    float step;
-    int32_t zero;
+// A quantized row's values are (byte - zero_point) * scale.
+struct RowScale {
+    float scale;
+    int32_t zero_point;
 };
 
-inline Scale round_row(const float* x, Index size, uint8_t* bytes) {
-    Floats low{}, high{}, poison{};  // the last becomes NaN if a value is not finite, and passes that on
-    along(size, [&](Index i, auto count) {
+// Dynamic asymmetric quantization. The reference is `_quantize_rows` in quantization.py.
+inline RowScale convert_row(const float* x, Index size, uint8_t* bytes) {
+    Floats low{}, high{}, nan_flag{};  // the flag makes the scale NaN if any value is not finite
+    for_each_vector(size, [&](Index i, auto count) {
         Floats values = load(x + i, count);
-        low = minimum(low, values), high = maximum(high, values), poison += values * 0;
+        low = minimum(low, values), high = maximum(high, values), nan_flag += values * 0;
     });
-    float below = maximum_of(-low), step = std::max((maximum_of(high) + below) / 255, 1e-30f), inverse = 1 / step;
-    Ints zero = rounded(spread(below * inverse));
-    along(size, [&](Index i, auto count) {
-        store(bytes + i, (Ints)((Words)rounded(load(x + i, count) * inverse) + (Words)zero), count);
+    float below = reduce_max(-low), scale = std::max((reduce_max(high) + below) / 255, 1e-30f), inverse = 1 / scale;
+    Ints zero_point = round_to_int(broadcast(below * inverse));
+    for_each_vector(size, [&](Index i, auto count) {
+        store(bytes + i, (Ints)((Words)round_to_int(load(x + i, count) * inverse) + (Words)zero_point), count);
     });
-    return {step + sum_of(poison), std::clamp(zero[0], 0, 255)};
+    return {scale + reduce_sum(nan_flag), std::clamp(zero_point[0], 0, 255)};
 }
 
-inline Scale round_row(const float* x, Index size, BFloat16* halves) {
-    along(size, [&](Index i, auto count) { store(halves + i, load(x + i, count), count); });
+inline RowScale convert_row(const float* x, Index size, BFloat16* bf16s) {
+    for_each_vector(size, [&](Index i, auto count) { store(bf16s + i, load(x + i, count), count); });
     return {1, 0};
 }
 
 struct LinearCall {
     const Layer layer;
-    const void* x;  // as wide as the weights; bytes go with `scales`
-    const Scale* scales;
+    const void* x;  // in the weights' dtype, or for int8, as uint8 with `row_scales`
+    const RowScale* row_scales;
     Index rows, row_bytes;
     Activation activation;
     const float* residual;
     void* y;
 
-    static constexpr Index BLOCK = 264;  // rows that stay in the cache while all panels pass
+    static constexpr Index BLOCK = 264;  // rows that stay in the cache for all panels
 
-    // Within a parallel region, the threads share out the panels.
-    template <class Product>
+    // Call it inside a parallel region: the panels are split among the threads.
+    template <class Dot>
     void run() const {
         Index panels = round_up(layer.outputs, PANEL) / PANEL;
         Index thread = omp_get_thread_num(), threads = omp_get_num_threads();
         Index start = panels * thread / threads * PANEL, stop = panels * (thread + 1) / threads * PANEL;
         for (Index first = 0; first < rows; first += BLOCK)
             for (Index column = start; column < stop; column += PANEL)
-                run_panel<Product>(first, std::min(first + BLOCK, rows), column, column + PANEL == stop);
+                run_panel<Dot>(first, std::min(first + BLOCK, rows), column, column + PANEL == stop);
     }
 
-    template <class Product>
+    template <class Dot>
     void run_panel(Index first, Index end, Index column, bool is_last) const {
         const char* panel = layer.panels + column * row_bytes;
         const char* next = is_last ? panel : panel + PANEL * row_bytes;
-        typename Product::Sums sums[Product::ROWS][VECTORS];
-        for (Index row = first, tile = 0; row < end; row += Product::ROWS, tile++) {
-            Index count = std::min<Index>(Product::ROWS, end - row);
+        typename Dot::Sums sums[Dot::ROWS][VECTORS];
+        for (Index row = first, tile = 0; row < end; row += Dot::ROWS, tile++) {
+            Index count = std::min<Index>(Dot::ROWS, end - row);
             const char* ahead = next + tile % VECTORS * LANES * row_bytes;
-            multiply_rows<Product>(count, static_cast<const char*>(x) + row * row_bytes, row_bytes, panel, ahead, sums);
-            if (column + PANEL <= layer.outputs) finish(sums, row, count, column, Constant<PANEL>{});
-            else finish(sums, row, count, column, layer.outputs - column);
+            const char* inputs = static_cast<const char*>(x) + row * row_bytes;
+            dispatch_microkernel<Dot>(count, inputs, row_bytes, panel, ahead, sums);
+            if (column + PANEL <= layer.outputs) epilogue(sums, row, count, column, Constant<PANEL>{});
+            else epilogue(sums, row, count, column, layer.outputs - column);
         }
     }
 
     template <class Sums, class Width>
-    INLINE void finish(Sums (*sums)[VECTORS], Index first, Index count, Index column, Width width) const {
-        const LinearCall call = *this;  // a copy, which the compiler knows that no store can change
+    INLINE void epilogue(Sums (*sums)[VECTORS], Index first, Index count, Index column, Width width) const {
+        const LinearCall call = *this;  // a local copy, so the compiler knows that no store aliases it
         for (Index row = first; row < first + count; row++, sums++)
             UNROLLED for (int v = 0; v < VECTORS; v++)
-                if (v * LANES < width) call.finish_vector((*sums)[v], row, column + v * LANES, width - v * LANES);
+                if (v * LANES < width) call.epilogue_vector((*sums)[v], row, column + v * LANES, width - v * LANES);
     }
 
     template <class Sums>
-    INLINE void finish_vector(Sums sums, Index row, Index column, Index count) const {
-        Floats values = scaled(sums, row, column) + load(layer.bias + column);
+    INLINE void epilogue_vector(Sums sums, Index row, Index column, Index count) const {
+        Floats values = dequantize(sums, row, column) + load(layer.bias + column);
         if (activation != Activation::none) values = activate(values, activation);
-        Index place = row * layer.outputs + column;
-        if (residual) values += load(residual + place, count);
-        if (layer.gives_bf16) store(static_cast<BFloat16*>(y) + place, values, count);
-        else store(static_cast<float*>(y) + place, values, count);
+        Index index = row * layer.outputs + column;
+        if (residual) values += load(residual + index, count);
+        if (layer.outputs_bf16) store(static_cast<BFloat16*>(y) + index, values, count);
+        else store(static_cast<float*>(y) + index, values, count);
     }
 
-    INLINE Floats scaled(Floats sums, Index, Index) const { return sums; }
+    INLINE Floats dequantize(Floats sums, Index, Index) const { return sums; }
 
-    INLINE Floats scaled(Ints sums, Index row, Index column) const {
-        Ints centred = sums - scales[row].zero * read<Ints>(layer.totals + column);
-        return to_floats(centred) * (scales[row].step * load(layer.steps + column));
+    INLINE Floats dequantize(Ints sums, Index row, Index column) const {
+        Ints centered = sums - row_scales[row].zero_point * read<Ints>(layer.weight_sums + column);
+        return to_floats(centered) * (row_scales[row].scale * load(layer.scales + column));
     }
 };
 
-// Rounds each row to `Number`s, pads it with zeros, and multiplies.
-template <class Product, class Number>
-bool multiply_rounded(LinearCall call, Index threads) {
+// Converts each row to T, pads it with zeros, and runs the GEMM.
+template <class Dot, class T>
+bool convert_and_multiply(LinearCall call, Index threads) {
     const float* x = static_cast<const float*>(call.x);
     Index inputs = call.layer.inputs, size = round_up(inputs, 8);
-    Scratch<Number> numbers(call.rows * size);
-    Scratch<Scale> scales(call.rows);
-    if (!numbers || !scales) return false;
-    call.x = numbers.get(), call.scales = scales.get(), call.row_bytes = size * sizeof(Number);
+    Scratch<T> converted(call.rows * size);
+    Scratch<RowScale> row_scales(call.rows);
+    if (!converted || !row_scales) return false;
+    call.x = converted.get(), call.row_scales = row_scales.get(), call.row_bytes = size * sizeof(T);
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for schedule(static)
         for (Index row = 0; row < call.rows; row++) {
-            scales[row] = round_row(x + row * inputs, inputs, &numbers[row * size]);
-            std::fill_n(numbers.get() + row * size + inputs, size - inputs, Number{});
+            row_scales[row] = convert_row(x + row * inputs, inputs, &converted[row * size]);
+            std::fill_n(converted.get() + row * size + inputs, size - inputs, T{});
         }
-        call.run<Product>();
+        call.run<Dot>();
     }
     return true;
 }
@@ -128,11 +131,11 @@ EXPORTED linear(
     const Layer* layer, const float* x, Index rows, Activation activation, const float* residual, void* y, Index threads
 ) {
     LinearCall call{*layer, x, nullptr, rows, 4 * layer->inputs, activation, residual, y};
-    if (layer->weight_bytes == 1) return multiply_rounded<ByteProduct, uint8_t>(call, threads);
+    if (layer->weight_bytes == 1) return convert_and_multiply<Int8Dot, uint8_t>(call, threads);
 #ifdef __AVX512F__
-    if (layer->weight_bytes == 2) return multiply_rounded<HalfProduct, BFloat16>(call, threads);
+    if (layer->weight_bytes == 2) return convert_and_multiply<Bf16Dot, BFloat16>(call, threads);
 #endif
 #pragma omp parallel num_threads(threads)
-    call.run<FloatProduct>();
+    call.run<Fp32Dot>();
     return true;
 }

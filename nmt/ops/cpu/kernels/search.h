@@ -1,41 +1,41 @@
-// What a search does between two steps of the model. The references are in topk.py and beams.py.
+// Top-k and the beam search update. The references are in ops/search.py.
 #pragma once
 
 #include "rows.h"
 
-constexpr Index ANY = -1, NO_EOS = -2, NONE = -3;  // what a row may take, where no token is forced
+constexpr Index ANY = -1, NO_EOS = -2, NONE = -3;  // values of `forced` that force no token
 
-// The k best so far, best first. Of equal scores, the first one wins.
-struct Ranking {
+// The k best so far, in descending order. In a tie, the earlier token wins.
+struct TopK {
     float* values;
     Index* tokens;
     Index k;
 
-    void offer(float value, Index token) const {
+    void insert(float value, Index token) const {
         if (!(value > values[k - 1])) return;
-        Index place = k - 1;
-        for (; place > 0 && value > values[place - 1]; place--)
-            values[place] = values[place - 1], tokens[place] = tokens[place - 1];
-        values[place] = value, tokens[place] = token;
+        Index index = k - 1;
+        for (; index > 0 && value > values[index - 1]; index--)
+            values[index] = values[index - 1], tokens[index] = tokens[index - 1];
+        values[index] = value, tokens[index] = token;
     }
 };
 
-// Few scores beat the k-th best so far, so most are passed over a block at a time. Returns the largest of all.
+// Few scores beat the current k-th best, so most blocks are skipped whole. Returns the row's maximum.
 template <class IsAllowed>
-INLINE float rank(const float* x, Index size, Ranking best, IsAllowed is_allowed) {
+INLINE float rank(const float* x, Index size, TopK best, IsAllowed is_allowed) {
     constexpr Index BLOCK = 4 * LANES;
-    Floats highest = spread(-INF);
+    Floats max = broadcast(-INF);
     for (Index start = 0; start < size; start += BLOCK) {
         Index count = std::min(BLOCK, size - start);
-        Floats block = spread(-INF);
+        Floats block = broadcast(-INF);
         auto visit = [&](Index i, auto lanes) { block = maximum(load(x + start + i, lanes, -INF), block); };
-        count == BLOCK ? along(BLOCK, visit) : along(count, visit);
-        highest = maximum(highest, block);
+        count == BLOCK ? for_each_vector(BLOCK, visit) : for_each_vector(count, visit);
+        max = maximum(max, block);
         if (any(block > best.values[best.k - 1]))
             for (Index token = start; token < start + count; token++)
-                if (x[token] > best.values[best.k - 1] && is_allowed(token)) best.offer(x[token], token);
+                if (x[token] > best.values[best.k - 1] && is_allowed(token)) best.insert(x[token], token);
     }
-    return maximum_of(highest);
+    return reduce_max(max);
 }
 
 // `forced` and `is_suppressed` are both null if any token is allowed.
@@ -46,13 +46,15 @@ EXPORTED top_k(
 #pragma omp parallel for schedule(static) num_threads(threads) if (rows > 1)
     for (Index row = 0; row < rows; row++) {
         const float* x = scores + row * size;
-        Ranking best{values + row * k, tokens + row * k, k};
+        TopK best{values + row * k, tokens + row * k, k};
         std::fill_n(best.values, k, -INF), std::fill_n(best.tokens, k, 0);
         Index rule = forced ? forced[row] : ANY;
         if (rule == NONE) continue;
-        auto is_allowed = [&](Index token) { return !forced || !(is_suppressed[token] || (rule == NO_EOS && token == eos)); };
-        if (rule >= 0) best.offer(x[rule], rule);
-        float shift = rule >= 0 ? largest(x, size) : rank(x, size, best, is_allowed);
+        auto is_allowed = [&](Index token) {
+            return !forced || !(is_suppressed[token] || (rule == NO_EOS && token == eos));
+        };
+        if (rule >= 0) best.insert(x[rule], rule);
+        float shift = rule >= 0 ? row_max(x, size) : rank(x, size, best, is_allowed);
         if (!are_logits) continue;
         float log_sum = log_sum_exp(x, size, shift);
         for (Index i = 0; i < k; i++) best.values[i] = best.values[i] - shift - log_sum;
@@ -60,17 +62,17 @@ EXPORTED top_k(
     return true;
 }
 
-// Mirrors `Beams` in beams.py.
+// It mirrors `Beams` in ops/search.py.
 struct Beams {
     Index *tokens, *backpointers, *last;
     float* log_probs;
     Index* lengths;
     float* length_penalties;
-    Index *remaining, *awaits_leader, *finished_tokens, *finished_lengths;
+    Index *remaining, *awaits_top_eos, *finished_tokens, *finished_lengths;
     float *finished_log_probs, *finished_scores;
 };
 
-// Each beam's candidates come best first, so the best of all are found by merging.
+// Each beam's candidates are sorted, best first, so a merge finds the best overall.
 EXPORTED update_beams(
     const Beams* state, const Index* slots, Index rows, Index width, Index count, Index capacity,
     const float* log_probs, const Index* tokens, Index eos, Index* picks, Index
@@ -86,14 +88,15 @@ EXPORTED update_beams(
             float total = -INF;
             Index parent = -1;
             for (Index beam = 0; beam < width; beam++) {
-                float sum = taken[beam] < count ? beams.log_probs[first + beam] + log_probs[beam * count + taken[beam]] : -INF;
+                float sum =
+                    taken[beam] < count ? beams.log_probs[first + beam] + log_probs[beam * count + taken[beam]] : -INF;
                 if (sum > total) total = sum, parent = beam;
             }
             if (parent < 0) break;
             Index pick = parent * count + taken[parent]++;
             if (tokens[pick] != eos) picks[kept] = pick, totals[kept++] = total;
             if (tokens[pick] != eos || rank >= width) continue;
-            beams.remaining[slot]--, beams.awaits_leader[slot] &= rank > 0;
+            beams.remaining[slot]--, beams.awaits_top_eos[slot] &= rank > 0;
             float score = total / std::pow(float(length + 1), beams.length_penalties[slot]);
             float* scores = beams.finished_scores;
             Index worst = std::min_element(scores + first, scores + first + width) - scores;
@@ -101,17 +104,18 @@ EXPORTED update_beams(
             scores[worst] = score, beams.finished_log_probs[worst] = total, beams.finished_lengths[worst] = length;
             std::copy_n(beams.tokens + (first + parent) * capacity, length, beams.finished_tokens + worst * capacity);
         }
-        if (beams.remaining[slot] <= 0 && !beams.awaits_leader[slot]) kept = 0;
+        if (beams.remaining[slot] <= 0 && !beams.awaits_top_eos[slot]) kept = 0;
         std::fill(picks + kept, picks + width, 0), std::fill(totals.get() + kept, totals.get() + width, -INF);
         for (Index* table : {beams.tokens + first * capacity, beams.backpointers + first * capacity}) {
             for (Index beam = 0; beam < width; beam++)
                 std::copy_n(table + picks[beam] / count * capacity, length, &old[beam * length]);
-            for (Index beam = 0; beam < width; beam++) std::copy_n(&old[beam * length], length, table + beam * capacity);
+            for (Index beam = 0; beam < width; beam++)
+                std::copy_n(&old[beam * length], length, table + beam * capacity);
         }
         for (Index beam = 0; beam < width; beam++) {
-            Index place = (first + beam) * capacity + length;
-            beams.tokens[place] = beams.last[first + beam] = tokens[picks[beam]];
-            beams.backpointers[place] = picks[beam] / count, beams.log_probs[first + beam] = totals[beam];
+            Index index = (first + beam) * capacity + length;
+            beams.tokens[index] = beams.last[first + beam] = tokens[picks[beam]];
+            beams.backpointers[index] = picks[beam] / count, beams.log_probs[first + beam] = totals[beam];
         }
         beams.lengths[slot] += kept > 0;
     }

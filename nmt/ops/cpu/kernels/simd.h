@@ -1,4 +1,4 @@
-// Vectors as wide as the instruction set that this build is for, and the arithmetic that the kernels share.
+// SIMD vectors as wide as this build's instruction set, and the arithmetic that the kernels share.
 #pragma once
 
 #include <immintrin.h>
@@ -46,12 +46,12 @@ INLINE Vector read(const void* from) {
     return vector;
 }
 
-INLINE Floats spread(float value) { return INTRINSIC(set1_ps)(value); }
+INLINE Floats broadcast(float value) { return INTRINSIC(set1_ps)(value); }
 inline Floats maximum(Floats a, Floats b) { return INTRINSIC(max_ps)(a, b); }  // b, if either is NaN
 INLINE Floats minimum(Floats a, Floats b) { return INTRINSIC(min_ps)(a, b); }
-INLINE Floats fused(Floats a, Floats b, Floats c) { return INTRINSIC(fmadd_ps)(a, b, c); }
+INLINE Floats fmadd(Floats a, Floats b, Floats c) { return INTRINSIC(fmadd_ps)(a, b, c); }
 INLINE Floats to_floats(Ints values) { return INTRINSIC(cvtepi32_ps)((Register)values); }
-INLINE Ints rounded(Floats values) { return (Ints)INTRINSIC(cvtps_epi32)(values); }
+INLINE Ints round_to_int(Floats values) { return (Ints)INTRINSIC(cvtps_epi32)(values); }
 
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 
@@ -61,11 +61,11 @@ INLINE void store(BFloat16* to, Floats values) {
     Words bits = (Words)values, nearest_even = bits + 0x7fff + (bits >> 16 & 1);
     Register wide = (Register)((values == values ? nearest_even : bits) >> 16);
 #ifdef __AVX512F__
-    __m256i halves = _mm512_cvtepi32_epi16(wide);
+    __m256i bf16s = _mm512_cvtepi32_epi16(wide);
 #else
-    __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
+    __m128i bf16s = _mm_packus_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
 #endif
-    std::memcpy(to, &halves, sizeof halves);
+    std::memcpy(to, &bf16s, sizeof bf16s);
 }
 
 // Values below 0 or above 255 are clamped.
@@ -80,25 +80,25 @@ INLINE void store(uint8_t* to, Ints values) {
     std::memcpy(to, &bytes, LANES);
 }
 
-// For the ragged end of a row: only `count` values are left in it.
-INLINE Floats load(const float* from, Index count, float filler = 0) {
+// For the tail of a row, where only `count` values remain.
+INLINE Floats load(const float* from, Index count, float padding = 0) {
     if (count >= LANES) return load(from);
     float values[LANES];
-    std::fill(std::copy_n(from, count, values), values + LANES, filler);
+    std::fill(std::copy_n(from, count, values), values + LANES, padding);
     return load(values);
 }
 
-template <class Number, class Vector>
-INLINE void store(Number* to, Vector vector, Index count) {
+template <class T, class Vector>
+INLINE void store(T* to, Vector vector, Index count) {
     if (count >= LANES) return store(to, vector);
-    Number values[LANES];
+    T values[LANES];
     store(values, vector);
     std::copy_n(values, count, to);
 }
 
-// Calls visit(start, count) for each vector of a row. Only the last call has a count that is not a constant.
+// Calls visit(start, count) for each vector of a row. The count is a compile-time constant, except in the tail.
 template <class Visit>
-INLINE void along(Index size, Visit visit) {
+INLINE void for_each_vector(Index size, Visit visit) {
     Index start = 0;
     for (; start + LANES <= size; start += LANES) visit(start, Constant<LANES>{});
     if (start < size) visit(start, size - start);
@@ -112,7 +112,7 @@ INLINE bool any(Ints is_true) {
 #endif
 }
 
-// Lane i of the result is lane pick(i) of a and then b.
+// Lane i of the result is lane pick(i) of the concatenation of a and b.
 template <class Pick, int... lanes>
 INLINE Floats shuffle(Floats a, Floats b, Pick pick, std::integer_sequence<int, lanes...>) {
 #ifdef __clang__
@@ -128,11 +128,11 @@ INLINE Floats shuffle(Floats a, Floats b, Pick pick) {
 }
 
 template <int... lanes>
-INLINE Ints lane_numbers(std::integer_sequence<int, lanes...>) {
+INLINE Ints lane_indices(std::integer_sequence<int, lanes...>) {
     return Ints{lanes...};
 }
 
-INLINE Ints lane_numbers() { return lane_numbers(std::make_integer_sequence<int, LANES>{}); }
+INLINE Ints lane_indices() { return lane_indices(std::make_integer_sequence<int, LANES>{}); }
 
 template <int STRIDE = 1>
 INLINE void transpose(Floats (&square)[LANES]) {
@@ -145,41 +145,41 @@ INLINE void transpose(Floats (&square)[LANES]) {
     if constexpr (2 * STRIDE < LANES) transpose<2 * STRIDE>(square);
 }
 
-// Each lane is combined with all that lie a multiple of STRIDE away.
+// Combines each lane with all lanes that are a multiple of STRIDE away.
 template <int STRIDE, class Combine>
-INLINE Floats fold(Floats values, Combine combine) {
+INLINE Floats reduce(Floats values, Combine combine) {
     if constexpr (STRIDE == LANES) return values;
-    else return fold<2 * STRIDE>(combine(values, shuffle(values, values, [](int i) { return i ^ STRIDE; })), combine);
+    else return reduce<2 * STRIDE>(combine(values, shuffle(values, values, [](int i) { return i ^ STRIDE; })), combine);
 }
 
-INLINE float sum_of(Floats values) { return fold<1>(values, std::plus{})[0]; }
-INLINE float maximum_of(Floats values) { return fold<1>(values, maximum)[0]; }
+INLINE float reduce_sum(Floats values) { return reduce<1>(values, std::plus{})[0]; }
+INLINE float reduce_max(Floats values) { return reduce<1>(values, maximum)[0]; }
 
-// Lane i of the result is the sum of vectors[i]. They are overwritten.
+// Lane i of the result is the sum of vectors[i]. It overwrites the vectors.
 template <int STRIDE = 1>
-INLINE Floats sums_of(Floats (&vectors)[LANES]) {
+INLINE Floats reduce_sums(Floats (&vectors)[LANES]) {
     UNROLLED for (int pair = 0; pair < LANES / STRIDE / 2; pair++) {
         Floats a = vectors[2 * pair], b = vectors[2 * pair + 1];
         vectors[pair] = shuffle(a, b, [](int i) { return i & STRIDE ? i + LANES : i; }) +
                         shuffle(a, b, [](int i) { return (i & STRIDE ? i + LANES : i) ^ STRIDE; });
     }
     if constexpr (2 * STRIDE == LANES) return vectors[0];
-    else return sums_of<2 * STRIDE>(vectors);
+    else return reduce_sums<2 * STRIDE>(vectors);
 }
 
-// e^x = 2^n e^r with |r| <= ln(2) / 2, to about 2e-7. It is 0 below -87, stops growing at 88, and keeps NaN.
-INLINE Floats exponential(Floats x) {
-    x = minimum(spread(88), maximum(spread(-88), x));
-    Ints n = rounded(x * 1.44269504f);
+// e^x = 2^n e^r with |r| <= ln(2) / 2, accurate to about 2e-7. It is 0 below -87, saturates at 88, and keeps NaN.
+INLINE Floats fast_exp(Floats x) {
+    x = minimum(broadcast(88), maximum(broadcast(-88), x));
+    Ints n = round_to_int(x * 1.44269504f);
     Floats r = x - to_floats(n) * 0.693359375f + to_floats(n) * 2.12194440e-4f;
     Floats series = 1 + r * (1 + r * (0.5f + r * (1.f / 6 + r * (1.f / 24 + r * (1.f / 120 + r * (1.f / 720))))));
     return series * (Floats)((Words)(n + 127) << 23);
 }
 
-// Memory for the length of one call, which starts on a cache line. It is null if there is none to be had.
-template <class Number>
-struct Scratch : std::unique_ptr<Number[], void (*)(void*)> {
-    Scratch(Index count) : Scratch::unique_ptr((Number*)allocate(count * sizeof(Number)), std::free) {}
+// A temporary buffer, aligned to a cache line. It is null if the allocation fails.
+template <class T>
+struct Scratch : std::unique_ptr<T[], void (*)(void*)> {
+    Scratch(Index count) : Scratch::unique_ptr((T*)allocate(count * sizeof(T)), std::free) {}
 
     static void* allocate(Index bytes) { return std::aligned_alloc(64, round_up(bytes + 1, 64)); }
 };

@@ -1,5 +1,8 @@
-// All the layers of a Transformer's encoder, or of one step of its decoder. It only calls the other kernels, in the
-// order of models/layers.py, but Python would take as long to do that as a small batch takes to compute.
+// All layers of a Transformer's encoder, or of one decoder step, in one call. It only calls the other kernels, but with
+// a small batch, calling them from Python takes as long as the arithmetic.
+//
+// This restates the blocks of nmt/models/layers/attention.py and blocks.py, so change them together. If they drift
+// apart, test_the_fused_stack_matches_the_python_layers in tests/ops/test_kernels.py fails.
 #pragma once
 
 #include "attention.h"
@@ -7,7 +10,7 @@
 #include "norm.h"
 #include "rows.h"
 
-// These three are mirrored in cpu/stack.py.
+// cpu/stack.py mirrors these three structs.
 struct Block {
     const float *gain, *bias;  // the norm's
     double epsilon;
@@ -15,57 +18,57 @@ struct Block {
 };
 
 struct Stack {
-    const Block* blocks;  // of each layer: self-attention, in a decoder cross-attention, and feed-forward
-    Index layers, width, widest, is_post_norm;
+    const Block* blocks;  // for each layer: self-attention, cross-attention (in a decoder), and feed-forward
+    Index layers, width, max_width, is_post_norm;
     Activation activation;
 };
 
-struct Keys {
-    char* rows;  // of keys and values
+struct KeyValues {
+    char* rows;
     Index sentence_stride;
 };
 
-class Pass {
+class ForwardPass {
     const Stack& stack;
     float* const x;
-    const float* const waves;  // null without rotary positions
+    const float* const sin_cos;  // null without RoPE
     const Index rows, threads;
-    const Scratch<float> normed{rows * stack.width}, first{rows * stack.widest}, second{rows * stack.widest};
+    const Scratch<float> normed{rows * stack.width}, first{rows * stack.max_width}, second{rows * stack.max_width};
 
   public:
-    Pass(const Stack& stack, float* x, const float* waves, Index rows, Index threads)
-        : stack(stack), x(x), waves(waves), rows(rows), threads(threads) {}
+    ForwardPass(const Stack& stack, float* x, const float* sin_cos, Index rows, Index threads)
+        : stack(stack), x(x), sin_cos(sin_cos), rows(rows), threads(threads) {}
 
     bool has_memory() const { return normed && first && second; }
 
-    // With a KV cache, the new keys and values go into its open rows, or without those, into the mask's slots.
-    bool attend_within(const Block& block, Attention mask, const Keys* cache, const Index* open_rows) const {
-        const float* entered = enter(block);
-        if (!(project(block.first, entered, first.get()) && project(block.second, entered, second.get()))) return false;
-        if (waves) {
+    // With a KV cache, the new keys and values go into its `write_rows` or, if those are null, into the mask's slots.
+    bool self_attention(const Block& block, Attention mask, const KeyValues* cache, const Index* write_rows) const {
+        const float* input = block_input(block);
+        if (!(project(block.first, input, first.get()) && project(block.second, input, second.get()))) return false;
+        if (sin_cos) {
             Index width = block.first->outputs;
-            rotate({first.get(), false}, rows, width, mask.heads, mask.head_width, waves, 1, threads);
-            rotate({second.get(), mask.is_bf16}, rows, 2 * width, mask.heads, mask.head_width, waves, 1, threads);
+            apply_rope({first.get(), false}, rows, width, mask.heads, mask.head_width, sin_cos, 1, threads);
+            apply_rope({second.get(), mask.is_bf16}, rows, 2 * width, mask.heads, mask.head_width, sin_cos, 1, threads);
         }
-        Keys fresh{reinterpret_cast<char*>(second.get()), mask.queries * block.second->outputs};
+        KeyValues new_kv{reinterpret_cast<char*>(second.get()), mask.queries * block.second->outputs};
         Index bytes = block.second->outputs * (mask.is_bf16 ? 2 : 4);
-        if (open_rows) copy_rows(cache->rows, bytes, open_rows, fresh.rows, bytes, nullptr, rows, bytes, threads);
-        else if (cache) mask.fresh = fresh.rows;
-        return attend(block, mask, cache ? *cache : fresh);
+        if (write_rows) copy_rows(cache->rows, bytes, write_rows, new_kv.rows, bytes, nullptr, rows, bytes, threads);
+        else if (cache) mask.new_kv = new_kv.rows;
+        return attend(block, mask, cache ? *cache : new_kv);
     }
 
-    bool attend_across(const Block& block, const Attention& mask, Keys source) const {
-        return project(block.first, enter(block), first.get()) && attend(block, mask, source);
+    bool cross_attention(const Block& block, const Attention& mask, KeyValues source) const {
+        return project(block.first, block_input(block), first.get()) && attend(block, mask, source);
     }
 
     bool feed_forward(const Block& block) const {
-        const float* entered = enter(block);
-        if (!project(block.second ? block.second : block.first, entered, first.get(), stack.activation)) return false;
+        const float* input = block_input(block);
+        if (!project(block.second ? block.second : block.first, input, first.get(), stack.activation)) return false;
         if (block.second) {
-            if (!project(block.first, entered, second.get())) return false;
+            if (!project(block.first, input, second.get())) return false;
             for (Index i = 0; i < rows * block.first->outputs; i++) first[i] *= second[i];
         }
-        return leave(block);
+        return add_residual(block);
     }
 
   private:
@@ -73,36 +76,37 @@ class Pass {
         return linear(layer, from, rows, activation, nullptr, to, threads);
     }
 
-    bool attend(const Block& block, Attention call, Keys keys) const {
-        call.query = call.context = first.get();  // a query is read whole before its context is written
+    bool attend(const Block& block, Attention call, KeyValues keys) const {
+        call.query = call.context = first.get();  // a query is fully read before its context is written
         call.keys_and_values = keys.rows, call.sentence_stride = keys.sentence_stride;
-        return attention(&call, threads) && leave(block);
+        return attention(&call, threads) && add_residual(block);
     }
 
     float* norm(const Block& block, float* to) const {
-        normalise(x, rows, stack.width, block.gain, block.bias, block.epsilon, {to, false}, threads);
+        normalize(x, rows, stack.width, block.gain, block.bias, block.epsilon, {to, false}, threads);
         return to;
     }
 
-    const float* enter(const Block& block) const { return stack.is_post_norm ? x : norm(block, normed.get()); }
+    const float* block_input(const Block& block) const { return stack.is_post_norm ? x : norm(block, normed.get()); }
 
-    bool leave(const Block& block) const {
+    bool add_residual(const Block& block) const {
         if (!linear(block.output, first.get(), rows, Activation::none, x, x, threads)) return false;
         if (stack.is_post_norm) norm(block, x);
         return true;
     }
 };
 
-// x is changed in place. An encoder has null for all that follows `within`.
+// x is updated in place. For an encoder, all pointers after `self_mask` are null.
 EXPORTED run_stack(
-    const Stack* stack, float* x, const float* waves, const Attention* within, const Keys* caches,
-    const Index* open_rows, const Attention* across, const Keys* sources, Index threads
+    const Stack* stack, float* x, const float* sin_cos, const Attention* self_mask, const KeyValues* self_kv,
+    const Index* write_rows, const Attention* cross_mask, const KeyValues* cross_kv, Index threads
 ) {
-    Pass pass(*stack, x, waves, within->sentences * within->queries, threads);
-    bool had_memory = pass.has_memory();
+    ForwardPass pass(*stack, x, sin_cos, self_mask->sentences * self_mask->queries, threads);
+    bool ok = pass.has_memory();
     const Block* block = stack->blocks;
-    for (Index layer = 0; had_memory && layer < stack->layers; layer++)
-        had_memory = pass.attend_within(*block++, *within, caches ? caches + layer : nullptr, open_rows) &&
-                     (!across || pass.attend_across(*block++, *across, sources[layer])) && pass.feed_forward(*block++);
-    return had_memory;
+    for (Index layer = 0; ok && layer < stack->layers; layer++)
+        ok = pass.self_attention(*block++, *self_mask, self_kv ? self_kv + layer : nullptr, write_rows) &&
+             (!cross_mask || pass.cross_attention(*block++, *cross_mask, cross_kv[layer])) &&
+             pass.feed_forward(*block++);
+    return ok;
 }
