@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import MODELS, UNSEEN, build, small_run, write_lines
+from int8_reference import check_int8_layers, use_the_stacks_norm
 from memory_model import MemoryModel
 from torch.testing import assert_close
 
@@ -50,15 +51,17 @@ def log_probs(model):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("has_kernels", [True, False])
-def test_every_architecture_can_be_prepacked(name, has_kernels):
+def test_every_architecture_can_be_prepacked(name, has_kernels, monkeypatch):
     model = build(MODELS[name], size=40)
     with native.using(None):
         expected = log_probs(model)
     with native.using(native.kernels() if has_kernels else None):
         prepack(fp32 := copy.deepcopy(model), torch.float32)
-        prepack(model, torch.int8)
         assert_close(log_probs(fp32), expected, atol=1e-4, rtol=1e-4)
-        assert 1e-4 < (log_probs(model) - expected).abs().median() < 0.1
+        layers = check_int8_layers(monkeypatch)
+        prepack(model, torch.int8)
+        assert 1e-4 < (log_probs(model) - expected).abs().median() < 0.1  # the error of quantization itself
+        assert any(layer.calls for layer in layers)
 
 
 @pytest.mark.parametrize("has_kernels", [True, False])
@@ -93,8 +96,17 @@ def test_fp32_kernels_match_the_reference_and_int8_is_close(folder, beam):
         reference_int8 = results(load(folder), beam=beam)
     assert load(folder, "fp32").translate(LINES, beam=beam) == list(texts) and len(set(texts)) > 60
     for actual in (reference_int8, results(load(folder), beam=beam)):  # a model this weak has many near ties
-        assert sum(text in texts for text, _ in actual) > 0.6 * len(LINES)
+        assert sum(text == expected for (text, _), expected in zip(actual, texts, strict=True)) > 0.7 * len(LINES)
         assert (torch.tensor([score for _, score in actual]) - torch.tensor(scores)).abs().median() < 0.005
+
+
+@pytest.mark.parametrize("beam", [1, 4])
+def test_int8_translations_and_scores_are_those_of_integer_arithmetic(folder, kernels, beam, monkeypatch):
+    use_the_stacks_norm(monkeypatch)
+    fused = results(load(folder), beam=beam)
+    layers = check_int8_layers(monkeypatch)
+    assert results(load(folder), beam=beam) == fused
+    assert len(layers) == 14 and all(layer.calls for layer in layers)
 
 
 @pytest.mark.skipif(not native.supported(), reason="the rounding of torch's GEMMs depends on the batch size")
@@ -123,12 +135,13 @@ def test_a_loaded_model_no_longer_needs_its_file(folder, tmp_path):
     assert translator.translate(LINES) == expected
 
 
-def test_a_plain_linear_layer_in_int8_keeps_its_weight_and_its_hooks():
+def test_a_plain_linear_layer_in_int8_keeps_its_weight_and_its_hooks(monkeypatch):
     shared, x, seen = torch.nn.Linear(16, 16), torch.randn(3, 16), []
     shared.register_forward_hook(lambda _, __, output: seen.append(output))
-    expected = (model := torch.nn.Sequential(shared, shared))(x)
+    expected, layers = (model := torch.nn.Sequential(shared, shared))(x), check_int8_layers(monkeypatch)
     prepack(model, torch.int8)
     assert 0 < (model(x) - expected).abs().max() < 0.05 and len(seen) == 4
+    assert [layer.calls for layer in layers] == [2]
     assert model[0] is model[1] and model[0].weight is shared.weight
 
 
