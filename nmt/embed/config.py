@@ -1,4 +1,4 @@
-"""The keys of `nmt-embed`."""
+"""The options of `nmt-embed`."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,14 +8,14 @@ from nmt.options import option, path_option
 from nmt.parallel.config import devices_option
 
 METHODS = ("skipgram", "swivel")
-LONGEST_WINDOW = 255
-LARGEST_SHARD = 16_384
-_RATES = {"skipgram": 0.025, "rmsprop": 0.1, "adagrad": 0.25}
+MAX_WINDOW = 255
+MAX_SHARD_SIZE = 16_384
+_DEFAULT_LR = {"skipgram": 0.025, "rmsprop": 0.1, "adagrad": 0.25}
 
 
 @dataclass(kw_only=True)
 class SkipGramConfig:
-    """The keys under `skipgram`."""
+    """The options under `skipgram`."""
 
     negatives: int = option(5, "Negative samples per pair.", low=1, below=1000)
     noise: str = option(
@@ -34,13 +34,13 @@ class SkipGramConfig:
 
 @dataclass(kw_only=True)
 class SwivelConfig:
-    """The keys under `swivel`."""
+    """The options under `swivel`."""
 
     shards: str | None = path_option(
         None, "Folder for the co-occurrence counts. Without output, only count. Without input, only train."
     )
     shard_size: int = option(
-        4096, "Maximum rows and columns of a shard. A step fits one shard.", low=1, below=LARGEST_SHARD + 1
+        4096, "Maximum rows and columns of a shard. A step fits one shard.", low=1, below=MAX_SHARD_SIZE + 1
     )
     glove_counts: str | None = path_option(
         None, "The binary output of GloVe's cooccur, shuffled or not, instead of input."
@@ -68,7 +68,7 @@ class EmbedConfig:
     method: str = option("skipgram", "Training method.", choices=METHODS)
     dim: int = option(256, "Vector dimension.", low=1, below=2**14 + 1)
     window: int | None = option(
-        None, "Context words on each side. Unset: 5, or 10 for swivel.", low=1, below=LONGEST_WINDOW + 1
+        None, "Context words on each side. Unset: 5, or 10 for swivel.", low=1, below=MAX_WINDOW + 1
     )
     epochs: int | None = option(None, "Passes over the text or the shards. Unset: 5, or 20 for swivel.", low=1)
     lr: float | None = option(
@@ -101,23 +101,23 @@ class EmbedConfig:
     skipgram: SkipGramConfig = field(default_factory=SkipGramConfig)
     swivel: SwivelConfig = field(default_factory=SwivelConfig)
 
-    def completed(self) -> "EmbedConfig":
-        """With `input` as a list, and the method's defaults for the keys that are unset."""
-        is_swivel, given = self.method == "swivel", self.input or []
+    def with_defaults(self) -> "EmbedConfig":
+        """Return a copy with `input` as a list, and the method's defaults for unset options."""
+        is_swivel, paths = self.method == "swivel", self.input or []
         batch_size = self.skipgram.batch_size or {"shared": 16, "batch": 65_536}.get(self.skipgram.noise)
         return replace(
             self,
-            input=[str(path) for path in (given if isinstance(given, list | tuple) else [given])],
+            input=[str(path) for path in (paths if isinstance(paths, list | tuple) else [paths])],
             window=self.window or (10 if is_swivel else 5),
             epochs=self.epochs or (20 if is_swivel else 5),
-            lr=self.lr or _RATES[self.swivel.optimizer if is_swivel else self.method],
+            lr=self.lr or _DEFAULT_LR[self.swivel.optimizer if is_swivel else self.method],
             skipgram=replace(self.skipgram, batch_size=batch_size),
         )
 
 
 @dataclass(kw_only=True)
 class EmbedJob(EmbedConfig):
-    """The command can also question vectors: those that it has just trained, or those of a file."""
+    """The command's options: it can also query and evaluate vectors, newly trained or read from a file."""
 
     vectors: str | None = path_option(None, "An existing word2vec or GloVe file to query, or to convert to output.")
     neighbours: list[str] | None = option(None, "Print the nearest neighbors of these words, with their cosines.")

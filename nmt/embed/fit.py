@@ -1,4 +1,4 @@
-"""From a config to a file of vectors."""
+"""`fit_vectors`: prepare the text, train on all ranks, and write the vectors."""
 
 import shutil
 from collections.abc import Iterator
@@ -13,14 +13,14 @@ import torch
 
 from nmt.embed.checks import check_config
 from nmt.embed.config import EmbedConfig
-from nmt.embed.loop import Loop, diverged
+from nmt.embed.loop import TrainingLoop, divergence_error
 from nmt.embed.prepare import prepare
-from nmt.embed.prepared import reading
+from nmt.embed.prepared import explain_damage
 from nmt.embed.skipgram.model import SkipGram
 from nmt.embed.swivel.model import Swivel, describe_epoch
-from nmt.embed.swivel.shards import Shards
-from nmt.embed.vocabulary import Words
-from nmt.embed.work_folder import WorkFolder, another_run
+from nmt.embed.swivel.shards import ShardedMatrix
+from nmt.embed.vocabulary import WordVocab
+from nmt.embed.work_folder import WorkFolder, changed_run_error
 from nmt.errors import UserError, describe_changes
 from nmt.io.files import lock_folder
 from nmt.io.word_vectors import is_binary, write_vectors
@@ -33,77 +33,75 @@ from nmt.parallel.memory import available_memory
 from nmt.parallel.ranks import Ranks
 
 _METHODS: dict[str, type[SkipGram | Swivel]] = {"skipgram": SkipGram, "swivel": Swivel}
-_FIXED_KEYS = (
+_FIXED_OPTIONS = (  # a resumed run cannot change these
     *("method", "dim", "epochs", "lr", "seed", "swivel.optimizer", "swivel.weighting", "swivel.empty_samples"),
     *("skipgram.negatives", "skipgram.noise", "skipgram.batch_size", "skipgram.subsample"),
 )
-_LARGEST_NUMBER = 1000  # in a vector, unless training has diverged
-_LESS_MEMORY = "lower dim or max_words, or give swivel more devices"
+_DIVERGED_VALUE = 1000  # a vector component this large means that training has diverged
+_MEMORY_HINT = "lower dim or max_words, or give swivel more devices"
 
 
 @dataclass(frozen=True)
-class Plan:
+class EmbedPlan:
     config: EmbedConfig
     work: WorkFolder
     prepared: Path  # the tokens or the shards
     words: int
-    identity: dict[str, Any]  # what a checkpoint says of its run
+    identity: dict[str, Any]  # the options and data that a resumed run must match
 
 
 def fit_vectors(config: EmbedConfig) -> Path:
-    """Train vectors, or resume their run, and return `config.output`. Without one, count, and return the shards."""
+    """Train vectors, or resume, and return `config.output`. Without one, only count, and return `swivel.shards`."""
     check_config(config)
-    config = config.completed()
+    config = config.with_defaults()
     if is_under_torchrun():
-        with torchrun_ranks(config.devices) as ranks, ExitStack() as claim:
-            if plan := ranks.run_on_main(partial(_claim_and_plan, config, claim)):  # rank 0's options count
+        with torchrun_ranks(config.devices) as ranks, ExitStack() as locks:
+            if plan := ranks.run_on_main(partial(_lock_and_plan, config, locks)):  # rank 0's options apply
                 _train(plan, ranks)
                 ranks.run_on_main(partial(_write, plan))
     else:
         devices = choose_devices(config.devices)
-        with ExitStack() as claim:
-            if plan := _claim_and_plan(config, claim):
+        with ExitStack() as locks:
+            if plan := _lock_and_plan(config, locks):
                 run_ranks(partial(_train, plan), devices)
                 _write(plan)
     return Path(config.output or config.swivel.shards or "")
 
 
-def _claim_and_plan(config: EmbedConfig, claim: ExitStack) -> Plan | None:
-    """None, if counting was all that was asked for."""
+def _lock_and_plan(config: EmbedConfig, locks: ExitStack) -> EmbedPlan | None:
+    """Lock the work folder and prepare the data. Return None if the run only counts."""
     if not config.output:
         _prepare(config, folder := Path(config.swivel.shards or ""), resumes=False)
-        log.info(f"{folder} holds the counts. {describe_epoch(Shards(folder), config)} with dim={config.dim}.")
+        log.info(f"{folder} holds the counts. {describe_epoch(ShardedMatrix(folder), config)} with dim={config.dim}.")
         return None
     work = WorkFolder(str(config.output), config.method)
-    claim.enter_context(work.claimed())
+    locks.enter_context(work.locked())
     saved = work.checkpoints.identity() or {}
-    identity = {key: value for key, _, value in walk_options(config) if key in _FIXED_KEYS}
-    identity["window"] = config.window if config.method == "skipgram" else None  # else it is in the shards
-    _refuse_changes(work, {key: saved[key] for key in identity if key in saved}, identity)
+    identity = {key: value for key, _, value in walk_options(config) if key in _FIXED_OPTIONS}
+    identity["window"] = config.window if config.method == "skipgram" else None  # Swivel's is in its shards' manifest
+    if changes := describe_changes({key: saved[key] for key in identity if key in saved}, identity):
+        raise changed_run_error(work.path, changes)
     folder = Path(config.swivel.shards or work.prepared)
     manifest = _prepare(config, folder, resumes=bool(saved))
-    with reading(folder):
+    with explain_damage(folder):
         words, identity["the text's checksum"] = manifest["words"], manifest["digest"]
-    _refuse_changes(work, saved, identity)
+    if changes := describe_changes(saved, identity):
+        raise changed_run_error(work.path, changes)
     if not saved:
         _check_disk(config, work, words)
-    return Plan(config, work, folder, words, identity)
+    return EmbedPlan(config, work, folder, words, identity)
 
 
 def _prepare(config: EmbedConfig, folder: Path, resumes: bool) -> dict[str, Any]:
-    """Finished shards are only read, so they may serve several runs at once, or lie on a read-only disk."""
-    will_write = config.swivel.shards and (config.input or config.swivel.glove_counts) and not Shards.are_in(folder)
+    """Lock only to write: finished shards may serve several runs at once, or be on a read-only disk."""
+    has_input = config.input or config.swivel.glove_counts
+    will_write = config.swivel.shards and has_input and not ShardedMatrix.exists_in(folder)
     with lock_folder(folder, "nmt-embed", "swivel.shards") if will_write else nullcontext():
         return prepare(config, folder, resumes)
 
 
-def _refuse_changes(work: WorkFolder, saved: dict[str, Any], identity: dict[str, Any]) -> None:
-    if changes := describe_changes(saved, identity):
-        raise another_run(work.path, changes)
-
-
 def _check_disk(config: EmbedConfig, work: WorkFolder, words: int) -> None:
-    """The last checkpoint lies beside the output as that is written."""
+    """The last checkpoint is still on disk while the output is written."""
     is_plain_text = not is_binary(output := str(config.output)) and not output.endswith((".gz", ".bz2", ".xz", ".zst"))
     needed = words * config.dim * (4 * _METHODS[config.method].saved_tables + (12 if is_plain_text else 4))
     if needed > (free := shutil.disk_usage(work.path).free):
@@ -114,40 +112,40 @@ def _check_disk(config: EmbedConfig, work: WorkFolder, words: int) -> None:
 
 
 @explain_cuda_errors()
-def _train(plan: Plan, ranks: Ranks) -> None:
+def _train(plan: EmbedPlan, ranks: Ranks) -> None:
     retain_freed_memory()
     try:
         with use_device(ranks.device, "auto"), nullcontext() if ranks.is_main else errors_only():
             ranks.run_and_gather(partial(_check_memory, plan, ranks))
             method: Any = ranks.run_on_all(lambda: _METHODS[plan.config.method](plan.config, plan.prepared, ranks))
-            Loop(plan.config, method, plan.work, plan.identity, ranks).run()
+            TrainingLoop(plan.config, method, plan.work, plan.identity, ranks).run()
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise UserError(f"{plan.words:,} vectors do not fit in memory; {_LESS_MEMORY}") from None
+        raise UserError(f"{plan.words:,} vectors do not fit in memory; {_MEMORY_HINT}") from None
 
 
-def _check_memory(plan: Plan, ranks: Ranks) -> None:
-    numbers = _METHODS[plan.config.method].numbers_held(plan.prepared, plan.config.dim, ranks.world_size)
-    needed, free = 4 * numbers * len(ranks.local_ranks), available_memory()
+def _check_memory(plan: EmbedPlan, ranks: Ranks) -> None:
+    floats = _METHODS[plan.config.method].floats_per_rank(plan.prepared, plan.config.dim, ranks.world_size)
+    needed, free = 4 * floats * len(ranks.local_ranks), available_memory()
     if ranks.device.type == "cpu" and needed > free:
-        raise UserError(f"the vectors need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free; {_LESS_MEMORY}")
+        raise UserError(f"the vectors need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free; {_MEMORY_HINT}")
 
 
-def _write(plan: Plan) -> None:
-    """From the last checkpoint, a few vectors at a time. If this fails, the same command tries it again."""
+def _write(plan: EmbedPlan) -> None:
+    """Stream the vectors from the last checkpoint. If this fails, the same command retries it."""
     config = plan.config
-    with reading(plan.prepared):
-        words = Words.load(plan.prepared).names
+    with explain_damage(plan.prepared):
+        words = WordVocab.load(plan.prepared).words
 
-    def rows(bands: Iterator[torch.Tensor]) -> Iterator[np.ndarray]:
-        for band in bands:
-            if not band.abs().max() < _LARGEST_NUMBER:
-                raise diverged(plan.work)
-            yield from band[:, : config.dim].numpy()
+    def rows(batches: Iterator[torch.Tensor]) -> Iterator[np.ndarray]:
+        for batch in batches:
+            if not batch.abs().max() < _DIVERGED_VALUE:
+                raise divergence_error(plan.work)
+            yield from batch[:, : config.dim].numpy()
 
     state, tensors = plan.work.latest()
-    if not state["is_finished"]:  # the program has its own answer to the signal that stopped the run
+    if not state["is_finished"]:  # a signal stopped the run, and the caller's own handler did not raise
         raise KeyboardInterrupt
     vectors = rows(_METHODS[config.method].vectors(tensors, len(words), plan.prepared))
     write_vectors(str(config.output), len(words), config.dim, zip(words, vectors, strict=True))

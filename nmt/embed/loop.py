@@ -1,7 +1,4 @@
-"""The training loop, which every rank runs in step.
-
-What the loop knows of a way to learn vectors.
-"""
+"""The training loop, which all ranks run in lockstep, and the interface of the methods that it trains."""
 
 import math
 import time
@@ -19,113 +16,111 @@ from nmt.log import log, progress_bar
 from nmt.parallel.ranks import Ranks
 from nmt.parallel.signals import deferred_signals
 
-_LAST_RATE = 1e-4  # of the first
+_MIN_LR_FACTOR = 1e-4
+_LOG_SECONDS = 10  # between log lines, when there is no terminal for a progress bar
 
 
-class Round(NamedTuple):
-    loss: float  # on a sample of this rank's share
-    amount: int  # of all ranks' work, in the method's unit
+class RoundResult(NamedTuple):
+    loss: float  # on a sample of this rank's data
+    processed: int  # by all ranks, in the method's unit
 
 
-class Method(Protocol):
-    """Every rank makes the same calls. Between two of them, all is at rest, and can be saved."""
+class EmbedMethod(Protocol):
+    """Skip-gram or Swivel. All ranks make the same calls, and the state can be saved between any two rounds."""
 
     unit: str
 
     @property
-    def spent(self) -> float:
-        """The share of the training that is done."""
+    def progress(self) -> float:
+        """The fraction of the training that is done."""
 
     def describe(self) -> str:
-        """The work ahead."""
+        """Describe the size of the run, for the log."""
 
-    def advance(self) -> Round: ...
+    def train_round(self) -> RoundResult: ...
 
     def position(self) -> dict[str, Any]:
-        """The same on every rank."""
+        """The data position for a checkpoint, which is the same on every rank."""
 
     def tensors(self) -> dict[str, Tensor]:
         """This rank's part of a checkpoint."""
 
     def restore(self, position: dict[str, Any], saved: dict[str, Tensor]) -> None:
-        """From a checkpoint of any number of ranks. Its tensors are mapped from disk, so they must be copied."""
+        """Load a checkpoint from any number of ranks. Its tensors are memory-mapped, so copy them."""
 
 
-def rate_factor(spent: float) -> float:
-    return max(1 - spent, _LAST_RATE)
+def lr_factor(progress: float) -> float:
+    return max(1 - progress, _MIN_LR_FACTOR)
 
 
 @lru_cache(2)
-def shuffled(count: int, *seed: int) -> np.ndarray:
-    """An order of `count` items, which many rounds take parts of."""
+def permutation(count: int, *seed: int) -> np.ndarray:
+    """Cached, because many rounds read parts of the same permutation."""
     return np.random.default_rng(list(seed)).permutation(count)
 
 
-_SECONDS_BETWEEN_LINES = 10  # where there is no terminal for a bar
-
-
-class Loop:
-    def __init__(self, config: EmbedConfig, method: Method, work: WorkFolder, identity: Any, ranks: Ranks) -> None:
+class TrainingLoop:
+    def __init__(self, config: EmbedConfig, method: EmbedMethod, work: WorkFolder, identity: Any, ranks: Ranks) -> None:
         self._config, self._method, self._work, self._identity, self._ranks = config, method, work, identity, ranks
-        self._rounds, self._amount, self._seconds = 0, 0, 0.0
+        self._rounds, self._processed, self._seconds = 0, 0, 0.0
 
     def run(self) -> None:
-        """Train to the end or to a signal, from the checkpoint if there is one, and leave a checkpoint."""
+        """Resume if there is a checkpoint, train until the end or a signal, and save a checkpoint."""
         if self._ranks.run_on_main(self._work.checkpoints.latest):
             self._ranks.run_and_gather(self._restore)
-            log.info(f"Resuming at {self._method.spent:.0%}.")
-        if self._method.spent >= 1:
+            log.info(f"Resuming at {self._method.progress:.0%}.")
+        if self._method.progress >= 1:
             return
         log.info(f"Training {self._config.method} on {self._ranks}. {self._method.describe()}")
-        # One stop may reach a rank twice: from a job scheduler, and by way of whatever started the rank.
+        # A rank may get one stop signal twice: from the job scheduler, and from its parent process.
         with deferred_signals(only_first=self._ranks.world_size == 1) as signals:
             with progress_bar(self._ranks.is_main) as bar:
                 self._train(signals, bar)
             self._save()
-            if self._method.spent < 1:
-                log.info(f"Stopped and saved at {self._method.spent:.0%}. The same command resumes the run.")
+            if self._method.progress < 1:
+                log.info(f"Stopped and saved at {self._method.progress:.0%}. The same command resumes the run.")
             else:
-                speed = f"{self._amount / self._seconds:,.0f} {self._method.unit}/s"
+                speed = f"{self._processed / self._seconds:,.0f} {self._method.unit}/s"
                 log.info(f"Trained {self._config.epochs} epoch(s) in {self._seconds:.2f} s, at {speed}.")
 
     def _train(self, signals: list[int], bar: tqdm) -> None:
-        origin, saved_at, shown_at = time.perf_counter() - self._seconds, self._seconds, self._seconds
-        while self._method.spent < 1:
-            loss, amount = self._method.advance()
-            self._rounds, self._amount = self._rounds + 1, self._amount + amount
-            own = time.perf_counter() - origin, max(signals, default=0), not math.isfinite(loss)
-            self._seconds, signal, has_diverged = self._ranks.all_reduce_max(*own)
+        start, saved_at, logged_at = time.perf_counter() - self._seconds, self._seconds, self._seconds
+        while self._method.progress < 1:
+            loss, processed = self._method.train_round()
+            self._rounds, self._processed = self._rounds + 1, self._processed + processed
+            local = time.perf_counter() - start, max(signals, default=0), not math.isfinite(loss)
+            self._seconds, signal, has_diverged = self._ranks.all_reduce_max(*local)
             if has_diverged:
-                raise diverged(self._work)
+                raise divergence_error(self._work)
             if not bar.disable:
                 bar.set_description_str(self._status(loss), refresh=False)
-                bar.update(self._method.spent - bar.n)
-            elif self._seconds - shown_at > _SECONDS_BETWEEN_LINES:
+                bar.update(self._method.progress - bar.n)
+            elif self._seconds - logged_at > _LOG_SECONDS:
                 log.info(self._status(loss))
-                shown_at = self._seconds
+                logged_at = self._seconds
             if signal:
                 signals.append(int(signal))
                 return
-            if self._seconds - saved_at >= 60 * self._config.save_minutes and self._method.spent < 1:
+            if self._seconds - saved_at >= 60 * self._config.save_minutes and self._method.progress < 1:
                 self._save()
                 saved_at = self._seconds
 
     def _status(self, loss: float) -> str:
-        spent, speed = self._method.spent, tqdm.format_sizeof(self._amount / self._seconds)
-        left = tqdm.format_interval(self._seconds * (1 / spent - 1))
-        epoch = spent * (self._config.epochs or 1)
+        progress, speed = self._method.progress, tqdm.format_sizeof(self._processed / self._seconds)
+        left = tqdm.format_interval(self._seconds * (1 / progress - 1))
+        epoch = progress * (self._config.epochs or 1)
         return f"epoch {epoch:.2f}, loss {loss:.3f}, {speed} {self._method.unit}/s, {left} left"
 
     def _save(self) -> None:
-        state = {"position": self._method.position(), "amount": self._amount, "seconds": self._seconds}
-        state["is_finished"] = self._method.spent >= 1
+        state = {"position": self._method.position(), "amount": self._processed, "seconds": self._seconds}
+        state["is_finished"] = self._method.progress >= 1
         self._work.save(self._rounds, self._method.tensors(), state, self._identity, self._ranks)
 
     def _restore(self) -> None:
         state, tensors = self._work.latest()
-        self._rounds, self._amount, self._seconds = state["step"], state["amount"], state["seconds"]
+        self._rounds, self._processed, self._seconds = state["step"], state["amount"], state["seconds"]
         self._method.restore(state["position"], tensors)
 
 
-def diverged(work: WorkFolder) -> UserError:
+def divergence_error(work: WorkFolder) -> UserError:
     return UserError(f"training has diverged; lower lr, and delete {work.checkpoints.folder} if it is there")

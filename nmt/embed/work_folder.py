@@ -1,4 +1,4 @@
-"""The folder beside the output, in which a run keeps what it resumes from. It goes once the vectors are written."""
+"""OUTPUT.work, which holds a run's prepared data and checkpoint until the vectors are written."""
 
 import re
 import shutil
@@ -21,15 +21,15 @@ _CHECKPOINT = re.compile(r"(step|tensors)-[\d-]+\.safetensors|\..*")
 
 
 class WorkFolder:
-    """Each rank saves its own tensors. The checkpoint proper follows them, and so says that they are all there."""
+    """Each rank saves its own tensors. The checkpoint file is written last, and so marks them as complete."""
 
     def __init__(self, output: str, method: str) -> None:
         self.path = Path(f"{output}.work")
         self.prepared, self.checkpoints = self.path / method, CheckpointManager(self.path / "checkpoints")
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        self._refuse_others_files()
+    def locked(self) -> Iterator[None]:
+        self._reject_foreign_files()
         with lock_folder(self.path, "nmt-embed", "output"):
             remove_partial_files(self.checkpoints.folder, "*")
             try:
@@ -49,39 +49,38 @@ class WorkFolder:
             shutil.rmtree(folder, ignore_errors=True)
 
     def save(self, step: int, tensors: dict[str, Tensor], state: dict[str, Any], identity: Any, ranks: Ranks) -> None:
-        def write_own() -> None:
+        def write_part() -> None:
             self.checkpoints.folder.mkdir(exist_ok=True)
-            write_tensors(self._part(step, ranks.rank), tensors)
+            write_tensors(self._part_path(step, ranks.rank), tensors)
 
         def commit() -> None:
             self.checkpoints.save(step, {"run": state | {"step": step, "parts": ranks.world_size}}, identity, keep=1)
-            current = {self._part(step, index) for index in range(ranks.world_size)}
+            current = {self._part_path(step, rank) for rank in range(ranks.world_size)}
             for old in set(self.checkpoints.folder.glob("tensors-*")) - current:
                 old.unlink()
 
-        ranks.run_and_gather(write_own)
+        ranks.run_and_gather(write_part)
         ranks.run_on_main(commit)
 
     def latest(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The saved state, and all ranks' tensors, which are mapped from disk."""
+        """Return the saved state, and all ranks' tensors, which are memory-mapped."""
         state, tensors = self.checkpoints.state()["run"], dict[str, Tensor]()
-        for index in range(state["parts"]):
-            tensors |= load_tensors(
-                self._part(state["step"], index), f"delete {self.checkpoints.folder} to start over"
-            )[0]
+        hint = f"delete {self.checkpoints.folder} to start over"
+        for rank in range(state["parts"]):
+            tensors |= load_tensors(self._part_path(state["step"], rank), hint)[0]
         return state, tensors
 
-    def _refuse_others_files(self) -> None:
+    def _reject_foreign_files(self) -> None:
         """`clear` would delete them."""
-        others = [path for path in self.checkpoints.folder.glob("*") if not _CHECKPOINT.fullmatch(path.name)]
+        foreign = [path for path in self.checkpoints.folder.glob("*") if not _CHECKPOINT.fullmatch(path.name)]
         for folder in (self.path / method for method in METHODS):
-            others += [] if (folder / MANIFEST).exists() else folder.glob("[!.]*")
-        if others:
-            raise UserError(f"nmt-embed works in {self.path}, which holds {others[0]}; choose another output")
+            foreign += [] if (folder / MANIFEST).exists() else folder.glob("[!.]*")
+        if foreign:
+            raise UserError(f"nmt-embed works in {self.path}, which holds {foreign[0]}; choose another output")
 
-    def _part(self, step: int, rank: int) -> Path:
+    def _part_path(self, step: int, rank: int) -> Path:
         return self.checkpoints.folder / f"tensors-{step}-{rank}.safetensors"
 
 
-def another_run(folder: Path, changes: str) -> UserError:
+def changed_run_error(folder: Path, changes: str) -> UserError:
     return UserError(f"{folder} holds an unfinished run: {changes}; undo that, or delete it to start over")

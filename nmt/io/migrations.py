@@ -3,7 +3,8 @@
 Each function is pure, and is called right after its file is read, so the rest of nmt sees only the current version.
 """
 
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -93,3 +94,25 @@ _ADDED_PREPARED_FIELDS: dict[str, Any] = {
 def migrate_prepared_manifest(manifest: dict[str, Any]) -> dict[str, Any]:
     """Add the fields that an older manifest of prepared data lacks."""
     return _ADDED_PREPARED_FIELDS | manifest
+
+
+# nmt-embed's tokens or shards (manifest.json). Its older checkpoints need no upgrade: they lack only their checksums.
+
+
+def migrate_embed_manifest(manifest: dict[str, Any]) -> dict[str, Any] | None:
+    """Upgrade version 1, which has no checksums, and calls its digest "checksum". Return None for a newer one."""
+    if manifest["format_version"] != 1 or "digest" in manifest:  # with a digest, the version number is damaged
+        return None
+    return manifest | {"digest": manifest.get("checksum"), "checksums": {}}
+
+
+def migrate_embed_inputs(
+    manifest: dict[str, Any], inputs: Sequence[tuple[str, os.stat_result | None]], fingerprints: list[str | None]
+) -> list[Any]:
+    """Return the fingerprints of the files that the folder was made from.
+
+    Version 1 stores each file's name, size and mtime instead. If `inputs` match those, their `fingerprints` apply.
+    """
+    stamps = [stat and [Path(path).name, stat.st_size, stat.st_mtime_ns] for path, stat in inputs]
+    stored = manifest["origin"]["files"]
+    return fingerprints if manifest["format_version"] == 1 and stored == stamps else stored

@@ -229,9 +229,8 @@ def _backtrace(lattice: EditLattice, weights: np.ndarray, gold: Sequence[GoldArc
     edit_end = None  # where the current edit ends; the path is followed backwards
     while i or j:
         weight = weights.item(i, j)
-        if origin := next(
-            (node for node in origins.get((i, j), ()) if _after_gold(weights.item(node)) == weight), None
-        ):
+        gold_origins = (node for node in origins.get((i, j), ()) if _after_gold(weights.item(node)) == weight)
+        if origin := next(gold_origins, None):
             if lattice.source[origin[0] : i] != lattice.hypothesis[origin[1] : j] or i - origin[0] > 1:
                 edits.append((origin[0], i, origin[1], j))
             i, j = origin

@@ -1,6 +1,7 @@
 """MaxMatch precision, recall and F0.5, as m2scorer computes them (Dahlmeier and Ng, 2012)."""
 
 from collections.abc import Sequence
+from operator import add
 from typing import NamedTuple
 
 from nmt.errors import UserError
@@ -53,11 +54,8 @@ def running_totals(hypotheses: Sequence[str], gold: Sequence[AnnotatedSentence])
     totals = [MaxMatch(0, 0, 0)]
     for hypothesis, annotated in zip(hypotheses, gold, strict=True):
         source, tokens = annotated.source.split(), hypothesis.split()
-        total = totals[-1]
-        choices = (
-            MaxMatch(total.correct + counts.correct, total.proposed + counts.proposed, total.gold + counts.gold)
-            for counts in count_edits(source, tokens, annotated.annotators)
-        )
+        by_annotator = count_edits(source, tokens, annotated.annotators)
+        choices = (MaxMatch(*map(add, totals[-1], counts)) for counts in by_annotator)
         totals.append(
             max(
                 choices,

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from embedding import count, plain_counts, shard_files, stored_cells, zipf_lines
+from embedding import count, reference_counts, shard_files, stored_cells, zipf_lines
 from helpers import PAIRS, command, snapshot, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,9 +18,9 @@ from sentencepiece import SentencePieceProcessor
 
 import nmt
 from nmt.embed.swivel import shards
-from nmt.embed.swivel.external_sort import Sums, tally
-from nmt.embed.swivel.shards import Shards
-from nmt.embed.vocabulary import Words
+from nmt.embed.swivel.external_sort import KeyedCounts, external_sort
+from nmt.embed.swivel.shards import ShardedMatrix
+from nmt.embed.vocabulary import WordVocab
 
 LINES = zipf_lines(900)
 
@@ -47,24 +47,24 @@ def write_glove(folder, kept, cells):
 
 
 @pytest.mark.parametrize(("window", "min_count", "shard_size"), [(10, 5, 4096), (1, 1, 7), (23, 30, 1)])
-def test_the_shards_hold_what_a_plain_count_finds(text, tmp_path, window, min_count, shard_size):
+def test_the_shards_hold_what_a_reference_count_finds(text, tmp_path, window, min_count, shard_size):
     count(tmp_path, {"shard_size": shard_size}, input=text, window=window, min_count=min_count)
-    (kept, cells), words = plain_counts(LINES, window, min_count), Words.load(tmp_path)
-    assert list(zip(words.names, words.counts, strict=True)) == list(kept.items())
+    (kept, cells), words = reference_counts(LINES, window, min_count), WordVocab.load(tmp_path)
+    assert list(zip(words.words, words.counts, strict=True)) == list(kept.items())
     assert stored_cells(tmp_path) == pytest.approx(cells, rel=1e-6 if window <= 16 else 2e-5)
     totals = [sum(cells[word, other] for other in kept) for word in kept]
-    np.testing.assert_allclose(Shards(tmp_path).totals, [totals, totals], rtol=1e-5)
-    assert Shards(tmp_path).grid.side <= shard_size
+    np.testing.assert_allclose(ShardedMatrix(tmp_path).totals, [totals, totals], rtol=1e-5)
+    assert ShardedMatrix(tmp_path).grid.side <= shard_size
 
 
 def test_max_words_keeps_the_most_frequent(text, tmp_path):
-    assert Words.load(count(tmp_path, input=text, max_words=101)).names == list(plain_counts(LINES)[0])[:101]
+    assert WordVocab.load(count(tmp_path, input=text, max_words=101)).words == list(reference_counts(LINES)[0])[:101]
 
 
 def test_little_memory_and_few_open_files_give_the_same_shards(tmp_path, monkeypatch):
     text = write_lines(tmp_path / "text", LINES[:300])
     counted = count(tmp_path / "at once", input=text)
-    monkeypatch.setattr("nmt.embed.vocabulary._BATCH_CHARACTERS", 100)  # dozens of spans, and hundreds of runs
+    monkeypatch.setattr("nmt.embed.vocabulary._BATCH_CHARS", 100)  # dozens of runs of words, and hundreds of cells
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/dev/fd"))) + 8, limits[1]))  # noqa: PTH208
     try:
@@ -78,11 +78,15 @@ def test_little_memory_and_few_open_files_give_the_same_shards(tmp_path, monkeyp
 @given(
     st.lists(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 9)), max_size=9), max_size=40), st.integers(2, 20)
 )
-def test_a_tally_gives_each_key_once_in_order(tmp_path_factory, parts, capacity):
-    arrays = (Sums(*np.array(part, np.int64).reshape(-1, 2).T) for part in parts)
-    found = [pair for sums in tally(arrays, tmp_path_factory.mktemp("t"), capacity) for pair in zip(*sums, strict=True)]
+def test_the_external_sort_gives_each_key_once_in_order(tmp_path_factory, parts, capacity):
+    arrays = (KeyedCounts(*np.array(part, np.int64).reshape(-1, 2).T) for part in parts)
+    actual = [
+        pair
+        for sums in external_sort(arrays, tmp_path_factory.mktemp("t"), capacity)
+        for pair in zip(*sums, strict=True)
+    ]
     entries = [entry for part in parts for entry in part]
-    assert found == [(key, sum(n for other, n in entries if other == key)) for key in sorted(dict(entries))]
+    assert actual == [(key, sum(n for other, n in entries if other == key)) for key in sorted(dict(entries))]
 
 
 def test_text_as_people_save_it_gives_the_same_shards(counted, tmp_path):
@@ -97,19 +101,19 @@ def test_a_pipe_is_counted(counted, tmp_path):
     assert re.search(r"It takes [\d.]+ MFLOP", done.stderr) and shard_files(tmp_path) == shard_files(counted)
 
 
-def test_text_can_be_cut_into_words_or_a_models_pieces(trained, tmp_path):
+def test_text_can_be_split_into_words_or_subwords(trained, tmp_path):
     text = write_lines(tmp_path / "text", ["The dog's bone, the DOG's!", "狗跑"])
-    words = Words.load(count(tmp_path / "words", input=text, min_count=1, split="words", lowercase=True))
-    assert words.names == ["dog's", "the", "!", ",", "bone", "狗", "跑"]
+    words = WordVocab.load(count(tmp_path / "words", input=text, min_count=1, split="words", lowercase=True))
+    assert words.words == ["dog's", "the", "!", ",", "bone", "狗", "跑"]
     lines = [source for source, _ in PAIRS[:50]]
-    cut = SentencePieceProcessor(str(trained / "tokenizer.model")).encode(lines, out_type=str)
+    pieces = SentencePieceProcessor(str(trained / "tokenizer.model")).encode(lines, out_type=str)
     for number, tokenizer in enumerate((trained, trained / "tokenizer.model")):
         count(tmp_path / str(number), input=write_lines(tmp_path / "text", lines), tokenizer=str(tokenizer))
-        assert stored_cells(tmp_path / str(number)) == pytest.approx(plain_counts(list(map(" ".join, cut)))[1])
+        assert stored_cells(tmp_path / str(number)) == pytest.approx(reference_counts(list(map(" ".join, pieces)))[1])
 
 
 def test_a_glove_file_of_the_same_counts_gives_the_same_shards(counted, tmp_path):
-    count(tmp_path / "shards", write_glove(tmp_path, *plain_counts(LINES)), memory_mb=0.1)
+    count(tmp_path / "shards", write_glove(tmp_path, *reference_counts(LINES)), memory_mb=0.1)
     assert shard_files(tmp_path / "shards") == shard_files(counted)
 
 
@@ -117,7 +121,7 @@ def test_glove_words_that_are_not_kept_leave_the_totals(tmp_path):
     cells = {("a", "b"): 2.5, ("b", "a"): 1.0, ("a", "rare"): 7.0, ("rare", "b"): 9.0}
     folder = count(tmp_path / "shards", write_glove(tmp_path, {"a": 9, "b": 8, "rare": 1}, cells))
     assert stored_cells(folder) == {("a", "b"): 2.5, ("b", "a"): 1.0}
-    assert Shards(folder).totals.tolist() == [[2.5, 1.0], [1.0, 2.5]]
+    assert ShardedMatrix(folder).totals.tolist() == [[2.5, 1.0], [1.0, 2.5]]
 
 
 @pytest.mark.parametrize(
@@ -137,11 +141,11 @@ def test_glove_words_that_are_not_kept_leave_the_totals(tmp_path):
     ],
 )
 def test_bad_glove_files_are_explained(tmp_path, name, content, message):
-    keys = write_glove(tmp_path, {"a": 9, "b": 8}, {("a", "b"): 1})
+    options = write_glove(tmp_path, {"a": 9, "b": 8}, {("a", "b"): 1})
     (tmp_path / name).write_bytes(content)
     with pytest.raises(nmt.UserError, match=message):
-        count(tmp_path / "shards", keys)
-    assert not Shards.are_in(tmp_path / "shards")
+        count(tmp_path / "shards", options)
+    assert not ShardedMatrix.exists_in(tmp_path / "shards")
 
 
 @pytest.fixture(scope="module")
@@ -149,13 +153,13 @@ def spark():
     session_class = pytest.importorskip("pyspark.sql").SparkSession
     if not shutil.which("java"):
         pytest.skip("Spark needs Java")
-    with pytest.MonkeyPatch.context() as patch:  # Java's optimising compiler would take longer than the jobs do
+    with pytest.MonkeyPatch.context() as patch:  # Java's optimizing compiler would take longer than the jobs do
         patch.setenv("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
         yield session_class
 
 
 def test_spark_writes_the_same_shards(spark, counted, tmp_path, monkeypatch):
-    monkeypatch.setattr("nmt.embed.swivel.spark._CELLS_IN_A_RANGE", 20_000)
+    monkeypatch.setattr("nmt.embed.swivel.spark._CELLS_PER_RANGE", 20_000)
     first, second = tmp_path / "a [1], {b}.txt", tmp_path / "folder/below/b.gz"
     second.parent.mkdir(parents=True)
     first.write_text("\ufeff" + "\r\n".join(line.replace(" ", "\r", 1) for line in LINES[:400]), "utf-8")
@@ -174,18 +178,18 @@ def test_sparks_failures_take_one_line(spark, tmp_path, name, message):
     (tmp_path / "wide").write_bytes("a dog\n".encode("utf-16-le"))
     with pytest.raises(nmt.UserError, match=message) as raised:
         count(tmp_path / "shards", {"spark": True}, input=str(tmp_path / name))
-    assert len(str(raised.value)) < 500 and not Shards.are_in(tmp_path / "shards")
+    assert len(str(raised.value)) < 500 and not ShardedMatrix.exists_in(tmp_path / "shards")
 
 
-def test_shards_that_a_kill_left_unfinished_are_refused_and_then_counted_again(text, counted, tmp_path, monkeypatch):
-    killed, finish = tmp_path / "killed", shards.Preparation.finish
+def test_shards_that_a_kill_left_unfinished_are_rejected_and_then_counted_again(text, counted, tmp_path, monkeypatch):
+    killed, finish = tmp_path / "killed", shards.PreparedWriter.finish
     with monkeypatch.context() as patch:
-        patch.setattr(shards.Preparation, "finish", lambda *a, **k: (shutil.copytree(live, killed), finish(*a, **k)))
+        patch.setattr(shards.PreparedWriter, "finish", lambda *a, **k: (shutil.copytree(live, killed), finish(*a, **k)))
         count(live := tmp_path / "live", input=text)
-    assert shard_files(killed) == shard_files(counted)  # all but the manifest's word for it
+    assert shard_files(killed) == shard_files(counted)  # only the manifest is unfinished
     with pytest.raises(nmt.UserError, match="no finished shards"):
         count(killed, output=str(tmp_path / "vectors"))
-    assert Shards.are_in(count(killed, input=text))
+    assert ShardedMatrix.exists_in(count(killed, input=text))
 
 
 def test_a_full_disk_is_named_and_leaves_nothing_half_written(text, tmp_path):
@@ -197,7 +201,9 @@ def test_a_full_disk_is_named_and_leaves_nothing_half_written(text, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert f"cannot write {tmp_path}: File too large" in str(raised.value)
-    assert {path.name for path in tmp_path.iterdir()} <= {".lock", "manifest.json"} and not Shards.are_in(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} <= {".lock", "manifest.json"} and not ShardedMatrix.exists_in(
+        tmp_path
+    )
 
 
 def test_finished_shards_are_used_again_and_never_replaced(text, counted, tmp_path):
@@ -213,7 +219,7 @@ def test_finished_shards_are_used_again_and_never_replaced(text, counted, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("name", "spoil", "message"),
+    ("name", "corrupt", "message"),
     [
         ("cells.bin", lambda content: content[:-8], "damaged: cells.bin has"),
         ("cells.bin", lambda content: b"\xff" * 4 + content[4:], "cells.bin is damaged"),
@@ -222,9 +228,9 @@ def test_finished_shards_are_used_again_and_never_replaced(text, counted, tmp_pa
         ("manifest.json", lambda content: content.replace(b'"blocks": 8', b'"blocks": 0'), "damaged"),
     ],
 )
-def test_damaged_shards_are_explained(counted, tmp_path, name, spoil, message):
+def test_damaged_shards_are_explained(counted, tmp_path, name, corrupt, message):
     path = Path(shutil.copytree(counted, tmp_path / "shards"), name)
-    path.write_bytes(spoil(path.read_bytes()))
+    path.write_bytes(corrupt(path.read_bytes()))
     with pytest.raises(nmt.UserError, match=message):
         count(path.parent, output=str(tmp_path / "vectors"), dim=2, epochs=1, devices="cpu")
 

@@ -1,4 +1,4 @@
-"""Neighbours, word similarity and analogies. gensim is the oracle."""
+"""Nearest neighbors, word similarity and analogies. gensim is the oracle."""
 
 import itertools
 import random
@@ -10,7 +10,7 @@ from gensim.models import KeyedVectors
 from helpers import write_lines
 
 import nmt
-from nmt.embed.evaluation import read_analogies, read_pairs
+from nmt.embed.evaluation import read_analogies, read_similarity_pairs
 from nmt.io.word_vectors import write_vectors
 
 
@@ -26,7 +26,7 @@ def space(tmp_path):
     return KeyedVectors.load_word2vec_format(path)
 
 
-def test_neighbours_are_gensims(run, space):
+def test_neighbors_are_gensims(run, space):
     rows = [line.split("\t") for line in run("embed", "vectors=v", "neighbours=[W01,cat,W55]", "top=5").splitlines()]
     expected = space.most_similar("W01", topn=5) + space.most_similar("w55", topn=5)
     assert [(row[1], float(row[2])) for row in rows] == [(word, pytest.approx(x, abs=1e-4)) for word, x in expected]
@@ -69,11 +69,11 @@ def test_analogies_are_gensims(run, space, tmp_path):
 )
 def test_scored_pairs_are_read_as_people_save_them(tmp_path, content):
     (tmp_path / "pairs").write_text(content, "utf-8")
-    assert read_pairs(str(tmp_path / "pairs"), "utf-8") == [("tiger", "cat", 7.35), ("New", "York", 2)]
+    assert read_similarity_pairs(str(tmp_path / "pairs"), "utf-8") == [("tiger", "cat", 7.35), ("New", "York", 2)]
 
 
 def test_an_empty_cell_among_a_questions_words_is_named(tmp_path, caplog):
-    read_pairs(write_lines(tmp_path / "pairs", ["a,b,1", "c,d,2", "Total,,3"]), "utf-8")
+    read_similarity_pairs(write_lines(tmp_path / "pairs", ["a,b,1", "c,d,2", "Total,,3"]), "utf-8")
     read_analogies(write_lines(tmp_path / "analogies", ["a,b,c,d", "a,,c,d"]), "utf-8")
     assert re.findall(r"(\w+, line \d) has an empty cell", caplog.text) == ["pairs, line 3", "analogies, line 2"]
 
@@ -82,7 +82,7 @@ def test_an_empty_cell_among_a_questions_words_is_named(tmp_path, caplog):
 def test_a_first_pair_without_its_score_is_not_dropped_in_silence(tmp_path, caplog, score):
     caplog.set_level("INFO", "nmt")
     lines = ["A,B,Score", f"a,b,{score}", "c,d,1", "e,f,2"]
-    assert len(read_pairs(write_lines(tmp_path / "pairs", lines), "utf-8")) == 2
+    assert len(read_similarity_pairs(write_lines(tmp_path / "pairs", lines), "utf-8")) == 2
     assert "line 1 is taken for a header" in caplog.text
     assert re.findall(r"line \d has no score", caplog.text) == ["line 2 has no score"]
 
@@ -90,8 +90,8 @@ def test_a_first_pair_without_its_score_is_not_dropped_in_silence(tmp_path, capl
 @pytest.mark.parametrize(
     ("read", "lines", "message"),
     [
-        (read_pairs, ["a b 1", "c d"], "line 2 has no score"),
-        (read_pairs, ["a b"], "no line of two words and a score"),
+        (read_similarity_pairs, ["a b 1", "c d"], "line 2 has no score"),
+        (read_similarity_pairs, ["a b"], "no line of two words and a score"),
         (read_analogies, [": section", "a b c"], "line 2 has 3 word"),
         (read_analogies, [""], "no line of four words"),
     ],

@@ -22,47 +22,49 @@ from nmt.embed.swivel.model import Swivel
 @pytest.fixture(params=[SkipGram, Swivel])
 def stopped(request, tmp_path, monkeypatch):
     """The config of a run that was stopped, and the vectors that it must end with."""
-    monkeypatch.setattr("nmt.embed.swivel.model._MOST_STEPS_IN_A_ROUND", 25)
+    monkeypatch.setattr("nmt.embed.swivel.model._MAX_STEPS_PER_ROUND", 25)
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # so that skip-gram repeats
+    torch.set_num_threads(1)  # so that skip-gram is deterministic
     text, method = write_lines(tmp_path / "text", topic_lines(300)), request.param.__name__.lower()
     config = nmt.EmbedConfig(input=text, output=str(tmp_path / "v"), method=method, dim=4, epochs=3, devices="cpu")
-    unbroken = nmt.fit_vectors(replace(config, output=str(tmp_path / "unbroken"))).read_bytes()
+    uninterrupted = nmt.fit_vectors(replace(config, output=str(tmp_path / "unbroken"))).read_bytes()
     interrupted(config, request.param, after_rounds=1)
-    yield config, unbroken
+    yield config, uninterrupted
     torch.set_num_threads(threads)
 
 
 def test_any_damage_gives_the_right_vectors_or_names_the_file(stopped, tmp_path):
-    (config, unbroken), work, rng = stopped, tmp_path / "v.work", random.Random(0)
-    sound, refusals = shutil.copytree(work, tmp_path / "sound"), 0
-    paths = sorted(work / path.relative_to(sound) for path in sound.rglob("[!.]*.*"))
+    (config, uninterrupted), work, rng = stopped, tmp_path / "v.work", random.Random(0)
+    intact, errors = shutil.copytree(work, tmp_path / "sound"), 0
+    paths = sorted(work / path.relative_to(intact) for path in intact.rglob("[!.]*.*"))
     for path in paths * 8:
         shutil.rmtree(work, ignore_errors=True)
-        shutil.copytree(sound, work)
+        shutil.copytree(intact, work)
         content = bytearray(path.read_bytes())
-        place = rng.randrange(len(content))
-        content[place : place + 8] = rng.choice([bytes(8), b"", bytes([content[place] ^ 1]) + content[place + 1 :][:7]])
+        position = rng.randrange(len(content))
+        content[position : position + 8] = rng.choice(
+            [bytes(8), b"", bytes([content[position] ^ 1]) + content[position + 1 :][:7]]
+        )
         path.write_bytes(content)
         try:
-            assert nmt.fit_vectors(config).read_bytes() == unbroken
+            assert nmt.fit_vectors(config).read_bytes() == uninterrupted
         except nmt.UserError as error:
             assert path.name in str(error) and str(work) in str(error)
-            refusals += 1
-    assert len(paths) >= 5 and refusals > 5 * len(paths)
+            errors += 1
+    assert len(paths) >= 5 and errors > 5 * len(paths)
 
 
 def test_damaged_text_is_prepared_again_once_it_is_deleted(stopped, tmp_path, caplog):
-    config, unbroken = stopped
+    config, uninterrupted = stopped
     (words := tmp_path / "v.work" / config.method / "words.txt").write_bytes(words.read_bytes().replace(b"-", b"+"))
     with pytest.raises(nmt.UserError, match=r"words\.txt is damaged"):
         nmt.fit_vectors(config)
     shutil.rmtree(words.parent)
-    assert nmt.fit_vectors(config).read_bytes() == unbroken and "Resuming at" in caplog.text
+    assert nmt.fit_vectors(config).read_bytes() == uninterrupted and "Resuming at" in caplog.text
 
 
 def test_a_run_without_checksums_resumes(stopped, tmp_path, caplog, monkeypatch):
-    config, unbroken = stopped
+    config, uninterrupted = stopped
     for path in tmp_path.glob("v.work/checkpoints/*.safetensors"):
         with safe_open(path, "pt") as file:
             header = json.loads(file.metadata()["nmt"])
@@ -76,7 +78,7 @@ def test_a_run_without_checksums_resumes(stopped, tmp_path, caplog, monkeypatch)
     manifest["origin"]["files"] = [["text", status.st_size, status.st_mtime_ns]]
     path.write_text(json.dumps(manifest))
     monkeypatch.delattr("nmt.embed.prepare.read_text")
-    assert nmt.fit_vectors(config).read_bytes() == unbroken and "Resuming at" in caplog.text
+    assert nmt.fit_vectors(config).read_bytes() == uninterrupted and "Resuming at" in caplog.text
 
 
 def edit_unnoticed(path):
@@ -85,7 +87,7 @@ def edit_unnoticed(path):
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-def test_other_text_of_the_same_size_and_time_is_refused(stopped):
+def test_other_text_of_the_same_size_and_time_is_rejected(stopped):
     edit_unnoticed(stopped[0].input)
     with pytest.raises(nmt.UserError, match="unfinished run: the text's checksum was"):
         nmt.fit_vectors(stopped[0])
@@ -100,7 +102,7 @@ def test_kept_shards_know_their_input_by_its_content(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("keys", "message"),
+    ("options", "message"),
     [
         ("input=text output=link", "is also read"),
         ("vectors=text output=link", "is also read"),
@@ -114,12 +116,12 @@ def test_kept_shards_know_their_input_by_its_content(tmp_path):
         ("input=text output=b", "holds b.work/swivel/mine"),
     ],
 )
-def test_nothing_of_the_users_is_overwritten(run, tmp_path, keys, message):
+def test_nothing_of_the_users_is_overwritten(run, tmp_path, options, message):
     names = "text questions model/config.json model/model.safetensors shards/manifest.json shards/cells.bin"
     for name in [*names.split(), "a.work/checkpoints/mine", "b.work/swivel/mine"]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         write_lines(tmp_path / name, ["a b 1"] * 5)
     (tmp_path / "link").symlink_to("text")
     before = snapshot(tmp_path)
-    assert message in run("embed", *keys.split(), fails=True)
+    assert message in run("embed", *options.split(), fails=True)
     assert snapshot(tmp_path) == before

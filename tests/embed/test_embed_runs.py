@@ -1,4 +1,4 @@
-"""Whole runs of nmt-embed: learning, resuming, ranks and refusals."""
+"""Whole runs of nmt-embed: learning, resuming, ranks and errors."""
 
 import os
 import resource
@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 
 import nmt
 from nmt.embed.skipgram.model import SkipGram
-from nmt.embed.skipgram.replicas import Replicas
+from nmt.embed.skipgram.replicas import ReplicatedTable
 from nmt.embed.swivel.model import Swivel
 from nmt.embed.work_folder import WorkFolder
 from nmt.io.word_vectors import read_vectors
@@ -31,7 +31,7 @@ METHODS = {"skipgram": SkipGram, "swivel": Swivel}
 
 @pytest.fixture(autouse=True)
 def one_thread():
-    """More would share skip-gram's table without locks, and no two runs would be alike."""
+    """With more threads, Hogwild makes skip-gram nondeterministic."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -49,7 +49,7 @@ def config(text, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "keys",
+    "options",
     [
         {},
         {"skipgram": nmt.SkipGramConfig(noise="shared", negatives=17)},
@@ -59,8 +59,8 @@ def config(text, tmp_path):
         {"method": "swivel", "epochs": 10, "swivel": nmt.SwivelConfig(empty_samples=5)},
     ],
 )
-def test_words_of_a_topic_become_neighbours(config, tmp_path, keys):
-    output = nmt.fit_vectors(replace(config, **keys))
+def test_words_of_a_topic_become_neighbors(config, tmp_path, options):
+    output = nmt.fit_vectors(replace(config, **options))
     assert read_vectors(str(output)).table.shape == (TOPICS * TOPIC_WORDS, 10) and topic_purity(output) > 0.95
     assert list(tmp_path.iterdir()) == [output]
 
@@ -82,27 +82,27 @@ def test_swivels_vector_is_the_sum_of_a_words_row_and_column(config, monkeypatch
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_stopped_run_resumes_to_the_same_vectors(config, tmp_path, method, monkeypatch, caplog):
-    monkeypatch.setattr("nmt.embed.swivel.model._MOST_STEPS_IN_A_ROUND", 25)
+    monkeypatch.setattr("nmt.embed.swivel.model._MAX_STEPS_PER_ROUND", 25)
     config = replace(config, method=method)
-    unbroken = nmt.fit_vectors(replace(config, output=str(tmp_path / "unbroken"))).read_bytes()
+    uninterrupted = nmt.fit_vectors(replace(config, output=str(tmp_path / "unbroken"))).read_bytes()
     interrupted(config, METHODS[method], after_rounds=2)
     assert not Path(config.output).exists()
     before = snapshot(tmp_path)
-    for keys, message in [
+    for options, message in [
         ({"dim": 11}, "dim was 10"),
         ({"min_count": 2}, "min_count was 5"),
         ({"input": "x"}, "read x"),
     ]:
         with pytest.raises(nmt.UserError, match=message):
-            nmt.fit_vectors(replace(config, **keys))
+            nmt.fit_vectors(replace(config, **options))
     assert snapshot(tmp_path) == before
     with pytest.raises(nmt.UserError, match="unfinished run: the text's checksum was"):
         nmt.fit_vectors(replace(config, input=write_lines(tmp_path / "other", topic_lines(500))))
-    assert nmt.fit_vectors(config).read_bytes() == unbroken and "Resuming at" in caplog.text
-    assert nmt.fit_vectors(replace(config, seed=2)).read_bytes() != unbroken
+    assert nmt.fit_vectors(config).read_bytes() == uninterrupted and "Resuming at" in caplog.text
+    assert nmt.fit_vectors(replace(config, seed=2)).read_bytes() != uninterrupted
 
 
-def test_a_run_on_kept_shards_resumes_though_its_pipe_is_spent(config, tmp_path, caplog):
+def test_a_run_on_kept_shards_resumes_though_its_pipe_is_consumed(config, tmp_path, caplog):
     os.mkfifo(pipe := tmp_path / "pipe")
     threading.Thread(target=pipe.write_text, args=[Path(config.input).read_text()], daemon=True).start()
     config = replace(config, input=str(pipe), method="swivel", swivel=nmt.SwivelConfig(shards=str(tmp_path / "new")))
@@ -123,12 +123,12 @@ def test_a_full_disk_keeps_the_old_output_and_the_training(config, monkeypatch):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert Path(config.output).read_text() == "old"
-    monkeypatch.delattr(SkipGram, "advance")
+    monkeypatch.delattr(SkipGram, "train_round")
     assert topic_purity(nmt.fit_vectors(config)) > 0.95
 
 
-def test_swivel_tells_its_cost_first_and_what_to_do_if_it_is_hopeless(config, caplog, monkeypatch):
-    monkeypatch.setattr("nmt.embed.swivel.model._HOPELESS_SECONDS", 0)
+def test_swivel_logs_its_cost_and_a_hint_if_it_is_slow(config, caplog, monkeypatch):
+    monkeypatch.setattr("nmt.embed.swivel.model._SLOW_RUN_SECONDS", 0)
     interrupted(replace(config, method="swivel"), Swivel, after_rounds=1)
     assert f"Of their {66**2:,} cells, {6 * 11**2} have a count" in caplog.text
     assert "swivel.empty_samples" in caplog.text
@@ -150,59 +150,61 @@ def test_what_cannot_fit_or_converge_is_explained(config, monkeypatch, tmp_path)
 
 @pytest.fixture(scope="module")
 def three_ranks(text, tmp_path_factory):
-    """What each job gave on each rank. They share one start."""
+    """Each job's result on each rank. The jobs share one launch."""
     folder = tmp_path_factory.mktemp("ranks")
     shards = count(folder / "shards", input=text)
 
     def merge(ranks):
         table = torch.eye(16)[:6].clone()
-        replicas = Replicas(table, np.array([[1e9, 1e-9, 1e-9]] * 2), ranks)
+        replicas = ReplicatedTable(table, np.array([[1e9, 1e-9, 1e-9]] * 2), ranks)
         table[:2, 3] += ranks.rank  # along the first context's vector, which is what curves the loss
         table[2, 5 + ranks.rank] = replicas.touched[:3] = 1
-        table[4, 0] = ranks.rank  # not marked, so it does not travel
+        table[4, 0] = ranks.rank  # not marked, so it is not exchanged
         replicas.merge(1.0)
         block = torch.tensor([ranks.rank])
         ranks.ring_shift(block)
         return table, block
 
-    def meet_shards(ranks):
-        swivel, seen = Swivel(nmt.EmbedConfig(method="swivel", dim=10, epochs=2).completed(), shards, ranks), []
+    def visit_shards(ranks):
+        swivel, seen = Swivel(nmt.EmbedConfig(method="swivel", dim=10, epochs=2).with_defaults(), shards, ranks), []
         read = swivel._shards.read
         swivel._shards.read = lambda *blocks: (seen[-1].append(blocks), read(*blocks))[1]
         for name, state in swivel.tensors().items():
             state[:, -1] = int(name.partition("/")[2])  # a mark in the row that most blocks leave unused
-        while swivel.spent < 1:
+        while swivel.progress < 1:
             seen.append([])
-            swivel.advance()
+            swivel.train_round()
             marks = {name: int(state[0, -1, 0]) for name, state in swivel.tensors().items() if name[-1] > "1"}
             assert all(name.endswith(str(mark)) for name, mark in marks.items()) and len(swivel.tensors()) <= 6
         return seen
 
-    run_ranks(lambda ranks: torch.save([merge(ranks), meet_shards(ranks)], folder / str(ranks.rank)), [CPU] * 3)
-    merged, met = zip(*(torch.load(folder / str(index)) for index in range(3)), strict=True)
-    return SimpleNamespace(merged=merged, met=met)
+    run_ranks(lambda ranks: torch.save([merge(ranks), visit_shards(ranks)], folder / str(ranks.rank)), [CPU] * 3)
+    merged, visited = zip(*(torch.load(folder / str(index)) for index in range(3)), strict=True)
+    return SimpleNamespace(merged=merged, visited=visited)
 
 
-def test_merging_sums_a_rare_words_changes_averages_a_frequent_ones_and_passes_blocks_round(three_ranks):
+def test_merging_sums_a_rare_words_changes_averages_a_frequent_ones_and_rotates_blocks(three_ranks):
     for index, (table, block) in enumerate(three_ranks.merged):
         assert table[:2, 3].tolist() == pytest.approx([1, 3], abs=1e-3) and table[4, 0] == index
         assert table[2, 5:8].tolist() == pytest.approx([1, 1, 1], abs=1e-3) and block == (index - 1) % 3
 
 
-def test_swivels_ranks_meet_every_shard_once_an_epoch_and_each_hold_a_part(three_ranks):
-    stages = list(zip(*three_ranks.met, strict=True))
+def test_swivels_ranks_visit_every_shard_once_an_epoch_and_each_hold_a_part(three_ranks):
+    stages = list(zip(*three_ranks.visited, strict=True))
     for epoch in (stages[:3], stages[3:]):
-        assert sorted(shard for stage in epoch for own in stage for shard in own) == list(np.ndindex(8, 8))
+        assert sorted(shard for stage in epoch for local in stage for shard in local) == list(np.ndindex(8, 8))
     for stage in stages:
         for side in range(2):
-            assert sum(len({shard[side] for shard in own}) for own in stage) == 8
+            assert sum(len({shard[side] for shard in local}) for local in stage) == 8
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_ranks_stop_for_sigterm_and_any_number_of_them_resumes(config, method):
     config = replace(config, method=method, epochs=40, save_minutes=0)
-    keys = [f"{key}={getattr(config, key)}" for key in ("input", "output", "dim", "epochs", "method", "save_minutes")]
-    with started("nmt-embed", *keys, "devices=2") as process:
+    options = [
+        f"{key}={getattr(config, key)}" for key in ("input", "output", "dim", "epochs", "method", "save_minutes")
+    ]
+    with started("nmt-embed", *options, "devices=2") as process:
         while not WorkFolder(config.output, method).checkpoints.paths():
             assert process.poll() is None, process.stderr.read()
             time.sleep(0.002)
@@ -215,7 +217,7 @@ def test_ranks_stop_for_sigterm_and_any_number_of_them_resumes(config, method):
 
 
 @pytest.mark.parametrize(
-    ("keys", "message"),
+    ("options", "message"),
     [
         ("input=blank output=v", "there are no words in blank"),
         ("input=blank output=v method=swivel", "there are no words in blank"),
@@ -241,11 +243,11 @@ def test_ranks_stop_for_sigterm_and_any_number_of_them_resumes(config, method):
         ("vectors=text", "give neighbours, similarity or analogies"),
     ],
 )
-def test_mistakes_take_one_line_and_leave_nothing_behind(run, tmp_path, keys, message, monkeypatch):
+def test_errors_take_one_line_and_leave_nothing_behind(run, tmp_path, options, message, monkeypatch):
     monkeypatch.setattr("nmt.embed.vocabulary.log.info", lambda _: None)
     for name, lines in {"blank": ["", " "], "text": ["a b"] * 5, "list": ["a", "b"]}.items():
         write_lines(tmp_path / name, lines)
-    assert message in run("embed", *keys.split(), fails=True)
+    assert message in run("embed", *options.split(), fails=True)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["blank", "list", "text"]
 
 

@@ -14,7 +14,7 @@ from pretrained import copy_of, edit_json
 import nmt
 from nmt.data.corpus import read_entries
 from nmt.data.tokenizers.training import train_tokenizers
-from nmt.embed.evaluation import Space, read_analogies, read_pairs
+from nmt.embed.evaluation import VectorSpace, read_analogies, read_similarity_pairs
 from nmt.embed.swivel.glove import import_glove
 from nmt.formats.model_folder import ModelSpec, load_spec, save_spec
 from nmt.io.m2 import format_m2, read_m2
@@ -119,9 +119,9 @@ def test_questions(tmp_path, mark):
     def table(name, *rows):
         return write_lines(tmp_path / name, [row.replace(" ", mark) for row in rows])
 
-    space = Space(VECTORS)
+    space = VectorSpace(VECTORS)
     pairs = table("pairs", "# scores", "a b score", "man woman 7.35", '"king" queen 8', "李 man 1e-1")
-    fuzz(tmp_path / "pairs", lambda: space.similarity(read_pairs(pairs, "utf-8")), 100)
+    fuzz(tmp_path / "pairs", lambda: space.similarity(read_similarity_pairs(pairs, "utf-8")), 100)
     analogies = table("analogies", ": family", "man woman king queen", ": others", "king 李 man woman")
     fuzz(tmp_path / "analogies", lambda: list(map(space.analogies, read_analogies(analogies, "utf-8").values())), 100)
 

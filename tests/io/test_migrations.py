@@ -68,3 +68,21 @@ def test_an_old_prepared_manifest_gains_only_the_fields_that_it_lacks():
     added = {"tags": {}, "copy_augmentation": 0, "extended_from": None, "file_checksums": {}}
     assert migrations.migrate_prepared_manifest(old) == old | added
     assert len(old) == 3
+
+
+# nmt-embed
+
+
+def test_an_embed_manifest_of_version_1_gains_a_digest_and_no_checksums():
+    old = {"format_version": 1, "checksum": "ab"}
+    assert migrations.migrate_embed_manifest(old) == old | {"digest": "ab", "checksums": {}}
+    for version in (1, 2):
+        assert migrations.migrate_embed_manifest({"format_version": version, "digest": "ab"}) is None
+
+
+def test_embed_inputs_of_version_1_are_matched_by_name_size_and_mtime(tmp_path):
+    stat = tmp_path.stat()
+    stamps = [["text", stat.st_size, stat.st_mtime_ns], None]
+    old = {"format_version": 1, "origin": {"files": stamps}}
+    assert migrations.migrate_embed_inputs(old, [("a/text", stat), ("-", None)], ["ab", None]) == ["ab", None]
+    assert migrations.migrate_embed_inputs(old, [("other", stat), ("-", None)], ["ab", None]) == stamps

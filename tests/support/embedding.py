@@ -1,4 +1,4 @@
-"""What the tests of word vectors share."""
+"""Helpers for the tests of word vectors."""
 
 import random
 import signal
@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import nmt
-from nmt.embed.swivel.shards import Shards
-from nmt.embed.vocabulary import Words
+from nmt.embed.swivel.shards import ShardedMatrix
+from nmt.embed.vocabulary import WordVocab
 from nmt.io.word_vectors import read_vectors
 
 TOPICS, TOPIC_WORDS = 6, 11
@@ -38,28 +38,28 @@ def zipf_lines(count, words=300, seed=0):
     return [" ".join(rng.choices(names, weights, k=rng.choice([0, 1, 2, 7, 30]))) for _ in range(count)]
 
 
-def plain_counts(lines, window=10, min_count=5):
-    """The kept words with their counts, in order, and the cells by their words."""
+def reference_counts(lines, window=10, min_count=5):
+    """Return the sorted vocabulary with its counts, and the co-occurrence counts by word pair."""
     counts = Counter(word for line in lines for word in line.split())
     kept = dict(sorted((entry for entry in counts.items() if entry[1] >= min_count), key=lambda e: (-e[1], e[0])))
     cells = Counter()
     for line in lines:
         words = [word for word in line.split() if word in kept]
-        for place, word in enumerate(words):
+        for position, word in enumerate(words):
             cells[word, word] += 1
-            for distance, other in enumerate(words[place + 1 : place + 1 + window], 1):
+            for distance, other in enumerate(words[position + 1 : position + 1 + window], 1):
                 cells[word, other] += 1 / distance
                 cells[other, word] += 1 / distance
     return kept, cells
 
 
-def count(folder, swivel=(), **keys):
+def count(folder, swivel=(), **options):
     swivel = nmt.SwivelConfig(shards=str(folder), **dict(swivel))
-    return nmt.fit_vectors(nmt.EmbedConfig(method="swivel", swivel=swivel, **keys))
+    return nmt.fit_vectors(nmt.EmbedConfig(method="swivel", swivel=swivel, **options))
 
 
 def stored_cells(folder):
-    shards, names, cells = Shards(folder), Words.load(folder).names, {}
+    shards, names, cells = ShardedMatrix(folder), WordVocab.load(folder).words, {}
     blocks = shards.grid.blocks
     for first, second in np.ndindex(blocks, blocks):
         for row, column, value in zip(*shards.read(first, second), strict=True):
@@ -72,16 +72,16 @@ def shard_files(folder):
 
 
 def interrupted(config, method, after_rounds):
-    """Train until a Ctrl-C that comes in the middle of a round."""
-    advance, calls = method.advance, iter(range(1, 10**6))
+    """Train until Ctrl-C arrives in the middle of a round."""
+    train_round, calls = method.train_round, iter(range(1, 10**6))
 
-    def advance_and_interrupt(self):
+    def train_and_interrupt(self):
         if next(calls) == after_rounds:
             signal.raise_signal(signal.SIGINT)
-        return advance(self)
+        return train_round(self)
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(method, "advance", advance_and_interrupt)
+        patch.setattr(method, "train_round", train_and_interrupt)
         nmt.fit_vectors(config)
     signal.signal(signal.SIGINT, handler)

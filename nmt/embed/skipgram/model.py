@@ -1,7 +1,8 @@
 """Skip-gram with negative sampling.
 
-The text is cut into chunks, which each epoch takes in another order. A chunk's draws depend only on its turn, so any
-thread of any rank may take it. Threads share one table without locks, and ranks merge theirs as they go.
+The text is split into chunks, which are shuffled each epoch. A step trains on one chunk, and its random numbers depend
+only on the step's number, so any thread of any rank may run it. Threads share one embedding table without locks
+(Hogwild), and ranks merge their tables periodically.
 """
 
 import math
@@ -16,21 +17,21 @@ import torch
 from torch import Tensor
 
 from nmt.embed.config import EmbedConfig
-from nmt.embed.loop import Round, rate_factor, shuffled
-from nmt.embed.skipgram.replicas import Replicas
-from nmt.embed.skipgram.sampling import PairDrawer, noise_slots
-from nmt.embed.skipgram.tokens import Tokens
+from nmt.embed.loop import RoundResult, lr_factor, permutation
+from nmt.embed.skipgram.replicas import ReplicatedTable
+from nmt.embed.skipgram.sampling import PairSampler, unigram_table_size
+from nmt.embed.skipgram.tokens import TokenFile
 from nmt.ops.cpu.allocator import zero_pages
 from nmt.ops.cpu.skipgram import WIDTH_MULTIPLE, Pairs, has_kernel, mean_loss, sgd_step
 from nmt.parallel.ranks import Ranks
 
 _CHUNK_TOKENS = 8192
-_FEWEST_CHUNKS = 64  # in an epoch, so that the rate falls smoothly even over a small text
-_CHUNKS_IN_A_ROUND = 128  # for each rank. After a round, all words are merged.
-_CHUNKS_IN_A_STRETCH, _FREQUENT_WORDS = 16, 2048  # after a stretch, only these are
-_FEWEST_ROUNDS = 17
-_PAIRS_FOR_THE_LOSS = 1024
-_DIVERGED = 5  # the loss of a score, which starts at log 2
+_MIN_CHUNKS = 64  # per epoch, so that the learning rate decays smoothly even on a small text
+_CHUNKS_PER_ROUND = 128  # per rank; all words are merged after a round
+_CHUNKS_PER_SYNC, _FREQUENT_WORDS = 16, 2048  # a sync within a round merges only the most frequent words
+_MIN_ROUNDS = 17
+_LOSS_PAIRS = 1024
+_DIVERGED_LOSS = 5  # per dot product, whose loss starts at log 2
 _TABLE = "vectors"
 
 
@@ -39,19 +40,19 @@ class SkipGram:
 
     def __init__(self, config: EmbedConfig, folder: Path, ranks: Ranks) -> None:
         assert config.window and config.epochs and config.lr
-        self._config, self._rate, self._ranks, self._tokens = config, config.lr, ranks, Tokens(folder)
-        self._drawer = PairDrawer(self._tokens.counts, config.window, config.skipgram)
-        table = _first_table(len(self._tokens.counts), config).to(ranks.device)
-        self._replicas = Replicas(table, self._drawer.uses, ranks)
-        self._length = min(max(len(self._tokens) // _FEWEST_CHUNKS, 256), _CHUNK_TOKENS)
-        self._chunks = -(-len(self._tokens) // self._length)
-        self._turns, self._done = self._chunks * config.epochs, 0
-        self._threads, self._drawn = torch.get_num_threads(), dict[int, Pairs]()
+        self._config, self._lr, self._ranks, self._tokens = config, config.lr, ranks, TokenFile(folder)
+        self._sampler = PairSampler(self._tokens.counts, config.window, config.skipgram)
+        table = _init_table(len(self._tokens.counts), config).to(ranks.device)
+        self._replicas = ReplicatedTable(table, self._sampler.uses, ranks)
+        self._chunk_tokens = min(max(len(self._tokens) // _MIN_CHUNKS, 256), _CHUNK_TOKENS)
+        self._chunks = -(-len(self._tokens) // self._chunk_tokens)
+        self._total_steps, self._step = self._chunks * config.epochs, 0
+        self._threads, self._prefetched = torch.get_num_threads(), dict[int, Pairs]()
 
     @staticmethod
-    def numbers_held(folder: Path, dim: int, ranks: int) -> int:
-        counts = Tokens(folder).counts
-        return 2 * len(counts) * dim * min(ranks, 2) + round(noise_slots(counts))
+    def floats_per_rank(folder: Path, dim: int, ranks: int) -> int:
+        counts = TokenFile(folder).counts
+        return 2 * len(counts) * dim * min(ranks, 2) + round(unigram_table_size(counts))
 
     @staticmethod
     def vectors(saved: dict[str, Tensor], words: int, folder: Path) -> Iterator[Tensor]:
@@ -59,80 +60,79 @@ class SkipGram:
             yield saved[_TABLE][start : min(start + 2**14, words)]
 
     @property
-    def spent(self) -> float:
-        return self._done / self._turns
+    def progress(self) -> float:
+        return self._step / self._total_steps
 
     def describe(self) -> str:
         return f"An epoch has {self._tokens.counts.sum():,} words."
 
-    def advance(self) -> Round:
-        ranks, first = self._ranks, self._done
-        # At first all vectors move the same way, and fast, so rounds and stretches start short.
-        longest = min(_CHUNKS_IN_A_ROUND, self._turns // (_FEWEST_ROUNDS * ranks.world_size) + 1)
-        end = min(
-            first + min(max(first // ranks.world_size, _CHUNKS_IN_A_STRETCH), longest) * ranks.world_size, self._turns
-        )
-        while self._done < end:
-            turns = self._stretch(end)
-            loss, self._done = self._learn(turns[ranks.rank :: ranks.world_size]), turns.stop
-            ahead = self._stretch(self._turns)[ranks.rank :: ranks.world_size]
-            ranks.barrier(partial(self._draw_ahead, turn) for turn in ahead)
-            rate_sum = sum(map(self._rate_at, turns)) * self._length / ranks.world_size
-            self._replicas.merge(rate_sum, _FREQUENT_WORDS if self._done < end else None)
-        if loss > _DIVERGED * (1 + self._config.skipgram.negatives):
+    def train_round(self) -> RoundResult:
+        ranks, first = self._ranks, self._step
+        # At first all vectors move the same way, and fast, so rounds and sync intervals start short.
+        max_chunks = min(_CHUNKS_PER_ROUND, self._total_steps // (_MIN_ROUNDS * ranks.world_size) + 1)
+        chunks = min(max(first // ranks.world_size, _CHUNKS_PER_SYNC), max_chunks)
+        end = min(first + chunks * ranks.world_size, self._total_steps)
+        while self._step < end:
+            steps = self._next_steps(end)
+            loss, self._step = self._train(steps[ranks.rank :: ranks.world_size]), steps.stop
+            upcoming = self._next_steps(self._total_steps)[ranks.rank :: ranks.world_size]
+            ranks.barrier(partial(self._prefetch, step) for step in upcoming)
+            lr_sum = sum(map(self._lr_at, steps)) * self._chunk_tokens / ranks.world_size
+            self._replicas.merge(lr_sum, _FREQUENT_WORDS if self._step < end else None)
+        if loss > _DIVERGED_LOSS * (1 + self._config.skipgram.negatives):
             loss = math.inf
-        return Round(loss, round((self._done - first) * int(self._tokens.counts.sum()) / self._chunks))
+        return RoundResult(loss, round((self._step - first) * int(self._tokens.counts.sum()) / self._chunks))
 
     def position(self) -> dict[str, Any]:
-        return {"done": self._done}
+        return {"done": self._step}
 
     def tensors(self) -> dict[str, Tensor]:
         return {_TABLE: self._replicas.table} if self._ranks.is_main else {}
 
     def restore(self, position: dict[str, Any], saved: dict[str, Tensor]) -> None:
-        self._done = position["done"]
+        self._step = position["done"]
         self._replicas.load(saved[_TABLE])
 
-    def _stretch(self, end: int) -> range:
-        """All ranks' turns until the next merge."""
-        count = self._ranks.world_size
-        share = max(min(_CHUNKS_IN_A_STRETCH, self._done // (2 * count)), 1)
-        return range(self._done, min(self._done + share * count, end) if count > 1 else end)
+    def _next_steps(self, end: int) -> range:
+        """Return all ranks' steps until the next merge."""
+        world_size = self._ranks.world_size
+        per_rank = max(min(_CHUNKS_PER_SYNC, self._step // (2 * world_size)), 1)
+        return range(self._step, min(self._step + per_rank * world_size, end) if world_size > 1 else end)
 
-    def _learn(self, turns: range) -> float:
-        """Returns the loss before the first turn."""
+    def _train(self, steps: range) -> float:
+        """Return the loss before the first step."""
         table, losses = self._replicas.table, [0.0]
 
-        def step(turn: int, pairs: Pairs) -> None:
-            if turn == turns[0] and len(pairs.centers):
-                losses.append(mean_loss(table, pairs.first(_PAIRS_FOR_THE_LOSS)))
-            sgd_step(table, self._replicas.touched, pairs, self._rate_at(turn))
+        def update(step: int, pairs: Pairs) -> None:
+            if step == steps[0] and len(pairs.centers):
+                losses.append(mean_loss(table, pairs.first(_LOSS_PAIRS)))
+            sgd_step(table, self._replicas.touched, pairs, self._lr_at(step))
 
         with ThreadPoolExecutor(self._threads) as pool:
-            each: Any = pool.map if self._threads > 1 else map
+            map_steps: Any = pool.map if self._threads > 1 else map
             if has_kernel(table):
-                list(each(lambda turn: step(turn, self._draw(turn)), turns))
-            else:  # the threads only draw
-                for turn, pairs in zip(turns, each(self._draw, turns), strict=True):
-                    step(turn, pairs)
+                list(map_steps(lambda step: update(step, self._sample(step)), steps))
+            else:  # the threads only sample
+                for step, pairs in zip(steps, map_steps(self._sample, steps), strict=True):
+                    update(step, pairs)
         return losses[-1]
 
-    def _rate_at(self, turn: int) -> float:
-        return self._rate * rate_factor(turn / self._turns)
+    def _lr_at(self, step: int) -> float:
+        return self._lr * lr_factor(step / self._total_steps)
 
-    def _draw_ahead(self, turn: int) -> None:
-        self._drawn[turn] = self._draw(turn)
+    def _prefetch(self, step: int) -> None:
+        self._prefetched[step] = self._sample(step)
 
-    def _draw(self, turn: int) -> Pairs:
-        if turn in self._drawn:
-            return self._drawn.pop(turn)
-        epoch, place = divmod(turn, self._chunks)
-        start = int(shuffled(self._chunks, self._config.seed, 2, epoch)[place]) * self._length
-        random = np.random.default_rng([self._config.seed, 1, turn])
-        return self._drawer.draw(self._tokens.read(start, self._length), random)
+    def _sample(self, step: int) -> Pairs:
+        if step in self._prefetched:
+            return self._prefetched.pop(step)
+        epoch, index = divmod(step, self._chunks)
+        start = int(permutation(self._chunks, self._config.seed, 2, epoch)[index]) * self._chunk_tokens
+        rng = np.random.default_rng([self._config.seed, 1, step])
+        return self._sampler.sample(self._tokens.read(start, self._chunk_tokens), rng)
 
 
-def _first_table(words: int, config: EmbedConfig) -> Tensor:
+def _init_table(words: int, config: EmbedConfig) -> Tensor:
     table = zero_pages((2 * words, config.dim + -config.dim % WIDTH_MULTIPLE), torch.float32)
     generator = torch.Generator().manual_seed(config.seed)
     table[:words, : config.dim].uniform_(-0.5 / config.dim, 0.5 / config.dim, generator=generator)

@@ -1,8 +1,8 @@
-"""Skip-gram's table, of which every rank trains a copy. Only the rows that have changed travel.
+"""Data-parallel skip-gram: every rank trains a copy of the embedding table, and only changed rows are exchanged.
 
-Summing the ranks' changes overshoots for a frequent word, which each rank has moved all the way by itself, and
-diverges. Their mean slows down a rare word. So the sum is scaled to what one rank would have done with all the steps:
-where the loss has curvature c, steps whose rates add up to r go 1 - exp(-c r) of the way to its minimum.
+Summing the ranks' deltas diverges for a frequent word, which each rank has already moved to its optimum. Averaging them
+slows down a rare word. So the sum is scaled to what one rank would have done with all the steps: where the loss has
+curvature c, steps whose learning rates add up to r go 1 - exp(-c r) of the way to the minimum.
 """
 
 from collections.abc import Iterator
@@ -15,66 +15,67 @@ from torch import Tensor
 from nmt.ops.cpu.allocator import zero_pages
 from nmt.parallel.ranks import Ranks
 
-_NUMBERS_AT_A_TIME = 2**20
-_SIGMOID_SLOPE = 0.05  # a typical one. Times the second moment of the other side's vectors, it is the curvature.
-_STEEP_DIRECTIONS = 8  # each has a curvature of its own. All others take the next largest.
+_FLOATS_PER_BATCH = 2**20
+_SIGMOID_SLOPE = 0.05  # a typical value; times the second moment of the other side's vectors, it is the curvature
+_TOP_DIRECTIONS = 8  # these get their own curvature, and all other directions use the next largest
 _SAMPLED_ROWS = 512
-_DENSE = 1.25
+_MAX_SLICE_RATIO = 1.25
 
 
-class Replicas:
+class ReplicatedTable:
     def __init__(self, table: Tensor, uses: np.ndarray, ranks: Ranks) -> None:
-        """`uses` [2, words] is how many scores each centre's and each context's vector is in, for a token of text."""
+        """`uses` [2, words] is the number of dot products per text token of each center and each context vector."""
         self.table, self.touched = table, table.new_zeros(len(table), dtype=torch.uint8)
-        self._ranks, self._agreed = ranks, table
+        self._ranks, self._synced = ranks, table
         if ranks.world_size > 1:
-            self._agreed = zero_pages(table.shape, table.dtype).copy_(table) if table.is_cpu else table.clone()
+            self._synced = zero_pages(table.shape, table.dtype).copy_(table) if table.is_cpu else table.clone()
         self._uses = torch.tensor(uses, dtype=torch.float32, device=table.device)
-        self._rates = torch.zeros_like(self._uses)  # the sum of a row's on one rank, since it was last merged
-        shares = (np.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS
-        self._typical = torch.tensor(np.array([side.cumsum().searchsorted(shares * side.sum()) for side in uses]))
+        self._lr_sums = torch.zeros_like(self._uses)  # for each row, on one rank, since its last merge
+        quantiles = (np.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS
+        sample_rows = [side.cumsum().searchsorted(quantiles * side.sum()) for side in uses]
+        self._sample_rows = torch.tensor(np.array(sample_rows))
 
     def load(self, values: Tensor) -> None:
-        self._agreed.copy_(self.table.copy_(values))
+        self._synced.copy_(self.table.copy_(values))
 
-    def merge(self, rate_sum: float, words: int | None = None) -> None:
-        """`rate_sum` is over one rank's tokens since the last call. With `words`, only that many first ones merge."""
+    def merge(self, lr_sum: float, words: int | None = None) -> None:
+        """`lr_sum` is summed over one rank's tokens since the last call. `words` limits the merge to the first rows."""
         if self._ranks.world_size == 1:
             return
-        self._rates.add_(self._uses, alpha=rate_sum)
-        tables, agreed, touched = (part.unflatten(0, (2, -1)) for part in (self.table, self._agreed, self.touched))
-        changed, shapes = touched[:, :words].clone(), self._measure(tables)
+        self._lr_sums.add_(self._uses, alpha=lr_sum)
+        tables, synced, touched = (part.unflatten(0, (2, -1)) for part in (self.table, self._synced, self.touched))
+        changed, moments = touched[:, :words].clone(), self._second_moments(tables)
         dist.all_reduce(changed, dist.ReduceOp.MAX, self._ranks.device_group)
         for side in range(2):
-            for rows in _batches(changed[side], max(_NUMBERS_AT_A_TIME // tables.size(2), 1)):
-                merged, changes = agreed[side, rows], tables[side, rows]
-                dist.all_reduce(changes.sub_(merged), group=self._ranks.device_group)
-                self._add(merged, changes, self._rates[side, rows], shapes[1 - side])
-                tables[side, rows] = agreed[side, rows] = merged
-        touched[:, :words], self._rates[:, :words] = 0, 0
+            for rows in _batches(changed[side], max(_FLOATS_PER_BATCH // tables.size(2), 1)):
+                merged, deltas = synced[side, rows], tables[side, rows]
+                dist.all_reduce(deltas.sub_(merged), group=self._ranks.device_group)
+                self._add_deltas(merged, deltas, self._lr_sums[side, rows], moments[1 - side])
+                tables[side, rows] = synced[side, rows] = merged
+        touched[:, :words], self._lr_sums[:, :words] = 0, 0
 
-    def _measure(self, tables: Tensor) -> Tensor:
-        """[2, directions, 1 + width]: each side's largest second moments, with their directions, on the first rank."""
-        sample = torch.stack([table[rows].cpu() for table, rows in zip(tables, self._typical, strict=True)])
+    def _second_moments(self, tables: Tensor) -> Tensor:
+        """Return each side's largest second moments and their directions, from rank 0: [2, directions, 1 + width]."""
+        sample = torch.stack([table[rows].cpu() for table, rows in zip(tables, self._sample_rows, strict=True)])
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            _, lengths, directions = torch.svd_lowrank(sample.nan_to_num_().clamp_(-1e6, 1e6), _STEEP_DIRECTIONS + 1)
-        shapes = torch.cat([lengths[..., None] ** 2 / _SAMPLED_ROWS, directions.mT], 2).to(tables.device)
-        dist.broadcast(shapes, group=self._ranks.device_group, group_src=0)
-        return shapes
+            _, singular, directions = torch.svd_lowrank(sample.nan_to_num_().clamp_(-1e6, 1e6), _TOP_DIRECTIONS + 1)
+        moments = torch.cat([singular[..., None] ** 2 / _SAMPLED_ROWS, directions.mT], 2).to(tables.device)
+        dist.broadcast(moments, group=self._ranks.device_group, group_src=0)
+        return moments
 
-    def _add(self, vectors: Tensor, changes: Tensor, rates: Tensor, shape: Tensor) -> None:
-        count = self._ranks.world_size
-        curvatures = _SIGMOID_SLOPE * (1 - 1 / count) * shape[:, 0]  # few ranks cannot overshoot far, so they may dare
-        pulls = (rates[:, None] * curvatures).clamp_(1e-6, 30)
-        factors = torch.expm1(-count * pulls) / (count * torch.expm1(-pulls))
-        steep, rest = shape[:-1, 1:], factors[:, -1:]
-        vectors.addcmul_(changes, rest).addmm_((changes @ steep.T).mul_(factors[:, :-1] - rest), steep)
+    def _add_deltas(self, vectors: Tensor, deltas: Tensor, lr_sums: Tensor, moments: Tensor) -> None:
+        world_size = self._ranks.world_size
+        curvatures = _SIGMOID_SLOPE * (1 - 1 / world_size) * moments[:, 0]  # few ranks overshoot less
+        exponents = (lr_sums[:, None] * curvatures).clamp_(1e-6, 30)
+        factors = torch.expm1(-world_size * exponents) / (world_size * torch.expm1(-exponents))
+        top, rest = moments[:-1, 1:], factors[:, -1:]
+        vectors.addcmul_(deltas, rest).addmm_((deltas @ top.T).mul_(factors[:, :-1] - rest), top)
 
 
 def _batches(changed: Tensor, size: int) -> Iterator[Tensor | slice]:
-    """Where most rows have changed, a slice takes the few others along, and so needs no copies."""
+    """Yield the changed rows. Where they are dense, yield a slice that covers them, which needs no copy."""
     for rows in changed.nonzero()[:, 0].split(size):
         if len(rows):
             first, end = int(rows[0]), int(rows[-1]) + 1
-            yield slice(first, end) if end - first < _DENSE * len(rows) else rows
+            yield slice(first, end) if end - first < _MAX_SLICE_RATIO * len(rows) else rows

@@ -1,4 +1,4 @@
-"""Skip-gram's stored text: the kept words' ids, end to end."""
+"""Skip-gram's binarized corpus: one flat file of word ids."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -6,44 +6,43 @@ from typing import Any
 
 import numpy as np
 
-from nmt.embed import vocabulary as words_file
-from nmt.embed.prepared import Preparation, read_manifest, reading
-from nmt.embed.vocabulary import BREAK, Words
+from nmt.embed.prepared import PreparedWriter, explain_damage, read_manifest
+from nmt.embed.vocabulary import EOL_ID, VOCABULARY_FILE, WordVocab
 from nmt.errors import UserError
 
 KIND = "tokens"
 _TOKENS = "tokens.bin"
 
 
-def write_tokens(preparation: Preparation, words: Words, text: Iterable[np.ndarray], origin: dict[str, Any]) -> None:
+def write_tokens(writer: PreparedWriter, words: WordVocab, text: Iterable[np.ndarray], origin: dict[str, Any]) -> None:
     has_pairs = False
 
-    def stored(tokens: np.ndarray) -> memoryview:
+    def to_bytes(tokens: np.ndarray) -> memoryview:
         nonlocal has_pairs
-        has_pairs = has_pairs or bool(((tokens[1:] != BREAK) & (tokens[:-1] != BREAK)).any())
+        has_pairs = has_pairs or bool(((tokens[1:] != EOL_ID) & (tokens[:-1] != EOL_ID)).any())
         return tokens.astype("<i4").data
 
-    preparation.write(words_file.FILE, words.lines())
-    preparation.write(_TOKENS, map(stored, text))
+    writer.write(VOCABULARY_FILE, words.serialize())
+    writer.write(_TOKENS, map(to_bytes, text))
     if not has_pairs:
         raise UserError("no line has two of the kept words; give running text, or lower min_count")
-    preparation.finish(words=len(words), origin=origin)
+    writer.finish(words=len(words), origin=origin)
 
 
-class Tokens:
+class TokenFile:
     def __init__(self, folder: Path) -> None:
         if not (manifest := read_manifest(folder, KIND)):
             raise UserError(f"{folder} holds no finished text; all ranks need the same output, on a disk they share")
-        with reading(folder):
+        with explain_damage(folder):
             self._folder, self._size = folder, manifest["sizes"][_TOKENS] // 4
-            self.counts = Words.load(folder).counts
+            self.counts = WordVocab.load(folder).counts
 
     def __len__(self) -> int:
         return int(self._size)
 
     def read(self, start: int, length: int) -> np.ndarray:
-        with reading(self._folder):
+        with explain_damage(self._folder):
             tokens = np.fromfile(self._folder / _TOKENS, "<i4", length, offset=4 * start)
-            if not BREAK <= tokens.min() <= tokens.max() < len(self.counts):  # the kernel would trust them
+            if not EOL_ID <= tokens.min() <= tokens.max() < len(self.counts):  # the kernel has no bounds check
                 raise ValueError(f"{_TOKENS} has ids out of range")
         return tokens
