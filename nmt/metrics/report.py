@@ -8,7 +8,7 @@ from nmt.io.lines import display_name
 from nmt.metrics.base import Score
 from nmt.metrics.config import METRICS
 from nmt.metrics.score_files import SentenceScores
-from nmt.metrics.significance import Comparison
+from nmt.metrics.significance import Comparison, SystemResult
 
 
 def format_scores(scores: Sequence[Score], fmt: str) -> str:
@@ -23,9 +23,9 @@ def format_sentences(results: Sequence[SentenceScores], fmt: str) -> str:
 
 
 def format_comparisons(comparisons: Sequence[Comparison], paths: Sequence[str], fmt: str) -> str:
-    if fmt == "json":
-        return _json([_comparison_record(result, paths) for result in comparisons])
-    return "\n\n".join(_table(result, paths) for result in comparisons)
+    if fmt != "json":
+        return "\n\n".join(_table(result, paths) for result in comparisons)
+    return _json([{"signature": signature, "systems": _systems(systems, paths)} for signature, systems in comparisons])
 
 
 def _json(records: list[dict[str, Any]]) -> str:
@@ -33,12 +33,11 @@ def _json(records: list[dict[str, Any]]) -> str:
     return json.dumps(records if len(records) > 1 else records[0])
 
 
-def _comparison_record(comparison: Comparison, paths: Sequence[str]) -> dict[str, Any]:
-    systems = [
+def _systems(systems: Sequence[SystemResult], paths: Sequence[str]) -> list[dict[str, Any]]:
+    return [
         {"hyp": path, **_record(system.score), "interval": system.interval, "p_value": system.p_value}
-        for path, system in zip(paths, comparison.systems, strict=True)
+        for path, system in zip(paths, systems, strict=True)
     ]
-    return {"signature": comparison.signature, "systems": systems}
 
 
 def _record(score: Score) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sacrebleu.metrics import base
@@ -16,15 +16,13 @@ from nmt.metrics.config import METRICS, PAIRED_TESTS
 _NAME = "score"  # PairedTest keys its results by the metric's name
 
 
-@dataclass(frozen=True)
-class SystemResult:
+class SystemResult(NamedTuple):
     score: Score
     interval: tuple[float, float]  # at 95% confidence
     p_value: float | None  # None for the baseline
 
 
-@dataclass(frozen=True)
-class Comparison:
+class Comparison(NamedTuple):
     signature: str  # the metric's, with the number of samples and the seed
     systems: list[SystemResult]
 

@@ -30,12 +30,12 @@ _MAX_RANGES = 20_000
 @contextmanager
 def count_on_spark(config: EmbedConfig, splitter: WordSplitter) -> Iterator[Cooccurrences]:
     with _session(config.swivel.spark_master) as session:
-        context, entries = session.sparkContext, entries_that_fit(config.memory_mb)
+        context, entries, min_count = session.sparkContext, entries_that_fit(config.memory_mb), config.min_count
         lines = context.union([_lines(session, path, config.encoding) for path in config.input or ()])
         counted = lines.mapPartitions(partial(_count_words, splitter, entries // 2)).reduceByKey(int.__add__).cache()
         if not counted.count():
             raise empty_corpus_error(config.input or ())
-        frequent = counted.filter(partial(_is_frequent, config.min_count)).toLocalIterator()
+        frequent = counted.filter(lambda entry: entry[1] >= min_count).toLocalIterator()
         words = WordVocab.from_counts(frequent, config.min_count, config.max_words)
         grid, window = ShardGrid.for_words(len(words), config.swivel.shard_size), config.window or 1
         max_cells = min(int(words.counts.sum()) * (2 * window + 1), grid.key_count)
@@ -111,10 +111,6 @@ def _count_words(splitter: WordSplitter, max_words: int, lines: Iterable[str]) -
             yield from counts.items()
             counts.clear()
     yield from counts.items()
-
-
-def _is_frequent(min_count: int, entry: tuple[str, int]) -> bool:
-    return entry[1] >= min_count
 
 
 def _count_cells(
