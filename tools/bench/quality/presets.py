@@ -1,4 +1,4 @@
-"""Train each preset on Multi30k for a number of epochs, as the README's commands do, and score it.
+"""Train each preset on Multi30k for a number of epochs, as the tutorial's commands do, and score it.
 
 All other options keep their defaults. Scores are cased sacreBLEU with the 13a tokenizer, from one run.
 """

@@ -1,4 +1,4 @@
-"""Time the data loader on one core, with no model to prefetcher. It needs no GPU.
+"""Time the data loader on one core, with no model to feed. It needs no GPU.
 
 It makes a GPU's batches from a file of pairs, including each epoch's shuffling and bucketing. It also counts the
 padding that CUDA graphs add to reach a fixed shape, as a fraction of all tokens, and the number of those shapes.
