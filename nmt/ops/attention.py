@@ -1,7 +1,7 @@
 """Scaled dot-product attention, and rotary position embeddings (RoPE; Su et al., 2021).
 
-Queries and results are [sentences, queries, heads, head width]. Keys and values are one tensor, [sentences, keys, 2,
-heads, head width]. In an unpadded batch, all sentences are concatenated into one.
+Queries and results are [sentences, queries, heads, head width]. Keys and values are one tensor, `kv`:
+[sentences, keys, 2, heads, head width]. In an unpadded batch, all sentences are concatenated into one.
 """
 
 from dataclasses import dataclass
@@ -62,16 +62,16 @@ class Mask:
         return torch.where(self.visible[:, None], self.bias.dense(self.visible.size(2)), -torch.inf)
 
 
-def attention(query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0) -> Tensor:
+def attention(query: Tensor, kv: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0) -> Tensor:
     if not (layouts := mask.layouts):
-        return _padded_attention(query, keys_and_values, mask, scale, dropout_rate)
+        return _padded_attention(query, kv, mask, scale, dropout_rate)
     table = mask.bias.table if mask.bias else None
     if isinstance(layouts, VarlenRanges):
-        return _padded_attention(query, keys_and_values, _block_diagonal(layouts, table), scale, dropout_rate)
-    if (table is None or not table.requires_grad) and (kernels := training_kernels(query, keys_and_values)):
-        return attend_in_kernel(kernels, query, keys_and_values, layouts, scale, dropout_rate, table)
-    query, keys_and_values = layouts.queries.pad(query), layouts.keys.pad(keys_and_values)
-    return layouts.queries.unpad(_padded_attention(query, keys_and_values, mask, scale, dropout_rate))
+        return _padded_attention(query, kv, _block_diagonal(layouts, table), scale, dropout_rate)
+    if (table is None or not table.requires_grad) and (kernels := training_kernels(query, kv)):
+        return attend_in_kernel(kernels, query, kv, layouts, scale, dropout_rate, table)
+    query, kv = layouts.queries.pad(query), layouts.keys.pad(kv)
+    return layouts.queries.unpad(_padded_attention(query, kv, mask, scale, dropout_rate))
 
 
 def _block_diagonal(ranges: VarlenRanges, table: Tensor | None) -> Mask:
@@ -81,19 +81,17 @@ def _block_diagonal(ranges: VarlenRanges, table: Tensor | None) -> Mask:
     return Mask(visible[None], None if table is None else DistanceBias(table, keys))
 
 
-def _padded_attention(query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float) -> Tensor:
+def _padded_attention(query: Tensor, kv: Tensor, mask: Mask, scale: float, dropout_rate: float) -> Tensor:
     # torch's fused CPU kernel has no dropout, and in bf16 its backward pass is several times slower than plain GEMMs.
     if query.is_cpu and (dropout_rate > 0 or (query.requires_grad and query.dtype == torch.bfloat16)):
-        return attention_reference(query, keys_and_values, mask, scale, dropout_rate)
-    query, key, value, dense = _heads_first(query, keys_and_values, mask)
+        return attention_reference(query, kv, mask, scale, dropout_rate)
+    query, key, value, dense = _heads_first(query, kv, mask)
     context = F.scaled_dot_product_attention(query, key, value, dense, dropout_rate, dense is None, scale=scale)
     return context.transpose(1, 2)
 
 
-def attention_reference(
-    query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0
-) -> Tensor:
-    query, key, value, dense = _heads_first(query, keys_and_values, mask)
+def attention_reference(query: Tensor, kv: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0) -> Tensor:
+    query, key, value, dense = _heads_first(query, kv, mask)
     if dense is None:
         dense = torch.ones(query.size(2), key.size(2), dtype=torch.bool, device=query.device).tril()
     scores = query.contiguous() @ key.contiguous().mT * scale
@@ -101,9 +99,9 @@ def attention_reference(
     return (dropout(scores.softmax(-1), dropout_rate).to(value.dtype) @ value).transpose(1, 2)
 
 
-def _heads_first(query: Tensor, keys_and_values: Tensor, mask: Mask) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+def _heads_first(query: Tensor, kv: Tensor, mask: Mask) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Return the query, key and value as [sentences, heads, length, _] in the query's dtype, and the dense mask."""
-    key, value = (part.transpose(1, 2) for part in keys_and_values.to(query.dtype).unbind(2))
+    key, value = (part.transpose(1, 2) for part in kv.to(query.dtype).unbind(2))
     dense = mask.dense
     if dense is not None and dense.is_floating_point():
         dense = dense.to(query.dtype)

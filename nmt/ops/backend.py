@@ -83,15 +83,11 @@ class Backend:
     def apply_rope(self, x: Tensor, sin_cos: Tensor) -> Tensor:
         return apply_rope(x, sin_cos)
 
-    def attention(
-        self, query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0
-    ) -> Tensor:
-        return attention(query, keys_and_values, mask, scale, dropout_rate)
+    def attention(self, query: Tensor, kv: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0) -> Tensor:
+        return attention(query, kv, mask, scale, dropout_rate)
 
-    def self_attention(
-        self, query: Tensor, keys_and_values: Tensor, cache: Tensor, mask: SlotMask, scale: float
-    ) -> Tensor:
-        return cached_attention.self_attention(query, keys_and_values, cache, mask, scale)
+    def self_attention(self, query: Tensor, kv: Tensor, cache: Tensor, mask: SlotMask, scale: float) -> Tensor:
+        return cached_attention.self_attention(query, kv, cache, mask, scale)
 
     def cross_attention(self, query: Tensor, cache: Tensor, mask: SlotMask, scale: float) -> Tensor:
         return cached_attention.cross_attention(query, cache, mask, scale)

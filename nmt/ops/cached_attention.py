@@ -34,11 +34,11 @@ class SlotMask(NamedTuple):
     sin_cos: Tensor | None = None  # as in `Mask`
 
 
-def self_attention(query: Tensor, keys_and_values: Tensor, cache: Tensor, mask: SlotMask, scale: float) -> Tensor:
+def self_attention(query: Tensor, kv: Tensor, cache: Tensor, mask: SlotMask, scale: float) -> Tensor:
     """Store each beam's new keys and values, and attend to its history through its backpointers (cache indirection)."""
     assert mask.backpointers is not None
     (ids, positions, _, span, _), (_, slots, beams, *_) = mask.slots, cache.shape
-    cache[positions, ids] = keys_and_values.to(cache.dtype)
+    cache[positions, ids] = kv.to(cache.dtype)
     beam_ids, steps = torch.arange(beams, device=ids.device)[:, None], torch.arange(span, device=ids.device)
     positions = positions[:, None, None]
     writers = mask.backpointers[ids, :, :span].where(steps < positions, beam_ids)  # [rows, beams, span]
@@ -57,13 +57,13 @@ def cross_attention(query: Tensor, cache: Tensor, mask: SlotMask, scale: float) 
     return _attend(query[:, None], source[:, None], steps < lengths, mask, scale)[:, 0]
 
 
-def _attend(query: Tensor, keys_and_values: Tensor, visible: Tensor, mask: SlotMask, scale: float) -> Tensor:
+def _attend(query: Tensor, kv: Tensor, visible: Tensor, mask: SlotMask, scale: float) -> Tensor:
     """Queries [rows, groups, queries, heads, _] over [rows, groups, keys, 2, heads, _]. `visible` is [rows, keys]."""
     bias = visible[:, None, None]
     if mask.table is not None:
         scores = DistanceBias(mask.table, mask.slots.positions[:, None]).dense(visible.size(1))
         bias = scores.where(bias, -torch.inf).to(query.dtype)
-    key, value = (part.transpose(1, 2) for part in keys_and_values.flatten(0, 1).to(query.dtype).unbind(2))
+    key, value = (part.transpose(1, 2) for part in kv.flatten(0, 1).to(query.dtype).unbind(2))
     bias = bias[:, None].expand(-1, query.size(1), -1, -1, -1).flatten(0, 1)
     context = F.scaled_dot_product_attention(query.flatten(0, 1).transpose(1, 2), key, value, bias, scale=scale)
     return context.transpose(1, 2).unflatten(0, query.shape[:2])

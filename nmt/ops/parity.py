@@ -40,20 +40,16 @@ class ParityCheckBackend(Backend):
         actual, expected = (one.normalize(x, gain, bias, epsilon) for one in (self._backend, REFERENCE))
         return _compare("a norm", actual, expected, self._tolerance)
 
-    def attention(
-        self, query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0
-    ) -> Tensor:
-        actual = self._backend.attention(query, keys_and_values, mask, scale)
-        expected = REFERENCE.attention(query.float(), keys_and_values, mask, scale)
+    def attention(self, query: Tensor, kv: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0) -> Tensor:
+        actual = self._backend.attention(query, kv, mask, scale)
+        expected = REFERENCE.attention(query.float(), kv, mask, scale)
         return _compare("attention", actual, expected, self._tolerance)
 
-    def self_attention(
-        self, query: Tensor, keys_and_values: Tensor, cache: Tensor, mask: SlotMask, scale: float
-    ) -> Tensor:
-        actual = self._backend.self_attention(query, keys_and_values, cache, mask, scale)
+    def self_attention(self, query: Tensor, kv: Tensor, cache: Tensor, mask: SlotMask, scale: float) -> Tensor:
+        actual = self._backend.self_attention(query, kv, cache, mask, scale)
         slots, is_live = mask.slots, mask.slots.is_live
-        _compare("the KV cache", cache[slots.positions, slots.ids][is_live], keys_and_values[is_live], 0)
-        expected = REFERENCE.self_attention(query.float(), keys_and_values, cache, mask, scale)
+        _compare("the KV cache", cache[slots.positions, slots.ids][is_live], kv[is_live], 0)
+        expected = REFERENCE.self_attention(query.float(), kv, cache, mask, scale)
         _compare("self-attention", actual[is_live], expected[is_live], self._tolerance)
         return actual
 

@@ -17,7 +17,7 @@ class AttentionCall(ctypes.Structure):
 
     _fields_ = (
         *((name, c_int64) for name in ("sentences", "queries", "keys", "heads", "head_width")),
-        *((name, c_void_p) for name in ("query", "keys_and_values", "visible", "context")),
+        *((name, c_void_p) for name in ("query", "kv", "visible", "context")),
         ("is_bf16", c_int64),
         *((name, c_int64) for name in ("sentence_stride", "visible_sentence_stride", "visible_query_stride")),
         ("scale", c_double),
@@ -36,20 +36,20 @@ class AttentionCall(ctypes.Structure):
         if table is not None:
             self.table, self.max_distance = self._address(table), table.size(1) // 2
 
-    def sentence_stride_of(self, keys_and_values: Tensor) -> int:
+    def sentence_stride_of(self, kv: Tensor) -> int:
         """Return the stride between sentences. Rejects keys and values that do not match this call."""
-        *outer, two, heads, head_width = keys_and_values.shape
-        is_bf16 = keys_and_values.itemsize == 2
+        *outer, two, heads, head_width = kv.shape
+        is_bf16 = kv.itemsize == 2
         has_same_heads = (two, heads, head_width, is_bf16) == (2, self.heads, self.head_width, self.is_bf16)
         if self.slots:
             positions, slots, beams = outer
-            fits = keys_and_values.is_contiguous() and (slots * beams == self.keys_per_position)
+            fits = kv.is_contiguous() and (slots * beams == self.keys_per_position)
             fits = fits and positions * beams >= self.keys
         else:
-            fits = outer[0] == self.sentences and outer[1] >= self.keys and keys_and_values[0].is_contiguous()
+            fits = outer[0] == self.sentences and outer[1] >= self.keys and kv[0].is_contiguous()
         if not (has_same_heads and fits):
-            raise RuntimeError(f"this step cannot have keys of {keys_and_values.dtype} {[*keys_and_values.shape]}")
-        return keys_and_values.stride(1 if self.slots else 0)
+            raise RuntimeError(f"this step cannot have keys of {kv.dtype} {[*kv.shape]}")
+        return kv.stride(1 if self.slots else 0)
 
     def _set_dense_mask(self, mask: Mask) -> Tensor | None:
         assert mask.visible is not None

@@ -58,19 +58,15 @@ class CpuBackend(Backend):
     def apply_rope(self, x: Tensor, sin_cos: Tensor) -> Tensor:
         return rope_in_kernel(self.kernels, x, sin_cos) if x.dtype in _KERNEL_TYPES else super().apply_rope(x, sin_cos)
 
-    def attention(
-        self, query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0
-    ) -> Tensor:
-        if mask.visible is None or dropout_rate or not _kernel_supports(keys_and_values[0]):
-            return super().attention(query, keys_and_values, mask, scale, dropout_rate)
-        return self._attend(query, keys_and_values, mask, scale)
+    def attention(self, query: Tensor, kv: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0) -> Tensor:
+        if mask.visible is None or dropout_rate or not _kernel_supports(kv[0]):
+            return super().attention(query, kv, mask, scale, dropout_rate)
+        return self._attend(query, kv, mask, scale)
 
-    def self_attention(
-        self, query: Tensor, keys_and_values: Tensor, cache: Tensor, mask: SlotMask, scale: float
-    ) -> Tensor:
+    def self_attention(self, query: Tensor, kv: Tensor, cache: Tensor, mask: SlotMask, scale: float) -> Tensor:
         if not _kernel_supports(cache):
-            return super().self_attention(query, keys_and_values, cache, mask, scale)
-        return self._attend(query, cache, mask, scale, keys_and_values.to(cache.dtype).contiguous())
+            return super().self_attention(query, kv, cache, mask, scale)
+        return self._attend(query, cache, mask, scale, kv.to(cache.dtype).contiguous())
 
     def cross_attention(self, query: Tensor, cache: Tensor, mask: SlotMask, scale: float) -> Tensor:
         if not _kernel_supports(cache):
@@ -78,13 +74,13 @@ class CpuBackend(Backend):
         return self._attend(query, cache, mask, scale)
 
     def _attend(
-        self, query: Tensor, keys_and_values: Tensor, mask: Mask | SlotMask, scale: float, new_kv: Tensor | None = None
+        self, query: Tensor, kv: Tensor, mask: Mask | SlotMask, scale: float, new_kv: Tensor | None = None
     ) -> Tensor:
-        floats, call = query.float().contiguous(), AttentionCall(query.shape, keys_and_values.dtype, mask, scale)
+        floats, call = query.float().contiguous(), AttentionCall(query.shape, kv.dtype, mask, scale)
         context = torch.empty_like(floats)
         call.query, call.context = floats.data_ptr(), context.data_ptr()
-        call.keys_and_values = keys_and_values.data_ptr()
-        call.sentence_stride = call.sentence_stride_of(keys_and_values)
+        call.kv = kv.data_ptr()
+        call.sentence_stride = call.sentence_stride_of(kv)
         call.new_kv = None if new_kv is None else new_kv.data_ptr()
         self.kernels("attention", ctypes.byref(call))
         return context.to(query.dtype)
@@ -136,9 +132,9 @@ class CpuBackend(Backend):
         return picks
 
 
-def _kernel_supports(keys_and_values: Tensor) -> bool:
-    has_layout = keys_and_values.size(-1) % HEAD_WIDTH_MULTIPLE == 0 and keys_and_values.is_contiguous()
-    return has_layout and keys_and_values.dtype in _KERNEL_TYPES
+def _kernel_supports(kv: Tensor) -> bool:
+    has_layout = kv.size(-1) % HEAD_WIDTH_MULTIPLE == 0 and kv.is_contiguous()
+    return has_layout and kv.dtype in _KERNEL_TYPES
 
 
 def _has_contiguous_rows(tensor: Tensor) -> bool:

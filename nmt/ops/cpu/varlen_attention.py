@@ -12,7 +12,7 @@ from nmt.ops.cpu.epilogue import DropoutMask
 from nmt.ops.cpu.native import Kernels, TensorArgument
 from nmt.ops.varlen import LayoutPair
 
-_TENSORS = ("query", "keys_and_values", "context", "context_gradient", "query_gradient", "keys_and_values_gradient")
+_TENSORS = ("query", "kv", "context", "context_gradient", "query_gradient", "kv_gradient")
 
 
 class _Call(ctypes.Structure):
@@ -27,19 +27,13 @@ class _Call(ctypes.Structure):
 
 
 def attend_in_kernel(
-    kernels: Kernels,
-    query: Tensor,
-    keys_and_values: Tensor,
-    layouts: LayoutPair,
-    scale: float,
-    rate: float,
-    table: Tensor | None,
+    kernels: Kernels, query: Tensor, kv: Tensor, layouts: LayoutPair, scale: float, rate: float, table: Tensor | None
 ) -> Tensor:
     """`table` is a `DistanceBias` table, and gets no gradient. Padding queries get a context of zeros."""
     heads, (sentences, max_keys) = query.shape[2:], layouts.keys.mask.shape
-    rows = [tensor.shape[:2].numel() for tensor in (query, keys_and_values)]
-    if rows != [int(layout.offsets[sentences]) for layout in layouts[:2]] or keys_and_values.shape[2:] != (2, *heads):
-        raise RuntimeError(f"{[*query.shape]} and {[*keys_and_values.shape]} do not fit their sentences")
+    rows = [tensor.shape[:2].numel() for tensor in (query, kv)]
+    if rows != [int(layout.offsets[sentences]) for layout in layouts[:2]] or kv.shape[2:] != (2, *heads):
+        raise RuntimeError(f"{[*query.shape]} and {[*kv.shape]} do not fit their sentences")
     pointers = [tensor.data_ptr() for layout in layouts[:2] for tensor in (layout.offsets, layout.lengths)]
     call = _Call(sentences, *heads, max_keys, layouts.is_causal, *pointers)
     call.scale, call.dropout = scale, DropoutMask.sample(rate)
@@ -47,15 +41,15 @@ def attend_in_kernel(
         table = table.float().expand(heads[0], -1).contiguous()
         call.table, call.max_distance = table.data_ptr(), table.size(1) // 2
     call.keep_alive = layouts, table
-    return _Attend.apply(query.contiguous(), keys_and_values.contiguous(), call, kernels)
+    return _Attend.apply(query.contiguous(), kv.contiguous(), call, kernels)
 
 
 class _Attend(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, keys_and_values: Tensor, call: _Call, kernels: Kernels) -> Tensor:
+    def forward(ctx: Any, query: Tensor, kv: Tensor, call: _Call, kernels: Kernels) -> Tensor:
         ctx.call, ctx.kernels = call, kernels
-        ctx.save_for_backward(query, keys_and_values)
-        _run(ctx, query, keys_and_values, context := torch.empty_like(query))
+        ctx.save_for_backward(query, kv)
+        _run(ctx, query, kv, context := torch.empty_like(query))
         return context
 
     @staticmethod

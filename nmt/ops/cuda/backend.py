@@ -17,13 +17,11 @@ class TritonTrainingBackend(Backend):
 
     has_varlen_kernel = True
 
-    def attention(
-        self, query: Tensor, keys_and_values: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0
-    ) -> Tensor:
+    def attention(self, query: Tensor, kv: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0) -> Tensor:
         if not isinstance(mask.layouts, VarlenRanges):
-            return super().attention(query, keys_and_values, mask, scale, dropout_rate)
+            return super().attention(query, kv, mask, scale, dropout_rate)
         table = mask.bias.table if mask.bias else None
-        return varlen.attention(query, keys_and_values, mask.layouts, table, scale, dropout_rate)
+        return varlen.attention(query, kv, mask.layouts, table, scale, dropout_rate)
 
     def softmax_loss(
         self,
@@ -52,10 +50,8 @@ class TritonBackend(TritonTrainingBackend):
     def normalize(self, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
         return layers.normalize(x, gain, bias, epsilon)
 
-    def self_attention(
-        self, query: Tensor, keys_and_values: Tensor, cache: Tensor, mask: SlotMask, scale: float
-    ) -> Tensor:
-        return attention.self_attention(query, keys_and_values, cache, mask, scale)
+    def self_attention(self, query: Tensor, kv: Tensor, cache: Tensor, mask: SlotMask, scale: float) -> Tensor:
+        return attention.self_attention(query, kv, cache, mask, scale)
 
     def cross_attention(self, query: Tensor, cache: Tensor, mask: SlotMask, scale: float) -> Tensor:
         return attention.cross_attention(query, cache, mask, scale)

@@ -2,15 +2,13 @@
 // beams cost no time. Each sum runs in key order, so a query's result does not depend on the rest of the batch.
 #pragma once
 
-#include <omp.h>
-
 #include "simd.h"
 
 // Strides are in elements, and are 0 where a tensor is broadcast. It mirrors `AttentionCall` in cpu/attention.py.
 struct Attention {
     Index sentences, queries, keys, heads, head_width;  // head_width is a multiple of 32
     const float* query;
-    const void* keys_and_values;
+    const void* kv;
     const bool* visible;
     float* context;
     Index is_bf16, sentence_stride, visible_sentence_stride, visible_query_stride;
@@ -76,8 +74,8 @@ class AttentionWorker {
     struct Group {
         Index sentence, first;
         const T* rows;  // of keys and values
-        int32_t* keys;       // those that any of its queries sees, padded to a whole vector with the last one
-        int32_t* query_bits;    // for each of those keys, a bit for each query that sees it
+        int32_t* keys;        // those that any of its queries sees, padded to a whole vector with the last one
+        int32_t* query_bits;  // for each of those keys, a bit for each query that sees it
         Index count;
     };
 
@@ -128,7 +126,7 @@ class AttentionWorker {
 
     Group find_keys(Index index) const {
         Index sentence = index / groups, slot = call.slots ? call.slots[sentence] : sentence;
-        const T* rows = static_cast<const T*>(call.keys_and_values) + slot * call.sentence_stride;
+        const T* rows = static_cast<const T*>(call.kv) + slot * call.sentence_stride;
         int32_t* list = &lists[index % 2 * 2 * max_keys];
         Group group{sentence, index % groups * GROUP, rows, list, list + max_keys, 0};
         if (call.backpointers) follow_backpointers(group, slot);

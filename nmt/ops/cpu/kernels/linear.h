@@ -1,8 +1,5 @@
-// The linear layer for inference: activation(x @ weight.T + bias) + residual, with prepacked fp32, bf16 or int8
-// weights.
+// activation(x @ weight.T + bias) + residual for inference, with prepacked fp32, bf16 or int8 weights.
 #pragma once
-
-#include <omp.h>
 
 #include "activation.h"
 #include "gemm.h"
@@ -12,7 +9,7 @@ struct Layer {
     Index inputs, outputs, weight_bytes;
     const char* panels;
     const float* bias;
-    const float* scales;    // int8 only: each output's quantization scale
+    const float* scales;         // int8 only: each output's quantization scale
     const int32_t* weight_sums;  // int8 only: the sum of each output's weights, to correct for the zero point
     Index outputs_bf16;
 };

@@ -27,8 +27,8 @@ EXPORTED lstm_cell(
 }
 
 EXPORTED lstm_cell_backward(
-    Tensor gates, Tensor cell, Tensor new_cell, Tensor d_output, Tensor d_new_cell, Index rows,
-    Index width, Tensor d_gates, Tensor d_cell, Index threads
+    Tensor gates, Tensor cell, Tensor new_cell, Tensor d_output, Tensor d_new_cell, Index rows, Index width,
+    Tensor d_gates, Tensor d_cell, Index threads
 ) {
 #pragma omp parallel for schedule(static) num_threads(threads) if (rows > 4)
     for (Index row = 0; row < rows; row++)

@@ -1,8 +1,6 @@
 // Layer norm, or RMS norm if there is no bias.
 #pragma once
 
-#include <cmath>
-
 #include "tensor.h"
 
 // Reads a row scaled to a mean square of 1, after subtracting its mean if `is_centered`.

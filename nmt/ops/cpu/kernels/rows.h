@@ -1,8 +1,6 @@
 // Row-wise kernels: log-softmax, RoPE and row copies.
 #pragma once
 
-#include <cmath>
-
 #include "tensor.h"
 
 INLINE float row_max(const float* x, Index size) {
@@ -45,8 +43,8 @@ EXPORTED exp_shifted(const float* scores, Index rows, Index size, Tensor y, floa
     return true;
 }
 
-// RoPE, in place, on the first `heads` heads of each row. `sin_cos` is [rows, head_width], with the sines first. A
-// direction of -1 undoes the rotation, for the backward pass.
+// RoPE, in place, on the first `heads` heads of each row. `sin_cos` is [rows, head_width], with the sines first.
+// A direction of -1 undoes the rotation, for the backward pass.
 EXPORTED apply_rope(
     Tensor x, Index rows, Index size, Index heads, Index head_width, const float* sin_cos, double direction,
     Index threads

@@ -78,7 +78,7 @@ class ForwardPass {
 
     bool attend(const Block& block, Attention call, KeyValues keys) const {
         call.query = call.context = first.get();  // a query is fully read before its context is written
-        call.keys_and_values = keys.rows, call.sentence_stride = keys.sentence_stride;
+        call.kv = keys.rows, call.sentence_stride = keys.sentence_stride;
         return attention(&call, threads) && add_residual(block);
     }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cpuid.h>
-#include <omp.h>
 
 #include <atomic>
 

@@ -14,7 +14,7 @@ struct Sentences {
 struct VarlenAttention {
     Index sentences, heads, head_width, max_keys, is_causal;
     Sentences queries, keys;
-    Tensor query, keys_and_values, context, context_gradient, query_gradient, keys_and_values_gradient;
+    Tensor query, kv, context, context_gradient, query_gradient, kv_gradient;
     double scale;
     Dropout dropout;
     const float* table;  // null, or the distance bias: [heads, 2 * max_distance + 1]
@@ -47,8 +47,8 @@ class HeadWorker {
         range_count = 0;
         if (sentence + 1 < call.sentences) plan_prefetches(sentence + 1, head);
         Index column = head * call.head_width, key_place = key_row * 2 * width + column;
-        load_fp32(call.keys_and_values, key_place, 2 * width, key_count, round_up(key_count, KEY_TILE), keys);
-        load_fp32(call.keys_and_values, key_place + width, 2 * width, key_count, round_up(key_count, KEY_TILE), values);
+        load_fp32(call.kv, key_place, 2 * width, key_count, round_up(key_count, KEY_TILE), keys);
+        load_fp32(call.kv, key_place + width, 2 * width, key_count, round_up(key_count, KEY_TILE), values);
         if (call.context_gradient)
             for (float* sums : {key_gradients, value_gradients}) std::fill_n(sums, round_up(key_count, ROWS) * size, 0);
         Tensor output = call.context_gradient ? call.query_gradient : call.context;
@@ -71,7 +71,7 @@ class HeadWorker {
         Index padding = call.queries.offsets[sentence + 1] - query_row - query_count;
         store_rows(nullptr, padding, output, (query_row + query_count) * width + column, width);
         if (!call.context_gradient) return;
-        padding = call.keys.offsets[sentence + 1] - key_row - key_count, output = call.keys_and_values_gradient;
+        padding = call.keys.offsets[sentence + 1] - key_row - key_count, output = call.kv_gradient;
         for (Index part = 0; part < 2; part++, key_place += width) {
             store_rows(part ? value_gradients : key_gradients, key_count, output, key_place, 2 * width);
             store_rows(nullptr, padding, output, key_place + key_count * 2 * width, 2 * width);
@@ -91,7 +91,7 @@ class HeadWorker {
         };
         for (Tensor tensor : {call.context, call.query_gradient, call.query, call.context_gradient})
             add(call.queries, width, tensor);
-        for (Tensor tensor : {call.keys_and_values_gradient, call.keys_and_values}) add(call.keys, 2 * width, tensor);
+        for (Tensor tensor : {call.kv_gradient, call.kv}) add(call.keys, 2 * width, tensor);
     }
 
     INLINE PrefetchStream next_prefetch(Index count) {
