@@ -84,7 +84,7 @@ def test_norms(dtype, size):
     x, gain, shift = (torch.randn(*shape, size).to(DEVICE, dtype) for shape in ((3, 2), (), ()))
     for bias in (shift, None):
         expected = normalize_reference(x.float(), gain.float(), None if bias is None else bias.float(), 1e-5)
-        found = TritonBackend(dtype).normalise(x, gain, bias, 1e-5)
+        found = TritonBackend(dtype).normalize(x, gain, bias, 1e-5)
         assert_close(found.float(), expected, atol=TOLERANCES[dtype], rtol=TOLERANCES[dtype])
 
 
