@@ -26,6 +26,11 @@ STARTUP = Path(__file__).parent / "support" / "startup"
 LONGEST = ("two_nodes", "tools", "native", "local_ranks", "embed_runs", "workers", "commands", "embed_counting")
 
 
+def pytest_addoption(parser):
+    default = "cuda:0" if torch.cuda.is_available() else "cpu"
+    parser.addoption("--device", type=torch.device, default=default, help="for tests/gpu: cuda:N, or cpu")
+
+
 def pytest_configure(config):
     config.option.loadscopereorder = False  # xdist would order the files by their numbers of tests
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
@@ -43,7 +48,7 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def no_pictures(monkeypatch):
+def no_plots(monkeypatch):
     """Drawing one takes about as long as a tiny run."""
     monkeypatch.setattr("nmt.train.logging.plot.ProgressPlot.draw", lambda self: None)
 

@@ -18,11 +18,6 @@ from nmt.data.tokenizers.training import train_tokenizers
 from nmt.ops.cpu import native
 
 
-def pytest_addoption(parser):
-    default = "cuda:0" if torch.cuda.is_available() else "cpu"
-    parser.addoption("--device", type=torch.device, default=default, help="for tests/gpu: cuda:N, or cpu")
-
-
 def pytest_configure(config):
     device = config.getoption("device")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():

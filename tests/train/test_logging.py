@@ -20,7 +20,7 @@ ODD = "``` <b>bold</b> *a* [b](c) $\\frac$ می\u200cروم \x1b[2J\x9b\u202e " 
 
 
 @pytest.fixture
-def no_pictures():
+def no_plots():
     """Overrides conftest.py's fixture, so that plots are drawn."""
 
 
