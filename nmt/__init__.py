@@ -3,104 +3,68 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from nmt.data.config import CorpusConfig, DataConfig, NoiseConfig
-    from nmt.data.tokenizers.vocabulary import Vocabulary
-    from nmt.decode.processing.hypotheses import Hypothesis
-    from nmt.decode.processing.pairs import PairScore
-    from nmt.decode.translator import Translator
-    from nmt.embed.config import EmbedConfig, SkipGramConfig, SwivelConfig
-    from nmt.embed.fit import fit_vectors
-    from nmt.errors import UserError
-    from nmt.models.config import LSTMConfig, TransformerConfig, UniversalConfig
-    from nmt.models.contract import Decoded, Model
-    from nmt.models.custom.check import check_model
-    from nmt.models.custom.config import CustomConfig
-    from nmt.models.layers.head import SoftmaxHead
-    from nmt.models.state import DecodeState, Memory
-    from nmt.text.edits import Edit
-    from nmt.train.config import LoopConfig, TrainConfig, VectorsConfig
-    from nmt.train.fit import fit
-    from nmt.train.optim.config import AdamConfig, MuonConfig, SGDConfig, YellowFinConfig
-    from nmt.train.optim.yellowfin import YellowFin
+if TYPE_CHECKING:  # `X as X` tells a type checker that X is exported
+    from nmt.data.config import CorpusConfig as CorpusConfig
+    from nmt.data.config import DataConfig as DataConfig
+    from nmt.data.config import NoiseConfig as NoiseConfig
+    from nmt.data.tokenizers.vocabulary import Vocabulary as Vocabulary
+    from nmt.decode.processing.hypotheses import Hypothesis as Hypothesis
+    from nmt.decode.processing.pairs import PairScore as PairScore
+    from nmt.decode.translator import Translator as Translator
+    from nmt.embed.config import EmbedConfig as EmbedConfig
+    from nmt.embed.config import SkipGramConfig as SkipGramConfig
+    from nmt.embed.config import SwivelConfig as SwivelConfig
+    from nmt.embed.fit import fit_vectors as fit_vectors
+    from nmt.errors import UserError as UserError
+    from nmt.models.config import LSTMConfig as LSTMConfig
+    from nmt.models.config import TransformerConfig as TransformerConfig
+    from nmt.models.config import UniversalConfig as UniversalConfig
+    from nmt.models.contract import Decoded as Decoded
+    from nmt.models.contract import Model as Model
+    from nmt.models.custom.check import check_model as check_model
+    from nmt.models.custom.config import CustomConfig as CustomConfig
+    from nmt.models.layers.head import SoftmaxHead as SoftmaxHead
+    from nmt.models.state import DecodeState as DecodeState
+    from nmt.models.state import Memory as Memory
+    from nmt.text.edits import Edit as Edit
+    from nmt.train.config import LoopConfig as LoopConfig
+    from nmt.train.config import TrainConfig as TrainConfig
+    from nmt.train.config import VectorsConfig as VectorsConfig
+    from nmt.train.fit import fit as fit
+    from nmt.train.optim.config import AdamConfig as AdamConfig
+    from nmt.train.optim.config import MuonConfig as MuonConfig
+    from nmt.train.optim.config import SGDConfig as SGDConfig
+    from nmt.train.optim.config import YellowFinConfig as YellowFinConfig
+    from nmt.train.optim.yellowfin import YellowFin as YellowFin
+else:  # imported on first use, so that `--help` and `nmt-score` never wait for torch
+    _EXPORTS = {
+        "nmt.data.config": ["CorpusConfig", "DataConfig", "NoiseConfig"],
+        "nmt.data.tokenizers.vocabulary": ["Vocabulary"],
+        "nmt.decode.processing.hypotheses": ["Hypothesis"],
+        "nmt.decode.processing.pairs": ["PairScore"],
+        "nmt.decode.translator": ["Translator"],
+        "nmt.embed.config": ["EmbedConfig", "SkipGramConfig", "SwivelConfig"],
+        "nmt.embed.fit": ["fit_vectors"],
+        "nmt.errors": ["UserError"],
+        "nmt.models.config": ["LSTMConfig", "TransformerConfig", "UniversalConfig"],
+        "nmt.models.contract": ["Decoded", "Model"],
+        "nmt.models.custom.check": ["check_model"],
+        "nmt.models.custom.config": ["CustomConfig"],
+        "nmt.models.layers.head": ["SoftmaxHead"],
+        "nmt.models.state": ["DecodeState", "Memory"],
+        "nmt.text.edits": ["Edit"],
+        "nmt.train.config": ["LoopConfig", "TrainConfig", "VectorsConfig"],
+        "nmt.train.fit": ["fit"],
+        "nmt.train.optim.config": ["AdamConfig", "MuonConfig", "SGDConfig", "YellowFinConfig"],
+        "nmt.train.optim.yellowfin": ["YellowFin"],
+    }
+    _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
+    __all__ = sorted(_MODULES)
 
-__all__ = [
-    "AdamConfig",
-    "CorpusConfig",
-    "CustomConfig",
-    "DataConfig",
-    "DecodeState",
-    "Decoded",
-    "Edit",
-    "EmbedConfig",
-    "Hypothesis",
-    "LSTMConfig",
-    "LoopConfig",
-    "Memory",
-    "Model",
-    "MuonConfig",
-    "NoiseConfig",
-    "PairScore",
-    "SGDConfig",
-    "SkipGramConfig",
-    "SoftmaxHead",
-    "SwivelConfig",
-    "TrainConfig",
-    "TransformerConfig",
-    "Translator",
-    "UniversalConfig",
-    "UserError",
-    "VectorsConfig",
-    "Vocabulary",
-    "YellowFin",
-    "YellowFinConfig",
-    "check_model",
-    "fit",
-    "fit_vectors",
-]
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'nmt' has no attribute {name!r}")
+        return getattr(import_module(_MODULES[name]), name)
 
-# Imported on first use, so that `--help` and `nmt-score` never wait for torch.
-_MODULES = {
-    "AdamConfig": "nmt.train.optim.config",
-    "CorpusConfig": "nmt.data.config",
-    "CustomConfig": "nmt.models.custom.config",
-    "DataConfig": "nmt.data.config",
-    "DecodeState": "nmt.models.state",
-    "Decoded": "nmt.models.contract",
-    "Edit": "nmt.text.edits",
-    "EmbedConfig": "nmt.embed.config",
-    "Hypothesis": "nmt.decode.processing.hypotheses",
-    "LSTMConfig": "nmt.models.config",
-    "LoopConfig": "nmt.train.config",
-    "Memory": "nmt.models.state",
-    "Model": "nmt.models.contract",
-    "MuonConfig": "nmt.train.optim.config",
-    "NoiseConfig": "nmt.data.config",
-    "PairScore": "nmt.decode.processing.pairs",
-    "SGDConfig": "nmt.train.optim.config",
-    "SkipGramConfig": "nmt.embed.config",
-    "SoftmaxHead": "nmt.models.layers.head",
-    "SwivelConfig": "nmt.embed.config",
-    "TrainConfig": "nmt.train.config",
-    "TransformerConfig": "nmt.models.config",
-    "Translator": "nmt.decode.translator",
-    "UniversalConfig": "nmt.models.config",
-    "UserError": "nmt.errors",
-    "VectorsConfig": "nmt.train.config",
-    "Vocabulary": "nmt.data.tokenizers.vocabulary",
-    "YellowFin": "nmt.train.optim.yellowfin",
-    "YellowFinConfig": "nmt.train.optim.config",
-    "check_model": "nmt.models.custom.check",
-    "fit": "nmt.train.fit",
-    "fit_vectors": "nmt.embed.fit",
-}
-
-
-def __getattr__(name: str) -> object:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'nmt' has no attribute {name!r}")
-    return getattr(import_module(_MODULES[name]), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__() -> list[str]:
+        return __all__
