@@ -16,6 +16,7 @@ from nmt.models.contract import Decoded, Model
 from nmt.models.layers.head import OutputHead
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.backend import Backend
+from nmt.text.alphabet import Alphabet
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,10 @@ class EnsembleSpec:
         """The source tokenizers of the other members, or [] if all members have the same one."""
         first, *others = (member.tokenizers.source for member in self.members)
         return others if any(other.to_bytes() != first.to_bytes() for other in others) else []
+
+    @cached_property
+    def alphabet(self) -> Alphabet:
+        return Alphabet([self.tokenizers.source, *self.other_sources])
 
     @cached_property
     def target_tokens(self) -> dict[int, str]:

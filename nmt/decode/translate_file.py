@@ -16,7 +16,7 @@ from nmt.decode.engine.client import EngineClient
 from nmt.decode.loading import load_engine
 from nmt.decode.output import Formatter, check_paths, format_pair, open_output
 from nmt.decode.pipeline import score_stream, translate_stream
-from nmt.decode.processing.frontend import Frontend, alphabet_of
+from nmt.decode.processing.frontend import Frontend
 from nmt.decode.processing.glossary import Glossary
 from nmt.decode.windows import full_windows, streaming_windows
 from nmt.errors import UserError
@@ -41,7 +41,7 @@ def translate_file(config: TranslateConfig) -> None:
     spec, engine = load_engine(config.model, config.devices, config.precision, config.allow_code)
     retain_freed_memory()
     with closing(engine), ExitStack() as files:
-        frontend = Frontend(spec, config, alphabet_of(spec))
+        frontend = Frontend(spec, config)
         glossary = frontend.glossary = Glossary(entries, spec, frontend.prefix) if entries else None
         stats_file = files.enter_context(open_output(config.stats)) if config.stats else None
         stats = _translate_lines(inputs, frontend, engine, config, files.enter_context(open_output(config.output)))

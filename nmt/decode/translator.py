@@ -16,7 +16,7 @@ from nmt.decode.engine.scheduler import CLOSED
 from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.loading import ModelName, load_engine
 from nmt.decode.pipeline import score_stream, submit_line, translate_stream
-from nmt.decode.processing.frontend import Frontend, alphabet_of
+from nmt.decode.processing.frontend import Frontend
 from nmt.decode.processing.glossary import Glossary
 from nmt.decode.processing.hypotheses import Hypothesis
 from nmt.decode.processing.pairs import Pair, PairScore
@@ -36,7 +36,7 @@ class Translator:
     """A loaded model. Create one with `Translator.load`. It is thread-safe, and batches concurrent calls together."""
 
     def __init__(self, spec: EnsembleSpec, engine: EngineClient) -> None:
-        self._spec, self._alphabet = spec, alphabet_of(spec)
+        self._spec = spec
         self._engine: EngineClient | None = engine
         self._glossary: Glossary | None = None  # cached, since a server passes the same one with every call
 
@@ -105,7 +105,7 @@ class Translator:
         pairs = enumerate(_zip_equal(_check_lines(sources, "the input"), targets), 1)
         checked = (self._check_pair(source, target, number) for number, (source, target) in pairs)
         extra = [name for name in _EXTRA_OPTIONS if options.pop(name, None) is not None]
-        frontend = Frontend(self._spec, _search_config(options, ["target", *extra]), self._alphabet)
+        frontend = Frontend(self._spec, _search_config(options, ["target", *extra]))
         windows = score_stream(full_windows(checked), frontend, self._open_engine())
         return (score for window in windows for score in window)
 
@@ -116,7 +116,7 @@ class Translator:
 
     def _frontend(self, options: dict[str, Any], glossary: GlossarySource | None, prefixes: bool = False) -> Frontend:
         config = _search_config(options, ["glossary"] * (glossary is not None) + ["target_prefixes"] * prefixes)
-        frontend = Frontend(self._spec, config, self._alphabet)
+        frontend = Frontend(self._spec, config)
         if glossary is not None:
             frontend.glossary = self._load_glossary(glossary, frontend.prefix)
         return frontend

@@ -22,7 +22,7 @@ from nmt.decode.engine.client import EngineClient
 from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.loading import build_replica, prepare_replica, start_engines
 from nmt.decode.pipeline import run_job
-from nmt.decode.processing.frontend import Frontend, alphabet_of
+from nmt.decode.processing.frontend import Frontend
 from nmt.decode.processing.lines import translate_window
 from nmt.decode.replica import Replica
 from nmt.decode.windows import full_windows
@@ -113,8 +113,7 @@ def _frontend(spec: ModelSpec, search: SearchConfig, sources: Sequence[str], key
     if tags == usage.tags != () and not all((search.source_prefix + line).startswith(tags) for line in sources if line):
         log.warning(f"Validation sources lack a tag that the model is trained with; set {key}.tag={tags[0].strip()}")
     optional_tags = replace(usage, tags=(), inherited_tags=(*usage.inherited_tags, *tags))
-    lenient = EnsembleSpec([replace(spec, usage=optional_tags)])
-    return Frontend(lenient, search, alphabet_of(lenient))
+    return Frontend(EnsembleSpec([replace(spec, usage=optional_tags)]), search)
 
 
 class Validator:

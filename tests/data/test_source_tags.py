@@ -14,7 +14,7 @@ from nmt.data.prepare import prepare
 from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.decode.config import SearchConfig
 from nmt.decode.ensemble import EnsembleSpec
-from nmt.decode.processing.frontend import Frontend, alphabet_of
+from nmt.decode.processing.frontend import Frontend
 from nmt.decode.processing.lines import translate_window
 from nmt.formats.checkpoints import CheckpointManager
 from nmt.formats.model_folder import ModelSpec
@@ -64,7 +64,7 @@ def test_training_sees_what_source_prefix_feeds(config, tmp_path, tokenizers, jo
     spec, fed = EnsembleSpec([ModelSpec(config.model, data.tokenizers, 256, False)]), []
     for prefix, pairs in {"<2de> ": PAIRS[:60], f"{ODD_TAG} ": PAIRS[60:70], "": PAIRS[70:80]}.items():
         lines = [source for source, target in pairs if (source, target) not in data.valid]
-        frontend = Frontend(spec, SearchConfig(source_prefix=prefix), alphabet_of(spec))
+        frontend = Frontend(spec, SearchConfig(source_prefix=prefix))
         fed += [segment.source for segment in next(translate_window(frontend, [(line,) for line in lines]))]
         assert tokenizers or frontend.options(prefix).source_prefix_length == bool(prefix)
     assert sorted(sources) == sorted(fed) and len(data.valid) == 3 and len(fed) == 77

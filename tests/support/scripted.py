@@ -5,7 +5,7 @@ from dataclasses import replace
 from nmt.decode.config import SearchConfig
 from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.pipeline import run_job
-from nmt.decode.processing.frontend import Frontend, alphabet_of
+from nmt.decode.processing.frontend import Frontend
 from nmt.decode.processing.lines import translate_window
 from nmt.decode.request import Candidate
 from nmt.formats.model_folder import load_spec
@@ -15,12 +15,13 @@ from nmt.formats.usage import Usage
 class Scripted:
     def __init__(self, folder):
         self._spec = load_spec(folder)
-        self._alphabet, self.sources = alphabet_of(EnsembleSpec([self._spec])), []
+        self._alphabet, self.sources = EnsembleSpec([self._spec]).alphabet, []
 
-    def __call__(self, line, model=str, usage=None, **keys):
+    def __call__(self, line, model=str, usage=None, **options):
         """The best hypothesis. `sources` then has all that the model read."""
         spec = EnsembleSpec([replace(self._spec, usage=Usage(**usage or {}), max_input_length=500)])
-        frontend, self.sources = Frontend(spec, SearchConfig(**keys), self._alphabet), []
+        vars(spec)["alphabet"] = self._alphabet  # too slow to build for each call
+        frontend, self.sources = Frontend(spec, SearchConfig(**options)), []
 
         def search(segments):
             self.sources += (sources := spec.tokenizers.source.decode([one.source for one in segments]))

@@ -28,7 +28,7 @@ def scripted(trained):
 
 @pytest.fixture(scope="module")
 def task(translator):
-    return Frontend(translator._spec, SearchConfig(), translator._alphabet).task
+    return Frontend(translator._spec, SearchConfig()).task
 
 
 def test_every_sentence_is_translated_on_every_route_and_the_white_space_stays(translator, trained, run, tmp_path):

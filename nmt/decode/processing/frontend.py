@@ -7,7 +7,6 @@ from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.processing.glossary import Glossary
 from nmt.decode.request import RequestOptions
 from nmt.errors import UserError
-from nmt.text.alphabet import Alphabet
 from nmt.text.preprocess import Preprocessor
 from nmt.text.protected import compile_user_pattern
 from nmt.text.tags import Tags
@@ -17,37 +16,32 @@ NOT_FINITE = "the model gives scores that are not finite; try precision=fp32, or
 MAX_UNSPLIT_TOKENS = 1024  # the default max_input_length with raw=true, and for scoring pairs
 
 
-def alphabet_of(spec: EnsembleSpec) -> Alphabet:
-    """This takes a few milliseconds, so callers keep the result."""
-    return Alphabet([spec.tokenizers.source, *spec.other_sources])
-
-
 class Frontend:
     """Built once per call, and shared by all its windows."""
 
     glossary: Glossary | None = None
 
-    def __init__(self, spec: EnsembleSpec, config: SearchConfig, alphabet: Alphabet) -> None:
+    def __init__(self, spec: EnsembleSpec, config: SearchConfig) -> None:
         if (config.draft != "none" or config.keep_bias) and not spec.tokenizers.joint:
             raise UserError("draft and keep_bias need a joint vocabulary, and this model has two; leave them out")
         self.spec, self.config, self._options = spec, config, dict[str, RequestOptions]()
         is_inferred = config.task == "auto" and (spec.corrects or config.implies_correction)
         self.corrects = config.task == "correct" or is_inferred
-        self.tags = None if config.raw else self._tags(alphabet)
+        self.tags = None if config.raw else self._tags()
         self.prefix = config.source_prefix if self.tags is None else self.tags.default or ""  # for untagged lines
-        self.task = self._task(self.tags, alphabet) if self.tags else RawTask(self.prefix, alphabet)
+        self.task = self._task(self.tags) if self.tags else RawTask(self.prefix, spec.alphabet)
 
-    def _tags(self, alphabet: Alphabet) -> Tags:
+    def _tags(self) -> Tags:
         prefix, usage = self.config.source_prefix, self.spec.usage
         flags = {"is_pretrained": self.spec.tokenizers.are_imported, "corrects": self.corrects}
-        return Tags(prefix, usage.tags, usage.inherited_tags, alphabet.is_one_token, **flags)
+        return Tags(prefix, usage.tags, usage.inherited_tags, self.spec.alphabet.is_one_token, **flags)
 
-    def _task(self, tags: Tags, alphabet: Alphabet) -> Task:
+    def _task(self, tags: Tags) -> Task:
         config, usage = self.config, self.spec.usage
         # A published corrector may keep the config of the summarizer that it was fine-tuned from.
         splits = usage.split_sentences or (self.corrects and all(one.is_huggingface for one in self.spec.members))
         preprocessor = Preprocessor(
-            alphabet,
+            self.spec.alphabet,
             tags,
             language=config.source_lang or usage.source_lang,
             splits=splits if config.split_sentences is None else config.split_sentences,
