@@ -17,8 +17,6 @@ class BartLoader(Loader):
     classes = ("BartForConditionalGeneration", "BartModel")
     tokenizer_files: ClassVar[tuple[tuple[str, ...], ...]] = (("tokenizer.json",), ("vocab.json", "merges.txt"))
     special_ids = (1, 2, 2)
-    # Marian's sinusoids, and what early converters from fairseq wrote
-    ignored_weights = tuple(f"{stack}.{name}" for stack in _SIDES for name in ("embed_positions.weight", "version"))
 
     def model_options(self) -> dict[str, Any]:
         max_positions = self.config.get("max_position_embeddings", 1024)

@@ -27,7 +27,6 @@ class Loader(ABC):
     classes: ClassVar[tuple[str, ...]]  # the accepted values of "architectures"
     tokenizer_files: ClassVar[tuple[tuple[str, ...], ...]]  # alternatives; the first complete one is read
     special_ids: ClassVar[tuple[int, int, int]]  # transformers' defaults for pad, decoder start and EOS
-    ignored_weights: ClassVar[tuple[str, ...]]
 
     def __init__(self, folder: Path, config: dict[str, Any]) -> None:
         files.reject_adapter(folder, folder)
@@ -82,7 +81,7 @@ class Loader(ABC):
 
     def read_tensors(self, config: TransformerConfig, pair: Tokenizers) -> dict[str, Tensor]:
         maps = [*weights.embedding_maps(self.stored, config, pair), *self.weight_maps(config)]
-        tensors = weights.convert(self.stored, maps, self.ignored_weights)
+        tensors = weights.convert(self.stored, maps)
         if config.shared_embeddings and not pair.joint:  # one table served two vocabularies, and we keep one for each
             tensors["source_embedding.weight"] = tensors["source_embedding.weight"].clone()
         return tensors

@@ -23,7 +23,6 @@ class T5Loader(Loader):
     classes = ("T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model")
     tokenizer_files = (("tokenizer.json",), ("spiece.model",), ("vocab.json", "merges.txt"))
     special_ids = (0, 0, 1)
-    ignored_weights = ("decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight",)  # from old converters
 
     def model_options(self) -> dict[str, Any]:
         get = self.config.get

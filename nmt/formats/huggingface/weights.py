@@ -13,6 +13,10 @@ from nmt.models.config import TransformerConfig
 
 _SHARED, _DECODER, _ENCODER = "shared.weight", "decoder.embed_tokens.weight", "encoder.embed_tokens.weight"
 _HEAD, _HEAD_BIAS = "lm_head.weight", "final_logits_bias"
+# Any family's checkpoint may hold these unused: tied copies, sinusoidal positions, and leftovers of old converters.
+_IGNORED = {_SHARED, _DECODER, _ENCODER, _HEAD, _HEAD_BIAS}
+_IGNORED |= {f"{stack}.{name}" for stack in ("encoder", "decoder") for name in ("embed_positions.weight", "version")}
+_IGNORED |= {"decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"}
 
 
 class WeightMap(NamedTuple):
@@ -22,8 +26,8 @@ class WeightMap(NamedTuple):
     rows: int | slice = slice(None)  # the part to keep
 
 
-def convert(stored: StoredTensors, maps: list[WeightMap], ignored: tuple[str, ...]) -> dict[str, Tensor]:
-    """Every stored tensor must be mapped with the right shape, be `ignored`, or be a copy of a tied embedding."""
+def convert(stored: StoredTensors, maps: list[WeightMap]) -> dict[str, Tensor]:
+    """Every stored tensor must be mapped with the right shape, or be in `_IGNORED`."""
     shapes = {name: weight.shape for weight in maps for name in weight.theirs}
     mismatch = f"the weights in {stored.folder} do not fit its config.json"
     for name, shape in shapes.items():
@@ -34,7 +38,7 @@ def convert(stored: StoredTensors, maps: list[WeightMap], ignored: tuple[str, ..
             raise UserError(f"the weights in {stored.folder} are quantized ({cause}); use the original model")
         if tensor.shape != shape:
             raise UserError(f"{mismatch}: {name} has the shape {list(tensor.shape)}, not {list(shape)}")
-    if unused := stored.tensors.keys() - {*shapes, *ignored, _SHARED, _DECODER, _ENCODER, _HEAD, _HEAD_BIAS}:
+    if unused := stored.tensors.keys() - shapes.keys() - _IGNORED:
         raise UserError(f"{mismatch}, which has no place for {min(unused)}")
     return {
         ours: torch.cat([*map(stored.load, theirs)]) if len(theirs) > 1 else stored.load(theirs[0])[rows]

@@ -62,6 +62,14 @@ def test_bart_without_its_head(tmp_path):
     assert logit_difference(folder, PAIRS) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["t5", "bart", "marian"])
+def test_leftovers_of_old_converters_are_ignored_in_every_family(name, tmp_path):
+    path = copy_of(name, tmp_path) / "model.safetensors"
+    leftovers = ["encoder.version", "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"]
+    save_file(load_file(path) | {key: torch.ones(1) for key in leftovers}, path)
+    assert logit_difference(path.parent, PAIRS) < 1e-4
+
+
 def test_flans_config_as_transformers_4_wrote_it(tmp_path):
     path = copy_of("flan", tmp_path) / "config.json"
     fields = {key: value for key, value in json.loads(path.read_bytes()).items() if key != "scale_decoder_outputs"}
