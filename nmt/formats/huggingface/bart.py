@@ -14,6 +14,7 @@ _POSITION_OFFSET = 2  # BART never reads the first rows of its position embeddin
 
 
 class BartLoader(Loader):
+    name = "BART"
     classes = ("BartForConditionalGeneration", "BartModel")
     tokenizer_files: ClassVar[tuple[tuple[str, ...], ...]] = (("tokenizer.json",), ("vocab.json", "merges.txt"))
     special_ids = (1, 2, 2)
@@ -23,6 +24,7 @@ class BartLoader(Loader):
         return self.layer_options() | {"positions": "learned", "max_positions": max_positions, "embedding_norm": True}
 
     def layer_options(self) -> dict[str, Any]:
+        """The options that subclasses share with BART: all but its positions and embedding norm."""
         get = self.config.get
         return {
             "width": get("d_model", 1024),

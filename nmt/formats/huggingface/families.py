@@ -1,4 +1,9 @@
-"""The checkpoint families that nmt loads. To add one, subclass `Loader` in a file of its own, and list it here."""
+"""The checkpoint families that nmt loads.
+
+To add one, subclass `Loader` (or `BartLoader`, if its weights are named like BART's) in a file of its own, and list it
+in `FAMILIES` and docs/pretrained.md. Add a tiny checkpoint to `MAKERS` in tests/support/pretrained.py, which compares
+it with transformers. Its layers must fit `TransformerConfig`, and its tokenizer must end a sentence with EOS alone.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -20,5 +25,6 @@ def find_family(config: dict[str, Any], name: str | Path) -> type[Loader]:
     if (family := FAMILIES.get(model_type)) and (not classes or any(cls in family.classes for cls in classes)):
         return family
     described = f"{model_type} ({', '.join(map(str, classes))})" if classes else model_type
-    supported = "nmt loads only Marian, T5 and BART models that generate text"
+    *names, last = (family.name for family in FAMILIES.values())
+    supported = f"nmt loads only {', '.join(names)} and {last} models that generate text"
     raise UserError(f"{name} has the architecture {shorten(described)}; {supported}")

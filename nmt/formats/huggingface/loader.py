@@ -24,6 +24,7 @@ _ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "g
 class Loader(ABC):
     """Reads one checkpoint. A family sets the class variables, and implements the abstract methods."""
 
+    name: ClassVar[str]
     classes: ClassVar[tuple[str, ...]]  # the accepted values of "architectures"
     tokenizer_files: ClassVar[tuple[tuple[str, ...], ...]]  # alternatives; the first complete one is read
     special_ids: ClassVar[tuple[int, int, int]]  # transformers' defaults for pad, decoder start and EOS
@@ -51,7 +52,8 @@ class Loader(ABC):
         return tokenizers.from_json(files.read_json(self.folder / "tokenizer.json"), target)
 
     @abstractmethod
-    def usage(self, source: Tokenizer) -> Usage: ...
+    def usage(self, source: Tokenizer) -> Usage:
+        """What input the model expects. `task_usage` reads that from the usual fields of config.json."""
 
     @classmethod
     def find_tokenizer(cls, folder: Path) -> tuple[str, ...]:

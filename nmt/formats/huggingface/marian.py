@@ -12,6 +12,7 @@ from nmt.formats.usage import Usage
 
 
 class MarianLoader(BartLoader):
+    name = "Marian"
     classes = ("MarianMTModel", "MarianModel")
     tokenizer_files = (("source.spm", "target.spm", "vocab.json"),)
     special_ids = (58100, 58100, 0)

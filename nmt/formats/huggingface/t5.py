@@ -20,6 +20,7 @@ _DEFAULT_SENTINELS = 100
 
 
 class T5Loader(Loader):
+    name = "T5"
     classes = ("T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model")
     tokenizer_files = (("tokenizer.json",), ("spiece.model",), ("vocab.json", "merges.txt"))
     special_ids = (0, 0, 1)

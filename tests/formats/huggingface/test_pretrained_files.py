@@ -8,11 +8,15 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from helpers import UNSEEN
 from pretrained import checkpoint, copy_of, edit_json, pytestmark  # noqa: F401
 from safetensors.torch import load_file, save_file
 
 import nmt
+from nmt.formats.huggingface.bart import BartLoader
+from nmt.formats.huggingface.families import FAMILIES
+from nmt.formats.huggingface.weights import WeightMap
 from nmt.formats.model_folder import load_spec
 from tools.bench.quality.pretrained import load_theirs, logit_difference
 
@@ -126,6 +130,29 @@ def test_other_architectures_are_rejected_by_name(model_type, classes, tmp_path)
     assert all(name in message for name in [f"architecture {model_type}", *(classes or []), "Marian, T5 and BART"])
 
 
+class PegasusLoader(BartLoader):
+    name, classes, special_ids = "Pegasus", ("PegasusForConditionalGeneration",), (0, 0, 1)
+
+    def model_options(self):
+        return self.layer_options() | {"post_norm": False}
+
+    def stack_modules(self, config, stack, layers):
+        yield WeightMap(f"{stack}_norm", [f"{stack}.layer_norm"], (config.width,))
+        yield from super().stack_modules(config, stack, layers)
+
+
+def test_a_new_family_needs_only_its_loader(tmp_path, monkeypatch):
+    folder = copy_of("t5", tmp_path, ["*.safetensors", "config.json", "generation_config.json"])  # for its tokenizer
+    layers = {"layers": 1, "ffn_dim": 24, "attention_heads": 2}
+    sizes = {f"{stack}_{key}": value for stack in ("encoder", "decoder") for key, value in layers.items()}
+    config = transformers.PegasusConfig(vocab_size=200, d_model=16, scale_embedding=True, init_std=0.4, **sizes)
+    transformers.PegasusForConditionalGeneration(config).save_pretrained(folder)
+    monkeypatch.setitem(FAMILIES, "pegasus", PegasusLoader)
+    assert logit_difference(folder, PAIRS) < 1e-4
+    edit_json(folder / "config.json", model_type="gpt2")
+    assert "Marian, T5, BART and Pegasus models" in load_error(folder)
+
+
 @pytest.mark.parametrize(
     ("name", "without", "expected"),
     [
@@ -169,9 +196,8 @@ def test_vocabularies_that_were_saved_again_are_read_or_rejected(tmp_path):
     folder, lines = copy_of("bart", tmp_path, ["tokenizer.json"]), [source for source, _ in PAIRS]
     merges = folder / "merges.txt"
     merges.write_bytes(b"\xef\xbb\xbf" + merges.read_bytes().replace(b"\n", b" \r\n"))
-    assert load_spec(folder).tokenizers.source.encode(lines) == load_spec(checkpoint("bart")).tokenizers.source.encode(
-        lines
-    )
+    expected = load_spec(checkpoint("bart")).tokenizers.source.encode(lines)
+    assert load_spec(folder).tokenizers.source.encode(lines) == expected
     merges.write_bytes(b"")
     assert "merges.txt is damaged" in load_error(folder)
     edit_json(folder / "vocab.json", a=7.0)
