@@ -11,10 +11,8 @@ from typing import Any
 # Model folder (config.json). Versions 2 to 4 added model options, whose defaults mean what an older folder meant.
 
 _ADDED_MODEL_FIELDS: dict[str, Any] = {
-    # Version 2
-    "corrects": False,
-    # Version 5
-    "source_lang": None,
+    "corrects": False,  # version 2
+    "source_lang": None,  # version 5, as are the rest
     "split_sentences": True,
     "summarises": False,
     "tags": [],
@@ -41,7 +39,7 @@ def migrate_model_options(options: dict[str, Any], flags: Collection[str]) -> di
 
 # Training checkpoint. Its identity says which run it belongs to, and its state has an entry for each part of the run.
 
-_ADDED_IDENTITY_FIELDS: dict[str, Any] = {"origins": {}, "tokenizers": None, "code_digest": None, "has_finished": False}
+_ADDED_IDENTITY_FIELDS = {"lr": None, "origins": {}, "tokenizers": None, "code_digest": None, "has_finished": False}
 # What a run did before each of these options existed.
 _ADDED_RUN_OPTIONS: dict[str, Any] = {
     "data.batch_size": None,
@@ -57,17 +55,20 @@ _ADDED_RUN_OPTIONS: dict[str, Any] = {
 }
 
 
-def migrate_run_identity(identity: dict[str, Any], model_options: dict[str, Any]) -> dict[str, Any]:
-    """Add the fields and options that an older identity lacks. `model_options` are those in the run's config.json."""
+def migrate_run_identity(identity: dict[str, Any]) -> dict[str, Any]:
+    """Add the fields and options that an older identity lacks, except `changeable`."""
     settings = identity["settings"]
     if "lr" not in identity:  # the earliest name no learning rate or optimizer, and store two options as typed
         settings = {key: value for key, value in settings.items() if value or key != "data.batch_tokens"}
         settings |= {"optim": "adam", "init": settings["init"] and Path(settings["init"]).resolve().name}
     tags = {f"data.mix.{name}.tag": None for name in settings.get("data.mix", ())}
-    lr = identity.get("lr")
-    changeable = {f"model.{key}": value for key, value in model_options.items()} | ({"optim.lr": lr} if lr else {})
-    added = _ADDED_IDENTITY_FIELDS | {"lr": lr, "changeable": changeable}
-    return added | identity | {"settings": _ADDED_RUN_OPTIONS | tags | settings}
+    return _ADDED_IDENTITY_FIELDS | identity | {"settings": _ADDED_RUN_OPTIONS | tags | settings}
+
+
+def migrate_changeable_options(identity: dict[str, Any], model_options: dict[str, Any]) -> dict[str, Any]:
+    """Add `changeable` to an identity that lacks it. `model_options` are those in the run's config.json."""
+    changeable = {f"model.{key}": value for key, value in model_options.items()}
+    return {"changeable": changeable | ({"optim.lr": identity["lr"]} if identity["lr"] else {})} | identity
 
 
 def migrate_training_state(state: dict[str, Any]) -> dict[str, Any]:
@@ -76,16 +77,19 @@ def migrate_training_state(state: dict[str, Any]) -> dict[str, Any]:
     return {"average": {}} | state | parts
 
 
+def migrate_best_entry(history: list[dict[str, Any]], events: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Find the scores that an older weights file lacks. metrics.jsonl's `events` may be ahead of the checkpoints."""
+    logged = [event | {"loss": event["valid_loss"]} for event in events if event.get("best")]
+    return max([entry for entry in history if entry["is_best"]] + logged, key=lambda entry: entry["step"], default=None)
+
+
 # Prepared data (manifest.json).
 
 _ADDED_PREPARED_FIELDS: dict[str, Any] = {
-    # Version 2
-    "sizes": {},  # empty means one corpus, data.train, with all the stored pairs
-    "has_gold": False,
-    # Version 3
-    "tags": {},
-    # Version 4
-    "copy_augmentation": 0,
+    "sizes": {},  # version 2; empty means one corpus, data.train, with all the stored pairs
+    "has_gold": False,  # version 2
+    "tags": {},  # version 3
+    "copy_augmentation": 0,  # version 4, as are the rest
     "extended_from": None,
     "file_checksums": {},
 }

@@ -16,7 +16,7 @@ from nmt.errors import UserError
 from nmt.formats.model_folder import CONFIG, ModelSpec, load_spec
 from nmt.formats.resolve import find_model
 from nmt.formats.usage import Usage
-from nmt.io.migrations import migrate_run_identity
+from nmt.io.migrations import migrate_changeable_options
 from nmt.log import log
 from nmt.metrics.config import CORRECTION_METRICS
 from nmt.metrics.tokenizers import choose_tokenizer
@@ -61,7 +61,7 @@ def make_plan(
     # The parent is the run's own model once there is one, so that it resumes even if `init` has been deleted.
     parent_folder = folder.path if folder.has_model else find_model(config.init) if config.init else None
     parent = load_spec(parent_folder, allow_code=True) if parent_folder else None  # loading a spec runs no code
-    saved = saved and migrate_run_identity(saved, parent.config.options() if parent and folder.has_model else {})
+    saved = saved and migrate_changeable_options(saved, parent.config.options() if parent and folder.has_model else {})
     config = replace(config, source_lang=config.source_lang or (parent.usage.source_lang if parent else None))
     if parent and config.init:
         model = fine_tuning_config(config.model, parent.config, Path(config.init), config.allow_code, overrides)

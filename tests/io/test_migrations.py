@@ -39,7 +39,7 @@ def test_model_options_get_their_declared_types():
 
 def test_the_earliest_run_identity_gains_an_optimizer_and_the_newer_options():
     old = {"settings": {"data.batch_tokens": None, "init": "runs/base/", "seed": 1}}
-    identity = migrations.migrate_run_identity(old, {"dropout": 0.3})
+    identity = migrations.migrate_changeable_options(migrations.migrate_run_identity(old), {"dropout": 0.3})
     assert (identity["lr"], identity["changeable"], identity["origins"]) == (None, {"model.dropout": 0.3}, {})
     expected = {"optim": "adam", "init": "base", "seed": 1, "data.copy_augmentation": 0, "data.train.tag": None}
     assert expected.items() <= identity["settings"].items() and "data.batch_tokens" not in identity["settings"]
@@ -47,10 +47,19 @@ def test_the_earliest_run_identity_gains_an_optimizer_and_the_newer_options():
 
 def test_a_run_identity_keeps_what_it_has():
     old = {"lr": 0.5, "settings": {"optim": "sgd", "data.mix": ["back"], "data.copy_augmentation": 0.1}}
-    identity = migrations.migrate_run_identity(old, {})
+    identity = migrations.migrate_changeable_options(migrations.migrate_run_identity(old), {})
     assert identity["changeable"] == {"optim.lr": 0.5} and identity["settings"]["data.mix.back.tag"] is None
     assert old["settings"].items() <= identity["settings"].items()
-    assert migrations.migrate_run_identity(identity, {"dropout": 0.3}) == identity
+    assert migrations.migrate_run_identity(identity) == identity
+    assert migrations.migrate_changeable_options(identity, {"dropout": 0.3}) == identity
+
+
+def test_older_weights_get_the_scores_of_the_last_best_validation():
+    history = [{"step": 2, "loss": 3.0, "is_best": True}, {"step": 4, "loss": 4.0, "is_best": False}]
+    events = [{"step": 5, "loss": 9.0}, {"step": 6, "valid_loss": 2.0, "best": True}]
+    assert migrations.migrate_best_entry(history, events[:1]) == history[0]
+    assert migrations.migrate_best_entry(history, events) == events[1] | {"loss": 2.0}
+    assert migrations.migrate_best_entry([], events[:1]) is None
 
 
 def test_a_training_state_gains_the_newer_parts():

@@ -10,6 +10,7 @@ from pathlib import Path
 from nmt.errors import DamagedFileError
 from nmt.formats.checkpoints import Checkpoint
 from nmt.formats.model_folder import WEIGHTS, ModelSpec, save_spec
+from nmt.io.migrations import migrate_best_entry
 from nmt.io.tensors import load_tensors, write_tensors
 from nmt.log import log
 from nmt.train.run.early_stopping import Entry, is_better
@@ -59,7 +60,9 @@ class BestModel:
     def recover(self) -> None:
         """Bring the model up to date with the checkpoints, after a kill, a deletion or damage."""
         latest = self._folder.checkpoints.read()
-        self.entry = restore_weights(self._folder, self._metric) or self._logged_entry(latest)
+        if not (entry := restore_weights(self._folder, self._metric)):
+            entry = migrate_best_entry(latest.state["standings"]["history"], self._folder.events())
+        self.entry = entry or _entry_of(latest)
         self.offer(latest)
         if not self._folder.has_model:
             self.save_spec()
@@ -71,17 +74,11 @@ class BestModel:
     def _is_better(self, new: Checkpoint) -> bool:
         return self.entry is None or is_better(_entry_of(new), self.entry, self._metric)
 
-    def _logged_entry(self, latest: Checkpoint) -> Entry:
-        """Find the scores of weights that store none. metrics.jsonl may be ahead of the remaining checkpoints."""
-        events = [event | {"loss": event["valid_loss"]} for event in self._folder.events() if event.get("best")]
-        bests = [entry for entry in latest.state["standings"]["history"] if entry["is_best"]] + events
-        return max(bests, key=lambda entry: entry["step"], default=_entry_of(latest))
-
 
 def _entry_of(checkpoint: Checkpoint) -> Entry:
     step, history = checkpoint.state["clock"]["step"], checkpoint.state["standings"]["history"]
     entry = next((entry for entry in history if entry["step"] == step), {"step": step})
-    return entry | {"code_digest": checkpoint.identity.get("code_digest")}
+    return entry | {"code_digest": checkpoint.identity["code_digest"]}
 
 
 def _write_weights(folder: RunFolder, checkpoint: Checkpoint) -> None:

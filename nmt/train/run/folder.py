@@ -14,7 +14,7 @@ from nmt.errors import UserError
 from nmt.formats.checkpoints import Checkpoint, CheckpointManager
 from nmt.formats.model_folder import CONFIG, WEIGHTS
 from nmt.io.files import LOCK, lock_folder, remove_partial_files
-from nmt.io.migrations import migrate_training_state
+from nmt.io.migrations import migrate_run_identity, migrate_training_state
 
 RUN_CONFIG_HEADER = "# Written by nmt-train"
 _MODEL_FILES = (CONFIG, WEIGHTS, *chain.from_iterable(TOKENIZER_FILES.values()))
@@ -23,7 +23,7 @@ _MODEL_FILES = (CONFIG, WEIGHTS, *chain.from_iterable(TOKENIZER_FILES.values()))
 class _RunCheckpoints(CheckpointManager):
     def read(self, path: Path | None = None) -> Checkpoint:
         identity, state = super().read(path)
-        return Checkpoint(identity, migrate_training_state(state))
+        return Checkpoint(migrate_run_identity(identity), migrate_training_state(state))
 
 
 class RunFolder:
