@@ -93,10 +93,6 @@ def peek(lines: Iterator[str]) -> tuple[list[str], Iterator[str]]:
     return list(islice(filter(str.strip, ahead), 2)), lines
 
 
-def read_aligned(paths: Sequence[str], encoding: str = "utf-8") -> Iterator[tuple[str, ...]]:
-    yield from zip_lines([read_lines(path, encoding) for path in paths], paths)
-
-
 def zip_lines(files: Sequence[Iterator[str]], paths: Sequence[str]) -> Iterator[tuple[str, ...]]:
     """Zip line-aligned files. Past the end of the shortest, blank lines are ignored and text is an error."""
     rows = zip_longest(*files)

@@ -6,7 +6,7 @@ import pytest
 
 from nmt import CorpusConfig, UserError
 from nmt.data.corpus import check_corpus, read_pairs
-from nmt.io.lines import read_aligned
+from nmt.io.lines import read_lines, zip_lines
 
 
 @pytest.fixture
@@ -128,6 +128,7 @@ def test_a_corpus_needs_consistent_options(options):
 
 
 def test_real_corpora_have_their_published_sizes(real_data):
-    assert len(list(read_aligned([str(real_data / f"multi30k/train.{side}") for side in ("en", "de")]))) == 29_000
+    for stem, sides, size in [("multi30k/train", ("en", "de"), 29_000), ("ntrex/news", ("en", "de", "zh"), 1997)]:
+        paths = [str(real_data / f"{stem}.{side}") for side in sides]
+        assert len(list(zip_lines([read_lines(path) for path in paths], paths))) == size
     assert len(table(str(real_data / "tatoeba/en-zh.train.tsv.gz"))) == 23_676
-    assert len(list(read_aligned([str(real_data / f"ntrex/news.{side}") for side in ("en", "de", "zh")]))) == 1997

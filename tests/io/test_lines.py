@@ -6,10 +6,15 @@ import threading
 
 import pytest
 
-from nmt import UserError
-from nmt.io.lines import read_aligned, read_lines
+from nmt import CorpusConfig, UserError
+from nmt.data.corpus import read_pairs
+from nmt.io.lines import read_lines
 
 CLEAN = "a ü\n\nb\n".encode()
+
+
+def read_aligned(paths):
+    return read_pairs(CorpusConfig(src=paths[0], tgt=paths[1]), "data.train", "utf-8")
 
 
 @pytest.fixture

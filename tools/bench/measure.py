@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 import nmt
-from nmt.io.lines import read_aligned
+from nmt.io.lines import read_lines, zip_lines
 from nmt.train.run.folder import RunFolder
 
 NMT_TRAIN, NMT_TRANSLATE, NMT_EMBED = (
@@ -61,8 +61,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
+def read_aligned(paths: Sequence[str]) -> list[tuple[str, ...]]:
+    return list(zip_lines([read_lines(path) for path in paths], paths))
+
+
 def read_stripped(path: Path | str) -> list[str]:
-    return [line.strip() for (line,) in read_aligned([str(path)])]
+    return [line.strip() for line in read_lines(str(path))]
 
 
 def write_lines(path: Path, lines: Iterable[str]) -> Path:

@@ -19,8 +19,7 @@ from pathlib import Path
 from sacrebleu import corpus_bleu
 
 import nmt
-from nmt.io.lines import read_aligned
-from tools.bench.measure import MULTI30K, REPEATS, flag, median_rates, per_second, print_table, processor
+from tools.bench.measure import MULTI30K, REPEATS, flag, median_rates, per_second, print_table, processor, read_aligned
 
 _TERMS = 200
 _WORD = re.compile(r"[^\W\d_]{3,}")
@@ -67,7 +66,7 @@ def count_terms(terms: dict[str, str], sources: list[str], outputs: list[nmt.Hyp
 
 def run(args: Namespace, work: Path) -> None:
     pairs, training = (
-        list(read_aligned([f"{MULTI30K / name}.{side}" for side in ("en", "de")])) for name in (args.set, "train")
+        read_aligned([f"{MULTI30K / name}.{side}" for side in ("en", "de")]) for name in (args.set, "train")
     )
     sources, references = map(list, zip(*pairs, strict=True))
     consistent, common = (mine_terms(pairs, training, fraction) for fraction in (1.0, 0.8))

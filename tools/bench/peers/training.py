@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 from sentencepiece import SentencePieceProcessor
 
 from nmt.data.tokenizers.training import train_tokenizers
-from nmt.io.lines import read_aligned
-from tools.bench.measure import NMT_TRAIN, events, overrides, read_stripped, run_command, write_lines
+from tools.bench.measure import NMT_TRAIN, events, overrides, read_aligned, read_stripped, run_command, write_lines
 
 REPORTS = 3  # speed reports in a run; each system's first one is dropped as warm-up
 

@@ -19,8 +19,7 @@ from pathlib import Path
 import sacrebleu
 
 import nmt
-from nmt.io.lines import read_aligned
-from tools.bench.measure import flag, median_rates, per_second, print_rates, print_table, processor
+from tools.bench.measure import flag, median_rates, per_second, print_rates, print_table, processor, read_aligned
 
 _LINES_JOINED, _STRINGS = 4, 200
 _PLACEHOLDER = re.compile(r"%(?:\(\w+\)|\d\$)?[-#0]?[\d.*]*[lz]*[a-zA-Z]|\$?\{[\w!:.]*\}")  # independent of nmt's
