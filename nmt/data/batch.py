@@ -44,10 +44,8 @@ class Batch:
         return self._map(lambda tensor: tensor.to(device, non_blocking=True))
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
-        tensors: dict[str, Any] = {
-            name: function(value) for name, value in vars(self).items() if isinstance(value, Tensor)
-        }
-        return replace(self, **tensors)
+        fields: dict[str, Any] = {name: function(value) for name, value in vars(self).items() if torch.is_tensor(value)}
+        return replace(self, **fields)
 
 
 @dataclass(frozen=True)

@@ -111,7 +111,6 @@ class DataConfig:
         return {"data.train": self.train} | {f"data.mix.{name}": self.mix[name] for name in sorted(self.mix)}
 
     def extra_valid_sets(self) -> dict[str, CorpusConfig]:
-        """The validation sets besides `valid`, by key."""
         return {f"data.valid_sets.{name}": corpus for name, corpus in self.valid_sets.items()}
 
     def tags(self) -> dict[str, str]:

@@ -83,11 +83,9 @@ class WordAligner:
 
 @dataclass(frozen=True)
 class AugmentedPairs:
-    """Where the augmented pairs are stored, and how often they are used."""
-
-    first_row: int
+    first_row: int  # they are stored after the corpora
     originals: np.ndarray  # the row of each one's original, ascending
-    rate: float
+    rate: float  # the fraction of an epoch that is augmented
 
     def swap_in(self, rows: np.ndarray, seed: Sequence[int]) -> np.ndarray:
         indices = np.searchsorted(self.originals, rows).clip(max=len(self.originals) - 1)

@@ -152,9 +152,7 @@ def _build(
         "format_version": prepared.FORMAT_VERSION,
         "sizes": sizes,
         "longest_source": longest_source,
-        "max_length": config.max_length,
-        "tags": config.tags(),
-        "copy_augmentation": config.copy_augmentation or 0,
+        **_pair_options(config),
         "tokenizer": tokenizers.save(folder),
         "tokenizer_digest": tokenizers.digest(),
         "trained_with": trained_with,
@@ -179,15 +177,15 @@ def _vocabulary_options(config: DataConfig) -> dict[str, Any]:
     return {"vocab_size": config.vocab_size, "joint_vocab": config.joint_vocab}
 
 
+def _pair_options(config: DataConfig) -> dict[str, Any]:
+    return {"max_length": config.max_length, "tags": config.tags(), "copy_augmentation": config.copy_augmentation or 0}
+
+
 def _is_compatible(manifest: dict[str, Any], config: DataConfig, tokenizers: Tokenizers | None, extend: bool) -> bool:
     """Whether these options would give the stored token ids for the same text."""
-    if tokenizers:
-        same_vocabulary = manifest["extended_from" if extend else "tokenizer_digest"] == tokenizers.digest()
-    else:
-        same_vocabulary = manifest["trained_with"] == _vocabulary_options(config)
-    same_pairs = manifest["max_length"] == config.max_length and manifest["tags"] == config.tags()
-    same_augmentation = manifest["copy_augmentation"] == (config.copy_augmentation or 0)
-    return bool(same_vocabulary and same_pairs and same_augmentation)
+    field = "extended_from" if extend else "tokenizer_digest"
+    vocabulary = {field: tokenizers.digest()} if tokenizers else {"trained_with": _vocabulary_options(config)}
+    return all(manifest[name] == value for name, value in (vocabulary | _pair_options(config)).items())
 
 
 def _check_fingerprints(fingerprints: dict[str, str], expected: dict[str, str] | None) -> None:

@@ -49,6 +49,11 @@ class PreparedData:
     def target(self) -> Sentences:
         return self.pairs.target.first(sum(self.sizes.values()))
 
+    def sample_rows(self, key: str, count: int) -> np.ndarray:
+        """At most `count` evenly spaced rows of a corpus."""
+        rows = self.corpus_rows()[key]
+        return np.linspace(rows.start, rows.stop - 1, min(len(rows), count), dtype=int)
+
     def corpus_rows(self) -> dict[str, range]:
         ends = accumulate(self.sizes.values())
         return {key: range(end - size, end) for (key, size), end in zip(self.sizes.items(), ends, strict=True)}

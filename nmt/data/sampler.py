@@ -17,9 +17,7 @@ PoolTransform = Callable[[np.ndarray, tuple[int, ...]], Callable[[], TokenPairs]
 
 
 class WeightedCorpus(NamedTuple):
-    """One corpus's rows among the stored pairs, and its weight in the mix."""
-
-    rows: range
+    rows: range  # among the stored pairs
     weight: float  # passes per epoch
 
     @property
@@ -46,9 +44,6 @@ class BatchSampler:
     """
 
     pairs: TokenPairs  # what the latest batch indexes
-    _epoch: int
-    _pool: int
-    _batch: int
     _batches: list[np.ndarray]  # of the current pool
 
     def __init__(
@@ -69,7 +64,8 @@ class BatchSampler:
         self._pool_count = math.ceil(sum(corpus.epoch_size for corpus in self._corpora) / pool_pairs)
         self._pools: dict[int, list[np.ndarray]] = {}  # of one epoch
         self._pending: dict[tuple[int, int], Callable[[], TokenPairs]] = {}
-        self.load_state_dict({"epoch": 0, "pool": 0, "batch": 0})
+        self._epoch = self._pool = self._batch = 0
+        self._bucket_pool()
 
     @property
     def epochs(self) -> float:
@@ -117,9 +113,7 @@ class BatchSampler:
         self._bucket_pool()
 
 
-def batch_by_size(
-    rows: np.ndarray, widths: np.ndarray, max_tokens: int, max_rows: int | None = None
-) -> list[np.ndarray]:
+def batch_by_size(rows: np.ndarray, widths: np.ndarray, max_tokens: int, max_rows: int | None) -> list[np.ndarray]:
     """Split `rows`, sorted by `widths`, into batches of at most `max_tokens` with padding. A longer row goes alone."""
     batches, start = [], 0
     while start < len(rows):

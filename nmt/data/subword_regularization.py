@@ -248,7 +248,6 @@ def _run_positions(lengths: np.ndarray) -> np.ndarray:
 
 
 def _splitmix64(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function."""
     values = (values ^ values >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ values >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return values ^ values >> np.uint64(31)

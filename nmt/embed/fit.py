@@ -15,10 +15,10 @@ from nmt.embed.checks import check_config
 from nmt.embed.config import EmbedConfig
 from nmt.embed.loop import TrainingLoop, divergence_error
 from nmt.embed.prepare import prepare
-from nmt.embed.prepared import explain_damage
+from nmt.embed.prepared import explain_damage, read_manifest
 from nmt.embed.skipgram.model import SkipGram
 from nmt.embed.swivel.model import Swivel, describe_epoch
-from nmt.embed.swivel.shards import ShardedMatrix
+from nmt.embed.swivel.shards import KIND, ShardedMatrix
 from nmt.embed.vocabulary import WordVocab
 from nmt.embed.work_folder import WorkFolder, changed_run_error
 from nmt.errors import UserError, describe_changes
@@ -95,7 +95,7 @@ def _lock_and_plan(config: EmbedConfig, locks: ExitStack) -> EmbedPlan | None:
 def _prepare(config: EmbedConfig, folder: Path, resumes: bool) -> dict[str, Any]:
     """Lock only to write: finished shards may serve several runs at once, or be on a read-only disk."""
     has_input = config.input or config.swivel.glove_counts
-    will_write = config.swivel.shards and has_input and not ShardedMatrix.exists_in(folder)
+    will_write = config.swivel.shards and has_input and not read_manifest(folder, KIND)
     with lock_folder(folder, "nmt-embed", "swivel.shards") if will_write else nullcontext():
         return prepare(config, folder, resumes)
 

@@ -58,13 +58,11 @@ def atomic_path(path: Path) -> Iterator[Path]:
             stack.enter_context(FileLock(Path(scratch, _WRITER_LOCK)))
         partial = Path(scratch, path.name)
         partial.touch()
-        mode = (
-            (destination if destination.exists() else partial).stat().st_mode
-        )  # some writers make their files private
+        mode = (destination if destination.exists() else partial).stat().st_mode
         yield partial
         with partial.open("rb+") as written:
             os.fsync(written.fileno())
-        partial.chmod(mode)
+        partial.chmod(mode)  # some writers make their files private
         partial.replace(destination)
 
 

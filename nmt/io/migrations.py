@@ -39,7 +39,7 @@ def migrate_model_options(options: dict[str, Any], flags: Collection[str]) -> di
 
 # Training checkpoint. Its identity says which run it belongs to, and its state has an entry for each part of the run.
 
-_ADDED_IDENTITY_FIELDS = {"lr": None, "origins": {}, "tokenizers": None, "code_digest": None, "has_finished": False}
+_ADDED_IDENTITY_FIELDS: dict[str, Any] = {"origins": {}, "tokenizers": None, "code_digest": None, "has_finished": False}
 # What a run did before each of these options existed.
 _ADDED_RUN_OPTIONS: dict[str, Any] = {
     "data.batch_size": None,
@@ -61,6 +61,7 @@ def migrate_run_identity(identity: dict[str, Any]) -> dict[str, Any]:
     if "lr" not in identity:  # the earliest name no learning rate or optimizer, and store two options as typed
         settings = {key: value for key, value in settings.items() if value or key != "data.batch_tokens"}
         settings |= {"optim": "adam", "init": settings["init"] and Path(settings["init"]).resolve().name}
+        identity = identity | {"lr": None}
     tags = {f"data.mix.{name}.tag": None for name in settings.get("data.mix", ())}
     return _ADDED_IDENTITY_FIELDS | identity | {"settings": _ADDED_RUN_OPTIONS | tags | settings}
 

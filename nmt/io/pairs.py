@@ -63,12 +63,7 @@ def is_table(lines: Iterable[str]) -> bool:
 
 
 def parse_pairs(
-    lines: Iterator[str],
-    name: str,
-    columns: list[Any] | None = None,
-    option: str | None = None,
-    *,
-    skip_stray_tabs: bool = False,
+    lines: Iterator[str], name: str, columns: list[Any] | None, option: str | None, *, skip_stray_tabs: bool = False
 ) -> Iterator[Pair]:
     """Detect the format by content, as a pipe has no file name. `option` is the name of `columns` in error messages."""
     first_lines, lines = peek(lines)

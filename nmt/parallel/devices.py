@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -83,16 +83,11 @@ def use_device(device: torch.device, precision: str | None) -> Iterator[None]:
     # On Hopper, torch prefers cuDNN attention, which stalls to build an execution plan for each new shape.
     torch.backends.cuda.enable_cudnn_sdp(False)
     cudnn: Any = torch.backends.cudnn
-    backends = (torch.backends.cuda.matmul, cudnn.rnn, cudnn.conv) if precision else ()
-    previous = [(backend, backend.fp32_precision) for backend in backends]
-    for backend, _ in previous:
-        backend.fp32_precision = "ieee" if precision == "fp32" else "tf32"
-    try:
-        with torch.cuda.device(device):
-            yield
-    finally:
-        for backend, setting in previous:
-            backend.fp32_precision = setting
+    with ExitStack() as restore, torch.cuda.device(device):
+        for backend in (torch.backends.cuda.matmul, cudnn.rnn, cudnn.conv) if precision else ():
+            restore.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "ieee" if precision == "fp32" else "tf32"
+        yield
 
 
 def is_out_of_memory(error: BaseException) -> bool:

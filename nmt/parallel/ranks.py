@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import takewhile
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import cloudpickle
 import torch
@@ -162,8 +162,7 @@ class Ranks:
 
     def run_on_main(self, function: Callable[[], Result]) -> Result:
         """Run `function` on rank 0, and broadcast its result or its error."""
-        results: list[Any] = self.run_and_gather(function if self.is_main else lambda: None)
-        return results[0]
+        return cast(Result, self.run_and_gather(function if self.is_main else lambda: None)[0])
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
         """Shard `items` across the ranks, and give every rank all the results, in order."""

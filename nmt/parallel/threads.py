@@ -17,21 +17,16 @@ from nmt.cgroups import cpu_quota
 Result = TypeVar("Result")
 
 _OMP_PAUSE_SOFT = 1
-_default_threads_lock = Lock()
+_lock = Lock()  # guards torch's default thread count
 if hasattr(os, "register_at_fork"):  # not on Windows
-    os.register_at_fork(
-        before=_default_threads_lock.acquire,
-        after_in_parent=_default_threads_lock.release,
-        after_in_child=_default_threads_lock.release,
-    )
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class ThreadPool:
     """Unlike ThreadPoolExecutor, this accepts jobs after the main thread has ended, and drops queued jobs at exit."""
 
     def __init__(self, count: int) -> None:
-        self._is_closed = Event()
-        self._count = count
+        self._count, self._is_closed = count, Event()
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = SimpleQueue()
         self._threads: list[Thread] = []
 
@@ -68,14 +63,14 @@ class ThreadPool:
 def apply_cpu_quota() -> None:
     """torch starts a thread per physical core. In a container, they would spend the CPU quota on spin-waiting."""
     if not (os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")):
-        with _default_threads_lock:
+        with _lock:
             if torch.get_num_threads() > (cores := cpu_quota()):
                 torch.set_num_threads(int(cores))
 
 
 def get_intra_op_threads() -> int:
     """Return the number of threads that torch uses for operators called from this thread."""
-    with _default_threads_lock:
+    with _lock:
         return torch.get_num_threads()
 
 
@@ -90,7 +85,7 @@ def set_intra_op_threads(count: int) -> None:
 
     if get_intra_op_threads() != count:
         release_openmp_threads()
-        with _default_threads_lock:
+        with _lock:
             default = in_new_thread(torch.get_num_threads)
             torch.set_num_threads(count)
             in_new_thread(lambda: torch.set_num_threads(default))

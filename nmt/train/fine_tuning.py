@@ -70,14 +70,10 @@ def load_init_weights(folder: Path, model: Model, tokenizers: Tokenizers) -> Non
     spec = load_spec(folder, allow_code=True)  # loading a spec runs no code
     spec.warn_if_code_changed(model)
     tensors, weights = read_tensors(folder, spec), distinct_weights(model)
-    sides = {
-        "source": (spec.tokenizers.source, tokenizers.source),
-        "target": (spec.tokenizers.target, tokenizers.target),
-    }
     generator = torch.Generator().manual_seed(torch.initial_seed())
     for name in [name for name in weights if name in tensors and tensors[name].shape != weights[name].shape]:
         for side in ("source", "target") if "source" in name else ("target", "source"):
-            old, new = sides[side]
+            old, new = getattr(spec.tokenizers, side), getattr(tokenizers, side)
             if (len(tensors[name]), len(weights[name])) == (old.vocabulary.size, new.vocabulary.size):
                 tensors[name] = _grow_table(tensors[name].float(), _similar_rows(old, new), generator)
     with explain_load_errors(folder):

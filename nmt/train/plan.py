@@ -50,11 +50,7 @@ class TrainPlan:
 
 
 def make_plan(
-    config: TrainConfig,
-    folder: RunFolder,
-    dtype: torch.dtype,
-    overrides: Collection[str] = (),
-    siblings: Sequence[Path] = (),
+    config: TrainConfig, folder: RunFolder, dtype: torch.dtype, overrides: Collection[str], siblings: Sequence[Path]
 ) -> TrainPlan:
     """Prepare the data in `folder`, which must be locked, and plan the run. `fit_job` explains the last arguments."""
     saved, state = folder.checkpoints.read() if folder.checkpoints.paths() else ({}, {})
@@ -106,9 +102,8 @@ def make_plan(
     input_limit = max(data.longest_source, parent.max_input_length if parent else _MIN_INPUT_LIMIT)
     corrects = _trains_a_corrector(config, parent)
     usage = learn_usage(config, data, parent.usage if parent else Usage())
-    spec = ModelSpec(
-        config.model.picklable(), data.tokenizers, input_limit, corrects, usage=usage, code_digest=code_digest
-    )
+    model = config.model.picklable()
+    spec = ModelSpec(model, data.tokenizers, input_limit, corrects, usage=usage, code_digest=code_digest)
     init = None if saved else parent_folder
     plan = TrainPlan(config, spec, dtype, identity, folder.checkpoints.latest(), init, valid_sets)
     return _check_resume(plan, folder, saved, state) if saved else plan
@@ -191,13 +186,11 @@ def _trains_a_corrector(config: TrainConfig, parent: ModelSpec | None) -> bool:
     return has_clean_text or config.train.valid_metric in CORRECTION_METRICS or bool(parent and parent.corrects)
 
 
-def _fill_in(
-    config: TrainConfig, batch_tokens: int | None, lr: float | None, valid_tokenize: str | None
-) -> TrainConfig:
+def _fill_in(config: TrainConfig, batch_tokens: int | None, lr: float | None, tokenize: str | None) -> TrainConfig:
     """Set these options, unless the user has."""
     return replace(
         config,
         data=replace(config.data, batch_tokens=config.data.batch_tokens or batch_tokens),
         optim=replace(config.optim, lr=lr if config.optim.lr is None else config.optim.lr),
-        train=replace(config.train, valid_tokenize=config.train.valid_tokenize or valid_tokenize),
+        train=replace(config.train, valid_tokenize=config.train.valid_tokenize or tokenize),
     )

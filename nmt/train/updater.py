@@ -44,15 +44,9 @@ class Updater:
     """
 
     def __init__(
-        self,
-        model: Model,
-        config: OptimizerConfig,
-        label_smoothing: float,
-        dtype: torch.dtype,
-        use_graphs: bool = False,
+        self, model: Model, config: OptimizerConfig, smoothing: float, dtype: torch.dtype, use_graphs: bool = False
     ) -> None:
-        self.model, self.config, self.dtype = model, config, dtype
-        self._label_smoothing = label_smoothing
+        self.model, self.config, self.dtype, self._label_smoothing = model, config, dtype, smoothing
         self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.device = next(iter(self._parameters.values())).device
         self.graphed = graphed_model(model, dtype, self.device) if use_graphs else None
@@ -64,6 +58,7 @@ class Updater:
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=needs_loss_scale(model, dtype, self.device))
         self._ddp: DistributedDataParallel | None = None
         self._zero: ZeroSharding | None = None
+        self._remote_weights: set[Tensor] = set()  # those that ZeRO gives to other ranks
         self._may_drift, self._updates = False, 0
         self._frozen: dict[str, tuple[Tensor, Tensor]] = {}  # rows and their values, by parameter name
 
@@ -72,11 +67,8 @@ class Updater:
         self._ddp = data_parallel(self._module, ranks, uses_every_parameter)
         if self.device.type in self.config.sharded_on and len(ranks.local_ranks) > 1:
             self._zero = ZeroSharding([group["params"] for group in self._optimizer.param_groups], ranks)
+            self._remote_weights = self._zero.remote_weights
         self._may_drift = not (self.config.is_bitwise_portable or ranks.is_single_node)
-
-    @property
-    def _remote_weights(self) -> set[Tensor]:
-        return self._zero.remote_weights if self._zero else set()
 
     def freeze(self, rows_by_name: dict[str, Tensor]) -> None:
         """Freeze these rows of these parameters at their current values."""
@@ -181,8 +173,7 @@ class Updater:
         self.freeze(state["frozen"])
         for name, weight in self._parameters.items():
             saved = {} if weight in self._remote_weights else state["optimizer"].get(name, {})
-            self._optimizer.state[weight] = {
-                key: value.to(self.device) if isinstance(value, torch.Tensor) else value for key, value in saved.items()
-            }
+            moved = {key: value.to(self.device) for key, value in saved.items() if isinstance(value, Tensor)}
+            self._optimizer.state[weight] = saved | moved
         if state["scaler"]:  # empty if the run was not in fp16 then
             self._scaler.load_state_dict(state["scaler"])

@@ -28,7 +28,7 @@ def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage
         if not (pairs := corpora[key].weight * len(rows)):
             continue
         tag = SourceTag.from_corpus(corpora[key], data.tokenizers.source)
-        sample = partial(_sample_sources, data, rows, tag)
+        sample = partial(_sample_sources, data, key, tag)
         tags |= {tag.prefix} if tag.prefix else _inline_tags(sample, known)
         several += pairs * np.mean([len(split_sentences(line, language)) > 1 for line in sample(_SAMPLE_LINES)]).item()
         total += pairs
@@ -45,9 +45,8 @@ def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage
     )
 
 
-def _sample_sources(data: PreparedData, rows: range, tag: SourceTag, max_lines: int) -> list[str]:
-    chosen = np.linspace(rows.start, rows.stop - 1, min(len(rows), max_lines), dtype=int)
-    return tag.decode_untagged(data.source.lists(chosen), data.tokenizers.source)
+def _sample_sources(data: PreparedData, key: str, tag: SourceTag, max_lines: int) -> list[str]:
+    return tag.decode_untagged(data.source.lists(data.sample_rows(key, max_lines)), data.tokenizers.source)
 
 
 def _inline_tags(sample: Callable[[int], list[str]], known: Sequence[str]) -> set[str]:

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from sentencepiece import SentencePieceProcessor
 
 import nmt
+from nmt.embed.prepared import read_manifest
 from nmt.embed.swivel import shards
 from nmt.embed.swivel.external_sort import KeyedCounts, external_sort
 from nmt.embed.swivel.shards import ShardedMatrix
@@ -145,7 +146,7 @@ def test_bad_glove_files_are_explained(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(nmt.UserError, match=message):
         count(tmp_path / "shards", options)
-    assert not ShardedMatrix.exists_in(tmp_path / "shards")
+    assert not read_manifest(tmp_path / "shards", shards.KIND)
 
 
 @pytest.fixture(scope="module")
@@ -178,7 +179,7 @@ def test_sparks_failures_take_one_line(spark, tmp_path, name, message):
     (tmp_path / "wide").write_bytes("a dog\n".encode("utf-16-le"))
     with pytest.raises(nmt.UserError, match=message) as raised:
         count(tmp_path / "shards", {"spark": True}, input=str(tmp_path / name))
-    assert len(str(raised.value)) < 500 and not ShardedMatrix.exists_in(tmp_path / "shards")
+    assert len(str(raised.value)) < 500 and not read_manifest(tmp_path / "shards", shards.KIND)
 
 
 def test_shards_that_a_kill_left_unfinished_are_rejected_and_then_counted_again(text, counted, tmp_path, monkeypatch):
@@ -189,7 +190,7 @@ def test_shards_that_a_kill_left_unfinished_are_rejected_and_then_counted_again(
     assert shard_files(killed) == shard_files(counted)  # only the manifest is unfinished
     with pytest.raises(nmt.UserError, match="no finished shards"):
         count(killed, output=str(tmp_path / "vectors"))
-    assert ShardedMatrix.exists_in(count(killed, input=text))
+    assert read_manifest(count(killed, input=text), shards.KIND)
 
 
 def test_a_full_disk_is_named_and_leaves_nothing_half_written(text, tmp_path):
@@ -201,9 +202,8 @@ def test_a_full_disk_is_named_and_leaves_nothing_half_written(text, tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert f"cannot write {tmp_path}: File too large" in str(raised.value)
-    assert {path.name for path in tmp_path.iterdir()} <= {".lock", "manifest.json"} and not ShardedMatrix.exists_in(
-        tmp_path
-    )
+    assert {path.name for path in tmp_path.iterdir()} <= {".lock", "manifest.json"}
+    assert not read_manifest(tmp_path, shards.KIND)
 
 
 def test_finished_shards_are_used_again_and_never_replaced(text, counted, tmp_path):

@@ -114,7 +114,7 @@ def test_a_row_with_a_stray_tab_is_skipped_and_reported(read, caplog, extra, ind
     assert read(content) == PAIRS * 60
     assert "1 row(s) of" in caplog.text and f"line {number}." in caplog.text
     with pytest.raises(UserError, match=f"line {number} has more columns"):  # a reference cannot lose a row
-        list(parse_pairs(iter(content.splitlines()), "ref"))
+        list(parse_pairs(iter(content.splitlines()), "ref", None, None))
 
 
 @pytest.mark.parametrize(("header", "every", "empty"), [([], 3, ()), ([], 30, ("",)), ([("src", "tgt", "n")], 30, ())])
@@ -194,7 +194,7 @@ def test_a_spreadsheets_row_among_plain_ones_is_reported(read, caplog):
 
 def test_rows_stream():
     lines = (f'A "dog" runs {n}.\tEin Hund läuft.' for n in count())
-    assert len(list(islice(parse_pairs(lines, "endless"), 5000))) == 5000
+    assert len(list(islice(parse_pairs(lines, "endless", None, None), 5000))) == 5000
 
 
 @pytest.mark.parametrize(
@@ -219,5 +219,6 @@ def test_real_corpora_are_their_first_two_columns_from_any_line_on(real_data, ca
     lines = gzip.decompress((real_data / f"{name}.tsv.gz").read_bytes()).decode().removesuffix("\n").split("\n")
     for start in range(0, len(lines), 997):
         part = lines[start : start + 1100]
-        assert list(parse_pairs(iter(part), name)) == [tuple(map(str.strip, line.split("\t")[:2])) for line in part]
+        pairs = parse_pairs(iter(part), name, None, None)
+        assert list(pairs) == [tuple(map(str.strip, line.split("\t")[:2])) for line in part]
     assert not caplog.text

@@ -75,7 +75,7 @@ def test_muon_learns_and_resumes_exactly(short_corpus, tmp_path):
 def chosen(config):
     folder = RunFolder(Path(config.out))
     with folder.locked():
-        planned = make_plan(config, folder, torch.float32).config
+        planned = make_plan(config, folder, torch.float32, (), ()).config
     return planned.optim.name, planned.data.batch_tokens, planned.optim.lr
 
 

@@ -42,16 +42,16 @@ def test_a_run_with_no_budget_has_one():
 
 @pytest.mark.parametrize(("epoch_steps", "expected"), [(30, [200, 400]), (450, [450, 900]), (10**6, [5000, 10_000])])
 def test_validation_comes_each_epoch_within_bounds(epoch_steps, expected):
-    standings, steps = ValidationHistory(LoopConfig()), []
+    history, steps = ValidationHistory(LoopConfig()), []
     for step in range(1, 10_001):
-        if standings.is_due(step, step / epoch_steps):
-            standings.add(step, step / epoch_steps, ValidationResult(1, 1))
+        if history.is_due(step, step / epoch_steps):
+            history.add(step, step / epoch_steps, ValidationResult(1, 1))
             steps.append(step)
     assert steps[:2] == expected
 
 
 @pytest.mark.parametrize(("metric", "expected"), [("bleu", [1, 1, 1, 0]), ("loss", [1, 1, 0, 1])])
 def test_the_best_validation_follows_the_metric_then_the_loss(metric, expected):
-    standings = ValidationHistory(LoopConfig(valid_metric=metric))
+    history = ValidationHistory(LoopConfig(valid_metric=metric))
     results = [ValidationResult(5, 0), ValidationResult(4, 0), ValidationResult(4.5, 9), ValidationResult(3, 8)]
-    assert [standings.add(step, 0, result) for step, result in enumerate(results)] == expected
+    assert [history.add(step, 0, result) for step, result in enumerate(results)] == expected

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import asdict
+from functools import partial
 
 from nmt.data.config import NoiseConfig
 from nmt.data.noise.error_patterns import ErrorPatterns
@@ -22,8 +22,8 @@ class NoiseGenerator:
         self.config, self._lexicon, self._patterns = config, lexicon, patterns
         self._operations: dict[str, _Operation] = {
             "spelling": self._misspell,
-            "inflection": self._inflect,
-            "lookalike": self._replace_lookalike,
+            "inflection": partial(_substitute, lexicon.inflections),
+            "lookalike": partial(_substitute, lexicon.lookalikes),
             "function_word": self._replace_function_word,
             "delete": self._delete,
             "insert": self._insert,
@@ -32,7 +32,7 @@ class NoiseGenerator:
             "punctuation": self._change_punctuation,
             "spacing": _change_spacing,
         }
-        weights = asdict(config)
+        weights = vars(config)
         self._error_types = WeightedChoices({name: weights[name] for name in self._operations if weights[name]})
 
     def __call__(self, text: str, rng: random.Random) -> str:
@@ -79,14 +79,8 @@ class NoiseGenerator:
         letters = self._lexicon.letters.get((head[-1:] or " ") + (tail[:1] or " "))
         return letters.sample(rng) if letters else ""
 
-    def _inflect(self, words: list[str], index: int, rng: random.Random) -> bool:
-        return _substitute(words, index, self._lexicon.inflections, rng)
-
-    def _replace_lookalike(self, words: list[str], index: int, rng: random.Random) -> bool:
-        return _substitute(words, index, self._lexicon.lookalikes, rng)
-
     def _replace_function_word(self, words: list[str], index: int, rng: random.Random) -> bool:
-        return self._picks_frequent(words[index], rng) and _substitute(words, index, self._lexicon.alternatives, rng)
+        return self._picks_frequent(words[index], rng) and _substitute(self._lexicon.alternatives, words, index, rng)
 
     def _delete(self, words: list[str], index: int, rng: random.Random) -> bool:
         return self._picks_frequent(words[index], rng) and _remove(words, index)
@@ -114,7 +108,7 @@ class NoiseGenerator:
         return True
 
 
-def _substitute(words: list[str], index: int, confusions: dict[str, WeightedChoices], rng: random.Random) -> bool:
+def _substitute(confusions: dict[str, WeightedChoices], words: list[str], index: int, rng: random.Random) -> bool:
     others = confusions.get(words[index].lstrip().lower())
     return others is not None and _replace(words, index, others.sample(rng))
 

@@ -82,19 +82,16 @@ def learn_noise(config: DataConfig, data: PreparedData) -> tuple[NoiseTransform 
         return None, data.valid
 
     tags = {key: SourceTag.from_corpus(corpus, data.tokenizers.source) for key, corpus in corpora.items()}
-
-    def sample(key: str, sentences: Sentences) -> list[list[int]]:
-        count = min(len(rows[key]), _MAX_SAMPLE_SENTENCES)
-        return sentences.lists(np.linspace(rows[key].start, rows[key].stop - 1, count, dtype=int))
+    samples = {key: data.sample_rows(key, _MAX_SAMPLE_SENTENCES) for key in corpora}
 
     def sources(key: str) -> list[str]:
-        return tags[key].decode_untagged(sample(key, data.source), data.tokenizers.source)
+        return tags[key].decode_untagged(data.source.lists(samples[key]), data.tokenizers.source)
 
     patterns = ErrorPatterns.learn(
         pair
         for key, corpus in corpora.items()
         if "from_target" not in corpus.active_transforms()
-        for pair in zip(sources(key), data.tokenizers.target.decode(sample(key, data.target)), strict=True)
+        for pair in zip(sources(key), data.tokenizers.target.decode(data.target.lists(samples[key])), strict=True)
     )
     lexicons = {key: Lexicon.learn(sources(key)) for key in {*noisy, *(["data.train"] * is_valid_noisy)}}
     valid = data.valid

@@ -189,7 +189,6 @@ class Tokenizers:
 
 
 def _special_piece(role: str) -> bytes:
-    """Serialize a pad, bos or eos piece."""
     name = f"<nmt:{role}>"  # a normal piece may have the usual name
     return _piece(name, 0, _CONTROL) + _field(_TRAINER_SPEC, _field(_SPECIAL_NAMES[role], name.encode()))
 

@@ -56,8 +56,7 @@ class SkipGram:
 
     @staticmethod
     def vectors(saved: dict[str, Tensor], words: int, folder: Path) -> Iterator[Tensor]:
-        for start in range(0, words, 2**14):
-            yield saved[_TABLE][start : min(start + 2**14, words)]
+        yield from saved[_TABLE][:words].split(2**14)
 
     @property
     def progress(self) -> float:

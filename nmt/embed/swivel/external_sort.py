@@ -8,6 +8,7 @@ import numpy as np
 
 _BYTES_PER_ENTRY = 160  # including the copies that counting, sorting and summing make
 _FAN_IN = 16
+_ENTRY = np.dtype((np.int64, 2))  # a key and its value
 
 
 class KeyedCounts(NamedTuple):
@@ -69,9 +70,7 @@ def _merge(runs: Sequence[Path], capacity: int) -> Iterator[KeyedCounts]:
     """Merge the runs, and delete them."""
     offsets, read_size = dict.fromkeys(runs, 0), capacity // (2 * len(runs) or 1) + 1
     while offsets:
-        heads = {
-            run: np.fromfile(run, np.int64, 2 * read_size, offset=16 * offsets[run]).reshape(-1, 2) for run in offsets
-        }
+        heads = {run: np.fromfile(run, _ENTRY, read_size, offset=_ENTRY.itemsize * offsets[run]) for run in offsets}
         # Every key up to this bound has been read from all runs.
         bound = min((head[-1, 0] for head in heads.values() if len(head) == read_size), default=np.iinfo(np.int64).max)
         parts = []

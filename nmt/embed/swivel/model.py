@@ -69,9 +69,7 @@ class Swivel:
         height = max(2**16 // grid.blocks, 1)
         for start in range(0, grid.side, height):
             batch = slice(start, min(start + height, grid.side))
-            sums = [
-                saved[f"rows/{block}"][0, batch] + saved[f"columns/{block}"][0, batch] for block in range(grid.blocks)
-            ]
+            sums = [saved[f"rows/{i}"][0, batch] + saved[f"columns/{i}"][0, batch] for i in range(grid.blocks)]
             yield torch.stack(sums, 1).flatten(0, 1)[: words - start * grid.blocks]
 
     @property

@@ -62,10 +62,6 @@ class ShardedMatrix:
             if (np.diff(self._starts, prepend=0, append=self.cell_count) < 0).any() or not (self.totals >= 0).all():
                 raise ValueError(f"{_STARTS} or {_TOTALS} has numbers out of range")
 
-    @staticmethod
-    def exists_in(folder: Path) -> bool:
-        return read_manifest(folder, KIND) is not None
-
     def read(self, row_block: int, column_block: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the rows, columns and counts of a shard's cells, sorted by row."""
         start, end = self._starts[row_block * self.grid.blocks + column_block :][:2]

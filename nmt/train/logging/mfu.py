@@ -3,10 +3,10 @@
 import math
 import re
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -142,7 +142,11 @@ def flops_per_token(model: Model, pairs: TokenPairs) -> tuple[int, int]:
         return counter.get_total_flops()
 
     model.train()
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), using(None), _without_fused_rnns():
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), using(None), ExitStack() as restore:
+        # FlopCounterMode cannot see inside fused RNNs. The backends' `flags` would also reset their precision.
+        for backend in cast(list[Any], [torch.backends.mkldnn, torch.backends.cudnn]):
+            restore.callback(setattr, backend, "enabled", backend.enabled)
+            backend.enabled = False
         base = count(_PROBE_LENGTH, _PROBE_LENGTH)
         return count(_PROBE_LENGTH + 1, _PROBE_LENGTH) - base, count(_PROBE_LENGTH, _PROBE_LENGTH + 1) - base
 
@@ -150,17 +154,3 @@ def flops_per_token(model: Model, pairs: TokenPairs) -> tuple[int, int]:
 def _addmm_flops(total: Sequence[int], left: Sequence[int], right: Sequence[int], **_: Any) -> int:
     """FlopCounterMode has no formula for the in-place addmm."""
     return 2 * math.prod(left) * right[1]
-
-
-@contextmanager
-def _without_fused_rnns() -> Iterator[None]:
-    """FlopCounterMode cannot see inside fused RNNs. The backends' `flags` would also reset their precision."""
-    backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
-    before = [backend.enabled for backend in backends]
-    for backend in backends:
-        backend.enabled = False
-    try:
-        yield
-    finally:
-        for backend, was_enabled in zip(backends, before, strict=True):
-            backend.enabled = was_enabled

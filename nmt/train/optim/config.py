@@ -34,14 +34,10 @@ class OptimizerConfig(ABC):
     is_bitwise_portable: ClassVar[bool] = True  # the step rounds the same on any device, so ranks cannot drift apart
     sharded_on: ClassVar[tuple[str, ...]] = ("cpu",)  # where to use ZeRO; on a GPU, Adam is faster than sending weights
 
-    lr: float | None = option(
-        None, "Peak learning rate. Unset: by the model and its width, and lower with init.", low=0
-    )
+    lr: float | None = option(None, "Peak learning rate. Unset: by model and width, and lower with init.", low=0)
     schedule: str = _schedule_option("linear")
     warmup_steps: int | None = option(None, "Warm-up steps. Unset: a fifth of the budget, at most 4,000.", low=0)
-    weight_decay: float = option(
-        0.0, "Weight decay on matrices. Decoupled in Adam and Muon, else an L2 penalty.", low=0
-    )
+    weight_decay: float = option(0.0, "Weight decay on matrices. Decoupled in Adam and Muon, else L2.", low=0)
     clip_norm: float = _clip_option(1.0)
 
     def param_groups(self, model: "Model", dtype: "torch.dtype") -> Groups:

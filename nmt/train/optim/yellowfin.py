@@ -57,17 +57,20 @@ class YellowFin(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        with torch.no_grad():
-            self._step()
+        self._step()
         return loss
 
+    @torch.no_grad()
     def _step(self) -> None:
         weights = [weight for group in self.param_groups for weight in group["params"]]
         gradients = {weight: weight.grad.to_dense() for weight in weights if weight.grad is not None}
         if not gradients or not (norm := _norm(list(gradients.values()))) < _MAX_NORM:
             return
         for weight in gradients:
-            self._prepare_state(weight)
+            if "velocity" not in (state := self.state[weight]):
+                state |= {"velocity": torch.zeros_like(weight), "mean": torch.zeros_like(weight)}
+            if weight.element_size() < 4:  # in half precision, a slow moving average never changes
+                state["mean"] = state["mean"].float()
         # As in torch's LBFGS, global state is kept with the first parameter. Loading never casts plain floats.
         tuner, settings = _Tuner(**self.state[weights[0]].get("tuner", {})), self.param_groups[0]
         if tuner.steps == 1 and 0 < _OUTLIER * norm < tuner.usual_norm:
@@ -84,13 +87,6 @@ class YellowFin(torch.optim.Optimizer):
         for group in self.param_groups:
             group["tuned_lr"], group["momentum"] = group["lr"] * tuner.rate, tuner.momentum
             self._update(group, gradients, scale)
-
-    def _prepare_state(self, weight: Tensor) -> None:
-        state = self.state[weight]
-        if "velocity" not in state:
-            state |= {"velocity": torch.zeros_like(weight), "mean": torch.zeros_like(weight)}
-        if weight.element_size() < 4:  # in half precision, a slow moving average never changes
-            state["mean"] = state["mean"].float()
 
     def _update_means(self, weights: list[Tensor], gradients: dict[Tensor, Tensor], keep: float, add: float) -> float:
         """Update the mean gradient and return its norm. A missing gradient counts as zero."""

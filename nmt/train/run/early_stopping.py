@@ -39,28 +39,22 @@ class ValidationHistory:
         """Return whether this is the best result so far. Later scores within `margin` of it count as ties."""
         entry: Entry = {"step": step, "epochs": epochs, "loss": result.loss, **result.scores(), **result.set_scores()}
         entry |= {"margin": margin} if margin else {}
-        entry["is_best"] = is_best = self.best is None or is_better(entry, self.best, self._config.valid_metric)
+        best = next((earlier for earlier in reversed(self._history) if earlier["is_best"]), None)
+        entry["is_best"] = is_best = best is None or is_better(entry, best, self._config.valid_metric)
         self._history.append(entry)
         return is_best
-
-    @property
-    def best(self) -> Entry | None:
-        return next((entry for entry in reversed(self._history) if entry["is_best"]), None)
 
     def at(self, step: int) -> Entry | None:
         return next((entry for entry in self._history if entry["step"] == step), None)
 
     def is_over(self, progress: Progress) -> bool:
         """Whether the budget is used up or early stopping has triggered. A final validation may still be due."""
-        return progress.budget_used(self._config) >= 1 or self.is_out_of_patience
+        patience, history = self._config.patience, self._history
+        is_out_of_patience = 0 < patience < len(history) and not any(entry["is_best"] for entry in history[-patience:])
+        return progress.budget_used(self._config) >= 1 or is_out_of_patience
 
     def has_finished(self, progress: Progress) -> bool:
         return self.is_over(progress) and bool(self.at(progress.step))
-
-    @property
-    def is_out_of_patience(self) -> bool:
-        patience = self._config.patience
-        return 0 < patience < len(self._history) and not any(entry["is_best"] for entry in self._history[-patience:])
 
     def state_dict(self) -> dict[str, Any]:
         return {"history": self._history}

@@ -45,7 +45,9 @@ def fixed_options(config: TrainConfig, user_tokenizers: Tokenizers | None) -> di
         "data.tokenizer": f"checksum {user_tokenizers.digest()}" if user_tokenizers else None,
         "init": Path(config.init).resolve().name if config.init else None,
         "optim": config.optim.name,
-        **_vector_options(config.vectors),
+        **{key: Path(path).name if path else None for key, path in _vector_files(config.vectors).items()},
+        "vectors.freeze": config.vectors.freeze,
+        "vectors.rescale": config.vectors.rescale,
     }
 
 
@@ -60,7 +62,7 @@ def changeable_options(config: TrainConfig, valid_sets: Mapping[str, str]) -> di
 
 def weight_origins(config: TrainConfig) -> dict[str, dict[str, str | None]]:
     """Identify the files that the initial weights come from. A missing file or a pipe has no checksum."""
-    files = {key: [Path(path)] * is_rereadable(path) for key, path in _vector_files(config.vectors).items()}
+    files = {key: [Path(path)] * is_rereadable(path) for key, path in _vector_files(config.vectors).items() if path}
     if config.init:
         folder = find_local(config.init)
         has_weights = folder and any((folder / name).is_file() for name in WEIGHT_FILES)
@@ -112,12 +114,10 @@ def check_origins(out: Path, saved: dict[str, Any], config: TrainConfig, has_fin
 def check_changes(out: Path, saved: dict[str, Any], now: dict[str, Any], is_over: bool, has_finished: bool) -> str:
     """Describe the options that change on resuming. Reject a change that no remaining step would apply."""
     before = saved["changeable"]
-    too_late = {
-        key: value for key, value in before.items() if has_finished or (is_over and key.startswith(_UPDATE_OPTIONS))
-    }
+    too_late = [key for key in before if has_finished or (is_over and key.startswith(_UPDATE_OPTIONS))]
     if not saved["has_finished"]:  # a lower budget just ends the run
-        too_late = {key: value for key, value in too_late.items() if not key.startswith(_BUDGET_OPTIONS)}
-    if changes := describe_changes(too_late, now):
+        too_late = [key for key in too_late if not key.startswith(_BUDGET_OPTIONS)]
+    if changes := describe_changes({key: before[key] for key in too_late}, now):
         raise UserError(
             f"the run in {out} has finished, with other settings: {changes}; choose another out, or raise the budget "
             "or train.patience, whichever ended it, to go on with the new ones"
@@ -129,14 +129,8 @@ def _another_run(out: Path, changes: str) -> UserError:
     return UserError(f"{out} holds another run: {changes}; undo that, or choose another out")
 
 
-def _vector_files(vectors: VectorsConfig) -> dict[str, str]:
-    return {f"vectors.{key}": path for key in ("src", "tgt") if (path := getattr(vectors, key))}
-
-
-def _vector_options(vectors: VectorsConfig) -> dict[str, Any]:
-    names = {key: Path(path).name for key, path in _vector_files(vectors).items()}
-    flags = {"vectors.freeze": vectors.freeze, "vectors.rescale": vectors.rescale}
-    return {"vectors.src": None, "vectors.tgt": None, **names, **flags}
+def _vector_files(vectors: VectorsConfig) -> dict[str, str | None]:
+    return {"vectors.src": vectors.src, "vectors.tgt": vectors.tgt}
 
 
 def _corpus_options(data: DataConfig) -> dict[str, Any]:
