@@ -46,7 +46,7 @@ def test_a_tsv_header_picks_the_columns(save):
         ('\nen, de\n"a,\nb", "say ""c"""', ["en", "de"]),
     ],
 )
-def test_a_header_tells_how_csv_is_read(save, content, columns):
+def test_the_header_determines_how_csv_is_read(save, content, columns):
     assert table(save(content), columns) == [("a, b", 'say "c"')]
 
 

@@ -54,7 +54,7 @@ def load_data(config, folder, tokenizers=None):
 
 
 @pytest.mark.parametrize("joint", [True, False])
-def test_training_sees_what_source_prefix_feeds(config, tmp_path, tokenizers, joint):
+def test_training_and_source_prefix_give_the_same_tokens(config, tmp_path, tokenizers, joint):
     config.data.joint_vocab = joint
     config.data.mix = {
         "odd": table(tmp_path / "odd", PAIRS[60:70], tag=ODD_TAG),

@@ -251,7 +251,7 @@ def test_errors_take_one_line_and_leave_nothing_behind(run, tmp_path, options, m
     assert sorted(path.name for path in tmp_path.iterdir()) == ["blank", "list", "text"]
 
 
-def test_the_command_trains_answers_and_sweeps(run, text, tmp_path):
+def test_the_command_trains_queries_and_sweeps(run, text, tmp_path):
     printed = run("embed", f"input={text}", "output=new/v.bin", "dim=10", "neighbours=3-0", "top=4", "-m", "seed=1,2")
     assert [line[:5] for line in printed.splitlines()] == ["3-0\t3"] * 8
     assert sorted(path.parent.name for path in tmp_path.glob("new/*/v.bin")) == ["seed=1", "seed=2"]

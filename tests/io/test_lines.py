@@ -110,7 +110,7 @@ def test_unreadable_files_are_named(save, tmp_path):
     for path in (
         str(tmp_path / "missing"),
         str(tmp_path),
-        save(gzip.compress(CLEAN, mtime=0)[:-9], "cut.gz"),
+        save(gzip.compress(CLEAN, mtime=0)[:-9], "truncated.gz"),
         save("a", "x.xz"),
     ):
         with pytest.raises(UserError, match=f"cannot read {path}"):

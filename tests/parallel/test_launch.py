@@ -71,7 +71,7 @@ def test_all_machines_fail_if_one_resolves_to_loopback(hosts, interface, culprit
             raise socket.gaierror
         return [(None, None, None, "", (addresses[host], 0))]
 
-    def meet(index):
+    def check_rank(index):
         own.host = hosts[index]
         try:
             return check_reachable(store, index, len(hosts))
@@ -84,7 +84,7 @@ def test_all_machines_fail_if_one_resolves_to_loopback(hosts, interface, culprit
     monkeypatch.setattr(socket, "getaddrinfo", resolve)
     monkeypatch.setenv(IFNAME_ENV, interface) if interface else monkeypatch.delenv(IFNAME_ENV, raising=False)
     with ThreadPoolExecutor(2) as pool:
-        for error in pool.map(meet, range(2)):
+        for error in pool.map(check_rank, range(2)):
             assert (f"host name {culprit} " in error and "set GLOO_SOCKET_IFNAME" in error) if culprit else not error
 
 

@@ -53,7 +53,7 @@ def test_a_slow_ema_takes_few_passes_and_resumes_between_them():
     assert_close(broken.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
-def test_the_ema_reads_nothing_from_its_device():
+def test_the_ema_never_syncs_with_its_device():
     ema = EMA(torch.nn.Linear(2, 2, device="meta"), 0.9)
     for _ in range(3):
         ema.update()

@@ -1,4 +1,4 @@
-"""What can be told of the GPU's paths without one. Meta tensors take those paths, and have no values to wait for."""
+"""The GPU paths, tested without a GPU. Meta tensors take those paths and hold no values, so a host sync fails."""
 
 from contextlib import nullcontext
 from dataclasses import replace
@@ -25,7 +25,7 @@ META = torch.device("meta")
 
 
 class Operations(TorchDispatchMode):
-    """Records each operation with its shapes and constants, and refuses one that mixes devices."""
+    """Records each operation with its shapes and constants, and rejects one that mixes devices."""
 
     def __init__(self):
         super().__init__()
@@ -39,7 +39,7 @@ class Operations(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-class Reads(TorchFunctionMode):
+class HostSyncs(TorchFunctionMode):
     """Counts the calls that would make the host wait for a GPU."""
 
     count = 0
@@ -58,7 +58,7 @@ def batch(monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_training_pass_stays_on_its_device_and_reads_nothing(batch, name):
+def test_a_training_pass_stays_on_its_device_and_never_syncs(batch, name):
     model = build(MODELS[name]).to(META).train()
     with Operations():
         model(batch, 0.1).total.backward()
@@ -67,7 +67,7 @@ def test_a_training_pass_stays_on_its_device_and_reads_nothing(batch, name):
 
 @pytest.mark.parametrize("width", [1, 3])
 @pytest.mark.parametrize("name", ["transformer", "lstm", "gru-no-feeding", "universal-act-convolution", "example"])
-def test_steps_are_the_same_operations_and_read_nothing(batch, name, width):
+def test_steps_are_the_same_operations_and_never_sync(batch, name, width):
     words, starts = replace(vocabulary(20), forced_bos=(4,), search_forces_bos=True, suppressed_sequences=((5, 6),)), []
     keys = {"beam": width, "batch_tokens": 99, "processors": (lambda *_: starts.append(len(operations.seen)),)}
     segments = segments_for(random_ids([3, 1]), keep_bias=1, no_repeat_ngram_size=9, **keys)
@@ -87,14 +87,14 @@ def reading_late(monkeypatch):
 
 
 @pytest.mark.parametrize(("optim", "precision"), [("adam", "fp32"), ("adam", "fp16"), ("sgd", "bf16")])
-def test_more_steps_take_no_more_reads(short_corpus, tmp_path, reading_late, monkeypatch, optim, precision):
+def test_more_steps_take_no_more_syncs(short_corpus, tmp_path, reading_late, monkeypatch, optim, precision):
     monkeypatch.setattr("nmt.train.validation._SetValidator._translate", lambda _, __, sources, ___: list(sources))
     counts = []
     for steps in (2, 6):
-        with Reads() as reads, native.using(None):  # a CPU's kernels read their seeds
+        with HostSyncs() as syncs, native.using(None):  # a CPU's kernels read their seeds
             config = small_run(short_corpus, tmp_path / str(steps), max_steps=steps, skip_padding=False)
             nmt.fit(replace(config, optim=optim, precision=precision))
-        counts.append(reads.count)
+        counts.append(syncs.count)
     assert 0 < counts[0] == counts[1]
 
 
@@ -176,7 +176,7 @@ def test_tf32_is_on_unless_fp32_is_asked_for_and_is_put_back(three_gpus, users, 
         "Triton Error [CUDA]: unspecified launch failure",
     ],
 )
-def test_a_cuda_fault_is_one_line_and_the_run_resumes(short_corpus, tmp_path, monkeypatch, message):
+def test_a_cuda_error_is_one_line_and_the_run_resumes(short_corpus, tmp_path, monkeypatch, message):
     config, update = small_run(short_corpus, tmp_path / "broken", max_steps=4, save_every=2), Updater.update
 
     def failing(*arguments):

@@ -34,12 +34,12 @@ def test_a_transformers_flops_match_the_formula():
     assert count_flops(as_config("transformer_small"), size) == pytest.approx(expected, rel=0.01)
 
 
-@pytest.mark.parametrize(("cell", "gates", "feeds"), [("lstm", 4, True), ("lstm", 4, False), ("gru", 3, False)])
-def test_a_recurrent_flops_match_the_formula(cell, gates, feeds):
+@pytest.mark.parametrize(("cell", "gates", "feeding"), [("lstm", 4, True), ("lstm", 4, False), ("gru", 3, False)])
+def test_an_rnns_flops_match_the_formula(cell, gates, feeding):
     width, embedded, size, half = 128, 48, 200, 64
     encoder = 2 * gates * half * ((embedded + half) + (width + half)) + width**2
-    decoder = gates * width * ((embedded + feeds * embedded + width) + 2 * width) + (2 * width + size) * embedded
-    config = nmt.LSTMConfig(cell=cell, width=width, embedding_width=embedded, input_feeding=feeds, tied_output=True)
+    decoder = gates * width * ((embedded + feeding * embedded + width) + 2 * width) + (2 * width + size) * embedded
+    config = nmt.LSTMConfig(cell=cell, width=width, embedding_width=embedded, input_feeding=feeding, tied_output=True)
     assert count_flops(config, size) == pytest.approx((FLOPS * encoder, FLOPS * decoder), rel=0.01)
     assert torch.backends.mkldnn.enabled and torch.backends.cudnn.enabled
 

@@ -65,7 +65,7 @@ def test_every_weight_learns_and_a_run_resumes_without_its_init(name, corpus, tm
 
 
 @pytest.mark.parametrize("name", ["t5", "bart", "marian"])
-def test_the_recipe_makes_a_corrector_whose_drafts_change_nothing(name, corpus, run, tmp_path):
+def test_the_recipe_makes_a_corrector_that_speculative_decoding_does_not_change(name, corpus, run, tmp_path):
     keys = [f"data.train.clean={corpus / 'train.en'}", "train.max_steps=2", "devices=cpu", "precision=fp32"]
     run("train", "recipe=gec", f"init={checkpoint(name)}", "out=tuned", *keys)
     spec = load_spec(folder := tmp_path / "tuned")

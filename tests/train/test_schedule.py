@@ -19,7 +19,7 @@ def rates(budget, optim=None):
 @pytest.mark.parametrize(
     "budget", [{"max_steps": 500}, {"max_epochs": 5}, {"max_minutes": 10}, {"max_steps": 9999, "max_epochs": 5}]
 )
-def test_the_rate_rises_and_falls_over_any_kind_of_budget(budget):
+def test_the_learning_rate_rises_and_falls_over_any_kind_of_budget(budget):
     expected = [min(step / 100, (501 - step) / 401) for step in range(1, 501)]
     assert rates(LoopConfig(**budget)) == pytest.approx(expected)
 

@@ -15,7 +15,7 @@ def parameters(*shapes, dtype=torch.float64):
     return [torch.nn.Parameter(torch.zeros(shape, dtype=dtype)) for shape in shapes]
 
 
-def feed(optimizer, weights, gradient):
+def take_step(optimizer, weights, gradient):
     """Take one step with a flat gradient, split to match the weights."""
     for weight, part in zip(weights, torch.as_tensor(gradient).split([w.numel() for w in weights]), strict=True):
         weight.grad = part.view_as(weight).to(weight.dtype)
@@ -62,7 +62,7 @@ def test_steps_follow_the_published_algorithm_across_groups(nesterov, clips, dec
     for gradient, (expected, *tuned) in zip(
         gradients, published_steps(gradients, 0.9, 4, nesterov, clips, decay), strict=True
     ):
-        assert_close(feed(optimizer, weights, gradient), torch.tensor(expected))
+        assert_close(take_step(optimizer, weights, gradient), torch.tensor(expected))
         assert [optimizer.param_groups[1][key] for key in ("tuned_lr", "momentum")] == pytest.approx(tuned)
 
 
@@ -92,7 +92,7 @@ def test_groups_have_their_own_factor_and_share_the_tuner():
     weights = parameters((3,), (3,))
     optimizer = YellowFin([{"params": weights[:1]}, {"params": weights[1:], "lr": 0.25}])
     for _ in range(5):
-        moved = feed(optimizer, weights, torch.randn(3).repeat(2))
+        moved = take_step(optimizer, weights, torch.randn(3).repeat(2))
     assert_close(moved[3:], moved[:3] / 4)
     with pytest.raises(ValueError, match="share one tuner"):
         optimizer.add_param_group({"params": parameters((1,)), "window": 5})
@@ -102,12 +102,14 @@ def test_a_saved_state_resumes_exactly():
     gradients, weights = torch.randn(40, 10), parameters((2, 3), (4,), dtype=torch.float32)
     optimizer = YellowFin(weights, window=3)
     for gradient in gradients[:20]:
-        feed(optimizer, weights, gradient)
+        take_step(optimizer, weights, gradient)
     torch.save(optimizer.state_dict(), file := io.BytesIO())
     copies = copy.deepcopy(weights)
     resumed = YellowFin(copies)
     resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    assert all(torch.equal(feed(optimizer, weights, one), feed(resumed, copies, one)) for one in gradients[20:])
+    assert all(
+        torch.equal(take_step(optimizer, weights, one), take_step(resumed, copies, one)) for one in gradients[20:]
+    )
 
 
 @pytest.mark.parametrize("clips", [True, False])
@@ -116,7 +118,7 @@ def test_zero_and_huge_gradients_leave_all_finite(scales, clips):
     weights = parameters((2, 3), (4,), dtype=torch.float32)
     optimizer = YellowFin(weights, adaptive_clip=clips)
     for scale in scales:
-        moved = feed(optimizer, weights, torch.randn(10) * scale)
+        moved = take_step(optimizer, weights, torch.randn(10) * scale)
         assert moved.abs().max() < 1e4 and 0 <= optimizer.param_groups[0]["momentum"] <= 1
     assert moved.any() or max(scales) < 1
 
@@ -126,7 +128,7 @@ def test_a_gradient_that_is_not_finite_leaves_no_trace(bad):
     gradients, results = torch.randn(6, 4), []
     for sequence in (gradients, [*gradients[:3], torch.tensor([1, bad, 0, 1]), *gradients[3:]]):
         optimizer = YellowFin(weights := parameters((4,)))
-        results.append([feed(optimizer, weights, gradient) for gradient in sequence][-1])
+        results.append([take_step(optimizer, weights, gradient) for gradient in sequence][-1])
     assert torch.equal(*results)
 
 
@@ -139,10 +141,10 @@ def test_sparse_and_missing_gradients_are_taken():
     assert (table.weight != before).any(1).tolist() == [False, True, False, False, False] and unused.tolist() == [1, 1]
 
 
-def test_reads_from_the_device_do_not_grow_with_the_parameters():
+def test_device_syncs_do_not_grow_with_the_parameters():
     def reads(count):
         optimizer = YellowFin(weights := parameters(*[(2,)] * count))
-        feed(optimizer, weights, torch.randn(2 * count))
+        take_step(optimizer, weights, torch.randn(2 * count))
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             optimizer.step()
         return sum(event.name == "aten::item" and "step" in event.cpu_parent.name for event in profile.events())
@@ -154,7 +156,9 @@ def test_a_huge_first_gradient_is_forgotten():
     gradients, tuned = torch.randn(30, 4), []
     for sequence in (gradients, [torch.full((4,), 1e6), *gradients]):
         optimizer = YellowFin(weights := parameters((4,)))
-        tuned.append(([feed(optimizer, weights, one) for one in sequence][-1], optimizer.param_groups[0]["tuned_lr"]))
+        tuned.append(
+            ([take_step(optimizer, weights, one) for one in sequence][-1], optimizer.param_groups[0]["tuned_lr"])
+        )
     assert tuned[1][1] == pytest.approx(tuned[0][1]) and (tuned[1][0] - tuned[0][0]).norm() < 0.11
 
 
@@ -163,6 +167,6 @@ def test_bf16_weights_are_tuned_as_fp32_ones():
     for dtype in (torch.float32, torch.bfloat16):
         optimizer = YellowFin(weights := parameters((8,), dtype=dtype))
         for gradient in gradients:
-            feed(optimizer, weights, gradient)
+            take_step(optimizer, weights, gradient)
         rates.append(optimizer.param_groups[0]["tuned_lr"])
     assert rates[1] == pytest.approx(rates[0], rel=0.05)
