@@ -30,6 +30,10 @@ def one_line(error: Exception) -> str:
     return f"{type(error).__name__}: {line}"
 
 
+def shorten(cause: object) -> str:
+    return " ".join(str(cause).split())[:200]
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     """The error for a misspelt name, which suggests the closest valid one."""
     known = list(known)

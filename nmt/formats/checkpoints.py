@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from copy import deepcopy
 from functools import reduce
 from operator import getitem
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from nmt.errors import UserError
+from nmt.errors import UserError, shorten
 from nmt.io.files import catch_write_errors, parse_versioned
 from nmt.io.tensors import load_tensors, write_tensors
 
@@ -76,15 +77,13 @@ class CheckpointManager:
         return self.read().state
 
     def restore(self, parts: Mapping[str, Stateful]) -> None:
-        path, state = self.paths()[-1], _clone(self.state())  # the mapped file will be deleted later
+        path, state = self.paths()[-1], deepcopy(self.state())  # the mapped file will be deleted later
         try:
             for name, part in parts.items():
                 part.load_state_dict(state[name])
         except RuntimeError as error:
-            cause = " ".join(str(error).split())[:200]
-            raise UserError(
-                f"{path} does not fit the model: {cause}; if its code changed, choose another out"
-            ) from None
+            message = f"{path} does not fit the model: {shorten(error)}; if its code changed, choose another out"
+            raise UserError(message) from None
 
 
 def _extract_tensors(state: dict[str, Any], prefix: str, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
@@ -96,12 +95,6 @@ def _extract_tensors(state: dict[str, Any], prefix: str, tensors: dict[str, torc
         else:
             rest[name] = _extract_tensors(value, f"{prefix}{name}/", tensors) if isinstance(value, dict) else value
     return rest
-
-
-def _clone(state: Any) -> Any:
-    if isinstance(state, dict):
-        return {name: _clone(value) for name, value in state.items()}
-    return state.clone() if isinstance(state, torch.Tensor) else state
 
 
 def _file_name(step: int | None) -> str:

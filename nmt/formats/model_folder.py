@@ -12,9 +12,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from nmt.data.tokenizers.tokenizer import Tokenizers
-from nmt.errors import DamagedFileError, UserError, unknown
+from nmt.errors import DamagedFileError, UserError, shorten, unknown
 from nmt.formats.huggingface.families import find_family
-from nmt.formats.huggingface.files import blame, read_json, shorten
+from nmt.formats.huggingface.files import blame, read_json
 from nmt.formats.size_limit import SizeLimit
 from nmt.formats.usage import Usage
 from nmt.io.checksums import file_checksums, read_manifest, verify_files, write_manifest
@@ -147,13 +147,6 @@ def read_tensors(folder: Path, spec: ModelSpec) -> dict[str, torch.Tensor]:
         fields = read_json(folder / CONFIG)
         return find_family(fields, folder)(folder, fields).read_tensors(spec.config, spec.tokenizers)
     return load_tensors(folder / WEIGHTS, _RESTORE)[0]
-
-
-def read_weights(folder: Path, model: Model) -> None:
-    """Copy the folder's weights into a model."""
-    tensors = read_tensors(folder, load_spec(folder, allow_code=True))  # a spec alone runs no code
-    with explain_load_errors(folder):
-        load_weights(model, tensors)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from nmt.errors import UserError
 from nmt.formats.huggingface import hub
 
 HUB_SCHEME = "hf://"
-# An owner is taken to be a local folder if any of its words is in _OUTPUT_WORDS, or all are in _FOLDER_NAMES.
+# The owner in owner/model is a local folder if any of its words is in _OUTPUT_WORDS, or all are in _FOLDER_NAMES.
 _OUTPUT_WORDS = re.compile(
     r"(run|multirun|sweep|out|outdir|output|model|checkpoint|ckpt|exp|experiment|result|log|weight|artifact|snapshot"
     r"|save|saved|trained|finetuned|pretrained|export|backup|workdir|dir|folder|tmp|temp)s?"

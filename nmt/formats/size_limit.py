@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
-from nmt.errors import UserError
-from nmt.formats.huggingface.files import shorten
+from nmt.errors import UserError, shorten
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 _COPIES = 4  # an embedding may be created several times before it is tied

@@ -11,7 +11,7 @@ import nmt
 from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.data.tokenizers.training import train_tokenizers
 from nmt.decode.ensemble import Ensemble
-from nmt.formats.model_folder import ModelSpec, load_spec, read_weights, save_spec
+from nmt.formats.model_folder import ModelSpec, load_spec, read_tensors, save_spec
 from nmt.io.tensors import write_tensors
 from nmt.models.weights import distinct_weights
 
@@ -72,9 +72,7 @@ def test_members_may_tokenize_the_source_differently(trained, tmp_path):
     target = load_spec(trained).tokenizers.target
     other = untrained(tmp_path / "other", Tokenizers(train_tokenizers(PAIRS[:50], 320, False).source, target))
     specs = [load_spec(folder) for folder in (trained, other)]
-    members = [spec.build().eval() for spec in specs]
-    for folder, model in zip((trained, other), members, strict=True):
-        read_weights(folder, model)
+    members = [s.build_with(read_tensors(folder, s)).eval() for folder, s in zip((trained, other), specs, strict=True)]
     both = nmt.Translator.load([trained, other], devices="cpu", precision="fp32")
     for line, (results,) in zip(SOURCES, both.search(SOURCES, length_penalty=0, glossary={"a": "b"}), strict=True):
         sources = [spec.tokenizers.source.encode([line])[0] for spec in specs]

@@ -11,7 +11,7 @@ from helpers import UNSEEN, forced_log_prob, without_checksums
 import nmt
 from nmt.decode import windows
 from nmt.decode.windows import streaming_windows
-from nmt.formats.model_folder import load_spec, read_weights
+from nmt.formats.model_folder import load_spec, read_tensors
 
 SOURCES = [source for source, _ in UNSEEN[:20]]
 
@@ -27,7 +27,7 @@ def test_batching_keeps_the_order_and_the_results(translator, options, monkeypat
 @pytest.mark.parametrize("penalty", [0.0, 0.6, 1.0])
 def test_n_best_scores_equal_forced_rescoring(translator, trained, penalty):
     spec = load_spec(trained)
-    read_weights(trained, model := spec.build().eval())
+    model = spec.build_with(read_tensors(trained, spec)).eval()
     results = translator.search(SOURCES[:4], beam=4, nbest=3, length_penalty=penalty)
     for source, hypotheses in zip(spec.tokenizers.source.encode(SOURCES[:4]), results, strict=True):
         expected = [forced_log_prob(model, source, one.tokens) / (len(one.tokens) + 1) ** penalty for one in hypotheses]

@@ -15,7 +15,7 @@ import nmt
 from nmt.data.prepare import prepare
 from nmt.data.sampler import BatchSampler
 from nmt.data.tokenizers.training import train_tokenizers
-from nmt.formats.model_folder import load_spec, read_weights
+from nmt.formats.model_folder import load_spec, read_tensors
 from nmt.models.weights import distinct_weights, load_weights
 
 MODEL = {"encoder_layers": 1, "decoder_layers": 1, "width": 8, "feed_forward": 12, "heads": 2}
@@ -76,7 +76,8 @@ def describe(pairs):
 def test_a_model_folder_computes_what_it_did(model_folder, changes):
     path = model_folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-    read_weights(model_folder, model := (spec := load_spec(model_folder)).build().eval())
+    spec = load_spec(model_folder)
+    model = spec.build_with(read_tensors(model_folder, spec)).eval()
     assert spec.corrects == bool(changes)
     assert uncached_log_probs(model, [10, 20, 30], [40, 50])[:, 7].tolist() == pytest.approx(
         [-4.59198, -4.38085, -4.49819], abs=1e-4
@@ -84,7 +85,7 @@ def test_a_model_folder_computes_what_it_did(model_folder, changes):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "settings", "digest", "expected"),
+    ("architecture", "options", "digest", "expected"),
     [
         (
             "transformer",
@@ -111,7 +112,7 @@ def test_a_model_folder_computes_what_it_did(model_folder, changes):
     ],
 )
 def test_other_architectures_keep_their_weights_names_and_meaning(
-    model_folder, architecture, settings, digest, expected
+    model_folder, architecture, options, digest, expected
 ):
     path = model_folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"architecture": architecture, "model": settings}))

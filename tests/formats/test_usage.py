@@ -139,13 +139,13 @@ def test_marian_has_its_language_and_its_tags(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("file", "settings"),
+    ("file", "options"),
     [("generation_config.json", {"min_length": 11}), ("config.json", {"task_specific_params": {"summarization": {}}})],
 )
-def test_a_summarizer_gets_whole_lines(tmp_path, file, settings):
+def test_a_summarizer_gets_whole_lines(tmp_path, file, options):
     folder = copy_of("bart", tmp_path)
     assert load_spec(folder).usage == Usage()
-    edit_json(folder / file, **settings)
+    edit_json(folder / file, **options)
     assert load_spec(folder).usage == Usage(split_sentences=False, summarises=True)
 
 

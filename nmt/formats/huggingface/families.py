@@ -8,9 +8,8 @@ it with transformers. Its layers must fit `TransformerConfig`, and its tokenizer
 from pathlib import Path
 from typing import Any
 
-from nmt.errors import UserError
+from nmt.errors import UserError, shorten
 from nmt.formats.huggingface.bart import BartLoader
-from nmt.formats.huggingface.files import shorten
 from nmt.formats.huggingface.loader import Loader
 from nmt.formats.huggingface.marian import MarianLoader
 from nmt.formats.huggingface.t5 import T5Loader

@@ -13,7 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from nmt.errors import UserError
+from nmt.errors import UserError, shorten
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 TOKENIZER_CONFIG, ADDED_TOKENS, TARGET_VOCAB = "tokenizer_config.json", "added_tokens.json", "target_vocab.json"
@@ -21,10 +21,6 @@ ADAPTER_CONFIG = "adapter_config.json"
 # The first that exists is read. An index lists shards.
 WEIGHT_FILES = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
 _LFS_POINTER = b"version https://git-lfs"
-
-
-def shorten(cause: object) -> str:
-    return " ".join(str(cause).split())[:200]
 
 
 @contextmanager

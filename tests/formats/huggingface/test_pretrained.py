@@ -162,9 +162,9 @@ def test_older_checkpoints_have_generation_options_in_config_json(tmp_path):
 
 def test_generation_options_for_summaries_are_ignored(tmp_path):
     folder = copy_of("bart", tmp_path)
-    settings = {"min_length": 56, "max_length": 5, "no_repeat_ngram_size": 1, "length_penalty": 2.0, "num_beams": 2}
+    options = {"min_length": 56, "max_length": 5, "no_repeat_ngram_size": 1, "length_penalty": 2.0, "num_beams": 2}
     for name in ("config.json", "generation_config.json"):
-        edit_json(folder / name, **settings)
+        edit_json(folder / name, **options)
     assert search(folder, LINES, 4) == search(checkpoint("bart"), LINES, 4)
 
 

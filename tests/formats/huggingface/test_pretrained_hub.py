@@ -65,7 +65,7 @@ def hub(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["t5", "bart", "marian-separate"])
-def test_a_name_is_fetched_once_and_without_spare_files(name, hub, run):
+def test_a_name_is_fetched_once_and_without_unneeded_files(name, hub, run):
     (copy_of(name, hub.root) / "pytorch_model.bin").write_text("a second copy of the weights")
     Path("input").write_text("A dog runs.\n")
     options = ("input=input", "devices=cpu", "max_output_length=5")

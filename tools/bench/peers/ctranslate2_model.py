@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from nmt.formats.model_folder import load_spec, read_weights
+from nmt.formats.model_folder import load_spec, read_tensors
 from nmt.models.layers.embeddings import sinusoids
 
 _POSITIONS = 1024
@@ -15,8 +15,7 @@ _POSITIONS = 1024
 
 def write_ctranslate2_model(folder: Path, converted: Path) -> None:
     spec = load_spec(folder)
-    model: Any = spec.build()
-    read_weights(folder, model.requires_grad_(False))
+    model: Any = spec.build_with(read_tensors(folder, spec)).requires_grad_(False)
     config, specs = model.config, import_module("ctranslate2.specs")
     theirs = specs.TransformerSpec.from_config((config.encoder_layers, config.decoder_layers), config.heads)
     for side, layers, norm in (

@@ -20,7 +20,7 @@ from torch.nn import functional as F
 import nmt
 from nmt.data.batch import TokenPairs
 from nmt.data.store import Sentences
-from nmt.formats.model_folder import load_spec, read_weights
+from nmt.formats.model_folder import load_spec, read_tensors
 from nmt.formats.resolve import find_model
 from tools.bench.measure import NTREX, flag, print_table, processor
 
@@ -52,7 +52,7 @@ def logit_difference(folder: Path, pairs: Sequence[tuple[str, str]]) -> float:
     del theirs
 
     spec = load_spec(folder)
-    read_weights(folder, model := spec.build_empty().eval())
+    model = spec.build_with(read_tensors(folder, spec)).eval()
     sides = ((spec.tokenizers.source, sources), (spec.tokenizers.target, targets))
     stored = TokenPairs(*(Sentences.from_ids(side.encode(texts), side.vocabulary) for side, texts in sides))
     batch = stored.batch(np.arange(len(pairs)), torch.device("cpu"))
