@@ -175,9 +175,7 @@ class LSTMConfig(BuiltInConfig):
         return min(2.048 / self.width, 0.004)
 
 
-BUILT_IN: dict[str, type[ModelConfig]] = {
-    cls.architecture: cls for cls in (TransformerConfig, UniversalConfig, LSTMConfig)
-}
+BUILT_IN: dict[str, type[ModelConfig]] = {c.architecture: c for c in (TransformerConfig, UniversalConfig, LSTMConfig)}
 ARCHITECTURES = BUILT_IN | {CustomConfig.architecture: CustomConfig}
 
 

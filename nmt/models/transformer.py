@@ -110,7 +110,7 @@ class Transformer(ContinuousBatchingModel, BackendModule):
         x = layout.unpad(self._embed_target(target, positions, self.config.target_word_dropout))
         visible, layouts = layout.visible(is_causal=True), layout.attend_to(layout, is_causal=True)
         self_mask = self._self_mask(visible, positions, self.decoder_distances, layouts=layouts)
-        self_mask = self_mask if self_mask.bias else replace(self_mask, visible=None)
+        self_mask = self_mask if self_mask.bias else replace(self_mask, visible=None)  # None selects causal kernels
         cross_mask = self._cross_mask(memory, positions, target.size(1))
         cross_mask = replace(cross_mask, layouts=layout.attend_to(source_layout))
         sources = self._cross_kv(cast_once(source_layout.unpad(memory.states)))
@@ -157,8 +157,8 @@ class Transformer(ContinuousBatchingModel, BackendModule):
     def prefill(self, cache: KVCache, slots: Tensor, memory: Memory) -> None:
         rows = cache.assign_slots(slots, memory.mask)
         for layer, stored in zip(self.decoder, cache.cross_kv, strict=True):
-            keys_and_values = cast(DecoderLayer, layer).cross_attention.keys_and_values(memory.states)
-            self.backend.copy_rows(stored.flatten(0, 2), rows, keys_and_values.flatten(0, 1))
+            kv = cast(DecoderLayer, layer).cross_attention.keys_and_values(memory.states)
+            self.backend.copy_rows(stored.flatten(0, 2), rows, kv.flatten(0, 1))
 
     def step(self, tokens: Tensor, cache: KVCache, slots: ActiveSlots) -> Tensor:
         positions = slots.positions[:, None]

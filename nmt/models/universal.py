@@ -106,13 +106,13 @@ class UniversalTransformer(Model):
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
         layout, source_layout = layout_for(mask, self._may_unpad), layout_for(memory.mask, self._may_unpad)
-        source = self.cross_attention.keys_and_values(source_layout.unpad(memory.states))  # the same at every step
+        cross_kv = self.cross_attention.keys_and_values(source_layout.unpad(memory.states))  # the same at every step
         self_mask = Mask(layouts=layout.attend_to(layout, is_causal=True))
         cross_mask = Mask(source_layout.visible(), layouts=layout.attend_to(source_layout))
 
         def layer(x: Tensor, index: int) -> Tensor:
             x = self.decoder.self_attention(x, self_mask)
-            return self.decoder.apply_transition(self.cross_attention(x, source, cross_mask))
+            return self.decoder.apply_transition(self.cross_attention(x, cross_kv, cross_mask))
 
         x = self._embed(self.target_embedding, target, self.config.target_word_dropout)
         hidden, act = self.decoder(x, layout.positions, layer, layout)
@@ -131,13 +131,13 @@ class UniversalTransformer(Model):
 
     def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
         positions = state.extend(tokens.size(2)).repeat(1, state.beams)  # [sentences, beams * count]
-        source = state.per_sentence["source"]
+        cross_kv = state.per_sentence["source"]
         self_mask, cross_mask = Mask(state.visible()), Mask(state.memory.mask[:, None])
 
         def layer(x: Tensor, index: int) -> Tensor:
             # The weights are shared, but each step has its own keys and values.
             x = self.decoder.self_attention(x, self_mask, partial(state.remember, index))
-            return self.decoder.apply_transition(self.cross_attention(x, source, cross_mask), None, state, index)
+            return self.decoder.apply_transition(self.cross_attention(x, cross_kv, cross_mask), None, state, index)
 
         hidden, _ = self.decoder(self._embed(self.target_embedding, tokens.flatten(1)), positions, layer, None)
         return hidden.unflatten(1, tokens.shape[1:])

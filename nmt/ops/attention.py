@@ -36,7 +36,7 @@ class DistanceBias(NamedTuple):
 class Mask:
     """Which keys each query sees, and their position information. All layers of a stack share one."""
 
-    visible: Tensor | None = None  # [1 or sentences, 1 or queries, keys]; None means causal, or see `VarlenRanges`
+    visible: Tensor | None = None  # [1 or sentences, 1 or queries, keys]; None if causal, or with `VarlenRanges`
     bias: DistanceBias | None = None  # needs `visible` or `VarlenRanges`
     layouts: LayoutPair | VarlenRanges | None = None  # for whole sentences: the same mask, as ranges of rows
     sin_cos: Tensor | None = None  # for RoPE: [1 or sentences, queries, head width]

@@ -29,6 +29,9 @@ class PrepackedBlock(NamedTuple):
     output: Linear
 
 
+Layers = Sequence[Sequence[PrepackedBlock]]  # each layer's blocks, in order
+
+
 class DecoderCaches(NamedTuple):
     """The inputs that a fused decoder needs and an encoder does not."""
 
@@ -72,9 +75,8 @@ class Backend:
         """
         return QuantizedLinear(weight, bias) if self.dtype == torch.int8 else None
 
-    def fuse(
-        self, layers: Sequence[Sequence[PrepackedBlock]], heads: int, scale: float, post_norm: bool, activation: str
-    ) -> Stack | None:
+    def fuse(self, layers: Layers, heads: int, scale: float, post_norm: bool, activation: str) -> Stack | None:
+        """Fuse an encoder or a decoder into one kernel call, or return None to run its modules."""
         return None
 
     def normalize(self, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
@@ -92,9 +94,9 @@ class Backend:
     def cross_attention(self, query: Tensor, cache: Tensor, mask: SlotMask, scale: float) -> Tensor:
         return cached_attention.cross_attention(query, cache, mask, scale)
 
-    def copy_rows(self, target: Tensor, indices: Tensor, source: Tensor, sources: Tensor | None = None) -> None:
-        """target[indices] = source[sources], or the whole source. Indices must be contiguous and in range."""
-        target.index_copy_(0, indices, source if sources is None else source.index_select(0, sources))
+    def copy_rows(self, target: Tensor, rows: Tensor, source: Tensor, source_rows: Tensor | None = None) -> None:
+        """target[rows] = source[source_rows], or the whole source. The indices must be contiguous and in range."""
+        target.index_copy_(0, rows, source if source_rows is None else source.index_select(0, source_rows))
 
     def softmax_loss(
         self,
@@ -105,7 +107,7 @@ class Backend:
         bias: Tensor | None,
         loss_weights: Tensor | None,
     ) -> Tensor:
-        return softmax_loss(hidden, weight, labels, smoothing, bias=bias, loss_weights=loss_weights)
+        return softmax_loss(hidden, weight, labels, smoothing, bias, loss_weights)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         """The result is fp32. It may overwrite the logits."""

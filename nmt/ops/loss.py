@@ -22,10 +22,10 @@ def softmax_loss(
     weight: Tensor,
     labels: Tensor,
     smoothing: float,
-    chunk: int | None = None,
     bias: Tensor | None = None,
     loss_weights: Tensor | None = None,
     log_extra: Tensor | None = None,
+    chunk: int | None = None,
 ) -> Tensor:
     """Return the summed loss of hidden [tokens, width] with weight [vocabulary, width], `chunk` tokens at a time.
 
@@ -38,9 +38,9 @@ def softmax_loss(
     if loss_weights is None:
         loss_weights = torch.ones_like(labels, dtype=torch.float32)
     bias = None if bias is None else bias.float().contiguous()
-    settings = smoothing, chunk, dtype, torch.is_grad_enabled(), training_kernels(hidden, weight)
+    options = smoothing, chunk, dtype, torch.is_grad_enabled(), training_kernels(hidden, weight)
     with torch.autocast(device, enabled=False):
-        return _ChunkedSoftmaxLoss.apply(hidden, weight, bias, log_extra, labels, loss_weights, *settings)
+        return _ChunkedSoftmaxLoss.apply(hidden, weight, bias, log_extra, labels, loss_weights, *options)
 
 
 def softmax_loss_reference(

@@ -52,7 +52,7 @@ def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 class Beams(NamedTuple):
-    """The beam search state, one sentence per slot. A dead beam has -inf, and a slot is done once its first beam has.
+    """The beam search state, one sentence per slot. Dead beams score -inf. A slot is done once beam 0 is dead.
 
     It is updated in place, so a CUDA graph can capture its addresses. cpu/kernels/search.h mirrors the field order.
     """

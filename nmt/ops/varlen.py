@@ -63,9 +63,9 @@ class PaddedLayout:
 
     def pad(self, x: Tensor) -> Tensor:
         """The inverse of `unpad`. Padding positions repeat their sentence's last token."""
-        return (
-            x.flatten(0, 1).index_select(0, self._pad_indices).unflatten(0, self.mask.shape) if self.is_unpadded else x
-        )
+        if not self.is_unpadded:
+            return x
+        return x.flatten(0, 1).index_select(0, self._pad_indices).unflatten(0, self.mask.shape)
 
 
 class LayoutPair(NamedTuple):

@@ -52,7 +52,7 @@ def test_the_chunked_loss_with_weights_and_copying_matches_the_reference(smoothi
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((11, 8), (20, 8), (20,), (11,))]
     (hidden, weight, bias, extra), labels, loss_weights = inputs, torch.randint(20, (11,)), torch.rand(11) * 3
     losses = [
-        softmax_loss(hidden, weight, labels, smoothing, 4, bias, loss_weights, extra),
+        softmax_loss(hidden, weight, labels, smoothing, bias, loss_weights, extra, chunk=4),
         softmax_loss_reference(hidden, weight, labels, smoothing, bias, loss_weights, extra),
     ]
     assert_close(*([loss, *torch.autograd.grad(loss, inputs)] for loss in losses), atol=1e-4, rtol=1e-4)

@@ -196,7 +196,7 @@ def test_the_lstm_cell(rows, width, dtype):
 def test_the_loss(size, dtype):
     labels, loss_weights = torch.randint(size, (21,)), torch.rand(21)
     assert_agree(
-        lambda x, weight, bias, extra: softmax_loss(x, weight, labels, 0.1, 8, bias, loss_weights, extra),
+        lambda x, weight, bias, extra: softmax_loss(x, weight, labels, 0.1, bias, loss_weights, extra, chunk=8),
         lambda x, weight, bias, extra: softmax_loss_reference(x, weight, labels, 0.1, bias, loss_weights, extra),
         [randn(21, 9), randn(size, 9), randn(size), randn(21) - 4],
         dtype,
@@ -221,8 +221,8 @@ def test_attention(kind, is_unpadded, width, dtype):
     mask, is_real, keys = sentence_masks(kind, is_unpadded)
 
     def fast(query, keys_and_values):
-        packed = mask.layouts.queries.unpad(query).to(dtype), mask.layouts.keys.unpad(keys_and_values).to(dtype)
-        return mask.layouts.queries.pad(attention(*packed, mask, 0.2)) * is_real
+        unpadded = mask.layouts.queries.unpad(query).to(dtype), mask.layouts.keys.unpad(keys_and_values).to(dtype)
+        return mask.layouts.queries.pad(attention(*unpadded, mask, 0.2)) * is_real
 
     inputs = [randn(5, 35, 2, width), randn(5, keys, 2, 2, width)]
     assert_agree(fast, lambda *arguments: attention_reference(*arguments, mask, 0.2) * is_real, inputs, dtype)

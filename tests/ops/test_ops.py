@@ -33,12 +33,12 @@ def test_chunked_loss_and_gradients_equal_cross_entropy(smoothing, chunk, has_bi
     hidden, weight, labels = loss_inputs()
     bias = torch.randn(len(weight), requires_grad=True) if has_bias else None
     leaves = (hidden, weight, bias)[: 2 + has_bias]
-    ours = softmax_loss(hidden, weight, labels, smoothing, chunk, bias)
+    ours = softmax_loss(hidden, weight, labels, smoothing, bias, chunk=chunk)
     expected = softmax_loss_reference(hidden, weight, labels, smoothing, bias)
     assert_close(ours, expected)
     assert_close(torch.autograd.grad(ours / 7, leaves), torch.autograd.grad(expected / 7, leaves))
     with torch.no_grad():
-        assert_close(softmax_loss(hidden, weight, labels, smoothing, chunk, bias), expected)
+        assert_close(softmax_loss(hidden, weight, labels, smoothing, bias, chunk=chunk), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -46,7 +46,7 @@ def test_chunked_loss_and_gradients_equal_cross_entropy(smoothing, chunk, has_bi
 def test_chunked_loss_in_half_precision_respects_any_loss_scale(dtype, scale):
     hidden, weight, labels = loss_inputs()
     with torch.autocast("cpu", dtype):
-        ours = softmax_loss(hidden, weight, labels, 0.1, 8)
+        ours = softmax_loss(hidden, weight, labels, 0.1, chunk=8)
     expected = torch.autograd.grad(softmax_loss_reference(hidden, weight, labels, 0.1), (hidden, weight))
     for gradient, reference in zip(torch.autograd.grad(ours * scale, (hidden, weight)), expected, strict=True):
         assert (gradient / scale - reference).norm() < 0.03 * reference.norm()
@@ -55,7 +55,7 @@ def test_chunked_loss_in_half_precision_respects_any_loss_scale(dtype, scale):
 def test_chunked_loss_never_holds_all_the_logits():
     hidden, weight, labels = loss_inputs(tokens=1000, size=1000)
     with torch.profiler.profile(profile_memory=True) as profile:
-        softmax_loss(hidden, weight, labels, 0.1, 50).backward()
+        softmax_loss(hidden, weight, labels, 0.1, chunk=50).backward()
     assert max(event.self_cpu_memory_usage for event in profile.events()) < 2 * 50 * 1000 * 4
 
 

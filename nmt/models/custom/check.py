@@ -41,17 +41,13 @@ def check_model(model: Any) -> None:
         torch.default_generator.manual_seed(0)
         problems = _Checker(config, joint=True).problems()
         if not (problems or (isinstance(config, BuiltInConfig) and config.copy)):  # copying needs a joint vocabulary
-            problems = _problems_with_separate_vocabularies(config)
+            try:
+                problems = [f"With separate vocabularies: {text}" for text in _Checker(config, joint=False).problems()]
+            except UserError as error:
+                raise UserError(f"with separate vocabularies, where joint is False, {error}") from error.__cause__
     if problems:
         raise UserError("the model fails its checks:" + "".join(f"\n- {problem}" for problem in problems))
     log.info("The model passes every check.")
-
-
-def _problems_with_separate_vocabularies(config: ModelConfig) -> list[str]:
-    try:
-        return [f"With separate vocabularies: {problem}" for problem in _Checker(config, joint=False).problems()]
-    except UserError as error:
-        raise UserError(f"with separate vocabularies, where joint is False, {error}") from error.__cause__
 
 
 class _Checker:

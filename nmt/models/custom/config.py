@@ -109,6 +109,5 @@ def _json_round_trip(name: str, value: Any) -> Any:
     try:
         return json.loads(json.dumps(value))
     except (TypeError, ValueError):
-        raise UserError(
-            f"model.{name} is saved as JSON, so it cannot be {value!r}; give a number, text or a list"
-        ) from None
+        message = f"model.{name} is saved as JSON, so it cannot be {value!r}; give a number, text or a list"
+        raise UserError(message) from None

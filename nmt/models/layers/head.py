@@ -109,10 +109,8 @@ class CopyHead(SoftmaxHead):
         is_label = memory.source[batch.label_positions // hidden.size(1)] == batch.labels[:, None]
         copied, gate = attention.masked_fill(~is_label, _LOG_ZERO).logsumexp(1), gate[:, 0]
         # With the gate factored out, copying adds (1 - gate) / gate times the attention to the softmax.
-        weights, extra = batch.loss_weights, copied - gate
-        loss = softmax_loss(
-            real, self.weight, batch.labels, label_smoothing, bias=self.bias, loss_weights=weights, log_extra=extra
-        )
+        weights = batch.loss_weights
+        loss = softmax_loss(real, self.weight, batch.labels, label_smoothing, self.bias, weights, copied - gate)
         return loss - (F.logsigmoid(gate) * (1 if weights is None else weights)).sum()
 
     def _attend(self, hidden: Tensor, memory: Memory) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,13 +1,12 @@
 """The CPU backend. Kernels take raw pointers, so each method checks its inputs, or falls back to the reference."""
 
 import ctypes
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from nmt.ops.attention import Mask, rope_in_kernel
-from nmt.ops.backend import Backend, Linear, PrepackedBlock, Stack
+from nmt.ops.backend import Backend, Layers, Linear, Stack
 from nmt.ops.cached_attention import SlotMask
 from nmt.ops.cpu.attention import HEAD_WIDTH_MULTIPLE, AttentionCall
 from nmt.ops.cpu.linear import PrepackedLinear
@@ -44,9 +43,7 @@ class CpuBackend(Backend):
         outputs_bf16 = is_cached and self.cache_dtype == torch.bfloat16
         return PrepackedLinear(self.kernels, weight, bias, self.dtype, outputs_bf16) if self._prepacks else None
 
-    def fuse(
-        self, layers: Sequence[Sequence[PrepackedBlock]], heads: int, scale: float, post_norm: bool, activation: str
-    ) -> Stack | None:
+    def fuse(self, layers: Layers, heads: int, scale: float, post_norm: bool, activation: str) -> Stack | None:
         stack = FusedStack(self.kernels, layers, heads, scale, post_norm, activation)
         return None if stack.head_width % HEAD_WIDTH_MULTIPLE else stack
 
@@ -78,27 +75,23 @@ class CpuBackend(Backend):
     ) -> Tensor:
         floats, call = query.float().contiguous(), AttentionCall(query.shape, kv.dtype, mask, scale)
         context = torch.empty_like(floats)
-        call.query, call.context = floats.data_ptr(), context.data_ptr()
-        call.kv = kv.data_ptr()
+        call.query, call.kv, call.context = floats.data_ptr(), kv.data_ptr(), context.data_ptr()
         call.sentence_stride = call.sentence_stride_of(kv)
         call.new_kv = None if new_kv is None else new_kv.data_ptr()
         self.kernels("attention", ctypes.byref(call))
         return context.to(query.dtype)
 
-    def copy_rows(self, target: Tensor, indices: Tensor, source: Tensor, sources: Tensor | None = None) -> None:
+    def copy_rows(self, target: Tensor, rows: Tensor, source: Tensor, source_rows: Tensor | None = None) -> None:
         """On a CPU, `index_copy_` copies one element at a time."""
-        rows, item_size = indices.size(0), target.element_size()
+        count, item_size = rows.size(0), target.element_size()
         is_compatible = source.dtype == target.dtype and source.shape[1:] == target.shape[1:]
-        has_every_row = (source if sources is None else sources).size(0) == rows
+        has_every_row = (source if source_rows is None else source_rows).size(0) == count
         if not (is_compatible and has_every_row and _has_contiguous_rows(target) and _has_contiguous_rows(source)):
-            super().copy_rows(target, indices, source, sources)
+            super().copy_rows(target, rows, source, source_rows)
             return
-        self.kernels(
-            "copy_rows",
-            *(target.data_ptr(), target.stride(0) * item_size, indices.data_ptr()),
-            *(source.data_ptr(), source.stride(0) * item_size, None if sources is None else sources.data_ptr()),
-            *(rows, target.shape[1:].numel() * item_size),
-        )
+        write = target.data_ptr(), target.stride(0) * item_size, rows.data_ptr()
+        read = source.data_ptr(), source.stride(0) * item_size, None if source_rows is None else source_rows.data_ptr()
+        self.kernels("copy_rows", *write, *read, count, target.shape[1:].numel() * item_size)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         scores = logits.float().contiguous()

@@ -27,7 +27,7 @@ FOLDER = Path(__file__).with_name("kernels")
 class Build(NamedTuple):
     needs: tuple[str, ...]  # CPU features, by torch's names
     panel: int  # PANEL in kernels/gemm.h
-    sums_in_16_bits: bool = False
+    sums_in_16_bits: bool = False  # it has no VNNI: see `quantize_weight`
 
 
 _AVX512 = ("avx512_f", "avx512_bw", "avx512_dq", "avx512_vl")
@@ -140,6 +140,8 @@ def _is_truncated(content: bytes) -> bool:
 
 
 def _load_required(name: str) -> Kernels:
+    if name not in BUILDS:
+        raise unknown(ENV_VAR, name, [*BUILDS, "none"])
     try:
         build = name in supported() and installed(name)
     except OSError as error:
@@ -151,13 +153,8 @@ def _load_required(name: str) -> Kernels:
 
 @cache
 def _best() -> Kernels | None:
-    name = os.environ.get(ENV_VAR, "").strip().lower()
-    if name == "none":
-        return None
-    if name:
-        if name not in BUILDS:
-            raise unknown(ENV_VAR, name, [*BUILDS, "none"])
-        return _load_required(name)
+    if name := os.environ.get(ENV_VAR, "").strip().lower():
+        return None if name == "none" else _load_required(name)
     hint = "install g++, and then nmt again" if supported() else "they need Linux, and an x86 processor with AVX2"
     try:
         if best := next(filter(None, map(installed, supported())), None):

@@ -1,4 +1,4 @@
-"""Sparse SGD for skip-gram. The kernel takes one pair at a time. PyTorch takes batches, and matches it at size 1."""
+"""Sparse SGD for skip-gram. The kernel updates pair by pair, and the PyTorch path in batches of pairs."""
 
 from typing import NamedTuple
 
@@ -43,6 +43,7 @@ def sgd_step(table: Tensor, touched: Tensor, pairs: Pairs, rate: float) -> None:
 
 
 def sgd_step_batched(table: Tensor, touched: Tensor, pairs: Pairs, rate: float, batch_size: int) -> None:
+    """With a batch size of 1, this is the kernel's reference."""
     all_rows = _rows(table, pairs)
     touched[all_rows.flatten()] = 1
     uses = table.new_zeros(len(table))

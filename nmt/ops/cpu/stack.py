@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nmt.ops.activation import ACTIVATION_CODES
 from nmt.ops.attention import Mask
-from nmt.ops.backend import DecoderCaches, PrepackedBlock
+from nmt.ops.backend import DecoderCaches, Layers, PrepackedBlock
 from nmt.ops.cached_attention import SlotMask
 from nmt.ops.cpu.attention import AttentionCall
 from nmt.ops.cpu.linear import PrepackedLinear
@@ -38,13 +38,7 @@ class _Stack(ctypes.Structure):
 
 class FusedStack:
     def __init__(
-        self,
-        kernels: Kernels,
-        layers: Sequence[Sequence[PrepackedBlock]],
-        heads: int,
-        scale: float,
-        post_norm: bool,
-        activation: str,
+        self, kernels: Kernels, layers: Layers, heads: int, scale: float, post_norm: bool, activation: str
     ) -> None:
         self._kernels, self._layers, self._heads, self._scale = kernels, layers, heads, scale
         blocks = [block for layer in layers for block in layer]
