@@ -115,7 +115,7 @@ def test_other_architectures_keep_their_weights_names_and_meaning(
     model_folder, architecture, options, digest, expected
 ):
     path = model_folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"architecture": architecture, "model": settings}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"architecture": architecture, "model": options}))
     model, rng = load_spec(model_folder).build().eval(), np.random.RandomState(0)
     shapes = sorted((name, list(weight.shape)) for name, weight in distinct_weights(model).items())
     assert hashlib.sha256(repr(shapes).encode()).hexdigest()[:8] == digest
