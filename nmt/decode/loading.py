@@ -30,7 +30,7 @@ from nmt.parallel.children import spawn_children, wait_for_results
 from nmt.parallel.devices import Devices, choose_devices, choose_dtype
 from nmt.parallel.threads import get_intra_op_threads
 
-ModelName = str | Path
+ModelNames = str | Path | Sequence[str | Path]  # a list is an ensemble
 _Weights = Sequence[tuple[ModelSpec, dict[str, torch.Tensor]]]  # of each member
 
 _MAX_CPU_ENGINES = 16  # more would contend for the GIL
@@ -45,7 +45,7 @@ class _Member(NamedTuple):
 
 
 def load_engine(
-    model: ModelName | Sequence[ModelName], devices: Devices, precision: str, allow_code: bool
+    model: ModelNames, devices: Devices, precision: str, allow_code: bool
 ) -> tuple[EnsembleSpec, EngineClient]:
     names = path_list(model)
     if not names or not all(name and isinstance(name, str | os.PathLike) for name in names):

@@ -8,7 +8,7 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import combinations
 from pathlib import Path
 from typing import IO, Any
@@ -25,6 +25,7 @@ from nmt.io.files import atomic_path, catch_write_errors, remove_partial_files
 from nmt.io.lines import STANDARD_STREAM
 from nmt.io.m2 import annotate, format_m2
 from nmt.options import path_list
+from nmt.text.edits import Edit, apply_edits
 
 # Templates for deleted and inserted text. The background color makes a changed space visible.
 _BRACKETS = ("[-{}-]", "{{+{}+}}")
@@ -61,12 +62,11 @@ class Formatter:
         return {"text": hypothesis.text, "score": hypothesis.score, "warnings": hypothesis.warnings, **edits}
 
     def _diff(self, hypothesis: Hypothesis) -> str:
-        parts, position = [], 0
-        for edit in hypothesis.edits:
+        def mark(edit: Edit) -> Edit:
             changes = zip(self._marks, (edit.original, edit.correction), strict=True)
-            parts += [hypothesis.source[position : edit.start], *(mark.format(text) for mark, text in changes if text)]
-            position = edit.end
-        return "".join(parts) + hypothesis.source[position:]
+            return replace(edit, correction="".join(template.format(text) for template, text in changes if text))
+
+        return apply_edits(hypothesis.source, map(mark, hypothesis.edits))
 
 
 def check_paths(config: TranslateConfig) -> None:

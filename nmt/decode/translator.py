@@ -14,7 +14,7 @@ from nmt.decode.config import SearchConfig, TranslateConfig
 from nmt.decode.engine.client import EngineClient, failed_future
 from nmt.decode.engine.scheduler import CLOSED
 from nmt.decode.ensemble import EnsembleSpec
-from nmt.decode.loading import ModelName, load_engine
+from nmt.decode.loading import ModelNames, load_engine
 from nmt.decode.pipeline import score_stream, submit_line, translate_stream
 from nmt.decode.processing.frontend import Frontend
 from nmt.decode.processing.glossary import Glossary
@@ -42,12 +42,7 @@ class Translator:
 
     @classmethod
     def load(
-        cls,
-        model: ModelName | Sequence[ModelName],
-        *,
-        devices: Devices = "auto",
-        precision: str = "auto",
-        allow_code: bool = False,
+        cls, model: ModelNames, *, devices: Devices = "auto", precision: str = "auto", allow_code: bool = False
     ) -> "Translator":
         """Load a model, or a list of models as an ensemble. With several devices, each gets a worker process.
 

@@ -23,7 +23,7 @@ _STEP = 1 << 18
 _GOLD = 1 << 40
 _UNREACHED = 1 << 60
 
-Span = tuple[int, int, int, int]  # start and end in the source, then in the hypothesis
+EditRange = tuple[int, int, int, int]  # start and end in the source, then in the hypothesis
 
 
 class GoldArcs(NamedTuple):
@@ -167,7 +167,7 @@ def _best_savings(saving: np.ndarray) -> np.ndarray:
     return table
 
 
-def best_edits(lattice: EditLattice, annotators: Sequence[Sequence[GoldArcs]]) -> list[list[Span]]:
+def best_edits(lattice: EditLattice, annotators: Sequence[Sequence[GoldArcs]]) -> list[list[EditRange]]:
     """Return, for each annotator, the hypothesis's edits that match best, from left to right."""
     weights = _shortest_paths(lattice, annotators)
     return [_backtrace(lattice, weights[:, number], arcs) for number, arcs in enumerate(annotators)]
@@ -219,12 +219,12 @@ def _insert_along(row: np.ndarray, steps: np.ndarray) -> None:
         np.minimum(reached, shortest, out=reached)
 
 
-def _backtrace(lattice: EditLattice, weights: np.ndarray, gold: Sequence[GoldArcs]) -> list[Span]:
+def _backtrace(lattice: EditLattice, weights: np.ndarray, gold: Sequence[GoldArcs]) -> list[EditRange]:
     origins = defaultdict(list)
     for start, end, width, columns in gold:
         for column in columns.tolist():
             origins[end, column + width].append((start, column))
-    edits: list[Span] = []
+    edits: list[EditRange] = []
     i, j = len(lattice.source), len(lattice.hypothesis)
     edit_end = None  # where the current edit ends; the path is followed backwards
     while i or j:

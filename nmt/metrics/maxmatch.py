@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nmt.errors import UserError
 from nmt.io.m2 import AnnotatedSentence, GoldEdit
-from nmt.metrics.lattice import EditLattice, Span, best_edits
+from nmt.metrics.lattice import EditLattice, EditRange, best_edits
 
 _BETA_SQUARED = 0.25
 _MAX_NODES = 10_000_000
@@ -56,12 +56,7 @@ def running_totals(hypotheses: Sequence[str], gold: Sequence[AnnotatedSentence])
         source, tokens = annotated.source.split(), hypothesis.split()
         by_annotator = count_edits(source, tokens, annotated.annotators)
         choices = (MaxMatch(*map(add, totals[-1], counts)) for counts in by_annotator)
-        totals.append(
-            max(
-                choices,
-                key=lambda new: (new.score, new.correct, -new.proposed - _BETA_SQUARED * new.gold),
-            )
-        )
+        totals.append(max(choices, key=lambda new: (new.score, new.correct, -new.proposed - _BETA_SQUARED * new.gold)))
     return totals
 
 
@@ -75,7 +70,7 @@ def count_edits(source: list[str], hypothesis: list[str], annotators: Sequence[S
     ]
 
 
-def _count_correct(proposed: Sequence[Span], hypothesis: list[str], gold: Sequence[GoldEdit]) -> int:
+def _count_correct(proposed: Sequence[EditRange], hypothesis: list[str], gold: Sequence[GoldEdit]) -> int:
     """Match in order: each proposed edit is compared with the gold edits after the last match."""
     correct = first = 0
     for start, end, left, right in proposed:

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 
 import regex
@@ -27,7 +28,11 @@ def choose_tokenizer(references: Sequence[str]) -> str:
         return "intl" if 3 * len(_ETHIOPIC_WORD_SPACE.findall(text)) > words else "13a"
     # Japanese and Korean have Chinese characters too, so those decide only when they are alone.
     names = [name for name, count in counts.items() if name != "zh" and 10 * count > characters] or ["zh"]
-    return names[0] if len(names) == 1 and _is_installed(names[0]) else "char"
+    if len(names) == 1:
+        with suppress(UserError):  # MeCab may not be installed
+            load_tokenizer(names[0])
+            return names[0]
+    return "char"
 
 
 def is_unsegmented(lines: Sequence[str]) -> bool:
@@ -48,11 +53,3 @@ def load_tokenizer(name: str) -> Callable[[str], str]:
 
 def nfc(text: str) -> str:
     return unicodedata.normalize("NFC", text)
-
-
-def _is_installed(name: str) -> bool:
-    try:
-        load_tokenizer(name)
-    except UserError:
-        return False
-    return True

@@ -38,11 +38,8 @@ class Alphabet:
         uncovered = [mark for mark in ASCII_PUNCTUATION if not self._has_piece(mark) or self._is_lost(mark)]
         self._folded_punctuation = re.compile(f"[{''.join(uncovered)}]" if uncovered else "(?!)")
         letters = {one for one in set.intersection(*own) if _is_plain_letter(one)}
-        marks = {one for one in _ALWAYS_ORDINARY if self.coverage(one) == "known"}
-        ordinary = re.escape("".join(sorted((letters | marks).difference(uncovered))))
-        stops, digits = (
-            "".join(one for one in some if self.coverage(one) == "known") for some in (".!?。！？", "0123456789")
-        )
+        ordinary = re.escape("".join(sorted(letters.union(self._known(_ALWAYS_ORDINARY)).difference(uncovered))))
+        stops, digits = self._known(".!?。！？"), self._known("0123456789")
         self._unusual_character = re.compile(f"[^{ordinary}{stops}{digits}]")
         # The pattern starts with one character class, which `re` scans for much faster than for alternatives.
         self.find_unusual = re.compile(
@@ -54,15 +51,16 @@ class Alphabet:
 
     def uncovered(self, text: str, is_in_capitals: bool) -> list[tuple[int, Coverage]]:
         """The offset and coverage of each character that is rare or lost."""
-        found = (
-            (one.start(), one[0].lower()[0] if is_in_capitals else one[0])
-            for one in self._unusual_character.finditer(text)
-        )
+        matches = self._unusual_character.finditer(text)
+        found = ((match.start(), match[0].lower()[0] if is_in_capitals else match[0]) for match in matches)
         return [(at, coverage) for at, character in found if (coverage := self.coverage(character)) != "known"]
 
     def is_one_token(self, word: str) -> bool:
         empty, ids = self._tokenizers[0].encode(["", word])
         return len(ids) == len(empty) + 1
+
+    def _known(self, characters: str) -> str:
+        return "".join(one for one in characters if self.coverage(one) == "known")
 
     def _coverage(self, character: str) -> Coverage:
         category = unicodedata.category(character)

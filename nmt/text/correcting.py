@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from rapidfuzz.distance import Levenshtein
 
-from nmt.text.edits import Edit, find_edits
+from nmt.text.edits import Edit, apply_edits, find_edits
 from nmt.text.masking import MaskedSentence, unmask
 from nmt.text.normalization import INVISIBLE
 from nmt.text.protected import PLACEHOLDER
@@ -14,18 +14,16 @@ from nmt.text.sentences import Range
 
 def apply_correction(original: str, masked: MaskedSentence, seen: str, output: str) -> str:
     """Apply the edits in `output` to `original`. `seen` is the masked text after a tokenizer round trip."""
-    text = restore(masked.text, seen, output)
-    if original == masked.plain == masked.text and not masked.spans:
+    text = undo_tokenizer_changes(masked.text, seen, output)
+    if original == masked.normalized == masked.text and not masked.spans:
         return text
     # Moving a span takes two edits, so it is allowed only where neither of them can be dropped.
-    is_intact = not masked.missing(text) and sorted(PLACEHOLDER.findall(text)) == sorted(
-        PLACEHOLDER.findall(masked.text)
-    )
-    may_move = is_intact and original == masked.plain
+    has_same_placeholders = sorted(PLACEHOLDER.findall(text)) == sorted(PLACEHOLDER.findall(masked.text))
+    may_move = original == masked.normalized and has_same_placeholders and not masked.missing(text)
     if masked.placeholders and not may_move:
         names = [name.span() for name in PLACEHOLDER.finditer(masked.text)]
         edits = (edit for edit in find_edits(masked.text, text) if not PLACEHOLDER.search(edit.correction))
-        text = _apply_edits(masked.text, [edit for edit in edits if not _touches(edit, names)])
+        text = apply_edits(masked.text, [edit for edit in edits if not _touches(edit, names)])
     text = unmask(masked, text.upper() if masked.is_in_capitals else text, needs_all=False)[0]
 
     def is_safe(edit: Edit) -> bool:
@@ -36,7 +34,7 @@ def apply_correction(original: str, masked: MaskedSentence, seen: str, output: s
         holds_span = any(masked.text_of(span) in edit.correction for span in masked.spans)
         return not (holds_span or _touches(edit, [span[:2] for span in masked.spans]))
 
-    return _with_original_characters(original, masked.plain, filter(is_safe, find_edits(masked.plain, text)))
+    return _apply_to_original(original, masked.normalized, filter(is_safe, find_edits(masked.normalized, text)))
 
 
 def _is_spacing(edit: Edit) -> bool:
@@ -48,25 +46,17 @@ def _touches(edit: Edit, ranges: Sequence[Range]) -> bool:
     return any(edit.start - reach < end and start < edit.end + reach for start, end in ranges)
 
 
-def _apply_edits(text: str, edits: Iterable[Edit]) -> str:
-    parts, position = [], 0
-    for edit in edits:
-        parts += [text[position : edit.start], edit.correction]
-        position = edit.end
-    return "".join(parts) + text[position:]
-
-
-def _with_original_characters(original: str, plain: str, edits: Iterable[Edit]) -> str:
-    """Map edits of `plain` back to `original`, skipping any that would remove a tab or a special space."""
-    origins = ["", *plain]  # any leading text, then the original text of each character of `plain`
-    for kind, start, end, first, last in _opcodes(plain, original):
+def _apply_to_original(original: str, normalized: str, edits: Iterable[Edit]) -> str:
+    """Map edits of `normalized` back to `original`, skipping any that would remove a tab or a special space."""
+    origins = ["", *normalized]  # any leading text, then the original text of each character of `normalized`
+    for kind, start, end, first, last in Levenshtein.opcodes(normalized, original).as_list():
         if kind == "insert":
             origins[start] += original[first:last]
         elif kind != "equal":
             origins[start + 1 : end + 1] = list(original[first:last]) or [""] * (end - start)
     for edit in edits:
         old, new = origins[edit.start + 1 : edit.end + 1], ""
-        for kind, start, end, first, last in _opcodes(edit.original, edit.correction):
+        for kind, start, end, first, last in Levenshtein.opcodes(edit.original, edit.correction).as_list():
             hidden = INVISIBLE.findall("".join(origin[1:] for origin in old[start:end]))
             new += "".join(old[start:end] if kind == "equal" else [edit.correction[first:last], *hidden])
         if _count_special_spaces(new) >= _count_special_spaces("".join(old)):
@@ -75,15 +65,11 @@ def _with_original_characters(original: str, plain: str, edits: Iterable[Edit]) 
     return "".join(origins)
 
 
-def _opcodes(before: str, after: str) -> list[tuple[str, int, int, int, int]]:
-    return Levenshtein.opcodes(before, after).as_list()
-
-
 def _count_special_spaces(text: str) -> int:
     return sum(character.isspace() and character != " " for character in text)
 
 
-def restore(original: str, seen: str, output: str) -> str:
+def undo_tokenizer_changes(original: str, seen: str, output: str) -> str:
     """Apply to `original` the edits that turn `seen`, its tokenizer round trip, into `output`.
 
     An edit is skipped if it touches a word that the tokenizer changed, or only changes the spaces next to one.
@@ -102,4 +88,4 @@ def restore(original: str, seen: str, output: str) -> str:
         following = bisect_right(ends, edit.start)
         if following == len(losses) or edit.end <= losses[following].start:
             edits.append(edit)
-    return _apply_edits(seen, sorted(edits, key=lambda one: (one.start, one.end)))
+    return apply_edits(seen, sorted(edits, key=lambda one: (one.start, one.end)))

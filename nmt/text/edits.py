@@ -1,6 +1,6 @@
 """Extract the edits between a text and its correction, by a word-level diff."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from rapidfuzz.distance import Indel, Levenshtein, Prefix
@@ -53,6 +53,14 @@ def find_edits(source: str, corrected: str) -> list[Edit]:
         start, new_start = old_starts[i] + len(old[i]), new_starts[j] + len(new[j])
         i, j = i + 1, j + 1
     return edits
+
+
+def apply_edits(text: str, edits: Iterable[Edit]) -> str:
+    parts, position = [], 0
+    for edit in edits:
+        parts += [text[position : edit.start], edit.correction]
+        position = edit.end
+    return "".join(parts) + text[position:]
 
 
 def _locate_words(text: str) -> tuple[list[str], list[int]]:

@@ -61,12 +61,12 @@ def truecased_phrases(
     """Yield the offset and truecased form of each all-caps phrase, except for acronyms such as BBC TV."""
     for phrase in _PHRASE_IN_CAPITALS.finditer(text) if find_words_in_capitals(text) else ():
         starts_sentence = phrase.start() == 0 or text[phrase.start() - 1] in '"“„«'
-        plain = truecase(phrase[0], usual_case, starts_sentence)
-        words = _WORD.findall(plain)
+        truecased = truecase(phrase[0], usual_case, starts_sentence)
+        words = _WORD.findall(truecased)
         common = [word for word in words if not word.isupper() and is_common(usual_case(word.lower()))]
         is_ordinary = 2 * len(common) >= len(words) and len("".join(common)) >= _MIN_COMMON_LETTERS
-        if is_ordinary and len(plain) == len(phrase[0]):
-            yield phrase.start(), plain
+        if is_ordinary and len(truecased) == len(phrase[0]):
+            yield phrase.start(), truecased
 
 
 def uppercase(text: str, kept: Iterable[str]) -> str:

@@ -5,6 +5,7 @@ import unicodedata
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -13,13 +14,13 @@ import regex
 from nmt.text.alphabet import Alphabet
 from nmt.text.masking import MaskedSentence
 from nmt.text.normalization import INVISIBLE, find_words_in_capitals, is_in_capitals, normalize, truecased_phrases
-from nmt.text.protected import PLACEHOLDER, TAG, Span, find_numbers, find_spans, is_word_like, join_spans, words_around
+from nmt.text.protected import PLACEHOLDER, TAG, Span, find_numbers, find_spans, join_spans, words_around
 from nmt.text.sentences import Range, find_run_on, run_on_ranges, sentence_ranges
 from nmt.text.tags import Tags, is_summary_prefix
 
 # The splitter sees an outline of the line, with the same offsets. In it, a word-like span is a run of a caseless
 # letter, and tags and emoji are spaces, so that those at a sentence's edge fall into a gap.
-_FILLER, _BREAK = "\N{LATIN LETTER ALVEOLAR CLICK}", "\N{PARAGRAPH SEPARATOR}"
+_BLANK_LETTER, _BREAK = "\N{LATIN LETTER ALVEOLAR CLICK}", "\N{PARAGRAPH SEPARATOR}"
 _BLOCK_TAG = regex.compile(
     r"(?i:</?(?:p|div|li|[ou]l|h[1-6r]|t[dhr]|d[dt]|title|option|button|label|blockquote|(?:fig)?caption)\b)"
     r"|(?i:<br ?/?>)(?= ?\p{Lu})"  # otherwise it is a soft wrap
@@ -36,7 +37,7 @@ _OUTSIDE_A_WORD = regex.compile(
 _LETTER = re.compile(r"[^\W\d_]")
 _WORD = re.compile(r"[^\W\d_]{2}|[^\W\d_\0-\u2fff]")  # not the x of x < 5, but a single Chinese character
 _SPACE = re.compile(r"\s")
-_CHARACTER = regex.compile(rf"{_FILLER}+|.\p{{M}}{{0,3}}", regex.DOTALL)
+_CHARACTER = regex.compile(rf"{_BLANK_LETTER}+|.\p{{M}}{{0,3}}", regex.DOTALL)
 
 Fits = Callable[[str, str], bool]  # whether the model can take this prefix and text
 
@@ -48,7 +49,7 @@ class Sentence(NamedTuple):
 
 
 class PreprocessedLine(NamedTuple):
-    line: str
+    original: str
     prefix: str  # goes before each sentence
     sentences: list[Sentence]
     gaps: list[str]  # before, between and after the sentences
@@ -58,93 +59,79 @@ class PreprocessedLine(NamedTuple):
     is_unreadable: bool = False  # a sentence is copied, because the vocabulary covers none of its words
 
 
+@dataclass
 class Preprocessor:
-    def __init__(
-        self,
-        alphabet: Alphabet,
-        tags: Tags,
-        *,
-        language: str | None,
-        splits: bool,
-        splits_summaries: bool,
-        summarises: bool,
-        corrects: bool,
-        user_pattern: regex.Pattern[str] | None,
-    ) -> None:
-        self._alphabet, self._tags, self._language, self._user_pattern = alphabet, tags, language, user_pattern
-        self._splits, self._splits_summaries, self._summarizes = splits, splits_summaries, summarises
-        self._corrects = (
-            corrects  # then invisible characters stay, and a missing full stop is left for the model to fix
-        )
-        self._splits_run_ons = not corrects and (language or "en").lower().startswith("en")
+    alphabet: Alphabet
+    tags: Tags
+    language: str | None
+    splits: bool  # into sentences
+    splits_summaries: bool
+    summarizes: bool
+    corrects: bool  # then invisible characters and all-caps phrases stay, and the model fixes a missing full stop
+    user_pattern: regex.Pattern[str] | None
 
     def is_plain(self, line: str) -> bool:
         """A fast check that the line is one sentence and needs no preprocessing. It has false negatives."""
         return (
             (line[:1].isalpha() or (line[:1] in '"“„' and line[1:2].isalpha()))
-            and not self._alphabet.find_unusual(line)
+            and not self.alphabet.find_unusual(line)
             and not (line[-1] == " " or "  " in line or "--" in line or line[1:8].isupper() or line.isupper())
             and unicodedata.is_normalized("NFC", line)
             and not (find_run_on(line) or find_words_in_capitals(line) or ("X" in line and PLACEHOLDER.search(line)))
-            and not self._tags.may_have_tag(line)
-            and not (self._user_pattern and self._user_pattern.search(line))
+            and not self.tags.may_have_tag(line)
+            and not (self.user_pattern and self.user_pattern.search(line))
         )
 
     def preprocess(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> PreprocessedLine:
         """Text inside glossary `terms` is not protected. With `fits`, sentences that are too long are split further."""
         if terms or fits or not self.is_plain(line):
             return self._preprocess_fully(line, terms, fits)
-        prefix, masked = self._tags.default or "", MaskedSentence(line, self._alphabet, list(find_numbers(line)))
-        return PreprocessedLine(
-            line, prefix, [Sentence(0, len(line), masked)], ["", ""], line, (), self._is_summary(prefix)
-        )
+        prefix, masked = self.tags.default or "", MaskedSentence(line, self.alphabet, list(find_numbers(line)))
+        sentences = [Sentence(0, len(line), masked)]
+        return PreprocessedLine(line, prefix, sentences, ["", ""], line, (), self._is_summary(prefix))
 
     def _preprocess_fully(self, line: str, terms: Sequence[Range], fits: Fits | None) -> PreprocessedLine:
-        prefix, start = self._tags.split(line)
+        prefix, start = self.tags.split(line)
         is_summary = self._is_summary(prefix or "")
-        spans = find_spans(line, self._user_pattern)
+        spans = find_spans(line, self.user_pattern)
         if spans and (start or terms):
-            spans = [
-                one for one in spans if one.start >= start and not any(a <= one.start < one.end <= b for a, b in terms)
-            ]
-        splitter = _Splitter(line, spans, terms, self._alphabet, keeps_phrases=self._corrects)
-        splits = self._splits_summaries if is_summary else self._splits
-        ranges = splitter.ranges(start, self._language, splits, self._splits_run_ons)
+            spans = [one for one in spans if one.start >= start]
+            spans = [one for one in spans if not any(first <= one.start < one.end <= last for first, last in terms)]
+        splitter = _Splitter(line, spans, terms, self)
+        ranges = splitter.ranges(start, self.splits_summaries if is_summary else self.splits)
         if fits:
-            ranges = [part for one in ranges for part in splitter.split_to_fit(one, prefix or "", fits, self._language)]
+            ranges = [part for one in ranges for part in splitter.split_to_fit(one, prefix or "", fits)]
         sentences = [Sentence(*one, masked) for one in ranges if (masked := splitter.masked(*one))]
         if sentences and prefix is None:
-            raise self._tags.missing()
+            raise self.tags.missing()
         edges = [start, *(edge for sentence in sentences for edge in sentence[:2]), len(line)]
-        gap = splitter.visible if sentences and not self._corrects else lambda left, right: line[left:right]
+        gap = splitter.visible if sentences and not self.corrects else lambda left, right: line[left:right]
         gaps = list(map(gap, edges[::2], edges[1::2]))
         copied = set(ranges).difference(one[:2] for one in sentences) if len(sentences) < len(ranges) else ()
         protected, is_unreadable = [span[:2] for span in spans], any(map(splitter.has_words, copied))
         return PreprocessedLine(line, prefix or "", sentences, gaps, line[start:], protected, is_summary, is_unreadable)
 
     def _is_summary(self, prefix: str) -> bool:
-        return self._summarizes or is_summary_prefix(prefix)
+        return self.summarizes or is_summary_prefix(prefix)
 
 
 class _Splitter:
     """Splits one line into sentences, and masks each."""
 
-    def __init__(
-        self, line: str, spans: list[Span], terms: Sequence[Range], alphabet: Alphabet, *, keeps_phrases: bool
-    ) -> None:
-        self._line, self._spans, self._terms, self._alphabet = line, spans, terms, alphabet
-        self._keeps_phrases = keeps_phrases  # do not truecase all-caps phrases inside a sentence
-        outline = _blank_out(line, spans, self._filler) if spans else line
+    def __init__(self, line: str, spans: list[Span], terms: Sequence[Range], options: Preprocessor) -> None:
+        self._line, self._spans, self._terms = line, spans, terms
+        self._alphabet, self._language, self._corrects = options.alphabet, options.language, options.corrects
+        outline = _blank_out(line, spans, self._blank_for) if spans else line
         self._outline = outline if outline.isprintable() else _OUTSIDE_A_WORD.sub(" ", outline)
 
-    def _filler(self, span: Span) -> str:
-        return _FILLER if is_word_like(span) else _BREAK if _BLOCK_TAG.match(self._line, span.start) else " "
+    def _blank_for(self, span: Span) -> str:
+        return _BLANK_LETTER if span.is_word_like else _BREAK if _BLOCK_TAG.match(self._line, span.start) else " "
 
     def _spans_in(self, start: int, end: int) -> list[Span]:
         return self._spans and self._spans[bisect_left(self._spans, (start,)) : bisect_left(self._spans, (end,))]
 
-    def ranges(self, start: int, language: str | None, splits: bool, splits_run_ons: bool) -> list[Range]:
-        outline, ranges = self._outline, []
+    def ranges(self, start: int, splits: bool) -> list[Range]:
+        outline, language, ranges = self._outline, self._language, []
         may_have_breaks = splits and not outline.isprintable()
         breaks = [one.start() for one in _BREAKS.finditer(outline, start)] if may_have_breaks else []
         for left, right in zip([start, *breaks], [*breaks, len(outline)], strict=True):
@@ -152,7 +139,7 @@ class _Splitter:
             block = outline[left:right].rstrip()
             inside = sentence_ranges(block, language) if splits else [(0, len(block))] * bool(block)
             ranges += [(left + first, left + last) for first, last in inside]
-        if splits and splits_run_ons:
+        if splits and not self._corrects and (language or "en").lower().startswith("en"):
             ranges = [part for whole in ranges for part in run_on_ranges(outline, whole)]
         return list(self._with_paired_tags(ranges)) if self._spans else ranges
 
@@ -170,11 +157,11 @@ class _Splitter:
                         start = span.start
             yield start, (earliest := end)
 
-    def split_to_fit(self, whole: Range, prefix: str, fits: Fits, language: str | None) -> list[Range]:
+    def split_to_fit(self, whole: Range, prefix: str, fits: Fits) -> list[Range]:
         def is_short(start: int, end: int) -> bool:
             return not (masked := self.masked(start, end)) or fits(prefix, masked.text)
 
-        return split_to_fit(self._outline, whole, is_short, language)
+        return split_to_fit(self._outline, whole, is_short, self._language)
 
     def masked(self, start: int, end: int) -> MaskedSentence | None:
         """Normalize and mask a sentence. Returns None if it has nothing to translate."""
@@ -183,26 +170,25 @@ class _Splitter:
             parts += [alphabet.fold_punctuation(normalize(line[position : span.start])), line[span.start : span.end]]
             length, position = length + len(parts[-2]) + len(parts[-1]), span.end
             spans.append(Span(length - len(parts[-1]), length, span.kind))
-        plain = "".join(parts) + alphabet.fold_punctuation(normalize(line[position:end]))
-        free = _blank_out(plain, spans) if spans else plain
-        in_capitals = is_in_capitals(free)
-        more = [*find_numbers(free), *words_around(free, alphabet.uncovered(free, in_capitals))]
+        normalized = "".join(parts) + alphabet.fold_punctuation(normalize(line[position:end]))
+        unprotected = _blank_out(normalized, spans) if spans else normalized
+        in_capitals = is_in_capitals(unprotected)
+        more = [*find_numbers(unprotected), *words_around(unprotected, alphabet.uncovered(unprotected, in_capitals))]
         terms = [normalize(line[first:last]) for first, last in self._terms if start <= first < end]
         if terms:
-            more = [span for span in more if not any(free[span.start : span.end] in term for term in terms)]
+            more = [span for span in more if not any(unprotected[span.start : span.end] in term for term in terms)]
         if spans or more:
-            spans = join_spans(
-                plain, [*spans, *more, *(Span(*one.span(), "word") for one in PLACEHOLDER.finditer(free))]
-            )
-            free = _blank_out(plain, spans)
-        if not (in_capitals or self._keeps_phrases):
-            for at, phrase in truecased_phrases(free, alphabet.usual_case, alphabet.is_one_token):
-                plain = plain[:at] + phrase + plain[at + len(phrase) :]
-        has_words = (_WORD if spans else _LETTER).search(free) or (terms and free.strip())
-        return MaskedSentence(plain, alphabet, spans, in_capitals) if has_words else None
+            lookalikes = (Span(*one.span(), "word") for one in PLACEHOLDER.finditer(unprotected))
+            spans = join_spans(normalized, [*spans, *more, *lookalikes])
+            unprotected = _blank_out(normalized, spans)
+        if not (in_capitals or self._corrects):
+            for at, phrase in truecased_phrases(unprotected, alphabet.usual_case, alphabet.is_one_token):
+                normalized = normalized[:at] + phrase + normalized[at + len(phrase) :]
+        has_words = (_WORD if spans else _LETTER).search(unprotected) or (terms and unprotected.strip())
+        return MaskedSentence(normalized, alphabet, spans, in_capitals) if has_words else None
 
     def has_words(self, part: Range) -> bool:
-        return bool(_WORD.search(self._outline[slice(*part)].replace(_FILLER, " ")))
+        return bool(_WORD.search(self._outline[slice(*part)].replace(_BLANK_LETTER, " ")))
 
     def visible(self, start: int, end: int) -> str:
         if (text := self._line[start:end]).isprintable() and text.isascii():
@@ -234,9 +220,9 @@ def split_to_fit(
     return [part for half in halves for part in split_to_fit(outline, half, fits, language)]
 
 
-def _blank_out(text: str, spans: Sequence[Span], filler: Callable[[Span], str] = lambda _: "\t") -> str:
+def _blank_out(text: str, spans: Sequence[Span], blank_for: Callable[[Span], str] = lambda _: "\t") -> str:
     parts, position = [], 0
     for span in spans:
-        parts += [text[position : span.start], filler(span) * (span.end - span.start)]
+        parts += [text[position : span.start], blank_for(span) * (span.end - span.start)]
         position = span.end
     return "".join(parts) + text[position:]

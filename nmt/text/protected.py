@@ -21,6 +21,16 @@ class Span(NamedTuple):
     end: int
     kind: Kind
 
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether it is first tried unmasked, and the output checked for a copy."""
+        return self.kind in ("number", "rare")
+
+    @property
+    def is_word_like(self) -> bool:
+        """Whether it is part of the grammar of its sentence, unlike a tag or an emoji."""
+        return self.kind not in ("markup", "emoji")
+
 
 # Every repeat is possessive or bounded, or has a lookbehind that stops it from starting again, so a search is linear.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
@@ -72,7 +82,7 @@ _PATTERNS = {
         rf"</?(?:[a-zA-Z][\w:.\-]*+(?:\s++{_ATTRIBUTE}){{0,50}}+|\d++)\s*+/?>|<(?:!--|![A-Z]|\?)[^<>]*+>",
         r"&nbsp;|(?<=\S)&quot;|&quot;(?=\S)",  # Moses's tokenizer writes &quot; and &apos; in any text, after a space
         r"""(?<=[.,;:!?"”)\]])\[\d{1,3}\]""",  # a footnote's mark
-        r'\\[nrt"]|\x1b\[[0-9;]*+m',  # an escape, or a terminal's colour
+        r'\\[nrt"]|\x1b\[[0-9;]*+m',  # an escape, or a terminal's color
     ),
     "emoji": (rf"(?:\p{{Regional_Indicator}}|[#*0-9]\ufe0f?\u20e3|{_EMOJI}(?:\u200d(?={_EMOJI}))?)++",),
 }
@@ -89,7 +99,7 @@ _TIME_OF_DAY = re.compile(r"\d\d\.\d\d ?[ap]\.?m\b")  # another language may cou
 WRITTEN_NUMBER = re.compile(r"\d+(?:[.,'’\xa0\u202f]\d+| \d{3}(?!\d))*")  # in the format of any language
 _MIN_DIGITS = 4
 TAG = re.compile(r"<(/?)([\w:.-]+)")  # whether it closes, and its name
-_BETWEEN_NEIGHBOURS = re.compile(r"[-./:=_|+#@]{0,3}")
+_BETWEEN_NEIGHBORS = re.compile(r"[-./:=_|+#@]{0,3}")
 PLACEHOLDER = re.compile(r"(?:X(?<![A-Za-z].)|x(?<!\w.))\d+")  # or text that could be taken for one
 
 
@@ -111,9 +121,8 @@ def find_spans(line: str, user_pattern: regex.Pattern[str] | None = None) -> lis
     if _SPAN_PREFILTER.search(line):
         spans = [Span(*match.span(), match.lastgroup) for match in _SPAN.finditer(line)]  # type: ignore[arg-type]
     if user_pattern:
-        return merge_spans(
-            [*spans, *(Span(*one.span(), "word") for one in user_pattern.finditer(line) if one[0].strip())]
-        )
+        matches = (match for match in user_pattern.finditer(line) if match[0].strip())
+        return _merge_spans([*spans, *(Span(*match.span(), "word") for match in matches)])
     return spans
 
 
@@ -135,7 +144,7 @@ def find_copies(source: str, spans: Iterable[Span], output: str) -> dict[Span, t
     """Find each number or rare word in the output. One that is repeated needs as many copies."""
     positions = {}
     searches: dict[str, Iterator[tuple[int, int]]] = {}
-    for span in filter(is_verbatim, spans):
+    for span in (span for span in spans if span.is_verbatim):
         text = source[span.start : span.end]
         key, search = (digits_of(text), _find_number) if span.kind == "number" else (text, _find_word)
         if position := next(searches.setdefault(key, search(key, output)), None):
@@ -177,7 +186,7 @@ def words_around(text: str, uncovered: Iterable[tuple[int, Coverage]]) -> Iterat
         yield Span(start, end, kind)
 
 
-def merge_spans(spans: Iterable[Span]) -> list[Span]:
+def _merge_spans(spans: Iterable[Span]) -> list[Span]:
     """Sort the spans, and merge those that overlap."""
     result: list[Span] = []
     for span in sorted(spans, key=lambda one: (one.start, -one.end)):
@@ -191,10 +200,10 @@ def merge_spans(spans: Iterable[Span]) -> list[Span]:
 def join_spans(text: str, spans: Iterable[Span]) -> list[Span]:
     """Join adjacent spans such as %d/%d, so that the model has fewer placeholders to copy."""
     result: list[Span] = []
-    for span in merge_spans(spans):
-        if result and (last := result[-1]).kind != "number" != span.kind and is_verbatim(last) == is_verbatim(span):
+    for span in _merge_spans(spans):
+        if result and (last := result[-1]).kind != "number" != span.kind and last.is_verbatim == span.is_verbatim:
             between = text[last.end : span.start]
-            if _BETWEEN_NEIGHBOURS.fullmatch(between) or (between == " " and is_word_like(last) == is_word_like(span)):
+            if _BETWEEN_NEIGHBORS.fullmatch(between) or (between == " " and last.is_word_like == span.is_word_like):
                 span = _union(result.pop(), span)
         result.append(span)
     return result
@@ -202,13 +211,3 @@ def join_spans(text: str, spans: Iterable[Span]) -> list[Span]:
 
 def _union(first: Span, second: Span) -> Span:
     return Span(first.start, max(first.end, second.end), min(first.kind, second.kind, key=_KINDS.index))
-
-
-def is_verbatim(span: Span) -> bool:
-    """Whether the span is first tried unmasked, and the output checked for a copy."""
-    return span.kind in ("number", "rare")
-
-
-def is_word_like(span: Span) -> bool:
-    """Whether the span is part of the grammar of its sentence, unlike a tag or an emoji."""
-    return span.kind not in ("markup", "emoji")

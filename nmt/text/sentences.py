@@ -83,11 +83,9 @@ def _at_missing_stops(line: str, start: int, end: int) -> Iterator[Range]:
     at = start
     while found := find_run_on(line, at, end):
         boundary, at = found.span()
-        words = min(
-            line.count(" ", max(start, boundary - 200), boundary),
-            line.count(" ", boundary, min(boundary + 200, end)) + 1,
-        )
-        if words >= _MIN_RUN_ON_WORDS and not _TITLE_OR_LABEL.match(line, boundary):
+        words_before = line.count(" ", max(start, boundary - 200), boundary)
+        words_after = line.count(" ", boundary, min(boundary + 200, end)) + 1
+        if min(words_before, words_after) >= _MIN_RUN_ON_WORDS and not _TITLE_OR_LABEL.match(line, boundary):
             yield start, boundary - 1
             start = boundary
     yield start, end

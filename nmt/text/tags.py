@@ -34,13 +34,9 @@ class Tags:
         self._source_prefix = self._known.get(source_prefix.strip(), source_prefix)
         names = [re.escape(name) + r"\b" * name[-1].isalnum() for name in sorted(self._known, key=len, reverse=True)]
         # After a source_prefix, words that look like a task's prefix are text to translate.
-        typed = [*names, *[_T5_PREFIX] * is_pretrained] if not self._source_prefix.strip() else []
-        self._inline_tag = re.compile("|".join([*typed, *[_LANGUAGE_TAG] * (not corrects)]) or "(?!)")
-        if (
-            self._source_prefix.strip()
-            and self._choices
-            and not self._source_prefix.lstrip().startswith(tuple(self._known))
-        ):
+        patterns = [*names, *[_T5_PREFIX] * is_pretrained] if not self._source_prefix.strip() else []
+        self._inline_tag = re.compile("|".join([*patterns, *[_LANGUAGE_TAG] * (not corrects)]) or "(?!)")
+        if self._choices and (prefix := self._source_prefix.lstrip()) and not prefix.startswith(tuple(self._known)):
             problem = f"this model was not trained with source_prefix={self._source_prefix!r}"
             if self._is_needed or self._inline_tag.match(self._source_prefix):
                 raise UserError(f"{problem}; {self._hint()}")
@@ -56,19 +52,19 @@ class Tags:
     def split(self, line: str) -> tuple[str | None, int]:
         """The prefix for each of the line's sentences, and where its text starts."""
         start = len(line) - len(line.lstrip())
-        typed = self._inline_tag.match(line, start)
+        found = self._inline_tag.match(line, start)
         # A tag that the model folder does not list is still one piece of its vocabulary.
-        if not typed and self._is_one_token and (word := _BRACKETED.match(line, start)) and self._is_one_token(word[0]):
-            typed = word
-        if not typed:
+        if not found and self._is_one_token and (word := _BRACKETED.match(line, start)) and self._is_one_token(word[0]):
+            found = word
+        if not found:
             return self.default, 0
-        name = typed[0].strip()
+        name = found[0].strip()
         if self._choices and name not in self._known:
             raise UserError(f"this model was not trained with the tag {name!r}; {self._hint()}")
         prefix = self._known.get(name, f"{name} ")
         if self._source_prefix not in (prefix, *self._choices):  # else the line's own tag wins
             prefix = self._source_prefix + prefix
-        return prefix, len(line) - len(line[typed.end() :].lstrip())
+        return prefix, len(line) - len(line[found.end() :].lstrip())
 
     def missing(self) -> UserError:
         return UserError(f"this model needs a tag before each source; {self._hint()}")

@@ -24,9 +24,9 @@ class SentenceOutput(NamedTuple):
 
 
 class Task(ABC):
-    @abstractmethod
     def is_plain(self, line: str) -> bool:
         """Whether the line can go to the model as it is."""
+        return False
 
     def is_finished(self, line: str, output: str) -> bool:
         """Whether the output for a plain line can go to the user as it is."""
@@ -35,25 +35,23 @@ class Task(ABC):
     @abstractmethod
     def preprocess(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> PreprocessedLine: ...
 
-    def retry(self, preprocessed: PreprocessedLine, sentence: Sentence, output: str) -> Sentence | None:
+    def retry(self, line: PreprocessedLine, sentence: Sentence, output: str) -> Sentence | None:
         """The sentence masked differently for another search, if this output lost a protected span."""
         return None
 
     @abstractmethod
-    def postprocess(
-        self, preprocessed: PreprocessedLine, sentence: Sentence, output: SentenceOutput
-    ) -> tuple[str, list[str]]:
+    def postprocess(self, line: PreprocessedLine, sentence: Sentence, output: SentenceOutput) -> tuple[str, list[str]]:
         """Postprocess a sentence's output. Returns the text, and any warnings."""
 
-    def join(self, preprocessed: PreprocessedLine, texts: Sequence[str]) -> str:
+    def join(self, line: PreprocessedLine, texts: Sequence[str]) -> str:
         """Chinese and Japanese have no space between sentences, so one is added or dropped as the target needs."""
-        first, *between, last = preprocessed.gaps if texts else (*preprocessed.gaps, "")
+        first, *between, last = line.gaps if texts else (*line.gaps, "")
         parts = [first, *texts[:1]]
         for gap, before, after in zip(between, texts, texts[1:], strict=False):
             if gap in ("", " ") and before and after:
                 gap = "" if is_unspaced(before[-1]) and is_unspaced(after[0]) else " "
             parts += [gap, after]
-        return "".join([*parts, last]).rstrip("\r\n") if preprocessed.line.strip() else ""
+        return "".join([*parts, last]).rstrip("\r\n") if line.original.strip() else ""
 
 
 class TranslationTask(Task):
@@ -69,44 +67,37 @@ class TranslationTask(Task):
     def preprocess(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> PreprocessedLine:
         return self._preprocessor.preprocess(line, terms, fits)
 
-    def retry(self, preprocessed: PreprocessedLine, sentence: Sentence, output: str) -> Sentence | None:
-        if not sentence.masked.spans or preprocessed.is_summary:
+    def retry(self, line: PreprocessedLine, sentence: Sentence, output: str) -> Sentence | None:
+        if not sentence.masked.spans or line.is_summary:
             return None
         masked = sentence.masked.for_retry(sentence.masked.missing(output))
         return sentence._replace(masked=masked) if masked else None
 
-    def postprocess(
-        self, preprocessed: PreprocessedLine, sentence: Sentence, output: SentenceOutput
-    ) -> tuple[str, list[str]]:
+    def postprocess(self, line: PreprocessedLine, sentence: Sentence, output: SentenceOutput) -> tuple[str, list[str]]:
         masked, text = sentence.masked, clean_output(output.text)
         warnings = ["invalid_character"] * (text != output.text)
         if masked.is_in_capitals:
             text = uppercase(text, [output.prefix, *output.terms])
         if not text.strip():
-            return preprocessed.line[sentence.start : sentence.end], [*warnings, "untranslated"]
+            return line.original[sentence.start : sentence.end], [*warnings, "untranslated"]
         if not masked.spans:
             return text, warnings
-        text, more = unmask(masked, text, needs_all=not preprocessed.is_summary)
+        text, more = unmask(masked, text, needs_all=not line.is_summary)  # a summary may leave spans out
         return text, warnings + more
 
 
 class CorrectionTask(Task):
-    """Only the model's edits are applied to the line, so all else comes back byte for byte."""
+    """Only the model's edits are applied to the line, so everything else is preserved byte for byte."""
 
     def __init__(self, preprocessor: Preprocessor, round_trip: Callable[[str], str]) -> None:
         """`round_trip` tokenizes and detokenizes a text."""
         self._preprocessor, self._round_trip = preprocessor, round_trip
 
-    def is_plain(self, line: str) -> bool:
-        return False
-
     def preprocess(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> PreprocessedLine:
         return self._preprocessor.preprocess(line, terms, fits)
 
-    def postprocess(
-        self, preprocessed: PreprocessedLine, sentence: Sentence, output: SentenceOutput
-    ) -> tuple[str, list[str]]:
-        masked, text = sentence.masked, preprocessed.line[sentence.start : sentence.end]
+    def postprocess(self, line: PreprocessedLine, sentence: Sentence, output: SentenceOutput) -> tuple[str, list[str]]:
+        masked, text = sentence.masked, line.original[sentence.start : sentence.end]
         cleaned = clean_output(output.text)
         if cleaned == output.text != masked.text and not output.is_truncated:
             text = apply_correction(text, masked, self._round_trip(masked.text), cleaned)
@@ -114,8 +105,8 @@ class CorrectionTask(Task):
             text = unmask(masked, cleaned)[0]
         return text, ["invalid_character"] * (cleaned != output.text)
 
-    def join(self, preprocessed: PreprocessedLine, texts: Sequence[str]) -> str:
-        return "".join(gap + text for gap, text in zip(preprocessed.gaps, [*texts, ""], strict=True))
+    def join(self, line: PreprocessedLine, texts: Sequence[str]) -> str:
+        return "".join(gap + text for gap, text in zip(line.gaps, [*texts, ""], strict=True))
 
 
 class RawTask(Task):
@@ -132,11 +123,8 @@ class RawTask(Task):
         if fits and ranges:
             ranges = split_to_fit(line, ranges[0], lambda start, end: fits(self._prefix, line[start:end]))
         sentences = [Sentence(start, end, MaskedSentence(line[start:end], self._alphabet)) for start, end in ranges]
-        return PreprocessedLine(
-            line, self._prefix, sentences, ["", *[" "] * (len(ranges) - 1), ""] if ranges else [""], line
-        )
+        gaps = ["", *[" "] * (len(ranges) - 1), ""] if ranges else [""]
+        return PreprocessedLine(line, self._prefix, sentences, gaps, line)
 
-    def postprocess(
-        self, preprocessed: PreprocessedLine, sentence: Sentence, output: SentenceOutput
-    ) -> tuple[str, list[str]]:
+    def postprocess(self, line: PreprocessedLine, sentence: Sentence, output: SentenceOutput) -> tuple[str, list[str]]:
         return output.text, []

@@ -33,8 +33,6 @@ def is_unspaced(character: str) -> bool:
 
 def as_whole_words(text: str) -> regex.Pattern[str]:
     """A pattern that matches the text, except inside a longer word."""
-    before, after = (
-        f"(?<!{_WORD_CHARACTER})" * is_inside_a_word(text[0]),
-        f"(?!{_WORD_CHARACTER})" * is_inside_a_word(text[-1]),
-    )
+    before = f"(?<!{_WORD_CHARACTER})" * is_inside_a_word(text[0])
+    after = f"(?!{_WORD_CHARACTER})" * is_inside_a_word(text[-1])
     return regex.compile(before + regex.escape(text) + after, regex.V1)

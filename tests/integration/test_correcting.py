@@ -17,7 +17,7 @@ from nmt.decode.pipeline import iterate_corrections
 from nmt.formats.model_folder import load_spec
 from nmt.io.m2 import read_m2
 from nmt.metrics.gleu import gleu
-from nmt.text.correcting import restore
+from nmt.text.correcting import undo_tokenizer_changes
 from nmt.text.edits import find_edits
 from nmt.train.run.early_stopping import ValidationHistory
 from nmt.train.validation import ValidationResult
@@ -91,13 +91,13 @@ def test_edits_are_whole_words_at_character_offsets(source, output, edits):
     ],
 )
 def test_what_a_tokenizer_loses_is_put_back_around_the_edits(original, seen, output, expected):
-    assert restore(original, seen, output) == expected
+    assert undo_tokenizer_changes(original, seen, output) == expected
 
 
 @given(TEXTS, st.text(" ,é😀中"))
 def test_a_loss_alone_is_never_an_edit(original, lost):
     seen = "".join(character for character in original if character not in lost)
-    assert restore(original, seen, seen) == original
+    assert undo_tokenizer_changes(original, seen, seen) == original
 
 
 def test_the_recipe_learns_to_correct_and_validates_by_gleu(folder, corrector):

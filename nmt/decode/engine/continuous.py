@@ -36,7 +36,7 @@ def graph_size(count: int) -> int:
 
 
 def _steps_between_syncs(rows: int) -> int:
-    """The queued steps must cover the host's work, which grows with the batch. But steps past EOS are wasted."""
+    """The steps between syncs must cover the host's work, which grows with the batch. But steps past EOS are wasted."""
     return 1 if rows <= 64 else min(max(rows // 1024 + 1, 2), 5)
 
 

@@ -72,8 +72,8 @@ class OnePassPool(Pool):
 class SteppingPool(Pool):
     """Decodes one token per step.
 
-    On a GPU, the host queues a few steps and then reads the state from before them. So the device stays busy while the
-    host collects results and admits new sentences.
+    On a GPU, the host queues a few steps between syncs, and each sync reads the state from before them. So the device
+    stays busy while the host collects results and admits new sentences.
     """
 
     def __init__(self, replica: Replica, key: PoolKey, size: int, batch_tokens: int, graphs: Graphs | None) -> None:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nmt.decode.processing.frontend import Frontend
+from nmt.decode.processing.glossary import TermMatch
 from nmt.decode.request import Segment, required_tokens
 from nmt.decode.terms import Term
 from nmt.errors import UserError
 from nmt.text.masking import MaskedSentence
 from nmt.text.preprocess import PreprocessedLine
-from nmt.text.sentences import Range, sentence_ranges
+from nmt.text.sentences import sentence_ranges
 
 
 class Constraints(NamedTuple):
@@ -23,10 +24,17 @@ class Constraints(NamedTuple):
     is_prefix_complete: bool = False  # the line's prefix goes on into the next sentence, so this one ends with it
     terms: Sequence[Term] = ()
 
+    def segment(self, frontend: Frontend, tag: str, masked: MaskedSentence, source: list[int], others: Any) -> Segment:
+        """`tag` is the source prefix, and `others` are the segment's `other_sources`."""
+        number, terms, text = self.line_number, self.terms, masked.mask_prefix(self.prefix)
+        ids = _encode_prefix(frontend, text, number) if text else ()
+        _check_length(frontend, ids, terms, number)
+        seed = (frontend.config.seed, number, self.sentence_index)
+        segment = frontend.options(tag).segment(source, ids, terms, seed, others)
+        return segment._replace(limit=len(ids)) if self.is_prefix_complete and ids and not terms else segment
 
-def split_constraints(
-    line: PreprocessedLine, number: int, prefix: str, terms: list[tuple[Range, Term]]
-) -> list[Constraints]:
+
+def split_constraints(line: PreprocessedLine, number: int, prefix: str, terms: list[TermMatch]) -> list[Constraints]:
     by_sentence: list[list[Term]] = [[] for _ in line.sentences]
     boundaries = [sentence.start for sentence in line.sentences[1:]]
     for (start, end), term in terms if line.sentences else ():
@@ -37,23 +45,6 @@ def split_constraints(
         Constraints(number, i, "".join(prefixes[i : i + 1]), i + 1 < len(prefixes), group and _merge_repeats(group))
         for i, group in enumerate(by_sentence)
     ]
-
-
-def constrained_segment(
-    frontend: Frontend,
-    prefix: str,
-    masked: MaskedSentence,
-    constraints: Constraints,
-    source: list[int],
-    others: Sequence[Any],
-) -> Segment:
-    """`prefix` is the source prefix, and `others` are the segment's `other_sources`."""
-    number, terms, text = constraints.line_number, constraints.terms, masked.mask_prefix(constraints.prefix)
-    ids = _encode_prefix(frontend, text, number) if text else ()
-    _check_length(frontend, ids, terms, number)
-    seed = (frontend.config.seed, number, constraints.sentence_index)
-    segment = frontend.options(prefix).segment(source, ids, terms, seed, others)
-    return segment._replace(limit=len(ids)) if constraints.is_prefix_complete and ids and not terms else segment
 
 
 def _merge_repeats(terms: Sequence[Term]) -> list[Term]:

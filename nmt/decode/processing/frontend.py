@@ -46,7 +46,7 @@ class Frontend:
             language=config.source_lang or usage.source_lang,
             splits=splits if config.split_sentences is None else config.split_sentences,
             splits_summaries=bool(config.split_sentences),
-            summarises=usage.summarises and not self.corrects,
+            summarizes=usage.summarises and not self.corrects,
             corrects=self.corrects,
             user_pattern=compile_user_pattern(config.protect),
         )

@@ -17,6 +17,7 @@ from nmt.text.normalization import INVISIBLE
 from nmt.text.sentences import Range
 from nmt.text.words import WORD_OR_MARK, as_whole_words, is_inside_a_word
 
+TermMatch = tuple[Range, Term]
 _Words = tuple[str, ...]  # a word that follows whitespace starts with one space
 
 _BASELINE_PROBES = 32
@@ -56,7 +57,7 @@ class Glossary:
                     f"{entry.place} gives {entry.source!r} a second target, after {earlier.target!r}; keep one of them"
                 )
 
-    def find(self, line: str) -> list[tuple[Range, Term]]:
+    def find(self, line: str) -> list[TermMatch]:
         """Return each match's character range and term, from left to right. If two overlap, the longer wins."""
         words = _split_words(line)
         matches = [
@@ -71,7 +72,8 @@ class Glossary:
             return []
         self.has_matched = True
         runs = [run.span() for run in WORD_OR_MARK.finditer(INVISIBLE.sub("", line))]
-        offsets = range(len(line)) if line.isprintable() and line.isascii() else _visible_offsets(line)
+        hidden = () if line.isprintable() and line.isascii() else {one.start() for one in INVISIBLE.finditer(line)}
+        offsets = [offset for offset in range(len(line)) if offset not in hidden] if hidden else range(len(line))
         is_taken, terms = [False] * len(words), []
         for start, length, entry in sorted(matches, key=lambda match: (-match[1], -len(match[2].source))):
             if not any(is_taken[start : start + length]):
@@ -156,11 +158,6 @@ def _word_boundaries(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
 
 def _is_boundary(character: str) -> bool:
     return character != "\N{REPLACEMENT CHARACTER}" and not is_inside_a_word(character)
-
-
-def _visible_offsets(line: str) -> Sequence[int]:
-    hidden = {character.start() for character in INVISIBLE.finditer(line)}
-    return [offset for offset in range(len(line)) if offset not in hidden]
 
 
 def _split_words(text: str) -> _Words:

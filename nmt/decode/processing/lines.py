@@ -1,11 +1,11 @@
 """Translating a window of lines: pre-processing, tokenization, search, detokenization and post-processing."""
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, repeat
 from typing import NamedTuple
 
-from nmt.decode.processing.constraints import Constraints, constrained_segment, split_constraints
+from nmt.decode.processing.constraints import Constraints, split_constraints
 from nmt.decode.processing.frontend import NOT_FINITE, Frontend
 from nmt.decode.processing.glossary import restore_spellings
 from nmt.decode.processing.hypotheses import Hypothesis, NBestLists, combine_nbest, combine_samples
@@ -71,7 +71,6 @@ class _Window:
         self._segments: list[Segment] = []
 
     def preprocess(self) -> None:
-        """Python can bottleneck a GPU, so a plain line (one sentence, nothing to mask or normalize) skips the task."""
         may_skip, is_plain = not (self._has_constraints or self._frontend.spec.other_sources), self._task.is_plain
         self._lines = [None if may_skip and is_plain(row[0]) else self._prepare(i) for i, row in enumerate(self._rows)]
 
@@ -146,20 +145,17 @@ class _Window:
             preprocessed = self._task.preprocess(line, [span for span, _ in terms], fits)
         except UserError as error:
             raise UserError(f"line {number}: {error}") from None
-        if not self._has_constraints:
-            return _Line(preprocessed, [_Source(preprocessed, sentence, None) for sentence in preprocessed.sentences])
-        parts = split_constraints(
-            preprocessed, number, prefixes[0] if prefixes else frontend.config.target_prefix, terms
-        )
-        return _Line(
-            preprocessed, [_Source(preprocessed, *pair) for pair in zip(preprocessed.sentences, parts, strict=True)]
-        )
+        constraints: Iterable[Constraints | None] = repeat(None)
+        if self._has_constraints:
+            prefix = prefixes[0] if prefixes else frontend.config.target_prefix
+            constraints = split_constraints(preprocessed, number, prefix, terms)
+        return _Line(preprocessed, list(map(_Source, repeat(preprocessed), preprocessed.sentences, constraints)))
 
     def _segment(self, source: _Source, ids: list[int]) -> Segment:
         frontend, prefix = self._frontend, source.preprocessed.prefix
         (others,) = frontend.other_sources([source.text])
         if source.constraints:
-            return constrained_segment(frontend, prefix, source.sentence.masked, source.constraints, ids, others)
+            return source.constraints.segment(frontend, prefix, source.sentence.masked, ids, others)
         return frontend.options(prefix).segment(ids, other_sources=others)
 
     def _expand_samples(self, segments: list[Segment]) -> list[Segment]:
@@ -182,7 +178,7 @@ class _Window:
         config, results = self._frontend.config, self._results[indices.start : indices.stop]
         line_warnings = ("untranslated",) * preprocessed.is_unreadable
         if not results:
-            yield Hypothesis(self._task.join(preprocessed, []), 0.0, (), preprocessed.line, line_warnings)
+            yield Hypothesis(self._task.join(preprocessed, []), 0.0, (), preprocessed.original, line_warnings)
             return
         penalty, eos = config.length_penalty, self._target.vocabulary.eos
         choices = combine_samples(results, penalty) if config.sample else combine_nbest(results, config.nbest, penalty)
@@ -190,7 +186,7 @@ class _Window:
             texts, warnings = zip(*map(self._restore, indices, ranks), strict=True)
             tokens = [token for one, rank in zip(results, ranks, strict=True) for token in (*one[rank].tokens, eos)]
             text, distinct = self._task.join(preprocessed, texts), tuple(dict.fromkeys(chain(*warnings, line_warnings)))
-            yield Hypothesis(text, score, tuple(tokens[:-1]), preprocessed.line, distinct)
+            yield Hypothesis(text, score, tuple(tokens[:-1]), preprocessed.original, distinct)
 
     def _restore(self, i: int, rank: int) -> tuple[str, list[str]]:
         source, candidate, text = self._sources[i], self._results[i][rank], self._texts[i][rank]

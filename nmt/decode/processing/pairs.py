@@ -66,8 +66,8 @@ def _align(frontend: Frontend, source: str, target: Target, number: int) -> list
             return [(_as_searched(frontend, line, *pair), pair[1]) for pair in zip(line.sentences, parts, strict=True)]
         return [(line.prefix + clean(line.text), target)] if target or line.sentences else []
     # Each source sentence includes the text up to the next one.
-    starts = [len(line.line) - len(line.text), *(sentence.start for sentence in line.sentences[1:])]
-    sources = [clean(line.line[start:end]) for start, end in zip(starts, [*starts[1:], None], strict=True)]
+    starts = [len(line.original) - len(line.text), *(sentence.start for sentence in line.sentences[1:])]
+    sources = [clean(line.original[start:end]) for start, end in zip(starts, [*starts[1:], None], strict=True)]
     targets = split_sentences(target := clean(target))
     if len(sources) == len(targets) > 1:
         return [(line.prefix + one, other) for one, other in zip(sources, targets, strict=True)]

@@ -3,10 +3,13 @@
 To add one:
 
 1. Subclass `LogitsProcessor` here, and add it to `build_processors`.
-2. Add its option to `SearchConfig` (config.py).
-3. Add a field that turns it on to `PoolKey`, and set it in `RequestOptions._pool_key` (request.py).
+2. Add its option to `SearchConfig` (../config.py), and run `make docs`.
+3. Add a field that turns it on to `PoolKey`, and set it in `RequestOptions._pool_key` (../request.py).
 
 Every search then applies it, but forced decoding does not. Log-probabilities are not renormalized afterwards.
+Do not suppress a forced token (of a target prefix, or EOS at the length limit): the sentence would have no output, and
+fail as if the model gave NaN. A rule that depends only on the length, such as `RequestOptions.min_length`, belongs in
+`TokenScorer`'s table instead, which is also faster.
 """
 
 from collections.abc import Sequence
