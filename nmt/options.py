@@ -66,16 +66,14 @@ def takes_text(spec: Field[Any]) -> bool:
 def check_options(config: Any, prefix: str = "", *, types_only: bool = False) -> None:
     """Check each value's type, range and choices, and replace numpy's scalars by Python's."""
     if not is_dataclass(config) or isinstance(config, type):
-        raise UserError(
-            f"give a config, such as nmt.TrainConfig(...) or nmt.EmbedConfig(...), not {_short_repr(config)}"
-        )
+        raise UserError(f"give a config, such as nmt.TrainConfig(...) or nmt.EmbedConfig(...), not {_show(config)}")
     for spec in fields(config):
         if (value := getattr(config, spec.name)) is spec.default:
             continue
         key = prefix + spec.name
         if spec.metadata.get("is_named"):
             if not (isinstance(value, dict) and all(isinstance(name, str) for name in value)):
-                raise UserError(f"{key} must be a dict of configs by name, not {_short_repr(value)}")
+                raise UserError(f"{key} must be a dict of configs by name, not {_show(value)}")
             for name, one in value.items():
                 _check_section(f"{key}.{name}", one, get_args(spec.type)[1])
         elif "doc" in spec.metadata:
@@ -88,7 +86,7 @@ def check_options(config: Any, prefix: str = "", *, types_only: bool = False) ->
 
 def _check_section(key: str, value: Any, cls: Any) -> None:
     if not isinstance(value, cls):
-        raise UserError(f"{key} must be an nmt.{cls.__name__}, not {_short_repr(value)}")
+        raise UserError(f"{key} must be an nmt.{cls.__name__}, not {_show(value)}")
     check_options(value, f"{key}.")
 
 
@@ -101,19 +99,19 @@ def _check_value(key: str, spec: Field[Any], value: Any, types_only: bool) -> No
         if isinstance(value, list | tuple) and (value or spec.type is not Paths):
             items = list(value)
         elif not (is_path or choices):
-            raise UserError(f"{key} must be a list, not {_short_repr(value)}")
+            raise UserError(f"{key} must be a list, not {_show(value)}")
         cls = next(iter(get_args(cls)), str)
     for item in items:
         if is_path and not isinstance(item, str | os.PathLike):
             expected = "one path, or a list of them" if takes_list(spec) else "a path"
-            raise UserError(f"bad value for {key}: give {expected}, not {_short_repr(item)}")
+            raise UserError(f"bad value for {key}: give {expected}, not {_show(item)}")
         if not (is_path or _has_type(item, cls)):
-            raise UserError(f"{key} must be {_TYPE_NAMES[cls]}, not {_short_repr(item)}")
+            raise UserError(f"{key} must be {_TYPE_NAMES[cls]}, not {_show(item)}")
         if choices and not types_only and item not in choices:
             raise unknown(key, item, choices)
         if low is not None and not types_only and not low <= item < below:
             upper = f" and below {below}" if below != math.inf else ""
-            raise UserError(f"{key} must be at least {low}{upper}, not {_short_repr(item)}")
+            raise UserError(f"{key} must be at least {low}{upper}, not {_show(item)}")
 
 
 def _has_type(value: Any, cls: Any) -> bool:
@@ -125,5 +123,5 @@ def _has_type(value: Any, cls: Any) -> bool:
     return cls is not str or isinstance(value, str)
 
 
-def _short_repr(value: Any) -> str:
+def _show(value: Any) -> str:
     return " ".join(reprlib.repr(value).split()) if not isinstance(value, Real) else str(value)

@@ -1,19 +1,22 @@
 """Write docs/keys.md, the reference of every command's options, from the dataclasses, presets and recipes."""
 
+import math
 import tomllib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, get_origin
 
 from nmt.cli.command import FLAGS, Command
 from nmt.cli.schema import Option, format_value
 from nmt.models.config import load_preset, preset_names
+from nmt.options import base_type
 from nmt.train.config import read_recipe, recipe_names
 
 _ROOT = Path(__file__).parents[1]
 PAGE = _ROOT / "docs" / "keys.md"
+_TYPE_NAMES = {int: "integer", float: "number", bool: "true or false", str: "text", list: "list"}
 _INTRODUCTION = f"""<!-- `make docs` writes this page. To change an option's help, edit its dataclass. -->
 # Options
 
@@ -101,10 +104,25 @@ def _settings(values: dict[str, Any], prefix: str = "") -> str:
 
 def _key_table(keys: Iterable[Option]) -> str:
     rows = (
-        [f"`{key.name}`", key.default and f"`{key.default}`", _listed(key.choices) or key.values, _escaped(key.doc)]
+        [f"`{key.name}`", key.default and f"`{key.default}`", _listed(key.choices) or _values(key), _escaped(key.doc)]
         for key in keys
     )
     return _table(["option", "default", "takes", "meaning"], rows)
+
+
+def _values(option: Option) -> str:
+    """The type and the range. A config group has neither."""
+    if not (spec := option.spec):
+        return ""
+    cls, low, below = base_type(spec), spec.metadata.get("low"), spec.metadata.get("below", math.inf)
+    if spec.metadata.get("is_path"):
+        return "path" if cls is str else "path or list"
+    name = _TYPE_NAMES.get(get_origin(cls) or cls, "")
+    if low is None:
+        return name
+    if below == math.inf:
+        return f"{name} from {low}"
+    return f"{name} from {low} to {below - 1}" if cls is int else f"{name} from {low} to below {below}"
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:

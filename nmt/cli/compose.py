@@ -84,14 +84,12 @@ def _plan_sweep(schema: Schema, loader: ConfigLoader, master: DictConfig) -> Job
     return JobPlan(loader, master, sweep, jobs)
 
 
-def _job(
-    schema: Schema, loader: ConfigLoader, config: DictConfig, mode: RunMode, name: str = "", number: int = 0
-) -> Job:
+def _job(schema: Schema, loader: ConfigLoader, config: DictConfig, mode: RunMode, name: str = "", num: int = 0) -> Job:
     config_names, user_keys = config_sources(loader, config)
     for section, reason in _UNSUPPORTED.items():
         if any(is_under(key, section) for key in user_keys):
             raise UserError(f"{section} is not supported, since {reason}; leave it out")
-    hydra = _at_run_time(config, mode, number)
+    hydra = _at_run_time(config, mode, num)
     # An unknown top-level key is allowed only if an interpolation refers to it.
     variables = set(re.findall(r"\$\{\s*([\w-]+)\s*[.}\[]", str(config))) - vars(schema.schema()).keys()
     values = {str(key): _to_container(config[key], resolve=True) for key in config if key not in (*variables, "hydra")}
@@ -106,10 +104,10 @@ def _job(
     return Job(name, built, set(user_keys), Path(hydra.runtime.output_dir if hydra.job.chdir else hydra.runtime.cwd))
 
 
-def _at_run_time(config: DictConfig, mode: RunMode, number: int) -> DictConfig:
+def _at_run_time(config: DictConfig, mode: RunMode, num: int) -> DictConfig:
     """The hydra node as the running job will have it, so that ${hydra:...} can be resolved now."""
     hydra: DictConfig = config.hydra
-    hydra.mode, hydra.job.id, hydra.job.num = mode, number, number
+    hydra.mode, hydra.job.id, hydra.job.num = mode, num, num
     HydraConfig.instance().set_config(config)
     folder = Path(hydra.run.dir) if mode == RunMode.RUN else Path(hydra.sweep.dir, hydra.sweep.subdir)
     OmegaConf.set_readonly(hydra, False)
@@ -141,9 +139,7 @@ def _to_user_error(error: BaseException, schema: Schema) -> UserError:
     return UserError(f"bad value for {key}: {str(error).splitlines()[0]}")
 
 
-def _build_config(
-    schema: Schema, values: dict[str, Any], config_names: Collection[str], user_keys: Collection[str]
-) -> Any:
+def _build_config(schema: Schema, values: dict[str, Any], config_names: list[str], user_keys: Collection[str]) -> Any:
     """Convert composed values to the schema's dataclass. The last two arguments come from `config_sources`."""
     values = {name: value for name, value in values.items() if value != {}}  # ~optim leaves an empty section
     for name, group in schema.groups.items():
@@ -166,8 +162,8 @@ def _build_config(
 
 def unknown_option(key: str, schema: Schema, nearby: Collection[str] = ()) -> UserError:
     name, _, setting = key.partition(".")
-    always, *by_choice = ([one.name for one in keys] for keys in schema.options().values())
-    in_groups = [one for keys in by_choice for one in keys]
+    always, *by_choice = ([one.name for one in options] for options in schema.options().values())
+    in_groups = [one for names in by_choice for one in names]
     if name in schema.groups and setting.strip("_") == TARGET_KEY.strip("_"):
         return UserError(f"a class of your own is named by model.{TARGET_KEY}=module.Class, with no model=")
     if key in in_groups:
@@ -177,10 +173,8 @@ def unknown_option(key: str, schema: Schema, nearby: Collection[str] = ()) -> Us
 
 def _warn_ignored_recipe_options(name: str, class_keys: Collection[str], config_names: Collection[str]) -> None:
     for recipe in (one for one in recipe_names() if f"recipe/{one}" in config_names):
-        settings = read_recipe(recipe)[1].get(name, {})
-        if ignored := [
-            f"{name}.{key}={format_value(value)}" for key, value in settings.items() if key not in class_keys
-        ]:
+        values = read_recipe(recipe)[1].get(name, {})
+        if ignored := [f"{name}.{key}={format_value(value)}" for key, value in values.items() if key not in class_keys]:
             log.warning(
                 f"These options of recipe={recipe} do not apply to a class of your own: {' '.join(ignored)}. "
                 "Set any that it takes yourself."

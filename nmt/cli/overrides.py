@@ -42,11 +42,8 @@ def to_override(argument: str, schema: Schema, multirun: bool) -> str:
 
 
 def _is_unset_by_default(key: str, schema: Schema) -> bool:
-    specs = [
-        schema.find_field(key),
-        *(one.spec for keys in schema.options().values() for one in keys if one.name == key),
-    ]
-    return any(spec and spec.default is None for spec in specs)
+    specs = [one.spec for options in schema.options().values() for one in options if one.name == key]
+    return any(spec and spec.default is None for spec in [schema.find_field(key), *specs])
 
 
 def _option_value(value: str, spec: Field[Any], multirun: bool) -> str:

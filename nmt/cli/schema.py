@@ -1,14 +1,11 @@
 """A command's options, as --help, docs/keys.md and the config loader need them."""
 
-import math
 from collections.abc import Callable
 from dataclasses import Field, dataclass, field
 from functools import cache
-from typing import Any, get_args, get_origin
+from typing import Any, get_args
 
-from nmt.options import base_type, walk_options
-
-_TYPE_NAMES = {int: "integer", float: "number", bool: "true or false", str: "text", list: "list"}
+from nmt.options import walk_options
 
 
 @dataclass(frozen=True)
@@ -17,7 +14,6 @@ class Option:
     default: str  # as it would be typed; empty if it is unset
     doc: str
     choices: tuple[str, ...] = ()
-    values: str = ""  # the type and the range
     members: tuple["Option", ...] = ()  # the options behind a wildcard, such as data.mix.NAME.*
     spec: Field[Any] | None = field(default=None, compare=False)
 
@@ -40,7 +36,7 @@ class Schema:
     def options(self) -> dict[str, list[Option]]:
         """The options by the group choice that adds them, such as model=lstm*. The common ones are under ""."""
         always = [Option(name, format_value(group.default), group.doc) for name, group in self.groups.items()]
-        always += [key for key in options_of(self.schema()) if key.name.partition(".")[0] not in self.groups]
+        always += [one for one in options_of(self.schema()) if one.name.partition(".")[0] not in self.groups]
         return {"": always} | {
             f"{name}={choice[1:] + '*' if choice.startswith('_') else choice}": options_of(schema(), f"{name}.")
             for name, group in self.groups.items()
@@ -56,7 +52,7 @@ class Schema:
 
 @cache
 def _options(schema: type) -> dict[str, Field[Any] | None]:
-    return {key.name: key.spec for one in options_of(schema()) for key in one.members or [one]}
+    return {option.name: option.spec for one in options_of(schema()) for option in one.members or [one]}
 
 
 def options_of(config: Any, prefix: str = "") -> list[Option]:
@@ -75,18 +71,4 @@ def _describe(name: str, spec: Field[Any], default: Any) -> Option:
     if spec.metadata.get("is_named"):
         members = options_of(get_args(spec.type)[1](), f"{name}.NAME.")
         return Option(f"{name}.NAME.*", "", spec.metadata["doc"], members=tuple(members))
-    return Option(
-        name, format_value(default), spec.metadata["doc"], tuple(spec.metadata["choices"]), _values(spec), spec=spec
-    )
-
-
-def _values(spec: Field[Any]) -> str:
-    cls, low, below = base_type(spec), spec.metadata.get("low"), spec.metadata.get("below", math.inf)
-    if spec.metadata.get("is_path"):
-        return "path" if cls is str else "path or list"
-    name = _TYPE_NAMES.get(get_origin(cls) or cls, "")
-    if low is None:
-        return name
-    if below == math.inf:
-        return f"{name} from {low}"
-    return f"{name} from {low} to {below - 1}" if cls is int else f"{name} from {low} to below {below}"
+    return Option(name, format_value(default), spec.metadata["doc"], tuple(spec.metadata["choices"]), spec=spec)
