@@ -47,20 +47,20 @@ def test_a_path_is_taken_as_typed_and_survives_a_config_file(run, text):
         ),
     ],
 )
-def test_each_model_and_optimizer_takes_its_keys_and_survives_a_config_file(run, arguments, expected):
+def test_each_model_and_optimizer_takes_its_options_and_survives_a_config_file(run, arguments, expected):
     assert composed(*arguments) == nmt.TrainConfig(**expected)
     Path("saved.yaml").write_text(printed := run("train", *arguments, "--cfg", "job"))
     assert run("train", "--config-name", "saved", "--cfg", "job") == printed
 
 
-def test_a_custom_model_may_be_a_preset_of_ones_own(run):
+def test_a_custom_model_may_be_a_users_preset(run):
     Path("conf/model").mkdir(parents=True)
     Path("conf/model/mine.yaml").write_text("_target_: a.B\nslots: 2\n")
     printed = run("train", "--config-dir", "conf", "model=mine", "model.slots=3", "model.depth=1", "--cfg", "job")
     assert yaml.safe_load(printed)["model"] == {"_target_": "a.B", "slots": 3, "depth": 1}
 
 
-def test_a_config_file_with_another_ending_is_told_to_change_it(run):
+def test_a_config_file_with_another_suffix_gets_a_hint(run):
     Path("mine.yml").write_text("seed: 5\n")
     assert "rename mine.yml" in run("train", "--config-name", "mine.yml", fails=True)
 
@@ -124,18 +124,18 @@ def test_a_mistake_is_one_line(run, arguments, message):
 
 
 @pytest.mark.parametrize("name", ["train", "translate", "score"])
-def test_help_lists_every_key(run, name):
+def test_help_lists_every_option(run, name):
     text = run(name, "--help")
     command = import_module(f"nmt.cli.{name}").main.__self__
-    keys = [key for key, _, _ in walk_options(command.schema())]
+    options = [key for key, _, _ in walk_options(command.schema())]
     for prefix, group in command.groups.items():
-        keys += [key for schema in group.schemas.values() for key, _, _ in walk_options(schema(), f"{prefix}.")]
-    assert "Example:" in text and [key for key in keys if not re.search(rf"  {key}(=|\.NAME)", text)] == []
+        options += [key for schema in group.schemas.values() for key, _, _ in walk_options(schema(), f"{prefix}.")]
+    assert "Example:" in text and [key for key in options if not re.search(rf"  {key}(=|\.NAME)", text)] == []
 
 
 def test_a_sweep_prepares_its_data_once_and_ends_with_its_scores(run, corpus, tmp_path, monkeypatch):
     trainings, train = [], sentencepiece.SentencePieceTrainer.train
-    monkeypatch.setattr(sentencepiece.SentencePieceTrainer, "train", lambda **keys: trainings.append(train(**keys)))
+    monkeypatch.setattr(sentencepiece.SentencePieceTrainer, "train", lambda **kwargs: trainings.append(train(**kwargs)))
     table = run("train", *small_run_keys(corpus, "2024"), "train.max_steps=1", "seed=1,2", "--multirun")
     assert [path.name for path in tmp_path.iterdir()] == ["2024"] and len(trainings) == 1
     assert events("2024/seed=1") != events("2024/seed=2")
@@ -145,11 +145,11 @@ def test_a_sweep_prepares_its_data_once_and_ends_with_its_scores(run, corpus, tm
     ]
 
 
-def test_a_key_that_is_given_applies_to_init_though_it_is_the_default(run, corpus):
-    keys = [key for key in small_run_keys(corpus, "first") if not key.startswith("model.")] + ["train.max_steps=1"]
-    run("train", *keys, "model=universal_tiny", "model.dropout=0.3")
+def test_an_option_that_is_given_applies_to_init_though_it_is_the_default(run, corpus):
+    options = [key for key in small_run_keys(corpus, "first") if not key.startswith("model.")] + ["train.max_steps=1"]
+    run("train", *options, "model=universal_tiny", "model.dropout=0.3")
     for out, given in (("kept", []), ("given", ["model.dropout=0.1"])):
-        run("train", *keys, "init=first", f"out={out}", *given)
+        run("train", *options, "init=first", f"out={out}", *given)
     assert [load_spec(Path(out)).config.dropout for out in ("kept", "given")] == [0.3, 0.1]
 
 
@@ -168,22 +168,22 @@ def test_the_logged_bleu_is_what_the_commands_give(run, trained, corpus):
 
 
 def test_output_formats_and_stats(run, trained, translator):
-    keys = [
+    options = [
         f"model={trained}",
         f"input={write_lines(Path('李 a=b#1,2'), [SOURCES[0], ''])}",
         "precision=fp32",
         "devices=cpu",
     ]
     best, second = next(translator.search(SOURCES[:1], nbest=2))
-    run("translate", *keys, "output=out.gz", "stats=stats.json")
+    run("translate", *options, "output=out.gz", "stats=stats.json")
     assert gzip.decompress(Path("out.gz").read_bytes()).decode() == f"{best.text}\n\n"
     stats = json.loads(Path("stats.json").read_text())
     assert (stats["sentences"], stats["target_tokens"]) == (2, len(best.tokens)) and stats["seconds"] > 0
-    assert [json.loads(line) for line in run("translate", *keys, "format=jsonl", "nbest=2").splitlines()] == [
+    assert [json.loads(line) for line in run("translate", *options, "format=jsonl", "nbest=2").splitlines()] == [
         {"hypotheses": [{"text": one.text, "score": one.score, "warnings": []} for one in (best, second)]},
         {"hypotheses": [{"text": "", "score": 0.0, "warnings": []}]},
     ]
-    assert run("translate", *keys, "nbest=2").splitlines()[1] == f"1\t{second.score:.4f}\t{second.text}"
+    assert run("translate", *options, "nbest=2").splitlines()[1] == f"1\t{second.score:.4f}\t{second.text}"
 
 
 def test_a_failure_leaves_the_input_and_the_earlier_output_whole(run, trained, tmp_path, monkeypatch):
@@ -204,17 +204,21 @@ def test_a_failure_leaves_the_input_and_the_earlier_output_whole(run, trained, t
 
 
 @pytest.mark.parametrize(
-    ("keys", "metric"),
+    ("options", "metric"),
     [
         ([], sacrebleu.BLEU()),
         (["tokenize=char", "lowercase=true"], sacrebleu.BLEU(tokenize="char", lowercase=True)),
         (["metric=chrF"], sacrebleu.CHRF()),
     ],
 )
-def test_scores_and_signatures_equal_sacrebleus(run, keys, metric):
+def test_scores_and_signatures_equal_sacrebleus(run, options, metric):
     hypotheses, others = [line.replace("hat", "Hatte") for line in REFERENCES], [line.lower() for line in REFERENCES]
     Path("hyp").write_bytes("\r\n".join(hypotheses).encode("utf-8-sig"))
-    keys = [*keys, "hyp=hyp", f"ref=[{write_lines(Path('é 1'), REFERENCES)}, '{write_lines(Path('a,b'), others)}']"]
+    options = [
+        *options,
+        "hyp=hyp",
+        f"ref=[{write_lines(Path('é 1'), REFERENCES)}, '{write_lines(Path('a,b'), others)}']",
+    ]
     expected = metric.corpus_score(hypotheses, [REFERENCES, others]).score
-    assert json.loads(run("score", *keys, "format=json"))["score"] == expected < 100
-    assert str(metric.get_signature()) in run("score", *keys)
+    assert json.loads(run("score", *options, "format=json"))["score"] == expected < 100
+    assert str(metric.get_signature()) in run("score", *options)

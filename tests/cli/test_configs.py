@@ -37,7 +37,7 @@ QUICK = settings(max_examples=60, deadline=None, derandomize=True, suppress_heal
 
 
 @pytest.fixture(autouse=True)
-def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+def _in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
@@ -55,7 +55,7 @@ def from_file(text, *arguments, name="train"):
     return composed(name, "--config-name", "mine", *arguments)
 
 
-def refusal(name, *arguments):
+def error_of(name, *arguments):
     with pytest.raises(nmt.UserError) as caught:
         planned(name, *arguments)
     return str(caught.value)
@@ -133,7 +133,7 @@ def test_paths_and_numbers_are_interpolated(monkeypatch):
     assert config.train.max_steps == config.optim.warmup_steps == 7
 
 
-def test_keys_are_added_and_deleted():
+def test_options_are_added_and_deleted():
     text = "seed: 5\ntrain: {max_steps: 9}\ndata: {mix: {a: {src: x}, b: {src: y}}}"
     deleted = ["~seed", "~train.max_steps", "~data.mix.a", "~train.max_epochs"]
     config = from_file(text, *deleted, "+data.vocab_size=9", "++train.patience=2", "++data.mix.c.tag=<c>")
@@ -147,7 +147,7 @@ def test_keys_are_added_and_deleted():
     assert composed("train", "recipe=wmt_transformer", "~optim.lr").optim.lr is None
 
 
-def test_a_file_is_read_as_it_is_meant():
+def test_a_file_keeps_text_values_as_written():
     config = from_file(
         """\ufeffout: 2024.10
 seed: 010
@@ -167,7 +167,7 @@ model: {dropout: 2e-1}
     assert config.data.mix == {"no": nmt.CorpusConfig(path="1e5", columns=[2, 1])}
 
 
-def test_files_that_a_file_names_are_read_alike():
+def test_included_files_are_read_the_same_way():
     write("data/norwegian.yaml", "train: &a {tag: no}\nmix: {more: {<<: *a, path: 010}}")
     write("experiment/short.yaml", "# @package _global_\ntrain: {max_steps: 5}\nhydra: {run: {dir: 1.10}}")
     config = from_file("defaults: [data: norwegian]\ntrain: {patience: 3}", "+experiment=short", "train.patience=4")
@@ -181,7 +181,7 @@ def test_a_custom_model_may_come_from_any_file_and_follows_yamls_rules():
     assert from_file("defaults: [nets/a@model]").model == expected
 
 
-def test_a_folder_that_has_a_keys_name_is_no_config_group():
+def test_a_folder_that_has_an_options_name_is_no_config_group():
     for name in ("out", "model", "seed"):
         Path(name).mkdir()
     assert from_file("", "out=x", "seed=2") == nmt.TrainConfig(out="x", seed=2)
@@ -215,14 +215,14 @@ def test_a_folder_that_has_a_keys_name_is_no_config_group():
         ("defaults: [override /model: _transformer]\nmodel: {_target_: a.B}", "takes the place of a preset"),
     ],
 )
-def test_a_fault_in_a_file_is_named(text, message):
+def test_an_error_in_a_file_is_named(text, message):
     with pytest.raises(nmt.UserError, match=message):
         from_file(text)
 
 
-def test_a_preset_of_ones_own_must_name_its_architecture():
+def test_a_users_preset_must_name_its_architecture():
     write("model/bare.yaml", "width: 64")
-    assert "must begin with a preset" in refusal("train", "--config-dir", ".", "model=bare")
+    assert "must begin with a preset" in error_of("train", "--config-dir", ".", "model=bare")
 
 
 @pytest.mark.parametrize(
@@ -241,8 +241,8 @@ def test_a_preset_of_ones_own_must_name_its_architecture():
         (["data.mix.a=b"], "data.mix.NAME.KEY"),
     ],
 )
-def test_a_fault_in_an_override_is_named(arguments, message):
-    assert message in refusal("train", *arguments)
+def test_an_error_in_an_override_is_named(arguments, message):
+    assert message in error_of("train", *arguments)
 
 
 @pytest.mark.parametrize("is_in_file", [False, True])
@@ -255,7 +255,7 @@ def test_what_a_recipe_cannot_give_a_custom_model_is_named(caplog, is_in_file):
     assert "model.copy=true model.target_word_dropout=0.05" in caplog.text and "source_word" not in caplog.text
 
 
-def test_the_given_keys_are_the_users_own():
+def test_user_keys_has_only_the_options_that_the_user_set():
     write("model/mine.yaml", "defaults: [transformer_base]\nheads: 2")
     write("mine.yaml", "seed: 2\ntrain: {patience: 1}")
     (job,) = planned("train", "-cn", "mine", "recipe=gec", "model=mine", "model.dropout=0.1", "~seed")
@@ -299,9 +299,9 @@ def test_no_two_jobs_share_an_output():
         one, other = (Path(folder).resolve() for folder in outs(f"out={swept}"))
         assert not (one.is_relative_to(other) or other.is_relative_to(one))
     sweep = ["translate", "input=in", "beam=1,2", "-m"]
-    assert "share output=hyp; put ${beam}" in refusal(*sweep, "output=hyp")
-    assert "share stats=s" in refusal(*sweep, "output=hyp.${beam}", "stats=s")
-    assert "standard input" in refusal(*sweep, "input=-") and "standard input" in refusal("score", "ref=a,b", "-m")
+    assert "share output=hyp; put ${beam}" in error_of(*sweep, "output=hyp")
+    assert "share stats=s" in error_of(*sweep, "output=hyp.${beam}", "stats=s")
+    assert "standard input" in error_of(*sweep, "input=-") and "standard input" in error_of("score", "ref=a,b", "-m")
     assert [job.config.output for job in planned(*sweep, "output=hyp.${beam}")] == ["hyp.1", "hyp.2"]
     assert len(planned(*sweep)) == len(planned(*sweep, f"output={os.devnull}")) == 2
     assert [job.config.output for job in planned("embed", "output=v/x", "dim=1,2", "-m")] == ["v/dim=1/x", "v/dim=2/x"]
@@ -333,7 +333,7 @@ def test_by_default_nothing_is_left_and_logging_is_untouched(run, scoring, sweep
     assert names_in(".") == ["hyp", "ref"] and (logging.root.handlers, logging.root.level) == before
 
 
-def test_hydras_folders_chdir_and_callbacks_are_honoured(run, scoring):
+def test_hydras_folders_chdir_and_callbacks_are_honored(run, scoring):
     write("elsewhere/hyp", "a b c d x\n")
     block = {"run": {"dir": "elsewhere"}, "job": {"chdir": True}}
     block["callbacks"] = {"save": {"_target_": "hydra.experimental.callbacks.PickleJobInfoCallback"}}
@@ -344,11 +344,11 @@ def test_hydras_folders_chdir_and_callbacks_are_honoured(run, scoring):
     assert yaml.safe_load(Path("all/1/.hydra/config.yaml").read_bytes())["lowercase"] is False
 
 
-@pytest.mark.parametrize("keys", [["optim=adam"], ["model=lstm"], ["model._target_=a.B", "data.train.tag=${a}"]])
-def test_the_config_in_hydras_folder_repeats_the_job(run, monkeypatch, keys):
+@pytest.mark.parametrize("options", [["optim=adam"], ["model=lstm"], ["model._target_=a.B", "data.train.tag=${a}"]])
+def test_the_config_in_hydras_folder_repeats_the_job(run, monkeypatch, options):
     ran = []
     monkeypatch.setattr("nmt.train.fit.fit_job", lambda config, *_: ran.append(config))
-    run("train", "hydra.run.dir=job", *keys)
+    run("train", "hydra.run.dir=job", *options)
     assert [composed("train", "--config-dir", "job/.hydra", "--config-name", "config")] == ran
 
 

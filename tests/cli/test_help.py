@@ -1,4 +1,4 @@
-"""The reference of keys, and --help."""
+"""The reference of options, and --help."""
 
 import sys
 

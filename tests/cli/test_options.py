@@ -34,7 +34,7 @@ def wrong_values(spec):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_every_option_refuses_other_types_by_name(name):
+def test_every_option_rejects_other_types_by_name(name):
     for key, spec, _ in walk_options(CONFIGS[name]()):
         for value in wrong_values(spec) if key != "devices" else ():
             *path, last = key.split(".")
@@ -46,7 +46,7 @@ def test_every_option_refuses_other_types_by_name(name):
 
 
 @pytest.mark.parametrize("spec", fields(SearchConfig), ids=lambda spec: spec.name)
-def test_every_search_option_refuses_other_types(translator, spec):
+def test_every_search_option_rejects_other_types(translator, spec):
     for value in wrong_values(spec):
         with pytest.raises(nmt.UserError, match=spec.name):
             translator.translate(["a"], **{spec.name: value})
@@ -54,7 +54,7 @@ def test_every_search_option_refuses_other_types(translator, spec):
 
 
 @pytest.mark.parametrize("options", [{"beam": 10**9}, {"sample": True, "nbest": 10**9}])
-def test_a_search_too_wide_for_any_memory_is_refused(translator, options):
+def test_a_search_too_wide_for_any_memory_is_rejected(translator, options):
     with pytest.raises(nmt.UserError, match="below 10001"):
         translator.translate(["a"], **options)
 
@@ -98,7 +98,7 @@ def test_what_was_stored_before_types_were_checked_still_opens():
 
 
 @pytest.mark.parametrize("name", [name for name in preset_names() if not name.endswith(("big", "base"))])
-def test_a_model_is_refused_only_if_its_weights_cannot_fit(name, monkeypatch):
+def test_a_model_is_rejected_only_if_its_weights_cannot_fit(name, monkeypatch):
     config, vocabulary = load_preset(name), nmt.Vocabulary(8, pad=0, bos=2, eos=3)
     size = sum(weight.nbytes for weight in build_model(config, vocabulary, vocabulary, True).parameters())
     monkeypatch.setattr("nmt.parallel.memory.available_memory", lambda: size)

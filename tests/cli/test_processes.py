@@ -1,4 +1,4 @@
-"""What only real processes show: signals, pipes and terminals."""
+"""Signals, pipes and terminals, in real processes."""
 
 import os
 import pty
@@ -18,18 +18,18 @@ SOURCE = UNSEEN[0][0]
 def test_a_killed_and_terminated_run_logs_what_an_unbroken_one_does(short_corpus, tmp_path, run, caplog):
     budget = ["train.max_epochs=16", "train.log_every=2", "train.save_every=5", "train.valid_every=20"]
     run("train", *small_run_keys(short_corpus, "whole"), *budget)
-    keys = [*small_run_keys(short_corpus, out := tmp_path / "broken"), *budget]
-    with started("nmt-train", *keys) as process:
+    options = [*small_run_keys(short_corpus, out := tmp_path / "broken"), *budget]
+    with started("nmt-train", *options) as process:
         wait_for_event(process, out, 8)
         process.kill()
         assert process.wait() == -signal.SIGKILL
-    with started("nmt-train", *keys) as process:
+    with started("nmt-train", *options) as process:
         wait_for_event(process, out, 30)
         process.terminate()
         printed, log = process.communicate()
     assert (process.returncode, printed) == (143, "") and "Stopped and saved" in log and "Traceback" not in log
     assert "tokens/s" in log and "\x1b" not in log and "|" not in log
-    run("train", *keys)
+    run("train", *options)
     assert "Resuming from step" in caplog.text and events(out) == events(tmp_path / "whole")
     assert (out / "model.safetensors").read_bytes() == (tmp_path / "whole/model.safetensors").read_bytes()
 
@@ -56,7 +56,7 @@ def test_a_terminal_gets_a_progress_bar(short_corpus, tmp_path):
     shown = b""
     with started("nmt-train", *small_run_keys(short_corpus, tmp_path), "train.max_steps=5", stderr=terminal) as process:
         os.close(terminal)
-        with suppress(OSError):  # Linux's way to say that the other end has closed
+        with suppress(OSError):  # how Linux says that the other end has closed
             while chunk := os.read(screen, 4096):
                 shown += chunk
         assert (process.wait(60), process.stdout.read()) == (0, "")
@@ -82,8 +82,8 @@ def test_an_open_pipe_is_answered_at_once_and_ends_quietly(trained, translator, 
 def test_translations_pipe_into_the_scorer_in_any_locale(trained, translator, tmp_path):
     sources = [source for source, _ in UNSEEN]
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
-    keys = [f"model={trained}", "precision=fp32", "devices=cpu"]
-    translated = command("nmt-translate", *keys, input="\n".join(sources), env=ascii_only)
+    options = [f"model={trained}", "precision=fp32", "devices=cpu"]
+    translated = command("nmt-translate", *options, input="\n".join(sources), env=ascii_only)
     reference = write_lines(tmp_path / "ref", translator.translate(sources))
     assert "= 100.00" in command("nmt-score", f"ref={reference}", input=translated.stdout, env=ascii_only).stdout
 

@@ -230,7 +230,7 @@ def test_a_sentence_that_breaks_the_model_fails_alone_in_its_batch(name):
         assert_same(first.result(30) + last.result(30), engines.search(model, sources[::2]))
 
 
-def test_the_encoder_takes_groups_of_like_length_within_batch_tokens(monkeypatch):
+def test_the_encoder_takes_groups_of_similar_length_within_batch_tokens(monkeypatch):
     shapes, prefill = [], ContinuousPool._prefill
     monkeypatch.setattr(
         ContinuousPool, "_prefill", lambda *given: (shapes.append(tuple(given[2].mask.shape)), prefill(*given))

@@ -176,7 +176,7 @@ def test_pretrained_models_that_write_nonsense_still_write_the_terms(name):
     assert_required(terms, SOURCES[:8], translator.translate(SOURCES[:8], glossary=terms, max_output_length=24))
 
 
-def test_a_term_keeps_accents_that_the_model_lacks_unless_another_has_its_plain_form():
+def test_a_term_keeps_accents_that_the_model_lacks_unless_another_has_its_unaccented_form():
     translator = nmt.Translator.load(checkpoint("t5"), devices="cpu", precision="fp32")
     terms = {"driver": "Ďer Bäcker", "francs": "Eůro", "The": "Ďer"}
     assert_required(terms, SOURCES[:8], translator.translate(SOURCES[:8], glossary=terms, max_output_length=24))

@@ -82,11 +82,11 @@ def test_half_precision_gives_finite_distinct_hypotheses(search, dtype):
 
 
 @pytest.mark.parametrize("width", [1, 3])
-def test_a_model_that_favours_eos_still_gives_a_token(search, width):
-    def favour_eos(log_probs, context):
+def test_a_model_that_favors_eos_still_gives_a_token(search, width):
+    def favor_eos(log_probs, context):
         log_probs[:, :, EOS] += 100
 
-    assert {len(one.tokens) for one in search(random_model(), [[4, 5]], width, [9], processors=(favour_eos,))[0]} == {1}
+    assert {len(one.tokens) for one in search(random_model(), [[4, 5]], width, [9], processors=(favor_eos,))[0]} == {1}
 
 
 @pytest.mark.parametrize("width", [1, 3])

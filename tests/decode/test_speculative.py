@@ -54,7 +54,7 @@ def test_a_draft_gives_what_greedy_search_gives(name, bias):
 
 
 @pytest.mark.parametrize("extra_tokens", [1, 100, 10_000])
-def test_it_holds_for_any_edit_rate_and_draft_length(extra_tokens, monkeypatch):
+def test_a_draft_matches_greedy_search_for_any_edit_rate_and_draft_length(extra_tokens, monkeypatch):
     monkeypatch.setitem(speculative._EXTRA_TOKENS, "cpu", extra_tokens)
     model, sources, fractions = build(COPYING), random_ids(range(1, 80, 7)), set()
     for bias in (1, 2, 3, 4, 6):
@@ -97,7 +97,7 @@ def test_a_decoder_that_cannot_rewind_says_so(name):
         search(build(MODELS[name]), [[4, 5]], draft="source")
 
 
-def test_beam_search_waits_for_its_leading_hypothesis():
+def test_beam_search_waits_for_its_best_hypothesis():
     def sure_of_six_tokens(log_probs, context):
         log_probs.fill_(-30)
         log_probs[:, :, 3] = -9

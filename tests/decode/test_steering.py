@@ -1,4 +1,4 @@
-"""Forced prefixes, blocked repeats and sampling, and the options that cannot be combined."""
+"""Forced prefixes, n-gram blocking and sampling, and the options that cannot be combined."""
 
 from collections import Counter
 from itertools import product

@@ -104,9 +104,9 @@ def test_an_endless_input_is_read_a_bounded_way_ahead_and_threads_end_with_the_t
 
 
 def test_a_translator_that_is_dropped_frees_its_model_but_not_during_a_search(trained, translator):
-    own = nmt.Translator.load(trained, devices="cpu", precision="fp32")
-    model, results = weakref.ref(own._engine._scheduler._runners[0].engine._replica.model), own.search(SOURCES)
-    del own
+    fresh = nmt.Translator.load(trained, devices="cpu", precision="fp32")
+    model, results = weakref.ref(fresh._engine._scheduler._runners[0].engine._replica.model), fresh.search(SOURCES)
+    del fresh
     assert [best.text for (best,) in results] == translator.translate(SOURCES)
     del results
     deadline = time.monotonic() + 3  # less than an idle engine waits
@@ -115,12 +115,12 @@ def test_a_translator_that_is_dropped_frees_its_model_but_not_during_a_search(tr
 
 
 def test_closing_frees_the_model_at_once_though_a_future_is_kept(trained):
-    own = nmt.Translator.load(trained, devices="cpu", precision="fp32")
-    model, future = weakref.ref(own._engine._scheduler._runners[0].engine._replica.model), own.submit(SOURCES[0])
-    assert future.result()[0].text == own.translate(SOURCES[:1])[0]
+    fresh = nmt.Translator.load(trained, devices="cpu", precision="fp32")
+    model, future = weakref.ref(fresh._engine._scheduler._runners[0].engine._replica.model), fresh.submit(SOURCES[0])
+    assert future.result()[0].text == fresh.translate(SOURCES[:1])[0]
     gc.disable()
     try:
-        own.close()
+        fresh.close()
         assert model() is None
     finally:
         gc.enable()
@@ -202,17 +202,17 @@ def test_a_pool_that_does_not_fit_is_halved_and_not_tried_again(trained, transla
 
     threads(1)
     watch_steps(monkeypatch, allocate)
-    own = nmt.Translator.load(trained, devices="cpu", precision="fp32")
-    assert own.translate(SOURCES) == expected and tried[:3] == [24, 12, 6]
+    fresh = nmt.Translator.load(trained, devices="cpu", precision="fp32")
+    assert fresh.translate(SOURCES) == expected and tried[:3] == [24, 12, 6]
     tried.clear()
-    assert own.translate(SOURCES) == expected and max(tried) <= 6
+    assert fresh.translate(SOURCES) == expected and max(tried) <= 6
     assert caplog.text.count("ran out of memory") == 1
     later = time.monotonic() + 1000
     monkeypatch.setattr("nmt.decode.engine.engine.time", Mock(monotonic=lambda: later))
-    assert own.translate(SOURCES) == expected and 24 in tried
+    assert fresh.translate(SOURCES) == expected and 24 in tried
     max_slots = 0
     with pytest.raises(nmt.UserError, match="one sentence does not fit in memory; lower beam"):
-        own.translate(SOURCES)
+        fresh.translate(SOURCES)
 
 
 def test_processes_give_one_replicas_results_bypass_a_slow_one_and_close(trained, translator, threads, monkeypatch):
@@ -221,7 +221,7 @@ def test_processes_give_one_replicas_results_bypass_a_slow_one_and_close(trained
     others = set(psutil.Process().children())
     with nmt.Translator.load(trained, devices=["cpu", "cpu"], precision="fp32") as pair:
         slow, quick = set(psutil.Process().children()) - others
-        next(pair.search(LINES, batch_size=1))  # an abandoned search must not leave results for the next
+        next(pair.search(LINES, batch_size=1))  # an aborted search must not leave results for the next
         for options in ({"beam": 1}, {"nbest": 2, "batch_size": 3}):
             assert_alike(pair.search(LINES, **options), translator.search(LINES, **options))
 

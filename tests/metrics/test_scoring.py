@@ -74,7 +74,7 @@ def test_bleu_has_sacrebleus_tokenizer_for_the_script(score, script):
     assert compared["systems"][0]["score"] == expected and f"|tok:{tokenize}" in compared["signature"]
 
 
-def test_a_given_tokenizer_wins_and_the_hypotheses_have_no_say(score):
+def test_a_given_tokenizer_wins_and_the_hypotheses_do_not_affect_it(score):
     chinese = [SCRIPTS["Chinese"][0]] * 3
     assert "|tok:13a|" in score("tokenize=13a", hyp=chinese, ref=chinese)["signature"]
     assert "|tok:13a|" in score(hyp=chinese, ref=REF)["signature"]

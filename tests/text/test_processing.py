@@ -37,11 +37,11 @@ def test_every_sentence_is_translated_on_every_route_and_the_white_space_stays(t
     assert translator.translate([line, line + "\r\n"]) == [expected] * 2
     assert translator.submit(line).result()[0].text == expected
     assert nmt.Translator.load([trained] * 2, devices="cpu", precision="fp32").translate([line]) == [expected]
-    keys = [f"model={trained}", f"input={write_lines(tmp_path / 'in', [line])}", "devices=cpu", "precision=fp32"]
-    assert run("translate", *keys) == expected + "\n"
+    options = [f"model={trained}", f"input={write_lines(tmp_path / 'in', [line])}", "devices=cpu", "precision=fp32"]
+    assert run("translate", *options) == expected + "\n"
 
 
-def test_validation_goes_through_the_layer(trained, corpus, tmp_path):
+def test_validation_uses_pre_and_post_processing(trained, corpus, tmp_path):
     sources, references = ([f"{UNSEEN[row][side]} {UNSEEN[row + 9][side]} 🎉" for row in range(9)] for side in (0, 1))
     config = small_run(corpus, tmp_path / "out", max_steps=1, valid_beam=4)
     config.init, config.model, config.optim.lr = str(trained), "transformer_small", 1e-9
@@ -53,9 +53,9 @@ def test_validation_goes_through_the_layer(trained, corpus, tmp_path):
     assert events(folder, "valid")[-1]["bleu"] > 40
 
 
-def test_the_model_the_task_and_the_key_decide_whether_to_split(scripted):
-    def sources(usage=None, **keys):
-        scripted("It rains. We stay.", usage=usage, **keys)
+def test_the_model_the_task_and_the_option_decide_whether_to_split(scripted):
+    def sources(usage=None, **options):
+        scripted("It rains. We stay.", usage=usage, **options)
         return len(scripted.sources)
 
     paragraphs = {"split_sentences": False}
@@ -88,13 +88,13 @@ def test_a_summary_may_leave_out_spans(scripted):
     assert scripted("We opened it in 2018.", lambda _: "Open.", source_prefix="summarize: ").text == "Open."
 
 
-def test_the_language_comes_from_the_key_or_the_folder(scripted):
-    for usage, keys, count in [
+def test_the_language_comes_from_the_option_or_the_folder(scripted):
+    for usage, options, count in [
         ({}, {}, 2),
         ({"source_lang": "de"}, {}, 1),
         ({"source_lang": "en"}, {"source_lang": "de"}, 1),
     ]:
-        scripted("Er nimmt ggf. Tabletten.", usage=usage, **keys)
+        scripted("Er nimmt ggf. Tabletten.", usage=usage, **options)
         assert len(scripted.sources) == count
 
 
@@ -147,7 +147,7 @@ def test_a_target_prefix_may_run_over_sentences_and_hold_a_span(translator):
 @pytest.mark.parametrize(
     "odd", ["A ca\u200bfe\u0301 is\xa0ﬁne.", "\ufeffA\tcafé  is f\xadine.\u200e", "Ａ café\u2009is \0fine\u2060."]
 )
-def test_odd_characters_are_translated_as_their_plain_form(scripted, odd):
+def test_odd_characters_are_translated_as_their_normalized_form(scripted, odd):
     assert scripted(odd).text == "A café is fine." and scripted.sources == ["A café is fine."]
     assert scripted(odd, task="correct").text == odd and scripted.sources == ["A café is fine."]
     assert scripted(odd, raw=True).text == odd
@@ -161,7 +161,7 @@ def test_a_joiner_that_is_part_of_the_spelling_stays(scripted):
     assert scripted("Say می\u200cروم now").text == "Say می\u200cروم now"
 
 
-def test_a_typographic_mark_that_the_model_lacks_becomes_its_plain_form():
+def test_a_typographic_mark_that_the_model_lacks_becomes_ascii():
     scripted = Scripted(checkpoint("marian"))
     scripted("The baker paid at one o’clock.")
     assert scripted.sources == ["The baker paid at one o'clock."]
@@ -209,7 +209,7 @@ def test_a_corrector_changes_only_what_it_edits(scripted, line, seen, output, ex
     assert scripted(line, {seen: output}.get, task="correct").text == expected
 
 
-def test_the_task_is_a_key(scripted, translator):
+def test_the_task_is_an_option(scripted, translator):
     assert scripted("a  b\xa0c").text == "a b c" and scripted("a  b\xa0c", task="correct").text == "a  b\xa0c"
     assert (
         scripted("a  b", draft="source").text == "a  b"
@@ -237,7 +237,7 @@ def test_wild_samples_have_no_control_characters(translator):
     assert any("invalid_character" in one.warnings for one in found)
 
 
-def test_a_cut_output_is_flagged_and_the_command_sums_up(run, trained, tmp_path, caplog):
+def test_a_truncated_output_is_flagged_and_the_command_counts_warnings(run, trained, tmp_path, caplog):
     write_lines(tmp_path / "in", ["42", SOURCES[0], PARAGRAPH])
     lines = run("translate", f"model={trained}", "input=in", "devices=cpu", "format=jsonl", "max_output_length=3")
     assert [json.loads(one)["hypotheses"][0]["warnings"] for one in lines.splitlines()] == [[], *[["truncated"]] * 2]
@@ -278,7 +278,7 @@ def test_a_folders_sole_tag_is_added_for_searching_and_scoring(trained_copy, tra
 
 
 @pytest.mark.parametrize(
-    ("keys", "message"),
+    ("options", "message"),
     [
         ({"raw": True, "protect": "a"}, "no effect with raw=true"),
         ({"source_lang": "German"}, "such as de"),
@@ -287,9 +287,9 @@ def test_a_folders_sole_tag_is_added_for_searching_and_scoring(trained_copy, tra
         ({"source_prefix": None}, "must be a string"),
     ],
 )
-def test_bad_keys_are_explained(translator, keys, message):
+def test_bad_options_are_explained(translator, options, message):
     with pytest.raises(nmt.UserError, match=message):
-        translator.translate(["a"], **keys)
+        translator.translate(["a"], **options)
 
 
 @given(
@@ -299,6 +299,6 @@ def test_bad_keys_are_explained(translator, keys, message):
     )
 )
 @settings(max_examples=2000)
-def test_the_short_path_takes_only_lines_that_the_long_one_leaves_alone(task, parts):
+def test_is_plain_accepts_only_lines_that_preprocessing_leaves_unchanged(task, parts):
     if task.is_plain(line := "We " + "".join(parts)):
         assert [sentence.masked.text for sentence in task.preprocess(line, fits=lambda *_: True).sentences] == [line]

@@ -105,7 +105,7 @@ def test_ordinary_text_is_not_taken_for_a_span(scripted, line):
         ),
     ],
 )
-def test_what_the_model_reads_and_what_is_made_of_its_output(scripted, line, source, output, expected):
+def test_masking_and_unmasking_by_example(scripted, line, source, output, expected):
     assert scripted(line, {source: output}.get).text == expected and scripted.sources == [source]
 
 
@@ -192,13 +192,13 @@ def test_any_texts_spans_survive_any_output(scripted, words, seed):
 
 
 @pytest.mark.parametrize(
-    "keys",
+    "options",
     [{"nbest": 3}, {"sample": True, "temperature": 3.0, "nbest": 2}, {"draft": "source"}, {"max_input_length": 6}],
 )
-def test_spans_survive_each_search_of_a_real_model(translator, keys):
+def test_spans_survive_each_search_of_a_real_model(translator, options):
     rng = random.Random(1)
     cases = [with_spans(rng, source.split()) for source in SOURCES[:30]]
-    for (line, spans), hypotheses in zip(cases, translator.search([line for line, _ in cases], **keys), strict=True):
+    for (line, spans), hypotheses in zip(cases, translator.search([line for line, _ in cases], **options), strict=True):
         for one in hypotheses:
             assert_once_each(line, [span for span in spans if "," not in span], one.text)
 
