@@ -8,6 +8,8 @@ from nmt.options import named_configs, option, path_option
 
 MAX_DEFAULT_BATCH_TOKENS = 32_768
 DEFAULT_COPY_AUGMENTATION = 0.05
+INPUT_FORMATS = ("auto", "text", "table")
+COLUMNS_DOC = "A table's source and target, by name or counted from 1, as [en,de] or [2,1]."
 ENCODING_DOC = "Encoding of the input files. UTF-16 without a BOM needs utf-16-le or utf-16-be."
 TRANSFORMS = ("skip_unchanged", "from_target", "noise", "sample_subwords")  # in the order in which they are applied
 

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from typing import Any
 
-from nmt.data.config import ENCODING_DOC
+from nmt.data.config import COLUMNS_DOC, ENCODING_DOC, INPUT_FORMATS
 from nmt.errors import UserError
-from nmt.io.pairs import COLUMNS_DOC, INPUT_FORMATS
 from nmt.options import Paths, check_options, option, path_option
 from nmt.parallel.config import decoding_precision_option, devices_option
 

@@ -13,8 +13,6 @@ from nmt.log import log
 
 Pair = tuple[str, str]
 
-INPUT_FORMATS = ("auto", "text", "table")
-COLUMNS_DOC = "A table's source and target, by name or counted from 1, as [en,de] or [2,1]."
 _TABLE_SUFFIX = re.compile(r"\.(tsv|csv|jsonl)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
 
 

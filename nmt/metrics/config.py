@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nmt.data.config import ENCODING_DOC
-from nmt.io.pairs import COLUMNS_DOC, INPUT_FORMATS
+from nmt.data.config import COLUMNS_DOC, ENCODING_DOC, INPUT_FORMATS
 from nmt.options import Paths, option, path_option
 
 TOKENIZE_DOC = (
