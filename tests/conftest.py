@@ -28,7 +28,7 @@ LONGEST = ("two_nodes", "tools", "native", "local_ranks", "embed_runs", "workers
 
 def pytest_addoption(parser):
     default = "cuda:0" if torch.cuda.is_available() else "cpu"
-    parser.addoption("--device", type=torch.device, default=default, help="for tests/gpu: cuda:N, or cpu")
+    parser.addoption("--device", default=default, help="for tests/gpu: cuda:N, or cpu")
 
 
 def pytest_configure(config):

@@ -19,14 +19,14 @@ from nmt.ops.cpu import native
 
 
 def pytest_configure(config):
-    device = config.getoption("device")
+    device = torch.device(config.getoption("device"))
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise pytest.UsageError(f"torch sees no {device}; to try the tests without a GPU, pass --device cpu")
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m looks at the markers
 def pytest_collection_modifyitems(config, items):
-    on_cpu, seen = config.getoption("device").type == "cpu", set()
+    on_cpu, seen = config.getoption("device") == "cpu", set()
     for item in items:
         if item.path.parent == Path(__file__).parent:
             item.add_marker("slow")
@@ -37,7 +37,7 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session")
 def device(request):
-    device = request.config.getoption("device")
+    device = torch.device(request.config.getoption("device"))
     return torch.device("cuda:0") if device == torch.device("cuda") else device
 
 

@@ -67,11 +67,11 @@ class _FusedLoss(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, loss_weights: Tensor,
         smoothing: float, dtype: torch.dtype,
     ) -> Tensor:  # fmt: skip
-        (size, width), (pad_rows, pad_columns) = weight.shape, (-one % ALIGNMENT for one in weight.shape)
+        (size, width), (pad_rows, pad_columns) = weight.shape, (-n % ALIGNMENT for n in weight.shape)
         table = F.pad(weight.to(dtype), (0, pad_columns, 0, pad_rows))
         states = F.pad(hidden.to(dtype), (0, pad_columns))
         padded_bias = None if bias is None else F.pad(bias.to(dtype), (0, pad_rows))
-        d_hidden, d_weight = (torch.zeros_like(one, dtype=torch.float32) for one in (states, table))
+        d_hidden, d_weight = (torch.zeros_like(x, dtype=torch.float32) for x in (states, table))
         d_bias, losses = None if bias is None else d_weight.new_zeros(len(table)), torch.empty_like(loss_weights)
         chunks = math.ceil(len(states) * size * dtype.itemsize / _CHUNK_BYTES)
         chunk = math.ceil(len(states) / chunks / ALIGNMENT) * ALIGNMENT

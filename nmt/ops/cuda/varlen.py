@@ -213,7 +213,7 @@ def _new_outputs(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 def _new_gradients(query: Tensor, keys_and_values: Tensor, table: Tensor | None, *_: Any) -> list[Tensor]:
-    return [one.new_empty(one.shape) for one in (query, keys_and_values, table) if one is not None]
+    return [x.new_empty(x.shape) for x in (query, keys_and_values, table) if x is not None]
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:

@@ -109,13 +109,14 @@ def _use_kernels(updater: Updater, parity: Callable[[], ParityCheck], is_varlen:
 
 
 def _compile(updater: Updater, parity: Callable[[], ParityCheck], batch: Batch, recompute: bool) -> None:
+    model = updater.model
+
     def enable() -> None:
         check = parity()
         wrap_layers(model, recompute, use_compile=True)
         check(model, batch.is_varlen)
         updater.loss(batch, alone=True).total.backward()
 
-    model = updater.model
     log.info("Compiling the layers, which takes a minute or so the first time. train.compile=false skips it.")
     if not _try("torch.compile", enable):
         wrap_layers(model, recompute, use_compile=False)

@@ -25,7 +25,7 @@ def max_micro_batch_tokens(updater: Updater, pairs: TokenPairs) -> int:
 
 
 def dry_run_largest_batch(
-    updater: Updater, average: EMA, pairs: TokenPairs, batching: Batching, tokens: int, ranks: Ranks
+    updater: Updater, ema: EMA, pairs: TokenPairs, batching: Batching, tokens: int, ranks: Ranks
 ) -> None:
     """Run a rank's largest micro-batch forward and backward. Raises if memory runs out.
 
@@ -33,7 +33,7 @@ def dry_run_largest_batch(
     """
     widest, width = _widest(pairs)
     rows = max(min(batching.micro_tokens // width, math.ceil(tokens // width / ranks.world_size), len(pairs)), 1)
-    model, buffers = updater.model.train(), updater.buffers_to_allocate + average.needs_allocation
+    model, buffers = updater.model.train(), updater.buffers_to_allocate + ema.needs_allocation
     saved_buffers = {name: tensor.clone() for name, tensor in model.named_buffers()}  # such as running statistics
     if updater.device.type == "cpu":
         # Linux kills a process that asks for too much, rather than failing the call, so estimate before trying.

@@ -28,8 +28,8 @@ class ParityCheck:
         rows = np.arange(min(len(pairs), max(min(micro_tokens, _MAX_TOKENS) // _MAX_LENGTH, 1)))
         short = TokenPairs(*(_prefixes(side, rows) for side in (pairs.source, pairs.target)))
         self._dtype, self._batch = dtype, partial(short.batch, rows, device)
-        self._expected = [one.cpu() for one in loss_and_gradients(model, self._batch(), torch.float32)]
-        norms = torch.stack([one.norm() for one in self._expected])
+        self._expected = [tensor.cpu() for tensor in loss_and_gradients(model, self._batch(), torch.float32)]
+        norms = torch.stack([tensor.norm() for tensor in self._expected])
         noise = self._errors(model, self._batch())
         self._tolerance = _NOISE_FACTOR * noise + _NORM_FACTOR * norms + _TOTAL_NORM_FACTOR * norms[1:].norm()
 
@@ -66,7 +66,7 @@ def loss_and_gradients(model: nn.Module, batch: Batch, dtype: torch.dtype) -> li
 @contextmanager
 def _without_dropout(model: nn.Module) -> Iterator[None]:
     """Zero the rates in a built-in model's modules and config. `eval()` would also switch to other code."""
-    owners = [vars(one) for module in model.modules() for one in (module, getattr(module, "config", module))]
+    owners = [vars(obj) for module in model.modules() for obj in (module, getattr(module, "config", module))]
     rates = [(owner, name, rate) for owner in owners for name, rate in owner.items() if name.endswith("dropout")]
     try:
         for owner, name, _ in rates:
