@@ -97,7 +97,7 @@ def test_the_optimizers_graph_follows_the_rate_skips_and_keeps_frozen_rows(optim
             monkeypatch.setattr(graphed._optimizer, "step", None)  # only a replay can step now
         assert [bool(updater.update([one], rate, weight / 99).skipped) for updater in both] == [weight != 1] * 2
     assert_close(graphed.state_dict(), eager.state_dict(), rtol=1e-4, atol=1e-5)
-    assert graphed.logged() == pytest.approx(eager.logged(), rel=0.01) and not caplog.messages
+    assert graphed.log_values() == pytest.approx(eager.log_values(), rel=0.01) and not caplog.messages
     assert_close(graphed.model.target_embedding.weight[4:9], first, rtol=0, atol=0)
 
 
