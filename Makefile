@@ -2,8 +2,9 @@ PYTHON ?= python3
 # What pip is given to install torch: another version, or --index-url and the address of another build.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4
 
-.PHONY: setup demo test lint docs gpu-check
+.PHONY: setup demo test test-slow lint docs gpu-check
 
 setup: .venv/.installed
 
@@ -22,7 +23,10 @@ demo: setup
 	$(BIN)/nmt-score hyp=runs/demo/test.de ref=data/demo/test.de
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) --dist loadfile -m "not slow"
+
+test-slow: setup
+	$(PYTEST) --dist loadfile -m slow
 
 lint: setup
 	$(BIN)/ruff check
@@ -34,5 +38,4 @@ docs: setup
 	$(BIN)/python tools/key_reference.py
 
 gpu-check: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 tests/gpu tests/ops/test_triton*.py \
-		--device cuda:0 $(FLAGS)
+	$(PYTEST) tests/gpu tests/ops/test_triton*.py --device cuda:0 $(FLAGS)

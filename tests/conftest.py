@@ -23,7 +23,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 STARTUP = Path(__file__).parent / "support" / "startup"
 # These files go first, so that no worker is left alone with one at the end. The second starts without `trained`.
-LONGEST = ("two_nodes", "tools", "native", "local_ranks", "embed_runs", "workers", "commands", "embed_counting")
+LONGEST = ("two_nodes", "tools", "native", "triton", "configs", "workers", "releases", "local_ranks")
 
 
 def pytest_addoption(parser):

@@ -25,6 +25,7 @@ def composed(*arguments):
     return composing.composed("train", *arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "text", ["données/李 a=b#1,2.txt", "2024", "to German: ", "a\\b \\", "[a,b]", "it's", "true", "2024.10"]
 )
@@ -35,6 +36,7 @@ def test_a_path_is_taken_as_typed_and_survives_a_config_file(run, text):
     assert run("train", "--config-name", "saved", "--cfg", "job") == printed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -82,6 +84,7 @@ def test_overrides_beat_a_config_file_which_beats_the_preset(run):
     assert (config["seed"], config["model"]["heads"], config["model"]["width"]) == (7, 2, 512)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -133,6 +136,7 @@ def test_help_lists_every_option(run, name):
     assert "Example:" in text and [key for key in options if not re.search(rf"  {key}(=|\.NAME)", text)] == []
 
 
+@pytest.mark.slow
 def test_a_sweep_prepares_its_data_once_and_ends_with_its_scores(run, corpus, tmp_path, monkeypatch):
     trainings, train = [], sentencepiece.SentencePieceTrainer.train
     monkeypatch.setattr(sentencepiece.SentencePieceTrainer, "train", lambda **kwargs: trainings.append(train(**kwargs)))
@@ -145,6 +149,7 @@ def test_a_sweep_prepares_its_data_once_and_ends_with_its_scores(run, corpus, tm
     ]
 
 
+@pytest.mark.slow
 def test_an_option_that_is_given_applies_to_init_though_it_is_the_default(run, corpus):
     options = [key for key in small_run_keys(corpus, "first") if not key.startswith("model.")] + ["train.max_steps=1"]
     run("train", *options, "model=universal_tiny", "model.dropout=0.3")

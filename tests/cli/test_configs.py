@@ -70,6 +70,7 @@ def scoring():
     return [f"{key}={write_lines(Path(key).resolve(), ['a b c d e'])}" for key in ("hyp", "ref")]
 
 
+@pytest.mark.slow
 @QUICK
 @given(
     model=st.sampled_from(preset_names()) | JSON.map(lambda value: nmt.CustomConfig("a.B", out=value, width=3)),
@@ -95,6 +96,7 @@ def test_paths_tuples_and_numpy_numbers_are_saved_as_plain_values():
     assert from_file(to_yaml(config)) == nmt.TrainConfig(out="2024.10", data=plain)
 
 
+@pytest.mark.slow
 @QUICK
 @given(TEXTS, st.sampled_from(list(Quote)), st.sampled_from([[], ["--multirun"]]))
 @example("???", Quote.single, [])
@@ -106,6 +108,7 @@ def test_text_is_literal_with_or_without_quotes(text, quote, flags):
         assert composed("translate", f"source_prefix={text}", *flags).source_prefix == text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("typed", ["'a b'", '"a,b"', r"a\,b", r"seed\=1/x", r"'it\'s'", "C:\\data\\x", "'[a]'"])
 def test_a_path_is_what_hydra_reads(typed):
     expected = OverridesParser.create().parse_overrides([f"out={typed}"])[0].value()
@@ -133,6 +136,7 @@ def test_paths_and_numbers_are_interpolated(monkeypatch):
     assert config.train.max_steps == config.optim.warmup_steps == 7
 
 
+@pytest.mark.slow
 def test_options_are_added_and_deleted():
     text = "seed: 5\ntrain: {max_steps: 9}\ndata: {mix: {a: {src: x}, b: {src: y}}}"
     deleted = ["~seed", "~train.max_steps", "~data.mix.a", "~train.max_epochs"]
@@ -188,6 +192,7 @@ def test_a_folder_that_has_an_options_name_is_no_config_group():
     assert from_file("", "model=x", name="translate").model == "x"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -225,6 +230,7 @@ def test_a_users_preset_must_name_its_architecture():
     assert "must begin with a preset" in error_of("train", "--config-dir", ".", "model=bare")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -262,6 +268,7 @@ def test_user_keys_has_only_the_options_that_the_user_set():
     assert job.user_keys == {"recipe", "model", "model.heads", "model.dropout", "train.patience"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -284,6 +291,7 @@ def test_each_job_has_its_folder(arguments, expected):
     assert outs(*arguments) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("paths", ["a/b,a_b", "a,A", f"{'é' * 200}1,{'é' * 200}2"])
 def test_jobs_whose_names_would_be_alike_or_too_long_still_get_folders(paths):
     folders = outs("out=r", f"data.train.path={paths}")
@@ -293,6 +301,7 @@ def test_jobs_whose_names_would_be_alike_or_too_long_still_get_folders(paths):
         Path(folder).mkdir(parents=True)
 
 
+@pytest.mark.slow
 def test_no_two_jobs_share_an_output():
     Path("link").symlink_to("a")
     for swept in ("a,link", "a,a/b", "a,./a"):
@@ -344,6 +353,7 @@ def test_hydras_folders_chdir_and_callbacks_are_honored(run, scoring):
     assert yaml.safe_load(Path("all/1/.hydra/config.yaml").read_bytes())["lowercase"] is False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [["optim=adam"], ["model=lstm"], ["model._target_=a.B", "data.train.tag=${a}"]])
 def test_the_config_in_hydras_folder_repeats_the_job(run, monkeypatch, options):
     ran = []
@@ -352,6 +362,7 @@ def test_the_config_in_hydras_folder_repeats_the_job(run, monkeypatch, options):
     assert [composed("train", "--config-dir", "job/.hydra", "--config-name", "config")] == ran
 
 
+@pytest.mark.slow
 def test_a_launcher_can_compose_a_job_in_another_process():
     """As the joblib and submitit plugins do."""
     write("mine.yaml", "data: {train: {tag: no}}")

@@ -13,6 +13,7 @@ from helpers import UNSEEN, command, events, small_run_keys, write_lines
 from processes import ask, started, wait_for_event
 
 SOURCE = UNSEEN[0][0]
+pytestmark = pytest.mark.slow
 
 
 def test_a_killed_and_terminated_run_logs_what_an_unbroken_one_does(short_corpus, tmp_path, run, caplog):

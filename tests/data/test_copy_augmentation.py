@@ -132,6 +132,7 @@ def test_a_small_corpus_is_left_as_it_is(config, tmp_path):
     assert sorted(epochs(config, tmp_path / "data")[0]) == sorted(PAIRS[:200])
 
 
+@pytest.mark.slow
 def test_it_is_on_by_default_and_a_run_resumes_exactly(config, tmp_path):
     whole = model_weights(nmt.fit(replace(config, out=str(tmp_path / "whole"))))
     config.data.copy_augmentation = None

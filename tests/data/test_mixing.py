@@ -31,6 +31,7 @@ def table(path, pairs, **options):
     return nmt.CorpusConfig(path=write_lines(path, ["\t".join(pair) for pair in pairs]), **options)
 
 
+@pytest.mark.slow
 def test_noise_is_new_in_each_epoch_and_the_same_with_workers(config, tmp_path, monkeypatch):
     first, second = epochs(config, tmp_path / "data", 2)
     assert sorted(right for _, right in first) == sorted(right for _, right in second) == sorted(ENGLISH)
@@ -120,6 +121,7 @@ def test_clean_text_that_is_held_out_gets_the_same_errors_in_every_run(config, t
     assert result[0] == result[1] and any(wrong != right for wrong, right in result[0])
 
 
+@pytest.mark.slow
 def test_a_noisy_run_resumes_exactly_and_only_with_its_own_mixture(config, tmp_path):
     config.data.mix = {"real": table(tmp_path / "real", PAIRS[:30], weight=0.5)}
     whole = nmt.fit(config)

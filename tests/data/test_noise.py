@@ -74,6 +74,7 @@ def test_confusions_and_letters_come_from_the_corpus_in_any_language():
     assert wrong and set(wrong.lower()) <= set("".join(texts).lower())
 
 
+@pytest.mark.slow
 @given(st.lists(st.text().map(str.strip).filter(bool), min_size=1, max_size=5), st.integers())
 def test_any_text_gets_noise_that_leaves_something(texts, seed):
     patterns = ErrorPatterns.learn(zip(texts, reversed(texts), strict=True))

@@ -98,6 +98,7 @@ def test_the_text_stays_and_the_weakest_sampling_is_the_default_split(kind, opti
     assert sample(tokenizer, lines, 0) == plain and sample(tokenizer, LINES[:100], 1e-8) == plain[:100]
 
 
+@pytest.mark.slow
 def test_both_sides_are_new_in_each_epoch_and_the_same_in_a_worker(config, tmp_path, monkeypatch):
     config.data.joint_vocab = False
     plain = write_lines(tmp_path / "plain.tsv", ["\t".join(pair) for pair in PAIRS[60:70]])

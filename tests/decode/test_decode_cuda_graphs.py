@@ -19,6 +19,7 @@ CAPTURED = {name: config for name, config in MODELS.items() if name != "example"
     "learned": replace(TRANSFORMER, positions="learned", max_positions=18, post_norm=True),
     "lstm-copy": replace(LSTM, copy=True),
 }
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)

@@ -46,6 +46,7 @@ def until(condition):
         time.sleep(0.001)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_any_order_of_arrival_and_any_pool_give_each_sentence_what_it_gets_alone(seed):
     rng = random.Random(seed)
@@ -135,6 +136,7 @@ def test_a_slot_that_held_nan_does_not_spoil_the_next_sentence():
     assert_same(results, engines.search(model, sound))
 
 
+@pytest.mark.slow
 def test_threads_share_a_batch(translator, steps):
     expected = [translator.translate([source])[0] for source in SOURCES]
     steps.clear()
@@ -147,6 +149,7 @@ def test_threads_share_a_batch(translator, steps):
     assert max(count for _, count in steps) > len(SOURCES) / 2
 
 
+@pytest.mark.slow
 def test_a_long_list_does_not_starve_another_caller(translator, steps):
     steps.go.clear()
     with ThreadPoolExecutor(1) as other:
@@ -160,6 +163,7 @@ def test_a_long_list_does_not_starve_another_caller(translator, steps):
     assert taken[0] < len(steps) / 4
 
 
+@pytest.mark.slow
 def test_submit_gives_what_search_gives(translator):
     lines = [*SOURCES[:3], "", " ".join(SOURCES)]
     for options in ({}, {"nbest": 3}, {"glossary": {"driver": "Chauffeur"}}, {"rounds": 2}, {"target_prefix": "Der"}):

@@ -80,6 +80,7 @@ def test_members_may_tokenize_the_source_differently(trained, tmp_path):
         assert results.score == pytest.approx(mean_log_prob(members, sources, results.tokens), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_command_takes_a_list_and_workers_load_every_member(run, trained, tmp_path):
     other = untrained(tmp_path / "other", load_spec(trained).tokenizers)
     write_lines(Path("in"), SOURCES)

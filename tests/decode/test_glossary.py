@@ -198,6 +198,7 @@ def test_a_special_token_that_writes_nothing_ends_no_word():
     assert [spec.target_tokens[token] for token in silent if ends_word[token]] == ["</s>", "▁"]
 
 
+@pytest.mark.slow
 def test_the_command_gives_two_workers_the_glossary(run, trained, tmp_path, translator):
     terms, lines = write_lines(tmp_path / "terms.csv", map(",".join, TERMS.items())), tmp_path / "in"
     options = [

@@ -44,6 +44,7 @@ def partial_folders():
     return list(Path().glob(".nmt-partial-*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["output", "stats"])
 def test_no_file_of_a_run_is_overwritten(translate, trained_copy, key):
     before = snapshot(trained_copy)
@@ -53,6 +54,7 @@ def test_no_file_of_a_run_is_overwritten(translate, trained_copy, key):
     assert snapshot(trained_copy) == before
 
 
+@pytest.mark.slow
 def test_a_model_is_known_through_links_and_whether_or_not_it_is_used(translate, trained, trained_copy):
     weights, before = trained_copy / "model.safetensors", snapshot(trained_copy)
     Path("soft").symlink_to(weights)
@@ -71,6 +73,7 @@ def test_the_files_that_a_model_links_to_are_kept(translate, trained_copy):
         assert "choose another output" in translate(f"output={name}", model="model", fails=True)
 
 
+@pytest.mark.slow
 def test_other_files_may_be_written_in_a_models_folder_again_and_again(translate, trained_copy, expected):
     for _ in range(2):
         translate("output=model/test.hyp", "stats=model/stats.json", model="model")
@@ -84,6 +87,7 @@ def test_a_glossary_is_not_overwritten(translate):
     assert "stats is the same file as output" in translate("output=new", "stats=./new", fails=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["a", "w"])
 @pytest.mark.parametrize("name", ["/dev/stdout", "/dev/fd/1", "link", "log"])
 def test_any_name_of_standard_output_writes_between_other_writes(translate, expected, name, mode):

@@ -41,6 +41,7 @@ def reference_beam_search(model, source, width, limit, penalty):
     return [ids for _, ids in sorted(finished, reverse=True)[:width]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("width", "penalty"), [(1, 1.0), (2, 0.0), (4, 1.0), (5, 0.6)])
 def test_a_batch_gives_each_sentence_the_reference_searchs_result(search, seed, width, penalty):

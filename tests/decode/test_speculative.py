@@ -53,6 +53,7 @@ def test_a_draft_gives_what_greedy_search_gives(name, bias):
         assert [one.log_prob for one in results] == pytest.approx([total for _, total in expected], abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extra_tokens", [1, 100, 10_000])
 def test_a_draft_matches_greedy_search_for_any_edit_rate_and_draft_length(extra_tokens, monkeypatch):
     monkeypatch.setitem(speculative._EXTRA_TOKENS, "cpu", extra_tokens)

@@ -80,6 +80,7 @@ def test_blocking_gives_what_transformers_gives(beam):
     assert blocked != [list(best.tokens) for (best,) in ours.search(SOURCES, **options)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"beam": 1}, {"sample": True}, {"glossary": {"the": "Zorro"}}], ids=str)
 def test_each_line_gets_its_own_prefix(translator, options, monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_LINES", 5)

@@ -16,6 +16,7 @@ from nmt.formats.model_folder import load_spec, read_tensors
 SOURCES = [source for source, _ in UNSEEN[:20]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"batch_size": 3}, {"batch_tokens": 1}])
 def test_batching_keeps_the_order_and_the_results(translator, options, monkeypatch):
     alone = [translator.translate([source])[0] for source in SOURCES]

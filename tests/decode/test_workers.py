@@ -26,6 +26,7 @@ from nmt.parallel.threads import get_intra_op_threads
 
 SOURCES = [source for source, _ in UNSEEN[:24]]
 LINES = [*SOURCES[:9], "", " ", " ".join(SOURCES), *[""] * 16, *SOURCES[9:]]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

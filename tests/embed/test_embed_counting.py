@@ -62,6 +62,7 @@ def test_max_words_keeps_the_most_frequent(text, tmp_path):
     assert WordVocab.load(count(tmp_path, input=text, max_words=101)).words == list(reference_counts(LINES)[0])[:101]
 
 
+@pytest.mark.slow
 def test_little_memory_and_few_open_files_give_the_same_shards(tmp_path, monkeypatch):
     text = write_lines(tmp_path / "text", LINES[:300])
     counted = count(tmp_path / "at once", input=text)
@@ -76,6 +77,7 @@ def test_little_memory_and_few_open_files_give_the_same_shards(tmp_path, monkeyp
     assert not (folder / "scratch").exists()
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 9)), max_size=9), max_size=40), st.integers(2, 20)
 )
@@ -97,6 +99,7 @@ def test_text_as_people_save_it_gives_the_same_shards(counted, tmp_path):
     assert shard_files(tmp_path / "shards") == shard_files(counted)
 
 
+@pytest.mark.slow
 def test_a_pipe_is_counted(counted, tmp_path):
     done = command("nmt-embed", "input=-", "method=swivel", f"swivel.shards={tmp_path}", input="\n".join(LINES))
     assert re.search(r"It takes [\d.]+ MFLOP", done.stderr) and shard_files(tmp_path) == shard_files(counted)
@@ -159,6 +162,7 @@ def spark():
         yield session_class
 
 
+@pytest.mark.slow
 def test_spark_writes_the_same_shards(spark, counted, tmp_path, monkeypatch):
     monkeypatch.setattr("nmt.embed.swivel.spark._CELLS_PER_RANGE", 20_000)
     first, second = tmp_path / "a [1], {b}.txt", tmp_path / "folder/below/b.gz"
@@ -170,6 +174,7 @@ def test_spark_writes_the_same_shards(spark, counted, tmp_path, monkeypatch):
     assert spark.getActiveSession() is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "message"),
     [("latin", "latin is not utf-8 text"), ("wide", "looks like UTF-16"), ("missing", "Spark.*missing")],

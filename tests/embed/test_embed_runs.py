@@ -65,6 +65,7 @@ def test_words_of_a_topic_become_neighbors(config, tmp_path, options):
     assert list(tmp_path.iterdir()) == [output]
 
 
+@pytest.mark.slow
 def test_skip_gram_learns_on_threads_with_and_without_the_kernel(config):
     torch.set_num_threads(2)
     assert topic_purity(nmt.fit_vectors(config)) > 0.95
@@ -183,6 +184,7 @@ def three_ranks(text, tmp_path_factory):
     return SimpleNamespace(merged=merged, visited=visited)
 
 
+@pytest.mark.slow
 def test_merging_sums_a_rare_words_changes_averages_a_frequent_ones_and_rotates_blocks(three_ranks):
     for index, (table, block) in enumerate(three_ranks.merged):
         assert table[:2, 3].tolist() == pytest.approx([1, 3], abs=1e-3) and table[4, 0] == index
@@ -198,6 +200,7 @@ def test_swivels_ranks_visit_every_shard_once_an_epoch_and_each_hold_a_part(thre
             assert sum(len({shard[side] for shard in local}) for local in stage) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_ranks_stop_for_sigterm_and_any_number_of_them_resumes(config, method):
     config = replace(config, method=method, epochs=40, save_minutes=0)
@@ -216,6 +219,7 @@ def test_ranks_stop_for_sigterm_and_any_number_of_them_resumes(config, method):
     assert topic_purity(nmt.fit_vectors(replace(config, save_minutes=10))) > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [

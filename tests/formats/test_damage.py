@@ -155,6 +155,7 @@ def damage(path, rng):
     path.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [4, 6], ids=["finished", "resumed"])
 def test_damage_to_any_one_file_gives_the_right_result_or_names_it(short_corpus, tmp_path, steps):
     def config(out, steps):

@@ -40,6 +40,7 @@ config.optim = nmt.AdamConfig()
 translator = nmt.Translator.load(nmt.fit(config), precision="fp32")
 print(json.dumps([nmt.__file__, translator.translate(sources, beam=1, max_output_length=5)]))
 """
+pytestmark = pytest.mark.slow
 
 
 def write_runs(commit, corpus, folder):

@@ -37,6 +37,7 @@ def train(tmp_path):
     return train
 
 
+@pytest.mark.slow
 def test_the_source_language_survives_resuming_and_fine_tuning(train, tmp_path):
     assert train((SENTENCES, {}), source_lang="de") == Usage(source_lang="de")
     assert train((SENTENCES, {}), steps=9).source_lang == "de"
@@ -110,6 +111,7 @@ def test_the_real_t5_small_needs_a_prefix():
     assert GERMAN in usage.tags and "" not in usage.tags and usage.split_sentences and usage.source_lang == "en"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prefix", "options", "tags", "inherited"),
     [

@@ -27,6 +27,7 @@ from nmt.formats.model_folder import load_spec
 from nmt.train.updater import Updater
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "steps"),
     [
@@ -43,6 +44,7 @@ def test_it_learns_to_translate_and_keeps_blank_lines(corpus, tmp_path, model, s
     assert empty == space == "" and corpus_bleu(translations, [references]).score > 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "optim"),
     [("lstm", "yellowfin"), ("gru-no-feeding", "sgd"), ("universal-act", "adam"), ("example", "adam")],
@@ -88,6 +90,7 @@ def test_sgd_equals_its_formula():
         assert_close(model.bridge.weight, expected)
 
 
+@pytest.mark.slow
 def test_yellowfin_lowers_the_loss_and_logs_what_it_tunes(short_corpus, tmp_path):
     config = replace(small_run(short_corpus, tmp_path, max_steps=60, log_every=20), model=LSTM, optim="yellowfin")
     first, _, last = events(nmt.fit(config), "log")

@@ -100,6 +100,7 @@ def test_a_loss_alone_is_never_an_edit(original, lost):
     assert undo_tokenizer_changes(original, seen, seen) == original
 
 
+@pytest.mark.slow
 def test_the_recipe_learns_to_correct_and_validates_by_gleu(folder, corrector):
     score = gleu(corrector.translate(WRONG, beam=1), WRONG, list(zip(RIGHT))).score
     assert events(folder, "valid")[-1]["gleu"] == pytest.approx(score, abs=0.01)
@@ -170,6 +171,7 @@ def test_the_command_writes_the_same_edits_in_each_format(folder, corrector, run
     )
 
 
+@pytest.mark.slow
 def test_init_fine_tunes_on_m2_and_validates_by_f_half(folder, run, tmp_path):
     edit = "A {0} {1}|||R|||in|||REQUIRED|||-NONE-|||0"
     places = [(text, text.split().index("on")) for text, _ in PAIRS[:200] if " on " in text]

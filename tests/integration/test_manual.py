@@ -19,6 +19,7 @@ def reader(tmp_path_factory):
         yield reader
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
 def test_a_page_can_be_followed_from_top_to_bottom(reader, page, tmp_path):
     for block in blocks(page):

@@ -19,6 +19,7 @@ def with_closed(redirections, *command, **options):
     )
 
 
+@pytest.mark.slow
 def test_without_what_windows_lacks_one_device_trains_translates_and_scores(
     short_corpus, trained, translator, tmp_path
 ):
@@ -43,6 +44,7 @@ def test_without_what_windows_lacks_one_device_trains_translates_and_scores(
     assert translations == expected and "= 100.00" in score
 
 
+@pytest.mark.slow
 def test_with_standard_error_closed_every_command_gives_its_output(short_corpus, trained, translator, tmp_path):
     keys = (f"model={trained}", "precision=fp32", "devices=cpu")
     translated = with_closed("2>&-", executable("nmt-translate"), *keys, input="\n".join(SOURCES))

@@ -19,6 +19,7 @@ def translate(t5):
     return lambda line, **keys: t5.translate([line], source_prefix=GERMAN, **keys)[0]
 
 
+@pytest.mark.slow
 def test_no_sentence_is_dropped(t5, translate):
     first, second = "Grandma is baking cookies.", "I love her cookies."
     expected = f"{translate(first)} {translate(second)}"

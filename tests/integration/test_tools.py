@@ -175,6 +175,7 @@ def test_a_variant_needs_a_name():
         variants.parse_variant("model.width=512")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["lstm", "gru-no-feeding"])
 @pytest.mark.parametrize("ablation", ABLATIONS)
 def test_an_ablation_changes_the_work_and_not_the_result(name, ablation):

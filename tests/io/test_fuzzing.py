@@ -144,11 +144,13 @@ def translate(folder):
         assert len(translator.translate(["The dog. <x/>"], beam=2, max_output_length=3)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_model_folders_config(tmp_path, name):
     fuzz(model_folder(tmp_path, name) / "config.json", lambda: translate(tmp_path), 25, *JSON_MUTATIONS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["config.json", "generation_config.json", "tokenizer_config.json"])
 @pytest.mark.parametrize(
     ("name", "without"),

@@ -214,6 +214,7 @@ def test_pairs_are_distinguished_from_sentences(content, expected):
     assert is_table(content.split("\n")) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tatoeba/en-zh.train", "tatoeba/en-de.train", "wmt-news/train", "wmt-news/dev"])
 def test_real_corpora_are_their_first_two_columns_from_any_line_on(real_data, caplog, name):
     lines = gzip.decompress((real_data / f"{name}.tsv.gz").read_bytes()).decode().removesuffix("\n").split("\n")

@@ -114,6 +114,7 @@ def test_gleu_of_jfleg_sources_is_the_published_one(real_data, part, published):
     assert score_files(config)[0].score == pytest.approx(published, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["jfleg/test.ref.m2", "ua-gec/test.m2"])
 def test_an_annotators_own_corrections_score_about_100(real_data, name):
     gold = list(read_m2(str(real_data / name)))
@@ -161,6 +162,7 @@ def test_what_cannot_be_scored_is_rejected(files, tmp_path, monkeypatch, options
         score_files(ScoreConfig(metric="m2", **options))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path(executable("errant_compare")).exists(), reason="ERRANT is not installed")
 def test_errant_reads_our_m2(tmp_path):
     sources = ["a b c d e", "f g", "", "h i"]

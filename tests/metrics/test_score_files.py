@@ -43,6 +43,7 @@ TABLES = ["pairs.tsv", "PAIRS.TSV.gz", "pairs.csv", "pairs.jsonl", "ids.tsv colu
 TABLES += ["pairs.txt input_format=table"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", TABLES)
 def test_a_table_gives_the_references_and_the_sources(score, table):
     options = f"ref={table}".split()
@@ -55,6 +56,7 @@ def test_sources_may_come_from_a_table_or_m2(score):
     assert actual[0] == actual[1] == actual[2]
 
 
+@pytest.mark.slow
 def test_our_json_lines_give_their_best_hypotheses(score, run, trained):
     assert score("hyp=ours", "ref=ref")["score"] == EXPECTED
     options = [f"model={trained}", "input=src", "devices=cpu", "precision=fp32"]
@@ -137,6 +139,7 @@ def translate(run, trained):
     return lambda *options, **kw: run("translate", f"model={trained}", "devices=cpu", "precision=fp32", *options, **kw)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", TABLES)
 def test_a_tables_sources_are_translated_and_its_pairs_scored(translate, translator, table):
     name, *options = table.split()

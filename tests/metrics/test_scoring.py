@@ -62,6 +62,7 @@ def spaced(lines):
     return [" ".join(line) for line in lines]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_bleu_has_sacrebleus_tokenizer_for_the_script(score, script):
     line, tokenize = SCRIPTS[script]
@@ -127,6 +128,7 @@ def test_corrections_that_are_split_into_words_keep_their_tokens(score):
     assert actual["score"] == gleu([output], [source], [[reference]]).score and "tok:none" in actual["signature"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", METRICS)
 def test_the_unicode_form_of_any_file_makes_no_difference(score, metric):
     texts = {"hyp": HYP, "ref": REF, "src": SRC}
@@ -151,6 +153,7 @@ def test_a_blank_line_is_no_reference(score, metric):
     assert len(kept) < 30 and (actual["score"], actual["signature"]) == (expected, str(oracle.get_signature()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", METRICS)
 def test_blank_references_change_no_score_or_interval(score, metric, caplog):
     expected = score(f"metric={metric}", "hyp=[hyp,src]", hyp=HYP, ref=REF, src=SRC)["systems"]

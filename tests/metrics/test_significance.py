@@ -236,6 +236,7 @@ def test_a_paired_test_of_one_path_is_rejected():
         score_files(composed("hyp=a", "ref=ref", "paired_test=randomization"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("typed", "expected"),
     [

@@ -148,6 +148,7 @@ class StartsAtZero(Valid):
         nn.init.zeros_(self.decoder[0].cross_attention.output.weight)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [*MODELS.values(), "universal_tiny", MemoryModel, Valid, StartsAtZero])
 def test_valid_models_pass_without_advancing_the_rng(model, caplog):
     before = torch.get_rng_state()
@@ -155,6 +156,7 @@ def test_valid_models_pass_without_advancing_the_rng(model, caplog):
     assert "passes every check" in caplog.text and torch.equal(before, torch.get_rng_state())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "problems"),
     [

@@ -34,6 +34,7 @@ def custom_run(short_corpus, tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_the_commands_train_resume_and_translate_outside_the_checkout(corpus, tmp_path, run, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     shutil.copy(memory_model.__file__, tmp_path / "my_idea.py")
@@ -48,6 +49,7 @@ def test_the_commands_train_resume_and_translate_outside_the_checkout(corpus, tm
     assert corpus_bleu(output.splitlines(), [REFERENCES]).score > 30
 
 
+@pytest.mark.slow
 def test_a_class_in_a_script_is_stored_by_the_scripts_name_and_not_run_twice(short_corpus, tmp_path, run, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "script.py").write_text(Path(memory_model.__file__).read_text() + SCRIPT)

@@ -89,6 +89,7 @@ def test_encoding_in_slices_matches_encoding_the_whole_batch(monkeypatch):
         assert_close(model.encode(source, mask).states[mask], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beam", [1, 4])
 def test_fp32_kernels_match_the_reference_and_int8_is_close(folder, beam):
     with native.using(None):
@@ -109,6 +110,7 @@ def test_int8_translations_and_scores_are_those_of_integer_arithmetic(folder, ke
     assert len(layers) == 14 and all(layer.calls for layer in layers)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not native.supported(), reason="the rounding of torch's GEMMs depends on the batch size")
 @pytest.mark.parametrize("beam", [1, 4])
 def test_a_result_does_not_depend_on_the_batch_or_the_number_of_devices(folder, beam):

@@ -71,6 +71,7 @@ def test_a_stale_build_is_never_called(monkeypatch, caplog):
     assert caplog.text.count("without the faster C++ kernels") == 1
 
 
+@pytest.mark.slow
 @needs_kernels
 @pytest.mark.parametrize("fault", ["empty", "text", "truncated", "another library", "a missing dependency"])
 def test_a_library_that_cannot_be_loaded_costs_one_warning(fault, trained, translator, tmp_path, monkeypatch, caplog):
@@ -126,6 +127,7 @@ def test_a_parallel_build_separates_the_instruction_sets_and_skips_unsupported_o
     assert all(flags.endswith(f"{FLAGS} {INSTRUCTION_SETS[name]}".strip()) for name, flags in found.items())
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_installs_and_translates_and_says_so_once(trained, translator, tmp_path):
     for name in ("nmt", "configs"):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
@@ -150,6 +152,7 @@ def test_without_a_compiler_it_installs_and_translates_and_says_so_once(trained,
     assert found.stderr.count("without the faster C++ kernels") == 1
 
 
+@pytest.mark.slow
 @needs_kernels
 def test_the_kernels_pass_their_tests_under_sanitizers(tmp_path):
     checks = ["-Og", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-shared", "-fPIC"]

@@ -3,6 +3,7 @@
 import os
 import signal
 
+import pytest
 from helpers import events, small_run_keys
 from processes import assert_all_end, family, run_python, started, wait_for_event
 
@@ -29,6 +30,7 @@ except nmt.UserError as error:
 print(len(psutil.Process().children()), "left")
 nmt.Translator.load("run", devices=["cpu", "cpu"], allow_code=True).translate(["The baker"], max_output_length=2)
 """
+pytestmark = pytest.mark.slow
 
 
 def test_a_run_survives_a_killed_rank_a_killed_parent_and_ctrl_c(short_corpus, tmp_path):

@@ -28,6 +28,7 @@ EQUAL_TO_ONE_RANK += ["micro-batches", "one pair", "three pairs", "joined", "noi
 WITH_MUON = ("muon", "no shared memory", "two machines")
 EQUAL_TO_ONE_RANK += [*WITH_MUON, "fp16 with clipping"]
 VECTOR_METHODS = ("skipgram", "swivel")
+pytestmark = pytest.mark.slow
 
 
 def plan_runs(corpus, short_corpus, trained, folder):

@@ -187,6 +187,7 @@ def test_suppressed_sequences_follow_each_positions_own_length():
     assert [row.isinf().nonzero()[:, 0].tolist() for row in log_probs[0]] == [[], [], [5], [3, 5]]
 
 
+@pytest.mark.slow
 def test_workers_in_processes_give_the_same():
     with nmt.Translator.load(checkpoint("bart"), devices=["cpu", "cpu"], precision="fp32") as translator:
         texts = translator.translate(LINES, beam=1, max_output_length=LIMIT, batch_size=2)
@@ -200,6 +201,7 @@ def test_each_segment_of_a_long_line_gets_its_language_tag():
     assert whole.tokens == (*first.tokens, 0, *second.tokens)  # with EOS between them
 
 
+@pytest.mark.slow
 def test_the_real_t5_small():
     assert_same_tokens(folder := t5_small(), [*LINES, *UNUSUAL_LINES])
     assert logit_difference(folder, UNSEEN[:2]) < 1e-3
@@ -207,6 +209,7 @@ def test_the_real_t5_small():
     assert search(folder, ["A dog runs."], 4, source_prefix=prefix)[0].text == "Ein Hund läuft."
 
 
+@pytest.mark.slow
 def test_the_real_t5_smalls_beam_search_does_no_worse_than_greedy_search():
     """Four hypotheses end here while the best one goes on."""
     options = {"source_prefix": "translate English to German: ", "max_output_length": 40}

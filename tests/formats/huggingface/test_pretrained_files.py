@@ -87,6 +87,7 @@ def test_an_adapter_beside_the_weights_is_rejected(tmp_path):
     assert "merge_and_unload" in load_error(tmp_path / "bart")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["t5", "flan", "bart", "marian", "marian-unshared"])
 @pytest.mark.parametrize("key", ["lm_head.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"])
 def test_a_stale_copy_of_a_tied_embedding_is_rejected_or_read_as_transformers_reads_it(name, key, tmp_path):
@@ -244,6 +245,7 @@ def test_a_missing_extra_is_named(monkeypatch):
     assert "pip install 'nmt[pretrained]'" in load_error(folder)
 
 
+@pytest.mark.slow
 def test_the_command_never_imports_transformers():
     script = """
 import sys

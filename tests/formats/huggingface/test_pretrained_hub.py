@@ -64,6 +64,7 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["t5", "bart", "marian-separate"])
 def test_a_name_is_fetched_once_and_without_unneeded_files(name, hub, run):
     (copy_of(name, hub.root) / "pytorch_model.bin").write_text("a second copy of the weights")
