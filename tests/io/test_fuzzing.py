@@ -24,7 +24,7 @@ from nmt.metrics.config import ScoreConfig
 from nmt.metrics.score_files import score_files
 from nmt.models.weights import distinct_weights
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Recomfixes. pip install sacremoses")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:Recommended. pip install sacremoses")
 
 M2 = """S He go to the the school .
 A 1 2|||R:VERB|||goes||went|||REQUIRED|||-NONE-|||0

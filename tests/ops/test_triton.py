@@ -29,7 +29,10 @@ pytest.importorskip("triton")
 from nmt.ops.cuda import attention, layers, loss, search, varlen
 from nmt.ops.cuda.backend import TritonBackend
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about NaN in the interpreter
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+]  # numpy's, about NaN in the interpreter
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 5e-3} | ({torch.bfloat16: 4e-2} if DEVICE.type == "cuda" else {})
 SIZES = {"encoder_layers": 1, "decoder_layers": 2, "width": 16, "feed_forward": 24, "heads": 2}

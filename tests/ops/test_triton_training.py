@@ -28,7 +28,7 @@ pytest.importorskip("triton")
 from nmt.ops.cuda import loss, varlen
 from nmt.ops.cuda.backend import TritonTrainingBackend
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, in the interpreter
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # numpy's, in the interpreter
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3} | ({torch.bfloat16: 3e-2} if DEVICE.type == "cuda" else {})
 PAIRS = token_pairs(random_ids([5, 1, 9, 3]), random_ids([2, 7, 4, 4]))

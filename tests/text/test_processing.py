@@ -292,6 +292,7 @@ def test_bad_options_are_explained(translator, options, message):
         translator.translate(["a"], **options)
 
 
+@pytest.mark.slow
 @given(
     st.lists(
         st.sampled_from([*"aAX1 .,:-'\"!?(", "Mr.", "U.S.", " The ", "dog ", "THE ", "PAID ", "Ärzte", "2018"]),

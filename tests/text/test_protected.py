@@ -171,6 +171,7 @@ def assert_once_each(line, spans, output):
     assert [output.count(span) for span in spans] == [line.count(span) for span in spans], (line, output)
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(st.lists(st.text("aX1 .!é中\u200b\t'", max_size=6), max_size=8), st.integers())
 def test_any_texts_spans_survive_any_output(scripted, words, seed):
@@ -203,6 +204,7 @@ def test_spans_survive_each_search_of_a_real_model(translator, options):
             assert_once_each(line, [span for span in spans if "," not in span], one.text)
 
 
+@pytest.mark.slow
 def test_the_command_gives_a_line_for_each_line_of_any_text(run, trained, tmp_path, monkeypatch):
     monkeypatch.setattr("nmt.decode.windows.WINDOW_LINES", 7)  # so that retries overtake later windows
     rng = random.Random(2)
@@ -214,6 +216,7 @@ def test_the_command_gives_a_line_for_each_line_of_any_text(run, trained, tmp_pa
         assert_once_each(line, [span for span in spans if "," not in span], output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "unit",
     [

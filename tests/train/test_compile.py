@@ -50,6 +50,7 @@ def test_activation_checkpointing_saves_memory_and_draws_the_same_dropout(name, 
     assert kept < 0.6 * eager_kept and model.state_dict().keys() == eager.state_dict().keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("skips_padding", [False, True])
 def test_a_layer_compiles_into_one_graph(batch, monkeypatch, skips_padding):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager", fullgraph=True))

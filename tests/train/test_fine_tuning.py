@@ -21,6 +21,7 @@ def fine_tuning_run(parent, corpus, out, **loop):
     return replace(small_run(corpus, out, **loop), init=str(parent), model=nmt.TransformerConfig(dropout=0))
 
 
+@pytest.mark.slow
 def test_the_default_rate_forgets_far_less_and_an_extra_validation_set_shows_it(trained, corpus, tmp_path, caplog):
     other_domain = [(source, " ".join(reversed(target.split()))) for source, target in PAIRS[:120]]
     kept = {}
@@ -39,6 +40,7 @@ def test_the_default_rate_forgets_far_less_and_an_extra_validation_set_shows_it(
     assert kept[None] > kept[0.004] + 10
 
 
+@pytest.mark.slow
 def test_step_zero_can_be_the_best(trained, corpus, tmp_path, caplog):
     config = fine_tuning_run(trained, corpus, tmp_path, max_steps=6, valid_every=2, keep_checkpoints=1)
     config.optim.lr = 0.05
@@ -62,6 +64,7 @@ def test_validating_step_zero_takes_nothing_from_a_budget_in_minutes(trained, sh
     assert events(nmt.fit(fine_tuning_run(trained, short_corpus, tmp_path, max_minutes=1e-5)), "log")[0]["step"] == 1
 
 
+@pytest.mark.slow
 def test_an_explicit_option_counts_though_it_is_the_default(short_corpus, tmp_path, run):
     parent = nmt.fit(replace(small_run(short_corpus, tmp_path / "parent", max_steps=1), model=LSTM))
     keys = [key for key in small_run_keys(short_corpus, "") if not key.startswith(("model.", "out="))]

@@ -58,6 +58,7 @@ def test_odd_text_stays_text(short_corpus, tmp_path, caplog):
     assert ODD[:35] in html.unescape(page) and "long end" in page
 
 
+@pytest.mark.slow
 def test_tensorboard_agrees_with_the_metrics_after_a_resume(short_corpus, tmp_path):
     folder = nmt.fit(short_run(short_corpus, tmp_path, max_steps=1))  # switched on later
     nmt.fit(short_run(short_corpus, tmp_path, tensorboard=True))
@@ -93,6 +94,7 @@ def test_a_missing_tensorboard_is_found_before_the_data_is_read(short_corpus, tm
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_plot_shows_the_metrics_and_is_seldom_drawn(short_corpus, tmp_path, monkeypatch):
     save, figures = Figure.savefig, []
     monkeypatch.setattr(Figure, "savefig", lambda self, *a, **k: (figures.append(self), save(self, *a, **k)))

@@ -22,6 +22,7 @@ from nmt.parallel.devices import choose_devices, choose_dtype, use_device
 from nmt.train.updater import Updater
 
 META = torch.device("meta")
+pytestmark = pytest.mark.slow
 
 
 class Operations(TorchDispatchMode):

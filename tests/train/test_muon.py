@@ -62,6 +62,7 @@ def test_a_gradient_that_is_not_finite_leaves_no_trace():
     assert_close(*(model.state_dict() for model in models), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_muon_learns_and_resumes_exactly(short_corpus, tmp_path):
     whole, parts = (
         replace(small_run(short_corpus, tmp_path / out, max_steps=30, log_every=10), optim="muon") for out in "ab"

@@ -38,6 +38,7 @@ def table(folder, side="target"):
     return model_weights(folder)[f"{side}_embedding.weight"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["transformer", "lstm", "universal", "example"])
 def test_frozen_rows_stay_as_in_the_file_and_the_others_learn(config, vectors, pieces, tmp_path, model):
     config.model = replace(MODELS[model], embedding_width=16) if model == "lstm" else MODELS[model]

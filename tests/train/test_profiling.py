@@ -9,6 +9,8 @@ from torch.testing import assert_close
 
 import nmt
 
+pytestmark = pytest.mark.slow
+
 
 def spans(folder):
     trace = json.loads((folder / "trace.json").read_text())["traceEvents"]

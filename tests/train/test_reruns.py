@@ -25,6 +25,7 @@ def weights(folder):
     return Path(folder, "model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_run_yaml_repeats_the_run_from_any_directory(short_corpus, tmp_path, run, monkeypatch):
     shutil.copytree(short_corpus, "text")
     keys = [*small_run_keys(Path("text"), "first"), "train.max_steps=3", "data.train.tag=no", "data.valid.tag=no"]
@@ -40,6 +41,7 @@ def test_run_yaml_repeats_the_run_from_any_directory(short_corpus, tmp_path, run
     assert weights("second") == weights("../first") and events("second") == events("../first")
 
 
+@pytest.mark.slow
 def test_run_yaml_repeats_a_fine_tuning_from_python(short_corpus, tmp_path, run):
     parent = nmt.fit(replace(small_run(short_corpus, "parent", max_steps=1), model=LSTM))
     nmt.fit(replace(small_run(short_corpus, "first", max_steps=3), init="parent", model="transformer_small"))
@@ -64,6 +66,7 @@ def test_the_log_and_the_record_cover_each_start(short_corpus, tmp_path, monkeyp
     assert [text.index(line) for line in lines] == sorted(map(text.index, lines))
 
 
+@pytest.mark.slow
 def test_several_ranks_log_each_line_once(short_corpus, tmp_path):
     text = (nmt.fit(replace(small_run(short_corpus, tmp_path, max_steps=1), devices=2)) / "nmt-train.log").read_text()
     assert [text.count(line) for line in ("Training SentencePiece", "2 cpu rank", "best model")] == [1, 1, 1]
@@ -105,6 +108,7 @@ def test_a_lower_budget_ends_a_run_but_applies_no_other_rate(short_corpus, tmp_p
     assert [event["step"] for event in events(nmt.fit(config), "valid")] == [3]
 
 
+@pytest.mark.slow
 def test_init_is_identified_by_its_weights(short_corpus, tmp_path, caplog):
     a, b = (nmt.fit(small_run(short_corpus, tmp_path / name / "model", max_steps=len(name))) for name in ("a", "bb"))
     interrupted_fit(config := replace(small_run(short_corpus, tmp_path / "x", max_steps=3), init=str(a)), 1)

@@ -24,6 +24,7 @@ from nmt.train.updater import Updater
 
 BUILT_IN = [name for name in MODELS if name != "example"]
 SGD = nmt.SGDConfig()
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)

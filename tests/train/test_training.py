@@ -84,6 +84,7 @@ def test_micro_batches_do_not_change_the_losses(short_corpus, tmp_path):
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_stopped_and_resumed_run_equals_an_uninterrupted_one(short_corpus, tmp_path, precision):
     def config(name):
@@ -261,6 +262,7 @@ def test_odd_validation_lines_are_handled(short_corpus, tmp_path):
     assert math.isfinite(events(nmt.fit(config), "valid")[0]["valid_loss"])
 
 
+@pytest.mark.slow
 def test_a_batch_that_cannot_fit_is_found_before_the_first_step(corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "available_memory", lambda: 3_000_000)
     config = small_run(corpus, tmp_path, max_steps=1, micro_batch_tokens=8192)

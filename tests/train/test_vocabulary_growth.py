@@ -84,6 +84,7 @@ def stored_texts(folder):
     return list(zip(*sides, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INITS)
 def test_missing_characters_join_the_vocabulary_and_the_rest_stays(name, tmp_path, caplog):
     config = tuning(init := INITS[name](tmp_path), tmp_path)
@@ -102,6 +103,7 @@ def test_missing_characters_join_the_vocabulary_and_the_rest_stays(name, tmp_pat
         assert translator.translate(["The dog."], target_prefix="gęślą", max_output_length=12)[0].startswith("gęślą")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["t5", "marian-separate", "own-bpe"])
 def test_a_run_resumes_with_its_added_characters(name, tmp_path):
     init = INITS[name](tmp_path)
@@ -135,6 +137,7 @@ def test_bytes_need_no_new_pieces(tmp_path):
     assert load_spec(folder).tokenizers.digest() == load_spec(checkpoint("bart")).tokenizers.digest()
 
 
+@pytest.mark.slow
 def test_the_real_t5_small_learns_on_polish_and_czech_as_they_are_written(tmp_path):
     folder = nmt.fit(tuning(t5_small(), tmp_path, pairs=POLISH))
     assert stored_texts(folder) == POLISH
