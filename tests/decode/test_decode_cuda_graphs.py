@@ -5,9 +5,9 @@ from dataclasses import replace
 import engines
 import pytest
 import torch
-from cuda_stand_in import Graph, install
 from engines import assert_same
 from helpers import LSTM, MODELS, build, random_ids, vocabulary
+from mock_cuda import Graph, install
 
 from nmt.decode.engine import continuous
 from nmt.decode.ensemble import Ensemble

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from cuda_stand_in import Graph, install
 from engines import assert_same, run, segments_for
 from helpers import MODELS, build, random_ids, vocabulary
 from kernel_cases import check_beam_updates, check_cached_attention, check_top_k
+from mock_cuda import Graph, install
 from processes import run_python
 from torch.testing import assert_close
 

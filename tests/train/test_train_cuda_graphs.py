@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from cuda_stand_in import Graph, install
 from helpers import CPU, MODELS, build, events, random_ids, small_run, token_pairs
+from mock_cuda import Graph, install
 from torch.testing import assert_close
 
 import nmt
