@@ -72,7 +72,7 @@ def test_a_search_too_wide_for_any_memory_is_rejected(translator, options):
         (lambda: nmt.TrainConfig.from_recipe(None), "unknown recipe"),
     ],
 )
-def test_other_calls_refuse_other_types(call, message):
+def test_other_calls_reject_other_types(call, message):
     with pytest.raises(nmt.UserError, match=message):
         call()
 

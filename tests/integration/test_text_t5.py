@@ -57,6 +57,6 @@ def test_a_letter_that_the_model_cannot_write_is_flagged(t5, line):
 
 
 @pytest.mark.parametrize("prefix", ["", "translate English to Spanish: "])
-def test_a_missing_or_unknown_task_is_refused(t5, prefix):
+def test_a_missing_or_unknown_task_is_rejected(t5, prefix):
     with pytest.raises(nmt.UserError, match="translate English to French"):
         t5.translate(["A dog runs."], source_prefix=prefix)

@@ -36,12 +36,12 @@ def mutants(valid, count, *mutations):
 
 
 def spoil_bytes(content, rng):
-    """A flipped bit, a cut, or a stretch that is dropped, repeated or overwritten."""
+    """A flipped bit, a cut, or a span that is dropped, repeated or overwritten."""
     start = rng.randint(0, len(content))
     end = start + rng.choice((1, 2, 8, 60))
-    before, stretch, after = content[:start], content[start:end], content[end:]
-    flipped = bytes(byte ^ 1 << rng.randrange(8) for byte in stretch[:1]) + stretch[1:]
-    others = (flipped, b"", stretch * rng.choice((2, 3, 300)), rng.randbytes(len(stretch)), b"\xff" * len(stretch))
+    before, span, after = content[:start], content[start:end], content[end:]
+    flipped = bytes(byte ^ 1 << rng.randrange(8) for byte in span[:1]) + span[1:]
+    others = (flipped, b"", span * rng.choice((2, 3, 300)), rng.randbytes(len(span)), b"\xff" * len(span))
     return rng.choice([before, *(before + other + after for other in others)])
 
 
@@ -95,13 +95,13 @@ def _time_limit(seconds):
 
 
 def outcome(use, seconds=_SECONDS):
-    """What `use()` ends in: "result", or "refusal" for a UserError of one line. Anything else fails."""
+    """What `use()` ends in: "result", or "rejection" for a UserError of one line. Anything else fails."""
     try:
         with _time_limit(seconds):
             use()
     except UserError as error:
         assert len(str(error).splitlines()) == 1, f"the message is not one line: {str(error)[:300]!r}"
-        return "refusal"
+        return "rejection"
     return "result"
 
 
@@ -118,4 +118,4 @@ def fuzz(path, use, count, *mutations):
             raise
     path.write_bytes(valid)
     print(f"{path.name}: {dict(outcomes)}")
-    assert outcomes["refusal"], f"no mutant was refused, so {path} may not be read at all"
+    assert outcomes["rejection"], f"no mutant was rejected, so {path} may not be read at all"
