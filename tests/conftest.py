@@ -69,6 +69,17 @@ def kernels(request, monkeypatch):
     assert calls, "the test never reached a kernel"
 
 
+@pytest.fixture
+def save(tmp_path):
+    """Writes text or bytes to a file exactly as given, and returns its path."""
+
+    def save(content, name="file"):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return str(tmp_path / name)
+
+    return save
+
+
 def write_corpus(folder, **parts):
     for name, pairs in parts.items():
         write_lines(folder / f"{name}.en", [source for source, _ in pairs])

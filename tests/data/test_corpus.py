@@ -9,15 +9,6 @@ from nmt.data.corpus import check_corpus, read_pairs
 from nmt.io.lines import read_lines, zip_lines
 
 
-@pytest.fixture
-def save(tmp_path):
-    def save(content, name="file"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return str(tmp_path / name)
-
-    return save
-
-
 def table(path, columns=None):
     return list(read_pairs(CorpusConfig(path=path, columns=columns), "data.train", "utf-8"))
 

@@ -17,15 +17,6 @@ def read_aligned(paths):
     return read_pairs(CorpusConfig(src=paths[0], tgt=paths[1]), "data.train", "utf-8")
 
 
-@pytest.fixture
-def save(tmp_path):
-    def save(content, name="file"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return str(tmp_path / name)
-
-    return save
-
-
 @pytest.mark.parametrize("inside", ["\r", "\u2028", "\x85", "\f", "\0", "\t"])
 def test_only_lf_ends_a_line(save, inside):
     paths = [save(f"a{inside}b\nc\n", "src"), save("x\ny\n", "tgt")]
