@@ -1,6 +1,6 @@
 """Upgrades for files that older releases stored, with a section for each format.
 
-Each function is pure, and is called right after its file is read, so the rest of nmt sees only the current version.
+Each function takes what was read from a file and writes nothing, so the rest of nmt sees only the current version.
 """
 
 import os
