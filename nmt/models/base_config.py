@@ -21,6 +21,11 @@ class ModelConfig(ABC):
         """Adam's peak learning rate for a model of this size."""
 
     @property
+    def base(self) -> "ModelConfig":
+        """The config of the built-in model that this one extends, or else this config."""
+        return self
+
+    @property
     def position_limit(self) -> int | None:
         """The maximum source or target length, if the model has learned positions."""
         return None

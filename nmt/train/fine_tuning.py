@@ -1,23 +1,27 @@
-"""Fine-tuning (`init`): choosing the architecture, loading the weights, and growing the embedding tables."""
+"""Fine-tuning (`init`): choosing the architecture, and loading the weights."""
 
-import unicodedata
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from nmt.data.tokenizers.tokenizer import Tokenizer, Tokenizers
+from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.errors import UserError
-from nmt.formats.model_folder import explain_load_errors, load_spec, read_tensors, reject_custom_code
+from nmt.formats.model_folder import ModelSpec, explain_load_errors, load_spec, read_tensors, reject_custom_code
 from nmt.models.base_config import ModelConfig
 from nmt.models.config import DEFAULT_PRESET, load_preset, preset_names
 from nmt.models.contract import Model
 from nmt.models.weights import distinct_weights, load_weights
 from nmt.train.config import TrainConfig, recipe_names
+from nmt.train.vocabulary_growth import grow_tables
 
-_INIT_NOISE = 0.5  # times the table's std; fine-tuning barely moves a row, so new rows must start out distinct
+
+def choose_model(
+    config: TrainConfig, parent: ModelSpec | None, folder: Path | None, overrides: Collection[str]
+) -> ModelConfig:
+    """Return the model to train. `parent`, in `folder`, is that of `init`, or the run's own once it has one."""
+    if not (parent and config.init):
+        return config.model
+    return fine_tuning_config(config.model, parent.config, Path(config.init), config.allow_code, overrides)
 
 
 def fine_tuning_config(
@@ -69,27 +73,6 @@ def load_init_weights(folder: Path, model: Model, tokenizers: Tokenizers) -> Non
     """Load the weights in `folder`. `tokenizers` belong to `model`, and may have more tokens than the folder's."""
     spec = load_spec(folder, allow_code=True)  # loading a spec runs no code
     spec.warn_if_code_changed(model)
-    tensors, weights = read_tensors(folder, spec), distinct_weights(model)
-    generator = torch.Generator().manual_seed(torch.initial_seed())
-    for name in [name for name in weights if name in tensors and tensors[name].shape != weights[name].shape]:
-        for side in ("source", "target") if "source" in name else ("target", "source"):
-            old, new = getattr(spec.tokenizers, side), getattr(tokenizers, side)
-            if (len(tensors[name]), len(weights[name])) == (old.vocabulary.size, new.vocabulary.size):
-                tensors[name] = _grow_table(tensors[name].float(), _similar_rows(old, new), generator)
+    tensors = grow_tables(read_tensors(folder, spec), distinct_weights(model), spec.tokenizers, tokenizers)
     with explain_load_errors(folder):
         load_weights(model, tensors)
-
-
-def _similar_rows(old: Tokenizer, new: Tokenizer) -> list[int]:
-    """For each new piece, the row of its letter without the accent, or else of the token that it was encoded as."""
-    ids, pieces = {piece: token for token, piece in old.id_to_token().items()}, new.id_to_token()
-    added = [pieces[token] for token in range(old.vocabulary.size, new.vocabulary.size)]
-    unknown = [(tokens or [old.vocabulary.pad])[-1] for tokens in old.encode(added)]
-    return [ids.get(unicodedata.normalize("NFD", piece)[0], row) for piece, row in zip(added, unknown, strict=True)]
-
-
-def _grow_table(table: Tensor, similar: list[int], generator: torch.Generator) -> Tensor:
-    rows = table[similar]
-    if table.dim() > 1:
-        rows += _INIT_NOISE * table.std(0) * torch.randn(rows.shape, generator=generator)
-    return torch.cat([table, rows])

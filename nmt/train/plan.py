@@ -23,7 +23,7 @@ from nmt.metrics.tokenizers import choose_tokenizer
 from nmt.models.config import TransformerConfig, UniversalConfig
 from nmt.models.custom.config import CustomConfig
 from nmt.train.config import TrainConfig
-from nmt.train.fine_tuning import fine_tuning_config
+from nmt.train.fine_tuning import choose_model
 from nmt.train.optim.config import AutoConfig, MuonConfig
 from nmt.train.optim.schedule import Progress
 from nmt.train.pretrained_vectors import check_vector_files
@@ -59,9 +59,7 @@ def make_plan(
     parent = load_spec(parent_folder, allow_code=True) if parent_folder else None  # loading a spec runs no code
     saved = saved and migrate_changeable_options(saved, parent.config.options() if parent and folder.has_model else {})
     config = replace(config, source_lang=config.source_lang or (parent.usage.source_lang if parent else None))
-    if parent and config.init:
-        model = fine_tuning_config(config.model, parent.config, Path(config.init), config.allow_code, overrides)
-        config = replace(config, model=model)
+    config = replace(config, model=choose_model(config, parent, parent_folder, overrides))
     config, dtype = _with_saved_defaults(_clamp_max_length(config), saved), config.model.usable_dtype(dtype)
     source = config.data.tokenizer
     user_tokenizers = Tokenizers.from_files(source, config.data.target_tokenizer or source) if source else None
@@ -144,7 +142,7 @@ def _with_data_defaults(data: PreparedData, config: TrainConfig) -> TrainConfig:
         config = _with_optimizer(config, _prefers_muon(config, config.data.batch_tokens or muon_tokens))
     if isinstance(config.optim, MuonConfig) and not pairs:
         batch_tokens = muon_tokens
-    optim, model, is_imported = config.optim, config.model, data.tokenizers.are_imported
+    optim, model, is_imported = config.optim, config.model.base, data.tokenizers.are_imported
     lr = optim.fine_tuning_lr(model, is_imported) if config.init else optim.default_learning_rate(model)
     return _fill_in(config, batch_tokens, lr, _bleu_tokenizer(data))
 
@@ -169,8 +167,9 @@ def _with_optimizer(config: TrainConfig, is_muon: bool) -> TrainConfig:
 
 def _prefers_muon(config: TrainConfig, batch_tokens: int) -> bool:
     """Muon's GEMMs cost about as much as training on 3 * width tokens. It is untested for fine-tuning."""
-    is_new_transformer = isinstance(config.model, TransformerConfig | UniversalConfig) and not config.init
-    return is_new_transformer and not config.data.batch_size and batch_tokens >= 8 * config.model.width
+    if config.init or config.data.batch_size or not isinstance(config.model.base, TransformerConfig | UniversalConfig):
+        return False
+    return batch_tokens >= 8 * config.model.base.width
 
 
 def _clamp_max_length(config: TrainConfig) -> TrainConfig:
