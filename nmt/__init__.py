@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+__version__ = "0.1.0"  # pyproject.toml reads it from here
+
 if TYPE_CHECKING:  # `X as X` tells a type checker that X is exported
     from nmt.data.config import CorpusConfig as CorpusConfig
     from nmt.data.config import DataConfig as DataConfig
@@ -16,6 +18,8 @@ if TYPE_CHECKING:  # `X as X` tells a type checker that X is exported
     from nmt.embed.config import SwivelConfig as SwivelConfig
     from nmt.embed.fit import fit_vectors as fit_vectors
     from nmt.errors import UserError as UserError
+    from nmt.metrics.api import score as score
+    from nmt.metrics.report import Scores as Scores
     from nmt.models.config import LSTMConfig as LSTMConfig
     from nmt.models.config import TransformerConfig as TransformerConfig
     from nmt.models.config import UniversalConfig as UniversalConfig
@@ -46,6 +50,8 @@ else:  # imported on first use, so that `--help` and `nmt-score` never wait for 
         "nmt.embed.config": ["EmbedConfig", "SkipGramConfig", "SwivelConfig"],
         "nmt.embed.fit": ["fit_vectors"],
         "nmt.errors": ["UserError"],
+        "nmt.metrics.api": ["score"],
+        "nmt.metrics.report": ["Scores"],
         "nmt.models.config": ["LSTMConfig", "TransformerConfig", "UniversalConfig"],
         "nmt.models.contract": ["Decoded", "Model"],
         "nmt.models.custom.check": ["check_model"],

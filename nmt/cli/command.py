@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
+from nmt import __version__
 from nmt.cli.schema import Option, Schema
 from nmt.cli.sweep import Job, separate_outputs
 from nmt.errors import UserError
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 FLAGS = """Flags:
   -h, --help                  Show this help.
+  --version                   Show nmt's version.
   --cfg job                   Print the config and stop.
   -m, --multirun              Run each combination of values such as seed=1,2,3.
   --config-name NAME          Read options from NAME.yaml,
@@ -60,8 +62,8 @@ class Command(Schema):
 
     def _execute(self, arguments: list[str]) -> None:
         flags = _parse_flags(arguments)
-        if flags.help:
-            print(self.help())
+        if flags.help or flags.version:
+            print(self.help() if flags.help else f"{self.name} {__version__}")
             return
         from nmt.cli.launcher import launch  # late, so that --help does not wait for Hydra
         from nmt.train.run.config_yaml import to_yaml
@@ -98,6 +100,7 @@ def _parse_flags(arguments: list[str]) -> argparse.Namespace:
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--help", "-h", action="store_true")
+    parser.add_argument("--version", action="store_true")
     parser.add_argument("--multirun", "-m", action="store_true")
     parser.add_argument("--cfg", "-c", choices=["job"])
     parser.add_argument("--resolve", action="store_true")  # Hydra's flag; --cfg always resolves here

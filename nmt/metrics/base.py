@@ -19,6 +19,7 @@ class References(NamedTuple):
     texts: Sequence[Sequence[str]] = ()  # [references, lines]; a blank line is a missing reference
     sources: Sequence[str] = ()
     gold: Sequence[AnnotatedSentence] = ()  # the annotators' edits, if the references came from M2
+    joined: str = ""  # the kinds of subwords that were joined, here or in the hypotheses, for the signature
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class Metric(ABC):
     """A metric bound to its references. The two abstract methods are enough for scores and significance tests."""
 
     def __init__(self, name: str, references: References, tokenize: str | None, lowercase: bool) -> None:
-        self.name, self.references, self.signature = name, references, f"nrefs:{len(references.texts)}"
+        self.name, self.references = name, references
+        self.signature = self._note_joining(f"nrefs:{len(references.texts)}")
         # Methods take a hypothesis for every line, but score only these lines, which have a reference.
         self.rows = self._rows_with_references()
         if not self.rows:
@@ -61,6 +63,9 @@ class Metric(ABC):
 
     def validation_scores(self, hypotheses: Sequence[str]) -> dict[str, float]:
         return {self.name: self.corpus_score(hypotheses).score}
+
+    def _note_joining(self, signature: str) -> str:
+        return f"{signature}|join:{self.references.joined}" if self.references.joined else signature
 
     def _rows_with_references(self) -> list[int]:
         return [row for row, lines in enumerate(zip(*self.references.texts, strict=True)) if any(map(str.strip, lines))]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nmt.data.config import COLUMNS_DOC, ENCODING_DOC, INPUT_FORMATS
-from nmt.options import Paths, option, path_option
+from nmt.options import Paths, named_configs, option, path_option
 
 TOKENIZE_DOC = (
     "sacrebleu's tokenizer for BLEU, such as 13a, intl, zh or char, or none for text that is already tokenized. "
@@ -34,12 +34,23 @@ EXTRA_VALID_METRICS = tuple(name for name, info in METRICS.items() if info.valid
 
 
 @dataclass(kw_only=True)
+class GroupConfig:
+    hyp: list[str] | None = path_option(
+        None, "One output for each of the group's runs, as a glob such as 'runs/base-*/test.de', or a list."
+    )
+
+
+@dataclass(kw_only=True)
 class ScoreConfig:
     hyp: Paths = path_option(
         "-",
         "File of translations or corrections, as plain text or nmt-translate's jsonl, whose best hypotheses are "
         "scored. - is standard input. A list such as [a.de] or [a.de,b.de] adds 95% confidence intervals, tests the "
         "others against the first, and needs at least two lines. In a list, quote a name that has a comma.",
+    )
+    groups: dict[str, GroupConfig] = named_configs(
+        "Groups of runs to compare, in place of hyp, as in groups.base.hyp='runs/base-*/test.de'. Each gets the mean "
+        "and the standard deviation of its runs' scores, and Welch's t-test against the first group."
     )
     ref: list[str] | None = path_option(
         None, "File of references, a list such as [a.de,b.de], a table of pairs or an M2 file. Required."
@@ -61,6 +72,11 @@ class ScoreConfig:
     )
     tokenize: str | None = option(None, f"{TOKENIZE_DOC} It also applies to gleu and m2.")
     lowercase: bool = option(False, "Ignore case in BLEU and chrF. TER always ignores it.")
+    join_subwords: bool | None = option(
+        None,
+        "Join subword-nmt's @@ and SentencePiece's pieces into words before scoring. Unset: in each file that looks "
+        "segmented.",
+    )
     paired_test: str = option(
         "bootstrap",
         "Significance test for a list of systems: sacrebleu's --paired-bs with 1,000 samples, or its --paired-ar with "
@@ -70,8 +86,9 @@ class ScoreConfig:
     format: str = option(
         "text",
         "json prints an object with metric, score, signature and summary. A list of systems gives signature and "
-        "systems, each of which adds hyp, interval and p_value (null for the baseline). Several metrics give a list "
-        "of objects. sentence_level gives one object per line, keyed by metric.",
+        "systems, each of which adds hyp, interval and p_value (null for the baseline). Groups give signature, test "
+        "and groups, each with name, mean, std, difference, p_value and runs. Several metrics give a list of objects. "
+        "sentence_level gives one object per line, keyed by metric.",
         choices=("text", "json"),
     )
     input_format: str = option(

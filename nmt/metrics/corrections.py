@@ -22,7 +22,8 @@ class CorrectionMetric(Metric):
         tokenize = tokenize or ("char" if is_unsegmented([sentence.source for sentence in gold]) else "none")
         self._split = load_tokenizer(tokenize)
         self._gold = [self._tokenize_gold(_normalize_gold(gold[row])) for row in self.rows]
-        self.signature = f"nrefs:{max(len(sentence.annotators) for sentence in gold)}|case:mixed|tok:{tokenize}"
+        annotators = max(len(sentence.annotators) for sentence in gold)
+        self.signature = self._note_joining(f"nrefs:{annotators}|case:mixed|tok:{tokenize}")
 
     def _rows_with_references(self) -> list[int]:
         return [row for row, sentence in enumerate(self.references.gold) if sentence.annotators]

@@ -1,7 +1,10 @@
 """Reading the inputs of `nmt-score`: plain text, tables of pairs, M2, and `nmt-translate`'s JSON Lines."""
 
+import glob
 import json
+import os
 import re
+from collections.abc import Mapping
 from itertools import zip_longest
 from pathlib import Path
 
@@ -20,23 +23,54 @@ _M2_EDIT = re.compile(r"\s*A\s.*\|\|\|")
 _DIFF = re.compile(r"\[-[^\[\]]+-\]\{\+[^{}]+\+\}")
 _TEXT_HINT = "input_format=text if each whole line is a sentence"
 
+# The lines that `nmt.score` was given, under names that stand in for paths. Their format is never guessed.
+Texts = Mapping[str, list[str]]
 
-def read_inputs(config: ScoreConfig) -> tuple[list[list[str]], References]:
+
+def is_glob(path: str) -> bool:
+    return glob.escape(path) != path and not os.path.lexists(path)
+
+
+def find_runs(config: ScoreConfig, texts: Texts) -> dict[str, list[str]]:
+    """Return the files of each group, with its globs expanded."""
+    groups: dict[str, list[str]] = {name: [] for name in config.groups}
+    owners: dict[str, str] = {}
+    for name, group in config.groups.items():
+        if not group.hyp:
+            raise UserError(f"the group {name} has no runs; give one output for each")
+        for pattern in map(os.fspath, path_list(group.hyp)):
+            is_literal = pattern in texts or not is_glob(pattern)
+            paths = [pattern] if is_literal else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+            if not paths:
+                raise UserError(f"no file matches {pattern}, in the group {name}; check it, from {Path.cwd()}")
+            groups[name] += paths
+        for path in groups[name]:
+            if (file := os.path.realpath(path)) in owners:
+                places = f"twice in the group {name}" if owners[file] == name else f"in both {owners[file]} and {name}"
+                raise UserError(f"{display_name(path)} is {places}; give each run once, and check what the globs match")
+            owners[file] = name
+    return groups
+
+
+def read_inputs(hyps: list[str], config: ScoreConfig, texts: Texts) -> tuple[list[list[str]], References]:
     """Return each system's output, and the references, all with the same number of lines."""
-    hyps, refs = path_list(config.hyp), path_list(config.ref)
+    refs = path_list(config.ref)
     needs_sources = any(metric in CORRECTION_METRICS for metric in path_list(config.metric))
     srcs = [config.src] if config.src and needs_sources else []
-    files = _read_all([*hyps, *refs, *srcs], config.encoding)
-    outputs = [_read_output(path, files[path], config) for path in hyps]
+    files = _read_all([path for path in [*hyps, *refs, *srcs] if path not in texts], config.encoding)
+    outputs = [texts[path] if path in texts else _read_output(path, files[path], config) for path in hyps]
     # An M2 file may have no edits, but plain text may also start its lines with the word S.
-    if any(_is_m2(files[path], needs_edit=not needs_sources or bool(srcs)) for path in refs):
+    if any(_is_m2(files[path], needs_edit=not needs_sources or bool(srcs)) for path in refs if path in files):
         if len(refs) > 1:
             raise UserError("an M2 file holds all its annotators; give it as the only ref")
         return _pair_with_m2(_align(outputs, hyps), hyps[0], files[refs[0]], refs[0])
     have_tabs = all(has_tabs(lines) for lines in outputs)
-    sides = {path: _read_sides(path, files[path], config, have_tabs) for path in dict.fromkeys([*refs, *srcs])}
+    sides = {
+        path: [texts[path]] if path in texts else _read_sides(path, files[path], config, have_tabs)
+        for path in dict.fromkeys([*refs, *srcs])
+    }
     for path, lines in zip(hyps, outputs, strict=True):
-        if config.input_format != "text" and has_tabs(lines) and not has_tabs(sides[refs[0]][-1]):
+        if path in files and config.input_format != "text" and has_tabs(lines) and not has_tabs(sides[refs[0]][-1]):
             raise UserError(f"{display_name(path)} has columns; give only its translations as hyp, or {_TEXT_HINT}")
     sources = [path for path in srcs or refs if srcs or len(sides[path]) > 1][:1]
     columns = [*outputs, *(sides[path][-1] for path in refs), *(sides[path][0] for path in sources)]

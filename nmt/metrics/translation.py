@@ -45,13 +45,17 @@ class SacrebleuMetric(Metric):
 
     def corpus_score(self, hypotheses: Sequence[str]) -> Score:
         statistics = self.sentence_statistics(hypotheses)
-        result, signature = self._metric._aggregate_and_compute(statistics), str(self._metric.get_signature())
+        result, signature = self._metric._aggregate_and_compute(statistics), self._signature(self._metric)
         return Score(self.name, self._clamp(result), signature, result.format(signature=signature), statistics)
 
     def sentence_scores(self, hypotheses: Sequence[str]) -> tuple[str, list[float]]:
         statistics, metric = self.sentence_statistics(hypotheses), copy(self._metric)
         metric.effective_order = True  # like sacrebleu's --sentence-level; otherwise BLEU is 0 below four words
-        return str(metric.get_signature()), [self._clamp(metric._compute_score_from_stats(row)) for row in statistics]
+        return self._signature(metric), [self._clamp(metric._compute_score_from_stats(row)) for row in statistics]
+
+    def _signature(self, metric: Any) -> str:
+        settings, _, version = str(metric.get_signature()).rpartition("|")
+        return f"{self._note_joining(settings)}|{version}"
 
     def _clamp(self, result: Any) -> float:
         """Rounding error takes a perfect BLEU above 100."""

@@ -19,7 +19,7 @@ from nmt.metrics.config import METRICS, MetricInfo, ScoreConfig
 from nmt.metrics.gleu import gleu
 from nmt.metrics.maxmatch import MaxMatch, max_match
 from nmt.metrics.score_files import compare_files, score_files
-from nmt.metrics.significance import compare
+from nmt.metrics.significance.paired import compare
 from nmt.train.run.config_yaml import to_yaml
 
 SIZE = 24
