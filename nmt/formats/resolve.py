@@ -13,6 +13,7 @@ from rapidfuzz.distance import OSA
 
 from nmt.errors import UserError
 from nmt.formats.huggingface import hub
+from nmt.formats.other_toolkits import reject_other_toolkits
 
 HUB_SCHEME = "hf://"
 # The owner in owner/model is a local folder if any of its words is in _OUTPUT_WORDS, or all are in _FOLDER_NAMES.
@@ -28,6 +29,7 @@ _FOLDER_NAMES = re.compile(
 
 def find_model(name: str | Path) -> Path:
     """Return a local folder, or else a hub model's, downloading it if needed. A Path is always local."""
+    reject_other_toolkits(Path(name))
     return _local_folder(name) or hub.fetch(str(name).removeprefix(HUB_SCHEME))
 
 
