@@ -8,7 +8,7 @@ from typing import Any
 
 from nmt.errors import UserError
 from nmt.io.lines import trim_line
-from nmt.metrics.config import CORRECTION_METRICS, GroupConfig, ScoreConfig
+from nmt.metrics.config import GroupConfig, ScoreConfig
 from nmt.metrics.inputs import is_glob
 from nmt.metrics.report import Scores, report
 
@@ -58,9 +58,6 @@ def score(
     config.ref = inputs.add_references(references)
     config.src = None if sources is None else inputs.add(sources, "sources")
     inputs.check_lengths()
-    needs_sources = [name for name in config.metric or () if name in CORRECTION_METRICS]
-    if needs_sources and not config.src and all(path in inputs.texts for path in config.ref):
-        raise UserError(f"{needs_sources[0]} needs sources=, the text before correction")
     return report(config, inputs.texts, names)
 
 
@@ -118,6 +115,8 @@ class _Inputs:
             if not _has_texts(references):
                 return [self.add(references, "references")]
             references = dict(enumerate(self._to_streams(references)))
+        if not references:
+            raise UserError("references is an empty dict; give at least one text")
         return [self.add(_fill_missing(text, key), f"references[{key!r}]") for key, text in references.items()]
 
     def check_lengths(self) -> None:

@@ -141,7 +141,7 @@ def _build(name: str, config: ScoreConfig, outputs: list[list[str]], references:
     if config.tokenize not in (None, "13a", "none", "char") and "bleu" not in path_list(config.metric):
         raise UserError(f"{name} splits at whitespace or into characters; give tokenize=none or char, or neither")
     if not (references.gold or references.sources):
-        raise UserError(f"metric={name} needs src=FILE, the text before correction, or an M2 file as ref")
+        raise UserError(f"metric={name} needs src=FILE, the text before correction (sources= in Python), or an M2 ref")
     tokenize = config.tokenize if config.tokenize in ("none", "char") else None
     if not tokenize and any(map(is_unsegmented, [*outputs, *references.texts])):
         tokenize = "char"

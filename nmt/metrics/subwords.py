@@ -6,12 +6,13 @@ from collections.abc import Sequence
 MARKERS = {"bpe": "@@", "spm": "▁"}  # by the name that signatures show
 _MIN_BPE_SHARE = 0.01  # of lines; even a large vocabulary splits a word in far more
 _BPE_END = re.compile(r"(?<=\S)@@(?: |\s*$)")
-_BPE_SPLIT = re.compile(r"[^\s@]@@ (?=\S)")  # the evidence for BPE, as a line of chat may well end in @@
+_BPE_PIECE = re.compile(r"[^\s@]@@( |$)")  # @@@ is a piece only in text that is known to be BPE
+_BPE_SPLIT = re.compile(r"[^\s@]@@ \S")  # the evidence for that, as a line of chat may well end in @@
 _OTHER_AT_SIGNS = re.compile(r"(?<!@)@@++(?=\S)|(?<!\S)@@(?!\S)")  # @@name, a@@b, or @@ alone
 _DIFF_HUNK = re.compile(r"@@ -\d+(,\d+)? [-+]\d")
 # A language tag may come first. ▁ is also the lowest bar of a sparkline, and a blank to fill in.
 _PIECES = re.compile(r"(?!.*(?:\S▁|[▂-█]))\s*(?:(?:<\S+>|>>\S+<<|__\S+__|\[\S+]) )?▁")
-_BYTE_PIECES = re.compile(r"(?:<0x[0-9A-F]{2}>)+")
+_BYTE_PIECES = re.compile(r"(?:<0x[0-9A-F]{2}> ?)+")
 
 
 def join_subwords(line: str, kind: str | None = None) -> str:
@@ -19,9 +20,10 @@ def join_subwords(line: str, kind: str | None = None) -> str:
 
     One line cannot show whether `foo@@ bar` is BPE, so ask `find_segmentation` about text of unknown origin.
     """
-    if "▁" in line and (kind == "spm" or (not kind and _PIECES.match(line))):
-        return _BYTE_PIECES.sub(_decode_bytes, line.replace(" ", "").replace("▁", " ")).strip()
-    return line if kind == "spm" or _DIFF_HUNK.search(line) else _BPE_END.sub("", line)
+    kind = kind or ("spm" if _PIECES.match(line) else "bpe" if _BPE_PIECE.search(line) else None)
+    if kind == "spm" and "▁" in line:
+        return _BYTE_PIECES.sub(_decode_bytes, line).replace(" ", "").replace("▁", " ").strip()
+    return _BPE_END.sub("", line) if kind == "bpe" and not _DIFF_HUNK.search(line) else line
 
 
 def find_segmentation(lines: Sequence[str], is_certain: bool = False) -> str | None:

@@ -1,10 +1,12 @@
 """The reference of options, and --help."""
 
 import sys
+from pathlib import Path
 
 import pytest
 from processes import run_python
 
+import nmt
 from tools.key_reference import PAGE, commands, reference
 
 LIGHT_PACKAGES = {"nmt", "tqdm", "yaml"}  # each of the others that nmt uses would take a good part of half a second
@@ -42,3 +44,14 @@ print(*(module.partition(".")[0] for module in set(sys.modules) - at_start if mo
     result = run_python("-c", code, "--help")
     assert result.stdout.startswith(f"Usage: nmt-{name}")
     assert set(result.stderr.split()) - sys.stdlib_module_names - {"cython_runtime"} <= LIGHT_PACKAGES
+
+
+@pytest.mark.parametrize("name", [command.name.removeprefix("nmt-") for command in commands()])
+def test_every_command_prints_the_version(run, name):
+    assert run(name, "--version") == f"nmt-{name} {nmt.__version__}\n"
+
+
+@pytest.mark.slow
+def test_the_package_is_built_with_the_version_that_it_reports(monkeypatch):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    assert run_python("setup.py", "--version").stdout.strip() == nmt.__version__

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from statistics import mean, stdev, variance
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from nmt.log import log
 from nmt.metrics.base import Metric, Score
 
 TEST_NAME = "Welch's t-test"
+_quadrature = cache(np.polynomial.legendre.leggauss)
 
 Groups = Mapping[str, Sequence[str]]  # the paths of each group's runs; the first group is the baseline
 Outputs = Mapping[str, Sequence[str]]  # the lines of each path
@@ -73,7 +75,7 @@ def welch_test(first: Sequence[float], second: Sequence[float]) -> float | None:
 
 def _student_tails(t: float, degrees: float) -> float:
     """P(|T| > |t|) for Student's t. With t = sqrt(degrees) cot x, its density is proportional to sin(x)^(degrees-1)."""
-    nodes, weights = np.polynomial.legendre.leggauss(64)
+    nodes, weights = _quadrature(64)
     u = (nodes + 1) / 2
 
     def integral(end: float) -> float:
