@@ -1,42 +1,23 @@
-"""Learning or extending a vocabulary, and binarizing the corpora with it."""
+"""Binarizing the corpora: tokenizing them, and storing the ids."""
 
 import random
-import unicodedata
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing, suppress
-from functools import partial
+from collections.abc import Collection, Iterator
+from contextlib import closing
 from pathlib import Path
 
 from tqdm import tqdm
 
-from nmt.data.config import DataConfig, default_vocab_size
+from nmt.data.config import DataConfig
 from nmt.data.copy_augmentation import ALPHABET, WordAligner, augment, stored_fraction
 from nmt.data.corpus import SpooledCorpus
 from nmt.data.store import SentenceWriter
 from nmt.data.tokenizers.tokenizer import Tokenizers
-from nmt.data.tokenizers.training import train_tokenizers
 from nmt.errors import UserError
 from nmt.io.pairs import Pair
 from nmt.log import log
 
-_SAMPLE_CHARACTERS = 40_000_000  # the maximum that SentencePiece is trained on
 _TOO_LONG_WARNING_FRACTION = 0.02
 _MAX_ALIGNER_PAIRS = 30_000  # per corpus
-_MAX_LOGGED_TOKENS = 40
-
-
-def learn_vocabulary(spools: Collection[SpooledCorpus], config: DataConfig) -> Tokenizers:
-    characters, sample = sum(spool.characters for spool in spools), []
-    for spool in spools:
-        sample += spool.pairs(spool.train_mask & spool.random_mask(spool.size * _SAMPLE_CHARACTERS // characters))
-    log.info(f"Training SentencePiece on {len(sample)} pairs.")
-    size = config.vocab_size or default_vocab_size(sum(spool.size for spool in spools))
-    train = partial(train_tokenizers, size=size, joint=config.joint_vocab, tags=sorted({*config.tags().values()}))
-    if _augmented_fraction(spools, config):  # placeholders are easier to copy as pieces than as bytes
-        examples = [(" ".join(ALPHABET), " ".join(ALPHABET))] * (len(sample) // 200)
-        with suppress(UserError):  # the vocabulary has no room for them
-            return train(sample + examples, required="".join(ALPHABET))
-    return train(sample)
 
 
 def binarize(
@@ -50,7 +31,7 @@ def binarize(
     total = sum(int(spool.train_mask.sum()) for spool in spools.values())
     log.info(f"Tokenizing {total} pairs.")
     sizes, longest = dict.fromkeys(spools, 0), 0
-    fraction, rng = _augmented_fraction(spools.values(), config), random.Random(0)  # all seeds train on the same data
+    fraction, rng = augmented_fraction(spools.values(), config), random.Random(0)  # all seeds train on the same data
     to_augment: dict[str, dict[int, Pair]] = {key: {} for key in spools}  # by stored row
     with (
         closing(SentenceWriter(folder / "source", tokenizers.source.vocabulary)) as source_writer,
@@ -82,32 +63,7 @@ def binarize(
     return sizes, longest, [row for row, *_ in augmented]
 
 
-def extend_vocabulary(tokenizers: Tokenizers, spools: Mapping[str, SpooledCorpus], config: DataConfig) -> Tokenizers:
-    """Add the characters that a pretrained model would read as <unk>. They get new ids at the end."""
-    source, target = tokenizers.source, tokenizers.target
-    source_missing, target_missing = set[str](), set[str]()
-    for key, corpus in config.corpora().items():
-        prefix = corpus.source_prefix()
-        for block in spools[key].blocks(spools[key].train_mask):
-            source_missing |= source.missing_tokens([prefix + text for text, _ in block])
-            target_missing |= target.missing_tokens([text for _, text in block])
-    if tokenizers.joint:
-        source_missing = target_missing = source_missing | target_missing
-    # A model should not learn to write control characters.
-    source_added, target_added = (
-        sorted(token for token in missing if "Cc" not in map(unicodedata.category, token))
-        for missing in (source_missing, target_missing)
-    )
-    if not (added := sorted({*source_added, *target_added})):
-        return tokenizers
-    shown = " ".join(added[:_MAX_LOGGED_TOKENS]) + " ..." * (len(added) > _MAX_LOGGED_TOKENS)
-    log.info(f"Added {len(added)} tokens to the vocabulary of init: {shown}")
-    new_source = source.with_tokens(source_added)
-    new_target = new_source if target is source else target.with_tokens(target_added)
-    return Tokenizers(new_source, new_target, tokenizers.share_ids)
-
-
-def _augmented_fraction(spools: Collection[SpooledCorpus], config: DataConfig) -> float:
+def augmented_fraction(spools: Collection[SpooledCorpus], config: DataConfig) -> float:
     return stored_fraction(config.copy_augmentation or 0, sum(int(spool.train_mask.sum()) for spool in spools))
 
 
@@ -127,7 +83,7 @@ def _augment_pairs(
     """Yield the row, source ids and target ids of each pair that can be augmented."""
     if not pairs:
         return
-    sample = spool.pairs(spool.train_mask & spool.random_mask(_MAX_ALIGNER_PAIRS))
+    sample = spool.sample(_MAX_ALIGNER_PAIRS)
     rng.shuffle(sample)  # the aligner may stop early
     aligner = WordAligner(sample)
     augmented = {row: new for row, pair in pairs.items() if (new := augment(pair, aligner(*pair), rng))}

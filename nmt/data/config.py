@@ -1,6 +1,7 @@
 """The options under `data`."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,7 +54,10 @@ class CorpusConfig:
         None, "Correct text, instead of pairs. Implies the from_target and noise transforms."
     )
     weight: float = option(
-        1.0, "Passes over this corpus per epoch. With 0, it only supplies noise.patterns.", low=0, below=10_000
+        1.0,
+        "Passes over this corpus per epoch, before data.temperature. With 0, it only supplies noise.patterns.",
+        low=0,
+        below=10_000,
     )
     transforms: list[str] | None = option(
         None,
@@ -92,11 +96,18 @@ class DataConfig:
     valid_sets: dict[str, CorpusConfig] = named_configs(
         "More validation sets, each with the options of data.valid. They are only reported."
     )
+    temperature: float = option(
+        1.0,
+        "Temperature sampling: a corpus's share of an epoch is proportional to weight x pairs ^ (1 / temperature). "
+        "Above 1 favours small corpora, and 5 is usual.",
+        low=1,
+    )
     encoding: str = option("utf-8", ENCODING_DOC)
     vocab_size: int | None = option(
         None, "Vocabulary size, at most. Unset: 8,000, or 16,000 from 200,000 pairs and 32,000 from a million.", low=1
     )
     joint_vocab: bool = option(True, "Train one vocabulary for both sides.")
+    grow_vocab: bool = option(True, "Let the vocabulary of init gain tokens for text that it cannot spell well.")
     tokenizer: str | None = path_option(None, "An existing SentencePiece model to use, instead of training one.")
     target_tokenizer: str | None = path_option(None, "The target's SentencePiece model, if it has its own.")
     max_length: int = option(256, "Skip training pairs with more tokens than this on a side.", low=1)
@@ -111,6 +122,13 @@ class DataConfig:
     def corpora(self) -> dict[str, CorpusConfig]:
         """The training corpora by key, which is the path of their options: data.train, data.mix.NAME."""
         return {"data.train": self.train} | {f"data.mix.{name}": self.mix[name] for name in sorted(self.mix)}
+
+    def passes(self, sizes: Mapping[str, int]) -> dict[str, float]:
+        """The passes per epoch over corpora with these numbers of pairs. The temperature keeps an epoch's size."""
+        weights = {key: corpus.weight for key, corpus in self.corpora().items()}
+        tempered = {key: weight * max(sizes[key], 1) ** (1 / self.temperature - 1) for key, weight in weights.items()}
+        before, after = (sum(passes[key] * sizes[key] for key in weights) for passes in (weights, tempered))
+        return {key: passes * (before / after) for key, passes in tempered.items()} if after else weights
 
     def extra_valid_sets(self) -> dict[str, CorpusConfig]:
         return {f"data.valid_sets.{name}": corpus for name, corpus in self.valid_sets.items()}

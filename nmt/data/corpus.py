@@ -122,6 +122,10 @@ class SpooledCorpus:
     def pairs(self, mask: np.ndarray) -> list[Pair]:
         return [pair for block in self.blocks(mask) for pair in block]
 
+    def sample(self, count: int) -> list[Pair]:
+        """At most `count` random pairs, none of which is held out."""
+        return self.pairs(self.train_mask & self.random_mask(count))
+
     def find(self, predicate: Callable[[str, str], bool]) -> dict[int, Pair]:
         """The pairs for which `predicate(source, target)` holds, by row."""
         self._file.seek(0)

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from nmt.data import prepared
-from nmt.data.binarize import binarize, extend_vocabulary, learn_vocabulary
+from nmt.data.binarize import binarize
+from nmt.data.build_vocabulary import extend_vocabulary, learn_vocabulary
 from nmt.data.config import CorpusConfig, DataConfig
 from nmt.data.corpus import SpooledCorpus, check_corpus, checksum_bytes, read_entries, read_pairs
 from nmt.data.tokenizers.tokenizer import Tokenizers
@@ -35,6 +36,8 @@ def check_data(config: DataConfig) -> None:
         check_corpus(corpus, key)
     if not any(corpus.weight for corpus in config.corpora().values()):
         raise UserError("data.train.weight is 0, and no other corpus has a weight, so there is nothing to train on")
+    if config.temperature != 1 and not config.mix:
+        raise UserError("data.temperature has no effect on one corpus; give each further language as data.mix.NAME")
     if "sample_subwords" in config.valid.active_transforms():
         raise UserError("validation never samples subwords; remove sample_subwords from data.valid.transforms")
     if config.valid.tag and not config.valid.files():
@@ -59,7 +62,7 @@ def prepare(
 ) -> prepared.PreparedData:
     """Binarize the corpora into `folder` unless it is up to date, and open it.
 
-    Tokenizers are trained unless given. With `extend`, given ones gain the characters that they lack.
+    Tokenizers are trained unless given. With `extend`, given ones gain the tokens that they lack.
     Text whose fingerprints differ from `expected` is rejected before anything is written.
     If one of `other_folders` holds the same data, it is copied from there.
     """
@@ -144,7 +147,7 @@ def _build(
     trained_with = None if tokenizers else _vocabulary_options(config)
     if tokenizers and extend:
         tokenizers = extend_vocabulary(tokenizers, spools, config)
-    tokenizers = tokenizers or learn_vocabulary(spools.values(), config)
+    tokenizers = tokenizers or learn_vocabulary(spools, config)
     write_json(folder / "valid.json", valid)
     sizes, longest_source, originals = binarize(spools, tokenizers, config, folder)
     write_bytes(folder / prepared.ORIGINALS, np.array(originals, "<i8").tobytes())
@@ -174,7 +177,10 @@ def _file_stamps(config: DataConfig) -> list[Any] | None:
 
 
 def _vocabulary_options(config: DataConfig) -> dict[str, Any]:
-    return {"vocab_size": config.vocab_size, "joint_vocab": config.joint_vocab}
+    weights = [corpus.weight for corpus in config.corpora().values()]
+    is_even = config.temperature == 1 and len({*weights}) == 1
+    mix = {} if is_even else {"weights": weights, "temperature": config.temperature}
+    return {"vocab_size": config.vocab_size, "joint_vocab": config.joint_vocab} | mix
 
 
 def _pair_options(config: DataConfig) -> dict[str, Any]:

@@ -44,7 +44,9 @@ _ADDED_IDENTITY_FIELDS: dict[str, Any] = {"origins": {}, "tokenizers": None, "co
 _ADDED_RUN_OPTIONS: dict[str, Any] = {
     "data.batch_size": None,
     "data.copy_augmentation": 0,
+    "data.grow_vocab": True,
     "data.mix": [],
+    "data.temperature": 1.0,
     **{f"data.{corpus}.weight": 1.0 for corpus in ("train", "valid")},
     **{f"data.{corpus}.transforms": [] for corpus in ("train", "valid")},
     **{f"data.{corpus}.tag": None for corpus in ("train", "valid")},

@@ -34,12 +34,11 @@ _Transform = Callable[[DataShard], TokenPairs]
 @contextmanager
 def data_loader(config: TrainConfig, data: PreparedData, ranks: Ranks) -> Iterator[tuple[BatchSampler, PreparedData]]:
     """Yield the batch sampler, and `data` with the validation pairs to use (noise may have changed them)."""
-    corpora, tokens = config.data.corpora(), config.data.batch_tokens
+    passes, tokens = config.data.passes(data.sizes), config.data.batch_tokens
     assert tokens, "the plan fills in the default"
-    parts = [WeightedCorpus(rows, corpora[key].weight) for key, rows in data.corpus_rows().items()]
+    parts = [WeightedCorpus(rows, passes[key]) for key, rows in data.corpus_rows().items()]
     if len(parts) > 1:
-        sizes = ", ".join(f"{part.epoch_size} from {key}" for key, part in zip(data.sizes, parts, strict=True))
-        log.info(f"Pairs in an epoch: {sizes}.")
+        _log_mix(dict(zip(data.sizes, parts, strict=True)))
     noise, valid = ranks.run_on_main(partial(learn_noise, config.data, data))
     sampling = SubwordRegularizer(config.data, data) if regularized_corpora(config.data) else None
     transforms = [transform for transform in (noise, sampling) if transform]
@@ -49,6 +48,15 @@ def data_loader(config: TrainConfig, data: PreparedData, ranks: Ranks) -> Iterat
         pools = stack.enter_context(closing(_PoolTransform(data, transforms, ranks, workers))) if transforms else None
         batches = BatchSampler(data.pairs, tokens, config.seed, config.data.batch_size, parts, pools, data.augmented)
         yield batches, replace(data, valid=valid, gold=data.gold if valid == data.valid else None)
+
+
+def _log_mix(corpora: dict[str, WeightedCorpus]) -> None:
+    total = sum(corpus.epoch_size for corpus in corpora.values())
+    shares = (
+        f"{corpus.epoch_size} from {key} ({corpus.epoch_size / total:.1%}, passes: {round(corpus.weight, 2):g})"
+        for key, corpus in corpora.items()
+    )
+    log.info(f"Pairs in an epoch: {', '.join(shares)}.")
 
 
 def _apply_transforms(transforms: Sequence[_Transform], shard: DataShard) -> TokenPairs:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from nmt.data.build_vocabulary import report_coverage
 from nmt.data.config import DEFAULT_COPY_AUGMENTATION, MAX_DEFAULT_BATCH_TOKENS, default_batch_tokens
 from nmt.data.prepare import fingerprint_valid, prepare, read_valid
 from nmt.data.prepared import PreparedData, open_prepared
@@ -69,7 +70,8 @@ def make_plan(
         resume.check_same_code(folder.path, saved, config, code_digest)
     else:
         check_vector_files(config)
-    tokenizers, extends = parent.tokenizers if parent else user_tokenizers, bool(config.init) and not folder.has_model
+    tokenizers = parent.tokenizers if parent else user_tokenizers
+    extends = bool(config.init) and config.data.grow_vocab and not folder.has_model
     if saved and not folder.has_model:  # the checkpoint's embedding rows belong to the original tokenizer
         if prepared := open_prepared(folder.prepared):
             tokenizers, extends = prepared.tokenizers, False
@@ -85,6 +87,7 @@ def make_plan(
         raise _lost_tokenizer(folder)
     if config.train.edit_weight != 1 and not data.tokenizers.joint:
         raise UserError("train.edit_weight needs one vocabulary for both sides; set it to 1, or use one")
+    report_coverage(data)
     config = _with_data_defaults(data, config)
     valid_sets = _valid_sets(config, data, extra_valid)
     texts = {name: valid.prefix + fingerprint_valid(*extra_valid[valid.key]) for name, valid in valid_sets.items()}

@@ -24,8 +24,8 @@ def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage
     """`parent` is the usage of the model that the run starts from."""
     language, known = config.source_lang, (*filter(None, parent.tags), *parent.inherited_tags)
     corpora, tags, several, total = config.data.corpora(), set(), 0.0, 0.0
-    for key, rows in data.corpus_rows().items():
-        if not (pairs := corpora[key].weight * len(rows)):
+    for key, passes in config.data.passes(data.sizes).items():
+        if not (pairs := passes * data.sizes[key]):
             continue
         tag = SourceTag.from_corpus(corpora[key], data.tokenizers.source)
         sample = partial(_sample_sources, data, key, tag)

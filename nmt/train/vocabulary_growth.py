@@ -5,7 +5,7 @@ import unicodedata
 import torch
 from torch import Tensor
 
-from nmt.data.tokenizers.tokenizer import Tokenizer, Tokenizers
+from nmt.data.tokenizers.tokenizer import SentencePieceTokenizer, Tokenizer, Tokenizers
 
 _INIT_NOISE = 0.5  # times the table's std; fine-tuning barely moves a row, so new rows must start out distinct
 
@@ -23,16 +23,22 @@ def grow_tables(
     return grown
 
 
-def _similar_rows(old: Tokenizer, new: Tokenizer) -> list[int]:
-    """For each new piece, the row of its letter without the accent, or else of the token that it was encoded as."""
+def _similar_rows(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
+    """For each new piece, the row of its letter without the accent, or else the rows that it was encoded as."""
     ids, pieces = {piece: token for token, piece in old.id_to_token().items()}, new.id_to_token()
     added = [pieces[token] for token in range(old.vocabulary.size, new.vocabulary.size)]
-    unknown = [(tokens or [old.vocabulary.pad])[-1] for tokens in old.encode(added)]
-    return [ids.get(unicodedata.normalize("NFD", piece)[0], row) for piece, row in zip(added, unknown, strict=True)]
+    is_own, rows = isinstance(old, SentencePieceTokenizer), []
+    for piece, tokens in zip(added, old.encode([piece.lstrip("▁") or piece for piece in added]), strict=True):
+        letter = ids.get(unicodedata.normalize("NFD", piece)[0])
+        if is_own and (len(piece) > 1 or letter is None):  # bytes or shorter pieces, after the space that starts a line
+            rows.append([one for one in tokens if pieces[one] != "▁" or piece[0] == "▁"] or [old.vocabulary.pad])
+        else:
+            rows.append((tokens or [old.vocabulary.pad])[-1:] if letter is None else [letter])
+    return rows
 
 
-def _grow_table(table: Tensor, similar: list[int], generator: torch.Generator) -> Tensor:
-    rows = table[similar]
+def _grow_table(table: Tensor, similar: list[list[int]], generator: torch.Generator) -> Tensor:
+    rows = torch.stack([table[tokens].mean(0) for tokens in similar])
     if table.dim() > 1:
         rows += _INIT_NOISE * table.std(0) * torch.randn(rows.shape, generator=generator)
     return torch.cat([table, rows])

@@ -40,7 +40,7 @@ def test_every_pair_is_stored_or_held_out(tmp_path, caplog, monkeypatch, joint):
 
 def test_a_large_corpus_is_sampled_for_the_tokenizer(tmp_path, caplog, monkeypatch):
     pairs = [(f"a {number:03}", f"b {number:03}") for number in range(500)]
-    monkeypatch.setattr("nmt.data.binarize._SAMPLE_CHARACTERS", 1000)
+    monkeypatch.setattr("nmt.data.build_vocabulary._SAMPLE_CHARACTERS", 1000)
     config = config_for(tmp_path, pairs)
     assert stored_pairs(prepare(replace(config, valid=config.train), tmp_path / "out")) == pairs
     assert "SentencePiece on 100 pairs" in caplog.text

@@ -45,7 +45,7 @@ class Tokenizer(Protocol):
         """The tokens to add so that these texts encode without <unk>."""
 
     def with_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
-        """A copy with these tokens after the last id. Text that had no <unk> encodes as before."""
+        """A copy with these tokens after the last id. Text that has none of them encodes as before."""
 
 
 class SentencePieceTokenizer:
@@ -114,8 +114,21 @@ class SentencePieceTokenizer:
         # Special ids after the last piece become pieces, so that they keep their ids.
         added = [_special_piece(role) for role in ("pad", "bos", "eos") if getattr(self._processor, f"{role}_id")() < 0]
         lowest = min(map(self._processor.get_score, range(self._piece_count)))
-        added += [_piece(token, lowest, _NORMAL) for token in tokens]
+        is_bpe = self.algorithm() == "bpe"  # whose scores rank the merges
+        for rank, token in enumerate(tokens, 1):
+            added.append(_piece(token, lowest - rank if is_bpe and len(token) > 1 else lowest, _NORMAL))
         return SentencePieceTokenizer(self._model + b"".join(added))
+
+    def has_piece(self, text: str) -> bool:
+        return bool(self._processor.piece_to_id(text) != self._processor.unk_id())
+
+    def characters(self) -> set[str]:
+        """The characters that are pieces."""
+        return {piece for piece in self.id_to_token().values() if len(piece) == 1}
+
+    def normalize(self, texts: Sequence[str]) -> list[str]:
+        """The texts as the model reads them, but with ordinary spaces."""
+        return [self._processor.normalize(text).replace("▁", " ").strip() for text in texts]
 
     def algorithm(self) -> str | None:
         """Return unigram or bpe, or None for a word or character model. SentencePiece has no getter, so this probes."""

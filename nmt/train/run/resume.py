@@ -21,6 +21,8 @@ from nmt.train.config import TrainConfig, VectorsConfig
 _FIXED_OPTIONS = (
     "data.vocab_size",
     "data.joint_vocab",
+    "data.grow_vocab",
+    "data.temperature",
     "data.max_length",
     "data.batch_tokens",
     "data.batch_size",
