@@ -56,7 +56,8 @@ def _options(schema: type) -> dict[str, Field[Any] | None]:
 
 
 def options_of(config: Any, prefix: str = "") -> list[Option]:
-    return [_describe(*option) for option in walk_options(config, prefix)]
+    options = walk_options(config, prefix)
+    return [_describe(name, spec, default) for name, spec, default in options if "is_python_only" not in spec.metadata]
 
 
 def is_under(key: str, section: str) -> bool:

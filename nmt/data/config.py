@@ -1,8 +1,8 @@
 """The options under `data`."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nmt.options import named_configs, option, path_option
@@ -42,7 +42,7 @@ class NoiseConfig:
 
 @dataclass(kw_only=True)
 class CorpusConfig:
-    """Sentence pairs: two aligned files, one file with both sides, or correct text to add errors to."""
+    """Sentence pairs: two aligned files, one file with both sides, correct text to add errors to, or a list."""
 
     src: str | None = path_option(None, "Source text, one sentence per line.")
     tgt: str | None = path_option(None, "Target text, line-aligned with src.")
@@ -52,6 +52,10 @@ class CorpusConfig:
     )
     clean: str | None = path_option(
         None, "Correct text, instead of pairs. Implies the from_target and noise transforms."
+    )
+    # Data and not an option: the commands do not take it, and no config file holds it.
+    pairs: list[Any] | None = field(
+        default=None, repr=False, metadata={"doc": "Pairs of texts.", "is_python_only": True}
     )
     weight: float = option(
         1.0,
@@ -74,6 +78,14 @@ class CorpusConfig:
     )
     tag: str | None = option(None, "Source tag, such as <bt> or <2de>. It is put before each source, with a space.")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Copy the pairs into a list, so that an iterator such as zip(sources, targets) can be read again."""
+        super().__setattr__(name, list(value) if name == "pairs" and _holds_rows(value) else value)
+
+    @property
+    def is_given(self) -> bool:
+        return self.pairs is not None or bool(self.files())
+
     def files(self) -> list[str]:
         return [path for path in (self.src, self.tgt, self.path, self.clean) if path]
 
@@ -90,6 +102,8 @@ class CorpusConfig:
 
 @dataclass(kw_only=True)
 class DataConfig:
+    """A list of pairs may take the place of any CorpusConfig."""
+
     train: CorpusConfig = field(default_factory=CorpusConfig)
     valid: CorpusConfig = field(default_factory=CorpusConfig)
     mix: dict[str, CorpusConfig] = named_configs("More training corpora, each with the options of data.train.")
@@ -119,6 +133,22 @@ class DataConfig:
     )
     batch_size: int | None = option(None, "Maximum pairs per update. If set, batch_tokens has no default limit.", low=1)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("train", "valid"):
+            value = _as_corpus(value)
+        elif name in ("mix", "valid_sets") and isinstance(value, dict):
+            value = _NamedCorpora({key: _as_corpus(corpus) for key, corpus in value.items()})
+        super().__setattr__(name, value)
+
+    def without_text(self) -> "DataConfig":
+        """A copy in which each list of pairs is empty, to send to the ranks once the data is prepared."""
+
+        def empty(corpus: CorpusConfig) -> CorpusConfig:
+            return corpus if corpus.pairs is None else replace(corpus, pairs=[])
+
+        mix, sets = ({name: empty(one) for name, one in named.items()} for named in (self.mix, self.valid_sets))
+        return replace(self, train=empty(self.train), valid=empty(self.valid), mix=mix, valid_sets=sets)
+
     def corpora(self) -> dict[str, CorpusConfig]:
         """The training corpora by key, which is the path of their options: data.train, data.mix.NAME."""
         return {"data.train": self.train} | {f"data.mix.{name}": self.mix[name] for name in sorted(self.mix)}
@@ -139,7 +169,24 @@ class DataConfig:
 
     def valid_corpus(self) -> CorpusConfig:
         """The corpus that the validation pairs come from."""
-        return self.valid if self.valid.files() else self.train
+        return self.valid if self.valid.is_given else self.train
+
+
+class _NamedCorpora(dict[str, CorpusConfig]):
+    """Lets `config.data.mix[name] = pairs` work too."""
+
+    def __setitem__(self, name: str, corpus: Any) -> None:
+        super().__setitem__(name, _as_corpus(corpus))
+
+
+def _as_corpus(value: Any) -> Any:
+    return CorpusConfig(pairs=value) if _holds_rows(value) else value
+
+
+def _holds_rows(value: Any) -> bool:
+    """`check_options` rejects the rest. A set's order differs between processes, so its run could not resume."""
+    is_flat = isinstance(value, str | bytes | Mapping | set | frozenset) or getattr(value, "ndim", 2) != 2
+    return isinstance(value, Iterable) and not is_flat
 
 
 def default_vocab_size(pairs: int) -> int:

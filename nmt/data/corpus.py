@@ -1,4 +1,4 @@
-"""Reading a corpus from aligned files, TSV, CSV, JSON Lines, M2 or correct text."""
+"""Reading a corpus from aligned files, TSV, CSV, JSON Lines, M2, correct text or a Python list."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from nmt.data.source_tags import check_tag
 from nmt.errors import UserError, unknown
 from nmt.io.lines import display_name, peek, read_lines, zip_lines
 from nmt.io.m2 import AnnotatedSentence, is_m2, parse_m2
-from nmt.io.pairs import Pair, is_column_pair, parse_pairs
+from nmt.io.pairs import Pair, clean_pairs, is_column_pair, parse_pairs
 
 _BLOCK_CHARACTERS = 2_000_000
 
@@ -26,7 +26,10 @@ def check_corpus(corpus: CorpusConfig, key: str) -> None:
     if corpus.tag is not None:
         check_tag(corpus.tag, key)
     file_options = [name for name in ("src", "tgt", "path", "clean") if getattr(corpus, name)]
-    if file_options not in (["src", "tgt"], ["path"], ["clean"]):
+    if corpus.pairs is not None:
+        if file_options:
+            raise UserError(f"{key} has both pairs and {key}.{file_options[0]}; put one of them under data.mix.NAME")
+    elif file_options not in (["src", "tgt"], ["path"], ["clean"]):
         raise UserError(
             f"give either both {key}.src and {key}.tgt, or {key}.path for one TSV, CSV, JSON Lines or M2 file, "
             f"or {key}.clean for correct text; more corpora go under data.mix.NAME"
@@ -49,7 +52,9 @@ def read_pairs(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[tuple[
 def read_entries(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[Pair | AnnotatedSentence]:
     """Yield stripped entries, after the deterministic transforms. `key`, such as data.train, is for error messages."""
     entries: Iterable[Sequence[str] | AnnotatedSentence]
-    if corpus.clean:
+    if corpus.pairs is not None:
+        entries = clean_pairs(corpus.pairs, f"{key}.pairs")
+    elif corpus.clean:
         first_rows, lines = _peek_rows(read_lines(corpus.clean, encoding), corpus.clean)
         if is_m2(first_rows) and any("|||" in row for row in first_rows):
             raise UserError(f"{corpus.clean} is M2; give it as {key}.path, with {key}.transforms=[from_target,noise]")

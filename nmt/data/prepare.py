@@ -40,9 +40,9 @@ def check_data(config: DataConfig) -> None:
         raise UserError("data.temperature has no effect on one corpus; give each further language as data.mix.NAME")
     if "sample_subwords" in config.valid.active_transforms():
         raise UserError("validation never samples subwords; remove sample_subwords from data.valid.transforms")
-    if config.valid.tag and not config.valid.files():
+    if config.valid.tag and not config.valid.is_given:
         raise UserError("data.valid.tag needs files in data.valid; remove it, and held-out pairs get data.train.tag")
-    if config.valid != CorpusConfig():
+    if config.valid.is_given or config.valid != CorpusConfig():
         check_corpus(config.valid, "data.valid")
     for key, corpus in config.extra_valid_sets().items():
         check_corpus(corpus, key)
@@ -73,7 +73,7 @@ def prepare(
         if not (manifest := prepared.finished_manifest(path)):
             return None
         # Releases without checksums left duplicates of held-out pairs in the training data.
-        may_leak = not (manifest["file_checksums"] or expected or config.valid.files())
+        may_leak = not (manifest["file_checksums"] or expected or config.valid.is_given)
         return manifest if not may_leak and _is_compatible(manifest, config, tokenizers, extend) else None
 
     manifest = reusable(folder)
@@ -88,7 +88,7 @@ def prepare(
         log.info(f"Using the prepared data in {folder}.")
         return prepared.open_folder(folder, manifest)
 
-    valid, gold = read_valid(config.valid, "data.valid", config.encoding) if config.valid.files() else (None, [])
+    valid, gold = read_valid(config.valid, "data.valid", config.encoding) if config.valid.is_given else (None, [])
     log.info("Reading the training data.")
     with catch_write_errors(folder), prepared.scratch_folder(folder) as scratch, ExitStack() as files:
         spools = {}
@@ -114,7 +114,7 @@ def read_valid(corpus: CorpusConfig, key: str, encoding: str) -> tuple[list[Pair
     entries = list(read_entries(corpus, key, encoding))
     pairs = [entry if isinstance(entry, tuple) else (entry.source, entry.corrected()[0]) for entry in entries]
     if not any(all(pair) for pair in pairs):
-        raise UserError(f"{key} has no pair with text on both sides; check its files, or leave it out")
+        raise UserError(f"{key} has no pair with text on both sides; check its text, or leave it out")
     return pairs, [entry for entry in entries if isinstance(entry, AnnotatedSentence)]
 
 
@@ -136,7 +136,7 @@ def _build(
 ) -> dict[str, Any]:
     for key, spool in spools.items():
         if not spool.size:
-            raise UserError(f"{key} has no pair with text on both sides ({spool.empty} are empty); check its files")
+            raise UserError(f"{key} has no pair with text on both sides ({spool.empty} are empty); check its text")
         if spool.empty:
             log.info(f"Skipped {spool.empty} training pairs with an empty side, in {key}.")
     if valid is None:
@@ -164,9 +164,11 @@ def _build(
 
 
 def _file_stamps(config: DataConfig) -> list[Any] | None:
-    """File metadata and reading options, which detect a change without reading the files. None if one is a pipe."""
+    """File metadata and reading options, which detect a change without reading. None for a pipe or a list."""
     stamps: list[Any] = [config.encoding, *sorted(config.mix)]
     for corpus in (*config.corpora().values(), config.valid):
+        if corpus.pairs is not None:
+            return None
         stamps += [corpus.columns and list(corpus.columns), *corpus.active_transforms()]
         for path in corpus.files():
             if not is_rereadable(path):

@@ -1,18 +1,20 @@
-"""Detecting and parsing sentence pairs in one file: TSV, CSV or JSON Lines."""
+"""Detecting and parsing sentence pairs in one file (TSV, CSV or JSON Lines), and checking those in a Python list."""
 
 import json
 import re
+import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from nmt.errors import UserError
-from nmt.io.lines import peek
+from nmt.errors import UserError, shorten
+from nmt.io.lines import check_line_size, peek, trim_line
 from nmt.io.tables import LOOKAHEAD_LINES, QUOTED, Table, find_names, naive_split, named_columns
 from nmt.log import log
 
 Pair = tuple[str, str]
 
+_LINE_BREAKS, _SURROGATE = re.compile(r"\r?\n"), re.compile("[\ud800-\udfff]")
 _TABLE_SUFFIX = re.compile(r"\.(tsv|csv|jsonl)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
 
 
@@ -36,6 +38,19 @@ def has_table_name(path: str, lines: Iterable[str]) -> bool:
         return bool(suffix)
     rows = list(islice(filter(None, map(str.strip, lines)), LOOKAHEAD_LINES))
     return any("\t" in row for row in rows) or any(rows and all(separator in row for row in rows) for separator in ",;")
+
+
+def clean_pairs(pairs: Iterable[Any], name: str) -> Iterator[Pair]:
+    """Check a Python caller's pairs, and yield them as a table would give them: a line break becomes a space."""
+    for index, item in enumerate(pairs):
+        pair = item.tolist() if hasattr(item, "tolist") else item  # a NumPy row
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(isinstance(text, str) for text in pair)):
+            raise UserError(f"{name}[{index}] must be two strings, (source, target), not {shorten(reprlib.repr(pair))}")
+        for text in pair:
+            if not text.isascii() and _SURROGATE.search(text):
+                raise UserError(f"{name}[{index}] is not valid text, since it has a lone surrogate; remove that")
+            check_line_size(text, name, index + 1)
+        yield _LINE_BREAKS.sub(" ", trim_line(pair[0])), _LINE_BREAKS.sub(" ", trim_line(pair[1]))
 
 
 def is_column_pair(columns: list[Any]) -> bool:

@@ -88,7 +88,7 @@ def make_plan(
     if config.train.edit_weight != 1 and not data.tokenizers.joint:
         raise UserError("train.edit_weight needs one vocabulary for both sides; set it to 1, or use one")
     report_coverage(data)
-    config = _with_data_defaults(data, config)
+    config = _with_data_defaults(data, replace(config, data=config.data.without_text()))
     valid_sets = _valid_sets(config, data, extra_valid)
     texts = {name: valid.prefix + fingerprint_valid(*extra_valid[valid.key]) for name, valid in valid_sets.items()}
     identity = {

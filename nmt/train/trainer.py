@@ -62,7 +62,7 @@ class Trainer:
         prefix = config.data.valid_corpus().source_prefix()
         valid = ValidSet("data.valid", data.valid, data.gold, prefix, config.train.valid_tokenize)
         self._validator = Validator(valid, plan.valid_sets, plan.spec, config, batching.micro_tokens, ranks)
-        self._has_small_holdout = not config.data.valid.files() and len(data.valid) < _MIN_PAIRS_FOR_BLEU
+        self._has_small_holdout = not config.data.valid.is_given and len(data.valid) < _MIN_PAIRS_FOR_BLEU
         self._best = BestModel(folder, plan.spec, config.train.valid_metric)  # used by rank 0 only
         self._progress, self._history = Progress(), ValidationHistory(config.train)
         self._reporter = Reporter(folder if ranks.is_main else None, config.train, self._progress)

@@ -76,7 +76,7 @@ def learn_noise(config: DataConfig, data: PreparedData) -> tuple[NoiseTransform 
     corpora, rows = config.corpora(), data.corpus_rows()
     noisy = [key for key, corpus in corpora.items() if "noise" in corpus.active_transforms()]
     # Real pairs that were held out stay real, even if training adds noise to the rest.
-    is_held_out, valid_corpus = not config.valid.files(), config.valid_corpus()
+    is_held_out, valid_corpus = not config.valid.is_given, config.valid_corpus()
     is_valid_noisy = {"noise", *(["from_target"] * is_held_out)} <= {*valid_corpus.active_transforms()}
     if not (noisy or is_valid_noisy):
         return None, data.valid

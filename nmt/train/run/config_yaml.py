@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from nmt.data.config import CorpusConfig
 from nmt.models.base_config import ModelConfig
 from nmt.models.custom.config import CustomConfig
 from nmt.train.config import TrainConfig
@@ -48,7 +49,10 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, ModelConfig):
         return to_plain(value.options())
     if is_dataclass(value):
-        return {spec.name: to_plain(getattr(value, spec.name)) for spec in fields(value)}
+        names = [spec.name for spec in fields(value) if "is_python_only" not in spec.metadata]
+        # In place of a list of pairs, whoever uses the config must give a file.
+        missing = {"path": "???"} if isinstance(value, CorpusConfig) and value.pairs is not None else {}
+        return {name: to_plain(getattr(value, name)) for name in names} | missing
     if isinstance(value, Mapping):
         return {str(key): to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
