@@ -9,6 +9,7 @@ from nmt.options import named_configs, option, path_option
 
 MAX_DEFAULT_BATCH_TOKENS = 32_768
 DEFAULT_COPY_AUGMENTATION = 0.05
+NO_TOKENIZER, SEGMENTED_VOCAB_SIZE = "none", 100_000
 INPUT_FORMATS = ("auto", "text", "table")
 COLUMNS_DOC = "A table's source and target, by name or counted from 1, as [en,de] or [2,1]."
 ENCODING_DOC = "Encoding of the input files. UTF-16 without a BOM needs utf-16-le or utf-16-be."
@@ -118,15 +119,25 @@ class DataConfig:
     )
     encoding: str = option("utf-8", ENCODING_DOC)
     vocab_size: int | None = option(
-        None, "Vocabulary size, at most. Unset: 8,000, or 16,000 from 200,000 pairs and 32,000 from a million.", low=1
+        None,
+        "Vocabulary size, at most. Unset: 8,000, or 16,000 from 200,000 pairs and 32,000 from a million. With "
+        f"tokenizer=none, {SEGMENTED_VOCAB_SIZE:,}.",
+        low=1,
     )
     joint_vocab: bool = option(True, "Train one vocabulary for both sides.")
     grow_vocab: bool = option(True, "Let the vocabulary of init gain tokens for text that it cannot spell well.")
-    tokenizer: str | None = path_option(None, "An existing SentencePiece model to use, instead of training one.")
-    target_tokenizer: str | None = path_option(None, "The target's SentencePiece model, if it has its own.")
+    tokenizer: str | None = path_option(
+        None,
+        "An existing SentencePiece model or *.segmented.json to use, instead of training one. none takes text that is "
+        "already split into words or subwords.",
+    )
+    target_tokenizer: str | None = path_option(None, "The target's tokenizer, if it has its own.")
     max_length: int = option(256, "Skip training pairs with more tokens than this on a side.", low=1)
     copy_augmentation: float | None = option(
-        None, f"Fraction of pairs that get placeholders to copy. Unset: {DEFAULT_COPY_AUGMENTATION}.", low=0, below=1
+        None,
+        f"Fraction of pairs that get placeholders to copy. Unset: {DEFAULT_COPY_AUGMENTATION}, or 0 if segmented.",
+        low=0,
+        below=1,
     )
     batch_tokens: int | None = option(
         None, "Padded tokens per update, over all devices. Unset: 512 to 32,768, by corpus size.", low=1

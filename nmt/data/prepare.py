@@ -15,7 +15,7 @@ import numpy as np
 from nmt.data import prepared
 from nmt.data.binarize import binarize
 from nmt.data.build_vocabulary import extend_vocabulary, learn_vocabulary
-from nmt.data.config import CorpusConfig, DataConfig
+from nmt.data.config import NO_TOKENIZER, CorpusConfig, DataConfig
 from nmt.data.corpus import SpooledCorpus, check_corpus, checksum_bytes, read_entries, read_pairs
 from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.errors import UserError
@@ -48,8 +48,19 @@ def check_data(config: DataConfig) -> None:
         check_corpus(corpus, key)
         if not {"noise", "sample_subwords"}.isdisjoint(corpus.active_transforms()) or corpus.weight != 1:
             raise UserError(f"{key} is scored as it is; give it real pairs, with no noise, sampling or weight")
+    if config.target_tokenizer and NO_TOKENIZER in (config.tokenizer, config.target_tokenizer):
+        raise UserError("data.tokenizer=none is for both sides; leave out data.target_tokenizer")
     if config.target_tokenizer and not config.tokenizer:
         raise UserError("data.target_tokenizer needs data.tokenizer too, for the source side")
+
+
+def check_segmented(config: DataConfig) -> None:
+    """Reject what changes the text of a segmented corpus, which would give tokens that its vocabulary lacks."""
+    for key, corpus in (config.corpora() | {"data.valid": config.valid}).items():
+        if used := {"noise", "sample_subwords"}.intersection(corpus.active_transforms()):
+            raise UserError(f"{key} uses {min(used)}, which segmented text cannot have; remove it, or give raw text")
+    if config.copy_augmentation:
+        raise UserError("segmented text is translated without placeholders; leave out data.copy_augmentation")
 
 
 def prepare(
@@ -182,7 +193,8 @@ def _vocabulary_options(config: DataConfig) -> dict[str, Any]:
     weights = [corpus.weight for corpus in config.corpora().values()]
     is_even = config.temperature == 1 and len({*weights}) == 1
     mix = {} if is_even else {"weights": weights, "temperature": config.temperature}
-    return {"vocab_size": config.vocab_size, "joint_vocab": config.joint_vocab} | mix
+    segmented = {"tokenizer": NO_TOKENIZER} if config.tokenizer == NO_TOKENIZER else {}
+    return {"vocab_size": config.vocab_size, "joint_vocab": config.joint_vocab} | mix | segmented
 
 
 def _pair_options(config: DataConfig) -> dict[str, Any]:

@@ -13,6 +13,7 @@ class Usage:
     summarises: bool = False  # if true, the output may omit protected spans, such as URLs
     tags: tuple[str, ...] = ()  # the input must start with one of these, if any; "" allows untagged input
     inherited_tags: tuple[str, ...] = ()  # tags from before fine-tuning: allowed, but never required
+    subwords: str | None = None  # how a model of segmented text marks them: "bpe" with @@, or "spm" with ▁
 
     @classmethod
     def from_json(cls, manifest: dict[str, Any]) -> "Usage":
@@ -20,6 +21,6 @@ class Usage:
         for key, value in values.items():
             if key.endswith("tags") and isinstance(value, list) and all(isinstance(tag, str) for tag in value):
                 values[key] = tuple(value)
-            elif not isinstance(value, str | None if key == "source_lang" else type(getattr(cls, key))):
+            elif not isinstance(value, str | None if getattr(cls, key) is None else type(getattr(cls, key))):
                 raise TypeError(f"{key} cannot be {value!r}")
         return cls(**values)

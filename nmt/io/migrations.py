@@ -17,6 +17,7 @@ _ADDED_MODEL_FIELDS: dict[str, Any] = {
     "summarises": False,
     "tags": [],
     "inherited_tags": [],
+    "subwords": None,
     "file_checksums": {},
 }
 

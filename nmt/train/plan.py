@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from nmt.data.build_vocabulary import report_coverage
-from nmt.data.config import DEFAULT_COPY_AUGMENTATION, MAX_DEFAULT_BATCH_TOKENS, default_batch_tokens
-from nmt.data.prepare import fingerprint_valid, prepare, read_valid
+from nmt.data.config import DEFAULT_COPY_AUGMENTATION, MAX_DEFAULT_BATCH_TOKENS, NO_TOKENIZER, default_batch_tokens
+from nmt.data.prepare import check_segmented, fingerprint_valid, prepare, read_valid
 from nmt.data.prepared import PreparedData, open_prepared
 from nmt.data.subword_regularization import check_subword_regularization
 from nmt.data.tokenizers.tokenizer import Tokenizers
@@ -61,23 +61,27 @@ def make_plan(
     saved = saved and migrate_changeable_options(saved, parent.config.options() if parent and folder.has_model else {})
     config = replace(config, source_lang=config.source_lang or (parent.usage.source_lang if parent else None))
     config = replace(config, model=choose_model(config, parent, parent_folder, overrides))
-    config, dtype = _with_saved_defaults(_clamp_max_length(config), saved), config.model.usable_dtype(dtype)
-    source = config.data.tokenizer
+    source = None if config.data.tokenizer == NO_TOKENIZER else config.data.tokenizer
     user_tokenizers = Tokenizers.from_files(source, config.data.target_tokenizer or source) if source else None
+    tokenizers = parent.tokenizers if parent else user_tokenizers
+    is_segmented = tokenizers.are_segmented if tokenizers else config.data.tokenizer == NO_TOKENIZER
+    config = _with_saved_defaults(_clamp_max_length(config), saved, is_segmented)
+    dtype = config.model.usable_dtype(dtype)
     code_digest = config.model.code_digest() if isinstance(config.model, CustomConfig) else None
     if saved:
         resume.check_same_run(folder.path, saved, config, resume.fixed_options(config, user_tokenizers))
         resume.check_same_code(folder.path, saved, config, code_digest)
     else:
         check_vector_files(config)
-    tokenizers = parent.tokenizers if parent else user_tokenizers
     extends = bool(config.init) and config.data.grow_vocab and not folder.has_model
     if saved and not folder.has_model:  # the checkpoint's embedding rows belong to the original tokenizer
         if prepared := open_prepared(folder.prepared):
             tokenizers, extends = prepared.tokenizers, False
         elif not saved["tokenizers"]:  # with no digest, a retrained tokenizer could not be verified
             raise _lost_tokenizer(folder)
-    if tokenizers:
+    if is_segmented:
+        check_segmented(config.data)
+    elif tokenizers:
         check_subword_regularization(config.data, tokenizers)
     valid_corpora = config.data.extra_valid_sets()
     extra_valid = {key: read_valid(corpus, key, config.data.encoding) for key, corpus in valid_corpora.items()}
@@ -126,13 +130,13 @@ def _check_resume(plan: TrainPlan, folder: RunFolder, saved: dict[str, Any], sta
     return replace(plan, changes=changes, finished_at=progress if has_finished else None)
 
 
-def _with_saved_defaults(config: TrainConfig, saved: dict[str, Any]) -> TrainConfig:
+def _with_saved_defaults(config: TrainConfig, saved: dict[str, Any], is_segmented: bool) -> TrainConfig:
     """A resumed run keeps the defaults that it started with, even if they have changed since."""
     if settings := saved.get("settings"):
         config = _with_optimizer(config, is_muon=settings["optim"] == MuonConfig.name)
         config = _fill_in(config, settings.get("data.batch_tokens"), saved["lr"], settings.get("train.valid_tokenize"))
     if config.data.copy_augmentation is None:
-        fraction = settings["data.copy_augmentation"] if settings else DEFAULT_COPY_AUGMENTATION
+        fraction = settings["data.copy_augmentation"] if settings else 0 if is_segmented else DEFAULT_COPY_AUGMENTATION
         config = replace(config, data=replace(config.data, copy_augmentation=fraction))
     return config
 

@@ -1,4 +1,4 @@
-"""Inferring from a run's corpora what input its model expects: source tags, and sentences or whole lines."""
+"""Inferring from a run's corpora what input its model expects: source tags, subwords, and sentences or whole lines."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ from nmt.data.prepared import PreparedData
 from nmt.data.source_tags import SourceTag
 from nmt.formats.usage import Usage
 from nmt.log import log
+from nmt.metrics.subwords import MARKERS, find_segmentation
 from nmt.text.sentences import split_sentences
 from nmt.train.config import TrainConfig
 
@@ -32,17 +33,35 @@ def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage
         tags |= {tag.prefix} if tag.prefix else _inline_tags(sample, known)
         several += pairs * np.mean([len(split_sentences(line, language)) > 1 for line in sample(_SAMPLE_LINES)]).item()
         total += pairs
-    splits = several <= _MAX_MULTI_SENTENCE_FRACTION * total
+    splits = data.tokenizers.are_segmented or several <= _MAX_MULTI_SENTENCE_FRACTION * total
     if not splits:
         log.info(f"{several / total:.0%} of the sources have several sentences, so this model will get whole lines.")
     trained_tags = tuple(sorted(tags)) if any(tags) else ()
     return Usage(
         source_lang=language,
-        split_sentences=splits,
+        split_sentences=splits and not data.tokenizers.are_segmented,
         summarises=not splits and len(data.target.tokens) < _MAX_SUMMARY_RATIO * len(data.source.tokens),
         tags=trained_tags,
         inherited_tags=tuple(tag for tag in known if tag not in trained_tags),
+        subwords=_find_subwords(data) or parent.subwords,
     )
+
+
+def _find_subwords(data: PreparedData) -> str | None:
+    """Return the kind of subwords in segmented targets. Any other tokenizer should not get subwords, so warn."""
+    tokenizers = data.tokenizers
+    for key in filter(data.sizes.get, data.sizes):
+        rows = data.sample_rows(key, _SAMPLE_LINES)
+        kind = find_segmentation(tokenizers.target.decode(data.target.lists(rows)))
+        if tokenizers.are_segmented:
+            if kind:
+                return kind
+        elif kind := kind or find_segmentation(tokenizers.source.decode(data.source.lists(rows))):
+            log.warning(
+                f"{key} is already split into subwords ({MARKERS[kind]}), and this run splits them again. Give raw "
+                "text, or train a new model with data.tokenizer=none."
+            )
+    return None
 
 
 def _sample_sources(data: PreparedData, key: str, tag: SourceTag, max_lines: int) -> list[str]:

@@ -32,6 +32,7 @@ from nmt.io.pairs import Pair
 from nmt.log import log
 from nmt.metrics.base import References, build_metric
 from nmt.metrics.config import CORRECTION_METRICS, EXTRA_VALID_METRICS, METRICS
+from nmt.metrics.subwords import find_segmentation, join_subwords
 from nmt.models.contract import Model
 from nmt.models.custom.config import CustomConfig
 from nmt.models.weights import distinct_weights
@@ -162,7 +163,9 @@ class _SetValidator:
             self._search.batch_tokens, self._search.batch_size = batch_tokens, max(batch_tokens // _SLOT_TOKENS, 1)
         elif ranks.device.type == "cuda":  # training needs the memory back
             self._search.batch_size = _GPU_SLOTS
-        self._sources, self._references = zip(*pairs, strict=True)
+        self._sources, references = zip(*pairs, strict=True)
+        self._subwords = spec.usage.subwords or find_segmentation(references)
+        self._references = self._join_subwords(references)
         self._frontend = _frontend(spec, self._search, self._sources, key)
         self._samples = _sample_rows(pairs, config.train.valid_samples)
 
@@ -190,13 +193,18 @@ class _SetValidator:
         local_sources = self._sources[ranks.rank :: ranks.world_size]
         outputs = ranks.run_and_gather(lambda: self._translate(replica, local_sources, signals))
         translations = [outputs[row % ranks.world_size][row // ranks.world_size] for row in range(len(self._sources))]
+        translations = self._join_subwords(translations)
         samples = [
             {"source": self._sources[row], "reference": self._references[row], "output": translations[row]}
             for row in self._samples
         ]
-        references = References([self._references], self._sources, self._gold or ())
+        references = References([self._references], self._join_subwords(self._sources), self._gold or ())
         bleu = build_metric("bleu", references, self._tokenize).corpus_score(translations).score
         return ValidationResult(loss, bleu, self._extra_scores(translations, references), samples)
+
+    def _join_subwords(self, lines: Sequence[str]) -> list[str]:
+        """Scores are of whole words, as in nmt-score."""
+        return [join_subwords(line, self._subwords) if self._subwords else line for line in lines]
 
     def _translate(self, replica: Replica, sources: Sequence[str], signals: list[int]) -> list[str]:
         translations = []

@@ -5,6 +5,7 @@ import unicodedata
 import torch
 from torch import Tensor
 
+from nmt.data.tokenizers.segmented import SegmentedTokenizer
 from nmt.data.tokenizers.tokenizer import SentencePieceTokenizer, Tokenizer, Tokenizers
 
 _INIT_NOISE = 0.5  # times the table's std; fine-tuning barely moves a row, so new rows must start out distinct
@@ -28,8 +29,10 @@ def _similar_rows(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
     ids, pieces = {piece: token for token, piece in old.id_to_token().items()}, new.id_to_token()
     added = [pieces[token] for token in range(old.vocabulary.size, new.vocabulary.size)]
     is_own, rows = isinstance(old, SentencePieceTokenizer), []
-    for piece, tokens in zip(added, old.encode([piece.lstrip("▁") or piece for piece in added]), strict=True):
-        letter = ids.get(unicodedata.normalize("NFD", piece)[0])
+    for piece, tokens in zip(
+        added, old.encode([piece.lstrip("▁") or piece for piece in added] if is_own else added), strict=True
+    ):
+        letter = None if isinstance(old, SegmentedTokenizer) else ids.get(unicodedata.normalize("NFD", piece)[0])
         if is_own and (len(piece) > 1 or letter is None):  # bytes or shorter pieces, after the space that starts a line
             rows.append([one for one in tokens if pieces[one] != "▁" or piece[0] == "▁"] or [old.vocabulary.pad])
         else:

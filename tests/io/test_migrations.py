@@ -16,6 +16,7 @@ def test_an_old_model_manifest_gains_the_newer_fields():
         "summarises": False,
         "tags": [],
         "inherited_tags": [],
+        "subwords": None,
         "file_checksums": {},
     }
     assert len(old) == 2

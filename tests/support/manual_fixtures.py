@@ -1,5 +1,6 @@
 """Small versions of the files and models that the manual assumes its reader has. Add new ones to these tables."""
 
+import re
 import struct
 from collections import Counter
 from itertools import permutations
@@ -28,6 +29,10 @@ def _tsv(pairs):
     return _lines(map("\t".join, pairs))
 
 
+def _bpe(text):
+    return re.sub(rb"([a-z]{3})([a-z]{3})", rb"\1@@ \2", text)
+
+
 def _faulty(pairs):
     """The English sentences, with a lowercase first letter as their error."""
     return _lines(english[0].lower() + english[1:] for english, _ in pairs)
@@ -49,6 +54,9 @@ FILES = {
     "test.en val.en data/multi30k/val.en data/multi30k/test_2016_flickr.en dev.tgt": _english(_TEST),
     "test.de val.de data/multi30k/val.de data/multi30k/test_2016_flickr.de": _german(_TEST),
     "news.de mono.de hyp.de": _german(_TEST),
+    "train.bpe.en": _bpe(_english(_TRAIN)),
+    "train.bpe.de": _bpe(_german(_TRAIN)),
+    "test.bpe.en": _bpe(_english(_TEST)),
     "terms.tsv": _tsv([("baker", "Bäcker"), ("teacher", "Lehrerin"), ("euros", "Euro")]),
     "train.tsv real.tsv corpus.tsv corpus.tsv.gz en-de.tsv en-zh.tsv en-zh.train.tsv.gz": _tsv(_TRAIN),
     "test.tsv dev.tsv en-zh.dev.tsv": _tsv(_TEST),

@@ -1,1 +1,1 @@
-"""Tokenizers: SentencePiece, and those imported with pretrained models."""
+"""Tokenizers: SentencePiece, a list of tokens for segmented text, and those imported with pretrained models."""

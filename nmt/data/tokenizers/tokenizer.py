@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from sentencepiece import SentencePieceProcessor
 
 from nmt.data.tokenizers.imported import ImportedTokenizer, threads_for
+from nmt.data.tokenizers.segmented import SUFFIX, SegmentedTokenizer
 from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.errors import UserError
 from nmt.io.files import write_bytes
@@ -20,6 +21,7 @@ from nmt.io.files import write_bytes
 TOKENIZER_FILES = {
     "sentencepiece": ("tokenizer.model", "source.model", "target.model"),
     "imported": ("tokenizer.imported.json", "source.imported.json", "target.imported.json"),
+    "segmented": (f"tokenizer{SUFFIX}", f"source{SUFFIX}", f"target{SUFFIX}"),
 }
 
 # SentencePiece cannot add pieces, so we append protobuf fields (see sentencepiece_model.proto), which parsing merges.
@@ -170,12 +172,17 @@ class Tokenizers:
     def are_imported(self) -> bool:
         return isinstance(self.source, ImportedTokenizer)
 
+    @property
+    def are_segmented(self) -> bool:
+        """Whether they take text that is already split into tokens."""
+        return isinstance(self.source, SegmentedTokenizer)
+
     def digest(self) -> str:
         return hashlib.sha256(self.source.to_bytes() + self.target.to_bytes()).hexdigest()[:16]
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the files, and return the description that `load` takes."""
-        kind = "imported" if self.are_imported else "sentencepiece"
+        kind = "imported" if self.are_imported else "segmented" if self.are_segmented else "sentencepiece"
         both, source, target = TOKENIZER_FILES[kind]
         if self.source is self.target:
             source = target = both
@@ -194,10 +201,14 @@ class Tokenizers:
 
     @classmethod
     def from_files(cls, source_path: str | Path, target_path: str | Path) -> "Tokenizers":
-        source = SentencePieceTokenizer.load(source_path)
+        is_segmented = str(source_path).endswith(SUFFIX)
+        if is_segmented != str(target_path).endswith(SUFFIX):
+            raise UserError(f"{source_path} and {target_path} are different kinds of tokenizer; give two of one kind")
+        load = SegmentedTokenizer.load if is_segmented else SentencePieceTokenizer.load
+        source = load(source_path)
         if target_path == source_path:
             return cls(source, source)
-        target = SentencePieceTokenizer.load(target_path)
+        target = load(target_path)
         return cls(source, source if source.to_bytes() == target.to_bytes() else target)
 
 

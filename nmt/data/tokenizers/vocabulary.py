@@ -15,4 +15,4 @@ class Vocabulary:
     suppressed_sequences: tuple[tuple[int, ...], ...] = ()  # never generated either; each has two tokens or more
     forced_bos: tuple[int, ...] = ()  # empty, or the token that `encode` puts before any text, like BART's <s>
     search_forces_bos: bool = False  # the output must start with it, as with forced_bos_token_id
-    unk: int | None = None  # <unk>, which decodes to nothing
+    unk: int | None = None  # <unk>, which an imported tokenizer decodes to nothing

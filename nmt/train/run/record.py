@@ -13,6 +13,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from nmt.data.config import NO_TOKENIZER
 from nmt.errors import one_line
 from nmt.io.checksums import checksum
 from nmt.io.files import catch_write_errors, write_bytes
@@ -57,7 +58,8 @@ def _reproducible(config: TrainConfig) -> TrainConfig:
     config = deepcopy(config)
     config.allow_changed_code = False  # it applies to one change only
     for key, spec, value in list(walk_options(config)):
-        if spec.metadata.get("is_path") and value and Path(value).exists():
+        is_path = spec.metadata.get("is_path") and (key, value) != ("data.tokenizer", NO_TOKENIZER)
+        if is_path and value and Path(value).exists():
             owner: Any = config
             for name in key.split(".")[:-1]:
                 owner = owner[name] if isinstance(owner, dict) else getattr(owner, name)

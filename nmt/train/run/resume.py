@@ -44,7 +44,7 @@ def fixed_options(config: TrainConfig, user_tokenizers: Tokenizers | None) -> di
         **{f"model.{key}": value for key, value in config.model.shape_options().items()},
         **{key: attrgetter(key)(config) for key in _FIXED_OPTIONS},
         **_corpus_options(config.data),
-        "data.tokenizer": f"checksum {user_tokenizers.digest()}" if user_tokenizers else None,
+        "data.tokenizer": f"checksum {user_tokenizers.digest()}" if user_tokenizers else config.data.tokenizer or None,
         "init": Path(config.init).resolve().name if config.init else None,
         "optim": config.optim.name,
         **{key: Path(path).name if path else None for key, path in _vector_files(config.vectors).items()},
