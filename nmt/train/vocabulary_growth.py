@@ -28,16 +28,17 @@ def _similar_rows(old: Tokenizer, new: Tokenizer) -> list[list[int]]:
     """For each new piece, the row of its letter without the accent, or else the rows that it was encoded as."""
     ids, pieces = {piece: token for token, piece in old.id_to_token().items()}, new.id_to_token()
     added = [pieces[token] for token in range(old.vocabulary.size, new.vocabulary.size)]
-    is_own, rows = isinstance(old, SentencePieceTokenizer), []
-    for piece, tokens in zip(
-        added, old.encode([piece.lstrip("▁") or piece for piece in added] if is_own else added), strict=True
-    ):
-        letter = None if isinstance(old, SegmentedTokenizer) else ids.get(unicodedata.normalize("NFD", piece)[0])
-        if is_own and (len(piece) > 1 or letter is None):  # bytes or shorter pieces, after the space that starts a line
-            rows.append([one for one in tokens if pieces[one] != "▁" or piece[0] == "▁"] or [old.vocabulary.pad])
-        else:
-            rows.append((tokens or [old.vocabulary.pad])[-1:] if letter is None else [letter])
-    return rows
+    if isinstance(old, SegmentedTokenizer):
+        return old.encode(added)
+
+    def similar(piece: str) -> list[int]:
+        letter = ids.get(unicodedata.normalize("NFD", piece)[0])
+        if isinstance(old, SentencePieceTokenizer) and (len(piece) > 1 or letter is None):  # bytes, or shorter pieces
+            (tokens,) = old.encode([piece.lstrip("▁")])
+            return [token for token in tokens if pieces[token] != "▁" or piece[0] == "▁"]  # a line starts with ▁
+        return old.encode([piece])[0][-1:] if letter is None else [letter]
+
+    return [similar(piece) or [old.vocabulary.pad] for piece in added]
 
 
 def _grow_table(table: Tensor, similar: list[list[int]], generator: torch.Generator) -> Tensor:
