@@ -27,9 +27,16 @@ if TYPE_CHECKING:  # `X as X` tells a type checker that X is exported
     from nmt.models.contract import Model as Model
     from nmt.models.custom.check import check_model as check_model
     from nmt.models.custom.config import CustomConfig as CustomConfig
+    from nmt.models.layers.attention import CrossAttention as CrossAttention
+    from nmt.models.layers.attention import SelfAttention as SelfAttention
+    from nmt.models.layers.blocks import FeedForward as FeedForward
+    from nmt.models.layers.head import CopyHead as CopyHead
     from nmt.models.layers.head import SoftmaxHead as SoftmaxHead
+    from nmt.models.layers.transformer_layers import DecoderLayer as DecoderLayer
+    from nmt.models.layers.transformer_layers import EncoderLayer as EncoderLayer
     from nmt.models.state import DecodeState as DecodeState
     from nmt.models.state import Memory as Memory
+    from nmt.models.transformer import Transformer as Transformer
     from nmt.text.edits import Edit as Edit
     from nmt.train.config import LoopConfig as LoopConfig
     from nmt.train.config import TrainConfig as TrainConfig
@@ -56,8 +63,12 @@ else:  # imported on first use, so that `--help` and `nmt-score` never wait for 
         "nmt.models.contract": ["Decoded", "Model"],
         "nmt.models.custom.check": ["check_model"],
         "nmt.models.custom.config": ["CustomConfig"],
-        "nmt.models.layers.head": ["SoftmaxHead"],
+        "nmt.models.layers.attention": ["CrossAttention", "SelfAttention"],
+        "nmt.models.layers.blocks": ["FeedForward"],
+        "nmt.models.layers.head": ["CopyHead", "SoftmaxHead"],
+        "nmt.models.layers.transformer_layers": ["DecoderLayer", "EncoderLayer"],
         "nmt.models.state": ["DecodeState", "Memory"],
+        "nmt.models.transformer": ["Transformer"],
         "nmt.text.edits": ["Edit"],
         "nmt.train.config": ["LoopConfig", "TrainConfig", "VectorsConfig"],
         "nmt.train.fit": ["fit"],

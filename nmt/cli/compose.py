@@ -21,13 +21,11 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from nmt.cli.config_loader import BASE, config_sources
 from nmt.cli.overrides import to_override
-from nmt.cli.schema import Schema, format_value, is_under
+from nmt.cli.schema import Schema, is_under
 from nmt.cli.sweep import Job, job_names
 from nmt.errors import UserError, unknown
-from nmt.log import log
 from nmt.models.custom.config import TARGET_KEY
 from nmt.options import Paths, base_type, check_options, takes_list, takes_text
-from nmt.train.config import read_recipe, recipe_names
 
 _NODES: dict[type, Any] = {int: IntegerNode, float: FloatNode, bool: BooleanNode}
 _UNSUPPORTED = {
@@ -147,11 +145,7 @@ def _build_config(schema: Schema, values: dict[str, Any], config_names: list[str
             continue
         classes = [cls for choice, cls in group.schemas.items() if f"{name}/{choice}" in config_names]
         if group.custom and TARGET_KEY in values[name]:
-            if classes and name in user_keys:
-                raise UserError(f"{name}.{TARGET_KEY} takes the place of a preset; leave out {name}=")
-            class_keys = {key.split(".")[1] for key in user_keys if key.startswith(f"{name}.")}
-            _warn_ignored_recipe_options(name, class_keys, config_names)
-            values[name] = group.custom(**{key: value for key, value in values[name].items() if key in class_keys})
+            values[name] = group.custom(values, user_keys, config_names)
         elif classes:
             values[name] = _build(classes[-1], values[name], f"{name}.", schema)
         else:
@@ -169,16 +163,6 @@ def unknown_option(key: str, schema: Schema, nearby: Collection[str] = ()) -> Us
     if key in in_groups:
         return UserError(f"{key} belongs to another {name} than the one chosen; --help lists the options of each")
     return unknown("option", key, dict.fromkeys([*nearby, *always, *in_groups]))
-
-
-def _warn_ignored_recipe_options(name: str, class_keys: Collection[str], config_names: Collection[str]) -> None:
-    for recipe in (one for one in recipe_names() if f"recipe/{one}" in config_names):
-        values = read_recipe(recipe)[1].get(name, {})
-        if ignored := [f"{name}.{key}={format_value(value)}" for key, value in values.items() if key not in class_keys]:
-            log.warning(
-                f"These options of recipe={recipe} do not apply to a class of your own: {' '.join(ignored)}. "
-                "Set any that it takes yourself."
-            )
 
 
 def _build(cls: Any, values: Any, prefix: str, schema: Schema) -> Any:

@@ -1,14 +1,18 @@
 """nmt-train"""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from nmt.cli.command import Command
-from nmt.cli.schema import Group
+from nmt.cli.schema import Group, format_value
 from nmt.cli.sweep import Job
-from nmt.models.config import BUILT_IN, DEFAULT_PRESET, preset_names
+from nmt.errors import UserError
+from nmt.log import log
+from nmt.models.config import BUILT_IN, DEFAULT_PRESET, TransformerConfig, preset_names
 from nmt.models.custom.config import CustomConfig
-from nmt.train.config import TrainConfig, recipe_names
+from nmt.train.config import TrainConfig, read_recipe, recipe_names
 from nmt.train.optim.config import OPTIMIZERS
 
 
@@ -16,6 +20,31 @@ def _run(job: Job) -> None:
     from nmt.train.fit import fit_job  # late, so that --help does not wait for torch
 
     fit_job(job.config, job.user_keys, job.siblings)
+
+
+def _custom_model(values: dict[str, Any], user_keys: Collection[str], config_names: Collection[str]) -> CustomConfig:
+    """A class gets the options that the user set. A Transformer's subclass gets those of a preset or a recipe too."""
+    composed, recipes = values["model"], [one for one in recipe_names() if f"recipe/{one}" in config_names]
+    class_keys = {key.split(".")[1] for key in user_keys if key.startswith("model.")}
+    config = CustomConfig(**{key: value for key, value in composed.items() if key in class_keys})
+    has_preset = "model" in user_keys and any(f"model/_{name}" in config_names for name in BUILT_IN)
+    is_subclass = (has_preset or recipes) and "model/_transformer" in config_names and config.extends_transformer
+    if has_preset and (values.get("init") or not is_subclass):
+        raise UserError(f"{'init' if is_subclass else 'model._target_'} takes the place of a preset; leave out model=")
+    if is_subclass:
+        default = TransformerConfig()
+        from_init = default.shape_options() if values.get("init") else {}
+        changed = {key: composed[key] for key, value in default.options().items() if composed.get(key, value) != value}
+        config = config.replace(**{key: value for key, value in changed.items() if key not in from_init})
+    for recipe in recipes:
+        options = read_recipe(recipe)[1].get("model", {})
+        if ignored := [key for key in options if key not in config.arguments and (not is_subclass or key in changed)]:
+            listed = " ".join(f"model.{key}={format_value(options[key])}" for key in ignored)
+            log.warning(
+                f"These options of recipe={recipe} do not apply to {'init' if is_subclass else 'a class of your own'}: "
+                f"{listed}. Set any that it takes yourself."
+            )
+    return config
 
 
 def _use_subfolder(job: Job) -> None:
@@ -39,10 +68,10 @@ main = Command(
     groups={
         "model": Group(
             DEFAULT_PRESET,
-            f"One of {', '.join(preset_names())}. For a class of your own, give model._target_=module.Class, "
-            "and its arguments as model.* options.",
+            f"One of {', '.join(preset_names())}. For a class of your own, such as a subclass of "
+            "nmt.Transformer, give model._target_=module.Class, and its arguments as model.* options.",
             {f"_{name}": schema for name, schema in BUILT_IN.items()},
-            custom=CustomConfig,
+            custom=_custom_model,
         ),
         "optim": Group(
             "auto",

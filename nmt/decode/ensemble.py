@@ -74,10 +74,6 @@ class EnsembleSpec:
             inherited_tags=tuple(tag for tag in allowed if tag not in tags),
         )
 
-    @property
-    def is_thread_safe(self) -> bool:
-        return all(member.config.is_thread_safe for member in self.members)
-
     def check_targets(self, names: Sequence[object]) -> None:
         def signature(target: Tokenizer) -> object:
             return target.vocabulary.size, target.vocabulary.bos, target.vocabulary.eos, target.id_to_token()
@@ -159,6 +155,7 @@ class Ensemble(Model):
         self._members, self.member_modules, self.head = members, nn.ModuleList(members), _IdentityHead()
         self.head.backend = members[0].head.backend
         self.is_capturable = all(member.is_capturable for member in members)  # type: ignore[misc]
+        self.is_thread_safe = all(member.is_thread_safe for member in members)  # type: ignore[misc]
 
     def encode(self, source: Tensor, mask: Tensor, *others: tuple[Tensor, Tensor]) -> Memory:
         """`others` has (source, mask) for each member after the first, if their tokenizers differ."""

@@ -17,11 +17,12 @@ from nmt.decode.engine.remote import EngineServer, RemoteEngine
 from nmt.decode.engine.scheduler import Scheduler
 from nmt.decode.engine.verify import select_backend
 from nmt.decode.ensemble import Ensemble, EnsembleSpec
-from nmt.decode.replica import Replica, limits_for
+from nmt.decode.replica import Replica, can_share, limits_for
 from nmt.errors import UserError
 from nmt.formats.model_folder import ModelSpec, explain_load_errors, load_spec, read_tensors
 from nmt.formats.resolve import find_model
 from nmt.models.contract import Model
+from nmt.models.custom.uncached import for_search
 from nmt.models.prepacking import cpu_backend, use_backend
 from nmt.models.weights import clone_assigned_weights, distinct_weights
 from nmt.ops.cpu.allocator import release_freed_memory, retain_freed_memory
@@ -65,7 +66,7 @@ def load_engine(
         for child, device in zip(children, chosen, strict=True):
             child.send(partial(_start_server, weights, device, dtype, precision))
         wait_for_results(children)
-        limits = limits_for(chosen[0], spec.is_thread_safe)
+        limits = limits_for(chosen[0], all(can_share(member.model) for member in members))
         engines = [RemoteEngine(child, limits, len(children)) for child in children]
         return spec, EngineClient(Scheduler(engines, limits, shares_cores=False), children, stack.pop_all())
 
@@ -73,7 +74,7 @@ def load_engine(
 def build_replica(models: Sequence[Model], spec: EnsembleSpec, precision: str) -> Replica:
     sources = [tokenizer.vocabulary for tokenizer in (spec.tokenizers.source, *spec.other_sources)]
     model = Ensemble(models) if len(models) > 1 else models[0]
-    return Replica(model, sources, spec.tokenizers.target.vocabulary, precision, spec.is_thread_safe)
+    return Replica(model, sources, spec.tokenizers.target.vocabulary, precision)
 
 
 def prepare_replica(
@@ -106,8 +107,8 @@ def _load(folder: Path, spec: ModelSpec) -> _Member:
 def _prepare_members(
     members: Sequence[_Member], device: torch.device, dtype: torch.dtype, precision: str
 ) -> tuple[Replica, Graphs | None]:
-    typed = [(model, spec.config.usable_dtype(dtype)) for spec, model, _ in members]
-    specs, models, _ = zip(*members, strict=True)
+    specs, models = [member.spec for member in members], [for_search(member.model) for member in members]
+    typed = [(model, spec.config.usable_dtype(dtype)) for spec, model in zip(specs, models, strict=True)]
     prepared = prepare_replica(typed, device, partial(build_replica, models, EnsembleSpec(specs), precision))
     release_freed_memory()
     for _, model, mapped in members:

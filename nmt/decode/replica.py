@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from nmt.data.store import Sentences
 from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.decode.request import MIN_CAPACITY, PoolKey, Segment
 from nmt.decode.terms import CompetitorCache
-from nmt.models.contract import Model
+from nmt.models.contract import Model, batches_continuously
 from nmt.models.state import DecodeState, Memory
 
 
@@ -34,24 +35,25 @@ CORE_LIMITS, CPU_LIMITS = Limits(128, 64, 4096, 4096), Limits(1024, 1024, 4096, 
 GPU_LIMITS = Limits(8192, 8192, 16_384, 131_072)
 
 
-def limits_for(device: torch.device, is_thread_safe: bool) -> Limits:
-    return GPU_LIMITS if device.type == "cuda" else CORE_LIMITS if is_thread_safe else CPU_LIMITS
+def can_share(model: Model) -> bool:
+    """Whether several engines can decode with the model at once. They take turns at a user's encoder."""
+    return model.is_thread_safe or batches_continuously(model)
+
+
+def limits_for(device: torch.device, is_shared: bool) -> Limits:
+    return GPU_LIMITS if device.type == "cuda" else CORE_LIMITS if is_shared else CPU_LIMITS
 
 
 class Replica:
     def __init__(
-        self,
-        model: Model,
-        sources: Sequence[Vocabulary],
-        target: Vocabulary,
-        precision: str = "fp32",
-        is_thread_safe: bool = True,
+        self, model: Model, sources: Sequence[Vocabulary], target: Vocabulary, precision: str = "fp32"
     ) -> None:
         """`sources` has one vocabulary, or one for each member of an ensemble whose members differ in it."""
         self.model, self.sources, self.target, self.precision = model.eval(), sources, target, precision
         self.device, self.backend = next(model.parameters()).device, model.head.backend
-        self.limits, self.competitors = limits_for(self.device, is_thread_safe), CompetitorCache()
-        self.is_shareable = is_thread_safe and self.device.type == "cpu"  # several engines can use it at once
+        self.is_shareable = can_share(model) and self.device.type == "cpu"
+        self.limits, self.competitors = limits_for(self.device, self.is_shareable), CompetitorCache()
+        self._encoder_lock = nullcontext() if model.is_thread_safe else Lock()
         self.is_async = self.device.type != "cpu"  # the host runs ahead of the device
         self._side_stream = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
 
@@ -61,7 +63,8 @@ class Replica:
         padded = (Sentences.from_ids(*side).padded(rows) for side in zip(sides, self.sources, strict=True))
         first, *others = (tuple(map(self.upload, arrays)) for arrays in padded)
         arguments: Sequence[Any] = (*first, *others)  # only an ensemble takes others
-        return self.model.encode(*arguments)
+        with self._encoder_lock:
+            return self.model.encode(*arguments)
 
     def encode_segments(self, segments: Sequence[Segment]) -> Memory:
         others = zip(*(segment.other_sources for segment in segments), strict=True)

@@ -23,10 +23,10 @@ from nmt.io.tensors import load_tensors
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
 from nmt.models.build import build_model
-from nmt.models.config import ARCHITECTURES, TransformerConfig, config_from_json
+from nmt.models.config import TransformerConfig, config_from_json
 from nmt.models.contract import Model
 from nmt.models.custom.code_digest import code_digest
-from nmt.models.custom.config import CustomConfig
+from nmt.models.custom.config import ARCHITECTURES, CustomConfig
 from nmt.models.weights import SkipInit, assign_weights, load_weights
 
 FORMAT_VERSION = 5  # io/migrations.py upgrades older ones

@@ -14,7 +14,6 @@ class ModelConfig(ABC):
 
     architecture: ClassVar[str]
     uses_every_parameter: ClassVar[bool] = True  # in every batch, so ranks need not look for unused parameters
-    is_thread_safe: ClassVar[bool] = True  # several threads may decode with one model
 
     @abstractmethod
     def default_learning_rate(self) -> float:

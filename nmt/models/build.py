@@ -3,9 +3,11 @@
 from collections.abc import Callable
 
 from nmt.data.tokenizers.vocabulary import Vocabulary
+from nmt.errors import UserError
 from nmt.models.base_config import ModelConfig
 from nmt.models.contract import Model
 from nmt.models.custom.config import CustomConfig
+from nmt.models.layers.head import CopyHead, OutputHead
 from nmt.models.lstm import LSTM
 from nmt.models.transformer import Transformer
 from nmt.models.universal import UniversalTransformer
@@ -15,6 +17,13 @@ _MODELS: dict[str, Callable[..., Model]] = {"transformer": Transformer, "univers
 
 def build_model(config: ModelConfig, source: Vocabulary, target: Vocabulary, joint: bool) -> Model:
     """Build a model with random weights. `joint` says that both sides share one vocabulary."""
-    if isinstance(config, CustomConfig):
-        return config.instantiate(source, target, joint)
-    return _MODELS[config.architecture](config, source, target, joint)
+    if not isinstance(config, CustomConfig):
+        return _MODELS[config.architecture](source, target, joint, **config.options())
+    model = config.instantiate(source, target, joint)
+    if not isinstance(getattr(model, "head", None), OutputHead):
+        raise UserError(f"{config.target} has no output head; set self.head = nmt.SoftmaxHead(weight) in __init__")
+    if isinstance(model.head, CopyHead) and not joint:
+        raise UserError(f"the copy head of {config.target} needs one vocabulary for both sides")
+    if isinstance(model, Transformer) and model.config.position_limit != config.position_limit:
+        raise UserError(f"{config.target} must leave learned positions to model.positions and model.max_positions")
+    return model

@@ -12,7 +12,6 @@ from nmt.errors import UserError, unknown
 from nmt.io.migrations import migrate_model_options
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
-from nmt.models.custom.config import CustomConfig
 from nmt.options import base_type, check_options, option
 
 if TYPE_CHECKING:
@@ -51,7 +50,9 @@ class BuiltInConfig(ModelConfig):
 
 
 @dataclass(kw_only=True)
-class _AttentionConfig(BuiltInConfig):
+class AttentionConfig(BuiltInConfig):
+    """Options of both kinds of Transformer."""
+
     width: int = option(256, "Size of embeddings and hidden states.", low=2)
     feed_forward: int = option(1024, "Inner size of the feed-forward blocks.", low=1)
     heads: int = option(4, "Number of attention heads.", low=1)
@@ -70,7 +71,7 @@ class _AttentionConfig(BuiltInConfig):
 
 
 @dataclass(kw_only=True)
-class TransformerConfig(_AttentionConfig):
+class TransformerConfig(AttentionConfig):
     """A Transformer. The defaults are transformer_small. Other options give Marian, T5 or BART."""
 
     architecture: ClassVar[str] = "transformer"
@@ -127,7 +128,7 @@ class TransformerConfig(_AttentionConfig):
 
 
 @dataclass(kw_only=True)
-class UniversalConfig(_AttentionConfig):
+class UniversalConfig(AttentionConfig):
     """A Universal Transformer. The defaults are universal_small."""
 
     architecture: ClassVar[str] = "universal"
@@ -176,18 +177,6 @@ class LSTMConfig(BuiltInConfig):
 
 
 BUILT_IN: dict[str, type[ModelConfig]] = {c.architecture: c for c in (TransformerConfig, UniversalConfig, LSTMConfig)}
-ARCHITECTURES = BUILT_IN | {CustomConfig.architecture: CustomConfig}
-
-
-def as_config(model: Any) -> ModelConfig:
-    """Accept a preset's name, a user's class or its dotted name, or a config."""
-    if isinstance(model, str):
-        return CustomConfig(model) if "." in model else load_preset(model)
-    if isinstance(model, type):
-        return CustomConfig(model)
-    if not isinstance(model, ModelConfig):
-        raise UserError(f"model must be a preset's name, a config or a model's class, not a {type(model).__name__}")
-    return model
 
 
 def config_from_json(cls: type[_Config], options: dict[str, Any]) -> _Config:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from nmt.data.batch import Batch
@@ -36,10 +37,12 @@ class Model(nn.Module, ABC):
     # Whether `advance` and the head may be captured in a CUDA graph. They must then never sync or copy from the host,
     # and must run the same operations at each step. No `per_beam` tensor may share memory with another tensor.
     is_capturable: ClassVar[bool] = False
+    is_thread_safe: ClassVar[bool] = False  # whether several engines may decode with one instance at once
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        cls.is_capturable = vars(cls).get("is_capturable", False)  # not inherited: an override may break capture
+        for name in ("is_capturable", "is_thread_safe"):  # not inherited, since an override may break them
+            setattr(cls, name, vars(cls).get(name, False))
 
     @property
     def supports_varlen(self) -> bool:
@@ -58,12 +61,18 @@ class Model(nn.Module, ABC):
         """Return the state before the first token. Override it to store what `advance` needs."""
         return DecodeState(memory, beams)
 
-    @abstractmethod
     def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
         """Decode incrementally: feed tokens [sentences, beams, count], and update `state`.
 
         Call `state.extend(count)` first. Return [sentences, beams, count, width], as `decode` would at these positions.
+        This default has no KV cache. It runs `decode` on each beam's whole prefix, at every step.
         """
+        positions = state.extend(tokens.size(2)).repeat_interleave(state.beams, 0)
+        target = state.prefixes(tokens).flatten(0, 1)
+        mask = torch.arange(target.size(1), device=target.device) <= positions[:, -1:]
+        memory = state.memory.map(lambda tensor: tensor.repeat_interleave(state.beams, 0))
+        hidden = self.decode(target, mask, memory).hidden
+        return hidden.take_along_dim(positions[:, :, None], dim=1).view(*tokens.shape, -1)
 
     def forward(self, batch: Batch, label_smoothing: float = 0.0) -> Loss:
         memory = self.encode(batch.source, batch.source_mask)
@@ -76,6 +85,11 @@ class Model(nn.Module, ABC):
 
 class ContinuousBatchingModel(Model):
     """A model that can also decode from a preallocated `KVCache`, with one sentence in each slot."""
+
+    @property
+    def has_custom_encoder(self) -> bool:
+        """Whether `encode` runs a user's code. Its memory may then be of another length than the source."""
+        return False
 
     @abstractmethod
     def cache_shape(self) -> CacheShape | None:
@@ -91,3 +105,8 @@ class ContinuousBatchingModel(Model):
     @abstractmethod
     def step(self, tokens: Tensor, cache: KVCache, slots: ActiveSlots) -> Tensor:
         """Like `advance`: map tokens [rows, beams] to hidden states [rows, beams, width]."""
+
+
+def batches_continuously(model: Model) -> bool:
+    """If so, its steps run only nmt's own code, which is thread-safe and can be captured in a CUDA graph."""
+    return isinstance(model, ContinuousBatchingModel) and model.cache_shape() is not None

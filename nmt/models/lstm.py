@@ -1,5 +1,7 @@
 """A recurrent encoder-decoder with Luong's general attention and input feeding (Luong et al., 2015)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -32,11 +34,11 @@ class LuongAttention:
 
 
 class LSTM(Model):
-    is_capturable = True
+    is_capturable = is_thread_safe = True
 
-    def __init__(self, config: LSTMConfig, source: Vocabulary, target: Vocabulary, joint: bool) -> None:
+    def __init__(self, source: Vocabulary, target: Vocabulary, joint: bool, **options: Any) -> None:
         super().__init__()
-        self.config = config
+        self.config = config = LSTMConfig(**options)
         width, embedding_width = config.width, config.embedding_width
         attended = embedding_width if config.tied_output else width
         self.target_embedding, self.source_embedding = embeddings(target.size, source.size, embedding_width, joint)

@@ -24,6 +24,12 @@ class Memory:
         extras = {name: function(tensor) for name, tensor in self.extras.items()}
         return Memory(function(self.source), function(self.mask), function(self.states), extras)
 
+    def right_padded(self) -> "Memory":
+        """Move the padding to the right. It is in the middle if an encoder appended states to a padded batch."""
+        order = (~self.mask).argsort(dim=1, stable=True)
+        source = self.source.gather(1, order) if self.source.shape == order.shape else self.source
+        return Memory(source, self.mask.gather(1, order), self.states.take_along_dim(order[:, :, None], 1), self.extras)
+
 
 class DecodeState:
     """The incremental state of a batch of sentences, each with the same number of beams.
@@ -92,6 +98,12 @@ class DecodeState:
         buffer = self.kv_buffer(name, entries.shape[2:], entries.dtype)
         self._backend.copy_rows(buffer.flatten(0, 1), self.write_rows, entries.flatten(0, 1))
         return buffer[:, : self._span * self.beams]
+
+    def prefixes(self, tokens: Tensor) -> Tensor:
+        """Append tokens [sentences, beams, count], and return each beam's tokens so far, padded on the right."""
+        written, span = self.remember(DecodeState.prefixes, tokens.flatten(1)), self._span
+        rows = torch.arange(span, device=tokens.device) * self.beams + self._backpointers[:, :, :span]
+        return written.gather(1, rows.flatten(1)).view_as(rows)
 
     def kv_buffer(self, name: Hashable, entry_shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """The whole buffer [sentences, capacity, ...], for a kernel that writes to `write_rows` itself."""

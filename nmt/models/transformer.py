@@ -1,9 +1,9 @@
 """The Transformer (Vaswani et al., 2017). With the right options it is also Marian, T5 or BART."""
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,11 +13,12 @@ from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.models.config import TransformerConfig
 from nmt.models.contract import ContinuousBatchingModel, Decoded
 from nmt.models.kv_cache import CacheShape, KVCache
-from nmt.models.layers.attention import AnyMask, CrossAttention, LayerCache, SelfAttention
-from nmt.models.layers.blocks import BackendModule, BlockOptions, FeedForward
+from nmt.models.layers.blocks import BackendModule, BlockOptions
 from nmt.models.layers.distance_bias import CROSS_SLOPE, SELF_SLOPE, NeighborMixing, RelativePositionBias, alibi_table
 from nmt.models.layers.embeddings import embed_tokens, embedding, embeddings, sinusoids
 from nmt.models.layers.head import output_head
+from nmt.models.layers.transformer_layers import DecoderLayer, EncoderLayer, are_stock_layers
+from nmt.models.overrides import is_stock, overrides
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.activation import dropout
 from nmt.ops.attention import DistanceBias, Mask
@@ -27,49 +28,31 @@ from nmt.ops.cached_attention import ActiveSlots, SlotMask
 from nmt.ops.varlen import LayoutPair, VarlenRanges, layout_for
 
 _TOKENS_PER_SLICE = 768  # small enough to stay in the CPU cache, large enough to amortize reading the weights
-
-
-class EncoderLayer(nn.Module):
-    def __init__(self, config: TransformerConfig, options: BlockOptions) -> None:
-        super().__init__()
-        width, rate = config.width, config.dropout
-        self.self_attention = SelfAttention(width, config.heads, rate, config.attention_dropout, options)
-        self.feed_forward = FeedForward(width, config.feed_forward, rate, config.activation_dropout, options)
-
-    def forward(self, x: Tensor, mask: Mask) -> Tensor:
-        return self.feed_forward(self.self_attention(x, mask))
-
-
-class DecoderLayer(nn.Module):
-    def __init__(self, config: TransformerConfig, options: BlockOptions) -> None:
-        super().__init__()
-        width, rate = config.width, config.dropout
-        self.self_attention = SelfAttention(width, config.heads, rate, config.attention_dropout, options)
-        self.cross_attention = CrossAttention(width, config.heads, rate, config.attention_dropout, options)
-        self.feed_forward = FeedForward(width, config.feed_forward, rate, config.activation_dropout, options)
-
-    def forward(
-        self, x: Tensor, cross_kv: Tensor, self_mask: AnyMask, cross_mask: AnyMask, cache: LayerCache = None
-    ) -> Tensor:
-        return self.feed_forward(self.cross_attention(self.self_attention(x, self_mask, cache), cross_kv, cross_mask))
+_ENCODER_METHODS = ("encode", "_encode", "_add_position", "_self_mask")
+_DECODER_METHODS = (
+    *("start", "advance", "_advance_layers", "new_cache", "prefill", "step"),
+    *("_cross_kv", "_embed_target", "_add_position", "_final_norm", "_self_mask", "_cross_mask"),
+)
 
 
 class Transformer(ContinuousBatchingModel, BackendModule):
-    is_capturable = True
+    """`options` are those of `TransformerConfig`. A subclass keeps the fast paths of the parts that it leaves alone."""
+
+    is_capturable = is_thread_safe = True
     fused_encoder: Stack | None = None  # set by `use_backend`; these replace the loops over layers
     fused_decoder: Stack | None = None
 
-    def __init__(self, config: TransformerConfig, source: Vocabulary, target: Vocabulary, joint: bool) -> None:
+    def __init__(self, source: Vocabulary, target: Vocabulary, joint: bool, **options: Any) -> None:
         super().__init__()
-        self.config, width = config, config.width
+        self.config = config = TransformerConfig(**options)
+        width, new_norm = config.width, BlockOptions.from_config(config).new_norm
         self._head_width = config.head_width or width // config.heads
-        options = BlockOptions(**{field.name: getattr(config, field.name) for field in fields(BlockOptions)})
         is_shared = joint and config.shared_embeddings
         self.target_embedding, self.source_embedding = embeddings(target.size, source.size, width, is_shared)
-        self.encoder = nn.ModuleList(EncoderLayer(config, options) for _ in range(config.encoder_layers))
-        self.encoder_norm = nn.Identity() if config.post_norm else options.new_norm(width)
-        self.decoder = nn.ModuleList(DecoderLayer(config, options) for _ in range(config.decoder_layers))
-        self.decoder_norm = nn.Identity() if config.post_norm else options.new_norm(width)
+        self.encoder = nn.ModuleList(EncoderLayer(config) for _ in range(config.encoder_layers))
+        self.encoder_norm = nn.Identity() if config.post_norm else new_norm(width)
+        self.decoder = nn.ModuleList(DecoderLayer(config) for _ in range(config.decoder_layers))
+        self.decoder_norm = nn.Identity() if config.post_norm else new_norm(width)
         output = self.target_embedding if config.tied_output else embedding(target.size, width)
         bias = nn.Parameter(torch.zeros(target.size)) if config.output_bias else None
         self.head = output_head(config.copy, joint, output.weight, bias, width)
@@ -77,24 +60,42 @@ class Transformer(ContinuousBatchingModel, BackendModule):
         self.source_positions, self.target_positions = (
             embedding(config.max_positions, width) if config.positions == "learned" else None for _ in range(2)
         )
-        self.source_norm, self.target_norm = (
-            options.new_norm(width) if config.embedding_norm else None for _ in range(2)
-        )
+        self.source_norm, self.target_norm = (new_norm(width) if config.embedding_norm else None for _ in range(2))
         sizes = (config.relative_buckets, config.relative_reach, config.heads)
         self.encoder_distances, self.decoder_distances = (
             RelativePositionBias(*sizes, causal) if config.positions == "relative" else None for causal in (False, True)
         )
 
     @property
+    def has_custom_encoder(self) -> bool:
+        others = self.source_embedding, self.source_positions, self.source_norm, self.encoder_distances
+        is_same = are_stock_layers(self.encoder, self.config) and is_stock(self.encoder_norm, self.neighbours, *others)
+        return overrides(self, Transformer, *_ENCODER_METHODS) or not is_same
+
+    @property
+    def has_custom_decoder(self) -> bool:
+        """Whether a search's steps run a user's code."""
+        others = self.target_embedding, self.target_positions, self.target_norm, self.decoder_distances
+        is_same = are_stock_layers(self.decoder, self.config) and is_stock(self.decoder_norm, self.head, *others)
+        return overrides(self, Transformer, *_DECODER_METHODS) or not is_same
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether no user's code runs, in training either."""
+        trains_alike = not overrides(self, Transformer, "decode", "forward")
+        return trains_alike and not (self.has_custom_encoder or self.has_custom_decoder)
+
+    @property
     def supports_varlen(self) -> bool:
-        return type(self) is Transformer and not (self.neighbours or self.head.reads_memory)
+        return self.is_unchanged and not (self.neighbours or self.head.reads_memory)
 
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
         return Memory(source, mask, _encode_in_slices(self._encode, source, mask))
 
     def _encode(self, source: Tensor, mask: Tensor) -> Tensor:
         vectors = embed_tokens(self.source_embedding, source, self.config.source_word_dropout)
-        layout = layout_for(mask, may_unpad=not self.neighbours)
+        may_unpad = torch.is_grad_enabled() and not self.neighbours and self._may_unpad(self.encoder, self.encoder_norm)
+        layout = layout_for(mask, may_unpad)
         positions, layouts = layout.positions, layout.attend_to(layout)
         x = layout.unpad(self._add_position(vectors, positions, self.source_positions, self.source_norm))
         self_mask = self._self_mask(layout.visible(), positions, self.encoder_distances, layouts=layouts)
@@ -105,12 +106,14 @@ class Transformer(ContinuousBatchingModel, BackendModule):
         return layout.pad(self.encoder_norm(x))
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
-        layout, source_layout = layout_for(mask), layout_for(memory.mask)
+        memory, may_unpad = self._right_padded(memory), self._may_unpad(self.decoder, self.decoder_norm)
+        layout, source_layout = layout_for(mask, may_unpad), layout_for(memory.mask, may_unpad)
         positions = layout.positions
         x = layout.unpad(self._embed_target(target, positions, self.config.target_word_dropout))
         visible, layouts = layout.visible(is_causal=True), layout.attend_to(layout, is_causal=True)
         self_mask = self._self_mask(visible, positions, self.decoder_distances, layouts=layouts)
-        self_mask = self_mask if self_mask.bias else replace(self_mask, visible=None)  # None selects causal kernels
+        if may_unpad and not self_mask.bias:
+            self_mask = replace(self_mask, visible=None)  # None selects causal kernels
         cross_mask = self._cross_mask(memory, positions, target.size(1))
         cross_mask = replace(cross_mask, layouts=layout.attend_to(source_layout))
         sources = self._cross_kv(cast_once(source_layout.unpad(memory.states)))
@@ -119,8 +122,8 @@ class Transformer(ContinuousBatchingModel, BackendModule):
         return Decoded(layout.pad(self._final_norm(x)))
 
     def start(self, memory: Memory, beams: int) -> DecodeState:
-        state = DecodeState(memory, beams)
-        state.per_sentence = dict(enumerate(self._cross_kv(memory.states)))
+        state = DecodeState(self._right_padded(memory), beams)
+        state.per_sentence = dict(enumerate(self._cross_kv(state.memory.states)))
         return state
 
     def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
@@ -132,7 +135,7 @@ class Transformer(ContinuousBatchingModel, BackendModule):
         return self._final_norm(self._advance_layers(x, state, self_mask, cross_mask)).view(*tokens.shape, -1)
 
     def _advance_layers(self, x: Tensor, state: DecodeState, self_mask: Mask, cross_mask: Mask) -> Tensor:
-        layers, entry = range(self.config.decoder_layers), (2, self.config.heads, self._head_width)
+        layers, entry = range(len(self.decoder)), (2, self.config.heads, self._head_width)
         if self.fused_decoder:
             self_kv = [state.kv_buffer(index, entry, self.backend.cache_dtype) for index in layers]
             cross_kv = [state.per_sentence[index] for index in layers]
@@ -142,11 +145,11 @@ class Transformer(ContinuousBatchingModel, BackendModule):
         return x
 
     def cache_shape(self) -> CacheShape | None:
-        if type(self) is not Transformer:  # `step` would bypass a subclass's `advance`
+        if self.has_custom_decoder:  # `step` would bypass it, or hand it slots and not sentences
             return None
         first = cast(DecoderLayer, self.decoder[0]).self_attention.key_value
         dtype = self.backend.cache_dtype if first.prepacked else first.weight.dtype
-        return CacheShape(self.config.decoder_layers, self.config.heads, self._head_width, dtype)
+        return CacheShape(len(self.decoder), self.config.heads, self._head_width, dtype)
 
     def new_cache(self, shape: CacheShape, backpointers: Tensor) -> KVCache:
         if self.config.positions == "distance":
@@ -155,6 +158,7 @@ class Transformer(ContinuousBatchingModel, BackendModule):
         return KVCache(shape, backpointers, (self.decoder_distances() if self.decoder_distances else None, None))
 
     def prefill(self, cache: KVCache, slots: Tensor, memory: Memory) -> None:
+        memory = self._right_padded(memory)
         rows = cache.assign_slots(slots, memory.mask)
         for layer, stored in zip(self.decoder, cache.cross_kv, strict=True):
             kv = cast(DecoderLayer, layer).cross_attention.keys_and_values(memory.states)
@@ -172,6 +176,15 @@ class Transformer(ContinuousBatchingModel, BackendModule):
         for layer, self_kv, cross_kv in zip(self.decoder, cache.self_kv, cache.cross_kv, strict=True):
             x = layer(x, cross_kv, self_mask, cross_mask, self_kv)
         return self._final_norm(x)
+
+    def _may_unpad(self, layers: nn.ModuleList, norm: nn.Module) -> bool:
+        """A user's layers get one sentence in each row, and an explicit mask."""
+        return type(self) is Transformer or (are_stock_layers(layers, self.config) and is_stock(norm))
+
+    def _right_padded(self, memory: Memory) -> Memory:
+        """The kernels take each source's length, and not its mask."""
+        is_ours = type(self) is Transformer or memory.mask.dtype != torch.bool
+        return memory if is_ours else memory.right_padded()
 
     def _cross_kv(self, states: Tensor) -> list[Tensor]:
         """Each decoder layer's keys and values for the source."""

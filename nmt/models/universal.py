@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -29,9 +30,9 @@ class UniversalStack(nn.Module):
     def __init__(self, config: UniversalConfig, steps: int, causal: bool) -> None:
         super().__init__()
         self.width, self.steps = config.width, 2 * steps if config.act else steps
-        self.self_attention = SelfAttention(config.width, config.heads, config.dropout, config.attention_dropout)
+        self.self_attention = SelfAttention(config)
         sizes = (config.width, config.feed_forward, config.dropout, config.activation_dropout)
-        self.transition = FeedForward(*sizes) if config.transition == "dense" else ConvolutionBlock(*sizes, causal)
+        self.transition = FeedForward(config) if config.transition == "dense" else ConvolutionBlock(*sizes, causal)
         self.step_signal = embedding(self.steps, config.width) if config.step_signal == "learned" else None
         self.halting_unit = nn.Linear(config.width, 1) if config.act else None
         if self.halting_unit:
@@ -72,15 +73,15 @@ class UniversalStack(nn.Module):
 
 
 class UniversalTransformer(Model):
-    is_capturable = True
+    is_capturable = is_thread_safe = True
 
-    def __init__(self, config: UniversalConfig, source: Vocabulary, target: Vocabulary, joint: bool) -> None:
+    def __init__(self, source: Vocabulary, target: Vocabulary, joint: bool, **options: Any) -> None:
         super().__init__()
-        self.config = config
+        self.config = config = UniversalConfig(**options)
         self.target_embedding, self.source_embedding = embeddings(target.size, source.size, config.width, joint)
         self.encoder = UniversalStack(config, config.encoder_steps, causal=False)
         self.decoder = UniversalStack(config, config.decoder_steps, causal=True)
-        self.cross_attention = CrossAttention(config.width, config.heads, config.dropout, config.attention_dropout)
+        self.cross_attention = CrossAttention(config)
         self.head = output_head(config.copy, joint, self.target_embedding.weight, None, config.width)
 
     @property

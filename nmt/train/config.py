@@ -10,7 +10,8 @@ from nmt.data.config import DataConfig
 from nmt.decode.config import BEAM_BOUND
 from nmt.errors import UserError, unknown
 from nmt.metrics.config import EXTRA_VALID_METRICS, TOKENIZE_DOC
-from nmt.models.config import TransformerConfig, as_config
+from nmt.models.config import TransformerConfig
+from nmt.models.custom.config import as_config
 from nmt.options import option, path_option
 from nmt.parallel.config import devices_option, precision_option
 from nmt.train.optim.config import OPTIMIZERS, AutoConfig, OptimizerConfig

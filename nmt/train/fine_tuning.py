@@ -1,78 +1,114 @@
-"""Fine-tuning (`init`): choosing the architecture, and loading the weights."""
+"""The architecture of a run with `init`: that of its parent model, with the changes that the user asks for."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nmt.data.tokenizers.tokenizer import Tokenizers
-from nmt.errors import UserError
-from nmt.formats.model_folder import ModelSpec, explain_load_errors, load_spec, read_tensors, reject_custom_code
+from nmt.errors import UserError, describe_changes
+from nmt.formats.model_folder import ModelSpec, reject_custom_code
+from nmt.log import log
 from nmt.models.base_config import ModelConfig
 from nmt.models.config import DEFAULT_PRESET, load_preset, preset_names
-from nmt.models.contract import Model
-from nmt.models.weights import distinct_weights, load_weights
+from nmt.models.custom.config import TARGET_KEY, CustomConfig
+from nmt.options import check_options
 from nmt.train.config import TrainConfig, recipe_names
-from nmt.train.vocabulary_growth import grow_tables
+from nmt.train.init_weights import check_init_weights
+
+_ADDITIVE = {"copy", "encoder_layers", "decoder_layers"}  # they leave the meaning of the other weights as it was
 
 
 def choose_model(
     config: TrainConfig, parent: ModelSpec | None, folder: Path | None, overrides: Collection[str]
 ) -> ModelConfig:
-    """Return the model to train. `parent`, in `folder`, is that of `init`, or the run's own once it has one."""
-    if not (parent and config.init):
-        return config.model
-    return fine_tuning_config(config.model, parent.config, Path(config.init), config.allow_code, overrides)
-
-
-def fine_tuning_config(
-    requested: ModelConfig, parent: ModelConfig, folder: Path, allow_code: bool, overrides: Collection[str] = ()
-) -> ModelConfig:
-    """Return the architecture of the `parent` model in `folder`, with this run's dropout.
+    """Return the model to train. `parent`, in `folder`, is that of `init`, or the run's own once it has one.
 
     `overrides` names the options that the user set. They count as a choice even if they equal the default.
     """
+    requested: ModelConfig = config.model
+    if not (parent and folder and config.init):
+        return requested.with_defaults()
+    is_new_run = folder != Path(str(config.out))
+    if isinstance(requested, CustomConfig):
+        model: ModelConfig = requested.replace(**_inherited_options(requested, parent.config) | requested.arguments)
+    else:
+        model = _with_parent_architecture(requested, parent.config, overrides)
+        if not config.allow_code:
+            reject_custom_code(model, Path(config.init))
+    check_options(model := model.with_defaults(), "model.")
+    if is_new_run:
+        _check_changes(requested, model, parent, folder)
+    return model
+
+
+def _inherited_options(requested: CustomConfig, parent: ModelConfig) -> dict[str, Any]:
+    """The parent's sizes that the class takes. Its own defaults beat those of a built-in parent."""
+    own = requested.own_parameters().keys()
+    takes = requested.defaults().keys() | own if isinstance(parent, CustomConfig) else requested.defaults().keys() - own
+    is_same_class = parent.options().get(TARGET_KEY) == requested.target
+    return {key: value for key, value in parent.shape_options().items() if key in takes or is_same_class}
+
+
+def _with_parent_architecture(requested: ModelConfig, parent: ModelConfig, overrides: Collection[str]) -> ModelConfig:
+    options, shape = requested.options(), requested.shape_options().keys()
+    explicit = {key for key in options if f"model.{key}" in overrides}
+    if explicit >= shape:  # as --cfg job prints it, which is not a choice of each option
+        explicit -= shape
     if not (mismatches := _mismatches(requested, parent)):
         return requested
-    explicit = {key for key in requested.options() if f"model.{key}" in overrides}
-    # A config printed by --cfg job sets every option, which is not a choice of architecture.
-    is_explicit = not explicit.issuperset(requested.shape_options()) and mismatches.keys() & ({*overrides} - {"model"})
-    if is_explicit or not (default := _matching_default(requested)):
-        details = ", ".join(f"{key}={value}" for key, value in mismatches.items())
-        raise UserError(f"the model of init has another architecture ({details}); leave out model to take it as it is")
-    # The user did not choose a model, so use the parent's.
-    if requested.architecture == parent.architecture:
-        return requested.replace(**parent.shape_options())
-    if not allow_code:
-        reject_custom_code(parent, folder)
-    explicit &= parent.options().keys() - parent.shape_options().keys()
-    options, defaults = requested.options(), default.options()
+    default = _matching_default(requested, ignored=explicit | {"copy"} if options["copy"] else explicit)
+    if not default:  # the user chose a whole model
+        if mismatches.keys() <= _ADDITIVE | explicit:
+            return requested
+        details = ", ".join(f"{_option(key)}={value}" for key, value in mismatches.items())
+        raise UserError(
+            f"the model of init has another architecture ({details}); leave out model to take it as it is, and set "
+            "only the model.* options to change"
+        )
+    defaults = default.options()
     chosen = {key: value for key, value in options.items() if key in explicit or value != defaults[key]}
+    if requested.architecture == parent.architecture:
+        return requested.replace(**parent.shape_options() | chosen)
+    chosen = {key: value for key, value in chosen.items() if key in parent.options() or value != defaults[key]}
     if unknown_options := chosen.keys() - parent.options().keys():
         raise UserError(f"the {parent.architecture} model of init has no model.{min(unknown_options)}; leave it out")
-    return parent.replace(**chosen).with_defaults()
+    return parent.replace(**chosen)
 
 
-def _matching_default(requested: ModelConfig) -> ModelConfig | None:
+def _matching_default(requested: ModelConfig, ignored: set[str]) -> ModelConfig | None:
     """Find the default or recipe model with this shape. A recipe's does not count if a user can name it as a preset."""
     presets = [load_preset(name) for name in preset_names()]
     models = [TrainConfig.from_recipe(name).model for name in recipe_names()]
     unnamed = [model for model in models if all(_mismatches(model, preset) for preset in presets)]
-    return next((model for model in (load_preset(DEFAULT_PRESET), *unnamed) if not _mismatches(requested, model)), None)
+    defaults = (load_preset(DEFAULT_PRESET), *unnamed)
+    return next((model for model in defaults if _mismatches(requested, model).keys() <= ignored), None)
 
 
 def _mismatches(requested: ModelConfig, other: ModelConfig) -> dict[str, Any]:
-    """Return the options of `other` that make its weights incompatible with `requested`."""
+    """Return the options of `other` that give it other weights than `requested`."""
     if requested.architecture != other.architecture:
-        return {"model": other.architecture}
-    ours, theirs = requested.options(), requested.defaults() | other.options()
-    keys = requested.shape_options() | other.shape_options()
-    return {f"model.{key}": theirs.get(key) for key in keys if ours.get(key) != theirs.get(key)}
+        return {"": other.architecture}
+    ours, theirs = requested.options(), other.options()
+    return {key: theirs[key] for key in requested.shape_options() if ours[key] != theirs[key]}
 
 
-def load_init_weights(folder: Path, model: Model, tokenizers: Tokenizers) -> None:
-    """Load the weights in `folder`. `tokenizers` belong to `model`, and may have more tokens than the folder's."""
-    spec = load_spec(folder, allow_code=True)  # loading a spec runs no code
-    spec.warn_if_code_changed(model)
-    tensors = grow_tables(read_tensors(folder, spec), distinct_weights(model), spec.tokenizers, tokenizers)
-    with explain_load_errors(folder):
-        load_weights(model, tensors)
+def _option(key: str) -> str:
+    return f"model.{key}".rstrip(".")
+
+
+def _check_changes(requested: ModelConfig, model: ModelConfig, parent: ModelSpec, folder: Path) -> None:
+    """Refuse a model that init does not fit, before the data is read. Say where else the two differ."""
+    before, after = parent.config.shape_options(), model.shape_options()
+    changed = [key for key in before if key in after and before[key] != after[key] and key != TARGET_KEY]
+    changes = describe_changes(*({_option(key): side[key] for key in changed} for side in (before, after)))
+    if requested.options().get("copy") and not after.get("copy", True):
+        log.warning("The recipe's copy head is left out, since init has none. model.copy=true adds one.")
+    if changed or isinstance(model, CustomConfig):
+        try:
+            check_init_weights(folder, parent, replace(parent, config=model, size_limit=None).build_empty())
+        except UserError as error:
+            raise UserError(f"{changes}, so {error}" if changes else str(error)) from None
+    if "heads" in changed:  # the tensors would have the same shapes, and be split into other heads
+        raise UserError(f"the weights of init are for model.heads={before['heads']}; leave out model.heads")
+    if changed:
+        (log.info if _ADDITIVE.issuperset(changed) else log.warning)(f"The model differs from init: {changes}.")

@@ -13,8 +13,8 @@ from nmt.data.prepared import PreparedData, open_prepared
 from nmt.errors import UserError
 from nmt.log import errors_only, log
 from nmt.metrics.tokenizers import load_tokenizer
-from nmt.models.config import BuiltInConfig, as_config
-from nmt.models.custom.config import CustomConfig
+from nmt.models.config import BuiltInConfig
+from nmt.models.custom.config import CustomConfig, as_config
 from nmt.models.custom.importing import reject_training_on_import
 from nmt.ops.cpu.allocator import prefer_huge_pages, retain_freed_memory
 from nmt.ops.varlen import skipping_padding
@@ -23,7 +23,7 @@ from nmt.parallel.devices import choose_devices, choose_dtype, explain_cuda_erro
 from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks
 from nmt.parallel.ranks import Ranks
 from nmt.train.config import TrainConfig
-from nmt.train.fine_tuning import load_init_weights
+from nmt.train.init_weights import load_init_weights
 from nmt.train.loader import data_loader
 from nmt.train.logging.tensorboard import writer_class
 from nmt.train.perf.compile import check_layer_options
@@ -47,7 +47,7 @@ def fit_job(config: TrainConfig, overrides: Collection[str] = (), siblings: Sequ
         raise UserError("give out=FOLDER, where the model will be saved")
     folder = RunFolder(Path(config.out))
     reject_training_on_import()
-    config = replace(config, model=as_config(config.model).with_defaults())
+    config = replace(config, model=as_config(config.model))
     _check_config(config)
     # Leaving inference mode also enables gradients, even if the caller disabled them.
     with torch.inference_mode(False), ExitStack() as stack:
@@ -110,11 +110,8 @@ def _train(plan: TrainPlan, folder: RunFolder, ranks: Ranks) -> None:
     torch.manual_seed(config.seed)
     model = plan.spec.build()
     if plan.init and ranks.is_main:  # DDP broadcasts the weights to the other ranks
-        load_init_weights(plan.init, model, plan.spec.tokenizers)
-        log.info(
-            f"Starting from {config.init}, whose architecture and tokenizers take the place of model, data.vocab_size "
-            "and data.joint_vocab."
-        )
+        log.info(f"Starting from {config.init}, with its architecture and tokenizers.")
+        load_init_weights(plan.init, model, plan.spec)
     has_vectors = config.vectors.files() and not plan.checkpoint
     loaded_rows = ranks.run_on_main(partial(init_embeddings, model, data, config)) if has_vectors else {}
     with (

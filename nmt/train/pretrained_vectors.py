@@ -32,7 +32,7 @@ def check_vectors(config: TrainConfig) -> None:
 
 def check_vector_files(config: TrainConfig) -> None:
     """Check each file's first vector, so that a mistake is reported before the data is prepared."""
-    model = config.model
+    model = config.model.base
     for path in config.vectors.files().values():
         if input_exists(path) and not is_rereadable(path):
             continue  # a pipe can be read only once

@@ -203,6 +203,7 @@ TINY_RUNS = {
     "host trained --lines 50 --repeats 1": r"\| 1 core\(s\) .* 1.00",
     "length --model universal_tiny --repeats 1": r"\| 32 \| 4 \| ",
     "glossary trained --repeats 1": r"\| invented \| (\d+) \| \d+ \| \1 \|",
+    "extension --model trained --prefix= --lines 3 --repeats 1": r"\| examples/t5_memory.py \| [\d,]+ \| \d",
     "speculative trained --input multi30k/val.en --repeats 1": r"\| default .* \| 3 \| 3 \|",
     "train --eole peer --model transformer_tiny --vocab-size 400 --batch-tokens 64 --steps 3 --repeats 1": (
         r"\| eole fp32, 4 × 16 \| 1,000 "

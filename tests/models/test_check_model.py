@@ -15,7 +15,7 @@ from nmt.models.universal import UniversalTransformer
 
 class Valid(Transformer):
     def __init__(self, source, target, joint):
-        super().__init__(nmt.TransformerConfig(**SMALL_MODEL), source, target, joint)
+        super().__init__(source, target, joint, **SMALL_MODEL)
 
 
 class PeeksAhead(Valid):
@@ -39,7 +39,7 @@ class ReturnsItsInput(UniversalTransformer):
     """A bigram model: every step's result is thrown away."""
 
     def __init__(self, source, target, joint):
-        super().__init__(UNIVERSAL, source, target, joint)
+        super().__init__(source, target, joint, **UNIVERSAL.options())
         self.decoder.register_forward_hook(lambda stack, inputs, _: (stack.norm(inputs[0]), None))
 
 

@@ -101,11 +101,11 @@ def test_a_folders_code_never_runs_without_allow_code(custom_run, short_corpus, 
     for attempt, message in [
         (lambda: nmt.Translator.load(folder), "allow_code=true"),
         (lambda: nmt.fit(fine_tuning), "allow_code=true"),
-        (lambda: nmt.fit(replace(fine_tuning, model=MODELS["example"])), "another architecture"),
         (lambda: nmt.fit(small_run(short_corpus, folder, max_steps=2)), "model was custom"),
     ]:
         with pytest.raises(nmt.UserError, match=message):
             attempt()
+    assert events(nmt.fit(replace(fine_tuning, model=MODELS["example"], out="named")))  # it needs only the tensors
     assert not Path("imported").exists()
     assert events(nmt.fit(replace(fine_tuning, allow_code=True))) and Path("imported").exists()
 
@@ -136,7 +136,7 @@ class NeedsAnArgument(MemoryModel):
         ("absent.Model", {}, "cannot import the model class absent.Model"),
         ("memory_model.py", {}, "named as module.Class"),
         ("memory_model.attend", {}, "not a subclass of nmt.Model"),
-        (Abstract, {}, "must define advance and decode"),
+        (Abstract, {}, "must define decode"),
         (Headless, {}, "no output head"),
         (NeedsAnArgument, {}, "missing a required argument: 'depth'"),
         (MemoryModel, {"slot": 3}, "did you mean model.slots?"),

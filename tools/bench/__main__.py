@@ -17,6 +17,7 @@ GROUPS = {  # subcommand: (module, summary)
         "length": ("decode.length", "the time per token as outputs get longer"),
         "glossary": ("decode.glossary", "constrained search, against plain beam search"),
         "speculative": ("decode.speculative", "draft=source, against greedy search"),
+        "extension": ("decode.extension", "subclasses and search hooks, against their baseline"),
     },
     "Training": {
         "train": ("train.transformer", "a Transformer on a CPU or GPU, against eole"),

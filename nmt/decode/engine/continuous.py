@@ -1,4 +1,4 @@
-"""Continuous batching, for the built-in Transformer: each slot has its own position, and is refilled when it ends.
+"""Continuous batching, for the Transformer: each slot has its own position, and is refilled when it ends.
 
 Refilling keeps the GEMMs large, since one with few rows is bound by reading the weights. The KV cache is allocated once
 and never reordered: each beam writes its own row, and self-attention follows the beam backpointers. The source's keys
@@ -7,6 +7,7 @@ and values are stored once per sentence. With a glossary, all slots are filled a
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import cast
 
@@ -18,6 +19,7 @@ from torch.nn import functional as F
 from nmt.data.store import Sentences
 from nmt.decode.engine.cuda_graphs import Graphs, Work
 from nmt.decode.engine.pools import SteppingPool
+from nmt.decode.engine.queue import Outcome
 from nmt.decode.replica import Replica
 from nmt.decode.request import PoolKey, Segment
 from nmt.models.contract import ContinuousBatchingModel
@@ -54,6 +56,8 @@ class ContinuousPool(SteppingPool):
         self._replays: dict[Hashable, Work | None] = {}
         self._active: tuple[Tensor, int, int] | None = None  # cached until a slot is filled or freed
         self._memory: Memory | None = None  # each slot's encoder output, if the head reads it
+        self._has_custom_encoder = self._model.has_custom_encoder
+        self._too_long: list[int] = []  # slots whose memory a custom encoder made longer than the KV cache
 
     @cached_property
     def _cache(self) -> KVCache:
@@ -79,11 +83,22 @@ class ContinuousPool(SteppingPool):
         self._active = None
         if self._is_varlen:
             self._encode_varlen(slots, segments)
+        elif self._has_custom_encoder:
+            for group in self._length_groups(self._source_lengths[slots]):
+                self._encode_custom(slots[group], on_device[group], segments[group])
         elif len(segments) == 1 and self._pads:
             self._encode_single(int(slots[0]), segments[0])
         else:
             for group in self._length_groups(self._source_lengths[slots]):
                 self._prefill(on_device[group], self._replica.encode_segments(segments[group]))
+
+    def _encode_custom(self, slots: np.ndarray, on_device: Tensor, segments: Sequence[Segment]) -> None:
+        memory = self._replica.encode_segments(segments)
+        if (length := memory.mask.size(1)) > self.key.capacity:
+            self._too_long += slots.tolist()
+            return
+        self._source_lengths[slots] = self._source_lengths[slots].clip(min=length)
+        self._prefill(on_device, memory)
 
     def _encode_varlen(self, slots: np.ndarray, segments: Sequence[Segment]) -> None:
         """Encode variable-length batches, padded to a `graph_size`. The slots ascend, so they serve as segment ids."""
@@ -131,7 +146,9 @@ class ContinuousPool(SteppingPool):
         self._model.prefill(self._cache, slots, memory)
         if self._memory is None:
             positions = self.key.capacity if self._model.head.reads_memory else 0
-            self._memory = memory.map(lambda part: part.new_zeros(self.size + 1, positions, *part.shape[2:]))
+            self._memory = replace(memory, extras={}).map(
+                lambda part: part.new_zeros(self.size + 1, positions, *part.shape[2:])
+            )
         if self._model.head.reads_memory:
             for name in ("source", "mask", "states"):
                 kept, new = getattr(self._memory, name), getattr(memory, name)
@@ -139,7 +156,14 @@ class ContinuousPool(SteppingPool):
 
     def _free(self, slots: Sequence[int]) -> None:
         super()._free(slots)
-        self._active = None
+        self._active, self._too_long = None, [slot for slot in self._too_long if slot in self.running]
+
+    def step(self) -> list[Outcome]:
+        if not self._too_long:
+            return super().step()
+        outcomes: list[Outcome] = [(self.running[slot], self.key.next_bucket()) for slot in self._too_long]
+        self.release(self._too_long)
+        return outcomes
 
     def _advance(self) -> None:
         ids, oldest, source_span = self._active = self._active or self._gather_active()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nmt.log import ANY_RANK, log
-from nmt.models.contract import Model
+from nmt.models.contract import Model, batches_continuously
 from nmt.parallel.devices import is_out_of_memory
 
 Work = Callable[[], Sequence[Tensor]]
@@ -19,8 +19,8 @@ _CAPTURE_LOCK = Lock()  # torch allows one capture at a time per process
 
 
 def graphs_for(model: Model, device: torch.device, job: str = "Decoding") -> "Graphs | None":
-    is_enabled = device.type == _DEVICE_TYPE and model.is_capturable and os.environ.get(_ENV_VAR) != "0"
-    return Graphs(device, job) if is_enabled else None
+    is_enabled = device.type == _DEVICE_TYPE and os.environ.get(_ENV_VAR) != "0"
+    return Graphs(device, job) if is_enabled and (model.is_capturable or batches_continuously(model)) else None
 
 
 class Graphs:

@@ -16,8 +16,10 @@ from nmt.errors import UserError
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
 from nmt.models.build import build_model
-from nmt.models.config import BuiltInConfig, as_config
 from nmt.models.contract import Decoded, Model
+from nmt.models.custom.config import as_config
+from nmt.models.custom.uncached import for_search
+from nmt.models.layers.head import CopyHead
 from nmt.models.state import Memory
 from nmt.models.weights import distinct_weights, load_weights
 from nmt.options import check_options
@@ -39,8 +41,8 @@ def check_model(model: Any) -> None:
     check_options(config)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
-        problems = _Checker(config, joint=True).problems()
-        if not (problems or (isinstance(config, BuiltInConfig) and config.copy)):  # copying needs a joint vocabulary
+        problems = (checker := _Checker(config, joint=True)).problems()
+        if not (problems or checker.needs_joint_vocabulary):
             try:
                 problems = [f"With separate vocabularies: {text}" for text in _Checker(config, joint=False).problems()]
             except UserError as error:
@@ -61,6 +63,7 @@ class _Checker:
                 weight.add_(torch.randn_like(weight), alpha=0.02 if weight.requires_grad else 0)
         self._pairs = self._random_pairs()
         self._batch = self._batch_of(*range(len(self._pairs)))
+        self.needs_joint_vocabulary = isinstance(self._model.head, CopyHead)
 
     def problems(self) -> list[str]:
         with torch.no_grad():
@@ -161,10 +164,11 @@ class _Checker:
         model, batch = self._copy(), self._batch_of(0)
         with torch.autocast("cpu", torch.bfloat16), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             model(batch)
+        searched = for_search(model)
         model.to(torch.bfloat16)(batch)
-        state = model.start(model.encode(batch.source, batch.source_mask), 1)
+        state = searched.start(model.encode(batch.source, batch.source_mask), 1)
         for position in range(2):
-            model.head.log_probs(model.advance(batch.target[:, None, position, None], state), state.memory)
+            model.head.log_probs(searched.advance(batch.target[:, None, position, None], state), state.memory)
 
     def _check_gradients(self) -> str | None:
         model = self._copy().train()
@@ -182,7 +186,7 @@ class _Checker:
 
     def _check_incremental_decoding(self) -> str | None:
         # Apply one search operation at a time, so that the first mismatch identifies its cause.
-        search = _SimulatedSearch(self._model, self._batch, self._target)
+        search = _SimulatedSearch(for_search(self._model), self._batch, self._target)
         hint = "Keep what changes in state.per_beam or state.remember, and what beams share in state.per_sentence."
         operations: list[tuple[Callable[[], None], int, str]] = [
             (lambda: None, 1, "at the first token. advance must match decode, as [sentences, beams, count, width]."),

@@ -3,16 +3,20 @@
 import copy
 import inspect
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from nmt.errors import UserError, unknown
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
+from nmt.models.config import BUILT_IN, TransformerConfig, load_preset
 from nmt.models.custom.code_digest import code_digest
 from nmt.models.custom.importing import import_class, is_importable, qualified_name
+from nmt.options import check_options
 
 if TYPE_CHECKING:
+    import torch
+
     from nmt.data.tokenizers.vocabulary import Vocabulary
     from nmt.models.contract import Model
 
@@ -28,7 +32,6 @@ class CustomConfig(ModelConfig):
 
     architecture: ClassVar[str] = "custom"
     uses_every_parameter: ClassVar[bool] = False
-    is_thread_safe: ClassVar[bool] = False
 
     target: str
     arguments: dict[str, Any]
@@ -56,22 +59,65 @@ class CustomConfig(ModelConfig):
     def code_digest(self) -> str | None:
         return code_digest(self._load_class())
 
+    @property
+    def base(self) -> ModelConfig:
+        if not self.extends_transformer:
+            return self
+        options = self.defaults() | self.arguments
+        return TransformerConfig(**{spec.name: options[spec.name] for spec in fields(TransformerConfig)})
+
+    @property
+    def extends_transformer(self) -> bool:
+        """Whether the class is a Transformer that takes `**options`, and so has the options of `TransformerConfig`."""
+        from nmt.models.transformer import Transformer
+
+        return issubclass(cls := self._load_class(), Transformer) and _takes_any_option(cls)
+
+    @property
+    def position_limit(self) -> int | None:
+        return self.base.position_limit if self.extends_transformer else None
+
+    def usable_dtype(self, dtype: "torch.dtype") -> "torch.dtype":
+        return self.base.usable_dtype(dtype) if self.extends_transformer else dtype
+
+    def default_learning_rate(self) -> float:
+        return self.base.default_learning_rate() if self.extends_transformer else 0.001
+
+    def own_parameters(self) -> dict[str, Any]:
+        """The options that the user's constructors name, with their defaults."""
+        cls = self._load_class()
+        ancestors = [one for one in cls.__mro__ if not one.__module__.startswith(("nmt.", "torch.", "abc", "builtins"))]
+        found: dict[str, Any] = {}
+        for one in ancestors if self.extends_transformer else [cls]:
+            parameters = inspect.signature(one).parameters.values()
+            positional = [arg for arg in parameters if arg.kind in (arg.POSITIONAL_ONLY, arg.POSITIONAL_OR_KEYWORD)]
+            named = [*positional[3:], *(arg for arg in parameters if arg.kind is arg.KEYWORD_ONLY)]
+            found = {arg.name: arg.default for arg in named} | found
+            if not _takes_any_option(one):
+                break
+        return found
+
     def defaults(self) -> dict[str, Any]:
         """The constructor's defaults that survive a JSON round trip."""
-        parameters = list(inspect.signature(self._load_class()).parameters.values())[3:]
-        return {arg.name: arg.default for arg in parameters if isinstance(arg.default, int | float | str | None)}
+        own = {
+            key: value for key, value in self.own_parameters().items() if isinstance(value, int | float | str | None)
+        }
+        return (TransformerConfig().options() if self.extends_transformer else {}) | own
 
     def instantiate(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model":
-        from nmt.models.layers.head import OutputHead
-
+        """The Transformer's defaults are left out, so that a subclass can set an option itself, such as `copy=True`."""
         self._check_arguments()
-        model = self._load_class()(source, target, joint, **self.arguments)
-        if not isinstance(getattr(model, "head", None), OutputHead):
-            raise UserError(f"{self.target} has no output head; set self.head = nmt.SoftmaxHead(weight) in __init__")
-        return model
+        implied, own = TransformerConfig().options() if self.extends_transformer else {}, self.own_parameters()
+        given = {
+            key: value for key, value in self.arguments.items() if key in own or (key, value) not in implied.items()
+        }
+        return self._load_class()(source, target, joint, **given)
 
     def check_before_training(self) -> None:
         self._check_arguments()
+        if isinstance(base := self.base, TransformerConfig):
+            check_options(base, "model.")
+            base.check_before_training()
         if self._class and not is_importable(self._class):
             log.warning(
                 f"Another process will not find this model's class as {self.target}. Define it at the top level of "
@@ -79,19 +125,13 @@ class CustomConfig(ModelConfig):
             )
 
     def _check_arguments(self) -> None:
-        signature = inspect.signature(self._load_class())
-        parameters = list(signature.parameters.values())[3:]
-        takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-        if not takes_kwargs and (unexpected := self.arguments.keys() - {parameter.name for parameter in parameters}):
-            known = [f"model.{name}" for name in (TARGET_KEY, *(parameter.name for parameter in parameters))]
-            raise unknown("option", f"model.{min(unexpected)}", known)
+        cls, known = self._load_class(), self.defaults() | self.own_parameters()
+        if (self.extends_transformer or not _takes_any_option(cls)) and (unexpected := self.arguments.keys() - known):
+            raise unknown("option", f"model.{min(unexpected)}", [f"model.{name}" for name in (TARGET_KEY, *known)])
         try:
-            signature.bind("source", "target", "joint", **self.arguments)
+            inspect.signature(cls).bind("source", "target", "joint", **self.arguments)
         except TypeError as error:
             raise UserError(f"cannot call {self.target}(source, target, joint, **options): {error}") from None
-
-    def default_learning_rate(self) -> float:
-        return 0.001
 
     def _load_class(self) -> type:
         from nmt.models.contract import Model
@@ -102,6 +142,24 @@ class CustomConfig(ModelConfig):
         if inspect.isabstract(cls):
             raise UserError(f"{self.target} must define {' and '.join(sorted(cls.__abstractmethods__))}")
         return cls
+
+
+ARCHITECTURES = BUILT_IN | {CustomConfig.architecture: CustomConfig}
+
+
+def as_config(model: Any) -> ModelConfig:
+    """Accept a preset's name, a user's class or its dotted name, or a config."""
+    if isinstance(model, str):
+        return CustomConfig(model) if "." in model else load_preset(model)
+    if isinstance(model, type):
+        return CustomConfig(model)
+    if not isinstance(model, ModelConfig):
+        raise UserError(f"model must be a preset's name, a config or a model's class, not a {type(model).__name__}")
+    return model
+
+
+def _takes_any_option(cls: type) -> bool:
+    return any(arg.kind is arg.VAR_KEYWORD for arg in inspect.signature(cls).parameters.values())
 
 
 def _json_round_trip(name: str, value: Any) -> Any:

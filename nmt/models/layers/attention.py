@@ -5,7 +5,8 @@ from typing import cast
 
 from torch import Tensor
 
-from nmt.models.layers.blocks import DEFAULT_OPTIONS, BlockOptions, Projection, ResidualBlock
+from nmt.models.config import AttentionConfig
+from nmt.models.layers.blocks import BlockOptions, Projection, ResidualBlock
 from nmt.ops.attention import Mask
 from nmt.ops.backend import Linear
 from nmt.ops.cached_attention import SlotMask
@@ -18,21 +19,24 @@ LayerCache = Tensor | Callable[[Tensor], Tensor] | None
 class Attention(ResidualBlock):
     """Multi-head attention. Keys and values are one tensor, `kv`: [sentences, keys, 2, heads, head width]."""
 
-    def __init__(
-        self, width: int, heads: int, dropout: float, attention_dropout: float, options: BlockOptions = DEFAULT_OPTIONS
-    ) -> None:
-        super().__init__(width, attention_dropout, options)
+    def __init__(self, config: AttentionConfig) -> None:
+        options, width, heads = BlockOptions.from_config(config), config.width, config.heads
+        super().__init__(width, config.attention_dropout, options)
         self.heads, self.head_width = heads, options.head_width or width // heads
         self.scale = self.head_width**-0.5 if options.scale_attention else 1.0
         self.query = Projection(width, heads * self.head_width, options.bias)
         self.key_value = Projection(width, 2 * heads * self.head_width, options.bias)
-        self.output = Projection(heads * self.head_width, width, options.bias, dropout)
+        self.output = Projection(heads * self.head_width, width, options.bias, config.dropout)
 
     def keys_and_values(self, states: Tensor) -> Tensor:
         return self.key_value(states).unflatten(2, (2, self.heads, self.head_width))
 
     def queries(self, states: Tensor) -> Tensor:
         return self.query(states).unflatten(2, (self.heads, self.head_width))
+
+    def attend(self, query: Tensor, kv: Tensor, mask: Mask) -> Tensor:
+        """Map queries [sentences, queries, heads, head width] to their contexts, of the same shape."""
+        return self.backend.attention(query, kv, mask, self.scale, self.inner_dropout)
 
 
 class SelfAttention(Attention):
@@ -46,8 +50,7 @@ class SelfAttention(Attention):
         if isinstance(mask, SlotMask):
             context = self.backend.self_attention(query, kv, cast(Tensor, cache), mask, self.scale)
         else:
-            kv = cache(kv) if callable(cache) else kv
-            context = self.backend.attention(query, kv, mask, self.scale, self.inner_dropout)
+            context = self.attend(query, cache(kv) if callable(cache) else kv, mask)
         return self.add_residual(x, self.output, context.flatten(2))
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,5 +68,5 @@ class CrossAttention(Attention):
         if isinstance(mask, SlotMask):
             context = self.backend.cross_attention(query, kv, mask, self.scale)
         else:
-            context = self.backend.attention(query, kv, mask, self.scale, self.inner_dropout)
+            context = self.attend(query, kv, mask)
         return self.add_residual(x, self.output, context.flatten(2))

@@ -4,12 +4,14 @@ ops/cpu/kernels/stack.h restates the blocks here and in attention.py for CPU inf
 drift apart, test_the_fused_stack_matches_the_python_layers in tests/ops/test_kernels.py fails.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
+from nmt.models.config import AttentionConfig
+from nmt.models.overrides import has_hooks
 from nmt.ops.activation import activate
 from nmt.ops.backend import REFERENCE, Backend, Linear
 from nmt.ops.linear import linear
@@ -71,6 +73,10 @@ class BlockOptions:
     head_width: int | None = None
     scale_attention: bool = True
 
+    @classmethod
+    def from_config(cls, config: AttentionConfig) -> Self:
+        return cls(**{field.name: getattr(config, field.name) for field in fields(cls) if hasattr(config, field.name)})
+
     def new_norm(self, width: int) -> Norm:
         return Norm(width, self.norm_epsilon, has_bias=self.norm != "rms")
 
@@ -93,7 +99,7 @@ class ResidualBlock(BackendModule):
         """Return the input of f, and the residual."""
         if self.options.post_norm:
             return x, x
-        if not self.training:
+        if not self.training or type(self.norm) is not Norm or has_hooks(self.norm):
             return self.norm(x), x
         return normalize_with_residual(x, self.norm.weight, self.norm.bias, self.norm.eps)
 
@@ -103,13 +109,14 @@ class ResidualBlock(BackendModule):
 
 
 class FeedForward(ResidualBlock):
-    def __init__(
-        self, width: int, inner: int, dropout: float, activation_dropout: float, options: BlockOptions = DEFAULT_OPTIONS
-    ) -> None:
-        super().__init__(width, activation_dropout, options)
-        self.expand = Projection(width, inner, options.bias, 0.0 if options.gated else activation_dropout)
+    """A feed-forward block, with its norm and its residual connection."""
+
+    def __init__(self, config: AttentionConfig) -> None:
+        options, width, inner = BlockOptions.from_config(config), config.width, config.feed_forward
+        super().__init__(width, config.activation_dropout, options)
+        self.expand = Projection(width, inner, options.bias, 0.0 if options.gated else config.activation_dropout)
         self.gate = Projection(width, inner, options.bias) if options.gated else None
-        self.output = Projection(inner, width, options.bias, dropout, follows_relu=options.activation == "relu")
+        self.output = Projection(inner, width, options.bias, config.dropout, follows_relu=options.activation == "relu")
 
     def forward(self, x: Tensor) -> Tensor:
         normed, x = self.branch_input(x)

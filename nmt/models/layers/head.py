@@ -9,12 +9,14 @@ from torch.nn import functional as F
 from nmt.data.batch import Batch
 from nmt.errors import UserError
 from nmt.models.layers.blocks import BackendModule, Projection
+from nmt.models.overrides import overrides
 from nmt.models.state import Memory
 from nmt.ops.backend import Linear
 from nmt.ops.loss import softmax_loss
 from nmt.ops.search import AllowedTokens
 
 _LOG_ZERO = -1e9  # -inf would give NaN gradients when a label is not in the source
+_CLOSED_GATE = 4.0  # a logit: 2% is copied, and the gate still gets a gradient
 
 
 class OutputHead(BackendModule, ABC):
@@ -33,15 +35,21 @@ class OutputHead(BackendModule, ABC):
         """The best log-probabilities, and their tokens. Both are [rows, k], with a row for each hidden state."""
         return self.backend.top_k(self.log_probs(hidden, memory).flatten(0, -2), k, allowed)
 
-    @abstractmethod
     def loss(self, hidden: Tensor, memory: Memory, batch: Batch, label_smoothing: float) -> Tensor:
         """The loss of hidden [sentences, target length, width], summed over real tokens."""
+        log_probs = self.log_probs(hidden, memory).flatten(0, 1).index_select(0, batch.label_positions)
+        losses = F.nll_loss(log_probs, batch.labels, reduction="none")
+        if label_smoothing:  # over the tokens that the head can give
+            is_possible = log_probs > -torch.inf
+            losses = losses.lerp(-log_probs.where(is_possible, 0).sum(1) / is_possible.sum(1), label_smoothing)
+        return (losses if batch.loss_weights is None else losses * batch.loss_weights).sum()
 
 
 class SoftmaxHead(OutputHead):
     """A linear layer and a softmax. `weight` is [vocabulary, width], usually an embedding's. `bias` is [vocabulary]."""
 
     prepacked_output: Linear | None = None  # set by `use_backend`
+    mean_weight: Tensor | None = None  # [width], if that was subtracted from the prepacked weights
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
@@ -51,25 +59,32 @@ class SoftmaxHead(OutputHead):
 
     @property
     def reads_memory(self) -> bool:
-        return not self._is_plain_softmax
-
-    @property
-    def _is_plain_softmax(self) -> bool:
-        """False if a subclass overrides `log_probs`, which the fused paths must not bypass."""
-        return type(self).log_probs is SoftmaxHead.log_probs
+        return overrides(self, SoftmaxHead, "log_probs")
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.prepacked_output(hidden) if self.prepacked_output else F.linear(hidden, self.weight, self.bias)
+        """Map [..., width] to [..., vocabulary]."""
+        if not self.prepacked_output:
+            return F.linear(hidden, self.weight, self.bias)
+        logits = self.prepacked_output(hidden)
+        return logits if self.mean_weight is None else logits.add_((hidden @ self.mean_weight)[..., None])
+
+    def _shifted_logits(self, hidden: Tensor) -> Tensor:
+        """The logits up to a constant for each row, which the softmax ignores."""
+        if self.prepacked_output and not overrides(self, SoftmaxHead, "logits"):
+            return self.prepacked_output(hidden)
+        return self.logits(hidden)
 
     def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
-        return self.backend.log_softmax(self.logits(hidden))
+        return self.backend.log_softmax(self._shifted_logits(hidden))
 
     def top_k(self, hidden: Tensor, memory: Memory, k: int, allowed: AllowedTokens) -> tuple[Tensor, Tensor]:
-        if not self._is_plain_softmax:
+        if self.reads_memory:
             return super().top_k(hidden, memory, k, allowed)
-        return self.backend.top_k(self.logits(hidden).flatten(0, -2), k, allowed, are_logits=True)
+        return self.backend.top_k(self._shifted_logits(hidden).flatten(0, -2), k, allowed, are_logits=True)
 
     def loss(self, hidden: Tensor, memory: Memory, batch: Batch, label_smoothing: float) -> Tensor:
+        if overrides(self, SoftmaxHead, "logits", "log_probs"):  # which the fused loss would bypass
+            return super().loss(hidden, memory, batch, label_smoothing)
         real = hidden.flatten(0, 1).index_select(0, batch.label_positions)
         return self.backend.softmax_loss(
             real, self.weight, batch.labels, label_smoothing, self.bias, batch.loss_weights
@@ -82,9 +97,10 @@ class CopyHead(SoftmaxHead):
     P(token) = gate * softmax(token) + (1 - gate) * the attention on the token's occurrences in the source.
     """
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, source_width: int) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None, source_width: int | None = None) -> None:
+        """`source_width` is that of the encoder's states, if it is not the decoder's."""
         super().__init__(weight, bias)
-        width = weight.size(1)
+        width, source_width = weight.size(1), source_width or weight.size(1)
         self.query = Projection(width, 2 * source_width)
         self.context = Projection(source_width, width)
         self.gate = nn.Linear(width + source_width, 1)
@@ -92,9 +108,21 @@ class CopyHead(SoftmaxHead):
             self.query.weight.mul_(0.3)
             self.query.weight[source_width:] += torch.eye(source_width, width)
 
+    @torch.no_grad()
+    def start_as_softmax(self) -> None:
+        """Nearly close the copy gate, so that a pretrained model starts fine-tuning with the output that it had."""
+        for weight in (self.context.weight, self.gate.weight):
+            weight.zero_()
+        self.gate.bias.fill_(_CLOSED_GATE)
+
     def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
         queries, attention, gate = self._attend(hidden.reshape(len(hidden), -1, hidden.size(-1)), memory)
-        log_probs = super().log_probs(queries, memory).add_(F.logsigmoid(gate))
+        log_probs = super().log_probs(queries, memory)
+        if log_probs.requires_grad:  # the way below is faster, but works in place
+            source = memory.source[:, None].expand_as(attention)
+            probs = (log_probs.exp() * gate.sigmoid()).scatter_add(2, source, attention.exp() * (-gate).sigmoid())
+            return probs.clamp(min=torch.finfo(probs.dtype).tiny).log().view(*hidden.shape[:-1], -1)
+        log_probs.add_(F.logsigmoid(gate))
         is_same = memory.source[:, :, None] == memory.source[:, None]
         copied = (attention.exp() @ is_same.float()).log() + F.logsigmoid(-gate)
         source = memory.source[:, None].expand_as(copied)
@@ -103,6 +131,8 @@ class CopyHead(SoftmaxHead):
 
     def loss(self, hidden: Tensor, memory: Memory, batch: Batch, label_smoothing: float) -> Tensor:
         """Label smoothing applies only to the generated distribution."""
+        if overrides(self, CopyHead, "logits", "log_probs"):
+            return OutputHead.loss(self, hidden, memory, batch, label_smoothing)
         real, attention, gate = (
             part.flatten(0, 1).index_select(0, batch.label_positions) for part in self._attend(hidden, memory)
         )

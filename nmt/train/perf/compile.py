@@ -5,6 +5,7 @@ A model with dropout compiles twice: without it for the parity check, and with i
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -33,8 +34,8 @@ def wrap_layers(model: nn.Module, recompute: bool, use_compile: bool) -> None:
     """Wrap each layer's `forward`, replacing any earlier wrapper. Parameter names and validation are not affected."""
     layers = dict.fromkeys(_layers(model))
     for layer in layers:
-        if isinstance(layer.forward, partial) and layer.forward.func is _by_grad_mode:
-            layer.forward = layer.forward.args[0]
+        if isinstance(layer.forward, _ByGradMode):
+            layer.forward = layer.forward.original
     if not (recompute or use_compile):
         return
     if not layers:
@@ -43,7 +44,7 @@ def wrap_layers(model: nn.Module, recompute: bool, use_compile: bool) -> None:
         wrapped = torch.compile(layer.forward, dynamic=True) if use_compile else layer.forward
         if recompute:
             wrapped = partial(checkpoint, wrapped, use_reentrant=False)
-        layer.forward = partial(_by_grad_mode, layer.forward, wrapped)
+        layer.forward = _ByGradMode(layer.forward, wrapped)
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
@@ -53,5 +54,10 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
         yield from [child] if is_listed or isinstance(child, ResidualBlock) else _layers(child)
 
 
-def _by_grad_mode(original: Callable[..., Any], wrapped: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return (wrapped if torch.is_grad_enabled() else original)(*args, **kwargs)
+@dataclass(frozen=True)
+class _ByGradMode:
+    original: Callable[..., Any]
+    wrapped: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.wrapped if torch.is_grad_enabled() else self.original)(*args, **kwargs)

@@ -93,7 +93,7 @@ def pad_batch(batch: Batch, shape: BucketShape) -> Batch:
 
 
 def is_built_in(model: nn.Module) -> bool:
-    return type(model) in (Transformer, UniversalTransformer, LSTM)
+    return type(model) in (UniversalTransformer, LSTM) or (isinstance(model, Transformer) and model.is_unchanged)
 
 
 def supports_graphs(model: nn.Module, dtype: torch.dtype) -> bool:

@@ -11,6 +11,7 @@ from nmt.data.batch import Batch, TokenPairs
 from nmt.errors import one_line
 from nmt.log import ANY_RANK, log
 from nmt.models.layers.blocks import BackendModule
+from nmt.models.transformer import Transformer
 from nmt.ops.backend import REFERENCE, Backend
 from nmt.parallel.ranks import Ranks
 from nmt.train.config import LoopConfig
@@ -45,7 +46,7 @@ def enable_fast_path(
     `tokens` is the size of an update, and `used` is the fraction of the training budget that is already spent.
     """
     model, batching = updater.model, default_batching(loop, tokens, ranks.device)
-    if ranks.device.type != _GPU or not is_built_in(model):
+    if ranks.device.type != _GPU or not (is_built_in(model) or isinstance(model, Transformer)):
         _warn_if_padded(loop, batching, ranks)
         wrap_layers(model, loop.recompute, bool(loop.compile))
         return batching

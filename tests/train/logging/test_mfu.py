@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import nmt
 from nmt.models.build import build_model
-from nmt.models.config import as_config
+from nmt.models.custom.config import as_config
 from nmt.ops.cpu import native
 from nmt.train.logging import mfu
 from nmt.train.logging.mfu import flops_per_token, rated_peak, timed_peak
