@@ -166,7 +166,7 @@ def unknown_option(key: str, schema: Schema, nearby: Collection[str] = ()) -> Us
 
 
 def _build(cls: Any, values: Any, prefix: str, schema: Schema) -> Any:
-    specs = {spec.name: spec for spec in fields(cls)}
+    specs = {spec.name: spec for spec in fields(cls) if "is_python_only" not in spec.metadata}
     keys = [prefix + name for name in specs]
     if not isinstance(values, dict):
         raise UserError(f"{prefix[:-1]} takes no value itself; choose from {', '.join(keys)}")

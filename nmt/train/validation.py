@@ -35,6 +35,7 @@ from nmt.metrics.config import CORRECTION_METRICS, EXTRA_VALID_METRICS, METRICS
 from nmt.metrics.subwords import find_segmentation, join_subwords
 from nmt.models.contract import Model
 from nmt.models.custom.config import CustomConfig
+from nmt.models.custom.uncached import for_search
 from nmt.models.weights import distinct_weights
 from nmt.parallel.ranks import Ranks
 from nmt.train.config import TrainConfig
@@ -141,13 +142,14 @@ class Validator:
     def _decoding_replica(self, model: Model, ema: dict[str, Tensor], dtype: torch.dtype) -> Replica:
         """Prepare the model as nmt-translate does, so that both give the same BLEU."""
         device, weights, spec = self._ranks.device, distinct_weights(model) | ema, EnsembleSpec([self._spec])
-        if dtype != torch.float32 or not isinstance(self._spec.config, CustomConfig):
+        if dtype != torch.float32 or not isinstance(self._spec.config.base, CustomConfig):
             # No CUDA graphs: a failed capture can break torch's RNG, which training needs.
-            copy = self._spec.build_with(weights)
+            copy = for_search(self._spec.build_with(weights))
             make_replica = partial(build_replica, [copy], spec, self._precision)
             return prepare_replica([(copy, dtype)], device, make_replica, may_capture=False)[0]
         # A custom model may have state that a copy would lack, and in fp32 the kernels do little for it.
-        return build_replica([self._spec.build_with(weights).to(device) if ema else model], spec, self._precision)
+        model = self._spec.build_with(weights).to(device) if ema else model
+        return build_replica([for_search(model)], spec, self._precision)
 
 
 class _SetValidator:

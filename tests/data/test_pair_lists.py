@@ -92,3 +92,7 @@ def test_the_text_reaches_neither_the_ranks_nor_the_config_file(config, tmp_path
         assert not any(pairs[0][0].encode() in content for pairs in (TRAIN, VALID, EXTRA))
     error = run("train", "--config-dir", str(out), "--config-name", "run", "out=again", fails=True)
     assert ".path: Missing mandatory value" in error and "pairs" not in run("train", "--cfg", "job")
+
+
+def test_pairs_are_not_an_option_of_the_command(run):
+    assert "unknown option 'data.train.pairs'" in run("train", "+data.train.pairs=[[a,b]]", "out=a", fails=True)

@@ -214,7 +214,7 @@ class SetsOptions(nmt.Transformer):
 
 def test_a_subclass_can_set_an_option_itself_unless_nmt_must_know_it():
     assert isinstance(build(nmt.CustomConfig(SetsOptions, positions="rotary").with_defaults()).head, nmt.CopyHead)
-    with pytest.raises(nmt.UserError, match="must leave learned positions to model.positions"):
+    with pytest.raises(nmt.UserError, match="must leave learned positions to"):
         build(nmt.CustomConfig(SetsOptions).with_defaults())
 
 

@@ -72,6 +72,7 @@ FILES = {
     "wordsim353.tsv": _lines(["dog\tcat\t8", "London\tParis\t7", "dog\tParis\t1"]),
     "questions-words.txt": _lines([": animals", "dog runs cat sleeps"]),
     "memory_model.py": (ROOT / "examples" / "memory_model.py").read_bytes(),
+    "t5_memory.py": (ROOT / "examples" / "t5_memory.py").read_bytes(),
 }
 
 # Model folders and the commands that make them, which may use any other fixture.

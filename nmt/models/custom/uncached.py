@@ -5,8 +5,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from nmt.data.batch import Batch
 from nmt.log import log
-from nmt.models.contract import Decoded, Model
+from nmt.models.contract import Decoded, Loss, Model
 from nmt.models.layers.transformer_layers import are_stock_layers
 from nmt.models.overrides import is_overridden_after, is_stock
 from nmt.models.state import Memory
@@ -28,6 +29,9 @@ class Uncached(Model):
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
         return self.model.decode(target, mask, memory)
+
+    def forward(self, batch: Batch, label_smoothing: float = 0.0) -> Loss:
+        return self.model(batch, label_smoothing)
 
 
 def for_search(model: Model) -> Model:

@@ -14,7 +14,16 @@ import torch
 from torch import Tensor, nn
 
 import nmt
-from tools.bench.measure import MULTI30K, REPEATS, flag, median_rates, print_rates, processor, read_stripped, search_rate
+from tools.bench.measure import (
+    MULTI30K,
+    REPEATS,
+    flag,
+    median_rates,
+    print_rates,
+    processor,
+    read_stripped,
+    search_rate,
+)
 
 FLAGS = [
     flag("--model", "google-t5/t5-small"),
