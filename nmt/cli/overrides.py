@@ -62,6 +62,8 @@ def _option_value(value: str, spec: Field[Any], multirun: bool) -> str:
         return ",".join(_option_value(item, spec, multirun=False) for item in items)
     if takes_list(spec) and value.startswith("[") and value.endswith("]"):
         return f"[{','.join(_item(item, is_path) for item in _items(value[1:-1]))}]"
+    if takes_list(spec) and takes_text(spec) and not (is_path or multirun) and len(items) > 1:  # suppress_words=a,b
+        return f"[{','.join(_item(item, is_path) for item in items)}]"
     return _item(value, is_path)
 
 

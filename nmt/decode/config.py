@@ -1,7 +1,7 @@
 """The options of `nmt-translate`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -10,8 +10,10 @@ from nmt.errors import UserError
 from nmt.options import Paths, check_options, option, path_option
 from nmt.parallel.config import decoding_precision_option, devices_option
 
+EXTRA_OPTIONS = ("glossary", "target_prefixes", "logits_processors")  # of a search, but not in SearchConfig
 _DEFAULT_BEAM = 4
 BEAM_BOUND = 10_001  # a sentence's beams are all in memory at once, and Linux overcommits instead of failing
+_MIN_LENGTH_BOUND = 10_001  # the KV cache is allocated for that length up front
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "seed")
 _TEXT_OPTIONS = ("task", "source_lang", "split_sentences", "protect")
 _SCORING_OPTIONS = ("length_penalty", "max_input_length", "batch_tokens", "batch_size", "source_prefix", "raw")
@@ -46,8 +48,15 @@ class SearchConfig:
     )
     max_output_length: int | None = option(
         None,
-        "Maximum tokens in a sentence's translation, which always has at least one. Unset: 3 x source tokens + 10.",
+        "Maximum tokens in a sentence's translation, which always has at least one. Unset: 3 x source tokens + 10, "
+        "plus min_output_length.",
         low=1,
+    )
+    min_output_length: int = option(
+        0,
+        "Minimum tokens in a sentence's translation, not counting EOS. Blank lines stay blank.",
+        low=0,
+        below=_MIN_LENGTH_BOUND,
     )
     max_input_length: int | None = option(
         None,
@@ -106,6 +115,11 @@ class SearchConfig:
         "Tokens are subwords, so a small size also forbids repeating a long word. 0 is off.",
         low=0,
     )
+    suppress_words: list[str] | None = option(
+        None,
+        "Words or phrases that the model may not write, such as [Hund,zu Fuß]. They match whole words, and ignore "
+        "case unless they are in capitals. Quote one that has a comma.",
+    )
     sample: bool = option(
         False,
         "Sample each token instead of searching. Samples may repeat, and their scores are the model's own, without "
@@ -147,7 +161,14 @@ class SearchConfig:
     def __post_init__(self) -> None:
         if isinstance(self.target_prefix, list | tuple):
             raise UserError("target_prefix must be a string, used for all lines; pass a list as target_prefixes")
+        if isinstance(self.suppress_words, Set):
+            self.suppress_words = list(self.suppress_words)
         check_options(self)
+        if self.max_output_length and self.min_output_length > self.max_output_length:
+            raise UserError(
+                f"min_output_length={self.min_output_length} is above max_output_length={self.max_output_length}; "
+                "change one of them"
+            )
         if not 0 < self.top_p <= 1:
             raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
         if self.source_lang is not None and not re.fullmatch(r"[A-Za-z]{2,3}([-_]\w+)*", self.source_lang):
@@ -158,7 +179,7 @@ class SearchConfig:
         """Reject conflicting options. `extra_options` names any in use that are not fields of this config."""
         used = {one.name for one in fields(self) if getattr(self, one.name) != one.default}.union(extra_options)
         if "target" in used:
-            names = {one.name for one in fields(SearchConfig)} | {"glossary", "target_prefixes"}
+            names = {one.name for one in fields(SearchConfig)}.union(EXTRA_OPTIONS)
             if unused := used & names.difference(_SCORING_OPTIONS, _TEXT_OPTIONS):
                 raise UserError(f"{min(unused)} is a search option, and scoring does not search; leave it out")
         for (one, other), reason in _CONFLICTS.items():

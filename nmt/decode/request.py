@@ -4,10 +4,16 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
+from torch import Tensor
+
 from nmt.decode.config import SearchConfig
+from nmt.decode.suppressed_words import SuppressedWords
 from nmt.decode.terms import Term, VocabularyMasks
 
 Search = Literal["beam", "sampling", "constrained", "speculative", "forced"]
+UserProcessor = Callable[[Tensor, Tensor], Tensor]  # (input_ids, scores) -> scores, as in transformers
+
+NOT_FINITE = "the model gives scores that are not finite; try precision=fp32, or an earlier model"
 
 # The length buckets have 256 positions, 1,024 and so on. Nearly all sentences fit the first, and so share a pool.
 MIN_CAPACITY, _CAPACITY_FACTOR = 256, 4
@@ -31,6 +37,13 @@ class PoolKey(NamedTuple):
     top_p: float
     masks: VocabularyMasks | None
     processors: tuple[Callable[..., None], ...]
+    has_user_processors: bool
+    has_suppressed_words: bool
+
+    @property
+    def needs_host(self) -> bool:
+        """Whether each step reads the tokens in Python, which a CUDA graph cannot capture."""
+        return self.has_user_processors or self.has_suppressed_words
 
     def next_bucket(self) -> "PoolKey":
         return self._replace(capacity=self.capacity * _CAPACITY_FACTOR)
@@ -50,6 +63,7 @@ class Segment(NamedTuple):
     sample: int = 0  # index among the seed's samples
     other_sources: Sequence[Sequence[int]] = ()  # for an ensemble's other members, if they tokenize differently
     target: Sequence[int] = ()  # for forced decoding
+    line_number: int = 1  # set only if the request has constraints
 
 
 class Candidate(NamedTuple):
@@ -60,7 +74,7 @@ class Candidate(NamedTuple):
     log_probs: Sequence[float] = ()  # of each token and EOS, in forced decoding only
 
 
-Results = list[list[Candidate]]  # for each segment, best first, or empty if the model gave NaN
+Results = list[list[Candidate]]  # for each segment, best first, or empty if the model gave NaN or no token was allowed
 Output = TypeVar("Output")
 Job = Generator[list[Segment], Results, Output]  # yields requests, is sent their results, and returns its output
 
@@ -84,8 +98,10 @@ class RequestOptions:
     source_prefix_length: int = 0  # includes the forced BOS
     position_limit: int | None = None  # of a model with learned positions
     masks: VocabularyMasks | None = None  # with a glossary
-    min_length: int = 1
-    processors: tuple[Callable[..., None], ...] = ()  # extra logits processors, which run before the built-in ones
+    min_length: int = 1  # includes the forced BOS
+    processors: tuple[Callable[..., None], ...] = ()  # called like the built-in logits processors, and before them
+    logits_processors: tuple[UserProcessor, ...] = ()
+    suppressed_words: SuppressedWords | None = None
     _keys: dict[tuple[Search, int], PoolKey] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def segment(
@@ -99,6 +115,7 @@ class RequestOptions:
         """Build a segment to search. With sampling, each sample needs its own segment, and this is the first."""
         config, length = self.config, len(source) + 1
         required = required_tokens(prefix, terms) if prefix or terms else 0
+        required += config.min_output_length
         limit = config.max_output_length or 3 * (len(source) - self.source_bos_length) + 10 + required
         limit += self.target_bos_length
         if self.position_limit:
@@ -106,7 +123,9 @@ class RequestOptions:
         search: Search = "constrained" if terms else "sampling" if config.sample else "beam"
         # Few outputs come near the limit, so bucket by the expected length. A longer one restarts in the next bucket.
         expected = max(length, min(limit, length * 5 // 4 + 16 + required))
-        key = self._pool_key("speculative" if config.draft == "source" else search, expected)
+        # Users' processors and backtracking go token by token. Greedy search gives the same output as a draft.
+        is_speculative = config.draft == "source" and not (self.logits_processors or self.suppressed_words)
+        key = self._pool_key("speculative" if is_speculative else search, expected)
         return Segment(key, self, source, length, limit, prefix, terms, seed, 0, other_sources)
 
     def pair(self, source: Sequence[int], target: Sequence[int], others: Sequence[Sequence[int]] = ()) -> Segment:
@@ -131,5 +150,7 @@ class RequestOptions:
                 top_p=config.top_p,
                 masks=self.masks if search == "constrained" else None,
                 processors=self.processors,
+                has_user_processors=bool(self.logits_processors),
+                has_suppressed_words=self.suppressed_words is not None,
             )
         return key

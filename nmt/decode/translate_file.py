@@ -1,6 +1,7 @@
 """Translating a file or a pipe: the body of `nmt-translate`."""
 
 import json
+import os
 import sys
 import time
 from collections import Counter
@@ -34,6 +35,8 @@ def translate_file(config: TranslateConfig) -> None:
     if not config.model:
         raise UserError("give model=FOLDER, the out folder of a training run, or a hub name")
     check_paths(config)
+    if len(words := config.suppress_words or []) == 1 and "." in words[0] and os.path.lexists(words[0]):
+        raise UserError(f'suppress_words takes words, not a file; give "suppress_words=[$(paste -sd, {words[0]})]"')
     inputs = _Inputs(config)
     entries = read_glossary(config.glossary) if config.glossary else None
     if entries:

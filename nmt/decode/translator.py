@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import Future
 from dataclasses import fields
 from itertools import zip_longest
@@ -10,7 +10,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
-from nmt.decode.config import SearchConfig, TranslateConfig
+from nmt.decode.config import EXTRA_OPTIONS, SearchConfig, TranslateConfig
 from nmt.decode.engine.client import EngineClient, failed_future
 from nmt.decode.engine.scheduler import CLOSED
 from nmt.decode.ensemble import EnsembleSpec
@@ -20,6 +20,8 @@ from nmt.decode.processing.frontend import Frontend
 from nmt.decode.processing.glossary import Glossary
 from nmt.decode.processing.hypotheses import Hypothesis
 from nmt.decode.processing.pairs import Pair, PairScore
+from nmt.decode.request import UserProcessor
+from nmt.decode.search.user_processors import check_processors
 from nmt.decode.windows import full_windows
 from nmt.errors import UserError, unknown
 from nmt.io.glossary import glossary_from_mapping, read_glossary
@@ -29,7 +31,6 @@ from nmt.parallel.devices import Devices
 GlossarySource = str | Path | Mapping[str, str]
 
 _MISSING = object()
-_EXTRA_OPTIONS = ("glossary", "target_prefixes")  # not in SearchConfig
 
 
 class Translator:
@@ -74,6 +75,7 @@ class Translator:
         *,
         glossary: GlossarySource | None = None,
         target_prefixes: Iterable[str] | None = None,
+        logits_processors: Iterable[UserProcessor] | None = None,
         **options: Any,
     ) -> Iterator[list[Hypothesis]]:
         """Yield each line's `nbest` hypotheses, best first. Lines are read lazily, so the input can be of any size."""
@@ -81,14 +83,25 @@ class Translator:
         if target_prefixes is not None:
             rows = _zip_equal(_check_lines(lines, "the input"), _check_lines(target_prefixes, "target_prefixes"))
         engine, frontend = self._open_engine(), self._frontend(options, glossary, target_prefixes is not None)
+        count = len(lines) if isinstance(lines, Sized) else None
+        frontend.logits_processors = check_processors(logits_processors, count, frontend.config.rounds)
         windows = translate_stream(full_windows(rows), frontend, engine)
         return (hypotheses for window in windows for hypotheses in window)
 
-    def submit(self, line: str, *, glossary: GlossarySource | None = None, **options: Any) -> Future[list[Hypothesis]]:
+    def submit(
+        self,
+        line: str,
+        *,
+        glossary: GlossarySource | None = None,
+        logits_processors: Iterable[UserProcessor] | None = None,
+        **options: Any,
+    ) -> Future[list[Hypothesis]]:
         """Queue one line. The future gets its hypotheses or its error, and can be cancelled until it is done."""
         (engine := self._open_engine()).check()
         try:
-            return submit_line(_check_line(line, "the input", 1), self._frontend(options, glossary), engine)
+            line, frontend = _check_line(line, "the input", 1), self._frontend(options, glossary)
+            frontend.logits_processors = check_processors(logits_processors, 1, frontend.config.rounds)
+            return submit_line(line, frontend, engine)
         except UserError as error:
             return failed_future(error)
 
@@ -99,7 +112,7 @@ class Translator:
         _check_iterable(targets, "the targets")
         pairs = enumerate(_zip_equal(_check_lines(sources, "the input"), targets), 1)
         checked = (self._check_pair(source, target, number) for number, (source, target) in pairs)
-        extra = [name for name in _EXTRA_OPTIONS if options.pop(name, None) is not None]
+        extra = [name for name in EXTRA_OPTIONS if options.pop(name, None) is not None]
         frontend = Frontend(self._spec, _search_config(options, ["target", *extra]))
         windows = score_stream(full_windows(checked), frontend, self._open_engine())
         return (score for window in windows for score in window)
@@ -136,7 +149,7 @@ class Translator:
 def _search_config(options: dict[str, Any], extra_options: list[str]) -> SearchConfig:
     known = [field.name for field in fields(SearchConfig)]
     if unexpected := options.keys() - known:
-        raise unknown("option", min(unexpected), [*known, *_EXTRA_OPTIONS])
+        raise unknown("option", min(unexpected), [*known, *EXTRA_OPTIONS])
     config = SearchConfig(**options)
     config.check_combination(extra_options)
     return config

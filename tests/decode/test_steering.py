@@ -1,4 +1,4 @@
-"""Forced prefixes, n-gram blocking and sampling, and the options that cannot be combined."""
+"""Forced prefixes, minimum lengths, n-gram blocking and sampling, and the options that cannot be combined."""
 
 from collections import Counter
 from itertools import product
@@ -111,6 +111,32 @@ def test_a_line_that_is_split_still_has_all_its_samples(translator):
     assert len({one.text for one in results}) == 5 and scores == sorted(scores, reverse=True)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"nbest": 4}, {"beam": 1}, {"sample": True}, {"draft": "source"}, {"glossary": {"dog": "Zorro"}}],
+    ids=str,
+)
+def test_each_sentence_has_the_minimum_length_even_above_the_default_limit(translator, options):
+    *lines, blank = translator.search(["A dog.", "A dog. A man.", " "], min_output_length=40, **options)
+    for count, hypotheses in enumerate(lines, 1):
+        sentences = [bytes(token != 3 for token in one.tokens).split(b"\0") for one in hypotheses]
+        assert all(len(parts) == count and min(map(len, parts)) >= 40 for parts in sentences)
+    assert blank[0].tokens == ()
+
+
+@pytest.mark.parametrize("name", ["t5", "bart", "marian"])
+def test_the_minimum_and_the_maximum_count_the_same_tokens(name):
+    translator = nmt.Translator.load(checkpoint(name), devices="cpu", precision="fp32")
+    eos = translator._spec.tokenizers.target.vocabulary.eos
+    ends_early = [transformers.SequenceBiasLogitsProcessor({(eos,): 100.0})]
+    for limit in (7, None):
+        options = {"min_output_length": 7, "max_output_length": limit, "logits_processors": ends_early}
+        assert {len(best.tokens) for (best,) in translator.search(SOURCES[:3], **options)} == {7 + (name == "bart")}
+    if name == "bart":
+        with pytest.raises(nmt.UserError, match="min_output_length does not fit in the 96 positions"):
+            translator.translate(SOURCES, min_output_length=95)
+
+
 def test_the_command_reads_prefixes_from_a_file(run, trained):
     write_lines(Path("in"), SOURCES[:3])
     Path("starts").write_bytes(b"\xef\xbb\xbfZorro\r\n\r\n${x} [y]\r\n")
@@ -187,6 +213,7 @@ def test_the_narrowest_sampling_is_greedy_search(translator, options):
         ({"sample": True, "top_p": 0}, "top_p must be above 0"),
         ({"sample": True, "temperature": 0}, "temperature must be at least"),
         ({"target_prefix": "a b c d e", "max_output_length": 2}, "line 1 needs .* raise max_output_length"),
+        ({"min_output_length": 3, "max_output_length": 2}, "min_output_length=3 is above max_output_length=2"),
         ({"target_prefix": ["a"]}, "target_prefix must be a string"),
         ({"target_prefixes": []}, "one ends after 0 lines"),
         ({"target_prefixes": "a"}, "not one string"),

@@ -31,6 +31,8 @@ class EngineClient:
 
     def submit(self, segments: Sequence[Segment]) -> Future[Results]:
         self.check()
+        if self._scheduler.is_in_engine:  # it would wait for itself
+            raise UserError("a logits processor cannot use the Translator that calls it; load a second one")
         return self._scheduler.submit(segments)[0]
 
     def then(self, results: Future[Results], finish: Callable[[Results], Output]) -> Future[Output]:

@@ -131,7 +131,9 @@ class Engine:
         replica, limits = self._replica, self._replica.limits
         budget = free_memory(replica.device) * self._max_memory
         # Bytes per slot: logits and log-probabilities, and for top-p a sorted copy, its indices and its sums.
-        score_bytes = key.width * replica.target.size * (40 if key.search == "sampling" else 12)
+        # Users' processors make copies too.
+        makes_copies = key.search == "sampling" or key.has_user_processors
+        score_bytes = key.width * replica.target.size * (40 if makes_copies else 12)
         search_bytes = score_bytes + (3 * key.width + 2) * key.capacity * 8
         if self._shape and key.search in SEARCHES:
             slot_bytes = search_bytes + self._shape.bytes_per_slot(key.width, key.capacity)

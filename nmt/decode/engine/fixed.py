@@ -59,7 +59,7 @@ class FixedPool(SteppingPool):
         span, source_span = min(self._reserved, self.key.capacity), state.memory.mask.size(1)
         tokens, slots = self._search.inputs(self._slots, span, source_span)
         hidden = self._replica.model.advance(tokens[:, :, None], state)
-        picks, count = self._search.step(hidden[:, :, 0], state.memory, slots)
+        picks, count = self._search.step(hidden[:, :, 0], state.memory, slots, state)
         if self.key.width > 1:
             state.reorder(picks // count)
 

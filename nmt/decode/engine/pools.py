@@ -78,7 +78,7 @@ class SteppingPool(Pool):
 
     def __init__(self, replica: Replica, key: PoolKey, size: int, batch_tokens: int, graphs: Graphs | None) -> None:
         self._can_refill = SEARCHES[key.search].can_refill
-        super().__init__(replica, key, size, batch_tokens, graphs if self._can_refill else None)
+        super().__init__(replica, key, size, batch_tokens, graphs if self._can_refill and not key.needs_host else None)
         self._steps, self._admitted_at = 0, np.full(size, _FREE)
         self._last_change = 0  # the step at which a slot was last filled or freed
         self._source_lengths = np.zeros(size, dtype=np.int64)
@@ -130,8 +130,13 @@ class SteppingPool(Pool):
         with self._replica.side_stream():
             on_device, segments = self._replica.upload(done), [item.segment for item in items]
             results = self._search.results(on_device, segments, self._span(int(self._admitted_at[done].min())))
+        errors = self._search.errors
+        outcomes = [
+            (item, errors[slot]) if slot in errors else self._outcome(item, *result)
+            for slot, item, result in zip(slots, items, results, strict=True)
+        ]
         self._free(slots)
-        return [self._outcome(item, *result) for item, result in zip(items, results, strict=True)]
+        return outcomes
 
     def release(self, slots: Sequence[int]) -> None:
         self._search.stop(self._replica.upload(np.array(slots)))
@@ -139,6 +144,7 @@ class SteppingPool(Pool):
 
     def _free(self, slots: Sequence[int]) -> None:
         super().release(slots)
+        self._search.free(slots)
         self._admitted_at[slots] = _FREE
 
     def _span(self, admitted_at: int) -> int:

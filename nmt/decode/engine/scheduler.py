@@ -87,6 +87,11 @@ class Scheduler:
         count = len(self._runners) or 1
         return self._cores // math.ceil(self._cores / count) if self._shares_cores else count
 
+    @property
+    def is_in_engine(self) -> bool:
+        """Whether an engine's own thread is asking."""
+        return threading.current_thread() in self._threads
+
     def submit(self, *groups: Sequence[Segment]) -> list[Future[Results]]:
         """Queue a request for each group. The longest segments go first, so that the pools drain quickly."""
         requests, cores = [Request(len(segments)) for segments in groups], get_intra_op_threads()

@@ -29,8 +29,9 @@ class Constraints(NamedTuple):
         number, terms, text = self.line_number, self.terms, masked.mask_prefix(self.prefix)
         ids = _encode_prefix(frontend, text, number) if text else ()
         _check_length(frontend, ids, terms, number)
+        _check_suppressed_words(frontend, ids, terms, number)
         seed = (frontend.config.seed, number, self.sentence_index)
-        segment = frontend.options(tag).segment(source, ids, terms, seed, others)
+        segment = frontend.options(tag).segment(source, ids, terms, seed, others)._replace(line_number=number)
         return segment._replace(limit=len(ids)) if self.is_prefix_complete and ids and not terms else segment
 
 
@@ -71,6 +72,16 @@ def _encode_prefix(frontend: Frontend, text: str, number: int) -> list[int]:
             "spell it with other characters"
         )
     return ids
+
+
+def _check_suppressed_words(frontend: Frontend, prefix: Sequence[int], terms: Sequence[Term], number: int) -> None:
+    if not (words := frontend.suppressed_words):
+        return
+    for kind, text in [("target prefix", words.spell(prefix)), *(("glossary term", term.text) for term in terms)]:
+        if word := words.find(text):
+            raise UserError(
+                f"line {number}: the {kind} {text[:60]!r} has {word!r}, which is in suppress_words; remove one of them"
+            )
 
 
 def _check_length(frontend: Frontend, prefix: Sequence[int], terms: Sequence[Term], number: int) -> None:

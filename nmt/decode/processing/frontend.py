@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from nmt.decode.config import SearchConfig
 from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.processing.glossary import Glossary
-from nmt.decode.request import RequestOptions
+from nmt.decode.request import RequestOptions, UserProcessor
+from nmt.decode.suppressed_words import compile_words
 from nmt.errors import UserError
 from nmt.text.preprocess import Preprocessor
 from nmt.text.protected import compile_user_pattern
 from nmt.text.tags import Tags
 from nmt.text.tasks import CorrectionTask, RawTask, Task, TranslationTask
 
-NOT_FINITE = "the model gives scores that are not finite; try precision=fp32, or an earlier model"
 MAX_UNSPLIT_TOKENS = 1024  # the default max_input_length with raw=true, and for scoring pairs
 
 
@@ -20,11 +20,17 @@ class Frontend:
     """Built once per call, and shared by all its windows."""
 
     glossary: Glossary | None = None
+    logits_processors: tuple[UserProcessor, ...] = ()
 
     def __init__(self, spec: EnsembleSpec, config: SearchConfig) -> None:
         if (config.draft != "none" or config.keep_bias) and not spec.tokenizers.joint:
             raise UserError("draft and keep_bias need a joint vocabulary, and this model has two; leave them out")
         self.spec, self.config, self._options = spec, config, dict[str, RequestOptions]()
+        target, minimum = spec.tokenizers.target, config.min_output_length
+        self._min_length = minimum + len(target.vocabulary.forced_bos) if minimum else 1
+        if minimum and (positions := spec.position_limit) and self._min_length >= positions:
+            raise UserError(f"min_output_length does not fit in the {positions} positions that the model has; lower it")
+        self.suppressed_words = compile_words(config.suppress_words or (), target, spec.members[0].usage.subwords)
         is_inferred = config.task == "auto" and (spec.corrects or config.implies_correction)
         self.corrects = config.task == "correct" or is_inferred
         self.tags = None if config.raw else self._tags()
@@ -71,6 +77,9 @@ class Frontend:
                 source_prefix_length=len(source.encode([prefix.rstrip()])[0]),
                 position_limit=spec.position_limit,
                 masks=self.glossary.masks if self.glossary else None,
+                min_length=self._min_length,
+                logits_processors=self.logits_processors,
+                suppressed_words=self.suppressed_words,
             )
         return options
 

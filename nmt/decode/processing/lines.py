@@ -6,10 +6,10 @@ from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 from nmt.decode.processing.constraints import Constraints, split_constraints
-from nmt.decode.processing.frontend import NOT_FINITE, Frontend
+from nmt.decode.processing.frontend import Frontend
 from nmt.decode.processing.glossary import restore_spellings
 from nmt.decode.processing.hypotheses import Hypothesis, NBestLists, combine_nbest, combine_samples
-from nmt.decode.request import Candidate, Job, Results, Segment, normalize_score
+from nmt.decode.request import NOT_FINITE, Candidate, Job, Results, Segment, normalize_score
 from nmt.errors import UserError
 from nmt.text.preprocess import Fits, PreprocessedLine, Sentence
 from nmt.text.tasks import SentenceOutput
@@ -65,7 +65,8 @@ class _Window:
         config, self._target = frontend.config, frontend.spec.tokenizers.target
         self._samples = config.nbest if config.sample else 1
         has_prefixes = config.target_prefix or any(row[1:] for row in rows[:1])
-        self._has_constraints = bool(has_prefixes or config.sample or frontend.glossary)
+        restricts = frontend.glossary or frontend.logits_processors or frontend.suppressed_words
+        self._has_constraints = bool(has_prefixes or config.sample or restricts)
         # These two, `_results` and `_texts` have an entry for each sentence of the window.
         self._sources: list[_Source | None] = []
         self._segments: list[Segment] = []
@@ -98,7 +99,7 @@ class _Window:
 
     def detokenize(self, results: Results) -> None:
         if not all(results):
-            raise UserError(NOT_FINITE)
+            raise _no_output(self._segments[self._submitted[results.index([]) // self._samples]])
         if (count := self._samples) > 1:
             results = [[one for (one,) in results[i : i + count]] for i in range(0, len(results), count)]
         decoded = iter(self._target.decode([one.tokens for candidates in results for one in candidates]))
@@ -178,15 +179,23 @@ class _Window:
         config, results = self._frontend.config, self._results[indices.start : indices.stop]
         line_warnings = ("untranslated",) * preprocessed.is_unreadable
         if not results:
-            yield Hypothesis(self._task.join(preprocessed, []), 0.0, (), preprocessed.original, line_warnings)
+            yield self._hypothesis(preprocessed, [], 0.0, [], line_warnings)
             return
         penalty, eos = config.length_penalty, self._target.vocabulary.eos
         choices = combine_samples(results, penalty) if config.sample else combine_nbest(results, config.nbest, penalty)
         for score, ranks in choices:
             texts, warnings = zip(*map(self._restore, indices, ranks), strict=True)
             tokens = [token for one, rank in zip(results, ranks, strict=True) for token in (*one[rank].tokens, eos)]
-            text, distinct = self._task.join(preprocessed, texts), tuple(dict.fromkeys(chain(*warnings, line_warnings)))
-            yield Hypothesis(text, score, tuple(tokens[:-1]), preprocessed.original, distinct)
+            yield self._hypothesis(preprocessed, texts, score, tokens[:-1], chain(*warnings, line_warnings))
+
+    def _hypothesis(
+        self, line: PreprocessedLine, texts: Sequence[str], score: float, tokens: list[int], warnings: Iterable[str]
+    ) -> Hypothesis:
+        text, words = self._task.join(line, texts), self._frontend.suppressed_words
+        # Post-processing copies text from the source, such as protected spans.
+        if words and not self._frontend.config.raw and words.find(text):
+            warnings = [*warnings, "suppressed_word"]
+        return Hypothesis(text, score, tuple(tokens), line.original, tuple(dict.fromkeys(warnings)))
 
     def _restore(self, i: int, rank: int) -> tuple[str, list[str]]:
         source, candidate, text = self._sources[i], self._results[i][rank], self._texts[i][rank]
@@ -203,3 +212,12 @@ class _Window:
     def _has_unknown(self, candidate: Candidate, text: str) -> bool:
         unk = self._target.vocabulary.unk
         return _UNKNOWN_MARK in text if unk is None else unk in candidate.tokens
+
+
+def _no_output(segment: Segment) -> UserError:
+    options, line = segment.options, f"line {segment.line_number} has no possible translation"
+    if options.logits_processors:
+        return UserError(f"{line}: logits_processors forbid every token that the other options allow; allow more")
+    if options.suppressed_words and segment.terms:
+        return UserError(f"{line}: suppress_words leaves no place for its glossary terms; suppress fewer phrases")
+    return UserError(NOT_FINITE)

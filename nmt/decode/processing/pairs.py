@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 
-from nmt.decode.processing.frontend import MAX_UNSPLIT_TOKENS, NOT_FINITE, Frontend
-from nmt.decode.request import Job, Results, normalize_score
+from nmt.decode.processing.frontend import MAX_UNSPLIT_TOKENS, Frontend
+from nmt.decode.request import NOT_FINITE, Job, Results, normalize_score
 from nmt.errors import UserError
 from nmt.log import log
 from nmt.text.normalization import normalize

@@ -22,7 +22,7 @@ from nmt.decode.request import Segment
 from nmt.decode.search.beam import BeamSearch
 from nmt.decode.search.constraint_state import ConstraintState, TermTable, build_tables, initial_state
 from nmt.decode.terms import NO_TOKEN, Probe
-from nmt.models.state import Memory
+from nmt.models.state import DecodeState, Memory
 from nmt.ops.cached_attention import ActiveSlots
 from nmt.ops.search import cumulative_log_probs, update_beams
 
@@ -102,7 +102,9 @@ class ConstrainedSearch(BeamSearch):
         tokens = self._replica.upload(np.array([[[target.bos, *target.forced_bos]]] * len(probes)))
         return model.head.log_probs(model.advance(tokens, state)[:, :, -1], state.memory)[:, 0]
 
-    def step(self, hidden: Tensor, memory: Memory, slots: ActiveSlots) -> tuple[Tensor, int]:
+    def step(
+        self, hidden: Tensor, memory: Memory, slots: ActiveSlots, decoder: DecodeState | None = None
+    ) -> tuple[Tensor, int]:
         ids, beams = slots.ids, _Beams(self.beams.log_probs[slots.ids], slots.positions[:, None, None])
         state = ConstraintState(*(part[ids] for part in self._state))
         terms = TermTable(*(part[ids] for part in self._terms))
@@ -141,7 +143,7 @@ class ConstrainedSearch(BeamSearch):
         cursors = torch.cat([state.cursors, terms.starts * may_start], 2) * (state.counts < terms.occurrences)
         tokens = self._spellings.tokens[cursors]
         context = self._context(slots)._replace(term_tokens=tokens.flatten(2))
-        log_probs = self._scorer.log_probs(hidden, memory, context, slots.is_live)
+        log_probs = self._scorer.log_probs(hidden, memory, context)
         picked = _gather(log_probs, tokens)
         excess = torch.cat([state.excess, -_competitor_cost(log_probs, terms).expand_as(state.excess)], 2)
         return _Paths(cursors, tokens, picked, excess - picked.nan_to_num(neginf=0.0)), log_probs

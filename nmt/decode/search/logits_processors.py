@@ -7,9 +7,10 @@ To add one:
 3. Add a field that turns it on to `PoolKey`, and set it in `RequestOptions._pool_key` (../request.py).
 
 Every search then applies it, but forced decoding does not. Log-probabilities are not renormalized afterwards.
-Do not suppress a forced token (of a target prefix, or EOS at the length limit): the sentence would have no output, and
-fail as if the model gave NaN. A rule that depends only on the length, such as `RequestOptions.min_length`, belongs in
-`TokenScorer`'s table instead, which is also faster.
+A forced token (of a target prefix, or EOS at the length limit) cannot be suppressed. A rule that depends only on the
+length, such as `min_output_length`, belongs in `TokenScorer`'s table instead, which is faster.
+
+The processors that users pass to `Translator.translate` have another signature: see user_processors.py.
 """
 
 from collections.abc import Sequence
@@ -30,16 +31,21 @@ class StepContext(NamedTuple):
     slots: Tensor  # [rows]: the slot of each row, to index per-segment values
     tokens: Tensor  # [rows, beams, any]: each beam's first `lengths` are its tokens so far
     lengths: Tensor  # [rows, 1], or [rows, beams] where they differ
+    is_live: Tensor  # [rows, beams]
     source_span: int  # at least the length of the longest source
     term_tokens: Tensor | None = None  # [rows, beams, any]: next tokens of glossary terms, or -1
+    logits: Tensor | None = None  # [rows, 1, vocabulary], only for users' processors in greedy search and sampling
 
 
 class LogitsProcessor:
     def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
         """Store any per-segment values in these slots of a tensor that was allocated in `__init__`."""
 
+    def free(self, slots: Sequence[int]) -> None:
+        """Drop any Python objects that `admit` stored."""
+
     def __call__(self, log_probs: Tensor, context: StepContext) -> None:
-        """Change log_probs [rows, beams, vocabulary] in place. A CUDA graph captures this, so it must not sync."""
+        """Change log_probs [rows, beams, vocabulary] in place. It may sync only if `PoolKey.needs_host` says so."""
         raise NotImplementedError
 
 
@@ -49,7 +55,7 @@ def build_processors(replica: Replica, key: PoolKey, slots: int) -> list[LogitsP
     if key.has_keep_bias:
         processors.append(KeepBias(replica, slots, key.capacity))
     if key.no_repeat_ngram_size:
-        processors.append(NoRepeatNgrams(replica, slots, key.no_repeat_ngram_size))
+        processors.append(NoRepeatNgrams(key.no_repeat_ngram_size))
     if sequences := replica.target.suppressed_sequences:
         processors.append(SuppressSequences(sequences, replica.device))
     return processors
@@ -72,12 +78,8 @@ class SuppressSequences(LogitsProcessor):
 class NoRepeatNgrams(LogitsProcessor):
     """Forbids repeating an n-gram of `size` tokens, unless the target prefix or a glossary term needs it."""
 
-    def __init__(self, replica: Replica, slots: int, size: int) -> None:
-        self._replica, self._size = replica, size
-        self._prefix_lengths = torch.zeros(slots, dtype=torch.long, device=replica.device)
-
-    def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
-        self._prefix_lengths[slots] = self._replica.upload(np.array([len(segment.prefix) for segment in segments]))
+    def __init__(self, size: int) -> None:
+        self._size = size
 
     def __call__(self, log_probs: Tensor, context: StepContext) -> None:
         if (span := context.tokens.size(2)) < self._size:
@@ -86,7 +88,6 @@ class NoRepeatNgrams(LogitsProcessor):
         ngrams = context.tokens.unfold(2, self._size, 1)  # [rows, beams, positions, size]
         is_match = (ngrams[..., :-1] == _last_tokens(context, self._size - 1)[:, :, None]).all(3)
         is_match &= torch.arange(self._size, span + 1, device=log_probs.device) <= lengths
-        is_match &= self._prefix_lengths[context.slots, None, None] <= lengths
         if context.term_tokens is not None:
             is_match &= (ngrams[..., -1, None] != context.term_tokens[:, :, None]).all(3)
         _suppress(log_probs, ngrams[..., -1], is_match)

@@ -10,7 +10,7 @@ from torch import Tensor
 from nmt.decode.replica import Replica
 from nmt.decode.request import PoolKey, Segment
 from nmt.decode.search.beam import BeamSearch
-from nmt.models.state import Memory
+from nmt.models.state import DecodeState, Memory
 from nmt.ops.backend import Backend
 from nmt.ops.cached_attention import ActiveSlots
 
@@ -33,8 +33,18 @@ class Sampling(BeamSearch):
         self._uniforms[slots] = upload(np.stack(columns))
         self._temperatures[slots] = upload(np.array([[config.temperature] for config in configs], dtype=np.float32))
 
+    def _rewind(
+        self, slots: ActiveSlots, rewinds: Sequence[tuple[int, int, float]], decoder: DecodeState | None
+    ) -> None:
+        """Draw new random numbers, since the old ones are known to lead to the rejected tokens."""
+        super()._rewind(slots, rewinds, decoder)
+        for row, length, _ in rewinds:
+            uniforms = self._uniforms[int(slots.ids[row]), length:]
+            rng = np.random.default_rng(uniforms[:2].cpu().numpy().view(np.uint32))
+            uniforms.copy_(self._replica.upload(rng.random(len(uniforms), dtype=np.float32)))
+
     def _candidates(self, hidden: Tensor, memory: Memory, slots: ActiveSlots) -> tuple[Tensor, Tensor]:
-        key, arguments = self._key, (hidden, memory, self._context(slots), slots.is_live)
+        key, arguments = self._key, (hidden, memory, self._context(slots))
         uniforms, temperatures = self._uniforms[slots.ids, slots.positions][:, None], self._temperatures[slots.ids]
         if key.top_k:
             log_probs, tokens = self._scorer.top_k(*arguments, key.top_k)

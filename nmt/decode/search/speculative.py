@@ -104,7 +104,7 @@ class SpeculativeSearch:
                 "as recurrent and convolutional ones do; leave out draft, and set beam=1 for the same output"
             )
         so_far, positions = tokens[:, None, 1:].expand(-1, count, -1), positions.clamp(max=self._capacity - 1)
-        context = StepContext(slots, so_far, positions, state.memory.mask.size(1))
         is_live = torch.ones_like(positions, dtype=torch.bool)
-        best, chosen = self._scorer.top_k(hidden[:, 0], state.memory, context, is_live, 1)
+        context = StepContext(slots, so_far, positions, is_live, state.memory.mask.size(1))
+        best, chosen = self._scorer.top_k(hidden[:, 0], state.memory, context, 1)
         return best[:, :, 0].tolist(), chosen[:, :, 0].tolist()

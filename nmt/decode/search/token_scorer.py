@@ -1,6 +1,7 @@
 """From the decoder's hidden states to the log-probabilities of the next tokens."""
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -9,6 +10,9 @@ from torch import Tensor
 from nmt.decode.replica import Replica
 from nmt.decode.request import PoolKey, Segment
 from nmt.decode.search.logits_processors import StepContext, build_processors
+from nmt.decode.search.suppression import SuppressWords
+from nmt.decode.search.user_processors import UserProcessors
+from nmt.models.layers.head import SoftmaxHead
 from nmt.models.state import Memory
 from nmt.ops.search import ANY, NO_EOS, NONE, AllowedTokens
 
@@ -29,8 +33,14 @@ class TokenScorer:
         self._suppressed = replica.upload(np.array(target.suppressed_tokens, dtype=np.int64))
         self._is_suppressed = torch.zeros(target.size, dtype=torch.bool, device=device)
         self._is_suppressed.index_fill_(0, self._suppressed, True)
-        self._built_in = build_processors(replica, key, slots)
+        self.errors: dict[int, Exception] = {}  # by slot, from users' processors
+        from_user = UserProcessors(replica, self.errors) if key.has_user_processors else None
+        self.words = SuppressWords(replica, key) if key.has_suppressed_words else None
+        self._built_in = list(filter(None, [from_user, *build_processors(replica, key, slots), self.words]))
         self._processors: list[Callable[..., None]] = [*key.processors, *self._built_in]
+        # As in transformers, they get log-probabilities in beam search. A mixture of distributions has no logits.
+        has_logits = type(self._head).log_probs is SoftmaxHead.log_probs
+        self._gives_logits = key.has_user_processors and key.width == 1 and has_logits
 
     @property
     def needs_tokens(self) -> bool:
@@ -53,40 +63,57 @@ class TokenScorer:
         for processor in self._built_in:
             processor.admit(slots, segments)
 
-    def top_k(
-        self, hidden: Tensor, memory: Memory, context: StepContext, is_live: Tensor, k: int
-    ) -> tuple[Tensor, Tensor]:
+    def free(self, slots: Sequence[int]) -> None:
+        for processor in self._built_in:
+            processor.free(slots)
+
+    def top_k(self, hidden: Tensor, memory: Memory, context: StepContext, k: int) -> tuple[Tensor, Tensor]:
         """Return the best log-probabilities [rows, beams, k], and their tokens."""
-        allowed, k = self._allowed(context, is_live), min(k, self._target.size)
+        allowed, k = self._allowed(context), min(k, self._target.size)
         if self._processors:
-            best = self._replica.backend.top_k(self._run_processors(hidden, memory, context).flatten(0, 1), k, allowed)
+            processed = self._run_processors(hidden, memory, context, allowed)
+            best = self._replica.backend.top_k(processed.flatten(0, 1), k, allowed)
         else:
             best = self._head.top_k(hidden, memory, k, allowed)
-        log_probs, tokens = (part.view(*is_live.shape, k) for part in best)
+        log_probs, tokens = (part.view(*context.is_live.shape, k) for part in best)
         if self._target.search_forces_bos:
             self._zero_forced_bos(log_probs[:, :, 0], context)
         return log_probs, tokens
 
-    def log_probs(self, hidden: Tensor, memory: Memory, context: StepContext, is_live: Tensor) -> Tensor:
+    def log_probs(self, hidden: Tensor, memory: Memory, context: StepContext) -> Tensor:
         """Return all log-probabilities [rows, beams, vocabulary]."""
-        log_probs = self._run_processors(hidden, memory, context).contiguous()
-        self._allowed(context, is_live).apply(log_probs.flatten(0, 1))
+        allowed = self._allowed(context)
+        log_probs = self._run_processors(hidden, memory, context, allowed)
+        allowed.apply(log_probs.flatten(0, 1))
         if self._target.search_forces_bos:
             self._zero_forced_bos(log_probs[:, :, self._target.forced_bos[0]], context)
         return log_probs
 
-    def _run_processors(self, hidden: Tensor, memory: Memory, context: StepContext) -> Tensor:
-        log_probs = self._head.log_probs(hidden, memory)
+    def _run_processors(self, hidden: Tensor, memory: Memory, context: StepContext, allowed: AllowedTokens) -> Tensor:
+        if self._gives_logits:
+            logits = cast(SoftmaxHead, self._head).logits(hidden).float()
+            log_probs, context = logits.log_softmax(2), context._replace(logits=logits)
+        else:
+            log_probs = self._head.log_probs(hidden, memory).contiguous()
+        if not self._processors:
+            return log_probs
+        forced = allowed.forced.view(*context.is_live.shape, 1)
+        tokens, is_free = forced.clamp(min=0), forced < 0
+        before = log_probs.gather(2, tokens)
         for processor in self._processors:
             processor(log_probs, context)
+            after = log_probs.gather(2, tokens)
+            before = after.where(is_free | (after > -torch.inf), before)  # a forced token cannot be suppressed
+            log_probs.scatter_(2, tokens, before)
         return log_probs
 
-    def _allowed(self, context: StepContext, is_live: Tensor) -> AllowedTokens:
+    def _allowed(self, context: StepContext) -> AllowedTokens:
         forced, target = self._forced[context.slots[:, None], context.lengths], self._target
         if target.forced_bos:  # BART's <s> is not text, so EOS may not follow it directly
             has_no_text = (context.lengths == 1) & (context.tokens[:, :, 0] == target.forced_bos[0])
             forced = torch.where(has_no_text & (forced == ANY), NO_EOS, forced)
-        return AllowedTokens(forced.where(is_live, NONE).flatten(), self._suppressed, self._is_suppressed, target.eos)
+        forced = forced.where(context.is_live, NONE).flatten()
+        return AllowedTokens(forced, self._suppressed, self._is_suppressed, target.eos)
 
     @staticmethod
     def _zero_forced_bos(log_probs: Tensor, context: StepContext) -> None:

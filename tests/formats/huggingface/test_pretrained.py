@@ -182,7 +182,7 @@ def test_inputs_and_outputs_stay_within_learned_positions(options, tmp_path):
 def test_suppressed_sequences_follow_each_positions_own_length():
     """As in speculative decoding, where the draft's positions take the place of beams."""
     tokens, log_probs = torch.tensor([0, 4, 4, 9]).expand(1, 4, 4), -torch.ones(1, 4, 6)
-    progress = StepContext(torch.tensor([0]), tokens, torch.arange(4)[None], 1)
+    progress = StepContext(torch.tensor([0]), tokens, torch.arange(4)[None], torch.ones(1, 4, dtype=torch.bool), 1)
     SuppressSequences([(4, 5), (4, 4, 3), (0, 4, 5)], CPU)(log_probs, progress)
     assert [row.isinf().nonzero()[:, 0].tolist() for row in log_probs[0]] == [[], [], [5], [3, 5]]
 
