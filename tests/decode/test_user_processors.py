@@ -363,3 +363,18 @@ def test_worker_processes_get_one_copy_of_the_processors(trained, translator, tm
             (21,),
             (22,),
         ]
+
+
+@pytest.mark.slow
+def test_int8_gives_processors_true_logits():
+    """A repetition penalty depends on their sign, so they may not be off by a constant."""
+    first = []
+
+    def record(input_ids, scores):
+        first.extend(scores.clone()[: input_ids.size(1) == 1])
+        return scores
+
+    for precision in ("fp32", "int8"):
+        with nmt.Translator.load(t5_small(), devices="cpu", precision=precision) as translator:
+            translator.translate(LINES[:1], source_prefix=GERMAN, beam=1, logits_processors=[record])
+    assert first[0].mean().abs() > 5 and (first[0] - first[1]).mean().abs() < 1

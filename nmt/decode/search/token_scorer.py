@@ -13,6 +13,7 @@ from nmt.decode.search.logits_processors import StepContext, build_processors
 from nmt.decode.search.suppression import SuppressWords
 from nmt.decode.search.user_processors import UserProcessors
 from nmt.models.layers.head import SoftmaxHead
+from nmt.models.overrides import overrides
 from nmt.models.state import Memory
 from nmt.ops.search import ANY, NO_EOS, NONE, AllowedTokens
 
@@ -39,7 +40,7 @@ class TokenScorer:
         self._built_in = list(filter(None, [from_user, *build_processors(replica, key, slots), self.words]))
         self._processors: list[Callable[..., None]] = [*key.processors, *self._built_in]
         # As in transformers, they get log-probabilities in beam search. A mixture of distributions has no logits.
-        has_logits = type(self._head).log_probs is SoftmaxHead.log_probs
+        has_logits = isinstance(self._head, SoftmaxHead) and not overrides(self._head, SoftmaxHead, "log_probs")
         self._gives_logits = key.has_user_processors and key.width == 1 and has_logits
 
     @property
