@@ -42,7 +42,10 @@ if TYPE_CHECKING:  # `X as X` tells a type checker that X is exported
     from nmt.train.config import TrainConfig as TrainConfig
     from nmt.train.config import VectorsConfig as VectorsConfig
     from nmt.train.fit import fit as fit
+    from nmt.train.hooks.callback import Callback as Callback
+    from nmt.train.hooks.callback import TrainState as TrainState
     from nmt.train.optim.config import AdamConfig as AdamConfig
+    from nmt.train.optim.config import CustomOptimizerConfig as CustomOptimizerConfig
     from nmt.train.optim.config import MuonConfig as MuonConfig
     from nmt.train.optim.config import SGDConfig as SGDConfig
     from nmt.train.optim.config import YellowFinConfig as YellowFinConfig
@@ -72,7 +75,8 @@ else:  # imported on first use, so that `--help` and `nmt-score` never wait for 
         "nmt.text.edits": ["Edit"],
         "nmt.train.config": ["LoopConfig", "TrainConfig", "VectorsConfig"],
         "nmt.train.fit": ["fit"],
-        "nmt.train.optim.config": ["AdamConfig", "MuonConfig", "SGDConfig", "YellowFinConfig"],
+        "nmt.train.hooks.callback": ["Callback", "TrainState"],
+        "nmt.train.optim.config": ["AdamConfig", "CustomOptimizerConfig", "MuonConfig", "SGDConfig", "YellowFinConfig"],
         "nmt.train.optim.yellowfin": ["YellowFin"],
     }
     _MODULES = {name: module for module, names in _EXPORTS.items() for name in names}

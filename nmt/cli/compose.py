@@ -124,8 +124,8 @@ def _to_user_error(error: BaseException, schema: Schema) -> UserError:
         group, _, name = error.missing_cfg_file.rpartition("/")
         if group.startswith("model/"):
             return UserError("model= names a preset; to fine-tune a model folder or a hub's model, give it as init=")
-        if "." in name and group == "model":
-            return unknown_option("model._target_", schema)
+        if "." in name and group in schema.groups and schema.groups[group].custom:
+            return unknown_option(f"{group}.{TARGET_KEY}", schema)
         return unknown(group, name, [option for option in error.options if not option.startswith("_")])
     while cause := error.__cause__ or (None if isinstance(error, OmegaConfBaseException) else error.__context__):
         error = cause
@@ -159,7 +159,7 @@ def unknown_option(key: str, schema: Schema, nearby: Collection[str] = ()) -> Us
     always, *by_choice = ([one.name for one in options] for options in schema.options().values())
     in_groups = [one for names in by_choice for one in names]
     if name in schema.groups and setting.strip("_") == TARGET_KEY.strip("_"):
-        return UserError(f"a class of your own is named by model.{TARGET_KEY}=module.Class, with no model=")
+        return UserError(f"a class of your own is named by {name}.{TARGET_KEY}=module.Class, with no {name}=")
     if key in in_groups:
         return UserError(f"{key} belongs to another {name} than the one chosen; --help lists the options of each")
     return unknown("option", key, dict.fromkeys([*nearby, *always, *in_groups]))

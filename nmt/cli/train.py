@@ -13,7 +13,7 @@ from nmt.log import log
 from nmt.models.config import BUILT_IN, DEFAULT_PRESET, TransformerConfig, preset_names
 from nmt.models.custom.config import CustomConfig
 from nmt.train.config import TrainConfig, read_recipe, recipe_names
-from nmt.train.optim.config import OPTIMIZERS
+from nmt.train.optim.config import OPTIMIZERS, CustomOptimizerConfig
 
 
 def _run(job: Job) -> None:
@@ -47,6 +47,21 @@ def _custom_model(values: dict[str, Any], user_keys: Collection[str], config_nam
     return config
 
 
+def _custom_optimizer(
+    values: dict[str, Any], user_keys: Collection[str], config_names: Collection[str]
+) -> CustomOptimizerConfig:
+    """A class gets the options that the user set. A recipe's schedule applies too, but not what it tunes for Adam."""
+    if "optim" in user_keys and any(f"optim/{name}" in config_names for name in OPTIMIZERS):
+        raise UserError("optim._target_ takes the place of a built-in optimizer; leave out optim=")
+    keys = {key.split(".")[1] for key in user_keys if key.startswith("optim.")}
+    keys |= {"schedule", "warmup_steps", "clip_norm"}
+    for recipe in (one for one in recipe_names() if f"recipe/{one}" in config_names):
+        options = read_recipe(recipe)[1].get("optim", {})
+        if listed := " ".join(f"optim.{key}={format_value(options[key])}" for key in options if key not in keys):
+            log.warning(f"These options of recipe={recipe} do not apply to optim._target_: {listed}.")
+    return CustomOptimizerConfig(**{key: value for key, value in values["optim"].items() if key in keys})
+
+
 def _use_subfolder(job: Job) -> None:
     job.config.out = str(Path(job.config.out, job.name))
 
@@ -75,8 +90,10 @@ main = Command(
         ),
         "optim": Group(
             "auto",
-            f"One of {', '.join(OPTIMIZERS)}. auto picks muon where it is expected to do better, else adam.",
+            f"One of {', '.join(OPTIMIZERS)}. auto picks muon where it is expected to do better, else adam. For any "
+            "torch optimizer, give optim._target_=module.Class, and its arguments as optim.* options.",
             OPTIMIZERS,
+            custom=_custom_optimizer,
         ),
         "recipe": Group(None, f"A set of defaults for a task: {', '.join(recipe_names())}. Add --cfg job to see them."),
     },

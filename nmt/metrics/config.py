@@ -18,19 +18,17 @@ class MetricInfo(NamedTuple):
     cls: str  # a subclass of Metric, as a path, so that --help does not wait for sacrebleu
     is_correction: bool = False  # it needs the sources
     is_error_rate: bool = False  # lower is better, and it can exceed 100
-    validates: bool = False  # train.valid_metric may name it, and then maximizes it
 
 
 METRICS = {
-    "bleu": MetricInfo("BLEU", "nmt.metrics.translation:SacrebleuMetric", validates=True),
+    "bleu": MetricInfo("BLEU", "nmt.metrics.translation:SacrebleuMetric"),
     "chrf": MetricInfo("chrF", "nmt.metrics.translation:SacrebleuMetric"),
     "chrf++": MetricInfo("chrF++", "nmt.metrics.translation:SacrebleuMetric"),
     "ter": MetricInfo("TER", "nmt.metrics.translation:SacrebleuMetric", is_error_rate=True),
-    "gleu": MetricInfo("GLEU", "nmt.metrics.corrections:GleuMetric", is_correction=True, validates=True),
-    "m2": MetricInfo("F0.5", "nmt.metrics.corrections:MaxMatchMetric", is_correction=True, validates=True),
+    "gleu": MetricInfo("GLEU", "nmt.metrics.corrections:GleuMetric", is_correction=True),
+    "m2": MetricInfo("F0.5", "nmt.metrics.corrections:MaxMatchMetric", is_correction=True),
 }
 CORRECTION_METRICS = tuple(name for name, info in METRICS.items() if info.is_correction)
-EXTRA_VALID_METRICS = tuple(name for name, info in METRICS.items() if info.validates and name != "bleu")
 
 
 @dataclass(kw_only=True)

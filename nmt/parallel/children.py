@@ -55,7 +55,8 @@ class ChildProcess:
             payload = cloudpickle.dumps(message)
         except (TypeError, PicklingError) as error:
             raise UserError(
-                f"cannot send the model's class to {self.name}: {error}; define it in a module, or set devices=1"
+                f"cannot send the model's class or the optimizer to {self.name}: {error}; define it in a module, or "
+                "set devices=1"
             ) from None
         with suppress(ConnectionError):  # the child has died, which `result` reports
             self._connection.send_bytes(payload)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from tempfile import TemporaryDirectory
+from typing import TypeVar
 
 import psutil
 import torch
@@ -20,6 +21,8 @@ from nmt.parallel.devices import Devices, choose_devices
 from nmt.parallel.ranks import TIMEOUT, Ranks
 from nmt.parallel.signals import deferred_signals
 from nmt.parallel.watchdog import Watchdog
+
+Result = TypeVar("Result")
 
 IFNAME_ENV = "GLOO_SOCKET_IFNAME"
 _IFNAME_HINT = f"on each machine, set {IFNAME_ENV} to the network interface that reaches the others, such as eth0"
@@ -48,32 +51,39 @@ def _is_loopback(host: str) -> bool:
     return ipaddress.ip_address(addresses[0][4][0]).is_loopback
 
 
-def run_ranks(work: Callable[[Ranks], None], devices: Sequence[torch.device]) -> None:
-    """Run `work` once per device, in a child process for each if there are several.
+def run_ranks(work: Callable[[Ranks], Result], devices: Sequence[torch.device]) -> Result | None:
+    """Run `work` once per device, in a child process for each if there are several. Return rank 0's result.
 
     The parent is not a rank, so no collective can block it. It notices a failure and kills the other ranks.
     """
     if len(devices) == 1:
-        work(Ranks(devices[0]))
-        return
+        return work(Ranks(devices[0]))
     with deferred_signals() as signals, TemporaryDirectory() as folder, spawn_children("rank", devices) as children:
         try:
             for rank, child in enumerate(children):
                 child.send(partial(_run_rank, work, devices, rank, f"{folder}/rendezvous"))
             wait_for_results(children, signals)
+            children[0].send(None)
+            result: Result = children[0].result()
+            return result
         except UserError:
             # Ranks that exit on our SIGTERM are expected. Report any other failure, such as that of the final save.
             if not (signals and any(child.was_terminated for child in children)):
                 raise
+    return None
 
 
-def _run_rank(work: Callable[[Ranks], None], devices: Sequence[torch.device], rank: int, store_path: str) -> None:
+def _run_rank(
+    work: Callable[[Ranks], Result], devices: Sequence[torch.device], rank: int, store_path: str
+) -> Callable[[None], Result]:
+    """Return the child's handler, which answers with the result."""
     # By default Gloo listens at the host name's address, which may be public or may not resolve.
     if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):
         os.environ[IFNAME_ENV] = loopback
     store = dist.FileStore(store_path, len(devices))
     dist.init_process_group("gloo", store=store, rank=rank, world_size=len(devices), timeout=TIMEOUT)
-    work(Ranks.join(devices[rank]))
+    result = work(Ranks.join(devices[rank]))
+    return lambda _: result
 
 
 def is_under_torchrun() -> bool:

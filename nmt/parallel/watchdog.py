@@ -35,7 +35,8 @@ class Watchdog:
         if self._world_size == 1:
             return
         self._has_exited.set()
-        if isinstance(error, RuntimeError):  # possibly a collective that lost its peer
+        # This may be a collective that lost its peer, but not if it has a traceback as a note, from `run_on_all`.
+        if isinstance(error, RuntimeError) and not hasattr(error, "__notes__"):
             self._listener.join(_MESSAGE_WAIT_SECONDS)
             if self._cause:
                 raise UserError(self._cause) from None

@@ -1,5 +1,6 @@
 """The options of `nmt-train`, and recipes: named sets of defaults for a task, which load without Hydra."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from importlib.resources import files
 from typing import Any
@@ -9,14 +10,15 @@ import yaml
 from nmt.data.config import DataConfig
 from nmt.decode.config import BEAM_BOUND
 from nmt.errors import UserError, unknown
-from nmt.metrics.config import EXTRA_VALID_METRICS, TOKENIZE_DOC
+from nmt.metrics.config import METRICS, TOKENIZE_DOC
 from nmt.models.config import TransformerConfig
 from nmt.models.custom.config import as_config
 from nmt.options import option, path_option
 from nmt.parallel.config import devices_option, precision_option
-from nmt.train.optim.config import OPTIMIZERS, AutoConfig, OptimizerConfig
+from nmt.train.optim.config import AutoConfig, as_optimizer_config
 
 _RECIPE_FOLDER = files("nmt.configs") / "recipe"
+_VALID_METRICS = ("loss", *METRICS)
 
 
 def recipe_names() -> list[str]:
@@ -70,8 +72,8 @@ class LoopConfig:
     )
     cuda_graphs: bool | None = option(
         None,
-        "Capture the forward and backward passes and the optimizer step (except YellowFin's) as CUDA graphs. It needs "
-        "a built-in model, and not fp16. Unset: on a GPU, unless recompute is on.",
+        "Capture the forward and backward passes and the optimizer step (of Adam, Muon or SGD) as CUDA graphs. It "
+        "needs a built-in model, and not fp16. Unset: on a GPU, unless recompute is on.",
     )
     profile: bool = option(
         False,
@@ -80,11 +82,12 @@ class LoopConfig:
     )
     log_every: int = option(50, "Steps between log events.", low=1)
     valid_every: int | None = option(None, "Steps between validations. Unset: one epoch, but 200 to 5,000.", low=1)
-    valid_metric: str = option(
+    valid_metric: str | Callable[..., Any] = option(
         "bleu",
-        "Metric that selects the best weights. gleu and m2 use all annotators of an M2 file.",
-        choices=("bleu", "loss", *EXTRA_VALID_METRICS),
+        f"Metric that selects the best weights: {', '.join(_VALID_METRICS)}, or a function of your own as "
+        "module.function. gleu and m2 use all annotators of an M2 file.",
     )
+    lower_is_better: bool = option(False, "Minimize a train.valid_metric of your own. loss and ter always are.")
     valid_beam: int = option(1, "Beam size in validation.", low=1, below=BEAM_BOUND)
     valid_tokenize: str | None = option(None, TOKENIZE_DOC)
     valid_samples: int = option(3, "Number of sample translations that each validation shows.", low=0)
@@ -92,6 +95,15 @@ class LoopConfig:
     save_every: int | None = option(None, "Steps between checkpoints. Unset: every ten minutes.", low=1)
     keep_checkpoints: int = option(2, "Number of recent checkpoints to keep, besides the best.", low=1)
     tensorboard: bool = option(False, "Also log to out/tensorboard. Needs nmt[tensorboard].")
+
+    def __post_init__(self) -> None:
+        if callable(metric := self.valid_metric) or (isinstance(metric, str) and "." in metric):
+            return
+        self.valid_metric = name = str(metric).lower()
+        if name not in _VALID_METRICS:
+            raise unknown("train.valid_metric", name, [*_VALID_METRICS, "module.function"])
+        if self.lower_is_better and name != "loss" and not METRICS[name].is_error_rate:
+            raise UserError(f"a higher {name} is better; leave out train.lower_is_better, or set train.valid_metric")
 
 
 @dataclass(kw_only=True)
@@ -109,7 +121,7 @@ class VectorsConfig:
 
 @dataclass(kw_only=True)
 class TrainConfig:
-    """The argument of `nmt.fit`. `model` and `optim` are each a config or a name, and `model` may be a class."""
+    """The argument of `nmt.fit`. `model` and `optim` are each a config, a name or a class."""
 
     out: str | None = path_option(None, "Folder for the model, its checkpoints and its logs. Required.")
     init: str | None = path_option(None, "A model folder or hub name to fine-tune.")
@@ -128,13 +140,7 @@ class TrainConfig:
     vectors: VectorsConfig = field(default_factory=VectorsConfig)
 
     def __post_init__(self) -> None:
-        self.model = as_config(self.model)
-        if isinstance(self.optim, str):
-            if self.optim not in OPTIMIZERS:
-                raise unknown("optim", self.optim, OPTIMIZERS)
-            self.optim = OPTIMIZERS[self.optim]()
-        if not isinstance(self.optim, OptimizerConfig):
-            raise UserError(f"optim must be a name, or a config such as nmt.YellowFinConfig(), not {self.optim!r}")
+        self.model, self.optim = as_config(self.model), as_optimizer_config(self.optim)
 
     @classmethod
     def from_recipe(cls, name: str) -> "TrainConfig":

@@ -10,44 +10,58 @@ import torch
 
 from nmt.data.prepare import check_data
 from nmt.data.prepared import PreparedData, open_prepared
-from nmt.errors import UserError
+from nmt.errors import UserError, one_line
 from nmt.log import errors_only, log
 from nmt.metrics.tokenizers import load_tokenizer
 from nmt.models.config import BuiltInConfig
-from nmt.models.custom.config import CustomConfig, as_config
+from nmt.models.custom.config import CustomConfig
 from nmt.models.custom.importing import reject_training_on_import
 from nmt.ops.cpu.allocator import prefer_huge_pages, retain_freed_memory
 from nmt.ops.varlen import skipping_padding
 from nmt.options import check_options
+from nmt.parallel.copy_back import CopyBack, Place
 from nmt.parallel.devices import choose_devices, choose_dtype, explain_cuda_errors, use_device
 from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks
 from nmt.parallel.ranks import Ranks
 from nmt.train.config import TrainConfig
+from nmt.train.hooks.callback import check_callbacks
+from nmt.train.hooks.metric import resolve_metric
+from nmt.train.hooks.runner import restore_callbacks
 from nmt.train.init_weights import load_init_weights
 from nmt.train.loader import data_loader
 from nmt.train.logging.tensorboard import writer_class
+from nmt.train.optim.config import CustomOptimizerConfig
+from nmt.train.optim.custom import resolve_optimizer
 from nmt.train.perf.compile import check_layer_options
 from nmt.train.plan import TrainPlan, make_plan
 from nmt.train.pretrained_vectors import check_vectors, init_embeddings
 from nmt.train.run.best_model import BestModel, restore_weights
 from nmt.train.run.folder import RunFolder
 from nmt.train.run.record import RunLog, record_start
-from nmt.train.trainer import Trainer
+from nmt.train.trainer import Trainer, UserCode
 
 
-def fit(config: TrainConfig) -> Path:
-    """Train a model, or resume the run in `config.out`, and return that folder."""
-    return fit_job(config)
+def fit(config: TrainConfig, callbacks: Sequence[object] | None = None) -> Path:
+    """Train a model, or resume the run in `config.out`, and return that folder. See `Callback` for `callbacks`."""
+    return fit_job(config, (), (), check_callbacks(callbacks))
 
 
-def fit_job(config: TrainConfig, overrides: Collection[str] = (), siblings: Sequence[Path] = ()) -> Path:
+def fit_job(
+    config: TrainConfig,
+    overrides: Collection[str] = (),
+    siblings: Sequence[Path] = (),
+    callbacks: Sequence[object] = (),
+) -> Path:
     """`fit` for the command line. `overrides` names the options that the user set, and `siblings` a sweep's outs."""
     check_options(config)
     if not config.out:
         raise UserError("give out=FOLDER, where the model will be saved")
     folder = RunFolder(Path(config.out))
     reject_training_on_import()
-    config = replace(config, model=as_config(config.model))
+    loop, metric, function = resolve_metric(replace(config.train))  # `replace` checks what was assigned later
+    config, code = replace(config, train=loop), UserCode(callbacks, function)
+    if isinstance(config.optim, CustomOptimizerConfig):
+        config.optim = resolve_optimizer(config.optim)
     _check_config(config)
     # Leaving inference mode also enables gradients, even if the caller disabled them.
     with torch.inference_mode(False), ExitStack() as stack:
@@ -56,17 +70,41 @@ def fit_job(config: TrainConfig, overrides: Collection[str] = (), siblings: Sequ
             stack.enter_context(folder.locked())
             run_log = stack.enter_context(RunLog(folder).attached())
             if folder.has_model:  # first, because planning may fail on missing data or reject a change
-                restore_weights(folder, config.train.valid_metric)
-            return _start_run(make_plan(config, folder, dtype, overrides, siblings), folder, run_log)
+                restore_weights(folder, metric)
+            return _start_run(make_plan(config, metric, folder, dtype, overrides, siblings), folder, run_log)
 
         if is_under_torchrun():  # rank 0 locks the folder and makes the plan, so only its options count
             with torchrun_ranks(config.devices) as ranks:
-                _train(ranks.run_on_main(partial(begin, choose_dtype(config.precision, [ranks.device]))), folder, ranks)
+                plan = ranks.run_on_main(partial(begin, choose_dtype(config.precision, [ranks.device])))
+                _train(plan, folder, code, ranks)
         else:
             devices = choose_devices(config.devices)
+            sent = _for_children(code) if len(devices) > 1 and (callbacks or function) else None
             if not (plan := begin(choose_dtype(config.precision, devices))).finished_at:
-                run_ranks(partial(_train, plan, folder), devices)
+                work = partial(_train_in_child, plan, folder, sent) if sent else partial(_train, plan, folder, code)
+                if (changes := run_ranks(work, devices)) and sent:
+                    sent.apply(changes)
+        if plan.finished_at and callbacks:  # a script that runs again can still read their results
+            restore_callbacks(callbacks, folder.checkpoints.state()["callbacks"], torch.device("cpu"))
     return folder.path
+
+
+def _for_children(code: UserCode) -> CopyBack[UserCode]:
+    try:
+        return CopyBack(code)
+    except Exception as error:  # pickling runs the objects' own code, which may fail in any way
+        raise UserError(
+            f"each device's process needs a copy of the callbacks and the metric, which cannot be pickled "
+            f"({one_line(error)}); open files and connections in on_train_begin or on first use, or set devices=1"
+        ) from None
+
+
+def _train_in_child(plan: TrainPlan, folder: RunFolder, sent: CopyBack[UserCode], ranks: Ranks) -> dict[Place, bytes]:
+    """Return what rank 0's callbacks have changed in themselves, which the caller of `fit` may want to read."""
+    if ranks.is_main:
+        sent.watch()
+    _train(plan, folder, sent.value, ranks)
+    return sent.changes() if ranks.is_main else {}
 
 
 def _check_config(config: TrainConfig) -> None:
@@ -86,7 +124,7 @@ def _check_config(config: TrainConfig) -> None:
 
 def _start_run(plan: TrainPlan, folder: RunFolder, run_log: RunLog) -> TrainPlan:
     if progress := plan.finished_at:
-        BestModel(folder, plan.spec, plan.config.train.valid_metric).recover()
+        BestModel(folder, plan.spec, plan.metric).recover()
         stopped_early = progress.budget_used(plan.config.train) < 1
         limit = "train.patience" if stopped_early else "train.max_steps, max_epochs or max_minutes"
         log.info(
@@ -100,7 +138,7 @@ def _start_run(plan: TrainPlan, folder: RunFolder, run_log: RunLog) -> TrainPlan
 
 
 @explain_cuda_errors()
-def _train(plan: TrainPlan, folder: RunFolder, ranks: Ranks) -> None:
+def _train(plan: TrainPlan, folder: RunFolder, code: UserCode, ranks: Ranks) -> None:
     config, data = plan.config, ranks.run_on_all(partial(_open_data, plan, folder))
     if plan.finished_at:
         return
@@ -120,7 +158,7 @@ def _train(plan: TrainPlan, folder: RunFolder, ranks: Ranks) -> None:
         nullcontext() if ranks.is_main else errors_only(),
         data_loader(config, data, ranks) as (batches, data),
     ):
-        trainer = Trainer(plan, model.to(ranks.device), batches, data, folder, ranks)
+        trainer = Trainer(plan, code, model.to(ranks.device), batches, data, folder, ranks)
         trainer.run(frozen_rows=loaded_rows if config.vectors.freeze else {})
 
 

@@ -25,6 +25,7 @@ from nmt.models.config import TransformerConfig, UniversalConfig
 from nmt.models.custom.config import CustomConfig
 from nmt.train.config import TrainConfig
 from nmt.train.fine_tuning import choose_model
+from nmt.train.hooks.metric import ValidMetric
 from nmt.train.optim.config import AutoConfig, MuonConfig
 from nmt.train.optim.schedule import Progress
 from nmt.train.pretrained_vectors import check_vector_files
@@ -40,6 +41,7 @@ _MIN_INPUT_LIMIT = 64  # tokens; below this, splitting a sentence does more harm
 @dataclass(frozen=True)
 class TrainPlan:
     config: TrainConfig  # with the defaults that depend on the data or on `init` filled in
+    metric: ValidMetric
     spec: ModelSpec
     dtype: torch.dtype
     identity: dict[str, Any]  # stored in each checkpoint; see run/resume.py
@@ -51,7 +53,12 @@ class TrainPlan:
 
 
 def make_plan(
-    config: TrainConfig, folder: RunFolder, dtype: torch.dtype, overrides: Collection[str], siblings: Sequence[Path]
+    config: TrainConfig,
+    metric: ValidMetric,
+    folder: RunFolder,
+    dtype: torch.dtype,
+    overrides: Collection[str],
+    siblings: Sequence[Path],
 ) -> TrainPlan:
     """Prepare the data in `folder`, which must be locked, and plan the run. `fit_job` explains the last arguments."""
     saved, state = folder.checkpoints.read() if folder.checkpoints.paths() else ({}, {})
@@ -97,7 +104,7 @@ def make_plan(
     texts = {name: valid.prefix + fingerprint_valid(*extra_valid[valid.key]) for name, valid in valid_sets.items()}
     identity = {
         "settings": resume.fixed_options(config, user_tokenizers),
-        "changeable": resume.changeable_options(config, texts),
+        "changeable": resume.changeable_options(config, metric, texts),
         "texts": data.fingerprints,
         "tokenizers": data.tokenizers.digest(),
         "origins": saved["origins"] if saved else resume.weight_origins(config),
@@ -110,7 +117,7 @@ def make_plan(
     model = config.model.picklable()
     spec = ModelSpec(model, data.tokenizers, input_limit, corrects, usage=usage, code_digest=code_digest)
     init = None if saved else parent_folder
-    plan = TrainPlan(config, spec, dtype, identity, folder.checkpoints.latest(), init, valid_sets)
+    plan = TrainPlan(config, metric, spec, dtype, identity, folder.checkpoints.latest(), init, valid_sets)
     return _check_resume(plan, folder, saved, state) if saved else plan
 
 
@@ -121,7 +128,7 @@ def _lost_tokenizer(folder: RunFolder) -> UserError:
 
 
 def _check_resume(plan: TrainPlan, folder: RunFolder, saved: dict[str, Any], state: dict[str, Any]) -> TrainPlan:
-    progress, history = Progress(), ValidationHistory(plan.config.train)
+    progress, history = Progress(), ValidationHistory(plan.config.train, plan.metric)
     progress.load_state_dict(state["clock"])
     history.load_state_dict(state["standings"])
     is_over, has_finished = history.is_over(progress), history.has_finished(progress)
@@ -150,7 +157,8 @@ def _with_data_defaults(data: PreparedData, config: TrainConfig) -> TrainConfig:
     if isinstance(config.optim, MuonConfig) and not pairs:
         batch_tokens = muon_tokens
     optim, model, is_imported = config.optim, config.model.base, data.tokenizers.are_imported
-    lr = optim.fine_tuning_lr(model, is_imported) if config.init else optim.default_learning_rate(model)
+    if (lr := optim.lr) is None:
+        lr = optim.fine_tuning_lr(model, is_imported) if config.init else optim.default_learning_rate(model)
     return _fill_in(config, batch_tokens, lr, _bleu_tokenizer(data))
 
 
@@ -197,6 +205,6 @@ def _fill_in(config: TrainConfig, batch_tokens: int | None, lr: float | None, to
     return replace(
         config,
         data=replace(config.data, batch_tokens=config.data.batch_tokens or batch_tokens),
-        optim=replace(config.optim, lr=lr if config.optim.lr is None else config.optim.lr),
+        optim=replace(config.optim, lr=lr) if config.optim.lr is None else config.optim,
         train=replace(config.train, valid_tokenize=config.train.valid_tokenize or tokenize),
     )

@@ -2,7 +2,9 @@
 
 import math
 import time
+from collections.abc import Sequence
 from contextlib import closing
+from typing import NamedTuple
 
 import torch
 from torch.profiler import record_function
@@ -18,6 +20,8 @@ from nmt.ops.cpu.allocator import prefer_huge_pages
 from nmt.parallel.devices import is_out_of_memory
 from nmt.parallel.ranks import Ranks
 from nmt.parallel.signals import deferred_signals
+from nmt.train.hooks.metric import MetricFunction
+from nmt.train.hooks.runner import CallbackRunner, hooks_in_use
 from nmt.train.loader import Prefetcher
 from nmt.train.logging.mfu import make_mfu_estimator
 from nmt.train.logging.profiler import Profiler
@@ -43,9 +47,23 @@ _MIN_PAIRS_FOR_BLEU = 200  # with fewer, BLEU's noise exceeds the gain from fine
 _MAX_SKIPPED_UPDATES = 25  # in a row; fp16's loss scale may need 16 to come down
 
 
+class UserCode(NamedTuple):
+    """It is not part of the plan, since under torchrun each rank has its own, which need not be picklable."""
+
+    callbacks: Sequence[object] = ()
+    metric: MetricFunction | None = None
+
+
 class Trainer:
     def __init__(
-        self, plan: TrainPlan, model: Model, batches: BatchSampler, data: PreparedData, folder: RunFolder, ranks: Ranks
+        self,
+        plan: TrainPlan,
+        code: UserCode,
+        model: Model,
+        batches: BatchSampler,
+        data: PreparedData,
+        folder: RunFolder,
+        ranks: Ranks,
     ) -> None:
         config, tokens = plan.config, batches.max_tokens
         self._plan, self._folder, self._ranks = plan, folder, ranks
@@ -53,19 +71,26 @@ class Trainer:
         self._pairs, self._tokens = TokenPairs(data.source, data.target), tokens
         batching = default_batching(config.train, tokens, ranks.device)
         use_graphs = should_use_graphs(config.train, model, plan.dtype, ranks.device)
-        self._updater = Updater(model, config.optim, config.train.label_smoothing, plan.dtype, use_graphs)
+        may_unfreeze = bool(hooks := hooks_in_use(code.callbacks, ranks))
+        self._updater = Updater(model, config.optim, config.train.label_smoothing, plan.dtype, use_graphs, may_unfreeze)
         if ranks.device_group:
             self._updater.distribute(ranks, config.model.uses_every_parameter)
-        self._ema = EMA(model, config.train.average_decay)
+        self._ema = EMA(model, config.train.average_decay, may_unfreeze)
         self._prefetcher = Prefetcher(batches, batching, ranks, config.train.edit_weight)
         self._statistics = RunningStatistics(ranks)
         prefix = config.data.valid_corpus().source_prefix()
         valid = ValidSet("data.valid", data.valid, data.gold, prefix, config.train.valid_tokenize)
-        self._validator = Validator(valid, plan.valid_sets, plan.spec, config, batching.micro_tokens, ranks)
+        self._validator = Validator(
+            valid, plan.valid_sets, plan.spec, config, plan.metric, code.metric, batching.micro_tokens, ranks
+        )
         self._has_small_holdout = not config.data.valid.is_given and len(data.valid) < _MIN_PAIRS_FOR_BLEU
-        self._best = BestModel(folder, plan.spec, config.train.valid_metric)  # used by rank 0 only
-        self._progress, self._history = Progress(), ValidationHistory(config.train)
-        self._reporter = Reporter(folder if ranks.is_main else None, config.train, self._progress)
+        self._best = BestModel(folder, plan.spec, plan.metric)  # used by rank 0 only
+        self._progress, self._history = Progress(), ValidationHistory(config.train, plan.metric)
+        self._reporter = Reporter(folder if ranks.is_main else None, config.train, plan.metric, self._progress)
+        self._callbacks = CallbackRunner(
+            code.callbacks, hooks, self._updater, self._progress, self._history, folder.path, ranks
+        )
+        self._has_step_hook = "on_step_end" in hooks
         trace = folder.trace if config.train.profile and ranks.is_main else None
         self._profiler = Profiler(trace, config.train, self._progress, ranks.device)
         self._skipped_updates, self._is_stopping = 0, False
@@ -77,6 +102,7 @@ class Trainer:
             "clock": self._progress,
             "standings": self._history,
             "report": self._reporter,
+            "callbacks": self._callbacks,
         }
 
     def run(self, frozen_rows: dict[str, torch.Tensor]) -> None:
@@ -91,6 +117,7 @@ class Trainer:
             log.info(f"Resuming from step {self._progress.step}{changes}.")
         try:
             with torch.random.fork_rng([updater.device] if updater.device.type == "cuda" else []):
+                first_values = self._callbacks.begin()  # the fast path depends on what they do to the model
                 batching = enable_fast_path(updater, self._loop, self._pairs, self._tokens, ranks, self._budget_used)
                 self._prefetcher.batching = batching
                 dry_run_largest_batch(updater, self._ema, self._pairs, batching, self._tokens, ranks)
@@ -99,10 +126,13 @@ class Trainer:
             with deferred_signals(only_first=ranks.world_size == 1) as signals:
                 self._log_start()
                 with self._reporter.open(mfu), closing(self._prefetcher), closing(self._profiler):
+                    self._reporter.callback_values(first_values)
                     self._train(signals)
-                ranks.run_on_main(self._log_result)
+                    ranks.run_on_main(self._log_result)
+                    if self._has_ended:
+                        self._call_hook("on_train_end")
         except (RuntimeError, MemoryError, UserError) as error:
-            if not is_out_of_memory(error):
+            if self._callbacks.has_failed or not is_out_of_memory(error):
                 raise
             raise UserError(
                 f"a batch of {self._prefetcher.batching.micro_tokens} tokens does not fit in memory; lower "
@@ -116,7 +146,12 @@ class Trainer:
 
     @property
     def _is_over(self) -> bool:
-        return self._history.is_over(self._progress)
+        return self._callbacks.should_stop or self._history.is_over(self._progress)
+
+    @property
+    def _has_ended(self) -> bool:
+        """Whether the run is over and validated, and not just interrupted by a signal."""
+        return self._is_over and bool(self._history.at(self._progress.step))
 
     @property
     def _should_log(self) -> bool:
@@ -136,12 +171,16 @@ class Trainer:
         progress = self._progress
         self._start_time, self._saved_at = time.perf_counter() - progress.seconds, progress.seconds
         # Fine-tuning must beat its initial weights. A resumed run repeats a validation that was interrupted.
-        if (self._should_validate if progress.step else self._plan.config.init) and not self._history.at(progress.step):
+        is_due = self._should_validate if progress.step else self._plan.config.init or self._is_over
+        if is_due and not self._history.at(progress.step):
             self._validate(signals)
             self._save()
             self._start_time = time.perf_counter() - progress.seconds  # it does not count toward max_minutes
         while not (self._is_over or self._is_stopping):
             self._reporter.add_steps(self._run_steps(signals), self._budget_used)
+            if self._callbacks.hooks:
+                self._callbacks.loss = self._statistics.last_loss()
+                self._call_hook("on_step_end")
             if self._should_log:
                 self._ranks.run_on_main(self._folder.check_lock)
                 self._reporter.log(self._updater.log_values(), self._budget_used)
@@ -151,15 +190,18 @@ class Trainer:
             if should_save:
                 self._save()
 
+    def _call_hook(self, hook: str) -> None:
+        self._reporter.callback_values(self._callbacks.call(hook))
+
     def _run_steps(self, signals: list[int]) -> Totals:
-        """Take steps until it is time to log, validate, save or refresh the progress bar."""
+        """Take steps until it is time to log, validate, save, call a hook or refresh the progress bar."""
         started, progress = time.perf_counter() - self._profiler.seconds, self._progress
         always_syncs, report_at = self._ranks.device.type in _SYNC_EVERY_STEP, progress.seconds + _PROGRESS_BAR_SECONDS
         while True:
             with self._profiler.step():
                 self._update()
             self._sync_time_and_signals(signals)
-            is_due = self._should_log or self._should_save
+            is_due = self._has_step_hook or self._should_log or self._should_save
             if always_syncs or is_due:
                 self._discount_skips(skips := self._statistics.sync())
                 if not any(skips) and (is_due or progress.seconds > report_at):
@@ -209,10 +251,11 @@ class Trainer:
         if not math.isfinite(result.loss):
             raise self._diverged("the validation loss is not finite")
         step, margin = self._progress.step, 0.0
-        if not step and self._has_small_holdout and self._loop.valid_metric == "bleu":
+        if not step and self._has_small_holdout and self._plan.metric.name == "bleu":
             margin = max(2.0, result.bleu / 5)  # otherwise noise could discard all the fine-tuning
             log.info(f"Few pairs are held out, so the loss breaks ties within {margin:.1f} BLEU of step 0.")
         self._reporter.validation(result, self._history.add(step, self._progress.epochs, result, margin))
+        self._call_hook("on_validation_end")
 
     def _diverged(self, symptom: str) -> UserError:
         return UserError(
@@ -223,6 +266,8 @@ class Trainer:
 
     def _save(self) -> None:
         states = {name: part.state_dict() for name, part in self._parts.items()}
+        if not states["callbacks"]:
+            del states["callbacks"]
         identity = self._plan.identity | {"has_finished": self._history.has_finished(self._progress)}
 
         def write() -> None:
@@ -239,7 +284,7 @@ class Trainer:
         weights = sum(weight.numel() for weight in updater.model.parameters())
         log.info(
             f"Training {weights / 1e6:.1f}M parameters on {len(self._pairs)} pairs, on {ranks} in "
-            f"{str(updater.dtype).removeprefix('torch.')}, with optim={self._optim.name}, "
+            f"{str(updater.dtype).removeprefix('torch.')}, with optim={self._optim.label}, "
             f"data.batch_tokens={self._tokens} and optim.lr={self._optim.lr:g}."
         )
         if ranks.world_size > 1 and ranks.device.type == "cuda" and self._tokens < ranks.world_size * _MIN_GPU_TOKENS:
@@ -249,18 +294,22 @@ class Trainer:
             )
 
     def _log_result(self) -> None:
-        if not self._history.has_finished(self._progress):
-            log.info(f"Stopped and saved at step {self._progress.step}. The same command resumes the run.")
+        has_finished = self._history.has_finished(self._progress)
+        if not has_finished:
+            cause = ", as a callback asked" * self._callbacks.should_stop
+            log.info(f"Stopped and saved at step {self._progress.step}{cause}. The same command resumes the run.")
+        if not self._has_ended:
             return
         self._best.recover()  # the model may have been damaged or deleted since it was saved
         best, start, out = self._best.entry or {}, self._history.at(0), self._folder.path
-        early = f"Stopped early, after {self._loop.patience} validations with no gain. " * (self._budget_used < 1)
+        early = f"Stopped early, after {self._loop.patience} validations with no gain. "
+        early *= has_finished and self._budget_used < 1
         if (self._optim.warmup_steps or 0) > self._progress.step:
             log.warning(f"The run ended inside optim.warmup_steps={self._optim.warmup_steps}, below its peak rate.")
         log.info(f"{early}{out} holds the best model: step {best['step']}, {format_scores(best)}.")
         if best.get("code_digest") not in (None, self._plan.spec.code_digest):
             log.warning("That score is from the model's earlier code, which no step with the new code has beaten.")
-        if best["step"] == 0:
+        if best["step"] == 0 and self._plan.config.init:
             log.warning("No step did better than init, so the model has its weights. Try a lower optim.lr.")
         for name in self._plan.valid_sets:
             before = f", against {format_scores(start, name)} at step 0" if start and format_scores(start, name) else ""

@@ -15,7 +15,8 @@ from nmt.models.lstm import LSTM
 from nmt.models.weights import distinct_weights, load_weights
 from nmt.ops.cpu.gemm import prepack_cache
 from nmt.parallel.ranks import Ranks, data_parallel
-from nmt.train.optim.config import OptimizerConfig
+from nmt.train.optim.config import BuiltInOptimizerConfig, CustomOptimizerConfig, OptimizerConfig
+from nmt.train.optim.custom import CustomOptimizer
 from nmt.train.optim.zero import ZeroSharding
 from nmt.train.perf.cuda_graphs import PASSES_TO_CAPTURE, graphed_model
 
@@ -39,28 +40,48 @@ def needs_loss_scale(model: Model, dtype: torch.dtype, device: torch.device) -> 
 class Updater:
     """Updates the weights, which stay in fp32 while GEMMs run in `dtype`.
 
-    An update never syncs with a GPU, except with YellowFin: even a non-finite gradient is skipped on the device.
+    An update never syncs with a GPU, except with YellowFin or a user's optimizer: even a non-finite gradient is
+    skipped on the device.
     DDP gives every rank the whole gradient, so clipping and skipping need no further communication.
     """
 
     def __init__(
-        self, model: Model, config: OptimizerConfig, smoothing: float, dtype: torch.dtype, use_graphs: bool = False
+        self,
+        model: Model,
+        config: OptimizerConfig,
+        smoothing: float,
+        dtype: torch.dtype,
+        use_graphs: bool = False,
+        may_unfreeze: bool = False,
     ) -> None:
+        """With `may_unfreeze`, the optimizer also gets frozen weights. It skips them while they have no gradient."""
         self.model, self.config, self.dtype, self._label_smoothing = model, config, dtype, smoothing
         self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        if may_unfreeze:  # they come last, because YellowFin keeps its tuner with the first weight
+            self._parameters |= {name: one for name, one in model.named_parameters() if one.is_floating_point()}
         self.device = next(iter(self._parameters.values())).device
         self.graphed = graphed_model(model, dtype, self.device) if use_graphs else None
         self._module = self.graphed or model
         self.warmup_passes = PASSES_TO_CAPTURE if self.graphed else 1
-        self._optimizer = config.build(config.param_groups(model, dtype))
-        self._is_fused = bool(self._optimizer.defaults.get("fused"))
-        self._lr, self._lr_tensor = 0.0, torch.zeros((), dtype=torch.float32, device=self.device)
+        self._custom = CustomOptimizer(config, model) if isinstance(config, CustomOptimizerConfig) else None
+        if self._custom:
+            self._optimizer, self.lr_scales = self._custom.optimizer, self._custom.lr_scales
+        else:
+            assert isinstance(config, BuiltInOptimizerConfig)
+            self._optimizer = config.build(config.param_groups(model, list(self._parameters.values()), dtype))
+            self.lr_scales = [1.0] * len(self._optimizer.param_groups)  # each group's factor on the schedule
+        self._is_fused = not self._custom and bool(self._optimizer.defaults.get("fused"))
+        self.lr, self._lr_tensor = 0.0, torch.zeros((), dtype=torch.float32, device=self.device)
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=needs_loss_scale(model, dtype, self.device))
         self._ddp: DistributedDataParallel | None = None
         self._zero: ZeroSharding | None = None
         self._remote_weights: set[Tensor] = set()  # those that ZeRO gives to other ranks
         self._may_drift, self._updates = False, 0
         self._frozen: dict[str, tuple[Tensor, Tensor]] = {}  # rows and their values, by parameter name
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        return self._optimizer
 
     def distribute(self, ranks: Ranks, uses_every_parameter: bool) -> None:
         """Wrap the model in DDP, which broadcasts rank 0's weights, and shard the optimizer (ZeRO) if it helps."""
@@ -69,6 +90,15 @@ class Updater:
             self._zero = ZeroSharding([group["params"] for group in self._optimizer.param_groups], ranks)
             self._remote_weights = self._zero.remote_weights
         self._may_drift = not (self.config.is_bitwise_portable or ranks.is_single_node)
+
+    def follow_frozen_weights(self, ranks: Ranks) -> None:
+        """All ranks must call this when `requires_grad` has changed, since DDP reads it only once."""
+        if self._custom:
+            self._custom.check_coverage()
+        if self._ddp:
+            self._ddp._remove_autograd_hooks()
+            # Looking for unused parameters also fixes the order of the buckets, so a resumed run rounds alike.
+            self._ddp = data_parallel(self._module, ranks, uses_every_parameter=False)
 
     def freeze(self, rows_by_name: dict[str, Tensor]) -> None:
         """Freeze these rows of these parameters at their current values."""
@@ -82,7 +112,7 @@ class Updater:
 
     def log_values(self) -> dict[str, float]:
         """Return the last update's learning rate, and any other value that the optimizer tunes."""
-        return self.config.log_values(self._optimizer.param_groups[0] | {"lr": self._lr})
+        return self.config.log_values(self._optimizer.param_groups[0] | {"lr": self.lr * self.lr_scales[0]})
 
     def loss(self, batch: Batch, alone: bool = False) -> Loss:
         """Compute the loss. Its backward pass all-reduces gradients, unless `alone` bypasses DDP and CUDA graphs."""
@@ -97,7 +127,7 @@ class Updater:
         padding = self._graph_padding
         with prepack_cache():
             sums = self._accumulate(micro_batches, weight)
-        self._lr = lr
+        self.lr = lr
         self._lr_tensor.fill_(lr)  # a CUDA graph reads it from here
         with record_function("optimizer"):
             skipped = self.graphed.step(self._step) if self.graphed and self._is_fused else self._step()
@@ -143,12 +173,17 @@ class Updater:
             weight.grad = None
         if self.config.clip_norm:
             torch.nn.utils.clip_grads_with_norm_(weights, self.config.clip_norm, norm, foreach=True)
-        for group in optimizer.param_groups:
-            group["lr"], group["capturable"] = self._lr_tensor if self._is_fused else self._lr, is_captured
-        # GradScaler's protocol: with this flag set, a fused optimizer skips the step on the device.
-        vars(optimizer)["found_inf"] = skipped
-        if self._is_fused or not skipped:
+        lr = self._lr_tensor if self._is_fused else self.lr
+        for group, scale in zip(optimizer.param_groups, self.lr_scales, strict=True):
+            group["lr"] = lr if scale == 1 else lr * scale
+        if self._is_fused:
+            for group in optimizer.param_groups:
+                group["capturable"] = is_captured
+            # GradScaler's protocol: with this flag set, a fused optimizer skips the step on the device.
+            vars(optimizer)["found_inf"] = skipped
             optimizer.step()
+        elif not skipped:
+            self._custom.step(is_distributed=bool(self._ddp)) if self._custom else optimizer.step()
         for name, (rows, values) in self._frozen.items():  # weight decay changes them even without a gradient
             self._parameters[name].detach().index_copy_(0, rows, values)
         self._scaler.update()
@@ -159,21 +194,27 @@ class Updater:
 
         All ranks must call this. Rank 0 gets the complete state, which is the same for any world size.
         """
-        states, remote = self._optimizer.state, self._remote_weights
-        local = {name: states.get(weight, {}) for name, weight in self._parameters.items() if weight not in remote}
         return {
             "weights": distinct_weights(self.model),
-            "optimizer": self._zero.consolidate(local) if self._zero else local,
+            "optimizer": self._custom.state_dict() if self._custom else self._optimizer_state(),
             "scaler": self._scaler.state_dict(),
             "frozen": {name: rows for name, (rows, _) in self._frozen.items()},
         }
 
+    def _optimizer_state(self) -> dict[str, Any]:
+        states, remote = self._optimizer.state, self._remote_weights
+        local = {name: states.get(weight, {}) for name, weight in self._parameters.items() if weight not in remote}
+        return self._zero.consolidate(local) if self._zero else local
+
     def load_state_dict(self, state: dict[str, Any]) -> None:
         load_weights(self.model, state["weights"])
         self.freeze(state["frozen"])
-        for name, weight in self._parameters.items():
-            saved = {} if weight in self._remote_weights else state["optimizer"].get(name, {})
-            moved = {key: value.to(self.device) for key, value in saved.items() if isinstance(value, Tensor)}
-            self._optimizer.state[weight] = saved | moved
+        (self._custom.load_state_dict if self._custom else self._load_optimizer_state)(state["optimizer"])
         if state["scaler"]:  # empty if the run was not in fp16 then
             self._scaler.load_state_dict(state["scaler"])
+
+    def _load_optimizer_state(self, states: dict[str, Any]) -> None:
+        for name, weight in self._parameters.items():
+            saved = {} if weight in self._remote_weights else states.get(name, {})
+            moved = {key: value.to(self.device) for key, value in saved.items() if isinstance(value, Tensor)}
+            self._optimizer.state[weight] = saved | moved

@@ -6,7 +6,7 @@ from concurrent.futures import Future, wait
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import regex
@@ -31,7 +31,7 @@ from nmt.io.m2 import AnnotatedSentence
 from nmt.io.pairs import Pair
 from nmt.log import log
 from nmt.metrics.base import References, build_metric
-from nmt.metrics.config import CORRECTION_METRICS, EXTRA_VALID_METRICS, METRICS
+from nmt.metrics.config import CORRECTION_METRICS, METRICS
 from nmt.metrics.subwords import find_segmentation, join_subwords
 from nmt.models.contract import Model
 from nmt.models.custom.config import CustomConfig
@@ -39,11 +39,12 @@ from nmt.models.custom.uncached import for_search
 from nmt.models.weights import distinct_weights
 from nmt.parallel.ranks import Ranks
 from nmt.train.config import TrainConfig
+from nmt.train.hooks.metric import MetricFunction, ValidMetric, call_metric
 
 Result = TypeVar("Result")
 
 LABELS = {"bleu": "BLEU", "precision": "precision", "recall": "recall"}
-LABELS |= {name: METRICS[name].label for name in EXTRA_VALID_METRICS}
+LABELS |= {name: info.label for name, info in METRICS.items()}
 _GPU_SLOTS, _SLOT_TOKENS = 256, 128  # a slot takes about as much memory as training on that many tokens
 _SIGNAL_POLL_SECONDS = 0.1
 # Control characters, line breaks and bidi overrides. Joiners stay, because some scripts need them.
@@ -71,8 +72,8 @@ class ValidationResult(NamedTuple):
     samples: Sequence[Mapping[str, str]] = ()  # each has a source, a reference and an output
     sets: Mapping[str, "ValidationResult"] = {}  # the results on data.valid_sets, by name
 
-    def __str__(self) -> str:
-        return f"loss {self.loss:.3f}, {format_scores(self.scores())}"
+    def describe(self, metric: ValidMetric) -> str:
+        return f"loss {self.loss:.3f}, {format_scores(self.scores() | metric.mark())}"
 
     def scores(self) -> dict[str, float]:
         return {"bleu": self.bleu, **self.extra_scores}
@@ -91,9 +92,15 @@ class ValidSet(NamedTuple):
     tokenize: str | None
 
 
-def format_scores(scores: Mapping[str, float], valid_set: str = "") -> str:
-    prefix = valid_set and f"{valid_set}/"
-    return ", ".join(f"{label} {scores[prefix + key]:.2f}" for key, label in LABELS.items() if prefix + key in scores)
+def labeled_scores(entry: Mapping[str, Any], valid_set: str = "") -> dict[str, str]:
+    """One set's scores as text. A user's metric has an unknown scale, so it gets significant digits."""
+    prefix, custom = valid_set and f"{valid_set}/", entry.get("custom", {})
+    layouts = {key: (label, ".2f") for key, label in LABELS.items()} | {key: (key, ".4g") for key in custom}
+    return {label: format(entry[prefix + key], spec) for key, (label, spec) in layouts.items() if prefix + key in entry}
+
+
+def format_scores(entry: Mapping[str, Any], valid_set: str = "") -> str:
+    return ", ".join(f"{label} {text}" for label, text in labeled_scores(entry, valid_set).items())
 
 
 class ValidationInterruptedError(Exception):
@@ -122,11 +129,22 @@ class Validator:
     """The `main` set selects the best weights. The other `sets` are only reported."""
 
     def __init__(
-        self, main: ValidSet, sets: dict[str, ValidSet], spec: ModelSpec, config: TrainConfig, tokens: int, ranks: Ranks
+        self,
+        main: ValidSet,
+        sets: dict[str, ValidSet],
+        spec: ModelSpec,
+        config: TrainConfig,
+        metric: ValidMetric,
+        function: MetricFunction | None,
+        tokens: int,
+        ranks: Ranks,
     ) -> None:
+        """`function` computes `metric` if that is the user's. Only rank 0 calls it."""
         self._spec, self._ranks, self._precision = spec, ranks, config.precision
-        self._valid = _SetValidator(main, spec, config, tokens, ranks)
-        self._sets = {name: _SetValidator(extra, spec, config, tokens, ranks) for name, extra in sets.items()}
+        self._valid, *extra = (
+            _SetValidator(one, spec, config, metric, function, tokens, ranks) for one in (main, *sets.values())
+        )
+        self._sets = dict(zip(sets, extra, strict=True))
 
     def __call__(
         self, model: Model, ema: dict[str, Tensor], dtype: torch.dtype, signals: list[int]
@@ -155,11 +173,20 @@ class Validator:
 class _SetValidator:
     """Scores one set. The loss's batches and the lines to translate are sharded across the ranks."""
 
-    def __init__(self, valid: ValidSet, spec: ModelSpec, config: TrainConfig, batch_tokens: int, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        valid: ValidSet,
+        spec: ModelSpec,
+        config: TrainConfig,
+        metric: ValidMetric,
+        function: MetricFunction | None,
+        batch_tokens: int,
+        ranks: Ranks,
+    ) -> None:
         key, pairs, self._gold, prefix, self._tokenize = valid
         if not prefix and len(tags := spec.usage.tags) == 1 and not any(line.startswith(tags) for line, _ in pairs):
             prefix = tags[0]  # nmt-translate also adds a model's only tag
-        self._metric, self._ranks = config.train.valid_metric, ranks
+        self._metric, self._function, self._ranks = metric, function, ranks
         self._search = SearchConfig(beam=config.train.valid_beam, source_prefix=prefix)
         if config.train.micro_batch_tokens:  # the user is short of memory
             self._search.batch_tokens, self._search.batch_size = batch_tokens, max(batch_tokens // _SLOT_TOKENS, 1)
@@ -218,7 +245,10 @@ class _SetValidator:
         return translations
 
     def _extra_scores(self, hypotheses: list[str], references: References) -> dict[str, float]:
-        if self._metric not in EXTRA_VALID_METRICS:
+        name, function, texts = self._metric.name, self._function, (hypotheses, self._references, references.sources)
+        if self._metric.digest:
+            return {name: self._ranks.run_on_main(partial(call_metric, function, name, *texts))}
+        if name in ("bleu", "loss"):
             return {}
-        tokenize = None if self._metric in CORRECTION_METRICS else self._tokenize
-        return build_metric(self._metric, references, tokenize).validation_scores(hypotheses)
+        tokenize = None if name in CORRECTION_METRICS else self._tokenize
+        return build_metric(name, references, tokenize).validation_scores(hypotheses)

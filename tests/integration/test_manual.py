@@ -82,6 +82,7 @@ def test_the_options_in_the_prose_exist():
     keys = [key for command in commands() for keys in command.options().values() for key in keys]
     known = {one.name for key in keys for one in key.members or [key]} | {
         "model._target_",
+        "optim._target_",
         "data.train",
         "data.valid_sets",
     }

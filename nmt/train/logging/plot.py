@@ -58,10 +58,10 @@ def _render(logs: list[dict[str, Any]], validations: list[dict[str, Any]], score
         for index, key in enumerate(keys):
             scores.plot(*_series(validations, key), "o--", color=f"C{index + 2}", markersize=3, label=key.split("/")[0])
         scores.legend(frameon=False)
-    title = f"Validation {LABELS[score]}"
-    if best := [event for event in validations if event["best"] and score in event][-1:]:
+    title = f"Validation {LABELS.get(score, score)}"
+    if best := [event for event in validations if event["best"] and event.get(score) is not None][-1:]:
         scores.plot(*_series(best, score), "*", color="black", markersize=11)
-        title += f" (saved: {best[0][score]:.2f}, step {best[0]['step']})"
+        title += f" (saved: {best[0][score]:.4g}, step {best[0]['step']})"
     steps, rates = _series(logs, "target_tokens_per_second")
     speeds.plot(steps, rates, color=_TRAIN_COLOR)
     speeds.set_ylim(0, 1.1 * max(rates) or 1)

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from nmt.io.files import catch_write_errors
 from nmt.log import log, progress_bar
 from nmt.train.config import LoopConfig
+from nmt.train.hooks.metric import ValidMetric
 from nmt.train.logging.mfu import MFUEstimator
 from nmt.train.logging.plot import ProgressPlot
 from nmt.train.logging.statistics import Totals
@@ -36,12 +37,18 @@ def _means(totals: Totals, mfu: MFUEstimator | None) -> dict[str, float]:
     }
 
 
+def _finite(values: dict[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN."""
+    return {name: value if math.isfinite(value) else None for name, value in values.items()}
+
+
 class Reporter:
     """Without a folder, as on all ranks but rank 0, it writes no file and draws no bar."""
 
-    def __init__(self, folder: RunFolder | None, config: LoopConfig, progress: Progress) -> None:
-        self._folder, self._config, self._progress = folder, config, progress
-        self._plot = ProgressPlot(folder, config.valid_metric) if folder else None
+    def __init__(self, folder: RunFolder | None, config: LoopConfig, metric: ValidMetric, progress: Progress) -> None:
+        self._folder, self._config, self._metric, self._progress = folder, config, metric, progress
+        self._logged_at: dict[str, int] = {}  # the last step of each value that callbacks log
+        self._plot = ProgressPlot(folder, metric.name) if folder else None
         self._tensorboard: TensorBoardWriter | None = None
         self._totals = Totals()  # since the last log event
         self._size = 0  # the valid bytes of metrics.jsonl
@@ -87,14 +94,25 @@ class Reporter:
             log.info(self._status(budget_used, optimizer | model_metrics))
         self._totals = Totals()
 
+    def callback_values(self, values: dict[str, float]) -> None:
+        """stderr shows a value that comes at every step only as often as the loss."""
+        if not values:
+            return
+        self._write("callback", _finite(values), {})
+        step = self._progress.step
+        is_due = step % self._config.log_every == 0
+        if shown := [name for name in values if is_due or self._logged_at.get(name) != step - 1]:
+            log.info(f"Callbacks at step {step}: {', '.join(f'{name} {values[name]:g}' for name in shown)}")
+        self._logged_at |= dict.fromkeys(values, step)
+
     def validation(self, result: ValidationResult, is_best: bool) -> None:
         samples = {"samples": result.samples} if result.samples else {}
-        sets = {key: value if math.isfinite(value) else None for key, value in result.set_scores().items()}
-        self._write("valid", {"valid_loss": result.loss, **result.scores(), "best": is_best, **sets, **samples}, {})
+        scores, sets = _finite(result.scores()), _finite(result.set_scores())
+        self._write("valid", {"valid_loss": result.loss, **scores, "best": is_best, **sets, **samples}, {})
         note = " (best so far)" if is_best else ""
-        log.info(f"Validation at step {self._progress.step}: {result}{note}")
+        log.info(f"Validation at step {self._progress.step}: {result.describe(self._metric)}{note}")
         for name, set_result in result.sets.items():
-            log.info(f"  {name}: {set_result}")
+            log.info(f"  {name}: {set_result.describe(self._metric)}")
         for sample in result.samples:
             log.info("\n".join(f"  {line}" for line in sample_lines(sample, _MAX_SAMPLE_CHARS)))
         if self._plot:
@@ -114,8 +132,8 @@ class Reporter:
         progress = self._progress
         record = {"event": event, "step": progress.step, "epoch": round(progress.epochs, 4), **values}
         record["seconds"] = round(progress.seconds, 2)
-        for name, value in model_metrics.items():  # JSON has no NaN
-            record[f"model_{name}" if name in record else name] = value if math.isfinite(value) else None
+        for name, value in _finite(model_metrics).items():
+            record[f"model_{name}" if name in record else name] = value
         with catch_write_errors(Path(self._file.name)):
             self._size += self._file.write(line := json.dumps(record).encode() + b"\n")
         self._checksum = zlib.crc32(line, self._checksum or 0)

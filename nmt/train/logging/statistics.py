@@ -34,7 +34,7 @@ class RunningStatistics:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._pending: list[tuple[UpdateResult, Totals | None]] = []
-        self._local = Totals()
+        self._local, self._last = Totals(), Totals()
 
     def add(self, rank_batch: RankBatch, result: UpdateResult) -> None:
         counts = Totals(padded_tokens=result.graph_padding)
@@ -49,11 +49,17 @@ class RunningStatistics:
         for result, counts in self._pending:
             skips.append(bool(next(values)))
             metrics = {name: next(values) for name in result.metrics}
+            self._last = counts or Totals()
             if counts and not skips[-1]:
                 counts.loss, counts.model_metrics = metrics.pop("loss"), metrics
                 self._local.add(counts)
         self._pending.clear()
         return skips
+
+    def last_loss(self) -> float:
+        """The loss per target token of the last update that `sync` saw, over all ranks. All must call this."""
+        losses, tokens = zip(*self._ranks.fast_all_gather((self._last.loss, self._last.target_tokens)), strict=True)
+        return float(sum(losses) / sum(tokens))
 
     def reduce_totals(self, seconds: float) -> Totals:
         """Sum all ranks' totals since the last call. All ranks must call this."""

@@ -11,7 +11,7 @@ from nmt.log import log
 from nmt.train.validation import sample_lines
 
 _SUFFIX = ".nmt"  # distinguishes our event files from any that user code writes
-_SECTIONS = {"log": "train", "valid": "valid"}
+_SECTIONS = {"log": "train", "valid": "valid", "callback": "callback"}
 
 
 def writer_class() -> Any:

@@ -1,11 +1,14 @@
 """The options under `optim`. Each config builds its optimizer. To add one, subclass and list it in OPTIMIZERS."""
 
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from nmt.errors import UserError
+from nmt.errors import UserError, shorten, unknown
 from nmt.models.base_config import ModelConfig
+from nmt.models.custom.config import TARGET_KEY
+from nmt.models.custom.importing import describe
 from nmt.options import option
 
 if TYPE_CHECKING:
@@ -28,7 +31,9 @@ def _clip_option(default: float) -> Any:
 
 
 @dataclass(kw_only=True)
-class OptimizerConfig(ABC):
+class OptimizerConfig:
+    """What the training loop needs to know of any optimizer."""
+
     name: ClassVar[str]
     buffers: ClassVar[int]  # state tensors per weight
     is_bitwise_portable: ClassVar[bool] = True  # the step rounds the same on any device, so ranks cannot drift apart
@@ -37,11 +42,22 @@ class OptimizerConfig(ABC):
     lr: float | None = option(None, "Peak learning rate. Unset: by model and width, and lower with init.", low=0)
     schedule: str = _schedule_option("linear")
     warmup_steps: int | None = option(None, "Warm-up steps. Unset: a fifth of the budget, at most 4,000.", low=0)
-    weight_decay: float = option(0.0, "Weight decay on matrices. Decoupled in Adam and Muon, else L2.", low=0)
     clip_norm: float = _clip_option(1.0)
 
-    def param_groups(self, model: "Model", dtype: "torch.dtype") -> Groups:
-        weights = [weight for weight in model.parameters() if weight.requires_grad]
+    @property
+    def label(self) -> str:
+        return self.name
+
+    def log_values(self, group: dict[str, Any]) -> dict[str, float]:
+        """Return the values to log for a parameter group's last step."""
+        return {"lr": group["lr"]}
+
+
+@dataclass(kw_only=True)
+class BuiltInOptimizerConfig(OptimizerConfig, ABC):
+    weight_decay: float = option(0.0, "Weight decay on matrices. Decoupled in Adam and Muon, else L2.", low=0)
+
+    def param_groups(self, model: "Model", weights: "list[Tensor]", dtype: "torch.dtype") -> Groups:
         return [
             {"params": [weight for weight in weights if weight.dim() > 1], "weight_decay": self.weight_decay},
             {"params": [weight for weight in weights if weight.dim() <= 1], "weight_decay": 0.0},
@@ -58,13 +74,9 @@ class OptimizerConfig(ABC):
         """The default with `init`. At its original learning rate, a model forgets most of what it learned."""
         return self.default_learning_rate(model) / 10
 
-    def log_values(self, group: dict[str, Any]) -> dict[str, float]:
-        """Return the values to log for a parameter group's last step."""
-        return {"lr": group["lr"]}
-
 
 @dataclass(kw_only=True)
-class AdamConfig(OptimizerConfig):
+class AdamConfig(BuiltInOptimizerConfig):
     name: ClassVar[str] = "adam"
     buffers: ClassVar[int] = 2
 
@@ -97,11 +109,11 @@ class MuonConfig(AdamConfig):
 
     momentum: float = option(0.95, "Momentum of the matrices that Muon updates.", low=0, below=1)
 
-    def param_groups(self, model: "Model", dtype: "torch.dtype") -> Groups:
+    def param_groups(self, model: "Model", weights: "list[Tensor]", dtype: "torch.dtype") -> Groups:
         import torch
 
         muon_options = {"momentum": self.momentum, "dtype": dtype if dtype == torch.bfloat16 else torch.float32}
-        matrices, vectors = super().param_groups(model, dtype)
+        matrices, vectors = super().param_groups(model, weights, dtype)
         hidden, weights = _hidden_matrices(model), matrices["params"]
         return [
             matrices | {"params": [weight for weight in weights if weight in hidden]} | muon_options,
@@ -141,7 +153,7 @@ def _hidden_matrices(model: "Model") -> "set[Tensor]":
 
 
 @dataclass(kw_only=True)
-class SGDConfig(OptimizerConfig):
+class SGDConfig(BuiltInOptimizerConfig):
     name: ClassVar[str] = "sgd"
     buffers: ClassVar[int] = 1
 
@@ -174,7 +186,7 @@ def _init_momentum_buffers(optimizer: "Optimizer", *_: Any) -> None:
 
 
 @dataclass(kw_only=True)
-class YellowFinConfig(OptimizerConfig):
+class YellowFinConfig(BuiltInOptimizerConfig):
     name: ClassVar[str] = "yellowfin"
     buffers: ClassVar[int] = 2
     sharded_on: ClassVar[tuple[str, ...]] = ()  # its tuner needs statistics of all the weights
@@ -202,6 +214,65 @@ class YellowFinConfig(OptimizerConfig):
         return {"lr": group["tuned_lr"], "momentum": group["momentum"]}
 
 
-OPTIMIZERS: dict[str, type[OptimizerConfig]] = {
+@dataclass(init=False, kw_only=True)
+class CustomOptimizerConfig(OptimizerConfig):
+    """`CustomOptimizerConfig(torch.optim.RAdam, betas=(0.9, 0.98))` builds `RAdam(parameters, betas=(0.9, 0.98))`.
+
+    The class may also be a factory, or a name such as "module.Class". `schedule`, `warmup_steps` and `clip_norm` are
+    nmt's. If the class has an argument of such a name, give it in the dict `arguments`.
+    """
+
+    name: ClassVar[str] = "custom"
+    buffers: ClassVar[int] = 2  # a guess, for the memory check
+    is_bitwise_portable: ClassVar[bool] = False
+    sharded_on: ClassVar[tuple[str, ...]] = ()  # its step may need statistics of all the weights
+    OWN_OPTIONS: ClassVar[tuple[str, ...]] = ("lr", "schedule", "warmup_steps", "clip_norm")
+
+    weight_decay: float | None = option(None, "The class's argument of that name. Unset: its own default.", low=0)
+    _target_: Any
+    arguments: dict[str, Any]
+    fixed_options: dict[str, Any] = field(init=False, compare=False, repr=False)  # what a resumed run must match
+
+    def __init__(self, _target_: Any, *, arguments: dict[str, Any] | None = None, **options: Any) -> None:
+        if not (callable(_target_) or (isinstance(_target_, str) and _target_.isprintable())):
+            raise UserError(f"optim.{TARGET_KEY} must be a class, or its name as module.Class, not {_target_!r}")
+        arguments = dict(arguments or {})
+        if isinstance(_target_, partial) and not _target_.args:  # so that run.yaml can name the class
+            _target_, arguments = _target_.func, _target_.keywords | arguments
+        options = {name: arguments.pop(name) for name in ("lr", "weight_decay") if name in arguments} | options
+        self.weight_decay = options.pop("weight_decay", None)
+        super().__init__(**{name: options.pop(name) for name in self.OWN_OPTIONS if name in options})
+        self._target_, self.arguments, self.fixed_options = _target_, arguments | options, {}
+
+    @property
+    def label(self) -> str:
+        return self._target_ if isinstance(self._target_, str) else describe(self._target_)
+
+    def options(self) -> dict[str, Any]:
+        """The arguments that would make this config again."""
+        own = {name: getattr(self, name) for name in (*self.OWN_OPTIONS, "weight_decay")}
+        clashes = self.arguments.keys() & own.keys()
+        return {TARGET_KEY: self.label, **own, **({"arguments": self.arguments} if clashes else self.arguments)}
+
+
+OPTIMIZERS: dict[str, type[BuiltInOptimizerConfig]] = {
     cls.name: cls for cls in (AutoConfig, AdamConfig, MuonConfig, SGDConfig, YellowFinConfig)
 }
+
+
+def as_optimizer_config(optim: Any) -> OptimizerConfig:
+    """Accept a config, a built-in optimizer's name, or a class, its dotted name or a factory."""
+    if isinstance(optim, OptimizerConfig):
+        return optim
+    if isinstance(optim, str) and "." not in optim:
+        if optim not in OPTIMIZERS:
+            raise unknown("optim", optim, OPTIMIZERS)
+        return OPTIMIZERS[optim]()
+    if hasattr(optim, "param_groups") and not isinstance(optim, type):
+        raise UserError(f"nmt builds the model and its optimizer, so give the class {type(optim).__name__} as optim")
+    is_config_class = isinstance(optim, type) and issubclass(optim, OptimizerConfig)
+    if is_config_class or not (callable(optim) or isinstance(optim, str)):
+        raise UserError(
+            f"optim must be a name, a config such as nmt.AdamConfig(), or an optimizer's class, not {shorten(optim)}"
+        )
+    return CustomOptimizerConfig(optim)

@@ -19,10 +19,12 @@ class EMA:
     resumed run first saves the weights that its checkpoint validated, whether or not those were an EMA.
     """
 
-    def __init__(self, model: Model, decay: float) -> None:
+    def __init__(self, model: Model, decay: float, may_unfreeze: bool = False) -> None:
         self._decay = decay
         state = model.state_dict(keep_vars=True)
-        self._parameters = {name: state[name] for name in distinct_weights(model) if state[name].requires_grad}
+        later = {weight for weight in model.parameters() if may_unfreeze and weight.is_floating_point()}
+        weights = {name: state[name] for name in distinct_weights(model)}
+        self._parameters = {name: weight for name, weight in weights.items() if weight.requires_grad or weight in later}
         self.weights: dict[str, Tensor] = {}  # of the trainable parameters; empty while there is no EMA
         self._updates = 0
         self._pending_decay = 1.0  # the product of the decays since the last pass

@@ -125,6 +125,10 @@ class GraphedModel(nn.Module):
         self._calls, self._has_stepped = 0, False
         self.graph_padding = 0  # positions added to batches so far
 
+    @property
+    def is_usable(self) -> bool:
+        return self._graphs is not None
+
     def forward(self, batch: Batch, label_smoothing: float) -> Loss:
         self._calls += 1
         if self._calls == 1 and self._graphs:

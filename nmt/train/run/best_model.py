@@ -13,9 +13,10 @@ from nmt.formats.model_folder import WEIGHTS, ModelSpec, save_spec
 from nmt.io.migrations import migrate_best_entry
 from nmt.io.tensors import load_tensors, write_tensors
 from nmt.log import log
+from nmt.train.hooks.metric import ValidMetric
 from nmt.train.run.early_stopping import Entry, is_better
 from nmt.train.run.folder import RunFolder
-from nmt.train.validation import LABELS
+from nmt.train.validation import labeled_scores
 
 
 def saved_entry(folder: RunFolder) -> Entry | None:
@@ -24,7 +25,7 @@ def saved_entry(folder: RunFolder) -> Entry | None:
     return header.get("validation")
 
 
-def restore_weights(folder: RunFolder, metric: str) -> Entry | None:
+def restore_weights(folder: RunFolder, metric: ValidMetric) -> Entry | None:
     """Restore damaged or missing weights from the best intact checkpoint. Return the weights file's entry."""
     try:
         return saved_entry(folder)
@@ -43,7 +44,7 @@ def restore_weights(folder: RunFolder, metric: str) -> Entry | None:
 
 
 class BestModel:
-    def __init__(self, folder: RunFolder, spec: ModelSpec, metric: str) -> None:
+    def __init__(self, folder: RunFolder, spec: ModelSpec, metric: ValidMetric) -> None:
         self._folder, self._spec, self._metric = folder, spec, metric
         self.entry: Entry | None = None
 
@@ -61,7 +62,8 @@ class BestModel:
         """Bring the model up to date with the checkpoints, after a kill, a deletion or damage."""
         latest = self._folder.checkpoints.read()
         if not (entry := restore_weights(self._folder, self._metric)):
-            entry = migrate_best_entry(latest.state["standings"]["history"], self._folder.events())
+            validations = [event for event in self._folder.events() if event["event"] == "valid"]
+            entry = migrate_best_entry(latest.state["standings"]["history"], validations)
         self.entry = entry or _entry_of(latest)
         self.offer(latest)
         if not self._folder.has_model:
@@ -99,8 +101,6 @@ def score_table(outs: Mapping[str, Path]) -> str:
 def _cells(folder: RunFolder) -> dict[str, str]:
     entry = (folder.has_model and saved_entry(folder)) or {}
     cells = {"step": str(entry["step"]), "loss": f"{entry['loss']:.3f}"} if "loss" in entry else {}
-    for key, value in entry.items():
-        valid_set, _, score = key.rpartition("/")
-        if score in LABELS:
-            cells[f"{valid_set} {LABELS[score]}".strip()] = f"{value:.2f}"
+    for valid_set in dict.fromkeys(key.rpartition("/")[0] for key in entry):
+        cells |= {f"{valid_set} {label}".strip(): text for label, text in labeled_scores(entry, valid_set).items()}
     return cells

@@ -12,7 +12,9 @@ import yaml
 from nmt.data.config import CorpusConfig
 from nmt.models.base_config import ModelConfig
 from nmt.models.custom.config import CustomConfig
+from nmt.models.custom.importing import describe
 from nmt.train.config import TrainConfig
+from nmt.train.optim.config import CustomOptimizerConfig
 
 
 class _Dumper(yaml.SafeDumper):
@@ -32,7 +34,8 @@ def to_yaml(config: Any) -> str:
     if isinstance(config, TrainConfig):
         if not isinstance(config.model, CustomConfig):
             defaults.append({"override /model": f"_{config.model.architecture}"})
-        defaults.append({"override /optim": config.optim.name})
+        if not isinstance(config.optim, CustomOptimizerConfig):
+            defaults.append({"override /optim": config.optim.name})
     values = ({"defaults": defaults} if defaults else {}) | to_plain(config)
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
 
@@ -46,8 +49,10 @@ def escape(text: str) -> str:
 
 def to_plain(value: Any) -> Any:
     """Convert to YAML's types. Python callers may pass paths, tuples, devices and NumPy scalars."""
-    if isinstance(value, ModelConfig):
+    if isinstance(value, ModelConfig | CustomOptimizerConfig):
         return to_plain(value.options())
+    if callable(value):
+        return escape(describe(value))
     if is_dataclass(value):
         names = [spec.name for spec in fields(value) if "is_python_only" not in spec.metadata]
         # In place of a list of pairs, whoever uses the config must give a file.

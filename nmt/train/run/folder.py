@@ -17,12 +17,14 @@ from nmt.io.files import LOCK, lock_folder, remove_partial_files
 from nmt.io.migrations import migrate_run_identity, migrate_training_state
 
 RUN_CONFIG_HEADER = "# Written by nmt-train"
+_EVENTS = ("log", "valid", "callback")
 _MODEL_FILES = (CONFIG, WEIGHTS, *chain.from_iterable(TOKENIZER_FILES.values()))
 
 
 class _RunCheckpoints(CheckpointManager):
     def read(self, path: Path | None = None) -> Checkpoint:
         identity, state = super().read(path)
+        state = {"callbacks": {}} | state  # a run without callbacks leaves that part out
         return Checkpoint(migrate_run_identity(identity), migrate_training_state(state))
 
 
@@ -48,7 +50,7 @@ class RunFolder:
         events = []
         for line in self.metrics.read_bytes().splitlines() if self.metrics.exists() else ():
             with suppress(AttributeError, ValueError):
-                if (event := json.loads(line)).keys() >= {"step", "seconds"} and event.get("event") in ("log", "valid"):
+                if (event := json.loads(line)).keys() >= {"step", "seconds"} and event.get("event") in _EVENTS:
                     events.append(event)
         return events
 

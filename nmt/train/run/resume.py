@@ -17,6 +17,8 @@ from nmt.io.lines import is_rereadable
 from nmt.log import log
 from nmt.options import walk_options
 from nmt.train.config import TrainConfig, VectorsConfig
+from nmt.train.hooks.metric import ValidMetric
+from nmt.train.optim.config import CustomOptimizerConfig
 
 _FIXED_OPTIONS = (
     "data.vocab_size",
@@ -46,18 +48,23 @@ def fixed_options(config: TrainConfig, user_tokenizers: Tokenizers | None) -> di
         **_corpus_options(config.data),
         "data.tokenizer": f"checksum {user_tokenizers.digest()}" if user_tokenizers else config.data.tokenizer or None,
         "init": Path(config.init).resolve().name if config.init else None,
-        "optim": config.optim.name,
+        **_optimizer_options(config),
         **{key: Path(path).name if path else None for key, path in _vector_files(config.vectors).items()},
         "vectors.freeze": config.vectors.freeze,
         "vectors.rescale": config.vectors.rescale,
     }
 
 
-def changeable_options(config: TrainConfig, valid_sets: Mapping[str, str]) -> dict[str, Any]:
+def changeable_options(config: TrainConfig, metric: ValidMetric, valid_sets: Mapping[str, str]) -> dict[str, Any]:
     """The options that affect the result but may change on resuming. All others affect only devices and speed."""
-    options = {key: value for key, _, value in walk_options(config) if not key.startswith("model.")}
+    options = {
+        key: value for key, spec, value in walk_options(config) if spec.metadata and not key.startswith("model.")
+    }
     options |= {f"model.{key}": value for key, value in config.model.options().items()}
     settings = {key: value for key, value in options.items() if key.startswith(_CHANGEABLE_OPTIONS)}
+    if metric.digest:
+        settings["train.valid_metric"] = f"{metric.name} (code {metric.digest})"
+        settings["train.lower_is_better"] = metric.lower_is_better
     settings["data.valid_sets"] = ", ".join(f"{name} ({text})" for name, text in sorted(valid_sets.items())) or None
     return dict(json.loads(json.dumps(settings)))
 
@@ -86,6 +93,10 @@ def check_same_run(out: Path, saved: dict[str, Any], config: TrainConfig, settin
     before |= {key: settings[key] for key in saved["origins"] if settings[key]}  # check_origins compares these
     if before["model"] != settings["model"]:  # another architecture's options would only clutter the message
         before = {key: value for key, value in before.items() if not key.startswith("model.")}
+    if any(before.get(key) != settings.get(key) for key in ("optim", "optim._target_")):  # as would these
+        before = {
+            key: value for key, value in before.items() if not key.startswith("optim.") or key == "optim._target_"
+        }
     if changes := describe_changes(before, settings):
         raise _another_run(out, changes)
 
@@ -129,6 +140,11 @@ def check_changes(out: Path, saved: dict[str, Any], now: dict[str, Any], is_over
 
 def _another_run(out: Path, changes: str) -> UserError:
     return UserError(f"{out} holds another run: {changes}; undo that, or choose another out")
+
+
+def _optimizer_options(config: TrainConfig) -> dict[str, Any]:
+    fixed = config.optim.fixed_options if isinstance(config.optim, CustomOptimizerConfig) else {}
+    return {"optim": config.optim.name, **{f"optim.{key}": value for key, value in fixed.items()}}
 
 
 def _vector_files(vectors: VectorsConfig) -> dict[str, str | None]:

@@ -4,13 +4,15 @@ import copy
 import os
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, MODELS, build, events, random_ids, small_run, token_pairs
+from helpers import CPU, MODELS, SMALL_MODEL, build, events, random_ids, small_run, token_pairs
 from mock_cuda import Graph, install
 from torch.testing import assert_close
+from user_hooks import last_weights, quick_run
 
 import nmt
 from nmt.data.sampler import BatchSampler
@@ -190,3 +192,30 @@ def test_the_cuda_graphs_option_turns_on_replays(short_corpus, tmp_path):
         padding.append(sum(event["padding"] for event in events(config.out, "log")))
     assert losses[1] == pytest.approx(losses[0], abs=1e-3) and 0 == replays[0] < replays[1]
     assert padding[0] < padding[1]
+
+
+def halve_the_rate(state):
+    for group in state.optimizer.param_groups:
+        group["lr"] *= 0.5
+
+
+CHANGES = {
+    "none": lambda state: state.log(norm=state.model.eval().target_embedding.weight.norm()),
+    "frozen": lambda state: state.model.encoder.requires_grad_(False),
+    "attribute": lambda state: setattr(state.model.decoder[0].feed_forward.norm, "eps", 9.0),
+    "hook": lambda state: state.model.decoder_norm.register_forward_hook(lambda module, inputs, output: output / 2),
+    "rate": halve_the_rate,
+    "momentum": lambda state: state.optimizer.param_groups[0].update(momentum=0.1),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_no_replay_bypasses_what_a_callback_changes(short_corpus, trained, tmp_path, caplog, change):
+    callback, outs = SimpleNamespace(on_step_end=lambda state: state.step == 5 and CHANGES[change](state)), []
+    for use_graphs in (False, True):
+        config = quick_run(short_corpus, trained, tmp_path / str(use_graphs), max_steps=9, cuda_graphs=use_graphs)
+        config.train.skip_padding = False
+        config.model, config.optim = nmt.TransformerConfig(**SMALL_MODEL, dropout=0.0), SGD
+        outs.append(nmt.fit(config, [callback]))
+    assert_close(*map(last_weights, outs), rtol=0, atol=1e-4)
+    assert Graph.replays and ("goes on without CUDA graphs" in caplog.text) == (change != "none")
