@@ -101,7 +101,7 @@ class LoopConfig:
             return
         self.valid_metric = name = str(metric).lower()
         if name not in _VALID_METRICS:
-            raise unknown("train.valid_metric", name, [*_VALID_METRICS, "module.function"])
+            raise UserError(f"{unknown('train.valid_metric', name, _VALID_METRICS)} (your own is module.function)")
         if self.lower_is_better and name != "loss" and not METRICS[name].is_error_rate:
             raise UserError(f"a higher {name} is better; leave out train.lower_is_better, or set train.valid_metric")
 

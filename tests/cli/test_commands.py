@@ -114,7 +114,7 @@ def test_overrides_beat_a_config_file_which_beats_the_preset(run):
         (["train", "--config-name", "absent"], "no absent.yaml"),
         (["translate", "bean=2"], "did you mean beam?"),
         (["translate", "beam_size=2"], "did you mean beam?"),
-        (["translate", "output_length=2"], "did you mean max_output_length?"),
+        (["translate", "max_output_len=2"], "did you mean max_output_length?"),
         (["translate", "model=nowhere"], "nowhere is not a model folder"),
         (["translate", "--beam", "4"], "KEY=VALUE"),
         (["score", "hyp=a"], "give ref="),
@@ -130,7 +130,7 @@ def test_a_mistake_is_one_line(run, arguments, message):
 def test_help_lists_every_option(run, name):
     text = run(name, "--help")
     command = import_module(f"nmt.cli.{name}").main.__self__
-    options = [key for key, _, _ in walk_options(command.schema())]
+    options = [key for key, spec, _ in walk_options(command.schema()) if "is_python_only" not in spec.metadata]
     for prefix, group in command.groups.items():
         options += [key for schema in group.schemas.values() for key, _, _ in walk_options(schema(), f"{prefix}.")]
     assert "Example:" in text and [key for key in options if not re.search(rf"  {key}(=|\.NAME)", text)] == []

@@ -217,7 +217,10 @@ def test_a_folder_that_has_an_options_name_is_no_config_group():
         ("hydra: {job: {chdirr: true}}", "Hydra has no option hydra.job.chdirr"),
         ("hydra: {help: {header: Hello}}", "hydra.help is not supported"),
         ("hydra: {mode: MULTIRUN, sweeper: {_target_: a.Optuna}}", "hydra/sweeper must be basic"),
-        ("defaults: [override /model: _transformer]\nmodel: {_target_: a.B}", "takes the place of a preset"),
+        (
+            "defaults: [override /model: _transformer]\nmodel: {_target_: subclasses.NoCache}",
+            "takes the place of a preset",
+        ),
     ],
 )
 def test_an_error_in_a_file_is_named(text, message):
@@ -253,11 +256,12 @@ def test_an_error_in_an_override_is_named(arguments, message):
 
 @pytest.mark.parametrize("is_in_file", [False, True])
 def test_what_a_recipe_cannot_give_a_custom_model_is_named(caplog, is_in_file):
+    mine = "memory_model.MemoryModel"
     if is_in_file:
-        config = from_file("defaults: [override /recipe: gec]\nmodel: {_target_: a.B, source_word_dropout: 0.2}")
+        config = from_file(f"defaults: [override /recipe: gec]\nmodel: {{_target_: {mine}, source_word_dropout: 0.2}}")
     else:
-        config = composed("train", "recipe=gec", "model._target_=a.B", "model.source_word_dropout=0.2")
-    assert config == replace(nmt.TrainConfig.from_recipe("gec"), model=nmt.CustomConfig("a.B", source_word_dropout=0.2))
+        config = composed("train", "recipe=gec", f"model._target_={mine}", "model.source_word_dropout=0.2")
+    assert config == replace(nmt.TrainConfig.from_recipe("gec"), model=nmt.CustomConfig(mine, source_word_dropout=0.2))
     assert "model.copy=true model.target_word_dropout=0.05" in caplog.text and "source_word" not in caplog.text
 
 

@@ -36,7 +36,7 @@ def wrong_values(spec):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_every_option_rejects_other_types_by_name(name):
     for key, spec, _ in walk_options(CONFIGS[name]()):
-        for value in wrong_values(spec) if key != "devices" else ():
+        for value in wrong_values(spec) if key not in ("devices", "train.valid_metric") else ():  # fit checks these
             *path, last = key.split(".")
             config = CONFIGS[name]()
             owner = reduce(lambda one, part: one[part] if isinstance(one, dict) else getattr(one, part), path, config)

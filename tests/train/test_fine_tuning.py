@@ -73,7 +73,7 @@ def test_an_explicit_option_counts_though_it_is_the_default(short_corpus, tmp_pa
         run("train", *keys, *overrides, f"out={out}")
         assert json.loads((tmp_path / out / "config.json").read_text())["model"]["dropout"] == dropout
     keys[-2] = f"init={nmt.fit(small_run(short_corpus, tmp_path / 'narrow', max_steps=1))}"
-    assert "model.width=16" in run("train", *keys, "model.width=256", "out=c", fails=True)
+    assert "model.width was 16" in run("train", *keys, "model.width=256", "out=c", fails=True)
 
 
 def test_chinese_is_validated_by_its_own_tokenizer(trained, corpus, tmp_path, monkeypatch):

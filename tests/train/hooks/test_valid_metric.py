@@ -134,9 +134,12 @@ def test_a_partial_function_is_known_by_its_arguments():
         ({"valid_metric": "math.pi"}, "must be a function"),
         ({"valid_metric": Comet}, "must be a function"),
         ({"valid_metric": len}, r"must take \(hypotheses, references\)"),
+        ({"valid_metric": 5}, "unknown train.valid_metric '5'"),
         ({"lower_is_better": True}, "a higher bleu is better"),
     ],
 )
 def test_a_mistake_is_found_before_the_data_is_read(tmp_path, options, message):
+    config = nmt.TrainConfig(out=tmp_path)
+    vars(config.train).update(options)
     with pytest.raises(nmt.UserError, match=message):
-        nmt.fit(nmt.TrainConfig(out=tmp_path, train=nmt.LoopConfig(**options)))
+        nmt.fit(config)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import nmt
+from nmt.train.hooks.metric import ValidMetric
 from nmt.train.optim.muon import orthogonalize
 from nmt.train.plan import make_plan
 from nmt.train.run.folder import RunFolder
@@ -76,7 +77,7 @@ def test_muon_learns_and_resumes_exactly(short_corpus, tmp_path):
 def chosen(config):
     folder = RunFolder(Path(config.out))
     with folder.locked():
-        planned = make_plan(config, folder, torch.float32, (), ()).config
+        planned = make_plan(config, ValidMetric.built_in("bleu"), folder, torch.float32, (), ()).config
     return planned.optim.name, planned.data.batch_tokens, planned.optim.lr
 
 
