@@ -4,7 +4,9 @@ A child is a fresh interpreter, which CUDA requires. Unlike multiprocessing's sp
 script again: whatever it needs from the script, such as a model class, is sent by value with cloudpickle.
 """
 
+import io
 import logging
+import marshal
 import os
 import signal
 import subprocess
@@ -16,6 +18,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import wait
 from pathlib import Path
 from pickle import PicklingError
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -26,6 +29,14 @@ from nmt.log import log
 
 CAN_START_CHILDREN = hasattr(signal, "SIGHUP") and hasattr(signal, "pthread_sigmask")  # not on Windows
 _EXIT_DELAY_SECONDS = 0.25  # between a process's sockets closing, which peers notice, and its exit status
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """cloudpickle drops the file names of a script's code, which a child's tracebacks should show."""
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 class ChildProcess:
@@ -52,14 +63,14 @@ class ChildProcess:
 
     def send(self, message: Any) -> None:
         try:
-            payload = cloudpickle.dumps(message)
+            _Pickler(payload := io.BytesIO()).dump(message)
         except (TypeError, PicklingError) as error:
             raise UserError(
                 f"cannot send the model's class or the optimizer to {self.name}: {error}; define it in a module, or "
                 "set devices=1"
             ) from None
         with suppress(ConnectionError):  # the child has died, which `result` reports
-            self._connection.send_bytes(payload)
+            self._connection.send_bytes(payload.getvalue())
 
     def result(self) -> Any:
         """Wait for the result of the last message, or raise the child's exception."""

@@ -1,6 +1,7 @@
 """Callbacks, a metric and an optimizer of a script's own, on two ranks that nmt or torchrun starts."""
 
 import json
+import re
 import threading
 from types import SimpleNamespace
 
@@ -44,7 +45,7 @@ hooks = types.SimpleNamespace(on_step_end=lambda state: steps.append(state.step)
 fit("run", mine, hooks, StopAt(3, rank=1), optim=lambda params: Odd(params),
     valid_metric=lambda hypotheses, references: sizes.append(len(hypotheses)) or 0.5)
 print(json.dumps([list(mine.losses.values()), mine.calls[-2:], Mine.calls_of_all, steps, sizes]))
-print(json.dumps(failure("failed", FailAt(2, rank=1))))
+print(json.dumps(failure("failed", types.SimpleNamespace(on_step_end=lambda state: 1 / (state.rank - 1)))))
 """
 TORCHRUN = """
 DEVICES, rank, found = "cpu", int(os.environ["RANK"]), {}
@@ -74,7 +75,7 @@ def test_a_script_reads_what_its_callbacks_did_in_child_processes(short_corpus, 
     assert others == [[["validation", 3], ["end", 3]], 3, [1, 2, 3], [8]]
     logged = [[one[key] for key in ("step", "rank", "only0", "only1")] for one in events(tmp_path / "run", "callback")]
     assert logged == [[step, 0, 1, 1] for step in (1, 2, 3)] and result.stderr.count("Callbacks at step") == 3
-    assert 'in on_step_end\n    raise RuntimeError("my own mistake")' in failure
+    assert re.search(r'mine.py", line \d+, in <lambda>\n.*state.rank - 1.*\nZeroDivisionError', failure, re.S)
 
 
 def test_torchruns_ranks_stay_alike_and_resume_exactly(short_corpus, trained, tmp_path):
