@@ -16,8 +16,10 @@ class DamagedFileError(UserError):
 
 def picklable_error(error: Exception) -> Exception:
     """A copy that can be sent to another process, with the traceback as a note."""
+    import cloudpickle  # late, for --help; pickle could not send a class that the user's script defines
+
     try:
-        copy = pickle.loads(pickle.dumps(error))
+        copy = pickle.loads(cloudpickle.dumps(error))
     except Exception:  # any class of exception may fail to pickle, in any way
         copy = RuntimeError(f"{type(error).__name__}: {error}")
     copy.add_note("".join(traceback.format_exception(error)).rstrip())

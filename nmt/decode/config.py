@@ -102,7 +102,8 @@ class SearchConfig:
     raw: bool = option(
         False,
         "Turn off pre- and post-processing, including the check of source_prefix. Lines are only stripped, and split "
-        "if they exceed max_input_length (here 1,024 by default) or the model's positions.",
+        "if they exceed max_input_length (here 1,024 by default) or the model's positions. A model of segmented text "
+        "writes its subwords unjoined.",
     )
     target_prefix: str = option(
         "",

@@ -72,6 +72,7 @@ class EnsembleSpec:
             summarises=all(one.summarises for one in usages),
             tags=tags,
             inherited_tags=tuple(tag for tag in allowed if tag not in tags),
+            subwords=usages[0].subwords,
         )
 
     def check_targets(self, names: Sequence[object]) -> None:

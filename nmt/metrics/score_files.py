@@ -13,9 +13,9 @@ from nmt.metrics.config import CORRECTION_METRICS, ScoreConfig
 from nmt.metrics.inputs import Texts, find_runs, is_glob, read_inputs
 from nmt.metrics.significance.groups import GroupResult, compare_groups, find_testable
 from nmt.metrics.significance.paired import Comparison, compare
-from nmt.metrics.subwords import MARKERS, count_marked, find_segmentation, join_subwords
 from nmt.metrics.tokenizers import is_unsegmented
 from nmt.options import check_options, path_list
+from nmt.text.subwords import MARKERS, count_marked, find_segmentation, join_subwords
 
 _TOKENIZED_LINES = 100  # where sacrebleu warns
 _NO_TEXTS: Texts = MappingProxyType({})

@@ -119,12 +119,16 @@ class RawTask(Task):
         return line != "" and line == line.strip()
 
     def preprocess(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> PreprocessedLine:
-        ranges = [(len(line) - len(line.lstrip()), len(line.rstrip()))] * bool(line.strip())
+        return self._split(line, 0, self._prefix, fits)
+
+    def _split(self, line: str, tag_end: int, prefix: str, fits: Fits | None) -> PreprocessedLine:
+        text = line[tag_end:]
+        ranges = [(len(line) - len(text.lstrip()), len(line.rstrip()))] * bool(text.strip())
         if fits and ranges:
-            ranges = split_to_fit(line, ranges[0], lambda start, end: fits(self._prefix, line[start:end]))
+            ranges = split_to_fit(line, ranges[0], lambda start, end: fits(prefix, line[start:end]))
         sentences = [Sentence(start, end, MaskedSentence(line[start:end], self._alphabet)) for start, end in ranges]
         gaps = ["", *[" "] * (len(ranges) - 1), ""] if ranges else [""]
-        return PreprocessedLine(line, self._prefix, sentences, gaps, line)
+        return PreprocessedLine(line, prefix, sentences, gaps, text)
 
     def postprocess(self, line: PreprocessedLine, sentence: Sentence, output: SentenceOutput) -> tuple[str, list[str]]:
         return output.text, []

@@ -49,7 +49,7 @@ def init_embeddings(model: Model, data: PreparedData, config: TrainConfig) -> di
     filled: dict[str, set[int]] = {}
     for side, path in config.vectors.files().items():
         (tokenizer, text), table = sides[side], _embedding_table(model, side)
-        matched = _match_vectors(path, tokenizer.id_to_token(), table.size(1))
+        matched = _match_vectors(path, tokenizer.id_to_token(), table.size(1), data.tokenizers.are_segmented)
         vectors, taken = torch.from_numpy(np.stack(list(matched.values()))), filled.setdefault(names[table], set())
         if config.vectors.rescale:
             vectors = _rescale(vectors, table)
@@ -70,7 +70,7 @@ def _embedding_table(model: Model, side: str) -> Tensor:
     return table.weight
 
 
-def _match_vectors(path: str, pieces: dict[int, str], width: int) -> dict[int, np.ndarray]:
+def _match_vectors(path: str, pieces: dict[int, str], width: int, is_exact: bool) -> dict[int, np.ndarray]:
     """Return vectors by token id. The file is streamed, so it can be of any size."""
     candidates = {token: _candidate_words(piece) for token, piece in pieces.items()}
     needed = {*pieces.values(), *(word for words in candidates.values() for word in words)}
@@ -80,7 +80,7 @@ def _match_vectors(path: str, pieces: dict[int, str], width: int) -> dict[int, n
         if word in needed:
             vectors.setdefault(word, vector)
         marks[word.startswith(_WORD_START)] += 1
-    if marks[True] > _MAX_MARKED_FRACTION * marks.total():
+    if is_exact or marks[True] > _MAX_MARKED_FRACTION * marks.total():
         candidates = {token: [piece] for token, piece in pieces.items()}
     known = {token: [vectors[word] for word in words if word in vectors] for token, words in candidates.items()}
     if not any(known.values()):

@@ -10,8 +10,8 @@ from nmt.data.prepared import PreparedData
 from nmt.data.source_tags import SourceTag
 from nmt.formats.usage import Usage
 from nmt.log import log
-from nmt.metrics.subwords import MARKERS, find_segmentation
 from nmt.text.sentences import split_sentences
+from nmt.text.subwords import MARKERS, find_segmentation
 from nmt.train.config import TrainConfig
 
 _SAMPLE_LINES = 1000  # per corpus

@@ -32,12 +32,12 @@ from nmt.io.pairs import Pair
 from nmt.log import log
 from nmt.metrics.base import References, build_metric
 from nmt.metrics.config import CORRECTION_METRICS, METRICS
-from nmt.metrics.subwords import find_segmentation, join_subwords
 from nmt.models.contract import Model
 from nmt.models.custom.config import CustomConfig
 from nmt.models.custom.uncached import for_search
 from nmt.models.weights import distinct_weights
 from nmt.parallel.ranks import Ranks
+from nmt.text.subwords import find_segmentation, join_subwords
 from nmt.train.config import TrainConfig
 from nmt.train.hooks.metric import MetricFunction, ValidMetric, call_metric
 

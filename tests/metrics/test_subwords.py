@@ -12,7 +12,7 @@ from sacrebleu.metrics import BLEU
 import nmt
 from nmt.io.m2 import annotate, format_m2
 from nmt.metrics.config import METRICS
-from nmt.metrics.subwords import find_segmentation, join_subwords
+from nmt.text.subwords import find_segmentation, join_subwords
 
 SRC, REF = map(list, zip(*UNSEEN[:12], strict=True))
 HYP = [line.rpartition(" ")[0] for line in REF]

@@ -62,7 +62,9 @@ def test_a_copy_head_and_a_layer_are_added_and_taken_away(trained, short_corpus,
     run("train", *keys(short_corpus, "copy", f"init={trained}", "model.copy=true", "optim.lr=0"))
     assert "does not have: head.*." in caplog.text
     assert options(tmp_path / "copy")["copy"]
-    assert sum(map(str.__eq__, translate(tmp_path / "copy"), translate(trained))) >= 18  # its gate is not quite closed
+    plain = nmt.fit(frozen_run(short_corpus, tmp_path / "plain", trained, nmt.TransformerConfig()))
+    losses = [events(out, "valid")[0]["valid_loss"] for out in (tmp_path / "copy", plain)]
+    assert losses[0] < losses[1] + 0.02  # what a gate of 98% can cost
     run("train", *keys(short_corpus, "deep", "init=copy", f"model.decoder_layers={layers + 1}", "model.copy=false"))
     assert f"does not have: decoder.{layers}.*." in caplog.text
     assert "Unused tensors of init, which the model does not have: head.*." in caplog.text

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from nmt.decode.config import SearchConfig
 from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.processing.glossary import Glossary
+from nmt.decode.processing.segmented import SegmentedTask, check_segmented_options
 from nmt.decode.request import RequestOptions, UserProcessor
 from nmt.decode.suppressed_words import compile_words
 from nmt.errors import UserError
@@ -25,6 +26,9 @@ class Frontend:
     def __init__(self, spec: EnsembleSpec, config: SearchConfig) -> None:
         if (config.draft != "none" or config.keep_bias) and not spec.tokenizers.joint:
             raise UserError("draft and keep_bias need a joint vocabulary, and this model has two; leave them out")
+        if spec.tokenizers.are_segmented:
+            check_segmented_options(spec, config)
+        self.is_verbatim = config.raw or spec.tokenizers.are_segmented  # the text is not normalized or split
         self.spec, self.config, self._options = spec, config, dict[str, RequestOptions]()
         target, minimum = spec.tokenizers.target, config.min_output_length
         self._min_length = minimum + len(target.vocabulary.forced_bos) if minimum else 1
@@ -40,9 +44,12 @@ class Frontend:
     def _tags(self) -> Tags:
         prefix, usage = self.config.source_prefix, self.spec.usage
         flags = {"is_pretrained": self.spec.tokenizers.are_imported, "corrects": self.corrects}
-        return Tags(prefix, usage.tags, usage.inherited_tags, self.spec.alphabet.is_one_token, **flags)
+        may_be_tag = (lambda _: False) if self.is_verbatim else self.spec.alphabet.is_one_token
+        return Tags(prefix, usage.tags, usage.inherited_tags, may_be_tag, **flags)
 
     def _task(self, tags: Tags) -> Task:
+        if self.spec.tokenizers.are_segmented:
+            return SegmentedTask(self.spec, tags, self._round_trip, self.corrects)
         config, usage = self.config, self.spec.usage
         # A published corrector may keep the config of the summarizer that it was fine-tuned from.
         splits = usage.split_sentences or (self.corrects and all(one.is_huggingface for one in self.spec.members))
@@ -85,7 +92,7 @@ class Frontend:
 
     def source_limit(self, prefix: str) -> int:
         """Return the maximum number of tokens in a source, including its prefix."""
-        options, default = self.options(prefix), MAX_UNSPLIT_TOKENS if self.config.raw else self.spec.max_input_length
+        options, default = self.options(prefix), MAX_UNSPLIT_TOKENS if self.is_verbatim else self.spec.max_input_length
         limit = (self.config.max_input_length or default) + options.source_prefix_length
         if positions := options.position_limit:
             limit = min(limit, positions - 1)

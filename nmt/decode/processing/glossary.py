@@ -10,6 +10,7 @@ import regex
 
 from nmt.data.tokenizers.tokenizer import Tokenizer
 from nmt.decode.ensemble import EnsembleSpec
+from nmt.decode.processing.segmented import reject_subwords
 from nmt.decode.terms import Probe, Term, VocabularyMasks
 from nmt.errors import UserError
 from nmt.io.glossary import GlossaryEntry, normalize_term
@@ -29,6 +30,7 @@ _FOLLOWED_BY_SPACE = ".,;:!?)"
 
 class Glossary:
     def __init__(self, entries: Sequence[GlossaryEntry], spec: EnsembleSpec, source_prefix: str) -> None:
+        reject_subwords(spec, "glossary")
         self.cache_key, self.has_matched, source = (entries, source_prefix), False, spec.tokenizers.source
 
         def probes(texts: Sequence[str]) -> list[Probe]:

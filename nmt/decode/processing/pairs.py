@@ -53,7 +53,7 @@ def _align(frontend: Frontend, source: str, target: Target, number: int) -> list
     """Split a pair into sentence pairs if both sides have equally many, and add the source prefix to each."""
 
     def clean(text: str) -> str:
-        return (text if frontend.config.raw else normalize(text)).strip()
+        return (text if frontend.is_verbatim else normalize(text)).strip()
 
     try:
         line = frontend.task.preprocess(source)
