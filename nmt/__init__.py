@@ -10,6 +10,8 @@ if TYPE_CHECKING:  # `X as X` tells a type checker that X is exported
     from nmt.data.config import DataConfig as DataConfig
     from nmt.data.config import NoiseConfig as NoiseConfig
     from nmt.data.tokenizers.vocabulary import Vocabulary as Vocabulary
+    from nmt.decode.inspection.attention import AttentionWeights as AttentionWeights
+    from nmt.decode.inspection.tokenizer import Tokenizer as Tokenizer
     from nmt.decode.processing.hypotheses import Hypothesis as Hypothesis
     from nmt.decode.processing.pairs import PairScore as PairScore
     from nmt.decode.translator import Translator as Translator
@@ -54,6 +56,8 @@ else:  # imported on first use, so that `--help` and `nmt-score` never wait for 
     _EXPORTS = {
         "nmt.data.config": ["CorpusConfig", "DataConfig", "NoiseConfig"],
         "nmt.data.tokenizers.vocabulary": ["Vocabulary"],
+        "nmt.decode.inspection.attention": ["AttentionWeights"],
+        "nmt.decode.inspection.tokenizer": ["Tokenizer"],
         "nmt.decode.processing.hypotheses": ["Hypothesis"],
         "nmt.decode.processing.pairs": ["PairScore"],
         "nmt.decode.translator": ["Translator"],

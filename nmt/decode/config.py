@@ -213,9 +213,10 @@ class SearchConfig:
 class TranslateConfig(SearchConfig):
     model: Paths = path_option(
         None,
-        "A model folder (the out of a training run) or a pretrained model. A list such as [a,b] is an ensemble. "
-        "Required.",
+        "A model folder (the out of a training run), one of its checkpoints, or a pretrained model. A list such as "
+        "[a,b], or a glob, is an ensemble. Required.",
     )
+    average: bool = option(False, "Average the weights of the listed models or checkpoints, instead of an ensemble.")
     input: str = path_option("-", "File to translate, line by line. - is standard input.")
     output: str = path_option("-", "File for the translations. - is standard output, as is /dev/stdout.")
     input_format: str = option(

@@ -19,8 +19,8 @@ from nmt.decode.engine.verify import select_backend
 from nmt.decode.ensemble import Ensemble, EnsembleSpec
 from nmt.decode.replica import Replica, can_share, limits_for
 from nmt.errors import UserError
-from nmt.formats.model_folder import ModelSpec, explain_load_errors, load_spec, read_tensors
-from nmt.formats.resolve import find_model
+from nmt.formats.model_folder import ModelSpec, explain_load_errors
+from nmt.formats.stored_model import StoredModel, find_models
 from nmt.models.contract import Model
 from nmt.models.custom.uncached import for_search
 from nmt.models.prepacking import cpu_backend, use_backend
@@ -45,20 +45,30 @@ class _Member(NamedTuple):
     mapped: set[int]
 
 
-def load_engine(
-    model: ModelNames, devices: Devices, precision: str, allow_code: bool
-) -> tuple[EnsembleSpec, EngineClient]:
+class Loaded(NamedTuple):
+    spec: EnsembleSpec
+    engine: EngineClient
+    stored: list[StoredModel]
+    device: torch.device  # the first
+
+
+def load_engine(model: ModelNames, devices: Devices, precision: str, allow_code: bool, average: bool = False) -> Loaded:
     names = path_list(model)
     if not names or not all(name and isinstance(name, str | os.PathLike) for name in names):
         raise UserError(f"model must be a folder, a hub name or a list of those, not {model!r}")
     chosen = choose_devices(devices)
-    dtype, folders = choose_dtype(precision, chosen), [find_model(name) for name in names]
-    spec = EnsembleSpec([load_spec(folder, allow_code) for folder in folders])
-    spec.check_targets(names)
-    members = list(map(_load, folders, spec.members))
+    dtype, stored = choose_dtype(precision, chosen), find_models(names, average, allow_code)
+    spec = EnsembleSpec([one.spec for one in stored])
+    spec.check_targets([one.name for one in stored])
+    return Loaded(spec, _start(list(map(_load, stored)), chosen, dtype, precision), stored, chosen[0])
+
+
+def _start(
+    members: Sequence[_Member], chosen: Sequence[torch.device], dtype: torch.dtype, precision: str
+) -> EngineClient:
     if len(chosen) == 1:
         scheduler = start_engines(*_prepare_members(members, chosen[0], dtype, precision))
-        return spec, EngineClient(scheduler, on_gpu=chosen[0].type == "cuda")
+        return EngineClient(scheduler, on_gpu=chosen[0].type == "cuda")
     # Send the weights instead of their path, since a running nmt-train may replace the file.
     weights = [(replace(one, config=one.config.picklable()), distinct_weights(built)) for one, built, _ in members]
     with ExitStack() as stack:
@@ -68,7 +78,7 @@ def load_engine(
         wait_for_results(children)
         limits = limits_for(chosen[0], all(can_share(member.model) for member in members))
         engines = [RemoteEngine(child, limits, len(children)) for child in children]
-        return spec, EngineClient(Scheduler(engines, limits, shares_cores=False), children, stack.pop_all())
+        return EngineClient(Scheduler(engines, limits, shares_cores=False), children, stack.pop_all())
 
 
 def build_replica(models: Sequence[Model], spec: EnsembleSpec, precision: str) -> Replica:
@@ -98,10 +108,10 @@ def start_engines(replica: Replica, graphs: Graphs | None = None, alone: bool = 
     return Scheduler(engines, replica.limits, shares_cores=replica.device.type == "cpu")
 
 
-def _load(folder: Path, spec: ModelSpec) -> _Member:
-    model = spec.build_empty()
-    with explain_load_errors(folder):
-        return _Member(spec, model, spec.attach_weights(model, read_tensors(folder, spec)))
+def _load(stored: StoredModel) -> _Member:
+    model = stored.spec.build_empty()
+    with explain_load_errors(stored.name):
+        return _Member(stored.spec, model, stored.spec.attach_weights(model, stored.read()))
 
 
 def _prepare_members(

@@ -41,7 +41,7 @@ def translate_file(config: TranslateConfig) -> None:
     entries = read_glossary(config.glossary) if config.glossary else None
     if entries:
         log.info(f"{len(entries):,} term(s), starting with {entries[0].source!r} as {entries[0].target!r}.")
-    spec, engine = load_engine(config.model, config.devices, config.precision, config.allow_code)
+    spec, engine, *_ = load_engine(config.model, config.devices, config.precision, config.allow_code, config.average)
     retain_freed_memory()
     with closing(engine), ExitStack() as files:
         frontend = Frontend(spec, config)

@@ -5,18 +5,22 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import Future
 from dataclasses import fields
+from functools import cached_property
 from itertools import zip_longest
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from threading import Lock
+from typing import Any, Self, cast
 
 from nmt.decode.config import EXTRA_OPTIONS, SearchConfig, TranslateConfig
 from nmt.decode.engine.client import EngineClient, failed_future
 from nmt.decode.engine.scheduler import CLOSED
-from nmt.decode.ensemble import EnsembleSpec
-from nmt.decode.loading import ModelNames, load_engine
+from nmt.decode.inspection.attention import AttentionWeights, record_attention
+from nmt.decode.inspection.plain_model import PlainModel
+from nmt.decode.inspection.tokenizer import Tokenizer
+from nmt.decode.loading import Loaded, ModelNames, load_engine
 from nmt.decode.pipeline import score_stream, submit_line, translate_stream
-from nmt.decode.processing.frontend import Frontend
+from nmt.decode.processing.frontend import MAX_UNSPLIT_TOKENS, Frontend
 from nmt.decode.processing.glossary import Glossary
 from nmt.decode.processing.hypotheses import Hypothesis
 from nmt.decode.processing.pairs import Pair, PairScore
@@ -24,9 +28,12 @@ from nmt.decode.request import UserProcessor
 from nmt.decode.search.user_processors import check_processors
 from nmt.decode.windows import full_windows
 from nmt.errors import UserError, unknown
+from nmt.formats.model_folder import save_model
 from nmt.io.glossary import glossary_from_mapping, read_glossary
 from nmt.io.lines import check_line_size
+from nmt.models.contract import Model
 from nmt.parallel.devices import Devices
+from nmt.text.normalization import normalize
 
 GlossarySource = str | Path | Mapping[str, str]
 
@@ -36,28 +43,70 @@ _MISSING = object()
 class Translator:
     """A loaded model. Create one with `Translator.load`. It is thread-safe, and batches concurrent calls together."""
 
-    def __init__(self, spec: EnsembleSpec, engine: EngineClient) -> None:
-        self._spec = spec
-        self._engine: EngineClient | None = engine
+    def __init__(self, loaded: Loaded) -> None:
+        self._spec, self._stored, self._device = loaded.spec, loaded.stored, loaded.device
+        self._engine: EngineClient | None = loaded.engine
         self._glossary: Glossary | None = None  # cached, since a server passes the same one with every call
+        self._plain: PlainModel | None = None
+        self._lock = Lock()
 
     @classmethod
     def load(
-        cls, model: ModelNames, *, devices: Devices = "auto", precision: str = "auto", allow_code: bool = False
+        cls,
+        model: ModelNames,
+        *,
+        devices: Devices = "auto",
+        precision: str = "auto",
+        allow_code: bool = False,
+        average: bool = False,
     ) -> "Translator":
-        """Load a model, or a list of models as an ensemble. With several devices, each gets a worker process.
+        """Load a model or a checkpoint. With several devices, each gets a worker process.
 
-        `allow_code` allows importing the class that a custom model's folder names.
+        A list is an ensemble, or with `average`, one model with the mean of their weights. `allow_code` allows
+        importing the class that a custom model's folder names.
         """
         precision = precision.lower() if isinstance(precision, str) else precision
-        TranslateConfig(precision=precision, allow_code=allow_code)  # validates them
-        return cls(*load_engine(model, devices, precision, allow_code))
+        TranslateConfig(precision=precision, allow_code=allow_code, average=average)  # validates them
+        return cls(load_engine(model, devices, precision, allow_code, average))
+
+    @property
+    def model(self) -> Any:
+        """The model in plain PyTorch and fp32, or an ensemble's `nn.ModuleList`. Translation follows changes to it."""
+        with self._lock:
+            if not self._engine:
+                raise UserError(CLOSED)
+            models = (plain := self._plain or PlainModel(self._stored, self._device)).modules
+            self._plain = plain
+        return models if len(models) > 1 else models[0]
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._spec.tokenizers.source, self._spec.tokenizers.target)
+
+    def attention(self, source: str, target: str | Sequence[int], source_prefix: str = "") -> AttentionWeights:
+        """Return the attention weights for a source and its target, which is text or a hypothesis's `tokens`."""
+        model, tokenizer, vocabulary = self._single_model("attention"), self.tokenizer, self.tokenizer.vocabulary
+        source, target = self._check_pair(_check_line(source, "the input", 1), target, 1)
+        frontend = Frontend(self._spec, SearchConfig(source_prefix=source_prefix))
+        line = frontend.task.preprocess(source)
+        clean = str.strip if frontend.is_verbatim else lambda text: normalize(text).strip()
+        source_ids = tokenizer.encode(line.prefix + clean(line.text), add_eos=True)
+        target_ids = tokenizer.target.encode(clean(target)) if isinstance(target, str) else list(target)
+        if max(len(source_ids), len(target_ids) + 1) > (limit := self._spec.position_limit or MAX_UNSPLIT_TOKENS):
+            raise UserError(f"attention takes at most {limit} tokens on each side; give one sentence")
+        weights = record_attention(model, source_ids, [vocabulary.bos, *target_ids])
+        pieces = tokenizer.source.pieces(source_ids), tokenizer.pieces([*target_ids, vocabulary.eos])
+        return AttentionWeights(*pieces, *weights)
+
+    def save(self, folder: str | Path) -> None:
+        """Write `self.model` as a new model folder, such as after averaging checkpoints."""
+        save_model(Path(folder), self._spec.members[0], self._single_model("save"))
 
     def close(self) -> None:
         """Stop the engines, fail unfinished requests, and free the model. Leaving a `with` block does the same."""
         if self._engine:
             self._engine.close()
-        self._engine = None
+        self._engine = self._plain = None
 
     def __enter__(self) -> Self:
         return self
@@ -118,9 +167,17 @@ class Translator:
         return (score for window in windows for score in window)
 
     def _open_engine(self) -> EngineClient:
+        if plain := self._plain:
+            with self._lock:
+                self._engine = self._engine and (plain.engine_if_changed() or self._engine)
         if not (engine := self._engine):
             raise UserError(CLOSED)
         return engine
+
+    def _single_model(self, method: str) -> Model:
+        if len(self._stored) > 1:
+            raise UserError(f"{method} needs one model, and this is an ensemble; load a member alone")
+        return cast(Model, self.model)
 
     def _frontend(self, options: dict[str, Any], glossary: GlossarySource | None, prefixes: bool = False) -> Frontend:
         config = _search_config(options, ["glossary"] * (glossary is not None) + ["target_prefixes"] * prefixes)

@@ -16,6 +16,7 @@ from nmt.io.files import catch_write_errors, parse_versioned
 from nmt.io.tensors import load_tensors, write_tensors
 
 FORMAT_VERSION = 3  # version 2 added the EMA, and 3 frozen embedding rows
+_FILE_NAME = re.compile(r"step-(\d+)\.safetensors")
 
 
 class Stateful(Protocol):
@@ -30,6 +31,15 @@ class Checkpoint(NamedTuple):
     identity: dict[str, Any]  # the run's options and data, which a resumed run must match
     state: dict[str, Any]  # by part; the tensors are memory-mapped
 
+    @property
+    def weights(self) -> dict[str, torch.Tensor]:
+        """The weights that validation scores: their EMA, if the run keeps one."""
+        return dict(self.state["updater"]["weights"] | self.state["average"].get("means", {}))
+
+
+def is_checkpoint(path: Path) -> bool:
+    return bool(_FILE_NAME.fullmatch(path.name))
+
 
 class CheckpointManager:
     def __init__(self, folder: Path) -> None:
@@ -37,7 +47,7 @@ class CheckpointManager:
 
     def paths(self) -> list[Path]:
         """Oldest first."""
-        names = (re.fullmatch(r"step-(\d+)\.safetensors", path.name) for path in self.folder.glob("step-*"))
+        names = (_FILE_NAME.fullmatch(path.name) for path in self.folder.glob("step-*"))
         return [self.folder / name[0] for name in sorted(filter(None, names), key=lambda name: int(name[1]))]
 
     def latest(self) -> str | None:

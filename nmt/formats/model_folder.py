@@ -1,8 +1,9 @@
 """The model folder: config.json, the weights and the tokenizers. Nothing in it is pickled.
 
-The same functions read a Hugging Face checkpoint.
+The same functions read a Hugging Face folder. They also take one of a run's checkpoints, for its weights.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
@@ -13,13 +14,15 @@ from safetensors import SafetensorError, safe_open
 
 from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.errors import DamagedFileError, UserError, shorten, unknown
+from nmt.formats.checkpoints import Checkpoint, CheckpointManager, is_checkpoint
 from nmt.formats.huggingface.families import find_family
 from nmt.formats.huggingface.files import blame, read_json
 from nmt.formats.size_limit import SizeLimit
 from nmt.formats.usage import Usage
 from nmt.io.checksums import file_checksums, read_manifest, verify_files, write_manifest
-from nmt.io.migrations import migrate_model_manifest
-from nmt.io.tensors import load_tensors
+from nmt.io.files import catch_write_errors
+from nmt.io.migrations import migrate_model_manifest, migrate_run_identity, migrate_training_state
+from nmt.io.tensors import load_tensors, write_tensors
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
 from nmt.models.build import build_model
@@ -27,7 +30,7 @@ from nmt.models.config import TransformerConfig, config_from_json
 from nmt.models.contract import Model
 from nmt.models.custom.code_digest import code_digest
 from nmt.models.custom.config import ARCHITECTURES, CustomConfig
-from nmt.models.weights import SkipInit, assign_weights, load_weights
+from nmt.models.weights import SkipInit, assign_weights, distinct_weights, load_weights
 
 FORMAT_VERSION = 5  # io/migrations.py upgrades older ones
 CONFIG = "config.json"
@@ -80,6 +83,20 @@ class ModelSpec:
         return model
 
 
+def save_model(folder: Path, spec: ModelSpec, model: Model) -> None:
+    """Write a new model folder, with the weights of `model`."""
+    weights, expected = distinct_weights(model), distinct_weights(spec.build_empty())
+    shapes = ({(name, tensor.shape) for name, tensor in side.items()} for side in (weights, expected))
+    if changed := set.symmetric_difference(*shapes):
+        raise UserError(f"the model's {min(changed)[0]} differs from what its class builds; change it in a subclass")
+    with catch_write_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise UserError(f"{folder} is not empty; choose a new folder")
+    write_tensors(folder / WEIGHTS, weights)
+    save_spec(folder, spec)
+
+
 def save_spec(folder: Path, spec: ModelSpec) -> None:
     """Call this after saving the weights, because config.json marks the folder as complete."""
     tokenizer = spec.tokenizers.save(folder)
@@ -99,8 +116,12 @@ def save_spec(folder: Path, spec: ModelSpec) -> None:
 
 def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
     """Read a folder's spec. This runs no user code, but building a custom model does, so that needs `allow_code`."""
+    if weights_file(folder) == folder:
+        return _load_checkpoint_spec(folder, allow_code)
     path = folder / CONFIG
     if not path.is_file():
+        if kept := CheckpointManager(folder).paths():
+            raise UserError(f"{folder} is not a model folder; name one checkpoint, such as {kept[-1]}")
         raise UserError(f"{folder} is not a model folder: it has no {CONFIG}; give the out folder of a training run")
     try:
         fields = read_json(path)
@@ -132,6 +153,29 @@ def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
     return ModelSpec(config, tokenizers, max_length, corrects, usage=usage, code_digest=digest, size_limit=limit)
 
 
+def _load_checkpoint_spec(path: Path, allow_code: bool) -> ModelSpec:
+    folder = Path(os.path.normpath(path.parent / ".."))
+    if not (folder / CONFIG).is_file():
+        raise UserError(
+            f"{path} needs the {CONFIG} and the tokenizers of its run; put it back in the run's checkpoints"
+        )
+    return load_spec(folder, allow_code)
+
+
+def _read_checkpoint(path: Path, spec: ModelSpec) -> dict[str, torch.Tensor]:
+    identity, state = CheckpointManager(path.parent).read(path)
+    checkpoint = Checkpoint(migrate_run_identity(identity), migrate_training_state(state))
+    settings, shape = checkpoint.identity["settings"], spec.config.shape_options()
+    has_same_shape = all(settings.get(f"model.{key}", value) == value for key, value in shape.items())
+    if not (has_same_shape and checkpoint.identity["tokenizers"] in (None, spec.tokenizers.digest())):
+        raise UserError(f"{path} is from another run than the {CONFIG} above it; put it back in its own run")
+    return checkpoint.weights
+
+
+def weights_file(folder: Path) -> Path:
+    return folder if is_checkpoint(folder) and not folder.is_dir() else folder / WEIGHTS
+
+
 def reject_custom_code(config: ModelConfig, folder: Path) -> None:
     if isinstance(config, CustomConfig):
         raise UserError(
@@ -142,6 +186,8 @@ def reject_custom_code(config: ModelConfig, folder: Path) -> None:
 
 def read_tensors(folder: Path, spec: ModelSpec) -> dict[str, torch.Tensor]:
     """Read the weights under our names and in their stored dtype, memory-mapped where possible."""
+    if weights_file(folder) == folder:
+        return _read_checkpoint(folder, spec)
     if spec.is_huggingface:
         assert isinstance(spec.config, TransformerConfig)
         fields = read_json(folder / CONFIG)
@@ -155,7 +201,7 @@ def explain_load_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError, RuntimeError) as error:
-        raise UserError(f"cannot load {folder / WEIGHTS}: {shorten(error)}") from None
+        raise UserError(f"cannot load {weights_file(folder)}: {shorten(error)}") from None
 
 
 def _size_limit(folder: Path, config: ModelConfig) -> SizeLimit | None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from rapidfuzz.distance import OSA
 
 from nmt.errors import UserError
+from nmt.formats.checkpoints import CheckpointManager, is_checkpoint
 from nmt.formats.huggingface import hub
 from nmt.formats.other_toolkits import reject_other_toolkits
 
@@ -28,7 +29,7 @@ _FOLDER_NAMES = re.compile(
 
 
 def find_model(name: str | Path) -> Path:
-    """Return a local folder, or else a hub model's, downloading it if needed. A Path is always local."""
+    """Return a local folder or checkpoint, or else a hub model's, downloading it if needed. A Path is always local."""
     reject_other_toolkits(Path(name))
     return _local_folder(name) or hub.fetch(str(name).removeprefix(HUB_SCHEME))
 
@@ -47,10 +48,12 @@ def _local_folder(name: str | Path) -> Path | None:
         if not hub.is_hub_name(repository := name.removeprefix(HUB_SCHEME)):
             raise UserError(f"{name} is not a hub name; give {HUB_SCHEME}owner/model")
         return hub.cached(repository)
-    if path.is_dir():
+    if path.is_dir() or (is_checkpoint(path) and path.is_file()):
         return path
+    if is_checkpoint(path) and (kept := [one.name for one in CheckpointManager(path.parent).paths()]):
+        raise UserError(f"{name} does not exist; the run has {', '.join(kept)}, and train.keep_checkpoints keeps more")
     if path.exists():
-        raise UserError(f"{name} is a file; give the folder that holds the model")
+        raise UserError(f"{name} is a file; give the folder that holds the model, or one of its checkpoints")
     missing = f"{name} is not a model folder: it does not exist"
     if not (isinstance(name, str) and hub.is_hub_name(name)):
         raise UserError(f"{missing}; give the out folder of a training run, or a hub name such as google-t5/t5-small")

@@ -92,11 +92,20 @@ def _padded_attention(query: Tensor, kv: Tensor, mask: Mask, scale: float, dropo
 
 def attention_reference(query: Tensor, kv: Tensor, mask: Mask, scale: float, dropout_rate: float = 0.0) -> Tensor:
     query, key, value, dense = _heads_first(query, kv, mask)
+    return (dropout(_softmax_scores(query, key, dense, scale), dropout_rate).to(value.dtype) @ value).transpose(1, 2)
+
+
+def attention_weights(query: Tensor, kv: Tensor, mask: Mask, scale: float) -> Tensor:
+    """[sentences, heads, queries, keys]"""
+    query, key, _, dense = _heads_first(query, kv, mask)
+    return _softmax_scores(query, key, dense, scale)
+
+
+def _softmax_scores(query: Tensor, key: Tensor, dense: Tensor | None, scale: float) -> Tensor:
     if dense is None:
         dense = torch.ones(query.size(2), key.size(2), dtype=torch.bool, device=query.device).tril()
     scores = query.contiguous() @ key.contiguous().mT * scale
-    scores = scores + (dense if dense.is_floating_point() else torch.where(dense, 0.0, -torch.inf))
-    return (dropout(scores.softmax(-1), dropout_rate).to(value.dtype) @ value).transpose(1, 2)
+    return (scores + (dense if dense.is_floating_point() else torch.where(dense, 0.0, -torch.inf))).softmax(-1)
 
 
 def _heads_first(query: Tensor, kv: Tensor, mask: Mask) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:

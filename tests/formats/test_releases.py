@@ -66,6 +66,8 @@ def test_models_open_and_runs_resume(commit, short_corpus, tmp_path, caplog):
     translations, whole = write_runs(commit, short_corpus, tmp_path), tmp_path / "whole"
     with nmt.Translator.load(whole, devices="cpu", precision="fp32") as translator:
         assert translator.translate(SOURCES, beam=1, max_output_length=5, raw=True) == translations
+    checkpoint = nmt.Translator.load(whole / "checkpoints/step-8.safetensors").model.state_dict()
+    assert checkpoint.keys() >= model_weights(whole).keys()
 
     config = small_run(short_corpus, tmp_path / "unfinished", max_steps=8, valid_every=4, log_every=1)
     config.model, config.data.valid = nmt.TransformerConfig(**SMALL_MODEL, dropout=0), nmt.CorpusConfig()

@@ -84,9 +84,8 @@ def _entry_of(checkpoint: Checkpoint) -> Entry:
 
 
 def _write_weights(folder: RunFolder, checkpoint: Checkpoint) -> None:
-    weights = checkpoint.state["updater"]["weights"] | checkpoint.state["average"].get("means", {})
     folder.check_lock()
-    write_tensors(folder.path / WEIGHTS, weights, {"validation": _entry_of(checkpoint)})
+    write_tensors(folder.path / WEIGHTS, checkpoint.weights, {"validation": _entry_of(checkpoint)})
 
 
 def score_table(outs: Mapping[str, Path]) -> str:
