@@ -66,7 +66,7 @@ def find_models(names: Sequence[str | Path], average: bool, allow_code: bool) ->
     paths = [find_model(match) for name in names for match in _expand(name)]
     if not average:
         return [StoredModel([path], allow_code) for path in paths]
-    if len(paths) < 2:
+    if len(paths) == 1 and paths[0].is_dir():
         raise UserError("average needs several models, such as model='OUT/checkpoints/*' for a run's checkpoints")
     log.info(f"Averaging the weights of {', '.join(map(str, paths))}.")
     return [StoredModel(paths, allow_code)]
