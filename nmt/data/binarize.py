@@ -9,8 +9,9 @@ from tqdm import tqdm
 
 from nmt.data.config import DataConfig
 from nmt.data.copy_augmentation import ALPHABET, WordAligner, augment, stored_fraction
-from nmt.data.corpus import SpooledCorpus
+from nmt.data.corpus import Example, SpooledCorpus
 from nmt.data.store import SentenceWriter
+from nmt.data.tokenizers.factors import LabeledSource
 from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.errors import UserError
 from nmt.io.pairs import Pair
@@ -34,20 +35,24 @@ def binarize(
     fraction, rng = augmented_fraction(spools.values(), config), random.Random(0)  # all seeds train on the same data
     to_augment: dict[str, dict[int, Pair]] = {key: {} for key in spools}  # by stored row
     with (
-        closing(SentenceWriter(folder / "source", tokenizers.source.vocabulary)) as source_writer,
+        closing(SentenceWriter(folder / "source", tokenizers.source_vocabulary)) as source_writer,
         closing(SentenceWriter(folder / "target", tokenizers.target.vocabulary)) as target_writer,
         tqdm(total=total, unit=" pairs", leave=False, delay=1, disable=None) as bar,
     ):
         for key, spool in spools.items():
             prefix = corpora[key].source_prefix()
             for block in spool.blocks(spool.train_mask):
-                sources = tokenizers.source.encode([prefix + source for source, _ in block])
-                targets = tokenizers.target.encode([target for _, target in block])
+                sources = tokenizers.source.encode([prefix + example[0] for example in block])
+                targets = tokenizers.target.encode([example[1] for example in block])
                 kept = [row for row in range(len(block)) if max(len(sources[row]), len(targets[row])) <= max_length]
-                source_writer.append([sources[row] for row in kept])
+                source_writer.append(
+                    add_labels([sources[i] for i in kept], [block[i] for i in kept], prefix, tokenizers)
+                )
                 target_writer.append([targets[row] for row in kept])
                 rows = enumerate(kept, sum(sizes.values())) if fraction else ()
-                to_augment[key] |= {stored: block[row] for stored, row in rows if rng.random() < fraction}
+                to_augment[key] |= {
+                    stored: (block[row][0], block[row][1]) for stored, row in rows if rng.random() < fraction
+                }
                 bar.update(len(block))
                 sizes[key] += len(kept)
                 longest = max([longest, *(len(sources[row]) for row in kept)])
@@ -61,6 +66,13 @@ def binarize(
         source_writer.append([source for _, source, _ in augmented])
         target_writer.append([target for *_, target in augmented])
     return sizes, longest, [row for row, *_ in augmented]
+
+
+def add_labels(ids: list[list[int]], examples: list[Example], prefix: str, tokenizers: Tokenizers) -> list[list[int]]:
+    """Add the labels of the examples' factors, if there are any, to the `ids` of their sources."""
+    if not tokenizers.factors:
+        return ids
+    return tokenizers.with_labels(ids, [LabeledSource(prefix, source, factors) for source, _, *factors in examples])
 
 
 def augmented_fraction(spools: Collection[SpooledCorpus], config: DataConfig) -> float:

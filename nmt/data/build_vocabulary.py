@@ -80,7 +80,7 @@ def report_coverage(data: PreparedData) -> None:
         if isinstance(tokenizer, SegmentedTokenizer):
             fallback, kind = tokenizer.encode(["<unk>"])[0], "<unk>"
         for key in filter(data.sizes.get, data.sizes):
-            tokens = sentences.take(data.sample_rows(key, _REPORT_PAIRS)).tokens
+            tokens = sentences.take(data.sample_rows(key, _REPORT_PAIRS)).without_labels().tokens
             fraction = np.isin(tokens, fallback).sum() / max((tokens != tokenizer.vocabulary.eos).sum(), 1)
             message = f"{fraction:.0%} of the {side} tokens of {key} are {kind}."
             if fraction > _WARNING_FRACTION:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from nmt.options import named_configs, option, path_option
+from nmt.options import Paths, named_configs, option, path_option
 
 MAX_DEFAULT_BATCH_TOKENS = 32_768
 DEFAULT_COPY_AUGMENTATION = 0.05
@@ -57,6 +57,12 @@ class CorpusConfig:
     # Data and not an option: the commands do not take it, and no config file holds it.
     pairs: list[Any] | None = field(
         default=None, repr=False, metadata={"doc": "Pairs of texts.", "is_python_only": True}
+    )
+    factors: Paths = path_option(
+        None, "Source factors: a file or a list of files, each with a line for each source and a label for each word."
+    )
+    factor_lines: list[Any] | None = field(  # the same for `pairs`, as a list of lines for each factor
+        default=None, repr=False, metadata={"doc": "Each factor's lines.", "is_python_only": True}
     )
     weight: float = option(
         1.0,
@@ -135,7 +141,8 @@ class DataConfig:
     max_length: int = option(256, "Skip training pairs with more tokens than this on a side.", low=1)
     copy_augmentation: float | None = option(
         None,
-        f"Fraction of pairs that get placeholders to copy. Unset: {DEFAULT_COPY_AUGMENTATION}, or 0 if segmented.",
+        f"Fraction of pairs that get placeholders to copy. Unset: {DEFAULT_COPY_AUGMENTATION}, or 0 for segmented "
+        "text and with factors.",
         low=0,
         below=1,
     )
@@ -155,7 +162,7 @@ class DataConfig:
         """A copy in which each list of pairs is empty, to send to the ranks once the data is prepared."""
 
         def empty(corpus: CorpusConfig) -> CorpusConfig:
-            return corpus if corpus.pairs is None else replace(corpus, pairs=[])
+            return corpus if corpus.pairs is None else replace(corpus, pairs=[], factor_lines=None)
 
         mix, sets = ({name: empty(one) for name, one in named.items()} for named in (self.mix, self.valid_sets))
         return replace(self, train=empty(self.train), valid=empty(self.valid), mix=mix, valid_sets=sets)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from typing import IO, Any
 
 import numpy as np
@@ -11,9 +11,14 @@ import numpy as np
 from nmt.data.config import TRANSFORMS, CorpusConfig, NoiseConfig
 from nmt.data.source_tags import check_tag
 from nmt.errors import UserError, unknown
+from nmt.io.factors import listed_factors, read_factors, zip_factors
 from nmt.io.lines import display_name, peek, read_lines, zip_lines
 from nmt.io.m2 import AnnotatedSentence, is_m2, parse_m2
 from nmt.io.pairs import Pair, clean_pairs, is_column_pair, parse_pairs
+from nmt.options import path_list
+
+Example = tuple[str, ...]  # a source, its target, and a line of labels for each factor
+_Entry = Pair | AnnotatedSentence
 
 _BLOCK_CHARACTERS = 2_000_000
 
@@ -39,18 +44,29 @@ def check_corpus(corpus: CorpusConfig, key: str) -> None:
             raise unknown(f"transform in {key}.transforms", name, TRANSFORMS)
     if corpus.clean and "skip_unchanged" in corpus.active_transforms():
         raise UserError(f"skip_unchanged would drop all of {key}.clean; remove it from {key}.transforms")
+    if corpus.factor_lines is not None and (corpus.pairs is None or corpus.factors):
+        raise UserError(f"{key}.factor_lines goes with {key}.pairs, in place of the files of {key}.factors")
+    if count_factors(corpus) and (used := [name for name in corpus.active_transforms() if name != "skip_unchanged"]):
+        raise UserError(f"{key} uses {used[0]}, which changes the source that its factors label; remove one of them")
     if corpus.columns is not None and not (corpus.path and is_column_pair(corpus.columns)):
         raise UserError(f"{key}.columns takes two columns of {key}.path, by name or counted from 1: [en,de] or [2,1]")
 
 
-def read_pairs(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[tuple[str, ...]]:
-    """Yield each source with its target. An M2 sentence has one target for each distinct correction."""
-    for entry in read_entries(corpus, key, encoding):
-        yield (entry.source, *dict.fromkeys(entry.corrected())) if isinstance(entry, AnnotatedSentence) else entry
+def count_factors(corpus: CorpusConfig) -> int:
+    return len(path_list(corpus.factors)) + len(listed_factors(corpus.factor_lines, "factor_lines"))
 
 
-def read_entries(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[Pair | AnnotatedSentence]:
-    """Yield stripped entries, after the deterministic transforms. `key`, such as data.train, is for error messages."""
+def read_pairs(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[Example]:
+    """An M2 sentence gives an example for each distinct correction."""
+    for entry, factors in read_entries(corpus, key, encoding):
+        if isinstance(entry, AnnotatedSentence):
+            yield from ((entry.source, target, *factors) for target in dict.fromkeys(entry.corrected()))
+        else:
+            yield entry + factors
+
+
+def read_entries(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[tuple[_Entry, tuple[str, ...]]]:
+    """Yield stripped entries and their factors, after the deterministic transforms. `key` is for error messages."""
     entries: Iterable[Sequence[str] | AnnotatedSentence]
     if corpus.pairs is not None:
         entries = clean_pairs(corpus.pairs, f"{key}.pairs")
@@ -66,48 +82,56 @@ def read_entries(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[Pair
         files = [read_lines(path, encoding) for path in paths]  # open all first: pipes may share a writer
         entries = zip_lines([_peek_rows(lines, path)[1] for lines, path in zip(files, paths, strict=True)], paths)
     skip_unchanged, from_target = (name in corpus.active_transforms() for name in ("skip_unchanged", "from_target"))
-    for entry in entries:
+    factors = read_factors(path_list(corpus.factors), encoding)
+    factors += listed_factors(corpus.factor_lines, f"{key}.factor_lines")
+    labeled = zip_factors(entries, _source_of, factors, bool(corpus.path)) if factors else zip(entries, repeat(()))
+    for entry, labels in labeled:
         source, *targets = (
             [entry.source, *entry.corrected()] if isinstance(entry, AnnotatedSentence) else map(str.strip, entry)
         )
         if skip_unchanged and all(target == source for target in targets):
             continue
         if from_target:
-            yield from ((target, target) for target in dict.fromkeys(targets))
+            yield from (((target, target), labels) for target in dict.fromkeys(targets))
         else:
-            yield entry if isinstance(entry, AnnotatedSentence) else (source, targets[0])
+            yield entry if isinstance(entry, AnnotatedSentence) else (source, targets[0]), labels
 
 
-def checksum_bytes(pairs: Iterable[Pair]) -> bytes:
-    """Serialize pairs for a corpus checksum. Checkpoints store the checksum, so this must never change."""
-    return "".join(f"{source}\n{target}\n" for source, target in pairs).encode()
+def _source_of(entry: Sequence[str] | AnnotatedSentence) -> str:
+    return entry.source if isinstance(entry, AnnotatedSentence) else entry[0]
+
+
+def checksum_bytes(examples: Iterable[Example]) -> bytes:
+    """Serialize examples for a corpus checksum. Checkpoints store the checksum, so this must never change."""
+    return "\n".join([*chain.from_iterable(examples), ""]).encode()
 
 
 class SpooledCorpus:
     """A copy of a corpus in a temporary file, so that even a pipe can be read several times.
 
-    Each line of the file is a JSON block of pairs. Pairs with an empty side are counted and dropped.
+    Each line of the file is a JSON block of examples. Pairs with an empty side are counted and dropped.
     """
 
-    def __init__(self, pairs: Iterable[Sequence[str]], file: IO[bytes]) -> None:
+    def __init__(self, examples: Iterable[Example], file: IO[bytes]) -> None:
         self._file = file
         self.size = self.empty = self.characters = 0
         sha256 = hashlib.sha256()
-        for block in self._split_into_blocks((source, target) for source, *targets in pairs for target in targets):
+        for block in self._split_into_blocks(examples):
             sha256.update(checksum_bytes(block))
             file.write(json.dumps(block, ensure_ascii=False).encode() + b"\n")
             self.size += len(block)
         self.digest = sha256.hexdigest()[:16]
         self.train_mask = np.ones(self.size, dtype=bool)  # false where a pair is held out
 
-    def _split_into_blocks(self, pairs: Iterable[Pair]) -> Iterator[list[Pair]]:
-        block: list[Pair] = []
+    def _split_into_blocks(self, examples: Iterable[Example]) -> Iterator[list[Example]]:
+        block: list[Example] = []
         block_end = _BLOCK_CHARACTERS
-        for source, target in pairs:
+        for example in examples:
+            source, target = example[:2]
             if not (source and target):
                 self.empty += 1
                 continue
-            block.append((source, target))
+            block.append(example)
             self.characters += len(source) + len(target)
             if self.characters >= block_end:
                 yield block
@@ -115,8 +139,8 @@ class SpooledCorpus:
         if block:
             yield block
 
-    def blocks(self, mask: np.ndarray) -> Iterator[list[Pair]]:
-        """Yield the pairs that `mask` selects, in order, a block at a time."""
+    def blocks(self, mask: np.ndarray) -> Iterator[list[Example]]:
+        """Yield the examples that `mask` selects, in order, a block at a time."""
         self._file.seek(0)
         start = 0
         for line in self._file:
@@ -124,18 +148,18 @@ class SpooledCorpus:
             yield [tuple(block[index]) for index in np.flatnonzero(mask[start : start + len(block)]).tolist()]
             start += len(block)
 
-    def pairs(self, mask: np.ndarray) -> list[Pair]:
-        return [pair for block in self.blocks(mask) for pair in block]
+    def examples(self, mask: np.ndarray) -> Iterator[Example]:
+        return chain.from_iterable(self.blocks(mask))
 
     def sample(self, count: int) -> list[Pair]:
         """At most `count` random pairs, none of which is held out."""
-        return self.pairs(self.train_mask & self.random_mask(count))
+        return [(one[0], one[1]) for one in self.examples(self.train_mask & self.random_mask(count))]
 
-    def find(self, predicate: Callable[[str, str], bool]) -> dict[int, Pair]:
-        """The pairs for which `predicate(source, target)` holds, by row."""
+    def find(self, predicate: Callable[[Example], bool]) -> dict[int, Example]:
+        """The examples for which `predicate` holds, by row."""
         self._file.seek(0)
-        pairs = chain.from_iterable(map(json.loads, self._file))
-        return {row: (source, target) for row, (source, target) in enumerate(pairs) if predicate(source, target)}
+        examples = chain.from_iterable(map(json.loads, self._file))
+        return {row: tuple(example) for row, example in enumerate(examples) if predicate(example)}
 
     def random_mask(self, count: int) -> np.ndarray:
         """Select `count` random pairs. This ignores the run's seed, so that all seeds train on the same data."""

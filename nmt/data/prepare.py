@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -16,15 +17,24 @@ from nmt.data import prepared
 from nmt.data.binarize import binarize
 from nmt.data.build_vocabulary import extend_vocabulary, learn_vocabulary
 from nmt.data.config import NO_TOKENIZER, CorpusConfig, DataConfig
-from nmt.data.corpus import SpooledCorpus, check_corpus, checksum_bytes, read_entries, read_pairs
+from nmt.data.corpus import (
+    Example,
+    SpooledCorpus,
+    check_corpus,
+    checksum_bytes,
+    count_factors,
+    read_entries,
+    read_pairs,
+)
+from nmt.data.tokenizers.factors import Factors
 from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.errors import UserError
 from nmt.io.checksums import file_checksums
 from nmt.io.files import catch_write_errors, write_bytes, write_json
 from nmt.io.lines import is_rereadable
 from nmt.io.m2 import AnnotatedSentence, format_m2
-from nmt.io.pairs import Pair
 from nmt.log import log
+from nmt.options import path_list
 
 _MAX_HELD_OUT = 1000
 _MAX_EXCLUDED = 5000  # pairs lost to training, including duplicates of held-out sources
@@ -52,6 +62,19 @@ def check_data(config: DataConfig) -> None:
         raise UserError("data.tokenizer=none is for both sides; leave out data.target_tokenizer")
     if config.target_tokenizer and not config.tokenizer:
         raise UserError("data.target_tokenizer needs data.tokenizer too, for the source side")
+    _check_factors(config)
+
+
+def _check_factors(config: DataConfig) -> None:
+    count, valid = count_factors(config.train), {"data.valid": config.valid} if config.valid.is_given else {}
+    for key, corpus in (config.corpora() | valid | config.extra_valid_sets()).items():
+        if count_factors(corpus) != count:
+            raise UserError(
+                f"data.train has {count} source factor(s), and {key} has {count_factors(corpus)}; give "
+                f"data.train.factors and {key}.factors the same factors, in the same order"
+            )
+    if count and config.copy_augmentation:
+        raise UserError("text with factors is translated without placeholders; leave out data.copy_augmentation")
 
 
 def check_segmented(config: DataConfig) -> None:
@@ -120,16 +143,16 @@ def prepare(
     return prepared.open_folder(folder, manifest)
 
 
-def read_valid(corpus: CorpusConfig, key: str, encoding: str) -> tuple[list[Pair], list[AnnotatedSentence]]:
+def read_valid(corpus: CorpusConfig, key: str, encoding: str) -> tuple[list[Example], list[AnnotatedSentence]]:
     """Read a validation set, and its gold edits if it is M2. The targets are then the first annotator's."""
     entries = list(read_entries(corpus, key, encoding))
-    pairs = [entry if isinstance(entry, tuple) else (entry.source, entry.corrected()[0]) for entry in entries]
+    pairs = [(one if isinstance(one, tuple) else (one.source, one.corrected()[0])) + labels for one, labels in entries]
     if not any(all(pair) for pair in pairs):
         raise UserError(f"{key} has no pair with text on both sides; check its text, or leave it out")
-    return pairs, [entry for entry in entries if isinstance(entry, AnnotatedSentence)]
+    return pairs, [entry for entry, _ in entries if isinstance(entry, AnnotatedSentence)]
 
 
-def fingerprint_valid(valid: list[Pair] | None, gold: list[AnnotatedSentence]) -> str:
+def fingerprint_valid(valid: list[Example] | None, gold: list[AnnotatedSentence]) -> str:
     if valid is None:
         return "held out"
     pairs = [pair for pair in valid if any(pair)]
@@ -141,7 +164,7 @@ def _build(
     config: DataConfig,
     folder: Path,
     spools: dict[str, SpooledCorpus],
-    valid: list[Pair] | None,
+    valid: list[Example] | None,
     tokenizers: Tokenizers | None,
     extend: bool,
 ) -> dict[str, Any]:
@@ -156,14 +179,18 @@ def _build(
         _warn_about_overlap(spools, valid)
     extended_from = tokenizers.digest() if tokenizers and extend else None
     trained_with = None if tokenizers else _vocabulary_options(config)
+    known_factors = tokenizers.factors if tokenizers else Factors()
     if tokenizers and extend:
         tokenizers = extend_vocabulary(tokenizers, spools, config)
     tokenizers = tokenizers or learn_vocabulary(spools, config)
+    if count := count_factors(config.train):
+        rows = (example[2:] for spool in spools.values() for example in spool.examples(spool.train_mask))
+        tokenizers = replace(tokenizers, factors=known_factors.extended(rows, count))
     write_json(folder / "valid.json", valid)
     sizes, longest_source, originals = binarize(spools, tokenizers, config, folder)
     write_bytes(folder / prepared.ORIGINALS, np.array(originals, "<i8").tobytes())
     return {
-        "format_version": prepared.FORMAT_VERSION,
+        "format_version": prepared.FACTORED_VERSION if count else prepared.FORMAT_VERSION,
         "sizes": sizes,
         "longest_source": longest_source,
         **_pair_options(config),
@@ -181,7 +208,7 @@ def _file_stamps(config: DataConfig) -> list[Any] | None:
         if corpus.pairs is not None:
             return None
         stamps += [corpus.columns and list(corpus.columns), *corpus.active_transforms()]
-        for path in corpus.files():
+        for path in (*corpus.files(), *path_list(corpus.factors)):
             if not is_rereadable(path):
                 return None
             status = Path(path).stat()
@@ -220,42 +247,47 @@ def _check_fingerprints(fingerprints: dict[str, str], expected: dict[str, str] |
             )
 
 
-def _hold_out(spools: dict[str, SpooledCorpus]) -> list[Pair]:
+def _hold_out(spools: dict[str, SpooledCorpus]) -> list[Example]:
     """Sample validation pairs from the first corpus, and exclude all pairs with the same sources from training."""
     first, *others = spools.values()
-    sample = first.pairs(first.random_mask(min(max(first.size // 20, 1), _MAX_HELD_OUT)))
-    sources = {_normalize(source) for source, _ in sample}
-    related = first.find(lambda source, _: _normalize(source) in sources)
-    counts = Counter(_normalize(source) for source, _ in related.values())
+    sample = list(first.examples(first.random_mask(min(max(first.size // 20, 1), _MAX_HELD_OUT))))
+    sources = set(map(_source_key, sample))
+    related = first.find(lambda example: _source_key(example) in sources)
+    counts = Counter(map(_source_key, related.values()))
     # Training would lose every duplicate, so frequent sources are not held out.
     rarest, limit = sorted(counts, key=counts.__getitem__), min(first.size // 10, _MAX_EXCLUDED)
     sources = set(rarest[: max(sum(total <= limit for total in accumulate(map(counts.__getitem__, rarest))), 1)])
-    related = {row: pair for row, pair in related.items() if _normalize(pair[0]) in sources}
+    related = {row: pair for row, pair in related.items() if _source_key(pair) in sources}
     if len(related) == first.size:
         raise UserError("data.train has one source sentence, too few to hold any out; give data.valid")
     first.train_mask[list(related)] = False
     # Another corpus may derive from the same text: copied, noised, back-translated or reversed.
-    texts = {_normalize(text) for pair in related.values() for text in pair}
+    texts = sources | {_normalize(pair[1]) for pair in related.values()}
     for spool in others:
-        duplicates = spool.find(lambda source, target: _normalize(source) in texts or _normalize(target) in texts)
+        duplicates = spool.find(lambda one: _source_key(one) in texts or _normalize(one[1]) in texts)
         spool.train_mask[list(duplicates)] = False
-    valid = [pair for pair in dict.fromkeys(sample) if _normalize(pair[0]) in sources]
+    valid = [pair for pair in dict.fromkeys(sample) if _source_key(pair) in sources]
     repeats = sum(int((~spool.train_mask).sum()) for spool in spools.values()) - len(valid)
     note = f", and {repeats} more that repeat their text are not trained on" if repeats else ""
     log.info(f"No data.valid was given, so {len(valid)} training pairs are held out for validation{note}.")
     return valid
 
 
-def _warn_about_overlap(spools: dict[str, SpooledCorpus], valid: list[Pair]) -> None:
+def _warn_about_overlap(spools: dict[str, SpooledCorpus], valid: list[Example]) -> None:
     """Only warn: the user chose both sets, perhaps to overfit on purpose."""
-    sources = {_normalize(source) for source, _ in valid if source}
-    matches = (spool.find(lambda source, _: _normalize(source) in sources) for spool in spools.values())
-    shared = {_normalize(source) for pairs in matches for source, _ in pairs.values()}
+    sources = {_source_key(example) for example in valid if example[0]}
+    matches = (spool.find(lambda example: _source_key(example) in sources) for spool in spools.values())
+    shared = {_source_key(example) for examples in matches for example in examples.values()}
     if len(shared) > _OVERLAP_WARNING_FRACTION * len(sources):
         log.warning(
             f"{len(shared) / len(sources):.0%} of the sources of data.valid are also trained on, so its scores will "
             "be too high. Remove them from either set, or leave out data.valid."
         )
+
+
+def _source_key(example: Example) -> str:
+    """The same words with other labels are another source."""
+    return "\n".join([_normalize(example[0]), *example[2:]])
 
 
 def _normalize(text: str) -> str:

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate, chain
+from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,18 +14,19 @@ import numpy as np
 
 from nmt.data.batch import TokenPairs
 from nmt.data.copy_augmentation import AugmentedPairs
+from nmt.data.corpus import Example
 from nmt.data.store import Sentences
-from nmt.data.tokenizers.tokenizer import TOKENIZER_FILES, Tokenizers
+from nmt.data.tokenizers.tokenizer import VOCABULARY_FILES, Tokenizers
 from nmt.errors import DamagedFileError, UserError
 from nmt.io.checksums import read_manifest, verify_files, write_manifest
 from nmt.io.m2 import AnnotatedSentence, read_m2
 from nmt.io.migrations import migrate_prepared_manifest
-from nmt.io.pairs import Pair
 
 FORMAT_VERSION = 4  # nmt/io/migrations.py upgrades the older ones
+FACTORED_VERSION = 5  # only for data with source factors, which older releases would misread
 MANIFEST, ORIGINALS, _SCRATCH = "manifest.json", "augmented.rows", ".nmt-scratch-"
 _TOKEN_FILES = [f"{side}.{suffix}" for side in ("source", "target") for suffix in ("tokens", "offsets")]
-DATA_FILES = (*_TOKEN_FILES, ORIGINALS, "valid.json", "valid.m2", *chain.from_iterable(TOKENIZER_FILES.values()))
+DATA_FILES = (*_TOKEN_FILES, ORIGINALS, "valid.json", "valid.m2", *VOCABULARY_FILES)
 _UNFINISHED = {"format_version": FORMAT_VERSION, "is_unfinished": True}  # only claims the folder
 
 
@@ -34,7 +35,7 @@ class PreparedData:
     tokenizers: Tokenizers
     pairs: TokenPairs  # the corpora, and then the augmented pairs
     augmented: AugmentedPairs | None
-    valid: list[Pair]  # stored without noise or tag
+    valid: list[Example]  # stored without noise or tag
     longest_source: int  # in tokens, without EOS
     fingerprints: dict[str, str]  # identify the text of each corpus, whatever its path
     sizes: dict[str, int]  # the number of training pairs in each corpus, in stored order
@@ -66,7 +67,7 @@ def open_prepared(folder: Path) -> PreparedData | None:
 
 def finished_manifest(folder: Path) -> dict[str, Any] | None:
     path = folder / MANIFEST
-    manifest = read_manifest(path, FORMAT_VERSION, _hint(folder)) if path.exists() else _UNFINISHED
+    manifest = read_manifest(path, FACTORED_VERSION, _hint(folder)) if path.exists() else _UNFINISHED
     return None if manifest.get("is_unfinished") else migrate_prepared_manifest(manifest)
 
 
@@ -107,7 +108,7 @@ def commit_files(scratch: Path, folder: Path, manifest: dict[str, Any]) -> None:
 def open_folder(folder: Path, manifest: dict[str, Any]) -> PreparedData:
     try:
         tokenizers = Tokenizers.load(folder, manifest["tokenizer"])
-        source = Sentences.open(folder / "source", tokenizers.source.vocabulary)
+        source = Sentences.open(folder / "source", tokenizers.source_vocabulary)
         target = Sentences.open(folder / "target", tokenizers.target.vocabulary)
         valid = [tuple(pair) for pair in json.loads((folder / "valid.json").read_bytes())]
         gold = list(read_m2(str(folder / "valid.m2"))) if manifest["has_gold"] else None

@@ -2,20 +2,20 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
-from nmt.data.tokenizers.vocabulary import Vocabulary
+from nmt.data.tokenizers.vocabulary import Vocabulary, token_ids
 
 _OFFSET_DTYPE = "<i8"
 
 
 @dataclass(frozen=True)
 class Sentences:
-    tokens: np.ndarray  # each sentence ends in EOS
+    tokens: np.ndarray  # each sentence ends in EOS; with the factors' labels, if the vocabulary has any
     offsets: np.ndarray  # [sentences + 1]
     vocabulary: Vocabulary
 
@@ -55,8 +55,16 @@ class Sentences:
         indices = np.arange(offsets[-1]) + np.repeat(self.offsets[rows] - offsets[:-1], lengths)
         return Sentences(np.asarray(self.tokens)[indices], offsets, self.vocabulary)
 
+    def without_labels(self) -> "Sentences":
+        """The plain token ids. If there are factors, this is a copy in memory."""
+        if not self.vocabulary.factor_sizes:
+            return self
+        return Sentences(token_ids(np.asarray(self.tokens)), self.offsets, replace(self.vocabulary, factor_sizes=()))
+
     def lists(self, rows: np.ndarray) -> list[list[int]]:
-        """The tokens of `rows`, without EOS."""
+        """The plain token ids of `rows`, without EOS."""
+        if self.vocabulary.factor_sizes:
+            return self.take(rows).without_labels().lists(np.arange(len(rows)))
         tokens, bounds = np.asarray(self.tokens), zip(self.offsets[rows], self.offsets[rows + 1], strict=True)
         return [tokens[start : end - 1].tolist() for start, end in bounds]
 
@@ -94,4 +102,4 @@ class SentenceWriter:
 
 
 def _token_dtype(vocabulary: Vocabulary) -> str:
-    return "<u2" if vocabulary.size <= 2**16 else "<u4"
+    return "<i8" if vocabulary.factor_sizes else "<u2" if vocabulary.size <= 2**16 else "<u4"

@@ -232,6 +232,10 @@ class TranslateConfig(SearchConfig):
         "TSV or CSV file of source terms and their required translations. It is always UTF-8, and holds up to a "
         "million lines and 200 characters per term.",
     )
+    factors: Paths = path_option(
+        None,
+        "For a model with source factors: their files, in the order of training, with a label for each input word.",
+    )
     target_prefixes: str | None = path_option(
         None,
         "File with a target_prefix for each input line. A blank line forces nothing, and an input line with nothing "
@@ -260,7 +264,9 @@ class TranslateConfig(SearchConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if empty := [name for name in ("glossary", "target_prefixes", "target") if getattr(self, name) == ""]:
+        if empty := [
+            name for name in ("glossary", "factors", "target_prefixes", "target") if getattr(self, name) == ""
+        ]:
             raise UserError(f"{empty[0]}= names no file; give one, or leave the option out")
         if self.target and self.implies_correction:
             raise UserError(f"format={self.format} shows edits, and target gives scores; use format=text or jsonl")

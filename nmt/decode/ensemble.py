@@ -75,6 +75,11 @@ class EnsembleSpec:
             subwords=usages[0].subwords,
         )
 
+    def check_factors(self) -> None:
+        factors = [member.tokenizers.factors for member in self.members]
+        if any(factors) and (self.other_sources or any(one != factors[0] for one in factors)):
+            raise UserError("with source factors, an ensemble's members need the same labels and source tokenizer")
+
     def check_targets(self, names: Sequence[object]) -> None:
         def signature(target: Tokenizer) -> object:
             return target.vocabulary.size, target.vocabulary.bos, target.vocabulary.eos, target.id_to_token()

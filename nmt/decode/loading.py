@@ -60,6 +60,7 @@ def load_engine(model: ModelNames, devices: Devices, precision: str, allow_code:
     dtype, stored = choose_dtype(precision, chosen), find_models(names, average, allow_code)
     spec = EnsembleSpec([one.spec for one in stored])
     spec.check_targets([one.name for one in stored])
+    spec.check_factors()
     return Loaded(spec, _start(list(map(_load, stored)), chosen, dtype, precision), stored, chosen[0])
 
 
@@ -82,7 +83,7 @@ def _start(
 
 
 def build_replica(models: Sequence[Model], spec: EnsembleSpec, precision: str) -> Replica:
-    sources = [tokenizer.vocabulary for tokenizer in (spec.tokenizers.source, *spec.other_sources)]
+    sources = [spec.tokenizers.source_vocabulary, *(tokenizer.vocabulary for tokenizer in spec.other_sources)]
     model = Ensemble(models) if len(models) > 1 else models[0]
     return Replica(model, sources, spec.tokenizers.target.vocabulary, precision)
 

@@ -72,6 +72,7 @@ class Formatter:
 def check_paths(config: TranslateConfig) -> None:
     """Reject an output path that would overwrite an input, another output or any model's file."""
     read = [(option, name) for option in _INPUT_OPTIONS if (name := getattr(config, option))]
+    read += [("factors", name) for name in path_list(config.factors)]
     written = [(option, name) for option in _OUTPUT_OPTIONS if (name := getattr(config, option))]
     piped = [option for option, name in read if name == STANDARD_STREAM]
     if len(piped) > 1:

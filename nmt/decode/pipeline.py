@@ -17,7 +17,7 @@ from nmt.decode.engine.client import EngineClient, failed_future
 from nmt.decode.processing.frontend import Frontend
 from nmt.decode.processing.hypotheses import Hypothesis, NBestLists
 from nmt.decode.processing.lines import translate_window
-from nmt.decode.processing.pairs import Pair, PairScore, score_window
+from nmt.decode.processing.pairs import PairScore, score_window
 from nmt.decode.request import Job, Output, Results, Segment
 from nmt.decode.windows import Row
 from nmt.errors import UserError
@@ -36,13 +36,13 @@ def translate_stream(
 
 
 def score_stream(
-    windows: Iterable[list[Pair]], frontend: Frontend, engine: EngineClient
+    windows: Iterable[list[tuple[Any, ...]]], frontend: Frontend, engine: EngineClient
 ) -> Generator[list[PairScore], None, None]:
     return _run_pipelined(windows, partial(score_window, frontend), engine)
 
 
-def submit_line(line: str, frontend: Frontend, engine: EngineClient) -> Future[list[Hypothesis]]:
-    job = translate_window(frontend, [(line,)])
+def submit_line(row: tuple[str, ...], frontend: Frontend, engine: EngineClient) -> Future[list[Hypothesis]]:
+    job = translate_window(frontend, [row])
 
     def finish(results: Results) -> list[Hypothesis]:
         nbest_lists = run_job(job, lambda segments: engine.submit(segments).result(), results)

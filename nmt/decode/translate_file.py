@@ -21,12 +21,14 @@ from nmt.decode.processing.frontend import Frontend
 from nmt.decode.processing.glossary import Glossary
 from nmt.decode.windows import full_windows, streaming_windows
 from nmt.errors import UserError
+from nmt.io.factors import append_factors, read_factors
 from nmt.io.glossary import read_glossary
 from nmt.io.lines import display_name, is_rereadable, read_lines, zip_lines
 from nmt.io.pairs import has_table_name, is_table, is_table_requested, parse_pairs, table_suffix
 from nmt.io.tables import LOOKAHEAD_LINES
 from nmt.log import errors_only, log
 from nmt.ops.cpu.allocator import retain_freed_memory
+from nmt.options import path_list
 
 _MIN_ROWS_TO_WARN = 10
 
@@ -44,7 +46,7 @@ def translate_file(config: TranslateConfig) -> None:
     spec, engine, *_ = load_engine(config.model, config.devices, config.precision, config.allow_code, config.average)
     retain_freed_memory()
     with closing(engine), ExitStack() as files:
-        frontend = Frontend(spec, config)
+        frontend = Frontend(spec, config, len(inputs.factors))
         glossary = frontend.glossary = Glossary(entries, spec, frontend.prefix) if entries else None
         stats_file = files.enter_context(open_output(config.stats)) if config.stats else None
         stats = _translate_lines(inputs, frontend, engine, config, files.enter_context(open_output(config.output)))
@@ -109,22 +111,24 @@ def _decode_and_format(
 
 
 class _Inputs:
-    """Reads the input, with any targets or target prefixes alongside, from text files or tables of pairs."""
+    """Reads the input, with any targets, target prefixes or factors alongside, from text files or tables of pairs."""
 
     def __init__(self, config: TranslateConfig) -> None:
         self._config = config
         self._paths = [config.input, *filter(None, [config.target, config.target_prefixes])]
-        self.are_files = all(map(is_rereadable, self._paths))
+        self.factors = path_list(config.factors)
+        self.are_files = all(map(is_rereadable, self._paths + self.factors))
         self._is_table = [is_table_requested(config.input_format, config.columns) or self._detect(config.input)]
         if config.target:
             self._is_table += [self._is_table[0] if config.target == config.input else self._detect(config.target)]
 
     def rows(self) -> Iterator[tuple[str, ...]]:
         files = [read_lines(path, self._config.encoding) for path in self._paths]
+        factors = read_factors(self.factors, self._config.encoding)
         for side, has_pairs in enumerate(self._is_table):
             if has_pairs:
                 files[side] = self._column(files[side], side)
-        yield from zip_lines(files, self._paths)
+        yield from append_factors(zip_lines(files, self._paths), factors, skips_blank=self._is_table[0])
 
     def _column(self, lines: Iterator[str], side: int) -> Iterator[str]:
         pairs = parse_pairs(lines, display_name(self._paths[side]), self._config.columns, "columns")

@@ -20,6 +20,7 @@ from nmt.decode.inspection.plain_model import PlainModel
 from nmt.decode.inspection.tokenizer import Tokenizer
 from nmt.decode.loading import Loaded, ModelNames, load_engine
 from nmt.decode.pipeline import score_stream, submit_line, translate_stream
+from nmt.decode.processing.factored import label_sentences
 from nmt.decode.processing.frontend import MAX_UNSPLIT_TOKENS, Frontend
 from nmt.decode.processing.glossary import Glossary
 from nmt.decode.processing.hypotheses import Hypothesis
@@ -29,6 +30,7 @@ from nmt.decode.search.user_processors import check_processors
 from nmt.decode.windows import full_windows
 from nmt.errors import UserError, unknown
 from nmt.formats.model_folder import save_model
+from nmt.io.factors import append_factors, listed_factors
 from nmt.io.glossary import glossary_from_mapping, read_glossary
 from nmt.io.lines import check_line_size
 from nmt.models.contract import Model
@@ -36,6 +38,8 @@ from nmt.parallel.devices import Devices
 from nmt.text.normalization import normalize
 
 GlossarySource = str | Path | Mapping[str, str]
+FactorLines = Iterable[Iterable[str]]  # the lines of each factor, or of the only one
+FactorLabels = str | Sequence[str]  # one line of each factor, or of the only one
 
 _MISSING = object()
 
@@ -83,18 +87,25 @@ class Translator:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self._spec.tokenizers.source, self._spec.tokenizers.target)
 
-    def attention(self, source: str, target: str | Sequence[int], source_prefix: str = "") -> AttentionWeights:
+    def attention(
+        self, source: str, target: str | Sequence[int], source_prefix: str = "", factors: FactorLabels | None = None
+    ) -> AttentionWeights:
         """Return the attention weights for a source and its target, which is text or a hypothesis's `tokens`."""
         model, tokenizer, vocabulary = self._single_model("attention"), self.tokenizer, self.tokenizer.vocabulary
         source, target = self._check_pair(_check_line(source, "the input", 1), target, 1)
-        frontend = Frontend(self._spec, SearchConfig(source_prefix=source_prefix))
+        _, *labels = _with_labels(source, factors)
+        frontend = Frontend(self._spec, SearchConfig(source_prefix=source_prefix), len(labels))
         line = frontend.task.preprocess(source)
         clean = str.strip if frontend.is_verbatim else lambda text: normalize(text).strip()
         source_ids = tokenizer.encode(line.prefix + clean(line.text), add_eos=True)
         target_ids = tokenizer.target.encode(clean(target)) if isinstance(target, str) else list(target)
         if max(len(source_ids), len(target_ids) + 1) > (limit := self._spec.position_limit or MAX_UNSPLIT_TOKENS):
             raise UserError(f"attention takes at most {limit} tokens on each side; give one sentence")
-        weights = record_attention(model, source_ids, [vocabulary.bos, *target_ids])
+        inputs = source_ids
+        if labels:
+            sentences = label_sentences(source, labels, line, [clean(line.text)])
+            inputs = self._spec.tokenizers.with_labels([source_ids[:-1]], sentences)[0] + source_ids[-1:]
+        weights = record_attention(model, inputs, [vocabulary.bos, *target_ids])
         pieces = tokenizer.source.pieces(source_ids), tokenizer.pieces([*target_ids, vocabulary.eos])
         return AttentionWeights(*pieces, *weights)
 
@@ -123,6 +134,7 @@ class Translator:
         lines: Iterable[str],
         *,
         glossary: GlossarySource | None = None,
+        factors: FactorLines | None = None,
         target_prefixes: Iterable[str] | None = None,
         logits_processors: Iterable[UserProcessor] | None = None,
         **options: Any,
@@ -131,10 +143,11 @@ class Translator:
         rows: Iterator[tuple[str, ...]] = zip(_check_lines(lines, "the input"))
         if target_prefixes is not None:
             rows = _zip_equal(_check_lines(lines, "the input"), _check_lines(target_prefixes, "target_prefixes"))
-        engine, frontend = self._open_engine(), self._frontend(options, glossary, target_prefixes is not None)
+        engine, labels = self._open_engine(), listed_factors(factors, "factors")
+        frontend = self._frontend(options, glossary, len(labels), target_prefixes is not None)
         count = len(lines) if isinstance(lines, Sized) else None
         frontend.logits_processors = check_processors(logits_processors, count, frontend.config.rounds)
-        windows = translate_stream(full_windows(rows), frontend, engine)
+        windows = translate_stream(full_windows(append_factors(rows, labels)), frontend, engine)
         return (hypotheses for window in windows for hypotheses in window)
 
     def submit(
@@ -142,28 +155,36 @@ class Translator:
         line: str,
         *,
         glossary: GlossarySource | None = None,
+        factors: FactorLabels | None = None,
         logits_processors: Iterable[UserProcessor] | None = None,
         **options: Any,
     ) -> Future[list[Hypothesis]]:
         """Queue one line. The future gets its hypotheses or its error, and can be cancelled until it is done."""
         (engine := self._open_engine()).check()
         try:
-            line, frontend = _check_line(line, "the input", 1), self._frontend(options, glossary)
+            row = _with_labels(_check_line(line, "the input", 1), factors)
+            frontend = self._frontend(options, glossary, len(row) - 1)
             frontend.logits_processors = check_processors(logits_processors, 1, frontend.config.rounds)
-            return submit_line(line, frontend, engine)
+            return submit_line(row, frontend, engine)
         except UserError as error:
             return failed_future(error)
 
     def score(
-        self, sources: Iterable[str], targets: Iterable[str | Sequence[int]], **options: Any
+        self,
+        sources: Iterable[str],
+        targets: Iterable[str | Sequence[int]],
+        *,
+        factors: FactorLines | None = None,
+        **options: Any,
     ) -> Iterator[PairScore]:
         """Score each target given its source, by forced decoding. A target is text, or a hypothesis's `tokens`."""
         _check_iterable(targets, "the targets")
         pairs = enumerate(_zip_equal(_check_lines(sources, "the input"), targets), 1)
         checked = (self._check_pair(source, target, number) for number, (source, target) in pairs)
         extra = [name for name in EXTRA_OPTIONS if options.pop(name, None) is not None]
-        frontend = Frontend(self._spec, _search_config(options, ["target", *extra]))
-        windows = score_stream(full_windows(checked), frontend, self._open_engine())
+        labels = listed_factors(factors, "factors")
+        frontend = Frontend(self._spec, _search_config(options, ["target", *extra]), len(labels))
+        windows = score_stream(full_windows(append_factors(checked, labels)), frontend, self._open_engine())
         return (score for window in windows for score in window)
 
     def _open_engine(self) -> EngineClient:
@@ -179,9 +200,11 @@ class Translator:
             raise UserError(f"{method} needs one model, and this is an ensemble; load a member alone")
         return cast(Model, self.model)
 
-    def _frontend(self, options: dict[str, Any], glossary: GlossarySource | None, prefixes: bool = False) -> Frontend:
+    def _frontend(
+        self, options: dict[str, Any], glossary: GlossarySource | None, factor_count: int, prefixes: bool = False
+    ) -> Frontend:
         config = _search_config(options, ["glossary"] * (glossary is not None) + ["target_prefixes"] * prefixes)
-        frontend = Frontend(self._spec, config)
+        frontend = Frontend(self._spec, config, factor_count)
         if glossary is not None:
             frontend.glossary = self._load_glossary(glossary, frontend.prefix)
         return frontend
@@ -206,10 +229,17 @@ class Translator:
 def _search_config(options: dict[str, Any], extra_options: list[str]) -> SearchConfig:
     known = [field.name for field in fields(SearchConfig)]
     if unexpected := options.keys() - known:
-        raise unknown("option", min(unexpected), [*known, *EXTRA_OPTIONS])
+        raise unknown("option", min(unexpected), [*known, *EXTRA_OPTIONS, "factors"])
     config = SearchConfig(**options)
     config.check_combination(extra_options)
     return config
+
+
+def _with_labels(line: str, factors: FactorLabels | None) -> tuple[str, ...]:
+    """The line, and then its labels for each factor."""
+    lines = [] if factors is None else factors if isinstance(factors, list | tuple) else [factors]
+    (row,) = append_factors([(line,)], listed_factors([[labels] for labels in lines], "factors"))
+    return row
 
 
 def _check_iterable(lines: Any, name: str) -> None:

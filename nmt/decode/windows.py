@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Generic, TypeVar
 
-Row = TypeVar("Row", bound=Sequence[Sized])  # (line,), (line, target prefix) or (line, target)
+Row = TypeVar("Row", bound=Sequence[Sized])  # (line,), (line, target prefix) or (line, target), then any factors
 
 WINDOW_LINES = 1024
 _WINDOW_CHARACTERS = 1_000_000

@@ -33,6 +33,7 @@ from nmt.models.custom.config import ARCHITECTURES, CustomConfig
 from nmt.models.weights import SkipInit, assign_weights, distinct_weights, load_weights
 
 FORMAT_VERSION = 5  # io/migrations.py upgrades older ones
+FACTORED_VERSION = 6  # only for a model with source factors, which older releases would misread
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 _RESTORE = "copy it again, or repeat the nmt-train command of its run, which restores it"
@@ -53,9 +54,9 @@ class ModelSpec:
     size_limit: SizeLimit | None = field(default=None, compare=False, kw_only=True)  # if it was read from a folder
 
     def build(self) -> Model:
-        source, target = self.tokenizers.source, self.tokenizers.target
+        source, target = self.tokenizers.source_vocabulary, self.tokenizers.target.vocabulary
         with self.size_limit.enforce() if self.size_limit else nullcontext():
-            return build_model(self.config, source.vocabulary, target.vocabulary, self.tokenizers.joint)
+            return build_model(self.config, source, target, self.tokenizers.joint)
 
     def build_empty(self) -> Model:
         """Build a model to load weights into, without advancing the caller's RNG."""
@@ -101,7 +102,7 @@ def save_spec(folder: Path, spec: ModelSpec) -> None:
     """Call this after saving the weights, because config.json marks the folder as complete."""
     tokenizer = spec.tokenizers.save(folder)
     manifest = {
-        "format_version": FORMAT_VERSION,
+        "format_version": FACTORED_VERSION if spec.tokenizers.factors else FORMAT_VERSION,
         "architecture": spec.config.architecture,
         "model": spec.config.options(),
         "tokenizer": tokenizer,
@@ -109,7 +110,9 @@ def save_spec(folder: Path, spec: ModelSpec) -> None:
         "corrects": spec.corrects,
         **asdict(spec.usage),
         **({"code_digest": spec.code_digest} if spec.code_digest else {}),
-        "file_checksums": file_checksums(folder, (tokenizer["source"], tokenizer["target"])),
+        "file_checksums": file_checksums(
+            folder, [tokenizer[key] for key in ("source", "target", "factors") if key in tokenizer]
+        ),
     }
     write_manifest(folder / CONFIG, manifest)
 
@@ -133,7 +136,7 @@ def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
         size_limit = SizeLimit(path, [tensor.shape for tensor in loader.stored.tensors.values()])
         return ModelSpec(pretrained, tokenizers, max_length, is_huggingface=True, usage=usage, size_limit=size_limit)
     hint = f'if you edited it, take out its "checksum" line; else {_REWRITE}'
-    manifest = migrate_model_manifest(read_manifest(path, FORMAT_VERSION, hint))
+    manifest = migrate_model_manifest(read_manifest(path, FACTORED_VERSION, hint))
     with blame(path):
         if manifest["architecture"] not in ARCHITECTURES:
             raise unknown(f"architecture in {path}:", str(manifest["architecture"]), ARCHITECTURES)

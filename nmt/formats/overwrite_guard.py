@@ -11,7 +11,7 @@ _FILES = (
     *_WEIGHTS,
     *("config.json", "*_config.json", "*.index.json"),
     *("*.model", "*.spm", "*.imported.json", "tokenizer.json", "vocab.json", "target_vocab.json", "merges.txt"),
-    *("*.segmented.json", "added_tokens.json", "special_tokens_map.json"),
+    *("*.segmented.json", "source.factors.json", "added_tokens.json", "special_tokens_map.json"),
     *(LOCK, "metrics.jsonl", "progress.png", "run.yaml", "provenance.jsonl", "nmt-train.log", "trace.json"),
 )
 _FOLDERS = ("checkpoints", "prepared", "tensorboard")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nmt.data.tokenizers.vocabulary import Vocabulary
+from nmt.data.tokenizers.vocabulary import Vocabulary, token_ids
 from nmt.models.config import LSTMConfig
 from nmt.models.contract import Decoded, Model
 from nmt.models.layers.blocks import Projection
@@ -41,7 +41,7 @@ class LSTM(Model):
         self.config = config = LSTMConfig(**options)
         width, embedding_width = config.width, config.embedding_width
         attended = embedding_width if config.tied_output else width
-        self.target_embedding, self.source_embedding = embeddings(target.size, source.size, embedding_width, joint)
+        self.target_embedding, self.source_embedding = embeddings(target, source, embedding_width, joint)
         self.encoder = self._rnn(width // 2, config.encoder_layers, bidirectional=True)
         self.decoder = self._rnn(width, config.decoder_layers, bidirectional=False)
         self.bridge = nn.Linear(width, config.decoder_layers * state_parts(self.decoder) * width)
@@ -56,7 +56,7 @@ class LSTM(Model):
         x = self._embed(self.source_embedding, source, self.config.source_word_dropout)
         states = run_bidirectional(self.encoder, x, mask).contiguous()
         # Luong's score is (W h) . m. Written as h . (W' m), its GEMM runs once, here.
-        return Memory(source, mask, states, {"keys": self.keys(states)})
+        return Memory(token_ids(source), mask, states, {"keys": self.keys(states)})
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
         return Decoded(self._run(target, *self._initial_state(memory), memory)[0])

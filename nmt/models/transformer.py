@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nmt.data.tokenizers.vocabulary import Vocabulary
+from nmt.data.tokenizers.vocabulary import Vocabulary, token_ids
 from nmt.models.config import TransformerConfig
 from nmt.models.contract import ContinuousBatchingModel, Decoded
 from nmt.models.kv_cache import CacheShape, KVCache
@@ -48,7 +48,7 @@ class Transformer(ContinuousBatchingModel, BackendModule):
         width, new_norm = config.width, BlockOptions.from_config(config).new_norm
         self._head_width = config.head_width or width // config.heads
         is_shared = joint and config.shared_embeddings
-        self.target_embedding, self.source_embedding = embeddings(target.size, source.size, width, is_shared)
+        self.target_embedding, self.source_embedding = embeddings(target, source, width, is_shared)
         self.encoder = nn.ModuleList(EncoderLayer(config) for _ in range(config.encoder_layers))
         self.encoder_norm = nn.Identity() if config.post_norm else new_norm(width)
         self.decoder = nn.ModuleList(DecoderLayer(config) for _ in range(config.decoder_layers))
@@ -90,7 +90,7 @@ class Transformer(ContinuousBatchingModel, BackendModule):
         return self.is_unchanged and not (self.neighbours or self.head.reads_memory)
 
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
-        return Memory(source, mask, _encode_in_slices(self._encode, source, mask))
+        return Memory(token_ids(source), mask, _encode_in_slices(self._encode, source, mask))
 
     def _encode(self, source: Tensor, mask: Tensor) -> Tensor:
         vectors = embed_tokens(self.source_embedding, source, self.config.source_word_dropout)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nmt.data.tokenizers.vocabulary import Vocabulary
+from nmt.data.tokenizers.vocabulary import Vocabulary, token_ids
 from nmt.models.config import UniversalConfig
 from nmt.models.contract import Decoded, Model
 from nmt.models.layers.act import ACTState
@@ -78,7 +78,7 @@ class UniversalTransformer(Model):
     def __init__(self, source: Vocabulary, target: Vocabulary, joint: bool, **options: Any) -> None:
         super().__init__()
         self.config = config = UniversalConfig(**options)
-        self.target_embedding, self.source_embedding = embeddings(target.size, source.size, config.width, joint)
+        self.target_embedding, self.source_embedding = embeddings(target, source, config.width, joint)
         self.encoder = UniversalStack(config, config.encoder_steps, causal=False)
         self.decoder = UniversalStack(config, config.decoder_steps, causal=True)
         self.cross_attention = CrossAttention(config)
@@ -103,7 +103,9 @@ class UniversalTransformer(Model):
         x = self._embed(self.source_embedding, source, self.config.source_word_dropout)
         states, act = self.encoder(x, layout.positions, layer, layout)
         # Each sentence's mean steps and mean cost, which `decode` reports.
-        return Memory(source, mask, states, {"ponder": act.totals() / mask.sum(1, keepdim=True)} if act else {})
+        return Memory(
+            token_ids(source), mask, states, {"ponder": act.totals() / mask.sum(1, keepdim=True)} if act else {}
+        )
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
         layout, source_layout = layout_for(mask, self._may_unpad), layout_for(memory.mask, self._may_unpad)

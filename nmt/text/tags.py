@@ -9,6 +9,7 @@ from nmt.log import log
 
 _LANGUAGE_TAG = r">>[\w-]+<<|<2[a-z][\w-]*>"
 _T5_PREFIX = r"(?:[Tt]ranslate \w+ to \w+|[Ss]ummari[sz]e|grammar|gec): "
+_INLINE_TAG = rf"(?:{_LANGUAGE_TAG}|__[\w-]+__)\s"
 _BRACKETED = re.compile(r"(?:<[^\s<>]+>|__\w+__|\[\w+\])(?= )")
 _SUMMARY = re.compile(r"\bsummar(?:y|i[sz])|\btl;?dr\b", re.IGNORECASE)
 _MAX_SHOWN = 20
@@ -73,6 +74,12 @@ class Tags:
         shown = ", ".join(f'"{tag}"' for tag in self._choices[:_MAX_SHOWN])
         more = f" and {len(self._choices) - _MAX_SHOWN} more" * (len(self._choices) > _MAX_SHOWN)
         return f"give source_prefix one of {shown}{more}, or set raw=true"
+
+
+def inline_tag(line: str, is_pretrained: bool) -> str:
+    """The language tag or task prefix that a line starts with, if its form alone shows that it is one."""
+    found = re.match(f"{_INLINE_TAG}|{_T5_PREFIX}" if is_pretrained else _INLINE_TAG, line)
+    return found[0] if found else ""
 
 
 @lru_cache(maxsize=64)

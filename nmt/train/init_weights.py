@@ -14,6 +14,7 @@ from nmt.formats.model_folder import ModelSpec, explain_load_errors, load_spec, 
 from nmt.log import log
 from nmt.models.contract import Model
 from nmt.models.custom.config import TARGET_KEY
+from nmt.models.layers.embeddings import FactoredEmbedding
 from nmt.models.layers.head import CopyHead
 from nmt.models.weights import distinct_weights, load_weights
 from nmt.train.vocabulary_growth import grow_tables
@@ -60,6 +61,11 @@ def load_init_weights(folder: Path, model: Model, spec: ModelSpec) -> None:
         load_weights(model, weights | loaded)
     if isinstance(model.head, CopyHead) and "head.gate.weight" in new:
         model.head.start_as_softmax()
+    if (
+        isinstance(table := getattr(model, "source_embedding", None), FactoredEmbedding)
+        and not parent.tokenizers.factors
+    ):
+        table.match_token_scale()
     if new:
         log.info(f"New tensors, which init does not have: {_summarize(new, weights)}.")
     if unused:

@@ -9,6 +9,7 @@ import torch
 
 from nmt.data.build_vocabulary import report_coverage
 from nmt.data.config import DEFAULT_COPY_AUGMENTATION, MAX_DEFAULT_BATCH_TOKENS, NO_TOKENIZER, default_batch_tokens
+from nmt.data.corpus import count_factors
 from nmt.data.prepare import check_segmented, fingerprint_valid, prepare, read_valid
 from nmt.data.prepared import PreparedData, open_prepared
 from nmt.data.subword_regularization import check_subword_regularization
@@ -23,6 +24,7 @@ from nmt.metrics.config import CORRECTION_METRICS
 from nmt.metrics.tokenizers import choose_tokenizer
 from nmt.models.config import TransformerConfig, UniversalConfig
 from nmt.models.custom.config import CustomConfig
+from nmt.models.custom.factors import check_reads_factors
 from nmt.train.config import TrainConfig
 from nmt.train.fine_tuning import choose_model
 from nmt.train.hooks.metric import ValidMetric
@@ -72,7 +74,13 @@ def make_plan(
     user_tokenizers = Tokenizers.from_files(source, config.data.target_tokenizer or source) if source else None
     tokenizers = parent.tokenizers if parent else user_tokenizers
     is_segmented = tokenizers.are_segmented if tokenizers else config.data.tokenizer == NO_TOKENIZER
-    config = _with_saved_defaults(_clamp_max_length(config), saved, is_segmented)
+    factor_count = count_factors(config.data.train)
+    if parent and factor_count < (needed := len(parent.tokenizers.factors)):
+        raise UserError(
+            f"the model in {parent_folder} has {needed} source factor(s), and data.train has {factor_count}; give them "
+            "as data.train.factors, in the same order"
+        )
+    config = _with_saved_defaults(_clamp_max_length(config), saved, is_segmented or factor_count > 0)
     dtype = config.model.usable_dtype(dtype)
     code_digest = config.model.code_digest() if isinstance(config.model, CustomConfig) else None
     if saved:
@@ -116,6 +124,8 @@ def make_plan(
     usage = learn_usage(config, data, parent.usage if parent else Usage())
     model = config.model.picklable()
     spec = ModelSpec(model, data.tokenizers, input_limit, corrects, usage=usage, code_digest=code_digest)
+    if factor_count and isinstance(model, CustomConfig):
+        check_reads_factors(spec.build_empty(), data.tokenizers.source_vocabulary)
     init = None if saved else parent_folder
     plan = TrainPlan(config, metric, spec, dtype, identity, folder.checkpoints.latest(), init, valid_sets)
     return _check_resume(plan, folder, saved, state) if saved else plan
@@ -137,13 +147,13 @@ def _check_resume(plan: TrainPlan, folder: RunFolder, saved: dict[str, Any], sta
     return replace(plan, changes=changes, finished_at=progress if has_finished else None)
 
 
-def _with_saved_defaults(config: TrainConfig, saved: dict[str, Any], is_segmented: bool) -> TrainConfig:
+def _with_saved_defaults(config: TrainConfig, saved: dict[str, Any], is_verbatim: bool) -> TrainConfig:
     """A resumed run keeps the defaults that it started with, even if they have changed since."""
     if settings := saved.get("settings"):
         config = _with_optimizer(config, is_muon=settings["optim"] == MuonConfig.name)
         config = _fill_in(config, settings.get("data.batch_tokens"), saved["lr"], settings.get("train.valid_tokenize"))
     if config.data.copy_augmentation is None:
-        fraction = settings["data.copy_augmentation"] if settings else 0 if is_segmented else DEFAULT_COPY_AUGMENTATION
+        fraction = settings["data.copy_augmentation"] if settings else 0 if is_verbatim else DEFAULT_COPY_AUGMENTATION
         config = replace(config, data=replace(config.data, copy_augmentation=fraction))
     return config
 
@@ -163,7 +173,7 @@ def _with_data_defaults(data: PreparedData, config: TrainConfig) -> TrainConfig:
 
 
 def _bleu_tokenizer(data: PreparedData) -> str:
-    return choose_tokenizer([reference for _, reference in data.valid])
+    return choose_tokenizer([example[1] for example in data.valid])
 
 
 def _valid_sets(config: TrainConfig, data: PreparedData, extra_valid: dict[str, Any]) -> dict[str, ValidSet]:

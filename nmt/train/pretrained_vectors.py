@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from nmt.data.prepared import PreparedData
 from nmt.data.store import Sentences
+from nmt.data.tokenizers.vocabulary import token_ids
 from nmt.errors import UserError
 from nmt.io.lines import input_exists, is_rereadable
 from nmt.io.word_vectors import iter_vectors
@@ -111,5 +112,5 @@ def _rescale(vectors: Tensor, table: Tensor) -> Tensor:
 
 
 def _coverage(text: Sentences, tokens: list[int]) -> float:
-    sample = text.tokens[:: len(text.tokens) // _COVERAGE_SAMPLE_TOKENS + 1]
+    sample = token_ids(text.tokens[:: len(text.tokens) // _COVERAGE_SAMPLE_TOKENS + 1].astype(np.int64))
     return float(np.isin(sample[sample != text.vocabulary.eos], tokens).mean())

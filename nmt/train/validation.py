@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from nmt.data.batch import TokenPairs
+from nmt.data.binarize import add_labels
+from nmt.data.corpus import Example
 from nmt.data.sampler import bucket_by_length
 from nmt.data.store import Sentences
 from nmt.data.tokenizers.tokenizer import Tokenizer
@@ -28,7 +30,6 @@ from nmt.decode.replica import Replica
 from nmt.decode.windows import full_windows
 from nmt.formats.model_folder import ModelSpec
 from nmt.io.m2 import AnnotatedSentence
-from nmt.io.pairs import Pair
 from nmt.log import log
 from nmt.metrics.base import References, build_metric
 from nmt.metrics.config import CORRECTION_METRICS, METRICS
@@ -51,7 +52,7 @@ _SIGNAL_POLL_SECONDS = 0.1
 _CONTROL_CHARACTERS = regex.compile(r"[\p{Cc}\p{Cs}\p{Zl}\p{Zp}\u202a-\u202e\u2066-\u2069]")
 
 
-def _sample_rows(pairs: Sequence[Pair], count: int) -> list[int]:
+def _sample_rows(pairs: Sequence[Example], count: int) -> list[int]:
     """Pick `count` evenly spaced rows among the pairs that have text on both sides."""
     rows = [row for row, pair in enumerate(pairs) if all(pair)]
     count = min(count, len(rows))
@@ -86,7 +87,7 @@ class ValidationResult(NamedTuple):
 
 class ValidSet(NamedTuple):
     key: str
-    pairs: Sequence[Pair]
+    pairs: Sequence[Example]
     gold: Sequence[AnnotatedSentence] | None  # the annotators' edits, if it came from M2
     prefix: str  # the source tag
     tokenize: str | None
@@ -122,7 +123,7 @@ def _frontend(spec: ModelSpec, search: SearchConfig, sources: Sequence[str], key
     if tags == usage.tags != () and not all((search.source_prefix + line).startswith(tags) for line in sources if line):
         log.warning(f"Validation sources lack a tag that the model is trained with; set {key}.tag={tags[0].strip()}")
     optional_tags = replace(usage, tags=(), inherited_tags=(*usage.inherited_tags, *tags))
-    return Frontend(EnsembleSpec([replace(spec, usage=optional_tags)]), search)
+    return Frontend(EnsembleSpec([replace(spec, usage=optional_tags)]), search, len(spec.tokenizers.factors))
 
 
 class Validator:
@@ -184,7 +185,7 @@ class _SetValidator:
         ranks: Ranks,
     ) -> None:
         key, pairs, self._gold, prefix, self._tokenize = valid
-        if not prefix and len(tags := spec.usage.tags) == 1 and not any(line.startswith(tags) for line, _ in pairs):
+        if not prefix and len(tags := spec.usage.tags) == 1 and not any(pair[0].startswith(tags) for pair in pairs):
             prefix = tags[0]  # nmt-translate also adds a model's only tag
         self._metric, self._function, self._ranks = metric, function, ranks
         self._search = SearchConfig(beam=config.train.valid_beam, source_prefix=prefix)
@@ -192,19 +193,24 @@ class _SetValidator:
             self._search.batch_tokens, self._search.batch_size = batch_tokens, max(batch_tokens // _SLOT_TOKENS, 1)
         elif ranks.device.type == "cuda":  # training needs the memory back
             self._search.batch_size = _GPU_SLOTS
-        self._sources, references = zip(*pairs, strict=True)
+        self._sources, references, *factors = zip(*pairs, strict=True)
+        self._inputs = list(zip(self._sources, *factors, strict=True))
         self._subwords = spec.usage.subwords or find_segmentation(references)
         self._references = self._join_subwords(references)
         self._frontend = _frontend(spec, self._search, self._sources, key)
         self._samples = _sample_rows(pairs, config.train.valid_samples)
 
-        def encode(tokenizer: Tokenizer, texts: Sequence[str]) -> Sentences:
+        def encode(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
             # Truncate for the loss only, so that no line needs more memory than training does.
-            sentences = [ids[: config.data.max_length] for ids in tokenizer.encode(texts)]
-            return Sentences.from_ids(sentences, tokenizer.vocabulary)
+            return [ids[: config.data.max_length] for ids in tokenizer.encode(texts)]
 
-        sources, targets = zip(*((prefix + source, target) for source, target in filter(all, pairs)), strict=True)
-        self._pairs = TokenPairs(encode(spec.tokenizers.source, sources), encode(spec.tokenizers.target, targets))
+        tokenizers, examples = spec.tokenizers, list(filter(all, pairs))
+        sources = encode(tokenizers.source, [prefix + example[0] for example in examples])
+        targets = encode(tokenizers.target, [example[1] for example in examples])
+        self._pairs = TokenPairs(
+            Sentences.from_ids(add_labels(sources, examples, prefix, tokenizers), tokenizers.source_vocabulary),
+            Sentences.from_ids(targets, tokenizers.target.vocabulary),
+        )
         self._rows = bucket_by_length(self._pairs, np.arange(len(self._pairs)), batch_tokens)
 
     def __call__(self, replica: Replica, signals: list[int]) -> ValidationResult:
@@ -219,8 +225,8 @@ class _SetValidator:
             loss = sum(ranks.map(batch_loss, self._rows)) / len(self._pairs.target.tokens)
         if not math.isfinite(loss):
             return ValidationResult(math.inf, 0.0)
-        local_sources = self._sources[ranks.rank :: ranks.world_size]
-        outputs = ranks.run_and_gather(lambda: self._translate(replica, local_sources, signals))
+        local_inputs = self._inputs[ranks.rank :: ranks.world_size]
+        outputs = ranks.run_and_gather(lambda: self._translate(replica, local_inputs, signals))
         translations = [outputs[row % ranks.world_size][row // ranks.world_size] for row in range(len(self._sources))]
         translations = self._join_subwords(translations)
         samples = [
@@ -235,10 +241,10 @@ class _SetValidator:
         """Scores are of whole words, as in nmt-score."""
         return [join_subwords(line, self._subwords) if self._subwords else line for line in lines]
 
-    def _translate(self, replica: Replica, sources: Sequence[str], signals: list[int]) -> list[str]:
+    def _translate(self, replica: Replica, inputs: Sequence[tuple[str, ...]], signals: list[int]) -> list[str]:
         translations = []
         with closing(EngineClient(start_engines(replica))) as engine:
-            for rows in full_windows((source,) for source in sources):
+            for rows in full_windows(inputs):
                 job = translate_window(self._frontend, rows)
                 results = run_job(job, lambda segments: _wait_or_interrupt(engine.submit(segments), signals))
                 translations += [best.text for best, *_ in results]

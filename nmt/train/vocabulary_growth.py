@@ -4,6 +4,7 @@ import unicodedata
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from nmt.data.tokenizers.segmented import SegmentedTokenizer
 from nmt.data.tokenizers.tokenizer import SentencePieceTokenizer, Tokenizer, Tokenizers
@@ -17,6 +18,9 @@ def grow_tables(
     """Return the stored `tensors`, with new rows wherever the model's `weights` have a row for each token."""
     generator, grown = torch.Generator().manual_seed(torch.initial_seed()), dict(tensors)
     for name in [name for name in weights if name in tensors and tensors[name].shape != weights[name].shape]:
+        if name.startswith("source_embedding.factors.") and tensors[name].shape[1:] == weights[name].shape[1:]:
+            grown[name] = F.pad(tensors[name], (0, 0, 0, len(weights[name]) - len(tensors[name])))  # new labels
+            continue
         for side in ("source", "target") if "source" in name else ("target", "source"):
             old, new = getattr(before, side), getattr(after, side)
             if (*grown[name].shape[:1], *weights[name].shape[:1]) == (old.vocabulary.size, new.vocabulary.size):

@@ -33,6 +33,18 @@ def _bpe(text):
     return re.sub(rb"([a-z]{3})([a-z]{3})", rb"\1@@ \2", text)
 
 
+def _labels(pairs, label):
+    return _lines(" ".join(map(label, english.split())) for english, _ in pairs)
+
+
+def _pos(word):
+    return "DET" if word.lower() in ("a", "the") else "X"
+
+
+def _case(word):
+    return "lower" if word.islower() else "upper"
+
+
 def _faulty(pairs):
     """The English sentences, with a lowercase first letter as their error."""
     return _lines(english[0].lower() + english[1:] for english, _ in pairs)
@@ -57,6 +69,10 @@ FILES = {
     "train.bpe.en": _bpe(_english(_TRAIN)),
     "train.bpe.de": _bpe(_german(_TRAIN)),
     "test.bpe.en": _bpe(_english(_TEST)),
+    "train.pos": _labels(_TRAIN, _pos),
+    "train.case": _labels(_TRAIN, _case),
+    "test.pos": _labels(_TEST, _pos),
+    "test.case": _labels(_TEST, _case),
     "terms.tsv": _tsv([("baker", "Bäcker"), ("teacher", "Lehrerin"), ("euros", "Euro")]),
     "train.tsv real.tsv corpus.tsv corpus.tsv.gz en-de.tsv en-zh.tsv en-zh.train.tsv.gz": _tsv(_TRAIN),
     "test.tsv dev.tsv en-zh.dev.tsv": _tsv(_TEST),

@@ -8,6 +8,7 @@ import numpy as np
 from nmt.data.batch import DataShard, TokenPairs
 from nmt.data.config import DataConfig
 from nmt.data.copy_augmentation import find_placeholders
+from nmt.data.corpus import Example
 from nmt.data.noise.error_patterns import ErrorPatterns
 from nmt.data.noise.generator import NoiseGenerator
 from nmt.data.noise.lexicon import Lexicon
@@ -15,7 +16,6 @@ from nmt.data.prepared import PreparedData
 from nmt.data.source_tags import SourceTag
 from nmt.data.store import Sentences
 from nmt.data.tokenizers.tokenizer import Tokenizers
-from nmt.io.pairs import Pair
 
 _MAX_SAMPLE_SENTENCES = 200_000  # per corpus
 _MAX_TRIES = 4
@@ -68,7 +68,7 @@ class NoiseTransform:
         return self.tokenizers.source.encode([tag.prefix + source])[0], ids
 
 
-def learn_noise(config: DataConfig, data: PreparedData) -> tuple[NoiseTransform | None, list[Pair]]:
+def learn_noise(config: DataConfig, data: PreparedData) -> tuple[NoiseTransform | None, list[Example]]:
     """Return the transform for training, if any corpus needs it, and the validation pairs with their fixed noise.
 
     Each noisy corpus has its own lexicon. The error patterns come from all real pairs, whatever their weight.

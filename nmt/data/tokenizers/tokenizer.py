@@ -5,12 +5,13 @@ import math
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from sentencepiece import SentencePieceProcessor
 
+from nmt.data.tokenizers.factors import FACTORS_FILE, Factors, LabeledSource
 from nmt.data.tokenizers.imported import ImportedTokenizer, threads_for
 from nmt.data.tokenizers.segmented import SUFFIX, SegmentedTokenizer
 from nmt.data.tokenizers.vocabulary import Vocabulary
@@ -23,6 +24,7 @@ TOKENIZER_FILES = {
     "imported": ("tokenizer.imported.json", "source.imported.json", "target.imported.json"),
     "segmented": (f"tokenizer{SUFFIX}", f"source{SUFFIX}", f"target{SUFFIX}"),
 }
+VOCABULARY_FILES = (*(name for names in TOKENIZER_FILES.values() for name in names), FACTORS_FILE)
 
 # SentencePiece cannot add pieces, so we append protobuf fields (see sentencepiece_model.proto), which parsing merges.
 _PIECE, _TRAINER_SPEC = 1, 2  # fields of the model
@@ -162,6 +164,17 @@ class Tokenizers:
     source: Tokenizer
     target: Tokenizer
     share_ids: bool = False  # two tokenizers with one vocabulary, as in Marian
+    factors: Factors = field(default_factory=Factors)
+
+    @property
+    def source_vocabulary(self) -> Vocabulary:
+        """That of the model's input, which includes the factors."""
+        vocabulary = self.source.vocabulary
+        return replace(vocabulary, factor_sizes=self.factors.sizes) if self.factors else vocabulary
+
+    def with_labels(self, sentences: Sequence[Sequence[int]], sources: Sequence[LabeledSource]) -> list[list[int]]:
+        """Add the factors' labels to the token ids of `sources`."""
+        return self.factors.attach(sentences, sources, self.source.encode, self.are_imported)
 
     @property
     def joint(self) -> bool:
@@ -178,7 +191,8 @@ class Tokenizers:
         return isinstance(self.source, SegmentedTokenizer)
 
     def digest(self) -> str:
-        return hashlib.sha256(self.source.to_bytes() + self.target.to_bytes()).hexdigest()[:16]
+        content = self.source.to_bytes() + self.target.to_bytes() + self.factors.to_bytes()
+        return hashlib.sha256(content).hexdigest()[:16]
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the files, and return the description that `load` takes."""
@@ -188,16 +202,21 @@ class Tokenizers:
             source = target = both
         for name, tokenizer in {source: self.source, target: self.target}.items():
             write_bytes(folder / name, tokenizer.to_bytes())
-        return {"type": kind, "source": source, "target": target} | ({"share_ids": True} if self.share_ids else {})
+        description: dict[str, Any] = {"type": kind, "source": source, "target": target}
+        if self.factors:
+            write_bytes(folder / FACTORS_FILE, self.factors.to_bytes())
+            description["factors"] = FACTORS_FILE
+        return description | ({"share_ids": True} if self.share_ids else {})
 
     @classmethod
     def load(cls, folder: Path, description: dict[str, Any]) -> "Tokenizers":
         source_path, target_path = folder / description["source"], folder / description["target"]
+        factors = Factors.load(folder / description["factors"]) if "factors" in description else Factors()
         if description.get("type") != "imported":
-            return cls.from_files(source_path, target_path)
+            return replace(cls.from_files(source_path, target_path), factors=factors)
         source = ImportedTokenizer.load(source_path)
         target = source if target_path == source_path else ImportedTokenizer.load(target_path)
-        return cls(source, target, description.get("share_ids") is True)
+        return cls(source, target, description.get("share_ids") is True, factors)
 
     @classmethod
     def from_files(cls, source_path: str | Path, target_path: str | Path) -> "Tokenizers":

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from nmt.decode.config import SearchConfig
 from nmt.decode.ensemble import EnsembleSpec
+from nmt.decode.processing.factored import FactoredTask, check_factors
 from nmt.decode.processing.glossary import Glossary
 from nmt.decode.processing.segmented import SegmentedTask, check_segmented_options
 from nmt.decode.request import RequestOptions, UserProcessor
@@ -23,12 +24,15 @@ class Frontend:
     glossary: Glossary | None = None
     logits_processors: tuple[UserProcessor, ...] = ()
 
-    def __init__(self, spec: EnsembleSpec, config: SearchConfig) -> None:
+    def __init__(self, spec: EnsembleSpec, config: SearchConfig, factor_count: int = 0) -> None:
+        """`factor_count` is the number of factors that the caller gives, at the end of each row."""
+        check_factors(spec, config, factor_count)
         if (config.draft != "none" or config.keep_bias) and not spec.tokenizers.joint:
             raise UserError("draft and keep_bias need a joint vocabulary, and this model has two; leave them out")
         if spec.tokenizers.are_segmented:
             check_segmented_options(spec, config)
-        self.is_verbatim = config.raw or spec.tokenizers.are_segmented  # the text is not normalized or split
+        self.factor_count, self._is_unsplit = factor_count, config.raw or spec.tokenizers.are_segmented
+        self.is_verbatim = self._is_unsplit or factor_count > 0  # the text is not normalized
         self.spec, self.config, self._options = spec, config, dict[str, RequestOptions]()
         target, minimum = spec.tokenizers.target, config.min_output_length
         self._min_length = minimum + len(target.vocabulary.forced_bos) if minimum else 1
@@ -44,7 +48,7 @@ class Frontend:
     def _tags(self) -> Tags:
         prefix, usage = self.config.source_prefix, self.spec.usage
         flags = {"is_pretrained": self.spec.tokenizers.are_imported, "corrects": self.corrects}
-        may_be_tag = (lambda _: False) if self.is_verbatim else self.spec.alphabet.is_one_token
+        may_be_tag = (lambda _: False) if self._is_unsplit else self.spec.alphabet.is_one_token
         return Tags(prefix, usage.tags, usage.inherited_tags, may_be_tag, **flags)
 
     def _task(self, tags: Tags) -> Task:
@@ -53,11 +57,15 @@ class Frontend:
         config, usage = self.config, self.spec.usage
         # A published corrector may keep the config of the summarizer that it was fine-tuned from.
         splits = usage.split_sentences or (self.corrects and all(one.is_huggingface for one in self.spec.members))
+        splits = splits if config.split_sentences is None else config.split_sentences
+        language = config.source_lang or usage.source_lang
+        if self.factor_count:
+            return FactoredTask(self.spec, tags, self._round_trip, self.corrects, splits, language)
         preprocessor = Preprocessor(
             self.spec.alphabet,
             tags,
-            language=config.source_lang or usage.source_lang,
-            splits=splits if config.split_sentences is None else config.split_sentences,
+            language=language,
+            splits=splits,
             splits_summaries=bool(config.split_sentences),
             summarizes=usage.summarises and not self.corrects,
             corrects=self.corrects,
@@ -92,7 +100,7 @@ class Frontend:
 
     def source_limit(self, prefix: str) -> int:
         """Return the maximum number of tokens in a source, including its prefix."""
-        options, default = self.options(prefix), MAX_UNSPLIT_TOKENS if self.is_verbatim else self.spec.max_input_length
+        options, default = self.options(prefix), MAX_UNSPLIT_TOKENS if self._is_unsplit else self.spec.max_input_length
         limit = (self.config.max_input_length or default) + options.source_prefix_length
         if positions := options.position_limit:
             limit = min(limit, positions - 1)

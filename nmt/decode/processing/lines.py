@@ -6,6 +6,7 @@ from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 from nmt.decode.processing.constraints import Constraints, split_constraints
+from nmt.decode.processing.factored import label_sentences
 from nmt.decode.processing.frontend import Frontend
 from nmt.decode.processing.glossary import restore_spellings
 from nmt.decode.processing.hypotheses import Hypothesis, NBestLists, combine_nbest, combine_samples
@@ -19,7 +20,7 @@ _UNKNOWN_MARK = "⁇"  # how SentencePiece decodes <unk>
 
 
 def translate_window(frontend: Frontend, rows: Sequence[tuple[str, ...]], first_line: int = 1) -> Job[NBestLists]:
-    """Turn rows of (line,) or (line, target prefix) into each line's hypotheses.
+    """Turn rows of (line,) or (line, target prefix) into each line's hypotheses. Any factors end the row.
 
     Each `yield` stands for `engine.submit(segments).result()`. pipeline.py works on other windows during that wait.
     """
@@ -61,6 +62,9 @@ class _Window:
     """
 
     def __init__(self, frontend: Frontend, rows: Sequence[tuple[str, ...]], first_line: int) -> None:
+        self._factors: list[tuple[str, ...]] = []
+        if count := frontend.factor_count:
+            rows, self._factors = [row[:-count] for row in rows], [row[-count:] for row in rows]
         self._frontend, self._task, self._rows, self._first_line = frontend, frontend.task, rows, first_line
         config, self._target = frontend.config, frontend.spec.tokenizers.target
         self._samples = config.nbest if config.sample else 1
@@ -72,7 +76,8 @@ class _Window:
         self._segments: list[Segment] = []
 
     def preprocess(self) -> None:
-        may_skip, is_plain = not (self._has_constraints or self._frontend.spec.other_sources), self._task.is_plain
+        may_skip = not (self._has_constraints or self._frontend.spec.other_sources or self._factors)
+        is_plain = self._task.is_plain
         self._lines = [None if may_skip and is_plain(row[0]) else self._prepare(i) for i, row in enumerate(self._rows)]
 
     def tokenize(self) -> list[Segment]:
@@ -92,6 +97,8 @@ class _Window:
                 sentences = encode([source.text for source in line.sources])
             self._sources += line.sources
             self._segments += map(self._segment, line.sources, sentences)
+        if self._factors:
+            self._add_labels()
         self._results: Results = [[]] * len(self._segments)
         self._texts: list[list[str]] = [[]] * len(self._segments)
         self._submitted: Sequence[int] = range(len(self._segments))  # the sentences in the current request
@@ -158,6 +165,15 @@ class _Window:
         if source.constraints:
             return source.constraints.segment(frontend, prefix, source.sentence.masked, ids, others)
         return frontend.options(prefix).segment(ids, other_sources=others)
+
+    def _add_labels(self) -> None:
+        sources = []
+        for row, factors, line in zip(self._rows, self._factors, self._lines, strict=True):
+            assert line
+            texts = [source.sentence.masked.text for source in line.sources]
+            sources += label_sentences(row[0], factors, line.preprocessed, texts)
+        labeled = self._frontend.spec.tokenizers.with_labels([segment.source for segment in self._segments], sources)
+        self._segments = [segment._replace(source=ids) for segment, ids in zip(self._segments, labeled, strict=True)]
 
     def _expand_samples(self, segments: list[Segment]) -> list[Segment]:
         if self._samples == 1:

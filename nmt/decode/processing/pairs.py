@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import Any
 
+from nmt.decode.processing.factored import label_sentences
 from nmt.decode.processing.frontend import MAX_UNSPLIT_TOKENS, Frontend
 from nmt.decode.request import NOT_FINITE, Job, Results, normalize_score
 from nmt.errors import UserError
@@ -26,10 +28,10 @@ class PairScore:
     pieces: tuple[str, ...] = ()  # the text of each token, and then </s>
 
 
-def score_window(frontend: Frontend, pairs: Sequence[Pair], first_line: int) -> Job[list[PairScore]]:
-    """The counterpart of `translate_window` for given targets."""
+def score_window(frontend: Frontend, rows: Sequence[tuple[Any, ...]], first_line: int) -> Job[list[PairScore]]:
+    """The counterpart of `translate_window` for rows of a source, its given target, and any factors."""
     spec, tokenizers = frontend.spec, frontend.spec.tokenizers
-    lines = [_align(frontend, *pair, number) for number, pair in enumerate(pairs, first_line)]
+    lines = [_align(frontend, row[0], row[1], number) for number, row in enumerate(rows, first_line)]
     sources, targets = [text for line in lines for text, _ in line], [one for line in lines for _, one in line]
     encoded = iter(tokenizers.target.encode([target for target in targets if isinstance(target, str)]))
     target_ids = [next(encoded) if isinstance(target, str) else target for target in targets]
@@ -37,16 +39,27 @@ def score_window(frontend: Frontend, pairs: Sequence[Pair], first_line: int) -> 
     limit = min(frontend.config.max_input_length or MAX_UNSPLIT_TOKENS, (spec.position_limit or math.inf) - 1)
     counts: list[int | None] = []  # each pair's number of segments, or None if it is too long
     segments = []
-    for number, line in enumerate(lines, first_line):
+    for number, (row, line) in enumerate(zip(rows, lines, strict=True), first_line):
         parts = list(islice(sentences, len(line)))
         if any(len(side) > limit for sides in parts for side in sides[:2]):
             log.warning(f"Line {number} has over {limit} tokens on one side, so it scores -inf.")
             counts.append(None)
         else:
             counts.append(len(parts))
+            if frontend.factor_count:
+                labeled = _add_labels(frontend, row, [text for text, _ in line], [sides[0] for sides in parts])
+                parts = [(ids, target, others) for ids, (_, target, others) in zip(labeled, parts, strict=True)]
             segments += [frontend.options(frontend.prefix).pair(*sides) for sides in parts]
     results = iter((yield segments))
     return [PairScore(-math.inf) if n is None else _combine(frontend, list(islice(results, n))) for n in counts]
+
+
+def _add_labels(frontend: Frontend, row: tuple[Any, ...], texts: list[str], ids: list[list[int]]) -> list[list[int]]:
+    """`texts` are the source's sentences as `_align` gives them, and `ids` are their tokens."""
+    source, _, *factors = row
+    line = frontend.task.preprocess(source)
+    sentences = label_sentences(source, factors, line, [text[len(line.prefix) :] for text in texts])
+    return frontend.spec.tokenizers.with_labels(ids, sentences)
 
 
 def _align(frontend: Frontend, source: str, target: Target, number: int) -> list[Pair]:

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmt.data.tokenizers.vocabulary import Vocabulary
+from nmt.data.tokenizers.vocabulary import Vocabulary, token_ids
 from nmt.decode.replica import Replica
 from nmt.decode.request import PoolKey, Segment
 
@@ -128,7 +128,7 @@ class KeepBias(LogitsProcessor):
 
 def unchanged_output(segment: Segment, target: Vocabulary) -> list[int]:
     """Return the tokens that a corrector generates if it changes nothing."""
-    return [*target.forced_bos, *segment.source[segment.options.source_prefix_length :]]
+    return [*target.forced_bos, *map(token_ids, segment.source[segment.options.source_prefix_length :])]
 
 
 def _last_tokens(context: StepContext, count: int) -> Tensor:

@@ -1,10 +1,13 @@
 """Token embeddings and sinusoidal positions."""
 
 import math
+from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
+from nmt.data.tokenizers.vocabulary import TOKEN_BITS, Vocabulary, token_ids
 from nmt.ops.activation import dropout
 
 
@@ -30,7 +33,35 @@ def embedding(size: int, width: int) -> nn.Embedding:
     return table
 
 
-def embeddings(target_size: int, source_size: int, width: int, joint: bool) -> tuple[nn.Embedding, nn.Embedding]:
-    """The target and source embeddings, which are one module if `joint`."""
-    target = embedding(target_size, width)
-    return target, target if joint else embedding(source_size, width)
+class FactoredEmbedding(nn.Embedding):
+    """Sums the embeddings of a token and of its factors' labels. Those start at zero, where the neutral one stays."""
+
+    scale: Tensor
+
+    def __init__(self, tokens: nn.Embedding, factor_sizes: Sequence[int]) -> None:
+        super().__init__(tokens.num_embeddings, tokens.embedding_dim, _weight=tokens.weight)
+        self.weight = tokens.weight  # the same parameter, since the target may share it
+        width = self.embedding_dim
+        self.factors = nn.ModuleList(
+            nn.Embedding(size, width, padding_idx=0, _weight=torch.zeros(size, width)) for size in factor_sizes
+        )
+        self.register_buffer("scale", torch.ones(1))
+
+    @torch.no_grad()
+    def match_token_scale(self) -> None:
+        """T5's embeddings are hundreds of times larger than ours. Unscaled labels would barely be learnt."""
+        self.scale.fill_(self.weight.std() * self.embedding_dim**0.5)
+
+    def forward(self, source: Tensor) -> Tensor:
+        vectors, labels = super().forward(token_ids(source)), source >> TOKEN_BITS
+        for table in cast(Sequence[nn.Embedding], self.factors):
+            vectors = vectors + self.scale * table(labels % table.num_embeddings)
+            labels = labels // table.num_embeddings
+        return vectors
+
+
+def embeddings(target: Vocabulary, source: Vocabulary, width: int, joint: bool) -> tuple[nn.Embedding, nn.Embedding]:
+    """The target and source embeddings, which share their tokens' table if `joint`."""
+    target_table = embedding(target.size, width)
+    source_table = target_table if joint else embedding(source.size, width)
+    return target_table, FactoredEmbedding(source_table, source.factor_sizes) if source.factor_sizes else source_table

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nmt.data.batch import Batch
+from nmt.data.tokenizers.vocabulary import token_ids
 from nmt.errors import UserError
 from nmt.models.layers.blocks import BackendModule, Projection
 from nmt.models.overrides import overrides
@@ -118,14 +119,15 @@ class CopyHead(SoftmaxHead):
     def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
         queries, attention, gate = self._attend(hidden.reshape(len(hidden), -1, hidden.size(-1)), memory)
         log_probs = super().log_probs(queries, memory)
+        tokens = token_ids(memory.source)  # a subclass may have built its memory from a source with factors
         if log_probs.requires_grad:  # the way below is faster, but works in place
-            source = memory.source[:, None].expand_as(attention)
+            source = tokens[:, None].expand_as(attention)
             probs = (log_probs.exp() * gate.sigmoid()).scatter_add(2, source, attention.exp() * (-gate).sigmoid())
             return probs.clamp(min=torch.finfo(probs.dtype).tiny).log().view(*hidden.shape[:-1], -1)
         log_probs.add_(F.logsigmoid(gate))
-        is_same = memory.source[:, :, None] == memory.source[:, None]
+        is_same = tokens[:, :, None] == tokens[:, None]
         copied = (attention.exp() @ is_same.float()).log() + F.logsigmoid(-gate)
-        source = memory.source[:, None].expand_as(copied)
+        source = tokens[:, None].expand_as(copied)
         log_probs.scatter_(2, source, log_probs.gather(2, source).logaddexp(copied))
         return log_probs.view(*hidden.shape[:-1], -1)
 
@@ -136,7 +138,7 @@ class CopyHead(SoftmaxHead):
         real, attention, gate = (
             part.flatten(0, 1).index_select(0, batch.label_positions) for part in self._attend(hidden, memory)
         )
-        is_label = memory.source[batch.label_positions // hidden.size(1)] == batch.labels[:, None]
+        is_label = token_ids(memory.source)[batch.label_positions // hidden.size(1)] == batch.labels[:, None]
         copied, gate = attention.masked_fill(~is_label, _LOG_ZERO).logsumexp(1), gate[:, 0]
         # With the gate factored out, copying adds (1 - gate) / gate times the attention to the softmax.
         weights = batch.loss_weights

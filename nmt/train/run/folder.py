@@ -4,12 +4,11 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from nmt.data.prepared import DATA_FILES, MANIFEST
-from nmt.data.tokenizers.tokenizer import TOKENIZER_FILES
+from nmt.data.tokenizers.tokenizer import VOCABULARY_FILES
 from nmt.errors import UserError
 from nmt.formats.checkpoints import Checkpoint, CheckpointManager
 from nmt.formats.model_folder import CONFIG, WEIGHTS
@@ -18,7 +17,7 @@ from nmt.io.migrations import migrate_run_identity, migrate_training_state
 
 RUN_CONFIG_HEADER = "# Written by nmt-train"
 _EVENTS = ("log", "valid", "callback")
-_MODEL_FILES = (CONFIG, WEIGHTS, *chain.from_iterable(TOKENIZER_FILES.values()))
+_MODEL_FILES = (CONFIG, WEIGHTS, *VOCABULARY_FILES)
 
 
 class _RunCheckpoints(CheckpointManager):

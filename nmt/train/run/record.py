@@ -18,7 +18,7 @@ from nmt.errors import one_line
 from nmt.io.checksums import checksum
 from nmt.io.files import catch_write_errors, write_bytes
 from nmt.log import log
-from nmt.options import walk_options
+from nmt.options import path_list, walk_options
 from nmt.train.config import TrainConfig
 from nmt.train.plan import TrainPlan
 from nmt.train.run.config_yaml import to_yaml
@@ -59,11 +59,12 @@ def _reproducible(config: TrainConfig) -> TrainConfig:
     config.allow_changed_code = False  # it applies to one change only
     for key, spec, value in list(walk_options(config)):
         is_path = spec.metadata.get("is_path") and (key, value) != ("data.tokenizer", NO_TOKENIZER)
-        if is_path and value and Path(value).exists():
+        if is_path and value and all(Path(path).exists() for path in path_list(value)):
             owner: Any = config
             for name in key.split(".")[:-1]:
                 owner = owner[name] if isinstance(owner, dict) else getattr(owner, name)
-            setattr(owner, spec.name, str(Path(value).absolute()))
+            paths = [str(Path(path).absolute()) for path in path_list(value)]
+            setattr(owner, spec.name, paths if isinstance(value, list | tuple) else paths[0])
     return config
 
 
