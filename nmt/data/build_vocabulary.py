@@ -87,6 +87,10 @@ def report_coverage(data: PreparedData) -> None:
                 log.warning(f"{message} {_REMEDY}")
             elif fraction > _REPORT_FRACTION:
                 log.info(message)
+        if isinstance(tokenizer, SegmentedTokenizer):
+            ids = np.concatenate(tokenizer.encode([pair[side == "target"] for pair in data.valid]))
+            if len(ids) and (fraction := np.isin(ids, fallback).mean()) > _WARNING_FRACTION:
+                log.warning(f"{fraction:.0%} of the {side} tokens in validation are <unk>. Is it segmented alike?")
 
 
 def _list_tokens(spools: Spools, config: DataConfig) -> Tokenizers:

@@ -111,7 +111,10 @@ class Translator:
 
     def save(self, folder: str | Path) -> None:
         """Write `self.model` as a new model folder, such as after averaging checkpoints."""
-        save_model(Path(folder), self._spec.members[0], self._single_model("save"))
+        model = self._single_model("save")
+        if self._plain and not self._plain.differs_only_in_weights:
+            raise UserError("a model folder holds only weights; undo the other changes and hooks, or use a subclass")
+        save_model(Path(folder), self._spec.members[0], model)
 
     def close(self) -> None:
         """Stop the engines, fail unfinished requests, and free the model. Leaving a `with` block does the same."""

@@ -123,7 +123,7 @@ def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
         return _load_checkpoint_spec(folder, allow_code)
     path = folder / CONFIG
     if not path.is_file():
-        if kept := CheckpointManager(folder).paths():
+        if (kept := CheckpointManager(folder).paths()) and (folder / ".." / CONFIG).is_file():
             raise UserError(f"{folder} is not a model folder; name one checkpoint, such as {kept[-1]}")
         raise UserError(f"{folder} is not a model folder: it has no {CONFIG}; give the out folder of a training run")
     try:

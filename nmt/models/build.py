@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 
+from torch import nn
+
 from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.errors import UserError
 from nmt.models.base_config import ModelConfig
 from nmt.models.contract import Model
 from nmt.models.custom.config import CustomConfig
-from nmt.models.layers.head import CopyHead, OutputHead
+from nmt.models.layers.head import CopyHead, OutputHead, SoftmaxHead
 from nmt.models.lstm import LSTM
+from nmt.models.overrides import overrides
 from nmt.models.transformer import Transformer
 from nmt.models.universal import UniversalTransformer
 
@@ -24,6 +27,7 @@ def build_model(config: ModelConfig, source: Vocabulary, target: Vocabulary, joi
         raise UserError(f"{config.target} has no output head; set self.head = nmt.SoftmaxHead(weight) in __init__")
     if isinstance(model.head, CopyHead) and not joint:
         raise UserError(f"the copy head of {config.target} needs one vocabulary for both sides")
-    if isinstance(model, Transformer) and model.config.position_limit != config.position_limit:
-        raise UserError(f"{config.target} must leave learned positions to model.positions and model.max_positions")
+    head, base = model.head, CopyHead if isinstance(model.head, CopyHead) else SoftmaxHead
+    if overrides(head, nn.Module, "forward") and not overrides(head, base, "log_probs", "logits"):
+        raise UserError(f"nothing calls the forward of the head of {config.target}; override logits or log_probs")
     return model

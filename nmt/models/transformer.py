@@ -17,7 +17,7 @@ from nmt.models.layers.blocks import BackendModule, BlockOptions
 from nmt.models.layers.distance_bias import CROSS_SLOPE, SELF_SLOPE, NeighborMixing, RelativePositionBias, alibi_table
 from nmt.models.layers.embeddings import embed_tokens, embedding, embeddings, sinusoids
 from nmt.models.layers.head import output_head
-from nmt.models.layers.transformer_layers import DecoderLayer, EncoderLayer, are_stock_layers
+from nmt.models.layers.transformer_layers import DecoderLayer, EncoderLayer, are_stock_layers, cross_attention_of
 from nmt.models.overrides import is_stock, overrides
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.activation import dropout
@@ -179,16 +179,15 @@ class Transformer(ContinuousBatchingModel, BackendModule):
 
     def _may_unpad(self, layers: nn.ModuleList, norm: nn.Module) -> bool:
         """A user's layers get one sentence in each row, and an explicit mask."""
-        return type(self) is Transformer or (are_stock_layers(layers, self.config) and is_stock(norm))
+        return are_stock_layers(layers, self.config) and is_stock(norm)
 
     def _right_padded(self, memory: Memory) -> Memory:
         """The kernels take each source's length, and not its mask."""
-        is_ours = type(self) is Transformer or memory.mask.dtype != torch.bool
-        return memory if is_ours else memory.right_padded()
+        return memory.right_padded() if overrides(self, Transformer, "encode") else memory
 
     def _cross_kv(self, states: Tensor) -> list[Tensor]:
         """Each decoder layer's keys and values for the source."""
-        return [cast(DecoderLayer, layer).cross_attention.keys_and_values(states) for layer in self.decoder]
+        return [cross_attention_of(layer).keys_and_values(states) for layer in self.decoder]
 
     def _embed_target(self, tokens: Tensor, positions: Tensor, word_dropout: float = 0.0) -> Tensor:
         vectors = embed_tokens(self.target_embedding, tokens, word_dropout)

@@ -9,7 +9,7 @@ from nmt.errors import UserError, describe_changes
 from nmt.formats.model_folder import ModelSpec, reject_custom_code
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
-from nmt.models.config import DEFAULT_PRESET, load_preset, preset_names
+from nmt.models.config import DEFAULT_PRESET, TransformerConfig, load_preset, preset_names
 from nmt.models.custom.config import TARGET_KEY, CustomConfig
 from nmt.options import check_options
 from nmt.train.config import TrainConfig, recipe_names
@@ -42,17 +42,21 @@ def choose_model(
 
 
 def _inherited_options(requested: CustomConfig, parent: ModelConfig) -> dict[str, Any]:
-    """The parent's sizes that the class takes. Its own defaults beat those of a built-in parent."""
-    own = requested.own_parameters().keys()
-    takes = requested.defaults().keys() | own if isinstance(parent, CustomConfig) else requested.defaults().keys() - own
-    is_same_class = parent.options().get(TARGET_KEY) == requested.target
-    return {key: value for key, value in parent.shape_options().items() if key in takes or is_same_class}
+    """The parent's sizes that the class takes. What the class itself chooses beats a built-in parent."""
+    options, defaults = parent.shape_options(), TransformerConfig().options()
+    if options.get(TARGET_KEY) == requested.target:
+        return options
+    takes = {key for key, value in requested.implied_options().items() if value == defaults[key]}
+    takes |= requested.own_parameters().keys() if isinstance(parent, CustomConfig) else set()
+    return {key: value for key, value in options.items() if key in takes}
 
 
 def _with_parent_architecture(requested: ModelConfig, parent: ModelConfig, overrides: Collection[str]) -> ModelConfig:
     options, shape = requested.options(), requested.shape_options().keys()
     explicit = {key for key in options if f"model.{key}" in overrides}
-    if explicit >= shape:  # as --cfg job prints it, which is not a choice of each option
+    if explicit >= shape:  # a whole config, from run.yaml or --cfg job: either a default, or chosen as it is
+        if requested.architecture == parent.architecture and not _matching_default(requested, set()):
+            return requested
         explicit -= shape
     if not (mismatches := _mismatches(requested, parent)):
         return requested
@@ -98,7 +102,7 @@ def _option(key: str) -> str:
 
 def _check_changes(requested: ModelConfig, model: ModelConfig, parent: ModelSpec, folder: Path) -> None:
     """Refuse a model that init does not fit, before the data is read. Say where else the two differ."""
-    before, after = parent.config.shape_options(), model.shape_options()
+    before, after = parent.config.shape_options(), model.shape_options() | model.base.shape_options()
     changed = [key for key in before if key in after and before[key] != after[key] and key != TARGET_KEY]
     changes = describe_changes(*({_option(key): side[key] for key in changed} for side in (before, after)))
     if requested.options().get("copy") and not after.get("copy", True):

@@ -78,6 +78,7 @@ def _match(model: Model, stored: dict[str, Tensor], tokenizers: tuple[Tokenizers
     for name, tensor in model.state_dict(keep_vars=True).items():
         names[id(tensor)].append(name)
     origins = {tied[0]: origin for tied in names.values() if (origin := _find(tied, stored))}
+    origins |= _find_wrapped({name: weights[name] for name in weights.keys() - origins}, stored, {*origins.values()})
     found = {name: stored[origin] for name, origin in origins.items()}
     found = grow_tables(found, weights, *tokenizers) if tokenizers else found
     loaded = {name: tensor for name, tensor in found.items() if tensor.shape == weights[name].shape}
@@ -91,6 +92,17 @@ def _find(names: list[str], stored: Collection[str]) -> str | None:
     plain = [re.sub(r"parametrizations\.(\w+)\.original$", r"\1", name) for name in names]
     candidates = (*names, *plain, *(_EMBEDDING for name in plain if name in _MAY_BE_TIED))
     return next((name for name in candidates if name in stored), None)
+
+
+def _find_wrapped(weights: dict[str, Tensor], stored: dict[str, Tensor], used: set[str]) -> dict[str, str]:
+    """A wrapper, such as an adapter, adds one part to its module's names. A match must be the only one."""
+    claims = defaultdict(set)
+    for name, weight in weights.items():
+        parts = name.split(".")
+        for origin in (".".join(parts[:index] + parts[index + 1 :]) for index in range(len(parts) - 1)):
+            if origin in stored and origin not in used and stored[origin].shape == weight.shape:
+                claims[origin].add(name)
+    return {names.pop(): origin for origin, names in sorted(claims.items()) if len(names) == 1}
 
 
 def _summarize(names: list[str], all_names: Collection[str]) -> str:

@@ -65,8 +65,21 @@ def test_an_edit_of_the_weights_is_translated_with_and_saved(fresh, tmp_path, th
     with pytest.raises(nmt.UserError, match="not empty"):
         fresh.save(tmp_path / "ablated")
     fresh.model.extra = torch.nn.Linear(2, 2)
-    with pytest.raises(nmt.UserError, match="extra"):
+    with pytest.raises(nmt.UserError, match="only weights"):
         fresh.save(tmp_path / "other")
+
+
+def test_hooks_see_only_the_users_text_and_an_equal_attention_changes_nothing(fresh, trained, caplog):
+    expected, model, lengths = nmt.Translator.load(trained, precision="fp32").translate(SOURCES), fresh.model, []
+    block = model.decoder[0].self_attention
+
+    def attend(query, kv, mask):
+        query, key, value = (part.transpose(1, 2) for part in (query, *kv.unbind(2)))
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask.dense).transpose(1, 2)
+
+    block.attend = attend
+    block.register_forward_hook(lambda module, inputs, output: lengths.append(output.size(1)))
+    assert fresh.translate(SOURCES) == expected and {*lengths} == {4} and "without a KV cache" not in caplog.text
 
 
 def test_weights_that_were_replaced_since_loading_are_not_shown_as_the_model(trained_copy):

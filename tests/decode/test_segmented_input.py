@@ -89,3 +89,12 @@ def test_a_model_of_whole_words_takes_vectors_a_glossary_and_suppressed_words(tm
         assert "die Katze" in translator.translate(["the dog"], glossary={"dog": "die Katze"})[0]
         word = translator.translate(["the dog"])[0].split()[0]
         assert word not in translator.translate(["the dog"], suppress_words=[word])[0].split()
+
+
+def test_unsegmented_text_in_scoring_or_validation_gives_a_warning(tmp_path, caplog):
+    config = small_run(tmp_path, tmp_path / "out", max_steps=1, valid_metric="loss")
+    data = nmt.DataConfig(train=[("a dog", "ein Hun@@ d")] * 2, valid=[("dog", "Hund")], tokenizer="none")
+    translator = nmt.Translator.load(nmt.fit(replace(config, data=data)))
+    assert "100% of the target tokens in validation are <unk>" in caplog.text and "source tokens in" not in caplog.text
+    assert len([*translator.score(["a dog"] * 2, ["ein Hun@@ d", "ein Hund"])]) == 2
+    assert "1 pair(s), the first on line 2, have tokens that are scored as <unk>" in caplog.text

@@ -41,12 +41,15 @@ FAST_PATHS = {
     ideas.OtherHeads: DECODER_CHANGED,
     ideas.Hooked: DECODER_CHANGED,
     ideas.LoRA: DECODER_CHANGED,
+    ideas.Wrapped: DECODER_CHANGED,
     ideas.CappedLogits: ALL - {"continuous batching"},
     ideas.CappedCopy: ALL - {"continuous batching"},
     ideas.HeadReadsExtras: ALL - {"continuous batching"},
     MemoryTransformer: ALL - {"continuous batching"},
     ideas.ChangesDecode: {"fused encoder", "fused decoder"},
+    ideas.PatchesDecode: {"fused encoder", "fused decoder"},
     ideas.MixesPositions: {"fused encoder"},
+    ideas.Windowed: {"fused encoder"},
 }
 EVERY_IDEA = [*FAST_PATHS, ideas.NoCache]
 LENGTHS, EOS = (5, 1, 9, 3, 7), 3
@@ -212,10 +215,28 @@ class SetsOptions(nmt.Transformer):
         super().__init__(source, target, joint, copy=True, **{"positions": "learned"} | options)
 
 
-def test_a_subclass_can_set_an_option_itself_unless_nmt_must_know_it():
-    assert isinstance(build(nmt.CustomConfig(SetsOptions, positions="rotary").with_defaults()).head, nmt.CopyHead)
-    with pytest.raises(nmt.UserError, match="must leave learned positions to"):
-        build(nmt.CustomConfig(SetsOptions).with_defaults())
+def test_options_that_a_subclass_sets_itself_are_recorded_and_give_way_to_the_users():
+    config = nmt.CustomConfig(SetsOptions).with_defaults()
+    assert build(config).config == config.base == nmt.TransformerConfig(copy=True, positions="learned")
+    assert config.arguments == config.base.options() and config.position_limit == 1024
+    assert build(config.replace(positions="sinusoid")).config.positions == "sinusoid"
+    with pytest.raises(nmt.UserError, match="multiple values for keyword argument 'copy'"):
+        config.replace(copy=False).check_before_training()
+
+
+def test_a_hook_on_a_linear_layer_sees_neither_the_activation_nor_the_residual():
+    block, x, seen = model_of(nmt.Transformer).encoder[0].feed_forward, torch.randn(1, 3, 64), []
+    expected = block(x)
+    for layer in (block.expand, block.output):
+        layer.register_forward_hook(lambda layer, inputs, y: seen.append((y, inputs[0] @ layer.weight.T)))
+    torch.testing.assert_close(block(x), expected)
+    torch.testing.assert_close(*zip(*seen, strict=True))
+
+
+def test_a_patched_class_is_not_fused(monkeypatch):
+    monkeypatch.setattr(nmt.FeedForward, "forward", lambda self, x: x)
+    (plain, other), sources = twins(nmt.Transformer), random_ids(LENGTHS)
+    assert_scores_are_those_of_decode(plain, sources, engines.search(prepared(other), sources, max_output_length=4))
 
 
 @pytest.mark.parametrize(

@@ -106,6 +106,41 @@ class _ReadsExtras(nmt.SoftmaxHead):
         return super().log_probs(hidden + memory.extras["topic"].view(len(hidden), *[1] * (hidden.dim() - 2), -1), None)
 
 
+class _Windowed(nmt.SelfAttention):
+    """It counts keys from the end, which holds in `decode`, and not in a KV cache of several beams."""
+
+    def attend(self, query, kv, mask):
+        is_near = torch.ones(query.size(1), kv.size(1), dtype=torch.bool).triu(kv.size(1) - query.size(1) - 40)
+        return super().attend(query, kv, replace(mask, visible=mask.visible & is_near, layouts=None))
+
+
+class _Adapter(nn.Module):
+    def __init__(self, inner, width):
+        super().__init__()
+        self.inner, self.shift = inner, nn.Parameter(torch.zeros(width))
+
+    def forward(self, *arguments):
+        return self.inner(*arguments) + self.shift
+
+
+class Windowed(_Editing):
+    def edit(self, config):
+        self.decoder[0].self_attention = _Windowed(config)
+
+
+class Wrapped(_Editing):
+    def edit(self, config):
+        block = self.decoder[0].feed_forward
+        block.expand, block.output = _Adapter(block.expand, config.feed_forward), _Adapter(block.output, config.width)
+        self.decoder[1] = _Adapter(self.decoder[1], config.width)
+
+
+class PatchesDecode(_Editing):
+    def edit(self, config):
+        decode = self.decode
+        self.decode = lambda *arguments: nmt.Decoded(decode(*arguments).hidden / 2)
+
+
 class NewEncoderLayer(_Editing):
     def edit(self, config):
         self.encoder[1] = _Smoothing(config)

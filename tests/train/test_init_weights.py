@@ -41,6 +41,7 @@ def translate(folder):
     [
         (ideas.GatedEncoder, "gate."),
         (MemoryTransformer, "gate, initial.*, controls.*, output.weight."),
+        (ideas.Wrapped, "decoder.0.feed_forward.expand.shift, decoder.0.feed_forward.output.shift, decoder.1.shift."),
         (ideas.LoRA, "decoder.0.self_attention.query.parametrizations.weight.0.*."),
         (nmt.CustomConfig(nmt.Transformer, tied_output=False, shared_embeddings=False), None),
     ],
@@ -118,6 +119,14 @@ def test_a_model_that_init_does_not_fit_is_refused_before_the_data_is_read(
 ):
     assert message in run("train", *keys(short_corpus, "out", f"init={trained}", *change), fails=True)
     assert not (tmp_path / "out" / "prepared").exists()
+
+
+@pytest.mark.slow
+def test_the_config_of_a_changed_model_repeats_its_run(trained, short_corpus, tmp_path, run, caplog):
+    run("train", *keys(short_corpus, "a", f"init={trained}", "model.activation=gelu"))
+    assert "model.activation was relu, and is now gelu" in caplog.text
+    run("train", "--config-dir", "a", "--config-name", "run", "out=b")
+    assert options(tmp_path / "a") == options(tmp_path / "b")
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """`Translator.model`. The engines' copy is prepacked and fused, so users get another, in plain PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,8 +24,9 @@ class PlainModel:
         self._spec = EnsembleSpec([one.spec for one in stored])
         with torch.inference_mode(False):  # or its parameters could get no gradients
             self.members = [one.spec.build_with(one.read()).to(device).eval() for one in stored]
-        self.modules = nn.ModuleList(self.members)
-        self._structure, self._weights = self._read_structure(), self._sample_weights()
+        self.modules = nn.ModuleList(self.members).eval()
+        self._structure = self._stored_structure = self._read_structure()
+        self._weights = self._sample_weights()
         self._is_in_use = False
 
     def engine_if_changed(self) -> EngineClient | None:
@@ -35,8 +37,16 @@ class PlainModel:
         if not self._is_in_use:
             log.info("translator.model has changed, so translation now runs it as it is, in plain PyTorch.")
         self._structure, self._is_in_use = structure, True
-        replica = build_replica([for_search(member) for member in self.modules], self._spec, "fp32")  # type: ignore[arg-type]
+        modes = {module: module.training for module in self.modules.modules()}
+        with _without_hooks(self.modules):  # they should not see the probe's tokens
+            replica = build_replica([for_search(member) for member in self.members], self._spec, "fp32")
+        for module, is_training in modes.items():  # as for Monte Carlo dropout
+            module.training = is_training
         return EngineClient(start_engines(replica, alone=True), on_gpu=replica.device.type == "cuda")
+
+    @property
+    def differs_only_in_weights(self) -> bool:
+        return self._read_structure() == self._stored_structure
 
     def _read_structure(self) -> list[Any]:
         """Each module's hooks, and its attributes that are numbers, options or functions."""
@@ -54,4 +64,18 @@ class PlainModel:
 
 def _settings(module: nn.Module) -> list[tuple[str, Any]]:
     values = vars(module).items()
-    return [(k, v) for k, v in values if k != "training" and (isinstance(v, int | float | str) or callable(v))]
+    return [(k, v) for k, v in values if isinstance(v, int | float | str) or callable(v)]
+
+
+@contextmanager
+def _without_hooks(model: nn.Module) -> Iterator[None]:
+    hooks = [
+        (one, dict(one)) for module in model.modules() for one in (module._forward_hooks, module._forward_pre_hooks)
+    ]
+    try:
+        for registered, _ in hooks:
+            registered.clear()
+        yield
+    finally:
+        for registered, saved in hooks:
+            registered.update(saved)

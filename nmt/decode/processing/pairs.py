@@ -36,6 +36,8 @@ def score_window(frontend: Frontend, rows: Sequence[tuple[Any, ...]], first_line
     encoded = iter(tokenizers.target.encode([target for target in targets if isinstance(target, str)]))
     target_ids = [next(encoded) if isinstance(target, str) else target for target in targets]
     sentences = zip(tokenizers.source.encode(sources), target_ids, frontend.other_sources(sources), strict=True)
+    if tokenizers.are_segmented:
+        _warn_about_unknown_tokens(frontend, lines, first_line)
     limit = min(frontend.config.max_input_length or MAX_UNSPLIT_TOKENS, (spec.position_limit or math.inf) - 1)
     counts: list[int | None] = []  # each pair's number of segments, or None if it is too long
     segments = []
@@ -52,6 +54,21 @@ def score_window(frontend: Frontend, rows: Sequence[tuple[Any, ...]], first_line
             segments += [frontend.options(frontend.prefix).pair(*sides) for sides in parts]
     results = iter((yield segments))
     return [PairScore(-math.inf) if n is None else _combine(frontend, list(islice(results, n))) for n in counts]
+
+
+def _warn_about_unknown_tokens(frontend: Frontend, lines: list[list[Pair]], first_line: int) -> None:
+    tokenizers = frontend.spec.tokenizers
+    numbers = [
+        number
+        for number, line in enumerate(lines, first_line)
+        if tokenizers.source.missing_tokens([source for source, _ in line])
+        or tokenizers.target.missing_tokens([target for _, target in line if isinstance(target, str)])
+    ]
+    if numbers:
+        log.warning(
+            f"{len(numbers)} pair(s), the first on line {numbers[0]}, have tokens that are scored as <unk>. Both sides "
+            "must be segmented as the training text was."
+        )
 
 
 def _add_labels(frontend: Frontend, row: tuple[Any, ...], texts: list[str], ids: list[list[int]]) -> list[list[int]]:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from nmt.errors import UserError, unknown
@@ -12,6 +12,7 @@ from nmt.models.base_config import ModelConfig
 from nmt.models.config import BUILT_IN, TransformerConfig, load_preset
 from nmt.models.custom.code_digest import code_digest
 from nmt.models.custom.importing import import_class, is_importable, qualified_name
+from nmt.models.custom.subclass_options import named_options, takes_any_option, transformer_config
 from nmt.options import check_options
 
 if TYPE_CHECKING:
@@ -63,15 +64,21 @@ class CustomConfig(ModelConfig):
     def base(self) -> ModelConfig:
         if not self.extends_transformer:
             return self
-        options = self.defaults() | self.arguments
-        return TransformerConfig(**{spec.name: options[spec.name] for spec in fields(TransformerConfig)})
+        arguments = self._constructor_arguments()
+        try:
+            config = transformer_config(self._load_class(), arguments)
+        except TypeError as error:
+            raise UserError(f"{self.target} does not take these options: {error}") from error
+        own, built = self.own_parameters(), config.options()
+        if ignored := [key for key in arguments if key not in own and built[key] != arguments[key]]:
+            raise UserError(f"{self.target} sets model.{ignored[0]} itself, so it cannot be {arguments[ignored[0]]}")
+        return config
 
     @property
     def extends_transformer(self) -> bool:
-        """Whether the class is a Transformer that takes `**options`, and so has the options of `TransformerConfig`."""
         from nmt.models.transformer import Transformer
 
-        return issubclass(cls := self._load_class(), Transformer) and _takes_any_option(cls)
+        return issubclass(self._load_class(), Transformer)
 
     @property
     def position_limit(self) -> int | None:
@@ -87,34 +94,28 @@ class CustomConfig(ModelConfig):
         """The options that the user's constructors name, with their defaults."""
         cls = self._load_class()
         ancestors = [one for one in cls.__mro__ if not one.__module__.startswith(("nmt.", "torch.", "abc", "builtins"))]
-        found: dict[str, Any] = {}
-        for one in ancestors if self.extends_transformer else [cls]:
-            parameters = inspect.signature(one).parameters.values()
-            positional = [arg for arg in parameters if arg.kind in (arg.POSITIONAL_ONLY, arg.POSITIONAL_OR_KEYWORD)]
-            named = [*positional[3:], *(arg for arg in parameters if arg.kind is arg.KEYWORD_ONLY)]
-            found = {arg.name: arg.default for arg in named} | found
-            if not _takes_any_option(one):
-                break
-        return found
+        return named_options(ancestors if self.extends_transformer else [cls])
+
+    def implied_options(self) -> dict[str, Any]:
+        """The Transformer's options that a subclass has if it gets only its own."""
+        if not self.extends_transformer:
+            return {}
+        cls, named = self._load_class(), self.own_parameters()
+        self._check_call(own := {key: value for key, value in self.arguments.items() if key in named})
+        return {key: value for key, value in transformer_config(cls, own).options().items() if key not in named}
 
     def defaults(self) -> dict[str, Any]:
         """The constructor's defaults that survive a JSON round trip."""
-        own = {
-            key: value for key, value in self.own_parameters().items() if isinstance(value, int | float | str | None)
+        own = self.own_parameters().items()
+        return self.implied_options() | {
+            key: value for key, value in own if isinstance(value, int | float | str | None)
         }
-        return (TransformerConfig().options() if self.extends_transformer else {}) | own
 
     def instantiate(self, source: "Vocabulary", target: "Vocabulary", joint: bool) -> "Model":
-        """The Transformer's defaults are left out, so that a subclass can set an option itself, such as `copy=True`."""
-        self._check_arguments()
-        implied, own = TransformerConfig().options() if self.extends_transformer else {}, self.own_parameters()
-        given = {
-            key: value for key, value in self.arguments.items() if key in own or (key, value) not in implied.items()
-        }
-        return self._load_class()(source, target, joint, **given)
+        return self._load_class()(source, target, joint, **self._constructor_arguments())
 
     def check_before_training(self) -> None:
-        self._check_arguments()
+        self._constructor_arguments()
         if isinstance(base := self.base, TransformerConfig):
             check_options(base, "model.")
             base.check_before_training()
@@ -124,12 +125,21 @@ class CustomConfig(ModelConfig):
                 "a file whose name no other module has."
             )
 
-    def _check_arguments(self) -> None:
-        cls, known = self._load_class(), self.defaults() | self.own_parameters()
-        if (self.extends_transformer or not _takes_any_option(cls)) and (unexpected := self.arguments.keys() - known):
+    def _constructor_arguments(self) -> dict[str, Any]:
+        """Implied options are left out, since a subclass that sets one itself could not take it again."""
+        implied, takes_any = self.implied_options(), takes_any_option(self._load_class())
+        known = implied | self.own_parameters()
+        if (implied or not takes_any) and (unexpected := self.arguments.keys() - known):
             raise unknown("option", f"model.{min(unexpected)}", [f"model.{name}" for name in (TARGET_KEY, *known)])
+        arguments = {key: value for key, value in self.arguments.items() if (key, value) not in implied.items()}
+        if not takes_any and (refused := [key for key in arguments if key in implied]):
+            raise UserError(f"{self.target} cannot get model.{refused[0]}; let it take **options, and pass them on")
+        self._check_call(arguments)
+        return arguments
+
+    def _check_call(self, arguments: dict[str, Any]) -> None:
         try:
-            inspect.signature(cls).bind("source", "target", "joint", **self.arguments)
+            inspect.signature(self._load_class()).bind("source", "target", "joint", **arguments)
         except TypeError as error:
             raise UserError(f"cannot call {self.target}(source, target, joint, **options): {error}") from None
 
@@ -156,10 +166,6 @@ def as_config(model: Any) -> ModelConfig:
     if not isinstance(model, ModelConfig):
         raise UserError(f"model must be a preset's name, a config or a model's class, not a {type(model).__name__}")
     return model
-
-
-def _takes_any_option(cls: type) -> bool:
-    return any(arg.kind is arg.VAR_KEYWORD for arg in inspect.signature(cls).parameters.values())
 
 
 def _json_round_trip(name: str, value: Any) -> Any:

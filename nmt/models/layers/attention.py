@@ -21,7 +21,7 @@ class Attention(ResidualBlock):
 
     def __init__(self, config: AttentionConfig) -> None:
         options, width, heads = BlockOptions.from_config(config), config.width, config.heads
-        super().__init__(width, config.attention_dropout, options)
+        super().__init__(width, config.dropout, config.attention_dropout, options)
         self.heads, self.head_width = heads, options.head_width or width // heads
         self.scale = self.head_width**-0.5 if options.scale_attention else 1.0
         self.query = Projection(width, heads * self.head_width, options.bias)

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from nmt.models.config import AttentionConfig
-from nmt.models.overrides import has_hooks
-from nmt.ops.activation import activate
+from nmt.models.overrides import is_plain
+from nmt.ops.activation import activate, dropout
 from nmt.ops.backend import REFERENCE, Backend, Linear
 from nmt.ops.linear import linear
 from nmt.ops.norm import normalize_with_residual
@@ -44,7 +44,7 @@ class Projection(nn.Linear):
     def forward(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
         if self.prepacked:
             return self.prepacked(x, activation, residual)
-        rate = self.dropout if self.training else 0.0
+        rate = self.dropout if self.training and (activation or residual is not None) else 0.0
         return linear(x, self.weight, self.bias, activation, residual, rate, is_sparse=self._follows_relu)
 
 
@@ -87,8 +87,11 @@ DEFAULT_OPTIONS = BlockOptions()
 class ResidualBlock(BackendModule):
     """x + dropout(f(norm(x))), or with post-norm, norm(x + dropout(f(x)))."""
 
-    def __init__(self, width: int, inner_dropout: float = 0.0, options: BlockOptions = DEFAULT_OPTIONS) -> None:
+    def __init__(
+        self, width: int, dropout: float, inner_dropout: float = 0.0, options: BlockOptions = DEFAULT_OPTIONS
+    ) -> None:
         super().__init__()
+        self._dropout = dropout
         self.norm, self.options, self._inner_dropout = options.new_norm(width), options, inner_dropout
 
     @property
@@ -99,12 +102,15 @@ class ResidualBlock(BackendModule):
         """Return the input of f, and the residual."""
         if self.options.post_norm:
             return x, x
-        if not self.training or type(self.norm) is not Norm or has_hooks(self.norm):
+        if not self.training or not is_plain(self.norm, Norm):
             return self.norm(x), x
         return normalize_with_residual(x, self.norm.weight, self.norm.bias, self.norm.eps)
 
-    def add_residual(self, x: Tensor, output: Projection, inner: Tensor) -> Tensor:
-        x = output(inner, residual=x)
+    def add_residual(self, x: Tensor, output: nn.Module, inner: Tensor) -> Tensor:
+        if is_plain(output, Projection):
+            x = output(inner, residual=x)
+        else:  # a user's layer, or a hook, knows nothing of the epilogue
+            x = x + dropout(output(inner), self._dropout if self.training else 0.0)
         return self.norm(x) if self.options.post_norm else x
 
 
@@ -113,7 +119,7 @@ class FeedForward(ResidualBlock):
 
     def __init__(self, config: AttentionConfig) -> None:
         options, width, inner = BlockOptions.from_config(config), config.width, config.feed_forward
-        super().__init__(width, config.activation_dropout, options)
+        super().__init__(width, config.dropout, config.activation_dropout, options)
         self.expand = Projection(width, inner, options.bias, 0.0 if options.gated else config.activation_dropout)
         self.gate = Projection(width, inner, options.bias) if options.gated else None
         self.output = Projection(inner, width, options.bias, config.dropout, follows_relu=options.activation == "relu")
@@ -124,8 +130,9 @@ class FeedForward(ResidualBlock):
 
     def _inner(self, x: Tensor) -> Tensor:
         activation = self.options.activation
-        if not self.gate:
-            return self.expand(x, activation)
-        if not self.training:  # the activation can be the GEMM's epilogue
+        if self.gate is None:
+            is_fused = is_plain(self.expand, Projection)
+            return self.expand(x, activation) if is_fused else activate(self.expand(x), activation, self.inner_dropout)
+        if not self.training and is_plain(self.gate, Projection):  # the activation can be the GEMM's epilogue
             return self.gate(x, activation) * self.expand(x)
         return activate(self.gate(x), activation, self.inner_dropout, self.expand(x))

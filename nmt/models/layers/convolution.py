@@ -40,7 +40,7 @@ class SeparableConvolution(nn.Module):
 
 class ConvolutionBlock(ResidualBlock):
     def __init__(self, width: int, inner: int, dropout: float, activation_dropout: float, causal: bool) -> None:
-        super().__init__(width)
+        super().__init__(width, dropout)
         self.expand = SeparableConvolution(width, inner, 3, causal, activation_dropout)
         self.output = SeparableConvolution(inner, width, 5, causal, dropout)
 

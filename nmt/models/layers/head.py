@@ -150,6 +150,8 @@ class CopyHead(SoftmaxHead):
 
         A source position is scored by its own state and the previous one, so copying a span needs no learned positions.
         """
+        if memory.source.shape != memory.mask.shape:
+            raise UserError("a copy head needs a source token for each state of the memory; pad memory.source too")
         current, previous = self.query(hidden).chunk(2, dim=2)
         scores = (current @ memory.states.mT).float() + F.pad((previous @ memory.states.mT).float(), (1, -1))
         scores = scores * current.size(2) ** -0.5

@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from nmt.errors import UserError
 from nmt.models.config import TransformerConfig
 from nmt.models.layers.attention import AnyMask, Attention, CrossAttention, LayerCache, SelfAttention
 from nmt.models.layers.blocks import BlockOptions, FeedForward, Norm, Projection
@@ -28,6 +29,14 @@ class DecoderLayer(nn.Module):
         self, x: Tensor, cross_kv: Tensor, self_mask: AnyMask, cross_mask: AnyMask, cache: LayerCache = None
     ) -> Tensor:
         return self.feed_forward(self.cross_attention(self.self_attention(x, self_mask, cache), cross_kv, cross_mask))
+
+
+def cross_attention_of(layer: nn.Module) -> CrossAttention:
+    """Find a decoder layer's block, also if a user has wrapped either, as in an adapter."""
+    blocks = (block for name, block in layer.named_modules() if "cross_attention" in name.split("."))
+    if (block := next((one for one in blocks if isinstance(one, CrossAttention)), None)) is None:
+        raise UserError("each decoder layer needs an nmt.CrossAttention named cross_attention, for the source's keys")
+    return block
 
 
 _BLOCKS: dict[type, tuple[type, ...]] = {
