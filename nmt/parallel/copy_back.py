@@ -42,14 +42,15 @@ class CopyBack(Generic[Value]):
         _check_closures([part for part in self._parts if isinstance(part, FunctionType)])
 
     def watch(self) -> None:
-        self._before = {place: payload and checksum([payload]) for place, payload in self._pickle_places()}
+        self._before = {place: payload and checksum([payload]) for place, _, payload in self._pickle_places()}
 
     def changes(self) -> dict[Place, bytes]:
+        """An open file or connection belongs to its process, so only a container counts as a lost result."""
         changed = {}
-        for (index, name), payload in self._pickle_places():
+        for (index, name), value, payload in self._pickle_places():
             if payload and checksum([payload]) != self._before.get((index, name)):
                 changed[index, name] = payload
-            elif not payload and self._before.get((index, name), True):
+            elif not payload and isinstance(value, _CONTAINERS) and self._before.get((index, name), True):
                 log.warning(f"{name or 'A container'} cannot be pickled, so it is not copied back from its process.")
         return changed
 
@@ -57,7 +58,7 @@ class CopyBack(Generic[Value]):
         for (index, name), payload in changes.items():
             _assign(self._parts[index], name, _Unpickler(payload, self._parts).load())
 
-    def _pickle_places(self) -> Iterator[tuple[Place, bytes | None]]:
+    def _pickle_places(self) -> Iterator[tuple[Place, Any, bytes | None]]:
         """The parent has each of the parts already, so they are pickled as their indices."""
         indices = {id(part): index for index, part in enumerate(self._parts)}
         for index, part in enumerate(self._parts):
@@ -66,7 +67,7 @@ class CopyBack(Generic[Value]):
                     payload = _dumps(value, lambda one: indices.get(id(one)))
                 except Exception:  # pickling runs the object's own code, which may fail in any way
                     payload = None
-                yield (index, name), payload
+                yield (index, name), value, payload
 
 
 def _is_plain_instance(part: object) -> bool:

@@ -6,7 +6,8 @@ Gloo or shared memory, so that they never wait for a GPU.
 
 import pickle
 import socket
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import takewhile
@@ -168,6 +169,16 @@ class Ranks:
         """Shard `items` across the ranks, and give every rank all the results, in order."""
         results = self.run_and_gather(lambda: [function(item) for item in items[self.rank :: self.world_size]])
         return [results[index % self.world_size][index // self.world_size] for index in range(len(items))]
+
+
+@contextmanager
+def shared_rng(device: torch.device, seed: int) -> Iterator[None]:
+    """A user's code that adds noise to the weights must add the same on all ranks, or they would drift apart."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        yield
 
 
 def data_parallel(module: nn.Module, ranks: Ranks, uses_every_parameter: bool) -> DistributedDataParallel:

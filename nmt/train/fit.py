@@ -8,9 +8,12 @@ from pathlib import Path
 
 import torch
 
+from nmt.data.config import NO_TOKENIZER
 from nmt.data.prepare import check_data
 from nmt.data.prepared import PreparedData, open_prepared
 from nmt.errors import UserError, one_line
+from nmt.formats.model_folder import load_spec
+from nmt.formats.resolve import find_model
 from nmt.log import errors_only, log
 from nmt.metrics.tokenizers import load_tokenizer
 from nmt.models.config import BuiltInConfig
@@ -62,7 +65,7 @@ def fit_job(
     config, code = replace(config, train=loop), UserCode(callbacks, function)
     if isinstance(config.optim, CustomOptimizerConfig):
         config.optim = resolve_optimizer(config.optim)
-    _check_config(config)
+    _check_config(config, folder)
     # Leaving inference mode also enables gradients, even if the caller disabled them.
     with torch.inference_mode(False), ExitStack() as stack:
 
@@ -107,7 +110,7 @@ def _train_in_child(plan: TrainPlan, folder: RunFolder, sent: CopyBack[UserCode]
     return sent.changes() if ranks.is_main else {}
 
 
-def _check_config(config: TrainConfig) -> None:
+def _check_config(config: TrainConfig, folder: RunFolder) -> None:
     """Reject bad options before the data is read."""
     if isinstance(config.model, BuiltInConfig | CustomConfig):
         config.model.check_before_training()
@@ -119,7 +122,13 @@ def _check_config(config: TrainConfig) -> None:
     if config.train.tensorboard:
         writer_class()
     if config.init and config.data.tokenizer:
-        raise UserError("init brings its own tokenizer; leave out data.tokenizer")
+        parent = folder.path if folder.has_model else config.init  # a run resumes even if `init` has been deleted
+        if config.data.tokenizer != NO_TOKENIZER or not _is_segmented(parent):
+            raise UserError("init brings its own tokenizer; leave out data.tokenizer")
+
+
+def _is_segmented(model: str | Path) -> bool:
+    return load_spec(find_model(str(model)), allow_code=True).tokenizers.are_segmented  # a spec runs no code
 
 
 def _start_run(plan: TrainPlan, folder: RunFolder, run_log: RunLog) -> TrainPlan:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 import torch
@@ -36,7 +36,7 @@ from nmt.train.run.best_model import BestModel
 from nmt.train.run.early_stopping import ValidationHistory
 from nmt.train.run.folder import RunFolder
 from nmt.train.run.rng_state import RNGState
-from nmt.train.updater import Updater
+from nmt.train.updater import Updater, with_validated_weights
 from nmt.train.validation import ValidationInterruptedError, Validator, ValidSet, format_scores
 
 _MIN_GPU_TOKENS = 2048  # with fewer per update, a GPU waits for Python and more GPUs are no faster
@@ -71,11 +71,11 @@ class Trainer:
         self._pairs, self._tokens = TokenPairs(data.source, data.target), tokens
         batching = default_batching(config.train, tokens, ranks.device)
         use_graphs = should_use_graphs(config.train, model, plan.dtype, ranks.device)
-        may_unfreeze = bool(hooks := hooks_in_use(code.callbacks, ranks))
-        self._updater = Updater(model, config.optim, config.train.label_smoothing, plan.dtype, use_graphs, may_unfreeze)
+        has_hooks = bool(hooks := hooks_in_use(code.callbacks, ranks))
+        self._updater = Updater(model, config.optim, config.train.label_smoothing, plan.dtype, use_graphs, has_hooks)
         if ranks.device_group:
             self._updater.distribute(ranks, config.model.uses_every_parameter)
-        self._ema = EMA(model, config.train.average_decay, may_unfreeze)
+        self._ema = EMA(model, config.train.average_decay, may_unfreeze=has_hooks)
         self._prefetcher = Prefetcher(batches, batching, ranks, config.train.edit_weight)
         self._statistics = RunningStatistics(ranks)
         prefix = config.data.valid_corpus().source_prefix()
@@ -88,7 +88,7 @@ class Trainer:
         self._progress, self._history = Progress(), ValidationHistory(config.train, plan.metric)
         self._reporter = Reporter(folder if ranks.is_main else None, config.train, plan.metric, self._progress)
         self._callbacks = CallbackRunner(
-            code.callbacks, hooks, self._updater, self._progress, self._history, folder.path, ranks
+            code.callbacks, hooks, self._updater, self._progress, self._history, folder.path, config.seed, ranks
         )
         self._has_step_hook = "on_step_end" in hooks
         trace = folder.trace if config.train.profile and ranks.is_main else None
@@ -117,7 +117,7 @@ class Trainer:
             log.info(f"Resuming from step {self._progress.step}{changes}.")
         try:
             with torch.random.fork_rng([updater.device] if updater.device.type == "cuda" else []):
-                first_values = self._callbacks.begin()  # the fast path depends on what they do to the model
+                self._callbacks.begin()  # the fast path depends on what they do to the model
                 batching = enable_fast_path(updater, self._loop, self._pairs, self._tokens, ranks, self._budget_used)
                 self._prefetcher.batching = batching
                 dry_run_largest_batch(updater, self._ema, self._pairs, batching, self._tokens, ranks)
@@ -126,7 +126,7 @@ class Trainer:
             with deferred_signals(only_first=ranks.world_size == 1) as signals:
                 self._log_start()
                 with self._reporter.open(mfu), closing(self._prefetcher), closing(self._profiler):
-                    self._reporter.callback_values(first_values)
+                    self._reporter.callback_values(self._callbacks.values)
                     self._train(signals)
                     ranks.run_on_main(self._log_result)
                     if self._has_ended:
@@ -172,26 +172,46 @@ class Trainer:
         self._start_time, self._saved_at = time.perf_counter() - progress.seconds, progress.seconds
         # Fine-tuning must beat its initial weights. A resumed run repeats a validation that was interrupted.
         is_due = self._should_validate if progress.step else self._plan.config.init or self._is_over
-        if is_due and not self._history.at(progress.step):
-            self._validate(signals)
-            self._save()
-            self._start_time = time.perf_counter() - progress.seconds  # it does not count toward max_minutes
+        if self._callbacks.pending_hook == "on_step_end":
+            self._end_step(signals)
+        elif self._callbacks.pending_hook == "on_validation_end":
+            self._end_validation()
+        elif is_due and not self._history.at(progress.step):
+            self._validate_and_save(signals)
+        self._start_time = time.perf_counter() - progress.seconds  # those do not count toward max_minutes
         while not (self._is_over or self._is_stopping):
             self._reporter.add_steps(self._run_steps(signals), self._budget_used)
-            if self._callbacks.hooks:
-                self._callbacks.loss = self._statistics.last_loss()
-                self._call_hook("on_step_end")
-            if self._should_log:
-                self._ranks.run_on_main(self._folder.check_lock)
-                self._reporter.log(self._updater.log_values(), self._budget_used)
-            should_save = self._should_save
-            if self._should_validate:
-                self._validate(signals)
-            if should_save:
-                self._save()
+            if (norm := self._updater.grad_norm) is not None:
+                self._callbacks.loss, self._callbacks.grad_norm = self._statistics.last_loss(), norm.item()
+            self._end_step(signals)
+
+    def _end_step(self, signals: list[int]) -> None:
+        try:
+            self._call_hook("on_step_end")
+        except Exception:
+            if self._callbacks.pending_hook:
+                with suppress(Exception):  # the hook's error may have broken its state_dict, and says more
+                    self._save()
+                    log.info(f"Saved step {self._progress.step}. Resuming repeats the callback that failed.")
+            raise
+        if self._should_log:
+            self._ranks.run_on_main(self._folder.check_lock)
+            self._reporter.log(self._updater.log_values(), self._budget_used)
+        if self._should_validate:
+            self._validate_and_save(signals)
+        elif self._should_save:
+            self._save()
+
+    def _end_validation(self) -> None:
+        """The hook may change the weights, so it runs once the validated ones are saved."""
+        self._call_hook("on_validation_end")
+        self._save(again=True)
 
     def _call_hook(self, hook: str) -> None:
-        self._reporter.callback_values(self._callbacks.call(hook))
+        try:
+            self._callbacks.call(hook)
+        finally:
+            self._reporter.callback_values(self._callbacks.values)
 
     def _run_steps(self, signals: list[int]) -> Totals:
         """Take steps until it is time to log, validate, save, call a hook or refresh the progress bar."""
@@ -236,12 +256,13 @@ class Trainer:
             if self._skipped_updates == _MAX_SKIPPED_UPDATES:
                 raise self._diverged(f"{_MAX_SKIPPED_UPDATES} gradients in a row were not finite")
 
-    def _validate(self, signals: list[int]) -> None:
+    def _validate_and_save(self, signals: list[int]) -> None:
         self._profiler.finish()  # beam search's many small operators would swamp the trace
         try:
             result = self._validator(self._updater.model, self._ema.weights, self._updater.dtype, signals)
         except ValidationInterruptedError:  # the sender of the signal may not wait long for the save
             self._sync_time_and_signals(signals)
+            self._save()
             return
         except Exception:
             self._save()  # keep the training so far
@@ -255,7 +276,11 @@ class Trainer:
             margin = max(2.0, result.bleu / 5)  # otherwise noise could discard all the fine-tuning
             log.info(f"Few pairs are held out, so the loss breaks ties within {margin:.1f} BLEU of step 0.")
         self._reporter.validation(result, self._history.add(step, self._progress.epochs, result, margin))
-        self._call_hook("on_validation_end")
+        if "on_validation_end" in self._callbacks.hooks:
+            self._callbacks.pending_hook = "on_validation_end"
+        self._save()
+        if self._callbacks.pending_hook:
+            self._end_validation()
 
     def _diverged(self, symptom: str) -> UserError:
         return UserError(
@@ -264,7 +289,8 @@ class Trainer:
             "another out"
         )
 
-    def _save(self) -> None:
+    def _save(self, again: bool = False) -> None:
+        """With `again`, it replaces this step's checkpoint, and keeps the weights that were validated."""
         states = {name: part.state_dict() for name, part in self._parts.items()}
         if not states["callbacks"]:
             del states["callbacks"]
@@ -272,6 +298,9 @@ class Trainer:
 
         def write() -> None:
             self._folder.check_lock()
+            if again:
+                validated = self._folder.checkpoints.state()["updater"]["weights"]
+                states["updater"] = with_validated_weights(states["updater"], validated)
             keep, best_step = self._loop.keep_checkpoints, self._best.step_after(Checkpoint(identity, states))
             self._folder.checkpoints.save(self._progress.step, states, identity, keep, best_step)
             self._best.offer(Checkpoint(identity, states))

@@ -37,6 +37,15 @@ def needs_loss_scale(model: Model, dtype: torch.dtype, device: torch.device) -> 
     return dtype == torch.float16 or (dtype == torch.bfloat16 and device.type == "cuda" and has_rnn)
 
 
+def with_validated_weights(state: dict[str, Any], validated: dict[str, Tensor]) -> dict[str, Any]:
+    """A checkpoint's "weights" are what its scores describe. Those that a callback has changed since go beside them."""
+    changed = {name: one for name, one in state["weights"].items() if not torch.equal(one.cpu(), validated[name])}
+    return state | {
+        "weights": state["weights"] | {name: validated[name].clone() for name in changed},
+        "changed": changed,
+    }
+
+
 class Updater:
     """Updates the weights, which stay in fp32 while GEMMs run in `dtype`.
 
@@ -52,12 +61,12 @@ class Updater:
         smoothing: float,
         dtype: torch.dtype,
         use_graphs: bool = False,
-        may_unfreeze: bool = False,
+        has_callbacks: bool = False,
     ) -> None:
-        """With `may_unfreeze`, the optimizer also gets frozen weights. It skips them while they have no gradient."""
+        """A callback may unfreeze weights, so the optimizer then gets all. It skips those that have no gradient."""
         self.model, self.config, self.dtype, self._label_smoothing = model, config, dtype, smoothing
         self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        if may_unfreeze:  # they come last, because YellowFin keeps its tuner with the first weight
+        if has_callbacks:  # they come last, because YellowFin keeps its tuner with the first weight
             self._parameters |= {name: one for name, one in model.named_parameters() if one.is_floating_point()}
         self.device = next(iter(self._parameters.values())).device
         self.graphed = graphed_model(model, dtype, self.device) if use_graphs else None
@@ -72,6 +81,7 @@ class Updater:
             self.lr_scales = [1.0] * len(self._optimizer.param_groups)  # each group's factor on the schedule
         self._is_fused = not self._custom and bool(self._optimizer.defaults.get("fused"))
         self.lr, self._lr_tensor = 0.0, torch.zeros((), dtype=torch.float32, device=self.device)
+        self.grad_norm = torch.zeros((), device=self.device) if has_callbacks else None  # the last, before clipping
         self._scaler = torch.amp.GradScaler(self.device.type, enabled=needs_loss_scale(model, dtype, self.device))
         self._ddp: DistributedDataParallel | None = None
         self._zero: ZeroSharding | None = None
@@ -168,6 +178,8 @@ class Updater:
             if (gradient := self._parameters[name].grad) is not None:
                 gradient.index_fill_(0, rows, 0)
         norm = torch.nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None], foreach=True)
+        if self.grad_norm is not None:
+            self.grad_norm.copy_(norm)  # in place, so that a CUDA graph's replay writes it too
         skipped = (~norm.isfinite()).float()
         for weight in self._remote_weights:  # ZeRO: the optimizer neither updates these nor keeps state for them
             weight.grad = None
@@ -207,7 +219,7 @@ class Updater:
         return self._zero.consolidate(local) if self._zero else local
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        load_weights(self.model, state["weights"])
+        load_weights(self.model, state["weights"] | state.get("changed", {}))
         self.freeze(state["frozen"])
         (self._custom.load_state_dict if self._custom else self._load_optimizer_state)(state["optimizer"])
         if state["scaler"]:  # empty if the run was not in fp16 then

@@ -5,6 +5,7 @@ import pickle
 import threading
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import cloudpickle
 import numpy as np
@@ -40,7 +41,9 @@ class Holder:
         self.by_name["a"].append(2)
         self.total += 2
         self.array[1] = 3
-        self.new, self.lock = "new", threading.Lock()
+        self.new, self.lock, self.results = "new", threading.Lock(), [1, threading.Lock()]
+        with Path(os.devnull).open("w") as self.file:
+            pass
 
 
 def test_objects_are_updated_in_place(caplog):
@@ -50,7 +53,7 @@ def test_objects_are_updated_in_place(caplog):
     assert shared == ["old", Slotted(1, Counter(a=2, b=1))] and holder.shared is shared and shared[1] is holder.slotted
     assert (inner, holder.total.item(), holder.array.tolist(), holder.new) == ([1, 2], 2, [0, 3], "new")
     assert holder.untouched is untouched and not hasattr(holder, "lock")
-    assert [message.split()[0] for message in caplog.messages] == ["lock"]
+    assert [message.split()[0] for message in caplog.messages] == ["results"]
 
 
 def test_closures_and_a_scripts_globals_are_updated():

@@ -61,6 +61,12 @@ class FailAt(StopAt):
             raise RuntimeError("my own mistake")
 
 
+class Noise:
+    def on_step_end(self, state):
+        for weight in state.model.parameters():
+            weight.data.add_(torch.randn_like(weight), alpha=0.01)
+
+
 class FrozenDecoder(nmt.Transformer):
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)

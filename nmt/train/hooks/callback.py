@@ -39,6 +39,7 @@ class TrainState:
     step: int  # the updates so far, without skipped ones
     epoch: float  # the epochs so far, with their fraction
     loss: float | None  # of the last update, per target token of all ranks; None until this start has made one
+    grad_norm: float | None  # of the last update, before clipping; the gradients themselves are gone by then
     scores: Mapping[str, float]  # of the last validation, named as in metrics.jsonl; empty before the first
     is_best: bool  # whether the last validation was the best so far
     model: Model = field(repr=False)  # this rank's, without DDP's wrapper
@@ -89,7 +90,7 @@ class Callback:
         """Called after each update. To give it the loss, the loop syncs with a GPU at every step."""
 
     def on_validation_end(self, state: TrainState) -> None:
-        """Called after each validation, before its checkpoint is saved."""
+        """Called after each validation, when the best model so far is in `state.out`."""
 
     def on_train_end(self, state: TrainState) -> None:
         """Called when the run has finished or `stop` has ended it, and the best model is in `state.out`."""

@@ -1,11 +1,12 @@
 """`train.valid_metric`: one of nmt's metrics or a user's function, and how its scores compare."""
 
+import dis
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from types import CodeType
+from types import CellType, CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,14 @@ MetricFunction = Callable[..., Any]
 
 # The other fields of a validation, in metrics.jsonl and in a checkpoint.
 _TAKEN_NAMES = {"event", "step", "epoch", "epochs", "seconds", "loss", "valid_loss", "bleu", "best", "is_best"}
-_TAKEN_NAMES |= {"samples", "margin", "code_digest", "custom"}
+_TAKEN_NAMES |= {"samples", "margin", "code_digest", "custom", "precision", "recall", *METRICS}
+# The usual names of a metric's arguments, without a plural's s, in the order of those that have other names.
+_SPELLINGS = {
+    "hypotheses": "hypothese hypothesi hyp hypo prediction pred y_pred predicted candidate cand output translation",
+    "references": "reference ref target tgt label gold y_true truth ground_truth",
+    "sources": "source src original orig",
+}
+_ROLES = {name: role for role, names in _SPELLINGS.items() for name in names.split()}
 
 
 class ValidMetric(NamedTuple):
@@ -81,26 +89,48 @@ def call_metric(
 
 def _bind(function: MetricFunction, hypotheses: list[str], references: list[str], sources: list[str]) -> Any:
     """Return the call to make, or None. Names count before places, since libraries differ in their order."""
-    calls = [partial(function, hypotheses, references), partial(function, hypotheses, references, sources)]
+    left = {"hypotheses": hypotheses, "references": references, "sources": sources}
     try:
-        parameters = inspect.signature(function).parameters
+        signature = inspect.signature(function)
     except ValueError:  # a built-in function may have no signature
-        return calls[0]
-    wanted = {"sources": sources} if "sources" in parameters else {}
-    calls.insert(0, partial(function, hypotheses, references, **wanted))
-    if {"hypotheses", "references"} <= parameters.keys():
-        calls.insert(0, partial(function, hypotheses=hypotheses, references=references, **wanted))
-    return next((call for call in calls if accepts(function, *call.args, **call.keywords)), None)
+        return partial(function, hypotheses, references)
+    bound, parameters = signature.bind_partial(), signature.parameters.values()
+    single = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+    required = [one for one in single if one.default is one.empty]
+    optional = [one for one in single if isinstance(one.default, list | tuple | None) and not one.default]
+    for group in (required, optional):  # so an option such as target="de" gets no list
+        for one in group:
+            if (role := _ROLES.get(one.name.lower().removesuffix("s"))) in left:
+                bound.arguments[one.name] = left.pop(role)
+        if group is optional:  # they get sources only by name
+            left.pop("sources", None)
+        for one in group:
+            if left and one.name not in bound.arguments and one.kind is not one.KEYWORD_ONLY:
+                bound.arguments[one.name] = left.pop(next(iter(left)))
+    if rest := next((one.name for one in parameters if one.kind is one.VAR_POSITIONAL), None):
+        bound.arguments[rest], left = tuple(left.values()), {}
+    is_complete = not left or ("hypotheses" not in left and len(bound.arguments) > 1)  # sources may replace references
+    is_usable = is_complete and accepts(function, *bound.args, **bound.kwargs)
+    return partial(function, *bound.args, **bound.kwargs) if is_usable else None
 
 
 def _digest(function: Any) -> str:
-    """Of its own bytecode and arguments. That needs no source file, and tells two lambdas apart."""
+    """Of its own bytecode, arguments and closure. That needs no source file, and tells two lambdas apart."""
     bound: tuple[Any, ...] = ()
     if isinstance(function, partial):
         bound, function = (*function.args, *sorted(function.keywords.items())), function.func
     function = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
     code, defaults, keywords = (getattr(function, f"__{name}__", None) for name in ("code", "defaults", "kwdefaults"))
-    return checksum([_fingerprint((code, defaults, *(keywords or {}).items(), *bound)).encode()])
+    constants = (*(keywords or {}).items(), *bound, *(_closure_constants(function) if code else ()))
+    return checksum([_fingerprint((code, defaults, *constants)).encode()])
+
+
+def _closure_constants(function: Any) -> list[Any]:
+    """A variable that the function assigns, such as a count of its calls, is no part of its definition."""
+    assigned = {one.argval for one in dis.get_instructions(function.__code__) if one.opname == "STORE_DEREF"}
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    values = [cell.cell_contents for name, cell in cells if name not in assigned and cell != CellType()]
+    return [value for value in values if isinstance(value, int | float | str | bytes | tuple | None)]
 
 
 def _fingerprint(value: Any) -> str:

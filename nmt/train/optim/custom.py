@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from nmt.errors import UserError, one_line, unknown
 from nmt.models.custom.importing import describe, import_object
+from nmt.parallel.ranks import shared_rng
 from nmt.train.optim.config import CustomOptimizerConfig
 from nmt.train.run.user_state import decode_state, encode_state
 
@@ -22,7 +23,7 @@ _TORCH_ATTRIBUTES = ("defaults", "state", "param_groups")
 
 
 def resolve_optimizer(config: CustomOptimizerConfig) -> CustomOptimizerConfig:
-    """Import it, and try it on a matrix and a vector. Return the config with its `lr` and its `fixed_options`."""
+    """Import it, and if it needs no names, try it out. Return the config with its `lr` and its `fixed_options`."""
     config = copy.copy(config)
     if isinstance(config._target_, str):
         config._target_ = import_object(config._target_, "optimizer")
@@ -33,15 +34,24 @@ def resolve_optimizer(config: CustomOptimizerConfig) -> CustomOptimizerConfig:
         config.lr = defaults["lr"]
     if config.lr is None and defaults.get("lr") is inspect.Parameter.empty:
         raise UserError(f"{config.label} has no default learning rate; set optim.lr")
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        optimizer = _build(config, [nn.Parameter(torch.ones(shape)) for shape in ([2, 2], [2])])
-    _check_usable(optimizer, config.label)
-    config.lr = _base_lr(config, optimizer) if config.lr is None else config.lr
     arguments = {name: value for name, value in defaults.items() if value is not inspect.Parameter.empty}
-    arguments |= config.arguments | getattr(optimizer, "defaults", {})
+    arguments, target = arguments | config.arguments, None
+    if not _takes_names(config._target_):
+        with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            optimizer = _build(
+                config, {"matrix": nn.Parameter(torch.ones(2, 2)), "vector": nn.Parameter(torch.ones(2))}
+            )
+        config.lr = _base_lr(config, optimizer) if config.lr is None else config.lr
+        arguments, target = arguments | getattr(optimizer, "defaults", {}), describe(type(optimizer))
+    elif config.lr is None:
+        raise UserError(f"{config.label} needs a default learning rate; define it with (named_parameters, lr=0.001)")
     fixed = {name: _as_json(value) for name, value in arguments.items() if name not in _CHANGEABLE}
-    config.fixed_options = {"_target_": describe(type(optimizer)), **fixed}
+    config.fixed_options = {"_target_": target, **fixed}
     return config
+
+
+def _takes_names(factory: Any) -> bool:
+    return next(iter(inspect.signature(factory).parameters), "").startswith("named")
 
 
 def _parameters(factory: Any) -> dict[str, inspect.Parameter]:
@@ -57,7 +67,7 @@ def _takes_lr(factory: Any) -> bool:
     return "lr" in _parameters(factory) or (isinstance(factory, type) and _takes_any(factory))
 
 
-def _build(config: CustomOptimizerConfig, weights: list[Tensor]) -> Optimizer:
+def _build(config: CustomOptimizerConfig, weights: Mapping[str, Tensor]) -> Optimizer:
     factory, arguments = config._target_, dict(config.arguments)
     if config.lr is not None and _takes_lr(factory):
         arguments["lr"] = config.lr
@@ -71,12 +81,13 @@ def _build(config: CustomOptimizerConfig, weights: list[Tensor]) -> Optimizer:
         if isinstance(value, list) and isinstance(getattr(parameters.get(name), "default", None), tuple):
             arguments[name] = tuple(value)  # the command line has only lists
     try:
-        optimizer = factory(weights, **arguments)
+        optimizer = factory(list(weights.items() if _takes_names(factory) else weights.values()), **arguments)
     except (IndexError, TypeError, ValueError) as error:
         hint = "optim=muon uses Adam for the others" if factory is torch.optim.Muon else "check its arguments"
         raise UserError(f"cannot build {config.label} for matrices and vectors ({one_line(error)}); {hint}") from error
     if not isinstance(optimizer, Optimizer):
         raise UserError(f"{config.label} must give a torch.optim.Optimizer, not a {type(optimizer).__name__}")
+    _check_usable(optimizer, config.label)
     return optimizer
 
 
@@ -126,7 +137,7 @@ class CustomOptimizer:
     def __init__(self, config: CustomOptimizerConfig, model: nn.Module) -> None:
         self._label, self._names = config.label, [name for name, _ in model.named_parameters()]
         self._weights: list[Tensor] = list(model.parameters())
-        self.optimizer = _build(config, list(self._weights))
+        self.optimizer = _build(config, dict(model.named_parameters()))
         self.check_coverage()
         base = _base_lr(config, self.optimizer)
         self.lr_scales = [float(group["lr"]) / base if base else 1.0 for group in self.optimizer.param_groups]
@@ -140,20 +151,16 @@ class CustomOptimizer:
 
     def step(self, is_distributed: bool) -> None:
         self._steps += 1
-        with self._shared_rng() if is_distributed else nullcontext():
+        with shared_rng(self._weights[0].device, hash((self._seed, self._steps))) if is_distributed else nullcontext():
             self.optimizer.step()
         if self._steps == 1:  # a state that cannot be saved should fail now, and not at the first checkpoint
             self.state_dict()
 
-    @contextmanager
-    def _shared_rng(self) -> Iterator[None]:
-        """An optimizer that adds noise must add the same on all ranks, or their weights would drift apart."""
-        device, seed = self._weights[0].device, hash((self._seed, self._steps))
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            torch.default_generator.manual_seed(seed)
-            if device.type == "cuda":
-                torch.cuda.manual_seed(seed)
-            yield
+    @property
+    def _groups(self) -> str:
+        """A factory that takes names cannot be tried before the model is built, so a resumed run compares this."""
+        sizes = [len(group["params"]) for group in self.optimizer.param_groups]
+        return f"{type(self.optimizer).__name__} with groups of {sizes} tensors"
 
     def state_dict(self) -> dict[str, Any]:
         encode = partial(encode_state, owner=self._label, weights=self._weights)
@@ -161,7 +168,8 @@ class CustomOptimizer:
         if "param_groups" in state:
             state["param_groups"] = [self._storable(group, _CHANGEABLE) for group in state["param_groups"]]
         attributes = {} if _saves_itself(self.optimizer) else self._storable(vars(self.optimizer), _TORCH_ATTRIBUTES)
-        return {"names": self._names, "steps": self._steps, "state": encode(state), "attributes": encode(attributes)}
+        stored = {"names": self._names, "groups": self._groups, "steps": self._steps}
+        return stored | {"state": encode(state), "attributes": encode(attributes)}
 
     def _storable(self, values: Mapping[str, Any], excluded: Sequence[str]) -> dict[str, Any]:
         """The others, such as functions and dtypes, are arguments, which a resumed run passes again."""
@@ -176,11 +184,15 @@ class CustomOptimizer:
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         if stored["names"] != self._names:
             raise RuntimeError("its parameters are in another order")
+        if (groups := stored.get("groups", self._groups)) != self._groups:
+            raise UserError(
+                f"the run's optimizer was {groups}, and is now {self._groups}; undo that, or choose another out"
+            )
         optimizer, device, self._steps = self.optimizer, self._weights[0].device, stored["steps"]
         state = decode_state(stored["state"], device, self._weights)
         if "param_groups" in state:
-            groups = zip(optimizer.state_dict()["param_groups"], state["param_groups"], strict=True)
-            state["param_groups"] = [new | saved for new, saved in groups]
+            pairs = zip(optimizer.state_dict()["param_groups"], state["param_groups"], strict=True)
+            state["param_groups"] = [new | saved for new, saved in pairs]
         with _without_casts(optimizer):
             optimizer.load_state_dict(state)
         vars(optimizer).update(decode_state(stored["attributes"], device, self._weights))

@@ -4,15 +4,18 @@ import math
 import traceback
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace as Hooks
 
 import numpy as np
 import pytest
 import torch
 from helpers import SMALL_MODEL, events, interrupted_fit, poison_losses
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.nn.utils import prune
 from torch.testing import assert_close
-from user_hooks import FailAt, FrozenDecoder, Recorder, StopAt, Swap, last_weights, quick_run
+from user_hooks import FailAt, FrozenDecoder, Noise, Recorder, StopAt, Swap, last_weights, quick_run
 
 import nmt
 from nmt.formats.checkpoints import CheckpointManager
@@ -72,7 +75,7 @@ def test_state_and_logs_are_those_of_an_unbroken_run_after_a_crash(config, caplo
     assert traceback.extract_tb(error.tb)[-1].name == "on_step_end"
     out = nmt.fit(config(**loop), [StopAt(99), recorder := Recorder()])
     assert "drops their state: FailAt." in caplog.text and "new to the run: StopAt." in caplog.text
-    assert recorder.calls[:2] == [("begin", 2), ("step", 3)] and recorder.losses == expected.losses
+    assert recorder.calls[:2] == [("begin", 4), ("step", 5)] and recorder.losses == expected.losses
     assert events(out) == events(whole)
     scalars = EventAccumulator(str(out / "tensorboard")).Reload().Scalars("callback/double")
     assert {one.step: one.value / 2 for one in scalars} == pytest.approx(expected.losses) and len(scalars) == 6
@@ -121,6 +124,88 @@ def test_freezing_and_a_new_rate_take_effect_and_survive_a_resume(config, optim)
     assert state["average"]["means"].keys() == state["updater"]["weights"].keys()
 
 
+class Shrink:
+    def __init__(self, fail_at=None, stop_at=None):
+        self.fail_at, self.stop_at, self.validated = fail_at, stop_at, {}
+
+    def on_validation_end(self, state):
+        nmt.Translator.load(state.out, devices="cpu")
+        self.validated[state.step] = state.model.target_embedding.weight.detach().clone()
+        for weight in state.model.parameters():
+            weight.data.mul_(0.9)
+        assert state.step != self.fail_at
+        if state.step == self.stop_at:
+            state.stop()
+
+
+@slow
+def test_the_folder_holds_validated_weights_whatever_a_hook_does_next(config):
+    def holds_validated(out):
+        best = [event["step"] for event in events(out, "valid") if event["best"]][-1]
+        return any(torch.equal(one, shrink.validated[best]) for one in load_file(out / "model.safetensors").values())
+
+    loop = {"valid_every": 2, "average_decay": 0}
+    whole = nmt.fit(config("whole", **loop), [shrink := Shrink()])
+    assert holds_validated(whole)
+    with pytest.raises(AssertionError):
+        nmt.fit(config(**loop), [Shrink(fail_at=2)])
+    out = nmt.fit(config(**loop), [Shrink(stop_at=4)])
+    (out / "model.safetensors").unlink()
+    nmt.fit(config(**loop), [Shrink()])
+    assert_close(last_weights(out), last_weights(whole), rtol=0, atol=0)
+    (out / "model.safetensors").unlink()
+    assert holds_validated(nmt.fit(config(**loop))) and events(out) == events(whole)
+
+
+@slow
+@pytest.mark.parametrize(("first", "saved"), [([], 3), ([Noise()], 2)])
+def test_a_failed_step_is_saved_unless_weights_changed_and_the_call_is_repeated(config, first, saved):
+    loop = {"save_every": 2, "log_every": 1, "max_steps": 4}
+    whole = nmt.fit(config("whole", **loop), [*first, expected := Recorder()])
+    with pytest.raises(RuntimeError, match="my own mistake"):
+        nmt.fit(config(**loop), [*first, FailAt(3), Recorder()])
+    out = nmt.fit(config(**loop), [*first, FailAt(None), recorder := Recorder()])
+    assert recorder.calls[:2] == [("begin", saved), ("step", 3)] and recorder.losses == expected.losses
+    assert events(out) == events(whole)
+
+
+@slow
+def test_a_resumed_run_replays_only_what_later_hooks_have_set(config):
+    def hooks(frozen):
+        def step(state):
+            if state.step == 1:
+                state.optimizer.param_groups[0].update(weight_decay=0.5, betas=(0.5, 0.6))
+
+        def end(state):
+            seen.append({name.split(".")[0] for name, one in state.model.named_parameters() if not one.requires_grad})
+            seen.extend(state.optimizer.param_groups[0][name] for name in ("weight_decay", "betas"))
+
+        def begin(state):
+            getattr(state.model, frozen).requires_grad_(False)
+
+        return Hooks(on_train_begin=begin, on_step_end=step, on_train_end=end)
+
+    seen = []
+    nmt.fit(config(max_steps=1), [hooks("encoder")])
+    nmt.fit(config(max_steps=2), [hooks("decoder")])
+    assert seen == [{"encoder"}, 0.5, (0.5, 0.6), {"decoder"}, 0.5, (0.5, 0.6)]
+
+
+@slow
+def test_the_gradient_norm_is_that_before_clipping(config):
+    def begin(state):
+        for weight in state.model.parameters():
+            weight.register_post_accumulate_grad_hook(lambda one: squares.update({one: one.grad.square().sum()}))
+
+    def step(state):
+        ratios.append(state.grad_norm / math.sqrt(sum(squares.values())))
+
+    squares, ratios, run = {}, [], config(max_steps=2)
+    run.optim.clip_norm = 0.001
+    nmt.fit(run, [Hooks(on_train_begin=begin, on_step_end=step)])
+    assert ratios == pytest.approx([1, 1], rel=1e-4)
+
+
 @slow
 def test_what_may_be_logged(config):
     def log(state):
@@ -143,6 +228,9 @@ def does_nothing(*_):
     ("callback", "message"),
     [
         (Hooks(on_step_end=lambda state: state.model.add_module("more", torch.nn.Linear(1, 1))), "cannot add"),
+        (Hooks(on_train_begin=lambda state: state.model.register_buffer("mine", torch.ones(1))), "changed mine"),
+        (Hooks(on_step_end=lambda state: prune.identity(state.model.target_embedding, "weight")), "cannot add"),
+        (Hooks(on_step_end=lambda state: state.optimizer.add_param_group({"params": []})), "param_groups"),
         (Hooks(on_step_end=lambda state: state.model.requires_grad_(False)), "frozen every parameter"),
         (Hooks(on_step_end=exit, state_dict=lambda: {"a": object()}, load_state_dict=does_nothing), "has a object"),
     ],
@@ -150,6 +238,7 @@ def does_nothing(*_):
 def test_what_a_hook_cannot_do_is_refused(config, callback, message):
     with pytest.raises(nmt.UserError, match=message):
         nmt.fit(config(), [callback])
+    assert not RunFolder(Path(config().out)).checkpoints.paths()
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,8 @@ for kind, options in {
     found[kind] = [swap.sums, recorder.losses]
 fit("one-sided", *[Recorder(), StopAt(2)] * (rank == 0))
 found["failed"] = failure("failed", FailAt(2, rank=1))
+fit("failed", Noise(), swap := Swap(), recorder := Recorder())
+found["noise"] = [swap.sums, recorder.calls[0]]
 freeze = lambda state: state.model.encoder.requires_grad_(not state.is_main)
 found["unlike"] = failure("unlike", types.SimpleNamespace(on_step_end=freeze))
 pathlib.Path(f"rank{rank}.json").write_text(json.dumps(found))
@@ -94,6 +96,7 @@ def test_torchruns_ranks_stay_alike_and_resume_exactly(short_corpus, trained, tm
         (short_corpus / "valid.en").read_text().split()
     )
     assert [event["step"] for event in events(tmp_path / "one-sided", "callback")] == [1, 2]
+    assert first["noise"] == second["noise"] and first["noise"][1] == ["begin", 2]
     for found in (first, second):
         assert "in on_step_end" in found["failed"] and "not only if state.is_main" in found["unlike"]
 

@@ -113,11 +113,33 @@ class Comet:
         (lambda a, b, c: (a, b, c) == (["h"], ["r"], ["s"]), "metric"),
         (lambda a, b, sources=None: sources == ["s"], "metric"),
         (lambda a, b, order=4: order == 4, "metric"),
+        (lambda references, predictions: (references, predictions) == (["r"], ["h"]), "metric"),
+        (lambda sources, hyps, refs, /: (sources, hyps, refs) == (["s"], ["h"], ["r"]), "metric"),
+        (lambda src, hypotheses, references: (src, hypotheses, references) == (["s"], ["h"], ["r"]), "metric"),
+        (lambda y_true, other: (y_true, other) == (["r"], ["h"]), "metric"),
+        (lambda src, mt: (src, mt) == (["s"], ["h"]), "metric"),
+        (lambda a, b, labels=None, source="en": (a, b, labels, source) == (["h"], ["r"], None, "en"), "metric"),
+        (lambda *, references=None, predictions=None: (references, predictions) == (["r"], ["h"]), "metric"),
+        (lambda *lists: lists == (["h"], ["r"]), "metric"),
+        (type("chrf", (Comet,), {})(), "custom_chrf"),
+        (type("precision", (Comet,), {})(), "custom_precision"),
     ],
 )
 def test_a_function_gets_what_it_asks_for(function, name):
     assert resolve_metric(nmt.LoopConfig(valid_metric=function))[1].name == name
     assert call_metric(function, name, ["h", "x"], ["r", " "], ["s", "y"]) == 1
+
+
+def test_a_closure_is_known_by_its_constants():
+    def make(weight, calls=0):
+        def score(hypotheses, references):
+            nonlocal calls
+            calls += 1
+            return weight
+
+        return resolve_metric(nmt.LoopConfig(valid_metric=score))[1].digest
+
+    assert make(1.0) == make(1.0, calls=5) != make(100.0)
 
 
 def test_a_partial_function_is_known_by_its_arguments():

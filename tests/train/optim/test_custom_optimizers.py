@@ -5,6 +5,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from composing import composed
 from helpers import CPU, events, interrupted_fit, random_ids, random_model, small_run_keys, token_pairs
 from torch import optim
 from torch.testing import assert_close
-from user_hooks import Odd, last_weights, quick_run
+from user_hooks import Odd, StopAt, last_weights, quick_run
 
 import nmt
 from nmt.formats.checkpoints import CheckpointManager
@@ -101,6 +102,7 @@ class Wrapper(optim.SGD):
         (partial(optim.RAdam, betas=(2, 2)), "Invalid beta"),
         (Wrapper, "no default learning rate; set optim.lr"),
         (partial(Wrapper, lr=1), "save that in its state_dict"),
+        (lambda named_parameters: None, "needs a default learning rate"),
         (lambda params: params, "must give a torch.optim.Optimizer"),
         (optim.SGD([torch.zeros(1)]), "give the class SGD"),
         (nmt.AdamConfig, r"nmt.AdamConfig\(\)"),
@@ -110,6 +112,28 @@ class Wrapper(optim.SGD):
 def test_what_cannot_work_is_refused_before_the_data_is_read(tmp_path, given, message):
     with pytest.raises(nmt.UserError, match=message):
         nmt.fit(nmt.TrainConfig(out=tmp_path, optim=given))
+
+
+@pytest.mark.slow
+def test_groups_by_name_keep_their_ratio_across_a_resume(short_corpus, trained, tmp_path):
+    def by_name(named_parameters, lr=0.001):
+        weights = dict(named_parameters)
+        new = weights.pop("encoder.0.self_attention.query.weight")
+        return optim.AdamW([{"params": weights.values()}, {"params": [new], "lr": 10 * lr}], lr=lr)
+
+    def fit(name, factory=by_name, stop=None):
+        def watch(state):
+            rates.append([group["lr"] for group in state.optimizer.param_groups])
+
+        config = replace(quick_run(short_corpus, trained, tmp_path / name, max_steps=3), optim=factory)
+        return nmt.fit(config, [SimpleNamespace(on_step_end=watch), StopAt(stop)])
+
+    rates = []
+    whole, _ = fit("whole"), fit("out", stop=1)
+    with pytest.raises(nmt.UserError, match=r"optimizer was AdamW with groups of .* is now SGD"):
+        fit("out", lambda named_parameters, lr=0.001: optim.SGD(named_parameters, lr))
+    assert_close(last_weights(fit("out")), last_weights(whole), rtol=0, atol=0)
+    assert_close(rates, [[0.001 * factor, 0.01 * factor] for factor in (1, 2 / 3, 1 / 3)] * 2)
 
 
 def test_a_factory_may_not_leave_out_a_parameter():
