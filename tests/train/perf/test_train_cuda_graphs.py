@@ -212,10 +212,12 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_no_replay_bypasses_what_a_callback_changes(short_corpus, trained, tmp_path, caplog, change):
     callback, outs = SimpleNamespace(on_step_end=lambda state: state.step == 5 and CHANGES[change](state)), []
+    norms = []
     for use_graphs in (False, True):
         config = quick_run(short_corpus, trained, tmp_path / str(use_graphs), max_steps=9, cuda_graphs=use_graphs)
         config.train.skip_padding = False
         config.model, config.optim = nmt.TransformerConfig(**SMALL_MODEL, dropout=0.0), SGD
-        outs.append(nmt.fit(config, [callback]))
+        outs.append(nmt.fit(config, [callback, SimpleNamespace(on_step_end=lambda one: norms.append(one.grad_norm))]))
     assert_close(*map(last_weights, outs), rtol=0, atol=1e-4)
+    assert norms[9:] == pytest.approx(norms[:9], rel=1e-3)
     assert Graph.replays and ("goes on without CUDA graphs" in caplog.text) == (change != "none")
