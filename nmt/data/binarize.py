@@ -16,6 +16,7 @@ from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.errors import UserError
 from nmt.io.pairs import Pair
 from nmt.log import log
+from nmt.text.tags import inline_tag
 
 _TOO_LONG_WARNING_FRACTION = 0.02
 _MAX_ALIGNER_PAIRS = 30_000  # per corpus
@@ -72,7 +73,13 @@ def add_labels(ids: list[list[int]], examples: list[Example], prefix: str, token
     """Add the labels of the examples' factors, if there are any, to the `ids` of their sources."""
     if not tokenizers.factors:
         return ids
-    return tokenizers.with_labels(ids, [LabeledSource(prefix, source, factors) for source, _, *factors in examples])
+    sources = []
+    for source, _, *factors in examples:  # as in decoding, a tag in the line is part of the prefix, and has no labels
+        words = len((tag := inline_tag(source, tokenizers.are_imported and not prefix)).split())
+        sources.append(
+            LabeledSource(prefix + tag, source[len(tag) :], [" ".join(one.split()[words:]) for one in factors])
+        )
+    return tokenizers.with_labels(ids, sources)
 
 
 def augmented_fraction(spools: Collection[SpooledCorpus], config: DataConfig) -> float:

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, repeat
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -76,7 +76,7 @@ def read_entries(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[tupl
             raise UserError(f"{corpus.clean} is M2; give it as {key}.path, with {key}.transforms=[from_target,noise]")
         entries = ((line, line) for line in lines)
     elif corpus.path:
-        entries = _read_file(corpus.path, corpus.columns, key, encoding)
+        entries = _read_file(corpus.path, corpus, key, encoding)
     else:
         paths = corpus.files()
         files = [read_lines(path, encoding) for path in paths]  # open all first: pipes may share a writer
@@ -176,10 +176,11 @@ def _peek_rows(lines: Iterator[str], path: str) -> tuple[list[str], Iterator[str
     return first_rows, lines
 
 
-def _read_file(path: str, columns: list[Any] | None, key: str, encoding: str) -> Iterator[Pair | AnnotatedSentence]:
+def _read_file(path: str, corpus: CorpusConfig, key: str, encoding: str) -> Iterator[Pair | AnnotatedSentence]:
     first_rows, lines = _peek_rows(read_lines(path, encoding), path)
     if not is_m2(first_rows):
-        return parse_pairs(lines, display_name(path), columns, f"{key}.columns", skip_stray_tabs=True)
-    if columns:
+        may_skip = not count_factors(corpus)  # a skipped row would leave its labels behind
+        return parse_pairs(lines, display_name(path), corpus.columns, f"{key}.columns", skip_stray_tabs=may_skip)
+    if corpus.columns:
         raise UserError(f"{path} is M2, which has no columns; remove {key}.columns")
     return parse_m2(lines, path)

@@ -184,7 +184,7 @@ def _build(
         tokenizers = extend_vocabulary(tokenizers, spools, config)
     tokenizers = tokenizers or learn_vocabulary(spools, config)
     if count := count_factors(config.train):
-        rows = (example[2:] for spool in spools.values() for example in spool.examples(spool.train_mask))
+        rows = {key: (one[2:] for one in spool.examples(spool.train_mask)) for key, spool in spools.items()}
         tokenizers = replace(tokenizers, factors=known_factors.extended(rows, count))
     write_json(folder / "valid.json", valid)
     sizes, longest_source, originals = binarize(spools, tokenizers, config, folder)
@@ -262,9 +262,9 @@ def _hold_out(spools: dict[str, SpooledCorpus]) -> list[Example]:
         raise UserError("data.train has one source sentence, too few to hold any out; give data.valid")
     first.train_mask[list(related)] = False
     # Another corpus may derive from the same text: copied, noised, back-translated or reversed.
-    texts = sources | {_normalize(pair[1]) for pair in related.values()}
+    texts = {_normalize(text) for pair in related.values() for text in pair[:2]}
     for spool in others:
-        duplicates = spool.find(lambda one: _source_key(one) in texts or _normalize(one[1]) in texts)
+        duplicates = spool.find(lambda one: _normalize(one[0]) in texts or _normalize(one[1]) in texts)
         spool.train_mask[list(duplicates)] = False
     valid = [pair for pair in dict.fromkeys(sample) if _source_key(pair) in sources]
     repeats = sum(int((~spool.train_mask).sum()) for spool in spools.values()) - len(valid)

@@ -61,6 +61,8 @@ def _split_lines(lines: Iterable[Any], name: str, skips_blank: bool) -> Iterator
     for number, line in enumerate(lines, 1):
         if not isinstance(line, str):
             raise UserError(f"{name}, line {number} is {type(line).__name__}; give its labels as one string")
+        if number == 1 and "\r" in line.strip():
+            raise UserError(f"{name} is a single line, because its rows end in CR alone; save it with LF or CRLF")
         if (labels := trim_line(line).split()) or not skips_blank:
             yield number, labels
 

@@ -9,7 +9,7 @@ from nmt.log import log
 
 _LANGUAGE_TAG = r">>[\w-]+<<|<2[a-z][\w-]*>"
 _T5_PREFIX = r"(?:[Tt]ranslate \w+ to \w+|[Ss]ummari[sz]e|grammar|gec): "
-_INLINE_TAG = rf"(?:{_LANGUAGE_TAG}|__[\w-]+__)\s"
+_INLINE_TAG = rf"(?:{_LANGUAGE_TAG}|__[\w-]+__|<[^\s<>]+>)\s"
 _BRACKETED = re.compile(r"(?:<[^\s<>]+>|__\w+__|\[\w+\])(?= )")
 _SUMMARY = re.compile(r"\bsummar(?:y|i[sz])|\btl;?dr\b", re.IGNORECASE)
 _MAX_SHOWN = 20
@@ -77,7 +77,7 @@ class Tags:
 
 
 def inline_tag(line: str, is_pretrained: bool) -> str:
-    """The language tag or task prefix that a line starts with, if its form alone shows that it is one."""
+    """What a line starts with, if it has the form of a tag or a task prefix."""
     found = re.match(f"{_INLINE_TAG}|{_T5_PREFIX}" if is_pretrained else _INLINE_TAG, line)
     return found[0] if found else ""
 

@@ -8,8 +8,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from pretrained import checkpoint
 from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 
+from nmt.data.binarize import add_labels
 from nmt.data.config import CorpusConfig, DataConfig
 from nmt.data.prepare import prepare
 from nmt.data.tokenizers.factors import Factors, LabeledSource
@@ -19,7 +21,6 @@ from nmt.data.tokenizers.vocabulary import TOKEN_BITS, token_ids
 from nmt.errors import UserError
 from nmt.formats.model_folder import load_spec
 from nmt.models.layers.embeddings import FactoredEmbedding, embedding
-from tests.support.pretrained import checkpoint
 
 NUMBERS = Factors((tuple(str(number) for number in range(1, 20)),))  # word i has the label i, whose id is i
 WORDS = ["the", "house", "Zürich", "1,000", "it's", "unbelievable", "...", "猫", "a", "ﬁne"]
@@ -85,7 +86,9 @@ def test_segmented_tokens_tags_and_unseen_labels(caplog):
     tokenizer = SegmentedTokenizer(["a"])
     tokenizers = Tokenizers(tokenizer, tokenizer, factors=NUMBERS)
     assert spread(tokenizers, "un@@ known a\xa0a a", "<bt> ") == [0, 1, 2, 4, 5]
-    assert spread(tokenizers, "<2de> a a") == [0, 2, 3]
+    for tag in ("<2de>", "<bt>"):
+        (labeled,) = add_labels([[1, 4, 4]], [(f"{tag} a a", "b", "1 2 3")], "", tokenizers)
+        assert [token >> TOKEN_BITS for token in labeled] == [0, 2, 3]
     assert tokenizers.with_labels([[4, 4]], [LabeledSource("", "a a", ["new 1"])]) == [[4, 4 + (1 << TOKEN_BITS)]]
     assert "such as 'new'" in caplog.text
 
@@ -102,7 +105,13 @@ def test_the_embedding_sums_the_token_and_its_labels():
 
 def test_too_many_combinations_are_refused():
     with pytest.raises(UserError, match="too many combinations"):
-        Factors().extended([[" ".join(map(str, range(1100)))] * 4], 4)
+        Factors().extended({"data.train": [[" ".join(map(str, range(1100)))] * 4]}, 4)
+
+
+def test_factors_in_another_order_are_refused():
+    with pytest.raises(UserError, match="factor 1 of second has the labels of factor 2"):
+        Factors().extended({"first": [["N V", "x X"]], "second": [["x x", "N N"]]}, 2)
+    assert Factors().extended({"first": [["N", "x"]], "second": [["Nomen", "x"]]}, 2).labels == (("N", "Nomen"), ("x",))
 
 
 def test_dropped_and_held_out_pairs_shift_no_label(tmp_path):
@@ -124,6 +133,13 @@ def test_dropped_and_held_out_pairs_shift_no_label(tmp_path):
     (tmp_path / "pos.gz").write_bytes(gzip.compress("\n".join([*sources[:6], "A", *sources[7:]]).encode()))
     with pytest.raises(UserError, match=r"pos.gz, line 7 has 1 label"):
         prepare(config, tmp_path / "out")
+
+
+def test_a_reversed_corpus_loses_the_held_out_pairs(tmp_path):
+    pairs, labels = [(f"a{number}", f"b{number}") for number in range(100)], ["N"] * 100
+    back = CorpusConfig(pairs=[pair[::-1] for pair in pairs], factor_lines=labels)
+    config = DataConfig(train=CorpusConfig(pairs=pairs, factor_lines=labels), mix={"back": back}, tokenizer="none")
+    assert prepare(config, tmp_path).sizes == {"data.train": 95, "data.mix.back": 95}
 
 
 def test_one_source_with_other_labels_is_another_example(tmp_path):

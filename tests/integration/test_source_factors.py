@@ -176,12 +176,18 @@ def test_a_long_line_keeps_its_words_and_their_labels(model):
     assert output == " ".join(["Ufer buchen zünden Zug neigen Buch Licht üben"] * 4)
 
 
+def test_what_needs_no_translation_is_copied_and_shifts_no_label(model):
+    lines = ["---", "  - bank book", "bank book\n\nbank book", "\ufeffbank book"]
+    outputs = load(model).translate(lines, factors=["N", "N N V", "V N N V", "V V"])
+    assert outputs == ["---", "  - Ufer buchen", "neigen Buch\n\nUfer buchen", "neigen buchen"]
+
+
 def test_untidy_files_give_the_same_translations(model, tmp_path):
     (tmp_path / "in").write_bytes("\ufeffbank book\r\n\r\n light train \r\n".encode())
     (tmp_path / "pos.gz").write_bytes(gzip.compress("\ufeffV\tN\r\n \r\nN\xa0 V\r\n\r\n".encode()))
     table = write(tmp_path / "in.tsv", ["source\ttarget", "bank book\tx", "", "light train\ty"])
     factors = f"factors={tmp_path / 'pos.gz'}"
-    assert run("translate", f"model={model}", f"input={tmp_path / 'in'}", factors) == "neigen Buch\n\nLicht üben\n"
+    assert run("translate", f"model={model}", f"input={tmp_path / 'in'}", factors) == "neigen Buch\n\n Licht üben \n"
     assert run("translate", f"model={model}", f"input={table}", factors) == "neigen Buch\nLicht üben\n"
 
 

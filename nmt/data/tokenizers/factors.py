@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
@@ -16,7 +16,6 @@ from rapidfuzz.distance import Prefix
 from nmt.data.tokenizers.vocabulary import TOKEN_BITS
 from nmt.errors import UserError
 from nmt.log import log
-from nmt.text.tags import inline_tag
 
 FACTORS_FILE = "source.factors.json"
 _MAX_COMBINATIONS = 2 ** (63 - TOKEN_BITS)
@@ -60,14 +59,18 @@ class Factors:
     def to_bytes(self) -> bytes:
         return json.dumps(self.labels, indent=0).encode() if self else b""
 
-    def extended(self, rows: Iterable[Sequence[str]], count: int) -> "Factors":
-        """Add the labels of `rows`, each of which has a line for `count` factors. Known labels keep their ids."""
-        seen: list[set[str]] = [set() for _ in range(count)]
-        for row in rows:
-            for labels, line in zip(seen, row, strict=True):
-                labels.update(line.split())
-        known = (*self.labels, *[()] * (count - len(self)))
-        factors = Factors(tuple((*old, *sorted(new.difference(old))) for old, new in zip(known, seen, strict=True)))
+    def extended(self, corpora: Mapping[str, Iterable[Sequence[str]]], count: int) -> "Factors":
+        """Add the labels of each corpus, whose rows have a line for `count` factors. Known labels keep their ids."""
+        known = [*map(set, self.labels), *(set() for _ in range(count - len(self)))]
+        for key, rows in corpora.items():
+            seen: list[set[str]] = [set() for _ in range(count)]
+            for row in rows:
+                for labels, line in zip(seen, row, strict=True):
+                    labels.update(line.split())
+            _check_order(key, seen, known)
+            known = [old | new for old, new in zip(known, seen, strict=True)]
+        before = (*self.labels, *[()] * (count - len(self)))
+        factors = Factors(tuple((*old, *sorted(new.difference(old))) for old, new in zip(before, known, strict=True)))
         sizes = ", ".join(f"{len(labels):,}" for labels in factors.labels)
         if math.prod(factors.sizes) > _MAX_COMBINATIONS:
             raise UserError(f"factors with {sizes} labels have too many combinations; leave one out, or merge labels")
@@ -75,14 +78,13 @@ class Factors:
         return factors
 
     def attach(
-        self, sentences: Sequence[Sequence[int]], sources: Sequence[LabeledSource], encode: _Encode, is_pretrained: bool
+        self, sentences: Sequence[Sequence[int]], sources: Sequence[LabeledSource], encode: _Encode
     ) -> list[list[int]]:
         """Add the labels to the token ids of `sources`, which may be truncated. See `Vocabulary.factor_sizes`."""
         labeled = []
         for ids, source, bounds in zip(sentences, sources, _word_bounds(sentences, sources, encode), strict=True):
-            codes, tag_words = self._codes(source.factors), len(inline_tag(source.text, is_pretrained).split())
             ids = list(ids)
-            for code, (start, end) in list(zip(codes, pairwise(bounds), strict=False))[tag_words:]:
+            for code, (start, end) in zip(self._codes(source.factors), pairwise(bounds), strict=False):
                 ids[start:end] = [token + code for token in ids[start:end]]
             labeled.append(ids)
         return labeled
@@ -108,6 +110,13 @@ class Factors:
                     f"{', '.join(self.labels[index][:5])}{' and more' * (len(codes) > 5)}."
                 )
         return list(map(sum, zip(*columns, strict=True)))
+
+
+def _check_order(key: str, seen: list[set[str]], known: list[set[str]]) -> None:
+    for index, labels in enumerate(seen):
+        others = [number for number, theirs in enumerate(known, 1) if 2 * len(labels & theirs) > len(labels)]
+        if others and known[index] and labels.isdisjoint(known[index]):
+            raise UserError(f"factor {index + 1} of {key} has the labels of factor {others[0]}; give them in one order")
 
 
 def _word_bounds(

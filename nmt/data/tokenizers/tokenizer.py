@@ -174,7 +174,7 @@ class Tokenizers:
 
     def with_labels(self, sentences: Sequence[Sequence[int]], sources: Sequence[LabeledSource]) -> list[list[int]]:
         """Add the factors' labels to the token ids of `sources`."""
-        return self.factors.attach(sentences, sources, self.source.encode, self.are_imported)
+        return self.factors.attach(sentences, sources, self.source.encode)
 
     @property
     def joint(self) -> bool:

@@ -6,7 +6,7 @@ A line is split into sentences, but it is neither normalized nor masked, so that
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise, repeat
 
 from nmt.data.tokenizers.factors import LabeledSource
 from nmt.decode.config import SearchConfig
@@ -15,9 +15,8 @@ from nmt.decode.processing.segmented import SegmentedTask
 from nmt.errors import UserError
 from nmt.text.masking import MaskedSentence
 from nmt.text.normalization import clean_output
-from nmt.text.preprocess import Fits, PreprocessedLine, Sentence, split_to_fit
-from nmt.text.sentences import sentence_ranges
-from nmt.text.tags import Tags
+from nmt.text.preprocess import Fits, PreprocessedLine, Preprocessor, Sentence, split_to_fit
+from nmt.text.sentences import Range
 from nmt.text.tasks import SentenceOutput
 
 
@@ -40,8 +39,9 @@ def label_sentences(
     """Give each of `texts`, the line's parts in order, the labels of its words. Both parts of a cut word get them."""
     words, columns = list(re.finditer(r"\S+", line)), [labels.split() for labels in factors]
     sources, end = [], len(line) - len(preprocessed.text)  # after its tag
-    for text in texts:
-        end = (start := line.index(text, end)) + len(text)
+    for text, sentence in zip(texts, chain(preprocessed.sentences, repeat(None)), strict=False):
+        is_sentence = sentence and sentence.masked.text == text  # a gap before it may hold the same words
+        end = (start := line.index(text, sentence.start if sentence and is_sentence else end)) + len(text)
         span = slice(bisect_right(words, start, key=re.Match.end), bisect_left(words, end, key=re.Match.start))
         sources.append(LabeledSource(preprocessed.prefix, text, [" ".join(column[span]) for column in columns]))
     return sources
@@ -50,34 +50,19 @@ def label_sentences(
 class FactoredTask(SegmentedTask):
     """For raw text. Segmented text with factors needs only `SegmentedTask`."""
 
-    def __init__(
-        self,
-        spec: EnsembleSpec,
-        tags: Tags,
-        round_trip: Callable[[str], str],
-        corrects: bool,
-        splits: bool,
-        language: str | None,
-    ) -> None:
-        super().__init__(spec, tags, round_trip, corrects)
-        self._splits, self._language = splits, language
+    def __init__(self, spec: EnsembleSpec, preprocessor: Preprocessor, round_trip: Callable[[str], str]) -> None:
+        super().__init__(spec, preprocessor.tags, round_trip, preprocessor.corrects)
+        self._preprocessor = preprocessor
 
-    def _split(self, line: str, tag_end: int, prefix: str, fits: Fits | None) -> PreprocessedLine:
-        whole = super()._split(line, tag_end, prefix, None)
-        if not whole.sentences:
-            return whole
-        ((first, last, _),) = whole.sentences
-        ranges = [(first, last)]
-        if self._splits:
-            starts = [first, *(first + start for start, _ in sentence_ranges(line[first:last], self._language)[1:])]
-            ends = [*starts[1:], last]
-            ranges = [(start, start + len(line[start:end].rstrip())) for start, end in zip(starts, ends, strict=True)]
-        if fits:
-            ranges = [part for one in ranges for part in split_to_fit(line, one, lambda i, j: fits(prefix, line[i:j]))]
-        sentences = [Sentence(start, end, MaskedSentence(line[start:end], self._alphabet)) for start, end in ranges]
-        gaps = [line[end:start] for (_, end), (start, _) in pairwise(ranges)]
-        outer = (line[:first], line[last:]) if self._corrects else ("", "")  # a corrector keeps what it does not edit
-        return whole._replace(sentences=sentences, gaps=[outer[0], *gaps, outer[1]])
+    def preprocess(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> PreprocessedLine:
+        """Find the sentences and gaps as for any model, but take each sentence as it is written."""
+        whole = self._preprocessor.preprocess(line, terms)
+        sentences, gaps = [], whole.gaps[:1]
+        for (start, end, _), gap in zip(whole.sentences, whole.gaps[1:], strict=True):
+            parts = split_to_fit(line, (start, end), lambda i, j: not fits or fits(whole.prefix, line[i:j]))
+            sentences += [Sentence(i, j, MaskedSentence(line[i:j], self._alphabet)) for i, j in parts]
+            gaps += [*(line[i:j] for (_, i), (j, _) in pairwise(parts)), gap]
+        return whole._replace(sentences=sentences, gaps=gaps)
 
     def postprocess(self, line: PreprocessedLine, sentence: Sentence, output: SentenceOutput) -> tuple[str, list[str]]:
         cleaned = clean_output(output.text)

@@ -57,20 +57,18 @@ class Frontend:
         config, usage = self.config, self.spec.usage
         # A published corrector may keep the config of the summarizer that it was fine-tuned from.
         splits = usage.split_sentences or (self.corrects and all(one.is_huggingface for one in self.spec.members))
-        splits = splits if config.split_sentences is None else config.split_sentences
-        language = config.source_lang or usage.source_lang
-        if self.factor_count:
-            return FactoredTask(self.spec, tags, self._round_trip, self.corrects, splits, language)
         preprocessor = Preprocessor(
             self.spec.alphabet,
             tags,
-            language=language,
-            splits=splits,
+            language=config.source_lang or usage.source_lang,
+            splits=splits if config.split_sentences is None else config.split_sentences,
             splits_summaries=bool(config.split_sentences),
             summarizes=usage.summarises and not self.corrects,
             corrects=self.corrects,
             user_pattern=compile_user_pattern(config.protect),
         )
+        if self.factor_count:
+            return FactoredTask(self.spec, preprocessor, self._round_trip)
         return CorrectionTask(preprocessor, self._round_trip) if self.corrects else TranslationTask(preprocessor)
 
     def _round_trip(self, text: str) -> str:

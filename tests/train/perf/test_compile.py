@@ -11,8 +11,8 @@ from helpers import CPU, MODELS, build, events, random_ids, small_run, token_pai
 from torch.testing import assert_close
 
 import nmt
-from nmt.models.layers.blocks import Projection
 from nmt.ops.cpu import native
+from nmt.ops.linear import linear
 from nmt.ops.varlen import skipping_padding
 from nmt.train.perf.compile import wrap_layers
 
@@ -66,11 +66,14 @@ def test_a_model_without_layers_is_rejected(short_corpus, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["transformer-rotary-gated", "universal"])
-def test_no_padding_reaches_a_linear_layer(name, batch):
+def test_no_padding_reaches_a_linear_layer(name, batch, monkeypatch):
     model, rows = build(MODELS[name]), set()
-    for layer in model.modules():
-        if isinstance(layer, Projection):
-            layer.register_forward_pre_hook(lambda _, inputs: rows.add(inputs[0].shape[:-1].numel()))
+
+    def recording(x, *arguments, **options):  # a hook would count as a change to its layer
+        rows.add(x.shape[:-1].numel())
+        return linear(x, *arguments, **options)
+
+    monkeypatch.setattr("nmt.models.layers.blocks.linear", recording)
     with native.using(None):
         found, _ = gradients_and_kept_bytes(model, batch)
         assert rows == {batch.source_tokens, batch.target_tokens}
