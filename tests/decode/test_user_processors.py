@@ -205,7 +205,7 @@ def test_a_processor_applies_in_every_search_and_an_idle_one_changes_nothing(tra
         (hf.TopPLogitsWarper(1e-6), {"top_k": 1}),
         (hf.MinPLogitsWarper(1.0), {"top_k": 1}),
     ],
-    ids=str,
+    ids=lambda value: type(value).__name__,
 )
 def test_warpers_give_the_samples_that_the_options_do(translator, warper, option):
     samples = translator.translate(SOURCES, sample=True, logits_processors=[warper])
