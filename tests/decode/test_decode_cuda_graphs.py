@@ -94,7 +94,7 @@ def test_custom_models_subclasses_and_the_switch_run_eagerly(monkeypatch):
             return super().advance(tokens, state)
 
     calls = []
-    for model in (build(MODELS["example"]), Subclass(TRANSFORMER, vocabulary(20), vocabulary(20), True)):
+    for model in (build(MODELS["example"]), Subclass(vocabulary(20), vocabulary(20), True, **TRANSFORMER.options())):
         engines.run(model, segments([1]), graphs=True)
     monkeypatch.setenv("NMT_CUDA_GRAPHS", "0")
     engines.run(build(TRANSFORMER), segments([1]), graphs=True)

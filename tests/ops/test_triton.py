@@ -17,6 +17,7 @@ from torch.testing import assert_close
 
 import nmt
 from nmt.decode.engine import verify
+from nmt.decode.engine.continuous import ContinuousPool
 from nmt.decode.engine.cuda_graphs import Graphs
 from nmt.decode.replica import Replica
 from nmt.models.prepacking import use_backend
@@ -119,10 +120,14 @@ def test_a_whole_search_with_refills_equals_the_reference_one(style, beam):
 
 
 @pytest.mark.parametrize("batch_tokens", [1, 9, 10**12])
-def test_sources_are_encoded_in_varlen_batches_of_any_size(batch_tokens):
+def test_sources_are_encoded_in_varlen_batches_of_any_size(batch_tokens, monkeypatch):
     model, sizes = build(replace(STYLES["ours"], decoder_layers=1)), []
     segments = segments_for(random_ids([5, 1, 17, 2]), limits=[2] * 4, beam=1, batch_tokens=batch_tokens)
-    (fast := with_triton(model)).encoder[0].register_forward_pre_hook(lambda _, given: sizes.append(given[0].shape[:2]))
+    prefill = ContinuousPool._prefill_varlen  # a hook on the encoder would count as a change to it
+    monkeypatch.setattr(
+        ContinuousPool, "_prefill_varlen", lambda pool, *given: sizes.append(given[0].shape) or prefill(pool, *given)
+    )
+    fast = with_triton(model)
     assert_same(run(fast, segments, as_on_a_gpu=True), run(model, segments), 1e-4)
     assert sizes == [(1, size) for size in {1: [16, 16, 16, 32], 9: [16, 16, 32]}.get(batch_tokens, [32])]
 

@@ -86,6 +86,9 @@ def _python():
     from pathlib import Path
 
     del sys.argv[0]
+    if sys.argv[0] == "-c":
+        exec(sys.argv[1], {"__name__": "__main__"})
+        return
     sys.path[0] = str(Path(sys.argv[0]).absolute().parent)
     runpy.run_path(sys.argv[0], run_name="__main__")
 
