@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from nmt.data.store import Sentences
 from nmt.data.tokenizers.vocabulary import Vocabulary
+from nmt.decode.engine.encoder_copies import EncoderCopies
 from nmt.decode.request import MIN_CAPACITY, PoolKey, Segment
 from nmt.decode.terms import CompetitorCache
 from nmt.models.contract import Model, batches_continuously
@@ -36,7 +36,7 @@ GPU_LIMITS = Limits(8192, 8192, 16_384, 131_072)
 
 
 def can_share(model: Model) -> bool:
-    """Whether several engines can decode with the model at once. They take turns at a user's encoder."""
+    """Whether several engines can decode with the model at once. `EncoderCopies` guards a user's encoder."""
     return model.is_thread_safe or batches_continuously(model)
 
 
@@ -53,7 +53,7 @@ class Replica:
         self.device, self.backend = next(model.parameters()).device, model.head.backend
         self.is_shareable = can_share(model) and self.device.type == "cpu"
         self.limits, self.competitors = limits_for(self.device, self.is_shareable), CompetitorCache()
-        self._encoder_lock = nullcontext() if model.is_thread_safe else Lock()
+        self._copies = None if model.is_thread_safe else EncoderCopies(model)
         self.is_async = self.device.type != "cpu"  # the host runs ahead of the device
         self._side_stream = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None
 
@@ -63,8 +63,8 @@ class Replica:
         padded = (Sentences.from_ids(*side).padded(rows) for side in zip(sides, self.sources, strict=True))
         first, *others = (tuple(map(self.upload, arrays)) for arrays in padded)
         arguments: Sequence[Any] = (*first, *others)  # only an ensemble takes others
-        with self._encoder_lock:
-            return self.model.encode(*arguments)
+        with self._copies.borrow() if self._copies else nullcontext(self.model) as model:
+            return model.encode(*arguments)
 
     def encode_segments(self, segments: Sequence[Segment]) -> Memory:
         others = zip(*(segment.other_sources for segment in segments), strict=True)

@@ -117,9 +117,9 @@ def test_the_optimizers_graph_follows_the_learning_rate_and_skips_nan(optimizer,
         assert relative_error(weight_change(True), weight_change(False)) < 0.02 and not warnings()
 
 
-def test_training_continues_after_a_failed_capture(cuda, warnings):
+def test_training_continues_after_a_failed_capture(cuda, warnings, monkeypatch):
     model, batch = new_model(MODELS["transformer"], dropout=0.1).to(cuda), whole_batch(short_pairs(9), cuda)
-    model.decoder_norm.register_forward_hook(lambda _, __, states: states * float(states.isfinite().all()))  # a sync
+    monkeypatch.setattr("nmt.models.transformer.dropout", lambda x, _: x * float(x.isfinite().all()))  # a sync
     updater = Updater(model, nmt.AdamConfig(), 0.1, choose_dtype("auto", [cuda]), True)
     with use_device(cuda, "auto"):
         first, *_, last = (updater.update([batch], 0.01).metrics["loss"] for _ in range(9))

@@ -184,23 +184,27 @@ def test_the_steps_after_a_custom_encoder_are_captured_and_the_encoder_is_not(mo
     assert_scores_are_those_of_decode(model, sources, results)
 
 
-def test_engines_take_turns_at_a_custom_encoder(monkeypatch):
-    threads = set()
+@pytest.mark.parametrize(("has_hook", "instances"), [(False, 2), (True, 1)])
+def test_engines_do_not_share_what_a_custom_encoder_keeps(monkeypatch, has_hook, instances):
+    threads, models = set(), set()
 
     class KeepsItsSource(nmt.Transformer):
         def encode(self, source, mask):
             self.source = source
             threads.add(threading.get_ident())
+            models.add(self)
             time.sleep(0.005)
             return super().encode(self.source, mask)
 
     monkeypatch.setattr("nmt.decode.engine.scheduler.get_intra_op_threads", lambda: 2)
-    model, sources = model_of(KeepsItsSource), random_ids([4] * 200)
+    (plain, model), sources = twins(KeepsItsSource), random_ids([4] * 200)
+    if has_hook:
+        model.encoder_norm.register_forward_hook(lambda *_: None)
     segments = engines.segments_for(sources, beam=1, max_output_length=2, batch_size=8)
-    with closing(start_engines(Replica(model, [vocabulary(20)], vocabulary(20)))) as scheduler:
+    with closing(start_engines(Replica(prepared(model), [vocabulary(20)], vocabulary(20)))) as scheduler:
         results = scheduler.submit(segments)[0].result()
-    assert len(threads) == 2
-    assert_scores_are_those_of_decode(model, sources, results)
+    assert len(threads) == 2 and instances <= len(models) <= 2 * instances - 1
+    assert_scores_are_those_of_decode(plain, sources, results)
 
 
 def test_a_subclass_has_the_defaults_and_limits_of_its_baseline():

@@ -19,7 +19,7 @@ from tools.bench.measure import (
     REPEATS,
     flag,
     median_rates,
-    print_rates,
+    print_table,
     processor,
     read_stripped,
     search_rate,
@@ -58,18 +58,23 @@ def run(args: Namespace, work: Path) -> None:
         return nmt.Translator.load(nmt.fit(config), devices="cpu", precision=args.precision, allow_code=True)
 
     baseline = load(nmt.TransformerConfig(), "baseline")
-    systems: dict[str, tuple[nmt.Translator, dict[str, Any]]] = {
-        "baseline": (baseline, {}),
-        "a subclass with its own encode": (load(GatedEncoder, "encode"), {}),
-        "examples/t5_memory.py": (load("t5_memory.MemoryTransformer", "memory"), {}),
-        "logits_processors=[]": (baseline, {"logits_processors": []}),
-        "a processor that does nothing": (baseline, {"logits_processors": [lambda input_ids, scores: scores]}),
-        "300 suppress_words": (baseline, {"suppress_words": [f"Wort{number}" for number in range(300)]}),
-    }
     search = {"beam": args.beam, "source_prefix": args.prefix}
-    timers = {name: search_rate(one, lines, **search, **options) for name, (one, options) in systems.items()}
-    for timer in timers.values():
-        timer(0)
+
+    def compare(name: str, translator: nmt.Translator, **options: Any) -> list[str]:
+        """Each gets its own turns with the baseline, since an engine that is idle for long frees its KV cache."""
+        timers = {"baseline": search_rate(baseline, lines, **search)}
+        timers[name] = search_rate(translator, lines, **search, **options)
+        for timer in timers.values():
+            timer(0)
+        before, after = median_rates(timers, args.repeats).values()
+        return [name, f"{after:,.0f}", f"{before:,.0f}", f"{after / before:.2f}"]
+
+    rows = [
+        compare("a subclass with its own encode", load(GatedEncoder, "encode")),
+        compare("examples/t5_memory.py", load("t5_memory.MemoryTransformer", "memory")),
+        compare("logits_processors=[]", baseline, logits_processors=[]),
+        compare("a processor that does nothing", baseline, logits_processors=[lambda input_ids, scores: scores]),
+        compare("300 suppress_words", baseline, suppress_words=[f"Wort{number}" for number in range(300)]),
+    ]
     print(f"{processor()}; {args.precision}; beam {args.beam}; {len(lines)} lines")
-    rates = median_rates(timers, args.repeats)
-    print_rates(rates, rates["baseline"])
+    print_table(["", "target tokens/s", "baseline", "ratio"], rows)
