@@ -35,7 +35,6 @@ from nmt.io.glossary import glossary_from_mapping, read_glossary
 from nmt.io.lines import check_line_size
 from nmt.models.contract import Model
 from nmt.parallel.devices import Devices
-from nmt.text.normalization import normalize
 
 GlossarySource = str | Path | Mapping[str, str]
 FactorLines = Iterable[Iterable[str]]  # the lines of each factor, or of the only one
@@ -96,14 +95,14 @@ class Translator:
         _, *labels = _with_labels(source, factors)
         frontend = Frontend(self._spec, SearchConfig(source_prefix=source_prefix), len(labels))
         line = frontend.task.preprocess(source)
-        clean = str.strip if frontend.is_verbatim else lambda text: normalize(text).strip()
-        source_ids = tokenizer.encode(line.prefix + clean(line.text), add_eos=True)
-        target_ids = tokenizer.target.encode(clean(target)) if isinstance(target, str) else list(target)
+        text = frontend.clean(line.text)
+        source_ids = tokenizer.encode(line.prefix + text, add_eos=True)
+        target_ids = tokenizer.target.encode(frontend.clean(target)) if isinstance(target, str) else list(target)
         if max(len(source_ids), len(target_ids) + 1) > (limit := self._spec.position_limit or MAX_UNSPLIT_TOKENS):
             raise UserError(f"attention takes at most {limit} tokens on each side; give one sentence")
         inputs = source_ids
         if labels:
-            sentences = label_sentences(source, labels, line, [clean(line.text)])
+            sentences = label_sentences(source, labels, line, [text])
             inputs = self._spec.tokenizers.with_labels([source_ids[:-1]], sentences)[0] + source_ids[-1:]
         weights = record_attention(model, inputs, [vocabulary.bos, *target_ids])
         pieces = tokenizer.source.pieces(source_ids), tokenizer.pieces([*target_ids, vocabulary.eos])

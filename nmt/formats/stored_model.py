@@ -1,7 +1,6 @@
 """The models that a user names for decoding: folders, hub models and checkpoints, or an average of several."""
 
 import glob
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from nmt.errors import UserError
 from nmt.formats.model_folder import ModelSpec, explain_load_errors, load_spec, read_tensors, weights_file
 from nmt.formats.resolve import find_model
+from nmt.io.files import is_glob
 from nmt.log import log
 
 _MIN_COSINE = 0.5  # between the matrices of two runs. It is near 0 for different seeds, and near 1 with a common init.
@@ -73,7 +73,7 @@ def find_models(names: Sequence[str | Path], average: bool, allow_code: bool) ->
 
 
 def _expand(name: str | Path) -> list[str | Path]:
-    if os.path.lexists(name) or glob.escape(str(name)) == str(name):
+    if not is_glob(str(name)):
         return [name]
     if not (matches := sorted(glob.glob(str(name)), key=lambda match: (len(match), match))):  # noqa: PTH207
         raise UserError(f"no model matches {name}")

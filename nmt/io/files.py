@@ -1,5 +1,6 @@
 """Atomic writes, folder locks, and the format version check of stored files."""
 
+import glob
 import json
 import os
 import platform
@@ -101,3 +102,8 @@ def parse_versioned(text: str | bytes, path: Path, max_version: int) -> dict[str
     if is_newer:
         raise UserError(f"{path} has format version {content['format_version']}, from a newer release; upgrade nmt")
     return content
+
+
+def is_glob(path: str) -> bool:
+    """A path that exists is taken as it is, whatever characters it has."""
+    return glob.escape(path) != path and not os.path.lexists(path)

@@ -7,9 +7,9 @@ from itertools import zip_longest
 from typing import Any
 
 from nmt.errors import UserError
+from nmt.io.files import is_glob
 from nmt.io.lines import trim_line
 from nmt.metrics.config import GroupConfig, ScoreConfig
-from nmt.metrics.inputs import is_glob
 from nmt.metrics.report import Scores, report
 
 Text = Iterable[str] | os.PathLike[str]  # lines, or a file; a bare string is a file's name

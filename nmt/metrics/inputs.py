@@ -9,6 +9,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from nmt.errors import UserError
+from nmt.io.files import is_glob
 from nmt.io.lines import STANDARD_STREAM, display_name, peek, read_lines, zip_lines
 from nmt.io.m2 import is_m2, parse_m2
 from nmt.io.pairs import has_table_name, has_tabs, is_table, is_table_requested, most_lines_match, parse_pairs
@@ -25,10 +26,6 @@ _TEXT_HINT = "input_format=text if each whole line is a sentence"
 
 # The lines that `nmt.score` was given, under names that stand in for paths. Their format is never guessed.
 Texts = Mapping[str, list[str]]
-
-
-def is_glob(path: str) -> bool:
-    return glob.escape(path) != path and not os.path.lexists(path)
 
 
 def find_runs(config: ScoreConfig, texts: Texts) -> dict[str, list[str]]:

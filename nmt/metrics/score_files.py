@@ -6,11 +6,12 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from nmt.errors import UserError
+from nmt.io.files import is_glob
 from nmt.io.lines import display_name
 from nmt.log import log
 from nmt.metrics.base import Metric, References, Score, build_metric
 from nmt.metrics.config import CORRECTION_METRICS, ScoreConfig
-from nmt.metrics.inputs import Texts, find_runs, is_glob, read_inputs
+from nmt.metrics.inputs import Texts, find_runs, read_inputs
 from nmt.metrics.significance.groups import GroupResult, compare_groups, find_testable
 from nmt.metrics.significance.paired import Comparison, compare
 from nmt.metrics.tokenizers import is_unsegmented

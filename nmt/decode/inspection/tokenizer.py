@@ -19,11 +19,11 @@ class Tokenizer:
     def __init__(self, source: tokenizer.Tokenizer, target: tokenizer.Tokenizer) -> None:
         self._source, self._target = source, target
 
-    @property
+    @cached_property
     def source(self) -> "Tokenizer":
         return Tokenizer(self._source, self._source)
 
-    @property
+    @cached_property
     def target(self) -> "Tokenizer":
         return Tokenizer(self._target, self._target)
 

@@ -10,6 +10,7 @@ from nmt.decode.processing.segmented import SegmentedTask, check_segmented_optio
 from nmt.decode.request import RequestOptions, UserProcessor
 from nmt.decode.suppressed_words import compile_words
 from nmt.errors import UserError
+from nmt.text.normalization import normalize
 from nmt.text.preprocess import Preprocessor
 from nmt.text.protected import compile_user_pattern
 from nmt.text.tags import Tags
@@ -32,7 +33,7 @@ class Frontend:
         if spec.tokenizers.are_segmented:
             check_segmented_options(spec, config)
         self.factor_count, self._is_unsplit = factor_count, config.raw or spec.tokenizers.are_segmented
-        self.is_verbatim = self._is_unsplit or factor_count > 0  # the text is not normalized
+        self._is_verbatim = self._is_unsplit or factor_count > 0  # the text is not normalized
         self.spec, self.config, self._options = spec, config, dict[str, RequestOptions]()
         target, minimum = spec.tokenizers.target, config.min_output_length
         self._min_length = minimum + len(target.vocabulary.forced_bos) if minimum else 1
@@ -75,6 +76,10 @@ class Frontend:
         """Encode and decode. With a joint vocabulary the model copies source ids; otherwise it has the target's."""
         tokenizer = self.spec.tokenizers.source if self.spec.tokenizers.joint else self.spec.tokenizers.target
         return tokenizer.decode(tokenizer.encode([text]))[0]
+
+    def clean(self, text: str) -> str:
+        """Prepare a text that goes to the model whole, and without placeholders."""
+        return (text if self._is_verbatim else normalize(text)).strip()
 
     def leading_tag(self, line: str) -> str:
         return line[: self.tags.split(line)[1]] if self.tags else ""

@@ -11,7 +11,6 @@ from nmt.decode.processing.frontend import MAX_UNSPLIT_TOKENS, Frontend
 from nmt.decode.request import NOT_FINITE, Job, Results, normalize_score
 from nmt.errors import UserError
 from nmt.log import log
-from nmt.text.normalization import normalize
 from nmt.text.preprocess import PreprocessedLine, Sentence
 from nmt.text.protected import PLACEHOLDER
 from nmt.text.sentences import split_sentences
@@ -81,10 +80,7 @@ def _add_labels(frontend: Frontend, row: tuple[Any, ...], texts: list[str], ids:
 
 def _align(frontend: Frontend, source: str, target: Target, number: int) -> list[Pair]:
     """Split a pair into sentence pairs if both sides have equally many, and add the source prefix to each."""
-
-    def clean(text: str) -> str:
-        return (text if frontend.is_verbatim else normalize(text)).strip()
-
+    clean = frontend.clean
     try:
         line = frontend.task.preprocess(source)
     except UserError as error:
