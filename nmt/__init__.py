@@ -39,7 +39,7 @@ if TYPE_CHECKING:  # `X as X` tells a type checker that X is exported
     from nmt.models.state import DecodeState as DecodeState
     from nmt.models.state import Memory as Memory
     from nmt.models.transformer import Transformer as Transformer
-    from nmt.text.edits import Edit as Edit
+    from nmt.text.correction.edits import Edit as Edit
     from nmt.train.config import LoopConfig as LoopConfig
     from nmt.train.config import TrainConfig as TrainConfig
     from nmt.train.config import VectorsConfig as VectorsConfig
@@ -76,7 +76,7 @@ else:  # imported on first use, so that `--help` and `nmt-score` never wait for 
         "nmt.models.layers.transformer_layers": ["DecoderLayer", "EncoderLayer"],
         "nmt.models.state": ["DecodeState", "Memory"],
         "nmt.models.transformer": ["Transformer"],
-        "nmt.text.edits": ["Edit"],
+        "nmt.text.correction.edits": ["Edit"],
         "nmt.train.config": ["LoopConfig", "TrainConfig", "VectorsConfig"],
         "nmt.train.fit": ["fit"],
         "nmt.train.hooks.callback": ["Callback", "TrainState"],

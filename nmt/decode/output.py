@@ -25,7 +25,7 @@ from nmt.io.files import atomic_path, catch_write_errors, remove_partial_files
 from nmt.io.lines import STANDARD_STREAM
 from nmt.io.m2 import annotate, format_m2
 from nmt.options import path_list
-from nmt.text.edits import Edit, apply_edits
+from nmt.text.correction.edits import Edit, apply_edits
 
 # Templates for deleted and inserted text. The background color makes a changed space visible.
 _BRACKETS = ("[-{}-]", "{{+{}+}}")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from nmt.errors import UserError
 from nmt.io.lines import display_name, read_lines
 from nmt.log import log
-from nmt.text.edits import changed_spans
+from nmt.text.correction.edits import changed_spans
 
 _NONE = "-NONE-"
 _DETECTION_ONLY_TYPES = ("Um", "UNK")  # NUCLE's unclear meaning, and ERRANT's error that was found but not corrected

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from nmt.text.alphabet import Alphabet
-from nmt.text.correcting import apply_correction
+from nmt.text.correction.restoring import apply_correction
 from nmt.text.masking import MaskedSentence, unmask
 from nmt.text.normalization import clean_output, uppercase
 from nmt.text.preprocess import Fits, PreprocessedLine, Preprocessor, Sentence, split_to_fit

@@ -17,8 +17,8 @@ from nmt.decode.pipeline import iterate_corrections
 from nmt.formats.model_folder import load_spec
 from nmt.io.m2 import read_m2
 from nmt.metrics.gleu import gleu
-from nmt.text.correcting import undo_tokenizer_changes
-from nmt.text.edits import find_edits
+from nmt.text.correction.edits import find_edits
+from nmt.text.correction.restoring import undo_tokenizer_changes
 from nmt.train.run.early_stopping import ValidationHistory
 from nmt.train.validation import ValidationResult
 

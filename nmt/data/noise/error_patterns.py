@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from nmt.io.pairs import Pair
-from nmt.text.edits import changed_spans
+from nmt.text.correction.edits import changed_spans
 from nmt.text.words import split_words
 
 _MAX_SPAN_WORDS = 3

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from nmt.decode.request import Results, normalize_score
-from nmt.text.edits import Edit, find_edits
+from nmt.text.correction.edits import Edit, find_edits
 
 
 @dataclass(frozen=True)

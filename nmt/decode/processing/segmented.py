@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from nmt.decode.config import SearchConfig
 from nmt.decode.ensemble import EnsembleSpec
 from nmt.errors import UserError
-from nmt.text.correcting import undo_tokenizer_changes
+from nmt.text.correction.restoring import undo_tokenizer_changes
 from nmt.text.preprocess import Fits, PreprocessedLine, Sentence
 from nmt.text.sentences import Range
 from nmt.text.subwords import join_subwords

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from rapidfuzz.distance import Levenshtein
 
-from nmt.text.edits import Edit, apply_edits, find_edits
+from nmt.text.correction.edits import Edit, apply_edits, find_edits
 from nmt.text.masking import MaskedSentence, unmask
 from nmt.text.normalization import INVISIBLE
 from nmt.text.protected import PLACEHOLDER
