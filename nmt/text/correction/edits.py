@@ -1,7 +1,7 @@
 """Extract the edits between a text and its correction, by a word-level diff."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rapidfuzz.distance import Indel, Levenshtein, Prefix
 
@@ -18,6 +18,9 @@ class Edit:
     end: int
     original: str
     correction: str
+    type: str = field(default="OTHER", compare=False)  # ERRANT's main class, such as PREP or VERB:SVA
+    message: str = field(default="", compare=False)  # one line that explains the edit
+    confidence: float | None = field(default=None, compare=False)  # from 0 to 1, where a corrector scored the edit
 
 
 def changed_spans(before: Sequence[str], after: Sequence[str]) -> list[tuple[int, int, int, int]]:
