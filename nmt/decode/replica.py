@@ -52,6 +52,7 @@ class Replica:
         self.model, self.sources, self.target, self.precision = model.eval(), sources, target, precision
         self.device, self.backend = next(model.parameters()).device, model.head.backend
         self.is_shareable = can_share(model) and self.device.type == "cpu"
+        self.supports_trees = model.supports_trees
         self.limits, self.competitors = limits_for(self.device, self.is_shareable), CompetitorCache()
         self._copies = None if model.is_thread_safe else EncoderCopies(model)
         self.is_async = self.device.type != "cpu"  # the host runs ahead of the device

@@ -49,6 +49,11 @@ class Model(nn.Module, ABC):
         """Whether the model takes a variable-length batch: one unpadded row, with sentence ids as its mask."""
         return False
 
+    @property
+    def supports_trees(self) -> bool:
+        """Whether `advance` takes a `TreeState`."""
+        return False
+
     @abstractmethod
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
         """Both are [sentences, source length]. `mask` is true at real tokens, and padding is on the right."""

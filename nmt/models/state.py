@@ -197,3 +197,27 @@ class DecodeState:
     def _new_buffer(self, entry_shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         shape = (len(self.lengths), self._capacity, *entry_shape)
         return zero_pages(shape, dtype) if self.lengths.is_cpu else self.lengths.new_zeros(shape, dtype=dtype)
+
+
+class TreeState(DecodeState):
+    """A state for one call of `advance`, on the nodes of each sentence's prefix tree: tokens [sentences, 1, nodes].
+
+    A node attends to its ancestors (tree attention). It is cached once, as its own beam's token at its position.
+    """
+
+    def __init__(self, started: DecodeState, beams: Tensor, positions: Tensor, backpointers: Tensor) -> None:
+        """`beams` and `positions` are [sentences, nodes], and `backpointers` is [sentences, beams, positions]."""
+        super().__init__(started.memory, started.beams)
+        self.per_sentence, self._backend = started.per_sentence, started._backend
+        self._writers, self._positions, self._backpointers = beams, positions, backpointers
+        self._max_length = backpointers.size(2)
+
+    def extend(self, count: int) -> Tensor:
+        sentences = torch.arange(len(self.lengths), device=self.lengths.device)[:, None]
+        self.write_rows = (self._positions * self.beams + self._writers + sentences * self._capacity).flatten()
+        return self._positions
+
+    def visible(self) -> Tensor:
+        ancestors = self._backpointers.take_along_dim(self._writers[:, :, None], 1)  # [sentences, nodes, positions]
+        is_future = torch.arange(self._span, device=self.lengths.device) > self._positions[:, :, None]
+        return (ancestors.masked_fill(is_future, -1)[..., None] == self._beam_ids).flatten(2)

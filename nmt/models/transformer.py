@@ -89,6 +89,10 @@ class Transformer(ContinuousBatchingModel, BackendModule):
     def supports_varlen(self) -> bool:
         return self.is_unchanged and not (self.neighbours or self.head.reads_memory)
 
+    @property
+    def supports_trees(self) -> bool:
+        return not self.has_custom_decoder
+
     def encode(self, source: Tensor, mask: Tensor) -> Memory:
         return Memory(token_ids(source), mask, _encode_in_slices(self._encode, source, mask))
 

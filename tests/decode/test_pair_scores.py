@@ -1,5 +1,8 @@
 import json
 import math
+import random
+from contextlib import closing
+from itertools import starmap
 from pathlib import Path
 
 import engines
@@ -11,8 +14,12 @@ from pretrained import checkpoint, pytestmark  # noqa: F401
 import nmt
 from nmt.decode import windows
 from nmt.decode.search import forced
+from nmt.models.prepacking import cpu_backend, use_backend
 
 SOURCES, TARGETS = map(list, zip(*UNSEEN[:12], strict=True))
+T5_STYLE = nmt.TransformerConfig(
+    width=64, heads=2, feed_forward=64, encoder_layers=1, decoder_layers=2, positions="relative"
+)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -23,6 +30,52 @@ def test_each_token_has_the_uncached_models_log_probability(name, monkeypatch):
     for source, target, (one,) in zip(sources, targets, results, strict=True):
         expected = uncached_log_probs(model, source, target).gather(1, torch.tensor([*target, 3])[:, None])
         assert one.log_probs == pytest.approx(expected[:, 0].tolist(), abs=1e-4)
+
+
+def pairs_that_share_prefixes(seed):
+    """Several targets for each source. With two tokens to choose from, some are equal, or a prefix of another."""
+    rng, sources = random.Random(seed), random_ids([4, 1, 6, 4, 9])
+    counts = [1, 6, 2, 9, 3]
+    return [
+        (source, rng.choices([4, 5], k=rng.randrange(9)))
+        for source, count in zip(sources, counts, strict=True)
+        for _ in range(count)
+    ]
+
+
+@pytest.mark.parametrize("name", [*MODELS, "t5"])
+@pytest.mark.parametrize(("per_pass", "per_tree"), [(9, 30), (256, 1024)])
+def test_targets_that_share_a_source_score_as_they_do_alone(name, per_pass, per_tree, monkeypatch):
+    monkeypatch.setitem(forced._TOKENS_PER_PASS, "cpu", per_pass)
+    monkeypatch.setattr(forced, "_MAX_TREE_TOKENS", per_tree)
+    model, pairs = build(MODELS.get(name, T5_STYLE)), pairs_that_share_prefixes(per_pass)
+    results = engines.run(model, list(starmap(engines.request_options().pair, pairs)))
+    for (source, target), (one,) in zip(pairs, results, strict=True):
+        expected = uncached_log_probs(model, source, target).gather(1, torch.tensor([*target, 3])[:, None])
+        assert one.tokens == target and one.log_probs == pytest.approx(expected[:, 0].tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_with_the_cpu_kernels_a_tree_scores_exactly_as_padded_rows_do(dtype):
+    model, pairs = build(T5_STYLE), pairs_that_share_prefixes(0)
+    use_backend(model, cpu_backend(model, dtype))
+    if not model.fused_decoder:
+        pytest.skip("the C++ kernels are not built")
+    together, alone = (
+        engines.run(model, list(starmap(engines.request_options(batch_size=size).pair, pairs))) for size in (None, 1)
+    )
+    assert together == alone
+
+
+def test_a_source_is_encoded_once_and_a_shared_prefix_is_decoded_once(monkeypatch):
+    model, shapes = build(T5_STYLE), []
+    pairs = [([7, 8], target) for target in ([4, 5, 6, 7], [4, 5, 9, 7], [4, 5])]
+    with closing(engines.scheduler_for(model)) as scheduler:
+        for name in ("encode", "advance"):
+            call = getattr(model, name)
+            monkeypatch.setattr(model, name, lambda x, y, call=call: shapes.append(x.shape) or call(x, y))
+        scheduler.submit(list(starmap(engines.request_options().pair, pairs)))[0].result()
+    assert shapes == [(1, 3), (1, 1, 7)]
 
 
 @pytest.mark.parametrize("name", ["trained", "t5", "bart", "bart-untied", "marian-separate"])

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
+from itertools import groupby
 from typing import Any, Protocol
 from weakref import WeakSet
 
@@ -100,7 +101,7 @@ class Scheduler:
             for request, segments in zip(requests, groups, strict=True)
             for offset, segment in enumerate(segments)
         ]
-        items.sort(key=lambda item: -item.segment.length)
+        items = _longest_first(items)
         release_openmp_threads()
         for request in requests:
             if request.remaining:
@@ -221,6 +222,14 @@ class Scheduler:
             self._queue.put((item for item in reversed(restarts) if not item.is_aborted), first=True)
         for request, result in finished:
             resolve_future(request.future, result)
+
+
+def _longest_first(items: list[WorkItem]) -> list[WorkItem]:
+    """Targets that are forced on one source stay together, since they share most of their work."""
+    if not (items and items[0].segment.pool_key.search == "forced"):
+        return sorted(items, key=lambda item: -item.segment.length)
+    groups = [list(group) for _, group in groupby(items, lambda item: tuple(item.segment.source))]
+    return [item for group in sorted(groups, key=lambda group: -group[0].segment.length) for item in group]
 
 
 def resolve_future(future: Future[Any], result: object) -> None:
