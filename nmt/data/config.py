@@ -1,7 +1,7 @@
 """The options under `data`."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,6 +31,19 @@ class NoiseConfig:
     case: float = option(6.0, "Weight of changing a word's capitalization.", low=0)
     punctuation: float = option(16.0, "Weight of dropping, adding or changing a punctuation mark.", low=0)
     spacing: float = option(2.0, "Weight of joining two words or splitting one.", low=0)
+    english: bool | None = option(
+        None,
+        "Make the errors of learners of English. This adds the next eight kinds, leaves names alone, and gives "
+        "spelling, inflection, case and punctuation their English forms. Unset: if the corpus is English.",
+    )
+    agreement: float = option(16.0, "Weight of subject-verb agreement errors, as in she go.", low=0)
+    tense: float = option(7.0, "Weight of wrong tenses, as in yesterday I go.", low=0)
+    verb_form: float = option(20.0, "Weight of wrong verb forms, as in want going or I am agree.", low=0)
+    article: float = option(28.0, "Weight of dropping, adding or changing an article.", low=0)
+    preposition: float = option(17.0, "Weight of dropping, adding or changing a preposition.", low=0)
+    noun_number: float = option(22.0, "Weight of a singular for a plural, or the reverse.", low=0)
+    pronoun: float = option(10.0, "Weight of dropping, adding or changing a pronoun.", low=0)
+    confusion: float = option(12.0, "Weight of commonly confused words, such as their and there.", low=0)
     patterns: float = option(
         1.0, "Also make the real pairs' errors of up to three words, at this multiple of their frequency.", low=0
     )
@@ -161,11 +174,17 @@ class DataConfig:
     def without_text(self) -> "DataConfig":
         """A copy in which each list of pairs is empty, to send to the ranks once the data is prepared."""
 
-        def empty(corpus: CorpusConfig) -> CorpusConfig:
+        def empty(key: str, corpus: CorpusConfig) -> CorpusConfig:
             return corpus if corpus.pairs is None else replace(corpus, pairs=[], factor_lines=None)
 
-        mix, sets = ({name: empty(one) for name, one in named.items()} for named in (self.mix, self.valid_sets))
-        return replace(self, train=empty(self.train), valid=empty(self.valid), mix=mix, valid_sets=sets)
+        return self.map_corpora(empty)
+
+    def map_corpora(self, change: Callable[[str, CorpusConfig], CorpusConfig]) -> "DataConfig":
+        """A copy with `change(key, corpus)` in place of each training corpus and validation set."""
+        mix = {name: change(f"data.mix.{name}", one) for name, one in self.mix.items()}
+        sets = {name: change(f"data.valid_sets.{name}", one) for name, one in self.valid_sets.items()}
+        train, valid = change("data.train", self.train), change("data.valid", self.valid)
+        return replace(self, train=train, valid=valid, mix=mix, valid_sets=sets)
 
     def corpora(self) -> dict[str, CorpusConfig]:
         """The training corpora by key, which is the path of their options: data.train, data.mix.NAME."""

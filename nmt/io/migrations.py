@@ -66,7 +66,8 @@ def migrate_run_identity(identity: dict[str, Any]) -> dict[str, Any]:
         settings |= {"optim": "adam", "init": settings["init"] and Path(settings["init"]).resolve().name}
         identity = identity | {"lr": None}
     tags = {f"data.mix.{name}.tag": None for name in settings.get("data.mix", ())}
-    return _ADDED_IDENTITY_FIELDS | identity | {"settings": _ADDED_RUN_OPTIONS | tags | settings}
+    noise = {key.removesuffix("rate") + "english": False for key in settings if key.endswith(".noise.rate")}
+    return _ADDED_IDENTITY_FIELDS | identity | {"settings": _ADDED_RUN_OPTIONS | tags | noise | settings}
 
 
 def migrate_changeable_options(identity: dict[str, Any], model_options: dict[str, Any]) -> dict[str, Any]:

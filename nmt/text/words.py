@@ -19,6 +19,11 @@ def split_words(text: str) -> list[str]:
     return _WORD.findall(text)
 
 
+def is_punctuation(word: str) -> bool:
+    """Whether it has no letter or digit."""
+    return not any(map(str.isalnum, word))
+
+
 @cache
 def is_inside_a_word(character: str) -> bool:
     """Whether a letter beside it would belong to the same word."""

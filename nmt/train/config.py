@@ -25,12 +25,12 @@ def recipe_names() -> list[str]:
     return sorted(file.name.removesuffix(".yaml") for file in _RECIPE_FOLDER.iterdir() if file.name.endswith(".yaml"))
 
 
-def read_recipe(name: str) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """Return a recipe's choices for `model` and `optim`, and the options that it sets in each section."""
+def read_recipe(name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a recipe's choices for `model` and `optim`, and the options that it sets, by section."""
     if name not in recipe_names():
         raise unknown("recipe", str(name), recipe_names())
     sections = yaml.safe_load((_RECIPE_FOLDER / f"{name}.yaml").read_bytes())
-    choices = [choice for entry in sections.pop("defaults") for choice in entry.items()]
+    choices = [choice for entry in sections.pop("defaults", ()) for choice in entry.items()]
     return {group.removeprefix("override /"): chosen for group, chosen in choices}, sections
 
 
@@ -148,5 +148,7 @@ class TrainConfig:
         choices, sections = read_recipe(name)
         config = cls(**choices)
         for section, values in sections.items():
-            setattr(config, section, replace(getattr(config, section), **values))
+            setattr(
+                config, section, replace(getattr(config, section), **values) if isinstance(values, dict) else values
+            )
         return config

@@ -2,13 +2,20 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from nmt.data.build_vocabulary import report_coverage
-from nmt.data.config import DEFAULT_COPY_AUGMENTATION, MAX_DEFAULT_BATCH_TOKENS, NO_TOKENIZER, default_batch_tokens
+from nmt.data.config import (
+    DEFAULT_COPY_AUGMENTATION,
+    MAX_DEFAULT_BATCH_TOKENS,
+    NO_TOKENIZER,
+    CorpusConfig,
+    default_batch_tokens,
+)
 from nmt.data.corpus import count_factors
 from nmt.data.prepare import check_segmented, fingerprint_valid, prepare, read_valid
 from nmt.data.prepared import PreparedData, open_prepared
@@ -152,10 +159,17 @@ def _with_saved_defaults(config: TrainConfig, saved: dict[str, Any], is_verbatim
     if settings := saved.get("settings"):
         config = _with_optimizer(config, is_muon=settings["optim"] == MuonConfig.name)
         config = _fill_in(config, settings.get("data.batch_tokens"), saved["lr"], settings.get("train.valid_tokenize"))
+        config = replace(config, data=config.data.map_corpora(partial(_with_saved_noise, settings)))
     if config.data.copy_augmentation is None:
         fraction = settings["data.copy_augmentation"] if settings else 0 if is_verbatim else DEFAULT_COPY_AUGMENTATION
         config = replace(config, data=replace(config.data, copy_augmentation=fraction))
     return config
+
+
+def _with_saved_noise(settings: dict[str, Any], key: str, corpus: CorpusConfig) -> CorpusConfig:
+    if corpus.noise.english is not None:
+        return corpus
+    return replace(corpus, noise=replace(corpus.noise, english=settings.get(f"{key}.noise.english")))
 
 
 def _with_data_defaults(data: PreparedData, config: TrainConfig) -> TrainConfig:

@@ -7,6 +7,7 @@ import torch
 from embedding import topic_lines, topic_purity
 from gpu_cases import LINES, MODELS, PRECISIONS, STEPS, assert_loss_falls
 from helpers import write_lines
+from pretrained import checkpoint
 from torch.testing import assert_close
 
 import nmt
@@ -44,6 +45,23 @@ def test_a_corrector_trains_on_noise_and_decodes_speculatively(device, tiny_run)
         for draft in ("none", "source")
     )
     assert sum(map(str.__ne__, greedy, speculative)) <= 1  # one line may have a tie
+
+
+@pytest.mark.parametrize(("family", "compiles"), [("t5", False), ("flan", True), ("bart", False)])
+def test_a_pretrained_model_is_fine_tuned_on_the_fast_path_and_decodes_speculatively(
+    family, compiles, device, tiny_run, warnings
+):
+    loop = nmt.LoopConfig(max_steps=2 * STEPS, log_every=5, compile=compiles)
+    config = tiny_run(init=str(checkpoint(family)), model=nmt.TransformerConfig(), train=loop, precision="auto")
+    config.data.tokenizer = None
+    assert_loss_falls(folder := nmt.fit(config))
+    with nmt.Translator.load(folder, devices=str(device), precision="fp32") as model:
+        greedy, speculative = (
+            model.translate(LINES, beam=1, draft=draft, keep_bias=2.0, max_output_length=20)
+            for draft in ("none", "source")
+        )
+    assert sum(map(str.__ne__, greedy, speculative)) <= 1  # one line may have a tie
+    assert not [message for message in warnings() if "without" in message]
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "muon", "yellowfin"])

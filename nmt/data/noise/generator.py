@@ -1,29 +1,29 @@
 """Generating synthetic errors in correct text."""
 
 import random
-from collections.abc import Callable
 from functools import partial
 
 from nmt.data.config import NoiseConfig
+from nmt.data.noise import english
 from nmt.data.noise.error_patterns import ErrorPatterns
 from nmt.data.noise.lexicon import Lexicon, WeightedChoices, is_punctuation, is_word
+from nmt.data.noise.operations import Operation, remove_word, replace_word, substitute, with_initial
 from nmt.text.words import split_words
 
 _MAX_TRIES = 12  # random positions to try for an operation
 _GAMMA_SHAPE = 2.0  # of the distribution of the sentences' error rates; lower makes them vary more
 _LONG_WORD_LENGTH = 7  # shorter words get fewer typos
-
-# Edits the words (each with its leading space) at one index. Returns False if it does not apply there.
-_Operation = Callable[[list[str], int, random.Random], bool]
+# In English, these fractions of the sentences are correct or have no misspellings, and of the misspellings are by ear.
+_CORRECT, _SPELL_CHECKED, _BY_EAR = 0.12, 0.25, 0.55
 
 
 class NoiseGenerator:
     def __init__(self, config: NoiseConfig, lexicon: Lexicon, patterns: ErrorPatterns) -> None:
         self.config, self._lexicon, self._patterns = config, lexicon, patterns
-        self._operations: dict[str, _Operation] = {
+        self._operations: dict[str, Operation] = {
             "spelling": self._misspell,
-            "inflection": partial(_substitute, lexicon.inflections),
-            "lookalike": partial(_substitute, lexicon.lookalikes),
+            "inflection": partial(substitute, lexicon.inflections),
+            "lookalike": partial(substitute, lexicon.lookalikes),
             "function_word": self._replace_function_word,
             "delete": self._delete,
             "insert": self._insert,
@@ -32,20 +32,31 @@ class NoiseGenerator:
             "punctuation": self._change_punctuation,
             "spacing": _change_spacing,
         }
+        self._is_english = lexicon.is_english if config.english is None else config.english
+        if self._is_english:
+            self._operations |= english.OPERATIONS
         weights = vars(config)
         self._error_types = WeightedChoices({name: weights[name] for name in self._operations if weights[name]})
 
     def __call__(self, text: str, rng: random.Random) -> str:
         words = split_words(f" {text}")  # the space makes the first word like any other
         scale = rng.gammavariate(_GAMMA_SHAPE, 1 / _GAMMA_SHAPE)
+        if self._is_english and rng.random() < _CORRECT:
+            return text
+        is_spell_checked = self._is_english and rng.random() < _SPELL_CHECKED
         if self.config.patterns:
             self._patterns.apply(words, self.config.patterns * scale, rng)
         for _ in range(int(self.config.rate * scale * len(words) + rng.random()) if self._error_types.texts else 0):
-            operation = self._operations[self._error_types.sample(rng)]
+            if (kind := self._error_types.sample(rng)) == "spelling" and is_spell_checked:
+                continue
             for _ in range(_MAX_TRIES):
-                if operation(words, int(rng.random() * len(words)), rng):
+                index = int(rng.random() * len(words))
+                if not self._is_protected(kind, words, index) and self._operations[kind](words, index, rng):
                     break
         return "".join(words).strip() or text
+
+    def _is_protected(self, kind: str, words: list[str], index: int) -> bool:
+        return self._is_english and kind not in english.OPERATIONS and english.is_name(words, index)
 
     def _misspell(self, words: list[str], index: int, rng: random.Random) -> bool:
         word = words[index].lstrip().lower()
@@ -54,10 +65,12 @@ class NoiseGenerator:
         wrong = self._typo(word, rng)
         if len(word) >= _LONG_WORD_LENGTH and rng.random() < 0.2:
             wrong = self._typo(wrong, rng)
-        return _replace(words, index, wrong)
+        return replace_word(words, index, wrong)
 
     def _typo(self, word: str, rng: random.Random) -> str:
         """Drop, double, move, add or change one letter, which is seldom the first."""
+        if self._is_english and rng.random() < _BY_EAR and (wrong := english.misspell_by_ear(word, rng)) != word:
+            return wrong if len(wrong) > 1 else word
         at = 0 if rng.random() < 0.04 else rng.randrange(1, len(word))
         head, letter, tail = word[:at], word[at], word[at + 1 :]
         draw = rng.random()
@@ -80,10 +93,10 @@ class NoiseGenerator:
         return letters.sample(rng) if letters else ""
 
     def _replace_function_word(self, words: list[str], index: int, rng: random.Random) -> bool:
-        return self._picks_frequent(words[index], rng) and _substitute(self._lexicon.alternatives, words, index, rng)
+        return self._picks_frequent(words[index], rng) and substitute(self._lexicon.alternatives, words, index, rng)
 
     def _delete(self, words: list[str], index: int, rng: random.Random) -> bool:
-        return self._picks_frequent(words[index], rng) and _remove(words, index)
+        return self._picks_frequent(words[index], rng) and remove_word(words, index)
 
     def _picks_frequent(self, word: str, rng: random.Random) -> bool:
         """Only frequent words qualify: a rare one cannot be recovered, so the model would learn to hallucinate."""
@@ -101,40 +114,11 @@ class NoiseGenerator:
         if is_punctuation(words[index].lstrip()):
             if index == len(words) - 1 and rng.random() < 0.9:  # writers seldom omit final punctuation
                 return False
-            return _remove(words, index) if draw < 0.9 else _replace(words, index, mark.lstrip())
+            return remove_word(words, index) if draw < 0.9 else replace_word(words, index, mark.lstrip())
         if draw > 0.015 or not index or is_punctuation(words[index - 1].lstrip()):  # gaps far outnumber punctuation
             return False
         words.insert(index, mark)
         return True
-
-
-def _substitute(confusions: dict[str, WeightedChoices], words: list[str], index: int, rng: random.Random) -> bool:
-    others = confusions.get(words[index].lstrip().lower())
-    return others is not None and _replace(words, index, others.sample(rng))
-
-
-def _replace(words: list[str], index: int, new: str) -> bool:
-    """Replace a word, but keep its leading space and its capitalization."""
-    old = words[index].lstrip()
-    if not new or new == old.lower():
-        return False
-    if len(old) > 1 and old.isupper():
-        new = new.upper()
-    elif old[:1].isupper():
-        new = new.capitalize()
-    words[index] = words[index].removesuffix(old) + new
-    return True
-
-
-def _remove(words: list[str], index: int) -> bool:
-    if len(words) == 1:
-        return False
-    removed = words.pop(index)
-    if removed[:1].isspace() and index < len(words) and words[index][:1].isalnum():  # as after an opening bracket
-        words[index] = " " + words[index]
-    if not index and removed.lstrip().istitle():
-        words[0] = _with_initial(words[0], str.upper)
-    return True
 
 
 def _swap(words: list[str], index: int, rng: random.Random) -> bool:
@@ -150,13 +134,8 @@ def _change_case(words: list[str], index: int, rng: random.Random) -> bool:
     initial = words[index].lstrip()[:1]
     if not (initial.isupper() or (initial.islower() and rng.random() < 0.03)):  # dropping a capital is more common
         return False
-    words[index] = _with_initial(words[index], str.swapcase)
+    words[index] = with_initial(words[index], str.swapcase)
     return True
-
-
-def _with_initial(word: str, change: Callable[[str], str]) -> str:
-    start = len(word) - len(word.lstrip())
-    return word[:start] + change(word[start : start + 1]) + word[start + 1 :]
 
 
 def _change_spacing(words: list[str], index: int, rng: random.Random) -> bool:

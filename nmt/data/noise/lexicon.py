@@ -9,6 +9,7 @@ from itertools import accumulate, permutations
 
 import numpy as np
 
+from nmt.text.correction.english import is_english
 from nmt.text.words import split_words
 
 _MAX_WORDS = 100_000
@@ -43,6 +44,7 @@ class Lexicon:
     inflections: dict[str, WeightedChoices]  # the same stem with another ending
     lookalikes: dict[str, WeightedChoices]  # one typo away
     alternatives: dict[str, WeightedChoices]  # frequent words with similar contexts
+    is_english: bool
 
     @classmethod
     def learn(cls, texts: Iterable[str]) -> "Lexicon":
@@ -62,6 +64,7 @@ class Lexicon:
             inflections=_by_frequency(_inflections(counts), counts),
             lookalikes=_by_frequency(_lookalikes(counts), counts),
             alternatives=_alternatives(words, frequent, [word for word, _ in word_counts.most_common(_CONTEXT_WORDS)]),
+            is_english=is_english(words),
         )
 
 

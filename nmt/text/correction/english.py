@@ -1,10 +1,11 @@
 """An English lexicon: the closed word classes, and the inflections of nouns, verbs, adjectives and adverbs."""
 
-import csv
 import gzip
-from collections import defaultdict
-from functools import cache
+from collections import Counter
+from collections.abc import Iterable
+from functools import cache, lru_cache
 from importlib.metadata import distribution
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -30,7 +31,21 @@ PRONOUNS = _words(
 CONJUNCTIONS = _words("and or but nor so yet because although though if unless whether while whereas when where")
 MODALS = _words("can could may might must shall should will would ought cannot")
 FUNCTION_WORDS = DETERMINERS | PREPOSITIONS | PRONOUNS | CONJUNCTIONS | MODALS | _words("not how why")
+AUXILIARIES = MODALS | _words("be am is are was were been being have has had having do does did")
 
+# The contracted ends of words, with what each may stand for.
+CLITICS = {
+    "n't": ("not",),
+    "'s": ("is", "has", "us"),
+    "'d": ("would", "had"),
+    "'ll": ("will", "shall"),
+    "'re": ("are",),
+    "'ve": ("have",),
+    "'m": ("am",),
+}
+CONTRACTED_MODALS = {"ca": "can", "wo": "will", "sha": "shall"}  # before n't
+
+_MIN_KNOWN_FRACTION = 0.5
 # The Penn Treebank tags of a row's lemma, and of its further columns.
 _TAGS = {
     "noun": ("NN", "NNS"),
@@ -57,30 +72,58 @@ class Lexeme(NamedTuple):
         return {tag for tag, spellings in self.forms.items() if word in spellings}
 
 
+@lru_cache(100_000)
 def lexemes(word: str) -> list[Lexeme]:
     """Every lexeme that has this form. Case matters: names are capitalized, and other words are not."""
-    return _lexemes_by_form().get(word, [])
+    be = Lexeme("be", "verb", _BE)
+    rows = dict.fromkeys(_rows_by_form().get(word, "").splitlines())
+    return [lexeme for lexeme in (be, *map(_parse_row, rows)) if lexeme.tags(word)]
+
+
+def shared_lexemes(one: str, other: str) -> list[Lexeme]:
+    return [lexeme for lexeme in lexemes(one) if lexeme.tags(other)]
 
 
 def is_known(word: str) -> bool:
-    return word in FUNCTION_WORDS or word in _lexemes_by_form()
+    return word in FUNCTION_WORDS or bool(lexemes(word))
+
+
+def is_english(words: Iterable[str]) -> bool:
+    """Whether the lexicon has most of these words. Short ones count for less, since many languages share them."""
+    sizes = {
+        word: count * min(len(word), 4) for word, count in Counter(map(str.lower, words)).items() if word.isalpha()
+    }
+    return sum(size for word, size in sizes.items() if is_known(word)) > _MIN_KNOWN_FRACTION * sum(sizes.values())
+
+
+def split_clitic(word: str) -> list[str]:
+    """Split a contraction or a possessive as the Penn Treebank does: "don't" gives do and n't."""
+    plain = word.replace("’", "'").lower()
+    clitic = next((clitic for clitic in CLITICS if plain.endswith(clitic) and plain != clitic), None)
+    return [word[: -len(clitic)], word[-len(clitic) :]] if clitic else [word]
+
+
+def expansions(word: str) -> list[tuple[str, str]]:
+    """The pairs of words that a lowercase contraction may stand for."""
+    stem, *clitics = split_clitic(word.replace("’", "'"))
+    return [(CONTRACTED_MODALS.get(stem, stem), full) for clitic in clitics for full in CLITICS[clitic]]
 
 
 @cache
-def _lexemes_by_form() -> dict[str, list[Lexeme]]:
+def _rows_by_form() -> dict[str, str]:
+    """The table's rows that hold each word. They are parsed on demand, so that the first correction is quick."""
     # Importing lemminflect would also import any installed spaCy, which takes seconds. Only its table is needed.
     table = distribution("lemminflect").locate_file("lemminflect/resources/infl_lu.csv.gz")
-    by_form = defaultdict(list)
-    with gzip.open(str(table), "rt", encoding="utf-8") as file:
-        entries = [Lexeme("be", "verb", _BE), *map(_parse_row, csv.reader(file))]
-    for lexeme in entries:
-        for word in {word for spellings in lexeme.forms.values() for word in spellings}:
-            by_form[word].append(lexeme)
-    return dict(by_form)
+    by_form: dict[str, str] = {}
+    for row in gzip.decompress(Path(str(table)).read_bytes()).decode().splitlines(keepends=True):
+        lemma, _, forms = row.split(",", 2)
+        for word in (lemma, *forms.replace(",", " ").replace("/", " ").split()):
+            by_form[word] = by_form.get(word, "") + row
+    return by_form
 
 
-def _parse_row(row: list[str]) -> Lexeme:
-    lemma, part_of_speech, *columns = row
+def _parse_row(row: str) -> Lexeme:
+    lemma, part_of_speech, *columns = row.split(",")
     cells = zip(_TAGS[part_of_speech], [lemma, *columns], strict=False)
     forms = {tag: tuple(cell.split("/")) for tag, cell in cells if cell}
     if "VBD" in forms:
