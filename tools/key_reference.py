@@ -95,7 +95,9 @@ def _preset_changes(name: str) -> str:
 
 def _recipe_settings(name: str) -> str:
     choices, sections = read_recipe(name)
-    return " ".join([_settings(choices), *(_settings(values, f"{section}.") for section, values in sections.items())])
+    nested = {section: values for section, values in sections.items() if isinstance(values, dict)}
+    top = {key: value for key, value in sections.items() if key not in nested}
+    return " ".join([_settings(choices | top), *(_settings(values, f"{name}.") for name, values in nested.items())])
 
 
 def _settings(values: dict[str, Any], prefix: str = "") -> str:

@@ -13,7 +13,7 @@ NO_TOKENIZER, SEGMENTED_VOCAB_SIZE = "none", 100_000
 INPUT_FORMATS = ("auto", "text", "table")
 COLUMNS_DOC = "A table's source and target, by name or counted from 1, as [en,de] or [2,1]."
 ENCODING_DOC = "Encoding of the input files. UTF-16 without a BOM needs utf-16-le or utf-16-be."
-TRANSFORMS = ("skip_unchanged", "from_target", "noise", "sample_subwords")  # in the order in which they are applied
+TRANSFORMS = ("skip_unchanged", "detokenize", "from_target", "noise", "sample_subwords")  # in the order of application
 
 
 @dataclass(kw_only=True)
@@ -85,9 +85,9 @@ class CorpusConfig:
     )
     transforms: list[str] | None = option(
         None,
-        "Any of these, applied in this order: skip_unchanged drops pairs with equal sides, from_target uses the "
-        "target as the source too, noise adds new errors to the source in each epoch, and sample_subwords applies "
-        "subword regularization.",
+        "Any of these, applied in this order: skip_unchanged drops pairs with equal sides, detokenize removes the "
+        "spaces around punctuation, from_target uses the target as the source too, noise adds new errors to the "
+        "source in each epoch, and sample_subwords applies subword regularization.",
     )
     noise: NoiseConfig = field(default_factory=NoiseConfig)
     sampling: float = option(

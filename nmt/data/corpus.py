@@ -16,6 +16,7 @@ from nmt.io.lines import display_name, peek, read_lines, zip_lines
 from nmt.io.m2 import AnnotatedSentence, is_m2, parse_m2
 from nmt.io.pairs import Pair, clean_pairs, is_column_pair, parse_pairs
 from nmt.options import path_list
+from nmt.text.correction.tokenized import detokenize
 
 Example = tuple[str, ...]  # a source, its target, and a line of labels for each factor
 _Entry = Pair | AnnotatedSentence
@@ -82,6 +83,7 @@ def read_entries(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[tupl
         files = [read_lines(path, encoding) for path in paths]  # open all first: pipes may share a writer
         entries = zip_lines([_peek_rows(lines, path)[1] for lines, path in zip(files, paths, strict=True)], paths)
     skip_unchanged, from_target = (name in corpus.active_transforms() for name in ("skip_unchanged", "from_target"))
+    detokenizes = "detokenize" in corpus.active_transforms()
     factors = read_factors(path_list(corpus.factors), encoding)
     factors += listed_factors(corpus.factor_lines, f"{key}.factor_lines")
     labeled = zip_factors(entries, _source_of, factors, bool(corpus.path)) if factors else zip(entries, repeat(()))
@@ -91,8 +93,10 @@ def read_entries(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[tupl
         )
         if skip_unchanged and all(target == source for target in targets):
             continue
-        if from_target:
-            yield from (((target, target), labels) for target in dict.fromkeys(targets))
+        if detokenizes:
+            source, *targets = map(detokenize, [source, *targets])
+        if from_target or detokenizes:
+            yield from (((target if from_target else source, target), labels) for target in dict.fromkeys(targets))
         else:
             yield entry if isinstance(entry, AnnotatedSentence) else (source, targets[0]), labels
 

@@ -9,6 +9,7 @@ from nmt.data.config import COLUMNS_DOC, ENCODING_DOC, INPUT_FORMATS
 from nmt.errors import UserError
 from nmt.options import Paths, check_options, option, path_option
 from nmt.parallel.config import decoding_precision_option, devices_option
+from nmt.text.correction.kept import KINDS as KEPT_KINDS
 
 EXTRA_OPTIONS = ("glossary", "target_prefixes", "logits_processors")  # of a search, but not in SearchConfig
 _DEFAULT_BEAM = 4
@@ -85,7 +86,7 @@ class SearchConfig:
         "auto",
         "correct applies only the model's edits to each line, and translate returns its output. auto corrects if the "
         "model or its init was trained on clean text or validated with gleu or m2, or if you set draft, keep_bias, "
-        "rounds, format=diff or format=m2.",
+        "min_confidence, keep, keep_words, rounds, format=diff or format=m2.",
         choices=("auto", "translate", "correct"),
     )
     source_lang: str | None = option(
@@ -140,10 +141,27 @@ class SearchConfig:
         1, "Random seed for sampling. Another precision or processor can still change a sample.", low=0, below=2**63
     )
     draft: str = option(
-        "none",
+        "auto",
         "source speeds up a corrector's greedy search by speculative decoding. It needs a joint vocabulary, and does "
-        "not support the LSTM or the convolutional Universal Transformer.",
-        choices=("none", "source"),
+        "not support the LSTM or the convolutional Universal Transformer. auto is source for a corrector that "
+        "supports it, unless other options need a beam or steer the search.",
+        choices=("auto", "none", "source"),
+    )
+    min_confidence: float | None = option(
+        None,
+        "Drop a corrector's edits whose confidence is lower, from 0 to 1. Unset: the threshold that training stored.",
+        low=0,
+    )
+    keep: list[str] | None = option(
+        None, "What a corrector leaves alone, as a list, which may be []. Unset: all of them.", choices=KEPT_KINDS
+    )
+    keep_words: list[str] | None = option(
+        None, "Words or phrases that a corrector leaves alone, in any case, such as [colour,per se]."
+    )
+    tokenized: bool | None = option(
+        None,
+        "Whether a corrector's input has spaces around its punctuation, as many test sets do. The output has the same "
+        "style. Unset: detected for each line, or for a file as a whole.",
     )
     keep_bias: float = option(
         0.0,
@@ -162,9 +180,14 @@ class SearchConfig:
     def __post_init__(self) -> None:
         if isinstance(self.target_prefix, list | tuple):
             raise UserError("target_prefix must be a string, used for all lines; pass a list as target_prefixes")
-        if isinstance(self.suppress_words, Set):
-            self.suppress_words = list(self.suppress_words)
+        for name in ("suppress_words", "keep", "keep_words"):
+            if isinstance(words := getattr(self, name), Set):
+                setattr(self, name, list(words))
         check_options(self)
+        if isinstance(self.keep, str):
+            self.keep = [self.keep]
+        if (self.min_confidence or 0) > 1:
+            raise UserError(f"min_confidence must be from 0 to 1, not {self.min_confidence!r}")
         if self.max_output_length and self.min_output_length > self.max_output_length:
             raise UserError(
                 f"min_output_length={self.min_output_length} is above max_output_length={self.max_output_length}; "
@@ -179,6 +202,7 @@ class SearchConfig:
     def check_combination(self, extra_options: Iterable[str] = ()) -> None:
         """Reject conflicting options. `extra_options` names any in use that are not fields of this config."""
         used = {one.name for one in fields(self) if getattr(self, one.name) != one.default}.union(extra_options)
+        used -= {"draft"} if self.draft == "none" else set()
         if "target" in used:
             names = {one.name for one in fields(SearchConfig)}.union(EXTRA_OPTIONS)
             if unused := used & names.difference(_SCORING_OPTIONS, _TEXT_OPTIONS):
@@ -194,19 +218,24 @@ class SearchConfig:
             raise UserError(f"{min(unused)} has no effect without sample=true; add that, or leave it out")
         if self.sample and (self.beam or 1) > 1:
             raise UserError(f"beam and sample cannot be combined; leave out beam, or ask for nbest={self.beam} samples")
-        if self.draft != "none" and max(self.width, self.nbest) > 1:
+        if self.draft == "source" and max(self.width, self.nbest) > 1:
             raise UserError(f"draft={self.draft} is a greedy search; leave out beam and nbest, or else draft")
         if self.nbest > self.width:
             raise UserError(f"nbest={self.nbest} needs a beam at least as wide; set beam={self.nbest}")
 
     @property
     def width(self) -> int:
-        return self.nbest if self.sample else self.beam or (_DEFAULT_BEAM if self.draft == "none" else 1)
+        return self.nbest if self.sample else self.beam or (1 if self.draft == "source" else _DEFAULT_BEAM)
 
     @property
     def implies_correction(self) -> bool:
         """Whether these options only make sense if the output is a correction of the input."""
-        return self.draft != "none" or self.keep_bias != 0 or self.rounds > 1
+        return self.draft == "source" or self.keep_bias != 0 or self.rounds > 1 or bool(self.edit_options)
+
+    @property
+    def edit_options(self) -> list[str]:
+        """The options in use that choose among a corrector's edits."""
+        return [name for name in ("min_confidence", "keep", "keep_words") if getattr(self, name) is not None]
 
 
 @dataclass(kw_only=True)
@@ -223,7 +252,7 @@ class TranslateConfig(SearchConfig):
         "auto",
         "text translates whole lines, tabs included. table translates the source column, and skips the header and "
         "blank rows; from a pipe, it first waits for 1,000 rows to detect the layout. auto is table for .tsv, .csv "
-        "and .jsonl files, compressed or not.",
+        "and .jsonl files, compressed or not, and reads the sentences of an .m2 file.",
         choices=INPUT_FORMATS,
     )
     columns: list[Any] | None = option(None, COLUMNS_DOC)

@@ -55,6 +55,11 @@ class EnsembleSpec:
     def corrects(self) -> bool:
         return any(member.corrects for member in self.members)
 
+    @property
+    def can_draft(self) -> bool:
+        """Whether speculative decoding is sure to work. A custom model may not be able to rewind."""
+        return self.tokenizers.joint and all(member.config.can_rewind for member in self.members)
+
     @cached_property
     def usage(self) -> Usage:
         """All members get the same text, so a source tag is valid only if every tagged member knows it."""
@@ -73,6 +78,8 @@ class EnsembleSpec:
             tags=tags,
             inherited_tags=tuple(tag for tag in allowed if tag not in tags),
             subwords=usages[0].subwords,
+            tokenized=usages[0].tokenized,
+            min_confidence=min(one.min_confidence for one in usages),
         )
 
     def check_factors(self) -> None:

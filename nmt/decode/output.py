@@ -23,7 +23,7 @@ from nmt.formats.overwrite_guard import model_files, reject_model_file
 from nmt.formats.resolve import find_local
 from nmt.io.files import atomic_path, catch_write_errors, remove_partial_files
 from nmt.io.lines import STANDARD_STREAM
-from nmt.io.m2 import annotate, format_m2
+from nmt.io.m2 import explain, format_m2
 from nmt.options import path_list
 from nmt.text.correction.edits import Edit, apply_edits
 
@@ -51,7 +51,8 @@ class Formatter:
         if self._format == "jsonl":
             return json.dumps({"hypotheses": [self._record(one) for one in hypotheses]}, ensure_ascii=False) + "\n"
         if self._format == "m2":
-            return format_m2(annotate(hypotheses[0].source, [one.text for one in hypotheses]))
+            best = hypotheses[0]
+            return format_m2(explain(best.source, [one.text for one in hypotheses], best.language), with_types=True)
         texts = [self._diff(one) if self._format == "diff" else one.text for one in hypotheses]
         if self._nbest == 1:
             return texts[0] + "\n"

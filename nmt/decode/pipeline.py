@@ -9,11 +9,11 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any, Generic
 
 from nmt.decode.engine.client import EngineClient, failed_future
+from nmt.decode.processing.confidence import compose_rounds
 from nmt.decode.processing.frontend import Frontend
 from nmt.decode.processing.hypotheses import Hypothesis, NBestLists
 from nmt.decode.processing.lines import translate_window
@@ -76,7 +76,7 @@ def iterate_corrections(
                 del seen[row]
             else:
                 seen[row].add(hypotheses[0].text)
-                latest[row] = [replace(one, source=first[row][0].source) for one in hypotheses]
+                latest[row] = [compose_rounds(latest[row][0], one) for one in hypotheses]
     return latest
 
 

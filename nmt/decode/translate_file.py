@@ -7,7 +7,9 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from itertools import chain, count, islice
+from pathlib import Path
 from typing import IO, Any
 
 from tqdm import tqdm
@@ -23,12 +25,14 @@ from nmt.decode.windows import full_windows, streaming_windows
 from nmt.errors import UserError
 from nmt.io.factors import append_factors, read_factors
 from nmt.io.glossary import read_glossary
-from nmt.io.lines import display_name, is_rereadable, read_lines, zip_lines
+from nmt.io.lines import display_name, is_rereadable, peek, read_lines, zip_lines
+from nmt.io.m2 import is_m2, parse_m2
 from nmt.io.pairs import has_table_name, is_table, is_table_requested, parse_pairs, table_suffix
 from nmt.io.tables import LOOKAHEAD_LINES
 from nmt.log import errors_only, log
 from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.options import path_list
+from nmt.text.correction.tokenized import are_tokenized
 
 _MIN_ROWS_TO_WARN = 10
 
@@ -37,8 +41,9 @@ def translate_file(config: TranslateConfig) -> None:
     if not config.model:
         raise UserError("give model=FOLDER, the out folder of a training run, or a hub name")
     check_paths(config)
-    if len(words := config.suppress_words or []) == 1 and "." in words[0] and os.path.lexists(words[0]):
-        raise UserError(f'suppress_words takes words, not a file; give "suppress_words=[$(paste -sd, {words[0]})]"')
+    for name in ("suppress_words", "keep_words"):
+        if len(words := getattr(config, name) or []) == 1 and "." in words[0] and os.path.lexists(words[0]):
+            raise UserError(f'{name} takes words, not a file; give "{name}=[$(paste -sd, {words[0]})]"')
     inputs = _Inputs(config)
     entries = read_glossary(config.glossary) if config.glossary else None
     if entries:
@@ -46,7 +51,10 @@ def translate_file(config: TranslateConfig) -> None:
     spec, engine, *_ = load_engine(config.model, config.devices, config.precision, config.allow_code, config.average)
     retain_freed_memory()
     with closing(engine), ExitStack() as files:
+        if config.tokenized is None and (spec.corrects or config.task == "correct" or config.implies_correction):
+            config = replace(config, tokenized=inputs.is_tokenized() or None)
         frontend = Frontend(spec, config, len(inputs.factors))
+        frontend.has_target_prefixes = bool(config.target_prefixes)
         glossary = frontend.glossary = Glossary(entries, spec, frontend.prefix) if entries else None
         stats_file = files.enter_context(open_output(config.stats)) if config.stats else None
         stats = _translate_lines(inputs, frontend, engine, config, files.enter_context(open_output(config.output)))
@@ -110,6 +118,11 @@ def _decode_and_format(
         log.warning(f"Some lines have warnings: {', '.join(parts)}. format=jsonl shows each line's.")
 
 
+def _m2_sources(lines: Iterator[str], path: str) -> Iterator[str]:
+    first_rows, lines = peek(lines)
+    yield from (sentence.source for sentence in parse_m2(lines, path)) if is_m2(first_rows) else lines
+
+
 class _Inputs:
     """Reads the input, with any targets, target prefixes or factors alongside, from text files or tables of pairs."""
 
@@ -122,8 +135,14 @@ class _Inputs:
         if config.target:
             self._is_table += [self._is_table[0] if config.target == config.input else self._detect(config.target)]
 
+    def is_tokenized(self) -> bool:
+        with errors_only():
+            return self.are_files and are_tokenized(row[0] for row in islice(self.rows(), LOOKAHEAD_LINES))
+
     def rows(self) -> Iterator[tuple[str, ...]]:
         files = [read_lines(path, self._config.encoding) for path in self._paths]
+        if self._config.input_format == "auto" and ".m2" in Path(self._paths[0].lower()).suffixes[-2:]:
+            files[0] = _m2_sources(files[0], self._paths[0])
         factors = read_factors(self.factors, self._config.encoding)
         for side, has_pairs in enumerate(self._is_table):
             if has_pairs:

@@ -207,6 +207,7 @@ class Translator:
     ) -> Frontend:
         config = _search_config(options, ["glossary"] * (glossary is not None) + ["target_prefixes"] * prefixes)
         frontend = Frontend(self._spec, config, factor_count)
+        frontend.has_target_prefixes = prefixes
         if glossary is not None:
             frontend.glossary = self._load_glossary(glossary, frontend.prefix)
         return frontend

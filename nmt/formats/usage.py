@@ -1,7 +1,7 @@
-"""What input a model expects, as its folder records it."""
+"""What input a model expects, and how to treat its output, as its folder records it."""
 
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, cast
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,13 +14,16 @@ class Usage:
     tags: tuple[str, ...] = ()  # the input must start with one of these, if any; "" allows untagged input
     inherited_tags: tuple[str, ...] = ()  # tags from before fine-tuning: allowed, but never required
     subwords: str | None = None  # how a model of segmented text marks them: "bpe" with @@, or "spm" with ▁
+    tokenized: bool | None = None  # whether a corrector's training text had spaces around punctuation, if known
+    min_confidence: float = 0.0  # a corrector's edits below this are dropped
 
     @classmethod
     def from_json(cls, manifest: dict[str, Any]) -> "Usage":
         values = {field.name: manifest[field.name] for field in fields(cls)}
-        for key, value in values.items():
+        for field in fields(cls):
+            key, value, kind = field.name, values[field.name], cast(type, field.type)
             if key.endswith("tags") and isinstance(value, list) and all(isinstance(tag, str) for tag in value):
                 values[key] = tuple(value)
-            elif not isinstance(value, str | None if getattr(cls, key) is None else type(getattr(cls, key))):
+            elif key.endswith("tags") or not isinstance(value, int | float if kind is float else kind):
                 raise TypeError(f"{key} cannot be {value!r}")
         return cls(**values)

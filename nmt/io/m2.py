@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from nmt.errors import UserError
 from nmt.io.lines import display_name, read_lines
 from nmt.log import log
-from nmt.text.correction.edits import changed_spans
+from nmt.text.correction.edits import changed_spans, error_spans
+from nmt.text.correction.error_types import classify, describe, has_english
 
 _NONE = "-NONE-"
 _DETECTION_ONLY_TYPES = ("Um", "UNK")  # NUCLE's unclear meaning, and ERRANT's error that was found but not corrected
@@ -27,6 +28,8 @@ class GoldEdit:
     end: int
     corrections: tuple[str, ...]
     is_detection_only: bool = False
+    type: str = field(default="OTHER", compare=False)  # without ERRANT's M:, R: or U:
+    comment: str = field(default=_NONE, compare=False)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,31 @@ def annotate(source: str, references: Sequence[str]) -> AnnotatedSentence:
         for words in map(str.split, references)
     )
     return AnnotatedSentence(source, tuple(annotators))
+
+
+def explain(source: str, corrections: Sequence[str], language: str | None = None) -> AnnotatedSentence:
+    """Like `annotate`, but with an edit for each error, which has its type, and its message as the comment."""
+    tokens, is_english = source.split(), has_english(" ".join([source, *corrections]), language)
+
+    def explained(start: int, end: int, words: list[str]) -> GoldEdit:
+        kind = classify_edit(edit := GoldEdit(start, end, (" ".join(words),)), tokens, is_english)
+        message = describe(kind, " ".join(tokens[start:end]), edit.corrections[0])
+        return replace(edit, type=kind, comment=message.replace("|", "¦"))
+
+    annotators = (
+        tuple(explained(start, end, words[i:j]) for start, end, i, j in error_spans(tokens, words))
+        for words in map(str.split, corrections)
+    )
+    return AnnotatedSentence(source, tuple(annotators))
+
+
+def classify_edit(edit: GoldEdit, tokens: Sequence[str], is_english: bool) -> str:
+    left, original, right = (
+        tokens[max(edit.start - 1, 0) : edit.start],
+        tokens[edit.start : edit.end],
+        tokens[edit.end : edit.end + 1],
+    )
+    return classify(" ".join(original), edit.corrections[0], " ".join(left), " ".join(right), is_english)
 
 
 def is_m2(first_rows: Sequence[str]) -> bool:
@@ -84,13 +112,14 @@ def parse_m2(rows: Iterable[str], name: str) -> Iterator[AnnotatedSentence]:
         yield _sentence(source, edits)
 
 
-def format_m2(annotated: AnnotatedSentence) -> str:
-    """Format one sentence block, including the blank line that ends it."""
+def format_m2(annotated: AnnotatedSentence, with_types: bool = False) -> str:
+    """Format one sentence block, including the blank line that ends it. Without types, every edit is OTHER."""
     tokens = annotated.source.split()
     lines = ["S " + " ".join(tokens)]  # other readers end a line at CR or U+2028
     for number, edits in enumerate(annotated.annotators):
-        for head in [_format_edit(edit, tokens) for edit in edits] or [f"-1 -1|||noop|||{_NONE}"]:
-            lines.append(f"A {head}|||REQUIRED|||{_NONE}|||{number}")
+        shown = edits if with_types else [replace(edit, type="OTHER", comment=_NONE) for edit in edits]
+        for head in [_format_edit(edit, tokens) for edit in shown] or [f"-1 -1|||noop|||{_NONE}|||REQUIRED|||{_NONE}"]:
+            lines.append(f"A {head}|||{number}")
     return "\n".join(lines) + "\n\n"
 
 
@@ -122,7 +151,8 @@ def _parse_edit(row: str, location: str) -> tuple[int, GoldEdit | None]:
     if not 0 <= start <= end:
         raise UserError(f"{location} has an edit from token {start} to {end}; count from 0, and put the start first")
     corrections = ("" if text == _NONE else " ".join(text.split()) for text in fields[0].split("||"))
-    return annotator, GoldEdit(start, end, tuple(corrections), error_type.strip() in _DETECTION_ONLY_TYPES)
+    kind = re.sub("^[MRU]:", "", error_type.strip())
+    return annotator, GoldEdit(start, end, tuple(corrections), error_type.strip() in _DETECTION_ONLY_TYPES, kind)
 
 
 def _format_edit(edit: GoldEdit, tokens: list[str]) -> str:
@@ -132,7 +162,8 @@ def _format_edit(edit: GoldEdit, tokens: list[str]) -> str:
     corrections = "||".join(_escape(text) or deletion for text in edit.corrections)
     # A detection that repeats its tokens needs no UNK. Checkpoints hold a checksum of this text: do not change it.
     needs_type = edit.is_detection_only and edit.corrections[0].split() != tokens[edit.start : edit.end]
-    return f"{edit.start} {edit.end}|||{'UNK' if needs_type else f'{operation}:OTHER'}|||{corrections}"
+    kind = "UNK" if needs_type else f"{operation}:{edit.type}"
+    return f"{edit.start} {edit.end}|||{kind}|||{corrections}|||REQUIRED|||{edit.comment}"
 
 
 def _escape(correction: str) -> str:

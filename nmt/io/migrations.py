@@ -18,6 +18,8 @@ _ADDED_MODEL_FIELDS: dict[str, Any] = {
     "tags": [],
     "inherited_tags": [],
     "subwords": None,
+    "tokenized": None,
+    "min_confidence": 0.0,
     "file_checksums": {},
 }
 

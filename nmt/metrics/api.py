@@ -25,6 +25,7 @@ def score(
     lowercase: bool = False,
     join_subwords: bool | None = None,
     sentence_level: bool = False,
+    by_type: bool = False,
     paired_test: str = ScoreConfig.paired_test,
     input_format: str = ScoreConfig.input_format,
     columns: Sequence[int | str] | None = None,
@@ -44,6 +45,7 @@ def score(
         lowercase=lowercase,
         join_subwords=join_subwords,
         sentence_level=sentence_level,
+        by_type=by_type,
         paired_test=paired_test,
         input_format=input_format,
         columns=columns,  # type: ignore[arg-type]

@@ -4,7 +4,7 @@ import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,7 +29,7 @@ class Score:
     signature: str
     summary: str  # in sacrebleu's format
     statistics: Statistics = field(repr=False, compare=False)
-    details: dict[str, float] = field(default_factory=dict)  # extra fields for format=json
+    details: dict[str, Any] = field(default_factory=dict)  # extra fields for format=json
 
 
 class Metric(ABC):

@@ -68,6 +68,7 @@ class ScoreConfig:
         "gets nan, or null in JSON. GLEU is smoothed like sentence BLEU and averaged over the references, and "
         "MaxMatch uses the line's best annotator.",
     )
+    by_type: bool = option(False, "Add m2's precision, recall and F0.5 for each error type. In JSON, they are types.")
     tokenize: str | None = option(None, f"{TOKENIZE_DOC} It also applies to gleu and m2.")
     lowercase: bool = option(False, "Ignore case in BLEU and chrF. TER always ignores it.")
     join_subwords: bool | None = option(

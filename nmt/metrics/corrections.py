@@ -8,6 +8,7 @@ import numpy as np
 from nmt.io.m2 import AnnotatedSentence, annotate
 from nmt.log import log
 from nmt.metrics.base import Metric, References, Score, Statistics
+from nmt.metrics.by_type import count_by_type
 from nmt.metrics.gleu import gleu, gleu_from_statistics, mean_statistics, sentence_gleu
 from nmt.metrics.maxmatch import MaxMatch, check_limit, is_within_limit, max_match, running_totals
 from nmt.metrics.tokenizers import is_unsegmented, load_tokenizer, nfc
@@ -79,6 +80,9 @@ class MaxMatchMetric(CorrectionMetric):
     def sentence_scores(self, hypotheses: Sequence[str]) -> tuple[str, list[float]]:
         pairs = zip(self._checked(hypotheses), self._gold, strict=True)
         return self.signature, [max_match([output], [gold]).score for output, gold in pairs]
+
+    def by_type(self, hypotheses: Sequence[str]) -> dict[str, MaxMatch]:
+        return count_by_type(self._checked(hypotheses), self._gold)
 
     def validation_scores(self, hypotheses: Sequence[str]) -> dict[str, float]:
         """Skip sentences that are too long, so that one of them cannot end a training run."""

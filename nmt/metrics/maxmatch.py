@@ -1,6 +1,6 @@
 """MaxMatch precision, recall and F0.5, as m2scorer computes them (Dahlmeier and Ng, 2012)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import add
 from typing import NamedTuple
 
@@ -33,6 +33,15 @@ class MaxMatch(NamedTuple):
         return 100 * ((1 + _BETA_SQUARED) * self.correct / divisor) if divisor else 100.0
 
 
+class Matching(NamedTuple):
+    proposed: list[tuple[GoldEdit, int | None]]  # each edit, and the index of the gold edit that it matches
+    gold: Sequence[GoldEdit]
+
+    @property
+    def counts(self) -> MaxMatch:
+        return MaxMatch(sum(index is not None for _, index in self.proposed), len(self.proposed), len(self.gold))
+
+
 def is_within_limit(source: str, hypothesis: str) -> bool:
     return (len(source.split()) + 1) * (len(hypothesis.split()) + 1) <= _MAX_NODES
 
@@ -50,33 +59,40 @@ def max_match(hypotheses: Sequence[str], gold: Sequence[AnnotatedSentence]) -> M
 
 
 def running_totals(hypotheses: Sequence[str], gold: Sequence[AnnotatedSentence]) -> list[MaxMatch]:
-    """Return zeros, then the totals after each sentence. Each sentence uses the annotator who gives the best totals."""
-    totals = [MaxMatch(0, 0, 0)]
+    """Return zeros, then the totals after each sentence."""
+    return [MaxMatch(0, 0, 0), *(totals for _, totals in best_annotators(hypotheses, gold))]
+
+
+def best_annotators(
+    hypotheses: Sequence[str], gold: Sequence[AnnotatedSentence]
+) -> Iterator[tuple[Matching, MaxMatch]]:
+    """Yield each sentence's matching with the annotator who gives the best totals so far, and those totals."""
+    totals = MaxMatch(0, 0, 0)
     for hypothesis, annotated in zip(hypotheses, gold, strict=True):
-        source, tokens = annotated.source.split(), hypothesis.split()
-        by_annotator = count_edits(source, tokens, annotated.annotators)
-        choices = (MaxMatch(*map(add, totals[-1], counts)) for counts in by_annotator)
-        totals.append(max(choices, key=lambda new: (new.score, new.correct, -new.proposed - _BETA_SQUARED * new.gold)))
-    return totals
+        matchings = match_edits(annotated.source.split(), hypothesis.split(), annotated.annotators)
+        choices = [(one, MaxMatch(*map(add, totals, one.counts))) for one in matchings]
+        matching, totals = max(choices, key=lambda choice: _merit(choice[1]))
+        yield matching, totals
 
 
-def count_edits(source: list[str], hypothesis: list[str], annotators: Sequence[Sequence[GoldEdit]]) -> list[MaxMatch]:
-    """Count one sentence's edits against each annotator."""
+def _merit(totals: MaxMatch) -> tuple[float, ...]:
+    return totals.score, totals.correct, -totals.proposed - _BETA_SQUARED * totals.gold
+
+
+def match_edits(source: list[str], hypothesis: list[str], annotators: Sequence[Sequence[GoldEdit]]) -> list[Matching]:
+    """Match one sentence's edits with those of each annotator."""
     lattice = EditLattice(source, hypothesis)
     proposals = best_edits(lattice, [lattice.gold_arcs(edits) for edits in annotators])
-    return [
-        MaxMatch(_count_correct(proposed, hypothesis, edits), len(proposed), len(edits))
-        for proposed, edits in zip(proposals, annotators, strict=True)
-    ]
+    return [_match(proposed, hypothesis, edits) for proposed, edits in zip(proposals, annotators, strict=True)]
 
 
-def _count_correct(proposed: Sequence[EditRange], hypothesis: list[str], gold: Sequence[GoldEdit]) -> int:
+def _match(proposed: Sequence[EditRange], hypothesis: list[str], gold: Sequence[GoldEdit]) -> Matching:
     """Match in order: each proposed edit is compared with the gold edits after the last match."""
-    correct = first = 0
+    pairs, first = [], 0
     for start, end, left, right in proposed:
         correction = " ".join(hypothesis[left:right])
-        for index, edit in enumerate(gold[first:], first):
-            if (edit.start, edit.end) == (start, end) and correction in edit.corrections:
-                correct, first = correct + 1, index + 1
-                break
-    return correct
+        later = ((index, edit) for index, edit in enumerate(gold[first:], first) if correction in edit.corrections)
+        found = next((index for index, edit in later if (edit.start, edit.end) == (start, end)), None)
+        pairs.append((GoldEdit(start, end, (correction,)), found))
+        first = first if found is None else found + 1
+    return Matching(pairs, gold)

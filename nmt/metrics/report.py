@@ -40,7 +40,7 @@ def report(config: ScoreConfig, texts: Texts, names: Sequence[str] = ()) -> Scor
     if isinstance(config.hyp, list):
         return _report_systems(score_files.compare_files(config, texts), names or config.hyp)
     scores = score_files.score_files(config, texts)
-    text = "\n".join(score.summary for score in scores)
+    text = "\n".join(score.summary + _types_table(score) for score in scores)
     return Scores({score.metric: score.score for score in scores}, list(map(_record, scores)), text)
 
 
@@ -89,6 +89,16 @@ def _first_score(groups: Sequence[GroupResult]) -> Score:
 
 def _record(score: Score) -> Record:
     return {key: getattr(score, key) for key in ("metric", "score", "signature", "summary")} | score.details
+
+
+def _types_table(score: Score) -> str:
+    if "types" not in score.details:
+        return ""
+    rows = [["type", "gold", "proposed", "correct", "precision", "recall", "F0.5"]]
+    for name, one in score.details["types"].items():
+        counts, rates = ("gold", "proposed", "correct"), ("precision", "recall", "score")
+        rows.append([name, *(str(one[key]) for key in counts), *(f"{one[key]:.2f}" for key in rates)])
+    return f"\n{_table(rows)}"
 
 
 def _systems_table(comparison: Comparison, names: Sequence[str]) -> str:

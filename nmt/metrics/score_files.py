@@ -11,6 +11,7 @@ from nmt.io.lines import display_name
 from nmt.log import log
 from nmt.metrics.base import Metric, References, Score, build_metric
 from nmt.metrics.config import CORRECTION_METRICS, ScoreConfig
+from nmt.metrics.corrections import MaxMatchMetric
 from nmt.metrics.inputs import Texts, find_runs, read_inputs
 from nmt.metrics.significance.groups import GroupResult, compare_groups, find_testable
 from nmt.metrics.significance.paired import Comparison, compare
@@ -31,7 +32,14 @@ class SentenceScores(NamedTuple):
 def score_files(config: ScoreConfig, texts: Texts = _NO_TEXTS) -> list[Score]:
     """Score one system by each metric."""
     outputs, metrics = _load(_systems(config, texts), config, texts)
-    return [metric.corpus_score(outputs[0]) for metric in metrics]
+    scores = [metric.corpus_score(outputs[0]) for metric in metrics]
+    for score, metric in zip(scores, metrics, strict=True):
+        if config.by_type and isinstance(metric, MaxMatchMetric):
+            score.details["types"] = {
+                name: {"score": one.score, "precision": one.precision, "recall": one.recall, **one._asdict()}
+                for name, one in metric.by_type(outputs[0]).items()
+            }
+    return scores
 
 
 def score_sentences(config: ScoreConfig, texts: Texts = _NO_TEXTS) -> list[SentenceScores]:
@@ -82,12 +90,16 @@ def _check(config: ScoreConfig) -> None:
         raise UserError("paired_test compares outputs; give them as hyp=[a.de,b.de], or leave it out")
     if config.sentence_level and (is_list or config.groups):
         raise UserError("sentence_level scores the lines of one output; give it as hyp=FILE")
+    if config.by_type and (is_list or config.groups or config.sentence_level):
+        raise UserError("by_type scores one output as a whole; give it as hyp=FILE, without sentence_level")
 
 
 def _load(hyps: list[str], config: ScoreConfig, texts: Texts) -> tuple[list[list[str]], list[Metric]]:
     """Read the systems' outputs, and build the metrics."""
     outputs, references = _join_inputs(hyps, *read_inputs(hyps, config, texts), config)
     names = list(dict.fromkeys(path_list(config.metric))) or ["m2" if references.gold else "bleu"]
+    if config.by_type and "m2" not in names:
+        raise UserError("by_type needs metric=m2, which counts edits; add it")
     metrics = [_build(name, config, outputs, references) for name in names]
     rows = set(metrics[0].rows)
     if lost := [row for row, line in enumerate(outputs[0]) if row not in rows and line.strip()]:

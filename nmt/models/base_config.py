@@ -29,6 +29,11 @@ class ModelConfig(ABC):
         """The maximum source or target length, if the model has learned positions."""
         return None
 
+    @property
+    def can_rewind(self) -> bool:
+        """Whether the decoder is known to support speculative decoding."""
+        return False
+
     def usable_dtype(self, dtype: "torch.dtype") -> "torch.dtype":
         """The dtype to compute in when the user asks for `dtype`."""
         return dtype

@@ -118,6 +118,10 @@ class TransformerConfig(AttentionConfig):
     def position_limit(self) -> int | None:
         return self.max_positions if self.positions == "learned" else None
 
+    @property
+    def can_rewind(self) -> bool:
+        return True
+
     def usable_dtype(self, dtype: "torch.dtype") -> "torch.dtype":
         import torch
 
@@ -147,6 +151,10 @@ class UniversalConfig(AttentionConfig):
 
     def _min_parameters(self) -> int:
         return self.width * (12 * self.width + 4 * self.feed_forward)
+
+    @property
+    def can_rewind(self) -> bool:
+        return self.transition == "dense"
 
 
 @dataclass(kw_only=True)

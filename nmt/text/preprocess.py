@@ -46,6 +46,7 @@ class Sentence(NamedTuple):
     start: int  # in its line
     end: int
     masked: MaskedSentence
+    restyled: str = ""  # what was masked, if a corrector gets the sentence tokenized or detokenized
 
 
 class PreprocessedLine(NamedTuple):
@@ -57,6 +58,7 @@ class PreprocessedLine(NamedTuple):
     protected: Sequence[Range] = ()  # in the line
     is_summary: bool = False
     is_unreadable: bool = False  # a sentence is copied, because the vocabulary covers none of its words
+    is_tokenized: bool = False  # set only for a corrector
 
 
 @dataclass
@@ -110,6 +112,10 @@ class Preprocessor:
         copied = set(ranges).difference(one[:2] for one in sentences) if len(sentences) < len(ranges) else ()
         protected, is_unreadable = [span[:2] for span in spans], any(map(splitter.has_words, copied))
         return PreprocessedLine(line, prefix or "", sentences, gaps, line[start:], protected, is_summary, is_unreadable)
+
+    def mask(self, sentence: str) -> MaskedSentence | None:
+        """Normalize and mask a text as one sentence. Returns None if it has no words."""
+        return _Splitter(sentence, find_spans(sentence, self.user_pattern), (), self).masked(0, len(sentence))
 
     def _is_summary(self, prefix: str) -> bool:
         return self.summarizes or is_summary_prefix(prefix)

@@ -1,11 +1,10 @@
-"""Pre- and post-processing for each task: translation, correction, and raw text."""
+"""Pre- and post-processing for translation and for raw text. correction/task.py has that of a corrector."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nmt.text.alphabet import Alphabet
-from nmt.text.correction.restoring import apply_correction
 from nmt.text.masking import MaskedSentence, unmask
 from nmt.text.normalization import clean_output, uppercase
 from nmt.text.preprocess import Fits, PreprocessedLine, Preprocessor, Sentence, split_to_fit
@@ -84,29 +83,6 @@ class TranslationTask(Task):
             return text, warnings
         text, more = unmask(masked, text, needs_all=not line.is_summary)  # a summary may leave spans out
         return text, warnings + more
-
-
-class CorrectionTask(Task):
-    """Only the model's edits are applied to the line, so everything else is preserved byte for byte."""
-
-    def __init__(self, preprocessor: Preprocessor, round_trip: Callable[[str], str]) -> None:
-        """`round_trip` tokenizes and detokenizes a text."""
-        self._preprocessor, self._round_trip = preprocessor, round_trip
-
-    def preprocess(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> PreprocessedLine:
-        return self._preprocessor.preprocess(line, terms, fits)
-
-    def postprocess(self, line: PreprocessedLine, sentence: Sentence, output: SentenceOutput) -> tuple[str, list[str]]:
-        masked, text = sentence.masked, line.original[sentence.start : sentence.end]
-        cleaned = clean_output(output.text)
-        if cleaned == output.text != masked.text and not output.is_truncated:
-            text = apply_correction(text, masked, self._round_trip(masked.text), cleaned)
-        if not (text.startswith(output.prefix) and all(term in text for term in output.terms)):
-            text = unmask(masked, cleaned)[0]
-        return text, ["invalid_character"] * (cleaned != output.text)
-
-    def join(self, line: PreprocessedLine, texts: Sequence[str]) -> str:
-        return "".join(gap + text for gap, text in zip(line.gaps, [*texts, ""], strict=True))
 
 
 class RawTask(Task):

@@ -10,6 +10,7 @@ from nmt.data.prepared import PreparedData
 from nmt.data.source_tags import SourceTag
 from nmt.formats.usage import Usage
 from nmt.log import log
+from nmt.text.correction.tokenized import are_tokenized
 from nmt.text.sentences import split_sentences
 from nmt.text.subwords import MARKERS, find_segmentation
 from nmt.train.config import TrainConfig
@@ -25,6 +26,7 @@ def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage
     """`parent` is the usage of the model that the run starts from."""
     language, known = config.source_lang, (*filter(None, parent.tags), *parent.inherited_tags)
     corpora, tags, several, total = config.data.corpora(), set(), 0.0, 0.0
+    tokenized = 0.0
     for key, passes in config.data.passes(data.sizes).items():
         if not (pairs := passes * data.sizes[key]):
             continue
@@ -32,6 +34,7 @@ def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage
         sample = partial(_sample_sources, data, key, tag)
         tags |= {tag.prefix} if tag.prefix else _inline_tags(sample, known)
         several += pairs * np.mean([len(split_sentences(line, language)) > 1 for line in sample(_SAMPLE_LINES)]).item()
+        tokenized += pairs * are_tokenized(sample(_SAMPLE_LINES))
         total += pairs
     splits = data.tokenizers.are_segmented or several <= _MAX_MULTI_SENTENCE_FRACTION * total
     if not splits:
@@ -44,6 +47,7 @@ def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage
         tags=trained_tags,
         inherited_tags=tuple(tag for tag in known if tag not in trained_tags),
         subwords=_find_subwords(data) or parent.subwords,
+        tokenized=2 * tokenized > total,
     )
 
 

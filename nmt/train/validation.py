@@ -25,6 +25,7 @@ from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.loading import build_replica, prepare_replica, start_engines
 from nmt.decode.pipeline import run_job
 from nmt.decode.processing.frontend import Frontend
+from nmt.decode.processing.hypotheses import Hypothesis
 from nmt.decode.processing.lines import translate_window
 from nmt.decode.replica import Replica
 from nmt.decode.windows import full_windows
@@ -38,14 +39,18 @@ from nmt.models.custom.config import CustomConfig
 from nmt.models.custom.uncached import for_search
 from nmt.models.weights import distinct_weights
 from nmt.parallel.ranks import Ranks
+from nmt.text.correction.task import CorrectionTask
+from nmt.text.correction.tokenized import are_tokenized
 from nmt.text.subwords import find_segmentation, join_subwords
 from nmt.train.config import TrainConfig
 from nmt.train.hooks.metric import MetricFunction, ValidMetric, call_metric
+from nmt.train.threshold import tune_threshold
 
 Result = TypeVar("Result")
 
+THRESHOLD = "min_confidence"  # a corrector's is stored among its scores
 LABELS = {"bleu": "BLEU", "precision": "precision", "recall": "recall"}
-LABELS |= {name: info.label for name, info in METRICS.items()}
+LABELS |= {name: info.label for name, info in METRICS.items()} | {THRESHOLD: THRESHOLD}
 _GPU_SLOTS, _SLOT_TOKENS = 256, 128  # a slot takes about as much memory as training on that many tokens
 _SIGNAL_POLL_SECONDS = 0.1
 # Control characters, line breaks and bidi overrides. Joiners stay, because some scripts need them.
@@ -122,7 +127,7 @@ def _frontend(spec: ModelSpec, search: SearchConfig, sources: Sequence[str], key
     tags = tuple(tag for tag in usage.tags if tag)
     if tags == usage.tags != () and not all((search.source_prefix + line).startswith(tags) for line in sources if line):
         log.warning(f"Validation sources lack a tag that the model is trained with; set {key}.tag={tags[0].strip()}")
-    optional_tags = replace(usage, tags=(), inherited_tags=(*usage.inherited_tags, *tags))
+    optional_tags = replace(usage, tags=(), inherited_tags=(*usage.inherited_tags, *tags), min_confidence=0.0)
     return Frontend(EnsembleSpec([replace(spec, usage=optional_tags)]), search, len(spec.tokenizers.factors))
 
 
@@ -197,7 +202,9 @@ class _SetValidator:
         self._inputs = list(zip(self._sources, *factors, strict=True))
         self._subwords = spec.usage.subwords or find_segmentation(references)
         self._references = self._join_subwords(references)
+        self._search.tokenized = are_tokenized(self._sources) or None
         self._frontend = _frontend(spec, self._search, self._sources, key)
+        self._tunes_threshold = key == "data.valid" and isinstance(self._frontend.task, CorrectionTask)
         self._samples = _sample_rows(pairs, config.train.valid_samples)
 
         def encode(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
@@ -225,30 +232,44 @@ class _SetValidator:
             loss = sum(ranks.map(batch_loss, self._rows)) / len(self._pairs.target.tokens)
         if not math.isfinite(loss):
             return ValidationResult(math.inf, 0.0)
-        local_inputs = self._inputs[ranks.rank :: ranks.world_size]
-        outputs = ranks.run_and_gather(lambda: self._translate(replica, local_inputs, signals))
-        translations = [outputs[row % ranks.world_size][row // ranks.world_size] for row in range(len(self._sources))]
-        translations = self._join_subwords(translations)
+        hypotheses = self._translate(replica, self._inputs, signals)
+        translations = self._join_subwords([best.text for best in hypotheses])
         samples = [
             {"source": self._sources[row], "reference": self._references[row], "output": translations[row]}
             for row in self._samples
         ]
         references = References([self._references], self._join_subwords(self._sources), self._gold or ())
         bleu = build_metric("bleu", references, self._tokenize).corpus_score(translations).score
-        return ValidationResult(loss, bleu, self._extra_scores(translations, references), samples)
+        scores = self._extra_scores(translations, references)
+        if self._tunes_threshold:
+            scores[THRESHOLD] = self._tune_threshold(replica, hypotheses, signals)
+        return ValidationResult(loss, bleu, scores, samples)
+
+    def _tune_threshold(self, replica: Replica, hypotheses: list[Hypothesis], signals: list[int]) -> float:
+        tags = map(self._frontend.leading_tag, self._sources)
+        references = [tag + reference for tag, reference in zip(tags, self._references, strict=True)]
+        outputs = hypotheses, self._translate(replica, list(zip(references)), signals)
+        return tune_threshold(self._sources, references, *([one.known_edits or () for one in side] for side in outputs))
 
     def _join_subwords(self, lines: Sequence[str]) -> list[str]:
         """Scores are of whole words, as in nmt-score."""
         return [join_subwords(line, self._subwords) if self._subwords else line for line in lines]
 
-    def _translate(self, replica: Replica, inputs: Sequence[tuple[str, ...]], signals: list[int]) -> list[str]:
-        translations = []
+    def _translate(self, replica: Replica, inputs: Sequence[tuple[str, ...]], signals: list[int]) -> list[Hypothesis]:
+        rank, count = self._ranks.rank, self._ranks.world_size
+        shards = self._ranks.run_and_gather(lambda: self._translate_shard(replica, inputs[rank::count], signals))
+        return [shards[row % count][row // count] for row in range(len(inputs))]
+
+    def _translate_shard(
+        self, replica: Replica, inputs: Sequence[tuple[str, ...]], signals: list[int]
+    ) -> list[Hypothesis]:
+        hypotheses = []
         with closing(EngineClient(start_engines(replica))) as engine:
             for rows in full_windows(inputs):
                 job = translate_window(self._frontend, rows)
                 results = run_job(job, lambda segments: _wait_or_interrupt(engine.submit(segments), signals))
-                translations += [best.text for best, *_ in results]
-        return translations
+                hypotheses += [best for best, *_ in results]
+        return hypotheses
 
     def _extra_scores(self, hypotheses: list[str], references: References) -> dict[str, float]:
         name, function, texts = self._metric.name, self._function, (hypotheses, self._references, references.sources)

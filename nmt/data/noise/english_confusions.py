@@ -39,14 +39,15 @@ WORDS = _table(
     "their: there they're; there: their; they're: their there; its: it's; it's: its; your: you're; you're: your;"
     "too: to; to: too; than: then that; then: than; whose: who's; were: where; where: were; whether: weather if;"
     "affect: effect; affects: effects; affected: effected; effect: affect; effects: affects; lose: loose; live: life;"
-    "lives: lifes live; life: live; accept: except; except: expect; advice: advise advices; choose: chose; know: now no;"
-    "now: know; quite: quiet; quiet: quite; through: trough though threw; though: thought; thought: though;"
-    "think: thing; thing: think; things: thinks; from: form; of: off; off: of; and: an; our: are; here: hear;"
-    "hear: here; write: right; buy: by; break: brake; piece: peace; passed: past; principal: principle;"
+    "lives: lifes live; life: live; accept: except; except: expect; advice: advise advices; choose: chose;"
+    "know: now no; now: know; quite: quiet; quiet: quite; through: trough though threw; though: thought;"
+    "thought: though; think: thing; thing: think; things: thinks; from: form; of: off; off: of; and: an; our: are;"
+    "here: hear; hear: here; write: right; buy: by; break: brake; piece: peace; passed: past; principal: principle;"
     "principle: principal; believe: belief; belief: believe; prove: proof; succeed: success; safe: save; save: safe;"
     "feel: fill; leave: live; he: she; many: much a_lot; much: many; few: little; fewer: less; number: amount;"
     "other: another others; another: other an_other; others: other; most: most_of almost; every: all; all: every;"
-    "people: peoples persons person; children: childrens childs; men: mans; women: womans; well: good; better: more_better;"
+    "people: peoples persons person; children: childrens childs; men: mans; women: womans;"
+    "well: good; better: more_better;"
     "make: do; makes: does; made: did; do: make; doing: making; tell: say; told: said; say: tell; said: told;"
     "teach: learn; learn: study; raise: rise; because: cause because_of; although: despite; despite: despite_of;"
     "cannot: can_not; nowadays: now_a_days nowdays nowaday; everyone: every_one; everything: every_thing;"
@@ -57,18 +58,17 @@ WORDS = _table(
     "you: u; information: informations; knowledge: knowledges; research: researches; equipment: equipments;"
     "homework: homeworks; evidence: evidences; pollution: pollutions; money: moneys; fish: fishes; stuff: stuffs"
 )
-JOINED_WORDS = frozenset(
-    tuple(pair.split())
-    for pair in "a lot,in fact,in order,as well,at least,each other,even though,of course,in spite,in front,every day,"
-    "every time,no one,more than,high school,may be,a few,a little,thank you,at all,such as,up to".split(",")
+_PHRASES = (
+    "a lot, in fact, in order, as well, at least, each other, even though, of course, in spite, in front, every day, "
+    "every time, no one, high school, may be, a few, a little, thank you, at all, such as, up to"
 )
+JOINED_WORDS = frozenset(tuple(phrase.split()) for phrase in _PHRASES.split(","))
 
-# Pairs of endings that derive one word from another. Either may be put for the other.
-DERIVATIONS = [
-    tuple(pair.split("/"))
-    for pair in "ly/ ly/le ily/y ally/ ence/ent ance/ant ency/ent ity/ ity/e ility/le ion/ ion/e ation/e ation/ ment/ "
-    "ness/ iness/y ful/ al/ al/e y/ ty/ ic/y ical/y ic/ical ous/ ive/ion ive/ ed/ing th/ ce/t ist/ism".split()
-]
+_ENDINGS = (
+    "ly/ ly/le ily/y ally/ ence/ent ance/ant ency/ent ity/ ity/e ility/le ion/ ion/e ation/e ation/ ment/ ness/ "
+    "iness/y ful/ al/ al/e y/ ty/ ic/y ical/y ic/ical ous/ ive/ion ive/ ed/ing th/ ce/t ist/ism"
+)
+DERIVATIONS = [tuple(pair.split("/")) for pair in _ENDINGS.split()]  # either ending may be put for the other
 
 # Spellings by ear: a pattern, and what may replace it.
 SOUNDS = [

@@ -1,6 +1,8 @@
 """Everything that pre- and post-processing needs for one call: the task, the tokenizers and the options."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 
 from nmt.decode.config import SearchConfig
 from nmt.decode.ensemble import EnsembleSpec
@@ -10,11 +12,13 @@ from nmt.decode.processing.segmented import SegmentedTask, check_segmented_optio
 from nmt.decode.request import RequestOptions, UserProcessor
 from nmt.decode.suppressed_words import compile_words
 from nmt.errors import UserError
+from nmt.text.correction.kept import KINDS, KeptText
+from nmt.text.correction.task import CorrectionTask
 from nmt.text.normalization import normalize
 from nmt.text.preprocess import Preprocessor
 from nmt.text.protected import compile_user_pattern
 from nmt.text.tags import Tags
-from nmt.text.tasks import CorrectionTask, RawTask, Task, TranslationTask
+from nmt.text.tasks import RawTask, Task, TranslationTask
 
 MAX_UNSPLIT_TOKENS = 1024  # the default max_input_length with raw=true, and for scoring pairs
 
@@ -24,11 +28,12 @@ class Frontend:
 
     glossary: Glossary | None = None
     logits_processors: tuple[UserProcessor, ...] = ()
+    has_target_prefixes = False
 
     def __init__(self, spec: EnsembleSpec, config: SearchConfig, factor_count: int = 0) -> None:
         """`factor_count` is the number of factors that the caller gives, at the end of each row."""
         check_factors(spec, config, factor_count)
-        if (config.draft != "none" or config.keep_bias) and not spec.tokenizers.joint:
+        if (config.draft == "source" or config.keep_bias) and not spec.tokenizers.joint:
             raise UserError("draft and keep_bias need a joint vocabulary, and this model has two; leave them out")
         if spec.tokenizers.are_segmented:
             check_segmented_options(spec, config)
@@ -42,9 +47,40 @@ class Frontend:
         self.suppressed_words = compile_words(config.suppress_words or (), target, spec.members[0].usage.subwords)
         is_inferred = config.task == "auto" and (spec.corrects or config.implies_correction)
         self.corrects = config.task == "correct" or is_inferred
+        self.language = config.source_lang or spec.usage.source_lang
         self.tags = None if config.raw else self._tags()
         self.prefix = config.source_prefix if self.tags is None else self.tags.default or ""  # for untagged lines
         self.task = self._task(self.tags) if self.tags else RawTask(self.prefix, spec.alphabet)
+        if not isinstance(self.task, CorrectionTask) and (used := config.edit_options):
+            raise UserError(
+                f"{used[0]} needs a corrector of raw text, without factors or segmented input; leave it out"
+            )
+
+    @property
+    def has_constraints(self) -> bool:
+        """Whether the caller steers the output."""
+        has_prefix = self.config.target_prefix or self.has_target_prefixes
+        return bool(
+            has_prefix or self.config.sample or self.glossary or self.logits_processors or self.suppressed_words
+        )
+
+    @property
+    def min_confidence(self) -> float:
+        """By default, no edit is dropped that the caller may have asked for."""
+        default = 0.0 if self.has_constraints else self.spec.usage.min_confidence
+        return default if self.config.min_confidence is None else self.config.min_confidence
+
+    @cached_property
+    def kept_text(self) -> KeptText:
+        kinds = (() if self.has_constraints else KINDS) if self.config.keep is None else self.config.keep
+        return KeptText(kinds, self.config.keep_words or (), self.language)
+
+    @cached_property
+    def _search_config(self) -> SearchConfig:
+        """The config with draft=auto resolved."""
+        config, is_greedy = self.config, max(self.config.beam or 1, self.config.nbest) == 1
+        should_draft = self.corrects and is_greedy and self.spec.can_draft and not self.has_constraints
+        return replace(config, draft="source") if config.draft == "auto" and should_draft else config
 
     def _tags(self) -> Tags:
         prefix, usage = self.config.source_prefix, self.spec.usage
@@ -61,7 +97,7 @@ class Frontend:
         preprocessor = Preprocessor(
             self.spec.alphabet,
             tags,
-            language=config.source_lang or usage.source_lang,
+            language=self.language,
             splits=splits if config.split_sentences is None else config.split_sentences,
             splits_summaries=bool(config.split_sentences),
             summarizes=usage.summarises and not self.corrects,
@@ -70,7 +106,9 @@ class Frontend:
         )
         if self.factor_count:
             return FactoredTask(self.spec, preprocessor, self._round_trip)
-        return CorrectionTask(preprocessor, self._round_trip) if self.corrects else TranslationTask(preprocessor)
+        if self.corrects:
+            return CorrectionTask(preprocessor, self._round_trip, config.tokenized, usage.tokenized)
+        return TranslationTask(preprocessor)
 
     def _round_trip(self, text: str) -> str:
         """Encode and decode. With a joint vocabulary the model copies source ids; otherwise it has the target's."""
@@ -89,7 +127,7 @@ class Frontend:
         if not (options := self._options.get(prefix)):
             spec, source = self.spec, self.spec.tokenizers.source
             options = self._options[prefix] = RequestOptions(
-                self.config,
+                self._search_config,
                 source_bos_length=len(source.vocabulary.forced_bos),
                 target_bos_length=len(spec.tokenizers.target.vocabulary.forced_bos),
                 source_prefix_length=len(source.encode([prefix.rstrip()])[0]),

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from nmt.decode.request import Results, normalize_score
 from nmt.text.correction.edits import Edit, find_edits
+from nmt.text.correction.error_types import explain_edits
 
 
 @dataclass(frozen=True)
@@ -13,11 +14,14 @@ class Hypothesis:
     tokens: tuple[int, ...]  # the generated ids, with an EOS between sentences and none at the end
     source: str = field(default="", repr=False, compare=False)  # the input line
     warnings: tuple[str, ...] = ()  # such as "truncated"
+    known_edits: tuple[Edit, ...] | None = field(default=None, repr=False, compare=False)  # a corrector's, unexplained
+    language: str | None = field(default=None, repr=False, compare=False)
 
     @property
     def edits(self) -> list[Edit]:
-        """The edits that turn `source` into `text`, from left to right."""
-        return find_edits(self.source, self.text)
+        """The edits that turn `source` into `text`, from left to right, each with its type and message."""
+        edits = find_edits(self.source, self.text) if self.known_edits is None else self.known_edits
+        return explain_edits(self.source, edits, self.language)
 
 
 NBestLists = list[list[Hypothesis]]  # for each line, best first

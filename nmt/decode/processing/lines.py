@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, repeat
 from typing import NamedTuple
 
+from nmt.decode.processing.confidence import review_edits
 from nmt.decode.processing.constraints import Constraints, split_constraints
 from nmt.decode.processing.factored import label_sentences
 from nmt.decode.processing.frontend import Frontend
@@ -12,6 +13,7 @@ from nmt.decode.processing.glossary import restore_spellings
 from nmt.decode.processing.hypotheses import Hypothesis, NBestLists, combine_nbest, combine_samples
 from nmt.decode.request import NOT_FINITE, Candidate, Job, Results, Segment, normalize_score
 from nmt.errors import UserError
+from nmt.text.correction.task import CorrectionTask
 from nmt.text.preprocess import Fits, PreprocessedLine, Sentence
 from nmt.text.tasks import SentenceOutput
 
@@ -34,7 +36,10 @@ def translate_window(frontend: Frontend, rows: Sequence[tuple[str, ...]], first_
         if not (segments := window.segments_to_retry()):
             break
         window.detokenize((yield segments))
-    return window.postprocess()  # restore the spans, join the sentences, and add warnings
+    nbest_lists = window.postprocess()  # restore the spans, join the sentences, and add warnings
+    if isinstance(frontend.task, CorrectionTask):
+        nbest_lists = yield from review_edits(frontend, window.preprocessed_lines, nbest_lists)
+    return nbest_lists
 
 
 class _Source(NamedTuple):
@@ -68,12 +73,15 @@ class _Window:
         self._frontend, self._task, self._rows, self._first_line = frontend, frontend.task, rows, first_line
         config, self._target = frontend.config, frontend.spec.tokenizers.target
         self._samples = config.nbest if config.sample else 1
-        has_prefixes = config.target_prefix or any(row[1:] for row in rows[:1])
-        restricts = frontend.glossary or frontend.logits_processors or frontend.suppressed_words
-        self._has_constraints = bool(has_prefixes or config.sample or restricts)
+        self._has_constraints = frontend.has_constraints
         # These two, `_results` and `_texts` have an entry for each sentence of the window.
         self._sources: list[_Source | None] = []
         self._segments: list[Segment] = []
+
+    @property
+    def preprocessed_lines(self) -> list[PreprocessedLine]:
+        """Those that are not plain, which for a corrector is all."""
+        return [line.preprocessed for line in self._lines if line]
 
     def preprocess(self) -> None:
         may_skip = not (self._has_constraints or self._frontend.spec.other_sources or self._factors)
@@ -211,7 +219,9 @@ class _Window:
         # Post-processing copies text from the source, such as protected spans.
         if words and not self._frontend.config.raw and words.find(text):
             warnings = [*warnings, "suppressed_word"]
-        return Hypothesis(text, score, tuple(tokens), line.original, tuple(dict.fromkeys(warnings)))
+        edits = self._task.edits(line, texts) if isinstance(self._task, CorrectionTask) else None
+        warnings, language = tuple(dict.fromkeys(warnings)), self._frontend.language
+        return Hypothesis(text, score, tuple(tokens), line.original, warnings, edits, language)
 
     def _restore(self, i: int, rank: int) -> tuple[str, list[str]]:
         source, candidate, text = self._sources[i], self._results[i][rank], self._texts[i][rank]

@@ -22,6 +22,7 @@ Words = Sequence[str]
 _MAX_CELLS = 900  # A larger run stays whole, which keeps the time linear.
 _MAX_WORD_LENGTH = 64
 _MIN_SIMILARITY = 0.6
+_MAX_JUMP = 4  # words
 # How many old and new words may pair up. Two and two is a transposition, and the others are splits and joins.
 _SHAPES = ((1, 1), (2, 2), (1, 2), (2, 1), (1, 3), (3, 1), (1, 5), (5, 1))
 _CLOSED_CLASSES = (DETERMINERS, PREPOSITIONS, PRONOUNS, CONJUNCTIONS, AUXILIARIES)
@@ -32,7 +33,7 @@ _JOINERS = str.maketrans("", "", "-'’")
 def split_run(old: Words, new: Words, run: Span) -> list[Span]:
     """Split a run of changed words into adjacent spans that make sense alone."""
     start, end, first, last = run
-    if not 1 < (end - start) * (last - first) <= _MAX_CELLS:
+    if not 1 < (end - start) * (last - first) <= _MAX_CELLS or is_reordering(old[start:end], new[first:last]):
         return [run]
     corners = [(start, first), *_pair_words(old, new, run), (end, last)]
     spans: list[Span] = []
@@ -47,11 +48,11 @@ def split_run(old: Words, new: Words, run: Span) -> list[Span]:
     return spans
 
 
-def join_moves(old: Words, new: Words, spans: Sequence[Span], max_jump: int) -> list[Span]:
-    """Join two spans that only move words past at most `max_jump` others. Either half alone would be an error."""
+def join_moves(old: Words, new: Words, spans: Sequence[Span]) -> list[Span]:
+    """Join two spans that only move words past a few others. Either half alone would be an error."""
     joined: list[Span] = []
     for span in spans:
-        if joined and (jump := span[0] - joined[-1][1]) <= max_jump:
+        if joined and (jump := span[0] - joined[-1][1]) <= _MAX_JUMP:
             start, end, first, last = joined[-1]
             before = [*old[start:end], *old[span[0] : span[1]]]
             after = [*new[first:last], *new[span[2] : span[3]]]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from rapidfuzz.distance import Indel, Levenshtein, Prefix
 
+from nmt.text.correction.alignment import Span, join_moves, split_run
 from nmt.text.words import split_words
 
 _MAX_TABLE_BITS = 10**8
@@ -23,7 +24,7 @@ class Edit:
     confidence: float | None = field(default=None, compare=False)  # from 0 to 1, where a corrector scored the edit
 
 
-def changed_spans(before: Sequence[str], after: Sequence[str]) -> list[tuple[int, int, int, int]]:
+def changed_spans(before: Sequence[str], after: Sequence[str]) -> list[Span]:
     """Start and end in `before`, then in `after`, of each run of changes in a minimal diff."""
     ids: dict[str, int] = {}  # rapidfuzz would compare the words' hashes
     old, new = ([ids.setdefault(word, len(ids)) for word in words] for words in (before, after))
@@ -39,23 +40,39 @@ def changed_spans(before: Sequence[str], after: Sequence[str]) -> list[tuple[int
     return spans
 
 
+def error_spans(before: Sequence[str], after: Sequence[str]) -> list[Span]:
+    """Like `changed_spans`, but with a span for each error, so that each makes sense without the others."""
+    runs = join_moves(before, after, changed_spans(before, after))
+    return [span for run in runs for span in split_run(before, after, run)]
+
+
 def find_edits(source: str, corrected: str) -> list[Edit]:
     """The edits, of whole words or of white space, that turn `source` into `corrected`. In order, with no overlap."""
     if source == corrected:
         return []
     (old, old_starts), (new, new_starts) = _locate_words(source), _locate_words(corrected)
-    edits = []
+    spans, edits = {(span[0], span[2]): span for span in error_spans(old[:-1], new[:-1])}, []
     i = j = start = new_start = 0
-    changes = {(span[0], span[2]): (span[1], span[3]) for span in changed_spans(old, new)}
     while i < len(old):
-        i, j = changes.get((i, j), (i, j))
-        # Word i is kept as word j. Whatever differs since the last kept word is one edit.
-        original, correction = source[start : old_starts[i]], corrected[new_start : new_starts[j]]
-        if original != correction:
+        if span := spans.get((i, j)):
+            i, j = span[1], span[3]
+        end, new_end, kept = old_starts[i], new_starts[j], 0
+        if not (span and (i, j) in spans):
+            kept, i, j = len(old[i]), i + 1, j + 1  # whatever differs before this kept word is one edit
+        elif not _owns_next_space(span):
+            end, new_end = (
+                start + len(source[start:end].rstrip()),
+                new_start + len(corrected[new_start:new_end].rstrip()),
+            )
+        if (original := source[start:end]) != (correction := corrected[new_start:new_end]):
             edits.append(_without_shared_space(start, original, correction))
-        start, new_start = old_starts[i] + len(old[i]), new_starts[j] + len(new[j])
-        i, j = i + 1, j + 1
+        start, new_start = end + kept, new_end + kept
     return edits
+
+
+def _owns_next_space(span: Span) -> bool:
+    """Words that are added or removed at the start of a text have no space before them, so they take the next one."""
+    return span[0] == 0 and (span[0] == span[1] or span[2] == span[3])
 
 
 def apply_edits(text: str, edits: Iterable[Edit]) -> str:

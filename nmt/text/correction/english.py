@@ -28,7 +28,8 @@ PRONOUNS = _words(
     "they them theirs themselves who whom whose which what whoever whatever whichever there oneself someone somebody "
     "something anyone anybody anything everyone everybody everything nobody nothing none"
 )
-CONJUNCTIONS = _words("and or but nor so yet because although though if unless whether while whereas when where")
+SUBORDINATORS = _words("because although though if unless whether while whereas")
+CONJUNCTIONS = SUBORDINATORS | _words("and or but nor so yet when where")
 MODALS = _words("can could may might must shall should will would ought cannot")
 FUNCTION_WORDS = DETERMINERS | PREPOSITIONS | PRONOUNS | CONJUNCTIONS | MODALS | _words("not how why")
 AUXILIARIES = MODALS | _words("be am is are was were been being have has had having do does did")

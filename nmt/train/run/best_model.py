@@ -16,7 +16,7 @@ from nmt.log import log
 from nmt.train.hooks.metric import ValidMetric
 from nmt.train.run.early_stopping import Entry, is_better
 from nmt.train.run.folder import RunFolder
-from nmt.train.validation import labeled_scores
+from nmt.train.validation import THRESHOLD, labeled_scores
 
 
 def saved_entry(folder: RunFolder) -> Entry | None:
@@ -70,8 +70,10 @@ class BestModel:
             self.save_spec()
 
     def save_spec(self) -> None:
-        """Save config.json, with the digest of the code that the weights were validated with."""
-        save_spec(self._folder.path, replace(self._spec, code_digest=(self.entry or {}).get("code_digest")))
+        """Save config.json, with the code's digest and the threshold from the weights' validation."""
+        entry = self.entry or {}
+        usage = replace(self._spec.usage, min_confidence=entry.get(THRESHOLD, 0.0))
+        save_spec(self._folder.path, replace(self._spec, usage=usage, code_digest=entry.get("code_digest")))
 
     def _is_better(self, new: Checkpoint) -> bool:
         return self.entry is None or is_better(_entry_of(new), self.entry, self._metric)

@@ -1,0 +1,73 @@
+"""Pre- and post-processing for a corrector."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from nmt.text.correction.edits import Edit, find_edits
+from nmt.text.correction.restoring import apply_correction
+from nmt.text.correction.tokenized import detokenize, is_tokenized, keep_spacing, tokenize
+from nmt.text.masking import unmask
+from nmt.text.normalization import clean_output
+from nmt.text.preprocess import Fits, PreprocessedLine, Preprocessor, Sentence
+from nmt.text.sentences import Range
+from nmt.text.tasks import SentenceOutput, Task
+
+
+class CorrectionTask(Task):
+    """Only the model's edits are applied to the line, so everything else is preserved byte for byte."""
+
+    def __init__(
+        self,
+        preprocessor: Preprocessor,
+        round_trip: Callable[[str], str],
+        is_input_tokenized: bool | None = None,
+        is_model_tokenized: bool | None = None,
+    ) -> None:
+        """`round_trip` encodes and decodes a text. The input's style is detected if None, and the model's unknown."""
+        self._preprocessor, self._round_trip = preprocessor, round_trip
+        self._is_input_tokenized, self._is_model_tokenized = is_input_tokenized, is_model_tokenized
+
+    def preprocess(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> PreprocessedLine:
+        tokenized = is_tokenized(line) if self._is_input_tokenized is None else self._is_input_tokenized
+        result, sentences = self._preprocessor.preprocess(line, terms, fits)._replace(is_tokenized=tokenized), []
+        for sentence in result.sentences:
+            text = line[sentence.start : sentence.end]
+            masked = self._preprocessor.mask(shown) if (shown := self._restyle(result, text)) != text else None
+            is_usable = masked and not terms and (not fits or fits(result.prefix, masked.text))
+            sentences.append(sentence._replace(masked=masked, restyled=shown) if masked and is_usable else sentence)
+        return result._replace(sentences=sentences)
+
+    def _restyle(self, line: PreprocessedLine, sentence: str) -> str:
+        """Tokenize or detokenize a sentence, to match the model's training text."""
+        if self._is_model_tokenized in (None, line.is_tokenized):
+            return sentence
+        return detokenize(sentence) if line.is_tokenized else tokenize(sentence)
+
+    def model_text(self, line: PreprocessedLine, sentence: Sentence, corrected: str) -> str:
+        """What the model would write for this correction of the sentence."""
+        if sentence.masked.text == line.original[sentence.start : sentence.end] and not line.is_tokenized:
+            return corrected
+        masked = self._preprocessor.mask(self._restyle(line, corrected))
+        return masked.text if masked else corrected
+
+    def postprocess(self, line: PreprocessedLine, sentence: Sentence, output: SentenceOutput) -> tuple[str, list[str]]:
+        masked, text = sentence.masked, line.original[sentence.start : sentence.end]
+        cleaned = clean_output(output.text)
+        if cleaned == output.text != masked.text and not output.is_truncated:
+            corrected = apply_correction(sentence.restyled or text, masked, self._round_trip(masked.text), cleaned)
+            text = keep_spacing(text, corrected, line.is_tokenized)
+        if not (text.startswith(output.prefix) and all(term in text for term in output.terms)):
+            text = unmask(masked, cleaned)[0]
+        return text, ["invalid_character"] * (cleaned != output.text)
+
+    def join(self, line: PreprocessedLine, texts: Sequence[str]) -> str:
+        return "".join(gap + text for gap, text in zip(line.gaps, [*texts, ""], strict=True))
+
+    def edits(self, line: PreprocessedLine, texts: Sequence[str]) -> tuple[Edit, ...]:
+        """Each edit lies within one sentence, except the first if it removes the line's source tag."""
+        tag = line.original[: len(line.original) - len(line.text)]
+        edits = [Edit(0, len(tag), tag, "")] if tag else []
+        for (start, end, *_), text in zip(line.sentences, texts, strict=True):
+            found = find_edits(line.original[start:end], text)
+            edits += (replace(edit, start=start + edit.start, end=start + edit.end) for edit in found)
+        return tuple(edits)
