@@ -69,12 +69,9 @@ def explain(source: str, corrections: Sequence[str], language: str | None = None
 
 
 def classify_edit(edit: GoldEdit, tokens: Sequence[str], is_english: bool) -> str:
-    left, original, right = (
-        tokens[max(edit.start - 1, 0) : edit.start],
-        tokens[edit.start : edit.end],
-        tokens[edit.end : edit.end + 1],
-    )
-    return classify(" ".join(original), edit.corrections[0], " ".join(left), " ".join(right), is_english)
+    sides = tokens[max(edit.start - 1, 0) : edit.start], tokens[edit.start : edit.end], tokens[edit.end : edit.end + 1]
+    left, original, right = map(" ".join, sides)
+    return classify(original, edit.corrections[0], left, right, is_english)
 
 
 def is_m2(first_rows: Sequence[str]) -> bool:

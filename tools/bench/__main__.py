@@ -39,6 +39,8 @@ GROUPS = {  # subcommand: (module, summary)
         "vectors": ("quality.vectors", "initializing a small model from word vectors"),
         "fine-tuning": ("quality.fine_tuning", "the gain in a new domain, and the loss in the old one"),
         "copying": ("quality.copying", "how often a model copies placeholders and numbers"),
+        "correct": ("quality.correction", "a corrector's GLEU, precision and false alarms"),
+        "edit-types": ("quality.edit_types", "error types, against ERRANT's"),
         "text": ("quality.text", "pre- and post-processing, against raw=true"),
         "pretrained": ("quality.pretrained", "logits and outputs, against transformers"),
     },

@@ -1,7 +1,8 @@
 """Scoring a corrector's edits, and dropping those that are doubtful or that touch text to keep.
 
-An edit's confidence is p / (p + q), where p is the model's probability of the corrected sentence, and q is that of the
-same sentence without this edit. Both come from forced decoding.
+An edit's confidence is p / (p + q + 10 r). By forced decoding, p is the model's probability of the corrected sentence,
+q that of the same sentence without this edit, and r that of the unchanged source. The last term corrects the prior:
+most training sentences have errors, and most real ones have none. So an edit needs more evidence if it is the only one.
 """
 
 import math
@@ -16,87 +17,85 @@ from rapidfuzz.distance import Postfix, Prefix
 
 from nmt.decode.processing.frontend import Frontend
 from nmt.decode.processing.hypotheses import Hypothesis, NBestLists
-from nmt.decode.request import Job, Segment
+from nmt.decode.request import Job, Results, Segment
 from nmt.text.correction.edits import Edit, apply_edits
 from nmt.text.correction.task import CorrectionTask
 from nmt.text.preprocess import PreprocessedLine
 from nmt.text.sentences import Range
 
 _LOOKAHEAD = 4  # tokens to score after an edit; later ones are about as likely with it as without
-_MAX_LOG_ODDS = 30.0
+_SOURCE_WEIGHT = 10
+_MAX_LOG_RATIO = 30.0
 
 
 class _Comparison(NamedTuple):
-    """The segments that score one sentence: first with all of its edits, and then without each."""
+    """One sentence with all of its edits, against the same without each, and last against the source."""
 
     edits: list[Edit]
-    segments: list[Segment]
-    lengths: list[tuple[int, int]]  # for each edit, how many log-probabilities to sum with it, and without it
+    segments: list[Segment]  # the correction first
+    lengths: list[tuple[int, int]]  # for each of the others, how many tokens to score of the correction, and of it
+
+    def confidences(self, results: Results) -> list[float]:
+        corrected, *others = (candidate.log_probs for (candidate,) in results)
+        ratios = [
+            math.exp(min(sum(other[:other_length]) - sum(corrected[:length]), _MAX_LOG_RATIO))
+            for other, (length, other_length) in zip(others, self.lengths, strict=True)
+        ]
+        return [1 / (1 + ratio + _SOURCE_WEIGHT * ratios[-1]) for ratio in ratios[: len(self.edits)]]
 
 
 def review_edits(frontend: Frontend, lines: Sequence[PreprocessedLine], nbest_lists: NBestLists) -> Job[NBestLists]:
     """Give each edit its confidence, and keep those that pass."""
-    plans = [
-        [list(_compare(frontend, line, one)) for one in nbest] for line, nbest in zip(lines, nbest_lists, strict=True)
-    ]
-    segments = [segment for plan in plans for sentences in plan for one in sentences for segment in one.segments]
-    results = iter((yield segments) if segments else ())
+    pairs = [(line, hypothesis) for line, nbest in zip(lines, nbest_lists, strict=True) for hypothesis in nbest]
+    plans = [list(_compare(frontend, *pair)) for pair in pairs]
+    segments = [segment for plan in plans for comparison in plan for segment in comparison.segments]
+    results, reviewed = iter((yield segments) if segments else ()), []
+    for (line, hypothesis), plan in zip(pairs, plans, strict=True):
+        kept = _remove_tag(line)
+        for comparison in plan:
+            confidences = comparison.confidences(list(islice(results, len(comparison.segments))))
+            scored = zip(comparison.edits, confidences, strict=True)
+            kept += (replace(edit, confidence=value) for edit, value in scored if value >= frontend.min_confidence)
+        reviewed.append(replace(hypothesis, text=apply_edits(line.original, kept), known_edits=tuple(kept)))
+    remaining = iter(reviewed)
+    return [list(islice(remaining, len(nbest))) for nbest in nbest_lists]
 
-    def review(hypothesis: Hypothesis, comparisons: list[_Comparison]) -> Hypothesis:
-        kept = []
-        for edits, segments, lengths in comparisons:
-            if not segments:
-                kept += edits
-                continue
-            corrected, *others = (one.log_probs for (one,) in islice(results, len(segments)))
-            for edit, without, (length, other_length) in zip(edits, others, lengths, strict=True):
-                confidence = _sigmoid(sum(corrected[:length]) - sum(without[:other_length]))
-                kept += [replace(edit, confidence=confidence)] * (confidence >= frontend.min_confidence)
-        return replace(hypothesis, text=apply_edits(hypothesis.source, kept), known_edits=tuple(kept))
 
-    return [list(map(review, nbest, plan)) for nbest, plan in zip(nbest_lists, plans, strict=True)]
+def _remove_tag(line: PreprocessedLine) -> list[Edit]:
+    tag = line.original[: len(line.original) - len(line.text)]
+    return [Edit(0, len(tag), tag, "", confidence=1.0)] if tag else []
 
 
 def _compare(frontend: Frontend, line: PreprocessedLine, hypothesis: Hypothesis) -> Iterator[_Comparison]:
-    task, edits, tag_end = frontend.task, hypothesis.known_edits or (), len(line.original) - len(line.text)
+    task, tokenizers, options = frontend.task, frontend.spec.tokenizers, frontend.options(line.prefix)
     assert isinstance(task, CorrectionTask)
-    if tag_end:
-        yield _Comparison([edits[0]], [], [])
-        edits = edits[1:]
-    starts, by_sentence = [sentence.start for sentence in line.sentences], defaultdict(list)
-    for edit in frontend.kept_text.filter(line.original, [sentence[:2] for sentence in line.sentences], edits):
-        by_sentence[bisect_right(starts, edit.start) - 1].append(edit)
-    tokenizers, limit = frontend.spec.tokenizers, (frontend.spec.position_limit or math.inf) - 1
-    for index, own in by_sentence.items():
-        sentence = line.sentences[index]
-        start, end = min(sentence.start, own[0].start), max(sentence.end, own[-1].end)
-        local = [replace(edit, start=edit.start - start, end=edit.end - start) for edit in own]
-        subsets = [local, *(local[:at] + local[at + 1 :] for at in range(len(local)))]
+    ranges, by_sentence = [sentence[:2] for sentence in line.sentences], defaultdict(list)
+    for edit in frontend.kept_text.filter(line.original, ranges, hypothesis.known_edits or ()):
+        by_sentence[bisect_right(ranges, (edit.start, math.inf)) - 1].append(edit)
+    for index, edits in by_sentence.items():
+        start, end, masked, _ = sentence = line.sentences[index]
+        local = [replace(edit, start=edit.start - start, end=edit.end - start) for edit in edits]
+        subsets = [local, *(local[:at] + local[at + 1 :] for at in range(len(local))), *[[]] * (len(local) > 1)]
         texts = [task.model_text(line, sentence, apply_edits(line.original[start:end], one)) for one in subsets]
         corrected, *others = tokenizers.target.encode(texts)
-        lengths = [_lengths_to_score(corrected, other, limit) for other in others]
+        lengths = [_lengths_to_score(corrected, other, frontend.spec.position_limit) for other in others]
         targets = [corrected[: max(length for length, _ in lengths)]]
         targets += [other[:length] for other, (_, length) in zip(others, lengths, strict=True)]
-        source = line.prefix + sentence.masked.text
-        (ids,), (other_sources,) = tokenizers.source.encode([source]), frontend.other_sources([source])
-        yield _Comparison(
-            own, [frontend.options(line.prefix).pair(ids, one, other_sources) for one in targets], lengths
-        )
+        source = [line.prefix + masked.text]
+        (ids,), (other_sources,) = tokenizers.source.encode(source), frontend.other_sources(source)
+        yield _Comparison(edits, [options.pair(ids, target, other_sources) for target in targets], lengths)
 
 
-def _lengths_to_score(one: list[int], other: list[int], limit: float) -> tuple[int, int]:
-    """Both end at the same token of their shared suffix, or else include EOS."""
+def _lengths_to_score(one: list[int], other: list[int], positions: int | None) -> tuple[int, int]:
+    """Both end at the same token of their shared suffix, which includes EOS."""
     prefix = Prefix.similarity(one, other)
     unscored = max(Postfix.similarity(one[prefix:], other[prefix:]) + 1 - _LOOKAHEAD, 0)
-    return int(min(len(one) + 1 - unscored, limit)), int(min(len(other) + 1 - unscored, limit))
-
-
-def _sigmoid(log_odds: float) -> float:
-    return 1 / (1 + math.exp(-max(min(log_odds, _MAX_LOG_ODDS), -_MAX_LOG_ODDS)))
+    length, other_length = (len(ids) + 1 - unscored for ids in (one, other))
+    return (min(length, positions - 1), min(other_length, positions - 1)) if positions else (length, other_length)
 
 
 def compose_rounds(earlier: Hypothesis, later: Hypothesis) -> Hypothesis:
-    """`later` corrects the text of `earlier`. An edit of the input is as confident as the weakest that it is made of."""
+    """`later` corrects the text of `earlier`. An edit of the input is as confident as its weakest part."""
     composed = replace(later, source=earlier.source, known_edits=None)
     if earlier.known_edits is None or later.known_edits is None:
         return composed

@@ -58,7 +58,7 @@ class FactoredTask(SegmentedTask):
         """Find the sentences and gaps as for any model, but take each sentence as it is written."""
         whole = self._preprocessor.preprocess(line, terms)
         sentences, gaps = [], whole.gaps[:1]
-        for (start, end, _), gap in zip(whole.sentences, whole.gaps[1:], strict=True):
+        for (start, end, *_), gap in zip(whole.sentences, whole.gaps[1:], strict=True):
             parts = split_to_fit(line, (start, end), lambda i, j: not fits or fits(whole.prefix, line[i:j]))
             sentences += [Sentence(i, j, MaskedSentence(line[i:j], self._alphabet)) for i, j in parts]
             gaps += [*(line[i:j] for (_, i), (j, _) in pairwise(parts)), gap]

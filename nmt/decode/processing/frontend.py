@@ -59,10 +59,8 @@ class Frontend:
     @property
     def has_constraints(self) -> bool:
         """Whether the caller steers the output."""
-        has_prefix = self.config.target_prefix or self.has_target_prefixes
-        return bool(
-            has_prefix or self.config.sample or self.glossary or self.logits_processors or self.suppressed_words
-        )
+        restricts = self.glossary or self.logits_processors or self.suppressed_words
+        return bool(self.config.target_prefix or self.has_target_prefixes or self.config.sample or restricts)
 
     @property
     def min_confidence(self) -> float:

@@ -60,10 +60,8 @@ def find_edits(source: str, corrected: str) -> list[Edit]:
         if not (span and (i, j) in spans):
             kept, i, j = len(old[i]), i + 1, j + 1  # whatever differs before this kept word is one edit
         elif not _owns_next_space(span):
-            end, new_end = (
-                start + len(source[start:end].rstrip()),
-                new_start + len(corrected[new_start:new_end].rstrip()),
-            )
+            end = start + len(source[start:end].rstrip())
+            new_end = new_start + len(corrected[new_start:new_end].rstrip())
         if (original := source[start:end]) != (correction := corrected[new_start:new_end]):
             edits.append(_without_shared_space(start, original, correction))
         start, new_start = end + kept, new_end + kept

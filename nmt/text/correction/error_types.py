@@ -5,10 +5,9 @@ ERRANT tags both sentences with spaCy. Here the words' possible parts of speech,
 
 from collections.abc import Sequence
 from dataclasses import replace
-from os.path import commonprefix
 from typing import NamedTuple
 
-from rapidfuzz.distance import Levenshtein
+from rapidfuzz.distance import Levenshtein, Prefix
 
 from nmt.text.correction import english
 from nmt.text.correction.alignment import is_reordering
@@ -153,7 +152,7 @@ def _classify_replacement(old: str, new: str, context: _Context) -> str:
     if {old, new} <= AUXILIARIES:
         return "VERB:TENSE" if {old, new} & MODALS or _tags(context.following, "verb") & {"VBN", "VBG"} else "VERB"
     is_closed = {old, new} & english.FUNCTION_WORDS
-    if not is_closed and len(stem := commonprefix([old, new])) >= max(min(len(old), len(new)) - 2, 4):
+    if not is_closed and len(stem := old[: Prefix.similarity(old, new)]) >= max(min(len(old), len(new)) - 2, 4):
         return "MORPH" if english.is_known(new) and new != stem + "s" else "NOUN:NUM" if new == stem + "s" else "SPELL"
     if shared_classes := [one for one in _classes(new, context) if one in _classes(old, context)]:
         return shared_classes[0]

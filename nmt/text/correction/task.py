@@ -64,9 +64,8 @@ class CorrectionTask(Task):
         return "".join(gap + text for gap, text in zip(line.gaps, [*texts, ""], strict=True))
 
     def edits(self, line: PreprocessedLine, texts: Sequence[str]) -> tuple[Edit, ...]:
-        """Each edit lies within one sentence, except the first if it removes the line's source tag."""
-        tag = line.original[: len(line.original) - len(line.text)]
-        edits = [Edit(0, len(tag), tag, "")] if tag else []
+        """The edits that turn the line's sentences into `texts`, at their offsets in the line."""
+        edits: list[Edit] = []
         for (start, end, *_), text in zip(line.sentences, texts, strict=True):
             found = find_edits(line.original[start:end], text)
             edits += (replace(edit, start=start + edit.start, end=start + edit.end) for edit in found)

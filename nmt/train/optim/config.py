@@ -14,11 +14,13 @@ from nmt.options import option
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
-    from torch.optim import Optimizer
+    from torch.optim import AdamW, Optimizer
 
     from nmt.models.contract import Model
 
 Groups = list[dict[str, Any]]
+
+_MIN_RMS = 0.01  # so that a tensor of zeros learns too
 
 
 def _schedule_option(default: str) -> Any:
@@ -83,11 +85,23 @@ class AdamConfig(BuiltInOptimizerConfig):
     beta1: float = option(0.9, "Decay of Adam's first moment.", low=0, below=1)
     beta2: float = option(0.98, "Decay of Adam's second moment.", low=0, below=1)
     eps: float = option(1e-8, "Added to Adam's denominator.", low=0)
+    scale_parameter: bool = option(
+        False,
+        "Multiply each tensor's learning rate by its RMS, as Adafactor does. It suits T5, whose scales vary widely.",
+    )
 
     def build(self, groups: Groups) -> "Optimizer":
+        if self.scale_parameter:
+            groups = [group | {"params": [weight]} for group in groups for weight in group["params"]]
+        optimizer = self._optimizer_class()(groups, betas=(self.beta1, self.beta2), eps=self.eps, fused=True)
+        if self.scale_parameter:
+            optimizer.register_step_pre_hook(_scale_learning_rates)
+        return optimizer
+
+    def _optimizer_class(self) -> "type[AdamW]":
         from torch.optim import AdamW  # imported late, so that configs load without torch
 
-        return AdamW(groups, betas=(self.beta1, self.beta2), eps=self.eps, fused=True)
+        return AdamW
 
     def default_learning_rate(self, model: ModelConfig) -> float:
         return model.default_learning_rate()
@@ -121,10 +135,10 @@ class MuonConfig(AdamConfig):
             vectors,
         ]
 
-    def build(self, groups: Groups) -> "Optimizer":
+    def _optimizer_class(self) -> "type[AdamW]":
         from nmt.train.optim.muon import Muon
 
-        return Muon(groups, betas=(self.beta1, self.beta2), eps=self.eps, fused=True)
+        return Muon
 
     def default_learning_rate(self, model: ModelConfig) -> float:
         return 2 * super().default_learning_rate(model)
@@ -138,6 +152,12 @@ class AutoConfig(AdamConfig):
 
     def resolve(self, is_muon: bool) -> AdamConfig:
         return (MuonConfig if is_muon else AdamConfig)(**asdict(self))
+
+
+def _scale_learning_rates(optimizer: "Optimizer", *_: Any) -> None:
+    for group in optimizer.param_groups:
+        (weight,) = group["params"]
+        group["lr"] = group["lr"] * (weight.detach().norm() / weight.numel() ** 0.5).clamp(min=_MIN_RMS)
 
 
 def _hidden_matrices(model: "Model") -> "set[Tensor]":
