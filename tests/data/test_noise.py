@@ -17,11 +17,11 @@ from nmt.data.noise.lexicon import Lexicon
 
 ENGLISH = [source for source, _ in PAIRS[:400]]
 LEXICON, NO_PATTERNS = Lexicon.learn(ENGLISH), ErrorPatterns.learn([])
-KINDS = [field.name for field in fields(nmt.NoiseConfig) if field.name not in ("rate", "patterns", "rare")]
+KINDS = [field.name for field in fields(nmt.NoiseConfig) if field.name not in ("rate", "english", "patterns", "rare")]
 
 
 def only(kind, rate=0.1):
-    return nmt.NoiseConfig(**dict.fromkeys(KINDS, 0) | {kind: 1}, rate=rate)
+    return nmt.NoiseConfig(**dict.fromkeys(KINDS, 0) | {kind: 1}, rate=rate, english=False)
 
 
 def changed(config, texts=ENGLISH, lexicon=LEXICON, patterns=NO_PATTERNS, seed=0):

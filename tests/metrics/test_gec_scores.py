@@ -14,7 +14,7 @@ from nmt.io.m2 import AnnotatedSentence, GoldEdit, annotate, format_m2, read_m2
 from nmt.metrics.base import References, build_metric
 from nmt.metrics.config import ScoreConfig
 from nmt.metrics.gleu import gleu
-from nmt.metrics.maxmatch import count_edits, max_match
+from nmt.metrics.maxmatch import match_edits, max_match
 from nmt.metrics.score_files import score_files
 
 SOURCE = "She walk to the home yesterday ."
@@ -43,7 +43,8 @@ def test_max_match_agrees_with_brute_force():
         reference = mutated(source, rng)
         hypothesis = mutated(rng.choice([source, reference]), rng)
         annotators = [annotate(" ".join(source), [" ".join(reference)]).annotators[0], random_gold(source, rng)]
-        for counts, gold in zip(count_edits(source, hypothesis, annotators), annotators, strict=True):
+        for matching in match_edits(source, hypothesis, annotators):
+            counts, gold = matching.counts, matching.gold
             assert counts[:2] in possible_counts(source, hypothesis, gold), (source, hypothesis, gold)
             correct += counts.correct
     assert correct > 200
@@ -171,3 +172,18 @@ def test_errant_reads_our_m2(tmp_path):
         (tmp_path / name).write_text("".join(blocks))
     result = command("errant_compare", "-hyp", "ours", "-ref", "gold", "-cat", "1", cwd=tmp_path)
     assert re.search(r"F0\.5\n3\t1\t1\t", result.stdout), result.stdout + result.stderr
+
+
+def test_scores_by_type_use_the_files_types_and_add_up_to_the_whole(run, tmp_path):
+    edits = ["1 2|||R:VERB:SVA|||walks", "3 3|||ArtOrDet|||the"]
+    rows = ["S She walk to station now", *(f"A {edit}|||REQUIRED|||-NONE-|||0" for edit in edits)]
+    (tmp_path / "gold.m2").write_text("\n".join(rows))
+    (tmp_path / "out").write_text("She walks to station now .\n")
+    details = nmt.score(tmp_path / "out", tmp_path / "gold.m2", by_type=True).details["m2"]
+    counts = {name: (one["correct"], one["proposed"], one["gold"]) for name, one in details["types"].items()}
+    assert counts == {"DET": (0, 0, 1), "VERB:SVA": (1, 1, 1), "PUNCT": (0, 1, 0)}
+    assert (details["correct"], details["proposed"], details["gold"]) == (1, 2, 2)
+    table = run("score", f"hyp={tmp_path / 'out'}", f"ref={tmp_path / 'gold.m2'}", "by_type=true").splitlines()
+    assert table[3].split() == ["VERB:SVA", "1", "1", "1", "100.00", "100.00", "100.00"]
+    with pytest.raises(nmt.UserError, match="needs metric=m2"):
+        nmt.score(["a"], ["a"], by_type=True)

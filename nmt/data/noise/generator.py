@@ -41,11 +41,11 @@ class NoiseGenerator:
     def __call__(self, text: str, rng: random.Random) -> str:
         words = split_words(f" {text}")  # the space makes the first word like any other
         scale = rng.gammavariate(_GAMMA_SHAPE, 1 / _GAMMA_SHAPE)
-        if self._is_english and rng.random() < _CORRECT:
-            return text
-        is_spell_checked = self._is_english and rng.random() < _SPELL_CHECKED
         if self.config.patterns:
             self._patterns.apply(words, self.config.patterns * scale, rng)
+        if self._is_english and rng.random() < _CORRECT:
+            scale = 0
+        is_spell_checked = self._is_english and rng.random() < _SPELL_CHECKED
         for _ in range(int(self.config.rate * scale * len(words) + rng.random()) if self._error_types.texts else 0):
             if (kind := self._error_types.sample(rng)) == "spelling" and is_spell_checked:
                 continue

@@ -43,6 +43,7 @@ REASONS = {
     "WO": "the words are in the wrong order",
 }
 _CONTEXT_CHARACTERS, _MAX_QUOTED = 60, 40
+_PLACES = ("home", "school", "bed", "market", "class")  # after to, these are seldom verbs
 _OPEN_CLASSES = ("noun", "verb", "adj", "adv")
 _BEFORE_VERBS = AUXILIARIES | {"to", "not", "n't", "i", "you", "he", "she", "it", "we", "they", "who", "which", "that"}
 
@@ -131,7 +132,7 @@ def _classify_one_side(words: list[str], context: _Context) -> str:
     (word,) = words
     if word in english.CLITICS:
         return "NOUN:POSS" if word == "'s" and context.previous not in PRONOUNS else "CONTR"
-    if word == "to" and "VB" in _tags(context.following, "verb") and not _is_mostly_noun(context.following):
+    if word == "to" and "VB" in _tags(context.following, "verb") and context.following not in _PLACES:
         return "VERB:FORM"
     return next(iter(_classes(word, context)), "OTHER")
 
@@ -197,10 +198,6 @@ def _classes(word: str, context: _Context) -> list[str]:
 
 def _tags(word: str, part_of_speech: str) -> set[str]:
     return {tag for one in lexemes(word) if one.part_of_speech == part_of_speech for tag in one.tags(word)}
-
-
-def _is_mostly_noun(word: str) -> bool:
-    return word in ("home", "school", "people", "bed", "market", "class")
 
 
 def _is_similar(old: str, new: str) -> bool:

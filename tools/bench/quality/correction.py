@@ -31,11 +31,10 @@ FLAGS = [
 class Evaluation:
     """Corrects each set once, with no threshold. Dropping edits afterwards gives the output at any other."""
 
-    def __init__(
-        self, args: Namespace, jfleg: str, news: list[str], cweb: dict[str, list[AnnotatedSentence]]
-    ) -> None:
+    def __init__(self, args: Namespace, jfleg: str, news: list[str], cweb: dict[str, list[AnnotatedSentence]]) -> None:
         sources, *references = (
-            read_stripped(DATA / f"jfleg/{jfleg}.{side}")[: args.lines] for side in ("src", "ref0", "ref1", "ref2", "ref3")
+            read_stripped(DATA / f"jfleg/{jfleg}.{side}")[: args.lines]
+            for side in ("src", "ref0", "ref1", "ref2", "ref3")
         )
         self._references = list(zip(*references, strict=True))
         self._gold = {part: sentences[: args.lines] for part, sentences in cweb.items()}
