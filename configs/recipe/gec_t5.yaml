@@ -7,10 +7,10 @@ data:
   batch_tokens: 1024
 model:
   dropout: 0.0
-  attention_dropout: 0.0
-  activation_dropout: 0.0
 optim:
-  lr: 0.001
+  scale_parameter: true
+  lr: 0.003
 train:
   label_smoothing: 0.0
   valid_metric: gleu
+  valid_every: 5000

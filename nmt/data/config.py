@@ -33,7 +33,7 @@ class NoiseConfig:
     spacing: float = option(2.0, "Weight of joining two words or splitting one.", low=0)
     english: bool | None = option(
         None,
-        "Make the errors of learners of English. This adds the next eight kinds, leaves names alone, and gives "
+        "Make the errors of learners of English. This adds the next nine kinds, leaves names alone, and gives "
         "spelling, inflection, case and punctuation their English forms. Unset: if the corpus is English.",
     )
     agreement: float = option(16.0, "Weight of subject-verb agreement errors, as in she go.", low=0)
@@ -44,6 +44,7 @@ class NoiseConfig:
     noun_number: float = option(22.0, "Weight of a singular for a plural, or the reverse.", low=0)
     pronoun: float = option(10.0, "Weight of dropping, adding or changing a pronoun.", low=0)
     confusion: float = option(12.0, "Weight of commonly confused words, such as their and there.", low=0)
+    comma: float = option(32.0, "Weight of dropping or adding a comma.", low=0)
     patterns: float = option(
         1.0, "Also make the real pairs' errors of up to three words, at this multiple of their frequency.", low=0
     )

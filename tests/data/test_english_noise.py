@@ -37,7 +37,7 @@ def errors(config, texts=TEXTS, lexicon=LEXICON):
         ("pronoun", "PRON DET PREP", "taken this important"),
         ("confusion", "OTHER PRON PREP SPELL NOUN:INFL VERB", "that there children"),
         ("inflection", "MORPH ADJ:FORM", "students quick."),
-        ("punctuation", "PUNCT", "However she"),
+        ("comma", "PUNCT", "However she"),
         ("spelling", "SPELL", "becuase"),
     ],
 )

@@ -217,26 +217,26 @@ def _change_word_form(words: list[str], index: int, rng: random.Random) -> bool:
     return bool(related) and replace_word(words, index, rng.choice(related))
 
 
-def _change_punctuation(words: list[str], index: int, rng: random.Random) -> bool:
-    """Quotation marks and brackets stay, since nothing tells where a lost one belongs."""
+def _change_comma(words: list[str], index: int, rng: random.Random) -> bool:
     word, draw = _word(words, index), rng.random()
     if word == ",":
         is_introductory = index < 6
         return (is_introductory or draw < 0.5) and _word(words, index + 1).isalpha() and remove_word(words, index)
+    is_between_words = word.isalpha() and _word(words, index - 1).isalpha()
+    if is_inserted := is_between_words and draw < (0.05 if word in _BEFORE_EXTRA_COMMAS else 0.003):
+        words.insert(index, ",")
+    return is_inserted
+
+
+def _change_punctuation(words: list[str], index: int, rng: random.Random) -> bool:
+    """Quotation marks and brackets stay, since nothing tells where a lost one belongs."""
+    word, draw = _word(words, index), rng.random()
     if word in (".", "?") and index == len(words) - 1:
         return draw < 0.07 and (replace_word(words, index, ".") or remove_word(words, index))
     if word == ";":
         return replace_word(words, index, ",")
-    if re.fullmatch(r"[a-z]+(-[a-z]+)+", words[index].lstrip()):
-        return draw < 0.4 and replace_word(words, index, word.replace("-", " "))
-    if (
-        draw < (0.06 if word in _BEFORE_EXTRA_COMMAS else 0.003)
-        and word.isalpha()
-        and _word(words, index - 1).isalpha()
-    ):
-        words.insert(index, ",")
-        return True
-    return False
+    is_compound = re.fullmatch(r"[a-z]+(-[a-z]+)+", words[index].lstrip())
+    return bool(is_compound) and draw < 0.4 and replace_word(words, index, word.replace("-", " "))
 
 
 def _change_case(words: list[str], index: int, rng: random.Random) -> bool:
@@ -260,6 +260,7 @@ OPERATIONS: dict[str, Operation] = {
     "noun_number": _change_number,
     "pronoun": _change_pronoun,
     "confusion": _confuse,
+    "comma": _change_comma,
     "inflection": _change_word_form,
     "punctuation": _change_punctuation,
     "case": _change_case,
