@@ -14,3 +14,4 @@ train:
   label_smoothing: 0.0
   valid_metric: gleu
   valid_every: 5000
+  valid_init: false

@@ -82,6 +82,7 @@ class LoopConfig:
     )
     log_every: int = option(50, "Steps between log events.", low=1)
     valid_every: int | None = option(None, "Steps between validations. Unset: one epoch, but 200 to 5,000.", low=1)
+    valid_init: bool = option(True, "Validate the weights of init at step 0, and keep them unless a step does better.")
     valid_metric: str | Callable[..., Any] = option(
         "bleu",
         f"Metric that selects the best weights: {', '.join(_VALID_METRICS)}, or a function of your own as "

@@ -171,7 +171,8 @@ class Trainer:
         progress = self._progress
         self._start_time, self._saved_at = time.perf_counter() - progress.seconds, progress.seconds
         # Fine-tuning must beat its initial weights. A resumed run repeats a validation that was interrupted.
-        is_due = self._should_validate if progress.step else self._plan.config.init or self._is_over
+        validates_init = self._plan.config.init and self._loop.valid_init
+        is_due = self._should_validate if progress.step else validates_init or self._is_over
         if self._callbacks.pending_hook == "on_step_end":
             self._end_step(signals)
         elif self._callbacks.pending_hook == "on_validation_end":

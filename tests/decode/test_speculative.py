@@ -54,9 +54,9 @@ def test_a_draft_gives_what_greedy_search_gives(name, bias):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("extra_tokens", [1, 100, 10_000])
-def test_a_draft_matches_greedy_search_for_any_edit_rate_and_draft_length(extra_tokens, monkeypatch):
-    monkeypatch.setitem(speculative._EXTRA_TOKENS, "cpu", extra_tokens)
+@pytest.mark.parametrize("pass_cost", [0, 24, 10_000])
+def test_a_draft_matches_greedy_search_for_any_edit_rate_and_draft_length(pass_cost, monkeypatch):
+    monkeypatch.setitem(speculative._PASS_COST, "cpu", pass_cost)
     model, sources, fractions = build(COPYING), random_ids(range(1, 80, 7)), set()
     for bias in (1, 2, 3, 4, 6):
         drafted, greedy = (search(model, sources, keep_bias=bias, draft=kind, beam=1) for kind in ("source", "none"))

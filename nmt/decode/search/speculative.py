@@ -2,7 +2,7 @@
 
 Each pass feeds the decoder a draft of the next tokens, taken from the source. It accepts the part that greedy search
 would have chosen, plus the model's own next token. This saves passes but no FLOPs, and rejected tokens are wasted. So
-on a CPU, a batch drafts only a few tokens per sentence, and gains less than a single sentence does.
+drafts get shorter as the batch grows or more is rejected, and on a CPU a batch gains less than a single sentence does.
 """
 
 import math
@@ -18,8 +18,10 @@ from nmt.decode.search.token_scorer import TokenScorer
 from nmt.errors import UserError
 from nmt.models.state import DecodeState
 
-_MIN_TOKENS, _MAX_TOKENS = 5, 64  # per sentence and pass
-_EXTRA_TOKENS = {"cpu": 32, "cuda": 16_384}  # per pass, divided among its sentences
+_MAX_TOKENS = 64  # per sentence and pass
+# The fixed costs of a pass, and of each sentence in it, in tokens. They come from reading the weights and the KV cache.
+_PASS_COST, _SENTENCE_COST = {"cpu": 24, "cuda": 16_384}, 0.2
+_PRIOR_TOKENS = 16  # the rejection rate starts as one in this many
 _MAX_SKIP = 6  # source tokens that may be skipped for a match of only one token
 _MAX_MATCH = 3
 
@@ -30,6 +32,7 @@ class _Drafter:
     def __init__(self, source: list[int], bos: int) -> None:
         self._source, self._position = [bos, *source], 1
         self.tokens, self.log_prob = [bos], 0.0
+        self.rejections = 0
 
     def draft(self, count: int) -> list[int]:
         return self._source[self._position : self._position + count]
@@ -44,7 +47,8 @@ class _Drafter:
         self._position += accepted
         if self.draft(1) == self.tokens[-1:]:
             self._position += 1
-        else:
+        elif self.tokens[-1] != eos:
+            self.rejections += 1
             self._realign()
         return accepted + 1
 
@@ -61,6 +65,15 @@ class _Drafter:
                 best, self._position = rank, end
 
 
+def _tokens_per_pass(drafters: Sequence[_Drafter], live: int, device: torch.device) -> int:
+    """For each sentence. It minimizes (fixed cost + n) / accepted tokens, where about rate * n / 2 of them are lost."""
+    rate = (1 + sum(one.rejections for one in drafters)) / (
+        _PRIOR_TOKENS + sum(len(one.tokens) - 1 for one in drafters)
+    )
+    fixed_cost = _PASS_COST[device.type] / live + _SENTENCE_COST
+    return min(max(round(math.sqrt(2 * fixed_cost / rate)), 1), _MAX_TOKENS)
+
+
 class SpeculativeSearch:
     """Gives the same output as greedy search. Logits processors see the draft's positions on the beam axis."""
 
@@ -74,7 +87,7 @@ class SpeculativeSearch:
         drafters = [_Drafter(unchanged_output(segment, target), target.bos) for segment in self._segments]
         state, live = self._replica.start(self._segments, 1), list(range(len(drafters)))
         while True:
-            count = min(_MIN_TOKENS + _EXTRA_TOKENS[device.type] // len(live), _MAX_TOKENS)
+            count = _tokens_per_pass(drafters, len(live), device)
             drafts = [drafters[row].draft(count - 1) for row in live]
             log_probs, chosen = self._verify(state, live, [drafters[row].tokens for row in live], drafts)
             rejected, is_finished = [], []
