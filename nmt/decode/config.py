@@ -36,7 +36,10 @@ class SearchConfig:
     """The keyword arguments of `Translator.translate`."""
 
     beam: int | None = option(
-        None, "Beam size, where 1 is greedy search. Unset: 4, or 1 with draft.", low=1, below=BEAM_BOUND
+        None,
+        "Beam size, where 1 is greedy search. Unset: 4, or 1 for a corrector that drafts.",
+        low=1,
+        below=BEAM_BOUND,
     )
     nbest: int = option(
         1,

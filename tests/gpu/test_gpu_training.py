@@ -53,7 +53,7 @@ def test_a_pretrained_model_is_fine_tuned_on_the_fast_path_and_decodes_speculati
 ):
     loop = nmt.LoopConfig(max_steps=2 * STEPS, log_every=5, compile=compiles)
     config = tiny_run(init=str(checkpoint(family)), model=nmt.TransformerConfig(), train=loop, precision="auto")
-    config.data.tokenizer = None
+    config.data.tokenizer, config.optim = None, nmt.AdamConfig(scale_parameter=family == "t5", lr=0.003)
     assert_loss_falls(folder := nmt.fit(config))
     with nmt.Translator.load(folder, devices=str(device), precision="fp32") as model:
         greedy, speculative = (

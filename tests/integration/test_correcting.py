@@ -1,6 +1,7 @@
 """A corrector, from the recipe to its edits."""
 
 import json
+import math
 from dataclasses import asdict, replace
 from itertools import pairwise
 
@@ -9,16 +10,21 @@ from composing import composed
 from helpers import PAIRS, UNSEEN, events, write_lines
 from hypothesis import given
 from hypothesis import strategies as st
+from scripted import Scripted
 
 import nmt
-from nmt.decode.config import TranslateConfig
+from nmt.decode.config import SearchConfig, TranslateConfig
+from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.output import Formatter
 from nmt.decode.pipeline import iterate_corrections
+from nmt.decode.processing.confidence import compose_rounds
+from nmt.decode.processing.frontend import Frontend
 from nmt.formats.model_folder import load_spec
 from nmt.io.m2 import read_m2
 from nmt.metrics.gleu import gleu
 from nmt.text.correction.edits import find_edits
 from nmt.text.correction.restoring import undo_tokenizer_changes
+from nmt.text.correction.tokenized import tokenize
 from nmt.train.run.early_stopping import ValidationHistory
 from nmt.train.validation import ValidationResult
 
@@ -44,7 +50,7 @@ def recipe(out):
 def folder(tmp_path_factory):
     config = recipe((work := tmp_path_factory.mktemp("corrector")) / "model")
     config.data.train.clean = write_lines(work / "clean", [text for text, _ in PAIRS[:1500]])
-    config.data.train.noise = nmt.NoiseConfig(case=50, rare=0.3)
+    config.data.train.noise = nmt.NoiseConfig(case=50, rare=0.3, english=False)
     config.data.valid.src, config.data.valid.tgt = (
         write_lines(work / "wrong", WRONG),
         write_lines(work / "right", RIGHT),
@@ -102,7 +108,7 @@ def test_a_loss_alone_is_never_an_edit(original, lost):
 
 @pytest.mark.slow
 def test_the_recipe_learns_to_correct_and_validates_by_gleu(folder, corrector):
-    score = gleu(corrector.translate(WRONG, beam=1), WRONG, list(zip(RIGHT))).score
+    score = gleu(corrector.translate(WRONG, min_confidence=0), WRONG, list(zip(RIGHT))).score
     assert events(folder, "valid")[-1]["gleu"] == pytest.approx(score, abs=0.01)
     assert score > gleu(WRONG, WRONG, list(zip(RIGHT))).score + 3
 
@@ -129,10 +135,88 @@ def test_characters_that_the_corpus_lacks_are_copied(corrector):
 def test_the_bias_trades_edits_away_and_a_draft_changes_nothing(corrector):
     counts = []
     for bias in (-3, 0, 30):
-        found = [best for (best,) in corrector.search(WRONG, draft="source", keep_bias=bias)]
-        assert [one.text for one in found] == corrector.translate(WRONG, beam=1, keep_bias=bias)
+        found = [best for (best,) in corrector.search(WRONG, keep_bias=bias, min_confidence=0)]
+        assert [one.text for one in found] == corrector.translate(
+            WRONG, draft="none", beam=1, keep_bias=bias, min_confidence=0
+        )
         counts.append(sum(len(one.edits) for one in found))
     assert counts[0] > counts[1] > counts[2] == 0
+
+
+def test_a_confidence_compares_the_scores_with_and_without_the_edit(corrector, monkeypatch):
+    monkeypatch.setattr("nmt.decode.processing.confidence._LOOKAHEAD", 1000)
+    found = [best for (best,) in corrector.search(WRONG, min_confidence=0, keep=[], keep_bias=-3)]
+    assert {1, 2} <= {len(one.edits) for one in found}
+    for one in found:
+        for edit in one.edits:
+            texts = [one.text, applied(one.source, [other for other in one.edits if other != edit]), one.source]
+            scores = (next(corrector.score([one.source], [text], raw=True)) for text in texts)
+            p, q, r = (math.exp(sum(score.log_probs)) for score in scores)
+            assert edit.confidence == pytest.approx(p / (p + q + 10 * r), abs=1e-3)
+
+
+def test_the_threshold_is_stored_and_drops_just_the_edits_below_it(folder, corrector):
+    stored = load_spec(folder).usage.min_confidence
+    assert stored == next(event for event in reversed(events(folder, "valid")) if event["best"])["min_confidence"]
+    found = [best for (best,) in corrector.search(WRONG, min_confidence=0, keep_bias=-3)]
+    confidences = sorted(edit.confidence for one in found for edit in one.edits)
+    for given_value in (None, sum(confidences[len(confidences) // 2 :][:2]) / 2):
+        threshold = stored if given_value is None else given_value
+        expected = [applied(one.source, [e for e in one.edits if e.confidence >= threshold]) for one in found]
+        assert corrector.translate(WRONG, min_confidence=given_value, keep_bias=-3) == expected
+    assert expected != WRONG and expected != [one.text for one in found]
+
+
+def test_a_paragraph_gets_its_sentences_edits_at_its_own_offsets(corrector):
+    alone = [best for (best,) in corrector.search(RIGHT[:1] + WRONG[:1], min_confidence=0)]
+    ((whole,),) = corrector.search([f" {RIGHT[0]} \t{WRONG[0]} "], min_confidence=0)
+    assert whole.text == f" {alone[0].text} \t{alone[1].text} " == applied(whole.source, whole.edits)
+    expected = [edit for one in alone for edit in one.edits]
+    assert [edit.confidence for edit in whole.edits] == pytest.approx([e.confidence for e in expected], abs=1e-3)
+    assert whole.edits[-1].type == "ORTH" and whole.edits[-1].correction in whole.edits[-1].message
+
+
+def test_tokenized_text_gets_the_edits_of_raw_text_and_stays_tokenized(corrector):
+    outputs = corrector.translate(WRONG, min_confidence=0)
+    assert corrector.translate(map(tokenize, WRONG), min_confidence=0) == list(map(tokenize, outputs)) != outputs
+
+
+def test_a_users_words_are_left_alone(corrector):
+    first_words = [line.split()[0] for line in WRONG]
+    outputs = corrector.translate(WRONG, min_confidence=0, keep_words={word.upper() for word in first_words})
+    assert [line.split()[0] for line in outputs] == first_words
+
+
+@pytest.mark.parametrize("tokenized", [True, None])
+def test_a_model_of_tokenized_text_leaves_raw_text_raw(folder, tokenized):
+    scripted, line = Scripted(folder), 'However he don\'t go (yet), "Sir".'
+    best = scripted(
+        line, lambda text: tokenize(text.replace("r he", "r, he")), {"tokenized": tokenized}, task="correct"
+    )
+    assert best.text == line.replace("r he", "r, he") and scripted.sources == [tokenize(line) if tokenized else line]
+
+
+@pytest.mark.parametrize(
+    ("options", "search"),
+    [({}, "speculative"), ({"beam": 2}, "beam"), ({"draft": "none"}, "beam"), ({"task": "translate"}, "beam")],
+)
+def test_a_corrector_drafts_by_default(folder, options, search):
+    frontend = Frontend(EnsembleSpec([load_spec(folder)]), SearchConfig(**options))
+    assert frontend.options("").segment([5]).pool_key.search == search
+
+
+def test_an_edit_of_several_rounds_has_the_lowest_confidence_of_its_parts():
+    def hypothesis(source, text, confidences):
+        edits = (replace(edit, confidence=one) for edit, one in zip(find_edits(source, text), confidences, strict=True))
+        return nmt.Hypothesis(text, 0.0, (), source, known_edits=tuple(edits))
+
+    first = hypothesis("teh old dogg are here", "these old dog are here", [0.9, 0.8])
+    composed = compose_rounds(first, hypothesis(first.text, "these old dogs are here.", [0.6, 0.7]))
+    assert [(edit.correction, edit.confidence) for edit in composed.edits] == [
+        ("these", 0.9),
+        ("dogs", 0.6),
+        (".", 0.7),
+    ]
 
 
 @pytest.mark.parametrize(("rounds", "texts", "searched"), [(2, "cyk", ["by"]), (9, "dyk", ["by", "c", "d"])])
@@ -166,6 +250,8 @@ def test_the_command_writes_the_same_edits_in_each_format(folder, corrector, run
     assert [record["edits"] for record in records] == [[*map(asdict, one.edits)] for one in expected]
     run("translate", *keys, "format=m2", "output=out.m2")
     assert [block.corrected() for block in read_m2("out.m2")] == [[one.text] for one in expected]
+    assert "|||R:ORTH|||" in (tmp_path / "out.m2").read_text()
+    assert run("translate", keys[0], "input=out.m2", *keys[2:]).splitlines() == [one.text for one in expected]
     assert run("translate", *keys, "format=diff").count("{+") == sum(
         bool(edit.correction) for one in expected for edit in one.edits
     )

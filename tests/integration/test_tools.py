@@ -9,8 +9,10 @@ import shlex
 import subprocess
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +23,7 @@ from pretrained import checkpoint
 from torch.testing import assert_close
 
 import nmt
+from nmt.formats.model_folder import load_spec, save_model
 from tools import fetch_multi30k
 from tools.bench.__main__ import MODULES, main, parser_for
 from tools.bench.measure import run_command
@@ -204,7 +207,9 @@ TINY_RUNS = {
     "length --model universal_tiny --repeats 1": r"\| 32 \| 4 \| ",
     "glossary trained --repeats 1": r"\| invented \| (\d+) \| \d+ \| \1 \|",
     "extension --model trained --prefix= --lines 3 --repeats 1": r"\| examples/t5_memory.py \| [\d,]+ \| \d",
-    "speculative trained --input multi30k/val.en --repeats 1": r"\| default .* \| 3 \| 3 \|",
+    "speculative corrector --input multi30k/val.en --repeats 1": r"(?s)\| all .* \| 3 of 3 \|.*An essay",
+    "correct corrector --lines 2": r"(?s)\| dev, min_confidence .*\| test, min_confidence .*\| 0 \| \d",
+    "edit-types": r"\| ORTH \| 1 \| 100.0% ",
     "train --eole peer --model transformer_tiny --vocab-size 400 --batch-tokens 64 --steps 3 --repeats 1": (
         r"\| eole fp32, 4 × 16 \| 1,000 "
     ),
@@ -235,7 +240,7 @@ TINY_RUNS = {
 def bench_folder(tmp_path_factory, trained, short_corpus):
     """A tiny data folder with the layout of $NMT_DATA, with models and a mock peer."""
     folder = tmp_path_factory.mktemp("bench")
-    for name in ("multi30k/tok", "ntrex", "english", "word-eval"):
+    for name in ("multi30k/tok", "ntrex", "english", "word-eval", "jfleg", "cweb", "wmt-news"):
         (folder / name).mkdir(parents=True)
     splits = {"train": PAIRS[:300], "val": PAIRS[300:303], "test_2016_flickr": PAIRS[303:306]}
     for side, language in enumerate(("en", "de")):
@@ -249,6 +254,13 @@ def bench_folder(tmp_path_factory, trained, short_corpus):
     (folder / "english/text.gz").write_bytes(gzip.compress((folder / "multi30k/train.en").read_bytes()))
     write_lines(folder / "word-eval/wordsim353.tsv", ["one\ttwo\t9", "one\tthe\t1", "two\tand\t2"])
     write_lines(folder / "word-eval/questions-words.txt", [": numbers", "one two three four"])
+    for name in product(("dev", "test"), ("src", "ref0", "ref1", "ref2", "ref3")):
+        (folder / "jfleg" / ".".join(name)).symlink_to(folder / "multi30k/val.en")
+    for part in "GS":
+        m2 = b"S the dog runs\nA 0 1|||R:ORTH|||The|||REQUIRED|||-NONE-|||0\n"
+        (folder / f"cweb/{part}.dev.m2.gz").write_bytes(gzip.compress(m2))
+    (folder / "wmt-news/dev.tsv.gz").write_bytes(gzip.compress((folder / "val.tsv").read_bytes()))
+    save_model(folder / "corrector", replace(spec := load_spec(trained), corrects=True), spec.build())
     (folder / "peer").write_text(MOCK_PEER)
     (folder / "peer").chmod(0o755)
     (folder / "trained").symlink_to(trained)

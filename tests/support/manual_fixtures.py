@@ -62,6 +62,7 @@ _DOGS = _lines(["The dog runs in London and the cat sleeps in Paris ."] * 5)
 # File names and their content. Names that end in .gz are compressed.
 FILES = {
     "train.en data/multi30k/train.en plain.en sentences.txt news.txt.gz train.tgt": _english(_TRAIN),
+    "data/gec/clean.txt data/gec/real.tgt": _english(_TRAIN),
     "train.de data/multi30k/train.de plain.de": _german(_TRAIN),
     "test.en val.en data/multi30k/val.en data/multi30k/test_2016_flickr.en dev.tgt": _english(_TEST),
     "test.de val.de data/multi30k/val.de data/multi30k/test_2016_flickr.de": _german(_TEST),
@@ -76,7 +77,7 @@ FILES = {
     "terms.tsv": _tsv([("baker", "Bäcker"), ("teacher", "Lehrerin"), ("euros", "Euro")]),
     "train.tsv real.tsv corpus.tsv corpus.tsv.gz en-de.tsv en-zh.tsv en-zh.train.tsv.gz": _tsv(_TRAIN),
     "test.tsv dev.tsv en-zh.dev.tsv": _tsv(_TEST),
-    "train.src": _faulty(_TRAIN),
+    "train.src data/gec/real.src": _faulty(_TRAIN),
     "test.src dev.src essay.txt jfleg/test.src": _faulty(_TEST),
     "jfleg/test.ref0 jfleg/test.ref1 jfleg/test.ref2 jfleg/test.ref3": _english(_TEST),
     "train.m2": _m2(_TRAIN),
