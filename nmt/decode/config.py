@@ -37,7 +37,7 @@ class SearchConfig:
 
     beam: int | None = option(
         None,
-        "Beam size, where 1 is greedy search. Unset: 4, or 1 for a corrector that drafts.",
+        "Beam size, where 1 is greedy search. Unset: 4, or 1 with a draft.",
         low=1,
         below=BEAM_BOUND,
     )

@@ -187,7 +187,7 @@ class Updater:
             torch.nn.utils.clip_grads_with_norm_(weights, self.config.clip_norm, norm, foreach=True)
         lr = self._lr_tensor if self._is_fused else self.lr
         for group, scale in zip(optimizer.param_groups, self.lr_scales, strict=True):
-            group["lr"] = lr if scale == 1 else lr * scale
+            group["lr"] = self.config.group_lr(lr if scale == 1 else lr * scale, group)
         if self._is_fused:
             for group in optimizer.param_groups:
                 group["capturable"] = is_captured

@@ -24,7 +24,7 @@ class Scripted:
         frontend, self.sources = Frontend(spec, SearchConfig(**options)), []
 
         def search(segments):
-            if segments[0].pool_key.search == "forced":  # every edit is as likely as the next
+            if segments and segments[0].pool_key.search == "forced":  # every edit is as likely as the next
                 return [[Candidate(list(one.target), 0.0, [0.0] * (len(one.target) + 1))] for one in segments]
             self.sources += (sources := spec.tokenizers.source.decode([one.source for one in segments]))
             return [[Candidate(ids, -1.0)] for ids in spec.tokenizers.target.encode(list(map(model, sources)))]

@@ -206,7 +206,7 @@ def test_a_line_with_nothing_to_translate_is_copied(translator, line):
 )
 def test_a_corrector_changes_only_what_it_edits(scripted, line, seen, output, expected):
     expected = expected or "See www.a.org/teh its <b>the</b> end"
-    assert scripted(line, {seen: output}.get, task="correct").text == expected
+    assert scripted(line, {seen: output}.get, task="correct", keep=[]).text == expected
 
 
 def test_the_task_is_an_option(scripted, translator):

@@ -50,6 +50,10 @@ class OptimizerConfig:
     def label(self) -> str:
         return self.name
 
+    def group_lr(self, lr: "float | Tensor", group: dict[str, Any]) -> "float | Tensor":
+        """Return a parameter group's learning rate for the next step, given that of the schedule."""
+        return lr
+
     def log_values(self, group: dict[str, Any]) -> dict[str, float]:
         """Return the values to log for a parameter group's last step."""
         return {"lr": group["lr"]}
@@ -93,15 +97,18 @@ class AdamConfig(BuiltInOptimizerConfig):
     def build(self, groups: Groups) -> "Optimizer":
         if self.scale_parameter:
             groups = [group | {"params": [weight]} for group in groups for weight in group["params"]]
-        optimizer = self._optimizer_class()(groups, betas=(self.beta1, self.beta2), eps=self.eps, fused=True)
-        if self.scale_parameter:
-            optimizer.register_step_pre_hook(_scale_learning_rates)
-        return optimizer
+        return self._optimizer_class()(groups, betas=(self.beta1, self.beta2), eps=self.eps, fused=True)
 
     def _optimizer_class(self) -> "type[AdamW]":
         from torch.optim import AdamW  # imported late, so that configs load without torch
 
         return AdamW
+
+    def group_lr(self, lr: "float | Tensor", group: dict[str, Any]) -> "float | Tensor":
+        if not self.scale_parameter:
+            return lr
+        (weight,) = group["params"]
+        return lr * (weight.detach().norm() / weight.numel() ** 0.5).clamp(min=_MIN_RMS)
 
     def default_learning_rate(self, model: ModelConfig) -> float:
         return model.default_learning_rate()
@@ -152,12 +159,6 @@ class AutoConfig(AdamConfig):
 
     def resolve(self, is_muon: bool) -> AdamConfig:
         return (MuonConfig if is_muon else AdamConfig)(**asdict(self))
-
-
-def _scale_learning_rates(optimizer: "Optimizer", *_: Any) -> None:
-    for group in optimizer.param_groups:
-        (weight,) = group["params"]
-        group["lr"] = group["lr"] * (weight.detach().norm() / weight.numel() ** 0.5).clamp(min=_MIN_RMS)
 
 
 def _hidden_matrices(model: "Model") -> "set[Tensor]":

@@ -1,16 +1,22 @@
 """Learning rates that are relative to each tensor's RMS."""
 
+import numpy as np
 import pytest
 import torch
+from helpers import CPU, MODELS, build, random_ids, token_pairs
+from torch.testing import assert_close
 
 import nmt
+from nmt.train.updater import Updater
 
 
 @pytest.mark.parametrize("config", [nmt.AdamConfig, nmt.MuonConfig])
-def test_the_first_step_is_the_rate_times_each_tensors_rms(config):
-    weights = [torch.nn.Parameter(torch.full((3, 2), value)) for value in (20.0, -0.5, 0.0)]
-    optimizer = config(scale_parameter=True).build([{"params": weights, "weight_decay": 0.0}])
-    for weight, group in zip(weights, optimizer.param_groups, strict=True):
-        weight.grad, group["lr"] = torch.ones_like(weight), 0.1
-    optimizer.step()
-    assert [weight[0, 0].item() for weight in weights] == pytest.approx([18, -0.55, -0.001], rel=1e-4)
+def test_each_tensors_step_is_multiplied_by_its_rms(config):
+    batch, steps = token_pairs(random_ids([5, 2]), random_ids([3, 6])).batch(np.arange(2), CPU), []
+    for scales in (False, True):
+        model = build(MODELS["transformer"])
+        before = [weight.detach().clone() for weight in model.parameters()]
+        Updater(model, config(scale_parameter=scales), 0.0, torch.float32).update([batch], 0.1)
+        steps.append([weight.detach() - old for weight, old in zip(model.parameters(), before, strict=True)])
+    for plain, scaled, weight in zip(*steps, before, strict=True):
+        assert_close(scaled, plain * weight.square().mean().sqrt().clamp(min=0.01), atol=1e-5, rtol=1e-3)
