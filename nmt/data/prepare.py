@@ -50,6 +50,9 @@ def check_data(config: DataConfig) -> None:
         raise UserError("data.temperature has no effect on one corpus; give each further language as data.mix.NAME")
     if "sample_subwords" in config.valid.active_transforms():
         raise UserError("validation never samples subwords; remove sample_subwords from data.valid.transforms")
+    for key, corpus in ({"data.valid": config.valid} | config.extra_valid_sets()).items():
+        if "detokenize" in corpus.active_transforms():
+            raise UserError(f"a corrector is validated on tokenized text as it is; remove detokenize from {key}")
     if config.valid.tag and not config.valid.is_given:
         raise UserError("data.valid.tag needs files in data.valid; remove it, and held-out pairs get data.train.tag")
     if config.valid.is_given or config.valid != CorpusConfig():
@@ -80,7 +83,7 @@ def _check_factors(config: DataConfig) -> None:
 def check_segmented(config: DataConfig) -> None:
     """Reject what changes the text of a segmented corpus, which would give tokens that its vocabulary lacks."""
     for key, corpus in (config.corpora() | {"data.valid": config.valid}).items():
-        if used := {"noise", "sample_subwords"}.intersection(corpus.active_transforms()):
+        if used := {"detokenize", "noise", "sample_subwords"}.intersection(corpus.active_transforms()):
             raise UserError(f"{key} uses {min(used)}, which segmented text cannot have; remove it, or give raw text")
     if config.copy_augmentation:
         raise UserError("segmented text is translated without placeholders; leave out data.copy_augmentation")

@@ -18,6 +18,7 @@ _MIN_LENGTH_BOUND = 10_001  # the KV cache is allocated for that length up front
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "seed")
 _TEXT_OPTIONS = ("task", "source_lang", "split_sentences", "protect")
 _SCORING_OPTIONS = ("length_penalty", "max_input_length", "batch_tokens", "batch_size", "source_prefix", "raw")
+_STEERING_OPTIONS = (*EXTRA_OPTIONS, "target_prefix", "suppress_words", "sample")
 _REWRITES = "each round would rewrite the previous round's output"
 _CONFLICTS = {
     ("draft", "sample"): "speculative decoding is greedy",
@@ -152,7 +153,7 @@ class SearchConfig:
     )
     min_confidence: float | None = option(
         None,
-        "Drop a corrector's edits whose confidence is lower, from 0 to 1. Unset: the threshold that training stored.",
+        "From 0 to 1. Drop the best hypothesis's edits of lower confidence. Unset: the threshold that training stored.",
         low=0,
     )
     keep: list[str] | None = option(
@@ -164,7 +165,7 @@ class SearchConfig:
     tokenized: bool | None = option(
         None,
         "Whether a corrector's input has spaces around its punctuation, as many test sets do. The output has the same "
-        "style. Unset: detected for each line, or for a file as a whole.",
+        "style. Unset: detected from the lines.",
     )
     keep_bias: float = option(
         0.0,
@@ -213,6 +214,9 @@ class SearchConfig:
         for (one, other), reason in _CONFLICTS.items():
             if one in used and other in used:
                 raise UserError(f"{one} and {other} cannot be combined, since {reason}; leave out one of them")
+        filters = [name for name in self.edit_options if getattr(self, name)]
+        if filters and (steering := used.intersection(_STEERING_OPTIONS)):
+            raise UserError(f"{filters[0]} could undo what {min(steering)} asks for; leave out one of them")
         if self.raw and (unused := {name for name in used.intersection(_TEXT_OPTIONS) if getattr(self, name)}):
             raise UserError(f"{min(unused)} has no effect with raw=true, which skips pre-processing; leave one out")
         if self.task == "translate" and self.rounds > 1:

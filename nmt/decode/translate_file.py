@@ -32,7 +32,6 @@ from nmt.io.tables import LOOKAHEAD_LINES
 from nmt.log import errors_only, log
 from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.options import path_list
-from nmt.text.correction.tokenized import are_tokenized
 
 _MIN_ROWS_TO_WARN = 10
 
@@ -51,8 +50,8 @@ def translate_file(config: TranslateConfig) -> None:
     spec, engine, *_ = load_engine(config.model, config.devices, config.precision, config.allow_code, config.average)
     retain_freed_memory()
     with closing(engine), ExitStack() as files:
-        if config.tokenized is None and (spec.corrects or config.task == "correct" or config.implies_correction):
-            config = replace(config, tokenized=inputs.is_tokenized() or None)
+        if inputs.is_m2 and config.tokenized is None:
+            config = replace(config, tokenized=True)
         frontend = Frontend(spec, config, len(inputs.factors))
         frontend.has_target_prefixes = bool(config.target_prefixes)
         glossary = frontend.glossary = Glossary(entries, spec, frontend.prefix) if entries else None
@@ -129,19 +128,16 @@ class _Inputs:
     def __init__(self, config: TranslateConfig) -> None:
         self._config = config
         self._paths = [config.input, *filter(None, [config.target, config.target_prefixes])]
+        self.is_m2 = config.input_format == "auto" and ".m2" in Path(str(config.input).lower()).suffixes[-2:]
         self.factors = path_list(config.factors)
         self.are_files = all(map(is_rereadable, self._paths + self.factors))
         self._is_table = [is_table_requested(config.input_format, config.columns) or self._detect(config.input)]
         if config.target:
             self._is_table += [self._is_table[0] if config.target == config.input else self._detect(config.target)]
 
-    def is_tokenized(self) -> bool:
-        with errors_only():
-            return self.are_files and are_tokenized(row[0] for row in islice(self.rows(), LOOKAHEAD_LINES))
-
     def rows(self) -> Iterator[tuple[str, ...]]:
         files = [read_lines(path, self._config.encoding) for path in self._paths]
-        if self._config.input_format == "auto" and ".m2" in Path(self._paths[0].lower()).suffixes[-2:]:
+        if self.is_m2:
             files[0] = _m2_sources(files[0], self._paths[0])
         factors = read_factors(self.factors, self._config.encoding)
         for side, has_pairs in enumerate(self._is_table):

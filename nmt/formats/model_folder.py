@@ -6,7 +6,7 @@ The same functions read a Hugging Face folder. They also take one of a run's che
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
@@ -133,7 +133,6 @@ def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
     if "format_version" not in fields and fields.keys() & {"model_type", "architectures"}:  # the Hugging Face layout
         loader = find_family(fields, folder)(folder, fields)
         pretrained, tokenizers, max_length, usage = loader.read_spec()
-        usage = replace(usage, tokenized=False)
         size_limit = SizeLimit(path, [tensor.shape for tensor in loader.stored.tensors.values()])
         return ModelSpec(pretrained, tokenizers, max_length, is_huggingface=True, usage=usage, size_limit=size_limit)
     hint = f'if you edited it, take out its "checksum" line; else {_REWRITE}'

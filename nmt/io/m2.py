@@ -28,7 +28,7 @@ class GoldEdit:
     end: int
     corrections: tuple[str, ...]
     is_detection_only: bool = False
-    type: str = field(default="OTHER", compare=False)  # without ERRANT's M:, R: or U:
+    type: str = field(default="", compare=False)  # if known, without ERRANT's M:, R: or U:
     comment: str = field(default=_NONE, compare=False)
 
 
@@ -114,7 +114,7 @@ def format_m2(annotated: AnnotatedSentence, with_types: bool = False) -> str:
     tokens = annotated.source.split()
     lines = ["S " + " ".join(tokens)]  # other readers end a line at CR or U+2028
     for number, edits in enumerate(annotated.annotators):
-        shown = edits if with_types else [replace(edit, type="OTHER", comment=_NONE) for edit in edits]
+        shown = edits if with_types else [replace(edit, type="", comment=_NONE) for edit in edits]
         for head in [_format_edit(edit, tokens) for edit in shown] or [f"-1 -1|||noop|||{_NONE}|||REQUIRED|||{_NONE}"]:
             lines.append(f"A {head}|||{number}")
     return "\n".join(lines) + "\n\n"
@@ -159,7 +159,7 @@ def _format_edit(edit: GoldEdit, tokens: list[str]) -> str:
     corrections = "||".join(_escape(text) or deletion for text in edit.corrections)
     # A detection that repeats its tokens needs no UNK. Checkpoints hold a checksum of this text: do not change it.
     needs_type = edit.is_detection_only and edit.corrections[0].split() != tokens[edit.start : edit.end]
-    kind = "UNK" if needs_type else f"{operation}:{edit.type}"
+    kind = "UNK" if needs_type else f"{operation}:{edit.type or 'OTHER'}"
     return f"{edit.start} {edit.end}|||{kind}|||{corrections}|||REQUIRED|||{edit.comment}"
 
 

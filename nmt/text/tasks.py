@@ -1,7 +1,7 @@
 """Pre- and post-processing for translation and for raw text. correction/task.py has that of a corrector."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from nmt.text.alphabet import Alphabet
@@ -23,6 +23,9 @@ class SentenceOutput(NamedTuple):
 
 
 class Task(ABC):
+    def observe(self, lines: Iterable[str]) -> None:  # noqa: B027
+        """Look at a window's lines, before each is pre-processed."""
+
     def is_plain(self, line: str) -> bool:
         """Whether the line can go to the model as it is."""
         return False

@@ -128,7 +128,8 @@ def make_plan(
     }
     input_limit = max(data.longest_source, parent.max_input_length if parent else _MIN_INPUT_LIMIT)
     corrects = _trains_a_corrector(config, parent)
-    usage = learn_usage(config, data, parent.usage if parent else Usage())
+    forgets_tasks = corrects and parent and parent.is_huggingface  # or T5's "summarize: " would be cut from a text
+    usage = learn_usage(config, data, parent.usage if parent and not forgets_tasks else Usage())
     model = config.model.picklable()
     spec = ModelSpec(model, data.tokenizers, input_limit, corrects, usage=usage, code_digest=code_digest)
     if factor_count and isinstance(model, CustomConfig):

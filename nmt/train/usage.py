@@ -34,7 +34,7 @@ def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage
         sample = partial(_sample_sources, data, key, tag)
         tags |= {tag.prefix} if tag.prefix else _inline_tags(sample, known)
         several += pairs * np.mean([len(split_sentences(line, language)) > 1 for line in sample(_SAMPLE_LINES)]).item()
-        tokenized += pairs * are_tokenized(sample(_SAMPLE_LINES))
+        tokenized += pairs * bool(are_tokenized(sample(_SAMPLE_LINES)))
         total += pairs
     splits = data.tokenizers.are_segmented or several <= _MAX_MULTI_SENTENCE_FRACTION * total
     if not splits:

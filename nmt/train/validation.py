@@ -40,7 +40,6 @@ from nmt.models.custom.uncached import for_search
 from nmt.models.weights import distinct_weights
 from nmt.parallel.ranks import Ranks
 from nmt.text.correction.task import CorrectionTask
-from nmt.text.correction.tokenized import are_tokenized
 from nmt.text.subwords import find_segmentation, join_subwords
 from nmt.train.config import TrainConfig
 from nmt.train.hooks.metric import MetricFunction, ValidMetric, call_metric
@@ -202,7 +201,6 @@ class _SetValidator:
         self._inputs = list(zip(self._sources, *factors, strict=True))
         self._subwords = spec.usage.subwords or find_segmentation(references)
         self._references = self._join_subwords(references)
-        self._search.tokenized = are_tokenized(self._sources) or None
         self._frontend = _frontend(spec, self._search, self._sources, key)
         self._tunes_threshold = key == "data.valid" and isinstance(self._frontend.task, CorrectionTask)
         self._samples = _sample_rows(pairs, config.train.valid_samples)

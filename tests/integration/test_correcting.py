@@ -158,12 +158,12 @@ def test_a_confidence_compares_the_scores_with_and_without_the_edit(corrector, m
 def test_the_threshold_is_stored_and_drops_just_the_edits_below_it(folder, corrector):
     stored = load_spec(folder).usage.min_confidence
     assert stored == next(event for event in reversed(events(folder, "valid")) if event["best"])["min_confidence"]
-    found = [best for (best,) in corrector.search(WRONG, min_confidence=0, keep_bias=-3)]
+    found = [best for (best,) in corrector.search(WRONG, min_confidence=0)]
     confidences = sorted(edit.confidence for one in found for edit in one.edits)
     for given_value in (None, sum(confidences[len(confidences) // 2 :][:2]) / 2):
         threshold = stored if given_value is None else given_value
         expected = [applied(one.source, [e for e in one.edits if e.confidence >= threshold]) for one in found]
-        assert corrector.translate(WRONG, min_confidence=given_value, keep_bias=-3) == expected
+        assert corrector.translate(WRONG, min_confidence=given_value) == expected
     assert expected != WRONG and expected != [one.text for one in found]
 
 
@@ -179,6 +179,20 @@ def test_a_paragraph_gets_its_sentences_edits_at_its_own_offsets(corrector):
 def test_tokenized_text_gets_the_edits_of_raw_text_and_stays_tokenized(corrector):
     outputs = corrector.translate(WRONG, min_confidence=0)
     assert corrector.translate(map(tokenize, WRONG), min_confidence=0) == list(map(tokenize, outputs)) != outputs
+
+
+def test_a_line_without_punctuation_takes_the_style_of_the_others(folder):
+    task = Frontend(EnsembleSpec([load_spec(folder)]), SearchConfig()).task
+    lines = ["he goes", "He goes.", "He goes ."]
+    assert [task.preprocess(line).is_tokenized for line in lines] == [False, False, True]
+    task.observe(map(tokenize, RIGHT))
+    assert [task.preprocess(line).is_tokenized for line in lines] == [True, False, True]
+
+
+def test_no_threshold_undoes_a_forced_edit(corrector):
+    assert corrector.translate(RIGHT[:1], target_prefix="zebra")[0].startswith("zebra")
+    with pytest.raises(nmt.UserError, match="could undo what target_prefix"):
+        corrector.translate(RIGHT[:1], target_prefix="zebra", min_confidence=0.5)
 
 
 def test_a_users_words_are_left_alone(corrector):

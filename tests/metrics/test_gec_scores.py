@@ -185,5 +185,7 @@ def test_scores_by_type_use_the_files_types_and_add_up_to_the_whole(run, tmp_pat
     assert (details["correct"], details["proposed"], details["gold"]) == (1, 2, 2)
     table = run("score", f"hyp={tmp_path / 'out'}", f"ref={tmp_path / 'gold.m2'}", "by_type=true").splitlines()
     assert table[3].split() == ["VERB:SVA", "1", "1", "1", "100.00", "100.00", "100.00"]
+    plain = nmt.score(["A dog"], ["The dog"], sources=["A dog"], metric="m2", by_type=True)
+    assert list(plain.details["m2"]["types"]) == ["DET"]
     with pytest.raises(nmt.UserError, match="needs metric=m2"):
         nmt.score(["a"], ["a"], by_type=True)

@@ -38,6 +38,9 @@ def explained(source, corrected, language="en"):
         ("I like very much it.", "I like it very much.", "WO"),
         ("i like it alot", "I like it a lot.", "ORTH ORTH PUNCT"),
         ("The goverment help poeple", "The government helps people", "SPELL NOUN:NUM SPELL"),
+        ("He eats and go to bed.", "He eats and goes to bed.", "VERB:SVA"),
+        ("He dont and I cant.", "He doesn't and I can't.", "VERB:SVA CONTR"),
+        ("I in Rome have livd for a very long time.", "I have lived for a very long time in Rome.", "OTHER"),
         ("Me and him went.", "I and he went.", "PRON PRON"),
     ],
 )
@@ -57,10 +60,11 @@ def test_any_edit_has_a_type_and_a_message_of_one_line(source, corrected):
         assert edit.message.endswith(f": {REASONS[edit.type]}.") and len(edit.message.splitlines()) == 1
 
 
-@given(WORDS.filter(bool), WORDS.filter(bool), st.lists(st.booleans(), min_size=20))
-def test_any_subset_of_the_edits_leaves_whole_words_and_single_spaces(old, new, chosen):
-    edits = find_edits(" ".join([*old, "end"]), " ".join([*new, "end"]))
-    assert set(apply_edits(" ".join([*old, "end"]), compress(edits, chosen)).split(" ")) <= {*old, *new, "end"}
+@given(WORDS.filter(bool), WORDS.filter(bool), st.lists(st.booleans(), min_size=20), st.sampled_from(["", "("]))
+def test_any_subset_of_the_edits_leaves_whole_words_and_single_spaces(old, new, chosen, start):
+    source, corrected = (start + " ".join([*words, "end"]) for words in (old, new))
+    text = apply_edits(source, compress(find_edits(source, corrected), chosen))
+    assert set(text.removeprefix(start).split(" ")) <= {*old, *new, "end"}
 
 
 def test_types_agree_with_errants(real_data):

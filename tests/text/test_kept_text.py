@@ -30,6 +30,11 @@ def kept_words(line, kinds=KINDS, words=(), language=None):
         ('A 5" nail are here', "5"),
         ("Call foo_bar or getItem() and ping @bob now", "foo_bar getItem bob"),
         ("if total == nmber:", "if total nmber"),
+        ("Die Kinder spielen im Gartn.", ""),
+        ("We met Ursula von der Leyen (see below):", "Ursula Leyen"),
+        ("Note: Their are two", ""),
+        ("il a dit « oui », et il part", "oui"),
+        ("我买了iPhone，在2020年。他们，高心", "我买了iPhone 在2020年"),
         ("Ich habe das Hauss gesehen", ""),
     ],
 )

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nmt.io.lines import read_lines
-from nmt.text.correction.tokenized import are_tokenized, detokenize, is_tokenized, keep_spacing, tokenize
+from nmt.text.correction.tokenized import are_tokenized, detect_tokenized, detokenize, keep_spacing, tokenize
 
-TEXTS = st.text(max_size=30) | st.text("abn t'\",.(-)\t5é中", max_size=30)
+TEXTS = st.text(max_size=30) | st.text("abnN tT'\",.(-)\t5é中", max_size=30)
 STYLES = [
     ('He said, "I don\'t know."', 'He said , " I do n\'t know . "'),
     ("It's Mr. Li's (new) car; isn't it?", "It 's Mr. Li 's ( new ) car ; is n't it ?"),
@@ -18,7 +18,12 @@ STYLES = [
 @pytest.mark.parametrize(("raw", "tokens"), STYLES)
 def test_each_style_converts_to_the_other(raw, tokens):
     assert (tokenize(raw), detokenize(tokens)) == (tokens, raw)
-    assert is_tokenized(tokens) and not is_tokenized(raw)
+    assert detect_tokenized(tokens) and not detect_tokenized(raw)
+
+
+@pytest.mark.parametrize("line", ["I dont like it !", "Cats , dogs. We go .", "Où vas-tu ?", "a , b", ""])
+def test_a_stray_space_is_not_tokenization(line):
+    assert not detect_tokenized(line)
 
 
 @pytest.mark.parametrize(("raw", "tokens"), STYLES)
@@ -32,6 +37,11 @@ def test_a_change_of_style_is_no_edit(raw, tokens):
         ("However he dont go.", "However , he does n't go .", "However, he doesn't go."),
         ('A "well-knwon" man (mabye)', 'A " well - known " man ( maybe ) .', 'A "well-known" man (maybe).'),
         ("Yes ,he goes.No", "Yes, he goes. No", "Yes, he goes. No"),
+        (
+            "I went hom.He ate apples,orangs",
+            "I went home. He ate apples, oranges",
+            "I went home. He ate apples, oranges",
+        ),
         ("Vous venez ? Oui !", "Vous venez ? Oui !", "Vous venez ? Oui !"),
         ("I like it alot", "I like it a lot", "I like it a lot"),
     ],

@@ -6,7 +6,7 @@ from functools import partial
 from nmt.data.config import NoiseConfig
 from nmt.data.noise import english
 from nmt.data.noise.error_patterns import ErrorPatterns
-from nmt.data.noise.lexicon import Lexicon, WeightedChoices, is_punctuation, is_word
+from nmt.data.noise.lexicon import Lexicon, WeightedChoices, is_mark, is_word
 from nmt.data.noise.operations import Operation, remove_word, replace_word, substitute, with_initial
 from nmt.text.words import split_words
 
@@ -111,11 +111,11 @@ class NoiseGenerator:
 
     def _change_punctuation(self, words: list[str], index: int, rng: random.Random) -> bool:
         mark, draw = self._lexicon.punctuation.sample(rng), rng.random()
-        if is_punctuation(words[index].lstrip()):
+        if is_mark(words[index].lstrip()):
             if index == len(words) - 1 and rng.random() < 0.9:  # writers seldom omit final punctuation
                 return False
             return remove_word(words, index) if draw < 0.9 else replace_word(words, index, mark.lstrip())
-        if draw > 0.015 or not index or is_punctuation(words[index - 1].lstrip()):  # gaps far outnumber punctuation
+        if draw > 0.015 or not index or is_mark(words[index - 1].lstrip()):  # gaps far outnumber punctuation
             return False
         words.insert(index, mark)
         return True

@@ -54,7 +54,7 @@ class Lexicon:
         counts = {word: n for word, n in word_counts.most_common(_MAX_WORDS) if is_word(word)}
         frequent = list(counts)[:_FREQUENT_WORDS]
         token_counts = Counter(tokens)
-        punctuation = {token: n**2 for token, n in token_counts.items() if is_punctuation(token.lstrip())}
+        punctuation = {token: n**2 for token, n in token_counts.items() if is_mark(token.lstrip())}
         insertions = {token: n**1.5 for token, n in token_counts.most_common(100) if is_word(token.lstrip())}
         return cls(
             frequent={word: (counts[word] / counts[frequent[0]]) ** 0.5 for word in frequent},
@@ -72,7 +72,7 @@ def is_word(text: str) -> bool:
     return len(text) <= _MAX_WORD_LENGTH and any(map(str.isalpha, text))
 
 
-def is_punctuation(text: str) -> bool:
+def is_mark(text: str) -> bool:
     return len(text) == 1 and not text.isalnum()
 
 

@@ -46,16 +46,16 @@ class _Comparison(NamedTuple):
 
 def review_edits(frontend: Frontend, lines: Sequence[PreprocessedLine], nbest_lists: NBestLists) -> Job[NBestLists]:
     """Give each edit its confidence, and keep those that pass."""
-    pairs = [(line, hypothesis) for line, nbest in zip(lines, nbest_lists, strict=True) for hypothesis in nbest]
-    plans = [list(_compare(frontend, *pair)) for pair in pairs]
+    ranked = [(line, *pair) for line, nbest in zip(lines, nbest_lists, strict=True) for pair in enumerate(nbest)]
+    plans = [list(_compare(frontend, line, hypothesis)) for line, _, hypothesis in ranked]
     segments = [segment for plan in plans for comparison in plan for segment in comparison.segments]
     results, reviewed = iter((yield segments) if segments else ()), []
-    for (line, hypothesis), plan in zip(pairs, plans, strict=True):
-        kept = _remove_tag(line)
+    for (line, rank, hypothesis), plan in zip(ranked, plans, strict=True):
+        kept, threshold = _remove_tag(line), 0 if rank else frontend.min_confidence  # or the others would repeat it
         for comparison in plan:
             confidences = comparison.confidences(list(islice(results, len(comparison.segments))))
             scored = zip(comparison.edits, confidences, strict=True)
-            kept += (replace(edit, confidence=value) for edit, value in scored if value >= frontend.min_confidence)
+            kept += (replace(edit, confidence=value) for edit, value in scored if value >= threshold)
         reviewed.append(replace(hypothesis, text=apply_edits(line.original, kept), known_edits=tuple(kept)))
     remaining = iter(reviewed)
     return [list(islice(remaining, len(nbest))) for nbest in nbest_lists]

@@ -52,8 +52,9 @@ class Frontend:
         self.prefix = config.source_prefix if self.tags is None else self.tags.default or ""  # for untagged lines
         self.task = self._task(self.tags) if self.tags else RawTask(self.prefix, spec.alphabet)
         if not isinstance(self.task, CorrectionTask) and (used := config.edit_options):
+            cause = "raw=true" if config.raw else "segmented text or factors" if self.corrects else "task=translate"
             raise UserError(
-                f"{used[0]} needs a corrector of raw text, without factors or segmented input; leave it out"
+                f"{used[0]} chooses among a corrector's edits, and does not work with {cause}; leave it out"
             )
 
     @property
@@ -65,7 +66,8 @@ class Frontend:
     @property
     def min_confidence(self) -> float:
         """By default, no edit is dropped that the caller may have asked for."""
-        default = 0.0 if self.has_constraints else self.spec.usage.min_confidence
+        asks_for_edits = self.has_constraints or self.config.keep_bias < 0 or self.config.min_output_length
+        default = 0.0 if asks_for_edits else self.spec.usage.min_confidence
         return default if self.config.min_confidence is None else self.config.min_confidence
 
     @cached_property

@@ -85,6 +85,7 @@ class _Window:
 
     def preprocess(self) -> None:
         may_skip = not (self._has_constraints or self._frontend.spec.other_sources or self._factors)
+        self._task.observe(row[0] for row in self._rows)
         is_plain = self._task.is_plain
         self._lines = [None if may_skip and is_plain(row[0]) else self._prepare(i) for i, row in enumerate(self._rows)]
 

@@ -9,6 +9,7 @@ from nmt.text.correction.english import (
     AUXILIARIES,
     CONJUNCTIONS,
     DETERMINERS,
+    FUNCTION_WORDS,
     PREPOSITIONS,
     PRONOUNS,
     expansions,
@@ -22,7 +23,8 @@ Words = Sequence[str]
 _MAX_CELLS = 900  # A larger run stays whole, which keeps the time linear.
 _MAX_WORD_LENGTH = 64
 _MIN_SIMILARITY = 0.6
-_MAX_JUMP = 4  # words
+_MAX_JUMP, _MAX_FUNCTION_WORD_JUMP = 60, 4  # further apart, the same words are two errors
+_MAX_SPANS_IN_MOVE = 8
 # How many old and new words may pair up. Two and two is a transposition, and the others are splits and joins.
 _SHAPES = ((1, 1), (2, 2), (1, 2), (2, 1), (1, 3), (3, 1), (1, 5), (5, 1))
 _CLOSED_CLASSES = (DETERMINERS, PREPOSITIONS, PRONOUNS, CONJUNCTIONS, AUXILIARIES)
@@ -49,20 +51,27 @@ def split_run(old: Words, new: Words, run: Span) -> list[Span]:
 
 
 def join_moves(old: Words, new: Words, spans: Sequence[Span]) -> list[Span]:
-    """Join two spans that only move words past a few others. Either half alone would be an error."""
+    """Join two spans that only move words, with all between them. Either half alone would lose or repeat words."""
     joined: list[Span] = []
     for span in spans:
-        if joined and (jump := span[0] - joined[-1][1]) <= _MAX_JUMP:
-            start, end, first, last = joined[-1]
-            before = [*old[start:end], *old[span[0] : span[1]]]
-            after = [*new[first:last], *new[span[2] : span[3]]]
-            is_far_mark = jump > 1 and all(map(is_punctuation, before))
-            is_move = is_reordering(before, after) and not is_reordering(old[start:end], new[first:last])
-            if is_move and not is_far_mark:
-                joined[-1] = (start, span[1], first, span[3])
-                continue
-        joined.append(span)
+        nearby = range(len(joined) - 1, max(len(joined) - _MAX_SPANS_IN_MOVE, -1), -1)
+        if (at := next((at for at in nearby if _is_move(old, new, joined[at], span)), None)) is None:
+            joined.append(span)
+        else:
+            joined[at:] = [(joined[at][0], span[1], joined[at][2], span[3])]
     return joined
+
+
+def _is_move(old: Words, new: Words, left: Span, right: Span) -> bool:
+    (old_left, new_left), (old_right, new_right) = ((old[a:b], new[c:d]) for a, b, c, d in (left, right))
+    if is_reordering(old_left, new_left) or not is_reordering(
+        moved := [*old_left, *old_right], [*new_left, *new_right]
+    ):
+        return False
+    jump = right[0] - left[1]
+    if all(map(is_punctuation, moved)):
+        return jump <= 1
+    return jump <= (_MAX_FUNCTION_WORD_JUMP if FUNCTION_WORDS.issuperset(_lower(moved)) else _MAX_JUMP)
 
 
 def is_reordering(before: Words, after: Words) -> bool:

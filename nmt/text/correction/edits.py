@@ -42,8 +42,8 @@ def changed_spans(before: Sequence[str], after: Sequence[str]) -> list[Span]:
 
 def error_spans(before: Sequence[str], after: Sequence[str]) -> list[Span]:
     """Like `changed_spans`, but with a span for each error, so that each makes sense without the others."""
-    runs = join_moves(before, after, changed_spans(before, after))
-    return [span for run in runs for span in split_run(before, after, run)]
+    spans = [span for run in changed_spans(before, after) for span in split_run(before, after, run)]
+    return join_moves(before, after, spans)
 
 
 def find_edits(source: str, corrected: str) -> list[Edit]:
@@ -59,7 +59,7 @@ def find_edits(source: str, corrected: str) -> list[Edit]:
         end, new_end, kept = old_starts[i], new_starts[j], 0
         if not (span and (i, j) in spans):
             kept, i, j = len(old[i]), i + 1, j + 1  # whatever differs before this kept word is one edit
-        elif not _owns_next_space(span):
+        elif not _owns_next_space(source[start:end], corrected[new_start:new_end]):
             end = start + len(source[start:end].rstrip())
             new_end = new_start + len(corrected[new_start:new_end].rstrip())
         if (original := source[start:end]) != (correction := corrected[new_start:new_end]):
@@ -68,9 +68,10 @@ def find_edits(source: str, corrected: str) -> list[Edit]:
     return edits
 
 
-def _owns_next_space(span: Span) -> bool:
-    """Words that are added or removed at the start of a text have no space before them, so they take the next one."""
-    return span[0] == 0 and (span[0] == span[1] or span[2] == span[3])
+def _owns_next_space(original: str, correction: str) -> bool:
+    """Added or removed words that have no space before them, as at the start or after a bracket, take the next one."""
+    changed = [side for side in (original, correction) if side.strip()]
+    return len(changed) == 1 and not changed[0][0].isspace()
 
 
 def apply_edits(text: str, edits: Iterable[Edit]) -> str:

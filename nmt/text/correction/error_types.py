@@ -54,7 +54,8 @@ class _Context(NamedTuple):
 
     @property
     def expects_verb(self) -> bool:
-        return self.previous in _BEFORE_VERBS or self.following in english.ARTICLES
+        is_coordinated = self.previous in ("and", "but", "or") and self.following in ("to", *PRONOUNS, *DETERMINERS)
+        return self.previous in _BEFORE_VERBS or self.following in english.ARTICLES or is_coordinated
 
 
 def explain_edits(source: str, edits: Sequence[Edit], language: str | None = None) -> list[Edit]:
@@ -111,8 +112,10 @@ def _classify_english(old: list[str], new: list[str], context: _Context) -> str:
         if {old[0], new[0]} & (PRONOUNS | {"that", "let"}):
             return "CONTR" if old[0] == new[0] else "OTHER"
         return "NOUN:POSS" if lexemes(old[0]) or old[0].startswith(new[0]) else "OTHER"
-    if "n't" in old + new and ("not" in old + new or "".join(old).replace("'", "") == "".join(new).replace("'", "")):
+    if "n't" in old + new and "not" in old + new:
         return "CONTR"
+    if len(old) == 1 and old[0].endswith("nt") and new[1:] == ["n't"]:  # dont
+        return "CONTR" if old[0][:-2] == new[0] else _classify_replacement(old[0][:-2], new[0], context)
     shared = {one.part_of_speech for one in english.shared_lexemes(old[-1], new[-1])}
     helpers = {*old[:-1], *new[:-1]}
     if "verb" in shared and helpers <= AUXILIARIES | {"to"}:

@@ -8,19 +8,23 @@ from itertools import accumulate
 import regex
 
 from nmt.text.correction.edits import Edit
+from nmt.text.correction.english import is_english
 from nmt.text.normalization import is_in_capitals
 from nmt.text.sentences import Range
 from nmt.text.words import WORD_OR_MARK
 
 KINDS = ("names", "numbers", "quotations", "code")
 
-_CAPITALIZED = r"\p{Lu}[\p{L}\p{M}]*+(?:['’-]\p{Lu}[\p{L}\p{M}]*+)*+"
-_NAME = regex.compile(rf"(?<![\p{{L}}\p{{M}}'’])(?!I(?!\p{{L}})){_CAPITALIZED}(?: (?!I(?!\p{{L}})){_CAPITALIZED})*+")
-_STARTS_CLAUSE = regex.compile(r"""(?<=\p{Ll}{2}[.!?]|[.!?:] ?["“(]|^["“(] ?)""")
-_GERMAN = regex.compile(r"\b(?i:der|das|und|ist|nicht|eine?[mnrs]?|ich|wir|zu[mr]?|sich|sind|auf|für|habe?n?)\b")
-_NUMBER = regex.compile(r"(?<![\w$€£])[$€£]?(?:\p{L}++-?)?\d\w*+(?:[.,:/–-]\d\w*+)*+%?")
-_CODE = regex.compile(r"(?<!\S)(?=\S*?(?:\w_|_\w|=|\p{Ll}\p{Lu}|\w\((?:\)|\w++[,)])|\w\[|::|->|[@#]\w))\S++")
-_STATEMENT = regex.compile(r" [=!<>+-]?= |\)[;:]\s*+$|[{}];?\s*+$")
+# These match only letters that have case, or ASCII, since other scripts may have no spaces to end a match.
+_CAPITALIZED = r"(?!I(?!\p{LC}))\p{Lu}[\p{LC}\p{M}]*+(?:['’-]\p{Lu}[\p{LC}\p{M}]*+)*+"
+_NAME = regex.compile(rf"(?<![\p{{LC}}\p{{M}}]|\p{{L}}['’](?!\p{{Lu}}\p{{Ll}})){_CAPITALIZED}(?: {_CAPITALIZED})*+")
+_STARTS_CLAUSE = regex.compile(r"""(?<=\p{Ll}{2}[.!?]|: |[.!?:] ?["“(]|^["“(*_]{1,3} ?)""")
+_GERMAN = regex.compile(r"[äöüß]|\b(?i:d(?:e[mnrs]|ie|as)|und|ist|im|nicht|ein\w{0,2}|ich|wir|sie|zu[mr]?|sind|auf)\b")
+_NUMBER = regex.compile(r"(?<![\p{LC}\d$€£])[$€£]?(?:\p{LC}++-?)?\d[\p{LC}\d]*+(?:[.,:/–-]\d[\p{LC}\d]*+)*+%?")
+_CODE = regex.compile(
+    r"(?a)(?<![!-~])(?=[!-~]*?(?:[^\W_]_[^\W_]|=|[a-z][A-Z]|\w\((?:\)|\w++[,)])|\w\[|::|->|[@#]\w))[!-~]++|[*_~|]++"
+)
+_STATEMENT = regex.compile(r" [=!<>+-]?= |\w\([^()]{0,200}+\)[;:]\s*+$|[{}];?\s*+$")
 _DOUBLE_QUOTE = regex.compile(r'["“”„«»]')
 _SINGLE_QUOTATION = regex.compile(
     r"(?<![\w'’])['‘](?!(?:s|d|m|ll|re|ve)\b)(?=\p{L})(?:[^'‘’]|(?<=\w)['’](?=\w)){1,300}+(?<=\S)['’](?!\w)"
@@ -61,7 +65,9 @@ class KeptText:
                     yield tokens[at].start(), tokens[at + length - 1].end()
 
     def _capitalizes_nouns(self, line: str) -> bool:
-        return self._language.startswith("de") if self._language else bool(_GERMAN.search(line))
+        if self._language:
+            return self._language.startswith("de")
+        return bool(_GERMAN.search(line)) and not is_english(filter(str.islower, WORD_OR_MARK.findall(line)))
 
 
 def _fold(text: str) -> str:
@@ -93,7 +99,9 @@ def _find_quotations(line: str, sentences: Sequence[Range]) -> Iterator[Range]:
     for mark in _DOUBLE_QUOTE.finditer(line):
         at = mark.start()
         before, after = line[at - 1 : at] or " ", line[at + 1 : at + 2] or " "
-        is_opening = (before.isspace() or before in "([—") and not after.isspace()
+        is_opening = (before.isspace() or before in "([—") and not (
+            after.isspace() or after in ",;:!?)" or line[at + 1 : at + 3] in (".", ". ")
+        )
         if opened is not None and not is_opening:
             yield opened, at + 1
             opened = None

@@ -1,11 +1,11 @@
 """Pre- and post-processing for a corrector."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from nmt.text.correction.edits import Edit, find_edits
 from nmt.text.correction.restoring import apply_correction
-from nmt.text.correction.tokenized import detokenize, is_tokenized, keep_spacing, tokenize
+from nmt.text.correction.tokenized import are_tokenized, detect_tokenized, detokenize, keep_spacing, tokenize
 from nmt.text.masking import unmask
 from nmt.text.normalization import clean_output
 from nmt.text.preprocess import Fits, PreprocessedLine, Preprocessor, Sentence
@@ -26,9 +26,22 @@ class CorrectionTask(Task):
         """`round_trip` encodes and decodes a text. The input's style is detected if None, and the model's unknown."""
         self._preprocessor, self._round_trip = preprocessor, round_trip
         self._is_input_tokenized, self._is_model_tokenized = is_input_tokenized, is_model_tokenized
+        self._are_most_tokenized: bool | None = None
+
+    def observe(self, lines: Iterable[str]) -> None:
+        """The first lines that agree on a style decide for those that show none."""
+        if self._are_most_tokenized is None and self._is_input_tokenized is None:
+            self._are_most_tokenized = are_tokenized(lines)
+
+    def _is_tokenized(self, line: str) -> bool:
+        if self._is_input_tokenized is not None:
+            return self._is_input_tokenized
+        if self._are_most_tokenized is None:
+            return bool(detect_tokenized(line))
+        return self._are_most_tokenized and detect_tokenized(line) is not False
 
     def preprocess(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> PreprocessedLine:
-        tokenized = is_tokenized(line) if self._is_input_tokenized is None else self._is_input_tokenized
+        tokenized = self._is_tokenized(line)
         result, sentences = self._preprocessor.preprocess(line, terms, fits)._replace(is_tokenized=tokenized), []
         for sentence in result.sentences:
             text = line[sentence.start : sentence.end]
@@ -55,7 +68,8 @@ class CorrectionTask(Task):
         cleaned = clean_output(output.text)
         if cleaned == output.text != masked.text and not output.is_truncated:
             corrected = apply_correction(sentence.restyled or text, masked, self._round_trip(masked.text), cleaned)
-            text = keep_spacing(text, corrected, line.is_tokenized)
+            is_raw = self._is_model_tokenized is False and not (line.is_tokenized or detect_tokenized(corrected))
+            text = corrected if is_raw else keep_spacing(text, corrected, line.is_tokenized)
         if not (text.startswith(output.prefix) and all(term in text for term in output.terms)):
             text = unmask(masked, cleaned)[0]
         return text, ["invalid_character"] * (cleaned != output.text)

@@ -1,38 +1,44 @@
 """Tokenized text, which has spaces around its punctuation, and keeping a text's own spacing in its correction."""
 
 from collections.abc import Iterable
-from itertools import cycle
+from itertools import accumulate, cycle
 
 import regex
 
 from nmt.text.correction.edits import changed_spans
-from nmt.text.words import WORD_OR_MARK
+from nmt.text.words import WORD_OR_MARK, is_punctuation
 
 _CLITIC = r"(?i:n['’]t|['’](?:s|d|m|ll|re|ve))\b"
+_TOKEN = regex.compile(rf"({_CLITIC}|\p{{Latin}}{{1,30}}?(?={_CLITIC})|{WORD_OR_MARK.pattern})", regex.V1)
 _CLOSING, _OPENING = r"[,.;:!?%)\]”]", r"[(\[“$£]"
 _TOKENIZERS_SPACE = regex.compile(rf"(?<=\S) (?={_CLOSING}++(?!\w)|{_CLITIC})|(?<={_OPENING}) (?=\S)")
 _QUOTE = regex.compile(r'(?<!\S)"(?!\S)')
 # Only a mark at the edge of a word is split off, so addresses and numbers stay whole.
 _MISSING_SPACE = regex.compile(
-    rf'(?<=[^\s.!?])(?=(?:[,;:!?)”"]|\.(?=[)”"]*+$))[,;:.!?)”"]*+(?!\S))|(?<=\p{{L}})(?={_CLITIC})'
-    r'|(?<=[.!?])(?=[,)”"]++(?!\S))|(?<=(?<!\S)[(“"]++)(?=\S)'
+    rf'(?<=[^\s.!?])(?=(?:[,;:!?)”"]|\.(?=[)”"]{{0,4}}$))[,;:.!?)”"]{{0,4}}(?!\S))|(?<=\p{{L}})(?={_CLITIC})'
+    r'|(?<=[.!?])(?=[,)”"]{1,4}(?!\S))|(?<=(?<!\S)[(“"]{1,4})(?=\S)'
 )
-# French puts a space before ; : ! and ?, so those show nothing.
-_DETACHED = regex.compile(rf"(?<=\S) (?:[,.](?!\S)|[!?]\s*+$(?<=^[ -~]*)|{_CLITIC})")
-_ATTACHED = regex.compile(rf"\p{{L}}(?:[,;!?](?!\S)|(?<=\p{{Ll}}{{4}})\.\s*+$|(?<! n)(?={_CLITIC}))")
-_MIN_TOKENIZED_FRACTION = 0.8
+# Writers put a space before other marks too, by mistake or in French, so those show nothing.
+_DETACHED = regex.compile(rf"(?<=\S) (?:\.(?!\S)|{_CLITIC})")
+_ATTACHED = regex.compile(
+    rf"\p{{L}}(?:[,;!?](?!\S)|(?<=\p{{Ll}}{{2}})(?<!\b(?:Mrs|etc|vs))\.(?!\S)|(?<! n)(?={_CLITIC}))"
+)
+_MIN_VOTES, _MAJORITY = 10, 0.8
 _ENDS_CLAUSE = frozenset(",.;:!?")
 
 
-def is_tokenized(line: str) -> bool:
-    """Whether the line has detached punctuation, and none that is attached."""
-    return bool(_DETACHED.search(line)) and not _ATTACHED.search(line)
+def detect_tokenized(line: str) -> bool | None:
+    """Whether a line's punctuation is detached. None if it has both kinds, or neither."""
+    is_detached, is_attached = bool(_DETACHED.search(line)), bool(_ATTACHED.search(line))
+    return None if is_detached == is_attached else is_detached
 
 
-def are_tokenized(lines: Iterable[str]) -> bool:
-    """Whether a text is tokenized as a whole. One with fewer than ten telling lines is not."""
-    votes = [is_tokenized(line) for line in lines if _DETACHED.search(line) or _ATTACHED.search(line)]
-    return len(votes) >= 10 and sum(votes) >= _MIN_TOKENIZED_FRACTION * len(votes)
+def are_tokenized(lines: Iterable[str]) -> bool | None:
+    """Whether a text is tokenized as a whole. None if too few of its lines tell, or if they disagree."""
+    votes = [vote for line in lines if (vote := detect_tokenized(line)) is not None]
+    return next(
+        (style for style in (True, False) if votes.count(style) >= max(_MAJORITY * len(votes), _MIN_VOTES)), None
+    )
 
 
 def tokenize(sentence: str) -> str:
@@ -59,25 +65,30 @@ def keep_spacing(source: str, corrected: str, is_source_tokenized: bool) -> str:
     for start, end, first, last in [*changed_spans(old, new), (len(old), len(old), len(new), len(new))]:
         origins += [*range(position, start), *[None] * (last - first)]
         position = end
-    styled = _split(tokenize(corrected) if is_source_tokenized else _TOKENIZERS_SPACE.sub("", corrected))[1]
-    for at in range(1, len(new)):
+
+    def old_gap(at: int) -> str | None:
+        """The source's gap before new[at], if a kept mark is beside it, with its old neighbor or a word for a word."""
         left, right = origins[at - 1], origins[at]
-        keeps_left, keeps_right = left is not None and _is_mark(new[at - 1]), right is not None and _is_mark(new[at])
-        if left is not None and right == left + 1 and (keeps_left or keeps_right):
-            if is_source_tokenized or not _mends_spacing(new, at, old_gaps[left + 1], gaps[at]):
-                gaps[at] = old_gaps[left + 1]
-        elif keeps_right and not _is_mark(new[at - 1]) and _gap_is_its_own(old, right, -1):
-            gaps[at] = old_gaps[right or 0]
-        elif keeps_left and not _is_mark(new[at]) and _gap_is_its_own(old, left, 1):
-            gaps[at] = old_gaps[(left or 0) + 1]
-        else:
-            gaps[at] = styled[at]
+        for mark, other, side in ((right, at - 1, -1), (left, at, 1)):
+            if mark is not None and is_punctuation(old[mark]) and 0 <= mark + side < len(old):
+                are_words = not (is_punctuation(old[mark + side]) or is_punctuation(new[other]))
+                if are_words or origins[other] == mark + side:
+                    return old_gaps[max(mark, mark + side)]
+        return None
+
+    styled = _gaps_by_offset(tokenize(corrected) if is_source_tokenized else _TOKENIZERS_SPACE.sub("", corrected))
+    for at, offset in enumerate(accumulate(map(len, new[:-1])), 1):
+        if (gap := old_gap(at)) is None:
+            gaps[at] = styled.get(offset, "")
+        elif is_source_tokenized or not _mends_spacing(new, at, gap, gaps[at]):
+            gaps[at] = gap
     return "".join(gap + token for gap, token in zip(gaps, [*new, ""], strict=True))
 
 
-def _gap_is_its_own(tokens: list[str], mark: int | None, side: int) -> bool:
-    """Whether a word was on that side of the mark, so that the gap suits another word too."""
-    return mark is not None and 0 <= mark + side < len(tokens) and not _is_mark(tokens[mark + side])
+def _gaps_by_offset(text: str) -> dict[int, str]:
+    """Each run of white space, by the number of other characters before it."""
+    parts = regex.split(r"(\s+)", text)
+    return dict(zip(accumulate(map(len, parts[::2])), parts[1::2], strict=False))
 
 
 def _mends_spacing(tokens: list[str], at: int, old_gap: str, gap: str) -> bool:
@@ -86,13 +97,6 @@ def _mends_spacing(tokens: list[str], at: int, old_gap: str, gap: str) -> bool:
         return tokens[at] in _ENDS_CLAUSE
     is_between_words = at > 1 and len(tokens[at - 2]) > 1 and tokens[at - 2].isalpha() and tokens[at].isalpha()
     return not old_gap and gap == " " and tokens[at - 1] in _ENDS_CLAUSE and is_between_words
-
-
-def _is_mark(token: str) -> bool:
-    return not token.isalnum()
-
-
-_TOKEN = regex.compile(rf"({_CLITIC}|\p{{L}}+?(?={_CLITIC})(?<!\p{{L}}{{30}})|{WORD_OR_MARK.pattern})", regex.V1)
 
 
 def _split(text: str) -> tuple[list[str], list[str]]:
