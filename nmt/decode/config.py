@@ -9,16 +9,16 @@ from nmt.data.config import COLUMNS_DOC, ENCODING_DOC, INPUT_FORMATS
 from nmt.errors import UserError
 from nmt.options import Paths, check_options, option, path_option
 from nmt.parallel.config import decoding_precision_option, devices_option
-from nmt.text.correction.kept import KINDS as KEPT_KINDS
 
 EXTRA_OPTIONS = ("glossary", "target_prefixes", "logits_processors")  # of a search, but not in SearchConfig
+KEPT_KINDS = ("names", "numbers", "quotations", "code")
 _DEFAULT_BEAM = 4
 BEAM_BOUND = 10_001  # a sentence's beams are all in memory at once, and Linux overcommits instead of failing
 _MIN_LENGTH_BOUND = 10_001  # the KV cache is allocated for that length up front
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "seed")
 _TEXT_OPTIONS = ("task", "source_lang", "split_sentences", "protect")
 _SCORING_OPTIONS = ("length_penalty", "max_input_length", "batch_tokens", "batch_size", "source_prefix", "raw")
-_STEERING_OPTIONS = (*EXTRA_OPTIONS, "target_prefix", "suppress_words", "sample")
+_STEERING_OPTIONS = ("glossary", "target_prefix", "target_prefixes", "suppress_words", "sample")
 _REWRITES = "each round would rewrite the previous round's output"
 _CONFLICTS = {
     ("draft", "sample"): "speculative decoding is greedy",

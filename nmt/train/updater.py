@@ -77,7 +77,7 @@ class Updater:
             self._optimizer, self.lr_scales = self._custom.optimizer, self._custom.lr_scales
         else:
             assert isinstance(config, BuiltInOptimizerConfig)
-            self._optimizer = config.build(config.param_groups(model, list(self._parameters.values()), dtype))
+            self._optimizer = config.optimizer_for(model, list(self._parameters.values()), dtype)
             self.lr_scales = [1.0] * len(self._optimizer.param_groups)  # each group's factor on the schedule
         self._is_fused = not self._custom and bool(self._optimizer.defaults.get("fused"))
         self.lr, self._lr_tensor = 0.0, torch.zeros((), dtype=torch.float32, device=self.device)

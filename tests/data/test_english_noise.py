@@ -36,9 +36,9 @@ def errors(config, texts=TEXTS, lexicon=LEXICON):
         ("noun_number", "NOUN:NUM NOUN:POSS", "important decision,"),
         ("pronoun", "PRON DET PREP", "taken this important"),
         ("confusion", "OTHER PRON PREP SPELL NOUN:INFL VERB", "that there children"),
-        ("inflection", "MORPH ADJ:FORM", "students quick."),
+        ("inflection", "MORPH ADJ:FORM NOUN", "students quick."),
         ("comma", "PUNCT", "However she"),
-        ("spelling", "SPELL", "becuase"),
+        ("spelling", "SPELL", "freinds"),
     ],
 )
 def test_each_kind_makes_errors_of_its_type(kind, types, example):

@@ -91,7 +91,7 @@ def test_edits_are_whole_words_at_character_offsets(source, output, edits):
         ("ﬁve dog run", "five dog run", "five dogs run", "ﬁve dogs run"),
         ("a {x} b", "a x b", "A x b .", "A {x} b ."),
         ("the old naïve dog", "the old nave dog", "The old knave dog", "The old naïve dog"),
-        ("an naïve dog", "an nave dog", "some foolish dog", "an naïve dog"),  # one edit, which is dropped whole
+        ("an naïve dog", "an nave dog", "foolish old dog", "an naïve dog"),  # one edit, which is dropped whole
         ("the park 😀 .", "the park .", "The park.", "The park 😀 ."),
         ("李", "", "Hello", "李"),
     ],

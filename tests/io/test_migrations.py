@@ -17,6 +17,8 @@ def test_an_old_model_manifest_gains_the_newer_fields():
         "tags": [],
         "inherited_tags": [],
         "subwords": None,
+        "tokenized": None,
+        "min_confidence": 0.0,
         "file_checksums": {},
     }
     assert len(old) == 2

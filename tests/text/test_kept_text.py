@@ -4,12 +4,13 @@ import re
 
 import pytest
 
+from nmt.decode.config import KEPT_KINDS
 from nmt.text.correction.edits import Edit, apply_edits, find_edits
-from nmt.text.correction.kept import KINDS, KeptText
+from nmt.text.correction.kept import KeptText
 from nmt.text.sentences import sentence_ranges
 
 
-def kept_words(line, kinds=KINDS, words=(), language=None):
+def kept_words(line, kinds=KEPT_KINDS, words=(), language=None):
     edits = [Edit(*word.span(), word[0], "x") for word in re.finditer(r"\w+", line)]
     allowed = KeptText(kinds, words, language).filter(line, sentence_ranges(line), edits)
     return " ".join(edit.original for edit in edits if edit not in allowed)
@@ -51,5 +52,5 @@ def test_kinds_can_be_turned_off_and_words_added():
 
 def test_text_may_be_added_beside_a_name_but_not_inside_it_and_never_a_number():
     line, corrected = "We saw United States and ten men", "We saw the United of States, and 10 men"
-    allowed = KeptText(KINDS, (), "en").filter(line, [(0, len(line))], find_edits(line, corrected))
+    allowed = KeptText(KEPT_KINDS, (), "en").filter(line, [(0, len(line))], find_edits(line, corrected))
     assert apply_edits(line, allowed) == "We saw the United States, and ten men"

@@ -81,7 +81,8 @@ def test_chinese_is_validated_by_its_own_tokenizer(trained, corpus, tmp_path, mo
         ["我今天很喜欢这只黑色的狗。", "她们在雪地里玩了一整天。"],
         ["我今天很喜欢那只黑色的狗。", "她们在雪地里玩。"],
     )
-    monkeypatch.setattr("nmt.train.validation._SetValidator._translate", lambda *_: outputs)
+    hypotheses = [nmt.Hypothesis(text, 0.0, ()) for text in outputs]
+    monkeypatch.setattr("nmt.train.validation._SetValidator._translate", lambda *_: hypotheses)
     config = small_run(corpus, tmp_path / "run", max_steps=1)
     config.data.valid = aligned(tmp_path / "zh", list(zip(["One dog.", "Two girls."], references, strict=True)))
     config.data.valid_sets = {"de": aligned(tmp_path / "de", PAIRS[:2]), "zh": config.data.valid}

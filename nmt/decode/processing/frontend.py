@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from nmt.decode.config import SearchConfig
+from nmt.decode.config import KEPT_KINDS, SearchConfig
 from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.processing.factored import FactoredTask, check_factors
 from nmt.decode.processing.glossary import Glossary
@@ -12,7 +12,7 @@ from nmt.decode.processing.segmented import SegmentedTask, check_segmented_optio
 from nmt.decode.request import RequestOptions, UserProcessor
 from nmt.decode.suppressed_words import compile_words
 from nmt.errors import UserError
-from nmt.text.correction.kept import KINDS, KeptText
+from nmt.text.correction.kept import KeptText
 from nmt.text.correction.task import CorrectionTask
 from nmt.text.normalization import normalize
 from nmt.text.preprocess import Preprocessor
@@ -59,8 +59,8 @@ class Frontend:
 
     @property
     def has_constraints(self) -> bool:
-        """Whether the caller steers the output."""
-        restricts = self.glossary or self.logits_processors or self.suppressed_words
+        """Whether the caller asks for particular words, or for variety."""
+        restricts = self.glossary or self.suppressed_words
         return bool(self.config.target_prefix or self.has_target_prefixes or self.config.sample or restricts)
 
     @property
@@ -72,7 +72,7 @@ class Frontend:
 
     @cached_property
     def kept_text(self) -> KeptText:
-        kinds = (() if self.has_constraints else KINDS) if self.config.keep is None else self.config.keep
+        kinds = (() if self.has_constraints else KEPT_KINDS) if self.config.keep is None else self.config.keep
         return KeptText(kinds, self.config.keep_words or (), self.language)
 
     @cached_property

@@ -73,7 +73,7 @@ class _Window:
         self._frontend, self._task, self._rows, self._first_line = frontend, frontend.task, rows, first_line
         config, self._target = frontend.config, frontend.spec.tokenizers.target
         self._samples = config.nbest if config.sample else 1
-        self._has_constraints = frontend.has_constraints
+        self._has_constraints = frontend.has_constraints or bool(frontend.logits_processors)
         # These two, `_results` and `_texts` have an entry for each sentence of the window.
         self._sources: list[_Source | None] = []
         self._segments: list[Segment] = []

@@ -13,8 +13,6 @@ from nmt.text.normalization import is_in_capitals
 from nmt.text.sentences import Range
 from nmt.text.words import WORD_OR_MARK
 
-KINDS = ("names", "numbers", "quotations", "code")
-
 # These match only letters that have case, or ASCII, since other scripts may have no spaces to end a match.
 _CAPITALIZED = r"(?!I(?!\p{LC}))\p{Lu}[\p{LC}\p{M}]*+(?:['’-]\p{Lu}[\p{LC}\p{M}]*+)*+"
 _NAME = regex.compile(rf"(?<![\p{{LC}}\p{{M}}]|\p{{L}}['’](?!\p{{Lu}}\p{{Ll}})){_CAPITALIZED}(?: {_CAPITALIZED})*+")

@@ -14,7 +14,7 @@ from nmt.options import option
 if TYPE_CHECKING:
     import torch
     from torch import Tensor
-    from torch.optim import AdamW, Optimizer
+    from torch.optim import Optimizer
 
     from nmt.models.contract import Model
 
@@ -62,6 +62,20 @@ class OptimizerConfig:
 @dataclass(kw_only=True)
 class BuiltInOptimizerConfig(OptimizerConfig, ABC):
     weight_decay: float = option(0.0, "Weight decay on matrices. Decoupled in Adam and Muon, else L2.", low=0)
+    scale_parameter: bool = option(False, "Multiply each tensor's learning rate by its RMS, as Adafactor does.")
+
+    def optimizer_for(self, model: "Model", weights: "list[Tensor]", dtype: "torch.dtype") -> "Optimizer":
+        groups = self.param_groups(model, weights, dtype)
+        if self.scale_parameter:
+            groups = [group | {"params": [weight]} for group in groups for weight in group["params"]]
+        return self.build(groups)
+
+    def group_lr(self, lr: "float | Tensor", group: dict[str, Any]) -> "float | Tensor":
+        if not self.scale_parameter:
+            return lr
+        (weight,) = group["params"]
+        rms = (weight.detach().norm() / weight.numel() ** 0.5).clamp(min=_MIN_RMS)
+        return lr * (rms.item() if isinstance(lr, float) else rms)  # a fused optimizer's rate stays on the device
 
     def param_groups(self, model: "Model", weights: "list[Tensor]", dtype: "torch.dtype") -> Groups:
         return [
@@ -89,26 +103,11 @@ class AdamConfig(BuiltInOptimizerConfig):
     beta1: float = option(0.9, "Decay of Adam's first moment.", low=0, below=1)
     beta2: float = option(0.98, "Decay of Adam's second moment.", low=0, below=1)
     eps: float = option(1e-8, "Added to Adam's denominator.", low=0)
-    scale_parameter: bool = option(
-        False,
-        "Multiply each tensor's learning rate by its RMS, as Adafactor does. It suits T5, whose scales vary widely.",
-    )
 
     def build(self, groups: Groups) -> "Optimizer":
-        if self.scale_parameter:
-            groups = [group | {"params": [weight]} for group in groups for weight in group["params"]]
-        return self._optimizer_class()(groups, betas=(self.beta1, self.beta2), eps=self.eps, fused=True)
-
-    def _optimizer_class(self) -> "type[AdamW]":
         from torch.optim import AdamW  # imported late, so that configs load without torch
 
-        return AdamW
-
-    def group_lr(self, lr: "float | Tensor", group: dict[str, Any]) -> "float | Tensor":
-        if not self.scale_parameter:
-            return lr
-        (weight,) = group["params"]
-        return lr * (weight.detach().norm() / weight.numel() ** 0.5).clamp(min=_MIN_RMS)
+        return AdamW(groups, betas=(self.beta1, self.beta2), eps=self.eps, fused=True)
 
     def default_learning_rate(self, model: ModelConfig) -> float:
         return model.default_learning_rate()
@@ -142,10 +141,10 @@ class MuonConfig(AdamConfig):
             vectors,
         ]
 
-    def _optimizer_class(self) -> "type[AdamW]":
+    def build(self, groups: Groups) -> "Optimizer":
         from nmt.train.optim.muon import Muon
 
-        return Muon
+        return Muon(groups, betas=(self.beta1, self.beta2), eps=self.eps, fused=True)
 
     def default_learning_rate(self, model: ModelConfig) -> float:
         return 2 * super().default_learning_rate(model)
