@@ -147,8 +147,8 @@ class SearchConfig:
     draft: str = option(
         "auto",
         "source speeds up a corrector's greedy search by speculative decoding. It needs a joint vocabulary, and does "
-        "not support the LSTM or the convolutional Universal Transformer. auto is source for a corrector that "
-        "supports it, unless other options need a beam or steer the search.",
+        "not support the LSTM or the convolutional Universal Transformer. With auto, a corrector that supports it "
+        "searches greedily, and drafts on a CPU, unless other options need a beam or steer the search.",
         choices=("auto", "none", "source"),
     )
     min_confidence: float | None = option(

@@ -24,6 +24,7 @@ class Limits(NamedTuple):
     sentences: int
     encoder_tokens: int  # padded tokens per encoder call, in continuous batching
     batch_tokens: int  # padded tokens in a fixed batch
+    drafts_per_core: int | None = 4  # more sentences keep a CPU busy, so greedy search is faster; None on a GPU
 
     def slots(self, key: PoolKey) -> int:
         hypotheses = self.hypotheses * MIN_CAPACITY // key.capacity
@@ -32,7 +33,7 @@ class Limits(NamedTuple):
 
 # CORE_LIMITS is for one engine per core: a core gains nothing from larger batches, and small ones balance better.
 CORE_LIMITS, CPU_LIMITS = Limits(128, 64, 4096, 4096), Limits(1024, 1024, 4096, 4096)
-GPU_LIMITS = Limits(8192, 8192, 16_384, 131_072)
+GPU_LIMITS = Limits(8192, 8192, 16_384, 131_072, None)
 
 
 def can_share(model: Model) -> bool:

@@ -102,6 +102,7 @@ class RequestOptions:
     processors: tuple[Callable[..., None], ...] = ()  # called like the built-in logits processors, and before them
     logits_processors: tuple[UserProcessor, ...] = ()
     suppressed_words: SuppressedWords | None = None
+    may_draft: bool = False  # with draft=auto
     _keys: dict[tuple[Search, int], PoolKey] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def segment(
@@ -124,7 +125,9 @@ class RequestOptions:
         # Few outputs come near the limit, so bucket by the expected length. A longer one restarts in the next bucket.
         expected = max(length, min(limit, length * 5 // 4 + 16 + required))
         # Users' processors and backtracking go token by token. Greedy search gives the same output as a draft.
-        is_speculative = config.draft == "source" and not (self.logits_processors or self.suppressed_words)
+        is_speculative = (self.may_draft or config.draft == "source") and not (
+            self.logits_processors or self.suppressed_words
+        )
         key = self._pool_key("speculative" if is_speculative else search, expected)
         return Segment(key, self, source, length, limit, prefix, terms, seed, 0, other_sources)
 

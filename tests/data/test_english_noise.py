@@ -38,7 +38,7 @@ def errors(config, texts=TEXTS, lexicon=LEXICON):
         ("confusion", "OTHER PRON PREP SPELL NOUN:INFL VERB", "that there children"),
         ("inflection", "MORPH ADJ:FORM NOUN", "students quick."),
         ("comma", "PUNCT", "However she"),
-        ("spelling", "SPELL", "freinds"),
+        ("spelling", "SPELL", "importent"),
     ],
 )
 def test_each_kind_makes_errors_of_its_type(kind, types, example):

@@ -1,6 +1,7 @@
 """Speculative decoding and keep_bias, against the uncached model."""
 
 import random
+from contextlib import closing
 
 import engines
 import pytest
@@ -79,6 +80,7 @@ def test_a_huge_bias_returns_even_a_repetitive_source(options):
         ([4, 5, 8, 9, 10], 2),
         ([4, 5, 19, 7, 8, 9, 10], 3),
         ([4, 6, 5, 7, 8, 9, 10], 3),
+        ([19, 5, 6, 7, 8, 18, 10], 4),  # the first pass shows the second edit
     ],
 )
 def test_drafting_resumes_after_an_edit(output, passes):
@@ -90,6 +92,24 @@ def test_drafting_resumes_after_an_edit(output, passes):
 
     assert search(model, [[4, 5, 6, 7, 8, 9, 10]], draft="source", processors=(force_output,))[0].tokens == output
     assert len(calls) == passes
+
+
+@pytest.mark.parametrize(
+    ("drafts_per_core", "options", "sentences", "drafts"),
+    [
+        (4, {"may_draft": True, "beam": 1}, 4, True),
+        (4, {"draft": "source"}, 1000, False),
+        (None, {"draft": "source"}, 1000, True),
+        (None, {"may_draft": True, "beam": 1}, 1, False),
+    ],
+)
+def test_greedy_search_replaces_a_draft_where_it_is_faster(drafts_per_core, options, sentences, drafts, monkeypatch):
+    runs, run = [], speculative.SpeculativeSearch.run
+    monkeypatch.setattr(speculative.SpeculativeSearch, "run", lambda self: runs.append(self) or run(self))
+    with closing(engines.scheduler_for(build(MODELS["transformer"]))) as scheduler:
+        scheduler.limits = scheduler.limits._replace(drafts_per_core=drafts_per_core)
+        scheduler.submit(engines.segments_for([[4, 5]] * sentences, max_output_length=2, **options))[0].result()
+    assert bool(runs) == drafts
 
 
 @pytest.mark.parametrize("name", sorted(MODELS.keys() - REWINDING.keys()))

@@ -135,7 +135,7 @@ def test_characters_that_the_corpus_lacks_are_copied(corrector):
 def test_the_bias_trades_edits_away_and_a_draft_changes_nothing(corrector):
     counts = []
     for bias in (-3, 0, 30):
-        found = [best for (best,) in corrector.search(WRONG, keep_bias=bias, min_confidence=0)]
+        found = [next(corrector.search([line], keep_bias=bias, min_confidence=0))[0] for line in WRONG]
         assert [one.text for one in found] == corrector.translate(
             WRONG, draft="none", beam=1, keep_bias=bias, min_confidence=0
         )

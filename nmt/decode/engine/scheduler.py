@@ -96,8 +96,9 @@ class Scheduler:
     def submit(self, *groups: Sequence[Segment]) -> list[Future[Results]]:
         """Queue a request for each group. The longest segments go first, so that the pools drain quickly."""
         requests, cores = [Request(len(segments)) for segments in groups], get_intra_op_threads()
+        load = len(self._requests) + sum(map(len, groups))
         items = [
-            WorkItem(segment, request, offset)
+            WorkItem(self._with_faster_search(segment, load, cores), request, offset)
             for request, segments in zip(requests, groups, strict=True)
             for offset, segment in enumerate(segments)
         ]
@@ -116,6 +117,14 @@ class Scheduler:
             if items and not (self._shares_cores and self._awake):
                 self._wake(1 if self._shares_cores else len(self._runners))
         return [request.future for request in requests]
+
+    def _with_faster_search(self, segment: Segment, load: int, cores: int) -> Segment:
+        """Greedy search gives the output of a draft. On a GPU it has CUDA graphs, so draft=auto prefers it there."""
+        if segment.pool_key.search != "speculative":
+            return segment
+        limit = self.limits.drafts_per_core
+        drafts = segment.options.config.draft == "source" if limit is None else load <= limit * cores
+        return segment if drafts else segment._replace(pool_key=segment.pool_key._replace(search="beam"))
 
     def run_in_background(self, job: Callable[[], None]) -> None:
         try:

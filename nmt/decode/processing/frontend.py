@@ -76,11 +76,9 @@ class Frontend:
         return KeptText(kinds, self.config.keep_words or (), self.language)
 
     @cached_property
-    def _search_config(self) -> SearchConfig:
-        """The config with draft=auto resolved."""
-        config, is_greedy = self.config, max(self.config.beam or 1, self.config.nbest) == 1
-        should_draft = self.corrects and is_greedy and self.spec.can_draft and not self.has_constraints
-        return replace(config, draft="source") if config.draft == "auto" and should_draft else config
+    def _may_draft(self) -> bool:
+        is_greedy = self.config.draft == "auto" and max(self.config.beam or 1, self.config.nbest) == 1
+        return is_greedy and self.corrects and self.spec.can_draft and not self.has_constraints
 
     def _tags(self) -> Tags:
         prefix, usage = self.config.source_prefix, self.spec.usage
@@ -127,7 +125,7 @@ class Frontend:
         if not (options := self._options.get(prefix)):
             spec, source = self.spec, self.spec.tokenizers.source
             options = self._options[prefix] = RequestOptions(
-                self._search_config,
+                replace(self.config, beam=1) if self._may_draft else self.config,
                 source_bos_length=len(source.vocabulary.forced_bos),
                 target_bos_length=len(spec.tokenizers.target.vocabulary.forced_bos),
                 source_prefix_length=len(source.encode([prefix.rstrip()])[0]),
@@ -136,6 +134,7 @@ class Frontend:
                 min_length=self._min_length,
                 logits_processors=self.logits_processors,
                 suppressed_words=self.suppressed_words,
+                may_draft=self._may_draft,
             )
         return options
 

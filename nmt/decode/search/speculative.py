@@ -2,7 +2,7 @@
 
 Each pass feeds the decoder a draft of the next tokens, taken from the source. It accepts the part that greedy search
 would have chosen, plus the model's own next token. This saves passes but no FLOPs, and rejected tokens are wasted. So
-drafts get shorter as the batch grows or more is rejected, and on a CPU a batch gains less than a single sentence does.
+drafts get shorter as the batch grows or more is rejected, and the scheduler gives a large batch to greedy search.
 """
 
 import math
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from rapidfuzz.distance import Prefix
 
 from nmt.decode.replica import Replica
 from nmt.decode.request import Candidate, PoolKey, Results, Segment
@@ -20,7 +21,7 @@ from nmt.models.state import DecodeState
 
 _MAX_TOKENS = 64  # per sentence and pass
 # The fixed costs of a pass, and of each sentence in it, in tokens. They come from reading the weights and the KV cache.
-_PASS_COST, _SENTENCE_COST = {"cpu": 24, "cuda": 16_384}, 0.2
+_PASS_COST, _SENTENCE_COST = {"cpu": 16, "cuda": 16_384}, 0.2
 _PRIOR_TOKENS = 16  # the rejection rate starts as one in this many
 _MAX_SKIP = 6  # source tokens that may be skipped for a match of only one token
 _MAX_MATCH = 3
@@ -33,24 +34,40 @@ class _Drafter:
         self._source, self._position = [bos, *source], 1
         self.tokens, self.log_prob = [bos], 0.0
         self.rejections = 0
+        self._guesses: dict[int, int] = {}  # by source position: the token that the model chose there instead
 
     def draft(self, count: int) -> list[int]:
-        return self._source[self._position : self._position + count]
+        """The source, up to and including the first token of an edit that an earlier pass has shown."""
+        start = self._position
+        end = min((at for at in self._guesses if start <= at < start + count), default=None)
+        return self._source[start : start + count] if end is None else [*self._source[start:end], self._guesses[end]]
 
     def accept(self, draft: list[int], chosen: list[int], log_probs: list[float], eos: int) -> int:
         """Append the model's choices, up to and including the first that differs from the draft. Return how many."""
+        copied = Prefix.similarity(draft, self._source[self._position : self._position + len(draft)])
         accepted = 0
         while accepted < len(draft) and chosen[accepted] == draft[accepted] != eos:
             accepted += 1
+        self._guess(chosen[: copied + 1], accepted + 1, eos)
         self.tokens += chosen[: accepted + 1]
         self.log_prob += sum(log_probs[: accepted + 1])
-        self._position += accepted
-        if self.draft(1) == self.tokens[-1:]:
+        self._position += min(accepted, copied)
+        self._guesses.pop(self._position, None)
+        if self._source[self._position : self._position + 1] == self.tokens[-1:]:
             self._position += 1
         elif self.tokens[-1] != eos:
             self.rejections += 1
             self._realign()
         return accepted + 1
+
+    def _guess(self, chosen: list[int], start: int, eos: int) -> None:
+        """Choices after a rejection have a wrong prefix. But once the model copies again, they show its next edits."""
+        was_copy = False
+        for position, token in enumerate(chosen[start:], self._position + start):
+            is_copy = self._source[position : position + 1] == [token]
+            if was_copy and not is_copy and token != eos:
+                self._guesses[position] = token
+            was_copy = is_copy
 
     def _realign(self) -> None:
         """Move to the source's longest match for the last tokens. Without a match, treat them as an insertion."""
