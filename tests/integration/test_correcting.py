@@ -144,7 +144,7 @@ def test_the_bias_trades_edits_away_and_a_draft_changes_nothing(corrector):
 
 
 def test_a_confidence_compares_the_scores_with_and_without_the_edit(corrector, monkeypatch):
-    monkeypatch.setattr("nmt.decode.processing.confidence._LOOKAHEAD", 1000)
+    monkeypatch.setattr("nmt.decode.processing.variants._LOOKAHEAD", 1000)
     found = [best for (best,) in corrector.search(WRONG, min_confidence=0, keep=[], keep_bias=-3)]
     assert {1, 2} <= {len(one.edits) for one in found}
     for one in found:
@@ -193,6 +193,20 @@ def test_no_threshold_undoes_a_forced_edit(corrector):
     assert corrector.translate(RIGHT[:1], target_prefix="zebra")[0].startswith("zebra")
     with pytest.raises(nmt.UserError, match="could undo what target_prefix"):
         corrector.translate(RIGHT[:1], target_prefix="zebra", min_confidence=0.5)
+
+
+@pytest.mark.parametrize(
+    ("source", "output", "options", "expected"),
+    [
+        ("We are the poeple here.", "We are the store here.", {}, "We are the people here."),
+        ("becuase we are all here.", "Since we are all here.", {}, "Because we are all here."),
+        ("We are the persons here.", "We are the store here.", {}, None),
+        ("We are all xqzzkt here.", "We are all well here.", {}, None),
+        ("We are the poeple here.", "We are the store here.", {"source_lang": "de"}, None),
+    ],
+)
+def test_a_near_spelling_beats_an_unrelated_word_that_is_no_likelier(folder, source, output, options, expected):
+    assert Scripted(folder)(source, lambda _: output, task="correct", **options).text == (expected or output)
 
 
 def test_a_users_words_are_left_alone(corrector):

@@ -7,91 +7,60 @@ most training sentences have errors, and most real ones have none. So an edit ne
 
 import math
 from bisect import bisect_right
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
-from typing import NamedTuple
-
-from rapidfuzz.distance import Postfix, Prefix
 
 from nmt.decode.processing.frontend import Frontend
 from nmt.decode.processing.hypotheses import Hypothesis, NBestLists
-from nmt.decode.request import Job, Results, Segment
+from nmt.decode.processing.spelling import respell
+from nmt.decode.processing.variants import Comparison, by_sentence, log_ratios
+from nmt.decode.request import Job
 from nmt.text.correction.edits import Edit, apply_edits
-from nmt.text.correction.task import CorrectionTask
 from nmt.text.preprocess import PreprocessedLine
 from nmt.text.sentences import Range
 
-_LOOKAHEAD = 4  # tokens to score after an edit; later ones are about as likely with it as without
 _SOURCE_WEIGHT = 10
 _MAX_LOG_RATIO = 30.0
-
-
-class _Comparison(NamedTuple):
-    """One sentence with all of its edits, against the same without each, and last against the source."""
-
-    edits: list[Edit]
-    segments: list[Segment]  # the correction first
-    lengths: list[tuple[int, int]]  # for each of the others, how many tokens to score of the correction, and of it
-
-    def confidences(self, results: Results) -> list[float]:
-        corrected, *others = (candidate.log_probs for (candidate,) in results)
-        ratios = [
-            math.exp(min(sum(other[:other_length]) - sum(corrected[:length]), _MAX_LOG_RATIO))
-            for other, (length, other_length) in zip(others, self.lengths, strict=True)
-        ]
-        return [1 / (1 + ratio + _SOURCE_WEIGHT * ratios[-1]) for ratio in ratios[: len(self.edits)]]
 
 
 def review_edits(frontend: Frontend, lines: Sequence[PreprocessedLine], nbest_lists: NBestLists) -> Job[NBestLists]:
     """Give each edit its confidence, and keep those that pass."""
     ranked = [(line, *pair) for line, nbest in zip(lines, nbest_lists, strict=True) for pair in enumerate(nbest)]
-    plans = [list(_compare(frontend, line, hypothesis)) for line, _, hypothesis in ranked]
-    segments = [segment for plan in plans for comparison in plan for segment in comparison.segments]
-    results, reviewed = iter((yield segments) if segments else ()), []
+    allowed = [(line, _allowed_edits(frontend, line, hypothesis)) for line, _, hypothesis in ranked]
+    respelled = yield from respell(frontend, allowed)
+    plans = [
+        [Comparison(line, sentence, own, _without_each(own)) for sentence, own in by_sentence(line, edits)]
+        for (line, _), edits in zip(allowed, respelled, strict=True)
+    ]
+    ratios, reviewed = iter((yield from log_ratios(frontend, [one for plan in plans for one in plan]))), []
     for (line, rank, hypothesis), plan in zip(ranked, plans, strict=True):
-        kept, threshold = _remove_tag(line), 0 if rank else frontend.min_confidence  # or the others would repeat it
-        for comparison in plan:
-            confidences = comparison.confidences(list(islice(results, len(comparison.segments))))
-            scored = zip(comparison.edits, confidences, strict=True)
-            kept += (replace(edit, confidence=value) for edit, value in scored if value >= threshold)
+        threshold = 0 if rank else frontend.min_confidence  # or else the others would repeat the best
+        scored = [pair for one in plan for pair in zip(one.edits, _confidences(next(ratios)), strict=False)]
+        kept = _remove_tag(line) + [replace(edit, confidence=value) for edit, value in scored if value >= threshold]
         reviewed.append(replace(hypothesis, text=apply_edits(line.original, kept), known_edits=tuple(kept)))
     remaining = iter(reviewed)
     return [list(islice(remaining, len(nbest))) for nbest in nbest_lists]
 
 
+def _allowed_edits(frontend: Frontend, line: PreprocessedLine, hypothesis: Hypothesis) -> list[Edit]:
+    sentences = [sentence[:2] for sentence in line.sentences]
+    return frontend.kept_text.filter(line.original, sentences, hypothesis.known_edits or ())
+
+
+def _without_each(edits: list[Edit]) -> list[list[Edit]]:
+    """The last alternative is always the source."""
+    return [*(edits[:at] + edits[at + 1 :] for at in range(len(edits))), *[[]] * (len(edits) > 1)]
+
+
+def _confidences(log_ratios: list[float]) -> list[float]:
+    ratios = [math.exp(min(one, _MAX_LOG_RATIO)) for one in log_ratios]
+    return [1 / (1 + ratio + _SOURCE_WEIGHT * ratios[-1]) for ratio in ratios]
+
+
 def _remove_tag(line: PreprocessedLine) -> list[Edit]:
     tag = line.original[: len(line.original) - len(line.text)]
     return [Edit(0, len(tag), tag, "", confidence=1.0)] if tag else []
-
-
-def _compare(frontend: Frontend, line: PreprocessedLine, hypothesis: Hypothesis) -> Iterator[_Comparison]:
-    task, tokenizers, options = frontend.task, frontend.spec.tokenizers, frontend.options(line.prefix)
-    assert isinstance(task, CorrectionTask)
-    ranges, by_sentence = [sentence[:2] for sentence in line.sentences], defaultdict(list)
-    for edit in frontend.kept_text.filter(line.original, ranges, hypothesis.known_edits or ()):
-        by_sentence[bisect_right(ranges, (edit.start, math.inf)) - 1].append(edit)
-    for index, edits in by_sentence.items():
-        start, end, masked, _ = sentence = line.sentences[index]
-        local = [replace(edit, start=edit.start - start, end=edit.end - start) for edit in edits]
-        subsets = [local, *(local[:at] + local[at + 1 :] for at in range(len(local))), *[[]] * (len(local) > 1)]
-        texts = [task.model_text(line, sentence, apply_edits(line.original[start:end], one)) for one in subsets]
-        corrected, *others = tokenizers.target.encode(texts)
-        lengths = [_lengths_to_score(corrected, other, frontend.spec.position_limit) for other in others]
-        targets = [corrected[: max(length for length, _ in lengths)]]
-        targets += [other[:length] for other, (_, length) in zip(others, lengths, strict=True)]
-        source = [line.prefix + masked.text]
-        (ids,), (other_sources,) = tokenizers.source.encode(source), frontend.other_sources(source)
-        yield _Comparison(edits, [options.pair(ids, target, other_sources) for target in targets], lengths)
-
-
-def _lengths_to_score(one: list[int], other: list[int], positions: int | None) -> tuple[int, int]:
-    """Both end at the same token of their shared suffix, which includes EOS."""
-    prefix = Prefix.similarity(one, other)
-    unscored = max(Postfix.similarity(one[prefix:], other[prefix:]) + 1 - _LOOKAHEAD, 0)
-    length, other_length = (len(ids) + 1 - unscored for ids in (one, other))
-    return (min(length, positions - 1), min(other_length, positions - 1)) if positions else (length, other_length)
 
 
 def compose_rounds(earlier: Hypothesis, later: Hypothesis) -> Hypothesis:

@@ -8,6 +8,9 @@ from importlib.metadata import distribution
 from pathlib import Path
 from typing import NamedTuple
 
+from rapidfuzz import process
+from rapidfuzz.distance import OSA
+
 
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -33,6 +36,12 @@ CONJUNCTIONS = SUBORDINATORS | _words("and or but nor so yet when where")
 MODALS = _words("can could may might must shall should will would ought cannot")
 FUNCTION_WORDS = DETERMINERS | PREPOSITIONS | PRONOUNS | CONJUNCTIONS | MODALS | _words("not how why")
 AUXILIARIES = MODALS | _words("be am is are was were been being have has had having do does did")
+# What the table of inflections may lack.
+_OTHER_WORDS = _words(
+    "many much more most few fewer less least several such other others enough one two three four five six seven eight "
+    "nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen twenty thirty forty fifty "
+    "sixty seventy eighty ninety hundred thousand million billion"
+)
 
 # The contracted ends of words, with what each may stand for.
 CLITICS = {
@@ -86,7 +95,18 @@ def shared_lexemes(one: str, other: str) -> list[Lexeme]:
 
 
 def is_known(word: str) -> bool:
-    return word in FUNCTION_WORDS or bool(lexemes(word))
+    return word in FUNCTION_WORDS or word in AUXILIARIES or word in _OTHER_WORDS or bool(lexemes(word))
+
+
+def nearest_words(word: str) -> list[str]:
+    """A few lowercase words that are two edits away or less (three, for a long word), the nearest first."""
+    found = process.extract(word, _vocabulary(), scorer=OSA.distance, limit=6, score_cutoff=2 + (len(word) > 7))
+    return [other for other, *_ in found]
+
+
+@cache
+def _vocabulary() -> list[str]:
+    return sorted({*filter(str.islower, _rows_by_form()), *FUNCTION_WORDS, *AUXILIARIES, *_OTHER_WORDS})
 
 
 def is_english(words: Iterable[str]) -> bool:

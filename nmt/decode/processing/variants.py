@@ -1,0 +1,68 @@
+"""Comparing corrections of one sentence by forced decoding. Each is the sentence with a list of edits."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+from rapidfuzz.distance import Postfix, Prefix
+
+from nmt.decode.processing.frontend import Frontend
+from nmt.decode.request import Job, Segment
+from nmt.text.correction.edits import Edit, apply_edits
+from nmt.text.correction.task import CorrectionTask
+from nmt.text.preprocess import PreprocessedLine, Sentence
+
+_LOOKAHEAD = 4  # tokens to score after the last difference; later ones are about as likely either way
+
+
+class Comparison(NamedTuple):
+    line: PreprocessedLine
+    sentence: Sentence
+    edits: Sequence[Edit]
+    alternatives: Sequence[Sequence[Edit]]
+
+
+def by_sentence(line: PreprocessedLine, edits: Iterable[Edit]) -> list[tuple[Sentence, list[Edit]]]:
+    starts, groups = [sentence.start for sentence in line.sentences], defaultdict(list)
+    for edit in edits:
+        groups[bisect_right(starts, edit.start) - 1].append(edit)
+    return [(line.sentences[index], group) for index, group in groups.items()]
+
+
+def log_ratios(frontend: Frontend, comparisons: Sequence[Comparison]) -> Job[list[list[float]]]:
+    """For each comparison, return each alternative's log-probability minus that of `edits`."""
+    plans = [_plan(frontend, comparison) for comparison in comparisons]
+    results = iter((yield [segment for segments, _ in plans for segment in segments]) if plans else ())
+    ratios = []
+    for segments, lengths in plans:
+        base, *others = (candidate.log_probs for (candidate,) in islice(results, len(segments)))
+        ratios.append([sum(other[:own]) - sum(base[:end]) for other, (end, own) in zip(others, lengths, strict=True)])
+    return ratios
+
+
+def _plan(frontend: Frontend, comparison: Comparison) -> tuple[list[Segment], list[tuple[int, int]]]:
+    """The segments to score, and for each alternative, how many tokens count of the first segment, and of its own."""
+    (line, sentence, edits, alternatives), task, tokenizers = comparison, frontend.task, frontend.spec.tokenizers
+    assert isinstance(task, CorrectionTask)
+    start, end, texts = sentence.start, sentence.end, []
+    for variant in (edits, *alternatives):
+        local = (replace(edit, start=edit.start - start, end=edit.end - start) for edit in variant)
+        texts.append(task.model_text(line, sentence, apply_edits(line.original[start:end], local)))
+    base, *others = tokenizers.target.encode(texts)
+    lengths = [_lengths_to_score(base, other, frontend.spec.position_limit) for other in others]
+    targets = [base[: max(length for length, _ in lengths)]]
+    targets += [other[:length] for other, (_, length) in zip(others, lengths, strict=True)]
+    source, options = [line.prefix + sentence.masked.text], frontend.options(line.prefix)
+    (ids,), (other_sources,) = tokenizers.source.encode(source), frontend.other_sources(source)
+    return [options.pair(ids, target, other_sources) for target in targets], lengths
+
+
+def _lengths_to_score(one: list[int], other: list[int], positions: int | None) -> tuple[int, int]:
+    """Both end at the same token of their shared suffix, which includes EOS."""
+    prefix = Prefix.similarity(one, other)
+    unscored = max(Postfix.similarity(one[prefix:], other[prefix:]) + 1 - _LOOKAHEAD, 0)
+    length, other_length = (len(ids) + 1 - unscored for ids in (one, other))
+    return (min(length, positions - 1), min(other_length, positions - 1)) if positions else (length, other_length)
