@@ -201,7 +201,8 @@ def test_no_threshold_undoes_a_forced_edit(corrector):
         ("We are the poeple here.", "We are the store here.", {}, "We are the people here."),
         ("becuase we are all here.", "Since we are all here.", {}, "Because we are all here."),
         ("We are the persons here.", "We are the store here.", {}, None),
-        ("We are all xqzzkt here.", "We are all well here.", {}, None),
+        ("We are all xqzzkt here.", "We are all well here.", {}, "We are all xqzzkt here."),
+        ("We are allofthem here.", "We are all of them here.", {}, None),
         ("We are the poeple here.", "We are the store here.", {"source_lang": "de"}, None),
     ],
 )

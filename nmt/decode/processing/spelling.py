@@ -1,7 +1,8 @@
-"""Rescoring English spelling corrections with a noisy channel model.
+"""Checking a corrector's edits of unknown English words, with a noisy channel model.
 
-A subword model cannot see letters, so it may replace a misspelled word with an unrelated one that fits the context.
-The lexicon's nearest words then compete with it, by their log-probability minus a cost for each changed letter.
+A subword model cannot see letters, so it may replace a misspelled or rare word with an unrelated one that fits the
+context. The lexicon's nearest words then compete with it, by their log-probability minus a cost for each changed
+letter. If the winner is still far from the writer's word, that word stays.
 """
 
 from collections.abc import Sequence
@@ -17,38 +18,50 @@ from nmt.text.correction.english import is_known, nearest_words
 from nmt.text.correction.error_types import has_english
 from nmt.text.preprocess import PreprocessedLine
 
-_LETTER_COST, _MAX_DISTANCE = 3.0, 4  # in nats, and in letters
-_MIN_LENGTH, _MAX_LENGTH = 4, 30
+_LETTER_COST = 3.0  # in nats
+_FAR = 4  # changed letters
+_MIN_LENGTH = 4
 
 
-def respell(frontend: Frontend, drafts: Sequence[tuple[PreprocessedLine, list[Edit]]]) -> Job[list[list[Edit]]]:
-    """Return each line's edits, with better spellings where there are any."""
-    comparisons, rivals = [], []
-    for index, (line, edits) in enumerate(() if frontend.has_constraints else drafts):
+def respell(frontend: Frontend, lines: Sequence[tuple[PreprocessedLine, list[Edit]]]) -> Job[list[list[Edit]]]:
+    """Return each line's edits, with nearer spellings where there are any."""
+    comparisons, contests = [], []
+    winners: dict[tuple[int, Edit], Edit | None] = {}  # by line and the model's edit
+    for index, (line, edits) in enumerate(() if frontend.has_constraints else lines):
         for sentence, own in by_sentence(line, edits):
             for at, edit in enumerate(own):
-                if (others := _rivals(edit)) and has_english(sentence.masked.text, frontend.language):
-                    alternatives = [[*own[:at], other, *own[at + 1 :]] for other in others]
+                if not (_is_doubtful(edit) and has_english(sentence.masked.text, frontend.language)):
+                    continue
+                if rivals := _rivals(edit):
+                    alternatives = [[*own[:at], rival, *own[at + 1 :]] for rival in rivals]
                     comparisons.append(Comparison(line, sentence, own, alternatives))
-                    rivals.append((index, [edit, *others]))
-    winners = {}
-    for (index, choices), ratios in zip(rivals, (yield from log_ratios(frontend, comparisons)), strict=True):
+                    contests.append((index, [edit, *rivals]))
+                elif _distance(edit) == _FAR:
+                    winners[index, edit] = None
+    for (index, choices), ratios in zip(contests, (yield from log_ratios(frontend, comparisons)), strict=True):
         scores = [ratio - _LETTER_COST * _distance(edit) for edit, ratio in zip(choices, [0, *ratios], strict=True)]
-        winners[index, choices[0]] = choices[scores.index(max(scores))]
-    return [[winners.get((index, edit), edit) for edit in edits] for index, (_, edits) in enumerate(drafts)]
+        best = choices[scores.index(max(scores))]
+        winners[index, choices[0]] = best if _distance(best) < _FAR else None
+    return [
+        [best for edit in edits if (best := winners.get((index, edit), edit))] for index, (_, edits) in enumerate(lines)
+    ]
+
+
+def _is_doubtful(edit: Edit) -> bool:
+    word = edit.original.strip()
+    is_plain = word.isalpha() and word == word.lower() and len(word) >= _MIN_LENGTH
+    return is_plain and _distance(edit) > 1 and not is_known(word)
 
 
 def _rivals(edit: Edit) -> list[Edit]:
-    """The lexicon's corrections of an unknown word, if one is nearer to it than the model's."""
-    word = edit.original.strip()
-    is_plain = word.isascii() and word.isalpha() and word.islower() and _MIN_LENGTH <= len(word) <= _MAX_LENGTH
-    if not is_plain or _distance(edit) <= 1 or is_known(word):
-        return []
-    others = [other for other in nearest_words(word) if other != edit.correction.strip().lower()]
-    capitalize = str.capitalize if edit.correction.strip()[:1].isupper() else str
-    rivals = [replace(edit, correction=edit.original.replace(word, capitalize(other))) for other in others]
+    """The lexicon's corrections, if one is nearer than the model's."""
+    word, correction = edit.original.strip(), edit.correction.strip()
+    in_case = str.capitalize if correction[:1].isupper() else str
+    others = (in_case(other) for other in nearest_words(word) if other != correction.lower())
+    rivals = [replace(edit, correction=edit.original.replace(word, other)) for other in others]
     return rivals if rivals and _distance(rivals[0]) < _distance(edit) else []
 
 
 def _distance(edit: Edit) -> int:
-    return min(OSA.distance(edit.original.strip(), edit.correction.strip().lower()), _MAX_DISTANCE)
+    """Spaces do not count, so splitting a word is free."""
+    return OSA.distance(edit.original.strip(), edit.correction.lower().replace(" ", ""), score_cutoff=_FAR - 1)
