@@ -57,7 +57,7 @@ class Segment(NamedTuple):
     source: Sequence[int]
     length: int  # for sorting and padding, with EOS
     limit: int  # maximum output tokens
-    prefix: Sequence[int] = ()
+    prefix: Sequence[int] = ()  # in forced decoding, the start of `target`, whose log-probabilities may be left at 0
     terms: Sequence[Term] = ()
     seed: tuple[int, ...] = ()
     sample: int = 0  # index among the seed's samples

@@ -39,7 +39,8 @@ def log_ratios(frontend: Frontend, comparisons: Sequence[Comparison]) -> Job[lis
     ratios = []
     for segments, lengths in plans:
         base, *others = (candidate.log_probs for (candidate,) in islice(results, len(segments)))
-        ratios.append([sum(other[:own]) - sum(base[:end]) for other, (end, own) in zip(others, lengths, strict=True)])
+        start, pairs = len(segments[0].prefix), zip(others, lengths, strict=True)
+        ratios.append([sum(other[start:own]) - sum(base[start:end]) for other, (end, own) in pairs])
     return ratios
 
 
@@ -57,7 +58,8 @@ def _plan(frontend: Frontend, comparison: Comparison) -> tuple[list[Segment], li
     targets += [other[:length] for other, (_, length) in zip(others, lengths, strict=True)]
     source, options = [line.prefix + sentence.masked.text], frontend.options(line.prefix)
     (ids,), (other_sources,) = tokenizers.source.encode(source), frontend.other_sources(source)
-    return [options.pair(ids, target, other_sources) for target in targets], lengths
+    shared = base[: min(Prefix.similarity(targets[0], target) for target in targets)]  # its scores cancel out
+    return [options.pair(ids, target, other_sources)._replace(prefix=shared) for target in targets], lengths
 
 
 def _lengths_to_score(one: list[int], other: list[int], positions: int | None) -> tuple[int, int]:

@@ -16,6 +16,7 @@ from nmt.decode.request import Candidate, Results, Segment
 from nmt.models.state import TreeState
 
 _TOKENS_PER_PASS = {"cpu": 256, "cuda": 4096}  # each token needs a row of logits
+_NODES_PER_PASS = {"cpu": 96, "cuda": 4096}  # on a CPU, more would add padding and no speed
 _MAX_TREE_TOKENS = 1024  # of its padded targets, since its attention mask is quadratic in them
 
 
@@ -58,6 +59,7 @@ class _PrefixTree:
 
     def __init__(self, segments: Sequence[Segment], bos: int) -> None:
         self.segments = segments
+        self.unscored = min(len(segment.prefix) for segment in segments)  # that many first nodes need no logits
         self.nodes: list[tuple[int, int, int]] = []  # token, beam and position
         self.paths: list[list[int]] = [[] for _ in segments]  # each target's nodes
         self.scores: list[list[float]] = []
@@ -74,7 +76,7 @@ def _score_trees(replica: Replica, trees: Sequence[_PrefixTree]) -> list[list[fl
     """Like `_score_rows`. Each pass takes a few whole trees of similar size, so that little is padding."""
     by_size, start = sorted(trees, key=lambda tree: -len(tree.nodes)), 0
     while start < len(by_size):
-        count = max(_TOKENS_PER_PASS[replica.device.type] // len(by_size[start].nodes), 1)
+        count = max(_NODES_PER_PASS[replica.device.type] // len(by_size[start].nodes), 1)
         _score_batch(replica, by_size[start : start + count])
         start += count
     return [scores for tree in trees for scores in tree.scores]
@@ -93,7 +95,13 @@ def _score_batch(replica: Replica, trees: Sequence[_PrefixTree]) -> None:
     started = replica.start([tree.segments[0] for tree in trees], width)
     state = TreeState(started, beams, positions, replica.upload(backpointers))
     hidden, count = model.advance(tokens[:, None], state)[:, 0], _TOKENS_PER_PASS[replica.device.type]
-    parts = zip(hidden.split(count, 1), replica.upload(labels).split(count, 1), strict=True)
+    needed = np.arange(max(len(tree.nodes) - tree.unscored for tree in trees))
+    scored = np.minimum(np.array([[tree.unscored] for tree in trees]) + needed, size - 1)[:, :, None]
+    hidden = hidden.take_along_dim(replica.upload(scored), 1)
+    next_tokens = replica.upload(np.take_along_axis(labels, scored, 1))
+    parts = zip(hidden.split(count, 1), next_tokens.split(count, 1), strict=True)
     scores = torch.cat([model.head.log_probs(part, state.memory).gather(2, expected) for part, expected in parts], 1)
-    for tree, table in zip(trees, scores.cpu().numpy(), strict=True):
+    tables = np.zeros(labels.shape, dtype=np.float32)
+    np.put_along_axis(tables, scored, scores.cpu().numpy(), 1)
+    for tree, table in zip(trees, tables, strict=True):
         tree.scores = [table[path, beam].tolist() for beam, path in enumerate(tree.paths)]
