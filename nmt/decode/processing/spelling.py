@@ -42,9 +42,8 @@ def respell(frontend: Frontend, lines: Sequence[tuple[PreprocessedLine, list[Edi
         scores = [ratio - _LETTER_COST * _distance(edit) for edit, ratio in zip(choices, [0, *ratios], strict=True)]
         best = choices[scores.index(max(scores))]
         winners[index, choices[0]] = best if _distance(best) < _FAR else None
-    return [
-        [best for edit in edits if (best := winners.get((index, edit), edit))] for index, (_, edits) in enumerate(lines)
-    ]
+    chosen = ([winners.get((index, edit), edit) for edit in edits] for index, (_, edits) in enumerate(lines))
+    return [list(filter(None, edits)) for edits in chosen]
 
 
 def _is_doubtful(edit: Edit) -> bool:
