@@ -4,6 +4,7 @@ import re
 import shutil
 from collections import Counter
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import sacrebleu
@@ -96,7 +97,8 @@ def test_what_cannot_work_is_rejected(config, options, message):
 @pytest.mark.parametrize(("style", "tokenizer"), [("bpe", "none"), ("spm", "none"), (None, "none"), ("bpe", None)])
 def test_validation_scores_whole_words(config, style, tokenizer, monkeypatch, caplog):
     outputs = [" ".join(target.split()[:-2]) for _, target in PAIRS[60:63]]
-    monkeypatch.setattr("nmt.train.validation._SetValidator._translate", lambda *_: [*map(STYLES[style], outputs)])
+    hypotheses = [Mock(text=STYLES[style](output)) for output in outputs]
+    monkeypatch.setattr("nmt.train.validation._SetValidator._translate", lambda *_: hypotheses)
     config.data.train, config.data.valid = segmented(PAIRS[:60], style), segmented(PAIRS[60:63], style)
     config.data.tokenizer = tokenizer
     out, expected = nmt.fit(config), sacrebleu.corpus_bleu(outputs, [[target for _, target in PAIRS[60:63]]])

@@ -39,7 +39,7 @@ def train(tmp_path):
 
 @pytest.mark.slow
 def test_the_source_language_survives_resuming_and_fine_tuning(train, tmp_path):
-    assert train((SENTENCES, {}), source_lang="de") == Usage(source_lang="de")
+    assert train((SENTENCES, {}), source_lang="de") == Usage(source_lang="de", tokenized=False)
     assert train((SENTENCES, {}), steps=9).source_lang == "de"
     assert train((SENTENCES, {}), out="same", init=str(tmp_path / "out")).source_lang == "de"
     assert train((SENTENCES, {}), out="other", init=str(tmp_path / "out"), source_lang="fr").source_lang == "fr"
@@ -125,7 +125,7 @@ def test_fine_tuning_needs_its_own_tags_and_allows_its_parents(train, tmp_path, 
     corpus, init = ([(prefix + source, target) for source, target in SENTENCES], options), t5_with_tasks(tmp_path, True)
     for steps in (1, 3):
         assert train(corpus, init=str(init), steps=steps) == Usage(
-            source_lang="en", tags=tags, inherited_tags=inherited
+            source_lang="en", tags=tags, inherited_tags=inherited, tokenized=False
         )
 
 

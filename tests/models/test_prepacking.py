@@ -118,7 +118,7 @@ def test_a_result_does_not_depend_on_the_batch_or_the_number_of_devices(folder, 
     assert results(translator, beam=beam, batch_size=1) == together
     assert results(load(folder, "fp32"), beam=beam) != together
     if beam == 1:
-        assert translator.translate(LINES, draft="source") == [text for text, _ in together]
+        assert translator.translate(LINES, draft="source", task="translate") == [text for text, _ in together]
     else:
         with load(folder, devices=2) as two:
             assert results(two, beam=beam, batch_size=9) == together

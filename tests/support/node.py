@@ -87,7 +87,7 @@ FAULTS = {
     ("drifting", 1): lambda p: p.setattr("nmt.train.trainer.lr_factor", lambda *_: 2.0),
     ("slow save", 0): lambda p: before(p, CheckpointManager, "save", 1, lambda: time.sleep(1)),
     ("full disk", 0): lambda p: before(p, CheckpointManager, "save", 2, fill_disk),
-    ("failed validation", 1): lambda p: before(p, validation._SetValidator, "_translate", 1, run_out_of_memory),
+    ("failed validation", 1): lambda p: before(p, validation._SetValidator, "_translate_shard", 1, run_out_of_memory),
     # The first rank is stuck, as NCCL may be, when the second dies.
     ("killed", 0): lambda p: before(p, updater.Updater, "update", 3, lambda: time.sleep(600)),
     ("killed", 1): lambda p: before(p, updater.Updater, "update", 3, lambda: os.kill(os.getpid(), signal.SIGKILL)),

@@ -90,7 +90,7 @@ def reading_late(monkeypatch):
 @pytest.mark.parametrize(("optim", "precision"), [("adam", "fp32"), ("adam", "fp16"), ("sgd", "bf16")])
 def test_more_steps_take_no_more_syncs(short_corpus, tmp_path, reading_late, monkeypatch, optim, precision):
     monkeypatch.setattr(
-        "nmt.train.validation._SetValidator._translate", lambda _, __, rows, ___: [row[0] for row in rows]
+        "nmt.train.validation._SetValidator._translate", lambda _, __, rows, ___: [Mock(text=row[0]) for row in rows]
     )
     counts = []
     for steps in (2, 6):
