@@ -102,7 +102,7 @@ class RequestOptions:
     processors: tuple[Callable[..., None], ...] = ()  # called like the built-in logits processors, and before them
     logits_processors: tuple[UserProcessor, ...] = ()
     suppressed_words: SuppressedWords | None = None
-    may_draft: bool = False  # with draft=auto
+    may_draft: bool = False  # the scheduler chooses between a draft and greedy search
     _keys: dict[tuple[Search, int], PoolKey] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def segment(

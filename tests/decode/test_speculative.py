@@ -98,8 +98,9 @@ def test_drafting_resumes_after_an_edit(output, passes):
     ("drafts_per_core", "options", "sentences", "drafts"),
     [
         (4, {"may_draft": True, "beam": 1}, 4, True),
-        (4, {"draft": "source"}, 1000, False),
-        (None, {"draft": "source"}, 1000, True),
+        (4, {"may_draft": True, "draft": "source"}, 1000, False),
+        (4, {"draft": "source"}, 1000, True),  # or else a model that cannot rewind would fail only on short inputs
+        (None, {"may_draft": True, "draft": "source"}, 1000, True),
         (None, {"may_draft": True, "beam": 1}, 1, False),
     ],
 )

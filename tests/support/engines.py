@@ -15,7 +15,6 @@ from nmt.decode.request import RequestOptions
 def scheduler_for(model, size=20, target=None, as_on_a_gpu=False, graphs=False):
     """With `as_on_a_gpu`, the host reads results one sync late, and steps are padded. Graphs need `mock_cuda`."""
     replica = Replica(model, [vocabulary(size)], target or vocabulary(size))
-    replica.limits = replica.limits._replace(drafts_per_core=None)  # so that a draft is never replaced
     replica.is_async |= as_on_a_gpu or graphs
     return start_engines(replica, graphs_for(model, replica.device) if graphs else None, alone=True)
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from nmt.io.m2 import classify_edit, read_m2
 from nmt.text.correction.edits import apply_edits, find_edits
+from nmt.text.correction.english import nearest_words
 from nmt.text.correction.error_types import REASONS, explain_edits
 from tools.bench.quality.edit_types import COARSE
 
@@ -74,3 +75,8 @@ def test_types_agree_with_errants(real_data):
         for edit in sentence.annotators[0]
     ]
     assert sum(gold == ours for gold, ours in pairs) > 0.9 * len(pairs) > 1000
+
+
+@pytest.mark.parametrize(("word", "meant"), [("wather", "water"), ("wather", "weather"), ("mater", "matter")])
+def test_the_nearest_words_of_a_crowded_spelling_start_like_it(word, meant):
+    assert meant in nearest_words(word)

@@ -120,7 +120,7 @@ class Scheduler:
 
     def _with_faster_search(self, segment: Segment, load: int, cores: int) -> Segment:
         """Greedy search gives the output of a draft. On a GPU it has CUDA graphs, so draft=auto prefers it there."""
-        if segment.pool_key.search != "speculative":
+        if segment.pool_key.search != "speculative" or not segment.options.may_draft:
             return segment
         limit = self.limits.drafts_per_core
         drafts = segment.options.config.draft == "source" if limit is None else load <= limit * cores

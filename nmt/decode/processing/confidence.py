@@ -36,8 +36,8 @@ def review_edits(frontend: Frontend, lines: Sequence[PreprocessedLine], nbest_li
     ratios, reviewed = iter((yield from log_ratios(frontend, [one for plan in plans for one in plan]))), []
     for (line, rank, hypothesis), plan in zip(ranked, plans, strict=True):
         threshold = 0 if rank else frontend.min_confidence  # or else the others would repeat the best
-        scored = [pair for one in plan for pair in zip(one.edits, _confidences(next(ratios)), strict=False)]
-        kept = _remove_tag(line) + [replace(edit, confidence=value) for edit, value in scored if value >= threshold]
+        scored = [edit for one in plan for edit in _with_confidences(one.edits, next(ratios))]
+        kept = _remove_tag(line) + [edit for edit in scored if (edit.confidence or 0) >= threshold]
         reviewed.append(replace(hypothesis, text=apply_edits(line.original, kept), known_edits=tuple(kept)))
     remaining = iter(reviewed)
     return [list(islice(remaining, len(nbest))) for nbest in nbest_lists]
@@ -53,9 +53,10 @@ def _without_each(edits: list[Edit]) -> list[list[Edit]]:
     return [*(edits[:at] + edits[at + 1 :] for at in range(len(edits))), *[[]] * (len(edits) > 1)]
 
 
-def _confidences(log_ratios: list[float]) -> list[float]:
+def _with_confidences(edits: Sequence[Edit], log_ratios: list[float]) -> list[Edit]:
     ratios = [math.exp(min(one, _MAX_LOG_RATIO)) for one in log_ratios]
-    return [1 / (1 + ratio + _SOURCE_WEIGHT * ratios[-1]) for ratio in ratios]
+    source = _SOURCE_WEIGHT * ratios[-1]
+    return [replace(edit, confidence=1 / (1 + ratios[at] + source)) for at, edit in enumerate(edits)]
 
 
 def _remove_tag(line: PreprocessedLine) -> list[Edit]:

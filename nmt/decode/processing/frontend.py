@@ -77,8 +77,9 @@ class Frontend:
 
     @cached_property
     def _may_draft(self) -> bool:
-        is_greedy = self.config.draft == "auto" and max(self.config.beam or 1, self.config.nbest) == 1
-        return is_greedy and self.corrects and self.spec.can_draft and not self.has_constraints
+        is_greedy = max(self.config.beam or 1, self.config.nbest) == 1
+        is_default = self.config.draft == "auto" and is_greedy and self.corrects and not self.has_constraints
+        return self.spec.can_draft and (is_default or self.config.draft == "source")
 
     def _tags(self) -> Tags:
         prefix, usage = self.config.source_prefix, self.spec.usage

@@ -11,16 +11,18 @@ from dataclasses import replace
 from rapidfuzz.distance import OSA
 
 from nmt.decode.processing.frontend import Frontend
-from nmt.decode.processing.variants import Comparison, by_sentence, log_ratios
+from nmt.decode.processing.variants import Comparison, by_sentence, corrected_sentence, log_ratios
 from nmt.decode.request import Job
 from nmt.text.correction.edits import Edit
-from nmt.text.correction.english import is_known, nearest_words
+from nmt.text.correction.english import is_known, nearest_words, overregularized
 from nmt.text.correction.error_types import has_english
-from nmt.text.preprocess import PreprocessedLine
+from nmt.text.preprocess import PreprocessedLine, Sentence
+from nmt.text.words import split_words
 
 _LETTER_COST = 3.0  # in nats
 _FAR = 4  # changed letters
 _MIN_LENGTH = 4
+_SAME_WORD = 0.7  # the similarity of two spellings
 
 
 def respell(frontend: Frontend, lines: Sequence[tuple[PreprocessedLine, list[Edit]]]) -> Job[list[list[Edit]]]:
@@ -30,7 +32,9 @@ def respell(frontend: Frontend, lines: Sequence[tuple[PreprocessedLine, list[Edi
     for index, (line, edits) in enumerate(() if frontend.has_constraints else lines):
         for sentence, own in by_sentence(line, edits):
             for at, edit in enumerate(own):
-                if not (_is_doubtful(edit) and has_english(sentence.masked.text, frontend.language)):
+                if not (
+                    _is_doubtful(edit, line, sentence, own) and has_english(sentence.masked.text, frontend.language)
+                ):
                     continue
                 if rivals := _rivals(edit):
                     alternatives = [[*own[:at], rival, *own[at + 1 :]] for rival in rivals]
@@ -46,10 +50,16 @@ def respell(frontend: Frontend, lines: Sequence[tuple[PreprocessedLine, list[Edi
     return [list(filter(None, edits)) for edits in chosen]
 
 
-def _is_doubtful(edit: Edit) -> bool:
-    word = edit.original.strip()
+def _is_doubtful(edit: Edit, line: PreprocessedLine, sentence: Sentence, edits: list[Edit]) -> bool:
+    word, correction = edit.original.strip(), edit.correction.strip().lower()
     is_plain = word.isalpha() and word == word.lower() and len(word) >= _MIN_LENGTH
-    return is_plain and _distance(edit) > 1 and not is_known(word)
+    if not is_plain or _distance(edit) <= 1 or is_known(word):
+        return False
+    if correction:
+        return not any(overregularized(word, form) for form in correction.split())
+    # A word that was moved or repeated is not lost.
+    remaining = split_words(corrected_sentence(line, sentence, edits).lower())
+    return all(OSA.normalized_similarity(word, other) < _SAME_WORD for other in remaining)
 
 
 def _rivals(edit: Edit) -> list[Edit]:

@@ -32,6 +32,11 @@ def by_sentence(line: PreprocessedLine, edits: Iterable[Edit]) -> list[tuple[Sen
     return [(line.sentences[index], group) for index, group in groups.items()]
 
 
+def corrected_sentence(line: PreprocessedLine, sentence: Sentence, edits: Iterable[Edit]) -> str:
+    local = (replace(edit, start=edit.start - sentence.start, end=edit.end - sentence.start) for edit in edits)
+    return apply_edits(line.original[sentence.start : sentence.end], local)
+
+
 def log_ratios(frontend: Frontend, comparisons: Sequence[Comparison]) -> Job[list[list[float]]]:
     """For each comparison, return each alternative's log-probability minus that of `edits`."""
     plans = [_plan(frontend, comparison) for comparison in comparisons]
@@ -48,10 +53,7 @@ def _plan(frontend: Frontend, comparison: Comparison) -> tuple[list[Segment], li
     """The segments to score, and for each alternative, how many tokens count of the first segment, and of its own."""
     (line, sentence, edits, alternatives), task, tokenizers = comparison, frontend.task, frontend.spec.tokenizers
     assert isinstance(task, CorrectionTask)
-    start, end, texts = sentence.start, sentence.end, []
-    for variant in (edits, *alternatives):
-        local = (replace(edit, start=edit.start - start, end=edit.end - start) for edit in variant)
-        texts.append(task.model_text(line, sentence, apply_edits(line.original[start:end], local)))
+    texts = [task.model_text(line, sentence, corrected_sentence(line, sentence, one)) for one in (edits, *alternatives)]
     base, *others = tokenizers.target.encode(texts)
     lengths = [_lengths_to_score(base, other, frontend.spec.position_limit) for other in others]
     targets = [base[: max(length for length, _ in lengths)]]

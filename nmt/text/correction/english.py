@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rapidfuzz import process
-from rapidfuzz.distance import OSA
+from rapidfuzz.distance import OSA, JaroWinkler
 
 
 def _words(text: str) -> frozenset[str]:
@@ -56,6 +56,8 @@ CLITICS = {
 CONTRACTED_MODALS = {"ca": "can", "wo": "will", "sha": "shall"}  # before n't
 
 _MIN_KNOWN_FRACTION = 0.5
+_MAX_NEAREST = 6
+_REGULAR_ENDINGS = {"noun": ("s",), "verb": ("ed",), "adj": ("er", "est"), "adv": ("er", "est")}
 # The Penn Treebank tags of a row's lemma, and of its further columns.
 _TAGS = {
     "noun": ("NN", "NNS"),
@@ -94,14 +96,25 @@ def shared_lexemes(one: str, other: str) -> list[Lexeme]:
     return [lexeme for lexeme in lexemes(one) if lexeme.tags(other)]
 
 
+def overregularized(word: str, form: str) -> Lexeme | None:
+    """The lexeme of `form`, if `word` gives it a regular ending instead, as childs, teached and gooder do."""
+    for lexeme in lexemes(form):
+        lemma, endings = lexeme.lemma, _REGULAR_ENDINGS[lexeme.part_of_speech]
+        stems = (lemma, lemma.removesuffix("e"), lemma + lemma[-1], form)
+        if any(word == stem + ending for stem in stems for ending in endings):
+            return lexeme
+    return None
+
+
 def is_known(word: str) -> bool:
     return word in FUNCTION_WORDS or word in AUXILIARIES or word in _OTHER_WORDS or bool(lexemes(word))
 
 
 def nearest_words(word: str) -> list[str]:
     """A few lowercase words that are two edits away or less (three, for a long word), the nearest first."""
-    found = process.extract(word, _vocabulary(), scorer=OSA.distance, limit=6, score_cutoff=2 + (len(word) > 7))
-    return [other for other, *_ in found]
+    found = process.extract(word, _vocabulary(), scorer=OSA.distance, limit=None, score_cutoff=2 + (len(word) > 7))
+    ranked = sorted((distance, -JaroWinkler.similarity(word, other), other) for other, distance, _ in found if distance)
+    return [other for *_, other in ranked[:_MAX_NEAREST]]
 
 
 @cache

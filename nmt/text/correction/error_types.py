@@ -174,13 +174,9 @@ def _classify_verb_forms(verb: english.Lexeme, old: str, new: str, context: _Con
 
 
 def _classify_overregularized(old: str, new: str) -> str | None:
-    """For a regular ending on an irregular word, as in childs and teached."""
-    for lexeme in lexemes(new):
-        if lexeme.part_of_speech == "noun" and old in (f"{lexeme.lemma}s", f"{new}s"):
-            return "NOUN:INFL"
-        if lexeme.part_of_speech == "verb" and old == f"{lexeme.lemma.removesuffix('e')}ed" and not new.endswith("ed"):
-            return "VERB:INFL"
-    return None
+    if not (lexeme := english.overregularized(old, new)) or old[-2:] == new[-2:]:  # as in stoped, a spelling error
+        return None
+    return {"noun": "NOUN:INFL", "verb": "VERB:INFL"}.get(lexeme.part_of_speech, "ADJ:FORM")
 
 
 def _classes(word: str, context: _Context) -> list[str]:
