@@ -53,6 +53,12 @@ def no_plots(monkeypatch):
     monkeypatch.setattr("nmt.train.logging.plot.ProgressPlot.draw", lambda self: None)
 
 
+@pytest.fixture
+def always_drafts(monkeypatch):
+    """Or else the scheduler gives more than a few sentences to greedy search, and no draft is tested."""
+    monkeypatch.setattr("nmt.decode.engine.scheduler.Scheduler._with_faster_search", lambda _, segment, *__: segment)
+
+
 @pytest.fixture(params=BUILDS)
 def kernels(request, monkeypatch):
     """Each build of the C++ kernels that this processor runs."""

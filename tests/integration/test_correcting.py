@@ -114,6 +114,7 @@ def test_the_recipe_learns_to_correct_and_validates_by_gleu(folder, corrector):
 
 
 @pytest.mark.parametrize("keys", [{"nbest": 2}, {"draft": "source", "rounds": 3}, {"max_input_length": 8}])
+@pytest.mark.usefixtures("always_drafts")
 def test_a_models_edits_give_its_output(corrector, keys):
     lines = [*WRONG[:8], "", " \t", f"  {WRONG[0]}\u00a0 ﬁne ▁ 😀 "]
     for line, hypotheses in zip(lines, corrector.search(lines, **keys), strict=True):

@@ -136,6 +136,7 @@ def test_every_architecture_learns_the_factor(tmp_path, architecture, data):
         assert accuracy(translator.translate(SOURCES, factors=[LABELS])) > 0.9
 
 
+@pytest.mark.usefixtures("always_drafts")
 def test_every_way_of_decoding_sees_the_labels(model):
     flipped = [labels.translate(str.maketrans("NV", "VN")) for labels in LABELS]
     with load(model) as translator:

@@ -113,6 +113,7 @@ def test_int8_translations_and_scores_are_those_of_integer_arithmetic(folder, ke
 @pytest.mark.slow
 @pytest.mark.skipif(not native.supported(), reason="the rounding of torch's GEMMs depends on the batch size")
 @pytest.mark.parametrize("beam", [1, 4])
+@pytest.mark.usefixtures("always_drafts")
 def test_a_result_does_not_depend_on_the_batch_or_the_number_of_devices(folder, beam):
     together = results(translator := load(folder), beam=beam)
     assert results(translator, beam=beam, batch_size=1) == together

@@ -196,6 +196,7 @@ def test_any_texts_spans_survive_any_output(scripted, words, seed):
     "options",
     [{"nbest": 3}, {"sample": True, "temperature": 3.0, "nbest": 2}, {"draft": "source"}, {"max_input_length": 6}],
 )
+@pytest.mark.usefixtures("always_drafts")
 def test_spans_survive_each_search_of_a_real_model(translator, options):
     rng = random.Random(1)
     cases = [with_spans(rng, source.split()) for source in SOURCES[:30]]

@@ -169,6 +169,7 @@ def test_generation_options_for_summaries_are_ignored(tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"beam": 2}, {"beam": 1, "draft": "source"}, {"beam": 1, "max_input_length": 999}])
+@pytest.mark.usefixtures("always_drafts")
 def test_inputs_and_outputs_stay_within_learned_positions(options, tmp_path):
     weights = load_file(path := copy_of("bart", tmp_path) / "model.safetensors")
     weights["final_logits_bias"][0, 2] = -100  # it never wants to end
