@@ -6,7 +6,7 @@ from nmt.metrics.maxmatch import MaxMatch
 from nmt.text.correction.edits import Edit, find_edits
 from nmt.text.words import split_words
 
-# Above these, many false alarms are right edits of errors that the references still have.
+# None is higher, since many of the remaining false alarms are real errors in the references.
 THRESHOLDS = (0.0, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.93, 0.95, 0.97)
 _MAX_FALSE_ALARMS = 0.001  # edits per word of correct text
 
