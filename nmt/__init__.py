@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # `X as X` tells a type checker that X is exported
     from nmt.embed.config import SwivelConfig as SwivelConfig
     from nmt.embed.fit import fit_vectors as fit_vectors
     from nmt.errors import UserError as UserError
+    from nmt.formats.export.api import export as export
     from nmt.metrics.api import score as score
     from nmt.metrics.report import Scores as Scores
     from nmt.models.config import LSTMConfig as LSTMConfig
@@ -64,6 +65,7 @@ else:  # imported on first use, so that `--help` and `nmt-score` never wait for 
         "nmt.embed.config": ["EmbedConfig", "SkipGramConfig", "SwivelConfig"],
         "nmt.embed.fit": ["fit_vectors"],
         "nmt.errors": ["UserError"],
+        "nmt.formats.export.api": ["export"],
         "nmt.metrics.api": ["score"],
         "nmt.metrics.report": ["Scores"],
         "nmt.models.config": ["LSTMConfig", "TransformerConfig", "UniversalConfig"],

@@ -65,8 +65,9 @@ class TokenPairs:
         source, source_mask = self.source.padded(rows)
         labels, target_mask = self.target.padded(rows)
         target = np.roll(labels, 1, axis=1)
-        target[:, 0] = self.target.vocabulary.bos
-        target[~target_mask] = self.target.vocabulary.pad
+        vocabulary, last = self.target.vocabulary, labels[np.arange(len(rows)), target_mask.sum(1) - 1]
+        target[:, 0] = last if vocabulary.ends_with_language else vocabulary.bos
+        target[~target_mask] = vocabulary.pad
         source_tokens = int(source_mask.sum())
         labels, label_positions = labels[target_mask], np.flatnonzero(target_mask)
         if is_varlen:
@@ -86,10 +87,11 @@ class TokenPairs:
 
     def _edit_weights(self, rows: np.ndarray, edit_weight: float) -> np.ndarray:
         weights, start = np.ones(self.target.lengths(rows).sum(), dtype=np.float32), 0
+        shift = int(self.target.vocabulary.ends_with_language)
         for source, target in zip(self.source.lists(rows), self.target.lists(rows), strict=True):
             for edit in LCSseq.editops(source, target):
                 if edit.tag == "insert":
-                    weights[start + edit.dest_pos] = edit_weight
+                    weights[start + (edit.dest_pos - shift) % (len(target) + 1)] = edit_weight
             start += len(target) + 1
         return weights
 

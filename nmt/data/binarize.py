@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from nmt.data.config import DataConfig
+from nmt.data.config import CorpusConfig, DataConfig
 from nmt.data.copy_augmentation import ALPHABET, WordAligner, augment, stored_fraction
 from nmt.data.corpus import Example, SpooledCorpus
 from nmt.data.store import SentenceWriter
@@ -41,10 +41,10 @@ def binarize(
         tqdm(total=total, unit=" pairs", leave=False, delay=1, disable=None) as bar,
     ):
         for key, spool in spools.items():
-            prefix = corpora[key].source_prefix()
+            prefix, own = corpora[key].source_prefix(), tokenizers.in_languages(*corpora[key].languages)
             for block in spool.blocks(spool.train_mask):
-                sources = tokenizers.source.encode([prefix + example[0] for example in block])
-                targets = tokenizers.target.encode([example[1] for example in block])
+                sources = own.source.encode([prefix + example[0] for example in block])
+                targets = own.target.encode([example[1] for example in block])
                 kept = [row for row in range(len(block)) if max(len(sources[row]), len(targets[row])) <= max_length]
                 source_writer.append(
                     add_labels([sources[i] for i in kept], [block[i] for i in kept], prefix, tokenizers)
@@ -61,7 +61,7 @@ def binarize(
         augmented = [
             (row, source, target)
             for key, pairs in to_augment.items()
-            for row, source, target in _augment_pairs(pairs, spools[key], corpora[key].source_prefix(), tokenizers, rng)
+            for row, source, target in _augment_pairs(pairs, spools[key], corpora[key], tokenizers, rng)
             if max(len(source), len(target)) <= max_length
         ]
         source_writer.append([source for _, source, _ in augmented])
@@ -97,11 +97,12 @@ def _report_too_long(key: str, pairs: int, kept: int, max_length: int) -> None:
 
 
 def _augment_pairs(
-    pairs: dict[int, Pair], spool: SpooledCorpus, prefix: str, tokenizers: Tokenizers, rng: random.Random
+    pairs: dict[int, Pair], spool: SpooledCorpus, corpus: CorpusConfig, tokenizers: Tokenizers, rng: random.Random
 ) -> Iterator[tuple[int, list[int], list[int]]]:
     """Yield the row, source ids and target ids of each pair that can be augmented."""
     if not pairs:
         return
+    prefix, tokenizers = corpus.source_prefix(), tokenizers.in_languages(*corpus.languages)
     sample = spool.sample(_MAX_ALIGNER_PAIRS)
     rng.shuffle(sample)  # the aligner may stop early
     aligner = WordAligner(sample)

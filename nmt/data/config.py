@@ -98,6 +98,8 @@ class CorpusConfig:
         below=1,
     )
     tag: str | None = option(None, "Source tag, such as <bt> or <2de>. It is put before each source, with a space.")
+    source_lang: str | None = option(None, "Language of the sources. Unset: source_lang.")
+    target_lang: str | None = option(None, "Language of the targets. Unset: target_lang.")
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Copy the pairs into a list, so that an iterator such as zip(sources, targets) can be read again."""
@@ -114,6 +116,10 @@ class CorpusConfig:
         """The transforms in the order of application, including those that `clean` implies."""
         names = [name.lower() for name in self.transforms or ()] + ["from_target", "noise"] * bool(self.clean)
         return [name for name in TRANSFORMS if name in names]
+
+    @property
+    def languages(self) -> tuple[str | None, str | None]:
+        return self.source_lang, self.target_lang
 
     def source_prefix(self) -> str:
         """The tag and a space, or the empty string."""

@@ -53,8 +53,11 @@ def check_data(config: DataConfig) -> None:
     for key, corpus in ({"data.valid": config.valid} | config.extra_valid_sets()).items():
         if "detokenize" in corpus.active_transforms():
             raise UserError(f"a corrector is validated on tokenized text as it is; remove detokenize from {key}")
-    if config.valid.tag and not config.valid.is_given:
-        raise UserError("data.valid.tag needs files in data.valid; remove it, and held-out pairs get data.train.tag")
+    for name in ("tag", "source_lang", "target_lang"):
+        if getattr(config.valid, name) and not config.valid.is_given:
+            raise UserError(
+                f"data.valid.{name} needs files in data.valid; remove it, and held-out pairs get data.train.{name}"
+            )
     if config.valid.is_given or config.valid != CorpusConfig():
         check_corpus(config.valid, "data.valid")
     for key, corpus in config.extra_valid_sets().items():
@@ -196,7 +199,7 @@ def _build(
         "format_version": prepared.FACTORED_VERSION if count else prepared.FORMAT_VERSION,
         "sizes": sizes,
         "longest_source": longest_source,
-        **_pair_options(config),
+        **_pair_options(config, tokenizers),
         "tokenizer": tokenizers.save(folder),
         "tokenizer_digest": tokenizers.digest(),
         "trained_with": trained_with,
@@ -227,15 +230,21 @@ def _vocabulary_options(config: DataConfig) -> dict[str, Any]:
     return {"vocab_size": config.vocab_size, "joint_vocab": config.joint_vocab} | mix | segmented
 
 
-def _pair_options(config: DataConfig) -> dict[str, Any]:
-    return {"max_length": config.max_length, "tags": config.tags(), "copy_augmentation": config.copy_augmentation or 0}
+def _pair_options(config: DataConfig, tokenizers: Tokenizers | None) -> dict[str, Any]:
+    has_languages = tokenizers and tokenizers.target.vocabulary.languages
+    return {
+        "max_length": config.max_length,
+        "tags": config.tags(),
+        "languages": {key: list(corpus.languages) for key, corpus in config.corpora().items() if has_languages},
+        "copy_augmentation": config.copy_augmentation or 0,
+    }
 
 
 def _is_compatible(manifest: dict[str, Any], config: DataConfig, tokenizers: Tokenizers | None, extend: bool) -> bool:
     """Whether these options would give the stored token ids for the same text."""
     field = "extended_from" if extend else "tokenizer_digest"
     vocabulary = {field: tokenizers.digest()} if tokenizers else {"trained_with": _vocabulary_options(config)}
-    return all(manifest[name] == value for name, value in (vocabulary | _pair_options(config)).items())
+    return all(manifest[name] == value for name, value in (vocabulary | _pair_options(config, tokenizers)).items())
 
 
 def _check_fingerprints(fingerprints: dict[str, str], expected: dict[str, str] | None) -> None:

@@ -4,7 +4,7 @@ import unicodedata
 from typing import NamedTuple
 
 from nmt.data.config import CorpusConfig
-from nmt.data.tokenizers.tokenizer import Tokenizer
+from nmt.data.tokenizers.tokenizer import Tokenizer, in_language
 from nmt.errors import UserError
 
 
@@ -17,7 +17,7 @@ class SourceTag(NamedTuple):
     @classmethod
     def from_corpus(cls, corpus: CorpusConfig, tokenizer: Tokenizer) -> "SourceTag":
         prefix = corpus.source_prefix()
-        return cls(prefix, tokenizer.encode([prefix.rstrip()])[0] if prefix else [])
+        return cls(prefix, in_language(tokenizer, corpus.source_lang).encode([prefix.rstrip()])[0] if prefix else [])
 
     def is_prefix_of(self, source: list[int]) -> bool:
         """False where a user's tokenizer has merged the end of the tag with the first word."""

@@ -15,13 +15,13 @@ _OFFSET_DTYPE = "<i8"
 
 @dataclass(frozen=True)
 class Sentences:
-    tokens: np.ndarray  # each sentence ends in EOS; with the factors' labels, if the vocabulary has any
+    tokens: np.ndarray  # each sentence `with_eos`; with the factors' labels, if the vocabulary has any
     offsets: np.ndarray  # [sentences + 1]
     vocabulary: Vocabulary
 
     @classmethod
     def from_ids(cls, sentences: Sequence[Sequence[int]], vocabulary: Vocabulary) -> "Sentences":
-        tokens = chain.from_iterable((*ids, vocabulary.eos) for ids in sentences)
+        tokens = chain.from_iterable(map(vocabulary.with_eos, sentences))
         offsets = np.cumsum([0, *(len(ids) + 1 for ids in sentences)], dtype=_OFFSET_DTYPE)
         return cls(np.fromiter(tokens, _token_dtype(vocabulary), offsets[-1]), offsets, vocabulary)
 
@@ -66,6 +66,8 @@ class Sentences:
         if self.vocabulary.factor_sizes:
             return self.take(rows).without_labels().lists(np.arange(len(rows)))
         tokens, bounds = np.asarray(self.tokens), zip(self.offsets[rows], self.offsets[rows + 1], strict=True)
+        if self.vocabulary.ends_with_language:
+            return [[int(tokens[end - 1]), *tokens[start : end - 2].tolist()] for start, end in bounds]
         return [tokens[start : end - 1].tolist() for start, end in bounds]
 
     def padded(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

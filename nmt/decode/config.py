@@ -1,6 +1,5 @@
 """The options of `nmt-translate`."""
 
-import re
 from collections.abc import Iterable, Set
 from dataclasses import dataclass, fields
 from typing import Any
@@ -16,8 +15,9 @@ _DEFAULT_BEAM = 4
 BEAM_BOUND = 10_001  # a sentence's beams are all in memory at once, and Linux overcommits instead of failing
 _MIN_LENGTH_BOUND = 10_001  # the KV cache is allocated for that length up front
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "seed")
-_TEXT_OPTIONS = ("task", "source_lang", "split_sentences", "protect")
+_TEXT_OPTIONS = ("task", "split_sentences", "protect")
 _SCORING_OPTIONS = ("length_penalty", "max_input_length", "batch_tokens", "batch_size", "source_prefix", "raw")
+_LANGUAGE_OPTIONS = ("source_lang", "target_lang")
 _STEERING_OPTIONS = ("glossary", "target_prefix", "target_prefixes", "suppress_words", "sample")
 _REWRITES = "each round would rewrite the previous round's output"
 _CONFLICTS = {
@@ -82,7 +82,7 @@ class SearchConfig:
     )
     source_prefix: str = option(
         "",
-        "Text to put before every sentence, such as a source tag or T5's task prefix. A tag may also start each input "
+        "Text to put before every sentence, such as a source tag or T5's summarize:. A tag may also start each input "
         "line. Unset: the tag that the model was trained with, if it has only one. A corrector copies a prefix that "
         "it was not trained with.",
     )
@@ -94,7 +94,14 @@ class SearchConfig:
         choices=("auto", "translate", "correct"),
     )
     source_lang: str | None = option(
-        None, "Language code for sentence splitting, such as de. Unset: the model's language, or else en."
+        None,
+        "Language of the input, as de, deu or the model's own code. Sentence splitting follows it, and NLLB, M2M-100 "
+        "and mBART need it. Unset: the model's language, or else en for splitting.",
+    )
+    target_lang: str | None = option(
+        None,
+        "Language to translate into, as de, deu or the model's own code. It becomes the model's language token, tag "
+        "or task prefix. Unset: the model's only language.",
     )
     split_sentences: bool | None = option(
         None,
@@ -199,8 +206,11 @@ class SearchConfig:
             )
         if not 0 < self.top_p <= 1:
             raise UserError(f"top_p must be above 0 and at most 1, not {self.top_p!r}")
-        if self.source_lang is not None and not re.fullmatch(r"[A-Za-z]{2,3}([-_]\w+)*", self.source_lang):
-            raise UserError(f"source_lang must be a language code, such as de or pt-BR, not {self.source_lang!r}")
+        for name in _LANGUAGE_OPTIONS:
+            if (code := getattr(self, name)) is not None:
+                from nmt.text.languages import check_language  # late, so that --help does not wait for Babel
+
+                check_language(name, code)
         self.check_combination()
 
     def check_combination(self, extra_options: Iterable[str] = ()) -> None:
@@ -209,7 +219,7 @@ class SearchConfig:
         used -= {"draft"} if self.draft == "none" else set()
         if "target" in used:
             names = {one.name for one in fields(SearchConfig)}.union(EXTRA_OPTIONS)
-            if unused := used & names.difference(_SCORING_OPTIONS, _TEXT_OPTIONS):
+            if unused := used & names.difference(_SCORING_OPTIONS, _TEXT_OPTIONS, _LANGUAGE_OPTIONS):
                 raise UserError(f"{min(unused)} is a search option, and scoring does not search; leave it out")
         for (one, other), reason in _CONFLICTS.items():
             if one in used and other in used:

@@ -25,9 +25,9 @@ class EnsembleSpec:
 
     members: Sequence[ModelSpec]
 
-    @property
+    @cached_property
     def tokenizers(self) -> Tokenizers:
-        return self.members[0].tokenizers
+        return self.members[0].tokenizers.for_search()
 
     @cached_property
     def other_sources(self) -> list[Tokenizer]:
@@ -73,6 +73,7 @@ class EnsembleSpec:
             raise UserError(f"an ensemble's members need a source tag in common, and these have {choices}")
         return Usage(
             source_lang=next((one.source_lang for one in usages if one.source_lang), None),
+            target_lang=next((one.target_lang for one in usages if one.target_lang), None),
             split_sentences=any(one.split_sentences for one in usages),
             summarises=all(one.summarises for one in usages),
             tags=tags,
@@ -89,10 +90,11 @@ class EnsembleSpec:
 
     def check_targets(self, names: Sequence[object]) -> None:
         def signature(target: Tokenizer) -> object:
-            return target.vocabulary.size, target.vocabulary.bos, target.vocabulary.eos, target.id_to_token()
+            vocabulary = target.vocabulary
+            return vocabulary.size, vocabulary.bos, vocabulary.eos, vocabulary.ends_with_language, target.id_to_token()
 
         for name, member in zip(names[1:], self.members[1:], strict=True):
-            if signature(member.tokenizers.target) != signature(self.tokenizers.target):
+            if signature(member.tokenizers.target) != signature(self.members[0].tokenizers.target):
                 raise UserError(
                     f"an ensemble needs one target vocabulary, and {name} has another than {names[0]}; "
                     "train each member with the same data.tokenizer"

@@ -21,10 +21,11 @@ from nmt.decode.replica import Replica, can_share, limits_for
 from nmt.errors import UserError
 from nmt.formats.model_folder import ModelSpec, explain_load_errors
 from nmt.formats.stored_model import StoredModel, find_models
+from nmt.io.lazy_tensors import LazyTensor
 from nmt.models.contract import Model
 from nmt.models.custom.uncached import for_search
 from nmt.models.prepacking import cpu_backend, use_backend
-from nmt.models.weights import clone_assigned_weights, distinct_weights
+from nmt.models.weights import Unread, distinct_weights, read_parameters
 from nmt.ops.cpu.allocator import release_freed_memory, retain_freed_memory
 from nmt.options import path_list
 from nmt.parallel.children import spawn_children, wait_for_results
@@ -38,11 +39,11 @@ _MAX_CPU_ENGINES = 16  # more would contend for the GIL
 
 
 class _Member(NamedTuple):
-    """A loaded model. The weights in `mapped` still share memory with their file."""
+    """A model whose weights are being loaded."""
 
     spec: ModelSpec
     model: Model
-    mapped: set[int]
+    unread: Unread
 
 
 class Loaded(NamedTuple):
@@ -70,6 +71,8 @@ def _start(
     if len(chosen) == 1:
         scheduler = start_engines(*_prepare_members(members, chosen[0], dtype, precision))
         return EngineClient(scheduler, on_gpu=chosen[0].type == "cuda")
+    for member in members:
+        read_parameters(member.unread, torch.device("cpu"), torch.float32)
     # Send the weights instead of their path, since a running nmt-train may replace the file.
     weights = [(replace(one, config=one.config.picklable()), distinct_weights(built)) for one, built, _ in members]
     with ExitStack() as stack:
@@ -89,16 +92,19 @@ def build_replica(models: Sequence[Model], spec: EnsembleSpec, precision: str) -
 
 
 def prepare_replica(
-    members: Sequence[tuple[Model, torch.dtype]],
+    members: Sequence[tuple[Model, torch.dtype, Unread]],
     device: torch.device,
     make_replica: Callable[[], Replica],
     may_capture: bool = True,
 ) -> tuple[Replica, Graphs | None]:
     """Move each member to the device, and give it the fastest backend that works there."""
     if device.type != "cpu":
-        return select_backend([(model.to(device, dtype), dtype) for model, dtype in members], make_replica, may_capture)
-    for model, dtype in members:
-        use_backend(model.to(device), cpu_backend(model, dtype))
+        for _, dtype, unread in members:
+            read_parameters(unread, device, dtype)
+        moved = [(model.to(device, dtype), dtype) for model, dtype, _ in members]
+        return select_backend(moved, make_replica, may_capture)
+    for model, dtype, unread in members:
+        use_backend(model.to(device), cpu_backend(model, dtype), unread)
     return make_replica(), None
 
 
@@ -112,25 +118,26 @@ def start_engines(replica: Replica, graphs: Graphs | None = None, alone: bool = 
 def _load(stored: StoredModel) -> _Member:
     model = stored.spec.build_empty()
     with explain_load_errors(stored.name):
-        return _Member(stored.spec, model, stored.spec.attach_weights(model, stored.read()))
+        return _Member(stored.spec, model, stored.spec.attach_weights(model, stored.open()))
 
 
 def _prepare_members(
     members: Sequence[_Member], device: torch.device, dtype: torch.dtype, precision: str
 ) -> tuple[Replica, Graphs | None]:
     specs, models = [member.spec for member in members], [for_search(member.model) for member in members]
-    typed = [(model, spec.config.usable_dtype(dtype)) for spec, model in zip(specs, models, strict=True)]
+    typed = [
+        (model, one.spec.config.usable_dtype(dtype), one.unread) for one, model in zip(members, models, strict=True)
+    ]
     prepared = prepare_replica(typed, device, partial(build_replica, models, EnsembleSpec(specs), precision))
     release_freed_memory()
-    for _, model, mapped in members:
-        clone_assigned_weights(model, mapped)
     return prepared
 
 
 def _start_server(weights: _Weights, device: torch.device, dtype: torch.dtype, precision: str) -> EngineServer:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    members = [_Member(spec, model := spec.build_empty(), spec.attach_weights(model, data)) for spec, data in weights]
+    lazy = [(spec, {name: LazyTensor.of(tensor) for name, tensor in data.items()}) for spec, data in weights]
+    members = [_Member(spec, model := spec.build_empty(), spec.attach_weights(model, data)) for spec, data in lazy]
     scheduler = start_engines(*_prepare_members(members, device, dtype, precision), alone=True)
     retain_freed_memory()
     return EngineServer(scheduler)

@@ -72,6 +72,10 @@ class Replica:
         others = zip(*(segment.other_sources for segment in segments), strict=True)
         return self.encode([segment.source for segment in segments], *others)
 
+    def prompt(self, segment: Segment) -> tuple[int, ...]:
+        """The decoder's BOS, and any forced BOS."""
+        return self.target.decoder_prompt(segment.options.language)
+
     def start(self, segments: Sequence[Segment], width: int) -> DecodeState:
         state = self.model.start(self.encode_segments(segments), width)
         state.use_backend(self.backend)

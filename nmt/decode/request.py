@@ -96,6 +96,7 @@ class RequestOptions:
     source_bos_length: int = 0  # a forced BOS takes a position, but does not count as text
     target_bos_length: int = 0
     source_prefix_length: int = 0  # includes the forced BOS
+    language: int | None = None  # the target's language token, which may differ between a pool's slots
     position_limit: int | None = None  # of a model with learned positions
     masks: VocabularyMasks | None = None  # with a glossary
     min_length: int = 1  # includes the forced BOS

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-Probe = tuple[tuple[int, ...], ...]  # a short source to run through the model, in the ids of each source tokenizer
+Probe = tuple[tuple[int, ...], ...]  # the decoder's prompt, and a short source in the ids of each source tokenizer
 
 MAX_COMPETITORS, NO_TOKEN = 4, -1
 _MIN_PROB, _MIN_FRACTION_OF_BEST, _BASELINE_FACTOR = 0.005, 0.1, 3.0

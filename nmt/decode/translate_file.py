@@ -54,7 +54,7 @@ def translate_file(config: TranslateConfig) -> None:
             config = replace(config, tokenized=True)
         frontend = Frontend(spec, config, len(inputs.factors))
         frontend.has_target_prefixes = bool(config.target_prefixes)
-        glossary = frontend.glossary = Glossary(entries, spec, frontend.prefix) if entries else None
+        glossary = frontend.glossary = Glossary(entries, spec, frontend.prefix, frontend.direction) if entries else None
         stats_file = files.enter_context(open_output(config.stats)) if config.stats else None
         stats = _translate_lines(inputs, frontend, engine, config, files.enter_context(open_output(config.output)))
         if glossary and not glossary.has_matched:

@@ -84,16 +84,27 @@ class Translator:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._spec.tokenizers.source, self._spec.tokenizers.target)
+        tokenizers = self._spec.tokenizers.in_languages(self._spec.usage.source_lang, self._spec.usage.target_lang)
+        return Tokenizer(tokenizers.source, tokenizers.target)
 
     def attention(
-        self, source: str, target: str | Sequence[int], source_prefix: str = "", factors: FactorLabels | None = None
+        self,
+        source: str,
+        target: str | Sequence[int],
+        source_prefix: str = "",
+        factors: FactorLabels | None = None,
+        *,
+        source_lang: str | None = None,
+        target_lang: str | None = None,
     ) -> AttentionWeights:
         """Return the attention weights for a source and its target, which is text or a hypothesis's `tokens`."""
-        model, tokenizer, vocabulary = self._single_model("attention"), self.tokenizer, self.tokenizer.vocabulary
+        model = self._single_model("attention")
         source, target = self._check_pair(_check_line(source, "the input", 1), target, 1)
         _, *labels = _with_labels(source, factors)
-        frontend = Frontend(self._spec, SearchConfig(source_prefix=source_prefix), len(labels))
+        config = SearchConfig(source_prefix=source_prefix, source_lang=source_lang, target_lang=target_lang)
+        frontend = Frontend(self._spec, config, len(labels))
+        tokenizers, vocabulary = frontend.tokenizers, frontend.tokenizers.target.vocabulary
+        tokenizer = Tokenizer(tokenizers.source, tokenizers.target)
         line = frontend.task.preprocess(source)
         text = frontend.clean(line.text)
         source_ids = tokenizer.encode(line.prefix + text, add_eos=True)
@@ -103,7 +114,8 @@ class Translator:
         inputs = source_ids
         if labels:
             sentences = label_sentences(source, labels, line, [text])
-            inputs = self._spec.tokenizers.with_labels([source_ids[:-1]], sentences)[0] + source_ids[-1:]
+            (labeled,) = tokenizers.with_labels([tokenizer.encode(line.prefix + text)], sentences)
+            inputs = tokenizers.source.vocabulary.with_eos(labeled)
         weights = record_attention(model, inputs, [vocabulary.bos, *target_ids])
         pieces = tokenizer.source.pieces(source_ids), tokenizer.pieces([*target_ids, vocabulary.eos])
         return AttentionWeights(*pieces, *weights)
@@ -209,15 +221,16 @@ class Translator:
         frontend = Frontend(self._spec, config, factor_count)
         frontend.has_target_prefixes = prefixes
         if glossary is not None:
-            frontend.glossary = self._load_glossary(glossary, frontend.prefix)
+            frontend.glossary = self._load_glossary(glossary, frontend)
         return frontend
 
-    def _load_glossary(self, terms: GlossarySource, source_prefix: str) -> Glossary:
+    def _load_glossary(self, terms: GlossarySource, frontend: Frontend) -> Glossary:
         if not isinstance(terms, Mapping | str | os.PathLike):
             raise UserError(f"glossary takes a path, or a dict of source and target terms, not {type(terms).__name__}")
         entries = glossary_from_mapping(terms) if isinstance(terms, Mapping) else read_glossary(os.fspath(terms))
-        if not (glossary := self._glossary) or glossary.cache_key != (entries, source_prefix):
-            glossary = self._glossary = Glossary(entries, self._spec, source_prefix)
+        prefix, direction = frontend.prefix, frontend.direction
+        if not (glossary := self._glossary) or glossary.cache_key != (entries, prefix, direction.languages):
+            glossary = self._glossary = Glossary(entries, self._spec, prefix, direction)
         return glossary
 
     def _check_pair(self, source: str, target: Any, number: int) -> Pair:

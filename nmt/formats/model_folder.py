@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,12 +18,16 @@ from nmt.errors import DamagedFileError, UserError, shorten, unknown
 from nmt.formats.checkpoints import Checkpoint, CheckpointManager, is_checkpoint
 from nmt.formats.huggingface.families import find_family
 from nmt.formats.huggingface.files import blame, read_json
+from nmt.formats.huggingface.loader import Loader
+from nmt.formats.huggingface.lora import Adapter, is_adapter
+from nmt.formats.resolve import find_base_model
 from nmt.formats.size_limit import SizeLimit
 from nmt.formats.usage import Usage
 from nmt.io.checksums import file_checksums, read_manifest, verify_files, write_manifest
 from nmt.io.files import catch_write_errors
+from nmt.io.lazy_tensors import LazyTensor, load_all
 from nmt.io.migrations import migrate_model_manifest, migrate_run_identity, migrate_training_state
-from nmt.io.tensors import load_tensors, write_tensors
+from nmt.io.tensors import open_tensors, write_tensors
 from nmt.log import log
 from nmt.models.base_config import ModelConfig
 from nmt.models.build import build_model
@@ -30,7 +35,8 @@ from nmt.models.config import TransformerConfig, config_from_json
 from nmt.models.contract import Model
 from nmt.models.custom.code_digest import code_digest
 from nmt.models.custom.config import ARCHITECTURES, CustomConfig
-from nmt.models.weights import SkipInit, assign_weights, distinct_weights, load_weights
+from nmt.models.overrides import is_stock
+from nmt.models.weights import SkipInit, Unread, distinct_weights, load_weights, match_parameters
 
 FORMAT_VERSION = 5  # io/migrations.py upgrades older ones
 FACTORED_VERSION = 6  # only for a model with source factors, which older releases would misread
@@ -50,6 +56,7 @@ class ModelSpec:
     corrects: bool = False  # a GEC model: text that it does not edit is kept byte for byte
     is_huggingface: bool = False  # its folder has the Hugging Face layout
     usage: Usage = field(default=Usage(), kw_only=True)
+    family: str | None = field(default=None, kw_only=True)  # the model_type of the import that it is, or came from
     code_digest: str | None = field(default=None, kw_only=True)  # of a custom model's code at training time
     size_limit: SizeLimit | None = field(default=None, compare=False, kw_only=True)  # if it was read from a folder
 
@@ -64,13 +71,13 @@ class ModelSpec:
         with torch.random.fork_rng(devices=[]), nullcontext() if isinstance(self.config, CustomConfig) else SkipInit():
             return self.build()
 
-    def attach_weights(self, model: Model, weights: dict[str, torch.Tensor]) -> set[int]:
-        """Load the weights, without a copy if that is safe. Pass the result to `clone_assigned_weights`."""
-        if isinstance(self.config, CustomConfig):  # it may keep views of its parameters
+    def attach_weights(self, model: Model, weights: dict[str, LazyTensor]) -> Unread:
+        """Load the weights, except those that can be read later, as the model moves to its device or backend."""
+        if isinstance(self.config, CustomConfig) or not is_stock(model):  # a user's code may keep views of them
             self.warn_if_code_changed(model)
-            load_weights(model, weights)
-            return set()
-        return assign_weights(model, weights)
+            load_weights(model, load_all(weights))
+            return {}
+        return match_parameters(model, weights)
 
     def warn_if_code_changed(self, model: Model) -> None:
         if self.code_digest and code_digest(type(model)) not in (None, self.code_digest):
@@ -109,6 +116,7 @@ def save_spec(folder: Path, spec: ModelSpec) -> None:
         "max_input_length": spec.max_input_length,
         "corrects": spec.corrects,
         **asdict(spec.usage),
+        **({"family": spec.family} if spec.family else {}),
         **({"code_digest": spec.code_digest} if spec.code_digest else {}),
         "file_checksums": file_checksums(
             folder, [tokenizer[key] for key in ("source", "target", "factors") if key in tokenizer]
@@ -121,6 +129,8 @@ def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
     """Read a folder's spec. This runs no user code, but building a custom model does, so that needs `allow_code`."""
     if weights_file(folder) == folder:
         return _load_checkpoint_spec(folder, allow_code)
+    if is_adapter(folder):
+        return _load_pretrained_spec(folder)
     path = folder / CONFIG
     if not path.is_file():
         if (kept := CheckpointManager(folder).paths()) and (folder / ".." / CONFIG).is_file():
@@ -131,10 +141,7 @@ def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
     except UserError as error:
         raise DamagedFileError(f"{error}; {_REWRITE}") from None
     if "format_version" not in fields and fields.keys() & {"model_type", "architectures"}:  # the Hugging Face layout
-        loader = find_family(fields, folder)(folder, fields)
-        pretrained, tokenizers, max_length, usage = loader.read_spec()
-        size_limit = SizeLimit(path, [tensor.shape for tensor in loader.stored.tensors.values()])
-        return ModelSpec(pretrained, tokenizers, max_length, is_huggingface=True, usage=usage, size_limit=size_limit)
+        return _load_pretrained_spec(folder)
     hint = f'if you edited it, take out its "checksum" line; else {_REWRITE}'
     manifest = migrate_model_manifest(read_manifest(path, FACTORED_VERSION, hint))
     with blame(path):
@@ -151,9 +158,26 @@ def load_spec(folder: Path, allow_code: bool = False) -> ModelSpec:
         if (max_length := int(manifest["max_input_length"])) < 1:
             raise ValueError(f"max_input_length must be at least 1, not {max_length}")
         usage = Usage.from_json(manifest)
-    corrects, digest = manifest["corrects"] is True, manifest.get("code_digest")
+    origin: dict[str, Any] = {key: manifest.get(key) for key in ("family", "code_digest")}
     limit = _size_limit(folder, config)
-    return ModelSpec(config, tokenizers, max_length, corrects, usage=usage, code_digest=digest, size_limit=limit)
+    return ModelSpec(
+        config, tokenizers, max_length, manifest["corrects"] is True, usage=usage, size_limit=limit, **origin
+    )
+
+
+def _open_pretrained(folder: Path) -> Loader:
+    adapter = Adapter(folder) if is_adapter(folder) else None
+    base = find_base_model(adapter) if adapter else folder
+    fields = read_json(base / CONFIG)
+    return find_family(fields, base)(base, fields, adapter)
+
+
+def _load_pretrained_spec(folder: Path) -> ModelSpec:
+    loader = _open_pretrained(folder)
+    config, tokenizers, max_length, usage = loader.read_spec()
+    limit = SizeLimit(loader.folder / CONFIG, [tensor.shape for tensor in loader.stored.values()])
+    family = loader.config["model_type"]
+    return ModelSpec(config, tokenizers, max_length, is_huggingface=True, usage=usage, family=family, size_limit=limit)
 
 
 def _load_checkpoint_spec(path: Path, allow_code: bool) -> ModelSpec:
@@ -188,14 +212,17 @@ def reject_custom_code(config: ModelConfig, folder: Path) -> None:
 
 
 def read_tensors(folder: Path, spec: ModelSpec) -> dict[str, torch.Tensor]:
-    """Read the weights under our names and in their stored dtype, memory-mapped where possible."""
+    return load_all(open_weights(folder, spec))
+
+
+def open_weights(folder: Path, spec: ModelSpec) -> dict[str, LazyTensor]:
+    """The weights under our names, and in their stored dtype."""
     if weights_file(folder) == folder:
-        return _read_checkpoint(folder, spec)
+        return {name: LazyTensor.of(tensor) for name, tensor in _read_checkpoint(folder, spec).items()}
     if spec.is_huggingface:
         assert isinstance(spec.config, TransformerConfig)
-        fields = read_json(folder / CONFIG)
-        return find_family(fields, folder)(folder, fields).read_tensors(spec.config, spec.tokenizers)
-    return load_tensors(folder / WEIGHTS, _RESTORE)[0]
+        return _open_pretrained(folder).open_weights(spec.config, spec.tokenizers)
+    return open_tensors(folder / WEIGHTS, _RESTORE)
 
 
 @contextmanager

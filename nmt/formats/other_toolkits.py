@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nmt.errors import UserError
-from nmt.formats.huggingface.files import CONFIG, WEIGHT_FILES, read_json
+from nmt.formats.huggingface.files import ADAPTER_CONFIG, CONFIG, WEIGHT_FILES, read_json
 
 _HEAD_BYTES = 4 << 20  # tensors' names come before their data
 _TAIL_BYTES = 1 << 18  # a zip file ends with the names of its members
@@ -82,7 +82,7 @@ def _candidates(path: Path) -> list[Path]:
 
 def _has_readable_model(folder: Path) -> bool:
     """A run's folder counts, although it may have no weights or no config.json yet."""
-    if any(folder.glob("checkpoints/step-*.safetensors")):
+    if any(folder.glob("checkpoints/step-*.safetensors")) or (folder / ADAPTER_CONFIG).exists():
         return True
     if not (folder / CONFIG).exists():
         return False

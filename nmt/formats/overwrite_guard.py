@@ -6,7 +6,7 @@ from pathlib import Path
 from nmt.errors import UserError
 from nmt.io.files import LOCK
 
-_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 _FILES = (
     *_WEIGHTS,
     *("config.json", "*_config.json", "*.index.json"),
@@ -34,7 +34,8 @@ def reject_model_file(key: str, name: str) -> None:
 
 
 def _is_model(folder: Path) -> bool:
-    return (folder / "config.json").is_file() and any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
+    has_config = any((folder / name).is_file() for name in ("config.json", "adapter_config.json"))
+    return has_config and any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
 
 
 def _is_run(folder: Path) -> bool:

@@ -14,6 +14,7 @@ from rapidfuzz.distance import OSA
 from nmt.errors import UserError
 from nmt.formats.checkpoints import CheckpointManager, is_checkpoint
 from nmt.formats.huggingface import hub
+from nmt.formats.huggingface.lora import Adapter
 from nmt.formats.other_toolkits import reject_other_toolkits
 
 HUB_SCHEME = "hf://"
@@ -32,6 +33,25 @@ def find_model(name: str | Path) -> Path:
     """Return a local folder or checkpoint, or else a hub model's, downloading it if needed. A Path is always local."""
     reject_other_toolkits(Path(name))
     return _local_folder(name) or hub.fetch(str(name).removeprefix(HUB_SCHEME))
+
+
+def find_base_model(adapter: Adapter) -> Path:
+    """The model that an adapter was trained on: in its own folder, or else the one that its config names."""
+    if adapter.has_base:
+        return adapter.folder
+    name = str(adapter.config.get("base_model_name_or_path") or "")
+    try:
+        if not name:
+            raise UserError("none is named")
+        if re.fullmatch(r"t5-(small|base|large|3b|11b)", name) and not Path(name).exists():  # from before owners
+            name = f"google-t5/{name}"
+        beside = adapter.folder / name
+        return find_model(beside if beside.is_dir() and not Path(name).is_dir() else name)
+    except UserError as error:
+        raise UserError(
+            f"cannot find the base model of the adapter in {adapter.folder} ({error}); set base_model_name_or_path in "
+            "its adapter_config.json"
+        ) from None
 
 
 def find_local(name: str | Path) -> Path | None:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from nmt.errors import UserError
-from nmt.formats.model_folder import ModelSpec, explain_load_errors, load_spec, read_tensors, weights_file
+from nmt.formats.model_folder import ModelSpec, explain_load_errors, load_spec, open_weights, read_tensors, weights_file
 from nmt.formats.resolve import find_model
 from nmt.io.files import is_glob
+from nmt.io.lazy_tensors import LazyTensor
 from nmt.log import log
 
 _MIN_COSINE = 0.5  # between the matrices of two runs. It is near 0 for different seeds, and near 1 with a common init.
@@ -31,11 +32,13 @@ class StoredModel:
                     "it out for an ensemble"
                 )
 
-    def read(self) -> dict[str, Tensor]:
+    def open(self) -> dict[str, LazyTensor]:
         if self._read_stamps() != self._stamps:
             raise UserError(f"the weights of {self.name} have changed or gone since they were loaded; load them again")
         with explain_load_errors(self.name):
-            return self._average() if self.paths[1:] else read_tensors(self.paths[0], self.spec)
+            if not self.paths[1:]:
+                return open_weights(self.paths[0], self.spec)
+            return {name: LazyTensor.of(tensor) for name, tensor in self._average().items()}
 
     def _average(self) -> dict[str, Tensor]:
         """Counters, such as batch norm's, come from the last."""

@@ -9,6 +9,7 @@ class Usage:
     """The field names are those of config.json. A source tag is stored as it is prepended, such as "<2de> "."""
 
     source_lang: str | None = None
+    target_lang: str | None = None  # the only one, or the default of a model with language tokens
     split_sentences: bool = True  # false for a model that reads several sentences at once
     summarises: bool = False  # if true, the output may omit protected spans, such as URLs
     tags: tuple[str, ...] = ()  # the input must start with one of these, if any; "" allows untagged input

@@ -13,6 +13,7 @@ from typing import Any
 _ADDED_MODEL_FIELDS: dict[str, Any] = {
     "corrects": False,  # version 2
     "source_lang": None,  # version 5, as are the rest
+    "target_lang": None,
     "split_sentences": True,
     "summarises": False,
     "tags": [],
@@ -53,6 +54,7 @@ _ADDED_RUN_OPTIONS: dict[str, Any] = {
     **{f"data.{corpus}.weight": 1.0 for corpus in ("train", "valid")},
     **{f"data.{corpus}.transforms": [] for corpus in ("train", "valid")},
     **{f"data.{corpus}.tag": None for corpus in ("train", "valid")},
+    "train.freeze": None,
     "vectors.src": None,
     "vectors.tgt": None,
     "vectors.freeze": False,
@@ -98,6 +100,7 @@ _ADDED_PREPARED_FIELDS: dict[str, Any] = {
     "tags": {},  # version 3
     "copy_augmentation": 0,  # version 4, as are the rest
     "extended_from": None,
+    "languages": {},
     "file_checksums": {},
 }
 

@@ -1,9 +1,9 @@
 """Safetensors files with a checksum in their own header, so that one rename replaces both."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,9 +13,11 @@ from torch import Tensor
 from nmt.errors import DamagedFileError, UserError
 from nmt.io.checksums import checksum
 from nmt.io.files import atomic_path, catch_write_errors
+from nmt.io.lazy_tensors import LazyTensor, open_safetensors
 
 # All metadata is JSON under one key: safetensors orders keys at random, and equal runs should give equal files.
 _HEADER, _CHECKSUM = "nmt", "checksum"
+_Stored = TypeVar("_Stored", Tensor, LazyTensor)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any] | None = None) -> None:
@@ -30,10 +32,25 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str
 
 def load_tensors(path: Path, hint: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Return the memory-mapped tensors and the header. `hint` tells the user what to do about a damaged file."""
+    return _verified(_map_safetensors, path, hint)
+
+
+def open_tensors(path: Path, hint: str) -> dict[str, LazyTensor]:
+    """Like `load_tensors`, but nothing stays in memory."""
+    return _verified(open_safetensors, path, hint)[0]
+
+
+def _map_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    with safe_open(path, "pt") as file:
+        return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+
+
+def _verified(
+    read: Callable[[Path], tuple[dict[str, _Stored], dict[str, str]]], path: Path, hint: str
+) -> tuple[dict[str, _Stored], dict[str, Any]]:
     try:
-        with safe_open(path, "pt") as file:
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            header = dict(json.loads((file.metadata() or {}).get(_HEADER, "{}")))
+        tensors, metadata = read(path)
+        header = dict(json.loads(metadata.get(_HEADER, "{}")))
     except (SafetensorError, TypeError, ValueError) as error:
         raise DamagedFileError(f"{path} is damaged ({' '.join(str(error).split())[:100]}); {hint}") from None
     except OSError as error:
@@ -45,9 +62,10 @@ def load_tensors(path: Path, hint: str) -> tuple[dict[str, Tensor], dict[str, An
     return tensors, header
 
 
-def _checksum_buffers(tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> Iterator[Any]:
+def _checksum_buffers(tensors: Mapping[str, _Stored], header: Mapping[str, Any]) -> Iterator[Any]:
     yield json.dumps(header).encode()
     for name in sorted(tensors):
-        tensor = tensors[name].detach()
+        tensor = tensors[name]
         yield f"{name} {tensor.dtype} {list(tensor.shape)}".encode()
-        yield tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+        for part in tensor.chunks() if isinstance(tensor, LazyTensor) else [tensor.detach()]:
+            yield part.as_strided([part.numel()], [1]).view(torch.uint8).numpy()

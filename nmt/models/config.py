@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import torch
 
 DEFAULT_PRESET = "transformer_small"
-POSITIONS = ("sinusoid", "distance", "learned", "relative", "rotary")
+POSITIONS = ("sinusoid", "fairseq_sinusoid", "distance", "learned", "relative", "rotary")
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "swish")
 _MAX_STEPS = 100_000  # steps add no weights, so the size limit cannot catch a damaged count
 _Config = TypeVar("_Config", bound=ModelConfig)
@@ -72,7 +72,7 @@ class AttentionConfig(BuiltInConfig):
 
 @dataclass(kw_only=True)
 class TransformerConfig(AttentionConfig):
-    """A Transformer. The defaults are transformer_small. Other options give Marian, T5 or BART."""
+    """A Transformer. The defaults are transformer_small. Other options give the imported families."""
 
     architecture: ClassVar[str] = "transformer"
 
@@ -80,7 +80,8 @@ class TransformerConfig(AttentionConfig):
     decoder_layers: int = option(3, "Number of decoder layers.", low=1)
     positions: str = option(
         "sinusoid",
-        "Position encoding. distance is ALiBi-style, relative is T5's bias, and rotary is RoPE.",
+        "Position encoding. fairseq_sinusoid is NLLB's, distance is ALiBi-style, relative is T5's bias, and rotary is "
+        "RoPE.",
         choices=POSITIONS,
     )
     max_positions: int = option(1024, "With learned positions, the maximum input and output length.", low=4)

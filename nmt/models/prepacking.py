@@ -1,26 +1,31 @@
 """Weight prepacking: prepare a loaded model for an inference backend. It can then be neither trained nor saved."""
 
+from types import MappingProxyType
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from nmt.io.lazy_tensors import LazyTensor, Weight
 from nmt.models.config import TransformerConfig
 from nmt.models.contract import Model
 from nmt.models.layers.attention import Attention, SelfAttention
 from nmt.models.layers.blocks import BackendModule, Projection
+from nmt.models.layers.embeddings import PrepackedEmbedding
 from nmt.models.layers.head import SoftmaxHead
 from nmt.models.layers.transformer_layers import are_stock_layers
 from nmt.models.overrides import is_stock
 from nmt.models.transformer import Transformer
 from nmt.models.universal import UniversalTransformer
+from nmt.models.weights import Unread, read_parameters
 from nmt.ops.backend import Backend, Linear, PrepackedBlock, Stack
-from nmt.ops.cpu.allocator import release_freed_memory
 from nmt.ops.cpu.backend import CpuBackend
+from nmt.ops.cpu.linear import PrepackedLinear
 from nmt.ops.cpu.native import kernels
 from nmt.ops.cpu.quantization import MAX_INT8_INPUTS
 
 _MIN_OUTPUTS = 16  # smaller layers, such as gates and ACT's halting unit, are cheap and sensitive to rounding
+_MIN_PREPACKED_TABLE = 2**25  # elements; a smaller embedding stays in fp32, which is faster to look up
 _MIN_SCALE = 1e-12
 
 
@@ -31,28 +36,40 @@ def cpu_backend(model: Model, dtype: torch.dtype) -> Backend:
 
 
 @torch.no_grad()
-def use_backend(model: nn.Module, backend: Backend) -> None:
-    """Switch a model, already on its device, to `backend`. If that keeps the weights, it can be switched again."""
+def use_backend(model: nn.Module, backend: Backend, unread: Unread = MappingProxyType({})) -> None:
+    """Switch a model, already on its device, to `backend`. If that keeps the weights, it can be switched again.
+
+    A CPU's model may have `unread` parameters. Those that prepacking replaces go from their file to the backend a few
+    rows at a time, and are never in memory in fp32.
+    """
+    frees_weights = is_stock(model) and not backend.keeps_weights
+    layers = {module: module.weight for module in model.modules() if type(module) is Projection}
+    layers = {layer: weight for layer, weight in layers.items() if _is_prepackable(weight)}
+    tables = _large_tables(model, unread) if frees_weights else []
+    replaced = {*tables, *layers.values()} if frees_weights else set()
+    kept = {parameter: stored for parameter, stored in unread.items() if parameter not in replaced}
+    read_parameters(kept, torch.device("cpu"), backend.model_dtype)
     model.to(backend.model_dtype)
+    for table in tables:
+        _prepack_table(model, table, unread[table], backend)
     stock_attention = [block for block in model.modules() if isinstance(block, Attention) and is_stock(block)]
     cached = {block.key_value for block in stock_attention}
     # A Universal Transformer reads a step's input again. A user's code may do that too, or read a layer's weight.
     owns_residuals = isinstance(model, Transformer) and model.is_unchanged
-    frees_weights = is_stock(model) and not backend.keeps_weights
-    # Heads go first: they need a temporary copy, and the other weights are not paged in yet.
-    for module in sorted(model.modules(), key=lambda module: not isinstance(module, SoftmaxHead)):
+    for module in model.modules():
         if isinstance(module, BackendModule):
             module.backend = backend
         if isinstance(module, SelfAttention):
             may_fuse = backend.fuses_projections and module in stock_attention
             module.fused_projection = _fuse_projections(module, backend) if may_fuse else None
-        elif isinstance(module, SoftmaxHead) and _is_prepackable(module.weight):
-            _prepack_head(module, backend)
-        elif type(module) is Projection and _is_prepackable(module.weight):
-            module.prepacked = backend.prepack(module.weight, module.bias, module in cached, owns_residuals)
-            if module.prepacked and frees_weights:
+        elif isinstance(module, SoftmaxHead) and _is_prepackable(getattr(module, "weight", None)):
+            _set_output(module, _prepack_output(module.weight, module.bias, backend))
+        elif isinstance(module, Projection) and module in layers:
+            weight = layers.pop(module)
+            source = unread.get(weight, weight) if frees_weights else weight
+            module.prepacked = backend.prepack(source, module.bias, module in cached, owns_residuals)
+            if frees_weights:
                 del module.weight
-                release_freed_memory()  # otherwise heap fragmentation adds up, to 100 MB for t5-small
     for module in model.modules():
         if isinstance(module, Transformer):
             module.fused_encoder = None if module.neighbours else _fuse_layers(module.encoder, module.config, backend)
@@ -61,17 +78,45 @@ def use_backend(model: nn.Module, backend: Backend) -> None:
         _quantize_linear_layers(model, backend)
 
 
-def _prepack_head(head: SoftmaxHead, backend: Backend) -> None:
-    if backend.dtype == torch.int8:
-        head.mean_weight = head.weight.mean(0)
-        head.prepacked_output = _SmoothedLogits(head.weight - head.mean_weight, head.bias, backend)
-    else:
-        head.prepacked_output = backend.prepack(head.weight, head.bias)
+def _large_tables(model: nn.Module, unread: Unread) -> list[Tensor]:
+    """The embeddings and output layers that are kept only in prepacked form."""
+    large = [weight for weight in unread if weight.numel() >= _MIN_PREPACKED_TABLE and _is_prepackable(weight)]
+    return [
+        weight
+        for weight in large
+        if all(type(owner) is nn.Embedding or isinstance(owner, SoftmaxHead) for owner in _owners(model, weight))
+    ]
 
 
-def _is_prepackable(weight: Tensor) -> bool:
+def _owners(model: nn.Module, weight: Tensor) -> list[nn.Module]:
+    return [module for module in model.modules() if module._parameters.get("weight") is weight]
+
+
+def _prepack_table(model: nn.Module, table: Tensor, stored: LazyTensor, backend: Backend) -> None:
+    owners = _owners(model, table)
+    head = next((owner for owner in owners if isinstance(owner, SoftmaxHead)), None)
+    prepacked = cast(PrepackedLinear, _prepack_output(stored, head.bias if head else None, backend))
+    if head:
+        _set_output(head, prepacked)
+        del head.weight
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            if child in owners and child is not head:
+                setattr(parent, name, PrepackedEmbedding(prepacked.rows))
+
+
+def _prepack_output(weight: Weight, bias: Tensor | None, backend: Backend) -> Linear | None:
+    return _SmoothedLogits(weight, bias, backend) if backend.dtype == torch.int8 else backend.prepack(weight, bias)
+
+
+def _set_output(head: SoftmaxHead, output: Linear | None) -> None:
+    head.prepacked_output, head.mean_weight = output, output.mean if isinstance(output, _SmoothedLogits) else None
+
+
+def _is_prepackable(weight: Tensor | None) -> bool:
     """A weight that is not a parameter is recomputed on each call, as with weight norm."""
-    return isinstance(weight, nn.Parameter) and len(weight) >= _MIN_OUTPUTS and 0 < weight.size(1) <= MAX_INT8_INPUTS
+    is_matrix = isinstance(weight, nn.Parameter) and weight.dim() == 2
+    return weight is not None and is_matrix and len(weight) >= _MIN_OUTPUTS and 0 < weight.size(1) <= MAX_INT8_INPUTS
 
 
 def _fuse_projections(block: SelfAttention, backend: Backend) -> Linear | None:
@@ -102,9 +147,16 @@ class _SmoothedLogits:
     channel's scale moves from the weights to the activations.
     """
 
-    def __init__(self, centered: Tensor, bias: Tensor | None, backend: Backend) -> None:
-        self._scales = torch.linalg.vector_norm(centered, dim=0).clamp(min=_MIN_SCALE)
-        self._layer = cast(Linear, backend.prepack(centered.div_(self._scales), bias))
+    def __init__(self, weight: Weight, bias: Tensor | None, backend: Backend) -> None:
+        weight = weight if isinstance(weight, LazyTensor) else LazyTensor.of(weight)
+        self.mean = mean = torch.stack([rows.float().sum(0) for rows in weight.chunks()]).sum(0) / len(weight)
+        centered = weight.map(lambda rows: rows.sub_(mean))
+        squares = torch.stack([rows.square_().sum(0) for rows in centered.chunks()]).sum(0)
+        self._scales = scales = squares.sqrt().clamp(min=_MIN_SCALE)
+        self._layer = cast(PrepackedLinear, backend.prepack(centered.map(lambda rows: rows.div_(scales)), bias))
+
+    def rows(self, indices: Tensor) -> Tensor:
+        return torch.addcmul(self.mean, self._layer.rows(indices), self._scales)
 
     def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
         return self._layer(x * self._scales, activation, residual)

@@ -1,4 +1,4 @@
-"""The Transformer (Vaswani et al., 2017). With the right options it is also Marian, T5 or BART."""
+"""The Transformer (Vaswani et al., 2017). With the right options it is also Marian, NLLB, T5 or BART."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,7 +16,7 @@ from nmt.models.kv_cache import CacheShape, KVCache
 from nmt.models.layers.blocks import BackendModule, BlockOptions
 from nmt.models.layers.distance_bias import CROSS_SLOPE, SELF_SLOPE, NeighborMixing, RelativePositionBias, alibi_table
 from nmt.models.layers.embeddings import embed_tokens, embedding, embeddings, sinusoids
-from nmt.models.layers.head import output_head
+from nmt.models.layers.head import SoftmaxHead, output_head
 from nmt.models.layers.transformer_layers import DecoderLayer, EncoderLayer, are_stock_layers, cross_attention_of
 from nmt.models.overrides import is_stock, overrides
 from nmt.models.state import DecodeState, Memory
@@ -38,6 +38,7 @@ _DECODER_METHODS = (
 class Transformer(ContinuousBatchingModel, BackendModule):
     """`options` are those of `TransformerConfig`. A subclass keeps the fast paths of the parts that it leaves alone."""
 
+    head: SoftmaxHead
     is_capturable = is_thread_safe = True
     fused_encoder: Stack | None = None  # set by `use_backend`; these replace the loops over layers
     fused_decoder: Stack | None = None
@@ -200,8 +201,9 @@ class Transformer(ContinuousBatchingModel, BackendModule):
     def _add_position(self, x: Tensor, positions: Tensor, table: nn.Embedding | None, norm: nn.Module | None) -> Tensor:
         config = self.config
         scale = config.width**0.5 if config.scale_embedding else 1.0
-        if config.positions == "sinusoid":
-            x = torch.add(sinusoids(positions, config.width).to(x.dtype), x, alpha=scale)
+        if config.positions.endswith("sinusoid"):
+            encodings = sinusoids(positions, config.width, like_fairseq=config.positions == "fairseq_sinusoid")
+            x = torch.add(encodings.to(x.dtype), x, alpha=scale)
         elif table:  # a rejected draft token or a finished row may be past the end of the table
             x = torch.add(table(positions.clamp(max=config.max_positions - 1)), x, alpha=scale)
         elif config.scale_embedding:

@@ -1,11 +1,15 @@
 """Getting and setting a model's weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from nmt.io.lazy_tensors import LazyTensor
+
+Unread = Mapping[Tensor, LazyTensor]  # parameters that have no values yet, and where those are stored
 
 
 def distinct_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -18,26 +22,30 @@ def distinct_weights(model: nn.Module) -> dict[str, Tensor]:
 
 def load_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
     """The inverse of `distinct_weights`."""
-    if mismatched := weights.keys() ^ distinct_weights(model).keys():
-        raise RuntimeError(f"the weights and the architecture differ in {min(mismatched)}")
+    _check_names(model, weights)
     model.load_state_dict(weights, strict=False)
 
 
-def assign_weights(model: nn.Module, weights: dict[str, Tensor]) -> set[int]:
-    """Like `load_weights`, but share memory where dtypes match. Returns the addresses of the given tensors."""
-    for name, parameter in model.named_parameters():
-        weight = weights.get(name)
-        if weight is not None and (weight.shape, weight.dtype) == (parameter.shape, parameter.dtype):
-            parameter.data = weight
-    load_weights(model, weights)
-    return {tensor.data_ptr() for tensor in weights.values()}
+def match_parameters(model: nn.Module, weights: Mapping[str, LazyTensor]) -> Unread:
+    """Like `load_weights`, but load only the buffers. The parameters are left for `read_parameters`."""
+    _check_names(model, weights)
+    parameters = dict(model.named_parameters())
+    for name, parameter in parameters.items():
+        if (shape := weights[name].shape) != parameter.shape:
+            raise RuntimeError(f"size mismatch for {name}: {list(shape)} is stored, not {list(parameter.shape)}")
+    model.load_state_dict({name: weights[name].load() for name in weights.keys() - parameters}, strict=False)
+    return {parameter: weights[name] for name, parameter in parameters.items()}
 
 
-def clone_assigned_weights(model: nn.Module, assigned: set[int]) -> None:
-    """Copy the parameters that still share memory. It may map a file, which would stay resident and could change."""
-    for parameter in model.parameters():
-        if parameter.data_ptr() in assigned:
-            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+def read_parameters(unread: Unread, device: torch.device, dtype: torch.dtype) -> None:
+    """Read a tensor at a time, so that the host never holds a GPU's model, nor fp32 copies of a bf16 one."""
+    for parameter, stored in unread.items():
+        parameter.data = stored.load().to(device, dtype)
+
+
+def _check_names(model: nn.Module, weights: Mapping[str, object]) -> None:
+    if mismatched := weights.keys() ^ distinct_weights(model).keys():
+        raise RuntimeError(f"the weights and the architecture differ in {min(mismatched)}")
 
 
 class SkipInit(TorchFunctionMode):

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from nmt.io.lazy_tensors import Weight, as_tensor
 from nmt.ops import cached_attention
 from nmt.ops.attention import Mask, apply_rope, attention
 from nmt.ops.cached_attention import SlotMask
@@ -67,13 +68,13 @@ class Backend:
         return self.model_dtype
 
     def prepack(
-        self, weight: Tensor, bias: Tensor | None, is_cached: bool = False, owns_residual: bool = False
+        self, weight: Weight, bias: Tensor | None, is_cached: bool = False, owns_residual: bool = False
     ) -> Linear | None:
         """Prepack a linear layer's weights for inference, or return None to leave the layer as it is.
 
         `is_cached` means that its output goes to a KV cache, and `owns_residual` that it may overwrite the residual.
         """
-        return QuantizedLinear(weight, bias) if self.dtype == torch.int8 else None
+        return QuantizedLinear(as_tensor(weight), bias) if self.dtype == torch.int8 else None
 
     def fuse(self, layers: Layers, heads: int, scale: float, post_norm: bool, activation: str) -> Stack | None:
         """Fuse an encoder or a decoder into one kernel call, or return None to run its modules."""

@@ -92,7 +92,8 @@ class _ChunkedSoftmaxLoss(torch.autograd.Function):
         if needs_gradient:
             from_logits = prepack_weight(kernels, cast, dtype, is_transposed=False)
             hidden_gradient = hidden.new_empty(hidden.shape, dtype=torch.float32)
-            weight_gradient = (hidden_sum * (-smoothing / len(weight))).repeat(len(weight), 1)
+            is_frozen = not ctx.needs_input_grad[1]
+            weight_gradient = None if is_frozen else (hidden_sum * (-smoothing / len(weight))).repeat(len(weight), 1)
             bias_gradient = None if bias is None else (total_weight * (-smoothing / len(weight))).repeat(len(bias))
             extra_gradient = None if log_extra is None else torch.empty_like(log_extra)
             ctx.save_for_backward(hidden_gradient, weight_gradient, bias_gradient, extra_gradient)
@@ -117,8 +118,9 @@ class _ChunkedSoftmaxLoss(torch.autograd.Function):
             factor, transposed = token_weight * softmax_factor / total, PrepackedMatrix(kernels, gradient, dtype)
             d_states = from_logits.gemm(gradient, Epilogue(hidden_gradient[rows]))
             d_states.mul_(factor).addcmul_(token_weight, mean_weight, value=-smoothing)
-            weighted = PrepackedMatrix(kernels, states * factor, dtype)
-            weighted.gemm_transposed(transposed, Epilogue(weight_gradient, residual=weight_gradient))
+            if weight_gradient is not None:
+                weighted = PrepackedMatrix(kernels, states * factor, dtype)
+                weighted.gemm_transposed(transposed, Epilogue(weight_gradient, residual=weight_gradient))
             if bias_gradient is not None:
                 transposed.gemm(factor[:, 0], Epilogue(bias_gradient, residual=bias_gradient))
         return loss

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from nmt.io.lazy_tensors import Weight, as_tensor
 from nmt.ops.attention import Mask
 from nmt.ops.backend import REFERENCE, Backend, Linear
 from nmt.ops.cached_attention import SlotMask
@@ -25,13 +26,13 @@ class ParityCheckBackend(Backend):
         self.fuses_projections, self.has_varlen_kernel = backend.fuses_projections, backend.has_varlen_kernel
 
     def prepack(
-        self, weight: Tensor, bias: Tensor | None, is_cached: bool = False, owns_residual: bool = False
+        self, weight: Weight, bias: Tensor | None, is_cached: bool = False, owns_residual: bool = False
     ) -> Linear | None:
         if not (layer := self._backend.prepack(weight, bias, is_cached, owns_residual)):
             return None
 
         def compared(x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
-            expected = linear_reference(x, weight, bias, activation, residual)
+            expected = linear_reference(x, as_tensor(weight), bias, activation, residual)
             return _compare("a linear layer", layer(x, activation, residual), expected, self._tolerance)
 
         return compared

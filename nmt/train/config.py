@@ -48,6 +48,11 @@ class LoopConfig:
     average_decay: float = option(
         0.0, "Decay of an EMA of the weights to validate and save, such as 0.999. 0 is off.", low=0, below=1
     )
+    freeze: list[str] | None = option(
+        None,
+        "Parts of init to keep as they are, which saves memory and time. embeddings includes the output layer.",
+        choices=("embeddings", "encoder"),
+    )
     micro_batch_tokens: int | None = option(
         None,
         "Tokens per forward pass, with gradient accumulation. It affects only speed and memory. Unset: 4,096 on a "
@@ -98,6 +103,8 @@ class LoopConfig:
     tensorboard: bool = option(False, "Also log to out/tensorboard. Needs nmt[tensorboard].")
 
     def __post_init__(self) -> None:
+        if isinstance(self.freeze, str):
+            self.freeze = [self.freeze]
         if callable(metric := self.valid_metric) or (isinstance(metric, str) and "." in metric):
             return
         self.valid_metric = name = str(metric).lower()
@@ -129,7 +136,12 @@ class TrainConfig:
     allow_code: bool = option(False, "Let init import the custom model class it names. Not needed if you name it too.")
     allow_changed_code: bool = option(False, "Resume even though the custom model's code has changed.")
     source_lang: str | None = option(
-        None, "Source language, such as de. The model stores it for sentence splitting. Unset: that of init."
+        None, "Source language of the corpora, such as en. It becomes the model's default. Unset: that of init."
+    )
+    target_lang: str | None = option(
+        None,
+        "Target language of the corpora, such as de. It becomes the language token, tag or task prefix of a "
+        "multilingual init, and corpora of several target languages get tags such as <2de>. Unset: that of init.",
     )
     seed: int = option(1, "Seed for the weights, dropout and data order.", low=0, below=2**63)
     devices: Any = devices_option()

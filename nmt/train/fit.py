@@ -30,14 +30,15 @@ from nmt.train.config import TrainConfig
 from nmt.train.hooks.callback import check_callbacks
 from nmt.train.hooks.metric import resolve_metric
 from nmt.train.hooks.runner import restore_callbacks
-from nmt.train.init_weights import load_init_weights
+from nmt.train.init.freezing import freeze
+from nmt.train.init.pretrained_vectors import check_vectors, init_embeddings
+from nmt.train.init.weights import load_init_weights
 from nmt.train.loader import data_loader
 from nmt.train.logging.tensorboard import writer_class
 from nmt.train.optim.config import CustomOptimizerConfig
 from nmt.train.optim.custom import resolve_optimizer
 from nmt.train.perf.compile import check_layer_options
 from nmt.train.plan import TrainPlan, make_plan
-from nmt.train.pretrained_vectors import check_vectors, init_embeddings
 from nmt.train.run.best_model import BestModel, restore_weights
 from nmt.train.run.folder import RunFolder
 from nmt.train.run.record import RunLog, record_start
@@ -121,6 +122,8 @@ def _check_config(config: TrainConfig, folder: RunFolder) -> None:
         load_tokenizer(config.train.valid_tokenize)
     if config.train.tensorboard:
         writer_class()
+    if config.train.freeze and not config.init:
+        raise UserError("train.freeze would keep random weights; give init, or leave it out")
     if config.init and config.data.tokenizer:
         parent = folder.path if folder.has_model else config.init  # a run resumes even if `init` has been deleted
         if config.data.tokenizer != NO_TOKENIZER or not _is_segmented(parent):
@@ -159,6 +162,9 @@ def _train(plan: TrainPlan, folder: RunFolder, code: UserCode, ranks: Ranks) -> 
     if plan.init and ranks.is_main:  # DDP broadcasts the weights to the other ranks
         log.info(f"Starting from {config.init}, with its architecture and tokenizers.")
         load_init_weights(plan.init, model, plan.spec)
+    if config.train.freeze:
+        with nullcontext() if ranks.is_main else errors_only():
+            freeze(model, config.train.freeze)
     has_vectors = config.vectors.files() and not plan.checkpoint
     loaded_rows = ranks.run_on_main(partial(init_embeddings, model, data, config)) if has_vectors else {}
     with (

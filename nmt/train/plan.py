@@ -33,11 +33,12 @@ from nmt.models.config import TransformerConfig, UniversalConfig
 from nmt.models.custom.config import CustomConfig
 from nmt.models.custom.factors import check_reads_factors
 from nmt.train.config import TrainConfig
-from nmt.train.fine_tuning import choose_model
 from nmt.train.hooks.metric import ValidMetric
+from nmt.train.init.architecture import choose_model
+from nmt.train.init.pretrained_vectors import check_vector_files
+from nmt.train.languages import resolve_languages
 from nmt.train.optim.config import AutoConfig, MuonConfig
 from nmt.train.optim.schedule import Progress
-from nmt.train.pretrained_vectors import check_vector_files
 from nmt.train.run import resume
 from nmt.train.run.early_stopping import ValidationHistory
 from nmt.train.run.folder import RunFolder
@@ -75,7 +76,7 @@ def make_plan(
     parent_folder = folder.path if folder.has_model else find_model(config.init) if config.init else None
     parent = load_spec(parent_folder, allow_code=True) if parent_folder else None  # loading a spec runs no code
     saved = saved and migrate_changeable_options(saved, parent.config.options() if parent and folder.has_model else {})
-    config = replace(config, source_lang=config.source_lang or (parent.usage.source_lang if parent else None))
+    config = resolve_languages(config, parent)
     config = replace(config, model=choose_model(config, parent, parent_folder, overrides))
     source = None if config.data.tokenizer == NO_TOKENIZER else config.data.tokenizer
     user_tokenizers = Tokenizers.from_files(source, config.data.target_tokenizer or source) if source else None
@@ -90,8 +91,10 @@ def make_plan(
     config = _with_saved_defaults(_clamp_max_length(config), saved, is_segmented or factor_count > 0)
     dtype = config.model.usable_dtype(dtype)
     code_digest = config.model.code_digest() if isinstance(config.model, CustomConfig) else None
+    has_tokens = bool(tokenizers and tokenizers.target.vocabulary.languages)
+    fixed_options = partial(resume.fixed_options, user_tokenizers=user_tokenizers, has_language_tokens=has_tokens)
     if saved:
-        resume.check_same_run(folder.path, saved, config, resume.fixed_options(config, user_tokenizers))
+        resume.check_same_run(folder.path, saved, config, fixed_options(config))
         resume.check_same_code(folder.path, saved, config, code_digest)
     else:
         check_vector_files(config)
@@ -118,7 +121,7 @@ def make_plan(
     valid_sets = _valid_sets(config, data, extra_valid)
     texts = {name: valid.prefix + fingerprint_valid(*extra_valid[valid.key]) for name, valid in valid_sets.items()}
     identity = {
-        "settings": resume.fixed_options(config, user_tokenizers),
+        "settings": fixed_options(config),
         "changeable": resume.changeable_options(config, metric, texts),
         "texts": data.fingerprints,
         "tokenizers": data.tokenizers.digest(),
@@ -132,6 +135,7 @@ def make_plan(
     usage = learn_usage(config, data, parent.usage if parent and not forgets_tasks else Usage())
     model = config.model.picklable()
     spec = ModelSpec(model, data.tokenizers, input_limit, corrects, usage=usage, code_digest=code_digest)
+    spec = replace(spec, family=parent.family if parent else None)
     if factor_count and isinstance(model, CustomConfig):
         check_reads_factors(spec.build_empty(), data.tokenizers.source_vocabulary)
     init = None if saved else parent_folder
@@ -196,7 +200,7 @@ def _valid_sets(config: TrainConfig, data: PreparedData, extra_valid: dict[str, 
     tokenize = None if config.train.valid_tokenize == _bleu_tokenizer(data) else config.train.valid_tokenize
     corpora = config.data.extra_valid_sets()
     return {
-        name: ValidSet(key, pairs, gold, corpora[key].source_prefix(), tokenize)
+        name: ValidSet(key, pairs, gold, corpora[key].source_prefix(), tokenize, corpora[key].languages)
         for name, (key, (pairs, gold)) in zip(config.data.valid_sets, extra_valid.items(), strict=True)
     }
 

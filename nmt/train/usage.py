@@ -11,6 +11,7 @@ from nmt.data.source_tags import SourceTag
 from nmt.formats.usage import Usage
 from nmt.log import log
 from nmt.text.correction.tokenized import are_tokenized
+from nmt.text.languages import base_language
 from nmt.text.sentences import split_sentences
 from nmt.text.subwords import MARKERS, find_segmentation
 from nmt.train.config import TrainConfig
@@ -24,13 +25,14 @@ _LANGUAGE_TAG = r"(?:>>[\w-]+<<|<2[\w-]+>|__[\w-]+__) "
 
 def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage:
     """`parent` is the usage of the model that the run starts from."""
-    language, known = config.source_lang, (*filter(None, parent.tags), *parent.inherited_tags)
+    known = (*filter(None, parent.tags), *parent.inherited_tags)
     corpora, tags, several, total = config.data.corpora(), set(), 0.0, 0.0
     tokenized = 0.0
     for key, passes in config.data.passes(data.sizes).items():
         if not (pairs := passes * data.sizes[key]):
             continue
         tag = SourceTag.from_corpus(corpora[key], data.tokenizers.source)
+        language = base_language(corpora[key].source_lang)
         sample = partial(_sample_sources, data, key, tag)
         tags |= {tag.prefix} if tag.prefix else _inline_tags(sample, known)
         several += pairs * np.mean([len(split_sentences(line, language)) > 1 for line in sample(_SAMPLE_LINES)]).item()
@@ -41,7 +43,8 @@ def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage
         log.info(f"{several / total:.0%} of the sources have several sentences, so this model will get whole lines.")
     trained_tags = tuple(sorted(tags)) if any(tags) else ()
     return Usage(
-        source_lang=language,
+        source_lang=config.source_lang,
+        target_lang=config.target_lang,
         split_sentences=splits and not data.tokenizers.are_segmented,
         summarises=not splits and len(data.target.tokens) < _MAX_SUMMARY_RATIO * len(data.source.tokens),
         tags=trained_tags,

@@ -95,6 +95,7 @@ class ValidSet(NamedTuple):
     gold: Sequence[AnnotatedSentence] | None  # the annotators' edits, if it came from M2
     prefix: str  # the source tag
     tokenize: str | None
+    languages: tuple[str | None, str | None] = (None, None)
 
 
 def labeled_scores(entry: Mapping[str, Any], valid_set: str = "") -> dict[str, str]:
@@ -169,7 +170,7 @@ class Validator:
             # No CUDA graphs: a failed capture can break torch's RNG, which training needs.
             copy = for_search(self._spec.build_with(weights))
             make_replica = partial(build_replica, [copy], spec, self._precision)
-            return prepare_replica([(copy, dtype)], device, make_replica, may_capture=False)[0]
+            return prepare_replica([(copy, dtype, {})], device, make_replica, may_capture=False)[0]
         # A custom model may have state that a copy would lack, and in fp32 the kernels do little for it.
         model = self._spec.build_with(weights).to(device) if ema else model
         return build_replica([for_search(model)], spec, self._precision)
@@ -188,11 +189,14 @@ class _SetValidator:
         batch_tokens: int,
         ranks: Ranks,
     ) -> None:
-        key, pairs, self._gold, prefix, self._tokenize = valid
+        key, pairs, self._gold, prefix, self._tokenize, (source_lang, target_lang) = valid
+        tokenizers = spec.tokenizers.in_languages(source_lang, target_lang)
         if not prefix and len(tags := spec.usage.tags) == 1 and not any(pair[0].startswith(tags) for pair in pairs):
             prefix = tags[0]  # nmt-translate also adds a model's only tag
         self._metric, self._function, self._ranks = metric, function, ranks
-        self._search = SearchConfig(beam=config.train.valid_beam, source_prefix=prefix)
+        self._search = SearchConfig(beam=config.train.valid_beam, source_prefix=prefix, source_lang=source_lang)
+        if tokenizers.target.vocabulary.languages:  # a language tag is in the prefix already
+            self._search.target_lang = target_lang
         if config.train.micro_batch_tokens:  # the user is short of memory
             self._search.batch_tokens, self._search.batch_size = batch_tokens, max(batch_tokens // _SLOT_TOKENS, 1)
         elif ranks.device.type == "cuda":  # training needs the memory back
@@ -209,7 +213,7 @@ class _SetValidator:
             # Truncate for the loss only, so that no line needs more memory than training does.
             return [ids[: config.data.max_length] for ids in tokenizer.encode(texts)]
 
-        tokenizers, examples = spec.tokenizers, list(filter(all, pairs))
+        examples = list(filter(all, pairs))
         sources = encode(tokenizers.source, [prefix + example[0] for example in examples])
         targets = encode(tokenizers.target, [example[1] for example in examples])
         self._pairs = TokenPairs(

@@ -14,6 +14,7 @@ from pretrained import checkpoint, pytestmark  # noqa: F401
 
 import nmt
 from nmt.decode.engine import pools
+from nmt.decode.processing.direction import Direction
 from nmt.decode.processing.glossary import Glossary
 from nmt.decode.request import required_tokens
 from nmt.decode.terms import CompetitorCache, Competitors, Term, VocabularyMasks
@@ -22,6 +23,11 @@ from nmt.io.glossary import glossary_from_mapping
 SOURCES = [source for source, _ in UNSEEN[:24]]
 TERMS = {"driver": "Chauffeur", "doctor": "Frau Dr. Öz", "francs": "CHF", "lost": "verloren", "a quarter": "15 min"}
 EOS, SPACED, BARE, MARK = 3, (4, 5), (6, 7), 8  # a toy vocabulary: words start with SPACED and go on with BARE
+PROMPT = (2,)
+
+
+def glossary_for(terms, spec):
+    return Glossary(glossary_from_mapping(terms), spec, "", Direction("", spec.tokenizers, []))
 
 
 def holds(text, term):
@@ -41,14 +47,16 @@ class Constraints(NamedTuple):
 
 def toy_search(model, sources, constraints, **options):
     arrays = (np.isin(np.arange(9), tokens).tobytes() for tokens in ([EOS, *SPACED, MARK], [2, MARK]))
-    masks = VocabularyMasks(*arrays, baseline_probes=(((4,),), ((5, 6),), ((7,),)))
+    masks = VocabularyMasks(*arrays, baseline_probes=((PROMPT, (4,)), (PROMPT, (5, 6)), (PROMPT, (7,))))
     return engines.search(model, sources, 9, each=[one._asdict() for one in constraints], masks=masks, **options)
 
 
 def toy_term(rng):
     spaced = [rng.choice(SPACED), *rng.choices([*SPACED, *BARE, MARK], k=rng.randrange(3))]
     bare = rng.choice([spaced, rng.choices(BARE, k=rng.randrange(1, 3)) + spaced[1:]])
-    return Term(str(spaced), spaced, bare, True, spaced[-1] != MARK, ((rng.randrange(4, 9),),), rng.choice([1, 1, 2]))
+    return Term(
+        str(spaced), spaced, bare, True, spaced[-1] != MARK, (PROMPT, (rng.randrange(4, 9),)), rng.choice([1, 1, 2])
+    )
 
 
 def toy_holds(ids, term):
@@ -86,7 +94,7 @@ def test_a_wide_beam_finds_every_output_that_holds_the_terms_with_room_to_spare(
     def avoid_eos(log_probs, context):  # a likely EOS would move the deadline up
         log_probs[:, :, EOS] -= 100
 
-    model, terms = random_model(9), [Term("a", [4, 6], [7, 6], True, True, ((4,),))]
+    model, terms = random_model(9), [Term("a", [4, 6], [7, 6], True, True, (PROMPT, (4,)))]
     space = [list(ids) for length in (1, 2, 3) for ids in product(range(4, 9), repeat=length)]
     allowed = sorted(ids for ids in space if toy_holds(ids, terms[0]))
     (results,) = toy_search(
@@ -115,9 +123,7 @@ def test_the_longest_match_of_whole_words_wins(translator, line, expected):
     terms = {"ice": "Eis", "ice cream": "Eiscreme", "cream cake shop": "Konditorei", "dog": "Hund", "US": "USA"}
     terms |= {"bill": "Rechnung", "Bill": "Willi", "café": "Kaffee", "o'clock": "Uhr", "C++": "Cpp", "电脑": "Rechner"}
     terms |= {"T-shirt": "Leibchen", "Straße": "Gasse", "won": "gewann"}
-    assert [
-        term.text for _, term in Glossary(glossary_from_mapping(terms), translator._spec, "").find(line)
-    ] == expected
+    assert [term.text for _, term in glossary_for(terms, translator._spec).find(line)] == expected
 
 
 @pytest.mark.parametrize(
@@ -193,7 +199,7 @@ def test_a_letter_that_is_written_in_bytes_is_not_a_word_boundary(prefix):
 
 def test_a_special_token_that_writes_nothing_ends_no_word():
     spec = nmt.Translator.load(checkpoint("t5"), devices="cpu", precision="fp32")._spec
-    ends_word = Glossary(glossary_from_mapping({"a": "Der"}), spec, "").masks.ends_word
+    ends_word = glossary_for({"a": "Der"}, spec).masks.ends_word
     silent = [token for token in range(len(ends_word)) if spec.tokenizers.target.decode([[token]]) == [""]]
     assert [spec.target_tokens[token] for token in silent if ends_word[token]] == ["</s>", "▁"]
 

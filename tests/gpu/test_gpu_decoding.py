@@ -26,7 +26,7 @@ from nmt.parallel.devices import choose_dtype
 def replica_and_graphs(model, device, precision="auto", use_graphs=True):
     """As `Translator.load` prepares a model, but without a tokenizer."""
     make_replica = partial(Replica, model, [vocabulary(VOCAB_SIZE)], vocabulary(VOCAB_SIZE), precision)
-    return prepare_replica([(model, choose_dtype(precision, [device]))], device, make_replica, use_graphs)
+    return prepare_replica([(model, choose_dtype(precision, [device]), {})], device, make_replica, use_graphs)
 
 
 def engine_for(*arguments, **options):

@@ -203,6 +203,8 @@ TINY_RUNS = {
     "decode --model t5 --lines 4 --cases single --repeats 1 --chart chart.svg": r"\| CTranslate2 int8 .* 1.00",
     "decode-gpu --device cpu --model transformer_tiny --vocab-size 400 --training-pairs 200 --minutes 0.01 --lines 2 "
     "--batch-sizes 2": r"\| beam 4, one sentence at a time \| \d",
+    "decode-large --pieces trained/tokenizer.model --vocabulary 600 --width 16 --layers 1 --lines 2 --length 3 "
+    "--cases greedy --batch-sizes 2 --repeats 1": r"\| CTranslate2 \| [\d,.]+ \| 1.00 \|",
     "host trained --lines 50 --repeats 1": r"\| 1 core\(s\) .* 1.00",
     "length --model universal_tiny --repeats 1": r"\| 32 \| 4 \| ",
     "glossary trained --repeats 1": r"\| invented \| (\d+) \| \d+ \| \1 \|",
@@ -278,8 +280,6 @@ def test_every_subcommand_has_a_tiny_run():
 @pytest.mark.slow
 @pytest.mark.parametrize("command", TINY_RUNS, ids=lambda command: command.split()[0])
 def test_a_subcommand_runs_at_a_tiny_size(command, bench_folder):
-    if command.startswith("decode") and not find_spec("ctranslate2"):
-        pytest.skip("CTranslate2 is not installed")
     path = os.pathsep.join([str(ROOT), os.environ["PYTHONPATH"]])
     env = os.environ | {"NMT_DATA": str(bench_folder), "PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
     argv = [sys.executable, "-m", "tools.bench", *command.split()]

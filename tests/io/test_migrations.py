@@ -12,6 +12,7 @@ def test_an_old_model_manifest_gains_the_newer_fields():
         "max_input_length": 64,
         "corrects": False,
         "source_lang": None,
+        "target_lang": None,
         "split_sentences": True,
         "summarises": False,
         "tags": [],
@@ -77,7 +78,7 @@ def test_a_training_state_gains_the_newer_parts():
 
 def test_an_old_prepared_manifest_gains_only_the_fields_that_it_lacks():
     old = {"format_version": 2, "sizes": {"data.train": 50}, "has_gold": True}
-    added = {"tags": {}, "copy_augmentation": 0, "extended_from": None, "file_checksums": {}}
+    added = {"tags": {}, "copy_augmentation": 0, "extended_from": None, "languages": {}, "file_checksums": {}}
     assert migrations.migrate_prepared_manifest(old) == old | added
     assert len(old) == 3
 

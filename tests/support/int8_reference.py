@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from nmt.io.lazy_tensors import as_tensor
 from nmt.ops.activation import ACTIVATIONS
 from nmt.ops.backend import Backend
 from nmt.ops.cpu.backend import CpuBackend
@@ -38,7 +39,7 @@ class CheckedInt8Linear:
 
     def __init__(self, layer, weight, bias=None, sums_in_16_bits=False):
         self.layer, self.calls = layer, 0
-        self.weight, self.scales = quantized_weight(weight.detach(), sums_in_16_bits)
+        self.weight, self.scales = quantized_weight(as_tensor(weight).detach(), sums_in_16_bits)
         self.bias = torch.zeros(()) if bias is None else bias.detach().double()
 
     def __call__(self, x, activation=None, residual=None):

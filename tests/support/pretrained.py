@@ -24,9 +24,9 @@ transformers.logging.disable_progress_bar()
 ENGLISH, GERMAN = ([pair[side] for pair in PAIRS[:400]] + ["<x/> s"] for side in (0, 1))
 POSITIONS = 96  # of BART
 _SCRATCH = TemporaryDirectory()
-_T5 = {"d_model": 16, "d_ff": 24, "num_heads": 2, "d_kv": 8, "num_layers": 2, "decoder_start_token_id": 0}
-_POST_NORM = {"d_model": 16, "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 24, "decoder_ffn_dim": 24}
-_POST_NORM |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "forced_eos_token_id": None}
+T5 = {"d_model": 16, "d_ff": 24, "num_heads": 2, "d_kv": 8, "num_layers": 2, "decoder_start_token_id": 0}
+POST_NORM = {"d_model": 16, "encoder_layers": 2, "decoder_layers": 2, "encoder_ffn_dim": 24, "decoder_ffn_dim": 24}
+POST_NORM |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "forced_eos_token_id": None}
 
 
 def edit_json(path, **changes):
@@ -46,7 +46,7 @@ def _t5(folder, **options):
     """It has tokenizer.json, and more rows than pieces."""
     _train_pieces(folder / "spiece.model", ENGLISH + GERMAN, pad_id=0, eos_id=1, unk_id=2)
     transformers.T5Tokenizer.from_pretrained(folder).save_pretrained(folder)
-    return transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=200, **_T5 | options))
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=200, **T5 | options))
 
 
 def _flan(folder):
@@ -63,7 +63,7 @@ def _bart(folder, forced_bos=0, **options):
     pairs.train_from_iterator(ENGLISH + GERMAN, vocab_size=420, special_tokens=special_tokens, show_progress=False)
     pairs.save_model(str(folder))
     transformers.BartTokenizer.from_pretrained(folder).save_pretrained(folder)
-    config = transformers.BartConfig(vocab_size=420, max_position_embeddings=POSITIONS, **_POST_NORM | options)
+    config = transformers.BartConfig(vocab_size=420, max_position_embeddings=POSITIONS, **POST_NORM | options)
     model = transformers.BartForConditionalGeneration(config)
     model.generation_config.forced_bos_token_id = forced_bos
     return model
@@ -84,7 +84,7 @@ def _marian(folder, separate_vocabs=False, **options):
     pad = sizes[1] - 1
     options |= {"pad_token_id": pad, "decoder_start_token_id": pad, "eos_token_id": 0}
     options |= {"vocab_size": sizes[0], "decoder_vocab_size": sizes[1], "activation_function": "swish"}
-    model = transformers.MarianMTModel(transformers.MarianConfig(scale_embedding=True, **_POST_NORM | options))
+    model = transformers.MarianMTModel(transformers.MarianConfig(scale_embedding=True, **POST_NORM | options))
     model.generation_config.bad_words_ids = [[pad]]
     return model
 
@@ -100,23 +100,40 @@ MAKERS = {
 }
 
 
-@cache
 @torch.no_grad()
+def randomize(model):
+    for key, weight in model.named_parameters():
+        if weight.requires_grad:  # large enough that every weight shows in the output
+            weight.normal_(float("norm.weight" in key or "layernorm_embedding.weight" in key), 0.4)
+            weight.mul_(0.2 if key.endswith(".bias") else 1)  # else the biases drown the source
+    model.lm_head.weight[model.config.eos_token_id] *= 2  # so that some outputs end by themselves
+    if hasattr(model, "final_logits_bias"):
+        model.final_logits_bias.normal_(0, 0.5)[0, model.config.eos_token_id] = 2
+    return model
+
+
+@cache
 def checkpoint(name):
     """Its folder, which tests must not change."""
     (folder := Path(_SCRATCH.name, name)).mkdir()
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = MAKERS[name](folder)
-        for key, weight in model.named_parameters():
-            if weight.requires_grad:  # large enough that every weight shows in the output
-                weight.normal_(float("norm.weight" in key or "layernorm_embedding.weight" in key), 0.4)
-                weight.mul_(0.2 if key.endswith(".bias") else 1)  # else the biases drown the source
-        model.lm_head.weight[model.config.eos_token_id] *= 2  # so that some outputs end by themselves
-        if hasattr(model, "final_logits_bias"):
-            model.final_logits_bias.normal_(0, 0.5)[0, model.config.eos_token_id] = 2
-    model.save_pretrained(folder)
+        randomize(MAKERS[name](folder)).save_pretrained(folder)
     return folder
+
+
+@torch.no_grad()
+def save_adapter(base, folder, **options):
+    """Returns PEFT's model, unmerged, with random values in all that it would train."""
+    import peft  # late, since it takes a second
+
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(base)
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_2_SEQ_LM", r=4, lora_alpha=6, **options)).eval()
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.add_(torch.randn_like(weight), alpha=0.2)
+    model.save_pretrained(folder)
+    return model
 
 
 def t5_small():

@@ -281,7 +281,7 @@ def test_a_folders_sole_tag_is_added_for_searching_and_scoring(trained_copy, tra
     ("options", "message"),
     [
         ({"raw": True, "protect": "a"}, "no effect with raw=true"),
-        ({"source_lang": "German"}, "such as de"),
+        ({"source_lang": "Deutsch"}, "such as de"),
         ({"split_sentences": "no"}, "True or False"),
         ({"protect": ["a"]}, "must be a string"),
         ({"source_prefix": None}, "must be a string"),

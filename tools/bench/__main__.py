@@ -12,6 +12,7 @@ PROGRAM = "python -m tools.bench"
 GROUPS = {  # subcommand: (module, summary)
     "Decoding": {
         "decode": ("decode.cpu", "t5-small on a CPU, against CTranslate2 and transformers"),
+        "decode-large": ("decode.large", "a model of NLLB-600M's sizes on a CPU, against CTranslate2"),
         "decode-gpu": ("decode.gpu", "a Transformer on a GPU, against CTranslate2"),
         "host": ("decode.host", "how fast the host's CPU can feed a GPU"),
         "length": ("decode.length", "the time per token as outputs get longer"),

@@ -32,15 +32,17 @@ _UNICODE_BLOCKS = (
 
 @dataclass(frozen=True)
 class NoiseTransform:
-    generators: dict[range, tuple[NoiseGenerator, SourceTag]]  # by the rows of each noisy corpus
+    generators: dict[range, tuple[NoiseGenerator, SourceTag, tuple[str | None, str | None]]]  # by each corpus's rows
     tokenizers: Tokenizers
     max_length: int
 
     def __call__(self, shard: DataShard) -> TokenPairs:
         """Add errors to the sources of the noisy corpora. A pair that grows too long stays as it was."""
-        rng, tokenizer = random.Random(shard.seed), self.tokenizers.source
+        rng = random.Random(shard.seed)
         sources, targets = (side.lists(np.arange(len(shard.rows))) for side in (shard.pairs.source, shard.pairs.target))
-        for rows, (noise, tag) in self.generators.items():
+        for rows, (noise, tag, languages) in self.generators.items():
+            tokenizers = self.tokenizers.in_languages(*languages)
+            tokenizer = tokenizers.source
             indices = [index for index in shard.corpus_indices(rows).tolist() if tag.is_prefix_of(sources[index])]
             # <unk> does not survive decoding, so the model would learn to hallucinate the missing text.
             indices = [index for index in indices if tokenizer.vocabulary.unk not in sources[index][len(tag.ids) :]]
@@ -50,22 +52,23 @@ class NoiseTransform:
             for index, text, ids in zip(indices, texts, encoded, strict=True):
                 pair = ids, targets[index]
                 if rng.random() < noise.config.rare:
-                    pair = self._with_rare_characters(tag, text, targets[index], rng) or pair
+                    pair = self._with_rare_characters(tokenizers, tag, text, targets[index], rng) or pair
                 if max(map(len, pair)) <= self.max_length:
                     sources[index], targets[index] = pair
         target = Sentences.from_ids(targets, self.tokenizers.target.vocabulary)
-        return TokenPairs(Sentences.from_ids(sources, tokenizer.vocabulary), target)
+        return TokenPairs(Sentences.from_ids(sources, self.tokenizers.source.vocabulary), target)
 
+    @staticmethod
     def _with_rare_characters(
-        self, tag: SourceTag, source: str, target_ids: list[int], rng: random.Random
+        tokenizers: Tokenizers, tag: SourceTag, source: str, target_ids: list[int], rng: random.Random
     ) -> tuple[list[int], list[int]] | None:
         """None if the tokenizer cannot round-trip them, as a user's own may not."""
-        tokenizer = self.tokenizers.target
+        tokenizer = tokenizers.target
         source, target = _insert_rare_characters(source, tokenizer.decode([target_ids])[0], rng)
         (ids,) = tokenizer.encode([target])
         if tokenizer.decode([ids]) != [target]:
             return None
-        return self.tokenizers.source.encode([tag.prefix + source])[0], ids
+        return tokenizers.source.encode([tag.prefix + source])[0], ids
 
 
 def learn_noise(config: DataConfig, data: PreparedData) -> tuple[NoiseTransform | None, list[Example]]:
@@ -98,7 +101,10 @@ def learn_noise(config: DataConfig, data: PreparedData) -> tuple[NoiseTransform 
     if is_valid_noisy:
         noise, rng = NoiseGenerator(valid_corpus.noise, lexicons["data.train"], patterns), random.Random(0)
         valid = [(source and noise(source, rng), target) for source, target in valid]
-    generators = {rows[key]: (NoiseGenerator(corpora[key].noise, lexicons[key], patterns), tags[key]) for key in noisy}
+    generators = {
+        rows[key]: (NoiseGenerator(corpora[key].noise, lexicons[key], patterns), tags[key], corpora[key].languages)
+        for key in noisy
+    }
     return NoiseTransform(generators, data.tokenizers, config.max_length) if generators else None, valid
 
 

@@ -6,10 +6,9 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence, Sized
 from dataclasses import replace
-from functools import cached_property
 from itertools import filterfalse, product
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from sentencepiece import SentencePieceProcessor
 
@@ -27,6 +26,7 @@ _STORED_FIELDS = {name: name for name in ("size", "pad", "bos", "eos")} | {
     "forces_lead": "search_forces_bos",
     "unknown": "unk",
 }
+_LANGUAGE_FIELDS = {name: name for name in ("languages", "ends_with_language")}  # stored only if there are languages
 
 
 def threads_for(lines: Sized) -> int:
@@ -40,7 +40,7 @@ class ImportedTokenizer(ABC):
     kind: ClassVar[str]
 
     def __init__(self, vocabulary: Vocabulary, skipped_ids: Iterable[int]) -> None:
-        self.vocabulary, self._skipped_ids = vocabulary, frozenset(skipped_ids)
+        self.vocabulary, self.skipped_ids = vocabulary, frozenset(skipped_ids)
 
     @abstractmethod
     def _encode(self, texts: list[str]) -> list[list[int]]: ...
@@ -53,7 +53,7 @@ class ImportedTokenizer(ABC):
     def id_to_token(self) -> dict[int, str]: ...
 
     @abstractmethod
-    def _rules(self) -> dict[str, Any]: ...
+    def rules(self) -> dict[str, Any]: ...
 
     @abstractmethod
     def _missing_tokens(self, texts: list[str]) -> set[str]: ...
@@ -69,27 +69,35 @@ class ImportedTokenizer(ABC):
     def with_tokens(self, tokens: Sequence[str]) -> "ImportedTokenizer":
         ids = {token: index for index, token in enumerate(tokens, self.vocabulary.size)}
         vocabulary = replace(self.vocabulary, size=self.vocabulary.size + len(ids))
-        return _CLASSES[self.kind](vocabulary, self._skipped_ids - {*ids.values()}, self._rules_with(ids))
+        return _CLASSES[self.kind](vocabulary, self.skipped_ids - {*ids.values()}, self._rules_with(ids))
+
+    def with_vocabulary(self, vocabulary: Vocabulary) -> Self:
+        """A view with other special tokens, which shares the large tables."""
+        view = object.__new__(type(self))
+        vars(view).update(vars(self), vocabulary=vocabulary)
+        return view
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         sentences = self._encode([text.replace("\n", " ") for text in texts])
         return [[*self.vocabulary.forced_bos, *ids] for ids in sentences]
 
     def decode(self, sentences: Sequence[Sequence[int]]) -> list[str]:
-        kept = [list(filterfalse(self._skipped_ids.__contains__, ids)) for ids in sentences]
+        kept = [list(filterfalse(self.skipped_ids.__contains__, ids)) for ids in sentences]
         texts = iter(self._decode(list(filter(None, kept))))
         return [next(texts).replace("\n", " ").strip() if ids else "" for ids in kept]
 
     def to_bytes(self) -> bytes:
-        vocabulary = {stored: getattr(self.vocabulary, name) for stored, name in _STORED_FIELDS.items()}
-        content = {"kind": self.kind, "vocabulary": vocabulary, "silent": sorted(self._skipped_ids)}
-        return json.dumps(content | {"rules": self._rules()}).encode()
+        names = _STORED_FIELDS | (_LANGUAGE_FIELDS if self.vocabulary.languages else {})
+        vocabulary = {stored: getattr(self.vocabulary, name) for stored, name in names.items()}
+        content = {"kind": self.kind, "vocabulary": vocabulary, "silent": sorted(self.skipped_ids)}
+        return json.dumps(content | {"rules": self.rules()}).encode()
 
     @staticmethod
     def load(path: Path) -> "ImportedTokenizer":
         try:
             content = json.loads(path.read_bytes())
-            fields = {_STORED_FIELDS[key]: _to_tuples(value) for key, value in content["vocabulary"].items()}
+            names = _STORED_FIELDS | _LANGUAGE_FIELDS
+            fields = {names[key]: _to_tuples(value) for key, value in content["vocabulary"].items()}
             return _CLASSES[content["kind"]](Vocabulary(**fields), content["silent"], content["rules"])
         except OSError as error:
             raise UserError(f"cannot read the tokenizer {path}: {error.strerror}") from None
@@ -110,6 +118,7 @@ class MappedSentencePieceTokenizer(ImportedTokenizer):
     def __init__(self, vocabulary: Vocabulary, skipped_ids: Iterable[int], rules: dict[str, Any]) -> None:
         super().__init__(vocabulary, skipped_ids)
         self._stored_rules, self._ids = rules, rules["ids"]
+        self._id_to_token = {token: piece for piece, token in (*self._ids.items(), *vocabulary.languages)}
         self._processor = SentencePieceProcessor()
         self._processor.load_from_serialized_proto(base64.b64decode(rules["segmenter"]))
         added = [re.escape(token) for token in sorted(rules["whole"], key=len, reverse=True)]
@@ -141,10 +150,6 @@ class MappedSentencePieceTokenizer(ImportedTokenizer):
     def _rules_with(self, ids: dict[str, int]) -> dict[str, Any]:
         return self._stored_rules | {"ids": self._ids | ids, "spells_out": True}
 
-    @cached_property
-    def _id_to_token(self) -> dict[int, str]:
-        return {token: piece for piece, token in self._ids.items()}
-
     def id_to_token(self) -> dict[int, str]:
         return self._id_to_token
 
@@ -153,7 +158,7 @@ class MappedSentencePieceTokenizer(ImportedTokenizer):
         # SentencePiece leaves the other side's pieces as they are, including their space symbols.
         return [text.replace("▁", " ") for text in self._processor.decode(pieces, num_threads=threads_for(pieces))]
 
-    def _rules(self) -> dict[str, Any]:
+    def rules(self) -> dict[str, Any]:
         return self._stored_rules
 
 
@@ -188,7 +193,7 @@ class HuggingFaceTokenizer(ImportedTokenizer):
         # Special tokens are stored with a leading line break, so that users' text cannot match them.
         return {index: token.removeprefix("\n") or token for token, index in self._tokenizer.get_vocab().items()}
 
-    def _rules(self) -> dict[str, Any]:
+    def rules(self) -> dict[str, Any]:
         return dict(json.loads(self._json))
 
     def _missing_tokens(self, texts: list[str]) -> set[str]:
@@ -201,7 +206,7 @@ class HuggingFaceTokenizer(ImportedTokenizer):
         return {token for token in tokens if self._tokenizer.token_to_id(token) is None}
 
     def _rules_with(self, ids: dict[str, int]) -> dict[str, Any]:
-        rules, size = self._rules(), self.vocabulary.size
+        rules, size = self.rules(), self.vocabulary.size
         model = rules["model"]
         # The library numbers added tokens from the end of the model's vocabulary, so that must have no gaps.
         names = {index: token for token, index in self._tokenizer.get_vocab().items()}
@@ -215,7 +220,7 @@ class HuggingFaceTokenizer(ImportedTokenizer):
         return rules
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.vocabulary, self._skipped_ids, self._rules())
+        return type(self), (self.vocabulary, self.skipped_ids, self.rules())
 
 
 _CLASSES = {cls.kind: cls for cls in (MappedSentencePieceTokenizer, HuggingFaceTokenizer)}

@@ -17,6 +17,7 @@ from nmt.data.tokenizers.segmented import SUFFIX, SegmentedTokenizer
 from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.errors import UserError
 from nmt.io.files import write_bytes
+from nmt.text.languages import find_language
 
 # The file names of a shared, a source and a target tokenizer, by stored type.
 TOKENIZER_FILES = {
@@ -157,6 +158,14 @@ class SentencePieceTokenizer:
         }
 
 
+def in_language(tokenizer: Tokenizer, code: str | None) -> Tokenizer:
+    """The tokenizer for text in this language. Only one with language tokens differs."""
+    if not (code and isinstance(tokenizer, ImportedTokenizer) and (vocabulary := tokenizer.vocabulary).languages):
+        return tokenizer
+    name = find_language("language", code, tuple(name for name, _ in vocabulary.languages))
+    return tokenizer.with_vocabulary(vocabulary.in_language(name))
+
+
 @dataclass(frozen=True)
 class Tokenizers:
     """The source and target tokenizers, which may be the same object."""
@@ -171,6 +180,17 @@ class Tokenizers:
         """That of the model's input, which includes the factors."""
         vocabulary = self.source.vocabulary
         return replace(vocabulary, factor_sizes=self.factors.sizes) if self.factors else vocabulary
+
+    def in_languages(self, source_lang: str | None, target_lang: str | None) -> "Tokenizers":
+        source, target = in_language(self.source, source_lang), in_language(self.target, target_lang)
+        return (
+            replace(self, source=source, target=target, share_ids=self.joint) if target.vocabulary.languages else self
+        )
+
+    def for_search(self) -> "Tokenizers":
+        if not (isinstance(target := self.target, ImportedTokenizer) and target.vocabulary.ends_with_language):
+            return self
+        return replace(self, target=target.with_vocabulary(target.vocabulary.for_search()), share_ids=self.joint)
 
     def with_labels(self, sentences: Sequence[Sequence[int]], sources: Sequence[LabeledSource]) -> list[list[int]]:
         """Add the factors' labels to the token ids of `sources`."""
@@ -229,6 +249,13 @@ class Tokenizers:
             return cls(source, source)
         target = load(target_path)
         return cls(source, source if source.to_bytes() == target.to_bytes() else target)
+
+
+def append_pieces(model: bytes, characters: Sequence[str]) -> bytes:
+    """A SentencePiece model with these characters after its last piece."""
+    processor = SentencePieceProcessor(model_proto=model)
+    lowest = min(map(processor.get_score, range(len(processor))))
+    return model + b"".join(_piece(character, lowest, _NORMAL) for character in characters)
 
 
 def _special_piece(role: str) -> bytes:

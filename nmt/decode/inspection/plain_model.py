@@ -11,6 +11,7 @@ from nmt.decode.engine.client import EngineClient
 from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.loading import build_replica, start_engines
 from nmt.formats.stored_model import StoredModel
+from nmt.io.lazy_tensors import load_all
 from nmt.log import log
 from nmt.models.custom.uncached import for_search
 
@@ -23,7 +24,7 @@ class PlainModel:
     def __init__(self, stored: Sequence[StoredModel], device: torch.device) -> None:
         self._spec = EnsembleSpec([one.spec for one in stored])
         with torch.inference_mode(False):  # or its parameters could get no gradients
-            self.members = [one.spec.build_with(one.read()).to(device).eval() for one in stored]
+            self.members = [one.spec.build_with(load_all(one.open())).to(device).eval() for one in stored]
         self.modules = nn.ModuleList(self.members).eval()
         self._structure = self._stored_structure = self._read_structure()
         self._weights = self._sample_weights()

@@ -32,12 +32,16 @@ class Tokenizer:
         """That of the output, as logits processors see it."""
         return self._target.vocabulary
 
-    def encode(self, text: str | Sequence[str], add_eos: bool = False) -> Any:
-        """Return the token ids. The encoder's input ends in EOS, and `Hypothesis.tokens` does not."""
+    def encode(self, text: str | Sequence[str], add_eos: bool = False, lang: str | None = None) -> Any:
+        """Return the token ids. The encoder's input has EOS, and `Hypothesis.tokens` does not.
+
+        `lang` chooses the language token, for a model that has those.
+        """
         texts = [text] if isinstance(text, str) else text
         if not (isinstance(texts, Sequence) and all(isinstance(one, str) for one in texts)):
             raise UserError("encode takes a string, or a list of strings")
-        encoded = [ids + [self._source.vocabulary.eos] * add_eos for ids in self._source.encode(texts)]
+        encoded = tokenizer.in_language(self._source, lang).encode(texts)
+        encoded = list(map(self._source.vocabulary.with_eos, encoded)) if add_eos else encoded
         return encoded[0] if isinstance(text, str) else encoded
 
     def tokenize(self, text: str | Sequence[str]) -> Any:

@@ -64,7 +64,7 @@ def _split_prefix(line: PreprocessedLine, prefix: str) -> list[str]:
 
 
 def _encode_prefix(frontend: Frontend, text: str, number: int) -> list[int]:
-    target = frontend.spec.tokenizers.target
+    target = frontend.tokenizers.target
     (ids,), vocabulary = target.encode([text]), target.vocabulary
     if not {*vocabulary.suppressed_tokens, vocabulary.unk, vocabulary.eos}.isdisjoint(ids):
         raise UserError(
@@ -85,7 +85,7 @@ def _check_suppressed_words(frontend: Frontend, prefix: Sequence[int], terms: Se
 
 
 def _check_length(frontend: Frontend, prefix: Sequence[int], terms: Sequence[Term], number: int) -> None:
-    bos_length = len(frontend.spec.tokenizers.target.vocabulary.forced_bos)
+    bos_length = len(frontend.tokenizers.target.vocabulary.forced_bos)
     size, positions = required_tokens(prefix, terms) - (bos_length if prefix else 0), frontend.spec.position_limit
     if (limit := frontend.config.max_output_length) and size > limit:
         raise UserError(f"line {number} needs {size} tokens for its prefix and terms; raise max_output_length")

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from nmt.decode.config import KEPT_KINDS, SearchConfig
 from nmt.decode.ensemble import EnsembleSpec
+from nmt.decode.processing.direction import choose_direction
 from nmt.decode.processing.factored import FactoredTask, check_factors
 from nmt.decode.processing.glossary import Glossary
 from nmt.decode.processing.segmented import SegmentedTask, check_segmented_options
@@ -14,6 +15,7 @@ from nmt.decode.suppressed_words import compile_words
 from nmt.errors import UserError
 from nmt.text.correction.kept import KeptText
 from nmt.text.correction.task import CorrectionTask
+from nmt.text.languages import base_language
 from nmt.text.normalization import normalize
 from nmt.text.preprocess import Preprocessor
 from nmt.text.protected import compile_user_pattern
@@ -39,6 +41,8 @@ class Frontend:
             check_segmented_options(spec, config)
         self.factor_count, self._is_unsplit = factor_count, config.raw or spec.tokenizers.are_segmented
         self._is_verbatim = self._is_unsplit or factor_count > 0  # the text is not normalized
+        self.direction = choose_direction(spec, config)
+        self.tokenizers = self.direction.tokenizers
         self.spec, self.config, self._options = spec, config, dict[str, RequestOptions]()
         target, minimum = spec.tokenizers.target, config.min_output_length
         self._min_length = minimum + len(target.vocabulary.forced_bos) if minimum else 1
@@ -47,9 +51,9 @@ class Frontend:
         self.suppressed_words = compile_words(config.suppress_words or (), target, spec.members[0].usage.subwords)
         is_inferred = config.task == "auto" and (spec.corrects or config.implies_correction)
         self.corrects = config.task == "correct" or is_inferred
-        self.language = config.source_lang or spec.usage.source_lang
+        self.language = base_language(config.source_lang or spec.usage.source_lang)
         self.tags = None if config.raw else self._tags()
-        self.prefix = config.source_prefix if self.tags is None else self.tags.default or ""  # for untagged lines
+        self.prefix = self.tags.default or "" if self.tags else self.direction.source_prefix  # for untagged lines
         self.task = self._task(self.tags) if self.tags else RawTask(self.prefix, spec.alphabet)
         if not isinstance(self.task, CorrectionTask) and (used := config.edit_options):
             cause = "raw=true" if config.raw else "segmented text or factors" if self.corrects else "task=translate"
@@ -82,7 +86,7 @@ class Frontend:
         return self.spec.can_draft and (is_default or self.config.draft == "source")
 
     def _tags(self) -> Tags:
-        prefix, usage = self.config.source_prefix, self.spec.usage
+        prefix, usage = self.direction.source_prefix, self.spec.usage
         flags = {"is_pretrained": self.spec.tokenizers.are_imported, "corrects": self.corrects}
         may_be_tag = (lambda _: False) if self._is_unsplit else self.spec.alphabet.is_one_token
         return Tags(prefix, usage.tags, usage.inherited_tags, may_be_tag, **flags)
@@ -124,12 +128,13 @@ class Frontend:
     def options(self, prefix: str) -> RequestOptions:
         """Return the options for sentences that have this source prefix."""
         if not (options := self._options.get(prefix)):
-            spec, source = self.spec, self.spec.tokenizers.source
+            spec, source = self.spec, self.tokenizers.source
             options = self._options[prefix] = RequestOptions(
                 replace(self.config, beam=1) if self._may_draft else self.config,
                 source_bos_length=len(source.vocabulary.forced_bos),
                 target_bos_length=len(spec.tokenizers.target.vocabulary.forced_bos),
                 source_prefix_length=len(source.encode([prefix.rstrip()])[0]),
+                language=self.direction.target_token,
                 position_limit=spec.position_limit,
                 masks=self.glossary.masks if self.glossary else None,
                 min_length=self._min_length,
@@ -150,10 +155,10 @@ class Frontend:
         return limit
 
     def fits(self, prefix: str, text: str) -> bool:
-        return len(self.spec.tokenizers.source.encode([prefix + text])[0]) <= self.source_limit(prefix)
+        return len(self.tokenizers.source.encode([prefix + text])[0]) <= self.source_limit(prefix)
 
     def other_sources(self, texts: Sequence[str]) -> Sequence[tuple[list[int], ...]]:
         """Return each text's ids for an ensemble's other members, if they tokenize differently."""
-        if not (tokenizers := self.spec.other_sources):
+        if not (tokenizers := self.direction.other_sources):
             return [()] * len(texts)
         return list(zip(*(tokenizer.encode(texts) for tokenizer in tokenizers), strict=True))

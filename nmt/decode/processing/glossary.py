@@ -10,6 +10,7 @@ import regex
 
 from nmt.data.tokenizers.tokenizer import Tokenizer
 from nmt.decode.ensemble import EnsembleSpec
+from nmt.decode.processing.direction import Direction
 from nmt.decode.processing.segmented import reject_subwords
 from nmt.decode.terms import Probe, Term, VocabularyMasks
 from nmt.errors import UserError
@@ -29,13 +30,16 @@ _FOLLOWED_BY_SPACE = ".,;:!?)"
 
 
 class Glossary:
-    def __init__(self, entries: Sequence[GlossaryEntry], spec: EnsembleSpec, source_prefix: str) -> None:
+    def __init__(
+        self, entries: Sequence[GlossaryEntry], spec: EnsembleSpec, source_prefix: str, direction: Direction
+    ) -> None:
         reject_subwords(spec, "glossary")
-        self.cache_key, self.has_matched, source = (entries, source_prefix), False, spec.tokenizers.source
+        self.cache_key, self.has_matched = (entries, source_prefix, direction.languages), False
+        source, prompt = direction.tokenizers.source, direction.tokenizers.target.vocabulary.decoder_prompt()
 
         def probes(texts: Sequence[str]) -> list[Probe]:
-            sides = (one.encode([source_prefix + text for text in texts]) for one in (source, *spec.other_sources))
-            return [tuple(map(tuple, ids)) for ids in zip(*sides, strict=True)]
+            sides = (one.encode([source_prefix + text for text in texts]) for one in (source, *direction.other_sources))
+            return [(prompt, *map(tuple, ids)) for ids in zip(*sides, strict=True)]
 
         spread = np.linspace(0, source.vocabulary.size, _BASELINE_PROBES, endpoint=False, dtype=int)
         baseline = tuple(probes(source.decode(spread[:, None].tolist())))
@@ -154,7 +158,9 @@ def _word_boundaries(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
         if added := text[len(opening) :] or " " * (names.get(token) in _SPACE_TOKENS):
             ends_word[token] = _is_boundary(added[0])
             allows_word_start[token] = _is_boundary(added[-1]) and added[-1] not in _FOLLOWED_BY_SPACE
-    ends_word[vocabulary.eos] = allows_word_start[[vocabulary.bos, *vocabulary.forced_bos]] = True
+    ends_word[vocabulary.eos] = allows_word_start[
+        [*vocabulary.decoder_prompt(), *dict(vocabulary.languages).values()]
+    ] = True
     return ends_word, allows_word_start
 
 

@@ -71,7 +71,7 @@ class _Window:
         if count := frontend.factor_count:
             rows, self._factors = [row[:-count] for row in rows], [row[-count:] for row in rows]
         self._frontend, self._task, self._rows, self._first_line = frontend, frontend.task, rows, first_line
-        config, self._target = frontend.config, frontend.spec.tokenizers.target
+        config, self._target = frontend.config, frontend.tokenizers.target
         self._samples = config.nbest if config.sample else 1
         self._has_constraints = frontend.has_constraints or bool(frontend.logits_processors)
         # These two, `_results` and `_texts` have an entry for each sentence of the window.
@@ -90,7 +90,7 @@ class _Window:
         self._lines = [None if may_skip and is_plain(row[0]) else self._prepare(i) for i, row in enumerate(self._rows)]
 
     def tokenize(self) -> list[Segment]:
-        frontend, prefix, encode = self._frontend, self._frontend.prefix, self._frontend.spec.tokenizers.source.encode
+        frontend, prefix, encode = self._frontend, self._frontend.prefix, self._frontend.tokenizers.source.encode
         texts: list[str] = []
         for row, line in zip(self._rows, self._lines, strict=True):
             texts += [source.text for source in line.sources] if line else [prefix + row[0]]
@@ -181,7 +181,7 @@ class _Window:
             assert line
             texts = [source.sentence.masked.text for source in line.sources]
             sources += label_sentences(row[0], factors, line.preprocessed, texts)
-        labeled = self._frontend.spec.tokenizers.with_labels([segment.source for segment in self._segments], sources)
+        labeled = self._frontend.tokenizers.with_labels([segment.source for segment in self._segments], sources)
         self._segments = [segment._replace(source=ids) for segment, ids in zip(self._segments, labeled, strict=True)]
 
     def _expand_samples(self, segments: list[Segment]) -> list[Segment]:
@@ -195,7 +195,7 @@ class _Window:
         if not (source and (sentence := self._task.retry(source.preprocessed, source.sentence, self._texts[i][0]))):
             return False
         source = source._replace(sentence=sentence)
-        (ids,) = frontend.spec.tokenizers.source.encode([source.text])
+        (ids,) = frontend.tokenizers.source.encode([source.text])
         if fits := len(ids) < (frontend.spec.position_limit or math.inf):
             self._sources[i], self._segments[i] = source, self._segment(source, ids)
         return fits

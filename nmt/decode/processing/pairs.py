@@ -29,7 +29,7 @@ class PairScore:
 
 def score_window(frontend: Frontend, rows: Sequence[tuple[Any, ...]], first_line: int) -> Job[list[PairScore]]:
     """The counterpart of `translate_window` for rows of a source, its given target, and any factors."""
-    spec, tokenizers = frontend.spec, frontend.spec.tokenizers
+    spec, tokenizers = frontend.spec, frontend.tokenizers
     lines = [_align(frontend, row[0], row[1], number) for number, row in enumerate(rows, first_line)]
     sources, targets = [text for line in lines for text, _ in line], [one for line in lines for _, one in line]
     encoded = iter(tokenizers.target.encode([target for target in targets if isinstance(target, str)]))
@@ -56,7 +56,7 @@ def score_window(frontend: Frontend, rows: Sequence[tuple[Any, ...]], first_line
 
 
 def _warn_about_unknown_tokens(frontend: Frontend, lines: list[list[Pair]], first_line: int) -> None:
-    tokenizers = frontend.spec.tokenizers
+    tokenizers = frontend.tokenizers
     numbers = [
         number
         for number, line in enumerate(lines, first_line)
@@ -75,7 +75,7 @@ def _add_labels(frontend: Frontend, row: tuple[Any, ...], texts: list[str], ids:
     source, _, *factors = row
     line = frontend.task.preprocess(source)
     sentences = label_sentences(source, factors, line, [text[len(line.prefix) :] for text in texts])
-    return frontend.spec.tokenizers.with_labels(ids, sentences)
+    return frontend.tokenizers.with_labels(ids, sentences)
 
 
 def _align(frontend: Frontend, source: str, target: Target, number: int) -> list[Pair]:
@@ -86,7 +86,7 @@ def _align(frontend: Frontend, source: str, target: Target, number: int) -> list
     except UserError as error:
         raise UserError(f"line {number}: {error}") from None
     if not isinstance(target, str):
-        if len(parts := _split_at(target, frontend.spec.tokenizers.target.vocabulary.eos)) > len(line.sentences):
+        if len(parts := _split_at(target, frontend.tokenizers.target.vocabulary.eos)) > len(line.sentences):
             line = frontend.task.preprocess(source, fits=frontend.fits)
         if len(parts) == len(line.sentences):
             return [(_as_searched(frontend, line, *pair), pair[1]) for pair in zip(line.sentences, parts, strict=True)]
@@ -103,7 +103,7 @@ def _align(frontend: Frontend, source: str, target: Target, number: int) -> list
 def _as_searched(frontend: Frontend, line: PreprocessedLine, sentence: Sentence, ids: tuple[int, ...]) -> str:
     """Return the source that the search saw. If `ids` has extra placeholders, they came from a retry."""
     if sentence.masked.spans:
-        (output,) = frontend.spec.tokenizers.target.decode([ids])
+        (output,) = frontend.tokenizers.target.decode([ids])
         if set(PLACEHOLDER.findall(output)).difference(sentence.masked.placeholders):
             sentence = frontend.task.retry(line, sentence, output) or sentence
     return line.prefix + sentence.masked.text
@@ -114,7 +114,7 @@ def _combine(frontend: Frontend, sentences: Results) -> PairScore:
         return PairScore(0.0)
     if math.isnan(log_prob := sum(one.log_prob for (one,) in sentences)):
         raise UserError(NOT_FINITE)
-    eos, names = frontend.spec.tokenizers.target.vocabulary.eos, frontend.spec.target_tokens
+    eos, names = frontend.tokenizers.target.vocabulary.eos, frontend.spec.target_tokens
     tokens = [token for (one,) in sentences for token in (*one.tokens, eos)]
     log_probs = tuple(chain.from_iterable(one.log_probs for (one,) in sentences))
     pieces = tuple("</s>" if token == eos else names.get(token, "") for token in tokens)

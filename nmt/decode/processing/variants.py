@@ -51,7 +51,7 @@ def log_ratios(frontend: Frontend, comparisons: Sequence[Comparison]) -> Job[lis
 
 def _plan(frontend: Frontend, comparison: Comparison) -> tuple[list[Segment], list[tuple[int, int]]]:
     """The segments to score, and for each alternative, how many tokens count of the first segment, and of its own."""
-    (line, sentence, edits, alternatives), task, tokenizers = comparison, frontend.task, frontend.spec.tokenizers
+    (line, sentence, edits, alternatives), task, tokenizers = comparison, frontend.task, frontend.tokenizers
     assert isinstance(task, CorrectionTask)
     texts = [task.model_text(line, sentence, corrected_sentence(line, sentence, one)) for one in (edits, *alternatives)]
     base, *others = tokenizers.target.encode(texts)

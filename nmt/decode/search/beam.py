@@ -37,10 +37,10 @@ class BeamSearch:
         beams.awaits_top_eos.index_fill_(0, slots, 1)
         beams.length_penalties[slots] = upload(penalties)
         beams.lengths.index_fill_(0, slots, 0)
-        beams.last.index_fill_(0, slots, self._replica.target.bos)
         beams.finished_scores.index_fill_(0, slots, -torch.inf)
         beams.log_probs[:, 0].index_fill_(0, slots, 0.0)  # all beams start equal, so only the first is live
         self._scorer.admit(slots, segments)
+        beams.last[slots] = self._scorer.prompts[slots, :1]
 
     def _required_hypotheses(self, segment: Segment) -> int:
         """The search stops once this many have finished, and one of them was the best candidate of its step."""
@@ -89,7 +89,7 @@ class BeamSearch:
         rows, lengths, log_probs = (self._replica.upload(np.array(part)) for part in zip(*rewinds, strict=True))
         beams, ids, last = self.beams, slots.ids[rows], lengths - 1
         beams.lengths[ids], beams.log_probs[ids, 0] = lengths, log_probs.float()
-        beams.last[ids, 0] = beams.tokens[ids, 0, last].where(last >= 0, self._replica.target.bos)
+        beams.last[ids, 0] = beams.tokens[ids, 0, last].where(last >= 0, self._scorer.prompts[ids, 0])
         if decoder:
             decoder.rewind(torch.zeros_like(slots.positions).index_copy_(0, rows, slots.positions[rows] - last))
 

@@ -97,9 +97,8 @@ class ConstrainedSearch(BeamSearch):
 
     def _first_log_probs(self, probes: Sequence[Probe]) -> Tensor:
         """Return the log-probabilities [probes, vocabulary] of each translation's first token after any forced BOS."""
-        model, target = self._replica.model, self._replica.target
-        state = model.start(self._replica.encode(*zip(*probes, strict=True)), 1)
-        tokens = self._replica.upload(np.array([[[target.bos, *target.forced_bos]]] * len(probes)))
+        model, (prompts, *sources) = self._replica.model, zip(*probes, strict=True)
+        state, tokens = model.start(self._replica.encode(*sources), 1), self._replica.upload(np.array(prompts)[:, None])
         return model.head.log_probs(model.advance(tokens, state)[:, :, -1], state.memory)[:, 0]
 
     def step(

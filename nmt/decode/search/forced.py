@@ -23,13 +23,13 @@ _MAX_TREE_TOKENS = 1024  # of its padded targets, since its attention mask is qu
 def forced_decode(replica: Replica, segments: Sequence[Segment]) -> Results:
     groups = list(_group_by_source(segments))
     if replica.supports_trees and len(groups) < len(segments):
-        scored = _score_trees(replica, [_PrefixTree(group, replica.target.bos) for group in groups])
+        scored = _score_trees(replica, [_PrefixTree(group, replica.prompt(group[0])[0]) for group in groups])
     else:
         scored = _score_rows(replica, segments)
     results, vocabulary = [], replica.target
     for segment, scores in zip(segments, scored, strict=True):
         ids = list(map(int, segment.target))
-        if vocabulary.search_forces_bos and ids[:1] == [vocabulary.forced_bos[0]]:
+        if vocabulary.search_forces_bos and ids[:1] == [replica.prompt(segment)[1]]:
             scores[0] = 0.0  # as in a search, the forced BOS is not scored
         results.append([Candidate(ids, sum(scores), scores)])
     return results
@@ -39,7 +39,7 @@ def _score_rows(replica: Replica, segments: Sequence[Segment]) -> list[list[floa
     """Return the log-probabilities of each target's tokens and EOS, from a padded batch. It works for any model."""
     model, vocabulary, rows = replica.model, replica.target, np.arange(len(segments))
     labels = replica.upload(Sentences.from_ids([segment.target for segment in segments], vocabulary).padded(rows)[0])
-    inputs = torch.nn.functional.pad(labels, (1, -1), value=vocabulary.bos)
+    inputs = torch.cat([replica.upload(np.array([replica.prompt(one)[:1] for one in segments])), labels[:, :-1]], 1)
     state, count, parts = replica.start(segments, 1), max(_TOKENS_PER_PASS[replica.device.type] // len(rows), 1), []
     for tokens, expected in zip(inputs.split(count, 1), labels.split(count, 1), strict=True):
         log_probs = model.head.log_probs(model.advance(tokens[:, None].contiguous(), state)[:, 0], state.memory)
@@ -48,7 +48,7 @@ def _score_rows(replica: Replica, segments: Sequence[Segment]) -> list[list[floa
 
 
 def _group_by_source(segments: Sequence[Segment]) -> Iterator[list[Segment]]:
-    for _, adjacent in groupby(segments, lambda segment: tuple(segment.source)):
+    for _, adjacent in groupby(segments, lambda segment: (segment.options.language, *segment.source)):
         group = list(adjacent)
         size = max(_MAX_TREE_TOKENS // max(segment.length for segment in group), 1)
         yield from (group[start : start + size] for start in range(0, len(group), size))

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmt.data.tokenizers.vocabulary import Vocabulary, token_ids
+from nmt.data.tokenizers.vocabulary import token_ids
 from nmt.decode.replica import Replica
 from nmt.decode.request import PoolKey, Segment
 
@@ -109,7 +109,7 @@ class KeepBias(LogitsProcessor):
         target, upload = self._replica.target, self._replica.upload
         sources = np.full((len(segments), self._sources.size(1)), target.eos)
         for row, segment in zip(sources, segments, strict=True):
-            text = [_START] * 3 + unchanged_output(segment, target)
+            text = [_START] * 3 + unchanged_output(segment, self._replica)
             row[: len(text)] = text
         self._sources[slots] = upload(sources)
         self._biases[slots] = upload(np.array([one.options.config.keep_bias for one in segments], dtype=np.float32))
@@ -126,9 +126,9 @@ class KeepBias(LogitsProcessor):
         log_probs.sub_(((best > 0) * self._biases[context.slots, None])[:, :, None]).scatter_(2, expected, kept)
 
 
-def unchanged_output(segment: Segment, target: Vocabulary) -> list[int]:
+def unchanged_output(segment: Segment, replica: Replica) -> list[int]:
     """Return the tokens that a corrector generates if it changes nothing."""
-    return [*target.forced_bos, *map(token_ids, segment.source[segment.options.source_prefix_length :])]
+    return [*replica.prompt(segment)[1:], *map(token_ids, segment.source[segment.options.source_prefix_length :])]
 
 
 def _last_tokens(context: StepContext, count: int) -> Tensor:

@@ -100,8 +100,8 @@ class SpeculativeSearch:
         self._scorer.admit(replica.upload(np.arange(len(segments))), segments)
 
     def run(self) -> Results:
-        target, device, eos = self._replica.target, self._replica.device, self._replica.target.eos
-        drafters = [_Drafter(unchanged_output(segment, target), target.bos) for segment in self._segments]
+        replica, device, eos = self._replica, self._replica.device, self._replica.target.eos
+        drafters = [_Drafter(unchanged_output(one, replica), replica.prompt(one)[0]) for one in self._segments]
         state, live = self._replica.start(self._segments, 1), list(range(len(drafters)))
         while True:
             count = _tokens_per_pass(drafters, len(live), device)

@@ -31,6 +31,7 @@ class TokenScorer:
         self._target = target = replica.target
         device = replica.device
         self._forced = torch.full((slots, key.capacity), ANY, device=device)
+        self.prompts = torch.tensor([target.decoder_prompt()] * slots, device=device)  # BOS, and any forced BOS
         self._suppressed = replica.upload(np.array(target.suppressed_tokens, dtype=np.int64))
         self._is_suppressed = torch.zeros(target.size, dtype=torch.bool, device=device)
         self._is_suppressed.index_fill_(0, self._suppressed, True)
@@ -46,7 +47,7 @@ class TokenScorer:
     @property
     def needs_tokens(self) -> bool:
         """Whether `StepContext.tokens` must be valid."""
-        return bool(self._processors or self._target.forced_bos)
+        return bool(self._processors or (self._target.forced_bos and not self._target.search_forces_bos))
 
     def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
         """Fill in the table. Prefix tokens, and the EOS forced at the limit, keep their real log-probabilities."""
@@ -58,8 +59,10 @@ class TokenScorer:
         if longest := max(len(one.prefix) for one in segments):
             prefixes = upload(np.array([[*one.prefix, *[ANY] * (longest - len(one.prefix))] for one in segments]))
             forced[:, :longest] = prefixes.where(prefixes != ANY, forced[:, :longest])
+        if self._target.languages:
+            self.prompts[slots] = upload(np.array(list(map(self._replica.prompt, segments))))
         if self._target.search_forces_bos:
-            forced[:, 0].fill_(self._target.forced_bos[0])
+            forced[:, 0] = self.prompts[slots, 1]
         self._forced.index_copy_(0, slots, forced.masked_fill_(lengths >= max_length, self._target.eos))
         for processor in self._built_in:
             processor.admit(slots, segments)
@@ -87,7 +90,8 @@ class TokenScorer:
         log_probs = self._run_processors(hidden, memory, context, allowed)
         allowed.apply(log_probs.flatten(0, 1))
         if self._target.search_forces_bos:
-            self._zero_forced_bos(log_probs[:, :, self._target.forced_bos[0]], context)
+            bos = self.prompts[context.slots, None, 1:].expand(-1, log_probs.size(1), -1)
+            log_probs.scatter_(2, bos, self._zero_forced_bos(log_probs.gather(2, bos)[:, :, 0], context)[:, :, None])
         return log_probs
 
     def _run_processors(self, hidden: Tensor, memory: Memory, context: StepContext, allowed: AllowedTokens) -> Tensor:
@@ -110,12 +114,14 @@ class TokenScorer:
 
     def _allowed(self, context: StepContext) -> AllowedTokens:
         forced, target = self._forced[context.slots[:, None], context.lengths], self._target
-        if target.forced_bos:  # BART's <s> is not text, so EOS may not follow it directly
-            has_no_text = (context.lengths == 1) & (context.tokens[:, :, 0] == target.forced_bos[0])
+        if target.forced_bos:  # it is not text, so EOS may not follow it directly
+            has_no_text = context.lengths == 1
+            if not target.search_forces_bos:
+                has_no_text = has_no_text & (context.tokens[:, :, 0] == target.forced_bos[0])
             forced = torch.where(has_no_text & (forced == ANY), NO_EOS, forced)
         forced = forced.where(context.is_live, NONE).flatten()
         return AllowedTokens(forced, self._suppressed, self._is_suppressed, target.eos)
 
     @staticmethod
-    def _zero_forced_bos(log_probs: Tensor, context: StepContext) -> None:
-        log_probs.masked_fill_(context.lengths == 0, 0.0)
+    def _zero_forced_bos(log_probs: Tensor, context: StepContext) -> Tensor:
+        return log_probs.masked_fill_(context.lengths == 0, 0.0)

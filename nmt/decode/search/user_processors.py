@@ -31,10 +31,12 @@ class UserProcessors(LogitsProcessor):
         """When a processor fails, its slots end, and get an entry in `errors`. Other requests go on."""
         self._replica, self._errors = replica, errors
         self._processors: dict[int, Sequence[UserProcessor]] = {}  # by slot
+        self._bos: dict[int, int] = {}
 
     def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
         for slot, segment in zip(slots.tolist(), segments, strict=True):
             processors = self._processors[slot] = segment.options.logits_processors
+            self._bos[slot] = self._replica.prompt(segment)[0]
             if any(map(_is_per_line, processors)):  # the slot then gets calls of its own
                 try:
                     self._processors[slot] = [_for_line(one, segment) for one in processors]
@@ -59,7 +61,7 @@ class UserProcessors(LogitsProcessor):
             # A dead beam's tokens are arbitrary, so the best beam stands in for it.
             rows, beams = upload(np.array(group)), upload(is_live[group] * np.arange(is_live.shape[1]))
             tokens = context.tokens[rows[:, None], beams, :length].flatten(0, 1)
-            input_ids = torch.nn.functional.pad(tokens, (1, 0), value=self._replica.target.bos)
+            input_ids = torch.nn.functional.pad(tokens, (1, 0), value=self._bos[slots[group[0]]])
             try:
                 processed = self._run(self._processors[slots[group[0]]], input_ids, scores[rows[:, None], beams])
             except Exception as error:

@@ -1,23 +1,19 @@
 """Finding and reading a checkpoint's JSON files and weight files."""
 
 import json
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
-import torch
-from safetensors import safe_open
-from safetensors.torch import load_file
-from torch import Tensor
-
 from nmt.errors import UserError, shorten
+from nmt.io.lazy_tensors import LazyTensor, open_pickled, open_safetensors
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 TOKENIZER_CONFIG, ADDED_TOKENS, TARGET_VOCAB = "tokenizer_config.json", "added_tokens.json", "target_vocab.json"
-ADAPTER_CONFIG = "adapter_config.json"
+SPECIAL_TOKENS_MAP, ADAPTER_CONFIG = "special_tokens_map.json", "adapter_config.json"
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # The first that exists is read. An index lists shards.
 WEIGHT_FILES = [name + index for name in ("model.safetensors", "pytorch_model.bin") for index in ("", ".index.json")]
 _LFS_POINTER = b"version https://git-lfs"
@@ -52,15 +48,6 @@ def reject_lfs_pointers(paths: list[Path]) -> None:
                 raise UserError(f"{path} is only a Git LFS pointer; run git lfs pull in its folder")
 
 
-def reject_adapter(folder: Path, name: str | Path) -> None:
-    """With PEFT installed, transformers applies the adapter, so the base weights alone would be a different model."""
-    if (folder / ADAPTER_CONFIG).exists():
-        raise UserError(
-            f"{name} has a PEFT adapter ({ADAPTER_CONFIG}), which nmt does not apply; "
-            "merge it with merge_and_unload(), and save the model and its tokenizer in a new folder"
-        )
-
-
 def weight_files(folder: Path) -> list[Path]:
     """The weight file, or the shards that an index lists, whether or not they exist."""
     path = next((folder / name for name in WEIGHT_FILES if (folder / name).is_file()), None)
@@ -75,43 +62,16 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-class StoredTensors:
-    """A checkpoint's tensors, memory-mapped if the format allows. The optional "model." prefix is removed."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.tensors: dict[str, Tensor] = {}
-        self._origins: dict[str, tuple[Path, str]] = {}
-        for path in weight_files(folder):
-            for stored_name, tensor in _read_tensors(path).items():
-                name = stored_name.removeprefix("model.")
-                self.tensors[name], self._origins[name] = tensor, (path, stored_name)
-
-    def load(self, name: str) -> Tensor:
-        """Map one tensor separately, so that its pages are released as soon as it is freed."""
-        path, stored_name = self._origins[name]
-        if path.suffix != ".safetensors":
-            return self.tensors[name]
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(stored_name)
-            return tensor
-
-    def differ(self, name: str, other_name: str) -> bool:
-        first, second = self.tensors[name], self.tensors[other_name]
-        if first.data_ptr() == second.data_ptr():
-            return False
-        return not (first[:1].equal(second[:1]) and self.load(name).equal(self.load(other_name)))
+def open_weights(folder: Path) -> dict[str, LazyTensor]:
+    """A checkpoint's tensors. The optional "model." prefix is removed."""
+    tensors = (item for path in weight_files(folder) for item in open_file(path).items())
+    return {name.removeprefix("model."): tensor for name, tensor in tensors}
 
 
-def _read_tensors(path: Path) -> dict[str, Tensor]:
+def open_file(path: Path) -> dict[str, LazyTensor]:
     try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return open_safetensors(path)[0] if path.suffix == ".safetensors" else open_pickled(path)
     except UnpicklingError:
         raise UserError(f"cannot load {path}: it is damaged, or holds code, which nmt never runs") from None
     except Exception as error:  # a damaged pickle may raise anything
         raise UserError(f"cannot load {path}: {shorten(error) or 'it is truncated'}") from None
-    if not isinstance(content, dict) or not all(isinstance(k, str) and torch.is_tensor(v) for k, v in content.items()):
-        raise UserError(f"cannot load {path}: it is not a state dict of tensors")
-    return content

@@ -1,12 +1,14 @@
 """Downloading checkpoints from the Hugging Face hub, and finding them in its cache."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from nmt.data.tokenizers.imported import NEEDS_EXTRA
 from nmt.errors import UserError
 from nmt.formats.huggingface import files
-from nmt.formats.huggingface.families import find_family
+from nmt.formats.huggingface.families import FAMILIES, find_family
+from nmt.formats.huggingface.lora import Adapter, is_adapter
 from nmt.log import log
 
 
@@ -21,6 +23,8 @@ def cached(name: str) -> Path | None:
 
         repository = Path(HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
         folder = repository / "snapshots" / (repository / "refs" / "main").read_text().strip()
+        if is_adapter(folder) and not Adapter(folder).has_base:
+            return Adapter(folder).weight_file().parent
         find_family(files.read_json(folder / files.CONFIG), name).find_tokenizer(folder)
         return folder if all(file.is_file() for file in files.weight_files(folder)) else None
     except (ImportError, OSError, UserError):
@@ -29,29 +33,33 @@ def cached(name: str) -> Path | None:
 
 def fetch(name: str) -> Path:
     """Download only the files that nmt reads. For an unsupported architecture, that is just config.json."""
-    if not (config := _download(name, files.CONFIG)):
+    if not (config := _download(name, files.CONFIG) or _download(name, files.ADAPTER_CONFIG)):
         raise UserError(f"{name} on the hub has no {files.CONFIG}, so it is not a model that nmt loads")
-    folder, family = config.parent, find_family(files.read_json(config), name)
+    folder, fields = config.parent, files.read_json(config)
+    families = [find_family(fields, name)] if config.name == files.CONFIG else FAMILIES.values()
 
     def get(file: str) -> bool:
         return bool(_download(name, file, revision=folder.name))  # all files come from the config's commit
 
-    get(files.ADAPTER_CONFIG)
-    files.reject_adapter(folder, name)
+    adapter = Adapter(folder) if get(files.ADAPTER_CONFIG) else None
     log.info(f"Fetching {name} from the hub.")
     for file in (files.GENERATION_CONFIG, files.TOKENIZER_CONFIG):
         get(file)
-    for names in family.tokenizer_files:
-        if all(map(get, names)):
-            break
-    if "tokenizer.json" not in family.find_tokenizer(folder):
-        get(files.ADDED_TOKENS)
+    _fetch_tokenizer(get, folder, [names for family in families for names in family.tokenizer_files])
+    if adapter:
+        any(map(get, files.ADAPTER_FILES))
+    if config.name == files.CONFIG and any(map(get, files.WEIGHT_FILES)):
+        for shard in files.weight_files(folder):
+            get(shard.name)
+    return folder
+
+
+def _fetch_tokenizer(get: Callable[[str], bool], folder: Path, alternatives: list[tuple[str, ...]]) -> None:
+    if next((names for names in dict.fromkeys(alternatives) if all(map(get, names))), None) != ("tokenizer.json",):
+        for file in (files.ADDED_TOKENS, files.SPECIAL_TOKENS_MAP):
+            get(file)
     if files.read_json(folder / files.TOKENIZER_CONFIG, is_optional=True).get("separate_vocabs"):
         get(files.TARGET_VOCAB)
-    any(map(get, files.WEIGHT_FILES))
-    for shard in files.weight_files(folder):
-        get(shard.name)
-    return folder
 
 
 def _download(name: str, file: str, revision: str | None = None) -> Path | None:

@@ -2,17 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
-
-from torch import Tensor
 
 from nmt.data.tokenizers.tokenizer import Tokenizer, Tokenizers
 from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.errors import UserError
 from nmt.formats.huggingface import files, tokenizers, weights
 from nmt.formats.huggingface.files import blame
-from nmt.formats.huggingface.weights import WeightMap
+from nmt.formats.huggingface.lora import Adapter
+from nmt.formats.huggingface.weights import Stored, WeightMap
 from nmt.formats.usage import Usage
 from nmt.models.config import TransformerConfig, config_from_json
 
@@ -25,31 +25,55 @@ class Loader(ABC):
     """Reads one checkpoint. A family sets the class variables, and implements the abstract methods."""
 
     name: ClassVar[str]
-    classes: ClassVar[tuple[str, ...]]  # the accepted values of "architectures"
+    classes: ClassVar[tuple[str, ...]]  # the accepted values of "architectures"; exporting writes the first
     tokenizer_files: ClassVar[tuple[tuple[str, ...], ...]]  # alternatives; the first complete one is read
     special_ids: ClassVar[tuple[int, int, int]]  # transformers' defaults for pad, decoder start and EOS
+    weight_prefix: ClassVar[str] = ""  # of the stored names, except the head's
+    has_output_bias: ClassVar[bool] = False
 
-    def __init__(self, folder: Path, config: dict[str, Any]) -> None:
-        files.reject_adapter(folder, folder)
-        weight_paths, self.tokenizer_names = files.weight_files(folder), self.find_tokenizer(folder)
-        files.reject_lfs_pointers([*weight_paths, *(folder / name for name in self.tokenizer_names)])
-        self.folder, self.config, self.stored = folder, config, files.StoredTensors(folder)
+    def __init__(self, folder: Path, config: dict[str, Any], adapter: Adapter | None = None) -> None:
+        """An adapter's own tokenizer and generation options take the place of its base model's."""
+        self.folder, self.tokenizer_folder, self.config = folder, folder, self.with_defaults(config)
+        with suppress(UserError):
+            if adapter and self.find_tokenizer(adapter.folder):
+                self.tokenizer_folder = adapter.folder
+        weight_paths, self.tokenizer_names = files.weight_files(folder), self.find_tokenizer(self.tokenizer_folder)
+        files.reject_lfs_pointers([*weight_paths, *(self.tokenizer_folder / name for name in self.tokenizer_names)])
+        self.stored, self._has_adapter = files.open_weights(folder), adapter is not None
         self.generation_config = files.read_json(folder / files.GENERATION_CONFIG, is_optional=True)
-        self.tokenizer_config = files.read_json(folder / files.TOKENIZER_CONFIG, is_optional=True)
+        self.tokenizer_config = files.read_json(self.tokenizer_folder / files.TOKENIZER_CONFIG, is_optional=True)
+        if adapter:
+            self.stored = adapter.merge(self.stored)
+            self.generation_config |= files.read_json(adapter.folder / files.GENERATION_CONFIG, is_optional=True)
 
+    @classmethod
+    def with_defaults(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Fill in the fields of config.json whose defaults are not those of the base class's family."""
+        return fields
+
+    @classmethod
     @abstractmethod
-    def model_options(self) -> dict[str, Any]:
+    def model_options(cls, fields: dict[str, Any]) -> dict[str, Any]:
         """Map config.json to options of `TransformerConfig`. A missing field has transformers' default."""
 
+    @classmethod
     @abstractmethod
-    def stack_modules(self, config: TransformerConfig, stack: str, layers: int) -> Iterator[WeightMap]:
+    def config_fields(cls, config: TransformerConfig) -> dict[str, Any]:
+        """The inverse of `model_options`, for exporting. It leaves out what the family cannot express."""
+
+    @classmethod
+    @abstractmethod
+    def stack_modules(cls, config: TransformerConfig, stack: str, layers: int) -> Iterator[WeightMap]:
         """Map the modules of the "encoder" or the "decoder". The names have no ".weight" or ".bias"."""
 
     def read_tokenizers(self, source_size: int, target: Vocabulary) -> Tokenizers:
         """By default, read tokenizer.json, or else vocab.json and merges.txt."""
         if "merges.txt" in self.tokenizer_names:
-            return tokenizers.from_json(tokenizers.bpe_as_json(self.folder, self.tokenizer_config), target)
-        return tokenizers.from_json(files.read_json(self.folder / "tokenizer.json"), target)
+            rules = tokenizers.bpe_as_json(self.tokenizer_folder, self.tokenizer_config)
+        else:
+            rules = files.read_json(self.tokenizer_folder / "tokenizer.json")
+        first, second = tokenizers.from_json(rules, target)
+        return Tokenizers(first, second, share_ids=first is not second)
 
     @abstractmethod
     def usage(self, source: Tokenizer) -> Usage:
@@ -67,13 +91,14 @@ class Loader(ABC):
         """Return the config, the tokenizers, the maximum input length and the usage."""
         folder, stored = self.folder, self.stored
         with blame(folder):
-            tying = weights.tying_options(self.config, stored)
+            may_untie = {"tie_word_embeddings": False} if self._has_adapter else {}
+            tying = weights.tying_options(folder, self.config | may_untie, stored)
         with blame(folder / files.CONFIG):
-            config = config_from_json(TransformerConfig, self.model_options() | tying)
-        sizes = [len(stored.tensors[name]) for name in weights.embedding_names(stored, config.shared_embeddings)]
+            config = config_from_json(TransformerConfig, self.model_options(self.config) | tying)
+        sizes = [len(stored[name]) for name in weights.embedding_names(stored, config.shared_embeddings)]
         with blame(folder):
             target = self._target_vocabulary(sizes[1])
-        with blame(folder / self.tokenizer_names[0] if len(self.tokenizer_names) == 1 else folder):
+        with blame(self.tokenizer_folder / ("" if self.tokenizer_names[1:] else self.tokenizer_names[0])):
             pair = self.read_tokenizers(sizes[0], target)
         with blame(folder / files.CONFIG):
             usage = self.usage(pair.source)
@@ -81,16 +106,14 @@ class Loader(ABC):
         max_length = min(_TRAINED_LENGTH, (config.position_limit or 2 * _TRAINED_LENGTH) // 2)
         return config, pair, max(max_length - 1, 1), usage
 
-    def read_tensors(self, config: TransformerConfig, pair: Tokenizers) -> dict[str, Tensor]:
+    def open_weights(self, config: TransformerConfig, pair: Tokenizers) -> Stored:
         maps = [*weights.embedding_maps(self.stored, config, pair), *self.weight_maps(config)]
-        tensors = weights.convert(self.stored, maps)
-        if config.shared_embeddings and not pair.joint:  # one table served two vocabularies, and we keep one for each
-            tensors["source_embedding.weight"] = tensors["source_embedding.weight"].clone()
-        return tensors
+        return weights.convert(self.folder, self.stored, maps)
 
-    def weight_maps(self, config: TransformerConfig) -> Iterator[WeightMap]:
+    @classmethod
+    def weight_maps(cls, config: TransformerConfig) -> Iterator[WeightMap]:
         for stack, layers in (("encoder", config.encoder_layers), ("decoder", config.decoder_layers)):
-            for ours, theirs, shape, _ in self.stack_modules(config, stack, layers):
+            for ours, theirs, shape, _ in cls.stack_modules(config, stack, layers):
                 yield WeightMap(f"{ours}.weight", [f"{name}.weight" for name in theirs], shape)
                 if config.bias:
                     yield WeightMap(f"{ours}.bias", [f"{name}.bias" for name in theirs], shape[:1])
@@ -132,3 +155,7 @@ def activation(name: str) -> str:
     if name not in _ACTIVATIONS:
         raise ValueError(f"the activation {name!r} is none of {', '.join(_ACTIVATIONS)}")
     return _ACTIVATIONS[name]
+
+
+def activation_name(ours: str) -> str:
+    return next(name for name, value in _ACTIVATIONS.items() if value == ours)

@@ -1,19 +1,23 @@
 """Converting a checkpoint's tokenizer files to our tokenizers.
 
-They give the same ids as transformers, except that text such as "</s>" never becomes BOS, EOS or padding.
+They give the same ids as transformers, except that text such as "</s>" never becomes BOS, EOS, padding or a
+language token.
 """
 
 import base64
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nmt.data.tokenizers.imported import HuggingFaceTokenizer, MappedSentencePieceTokenizer
-from nmt.data.tokenizers.tokenizer import Tokenizers
+from sentencepiece import SentencePieceProcessor
+
+from nmt.data.tokenizers.imported import HuggingFaceTokenizer, ImportedTokenizer, MappedSentencePieceTokenizer
 from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.formats.huggingface.files import ADDED_TOKENS, TOKENIZER_CONFIG, blame, read_json
 
 _SPECIAL_TOKENS = ("<s>", "</s>", "<pad>", "<unk>")
+_LANGUAGE_TOKEN = re.compile(r"[a-z]{2,3}_[A-Z]\w+|__[a-z]{2,3}([-_]\w+)?__", re.ASCII)
 _FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)  # of an added token
 AddedTokens = list[dict[str, Any]]  # as in tokenizer.json; they are matched before the text is tokenized
 
@@ -24,6 +28,16 @@ def read_vocab(path: Path) -> dict[str, int]:
             if not (isinstance(token_id, int) and token_id >= 0):
                 raise ValueError(f"the id of {token!r} is {token_id!r}, not a whole number")
         return ids
+
+
+def read_pieces(path: Path) -> list[str]:
+    with blame(path):
+        (model := SentencePieceProcessor()).load_from_serialized_proto(path.read_bytes())
+        return list(model.id_to_piece(list(range(len(model)))))
+
+
+def special_token(token_id: int, text: str) -> dict[str, Any]:
+    return _FLAGS | {"id": token_id, "content": text, "special": True}
 
 
 def read_added_tokens(folder: Path, tokenizer_config: dict[str, Any]) -> AddedTokens:
@@ -41,11 +55,18 @@ def unique_by_id(added: AddedTokens) -> AddedTokens:
 
 
 def from_sentencepiece(
-    path: Path, ids: dict[str, int], added: AddedTokens, vocabulary: Vocabulary, has_tags: bool = False
+    path: Path,
+    ids: dict[str, int],
+    added: AddedTokens,
+    vocabulary: Vocabulary,
+    *,
+    has_tags: bool = False,
+    has_languages: bool = False,
 ) -> MappedSentencePieceTokenizer:
     ids = ids | {entry["content"]: entry["id"] for entry in added}
     if "<unk>" not in ids:
         raise ValueError("the vocabulary has no <unk>")
+    vocabulary = _with_languages(vocabulary, ids) if has_languages else vocabulary
     reserved, (vocabulary, silent) = _reserved_ids(ids, added, vocabulary), _finalize(vocabulary, ids, added)
     with blame(path):
         rules = {
@@ -66,7 +87,7 @@ def bpe_as_json(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, Any
             raise ValueError("it is empty")
     add_space = bool(tokenizer_config.get("add_prefix_space"))
     byte_level = {"type": "ByteLevel", "add_prefix_space": add_space, "trim_offsets": True}
-    masks = [_FLAGS | {"content": "<mask>", "id": ids["<mask>"], "special": True}] if "<mask>" in ids else []
+    masks = [special_token(ids["<mask>"], "<mask>")] if "<mask>" in ids else []
     return {
         "added_tokens": unique_by_id(masks + read_added_tokens(folder, tokenizer_config)),
         "pre_tokenizer": byte_level,
@@ -76,11 +97,15 @@ def bpe_as_json(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, Any
     }
 
 
-def from_json(rules: dict[str, Any], target: Vocabulary) -> Tokenizers:
+def from_json(
+    rules: dict[str, Any], target: Vocabulary, has_languages: bool = False
+) -> tuple[ImportedTokenizer, ImportedTokenizer]:
+    """Return the source and target tokenizers, which differ at most in their forced BOS."""
     model, added = rules["model"], rules.get("added_tokens", [])
     is_unigram = isinstance(model["vocab"], list)
     ids = {token: i for i, (token, _) in enumerate(model["vocab"])} if is_unigram else dict(model["vocab"])
     ids |= {entry["content"]: entry["id"] for entry in added}
+    target = _with_languages(target, ids) if has_languages else target
     bos = _leading_token(rules.get("post_processor") or {}, ids)
     _hide_tokens(rules, _reserved_ids(ids, added, target), ids)
     rules |= dict.fromkeys(("truncation", "padding", "post_processor"))
@@ -92,9 +117,13 @@ def from_json(rules: dict[str, Any], target: Vocabulary) -> Tokenizers:
     target = replace(target, forced_bos=target.forced_bos or bos)
     target_side = HuggingFaceTokenizer(*_finalize(target, ids, added), rules)
     if target_side.vocabulary.forced_bos == bos:
-        return Tokenizers(target_side, target_side)
-    source_side = HuggingFaceTokenizer(*_finalize(replace(target, forced_bos=bos), ids, added), rules)
-    return Tokenizers(source_side, target_side, share_ids=True)
+        return target_side, target_side
+    return HuggingFaceTokenizer(*_finalize(replace(target, forced_bos=bos), ids, added), rules), target_side
+
+
+def _with_languages(vocabulary: Vocabulary, ids: dict[str, int]) -> Vocabulary:
+    names = sorted(filter(_LANGUAGE_TOKEN.fullmatch, ids), key=ids.__getitem__)
+    return replace(vocabulary, languages=tuple((name, ids[name]) for name in names if ids[name] < vocabulary.size))
 
 
 def _reserved_ids(ids: dict[str, int], added: AddedTokens, vocabulary: Vocabulary) -> set[int]:
@@ -103,6 +132,7 @@ def _reserved_ids(ids: dict[str, int], added: AddedTokens, vocabulary: Vocabular
     if max(set(ids.values()) - out_of_range) >= vocabulary.size:
         raise ValueError(f"the tokenizer has more tokens than the model's {vocabulary.size} embeddings")
     special = {ids[token] for token in _SPECIAL_TOKENS if token in ids}
+    special |= {token for _, token in vocabulary.languages}
     return {vocabulary.pad, vocabulary.bos, vocabulary.eos} | out_of_range | special
 
 

@@ -1,7 +1,7 @@
 """Token embeddings and sinusoidal positions."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 import torch
@@ -11,10 +11,14 @@ from nmt.data.tokenizers.vocabulary import TOKEN_BITS, Vocabulary, token_ids
 from nmt.ops.activation import dropout
 
 
-def sinusoids(positions: Tensor, width: int) -> Tensor:
-    """Map positions [...] to [..., width]: all sines, then all cosines. There is no maximum position."""
+def sinusoids(positions: Tensor, width: int, like_fairseq: bool = False) -> Tensor:
+    """Map positions [...] to [..., width]: all sines, then all cosines. There is no maximum position.
+
+    fairseq counts positions from 2, and its lowest frequency is exactly 1/10,000.
+    """
+    positions, span = (positions + 2, max(width - 2, 1)) if like_fairseq else (positions, width)
     steps = torch.arange(0, width, 2, device=positions.device, dtype=torch.float32)
-    angles = positions[..., None] * torch.exp(steps * (-math.log(10_000) / width))
+    angles = positions[..., None] * torch.exp(steps * (-math.log(10_000) / span))
     return torch.cat([angles.sin(), angles.cos()], dim=-1)
 
 
@@ -31,6 +35,17 @@ def embedding(size: int, width: int) -> nn.Embedding:
     table = nn.Embedding(size, width)
     nn.init.normal_(table.weight, std=width**-0.5)
     return table
+
+
+class PrepackedEmbedding(nn.Module):
+    """A large table for inference. It reads rows from prepacked weights, which a tied output layer shares."""
+
+    def __init__(self, rows: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._rows = rows
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self._rows(tokens)
 
 
 class FactoredEmbedding(nn.Embedding):

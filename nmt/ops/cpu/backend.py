@@ -5,6 +5,7 @@ import ctypes
 import torch
 from torch import Tensor
 
+from nmt.io.lazy_tensors import Weight
 from nmt.ops.attention import Mask, rope_in_kernel
 from nmt.ops.backend import Backend, Layers, Linear, Stack
 from nmt.ops.cached_attention import SlotMask
@@ -20,13 +21,12 @@ _MAX_K = 128  # the kernel sorts by insertion
 
 
 class CpuBackend(Backend):
-    keeps_weights = False
-
     def __init__(self, kernels: Kernels, dtype: torch.dtype = torch.float32, prepacks_bf16: bool = True) -> None:
         super().__init__(dtype)
         self.kernels = kernels
         prepacks_floats = kernels.decodes_in(dtype) and (prepacks_bf16 or dtype == torch.float32)
         self._prepacks = dtype == torch.int8 or prepacks_floats
+        self.keeps_weights = not self._prepacks
 
     @property
     def model_dtype(self) -> torch.dtype:
@@ -38,7 +38,7 @@ class CpuBackend(Backend):
         return torch.bfloat16 if self.dtype == torch.int8 else self.dtype
 
     def prepack(
-        self, weight: Tensor, bias: Tensor | None, is_cached: bool = False, owns_residual: bool = False
+        self, weight: Weight, bias: Tensor | None, is_cached: bool = False, owns_residual: bool = False
     ) -> Linear | None:
         outputs_bf16 = is_cached and self.cache_dtype == torch.bfloat16
         return PrepackedLinear(self.kernels, weight, bias, self.dtype, outputs_bf16) if self._prepacks else None

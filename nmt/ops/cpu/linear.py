@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from nmt.io.lazy_tensors import Weight
 from nmt.ops.activation import ACTIVATION_CODES
 from nmt.ops.cpu.allocator import zero_pages
 from nmt.ops.cpu.native import Kernels
@@ -31,7 +32,7 @@ class PrepackedLinear:
     """Takes fp32 and multiplies in `dtype`. The reference is `linear_reference`, or for int8, `QuantizedLinear`."""
 
     def __init__(
-        self, kernels: Kernels, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, outputs_bf16: bool = False
+        self, kernels: Kernels, weight: Weight, bias: Tensor | None, dtype: torch.dtype, outputs_bf16: bool = False
     ) -> None:
         assert dtype in (torch.float32, torch.int8) or (dtype == torch.bfloat16 and kernels.has_bf16)
         self._kernels, (self.outputs, self.inputs) = kernels, weight.shape
@@ -55,6 +56,12 @@ class PrepackedLinear:
         pointers = map(Tensor.data_ptr, self._buffers)
         self._layer = _Layer(self.inputs, self.outputs, dtype.itemsize, *pointers, outputs_bf16)
         self.address = ctypes.addressof(self._layer)
+
+    def rows(self, indices: Tensor) -> Tensor:
+        """Map indices [...] to those rows of the weight [..., inputs], in fp32 and as they were rounded."""
+        panels, _, scales, _ = self._buffers
+        rows = panels[indices // panels.size(2), :, indices % panels.size(2)].flatten(-2)[..., : self.inputs].float()
+        return rows.mul_(scales[indices, None]) if panels.dtype == torch.int8 else rows
 
     def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
         *rows, inputs = x.shape

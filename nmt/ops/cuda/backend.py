@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from nmt.io.lazy_tensors import Weight, as_tensor
 from nmt.ops.attention import Mask
 from nmt.ops.autograd import compute_dtype
 from nmt.ops.backend import Backend, Linear
@@ -43,9 +44,9 @@ class TritonBackend(TritonTrainingBackend):
     fuses_projections = True
 
     def prepack(
-        self, weight: Tensor, bias: Tensor | None, is_cached: bool = False, owns_residual: bool = False
+        self, weight: Weight, bias: Tensor | None, is_cached: bool = False, owns_residual: bool = False
     ) -> Linear | None:
-        return layers.FusedLinear(weight, bias, owns_residual)
+        return layers.FusedLinear(as_tensor(weight), bias, owns_residual)
 
     def normalize(self, x: Tensor, gain: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
         return layers.normalize(x, gain, bias, epsilon)

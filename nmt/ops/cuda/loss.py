@@ -71,8 +71,9 @@ class _FusedLoss(torch.autograd.Function):
         table = F.pad(weight.to(dtype), (0, pad_columns, 0, pad_rows))
         states = F.pad(hidden.to(dtype), (0, pad_columns))
         padded_bias = None if bias is None else F.pad(bias.to(dtype), (0, pad_rows))
-        d_hidden, d_weight = (torch.zeros_like(x, dtype=torch.float32) for x in (states, table))
-        d_bias, losses = None if bias is None else d_weight.new_zeros(len(table)), torch.empty_like(loss_weights)
+        d_hidden = torch.zeros_like(states, dtype=torch.float32)
+        d_weight = torch.zeros_like(table, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        d_bias, losses = None if bias is None else d_hidden.new_zeros(len(table)), torch.empty_like(loss_weights)
         chunks = math.ceil(len(states) * size * dtype.itemsize / _CHUNK_BYTES)
         chunk = math.ceil(len(states) / chunks / ALIGNMENT) * ALIGNMENT
         for start in range(0, len(states), chunk):
@@ -81,11 +82,13 @@ class _FusedLoss(torch.autograd.Function):
             tensors = logits, labels[rows], loss_weights[rows], losses[rows]
             softmax_loss_kernel[(len(logits),)](*tensors, smoothing, size, len(table), block, **launch(_WARPS))
             Epilogue(d_hidden[rows]).torch_gemm(None, logits, table)
-            Epilogue(d_weight, residual=d_weight).torch_gemm(None, logits.T, states[rows])
+            if d_weight is not None:
+                Epilogue(d_weight, residual=d_weight).torch_gemm(None, logits.T, states[rows])
             if d_bias is not None:
                 d_bias += logits.sum(0, dtype=torch.float32)
             del logits
-        ctx.save_for_backward(d_hidden[:, :width], d_weight[:size, :width], None if d_bias is None else d_bias[:size])
+        d_weight = None if d_weight is None else d_weight[:size, :width]
+        ctx.save_for_backward(d_hidden[:, :width], d_weight, None if d_bias is None else d_bias[:size])
         return losses.sum()
 
     @staticmethod

@@ -115,8 +115,8 @@ class AdamConfig(BuiltInOptimizerConfig):
     def fine_tuning_lr(self, model: ModelConfig, is_imported: bool) -> float:
         if not is_imported:
             return model.default_learning_rate() / 10
-        # T5's weights are far larger than those of Marian and BART, and Adam's steps do not scale with them.
-        return model.default_learning_rate() / (20 if model.options().get("post_norm") else 4)
+        # T5's weights are far larger than those of the other families, and Adam's steps do not scale with them.
+        return model.default_learning_rate() / (4 if model.options().get("positions") == "relative" else 20)
 
 
 @dataclass(kw_only=True)

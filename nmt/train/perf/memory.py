@@ -35,14 +35,16 @@ def dry_run_largest_batch(
     rows = max(min(batching.micro_tokens // width, math.ceil(tokens // width / ranks.world_size), len(pairs)), 1)
     model, buffers = updater.model.train(), updater.buffers_to_allocate + ema.needs_allocation
     saved_buffers = {name: tensor.clone() for name, tensor in model.named_buffers()}  # such as running statistics
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
     if updater.device.type == "cpu":
         # Linux kills a process that asks for too much, rather than failing the call, so estimate before trying.
         row_bytes = _bytes_per_row(updater, widest)
-        weight_bytes = sum(weight.nbytes for weight in model.parameters())
+        weight_bytes, trained_bytes = (sum(weight.nbytes for weight in part) for part in (model.parameters(), trained))
         casts = 2 * updater.dtype.itemsize / 4  # a prepacked copy of the weights for each pass
-        if rows * row_bytes + (1 + buffers + casts) * weight_bytes > available_memory() // len(ranks.local_ranks):
+        needed = rows * row_bytes + (1 + buffers) * trained_bytes + casts * weight_bytes
+        if needed > available_memory() // len(ranks.local_ranks):
             raise MemoryError
-    reserved = [torch.empty_like(weight) for weight in model.parameters() for _ in range(buffers)]
+    reserved = [torch.empty_like(weight) for weight in trained for _ in range(buffers)]
     batch = widest.batch(np.zeros(rows, dtype=np.int64), updater.device, is_varlen=batching.is_varlen)
     # The largest graph is captured first, so that all others fit in its memory. Ranks must make equally many passes.
     for _ in range(int(ranks.all_reduce_max(updater.warmup_passes)[0])):

@@ -10,7 +10,7 @@ from typing import Any
 from nmt.data.config import DataConfig
 from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.errors import UserError, describe_changes
-from nmt.formats.huggingface.files import WEIGHT_FILES, weight_files
+from nmt.formats.huggingface.files import ADAPTER_FILES, WEIGHT_FILES, weight_files
 from nmt.formats.resolve import find_local
 from nmt.io.checksums import file_checksum
 from nmt.io.lines import is_rereadable
@@ -35,17 +35,18 @@ _FIXED_OPTIONS = (
 )
 _UPDATE_OPTIONS = ("optim.", "model.", "train.label_smoothing", "train.edit_weight", "train.average_decay")
 _BUDGET_OPTIONS = ("train.max_", "train.patience")
-_OTHER_OPTIONS = ("train.valid_every", "train.valid_metric", "source_lang", "precision")
+_OTHER_OPTIONS = ("train.valid_every", "train.valid_metric", "source_lang", "target_lang", "precision")
 _CHANGEABLE_OPTIONS = _UPDATE_OPTIONS + _BUDGET_OPTIONS + _OTHER_OPTIONS
 
 
-def fixed_options(config: TrainConfig, user_tokenizers: Tokenizers | None) -> dict[str, Any]:
+def fixed_options(config: TrainConfig, user_tokenizers: Tokenizers | None, has_language_tokens: bool) -> dict[str, Any]:
     """The options that must not change when a run resumes."""
     return {
         "model": config.model.architecture,
         **{f"model.{key}": value for key, value in config.model.shape_options().items()},
         **{key: attrgetter(key)(config) for key in _FIXED_OPTIONS},
-        **_corpus_options(config.data),
+        **_corpus_options(config.data, has_language_tokens),
+        "train.freeze": sorted({*config.train.freeze}) if config.train.freeze else None,
         "data.tokenizer": f"checksum {user_tokenizers.digest()}" if user_tokenizers else config.data.tokenizer or None,
         "init": Path(config.init).resolve().name if config.init else None,
         **_optimizer_options(config),
@@ -75,7 +76,8 @@ def weight_origins(config: TrainConfig) -> dict[str, dict[str, str | None]]:
     if config.init:
         folder = find_local(config.init)
         has_weights = folder and any((folder / name).is_file() for name in WEIGHT_FILES)
-        files["init"] = [path for path in weight_files(folder) if path.is_file()] if folder and has_weights else []
+        paths = weight_files(folder) if folder and has_weights else []
+        files["init"] = [*filter(Path.is_file, [*paths, *(folder / name for name in ADAPTER_FILES if folder)])]
     return {
         key: {
             "name": (name := str(attrgetter(key)(config))),
@@ -151,12 +153,14 @@ def _vector_files(vectors: VectorsConfig) -> dict[str, str | None]:
     return {"vectors.src": vectors.src, "vectors.tgt": vectors.tgt}
 
 
-def _corpus_options(data: DataConfig) -> dict[str, Any]:
+def _corpus_options(data: DataConfig, has_language_tokens: bool) -> dict[str, Any]:
     """The options that determine, with the text, an epoch's pairs and the validation references."""
     settings: dict[str, Any] = {"data.mix": sorted(data.mix)}
     for key, corpus in (data.corpora() | {"data.valid": data.valid}).items():
         settings |= {f"{key}.weight": corpus.weight, f"{key}.transforms": corpus.active_transforms()}
         settings[f"{key}.tag"] = corpus.source_prefix().rstrip() or None
+        if has_language_tokens:
+            settings |= {f"{key}.source_lang": corpus.source_lang, f"{key}.target_lang": corpus.target_lang}
         if "sample_subwords" in corpus.active_transforms():
             settings[f"{key}.sampling"] = corpus.sampling
         if "noise" in corpus.active_transforms():

@@ -14,9 +14,8 @@ from pretrained import checkpoint, copy_of, edit_json, pytestmark  # noqa: F401
 from safetensors.torch import load_file, save_file
 
 import nmt
-from nmt.formats.huggingface.bart import BartLoader
 from nmt.formats.huggingface.families import FAMILIES
-from nmt.formats.huggingface.weights import WeightMap
+from nmt.formats.huggingface.families.bart import BartLoader
 from nmt.formats.model_folder import load_spec
 from tools.bench.quality.pretrained import load_theirs, logit_difference
 
@@ -82,11 +81,6 @@ def test_flans_config_as_transformers_4_wrote_it(tmp_path):
     assert config == load_spec(checkpoint("flan")).config and not (config.tied_output or config.scale_output)
 
 
-def test_an_adapter_beside_the_weights_is_rejected(tmp_path):
-    (copy_of("bart", tmp_path) / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    assert "merge_and_unload" in load_error(tmp_path / "bart")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["t5", "flan", "bart", "marian", "marian-unshared"])
 @pytest.mark.parametrize("key", ["lm_head.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"])
@@ -123,23 +117,21 @@ def test_code_in_a_pickle_never_runs(tmp_path):
 
 @pytest.mark.parametrize(
     ("model_type", "classes"),
-    [("mt5", ["MT5ForConditionalGeneration"]), ("mbart", None), ("gpt2", []), ("bart", ["BartForCausalLM"])],
+    [("umt5", ["UMT5ForConditionalGeneration"]), ("nllb-moe", None), ("gpt2", []), ("bart", ["BartForCausalLM"])],
 )
 def test_other_architectures_are_rejected_by_name(model_type, classes, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, "architectures": classes}))
     message = load_error(tmp_path)
-    assert all(name in message for name in [f"architecture {model_type}", *(classes or []), "Marian, T5 and BART"])
+    assert all(name in message for name in [f"architecture {model_type}", *(classes or []), "Marian, M2M-100, NLLB"])
 
 
 class PegasusLoader(BartLoader):
     name, classes, special_ids = "Pegasus", ("PegasusForConditionalGeneration",), (0, 0, 1)
+    post_norm = False
 
-    def model_options(self):
-        return self.layer_options() | {"post_norm": False}
-
-    def stack_modules(self, config, stack, layers):
-        yield WeightMap(f"{stack}_norm", [f"{stack}.layer_norm"], (config.width,))
-        yield from super().stack_modules(config, stack, layers)
+    @classmethod
+    def model_options(cls, fields):
+        return cls.layer_options(fields)
 
 
 def test_a_new_family_needs_only_its_loader(tmp_path, monkeypatch):
@@ -151,7 +143,7 @@ def test_a_new_family_needs_only_its_loader(tmp_path, monkeypatch):
     monkeypatch.setitem(FAMILIES, "pegasus", PegasusLoader)
     assert logit_difference(folder, PAIRS) < 1e-4
     edit_json(folder / "config.json", model_type="gpt2")
-    assert "Marian, T5, BART and Pegasus models" in load_error(folder)
+    assert "BART and Pegasus models" in load_error(folder)
 
 
 @pytest.mark.parametrize(

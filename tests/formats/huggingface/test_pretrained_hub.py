@@ -9,12 +9,14 @@ from pathlib import Path
 from threading import Thread
 
 import huggingface_hub
+import multilingual
 import pytest
+import torch
 from huggingface_hub import constants
-from pretrained import checkpoint, copy_of, pytestmark  # noqa: F401
+from pretrained import checkpoint, copy_of, edit_json, pytestmark, save_adapter  # noqa: F401
 
 import nmt
-from nmt.formats.model_folder import load_spec
+from nmt.formats.model_folder import load_spec, read_tensors
 from nmt.formats.resolve import find_local, find_model
 from tools.bench.quality.pretrained import load_theirs
 
@@ -174,12 +176,27 @@ def test_the_commands_take_the_hubs_scheme(hub, run):
     assert "hf://owner/model" in run("translate", "model=hf://../t5", *options, fails=True)
 
 
-def test_an_adapter_is_rejected_before_the_weights_are_fetched(hub):
-    (copy_of("t5", hub.root) / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+def test_an_adapter_is_fetched_with_its_base_model(hub):
+    copy_of("t5", hub.root)
+    save_adapter(checkpoint("t5"), local := hub.root / "adapter", target_modules=["q"])
+    expected = read_tensors(local, load_spec(local))
+    edit_json(local / "adapter_config.json", base_model_name_or_path="owner/t5")
     for _ in range(2):
-        with pytest.raises(nmt.UserError, match="owner/t5 has a PEFT adapter"):
-            find_model("owner/t5")
-    assert set(hub.requested) == {"config.json", "adapter_config.json"}
+        hub.requested.clear()
+        folder = find_model("owner/adapter")
+        torch.testing.assert_close(read_tensors(folder, load_spec(folder)), expected, rtol=0, atol=0)
+    assert not hub.requested
+
+
+@pytest.mark.parametrize("name", multilingual.MAKERS)
+def test_multilingual_families_are_fetched_whole(name, hub):
+    expected = load_spec(multilingual.copy_of(name, hub.root))
+    found = load_spec(find_model(f"owner/{name}"))
+    assert (found.config, found.usage, found.tokenizers.digest()) == (
+        expected.config,
+        expected.usage,
+        expected.tokenizers.digest(),
+    )
 
 
 @pytest.mark.parametrize("file", ["config.json", "model.safetensors"])

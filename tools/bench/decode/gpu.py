@@ -17,11 +17,11 @@ from pathlib import Path
 
 from sacrebleu import corpus_bleu
 
+import nmt
 from nmt.io.lines import read_lines
 from nmt.parallel.devices import choose_devices
 from tools.bench.decode.jobs import CASES, run_jobs, tuned
 from tools.bench.measure import NMT_TRAIN, flag, hardware, overrides, print_table, run_command, write_lines
-from tools.bench.peers.ctranslate2_model import write_ctranslate2_model
 from tools.bench.peers.decoding import Job
 from tools.bench.synthetic import news_length_pairs, synthetic_pairs
 from tools.demo_data import Pair
@@ -73,7 +73,7 @@ def run(args: Namespace, work: Path) -> None:
     device, (training, test) = choose_devices(args.device)[0], make_corpus(args)
     precision, peer_precision = ("auto", "float16") if device.type == "cuda" else ("fp32", "fp32")
     model, converted, rows = train(args, training, work), work / "converted", []
-    write_ctranslate2_model(model, converted)
+    nmt.export(model, converted, format="ctranslate2")
     for name, goal in GOALS.items():
         case = CASES[name]
         lines, references = map(list, zip(*test[: SINGLE_LINES if case.callers else None], strict=True))

@@ -36,6 +36,7 @@ class Run(NamedTuple):
     lengths: list[int]
     seconds: float
     load_seconds: float
+    loading_megabytes: float  # the peak until the model is loaded
     peak_megabytes: float
 
     @property

@@ -39,7 +39,7 @@ def engine_for(config: ModelConfig, device: torch.device, precision: str) -> Sch
     """An engine for a model with random weights and no tokenizer."""
     model = build_model(config, VOCABULARY, VOCABULARY, True)
     make_replica = partial(Replica, model, [VOCABULARY], VOCABULARY, precision)
-    prepared = prepare_replica([(model, choose_dtype(precision, [device]))], device, make_replica, True)
+    prepared = prepare_replica([(model, choose_dtype(precision, [device]), {})], device, make_replica, True)
     return start_engines(*prepared, alone=True)
 
 

@@ -31,6 +31,8 @@ class Job(NamedTuple):
     device: str = "cpu"
     prefix: str = PREFIX
     warm_up: Sequence[str] = ("This warms up.",)
+    languages: Sequence[str] = ()  # the source's and the target's token
+    length: int = 0  # if set, every output has this many tokens, besides its language and EOS
     checkout: str | None = None  # another tree to import nmt from
 
 
@@ -38,9 +40,11 @@ def load_nmt(job: Job) -> Translate:
     import nmt
 
     translator = nmt.Translator.load(job.model, devices=job.device, precision=job.precision)
+    options: dict[str, Any] = dict(zip(("source_lang", "target_lang"), job.languages, strict=False))
+    options |= {"min_output_length": job.length, "max_output_length": job.length or MAX_OUTPUT_TOKENS}
 
     def translate(lines: list[str]) -> list[tuple[str, int]]:
-        found = translator.search(lines, beam=job.beam, source_prefix=job.prefix, max_output_length=MAX_OUTPUT_TOKENS)
+        found = translator.search(lines, beam=job.beam, source_prefix=job.prefix, **options)
         return [(best.text, len(best.tokens) + 1) for best, *_ in found]
 
     return translate
@@ -50,7 +54,11 @@ def load_ctranslate2(job: Job) -> Translate:
     sys.modules.update(dict.fromkeys(("torch", "transformers")))  # type: ignore[arg-type]  # only its converters use them
     from sentencepiece import SentencePieceProcessor
 
-    tokenizer = SentencePieceProcessor(f"{job.model}/spiece.model")
+    tokenizer = SentencePieceProcessor(str(next(Path(job.model).glob("*.model"))))
+    end = [] if json.loads(Path(job.model, "config.json").read_bytes())["add_source_eos"] else ["</s>"]
+    start, prefix = job.languages[:1], list(job.languages[1:])
+    limits = {"max_decoding_length": (job.length or MAX_OUTPUT_TOKENS) + len(prefix)}
+    limits |= {"min_decoding_length": job.length + len(prefix)} if job.length else {}
     translator = import_module("ctranslate2").Translator(
         job.model,
         device=job.device.partition(":")[0],
@@ -63,9 +71,13 @@ def load_ctranslate2(job: Job) -> Translate:
     def translate(lines: list[str]) -> list[tuple[str, int]]:
         threads = -1 if len(lines) > 1 else 1
         encoded = tokenizer.encode([job.prefix + line for line in lines], out_type=str, num_threads=threads)
-        sources = [[*source, "</s>"] for source in encoded]
+        sources = [[*start, *source, *end] for source in encoded]
         found = translator.translate_batch(
-            sources, beam_size=job.beam, max_batch_size=job.batch_size, max_decoding_length=MAX_OUTPUT_TOKENS
+            sources,
+            [prefix] * len(lines) if prefix else None,
+            beam_size=job.beam,
+            max_batch_size=job.batch_size,
+            **limits,
         )
         outputs = [one.hypotheses[0] for one in found]
         return [
@@ -116,11 +128,11 @@ def peak_megabytes() -> float:
 def main() -> None:
     job, started = Job(**json.load(sys.stdin)), time.perf_counter()
     translate = LOADERS[job.system](job)
-    load_seconds = time.perf_counter() - started
+    loading = {"load_seconds": time.perf_counter() - started, "loading_megabytes": peak_megabytes()}
     send(translate, list(job.warm_up), job.callers)
     started = time.perf_counter()
     found = send(translate, job.lines, job.callers)
-    times = {"seconds": time.perf_counter() - started, "load_seconds": load_seconds}
+    times = {"seconds": time.perf_counter() - started, **loading}
     texts, lengths = zip(*found, strict=True)
     print(json.dumps({"texts": texts, "lengths": lengths, "peak_megabytes": peak_megabytes(), **times}))
 

@@ -42,10 +42,12 @@ def load_theirs(folder: Path) -> tuple[Any, Any]:
 
 
 @torch.no_grad()
-def logit_difference(folder: Path, pairs: Sequence[tuple[str, str]]) -> float:
-    """The largest over one padded batch."""
+def logit_difference(folder: Path, pairs: Sequence[tuple[str, str]], languages: tuple[str, str] | None = None) -> float:
+    """The largest over one padded batch. `languages` are in the model's own codes."""
     sources, targets = map(list, zip(*pairs, strict=True))
     theirs, tokenizer = load_theirs(folder)
+    if languages:
+        tokenizer.src_lang, tokenizer.tgt_lang = languages
     labels = tokenizer(text_target=targets, padding=True, return_tensors="pt")
     inputs, is_real = tokenizer(sources, padding=True, return_tensors="pt"), labels.attention_mask.bool()
     expected = theirs(**inputs, labels=labels.input_ids.masked_fill(~is_real, _NO_LABEL)).logits[is_real]
@@ -53,7 +55,8 @@ def logit_difference(folder: Path, pairs: Sequence[tuple[str, str]]) -> float:
 
     spec = load_spec(folder)
     model = spec.build_with(read_tensors(folder, spec)).eval()
-    sides = ((spec.tokenizers.source, sources), (spec.tokenizers.target, targets))
+    ours = spec.tokenizers.in_languages(*languages or (None, None))
+    sides = ((ours.source, sources), (ours.target, targets))
     stored = TokenPairs(*(Sentences.from_ids(side.encode(texts), side.vocabulary) for side, texts in sides))
     batch = stored.batch(np.arange(len(pairs)), torch.device("cpu"))
     hidden = model.decode(batch.target, batch.target_mask, model.encode(batch.source, batch.source_mask)).hidden

@@ -1,32 +1,40 @@
-"""T5, T5 1.1 and Flan-T5: a pre-norm Transformer with RMSNorm and relative position biases."""
+"""T5, T5 1.1, Flan-T5 and MADLAD-400: a pre-norm Transformer with RMSNorm and relative position biases."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from sentencepiece import SentencePieceProcessor
 
 from nmt.data.tokenizers.tokenizer import Tokenizer, Tokenizers
 from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.formats.huggingface.files import TOKENIZER_CONFIG, blame
-from nmt.formats.huggingface.loader import Loader, activation
-from nmt.formats.huggingface.tokenizers import from_sentencepiece, read_added_tokens, unique_by_id
+from nmt.formats.huggingface.loader import Loader, activation, activation_name
+from nmt.formats.huggingface.tokenizers import (
+    from_sentencepiece,
+    read_added_tokens,
+    read_pieces,
+    special_token,
+    unique_by_id,
+)
 from nmt.formats.huggingface.weights import WeightMap, attention_maps
 from nmt.formats.usage import Usage
 from nmt.models.config import TransformerConfig
 
 _DEFAULT_SENTINELS = 100
+_MADLAD_TAG = re.compile(r"<2[a-z]{2,3}([-_]\w+)*>")
 
 
 class T5Loader(Loader):
-    name = "T5"
-    classes = ("T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model")
+    name = "T5, MADLAD-400"
+    classes: ClassVar[tuple[str, ...]] = ("T5ForConditionalGeneration", "T5WithLMHeadModel", "T5Model")
     tokenizer_files = (("tokenizer.json",), ("spiece.model",), ("vocab.json", "merges.txt"))
     special_ids = (0, 0, 1)
 
-    def model_options(self) -> dict[str, Any]:
-        get = self.config.get
+    @classmethod
+    def model_options(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        get = fields.get
         feed_forward, dropout, layers = get("feed_forward_proj", "relu"), get("dropout_rate", 0.1), get("num_layers", 6)
         default_activation = "gelu_new" if feed_forward == "gated-gelu" else feed_forward.removeprefix("gated-")
         return {
@@ -50,7 +58,27 @@ class T5Loader(Loader):
             "fits_fp16": False,
         }
 
-    def stack_modules(self, config: TransformerConfig, stack: str, layers: int) -> Iterator[WeightMap]:
+    @classmethod
+    def config_fields(cls, config: TransformerConfig) -> dict[str, Any]:
+        """transformers derives the activation from feed_forward_proj, where gated-gelu means the tanh form."""
+        name = {"gelu": "gelu_python", "gelu_tanh": "gelu"}.get(config.activation) if config.gated else None
+        return {
+            "d_model": config.width,
+            "d_ff": config.feed_forward,
+            "num_heads": config.heads,
+            "d_kv": config.head_width or config.width // config.heads,
+            "num_layers": config.encoder_layers,
+            "num_decoder_layers": config.decoder_layers,
+            "dropout_rate": config.dropout,
+            "relative_attention_num_buckets": config.relative_buckets,
+            "relative_attention_max_distance": config.relative_reach,
+            "layer_norm_epsilon": config.norm_epsilon,
+            "feed_forward_proj": "gated-" * config.gated + (name or activation_name(config.activation)),
+            "tie_word_embeddings": config.scale_output,  # which is all that the field means in T5
+        }
+
+    @classmethod
+    def stack_modules(cls, config: TransformerConfig, stack: str, layers: int) -> Iterator[WeightMap]:
         width, inner = config.width, config.feed_forward
         blocks = {"self_attention": "SelfAttention"}
         blocks |= {"cross_attention": "EncDecAttention"} if stack == "decoder" else {}
@@ -71,15 +99,14 @@ class T5Loader(Loader):
     def read_tokenizers(self, source_size: int, target: Vocabulary) -> Tokenizers:
         if "spiece.model" not in self.tokenizer_names:
             return super().read_tokenizers(source_size, target)
-        path, model = self.folder / "spiece.model", SentencePieceProcessor()
-        model.load_from_serialized_proto(path.read_bytes())
-        ids = {piece: i for i, piece in enumerate(model.id_to_piece(list(range(len(model)))))}
-        with blame(self.folder / TOKENIZER_CONFIG):
+        folder, path = self.tokenizer_folder, self.tokenizer_folder / "spiece.model"
+        ids = {piece: i for i, piece in enumerate(read_pieces(path))}
+        with blame(folder / TOKENIZER_CONFIG):
             if (count := self.tokenizer_config.get("extra_ids", _DEFAULT_SENTINELS)) > target.size + _DEFAULT_SENTINELS:
                 raise ValueError(f"extra_ids is {count}, and the model has only {target.size} embeddings")
             names = [name for i in range(count) if (name := f"<extra_id_{i}>") not in ids]
-        sentinels = [{"id": i, "content": name, "special": True} for i, name in enumerate(names[::-1], len(ids))]
-        added = unique_by_id(read_added_tokens(self.folder, self.tokenizer_config) + sentinels)
+        sentinels = [special_token(i, name) for i, name in enumerate(names[::-1], len(ids))]
+        added = unique_by_id(read_added_tokens(folder, self.tokenizer_config) + sentinels)
         tokenizer = from_sentencepiece(path, ids, added, target)
         if not target.forced_bos:
             return Tokenizers(tokenizer, tokenizer)
@@ -87,6 +114,8 @@ class T5Loader(Loader):
         return Tokenizers(source, tokenizer, share_ids=True)
 
     def usage(self, source: Tokenizer) -> Usage:
+        if len(tags := sorted(filter(_MADLAD_TAG.fullmatch, source.id_to_token().values()))) > 1:
+            return Usage(tags=tuple(f"{tag} " for tag in tags))
         return self.task_usage(needs_prefix=bool(self.config.get("task_specific_params")) and self._is_original())
 
     def _is_original(self) -> bool:
@@ -95,5 +124,5 @@ class T5Loader(Loader):
         T5 was trained in bf16 and published in fp32, so the low bits of its weights are zero. Any update sets them.
         """
         suffixes, dtypes = (".q.weight", ".v.weight", ".wo.weight"), (torch.float32, torch.float16)
-        rows = [matrix[0] for name, matrix in self.stored.tensors.items() if name.endswith(suffixes)]
+        rows = [matrix[:1] for name, matrix in self.stored.items() if name.endswith(suffixes)]
         return all(row.dtype in dtypes and row.equal(row.bfloat16().to(row.dtype)) for row in rows)

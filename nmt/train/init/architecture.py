@@ -13,7 +13,7 @@ from nmt.models.config import DEFAULT_PRESET, TransformerConfig, load_preset, pr
 from nmt.models.custom.config import TARGET_KEY, CustomConfig
 from nmt.options import check_options
 from nmt.train.config import TrainConfig, recipe_names
-from nmt.train.init_weights import check_init_weights
+from nmt.train.init.weights import check_init_weights
 
 _ADDITIVE = {"copy", "encoder_layers", "decoder_layers"}  # they leave the meaning of the other weights as it was
 

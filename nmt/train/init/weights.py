@@ -17,7 +17,7 @@ from nmt.models.custom.config import TARGET_KEY
 from nmt.models.layers.embeddings import FactoredEmbedding
 from nmt.models.layers.head import CopyHead
 from nmt.models.weights import distinct_weights, load_weights
-from nmt.train.vocabulary_growth import grow_tables
+from nmt.train.init.vocabulary_growth import grow_tables
 
 _MIN_MATCHING_FRACTION = 0.5
 _MAX_LISTED = 12

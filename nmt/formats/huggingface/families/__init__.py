@@ -2,19 +2,29 @@
 
 To add one, subclass `Loader` (or `BartLoader`, if its weights are named like BART's) in a file of its own, and list it
 in `FAMILIES` and docs/pretrained.md. Add a tiny checkpoint to `MAKERS` in tests/support/pretrained.py, which compares
-it with transformers. Its layers must fit `TransformerConfig`, and its tokenizer must end a sentence with EOS alone.
+it with transformers. Its layers must fit `TransformerConfig`.
 """
 
 from pathlib import Path
 from typing import Any
 
 from nmt.errors import UserError, shorten
-from nmt.formats.huggingface.bart import BartLoader
+from nmt.formats.huggingface.families.bart import BartLoader
+from nmt.formats.huggingface.families.m2m_100 import M2M100Loader
+from nmt.formats.huggingface.families.marian import MarianLoader
+from nmt.formats.huggingface.families.mbart import MBartLoader
+from nmt.formats.huggingface.families.mt5 import MT5Loader
+from nmt.formats.huggingface.families.t5 import T5Loader
 from nmt.formats.huggingface.loader import Loader
-from nmt.formats.huggingface.marian import MarianLoader
-from nmt.formats.huggingface.t5 import T5Loader
 
-FAMILIES: dict[str, type[Loader]] = {"marian": MarianLoader, "t5": T5Loader, "bart": BartLoader}  # by model_type
+FAMILIES: dict[str, type[Loader]] = {  # by model_type
+    "marian": MarianLoader,
+    "m2m_100": M2M100Loader,
+    "mbart": MBartLoader,
+    "t5": T5Loader,
+    "mt5": MT5Loader,
+    "bart": BartLoader,
+}
 
 
 def find_family(config: dict[str, Any], name: str | Path) -> type[Loader]:

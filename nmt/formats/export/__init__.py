@@ -1,0 +1,1 @@
+"""Writing a model for another library: transformers or CTranslate2."""

@@ -1,0 +1,112 @@
+"""Merging a PEFT LoRA adapter into its base model's weights, as they are read."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nmt.errors import UserError
+from nmt.formats.huggingface import files
+from nmt.formats.huggingface.files import blame
+from nmt.formats.huggingface.weights import SHARED, TIED_NAMES
+from nmt.io.lazy_tensors import LazyTensor
+
+_PART = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|B\.bias|magnitude_vector)(?:\.weight)?")
+_WRAPPERS = re.compile(r"^base_model\.model\.(model\.)?|\.base_layer(?=\.)|\.modules_to_save(?=\.)")
+# These options change the model in ways that the adapter's tensors do not show.
+_UNSUPPORTED = (
+    *("layer_replication", "alora_invocation_tokens", "trainable_token_indices", "target_parameters"),
+    *("use_qalora", "arrow_config"),
+)
+_CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")  # values of init_lora_weights
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / files.ADAPTER_CONFIG).is_file()
+
+
+class Adapter:
+    """LoRA, with or without rsLoRA's scaling and DoRA's magnitudes, and any modules that were saved whole."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.config = folder, files.read_json(folder / files.ADAPTER_CONFIG)
+        kind, init = str(self.config.get("peft_type")), str(self.config.get("init_lora_weights"))
+        unsupported = [f"peft_type={kind}"] * (kind.upper() != "LORA") + [*filter(self.config.get, _UNSUPPORTED)]
+        unsupported += [f"init_lora_weights={init}"] * init.lower().startswith(_CHANGES_BASE)
+        if unsupported:
+            raise UserError(
+                f"the adapter in {folder} has {unsupported[0]}, which nmt cannot merge; use PEFT's merge_and_unload(), "
+                "and save the model and its tokenizer in a new folder"
+            )
+
+    @property
+    def has_base(self) -> bool:
+        """Whether the base model is in the adapter's own folder."""
+        return any((self.folder / name).is_file() for name in files.WEIGHT_FILES)
+
+    def weight_file(self) -> Path:
+        if not (
+            path := next((self.folder / one for one in files.ADAPTER_FILES if (self.folder / one).is_file()), None)
+        ):
+            raise UserError(f"{self.folder} has no adapter weights; it needs {' or '.join(files.ADAPTER_FILES)}")
+        return path
+
+    def merge(self, base: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """An adapter on one of the tied tables changes only that one, as it did in training."""
+        files.reject_lfs_pointers([path := self.weight_file()])
+        whole, layers = {}, dict[str, dict[str, Tensor]]()
+        for stored_name, tensor in files.open_file(path).items():
+            if found := _PART.fullmatch(name := _WRAPPERS.sub("", stored_name)):
+                layers.setdefault(found[1], {})[found[2]] = tensor.load().float()
+            else:
+                whole[name] = tensor
+        merged = base | whole
+        if table := merged.get(SHARED):
+            merged = dict.fromkeys(TIED_NAMES, table) | merged
+        with blame(path):
+            for module, parts in layers.items():
+                if not (weight := merged.get(f"{module}.weight")):
+                    raise UserError(f"the adapter in {self.folder} is for another model: its base has no {module}")
+                scale = self._scale(module, len(parts["A"]))
+                merged[f"{module}.weight"] = self._merge_layer(module, weight, parts, scale)
+                if "B.bias" in parts:
+                    merged[f"{module}.bias"] = LazyTensor.of(merged[f"{module}.bias"].load() + scale * parts["B.bias"])
+        return merged
+
+    def _scale(self, module: str, rank: int) -> float:
+        patterns: dict[str, Any] = self.config.get("alpha_pattern") or {}
+        own = (alpha for key, alpha in patterns.items() if _matches(key, module))
+        return float(next(own, self.config.get("lora_alpha", 8))) / rank ** (
+            0.5 if self.config.get("use_rslora") else 1
+        )
+
+    def _merge_layer(self, module: str, weight: LazyTensor, parts: dict[str, Tensor], scale: float) -> LazyTensor:
+        is_embedding = module == "shared" or module.endswith(("embed_tokens", "embed_positions", "attention_bias"))
+        left, right = (parts["A"].T, parts["B"].T) if is_embedding else (parts["B"], parts["A"])
+        if list(weight.shape) != [len(left), right.size(1)]:
+            raise UserError(
+                f"the adapter in {self.folder} is for another model: {module} has the shape {list(weight.shape)} in "
+                f"its base, not {[len(left), right.size(1)]}"
+            )
+
+        def read(start: int, end: int) -> Tensor:
+            return weight[start:end].float().addmm_(left[start:end], right, alpha=scale)
+
+        merged = LazyTensor(weight.shape, torch.float32, read)
+        if (magnitudes := parts.get("magnitude_vector")) is None:
+            return merged
+        if is_embedding:
+            factors = magnitudes / torch.stack([rows.square().sum(0) for rows in merged.chunks()]).sum(0).sqrt()
+            return merged.map(lambda rows: rows * factors)
+
+        def read_rescaled(start: int, end: int) -> Tensor:
+            return torch.nn.functional.normalize(read(start, end)) * magnitudes.view(-1, 1)[start:end]
+
+        return LazyTensor(weight.shape, torch.float32, read_rescaled)
+
+
+def _matches(pattern: str, module: str) -> bool:
+    """PEFT sees a BART's modules with the prefix that we remove."""
+    return any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in (module, f"model.{module}"))

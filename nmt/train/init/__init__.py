@@ -1,0 +1,1 @@
+"""Starting a run from stored weights: those of `init`, or word vectors."""
