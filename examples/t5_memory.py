@@ -1,7 +1,7 @@
 """A research idea on a pretrained baseline: a dynamic memory and an auxiliary loss, added to t5-small.
 
 nmt-train model._target_=t5_memory.MemoryTransformer init=google-t5/t5-small data.train.path=train.tsv \\
-          data.train.tag="translate English to German:" out=runs/t5_memory
+          target_lang=de out=runs/t5_memory
 nmt-translate model=runs/t5_memory allow_code=true precision=int8 input=test.en
 """
 

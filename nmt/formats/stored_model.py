@@ -25,7 +25,7 @@ class StoredModel:
         self.name, self._stamps = paths[0], self._read_stamps()
         self._specs = [load_spec(path, allow_code) for path in paths]
         self.spec = self._specs[-1]
-        for path, spec in zip(paths, self._specs, strict=True):
+        for path, spec in zip(paths[:-1], self._specs, strict=False):
             if _signature(spec) != _signature(self.spec):
                 raise UserError(
                     f"average needs one architecture and vocabulary, and {path} has another than {paths[-1]}; leave "

@@ -19,6 +19,7 @@ from nmt.models.transformer import Transformer
 from nmt.models.universal import UniversalTransformer
 from nmt.models.weights import Unread, read_parameters
 from nmt.ops.backend import Backend, Linear, PrepackedBlock, Stack
+from nmt.ops.cpu.allocator import release_freed_memory
 from nmt.ops.cpu.backend import CpuBackend
 from nmt.ops.cpu.linear import PrepackedLinear
 from nmt.ops.cpu.native import kernels
@@ -70,6 +71,7 @@ def use_backend(model: nn.Module, backend: Backend, unread: Unread = MappingProx
             module.prepacked = backend.prepack(source, module.bias, module in cached, owns_residuals)
             if frees_weights:
                 del module.weight
+                release_freed_memory()  # otherwise heap fragmentation adds up, to 900 MB for NLLB-600M
     for module in model.modules():
         if isinstance(module, Transformer):
             module.fused_encoder = None if module.neighbours else _fuse_layers(module.encoder, module.config, backend)

@@ -1,5 +1,6 @@
 """CUDA graphs in decoding, through a mock on the CPU."""
 
+from contextlib import closing
 from dataclasses import replace
 
 import engines
@@ -8,9 +9,14 @@ import torch
 from engines import assert_same
 from helpers import LSTM, MODELS, build, random_ids, vocabulary
 from mock_cuda import Graph, install
+from multilingual import published
 
 from nmt.decode.engine import continuous
+from nmt.decode.engine.cuda_graphs import graphs_for
 from nmt.decode.ensemble import Ensemble
+from nmt.decode.loading import start_engines
+from nmt.decode.replica import Replica
+from nmt.formats.model_folder import load_spec, read_tensors
 from nmt.models.transformer import Transformer
 
 TRANSFORMER, EOS = MODELS["transformer"], 3
@@ -124,3 +130,20 @@ def test_running_out_of_memory_gives_up_the_memory_pool_but_not_graphs(name, cal
     assert_replays_change_nothing(build(MODELS[name]), work)
     assert Graph.pools == 2 and Graph.replays
     assert ["ran out of memory" in message for message in caplog.messages] == [True] * is_halved
+
+
+@pytest.mark.parametrize("name", ["nllb", "mbart"])
+def test_refilled_slots_get_their_own_languages(name):
+    spec = load_spec(folder := published(name))
+    model, target = spec.build_with(read_tensors(folder, spec)), spec.tokenizers.for_search().target.vocabulary
+    work = [one for _, token in target.languages[:4] for one in segments((2, 3), language=token, batch_size=3)]
+
+    def search(graphs):
+        replica = Replica(model, [spec.tokenizers.source.vocabulary], target)
+        with closing(
+            start_engines(replica, graphs_for(model, replica.device) if graphs else None, alone=True)
+        ) as engine:
+            return engine.submit(work)[0].result()
+
+    assert_same(results := search(graphs=True), search(graphs=False))
+    assert Graph.replays > 3 * Graph.captures > 0 and len({best.log_prob for best, *_ in results}) == len(work)

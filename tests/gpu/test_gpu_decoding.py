@@ -6,12 +6,14 @@ import statistics
 import time
 from contextlib import closing
 from functools import partial
+from itertools import permutations
 
 import pytest
 import torch
 from engines import segments_for
 from gpu_cases import CAPTURABLE, LINES, MODELS, PRECISIONS, VOCAB_SIZE, forbidding_syncs, new_model
 from helpers import CPU, random_ids, vocabulary
+from multilingual import TEXTS, published
 from torch.testing import assert_close
 
 import nmt
@@ -96,6 +98,21 @@ def test_cuda_graphs_speed_up_decoding(beam, cuda):
             speedups[sentences] = round(statistics.median(ratios), 2)  # the median drops the run that captures
     print(f"speed-up by number of sentences: {speedups}")
     assert speedups[1] > 1
+
+
+@pytest.mark.parametrize("name", ["nllb", "mbart"])
+def test_slots_have_their_own_languages(name, device, warnings):
+    def scores(devices):
+        with nmt.Translator.load(published(name), devices=devices, precision="fp32") as translator:
+            options = {"max_output_length": 8, "batch_size": 3}
+            futures = [
+                translator.submit(TEXTS[one][0], source_lang=one, target_lang=other, **options)
+                for one, other in permutations(TEXTS, 2)
+            ]
+            return [future.result()[0].score for future in futures]
+
+    assert_close(scores(str(device)), scores("cpu"), rtol=0, atol=1e-2)
+    assert not warnings()
 
 
 def test_an_ensemble_takes_a_glossary_and_a_prefix_samples_and_scores(device, tiny_model, warnings):

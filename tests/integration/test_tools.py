@@ -11,7 +11,6 @@ import sys
 from contextlib import nullcontext
 from dataclasses import replace
 from importlib import import_module
-from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
 
@@ -234,6 +233,7 @@ TINY_RUNS = {
     "fine-tuning trained multi30k/val.en multi30k/val.de pairs.tsv val.tsv --pairs 8 --epochs 1": r"\| default \| \d",
     "copying trained": r"\| at the end \| 3 \| \d+%",
     "text trained --pairs multi30k/val.en multi30k/val.de --speed multi30k/val.en --repeats 1": r"raw=true .* 1.00 \|",
+    "export trained --beams 1": r"(?s)\| transformers .* 3 of 3 \|.*\| ctranslate2 .* 3 of 3 \|",
     "pretrained --models t5 --lines 1": r"(?s)\| t5 \| \d.*\| 4 \| \d of 1 \|",
 }
 

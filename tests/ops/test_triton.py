@@ -72,7 +72,9 @@ def test_self_and_cross_attention_over_the_kv_cache(dtype, shape):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize(("size", "k"), [(1, 1), (5, 5), (40, 21), (1024, 2), (9001, 7)])
+@pytest.mark.parametrize(
+    ("size", "k"), [(1, 1), (5, 5), (40, 21), (1024, 2), (9001, 7), pytest.param(256_206, 5, marks=pytest.mark.slow)]
+)
 def test_log_softmax_with_top_k(dtype, size, k):
     check_top_k(TritonBackend(dtype), DEVICE, dtype, size, k)
 

@@ -18,7 +18,7 @@ from nmt.ops.varlen import VarlenLayout
 # The type, the beams, the heads and their width, the vocabulary, and whether scores depend on distance.
 CASES = [
     (torch.bfloat16, 4, 8, 64, 32_000, False),
-    (torch.float16, 1, 1, 128, 58_101, True),
+    (torch.float16, 1, 1, 128, 256_206, True),
     (torch.float32, 21, 3, 6, 9, True),
 ]
 MOST_SHARED_MEMORY = 99 * 1024  # the least that any GPU since Ampere has

@@ -101,5 +101,9 @@ MODELS = {
     "runs/gec": "nmt-train recipe=gec data.train.clean=sentences.txt train.max_epochs=2 out=runs/gec",
 }
 
-# Hub names and their checkpoints from pretrained.py. A local folder takes precedence over the hub.
-PRETRAINED = {"google-t5/t5-small": "t5", "Helsinki-NLP/opus-mt-en-de": "marian"}
+# Hub names and their checkpoints from pretrained.py or multilingual.py. A local folder takes precedence over the hub.
+PRETRAINED = {
+    "google-t5/t5-small": "t5",
+    "Helsinki-NLP/opus-mt-en-de": "marian",
+    "facebook/nllb-200-distilled-600M": "nllb",
+}

@@ -10,10 +10,11 @@ import sys
 from contextlib import contextmanager
 
 import manual_server
+import multilingual
 import pytest
 from manual_fixtures import FILES, MODELS, PRETRAINED
 from manual_pages import ROOT, Block
-from pretrained import checkpoint
+from pretrained import checkpoint, edit_json
 from xopen import xopen
 
 # A command that matches one of these is not run. All others are.
@@ -109,7 +110,14 @@ class Reader:
         if name in MODELS:
             self.follow(Block(f"The fixture {name}", "sh", MODELS[name]), self._store)
         elif name in PRETRAINED:
-            path.symlink_to(checkpoint(PRETRAINED[name]))
+            family = PRETRAINED[name]
+            shutil.copytree(
+                multilingual.published(family) if family in multilingual.MAKERS else checkpoint(family), path
+            )
+            if family == "t5":
+                edit_json(
+                    path / "config.json", task_specific_params={"de": {"prefix": "translate English to German: "}}
+                )
         else:
             with xopen(path, "wb", threads=0) as file:
                 file.write(_CONTENTS[name])

@@ -43,6 +43,7 @@ GROUPS = {  # subcommand: (module, summary)
         "correct": ("quality.correction", "a corrector's GLEU, precision and false alarms"),
         "edit-types": ("quality.edit_types", "error types, against ERRANT's"),
         "text": ("quality.text", "pre- and post-processing, against raw=true"),
+        "export": ("quality.export", "exported models' outputs in transformers and CTranslate2"),
         "pretrained": ("quality.pretrained", "logits and outputs, against transformers"),
     },
 }

@@ -35,12 +35,16 @@ def threads_for(lines: Sized) -> int:
 
 
 class ImportedTokenizer(ABC):
-    """Subclasses also take `rules`, the JSON that defines their tokenization. `skipped_ids` decode to nothing."""
+    """`rules` is the JSON that defines a subclass's tokenization. `skipped_ids` decode to nothing."""
 
     kind: ClassVar[str]
 
-    def __init__(self, vocabulary: Vocabulary, skipped_ids: Iterable[int]) -> None:
+    def __init__(self, vocabulary: Vocabulary, skipped_ids: Iterable[int], rules: dict[str, Any]) -> None:
         self.vocabulary, self.skipped_ids = vocabulary, frozenset(skipped_ids)
+        self._json = json.dumps(rules)  # a tenth of the memory that the objects take
+
+    def rules(self) -> dict[str, Any]:
+        return dict(json.loads(self._json))
 
     @abstractmethod
     def _encode(self, texts: list[str]) -> list[list[int]]: ...
@@ -51,9 +55,6 @@ class ImportedTokenizer(ABC):
 
     @abstractmethod
     def id_to_token(self) -> dict[int, str]: ...
-
-    @abstractmethod
-    def rules(self) -> dict[str, Any]: ...
 
     @abstractmethod
     def _missing_tokens(self, texts: list[str]) -> set[str]: ...
@@ -90,7 +91,7 @@ class ImportedTokenizer(ABC):
         names = _STORED_FIELDS | (_LANGUAGE_FIELDS if self.vocabulary.languages else {})
         vocabulary = {stored: getattr(self.vocabulary, name) for stored, name in names.items()}
         content = {"kind": self.kind, "vocabulary": vocabulary, "silent": sorted(self.skipped_ids)}
-        return json.dumps(content | {"rules": self.rules()}).encode()
+        return f'{json.dumps(content)[:-1]}, "rules": {self._json}}}'.encode()  # parsing large rules takes a second
 
     @staticmethod
     def load(path: Path) -> "ImportedTokenizer":
@@ -116,8 +117,8 @@ class MappedSentencePieceTokenizer(ImportedTokenizer):
     kind = "table"
 
     def __init__(self, vocabulary: Vocabulary, skipped_ids: Iterable[int], rules: dict[str, Any]) -> None:
-        super().__init__(vocabulary, skipped_ids)
-        self._stored_rules, self._ids = rules, rules["ids"]
+        super().__init__(vocabulary, skipped_ids, rules)
+        self._spells_out, self._ids = rules.get("spells_out"), rules["ids"]
         self._id_to_token = {token: piece for piece, token in (*self._ids.items(), *vocabulary.languages)}
         self._processor = SentencePieceProcessor()
         self._processor.load_from_serialized_proto(base64.b64decode(rules["segmenter"]))
@@ -128,7 +129,7 @@ class MappedSentencePieceTokenizer(ImportedTokenizer):
         lines = [self._added_tokens.split(text) for text in texts]  # text and added tokens alternate
         runs = [run for parts in lines for run in parts[::2]]
         encoded = iter(self._processor.encode(runs, out_type=str, num_threads=threads_for(texts)))
-        if self._stored_rules.get("spells_out"):
+        if self._spells_out:
             encoded = ([part for piece in run for part in self._character_fallback(piece)] for run in encoded)
         to_id, unk = self._ids.get, self.vocabulary.unk
         return [
@@ -148,7 +149,7 @@ class MappedSentencePieceTokenizer(ImportedTokenizer):
         return tags.union(*needed) - self._ids.keys()
 
     def _rules_with(self, ids: dict[str, int]) -> dict[str, Any]:
-        return self._stored_rules | {"ids": self._ids | ids, "spells_out": True}
+        return self.rules() | {"ids": self._ids | ids, "spells_out": True}
 
     def id_to_token(self) -> dict[int, str]:
         return self._id_to_token
@@ -158,9 +159,6 @@ class MappedSentencePieceTokenizer(ImportedTokenizer):
         # SentencePiece leaves the other side's pieces as they are, including their space symbols.
         return [text.replace("▁", " ") for text in self._processor.decode(pieces, num_threads=threads_for(pieces))]
 
-    def rules(self) -> dict[str, Any]:
-        return self._stored_rules
-
 
 class HuggingFaceTokenizer(ImportedTokenizer):
     """Runs a tokenizer.json, which is its rules, with the tokenizers library."""
@@ -168,12 +166,11 @@ class HuggingFaceTokenizer(ImportedTokenizer):
     kind = "pipeline"
 
     def __init__(self, vocabulary: Vocabulary, skipped_ids: Iterable[int], rules: dict[str, Any]) -> None:
-        super().__init__(vocabulary, skipped_ids)
+        super().__init__(vocabulary, skipped_ids, rules)
         try:
             from tokenizers import Tokenizer
         except ImportError:
             raise UserError(f"this model's tokenizer needs the package tokenizers, {NEEDS_EXTRA}") from None
-        self._json = json.dumps(rules)  # a tenth of the memory that the objects take
         try:
             self._tokenizer = Tokenizer.from_str(self._json)
         except Exception as error:  # it raises no narrower class
@@ -192,9 +189,6 @@ class HuggingFaceTokenizer(ImportedTokenizer):
     def id_to_token(self) -> dict[int, str]:
         # Special tokens are stored with a leading line break, so that users' text cannot match them.
         return {index: token.removeprefix("\n") or token for token, index in self._tokenizer.get_vocab().items()}
-
-    def rules(self) -> dict[str, Any]:
-        return dict(json.loads(self._json))
 
     def _missing_tokens(self, texts: list[str]) -> set[str]:
         normalizer, pre_tokenizer = self._tokenizer.normalizer, self._tokenizer.pre_tokenizer
