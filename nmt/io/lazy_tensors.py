@@ -51,6 +51,13 @@ class LazyTensor:
         rows = max(_CHUNK_ELEMENTS // max(self.shape[1:].numel(), 1), 1)
         return (self[start : start + rows] for start in range(0, len(self), rows))
 
+    def column_sums(self) -> Tensor:
+        """In fp32. A list of partial sums would pin the freed chunks in the heap, up to the tensor's whole size."""
+        total = torch.zeros(self.shape[1:], dtype=torch.float32, device="cpu")
+        for rows in self.chunks():
+            total += rows.sum(0, dtype=torch.float32)
+        return total
+
     def equals(self, other: "LazyTensor") -> bool:
         if self is other or (self.origin is not None and self.origin == other.origin):
             return True

@@ -151,10 +151,9 @@ class _SmoothedLogits:
 
     def __init__(self, weight: Weight, bias: Tensor | None, backend: Backend) -> None:
         weight = weight if isinstance(weight, LazyTensor) else LazyTensor.of(weight)
-        self.mean = mean = torch.stack([rows.float().sum(0) for rows in weight.chunks()]).sum(0) / len(weight)
+        self.mean = mean = weight.column_sums() / len(weight)
         centered = weight.map(lambda rows: rows.sub_(mean))
-        squares = torch.stack([rows.square_().sum(0) for rows in centered.chunks()]).sum(0)
-        self._scales = scales = squares.sqrt().clamp(min=_MIN_SCALE)
+        self._scales = scales = centered.map(Tensor.square_).column_sums().sqrt().clamp(min=_MIN_SCALE)
         self._layer = cast(PrepackedLinear, backend.prepack(centered.map(lambda rows: rows.div_(scales)), bias))
 
     def rows(self, indices: Tensor) -> Tensor:

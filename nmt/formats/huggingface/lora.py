@@ -98,7 +98,7 @@ class Adapter:
         if (magnitudes := parts.get("magnitude_vector")) is None:
             return merged
         if is_embedding:
-            factors = magnitudes / torch.stack([rows.square().sum(0) for rows in merged.chunks()]).sum(0).sqrt()
+            factors = magnitudes / merged.map(Tensor.square_).column_sums().sqrt()
             return merged.map(lambda rows: rows * factors)
 
         def read_rescaled(start: int, end: int) -> Tensor:

@@ -35,11 +35,11 @@ def in_transformers(folder: Path, lines: list[str], beam: int) -> list[str]:
     return texts
 
 
-def in_ctranslate2(folder: Path, lines: list[str], beam: int) -> list[str]:
+def in_ctranslate2(folder: Path, lines: list[str], beam: int, patience: float = 1) -> list[str]:
     def search(sources: list[list[str]]) -> list[list[str]]:
         translator = import_module("ctranslate2").Translator(str(folder))
         options = {"beam_size": beam, "max_batch_size": _BATCH_SIZE, "max_decoding_length": _MAX_TOKENS}
-        return [one.hypotheses[0] for one in translator.translate_batch(sources, **options)]
+        return [one.hypotheses[0] for one in translator.translate_batch(sources, patience=patience, **options)]
 
     if (folder / "tokenizer.model").exists():
         pieces = SentencePieceProcessor(str(folder / "tokenizer.model"))
@@ -52,6 +52,7 @@ def in_ctranslate2(folder: Path, lines: list[str], beam: int) -> list[str]:
 def run(args: Namespace, work: Path) -> None:
     import_module("transformers").logging.disable_progress_bar()
     lines, references, rows = read_stripped(args.source), read_stripped(args.reference), []
+    sources = [args.prefix + line for line in lines]
     peers = {"transformers": in_transformers, "ctranslate2": in_ctranslate2}
     folders = {name: nmt.export(args.model, work / name, format=name) for name in peers}
     with nmt.Translator.load(args.model, devices="cpu", precision="fp32") as translator:
@@ -60,7 +61,9 @@ def run(args: Namespace, work: Path) -> None:
             ours = translator.translate(lines, raw=True, **options)
             outputs = {"nmt, raw=true": ours, "nmt": translator.translate(lines, **options)}
             for name, translate in peers.items():
-                outputs[name] = translate(folders[name], [args.prefix + line for line in lines], beam)
+                outputs[name] = translate(folders[name], sources, beam)
+            if beam > 1:  # by default, it may stop while the leading hypothesis goes on
+                outputs["ctranslate2, patience=2"] = in_ctranslate2(folders["ctranslate2"], sources, beam, patience=2)
             for name, texts in outputs.items():
                 same = sum(text.strip() == other for text, other in zip(texts, ours, strict=True))
                 rows.append([beam, name, f"{corpus_bleu(texts, [references]).score:.2f}", f"{same} of {len(lines)}"])
