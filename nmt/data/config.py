@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from nmt.options import Paths, named_configs, option, path_option
 
@@ -55,6 +55,14 @@ class NoiseConfig:
     )
 
 
+class CorpusLanguages(NamedTuple):
+    """What a run makes of a corpus's language options, the top-level ones and those of `init`."""
+
+    source: str | None = None
+    target: str | None = None
+    tag: str = ""  # the language tag, with its space, if the model takes one
+
+
 @dataclass(kw_only=True)
 class CorpusConfig:
     """Sentence pairs: two aligned files, one file with both sides, correct text to add errors to, or a list."""
@@ -100,6 +108,9 @@ class CorpusConfig:
     tag: str | None = option(None, "Source tag, such as <bt> or <2de>. It is put before each source, with a space.")
     source_lang: str | None = option(None, "Language of the sources. Unset: source_lang.")
     target_lang: str | None = option(None, "Language of the targets. Unset: target_lang.")
+    languages: Any = field(
+        default=CorpusLanguages(), repr=False, metadata={"doc": "Set by the run.", "is_python_only": True}
+    )
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Copy the pairs into a list, so that an iterator such as zip(sources, targets) can be read again."""
@@ -117,14 +128,10 @@ class CorpusConfig:
         names = [name.lower() for name in self.transforms or ()] + ["from_target", "noise"] * bool(self.clean)
         return [name for name in TRANSFORMS if name in names]
 
-    @property
-    def languages(self) -> tuple[str | None, str | None]:
-        return self.source_lang, self.target_lang
-
     def source_prefix(self) -> str:
-        """The tag and a space, or the empty string."""
+        """Any language tag and any `tag`, each with a space."""
         tag = (self.tag or "").strip()
-        return tag and f"{tag} "
+        return f"{self.languages.tag}{tag and f'{tag} '}"
 
 
 @dataclass(kw_only=True)
@@ -196,6 +203,10 @@ class DataConfig:
     def corpora(self) -> dict[str, CorpusConfig]:
         """The training corpora by key, which is the path of their options: data.train, data.mix.NAME."""
         return {"data.train": self.train} | {f"data.mix.{name}": self.mix[name] for name in sorted(self.mix)}
+
+    def given_corpora(self) -> dict[str, CorpusConfig]:
+        """The training corpora and the validation sets, by key."""
+        return self.corpora() | ({"data.valid": self.valid} if self.valid.is_given else {}) | self.extra_valid_sets()
 
     def passes(self, sizes: Mapping[str, int]) -> dict[str, float]:
         """The passes per epoch over corpora with these numbers of pairs. The temperature keeps an epoch's size."""

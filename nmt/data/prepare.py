@@ -72,8 +72,8 @@ def check_data(config: DataConfig) -> None:
 
 
 def _check_factors(config: DataConfig) -> None:
-    count, valid = count_factors(config.train), {"data.valid": config.valid} if config.valid.is_given else {}
-    for key, corpus in (config.corpora() | valid | config.extra_valid_sets()).items():
+    count = count_factors(config.train)
+    for key, corpus in config.given_corpora().items():
         if count_factors(corpus) != count:
             raise UserError(
                 f"data.train has {count} source factor(s), and {key} has {count_factors(corpus)}; give "
@@ -235,7 +235,7 @@ def _pair_options(config: DataConfig, tokenizers: Tokenizers | None) -> dict[str
     return {
         "max_length": config.max_length,
         "tags": config.tags(),
-        "languages": {key: list(corpus.languages) for key, corpus in config.corpora().items() if has_languages},
+        "languages": {key: list(corpus.languages[:2]) for key, corpus in config.corpora().items() if has_languages},
         "copy_augmentation": config.copy_augmentation or 0,
     }
 

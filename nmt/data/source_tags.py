@@ -6,6 +6,8 @@ from typing import NamedTuple
 from nmt.data.config import CorpusConfig
 from nmt.data.tokenizers.tokenizer import Tokenizer, in_language
 from nmt.errors import UserError
+from nmt.text.language_tags import language_tag
+from nmt.text.tags import inline_tag
 
 
 class SourceTag(NamedTuple):
@@ -17,7 +19,9 @@ class SourceTag(NamedTuple):
     @classmethod
     def from_corpus(cls, corpus: CorpusConfig, tokenizer: Tokenizer) -> "SourceTag":
         prefix = corpus.source_prefix()
-        return cls(prefix, in_language(tokenizer, corpus.source_lang).encode([prefix.rstrip()])[0] if prefix else [])
+        return cls(
+            prefix, in_language(tokenizer, corpus.languages.source).encode([prefix.rstrip()])[0] if prefix else []
+        )
 
     def is_prefix_of(self, source: list[int]) -> bool:
         """False where a user's tokenizer has merged the end of the tag with the first word."""
@@ -27,6 +31,12 @@ class SourceTag(NamedTuple):
         """Remove the tag before decoding, because a tokenizer may not round-trip its text."""
         texts = tokenizer.decode([source[len(self.ids) :] for source in sources])
         return [text.lstrip() for text in texts] if self.prefix else texts
+
+
+def line_prefix(corpus: CorpusConfig, line: str) -> str:
+    """What goes before one source. As in decoding, a language tag at its start takes the place of the corpus's."""
+    prefix, tag = corpus.source_prefix(), corpus.languages.tag
+    return prefix.removeprefix(tag) if tag and language_tag(inline_tag(line, tag.endswith(": "))) else prefix
 
 
 def check_tag(tag: object, key: str) -> None:

@@ -17,6 +17,7 @@ from nmt.models.layers.head import OutputHead
 from nmt.models.state import DecodeState, Memory
 from nmt.ops.backend import Backend
 from nmt.text.alphabet import Alphabet
+from nmt.text.languages import shared_language
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,14 @@ class EnsembleSpec:
         if tagged and not tags:
             choices = " and ".join(str(list(one.tags)) for one in tagged)
             raise UserError(f"an ensemble's members need a source tag in common, and these have {choices}")
+        sources, targets = (
+            [*filter(None, (getattr(one, key) for one in usages))] for key in ("source_lang", "target_lang")
+        )
+        if targets and not shared_language(targets) and not (allowed or self.tokenizers.target.vocabulary.languages):
+            raise UserError(f"an ensemble's members need one target language, and these have {' and '.join(targets)}")
         return Usage(
-            source_lang=next((one.source_lang for one in usages if one.source_lang), None),
-            target_lang=next((one.target_lang for one in usages if one.target_lang), None),
+            source_lang=shared_language(sources),
+            target_lang=shared_language(targets),
             split_sentences=any(one.split_sentences for one in usages),
             summarises=all(one.summarises for one in usages),
             tags=tags,

@@ -32,6 +32,7 @@ from nmt.io.tables import LOOKAHEAD_LINES
 from nmt.log import errors_only, log
 from nmt.ops.cpu.allocator import retain_freed_memory
 from nmt.options import path_list
+from nmt.text.languages import describe_language
 
 _MIN_ROWS_TO_WARN = 10
 
@@ -53,6 +54,8 @@ def translate_file(config: TranslateConfig) -> None:
         if inputs.is_m2 and config.tokenized is None:
             config = replace(config, tokenized=True)
         frontend = Frontend(spec, config, len(inputs.factors))
+        if languages := frontend.direction.languages:  # a country's code may be another language's, as kr is
+            log.info(f"Translating from {' into '.join(map(describe_language, languages))}.")
         frontend.has_target_prefixes = bool(config.target_prefixes)
         glossary = frontend.glossary = Glossary(entries, spec, frontend.prefix, frontend.direction) if entries else None
         stats_file = files.enter_context(open_output(config.stats)) if config.stats else None

@@ -1,7 +1,10 @@
 """What input a model expects, and how to treat its output, as its folder records it."""
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, cast
+
+from nmt.text.language_tags import LanguageTag, language_tags
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +20,10 @@ class Usage:
     subwords: str | None = None  # how a model of segmented text marks them: "bpe" with @@, or "spm" with ▁
     tokenized: bool | None = None  # whether a corrector's training text had spaces around punctuation, if known
     min_confidence: float = 0.0  # a corrector's edits below this are dropped
+
+    @cached_property
+    def language_tags(self) -> list[LanguageTag]:
+        return language_tags([*self.tags, *self.inherited_tags])
 
     @classmethod
     def from_json(cls, manifest: dict[str, Any]) -> "Usage":

@@ -5,12 +5,14 @@ A memory map would keep each page resident once it is read. A file stays open, s
 
 import json
 import os
+import struct
 import weakref
 import zipfile
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -42,6 +44,8 @@ class LazyTensor:
 
     def __getitem__(self, rows: slice) -> Tensor:
         start, end, _ = rows.indices(len(self))
+        if end <= start or not self.shape.numel():
+            return torch.empty(max(end - start, 0), *self.shape[1:], dtype=self.dtype, device="cpu")
         return self.read(start, end)
 
     def load(self) -> Tensor:
@@ -107,18 +111,30 @@ def open_safetensors(path: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]
 
 
 def open_pickled(path: Path) -> dict[str, LazyTensor]:
-    """Open a state dict of `torch.save`, running no code. One from before torch 1.6 can only be read whole."""
-    is_zip = zipfile.is_zipfile(path)
-    content = torch.load(path, map_location="meta" if is_zip else "cpu", weights_only=True)
+    """Open a state dict of `torch.save`, running no code. One from before torch 1.6 is read whole."""
+    if zipfile.is_zipfile(path):
+        file, content = _File(path), _unpickle(path, "meta")
+        starts = {name: like.untyped_storage()._checkpoint_offset for name, like in content.items()}
+        if _stored_members(path, file).issuperset(starts.values()):  # torch's offsets are wrong after another zip tool
+            return {
+                name: file.tensor(starts[name] + one.storage_offset() * one.itemsize, one)
+                for name, one in content.items()
+            }
+    return {name: LazyTensor.of(tensor) for name, tensor in _unpickle(path, "cpu").items()}
+
+
+def _unpickle(path: Path, device: str) -> dict[str, Any]:
+    content = torch.load(path, map_location=device, weights_only=True)
     if not isinstance(content, dict) or not all(isinstance(k, str) and torch.is_tensor(v) for k, v in content.items()):
         raise TypeError("it is not a state dict of tensors")
-    if not is_zip:
-        return {name: LazyTensor.of(tensor) for name, tensor in content.items()}
-    file = _File(path)
-    return {
-        name: file.tensor(like.untyped_storage()._checkpoint_offset + like.storage_offset() * like.itemsize, like)
-        for name, like in content.items()
-    }
+    return content
+
+
+def _stored_members(path: Path, file: "_File") -> set[int]:
+    """Where each uncompressed member's data start: after 30 bytes of header, a name and an extra field."""
+    with zipfile.ZipFile(path) as archive:
+        headers = [one.header_offset for one in archive.infolist() if one.compress_type == zipfile.ZIP_STORED]
+    return {start + 30 + sum(struct.unpack("<HH", file.read(start + 26, 4).numpy().data)) for start in headers}
 
 
 class _File:
@@ -147,8 +163,6 @@ class _File:
 
     def _read_rows(self, offset: int, row: torch.Size, dtype: torch.dtype, start: int, end: int) -> Tensor:
         size = row.numel() * dtype.itemsize
-        if not (end - start) * size:
-            return torch.empty(end - start, *row, dtype=dtype, device="cpu")
         return self.read(offset + start * size, (end - start) * size).view(dtype).view(-1, *row)
 
     def _read_strided(

@@ -43,7 +43,13 @@ def migrate_model_options(options: dict[str, Any], flags: Collection[str]) -> di
 
 # Training checkpoint. Its identity says which run it belongs to, and its state has an entry for each part of the run.
 
-_ADDED_IDENTITY_FIELDS: dict[str, Any] = {"origins": {}, "tokenizers": None, "code_digest": None, "has_finished": False}
+_ADDED_IDENTITY_FIELDS: dict[str, Any] = {
+    "origins": {},
+    "tokenizers": None,
+    "code_digest": None,
+    "has_finished": False,
+    "init_tags": None,
+}
 # What a run did before each of these options existed.
 _ADDED_RUN_OPTIONS: dict[str, Any] = {
     "data.batch_size": None,

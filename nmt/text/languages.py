@@ -1,6 +1,7 @@
 """Language codes: matching a user's de, deu or German to a model's deu_Latn, de_DE or __de__, with CLDR's data."""
 
 import re
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -81,6 +82,17 @@ def real_language(key: str, text: str) -> Language:
     return language
 
 
+def shared_language(codes: Sequence[str | None]) -> str | None:
+    """The first code, if all name the same language."""
+    languages = {code and (parse_language(code) or code) for code in codes}
+    return codes[0] if len(languages) == 1 else None
+
+
+def describe_language(text: str) -> str:
+    name = language.name if (language := parse_language(text)) else None
+    return f"{language_code(text)} ({name})" if name else language_code(text)
+
+
 def base_language(text: str | None) -> str | None:
     """The code that the rules for a language's text go by, such as pt for por_Latn."""
     return language.language if text and (language := parse_language(text)) else None
@@ -125,7 +137,8 @@ def _nearest(text: str, known: tuple[str, ...]) -> list[str]:
             return 0.0, 0
         return min((OSA.normalized_distance(*pair), -Prefix.similarity(*pair)) for pair in pairs)
 
-    typed = spellings(text)
+    in_country = get_global("likely_subtags").get(f"und_{text.upper()}", "")  # such as zh for cn
+    typed = spellings(text) | {*filter(None, in_country.split("_")[:1])}
     return sorted(known, key=distance)[:_MAX_LISTED]
 
 
@@ -134,13 +147,12 @@ def _suggest_any(text: str) -> str:
 
 
 def _describe(known: list[str]) -> str:
-    names = (language.name if (language := parse_language(one)) else None for one in known)
-    codes = map(language_code, known)
-    return ", ".join(f"{code} ({name})" if name else code for code, name in zip(codes, names, strict=True))
+    return ", ".join(map(describe_language, known))
 
 
 def _key(text: str) -> str:
-    return language_code(text).lower().replace("-", "_")
+    """A locale's encoding, as in de_DE.UTF-8, is left out."""
+    return language_code(text).lower().replace("-", "_").partition(".")[0]
 
 
 @cache
@@ -150,4 +162,4 @@ def _names() -> dict[str, str]:
 
 @cache
 def _codes() -> dict[str, str]:
-    return {_key(name): code for code, name in _names().items()}
+    return {_key(name): code for code, name in _names().items()} | {"farsi": "fa", "mandarin": "zh"}

@@ -6,22 +6,11 @@ from functools import lru_cache
 
 from nmt.errors import UserError
 from nmt.log import log
-from nmt.text.languages import (
-    Language,
-    base_language,
-    find_language,
-    language_code,
-    match_language,
-    parse_language,
-    real_language,
-)
+from nmt.text.language_tags import language_tag, language_tags
 
 _LANGUAGE_TAG = r">>[\w-]+<<|<2[a-z][\w-]*>"
 _T5_PREFIX = r"(?:[Tt]ranslate \w+ to \w+|[Ss]ummari[sz]e|grammar|gec): "
 _INLINE_TAG = rf"(?:{_LANGUAGE_TAG}|__[\w-]+__|<[^\s<>]+>)\s"
-_DIRECTION = re.compile(
-    r"\s*(?:[Tt]ranslate (?P<source>[\w ]+?) to (?P<name>[\w ]+):|(>>[\w-]+<<|<2[\w-]+>|__[\w-]+__))"
-)
 _BRACKETED = re.compile(r"(?:<[^\s<>]+>|__\w+__|\[\w+\])(?= )")
 _SUMMARY = re.compile(r"\bsummar(?:y|i[sz])|\btl;?dr\b", re.IGNORECASE)
 _MAX_SHOWN = 20
@@ -48,6 +37,10 @@ class Tags:
         names = [re.escape(name) + r"\b" * name[-1].isalnum() for name in sorted(self._known, key=len, reverse=True)]
         # After a source_prefix, words that look like a task's prefix are text to translate.
         patterns = [*names, *[_T5_PREFIX] * is_pretrained] if not self._source_prefix.strip() else []
+        self._names_language = bool(language_tag(self._source_prefix))
+        patterns += [re.escape(self._source_prefix.strip())] * (
+            self._names_language and not corrects
+        )  # it is not doubled
         self._inline_tag = re.compile("|".join([*patterns, *[_LANGUAGE_TAG] * (not corrects)]) or "(?!)")
         if self._choices and (prefix := self._source_prefix.lstrip()) and not prefix.startswith(tuple(self._known)):
             problem = f"this model was not trained with source_prefix={self._source_prefix!r}"
@@ -75,17 +68,15 @@ class Tags:
         if self._choices and name not in self._known:
             raise UserError(f"this model was not trained with the tag {name!r}; {self._hint()}")
         prefix = self._known.get(name, f"{name} ")
-        if self._source_prefix not in (prefix, *self._choices):  # else the line's own tag wins
+        own_tag_wins = self._source_prefix in (prefix, *self._choices) or (self._names_language and language_tag(name))
+        if not own_tag_wins:
             prefix = self._source_prefix + prefix
         return prefix, len(line) - len(line[found.end() :].lstrip())
 
     def missing(self) -> UserError:
-        if languages := next(filter(None, map(tag_languages, self._choices)), None):
-            example = base_language(languages[1]) or language_code(languages[1])
-            return UserError(
-                f"this model needs a tag before each source; give target_lang, such as {example}, or {self._hint()}"
-            )
-        return UserError(f"this model needs a tag before each source; {self._hint()}")
+        example = next((tag.target for tag in language_tags(self._choices)), None)
+        by_language = f"give target_lang, such as {example}, or " if example else ""
+        return UserError(f"this model needs a tag before each source; {by_language}{self._hint()}")
 
     def _hint(self) -> str:
         shown = ", ".join(f'"{tag}"' for tag in self._choices[:_MAX_SHOWN])
@@ -97,55 +88,6 @@ def inline_tag(line: str, is_pretrained: bool) -> str:
     """What a line starts with, if it has the form of a tag or a task prefix."""
     found = re.match(f"{_INLINE_TAG}|{_T5_PREFIX}" if is_pretrained else _INLINE_TAG, line)
     return found[0] if found else ""
-
-
-@lru_cache(maxsize=4096)
-def tag_languages(tag: str) -> tuple[str | None, str] | None:
-    """The source and target language that a tag starts by naming. Only T5's prefixes name the source."""
-    if not (found := _DIRECTION.match(tag)):
-        return None
-    if found["name"]:
-        source, target = (str(parse_language(found[key]) or found[key]) for key in ("source", "name"))
-        return source, target
-    return None, language_code(found[3])
-
-
-def match_language_tag(tags: Sequence[str], source_lang: str | None, target_lang: str) -> str | None:
-    """Choose among language tags. Of two for one direction, such as "<2de> " and "<2de> <bt> ", the shorter wins."""
-    by_target = _by_target(tags, source_lang)
-    return by_target.get(match_language(target_lang, tuple(by_target)) or "")
-
-
-def find_language_tag(tags: Sequence[str], source_lang: str | None, target_lang: str) -> str:
-    """Like `match_language_tag`, but raise an error that lists the nearest languages."""
-    by_target, directions = _by_target(tags, source_lang), list(filter(None, map(tag_languages, tags)))
-    if source_lang and not by_target:
-        find_language("source_lang", source_lang, tuple(dict.fromkeys(source or "" for source, _ in directions)))
-    target = find_language("target_lang", target_lang, tuple(by_target))
-    if not source_lang and len({source for source, into in directions if into == target}) > 1:
-        raise UserError(f"this model translates several languages into {target}; give source_lang too")
-    return by_target[target]
-
-
-def new_language_tag(tags: Sequence[str], source_lang: str | None, target: Language, key: str) -> str:
-    """A tag in the style of the model's others. `key` names the corpus."""
-    example = tags[0].lstrip() if tags else "<2"
-    if example[0] not in "Tt":
-        return {">": ">>{}<< ", "_": "__{}__ ", "<": "<2{}> "}[example[0]].format(target)
-    source = real_language(f"{key}.source_lang", source_lang) if source_lang else target
-    if source == target:
-        raise UserError(f"this model's prefixes name both languages; give {key}.source_lang")
-    return f"translate {source.full_name} to {target.full_name}: "
-
-
-def _by_target(tags: Sequence[str], source_lang: str | None) -> dict[str, str]:
-    by_target = {}
-    for tag in sorted(tags, key=len, reverse=True):
-        if (languages := tag_languages(tag)) and not (
-            source_lang and languages[0] and not match_language(source_lang, languages[:1])
-        ):
-            by_target[languages[1]] = tag
-    return dict(sorted(by_target.items()))
 
 
 @lru_cache(maxsize=64)

@@ -36,7 +36,7 @@ from nmt.train.config import TrainConfig
 from nmt.train.hooks.metric import ValidMetric
 from nmt.train.init.architecture import choose_model
 from nmt.train.init.pretrained_vectors import check_vector_files
-from nmt.train.languages import resolve_languages
+from nmt.train.languages import InitLanguages, resolve_languages
 from nmt.train.optim.config import AutoConfig, MuonConfig
 from nmt.train.optim.schedule import Progress
 from nmt.train.run import resume
@@ -76,7 +76,8 @@ def make_plan(
     parent_folder = folder.path if folder.has_model else find_model(config.init) if config.init else None
     parent = load_spec(parent_folder, allow_code=True) if parent_folder else None  # loading a spec runs no code
     saved = saved and migrate_changeable_options(saved, parent.config.options() if parent and folder.has_model else {})
-    config = resolve_languages(config, parent)
+    init_languages = _init_languages(config, parent, saved)
+    config = resolve_languages(config, init_languages)
     config = replace(config, model=choose_model(config, parent, parent_folder, overrides))
     source = None if config.data.tokenizer == NO_TOKENIZER else config.data.tokenizer
     user_tokenizers = Tokenizers.from_files(source, config.data.target_tokenizer or source) if source else None
@@ -116,16 +117,23 @@ def make_plan(
         raise _lost_tokenizer(folder)
     if config.train.edit_weight != 1 and not data.tokenizers.joint:
         raise UserError("train.edit_weight needs one vocabulary for both sides; set it to 1, or use one")
+    has_grown = extends and parent and data.tokenizers.target.vocabulary.size > parent.tokenizers.target.vocabulary.size
+    if has_grown and "embeddings" in (config.train.freeze or ()):
+        log.warning("The new tokens' embeddings are frozen too. For a new script, leave them out of train.freeze.")
     report_coverage(data)
     config = _with_data_defaults(data, replace(config, data=config.data.without_text()))
     valid_sets = _valid_sets(config, data, extra_valid)
-    texts = {name: valid.prefix + fingerprint_valid(*extra_valid[valid.key]) for name, valid in valid_sets.items()}
+    texts = {
+        name: valid.corpus.source_prefix() + fingerprint_valid(*extra_valid[valid.key])
+        for name, valid in valid_sets.items()
+    }
     identity = {
         "settings": fixed_options(config),
         "changeable": resume.changeable_options(config, metric, texts),
         "texts": data.fingerprints,
         "tokenizers": data.tokenizers.digest(),
         "origins": saved["origins"] if saved else resume.weight_origins(config),
+        "init_tags": list(init_languages.tags),
         "code_digest": code_digest,
         "lr": config.optim.lr,
     }
@@ -141,6 +149,16 @@ def make_plan(
     init = None if saved else parent_folder
     plan = TrainPlan(config, metric, spec, dtype, identity, folder.checkpoints.latest(), init, valid_sets)
     return _check_resume(plan, folder, saved, state) if saved else plan
+
+
+def _init_languages(config: TrainConfig, parent: ModelSpec | None, saved: dict[str, Any]) -> InitLanguages:
+    """A resumed run's parent is its own model, which has more tags than it began with, and would give others."""
+    if not parent:
+        return InitLanguages()
+    usage, tokens = parent.usage, parent.tokenizers.target.vocabulary.language_names
+    tags = saved["init_tags"] if saved.get("init_tags") is not None else [tag.text for tag in usage.language_tags]
+    changes_task = tags and not parent.corrects and _trains_a_corrector(config, parent)
+    return InitLanguages(usage.source_lang, None if changes_task else usage.target_lang, tokens, tags)
 
 
 def _lost_tokenizer(folder: RunFolder) -> UserError:
@@ -200,7 +218,7 @@ def _valid_sets(config: TrainConfig, data: PreparedData, extra_valid: dict[str, 
     tokenize = None if config.train.valid_tokenize == _bleu_tokenizer(data) else config.train.valid_tokenize
     corpora = config.data.extra_valid_sets()
     return {
-        name: ValidSet(key, pairs, gold, corpora[key].source_prefix(), tokenize, corpora[key].languages)
+        name: ValidSet(key, pairs, gold, corpora[key], tokenize)
         for name, (key, (pairs, gold)) in zip(config.data.valid_sets, extra_valid.items(), strict=True)
     }
 

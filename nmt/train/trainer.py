@@ -78,8 +78,7 @@ class Trainer:
         self._ema = EMA(model, config.train.average_decay, may_unfreeze=has_hooks)
         self._prefetcher = Prefetcher(batches, batching, ranks, config.train.edit_weight)
         self._statistics = RunningStatistics(ranks)
-        corpus, tokenize = config.data.valid_corpus(), config.train.valid_tokenize
-        valid = ValidSet("data.valid", data.valid, data.gold, corpus.source_prefix(), tokenize, corpus.languages)
+        valid = ValidSet("data.valid", data.valid, data.gold, config.data.valid_corpus(), config.train.valid_tokenize)
         self._validator = Validator(
             valid, plan.valid_sets, plan.spec, config, plan.metric, code.metric, batching.micro_tokens, ranks
         )

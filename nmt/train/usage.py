@@ -15,6 +15,7 @@ from nmt.text.languages import base_language
 from nmt.text.sentences import split_sentences
 from nmt.text.subwords import MARKERS, find_segmentation
 from nmt.train.config import TrainConfig
+from nmt.train.languages import model_languages
 
 _SAMPLE_LINES = 1000  # per corpus
 _TAG_SAMPLE_LINES = 200_000  # enough to find a rare language's tag
@@ -32,7 +33,7 @@ def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage
         if not (pairs := passes * data.sizes[key]):
             continue
         tag = SourceTag.from_corpus(corpora[key], data.tokenizers.source)
-        language = base_language(corpora[key].source_lang)
+        language = base_language(corpora[key].languages.source)
         sample = partial(_sample_sources, data, key, tag)
         tags |= {tag.prefix} if tag.prefix else _inline_tags(sample, known)
         several += pairs * np.mean([len(split_sentences(line, language)) > 1 for line in sample(_SAMPLE_LINES)]).item()
@@ -41,10 +42,11 @@ def learn_usage(config: TrainConfig, data: PreparedData, parent: Usage) -> Usage
     splits = data.tokenizers.are_segmented or several <= _MAX_MULTI_SENTENCE_FRACTION * total
     if not splits:
         log.info(f"{several / total:.0%} of the sources have several sentences, so this model will get whole lines.")
+    languages = model_languages(config.data)
     trained_tags = tuple(sorted(tags)) if any(tags) else ()
     return Usage(
-        source_lang=config.source_lang,
-        target_lang=config.target_lang,
+        source_lang=languages["source_lang"],
+        target_lang=languages["target_lang"],
         split_sentences=splits and not data.tokenizers.are_segmented,
         summarises=not splits and len(data.target.tokens) < _MAX_SUMMARY_RATIO * len(data.source.tokens),
         tags=trained_tags,

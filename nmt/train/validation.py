@@ -15,8 +15,10 @@ from torch import Tensor
 
 from nmt.data.batch import TokenPairs
 from nmt.data.binarize import add_labels
+from nmt.data.config import CorpusConfig
 from nmt.data.corpus import Example
 from nmt.data.sampler import bucket_by_length
+from nmt.data.source_tags import line_prefix
 from nmt.data.store import Sentences
 from nmt.data.tokenizers.tokenizer import Tokenizer
 from nmt.decode.config import SearchConfig
@@ -93,9 +95,8 @@ class ValidSet(NamedTuple):
     key: str
     pairs: Sequence[Example]
     gold: Sequence[AnnotatedSentence] | None  # the annotators' edits, if it came from M2
-    prefix: str  # the source tag
+    corpus: CorpusConfig  # for its tag and languages
     tokenize: str | None
-    languages: tuple[str | None, str | None] = (None, None)
 
 
 def labeled_scores(entry: Mapping[str, Any], valid_set: str = "") -> dict[str, str]:
@@ -189,10 +190,18 @@ class _SetValidator:
         batch_tokens: int,
         ranks: Ranks,
     ) -> None:
-        key, pairs, self._gold, prefix, self._tokenize, (source_lang, target_lang) = valid
+        key, pairs, self._gold, corpus, self._tokenize = valid
+        prefix, (source_lang, target_lang, _) = corpus.source_prefix(), corpus.languages
         tokenizers = spec.tokenizers.in_languages(source_lang, target_lang)
-        if not prefix and len(tags := spec.usage.tags) == 1 and not any(pair[0].startswith(tags) for pair in pairs):
+        tags = spec.usage.tags
+        if (
+            not corpus.tag
+            and len(tags) == 1
+            and tags[0].startswith(prefix)
+            and not any(pair[0].startswith(tags) for pair in pairs)
+        ):
             prefix = tags[0]  # nmt-translate also adds a model's only tag
+            corpus = replace(corpus, tag=prefix.removeprefix(corpus.languages.tag))
         self._metric, self._function, self._ranks = metric, function, ranks
         self._search = SearchConfig(beam=config.train.valid_beam, source_prefix=prefix, source_lang=source_lang)
         if tokenizers.target.vocabulary.languages:  # a language tag is in the prefix already
@@ -214,7 +223,7 @@ class _SetValidator:
             return [ids[: config.data.max_length] for ids in tokenizer.encode(texts)]
 
         examples = list(filter(all, pairs))
-        sources = encode(tokenizers.source, [prefix + example[0] for example in examples])
+        sources = encode(tokenizers.source, [line_prefix(corpus, example[0]) + example[0] for example in examples])
         targets = encode(tokenizers.target, [example[1] for example in examples])
         self._pairs = TokenPairs(
             Sentences.from_ids(add_labels(sources, examples, prefix, tokenizers), tokenizers.source_vocabulary),

@@ -132,9 +132,14 @@ def test_running_out_of_memory_gives_up_the_memory_pool_but_not_graphs(name, cal
     assert ["ran out of memory" in message for message in caplog.messages] == [True] * is_halved
 
 
-@pytest.mark.parametrize("name", ["nllb", "mbart"])
-def test_refilled_slots_get_their_own_languages(name):
-    spec = load_spec(folder := published(name))
+@pytest.fixture(scope="module", params=["nllb", "mbart"])
+def folder(request):
+    """It is made before CUDA is mocked, which would break transformers' imports."""
+    return published(request.param)
+
+
+def test_refilled_slots_get_their_own_languages(folder):
+    spec = load_spec(folder)
     model, target = spec.build_with(read_tensors(folder, spec)), spec.tokenizers.for_search().target.vocabulary
     work = [one for _, token in target.languages[:4] for one in segments((2, 3), language=token, batch_size=3)]
 

@@ -156,6 +156,23 @@ def test_a_language_becomes_the_models_tag(folder, languages, prefix, raw, tmp_p
     assert found == expected
 
 
+def test_a_lines_own_language_tag_wins_and_none_is_doubled(tmp_path):
+    for folder, line in (
+        (published("madlad"), "<2ru> A dog."),
+        (t5_with_tasks(tmp_path), "translate English to German: A dog."),
+    ):
+        with nmt.Translator.load(folder, devices="cpu", precision="fp32") as translator:
+            assert [*translator.search([line], target_lang="de", **SHORT)] == [*translator.search([line], **SHORT)]
+
+
+def test_the_english_that_transformers_saves_is_no_default():
+    with (
+        nmt.Translator.load(multilingual.resaved("nllb")) as translator,
+        pytest.raises(nmt.UserError, match="give source_lang"),
+    ):
+        translator.translate(TEXTS["ru"], target_lang="de")
+
+
 def test_a_model_for_one_language_takes_only_that(tmp_path):
     edit_json((folder := copy_of("marian", tmp_path)) / "tokenizer_config.json", target_lang="de")
     (folder / "vocab.json").write_text((folder / "vocab.json").read_text().replace(">>de<<", "other"))
@@ -173,6 +190,7 @@ def test_a_model_for_one_language_takes_only_that(tmp_path):
         ("nllb", "source_lang=en target_lang=deu_Latm", "the nearest of its 202 are deu_Latn (German), "),
         ("m2m", "source_lang=ge target_lang=fr", "no source_lang=ge; the nearest of its 100 are de (German), "),
         ("mbart", "source_lang=en target_lang=Portugese", "the nearest are pt (Portuguese), "),
+        ("m2m", "source_lang=en target_lang=cn", "the nearest of its 100 are zh (Chinese)"),
         ("madlad", "", "give target_lang, such as ar"),
         ("madlad", "target_lang=fr", "no target_lang=fr; the nearest of its 7 are ar (Arabic)"),
         ("madlad", "target_lang=de source_prefix=<2ru>", "disagree"),

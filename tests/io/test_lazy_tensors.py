@@ -1,5 +1,7 @@
 """Lazy tensors read what torch and safetensors read."""
 
+from zipfile import ZIP_DEFLATED, ZipFile
+
 import pytest
 import torch
 from hypothesis import given
@@ -22,7 +24,7 @@ def samples():
     }
 
 
-@pytest.mark.parametrize("kind", ["safetensors", "zip", "legacy"])
+@pytest.mark.parametrize("kind", ["safetensors", "zip", "legacy", "stored again", "deflated"])
 def test_whole_tensors_and_chunks(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(lazy_tensors, "_CHUNK_ELEMENTS", 11)
     tensors, path = samples(), tmp_path / "file"
@@ -31,7 +33,11 @@ def test_whole_tensors_and_chunks(kind, tmp_path, monkeypatch):
     else:
         matrix = tensors["matrix"]
         tensors |= {"tied": matrix, "rows": matrix[2:], "columns": matrix[1:, 1::2], "transposed": matrix.T}
-        torch.save(tensors, path, _use_new_zipfile_serialization=kind == "zip")
+        torch.save(tensors, path, _use_new_zipfile_serialization=kind != "legacy")
+    if kind in ("stored again", "deflated"):
+        with ZipFile(path) as old, ZipFile(path := tmp_path / "new", "w", ZIP_DEFLATED * (kind == "deflated")) as new:
+            for name in old.namelist():
+                new.writestr(name, old.read(name))
     opened = open_safetensors(path)[0] if kind == "safetensors" else open_pickled(path)
     assert_close(load_all(opened), tensors, rtol=0, atol=0)
     for name in tensors.keys() - {"count", "empty"}:

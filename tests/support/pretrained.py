@@ -127,7 +127,7 @@ def save_adapter(base, folder, **options):
     """Returns PEFT's model, unmerged, with random values in all that it would train."""
     import peft  # late, since it takes a second
 
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(base)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(base) if isinstance(base, Path) else base
     model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_2_SEQ_LM", r=4, lora_alpha=6, **options)).eval()
     for weight in model.parameters():
         if weight.requires_grad:

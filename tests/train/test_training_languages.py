@@ -139,6 +139,77 @@ def test_fine_tuning_takes_the_tag_of_init_or_makes_one_like_it(name, languages,
         assert [*translator.search(["A dog."], target_lang=languages[1])] == [*translator.search(["A dog."])]
 
 
+def decoded_sources(folder):
+    data = open_prepared(folder / "prepared")
+    names = data.tokenizers.source.id_to_token()
+    return ["".join(map(names.get, ids[:-1])).replace("▁", " ").strip() for ids in stored(folder)[0]]
+
+
+def test_run_yaml_repeats_a_run_in_another_language(run, save, tmp_path):
+    save("a dog\ta dog\n" * 3, "a.tsv")
+    options = "data.train.path=a.tsv", "data.valid.path=a.tsv", "train.max_steps=1"
+    run("train", f"init={published('nllb')}", "source_lang=en", "target_lang=de", "out=one", *options)
+    run("train", "--config-dir", "one", "--config-name", "run", "target_lang=ru", "out=two")
+    assert [load_spec(tmp_path / out).usage.target_lang for out in ("one", "two")] == ["deu_Latn", "rus_Cyrl"]
+
+
+def test_a_corpus_tag_follows_the_language_tag(tmp_path):
+    config = tuning(published("madlad"), tmp_path, target_lang="de")
+    config.data.train.tag, config.data.mix["b"] = "a", corpus("en", "de", tag="b")
+    config.data.mix["ru"] = corpus("en", "ru", tag="a", target_lang="ru")
+    config.data.valid = corpus("en", "de", tag="b")
+    assert load_spec(nmt.fit(config)).usage.tags == ("<2de> a ", "<2de> b ", "<2ru> a ") and nmt.fit(config)
+    with nmt.Translator.load(tmp_path) as translator:
+        for options, prefix in (
+            ({"target_lang": "de", "source_prefix": "b "}, "<2de> b "),
+            ({"target_lang": "ru"}, "<2ru> a "),
+        ):
+            assert [*translator.search(["A dog."], **options)] == [*translator.search(["A dog."], source_prefix=prefix)]
+        with pytest.raises(nmt.UserError, match='source_prefix too; give one of "a ", "b "'):
+            translator.translate(["A dog."], target_lang="de")
+
+
+def test_lines_with_a_language_tag_get_no_second_one_and_the_language_is_inherited(tmp_path):
+    config = tuning(published("madlad"), tmp_path / "one", target_lang="de")
+    config.data.train = [("<2de> A dog", "Hund"), ("<2ru> A dog", "Собака"), ("the grass", "Gras")]
+    assert decoded_sources(nmt.fit(config)) == ["<2de> A dog", "<2ru> A dog", "<2de> the grass"] and nmt.fit(config)
+    child = tuning(config.out, tmp_path / "two")
+    assert decoded_sources(nmt.fit(child))[1] == f"<2de> {TEXTS['en'][1]}" and nmt.fit(child)
+
+
+def test_a_validation_set_has_its_language_beside_a_typed_tag(tmp_path):
+    config = tuning(published("madlad"), tmp_path)
+    config.data.train.tag = "<2de>"
+    config.data.valid_sets = {
+        "a": corpus("en", "ru", target_lang="ru"),
+        "b": corpus("en", "ru", tag="<2ru>"),
+        "c": corpus("en", "ru"),
+    }
+    first = events(nmt.fit(config), "valid")[0]
+    assert first["a/valid_loss"] == first["b/valid_loss"] != first["c/valid_loss"]
+
+
+def test_t5_mixes_directions_and_tasks_and_resumes(tmp_path):
+    edit_json(
+        (init := copy_of("t5", tmp_path)) / "config.json",
+        task_specific_params={"a": {"prefix": "translate English to German: "}},
+    )
+    config = tuning(init, tmp_path / "run", target_lang="de")
+    config.data.mix = {"ru": corpus("ru", "de", source_lang="ru"), "short": corpus("en", "en", tag="summarize:")}
+    expected = ("summarize: ", "translate English to German: ", "translate Russian to German: ")
+    assert load_spec(nmt.fit(config)).usage.tags == expected and nmt.fit(config)
+    with nmt.Translator.load(config.out) as translator, pytest.raises(nmt.UserError, match="give source_lang too"):
+        translator.translate(["A dog."], target_lang="de")
+
+
+def test_an_ensemble_of_two_directions_has_no_default(tmp_path):
+    folders = [
+        nmt.fit(tuning(published("nllb"), tmp_path / code, source_lang="en", target_lang=code)) for code in ("de", "ru")
+    ]
+    with nmt.Translator.load(folders) as translator, pytest.raises(nmt.UserError, match="give target_lang"):
+        translator.translate(["A dog."])
+
+
 @pytest.mark.parametrize(
     ("name", "options", "expected"),
     [
@@ -156,6 +227,7 @@ def test_fine_tuning_takes_the_tag_of_init_or_makes_one_like_it(name, languages,
         ),
         ("mt5", "target_lang=dx", "target_lang=dx is no known language"),
         ("madlad", "data.train.tag=<2ru> data.train.target_lang=de", "disagree"),
+        ("madlad", "data.train.tag=<2de> target_lang=ru", "target_lang=ru has no effect"),
         ("madlad", "data.valid.target_lang=de", "data.valid.target_lang needs files"),
     ],
 )

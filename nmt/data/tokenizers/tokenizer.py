@@ -162,7 +162,7 @@ def in_language(tokenizer: Tokenizer, code: str | None) -> Tokenizer:
     """The tokenizer for text in this language. Only one with language tokens differs."""
     if not (code and isinstance(tokenizer, ImportedTokenizer) and (vocabulary := tokenizer.vocabulary).languages):
         return tokenizer
-    name = find_language("language", code, tuple(name for name, _ in vocabulary.languages))
+    name = find_language("language", code, vocabulary.language_names)
     return tokenizer.with_vocabulary(vocabulary.in_language(name))
 
 

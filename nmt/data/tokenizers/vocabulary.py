@@ -30,6 +30,10 @@ class Vocabulary:
         False  # as in mBART, the model reads that token after EOS, and its decoder starts with it
     )
 
+    @property
+    def language_names(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.languages)
+
     def with_eos(self, ids: Sequence[int]) -> list[int]:
         """An encoded sentence as the model reads or predicts it."""
         return [*ids[1:], self.eos, *ids[:1]] if self.ends_with_language else [*ids, self.eos]

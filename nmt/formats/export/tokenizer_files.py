@@ -140,7 +140,7 @@ def _with_new_pieces(tokenizer: Any, names: list[str]) -> bytes:
 
 def _language_fields(spec: ModelSpec, model_type: str) -> _Fields:
     vocabulary, usage = spec.tokenizers.source.vocabulary, spec.usage
-    names = tuple(dict(vocabulary.languages))
+    names = vocabulary.language_names
     fields: _Fields = {
         key: language_code(match_language(code, names) or code)
         for key, code in (("src_lang", usage.source_lang), ("tgt_lang", usage.target_lang))

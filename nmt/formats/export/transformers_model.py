@@ -1,13 +1,15 @@
 """format=transformers: an import goes back to its own family, and our own Transformer to one with the same layers."""
 
 import shutil
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from nmt.formats.export.config import cannot_express
@@ -15,13 +17,14 @@ from nmt.formats.export.tokenizer_files import write_tokenizer
 from nmt.formats.huggingface import files, weights
 from nmt.formats.huggingface.families import FAMILIES
 from nmt.formats.huggingface.families.marian import MarianLoader
+from nmt.formats.huggingface.families.t5 import T5Loader
 from nmt.formats.huggingface.loader import Loader
 from nmt.formats.model_folder import ModelSpec
 from nmt.io.files import write_json
 from nmt.models.config import TransformerConfig
 from nmt.models.layers.embeddings import sinusoids
 from nmt.models.transformer import Transformer
-from nmt.text.tags import tag_languages
+from nmt.text.language_tags import language_tag
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _MAX_LENGTH = 512  # generate() would stop after 20 tokens
@@ -47,6 +50,7 @@ def choose_family(spec: ModelSpec) -> str:
 
 
 def write_transformers(folder: Path, spec: ModelSpec, model: Transformer, precision: str) -> None:
+    spec = _fold_output_scale(spec, model)
     family = _FAMILIES[model_type := choose_family(spec)]
     _check_expressible(model_type, spec)
     order = write_tokenizer(folder, spec, model_type)
@@ -65,16 +69,28 @@ def write_transformers(folder: Path, spec: ModelSpec, model: Transformer, precis
     }
     dtype = getattr(torch, _DTYPES[precision])
     try:
-        # Copies, since safetensors takes no tensors that share memory.
-        copies = {
-            name: tensor.to(dtype, copy=True, memory_format=torch.contiguous_format) for name, tensor in tensors.items()
-        }
-        save_file(copies, folder / files.WEIGHT_FILES[0], {"format": "pt"})
+        save_file(_unshared(tensors, dtype), folder / files.WEIGHT_FILES[0], {"format": "pt"})
     except SafetensorError as error:  # how it reports a full disk
         raise OSError(error) from None
     write_json(folder / files.GENERATION_CONFIG, generation)
     write_json(folder / files.CONFIG, fields)
     shutil.copymode(folder / files.CONFIG, folder / files.WEIGHT_FILES[0])  # safetensors makes its files private
+
+
+def _unshared(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    """safetensors takes no tensors that share memory."""
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    return {name: one.to(dtype, copy=users[one.untyped_storage().data_ptr()] > 1) for name, one in tensors.items()}
+
+
+def _fold_output_scale(spec: ModelSpec, model: Transformer) -> ModelSpec:
+    """Only a tied T5 scales its last states. For another, the head takes the factor."""
+    config = model.config
+    if not config.scale_output or (spec.family != "mt5" and config.tied_output and _shares_embeddings(model)):
+        return spec
+    model.head.weight = nn.Parameter(model.head.weight * config.width**-0.5, requires_grad=False)
+    model.config = config.replace(scale_output=False, tied_output=False)
+    return replace(spec, config=model.config)
 
 
 def _inexpressible(family: type[Loader], spec: ModelSpec) -> list[str]:
@@ -97,6 +113,8 @@ def _check_expressible(model_type: str, spec: ModelSpec) -> None:
         problems.append("data.tokenizer=none")
     elif not spec.tokenizers.joint and model_type != "marian":
         problems.append("a vocabulary for each side")
+    elif model_type == "pegasus" and not spec.config.options()["shared_embeddings"]:
+        problems.append("model.shared_embeddings=false")
     if problems:
         raise cannot_express("transformers", f"{' and '.join(problems)} in its nearest family, {model_type}")
 
@@ -119,15 +137,15 @@ def _embedding_tensors(model_type: str, model: Transformer, order: list[int] | N
     family, rows = _FAMILIES[model_type], slice(None) if order is None else torch.tensor(order)
     source, target, head = model.source_embedding.weight, model.target_embedding.weight, model.head.weight
     tables = {weights.SHARED: target} if _shares_embeddings(model) or model_type != "marian" else {}
-    if not (_shares_embeddings(model) and head is target):
+    is_tied = _shares_embeddings(model) and head is target
+    if not (is_tied or (_shares_embeddings(model) and issubclass(family, T5Loader))):  # T5 always ties these two
         tables |= {weights.ENCODER: source, weights.DECODER: target}
     tensors = {family.weight_prefix + name: table[rows] for name, table in tables.items()}
-    if weights.DECODER in tables:
+    if not is_tied:
         tensors[weights.HEAD] = head[rows]
     if family.has_output_bias:
-        tensors[weights.HEAD_BIAS] = (torch.zeros(len(head)) if model.head.bias is None else model.head.bias)[rows][
-            None
-        ]
+        bias = torch.zeros(len(head)) if model.head.bias is None else model.head.bias
+        tensors[weights.HEAD_BIAS] = bias[None, rows]
     return tensors
 
 
@@ -173,7 +191,7 @@ def _tasks(spec: ModelSpec) -> dict[str, Any]:
     """T5's prefixes, under the names that transformers' pipelines look for."""
     tasks = {}
     for tag in (*spec.usage.inherited_tags, *spec.usage.tags):
-        source, target = tag_languages(tag) or (None, None)
+        _, source, target = language_tag(tag) or (None, None, None)
         if tag.endswith(": "):
             tasks[f"translation_{source}_to_{target}" if source else tag.removesuffix(": ")] = {"prefix": tag}
     return tasks

@@ -97,7 +97,7 @@ class Loader(ABC):
             config = config_from_json(TransformerConfig, self.model_options(self.config) | tying)
         sizes = [len(stored[name]) for name in weights.embedding_names(stored, config.shared_embeddings)]
         with blame(folder):
-            target = self._target_vocabulary(sizes[1])
+            target = self.target_vocabulary(sizes[1])
         with blame(self.tokenizer_folder / ("" if self.tokenizer_names[1:] else self.tokenizer_names[0])):
             pair = self.read_tokenizers(sizes[0], target)
         with blame(folder / files.CONFIG):
@@ -127,7 +127,7 @@ class Loader(ABC):
             return Usage(source_lang="en", split_sentences=not summarises, summarises=summarises, tags=prefixes)
         return Usage(split_sentences=not summarises, summarises=summarises, inherited_tags=prefixes)
 
-    def _target_vocabulary(self, size: int) -> Vocabulary:
+    def target_vocabulary(self, size: int) -> Vocabulary:
         """Read the special and suppressed tokens. Other generation options, such as min_length, are not applied."""
         items = [*self.config.items(), *self.generation_config.items()]
         options = {key: value for key, value in items if value is not None}

@@ -57,14 +57,17 @@ class Adapter:
         """An adapter on one of the tied tables changes only that one, as it did in training."""
         files.reject_lfs_pointers([path := self.weight_file()])
         whole, layers = {}, dict[str, dict[str, Tensor]]()
-        for stored_name, tensor in files.open_file(path).items():
+        stored = files.open_file(path)
+        for stored_name in sorted(stored, key=lambda name: ".modules_to_save." in name):  # a trained copy wins
+            tensor = stored[stored_name]
             if found := _PART.fullmatch(name := _WRAPPERS.sub("", stored_name)):
                 layers.setdefault(found[1], {})[found[2]] = tensor.load().float()
-            else:
+            elif ".original_module." not in name:
                 whole[name] = tensor
         merged = base | whole
-        if table := merged.get(SHARED):
-            merged = dict.fromkeys(TIED_NAMES, table) | merged
+        if table := base.get(SHARED):  # the adapter has a larger one if tokens were added
+            tied = [name for name in TIED_NAMES if name not in base or base[name].equals(table)]
+            merged = base | dict.fromkeys(tied, merged[SHARED]) | whole
         with blame(path):
             for module, parts in layers.items():
                 if not (weight := merged.get(f"{module}.weight")):

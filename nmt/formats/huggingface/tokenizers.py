@@ -111,14 +111,22 @@ def from_json(
     rules |= dict.fromkeys(("truncation", "padding", "post_processor"))
     if not is_unigram:
         model["dropout"] = None
-    elif (rules.get("pre_tokenizer") or {}).get("type") == "Metaspace":  # or a leading or trailing space is a token
-        steps = [{"type": "WhitespaceSplit"}, rules["pre_tokenizer"]]
+    elif (metaspace := rules.get("pre_tokenizer") or {}).get("type") == "Metaspace" and _marks_first_word(metaspace):
+        # Without the split, a leading or trailing space is a token. After it, every word is a first one.
+        steps = [
+            {"type": "WhitespaceSplit"},
+            metaspace | {"prepend_scheme": "always"} if "prepend_scheme" in metaspace else metaspace,
+        ]
         rules["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
     target = replace(target, forced_bos=target.forced_bos or bos)
     target_side = HuggingFaceTokenizer(*_finalize(target, ids, added), rules)
     if target_side.vocabulary.forced_bos == bos:
         return target_side, target_side
     return HuggingFaceTokenizer(*_finalize(replace(target, forced_bos=bos), ids, added), rules), target_side
+
+
+def _marks_first_word(metaspace: dict[str, Any]) -> bool:
+    return metaspace.get("prepend_scheme") != "never" and metaspace.get("add_prefix_space") is not False
 
 
 def _with_languages(vocabulary: Vocabulary, ids: dict[str, int]) -> Vocabulary:

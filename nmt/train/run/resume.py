@@ -18,6 +18,7 @@ from nmt.log import log
 from nmt.options import walk_options
 from nmt.train.config import TrainConfig, VectorsConfig
 from nmt.train.hooks.metric import ValidMetric
+from nmt.train.languages import model_languages
 from nmt.train.optim.config import CustomOptimizerConfig
 
 _FIXED_OPTIONS = (
@@ -62,6 +63,7 @@ def changeable_options(config: TrainConfig, metric: ValidMetric, valid_sets: Map
         key: value for key, spec, value in walk_options(config) if spec.metadata and not key.startswith("model.")
     }
     options |= {f"model.{key}": value for key, value in config.model.options().items()}
+    options |= model_languages(config.data)
     settings = {key: value for key, value in options.items() if key.startswith(_CHANGEABLE_OPTIONS)}
     if metric.digest:
         settings["train.valid_metric"] = f"{metric.name} (code {metric.digest})"
@@ -160,7 +162,7 @@ def _corpus_options(data: DataConfig, has_language_tokens: bool) -> dict[str, An
         settings |= {f"{key}.weight": corpus.weight, f"{key}.transforms": corpus.active_transforms()}
         settings[f"{key}.tag"] = corpus.source_prefix().rstrip() or None
         if has_language_tokens:
-            settings |= {f"{key}.source_lang": corpus.source_lang, f"{key}.target_lang": corpus.target_lang}
+            settings |= {f"{key}.source_lang": corpus.languages.source, f"{key}.target_lang": corpus.languages.target}
         if "sample_subwords" in corpus.active_transforms():
             settings[f"{key}.sampling"] = corpus.sampling
         if "noise" in corpus.active_transforms():

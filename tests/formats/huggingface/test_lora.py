@@ -28,7 +28,10 @@ def assert_merged(folder, theirs, base):
     inputs = {"input_ids": source, "attention_mask": source >= 0, "decoder_input_ids": target}
     expected = theirs(**inputs).logits
     torch.testing.assert_close(model.head.logits(hidden), expected, atol=5e-4, rtol=0)
-    assert not torch.allclose(load_theirs(base)[0](**inputs).logits, expected, atol=0.01), "the adapter does nothing"
+    if base:
+        assert not torch.allclose(load_theirs(base)[0](**inputs).logits, expected, atol=0.01), (
+            "the adapter does nothing"
+        )
 
 
 @pytest.mark.parametrize(
@@ -52,6 +55,22 @@ def assert_merged(folder, theirs, base):
 def test_logits_match_pefts(name, options, tmp_path):
     base = multilingual.published(name) if name in multilingual.MAKERS else checkpoint(name)
     assert_merged(tmp_path, save_adapter(base, tmp_path, **options), base)
+
+
+@pytest.mark.parametrize("saved", [None, ["embed_tokens", "lm_head"]])
+def test_an_adapter_that_adds_a_language(saved, tmp_path):
+    model, tokenizer = load_theirs(multilingual.published("nllb"))
+    tokenizer.add_tokens(["tyv_Cyrl", "lez_Cyrl", "kbd_Cyrl"], special_tokens=True)
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    theirs = save_adapter(model, tmp_path, target_modules=ATTENTION, modules_to_save=saved)
+    tokenizer.save_pretrained(tmp_path)
+    assert_merged(tmp_path, theirs, None)
+    assert "kbd_Cyrl" in load_spec(tmp_path).tokenizers.target.vocabulary.language_names
+
+
+def test_an_export_keeps_a_head_that_an_adapter_untied(tmp_path):
+    theirs = save_adapter(checkpoint("t5"), tmp_path / "adapter", target_modules=["q", "lm_head"])
+    assert_merged(nmt.export(tmp_path / "adapter", tmp_path / "out", format="transformers"), theirs, checkpoint("t5"))
 
 
 def test_a_pickled_adapter_beside_its_base_model(tmp_path):

@@ -50,6 +50,13 @@ def test_sentencepiece_files_alone_are_enough(name, tmp_path):
     assert_same_tokens(name, copy_of(name, tmp_path, ["tokenizer.json"]), ALL_TEXTS, theirs)
 
 
+def test_a_tokenizer_that_marks_only_the_first_word(tmp_path):
+    """As transformers 4 saves one with legacy=False."""
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": True}
+    edit_json((folder := copy_of("madlad", tmp_path)) / "tokenizer.json", pre_tokenizer=metaspace)
+    assert_same_tokens("madlad", folder, ALL_TEXTS)
+
+
 def test_mt5_spells_unknown_characters_in_bytes():
     tokenizer = load_spec(published("mt5")).tokenizers.source
     assert tokenizer.decode(tokenizer.encode(["a 😀 dog"])) == ["a 😀 dog"]

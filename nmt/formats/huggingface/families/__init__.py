@@ -2,7 +2,8 @@
 
 To add one, subclass `Loader` (or `BartLoader`, if its weights are named like BART's) in a file of its own, and list it
 in `FAMILIES` and docs/pretrained.md. Add a tiny checkpoint to `MAKERS` in tests/support/pretrained.py, which compares
-it with transformers. Its layers must fit `TransformerConfig`.
+it with transformers. Its layers must fit `TransformerConfig`. For a new kind of tokenizer files,
+extend ../../export/tokenizer_files.py too.
 """
 
 from pathlib import Path

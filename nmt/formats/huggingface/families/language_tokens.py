@@ -11,7 +11,7 @@ from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.formats.huggingface import files, tokenizers
 from nmt.formats.huggingface.families.bart import BartLoader
 from nmt.formats.usage import Usage
-from nmt.text.languages import language_code, match_language
+from nmt.text.languages import base_language, language_code, match_language
 
 SENTENCEPIECE = "sentencepiece.bpe.model"
 
@@ -36,7 +36,6 @@ class LanguageTokenLoader(BartLoader):
     def read_tokenizers(self, source_size: int, target: Vocabulary) -> Tokenizers:
         if self.tokenizer_class not in ("", *self.tokenizer_classes):
             raise ValueError(f"its {self.tokenizer_class} is none of {', '.join(self.tokenizer_classes)}")
-        self._first_tokens = (target.bos, *target.forced_bos)
         tokenizer = self._read_tokenizer(replace(target, bos=target.eos, forced_bos=(), search_forces_bos=False))
         if not (languages := dict(tokenizer.vocabulary.languages)):
             raise ValueError("it lists no language tokens")
@@ -65,10 +64,12 @@ class LanguageTokenLoader(BartLoader):
         return tokenizers.from_sentencepiece(folder / SENTENCEPIECE, pieces, added, vocabulary, has_languages=True)
 
     def usage(self, source: Tokenizer) -> Usage:
-        """A model for one pair of languages names them in its configs."""
+        """A model for one pair of languages names them in its configs. Alone, English is only transformers' default."""
+        generation = self.target_vocabulary(source.vocabulary.size)
         names = {token: name for name, token in source.vocabulary.languages}
-        forced = next((names[token] for token in self._first_tokens if token in names), None)
+        forced = next((names[token] for token in generation.decoder_prompt() if token in names), None)
         codes = self.tokenizer_config.get("src_lang"), forced or self.tokenizer_config.get("tgt_lang")
         found = (match_language(code, tuple(names.values())) if isinstance(code, str) else None for code in codes)
         source_lang, target_lang = (name and language_code(name) for name in found)
+        source_lang = source_lang if target_lang or base_language(source_lang) != "en" else None
         return replace(super().usage(source), source_lang=source_lang, target_lang=target_lang)
