@@ -137,8 +137,9 @@ def _embedding_tensors(model_type: str, model: Transformer, order: list[int] | N
     family, rows = _FAMILIES[model_type], slice(None) if order is None else torch.tensor(order)
     source, target, head = model.source_embedding.weight, model.target_embedding.weight, model.head.weight
     tables = {weights.SHARED: target} if _shares_embeddings(model) or model_type != "marian" else {}
-    is_tied = _shares_embeddings(model) and head is target
-    if not (is_tied or (_shares_embeddings(model) and issubclass(family, T5Loader))):  # T5 always ties these two
+    is_t5 = issubclass(family, T5Loader)  # it always ties its embeddings, and unties the head unless it is scaled
+    is_tied = _shares_embeddings(model) and head is target and (model.config.scale_output or not is_t5)
+    if not (is_tied or (is_t5 and _shares_embeddings(model))):
         tables |= {weights.ENCODER: source, weights.DECODER: target}
     tensors = {family.weight_prefix + name: table[rows] for name, table in tables.items()}
     if not is_tied:
@@ -171,14 +172,13 @@ def _generation_config(spec: ModelSpec, new_ids: dict[int, int]) -> dict[str, An
         return [new_ids.get(token, token) for token in tokens]
 
     start = vocabulary.bos if has_language else stored.bos
+    forces_bos = vocabulary.search_forces_bos and has_language
     pad, start, eos = ids(vocabulary.pad, start, vocabulary.eos)
     fields = {
         "pad_token_id": pad,
         "decoder_start_token_id": start,
         "eos_token_id": eos,
-        "forced_bos_token_id": ids(*vocabulary.forced_bos)[0]
-        if vocabulary.search_forces_bos and has_language
-        else None,
+        "forced_bos_token_id": ids(*vocabulary.forced_bos)[0] if forces_bos else None,
         "suppress_tokens": ids(*vocabulary.suppressed_tokens) or None,
         "begin_suppress_tokens": [eos],
         "bad_words_ids": [ids(*sequence) for sequence in vocabulary.suppressed_sequences] or None,

@@ -1,5 +1,6 @@
 """Merging a PEFT LoRA adapter into its base model's weights, as they are read."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -47,9 +48,8 @@ class Adapter:
         return any((self.folder / name).is_file() for name in files.WEIGHT_FILES)
 
     def weight_file(self) -> Path:
-        if not (
-            path := next((self.folder / one for one in files.ADAPTER_FILES if (self.folder / one).is_file()), None)
-        ):
+        paths = [self.folder / name for name in files.ADAPTER_FILES]
+        if not (path := next(filter(Path.is_file, paths), None)):
             raise UserError(f"{self.folder} has no adapter weights; it needs {' or '.join(files.ADAPTER_FILES)}")
         return path
 
@@ -65,9 +65,9 @@ class Adapter:
             elif ".original_module." not in name:
                 whole[name] = tensor
         merged = base | whole
-        if table := base.get(SHARED):  # the adapter has a larger one if tokens were added
+        if table := next(filter(None, map(base.get, TIED_NAMES)), None):  # the adapter's is larger if tokens were added
             tied = [name for name in TIED_NAMES if name not in base or base[name].equals(table)]
-            merged = base | dict.fromkeys(tied, merged[SHARED]) | whole
+            merged = base | dict.fromkeys(tied, whole.get(SHARED, table)) | whole
         with blame(path):
             for module, parts in layers.items():
                 if not (weight := merged.get(f"{module}.weight")):
@@ -81,9 +81,8 @@ class Adapter:
     def _scale(self, module: str, rank: int) -> float:
         patterns: dict[str, Any] = self.config.get("alpha_pattern") or {}
         own = (alpha for key, alpha in patterns.items() if _matches(key, module))
-        return float(next(own, self.config.get("lora_alpha", 8))) / rank ** (
-            0.5 if self.config.get("use_rslora") else 1
-        )
+        alpha = float(next(own, self.config.get("lora_alpha", 8)))
+        return alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
 
     def _merge_layer(self, module: str, weight: LazyTensor, parts: dict[str, Tensor], scale: float) -> LazyTensor:
         is_embedding = module == "shared" or module.endswith(("embed_tokens", "embed_positions", "attention_bias"))

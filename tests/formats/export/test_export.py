@@ -67,6 +67,18 @@ def test_an_import_goes_back_to_its_family_unchanged(name, tmp_path):
     assert texts(greedy(out, lines, **options_for(name))) == texts(greedy(folder, lines, **options_for(name)))
 
 
+@pytest.mark.parametrize("name", ["mt5", "madlad"])
+def test_a_t5_that_is_tied_and_not_scaled(name, tmp_path):
+    """As transformers 5 builds a new one."""
+    model, tokenizer = load_theirs(original(name))
+    model.lm_head.weight = model.shared.weight
+    model.save_pretrained(folder := tmp_path / "tied"), tokenizer.save_pretrained(folder)
+    out = nmt.export(folder, tmp_path / "out", format="transformers")
+    ids = torch.tensor([[5, 9, 40, 2]])
+    torch.testing.assert_close(load_theirs(out)[0](ids, labels=ids).logits, model(ids, labels=ids).logits)
+    assert load_spec(out).config == load_spec(folder).config and load_spec(out).config.tied_output
+
+
 @cache
 def fine_tuned(name, parent):
     """Two steps on text with characters that the vocabulary lacks."""
