@@ -51,7 +51,7 @@ def walk_options(config: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any
         elif spec.metadata.get("is_named") and value:
             for name, one in value.items():
                 yield from walk_options(one, f"{prefix}{spec.name}.{name}.")
-        else:
+        elif "is_derived" not in spec.metadata:
             yield prefix + spec.name, spec, value
 
 

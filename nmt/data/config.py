@@ -108,8 +108,8 @@ class CorpusConfig:
     tag: str | None = option(None, "Source tag, such as <bt> or <2de>. It is put before each source, with a space.")
     source_lang: str | None = option(None, "Language of the sources. Unset: source_lang.")
     target_lang: str | None = option(None, "Language of the targets. Unset: target_lang.")
-    languages: Any = field(
-        default=CorpusLanguages(), repr=False, metadata={"doc": "Set by the run.", "is_python_only": True}
+    languages: CorpusLanguages = field(
+        default=CorpusLanguages(), repr=False, metadata={"is_derived": True, "is_python_only": True}
     )
 
     def __setattr__(self, name: str, value: Any) -> None:
