@@ -43,7 +43,8 @@ def fetch(name: str) -> Path:
 
     adapter = Adapter(folder) if get(files.ADAPTER_CONFIG) else None
     log.info(f"Fetching {name} from the hub.")
-    for file in (files.GENERATION_CONFIG, files.TOKENIZER_CONFIG):
+    foreign = [file for family in families for file in family.foreign_tokenizers]
+    for file in (files.GENERATION_CONFIG, files.TOKENIZER_CONFIG, *foreign):
         get(file)
     _fetch_tokenizer(get, folder, [names for family in families for names in family.tokenizer_files])
     if adapter:

@@ -28,12 +28,15 @@ class Loader(ABC):
     classes: ClassVar[tuple[str, ...]]  # the accepted values of "architectures"; exporting writes the first
     tokenizer_files: ClassVar[tuple[tuple[str, ...], ...]]  # alternatives; the first complete one is read
     special_ids: ClassVar[tuple[int, int, int]]  # transformers' defaults for pad, decoder start and EOS
+    foreign_tokenizers: ClassVar[tuple[str, ...]] = ()  # the code of models that need more than this family's tokenizer
     weight_prefix: ClassVar[str] = ""  # of the stored names, except the head's
     has_output_bias: ClassVar[bool] = False
 
     def __init__(self, folder: Path, config: dict[str, Any], adapter: Adapter | None = None) -> None:
         """An adapter's own tokenizer and generation options take the place of its base model's."""
         self.folder, self.tokenizer_folder, self.config = folder, folder, self.with_defaults(config)
+        if code := next((name for name in self.foreign_tokenizers if (folder / name).exists()), None):
+            raise UserError(f"{folder} has a tokenizer of its own in {code}, and nmt runs no code from a checkpoint")
         with suppress(UserError):
             if adapter and self.find_tokenizer(adapter.folder):
                 self.tokenizer_folder = adapter.folder

@@ -199,6 +199,12 @@ def test_multilingual_families_are_fetched_whole(name, hub):
     )
 
 
+def test_small_100_is_not_taken_for_m2m_100(hub):
+    (multilingual.copy_of("m2m", hub.root) / "tokenization_small100.py").write_text("# its tokenizer")
+    with pytest.raises(nmt.UserError, match="has a tokenizer of its own"):
+        load_spec(find_model("owner/m2m"))
+
+
 @pytest.mark.parametrize("file", ["config.json", "model.safetensors"])
 @pytest.mark.parametrize(("code", "hint"), [("GatedRepo", "accept its terms"), ("Other", "HF_TOKEN")])
 def test_the_hubs_explanation_is_shown(file, code, hint, hub):

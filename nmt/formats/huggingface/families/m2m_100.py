@@ -22,6 +22,7 @@ class M2M100Loader(LanguageTokenLoader):
     classes = ("M2M100ForConditionalGeneration", "M2M100Model")
     tokenizer_files = (("tokenizer.json",), ("vocab.json", SENTENCEPIECE), (SENTENCEPIECE,))
     tokenizer_classes = ("M2M100Tokenizer", "NllbTokenizer")
+    foreign_tokenizers = ("tokenization_small100.py",)  # SMALL-100 puts the target's language token in the source
     has_output_bias = False
 
     @classmethod
