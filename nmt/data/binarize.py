@@ -10,7 +10,7 @@ from tqdm import tqdm
 from nmt.data.config import CorpusConfig, DataConfig
 from nmt.data.copy_augmentation import ALPHABET, WordAligner, augment, stored_fraction
 from nmt.data.corpus import Example, SpooledCorpus
-from nmt.data.source_tags import line_prefix
+from nmt.data.source_tags import with_tags
 from nmt.data.store import SentenceWriter
 from nmt.data.tokenizers.factors import LabeledSource
 from nmt.data.tokenizers.tokenizer import Tokenizers
@@ -43,9 +43,9 @@ def binarize(
     ):
         for key, spool in spools.items():
             corpus = corpora[key]
-            prefix, own = corpus.source_prefix(), tokenizers.in_languages(*corpus.languages[:2])
+            prefix, own = corpus.source_prefix(), tokenizers.in_languages(*corpus.languages.pair)
             for block in spool.blocks(spool.train_mask):
-                sources = own.source.encode([line_prefix(corpus, example[0]) + example[0] for example in block])
+                sources = own.source.encode(with_tags(corpus, (example[0] for example in block)))
                 targets = own.target.encode([example[1] for example in block])
                 kept = [row for row in range(len(block)) if max(len(sources[row]), len(targets[row])) <= max_length]
                 source_writer.append(
@@ -104,7 +104,7 @@ def _augment_pairs(
     """Yield the row, source ids and target ids of each pair that can be augmented."""
     if not pairs:
         return
-    tokenizers = tokenizers.in_languages(*corpus.languages[:2])
+    tokenizers = tokenizers.in_languages(*corpus.languages.pair)
     sample = spool.sample(_MAX_ALIGNER_PAIRS)
     rng.shuffle(sample)  # the aligner may stop early
     aligner = WordAligner(sample)
@@ -112,6 +112,6 @@ def _augment_pairs(
     for tokenizer in (tokenizers.source, tokenizers.target):  # a user's may lack a character, or fold its case
         if unsupported := {*ALPHABET} - {*tokenizer.decode(tokenizer.encode(ALPHABET))}:
             augmented = {row: pair for row, pair in augmented.items() if unsupported.isdisjoint("".join(pair))}
-    sources = tokenizers.source.encode([line_prefix(corpus, source) + source for source, _ in augmented.values()])
+    sources = tokenizers.source.encode(with_tags(corpus, (source for source, _ in augmented.values())))
     targets = tokenizers.target.encode([target for _, target in augmented.values()])
     yield from zip(augmented, sources, targets, strict=True)

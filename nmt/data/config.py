@@ -62,6 +62,10 @@ class CorpusLanguages(NamedTuple):
     target: str | None = None
     tag: str = ""  # the language tag, with its space, if the model takes one
 
+    @property
+    def pair(self) -> tuple[str | None, str | None]:
+        return self.source, self.target
+
 
 @dataclass(kw_only=True)
 class CorpusConfig:

@@ -235,7 +235,7 @@ def _pair_options(config: DataConfig, tokenizers: Tokenizers | None) -> dict[str
     return {
         "max_length": config.max_length,
         "tags": config.tags(),
-        "languages": {key: list(corpus.languages[:2]) for key, corpus in config.corpora().items() if has_languages},
+        "languages": {key: list(corpus.languages.pair) for key, corpus in config.corpora().items() if has_languages},
         "copy_augmentation": config.copy_augmentation or 0,
     }
 

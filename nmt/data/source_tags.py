@@ -1,6 +1,7 @@
 """Source tags: text such as <bt> or <2de> that a corpus puts before each source."""
 
 import unicodedata
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from nmt.data.config import CorpusConfig
@@ -18,10 +19,8 @@ class SourceTag(NamedTuple):
 
     @classmethod
     def from_corpus(cls, corpus: CorpusConfig, tokenizer: Tokenizer) -> "SourceTag":
-        prefix = corpus.source_prefix()
-        return cls(
-            prefix, in_language(tokenizer, corpus.languages.source).encode([prefix.rstrip()])[0] if prefix else []
-        )
+        prefix, tokenizer = corpus.source_prefix(), in_language(tokenizer, corpus.languages.source)
+        return cls(prefix, tokenizer.encode([prefix.rstrip()])[0] if prefix else [])
 
     def is_prefix_of(self, source: list[int]) -> bool:
         """False where a user's tokenizer has merged the end of the tag with the first word."""
@@ -33,10 +32,11 @@ class SourceTag(NamedTuple):
         return [text.lstrip() for text in texts] if self.prefix else texts
 
 
-def line_prefix(corpus: CorpusConfig, line: str) -> str:
-    """What goes before one source. As in decoding, a language tag at its start takes the place of the corpus's."""
+def with_tags(corpus: CorpusConfig, sources: Iterable[str]) -> list[str]:
+    """Put the corpus's tags before each source. As in decoding, a source's own language tag replaces the corpus's."""
     prefix, tag = corpus.source_prefix(), corpus.languages.tag
-    return prefix.removeprefix(tag) if tag and language_tag(inline_tag(line, tag.endswith(": "))) else prefix
+    rest, is_t5 = prefix.removeprefix(tag), tag.endswith(": ")
+    return [(rest if tag and language_tag(inline_tag(line, is_t5)) else prefix) + line for line in sources]
 
 
 def check_tag(tag: object, key: str) -> None:

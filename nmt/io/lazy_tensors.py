@@ -96,18 +96,23 @@ def concatenate(first: LazyTensor, second: LazyTensor) -> LazyTensor:
     return LazyTensor(shape, torch.promote_types(first.dtype, second.dtype), read)
 
 
+def map_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Return the memory-mapped tensors and the metadata."""
+    with safe_open(path, "pt") as file:
+        return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+
+
 def open_safetensors(path: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]:
     """Return the tensors and the metadata. The library checks the file, but does not tell where a tensor is."""
     while True:
         file = _File(path)
-        with safe_open(path, "pt") as checked:
-            mapped = {name: checked.get_tensor(name) for name in checked.keys()}  # noqa: SIM118
+        mapped, metadata = map_safetensors(path)
         if file.is_current():  # or else it was replaced in between
             break
     start = 8 + int.from_bytes(file.read(0, 8).numpy(), "little")
     header = json.loads(file.read(8, start - 8).numpy().tobytes())
     tensors = {name: file.tensor(start + header[name]["data_offsets"][0], like) for name, like in mapped.items()}
-    return tensors, header.get("__metadata__") or {}
+    return tensors, metadata
 
 
 def open_pickled(path: Path) -> dict[str, LazyTensor]:

@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from nmt.errors import DamagedFileError, UserError
 from nmt.io.checksums import checksum
 from nmt.io.files import atomic_path, catch_write_errors
-from nmt.io.lazy_tensors import LazyTensor, open_safetensors
+from nmt.io.lazy_tensors import LazyTensor, map_safetensors, open_safetensors
 
 # All metadata is JSON under one key: safetensors orders keys at random, and equal runs should give equal files.
 _HEADER, _CHECKSUM = "nmt", "checksum"
@@ -23,26 +23,26 @@ _Stored = TypeVar("_Stored", Tensor, LazyTensor)
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any] | None = None) -> None:
     stored, header = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, header or {}
     metadata = {_HEADER: json.dumps({_CHECKSUM: checksum(_checksum_buffers(stored, header)), **header})}
+    write_safetensors(path, stored, metadata)
+
+
+def write_safetensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    """Write a file without a checksum, as other libraries read it."""
     with catch_write_errors(path), atomic_path(path) as partial:
         try:
-            save_file(stored, partial, metadata)
+            save_file(tensors, partial, metadata)
         except SafetensorError as error:  # how it reports a full disk
             raise OSError(error) from None
 
 
 def load_tensors(path: Path, hint: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Return the memory-mapped tensors and the header. `hint` tells the user what to do about a damaged file."""
-    return _verified(_map_safetensors, path, hint)
+    return _verified(map_safetensors, path, hint)
 
 
 def open_tensors(path: Path, hint: str) -> dict[str, LazyTensor]:
     """Like `load_tensors`, but nothing stays in memory."""
     return _verified(open_safetensors, path, hint)[0]
-
-
-def _map_safetensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
-    with safe_open(path, "pt") as file:
-        return {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
 
 
 def _verified(

@@ -38,9 +38,8 @@ class Tags:
         # After a source_prefix, words that look like a task's prefix are text to translate.
         patterns = [*names, *[_T5_PREFIX] * is_pretrained] if not self._source_prefix.strip() else []
         self._names_language = bool(language_tag(self._source_prefix))
-        patterns += [re.escape(self._source_prefix.strip())] * (
-            self._names_language and not corrects
-        )  # it is not doubled
+        if self._names_language and not corrects:  # a line that has it already must not get it twice
+            patterns.append(re.escape(self._source_prefix.strip()))
         self._inline_tag = re.compile("|".join([*patterns, *[_LANGUAGE_TAG] * (not corrects)]) or "(?!)")
         if self._choices and (prefix := self._source_prefix.lstrip()) and not prefix.startswith(tuple(self._known)):
             problem = f"this model was not trained with source_prefix={self._source_prefix!r}"

@@ -141,9 +141,8 @@ def make_plan(
     corrects = _trains_a_corrector(config, parent)
     forgets_tasks = corrects and parent and parent.is_huggingface  # or T5's "summarize: " would be cut from a text
     usage = learn_usage(config, data, parent.usage if parent and not forgets_tasks else Usage())
-    model = config.model.picklable()
-    spec = ModelSpec(model, data.tokenizers, input_limit, corrects, usage=usage, code_digest=code_digest)
-    spec = replace(spec, family=parent.family if parent else None)
+    model, family = config.model.picklable(), parent.family if parent else None
+    spec = ModelSpec(model, data.tokenizers, input_limit, corrects, usage=usage, family=family, code_digest=code_digest)
     if factor_count and isinstance(model, CustomConfig):
         check_reads_factors(spec.build_empty(), data.tokenizers.source_vocabulary)
     init = None if saved else parent_folder

@@ -18,7 +18,7 @@ from nmt.data.binarize import add_labels
 from nmt.data.config import CorpusConfig
 from nmt.data.corpus import Example
 from nmt.data.sampler import bucket_by_length
-from nmt.data.source_tags import line_prefix
+from nmt.data.source_tags import with_tags
 from nmt.data.store import Sentences
 from nmt.data.tokenizers.tokenizer import Tokenizer
 from nmt.decode.config import SearchConfig
@@ -223,7 +223,7 @@ class _SetValidator:
             return [ids[: config.data.max_length] for ids in tokenizer.encode(texts)]
 
         examples = list(filter(all, pairs))
-        sources = encode(tokenizers.source, [line_prefix(corpus, example[0]) + example[0] for example in examples])
+        sources = encode(tokenizers.source, with_tags(corpus, (example[0] for example in examples)))
         targets = encode(tokenizers.target, [example[1] for example in examples])
         self._pairs = TokenPairs(
             Sentences.from_ids(add_labels(sources, examples, prefix, tokenizers), tokenizers.source_vocabulary),

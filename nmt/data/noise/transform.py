@@ -102,7 +102,7 @@ def learn_noise(config: DataConfig, data: PreparedData) -> tuple[NoiseTransform 
         noise, rng = NoiseGenerator(valid_corpus.noise, lexicons["data.train"], patterns), random.Random(0)
         valid = [(source and noise(source, rng), target) for source, target in valid]
     generators = {
-        rows[key]: (NoiseGenerator(corpora[key].noise, lexicons[key], patterns), tags[key], corpora[key].languages[:2])
+        rows[key]: (NoiseGenerator(corpora[key].noise, lexicons[key], patterns), tags[key], corpora[key].languages.pair)
         for key in noisy
     }
     return NoiseTransform(generators, data.tokenizers, config.max_length) if generators else None, valid

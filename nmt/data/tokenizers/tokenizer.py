@@ -182,10 +182,10 @@ class Tokenizers:
         return replace(vocabulary, factor_sizes=self.factors.sizes) if self.factors else vocabulary
 
     def in_languages(self, source_lang: str | None, target_lang: str | None) -> "Tokenizers":
+        if not self.target.vocabulary.languages:
+            return self
         source, target = in_language(self.source, source_lang), in_language(self.target, target_lang)
-        return (
-            replace(self, source=source, target=target, share_ids=self.joint) if target.vocabulary.languages else self
-        )
+        return replace(self, source=source, target=target, share_ids=self.joint)
 
     def for_search(self) -> "Tokenizers":
         if not (isinstance(target := self.target, ImportedTokenizer) and target.vocabulary.ends_with_language):

@@ -26,9 +26,8 @@ class Vocabulary:
     # TOKEN_BITS are the token, and the rest has a digit for each label, in mixed radix. A plain id has neutral labels.
     factor_sizes: tuple[int, ...] = ()
     languages: tuple[tuple[str, int], ...] = ()  # the language tokens and their ids; any can be the forced BOS
-    ends_with_language: bool = (
-        False  # as in mBART, the model reads that token after EOS, and its decoder starts with it
-    )
+    # As in mBART, the model reads that token after EOS, and its decoder starts with it.
+    ends_with_language: bool = False
 
     @property
     def language_names(self) -> tuple[str, ...]:

@@ -158,9 +158,8 @@ def _word_boundaries(tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
         if added := text[len(opening) :] or " " * (names.get(token) in _SPACE_TOKENS):
             ends_word[token] = _is_boundary(added[0])
             allows_word_start[token] = _is_boundary(added[-1]) and added[-1] not in _FOLLOWED_BY_SPACE
-    ends_word[vocabulary.eos] = allows_word_start[
-        [*vocabulary.decoder_prompt(), *dict(vocabulary.languages).values()]
-    ] = True
+    first_tokens = [*vocabulary.decoder_prompt(), *dict(vocabulary.languages).values()]
+    ends_word[vocabulary.eos] = allows_word_start[first_tokens] = True
     return ends_word, allows_word_start
 
 

@@ -1,14 +1,11 @@
 """format=transformers: an import goes back to its own family, and our own Transformer to one with the same layers."""
 
-import shutil
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -21,6 +18,7 @@ from nmt.formats.huggingface.families.t5 import T5Loader
 from nmt.formats.huggingface.loader import Loader
 from nmt.formats.model_folder import ModelSpec
 from nmt.io.files import write_json
+from nmt.io.tensors import write_safetensors
 from nmt.models.config import TransformerConfig
 from nmt.models.layers.embeddings import sinusoids
 from nmt.models.transformer import Transformer
@@ -68,13 +66,9 @@ def write_transformers(folder: Path, spec: ModelSpec, model: Transformer, precis
         "task_specific_params": _tasks(spec) or None,
     }
     dtype = getattr(torch, _DTYPES[precision])
-    try:
-        save_file(_unshared(tensors, dtype), folder / files.WEIGHT_FILES[0], {"format": "pt"})
-    except SafetensorError as error:  # how it reports a full disk
-        raise OSError(error) from None
+    write_safetensors(folder / files.WEIGHT_FILES[0], _unshared(tensors, dtype), {"format": "pt"})
     write_json(folder / files.GENERATION_CONFIG, generation)
     write_json(folder / files.CONFIG, fields)
-    shutil.copymode(folder / files.CONFIG, folder / files.WEIGHT_FILES[0])  # safetensors makes its files private
 
 
 def _unshared(tensors: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
