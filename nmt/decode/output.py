@@ -1,19 +1,10 @@
-"""The output of `nmt-translate`: formatting results, and opening files safely."""
+"""The output of `nmt-translate`: formatting results, and checking where they may be written."""
 
-import glob
 import json
 import math
 import os
-import stat
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
-from itertools import combinations
-from pathlib import Path
-from typing import IO, Any
-
-from xopen import xopen
+from typing import Any
 
 from nmt.decode.config import TranslateConfig
 from nmt.decode.processing.hypotheses import Hypothesis
@@ -21,9 +12,9 @@ from nmt.decode.processing.pairs import PairScore
 from nmt.errors import UserError
 from nmt.formats.overwrite_guard import model_files, reject_model_file
 from nmt.formats.resolve import find_local
-from nmt.io.files import atomic_path, catch_write_errors, remove_partial_files
 from nmt.io.lines import STANDARD_STREAM
 from nmt.io.m2 import explain, format_m2
+from nmt.io.outputs import check_outputs
 from nmt.options import path_list
 from nmt.text.correction.edits import Edit, apply_edits
 
@@ -31,8 +22,6 @@ from nmt.text.correction.edits import Edit, apply_edits
 _BRACKETS = ("[-{}-]", "{{+{}+}}")
 _COLORS = ("\x1b[9;97;41m{}\x1b[0m", "\x1b[30;42m{}\x1b[0m")
 _INPUT_OPTIONS, _OUTPUT_OPTIONS = ("input", "target", "target_prefixes", "glossary"), ("output", "stats")
-_COMPRESSIONS: dict[str, Any] = {".gz": "gz", ".bz2": "bz2", ".xz": "xz", ".zst": "zst"}
-_MAX_SYMLINKS = 40
 
 
 def format_pair(pair: PairScore, format: str) -> str:
@@ -82,53 +71,4 @@ def check_paths(config: TranslateConfig) -> None:
         reject_model_file(option, name)
     for folder in filter(None, map(find_local, path_list(config.model))):
         read += [("the model's", str(path)) for path in model_files(folder)]
-    for (option, name), (later, other) in combinations(read + written, 2):
-        are_streams = option in _OUTPUT_OPTIONS and None not in (_descriptor(name), _descriptor(other))
-        if later in _OUTPUT_OPTIONS and not are_streams and _identity(option, name) == _identity(later, other):
-            path = other if name == STANDARD_STREAM else name
-            raise UserError(f"{later} is the same file as {option} {path}; choose another {later}")
-
-
-@contextmanager
-def open_output(name: str) -> Iterator[IO[str]]:
-    """Open an output, replacing a file atomically. The suffix of `name`, not of a link's target, sets compression."""
-    path, descriptor = Path(name), _descriptor(name)
-    with catch_write_errors("standard output" if name == STANDARD_STREAM else name), ExitStack() as stack:
-        if descriptor is not None:  # reopening the file would lose its offset
-            file = stack.enter_context(open(descriptor, "wb", closefd=False))
-        elif path.exists() and not path.is_file():  # a pipe or a device
-            file = stack.enter_context(path.open("ab"))
-        elif not (folder := Path(os.path.realpath(path)).parent).is_dir():
-            raise UserError(f"cannot write {name}: there is no folder {folder}")
-        else:
-            remove_partial_files(folder, glob.escape(path.name))
-            file = stack.enter_context(stack.enter_context(atomic_path(path)).open("wb"))
-        compression = _COMPRESSIONS.get(path.suffix)
-        yield stack.enter_context(xopen(file, "wt", encoding="utf-8", newline="\n", threads=0, format=compression))
-
-
-def _descriptor(name: str) -> int | None:
-    """Return the open descriptor that `name` refers to, if any: 1 for /dev/stdout, or for `log` after `>> log`."""
-    if name == STANDARD_STREAM:
-        return sys.stdout.fileno()
-    path = Path(name)
-    with suppress(OSError):  # readlink raises at the first path that is not a link
-        for _ in range(_MAX_SYMLINKS):
-            if path.name.isdecimal() and os.path.realpath(path.parent) == os.path.realpath("/dev/fd"):
-                return int(path.name)
-            path = path.parent / path.readlink()
-    for descriptor in (1, 2):
-        with suppress(OSError):
-            if path.is_file() and os.path.samestat(path.stat(), os.fstat(descriptor)):
-                return descriptor
-    return None
-
-
-def _identity(option: str, name: str) -> object:
-    """Return a value that is equal for all paths to one regular file, which need not exist yet."""
-    is_standard = name == STANDARD_STREAM
-    try:
-        status = os.fstat(int(option in _OUTPUT_OPTIONS)) if is_standard else Path(name).stat()
-    except OSError:
-        return object() if is_standard else os.path.realpath(name)
-    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else object()
+    check_outputs(read, written)

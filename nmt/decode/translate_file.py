@@ -17,7 +17,7 @@ from tqdm import tqdm
 from nmt.decode.config import TranslateConfig
 from nmt.decode.engine.client import EngineClient
 from nmt.decode.loading import load_engine
-from nmt.decode.output import Formatter, check_paths, format_pair, open_output
+from nmt.decode.output import Formatter, check_paths, format_pair
 from nmt.decode.pipeline import score_stream, translate_stream
 from nmt.decode.processing.frontend import Frontend
 from nmt.decode.processing.glossary import Glossary
@@ -27,6 +27,7 @@ from nmt.io.factors import append_factors, read_factors
 from nmt.io.glossary import read_glossary
 from nmt.io.lines import display_name, is_rereadable, peek, read_lines, zip_lines
 from nmt.io.m2 import is_m2, parse_m2
+from nmt.io.outputs import open_output
 from nmt.io.pairs import has_table_name, is_table, is_table_requested, parse_pairs, table_suffix
 from nmt.io.tables import LOOKAHEAD_LINES
 from nmt.log import errors_only, log
