@@ -4,7 +4,7 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from tqdm import tqdm
@@ -52,6 +52,14 @@ def progress_bar(enabled: bool) -> tqdm:
     """A bar from 0 to 1, with a status line. It is disabled unless stderr is a terminal."""
     layout, enabled = "{percentage:3.0f}%|{bar}| {desc}", enabled and sys.stderr.isatty()
     return tqdm(total=1, bar_format=layout, dynamic_ncols=True, miniters=0, disable=not enabled)
+
+
+def format_table(rows: Sequence[Mapping[str, str]]) -> str:
+    """Align the rows under a header of their keys. The first column is text, and the others are numbers."""
+    columns = {name: name for row in rows for name in row}
+    table = [[row.get(name, "-") for name in columns] for row in (columns, *rows)]
+    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    return "\n".join("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in table)
 
 
 @contextmanager

@@ -18,8 +18,11 @@ from nmt.train.optim.config import OPTIMIZERS, CustomOptimizerConfig
 
 def _run(job: Job) -> None:
     from nmt.train.fit import fit_job  # late, so that --help does not wait for torch
+    from nmt.train.run.folder import RunFolder
 
-    fit_job(job.config, job.user_keys, job.siblings)
+    table = RunFolder(fit_job(job.config, job.user_keys, job.siblings)).comparison
+    if job.config.teacher and os.environ.get("RANK", "0") == "0":
+        print(table.read_text(encoding="utf-8"), end="")
 
 
 def _custom_model(values: dict[str, Any], user_keys: Collection[str], config_names: Collection[str]) -> CustomConfig:

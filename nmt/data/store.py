@@ -103,5 +103,13 @@ class SentenceWriter:
                 os.fsync(file.fileno())
 
 
+def pad(rows: Sequence[Sequence[int]], value: int, width: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows padded to [rows, width], or to the longest, and their lengths."""
+    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
+    padded = np.full((len(rows), width or lengths.max()), value, dtype=np.int64)
+    padded[np.arange(padded.shape[1]) < lengths[:, None]] = np.fromiter(chain.from_iterable(rows), np.int64)
+    return padded, lengths
+
+
 def _token_dtype(vocabulary: Vocabulary) -> str:
     return "<i8" if vocabulary.factor_sizes else "<u2" if vocabulary.size <= 2**16 else "<u4"

@@ -9,7 +9,12 @@ from nmt.errors import UserError
 from nmt.options import Paths, check_options, option, path_option
 from nmt.parallel.config import decoding_precision_option, devices_option
 
-EXTRA_OPTIONS = ("glossary", "target_prefixes", "logits_processors")  # of a search, but not in SearchConfig
+EXTRA_OPTIONS = (
+    "glossary",
+    "shortlist",
+    "target_prefixes",
+    "logits_processors",
+)  # of a search, but not in SearchConfig
 KEPT_KINDS = ("names", "numbers", "quotations", "code")
 _DEFAULT_BEAM = 4
 BEAM_BOUND = 10_001  # a sentence's beams are all in memory at once, and Linux overcommits instead of failing
@@ -76,8 +81,9 @@ class SearchConfig:
     )
     batch_size: int | None = option(
         None,
-        "Maximum sentences that an engine decodes at once. Unset: 64 sentences or 128 hypotheses per CPU core, 1,024 "
-        "hypotheses for a custom model on a CPU and 8,192 on a GPU, within half of the free memory.",
+        "Maximum sentences that an engine decodes at once. Unset: 64 sentences or 128 hypotheses per CPU core, or up "
+        "to 512 for a small Transformer; 1,024 hypotheses for a custom model on a CPU, and 8,192 on a GPU; all within "
+        "half of the free memory.",
         low=1,
     )
     source_prefix: str = option(
@@ -278,6 +284,11 @@ class TranslateConfig(SearchConfig):
         "TSV or CSV file of source terms and their required translations. It is always UTF-8, and holds up to a "
         "million lines and 200 characters per term.",
     )
+    shortlist: str | None = path_option(
+        None,
+        "A file from nmt-shortlist, or true for the one in the model's folder. The output layer is then computed only "
+        "for frequent tokens and those that are likely for each sentence, which is faster on a CPU.",
+    )
     factors: Paths = path_option(
         None,
         "For a model with source factors: their files, in the order of training, with a label for each input word.",
@@ -311,7 +322,9 @@ class TranslateConfig(SearchConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         if empty := [
-            name for name in ("glossary", "factors", "target_prefixes", "target") if getattr(self, name) == ""
+            name
+            for name in ("glossary", "shortlist", "factors", "target_prefixes", "target")
+            if getattr(self, name) == ""
         ]:
             raise UserError(f"{empty[0]}= names no file; give one, or leave the option out")
         if self.target and self.implies_correction:
@@ -320,3 +333,13 @@ class TranslateConfig(SearchConfig):
     @property
     def implies_correction(self) -> bool:
         return super().implies_correction or self.format in ("diff", "m2")
+
+
+@dataclass(kw_only=True)
+class ShortlistConfig:
+    """The options of `nmt-shortlist`."""
+
+    frequent: int | None = option(None, "x", low=1)
+
+    def __post_init__(self) -> None:
+        check_options(self)

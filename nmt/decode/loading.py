@@ -17,7 +17,7 @@ from nmt.decode.engine.remote import EngineServer, RemoteEngine
 from nmt.decode.engine.scheduler import Scheduler
 from nmt.decode.engine.verify import select_backend
 from nmt.decode.ensemble import Ensemble, EnsembleSpec
-from nmt.decode.replica import Replica, can_share, limits_for
+from nmt.decode.replica import Replica, limits_for
 from nmt.errors import UserError
 from nmt.formats.model_folder import ModelSpec, explain_load_errors
 from nmt.formats.stored_model import StoredModel, find_models
@@ -80,7 +80,7 @@ def _start(
         for child, device in zip(children, chosen, strict=True):
             child.send(partial(_start_server, weights, device, dtype, precision))
         wait_for_results(children)
-        limits = limits_for(chosen[0], all(can_share(member.model) for member in members))
+        limits = limits_for(chosen[0], [one.model for one in members], members[0].spec.tokenizers.target.vocabulary)
         engines = [RemoteEngine(child, limits, len(children)) for child in children]
         return EngineClient(Scheduler(engines, limits, shares_cores=False), children, stack.pop_all())
 

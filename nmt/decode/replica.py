@@ -15,6 +15,7 @@ from nmt.decode.request import MIN_CAPACITY, PoolKey, Segment
 from nmt.decode.terms import CompetitorCache
 from nmt.models.contract import Model, batches_continuously
 from nmt.models.state import DecodeState, Memory
+from nmt.models.transformer import Transformer
 
 
 class Limits(NamedTuple):
@@ -24,6 +25,7 @@ class Limits(NamedTuple):
     sentences: int
     encoder_tokens: int  # padded tokens per encoder call, in continuous batching
     batch_tokens: int  # padded tokens in a fixed batch
+    padding: int = 32  # tokens per encoder call. Beyond it, another call is cheaper.
     drafts_per_core: int | None = 4  # more sentences keep a CPU busy, so greedy search is faster; None on a GPU
 
     def slots(self, key: PoolKey) -> int:
@@ -33,7 +35,8 @@ class Limits(NamedTuple):
 
 # CORE_LIMITS is for one engine per core: a core gains nothing from larger batches, and small ones balance better.
 CORE_LIMITS, CPU_LIMITS = Limits(128, 64, 4096, 4096), Limits(1024, 1024, 4096, 4096)
-GPU_LIMITS = Limits(8192, 8192, 16_384, 131_072, None)
+GPU_LIMITS = Limits(8192, 8192, 16_384, 131_072, 8192, None)
+_CORE_LIMITS_WEIGHTS, _MAX_SCALE = 2**25, 8  # the size of a model from which CORE_LIMITS apply unscaled
 
 
 def can_share(model: Model) -> bool:
@@ -41,8 +44,17 @@ def can_share(model: Model) -> bool:
     return model.is_thread_safe or batches_continuously(model)
 
 
-def limits_for(device: torch.device, is_shared: bool) -> Limits:
-    return GPU_LIMITS if device.type == "cuda" else CORE_LIMITS if is_shared else CPU_LIMITS
+def limits_for(device: torch.device, models: Sequence[Model], target: Vocabulary) -> Limits:
+    """`models` are an ensemble's members, or one model."""
+    if device.type == "cuda" or not all(map(can_share, models)):
+        return GPU_LIMITS if device.type == "cuda" else CPU_LIMITS
+    if len(models) > 1 or not isinstance(model := models[0], Transformer):
+        return CORE_LIMITS
+    # A small model's step would be mostly Python, which also holds the GIL, so it gets larger batches.
+    weights = model.config.min_parameters() + model.config.width * target.size
+    scale, limits = min(max(_CORE_LIMITS_WEIGHTS // weights, 1), _MAX_SCALE), CORE_LIMITS
+    hypotheses = min(limits.hypotheses * scale, limits.sentences * _MAX_SCALE)
+    return limits._replace(hypotheses=hypotheses, sentences=limits.sentences * scale, padding=limits.padding * scale)
 
 
 class Replica:
@@ -54,7 +66,7 @@ class Replica:
         self.device, self.backend = next(model.parameters()).device, model.head.backend
         self.is_shareable = can_share(model) and self.device.type == "cpu"
         self.supports_trees = model.supports_trees
-        self.limits, self.competitors = limits_for(self.device, self.is_shareable), CompetitorCache()
+        self.limits, self.competitors = limits_for(self.device, [model], target), CompetitorCache()
         self._copies = None if model.is_thread_safe else EncoderCopies(model)
         self.is_async = self.device.type != "cpu"  # the host runs ahead of the device
         self._side_stream = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None

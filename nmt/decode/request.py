@@ -39,6 +39,7 @@ class PoolKey(NamedTuple):
     processors: tuple[Callable[..., None], ...]
     has_user_processors: bool
     has_suppressed_words: bool
+    shortlist: bytes | None = None  # the tokens that all segments share, as int64
 
     @property
     def needs_host(self) -> bool:
@@ -64,6 +65,7 @@ class Segment(NamedTuple):
     other_sources: Sequence[Sequence[int]] = ()  # for an ensemble's other members, if they tokenize differently
     target: Sequence[int] = ()  # for forced decoding
     line_number: int = 1  # set only if the request has constraints
+    shortlist: Sequence[int] = ()  # the tokens that it may generate besides the shared ones; at most the capacity
 
 
 class Candidate(NamedTuple):
@@ -103,6 +105,7 @@ class RequestOptions:
     processors: tuple[Callable[..., None], ...] = ()  # called like the built-in logits processors, and before them
     logits_processors: tuple[UserProcessor, ...] = ()
     suppressed_words: SuppressedWords | None = None
+    shortlist: bytes | None = None  # as in PoolKey
     may_draft: bool = False  # the scheduler chooses between a draft and greedy search
     _keys: dict[tuple[Search, int], PoolKey] = field(default_factory=dict, init=False, repr=False, compare=False)
 
@@ -156,5 +159,6 @@ class RequestOptions:
                 processors=self.processors,
                 has_user_processors=bool(self.logits_processors),
                 has_suppressed_words=self.suppressed_words is not None,
+                shortlist=None if search == "forced" else self.shortlist,
             )
         return key

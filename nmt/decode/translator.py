@@ -12,7 +12,7 @@ from pathlib import Path
 from threading import Lock
 from typing import Any, Self, cast
 
-from nmt.decode.config import EXTRA_OPTIONS, SearchConfig, TranslateConfig
+from nmt.decode.config import EXTRA_OPTIONS, SearchConfig, ShortlistConfig, TranslateConfig
 from nmt.decode.engine.client import EngineClient, failed_future
 from nmt.decode.engine.scheduler import CLOSED
 from nmt.decode.inspection.attention import AttentionWeights, record_attention
@@ -27,9 +27,12 @@ from nmt.decode.processing.hypotheses import Hypothesis
 from nmt.decode.processing.pairs import Pair, PairScore
 from nmt.decode.request import UserProcessor
 from nmt.decode.search.user_processors import check_processors
+from nmt.decode.shortlist.from_text import learn_from_text
+from nmt.decode.shortlist.loader import ShortlistLoader, ShortlistName
 from nmt.decode.windows import full_windows
 from nmt.errors import UserError, unknown
 from nmt.formats.model_folder import save_model
+from nmt.formats.shortlist import check_shortlist_output
 from nmt.io.factors import append_factors, listed_factors
 from nmt.io.glossary import glossary_from_mapping, read_glossary
 from nmt.io.lines import check_line_size
@@ -50,6 +53,7 @@ class Translator:
         self._spec, self._stored, self._device = loaded.spec, loaded.stored, loaded.device
         self._engine: EngineClient | None = loaded.engine
         self._glossary: Glossary | None = None  # cached, since a server passes the same one with every call
+        self._shortlists = ShortlistLoader(loaded)
         self._plain: PlainModel | None = None
         self._lock = Lock()
 
@@ -148,6 +152,7 @@ class Translator:
         lines: Iterable[str],
         *,
         glossary: GlossarySource | None = None,
+        shortlist: ShortlistName = None,
         factors: FactorLines | None = None,
         target_prefixes: Iterable[str] | None = None,
         logits_processors: Iterable[UserProcessor] | None = None,
@@ -158,7 +163,7 @@ class Translator:
         if target_prefixes is not None:
             rows = _zip_equal(_check_lines(lines, "the input"), _check_lines(target_prefixes, "target_prefixes"))
         engine, labels = self._open_engine(), listed_factors(factors, "factors")
-        frontend = self._frontend(options, glossary, len(labels), target_prefixes is not None)
+        frontend = self._frontend(options, glossary, shortlist, len(labels), target_prefixes is not None)
         count = len(lines) if isinstance(lines, Sized) else None
         frontend.logits_processors = check_processors(logits_processors, count, frontend.config.rounds)
         windows = translate_stream(full_windows(append_factors(rows, labels)), frontend, engine)
@@ -169,6 +174,7 @@ class Translator:
         line: str,
         *,
         glossary: GlossarySource | None = None,
+        shortlist: ShortlistName = None,
         factors: FactorLabels | None = None,
         logits_processors: Iterable[UserProcessor] | None = None,
         **options: Any,
@@ -177,7 +183,7 @@ class Translator:
         (engine := self._open_engine()).check()
         try:
             row = _with_labels(_check_line(line, "the input", 1), factors)
-            frontend = self._frontend(options, glossary, len(row) - 1)
+            frontend = self._frontend(options, glossary, shortlist, len(row) - 1)
             frontend.logits_processors = check_processors(logits_processors, 1, frontend.config.rounds)
             return submit_line(row, frontend, engine)
         except UserError as error:
@@ -201,6 +207,25 @@ class Translator:
         windows = score_stream(full_windows(append_factors(checked, labels)), frontend, self._open_engine())
         return (score for window in windows for score in window)
 
+    def learn_shortlist(
+        self,
+        path: str | Path,
+        sources: Iterable[str],
+        targets: Iterable[str] | None = None,
+        *,
+        frequent: int | None = None,
+        **options: Any,
+    ) -> None:
+        """Write a shortlist for these pairs, or without `targets`, for the model's own translations of the sources."""
+        ShortlistConfig(frequent=frequent)  # validates it
+        check_shortlist_output(path)
+        rows: Iterator[tuple[str, ...]] = zip(_check_lines(sources, "the input"))
+        if targets is not None:
+            rows = _zip_equal(_check_lines(sources, "the input"), _check_lines(targets, "the targets"))
+        factor_count = 0 if targets is None else len(self._spec.tokenizers.factors)  # pairs need no labels
+        frontend = Frontend(self._spec, _search_config(options, []), factor_count)
+        learn_from_text(rows, frontend, self._open_engine(), frequent).save(Path(path))
+
     def _open_engine(self) -> EngineClient:
         if plain := self._plain:
             with self._lock:
@@ -215,11 +240,16 @@ class Translator:
         return cast(Model, self.model)
 
     def _frontend(
-        self, options: dict[str, Any], glossary: GlossarySource | None, factor_count: int, prefixes: bool = False
+        self,
+        options: dict[str, Any],
+        glossary: GlossarySource | None,
+        shortlist: ShortlistName,
+        factor_count: int,
+        prefixes: bool = False,
     ) -> Frontend:
         config = _search_config(options, ["glossary"] * (glossary is not None) + ["target_prefixes"] * prefixes)
         frontend = Frontend(self._spec, config, factor_count)
-        frontend.has_target_prefixes = prefixes
+        frontend.has_target_prefixes, frontend.shortlist = prefixes, self._shortlists.open(shortlist)
         if glossary is not None:
             frontend.glossary = self._load_glossary(glossary, frontend)
         return frontend

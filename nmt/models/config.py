@@ -38,14 +38,14 @@ class BuiltInConfig(ModelConfig):
     def check_before_training(self) -> None:
         from nmt.parallel.memory import available_memory
 
-        if (needed := 4 * self._min_parameters()) > (available := available_memory()):
+        if (needed := 4 * self.min_parameters()) > (available := available_memory()):
             raise UserError(
                 f"this model's layers alone take {needed / 2**30:,.1f} GiB, and {available / 2**30:,.1f} GiB of memory "
                 "are free; lower its model.* sizes"
             )
 
     @abstractmethod
-    def _min_parameters(self) -> int:
+    def min_parameters(self) -> int:
         """A lower bound on the parameter count, without the embeddings."""
 
 
@@ -110,7 +110,7 @@ class TransformerConfig(AttentionConfig):
         if self.positions == "rotary" and self.heads > 0 and (self.head_width or self.width // self.heads) % 2:
             raise UserError("rotary positions need heads of an even width; change model.heads, or model.positions")
 
-    def _min_parameters(self) -> int:
+    def min_parameters(self) -> int:
         attention = 4 * (self.head_width * self.heads if self.head_width else self.width)
         layers = (self.encoder_layers + self.decoder_layers) * (attention + 2 * self.feed_forward)
         return self.width * (layers + (self.position_limit or 0))
@@ -150,7 +150,7 @@ class UniversalConfig(AttentionConfig):
     act: bool = option(False, "Use adaptive computation time (ACT), with up to twice the steps.")
     ponder_cost: float = option(0.01, "With act, the loss weight of each side's mean steps plus remainder.", low=0)
 
-    def _min_parameters(self) -> int:
+    def min_parameters(self) -> int:
         return self.width * (12 * self.width + 4 * self.feed_forward)
 
     @property
@@ -178,7 +178,7 @@ class LSTMConfig(BuiltInConfig):
         if self.width % 2:
             raise UserError(f"model.width={self.width} must be even, since the encoder's two directions share it")
 
-    def _min_parameters(self) -> int:
+    def min_parameters(self) -> int:
         return self.width * ((self.encoder_layers + self.decoder_layers) * self.width + self.embedding_width)
 
     def default_learning_rate(self) -> float:

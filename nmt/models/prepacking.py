@@ -13,6 +13,7 @@ from nmt.models.layers.attention import Attention, SelfAttention
 from nmt.models.layers.blocks import BackendModule, Projection
 from nmt.models.layers.embeddings import PrepackedEmbedding
 from nmt.models.layers.head import SoftmaxHead
+from nmt.models.layers.smoothed_logits import SmoothedLogits
 from nmt.models.layers.transformer_layers import are_stock_layers
 from nmt.models.overrides import is_stock
 from nmt.models.transformer import Transformer
@@ -27,7 +28,6 @@ from nmt.ops.cpu.quantization import MAX_INT8_INPUTS
 
 _MIN_OUTPUTS = 16  # smaller layers, such as gates and ACT's halting unit, are cheap and sensitive to rounding
 _MIN_PREPACKED_TABLE = 2**25  # elements; a smaller embedding stays in fp32, which is faster to look up
-_MIN_SCALE = 1e-12
 
 
 def cpu_backend(model: Model, dtype: torch.dtype) -> Backend:
@@ -64,7 +64,7 @@ def use_backend(model: nn.Module, backend: Backend, unread: Unread = MappingProx
             may_fuse = backend.fuses_projections and module in stock_attention
             module.fused_projection = _fuse_projections(module, backend) if may_fuse else None
         elif isinstance(module, SoftmaxHead) and _is_prepackable(getattr(module, "weight", None)):
-            _set_output(module, _prepack_output(module.weight, module.bias, backend))
+            module.prepacked_output = _prepack_output(module.weight, module.bias, backend)
         elif isinstance(module, Projection) and module in layers:
             weight = layers.pop(module)
             source = unread.get(weight, weight) if frees_weights else weight
@@ -99,7 +99,7 @@ def _prepack_table(model: nn.Module, table: Tensor, stored: LazyTensor, backend:
     head = next((owner for owner in owners if isinstance(owner, SoftmaxHead)), None)
     prepacked = cast(PrepackedLinear, _prepack_output(stored, head.bias if head else None, backend))
     if head:
-        _set_output(head, prepacked)
+        head.prepacked_output = prepacked
         del head.weight
     for parent in list(model.modules()):
         for name, child in parent._modules.items():
@@ -108,11 +108,7 @@ def _prepack_table(model: nn.Module, table: Tensor, stored: LazyTensor, backend:
 
 
 def _prepack_output(weight: Weight, bias: Tensor | None, backend: Backend) -> Linear | None:
-    return _SmoothedLogits(weight, bias, backend) if backend.dtype == torch.int8 else backend.prepack(weight, bias)
-
-
-def _set_output(head: SoftmaxHead, output: Linear | None) -> None:
-    head.prepacked_output, head.mean_weight = output, output.mean if isinstance(output, _SmoothedLogits) else None
+    return SmoothedLogits(weight, bias, backend) if backend.dtype == torch.int8 else backend.prepack(weight, bias)
 
 
 def _is_prepackable(weight: Tensor | None) -> bool:
@@ -139,28 +135,6 @@ def _quantize_linear_layers(model: nn.Module, backend: Backend) -> None:
                 if layer not in replacements:
                     replacements[layer] = Projection.from_linear(layer, backend.prepack(layer.weight, layer.bias))
                 setattr(parent, name, replacements[layer])
-
-
-class _SmoothedLogits:
-    """An int8 output layer whose logits are right up to a constant per row, which the softmax ignores.
-
-    Trained models have a few outlier activations, in channels whose weights barely vary across the vocabulary. They
-    would set the quantization scale of the whole row. So the weights are centered over the vocabulary, and each
-    channel's scale moves from the weights to the activations.
-    """
-
-    def __init__(self, weight: Weight, bias: Tensor | None, backend: Backend) -> None:
-        weight = weight if isinstance(weight, LazyTensor) else LazyTensor.of(weight)
-        self.mean = mean = weight.column_sums() / len(weight)
-        centered = weight.map(lambda rows: rows.sub_(mean))
-        self._scales = scales = centered.map(Tensor.square_).column_sums().sqrt().clamp(min=_MIN_SCALE)
-        self._layer = cast(PrepackedLinear, backend.prepack(centered.map(lambda rows: rows.div_(scales)), bias))
-
-    def rows(self, indices: Tensor) -> Tensor:
-        return torch.addcmul(self.mean, self._layer.rows(indices), self._scales)
-
-    def __call__(self, x: Tensor, activation: str | None = None, residual: Tensor | None = None) -> Tensor:
-        return self._layer(x * self._scales, activation, residual)
 
 
 def _fuse_layers(layers: nn.ModuleList, config: TransformerConfig, backend: Backend) -> Stack | None:

@@ -13,8 +13,8 @@ from nmt.errors import UserError, unknown
 from nmt.metrics.config import METRICS, TOKENIZE_DOC
 from nmt.models.config import TransformerConfig
 from nmt.models.custom.config import as_config
-from nmt.options import option, path_option
-from nmt.parallel.config import devices_option, precision_option
+from nmt.options import Paths, option, path_option
+from nmt.parallel.config import decoding_precision_option, devices_option, precision_option
 from nmt.train.optim.config import AutoConfig, as_optimizer_config
 
 _RECIPE_FOLDER = files("nmt.configs") / "recipe"
@@ -128,12 +128,33 @@ class VectorsConfig:
 
 
 @dataclass(kw_only=True)
+class DistillationConfig:
+    """The options under `distillation`."""
+
+    references: float = option(
+        0.5,
+        "Fraction of a corpus's passes that use its own targets. The others use the teacher's translations.",
+        low=0,
+        below=1,
+    )
+    beam: int = option(4, "The teacher's beam size.", low=1, below=BEAM_BOUND)
+    precision: str = decoding_precision_option()
+
+
+@dataclass(kw_only=True)
 class TrainConfig:
     """The argument of `nmt.fit`. `model` and `optim` are each a config, a name or a class."""
 
     out: str | None = path_option(None, "Folder for the model, its checkpoints and its logs. Required.")
     init: str | None = path_option(None, "A model folder or hub name to fine-tune.")
-    allow_code: bool = option(False, "Let init import the custom model class it names. Not needed if you name it too.")
+    teacher: Paths = path_option(
+        None,
+        "A model, or a list for an ensemble, whose translations of the sources are trained on. A corpus may then be "
+        "monolingual, with only src.",
+    )
+    allow_code: bool = option(
+        False, "Let init or teacher import the custom model class it names. init needs none if you name it too."
+    )
     allow_changed_code: bool = option(False, "Resume even though the custom model's code has changed.")
     source_lang: str | None = option(
         None, "Source language of the corpora, such as en. It becomes the model's default. Unset: that of init."
@@ -151,6 +172,7 @@ class TrainConfig:
     optim: Any = field(default_factory=AutoConfig)
     train: LoopConfig = field(default_factory=LoopConfig)
     vectors: VectorsConfig = field(default_factory=VectorsConfig)
+    distillation: DistillationConfig = field(default_factory=DistillationConfig)
 
     def __post_init__(self) -> None:
         self.model, self.optim = as_config(self.model), as_optimizer_config(self.optim)

@@ -26,7 +26,9 @@ from nmt.parallel.copy_back import CopyBack, Place
 from nmt.parallel.devices import choose_devices, choose_dtype, explain_cuda_errors, use_device
 from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks
 from nmt.parallel.ranks import Ranks
-from nmt.train.config import TrainConfig
+from nmt.train.config import DistillationConfig, TrainConfig
+from nmt.train.distillation.corpora import as_pairs
+from nmt.train.distillation.stages import Distilled, distill, finish_student
 from nmt.train.hooks.callback import check_callbacks
 from nmt.train.hooks.metric import resolve_metric
 from nmt.train.hooks.runner import restore_callbacks
@@ -69,25 +71,35 @@ def fit_job(
     _check_config(config, folder)
     # Leaving inference mode also enables gradients, even if the caller disabled them.
     with torch.inference_mode(False), ExitStack() as stack:
+        run_log = RunLog(folder)
 
-        def begin(dtype: torch.dtype) -> TrainPlan:
+        def lock() -> None:
             stack.enter_context(folder.locked())
-            run_log = stack.enter_context(RunLog(folder).attached())
+            stack.enter_context(run_log.attached())
             if folder.has_model:  # first, because planning may fail on missing data or reject a change
                 restore_weights(folder, metric)
-            return _start_run(make_plan(config, metric, folder, dtype, overrides, siblings), folder, run_log)
+
+        def begin(ranks: Ranks, dtype: torch.dtype) -> TrainPlan:
+            ranks.run_on_main(lock)
+            trained, corrects = distill(config, folder, overrides, ranks) if config.teacher else Distilled(config)
+            planned = partial(make_plan, trained, metric, folder, dtype, overrides, siblings, corrects)
+            return ranks.run_on_main(lambda: _start_run(planned(), config, folder, run_log))
 
         if is_under_torchrun():  # rank 0 locks the folder and makes the plan, so only its options count
             with torchrun_ranks(config.devices) as ranks:
-                plan = ranks.run_on_main(partial(begin, choose_dtype(config.precision, [ranks.device])))
+                plan = begin(ranks, choose_dtype(config.precision, [ranks.device]))
                 _train(plan, folder, code, ranks)
+                if plan.config.teacher:
+                    ranks.run_on_main(partial(finish_student, plan, folder, ranks.device))
         else:
             devices = choose_devices(config.devices)
             sent = _for_children(code) if len(devices) > 1 and (callbacks or function) else None
-            if not (plan := begin(choose_dtype(config.precision, devices))).finished_at:
+            if not (plan := begin(Ranks(devices[0]), choose_dtype(config.precision, devices))).finished_at:
                 work = partial(_train_in_child, plan, folder, sent) if sent else partial(_train, plan, folder, code)
                 if (changes := run_ranks(work, devices)) and sent:
                     sent.apply(changes)
+            if config.teacher:
+                finish_student(plan, folder, devices[0])
         if plan.finished_at and callbacks:  # a script that runs again can still read their results
             restore_callbacks(callbacks, folder.checkpoints.state()["callbacks"], torch.device("cpu"))
     return folder.path
@@ -116,7 +128,9 @@ def _check_config(config: TrainConfig, folder: RunFolder) -> None:
     if isinstance(config.model, BuiltInConfig | CustomConfig):
         config.model.check_before_training()
     check_layer_options(config)
-    check_data(config.data)
+    if not config.teacher and config.distillation != DistillationConfig():
+        raise UserError("distillation.* has no effect without teacher=MODEL; give that, or leave them out")
+    check_data(config.data.map_corpora(as_pairs) if config.teacher else config.data)
     check_vectors(config)
     if config.train.valid_tokenize is not None:
         load_tokenizer(config.train.valid_tokenize)
@@ -134,7 +148,7 @@ def _is_segmented(model: str | Path) -> bool:
     return load_spec(find_model(str(model)), allow_code=True).tokenizers.are_segmented  # a spec runs no code
 
 
-def _start_run(plan: TrainPlan, folder: RunFolder, run_log: RunLog) -> TrainPlan:
+def _start_run(plan: TrainPlan, given: TrainConfig, folder: RunFolder, run_log: RunLog) -> TrainPlan:
     if progress := plan.finished_at:
         BestModel(folder, plan.spec, plan.metric).recover()
         stopped_early = progress.budget_used(plan.config.train) < 1
@@ -144,7 +158,8 @@ def _start_run(plan: TrainPlan, folder: RunFolder, run_log: RunLog) -> TrainPlan
             f"start a new run in another out with init={folder.path}."
         )
     else:
-        record_start(folder, plan)
+        record_start(folder, plan, given)
+        folder.comparison.unlink(missing_ok=True)
         run_log.start()
     return plan
 

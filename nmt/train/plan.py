@@ -69,8 +69,11 @@ def make_plan(
     dtype: torch.dtype,
     overrides: Collection[str],
     siblings: Sequence[Path],
+    corrects: bool = False,
 ) -> TrainPlan:
-    """Prepare the data in `folder`, which must be locked, and plan the run. `fit_job` explains the last arguments."""
+    """Prepare the data in `folder`, which must be locked, and plan the run. `fit_job` explains `overrides` and
+    `siblings`. `corrects` says that its teacher is a corrector.
+    """
     saved, state = folder.checkpoints.read() if folder.checkpoints.paths() else ({}, {})
     # The parent is the run's own model once there is one, so that it resumes even if `init` has been deleted.
     parent_folder = folder.path if folder.has_model else find_model(config.init) if config.init else None
@@ -121,7 +124,9 @@ def make_plan(
     if has_grown and "embeddings" in (config.train.freeze or ()):
         log.warning("The new tokens' embeddings are frozen too. For a new script, leave them out of train.freeze.")
     report_coverage(data)
-    config = _with_data_defaults(data, replace(config, data=config.data.without_text()))
+    # A student has lost much of its teacher, and relearns faster at the usual rate. An import's scales do not suit it.
+    is_fine_tuning = bool(config.init) and (config.init != str(folder.teacher_layers) or data.tokenizers.are_imported)
+    config = _with_data_defaults(data, replace(config, data=config.data.without_text()), is_fine_tuning)
     valid_sets = _valid_sets(config, data, extra_valid)
     texts = {
         name: valid.corpus.source_prefix() + fingerprint_valid(*extra_valid[valid.key])
@@ -138,7 +143,7 @@ def make_plan(
         "lr": config.optim.lr,
     }
     input_limit = max(data.longest_source, parent.max_input_length if parent else _MIN_INPUT_LIMIT)
-    corrects = _trains_a_corrector(config, parent)
+    corrects = _trains_a_corrector(config, parent) or corrects
     forgets_tasks = corrects and parent and parent.is_huggingface  # or T5's "summarize: " would be cut from a text
     usage = learn_usage(config, data, parent.usage if parent and not forgets_tasks else Usage())
     model, family = config.model.picklable(), parent.family if parent else None
@@ -194,17 +199,18 @@ def _with_saved_noise(settings: dict[str, Any], key: str, corpus: CorpusConfig) 
     return replace(corpus, noise=replace(corpus.noise, english=settings.get(f"{key}.noise.english")))
 
 
-def _with_data_defaults(data: PreparedData, config: TrainConfig) -> TrainConfig:
+def _with_data_defaults(data: PreparedData, config: TrainConfig, is_fine_tuning: bool) -> TrainConfig:
     pairs, longest = config.data.batch_size, config.data.max_length + 1
     batch_tokens = pairs * longest if pairs else default_batch_tokens(len(data.target.tokens))
     muon_tokens = min(2 * batch_tokens, MAX_DEFAULT_BATCH_TOKENS)
     if isinstance(config.optim, AutoConfig):
-        config = _with_optimizer(config, _prefers_muon(config, config.data.batch_tokens or muon_tokens))
+        is_muon = not is_fine_tuning and _prefers_muon(config, config.data.batch_tokens or muon_tokens)
+        config = _with_optimizer(config, is_muon)
     if isinstance(config.optim, MuonConfig) and not pairs:
         batch_tokens = muon_tokens
     optim, model, is_imported = config.optim, config.model.base, data.tokenizers.are_imported
     if (lr := optim.lr) is None:
-        lr = optim.fine_tuning_lr(model, is_imported) if config.init else optim.default_learning_rate(model)
+        lr = optim.fine_tuning_lr(model, is_imported) if is_fine_tuning else optim.default_learning_rate(model)
     return _fill_in(config, batch_tokens, lr, _bleu_tokenizer(data))
 
 
@@ -228,7 +234,7 @@ def _with_optimizer(config: TrainConfig, is_muon: bool) -> TrainConfig:
 
 def _prefers_muon(config: TrainConfig, batch_tokens: int) -> bool:
     """Muon's GEMMs cost about as much as training on 3 * width tokens. It is untested for fine-tuning."""
-    if config.init or config.data.batch_size or not isinstance(config.model.base, TransformerConfig | UniversalConfig):
+    if config.data.batch_size or not isinstance(config.model.base, TransformerConfig | UniversalConfig):
         return False
     return batch_tokens >= 8 * config.model.base.width
 

@@ -28,7 +28,6 @@ from nmt.models.state import Memory
 
 _REFILL_FRACTION = 1 / 16  # refill once this fraction of the slots are free, so that the encoder gets a batch
 _SOURCE_MULTIPLE = 16  # a GPU pads sources to a multiple of this, so that few graphs are needed
-_MAX_PADDING = {False: 32, True: 8192}  # tokens per encoder batch (CPU, GPU). Beyond it, a new batch is cheaper.
 
 
 def graph_size(count: int) -> int:
@@ -125,7 +124,7 @@ class ContinuousPool(SteppingPool):
         while start < len(lengths):
             padded = lengths[start:] * np.arange(1, len(lengths) - start + 1)
             padding = padded - (sums[start + 1 :] - sums[start])
-            fits = (padded <= self._batch_tokens) & (padding <= _MAX_PADDING[self._replica.is_async])
+            fits = (padded <= self._batch_tokens) & (padding <= self._replica.limits.padding)
             groups.append(slice(start, start + max(int(fits.sum()), 1)))
             start = groups[-1].stop
         return groups

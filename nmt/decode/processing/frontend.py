@@ -11,6 +11,7 @@ from nmt.decode.processing.factored import FactoredTask, check_factors
 from nmt.decode.processing.glossary import Glossary
 from nmt.decode.processing.segmented import SegmentedTask, check_segmented_options
 from nmt.decode.request import RequestOptions, UserProcessor
+from nmt.decode.shortlist.selection import TokenSelector
 from nmt.decode.suppressed_words import compile_words
 from nmt.errors import UserError
 from nmt.text.correction.kept import KeptText
@@ -29,6 +30,7 @@ class Frontend:
     """Built once per call, and shared by all its windows."""
 
     glossary: Glossary | None = None
+    shortlist: TokenSelector | None = None
     logits_processors: tuple[UserProcessor, ...] = ()
     has_target_prefixes = False
 
@@ -140,6 +142,7 @@ class Frontend:
                 min_length=self._min_length,
                 logits_processors=self.logits_processors,
                 suppressed_words=self.suppressed_words,
+                shortlist=self.shortlist.shared if self.shortlist else None,
                 may_draft=self._may_draft,
             )
         return options

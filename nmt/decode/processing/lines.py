@@ -13,6 +13,7 @@ from nmt.decode.processing.glossary import restore_spellings
 from nmt.decode.processing.hypotheses import Hypothesis, NBestLists, combine_nbest, combine_samples
 from nmt.decode.request import NOT_FINITE, Candidate, Job, Results, Segment, normalize_score
 from nmt.errors import UserError
+from nmt.formats.shortlist import direction_name
 from nmt.text.correction.task import CorrectionTask
 from nmt.text.preprocess import Fits, PreprocessedLine, Sentence
 from nmt.text.tasks import SentenceOutput
@@ -106,11 +107,12 @@ class _Window:
                 sentences = encode([source.text for source in line.sources])
             self._sources += line.sources
             self._segments += map(self._segment, line.sources, sentences)
+        self._submitted: Sequence[int] = range(len(self._segments))  # the sentences in the current request
+        self._add_shortlists()
         if self._factors:
             self._add_labels()
         self._results: Results = [[]] * len(self._segments)
         self._texts: list[list[str]] = [[]] * len(self._segments)
-        self._submitted: Sequence[int] = range(len(self._segments))  # the sentences in the current request
         return self._expand_samples(self._segments)
 
     def detokenize(self, results: Results) -> None:
@@ -139,6 +141,7 @@ class _Window:
 
     def segments_to_retry(self) -> list[Segment]:
         self._submitted = [i for i in self._submitted if self._sources[i] and self._prepare_retry(i)]
+        self._add_shortlists()
         return self._expand_samples([self._segments[i] for i in self._submitted])
 
     def postprocess(self) -> NBestLists:
@@ -174,6 +177,16 @@ class _Window:
         if source.constraints:
             return source.constraints.segment(frontend, prefix, source.sentence.masked, ids, others)
         return frontend.options(prefix).segment(ids, other_sources=others)
+
+    def _add_shortlists(self) -> None:
+        if not (shortlist := (frontend := self._frontend).shortlist):
+            return
+        prefixes = {source.preprocessed.prefix if source else frontend.prefix for source in self._sources}
+        shortlist.check_directions(direction_name(prefix, frontend.direction.languages) for prefix in prefixes)
+        for i, segment in zip(
+            self._submitted, shortlist.select([self._segments[i] for i in self._submitted]), strict=True
+        ):
+            self._segments[i] = segment
 
     def _add_labels(self) -> None:
         sources = []

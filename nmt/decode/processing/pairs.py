@@ -30,7 +30,7 @@ class PairScore:
 def score_window(frontend: Frontend, rows: Sequence[tuple[Any, ...]], first_line: int) -> Job[list[PairScore]]:
     """The counterpart of `translate_window` for rows of a source, its given target, and any factors."""
     spec, tokenizers = frontend.spec, frontend.tokenizers
-    lines = [_align(frontend, row[0], row[1], number) for number, row in enumerate(rows, first_line)]
+    lines = [align_pair(frontend, row[0], row[1], number) for number, row in enumerate(rows, first_line)]
     sources, targets = [text for line in lines for text, _ in line], [one for line in lines for _, one in line]
     encoded = iter(tokenizers.target.encode([target for target in targets if isinstance(target, str)]))
     target_ids = [next(encoded) if isinstance(target, str) else target for target in targets]
@@ -71,14 +71,14 @@ def _warn_about_unknown_tokens(frontend: Frontend, lines: list[list[Pair]], firs
 
 
 def _add_labels(frontend: Frontend, row: tuple[Any, ...], texts: list[str], ids: list[list[int]]) -> list[list[int]]:
-    """`texts` are the source's sentences as `_align` gives them, and `ids` are their tokens."""
+    """`texts` are the source's sentences as `align_pair` gives them, and `ids` are their tokens."""
     source, _, *factors = row
     line = frontend.task.preprocess(source)
     sentences = label_sentences(source, factors, line, [text[len(line.prefix) :] for text in texts])
     return frontend.tokenizers.with_labels(ids, sentences)
 
 
-def _align(frontend: Frontend, source: str, target: Target, number: int) -> list[Pair]:
+def align_pair(frontend: Frontend, source: str, target: Target, number: int) -> list[Pair]:
     """Split a pair into sentence pairs if both sides have equally many, and add the source prefix to each."""
     clean = frontend.clean
     try:

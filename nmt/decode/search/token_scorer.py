@@ -10,6 +10,7 @@ from torch import Tensor
 from nmt.decode.replica import Replica
 from nmt.decode.request import PoolKey, Segment
 from nmt.decode.search.logits_processors import StepContext, build_processors
+from nmt.decode.search.shortlist import shortlist_head
 from nmt.decode.search.suppression import SuppressWords
 from nmt.decode.search.user_processors import UserProcessors
 from nmt.models.layers.head import SoftmaxHead
@@ -19,7 +20,7 @@ from nmt.ops.search import ANY, NO_EOS, NONE, AllowedTokens
 
 
 class TokenScorer:
-    """Applies suppressed tokens, length limits, target prefixes, a forced BOS and the logits processors.
+    """Applies suppressed tokens, length limits, target prefixes, a forced BOS, any shortlist and the logits processors.
 
     Limits, prefixes and the BOS are one table of what each slot may generate at each length. The top-k kernel applies
     it, the suppressed tokens and the log-softmax as it reads the logits. Log-probabilities of the whole vocabulary are
@@ -35,6 +36,7 @@ class TokenScorer:
         self._suppressed = replica.upload(np.array(target.suppressed_tokens, dtype=np.int64))
         self._is_suppressed = torch.zeros(target.size, dtype=torch.bool, device=device)
         self._is_suppressed.index_fill_(0, self._suppressed, True)
+        self._shortlist = shortlist_head(replica, key, slots)
         self.errors: dict[int, Exception] = {}  # by slot, from users' processors
         from_user = UserProcessors(replica, self.errors) if key.has_user_processors else None
         self.words = SuppressWords(replica, key) if key.has_suppressed_words else None
@@ -42,7 +44,7 @@ class TokenScorer:
         self._processors: list[Callable[..., None]] = [*key.processors, *self._built_in]
         # As in transformers, they get log-probabilities in beam search. A mixture of distributions has no logits.
         has_logits = isinstance(self._head, SoftmaxHead) and not overrides(self._head, SoftmaxHead, "log_probs")
-        self._gives_logits = key.has_user_processors and key.width == 1 and has_logits
+        self._gives_logits = key.has_user_processors and key.width == 1 and has_logits and not self._shortlist
 
     @property
     def needs_tokens(self) -> bool:
@@ -64,6 +66,8 @@ class TokenScorer:
         if self._target.search_forces_bos:
             forced[:, 0] = self.prompts[slots, 1]
         self._forced.index_copy_(0, slots, forced.masked_fill_(lengths >= max_length, self._target.eos))
+        if self._shortlist:
+            self._shortlist.admit(slots, segments)
         for processor in self._built_in:
             processor.admit(slots, segments)
 
@@ -77,6 +81,8 @@ class TokenScorer:
         if self._processors:
             processed = self._run_processors(hidden, memory, context, allowed)
             best = self._replica.backend.top_k(processed.flatten(0, 1), k, allowed)
+        elif self._shortlist:
+            best = self._shortlist.top_k(hidden, memory, context.slots, k, allowed)
         else:
             best = self._head.top_k(hidden, memory, k, allowed)
         log_probs, tokens = (part.view(*context.is_live.shape, k) for part in best)
@@ -98,6 +104,8 @@ class TokenScorer:
         if self._gives_logits:
             logits = cast(SoftmaxHead, self._head).logits(hidden).float()
             log_probs, context = logits.log_softmax(2), context._replace(logits=logits)
+        elif self._shortlist:
+            log_probs = self._shortlist.log_probs(hidden, memory, context.slots)
         else:
             log_probs = self._head.log_probs(hidden, memory).contiguous()
         if not self._processors:

@@ -10,9 +10,11 @@ from nmt.data.batch import Batch
 from nmt.data.tokenizers.vocabulary import token_ids
 from nmt.errors import UserError
 from nmt.models.layers.blocks import BackendModule, Projection
+from nmt.models.layers.smoothed_logits import SmoothedLogits
 from nmt.models.overrides import overrides
 from nmt.models.state import Memory
 from nmt.ops.backend import Linear
+from nmt.ops.cpu.linear import PrepackedLinear
 from nmt.ops.loss import softmax_loss
 from nmt.ops.search import AllowedTokens
 
@@ -27,6 +29,11 @@ class OutputHead(BackendModule, ABC):
     def reads_memory(self) -> bool:
         """If false, the search need not keep the encoder's output for the head."""
         return True
+
+    @property
+    def kernel_output(self) -> tuple[PrepackedLinear, Tensor | None] | None:
+        """The CPU kernels' layer and any scales of its input, if its softmax is all that the head computes."""
+        return None
 
     @abstractmethod
     def log_probs(self, hidden: Tensor, memory: Memory) -> Tensor:
@@ -50,7 +57,6 @@ class SoftmaxHead(OutputHead):
     """A linear layer and a softmax. `weight` is [vocabulary, width], usually an embedding's. `bias` is [vocabulary]."""
 
     prepacked_output: Linear | None = None  # set by `use_backend`
-    mean_weight: Tensor | None = None  # [width], if that was subtracted from the prepacked weights
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
@@ -62,12 +68,20 @@ class SoftmaxHead(OutputHead):
     def reads_memory(self) -> bool:
         return overrides(self, SoftmaxHead, "log_probs")
 
+    @property
+    def kernel_output(self) -> tuple[PrepackedLinear, Tensor | None] | None:
+        output, scales = self.prepacked_output, None
+        if isinstance(output, SmoothedLogits):
+            scales, output = output.scales, output.layer
+        is_plain = not overrides(self, SoftmaxHead, "logits", "log_probs", "top_k")
+        return (output, scales) if is_plain and isinstance(output, PrepackedLinear) else None
+
     def logits(self, hidden: Tensor) -> Tensor:
         """Map [..., width] to [..., vocabulary]."""
-        if not self.prepacked_output:
+        if not (output := self.prepacked_output):
             return F.linear(hidden, self.weight, self.bias)
-        logits = self.prepacked_output(hidden)
-        return logits if self.mean_weight is None else logits.add_((hidden @ self.mean_weight)[..., None])
+        logits = output(hidden)
+        return logits.add_((hidden @ output.mean)[..., None]) if isinstance(output, SmoothedLogits) else logits
 
     def _shifted_logits(self, hidden: Tensor) -> Tensor:
         """The logits up to a constant for each row, which the softmax ignores."""

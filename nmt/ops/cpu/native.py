@@ -39,11 +39,12 @@ BUILDS = {  # the fastest first; setup.py has their compiler flags
     "avx2": Build(("avx2", "fma3"), 16, sums_in_16_bits=True),
 }
 
-_INTERFACE = 9  # `has_interface` in kernels/kernels.cpp
+_INTERFACE = 10  # `has_interface` in kernels/kernels.cpp
 _ARGUMENTS = {  # p: pointer, i: int64, d: double, t: `TensorArgument`. Each kernel also takes the thread count.
     "apply_epilogue": "tip",
     "apply_rope": "tiiiipd",
     "attention": "p",
+    "copy_outputs": "ppppi",
     "copy_rows": "pippipii",
     "exp_shifted": "piitp",
     "gated_activation": "ttiipt",
@@ -58,9 +59,10 @@ _ARGUMENTS = {  # p: pointer, i: int64, d: double, t: `TensorArgument`. Each ker
     "prepack": "tiiit",
     "relu_backward": "ttidt",
     "run_stack": "pppppppp",
+    "shortlist_linear": "pppiip",
     "skipgram": "ppiipppiiid",
     "sparse_gemm": "tiiitp",
-    "top_k": "piiiippipp",
+    "top_k": "piiiippippipp",
     "update_beams": "ppiiiippip",
     "varlen_attention": "p",
 }

@@ -12,7 +12,7 @@ from nmt.formats.checkpoints import Checkpoint
 from nmt.formats.model_folder import WEIGHTS, ModelSpec, save_spec
 from nmt.io.migrations import migrate_best_entry
 from nmt.io.tensors import load_tensors, write_tensors
-from nmt.log import log
+from nmt.log import format_table, log
 from nmt.train.hooks.metric import ValidMetric
 from nmt.train.run.early_stopping import Entry, is_better
 from nmt.train.run.folder import RunFolder
@@ -92,11 +92,7 @@ def _write_weights(folder: RunFolder, checkpoint: Checkpoint) -> None:
 
 def score_table(outs: Mapping[str, Path]) -> str:
     """Format a sweep's results: a row per job, with the validation scores of its best model."""
-    rows = [{"job": job, **_cells(RunFolder(out))} for job, out in outs.items()]
-    columns = {name: name for row in rows for name in row}
-    table = [[row.get(name, "-") for name in columns] for row in (columns, *rows)]
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    return "\n".join("  ".join([job.ljust(first), *map(str.rjust, cells, widths)]) for job, *cells in table)
+    return format_table([{"job": job, **_cells(RunFolder(out))} for job, out in outs.items()])
 
 
 def _cells(folder: RunFolder) -> dict[str, str]:

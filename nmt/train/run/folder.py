@@ -12,6 +12,7 @@ from nmt.data.tokenizers.tokenizer import VOCABULARY_FILES
 from nmt.errors import UserError
 from nmt.formats.checkpoints import Checkpoint, CheckpointManager
 from nmt.formats.model_folder import CONFIG, WEIGHTS
+from nmt.formats.shortlist import SHORTLIST
 from nmt.io.files import LOCK, lock_folder, remove_partial_files
 from nmt.io.migrations import migrate_run_identity, migrate_training_state
 
@@ -31,6 +32,8 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.prepared = path / "prepared"
+        self.distilled, self.comparison = path / "distilled", path / "nmt-comparison.txt"
+        self.teacher_layers = self.distilled / "teacher-layers"  # a student's initial weights, as a model folder
         self.metrics = path / "metrics.jsonl"
         self.run_config, self.provenance = path / "run.yaml", path / "provenance.jsonl"
         self.log = path / "nmt-train.log"  # not train.log, where users redirect stderr
@@ -61,7 +64,7 @@ class RunFolder:
                 self._check_no_overwrite()
             for name in (*_MODEL_FILES, self.plot.name, self.run_config.name, self.trace.name):
                 remove_partial_files(self.path, name)
-            for folder in (self.prepared, self.checkpoints.folder):
+            for folder in (self.prepared, self.distilled, self.checkpoints.folder):
                 remove_partial_files(folder, "*")
             yield
 
@@ -81,7 +84,7 @@ class RunFolder:
         # A run that was killed before its first checkpoint leaves these files and its prepared data behind.
         prefixes = {self.run_config: RUN_CONFIG_HEADER, self.provenance: '{"command": ', self.metrics: '{"event": '}
         user_files = [path for path, prefix in prefixes.items() if not starts_with(path, prefix)]
-        user_files += [self.path / name for name in _MODEL_FILES]
+        user_files += [self.path / name for name in (*_MODEL_FILES, SHORTLIST)]
         if not (self.prepared / MANIFEST).exists():
             user_files += [self.metrics, *(self.prepared / name for name in DATA_FILES)]
         for path in user_files:

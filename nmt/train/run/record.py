@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import distributions
 from pathlib import Path
@@ -28,7 +29,8 @@ _PACKAGES = ("nmt", "torch", "triton", "numpy", "sentencepiece", "tokenizers", "
 _USAGE = ". To repeat the run:\n# nmt-train --config-dir THIS_FOLDER --config-name run out=ANOTHER_FOLDER\n"
 
 
-def record_start(folder: RunFolder, plan: TrainPlan) -> None:
+def record_start(folder: RunFolder, plan: TrainPlan, given: TrainConfig) -> None:
+    """`given` is the config before a teacher's translations and layers were put in."""
     folder.check_lock()
     start = {
         "command": shlex.join(sys.argv),
@@ -45,12 +47,19 @@ def record_start(folder: RunFolder, plan: TrainPlan) -> None:
     }
     with catch_write_errors(folder.path):
         if starts_with(folder.run_config, RUN_CONFIG_HEADER):
-            text = RUN_CONFIG_HEADER + _USAGE + to_yaml(_reproducible(plan.config))
+            text = RUN_CONFIG_HEADER + _USAGE + to_yaml(_reproducible(_undistilled(plan.config, given)))
             write_bytes(folder.run_config, text.encode())
         else:
             log.warning(f"nmt-train did not write {folder.run_config}, or it is damaged, so it stays as it is.")
         with folder.provenance.open("a", encoding="utf-8") as file:
             file.write(json.dumps(start) + "\n")
+
+
+def _undistilled(config: TrainConfig, given: TrainConfig) -> TrainConfig:
+    if not given.teacher:
+        return config
+    data = replace(config.data, train=given.data.train, mix=given.data.mix).without_text()
+    return replace(config, init=given.init, data=data)
 
 
 def _reproducible(config: TrainConfig) -> TrainConfig:

@@ -50,6 +50,7 @@ def fixed_options(config: TrainConfig, user_tokenizers: Tokenizers | None, has_l
         "train.freeze": sorted({*config.train.freeze}) if config.train.freeze else None,
         "data.tokenizer": f"checksum {user_tokenizers.digest()}" if user_tokenizers else config.data.tokenizer or None,
         "init": Path(config.init).resolve().name if config.init else None,
+        "teacher": "given" if config.teacher else None,  # the names of its translations' files identify it
         **_optimizer_options(config),
         **{key: Path(path).name if path else None for key, path in _vector_files(config.vectors).items()},
         "vectors.freeze": config.vectors.freeze,

@@ -9,10 +9,11 @@
 #include "norm.h"
 #include "rows.h"
 #include "search.h"
+#include "shortlist.h"
 #include "varlen_attention.h"
 #include "skipgram.h"
 #include "sparse_gemm.h"
 #include "stack.h"
 
 // Raise the version here and in native.py when a name, argument or struct changes, so that no old build is called.
-EXPORTED has_interface(int version) { return version == 9; }
+EXPORTED has_interface(int version) { return version == 10; }

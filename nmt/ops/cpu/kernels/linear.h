@@ -4,7 +4,7 @@
 #include "activation.h"
 #include "gemm.h"
 
-// The vectors are padded to whole panels. It mirrors `_Layer` in cpu/linear.py.
+// The vectors are padded to whole panels. It mirrors `Layer` in cpu/linear.py.
 struct Layer {
     Index inputs, outputs, weight_bytes;
     const char* panels;
@@ -12,6 +12,8 @@ struct Layer {
     const float* scales;         // int8 only: each output's quantization scale
     const int32_t* weight_sums;  // int8 only: the sum of each output's weights, to correct for the zero point
     Index outputs_bf16;
+
+    Index row_bytes() const { return weight_bytes == 4 ? 4 * inputs : round_up(inputs, 8) * weight_bytes; }
 };
 
 // A quantized row's values are (byte - zero_point) * scale.
@@ -41,10 +43,10 @@ inline RowScale convert_row(const float* x, Index size, BFloat16* bf16s) {
 }
 
 struct LinearCall {
-    const Layer layer;
+    Layer layer;
     const void* x;  // in the weights' dtype, or for int8, as uint8 with `row_scales`
     const RowScale* row_scales;
-    Index rows, row_bytes;
+    Index rows;
     Activation activation;
     const float* residual;
     void* y;
@@ -54,7 +56,12 @@ struct LinearCall {
     // Call it inside a parallel region: the panels are split among the threads.
     template <class Dot>
     void run() const {
-        Index panels = round_up(layer.outputs, PANEL) / PANEL;
+        run_columns<Dot>(layer.outputs);
+    }
+
+    template <class Dot>
+    void run_columns(Index outputs) const {
+        Index panels = round_up(outputs, PANEL) / PANEL;
         Index thread = omp_get_thread_num(), threads = omp_get_num_threads();
         Index start = panels * thread / threads * PANEL, stop = panels * (thread + 1) / threads * PANEL;
         for (Index first = 0; first < rows; first += BLOCK)
@@ -64,6 +71,7 @@ struct LinearCall {
 
     template <class Dot>
     void run_panel(Index first, Index end, Index column, bool is_last) const {
+        const Index row_bytes = layer.row_bytes();
         const char* panel = layer.panels + column * row_bytes;
         const char* next = is_last ? panel : panel + PANEL * row_bytes;
         typename Dot::Sums sums[Dot::ROWS][VECTORS];
@@ -104,14 +112,14 @@ struct LinearCall {
 };
 
 // Converts each row to T, pads it with zeros, and runs the GEMM.
-template <class Dot, class T>
-bool convert_and_multiply(LinearCall call, Index threads) {
+template <class Dot, class T, class Call>
+bool convert_and_multiply(Call call, Index threads) {
     const float* x = static_cast<const float*>(call.x);
     Index inputs = call.layer.inputs, size = round_up(inputs, 8);
     Scratch<T> converted(call.rows * size);
     Scratch<RowScale> row_scales(call.rows);
     if (!converted || !row_scales) return false;
-    call.x = converted.get(), call.row_scales = row_scales.get(), call.row_bytes = size * sizeof(T);
+    call.x = converted.get(), call.row_scales = row_scales.get();
 #pragma omp parallel num_threads(threads)
     {
 #pragma omp for schedule(static)
@@ -119,20 +127,24 @@ bool convert_and_multiply(LinearCall call, Index threads) {
             row_scales[row] = convert_row(x + row * inputs, inputs, &converted[row * size]);
             std::fill_n(converted.get() + row * size + inputs, size - inputs, T{});
         }
-        call.run<Dot>();
+        call.template run<Dot>();
     }
+    return true;
+}
+
+template <class Call>
+bool multiply(Call call, Index threads) {
+    if (call.layer.weight_bytes == 1) return convert_and_multiply<Int8Dot, uint8_t>(call, threads);
+#ifdef __AVX512F__
+    if (call.layer.weight_bytes == 2) return convert_and_multiply<Bf16Dot, BFloat16>(call, threads);
+#endif
+#pragma omp parallel num_threads(threads)
+    call.template run<Fp32Dot>();
     return true;
 }
 
 EXPORTED linear(
     const Layer* layer, const float* x, Index rows, Activation activation, const float* residual, void* y, Index threads
 ) {
-    LinearCall call{*layer, x, nullptr, rows, 4 * layer->inputs, activation, residual, y};
-    if (layer->weight_bytes == 1) return convert_and_multiply<Int8Dot, uint8_t>(call, threads);
-#ifdef __AVX512F__
-    if (layer->weight_bytes == 2) return convert_and_multiply<Bf16Dot, BFloat16>(call, threads);
-#endif
-#pragma omp parallel num_threads(threads)
-    call.run<Fp32Dot>();
-    return true;
+    return multiply(LinearCall{*layer, x, nullptr, rows, activation, residual, y}, threads);
 }

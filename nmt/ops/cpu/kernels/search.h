@@ -38,10 +38,12 @@ INLINE float rank(const float* x, Index size, TopK best, IsAllowed is_allowed) {
     return reduce_max(max);
 }
 
-// `forced` and `is_suppressed` are both null if any token is allowed.
+// `forced` and `is_suppressed` are both null if any token is allowed. With a shortlist, `shortlists` [slots, size] has
+// the token of each column, and each `beams` rows belong to one of `slots`.
 EXPORTED top_k(
     const float* scores, Index rows, Index size, Index k, Index are_logits, const Index* forced,
-    const bool* is_suppressed, Index eos, float* values, Index* tokens, Index threads
+    const bool* is_suppressed, Index eos, const Index* shortlists, const Index* slots, Index beams, float* values,
+    Index* tokens, Index threads
 ) {
 #pragma omp parallel for schedule(static) num_threads(threads) if (rows > 1)
     for (Index row = 0; row < rows; row++) {
@@ -50,11 +52,17 @@ EXPORTED top_k(
         std::fill_n(best.values, k, -INF), std::fill_n(best.tokens, k, 0);
         Index rule = forced ? forced[row] : ANY;
         if (rule == NONE) continue;
-        auto is_allowed = [&](Index token) {
-            return !forced || !(is_suppressed[token] || (rule == NO_EOS && token == eos));
+        const Index* shortlist = shortlists ? shortlists + slots[row / beams] * size : nullptr;
+        auto token_at = [&](Index column) { return shortlist ? shortlist[column] : column; };
+        auto is_allowed = [&](Index column) {
+            return !forced || !(is_suppressed[token_at(column)] || (rule == NO_EOS && token_at(column) == eos));
         };
-        if (rule >= 0) best.insert(x[rule], rule);
+        if (rule >= 0) {
+            Index column = shortlist ? std::find(shortlist, shortlist + size, rule) - shortlist : rule;
+            if (column < size) best.insert(x[column], column);
+        }
         float shift = rule >= 0 ? row_max(x, size) : rank(x, size, best, is_allowed);
+        std::transform(best.tokens, best.tokens + k, best.tokens, token_at);
         if (!are_logits) continue;
         float log_sum = log_sum_exp(x, size, shift);
         for (Index i = 0; i < k; i++) best.values[i] = best.values[i] - shift - log_sum;

@@ -1,0 +1,78 @@
+"""Output heads whose softmax is over each slot's shortlist: the pool's shared tokens, and its segment's own."""
+
+from collections.abc import Sequence
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nmt.data.store import pad
+from nmt.decode.replica import Replica
+from nmt.decode.request import PoolKey, Segment
+from nmt.models.state import Memory
+from nmt.ops.cpu.backend import MAX_K, CpuBackend
+from nmt.ops.cpu.shortlist import ShortlistLinear
+from nmt.ops.search import AllowedTokens
+
+
+class MaskedHead:
+    """The reference. It computes the whole vocabulary, so it suits any head and device, but saves no time."""
+
+    def __init__(self, replica: Replica, shared: Tensor, slots: int, capacity: int) -> None:
+        self._replica, self._eos = replica, replica.target.eos
+        self._mask = torch.full((replica.target.size,), -torch.inf, device=shared.device).index_fill_(0, shared, 0)
+        self._tokens = shared.new_full((slots, capacity), self._eos)  # EOS is shared, so it can pad
+
+    def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
+        tokens, _ = pad([one.shortlist for one in segments], self._eos, self._tokens.size(1))
+        self._tokens[slots] = self._replica.upload(tokens)
+
+    def log_probs(self, hidden: Tensor, memory: Memory, slots: Tensor) -> Tensor:
+        """Map [rows, beams, width] to [rows, beams, vocabulary]."""
+        whole = self._replica.model.head.log_probs(hidden, memory)
+        tokens = self._tokens[slots, None].expand(-1, whole.size(1), -1)
+        own = whole.gather(2, tokens)
+        return self._replica.backend.log_softmax(whole.add_(self._mask).scatter_(2, tokens, own))
+
+    def top_k(
+        self, hidden: Tensor, memory: Memory, slots: Tensor, k: int, allowed: AllowedTokens
+    ) -> tuple[Tensor, Tensor]:
+        return self._replica.backend.top_k(self.log_probs(hidden, memory, slots).flatten(0, 1), k, allowed)
+
+
+class ShortlistHead(MaskedHead):
+    """Computes only the shortlist's logits, in the CPU kernels."""
+
+    def __init__(self, replica: Replica, shared: Tensor, slots: int, capacity: int) -> None:
+        self._replica, self._eos = replica, replica.target.eos
+        output = replica.model.head.kernel_output
+        assert output
+        whole, self._scales = output
+        self._layer = ShortlistLinear(whole, shared, slots, capacity)
+
+    def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
+        self._layer.assign(slots, *map(torch.from_numpy, pad([one.shortlist for one in segments], self._eos)))
+
+    def log_probs(self, hidden: Tensor, memory: Memory, slots: Tensor) -> Tensor:
+        log_probs = self._replica.backend.log_softmax(self._logits(hidden, slots))
+        whole = log_probs.new_full((*hidden.shape[:2], self._replica.target.size), -torch.inf)
+        return whole.scatter_reduce_(2, self._layer.tokens[slots, None].expand_as(log_probs), log_probs, "amax")
+
+    def top_k(
+        self, hidden: Tensor, memory: Memory, slots: Tensor, k: int, allowed: AllowedTokens
+    ) -> tuple[Tensor, Tensor]:
+        if k > MAX_K:
+            return super().top_k(hidden, memory, slots, k, allowed)
+        backend = cast(CpuBackend, self._replica.backend)
+        return backend.shortlist_top_k(self._logits(hidden, slots), k, allowed, self._layer.tokens, slots)
+
+    def _logits(self, hidden: Tensor, slots: Tensor) -> Tensor:
+        return self._layer(hidden if self._scales is None else hidden * self._scales, slots)
+
+
+def shortlist_head(replica: Replica, key: PoolKey, slots: int) -> MaskedHead | None:
+    if key.shortlist is None:
+        return None
+    shared = replica.upload(np.frombuffer(key.shortlist, np.int64).copy())
+    return (ShortlistHead if replica.model.head.kernel_output else MaskedHead)(replica, shared, slots, key.capacity)

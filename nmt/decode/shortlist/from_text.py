@@ -1,0 +1,41 @@
+"""Learning a shortlist from a corpus, or from a model's own translations."""
+
+import heapq
+import random
+from collections.abc import Iterable, Sequence
+from itertools import chain
+
+from nmt.decode.engine.client import EngineClient
+from nmt.decode.pipeline import translate_stream
+from nmt.decode.processing.frontend import MAX_UNSPLIT_TOKENS, Frontend
+from nmt.decode.processing.pairs import Pair, align_pair
+from nmt.decode.shortlist.learning import MAX_PAIRS, learn_shortlist
+from nmt.decode.windows import full_windows
+from nmt.formats.shortlist import Shortlist, direction_name
+from nmt.log import log
+
+
+def learn_from_text(
+    rows: Iterable[tuple[str, ...]], frontend: Frontend, engine: EngineClient, frequent: int | None
+) -> Shortlist:
+    """Each row is a source and its target, or only a source, which the model then translates."""
+    rng = random.Random(0)
+    numbered = ((number, row) for number, row in enumerate(rows, 1) if all(map(str.strip, row)))
+    sample = sorted(heapq.nsmallest(MAX_PAIRS, numbered, key=lambda _: rng.random()))
+    pairs: Sequence[Pair] = [(row[0], row[-1]) for _, row in sample]
+    if sample and len(sample[0][1]) == 1:
+        log.info(f"Translating {len(sample):,} lines.")
+        windows = translate_stream(full_windows(row for _, row in sample), frontend, engine)
+        pairs = [
+            (row[0], best.tokens) for (_, row), (best, *_) in zip(sample, chain.from_iterable(windows), strict=True)
+        ]
+    sentences = [
+        one for (number, _), pair in zip(sample, pairs, strict=True) for one in align_pair(frontend, *pair, number)
+    ]
+    tokenizers = frontend.tokenizers
+    encoded = iter(tokenizers.target.encode([target for _, target in sentences if isinstance(target, str)]))
+    targets = [(next(encoded) if isinstance(one, str) else one)[:MAX_UNSPLIT_TOKENS] for _, one in sentences]
+    sources = [ids[:MAX_UNSPLIT_TOKENS] for ids in tokenizers.source.encode([source for source, _ in sentences])]
+    prefixes = {frontend.tags.split(line)[0] or "" for line, _ in pairs} if frontend.tags else {frontend.prefix}
+    directions = [direction_name(prefix, frontend.direction.languages) for prefix in prefixes]
+    return learn_shortlist(sources, targets, tokenizers, directions, frequent)

@@ -1,0 +1,75 @@
+"""The table that compares a student with its teacher, on the validation set."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nmt.data.corpus import Example
+from nmt.decode.translator import Translator
+from nmt.formats.stored_model import StoredModel
+from nmt.log import errors_only, format_table
+from nmt.metrics.api import score
+from nmt.train.config import TrainConfig
+from nmt.train.distillation.teacher import Teacher
+
+_MIN_SECONDS, _MAX_REPEATS, _WARM_UP_LINES = 2.0, 20, 16
+
+
+def compare(
+    config: TrainConfig, teacher: Teacher, student: Path, valid: Sequence[Example], device: torch.device
+) -> str:
+    """Both get their default search. The student also gets greedy search, on a CPU in int8 and with its shortlist."""
+    corpus, students = config.data.valid_corpus(), [StoredModel([student], allow_code=True)]
+    ours = {"source_prefix": corpus.source_prefix(), "source_lang": corpus.languages.source}
+    if students[0].spec.tokenizers.target.vocabulary.languages:
+        ours["target_lang"] = corpus.languages.target
+    theirs = teacher.options(corpus if corpus.tag or corpus.target_lang else config.data.train, config)
+    fastest = {"beam": 1, **({"precision": "int8", "shortlist": True} if device.type == "cpu" else {})}
+    systems = [
+        ("teacher", teacher.members, theirs, {}),
+        ("student", students, ours, {}),
+        ("student", students, ours, fastest),
+    ]
+    rows = []
+    for name, models, options, settings in systems:
+        scores, speed = _measure(models, [one for one in valid if all(one)], device, config, options | settings)
+        weights = sum(tensor.shape.numel() for model in models for tensor in model.open().values())
+        described = " ".join(f"{key}={value}".lower() for key, value in settings.items())
+        rows.append(
+            {"model": f"{name} {described}".strip(), **scores, "words/s": speed, "weights": f"{weights / 1e6:.1f}M"}
+        )
+    slowest = rows[0]["words/s"]
+    cells = [row | {"words/s": f"{row['words/s']:,.0f}", "speedup": f"{row['words/s'] / slowest:.1f}x"} for row in rows]
+    return format_table(
+        [{key: row[key] for key in ("model", "BLEU", "chrF", "words/s", "speedup", "weights")} for row in cells]
+    )
+
+
+def _measure(
+    models: Sequence[StoredModel],
+    valid: list[Example],
+    device: torch.device,
+    config: TrainConfig,
+    options: dict[str, Any],
+) -> tuple[dict[str, Any], float]:
+    """Return the scores, and the source words per second from text to text. A short run is timed again, repeated."""
+    sources, references, *factors = map(list, zip(*valid, strict=True))
+    paths, precision = [model.paths[0] for model in models], options.pop("precision", "auto")
+    factors = factors if models[0].spec.tokenizers.factors else []
+    with errors_only(), Translator.load(paths, devices=str(device), precision=precision, allow_code=True) as translator:
+
+        def translate(count: int) -> tuple[list[str], float]:
+            lines, *labels = ([column[row % len(column)] for row in range(count)] for column in (sources, *factors))
+            started = time.perf_counter()
+            return translator.translate(lines, factors=labels or None, **options), time.perf_counter() - started
+
+        translate(_WARM_UP_LINES)
+        hypotheses, seconds = translate(len(sources))
+        if (repeats := min(int(_MIN_SECONDS / seconds) + 1, _MAX_REPEATS)) > 1:
+            seconds = translate(repeats * len(sources))[1] / repeats
+        scores = score(hypotheses, references, metric=["bleu", "chrf"], tokenize=config.train.valid_tokenize)
+    words = sum(len(source.split()) for source in sources)
+    return {"BLEU": f"{scores['bleu']:.2f}", "chrF": f"{scores['chrf']:.2f}"}, words / seconds
