@@ -1,7 +1,7 @@
 """The binarized format: all token ids in one flat array, with sentence offsets, in memory or memory-mapped."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -103,12 +103,16 @@ class SentenceWriter:
                 os.fsync(file.fileno())
 
 
-def pad(rows: Sequence[Sequence[int]], value: int, width: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rows padded to [rows, width], or to the longest, and their lengths."""
-    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    padded = np.full((len(rows), width or lengths.max()), value, dtype=np.int64)
-    padded[np.arange(padded.shape[1]) < lengths[:, None]] = np.fromiter(chain.from_iterable(rows), np.int64)
-    return padded, lengths
+def flatten(rows: Sequence[Collection[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the values of all rows, and the row of each."""
+    values = np.fromiter(chain.from_iterable(rows), np.int64)
+    return values, np.repeat(np.arange(len(rows)), np.fromiter(map(len, rows), np.int64))
+
+
+def ranges(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Concatenate range(length) for each length. Return the index of each value's length, and the values."""
+    indices = np.repeat(np.arange(len(lengths)), lengths)
+    return indices, np.arange(len(indices)) - (lengths.cumsum() - lengths)[indices]
 
 
 def _token_dtype(vocabulary: Vocabulary) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from nmt.decode.config import SearchConfig
@@ -65,7 +66,7 @@ class Segment(NamedTuple):
     other_sources: Sequence[Sequence[int]] = ()  # for an ensemble's other members, if they tokenize differently
     target: Sequence[int] = ()  # for forced decoding
     line_number: int = 1  # set only if the request has constraints
-    shortlist: Sequence[int] = ()  # the tokens that it may generate besides the shared ones; at most the capacity
+    shortlist: np.ndarray | None = None  # its tokens besides the shared ones; at most as many as the capacity
 
 
 class Candidate(NamedTuple):

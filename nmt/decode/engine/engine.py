@@ -135,6 +135,8 @@ class Engine:
         makes_copies = key.search == "sampling" or key.has_user_processors
         score_bytes = key.width * replica.target.size * (40 if makes_copies else 12)
         search_bytes = score_bytes + (3 * key.width + 2) * key.capacity * 8
+        if key.shortlist and (output := replica.model.head.kernel_output):  # a slot's own rows of the output layer
+            search_bytes += key.capacity * output[0].inputs * output[0].dtype.itemsize
         if self._shape and key.search in SEARCHES:
             slot_bytes = search_bytes + self._shape.bytes_per_slot(key.width, key.capacity)
             size, tokens = min(size, max(int(budget / slot_bytes), 1)), key.batch_tokens or limits.encoder_tokens

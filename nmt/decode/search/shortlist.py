@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nmt.data.store import pad
+from nmt.data.store import ranges
 from nmt.decode.replica import Replica
 from nmt.decode.request import PoolKey, Segment
 from nmt.models.state import Memory
@@ -20,13 +20,13 @@ class MaskedHead:
     """The reference. It computes the whole vocabulary, so it suits any head and device, but saves no time."""
 
     def __init__(self, replica: Replica, shared: Tensor, slots: int, capacity: int) -> None:
-        self._replica, self._eos = replica, replica.target.eos
+        self._replica = replica
         self._mask = torch.full((replica.target.size,), -torch.inf, device=shared.device).index_fill_(0, shared, 0)
-        self._tokens = shared.new_full((slots, capacity), self._eos)  # EOS is shared, so it can pad
+        self._tokens = shared.new_full((slots, capacity), replica.target.eos)  # EOS is shared, so it can pad
 
     def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
-        tokens, _ = pad([one.shortlist for one in segments], self._eos, self._tokens.size(1))
-        self._tokens[slots] = self._replica.upload(tokens)
+        rows, columns, tokens = self._replica.upload(_own_tokens(segments))
+        self._tokens.index_fill_(0, slots, self._replica.target.eos)[slots[rows], columns] = tokens
 
     def log_probs(self, hidden: Tensor, memory: Memory, slots: Tensor) -> Tensor:
         """Map [rows, beams, width] to [rows, beams, vocabulary]."""
@@ -45,14 +45,14 @@ class ShortlistHead(MaskedHead):
     """Computes only the shortlist's logits, in the CPU kernels."""
 
     def __init__(self, replica: Replica, shared: Tensor, slots: int, capacity: int) -> None:
-        self._replica, self._eos = replica, replica.target.eos
+        self._replica = replica
         output = replica.model.head.kernel_output
         assert output
         whole, self._scales = output
         self._layer = ShortlistLinear(whole, shared, slots, capacity)
 
     def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
-        self._layer.assign(slots, *map(torch.from_numpy, pad([one.shortlist for one in segments], self._eos)))
+        self._layer.assign(slots, *torch.from_numpy(_own_tokens(segments)))
 
     def log_probs(self, hidden: Tensor, memory: Memory, slots: Tensor) -> Tensor:
         log_probs = self._replica.backend.log_softmax(self._logits(hidden, slots))
@@ -69,6 +69,12 @@ class ShortlistHead(MaskedHead):
 
     def _logits(self, hidden: Tensor, slots: Tensor) -> Tensor:
         return self._layer(hidden if self._scales is None else hidden * self._scales, slots)
+
+
+def _own_tokens(segments: Sequence[Segment]) -> np.ndarray:
+    """Return [3, tokens]: each token's segment, its place in that segment's shortlist, and its id."""
+    lists = [cast(np.ndarray, segment.shortlist) for segment in segments]
+    return np.stack([*ranges(np.fromiter(map(len, lists), np.int64)), np.concatenate(lists)])
 
 
 def shortlist_head(replica: Replica, key: PoolKey, slots: int) -> MaskedHead | None:

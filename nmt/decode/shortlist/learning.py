@@ -1,10 +1,10 @@
 """Learning a shortlist from tokenized pairs."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
 
 import numpy as np
 
+from nmt.data.store import flatten, ranges
 from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.decode.shortlist.selection import copied_tokens
 from nmt.errors import UserError
@@ -63,9 +63,8 @@ class _Counts:
     def __init__(self, pairs: Sequence[tuple[Sequence[int], set[int]]], tokenizers: Tokenizers) -> None:
         self._source_size, self._size = tokenizers.source.vocabulary.size, tokenizers.target.vocabulary.size
         sources, targets = zip(*pairs, strict=True)
-        self._sources, self._targets = (np.fromiter(chain.from_iterable(side), np.int64) for side in (sources, targets))
-        self._lengths = np.array([len(source) for source in sources])
-        self._target_rows = np.repeat(np.arange(len(pairs)), [len(target) for target in targets])
+        (self._sources, source_rows), (self._targets, self._target_rows) = flatten(sources), flatten(targets)
+        self._starts = np.searchsorted(source_rows, np.arange(len(pairs) + 1))
         counts = np.bincount(self._targets, minlength=self._size)
         self._by_frequency = np.argsort(-counts, kind="stable")  # SentencePiece's ids rank those that were not seen
         self._ranks, self.seen = np.argsort(self._by_frequency), int(np.count_nonzero(counts))
@@ -75,15 +74,15 @@ class _Counts:
         is_rare = self._ranks[self._targets] >= frequent
         targets, rows = self._targets[is_rare], self._target_rows[is_rare]
         # A link joins one occurrence of a rare target token with one source token of its pair.
-        occurrences = np.repeat(np.arange(len(targets)), lengths := self._lengths[rows])
-        positions = np.arange(len(occurrences)) + (self._lengths.cumsum()[rows] - lengths.cumsum())[occurrences]
+        occurrences, positions = ranges(np.diff(self._starts)[rows])
+        positions += self._starts[rows][occurrences]
         cells, links = np.unique(self._sources[positions] * self._size + targets[occurrences], return_inverse=True)
         sources, candidates = np.divmod(cells, self._size)
         totals = np.bincount(self._sources)[sources]
         weights = (np.bincount(links) / totals)[links]
         probabilities = np.bincount(links, weights / np.bincount(occurrences, weights)[occurrences]) / totals
         order = np.lexsort((-probabilities, sources))  # the sources are sorted already
-        ranks = np.arange(len(order)) - np.searchsorted(sources, sources)
+        _, ranks = ranges(np.bincount(sources))
         kept = order[(ranks < _MAX_CANDIDATES) & (probabilities[order] >= _MIN_PROBABILITY)]
         offsets = np.searchsorted(sources[kept], np.arange(self._source_size + 1))
         return self._by_frequency[:frequent].copy(), candidates[kept], offsets

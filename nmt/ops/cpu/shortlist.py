@@ -33,12 +33,11 @@ class ShortlistLinear:
         self._counts = shared.new_zeros(slots)
         self._struct = _Shortlist(self._weights.layer, size, capacity, self._counts.data_ptr())
 
-    def assign(self, slots: Tensor, tokens: Tensor, counts: Tensor) -> None:
-        """Give each slot the first `counts` of its `tokens` [slots, at most the capacity]."""
-        assert tokens.size(1) <= self._capacity
-        self.tokens[slots, self._shared : self._shared + tokens.size(1)], self._counts[slots] = tokens, counts
-        rows, columns = (torch.arange(tokens.size(1)) < counts[:, None]).nonzero(as_tuple=True)
-        self._copy(slots[rows] * self._capacity + columns + self._shared, tokens[rows, columns])
+    def assign(self, slots: Tensor, rows: Tensor, columns: Tensor, tokens: Tensor) -> None:
+        """Give each of `slots` its own tokens. A token's row is an index into those, and its columns count from 0."""
+        owners, columns = slots[rows], columns + self._shared
+        self.tokens[owners, columns], self._counts[slots] = tokens, rows.bincount(minlength=len(slots))  # checks bounds
+        self._copy(columns.add_(owners, alpha=self._capacity), tokens.contiguous())
 
     def _copy(self, columns: Tensor, tokens: Tensor) -> None:
         to = ctypes.byref(self._weights.layer)
