@@ -22,7 +22,7 @@ _Stored = TypeVar("_Stored", Tensor, LazyTensor)
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any] | None = None) -> None:
     stored, header = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, header or {}
-    metadata = {_HEADER: json.dumps({_CHECKSUM: checksum(_checksum_buffers(stored, header)), **header})}
+    metadata = {_HEADER: json.dumps({_CHECKSUM: tensors_checksum(stored, header), **header})}
     write_safetensors(path, stored, metadata)
 
 
@@ -45,6 +45,10 @@ def open_tensors(path: Path, hint: str) -> dict[str, LazyTensor]:
     return _verified(open_safetensors, path, hint)[0]
 
 
+def tensors_checksum(tensors: Mapping[str, _Stored], header: Mapping[str, Any]) -> str:
+    return checksum(_checksum_buffers(tensors, header))
+
+
 def _verified(
     read: Callable[[Path], tuple[dict[str, _Stored], dict[str, str]]], path: Path, hint: str
 ) -> tuple[dict[str, _Stored], dict[str, Any]]:
@@ -57,7 +61,7 @@ def _verified(
         if not path.exists():
             raise DamagedFileError(f"{path} is missing; {hint}") from None
         raise UserError(f"cannot read {path}: {error.strerror or error}") from None
-    if (stored := header.pop(_CHECKSUM, None)) and stored != checksum(_checksum_buffers(tensors, header)):
+    if (stored := header.pop(_CHECKSUM, None)) and stored != tensors_checksum(tensors, header):
         raise DamagedFileError(f"{path} is damaged: it does not match its checksum; {hint}")
     return tensors, header
 
