@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, closing, contextmanager
+from copy import copy
 from functools import partial
 from typing import Any, Generic
 
@@ -19,7 +20,7 @@ from nmt.decode.processing.hypotheses import Hypothesis, NBestLists
 from nmt.decode.processing.lines import translate_window
 from nmt.decode.processing.pairs import PairScore, score_window
 from nmt.decode.request import Job, Output, Results, Segment
-from nmt.decode.windows import Row
+from nmt.decode.windows import Row, Window
 from nmt.errors import UserError
 
 _POOLS_AHEAD = 2  # keep this many pools' worth of segments queued, to refill slots while the oldest window is written
@@ -27,16 +28,16 @@ _GC_THRESHOLD, _SWITCH_SECONDS = 50_000, 1e-4
 
 
 def translate_stream(
-    windows: Iterable[list[tuple[str, ...]]], frontend: Frontend, engine: EngineClient
+    windows: Iterable[Window[tuple[str, ...]]], frontend: Frontend, engine: EngineClient
 ) -> Generator[NBestLists, None, None]:
     """Run `translate_window` on each window. `Translator.search` and `translate_file` both come here."""
-    with closing(_run_pipelined(windows, partial(translate_window, frontend), engine)) as outputs:
-        for nbest_lists in outputs:
-            yield _run_extra_rounds(nbest_lists, frontend, engine)
+    with closing(_run_pipelined(windows, partial(_first_round, frontend), engine)) as outputs:
+        for nbest_lists, next_frontend in outputs:
+            yield _run_extra_rounds(nbest_lists, next_frontend, engine)
 
 
 def score_stream(
-    windows: Iterable[list[tuple[Any, ...]]], frontend: Frontend, engine: EngineClient
+    windows: Iterable[Window[tuple[Any, ...]]], frontend: Frontend, engine: EngineClient
 ) -> Generator[list[PairScore], None, None]:
     return _run_pipelined(windows, partial(score_window, frontend), engine)
 
@@ -80,9 +81,23 @@ def iterate_corrections(
     return latest
 
 
+def _first_round(frontend: Frontend, rows: list[tuple[str, ...]], first_line: int) -> Job[tuple[NBestLists, Frontend]]:
+    """Also return the frontend for the extra rounds.
+
+    A corrector's task remembers the style of the lines that it has seen. Those rounds get a copy, or else the output
+    would depend on how far the input had been read ahead.
+    """
+    next_frontend = frontend
+    if frontend.config.rounds > 1:
+        frontend.task.observe(row[0] for row in rows)
+        next_frontend = copy(frontend)
+        next_frontend.task = copy(frontend.task)
+    return (yield from translate_window(frontend, rows, first_line)), next_frontend
+
+
 def _run_extra_rounds(first: NBestLists, frontend: Frontend, engine: EngineClient) -> NBestLists:
     def search(lines: list[str]) -> NBestLists:
-        outputs = _run_pipelined([list(zip(lines))], partial(translate_window, frontend), engine)
+        outputs = _run_pipelined([Window(zip(lines))], partial(translate_window, frontend), engine)
         return [hypotheses for output in outputs for hypotheses in output]
 
     rounds = frontend.config.rounds
@@ -112,7 +127,7 @@ class _RunningJob(Generic[Output]):
 
 
 def _run_pipelined(
-    windows: Iterable[list[Row]], make_job: Callable[[list[Row], int], Job[Output]], engine: EngineClient
+    windows: Iterable[Window[Row]], make_job: Callable[[list[Row], int], Job[Output]], engine: EngineClient
 ) -> Generator[Output, None, None]:
     """Read ahead to keep the engine busy, but drain it at an empty window, since the next read may block."""
     running: deque[_RunningJob[Output]] = deque()
@@ -143,19 +158,18 @@ def _run_pipelined(
 
 
 def _start_jobs(
-    windows: Iterable[list[Row]], make_job: Callable[[list[Row], int], Job[Output]]
+    windows: Iterable[Window[Row]], make_job: Callable[[list[Row], int], Job[Output]]
 ) -> Iterator[_RunningJob[Output] | None]:
     """Pre-process each window. None stands for an empty window, and also comes last."""
-    first_line = 1
     try:
         for rows in windows:
             try:
-                job = _RunningJob(make_job(rows, first_line), len(rows)) if rows else None
+                job = _RunningJob(make_job(rows, rows.first_line), len(rows)) if rows else None
             except UserError:  # go line by line, up to the bad one
-                yield from (_RunningJob(make_job([row], number), 1) for number, row in enumerate(rows, first_line))
+                for number, row in enumerate(rows, rows.first_line):
+                    yield _RunningJob(make_job([row], number), 1)
             else:
                 yield job
-            first_line += len(rows)
     except Exception:
         yield None  # so that the lines before a bad one are still translated
         raise

@@ -12,9 +12,13 @@ _BATCHING_SECONDS = 0.02  # how long the first line from a pipe waits for more
 _POLL_SECONDS = 0.5
 
 
+class Window(list[Row]):
+    first_line = 1  # its place in the input, which seeds sampling and appears in messages
+
+
 class _Buffer(Generic[Row]):
     def __init__(self) -> None:
-        self.rows: list[Row] = []
+        self.rows = Window[Row]()
         self._characters = 0
 
     def add(self, row: Row) -> None:
@@ -24,12 +28,13 @@ class _Buffer(Generic[Row]):
     def is_full(self) -> bool:
         return len(self.rows) >= WINDOW_LINES or self._characters >= _WINDOW_CHARACTERS
 
-    def take(self) -> list[Row]:
-        rows, self.rows, self._characters = self.rows, [], 0
+    def take(self) -> Window[Row]:
+        rows, self.rows, self._characters = self.rows, Window(), 0
+        self.rows.first_line = rows.first_line + len(rows)
         return rows
 
 
-def full_windows(rows: Iterable[Row]) -> Iterator[list[Row]]:
+def full_windows(rows: Iterable[Row]) -> Iterator[Window[Row]]:
     buffer = _Buffer[Row]()
     for row in rows:
         buffer.add(row)
@@ -39,7 +44,7 @@ def full_windows(rows: Iterable[Row]) -> Iterator[list[Row]]:
         yield buffer.take()
 
 
-def streaming_windows(rows: Iterable[Row]) -> Iterator[list[Row]]:
+def streaming_windows(rows: Iterable[Row]) -> Iterator[Window[Row]]:
     """For pipes: yield whatever rows have arrived, while a thread reads on.
 
     An empty window means that the input is idle. One is yielded as soon as no row is waiting, and then at each poll.
@@ -62,7 +67,7 @@ def streaming_windows(rows: Iterable[Row]) -> Iterator[list[Row]]:
             changed.notify()
 
     threading.Thread(target=read, daemon=True).start()
-    window: list[Row] = []
+    window = Window[Row]()
     while True:
         with changed:
             if changed.wait_for(lambda: buffer.rows or ended, 0 if window else _POLL_SECONDS):
