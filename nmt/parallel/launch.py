@@ -7,7 +7,7 @@ import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from tempfile import TemporaryDirectory
 from typing import TypeVar
 
@@ -93,7 +93,7 @@ def is_under_torchrun() -> bool:
 @contextmanager
 def torchrun_ranks(devices: Devices) -> Iterator[Ranks]:
     """Join torchrun's ranks. There is no common parent, so a watchdog raises a UserError if another rank fails."""
-    device = _local_device(devices, int(os.environ["LOCAL_RANK"]), int(os.environ.get("LOCAL_WORLD_SIZE", 0)))
+    device = local_device(devices)
     if not dist.is_initialized():  # it stays initialized, since a second init would read stale addresses
         _connect()
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
@@ -105,11 +105,16 @@ def torchrun_ranks(devices: Devices) -> Iterator[Ranks]:
     ranks.leave()
 
 
-def _connect() -> None:
+@cache  # without torchrun's agent, as under srun, rank 0's object is the server, and must stay
+def torchrun_store() -> dist.Store:
     try:
-        store, rank, world_size = next(dist.rendezvous("env://", timeout=dist.default_pg_timeout))
+        return next(dist.rendezvous("env://", timeout=dist.default_pg_timeout))[0]
     except (RuntimeError, ValueError) as error:
         raise UserError(f"the ranks cannot meet ({one_line(error)}); check MASTER_ADDR and MASTER_PORT") from None
+
+
+def _connect() -> None:
+    store, rank, world_size = torchrun_store(), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     try:
         check_reachable(store, rank, world_size)
         dist.init_process_group("gloo", store=dist.PrefixStore("default_pg", store), rank=rank, world_size=world_size)
@@ -117,11 +122,10 @@ def _connect() -> None:
         raise UserError(f"the ranks cannot connect to each other ({one_line(error)}); {_IFNAME_HINT}") from None
 
 
-def _local_device(devices: Devices, local_rank: int, local_world_size: int) -> torch.device:
-    """Pick this rank's device. `devices` lists one node's devices, names this rank's, or counts local or all ranks.
-
-    `local_world_size` is 0 if the launcher does not set it.
-    """
+def local_device(devices: Devices) -> torch.device:
+    """Pick this rank's device. `devices` lists one node's devices, names this rank's, or counts local or all ranks."""
+    local_rank = int(os.environ["LOCAL_RANK"])
+    local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", 0))  # not every launcher sets it
     name, gpus = str(devices).lower(), torch.cuda.device_count()
     if name in ("auto", "cuda", os.environ["WORLD_SIZE"]) or (name == str(local_world_size) and gpus == 1):
         if 1 < gpus < local_world_size:

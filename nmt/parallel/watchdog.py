@@ -14,6 +14,10 @@ _MESSAGE_WAIT_SECONDS = 3
 _EXIT_WAIT_SECONDS = 8  # NCCL may wait forever for a dead peer, so after this the watchdog ends the process
 
 
+def describe_failure(rank: int, error: BaseException) -> str:
+    return f"rank {rank} has stopped: {error if isinstance(error, UserError) else repr(error)}"
+
+
 class Watchdog:
     """A thread on each rank, in a ring. Each rank sends the next one message: None if it finished, or the error.
 
@@ -40,8 +44,7 @@ class Watchdog:
             self._listener.join(_MESSAGE_WAIT_SECONDS)
             if self._cause:
                 raise UserError(self._cause) from None
-        reason = str(error) if isinstance(error, UserError) else repr(error)
-        self._send(f"rank {self._rank} has stopped: {reason}" if error else None)
+        self._send(describe_failure(self._rank, error) if error else None)
         self._listener.join(_MESSAGE_WAIT_SECONDS)
 
     def _listen(self) -> None:
