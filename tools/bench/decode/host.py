@@ -23,7 +23,7 @@ from nmt.decode.engine.client import EngineClient
 from nmt.decode.engine.engine import Engine
 from nmt.decode.engine.scheduler import Scheduler
 from nmt.decode.ensemble import EnsembleSpec
-from nmt.decode.loading import build_replica
+from nmt.decode.loading import Loaded, build_replica
 from nmt.decode.replica import GPU_LIMITS
 from nmt.decode.translate_file import translate_file
 from nmt.formats.model_folder import load_spec
@@ -85,13 +85,14 @@ class Copier(ContinuousBatchingModel):
         raise NotImplementedError
 
 
-def load_copier(model: str, *_: object) -> tuple[EnsembleSpec, EngineClient]:
+def load_copier(model: str, *_: object) -> Loaded:
     spec, copier = EnsembleSpec([load_spec(find_model(model))]), Copier()
     use_backend(copier, cpu_backend(copier, torch.float32))
     replica = build_replica([copier], spec, "fp32")
     replica.limits, replica.is_async = GPU_LIMITS, True
     torch.set_num_threads(1)  # its few tensor operations play the part of kernel launches
-    return spec, EngineClient(Scheduler([Engine(replica, max_memory=1e3)], GPU_LIMITS, shares_cores=False))
+    scheduler = Scheduler([Engine(replica, max_memory=1e3)], GPU_LIMITS, shares_cores=False)
+    return Loaded(spec, EngineClient(scheduler), [], torch.device("cpu"))
 
 
 def measure(args: Namespace, work: Path, cores: list[int], repeat: int) -> float:
