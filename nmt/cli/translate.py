@@ -19,3 +19,6 @@ main = Command(
     run=_run,
     outputs=("output", "stats"),
 ).main
+
+if __name__ == "__main__":  # for torchrun -m nmt.cli.translate
+    main()

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from nmt.decode.config import TranslateConfig
+from nmt.decode.files.inputs import OUTPUT_OPTIONS, input_paths
 from nmt.decode.processing.hypotheses import Hypothesis
 from nmt.decode.processing.pairs import PairScore
 from nmt.errors import UserError
@@ -21,7 +22,6 @@ from nmt.text.correction.edits import Edit, apply_edits
 # Templates for deleted and inserted text. The background color makes a changed space visible.
 _BRACKETS = ("[-{}-]", "{{+{}+}}")
 _COLORS = ("\x1b[9;97;41m{}\x1b[0m", "\x1b[30;42m{}\x1b[0m")
-_INPUT_OPTIONS, _OUTPUT_OPTIONS = ("input", "target", "target_prefixes", "glossary"), ("output", "stats")
 
 
 def format_pair(pair: PairScore, format: str) -> str:
@@ -61,9 +61,8 @@ class Formatter:
 
 def check_paths(config: TranslateConfig) -> None:
     """Reject an output path that would overwrite an input, another output or any model's file."""
-    read = [(option, name) for option in _INPUT_OPTIONS if (name := getattr(config, option))]
-    read += [("factors", name) for name in path_list(config.factors)]
-    written = [(option, name) for option in _OUTPUT_OPTIONS if (name := getattr(config, option))]
+    read = input_paths(config)
+    written = [(option, name) for option in OUTPUT_OPTIONS if (name := getattr(config, option))]
     piped = [option for option, name in read if name == STANDARD_STREAM]
     if len(piped) > 1:
         raise UserError(f"{piped[0]} and {piped[1]} cannot both be standard input; give a file for one of them")

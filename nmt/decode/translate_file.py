@@ -4,171 +4,183 @@ import json
 import os
 import sys
 import time
-from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing
+from collections import defaultdict, deque
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
-from itertools import chain, count, islice
-from pathlib import Path
+from itertools import chain, repeat
 from typing import IO, Any
 
 from tqdm import tqdm
 
 from nmt.decode.config import TranslateConfig
-from nmt.decode.engine.client import EngineClient
+from nmt.decode.files.fingerprint import make_fingerprint
+from nmt.decode.files.inputs import Inputs, piped_option
+from nmt.decode.files.journal import open_journal
+from nmt.decode.files.results import Totals, WindowResult
+from nmt.decode.files.sharing import check_same_work, claim_windows, gather_results
 from nmt.decode.loading import load_engine
 from nmt.decode.output import Formatter, check_paths, format_pair
 from nmt.decode.pipeline import score_stream, translate_stream
 from nmt.decode.processing.frontend import Frontend
 from nmt.decode.processing.glossary import Glossary
-from nmt.decode.windows import full_windows, streaming_windows
+from nmt.decode.windows import Window, full_windows, streaming_windows
 from nmt.errors import UserError
-from nmt.io.factors import append_factors, read_factors
 from nmt.io.glossary import read_glossary
-from nmt.io.lines import display_name, is_rereadable, peek, read_lines, zip_lines
-from nmt.io.m2 import is_m2, parse_m2
-from nmt.io.outputs import open_output
-from nmt.io.pairs import has_table_name, is_table, is_table_requested, parse_pairs, table_suffix
-from nmt.io.tables import LOOKAHEAD_LINES
+from nmt.io.outputs import is_replaced, open_output
 from nmt.log import errors_only, log
 from nmt.ops.cpu.allocator import retain_freed_memory
-from nmt.options import path_list
+from nmt.parallel.launch import is_under_torchrun, local_device
+from nmt.parallel.store_group import StoreGroup
 from nmt.text.languages import describe_language
 
-_MIN_ROWS_TO_WARN = 10
+_Windows = Iterator[Window[Any]]
 
 
 def translate_file(config: TranslateConfig) -> None:
+    """Under torchrun, every rank must call this. They share the work, and return once rank 0 has written it all."""
+    with ExitStack() as stack:
+        group = None
+        if is_under_torchrun() and int(os.environ["WORLD_SIZE"]) > 1:
+            group = stack.enter_context(StoreGroup())
+            config = replace(config, devices=str(local_device(config.devices)))
+            if group.rank:
+                config = replace(config, output=os.devnull, stats=None)
+        with errors_only() if group and group.rank else nullcontext():
+            _check(config, is_shared=bool(group))
+            translation = _FileTranslation(config, group, stack)
+        translation.run()
+
+
+def _check(config: TranslateConfig, is_shared: bool) -> None:
     if not config.model:
         raise UserError("give model=FOLDER, the out folder of a training run, or a hub name")
     check_paths(config)
     for name in ("suppress_words", "keep_words"):
         if len(words := getattr(config, name) or []) == 1 and "." in words[0] and os.path.lexists(words[0]):
             raise UserError(f'{name} takes words, not a file; give "{name}=[$(paste -sd, {words[0]})]"')
-    inputs = _Inputs(config)
-    entries = read_glossary(config.glossary) if config.glossary else None
-    if entries:
-        log.info(f"{len(entries):,} term(s), starting with {entries[0].source!r} as {entries[0].target!r}.")
-    spec, engine, *_ = load_engine(config.model, config.devices, config.precision, config.allow_code, config.average)
-    retain_freed_memory()
-    with closing(engine), ExitStack() as files:
+    if is_shared and (option := piped_option(config)):
+        raise UserError(f"under torchrun each rank reads {option}, so it cannot be a pipe; give {option}=FILE")
+
+
+class _FileTranslation:
+    def __init__(self, config: TranslateConfig, group: StoreGroup | None, stack: ExitStack) -> None:
+        """Load the model, which `stack` frees."""
+        self._inputs = inputs = Inputs(config)
+        entries = read_glossary(config.glossary) if config.glossary else None
+        if entries:
+            log.info(f"{len(entries):,} term(s), starting with {entries[0].source!r} as {entries[0].target!r}.")
+        spec, engine, self._models, _ = load_engine(
+            config.model, config.devices, config.precision, config.allow_code, config.average
+        )
+        self._engine = stack.enter_context(closing(engine))
+        retain_freed_memory()
         if inputs.is_m2 and config.tokenized is None:
             config = replace(config, tokenized=True)
-        frontend = Frontend(spec, config, len(inputs.factors))
+        self._frontend = frontend = Frontend(spec, config, len(inputs.factors))
         if languages := frontend.direction.languages:  # a country's code may be another language's, as kr is
             log.info(f"Translating from {' into '.join(map(describe_language, languages))}.")
         frontend.has_target_prefixes = bool(config.target_prefixes)
-        glossary = frontend.glossary = Glossary(entries, spec, frontend.prefix, frontend.direction) if entries else None
-        stats_file = files.enter_context(open_output(config.stats)) if config.stats else None
-        stats = _translate_lines(inputs, frontend, engine, config, files.enter_context(open_output(config.output)))
-        if glossary and not glossary.has_matched:
-            log.warning(f"No source term of {config.glossary} is in the input; are its columns the right way round?")
-        if stats_file:
-            stats_file.write(json.dumps(stats) + "\n")
+        frontend.glossary = Glossary(entries, spec, frontend.prefix, frontend.direction) if entries else None
+        self._config, self._group, self._is_main = config, group, not (group and group.rank)
+        self._totals = Totals()
 
+    def run(self) -> None:
+        config, totals = self._config, self._totals
+        with ExitStack() as files:  # the journal comes first, so that it stays until the outputs are in place
+            can_resume = is_replaced(config.output) and not piped_option(config)
+            self._journal = files.enter_context(open_journal(config.output)) if can_resume else None
+            stats_file = files.enter_context(open_output(config.stats)) if config.stats else None
+            self._translate(files.enter_context(open_output(config.output)))
+            if self._is_main:
+                totals.log_warnings(config.glossary if self._frontend.glossary else None)
+            if stats_file:
+                stats = {"sentences": totals.lines, "target_tokens": totals.tokens, "seconds": self._seconds()}
+                stats_file.write(json.dumps(stats) + "\n")
 
-def _translate_lines(
-    inputs: "_Inputs", frontend: Frontend, engine: EngineClient, config: TranslateConfig, output: IO[str]
-) -> dict[str, float]:
-    is_file, started, total = inputs.are_files, time.perf_counter(), None
-    if is_file:  # a first pass finds a bad line now instead of hours later
-        with errors_only():
-            total = sum(1 for _ in inputs.rows())
-    windows = (full_windows if is_file else streaming_windows)(inputs.rows())
-    first: list[tuple[str, ...]] | None = []
-    while first == []:
-        engine.check()
-        first = next(windows, None)
-    if not is_file:
-        started = time.perf_counter()  # do not count the wait for a pipe's first line
-    sentences = tokens = 0
-    with (
-        tqdm(total=total, unit=" lines", leave=False, disable=output.isatty() or not sys.stderr.isatty()) as bar,
-        closing(_decode_and_format(chain([first or []], windows), frontend, engine, config, output.isatty())) as done,
-    ):
-        for window in done:
-            output.writelines(text for text, _ in window)
-            output.flush()
-            sentences, tokens = sentences + len(window), tokens + sum(length for _, length in window)
-            bar.update(len(window))
-    return {"sentences": sentences, "target_tokens": tokens, "seconds": time.perf_counter() - started}
+    def _translate(self, output: IO[str]) -> None:
+        group, self._started = self._group, time.perf_counter()
+        if self._inputs.are_files:
+            lines = self._resume(output)
+            total, windows = lines.stop - 1, self._own_windows(lines.start)
+        else:
+            total, windows = None, streaming_windows(self._inputs.rows())
+        has_bar = self._is_main and sys.stderr.isatty() and not output.isatty()
+        with (
+            tqdm(total=total, initial=self._totals.lines, unit=" lines", leave=False, disable=not has_bar) as bar,
+            closing(self._decode(windows, output.isatty() and not group)) as results,
+        ):
+            for result in gather_results(group, results, lines) if group else results:
+                if self._journal and result.ends_window:
+                    self._journal.append(result, self._seconds())
+                self._write(result, output)
+                bar.update(result.lines)
 
+    def _resume(self, output: IO[str]) -> range:
+        """Write the saved work, and return the numbers of the lines that are left."""
+        config, group, contents = self._config, self._group, self._inputs.scan()
+        if self._journal and self._journal.is_empty and contents.windows < 2:  # spare a short run the model's checksum
+            self._journal = None
+        fingerprint = make_fingerprint(config, contents, self._models) if self._journal or group else {}
+        if group:
+            check_same_work(group, fingerprint)
+        started = self._started
+        for result, seconds in self._journal.replay(fingerprint) if self._journal else ():
+            self._write(result, output)
+            self._started = started - seconds
+        if saved := self._totals.lines:
+            log.info(f"Resuming {config.output} after line {saved:,} of {contents.lines:,}.")
+        return range((group.all_gather(saved)[0] if group else saved) + 1, contents.lines + 1)
 
-def _decode_and_format(
-    windows: Iterable[list[Any]], frontend: Frontend, engine: EngineClient, config: TranslateConfig, is_terminal: bool
-) -> Generator[list[tuple[str, int]], None, None]:
-    """Yield each window's (output text, number of target tokens), one for each line."""
-    eos = frontend.spec.tokenizers.target.vocabulary.eos
-    if config.target:
-        with closing(score_stream(windows, frontend, engine)) as scored:
-            for pairs in scored:
-                yield [(format_pair(pair, config.format), len(pair.tokens) - pair.tokens.count(eos)) for pair in pairs]
-        return
-    formatter, numbers = Formatter(config, frontend.corrects, is_terminal), count(1)
-    warnings, first_lines = Counter[str](), dict[str, int]()
-    with closing(translate_stream(windows, frontend, engine)) as translated:
-        for nbest_lists in translated:
-            window = []
-            for hypotheses, number in zip(nbest_lists, numbers, strict=False):
-                best = hypotheses[0]
-                window.append((formatter(hypotheses, number), len(best.tokens) - best.tokens.count(eos)))
-                for warning in best.warnings:
-                    warnings[warning] += 1
-                    first_lines.setdefault(warning, number)
-            yield window
-    if warnings:
-        parts = (f"{name} in {total:,} (first in line {first_lines[name]})" for name, total in warnings.most_common())
-        log.warning(f"Some lines have warnings: {', '.join(parts)}. format=jsonl shows each line's.")
+    def _own_windows(self, first_line: int) -> _Windows:
+        """Skip the windows that are saved, and those of other ranks."""
+        is_own = claim_windows(self._group) if self._group else repeat(True)
+        for window in full_windows(self._inputs.rows()):
+            if window.first_line >= first_line and next(is_own):
+                yield window
+            elif not self._config.target:  # a corrector's handling of a line depends on the earlier ones
+                self._frontend.task.observe(row[0] for row in window)
 
+    def _write(self, result: WindowResult, output: IO[str]) -> None:
+        output.write(result.text)
+        output.flush()
+        self._totals.add(result)
 
-def _m2_sources(lines: Iterator[str], path: str) -> Iterator[str]:
-    first_rows, lines = peek(lines)
-    yield from (sentence.source for sentence in parse_m2(lines, path)) if is_m2(first_rows) else lines
+    def _seconds(self) -> float:
+        return time.perf_counter() - self._started
 
+    def _decode(self, windows: _Windows, is_terminal: bool) -> Generator[WindowResult, None, None]:
+        formatter = Formatter(self._config, self._frontend.corrects, is_terminal)
+        pending = deque[range]()  # the line numbers of the windows in the pipeline
 
-class _Inputs:
-    """Reads the input, with any targets, target prefixes or factors alongside, from text files or tables of pairs."""
+        def feed() -> _Windows:
+            for window in windows:
+                if window:
+                    pending.append(range(window.first_line, window.first_line + len(window)))
+                yield window
 
-    def __init__(self, config: TranslateConfig) -> None:
-        self._config = config
-        self._paths = [config.input, *filter(None, [config.target, config.target_prefixes])]
-        self.is_m2 = config.input_format == "auto" and ".m2" in Path(str(config.input).lower()).suffixes[-2:]
-        self.factors = path_list(config.factors)
-        self.are_files = all(map(is_rereadable, self._paths + self.factors))
-        self._is_table = [is_table_requested(config.input_format, config.columns) or self._detect(config.input)]
-        if config.target:
-            self._is_table += [self._is_table[0] if config.target == config.input else self._detect(config.target)]
+        fed, stream = feed(), score_stream if self._config.target else translate_stream
+        while (first := next(fed, None)) == []:
+            self._engine.check()
+        if not self._inputs.are_files:
+            self._started = time.perf_counter()  # do not count the wait for a pipe's first line
+        with closing(stream(chain([first or Window()], fed), self._frontend, self._engine)) as decoded:
+            for outputs in decoded:
+                if rest := (numbers := pending.popleft())[len(outputs) :]:
+                    pending.appendleft(rest)
+                yield self._format(outputs, numbers, formatter)
 
-    def rows(self) -> Iterator[tuple[str, ...]]:
-        files = [read_lines(path, self._config.encoding) for path in self._paths]
-        if self.is_m2:
-            files[0] = _m2_sources(files[0], self._paths[0])
-        factors = read_factors(self.factors, self._config.encoding)
-        for side, has_pairs in enumerate(self._is_table):
-            if has_pairs:
-                files[side] = self._column(files[side], side)
-        yield from append_factors(zip_lines(files, self._paths), factors, skips_blank=self._is_table[0])
-
-    def _column(self, lines: Iterator[str], side: int) -> Iterator[str]:
-        pairs = parse_pairs(lines, display_name(self._paths[side]), self._config.columns, "columns")
-        try:
-            first = list(islice(pairs, 1))
-        except UserError as error:
-            raise UserError(f"{error}; if it is not a table, give input_format=text") from None
-        yield from (pair[side] for pair in chain(first, pairs))
-
-    def _detect(self, path: str) -> bool:
-        """Whether it is a table. Sentences can contain tabs, so the suffix must say so. A pipe is not read ahead."""
-        if self._config.input_format == "text":
-            return False
-        if not is_rereadable(path):
-            return bool(table_suffix(path))
-        lines = list(islice(filter(str.strip, read_lines(path, self._config.encoding)), LOOKAHEAD_LINES))
-        if table_suffix(path):
-            return is_table(lines) or has_table_name(path, lines)
-        if len(lines) > _MIN_ROWS_TO_WARN and is_table(lines):
-            log.warning(
-                f"{path} looks like a table, but each whole line is read as a sentence. "
-                "Give input_format=table if it holds pairs, or else input_format=text."
-            )
-        return False
+    def _format(self, outputs: list[Any], numbers: range, formatter: Formatter) -> WindowResult:
+        """`outputs` are scores or lists of hypotheses, for the first of the lines in `numbers`."""
+        glossary, eos = self._frontend.glossary, self._frontend.spec.tokenizers.target.vocabulary.eos
+        warnings = defaultdict(list)
+        if self._config.target:
+            best, text = outputs, "".join(format_pair(pair, self._config.format) for pair in outputs)
+        else:
+            best, text = [hypotheses[0] for hypotheses in outputs], "".join(map(formatter, outputs, numbers))
+            for number, hypothesis in zip(numbers, best, strict=False):
+                for warning in hypothesis.warnings:
+                    warnings[warning].append(number)
+        tokens = sum(len(one.tokens) - one.tokens.count(eos) for one in best)
+        has_term, ends_window = bool(glossary and glossary.has_matched), len(outputs) == len(numbers)
+        return WindowResult(numbers.start, len(outputs), text, tokens, warnings, has_term, ends_window)

@@ -49,6 +49,12 @@ def open_output(name: str) -> Iterator[IO[str]]:
         yield stack.enter_context(xopen(file, "wt", encoding="utf-8", newline="\n", threads=0, format=compression))
 
 
+def is_replaced(name: str) -> bool:
+    """Whether `open_output` writes a file that appears when it is complete, and not a stream."""
+    path = Path(os.path.realpath(name))
+    return _descriptor(name) is None and (Path(name).is_file() if Path(name).exists() else path.parent.is_dir())
+
+
 def _descriptor(name: str) -> int | None:
     """Return the open descriptor that `name` refers to, if any: 1 for /dev/stdout, or for `log` after `>> log`."""
     if name == STANDARD_STREAM:
