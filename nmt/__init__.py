@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"  # pyproject.toml reads it from here
 
 if TYPE_CHECKING:  # `X as X` tells a type checker that X is exported
+    from nmt.cleaning.api import clean as clean
+    from nmt.cleaning.report import CleanReport as CleanReport
     from nmt.data.config import CorpusConfig as CorpusConfig
     from nmt.data.config import DataConfig as DataConfig
     from nmt.data.config import NoiseConfig as NoiseConfig
@@ -55,6 +57,8 @@ if TYPE_CHECKING:  # `X as X` tells a type checker that X is exported
     from nmt.train.optim.yellowfin import YellowFin as YellowFin
 else:  # imported on first use, so that `--help` and `nmt-score` never wait for torch
     _EXPORTS = {
+        "nmt.cleaning.api": ["clean"],
+        "nmt.cleaning.report": ["CleanReport"],
         "nmt.data.config": ["CorpusConfig", "DataConfig", "NoiseConfig"],
         "nmt.data.tokenizers.vocabulary": ["Vocabulary"],
         "nmt.decode.inspection.attention": ["AttentionWeights"],

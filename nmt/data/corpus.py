@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, repeat
 from typing import IO
 
@@ -14,7 +16,7 @@ from nmt.errors import UserError, unknown
 from nmt.io.factors import listed_factors, read_factors, zip_factors
 from nmt.io.lines import display_name, peek, read_lines, zip_lines
 from nmt.io.m2 import AnnotatedSentence, is_m2, parse_m2
-from nmt.io.pairs import Pair, clean_pairs, is_column_pair, parse_pairs
+from nmt.io.pairs import Pair, PairRow, clean_pairs, is_column_pair, parse_pairs, parse_rows
 from nmt.options import path_list
 from nmt.text.correction.tokenized import detokenize
 
@@ -79,9 +81,7 @@ def read_entries(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[tupl
     elif corpus.path:
         entries = _read_file(corpus.path, corpus, key, encoding)
     else:
-        paths = corpus.files()
-        files = [read_lines(path, encoding) for path in paths]  # open all first: pipes may share a writer
-        entries = zip_lines([_peek_rows(lines, path)[1] for lines, path in zip(files, paths, strict=True)], paths)
+        entries = _zip_files(corpus.files(), partial(read_lines, encoding=encoding))
     skip_unchanged, from_target = (name in corpus.active_transforms() for name in ("skip_unchanged", "from_target"))
     detokenizes = "detokenize" in corpus.active_transforms()
     factors = read_factors(path_list(corpus.factors), encoding)
@@ -101,6 +101,25 @@ def read_entries(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[tupl
             yield entry if isinstance(entry, AnnotatedSentence) else (source, targets[0]), labels
 
 
+def read_rows(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[PairRow]:
+    """Like `read_pairs`, but for a dirty corpus: a bad row is no error, and bad bytes become UNDECODABLE.
+
+    The pairs of a list or an M2 file are numbered by their position. No transforms are applied.
+    """
+    read = partial(read_lines, encoding=encoding, is_strict=False, cuts_long_lines=True)
+    pairs: Iterable[Sequence[str]]
+    if corpus.pairs is not None:
+        pairs = clean_pairs(corpus.pairs, f"{key}.pairs")
+    elif not corpus.path:
+        pairs = _zip_files(corpus.files(), read)
+    else:
+        sentences, lines = _try_m2(read(corpus.path), corpus.path, corpus, key)
+        if sentences is None:
+            return parse_rows(lines, display_name(corpus.path), corpus.columns, f"{key}.columns", is_strict=False)
+        pairs = ((one.source, target) for one in sentences for target in dict.fromkeys(one.corrected()))
+    return (PairRow(number, source.strip(), target.strip()) for number, (source, target) in enumerate(pairs, 1))
+
+
 def _source_of(entry: Sequence[str] | AnnotatedSentence) -> str:
     return entry.source if isinstance(entry, AnnotatedSentence) else entry[0]
 
@@ -118,10 +137,12 @@ class SpooledCorpus:
 
     def __init__(self, examples: Iterable[Example], file: IO[bytes]) -> None:
         self._file = file
+        self._offsets: list[int] = []  # of each block
         self.size = self.empty = self.characters = 0
         sha256 = hashlib.sha256()
         for block in self._split_into_blocks(examples):
             sha256.update(checksum_bytes(block))
+            self._offsets.append(file.tell())
             file.write(json.dumps(block, ensure_ascii=False).encode() + b"\n")
             self.size += len(block)
         self.digest = sha256.hexdigest()[:16]
@@ -159,6 +180,14 @@ class SpooledCorpus:
         """At most `count` random pairs, none of which is held out."""
         return [(one[0], one[1]) for one in self.examples(self.train_mask & self.random_mask(count))]
 
+    def pairs_of_some_blocks(self, count: int) -> list[Pair]:
+        """The pairs of at most `count` evenly spaced blocks. Unlike `sample`, this does not read all the file."""
+        pairs = []
+        for offset in self._offsets[:: math.ceil(len(self._offsets) / count)]:
+            self._file.seek(offset)
+            pairs += [(example[0], example[1]) for example in json.loads(self._file.readline())]
+        return pairs
+
     def find(self, predicate: Callable[[Example], bool]) -> dict[int, Example]:
         """The examples for which `predicate` holds, by row."""
         self._file.seek(0)
@@ -180,11 +209,26 @@ def _peek_rows(lines: Iterator[str], path: str) -> tuple[list[str], Iterator[str
     return first_rows, lines
 
 
+def _zip_files(paths: list[str], read: Callable[[str], Iterator[str]]) -> Iterator[tuple[str, ...]]:
+    files = list(map(read, paths))  # open all first: pipes may share a writer
+    return zip_lines([_peek_rows(lines, path)[1] for lines, path in zip(files, paths, strict=True)], paths)
+
+
 def _read_file(path: str, corpus: CorpusConfig, key: str, encoding: str) -> Iterator[Pair | AnnotatedSentence]:
-    first_rows, lines = _peek_rows(read_lines(path, encoding), path)
+    sentences, lines = _try_m2(read_lines(path, encoding), path, corpus, key)
+    if sentences is not None:
+        return sentences
+    may_skip = not count_factors(corpus)  # a skipped row would leave its labels behind
+    return parse_pairs(lines, display_name(path), corpus.columns, f"{key}.columns", skip_stray_tabs=may_skip)
+
+
+def _try_m2(
+    lines: Iterator[str], path: str, corpus: CorpusConfig, key: str
+) -> tuple[Iterator[AnnotatedSentence] | None, Iterator[str]]:
+    """The sentences if the file is M2, and else None and all the lines."""
+    first_rows, lines = _peek_rows(lines, path)
     if not is_m2(first_rows):
-        may_skip = not count_factors(corpus)  # a skipped row would leave its labels behind
-        return parse_pairs(lines, display_name(path), corpus.columns, f"{key}.columns", skip_stray_tabs=may_skip)
+        return None, lines
     if corpus.columns:
         raise UserError(f"{path} is M2, which has no columns; remove {key}.columns")
-    return parse_m2(lines, path)
+    return parse_m2(lines, path), lines

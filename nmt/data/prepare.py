@@ -26,6 +26,7 @@ from nmt.data.corpus import (
     read_entries,
     read_pairs,
 )
+from nmt.data.filters.warning import warn_if_dirty
 from nmt.data.tokenizers.factors import Factors
 from nmt.data.tokenizers.tokenizer import Tokenizers
 from nmt.errors import UserError
@@ -179,6 +180,7 @@ def _build(
             raise UserError(f"{key} has no pair with text on both sides ({spool.empty} are empty); check its text")
         if spool.empty:
             log.info(f"Skipped {spool.empty} training pairs with an empty side, in {key}.")
+        warn_if_dirty(spool, config.corpora()[key], key, config.encoding)
     if valid is None:
         valid = _hold_out(spools)
     else:

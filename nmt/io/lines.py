@@ -54,14 +54,21 @@ def trim_line(line: str) -> str:
 
 
 def read_lines(
-    path: str, encoding: str = "utf-8", *, has_encoding_option: bool = True, is_strict: bool = True
+    path: str,
+    encoding: str = "utf-8",
+    *,
+    has_encoding_option: bool = True,
+    is_strict: bool = True,
+    cuts_long_lines: bool = False,
 ) -> Iterator[str]:
     """Read the lines of a file or pipe, plain or compressed. Only LF ends a line. CRLF and a BOM are stripped.
 
-    Invalid bytes raise an EncodingError if `is_strict`, and become UNDECODABLE otherwise.
+    Invalid bytes raise an EncodingError if `is_strict`, and become UNDECODABLE otherwise. A line of over 1 MB is an
+    error too, but with `cuts_long_lines`, one that could be so long is cut, and ends in UNDECODABLE.
     """
     # Open now, not at the first line: one program may write to several pipes, and blocks until all are open.
-    return _decode_lines(_open(path), display_name(path), encoding, _ENCODING_HINT * has_encoding_option, is_strict)
+    hint = _ENCODING_HINT * has_encoding_option
+    return _decode_lines(_open(path), display_name(path), encoding, hint, is_strict, cuts_long_lines)
 
 
 @contextmanager
@@ -125,7 +132,9 @@ def _catch_read_errors(name: str) -> Iterator[None]:
         raise UserError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _decode_lines(source: BinaryIO, name: str, encoding: str, encoding_hint: str, is_strict: bool) -> Iterator[str]:
+def _decode_lines(
+    source: BinaryIO, name: str, encoding: str, encoding_hint: str, is_strict: bool, cuts_long_lines: bool
+) -> Iterator[str]:
     def encoding_error(number: int, detail: str = "") -> EncodingError:
         return EncodingError(f"{name}, line {number} is not {encoding} text{detail}; save it as UTF-8{encoding_hint}")
 
@@ -144,6 +153,10 @@ def _decode_lines(source: BinaryIO, name: str, encoding: str, encoding_hint: str
                     raise encoding_error(number)
                 if number == 1 and not line.endswith("\n") and "\r" in line.strip():
                     log.warning(f"{name} is a single line, because its rows end in CR alone; save it with LF or CRLF.")
+                if cuts_long_lines and len(line) > MAX_LINE_BYTES // 4:
+                    rest, line = line, line[: MAX_LINE_BYTES // 4 - 1] + UNDECODABLE
+                    while rest and not rest.endswith("\n"):
+                        rest = file.readline(MAX_LINE_BYTES)
                 line = trim_line(line)
                 check_line_size(line, name, number)
                 yield line

@@ -5,7 +5,7 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from nmt.errors import UserError, shorten
 from nmt.io.lines import check_line_size, peek, trim_line
@@ -16,6 +16,13 @@ Pair = tuple[str, str]
 
 _LINE_BREAKS, _SURROGATE = re.compile(r"\r?\n"), re.compile("[\ud800-\udfff]")
 _TABLE_SUFFIX = re.compile(r"\.(tsv|csv|jsonl)(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
+
+
+class PairRow(NamedTuple):
+    number: int  # of its first line
+    source: str
+    target: str
+    is_malformed: bool = False  # then the two texts hold all of the row, split anywhere
 
 
 def most_lines_match(lines: Iterable[str], predicate: Callable[[str], object]) -> bool:
@@ -78,16 +85,11 @@ def is_table(lines: Iterable[str]) -> bool:
 def parse_pairs(
     lines: Iterator[str], name: str, columns: list[Any] | None, option: str | None, *, skip_stray_tabs: bool = False
 ) -> Iterator[Pair]:
-    """Detect the format by content, as a pipe has no file name. `option` is the name of `columns` in error messages."""
-    first_lines, lines = peek(lines)
-    first = first_lines[0] if first_lines else ""
-    if (first.lstrip().startswith(("{", "[")) and "\t" not in first) or any(map(_json_object, first_lines)):
-        yield from _parse_json(lines, name, columns, option)
-        return
+    """`option` is the name of `columns` in error messages."""
     skipped = []
-    for number, source, target, has_stray_tab in Table(lines, name, columns, option, is_prose=True).pairs():
+    for number, source, target, has_stray_tab in parse_rows(lines, name, columns, option):
         if not has_stray_tab:
-            yield source.strip().replace("\n", " "), target.strip().replace("\n", " ")
+            yield source, target
         elif skip_stray_tabs:
             skipped.append(number)
         else:
@@ -97,6 +99,23 @@ def parse_pairs(
             f"{len(skipped):,} row(s) of {name} are skipped, as a stray tab gives them more columns than the others: "
             f"line {', '.join(map(str, skipped[:5]))}{' and more' * (len(skipped) > 5)}."
         )
+
+
+def parse_rows(
+    lines: Iterator[str], name: str, columns: list[Any] | None, option: str | None, *, is_strict: bool = True
+) -> Iterator[PairRow]:
+    """Detect the format by content, as a pipe has no file name.
+
+    A row with a stray tab is marked as malformed. Other bad rows are errors if `is_strict`, and else are marked too.
+    """
+    first_lines, lines = peek(lines)
+    first = first_lines[0] if first_lines else ""
+    if (first.lstrip().startswith(("{", "[")) and "\t" not in first) or any(map(_json_object, first_lines)):
+        yield from _parse_json(lines, name, columns, option, is_strict)
+        return
+    table = Table(lines, name, columns, option, is_prose=True, is_strict=is_strict)
+    for number, source, target, is_malformed in table.pairs():
+        yield PairRow(number, source.strip().replace("\n", " "), target.strip().replace("\n", " "), is_malformed)
 
 
 def _is_csv(rows: list[str], separator: str) -> bool:
@@ -115,23 +134,43 @@ def _json_object(line: str) -> dict[str, Any] | None:
     return record if isinstance(record, dict) else None
 
 
-def _parse_json(lines: Iterator[str], name: str, columns: list[Any] | None, option: str | None) -> Iterator[Pair]:
+def _parse_json(
+    lines: Iterator[str], name: str, columns: list[Any] | None, option: str | None, is_strict: bool
+) -> Iterator[PairRow]:
     names = list(map(str, columns)) if columns else None
+    has_pair, error = False, None
+    held: list[PairRow] = []  # bad rows wait until a good one shows that the file has the fields
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
-        if (record := _json_object(line)) is None:
-            raise UserError(f"{name}, line {number} is not a JSON object; JSON Lines has one whole object a line")
-        if isinstance(record.get("translation"), dict):  # as Hugging Face datasets export their pairs
-            record = record["translation"]
-        if not (indices := find_names(record, names)):
-            hint = f"name source and target as {option}=[a,b]" if option else "name two of them source and target"
-            raise UserError(f"{name}, line {number} has the fields {list(record)}; {hint}")
-        values = list(record.values())
         try:
-            # Encoding rejects a lone surrogate, which JSON can hold.
-            pair = ["" if values[index] is None else values[index].encode().decode() for index in indices]
-        except (AttributeError, UnicodeError):
-            raise UserError(f"{name}, line {number}: source and target must be strings of valid text") from None
-        source, target = (text.strip().replace("\r\n", " ").replace("\n", " ") for text in pair)
-        yield source, target
+            row = PairRow(number, *_json_pair(line, f"{name}, line {number}", names, option), False)
+            has_pair = True
+        except UserError as problem:
+            row, error = PairRow(number, line.strip(), "", True), error or problem
+            if is_strict or len(held) == LOOKAHEAD_LINES:
+                raise error from None
+        held.append(row)
+        if has_pair:
+            yield from held
+            held.clear()
+    if error and not has_pair:
+        raise error
+
+
+def _json_pair(line: str, place: str, names: list[str] | None, option: str | None) -> Pair:
+    if (record := _json_object(line)) is None:
+        raise UserError(f"{place} is not a JSON object; JSON Lines has one whole object a line")
+    if isinstance(record.get("translation"), dict):  # as Hugging Face datasets export their pairs
+        record = record["translation"]
+    if not (indices := find_names(record, names)):
+        hint = f"name source and target as {option}=[a,b]" if option else "name two of them source and target"
+        raise UserError(f"{place} has the fields {list(record)}; {hint}")
+    values = list(record.values())
+    try:
+        # Encoding rejects a lone surrogate, which JSON can hold.
+        pair = ["" if values[index] is None else values[index].encode().decode() for index in indices]
+    except (AttributeError, UnicodeError):
+        raise UserError(f"{place}: source and target must be strings of valid text") from None
+    source, target = (text.strip().replace("\r\n", " ").replace("\n", " ") for text in pair)
+    return source, target

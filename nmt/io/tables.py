@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby, islice
 from typing import Any
@@ -41,6 +41,7 @@ class Table:
 
     `columns` are the source and target columns that the user set with `option`. A row has at least `width` cells.
     With `is_prose`, commas may be part of the text, so the file is CSV only if it has a header.
+    Unless `is_strict`, a row with bad quotes or the wrong number of cells is no error, and `pairs` marks it.
     """
 
     def __init__(
@@ -52,8 +53,9 @@ class Table:
         *,
         width: int = 2,
         is_prose: bool = False,
+        is_strict: bool = True,
     ) -> None:
-        self.name, self._columns, self._option = name, columns, option
+        self.name, self._columns, self._option, self._is_strict = name, columns, option, is_strict
         self._names = columns if columns and isinstance(columns[0], str) else None
         head = list(islice(lines, LOOKAHEAD_LINES))
         if "\r" in "".join(head).strip() and sum(map(bool, head)) == 1:
@@ -71,9 +73,9 @@ class Table:
         self.header = next(_split_csv([head[start]], self.separator, name, start + 1))[1] if has_header else None
         below, number = chain(head[start + has_header :], lines), start + has_header + 1
         if self.separator == "\t" and not (has_header and head[start].count('"') > 3):
-            rows = _split_tsv(below, name, number)
+            rows = _split_tsv(below, name, number, is_strict)
         else:
-            rows = _split_csv(below, self.separator, name, number)
+            rows = _split_csv(below, self.separator, name, number, is_strict)
         self.sample = list(islice(rows, LOOKAHEAD_LINES))
         self.rows = chain(self.sample, rows)
 
@@ -119,13 +121,18 @@ class Table:
         return (full[0] if full else 0), False
 
     def pairs(self) -> Iterator[tuple[int, str, str, bool]]:
-        """Yield each row's line number, source and target, and whether a stray tab may have split them."""
+        """Yield each row's line number, source and target, and whether it is malformed, as by a stray tab.
+
+        Unless `is_strict`, the target of a malformed row is all that follows its first cell.
+        """
         if not self.sample:
             return
         shapes = Counter((len(cells), _filled_width(cells)) for _, cells in self.sample)
         max_cells, filled = min(shapes, key=lambda shape: (shape[1] < 2, -shapes[shape], shape))  # of a typical row
         source, target = self._pick_columns(filled)
         header, is_csv, last = self.header, self.separator != "\t", max(source, target)
+        # If hardly any row has the columns, the file is not the table that it was taken for.
+        is_strict = self._is_strict or 4 * sum(len(cells) > last for _, cells in self.sample) < len(self.sample)
         wider = [count for count, with_text in shapes.elements() if count > max_cells and with_text > filled]
         if header and (is_csv or len(header) > max_cells):
             max_cells = filled = len(header)
@@ -140,19 +147,21 @@ class Table:
 
         for width, run in groupby(self.rows, width_if_wide):
             ahead = list(islice(run, _MIN_NOTE_ROWS if width else 0))
-            if width and is_csv:
+            if width and is_csv and is_strict:
                 raise UserError(
                     f"{self.name}, line {ahead[0][0]} has {width} column(s), and "
                     f"{'its header' if header else 'another row'} {max_cells}; "
                     f"put a text that holds {self.separator!r} in quotes, or name a column of notes in a header"
                 )
-            if len(ahead) == _MIN_NOTE_ROWS:
+            if len(ahead) == _MIN_NOTE_ROWS and not is_csv:
                 self._warn_about_notes(f"From line {ahead[0][0]} on, rows", max_cells)
                 max_cells = width
             for number, cells in chain(ahead, run):
-                if len(cells) <= last:
+                if not is_strict and (len(cells) <= last or width > max_cells):
+                    yield number, cells[0], self.separator.join(cells[1:]), True
+                elif len(cells) <= last:
                     raise UserError(self._too_few_cells(number, cells, last + 1))
-                if cells != header:  # the header repeats in concatenated files
+                elif cells != header:  # the header repeats in concatenated files
                     yield number, cells[source], cells[target], width > max_cells
 
     def _warn_about_notes(self, rows: str, max_cells: int) -> None:
@@ -267,30 +276,49 @@ def _blank_code_columns(cells: list[str], below: Sequence[list[str]]) -> list[st
     return ["" if is_code else cell for cell, is_code in zip(cells, are_codes, strict=True)]
 
 
-def _split_csv(lines: Iterable[str], separator: str, name: str, start: int) -> Iterator[Row]:
-    """Yield the non-blank rows. `start` is the number of the first line."""
-    terminated = (line + "\n" for line in lines)
-    reader, number = csv.reader(terminated, delimiter=separator, skipinitialspace=True, strict=True), start
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                yield number, cells
-            number = start + reader.line_num  # errors cite the first line of a row, where an unclosed quote starts
-    except csv.Error as error:
-        raise UserError(
-            f'{name}, line {number} has a cell whose quotes do not enclose it ({error}); write "a" b as """a"" b"'
-        ) from None
+def _split_csv(lines: Iterable[str], separator: str, name: str, start: int, is_strict: bool = True) -> Iterator[Row]:
+    """Yield the non-blank rows. `start` is the number of the first line.
+
+    Unless `is_strict`, a line with bad quotes is a row of one cell, and the lines that it swallowed are read again.
+    """
+    source, number = iter(lines), start
+    taken: list[str] = []  # the lines of the current row
+    again: deque[str] = deque()
+
+    def terminated() -> Iterator[str]:
+        while (line := again.popleft() if again else next(source, None)) is not None:
+            taken.append(line)
+            yield line + "\n"
+
+    while True:
+        try:
+            for cells in csv.reader(terminated(), delimiter=separator, skipinitialspace=True, strict=True):
+                if any(map(str.strip, cells)):
+                    yield number, cells
+                number += len(taken)  # errors cite the first line of a row, where an unclosed quote starts
+                taken.clear()
+            return
+        except csv.Error as error:
+            if is_strict:
+                raise UserError(
+                    f"{name}, line {number} has a cell whose quotes do not enclose it ({error}); "
+                    'write "a" b as """a"" b"'
+                ) from None
+        yield number, taken[:1]
+        number += 1
+        again.extendleft(reversed(taken[1:]))
+        taken.clear()
 
 
-def _split_tsv(lines: Iterator[str], name: str, start: int) -> Iterator[Row]:
+def _split_tsv(lines: Iterator[str], name: str, start: int, is_strict: bool) -> Iterator[Row]:
     """TSV is quoted only if a spreadsheet wrote it. That makes no difference until the first quote, so decide there."""
     had_comma = False
     for number, line in enumerate(lines, start):
         if '"' in line:
             ahead = [line, *islice(lines, LOOKAHEAD_LINES)]
-            if _has_quoting(ahead, is_file_start=number == start, had_comma=had_comma):
+            if has_quoting(ahead, is_file_start=number == start, had_comma=had_comma):
                 log.info(f"{name} is quoted as spreadsheets do it, so the quotes around its cells are removed.")
-                yield from _split_csv(chain(ahead, lines), "\t", name, number)
+                yield from _split_csv(chain(ahead, lines), "\t", name, number, is_strict)
             else:
                 yield from _split_at_tabs(chain(ahead, lines), name, number)
         elif line.strip():
@@ -309,7 +337,7 @@ def _split_at_tabs(lines: Iterator[str], name: str, start: int) -> Iterator[Row]
             yield number, cells
 
 
-def _has_quoting(lines: list[str], is_file_start: bool, had_comma: bool) -> bool:
+def has_quoting(lines: list[str], is_file_start: bool, had_comma: bool) -> bool:
     """A spreadsheet quotes either all text cells or those that need it. Plain text has quotes in other places."""
     cells = _TSV_CELL.findall("\n".join(lines))
     quoted, bare = [cell[1:-1] for cell, _ in cells if cell], [cell for _, cell in cells if cell]

@@ -19,13 +19,15 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from pickle import PicklingError
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
-import torch
 
 from nmt.errors import UserError
 from nmt.log import log
+
+if TYPE_CHECKING:
+    import torch
 
 CAN_START_CHILDREN = hasattr(signal, "SIGHUP") and hasattr(signal, "pthread_sigmask")  # not on Windows
 _EXIT_DELAY_SECONDS = 0.25  # between a process's sockets closing, which peers notice, and its exit status
@@ -123,8 +125,10 @@ class ChildProcess:
 
 
 @contextmanager
-def spawn_children(role: str, devices: Sequence[torch.device]) -> Iterator[list[ChildProcess]]:
+def spawn_children(role: str, devices: Sequence["torch.device"]) -> Iterator[list[ChildProcess]]:
     """Start a child for each device, and divide this process's CPU threads evenly among them."""
+    import torch  # late, so that nmt-clean does not wait for it
+
     threads, children = max(torch.get_num_threads() // len(devices), 1), []
     warnings: dict[str, str] = {}
     with ExitStack() as stack:

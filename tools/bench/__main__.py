@@ -39,6 +39,7 @@ GROUPS = {  # subcommand: (module, summary)
         "variants": ("quality.variants", "sets of training options, after the same training time"),
         "vectors": ("quality.vectors", "initializing a small model from word vectors"),
         "fine-tuning": ("quality.fine_tuning", "the gain in a new domain, and the loss in the old one"),
+        "clean": ("quality.cleaning", "what nmt-clean keeps and catches, its speed, and the BLEU that it regains"),
         "copying": ("quality.copying", "how often a model copies placeholders and numbers"),
         "correct": ("quality.correction", "a corrector's GLEU, precision and false alarms"),
         "edit-types": ("quality.edit_types", "error types, against ERRANT's"),

@@ -1,0 +1,173 @@
+"""`nmt.clean`, and the pass over a corpus that `nmt-clean` shares with it."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from tqdm import tqdm
+
+from nmt.cgroups import usable_cores
+from nmt.cleaning.config import CleanConfig, InputConfig
+from nmt.cleaning.inputs import Corpus, read_test_sets
+from nmt.cleaning.report import CleanReport, escaped
+from nmt.cleaning.workers import Block, apply_rules
+from nmt.data.config import CorpusConfig
+from nmt.data.filters import language_id
+from nmt.data.filters.duplicates import HashSet
+from nmt.data.filters.rules import Rules
+from nmt.errors import UserError, unknown
+from nmt.io.lines import STANDARD_STREAM
+from nmt.io.outputs import check_outputs, open_output
+from nmt.io.pairs import Pair, is_column_pair
+from nmt.io.tsv_writer import format_tsv
+from nmt.log import log
+from nmt.options import check_options, path_list
+from nmt.text.languages import base_language, describe_language, real_language
+
+if TYPE_CHECKING:
+    from nmt.cleaning.model_filter import ModelFilter
+
+_MAX_WORKERS = 8  # one process reads and writes for them all
+_PAIRS_PER_WORKER = 20_000  # fewer are not worth its start
+_INPUT_OPTIONS = ("path", "src", "tgt", "columns", "pairs")
+
+
+def clean(
+    data: str | Path | CorpusConfig | Iterable[Pair], output: str | Path, *, encoding: str = "utf-8", **options: Any
+) -> CleanReport:
+    """Write the good pairs of a file, a `CorpusConfig` or a list to `output`. It takes the options of `nmt-clean`."""
+    known = [spec.name for spec in fields(CleanConfig) if spec.name != "data"]
+    if unexpected := options.keys() - known:
+        raise unknown("option", min(unexpected), known)
+    given: Any = data
+    if not isinstance(data, CorpusConfig):
+        data = CorpusConfig(path=given) if isinstance(data, str | os.PathLike) else CorpusConfig(pairs=given)
+    files = {name: getattr(data, name) for name in _INPUT_OPTIONS}
+    languages = {name: value for name in ("source_lang", "target_lang") if (value := getattr(data, name))}
+    if data != CorpusConfig(**files, **languages):
+        raise UserError(f"nmt.clean takes only a corpus's {', '.join(_INPUT_OPTIONS)} and languages; remove the rest")
+    config = CleanConfig(data=InputConfig(**files, encoding=encoding), **languages | options)
+    return clean_corpus(replace(config, output=output))  # type: ignore[arg-type]
+
+
+def clean_corpus(config: CleanConfig) -> CleanReport:
+    _check(config)
+    report, skip = CleanReport(), path_list(config.skip)
+    with ExitStack() as stack:
+        output = stack.enter_context(open_output(os.fspath(config.output)))
+        rejected = stack.enter_context(open_output(os.fspath(config.rejected))) if config.rejected else None
+        test_texts = read_test_sets(path_list(config.test_sets), config.data.encoding)
+        translator = stack.enter_context(_load_model(config)) if config.model else None
+        corpus = Corpus(config.data, stack)
+        if not corpus.size:
+            raise UserError("the corpus has no pairs; check data.path, or data.src and data.tgt")
+        languages = base_language(config.source_lang), base_language(config.target_lang)
+        rules = Rules(corpus.sample, languages, skip, test_texts)
+        _describe(rules, config)
+        model = None
+        if translator:
+            from nmt.cleaning.model_filter import ModelFilter  # late, so that the rules alone never wait for torch
+
+            model = ModelFilter(translator, config, rules.passed_sample)
+        workers = config.workers or min(usable_cores(), _MAX_WORKERS, corpus.size // _PAIRS_PER_WORKER + 1)
+        blocks = stack.enter_context(closing(apply_rules(rules, map(Block, corpus.blocks()), workers)))
+        bar = stack.enter_context(tqdm(total=corpus.size, unit=" pairs", leave=False, delay=1, disable=None))
+        finished = _apply_last_rules(blocks, None if "duplicate" in skip else HashSet(), model)
+        output.writelines(format_tsv(_record(finished, report, rejected, bar)))
+    log.info(report)
+    _explain_losses(report, config)
+    return report
+
+
+def _check(config: CleanConfig) -> None:
+    check_options(config)
+    data = config.data
+    inputs = [(f"data.{name}", path) for name in ("path", "src", "tgt") if (path := getattr(data, name))]
+    if [name for name, _ in inputs] not in (
+        [[]] if data.pairs is not None else [["data.path"], ["data.src", "data.tgt"]]
+    ):
+        raise UserError("give either data.path for one TSV, CSV, JSON Lines or M2 file, or both data.src and data.tgt")
+    if data.columns is not None and not (data.path and is_column_pair(data.columns)):
+        raise UserError("data.columns takes two columns of data.path, by name or counted from 1: [en,de] or [2,1]")
+    for key in ("source_lang", "target_lang"):
+        if (language := getattr(config, key)) is not None:
+            real_language(key, language)
+    for key in ("min_score", "source_prefix", "devices"):
+        if not config.model and getattr(config, key) != getattr(CleanConfig, key):
+            raise UserError(f"{key} has no effect without model; give a model, or remove it")
+    inputs += [("test_sets", path) for path in path_list(config.test_sets)]
+    if len(piped := [name for name, path in inputs if path == STANDARD_STREAM]) > 1:
+        raise UserError(f"{piped[0]} and {piped[1]} cannot both be standard input; give a file for one of them")
+    if not config.output or config.output == config.rejected:
+        raise UserError("output needs a file of its own, or - for standard output; choose another output")
+    check_outputs(inputs, [(key, path) for key in ("output", "rejected") if (path := getattr(config, key))])
+
+
+def _load_model(config: CleanConfig) -> Any:
+    from nmt.decode.translator import Translator
+    from nmt.formats.overwrite_guard import reject_model_file
+
+    for key in ("output", "rejected"):
+        if path := getattr(config, key):
+            reject_model_file(key, path)
+    return Translator.load(config.model or "", devices=config.devices)
+
+
+def _describe(rules: Rules, config: CleanConfig) -> None:
+    """Say what was detected, and which rules cannot work."""
+    skip = path_list(config.skip)
+    if "language" not in skip and not language_id.is_installed():
+        log.warning("Languages are not checked, since pycld2 is missing; run pip install pycld2.")
+    elif "language" not in skip:
+        for side, language in zip(("source", "target"), rules.languages, strict=True):
+            if not language:
+                log.warning(f"The {side}s have no clear language, so it is not checked; give {side}_lang.")
+            elif not language_id.can_identify(language):
+                log.info(f"The identifier does not know {describe_language(language)}, so it is not checked.")
+            elif not getattr(config, f"{side}_lang"):
+                log.info(f"Detected {side}_lang={describe_language(language)}.")
+    if rules.is_monolingual:
+        log.info("Both sides are in one language, as for a corrector, so copies are kept.")
+    if rules.alignment and not rules.alignment.finds_misaligned and "misaligned" not in skip:
+        log.warning(
+            "Misaligned pairs are not looked for, since the sample does not show which words translate each other. "
+            "The corpus is too small for that, or most of it is misaligned."
+        )
+
+
+def _apply_last_rules(blocks: Iterable[Block], seen: HashSet | None, model: "ModelFilter | None") -> Iterator[Block]:
+    """Only a pair that is kept makes a later one a duplicate."""
+    for block in blocks:
+        if model:
+            if seen:  # spares the model some work
+                block.reject("duplicate", seen.contains(block.hashes[block.kept()]))
+            block.reject("model", model.rejects(block.pairs()))
+        if seen:
+            block.reject("duplicate", ~seen.add(block.hashes[block.kept()]))
+        yield block
+
+
+def _record(blocks: Iterable[Block], report: CleanReport, rejected: IO[str] | None, bar: tqdm) -> Iterator[Pair]:
+    """Count all rows, write those that are rejected, and yield the others."""
+    for block in blocks:
+        for row, reason in zip(block.rows, block.reasons, strict=True):
+            if not reason:
+                report.kept += 1
+                yield row.source, row.target
+                continue
+            report.count_rejected(row, reason)
+            if rejected:
+                rejected.write("\t".join([*escaped(row), reason, f"{row.number}\n"]))
+        bar.update(len(block.rows))
+
+
+def _explain_losses(report: CleanReport, config: CleanConfig) -> None:
+    """So many rejections suggest a wrong option."""
+    total = report.kept + report.rejected.total()
+    if report.rejected["language"] > 0.75 * total:
+        log.warning("Most pairs seem to be in other languages. Check source_lang, target_lang and the sides' order.")
+    if report.rejected["malformed"] > 0.25 * total:
+        log.warning(f"Many rows are malformed. If the text is not {config.data.encoding}, set data.encoding.")

@@ -1,0 +1,94 @@
+"""Reading the corpus twice, once for a sample and once to clean it, and reading the test sets."""
+
+import heapq
+import json
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from itertools import chain
+from tempfile import TemporaryFile, gettempdir
+
+from nmt.cleaning.config import InputConfig
+from nmt.data.config import CorpusConfig
+from nmt.data.corpus import read_rows
+from nmt.data.filters.duplicates import HashSet, hash_texts
+from nmt.data.filters.words import normalize
+from nmt.io.files import catch_write_errors
+from nmt.io.lines import display_name, is_rereadable, peek, read_lines
+from nmt.io.m2 import is_m2, parse_m2
+from nmt.io.pairs import Pair, PairRow, has_table_name, is_table, parse_pairs
+from nmt.io.tsv_writer import fits_tsv
+from nmt.log import errors_only
+
+_BLOCK_CHARACTERS, _BLOCK_ROWS = 400_000, 4000
+_SAMPLE_SIZE, _MAX_SAMPLED_CHARACTERS = 80_000, 3000
+
+
+class Corpus:
+    """Takes a uniform sample, since corpora are often sorted or concatenated. A pipe is copied to a temporary file."""
+
+    def __init__(self, config: InputConfig, files: ExitStack) -> None:
+        self._corpus = CorpusConfig(**{name: value for name, value in vars(config).items() if name != "encoding"})
+        self._encoding, self.size, rng = config.encoding, 0, random.Random(0)
+        is_pipe = not all(map(is_rereadable, self._corpus.files()))
+        self._copy = files.enter_context(TemporaryFile()) if is_pipe else None  # noqa: SIM115
+        usable = (
+            (row.source, row.target)
+            for row in chain.from_iterable(map(self._note, self._read()))
+            if not defect(row) and len(row.source) + len(row.target) <= _MAX_SAMPLED_CHARACTERS
+        )
+        self.sample: list[Pair] = heapq.nsmallest(_SAMPLE_SIZE, usable, key=lambda _: rng.random())
+
+    def blocks(self) -> Iterator[list[PairRow]]:
+        if self._copy:
+            self._copy.seek(0)
+            yield from (list(map(PairRow._make, json.loads(line))) for line in self._copy)
+            return
+        blocks = self._read()
+        while True:
+            with errors_only():  # the first pass has logged what the reader has to say
+                block = next(blocks, None)
+            if not block:
+                return
+            yield block
+
+    def _read(self) -> Iterator[list[PairRow]]:
+        block, size = [], 0
+        for row in read_rows(self._corpus, "data", self._encoding):
+            block.append(row)
+            if (size := size + len(row.source) + len(row.target)) >= _BLOCK_CHARACTERS or len(block) == _BLOCK_ROWS:
+                yield block
+                block, size = [], 0
+        if block:
+            yield block
+
+    def _note(self, block: list[PairRow]) -> list[PairRow]:
+        self.size += len(block)
+        if self._copy:
+            with catch_write_errors(f"a copy of the input to {gettempdir()} (set TMPDIR to choose another folder)"):
+                self._copy.write(json.dumps(block, ensure_ascii=False).encode(errors="surrogatepass") + b"\n")
+        return block
+
+
+def defect(row: PairRow) -> str:
+    """Why the row is not a pair that could be written and trained on, or else ""."""
+    if row.is_malformed or not fits_tsv(row.source, row.target):
+        return "malformed"
+    return "" if row.source and row.target else "empty"
+
+
+def read_test_sets(paths: Iterable[str], encoding: str) -> HashSet:
+    texts = HashSet()
+    for path in paths:
+        texts.add(hash_texts(normalize([text for text in _read_texts(path, encoding) if text.strip()])))
+    return texts
+
+
+def _read_texts(path: str, encoding: str) -> Iterable[str]:
+    """The lines of a text, or both sides of a file of pairs."""
+    lines, name = list(read_lines(path, encoding)), display_name(path)
+    if is_m2(peek(iter(lines))[0]):
+        return [text for one in parse_m2(lines, name) for text in (one.source, *one.corrected())]
+    if has_table_name(path, lines) or is_table(lines):
+        return chain.from_iterable(parse_pairs(iter(lines), name, None, None))
+    return lines

@@ -1,0 +1,1 @@
+"""Corpus filtering: the rules that `nmt-clean` applies, and that `nmt-train` tries on a sample."""

@@ -1,0 +1,74 @@
+"""Learning to find bad pairs in a corpus that has no labels.
+
+As in Bicleaner, a classifier learns to tell a sample of the corpus from pairs that were spoilt on purpose. The share of
+the sample that scores as those do estimates the corpus's noise, which sets the threshold: a clean corpus stays whole.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+MIN_PAIRS = 200
+COST = 3.0  # of losing a good pair, if keeping a bad one costs 1
+_TAIL = 0.25  # the worst quarter of the spoilt pairs is taken to score as no good pair does
+_MIN_NOISE, _MAX_NOISE, _MAX_LOSS = 0.04, 0.75, 0.03
+_OUTLIER_DEVIATIONS = 2.75
+_NEWTON_STEPS = 8
+
+
+class Classifier(NamedTuple):
+    weights: np.ndarray
+    threshold: float
+
+    def rejects(self, features: np.ndarray) -> np.ndarray:
+        return features @ self.weights > self.threshold
+
+
+def train_classifier(real: np.ndarray, spoilt: np.ndarray) -> Classifier | None:
+    """Both are [pair, feature]. The second round learns without the pairs that the first rejects."""
+    classifier = None
+    for _ in range(2):
+        weights = _logistic_regression(real[~classifier.rejects(real)] if classifier else real, spoilt)
+        if (threshold := find_threshold(real @ weights, spoilt @ weights)) is None:
+            return None
+        classifier = Classifier(weights, threshold)
+    return classifier
+
+
+def find_threshold(real: np.ndarray, spoilt: np.ndarray) -> float | None:
+    """The score above which to reject pairs, or None if the scores do not separate good pairs from bad ones."""
+    if min(len(real), len(spoilt)) < MIN_PAIRS // 2:
+        return None
+    caught = np.arange(1, 200) / 200
+    thresholds = np.quantile(spoilt, 1 - caught)
+    rejected = 1 - np.searchsorted(np.sort(real), thresholds, "right") / len(real)
+    ratios = (rejected / caught)[caught >= _TAIL]  # each overstates the noise, by the good pairs that are rejected
+    if ratios[0] > _MAX_NOISE or np.interp(0.5, caught, rejected) - 0.5 * ratios[0] > _MAX_LOSS:
+        return None
+    found = ratios.min() * caught
+    gain = found - COST * (rejected - found).clip(min=0)
+    return float(thresholds[np.flatnonzero(gain == gain.max())[-1]])
+
+
+def widen(classifier: Classifier, real: np.ndarray, spoilt: np.ndarray) -> Classifier:
+    """In a noisy corpus, also reject the outliers that score as some spoilt pairs do.
+
+    Real mistakes may be milder than the spoilt pairs: a neighbouring line shares its topic with the right one.
+    """
+    scores, threshold = real @ classifier.weights, classifier.threshold
+    lowest, typical = np.quantile(spoilt @ classifier.weights, [0.02, 0.5])
+    for _ in range(5 if np.mean(scores > typical) > _MIN_NOISE / 2 else 0):
+        below, median = np.quantile(scores[scores <= threshold], [0.16, 0.5])  # one standard deviation apart
+        threshold = min(threshold, max(lowest, median + _OUTLIER_DEVIATIONS * (median - below)))
+    return Classifier(classifier.weights, threshold)
+
+
+def _logistic_regression(real: np.ndarray, spoilt: np.ndarray) -> np.ndarray:
+    """By Newton's method, with L2 regularization."""
+    inputs, labels = np.concatenate([real, spoilt]), np.arange(len(real) + len(spoilt)) >= len(real)
+    weights = np.zeros(inputs.shape[1])
+    for _ in range(_NEWTON_STEPS):
+        predicted = (1 + np.tanh(inputs @ weights / 2)) / 2
+        hessian = (inputs.T * predicted * (1 - predicted)) @ inputs + np.eye(len(weights))
+        weights -= np.linalg.solve(hessian, inputs.T @ (predicted - labels) + weights)
+    return weights

@@ -1,0 +1,88 @@
+"""All the rules that judge a pair, set up for one corpus from a sample of it."""
+
+from collections.abc import Collection, Sequence
+from itertools import compress
+
+import numpy as np
+
+from nmt.data.filters.alignment import AlignmentFilter
+from nmt.data.filters.duplicates import HashSet, hash_texts
+from nmt.data.filters.junk import is_markup, is_mojibake, is_name, similarity
+from nmt.data.filters.language_id import Languages, can_identify, detect_languages, is_other_language
+from nmt.data.filters.words import normalize
+from nmt.io.pairs import Pair
+from nmt.text.tags import inline_tag
+
+_MAX_IDENTIFIED = 2000  # pairs, to detect the languages
+_ALIKE, _NEAR_COPY, _EQUAL = 60, 85, 100  # similarities
+_MOST = 0.8
+
+
+class Rules:
+    """`languages` are those that the user gave, and `test_texts` are hashes of normalized texts.
+
+    The sample must be in random order, and have no empty side.
+    """
+
+    def __init__(
+        self,
+        sample: Sequence[Pair],
+        languages: Languages,
+        skip: Collection[str] = (),
+        test_texts: HashSet | None = None,
+    ) -> None:
+        self._skip, self._test_texts = set(skip), test_texts or HashSet()
+        self._learn_languages([pair for pair in sample[:_MAX_IDENTIFIED] if not is_markup(pair)], languages)
+        self.alignment: AlignmentFilter | None = None
+        reasons, hashes = self.judge(sample)
+        is_passed = np.array([not reason for reason in reasons], bool)
+        self.passed_sample = list(compress(compress(sample, is_passed), HashSet().add(hashes[is_passed])))
+        if self.passed_sample and not self._skip >= {"misaligned", "truncated"}:
+            self.alignment = AlignmentFilter(self.passed_sample)
+
+    def _learn_languages(self, sample: Sequence[Pair], given: Languages) -> None:
+        has_tags = 2 * sum(bool(inline_tag(source, False)) for source, _ in sample) > len(sample)
+        detected = (None, None) if has_tags else detect_languages(sample)  # a tag may name each pair's language
+        self.languages = source, target = given[0] or detected[0], given[1] or detected[1]
+        scores = [similarity(normalize([one])[0], normalize([other])[0], _ALIKE) for one, other in sample]
+        is_alike = sum(map(bool, scores)) > _MOST * len(scores)
+        # A corrector's corpus: its sides may be equal, and case and punctuation are what it teaches.
+        self.is_monolingual = source == target if source and target else is_alike
+        differing = [score for score in scores if score < _EQUAL]
+        are_close = len(differing) >= 20 and sum(map(bool, differing)) > _MOST * len(differing)
+        self._copy_similarity = _EQUAL if are_close else _NEAR_COPY
+
+    def judge(self, pairs: Sequence[Pair]) -> tuple[list[str], np.ndarray]:
+        """Return the rule that rejects each pair, or else "", and the hash by which its duplicates are known."""
+        sources, targets = (normalize([pair[side] for pair in pairs]) for side in (0, 1))
+        is_tested = self._test_texts.contains(hash_texts(sources)) | self._test_texts.contains(hash_texts(targets))
+        reasons = list(map(self._first_broken_rule, pairs, sources, targets, is_tested.tolist()))
+        if self.alignment and (rows := [row for row, reason in enumerate(reasons) if not reason]):
+            verdicts = self.alignment.judge([pairs[row] for row in rows])
+            for name, is_rejected in zip(("truncated", "misaligned"), verdicts[::-1], strict=True):
+                for row in compress(rows, is_rejected) if name not in self._skip else ():
+                    reasons[row] = name
+        compared = pairs if self.is_monolingual else zip(sources, targets, strict=True)
+        return reasons, hash_texts(map("\t".join, compared))
+
+    def _first_broken_rule(self, pair: Pair, source: str, target: str, is_tested: bool) -> str:
+        """`source` and `target` are normalized."""
+        skip = self._skip
+        if is_tested and "overlap" not in skip:
+            return "overlap"
+        if "mojibake" not in skip and (is_mojibake(pair[0]) or is_mojibake(pair[1])):
+            return "mojibake"
+        if "markup" not in skip and is_markup(pair):
+            return "markup"
+        if not self.is_monolingual and similarity(source, target, self._copy_similarity):
+            if is_name(pair[0]):
+                return ""
+            if "copy" not in skip:
+                return "copy"
+        if "language" not in skip and (self._is_foreign(pair[0], 0) or self._is_foreign(pair[1], 1)):
+            return "language"
+        return ""
+
+    def _is_foreign(self, text: str, side: int) -> bool:
+        language = self.languages[side]
+        return language is not None and can_identify(language) and is_other_language(text, language)

@@ -1,0 +1,46 @@
+"""The quick look that `nmt-train` takes at a corpus, to tell whether it needs `nmt-clean`."""
+
+import random
+import shlex
+from collections import Counter
+
+from nmt.data.config import CorpusConfig
+from nmt.data.corpus import SpooledCorpus
+from nmt.data.filters.rules import Rules
+from nmt.io.lines import is_rereadable
+from nmt.log import log
+from nmt.text.languages import base_language
+
+_BLOCKS, _SAMPLE_CHARACTERS, _MIN_PAIRS = 6, 600_000, 200
+_WARNING_SHARE, _NAMED_SHARE = 0.1, 0.01
+
+
+def warn_if_dirty(spool: SpooledCorpus, corpus: CorpusConfig, key: str, encoding: str) -> None:
+    if spool.size < _MIN_PAIRS or "from_target" in corpus.active_transforms():
+        return
+    pairs = spool.pairs_of_some_blocks(_BLOCKS)
+    distinct = list(dict.fromkeys(pairs))  # a small sample would hold few pairs together with their duplicates
+    count = min(max(_SAMPLE_CHARACTERS * spool.size // spool.characters, 1), len(distinct))
+    sample = random.Random(0).sample(distinct, count)
+    rules = Rules(sample, (base_language(corpus.languages.source), base_language(corpus.languages.target)))
+    if rules.is_monolingual:
+        return
+    counts = Counter(filter(None, rules.judge(sample)[0]))
+    shares = {reason: found / count * len(distinct) / len(pairs) for reason, found in counts.items()}
+    shares["duplicate"] = 1 - len(distinct) / len(pairs)
+    if (total := sum(shares.values())) >= _WARNING_SHARE:
+        kinds = [f"{name} {share:.0%}" for name, share in Counter(shares).most_common() if share >= _NAMED_SHARE]
+        log.warning(
+            f"About {total:.0%} of a sample of {key} looks like noise ({', '.join(kinds)}), which makes a model worse. "
+            f"Clean it first: {_command(corpus, encoding)}"
+        )
+
+
+def _command(corpus: CorpusConfig, encoding: str) -> str:
+    files = {name: path for name in ("path", "src", "tgt") if (path := getattr(corpus, name))} or {"path": ""}
+    options = {f"data.{name}": path if is_rereadable(path) else "FILE" for name, path in files.items()}
+    options["data.columns"] = corpus.columns and f"[{','.join(map(str, corpus.columns))}]"
+    options["data.encoding"] = encoding != "utf-8" and encoding
+    options |= {"source_lang": corpus.languages.source, "target_lang": corpus.languages.target}
+    given = [f"{name}={value}" for name, value in options.items() if value]
+    return shlex.join(["nmt-clean", *given, "output=clean.tsv", "rejected=rejected.tsv"])
