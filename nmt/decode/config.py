@@ -333,13 +333,3 @@ class TranslateConfig(SearchConfig):
     @property
     def implies_correction(self) -> bool:
         return super().implies_correction or self.format in ("diff", "m2")
-
-
-@dataclass(kw_only=True)
-class ShortlistConfig:
-    """The options of `nmt-shortlist`."""
-
-    frequent: int | None = option(None, "x", low=1)
-
-    def __post_init__(self) -> None:
-        check_options(self)

@@ -24,6 +24,7 @@ from nmt.decode.output import Formatter, check_paths, format_pair
 from nmt.decode.pipeline import score_stream, translate_stream
 from nmt.decode.processing.frontend import Frontend
 from nmt.decode.processing.glossary import Glossary
+from nmt.decode.shortlist.loader import ShortlistLoader
 from nmt.decode.windows import Window, full_windows, streaming_windows
 from nmt.errors import UserError
 from nmt.io.glossary import read_glossary
@@ -70,17 +71,19 @@ class _FileTranslation:
         entries = read_glossary(config.glossary) if config.glossary else None
         if entries:
             log.info(f"{len(entries):,} term(s), starting with {entries[0].source!r} as {entries[0].target!r}.")
-        spec, engine, self._models, _ = load_engine(
+        spec, engine, self._models, _ = loaded = load_engine(
             config.model, config.devices, config.precision, config.allow_code, config.average
         )
         self._engine = stack.enter_context(closing(engine))
         retain_freed_memory()
         if inputs.is_m2 and config.tokenized is None:
             config = replace(config, tokenized=True)
+        shortlists = ShortlistLoader(loaded)
+        config = replace(config, shortlist=(path := shortlists.find(config.shortlist)) and str(path))
         self._frontend = frontend = Frontend(spec, config, len(inputs.factors))
         if languages := frontend.direction.languages:  # a country's code may be another language's, as kr is
             log.info(f"Translating from {' into '.join(map(describe_language, languages))}.")
-        frontend.has_target_prefixes = bool(config.target_prefixes)
+        frontend.has_target_prefixes, frontend.shortlist = bool(config.target_prefixes), shortlists.open(path)
         frontend.glossary = Glossary(entries, spec, frontend.prefix, frontend.direction) if entries else None
         self._config, self._group, self._is_main = config, group, not (group and group.rank)
         self._totals = Totals()

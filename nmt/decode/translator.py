@@ -12,7 +12,7 @@ from pathlib import Path
 from threading import Lock
 from typing import Any, Self, cast
 
-from nmt.decode.config import EXTRA_OPTIONS, SearchConfig, ShortlistConfig, TranslateConfig
+from nmt.decode.config import EXTRA_OPTIONS, SearchConfig, TranslateConfig
 from nmt.decode.engine.client import EngineClient, failed_future
 from nmt.decode.engine.scheduler import CLOSED
 from nmt.decode.inspection.attention import AttentionWeights, record_attention
@@ -27,6 +27,7 @@ from nmt.decode.processing.hypotheses import Hypothesis
 from nmt.decode.processing.pairs import Pair, PairScore
 from nmt.decode.request import UserProcessor
 from nmt.decode.search.user_processors import check_processors
+from nmt.decode.shortlist.config import ShortlistConfig
 from nmt.decode.shortlist.from_text import learn_from_text
 from nmt.decode.shortlist.loader import ShortlistLoader, ShortlistName
 from nmt.decode.windows import full_windows
@@ -222,9 +223,8 @@ class Translator:
         rows: Iterator[tuple[str, ...]] = zip(_check_lines(sources, "the input"))
         if targets is not None:
             rows = _zip_equal(_check_lines(sources, "the input"), _check_lines(targets, "the targets"))
-        factor_count = 0 if targets is None else len(self._spec.tokenizers.factors)  # pairs need no labels
-        frontend = Frontend(self._spec, _search_config(options, []), factor_count)
-        learn_from_text(rows, frontend, self._open_engine(), frequent).save(Path(path))
+        config, engine = _search_config(options, []), self._open_engine()
+        learn_from_text(rows, targets is not None, self._spec, engine, config, frequent).save(Path(path))
 
     def _open_engine(self) -> EngineClient:
         if plain := self._plain:

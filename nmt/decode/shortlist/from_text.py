@@ -5,25 +5,36 @@ import random
 from collections.abc import Iterable, Sequence
 from itertools import chain
 
+from nmt.decode.config import SearchConfig
 from nmt.decode.engine.client import EngineClient
+from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.pipeline import translate_stream
 from nmt.decode.processing.frontend import MAX_UNSPLIT_TOKENS, Frontend
 from nmt.decode.processing.pairs import Pair, align_pair
 from nmt.decode.shortlist.learning import MAX_PAIRS, learn_shortlist
 from nmt.decode.windows import full_windows
+from nmt.errors import UserError
 from nmt.formats.shortlist import Shortlist, direction_name
 from nmt.log import log
 
 
 def learn_from_text(
-    rows: Iterable[tuple[str, ...]], frontend: Frontend, engine: EngineClient, frequent: int | None
+    rows: Iterable[tuple[str, ...]],
+    has_targets: bool,
+    spec: EnsembleSpec,
+    engine: EngineClient,
+    config: SearchConfig,
+    frequent: int | None,
 ) -> Shortlist:
     """Each row is a source and its target, or only a source, which the model then translates."""
+    if (factor_count := len(spec.tokenizers.factors)) and not has_targets:
+        raise UserError("this model needs source factors; translate the text first, and give the result as the targets")
+    frontend = Frontend(spec, config, factor_count)  # pairs need no labels
     rng = random.Random(0)
     numbered = ((number, row) for number, row in enumerate(rows, 1) if all(map(str.strip, row)))
     sample = sorted(heapq.nsmallest(MAX_PAIRS, numbered, key=lambda _: rng.random()))
     pairs: Sequence[Pair] = [(row[0], row[-1]) for _, row in sample]
-    if sample and len(sample[0][1]) == 1:
+    if not has_targets:
         log.info(f"Translating {len(sample):,} lines.")
         windows = translate_stream(full_windows(row for _, row in sample), frontend, engine)
         pairs = [

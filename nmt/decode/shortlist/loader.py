@@ -14,12 +14,13 @@ ShortlistName = str | Path | bool | None  # true is the one in the model's folde
 
 class ShortlistLoader:
     def __init__(self, loaded: Loaded) -> None:
-        self._tokenizers, self._model = loaded.spec.tokenizers, loaded.stored[0].paths[-1]
+        model = loaded.stored[0].paths[-1]  # a folder, or one of its checkpoints
+        self._tokenizers, self._folder = loaded.spec.tokenizers, model if model.is_dir() else model.parents[1]
         self._is_on_cpu = loaded.device.type == "cpu"
         self._cached: tuple[object, TokenSelector] | None = None  # a server names the same one in every call
 
     def open(self, name: ShortlistName) -> TokenSelector | None:
-        if not (path := find_shortlist(name, self._model)):
+        if not (path := self.find(name)):
             return None
         status = path.stat()
         stamp, cached = (status.st_dev, status.st_ino, status.st_mtime_ns), self._cached
@@ -29,16 +30,13 @@ class ShortlistLoader:
                 log.warning("A shortlist saves time only on a CPU. On a GPU, it is faster to leave it out.")
         return cached[1]
 
-
-def find_shortlist(name: ShortlistName, model: Path) -> Path | None:
-    """`model` is a folder, or one of its checkpoints."""
-    if not isinstance(name, str | os.PathLike | bool | None):
-        raise UserError(f"shortlist takes a path or True, not {type(name).__name__}")
-    flag = str(name).lower() if isinstance(name, str | bool) else None
-    if name is None or flag == "false":
-        return None
-    path = (model if model.is_dir() else model.parents[1]) if flag == "true" else Path(str(name))
-    path = path / SHORTLIST if path.is_dir() else path
-    if not path.is_file():
-        raise UserError(f"there is no shortlist {path}; learn one with nmt-shortlist, from a corpus or from text")
-    return path
+    def find(self, name: ShortlistName) -> Path | None:
+        if not isinstance(name, str | os.PathLike | bool | None):
+            raise UserError(f"shortlist takes a path or True, not {type(name).__name__}")
+        flag = str(name).lower() if isinstance(name, str | bool) else None
+        if name is None or flag == "false":
+            return None
+        path = self._folder if flag == "true" else Path(str(name))
+        if not (path := path / SHORTLIST if path.is_dir() else path).is_file():
+            raise UserError(f"there is no shortlist {path}; learn one with nmt-shortlist, from a corpus or from text")
+        return path
