@@ -79,7 +79,8 @@ class _FileTranslation:
         if inputs.is_m2 and config.tokenized is None:
             config = replace(config, tokenized=True)
         shortlists = ShortlistLoader(loaded)
-        config = replace(config, shortlist=(path := shortlists.find(config.shortlist)) and str(path))
+        if path := shortlists.find(config.shortlist):
+            config = replace(config, shortlist=str(path))  # so that the fingerprint has that file
         self._frontend = frontend = Frontend(spec, config, len(inputs.factors))
         if languages := frontend.direction.languages:  # a country's code may be another language's, as kr is
             log.info(f"Translating from {' into '.join(map(describe_language, languages))}.")

@@ -3,6 +3,7 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
 from engines import assert_same, run, segments_for
@@ -12,6 +13,7 @@ from kernel_cases import check_beam_updates, check_cached_attention, check_top_k
 from torch.testing import assert_close
 
 import nmt
+from nmt.data.store import ranges
 from nmt.models.prepacking import use_backend
 from nmt.ops.activation import ACTIVATIONS
 from nmt.ops.attention import DistanceBias, Mask, attention_reference
@@ -19,6 +21,7 @@ from nmt.ops.cpu import skipgram
 from nmt.ops.cpu.backend import CpuBackend
 from nmt.ops.cpu.linear import PrepackedLinear
 from nmt.ops.cpu.quantization import MAX_INT8_INPUTS, QuantizedLinear
+from nmt.ops.cpu.shortlist import ShortlistLinear
 from nmt.ops.linear import linear_reference
 from nmt.ops.norm import normalize_reference
 
@@ -79,6 +82,23 @@ def test_linear_layers_of_odd_shapes(kernels, threads, gemm_dtype):
                 assert_close(ours(x, activation, residual), theirs(x, activation, residual), atol=1e-5, rtol=1e-5)
             rounded = PrepackedLinear(kernels, weight, bias, gemm_dtype, outputs_bf16=True)(x)
             assert torch.equal(rounded, ours(x).bfloat16())
+
+
+def test_a_shortlists_logits_are_those_of_the_whole_layer(kernels, threads, gemm_dtype):
+    for inputs, shared, beams in ((5, 1, 1), (37, 64, 4), (64, 70, 7)):
+        whole, order = (
+            PrepackedLinear(kernels, torch.randn(301, inputs), torch.randn(301), gemm_dtype),
+            torch.randperm(301),
+        )
+        layer, slots = ShortlistLinear(whole, order[:shared], 5, 128), torch.tensor([4, 0, 2])
+        for counts in ([128, 0, 65], [3, 64, 17]):  # the second leaves stale weights behind
+            own = [order[shared:][torch.randperm(301 - shared)[:count]] for count in counts]
+            layer.assign(slots, *map(torch.from_numpy, ranges(np.array(counts))), torch.cat(own))
+            logits = layer(x := torch.randn(3, beams, inputs), slots)
+            for row, tokens in enumerate(own):
+                tokens, is_real = torch.cat([order[:shared], tokens]), logits[row, 0] > -torch.inf
+                assert torch.equal(layer.tokens[slots[row], is_real], tokens)
+                assert torch.equal(logits[row][:, is_real], whole(x[row])[:, tokens])
 
 
 def test_a_single_sparse_row_matches_its_result_in_a_batch(kernels, threads, gemm_dtype):
