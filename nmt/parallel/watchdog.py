@@ -15,6 +15,8 @@ _EXIT_WAIT_SECONDS = 8  # NCCL may wait forever for a dead peer, so after this t
 
 
 def describe_failure(rank: int, error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt | SystemExit):
+        return f"rank {rank} was interrupted"
     return f"rank {rank} has stopped: {error if isinstance(error, UserError) else repr(error)}"
 
 
