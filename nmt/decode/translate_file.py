@@ -14,9 +14,9 @@ from typing import IO, Any
 from tqdm import tqdm
 
 from nmt.decode.config import TranslateConfig
-from nmt.decode.files.fingerprint import make_fingerprint
+from nmt.decode.files.fingerprint import make_fingerprint, read_stamps
 from nmt.decode.files.inputs import Inputs, piped_option
-from nmt.decode.files.journal import open_journal
+from nmt.decode.files.journal import Journal, open_journal
 from nmt.decode.files.results import Totals, WindowResult
 from nmt.decode.files.sharing import check_same_work, claim_windows, gather_results
 from nmt.decode.loading import load_engine
@@ -64,8 +64,12 @@ def _check(config: TranslateConfig, is_shared: bool) -> None:
 
 
 class _FileTranslation:
+    _journal: Journal | None
+    _started: float  # by perf_counter, and earlier by the time that the saved work took
+
     def __init__(self, config: TranslateConfig, group: StoreGroup | None, stack: ExitStack) -> None:
         """Load the model, which `stack` frees."""
+        self._stamps = read_stamps(config)
         self._inputs = inputs = Inputs(config)
         entries = read_glossary(config.glossary) if config.glossary else None
         if entries:
@@ -100,7 +104,7 @@ class _FileTranslation:
 
     def _translate(self, output: IO[str]) -> None:
         group, self._started = self._group, time.perf_counter()
-        if self._inputs.are_files:
+        if self._inputs.are_files or group:  # a group has no pipes, but may lack a file
             lines = self._resume(output)
             total, windows = lines.stop - 1, self._own_windows(lines.start)
         else:
@@ -121,7 +125,7 @@ class _FileTranslation:
         config, group, contents = self._config, self._group, self._inputs.scan()
         if self._journal and self._journal.is_empty and contents.windows < 2:  # spare a short run the model's checksum
             self._journal = None
-        fingerprint = make_fingerprint(config, contents, self._models) if self._journal or group else {}
+        fingerprint = make_fingerprint(config, contents, self._models, self._stamps) if self._journal or group else {}
         if group:
             check_same_work(group, fingerprint)
         started = self._started

@@ -21,6 +21,7 @@ from nmt.decode import translate_file as module
 from nmt.decode import windows
 from nmt.decode.config import TranslateConfig
 from nmt.decode.files.journal import Journal
+from nmt.decode.loading import load_engine
 from nmt.io.tensors import load_tensors, write_tensors
 from nmt.options import path_option
 from nmt.text.correction.tokenized import tokenize
@@ -230,6 +231,18 @@ def test_any_change_starts_afresh_and_is_named(quick, trained_copy, caplog, chan
     _, decoded = translate(config, caplog)
     assert decoded == len(Path("in").read_text().splitlines())
     assert f"Starting out afresh, without the saved work: {reason}." in caplog.messages
+
+
+def test_a_glossary_that_is_edited_while_the_model_loads_is_not_taken_for_the_new_one(quick, caplog, monkeypatch):
+    def edit_and_load(*arguments):
+        write_lines(Path("terms"), ["zebra\tHund"])
+        return load_engine(*arguments)
+
+    os.utime(write_lines(Path("terms"), ["zebra\tZebra"]), (0, 0))
+    with monkeypatch.context() as patch:
+        patch.setattr(module, "load_engine", edit_and_load)
+        interrupt(config := replace(quick, glossary="terms"))
+    assert translate(config, caplog)[1] == len(SOURCES)
 
 
 def test_another_version_starts_afresh(quick, caplog, monkeypatch):

@@ -13,6 +13,7 @@ from nmt.decode.files.inputs import Contents, input_paths
 from nmt.errors import UserError
 from nmt.formats.stored_model import StoredModel
 from nmt.io.checksums import file_checksum
+from nmt.io.lines import is_rereadable
 from nmt.io.pairs import table_suffix
 from nmt.io.tensors import tensors_checksum
 from nmt.models.custom.code_digest import code_digest
@@ -24,8 +25,15 @@ Fingerprint = dict[str, dict[str, Any]]  # as JSON: the "options", and the check
 _IGNORED_OPTIONS = ("devices", "batch_size", "batch_tokens", "allow_code")  # at most, these change rounding
 
 
-def make_fingerprint(config: TranslateConfig, contents: Contents, models: Sequence[StoredModel]) -> Fingerprint:
-    """Paths are left out, since a file may move, or be elsewhere on another machine."""
+def read_stamps(config: TranslateConfig) -> dict[str, int]:
+    """The modification time of each input file."""
+    return {path: Path(path).stat().st_mtime_ns for _, path in input_paths(config) if is_rereadable(path)}
+
+
+def make_fingerprint(
+    config: TranslateConfig, contents: Contents, models: Sequence[StoredModel], stamps: dict[str, int]
+) -> Fingerprint:
+    """`stamps` are from before any file was read. Paths are left out, since they may differ between machines."""
     options = {
         option: value
         for option, spec, value in walk_options(config)
@@ -35,6 +43,9 @@ def make_fingerprint(config: TranslateConfig, contents: Contents, models: Sequen
     for option, path in input_paths(config):
         if option not in contents.digests:
             files.setdefault(option, []).append([table_suffix(path), _path_checksums(Path(path))])
+    edited = {path for path, stamp in read_stamps(config).items() if stamps.get(path, stamp) != stamp}
+    # What was read from such a file is unknown, so no other run may match.
+    files |= {option: uuid4().hex for option, path in input_paths(config) if path in edited}
     return json.loads(json.dumps({"options": {"nmt's version": nmt.__version__, **options}, "files": files}))
 
 
