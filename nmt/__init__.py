@@ -43,6 +43,7 @@ if TYPE_CHECKING:  # `X as X` tells a type checker that X is exported
     from nmt.models.state import Memory as Memory
     from nmt.models.transformer import Transformer as Transformer
     from nmt.text.correction.edits import Edit as Edit
+    from nmt.train.config import DistillationConfig as DistillationConfig
     from nmt.train.config import LoopConfig as LoopConfig
     from nmt.train.config import TrainConfig as TrainConfig
     from nmt.train.config import VectorsConfig as VectorsConfig
@@ -83,7 +84,7 @@ else:  # imported on first use, so that `--help` and `nmt-score` never wait for 
         "nmt.models.state": ["DecodeState", "Memory"],
         "nmt.models.transformer": ["Transformer"],
         "nmt.text.correction.edits": ["Edit"],
-        "nmt.train.config": ["LoopConfig", "TrainConfig", "VectorsConfig"],
+        "nmt.train.config": ["DistillationConfig", "LoopConfig", "TrainConfig", "VectorsConfig"],
         "nmt.train.fit": ["fit"],
         "nmt.train.hooks.callback": ["Callback", "TrainState"],
         "nmt.train.optim.config": ["AdamConfig", "CustomOptimizerConfig", "MuonConfig", "SGDConfig", "YellowFinConfig"],

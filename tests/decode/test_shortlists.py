@@ -3,6 +3,8 @@
 import logging
 import random
 from collections import Counter
+from dataclasses import replace
+from itertools import chain
 
 import multilingual
 import numpy as np
@@ -18,7 +20,7 @@ from nmt.decode.config import SearchConfig
 from nmt.decode.request import RequestOptions
 from nmt.decode.shortlist import learning
 from nmt.decode.shortlist.selection import TokenSelector
-from nmt.formats.model_folder import load_spec
+from nmt.formats.model_folder import load_spec, save_model
 from nmt.formats.shortlist import Shortlist, vocabulary_digest
 from nmt.io.tensors import load_tensors, write_tensors
 from nmt.models.layers.head import SoftmaxHead
@@ -37,7 +39,7 @@ def shortlist(translator, tmp_path_factory):
 
 def made_up(path, tokenizers, frequent=(), candidates=lambda token: (), directions=("",)):
     lists = [list(candidates(token)) for token in range(tokenizers.source.vocabulary.size)]
-    arrays = (np.array(one, dtype=np.int64) for one in (frequent, sum(lists, []), np.cumsum([0, *map(len, lists)])))
+    arrays = (np.array(one, dtype=np.int64) for one in (frequent, [*chain(*lists)], np.cumsum([0, *map(len, lists)])))
     Shortlist(*arrays, directions, vocabulary_digest(tokenizers)).save(path)
     return path
 
@@ -112,20 +114,23 @@ def test_the_whole_output_layer_is_never_computed(trained, shortlist, monkeypatc
 
 
 @pytest.mark.parametrize("beam", [1, 4])
-def test_a_result_does_not_depend_on_its_batch(trained, shortlist, beam):
-    with nmt.Translator.load(trained, devices="cpu", precision="int8") as translator:
-        together = list(translator.search(LINES[:30], shortlist=shortlist, beam=beam, batch_size=7))
-        alone = [translator.submit(line, shortlist=shortlist, beam=beam).result() for line in LINES[:30]]
-        assert_alike(together, alone)
-        assert [one[0].score for one in together] != [one[0].score for one in translator.search(LINES[:30], beam=beam)]
+def test_a_result_does_not_depend_on_its_batch(trained, shortlist, beam, tmp_path, kernels):
+    config = nmt.TransformerConfig(encoder_layers=1, decoder_layers=1, width=32, heads=1)  # wide enough for the kernels
+    spec = replace(load_spec(trained), config=config, size_limit=None)
+    save_model(tmp_path / "model", spec, build(config, spec.tokenizers.target.vocabulary.size))
+    with nmt.Translator.load(tmp_path / "model", devices="cpu", precision="int8") as translator:
+        options = {"beam": beam, "max_output_length": 8}
+        together = list(translator.search(LINES[:20], shortlist=shortlist, batch_size=7, **options))
+        assert together == [translator.submit(line, shortlist=shortlist, **options).result() for line in LINES[:20]]
+        assert together != list(translator.search(LINES[:20], **options))
 
 
 def test_a_learnt_shortlist_keeps_the_translations(translator, tmp_path, caplog):
     with caplog.at_level(logging.INFO, "nmt"):
-        translator.learn_shortlist(tmp_path / "own", SOURCES[:400], beam=1)
+        translator.learn_shortlist(tmp_path / "own", SOURCES)
     assert "covers" in caplog.text and "harm" not in caplog.text
     ours, whole = (translator.translate(LINES, shortlist=one) for one in (tmp_path / "own", None))
-    assert sum(map(str.__eq__, ours, whole)) >= len(LINES) - 2
+    assert sum(map(str.__eq__, ours, whole)) >= 0.95 * len(LINES)
 
 
 def test_learning_finds_each_words_translation_among_random_neighbours(trained):
@@ -210,7 +215,7 @@ def test_an_import_in_int8_is_unchanged_by_a_shortlist_of_everything_and_keeps_t
 @pytest.mark.slow
 def test_an_ensemble_and_worker_processes_take_a_shortlist(trained, translator, shortlist):
     expected = list(translator.search(LINES[:8], shortlist=shortlist))
-    for model, devices in (([trained, trained], "cpu"), (trained, "cpu,cpu")):
+    for model, devices in (([trained, trained], "cpu"), (trained, 2)):
         with nmt.Translator.load(model, devices=devices, precision="fp32") as other:
             assert_alike(other.search(LINES[:8], shortlist=shortlist), expected)
 

@@ -34,6 +34,7 @@ class Teacher:
         knows_languages = usage.target_lang or usage.language_tags or self.spec.tokenizers.target.vocabulary.languages
         target_lang = corpus.target_lang or config.target_lang
         return {
+            "raw": bool(usage.subwords),  # which keeps a segmented teacher's subwords apart
             "source_prefix": f"{tag} " if tag and knows_tag else "",
             "source_lang": corpus.source_lang or config.source_lang,
             "target_lang": target_lang if knows_languages and not tag.endswith(":") else None,
