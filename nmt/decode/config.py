@@ -312,7 +312,7 @@ class TranslateConfig(SearchConfig):
     stats: str | None = path_option(
         None,
         "JSON file to write with sentences (the number of lines), target_tokens (in the best hypotheses, without EOS) "
-        "and seconds (from the first line read to the last written).",
+        "and seconds (from the first line read to the last written), summed over restarts.",
     )
     encoding: str = option("utf-8", ENCODING_DOC)
     devices: Any = devices_option()

@@ -18,6 +18,7 @@ GROUPS = {  # subcommand: (module, summary)
         "length": ("decode.length", "the time per token as outputs get longer"),
         "glossary": ("decode.glossary", "constrained search, against plain beam search"),
         "speculative": ("decode.speculative", "draft=source, against greedy search"),
+        "shortlist": ("decode.shortlist", "a shortlist, against the whole vocabulary"),
         "extension": ("decode.extension", "subclasses and search hooks, against their baseline"),
     },
     "Training": {
@@ -40,6 +41,7 @@ GROUPS = {  # subcommand: (module, summary)
         "vectors": ("quality.vectors", "initializing a small model from word vectors"),
         "fine-tuning": ("quality.fine_tuning", "the gain in a new domain, and the loss in the old one"),
         "clean": ("quality.cleaning", "what nmt-clean keeps and catches, its speed, and the BLEU that it regains"),
+        "student": ("quality.student", "a distilled student, against its teacher and against no teacher"),
         "copying": ("quality.copying", "how often a model copies placeholders and numbers"),
         "correct": ("quality.correction", "a corrector's GLEU, precision and false alarms"),
         "edit-types": ("quality.edit_types", "error types, against ERRANT's"),
