@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -11,9 +11,9 @@ from tqdm import tqdm
 
 from nmt.cgroups import usable_cores
 from nmt.cleaning.config import CleanConfig, InputConfig
-from nmt.cleaning.inputs import Corpus, read_test_sets
+from nmt.cleaning.inputs import Corpus, in_blocks, read_test_sets
 from nmt.cleaning.report import CleanReport, escaped
-from nmt.cleaning.workers import Block, apply_rules
+from nmt.cleaning.workers import Block, Workers
 from nmt.data.config import CorpusConfig
 from nmt.data.filters import language_id
 from nmt.data.filters.duplicates import HashSet
@@ -64,16 +64,19 @@ def clean_corpus(config: CleanConfig) -> CleanReport:
         corpus = Corpus(config.data, stack)
         if not corpus.size:
             raise UserError("the corpus has no pairs; check data.path, or data.src and data.tgt")
+        count = config.workers or min(usable_cores(), _MAX_WORKERS, corpus.size // _PAIRS_PER_WORKER + 1)
+        workers = Workers(count, stack)
         languages = base_language(config.source_lang), base_language(config.target_lang)
-        rules = Rules(corpus.sample, languages, skip, test_texts)
+        rules = Rules(Block(corpus.sample).pairs(), languages, skip, test_texts)
+        sample = _apply_last_rules(workers.apply(rules, map(Block, in_blocks(corpus.sample))), HashSet(), None)
+        rules.learn_alignment(passed := [pair for block in sample for pair in block.pairs()])
         _describe(rules, config)
         model = None
         if translator:
             from nmt.cleaning.model_filter import ModelFilter  # late, so that the rules alone never wait for torch
 
-            model = ModelFilter(translator, config, rules.passed_sample)
-        workers = config.workers or min(usable_cores(), _MAX_WORKERS, corpus.size // _PAIRS_PER_WORKER + 1)
-        blocks = stack.enter_context(closing(apply_rules(rules, map(Block, corpus.blocks()), workers)))
+            model = ModelFilter(translator, config, passed)
+        blocks = workers.apply(rules, map(Block, corpus.blocks()))
         bar = stack.enter_context(tqdm(total=corpus.size, unit=" pairs", leave=False, delay=1, disable=None))
         finished = _apply_last_rules(blocks, None if "duplicate" in skip else HashSet(), model)
         output.writelines(format_tsv(_record(finished, report, rejected, bar)))

@@ -16,7 +16,7 @@ from nmt.data.filters.words import normalize
 from nmt.io.files import catch_write_errors
 from nmt.io.lines import display_name, is_rereadable, peek, read_lines
 from nmt.io.m2 import is_m2, parse_m2
-from nmt.io.pairs import Pair, PairRow, has_table_name, is_table, parse_pairs
+from nmt.io.pairs import PairRow, has_table_name, is_table, parse_pairs
 from nmt.io.tsv_writer import fits_tsv
 from nmt.log import errors_only
 
@@ -32,12 +32,9 @@ class Corpus:
         self._encoding, self.size, rng = config.encoding, 0, random.Random(0)
         is_pipe = not all(map(is_rereadable, self._corpus.files()))
         self._copy = files.enter_context(TemporaryFile()) if is_pipe else None  # noqa: SIM115
-        usable = (
-            (row.source, row.target)
-            for row in chain.from_iterable(map(self._note, self._read()))
-            if not defect(row) and len(row.source) + len(row.target) <= _MAX_SAMPLED_CHARACTERS
-        )
-        self.sample: list[Pair] = heapq.nsmallest(_SAMPLE_SIZE, usable, key=lambda _: rng.random())
+        rows = chain.from_iterable(map(self._note, self._read()))
+        usable = (row for row in rows if len(row.source) + len(row.target) <= _MAX_SAMPLED_CHARACTERS)
+        self.sample = heapq.nsmallest(_SAMPLE_SIZE, usable, key=lambda _: rng.random())  # in random order
 
     def blocks(self) -> Iterator[list[PairRow]]:
         if self._copy:
@@ -53,14 +50,7 @@ class Corpus:
             yield block
 
     def _read(self) -> Iterator[list[PairRow]]:
-        block, size = [], 0
-        for row in read_rows(self._corpus, "data", self._encoding):
-            block.append(row)
-            if (size := size + len(row.source) + len(row.target)) >= _BLOCK_CHARACTERS or len(block) == _BLOCK_ROWS:
-                yield block
-                block, size = [], 0
-        if block:
-            yield block
+        return in_blocks(read_rows(self._corpus, "data", self._encoding))
 
     def _note(self, block: list[PairRow]) -> list[PairRow]:
         self.size += len(block)
@@ -68,6 +58,17 @@ class Corpus:
             with catch_write_errors(f"a copy of the input to {gettempdir()} (set TMPDIR to choose another folder)"):
                 self._copy.write(json.dumps(block, ensure_ascii=False).encode(errors="surrogatepass") + b"\n")
         return block
+
+
+def in_blocks(rows: Iterable[PairRow]) -> Iterator[list[PairRow]]:
+    block, size = [], 0
+    for row in rows:
+        block.append(row)
+        if (size := size + len(row.source) + len(row.target)) >= _BLOCK_CHARACTERS or len(block) == _BLOCK_ROWS:
+            yield block
+            block, size = [], 0
+    if block:
+        yield block
 
 
 def defect(row: PairRow) -> str:

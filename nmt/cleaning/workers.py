@@ -1,9 +1,8 @@
 """Applying the rules to blocks of rows, in this process or in several."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from functools import partial
 from itertools import cycle
 
 import numpy as np
@@ -43,25 +42,43 @@ class Block:
         return self
 
 
-def apply_rules(rules: Rules, blocks: Iterator[Block], workers: int) -> Iterator[Block]:
-    """Yield the blocks in order. Each worker has one at a time, and the next is read while they work."""
-    if workers == 1 or not CAN_START_CHILDREN:
-        yield from (block.with_verdicts(rules.judge(block.pairs())) for block in blocks)
-        return
-    with ExitStack() as stack:
-        children = []
-        for index in range(workers):
-            children.append(ChildProcess(f"worker {index}", threads=1))
-            stack.callback(children[-1].kill)
-        for child in children:
-            child.send(partial(getattr, rules, "judge"))
-        for child in children:
+class Workers:
+    """One worker is this process itself. Others end with `stack`."""
+
+    def __init__(self, count: int, stack: ExitStack) -> None:
+        self._children = []
+        for index in range(count if count > 1 and CAN_START_CHILDREN else 0):
+            self._children.append(child := ChildProcess(f"worker {index}", threads=1))
+            stack.callback(child.kill)
+            child.send(_Handler)
+        self._are_starting = True
+
+    def apply(self, rules: Rules, blocks: Iterable[Block]) -> Iterator[Block]:
+        """Yield the blocks in order. Each worker has one at a time, and the next is read while they work."""
+        if not self._children:
+            yield from (block.with_verdicts(rules.judge(block.pairs())) for block in blocks)
+            return
+        for child in self._children:
+            if self._are_starting:
+                child.result()
+            child.send(rules)
             child.result()
+        self._are_starting = False
         pending: deque[tuple[ChildProcess, Block]] = deque()
-        for child, block in zip(cycle(children), blocks):
-            pairs = block.pairs()
-            done = [pending.popleft()[1].with_verdicts(child.result())] if len(pending) == workers else []
+        for child, block in zip(cycle(self._children), blocks):
+            pairs, is_busy = block.pairs(), len(pending) == len(self._children)
+            done = [pending.popleft()[1].with_verdicts(child.result())] if is_busy else []
             child.send(pairs)
             pending.append((child, block))
             yield from done
         yield from (block.with_verdicts(child.result()) for child, block in pending)
+
+
+class _Handler:
+    """A worker gets rules, and then the pairs to judge by them."""
+
+    def __call__(self, message: Rules | list[Pair]) -> _Verdicts | None:
+        if isinstance(message, Rules):
+            self._rules = message
+            return None
+        return self._rules.judge(message)

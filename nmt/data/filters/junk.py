@@ -12,14 +12,17 @@ _MAX_COMPARED = 1000  # characters, since edit distance takes quadratic time
 _MAX_NAME_WORDS = 4
 
 # Each rule first looks for a character that most text lacks, which is many times faster than its full pattern.
-_MAY_BE_GARBLED = re.compile(r"[^ -\[\]-~\t](?:(?<=[^ß-ÿ])|[^ -~])|\?[?a-z]")
+_MAY_BE_GARBLED = re.compile(r"[^ ->@-\[\]-~](?:(?<=[^?ÄÖÜß-ÿ‘-„–—…«»€\xa0])|[^ -~]|(?<=\?)[?a-z])")
 _GARBLED = re.compile(
     r"[\x00-\x08\x0e-\x1f\x7f-\x9f\ufffd]|\\(?:u[\da-f]{4}|x[c-e][\da-f]\\x)"
-    r"|(?:^| )[A-Za-z]+\?+[a-z]+(?:[ ,.]|$)"  # M?dchen
+    r"|(?:^|[ -])[A-Za-z]+\?+[a-z]+(?:[ ,.-]|$)|\?\? \?\?"  # M?dchen
 )
-_FOREIGN_LETTER = re.compile(r"[A-Za-z][\u0370-\u06ff\u2500-\u259f\u4e00-\u9fff]{1,2}[a-z]")  # fьr, f眉r
+_FOREIGN = r"[‰¸ˆⁿΣ\u0400-\u06ff\u2500-\u259f\u4e00-\u9fff\uff61-\uff9f]{1,2}"
+_FOREIGN_IN_WORD = re.compile(rf"[A-Za-z]{_FOREIGN}[a-z]| {_FOREIGN}[a-z]{{2}}")  # fьr, f眉r
+_WRONG_ENCODINGS = ("cp1252", "cp1250", "cp1251", "iso8859-2", "iso8859-15", "mac-roman", "cp437", "cp850", "koi8-r")
 
-_MAY_BE_MARKUP = re.compile(r"[<&{}|»›•·=/@_#*;]|www\.")
+_MAY_BE_MARKUP = re.compile(r"[<&{}|»›•·=/@_#*;]")
+_HAS_TEXT = re.compile(r"\w").search
 _STRUCTURE = re.compile(
     r"</?(?:html|head|body|meta|link|title|script|style|iframe|div|p|h[1-6]|[uod]l|li|table|tbody|t[rdh]|form|input"
     r"|button|select|option|nav|header|footer|section|article)(?:\s[^<>]*)?/?>|<!--|<!doctype|<\?(?:php|xml)",
@@ -45,15 +48,27 @@ def is_mojibake(text: str) -> bool:
     if not _MAY_BE_GARBLED.search(text):
         return False
     is_latin = len(text.encode()) < 1.25 * len(text)
-    return bool(_GARBLED.search(text) or (is_latin and _FOREIGN_LETTER.search(text)) or is_bad(text))
+    if _GARBLED.search(text) or (is_latin and _FOREIGN_IN_WORD.search(text)):
+        return True
+    return not text.isascii() and (is_bad(text) or any(_was_utf8(text, one) for one in _WRONG_ENCODINGS))
 
 
 def is_markup(pair: Pair) -> bool:
     """Whether a side is a piece of a web page and not a sentence. Inline tags are fine if both sides have some."""
-    if not any(_MAY_BE_MARKUP.search(text) or not _ALPHANUMERIC.search(text) for text in pair):
+    source, target = pair
+    if (
+        not _MAY_BE_MARKUP.search(both := source + target)
+        and "www." not in both
+        and _HAS_TEXT(source)
+        and _HAS_TEXT(target)
+    ):
         return False
     has_tags = [bool(_INLINE_HTML.search(text)) for text in pair]
     return has_tags[0] != has_tags[1] or any(map(_is_page_junk, pair))
+
+
+def without_tags(text: str) -> str:
+    return _TAG.sub(" ", text) if "<" in text else text
 
 
 def similarity(source: str, target: str, at_least: float) -> float:
@@ -63,14 +78,23 @@ def similarity(source: str, target: str, at_least: float) -> float:
 
 def is_name(text: str) -> bool:
     """Whether the text may rightly be the same in two languages, as a name or a number is."""
-    words = _WORD.findall(_TAG.sub(" ", text))
+    words = _WORD.findall(text)
     return not words or (len(words) <= _MAX_NAME_WORDS and words[0][0].isupper() and words[-1][0].isupper())
+
+
+def _was_utf8(text: str, encoding: str) -> bool:
+    """Bytes are hardly ever valid UTF-8 by chance. ftfy knows fewer encodings, but also finds a garbled part."""
+    try:
+        repaired = text.encode(encoding).decode()
+    except UnicodeError:
+        return False
+    return len(text) - len(repaired) > 2 or max(repaired) < "\u0180"
 
 
 def _is_page_junk(text: str) -> bool:
     if _STRUCTURE.search(text) or _ENTITY.search(text) or _CODE.search(text):
         return True
-    items = _MENU_SEPARATOR.split(visible := _TAG.sub(" ", text))
+    items = _MENU_SEPARATOR.split(visible := without_tags(text))
     if len(items) > 2 and len(visible.split()) < 4 * len(items) and not visible.endswith((".", "?", "!")):
         return True
     letters = len(_ALPHANUMERIC.findall(_ADDRESS.sub("", visible)))

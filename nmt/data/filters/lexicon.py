@@ -10,7 +10,7 @@ import numpy as np
 
 from nmt.data.filters.words import Words
 
-FOLDS = 4
+FOLDS = 4  # a power of two
 _TRANSLATIONS = 4  # of each word
 _MIN_COUNT, _MIN_DICE = 2, 0.04
 _MAX_COOCCURRENCES = 24_000_000  # bounds time and memory
@@ -109,7 +109,9 @@ def _count_cooccurrences(
             source_ids * size + target_ids[starts[rows] + position]
         ) * FOLDS + folds[rows]
     keys.sort()
-    bounds = np.flatnonzero(np.diff(keys // FOLDS, prepend=-1, append=-1))
+    is_bound = np.ones(len(keys) + 1, bool)
+    np.greater_equal(keys[1:] ^ keys[:-1], FOLDS, out=is_bound[1:-1])  # more than the fold differs
+    bounds = np.flatnonzero(is_bound)
     is_repeated = (totals := np.diff(bounds)) >= _MIN_COUNT
     starts, totals = bounds[:-1][is_repeated], totals[is_repeated]
     ids = np.divmod(keys[starts] // FOLDS, size)

@@ -11,7 +11,8 @@ from nmt.io.lines import is_rereadable
 from nmt.log import log
 from nmt.text.languages import base_language
 
-_BLOCKS, _SAMPLE_CHARACTERS, _MIN_PAIRS = 6, 600_000, 200
+_MIN_PAIRS = 200
+_BLOCKS, _SAMPLE_SIZE, _SAMPLE_CHARACTERS = 6, 4000, 600_000  # at most
 _WARNING_SHARE, _NAMED_SHARE = 0.1, 0.01
 
 
@@ -20,11 +21,12 @@ def warn_if_dirty(spool: SpooledCorpus, corpus: CorpusConfig, key: str, encoding
         return
     pairs = spool.pairs_of_some_blocks(_BLOCKS)
     distinct = list(dict.fromkeys(pairs))  # a small sample would hold few pairs together with their duplicates
-    count = min(max(_SAMPLE_CHARACTERS * spool.size // spool.characters, 1), len(distinct))
+    count = min(max(_SAMPLE_CHARACTERS * spool.size // spool.characters, 1), _SAMPLE_SIZE, len(distinct))
     sample = random.Random(0).sample(distinct, count)
     rules = Rules(sample, (base_language(corpus.languages.source), base_language(corpus.languages.target)))
     if rules.is_monolingual:
         return
+    rules.learn_alignment([pair for pair, reason in zip(sample, rules.judge(sample)[0], strict=True) if not reason])
     counts = Counter(filter(None, rules.judge(sample)[0]))
     shares = {reason: found / count * len(distinct) / len(pairs) for reason, found in counts.items()}
     shares["duplicate"] = 1 - len(distinct) / len(pairs)
