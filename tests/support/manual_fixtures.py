@@ -75,7 +75,7 @@ FILES = {
     "test.pos": _labels(_TEST, _pos),
     "test.case": _labels(_TEST, _case),
     "terms.tsv": _tsv([("baker", "Bäcker"), ("teacher", "Lehrerin"), ("euros", "Euro")]),
-    "train.tsv real.tsv corpus.tsv corpus.tsv.gz en-de.tsv en-zh.tsv en-zh.train.tsv.gz": _tsv(_TRAIN),
+    "train.tsv real.tsv corpus.tsv corpus.tsv.gz crawl.tsv.gz en-de.tsv en-zh.tsv en-zh.train.tsv.gz": _tsv(_TRAIN),
     "test.tsv dev.tsv en-zh.dev.tsv": _tsv(_TEST),
     "train.src data/gec/real.src": _faulty(_TRAIN),
     "test.src dev.src essay.txt jfleg/test.src": _faulty(_TEST),

@@ -27,7 +27,16 @@ CANNOT_RUN = {
     "needs spaCy's English model": r"^errant_parallel ",
 }
 DATA_LANGUAGES = ("text", "json", "jsonl", "tsv", "yaml")
-_FORKED = ("python", "nmt-train", "nmt-translate", "nmt-score", "nmt-export", "nmt-embed", "errant_compare")
+_FORKED = (
+    "python",
+    "nmt-train",
+    "nmt-translate",
+    "nmt-score",
+    "nmt-export",
+    "nmt-clean",
+    "nmt-embed",
+    "errant_compare",
+)
 _WRITES = r'\bout(?:put)? ?= ?"?|> ?|cp -r \S+ '  # what comes before a name that is written, and not read
 _CONTENTS = {name: content for names, content in FILES.items() for name in names.split()}
 

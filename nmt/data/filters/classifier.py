@@ -11,8 +11,9 @@ import numpy as np
 MIN_PAIRS = 200
 COST = 3.0  # of losing a good pair, if keeping a bad one costs 1
 _TAIL = 0.25  # the worst quarter of the spoilt pairs is taken to score as no good pair does
-_MIN_NOISE, _MAX_NOISE, _MAX_LOSS = 0.04, 0.75, 0.03
-_OUTLIER_DEVIATIONS = 2.75
+_MIN_NOISE, _MAX_NOISE = 0.04, 0.75
+_MAX_LOSS = 0.03  # of the sample, in good pairs, to catch half of the bad ones
+_OUTLIER_DEVIATIONS, _OUTLIER_ROUNDS = 2.75, 5
 _NEWTON_STEPS = 8
 
 
@@ -42,25 +43,26 @@ def find_threshold(real: np.ndarray, spoilt: np.ndarray) -> float | None:
     caught = np.arange(1, 200) / 200
     thresholds = np.quantile(spoilt, 1 - caught)
     rejected = 1 - np.searchsorted(np.sort(real), thresholds, "right") / len(real)
-    ratios = (rejected / caught)[caught >= _TAIL]  # each overstates the noise, by the good pairs that are rejected
-    if ratios[0] > _MAX_NOISE or np.interp(0.5, caught, rejected) - 0.5 * ratios[0] > _MAX_LOSS:
+    noise = rejected / caught  # each estimate is too high, by the good pairs that are rejected
+    in_tail = np.interp(_TAIL, caught, noise)
+    if in_tail > _MAX_NOISE or (np.interp(0.5, caught, noise) - in_tail) / 2 > _MAX_LOSS:
         return None
-    found = ratios.min() * caught
+    upper_bounds = noise + 2 * np.sqrt(rejected / len(real)) / caught  # so that the lowest is not so by chance
+    found = noise[np.argmin(np.where(caught >= _TAIL, upper_bounds, np.inf))] * caught
     gain = found - COST * (rejected - found).clip(min=0)
     return float(thresholds[np.flatnonzero(gain == gain.max())[-1]])
 
 
-def widen(classifier: Classifier, real: np.ndarray, spoilt: np.ndarray) -> Classifier:
-    """In a noisy corpus, also reject the outliers that score as some spoilt pairs do.
+def include_outliers(threshold: float, real: np.ndarray, spoilt: np.ndarray) -> float:
+    """In a noisy corpus, lower the threshold to the outliers, as long as some spoilt pairs score as they do.
 
     Real mistakes may be milder than the spoilt pairs: a neighbouring line shares its topic with the right one.
     """
-    scores, threshold = real @ classifier.weights, classifier.threshold
-    lowest, typical = np.quantile(spoilt @ classifier.weights, [0.02, 0.5])
-    for _ in range(5 if np.mean(scores > typical) > _MIN_NOISE / 2 else 0):
-        below, median = np.quantile(scores[scores <= threshold], [0.16, 0.5])  # one standard deviation apart
+    lowest, typical = np.quantile(spoilt, [0.02, 0.5])
+    for _ in range(_OUTLIER_ROUNDS if 2 * np.mean(real > typical) > _MIN_NOISE else 0):
+        below, median = np.quantile(real[real <= threshold], [0.16, 0.5])  # one standard deviation apart
         threshold = min(threshold, max(lowest, median + _OUTLIER_DEVIATIONS * (median - below)))
-    return Classifier(classifier.weights, threshold)
+    return threshold
 
 
 def _logistic_regression(real: np.ndarray, spoilt: np.ndarray) -> np.ndarray:

@@ -22,10 +22,10 @@ _FOREIGN_IN_WORD = re.compile(rf"[A-Za-z]{_FOREIGN}[a-z]| {_FOREIGN}[a-z]{{2}}")
 _WRONG_ENCODINGS = ("cp1252", "cp1250", "cp1251", "iso8859-2", "iso8859-15", "mac-roman", "cp437", "cp850", "koi8-r")
 
 _MAY_BE_MARKUP = re.compile(r"[<&{}|»›•·=/@_#*;]")
-_HAS_TEXT = re.compile(r"\w").search
 _STRUCTURE = re.compile(
     r"</?(?:html|head|body|meta|link|title|script|style|iframe|div|p|h[1-6]|[uod]l|li|table|tbody|t[rdh]|form|input"
-    r"|button|select|option|nav|header|footer|section|article)(?:\s[^<>]*)?/?>|<!--|<!doctype|<\?(?:php|xml)",
+    r"|button|select|option|nav|header|footer|section|article)(?:\s[^<>]*)?/?>|<!--|<!doctype|<\?(?:php|xml)"
+    r"|<(?:span|font) (?:class|style|color|face|size)=|^<a href[^<>]*>[^<>]*</a>$|&lt;/?\w+(?:&gt;| \w+=)",
     re.IGNORECASE,
 )
 _INLINE_HTML = re.compile(r"</?(?:a|b|br|i|u|em|strong|span|font|img)(?:\s[^<>]*)?/?>", re.IGNORECASE)
@@ -37,8 +37,9 @@ _CODE = re.compile(
     r"|\b(?:document|window)\.\w+ ?[(=.]|\w\(.{,80}\);\s*\}?$"
 )
 _MENU_SEPARATOR = re.compile(r"\s[|»›>•·/]+\s|\w\|\w")
-_TAG = re.compile(r"<[^<>]+>")
+_TAG = re.compile(r"</?[\w:-]+(?:\s[^<>=]*=[^<>]*)?\s?/?>")
 _ADDRESS = re.compile(r"(?:https?://|www\.)\S+|(?<!\S)[^\s@]+@[\w-]+\.\S+")
+_LETTER = re.compile(r"[^\W\d_]")
 _ALPHANUMERIC = regex.compile(r"[\p{L}\p{M}\p{N}]")
 _WORD = regex.compile(r"[\p{Lu}\p{Ll}][\p{L}\p{M}]*|\p{Lo}{1,2}")
 
@@ -56,12 +57,10 @@ def is_mojibake(text: str) -> bool:
 def is_markup(pair: Pair) -> bool:
     """Whether a side is a piece of a web page and not a sentence. Inline tags are fine if both sides have some."""
     source, target = pair
-    if (
-        not _MAY_BE_MARKUP.search(both := source + target)
-        and "www." not in both
-        and _HAS_TEXT(source)
-        and _HAS_TEXT(target)
-    ):
+    if not (_LETTER.search(source) and _LETTER.search(target)):
+        digits = [sorted(int(digit) for digit in text if digit.isdecimal()) for text in pair]
+        return not digits[0] or digits[0] != digits[1]
+    if not (_MAY_BE_MARKUP.search(both := source + target) or "www." in both):
         return False
     has_tags = [bool(_INLINE_HTML.search(text)) for text in pair]
     return has_tags[0] != has_tags[1] or any(map(_is_page_junk, pair))
@@ -88,7 +87,7 @@ def _was_utf8(text: str, encoding: str) -> bool:
         repaired = text.encode(encoding).decode()
     except UnicodeError:
         return False
-    return len(text) - len(repaired) > 2 or max(repaired) < "\u0180"
+    return len(text) - len(repaired) > 2 or all(char < "\u0180" or "‐" <= char <= "™" for char in repaired)
 
 
 def _is_page_junk(text: str) -> bool:

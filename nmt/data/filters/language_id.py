@@ -6,6 +6,7 @@ from functools import cache
 
 from nmt.io.pairs import Pair
 from nmt.text.languages import base_language
+from nmt.text.words import WORD_OR_MARK
 
 try:
     import pycld2
@@ -15,7 +16,8 @@ except ImportError:  # it has no wheel for some platforms
 Languages = tuple[str | None, str | None]
 
 _MIN_BYTES = 25  # of a text that counts in detecting a corpus's languages
-_MIN_IDENTIFIED, _MIN_SHARE = 0.8, 0.4
+_MIN_IDENTIFIED, _MIN_SHARE = 0.8, 0.4  # of those texts
+_MIN_PERCENT, _MIN_OWN_WORDS = 25, 2  # of one text
 
 
 def is_installed() -> bool:
@@ -26,20 +28,26 @@ def can_identify(language: str | None) -> bool:
     return language in _codes()
 
 
-def identify(text: str, hint: str | None = None) -> str | None:
+def identify(text: str, hint: str | None = None, *, guesses: bool = False) -> str | None:
     """The language, if it is clear. `hint` favours one, and is the answer if much of the text is in it."""
     try:
-        is_reliable, _, found = pycld2.detect(text, isPlainText=True, hintLanguage=_codes().get(hint))
+        is_reliable, _, found = pycld2.detect(
+            text, isPlainText=True, hintLanguage=_codes().get(hint), bestEffort=guesses
+        )
     except pycld2.error:  # a control character
         return None
-    if hint and any(_language(code) == hint and percent >= 25 for _, code, percent, _ in found):
+    if hint and any(_language(code) == hint and percent >= _MIN_PERCENT for _, code, percent, _ in found):
         return hint
     return _language(found[0][1]) if is_reliable else None
 
 
-def is_other_language(text: str, language: str) -> bool:
-    """Short texts and close languages are often mistaken, so it must seem foreign both with and without a hint."""
-    return identify(text) not in (language, None) and identify(text, language) not in (language, None)
+def is_other_language(text: str, language: str, other_side: str) -> bool:
+    """Short texts, close languages, and the names and terms that both sides share all mislead CLD2, so ask thrice."""
+    if identify(text) in (language, None) or identify(text, language) in (language, None):
+        return False
+    shared = set(WORD_OR_MARK.findall(other_side.lower()))
+    own = [word for word in WORD_OR_MARK.findall(text) if word.isalpha() and word.lower() not in shared]
+    return len(own) < _MIN_OWN_WORDS or identify(" ".join(own), guesses=True) != language
 
 
 def detect_languages(sample: Sequence[Pair]) -> Languages:

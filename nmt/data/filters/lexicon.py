@@ -45,7 +45,7 @@ class Lexicon:
         sides = [(rows[is_used[rows]], ids[is_used[rows]]) for rows, ids in sides]
         pairs = _without_each_fold(np.zeros_like(folds[is_used]), folds[is_used], 1)
         in_sources, in_targets = (_without_each_fold(ids, folds[rows], size) for rows, ids in sides)
-        source_ids, target_ids, together = _count_cooccurrences(*sides, folds, size)
+        source_ids, target_ids, together = _count_cooccurrences(sides[0], sides[1], folds, size)
         self._tables = (
             _best_translations(source_ids, target_ids, together, in_sources, in_targets, pairs),
             _best_translations(target_ids, source_ids, together, in_targets, in_sources, pairs),

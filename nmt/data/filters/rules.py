@@ -82,7 +82,7 @@ class Rules:
                 return ""
             if "copy" not in skip:
                 return "copy"
-        if "language" not in skip and (self._is_foreign(pair[0], 0) or self._is_foreign(pair[1], 1)):
+        if "language" not in skip and (self._is_foreign(pair, 0) or self._is_foreign(pair, 1)):
             return "language"
         return ""
 
@@ -92,9 +92,11 @@ class Rules:
             return source == target
         return bool(similarity(source, target, _NEAR_COPY))
 
-    def _is_foreign(self, text: str, side: int) -> bool:
+    def _is_foreign(self, pair: Pair, side: int) -> bool:
         language = self.languages[side]
-        return language is not None and can_identify(language) and is_other_language(text, language)
+        return (
+            language is not None and can_identify(language) and is_other_language(pair[side], language, pair[1 - side])
+        )
 
 
 def _normalize_sides(pairs: Sequence[Pair]) -> tuple[list[str], list[str]]:

@@ -14,7 +14,7 @@ import sys
 import time
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import count, islice
 from pathlib import Path
@@ -74,7 +74,7 @@ for start in range(0, total, 4000):
 def noise_makers(pairs: Sequence[Pair], rng: random.Random) -> dict[str, Callable[[int], Pair]]:
     """For each kind of noise, a function from a good pair's index to a bad pair."""
     foreign = read_stripped(NTREX / "news.zh") + read_stripped(DATA / "ua-gec" / "train.tgt.gz")
-    tested = [pair for paths in _TEST_SETS for pair in read_aligned(paths)]
+    tested = [(source, target) for paths in _TEST_SETS for source, target in read_aligned(paths)]
     by_length = sorted(range(len(pairs)), key=lambda index: (len(pairs[index][1]), rng.random()))
     of_like_length = dict(zip(by_length, by_length[1:] + by_length[-2:-1], strict=True))
     non_ascii = [pair for pair in pairs if not "".join(pair).isascii()]
@@ -119,7 +119,7 @@ def noise_makers(pairs: Sequence[Pair], rng: random.Random) -> dict[str, Callabl
         "cut to a half, with a full stop": cut(1 / 2, "."),
         "shifted by a line": lambda i: (pairs[i][0], pairs[i - 1][1]),
         "random target of like length": lambda i: (pairs[i][0], pairs[of_like_length[i]][1]),
-        "overlap": lambda _: (lambda pair: (pair[0], pair[1]))(rng.choice(tested)),
+        "overlap": lambda _: rng.choice(tested),
     }
 
 
@@ -186,7 +186,7 @@ def run(args: Namespace, work: Path) -> None:
         result = run_command([sys.executable, "-c", _FILL_STORE, str(args.hashes)])
         print(f"{args.hashes:,} hashes stored in {result.seconds:.0f} s, {result.peak_megabytes:,.0f} MB")
     if args.train:
-        corpora = {
+        corpora: dict[str, Mapping[str, object]] = {
             "clean": write_sides(work, "clean", lambda: iter(good)),
             "dirty": dirty,
             "cleaned": {"src": "null", "tgt": "null", "path": work / "cleaned.tsv"},
@@ -194,7 +194,7 @@ def run(args: Namespace, work: Path) -> None:
         print_table(["corpus", "BLEU"], ([name, _bleu(name, files, args, work)] for name, files in corpora.items()))
 
 
-def _bleu(name: str, files: dict, args: Namespace, work: Path) -> str:
+def _bleu(name: str, files: Mapping[str, object], args: Namespace, work: Path) -> str:
     if name == "clean" and args.clean_model:
         copytree(args.clean_model, work / name)  # scoring writes into the folder
     else:
