@@ -13,6 +13,7 @@ from nmt.cgroups import usable_cores
 from nmt.cleaning.config import CleanConfig, InputConfig
 from nmt.cleaning.inputs import Corpus, in_blocks, read_test_sets
 from nmt.cleaning.report import CleanReport, escaped
+from nmt.cleaning.tsv_writer import format_tsv
 from nmt.cleaning.workers import Block, Workers
 from nmt.data.config import CorpusConfig
 from nmt.data.filters import language_id
@@ -22,7 +23,6 @@ from nmt.errors import UserError, unknown
 from nmt.io.lines import STANDARD_STREAM
 from nmt.io.outputs import check_outputs, open_output
 from nmt.io.pairs import Pair, is_column_pair
-from nmt.io.tsv_writer import format_tsv
 from nmt.log import log
 from nmt.options import check_options, path_list
 from nmt.text.languages import base_language, describe_language, real_language

@@ -9,6 +9,7 @@ from itertools import chain
 from tempfile import TemporaryFile, gettempdir
 
 from nmt.cleaning.config import InputConfig
+from nmt.cleaning.tsv_writer import fits_tsv
 from nmt.data.config import CorpusConfig
 from nmt.data.corpus import read_rows
 from nmt.data.filters.duplicates import HashSet, hash_texts
@@ -17,7 +18,6 @@ from nmt.io.files import catch_write_errors
 from nmt.io.lines import display_name, is_rereadable, peek, read_lines
 from nmt.io.m2 import is_m2, parse_m2
 from nmt.io.pairs import PairRow, has_table_name, is_table, parse_pairs
-from nmt.io.tsv_writer import fits_tsv
 from nmt.log import errors_only
 
 _BLOCK_CHARACTERS, _BLOCK_ROWS = 400_000, 4000

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from nmt.cleaning.config import CleanConfig
-from nmt.data.filters.classifier import find_threshold
+from nmt.data.filters.classifier import find_threshold, include_outliers
 from nmt.decode.translator import Translator
 from nmt.errors import UserError
 from nmt.io.pairs import Pair
@@ -39,5 +39,6 @@ class ModelFilter:
                 f"on a sample of {len(sample)} pairs, this model's scores do not tell translations from random pairs; "
                 "give min_score, such as -5, or a model that suits the corpus"
             )
+        threshold = include_outliers(threshold, real, spoilt)
         log.info(f"Using min_score={-threshold:.2f}.")
         return -threshold

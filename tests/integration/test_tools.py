@@ -231,6 +231,7 @@ TINY_RUNS = {
     "variants tiny=model=transformer_tiny --minutes 0.01": r"\| tiny \| \d",
     "vectors --epochs 1 --seeds 1 --jobs 1": r"\| skip-gram, words of other English \| \d",
     "fine-tuning trained multi30k/val.en multi30k/val.de pairs.tsv val.tsv --pairs 8 --epochs 1": r"\| default \| \d",
+    "clean --foreign ntrex/news.en --stream 700 --hashes 9000": r"(?s)\| copy \| 20 \| 0.0% .*700 pairs.*9,000 hashes",
     "copying trained": r"\| at the end \| 3 \| \d+%",
     "text trained --pairs multi30k/val.en multi30k/val.de --speed multi30k/val.en --repeats 1": r"raw=true .* 1.00 \|",
     "export trained --beams 1": r"(?s)\| transformers .* 3 of 3 \|.*\| ctranslate2 .* 3 of 3 \|",

@@ -43,6 +43,7 @@ from tools.bench.quality.multi30k import TEST, VAL, score, train
 
 FLAGS = [
     flag("--corpus", [MULTI30K / "train.en", MULTI30K / "train.de"], "one file of pairs, or two aligned files"),
+    flag("--foreign", [NTREX / "news.zh", DATA / "ua-gec" / "train.tgt.gz"], "text in other languages"),
     flag("--noise", 1.0, "bad pairs for each good one"),
     flag("--seed", 0),
     flag("--options", [], "more options for nmt-clean"),
@@ -71,9 +72,8 @@ for start in range(0, total, 4000):
 """
 
 
-def noise_makers(pairs: Sequence[Pair], rng: random.Random) -> dict[str, Callable[[int], Pair]]:
+def noise_makers(pairs: Sequence[Pair], foreign: Sequence[str], rng: random.Random) -> dict[str, Callable[[int], Pair]]:
     """For each kind of noise, a function from a good pair's index to a bad pair."""
-    foreign = read_stripped(NTREX / "news.zh") + read_stripped(DATA / "ua-gec" / "train.tgt.gz")
     tested = [(source, target) for paths in _TEST_SETS for source, target in read_aligned(paths)]
     by_length = sorted(range(len(pairs)), key=lambda index: (len(pairs[index][1]), rng.random()))
     of_like_length = dict(zip(by_length, by_length[1:] + by_length[-2:-1], strict=True))
@@ -123,10 +123,10 @@ def noise_makers(pairs: Sequence[Pair], rng: random.Random) -> dict[str, Callabl
     }
 
 
-def mix(pairs: Sequence[Pair], noise: float, seed: int) -> list[tuple[str, Pair]]:
+def mix(pairs: Sequence[Pair], foreign: Sequence[str], noise: float, seed: int) -> list[tuple[str, Pair]]:
     """The kind and the text of each pair of the dirty corpus."""
     rng = random.Random(seed)
-    makers = noise_makers(pairs, rng)
+    makers = noise_makers(pairs, foreign, rng)
     placed = [(float(index), "good", pair) for index, pair in enumerate(pairs)]
     for number in range(round(noise * len(pairs))):
         kind, index = list(makers)[number % len(makers)], rng.randrange(len(pairs))
@@ -158,7 +158,7 @@ def run(args: Namespace, work: Path) -> None:
     names = ["path"] if len(args.corpus) == 1 else ["src", "tgt"]
     corpus = nmt.CorpusConfig(**dict(zip(names, args.corpus, strict=True)))
     good = [(one[0], one[1]) for one in read_pairs(corpus, "--corpus", "utf-8") if all(one)]
-    mixed = mix(good, args.noise, args.seed)
+    mixed = mix(good, [line for path in args.foreign for line in read_stripped(path)], args.noise, args.seed)
     dirty = write_sides(work, "dirty", lambda: (pair for _, pair in mixed))
     options = [f"test_sets=[{','.join(path for paths in _TEST_SETS for path in paths)}]", *args.options]
     options += [f"rejected={work / 'rejected.tsv'}"]

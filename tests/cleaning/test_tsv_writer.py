@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nmt.cleaning.tsv_writer import format_tsv
 from nmt.io.pairs import parse_pairs
-from nmt.io.tsv_writer import format_tsv
 
 PLAIN = [(f"Sentence {number}", f"Satz {number}") for number in range(2500)]
 CELLS = ["source", "target", "src", "tgt", "English", "German", "en", "de", "Title:", "1", "S a", "{", '{"src": "a"}']
