@@ -1,11 +1,11 @@
 """`nmt.clean`, and the pass over a corpus that `nmt-clean` shares with it."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
@@ -20,9 +20,10 @@ from nmt.data.filters import language_id
 from nmt.data.filters.duplicates import HashSet
 from nmt.data.filters.rules import Rules
 from nmt.errors import UserError, unknown
+from nmt.io.files import catch_write_errors
 from nmt.io.lines import STANDARD_STREAM
 from nmt.io.outputs import check_outputs, open_output
-from nmt.io.pairs import Pair, is_column_pair
+from nmt.io.pairs import Pair, PairRow, is_column_pair
 from nmt.log import log
 from nmt.options import check_options, path_list
 from nmt.text.languages import base_language, describe_language, real_language
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 _MAX_WORKERS = 8  # one process reads and writes for them all
 _PAIRS_PER_WORKER = 20_000  # fewer are not worth its start
+_RejectedWriter = Callable[[list[tuple[PairRow, str]]], None]  # takes rows and their reasons
 _INPUT_OPTIONS = ("path", "src", "tgt", "columns", "pairs")
 
 
@@ -58,9 +60,9 @@ def clean_corpus(config: CleanConfig) -> CleanReport:
     report, skip = CleanReport(), path_list(config.skip)
     with ExitStack() as stack:
         output = stack.enter_context(open_output(os.fspath(config.output)))
-        rejected = stack.enter_context(open_output(os.fspath(config.rejected))) if config.rejected else None
+        write_rejected = stack.enter_context(_open_rejected(config.rejected))
         test_texts = read_test_sets(path_list(config.test_sets), config.data.encoding)
-        translator = stack.enter_context(_load_model(config)) if config.model else None
+        model = _load_model(config, stack) if config.model else None
         corpus = Corpus(config.data, stack)
         if not corpus.size:
             raise UserError("the corpus has no pairs; check data.path, or data.src and data.tgt")
@@ -71,15 +73,13 @@ def clean_corpus(config: CleanConfig) -> CleanReport:
         sample = _apply_last_rules(workers.apply(rules, map(Block, in_blocks(corpus.sample))), HashSet(), None)
         rules.learn_alignment(passed := [pair for block in sample for pair in block.pairs()])
         _describe(rules, config)
-        model = None
-        if translator:
-            from nmt.cleaning.model_filter import ModelFilter  # late, so that the rules alone never wait for torch
-
-            model = ModelFilter(translator, config, passed)
+        if model:
+            model.calibrate(passed)
         blocks = workers.apply(rules, map(Block, corpus.blocks()))
         bar = stack.enter_context(tqdm(total=corpus.size, unit=" pairs", leave=False, delay=1, disable=None))
         finished = _apply_last_rules(blocks, None if "duplicate" in skip else HashSet(), model)
-        output.writelines(format_tsv(_record(finished, report, rejected, bar)))
+        with catch_write_errors(config.output):  # or the error would name the file that was opened last
+            output.writelines(format_tsv(_record(finished, report, write_rejected, bar)))
     log.info(report)
     _explain_losses(report, config)
     return report
@@ -109,14 +109,14 @@ def _check(config: CleanConfig) -> None:
     check_outputs(inputs, [(key, path) for key in ("output", "rejected") if (path := getattr(config, key))])
 
 
-def _load_model(config: CleanConfig) -> Any:
-    from nmt.decode.translator import Translator
+def _load_model(config: CleanConfig, stack: ExitStack) -> "ModelFilter":
+    from nmt.cleaning.model_filter import ModelFilter  # late, so that the rules alone never wait for torch
     from nmt.formats.overwrite_guard import reject_model_file
 
     for key in ("output", "rejected"):
         if path := getattr(config, key):
             reject_model_file(key, path)
-    return Translator.load(config.model or "", devices=config.devices)
+    return ModelFilter(config, stack)
 
 
 def _describe(rules: Rules, config: CleanConfig) -> None:
@@ -153,17 +153,29 @@ def _apply_last_rules(blocks: Iterable[Block], seen: HashSet | None, model: "Mod
         yield block
 
 
-def _record(blocks: Iterable[Block], report: CleanReport, rejected: IO[str] | None, bar: tqdm) -> Iterator[Pair]:
+@contextmanager
+def _open_rejected(path: str | None) -> Iterator[_RejectedWriter]:
+    if not path:
+        yield lambda rows: None
+        return
+
+    def write(rows: list[tuple[PairRow, str]]) -> None:
+        with catch_write_errors(path):
+            file.writelines("\t".join([*escaped(row), reason, f"{row.number}\n"]) for row, reason in rows)
+
+    with open_output(os.fspath(path)) as file:
+        yield write
+
+
+def _record(blocks: Iterable[Block], report: CleanReport, write_rejected: _RejectedWriter, bar: tqdm) -> Iterator[Pair]:
     """Count all rows, write those that are rejected, and yield the others."""
     for block in blocks:
-        for row, reason in zip(block.rows, block.reasons, strict=True):
-            if not reason:
-                report.kept += 1
-                yield row.source, row.target
-                continue
+        rejected = [(row, reason) for row, reason in zip(block.rows, block.reasons, strict=True) if reason]
+        for row, reason in rejected:
             report.count_rejected(row, reason)
-            if rejected:
-                rejected.write("\t".join([*escaped(row), reason, f"{row.number}\n"]))
+        write_rejected(rejected)
+        report.kept += len(block.rows) - len(rejected)
+        yield from block.pairs()
         bar.update(len(block.rows))
 
 

@@ -39,4 +39,4 @@ class CleanConfig:
         None, "With model, reject pairs with a lower log-probability per token. Unset: chosen from a sample."
     )
     source_prefix: str = option("", "With model, text to put before each source, such as a tag or T5's task.")
-    devices: str = option("auto", "With model, where it runs, as in nmt-translate.")
+    devices: Any = option("auto", "With model, where it runs, as in nmt-translate.")

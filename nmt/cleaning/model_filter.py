@@ -1,6 +1,8 @@
 """Rejecting the pairs that a translation model finds unlikely, by forced decoding."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +10,8 @@ from nmt.cleaning.config import CleanConfig
 from nmt.data.filters.classifier import find_threshold, include_outliers
 from nmt.decode.translator import Translator
 from nmt.errors import UserError
+from nmt.formats.model_folder import load_spec
+from nmt.formats.resolve import find_model
 from nmt.io.pairs import Pair
 from nmt.log import log
 
@@ -15,9 +19,31 @@ _SAMPLE_SIZE = 1000
 
 
 class ModelFilter:
-    def __init__(self, translator: Translator, config: CleanConfig, sample: Sequence[Pair]) -> None:
-        self._translator, self._config = translator, config
-        self._min_score = self._choose_min_score(sample) if config.min_score is None else config.min_score
+    def __init__(self, config: CleanConfig, stack: ExitStack) -> None:
+        """Load the model, until `stack` closes."""
+        folder = find_model(config.model or "")
+        self._translator = stack.enter_context(Translator.load(folder, devices=config.devices))
+        self._options: dict[str, Any] = {"source_prefix": config.source_prefix}
+        spec = load_spec(folder)
+        if spec.usage.target_lang or spec.usage.language_tags or spec.tokenizers.target.vocabulary.languages:
+            self._options |= {"source_lang": config.source_lang, "target_lang": config.target_lang}
+        self._min_score = config.min_score
+        self._score([])  # so that a wrong language is reported before the corpus is read
+
+    def calibrate(self, sample: Sequence[Pair]) -> None:
+        """Unless it is given, choose `min_score` by comparing the sample with its sources paired with other targets."""
+        if self._min_score is not None:
+            return
+        sample = sample[:_SAMPLE_SIZE]
+        shuffled = [(source, sample[index - 1][1]) for index, (source, _) in enumerate(sample)]
+        real, spoilt = (-scores[np.isfinite(scores)] for scores in map(self._score, (sample, shuffled)))
+        if (threshold := find_threshold(real, spoilt)) is None:
+            raise UserError(
+                f"a sample of {len(sample)} pairs does not show how this model scores bad ones; "
+                "give min_score, such as -5, or a model that suits the corpus"
+            )
+        self._min_score = -include_outliers(threshold, real, spoilt)
+        log.info(f"Using min_score={self._min_score:.2f}.")
 
     def rejects(self, pairs: Sequence[Pair]) -> np.ndarray:
         """A pair that is too long to score is kept."""
@@ -25,20 +51,5 @@ class ModelFilter:
         return np.isfinite(scores) & (scores < self._min_score)
 
     def _score(self, pairs: Sequence[Pair]) -> np.ndarray:
-        options = {name: getattr(self._config, name) for name in ("source_prefix", "source_lang", "target_lang")}
-        scores = self._translator.score([pair[0] for pair in pairs], [pair[1] for pair in pairs], **options)
+        scores = self._translator.score([pair[0] for pair in pairs], [pair[1] for pair in pairs], **self._options)
         return np.array([one.score for one in scores])
-
-    def _choose_min_score(self, sample: Sequence[Pair]) -> float:
-        """Compare the sample's scores with those of its sources paired with other targets."""
-        sample = sample[:_SAMPLE_SIZE]
-        shuffled = [(source, sample[index - 1][1]) for index, (source, _) in enumerate(sample)]
-        real, spoilt = (-scores[np.isfinite(scores)] for scores in map(self._score, (sample, shuffled)))
-        if (threshold := find_threshold(real, spoilt)) is None:
-            raise UserError(
-                f"on a sample of {len(sample)} pairs, this model's scores do not tell translations from random pairs; "
-                "give min_score, such as -5, or a model that suits the corpus"
-            )
-        threshold = include_outliers(threshold, real, spoilt)
-        log.info(f"Using min_score={-threshold:.2f}.")
-        return -threshold

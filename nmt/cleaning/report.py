@@ -8,7 +8,6 @@ from nmt.io.lines import UNDECODABLE
 from nmt.io.pairs import PairRow
 
 _EXAMPLES, _EXAMPLE_WIDTH = 2, 50
-_ESCAPES = {ord("\t"): r"\t", ord("\r"): r"\r", ord(UNDECODABLE): "\ufffd"}
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 
 
@@ -36,7 +35,11 @@ class CleanReport:
 
 def escaped(row: PairRow) -> tuple[str, str]:
     """The sides as cells of TSV: a tab is written as \\t, and a bad byte as U+FFFD."""
-    return row.source.translate(_ESCAPES), row.target.translate(_ESCAPES)
+    source, target = (
+        text.replace("\t", r"\t").replace("\r", r"\r").replace(UNDECODABLE, "\ufffd")
+        for text in (row.source, row.target)
+    )
+    return source, target
 
 
 def _shown(text: str) -> str:

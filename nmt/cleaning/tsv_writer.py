@@ -20,7 +20,9 @@ _MAX_CHARACTERS = 100_000  # of a pair; the reader takes quoted cells of up to 1
 def fits_tsv(source: str, target: str) -> bool:
     """Whether plain TSV can hold these stripped texts."""
     both = source + target
-    has_bad_character = "\t" in both or "\r" in both or UNDECODABLE in both or source.startswith("\ufeff")
+    has_bad_character = (
+        "\t" in both or "\r" in both or "\0" in both or UNDECODABLE in both or source.startswith("\ufeff")
+    )
     return not has_bad_character and len(both) <= _MAX_CHARACTERS
 
 

@@ -4,7 +4,7 @@ import json
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from nmt.errors import UserError, shorten
@@ -110,7 +110,12 @@ def parse_rows(
     """
     first_lines, lines = peek(lines)
     first = first_lines[0] if first_lines else ""
-    if (first.lstrip().startswith(("{", "[")) and "\t" not in first) or any(map(_json_object, first_lines)):
+    is_json = (first.lstrip().startswith(("{", "[")) and "\t" not in first) or any(map(_json_object, first_lines))
+    if is_json and not is_strict:  # a dirty table may start with a line of code
+        head = list(islice(lines, LOOKAHEAD_LINES))
+        is_json = not has_tabs(head) or most_lines_match(head, _json_object)
+        lines = chain(head, lines)
+    if is_json:
         yield from _parse_json(lines, name, columns, option, is_strict)
         return
     table = Table(lines, name, columns, option, is_prose=True, is_strict=is_strict)

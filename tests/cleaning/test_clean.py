@@ -137,6 +137,22 @@ def test_bad_rows_are_rejected_and_the_rest_is_read(clean, save, good, bad):
     assert clean(save(b"".join(lines))) == (GOOD[:30], {4 + 4 * index: "malformed" for index in range(len(bad))})
 
 
+def test_a_table_may_start_with_a_line_of_json(clean, save):
+    assert clean(save('{"id": 1}\n' + tsv([A, B]))) == ([A, B], {1: "malformed"})
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_every_row_of_random_text_is_kept_or_rejected(clean, seed):
+    rng = random.Random(seed)
+    pieces = rng.sample(
+        ['"', "<a>", "\0", "\u2028", "\ufeff", "ß", "中", "...", " ", "word ", "7", "\t", "\U0010ffff"], 4
+    )
+    pairs = [tuple("".join(rng.choices(pieces, k=rng.randrange(30))) for _ in "st") for _ in range(600)]
+    kept, reasons = clean(pairs, skip=["mojibake", "markup"], source_lang="en", target_lang="de")
+    trimmed = [tuple(text.removeprefix("\ufeff").strip() for text in pair) for pair in pairs]
+    assert kept == [pair for number, pair in enumerate(trimmed, 1) if number not in reasons]
+
+
 def test_aligned_files_keep_their_line_numbers_and_the_rejected_text(clean, save, tmp_path):
     source, target = save(f"{A[0]}\n\na\tb\n".encode() + b"\xff\n" + B[0].encode(), "en"), f"{A[1]}\nx\ny\nz\n{B[1]}\n"
     assert clean(nmt.CorpusConfig(src=source, tgt=save(gzip.compress(target.encode()), "de")))[0] == [A, B]
@@ -229,7 +245,7 @@ def test_the_rules_need_no_torch():
 def test_a_model_rejects_the_pairs_that_it_scores_low(clean, trained, translator):
     wrong = [(one[0], other[1]) for one, other in zip(GOOD[300:400], GOOD[400:], strict=False)]
     pairs, options = GOOD[:300] + wrong, {"model": trained, "devices": "cpu", "skip": ["misaligned", "truncated"]}
-    _, reasons = clean(pairs, **options)
+    _, reasons = clean(pairs, target_lang="de", **options)  # which this model does not record
     assert sum(number > 300 for number in reasons) > 85 and sum(number <= 300 for number in reasons) < 9
     scores = [one.score for one in translator.score(*zip(*pairs, strict=True))]
     _, reasons = clean(pairs, min_score=-2.0, **options)

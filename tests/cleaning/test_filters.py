@@ -174,6 +174,9 @@ def test_any_name_of_a_language_and_one_that_cld2_does_not_know():
         ({(ENGLISH, GERMAN): 4, (ENGLISH, ENGLISH): 5}, ("en", "de")),
         ({(ENGLISH, ENGLISH): 19, (ENGLISH, GERMAN): 1}, ("en", "en")),
         ({(ENGLISH, GERMAN): 3, (ENGLISH, FRENCH): 3, (ENGLISH, RUSSIAN): 3}, ("en", None)),
+        ({(ENGLISH, GERMAN): 2, (ENGLISH, ENGLISH): 8}, ("en", "de")),
+        ({(ENGLISH, GERMAN): 5, (ENGLISH, ENGLISH.lower()): 6}, ("en", "de")),
+        ({(ENGLISH, GERMAN): 3, (ENGLISH, ENGLISH.lower()): 7}, ("en", "en")),
         ({}, (None, None)),
     ],
 )

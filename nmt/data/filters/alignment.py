@@ -45,10 +45,9 @@ class AlignmentFilter:
         self._thresholds = np.array([[_mirror_threshold(shortfalls[side, lacks_stop[side]])] for side in (0, 1)])
         self._misaligned: Classifier | None = None
         self._truncated: dict[int, Classifier] = {}
-        if len(sample) < MIN_PAIRS:
+        if (is_left := ~self._is_cut_off(real)).sum() < MIN_PAIRS:
             return
 
-        is_left = ~self._is_cut_off(real)
         rows = np.flatnonzero(is_left)[:_MAX_SPOILT]
         rows = rows[np.lexsort((real.log_length[1, rows], folds[rows]))]  # so that the lengths still match
         spoilt = [(sample[row][0], sample[other][1]) for row, other in zip(rows, np.roll(rows, 1), strict=True)]

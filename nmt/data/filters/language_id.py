@@ -55,12 +55,12 @@ def detect_languages(sample: Sequence[Pair]) -> Languages:
     if not is_installed():
         return None, None
     long = [pair for pair in sample if min(len(text.encode()) for text in pair) >= _MIN_BYTES]
-    found = [(identify(source), identify(target)) for source, target in long]
-    # Untranslated pairs may outnumber the good ones.
-    if 5 * len(differing := [pair for pair in found if pair[0] != pair[1] and all(pair)]) > len(found):
-        usual = Counter(differing).most_common(1)[0][0]
-    else:
-        usual = Counter(found).most_common(1)[0][0] if found else (None, None)
+    # Copies may outnumber the translations. If they are nearly all that there is, the corpus is a corrector's.
+    changed = [pair for pair in long if pair[0] != pair[1]]
+    found = [(identify(one), identify(other)) for one, other in (changed if 10 * len(changed) > len(long) else long)]
+    common = [pair for pair, count in Counter(found).most_common(2) if count >= _MIN_SHARE * len(found)]
+    bilingual = [pair for pair in common if pair[0] != pair[1] and all(pair)]
+    usual = next(iter(bilingual + [pair for pair, _ in Counter(found).most_common(1)]), (None, None))
 
     def is_clear(side: int) -> bool:
         counts = Counter(pair[side] for pair in found)
