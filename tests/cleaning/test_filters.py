@@ -130,6 +130,7 @@ def test_pieces_of_web_pages_are_markup(text):
         ("See https://example.com/a for more.", "Mehr steht auf https://example.com/a."),
         ("he said &quot; it &apos;s r &amp; b &quot;", "er sagte &quot; r &amp; b &quot;"),
         ("If a < b and c > d, stop; else go on.", "Wenn a < b und c > d, halt; sonst weiter."),
+        ("the measures in Article 3(2);", "die Maßnahmen in Artikel 3(2);"),
         ("1,000.50", "1.000,50"),
     ],
 )

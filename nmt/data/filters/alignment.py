@@ -72,14 +72,14 @@ class AlignmentFilter:
         return self._misaligned is not None
 
     def judge(self, pairs: Sequence[Pair]) -> tuple[np.ndarray, np.ndarray]:
-        """Whether each pair is misaligned, and whether it is truncated."""
+        """Whether each pair is truncated, and whether it is misaligned."""
         measures = self._measure(pairs)
         is_misaligned, is_truncated = np.zeros(len(pairs), bool), self._is_cut_off(measures)
         if self._misaligned:
             is_misaligned = self._misaligned.rejects(_misalignment_features(measures))
         for side, classifier in self._truncated.items():
             is_truncated |= classifier.rejects(self._truncation_features(measures, side))
-        return is_misaligned, is_truncated
+        return is_truncated, is_misaligned
 
     def _measure(self, pairs: Sequence[Pair], folds: np.ndarray | None = None) -> _Measures:
         texts = list(zip(*pairs, strict=True))

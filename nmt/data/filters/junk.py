@@ -34,7 +34,7 @@ _ENTITY = re.compile(r"&(?!(?:amp|lt|gt|quot|apos|#91|#93|#124);)(?:[A-Za-z]{2,8
 _CODE = re.compile(
     r"\{\s*[\w-]+\s*:\s[^{}]*\}|\{[\w-]+:[^{}]*;|[a-z]:\s?(?:\d+(?:px|em)|#[\da-f]{3,6});|\{\s*\"\w+\"\s*:"  # CSS, JSON
     r"|\bfunction\b[\w ]*\([\w, ]*\)\s*\{|\b(?:var|let|const) \w+ ?= ?\S"
-    r"|\b(?:document|window)\.\w+ ?[(=.]|\w\(.{,80}\);\s*\}?$"
+    r"|\b(?:document|window)\.\w+ ?[(=.]|(?:\.[a-z]\w+\(|\w\(['\")]).{,80};\s*\}?$"
 )
 _MENU_SEPARATOR = re.compile(r"\s[|»›>•·/]+\s|\w\|\w")
 _TAG = re.compile(r"</?[\w:-]+(?:\s[^<>=]*=[^<>]*)?\s?/?>")

@@ -33,7 +33,8 @@ class Rules:
         test_texts: HashSet | None = None,
     ) -> None:
         self._skip, self._test_texts = set(skip), test_texts or HashSet()
-        self._learn_languages([pair for pair in sample[:_MAX_IDENTIFIED] if not is_markup(pair)], languages)
+        first = dict.fromkeys(sample[:_MAX_IDENTIFIED])
+        self._learn_languages([pair for pair in first if not is_markup(pair)], languages)
         self.alignment: AlignmentFilter | None = None
 
     def learn_alignment(self, passed: Sequence[Pair]) -> None:
@@ -59,7 +60,7 @@ class Rules:
         reasons = list(map(self._first_broken_rule, pairs, sources, targets, is_tested.tolist()))
         if self.alignment and (rows := [row for row, reason in enumerate(reasons) if not reason]):
             verdicts = self.alignment.judge([pairs[row] for row in rows])
-            for name, is_rejected in zip(("truncated", "misaligned"), verdicts[::-1], strict=True):
+            for name, is_rejected in zip(("truncated", "misaligned"), verdicts, strict=True):
                 for row in compress(rows, is_rejected) if name not in self._skip else ():
                     reasons[row] = name
         compared = pairs if self.is_monolingual else zip(sources, targets, strict=True)
