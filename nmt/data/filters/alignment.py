@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
-from nmt.data.filters.classifier import COST, MIN_PAIRS, Classifier, train_classifier, widen
+from nmt.data.filters.classifier import COST, MIN_PAIRS, Classifier, include_outliers, train_classifier
 from nmt.data.filters.lexicon import Lexicon, assign_folds
 from nmt.data.filters.words import split_into_words
 from nmt.io.pairs import Pair
@@ -45,16 +45,17 @@ class AlignmentFilter:
         self._thresholds = np.array([[_mirror_threshold(shortfalls[side, lacks_stop[side]])] for side in (0, 1)])
         self._misaligned: Classifier | None = None
         self._truncated: dict[int, Classifier] = {}
-        if len(sample) < MIN_PAIRS:
+        if (is_left := ~self._is_cut_off(real)).sum() < MIN_PAIRS:
             return
 
-        is_left = ~self._is_cut_off(real)
         rows = np.flatnonzero(is_left)[:_MAX_SPOILT]
         rows = rows[np.lexsort((real.log_length[1, rows], folds[rows]))]  # so that the lengths still match
         spoilt = [(sample[row][0], sample[other][1]) for row, other in zip(rows, np.roll(rows, 1), strict=True)]
         features, shuffled = _misalignment_features(real), _misalignment_features(self._measure(spoilt))
         if classifier := train_classifier(features[is_left], shuffled):
-            self._misaligned = widen(classifier, features[is_left], shuffled)
+            weights, threshold = classifier
+            threshold = include_outliers(threshold, features[is_left] @ weights, shuffled @ weights)
+            self._misaligned = Classifier(weights, threshold)
             is_left &= ~self._misaligned.rejects(features)
 
         rows = np.flatnonzero(is_left & (abs(shortfalls[0]) < _TYPICAL_SHORTFALL))[:_MAX_SPOILT]
@@ -71,14 +72,14 @@ class AlignmentFilter:
         return self._misaligned is not None
 
     def judge(self, pairs: Sequence[Pair]) -> tuple[np.ndarray, np.ndarray]:
-        """Whether each pair is misaligned, and whether it is truncated."""
+        """Whether each pair is truncated, and whether it is misaligned."""
         measures = self._measure(pairs)
         is_misaligned, is_truncated = np.zeros(len(pairs), bool), self._is_cut_off(measures)
         if self._misaligned:
             is_misaligned = self._misaligned.rejects(_misalignment_features(measures))
         for side, classifier in self._truncated.items():
             is_truncated |= classifier.rejects(self._truncation_features(measures, side))
-        return is_misaligned, is_truncated
+        return is_truncated, is_misaligned
 
     def _measure(self, pairs: Sequence[Pair], folds: np.ndarray | None = None) -> _Measures:
         texts = list(zip(*pairs, strict=True))
