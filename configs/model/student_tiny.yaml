@@ -5,5 +5,5 @@ encoder_layers: 6
 decoder_layers: 1
 width: 128
 feed_forward: 256
-heads: 4
+heads: 2
 dropout: 0.1

@@ -26,6 +26,7 @@ class Limits(NamedTuple):
     encoder_tokens: int  # padded tokens per encoder call, in continuous batching
     batch_tokens: int  # padded tokens in a fixed batch
     padding: int = 32  # tokens per encoder call. Beyond it, another call is cheaper.
+    refill: float = 1 / 16  # the fraction of slots that must be free for a refill, so that the encoder gets a batch
     drafts_per_core: int | None = 4  # more sentences keep a CPU busy, so greedy search is faster; None on a GPU
 
     def slots(self, key: PoolKey) -> int:
@@ -35,7 +36,7 @@ class Limits(NamedTuple):
 
 # CORE_LIMITS is for one engine per core: a core gains nothing from larger batches, and small ones balance better.
 CORE_LIMITS, CPU_LIMITS = Limits(128, 64, 4096, 4096), Limits(1024, 1024, 4096, 4096)
-GPU_LIMITS = Limits(8192, 8192, 16_384, 131_072, 8192, None)
+GPU_LIMITS = Limits(8192, 8192, 16_384, 131_072, padding=8192, drafts_per_core=None)
 _CORE_LIMITS_WEIGHTS, _MAX_SCALE = 2**25, 8  # the size of a model from which CORE_LIMITS apply unscaled
 
 
@@ -53,8 +54,12 @@ def limits_for(device: torch.device, models: Sequence[Model], target: Vocabulary
     # A small model's step would be mostly Python, which also holds the GIL, so it gets larger batches.
     weights = model.config.min_parameters() + model.config.width * target.size
     scale, limits = min(max(_CORE_LIMITS_WEIGHTS // weights, 1), _MAX_SCALE), CORE_LIMITS
-    hypotheses = min(limits.hypotheses * scale, limits.sentences * _MAX_SCALE)
-    return limits._replace(hypotheses=hypotheses, sentences=limits.sentences * scale, padding=limits.padding * scale)
+    return limits._replace(
+        hypotheses=min(limits.hypotheses * scale, limits.sentences * _MAX_SCALE),
+        sentences=limits.sentences * scale,
+        padding=limits.padding * scale,
+        refill=limits.refill * scale,
+    )
 
 
 class Replica:

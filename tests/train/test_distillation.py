@@ -142,7 +142,9 @@ def test_a_student_of_an_import_takes_its_first_layers_and_its_languages(name, c
     teacher = multilingual.published(name) if name == "mbart" else pretrained.checkpoint(name)
     sizes = {key: getattr(load_spec(teacher).config, key) for key in ("width", "feed_forward", "heads")}
     config.teacher, config.model = str(teacher), nmt.TransformerConfig(**sizes, encoder_layers=2, decoder_layers=1)
-    config.data = nmt.DataConfig(train=[(source[:12].strip(), target[:12]) for source, target in PAIRS[:60]], grow_vocab=False)
+    config.data = nmt.DataConfig(
+        train=[(source[:12].strip(), target[:12]) for source, target in PAIRS[:60]], grow_vocab=False
+    )
     config.distillation.beam = 1
     if name == "mbart":
         config.source_lang, config.target_lang = "en", "de"

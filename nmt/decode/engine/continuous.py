@@ -26,7 +26,6 @@ from nmt.models.contract import ContinuousBatchingModel
 from nmt.models.kv_cache import CacheShape, KVCache
 from nmt.models.state import Memory
 
-_REFILL_FRACTION = 1 / 16  # refill once this fraction of the slots are free, so that the encoder gets a batch
 _SOURCE_MULTIPLE = 16  # a GPU pads sources to a multiple of this, so that few graphs are needed
 
 
@@ -76,7 +75,7 @@ class ContinuousPool(SteppingPool):
         if not self._can_refill:
             return super().room(waiting)
         free = self.size - len(self.running)
-        return free if free >= min(waiting, self.size * _REFILL_FRACTION) else 0, math.inf
+        return free if free >= min(waiting, self.size * self._replica.limits.refill) else 0, math.inf
 
     def _encode(self, slots: np.ndarray, on_device: Tensor, segments: Sequence[Segment]) -> None:
         self._active = None

@@ -22,9 +22,14 @@ _Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]  # those of a `Shortlist`
 
 
 def learn_shortlist(
-    sources: _Ids, targets: _Ids, tokenizers: Tokenizers, directions: Iterable[str], frequent: int | None = None
+    sources: _Ids,
+    targets: _Ids,
+    tokenizers: Tokenizers,
+    directions: Iterable[str],
+    frequent: int | None = None,
+    aim: float = _COVERAGE,
 ) -> Shortlist:
-    """Unless `frequent` is given, take as many frequent tokens as it needs to cover held-out targets."""
+    """Unless `frequent` is given, take as many frequent tokens as it needs to cover `aim` of held-out targets."""
     if len(sources) < _MIN_PAIRS:
         raise UserError(f"a shortlist cannot be learnt from {len(sources)} sentences; give some tens of thousands")
     copies = copied_tokens(sources, tokenizers)
@@ -35,7 +40,7 @@ def learn_shortlist(
     frequent, *smaller = [frequent] if frequent else [counts.seen, *(one for one in _SIZES[::-1] if one < counts.seen)]
     coverage = _coverage(trial.shortlist(frequent), held_out)
     for size in smaller:
-        if (lower := _coverage(trial.shortlist(size), held_out)) < _COVERAGE:
+        if (lower := _coverage(trial.shortlist(size), held_out)) < aim:
             break
         frequent, coverage = size, lower
     arrays = counts.shortlist(frequent)

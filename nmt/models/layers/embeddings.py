@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from nmt.data.tokenizers.vocabulary import TOKEN_BITS, Vocabulary, token_ids
 from nmt.ops.activation import dropout
@@ -16,6 +18,19 @@ def sinusoids(positions: Tensor, width: int, like_fairseq: bool = False) -> Tens
 
     fairseq counts positions from 2, and its lowest frequency is exactly 1/10,000.
     """
+    if (
+        positions.is_cpu and positions.numel() and torch.is_inference_mode_enabled()
+    ):  # a lookup is several times as fast
+        return F.embedding(positions, _sinusoid_table(1 << int(positions.max()).bit_length(), width, like_fairseq))
+    return _compute_sinusoids(positions, width, like_fairseq)
+
+
+@lru_cache(maxsize=32)
+def _sinusoid_table(size: int, width: int, like_fairseq: bool) -> Tensor:
+    return _compute_sinusoids(torch.arange(size), width, like_fairseq)
+
+
+def _compute_sinusoids(positions: Tensor, width: int, like_fairseq: bool) -> Tensor:
     positions, span = (positions + 2, max(width - 2, 1)) if like_fairseq else (positions, width)
     steps = torch.arange(0, width, 2, device=positions.device, dtype=torch.float32)
     angles = positions[..., None] * torch.exp(steps * (-math.log(10_000) / span))

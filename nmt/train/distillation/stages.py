@@ -26,6 +26,8 @@ from nmt.train.distillation.teacher import Teacher
 from nmt.train.plan import TrainPlan
 from nmt.train.run.folder import RunFolder
 
+_COVERAGE = 0.99  # of the shortlist. A student gets few of its teacher's rarest tokens right, so it misses them less.
+
 
 class Distilled(NamedTuple):
     config: TrainConfig  # with the teacher's translations as corpora, and any of its layers as init
@@ -80,6 +82,6 @@ def _write_shortlist(plan: TrainPlan, data: PreparedData, folder: RunFolder) -> 
         for key in keys
     }
     directions = [direction_name(tag, pair) for tag in plan.spec.usage.tags or [""] for pair in pairs]
-    learn_shortlist(data.source.lists(rows), data.target.lists(rows), tokenizers, directions).save(
+    learn_shortlist(data.source.lists(rows), data.target.lists(rows), tokenizers, directions, aim=_COVERAGE).save(
         folder.path / SHORTLIST
     )

@@ -10,7 +10,17 @@ from pathlib import Path
 import nmt
 from nmt.io.lines import read_lines
 from nmt.io.pairs import parse_pairs
-from tools.bench.measure import DATA, NTREX, REPEATS, flag, median_rates, print_table, processor, read_stripped, search_rate
+from tools.bench.measure import (
+    DATA,
+    NTREX,
+    REPEATS,
+    flag,
+    median_rates,
+    print_table,
+    processor,
+    read_stripped,
+    search_rate,
+)
 
 FLAGS = [
     flag("--model", "google-t5/t5-small"),
@@ -40,6 +50,8 @@ def run(args: Namespace, work: Path) -> None:
         scores = [nmt.score(translator.translate(lines, **one), references)["bleu"] for one in systems.values()]
         timers = {name: search_rate(translator, lines[: args.timed_lines], **one) for name, one in systems.items()}
         before, after = median_rates(timers, args.repeats).values()
-        rows.append([beam, f"{after:,.0f}", f"{before:,.0f}", f"{after / before:.2f}", "{1:.2f}/{0:.2f}".format(*scores)])
+        rows.append(
+            [beam, f"{after:,.0f}", f"{before:,.0f}", f"{after / before:.2f}", "{1:.2f}/{0:.2f}".format(*scores)]
+        )
     print(f"{processor()}; {args.precision}; target tokens/s")
     print_table(["beam", "with a shortlist", "without", "ratio", "BLEU (with/without)"], rows)

@@ -49,7 +49,10 @@ def run(args: Namespace, work: Path) -> None:
 
     scores = {name: bleu(translate(name), TEST) for name in systems}
     short, long = rates(1), rates(args.repeat)
-    speeds = {name: [f"{short[name]:,.0f}", f"{rate:,.0f}", f"{rate / long['teacher, defaults']:.1f}"] for name, rate in long.items()}
+    speeds = {
+        name: [f"{short[name]:,.0f}", f"{rate:,.0f}", f"{rate / long['teacher, defaults']:.1f}"]
+        for name, rate in long.items()
+    }
     print(processor())
     rows = ([name, f"{score:.2f}", *speeds.get(name, [""] * 3)] for name, score in scores.items())
     print_table(["", "BLEU", f"{len(lines):,} lines", f"{len(lines) * args.repeat:,} lines", "ratio"], rows)
