@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 from typing import Any, get_origin
 
 from nmt.cli.command import FLAGS, Command
-from nmt.cli.schema import Option, format_value
+from nmt.cli.runner.schema import Option, format_value
 from nmt.models.config import load_preset, preset_names
 from nmt.options import base_type
 from nmt.train.config import read_recipe, recipe_names

@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
 from nmt import __version__
-from nmt.cli.schema import Option, Schema
-from nmt.cli.sweep import Job, separate_outputs
+from nmt.cli.runner.schema import Option, Schema
+from nmt.cli.runner.sweep import Job, separate_outputs
 from nmt.errors import UserError
 from nmt.log import reopen_closed
 
 if TYPE_CHECKING:
-    from nmt.cli.compose import JobPlan
+    from nmt.cli.runner.compose import JobPlan
 
 FLAGS = """Flags:
   -h, --help                  Show this help.
@@ -65,7 +65,7 @@ class Command(Schema):
         if flags.help or flags.version:
             print(self.help() if flags.help else f"{self.name} {__version__}")
             return
-        from nmt.cli.launcher import launch  # late, so that --help does not wait for Hydra
+        from nmt.cli.runner.launcher import launch  # late, so that --help does not wait for Hydra
         from nmt.train.run.config_yaml import to_yaml
 
         plan = self.plan(arguments)
@@ -75,8 +75,8 @@ class Command(Schema):
             launch(plan, self.run, self.summarize)
 
     def plan(self, arguments: list[str]) -> "JobPlan":
-        from nmt.cli.compose import plan_jobs
-        from nmt.cli.config_loader import make_loader
+        from nmt.cli.runner.compose import plan_jobs
+        from nmt.cli.runner.config_loader import make_loader
 
         flags = _parse_flags(arguments)
         loader = make_loader(self, self.name, flags.config_dir, flags.config_name)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from nmt.cli.command import Command
-from nmt.cli.sweep import Job
+from nmt.cli.runner.sweep import Job
 from nmt.embed.config import EmbedJob
 
 

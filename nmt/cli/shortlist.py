@@ -1,7 +1,7 @@
 """nmt-shortlist"""
 
 from nmt.cli.command import Command
-from nmt.cli.sweep import Job
+from nmt.cli.runner.sweep import Job
 from nmt.decode.shortlist.config import ShortlistConfig
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from nmt.cli.command import Command
-from nmt.cli.schema import Group, format_value
-from nmt.cli.sweep import Job
+from nmt.cli.runner.schema import Group, format_value
+from nmt.cli.runner.sweep import Job
 from nmt.errors import UserError
 from nmt.log import log
 from nmt.models.config import BUILT_IN, DEFAULT_PRESET, TransformerConfig, preset_names

@@ -1,7 +1,7 @@
 """nmt-translate"""
 
 from nmt.cli.command import Command
-from nmt.cli.sweep import Job
+from nmt.cli.runner.sweep import Job
 from nmt.decode.config import TranslateConfig
 
 

@@ -23,7 +23,8 @@ from nmt.decode.request import Job, Output, Results, Segment
 from nmt.decode.windows import Row, Window
 from nmt.errors import UserError
 
-_POOLS_AHEAD = 2  # keep this many pools' worth of segments queued, to refill slots while the oldest window is written
+# Segments to keep queued, in pools. They refill the slots while the oldest window waits for its slowest sentence.
+_MIN_POOLS_AHEAD, _POOLS_AHEAD, _MAX_SEGMENTS_AHEAD = 2, 8, 8192
 _GC_THRESHOLD, _SWITCH_SECONDS = 50_000, 1e-4
 
 
@@ -150,7 +151,7 @@ def _run_pipelined(
                     yield running.popleft().output
                 elif future.done():
                     future.result()  # raises if it failed; otherwise the next iteration advances it
-                elif new and _may_read_ahead(running, _POOLS_AHEAD * slots):
+                elif new and _may_read_ahead(running, slots):
                     break
                 else:
                     futures = [job.future for job in running if job.future]
@@ -176,8 +177,9 @@ def _start_jobs(
     yield None
 
 
-def _may_read_ahead(running: Sequence[_RunningJob[Any]], limit: int) -> bool:
+def _may_read_ahead(running: Sequence[_RunningJob[Any]], slots: int) -> bool:
     """Retries queue behind the first passes of later windows, so they are counted separately."""
+    limit = max(_MIN_POOLS_AHEAD * slots, min(_POOLS_AHEAD * slots, _MAX_SEGMENTS_AHEAD))
     first, later = ([job.size for job in running if job.is_in_first_pass is flag] for flag in (True, False))
     return sum(first[1:]) < limit and sum(later[1:]) < 2 * limit
 

@@ -34,6 +34,7 @@ _FORKED = (
     "nmt-score",
     "nmt-export",
     "nmt-clean",
+    "nmt-shortlist",
     "nmt-embed",
     "errant_compare",
 )

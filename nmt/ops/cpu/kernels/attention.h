@@ -267,6 +267,7 @@ bool attend(const Attention& call, HeadWidth head_width) {
 
 template <class T>
 bool attend(const Attention& call) {
+    if (call.head_width == 32) return attend<T>(call, Constant<32>{});
     return call.head_width == 64 ? attend<T>(call, Constant<64>{}) : attend<T>(call, call.head_width);
 }
 

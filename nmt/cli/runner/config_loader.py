@@ -23,7 +23,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from nmt.cli.schema import Schema, is_under
+from nmt.cli.runner.schema import Schema, is_under
 from nmt.errors import UserError
 from nmt.models.custom.config import TARGET_KEY
 from nmt.options import takes_text

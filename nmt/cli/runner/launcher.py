@@ -14,8 +14,8 @@ from hydra.errors import HydraException
 from hydra.types import HydraContext
 from omegaconf.errors import OmegaConfBaseException
 
-from nmt.cli.compose import JobPlan
-from nmt.cli.sweep import Job
+from nmt.cli.runner.compose import JobPlan
+from nmt.cli.runner.sweep import Job
 from nmt.errors import UserError, one_line
 from nmt.log import log
 from nmt.train.run.config_yaml import to_yaml

@@ -9,7 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from nmt.cli.schema import Schema
+from nmt.cli.runner.schema import Schema
 from nmt.errors import UserError
 from nmt.options import takes_list, takes_text
 from nmt.train.run.config_yaml import escape

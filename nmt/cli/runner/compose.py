@@ -19,10 +19,10 @@ from hydra.types import RunMode
 from omegaconf import BooleanNode, DictConfig, FloatNode, IntegerNode, OmegaConf, ValidationError
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from nmt.cli.config_loader import BASE, config_sources
-from nmt.cli.overrides import to_override
-from nmt.cli.schema import Schema, is_under
-from nmt.cli.sweep import Job, job_names
+from nmt.cli.runner.config_loader import BASE, config_sources
+from nmt.cli.runner.overrides import to_override
+from nmt.cli.runner.schema import Schema, is_under
+from nmt.cli.runner.sweep import Job, job_names
 from nmt.errors import UserError, unknown
 from nmt.models.custom.config import TARGET_KEY
 from nmt.options import Paths, base_type, check_options, takes_list, takes_text
