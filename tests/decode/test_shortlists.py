@@ -133,7 +133,17 @@ def test_a_learnt_shortlist_keeps_the_translations(translator, tmp_path, caplog)
     assert sum(map(str.__eq__, ours, whole)) >= 0.95 * len(LINES)
 
 
-def test_learning_finds_each_words_translation_among_random_neighbours(trained):
+def test_a_token_that_was_never_seen_still_gets_its_other_spellings(trained):
+    tokenizers = load_spec(trained).tokenizers
+    learnt = learning.learn_shortlist([[5]] * 20, [[6]] * 20, tokenizers, [""], frequent=1)
+    names = tokenizers.target.id_to_token()
+    (token,) = (token for token, name in names.items() if name == "▁M")
+    found = {names[other] for other in learnt.candidates[learnt.offsets[token] : learnt.offsets[token + 1]]}
+    assert found == {"M", "m", "▁M", "▁m"} & {*names.values()} > {"▁M"}
+
+
+def test_learning_finds_each_words_translation_among_random_neighbours(trained, monkeypatch):
+    monkeypatch.setattr(learning, "_spelling_variants", lambda _: np.zeros((2, 0), np.int64))
     tokenizers, rng = load_spec(trained).tokenizers, random.Random(0)
     sources = [rng.choices(range(10, 110), range(100, 0, -1), k=8) for _ in range(3000)]
     targets = [[token + 200 for token in source] + source[:1] for source in sources]

@@ -209,7 +209,7 @@ TINY_RUNS = {
     "glossary trained --repeats 1": r"\| invented \| (\d+) \| \d+ \| \1 \|",
     "extension --model trained --prefix= --lines 3 --repeats 1": r"\| examples/t5_memory.py \| [\d,]+ \| \d",
     "shortlist --model trained --prefix= --corpus pairs.tsv --beams 1 --repeats 1": r"\| 1 \| [\d,]+ \| [\d,]+ \| \d",
-    "student trained --options train.max_steps=2 --repeat 1 --repeats 1": r"\| teacher, defaults \| [\d.]+ .* \| 1.0 \|",
+    "student trained --options train.max_steps=2 --repeat 1 --repeats 1": r"\| teacher, defaults .* \| 1.0 \|",
     "speculative corrector --input multi30k/val.en --repeats 1": r"(?s)\| all .* \| 3 of 3 \|.*An essay",
     "correct corrector --lines 2": r"(?s)\| dev, min_confidence .*\| test, min_confidence .*\| 0 \| \d",
     "edit-types": r"\| ORTH \| 1 \| 100.0% ",

@@ -1,6 +1,8 @@
 """Learning a shortlist from tokenized pairs."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,13 +14,22 @@ from nmt.formats.shortlist import Shortlist, vocabulary_digest
 from nmt.log import log
 
 MAX_PAIRS = 200_000  # which bounds time and memory. Callers sample a larger corpus.
+_BPE_SPACE = "Ġ"  # byte-level BPE's mark is a letter
 _MIN_PAIRS, _MAX_HELD_OUT = 20, 2000
-_MAX_CANDIDATES, _MIN_PROBABILITY = 16, 0.001  # for each source token
+_MAX_CANDIDATES = 32  # for each source token
 _SIZES = [size << doublings for doublings in range(10) for size in (512, 768)]  # numbers of frequent tokens to try
-_COVERAGE, _LOW_COVERAGE = 0.997, 0.98  # of the held-out target tokens: the aim, and when to warn
+_LOW_COVERAGE = 0.98
 
 _Ids = Sequence[Sequence[int]]
 _Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]  # those of a `Shortlist`
+
+
+class Thresholds(NamedTuple):
+    coverage: float = 0.997  # of the held-out target tokens. t5-small loses about one BLEU for each missing percent.
+    probability: float = 1e-4  # of a candidate, given its source token
+
+
+_DEFAULT = Thresholds()
 
 
 def learn_shortlist(
@@ -27,23 +38,24 @@ def learn_shortlist(
     tokenizers: Tokenizers,
     directions: Iterable[str],
     frequent: int | None = None,
-    aim: float = _COVERAGE,
+    thresholds: Thresholds = _DEFAULT,
 ) -> Shortlist:
-    """Unless `frequent` is given, take as many frequent tokens as it needs to cover `aim` of held-out targets."""
+    """Unless `frequent` is given, take as many frequent tokens as it needs to cover held-out targets."""
     if len(sources) < _MIN_PAIRS:
         raise UserError(f"a shortlist cannot be learnt from {len(sources)} sentences; give some tens of thousands")
     copies = copied_tokens(sources, tokenizers)
     pairs = [([*{*one}], {*other}.difference(copy)) for one, other, copy in zip(sources, targets, copies, strict=True)]
     stride = max(len(pairs) // _MAX_HELD_OUT, 10)
-    trial = _Counts([pair for row, pair in enumerate(pairs) if row % stride], tokenizers)
-    counts, held_out = _Counts(pairs, tokenizers), list(zip(sources, targets, copies, strict=True))[::stride]
+    variants = _spelling_variants(tokenizers)
+    trial = _Counts([pair for row, pair in enumerate(pairs) if row % stride], variants, tokenizers)
+    counts, held_out = _Counts(pairs, variants, tokenizers), list(zip(sources, targets, copies, strict=True))[::stride]
     frequent, *smaller = [frequent] if frequent else [counts.seen, *(one for one in _SIZES[::-1] if one < counts.seen)]
-    coverage = _coverage(trial.shortlist(frequent), held_out)
+    coverage = _coverage(trial.shortlist(frequent, thresholds), held_out)
     for size in smaller:
-        if (lower := _coverage(trial.shortlist(size), held_out)) < aim:
+        if (lower := _coverage(trial.shortlist(size, thresholds), held_out)) < thresholds.coverage:
             break
         frequent, coverage = size, lower
-    arrays = counts.shortlist(frequent)
+    arrays = counts.shortlist(frequent, thresholds)
     summary = f"The shortlist has {len(arrays[0]):,} frequent tokens, and covers {coverage:.1%} of held-out text"
     if coverage < _LOW_COVERAGE:
         log.warning(f"{summary}, which will harm translations. Learn it from more text, or with more frequent tokens.")
@@ -62,10 +74,31 @@ def _coverage(arrays: _Arrays, examples: Sequence[tuple[Sequence[int], ...]]) ->
     return 1 - missed / max(sum(len(target) for _, target, _ in examples), 1)
 
 
+def _spelling_variants(tokenizers: Tokenizers) -> np.ndarray:
+    """Return [2, pairs]: source and target tokens that differ only in case, spacing or punctuation.
+
+    A name or a number is tokenized by its context, so "2018." in a source may need "2018" in its translation.
+    """
+
+    def bare(text: str) -> str:
+        return "".join(filter(str.isalnum, text.removeprefix(_BPE_SPACE))).casefold()
+
+    targets = defaultdict(list)
+    for token, text in tokenizers.target.id_to_token().items():
+        targets[bare(text)].append(token)
+    targets.pop("", None)
+    sources = tokenizers.source.id_to_token().items()
+    pairs = [(token, other) for token, text in sources for other in targets.get(bare(text), ())[:_MAX_CANDIDATES]]
+    return np.array(pairs, dtype=np.int64).reshape(-1, 2).T
+
+
 class _Counts:
     """The distinct source tokens of each pair, and the distinct target tokens that are not copies."""
 
-    def __init__(self, pairs: Sequence[tuple[Sequence[int], set[int]]], tokenizers: Tokenizers) -> None:
+    def __init__(
+        self, pairs: Sequence[tuple[Sequence[int], set[int]]], variants: np.ndarray, tokenizers: Tokenizers
+    ) -> None:
+        self._variants = variants
         self._source_size, self._size = tokenizers.source.vocabulary.size, tokenizers.target.vocabulary.size
         sources, targets = zip(*pairs, strict=True)
         (self._sources, source_rows), (self._targets, self._target_rows) = flatten(sources), flatten(targets)
@@ -74,7 +107,7 @@ class _Counts:
         self._by_frequency = np.argsort(-counts, kind="stable")  # SentencePiece's ids rank those that were not seen
         self._ranks, self.seen = np.argsort(self._by_frequency), int(np.count_nonzero(counts))
 
-    def shortlist(self, frequent: int) -> _Arrays:
+    def shortlist(self, frequent: int, thresholds: Thresholds) -> _Arrays:
         """Rank each source token's translations by two EM steps of IBM Model 1. More would overfit rare tokens."""
         is_rare = self._ranks[self._targets] >= frequent
         targets, rows = self._targets[is_rare], self._target_rows[is_rare]
@@ -88,6 +121,9 @@ class _Counts:
         probabilities = np.bincount(links, weights / np.bincount(occurrences, weights)[occurrences]) / totals
         order = np.lexsort((-probabilities, sources))  # the sources are sorted already
         _, ranks = ranges(np.bincount(sources))
-        kept = order[(ranks < _MAX_CANDIDATES) & (probabilities[order] >= _MIN_PROBABILITY)]
-        offsets = np.searchsorted(sources[kept], np.arange(self._source_size + 1))
-        return self._by_frequency[:frequent].copy(), candidates[kept], offsets
+        kept = order[(ranks < _MAX_CANDIDATES) & (probabilities[order] >= thresholds.probability)]
+        variants = self._variants[:, self._ranks[self._variants[1]] >= frequent]
+        sources, candidates = np.concatenate([variants, [sources[kept], candidates[kept]]], axis=1)
+        order = np.argsort(sources, kind="stable")  # so the variants rank first
+        offsets = np.searchsorted(sources[order], np.arange(self._source_size + 1))
+        return self._by_frequency[:frequent].copy(), candidates[order], offsets

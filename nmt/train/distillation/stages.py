@@ -11,7 +11,7 @@ import torch
 from nmt.data.prepare import read_valid
 from nmt.data.prepared import PreparedData, open_prepared
 from nmt.decode.config import TranslateConfig
-from nmt.decode.shortlist.learning import MAX_PAIRS, learn_shortlist
+from nmt.decode.shortlist.learning import MAX_PAIRS, Thresholds, learn_shortlist
 from nmt.decode.translate_file import translate_file
 from nmt.formats.shortlist import SHORTLIST, direction_name
 from nmt.io.files import write_bytes
@@ -26,7 +26,8 @@ from nmt.train.distillation.teacher import Teacher
 from nmt.train.plan import TrainPlan
 from nmt.train.run.folder import RunFolder
 
-_COVERAGE = 0.99  # of the shortlist. A student gets few of its teacher's rarest tokens right, so it misses them less.
+# A student gets few of its teacher's rarest tokens right, so a smaller shortlist costs it nothing.
+_SHORTLIST = Thresholds(coverage=0.99, probability=1e-3)
 
 
 class Distilled(NamedTuple):
@@ -82,6 +83,6 @@ def _write_shortlist(plan: TrainPlan, data: PreparedData, folder: RunFolder) -> 
         for key in keys
     }
     directions = [direction_name(tag, pair) for tag in plan.spec.usage.tags or [""] for pair in pairs]
-    learn_shortlist(data.source.lists(rows), data.target.lists(rows), tokenizers, directions, aim=_COVERAGE).save(
-        folder.path / SHORTLIST
-    )
+    learn_shortlist(
+        data.source.lists(rows), data.target.lists(rows), tokenizers, directions, thresholds=_SHORTLIST
+    ).save(folder.path / SHORTLIST)

@@ -26,7 +26,7 @@ FLAGS = [
     flag("--model", "google-t5/t5-small"),
     flag("--prefix", "translate English to German: "),
     flag("--corpus", DATA / "wmt-news" / "train.tsv.gz"),
-    flag("--references", False, "learn from the corpus's targets", action="store_true"),
+    flag("--references", None, "learn from the corpus's targets", action="store_true"),
     flag("--shortlist", None, "a shortlist to use instead of learning one"),
     flag("--source", NTREX / "news.en"),
     flag("--target", NTREX / "news.de"),
