@@ -20,6 +20,7 @@ from nmt.data.filters import language_id
 from nmt.data.filters.duplicates import HashSet
 from nmt.data.filters.rules import Rules
 from nmt.errors import UserError, unknown
+from nmt.formats.overwrite_guard import reject_model_file
 from nmt.io.files import catch_write_errors
 from nmt.io.lines import STANDARD_STREAM
 from nmt.io.outputs import check_outputs, open_output
@@ -61,7 +62,7 @@ def clean_corpus(config: CleanConfig) -> CleanReport:
     with ExitStack() as stack:
         output = stack.enter_context(open_output(os.fspath(config.output)))
         write_rejected = stack.enter_context(_open_rejected(config.rejected))
-        test_texts = read_test_sets(path_list(config.test_sets), config.data.encoding)
+        test_texts = read_test_sets(path_list(config.test_sets), config.data.columns)
         model = _load_model(config, stack) if config.model else None
         corpus = Corpus(config.data, stack)
         if not corpus.size:
@@ -106,16 +107,15 @@ def _check(config: CleanConfig) -> None:
         raise UserError(f"{piped[0]} and {piped[1]} cannot both be standard input; give a file for one of them")
     if not config.output or config.output == config.rejected:
         raise UserError("output needs a file of its own, or - for standard output; choose another output")
-    check_outputs(inputs, [(key, path) for key in ("output", "rejected") if (path := getattr(config, key))])
+    outputs = [(key, path) for key in ("output", "rejected") if (path := getattr(config, key))]
+    for key, path in outputs:
+        reject_model_file(key, path)
+    check_outputs(inputs, outputs)
 
 
 def _load_model(config: CleanConfig, stack: ExitStack) -> "ModelFilter":
     from nmt.cleaning.model_filter import ModelFilter  # late, so that the rules alone never wait for torch
-    from nmt.formats.overwrite_guard import reject_model_file
 
-    for key in ("output", "rejected"):
-        if path := getattr(config, key):
-            reject_model_file(key, path)
     return ModelFilter(config, stack)
 
 

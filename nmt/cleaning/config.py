@@ -30,7 +30,7 @@ class CleanConfig:
     output: str = path_option("-", "TSV file for the pairs that are kept, or - for standard output.")
     rejected: str | None = path_option(None, "TSV file for the others, each with its reason and line number.")
     test_sets: Paths = path_option(
-        None, "A file or a list of files, of text or of pairs. A pair that shares a side with them is rejected."
+        None, "UTF-8 files of text or of pairs, one or a list. A pair that shares a side with them is rejected."
     )
     skip: list[str] | None = option(None, "Rules to switch off.", choices=RULES)
     workers: int | None = option(None, "Processes that apply the rules. Unset: one for each core, up to 8.", low=1)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain
 from tempfile import TemporaryFile, gettempdir
+from typing import Any
 
 from nmt.cleaning.config import InputConfig
 from nmt.cleaning.tsv_writer import fits_tsv
@@ -14,6 +15,7 @@ from nmt.data.config import CorpusConfig
 from nmt.data.corpus import read_rows
 from nmt.data.filters.duplicates import HashSet, hash_texts
 from nmt.data.filters.words import normalize
+from nmt.errors import UserError
 from nmt.io.files import catch_write_errors
 from nmt.io.lines import display_name, is_rereadable, peek, read_lines
 from nmt.io.m2 import is_m2, parse_m2
@@ -78,18 +80,22 @@ def defect(row: PairRow) -> str:
     return "" if row.source and row.target else "empty"
 
 
-def read_test_sets(paths: Iterable[str], encoding: str) -> HashSet:
+def read_test_sets(paths: Iterable[str], columns: list[Any] | None) -> HashSet:
+    """They are UTF-8 whatever the corpus is: in a wrong 8-bit encoding they would silently match nothing."""
     texts = HashSet()
     for path in paths:
-        texts.add(hash_texts(normalize([text for text in _read_texts(path, encoding) if text.strip()])))
+        texts.add(hash_texts(normalize([text for text in _read_texts(path, columns) if text.strip()])))
     return texts
 
 
-def _read_texts(path: str, encoding: str) -> Iterable[str]:
+def _read_texts(path: str, columns: list[Any] | None) -> Iterable[str]:
     """The lines of a text, or both sides of a file of pairs."""
-    lines, name = list(read_lines(path, encoding)), display_name(path)
+    lines, name = list(read_lines(path)), display_name(path)
     if is_m2(peek(iter(lines))[0]):
         return [text for one in parse_m2(lines, name) for text in (one.source, *one.corrected())]
     if has_table_name(path, lines) or is_table(lines):
-        return chain.from_iterable(parse_pairs(iter(lines), name, None, None))
+        try:
+            return [*chain.from_iterable(parse_pairs(iter(lines), name, None, None))]
+        except UserError:  # it may be laid out as the corpus is
+            return chain.from_iterable(parse_pairs(iter(lines), name, columns, "data.columns"))
     return lines

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nmt.cleaning.config import CleanConfig
-from nmt.data.filters.classifier import find_threshold, include_outliers
+from nmt.data.filters.classifier import find_threshold
 from nmt.decode.translator import Translator
 from nmt.errors import UserError
 from nmt.formats.model_folder import load_spec
@@ -42,7 +42,7 @@ class ModelFilter:
                 f"a sample of {len(sample)} pairs does not show how this model scores bad ones; "
                 "give min_score, such as -5, or a model that suits the corpus"
             )
-        self._min_score = -include_outliers(threshold, real, spoilt)
+        self._min_score = -threshold
         log.info(f"Using min_score={self._min_score:.2f}.")
 
     def rejects(self, pairs: Sequence[Pair]) -> np.ndarray:

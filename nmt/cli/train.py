@@ -21,7 +21,7 @@ def _run(job: Job) -> None:
     from nmt.train.run.folder import RunFolder
 
     table = RunFolder(fit_job(job.config, job.user_keys, job.siblings)).comparison
-    if job.config.teacher and os.environ.get("RANK", "0") == "0":
+    if table.exists() and os.environ.get("RANK", "0") == "0":
         print(table.read_text(encoding="utf-8"), end="")
 
 

@@ -123,6 +123,8 @@ class _FileTranslation:
                     self._journal.append(result, self._seconds())
                 self._write(result, output)
                 bar.update(result.lines)
+        if self._is_main and total not in (None, self._totals.lines):
+            raise UserError(f"{self._config.input} has changed while it was translated; repeat the command")
 
     def _resume(self, output: IO[str]) -> range:
         """Write the saved work, and return the numbers of the lines that are left."""

@@ -14,7 +14,7 @@ _FILES = (
     *("*.segmented.json", "source.factors.json", "added_tokens.json", "special_tokens_map.json"),
     *(LOCK, "metrics.jsonl", "progress.png", "run.yaml", "provenance.jsonl", "nmt-train.log", "trace.json"),
 )
-_FOLDERS = ("checkpoints", "prepared", "distilled", "tensorboard")
+_FOLDERS = ("checkpoints", "prepared", "tensorboard")
 
 
 def model_files(folder: Path) -> list[Path]:

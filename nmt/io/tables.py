@@ -31,6 +31,7 @@ _CODES_THAT_ARE_WORDS = {"da", "el", "es", "he", "hi", "it", "ja"}
 
 _MAX_HEADER_ROW = 10
 _MIN_NOTE_ROWS = 10  # this many consecutive wide rows are an appended corpus with notes, not stray tabs
+_MAX_ROW_LINES = 20  # in a dirty file, a longer row lies between two stray quotes
 _NUMBER = r"[\W_]*\d[\W\d_]*[A-Z]{,4}"  # or a date, with its time zone
 _NOT_TEXT = re.compile(rf"{_NUMBER}|(?=.*(\d|_|://|\w\w[./]\w\w))[!-~]+")  # or an id, a path or a URL
 _LABEL = re.compile(r".{,39}[^.?!。？！]")
@@ -153,7 +154,7 @@ class Table:
                     f"{'its header' if header else 'another row'} {max_cells}; "
                     f"put a text that holds {self.separator!r} in quotes, or name a column of notes in a header"
                 )
-            if len(ahead) == _MIN_NOTE_ROWS and not is_csv:
+            if len(ahead) == _MIN_NOTE_ROWS and not is_csv and (is_strict or self._columns):
                 self._warn_about_notes(f"From line {ahead[0][0]} on, rows", max_cells)
                 max_cells = width
             for number, cells in chain(ahead, run):
@@ -293,6 +294,8 @@ def _split_csv(lines: Iterable[str], separator: str, name: str, start: int, is_s
     while True:
         try:
             for cells in csv.reader(terminated(), delimiter=separator, skipinitialspace=True, strict=True):
+                if not is_strict and len(taken) > _MAX_ROW_LINES:
+                    raise csv.Error
                 if any(map(str.strip, cells)):
                     yield number, cells
                 number += len(taken)  # errors cite the first line of a row, where an unclosed quote starts

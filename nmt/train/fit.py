@@ -28,7 +28,7 @@ from nmt.parallel.launch import is_under_torchrun, run_ranks, torchrun_ranks
 from nmt.parallel.ranks import Ranks
 from nmt.train.config import DistillationConfig, TrainConfig
 from nmt.train.distillation.corpora import as_pairs
-from nmt.train.distillation.stages import Distilled, distill, finish_student
+from nmt.train.distillation.stages import distill, finish_student
 from nmt.train.hooks.callback import check_callbacks
 from nmt.train.hooks.metric import resolve_metric
 from nmt.train.hooks.runner import restore_callbacks
@@ -81,8 +81,8 @@ def fit_job(
 
         def begin(ranks: Ranks, dtype: torch.dtype) -> TrainPlan:
             ranks.run_on_main(lock)
-            trained, corrects = distill(config, folder, overrides, ranks) if config.teacher else Distilled(config)
-            planned = partial(make_plan, trained, metric, folder, dtype, overrides, siblings, corrects)
+            trained, distilled = distill(config, folder, overrides, ranks) if config.teacher else (config, None)
+            planned = partial(make_plan, trained, metric, folder, dtype, overrides, siblings, distilled)
             return ranks.run_on_main(lambda: _start_run(planned(), config, folder, run_log))
 
         if is_under_torchrun():  # rank 0 locks the folder and makes the plan, so only its options count

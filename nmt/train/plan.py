@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -62,6 +62,13 @@ class TrainPlan:
     finished_at: Progress | None = None  # set if the run has already finished
 
 
+class Distilled(NamedTuple):
+    """What a run knows of its teacher."""
+
+    digest: str  # of its translations' origin
+    corrects: bool
+
+
 def make_plan(
     config: TrainConfig,
     metric: ValidMetric,
@@ -69,11 +76,9 @@ def make_plan(
     dtype: torch.dtype,
     overrides: Collection[str],
     siblings: Sequence[Path],
-    corrects: bool = False,
+    distilled: Distilled | None = None,
 ) -> TrainPlan:
-    """Prepare the data in `folder`, which must be locked, and plan the run. `fit_job` explains `overrides` and
-    `siblings`. `corrects` says that its teacher is a corrector.
-    """
+    """Prepare the data in `folder`, which must be locked, and plan the run. `fit_job` explains `overrides`."""
     saved, state = folder.checkpoints.read() if folder.checkpoints.paths() else ({}, {})
     # The parent is the run's own model once there is one, so that it resumes even if `init` has been deleted.
     parent_folder = folder.path if folder.has_model else find_model(config.init) if config.init else None
@@ -96,7 +101,7 @@ def make_plan(
     dtype = config.model.usable_dtype(dtype)
     code_digest = config.model.code_digest() if isinstance(config.model, CustomConfig) else None
     has_tokens = bool(tokenizers and tokenizers.target.vocabulary.languages)
-    fixed_options = partial(resume.fixed_options, user_tokenizers=user_tokenizers, has_language_tokens=has_tokens)
+    fixed_options = partial(resume.fixed_options, user_tokenizers, has_tokens, distilled.digest if distilled else None)
     if saved:
         resume.check_same_run(folder.path, saved, config, fixed_options(config))
         resume.check_same_code(folder.path, saved, config, code_digest)
@@ -143,7 +148,7 @@ def make_plan(
         "lr": config.optim.lr,
     }
     input_limit = max(data.longest_source, parent.max_input_length if parent else _MIN_INPUT_LIMIT)
-    corrects = _trains_a_corrector(config, parent) or corrects
+    corrects = _trains_a_corrector(config, parent) or bool(distilled and distilled.corrects)
     forgets_tasks = corrects and parent and parent.is_huggingface  # or T5's "summarize: " would be cut from a text
     usage = learn_usage(config, data, parent.usage if parent and not forgets_tasks else Usage())
     model, family = config.model.picklable(), parent.family if parent else None

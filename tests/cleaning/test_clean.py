@@ -83,6 +83,38 @@ def test_noise_in_multi30k_is_found(clean, real_data):
     assert_separates(clean, [(source.strip(), target.strip()) for source, target in zip(*sides, strict=True)])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("share", [0.1, 0.5])
+def test_news_that_is_shifted_by_a_line_is_found(clean, real_data, share):
+    news = list(read_pairs(nmt.CorpusConfig(path=str(real_data / "wmt-news/train.tsv.gz")), "data", "utf-8"))
+    good = round(len(news) * (1 - share))
+    _, reasons = clean(news[:good] + [(one[0], other[1]) for one, other in pairwise(news[good:])])
+    lost = sum(number <= good for number in reasons)
+    assert lost < 0.045 * good and len(reasons) - lost > 0.8 * (len(news) - good)
+
+
+def test_many_rows_with_stray_tabs_or_between_stray_quotes_lose_no_text(clean, save):
+    tabs = tsv(GOOD[:1100]) + tsv((source, "\t".join(target.rsplit(" ", 1))) for source, target in GOOD[1100:1130])
+    kept, reasons = clean(save(tabs, "tabs.tsv"), skip=["truncated"])
+    assert {*kept} <= {*GOOD} and [reasons[number] for number in range(1101, 1131)] == ["malformed"] * 30
+    lines = [",".join(pair) for pair in GOOD[:60]]
+    kept, _ = clean(save("\n".join(["source,target", f'"{lines[0]}', *lines[1:59], f'{lines[59]}",x']), "quotes.csv"))
+    assert kept == GOOD[1:59]
+
+
+def test_test_sets_are_utf8_and_may_have_the_corpus_columns(clean, save):
+    pairs = [pair for pair in GOOD if "Ä" in pair[1]][:5]
+    records = [json.dumps({"a": source, "b": target}, ensure_ascii=False) + "\n" for source, target in pairs]
+    corpus = nmt.CorpusConfig(path=save("".join(records).encode("latin-1"), "corpus.jsonl"), columns=["a", "b"])
+    tests = [save(pairs[0][1], "test.de"), save(records[1], "test.jsonl")]
+    assert clean(corpus, encoding="latin-1", test_sets=tests)[1] == {1: "overlap", 2: "overlap"}
+
+
+def test_a_models_files_are_not_overwritten(trained_copy):
+    with pytest.raises(nmt.UserError, match="belongs to the model"):
+        nmt.clean(GOOD[:5], trained_copy / "model.safetensors")
+
+
 def test_duplicates_ignore_case_spacing_and_punctuation_but_other_translations_stay(clean):
     other = (A[0], A[1].replace(" ", " doch ", 1))
     kept, reasons = clean([A, (A[0].upper(), A[1].replace(" ", "  ") + "!"), other, B, A])
@@ -257,7 +289,7 @@ def warnings_of_prepare(corpus, folder, caplog):
     caplog.clear()
     prepare(nmt.DataConfig(train=corpus, tokenizer="none"), folder)
     return [
-        record.message for record in caplog.records if record.levelno == logging.WARNING and "noise" in record.message
+        record.message for record in caplog.records if record.levelno == logging.WARNING and record.module == "warning"
     ]
 
 
@@ -269,6 +301,12 @@ def test_training_names_the_noise_and_a_command_that_removes_it(run, save, tmp_p
     assert "duplicate 14%" in warning and not warnings_of_prepare(dirty, tmp_path / "a", caplog)  # it is prepared
     run("clean", *shlex.split(warning.partition("nmt-clean ")[2]))
     assert not warnings_of_prepare(nmt.CorpusConfig(path="clean.tsv"), tmp_path / "b", caplog)
+
+
+def test_training_warns_when_one_side_has_lost_a_line(tmp_path, caplog):
+    for name, pairs in (("sound", PAIRS), ("shifted", [(one[0], other[1]) for one, other in pairwise(PAIRS)])):
+        warnings_of_prepare(nmt.CorpusConfig(pairs=pairs), tmp_path / name, caplog)
+        assert ("do not seem to translate each other" in caplog.text) == (name == "shifted")
 
 
 def test_training_is_silent_on_a_correctors_corpus(tmp_path, caplog):

@@ -6,6 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import regex
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -40,7 +41,7 @@ def test_the_hash_set_agrees_with_a_set(blocks):
 def test_normalizing_a_block_equals_normalizing_each_text(texts):
     def plain(text):
         folded = unicodedata.normalize("NFKC", text).casefold()
-        return "".join(char for char in folded if unicodedata.category(char)[0] in "LMN") or text
+        return regex.sub(r"(?<=[0-9])([.,])(?=[0-9])|[^\p{L}\p{M}\p{N}]", r"\1", folded) or text
 
     assert normalize(texts) == list(map(plain, texts))
 
@@ -162,6 +163,13 @@ def test_a_pair_gets_its_reason(source, target, expected):
 
 
 @needs_cld2
+@pytest.mark.parametrize(
+    ("text", "expected"), [("Rio de Janeiro", ""), ("Ich bin ein Mann", "copy"), ("Where is London?", "copy")]
+)
+def test_only_a_name_may_be_copied(text, expected):
+    assert reason(text, text) == expected
+
+
 def test_any_name_of_a_language_and_one_that_cld2_does_not_know():
     assert reason(ENGLISH, GERMAN, ("en", "he")) == "language"  # which CLD2 calls iw
     assert reason(ENGLISH, "孩子們今天在花園裡玩，他們很開心。", ("en", "zh")) == ""

@@ -20,6 +20,7 @@ import nmt
 from nmt.decode import translate_file as module
 from nmt.decode import windows
 from nmt.decode.config import TranslateConfig
+from nmt.decode.files.inputs import Inputs
 from nmt.decode.files.journal import Journal
 from nmt.decode.loading import load_engine
 from nmt.io.tensors import load_tensors, write_tensors
@@ -84,7 +85,7 @@ def assert_resumes(config, caplog):
 
 
 def journal():
-    (path,) = Path().glob(".nmt-resume-*/journal")
+    (path,) = Path().glob(".nmt-resume-*/journal-*")
     return path
 
 
@@ -243,6 +244,20 @@ def test_a_glossary_that_is_edited_while_the_model_loads_is_not_taken_for_the_ne
         patch.setattr(module, "load_engine", edit_and_load)
         interrupt(config := replace(quick, glossary="terms"))
     assert translate(config, caplog)[1] == len(SOURCES)
+
+
+def test_a_run_with_a_mistaken_option_leaves_the_saved_work(quick, caplog):
+    interrupt(quick)
+    interrupt(replace(quick, length_penalty=0.5))
+    assert translate(quick, caplog)[1] == len(SOURCES) - SAVED and not list(Path().glob(".nmt-resume-*"))
+
+
+def test_an_input_that_shrinks_during_the_run_gives_no_output(quick, monkeypatch):
+    scan = Inputs.scan
+    monkeypatch.setattr(Inputs, "scan", lambda self: (scan(self), write_lines(Path("in"), SOURCES[:3]))[0])
+    with pytest.raises(nmt.UserError, match="has changed while it was translated"):
+        module.translate_file(quick)
+    assert not Path("out").exists()
 
 
 def test_another_version_starts_afresh(quick, caplog, monkeypatch):

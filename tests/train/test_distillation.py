@@ -1,5 +1,6 @@
 """Distillation. The oracle is an ordinary run on the teacher's translations, made by hand."""
 
+import shutil
 import socket
 from contextlib import ExitStack
 from dataclasses import replace
@@ -19,6 +20,7 @@ from nmt.formats.model_folder import load_spec
 from nmt.models.config import load_preset
 from nmt.train.distillation import report, stages
 from nmt.train.distillation.student import sized_for
+from nmt.train.distillation.teacher import Teacher
 
 pytestmark = pytest.mark.slow
 SOURCES, TARGETS = map(list, zip(*PAIRS[:120], strict=True))
@@ -106,6 +108,7 @@ def test_a_run_resumes_without_translating_again_and_refuses_changes(config, fol
         other.save(folder / "other")
     changes = [{"teacher": str(folder / "other")}, {"distillation": replace(config.distillation, beam=3)}]
     changes += [
+        {"data": replace(config.data, mix={"more": nmt.CorpusConfig(src=str(folder / "valid.en"))})},
         {"data": replace(config.data, train=PAIRS[:100])},
         {"teacher": None, "distillation": nmt.DistillationConfig()},
     ]
@@ -115,6 +118,44 @@ def test_a_run_resumes_without_translating_again_and_refuses_changes(config, fol
         assert snapshot(folder / "student") == before
     moved = replace(config, teacher=str(trained_copy))
     assert_close(model_weights(nmt.fit(moved)), model_weights(unbroken), atol=0, rtol=0)
+
+
+def test_a_run_that_failed_before_training_may_change_and_loses_no_file(config, folder, trained_copy, monkeypatch):
+    (folder / "student/distilled").mkdir(parents=True)
+    config.data.mix["news"] = nmt.CorpusConfig(src=write_lines(folder / "student/distilled/news.txt", MONOLINGUAL))
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr("nmt.train.fit.Trainer", None)
+        nmt.fit(like_the_teacher(config, encoder_layers=1, decoder_layers=1))
+    before = set((folder / "student/distilled").iterdir())
+    config.distillation.beam = 1
+    nmt.fit(like_the_teacher(config, encoder_layers=1, decoder_layers=2))
+    assert before < set((folder / "student/distilled").iterdir())
+    assert_close(model_weights(folder / "student/distilled/teacher-layers"), model_weights(trained_copy))
+    shutil.rmtree(folder / "student/distilled/teacher-layers")
+    for path in (folder / "student/distilled").glob("data.*"):
+        path.unlink()
+    config.train.max_steps += 1
+    nmt.fit(config)
+
+
+def test_a_label_is_not_given_to_an_import_as_text(config):
+    config.teacher = str(pretrained.checkpoint("t5"))
+    prefixes = [
+        Teacher(config).options(nmt.CorpusConfig(tag=tag), config)["source_prefix"] for tag in ("<news>", "fix:")
+    ]
+    assert prefixes == ["", "fix: "]
+
+
+def test_a_teacher_of_one_language_does_not_teach_two(config):
+    config.target_lang, config.data.mix["fr"] = "de", nmt.CorpusConfig(pairs=PAIRS[:5], target_lang="fr")
+    with pytest.raises(nmt.UserError, match="several target languages"):
+        nmt.fit(config)
+
+
+def test_a_student_is_kept_if_it_can_have_no_shortlist_or_table(config, caplog):
+    config.data.train, config.data.vocab_size = nmt.CorpusConfig(pairs=PAIRS[:9], tag="<a>"), None
+    config.data.mix["other"] = nmt.CorpusConfig(pairs=PAIRS[9:18], tag="<b>")
+    assert load_spec(nmt.fit(config)) and "has no shortlist" in caplog.text and "cannot be compared" in caplog.text
 
 
 def test_a_run_without_a_teacher_is_refused_one_before_any_translation(config, monkeypatch):
@@ -201,6 +242,8 @@ def test_a_correctors_student_corrects_and_synthetic_errors_keep_their_targets(c
     [
         ("teacher=absent/", "is not a model folder"),
         ("data.valid.tgt=absent", "absent"),
+        ("data.valid_sets.more.path=absent", "absent"),
+        ("data.tokenizer=absent", "absent"),
         ("data.train.src=/dev/stdin", "not a pipe"),
         ("data.mix.teacher.src=train.en", "choose another name"),
         ("data.valid.tgt=null", "give either both"),

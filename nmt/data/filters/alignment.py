@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
-from nmt.data.filters.classifier import COST, MIN_PAIRS, Classifier, include_outliers, train_classifier
+from nmt.data.filters.classifier import COST, MIN_PAIRS, Classifier, train_classifier
 from nmt.data.filters.lexicon import Lexicon, assign_folds
 from nmt.data.filters.words import split_into_words
 from nmt.io.pairs import Pair
@@ -53,9 +53,7 @@ class AlignmentFilter:
         spoilt = [(sample[row][0], sample[other][1]) for row, other in zip(rows, np.roll(rows, 1), strict=True)]
         features, shuffled = _misalignment_features(real), _misalignment_features(self._measure(spoilt))
         if classifier := train_classifier(features[is_left], shuffled):
-            weights, threshold = classifier
-            threshold = include_outliers(threshold, features[is_left] @ weights, shuffled @ weights)
-            self._misaligned = Classifier(weights, threshold)
+            self._misaligned = classifier
             is_left &= ~self._misaligned.rejects(features)
 
         rows = np.flatnonzero(is_left & (abs(shortfalls[0]) < _TYPICAL_SHORTFALL))[:_MAX_SPOILT]

@@ -11,9 +11,10 @@ import numpy as np
 MIN_PAIRS = 200
 COST = 3.0  # of losing a good pair, if keeping a bad one costs 1
 _TAIL = 0.25  # the worst quarter of the spoilt pairs is taken to score as no good pair does
-_MIN_NOISE, _MAX_NOISE = 0.04, 0.75
+_MAX_NOISE = 0.75
 _MAX_LOSS = 0.03  # of the sample, in good pairs, to catch half of the bad ones
-_OUTLIER_DEVIATIONS, _OUTLIER_ROUNDS = 2.75, 5
+_GRID_POINTS, _BANDWIDTH = 100, 0.12  # of the density estimate; the second is in standard deviations
+_SIGNIFICANCE = 3.5  # of a valley's depth, in standard errors
 _NEWTON_STEPS = 8
 
 
@@ -40,6 +41,12 @@ def find_threshold(real: np.ndarray, spoilt: np.ndarray) -> float | None:
     """The score above which to reject pairs, or None if the scores do not separate good pairs from bad ones."""
     if min(len(real), len(spoilt)) < MIN_PAIRS // 2:
         return None
+    found = [one for one in (_between_modes(real, spoilt), _in_tail(real, spoilt)) if one is not None]
+    return min(found, default=None)
+
+
+def _in_tail(real: np.ndarray, spoilt: np.ndarray) -> float | None:
+    """For a few bad pairs, which score as the spoilt ones do."""
     caught = np.arange(1, 200) / 200
     thresholds = np.quantile(spoilt, 1 - caught)
     rejected = 1 - np.searchsorted(np.sort(real), thresholds, "right") / len(real)
@@ -53,16 +60,25 @@ def find_threshold(real: np.ndarray, spoilt: np.ndarray) -> float | None:
     return float(thresholds[np.flatnonzero(gain == gain.max())[-1]])
 
 
-def include_outliers(threshold: float, real: np.ndarray, spoilt: np.ndarray) -> float:
-    """In a noisy corpus, lower the threshold to the outliers, as long as some spoilt pairs score as they do.
+def _between_modes(real: np.ndarray, spoilt: np.ndarray) -> float | None:
+    """For many bad pairs, which form a second mode near the spoilt ones. Returns the worse end of the valley before it.
 
-    Real mistakes may be milder than the spoilt pairs: a neighbouring line shares its topic with the right one.
+    They may be milder than the spoilt pairs, which misleads `_in_tail`: a neighbouring line has the right topic.
     """
-    lowest, typical = np.quantile(spoilt, [0.02, 0.5])
-    for _ in range(_OUTLIER_ROUNDS if 2 * np.mean(real > typical) > _MIN_NOISE else 0):
-        below, median = np.quantile(real[real <= threshold], [0.16, 0.5])  # one standard deviation apart
-        threshold = min(threshold, max(lowest, median + _OUTLIER_DEVIATIONS * (median - below)))
-    return threshold
+    ordered, grid = np.sort(real), np.linspace(np.quantile(real, 0.01), np.quantile(real, 0.995), _GRID_POINTS)
+    radius = _BANDWIDTH * real.std()
+    counts = np.searchsorted(ordered, grid + radius) - np.searchsorted(ordered, grid - radius)
+    is_like_spoilt = grid >= np.quantile(spoilt, 0.02)
+    # Walk from that mode to the nearest valley only, since the good pairs may have several modes.
+    mode = int(np.argmax(counts * is_like_spoilt))
+    walk = counts[mode::-1]
+    lowest = np.minimum.accumulate(walk)
+    peaks = np.minimum(walk, walk[0])
+    rises = np.flatnonzero(peaks - lowest > _SIGNIFICANCE * np.sqrt(peaks + lowest))
+    if not len(rises) or is_like_spoilt[mode - rises[0]]:
+        return None
+    valley, peak = lowest[rises[0]], min(walk[0], walk[rises[0] :].max())
+    return float(grid[mode - np.argmax(walk <= valley + (peak - valley) / (1 + COST))])
 
 
 def _logistic_regression(real: np.ndarray, spoilt: np.ndarray) -> np.ndarray:

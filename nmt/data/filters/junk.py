@@ -78,7 +78,10 @@ def similarity(source: str, target: str, at_least: float) -> float:
 def is_name(text: str) -> bool:
     """Whether the text may rightly be the same in two languages, as a name or a number is."""
     words = _WORD.findall(text)
-    return not words or (len(words) <= _MAX_NAME_WORDS and words[0][0].isupper() and words[-1][0].isupper())
+    if not words or len(words) > _MAX_NAME_WORDS:
+        return not words
+    lower = sum(not word[0].isupper() for word in words)  # a name may have one, as in Rio de Janeiro
+    return words[0][0].isupper() and words[-1][0].isupper() and lower <= (not text.endswith((".", "?", "!")))
 
 
 def _was_utf8(text: str, encoding: str) -> bool:

@@ -11,7 +11,7 @@ from nmt.io.lines import is_rereadable
 from nmt.log import log
 from nmt.text.languages import base_language
 
-_MIN_PAIRS = 200
+_MIN_PAIRS, _MIN_PAIRS_TO_ALIGN = 200, 1500  # the second is enough to learn a lexicon from a sound corpus
 _BLOCKS, _SAMPLE_SIZE, _SAMPLE_CHARACTERS = 6, 4000, 600_000  # at most
 _WARNING_SHARE, _NAMED_SHARE = 0.1, 0.01
 
@@ -26,10 +26,16 @@ def warn_if_dirty(spool: SpooledCorpus, corpus: CorpusConfig, key: str, encoding
     rules = Rules(sample, (base_language(corpus.languages.source), base_language(corpus.languages.target)))
     if rules.is_monolingual:
         return
-    rules.learn_alignment([pair for pair, reason in zip(sample, rules.judge(sample)[0], strict=True) if not reason])
+    passed = [pair for pair, reason in zip(sample, rules.judge(sample)[0], strict=True) if not reason]
+    rules.learn_alignment(passed)
     counts = Counter(filter(None, rules.judge(sample)[0]))
     shares = {reason: found / count * len(distinct) / len(pairs) for reason, found in counts.items()}
     shares["duplicate"] = 1 - len(distinct) / len(pairs)
+    if len(passed) >= _MIN_PAIRS_TO_ALIGN and rules.alignment and not rules.alignment.finds_misaligned:
+        log.warning(
+            f"The two sides of {key} do not seem to translate each other. If they should, look for a line that one of "
+            "them lacks, which shifts all later pairs."
+        )
     if (total := sum(shares.values())) >= _WARNING_SHARE:
         kinds = [f"{name} {share:.0%}" for name, share in Counter(shares).most_common() if share >= _NAMED_SHARE]
         log.warning(

@@ -29,7 +29,9 @@ class Words(NamedTuple):
 def normalize(texts: Sequence[str]) -> list[str]:
     """The form in which texts are compared: their letters and digits, in lower case."""
     codes, kinds = _characters(texts)
-    letters = codes[kinds != _OTHER].tobytes().decode("utf-32-le").split("\n")
+    is_digit = (codes >= ord("0")) & (codes <= ord("9"))
+    is_in_number = np.roll(is_digit, 1) & np.roll(is_digit, -1) & ((codes == ord(".")) | (codes == ord(",")))  # 1.5, 15
+    letters = codes[(kinds != _OTHER) | is_in_number].tobytes().decode("utf-32-le").split("\n")
     return [one or text for one, text in zip(letters, texts, strict=False)]
 
 

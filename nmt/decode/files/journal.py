@@ -28,22 +28,27 @@ _MAX_NAME_CHARACTERS = 50  # of up to 4 bytes each, and most file systems allow 
 
 
 class Journal:
-    def __init__(self, file: IO[bytes], output: str) -> None:
-        self._file, self._output = file, output
-        self.is_empty = not file.seek(0, os.SEEK_END)
+    """Each fingerprint has its own file, so a run with a mistaken option does not destroy the work of the right one."""
+
+    def __init__(self, folder: Path, output: str, files: ExitStack) -> None:
+        self._folder, self._output, self._files = folder, output, files
+        self._saved = sorted(folder.glob("journal-*"), key=lambda path: path.stat().st_mtime)
+        self.is_empty = not self._saved
         self._header = b""  # part of each window's checksum, so that another run's window never passes
         self._synced = time.monotonic()
 
     def replay(self, fingerprint: Fingerprint) -> Iterator[tuple[WindowResult, float]]:
-        """Yield what was saved for this fingerprint, and drop the rest. It must end before `append` is called."""
+        """Yield what was saved for this fingerprint. It must end before `append` is called."""
+        path = self._folder / f"journal-{crc32(json.dumps(fingerprint, sort_keys=True).encode()):08x}"
+        self._file: IO[bytes] = self._files.enter_context(path.open("a+b"))
         self._file.seek(0)
-        saved = self._decode(header := self._file.readline())
-        reason = describe_differences(saved, fingerprint) if saved else "it is damaged"
-        if reason:
-            if not self.is_empty:
+        if self._decode(header := self._file.readline()) != fingerprint:
+            if self._saved:
+                with (path if header else self._saved[-1]).open("rb") as other:
+                    saved = self._decode(other.readline())
+                reason = (saved and describe_differences(saved, fingerprint)) or "it is damaged"
                 log.warning(f"Starting {self._output} afresh, without the saved work: {reason}.")
             self._file.truncate(self._file.seek(0))
-            self.is_empty = True
             self._header = self._write(fingerprint)
             return
         self._header, next_line, end = header, 1, len(header)
@@ -88,7 +93,7 @@ def open_journal(output: str) -> Iterator[Journal]:
             raise UserError(f"another run is writing {output}; wait for it, or choose another output") from None
         except (OSError, NotImplementedError):  # without locks, the checksums still keep two runs' work apart
             pass
-        journal, is_complete = Journal(stack.enter_context((folder / "journal").open("a+b")), output), False
+        journal, is_complete = Journal(folder, output, stack), False
         try:
             yield journal
             is_complete = True

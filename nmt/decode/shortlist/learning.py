@@ -13,7 +13,8 @@ from nmt.errors import UserError
 from nmt.formats.shortlist import Shortlist, vocabulary_digest
 from nmt.log import log
 
-MAX_PAIRS = 200_000  # which bounds time and memory. Callers sample a larger corpus.
+MAX_PAIRS = 200_000  # callers sample a larger corpus
+_MAX_LINKS = 100_000_000  # between source and target tokens, which bounds time and memory for long sentences
 _BPE_SPACE = "Ġ"  # byte-level BPE's mark is a letter
 _MIN_PAIRS, _MAX_HELD_OUT = 20, 2000
 _MAX_CANDIDATES = 32  # for each source token
@@ -43,6 +44,8 @@ def learn_shortlist(
     """Unless `frequent` is given, take as many frequent tokens as it needs to cover held-out targets."""
     if len(sources) < _MIN_PAIRS:
         raise UserError(f"a shortlist cannot be learnt from {len(sources)} sentences; give some tens of thousands")
+    step = sum(len(one) * len(other) for one, other in zip(sources, targets, strict=True)) // _MAX_LINKS + 1
+    sources, targets = sources[::step], targets[::step]
     copies = copied_tokens(sources, tokenizers)
     pairs = [([*{*one}], {*other}.difference(copy)) for one, other, copy in zip(sources, targets, copies, strict=True)]
     stride = max(len(pairs) // _MAX_HELD_OUT, 10)

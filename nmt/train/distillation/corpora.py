@@ -43,7 +43,8 @@ def as_pairs(key: str, corpus: CorpusConfig) -> CorpusConfig:
 def plan_translations(config: TrainConfig, teacher: Teacher, folder: RunFolder) -> dict[str, Translation]:
     """Write each corpus's sources, and return the jobs by key. Synthetic errors have right targets, and get none.
 
-    A file's name has a digest of all that it depends on, so one that exists is up to date.
+    A file's name has a digest of all that it depends on, so one that exists is up to date. Others are left alone,
+    since they may have taken days.
     """
     with catch_write_errors(folder.distilled):
         folder.distilled.mkdir(exist_ok=True)
@@ -52,19 +53,29 @@ def plan_translations(config: TrainConfig, teacher: Teacher, folder: RunFolder) 
         raise UserError("the teacher has nothing to translate, since every corpus is synthetic; add real sources")
     if taken := [key for key in corpora if _mix_name(key) in config.data.mix]:
         raise UserError(f"data.mix.{_mix_name(taken[0])} is kept for the teacher's translations; choose another name")
-    old = set(folder.distilled.glob("*.txt"))
+    if (
+        len({one.target_lang or config.target_lang for one in corpora.values()} - {None}) > 1
+        and not teacher.knows_languages
+    ):
+        raise UserError(
+            "the corpora have several target languages, and the teacher cannot choose one; give it only its own"
+        )
+    before = set(folder.distilled.iterdir())
     translations = {key: _plan(key, corpus, config, teacher, folder.distilled) for key, corpus in corpora.items()}
-    needed = {Path(path) for job, factors in translations.values() for path in (job.input, job.output, *factors)}
     saved = folder.checkpoints.read().identity["settings"] if folder.checkpoints.paths() else None
-    is_other_run = saved and (old - needed or not saved.get("teacher"))
-    for path in needed - old if is_other_run else old - needed:
-        path.unlink(missing_ok=True)
-    if is_other_run:
+    if saved and saved.get("teacher") != identify(translations):
+        for path in set(folder.distilled.iterdir()) - before:
+            path.unlink()
         raise UserError(
             f"{folder.path} holds another run: its teacher, distillation.* options or sources have changed; undo that, "
             "or choose another out"
         )
     return translations
+
+
+def identify(translations: dict[str, Translation]) -> str:
+    """What a checkpoint stores about its teacher."""
+    return _digest(" ".join(Path(job.output).name for job, _ in translations.values()))
 
 
 def with_translations(data: DataConfig, translations: dict[str, Translation], references: float) -> DataConfig:

@@ -9,6 +9,7 @@ import torch
 
 from nmt.data.corpus import Example
 from nmt.decode.translator import Translator
+from nmt.formats.shortlist import SHORTLIST
 from nmt.formats.stored_model import StoredModel
 from nmt.log import errors_only, format_table
 from nmt.metrics.api import score
@@ -27,7 +28,9 @@ def compare(
     if students[0].spec.tokenizers.target.vocabulary.languages:
         ours["target_lang"] = corpus.languages.target
     theirs = teacher.options(corpus if corpus.tag or corpus.target_lang else config.data.train, config)
-    fastest = {"beam": 1, **({"precision": "int8", "shortlist": True} if device.type == "cpu" else {})}
+    fastest: dict[str, Any] = {"beam": 1}
+    if device.type == "cpu":
+        fastest |= {"precision": "int8", **({"shortlist": True} if (student / SHORTLIST).exists() else {})}
     systems = [
         ("teacher", teacher.members, theirs, {}),
         ("student", students, ours, {}),

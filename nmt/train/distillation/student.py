@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from nmt.data.config import NO_TOKENIZER
-from nmt.formats.model_folder import CONFIG, WEIGHTS, save_spec
+from nmt.formats.model_folder import WEIGHTS, save_spec
 from nmt.formats.stored_model import StoredModel
 from nmt.io.lazy_tensors import load_all
 from nmt.io.tensors import write_tensors
@@ -18,6 +18,7 @@ from nmt.models.base_config import ModelConfig
 from nmt.models.config import TransformerConfig, load_preset
 from nmt.models.weights import distinct_weights
 from nmt.train.config import TrainConfig
+from nmt.train.run.folder import RunFolder
 
 _SIZES, _DEPTHS = ("width", "feed_forward", "heads"), ("encoder_layers", "decoder_layers")
 _TINY, _BASE = "student_tiny", "student_base"
@@ -36,8 +37,8 @@ def sized_for(teacher: ModelConfig, student: ModelConfig, overrides: Collection[
     return student.replace(**{key: base[key] for key in (*_SIZES, *_DEPTHS) if key not in kept})
 
 
-def from_layers(config: TrainConfig, teacher: StoredModel, folder: Path) -> TrainConfig:
-    """If the sizes agree, make the student a shallower teacher, and write its initial weights to `folder`."""
+def from_layers(config: TrainConfig, teacher: StoredModel, folder: RunFolder) -> TrainConfig:
+    """If the sizes agree, make the student a shallower teacher, and write its initial weights for a new run."""
     data, parent, student = config.data, teacher.spec.config, config.model
     has_own_vocabulary = data.tokenizer not in (None, NO_TOKENIZER) or data.vocab_size or not data.joint_vocab
     if config.init or has_own_vocabulary or config.vectors.files():
@@ -49,9 +50,9 @@ def from_layers(config: TrainConfig, teacher: StoredModel, folder: Path) -> Trai
     if any(shape[key] != getattr(parent, key) for key in chosen):
         return config
     student = student.replace(**{key: value for key, value in parent.shape_options().items() if key not in _DEPTHS})
-    if not (folder / CONFIG).exists():
-        _write_student(teacher, student, config.seed, folder)
-    return replace(config, model=student, init=str(folder))
+    if not folder.checkpoints.paths():
+        _write_student(teacher, student, config.seed, folder.teacher_layers)
+    return replace(config, model=student, init=str(folder.teacher_layers))
 
 
 def _write_student(teacher: StoredModel, student: TransformerConfig, seed: int, folder: Path) -> None:

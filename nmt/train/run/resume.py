@@ -40,7 +40,9 @@ _OTHER_OPTIONS = ("train.valid_every", "train.valid_metric", "source_lang", "tar
 _CHANGEABLE_OPTIONS = _UPDATE_OPTIONS + _BUDGET_OPTIONS + _OTHER_OPTIONS
 
 
-def fixed_options(config: TrainConfig, user_tokenizers: Tokenizers | None, has_language_tokens: bool) -> dict[str, Any]:
+def fixed_options(
+    user_tokenizers: Tokenizers | None, has_language_tokens: bool, teacher: str | None, config: TrainConfig
+) -> dict[str, Any]:
     """The options that must not change when a run resumes."""
     return {
         "model": config.model.architecture,
@@ -50,7 +52,7 @@ def fixed_options(config: TrainConfig, user_tokenizers: Tokenizers | None, has_l
         "train.freeze": sorted({*config.train.freeze}) if config.train.freeze else None,
         "data.tokenizer": f"checksum {user_tokenizers.digest()}" if user_tokenizers else config.data.tokenizer or None,
         "init": Path(config.init).resolve().name if config.init else None,
-        "teacher": "given" if config.teacher else None,  # the names of its translations' files identify it
+        "teacher": teacher,  # a digest
         **_optimizer_options(config),
         **{key: Path(path).name if path else None for key, path in _vector_files(config.vectors).items()},
         "vectors.freeze": config.vectors.freeze,
