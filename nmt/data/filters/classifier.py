@@ -61,14 +61,14 @@ def _in_tail(real: np.ndarray, spoilt: np.ndarray) -> float | None:
 
 
 def _between_modes(real: np.ndarray, spoilt: np.ndarray) -> float | None:
-    """For many bad pairs, which form a second mode near the spoilt ones. Returns the worse end of the valley before it.
+    """For many bad pairs, which form a second mode near the spoilt ones. Returns a score in the valley before it.
 
     They may be milder than the spoilt pairs, which misleads `_in_tail`: a neighbouring line has the right topic.
     """
     ordered, grid = np.sort(real), np.linspace(np.quantile(real, 0.01), np.quantile(real, 0.995), _GRID_POINTS)
     radius = _BANDWIDTH * real.std()
     counts = np.searchsorted(ordered, grid + radius) - np.searchsorted(ordered, grid - radius)
-    is_like_spoilt = grid >= np.quantile(spoilt, 0.02)
+    is_like_spoilt = grid >= (mildest := np.quantile(spoilt, 0.02))
     # Walk from that mode to the nearest valley only, since the good pairs may have several modes.
     mode = int(np.argmax(counts * is_like_spoilt))
     walk = counts[mode::-1]
@@ -77,8 +77,10 @@ def _between_modes(real: np.ndarray, spoilt: np.ndarray) -> float | None:
     rises = np.flatnonzero(peaks - lowest > _SIGNIFICANCE * np.sqrt(peaks + lowest))
     if not len(rises) or is_like_spoilt[mode - rises[0]]:
         return None
-    valley, peak = lowest[rises[0]], min(walk[0], walk[rises[0] :].max())
-    return float(grid[mode - np.argmax(walk <= valley + (peak - valley) / (1 + COST))])
+    bottom, peak = int(walk[: rises[0]].argmin()), min(walk[0], walk[rises[0] :].max())
+    is_floor = walk <= walk[bottom] + (peak - walk[bottom]) / (1 + COST)
+    steps = np.argmax(is_floor), bottom + np.argmin(is_floor[bottom:]) - 1
+    return float(np.clip(mildest, grid[mode - steps[1]], grid[mode - steps[0]]))
 
 
 def _logistic_regression(real: np.ndarray, spoilt: np.ndarray) -> np.ndarray:
