@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"  # pyproject.toml reads it from here
+from nmt.version import __version__ as __version__
 
 if TYPE_CHECKING:  # `X as X` tells a type checker that X is exported
     from nmt.cleaning.api import clean as clean

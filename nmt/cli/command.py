@@ -11,11 +11,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
-from nmt import __version__
 from nmt.cli.runner.schema import Option, Schema
 from nmt.cli.runner.sweep import Job, separate_outputs
 from nmt.errors import UserError
 from nmt.log import reopen_closed
+from nmt.version import __version__
 
 if TYPE_CHECKING:
     from nmt.cli.runner.compose import JobPlan

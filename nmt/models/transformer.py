@@ -15,7 +15,7 @@ from nmt.models.contract import ContinuousBatchingModel, Decoded
 from nmt.models.kv_cache import CacheShape, KVCache
 from nmt.models.layers.blocks import BackendModule, BlockOptions
 from nmt.models.layers.distance_bias import CROSS_SLOPE, SELF_SLOPE, NeighborMixing, RelativePositionBias, alibi_table
-from nmt.models.layers.embeddings import embed_tokens, embedding, embeddings, sinusoids
+from nmt.models.layers.embeddings import cached_sinusoids, embed_tokens, embedding, embeddings, sinusoids
 from nmt.models.layers.head import SoftmaxHead, output_head
 from nmt.models.layers.transformer_layers import DecoderLayer, EncoderLayer, are_stock_layers, cross_attention_of
 from nmt.models.overrides import is_stock, overrides
@@ -202,7 +202,8 @@ class Transformer(ContinuousBatchingModel, BackendModule):
         config = self.config
         scale = config.width**0.5 if config.scale_embedding else 1.0
         if config.positions.endswith("sinusoid"):
-            encodings = sinusoids(positions, config.width, like_fairseq=config.positions == "fairseq_sinusoid")
+            encode = cached_sinusoids if self.fused_decoder else sinusoids  # only the CPU kernels fuse
+            encodings = encode(positions, config.width, like_fairseq=config.positions == "fairseq_sinusoid")
             x = torch.add(encodings.to(x.dtype), x, alpha=scale)
         elif table:  # a rejected draft token or a finished row may be past the end of the table
             x = torch.add(table(positions.clamp(max=config.max_positions - 1)), x, alpha=scale)

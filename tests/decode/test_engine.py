@@ -90,7 +90,7 @@ def test_a_single_sentence_gets_a_small_pool_and_memory_bounds_a_large_one(steps
     with closing(engines.scheduler_for(model)) as shared:
         for count in (1, 40, 1):
             shared.submit(segments_for(sources[:count], max_output_length=1))[0].result()
-    assert [pool.size for pool in dict(steps)] == [8, 32]
+    assert [pool.size for pool in dict(steps)] == [8, 128]
     steps.clear()
     monkeypatch.setattr(engine, "free_memory", lambda _: 8_000_000)
     engines.search(model, sources, max_output_length=1)

@@ -262,7 +262,7 @@ def test_an_input_that_shrinks_during_the_run_gives_no_output(quick, monkeypatch
 
 def test_another_version_starts_afresh(quick, caplog, monkeypatch):
     interrupt(quick)
-    monkeypatch.setattr(nmt, "__version__", "99")
+    monkeypatch.setattr("nmt.decode.files.fingerprint.__version__", "99")
     assert translate(quick, caplog)[1] == len(SOURCES) and "nmt's version is" in caplog.text
 
 

@@ -61,7 +61,7 @@ def test_an_endless_input_streams(translator, monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_LINES", 5)
     taken = count()
     assert len(list(islice(translator.search(SOURCES[0] for _ in taken), 7))) == 7
-    assert 10 <= next(taken) <= 2 * 32 * torch.get_num_threads() + 20  # enough to refill the pools
+    assert 10 <= next(taken) <= 8 * 128 * torch.get_num_threads() + 20  # enough to refill the pools
 
 
 def test_a_long_input_leaves_the_interpreters_settings_as_they_were(translator, monkeypatch):

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
-import nmt
 from nmt.decode.config import TranslateConfig
 from nmt.decode.files.inputs import Contents, input_paths
 from nmt.errors import UserError
@@ -19,6 +18,7 @@ from nmt.io.tensors import tensors_checksum
 from nmt.models.custom.code_digest import code_digest
 from nmt.models.custom.config import CustomConfig
 from nmt.options import walk_options
+from nmt.version import __version__
 
 Fingerprint = dict[str, dict[str, Any]]  # as JSON: the "options", and the checksums of the "files" of each option
 
@@ -46,7 +46,7 @@ def make_fingerprint(
     edited = {path for path, stamp in read_stamps(config).items() if stamps.get(path, stamp) != stamp}
     # What was read from such a file is unknown, so no other run may match.
     files |= {option: uuid4().hex for option, path in input_paths(config) if path in edited}
-    return json.loads(json.dumps({"options": {"nmt's version": nmt.__version__, **options}, "files": files}))
+    return json.loads(json.dumps({"options": {"nmt's version": __version__, **options}, "files": files}))
 
 
 def describe_differences(first: Fingerprint, second: Fingerprint) -> str:

@@ -18,23 +18,20 @@ def sinusoids(positions: Tensor, width: int, like_fairseq: bool = False) -> Tens
 
     fairseq counts positions from 2, and its lowest frequency is exactly 1/10,000.
     """
-    if (
-        positions.is_cpu and positions.numel() and torch.is_inference_mode_enabled()
-    ):  # a lookup is several times as fast
-        return F.embedding(positions, _sinusoid_table(1 << int(positions.max()).bit_length(), width, like_fairseq))
-    return _compute_sinusoids(positions, width, like_fairseq)
-
-
-@lru_cache(maxsize=32)
-def _sinusoid_table(size: int, width: int, like_fairseq: bool) -> Tensor:
-    return _compute_sinusoids(torch.arange(size), width, like_fairseq)
-
-
-def _compute_sinusoids(positions: Tensor, width: int, like_fairseq: bool) -> Tensor:
     positions, span = (positions + 2, max(width - 2, 1)) if like_fairseq else (positions, width)
     steps = torch.arange(0, width, 2, device=positions.device, dtype=torch.float32)
     angles = positions[..., None] * torch.exp(steps * (-math.log(10_000) / span))
     return torch.cat([angles.sin(), angles.cos()], dim=-1)
+
+
+def cached_sinusoids(positions: Tensor, width: int, like_fairseq: bool = False) -> Tensor:
+    """The same by a lookup, which is several times as fast on a CPU. On a GPU it would sync."""
+    return F.embedding(positions, _sinusoid_table(1 << int(positions.max()).bit_length(), width, like_fairseq))
+
+
+@lru_cache(maxsize=32)
+def _sinusoid_table(size: int, width: int, like_fairseq: bool) -> Tensor:
+    return sinusoids(torch.arange(size), width, like_fairseq)
 
 
 def embed_tokens(table: nn.Embedding, tokens: Tensor, word_dropout: float) -> Tensor:
