@@ -35,8 +35,10 @@ def graph_size(count: int) -> int:
     return power * 3 // 4 if power > 64 and count <= power * 3 // 4 else power
 
 
-def _steps_between_syncs(rows: int) -> int:
+def _steps_between_syncs(rows: int, is_async: bool) -> int:
     """The steps between syncs must cover the host's work, which grows with the batch. But steps past EOS are wasted."""
+    if not is_async:  # on a CPU, only a small model has many rows, and then the host's work is much of a step
+        return 1 if rows < 192 else 2
     return 1 if rows <= 64 else min(max(rows // 1024 + 1, 2), 5)
 
 
@@ -165,7 +167,7 @@ class ContinuousPool(SteppingPool):
 
     def _advance(self) -> None:
         ids, oldest, source_span = self._active = self._active or self._gather_active()
-        for _ in range(_steps_between_syncs(len(ids)) if self._pads else 1):
+        for _ in range(_steps_between_syncs(len(ids), self._pads) if self._can_refill else 1):
             span = self.key.capacity if self._graphs else self._span(oldest)
             self._run((ids.size(0), source_span), partial(self._step, ids, span, source_span))
             self._steps += 1

@@ -11,7 +11,7 @@ from nmt.data.store import ranges
 from nmt.decode.replica import Replica
 from nmt.decode.request import PoolKey, Segment
 from nmt.models.state import Memory
-from nmt.ops.cpu.backend import MAX_K, CpuBackend
+from nmt.ops.cpu.backend import MAX_K
 from nmt.ops.cpu.shortlist import ShortlistLinear
 from nmt.ops.search import AllowedTokens
 
@@ -55,7 +55,7 @@ class ShortlistHead(MaskedHead):
         self._layer.assign(slots, *torch.from_numpy(_own_tokens(segments)))
 
     def log_probs(self, hidden: Tensor, memory: Memory, slots: Tensor) -> Tensor:
-        log_probs = self._replica.backend.log_softmax(self._logits(hidden, slots))
+        log_probs = self._replica.backend.log_softmax(self._layer(self._scaled(hidden), slots))
         whole = log_probs.new_full((*hidden.shape[:2], self._replica.target.size), -torch.inf)
         return whole.scatter_reduce_(2, self._layer.tokens[slots, None].expand_as(log_probs), log_probs, "amax")
 
@@ -64,11 +64,10 @@ class ShortlistHead(MaskedHead):
     ) -> tuple[Tensor, Tensor]:
         if k > MAX_K:
             return super().top_k(hidden, memory, slots, k, allowed)
-        backend = cast(CpuBackend, self._replica.backend)
-        return backend.shortlist_top_k(self._logits(hidden, slots), k, allowed, self._layer.tokens, slots)
+        return self._layer.top_k(self._scaled(hidden), slots, k, allowed)
 
-    def _logits(self, hidden: Tensor, slots: Tensor) -> Tensor:
-        return self._layer(hidden if self._scales is None else hidden * self._scales, slots)
+    def _scaled(self, hidden: Tensor) -> Tensor:
+        return hidden if self._scales is None else hidden * self._scales
 
 
 def _own_tokens(segments: Sequence[Segment]) -> np.ndarray:

@@ -1,7 +1,6 @@
 """The CPU backend. Kernels take raw pointers, so each method checks its inputs, or falls back to the reference."""
 
 import ctypes
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -102,31 +101,17 @@ class CpuBackend(Backend):
     def top_k(
         self, scores: Tensor, k: int, allowed: AllowedTokens | None = None, are_logits: bool = False
     ) -> tuple[Tensor, Tensor]:
-        if not 0 < k <= min(scores.size(1), MAX_K):
+        rows, size = scores.shape
+        if not 0 < k <= min(size, MAX_K):
             return super().top_k(scores, k, allowed, are_logits)
+        scores, rules = scores.float().contiguous(), (None, None, 0)
         if allowed:
             allowed.check(scores)
-        return self._top_k(scores.float().contiguous(), k, allowed, are_logits)
-
-    def shortlist_top_k(
-        self, logits: Tensor, k: int, allowed: AllowedTokens, tokens: Tensor, slots: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """`top_k` for the output [len(slots), beams, columns] and the `tokens` of a `ShortlistLinear`."""
-        slots = slots.contiguous()
-        return self._top_k(
-            logits.flatten(0, 1), k, allowed, True, (tokens.data_ptr(), slots.data_ptr(), logits.size(1))
-        )
-
-    def _top_k(
-        self, scores: Tensor, k: int, allowed: AllowedTokens | None, are_logits: bool, shortlist: Any = (None, None, 1)
-    ) -> tuple[Tensor, Tensor]:
-        (rows, size), rules = scores.shape, (None, None, 0)
-        if allowed:
             forced = allowed.forced.contiguous()
             rules = forced.data_ptr(), allowed.is_suppressed.data_ptr(), allowed.eos  # type: ignore[assignment]
         values, tokens = scores.new_empty(rows, k), scores.new_empty(rows, k, dtype=torch.long)
-        outputs = values.data_ptr(), tokens.data_ptr()
-        self.kernels("top_k", scores.data_ptr(), rows, size, k, are_logits, *rules, *shortlist, *outputs)
+        no_shortlist, outputs = (None, None, 1), (values.data_ptr(), tokens.data_ptr())
+        self.kernels("top_k", scores.data_ptr(), rows, size, k, are_logits, *rules, *no_shortlist, *outputs)
         return values, tokens
 
     def update_beams(

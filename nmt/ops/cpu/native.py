@@ -60,6 +60,7 @@ _ARGUMENTS = {  # p: pointer, i: int64, d: double, t: `TensorArgument`. Each ker
     "relu_backward": "ttidt",
     "run_stack": "pppppppp",
     "shortlist_linear": "pppiip",
+    "shortlist_top_k": "pppiiippipp",
     "skipgram": "ppiipppiiid",
     "sparse_gemm": "tiiitp",
     "top_k": "piiiippippipp",

@@ -7,12 +7,19 @@ import torch
 from torch import Tensor
 
 from nmt.ops.cpu.linear import Layer, PrepackedLinear, PrepackedWeights
+from nmt.ops.search import AllowedTokens
 
 
 class _Shortlist(ctypes.Structure):
     """`Shortlist` in kernels/shortlist.h."""
 
-    _fields_ = (("layer", Layer), ("shared", c_int64), ("capacity", c_int64), ("counts", c_void_p))
+    _fields_ = (
+        ("layer", Layer),
+        ("shared", c_int64),
+        ("capacity", c_int64),
+        ("counts", c_void_p),
+        ("tokens", c_void_p),
+    )
 
 
 class ShortlistLinear:
@@ -31,7 +38,7 @@ class ShortlistLinear:
         self.tokens = shared[0].repeat(slots, size + capacity)  # of each column; padding repeats another column's
         self.tokens[:, : len(shared)] = shared
         self._counts = shared.new_zeros(slots)
-        self._struct = _Shortlist(self._weights.layer, size, capacity, self._counts.data_ptr())
+        self._struct = _Shortlist(self._weights.layer, size, capacity, self._counts.data_ptr(), self.tokens.data_ptr())
 
     def assign(self, slots: Tensor, rows: Tensor, columns: Tensor, tokens: Tensor) -> None:
         """Give each of `slots` its own tokens. A token's row is an index into those, and its columns count from 0."""
@@ -50,3 +57,12 @@ class ShortlistLinear:
         arguments = x.data_ptr(), slots.data_ptr(), *x.shape[:2], y.data_ptr()
         self._whole.kernels("shortlist_linear", ctypes.byref(self._struct), *arguments)
         return y
+
+    def top_k(self, x: Tensor, slots: Tensor, k: int, allowed: AllowedTokens) -> tuple[Tensor, Tensor]:
+        """As `Backend.top_k` would give for these logits, but with tokens and not columns."""
+        x, slots, forced = self._whole.checked(x), slots.contiguous(), allowed.forced.contiguous()
+        values, tokens = x.new_empty(len(forced), k), forced.new_empty(len(forced), k)
+        inputs, outputs = (x.data_ptr(), slots.data_ptr(), *x.shape[:2], k), (values.data_ptr(), tokens.data_ptr())
+        rules = forced.data_ptr(), allowed.is_suppressed.data_ptr(), allowed.eos
+        self._whole.kernels("shortlist_top_k", ctypes.byref(self._struct), *inputs, *rules, *outputs)
+        return values, tokens

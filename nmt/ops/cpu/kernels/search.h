@@ -31,9 +31,12 @@ INLINE float rank(const float* x, Index size, TopK best, IsAllowed is_allowed) {
         auto visit = [&](Index i, auto lanes) { block = maximum(load(x + start + i, lanes, -INF), block); };
         count == BLOCK ? for_each_vector(BLOCK, visit) : for_each_vector(count, visit);
         max = maximum(max, block);
-        if (any(block > best.values[best.k - 1]))
-            for (Index token = start; token < start + count; token++)
-                if (x[token] > best.values[best.k - 1] && is_allowed(token)) best.insert(x[token], token);
+        if (!lane_bits(block > best.values[best.k - 1])) continue;
+        for_each_vector(count, [&](Index i, auto lanes) {
+            unsigned bits = lane_bits(load(x + start + i, lanes, -INF) > best.values[best.k - 1]);
+            for (; bits; bits &= bits - 1)
+                if (Index token = start + i + __builtin_ctz(bits); is_allowed(token)) best.insert(x[token], token);
+        });
     }
     return reduce_max(max);
 }

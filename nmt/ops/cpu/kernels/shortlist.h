@@ -3,6 +3,7 @@
 #pragma once
 
 #include "linear.h"
+#include "search.h"
 
 // The layer has `shared` outputs, and then `capacity` for each slot. Both are whole panels. It mirrors `_Shortlist` in
 // cpu/shortlist.py.
@@ -10,6 +11,7 @@ struct Shortlist {
     Layer layer;
     Index shared, capacity;
     const Index* counts;  // of each slot's own tokens
+    const Index* tokens;  // [slots, shared + capacity]: the token of each column
 };
 
 // Output columns[i] of `to` becomes output tokens[i] of `from`.
@@ -60,4 +62,22 @@ EXPORTED shortlist_linear(
     LinearCall call{shortlist->layer, x, nullptr, sentences * beams, Activation::none, nullptr, y};
     call.layer.outputs = shortlist->shared + shortlist->capacity;
     return multiply(ShortlistCall{call, *shortlist, slots, beams}, threads);
+}
+
+// `shortlist_linear` and then `top_k`, on a few sentences at a time, so that a narrow model's logits stay in the cache.
+EXPORTED shortlist_top_k(
+    const Shortlist* shortlist, const float* x, const Index* slots, Index sentences, Index beams, Index k,
+    const Index* forced, const bool* is_suppressed, Index eos, float* values, Index* tokens, Index threads
+) {
+    Index inputs = shortlist->layer.inputs, size = shortlist->shared + shortlist->capacity;
+    Index step = std::min(sentences, inputs / 2 / beams + 1);  // fewer would spend more on rereading the weights
+    Scratch<float> logits(step * beams * size);
+    bool ok = bool(logits);
+    for (Index first = 0; ok && first < sentences; first += step) {
+        Index count = std::min(step, sentences - first), row = first * beams;
+        ok = shortlist_linear(shortlist, x + row * inputs, slots + first, count, beams, logits.get(), threads) &&
+             top_k(logits.get(), count * beams, size, k, true, forced + row, is_suppressed, eos, shortlist->tokens,
+                   slots + first, beams, values + row * k, tokens + row * k, threads);
+    }
+    return ok;
 }

@@ -106,7 +106,8 @@ INLINE void for_each_vector(Index size, Visit visit) {
     if (start < size) visit(start, size - start);
 }
 
-INLINE bool any(Ints is_true) {
+// A bit for each lane that is true.
+INLINE unsigned lane_bits(Ints is_true) {
 #ifdef __AVX512F__
     return _mm512_test_epi32_mask((Register)is_true, (Register)is_true);
 #else
