@@ -36,19 +36,15 @@ def compare(
         ("student", students, ours, {}),
         ("student", students, ours, fastest),
     ]
-    rows = []
+    rows, speeds = [], []
     for name, models, options, settings in systems:
         scores, speed = _measure(models, [one for one in valid if all(one)], device, config, options | settings)
+        speeds.append(speed)
         weights = sum(tensor.shape.numel() for model in models for tensor in model.open().values())
-        described = " ".join(f"{key}={value}".lower() for key, value in settings.items())
-        rows.append(
-            {"model": f"{name} {described}".strip(), **scores, "words/s": speed, "weights": f"{weights / 1e6:.1f}M"}
-        )
-    slowest = rows[0]["words/s"]
-    cells = [row | {"words/s": f"{row['words/s']:,.0f}", "speedup": f"{row['words/s'] / slowest:.1f}x"} for row in rows]
-    return format_table(
-        [{key: row[key] for key in ("model", "BLEU", "chrF", "words/s", "speedup", "weights")} for row in cells]
-    )
+        label = " ".join([name, *(f"{key}={value}".lower() for key, value in settings.items())])
+        sizes = {"words/s": f"{speed:,.0f}", "speedup": f"{speed / speeds[0]:.1f}x", "weights": f"{weights / 1e6:.1f}M"}
+        rows.append({"model": label, **scores, **sizes})
+    return format_table(rows)
 
 
 def _measure(
