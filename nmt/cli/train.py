@@ -20,8 +20,8 @@ def _run(job: Job) -> None:
     from nmt.train.fit import fit_job  # late, so that --help does not wait for torch
     from nmt.train.run.folder import RunFolder
 
-    table = RunFolder(fit_job(job.config, job.user_keys, job.siblings)).comparison
-    if table.exists() and os.environ.get("RANK", "0") == "0":
+    out = fit_job(job.config, job.user_keys, job.siblings)
+    if job.config.teacher and (table := RunFolder(out).comparison).exists() and os.environ.get("RANK", "0") == "0":
         print(table.read_text(encoding="utf-8"), end="")
 
 

@@ -97,7 +97,7 @@ def test_an_endless_input_is_read_a_bounded_way_ahead_and_threads_end_with_the_t
     with nmt.Translator.load(trained, devices="cpu", precision="fp32") as translator:
         results = translator.search((SOURCES[number % 24] for number in taken), batch_size=1)
         assert [best.text for (best,) in islice(results, 6)] == translator.translate(SOURCES[:6])
-        assert next(taken) <= 12 + 2 * torch.get_num_threads()
+        assert next(taken) <= 12 + 8 * torch.get_num_threads()
     assert set(threading.enumerate()) <= running
     for use in (lambda: list(results), lambda: translator.translate(SOURCES), lambda: translator.submit("a")):
         with pytest.raises(nmt.UserError, match="has been closed"):

@@ -14,8 +14,7 @@ ShortlistName = str | Path | bool | None  # true is the one in the model's folde
 
 class ShortlistLoader:
     def __init__(self, loaded: Loaded) -> None:
-        model = loaded.stored[0].paths[-1]  # a folder, or one of its checkpoints
-        self._tokenizers, self._folder = loaded.spec.tokenizers, model if model.is_dir() else model.parents[1]
+        self._tokenizers, self._models = loaded.spec.tokenizers, loaded.stored
         self._is_on_cpu = loaded.device.type == "cpu"
         self._cached: tuple[object, TokenSelector] | None = None  # a server names the same one in every call
 
@@ -36,7 +35,10 @@ class ShortlistLoader:
         flag = str(name).lower() if isinstance(name, str | bool) else None
         if name is None or flag == "false":
             return None
-        path = self._folder if flag == "true" else Path(str(name))
+        path = Path(str(name))
+        if flag == "true":
+            model = self._models[0].paths[-1]  # a folder, or one of its checkpoints
+            path = model if model.is_dir() else model.parents[1]
         if not (path := path / SHORTLIST if path.is_dir() else path).is_file():
             raise UserError(f"there is no shortlist {path}; learn one with nmt-shortlist, from a corpus or from text")
         return path

@@ -34,7 +34,7 @@ class PrepackedWeights:
     def __init__(self, outputs: int, inputs: int, dtype: torch.dtype, panel: int, is_sparse: bool = False) -> None:
         count, group = math.ceil(outputs / panel), 4 // dtype.itemsize
         groups = (inputs + (-inputs % 8 if group > 1 else 0)) // group
-        self.panels = zero_pages((count, groups, panel, group), dtype, is_sparse)
+        self.panels = zero_pages((count, groups, panel, group), dtype, is_sparse=is_sparse)
         self.biases, self.scales = (self.panels.new_zeros(count * panel, dtype=torch.float32) for _ in range(2))
         self.weight_sums = self.panels.new_zeros(count * panel, dtype=torch.int32)
         pointers = map(Tensor.data_ptr, (self.panels, self.biases, self.scales, self.weight_sums))
