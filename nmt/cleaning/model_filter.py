@@ -8,6 +8,7 @@ import numpy as np
 
 from nmt.cleaning.config import CleanConfig
 from nmt.data.filters.classifier import find_threshold
+from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.translator import Translator
 from nmt.errors import UserError
 from nmt.formats.model_folder import load_spec
@@ -24,8 +25,7 @@ class ModelFilter:
         folder = find_model(config.model or "")
         self._translator = stack.enter_context(Translator.load(folder, devices=config.devices))
         self._options: dict[str, Any] = {"source_prefix": config.source_prefix}
-        spec = load_spec(folder)
-        if spec.usage.target_lang or spec.usage.language_tags or spec.tokenizers.target.vocabulary.languages:
+        if EnsembleSpec([load_spec(folder)]).takes_target_lang:
             self._options |= {"source_lang": config.source_lang, "target_lang": config.target_lang}
         self._min_score = config.min_score
         self._score([])  # so that a wrong language is reported before the corpus is read

@@ -57,6 +57,11 @@ class EnsembleSpec:
         return any(member.corrects for member in self.members)
 
     @property
+    def takes_target_lang(self) -> bool:
+        """Whether the model knows which languages it translates into. If not, `target_lang` is an error."""
+        return bool(self.usage.target_lang or self.usage.language_tags or self.tokenizers.target.vocabulary.languages)
+
+    @property
     def can_draft(self) -> bool:
         """Whether speculative decoding is sure to work. A custom model may not be able to rewind."""
         return self.tokenizers.joint and all(member.config.can_rewind for member in self.members)

@@ -11,7 +11,8 @@ from nmt.text.language_tags import language_tag, language_tags
 _LANGUAGE_TAG = r">>[\w-]+<<|<2[a-z][\w-]*>"
 _T5_PREFIX = r"(?:[Tt]ranslate \w+ to \w+|[Ss]ummari[sz]e|grammar|gec): "
 _INLINE_TAG = rf"(?:{_LANGUAGE_TAG}|__[\w-]+__|<[^\s<>]+>)\s"
-_BRACKETED = re.compile(r"(?:<[^\s<>]+>|__\w+__|\[\w+\])(?= )")
+BRACKETED_TAG = re.compile(r"<[^\s<>]+>|__\w+__|\[\w+\]")  # such as <news>, unlike a prompt
+_BRACKETED = re.compile(rf"(?:{BRACKETED_TAG.pattern})(?= )")
 _SUMMARY = re.compile(r"\bsummar(?:y|i[sz])|\btl;?dr\b", re.IGNORECASE)
 _MAX_SHOWN = 20
 

@@ -129,7 +129,7 @@ def make_plan(
     if has_grown and "embeddings" in (config.train.freeze or ()):
         log.warning("The new tokens' embeddings are frozen too. For a new script, leave them out of train.freeze.")
     report_coverage(data)
-    # A student has lost much of its teacher, and relearns faster at the usual rate. An import's scales do not suit it.
+    # A student lacks many of its teacher's layers, so it gets the usual rate, unless it has an import's scales.
     is_fine_tuning = bool(config.init) and (config.init != str(folder.teacher_layers) or data.tokenizers.are_imported)
     config = _with_data_defaults(data, replace(config, data=config.data.without_text()), is_fine_tuning)
     valid_sets = _valid_sets(config, data, extra_valid)

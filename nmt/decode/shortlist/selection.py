@@ -28,9 +28,9 @@ class TokenSelector:
     def check_directions(self, names: Iterable[str]) -> None:
         """The frequent tokens of another language would give fluent-looking nonsense."""
         if unknown := set(names).difference(self._stored.directions):
-            learnt, *wanted = (" or ".join(map(repr, sorted(one))) for one in (self._stored.directions, unknown))
+            learnt, wanted = (" or ".join(map(repr, sorted(one))) for one in (self._stored.directions, unknown))
             raise UserError(
-                f"{self._path} was learnt for the languages or source tag {learnt}, not {wanted[0]}; learn one with "
+                f"{self._path} was learnt for the languages or source tag {learnt}, not {wanted}; learn one with "
                 "the same source_lang, target_lang and source_prefix, or leave out shortlist"
             )
 

@@ -55,7 +55,7 @@ def plan_translations(config: TrainConfig, teacher: Teacher, folder: RunFolder) 
         raise UserError(f"data.mix.{_mix_name(taken[0])} is kept for the teacher's translations; choose another name")
     if (
         len({one.target_lang or config.target_lang for one in corpora.values()} - {None}) > 1
-        and not teacher.knows_languages
+        and not teacher.spec.takes_target_lang
     ):
         raise UserError(
             "the corpora have several target languages, and the teacher cannot choose one; give it only its own"

@@ -1,6 +1,5 @@
 """The teacher of a run, and how it is asked to translate a corpus."""
 
-import re
 from functools import cached_property
 from typing import Any
 
@@ -10,9 +9,8 @@ from nmt.errors import UserError
 from nmt.formats.stored_model import find_models
 from nmt.io.tensors import tensors_checksum
 from nmt.options import path_list
+from nmt.text.tags import BRACKETED_TAG
 from nmt.train.config import TrainConfig
-
-_LABEL = re.compile(r"<[^\s<>]+>|__\w+__|\[\w+\]")  # such as <news>, which is not a prompt
 
 
 class Teacher:
@@ -29,16 +27,11 @@ class Teacher:
     def checksum(self) -> str:
         return " ".join(tensors_checksum(member.open(), {}) for member in self.members)
 
-    @property
-    def knows_languages(self) -> bool:
-        usage = self.spec.usage
-        return bool(usage.target_lang or usage.language_tags or self.spec.tokenizers.target.vocabulary.languages)
-
     def options(self, corpus: CorpusConfig, config: TrainConfig) -> dict[str, Any]:
         """The search options for a corpus. A tag or a language that only the student will learn is left out."""
         usage, tag = self.spec.usage, (corpus.tag or "").strip()
         is_prompt = self.spec.tokenizers.are_imported and (
-            not _LABEL.fullmatch(tag) or self.spec.alphabet.is_one_token(tag)
+            not BRACKETED_TAG.fullmatch(tag) or self.spec.alphabet.is_one_token(tag)
         )
         knows_tag = is_prompt or tag in map(str.strip, (*usage.tags, *usage.inherited_tags))
         target_lang = corpus.target_lang or config.target_lang
@@ -46,5 +39,5 @@ class Teacher:
             "raw": bool(usage.subwords),  # which keeps a segmented teacher's subwords apart
             "source_prefix": f"{tag} " if tag and knows_tag else "",
             "source_lang": corpus.source_lang or config.source_lang,
-            "target_lang": target_lang if self.knows_languages and not tag.endswith(":") else None,
+            "target_lang": target_lang if self.spec.takes_target_lang and not tag.endswith(":") else None,
         }
