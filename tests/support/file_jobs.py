@@ -62,7 +62,7 @@ def take_turns(patch, taken, fault):
             self._group.add("saved")
 
     write = module._FileTranslation._write
-    patch.setattr("nmt.decode.pipeline._POOLS_AHEAD", 0)
+    patch.setattr("nmt.decode.pipeline._may_read_ahead", lambda *_: False)  # or rank 0 could claim every window
     patch.setattr(module._FileTranslation, "_decode", decode_in_turn)
     patch.setattr(module._FileTranslation, "_write", announce)
 
