@@ -2,15 +2,13 @@
 
 import json
 import shutil
-import socket
-from contextlib import ExitStack
 from types import SimpleNamespace
 
 import file_jobs
 import pytest
 from file_jobs import WINDOW_LINES
 from helpers import PAIRS, without_checksums, write_lines
-from processes import script_environment, started
+from processes import two_nodes
 
 from nmt.decode import windows
 from nmt.decode.config import TranslateConfig
@@ -48,27 +46,13 @@ def plan_steps(trained, folder):
     ]
 
 
-def launch(folder, steps):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    env = script_environment(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
-    with ExitStack() as stack:
-        launches = []
-        for index in range(2):
-            logs = {key: stack.enter_context((folder / f"{key} {index}").open("w")) for key in ("stdout", "stderr")}
-            arguments = [*flags, f"--node-rank={index}", file_jobs.__file__, json.dumps(steps)]
-            launches.append(stack.enter_context(started("torchrun", *arguments, env=env, cwd=folder, **logs)))
-            stack.callback(launches[-1].terminate)  # so that it ends its rank
-        for node in launches:
-            node.wait(200)
-
-
 @pytest.fixture(scope="module")
 def nodes(trained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shared")
     steps = plan_steps(trained, folder)
-    launch(folder, steps)
+    with two_nodes(folder, file_jobs.__file__, json.dumps(steps)) as launches:
+        for node in launches:
+            node.wait(200)
 
     def translate_alone(output):
         with pytest.MonkeyPatch.context() as patch:

@@ -3,9 +3,7 @@
 import json
 import pickle
 import shutil
-import socket
 import time
-from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -13,7 +11,7 @@ import node
 import pytest
 from embedding import topic_lines, topic_purity
 from helpers import MODELS, PAIRS, events, model_weights, small_run, write_lines
-from processes import script_environment, started
+from processes import two_nodes
 from sacrebleu import corpus_bleu
 from safetensors.torch import load_file
 from torch.testing import assert_close
@@ -85,19 +83,9 @@ def nodes(corpus, short_corpus, trained, tmp_path_factory):
     folder = tmp_path_factory.mktemp("nodes")
     runs = plan_runs(corpus, short_corpus, trained, folder)
     (folder / "runs").write_bytes(pickle.dumps(runs))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    env = script_environment(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
-    with ExitStack() as stack:
-        launches = []
-        for index in range(2):
-            log = stack.enter_context((folder / f"log {index}").open("w"))
-            arguments = [*flags, f"--node-rank={index}", node.__file__, folder]
-            launches.append(stack.enter_context(started("torchrun", *arguments, env=env, stderr=log)))
-            stack.callback(launches[-1].terminate)  # so that it ends its rank
+    with two_nodes(folder, node.__file__, folder) as launches:
         statuses = [launches[1].wait(400), launches[0].wait(60)]  # if node 1 crashes early, node 0 waits for it
-    logs = [(folder / f"log {index}").read_text() for index in range(2)]
+    logs = [(folder / f"stderr {index}").read_text() for index in range(2)]
     assert (folder / "killed/checkpoints").exists(), logs
 
     def seen(name, key):

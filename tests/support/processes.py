@@ -3,10 +3,11 @@
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from subprocess import PIPE
 
@@ -35,6 +36,29 @@ def started(name, *arguments, **options):
             yield process
         finally:
             process.kill()
+
+
+@contextmanager
+def two_nodes(folder, *arguments):
+    """Two torchrun launches in `folder`, with one rank each. They write to "stdout 0", "stderr 0" and so on."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = ["--nnodes=2", "--nproc-per-node=1", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    env = script_environment(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    with ExitStack() as stack:
+        nodes = []
+        for rank in range(2):
+            logs = {key: stack.enter_context((folder / f"{key} {rank}").open("w")) for key in ("stdout", "stderr")}
+            launch = started("torchrun", *flags, f"--node-rank={rank}", *arguments, env=env, cwd=folder, **logs)
+            nodes.append(stack.enter_context(launch))
+            stack.callback(stop_node, nodes[-1])
+        yield nodes
+
+
+def stop_node(node):
+    """Give torchrun time to end its rank, which would outlive a SIGKILL."""
+    node.terminate()
+    node.wait(60)
 
 
 def wait_for_event(process, out, step):

@@ -1,8 +1,6 @@
 """Distillation. The oracle is an ordinary run on the teacher's translations, made by hand."""
 
 import shutil
-import socket
-from contextlib import ExitStack
 from dataclasses import replace
 
 import multilingual
@@ -11,7 +9,7 @@ import pytest
 import sacrebleu
 import torch
 from helpers import PAIRS, interrupted_fit, model_weights, small_run, small_run_keys, snapshot, write_lines
-from processes import script_environment, started
+from processes import two_nodes
 from torch.testing import assert_close
 
 import nmt
@@ -257,33 +255,8 @@ def test_a_mistake_is_one_line_before_any_translation(change, expected, folder, 
 
 
 def test_two_nodes_share_the_translation_and_train_one_student(folder, trained, translator):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = [
-        "--nnodes=2",
-        "--nproc-per-node=1",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-        "-m",
-        "nmt.cli.train",
-    ]
-    keys = [
-        *small_run_keys(folder, "student"),
-        f"teacher={trained}",
-        "distillation.precision=fp32",
-        "train.max_steps=2",
-    ]
-    env = script_environment(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
-    with ExitStack() as stack:
-        nodes = []
-        for rank in range(2):
-            stdout = stack.enter_context((folder / f"stdout {rank}").open("w"))
-            nodes.append(
-                stack.enter_context(
-                    started("torchrun", f"--node-rank={rank}", *flags, *keys, env=env, cwd=folder, stdout=stdout)
-                )
-            )
-            stack.callback(nodes[-1].terminate)
+    keys = [*small_run_keys(folder, "student"), f"teacher={trained}", "distillation.precision=fp32"]
+    with two_nodes(folder, "-m", "nmt.cli.train", *keys, "train.max_steps=2") as nodes:
         assert [node.wait(200) for node in nodes] == [0, 0]
     assert [(folder / f"stdout {rank}").read_text().count("student") for rank in range(2)] == [2, 0]
     assert trained_pairs(folder / "student", "data.mix.teacher") == list(
