@@ -190,6 +190,19 @@ def test_a_line_without_punctuation_takes_the_style_of_the_others(folder):
     assert [task.preprocess(line).is_tokenized for line in lines] == [True, False, True]
 
 
+def test_later_rounds_do_not_see_the_style_of_lines_that_were_read_ahead(corrector, monkeypatch):
+    is_tokenized = []
+
+    def note_style(first, frontend, engine):
+        is_tokenized.append(frontend.task.preprocess("he goes").is_tokenized)
+        return first
+
+    monkeypatch.setattr("nmt.decode.windows.WINDOW_LINES", len(RIGHT))
+    monkeypatch.setattr("nmt.decode.pipeline._run_extra_rounds", note_style)
+    corrector.translate(["he goes"] * len(RIGHT) + list(map(tokenize, RIGHT)), rounds=2)
+    assert is_tokenized == [False, True]
+
+
 def test_no_threshold_undoes_a_forced_edit(corrector):
     assert corrector.translate(RIGHT[:1], target_prefix="zebra")[0].startswith("zebra")
     with pytest.raises(nmt.UserError, match="could undo what target_prefix"):
