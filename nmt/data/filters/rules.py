@@ -58,13 +58,20 @@ class Rules:
         sources, targets = _normalize_sides(pairs)
         is_tested = self._test_texts.contains(hash_texts(sources)) | self._test_texts.contains(hash_texts(targets))
         reasons = list(map(self._first_broken_rule, pairs, sources, targets, is_tested.tolist()))
-        if self.alignment and (rows := [row for row, reason in enumerate(reasons) if not reason]):
-            verdicts = self.alignment.judge([pairs[row] for row in rows])
-            for name, is_rejected in zip(("truncated", "misaligned"), verdicts, strict=True):
-                for row in compress(rows, is_rejected) if name not in self._skip else ():
-                    reasons[row] = name
+        rows = [row for row, reason in enumerate(reasons) if not reason]
+        for row, reason in zip(rows, self.judge_alignment([pairs[row] for row in rows]), strict=True):
+            reasons[row] = reason
         compared = pairs if self.is_monolingual else zip(sources, targets, strict=True)
         return reasons, hash_texts(map("\t".join, compared))
+
+    def judge_alignment(self, passed: Sequence[Pair]) -> list[str]:
+        """Apply only the rules of `learn_alignment`, to pairs that pass the others."""
+        reasons = [""] * len(passed)
+        if self.alignment and passed:
+            for name, is_rejected in zip(("truncated", "misaligned"), self.alignment.judge(passed), strict=True):
+                for row in compress(range(len(passed)), is_rejected) if name not in self._skip else ():
+                    reasons[row] = name
+        return reasons
 
     def _first_broken_rule(self, pair: Pair, source: str, target: str, is_tested: bool) -> str:
         """`source` and `target` are normalized."""

@@ -26,9 +26,10 @@ def warn_if_dirty(spool: SpooledCorpus, corpus: CorpusConfig, key: str, encoding
     rules = Rules(sample, (base_language(corpus.languages.source), base_language(corpus.languages.target)))
     if rules.is_monolingual:
         return
-    passed = [pair for pair, reason in zip(sample, rules.judge(sample)[0], strict=True) if not reason]
+    reasons, _ = rules.judge(sample)
+    passed = [pair for pair, reason in zip(sample, reasons, strict=True) if not reason]
     rules.learn_alignment(passed)
-    counts = Counter(filter(None, rules.judge(sample)[0]))
+    counts = Counter(filter(None, [*reasons, *rules.judge_alignment(passed)]))
     shares = {reason: found / count * len(distinct) / len(pairs) for reason, found in counts.items()}
     shares["duplicate"] = 1 - len(distinct) / len(pairs)
     if len(passed) >= _MIN_PAIRS_TO_ALIGN and rules.alignment and not rules.alignment.finds_misaligned:
