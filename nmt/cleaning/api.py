@@ -22,7 +22,7 @@ from nmt.data.filters.rules import Rules
 from nmt.errors import UserError, unknown
 from nmt.formats.overwrite_guard import reject_model_file
 from nmt.io.files import catch_write_errors
-from nmt.io.lines import STANDARD_STREAM
+from nmt.io.lines import check_standard_input
 from nmt.io.outputs import check_outputs, open_output
 from nmt.io.pairs import Pair, PairRow, is_column_pair
 from nmt.log import log
@@ -103,8 +103,7 @@ def _check(config: CleanConfig) -> None:
         if not config.model and getattr(config, key) != getattr(CleanConfig, key):
             raise UserError(f"{key} has no effect without model; give a model, or remove it")
     inputs += [("test_sets", path) for path in path_list(config.test_sets)]
-    if len(piped := [name for name, path in inputs if path == STANDARD_STREAM]) > 1:
-        raise UserError(f"{piped[0]} and {piped[1]} cannot both be standard input; give a file for one of them")
+    check_standard_input(inputs)
     if not config.output or config.output == config.rejected:
         raise UserError("output needs a file of its own, or - for standard output; choose another output")
     outputs = [(key, path) for key in ("output", "rejected") if (path := getattr(config, key))]

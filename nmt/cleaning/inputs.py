@@ -1,8 +1,6 @@
 """Reading the corpus twice, once for a sample and once to clean it, and reading the test sets."""
 
-import heapq
 import json
-import random
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain
@@ -12,7 +10,7 @@ from typing import Any
 from nmt.cleaning.config import InputConfig
 from nmt.cleaning.tsv_writer import fits_tsv
 from nmt.data.config import CorpusConfig
-from nmt.data.corpus import read_rows
+from nmt.data.corpus import read_rows, reservoir_sample
 from nmt.data.filters.duplicates import HashSet, hash_texts
 from nmt.data.filters.words import normalize
 from nmt.errors import UserError
@@ -31,12 +29,12 @@ class Corpus:
 
     def __init__(self, config: InputConfig, files: ExitStack) -> None:
         self._corpus = CorpusConfig(**{name: value for name, value in vars(config).items() if name != "encoding"})
-        self._encoding, self.size, rng = config.encoding, 0, random.Random(0)
+        self._encoding, self.size = config.encoding, 0
         is_pipe = not all(map(is_rereadable, self._corpus.files()))
         self._copy = files.enter_context(TemporaryFile()) if is_pipe else None  # noqa: SIM115
         rows = chain.from_iterable(map(self._note, self._read()))
         usable = (row for row in rows if len(row.source) + len(row.target) <= _MAX_SAMPLED_CHARACTERS)
-        self.sample = heapq.nsmallest(_SAMPLE_SIZE, usable, key=lambda _: rng.random())  # in random order
+        self.sample = reservoir_sample(usable, _SAMPLE_SIZE)
 
     def blocks(self) -> Iterator[list[PairRow]]:
         if self._copy:

@@ -1,12 +1,14 @@
 """Reading a corpus from aligned files, TSV, CSV, JSON Lines, M2, correct text or a Python list."""
 
 import hashlib
+import heapq
 import json
 import math
+import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, repeat
-from typing import IO
+from typing import IO, TypeVar
 
 import numpy as np
 
@@ -24,6 +26,7 @@ Example = tuple[str, ...]  # a source, its target, and a line of labels for each
 _Entry = Pair | AnnotatedSentence
 
 _BLOCK_CHARACTERS = 2_000_000
+_Item = TypeVar("_Item")
 
 
 def check_corpus(corpus: CorpusConfig, key: str) -> None:
@@ -118,6 +121,12 @@ def read_rows(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[PairRow
             return parse_rows(lines, display_name(corpus.path), corpus.columns, f"{key}.columns", is_strict=False)
         pairs = ((one.source, target) for one in sentences for target in dict.fromkeys(one.corrected()))
     return (PairRow(number, source.strip(), target.strip()) for number, (source, target) in enumerate(pairs, 1))
+
+
+def reservoir_sample(items: Iterable[_Item], count: int) -> list[_Item]:
+    """At most `count` items of a stream, in a random order that is the same in every run."""
+    rng = random.Random(0)
+    return heapq.nsmallest(count, items, key=lambda _: rng.random())
 
 
 def _source_of(entry: Sequence[str] | AnnotatedSentence) -> str:

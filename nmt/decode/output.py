@@ -10,10 +10,9 @@ from nmt.decode.config import TranslateConfig
 from nmt.decode.files.inputs import OUTPUT_OPTIONS, input_paths
 from nmt.decode.processing.hypotheses import Hypothesis
 from nmt.decode.processing.pairs import PairScore
-from nmt.errors import UserError
 from nmt.formats.overwrite_guard import model_files, reject_model_file
 from nmt.formats.resolve import find_local
-from nmt.io.lines import STANDARD_STREAM
+from nmt.io.lines import check_standard_input
 from nmt.io.m2 import explain, format_m2
 from nmt.io.outputs import check_outputs
 from nmt.options import path_list
@@ -63,9 +62,7 @@ def check_paths(config: TranslateConfig) -> None:
     """Reject an output path that would overwrite an input, another output or any model's file."""
     read = input_paths(config)
     written = [(option, name) for option in OUTPUT_OPTIONS if (name := getattr(config, option))]
-    piped = [option for option, name in read if name == STANDARD_STREAM]
-    if len(piped) > 1:
-        raise UserError(f"{piped[0]} and {piped[1]} cannot both be standard input; give a file for one of them")
+    check_standard_input(read)
     for option, name in written:
         reject_model_file(option, name)
     for folder in filter(None, map(find_local, path_list(config.model))):

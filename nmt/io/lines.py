@@ -43,6 +43,13 @@ def is_rereadable(path: str) -> bool:
     return path != STANDARD_STREAM and Path(path).is_file()
 
 
+def check_standard_input(inputs: Sequence[tuple[str, str]]) -> None:
+    """At most one of these (option, path) may read it."""
+    piped = [option for option, path in inputs if path == STANDARD_STREAM]
+    if len(piped) > 1:
+        raise UserError(f"{piped[0]} and {piped[1]} cannot both be standard input; give a file for one of them")
+
+
 def check_line_size(line: str, name: str, number: int) -> None:
     if len(line) > MAX_LINE_BYTES // 4 and len(line.encode(errors="replace")) > MAX_LINE_BYTES:
         raise UserError(f"{name}, line {number} is over 1 MB; put each sentence on a line of its own")

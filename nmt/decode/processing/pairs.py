@@ -32,8 +32,7 @@ def score_window(frontend: Frontend, rows: Sequence[tuple[Any, ...]], first_line
     spec, tokenizers = frontend.spec, frontend.tokenizers
     lines = [align_pair(frontend, row[0], row[1], number) for number, row in enumerate(rows, first_line)]
     sources, targets = [text for line in lines for text, _ in line], [one for line in lines for _, one in line]
-    encoded = iter(tokenizers.target.encode([target for target in targets if isinstance(target, str)]))
-    target_ids = [next(encoded) if isinstance(target, str) else target for target in targets]
+    target_ids = encode_targets(frontend, targets)
     sentences = zip(tokenizers.source.encode(sources), target_ids, frontend.other_sources(sources), strict=True)
     if tokenizers.are_segmented:
         _warn_about_unknown_tokens(frontend, lines, first_line)
@@ -53,6 +52,12 @@ def score_window(frontend: Frontend, rows: Sequence[tuple[Any, ...]], first_line
             segments += [frontend.options(frontend.prefix).pair(*sides) for sides in parts]
     results = iter((yield segments))
     return [PairScore(-math.inf) if n is None else _combine(frontend, list(islice(results, n))) for n in counts]
+
+
+def encode_targets(frontend: Frontend, targets: Sequence[Target]) -> list[Sequence[int]]:
+    """Tokenize the texts in one batch. A hypothesis's tokens stay as they are."""
+    encoded = iter(frontend.tokenizers.target.encode([target for target in targets if isinstance(target, str)]))
+    return [next(encoded) if isinstance(target, str) else target for target in targets]
 
 
 def _warn_about_unknown_tokens(frontend: Frontend, lines: list[list[Pair]], first_line: int) -> None:

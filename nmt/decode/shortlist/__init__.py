@@ -1,1 +1,1 @@
-"""Lexical shortlists: learning, storing and choosing the tokens. search/shortlist.py computes their logits."""
+"""Lexical shortlists: learning them, and choosing the tokens. search/shortlist.py computes their logits."""

@@ -1,16 +1,15 @@
 """Learning a shortlist from a corpus, or from a model's own translations."""
 
-import heapq
-import random
 from collections.abc import Iterable, Sequence
 from itertools import chain
 
+from nmt.data.corpus import reservoir_sample
 from nmt.decode.config import SearchConfig
 from nmt.decode.engine.client import EngineClient
 from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.pipeline import translate_stream
 from nmt.decode.processing.frontend import MAX_UNSPLIT_TOKENS, Frontend
-from nmt.decode.processing.pairs import Pair, align_pair
+from nmt.decode.processing.pairs import Pair, align_pair, encode_targets
 from nmt.decode.shortlist.learning import MAX_PAIRS, learn_shortlist
 from nmt.decode.windows import full_windows
 from nmt.errors import UserError
@@ -30,9 +29,8 @@ def learn_from_text(
     if (factor_count := len(spec.tokenizers.factors)) and not has_targets:
         raise UserError("this model needs source factors; translate the text first, and give the result as the targets")
     frontend = Frontend(spec, config, factor_count)  # pairs need no labels
-    rng = random.Random(0)
     numbered = ((number, row) for number, row in enumerate(rows, 1) if all(map(str.strip, row)))
-    sample = sorted(heapq.nsmallest(MAX_PAIRS, numbered, key=lambda _: rng.random()))
+    sample = sorted(reservoir_sample(numbered, MAX_PAIRS))
     pairs: Sequence[Pair] = [(row[0], row[-1]) for _, row in sample]
     if not has_targets:
         log.info(f"Translating {len(sample):,} lines.")
@@ -44,8 +42,7 @@ def learn_from_text(
         one for (number, _), pair in zip(sample, pairs, strict=True) for one in align_pair(frontend, *pair, number)
     ]
     tokenizers = frontend.tokenizers
-    encoded = iter(tokenizers.target.encode([target for _, target in sentences if isinstance(target, str)]))
-    targets = [(next(encoded) if isinstance(one, str) else one)[:MAX_UNSPLIT_TOKENS] for _, one in sentences]
+    targets = [ids[:MAX_UNSPLIT_TOKENS] for ids in encode_targets(frontend, [target for _, target in sentences])]
     sources = [ids[:MAX_UNSPLIT_TOKENS] for ids in tokenizers.source.encode([source for source, _ in sentences])]
     prefixes = {frontend.tags.split(line)[0] or "" for line, _ in pairs} if frontend.tags else {frontend.prefix}
     directions = [direction_name(prefix, frontend.direction.languages) for prefix in prefixes]
