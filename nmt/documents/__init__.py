@@ -1,0 +1,1 @@
+"""Translating documents: a file becomes text units, and their translations a file."""
