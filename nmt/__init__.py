@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # `X as X` tells a type checker that X is exported
     from nmt.data.config import DataConfig as DataConfig
     from nmt.data.config import NoiseConfig as NoiseConfig
     from nmt.data.tokenizers.vocabulary import Vocabulary as Vocabulary
+    from nmt.decode.alignment.plot import plot_alignments as plot_alignments
     from nmt.decode.inspection.attention import AttentionWeights as AttentionWeights
     from nmt.decode.inspection.tokenizer import Tokenizer as Tokenizer
     from nmt.decode.processing.hypotheses import Hypothesis as Hypothesis
@@ -62,6 +63,7 @@ else:  # imported on first use, so that `--help` and `nmt-score` never wait for 
         "nmt.cleaning.report": ["CleanReport"],
         "nmt.data.config": ["CorpusConfig", "DataConfig", "NoiseConfig"],
         "nmt.data.tokenizers.vocabulary": ["Vocabulary"],
+        "nmt.decode.alignment.plot": ["plot_alignments"],
         "nmt.decode.inspection.attention": ["AttentionWeights"],
         "nmt.decode.inspection.tokenizer": ["Tokenizer"],
         "nmt.decode.processing.hypotheses": ["Hypothesis"],

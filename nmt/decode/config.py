@@ -21,14 +21,20 @@ BEAM_BOUND = 10_001  # a sentence's beams are all in memory at once, and Linux o
 _MIN_LENGTH_BOUND = 10_001  # the KV cache is allocated for that length up front
 _SAMPLING_OPTIONS = ("temperature", "top_k", "top_p", "seed")
 _TEXT_OPTIONS = ("task", "split_sentences", "protect")
-_SCORING_OPTIONS = ("length_penalty", "max_input_length", "batch_tokens", "batch_size", "source_prefix", "raw")
+_SCORING_OPTIONS = (
+    "length_penalty",
+    "max_input_length",
+    "batch_tokens",
+    "batch_size",
+    "source_prefix",
+    "raw",
+    "alignments",
+)
 _LANGUAGE_OPTIONS = ("source_lang", "target_lang")
 _STEERING_OPTIONS = ("glossary", "target_prefix", "target_prefixes", "suppress_words", "sample")
 _REWRITES = "each round would rewrite the previous round's output"
 _CONFLICTS = {
     ("draft", "sample"): "speculative decoding is greedy",
-    ("draft", "glossary"): "speculative decoding is greedy",
-    ("glossary", "sample"): "glossaries use constrained beam search",
     ("glossary", "rounds"): _REWRITES,
     ("rounds", "sample"): _REWRITES,
     ("rounds", "target_prefix"): _REWRITES,
@@ -130,7 +136,7 @@ class SearchConfig:
     )
     no_repeat_ngram_size: int = option(
         0,
-        "Forbid repeating an n-gram of this many tokens in a sentence, unless a prefix or glossary term needs it. "
+        "Forbid repeating an n-gram of this many tokens in a sentence, unless a prefix needs it. "
         "Tokens are subwords, so a small size also forbids repeating a long word. 0 is off.",
         low=0,
     )
@@ -138,6 +144,11 @@ class SearchConfig:
         None,
         "Words or phrases that the model may not write, such as [Hund,zu Fuß]. They match whole words, and ignore "
         "case unless they are in capitals. Quote one that has a comma.",
+    )
+    alignments: bool = option(
+        False,
+        "Give each hypothesis or scored pair its word alignments, as [source_start, source_end, target_start, "
+        "target_end] in characters. The command needs format=jsonl for them.",
     )
     sample: bool = option(
         False,
@@ -327,6 +338,8 @@ class TranslateConfig(SearchConfig):
             if getattr(self, name) == ""
         ]:
             raise UserError(f"{empty[0]}= names no file; give one, or leave the option out")
+        if self.alignments and self.format != "jsonl":
+            raise UserError("alignments are written only as JSON Lines; add format=jsonl")
         if self.target and self.implies_correction:
             raise UserError(f"format={self.format} shows edits, and target gives scores; use format=text or jsonl")
 

@@ -178,15 +178,15 @@ class Ensemble(Model):
 
     def __init__(self, members: Sequence[Model]) -> None:
         super().__init__()
-        self._members, self.member_modules, self.head = members, nn.ModuleList(members), _IdentityHead()
+        self.members, self.member_modules, self.head = members, nn.ModuleList(members), _IdentityHead()
         self.head.backend = members[0].head.backend
         self.is_capturable = all(member.is_capturable for member in members)  # type: ignore[misc]
         self.is_thread_safe = all(member.is_thread_safe for member in members)  # type: ignore[misc]
 
     def encode(self, source: Tensor, mask: Tensor, *others: tuple[Tensor, Tensor]) -> Memory:
         """`others` has (source, mask) for each member after the first, if their tokenizers differ."""
-        sources = [(source, mask), *others] if others else [(source, mask)] * len(self._members)
-        memories = [member.encode(*one) for member, one in zip(self._members, sources, strict=True)]
+        sources = [(source, mask), *others] if others else [(source, mask)] * len(self.members)
+        memories = [member.encode(*one) for member, one in zip(self.members, sources, strict=True)]
         return _EnsembleMemory(source, mask, memories[0].states, members=memories)
 
     def decode(self, target: Tensor, mask: Tensor, memory: Memory) -> Decoded:
@@ -194,13 +194,13 @@ class Ensemble(Model):
 
     def start(self, memory: Memory, beams: int) -> DecodeState:
         assert isinstance(memory, _EnsembleMemory)
-        return _EnsembleState([m.start(one, beams) for m, one in zip(self._members, memory.members, strict=True)])
+        return _EnsembleState([m.start(one, beams) for m, one in zip(self.members, memory.members, strict=True)])
 
     def advance(self, tokens: Tensor, state: DecodeState) -> Tensor:
         assert isinstance(state, _EnsembleState)
         log_probs = [
             member.head.log_probs(member.advance(tokens, one).flatten(1, 2), one.memory)
-            for member, one in zip(self._members, state.members, strict=True)
+            for member, one in zip(self.members, state.members, strict=True)
         ]
         # Subtracting the maximum avoids underflow, and is exact where the members agree.
         largest = reduce(torch.maximum, log_probs).clamp_(min=torch.finfo(torch.float32).min)

@@ -27,7 +27,12 @@ def format_pair(pair: PairScore, format: str) -> str:
     if format == "text":
         return f"{pair.score:.6f}\n"
     score = pair.score if math.isfinite(pair.score) else None  # JSON has no infinity
-    return json.dumps({"score": score, "pieces": pair.pieces, "log_probs": pair.log_probs}, ensure_ascii=False) + "\n"
+    record = {"score": score, "pieces": pair.pieces, "log_probs": pair.log_probs, **_alignments(pair)}
+    return json.dumps(record, ensure_ascii=False) + "\n"
+
+
+def _alignments(result: Hypothesis | PairScore) -> dict[str, Any]:
+    return {} if result.alignments is None else {"alignments": result.alignments}
 
 
 class Formatter:
@@ -48,7 +53,11 @@ class Formatter:
 
     def _record(self, hypothesis: Hypothesis) -> dict[str, Any]:
         edits = {"edits": [asdict(edit) for edit in hypothesis.edits]} if self._corrects else {}
-        return {"text": hypothesis.text, "score": hypothesis.score, "warnings": hypothesis.warnings, **edits}
+        return (
+            {"text": hypothesis.text, "score": hypothesis.score, "warnings": hypothesis.warnings}
+            | edits
+            | _alignments(hypothesis)
+        )
 
     def _diff(self, hypothesis: Hypothesis) -> str:
         def mark(edit: Edit) -> Edit:

@@ -12,7 +12,6 @@ from nmt.data.store import Sentences
 from nmt.data.tokenizers.vocabulary import Vocabulary
 from nmt.decode.engine.encoder_copies import EncoderCopies
 from nmt.decode.request import MIN_CAPACITY, PoolKey, Segment
-from nmt.decode.terms import CompetitorCache
 from nmt.models.contract import Model, batches_continuously
 from nmt.models.state import DecodeState, Memory
 from nmt.models.transformer import Transformer
@@ -71,7 +70,7 @@ class Replica:
         self.device, self.backend = next(model.parameters()).device, model.head.backend
         self.is_shareable = can_share(model) and self.device.type == "cpu"
         self.supports_trees = model.supports_trees
-        self.limits, self.competitors = limits_for(self.device, [model], target), CompetitorCache()
+        self.limits = limits_for(self.device, [model], target)
         self._copies = None if model.is_thread_safe else EncoderCopies(model)
         self.is_async = self.device.type != "cpu"  # the host runs ahead of the device
         self._side_stream = torch.cuda.Stream(self.device, priority=-1) if self.device.type == "cuda" else None

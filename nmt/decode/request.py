@@ -9,9 +9,8 @@ from torch import Tensor
 
 from nmt.decode.config import SearchConfig
 from nmt.decode.suppressed_words import SuppressedWords
-from nmt.decode.terms import Term, VocabularyMasks
 
-Search = Literal["beam", "sampling", "constrained", "speculative", "forced"]
+Search = Literal["beam", "sampling", "speculative", "forced", "alignment"]
 UserProcessor = Callable[[Tensor, Tensor], Tensor]  # (input_ids, scores) -> scores, as in transformers
 
 NOT_FINITE = "the model gives scores that are not finite; try precision=fp32, or an earlier model"
@@ -36,7 +35,6 @@ class PoolKey(NamedTuple):
     has_keep_bias: bool
     top_k: int
     top_p: float
-    masks: VocabularyMasks | None
     processors: tuple[Callable[..., None], ...]
     has_user_processors: bool
     has_suppressed_words: bool
@@ -60,7 +58,6 @@ class Segment(NamedTuple):
     length: int  # for sorting and padding, with EOS
     limit: int  # maximum output tokens
     prefix: Sequence[int] = ()  # in forced decoding, the start of `target`, whose log-probabilities may be left at 0
-    terms: Sequence[Term] = ()
     seed: tuple[int, ...] = ()
     sample: int = 0  # index among the seed's samples
     other_sources: Sequence[Sequence[int]] = ()  # for an ensemble's other members, if they tokenize differently
@@ -75,6 +72,7 @@ class Candidate(NamedTuple):
     tokens: list[int]  # without EOS
     log_prob: float  # with EOS
     log_probs: Sequence[float] = ()  # of each token and EOS, in forced decoding only
+    attention: np.ndarray | None = None  # [target, source], in alignment only; without the source prefix and EOS
 
 
 Results = list[list[Candidate]]  # for each segment, best first, or empty if the model gave NaN or no token was allowed
@@ -87,10 +85,6 @@ def normalize_score(log_prob: float, length: int, length_penalty: float) -> floa
     return log_prob / length**length_penalty
 
 
-def required_tokens(prefix: Sequence[int], terms: Sequence[Term]) -> int:
-    return len(prefix) + sum(len(term.spaced) for term in terms)
-
-
 @dataclass(frozen=True)
 class RequestOptions:
     """The options that a request's segments share. It also builds the segments."""
@@ -101,7 +95,6 @@ class RequestOptions:
     source_prefix_length: int = 0  # includes the forced BOS
     language: int | None = None  # the target's language token, which may differ between a pool's slots
     position_limit: int | None = None  # of a model with learned positions
-    masks: VocabularyMasks | None = None  # with a glossary
     min_length: int = 1  # includes the forced BOS
     processors: tuple[Callable[..., None], ...] = ()  # called like the built-in logits processors, and before them
     logits_processors: tuple[UserProcessor, ...] = ()
@@ -114,19 +107,17 @@ class RequestOptions:
         self,
         source: Sequence[int],
         prefix: Sequence[int] = (),
-        terms: Sequence[Term] = (),
         seed: tuple[int, ...] = (),
         other_sources: Sequence[Sequence[int]] = (),
     ) -> Segment:
         """Build a segment to search. With sampling, each sample needs its own segment, and this is the first."""
         config, length = self.config, len(source) + 1
-        required = required_tokens(prefix, terms) if prefix or terms else 0
-        required += config.min_output_length
+        required = len(prefix) + config.min_output_length
         limit = config.max_output_length or 3 * (len(source) - self.source_bos_length) + 10 + required
         limit += self.target_bos_length
         if self.position_limit:
             limit = min(limit, self.position_limit - 1)
-        search: Search = "constrained" if terms else "sampling" if config.sample else "beam"
+        search: Search = "sampling" if config.sample else "beam"
         # Few outputs come near the limit, so bucket by the expected length. A longer one restarts in the next bucket.
         expected = max(length, min(limit, length * 5 // 4 + 16 + required))
         # Users' processors and backtracking go token by token. Greedy search gives the same output as a draft.
@@ -134,11 +125,17 @@ class RequestOptions:
             self.logits_processors or self.suppressed_words
         )
         key = self._pool_key("speculative" if is_speculative else search, expected)
-        return Segment(key, self, source, length, limit, prefix, terms, seed, 0, other_sources)
+        return Segment(key, self, source, length, limit, prefix, seed, 0, other_sources)
 
-    def pair(self, source: Sequence[int], target: Sequence[int], others: Sequence[Sequence[int]] = ()) -> Segment:
-        """Build a segment for forced decoding."""
-        key, length = self._pool_key("forced", 0), max(len(source), len(target)) + 1
+    def pair(
+        self,
+        source: Sequence[int],
+        target: Sequence[int],
+        others: Sequence[Sequence[int]] = (),
+        search: Search = "forced",
+    ) -> Segment:
+        """Build a segment to score or to align."""
+        key, length = self._pool_key(search, 0), max(len(source), len(target)) + 1
         return Segment(key, self, source, length, len(target), other_sources=others, target=target)
 
     def _pool_key(self, search: Search, length: int) -> PoolKey:
@@ -148,7 +145,7 @@ class RequestOptions:
         if not (key := self._keys.get((search, capacity))):
             key = self._keys[search, capacity] = PoolKey(
                 search=search,
-                width=config.width if search in ("beam", "constrained") else 1,
+                width=config.width if search == "beam" else 1,
                 capacity=capacity,
                 batch_size=config.batch_size,
                 batch_tokens=config.batch_tokens,
@@ -156,10 +153,9 @@ class RequestOptions:
                 has_keep_bias=config.keep_bias != 0,
                 top_k=config.top_k,
                 top_p=config.top_p,
-                masks=self.masks if search == "constrained" else None,
                 processors=self.processors,
                 has_user_processors=bool(self.logits_processors),
                 has_suppressed_words=self.suppressed_words is not None,
-                shortlist=None if search == "forced" else self.shortlist,
+                shortlist=None if search in ("forced", "alignment") else self.shortlist,
             )
         return key

@@ -17,16 +17,12 @@ from typing import Any
 
 import numpy as np
 
+from nmt.data.tokenizers.token_bytes import TokenBytes, token_bytes
 from nmt.data.tokenizers.tokenizer import Tokenizer
 from nmt.text.normalization import ASCII_PUNCTUATION, normalize
 from nmt.text.words import is_inside_a_word
 
-TokenBytes = tuple[bytes, ...]  # the UTF-8 that each token adds to a text
-
-_SPACES, _BYTE_TOKEN = re.compile("  +"), re.compile("<0x([0-9A-F]{2})>")
-# Byte-level BPE writes a printable byte as itself, and numbers the others from U+0100.
-_UNPRINTABLE = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
-_FROM_BYTE_LEVEL = dict(enumerate(_UNPRINTABLE, 256))
+_SPACES = re.compile("  +")
 
 
 class SuppressedWords:
@@ -87,7 +83,7 @@ def _cached(words: tuple[str, ...], tokens: TokenBytes) -> SuppressedWords:
 def compile_words(words: Iterable[str], tokenizer: Tokenizer, subwords: str | None = None) -> SuppressedWords | None:
     """`subwords` is as in `Usage`. Blank words are ignored, and None means that no others are left."""
     kept = tuple(filter(None, (normalize(word).strip() for word in words)))
-    return _cached(kept, _token_bytes(tokenizer, subwords)) if kept else None  # type: ignore[arg-type]
+    return _cached(kept, token_bytes(tokenizer, subwords)) if kept else None
 
 
 class _State(dict[int, "_State"]):
@@ -159,31 +155,6 @@ class _TokenIndex:
 
 
 _token_index = lru_cache(maxsize=4)(_TokenIndex)
-
-
-@lru_cache(maxsize=2)
-def _token_bytes(tokenizer: Tokenizer, subwords: str | None) -> TokenBytes:
-    """Decode each token between two copies of one that joins its neighbors, since decoding strips a text's ends."""
-    tokens, names = range(tokenizer.vocabulary.size), tokenizer.id_to_token()
-    doubled = enumerate(tokenizer.decode([[token, token] for token in tokens]))
-    anchor = min(doubled, key=lambda pair: (not pair[1].isalpha(), not pair[1].replace(" ", "").isalpha()))[0]
-    alone, twice, *texts = tokenizer.decode([[anchor], [anchor] * 2, *([anchor, token, anchor] for token in tokens)])
-    skipped = len(twice) - len(alone)  # with a space, if the tokenizer puts one after every token
-    added = [text[skipped : -len(alone)] for text in texts]
-    if subwords:  # such a tokenizer leaves the markers in
-        added = [text.removesuffix("@@ ") if subwords == "bpe" else text[:-1].replace("▁", " ") for text in added]
-    encoded = [
-        _raw_bytes(names[token]) if "\ufffd" in text or _BYTE_TOKEN.fullmatch(text) else text.encode()
-        for token, text in enumerate(added)
-    ]
-    encoded[tokenizer.vocabulary.eos] = b" "
-    return tuple(encoded)
-
-
-def _raw_bytes(name: str) -> bytes:
-    if byte := _BYTE_TOKEN.fullmatch(name):
-        return bytes.fromhex(byte[1])
-    return name.translate(_FROM_BYTE_LEVEL).encode("latin-1", "ignore")
 
 
 def _decode(data: bytes) -> tuple[str, bytes]:

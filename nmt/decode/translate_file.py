@@ -19,11 +19,11 @@ from nmt.decode.files.inputs import Inputs, piped_option
 from nmt.decode.files.journal import Journal, open_journal
 from nmt.decode.files.results import Totals, WindowResult
 from nmt.decode.files.sharing import check_same_work, claim_windows, gather_results
+from nmt.decode.glossary.matching import Glossary
 from nmt.decode.loading import load_engine
 from nmt.decode.output import Formatter, check_paths, format_pair
 from nmt.decode.pipeline import score_stream, translate_stream
 from nmt.decode.processing.frontend import Frontend
-from nmt.decode.processing.glossary import Glossary
 from nmt.decode.shortlist.loader import ShortlistLoader
 from nmt.decode.windows import Window, full_windows, streaming_windows
 from nmt.errors import UserError
@@ -89,7 +89,8 @@ class _FileTranslation:
         if languages := frontend.direction.languages:  # a country's code may be another language's, as kr is
             log.info(f"Translating from {' into '.join(map(describe_language, languages))}.")
         frontend.has_target_prefixes, frontend.shortlist = bool(config.target_prefixes), shortlists.open(path)
-        frontend.glossary = Glossary(entries, spec, frontend.prefix, frontend.direction) if entries else None
+        if entries:
+            frontend.use_glossary(Glossary(entries, frontend.language))
         self._config, self._group, self._is_main = config, group, not (group and group.rank)
         self._totals = Totals()
 

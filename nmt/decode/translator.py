@@ -15,6 +15,7 @@ from typing import Any, Self, cast
 from nmt.decode.config import EXTRA_OPTIONS, SearchConfig, TranslateConfig
 from nmt.decode.engine.client import EngineClient, failed_future
 from nmt.decode.engine.scheduler import CLOSED
+from nmt.decode.glossary.matching import Glossary
 from nmt.decode.inspection.attention import AttentionWeights, record_attention
 from nmt.decode.inspection.plain_model import PlainModel
 from nmt.decode.inspection.tokenizer import Tokenizer
@@ -22,7 +23,6 @@ from nmt.decode.loading import Loaded, ModelNames, load_engine
 from nmt.decode.pipeline import score_stream, submit_line, translate_stream
 from nmt.decode.processing.factored import label_sentences
 from nmt.decode.processing.frontend import MAX_UNSPLIT_TOKENS, Frontend
-from nmt.decode.processing.glossary import Glossary
 from nmt.decode.processing.hypotheses import Hypothesis
 from nmt.decode.processing.pairs import Pair, PairScore
 from nmt.decode.request import UserProcessor
@@ -251,16 +251,15 @@ class Translator:
         frontend = Frontend(self._spec, config, factor_count)
         frontend.has_target_prefixes, frontend.shortlist = prefixes, self._shortlists.open(shortlist)
         if glossary is not None:
-            frontend.glossary = self._load_glossary(glossary, frontend)
+            frontend.use_glossary(self._load_glossary(glossary, frontend.language))
         return frontend
 
-    def _load_glossary(self, terms: GlossarySource, frontend: Frontend) -> Glossary:
+    def _load_glossary(self, terms: GlossarySource, language: str | None) -> Glossary:
         if not isinstance(terms, Mapping | str | os.PathLike):
             raise UserError(f"glossary takes a path, or a dict of source and target terms, not {type(terms).__name__}")
         entries = glossary_from_mapping(terms) if isinstance(terms, Mapping) else read_glossary(os.fspath(terms))
-        prefix, direction = frontend.prefix, frontend.direction
-        if not (glossary := self._glossary) or glossary.cache_key != (entries, prefix, direction.languages):
-            glossary = self._glossary = Glossary(entries, self._spec, prefix, direction)
+        if not (glossary := self._glossary) or glossary.cache_key != (entries, language):
+            glossary = self._glossary = Glossary(entries, language)
         return glossary
 
     def _check_pair(self, source: str, target: Any, number: int) -> Pair:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from nmt.data.tokenizers.vocabulary import Vocabulary, token_ids
 from nmt.models.config import LSTMConfig
 from nmt.models.contract import Decoded, Model
+from nmt.models.layers.attention_hook import current
 from nmt.models.layers.blocks import Projection
 from nmt.models.layers.embeddings import embed_tokens, embedding, embeddings
 from nmt.models.layers.head import output_head
@@ -28,8 +29,10 @@ class LuongAttention:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         queries = hidden.reshape(len(self._padding), -1, hidden.size(-1)).contiguous()
-        context = self._context(self._score(queries).masked_fill(self._padding, -torch.inf).softmax(2))
-        attended = self._combine(torch.cat([context, queries], dim=2).flatten(0, 1)).tanh()
+        weights = self._score(queries).masked_fill(self._padding, -torch.inf).softmax(2)
+        if current.hook:
+            current.hook(True, lambda: weights[:, None])
+        attended = self._combine(torch.cat([self._context(weights), queries], dim=2).flatten(0, 1)).tanh()
         return dropout(attended, self._dropout_rate).unflatten(0, hidden.shape[:-1])
 
 

@@ -101,18 +101,15 @@ def cumulative_log_probs(log_probs: Tensor, candidates: Tensor) -> Tensor:
     return (candidates + log_probs[:, :, None]).nan_to_num(nan=-torch.inf, neginf=-torch.inf)
 
 
-def update_beams(
-    beams: Beams, slots: Tensor, log_probs: Tensor, tokens: Tensor, eos: int, span: int, ranking: Tensor | None = None
-) -> Tensor:
+def update_beams(beams: Beams, slots: Tensor, log_probs: Tensor, tokens: Tensor, eos: int, span: int) -> Tensor:
     """Rank the best 2 * width candidates. An EOS in the first half finishes a hypothesis, and the best others go on.
 
     The candidates are [len(slots), width, count], and all lengths are below `span`. They are ranked by cumulative
-    log-probability, or by `ranking`. Returns those that go on, [len(slots), width], as beam * count + candidate.
+    log-probability. Returns those that go on, [len(slots), width], as beam * count + candidate.
     """
     (_, width, count), lengths = tokens.shape, beams.lengths[slots]
     totals, tokens = cumulative_log_probs(beams.log_probs[slots], log_probs).flatten(1), tokens.flatten(1)
-    ranking = totals if ranking is None else ranking.flatten(1)
-    ranked, indices = (part[:, : 2 * width] for part in ranking.sort(dim=1, descending=True, stable=True))
+    ranked, indices = (part[:, : 2 * width] for part in totals.sort(dim=1, descending=True, stable=True))
     is_eos, history = tokens.gather(1, indices) == eos, beams.tokens[slots, :, :span]
 
     ends, best = (is_eos & (ranked > -torch.inf))[:, :width], indices[:, :width]

@@ -66,8 +66,8 @@ class MaskedSentence:
         after = self.normalized[span.end : span.end + 1] or " "
         return is_inside_a_word(before) or (before in ".,:;!?" and not span.is_word_like), is_inside_a_word(after)
 
-    def mask_prefix(self, target: str) -> str:
-        """Mask the same spans in a user's target prefix."""
+    def mask_target(self, target: str) -> str:
+        """Mask the same spans in a target, such as a user's prefix."""
         parts = []
         for name, span in self.placeholders.items():
             before, found, after = target.partition(self.text_of(span))
@@ -76,6 +76,26 @@ class MaskedSentence:
                 parts += [before, " " * left, name, " " * right]
                 target = after
         return " ".join("".join([*parts, target]).split()) if parts else target
+
+    def locate_copies(
+        self, source: str, target: str, taken: Sequence[tuple[Range, Range]]
+    ) -> list[tuple[Range, Range]]:
+        """Find each masked span in the sentence as it was written, and in its restored translation, outside `taken`."""
+        texts = sorted((self.text_of(span) for span in self.spans if not span.is_verbatim), key=len, reverse=True)
+        if not texts:
+            return []
+        sides, found = [source, target], list(taken)
+
+        def blank_out(ranges: Iterable[Range]) -> None:
+            sides[:] = (side[:a] + "\0" * (b - a) + side[b:] for side, (a, b) in zip(sides, ranges, strict=True))
+
+        for pair in taken:
+            blank_out(pair)
+        for text in texts:
+            if min(starts := [side.find(text) for side in sides]) >= 0:
+                found.append(((starts[0], starts[0] + len(text)), (starts[1], starts[1] + len(text))))
+                blank_out(found[-1])
+        return found[len(taken) :]
 
     def missing(self, output: str) -> list[Span]:
         """The spans that the output lacks, whether the model saw them masked or verbatim."""

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import regex
 
@@ -69,12 +69,9 @@ def truecased_phrases(
             yield phrase.start(), truecased
 
 
-def uppercase(text: str, kept: Iterable[str]) -> str:
-    """Uppercase the text, except for the strings in `kept`."""
-    pattern = "|".join(map(re.escape, sorted(filter(None, kept), key=len, reverse=True)))
-    parts = re.split(f"({pattern})", text) if pattern else [text]
-    parts[::2] = map(str.upper, parts[::2])
-    return "".join(parts)
+def uppercase(text: str, prefix: str) -> str:
+    """Uppercase the text, except for a prefix that it starts with."""
+    return prefix + text[len(prefix) :].upper() if text.startswith(prefix) else text.upper()
 
 
 def clean_output(text: str) -> str:

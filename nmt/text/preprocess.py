@@ -12,9 +12,10 @@ from typing import NamedTuple
 import regex
 
 from nmt.text.alphabet import Alphabet
+from nmt.text.markup.extraction import BLOCK_NAMES, Markup, find_tags, take_out
 from nmt.text.masking import MaskedSentence
 from nmt.text.normalization import INVISIBLE, find_words_in_capitals, is_in_capitals, normalize, truecased_phrases
-from nmt.text.protected import PLACEHOLDER, TAG, Span, find_numbers, find_spans, join_spans, words_around
+from nmt.text.protected import PLACEHOLDER, TAG, Span, find_numbers, find_spans, join_spans, merge_spans, words_around
 from nmt.text.sentences import Range, find_run_on, run_on_ranges, sentence_ranges
 from nmt.text.tags import Tags, is_summary_prefix
 
@@ -22,7 +23,7 @@ from nmt.text.tags import Tags, is_summary_prefix
 # letter, and tags and emoji are spaces, so that those at a sentence's edge fall into a gap.
 _BLANK_LETTER, _BREAK = "\N{LATIN LETTER ALVEOLAR CLICK}", "\N{PARAGRAPH SEPARATOR}"
 _BLOCK_TAG = regex.compile(
-    r"(?i:</?(?:p|div|li|[ou]l|h[1-6r]|t[dhr]|d[dt]|title|option|button|label|blockquote|(?:fig)?caption)\b)"
+    rf"(?i:</?(?:{BLOCK_NAMES})\b)"
     r"|(?i:<br ?/?>)(?= ?\p{Lu})"  # otherwise it is a soft wrap
 )
 _LIST_MARK = r"(?:[-*+>#•·‣◦–—]++|\(?\d{1,2}[.)]|\[[ xX]\])\s"
@@ -46,6 +47,7 @@ class Sentence(NamedTuple):
     start: int  # in its line
     end: int
     masked: MaskedSentence
+    markup: Markup | None = None  # if it has inline tags, which the model does not see
     restyled: str = ""  # what was masked, if a corrector gets the sentence tokenized or detokenized
 
 
@@ -55,10 +57,14 @@ class PreprocessedLine(NamedTuple):
     sentences: list[Sentence]
     gaps: list[str]  # before, between and after the sentences
     text: str  # the line without its tag
-    protected: Sequence[Range] = ()  # in the line
+    protected: Sequence[Range] = ()  # in the line, without the tags
     is_summary: bool = False
     is_unreadable: bool = False  # a sentence is copied, because the vocabulary covers none of its words
     is_tokenized: bool = False  # set only for a corrector
+
+    def plain(self, sentence: Sentence) -> str:
+        """The sentence as it was written, without its tags."""
+        return sentence.markup.plain if sentence.markup else self.original[sentence.start : sentence.end]
 
 
 @dataclass
@@ -85,7 +91,7 @@ class Preprocessor:
         )
 
     def preprocess(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> PreprocessedLine:
-        """Text inside glossary `terms` is not protected. With `fits`, sentences that are too long are split further."""
+        """A sentence with glossary `terms` is never just copied. With `fits`, one that is too long is split further."""
         if terms or fits or not self.is_plain(line):
             return self._preprocess_fully(line, terms, fits)
         prefix, masked = self.tags.default or "", MaskedSentence(line, self.alphabet, list(find_numbers(line)))
@@ -95,27 +101,44 @@ class Preprocessor:
     def _preprocess_fully(self, line: str, terms: Sequence[Range], fits: Fits | None) -> PreprocessedLine:
         prefix, start = self.tags.split(line)
         is_summary = self._is_summary(prefix or "")
-        spans = find_spans(line, self.user_pattern)
-        if spans and (start or terms):
-            spans = [one for one in spans if one.start >= start]
-            spans = [one for one in spans if not any(first <= one.start < one.end <= last for first, last in terms)]
+        spans = [one for one in find_spans(line, self.user_pattern) if one.start >= start]
         splitter = _Splitter(line, spans, terms, self)
         ranges = splitter.ranges(start, self.splits_summaries if is_summary else self.splits)
         if fits:
             ranges = [part for one in ranges for part in splitter.split_to_fit(one, prefix or "", fits)]
-        sentences = [Sentence(*one, masked) for one in ranges if (masked := splitter.masked(*one))]
+        sentences = [sentence for one in ranges if (sentence := splitter.sentence(*one))]
         if sentences and prefix is None:
             raise self.tags.missing()
         edges = [start, *(edge for sentence in sentences for edge in sentence[:2]), len(line)]
         gap = splitter.visible if sentences and not self.corrects else lambda left, right: line[left:right]
         gaps = list(map(gap, edges[::2], edges[1::2]))
         copied = set(ranges).difference(one[:2] for one in sentences) if len(sentences) < len(ranges) else ()
-        protected, is_unreadable = [span[:2] for span in spans], any(map(splitter.has_words, copied))
+        protected, is_unreadable = [span[:2] for span in splitter.protected], any(map(splitter.has_words, copied))
         return PreprocessedLine(line, prefix or "", sentences, gaps, line[start:], protected, is_summary, is_unreadable)
 
     def mask(self, sentence: str) -> MaskedSentence | None:
         """Normalize and mask a text as one sentence. Returns None if it has no words."""
-        return _Splitter(sentence, find_spans(sentence, self.user_pattern), (), self).masked(0, len(sentence))
+        return self.mask_spans(sentence, find_spans(sentence, self.user_pattern), False)
+
+    def mask_spans(self, sentence: str, spans: Sequence[Span], has_terms: bool) -> MaskedSentence | None:
+        alphabet, parts, shifted, position, length = self.alphabet, [], [], 0, 0
+        for start, end, kind in spans:
+            parts += [alphabet.fold_punctuation(normalize(sentence[position:start])), sentence[start:end]]
+            length, position = length + len(parts[-2]) + len(parts[-1]), end
+            shifted.append(Span(length - len(parts[-1]), length, kind))
+        normalized = "".join(parts) + alphabet.fold_punctuation(normalize(sentence[position:]))
+        unprotected = _blank_out(normalized, shifted) if shifted else normalized
+        in_capitals = is_in_capitals(unprotected)
+        more = [*find_numbers(unprotected), *words_around(unprotected, alphabet.uncovered(unprotected, in_capitals))]
+        if shifted or more:
+            lookalikes = (Span(*one.span(), "word") for one in PLACEHOLDER.finditer(unprotected))
+            shifted = join_spans(normalized, [*shifted, *more, *lookalikes])
+            unprotected = _blank_out(normalized, shifted)
+        if not (in_capitals or self.corrects):
+            for at, phrase in truecased_phrases(unprotected, alphabet.usual_case, alphabet.is_one_token):
+                normalized = normalized[:at] + phrase + normalized[at + len(phrase) :]
+        has_words = has_terms or (_WORD if shifted else _LETTER).search(unprotected)
+        return MaskedSentence(normalized, alphabet, shifted, in_capitals) if has_words else None
 
     def _is_summary(self, prefix: str) -> bool:
         return self.summarizes or is_summary_prefix(prefix)
@@ -125,8 +148,12 @@ class _Splitter:
     """Splits one line into sentences, and masks each."""
 
     def __init__(self, line: str, spans: list[Span], terms: Sequence[Range], options: Preprocessor) -> None:
-        self._line, self._spans, self._terms = line, spans, terms
-        self._alphabet, self._language, self._corrects = options.alphabet, options.language, options.corrects
+        self._line, self._terms = line, terms
+        self._mask, self._language, self._corrects = options.mask_spans, options.language, options.corrects
+        self._tags = {tag.offset: tag for tag in find_tags(line, spans)}
+        tags = [Span(start, start + len(tag.text), "markup") for start, tag in self._tags.items()]
+        self._spans = spans = merge_spans([*spans, *tags]) if tags else spans  # a footnote's mark has several
+        self.protected = [span for span in spans if span.start not in self._tags]
         outline = _blank_out(line, spans, self._blank_for) if spans else line
         self._outline = outline if outline.isprintable() else _OUTSIDE_A_WORD.sub(" ", outline)
 
@@ -165,33 +192,26 @@ class _Splitter:
 
     def split_to_fit(self, whole: Range, prefix: str, fits: Fits) -> list[Range]:
         def is_short(start: int, end: int) -> bool:
-            return not (masked := self.masked(start, end)) or fits(prefix, masked.text)
+            return not (sentence := self.sentence(start, end)) or fits(prefix, sentence.masked.text)
 
         return split_to_fit(self._outline, whole, is_short, self._language)
 
-    def masked(self, start: int, end: int) -> MaskedSentence | None:
-        """Normalize and mask a sentence. Returns None if it has nothing to translate."""
-        line, alphabet, parts, spans, position, length = self._line, self._alphabet, [], [], start, 0
-        for span in self._spans_in(start, end):
-            parts += [alphabet.fold_punctuation(normalize(line[position : span.start])), line[span.start : span.end]]
-            length, position = length + len(parts[-2]) + len(parts[-1]), span.end
-            spans.append(Span(length - len(parts[-1]), length, span.kind))
-        normalized = "".join(parts) + alphabet.fold_punctuation(normalize(line[position:end]))
-        unprotected = _blank_out(normalized, spans) if spans else normalized
-        in_capitals = is_in_capitals(unprotected)
-        more = [*find_numbers(unprotected), *words_around(unprotected, alphabet.uncovered(unprotected, in_capitals))]
-        terms = [normalize(line[first:last]) for first, last in self._terms if start <= first < end]
-        if terms:
-            more = [span for span in more if not any(unprotected[span.start : span.end] in term for term in terms)]
-        if spans or more:
-            lookalikes = (Span(*one.span(), "word") for one in PLACEHOLDER.finditer(unprotected))
-            spans = join_spans(normalized, [*spans, *more, *lookalikes])
-            unprotected = _blank_out(normalized, spans)
-        if not (in_capitals or self._corrects):
-            for at, phrase in truecased_phrases(unprotected, alphabet.usual_case, alphabet.is_one_token):
-                normalized = normalized[:at] + phrase + normalized[at + len(phrase) :]
-        has_words = (_WORD if spans else _LETTER).search(unprotected) or (terms and unprotected.strip())
-        return MaskedSentence(normalized, alphabet, spans, in_capitals) if has_words else None
+    def sentence(self, start: int, end: int) -> Sentence | None:
+        """Take a sentence's tags out, and normalize and mask the rest. Returns None if it has nothing to translate."""
+        spans, has_terms = self._spans_in(start, end), any(first < end and start < last for first, last in self._terms)
+        if not (tags := [self._tags[span.start] for span in spans if span.start in self._tags]):
+            spans = [Span(first - start, last - start, kind) for first, last, kind in spans]
+            masked = self._mask(self._line[start:end], spans, has_terms)
+            return Sentence(start, end, masked) if masked else None
+        markup = take_out(self._line, tags, start, end)
+        indent = len(markup.plain) - len(markup.plain.lstrip())
+        spans = [
+            Span(at := markup.plain_offset(first - start) - indent, at + last - first, kind)
+            for first, last, kind in spans
+            if first not in self._tags
+        ]
+        masked = self._mask(markup.plain.strip(), spans, has_terms)
+        return Sentence(start, end, masked, markup) if masked else None
 
     def has_words(self, part: Range) -> bool:
         return bool(_WORD.search(self._outline[slice(*part)].replace(_BLANK_LETTER, " ")))

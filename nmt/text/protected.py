@@ -122,7 +122,7 @@ def find_spans(line: str, user_pattern: regex.Pattern[str] | None = None) -> lis
         spans = [Span(*match.span(), match.lastgroup) for match in _SPAN.finditer(line)]  # type: ignore[arg-type]
     if user_pattern:
         matches = (match for match in user_pattern.finditer(line) if match[0].strip())
-        return _merge_spans([*spans, *(Span(*match.span(), "word") for match in matches)])
+        return merge_spans([*spans, *(Span(*match.span(), "word") for match in matches)])
     return spans
 
 
@@ -186,7 +186,7 @@ def words_around(text: str, uncovered: Iterable[tuple[int, Coverage]]) -> Iterat
         yield Span(start, end, kind)
 
 
-def _merge_spans(spans: Iterable[Span]) -> list[Span]:
+def merge_spans(spans: Iterable[Span]) -> list[Span]:
     """Sort the spans, and merge those that overlap."""
     result: list[Span] = []
     for span in sorted(spans, key=lambda one: (one.start, -one.end)):
@@ -200,7 +200,7 @@ def _merge_spans(spans: Iterable[Span]) -> list[Span]:
 def join_spans(text: str, spans: Iterable[Span]) -> list[Span]:
     """Join adjacent spans such as %d/%d, so that the model has fewer placeholders to copy."""
     result: list[Span] = []
-    for span in _merge_spans(spans):
+    for span in merge_spans(spans):
         if result and (last := result[-1]).kind != "number" != span.kind and last.is_verbatim == span.is_verbatim:
             between = text[last.end : span.start]
             if _BETWEEN_NEIGHBORS.fullmatch(between) or (between == " " and last.is_word_like == span.is_word_like):

@@ -19,7 +19,6 @@ class SentenceOutput(NamedTuple):
     text: str
     is_truncated: bool = False
     prefix: str = ""  # the forced target prefix
-    terms: Sequence[str] = ()  # the glossary terms that were forced
 
 
 class Task(ABC):
@@ -79,9 +78,9 @@ class TranslationTask(Task):
         masked, text = sentence.masked, clean_output(output.text)
         warnings = ["invalid_character"] * (text != output.text)
         if masked.is_in_capitals:
-            text = uppercase(text, [output.prefix, *output.terms])
+            text = uppercase(text, output.prefix)
         if not text.strip():
-            return line.original[sentence.start : sentence.end], [*warnings, "untranslated"]
+            return line.plain(sentence), [*warnings, "untranslated"]
         if not masked.spans:
             return text, warnings
         text, more = unmask(masked, text, needs_all=not line.is_summary)  # a summary may leave spans out

@@ -36,8 +36,8 @@ def is_unspaced(character: str) -> bool:
     return is_wide and not unicodedata.name(character, "").startswith("HANGUL")
 
 
-def as_whole_words(text: str) -> regex.Pattern[str]:
+def as_whole_words(text: str, ignores_case: bool = False) -> regex.Pattern[str]:
     """A pattern that matches the text, except inside a longer word."""
     before = f"(?<!{_WORD_CHARACTER})" * is_inside_a_word(text[0])
     after = f"(?!{_WORD_CHARACTER})" * is_inside_a_word(text[-1])
-    return regex.compile(before + regex.escape(text) + after, regex.V1)
+    return regex.compile(before + regex.escape(text) + after, regex.V1 | regex.IGNORECASE * ignores_case)

@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 import torch
 from helpers import UNSEEN, forced_log_prob, random_ids, random_model, write_lines
+from nmt.decode.processing.glossary import Glossary
+from nmt.decode.terms import CompetitorCache, Competitors, Term, VocabularyMasks
 from pretrained import checkpoint, pytestmark  # noqa: F401
 
 import nmt
 from nmt.decode.engine import pools
 from nmt.decode.processing.direction import Direction
-from nmt.decode.processing.glossary import Glossary
 from nmt.decode.request import required_tokens
-from nmt.decode.terms import CompetitorCache, Competitors, Term, VocabularyMasks
 from nmt.io.glossary import glossary_from_mapping
 
 SOURCES = [source for source, _ in UNSEEN[:24]]

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -33,7 +33,7 @@ _SPECIAL_NAMES = {"bos": 46, "eos": 47, "pad": 48}  # fields of the trainer's sp
 _NORMAL, _CONTROL = 1, 3  # types of a piece
 
 
-class Tokenizer(Protocol):
+class Tokenizer(Hashable, Protocol):
     """One side's tokenizer. Its ids exclude BOS and EOS, but include the vocabulary's `forced_bos`."""
 
     vocabulary: Vocabulary

@@ -2,7 +2,7 @@
 
 Refilling keeps the GEMMs large, since one with few rows is bound by reading the weights. The KV cache is allocated once
 and never reordered: each beam writes its own row, and self-attention follows the beam backpointers. The source's keys
-and values are stored once per sentence. With a glossary, all slots are filled at once instead.
+and values are stored once per sentence.
 """
 
 import math
@@ -50,9 +50,8 @@ class ContinuousPool(SteppingPool):
     ) -> None:
         super().__init__(replica, key, size, batch_tokens, graphs)
         self._model, self._shape = cast(ContinuousBatchingModel, replica.model), shape
-        self._pads = replica.is_async and self._can_refill
         # The copy head and positions=distance need padded batches, which have a graph only for a single sentence.
-        self._is_varlen = self._pads and replica.backend.has_varlen_kernel and replica.model.supports_varlen
+        self._is_varlen = replica.is_async and replica.backend.has_varlen_kernel and replica.model.supports_varlen
         self._replays: dict[Hashable, Work | None] = {}
         self._active: tuple[Tensor, int, int] | None = None  # cached until a slot is filled or freed
         self._memory: Memory | None = None  # each slot's encoder output, if the head reads it
@@ -74,8 +73,6 @@ class ContinuousPool(SteppingPool):
         return self._search.beams.lengths.new_empty(2 * graph_size(tokens))
 
     def room(self, waiting: int) -> tuple[int, float]:
-        if not self._can_refill:
-            return super().room(waiting)
         free = self.size - len(self.running)
         return free if free >= min(waiting, self.size * self._replica.limits.refill) else 0, math.inf
 
@@ -86,7 +83,7 @@ class ContinuousPool(SteppingPool):
         elif self._has_custom_encoder:
             for group in self._length_groups(self._source_lengths[slots]):
                 self._encode_custom(slots[group], on_device[group], segments[group])
-        elif len(segments) == 1 and self._pads:
+        elif len(segments) == 1 and self._replica.is_async:
             self._encode_single(int(slots[0]), segments[0])
         else:
             for group in self._length_groups(self._source_lengths[slots]):
@@ -167,7 +164,7 @@ class ContinuousPool(SteppingPool):
 
     def _advance(self) -> None:
         ids, oldest, source_span = self._active = self._active or self._gather_active()
-        for _ in range(_steps_between_syncs(len(ids), self._pads) if self._can_refill else 1):
+        for _ in range(_steps_between_syncs(len(ids), self._replica.is_async)):
             span = self.key.capacity if self._graphs else self._span(oldest)
             self._run((ids.size(0), source_span), partial(self._step, ids, span, source_span))
             self._steps += 1
@@ -176,7 +173,9 @@ class ContinuousPool(SteppingPool):
         """Return the ids of the slots in use, the step at which the oldest was filled, and their source span."""
         active = np.flatnonzero(self._admitted_at >= 0)
         rows, source_span = len(active), int(self._source_lengths[active].max())
-        if self._pads:  # a longer source span costs the kernels nothing, but does cost a head that reads the memory
+        if (
+            self._replica.is_async
+        ):  # a longer source span costs the kernels nothing, but does cost a head that reads the memory
             rows, rounded = min(graph_size(rows), self.size), max(1 << (source_span - 1).bit_length(), _SOURCE_MULTIPLE)
             source_span = self.key.capacity if self._graphs and not self._model.head.reads_memory else rounded
         ids = self._slots[:rows].copy_(self._replica.upload(np.append(active, np.full(rows - len(active), self.size))))

@@ -8,17 +8,17 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
+from nmt.decode.alignment.attention import align_tokens
 from nmt.decode.engine.cuda_graphs import Graphs
 from nmt.decode.engine.queue import Outcome, WorkItem
 from nmt.decode.replica import Replica
 from nmt.decode.request import Candidate, PoolKey, Segment
 from nmt.decode.search.beam import BeamSearch
-from nmt.decode.search.constrained import ConstrainedSearch
 from nmt.decode.search.forced import forced_decode
 from nmt.decode.search.sampling import Sampling
 from nmt.decode.search.speculative import SpeculativeSearch
 
-SEARCHES = {"beam": BeamSearch, "sampling": Sampling, "constrained": ConstrainedSearch}
+SEARCHES = {"beam": BeamSearch, "sampling": Sampling}
 _FREE = -1
 
 
@@ -52,7 +52,7 @@ class Pool(ABC):
 
 
 class OnePassPool(Pool):
-    """For forced and speculative decoding, which feed many tokens at a time. One step finishes the whole batch."""
+    """For scoring, aligning and speculative decoding, which feed many tokens at a time. One step ends the batch."""
 
     def admit(self, items: Sequence[WorkItem]) -> None:
         self.running = dict(enumerate(items))
@@ -62,6 +62,8 @@ class OnePassPool(Pool):
         segments = [item.segment for item in items]
         if self.key.search == "forced":
             results = forced_decode(replica, segments)
+        elif self.key.search == "alignment":
+            results = align_tokens(replica, segments)
         else:
             results = SpeculativeSearch(replica, self.key, segments).run()
         self.running = {}
@@ -77,8 +79,7 @@ class SteppingPool(Pool):
     """
 
     def __init__(self, replica: Replica, key: PoolKey, size: int, batch_tokens: int, graphs: Graphs | None) -> None:
-        self._can_refill = SEARCHES[key.search].can_refill
-        super().__init__(replica, key, size, batch_tokens, graphs if self._can_refill and not key.needs_host else None)
+        super().__init__(replica, key, size, batch_tokens, None if key.needs_host else graphs)
         self._steps, self._admitted_at = 0, np.full(size, _FREE)
         self._last_change = 0  # the step at which a slot was last filled or freed
         self._source_lengths = np.zeros(size, dtype=np.int64)

@@ -16,7 +16,7 @@ from nmt.decode.processing.hypotheses import Hypothesis, NBestLists
 from nmt.decode.processing.spelling import respell
 from nmt.decode.processing.variants import Comparison, by_sentence, log_ratios
 from nmt.decode.request import Job
-from nmt.text.correction.edits import Edit, apply_edits
+from nmt.text.correction.edits import Edit, apply_edits, edit_links
 from nmt.text.preprocess import PreprocessedLine
 from nmt.text.sentences import Range
 
@@ -66,7 +66,8 @@ def _remove_tag(line: PreprocessedLine) -> list[Edit]:
 
 def compose_rounds(earlier: Hypothesis, later: Hypothesis) -> Hypothesis:
     """`later` corrects the text of `earlier`. An edit of the input is as confident as its weakest part."""
-    composed = replace(later, source=earlier.source, known_edits=None)
+    links = None if later.alignments is None else edit_links(earlier.source, later.text)
+    composed = replace(later, source=earlier.source, known_edits=None, alignments=links)
     if earlier.known_edits is None or later.known_edits is None:
         return composed
     edits = composed.edits

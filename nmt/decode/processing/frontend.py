@@ -6,10 +6,10 @@ from functools import cached_property
 
 from nmt.decode.config import KEPT_KINDS, SearchConfig
 from nmt.decode.ensemble import EnsembleSpec
+from nmt.decode.glossary.matching import Glossary
 from nmt.decode.processing.direction import choose_direction
 from nmt.decode.processing.factored import FactoredTask, check_factors
-from nmt.decode.processing.glossary import Glossary
-from nmt.decode.processing.segmented import SegmentedTask, check_segmented_options
+from nmt.decode.processing.segmented import SegmentedTask, check_segmented_options, reject_subwords
 from nmt.decode.request import RequestOptions, UserProcessor
 from nmt.decode.shortlist.selection import TokenSelector
 from nmt.decode.suppressed_words import compile_words
@@ -42,7 +42,7 @@ class Frontend:
         if spec.tokenizers.are_segmented:
             check_segmented_options(spec, config)
         self.factor_count, self._is_unsplit = factor_count, config.raw or spec.tokenizers.are_segmented
-        self._is_verbatim = self._is_unsplit or factor_count > 0  # the text is not normalized
+        self.is_verbatim = self._is_unsplit or factor_count > 0  # the text is not normalized
         self.direction = choose_direction(spec, config)
         self.tokenizers = self.direction.tokenizers
         self.spec, self.config, self._options = spec, config, dict[str, RequestOptions]()
@@ -62,6 +62,10 @@ class Frontend:
             raise UserError(
                 f"{used[0]} chooses among a corrector's edits, and does not work with {cause}; leave it out"
             )
+
+    def use_glossary(self, glossary: Glossary) -> None:
+        reject_subwords(self.spec, "glossary")
+        self.glossary = glossary
 
     @property
     def has_constraints(self) -> bool:
@@ -122,10 +126,13 @@ class Frontend:
 
     def clean(self, text: str) -> str:
         """Prepare a text that goes to the model whole, and without placeholders."""
-        return (text if self._is_verbatim else normalize(text)).strip()
+        return (text if self.is_verbatim else normalize(text)).strip()
 
     def leading_tag(self, line: str) -> str:
         return line[: self.tags.split(line)[1]] if self.tags else ""
+
+    def prefix_of(self, line: str) -> str:
+        return self.tags.split(line)[0] or "" if self.tags else self.prefix
 
     def options(self, prefix: str) -> RequestOptions:
         """Return the options for sentences that have this source prefix."""
@@ -138,7 +145,6 @@ class Frontend:
                 source_prefix_length=len(source.encode([prefix.rstrip()])[0]),
                 language=self.direction.target_token,
                 position_limit=spec.position_limit,
-                masks=self.glossary.masks if self.glossary else None,
                 min_length=self._min_length,
                 logits_processors=self.logits_processors,
                 suppressed_words=self.suppressed_words,

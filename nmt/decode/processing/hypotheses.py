@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from nmt.decode.request import Results, normalize_score
 from nmt.text.correction.edits import Edit, find_edits
 from nmt.text.correction.error_types import explain_edits
+from nmt.text.word_alignment import Link
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Hypothesis:
     warnings: tuple[str, ...] = ()  # such as "truncated"
     known_edits: tuple[Edit, ...] | None = field(default=None, repr=False, compare=False)  # a corrector's, unexplained
     language: str | None = field(default=None, repr=False, compare=False)
+    alignments: tuple[Link, ...] | None = field(default=None, repr=False)  # from `source` to `text`, if asked for
 
     @property
     def edits(self) -> list[Edit]:

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice, repeat
+from dataclasses import replace
+from itertools import islice, repeat
 from typing import NamedTuple
 
 from nmt.decode.processing.confidence import review_edits
 from nmt.decode.processing.constraints import Constraints, split_constraints
 from nmt.decode.processing.factored import label_sentences
 from nmt.decode.processing.frontend import Frontend
-from nmt.decode.processing.glossary import restore_spellings
 from nmt.decode.processing.hypotheses import Hypothesis, NBestLists, combine_nbest, combine_samples
+from nmt.decode.processing.translations import Translation, finish_translations, join_links
 from nmt.decode.request import NOT_FINITE, Candidate, Job, Results, Segment, normalize_score
 from nmt.errors import UserError
 from nmt.formats.shortlist import direction_name
+from nmt.text.correction.edits import edit_links
 from nmt.text.correction.task import CorrectionTask
 from nmt.text.preprocess import Fits, PreprocessedLine, Sentence
 from nmt.text.tasks import SentenceOutput
@@ -28,7 +30,7 @@ def translate_window(frontend: Frontend, rows: Sequence[tuple[str, ...]], first_
     Each `yield` stands for `engine.submit(segments).result()`. pipeline.py works on other windows during that wait.
     """
     window = _Window(frontend, rows, first_line)
-    window.preprocess()  # split sentences, normalize, and replace protected spans with placeholders
+    window.preprocess()  # split sentences, take tags out, normalize, and replace protected spans with placeholders
     segments = window.tokenize()
     results = yield segments
     window.detokenize(results)
@@ -37,9 +39,13 @@ def translate_window(frontend: Frontend, rows: Sequence[tuple[str, ...]], first_
         if not (segments := window.segments_to_retry()):
             break
         window.detokenize((yield segments))
-    nbest_lists = window.postprocess()  # restore the spans, join the sentences, and add warnings
+    translations = window.postprocess()  # restore the spans, and add warnings
+    yield from finish_translations(frontend, translations)  # by word alignment, replace terms and put the tags back
+    nbest_lists = window.join_sentences()
     if isinstance(frontend.task, CorrectionTask):
         nbest_lists = yield from review_edits(frontend, window.preprocessed_lines, nbest_lists)
+    if frontend.corrects and frontend.config.alignments:
+        return [[replace(one, alignments=edit_links(one.source, one.text)) for one in nbest] for nbest in nbest_lists]
     return nbest_lists
 
 
@@ -85,7 +91,10 @@ class _Window:
         return [line.preprocessed for line in self._lines if line]
 
     def preprocess(self) -> None:
-        may_skip = not (self._has_constraints or self._frontend.spec.other_sources or self._factors)
+        frontend = self._frontend
+        may_skip = not (
+            self._has_constraints or frontend.config.alignments or frontend.spec.other_sources or self._factors
+        )
         self._task.observe(row[0] for row in self._rows)
         is_plain = self._task.is_plain
         self._lines = [None if may_skip and is_plain(row[0]) else self._prepare(i) for i, row in enumerate(self._rows)]
@@ -144,14 +153,23 @@ class _Window:
         self._add_shortlists()
         return self._expand_samples([self._segments[i] for i in self._submitted])
 
-    def postprocess(self) -> NBestLists:
+    def postprocess(self) -> list[Translation]:
+        self._translations = {
+            (i, rank): self._restore(source, i, rank)
+            for i, source in enumerate(self._sources)
+            if source
+            for rank in range(len(self._results[i]))
+        }
+        return list(self._translations.values())
+
+    def join_sentences(self) -> NBestLists:
         nbest_lists, i, penalty = [], 0, self._frontend.config.length_penalty
         for row, line in zip(self._rows, self._lines, strict=True):
             if line:
                 nbest_lists.append(list(self._hypotheses(line.preprocessed, range(i, i := i + len(line.sources)))))
                 continue
             hypotheses = []
-            for (tokens, log_prob, _), text in zip(self._results[i], self._texts[i], strict=True):
+            for (tokens, log_prob, *_), text in zip(self._results[i], self._texts[i], strict=True):
                 score = normalize_score(log_prob, len(tokens) + 1, penalty)
                 hypotheses.append(Hypothesis(text, score, tuple(tokens), row[0]))
             nbest_lists.append(hypotheses)
@@ -162,7 +180,7 @@ class _Window:
         (line, *prefixes), frontend, number = self._rows[index], self._frontend, self._first_line + index
         terms = frontend.glossary.find(line) if frontend.glossary else []
         try:
-            preprocessed = self._task.preprocess(line, [span for span, _ in terms], fits)
+            preprocessed = self._task.preprocess(line, [term[:2] for term in terms], fits)
         except UserError as error:
             raise UserError(f"line {number}: {error}") from None
         constraints: Iterable[Constraints | None] = repeat(None)
@@ -215,39 +233,37 @@ class _Window:
 
     def _hypotheses(self, preprocessed: PreprocessedLine, indices: range) -> Iterator[Hypothesis]:
         config, results = self._frontend.config, self._results[indices.start : indices.stop]
-        line_warnings = ("untranslated",) * preprocessed.is_unreadable
         if not results:
-            yield self._hypothesis(preprocessed, [], 0.0, [], line_warnings)
+            yield self._hypothesis(preprocessed, [], 0.0)
             return
-        penalty, eos = config.length_penalty, self._target.vocabulary.eos
+        penalty = config.length_penalty
         choices = combine_samples(results, penalty) if config.sample else combine_nbest(results, config.nbest, penalty)
         for score, ranks in choices:
-            texts, warnings = zip(*map(self._restore, indices, ranks), strict=True)
-            tokens = [token for one, rank in zip(results, ranks, strict=True) for token in (*one[rank].tokens, eos)]
-            yield self._hypothesis(preprocessed, texts, score, tokens[:-1], chain(*warnings, line_warnings))
+            chosen = [self._translations[pair] for pair in zip(indices, ranks, strict=True)]
+            yield self._hypothesis(preprocessed, chosen, score)
 
-    def _hypothesis(
-        self, line: PreprocessedLine, texts: Sequence[str], score: float, tokens: list[int], warnings: Iterable[str]
-    ) -> Hypothesis:
-        text, words = self._task.join(line, texts), self._frontend.suppressed_words
+    def _hypothesis(self, line: PreprocessedLine, sentences: Sequence[Translation], score: float) -> Hypothesis:
+        frontend, texts, eos = self._frontend, [one.text for one in sentences], self._target.vocabulary.eos
+        text, words = self._task.join(line, texts), frontend.suppressed_words
+        warnings = [warning for one in sentences for warning in one.warnings] + ["untranslated"] * line.is_unreadable
         # Post-processing copies text from the source, such as protected spans.
-        if words and not self._frontend.config.raw and words.find(text):
-            warnings = [*warnings, "suppressed_word"]
+        if words and not frontend.config.raw and words.find(text):
+            warnings.append("suppressed_word")
         edits = self._task.edits(line, texts) if isinstance(self._task, CorrectionTask) else None
-        warnings, language = tuple(dict.fromkeys(warnings)), self._frontend.language
-        return Hypothesis(text, score, tuple(tokens), line.original, warnings, edits, language)
+        tokens = tuple(token for one in sentences for token in (*one.tokens, eos))[:-1]
+        links = join_links(line, sentences, text) if frontend.config.alignments else None
+        return Hypothesis(
+            text, score, tokens, line.original, tuple(dict.fromkeys(warnings)), edits, frontend.language, links
+        )
 
-    def _restore(self, i: int, rank: int) -> tuple[str, list[str]]:
-        source, candidate, text = self._sources[i], self._results[i][rank], self._texts[i][rank]
-        assert source
-        constraints = source.constraints or Constraints()
-        is_truncated = len(candidate.tokens) >= self._segments[i].limit and not constraints.is_prefix_complete
-        if constraints.terms:
-            text = restore_spellings(text, constraints.terms)
-        output = SentenceOutput(text, is_truncated, constraints.prefix, [term.text for term in constraints.terms])
-        restored, warnings = self._task.postprocess(source.preprocessed, source.sentence, output)
+    def _restore(self, source: _Source, i: int, rank: int) -> Translation:
+        candidate, text, segment = self._results[i][rank], self._texts[i][rank], self._segments[i]
+        line, sentence, constraints = source.preprocessed, source.sentence, source.constraints or Constraints()
+        is_truncated = len(candidate.tokens) >= segment.limit and not constraints.is_prefix_complete
+        output = SentenceOutput(text, is_truncated, constraints.prefix.plain)
+        restored, warnings = self._task.postprocess(line, sentence, output)
         flags = ["truncated"] * is_truncated + ["unknown_token"] * self._has_unknown(candidate, text)
-        return restored, flags + warnings
+        return Translation(line, sentence, constraints, segment, candidate.tokens, restored, flags + warnings)
 
     def _has_unknown(self, candidate: Candidate, text: str) -> bool:
         unk = self._target.vocabulary.unk
@@ -258,6 +274,4 @@ def _no_output(segment: Segment) -> UserError:
     options, line = segment.options, f"line {segment.line_number} has no possible translation"
     if options.logits_processors:
         return UserError(f"{line}: logits_processors forbid every token that the other options allow; allow more")
-    if options.suppressed_words and segment.terms:
-        return UserError(f"{line}: suppress_words leaves no place for its glossary terms; suppress fewer phrases")
     return UserError(NOT_FINITE)

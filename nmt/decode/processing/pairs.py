@@ -1,19 +1,23 @@
-"""Scoring a window of given translations by forced decoding."""
+"""Scoring and aligning a window of given translations, by forced decoding."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain, islice, pairwise
 from typing import Any
 
+from nmt.decode.alignment.words import read_attention
 from nmt.decode.processing.factored import label_sentences
 from nmt.decode.processing.frontend import MAX_UNSPLIT_TOKENS, Frontend
-from nmt.decode.request import NOT_FINITE, Job, Results, normalize_score
+from nmt.decode.request import NOT_FINITE, Job, Results, Segment, normalize_score
 from nmt.errors import UserError
 from nmt.log import log
+from nmt.text.correction.edits import edit_links
+from nmt.text.markup.extraction import Markup, extract_tags
 from nmt.text.preprocess import PreprocessedLine, Sentence
 from nmt.text.protected import PLACEHOLDER
-from nmt.text.sentences import split_sentences
+from nmt.text.sentences import Range, split_sentences
+from nmt.text.word_alignment import Link, WordAlignment, map_offsets
 
 Target = str | tuple[int, ...]  # text, or a hypothesis's tokens
 Pair = tuple[str, Target]
@@ -25,33 +29,84 @@ class PairScore:
     tokens: tuple[int, ...] = ()  # the target's ids, as in Hypothesis
     log_probs: tuple[float, ...] = ()  # of each token, and then of EOS
     pieces: tuple[str, ...] = ()  # the text of each token, and then </s>
+    alignments: tuple[Link, ...] | None = None  # from the source to the target, if asked for
 
 
 def score_window(frontend: Frontend, rows: Sequence[tuple[Any, ...]], first_line: int) -> Job[list[PairScore]]:
     """The counterpart of `translate_window` for rows of a source, its given target, and any factors."""
+    segments = _tokenize(frontend, rows, first_line)
+    results = iter((yield [segment for group in segments for segment in group or ()]))
+    scores = [
+        PairScore(-math.inf) if group is None else _combine(frontend, list(islice(results, len(group))))
+        for group in segments
+    ]
+    if not frontend.config.alignments:
+        return scores
+    links = yield from _align(frontend, rows, first_line)
+    return [replace(score, alignments=one) for score, one in zip(scores, links, strict=True)]
+
+
+def _align(frontend: Frontend, rows: Sequence[tuple[Any, ...]], first_line: int) -> Job[list[tuple[Link, ...]]]:
+    """As in translating, the model does not see the tags."""
+    if not all(isinstance(row[1], str) for row in rows):
+        raise UserError("alignments count characters, so each target must be text, and not token ids")
+    if frontend.corrects:
+        return [edit_links(row[0], row[1]) for row in rows]
+    markups = [[Markup(text) if frontend.is_verbatim else extract_tags(text) for text in row[:2]] for row in rows]
+    plain = [(source.plain, target.plain, *row[2:]) for (source, target), row in zip(markups, rows, strict=True)]
+    segments = _tokenize(frontend, plain, first_line, warns=False)
+    attentions = iter(
+        (yield from read_attention(frontend, [(one, one.target) for group in segments for one in group or ()]))
+    )
+    results = []
+    for (source, target), group in zip(markups, segments, strict=True):
+        links, read = list[Link](), list(islice(attentions, len(group or ())))
+        spelled = [["".join(one[side]) for one in read if one] for side in (0, 1)]
+        tag = len(frontend.leading_tag(source.plain))
+        for (a, b), (c, d), attention in zip(
+            _locate(spelled[0], source.plain, tag), _locate(spelled[1], target.plain), read, strict=True
+        ):
+            alignment = WordAlignment(source.plain[a:b], target.plain[c:d], attention)
+            links += (link.shifted(a, c).with_tags(source, target) for link in alignment.links())
+        results.append(tuple(links))
+    return results
+
+
+def _locate(sentences: Sequence[str], text: str, start: int = 0) -> list[Range]:
+    """Split the text from `start` into the ranges of its sentences, which are given as the model read them."""
+    if len(sentences) < 2:
+        return [(start, len(text))] * len(sentences)
+    offsets = map_offsets(" ".join(one.strip() for one in sentences) + " ", text[start:]).clip(min=0) + start
+    inner = [int(offsets[end]) for end in accumulate(len(one.strip()) + 1 for one in sentences[:-1])]
+    return list(pairwise([start, *inner, len(text)]))
+
+
+def _tokenize(
+    frontend: Frontend, rows: Sequence[tuple[Any, ...]], first_line: int, warns: bool = True
+) -> list[list[Segment] | None]:
+    """Return each pair's segments, or None if it is too long."""
     spec, tokenizers = frontend.spec, frontend.tokenizers
-    lines = [align_pair(frontend, row[0], row[1], number) for number, row in enumerate(rows, first_line)]
+    lines = [split_pair(frontend, row[0], row[1], number) for number, row in enumerate(rows, first_line)]
     sources, targets = [text for line in lines for text, _ in line], [one for line in lines for _, one in line]
     target_ids = encode_targets(frontend, targets)
     sentences = zip(tokenizers.source.encode(sources), target_ids, frontend.other_sources(sources), strict=True)
-    if tokenizers.are_segmented:
+    if tokenizers.are_segmented and warns:
         _warn_about_unknown_tokens(frontend, lines, first_line)
     limit = min(frontend.config.max_input_length or MAX_UNSPLIT_TOKENS, (spec.position_limit or math.inf) - 1)
-    counts: list[int | None] = []  # each pair's number of segments, or None if it is too long
-    segments = []
+    segments: list[list[Segment] | None] = []
     for number, (row, line) in enumerate(zip(rows, lines, strict=True), first_line):
         parts = list(islice(sentences, len(line)))
         if any(len(side) > limit for sides in parts for side in sides[:2]):
-            log.warning(f"Line {number} has over {limit} tokens on one side, so it scores -inf.")
-            counts.append(None)
+            if warns:
+                log.warning(f"Line {number} has over {limit} tokens on one side, so it scores -inf.")
+            segments.append(None)
         else:
-            counts.append(len(parts))
             if frontend.factor_count:
                 labeled = _add_labels(frontend, row, [text for text, _ in line], [sides[0] for sides in parts])
                 parts = [(ids, target, others) for ids, (_, target, others) in zip(labeled, parts, strict=True)]
-            segments += [frontend.options(frontend.prefix).pair(*sides) for sides in parts]
-    results = iter((yield segments))
-    return [PairScore(-math.inf) if n is None else _combine(frontend, list(islice(results, n))) for n in counts]
+            options = frontend.options(frontend.prefix_of(row[0]))
+            segments.append([options.pair(*sides) for sides in parts])
+    return segments
 
 
 def encode_targets(frontend: Frontend, targets: Sequence[Target]) -> list[Sequence[int]]:
@@ -76,14 +131,14 @@ def _warn_about_unknown_tokens(frontend: Frontend, lines: list[list[Pair]], firs
 
 
 def _add_labels(frontend: Frontend, row: tuple[Any, ...], texts: list[str], ids: list[list[int]]) -> list[list[int]]:
-    """`texts` are the source's sentences as `align_pair` gives them, and `ids` are their tokens."""
+    """`texts` are the source's sentences as `split_pair` gives them, and `ids` are their tokens."""
     source, _, *factors = row
     line = frontend.task.preprocess(source)
     sentences = label_sentences(source, factors, line, [text[len(line.prefix) :] for text in texts])
     return frontend.tokenizers.with_labels(ids, sentences)
 
 
-def align_pair(frontend: Frontend, source: str, target: Target, number: int) -> list[Pair]:
+def split_pair(frontend: Frontend, source: str, target: Target, number: int) -> list[Pair]:
     """Split a pair into sentence pairs if both sides have equally many, and add the source prefix to each."""
     clean = frontend.clean
     try:

@@ -1,4 +1,4 @@
-"""Comparing corrections of one sentence by forced decoding. Each is the sentence with a list of edits."""
+"""Comparing outputs for one sentence by forced decoding, such as its corrections with different lists of edits."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -15,7 +15,7 @@ from nmt.text.correction.edits import Edit, apply_edits
 from nmt.text.correction.task import CorrectionTask
 from nmt.text.preprocess import PreprocessedLine, Sentence
 
-_LOOKAHEAD = 4  # tokens to score after the last difference; later ones are about as likely either way
+_LOOKAHEAD = 4  # tokens
 
 
 class Comparison(NamedTuple):
@@ -39,7 +39,25 @@ def corrected_sentence(line: PreprocessedLine, sentence: Sentence, edits: Iterab
 
 def log_ratios(frontend: Frontend, comparisons: Sequence[Comparison]) -> Job[list[list[float]]]:
     """For each comparison, return each alternative's log-probability minus that of `edits`."""
-    plans = [_plan(frontend, comparison) for comparison in comparisons]
+    task, outputs = frontend.task, []
+    for line, sentence, edits, alternatives in comparisons:
+        assert isinstance(task, CorrectionTask)
+        source = [line.prefix + sentence.masked.text]
+        (ids,), (others,) = frontend.tokenizers.source.encode(source), frontend.other_sources(source)
+        texts = [corrected_sentence(line, sentence, one) for one in (edits, *alternatives)]
+        segment = frontend.options(line.prefix).pair(ids, (), others)
+        outputs.append((segment, [task.model_text(line, sentence, text) for text in texts]))
+    return (yield from compare_outputs(frontend, outputs, _LOOKAHEAD))
+
+
+def compare_outputs(
+    frontend: Frontend, outputs: Sequence[tuple[Segment, list[str]]], lookahead: int
+) -> Job[list[list[float]]]:
+    """For each source, return the log-probability of each of its later texts minus that of its first.
+
+    Only `lookahead` tokens after the last difference are scored, since later ones are about as likely either way.
+    """
+    plans = [_plan(frontend, segment, texts, lookahead) for segment, texts in outputs]
     results = iter((yield [segment for segments, _ in plans for segment in segments]) if plans else ())
     ratios = []
     for segments, lengths in plans:
@@ -49,24 +67,22 @@ def log_ratios(frontend: Frontend, comparisons: Sequence[Comparison]) -> Job[lis
     return ratios
 
 
-def _plan(frontend: Frontend, comparison: Comparison) -> tuple[list[Segment], list[tuple[int, int]]]:
+def _plan(
+    frontend: Frontend, segment: Segment, texts: list[str], lookahead: int
+) -> tuple[list[Segment], list[tuple[int, int]]]:
     """The segments to score, and for each alternative, how many tokens count of the first segment, and of its own."""
-    (line, sentence, edits, alternatives), task, tokenizers = comparison, frontend.task, frontend.tokenizers
-    assert isinstance(task, CorrectionTask)
-    texts = [task.model_text(line, sentence, corrected_sentence(line, sentence, one)) for one in (edits, *alternatives)]
-    base, *others = tokenizers.target.encode(texts)
-    lengths = [_lengths_to_score(base, other, frontend.spec.position_limit) for other in others]
+    base, *others = frontend.tokenizers.target.encode(texts)
+    lengths = [_lengths_to_score(base, other, lookahead, frontend.spec.position_limit) for other in others]
     targets = [base[: max(length for length, _ in lengths)]]
     targets += [other[:length] for other, (_, length) in zip(others, lengths, strict=True)]
-    source, options = [line.prefix + sentence.masked.text], frontend.options(line.prefix)
-    (ids,), (other_sources,) = tokenizers.source.encode(source), frontend.other_sources(source)
     shared = base[: min(Prefix.similarity(targets[0], target) for target in targets)]  # its scores cancel out
-    return [options.pair(ids, target, other_sources)._replace(prefix=shared) for target in targets], lengths
+    pairs = (segment.options.pair(segment.source, target, segment.other_sources) for target in targets)
+    return [pair._replace(prefix=shared) for pair in pairs], lengths
 
 
-def _lengths_to_score(one: list[int], other: list[int], positions: int | None) -> tuple[int, int]:
+def _lengths_to_score(one: list[int], other: list[int], lookahead: int, positions: int | None) -> tuple[int, int]:
     """Both end at the same token of their shared suffix, which includes EOS."""
     prefix = Prefix.similarity(one, other)
-    unscored = max(Postfix.similarity(one[prefix:], other[prefix:]) + 1 - _LOOKAHEAD, 0)
+    unscored = max(Postfix.similarity(one[prefix:], other[prefix:]) + 1 - lookahead, 0)
     length, other_length = (len(ids) + 1 - unscored for ids in (one, other))
     return (min(length, positions - 1), min(other_length, positions - 1)) if positions else (length, other_length)

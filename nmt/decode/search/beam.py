@@ -22,8 +22,6 @@ Item = TypeVar("Item")
 class BeamSearch:
     """A step takes each beam's top-k tokens, and updates the beams in place, without syncing with the host."""
 
-    can_refill = True  # if False, all slots are filled at once, and no CUDA graph is captured
-
     def __init__(self, replica: Replica, key: PoolKey, slots: int) -> None:
         self._replica, self._key = replica, key
         self.beams = Beams.empty(slots, key.width, key.capacity, replica.device)
@@ -32,7 +30,8 @@ class BeamSearch:
     def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:
         beams, upload = self.beams, self._replica.upload
         penalties = np.array([one.options.config.length_penalty for one in segments], dtype=np.float32)
-        beams.remaining[slots] = upload(np.array([self._required_hypotheses(one) for one in segments]))
+        # The search stops once `width` hypotheses have finished, and one of them was the best candidate of its step.
+        beams.remaining.index_fill_(0, slots, self._key.width)
         # When the model is confident, the other beams skip words and end early, which must not stop the best beam.
         beams.awaits_top_eos.index_fill_(0, slots, 1)
         beams.length_penalties[slots] = upload(penalties)
@@ -41,10 +40,6 @@ class BeamSearch:
         beams.log_probs[:, 0].index_fill_(0, slots, 0.0)  # all beams start equal, so only the first is live
         self._scorer.admit(slots, segments)
         beams.last[slots] = self._scorer.prompts[slots, :1]
-
-    def _required_hypotheses(self, segment: Segment) -> int:
-        """The search stops once this many have finished, and one of them was the best candidate of its step."""
-        return self._key.width
 
     def stop(self, slots: Tensor) -> None:
         self.beams.log_probs.index_fill_(0, slots, -torch.inf)

@@ -33,7 +33,6 @@ class StepContext(NamedTuple):
     lengths: Tensor  # [rows, 1], or [rows, beams] where they differ
     is_live: Tensor  # [rows, beams]
     source_span: int  # at least the length of the longest source
-    term_tokens: Tensor | None = None  # [rows, beams, any]: next tokens of glossary terms, or -1
     logits: Tensor | None = None  # [rows, 1, vocabulary], only for users' processors in greedy search and sampling
 
 
@@ -76,7 +75,7 @@ class SuppressSequences(LogitsProcessor):
 
 
 class NoRepeatNgrams(LogitsProcessor):
-    """Forbids repeating an n-gram of `size` tokens, unless the target prefix or a glossary term needs it."""
+    """Forbids repeating an n-gram of `size` tokens, unless the target prefix needs it."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -88,8 +87,6 @@ class NoRepeatNgrams(LogitsProcessor):
         ngrams = context.tokens.unfold(2, self._size, 1)  # [rows, beams, positions, size]
         is_match = (ngrams[..., :-1] == _last_tokens(context, self._size - 1)[:, :, None]).all(3)
         is_match &= torch.arange(self._size, span + 1, device=log_probs.device) <= lengths
-        if context.term_tokens is not None:
-            is_match &= (ngrams[..., -1, None] != context.term_tokens[:, :, None]).all(3)
         _suppress(log_probs, ngrams[..., -1], is_match)
 
 

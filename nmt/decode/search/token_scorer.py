@@ -24,7 +24,7 @@ class TokenScorer:
 
     Limits, prefixes and the BOS are one table of what each slot may generate at each length. The top-k kernel applies
     it, the suppressed tokens and the log-softmax as it reads the logits. Log-probabilities of the whole vocabulary are
-    computed only for logits processors, glossaries, sampling without top_k, ensembles and the copy head.
+    computed only for logits processors, sampling without top_k, ensembles and the copy head.
     """
 
     def __init__(self, replica: Replica, key: PoolKey, slots: int) -> None:

@@ -9,7 +9,7 @@ from nmt.decode.engine.client import EngineClient
 from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.pipeline import translate_stream
 from nmt.decode.processing.frontend import MAX_UNSPLIT_TOKENS, Frontend
-from nmt.decode.processing.pairs import Pair, align_pair, encode_targets
+from nmt.decode.processing.pairs import Pair, encode_targets, split_pair
 from nmt.decode.shortlist.learning import MAX_PAIRS, learn_shortlist
 from nmt.decode.windows import full_windows
 from nmt.errors import UserError
@@ -39,7 +39,7 @@ def learn_from_text(
             (row[0], best.tokens) for (_, row), (best, *_) in zip(sample, chain.from_iterable(windows), strict=True)
         ]
     sentences = [
-        one for (number, _), pair in zip(sample, pairs, strict=True) for one in align_pair(frontend, *pair, number)
+        one for (number, _), pair in zip(sample, pairs, strict=True) for one in split_pair(frontend, *pair, number)
     ]
     tokenizers = frontend.tokenizers
     targets = [ids[:MAX_UNSPLIT_TOKENS] for ids in encode_targets(frontend, [target for _, target in sentences])]

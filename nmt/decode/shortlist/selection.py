@@ -17,7 +17,7 @@ _PLACEHOLDERS = 10  # enough to have every digit
 
 
 class TokenSelector:
-    """A segment gets the shared tokens, a copy of its source, its prefix and terms, and its source's candidates."""
+    """A segment gets the shared tokens, a copy of its source, its prefix, and its source's candidates."""
 
     def __init__(self, path: Path, tokenizers: Tokenizers) -> None:
         self._path, self._tokenizers, self._stored = path, tokenizers, Shortlist.load(path, tokenizers)
@@ -37,7 +37,8 @@ class TokenSelector:
     def select(self, segments: Sequence[Segment]) -> list[Segment]:
         """A segment with too many tokens for its pool loses the least likely candidates, and never a required token."""
         sources = [segment.source for segment in segments]
-        required = list(map(_required, segments, copied_tokens(sources, self._tokenizers)))
+        copies = zip(copied_tokens(sources, self._tokenizers), segments, strict=True)
+        required = [[*copied, *segment.prefix] if segment.prefix else copied for copied, segment in copies]
         rows, ranks, tokens = self._ranked_tokens(required, sources)
         starts = np.searchsorted(rows, np.arange(len(segments) + 1)).tolist()
         minimums, selected = np.bincount(rows[ranks == 0], minlength=len(segments)).tolist(), []
@@ -63,12 +64,6 @@ class TokenSelector:
         rows, tokens = np.divmod(cells[is_first], size)
         rest, tokens = np.divmod(np.sort((rows * levels + ranks[is_first]) * size + tokens), size)
         return [*np.divmod(rest, levels), tokens]
-
-
-def _required(segment: Segment, copied: Sequence[int]) -> Sequence[int]:
-    if not (segment.prefix or segment.terms):
-        return copied
-    return [*copied, *segment.prefix, *(token for term in segment.terms for token in (*term.spaced, *term.bare))]
 
 
 def copied_tokens(sources: Sequence[Sequence[int]], tokenizers: Tokenizers) -> Sequence[Sequence[int]]:

@@ -6,8 +6,9 @@ from typing import cast
 from torch import Tensor
 
 from nmt.models.config import AttentionConfig
+from nmt.models.layers.attention_hook import current
 from nmt.models.layers.blocks import BlockOptions, Projection, ResidualBlock
-from nmt.ops.attention import Mask
+from nmt.ops.attention import Mask, attention_weights
 from nmt.ops.backend import Linear
 from nmt.ops.cached_attention import SlotMask
 
@@ -36,6 +37,8 @@ class Attention(ResidualBlock):
 
     def attend(self, query: Tensor, kv: Tensor, mask: Mask) -> Tensor:
         """Map queries [sentences, queries, heads, head width] to their contexts, of the same shape."""
+        if current.hook:
+            current.hook(isinstance(self, CrossAttention), lambda: attention_weights(query, kv, mask, self.scale))
         return self.backend.attention(query, kv, mask, self.scale, self.inner_dropout)
 
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from rapidfuzz.distance import Indel, Levenshtein, Prefix
 
 from nmt.text.correction.alignment import Span, join_moves, split_run
-from nmt.text.words import split_words
+from nmt.text.markup.extraction import extract_tags
+from nmt.text.word_alignment import Link
+from nmt.text.words import WORD_OR_MARK, split_words
 
 _MAX_TABLE_BITS = 10**8
 
@@ -72,6 +74,24 @@ def _owns_next_space(original: str, correction: str) -> bool:
     """Added or removed words that have no space before them, as at the start or after a bracket, take the next one."""
     changed = [side for side in (original, correction) if side.strip()]
     return len(changed) == 1 and not changed[0][0].isspace()
+
+
+def edit_links(source: str, corrected: str) -> tuple[Link, ...]:
+    """A correction's word alignments. A kept word links to itself, and others to the words that replace them."""
+    markups = extract_tags(source, is_partial=True), extract_tags(corrected, is_partial=True)
+    old, new = ([word.span() for word in WORD_OR_MARK.finditer(one.plain)] for one in markups)
+    texts = [[one.plain[slice(*word)] for word in words] for one, words in zip(markups, (old, new), strict=True)]
+    pairs, i, j = list[tuple[int, int]](), 0, 0
+    for start, end, new_start, new_end in [*changed_spans(*texts), (len(old), len(old), len(new), len(new))]:
+        pairs += zip(range(i, start), range(j, new_start), strict=True)
+        if start < end and new_start < new_end:
+            count = max(end - start, new_end - new_start)
+            pairs += [
+                (start + k * (end - start) // count, new_start + k * (new_end - new_start) // count)
+                for k in range(count)
+            ]
+        i, j = end, new_end
+    return tuple(Link(*old[i], *new[j]).with_tags(*markups) for i, j in pairs)
 
 
 def apply_edits(text: str, edits: Iterable[Edit]) -> str:

@@ -2,10 +2,13 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import takewhile
 
 from rapidfuzz.distance import Levenshtein
 
 from nmt.text.correction.edits import Edit, apply_edits, find_edits
+from nmt.text.markup.extraction import Markup
 from nmt.text.masking import MaskedSentence, unmask
 from nmt.text.normalization import INVISIBLE
 from nmt.text.protected import PLACEHOLDER
@@ -35,6 +38,20 @@ def apply_correction(original: str, masked: MaskedSentence, seen: str, output: s
         return not (holds_span or _touches(edit, [span[:2] for span in masked.spans]))
 
     return _apply_to_original(original, masked.normalized, filter(is_safe, find_edits(masked.normalized, text)))
+
+
+def carry_tags(markup: Markup, corrected: str) -> str:
+    """Apply the edits in a correction of the plain text to the tagged text, unless they would cross a tag."""
+    tagged, edits = markup.with_tags(), []
+    for edit in find_edits(markup.plain, corrected):
+        start, end = markup.tagged_range(edit.start, edit.end)
+        if not edit.original:  # an insertion goes before the start tags at its place
+            here = [tag for tag in markup.tags if tag.offset == edit.start]
+            opening = takewhile(lambda tag: tag.kind == "open", reversed(here))
+            start = end = start - sum(len(tag.text) for tag in opening) + any(tag.width for tag in here)
+        if tagged[start:end] == edit.original:
+            edits.append(replace(edit, start=start, end=end))
+    return apply_edits(tagged, edits)
 
 
 def _is_spacing(edit: Edit) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from nmt.text.correction.edits import Edit, find_edits
 from nmt.text.correction.restoring import apply_correction
 from nmt.text.correction.tokenized import are_tokenized, detect_tokenized, detokenize, keep_spacing, tokenize
+from nmt.text.markup.extraction import extract_tags
 from nmt.text.masking import unmask
 from nmt.text.normalization import clean_output
 from nmt.text.preprocess import Fits, PreprocessedLine, Preprocessor, Sentence
@@ -44,9 +45,9 @@ class CorrectionTask(Task):
         tokenized = self._is_tokenized(line)
         result, sentences = self._preprocessor.preprocess(line, terms, fits)._replace(is_tokenized=tokenized), []
         for sentence in result.sentences:
-            text = line[sentence.start : sentence.end]
+            text = result.plain(sentence)
             masked = self._preprocessor.mask(shown) if (shown := self._restyle(result, text)) != text else None
-            is_usable = masked and not terms and (not fits or fits(result.prefix, masked.text))
+            is_usable = masked and (not fits or fits(result.prefix, masked.text))
             sentences.append(sentence._replace(masked=masked, restyled=shown) if masked and is_usable else sentence)
         return result._replace(sentences=sentences)
 
@@ -58,19 +59,21 @@ class CorrectionTask(Task):
 
     def model_text(self, line: PreprocessedLine, sentence: Sentence, corrected: str) -> str:
         """What the model would write for this correction of the sentence."""
-        if sentence.masked.text == line.original[sentence.start : sentence.end] and not line.is_tokenized:
+        if sentence.markup:
+            corrected = extract_tags(corrected, is_partial=True).plain
+        if sentence.masked.text == line.plain(sentence) and not line.is_tokenized:
             return corrected
         masked = self._preprocessor.mask(self._restyle(line, corrected))
         return masked.text if masked else corrected
 
     def postprocess(self, line: PreprocessedLine, sentence: Sentence, output: SentenceOutput) -> tuple[str, list[str]]:
-        masked, text = sentence.masked, line.original[sentence.start : sentence.end]
+        masked, text = sentence.masked, line.plain(sentence)
         cleaned = clean_output(output.text)
         if cleaned == output.text != masked.text and not output.is_truncated:
             corrected = apply_correction(sentence.restyled or text, masked, self._round_trip(masked.text), cleaned)
             is_raw = self._is_model_tokenized is False and not (line.is_tokenized or detect_tokenized(corrected))
             text = corrected if is_raw else keep_spacing(text, corrected, line.is_tokenized)
-        if not (text.startswith(output.prefix) and all(term in text for term in output.terms)):
+        if not text.startswith(output.prefix):
             text = unmask(masked, cleaned)[0]
         return text, ["invalid_character"] * (cleaned != output.text)
 

@@ -1,12 +1,12 @@
 """Measure what a glossary of 200 terms does to speed and BLEU on Multi30k, and whether every term appears.
 
-Three glossaries are mined from the test set's references. The search was tuned on val.
+Three glossaries are mined from the test set's references. The method was tuned on val.
   consistent  the most frequent words that have one translation in all their references
   common      the most frequent that have one in 80% of them, so it is sometimes wrong; it includes "and" and "with"
   invented    the same, with each noun spelled backwards, so that no model expects it
 
-The time includes building the glossary. Sentences with a term run in fixed batches, with more Python in each step,
-which costs most with a small model on a fast CPU. Invented words take more tokens, so sentences/s fall further.
+The time includes building the glossary. A sentence with a term is aligned after the search, which costs most with a
+small model on a fast CPU. A term counts as present also with the capital that it gets at the start of a sentence.
 """
 
 import re
@@ -57,7 +57,7 @@ def mine_terms(pairs: list[tuple[str, ...]], training: list[tuple[str, ...]], fr
 def count_terms(terms: dict[str, str], sources: list[str], outputs: list[nmt.Hypothesis]) -> tuple[int, int]:
     """How many terms appear as whole words, and how many are required."""
     appear = [
-        terms[word] in re.findall(r"\w+", output.text)
+        not {terms[word], terms[word].capitalize()}.isdisjoint(re.findall(r"\w+", output.text))
         for source, output in zip(sources, outputs, strict=True)
         for word in set(re.findall(r"\w+", source.lower())) & terms.keys()
     ]
@@ -73,13 +73,12 @@ def run(args: Namespace, work: Path) -> None:
     nouns = {source: target for source, target in common.items() if target.istitle()}
     invented = common | {source: target[::-1].capitalize() for source, target in nouns.items()}
     glossaries = {"none": None, "consistent": consistent, "common": common, "invented": invented}
-    translator, outputs, tokens = nmt.Translator.load(args.model, precision=args.precision), {}, {}
+    translator, outputs = nmt.Translator.load(args.model, precision=args.precision), {}
 
     def search(name: str) -> int:
         found = translator.search(sources, glossary=glossaries[name], beam=args.beam, source_prefix=args.source_prefix)
         outputs[name] = [best for best, *_ in found]
-        tokens[name] = sum(len(best.tokens) for best in outputs[name])
-        return tokens[name]
+        return len(sources)
 
     print(f"{processor()}; {len(consistent)} terms, {len(sources)} sentences")
     rates = median_rates({name: per_second(partial(search, name)) for name in glossaries}, args.repeats)
@@ -87,13 +86,10 @@ def run(args: Namespace, work: Path) -> None:
     for name, glossary in glossaries.items():
         present, required = count_terms(glossary or {}, sources, outputs[name])
         unforced, _ = count_terms(glossary or {}, sources, outputs["none"])
-        bleu, ratio = (
-            corpus_bleu([best.text for best in outputs[name]], [references]).score,
-            rates[name] / rates["none"],
-        )
-        speeds = f"{rates[name]:,.0f}", f"{ratio:.0%}", f"{ratio * tokens['none'] / tokens[name]:.0%}"
+        bleu = corpus_bleu([best.text for best in outputs[name]], [references]).score
+        speeds = f"{rates[name]:,.0f}", f"{rates[name] / rates['none']:.0%}"
         rows.append([name, required, unforced, present, f"{bleu:.1f}", *speeds])
     counts = ["terms required", "appear without it", "appear"]
-    print_table(["glossary", *counts, "BLEU", "tokens/s", "ratio", "ratio in sentences/s"], rows)
+    print_table(["glossary", *counts, "BLEU", "sentences/s", "ratio"], rows)
     kept, replaced = count_terms(nouns, sources, outputs["invented"])
     print(f"The real noun also appears for {kept} of {replaced} invented ones.")

@@ -1,0 +1,1 @@
+"""Glossaries: finding the source terms, and putting the target terms in place of the aligned words."""

@@ -1,0 +1,208 @@
+"""Where each glossary term goes in a translation: over the words that are aligned with its source term."""
+
+import unicodedata
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import regex
+
+from nmt.decode.glossary.matching import TermMatch
+from nmt.text.sentences import Range
+from nmt.text.word_alignment import WordAlignment
+from nmt.text.words import as_whole_words, is_unspaced
+
+# Each is a share of a target word's alignment weights.
+_ELSEWHERE, _CLEAR, _OMITTED, _HYPHENATED = 0.05, 0.5, 0.15, 0.3
+_SHORT, _DOUBT = 4, 0.8  # a short word, or the best translation of another, is less likely to be the one
+_MIN_PART = 4  # letters in a part of a compound
+_MAX_ENDING, _MIN_STEM = 4, 3
+_FIRST_WORD = regex.compile(r"\p{Ll}+\b")
+
+
+class Placement(NamedTuple):
+    """`before + text + after` replaces a range of the translation."""
+
+    start: int
+    end: int
+    text: str  # the term
+    term: TermMatch
+    before: str = ""
+    after: str = ""
+    is_new: bool = True  # the model wrote something else
+
+
+def place_terms(terms: Sequence[TermMatch], alignment: WordAlignment, kept: Sequence[Range]) -> list[Placement]:
+    """Return a placement for each term, in the order of the translation. The `kept` ranges of that stay as they are."""
+    placer = _Placer(alignment, kept)
+    # The terms that the model has written go first, so that no other replaces them.
+    written = {term: placement for term in terms if (placement := placer.find_written(term))}
+    missing = sorted(
+        (term for term in terms if term not in written), key=lambda term: -placer.shares(term).max(initial=0)
+    )
+    placements = [*written.values(), *map(placer.replace, missing)]
+    return [_with_capital(one, alignment) for one in sorted(placements, key=lambda one: (one.start, one.end, one.term))]
+
+
+def apply_placements(text: str, placements: Sequence[Placement]) -> tuple[str, list[Range]]:
+    """Return the new text, and each term's range in it."""
+    starts = [*(one.start for one in placements), len(text)]
+    result, ranges = text[: starts[0]], []
+    for one, following in zip(placements, starts[1:], strict=True):
+        result += one.before * (not result.endswith(one.before))
+        ranges.append((len(result), len(result) + len(one.text)))
+        rest = text[one.end : following]
+        if one.after == "-" and text[one.start].isupper():  # the rest of a compound is now a noun of its own
+            rest = rest[:1].upper() + rest[1:]
+        result += one.text + one.after + rest
+    return result, ranges
+
+
+class _Placer:
+    def __init__(self, alignment: WordAlignment, kept: Sequence[Range]) -> None:
+        self._alignment, self._text, self._words = alignment, alignment.target, alignment.target_words
+        self._is_unused = np.ones(len(self._text), dtype=bool)  # by another term; for each character
+        self._may_change = np.ones(len(self._text), dtype=bool)
+        for start, end in kept:
+            self._may_change[start:end] = False
+
+    def shares(self, term: TermMatch) -> np.ndarray:
+        """Each target word's share in the source term, or 0 if it cannot be replaced."""
+        alignment, is_free = self._alignment, self._is_unused & self._may_change
+        shares, best = alignment.shares(self._source(term)), alignment.weights.max(1, initial=0)
+        is_taken = np.array([not is_free[start:end].all() for start, end in self._words], dtype=bool)
+        is_anothers = (shares < 2 * _OMITTED) & (2 * shares < best + _ELSEWHERE)
+        return shares * (alignment.is_target_word & ~is_taken & ~is_anothers)
+
+    def find_written(self, term: TermMatch) -> Placement | None:
+        """The model's own copy of the term, unless that clearly translates another word."""
+        shares, found = self._alignment.shares(self._source(term)), []
+        for start, end in self._copies(term):
+            if self._is_unused[start:end].all():
+                found.append((max(shares[self._alignment.target_indices(start, end)], default=0), -start, end))
+        share, start, end = max(found, default=(-1, 0, 0))
+        if share < 0 or (share < _ELSEWHERE and self.shares(term).max() > _CLEAR):
+            return None
+        stays = term.is_inflected or not self._may_change[-start:end].all()
+        return self._take(Placement(-start, end, self._text[-start:end] if stays else term.target, term, is_new=False))
+
+    def replace(self, term: TermMatch) -> Placement:
+        shares = self.shares(term)
+        if rest := self._rest_of_compound(term, max(shares.max(initial=0), _OMITTED)):
+            return self._take(rest)
+        if shares.max(initial=0) < _OMITTED:
+            return self._take(self._insertion(term))
+        run = self._run(term, shares)
+        start, end = self._words[run[0]][0], self._words[run[-1]][1]
+        part = self._in_compound(term, start, end) if len(run) == 1 else None
+        return self._take(part or Placement(start, end, term.target, term))
+
+    def _copies(self, term: TermMatch) -> Iterator[Range]:
+        """The term in any case, and for an inflected source term, in any form."""
+        if term.target.casefold() in self._text.casefold():
+            yield from (copy.span() for copy in as_whole_words(term.target, ignores_case=True).finditer(self._text))
+        if term.is_inflected:
+            listed = term.target.split()
+            for first, last in zip(self._words, self._words[len(listed) - 1 :], strict=False):
+                written = self._text[first[0] : last[1]].split()
+                if len(written) == len(listed) and all(map(_is_form_of, written, listed)):
+                    yield first[0], last[1]
+
+    def _run(self, term: TermMatch, shares: np.ndarray) -> range:
+        """The best word, and its neighbors that belong to this term and are no other source word's best translation."""
+        weights, source, words = self._alignment.weights, self._source(term), self._words
+        best_of = np.delete(weights, source, axis=1).argmax(0)[np.delete(self._alignment.is_source_word, source)]
+        is_own = ~np.isin(np.arange(len(words)), best_of)
+        is_short = np.array([end - start <= _SHORT and not is_unspaced(self._text[start]) for start, end in words])
+        start = end = best = int((shares * np.where(is_own, 1, _DOUBT) * np.where(is_short, _DOUBT, 1)).argmax())
+
+        def reach(index: int, step: int) -> int:
+            """How many words further the run goes: two for a hyphen and the word after it."""
+            near, far = index + step, index + 2 * step
+            if (
+                0 <= far < len(words)
+                and self._text[min(words[index], words[far])[1] : max(words[index], words[far])[0]] == "-"
+            ):
+                return 2 * step * int(shares[far] > _HYPHENATED)
+            return step * int(0 <= near < len(words) and shares[near] > _CLEAR and is_own[near])
+
+        while step := reach(start, -1):
+            start += step
+        while step := reach(end, 1):
+            end += step
+        # An article or a pronoun that goes with the model's word goes with the term too.
+        while end - start >= len(source) and start < best and is_short[start] and words[start][1] < words[start + 1][0]:
+            start += 1
+        while end - start >= len(source) and end > best and is_short[end] and words[end - 1][1] < words[end][0]:
+            end -= 1
+        return range(start, end + 1)
+
+    def _in_compound(self, term: TermMatch, start: int, end: int) -> Placement | None:
+        """If the word also translates the source term's neighbor, replace only its part: Datei|name, Dokument-Name."""
+        source, alignment, word = self._source(term), self._alignment, self._alignment.target_indices(start, end)[0]
+        others = np.delete(alignment.weights, word, axis=0).max(0, initial=0)
+        neighbors = [
+            index
+            for index in (source.start - 1, source.stop)
+            if 0 <= index < len(others) and alignment.is_source_word[index]
+            if len(range(*alignment.source_words[index])) >= _MIN_PART and others[index] < _CLEAR
+        ]
+        if not neighbors or end - start < _MIN_PART + _MIN_STEM or is_unspaced(term.target[0]):
+            return None
+        gains = alignment.character_shares(source, start, end)
+        gains -= np.max([alignment.character_shares(range(i, i + 1), start, end) for i in neighbors], axis=0)
+        totals = np.concatenate([[0], gains.cumsum()])
+        first, last = int(totals.argmax()), int(totals.argmin())  # where the term's part would end, or start
+        if _MIN_STEM <= first <= len(gains) - _MIN_PART and gains[first:].mean() < -_HYPHENATED:
+            return Placement(start, start + first, term.target, term, after="-")
+        if _MIN_PART <= last <= len(gains) - _MIN_STEM and gains[:last].mean() < -_HYPHENATED:
+            return Placement(start + last, end, term.target, term, before="-")
+        return None
+
+    def _rest_of_compound(self, term: TermMatch, min_share: float) -> Placement | None:
+        """What another term has left of a word, if that is this term's best word."""
+        shares = self._alignment.shares(self._source(term)) * self._alignment.is_target_word
+        if shares.max(initial=0) <= min_share:
+            return None
+        start, end = self._words[int(shares.argmax())]
+        (rest,) = start + np.array((self._is_unused & self._may_change)[start:end].nonzero())
+        return (
+            Placement(int(rest[0]), int(rest[-1]) + 1, term.target, term)
+            if len(rest) and np.ptp(rest) < len(rest)
+            else None
+        )
+
+    def _insertion(self, term: TermMatch) -> Placement:
+        """The model has left the source term out, so the term goes after the translation of what precedes it."""
+        preceding = self._alignment.shares(range(self._source(term).start))
+        at = int(np.concatenate([[0], (1 - 2 * preceding).cumsum()]).argmin())
+        is_fixed = ~(self._is_unused & self._may_change)
+        offset = self._words[at - 1][1] if at else 0
+        while offset < len(self._text) and (is_fixed[offset] or (offset and self._text[offset] in "-'’")):
+            offset = next((end for _, end in self._words if end > offset + (not is_fixed[offset])), len(self._text))
+        left, right = self._text[offset - 1 : offset], self._text[offset : offset + 1]
+        before, after = (" " * bool(side.strip() and not is_unspaced(side)) for side in (left, right * right.isalnum()))
+        return Placement(offset, offset, term.target, term, before, after)
+
+    def _source(self, term: TermMatch) -> range:
+        return self._alignment.source_indices(term.start, term.end)
+
+    def _take(self, placement: Placement) -> Placement:
+        self._is_unused[placement.start : placement.end] = False
+        return placement
+
+
+def _with_capital(placement: Placement, alignment: WordAlignment) -> Placement:
+    """A term in lower case gets a capital at the start of a sentence."""
+    before, rest = alignment.target[: placement.start], alignment.target[placement.start :]
+    if any(map(str.isalnum, before)) or not rest[:1].isupper() or not _FIRST_WORD.match(placement.text):
+        return placement
+    return placement._replace(text=placement.text[0].upper() + placement.text[1:])
+
+
+def _is_form_of(word: str, listed: str) -> bool:
+    """Whether it has the listed word's stem, apart from case and accents, as Männer has Mann, and gelöscht löschen."""
+    word, listed = (unicodedata.normalize("NFD", one.casefold()) for one in (word, listed))
+    word, listed = ("".join(letter for letter in one if not unicodedata.combining(letter)) for one in (word, listed))
+    stem = listed[: max(len(listed) - 2, _MIN_STEM + 1)]
+    return 0 <= word.find(stem) <= 2 and len(word) <= len(listed) + _MAX_ENDING

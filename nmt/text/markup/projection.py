@@ -1,0 +1,176 @@
+"""Tag projection: putting a sentence's tags into its translation, around the aligned words.
+
+Each element gets a run of target words inside its parent's, and siblings share no word, so the result is well nested.
+A tag with no partner in the sentence goes between two words. Those tags keep their order.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nmt.text.markup.extraction import Markup, Tag
+from nmt.text.word_alignment import WordAlignment, best_run, map_offsets
+from nmt.text.words import is_unspaced
+
+# The costs of a place between two words, where each alignment link that crosses it costs 1.
+_OFF_DIAGONAL, _AWAY_FROM_ITS_WORD, _AVOIDED = 0.2, 2.0, 50.0
+
+
+class _Group(NamedTuple):
+    """Tags that are placed together: an element, elements that share a word, or the lone tags between two words."""
+
+    tags: range
+    source: range  # of words; empty for lone tags
+    is_element: bool = False
+
+
+class _Content(NamedTuple):
+    """What is inside an element, and the target words that it may take."""
+
+    tags: range
+    source: range
+    target: range
+
+
+def project_tags(markup: Markup, alignment: WordAlignment, pinned: Markup | None = None) -> Markup:
+    """`pinned` is a start of the translation that has some of the tags already, such as a target prefix."""
+    tags, placed, start = list(markup.tags), list(pinned.tags if pinned else ()), 0
+    for tag in placed:
+        start = len(pinned.plain) if pinned else 0
+        if same := next((one for one in tags if one.text == tag.text), None):
+            tags.remove(same)
+    if alignment.target == markup.plain and not placed:
+        return markup
+    for tag in _Projection(tags, alignment).place(start):
+        earliest = max(placed[-1].offset + placed[-1].width if placed else 0, start)
+        offset = max(tag.offset, earliest)
+        placed.append(tag._replace(offset=offset, width=tag.width * (alignment.target[offset : offset + 1] == " ")))
+    return Markup(alignment.target, placed)
+
+
+class _Projection:
+    def __init__(self, tags: Sequence[Tag], alignment: WordAlignment) -> None:
+        self._tags, self._alignment, self._partners = tags, alignment, _find_partners(tags)
+        self._source, self._target = alignment.source_words, alignment.target_words
+
+    def place(self, start: int) -> Iterator[Tag]:
+        """Yield the tags in their new order. This keeps its own stack, since elements may nest deeply."""
+        words = range(sum(first < start for first, _ in self._target), len(self._target))
+        stack: list[Tag | _Content] = [_Content(range(len(self._tags)), range(len(self._source)), words)]
+        while stack:
+            if isinstance(item := stack.pop(), Tag):
+                yield item
+            else:
+                stack += reversed(self._place_children(item))
+
+    def _place_children(self, parent: _Content) -> list[Tag | _Content]:
+        groups, runs = self._groups(parent), {}
+        is_free = np.isin(np.arange(len(self._target)), parent.target)
+        for group in sorted((group for group in groups if group.source), key=lambda group: len(group.source)):
+            run = parent.target if group.source == parent.source else self._run(group, is_free)
+            if run:
+                runs[group], is_free[run.start : run.stop] = run, False
+        lone = [group for group in groups if group not in runs]
+        order = [(run.start, 1, self._around(group, run)) for group, run in runs.items()]
+        for group, at in zip(lone, self._boundaries(lone, parent, list(runs.values())), strict=True):
+            order.append((at, 0, [self._between(self._tags[i], group.source.start, at, parent) for i in group.tags]))
+        return [item for *_, items in sorted(order, key=lambda entry: entry[:2]) for item in items]
+
+    def _groups(self, parent: _Content) -> list[_Group]:
+        groups: list[_Group] = []
+        first = parent.tags.start
+        while first < parent.tags.stop:
+            last = self._partners.get(first, first)
+            words = self._alignment.source_indices(self._tags[first].offset, self._tags[last].offset)
+            if self._tags[first].offset == self._tags[last].offset:
+                words = range(words.stop, words.stop)
+            group = _Group(range(first, last + 1), words, is_element=bool(words))
+            if groups and _share_a_place(previous := groups[-1].source, words):
+                group = _Group(range(groups.pop().tags.start, last + 1), range(previous.start, words.stop))
+            groups.append(group)
+            first = last + 1
+        return groups
+
+    def _run(self, group: _Group, is_free: np.ndarray) -> range:
+        """An element that starts or ends with a word does so in the translation too."""
+        alignment, run = self._alignment, best_run(self._alignment.shares(group.source), is_free)
+        words = [index for index in run if alignment.is_target_word[index]]
+        if not words:
+            return run
+        start = words[0] if alignment.is_source_word[group.source[0]] else run.start
+        return range(start, words[-1] + 1 if alignment.is_source_word[group.source[-1]] else run.stop)
+
+    def _around(self, group: _Group, run: range) -> list[Tag | _Content]:
+        tags, (start, end) = self._tags, (self._target[run[0]][0], self._target[run[-1]][1])
+        first, last = self._source[group.source[0]][0], self._source[group.source[-1]][1]
+        source, target = self._alignment.source[first:last], self._alignment.target[start:end]
+        if group.is_element and source != target:
+            opening, closing = tags[group.tags[0]], tags[group.tags[-1]]
+            content = _Content(group.tags[1:-1], group.source, run)
+            return [opening._replace(offset=start, width=0), content, closing._replace(offset=end, width=0)]
+        offsets = np.append(map_offsets(source, target), len(target)).clip(0, len(target)) + start  # as in H<sub>2
+        return [
+            tags[i]._replace(offset=int(offsets[np.clip(tags[i].offset - first, 0, len(source))])) for i in group.tags
+        ]
+
+    def _boundaries(self, groups: list[_Group], parent: _Content, taken: list[range]) -> Iterator[int]:
+        """For each group, yield the target word that it goes before."""
+        source, target = parent.source, parent.target
+        places, previous = np.arange(target.start, target.stop + 1), -1
+        for index, group in enumerate(groups):
+            at = group.source.start
+            if not source.start < at < source.stop:
+                previous = max(previous, target.start if at <= source.start else target.stop)
+                yield previous
+                continue
+            before = self._alignment.shares(range(at))[target.start : target.stop]
+            costs = np.concatenate([[0], (1 - 2 * before).cumsum()])
+            costs += _OFF_DIAGONAL * np.abs(places - target.start - len(target) * (at - source.start) / len(source))
+            if self._tags[group.tags[0]].offset == self._source[at - 1][1] and not self._tags[group.tags[0]].width:
+                costs[1:] -= _AWAY_FROM_ITS_WORD * self._alignment.weights[target.start : target.stop, at - 1]
+            if self._source[at - 1][1] < self._source[at][0]:
+                costs[1:-1] += [_AVOIDED * (not self._is_space_before(word)) for word in target[1:]]
+            # Leave a word on each side of every break, so that no line or cue is empty.
+            later = sum(source.start < one.source.start < source.stop for one in groups[index + 1 :])
+            costs += _AVOIDED * ((places <= max(previous, target.start)) | (places >= target.stop - later))
+            for run in taken:
+                costs[(run.start < places) & (places < run.stop)] = np.inf
+            costs[places < previous] = np.inf
+            yield (previous := int(places[costs.argmin()]))
+
+    def _is_space_before(self, word: int) -> bool:
+        end, start = self._target[word - 1][1], self._target[word][0]
+        return end < start or (is_unspaced(self._alignment.target[start]) and self._alignment.is_target_word[word])
+
+    def _between(self, tag: Tag, source_word: int, word: int, parent: _Content) -> Tag:
+        """Put a tag before a target word, on the same side of the space as in the source."""
+        if not parent.target:
+            return tag._replace(offset=len(self._alignment.target), width=0)
+        if word in (parent.target.start, parent.target.stop):
+            offset = self._target[word][0] if word == parent.target.start else self._target[word - 1][1]
+            return tag._replace(offset=offset, width=0)
+        text, end, start = self._alignment.source, self._target[word - 1][1], self._target[word][0]
+        has_space_before, has_space_after = text[tag.offset - 1].isspace(), text[tag.offset : tag.offset + 1].isspace()
+        if has_space_before and has_space_after and end < start:
+            return tag._replace(offset=end, text=f" {tag.text}")
+        return tag._replace(offset=start if has_space_before else end)
+
+
+def _share_a_place(one: range, other: range) -> bool:
+    return other.start < one.stop if one else not other and other.start == one.start
+
+
+def _find_partners(tags: Sequence[Tag]) -> dict[int, int]:
+    """The index of each start tag's end tag. Of two elements that overlap, the later one is taken for lone tags."""
+    partners, stack = {}, list[int]()
+    opened: dict[str, list[int]] = {}
+    for index, tag in enumerate(tags):
+        if tag.kind == "open":
+            stack.append(index)
+            opened.setdefault(tag.name, []).append(index)
+        elif tag.kind == "close" and opened.get(tag.name):
+            partners[first := opened[tag.name][-1]] = index
+            while stack and stack[-1] >= first:
+                opened[tags[stack.pop()].name].pop()
+    return partners
