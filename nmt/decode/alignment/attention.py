@@ -22,6 +22,7 @@ from nmt.models.state import Memory
 
 _PROBE_TOKENS, _PROBE_SENTENCES, _PROBE_LENGTH = 96, 8, 8
 _MIN_ACCURACY, _MIN_FRACTION_OF_BEST = 0.5, 0.97
+_ANTICIPATION = 0.8
 
 _Ids = Sequence[Sequence[int]]
 
@@ -39,13 +40,20 @@ def align_tokens(replica: Replica, segments: Sequence[Segment]) -> Results:
         group = [segments[row] for row in rows]
         inputs = [[replica.prompt(one)[0], *one.target] for one in group]
         layers = _cross_attention(replica, [one.source for one in group], inputs, shifted[-1] + 1 if shifted else None)
-        if shifted:
-            layers = [layers[index][:, 1:] for index in shifted]
-        weights = torch.stack(layers).mean(0).cpu().numpy() if layers else None
+        weights = _combine(layers, shifted).cpu().numpy() if layers else None
         for index, (row, segment) in enumerate(zip(rows, group, strict=True)):
             attention = None if weights is None else weights[index, : len(segment.target), _text(replica, segment)]
             results[row] = [Candidate([], 0.0, attention=attention)]
     return results
+
+
+def _combine(layers: list[Tensor], shifted: Sequence[int]) -> Tensor:
+    """[sentences, target, source]"""
+    if shifted:
+        return torch.stack([layers[index][:, 1:] for index in shifted]).mean(0)
+    # A step also attends to what the next one writes, as an article's does to its noun, so that is discounted.
+    weights = torch.stack(layers).mean(0)
+    return weights[:, :-1] * (1 - _ANTICIPATION * weights[:, 1:] / weights[:, 1:].amax(2, keepdim=True))
 
 
 def shifted_layers(replica: Replica, segment: Segment) -> list[int]:
