@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # `X as X` tells a type checker that X is exported
     from nmt.decode.processing.hypotheses import Hypothesis as Hypothesis
     from nmt.decode.processing.pairs import PairScore as PairScore
     from nmt.decode.translator import Translator as Translator
+    from nmt.documents.api import translate_document as translate_document
     from nmt.embed.config import EmbedConfig as EmbedConfig
     from nmt.embed.config import SkipGramConfig as SkipGramConfig
     from nmt.embed.config import SwivelConfig as SwivelConfig
@@ -69,6 +70,7 @@ else:  # imported on first use, so that `--help` and `nmt-score` never wait for 
         "nmt.decode.processing.hypotheses": ["Hypothesis"],
         "nmt.decode.processing.pairs": ["PairScore"],
         "nmt.decode.translator": ["Translator"],
+        "nmt.documents.api": ["translate_document"],
         "nmt.embed.config": ["EmbedConfig", "SkipGramConfig", "SwivelConfig"],
         "nmt.embed.fit": ["fit_vectors"],
         "nmt.errors": ["UserError"],

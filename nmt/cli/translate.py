@@ -7,13 +7,14 @@ from nmt.decode.config import TranslateConfig
 
 def _run(job: Job) -> None:
     from nmt.decode.translate_file import translate_file  # late, so that --help does not wait for torch
+    from nmt.documents.command import has_documents, translate_documents
 
-    translate_file(job.config)
+    (translate_documents if has_documents(job.config) else translate_file)(job.config)
 
 
 main = Command(
     name="nmt-translate",
-    summary="Translate or correct text, line by line, with a trained or pretrained model.",
+    summary="Translate or correct lines of text, documents or folders, with a trained or pretrained model.",
     example="nmt-translate model=runs/ende input=test.en output=hyp.de beam=4",
     schema=TranslateConfig,
     run=_run,

@@ -15,6 +15,7 @@ EXTRA_OPTIONS = (
     "target_prefixes",
     "logits_processors",
 )  # of a search, but not in SearchConfig
+DOCUMENT_FORMATS = ("html", "markdown", "srt", "vtt", "po", "xliff", "json")
 KEPT_KINDS = ("names", "numbers", "quotations", "code")
 _DEFAULT_BEAM = 4
 BEAM_BOUND = 10_001  # a sentence's beams are all in memory at once, and Linux overcommits instead of failing
@@ -280,14 +281,16 @@ class TranslateConfig(SearchConfig):
         "[a,b], or a glob, is an ensemble. Required.",
     )
     average: bool = option(False, "Average the weights of the listed models or checkpoints, instead of an ensemble.")
-    input: str = path_option("-", "File to translate, line by line. - is standard input.")
-    output: str = path_option("-", "File for the translations. - is standard output, as is /dev/stdout.")
+    input: str = path_option("-", "File to translate, or a folder of documents. - is standard input.")
+    output: str = path_option("-", "File or folder for the translations. - is standard output, as is /dev/stdout.")
     input_format: str = option(
         "auto",
         "text translates whole lines, tabs included. table translates the source column, and skips the header and "
-        "blank rows; from a pipe, it first waits for 1,000 rows to detect the layout. auto is table for .tsv, .csv "
-        "and .jsonl files, compressed or not, and reads the sentences of an .m2 file.",
-        choices=INPUT_FORMATS,
+        "blank rows; from a pipe, it first waits for 1,000 rows to detect the layout. The others are documents of up "
+        "to 32 MB, in which only the text changes. auto goes by the suffix, compressed or not: table for .tsv, .csv "
+        "and .jsonl, a document for .html, .htm, .xhtml, .md, .markdown, .srt, .vtt, .po, .pot, .xlf, .xliff and "
+        ".json, and the sentences of an .m2 file. In a folder, a format selects the files to translate.",
+        choices=(*INPUT_FORMATS, *DOCUMENT_FORMATS),
     )
     columns: list[Any] | None = option(None, COLUMNS_DOC)
     glossary: str | None = path_option(

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -67,10 +68,14 @@ class Formatter:
         return apply_edits(hypothesis.source, map(mark, hypothesis.edits))
 
 
-def check_paths(config: TranslateConfig) -> None:
-    """Reject an output path that would overwrite an input, another output or any model's file."""
-    read = input_paths(config)
+def check_paths(config: TranslateConfig, files: Sequence[tuple[str, str]] = ()) -> None:
+    """Reject an output path that would overwrite an input, another output or any model's file.
+
+    `files` has the input and output path of each file in a folder.
+    """
+    read = input_paths(config) + [("input", path) for path, _ in files]
     written = [(option, name) for option in OUTPUT_OPTIONS if (name := getattr(config, option))]
+    written += [("output", path) for _, path in files]
     check_standard_input(read)
     for option, name in written:
         reject_model_file(option, name)

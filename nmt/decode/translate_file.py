@@ -48,12 +48,12 @@ def translate_file(config: TranslateConfig) -> None:
             if group.rank:
                 config = replace(config, output=os.devnull, stats=None)
         with errors_only() if group and group.rank else nullcontext():
-            _check(config, is_shared=bool(group))
+            check_config(config, is_shared=bool(group))
             translation = _FileTranslation(config, group, stack)
         translation.run()
 
 
-def _check(config: TranslateConfig, is_shared: bool) -> None:
+def check_config(config: TranslateConfig, is_shared: bool) -> None:
     if not config.model:
         raise UserError("give model=FOLDER, the out folder of a training run, or a hub name")
     check_paths(config)
@@ -104,8 +104,7 @@ class _FileTranslation:
             if self._is_main:
                 totals.log_warnings(config.glossary if self._frontend.glossary else None)
             if stats_file:
-                stats = {"sentences": totals.lines, "target_tokens": totals.tokens, "seconds": self._seconds()}
-                stats_file.write(json.dumps(stats) + "\n")
+                stats_file.write(json.dumps(totals.stats(self._seconds())) + "\n")
 
     def _translate(self, output: IO[str]) -> None:
         group, self._started = self._group, time.perf_counter()

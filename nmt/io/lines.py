@@ -4,6 +4,7 @@ import codecs
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice, tee, zip_longest
 from pathlib import Path
 from typing import BinaryIO
@@ -19,6 +20,7 @@ _ENCODING_HINT = (
     ", or set the encoding option, which applies to all input files "
     "(as in encoding=latin-1, encoding=utf-16-le, or data.encoding=utf-16 for training)"
 )
+_BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _HIGH_BYTES = re.compile(r"[\x00-\x08\x0e]+")  # the high bytes of letters in UTF-16 and UTF-32
 # A decoder that raises loses the valid lines of its block, so mark bad bytes with a lone surrogate, which text lacks.
 UNDECODABLE = "\udfff"
@@ -75,13 +77,31 @@ def read_lines(
     """
     # Open now, not at the first line: one program may write to several pipes, and blocks until all are open.
     hint = _ENCODING_HINT * has_encoding_option
-    return _decode_lines(_open(path), display_name(path), encoding, hint, is_strict, cuts_long_lines)
+    return _decode_lines(open_raw(path), display_name(path), encoding, hint, is_strict, cuts_long_lines)
+
+
+def read_text(path: str, encoding: str, max_bytes: int) -> str:
+    """Read a whole file or pipe, plain or compressed, with its own line endings and any BOM."""
+    name = display_name(path)
+    with open_binary(path) as file:
+        content = file.read(max_bytes + 1)
+    if len(content) > max_bytes:
+        raise UserError(f"{name} is over {max_bytes // 10**6} MB, which is too large to read whole; split it")
+    try:
+        text = content.decode(encoding, MARK_UNDECODABLE)
+    except LookupError:
+        raise _unknown_encoding(encoding) from None
+    if looks_like_utf16(text[:1000], 1):
+        raise _encoding_error(name, encoding, _ENCODING_HINT, 1, ", and looks like UTF-16")
+    if UNDECODABLE in text:
+        raise _encoding_error(name, encoding, _ENCODING_HINT, text.count("\n", 0, text.index(UNDECODABLE)) + 1)
+    return "\ufeff" + text.removeprefix("\ufeff") if content.startswith(_BOMS) else text  # some decoders drop it
 
 
 @contextmanager
 def open_binary(path: str) -> Iterator[BinaryIO]:
     """Open a file or pipe, and decompress it if necessary."""
-    with _open(path) as source, _catch_read_errors(display_name(path)), xopen(source, "rb", threads=0) as file:
+    with open_raw(path) as source, _catch_read_errors(display_name(path)), xopen(source, "rb", threads=0) as file:
         yield file
 
 
@@ -124,7 +144,8 @@ def zip_lines(files: Sequence[Iterator[str]], paths: Sequence[str]) -> Iterator[
             raise UserError(f"the files must have the same number of lines, but {sizes}")
 
 
-def _open(path: str) -> BinaryIO:
+def open_raw(path: str) -> BinaryIO:
+    """Open a file or pipe, without decompressing it."""
     with _catch_read_errors(display_name(path)):
         return open(0, "rb", closefd=False) if path == STANDARD_STREAM else Path(path).open("rb")
 
@@ -142,10 +163,7 @@ def _catch_read_errors(name: str) -> Iterator[None]:
 def _decode_lines(
     source: BinaryIO, name: str, encoding: str, encoding_hint: str, is_strict: bool, cuts_long_lines: bool
 ) -> Iterator[str]:
-    def encoding_error(number: int, detail: str = "") -> EncodingError:
-        return EncodingError(f"{name}, line {number} is not {encoding} text{detail}; save it as UTF-8{encoding_hint}")
-
-    number = 0
+    encoding_error, number = partial(_encoding_error, name, encoding, encoding_hint), 0
     try:
         with (
             source,
@@ -170,4 +188,12 @@ def _decode_lines(
     except UnicodeError:  # the UTF-16 decoder requires a BOM
         raise encoding_error(number + 1, " with a byte order mark") from None
     except LookupError:
-        raise UserError(f"unknown encoding {encoding!r}; use a name such as utf-8, utf-16 or latin-1") from None
+        raise _unknown_encoding(encoding) from None
+
+
+def _encoding_error(name: str, encoding: str, hint: str, number: int, detail: str = "") -> EncodingError:
+    return EncodingError(f"{name}, line {number} is not {encoding} text{detail}; save it as UTF-8{hint}")
+
+
+def _unknown_encoding(encoding: str) -> UserError:
+    return UserError(f"unknown encoding {encoding!r}; use a name such as utf-8, utf-16 or latin-1")

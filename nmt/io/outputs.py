@@ -15,20 +15,20 @@ from nmt.errors import UserError
 from nmt.io.files import atomic_path, catch_write_errors, remove_partial_files
 from nmt.io.lines import STANDARD_STREAM
 
-_COMPRESSIONS: dict[str, Any] = {".gz": "gz", ".bz2": "bz2", ".xz": "xz", ".zst": "zst"}
+COMPRESSIONS: dict[str, Any] = {".gz": "gz", ".bz2": "bz2", ".xz": "xz", ".zst": "zst"}
 _MAX_SYMLINKS = 40
 
 
 def check_outputs(inputs: Sequence[tuple[str, str]], outputs: Sequence[tuple[str, str]]) -> None:
     """Reject an output that is the same file as an input or another output. Both are lists of (option, path)."""
-    for index, (option, name) in enumerate(outputs):
-        # Two outputs may share a stream, such as standard output.
-        earlier = [one for one in outputs[:index] if None in (_descriptor(one[1]), _descriptor(name))]
-        for is_output, files in ((False, inputs), (True, earlier)):
-            for other_option, other in files:
-                if _identity(other, is_output) == _identity(name, True):
-                    path = name if other == STANDARD_STREAM else other
-                    raise UserError(f"{option} is the same file as {other_option} {path}; choose another {option}")
+    taken = {_identity(name, False): (option, name, False) for option, name in reversed(inputs)}
+    for option, name in outputs:
+        identity, is_stream = _identity(name, True), _descriptor(name) is not None
+        other_option, other, is_other_stream = taken.get(identity, ("", "", False))
+        if other_option and not (is_stream and is_other_stream):  # two outputs may share one, such as standard output
+            path = name if other == STANDARD_STREAM else other
+            raise UserError(f"{option} is the same file as {other_option} {path}; choose another {option}")
+        taken.setdefault(identity, (option, name, is_stream))
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def open_output(name: str) -> Iterator[IO[str]]:
         else:
             remove_partial_files(folder, glob.escape(path.name))
             file = stack.enter_context(stack.enter_context(atomic_path(path)).open("wb"))
-        compression = _COMPRESSIONS.get(path.suffix)
+        compression = COMPRESSIONS.get(path.suffix)
         yield stack.enter_context(xopen(file, "wt", encoding="utf-8", newline="\n", threads=0, format=compression))
 
 

@@ -33,6 +33,9 @@ class Totals:
             self._warnings[name] += len(numbers)
             self._first_lines.setdefault(name, numbers[0])
 
+    def stats(self, seconds: float) -> dict[str, float]:
+        return {"sentences": self.lines, "target_tokens": self.tokens, "seconds": seconds}
+
     def log_warnings(self, glossary: str | None) -> None:
         if counts := self._warnings.most_common():
             parts = (f"{name} in {total:,} (first in line {self._first_lines[name]})" for name, total in counts)

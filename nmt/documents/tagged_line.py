@@ -1,0 +1,151 @@
+"""A text unit as one line for the model, and that line's translation as a text unit.
+
+    <p><b>Run <code>make</code> as\\n<a href="x">root</a>.</b></p>   →   Run {1} as <2/> <3>root</3>.
+
+Pairs of codes become <1> and </1>, empty codes <1/>, breaks <1/> between spaces, and placeholders {1}.
+"""
+
+import re
+from collections.abc import Iterable
+from itertools import count, groupby
+from typing import NamedTuple
+
+from nmt.documents.units import InlineCode, TextUnit
+
+_TAG = re.compile(r"(</?\d+>|<\d+/>|\{\d+\})")
+_NUMBER_IN_TEXT = re.compile(r"[<{]/?(\d+)")
+_LETTER = re.compile(r"[^\W\d_]")
+_TEMPLATES = {"open": "<{}>", "close": "</{}>", "empty": "<{}/>", "break": "<{}/>", "placeholder": "{{{}}}"}
+_IN_ORDER = ("empty", "break")
+# A line's source tag or task prefix is obeyed and dropped, but not after an invisible character, which no model sees.
+_LIKE_A_SOURCE_TAG = re.compile(r"<(?!\d+/?>)|>>|__|\[|[^:.<{]{1,60}: ")
+_ZERO_WIDTH_SPACE = "\u200b"
+
+
+class _Token(NamedTuple):
+    """A string, or the codes that share one tag."""
+
+    kind: str  # "text", "space", or a kind of code
+    start: int  # in the unit
+    end: int
+
+
+class TaggedLine:
+    text: str  # empty if the unit has nothing to translate
+
+    def __init__(self, unit: TextUnit) -> None:
+        self._unit, self._parts = unit, _split_edge_spaces(_join_strings(unit))
+        self._tags: dict[str, _Token] = {}  # in the order of the source
+        strings = "".join(part for part in unit if isinstance(part, str))
+        if not _LETTER.search(strings):
+            self.text = ""
+            return
+        tokens = _without_edges(_tokenize(self._parts))
+        self._start, self._end = tokens[0].start, tokens[-1].end
+        line = self._write(tokens, taken=set(_NUMBER_IN_TEXT.findall(strings)))
+        self._guard = _ZERO_WIDTH_SPACE * bool(_LIKE_A_SOURCE_TAG.match(line))
+        self.text = self._guard + line
+
+    def restore(self, translation: str) -> TextUnit | None:
+        """Returns None if the translation is blank, or has lost, repeated or crossed a tag."""
+        if translation == self.text:
+            return self._unit
+        line = translation.removeprefix(self._guard).strip()
+        strings, tags = [""], []
+        for piece in _TAG.split(line):
+            if piece in self._tags:
+                tags.append(piece)
+                strings.append("")
+            else:
+                strings[-1] += piece
+        if not (any(map(str.strip, strings)) and self._are_valid(tags)):
+            return None
+        parts = self._parts[: self._start]
+        for index, (kind, start, end) in enumerate(map(self._tags.__getitem__, tags)):
+            if kind == "break":
+                strings[index], strings[index + 1] = strings[index].rstrip(" "), strings[index + 1].lstrip(" ")
+            parts += [strings[index], *self._parts[start:end]]
+        restored = _join_strings([*parts, strings[-1], *self._parts[self._end :]])
+        return self._unit if restored == _join_strings(self._unit) else restored
+
+    def _write(self, tokens: list[_Token], taken: set[str]) -> str:
+        numbers, opened, pieces = (number for number in count(1) if str(number) not in taken), list[int](), []
+        for token in tokens:
+            if isinstance(part := self._parts[token.start], str):
+                pieces.append(part)
+                continue
+            number = opened.pop() if token.kind == "close" else next(numbers)
+            opened += [number] * (token.kind == "open")
+            self._tags[tag := _TEMPLATES[token.kind].format(number)] = token
+            pieces.append(f" {tag} " if token.kind == "break" else tag)
+        return "".join(pieces)
+
+    def _are_valid(self, tags: list[str]) -> bool:
+        def self_closing(some: Iterable[str]) -> list[str]:
+            return [tag for tag in some if self._tags[tag].kind in _IN_ORDER]
+
+        opened: list[str] = []
+        for tag in tags:
+            if self._tags[tag].kind == "open":
+                opened.append(tag)
+            elif self._tags[tag].kind == "close" and not (opened and opened.pop() == tag.replace("/", "")):
+                return False
+        return sorted(tags) == sorted(self._tags) and self_closing(tags) == self_closing(self._tags)
+
+
+def _join_strings(parts: Iterable[str | InlineCode]) -> TextUnit:
+    joined: TextUnit = []
+    for is_text, run in groupby(filter(None, parts), lambda part: isinstance(part, str)):
+        some = list(run)
+        joined += ["".join(map(str, some))] if is_text else some
+    return joined
+
+
+def _split_edge_spaces(unit: TextUnit) -> TextUnit:
+    """Make the white space at each end of a string a string of its own."""
+    parts: TextUnit = []
+    for part in unit:
+        parts += filter(None, part.partition(core)) if isinstance(part, str) and (core := part.strip()) else [part]
+    return parts
+
+
+def _tokenize(parts: TextUnit) -> list[_Token]:
+    """Codes with no word between them share a tag where they can, so that the model cannot separate them."""
+    tokens: list[_Token] = []
+
+    def last(distance: int) -> str | None:
+        return tokens[-distance].kind if len(tokens) >= distance else None
+
+    for index, part in enumerate(parts):
+        kind, joined = ("space" if part.isspace() else "text") if isinstance(part, str) else part.kind, 0
+        if kind == "close" and last(1) == "open":  # as in <i class="icon"></i>
+            kind, joined = "empty", 1
+        elif kind == "close" and (last(2), last(1)) == ("open", "placeholder"):  # as in a link around code
+            kind, joined = "placeholder", 2
+        elif kind == "break" and (last(2), last(1)) == ("break", "space"):
+            joined = 2
+        elif kind in _IN_ORDER and last(1) in _IN_ORDER:
+            kind, joined = "break" if "break" in (kind, last(1)) else "empty", 1
+        start = tokens[-joined].start if joined else index
+        tokens[len(tokens) - joined :] = [_Token(kind, start, index + 1)]
+    return tokens
+
+
+def _without_edges(tokens: list[_Token]) -> list[_Token]:
+    """Leave out the white space and the codes that stay at the ends, and the pairs that enclose all the rest."""
+    partners, opened = {}, []
+    for index, token in enumerate(tokens):
+        if token.kind == "open":
+            opened.append(index)
+        elif token.kind == "close":
+            partners[opened.pop()] = index
+    first, last = 0, len(tokens) - 1
+    while True:
+        if tokens[first].kind in ("space", *_IN_ORDER):
+            first += 1
+        elif tokens[last].kind in ("space", *_IN_ORDER):
+            last -= 1
+        elif partners.get(first) == last:
+            first, last = first + 1, last - 1
+        else:
+            return tokens[first : last + 1]
