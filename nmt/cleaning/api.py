@@ -64,7 +64,7 @@ def clean_corpus(config: CleanConfig) -> CleanReport:
         write_rejected = stack.enter_context(_open_rejected(config.rejected))
         test_texts = read_test_sets(path_list(config.test_sets), config.data.columns)
         model = _load_model(config, stack) if config.model else None
-        corpus = Corpus(config.data, stack)
+        corpus = Corpus(config, stack)
         if not corpus.size:
             raise UserError("the corpus has no pairs; check data.path, or data.src and data.tgt")
         count = config.workers or min(usable_cores(), _MAX_WORKERS, corpus.size // _PAIRS_PER_WORKER + 1)
@@ -93,7 +93,7 @@ def _check(config: CleanConfig) -> None:
     if [name for name, _ in inputs] not in (
         [[]] if data.pairs is not None else [["data.path"], ["data.src", "data.tgt"]]
     ):
-        raise UserError("give either data.path for one TSV, CSV, JSON Lines or M2 file, or both data.src and data.tgt")
+        raise UserError("give either data.path for one TSV, CSV, JSON Lines, M2 or TMX file, or data.src and data.tgt")
     if data.columns is not None and not (data.path and is_column_pair(data.columns)):
         raise UserError("data.columns takes two columns of data.path, by name or counted from 1: [en,de] or [2,1]")
     for key in ("source_lang", "target_lang"):

@@ -12,7 +12,7 @@ RULES = ("overlap", "mojibake", "markup", "copy", "language", "misaligned", "tru
 
 @dataclass(kw_only=True)
 class InputConfig:
-    path: str | None = path_option(None, "A TSV, CSV, JSON Lines or M2 file, or - for standard input.")
+    path: str | None = path_option(None, "A TSV, CSV, JSON Lines, M2 or TMX file, or - for standard input.")
     src: str | None = path_option(None, "Source text, one sentence per line, instead of path.")
     tgt: str | None = path_option(None, "Target text, line-aligned with src.")
     columns: list[Any] | None = option(None, COLUMNS_DOC)

@@ -7,7 +7,7 @@ from itertools import chain
 from tempfile import TemporaryFile, gettempdir
 from typing import Any
 
-from nmt.cleaning.config import InputConfig
+from nmt.cleaning.config import CleanConfig
 from nmt.cleaning.tsv_writer import fits_tsv
 from nmt.data.config import CorpusConfig
 from nmt.data.corpus import read_rows, reservoir_sample
@@ -18,6 +18,7 @@ from nmt.io.files import catch_write_errors
 from nmt.io.lines import display_name, is_rereadable, peek, read_lines
 from nmt.io.m2 import is_m2, parse_m2
 from nmt.io.pairs import PairRow, has_table_name, is_table, parse_pairs
+from nmt.io.xml.tmx import has_tmx_name, read_tmx_texts
 from nmt.log import errors_only
 
 _BLOCK_CHARACTERS, _BLOCK_ROWS = 400_000, 4000
@@ -27,9 +28,10 @@ _SAMPLE_SIZE, _MAX_SAMPLED_CHARACTERS = 80_000, 3000
 class Corpus:
     """Takes a uniform sample, since corpora are often sorted or concatenated. A pipe is copied to a temporary file."""
 
-    def __init__(self, config: InputConfig, files: ExitStack) -> None:
-        self._corpus = CorpusConfig(**{name: value for name, value in vars(config).items() if name != "encoding"})
-        self._encoding, self.size = config.encoding, 0
+    def __init__(self, config: CleanConfig, files: ExitStack) -> None:
+        data = {name: value for name, value in vars(config.data).items() if name != "encoding"}
+        self._corpus = CorpusConfig(**data, source_lang=config.source_lang, target_lang=config.target_lang)
+        self._encoding, self.size = config.data.encoding, 0
         is_pipe = not all(map(is_rereadable, self._corpus.files()))
         self._copy = files.enter_context(TemporaryFile()) if is_pipe else None  # noqa: SIM115
         rows = chain.from_iterable(map(self._note, self._read()))
@@ -88,6 +90,8 @@ def read_test_sets(paths: Iterable[str], columns: list[Any] | None) -> HashSet:
 
 def _read_texts(path: str, columns: list[Any] | None) -> Iterable[str]:
     """The lines of a text, or both sides of a file of pairs."""
+    if has_tmx_name(path):
+        return read_tmx_texts(path)
     lines, name = list(read_lines(path)), display_name(path)
     if is_m2(peek(iter(lines))[0]):
         return [text for one in parse_m2(lines, name) for text in (one.source, *one.corrected())]

@@ -73,7 +73,7 @@ class CorpusConfig:
 
     src: str | None = path_option(None, "Source text, one sentence per line.")
     tgt: str | None = path_option(None, "Target text, line-aligned with src.")
-    path: str | None = path_option(None, "A TSV, CSV, JSON Lines or M2 file, instead of src and tgt.")
+    path: str | None = path_option(None, "A TSV, CSV, JSON Lines, M2 or TMX file, instead of src and tgt.")
     columns: list[Any] | None = option(
         None, "Source and target columns of path, by number from 1 ([2,1]) or by name in any case ([en,de])."
     )

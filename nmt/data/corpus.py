@@ -1,4 +1,4 @@
-"""Reading a corpus from aligned files, TSV, CSV, JSON Lines, M2, correct text or a Python list."""
+"""Reading a corpus from aligned files, TSV, CSV, JSON Lines, M2, TMX, correct text or a Python list."""
 
 import hashlib
 import heapq
@@ -19,6 +19,7 @@ from nmt.io.factors import listed_factors, read_factors, zip_factors
 from nmt.io.lines import display_name, peek, read_lines, zip_lines
 from nmt.io.m2 import AnnotatedSentence, is_m2, parse_m2
 from nmt.io.pairs import Pair, PairRow, clean_pairs, is_column_pair, parse_pairs, parse_rows
+from nmt.io.xml.tmx import has_tmx_name, is_tmx, parse_tmx, read_xml_blocks
 from nmt.options import path_list
 from nmt.text.correction.tokenized import detokenize
 
@@ -42,7 +43,7 @@ def check_corpus(corpus: CorpusConfig, key: str) -> None:
             raise UserError(f"{key} has both pairs and {key}.{file_options[0]}; put one of them under data.mix.NAME")
     elif file_options not in (["src", "tgt"], ["path"], ["clean"]):
         raise UserError(
-            f"give either both {key}.src and {key}.tgt, or {key}.path for one TSV, CSV, JSON Lines or M2 file, "
+            f"give either both {key}.src and {key}.tgt, or {key}.path for one TSV, CSV, JSON Lines, M2 or TMX file, "
             f"or {key}.clean for correct text; more corpora go under data.mix.NAME"
         )
     for name in corpus.transforms or ():
@@ -116,7 +117,10 @@ def read_rows(corpus: CorpusConfig, key: str, encoding: str) -> Iterator[PairRow
     elif not corpus.path:
         pairs = _zip_files(corpus.files(), read)
     else:
-        sentences, lines = _try_m2(read(corpus.path), corpus.path, corpus, key)
+        rows, lines = _try_tmx(read, corpus.path, corpus, key)
+        if rows is not None:
+            return rows
+        sentences, lines = _try_m2(lines, corpus.path, corpus, key)
         if sentences is None:
             return parse_rows(lines, display_name(corpus.path), corpus.columns, f"{key}.columns", is_strict=False)
         pairs = ((one.source, target) for one in sentences for target in dict.fromkeys(one.corrected()))
@@ -224,11 +228,31 @@ def _zip_files(paths: list[str], read: Callable[[str], Iterator[str]]) -> Iterat
 
 
 def _read_file(path: str, corpus: CorpusConfig, key: str, encoding: str) -> Iterator[Pair | AnnotatedSentence]:
-    sentences, lines = _try_m2(read_lines(path, encoding), path, corpus, key)
+    rows, lines = _try_tmx(partial(read_lines, encoding=encoding), path, corpus, key)
+    if rows is not None:
+        return ((row.source, row.target) for row in rows)
+    sentences, lines = _try_m2(lines, path, corpus, key)
     if sentences is not None:
         return sentences
     may_skip = not count_factors(corpus)  # a skipped row would leave its labels behind
     return parse_pairs(lines, display_name(path), corpus.columns, f"{key}.columns", skip_stray_tabs=may_skip)
+
+
+def _try_tmx(
+    read: Callable[[str], Iterator[str]], path: str, corpus: CorpusConfig, key: str
+) -> tuple[Iterator[PairRow] | None, Iterator[str]]:
+    """The rows if the file is TMX, and else None and all the lines."""
+    if has_tmx_name(path):
+        blocks = read_xml_blocks(path)
+    else:
+        first_rows, lines = _peek_rows(read(path), path)
+        if not is_tmx(first_rows):
+            return None, lines
+        blocks = (f"{line}\n" for line in lines)
+    if corpus.columns and not isinstance(corpus.columns[0], str):
+        raise UserError(f"{path} is TMX, so {key}.columns takes two languages, such as [en,de]")
+    own = corpus.source_lang or corpus.languages.source, corpus.target_lang or corpus.languages.target
+    return parse_tmx(blocks, path, corpus.columns or own, f"{key}.columns"), iter(())
 
 
 def _try_m2(

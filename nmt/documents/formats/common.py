@@ -1,0 +1,68 @@
+"""Helpers for the formats that splice translations into the file's own text."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import groupby, islice
+
+from nmt.documents.units import Document, TextUnit
+from nmt.log import log
+from nmt.text.languages import base_language
+
+LETTER = re.compile(r"[^\W\d_]")
+UNPRINTABLE = r"\x00-\x08\x0e-\x1f\x7f\ud800-\udfff\ufffe\uffff"
+_UNPRINTABLE, _LINE_ENDS = re.compile(f"[{UNPRINTABLE}]"), re.compile(r"[\t-\r\x85\u2028\u2029]+")
+
+
+def combine(documents: Sequence[Document], assemble: Callable[[list[str]], str]) -> Document:
+    """One document with the units of all. `assemble` gets what each of them renders."""
+
+    def render(translations: Sequence[TextUnit]) -> str:
+        rest = iter(translations)
+        return assemble([one.render(list(islice(rest, len(one.units)))) for one in documents])
+
+    return Document([unit for one in documents for unit in one.units], render)
+
+
+def verbatim(text: str) -> Document:
+    return Document([], lambda _: text)
+
+
+def printable(unit: TextUnit) -> TextUnit:
+    """A translation with adjacent strings joined, and with no line end or control character of the model's."""
+    result: TextUnit = []
+    for is_text, run in groupby(unit, lambda part: isinstance(part, str)):
+        parts = list(run)
+        result += [_UNPRINTABLE.sub("", _LINE_ENDS.sub(" ", "".join(map(str, parts))))] if is_text else parts
+    return result
+
+
+def find_pairs(tags: Iterable[tuple[str, Hashable]]) -> dict[int, int]:
+    """Given each tag's kind and name, map the index of each well-nested open or close tag to its partner's."""
+    partners: dict[int, int] = {}
+    stack: list[tuple[int, Hashable]] = []
+    depths: Counter[Hashable] = Counter()
+    for index, (kind, name) in enumerate(tags):
+        if kind == "open":
+            stack.append((index, name))
+            depths[name] += 1
+        while kind == "close" and depths[name]:
+            start, opened = stack.pop()
+            depths[opened] -= 1
+            if opened == name:
+                partners |= {start: index, index: start}
+                break
+    return partners
+
+
+def line_number(text: str, offset: int) -> int:
+    return text.count("\n", 0, offset) + 1
+
+
+def line_ending(text: str) -> str:
+    return found[0] if (found := re.search(r"\r\n?|\n", text)) else "\n"
+
+
+def warn_of_other_language(declared: str | None, target_lang: str | None) -> None:
+    if None not in (languages := {base_language(declared), base_language(target_lang)}) and len(languages) > 1:
+        log.warning(f"A file declares the language {declared}, and that stays, though target_lang is {target_lang}.")

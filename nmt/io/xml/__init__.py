@@ -1,0 +1,1 @@
+"""Reading XML safely, and translation memories."""
