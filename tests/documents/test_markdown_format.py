@@ -128,6 +128,7 @@ def test_a_translation_never_starts_a_block(text, words):
         ("x ", "y", " z", "x _y_ z"),
         ("x", " y ", "z", "x _y_ z"),
         ("x", "y", "z", "x*y*z"),
+        ("x ", "y ~", " z", "x _y \\~_ z"),
         ("这是", "「好」", "的", "这是<em>「好」</em>的"),
     ],
 )

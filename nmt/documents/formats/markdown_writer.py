@@ -25,6 +25,7 @@ BR = Token("br", 0, 0, "br", markup="<br>")
 INLINE = re.compile(
     r"`|\\(?![^\W_]| \S)|<(?! )|&(?=#?\w+;)"
     r"|(?<! )\*|\*(?! )|(?<![^\W_])(?<! )_|(?<! )_(?![^\W_])|(?<= )_(?! )"  # not between spaces, nor _ within a word
+    r"|(?<=[*_])~|~(?=[*_])"  # GitHub looks past a tilde to tell whether a delimiter counts
     r"|(?<=\{)[{%#]|(?<=\$)\{|\{(?=[{%#])|!(?=\[)|(?<=\])[(:]|:(?=//)|(?<=\bwww)\."
 )
 STARTS_BLOCK = re.compile(r"(?:\d{1,9}(?=[.)](?:\s|$))|(?=#{1,6}(?:\s|$)|>|[-+*](?:\s|$)|[-=|: ]+$|:::))")
