@@ -9,6 +9,7 @@ from typing import Any
 
 from nmt.decode.processing.hypotheses import Hypothesis
 from nmt.documents.formats import parse_document
+from nmt.documents.minimal_edits import render_corrections
 from nmt.documents.tagged_line import TaggedLine
 from nmt.documents.units import ParseError
 from nmt.errors import UserError
@@ -34,10 +35,11 @@ class Source:
 
     def __init__(self, name: str, text: str, format: str, target_lang: str | None) -> None:
         try:
-            self.units, self.render = parse_document(text, format, target_lang)
+            self.document = parse_document(text, format, target_lang)
         except ParseError as error:
             raise UserError(f"{name}, {error}") from error
-        self.name, self.size, self.lines = name, len(text), list(map(TaggedLine, self.units))
+        self.name, self.format, self.size = name, format, len(text)
+        self.lines = list(map(TaggedLine, self.document.units))
         for line in self.lines:
             if len(line.text.encode(errors="replace")) > MAX_LINE_BYTES:
                 raise UserError(f"{_place(name, line.text)} is over 1 MB; split it into paragraphs")
@@ -88,7 +90,7 @@ class DocumentStream:
 
     def _render(self, source: Source, results: Mapping[str, Hypothesis]) -> str:
         translations = []
-        for unit, line in zip(source.units, source.lines, strict=True):
+        for unit, line in zip(source.document.units, source.lines, strict=True):
             best = results[line.text] if line.text else None
             restored = line.restore(best.text) if best else unit
             translations.append(unit if restored is None else restored)
@@ -96,7 +98,9 @@ class DocumentStream:
                 self._warnings[warning] += 1
                 if warning not in self._first_places:
                     self._first_places[warning] = _place(source.name, line.text)
-        return source.render(translations)
+        if results and next(iter(results.values())).known_edits is not None:  # they are a corrector's
+            return render_corrections(source.document, translations, source.format)
+        return source.document.render(translations)
 
 
 def _group(sources: Iterator[Source]) -> Iterator[Source]:

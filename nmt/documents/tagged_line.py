@@ -10,11 +10,12 @@ from collections.abc import Iterable
 from itertools import count, groupby
 from typing import NamedTuple
 
+from nmt.documents.formats.common import LETTER
 from nmt.documents.units import InlineCode, TextUnit
+from nmt.text.tags import inline_tag
 
 _TAG = re.compile(r"(</?\d+>|<\d+/>|\{\d+\})")
 _NUMBER_IN_TEXT = re.compile(r"[<{]/?(\d+)")
-_LETTER = re.compile(r"[^\W\d_]")
 _TEMPLATES = {"open": "<{}>", "close": "</{}>", "empty": "<{}/>", "break": "<{}/>", "placeholder": "{{{}}}"}
 _IN_ORDER = ("empty", "break")
 # A line's source tag or task prefix is obeyed and dropped, but not after an invisible character, which no model sees.
@@ -37,12 +38,16 @@ class TaggedLine:
         self._unit, self._parts = unit, _split_edge_spaces(_join_strings(unit))
         self._tags: dict[str, _Token] = {}  # in the order of the source
         strings = "".join(part for part in unit if isinstance(part, str))
-        if not _LETTER.search(strings):
+        if not LETTER.search(strings):
             self.text = ""
             return
         tokens = _without_edges(_tokenize(self._parts))
         self._start, self._end = tokens[0].start, tokens[-1].end
         line = self._write(tokens, taken=set(_NUMBER_IN_TEXT.findall(strings)))
+        # T5 obeys a task prefix even after its own, so that is copied instead.
+        prefix = re.match(r"[\w ]+: +(?=\S)", line) if inline_tag(line, is_pretrained=True) else None
+        self._copied = prefix[0] if prefix else ""
+        line = line.removeprefix(self._copied)
         self._guard = _ZERO_WIDTH_SPACE * bool(_LIKE_A_SOURCE_TAG.match(line))
         self.text = self._guard + line
 
@@ -50,7 +55,7 @@ class TaggedLine:
         """Returns None if the translation is blank, or has lost, repeated or crossed a tag."""
         if translation == self.text:
             return self._unit
-        line = translation.removeprefix(self._guard).strip()
+        line = translation.replace(self._guard, "", 1).strip()
         strings, tags = [""], []
         for piece in _TAG.split(line):
             if piece in self._tags:
@@ -60,7 +65,7 @@ class TaggedLine:
                 strings[-1] += piece
         if not (any(map(str.strip, strings)) and self._are_valid(tags)):
             return None
-        parts = self._parts[: self._start]
+        parts = [*self._parts[: self._start], self._copied]
         for index, (kind, start, end) in enumerate(map(self._tags.__getitem__, tags)):
             if kind == "break":
                 strings[index], strings[index + 1] = strings[index].rstrip(" "), strings[index + 1].lstrip(" ")

@@ -20,7 +20,7 @@ _ENCODING_HINT = (
     ", or set the encoding option, which applies to all input files "
     "(as in encoding=latin-1, encoding=utf-16-le, or data.encoding=utf-16 for training)"
 )
-_BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _HIGH_BYTES = re.compile(r"[\x00-\x08\x0e]+")  # the high bytes of letters in UTF-16 and UTF-32
 # A decoder that raises loses the valid lines of its block, so mark bad bytes with a lone surrogate, which text lacks.
 UNDECODABLE = "\udfff"

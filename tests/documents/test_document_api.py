@@ -47,7 +47,8 @@ def test_a_real_translator_gives_each_unit_its_translation(translator):
 
 @pytest.mark.parametrize("code", ["de", "deu_Latn", "German"])
 def test_a_document_gets_the_standard_tag_of_its_language(code):
-    assert 'lang="de"' in nmt.translate_document(StandIn(), '<html lang="en"><p>a</p></html>', "html", target_lang=code)
+    text = '<xliff version="1.2"><file><body><trans-unit id="1"><source>a</source></trans-unit></body></file></xliff>'
+    assert 'target-language="de"' in nmt.translate_document(StandIn(), text, "xliff", target_lang=code)
 
 
 def test_a_unit_that_loses_a_tag_keeps_its_source_and_is_reported(caplog):
@@ -61,6 +62,9 @@ def test_a_unit_that_loses_a_tag_keeps_its_source_and_is_reported(caplog):
     ("format", "text"),
     [
         ("html", "<P class=a>The  dog &amp; the\r\n   cat <B>sleep</B>.<!-- dog --></P><p>A&#32;man&nbsp;sings.</p>"),
+        ("html", "<p>The dog &quot;sleeps&quot; in\n  a caf&eacute;&nbsp;&#x26; a > b.</p>"),
+        ("markdown", "The dog sleeps in snake\\_case &copy; 2 * 3 [sic].\n"),
+        ("json", '["The dog sleeps in a caf\\u00E9 and\\/or a café."]'),
         ("markdown", "Title\n===\n\n*  The  dog and __the__\n   cat sleep. `dog`\n"),
         ("srt", "1\r\n00:00:01,000 --> 00:00:02,000\r\nThe dog and\r\nthe <i>cat</i> sleep.\r\n"),
         ("json", '{"dog" :  "The  dog sleeps.\\n",\n\t"b": "A man\\u0020sings."}'),
@@ -74,6 +78,13 @@ def test_a_corrector_changes_only_what_it_edits(trained, format, text):
 
     corrected = nmt.translate_document(SimpleNamespace(search=search), text, format)
     assert corrected == text.replace(" dog ", " man ", 1)
+
+
+def test_a_correction_is_escaped_where_its_old_spelling_would_now_be_markup():
+    def search(lines):
+        return [[nmt.Hypothesis(line.replace("dog", "big dog"), 0, (), known_edits=())] for line in lines]
+
+    assert nmt.translate_document(SimpleNamespace(search=search), "<img alt=dog>", "html") == '<img alt="big dog">'
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ CODE, NOTE, WRAP = InlineCode("placeholder", "`ls`"), InlineCode("empty", "<!---
         (["one", WRAP, "", WRAP, " ", WRAP, NOTE, "two"], "one <1/> two"),
         (["See ", A, B, CODE, END_B, END_A, B, END_B, " too"], "See {1}<2/> too"),
         ([CODE, " 12 + 3_ ", B, "%", END_B], ""),
+        (["summarize: a dog"], "a dog"),
         ([], ""),
     ],
 )
@@ -62,7 +63,7 @@ def test_a_translation_that_would_break_the_markup_is_rejected(translation):
 def random_unit(rng, depth=0):
     unit = []
     for _ in range(rng.randrange(5)):
-        texts = ["dog", "a cat.", "{1}", "<2>", "</1>", "<3/>", "{", "}", "<", "4", ">", "", "<2de> x", "gec: x"]
+        texts = ["dog", "a cat.", "{1}", "<2>", "</1>", "<3/>", "{", "}", "<", "4", ">", "", "<2de> x", "note: x"]
         kind = rng.choice(["text", "text", "text", "open", "placeholder", "empty", "break"][: 7 if depth < 3 else 3])
         unit.append(rng.choice(texts) if kind == "text" else InlineCode(kind, f"«{rng.randrange(1000)}»"))
         if kind == "open":
@@ -90,7 +91,7 @@ def scripted(trained):
 
 
 @pytest.mark.parametrize("task", ["translate", "correct"])
-@pytest.mark.parametrize("start", ["<2de> ", "<2de>", ">>fr<< ", "summarize: ", "[news] ", "__de__ "])
+@pytest.mark.parametrize("start", ["<2de> ", "<2de>", ">>fr<< ", "summarize: ", "fix it: ", "[news] ", "__de__ "])
 def test_text_that_looks_like_a_source_tag_stays_text(scripted, start, task):
     line, usage = TaggedLine([f"{start}the dog runs."]), {"inherited_tags": (start,)}
     best = scripted(line.text, lambda source: source.replace("dog", "cat"), usage, task=task)
