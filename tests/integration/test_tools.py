@@ -236,6 +236,9 @@ TINY_RUNS = {
     "clean --foreign ntrex/news.en --stream 700 --hashes 9000": r"(?s)\| copy \| 20 \| 0.0% .*700 pairs.*9,000 hashes",
     "copying trained": r"\| at the end \| 3 \| \d+%",
     "text trained --pairs multi30k/val.en multi30k/val.de --speed multi30k/val.en --repeats 1": r"raw=true .* 1.00 \|",
+    "documents --files page.html --speed page.html --model trained --repeats 1": (
+        r"(?s)\| html \| 1 \| 0 \| 1 \| 1 \| 1 \|.*\| HTML \| \d"
+    ),
     "export trained --beams 1": r"(?s)\| transformers .* 3 of 3 \|.*\| ctranslate2 .* 3 of 3 \|",
     "pretrained --models t5 --lines 1": r"(?s)\| t5 \| \d.*\| 4 \| \d of 1 \|",
 }
@@ -266,6 +269,7 @@ def bench_folder(tmp_path_factory, trained, short_corpus):
         (folder / f"cweb/{part}.dev.m2.gz").write_bytes(gzip.compress(m2))
     (folder / "wmt-news/dev.tsv.gz").write_bytes(gzip.compress((folder / "val.tsv").read_bytes()))
     save_model(folder / "corrector", replace(spec := load_spec(trained), corrects=True), spec.build())
+    (folder / "page.html").write_text("<h1>A dog</h1><p>The <b>cat</b> sleeps.</p>")
     (folder / "peer").write_text(MOCK_PEER)
     (folder / "peer").chmod(0o755)
     (folder / "trained").symlink_to(trained)

@@ -47,6 +47,7 @@ GROUPS = {  # subcommand: (module, summary)
         "edit-types": ("quality.edit_types", "error types, against ERRANT's"),
         "text": ("quality.text", "pre- and post-processing, against raw=true"),
         "markup": ("quality.markup", "where inline tags land, and what they cost in BLEU and speed"),
+        "documents": ("quality.documents", "whether real files keep their markup, and HTML's speed against plain text"),
         "export": ("quality.export", "exported models' outputs in transformers and CTranslate2"),
         "pretrained": ("quality.pretrained", "logits and outputs, against transformers"),
     },
