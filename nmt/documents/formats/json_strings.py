@@ -7,7 +7,7 @@ from typing import Any
 
 from nmt.documents.formats.common import combine
 from nmt.documents.formats.messages.message import parse_message
-from nmt.documents.formats.messages.syntax import CHROME, ICU, PLAIN, Syntax
+from nmt.documents.formats.messages.syntax import CHROME, ICU, ICU_CHOICE, PLAIN, Syntax
 from nmt.documents.units import Document, ParseError, splice
 
 _TOKEN = re.compile(r'(?P<string>"(?:[^"\\]++|\\.)*+")(?P<colon>\s*+:)?|[\[\]{}]')
@@ -64,10 +64,11 @@ def _message_key(content: Any) -> str | None:
 
 def _syntax(content: Any, message_key: str | None, values: list[str]) -> Syntax:
     """Braces are special in all the messages of a file, or in none."""
-    if message_key == "message" and not any(re.search(r"(?<!\{)\{\w++\s*+,", value) for value in values):
-        return CHROME
+    has_braces = any("{" in value for value in values)
+    if message_key == "message" and not any(map(ICU_CHOICE.search, values)):
+        return CHROME._replace(escapes={**CHROME.escapes, **ICU.escapes}) if has_braces else CHROME
     is_arb = isinstance(content, dict) and any(key.startswith("@") for key in content)
-    return ICU if is_arb or message_key or any("{" in value for value in values) else PLAIN
+    return ICU if is_arb or message_key or has_braces else PLAIN
 
 
 def _values(text: str, message_key: str | None) -> Iterator[tuple[str, tuple[int, int]]]:

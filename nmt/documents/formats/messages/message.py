@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Literal, get_args
 
 from nmt.documents.formats.common import UNPRINTABLE, combine, find_pairs, printable, verbatim
@@ -14,6 +15,7 @@ from nmt.text.protected import TAG, find_spans
 Kind = Literal["open", "close", "placeholder", "empty", "break"]
 _KINDS: tuple[Kind, ...] = get_args(Kind)
 
+_HALF_OF_A_PAIR = re.compile(r"(\W++\w+)_(?:START|(END))\W++", re.IGNORECASE)  # $LINK_START$ and $LINK_END$
 MARKER = re.compile(r"\uffff(\d)(\d++)\uffff")
 # The last two keep what nmt would drop as it normalizes text: terminal colours and control characters.
 _NOT_TEXT = re.compile(
@@ -26,12 +28,14 @@ def marker(kind: Kind, number: int) -> str:
     return f"\uffff{_KINDS.index(kind)}{number}\uffff"
 
 
-def parse_message(text: str, syntax: Syntax | None = None, *, ignores_indentation: bool = False) -> Document:
+def parse_message(
+    text: str, syntax: Syntax | None = None, *, ignores_indentation: bool = False, followed_by: str = ""
+) -> Document:
     """The directives of `syntax` become codes. Without a syntax, nmt's protected spans are enough, except for ICU."""
     rules = syntax or (ICU if ICU_CHOICE.search(text) else PLAIN)
     numbered, originals = rules.number(text)
     pieces = split_layout(_tokenize(numbered, rules), ignores_indentation)
-    parts = [verbatim(piece) if isinstance(piece, str) else _sentences(piece, rules) for piece in pieces]
+    parts = [verbatim(piece) if isinstance(piece, str) else _sentences(piece, rules, followed_by) for piece in pieces]
     choices = {
         found[0]: _parse_choice(found[0], rules)
         for found in (BRACES.finditer(text) if rules in (ICU, ICU_BRANCH) else ())
@@ -56,30 +60,39 @@ def _parse_choice(text: str, outer: Syntax) -> Document:
     def assemble(outputs: list[str]) -> str:
         return splice(text, ((*where, output) for where, output in zip(ranges, outputs, strict=True)))
 
-    return combine([parse_message(text[start:end], syntax) for start, end in ranges], assemble)
+    return combine([parse_message(text[start:end], syntax, followed_by="}") for start, end in ranges], assemble)
 
 
-def _sentences(source: TextUnit, syntax: Syntax) -> Document:
+def _sentences(source: TextUnit, syntax: Syntax, followed_by: str) -> Document:
     unit = [syntax.unescape(part) if isinstance(part, str) else part for part in source]
 
     def render(translations: Sequence[TextUnit]) -> str:
         if translations[0] == unit:
             return "".join(part if isinstance(part, str) else part.markup for part in source)
-        parts = printable(translations[0])
+        parts = _without_blank_lines(printable(translations[0]))
         texts = [syntax.escape(part) if isinstance(part, str) else part.markup for part in parts]
-        for index, (part, text, after) in enumerate(zip(parts, texts, [*texts[1:], ""], strict=False)):
+        for index, (part, text, after) in enumerate(zip(parts, texts, [*texts[1:], followed_by], strict=False)):
             if isinstance(part, str):
-                if syntax in (ICU, ICU_BRANCH) and text.endswith("'") and re.match(r"\{(?!\{)|#|$", after):
+                if syntax in (ICU, ICU_BRANCH) and text.endswith("'") and re.match(r"\{(?!\{)|[#}]", after):
                     texts[index] = text[:-1] + "’"  # in l'{name}, ICU would take the apostrophe for a quote
-            elif syntax.pattern.fullmatch(text) and not _ends_at(syntax, text + after[:1], len(text)):
+            elif after[:1].isalnum() and syntax.pattern.fullmatch(text + after[0]):
                 texts[index] += " "  # or $NAME and the next word would be another variable
         return "".join(texts)
 
     return Document([unit], render)
 
 
-def _ends_at(syntax: Syntax, text: str, end: int) -> bool:
-    return bool(found := syntax.pattern.match(text)) and found.end() == end  # type: ignore[union-attr]
+def _without_blank_lines(unit: TextUnit) -> TextUnit:
+    """A short translation needs fewer lines, and msgfmt rejects a newline at an end where the source has none."""
+    runs = groupby(filter(None, unit), lambda part: isinstance(part, InlineCode) and part.markup.isspace())
+    result: TextUnit = []
+    gap: TextUnit = []
+    for is_gap, run in runs:
+        if is_gap:
+            gap = [next(run)] if result else []
+        else:
+            result += [*gap, *run]
+    return result
 
 
 def _tokenize(text: str, syntax: Syntax) -> TextUnit:
@@ -102,7 +115,10 @@ def _codes(text: str, syntax: Syntax) -> Iterator[tuple[int, int, Kind, str]]:
     A tag or URL with a directive in it is one code, since nmt would not recognize its halves. So is a wrapped tag.
     """
     directives = [found.span() for found in syntax.directives(text)]
-    codes: list[tuple[int, int, Kind, str]] = [(*where, "placeholder", "") for where in directives]
+    codes: list[tuple[int, int, Kind, str]] = []
+    for start, end in directives:
+        half = _HALF_OF_A_PAIR.fullmatch(text, start, end)
+        codes.append((start, end, ("close" if half[2] else "open") if half else "placeholder", half[1] if half else ""))
     for found in _NOT_TEXT.finditer(text):
         codes.append((*found.span(), "break" if found["break"] else _KINDS[int(found["kind"] or 3)], ""))
     starts, opened = {start for start, _ in directives}, Counter[str]()

@@ -67,7 +67,7 @@ _ICU = rf"{_I18NEXT_AND_CHROME}|'\{{[^{{}}']*+\}}'|'[{{}}#]++'|[$%]?{BRACES.patt
 PLAIN = Syntax(re.compile(_I18NEXT_AND_CHROME), {})
 ICU = Syntax(re.compile(_ICU), _PARENTHESES)  # which covers {{name}} too
 ICU_BRANCH = Syntax(re.compile(f"{_ICU}|#"), _PARENTHESES | {"#": "＃"})
-CHROME = Syntax(re.compile(rf"(?P<escape>\$\$)|\$[\w@]++\$|\$\d?|{BRACES.pattern}"), {"$": "$$"})
+CHROME = Syntax(re.compile(rf"(?P<escape>\$\$)|\$[\w@]++\$|\$\d?|{BRACES.pattern}|[{{}}]"), {"$": "$$"})
 
 _C = _printf(r"(?:<PRI\w++>|(?:hh|ll|[hlLqjzZt])?[a-zA-Z@])", other="m", flags="'I")
 _PRINTF = _printf("l?[a-zA-Z]", flags="'")

@@ -30,7 +30,7 @@ def parse(text: str, target_lang: str | None) -> Document:
     entries, newline = list(read_entries(text)), line_ending(text)
     old_header = next((entry.targets[0] for entry in entries if entry.is_header), None)
     todo = [entry for entry in entries if entry.sources[0] and not all(field.text for field in entry.targets)]
-    needs_plurals = any(len(entry.sources) > 1 for entry in todo)
+    needs_plurals = any(len(entry.sources) > 1 for entry in entries)
     header = _complete_header(old_header.text if old_header else "", target_lang, needs_plurals)
     try:
         plurals = _read_plurals(_get(header, "Plural-Forms") if needs_plurals else _ENGLISH_PLURALS)
@@ -48,7 +48,7 @@ def parse(text: str, target_lang: str | None) -> Document:
         field = format_field("msgstr", header, newline)
         if old_header and header != old_header.text:
             changes.append((old_header.start, old_header.end, field))
-        return f'msgid ""{newline}{field}{newline * 2}' * bool(todo and not old_header) + splice(text, changes)
+        return f'msgid ""{newline}{field}{newline * 2}' * bool(entries and not old_header) + splice(text, changes)
 
     return combine([parse_label(one, _syntax(entry), marks) for entry in todo for one in entry.sources], assemble)
 
