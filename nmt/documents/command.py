@@ -19,7 +19,7 @@ from nmt.decode.output import check_paths
 from nmt.decode.processing.hypotheses import Hypothesis
 from nmt.decode.translate_file import check_config
 from nmt.decode.translator import Translator
-from nmt.documents.folders import File, copy, list_folder, make_folder_for
+from nmt.documents.folders import File, copy, list_folder, make_output_folders
 from nmt.documents.formats import format_of, load_parser
 from nmt.documents.stream import DocumentStream, Source, line_option
 from nmt.documents.units import ParseError
@@ -54,14 +54,15 @@ def translate_documents(config: TranslateConfig) -> None:
         sources = [_read(files[0], config)]
     with ExitStack() as stack:
         search = _Search(config, stack)
+        if is_folder:
+            make_output_folders(files)
         stats_file = stack.enter_context(open_output(config.stats)) if config.stats else None
         stream, started = DocumentStream(search), time.perf_counter()
         translations = stack.enter_context(closing(stream.translate(sources)))
         for number, file in enumerate(documents, 1):
             search.bar.set_description(f"file {number:,} of {len(documents):,}")
-            if is_folder:
-                make_folder_for(file)
-            with open_output(file.output) as output:  # before the translation, so that a wrong path fails at once
+            # Before the translation, so that a wrong path fails at once.
+            with open_output(file.output, cleans_folder=not is_folder) as output:
                 translation = next(translations)
                 search.bar.clear()
                 output.write(translation)

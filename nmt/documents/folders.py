@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nmt.documents.formats import FORMATS, format_of
 from nmt.errors import UserError
-from nmt.io.files import atomic_path, catch_write_errors
+from nmt.io.files import atomic_path, catch_write_errors, remove_partial_files
 from nmt.io.lines import STANDARD_STREAM, open_raw
 from nmt.log import log
 
@@ -39,13 +39,14 @@ def list_folder(input: str, output: str, input_format: str) -> list[File]:
     return files
 
 
-def make_folder_for(file: File) -> None:
-    with catch_write_errors(file.output):
-        Path(file.output).parent.mkdir(parents=True, exist_ok=True)
+def make_output_folders(files: list[File]) -> None:
+    for folder in dict.fromkeys(Path(file.output).parent for file in files):
+        with catch_write_errors(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        remove_partial_files(folder, "*")
 
 
 def copy(file: File) -> None:
-    make_folder_for(file)
     with open_raw(file.input) as source, atomic_path(Path(file.output)) as partial, partial.open("wb") as destination:
         shutil.copyfileobj(source, destination)
 

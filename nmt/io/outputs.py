@@ -32,8 +32,11 @@ def check_outputs(inputs: Sequence[tuple[str, str]], outputs: Sequence[tuple[str
 
 
 @contextmanager
-def open_output(name: str) -> Iterator[IO[str]]:
-    """Open an output, replacing a file atomically. The suffix of `name`, not of a link's target, sets compression."""
+def open_output(name: str, *, cleans_folder: bool = True) -> Iterator[IO[str]]:
+    """Open an output, replacing a file atomically. The suffix of `name`, not of a link's target, sets compression.
+
+    `cleans_folder` removes what killed writers have left beside it, which takes a listing of the folder.
+    """
     path, descriptor = Path(name), _descriptor(name)
     with catch_write_errors("standard output" if name == STANDARD_STREAM else name), ExitStack() as stack:
         if descriptor is not None:  # reopening the file would lose its offset
@@ -43,7 +46,8 @@ def open_output(name: str) -> Iterator[IO[str]]:
         elif not (folder := Path(os.path.realpath(path)).parent).is_dir():
             raise UserError(f"cannot write {name}: there is no folder {folder}")
         else:
-            remove_partial_files(folder, glob.escape(path.name))
+            if cleans_folder:
+                remove_partial_files(folder, glob.escape(path.name))
             file = stack.enter_context(stack.enter_context(atomic_path(path)).open("wb"))
         compression = COMPRESSIONS.get(path.suffix)
         yield stack.enter_context(xopen(file, "wt", encoding="utf-8", newline="\n", threads=0, format=compression))
