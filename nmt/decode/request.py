@@ -66,13 +66,18 @@ class Segment(NamedTuple):
     shortlist: np.ndarray | None = None  # its tokens besides the shared ones; at most as many as the capacity
 
 
+class SourceAttention(NamedTuple):
+    weights: np.ndarray  # [target, source], without the source prefix and EOS
+    is_shifted: bool  # it comes from layers that follow the words closely
+
+
 class Candidate(NamedTuple):
     """One finished output for a segment."""
 
     tokens: list[int]  # without EOS
     log_prob: float  # with EOS
     log_probs: Sequence[float] = ()  # of each token and EOS, in forced decoding only
-    attention: np.ndarray | None = None  # [target, source], in alignment only; without the source prefix and EOS
+    attention: SourceAttention | None = None  # in alignment only
 
 
 Results = list[list[Candidate]]  # for each segment, best first, or empty if the model gave NaN or no token was allowed

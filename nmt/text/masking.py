@@ -9,8 +9,9 @@ from rapidfuzz import fuzz
 
 from nmt.text.alphabet import Alphabet
 from nmt.text.normalization import truecase
-from nmt.text.protected import PLACEHOLDER, TAG, WRITTEN_NUMBER, Span, digits_of, find_copies, placeholder
+from nmt.text.protected import PLACEHOLDER, WRITTEN_NUMBER, Span, digits_of, find_copies, placeholder
 from nmt.text.sentences import Range
+from nmt.text.word_alignment import map_offsets
 from nmt.text.words import WORD_OR_MARK, is_inside_a_word, is_unspaced
 
 _OPENERS, _CLOSERS = "\"'“„‘«([", "\"'”“’»)]"
@@ -81,21 +82,20 @@ class MaskedSentence:
         self, source: str, target: str, taken: Sequence[tuple[Range, Range]]
     ) -> list[tuple[Range, Range]]:
         """Find each masked span in the sentence as it was written, and in its restored translation, outside `taken`."""
-        texts = sorted((self.text_of(span) for span in self.spans if not span.is_verbatim), key=len, reverse=True)
-        if not texts:
+        if not (spans := sorted((span for span in self.spans if not span.is_verbatim), key=lambda s: s.start - s.end)):
             return []
-        sides, found = [source, target], list(taken)
-
-        def blank_out(ranges: Iterable[Range]) -> None:
-            sides[:] = (side[:a] + "\0" * (b - a) + side[b:] for side, (a, b) in zip(sides, ranges, strict=True))
-
-        for pair in taken:
-            blank_out(pair)
-        for text in texts:
-            if min(starts := [side.find(text) for side in sides]) >= 0:
-                found.append(((starts[0], starts[0] + len(text)), (starts[1], starts[1] + len(text))))
-                blank_out(found[-1])
-        return found[len(taken) :]
+        found, offsets = (
+            list[tuple[Range, Range]](),
+            map_offsets(self.normalized, source).clip(0, len(source) - 1).tolist(),
+        )
+        for _, (start, end) in taken:
+            target = target[:start] + "\0" * (end - start) + target[end:]
+        for span in spans:
+            own, text = (offsets[span.start], offsets[span.end - 1] + 1), self.text_of(span)
+            if (at := target.find(text)) >= 0 and _is_free(own, (other for other, _ in (*taken, *found))):
+                found.append((own, (at, at + len(text))))
+                target = target[:at] + "\0" * len(text) + target[at + len(text) :]
+        return found
 
     def missing(self, output: str) -> list[Span]:
         """The spans that the output lacks, whether the model saw them masked or verbatim."""
@@ -135,11 +135,13 @@ def unmask(masked: MaskedSentence, output: str, needs_all: bool = True) -> tuple
         positions[span] = _insertion_point(masked, span, output, positions, strays)
     written = [span for span in positions if span in missing or not span.is_verbatim]
     written.sort(key=lambda span: (positions[span], span))
-    ordered = _with_tags_nested(masked, written)
-    positional = [span for span in ordered if span.kind == "word" and _POSITIONAL_FIELD.search(masked.text_of(span))]
+    positional = [span for span in written if span.kind == "word" and _POSITIONAL_FIELD.search(masked.text_of(span))]
     warnings = ["span_inserted"] * bool(missing) + ["placeholders_reordered"] * (positional != sorted(positional))
-    changes = [*zip(map(positions.get, written), ordered, strict=True), *((stray, None) for stray in strays)]
-    return _splice(masked, output, sorted(changes, key=lambda change: change[0] or ())), warnings  # type: ignore[arg-type]
+    changes: list[tuple[Range, Span | None]] = [
+        *((positions[span], span) for span in written),
+        *((stray, None) for stray in strays),
+    ]
+    return _splice(masked, output, sorted(changes, key=lambda change: change[0])), warnings
 
 
 def _locate_spans(masked: MaskedSentence, output: str) -> tuple[dict[Span, Range], list[Range]]:
@@ -211,23 +213,6 @@ def _words_between(masked: MaskedSentence, start: int, end: int) -> list[str]:
     """The words and punctuation in a part of the source, without its spans."""
     edges = [start, *(edge for span in masked.spans if start <= span.start < end for edge in span[:2]), end]
     return _split(" ".join(masked.normalized[left:right] for left, right in zip(edges[::2], edges[1::2], strict=True)))
-
-
-def _with_tags_nested(masked: MaskedSentence, spans: list[Span]) -> list[Span]:
-    """If the model has crossed two tags, put all tags back in source order."""
-
-    def unmatched(order: Iterable[Span]) -> list[tuple[str, str]]:
-        tags = [tag for span in order for tag in TAG.findall(masked.text_of(span))]
-        stack: list[tuple[str, str]] = []
-        for slash, name in (tag for tag in tags if ("/", tag[1]) in tags):
-            stack.pop() if slash and stack[-1:] == [("", name)] else stack.append((slash, name))
-        return stack
-
-    tagged = [span for span in spans if TAG.search(masked.text_of(span))]
-    if tagged == sorted(tagged) or unmatched(tagged) == unmatched(sorted(tagged)):
-        return spans
-    in_order = iter(sorted(tagged))
-    return [next(in_order) if span in tagged else span for span in spans]
 
 
 def _splice(masked: MaskedSentence, output: str, changes: Sequence[tuple[Range, Span | None]]) -> str:

@@ -5,17 +5,21 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import regex
 from rapidfuzz.distance import Indel
 
 from nmt.text.markup.extraction import Markup
+from nmt.text.normalization import INVISIBLE
 from nmt.text.sentences import Range
 from nmt.text.words import WORD_OR_MARK
 
+_INSIDE_A_WORD = regex.compile(rf"(?<=\p{{L}})(?:{INVISIBLE.pattern})++(?=\p{{L}})", regex.V1)  # such as a soft hyphen
 _MIN_LINK = 0.2
 _SAME_WORD = 1.0  # the bonus for a word that is copied, such as a name, against attention weights that add up to 1
-_ACROSS_KINDS = 0.2  # a word is seldom the translation of a punctuation mark, or the reverse
+_ACROSS_KINDS = 0.05  # a word is seldom the translation of a punctuation mark, or the reverse
 _DIAGONAL_WIDTH = 0.15
 _SINKHORN_STEPS = 3
+_EVIDENCE, _CLEAR_DROP = 3.0, 3.0  # the weight for a word whose log-probability drops most, and by that many nats
 
 
 class Link(NamedTuple):
@@ -40,6 +44,7 @@ class TokenAttention(NamedTuple):
     source: Sequence[str]  # the text that each token adds
     target: Sequence[str]
     weights: np.ndarray  # [target, source]
+    is_shifted: bool = True  # as in SourceAttention
 
 
 class WordAlignment:
@@ -54,6 +59,7 @@ class WordAlignment:
         sides = _Words(source, [pair[0] for pair in known]), _Words(target, [pair[1] for pair in known])
         self.source_words, self.target_words = sides[0].ranges, sides[1].ranges
         self.is_source_word, self.is_target_word = sides[0].is_word, sides[1].is_word  # as opposed to a mark
+        self.whole_targets, self._target_side = [copy for _, copy in known], sides[1]
         self._target_tokens = attention.target if attention else ()
         if attention:
             self._token_weights = _balanced(attention.weights) @ sides[0].shares(attention.source).T
@@ -62,7 +68,8 @@ class WordAlignment:
             rows, columns = ((np.arange(len(side.ranges)) + 0.5) / max(len(side.ranges), 1) for side in sides[::-1])
             weights = np.exp(-np.abs(rows[:, None] - columns) / _DIAGONAL_WIDTH)
         source_texts, target_texts = (np.array(side.texts, dtype=object) for side in sides)
-        weights = _normalized(weights * np.where(sides[1].is_word[:, None] == sides[0].is_word, 1, _ACROSS_KINDS))
+        # A mean over heads is diffuse. Squared, most words give over half their weight to their own source.
+        weights = _normalized(weights**2 * np.where(sides[1].is_word[:, None] == sides[0].is_word, 1, _ACROSS_KINDS))
         weights += _SAME_WORD * _normalized((weights + 1e-6) * (target_texts[:, None] == source_texts))
         pairs = [(self.target_words.index(copy), self.source_words.index(span)) for span, copy in known]
         for row, column in pairs:
@@ -70,6 +77,13 @@ class WordAlignment:
         for row, column in pairs:
             weights[row, column] = 1
         self.weights = _normalized(weights)  # [target words, source words]; each row adds up to 1, or is 0
+
+    def add_evidence(self, words: range, tokens: Sequence[str], drops: np.ndarray) -> None:
+        """`drops` is how far each target token's log-probability falls without these source words."""
+        by_word = (self._target_side.shares(tokens) @ drops).clip(min=0) * self.is_target_word
+        evidence = _EVIDENCE * (by_word / by_word.max(initial=_CLEAR_DROP)) ** 2
+        self.weights[:, words.start : words.stop] += evidence[:, None] / max(len(words), 1)
+        self.weights = _normalized(self.weights)
 
     def links(self) -> list[Link]:
         """Each target word's best source word. There are several if one token holds them, as in Chinese."""
@@ -113,7 +127,10 @@ class _Words:
         whole = sorted(set(whole))
         for start, end in whole:
             text = text[:start] + "\t" * (end - start) + text[end:]
-        self._text, self.ranges = text, sorted([*whole, *(word.span() for word in WORD_OR_MARK.finditer(text))])
+        visible = (
+            text if text.isprintable() else INVISIBLE.sub(" ", _INSIDE_A_WORD.sub(lambda run: "a" * len(run[0]), text))
+        )
+        self._text, self.ranges = text, sorted([*whole, *(word.span() for word in WORD_OR_MARK.finditer(visible))])
         self.texts = [text[start:end].casefold() for start, end in self.ranges]
         self.is_word = np.array([word[0].isalnum() or word[0] == "\t" for word in self.texts], dtype=bool)
 

@@ -1,37 +1,39 @@
-"""Matching glossary terms, and lexically constrained search."""
+"""Matching glossary terms, and putting them in place of the model's words."""
 
 import random
 import re
-from itertools import product
-from typing import NamedTuple
 
-import engines
 import numpy as np
 import pytest
-import torch
-from helpers import UNSEEN, forced_log_prob, random_ids, random_model, write_lines
-from nmt.decode.processing.glossary import Glossary
-from nmt.decode.terms import CompetitorCache, Competitors, Term, VocabularyMasks
-from pretrained import checkpoint, pytestmark  # noqa: F401
+from helpers import UNSEEN, write_lines
+from pretrained import checkpoint, pytestmark, t5_small  # noqa: F401
+from scripted import Scripted
 
 import nmt
-from nmt.decode.engine import pools
-from nmt.decode.processing.direction import Direction
-from nmt.decode.request import required_tokens
+from nmt.decode.alignment import attention
+from nmt.decode.glossary.matching import Glossary, TermMatch
+from nmt.decode.glossary.replacement import apply_placements, place_terms
 from nmt.io.glossary import glossary_from_mapping
+from nmt.text.word_alignment import TokenAttention, WordAlignment
 
 SOURCES = [source for source, _ in UNSEEN[:24]]
 TERMS = {"driver": "Chauffeur", "doctor": "Frau Dr. Öz", "francs": "CHF", "lost": "verloren", "a quarter": "15 min"}
-EOS, SPACED, BARE, MARK = 3, (4, 5), (6, 7), 8  # a toy vocabulary: words start with SPACED and go on with BARE
-PROMPT = (2,)
 
 
-def glossary_for(terms, spec):
-    return Glossary(glossary_from_mapping(terms), spec, "", Direction("", spec.tokenizers, []))
+@pytest.fixture(scope="module")
+def t5():
+    with nmt.Translator.load(t5_small(), devices="cpu", precision="fp32") as translator:
+        yield lambda line, glossary: translator.translate([line], glossary=glossary, target_lang="de")[0]
+
+
+def find(terms, line, language=None):
+    return Glossary(glossary_from_mapping(terms), language).find(line)
 
 
 def holds(text, term):
-    return re.search(rf"(?<!\w){re.escape(term)}(?!\w)", text) is not None
+    """As whole words, and with a capital only at the start of a sentence."""
+    capitalized = r"(?:^|[.!?] )\W*" + re.escape(term[0].upper() + term[1:])
+    return re.search(rf"(?:(?<![^\W_]){re.escape(term)}|{capitalized})(?![^\W_])", text) is not None
 
 
 def assert_required(terms, sources, outputs):
@@ -40,67 +42,14 @@ def assert_required(terms, sources, outputs):
     assert required and [pair for pair in required if not holds(pair[1], pair[0])] == []
 
 
-class Constraints(NamedTuple):
-    prefix: list
-    terms: list
-
-
-def toy_search(model, sources, constraints, **options):
-    arrays = (np.isin(np.arange(9), tokens).tobytes() for tokens in ([EOS, *SPACED, MARK], [2, MARK]))
-    masks = VocabularyMasks(*arrays, baseline_probes=((PROMPT, (4,)), (PROMPT, (5, 6)), (PROMPT, (7,))))
-    return engines.search(model, sources, 9, each=[one._asdict() for one in constraints], masks=masks, **options)
-
-
-def toy_term(rng):
-    spaced = [rng.choice(SPACED), *rng.choices([*SPACED, *BARE, MARK], k=rng.randrange(3))]
-    bare = rng.choice([spaced, rng.choices(BARE, k=rng.randrange(1, 3)) + spaced[1:]])
-    return Term(
-        str(spaced), spaced, bare, True, spaced[-1] != MARK, (PROMPT, (rng.randrange(4, 9),)), rng.choice([1, 1, 2])
-    )
-
-
-def toy_holds(ids, term):
-    ids = [MARK, *ids, EOS]
-    return any(
-        ids[start : start + len(form)] == form
-        and (form == term.spaced or ids[start - 1] == MARK)
-        and (not term.needs_word_end or ids[start + len(form)] not in BARE)
-        for form, start in product((term.spaced, term.bare), range(1, len(ids)))
-    )
-
-
-@pytest.mark.parametrize("seed", range(24))
-def test_overlapping_terms_appear_whole_even_with_no_token_to_spare(seed):
-    rng, model, sources = random.Random(seed), random_model(9), random_ids([3] * 12, 9)
-    constraints = [
-        Constraints(
-            rng.choices(range(4, 9), k=rng.choice([0, 0, 2])), [toy_term(rng) for _ in range(rng.randint(1, 4))]
-        )
-        for _ in sources
-    ]
-    beam, limit = rng.choice([1, 2, 5]), max(required_tokens(*one) for one in constraints) + rng.choice([0, 0, 1, 9])
-    options = {"beam": beam, "nbest": beam, "max_output_length": limit, "no_repeat_ngram_size": rng.choice([0, 0, 2])}
-    for source, constraint, results in zip(
-        sources, constraints, toy_search(model, sources, constraints, **options), strict=True
-    ):
-        assert results and len({tuple(one.tokens) for one in results}) == len(results)
-        for one in results:
-            assert all(toy_holds(one.tokens, term) for term in constraint.terms) and len(one.tokens) <= limit
-            assert one.tokens[: len(constraint.prefix)] == constraint.prefix
-        assert results[0].log_prob == pytest.approx(forced_log_prob(model, source, results[0].tokens), abs=1e-3)
-
-
-def test_a_wide_beam_finds_every_output_that_holds_the_terms_with_room_to_spare():
-    def avoid_eos(log_probs, context):  # a likely EOS would move the deadline up
-        log_probs[:, :, EOS] -= 100
-
-    model, terms = random_model(9), [Term("a", [4, 6], [7, 6], True, True, (PROMPT, (4,)))]
-    space = [list(ids) for length in (1, 2, 3) for ids in product(range(4, 9), repeat=length)]
-    allowed = sorted(ids for ids in space if toy_holds(ids, terms[0]))
-    (results,) = toy_search(
-        model, [[5, 6]], [Constraints([], terms)], processors=(avoid_eos,), beam=900, nbest=900, max_output_length=5
-    )
-    assert len(allowed) == 14 and sorted(one.tokens for one in results if len(one.tokens) <= 3) == allowed
+def replaced(source, target, links, terms):
+    """The target with the terms. `|` splits a word into tokens, and `links` has each target token's source token."""
+    tokens = [re.findall(r" ?[^ |.]+|\.", text) for text in (source, target)]
+    weights = np.full((len(tokens[1]), len(tokens[0])), 1e-3)
+    weights[range(len(links)), links] = 1
+    source, target = source.replace("|", ""), target.replace("|", "")
+    alignment = WordAlignment(source, target, TokenAttention(*tokens, weights))
+    return apply_placements(target, place_terms(find(terms, source), alignment, []))[0]
 
 
 @pytest.mark.parametrize(
@@ -108,7 +57,7 @@ def test_a_wide_beam_finds_every_output_that_holds_the_terms_with_room_to_spare(
     [
         ("Ice cream, ice and icecream.", ["Eiscreme", "Eis"]),
         ("ice cream cake shop", ["Eis", "Konditorei"]),
-        ("The DOG's hot-dog dogs", ["Hund", "Hund"]),
+        ("The DOG's hot-dog dogma", ["Hund", "Hund"]),
         ("I won't go, but she won the T", ["gewann"]),
         ("The US helps us", ["USA"]),
         ("a bill for Bill, and a BILL", ["Rechnung", "Willi", "Rechnung"]),
@@ -119,16 +68,129 @@ def test_a_wide_beam_finds_every_output_that_holds_the_terms_with_room_to_spare(
         ("我的电脑坏了", ["Rechner"]),
     ],
 )
-def test_the_longest_match_of_whole_words_wins(translator, line, expected):
+def test_the_longest_match_of_whole_words_wins(line, expected):
     terms = {"ice": "Eis", "ice cream": "Eiscreme", "cream cake shop": "Konditorei", "dog": "Hund", "US": "USA"}
     terms |= {"bill": "Rechnung", "Bill": "Willi", "café": "Kaffee", "o'clock": "Uhr", "C++": "Cpp", "电脑": "Rechner"}
     terms |= {"T-shirt": "Leibchen", "Straße": "Gasse", "won": "gewann"}
-    assert [term.text for _, term in glossary_for(terms, translator._spec).find(line)] == expected
+    assert [term.target for term in find(terms, line)] == expected
+
+
+@pytest.mark.parametrize(
+    ("terms", "line", "expected"),
+    [
+        ({"invoice": "Faktura"}, "The invoices, and an Invoice", ["invoices", "Invoice"]),
+        ({"child": "Kind", "policy": "Regel"}, "Children have policies", ["Children", "policies"]),
+        ({"webhook": "Haken", "API": "API"}, "webhooks, APIs and apis", ["webhooks", "APIs"]),
+        ({"log in": "anmelden"}, "She logged in, and is logging in", ["logged in", "logging in"]),
+        ({"file": "Dokument"}, "He filed the files", ["files"]),
+        ({"build": "bauen", "see": "sehen"}, "A building, a saw and a built house", ["built"]),
+        ({"apples": "Äpfel"}, "One apple", []),
+        ({"universe": "All", "new": "neu", "it": "es"}, "Its university news", []),
+        ({"ice cream": "Eis"}, "An <b>ice</b> cream <a title='ice cream'>here</a>", ["ice</b> cream"]),
+    ],
+)
+def test_an_inflected_form_matches_and_another_word_does_not(terms, line, expected):
+    assert [line[term.start : term.end] for term in find(terms, line)] == expected
+
+
+def test_a_listed_form_wins_over_an_inflection():
+    assert find({"dog": "Hund", "dogs": "Köter"}, "dog dogs") == [TermMatch(0, 3, "Hund"), TermMatch(4, 8, "Köter")]
+
+
+@pytest.mark.parametrize(
+    ("language", "term", "line"),
+    [("de", "Rechnung", "Rechnungen"), ("fr", "cheval blanc", "chevaux blancs"), ("ru", "книга", "книгами")],
+)
+def test_other_languages_match_by_their_stems(language, term, line):
+    assert find({term: "x"}, line, language) == [TermMatch(0, len(line), "x", True)] and not find(
+        {term: "x"}, line, "zu"
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "links", "terms", "expected"),
+    [
+        ("He saw dogs.", "Hunde sah er.", [2, 1, 0, 3], {"dogs": "Köter"}, "Köter sah er."),
+        ("Delete it.", "Löschen Sie es.", [0, 0, 1, 2], {"delete": "entfernen"}, "Entfernen Sie es."),
+        ("Phones ring.", "Handys läuten.", [0, 1, 2], {"phones": "iPhones"}, "iPhones läuten."),
+        ("a potato", "une pomme de terre", [0, 1, 1, 1], {"potato": "patate"}, "une patate"),
+        ("the subway", "die U|-|Bahn", [0, 1, 1, 1], {"subway": "Metro"}, "die Metro"),
+        ("the file name", "der Datei|name", [0, 1, 2], {"file": "Akte"}, "der Akte-Name"),
+        ("the file name", "der Datei|name", [0, 1, 2], {"name": "Titel"}, "der Datei-Titel"),
+        ("the file name", "der Datei|name", [0, 1, 2], {"file": "Akte", "name": "Titel"}, "der Akte-Titel"),
+        ("the file name", "der Dateiname", [0, 2], {"name": "Name"}, "der Datei-Name"),
+        ("two men ran", "zwei Männer liefen", [0, 1, 2], {"man": "Mann"}, "zwei Männer liefen"),
+        ("file or document", "Datei oder Akte", [0, 1, 2], {"file": "Akte"}, "Akte oder Akte"),
+        ("dog eats dog", "Hund frisst Hund", [0, 1, 2], {"dog": "Köter"}, "Köter frisst Köter"),
+        ("my computer broke", "我的|电脑|坏了", [0, 1, 2], {"computer": "计算机"}, "我的计算机坏了"),
+    ],
+)
+def test_a_term_replaces_the_aligned_words_and_no_others(source, target, links, terms, expected):
+    assert replaced(source, target, links, terms) == expected
+
+
+def test_a_term_that_the_model_left_out_is_inserted_with_a_warning(trained):
+    best = Scripted(trained)("Ask {x} about dogs", lambda _: "X1", glossary={"dogs": "Hunde"})
+    assert sorted(best.text.split()) == ["Hunde", "{x}"] and best.warnings == ("term_inserted",)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_whatever_the_model_writes_each_term_and_span_is_there_as_often_as_in_the_source(trained, seed):
+    rng, scripted = random.Random(seed), Scripted(trained)
+    terms = {"dog": "Köter", "cat": "Mieze Katze", "C++": "C--", "%s": "%S"}
+    for _ in range(15):
+        words = rng.choices(
+            [*terms, "the", "runs", "{x}", "<b>dog</b>", "www.dog.org", ",", "a-b"], k=rng.randint(1, 8)
+        )
+        output = " ".join(rng.choices(["Köter", "X1", "X2", "der", "a-b", ".", "läuft", "„Mieze"], k=rng.randint(1, 7)))
+        text = scripted("so " + " so ".join(words), lambda _, output=output: output, glossary=terms).text
+        plain = re.sub("</?b>", "", text)
+        assert text.count("<b>") == words.count("<b>dog</b>") == text.count("</b>"), (words, output, text)
+        assert all(plain.count(span) == words.count(span) for span in ("{x}", "www.dog.org")), (words, output, text)
+        for term, target in terms.items():
+            needed = words.count(term) + words.count(f"<b>{term}</b>")
+            assert len(re.findall(rf"(?<!\w){re.escape(target)}(?!\w)", plain)) >= needed, (words, output, text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "terms", "expected"),
+    [
+        ("The invoices are late.", {"invoice": "Faktura"}, r"Die Faktura\w* sind \w+\."),
+        ("Open Tickets", {"ticket": "Vorgang"}, r"(?!.*Ticket).* Vorgang\w*"),
+        ("Open the files.", {"file": "Dokument"}, r".* die Dokumente\."),
+        ("The file is too large.", {"file": "Dokument"}, r"Das Dokument ist zu groß\."),
+        ("Delete the file.", {"delete": "entfernen"}, r"Entfernen Sie die Datei\."),
+        ("The file was deleted.", {"delete": "entfernen"}, r"Die Datei wurde entfernt\."),
+        ("Apples are good, so eat an apple.", {"apples": "Äpfel"}, r"Äpfel sind gut, .* einen Apfel\."),
+        ("Send the <b>invoice</b> today.", {"invoice": "Faktura"}, r"(?!.*Rechnung).* <b>Faktura</b>.*"),
+    ],
+)
+def test_t5_puts_a_term_in_place_of_its_own_word_and_in_the_right_form(t5, line, terms, expected):
+    assert re.fullmatch(expected, t5(line, terms))
+
+
+def test_an_invisible_character_does_not_move_a_term_to_another_sentence(translator):
+    first, second = (next(line for line in SOURCES if ("driver" in line) == has) for has in (True, False))
+    line = f"{second[:3]}{chr(0x200B) * 200}{second[3:]} {first} {second}"
+    plain, with_term = (translator.translate([one], glossary={"driver": "Chauffeur"})[0] for one in (second, first))
+    assert translator.translate([line], glossary={"driver": "Chauffeur"}) == [f"{plain} {with_term} {plain}"]
 
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"beam": 1}, {"nbest": 4}, {"no_repeat_ngram_size": 1}, {"keep_bias": 1}, {"max_input_length": 6}],
+    [
+        {},
+        {"beam": 1},
+        {"nbest": 4},
+        {"no_repeat_ngram_size": 1},
+        {"keep_bias": 1},
+        {"max_input_length": 6},
+        {"sample": True, "nbest": 3},
+        {"draft": "source"},
+        {"raw": True},
+        {"max_output_length": 2},
+    ],
     ids=str,
 )
 def test_every_hypothesis_has_its_own_sentences_terms(translator, options):
@@ -137,42 +199,23 @@ def test_every_hypothesis_has_its_own_sentences_terms(translator, options):
     assert not any("Chauffeur" in best.text for best, *_ in results if "driver" not in best.source)
 
 
-def test_a_term_takes_the_place_of_the_models_own_word(translator):
-    lines = [line for line in SOURCES if "pounds" in line]
-    outputs = translator.translate(lines, glossary={"pounds": "Franken"})
-    assert outputs and all(re.search(r"Franken \w+\.$", output) and "Pfund" not in output for output in outputs)
+def test_only_the_terms_own_place_changes(translator):
+    expected = [output.replace("Pfund", "Taler") for output in translator.translate(SOURCES)]
+    assert translator.translate(SOURCES, glossary={"pounds": "Taler"}) == expected != translator.translate(SOURCES)
 
 
-def test_competing_tokens_start_a_terms_translation_but_not_other_sources():
-    probs = {"term": [0.6, 0.3, 0.09, 0.01, 0], "a": [0.9, 0, 0, 0, 0.1], "b": [0.5, 0.5, 0, 0, 0]}
-    results = CompetitorCache().lookup(
-        ["term"], ("a", "b"), lambda probes: torch.tensor([probs[one] for one in probes]).log()
-    )
-    assert results["term"] == ([1, 2, -1, -1], pytest.approx([0.75, 0.225, 0, 0]))
+def test_occlusion_finds_the_word_in_a_model_that_shows_no_attention(translator, monkeypatch):
+    monkeypatch.setattr(attention, "_cross_attention", lambda *_: [])
+    monkeypatch.setattr(attention, "shifted_layers", lambda *_: [])
+    lines = [line for line, _ in UNSEEN if "borrowed" in line]  # German has the verb last, so position is no guide
+    expected = [output.replace("geliehen", "geborgt") for output in translator.translate(lines)]
+    assert translator.translate(lines, glossary={"borrowed": "geborgt"}) == expected != []
 
 
-def test_a_confident_competing_token_is_not_kept_beside_an_unexpected_term(translator, monkeypatch):
-    lines, (own,) = (
-        [line for line in SOURCES if "driver" in line],
-        translator._spec.tokenizers.target.encode(["Fahrer"]),
-    )
-    kept = []
-    for weight in (0.0, 1.0):
-        competitors = Competitors([own[0], -1, -1, -1], [weight, 0, 0, 0])
-        monkeypatch.setattr(
-            CompetitorCache, "lookup", lambda _, probes, *__, one=competitors: dict.fromkeys(probes, one)
-        )
-        results = translator.search(lines, glossary={"driver": "Lenker"})
-        kept.append(sum(own[0] in best.tokens for (best,) in results))
-    assert kept[0] > kept[1] == 0
-
-
-def test_sentences_without_a_term_get_unconstrained_search(translator, monkeypatch):
-    lines, plain = [line for line in SOURCES if "driver" not in line], translator.translate(SOURCES)
-    outputs = translator.translate(SOURCES, glossary={"driver": "Chauffeur"})
-    assert [one == other for one, other in zip(outputs, plain, strict=True)] == [line in lines for line in SOURCES]
-    monkeypatch.setitem(pools.SEARCHES, "constrained", None)
-    assert translator.translate(lines, glossary={"driver": "Chauffeur"}) == translator.translate(lines)
+def test_a_target_prefix_stays_as_it_is(translator):
+    line = next(line for line in SOURCES if line.startswith("The driver"))
+    (output,) = translator.translate([line], glossary={"driver": "Chauffeur"}, target_prefix="Der Fahrer")
+    assert output.startswith("Der Fahrer") and holds(output, "Chauffeur")
 
 
 @pytest.mark.parametrize("name", ["t5", "flan", "bart", "bart-untied", "marian", "marian-separate"])
@@ -182,26 +225,10 @@ def test_pretrained_models_that_write_nonsense_still_write_the_terms(name):
     assert_required(terms, SOURCES[:8], translator.translate(SOURCES[:8], glossary=terms, max_output_length=24))
 
 
-def test_a_term_keeps_accents_that_the_model_lacks_unless_another_has_its_unaccented_form():
+def test_a_term_may_have_characters_that_the_vocabulary_lacks():
     translator = nmt.Translator.load(checkpoint("t5"), devices="cpu", precision="fp32")
-    terms = {"driver": "Ďer Bäcker", "francs": "Eůro", "The": "Ďer"}
+    terms = {"driver": "Ďer Bäcker", "francs": "Eůro", "The": "Ωμέγα"}
     assert_required(terms, SOURCES[:8], translator.translate(SOURCES[:8], glossary=terms, max_output_length=24))
-    with pytest.raises(nmt.UserError, match="cannot write the term 'Eůro'"):
-        translator.translate(["a"], glossary={"francs": "Eůro", "euros": "Euro"})
-
-
-@pytest.mark.parametrize("prefix", ["Café", "Bä", "д"])
-def test_a_letter_that_is_written_in_bytes_is_not_a_word_boundary(prefix):
-    translator = nmt.Translator.load(checkpoint("bart"), devices="cpu", precision="fp32")
-    (results,) = translator.search(["a b"], glossary={"a": "Der"}, target_prefix=prefix, nbest=4, max_output_length=8)
-    assert results and all(holds(one.text, "Der") for one in results)
-
-
-def test_a_special_token_that_writes_nothing_ends_no_word():
-    spec = nmt.Translator.load(checkpoint("t5"), devices="cpu", precision="fp32")._spec
-    ends_word = glossary_for({"a": "Der"}, spec).masks.ends_word
-    silent = [token for token in range(len(ends_word)) if spec.tokenizers.target.decode([[token]]) == [""]]
-    assert [spec.target_tokens[token] for token in silent if ends_word[token]] == ["</s>", "▁"]
 
 
 @pytest.mark.slow
@@ -225,10 +252,6 @@ def test_the_command_warns_of_a_glossary_that_never_applies(run, trained, tmp_pa
     assert ("right way round" in caplog.text) == warns
 
 
-def test_what_cannot_be_met_is_rejected(translator):
-    with pytest.raises(nmt.UserError, match=r"line 2 needs \d+ tokens.*raise max_output_length"):
-        translator.translate(["a", "doctor"], glossary=TERMS, max_output_length=3)
+def test_a_term_with_two_targets_is_rejected(translator):
     with pytest.raises(nmt.UserError, match="second target"):
         translator.translate(["a"], glossary={"ice cream": "Eis", "ice  cream": "Creme"})
-    with pytest.raises(nmt.UserError, match="cannot write the term '李'"):
-        nmt.Translator.load(checkpoint("t5"), devices="cpu").translate(["a"], glossary={"Li": "李"})

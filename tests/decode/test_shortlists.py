@@ -64,7 +64,7 @@ def test_greedy_search_takes_the_best_token_of_each_sentences_own_shortlist(name
     results = decode(
         model, with_shortlists(segments_for(sources, beam=1, max_output_length=6, batch_size=2), shared, own)
     )
-    for source, ids, ((tokens, log_prob, _),) in zip(sources, own, results, strict=True):
+    for source, ids, ((tokens, log_prob, *_),) in zip(sources, own, results, strict=True):
         log_probs = masked_log_probs(model, source, tokens, shared + ids)
         assert log_prob == pytest.approx(log_probs[range(len(tokens) + 1), [*tokens, 3]].sum().item(), abs=1e-3)
         log_probs[0, 3] = -torch.inf

@@ -204,8 +204,6 @@ def test_the_narrowest_sampling_is_greedy_search(translator, options):
     [
         ({"sample": True, "beam": 2}, "beam and sample cannot"),
         ({"sample": True, "draft": "source"}, "draft and sample cannot"),
-        ({"sample": True, "glossary": {}}, "glossary and sample cannot"),
-        ({"draft": "source", "glossary": {}}, "draft and glossary cannot"),
         ({"rounds": 2, "glossary": {}}, "glossary and rounds cannot"),
         ({"rounds": 2, "target_prefixes": ["a"]}, "rounds and target_prefixes cannot"),
         ({"target_prefix": "a", "target_prefixes": ["a"]}, "only one prefix"),

@@ -131,6 +131,18 @@ def test_an_ensemble_takes_a_glossary_and_a_prefix_samples_and_scores(device, ti
     assert (~is_close).sum() <= 2 and not warnings()  # a sample may have a tie
 
 
+@pytest.mark.parametrize("precision", ["fp32", "auto"])
+def test_alignments_agree_with_the_cpus(device, tiny_model, warnings, precision):
+    def links(devices, precision):
+        pairs = nmt.Translator.load(tiny_model, devices=devices, precision=precision).score(
+            LINES[:16], LINES[16:32], alignments=True
+        )
+        return {(row, link) for row, pair in enumerate(pairs) for link in pair.alignments}
+
+    found, expected = links(str(device), precision), links("cpu", "fp32")
+    assert len(found & expected) > 0.8 * len(found | expected) and not warnings()
+
+
 def test_decoding_continues_when_memory_runs_out(cuda, tiny_model, warnings):
     """torch's allocator is capped at a quarter of what a full pool needs. The engine cannot see that cap."""
     lines, options = LINES * 32, {"batch_size": 2048, "beam": 16, "max_output_length": 12}

@@ -239,6 +239,7 @@ TINY_RUNS = {
     "documents --files page.html --speed page.html --model trained --repeats 1": (
         r"(?s)\| html \| 1 \| 0 \| 1 \| 1 \| 1 \|.*\| HTML \| \d"
     ),
+    "markup trained --source-prefix= --repeats 1": r"(?s)dev-glossary: \d of 3 tags.*\| tagged \| 3 of 3 \|",
     "export trained --beams 1": r"(?s)\| transformers .* 3 of 3 \|.*\| ctranslate2 .* 3 of 3 \|",
     "pretrained --models t5 --lines 1": r"(?s)\| t5 \| \d.*\| 4 \| \d of 1 \|",
 }
@@ -248,7 +249,7 @@ TINY_RUNS = {
 def bench_folder(tmp_path_factory, trained, short_corpus):
     """A tiny data folder with the layout of $NMT_DATA, with models and a mock peer."""
     folder = tmp_path_factory.mktemp("bench")
-    for name in ("multi30k/tok", "ntrex", "english", "word-eval", "jfleg", "cweb", "wmt-news"):
+    for name in ("multi30k/tok", "ntrex", "english", "word-eval", "jfleg", "cweb", "wmt-news", "markup"):
         (folder / name).mkdir(parents=True)
     splits = {"train": PAIRS[:300], "val": PAIRS[300:303], "test_2016_flickr": PAIRS[303:306]}
     for side, language in enumerate(("en", "de")):
@@ -256,6 +257,9 @@ def bench_folder(tmp_path_factory, trained, short_corpus):
             write_lines(folder / f"multi30k/{split}.{language}", lines := [pair[side] for pair in pairs])
             packed = gzip.compress("\n".join(lines[:3]).encode())
             (folder / f"multi30k/tok/{split}.lc.norm.tok.{language}.gz").write_bytes(packed)
+        for name in ("dev-glossary", "dev-eurlex"):
+            lines = (re.sub(r"\w+", r'<g id="1">\g<0></g>', pair[side], count=1) for pair in splits["val"])
+            write_lines(folder / f"markup/{name}.{language}", lines)
         write_lines(folder / f"ntrex/news.{language}", [pair[side] for pair in PAIRS[:4]])
     for name, split in (("pairs.tsv", "train"), ("val.tsv", "val")):
         write_lines(folder / name, map("\t".join, splits[split]))

@@ -72,7 +72,7 @@ def test_markup_between_sentences_does_not_hide_their_end(scripted, gap):
 
 def test_a_line_break_tag_ends_a_sentence_only_before_a_capital(scripted):
     scripted("Rain today<br/>We stay<br>at home")
-    assert scripted.sources == ["Rain today", "We stay X1 at home"]
+    assert scripted.sources == ["Rain today", "We stay at home"]
 
 
 def test_a_newline_ends_a_short_line_or_an_item_but_not_a_wrapped_line(scripted):
@@ -196,7 +196,7 @@ def test_a_line_with_nothing_to_translate_is_copied(translator, line):
         ("She\xa0wa\u200blk  home\t.", "She walk home .", "She walks home .", "She\xa0wa\u200blks  home\t."),
         ("two Ba\u0308cker here", "two Bäcker here", "Two Bäckers here", "Two Ba\u0308ckers here"),
         ("Hello\xa0!", "Hello !", "Hello!", "Hello\xa0!"),
-        ("see www.a.org/teh its <b>teh</b> end", "see X1 its X2 teh X3 end", "See X1 its X2 the X3 end", None),
+        ("see www.a.org/teh its <b>teh</b> end", "see X1 its teh end", "See X1 its the end", None),
         ("he go to {x} in 1990", "he go to X1 in 1990", "he goes to XI in 1999", "he goes to {x} in 1990"),
         ("👩\u200d👧 to {a} go {b} now", "to X1 go X2 now", "X2 go to X1 now", "👩\u200d👧 {b} go to {a} now"),
         ("go\xa0{a} to be", "go X1 to be", "go to be X1", "go\xa0{a} to be"),

@@ -27,15 +27,13 @@ WORDS = [
     *("%s", "%(n)d", "%1$-5.2lf", "%@", "%PATH%", "{name}", "{0:>{w}}", "{}", "{{ user.name }}", "${x}", "$HOME"),
     *("{n, plural, one {# file} other {# files}}", "Dvořák", "Łódź", "₹300", "北京"),
 ]
+TAGS = ["</a>", "<br/>", "<!DOCTYPE html>", "<script>if (a < b) alert('Hi. Bye.')</script>"]
 OTHERS = [
     '<a href="x>y" hidden>',
-    "</a>",
-    "<br/>",
     "\x1b[1;31m",
     "<0>",
     "&nbsp;",
-    "<!DOCTYPE html>",
-    "<script>if (a < b) alert('Hi. Bye.')</script>",
+    '<img src="a.png"/>',
     "😀",
     "👍🏽",
     "👩\u200d👩\u200d👧",
@@ -80,9 +78,6 @@ def test_ordinary_text_is_not_taken_for_a_span(scripted, line):
     ("line", "source", "output", "expected"),
     [
         ("Send %(a)s to %(b)s.", "Send X1 to X2.", "An X2 geht X1.", "An %(b)s geht %(a)s."),
-        ("A <b>new</b> mail", "A X1 new X2 mail", "Eine X1 neue X2-Mail", "Eine <b>neue</b> Mail"),
-        ("A <b>new</b> mail", "A X1 new X2 mail", "Eine X2 neue X1 Mail", "Eine <b>neue</b> Mail"),
-        ("<p><b>Two</b> men</p>", "X1 Two X2 men", "Es sind X1 zwei X2", "<p>Es sind <b>zwei</b></p>"),
         ("🎉 We won! 🎉", "We won!", "Sieg!", "🎉 Sieg! 🎉"),
         ("Width: %dpx of %d/%d", "Width: X1 px of X2", "Breite: X1 px von X2", "Breite: %dpx von %d/%d"),
         ("See the www.a.org page", "See the X1 page", "Siehe die X1-Seite", "Siehe die www.a.org Seite"),
@@ -161,7 +156,7 @@ def test_a_glossary_wins_over_a_rare_word_and_keeps_out_of_an_address(translator
 
 def with_spans(rng, words):
     """A line, and the spans in it."""
-    spans = rng.sample([*WORDS, *OTHERS, "4817", "31,415,926"], rng.randint(1, 4))
+    spans = rng.sample([*WORDS, *OTHERS, *TAGS, "4817", "31,415,926"], rng.randint(1, 4))
     for span in spans:
         words.insert(rng.randint(0, len(words)), span)
     return " ".join(words), spans

@@ -15,7 +15,7 @@ from torch import Tensor
 from nmt.data.store import Sentences
 from nmt.decode.ensemble import Ensemble
 from nmt.decode.replica import Replica
-from nmt.decode.request import Candidate, Results, Segment
+from nmt.decode.request import Candidate, Results, Segment, SourceAttention
 from nmt.models.contract import Model
 from nmt.models.layers.attention_hook import recording_attention
 from nmt.models.state import Memory
@@ -42,15 +42,15 @@ def align_tokens(replica: Replica, segments: Sequence[Segment]) -> Results:
         layers = _cross_attention(replica, [one.source for one in group], inputs, shifted[-1] + 1 if shifted else None)
         weights = _combine(layers, shifted).cpu().numpy() if layers else None
         for index, (row, segment) in enumerate(zip(rows, group, strict=True)):
-            attention = None if weights is None else weights[index, : len(segment.target), _text(replica, segment)]
-            results[row] = [Candidate([], 0.0, attention=attention)]
+            own = None if weights is None else weights[index, : len(segment.target), _text(replica, segment)]
+            results[row] = [Candidate([], 0.0, attention=None if own is None else SourceAttention(own, bool(shifted)))]
     return results
 
 
 def _combine(layers: list[Tensor], shifted: Sequence[int]) -> Tensor:
     """[sentences, target, source]"""
-    if shifted:
-        return torch.stack([layers[index][:, 1:] for index in shifted]).mean(0)
+    if chosen := [layer[:, 1:] for index, layer in enumerate(layers) if index in shifted]:  # ACT may halt earlier
+        return torch.stack(chosen).mean(0)
     # A step also attends to what the next one writes, as an article's does to its noun, so that is discounted.
     weights = torch.stack(layers).mean(0)
     return weights[:, :-1] * (1 - _ANTICIPATION * weights[:, 1:] / weights[:, 1:].amax(2, keepdim=True))

@@ -24,7 +24,7 @@ def read_attention(
     for (segment, target), (result,) in zip(pairs, results, strict=True):
         if result.attention is not None:
             source = [token_ids(token) for token in segment.source[segment.options.source_prefix_length :]]
-            attentions.append(TokenAttention(_spell(source, sources), _spell(target, targets), result.attention))
+            attentions.append(TokenAttention(spell(source, sources), spell(target, targets), *result.attention))
         elif frontend.config.alignments and not frontend.corrects:
             raise UserError("alignments need nmt.CrossAttention over the source's tokens, and this model has none")
         else:
@@ -32,7 +32,7 @@ def read_attention(
     return attentions
 
 
-def _spell(ids: Sequence[int], vocabulary: TokenBytes) -> list[str]:
+def spell(ids: Sequence[int], vocabulary: TokenBytes) -> list[str]:
     """A character that takes several tokens goes to the last."""
     decoder = codecs.getincrementaldecoder("utf-8")("ignore")
     return [decoder.decode(vocabulary[token]) for token in ids]

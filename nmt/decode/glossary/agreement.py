@@ -10,27 +10,28 @@ from rapidfuzz.distance import Prefix
 from nmt.data.tokenizers.token_bytes import token_bytes
 from nmt.data.tokenizers.tokenizer import Tokenizer
 from nmt.decode.glossary.replacement import Placement
+from nmt.text.sentences import Range
 
 LOOKAHEAD = 2  # tokens to score after a change
 _PREVIOUS_WORD = regex.compile(r"(?<![\w'’-])\p{L}{2,20}(?= $)")
 _MAX_FORMS, _MAX_CHANGED, _SHORT = 5, 2, 3
 
 
-def previous_word_variants(text: str, earliest: int, start: int, tokenizer: Tokenizer) -> list[tuple[int, int, str]]:
-    """Other forms of the word before the term that ends the text, as an article's genders: a range and its new text.
+def previous_word_variants(text: str, earliest: int, start: int, tokenizer: Tokenizer) -> tuple[Range, list[str]]:
+    """The range of the word before the term that ends the text, and its other forms, such as an article's genders.
 
     The model can tell only if it knows the term's first word, which then has few tokens.
     """
     if not (earliest < start and (word := _PREVIOUS_WORD.search(text, earliest, start))):
-        return []
+        return (start, start), []
     alone, with_term = tokenizer.encode([word[0], f"{word[0]} {text[start:].split()[0]}"])
-    return [(*word.span(), form) for form in _forms(word[0], tokenizer) if len(with_term) - len(alone) <= LOOKAHEAD]
+    return word.span(), _forms(word[0], tokenizer) if len(with_term) - len(alone) <= LOOKAHEAD else []
 
 
 def ending_variants(placement: Placement, own_word: str, tokenizer: Tokenizer) -> list[str]:
     """The term with common endings, and those of the model's word. One in lower case may also lose its own."""
     text, own = placement.text, own_word.lower()
-    if not (placement.term.is_inflected and text[-1].islower() and not placement.after):
+    if not (placement.term.is_inflected and text[-1].islower()):
         return []
     may_shorten = placement.term.target.split()[-1].islower()
     stems = [

@@ -10,7 +10,7 @@ import regex
 from nmt.decode.glossary.matching import TermMatch
 from nmt.text.sentences import Range
 from nmt.text.word_alignment import WordAlignment
-from nmt.text.words import as_whole_words, is_unspaced
+from nmt.text.words import as_whole_words, is_inside_a_word, is_unspaced
 
 # Each is a share of a target word's alignment weights.
 _ELSEWHERE, _CLEAR, _OMITTED, _HYPHENATED = 0.05, 0.5, 0.15, 0.3
@@ -21,7 +21,7 @@ _FIRST_WORD = regex.compile(r"\p{Ll}+\b")
 
 
 class Placement(NamedTuple):
-    """`before + text + after` replaces a range of the translation."""
+    """`text` replaces a range of the translation. One that is inserted has spaces `before` and `after` it."""
 
     start: int
     end: int
@@ -44,18 +44,26 @@ def place_terms(terms: Sequence[TermMatch], alignment: WordAlignment, kept: Sequ
     return [_with_capital(one, alignment) for one in sorted(placements, key=lambda one: (one.start, one.end, one.term))]
 
 
+def is_written(term: TermMatch, text: str) -> bool:
+    return term.target.casefold() in text.casefold()
+
+
 def apply_placements(text: str, placements: Sequence[Placement]) -> tuple[str, list[Range]]:
-    """Return the new text, and each term's range in it."""
+    """Return the new text, and each term's range in it. In a compound, a hyphen sets the term apart."""
     starts = [*(one.start for one in placements), len(text)]
     result, ranges = text[: starts[0]], []
     for one, following in zip(placements, starts[1:], strict=True):
-        result += one.before * (not result.endswith(one.before))
+        result += one.before or "-" * _would_join(result, one.text)
         ranges.append((len(result), len(result) + len(one.text)))
-        rest = text[one.end : following]
-        if one.after == "-" and text[one.start].isupper():  # the rest of a compound is now a noun of its own
-            rest = rest[:1].upper() + rest[1:]
-        result += one.text + one.after + rest
+        rest = one.after + text[one.end : following]
+        if _would_join(one.text, rest):  # the rest of a compound, which has a capital if the compound had
+            rest = "-" + (rest[0].upper() if text[one.start].isupper() else rest[0]) + rest[1:]
+        result += one.text + rest
     return result, ranges
+
+
+def _would_join(left: str, right: str) -> bool:
+    return bool(left and right) and is_inside_a_word(left[-1]) and is_inside_a_word(right[0])
 
 
 class _Placer:
@@ -88,8 +96,8 @@ class _Placer:
 
     def replace(self, term: TermMatch) -> Placement:
         shares = self.shares(term)
-        if rest := self._rest_of_compound(term, max(shares.max(initial=0), _OMITTED)):
-            return self._take(rest)
+        if part := self._in_anothers_word(term, max(shares.max(initial=0), _ELSEWHERE)):
+            return self._take(part)
         if shares.max(initial=0) < _OMITTED:
             return self._take(self._insertion(term))
         run = self._run(term, shares)
@@ -99,7 +107,7 @@ class _Placer:
 
     def _copies(self, term: TermMatch) -> Iterator[Range]:
         """The term in any case, and for an inflected source term, in any form."""
-        if term.target.casefold() in self._text.casefold():
+        if is_written(term, self._text):
             yield from (copy.span() for copy in as_whole_words(term.target, ignores_case=True).finditer(self._text))
         if term.is_inflected:
             listed = term.target.split()
@@ -140,6 +148,10 @@ class _Placer:
     def _in_compound(self, term: TermMatch, start: int, end: int) -> Placement | None:
         """If the word also translates the source term's neighbor, replace only its part: Datei|name, Dokument-Name."""
         source, alignment, word = self._source(term), self._alignment, self._alignment.target_indices(start, end)[0]
+        folded, size = self._text[start:end].lower(), len(term.target)
+        if end - start >= size + _MIN_PART and term.target.lower() in (folded[:size], folded[-size:]):
+            start = start if folded.startswith(term.target.lower()) else end - size
+            return Placement(start, start + size, term.target, term, is_new=False)
         others = np.delete(alignment.weights, word, axis=0).max(0, initial=0)
         neighbors = [
             index
@@ -154,28 +166,28 @@ class _Placer:
         totals = np.concatenate([[0], gains.cumsum()])
         first, last = int(totals.argmax()), int(totals.argmin())  # where the term's part would end, or start
         if _MIN_STEM <= first <= len(gains) - _MIN_PART and gains[first:].mean() < -_HYPHENATED:
-            return Placement(start, start + first, term.target, term, after="-")
+            return Placement(start, start + first, term.target, term)
         if _MIN_PART <= last <= len(gains) - _MIN_STEM and gains[:last].mean() < -_HYPHENATED:
-            return Placement(start + last, end, term.target, term, before="-")
+            return Placement(start + last, end, term.target, term)
         return None
 
-    def _rest_of_compound(self, term: TermMatch, min_share: float) -> Placement | None:
-        """What another term has left of a word, if that is this term's best word."""
+    def _in_anothers_word(self, term: TermMatch, min_share: float) -> Placement | None:
+        """The term's part of a compound that mostly translates another word, or that another term has a part of."""
         shares = self._alignment.shares(self._source(term)) * self._alignment.is_target_word
         if shares.max(initial=0) <= min_share:
             return None
         start, end = self._words[int(shares.argmax())]
         (rest,) = start + np.array((self._is_unused & self._may_change)[start:end].nonzero())
-        return (
-            Placement(int(rest[0]), int(rest[-1]) + 1, term.target, term)
-            if len(rest) and np.ptp(rest) < len(rest)
-            else None
-        )
+        if len(rest) == end - start:
+            return self._in_compound(term, start, end)
+        is_one_part = len(rest) and np.ptp(rest) < len(rest)
+        return Placement(int(rest[0]), int(rest[-1]) + 1, term.target, term) if is_one_part else None
 
     def _insertion(self, term: TermMatch) -> Placement:
         """The model has left the source term out, so the term goes after the translation of what precedes it."""
         preceding = self._alignment.shares(range(self._source(term).start))
         at = int(np.concatenate([[0], (1 - 2 * preceding).cumsum()]).argmin())
+        at = max(at, bool(self._source(term).start and self._words))  # the first word has the sentence's capital
         is_fixed = ~(self._is_unused & self._may_change)
         offset = self._words[at - 1][1] if at else 0
         while offset < len(self._text) and (is_fixed[offset] or (offset and self._text[offset] in "-'’")):

@@ -6,12 +6,13 @@ from dataclasses import replace
 from itertools import islice, repeat
 from typing import NamedTuple
 
+from nmt.decode.alignment.finish import finish_translations, join_links
 from nmt.decode.processing.confidence import review_edits
 from nmt.decode.processing.constraints import Constraints, split_constraints
 from nmt.decode.processing.factored import label_sentences
 from nmt.decode.processing.frontend import Frontend
 from nmt.decode.processing.hypotheses import Hypothesis, NBestLists, combine_nbest, combine_samples
-from nmt.decode.processing.translations import Translation, finish_translations, join_links
+from nmt.decode.processing.sentence import Translation
 from nmt.decode.request import NOT_FINITE, Candidate, Job, Results, Segment, normalize_score
 from nmt.errors import UserError
 from nmt.formats.shortlist import direction_name

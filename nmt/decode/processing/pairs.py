@@ -61,7 +61,7 @@ def _align(frontend: Frontend, rows: Sequence[tuple[Any, ...]], first_line: int)
     results = []
     for (source, target), group in zip(markups, segments, strict=True):
         links, read = list[Link](), list(islice(attentions, len(group or ())))
-        spelled = [["".join(one[side]) for one in read if one] for side in (0, 1)]
+        spelled = ["".join(one.source) for one in read if one], ["".join(one.target) for one in read if one]
         tag = len(frontend.leading_tag(source.plain))
         for (a, b), (c, d), attention in zip(
             _locate(spelled[0], source.plain, tag), _locate(spelled[1], target.plain), read, strict=True

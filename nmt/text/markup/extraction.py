@@ -15,6 +15,7 @@ BLOCK_NAMES = "p|div|li|[ou]l|h[1-6r]|t[dhr]|d[dt]|title|option|button|label|blo
 _SEPARATES_WORDS = re.compile(f"br|{BLOCK_NAMES}")
 _VOID = ("br", "hr", "wbr", "img", "input", "script", "style")  # a script's span includes its end tag
 _NEVER_A_WORD = re.compile(r"w?br|hr|[be]x|[se]c|\d+|script|style|")
+_ONE_TAG = re.compile(r"</?[\w:.-]+(?:\s[^<>]*)?/?>")
 _CLOSED_NAME = re.compile(r"</([\w:.-]+)")
 _FOOTNOTE_MARK = re.compile(r"\[?[\d*†‡]{1,4}\]?")
 _AFTER_A_WORD = re.compile(r"(?<=\w)|(?<=[^\W\d][.,;:])")
@@ -67,8 +68,10 @@ def find_tags(line: str, spans: Iterable[Span], is_partial: bool = False) -> lis
     if "<" not in line:
         return []
     closed, tags = {name.lower() for name in _CLOSED_NAME.findall(line)}, []
-    for start, end, _ in (span for span in spans if span.kind == "markup" and line[span.start] == "<"):
-        text = line[start:end]
+    for start, end, kind in spans:
+        # A user's pattern that matches inside a tag changes its kind.
+        if not ((text := line[start:end])[0] == "<" and (kind == "markup" or _ONE_TAG.fullmatch(text))):
+            continue
         slash, name = match.groups() if (match := TAG.match(text)) else ("", "")
         if slash:
             tags.append(Tag(start, text, "close", name.lower()))

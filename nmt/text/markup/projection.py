@@ -46,7 +46,16 @@ def project_tags(markup: Markup, alignment: WordAlignment, pinned: Markup | None
         earliest = max(placed[-1].offset + placed[-1].width if placed else 0, start)
         offset = max(tag.offset, earliest)
         placed.append(tag._replace(offset=offset, width=tag.width * (alignment.target[offset : offset + 1] == " ")))
+    # An element that has moved took its empty tags along. A break or a <bx/> needs its order more than its element.
+    in_order = (tag.text for tag in markup.tags if _keeps_order(tag))
+    for index, tag in enumerate(placed):
+        if _keeps_order(tag) and not start:
+            placed[index] = tag._replace(text=tag.text.replace(tag.text.strip(), next(in_order)))
     return Markup(alignment.target, placed)
+
+
+def _keeps_order(tag: Tag) -> bool:
+    return tag.kind == "empty" and tag.name != ""
 
 
 class _Projection:
@@ -110,6 +119,8 @@ class _Projection:
             content = _Content(group.tags[1:-1], group.source, run)
             return [opening._replace(offset=start, width=0), content, closing._replace(offset=end, width=0)]
         offsets = np.append(map_offsets(source, target), len(target)).clip(0, len(target)) + start  # as in H<sub>2
+        for left, right in self._alignment.whole_targets if source != target else ():
+            offsets[(left < offsets) & (offsets < right)] = right
         return [
             tags[i]._replace(offset=int(offsets[np.clip(tags[i].offset - first, 0, len(source))])) for i in group.tags
         ]
@@ -133,7 +144,8 @@ class _Projection:
                 costs[1:-1] += [_AVOIDED * (not self._is_space_before(word)) for word in target[1:]]
             # Leave a word on each side of every break, so that no line or cue is empty.
             later = sum(source.start < one.source.start < source.stop for one in groups[index + 1 :])
-            costs += _AVOIDED * ((places <= max(previous, target.start)) | (places >= target.stop - later))
+            if self._tags[group.tags[0]].kind == "empty":
+                costs += _AVOIDED * ((places <= max(previous, target.start)) | (places >= target.stop - later))
             for run in taken:
                 costs[(run.start < places) & (places < run.stop)] = np.inf
             costs[places < previous] = np.inf
@@ -148,7 +160,8 @@ class _Projection:
         if not parent.target:
             return tag._replace(offset=len(self._alignment.target), width=0)
         if word in (parent.target.start, parent.target.stop):
-            offset = self._target[word][0] if word == parent.target.start else self._target[word - 1][1]
+            goes_right = word == parent.target.start and not (word and tag.kind == "close")
+            offset = self._target[word][0] if goes_right else self._target[word - 1][1]
             return tag._replace(offset=offset, width=0)
         text, end, start = self._alignment.source, self._target[word - 1][1], self._target[word][0]
         has_space_before, has_space_after = text[tag.offset - 1].isspace(), text[tag.offset : tag.offset + 1].isspace()
