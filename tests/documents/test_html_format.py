@@ -43,6 +43,9 @@ def units(page):
         ("<p>Use <code>this<p>Next", ["Use", "Next"]),
         ("<a href=x><h3>Card</h3>Its text</a>", ["Card", "Its text"]),
         ("a < b and c<3", ["a < b and c<3"]),
+        ("Ask AT&T", ["Ask AT&T"]),
+        ("<script src=x /><p>Yes<![CDATA[ a > b ]]><p>Too", ["Yes", "Too"]),
+        ("<img data-x='alt=\"No\"' ALT = 'Yes'/><img src=a.png alt=Too><img alt>", ["Yes", "Too"]),
         ("<title>A <b> tag</title>", ["A <b> tag"]),
         ("<h2>Usage<a href=#u>¶</a></h2><p><img src=i>Save", ["Usage", "Save"]),
         # translate
@@ -64,6 +67,9 @@ def units(page):
         ("Choose: <button>Yes</button><button>No</button>", ["Choose: <button>Yes</button>", "No"]),
         ("<a>Sign in</a> or <a>register</a>", ["<a>Sign in</a> or <a>register</a>"]),
         # templates
+        ("<style>a{#b{c:d}}</style><p>Yes {# no #}", ["Yes"]),
+        ("<?php echo '<script>no</script>' ?><{{ tag }}>Yes</{{ tag }}>", ["Yes"]),
+        ("<p title={% x %} class=no {% if a %}alt=Yes{% endif %}>", ["Yes"]),
         ("Open <code>{{</code> and end <code>}}</code> it", ["Open {<code>{{</code>} and end {<code>}}</code>} it"]),
         ("Hi {{ user.name }}, <%= n %> or ${m} new", ["Hi {{{ user.name }}}, {<%= n %>} or {${m}} new"]),
         ("{% if a > b %}More{% else %}Less<?php end(); ?>", ["More", "Less"]),
@@ -72,6 +78,15 @@ def units(page):
 )
 def test_units(page, expected):
     assert units(page) == expected
+
+
+@pytest.mark.parametrize(
+    "comment", ["<!-->", "<!--->", "<!-- a --!>", "<!-- a -- > b -->", "<![if x]>", "<![x]>", "</>", "</ p>", "<?x>"]
+)
+def test_odd_comments_end_where_a_browser_ends_them(comment):
+    page = f"<p>One {comment} two<!-- c -->"
+    assert units(page) == ["One °two"]
+    assert_survives_hostile_translation(parse, page, 0)
 
 
 @pytest.mark.parametrize("page", [PAGE, PAGE.replace("\n", "\r\n"), PAGE.rstrip(), ""])

@@ -7,8 +7,8 @@ from markdown_it.common.html_blocks import block_names
 from markdown_it.common.utils import normalizeReference
 from markdown_it.utils import EnvType
 
-from nmt.documents.formats.html_elements import MARKDOWN_LINK, Token
-from nmt.documents.formats.markdown_inline import EMPHASIS, PARSER
+from nmt.documents.formats.html.elements import MARKDOWN_LINK, Token
+from nmt.documents.formats.markdown.inline import EMPHASIS, PARSER
 
 Context = Literal["paragraph", "heading", "cell", "alt"]
 Parts = list[str | Token]

@@ -12,17 +12,19 @@ from itertools import accumulate, pairwise
 from markdown_it.token import Token as Node
 from markdown_it.utils import EnvType
 
-from nmt.documents.formats import html, markdown_inline, markdown_writer
-from nmt.documents.formats.html_elements import MARKDOWN_BLOCK, Run, Token
-from nmt.documents.formats.html_units import build_document
-from nmt.documents.formats.markdown_inline import MAX_NESTING, PARSER
+from nmt.documents.formats.html import tokenizer as html
+from nmt.documents.formats.html.elements import MARKDOWN_BLOCK, Run, Token
+from nmt.documents.formats.html.segmentation import build_document
+from nmt.documents.formats.html.writer import write as write_html
+from nmt.documents.formats.markdown import inline, writer
+from nmt.documents.formats.markdown.inline import MAX_NESTING, PARSER
 from nmt.documents.units import Document, ParseError, splice
 
 FRONT_MATTER = re.compile(
     r"\s*(?:---[ \t]*\n(?!\s*\n)(?:.*\n)*?(?:---|\.\.\.)|\+\+\+[ \t]*\n(?:.*\n)*?\+\+\+)[ \t]*(?:\n|\Z)"
 )
 LINE_ENDING = re.compile(r"(\r\n?|\n)")
-CONTEXTS: dict[str, markdown_writer.Context] = {"heading_open": "heading", "th_open": "cell", "td_open": "cell"}
+CONTEXTS: dict[str, writer.Context] = {"heading_open": "heading", "th_open": "cell", "td_open": "cell"}
 
 
 def parse(text: str, target_lang: str | None) -> Document:
@@ -44,12 +46,12 @@ def parse(text: str, target_lang: str | None) -> Document:
             continue
         underlined = parent.markup in ("=", "-")
         context = "paragraph" if underlined else CONTEXTS.get(parent.type, "paragraph")
-        write = partial(markdown_writer.write, context, env)
-        write_alt = partial(markdown_writer.write, "cell" if context == "cell" else "alt", env)
+        write = partial(writer.write, context, env)
+        write_alt = partial(writer.write, "cell" if context == "cell" else "alt", env)
         # The block's end closes any tag that is left open, such as `<code>`.
         runs += [
             Run([Token("start", start, start, MARKDOWN_BLOCK)], write),
-            Run(markdown_inline.tokenize(bare, start, end, env, write_alt), write),
+            Run(inline.tokenize(bare, start, end, env, write_alt), write),
             Run([Token("end", end, end, MARKDOWN_BLOCK)], write),
         ]
     return build_document(text, runs)
@@ -85,7 +87,7 @@ def _locate(
 
 
 def _html_run(text: str, start: int, end: int) -> Run:
-    tokens = list(html.tokenize(text, start, end))
+    tokens = html.tokenize(text, start, end)
     if len(tokens) > 1 and tokens[1].kind == "space" and "\n" in text[tokens[1].start : tokens[1].end]:
         tokens[1].kind = "block"  # an inline tag starts an HTML block only if it is alone on its line
-    return Run(tokens, html.write)
+    return Run(tokens, write_html)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from nmt.documents.formats.html_elements import LINKS, WORD, ElementStack, Kind, Run, Token
+from nmt.documents.formats.html.elements import LINKS, WORD, ElementStack, Kind, Run, Token
 from nmt.documents.units import Document, InlineCode, TextUnit, splice
 
 LETTER = re.compile(r"[^\W\d_]")

@@ -11,8 +11,9 @@ from markdown_it.utils import EnvType
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.footnote import footnote_plugin
 
-from nmt.documents.formats import html
-from nmt.documents.formats.html_elements import MARKDOWN_LINK, Kind, Run, Token
+from nmt.documents.formats.html import tokenizer as html
+from nmt.documents.formats.html.elements import MARKDOWN_LINK, Kind, Run, Token
+from nmt.documents.formats.html.templates import TEMPLATE, template_token
 
 Writer = Callable[[list[str | Token]], str]
 Rule = Callable[[StateInline, bool], bool]
@@ -26,7 +27,7 @@ INLINE = re.compile(
     r"(?P<br>(?:(?<! )  ++|\\)\n[ \t]*)|(?P<wrap>(?<![ \t])[ \t]*+\n[ \t]*|\n[ \t]*)"
     r"|(?P<block>\A\[[ xX]\](?=\s)|\A\[![A-Za-z]+\]|(?:(?m:^)|(?<=[\n ] )):::.*)"  # a task's box, an alert, a directive
     r"|(?P<empty>\[\^[^\s\[\]]+\](?!\()|\{#[\w:.-]+\})"  # a footnote's reference, a heading's id
-    rf"|(?P<url>{URL}|{EMAIL})|(?P<placeholder>(?<![\w:]):[a-z0-9_+-]+:(?![\w:]))|(?P<template>{html.TEMPLATE})"
+    rf"|(?P<url>{URL}|{EMAIL})|(?P<placeholder>(?<![\w:]):[a-z0-9_+-]+:(?![\w:]))|(?P<template>{TEMPLATE})"
     r"|[\\`*_~\[\]!<$]"
 )
 WORDS = re.compile(r"(?P<space>[ \t]+)|[^ \t]+(?: [^ \t]+)*")
@@ -112,7 +113,7 @@ def _markup(text: str, offset: int, stop: int, env: EnvType, write_alt: Writer) 
     for node in PARSER.inline.parse(text[offset:stop], PARSER, env, []):
         if match := node.meta.get("match"):
             if node.type == "template":
-                yield html.template_token(match, offset)
+                yield template_token(match, offset)
             else:
                 kind = "placeholder" if node.type == "url" else node.type
                 yield Token(kind, offset + match.start(), offset + match.end(), f"#{node.type}")  # type: ignore[arg-type]
@@ -122,7 +123,7 @@ def _markup(text: str, offset: int, stop: int, env: EnvType, write_alt: Writer) 
         start, end = offset + node.map[0], offset + node.map[1]
         side: Kind = "start" if node.nesting > 0 else "end"
         if node.type == "html_inline":
-            yield from html.tokenize(text, start, end, raw_text=False)
+            yield from html.tokenize(text, start, end)
         elif node.tag in EMPHASIS:
             # Of the two delimiters of strong emphasis, the inner one has the node.
             start, end = start - (node.type == "strong_open"), end + (node.type == "strong_close")
