@@ -1,6 +1,7 @@
 import time
 from collections import Counter
 
+import cmarkgfm
 import pytest
 from markup_oracles import (
     assert_survives_hostile_translation,
@@ -71,6 +72,7 @@ def units(text):
         ("    no\n\n~~~\nno\n~~~\n\n$$\nno\n$$\n\n[no]: x 'no'", []),
         ("Let $a_i$ cost $5 or $10", ["Let {$a_i$} cost $5 or $10"]),
         ("See http://a.test/_b_c, me@a.test :tada: now", ["See {http://a.test/_b_c}, {me@a.test} {:tada:} now"]),
+        ("Clone git@a.test:b/c.git.", ["Clone {git@a.test:b/c.git}."]),
         ("> [!NOTE]\n> Careful\n\n- [x] Done", ["Careful", "Done"]),
         ("Said[^a] here\n\n[^a]: The note", ["Said° here", "The note"]),
         ("## Usage {#use}\n\n:::tip\nTry it\n:::", ["Usage", "Try it"]),
@@ -134,6 +136,22 @@ def test_a_translation_never_starts_a_block(text, words):
 )
 def test_emphasis_parses_where_it_lands(before, inside, after, expected):
     assert translate(parse, "a _b_ c", lambda unit: [before, unit[1], inside, unit[3], after]) == expected
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ("x (", ">, y", "x (me@a.test>, y"),
+        ("„", "“ y", "„me@a.test“ y"),
+        ("x ", ":y", "x me@a.test:y"),
+        ("x-", "-y", "x- me@a.test -y"),
+        ("x.", ".y", "x. me@a.test .y"),
+    ],
+)
+def test_an_email_address_gets_a_space_only_where_its_link_would_grow(before, after, expected):
+    result = translate(parse, "a me@a.test b", lambda unit: [before, unit[1], after])
+    assert result == expected
+    assert 'href="mailto:me@a.test"' in cmarkgfm.github_flavored_markdown_to_html(result)
 
 
 def test_wraps_that_come_back_together_leave_no_blank_line():

@@ -21,13 +21,14 @@ Rule = Callable[[StateInline, bool], bool]
 MAX_NESTING = 100
 _IN_URL = r"[^\s<>()\[\]`]"
 URL = rf"(?<![^\W_])(?:https?://|ftp://|www\.)(?:{_IN_URL}|\({_IN_URL}*\))+(?<![?!.,:;*_~'\"\\])"
-EMAIL = r"(?<![\w.+-])[^\W_][\w.+-]*+@[\w-]++(?:\.[a-zA-Z0-9-]++)+"
-# What is taken before markdown-it's rules see it. A group's name is its token's kind.
+EMAIL = r"(?<![\w.+-])[^\W_][\w.+-]*+@[\w-]++(?:\.[a-zA-Z0-9-]++)+(?::[\w./-]*[^\W_])?"  # or git@host:path
+# What is taken before markdown-it's rules see it. A group's name gives its token's kind.
 INLINE = re.compile(
     r"(?P<br>(?:(?<! )  ++|\\)\n[ \t]*)|(?P<wrap>(?<![ \t])[ \t]*+\n[ \t]*|\n[ \t]*)"
     r"|(?P<block>\A\[[ xX]\](?=\s)|\A\[![A-Za-z]+\]|(?:(?m:^)|(?<=[\n ] )):::.*)"  # a task's box, an alert, a directive
     r"|(?P<empty>\[\^[^\s\[\]]+\](?!\()|\{#[\w:.-]+\})"  # a footnote's reference, a heading's id
-    rf"|(?P<url>{URL}|{EMAIL})|(?P<placeholder>(?<![\w:]):[a-z0-9_+-]+:(?![\w:]))|(?P<template>{TEMPLATE})"
+    rf"|(?P<url>{URL})|(?P<email>{EMAIL})"
+    rf"|(?P<placeholder>(?<![\w:]):[a-z0-9_+-]+:(?![\w:]))|(?P<template>{TEMPLATE})"
     r"|[\\`*_~\[\]!<$]"
 )
 WORDS = re.compile(r"(?P<space>[ \t]+)|[^ \t]+(?: [^ \t]+)*")
@@ -115,7 +116,7 @@ def _markup(text: str, offset: int, stop: int, env: EnvType, write_alt: Writer) 
             if node.type == "template":
                 yield template_token(match, offset)
             else:
-                kind = "placeholder" if node.type == "url" else node.type
+                kind = "placeholder" if node.type in ("url", "email") else node.type
                 yield Token(kind, offset + match.start(), offset + match.end(), f"#{node.type}")  # type: ignore[arg-type]
             continue
         if not node.map or node.type in ("text", "text_special"):

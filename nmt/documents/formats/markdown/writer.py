@@ -17,6 +17,7 @@ TAGS = {"*": "em", "**": "strong", "~~": "del"}
 NEW_LINE = re.compile(r"(?:\r\n?|\n)[ \t>]*")  # with the marks of the quotes and lists around it
 EDGE_SPACE = re.compile(r"(^ | $)")
 AFTER_URL = re.compile(r"[?!.,:;)'\"]*(?:\s|$)")
+EXTENDS_EMAIL = re.compile(r"[\w@-]|\.\w")
 MAY_BE_MATH = re.compile(r"\S\$(?!\d)")
 TAG = re.compile(r"</?[a-zA-Z][a-zA-Z0-9-]*[\s/>]")
 BR = Token("br", 0, 0, "br", markup="<br>")
@@ -121,7 +122,7 @@ def _on_same_line(line_ending: str | Token) -> str | Token:
 
 
 def _separate(parts: Parts) -> Parts:
-    """Join strings, and put a space between neighbours that would be read as one URL, code span or link."""
+    """Join strings, and put a space between neighbours that would be read as one address, code span or link."""
     result: Parts = []
     for part in parts:
         if result and isinstance(part, str) and isinstance(result[-1], str):
@@ -138,8 +139,11 @@ def _merges(left: str | Token, right: str | Token) -> bool:
         return False  # as in the source
     if isinstance(left, Token) and left.name == "#url":
         return not AFTER_URL.match(right) if isinstance(right, str) else right.kind == "placeholder"
-    if isinstance(right, Token) and right.name == "#url":
-        return _markup(left)[-1].isalnum()
+    if isinstance(left, Token) and left.name == "#email":
+        return not _is_emphasis(right, closing=True) and EXTENDS_EMAIL.match(_markup(right)) is not None
+    if isinstance(right, Token) and right.name in ("#url", "#email"):
+        last = _markup(left)[-1]
+        return last.isalnum() or (right.name == "#email" and isinstance(left, str) and last in ".+-_")
     return (
         isinstance(left, Token)
         and isinstance(right, Token)
