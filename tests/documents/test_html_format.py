@@ -61,6 +61,9 @@ def units(page):
             ["Acme Ltd", "12 High Street", "London", "info@acme.test"],
         ),
         ("It goes <br>\n on to the<br>Old Mill.<br>then stops", ["It goes¶on to the¶Old Mill.", "then stops"]),
+        ("It&nbsp;goes<br>on&nbsp;here", ["It\xa0goes¶on\xa0here"]),
+        ("<a>cp</a> copies<br><a>mv</a> moves", ["<a>cp</a> copies", "<a>mv</a> moves"]),
+        ("Please read the<br><a>manual</a>", ["Please read the¶<a>manual</a>"]),
         ("One line<br><br>and another", ["One line", "and another"]),
         # links
         ("<a>Home</a> | <a>About us</a>", ["Home", "About us"]),
@@ -120,6 +123,10 @@ def test_the_model_cannot_write_template_syntax():
     ]
 
 
+def test_the_model_cannot_write_control_characters():
+    assert translate(parse, "<p>Hi", lambda unit: ["a\x01b\n\nc"]) == "<p>ab c"
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_hostile_translations_change_only_the_text(seed):
     assert_survives_hostile_translation(parse, PAGE, seed)
@@ -146,7 +153,7 @@ def test_what_would_swallow_the_rest_of_the_page_is_an_error(broken):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("piece", ["<b title=x>word ", "<div>a", "</i>{{ <% a", "<a>b</a>", "word<br>", "<!x>"])
+@pytest.mark.parametrize("piece", ["<b title=x>word ", "<div>a", "</i>{{ <% a", "<a>b</a>", "word<br>", "<!x>", "a < "])
 def test_deep_nesting_and_unclosed_syntax_take_linear_time(piece):
     start = time.process_time()
     assert translate(parse, piece * 30_000 + "end" + "</b>" * 30_000, shout).count("END") == 1

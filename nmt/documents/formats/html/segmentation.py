@@ -3,17 +3,17 @@
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
+from nmt.documents.formats.common import LETTER, find_pairs, printable
 from nmt.documents.formats.html.elements import LINKS, WORD, ElementStack, Kind, Run, Token
 from nmt.documents.units import Document, InlineCode, TextUnit, splice
 
-LETTER = re.compile(r"[^\W\d_]")
 FIRST_WORD = re.compile(r"[^\W\d_]+(?![\w@]|[.:/]\S)")  # not the start of an address
 UNFINISHED = re.compile(r"(?:\b(?:an?|the|of|to|and|or|for|with|from)|[、，])$")
 WHITE_SPACE = ("space", "wrap", "br")
-SPACES = re.compile(r"[ \t\n\r\f\v\0]+")
+SPACES = re.compile("  +")
 
 
 class _Span(NamedTuple):
@@ -76,7 +76,7 @@ def _restore(translation: TextUnit, unit: _Unit, tokens: list[Token]) -> Iterato
     spans: defaultdict[InlineCode, deque[_Span]] = defaultdict(deque)
     for code, span in unit.codes:
         spans[code].append(span)
-    for part in _join_strings(translation):
+    for part in _collapse_spaces(translation):
         if isinstance(part, str):
             yield part
         else:
@@ -84,13 +84,8 @@ def _restore(translation: TextUnit, unit: _Unit, tokens: list[Token]) -> Iterato
             yield from tokens[span.first : span.stop]
 
 
-def _join_strings(unit: TextUnit) -> Iterator[str | InlineCode]:
-    """White space collapses too: a line ending from the model could end a paragraph."""
-    for are_strings, parts in groupby(unit, lambda part: isinstance(part, str)):
-        if not are_strings:
-            yield from parts
-        elif string := SPACES.sub(" ", "".join(map(str, parts))):
-            yield string
+def _collapse_spaces(unit: TextUnit) -> TextUnit:
+    return [SPACES.sub(" ", part) if isinstance(part, str) else part for part in printable(unit) if part]
 
 
 def _find_units(text: str, tokens: list[Token]) -> Iterator[_Unit]:
@@ -130,7 +125,9 @@ def _split_lines(spans: list[_Span], tokens: list[Token]) -> Iterator[list[_Span
     cuts = [index for index, span in enumerate(spans) if span.kind == "br"]
     lines = [_plain(spans[a + 1 : b], tokens) for a, b in pairwise([-1, *cuts, len(spans)])] if cuts else []
     for cut, (before, after) in zip(cuts, pairwise(lines), strict=True):
-        if not _runs_on(before, after):
+        # A line that starts with a link is an entry of a list, whatever its case.
+        entry = cut + 1 < len(spans) and spans[cut + 1].kind == "open" and tokens[spans[cut + 1].first].name in LINKS
+        if not _runs_on(before, after.upper() if entry else after):
             yield spans[first:cut]
             first = cut + 1
     yield spans[first:]
@@ -167,20 +164,14 @@ def _split_links(spans: list[_Span], tokens: list[Token]) -> Iterator[list[_Span
 def _plain(spans: list[_Span], tokens: list[Token]) -> str:
     """Roughly as the model reads it."""
     words = [tokens[s.first].text if s.kind == "text" else "0" for s in spans if s.kind in ("text", "placeholder")]
-    return " ".join(words)
+    return " ".join(" ".join(words).split())  # some generators write each space as &nbsp;
 
 
 def _trim(spans: list[_Span], tokens: list[Token]) -> list[_Span]:
     """Leave out the markup around the text. A tag whose partner is in another unit becomes an empty code."""
-    partners, opened = {}, []
-    for index, span in enumerate(spans):
-        if span.kind == "open":
-            opened.append(index)
-        elif span.kind == "close" and opened:
-            partners[opened.pop()] = index
-    paired = {*partners, *partners.values()}
+    partners = find_pairs((span.kind, None) for span in spans)
     spans = [
-        span._replace(kind="empty") if span.kind in ("open", "close") and index not in paired else span
+        span._replace(kind="empty") if span.kind in ("open", "close") and index not in partners else span
         for index, span in enumerate(spans)
     ]
 
@@ -216,4 +207,4 @@ def _make_unit(text: str, spans: list[_Span], tokens: list[Token]) -> _Unit:
             codes.append((code, span))
         if span.kind not in ("open", "close", "empty"):
             after_space = span.kind in WHITE_SPACE
-    return _Unit(list(_join_strings(source)), spans[0].first, spans[-1].stop, codes)
+    return _Unit(_collapse_spaces(source), spans[0].first, spans[-1].stop, codes)
