@@ -1,12 +1,14 @@
-"""gettext catalogues, checked with polib and msgfmt, and the messages that they share with XLIFF and JSON."""
+"""gettext catalogues, checked with Babel and msgfmt, and the messages that they share with XLIFF and JSON."""
 
+import io
 import json
 import os
+import re
 import shutil
 import subprocess
 
-import polib
 import pytest
+from babel.messages.pofile import read_po
 from unit_translators import backwards, hostile, identity, saying, shown, translate, upper
 
 from nmt.documents.formats.po import parse
@@ -57,8 +59,12 @@ def entry(source, flag=None, plural=None):
     return f"{flags}msgid {json.dumps(source)}\n{targets}\n\n"
 
 
+def first_target(text):
+    return list(read_po(io.BytesIO(text.encode())))[1].string
+
+
 def translated(source, translator, flag=None):
-    return polib.pofile(translate(parse, HEADER + entry(source, flag), translator))[0].msgstr
+    return first_target(translate(parse, HEADER + entry(source, flag), translator))
 
 
 def assert_valid(text):
@@ -82,15 +88,38 @@ def test_only_empty_entries_change(newline):
 
 
 @pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ('#note\n#,c-format\nmsgid "a"\nmsgstr ""\n# end', '#note\n#, fuzzy,c-format\nmsgid "a"\nmsgstr "A"\n# end'),
+        (
+            'msgid "a"\nmsgstr ""\n""\n#~\n#~msgid "b"\n#~ msgstr ""',
+            '#, fuzzy\nmsgid "a"\nmsgstr "A"\n#~\n#~msgid "b"\n#~ msgstr ""',
+        ),
+        ('msgid "a\u2028b"\nmsgstr ""', '#, fuzzy\nmsgid "a\u2028b"\nmsgstr ""\n"A\u2028"\n"B"'),
+        ('msgid "\\303\\251\\a \\\\a"\nmsgstr ""', '#, fuzzy\nmsgid "\\303\\251\\a \\\\a"\nmsgstr "É\\a \\\\A"'),
+    ],
+    ids=["comments", "obsolete", "line separator", "escapes"],
+)
+def test_what_polib_alone_would_misread(before, after):
+    assert translate(parse, GERMAN + before, upper) == GERMAN + after
+    assert_valid(GERMAN + after)
+
+
+def test_text_is_never_taken_for_a_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "#").write_text(entry("Private"))
+    assert translate(parse, "#", upper) == "#"
+
+
+@pytest.mark.parametrize(
     ("language", "forms"),
     [("de", "SP"), ("de-AT", "SP"), ("ja", "S"), ("ru", "SPP"), ("ar", "PSPPPP"), ("xx", "SP"), (None, "SP")],
 )
 def test_a_template_becomes_a_catalogue(language, forms):
     output = translate(parse, HEADER + entry("%d s", "c", "%d p"), upper, language)
-    catalogue = polib.pofile(output)
-    assert list(catalogue[0].msgstr_plural.values()) == [f"%d {form}" for form in forms]
-    assert catalogue.metadata["Language"] == (language or "").replace("-", "_")
-    assert catalogue.metadata["Content-Type"] == "text/plain; charset=UTF-8"
+    assert re.findall(r'msgstr\[(\d)\] "%d (.)"', output) == [(str(n), form) for n, form in enumerate(forms)]
+    assert f'"Language: {(language or "").replace("-", "_")}\\n"' in output
+    assert '"Content-Type: text/plain; charset=UTF-8\\n"' in output
     assert_valid(output)
 
 
@@ -105,19 +134,19 @@ def test_a_template_becomes_a_catalogue(language, forms):
 )
 def test_a_singular_without_its_number(language, flag, plural, first):
     output = translate(parse, HEADER + entry("One file", flag, plural), identity, language)
-    assert polib.pofile(output)[0].msgstr_plural[0] == first
+    assert first_target(output)[0] == first
     assert_valid(output)
 
 
 def test_a_filled_plural_form_stays():
     output = translate(parse, GERMAN + entry("cat", None, "cats").replace('[0] ""', '[0] "Katze"'), upper)
-    assert polib.pofile(output)[0].msgstr_plural == {0: "Katze", 1: "CATS"}
+    assert first_target(output) == ("Katze", "CATS")
 
 
 @pytest.mark.parametrize("header", ["", GERMAN.replace("UTF-8", "ISO-8859-1")])
 def test_the_charset_is_true(header):
     output = translate(parse, header + entry("Big", None, "Bigs"), saying("Groß"))
-    assert polib.pofile(output).metadata["Content-Type"].endswith("UTF-8")
+    assert first_target(output) == ("Groß", "Groß")
     assert_valid(output)
 
 
@@ -173,7 +202,7 @@ def test_special_characters_are_escaped():
 )
 def test_layout(source, units):
     assert shown(parse, entry(source, "c")) == units
-    assert translated(source, lambda unit: [*unit, ""], "c") == source
+    assert translated(source, lambda unit: [*unit, ""], "c").replace("\\b", "\b") == source  # Babel lacks \b
 
 
 @pytest.mark.parametrize(
@@ -189,7 +218,7 @@ def test_layout(source, units):
 def test_accelerators(source, unit, translation, expected):
     text = HEADER + entry(source) + entry("&Help") + entry("_Quit")
     assert shown(parse, text)[0] == unit
-    assert polib.pofile(translate(parse, text, saying(translation)))[0].msgstr == expected
+    assert first_target(translate(parse, text, saying(translation))) == expected
 
 
 @pytest.mark.parametrize(
@@ -201,6 +230,11 @@ def test_accelerators(source, unit, translation, expected):
         ('msgid "a"\nmsgid_plural "b"\nmsgstr[1] ""\n', 3),
         ('msgid ""\n"a\\q"\nmsgstr ""\n', 2),
         ('\nmsgid "a"', 2),
+        ('msgid "a"\n#, fuzzy\nmsgid "b"\nmsgstr ""\n', 3),
+        ('msgid "a"\nmsgid_plural "b"\nmsgstr[0] "c"\nmsgstr[0] ""\n', 4),
+        ('msgid "a"\nmsgid_plural "b"\nmsgstr ""\n', 2),
+        ('msgid "a"\nmsgstr ""\n#| msgid "b"\n#~ msgstr ""\n', 3),
+        ('msgid "a"\nmsgstr ""\n<<<<<<< HEAD\n', 3),
         (GERMAN.replace("n != 1", "n + 5") + entry("a", None, "b"), 9),
     ],
 )

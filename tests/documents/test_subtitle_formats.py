@@ -1,11 +1,9 @@
-"""SRT and WebVTT, checked with the srt and webvtt-py parsers."""
+"""SRT and WebVTT, checked with pysubs2 and against expected text."""
 
-import html
 import re
 
+import pysubs2
 import pytest
-import srt
-import webvtt
 from unit_translators import hostile, identity, saying, shown, translate, upper
 
 from nmt.documents.formats.subtitles import parse_srt, parse_vtt
@@ -101,43 +99,59 @@ def test_line_endings_stay(parse, text, newline):
 
 def test_no_cue_vanishes_under_a_short_translation():
     output = translate(parse_srt, srt_file("<i>Well, I\nwould</i>", "<i>say</i>", "that\nit is so."), saying("Ja."))
-    assert [cue.content for cue in srt.parse(output)] == ["<i>Ja.</i>", "<i>…</i>", "…"]
+    assert output == srt_file("<i>Ja.</i>", "<i>…</i>", "…")
 
 
 def test_a_pair_that_moves_across_cues_is_closed_in_each():
     document = parse_srt(srt_file("A <i>big</i> dog", "runs."), None)
     _, start, _, end, _, cue_end, _ = document.units[0]
     output = document.render([["Ein ", start, "sehr", cue_end, "großer", end, " Hund."]])
-    assert [cue.content for cue in srt.parse(output)] == ["Ein <i>sehr</i>", "<i>großer</i> Hund."]
+    assert output == srt_file("Ein <i>sehr</i>", "<i>großer</i> Hund.")
 
 
 @pytest.mark.parametrize("seed", range(30))
 def test_output_never_becomes_structure(seed):
-    def srt_shape(text):
-        return [(cue.index, cue.start, cue.end, cue.content.count("{"), bool(cue.content)) for cue in srt.parse(text)]
+    def shape(text):
+        text = re.sub("00:00:01,000.*?02,000", "then", text)  # pysubs2 takes any two times for a timing line
+        return [(cue.start, cue.end, bool(cue.text)) for cue in pysubs2.SSAFile.from_string(text)]
 
-    def vtt_shape(text):
-        return [(cue.identifier, cue.start, cue.end, cue.comments) for cue in webvtt.from_string(text)]
-
-    for parse, text, shape in (parse_srt, SRT, srt_shape), (parse_vtt, VTT, vtt_shape):
+    for parse, text in (parse_srt, SRT), (parse_vtt, VTT):
         output = translate(parse, text, hostile(seed))
         assert shape(output) == shape(text)
         assert set(re.findall("<.*?>", output)) == set(re.findall("<.*?>", text))
-        assert [output.count(mark) for mark in ("-->", "\n\n")] == [text.count(mark) for mark in ("-->", "\n\n")]
+        assert all(output.count(mark) == text.count(mark) for mark in ("-->", "\n\n", "{\\", "NOTE"))
+        assert parse is parse_vtt or output.count("{") == text.count("{")
 
 
 def test_webvtt_escapes_lose_nothing():
     output = translate(parse_vtt, "WEBVTT\n\n00:01.000 --> 00:02.000\nHi\n", saying("<b> & a --> b"))
-    assert html.unescape(webvtt.from_string(output)[0].text) == "<b> & a --> b"
+    assert output.endswith("\n&lt;b&gt; &amp; a --&gt; b\n")
+
+
+@pytest.mark.parametrize(
+    ("source", "translation", "expected"),
+    [
+        ("I <3 you", "Ich <3 dich", "Ich <3 dich"),
+        ("If x<y or {", "Wenn x<y oder {", "Wenn x<y oder {"),
+        ("I <3 you", "Ich <3 <b>dich", "Ich ‹3 ‹b›dich"),
+        ("Less", "<b {\\an8}", "‹b (\\an8)"),
+    ],
+)
+def test_srt_keeps_only_the_brackets_of_its_source(source, translation, expected):
+    assert translate(parse_srt, srt_file(source), saying(translation)) == srt_file(expected)
 
 
 def test_sloppy_srt():
     text = (
-        "0:0:1.5 --> 0:0:2.5 X1:4\nOne.\n2\n00:00:03,000 --> 00:00:04,000\n \n00:00:05,000-->00:00:06,000\nTwo\n\nthree"
+        "0:0:1.5 --> 0:0:2.5 X1:4\nOne.\n2\n00:00:03,000 --> 00:00:04,000\n \n"
+        "\ufeff3 \n 00:00:05,000-->00:00:06,000\nTwo\n\nthree"
     )
-    assert translate(parse_srt, text, upper) == re.sub("One|Two\n\nthree", lambda x: x[0].upper(), text).replace(
-        "TWO\n\n", "TWO\n"
-    )
+    assert translate(parse_srt, text, upper) == text.replace("One", "ONE").replace("Two\n\nthree", "TWO\nTHREE")
+
+
+def test_text_that_also_stands_before_its_cue():
+    text = "WEBVTT\n\nNOTE Go.\n\nGo.\n00:01.000 --> 00:02.000\n \n{}\n \n2\n00:03.000 --> 00:04.000\n{}\n"
+    assert translate(parse_vtt, text.format("Go.", "Go."), upper) == text.format("GO.", "GO.")
 
 
 @pytest.mark.parametrize(
@@ -146,6 +160,12 @@ def test_sloppy_srt():
         (parse_srt, "Plain prose.\n", 1),
         (parse_srt, srt_file("One.") + "2\nNo timing.\n", 6),
         (parse_srt, srt_file("One.") + "2\n00:00:0x,000 --> 00:00:04,000\nTwo.\n", 6),
+        (parse_srt, "1\n00:00:01,000 --> soon\nOne.\n", 2),
+        pytest.param(parse_srt, "9" * 10_000, 1, id="digits"),
+        (parse_srt, srt_file("One.", "T\0o"), 7),
+        (parse_vtt, "WEBVTT\n\nNo timing.\n\n00:01.000 --> 00:02.000\nOne.\n", 3),
+        (parse_vtt, "WEBVTT\n\n00:01.000 --> 00:72.000\nOne.\n", 3),
+        (parse_vtt, "WEBVTT\n\n00:01.000 --> 00:02.000\nOne.\n00:03.000 - > 00:04.000\nTwo.\n", 5),
         (parse_vtt, SRT, 1),
         (parse_vtt, "WEBVTT\n\n00:01.000 --> 00:02.000\nOne.\n\nNo timing.\n", 6),
     ],

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import groupby, islice
+from typing import NamedTuple
 
 from nmt.documents.units import Document, TextUnit
 from nmt.log import log
@@ -12,6 +13,13 @@ from nmt.text.languages import base_language
 LETTER = re.compile(r"[^\W\d_]")
 UNPRINTABLE = r"\x00-\x08\x0e-\x1f\x7f\ud800-\udfff\ufffe\uffff"
 _UNPRINTABLE, _LINE_ENDS = re.compile(f"[{UNPRINTABLE}]"), re.compile(r"[\t-\r\x85\u2028\u2029]+")
+
+
+class Line(NamedTuple):
+    text: str  # without the white space at its ends
+    number: int
+    start: int  # of that text in the file
+    end: int
 
 
 def combine(documents: Sequence[Document], assemble: Callable[[list[str]], str]) -> Document:
@@ -53,6 +61,13 @@ def find_pairs(tags: Iterable[tuple[str, Hashable]]) -> dict[int, int]:
                 partners |= {start: index, index: start}
                 break
     return partners
+
+
+def split_lines(text: str) -> list[Line]:
+    """A BOM counts as white space, since files are joined with `cat`."""
+    found = re.finditer(r"(?!\Z)(?:[^\S\r\n]|\ufeff)*+([^\r\n]*+)(?:\r\n?|\n|\Z)", text)
+    lines = ((one[1].rstrip(), one.start(1)) for one in found)
+    return [Line(line, number, start, start + len(line)) for number, (line, start) in enumerate(lines, 1)]
 
 
 def line_number(text: str, offset: int) -> int:

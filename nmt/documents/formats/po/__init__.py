@@ -5,13 +5,14 @@ from collections import Counter
 from gettext import c2py
 from typing import NamedTuple
 
+import polib
 from babel.core import UnknownLocaleError
 from babel.messages.plurals import get_plural
 
 from nmt.documents.formats.common import combine, line_ending, line_number, warn_of_other_language
 from nmt.documents.formats.messages.accelerators import accelerator_marks, parse_label
 from nmt.documents.formats.messages.syntax import GETTEXT_FORMATS, Syntax, union
-from nmt.documents.formats.po.entries import Entry, format_field, read_entries
+from nmt.documents.formats.po.entries import Entry, read_entries
 from nmt.documents.units import Document, ParseError, splice
 from nmt.text.languages import base_language
 
@@ -27,11 +28,11 @@ class _Plurals(NamedTuple):
 
 
 def parse(text: str, target_lang: str | None) -> Document:
-    entries, newline = list(read_entries(text)), line_ending(text)
-    old_header = next((entry.targets[0] for entry in entries if entry.is_header), None)
-    todo = [entry for entry in entries if entry.sources[0] and not all(field.text for field in entry.targets)]
+    entries, newline = read_entries(text), line_ending(text)
+    old_header = next((entry for entry in entries if entry.is_header), None)
+    todo = [entry for entry in entries if entry.sources[0] and not all(entry.targets)]
     needs_plurals = any(len(entry.sources) > 1 for entry in entries)
-    header = _complete_header(old_header.text if old_header else "", target_lang, needs_plurals)
+    header = _complete_header(old_header.targets[0] if old_header else "", target_lang, needs_plurals)
     try:
         plurals = _read_plurals(_get(header, "Plural-Forms") if needs_plurals else _ENGLISH_PLURALS)
     except (ValueError, ArithmeticError):
@@ -44,10 +45,11 @@ def parse(text: str, target_lang: str | None) -> Document:
         rest, changes = iter(outputs), list[_Change]()
         for entry in todo:
             changes += _mark_fuzzy(entry, newline)
-            changes += _fill(entry, [next(rest) for _ in entry.sources], plurals, newline)
-        field = format_field("msgstr", header, newline)
-        if old_header and header != old_header.text:
-            changes.append((old_header.start, old_header.end, field))
+            targets = _fill(entry, [next(rest) for _ in entry.sources], plurals)
+            changes.append((*entry.target_range, _format(targets, newline, wraps="no-wrap" not in entry.flags)))
+        field = _format(header, newline, wraps=False)
+        if old_header and [header] != old_header.targets:
+            changes.append((*old_header.target_range, field))
         return f'msgid ""{newline}{field}{newline * 2}' * bool(entries and not old_header) + splice(text, changes)
 
     return combine([parse_label(one, _syntax(entry), marks) for entry in todo for one in entry.sources], assemble)
@@ -62,26 +64,26 @@ def _syntax(entry: Entry) -> Syntax | None:
 def _mark_fuzzy(entry: Entry, newline: str) -> list[_Change]:
     if "fuzzy" in entry.flags:
         return []
-    if flags := [comment for comment in entry.comments if comment.text.startswith("#,")]:
-        return [(flags[-1].start + 2, flags[-1].start + 2, " fuzzy,")]
-    previous = [comment for comment in entry.comments if comment.text.startswith("#|")]
-    start = [*previous, *entry.fields.values()][0].start
-    return [(start, start, f"#, fuzzy{newline}")]
+    if entry.flag_line.text.startswith("#,"):
+        return [(entry.flag_line.start + 2, entry.flag_line.start + 2, " fuzzy,")]
+    return [(entry.flag_line.start, entry.flag_line.start, f"#, fuzzy{newline}")]
 
 
-def _fill(entry: Entry, translations: list[str], plurals: _Plurals, newline: str) -> list[_Change]:
-    targets = entry.targets
+def _fill(entry: Entry, translations: list[str], plurals: _Plurals) -> str | dict[int, str]:
+    """The msgstr, or each plural form. Those that have text keep it."""
     if len(translations) == 1:
-        return [(targets[0].start, targets[0].end, format_field("msgstr", translations[0], newline))]
-    forms = [translations[1]] * plurals.forms
+        return translations[0]
+    written = {form: text for form, text in enumerate(entry.targets) if text}
+    forms = dict.fromkeys(range(max([plurals.forms - 1, *written]) + 1), translations[1])
     if _singular_fits(entry, plurals):
         forms[plurals.singular] = translations[0]
-    fields = [format_field(f"msgstr[{index}]", form, newline) for index, form in enumerate(forms)]
-    changes = [(old.start, old.end, new) for old, new in zip(targets, fields, strict=False) if not old.text]
-    if not any(field.text for field in targets[plurals.forms :]):
-        end = targets[: plurals.forms][-1].end
-        changes.append((end, targets[-1].end, "".join(newline + field for field in fields[len(targets) :])))
-    return changes
+    return forms | written
+
+
+def _format(targets: str | dict[int, str], newline: str, wraps: bool) -> str:
+    entry = polib.POEntry(msgstr=targets) if isinstance(targets, str) else polib.POEntry(msgstr_plural=targets)
+    _, *lines, _ = entry.__unicode__(wrapwidth=78 if wraps else 0).split("\n")  # after the msgid
+    return newline.join(lines).replace("\a", r"\a")
 
 
 def _singular_fits(entry: Entry, plurals: _Plurals) -> bool:

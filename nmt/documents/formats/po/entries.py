@@ -1,96 +1,80 @@
-"""The entries of a gettext catalogue, with their offsets. polib gives none, and rewraps all that it saves."""
+"""The entries of a gettext catalogue as polib reads them, with their offsets, since polib rewraps all that it saves."""
 
+import codecs
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import pairwise, zip_longest
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
-from nmt.documents.formats.common import line_number
+import polib
+
+from nmt.documents.formats.common import Line, split_lines
 from nmt.documents.units import ParseError
 
-_STRING = r'"((?:[^"\\\r\n]++|\\[^\r\n])*+)"'
-_TOKEN = re.compile(
-    rf"[\s\ufeff]*+(?:(?P<comment>#[^\r\n]*+)|domain\s*+{_STRING}|\Z|"
-    rf"(?P<field>(?P<keyword>msgctxt|msgid_plural|msgid|msgstr(?:\s*+\[\s*+\d++\s*+\])?)(?:\s*+{_STRING})+))"
-)
-_ESCAPES = dict(zip('abfnrtv"\\', '\a\b\f\n\r\t\v"\\', strict=True))
-_ESCAPED = str.maketrans({character: f"\\{letter}" for letter, character in _ESCAPES.items()})
-_ESCAPE = re.compile(r"(?P<bytes>(?:\\[0-7]{1,3}|\\x[0-9a-fA-F]{1,2})+)|\\(?P<letter>.)")
-
-
-class Field(NamedTuple):
-    text: str
-    start: int  # of its keyword
-    end: int
+# polib takes a string's quotes on trust, and would read msgstr "a as empty.
+_STRING_LINE = re.compile(r'(?:msg[^"]++)?"(?:[^"\\]++|\\[abfnrtv"\\0-7]|\\x[0-9a-fA-F]{2})*+"')
+_RARE_ESCAPES = re.compile(r"\\\\|((?:\\(?:a|[0-3]?[0-7]{1,2}|x[0-9a-fA-F]{2}))++)")  # which polib leaves as they are
+_EXPECTED = 'expected an entry such as msgid "Open" and then msgstr "", with \\" for a quote and \\\\ for a backslash'
 
 
 class Entry(NamedTuple):
-    comments: list[Field]
-    fields: dict[str, Field]  # by keyword
-
-    @property
-    def sources(self) -> list[str]:
-        return [self.fields[keyword].text for keyword in ("msgid", "msgid_plural") if keyword in self.fields]
-
-    @property
-    def targets(self) -> list[Field]:
-        return [field for keyword, field in self.fields.items() if keyword.startswith("msgstr")]
-
-    @property
-    def flags(self) -> list[str]:
-        return [flag for one in self.comments if one.text[:2] == "#," for flag in re.split(r"[,\s]+", one.text[2:])]
-
-    @property
-    def is_header(self) -> bool:
-        return self.sources == [""] and "msgctxt" not in self.fields
+    sources: list[str]  # the singular, and any plural
+    targets: list[str]
+    target_range: tuple[int, int]
+    flags: list[str]
+    flag_line: Line  # or the line before which one belongs
+    is_header: bool
 
 
-def read_entries(text: str) -> Iterator[Entry]:
+class _Catalogue(polib.POFile):
+    def find(self, *args: Any, **options: Any) -> None:
+        """polib takes out the header that it finds. Here that stays an entry, with a line number."""
+
+
+def read_entries(text: str) -> list[Entry]:
     """Obsolete entries are left out."""
-    entry, position = Entry([], {}), 0
-    while True:
-        if not (token := _TOKEN.match(text, position)):
-            line = line_number(text, len(text) - len(text[position:].lstrip()))
-            raise ParseError(line, 'expected a comment, or a keyword and a string in quotes, as in msgid "Open"')
-        keyword, is_end = "".join((token["keyword"] or "").split()), not token.lastindex
-        if keyword not in _next_keywords(entry):
-            if entry.targets:
-                yield entry
-                entry = Entry([], {})
-            if (keyword or entry.fields) and keyword not in (expected := _next_keywords(entry)):
-                raise ParseError(line_number(text, token.end() - len(token[0].lstrip())), f"expected {expected[0]}")
-        if is_end:
-            return
-        if keyword:
-            entry.fields[keyword] = Field(_unquote(text, token), *token.span("field"))
-        elif (token["comment"] or "").startswith("#~"):
-            entry.comments.clear()
-        elif token["comment"]:
-            entry.comments.append(Field(token["comment"], *token.span("comment")))
-        position = token.end()
+    lines = split_lines(text)
+    # A last entry marks the end, and makes polib notice if the one before it is cut short.
+    cleaned = [*map(_for_polib, lines), 'msgid ""', 'msgstr ""']
+    # Given a string, polib would open any file of that name, and end a line at U+2028 too.
+    content: Any = SimpleNamespace(splitlines=lambda: cleaned)
+    try:
+        catalogue = polib.pofile(content, encoding="utf-8", klass=_Catalogue)
+    except OSError as error:
+        raise ParseError(min(int(re.findall(r"\d+", str(error))[0]), len(lines)), _EXPECTED) from None
+    return [
+        _locate(entry, lines[max(entry.linenum or 0, 1) - 1 : (following.linenum or 0) - 1])
+        for entry, following in pairwise(catalogue)
+        if not entry.obsolete
+    ]
 
 
-def format_field(keyword: str, text: str, newline: str) -> str:
-    lines = [line.translate(_ESCAPED) for line in re.findall(r"[^\n]*\n|[^\n]+", text)]
-    return f"{keyword} " + newline.join(f'"{line}"' for line in (lines if len(lines) == 1 else ["", *lines]))
+def _for_polib(line: Line) -> str:
+    """Comments are left out, since polib rejects some that gettext allows. Flags and obsolete entries stay."""
+    if re.match(r'#,|#~\s*+[m"]', line.text):
+        return f"{line.text[:2]} {line.text[2:]}"
+    if not line.text or line.text[0] == "#":
+        return "#" * line.text.startswith("#|")  # which must be within its entry's lines
+    if not _STRING_LINE.fullmatch(line.text):
+        raise ParseError(line.number, _EXPECTED)
+    return _RARE_ESCAPES.sub(lambda found: polib.escape(_decode(found[1])) if found[1] else found[0], line.text)
 
 
-def _next_keywords(entry: Entry) -> tuple[str, ...]:
-    if "msgid" not in entry.fields:
-        return ("msgid",) if entry.fields else ("msgid", "msgctxt")
-    if "msgid_plural" in entry.fields:
-        return (f"msgstr[{len(entry.fields) - 2 - ('msgctxt' in entry.fields)}]",)
-    return () if "msgstr" in entry.fields else ("msgstr", "msgid_plural")
+def _decode(escapes: str) -> str:
+    latin = codecs.decode(escapes, "unicode_escape")
+    return latin if "\ufffd" in (decoded := latin.encode("latin-1").decode(errors="replace")) else decoded
 
 
-def _unquote(text: str, token: re.Match[str]) -> str:
-    def unescape(escape: re.Match[str]) -> str:
-        if escape["bytes"]:
-            codes = escape[0].split("\\")[1:]
-            data = bytes((int(code[1:], 16) if code[0] == "x" else int(code, 8)) % 256 for code in codes)
-            return data.decode("latin-1") if "\ufffd" in (decoded := data.decode(errors="replace")) else decoded
-        if escape["letter"] not in _ESCAPES:
-            line = line_number(text, text.index(escape[0], token.start("field")))
-            raise ParseError(line, f"{escape[0]} is not an escape sequence; write a backslash as \\\\")
-        return _ESCAPES[escape["letter"]]
-
-    return "".join(_ESCAPE.sub(unescape, string) for string in re.findall(_STRING, token["field"]))
+def _locate(entry: polib.POEntry, lines: list[Line]) -> Entry:
+    sources = [entry.msgid, entry.msgid_plural] if entry.msgstr_plural else [entry.msgid]
+    targets = list(entry.msgstr_plural.values()) or [entry.msgstr]
+    keywords = [line for line in lines if line.text.startswith(("msgid", "msgstr"))]
+    plural = ["msgid_plural", *(f"msgstr[{form}]" for form in range(len(targets)))]
+    for line, keyword in zip_longest(keywords, ["msgid", *(plural if entry.msgstr_plural else ["msgstr"])]):
+        if not line or line.text.partition('"')[0].strip() != keyword:  # polib lets a repeat replace the first
+            raise ParseError((line or lines[0]).number, _EXPECTED)
+    end = next(line.end for line in reversed(lines) if line.text.startswith(("msg", '"')))
+    flag_lines = [line for line in lines if line.text.startswith("#,")]  # gettext may read only the last
+    flag_line = flag_lines[-1] if flag_lines else next(line for line in lines if line.text.startswith(("#|", "msg")))
+    flags, is_header = " ".join(entry.flags).split(), sources == [""] and entry.msgctxt is None
+    return Entry(sources, targets, (keywords[len(sources)].start, end), flags, flag_line, is_header)

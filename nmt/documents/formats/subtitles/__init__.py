@@ -35,20 +35,24 @@ _TAG_NAME = re.compile(r"<(/?)([a-zA-Z]++)(?!>.)")
 class _Dialect(NamedTuple):
     tag: re.Pattern[str]
     unescape: Callable[[str], str]
-    escape: Callable[[str], str]
+    escape: Callable[[TextUnit, TextUnit], str]  # a translation as markup, given its source too
 
 
-def _defuse_srt(text: str) -> str:
-    """SRT has no escapes, so what a player would take for a tag gets similar characters."""
-    text = re.sub(r"<(?! )([^<>]*+)(>?)", lambda found: f"‹{found[1]}{found[2] and '›'}", text)
-    return text.replace("{", "(").replace("}", ")")
+def _escape_srt(translation: TextUnit, source: TextUnit) -> str:
+    """SRT has no escapes, so brackets become similar ones, unless they are the source's own and make no tag."""
+    new, old = ("".join(part for part in unit if isinstance(part, str)) for unit in (translation, source))
+    table: dict[int, int] = {}
+    for brackets, similar in ("<>", "‹›"), ("{}", "()"):
+        if brackets[0] in new and (brackets[0] not in old or _SRT.tag.search(new)):
+            table |= str.maketrans(brackets, similar)
+    return to_markup(translation, lambda text: text.translate(table))
 
 
-_SRT = _Dialect(re.compile(r"</?[a-zA-Z][^<>\n]*+>|\{[^{}\n]*+\}"), str, _defuse_srt)
+_SRT = _Dialect(re.compile(r"</?[a-zA-Z][^<>\n]*+>|\{[^{}\n]*+\}"), str, _escape_srt)
 _VTT = _Dialect(
     re.compile(r"<rt>[^<>\n]*+</rt>|</?\w[^<>\n]*+>|\{\\[^{}\n]*+\}"),
     html.unescape,
-    lambda text: html.escape(text, quote=False).replace("{\\", "(\\"),
+    lambda translation, _: to_markup(translation, lambda text: html.escape(text, quote=False).replace("{\\", "(\\")),
 )
 
 
@@ -86,7 +90,7 @@ def _parse(text: str, cues: list[Cue], dialect: _Dialect) -> Document:
 
     def render(translations: Sequence[TextUnit]) -> str:
         changes = (
-            (group[0].start, group[-1].end, to_markup(_close_at_breaks(printable(new)), dialect.escape))
+            (group[0].start, group[-1].end, dialect.escape(_close_at_breaks(printable(new)), old))
             for group, old, new in zip(groups, units, translations, strict=True)
             if new != old
         )
