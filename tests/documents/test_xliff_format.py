@@ -69,6 +69,26 @@ def test_the_rest_stays(text):
     assert translate(parse, text, upper) == text
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        version_1(unit("Go", '<target state="new">Los</target>')),
+        version_1(unit("Go", '<target state="needs-translation">Los</target>')),
+        version_2("<unit>" + segment("Go", "<target>Los</target>", ' state="initial"') + "</unit>"),
+    ],
+)
+def test_a_translation_stays_whatever_its_state(text, caplog):
+    assert translate(parse, text, upper) == text
+    assert "text of their own stay: 1" in caplog.text
+
+
+def test_a_copy_without_a_state_is_open_only_in_an_untranslated_file():
+    copy = unit("Status", "<target>Status</target>")
+    assert shown(parse, version_1(copy + unit("Go"))) == ["Status", "Go"]
+    assert shown(parse, version_1(copy + unit("Go", "<target>Los</target>"))) == []
+    assert shown(parse, version_1(unit("Status", '<target state="translated">Status</target>'))) == []
+
+
 def test_translate_yes_overrides():
     inner = unit("Go", "", ' translate="yes"')
     assert shown(parse, version_1(f'<group translate="no">{inner}</group>')) == ["Go"]

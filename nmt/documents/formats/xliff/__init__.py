@@ -1,4 +1,7 @@
-"""XLIFF 1.x and 2.x. Targets that are missing, empty or marked as untranslated are filled, and marked for review."""
+"""XLIFF 1.x and 2.x. Targets that are missing, empty or untranslated copies are filled, and marked for review.
+
+No other text is replaced, whatever its state: translators often write a target and leave its state as "new".
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -8,6 +11,7 @@ from nmt.documents.formats.common import combine, line_ending, line_number, warn
 from nmt.documents.formats.xliff.inline import CONTAINERS, InlineReader, is_translatable
 from nmt.documents.formats.xliff.tree import ATTRIBUTE, Element, parse_xml, with_attributes
 from nmt.documents.units import Document, ParseError, splice
+from nmt.log import log
 
 _REVIEW_1 = {"state": "needs-review-translation", "state-qualifier": "mt-suggestion"}  # on the target
 _REVIEW_2 = {"state": "translated", "subState": "nmt:needs-review"}  # on the segment; "reviewed" comes next
@@ -17,6 +21,7 @@ _XML_SPACE = "http://www.w3.org/XML/1998/namespace space"
 _OTHER_ENCODING = re.compile(r"""<\?xml[^>]*?encoding\s*=\s*["'](?!utf-8["'])([^"']*)""", re.IGNORECASE)
 
 _Change = tuple[int, int, str]
+_Test = Callable[[Element], bool]
 
 
 class _Scope(NamedTuple):
@@ -39,13 +44,27 @@ def parse(text: str, target_lang: str | None) -> Document:
     root, newline = parse_xml(text), line_ending(text)
     if root.name != "xliff":
         raise ParseError(line_number(text, root.start), f"this is not XLIFF, since its root is <{root.written_name}>")
+    units = list(_units(root, _Scope()))
+    holders = [one for unit, _ in units for one in unit.children("segment") or [unit]]
+    translated = [one for one in holders if _has_target(one) and not _is_copy(one)]
+
+    def is_open(holder: Element) -> bool:
+        """In a file with translations, a copy that has no state may be one too, as "OK" often is."""
+        state = _state(holder)
+        is_untranslated = state in _UNTRANSLATED if state else not translated
+        return not _has_target(holder) or (is_untranslated and _is_copy(holder))
+
     jobs = [
         job
-        for unit, scope in _units(root, _Scope())
-        for job in (_jobs_2 if unit.name == "unit" else _jobs_1)(text, unit, scope, InlineReader(text, newline))
+        for unit, scope in units
+        for job in (_jobs_2 if unit.name == "unit" else _jobs_1)(
+            text, unit, scope, InlineReader(text, newline), is_open
+        )
     ]
 
     def assemble(outputs: list[str]) -> str:
+        if count := sum(_state(one) in _UNTRANSLATED for one in translated):
+            log.warning(f"XLIFF targets that are marked as untranslated but have text of their own stay: {count}.")
         rest = iter(outputs)
         changes = [change for job in jobs for change in job.changes([next(rest) for _ in job.sources])]
         is_version_2 = "srcLang" in root.attributes or root.attributes.get("version", "").startswith("2")
@@ -70,13 +89,13 @@ def _units(element: Element, scope: _Scope) -> Iterator[tuple[Element, _Scope]]:
         yield element, scope
 
 
-def _jobs_1(text: str, unit: Element, scope: _Scope, reader: InlineReader) -> Iterator[_Job]:
+def _jobs_1(text: str, unit: Element, scope: _Scope, reader: InlineReader, is_open: _Test) -> Iterator[_Job]:
     source, target = unit.child("seg-source") or _source(text, unit), unit.child("target")
-    scope, state = scope.within(_source(text, unit)), target.attributes.get("state") if target else None
+    scope, state = scope.within(_source(text, unit)), _state(unit)
     if not scope.translate or _is_blank(source) or state in _FINISHED or unit.attributes.get("approved") == "yes":
         return
     segments = {one.attributes.get("mid"): one for one in _segments(source)}
-    if not target or _is_blank(target) or state in _UNTRANSLATED:
+    if not target or is_open(unit):
         parts, start = _segments(source) or [source], source.content_start
 
         def fill(outputs: list[str]) -> list[_Change]:
@@ -94,16 +113,16 @@ def _jobs_1(text: str, unit: Element, scope: _Scope, reader: InlineReader) -> It
         )
 
 
-def _jobs_2(text: str, unit: Element, scope: _Scope, reader: InlineReader) -> Iterator[_Job]:
+def _jobs_2(text: str, unit: Element, scope: _Scope, reader: InlineReader, is_open: _Test) -> Iterator[_Job]:
     def job(segment: Element, source: Element, message: Document) -> _Job:
         target = segment.child("target")
         return _Job([message], lambda new: [_set(segment, _REVIEW_2), _write_target(text, source, target, new[0], {})])
 
     for segment in unit.children("segment", "ignorable"):
-        source, target, state = _source(text, segment), segment.child("target"), segment.attributes.get("state")
+        source = _source(text, segment)
         message = reader.read(source, *scope.within(source))
-        is_open = state not in _FINISHED and (not target or _is_blank(target) or state in _UNTRANSLATED)
-        if segment.name == "segment" and is_open and not _is_blank(source) and (scope.translate or message.units):
+        is_wanted = segment.name == "segment" and not _is_blank(source) and (scope.translate or message.units)
+        if is_wanted and _state(segment) not in _FINISHED and is_open(segment):
             yield job(segment, source, message)
 
 
@@ -111,6 +130,19 @@ def _source(text: str, parent: Element) -> Element:
     if not (source := parent.child("source")):
         raise ParseError(line_number(text, parent.start), f"<{parent.written_name}> has no <source>")
     return source
+
+
+def _state(holder: Element) -> str | None:
+    """A holder is the parent of a source and its target: a <trans-unit>, or a <segment> in version 2."""
+    return (holder.child("target") or holder).attributes.get("state", holder.attributes.get("state"))
+
+
+def _has_target(holder: Element) -> bool:
+    return not all(map(_is_blank, holder.children("target")))
+
+
+def _is_copy(holder: Element) -> bool:
+    return len({tuple(side.text.split()) for side in holder.children("source", "target")}) == 1
 
 
 def _segments(element: Element) -> list[Element]:

@@ -28,6 +28,10 @@ class Element:
     def content_start(self) -> int:
         return self.start + len(self.start_tag)
 
+    @property
+    def text(self) -> str:
+        return "".join(one if isinstance(one, str) else one.text for one in self.content)
+
     def children(self, *names: str) -> list["Element"]:
         return [one for one in self.content if isinstance(one, Element) and (not names or one.name in names)]
 
