@@ -79,15 +79,15 @@ def test_an_import_has_the_attention_of_transformers_on_the_tokens_of_the_text(m
 
 @pytest.mark.slow
 def test_offsets_count_the_characters_of_the_line_as_it_is(t5):
-    line = "  - The <b>dri\xadver</b>\tworks.😀 THE DOG IS HERE. See www.a.org/x now."
+    line = "  - The <b>tea\xadcher</b>\tsings.😀 THE DOG IS HERE. See www.a.org/x now."
     ((best,),) = t5.search([line], alignments=True, target_lang="de")
     (given,) = t5.score(
         [line],
-        [target := "- Der  Fahrer arbeitet.😀 DER <i>HUND</i> IST DA. Siehe www.a.org/x."],
+        [target := "- Der  Lehrer singt.😀 DER <i>HUND</i> IST DA. Siehe www.a.org/x."],
         alignments=True,
         target_lang="de",
     )
-    expected = {("dri\xadver", "Fahrer"), ("works", "arbeitet"), ("DOG", "HUND")}
+    expected = {("tea\xadcher", "Lehrer"), ("sings", "singt"), ("DOG", "HUND")}
     assert expected | {("www.a.org/x", "www.a.org/x"), ("😀", "😀")} <= set(words(line, best.text, best.alignments))
     assert expected <= set(words(line, target, given.alignments))
 

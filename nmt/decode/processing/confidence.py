@@ -37,7 +37,9 @@ def review_edits(frontend: Frontend, lines: Sequence[PreprocessedLine], nbest_li
     for (line, rank, hypothesis), plan in zip(ranked, plans, strict=True):
         threshold = 0 if rank else frontend.min_confidence  # or else the others would repeat the best
         scored = [edit for one in plan for edit in _with_confidences(one.edits, next(ratios))]
-        kept = _remove_tag(line) + _keeping_spans(line, [edit for edit in scored if (edit.confidence or 0) >= threshold])
+        kept = _remove_tag(line) + _keeping_spans(
+            line, [edit for edit in scored if (edit.confidence or 0) >= threshold]
+        )
         reviewed.append(replace(hypothesis, text=apply_edits(line.original, kept), known_edits=tuple(kept)))
     remaining = iter(reviewed)
     return [list(islice(remaining, len(nbest))) for nbest in nbest_lists]
@@ -50,12 +52,15 @@ def _allowed_edits(frontend: Frontend, line: PreprocessedLine, hypothesis: Hypot
 
 def _keeping_spans(line: PreprocessedLine, edits: list[Edit]) -> list[Edit]:
     """Moving a protected span may take two edits. If one of them was dropped, so is the other."""
-
-    def changes_spans(some: Sequence[Edit]) -> bool:
-        return any(sum(one.correction.count(span) - one.original.count(span) for one in some) for span in spans)
-
-    spans = {line.original[start:end] for start, end in line.protected}
-    return [edit for edit in edits if not changes_spans([edit])] if changes_spans(edits) else edits
+    spans, corrected = {line.original[start:end] for start, end in line.protected}, apply_edits(line.original, edits)
+    if not edits or all(corrected.count(span) == line.original.count(span) for span in spans):
+        return edits
+    return [
+        edit
+        for edit in edits
+        if not any(start < edit.end and edit.start < end for start, end in line.protected)
+        and not any(span in edit.correction for span in spans)
+    ]
 
 
 def _without_each(edits: list[Edit]) -> list[list[Edit]]:

@@ -18,7 +18,7 @@ _OFF_DIAGONAL, _AWAY_FROM_ITS_WORD, _AVOIDED = 0.2, 2.0, 50.0
 
 
 class _Group(NamedTuple):
-    """Tags that are placed together: an element, elements that share a word, or the lone tags between two words."""
+    """Tags that are placed together: an element, tags inside one word, or the lone tags between two words."""
 
     tags: range
     source: range  # of words; empty for lone tags
@@ -92,9 +92,11 @@ class _Projection:
         while first < parent.tags.stop:
             last = self._partners.get(first, first)
             words = self._alignment.source_indices(self._tags[first].offset, self._tags[last].offset)
-            if self._tags[first].offset == self._tags[last].offset:
-                words = range(words.stop, words.stop)
-            group = _Group(range(first, last + 1), words, is_element=bool(words))
+            group = _Group(
+                range(first, last + 1),
+                words,
+                is_element=self._tags[first].offset < self._tags[last].offset and bool(words),
+            )
             if groups and _share_a_place(previous := groups[-1].source, words):
                 group = _Group(range(groups.pop().tags.start, last + 1), range(previous.start, words.stop))
             groups.append(group)

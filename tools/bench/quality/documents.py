@@ -1,7 +1,7 @@
 """Check that real documents survive translation, and time HTML against plain text. Each of two flags selects a test.
 
 --files translates every document in the given folders with two stand-ins for a model: one returns its input, and the
-other writes it in capitals, so that every text unit is written anew. A file counts as kept if another library reads
+other writes it in capitals, so that every text unit is written anew. A file counts as kept if a parser reads
 the same structure and text from it afterwards, apart from letter case and spacing. With --model, each PO
 file is also emptied, filled by the model and given to `msgfmt --check`, with its fuzzy entries.
 
@@ -110,7 +110,7 @@ def outcomes(path: Path, format: str) -> Iterator[str]:
     try:
         expected = outline(text, format)
     except Exception as error:  # each library has errors of its own
-        print(f"the other library cannot read {path}: {error!r:.100}")
+        print(f"the reference parser cannot read {path}: {error!r:.100}")
         return
     yield "with text to translate"
     for name, change in STAND_INS.items():
