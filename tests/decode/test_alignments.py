@@ -87,30 +87,47 @@ def test_offsets_count_the_characters_of_the_line_as_it_is(t5):
         alignments=True,
         target_lang="de",
     )
-    expected = {("tea\xadcher", "Lehrer"), ("sings", "singt"), ("DOG", "HUND")}
-    assert expected | {("www.a.org/x", "www.a.org/x"), ("😀", "😀")} <= set(words(line, best.text, best.alignments))
+    expected = {("tea\xadcher", "Lehrer"), ("sings", "singt")}
+    assert expected | {("DOG", "HUND"), ("www.a.org/x", "www.a.org/x"), ("😀", "😀")} <= set(
+        words(line, best.text, best.alignments)
+    )
     assert expected <= set(words(line, target, given.alignments))
 
 
-@pytest.mark.slow
-def test_a_small_model_links_most_words_to_their_translations(real_data, tmp_path):
-    """Its attention has no shifted layer. A model of the toy corpus would not need to attend to the right word."""
+@pytest.fixture(scope="module")
+def captions(real_data, tmp_path_factory):
+    """A small model with no shifted layer, and pairs that it has not seen. One of the toy corpus need not align."""
     sides = [(real_data / f"multi30k/train.{side}").read_text().split("\n") for side in ("en", "de")]
-    pairs = [pair for pair in zip(*sides, strict=True) if 0 < len(pair[0]) < 45]
-    data = nmt.DataConfig(
-        train=nmt.CorpusConfig(pairs=pairs[200:]), valid=nmt.CorpusConfig(pairs=pairs[:8]), vocab_size=2000
+    pairs, out = (
+        [pair for pair in zip(*sides, strict=True) if 0 < len(pair[0]) < 45],
+        tmp_path_factory.mktemp("captions"),
     )
+    train, valid = nmt.CorpusConfig(pairs=pairs[400:]), nmt.CorpusConfig(pairs=pairs[:8])
+    data = nmt.DataConfig(train=train, valid=valid, vocab_size=2000)
     model = nmt.TransformerConfig(encoder_layers=1, decoder_layers=2, width=64, feed_forward=128, dropout=0)
-    nmt.fit(nmt.TrainConfig(data=data, model=model, out=str(tmp_path), train=nmt.LoopConfig(max_epochs=8)))
-    sources, targets = zip(*pairs[:200], strict=True)
-    scored = nmt.Translator.load(tmp_path).score(sources, targets, alignments=True)
-    linked = [
-        pair
-        for result in zip(sources, targets, (one.alignments for one in scored), strict=True)
-        for pair in words(*result)
-    ]
+    nmt.fit(nmt.TrainConfig(data=data, model=model, out=str(out), train=nmt.LoopConfig(max_epochs=8)))
+    return nmt.Translator.load(out), *zip(*pairs[:400], strict=True)
+
+
+@pytest.mark.slow
+def test_a_small_model_links_most_words_to_their_translations(captions):
+    translator, sources, targets = captions
+    links = (pair.alignments for pair in translator.score(sources, targets, alignments=True))
+    linked = [pair for result in zip(sources, targets, links, strict=True) for pair in words(*result)]
     is_right = [GOLD[target] == source.lower() for source, target in linked if target in GOLD]
     assert sum(is_right) > 0.75 * len(is_right) > 50
+
+
+@pytest.mark.slow
+def test_a_small_models_own_word_gives_way_to_a_glossary_term(captions):
+    translator, sources, _ = captions
+    lines = [line for line in sources if len(re.findall(r"\bbike\b", line)) == 1]
+    lines = [
+        line for line, output in zip(lines, translator.translate(lines), strict=True) if output.count("Fahrrad") == 1
+    ]
+    outputs = translator.translate(lines, glossary={"bike": "Velo"})
+    assert len(lines) > 2 and all("Velo" in output for output in outputs)
+    assert sum("Fahrrad" in output for output in outputs) <= len(lines) // 5  # training differs between processors
 
 
 def test_nothing_is_aligned_unless_asked_for_and_asking_changes_no_result(translator, monkeypatch):

@@ -116,12 +116,13 @@ class _Projection:
         tags, (start, end) = self._tags, (self._target[run[0]][0], self._target[run[-1]][1])
         first, last = self._source[group.source[0]][0], self._source[group.source[-1]][1]
         source, target = self._alignment.source[first:last], self._alignment.target[start:end]
-        if group.is_element and source != target:
+        is_copy = source.split() == target.split()
+        if group.is_element and not is_copy:
             opening, closing = tags[group.tags[0]], tags[group.tags[-1]]
             content = _Content(group.tags[1:-1], group.source, run)
             return [opening._replace(offset=start, width=0), content, closing._replace(offset=end, width=0)]
         offsets = np.append(map_offsets(source, target), len(target)).clip(0, len(target)) + start  # as in H<sub>2
-        for left, right in self._alignment.whole_targets if source != target else ():
+        for left, right in () if is_copy else self._alignment.whole_targets:
             offsets[(left < offsets) & (offsets < right)] = right
         return [
             tags[i]._replace(offset=int(offsets[np.clip(tags[i].offset - first, 0, len(source))])) for i in group.tags
