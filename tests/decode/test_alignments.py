@@ -1,6 +1,7 @@
 """Word alignments: the engine's attention against transformers and the plain model, and the links against gold ones."""
 
 import json
+import re
 from dataclasses import replace
 from xml.etree import ElementTree
 
