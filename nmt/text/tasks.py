@@ -77,6 +77,8 @@ class TranslationTask(Task):
     def postprocess(self, line: PreprocessedLine, sentence: Sentence, output: SentenceOutput) -> tuple[str, list[str]]:
         masked, text = sentence.masked, clean_output(output.text)
         warnings = ["invalid_character"] * (text != output.text)
+        for tag in {tag.text for tag in sentence.markup.tags} if sentence.markup and "<" in text else ():
+            text = text.replace(tag, "")  # a model that was trained on tags may write them unasked
         if masked.is_in_capitals:
             text = uppercase(text, output.prefix)
         if not text.strip():

@@ -120,14 +120,14 @@ def test_a_small_model_links_most_words_to_their_translations(captions):
 
 
 @pytest.mark.slow
-def test_a_small_models_own_word_gives_way_to_a_glossary_term(captions):
-    translator, sources, _ = captions
-    lines = [line for line in sources if len(re.findall(r"\bbike\b", line)) == 1]
+def test_a_small_models_own_word_gives_way_to_a_glossary_term(captions, real_data):
+    translator, sources = captions[0], (real_data / "multi30k/train.en").read_text().split("\n")
+    lines = [line for line in sources if len(line) < 45 and re.findall(r"\bbi[kc]\w*", line) == ["bike"]]
     lines = [
         line for line, output in zip(lines, translator.translate(lines), strict=True) if output.count("Fahrrad") == 1
     ]
     outputs = translator.translate(lines, glossary={"bike": "Velo"})
-    assert len(lines) > 2 and all("Velo" in output for output in outputs)
+    assert len(lines) > 10 and all("Velo" in output for output in outputs)
     assert sum("Fahrrad" in output for output in outputs) <= len(lines) // 5  # training differs between processors
 
 

@@ -23,7 +23,9 @@ TERMS = {"driver": "Chauffeur", "doctor": "Frau Dr. Öz", "francs": "CHF", "lost
 @pytest.fixture(scope="module")
 def t5():
     with nmt.Translator.load(t5_small(), devices="cpu", precision="fp32") as translator:
-        yield lambda line, glossary: translator.translate([line], glossary=glossary, target_lang="de")[0]
+        yield lambda line, terms, **options: translator.translate([line], glossary=terms, target_lang="de", **options)[
+            0
+        ]
 
 
 def find(terms, line, language=None):
@@ -84,6 +86,7 @@ def test_the_longest_match_of_whole_words_wins(line, expected):
         ({"log in": "anmelden"}, "She logged in, and is logging in", ["logged in", "logging in"]),
         ({"file": "Dokument"}, "He filed the files", ["files"]),
         ({"build": "bauen", "see": "sehen"}, "A building, a saw and a built house", ["built"]),
+        ({"file": "Dokument"}, "<b>file</b><a>https://a.com/x</a>, fi<wbr>le", ["file", "fi<wbr>le"]),
         ({"apples": "Äpfel"}, "One apple", []),
         ({"universe": "All", "new": "neu", "it": "es"}, "Its university news", []),
         ({"ice cream": "Eis"}, "An <b>ice</b> cream <a title='ice cream'>here</a>", ["ice</b> cream"]),
@@ -119,6 +122,13 @@ def test_other_languages_match_by_their_stems(language, term, line):
         ("the file name", "der Datei|name", [0, 1, 2], {"name": "Titel"}, "der Datei-Titel"),
         ("the file name", "der Datei|name", [0, 1, 2], {"file": "Akte", "name": "Titel"}, "der Akte-Titel"),
         ("the file name", "der Dateiname", [0, 2], {"name": "Name"}, "der Datei-Name"),
+        ("call AT|&|T now", "ruf AT|&|T an", [0, 1, 2, 3, 4], {"AT&T": "Telekom"}, "ruf Telekom an"),
+        ("use C|++ now", "nutze C|++ nun", [0, 1, 2, 3], {"C++": "CPP"}, "nutze CPP nun"),
+        ("at 20|°|C", "bei 20|°|C", [0, 1, 2, 3], {"°C": "Grad"}, "bei 20 Grad"),
+        ("you & me", "du & ich", [0, 1, 2], {"&": "und"}, "du und ich"),
+        ("it ships goods", "es liefert Waren", [0, 1, 2], {"ship": "Boot"}, "es liefert Waren"),
+        ("two ships sank", "zwei Schiffe sanken", [0, 1, 2], {"ship": "Boot"}, "zwei Boot sanken"),
+        ("an in|/|out error", "ein Ein|-/|Aus|fehler", [0, 1, 2, 3, 4], {"in/out": "E/A"}, "ein E/A-Fehler"),
         ("two men ran", "zwei Männer liefen", [0, 1, 2], {"man": "Mann"}, "zwei Männer liefen"),
         ("file or document", "Datei oder Akte", [0, 1, 2], {"file": "Akte"}, "Akte oder Akte"),
         ("dog eats dog", "Hund frisst Hund", [0, 1, 2], {"dog": "Köter"}, "Köter frisst Köter"),
@@ -127,6 +137,10 @@ def test_other_languages_match_by_their_stems(language, term, line):
 )
 def test_a_term_replaces_the_aligned_words_and_no_others(source, target, links, terms, expected):
     assert replaced(source, target, links, terms) == expected
+
+
+def test_a_term_may_be_a_part_of_a_masked_span(trained):
+    assert Scripted(trained)("Go to 北京 上海 now", glossary={"北京": "Peking"}).text == "Go to Peking 上海 now"
 
 
 def test_a_term_that_the_model_left_out_is_inserted_with_a_warning(trained):
@@ -168,6 +182,11 @@ def test_whatever_the_model_writes_each_term_and_span_is_there_as_often_as_in_th
 )
 def test_t5_puts_a_term_in_place_of_its_own_word_and_in_the_right_form(t5, line, terms, expected):
     assert re.fullmatch(expected, t5(line, terms))
+
+
+@pytest.mark.slow
+def test_agreement_writes_no_suppressed_word(t5):
+    assert t5("The file is too large.", {"file": "Dokument"}, suppress_words=["das"]).split()[0] != "Das"
 
 
 def test_an_invisible_character_does_not_move_a_term_to_another_sentence(translator):

@@ -78,6 +78,8 @@ def test_markup_is_taken_out_and_what_stands_for_a_word_is_not(line, plain):
         ("one<br>two men", "ein zwei Männer", [0, 1, 2], "ein<br>zwei Männer"),
         ("we saw<sup>1</sup> it now", "wir es sahen nun", [0, 2, 1, 3], "wir es sahen<sup>1</sup> nun"),
         ("end</b> of <i>it</i>", "Ende von allem", [0, 1, 2], "Ende</b> von <i>allem</i>"),
+        ("<a><img>get</a> <u><img a>it</u>", "es holen", [1, 0], "<u><img a>es</u> <a><img>holen</a>"),
+        ("saw this <a>film.</a>", "den Film gesehen.", [1, 2, 0, 3], "den <a>Film</a> gesehen."),
         ("have seen <1/> him", "ihn habe gesehen", [2, 0, 1], "ihn habe <1/> gesehen"),
     ],
 )
@@ -114,6 +116,12 @@ def test_whatever_the_model_writes_all_tags_come_back_well_nested_and_empty_ones
         assert scripted(line, task="correct").text == line
 
 
+def test_elements_that_span_sentences_and_end_inside_a_word_do_not_cross(scripted):
+    outputs = {"Yes.": "Ja.", "I have read the book.": "Book das hab read.", "It is good.": "Es ist gut."}
+    text = scripted("<b>Yes. I have re</b>ad the <i>book. It</i> is good.", outputs.get).text
+    assert TAG.findall(text) == ["<b>", "</b>", "<i>", "</i>"]
+
+
 def test_a_pair_may_span_sentences_and_a_footnote_does_not_hide_their_end(scripted):
     line = "We <b>go home.<sup>1</sup> They</b> stay <i>here</i>."
     best = scripted(line, str.upper)
@@ -127,11 +135,40 @@ def test_a_pair_may_span_sentences_and_a_footnote_does_not_hide_their_end(script
         ("I ate a <b>apple</b> now", "I ate an apple now", "I ate an <b>apple</b> now"),
         ("I ate <b>apple</b> now", "I ate an apple, now", "I ate an <b>apple</b>, now"),
         ("so he <i>go</i>  home<br>now", "so he goes home now", "so he <i>goes</i>  home<br>now"),
-        ("so <b>H</b>elo you", "so Hello you", "so <b>H</b>elo you"),
+        ("so <b>H</b>elo you", "so Hello you", "so <b>H</b>ello you"),
+        ("I <b>has</b> went home", "I have gone home", "I <b>have</b> gone home"),
+        ("so <b>very</b> unique", "so unique", "so <b></b>unique"),
+        ("a dog<br>a cat", "a dog, a cat", "a dog,<br>a cat"),
     ],
 )
 def test_a_corrector_reads_the_plain_sentence_and_its_edits_leave_the_tags(scripted, line, output, expected):
     assert scripted(line, lambda _: output, task="correct", keep=[]).text == expected
+
+
+def test_elements_whose_words_become_one_compound_share_it():
+    alignment = WordAlignment(
+        "user account locked",
+        "Benutzerkonto gesperrt",
+        TokenAttention(["user", " account", " locked"], ["Benutzer", "konto", " gesperrt"], np.eye(3) + 1e-4),
+    )
+    output = project_tags(extract_tags("<a>user</a> <b>account</b> locked"), alignment).with_tags()
+    assert output == "<a>Benutzer</a><b>konto</b> gesperrt"
+
+
+def test_tags_that_a_model_writes_by_itself_are_not_doubled(scripted):
+    assert scripted("A <b>cat</b> runs", lambda _: "Eine <b>Katze</b> läuft").text == "Eine <b>Katze</b> läuft"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_correction_keeps_the_tags_in_order(scripted, seed):
+    rng, words = random.Random(seed), ["the", "dog", "dogs", "runs", "so", "very"]
+    for _ in range(30):
+        line, output = (
+            random_element(rng, rng.choices(words, k=6), map(str, range(1, 99))),
+            " ".join(rng.choices(words, k=6)),
+        )
+        text = scripted(line, lambda _, output=output: output, task="correct", keep=["code"]).text
+        assert TAG.findall(text) == TAG.findall(line), (line, output, text)
 
 
 def test_tags_in_a_target_prefix_stay_where_they_are(scripted):

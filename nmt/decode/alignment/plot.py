@@ -28,8 +28,11 @@ def plot_alignments(
 
     if alignments is None:
         raise UserError("there are no alignments to plot; translate with alignments=True")
-    links = [((a, b), (c, d)) for a, b, c, d in alignments]
-    if not all(0 <= a < b <= len(source) and 0 <= c < d <= len(target) for (a, b), (c, d) in links):
+    given = [tuple(link) for link in alignments]
+    links = [((link[0], link[1]), (link[2], link[3])) for link in given if len(link) == 4]
+    if len(links) < len(given) or not all(
+        0 <= a < b <= len(source) and 0 <= c < d <= len(target) for (a, b), (c, d) in links
+    ):
         raise UserError("the alignments do not fit these texts; give the source and the translation that they are of")
     columns, rows = _words(source, [link[0] for link in links]), _words(target, [link[1] for link in links])
     if max(len(columns), len(rows)) > _MAX_WORDS:

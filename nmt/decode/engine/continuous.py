@@ -173,9 +173,8 @@ class ContinuousPool(SteppingPool):
         """Return the ids of the slots in use, the step at which the oldest was filled, and their source span."""
         active = np.flatnonzero(self._admitted_at >= 0)
         rows, source_span = len(active), int(self._source_lengths[active].max())
-        if (
-            self._replica.is_async
-        ):  # a longer source span costs the kernels nothing, but does cost a head that reads the memory
+        if self._replica.is_async:
+            # A longer source span costs the kernels nothing, but does cost a head that reads the memory.
             rows, rounded = min(graph_size(rows), self.size), max(1 << (source_span - 1).bit_length(), _SOURCE_MULTIPLE)
             source_span = self.key.capacity if self._graphs and not self._model.head.reads_memory else rounded
         ids = self._slots[:rows].copy_(self._replica.upload(np.append(active, np.full(rows - len(active), self.size))))

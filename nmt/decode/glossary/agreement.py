@@ -14,6 +14,7 @@ from nmt.text.sentences import Range
 
 LOOKAHEAD = 2  # tokens to score after a change
 _PREVIOUS_WORD = regex.compile(r"(?<![\w'’-])\p{L}{2,20}(?= $)")
+_TRIPLED = regex.compile(r"(.)\1\1")
 _MAX_FORMS, _MAX_CHANGED, _SHORT = 5, 2, 3
 
 
@@ -40,7 +41,11 @@ def ending_variants(placement: Placement, own_word: str, tokenizer: Tokenizer) -
         if not cut or (may_shorten and len(text) > cut + _SHORT)
     ]
     endings = [ending for ending in (own[-1:], own[-2:], *_common_endings(tokenizer)) if ending.isalpha()]
-    return [one for one in dict.fromkeys(stem + ending for stem in stems for ending in endings) if one != text]
+    return [
+        one
+        for one in dict.fromkeys(stem + ending for stem in stems for ending in endings)
+        if one != text and not _TRIPLED.search(one[-4:])
+    ]
 
 
 @lru_cache(maxsize=4096)

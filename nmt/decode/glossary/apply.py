@@ -31,9 +31,10 @@ class _Choice(NamedTuple):
 
 def apply_terms(frontend: Frontend, translations: Sequence[Translation]) -> Job[None]:
     alignments = yield from _align(frontend, translations)
-    choices = [
-        one for pair in zip(translations, alignments, strict=True) for one in _replace(frontend, *pair) if one.texts
-    ]
+    choices = [one for pair in zip(translations, alignments, strict=True) for one in _replace(frontend, *pair)]
+    if words := frontend.suppressed_words:
+        choices = [one._replace(texts=[text for text in one.texts if not words.find(text)]) for one in choices]
+    choices = [one for one in choices if one.texts]
     outputs = [
         (
             one.segment,

@@ -29,6 +29,9 @@ class Inflections:
         """What a text's word is looked up under."""
         return _english_lemmas(word.casefold()) if self._is_english else [self.key(word)]
 
+    def may_be_verb(self, word: str) -> bool:
+        return self._is_english and any(one.part_of_speech == "verb" for one in lexemes(word.strip().casefold()))
+
     def suits(self, words: Sequence[str], listed: Sequence[str], target: str) -> bool:
         """Whether the words can be a form of this entry. If only its target has a capital, that is a noun or a name."""
         if not (self._is_english and target[0].isupper()):

@@ -25,6 +25,7 @@ class TermMatch(NamedTuple):
     end: int
     target: str
     is_inflected: bool = False
+    may_be_verb: bool = False  # it is inflected, and its target has a capital, as a German noun does
 
 
 class Glossary:
@@ -58,7 +59,10 @@ class Glossary:
             if not any(is_taken[start:end]):
                 is_taken[start:end] = [True] * (end - start)
                 first, last = offsets[runs[start][0]], offsets[runs[end - 1][1] - 1]
-                terms.append(TermMatch(first, last + 1, entry.target, is_inflected))
+                may_be_verb = (
+                    is_inflected and entry.target[0].isupper() and self._inflections.may_be_verb(words[end - 1])
+                )
+                terms.append(TermMatch(first, last + 1, entry.target, is_inflected, may_be_verb and end - start == 1))
         return sorted(terms)
 
     def _matches_at(self, words: _Words, start: int) -> Iterator[tuple[int, int, GlossaryEntry, bool]]:

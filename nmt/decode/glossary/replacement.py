@@ -33,14 +33,14 @@ class Placement(NamedTuple):
 
 
 def place_terms(terms: Sequence[TermMatch], alignment: WordAlignment, kept: Sequence[Range]) -> list[Placement]:
-    """Return a placement for each term, in the order of the translation. The `kept` ranges of that stay as they are."""
+    """Return the placements in the order of the translation, whose `kept` ranges stay as they are."""
     placer = _Placer(alignment, kept)
     # The terms that the model has written go first, so that no other replaces them.
     written = {term: placement for term in terms if (placement := placer.find_written(term))}
     missing = sorted(
         (term for term in terms if term not in written), key=lambda term: -placer.shares(term).max(initial=0)
     )
-    placements = [*written.values(), *map(placer.replace, missing)]
+    placements = [*written.values(), *(placer.replace(term) for term in missing if not placer.is_verb(term))]
     return [_with_capital(one, alignment) for one in sorted(placements, key=lambda one: (one.start, one.end, one.term))]
 
 
@@ -53,7 +53,8 @@ def apply_placements(text: str, placements: Sequence[Placement]) -> tuple[str, l
     starts = [*(one.start for one in placements), len(text)]
     result, ranges = text[: starts[0]], []
     for one, following in zip(placements, starts[1:], strict=True):
-        result += one.before or "-" * _would_join(result, one.text)
+        joiner = "-" if one.start == one.end or is_inside_a_word(text[one.start]) else " "  # 20°C has no compound
+        result += one.before or joiner * _would_join(result, one.text)
         ranges.append((len(result), len(result) + len(one.text)))
         rest = one.after + text[one.end : following]
         if _would_join(one.text, rest):  # the rest of a compound, which has a capital if the compound had
@@ -75,12 +76,20 @@ class _Placer:
             self._may_change[start:end] = False
 
     def shares(self, term: TermMatch) -> np.ndarray:
-        """Each target word's share in the source term, or 0 if it cannot be replaced."""
-        alignment, is_free = self._alignment, self._is_unused & self._may_change
-        shares, best = alignment.shares(self._source(term)), alignment.weights.max(1, initial=0)
-        is_taken = np.array([not is_free[start:end].all() for start, end in self._words], dtype=bool)
+        """Each target word's share in the source term, or 0 if it cannot be replaced, or is a mark and the term not."""
+        shares, best = self._free_shares(term), self._alignment.weights.max(1, initial=0)
         is_anothers = (shares < 2 * _OMITTED) & (2 * shares < best + _ELSEWHERE)
-        return shares * (alignment.is_target_word & ~is_taken & ~is_anothers)
+        is_mark = not any(map(str.isalnum, self._alignment.source[term.start : term.end]))
+        return shares * ((self._alignment.is_target_word | is_mark) & ~is_anothers)
+
+    def is_verb(self, term: TermMatch) -> bool:
+        """Whether a form such as ships was taken for a noun, though the model has written a word in lower case."""
+        shares = self.shares(term)
+        return term.may_be_verb and bool(shares.any()) and self._text[self._words[int(shares.argmax())][0]].islower()
+
+    def _free_shares(self, term: TermMatch) -> np.ndarray:
+        is_free = self._is_unused & self._may_change
+        return self._alignment.shares(self._source(term)) * [is_free[start:end].all() for start, end in self._words]
 
     def find_written(self, term: TermMatch) -> Placement | None:
         """The model's own copy of the term, unless that clearly translates another word."""
@@ -102,8 +111,10 @@ class _Placer:
             return self._take(self._insertion(term))
         run = self._run(term, shares)
         start, end = self._words[run[0]][0], self._words[run[-1]][1]
-        part = self._in_compound(term, start, end) if len(run) == 1 else None
-        return self._take(part or Placement(start, end, term.target, term))
+        first, last = (self._in_compound(term, *self._words[index]) for index in (run[0], run[-1]))
+        if len(run) == 1 and first:
+            return self._take(first)
+        return self._take(Placement(first.start if first else start, last.end if last else end, term.target, term))
 
     def _copies(self, term: TermMatch) -> Iterator[Range]:
         """The term in any case, and for an inflected source term, in any form."""
@@ -120,30 +131,39 @@ class _Placer:
         """The best word, and its neighbors that belong to this term and are no other source word's best translation."""
         weights, source, words = self._alignment.weights, self._source(term), self._words
         best_of = np.delete(weights, source, axis=1).argmax(0)[np.delete(self._alignment.is_source_word, source)]
-        is_own = ~np.isin(np.arange(len(words)), best_of)
+        is_own, is_word = ~np.isin(np.arange(len(words)), best_of), self._alignment.is_target_word
         is_short = np.array([end - start <= _SHORT and not is_unspaced(self._text[start]) for start, end in words])
         start = end = best = int((shares * np.where(is_own, 1, _DOUBT) * np.where(is_short, _DOUBT, 1)).argmax())
 
         def reach(index: int, step: int) -> int:
-            """How many words further the run goes: two for a hyphen and the word after it."""
-            near, far = index + step, index + 2 * step
-            if (
-                0 <= far < len(words)
-                and self._text[min(words[index], words[far])[1] : max(words[index], words[far])[0]] == "-"
-            ):
-                return 2 * step * int(shares[far] > _HYPHENATED)
-            return step * int(0 <= near < len(words) and shares[near] > _CLEAR and is_own[near])
+            """How many words further the run goes. It crosses marks that join two words, as in U-Bahn and AT&T."""
+            far = index + step
+            while 0 <= far < len(words) and not is_word[far] and self._touch(far - step, far):
+                far += step
+            if not 0 <= far < len(words):
+                return 0
+            if far != index + step:
+                return (far - index) * int(self._touch(far - step, far) and shares[far] > _HYPHENATED)
+            return step * int(shares[far] > _CLEAR and is_own[far])
 
         while step := reach(start, -1):
             start += step
         while step := reach(end, 1):
             end += step
         # An article or a pronoun that goes with the model's word goes with the term too.
-        while end - start >= len(source) and start < best and is_short[start] and words[start][1] < words[start + 1][0]:
+        while end - start >= len(source) and start < best and is_short[start] and not self._touch(start, start + 1):
             start += 1
-        while end - start >= len(source) and end > best and is_short[end] and words[end - 1][1] < words[end][0]:
+        while end - start >= len(source) and end > best and is_short[end] and not self._touch(end - 1, end):
             end -= 1
+        marks = self._free_shares(term) * ~is_word  # of the term itself, as in C++
+        while start and marks[start - 1] > _CLEAR and self._touch(start - 1, start):
+            start -= 1
+        while end + 1 < len(words) and marks[end + 1] > _CLEAR and self._touch(end, end + 1):
+            end += 1
         return range(start, end + 1)
+
+    def _touch(self, one: int, other: int) -> bool:
+        return self._words[min(one, other)][1] == self._words[max(one, other)][0]
 
     def _in_compound(self, term: TermMatch, start: int, end: int) -> Placement | None:
         """If the word also translates the source term's neighbor, replace only its part: Datei|name, Dokument-Name."""

@@ -18,6 +18,7 @@ from nmt.decode.processing.variants import Comparison, by_sentence, log_ratios
 from nmt.decode.request import Job
 from nmt.text.correction.edits import Edit, apply_edits, edit_links
 from nmt.text.preprocess import PreprocessedLine
+from nmt.text.protected import find_spans
 from nmt.text.sentences import Range
 
 _SOURCE_WEIGHT = 10
@@ -51,14 +52,15 @@ def _allowed_edits(frontend: Frontend, line: PreprocessedLine, hypothesis: Hypot
 
 
 def _keeping_spans(line: PreprocessedLine, edits: list[Edit]) -> list[Edit]:
-    """Moving a protected span may take two edits. If one of them was dropped, so is the other."""
-    spans, corrected = {line.original[start:end] for start, end in line.protected}, apply_edits(line.original, edits)
-    if not edits or all(corrected.count(span) == line.original.count(span) for span in spans):
+    """Moving a protected span or a tag may take two edits. If one of them was dropped, so is the other."""
+    ranges = [span[:2] for span in find_spans(line.original)] + list(line.protected) if edits else []
+    spans, corrected = {line.original[start:end] for start, end in ranges}, apply_edits(line.original, edits)
+    if all(corrected.count(span) == line.original.count(span) for span in spans):
         return edits
     return [
         edit
         for edit in edits
-        if not any(start < edit.end and edit.start < end for start, end in line.protected)
+        if not any(start < edit.end and edit.start < end for start, end in ranges)
         and not any(span in edit.correction for span in spans)
     ]
 

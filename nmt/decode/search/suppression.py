@@ -33,7 +33,7 @@ class SuppressWords(LogitsProcessor):
 
     def __init__(self, replica: Replica, key: PoolKey) -> None:
         self._replica, self._budget = replica, key.capacity // 2
-        self.can_backtrack = key.width == 1 and key.search != "constrained"  # and the decoder must be able to rewind
+        self.can_backtrack = key.width == 1  # and the decoder must be able to rewind
         self._slots: dict[int, _Slot] = {}
 
     def admit(self, slots: Tensor, segments: Sequence[Segment]) -> None:

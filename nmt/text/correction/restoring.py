@@ -2,17 +2,16 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from itertools import takewhile
 
 from rapidfuzz.distance import Levenshtein
 
 from nmt.text.correction.edits import Edit, apply_edits, find_edits
-from nmt.text.markup.extraction import Markup
+from nmt.text.markup.extraction import Markup, Tag
 from nmt.text.masking import MaskedSentence, unmask
 from nmt.text.normalization import INVISIBLE
 from nmt.text.protected import PLACEHOLDER
 from nmt.text.sentences import Range
+from nmt.text.word_alignment import map_offsets
 
 
 def apply_correction(original: str, masked: MaskedSentence, seen: str, output: str) -> str:
@@ -41,17 +40,32 @@ def apply_correction(original: str, masked: MaskedSentence, seen: str, output: s
 
 
 def carry_tags(markup: Markup, corrected: str) -> str:
-    """Apply the edits in a correction of the plain text to the tagged text, unless they would cross a tag."""
-    tagged, edits = markup.with_tags(), []
-    for edit in find_edits(markup.plain, corrected):
-        start, end = markup.tagged_range(edit.start, edit.end)
-        if not edit.original:  # an insertion goes before the start tags at its place
-            here = [tag for tag in markup.tags if tag.offset == edit.start]
-            opening = takewhile(lambda tag: tag.kind == "open", reversed(here))
-            start = end = start - sum(len(tag.text) for tag in opening) + any(tag.width for tag in here)
-        if tagged[start:end] == edit.original:
-            edits.append(replace(edit, start=start, end=end))
-    return apply_edits(tagged, edits)
+    """Put a sentence's tags into its correction. Each stays at its place, and what is inserted there goes outside."""
+    edits, placed = find_edits(markup.plain, corrected), list[Tag]()
+    index = shift = 0
+    for tag in markup.tags:
+        follows_insertion = tag.kind == "open" or tag.width
+        while index < len(edits) and edits[index].end - bool(edits[index].original or follows_insertion) < tag.offset:
+            shift, index = shift + len(edits[index].correction) - len(edits[index].original), index + 1
+        offset = tag.offset + shift
+        if index < len(edits) and (edit := edits[index]).start < tag.offset:
+            offset = edit.start + shift + _offset_in_correction(edit, tag)
+        offset = max(offset, placed[-1].offset + placed[-1].width if placed else 0)
+        placed.append(tag._replace(offset=offset, width=tag.width * (corrected[offset : offset + 1] == " ")))
+    return Markup(corrected, placed).with_tags()
+
+
+def _offset_in_correction(edit: Edit, tag: Tag) -> int:
+    """A tag at the edge of a word stays at one."""
+    at, new = tag.offset - edit.start, edit.correction
+    offset = int(map_offsets(edit.original, new)[at].clip(0, len(new)))
+    while (
+        not edit.original[at - 1 : at + 1].isalnum()
+        and 0 < offset < len(new)
+        and new[offset - 1 : offset + 1].isalnum()
+    ):
+        offset += -1 if tag.kind == "open" else 1
+    return offset
 
 
 def _is_spacing(edit: Edit) -> bool:

@@ -27,6 +27,7 @@ class Tag(NamedTuple):
     kind: Literal["open", "close", "empty"]
     name: str = ""
     width: int = 0  # 1 if the plain text has a space in its place, as for <br>
+    padding: str = ""  # a space before it, which the plain text lacks
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,10 @@ class Markup:
 
     def with_tags(self) -> str:
         starts = [0, *(tag.offset + tag.width for tag in self.tags)]
-        pieces = (self.plain[start : tag.offset] + tag.text for start, tag in zip(starts, self.tags, strict=False))
+        pieces = (
+            self.plain[start : tag.offset] + tag.padding + tag.text
+            for start, tag in zip(starts, self.tags, strict=False)
+        )
         return "".join(pieces) + self.plain[starts[-1] :]
 
     def tagged_range(self, start: int, end: int) -> Range:
@@ -57,7 +61,7 @@ class Markup:
 
     @cached_property
     def _shifts(self) -> list[int]:
-        return [0, *accumulate(len(tag.text) - tag.width for tag in self.tags)]
+        return [0, *accumulate(len(tag.padding + tag.text) - tag.width for tag in self.tags)]
 
 
 def find_tags(line: str, spans: Iterable[Span], is_partial: bool = False) -> list[Tag]:
@@ -104,12 +108,17 @@ def take_out(line: str, tags: Sequence[Tag], start: int, end: int) -> Markup:
 
 
 def hide_tags(line: str) -> str:
-    """Blank out the tags, with the same offsets. Those that can be inside a word become invisible characters."""
-    parts, position = [], 0
-    for tag in find_tags(line, find_spans(line)) if "<" in line else ():
-        is_space = tag.kind == "empty" or _SEPARATES_WORDS.fullmatch(tag.name)
-        parts += [line[position : tag.offset], (" " if is_space else "\N{WORD JOINER}") * len(tag.text)]
-        position = _end(tag)
+    """Blank out the tags, with the same offsets. Those inside a word become invisible characters."""
+    if "<" not in line:
+        return line
+    tags, parts, position = find_tags(line, spans := find_spans(line)), [], 0
+    tag_starts = {tag.offset for tag in tags}
+    edges = {edge for span in spans if span.start not in tag_starts for edge in span[:2]}
+    for run in _adjacent(tags):
+        start, end = run[0].offset, _end(run[-1])
+        is_space = {start, end} & edges or _space_index(run, line[start - 1 : start], line[end : end + 1]) is not None
+        parts += [line[position:start], (" " if is_space else "\N{WORD JOINER}") * (end - start)]
+        position = end
     return "".join(parts) + line[position:]
 
 

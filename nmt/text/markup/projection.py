@@ -4,6 +4,7 @@ Each element gets a run of target words inside its parent's, and siblings share 
 A tag with no partner in the sentence goes between two words. Those tags keep their order.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from nmt.text.words import is_unspaced
 
 # The costs of a place between two words, where each alignment link that crosses it costs 1.
 _OFF_DIAGONAL, _AWAY_FROM_ITS_WORD, _AVOIDED = 0.2, 2.0, 50.0
+_ORDERED = re.compile(r"w?br|[be]x|[se]c|\d+")  # breaks, XLIFF's paired empty tags, and numbered ones
+_OWN_WORD = 0.3  # an element's share in a target word
 
 
 class _Group(NamedTuple):
@@ -50,12 +53,12 @@ def project_tags(markup: Markup, alignment: WordAlignment, pinned: Markup | None
     in_order = (tag.text for tag in markup.tags if _keeps_order(tag))
     for index, tag in enumerate(placed):
         if _keeps_order(tag) and not start:
-            placed[index] = tag._replace(text=tag.text.replace(tag.text.strip(), next(in_order)))
+            placed[index] = tag._replace(text=next(in_order))
     return Markup(alignment.target, placed)
 
 
 def _keeps_order(tag: Tag) -> bool:
-    return tag.kind == "empty" and tag.name != ""
+    return tag.kind == "empty" and bool(_ORDERED.fullmatch(tag.name))
 
 
 class _Projection:
@@ -83,7 +86,7 @@ class _Projection:
         lone = [group for group in groups if group not in runs]
         order = [(run.start, 1, self._around(group, run)) for group, run in runs.items()]
         for group, at in zip(lone, self._boundaries(lone, parent, list(runs.values())), strict=True):
-            order.append((at, 0, [self._between(self._tags[i], group.source.start, at, parent) for i in group.tags]))
+            order.append((at, 0, [self._between(self._tags[i], at, parent) for i in group.tags]))
         return [item for *_, items in sorted(order, key=lambda entry: entry[:2]) for item in items]
 
     def _groups(self, parent: _Content) -> list[_Group]:
@@ -91,26 +94,44 @@ class _Projection:
         first = parent.tags.start
         while first < parent.tags.stop:
             last = self._partners.get(first, first)
-            words = self._alignment.source_indices(self._tags[first].offset, self._tags[last].offset)
-            group = _Group(
-                range(first, last + 1),
-                words,
-                is_element=self._tags[first].offset < self._tags[last].offset and bool(words),
-            )
-            if groups and _share_a_place(previous := groups[-1].source, words):
+            start, end = self._tags[first].offset, self._tags[last].offset
+            words = self._alignment.source_indices(start, end)
+            if first == last and self._tags[first].kind != "empty":  # it must keep its order, so it leaves its word
+                words = range(words.stop, words.stop)
+            group = _Group(range(first, last + 1), words, is_element=start < end and bool(words))
+            if groups and self._share_a_place(previous := groups[-1].source, words):
                 group = _Group(range(groups.pop().tags.start, last + 1), range(previous.start, words.stop))
             groups.append(group)
             first = last + 1
         return groups
 
+    def _share_a_place(self, one: range, other: range) -> bool:
+        """Whether these source words overlap, or become one compound. Empty ranges must be equal."""
+        if not (one and other and one.stop == other.start and self._target):
+            return other.start < one.stop if one else not other and other.start == one.start
+        shares = [self._alignment.shares(words) for words in (one, other)]
+        word = shares[0].argmax()
+        return bool(
+            word == shares[1].argmax() and min(np.delete(side, word).max(initial=0) for side in shares) < _OWN_WORD
+        )
+
     def _run(self, group: _Group, is_free: np.ndarray) -> range:
-        """An element that starts or ends with a word does so in the translation too."""
-        alignment, run = self._alignment, best_run(self._alignment.shares(group.source), is_free)
-        words = [index for index in run if alignment.is_target_word[index]]
-        if not words:
-            return run
-        start = words[0] if alignment.is_source_word[group.source[0]] else run.start
-        return range(start, words[-1] + 1 if alignment.is_source_word[group.source[-1]] else run.stop)
+        """Words decide where an element goes. If it starts or ends with a mark, it takes the aligned marks there."""
+        alignment, shares = self._alignment, self._alignment.shares(group.source)
+        is_word = alignment.is_source_word[group.source.start : group.source.stop]
+        (words,) = (alignment.is_target_word | ~is_free).nonzero()
+        if not (is_word.any() and (run := best_run(shares[words], is_free[words]))):
+            return best_run(shares, is_free)
+        start, end, may_take = (
+            words[run[0]],
+            words[run[-1]] + 1,
+            is_free & ~alignment.is_target_word & (shares > _OWN_WORD),
+        )
+        while not is_word[0] and start and may_take[start - 1]:
+            start -= 1
+        while not is_word[-1] and end < len(shares) and may_take[end]:
+            end += 1
+        return range(start, end)
 
     def _around(self, group: _Group, run: range) -> list[Tag | _Content]:
         tags, (start, end) = self._tags, (self._target[run[0]][0], self._target[run[-1]][1])
@@ -122,6 +143,9 @@ class _Projection:
             content = _Content(group.tags[1:-1], group.source, run)
             return [opening._replace(offset=start, width=0), content, closing._replace(offset=end, width=0)]
         offsets = np.append(map_offsets(source, target), len(target)).clip(0, len(target)) + start  # as in H<sub>2
+        offsets[0] = start
+        for space in re.finditer(r"\s+", source) if len(run) == 1 and not is_copy else ():  # a compound has none
+            offsets[space.start() : space.end()] = offsets[space.end()]
         for left, right in () if is_copy else self._alignment.whole_targets:
             offsets[(left < offsets) & (offsets < right)] = right
         return [
@@ -158,7 +182,7 @@ class _Projection:
         end, start = self._target[word - 1][1], self._target[word][0]
         return end < start or (is_unspaced(self._alignment.target[start]) and self._alignment.is_target_word[word])
 
-    def _between(self, tag: Tag, source_word: int, word: int, parent: _Content) -> Tag:
+    def _between(self, tag: Tag, word: int, parent: _Content) -> Tag:
         """Put a tag before a target word, on the same side of the space as in the source."""
         if not parent.target:
             return tag._replace(offset=len(self._alignment.target), width=0)
@@ -169,12 +193,8 @@ class _Projection:
         text, end, start = self._alignment.source, self._target[word - 1][1], self._target[word][0]
         has_space_before, has_space_after = text[tag.offset - 1].isspace(), text[tag.offset : tag.offset + 1].isspace()
         if has_space_before and has_space_after and end < start:
-            return tag._replace(offset=end, text=f" {tag.text}")
+            return tag._replace(offset=end, padding=" ")
         return tag._replace(offset=start if has_space_before else end)
-
-
-def _share_a_place(one: range, other: range) -> bool:
-    return other.start < one.stop if one else not other and other.start == one.start
 
 
 def _find_partners(tags: Sequence[Tag]) -> dict[int, int]:
