@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 from rapidfuzz import fuzz
 
@@ -17,6 +18,7 @@ from nmt.text.words import WORD_OR_MARK, is_inside_a_word, is_unspaced
 _OPENERS, _CLOSERS = "\"'“„‘«([", "\"'”“’»)]"
 _OMISSION_RESIDUE = re.compile(r" (?=[.,:;!?])|^[ .,:;]+")
 _WORD = re.compile(r"\w+")
+_TRIMMED = re.compile(r"\S(?:.*\S)?", re.DOTALL)
 _WORD_END = re.compile(r"(?<!\S)\S*\w")
 _NEXT_WORD = re.compile(r"\w[\w-]*")
 _LOOSE_PLACEHOLDER = re.compile(r"(?:X(?<![A-Za-z].)|x(?<!\w.)) ?\d+")  # also where it was miscopied
@@ -79,19 +81,29 @@ class MaskedSentence:
         return " ".join("".join([*parts, target]).split()) if parts else target
 
     def locate_copies(
-        self, source: str, target: str, taken: Sequence[tuple[Range, Range]]
+        self, source: str, target: str, taken: Sequence[tuple[Range, Range]], cuts: Sequence[int]
     ) -> list[tuple[Range, Range]]:
-        """Find each masked span in the sentence as it was written, and in its restored translation, outside `taken`."""
-        if not (spans := sorted((span for span in self.spans if not span.is_verbatim), key=lambda s: s.start - s.end)):
+        """Find each masked span in the sentence as it was written, and in its restored translation, outside `taken`.
+
+        A span is split at any `cuts`, which are offsets in the source.
+        """
+        if not (spans := [span for span in self.spans if not span.is_verbatim]):
             return []
-        found, offsets = (
-            list[tuple[Range, Range]](),
+        parts, offsets = (
+            list[tuple[Range, str]](),
             map_offsets(self.normalized, source).clip(0, len(source) - 1).tolist(),
         )
+        for span in spans:
+            start, end = offsets[span.start], offsets[span.end - 1] + 1
+            if inner := [cut for cut in cuts if start < cut < end]:
+                pieces = (_TRIMMED.search(source, *piece) for piece in pairwise([start, *inner, end]))
+                parts += [(piece.span(), piece[0]) for piece in pieces if piece]
+            else:
+                parts.append(((start, end), self.text_of(span)))
+        found = list[tuple[Range, Range]]()
         for _, (start, end) in taken:
             target = target[:start] + "\0" * (end - start) + target[end:]
-        for span in spans:
-            own, text = (offsets[span.start], offsets[span.end - 1] + 1), self.text_of(span)
+        for own, text in sorted(parts, key=lambda part: -len(part[1])):
             if (at := target.find(text)) >= 0 and _is_free(own, (other for other, _ in (*taken, *found))):
                 found.append((own, (at, at + len(text))))
                 target = target[:at] + "\0" * len(text) + target[at + len(text) :]

@@ -21,7 +21,7 @@ _FIRST_WORD = regex.compile(r"\p{Ll}+\b")
 
 
 class Placement(NamedTuple):
-    """`text` replaces a range of the translation. One that is inserted has spaces `before` and `after` it."""
+    """`text` replaces a range of the translation. `before` and `after` are any spaces that it needs."""
 
     start: int
     end: int
@@ -53,8 +53,7 @@ def apply_placements(text: str, placements: Sequence[Placement]) -> tuple[str, l
     starts = [*(one.start for one in placements), len(text)]
     result, ranges = text[: starts[0]], []
     for one, following in zip(placements, starts[1:], strict=True):
-        joiner = "-" if one.start == one.end or is_inside_a_word(text[one.start]) else " "  # 20°C has no compound
-        result += one.before or joiner * _would_join(result, one.text)
+        result += one.before * (not result.endswith(" ")) or "-" * _would_join(result, one.text)
         ranges.append((len(result), len(result) + len(one.text)))
         rest = one.after + text[one.end : following]
         if _would_join(one.text, rest):  # the rest of a compound, which has a capital if the compound had
@@ -220,8 +219,12 @@ class _Placer:
         return self._alignment.source_indices(term.start, term.end)
 
     def _take(self, placement: Placement) -> Placement:
-        self._is_unused[placement.start : placement.end] = False
-        return placement
+        """Where the term would touch a neighbor that is a word of its own, as 20 is in 20°C, it gets a space."""
+        (start, end, text, *_), edges = placement, {edge for word in self._words for edge in word}
+        self._is_unused[start:end] = False
+        before = " " * (start in edges and _would_join(self._text[:start], text))
+        after = " " * (end in edges and _would_join(text, self._text[end:]))
+        return placement._replace(before=placement.before or before, after=placement.after or after)
 
 
 def _with_capital(placement: Placement, alignment: WordAlignment) -> Placement:

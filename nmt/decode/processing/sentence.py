@@ -1,7 +1,6 @@
 """A sentence's translation, between the search and its line's hypothesis."""
 
 from dataclasses import dataclass, field
-from itertools import pairwise
 
 from nmt.decode.processing.constraints import Constraints
 from nmt.decode.request import Segment
@@ -31,14 +30,5 @@ class Translation:
 
     def span_copies(self) -> list[tuple[Range, Range]]:
         """Each masked span and its copy. One that holds a glossary term and more is cut at that term's edges."""
-        source, pairs = self.line.plain(self.sentence), []
-        for (start, end), (first, last) in self.sentence.masked.locate_copies(source, self.text, self.terms):
-            edges = [edge for term in self.constraints.terms for edge in term[:2] if start < edge < end]
-            if not edges or end - start != last - first:
-                pairs.append(((start, end), (first, last)))
-                continue
-            for left, right in pairwise([start, *edges, end]):
-                if part := source[left:right].strip():
-                    left = source.index(part, left)
-                    pairs.append(((left, left + len(part)), (left - start + first, left - start + first + len(part))))
-        return pairs
+        edges = [edge for term in self.constraints.terms for edge in term[:2]]
+        return self.sentence.masked.locate_copies(self.line.plain(self.sentence), self.text, self.terms, edges)
