@@ -11,18 +11,17 @@ from itertools import accumulate
 
 from rapidfuzz.distance import Levenshtein
 
-from nmt.documents.formats import parse_document
+from nmt.documents.formats import FORMATS, parse_document
 from nmt.documents.formats.common import LETTER
 from nmt.documents.units import Document, ParseError, TextUnit, splice
 
 _TOKEN = re.compile(r"&#?\w{1,32};|\\u\w{4}|\\.|\w+|[ \t\r\n]+|.", re.DOTALL)
 _MARK = "qzxjvq"  # makes a format write a unit anew. Inside a word, it changes nothing else.
-_BILINGUAL = ("po", "xliff")  # the output is a new target, with no bytes to keep
 
 
 def render_corrections(document: Document, corrections: Sequence[TextUnit], format: str) -> str:
     corrected = document.render(corrections)
-    if format in _BILINGUAL or corrections == document.units:
+    if FORMATS[format].is_bilingual or corrections == document.units:  # a new target has no bytes to keep
         return corrected
     marked = [old if new == old else _marked(old) for old, new in zip(document.units, corrections, strict=True)]
     base = document.render(marked).replace(_MARK, "")

@@ -7,11 +7,11 @@ Pairs of codes become <1> and </1>, empty codes <1/>, breaks <1/> between spaces
 
 import re
 from collections.abc import Iterable
-from itertools import count, groupby
+from itertools import count
 from typing import NamedTuple
 
-from nmt.documents.formats.common import LETTER
-from nmt.documents.units import InlineCode, TextUnit
+from nmt.documents.formats.common import LETTER, find_pairs, join_strings
+from nmt.documents.units import TextUnit
 from nmt.text.tags import inline_tag
 
 _TAG = re.compile(r"(</?\d+>|<\d+/>|\{\d+\})")
@@ -35,7 +35,7 @@ class TaggedLine:
     text: str  # empty if the unit has nothing to translate
 
     def __init__(self, unit: TextUnit) -> None:
-        self._unit, self._parts = unit, _split_edge_spaces(_join_strings(unit))
+        self._unit, self._parts = unit, _split_edge_spaces(join_strings(unit))
         self._tags: dict[str, _Token] = {}  # in the order of the source
         strings = "".join(part for part in unit if isinstance(part, str))
         if not LETTER.search(strings):
@@ -70,8 +70,8 @@ class TaggedLine:
             if kind == "break":
                 strings[index], strings[index + 1] = strings[index].rstrip(" "), strings[index + 1].lstrip(" ")
             parts += [strings[index], *self._parts[start:end]]
-        restored = _join_strings([*parts, strings[-1], *self._parts[self._end :]])
-        return self._unit if restored == _join_strings(self._unit) else restored
+        restored = join_strings([*parts, strings[-1], *self._parts[self._end :]])
+        return self._unit if restored == join_strings(self._unit) else restored
 
     def _write(self, tokens: list[_Token], taken: set[str]) -> str:
         numbers, opened, pieces = (number for number in count(1) if str(number) not in taken), list[int](), []
@@ -96,14 +96,6 @@ class TaggedLine:
             elif self._tags[tag].kind == "close" and not (opened and opened.pop() == tag.replace("/", "")):
                 return False
         return sorted(tags) == sorted(self._tags) and self_closing(tags) == self_closing(self._tags)
-
-
-def _join_strings(parts: Iterable[str | InlineCode]) -> TextUnit:
-    joined: TextUnit = []
-    for is_text, run in groupby(filter(None, parts), lambda part: isinstance(part, str)):
-        some = list(run)
-        joined += ["".join(map(str, some))] if is_text else some
-    return joined
 
 
 def _split_edge_spaces(unit: TextUnit) -> TextUnit:
@@ -138,12 +130,7 @@ def _tokenize(parts: TextUnit) -> list[_Token]:
 
 def _without_edges(tokens: list[_Token]) -> list[_Token]:
     """Leave out the white space and the codes that stay at the ends, and the pairs that enclose all the rest."""
-    partners, opened = {}, []
-    for index, token in enumerate(tokens):
-        if token.kind == "open":
-            opened.append(index)
-        elif token.kind == "close":
-            partners[opened.pop()] = index
+    partners = find_pairs((token.kind, None) for token in tokens)
     first, last = 0, len(tokens) - 1
     while True:
         if tokens[first].kind in ("space", *_IN_ORDER):

@@ -17,6 +17,7 @@ from nmt.text.languages import Language, parse_language
 class Format(NamedTuple):
     parser: str  # imported on first use, since its library may be missing
     suffixes: tuple[str, ...]
+    is_bilingual: bool = False  # the source stays, and the output is written beside it
 
 
 FORMATS = {
@@ -25,8 +26,8 @@ FORMATS = {
     "markdown": Format("markdown:parse", (".md", ".markdown")),
     "srt": Format("subtitles:parse_srt", (".srt",)),
     "vtt": Format("subtitles:parse_vtt", (".vtt",)),
-    "po": Format("po:parse", (".po", ".pot")),
-    "xliff": Format("xliff:parse", (".xlf", ".xliff")),
+    "po": Format("po:parse", (".po", ".pot"), is_bilingual=True),
+    "xliff": Format("xliff:parse", (".xlf", ".xliff"), is_bilingual=True),
     "json": Format("json_strings:parse", (".json",)),
 }
 _BOM = "\ufeff"
@@ -36,7 +37,7 @@ def format_of(path: str) -> str | None:
     """By the suffix, in any case, and before that of any compression."""
     name = PurePath(path.lower())
     suffix = PurePath(name.stem).suffix if name.suffix in COMPRESSIONS else name.suffix
-    return next((format for format, (_, suffixes) in FORMATS.items() if suffix in suffixes), None)
+    return next((format for format in FORMATS if suffix in FORMATS[format].suffixes), None)
 
 
 def load_parser(format: str) -> Callable[[str, str | None], Document]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import groupby, islice
 from typing import NamedTuple
 
-from nmt.documents.units import Document, TextUnit
+from nmt.documents.units import Document, InlineCode, TextUnit
 from nmt.log import log
 from nmt.text.languages import base_language
 
@@ -36,13 +36,18 @@ def verbatim(text: str) -> Document:
     return Document([], lambda _: text)
 
 
+def join_strings(parts: Iterable[str | InlineCode]) -> TextUnit:
+    """Join adjacent strings, and drop empty ones."""
+    joined: TextUnit = []
+    for is_text, run in groupby(filter(None, parts), lambda part: isinstance(part, str)):
+        joined += ["".join(map(str, run))] if is_text else run
+    return joined
+
+
 def printable(unit: TextUnit) -> TextUnit:
     """A translation with adjacent strings joined, and with no line end or control character of the model's."""
-    result: TextUnit = []
-    for is_text, run in groupby(unit, lambda part: isinstance(part, str)):
-        parts = list(run)
-        result += [_UNPRINTABLE.sub("", _LINE_ENDS.sub(" ", "".join(map(str, parts))))] if is_text else parts
-    return result
+    parts = join_strings(unit)
+    return [_UNPRINTABLE.sub("", _LINE_ENDS.sub(" ", part)) if isinstance(part, str) else part for part in parts]
 
 
 def find_pairs(tags: Iterable[tuple[str, Hashable]]) -> dict[int, int]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from nmt.documents.formats.common import LETTER
+from nmt.documents.formats.common import LETTER, join_strings
 from nmt.documents.units import InlineCode, TextUnit, to_markup
 
 _GAP = re.compile(r"( \| |(?<=[.!?。])\||(?<![^\S\xa0])[^\S\xa0]{2,}+|[\t-\r\x85\u2028\u2029])")  # a|b are plural forms
@@ -56,11 +56,6 @@ def _wraps(above: str, below: str) -> bool:
 
 
 def _trimmed(parts: TextUnit) -> Iterator[TextUnit | str]:
-    unit: TextUnit = []
-    for part in filter(None, parts):
-        if unit and isinstance(part, str) and isinstance(unit[-1], str) and len(unit[-1]) < 10_000:
-            unit[-1] += part
-        else:
-            unit.append(part)
+    unit = join_strings(parts)
     has_words = any(isinstance(part, str) and LETTER.search(part) for part in unit)
     yield unit if has_words and not _OPTIONS.fullmatch(to_markup(unit).strip()) else to_markup(unit)
