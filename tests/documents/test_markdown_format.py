@@ -1,3 +1,4 @@
+import re
 import time
 from collections import Counter
 
@@ -174,3 +175,24 @@ def test_long_paragraphs_and_unclosed_syntax_take_linear_time(piece):
     start = time.process_time()
     assert translate(parse, "Start " + piece * 20_000 + " end", shout).endswith("END")
     assert time.process_time() - start < 10
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "!!! warning\n    «Mind the»\n    «step».\n\n    - «Twice»\n\n          code\n\n«After»",
+        '!!! note "«Read this»"\n\n    «Inside»\n\n    ???+ Tip inline end\n        «Deeper»',
+        '«Before»\n??? note ""\n\t«Inside»\n\n!!! Careful, «please».',
+        "«See» [[The House]], ![[a.png]], [[Page|its name]], [«a» [[b]] «c»](url) «and» [[1]](url).",
+    ],
+)
+def test_admonitions_and_wiki_links_keep_their_markers(text, newline):
+    text = text.replace("\n", newline)
+    expected = re.sub("«(.*?)»", lambda found: found[1].upper(), text)
+    assert translate(parse, re.sub("[«»]", "", text), shout) == expected
+
+
+@pytest.mark.parametrize("words", ["!!! note", "??? note", "a [[b]]"])
+def test_a_translation_never_becomes_an_admonition_or_a_wiki_link(words):
+    assert units(translate(parse, "Text", lambda unit: [words])) == [words]

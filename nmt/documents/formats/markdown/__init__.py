@@ -1,4 +1,4 @@
-"""Markdown: CommonMark with GitHub's extensions, math and front matter.
+"""Markdown: CommonMark with GitHub's extensions, math, front matter, wiki links and MkDocs' admonitions.
 
 markdown-it-py finds the blocks. Their inline content is then parsed from a copy of the file in which the marks of
 quotes and lists are spaces, so that every offset is also one in the file.
@@ -24,6 +24,7 @@ FRONT_MATTER = re.compile(
     r"\s*(?:---[ \t]*\n(?!\s*\n)(?:.*\n)*?(?:---|\.\.\.)|\+\+\+[ \t]*\n(?:.*\n)*?\+\+\+)[ \t]*(?:\n|\Z)"
 )
 LINE_ENDING = re.compile(r"(\r\n?|\n)")
+UNTITLED_ADMONITION = re.compile(r"[!?]{3}\+?[\w\s-]*+$")  # its words are CSS classes
 CONTEXTS: dict[str, writer.Context] = {"heading_open": "heading", "th_open": "cell", "td_open": "cell"}
 
 
@@ -71,6 +72,9 @@ def _locate(
         if node.level >= MAX_NESTING - 1:  # markdown-it would skip the rest
             raise ParseError(row + 1, "lists and quotes are nested too deeply")
         if node.type not in ("inline", "html_block") or not node.content.strip():
+            continue
+        is_title = parent.type == "admonition_title_open"  # the parser makes one up if the line has none
+        if is_title and (UNTITLED_ADMONITION.search(lines[row]) or node.content not in lines[row]):
             continue
         if CONTEXTS.get(parent.type) == "cell":
             content = node.content.replace("|", "\\|")

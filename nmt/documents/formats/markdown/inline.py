@@ -8,6 +8,7 @@ from markdown_it import MarkdownIt
 from markdown_it.common.utils import unescapeAll
 from markdown_it.rules_inline import StateInline
 from markdown_it.utils import EnvType
+from mdit_py_plugins.admon import admon_plugin
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.footnote import footnote_plugin
 
@@ -27,6 +28,7 @@ INLINE = re.compile(
     r"(?P<br>(?:(?<! )  ++|\\)\n[ \t]*)|(?P<wrap>(?<![ \t])[ \t]*+\n[ \t]*|\n[ \t]*)"
     r"|(?P<block>\A\[[ xX]\](?=\s)|\A\[![A-Za-z]+\]|(?:(?m:^)|(?<=[\n ] )):::.*)"  # a task's box, an alert, a directive
     r"|(?P<empty>\[\^[^\s\[\]]+\](?!\()|\{#[\w:.-]+\})"  # a footnote's reference, a heading's id
+    r"|(?P<wiki_link>!?\[\[[^\[\]\n]++\]\](?![(\[]))"  # its text is its target
     rf"|(?P<url>{URL})|(?P<email>{EMAIL})"
     rf"|(?P<placeholder>(?<![\w:]):[a-z0-9_+-]+:(?![\w:]))|(?P<template>{TEMPLATE})"
     r"|[\\`*_~\[\]!<$]"
@@ -44,7 +46,8 @@ def _text(state: StateInline, silent: bool) -> bool:
         if not silent:
             state.pending += state.src[start : state.pos]
         return True
-    if not match.lastgroup:
+    # A silent call counts the brackets in a link's text, and would take a wiki link there for a nested link.
+    if not match.lastgroup or (silent and match.lastgroup == "wiki_link"):
         return False
     if not silent:
         state.push(match.lastgroup, "", 0).meta["match"] = match
@@ -78,6 +81,7 @@ def _with_offsets(rule: Rule, state: StateInline, silent: bool) -> bool:
 def _make_parser() -> MarkdownIt:
     parser = MarkdownIt("commonmark", {"maxNesting": MAX_NESTING, "strikethrough_single_tilde": True})
     parser.enable(["table", "strikethrough"])
+    parser.use(admon_plugin)
     parser.use(footnote_plugin, inline=False, move_to_end=False)
     parser.use(dollarmath_plugin, allow_space=False, allow_digits=False, double_inline=True)
     parser.validateLink = lambda url: True  # type: ignore[method-assign]
@@ -116,7 +120,7 @@ def _markup(text: str, offset: int, stop: int, env: EnvType, write_alt: Writer) 
             if node.type == "template":
                 yield template_token(match, offset)
             else:
-                kind = "placeholder" if node.type in ("url", "email") else node.type
+                kind = "placeholder" if node.type in ("url", "email", "wiki_link") else node.type
                 yield Token(kind, offset + match.start(), offset + match.end(), f"#{node.type}")  # type: ignore[arg-type]
             continue
         if not node.map or node.type in ("text", "text_special"):

@@ -29,7 +29,7 @@ INLINE = re.compile(
     r"|(?<=[*_])~|~(?=[*_])"  # GitHub looks past a tilde to tell whether a delimiter counts
     r"|(?<=\{)[{%#]|(?<=\$)\{|\{(?=[{%#])|!(?=\[)|(?<=\])[(:]|:(?=//)|(?<=\bwww)\."
 )
-STARTS_BLOCK = re.compile(r"(?:\d{1,9}(?=[.)](?:\s|$))|(?=#{1,6}(?:\s|$)|>|[-+*](?:\s|$)|[-=|: ]+$|:::))")
+STARTS_BLOCK = re.compile(r"(?:\d{1,9}(?=[.)](?:\s|$))|(?=#{1,6}(?:\s|$)|>|[-+*](?:\s|$)|[-=|: ]+$|:::|!!!|\?\?\?))")
 ENDS_HEADING = re.compile(r"(?:^|(?<= ))#(?=#*$)")
 BRACKETS = re.compile(r"(?<![\]!])\[(?![\^!]|[ xX]\])([^\[\]]*)\](?![(\[:])|[\[\]]")
 STARTS_HTML_BLOCK = re.compile(rf"<[!?]|</?(?:{'|'.join(block_names)}|pre|script|style|textarea)(?![\w-])", re.I)
