@@ -67,7 +67,10 @@ are hot.
         (["<i>Far away</i>", "<i>from <b>home</b>.</i>"], ["Far away|from «home»."]),
         (["<i>Titanic</i> sank."], ["«Titanic» sank."]),
         (["ANNA: Wait for", "BOB: me."], ["Wait for", "me."]),
-        (["{\\an8}No entry", "we go on."], ["No entry", "we go on."]),
+        (["{\\an8}No entry", "We go on."], ["No entry", "We go on."]),
+        (["{\\an8}No entry.", "we go on."], ["No entry.", "we go on."]),
+        (["I saw a", "{\\an8}big house."], ["I saw a|big house."]),
+        (['<font color="red">I saw a</font>', "big house."], ["I saw a|big house."]),
     ],
 )
 def test_units(cues, units):
@@ -162,6 +165,8 @@ def test_text_that_also_stands_before_its_cue():
         (parse_srt, srt_file("One.") + "2\n00:00:0x,000 --> 00:00:04,000\nTwo.\n", 6),
         (parse_srt, "1\n00:00:01,000 --> soon\nOne.\n", 2),
         pytest.param(parse_srt, "9" * 10_000, 1, id="digits"),
+        pytest.param(parse_srt, "\n" * 200_000 + "Garbage", 200_001, id="blank"),
+        (parse_srt, srt_file("One.") + "\n" * 10 + "2\nNo timing.\n", 16),
         (parse_srt, srt_file("One.", "T\0o"), 7),
         (parse_vtt, "WEBVTT\n\nNo timing.\n\n00:01.000 --> 00:02.000\nOne.\n", 3),
         (parse_vtt, "WEBVTT\n\n00:01.000 --> 00:72.000\nOne.\n", 3),

@@ -28,7 +28,7 @@ _STOP = r"[.!?…。！？؟।][\"'”’»«)」]{0,3}+"
 _ENDS_SENTENCE = re.compile(rf"(?:(?<!\bMr|\bMs|\bDr|\bSt)(?<!\bMrs)(?<!\bProf)(?<!\b[B-HJ-Z]){_STOP}|--|—)$")
 _INNER_STOP = re.compile(rf"{_STOP}\s")
 _VOICE = re.compile(r"<v[. ][^<>]*+>")
-_STYLE = re.compile(r"<font[^<>]*+>|<c\.[^<>]*+>|\{\\an\d", re.IGNORECASE)  # colour and place tell speakers apart
+_STYLE = re.compile(r"<font[^<>]*+>|<c\.[^<>]*+>|\{\\an\d", re.IGNORECASE)  # these may tell speakers apart
 _TAG_NAME = re.compile(r"<(/?)([a-zA-Z]++)(?!>.)")
 
 
@@ -63,7 +63,8 @@ class _Phrase(NamedTuple):
     end: int
     text: str  # without tags
     cue: Cue
-    speaker: tuple[str, ...]
+    voice: str
+    style: list[str]
     follows_mark: bool  # such as a dialogue dash or a bracket
 
 
@@ -118,7 +119,7 @@ def _phrases(cues: list[Cue], sources: list[str], dialect: _Dialect, tags: dict[
                 voice = [voice, *_VOICE.findall(source, position, start)][-1]
                 style = _STYLE.findall(source, position, start) or style
                 plain = dialect.unescape(words[0].replace("\1", ""))
-                yield _Phrase(offset + start, offset + end, plain, cue, (voice, *style), follows_mark)
+                yield _Phrase(offset + start, offset + end, plain, cue, voice, style, follows_mark)
                 position, follows_mark = end, False
             follows_mark |= bool(marks.strip("\2"))
         offset += len(source) + len(_CUE_END)
@@ -177,14 +178,15 @@ def _group(phrases: list[_Phrase]) -> list[list[_Phrase]]:
 
 
 def _continues(last: _Phrase, phrase: _Phrase, is_punctuated: bool) -> bool:
-    if phrase.follows_mark or phrase.speaker != last.speaker:
+    if phrase.follows_mark or phrase.voice != last.voice:
         return False
     if phrase.cue is not last.cue:
         if phrase.cue.shown <= last.cue.shown or phrase.cue.shown - last.cue.hidden > _MAX_PAUSE:
             return False
         if not is_punctuated and phrase.text[:2].istitle() and phrase.text[1:2].islower():
             return False
-    return not _ENDS_SENTENCE.search(last.text) or phrase.text.lstrip(".… ")[:1].islower()
+    is_unfinished, is_lower = not _ENDS_SENTENCE.search(last.text), phrase.text.lstrip(".… ")[:1].islower()
+    return (is_unfinished or is_lower) if phrase.style == last.style else (is_unfinished and is_lower)
 
 
 def _unit(transcript: str, group: list[_Phrase], tags: dict[int, _Tag], dialect: _Dialect) -> TextUnit:

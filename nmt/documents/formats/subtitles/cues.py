@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import srt
@@ -24,14 +25,16 @@ class Cue(NamedTuple):
 
 
 def read_srt(text: str) -> list[Cue]:
-    lines = split_lines(text)
+    # Long runs of blank lines are left out, since srt would take quadratic time on them.
+    runs = groupby(split_lines(text), lambda line: bool(line.text))
+    lines = [line for has_text, run in runs for line in islice(run, None if has_text else 2)]
     # Long numbers are cut short, since srt would take cubic time on them, or overflow.
     content = re.sub(r"(\d{9})\d++", r"\1", "\n".join(line.text for line in lines))
     try:
         cues = [(one.content, one.start.total_seconds(), one.end.total_seconds()) for one in srt.parse(content)]
     except srt.SRTParseError as error:
         fault = len(content) - len(content[error.expected_start :].lstrip("0123456789\n"))  # after any cue number
-        raise ParseError(line_number(content, fault), _NO_TIMING.format(",")) from None
+        raise ParseError(lines[line_number(content, fault) - 1].number, _NO_TIMING.format(",")) from None
     return _locate(text, lines, cues, _NO_TIMING.format(","))
 
 
@@ -53,9 +56,9 @@ def _locate(text: str, lines: list[Line], cues: Iterable[tuple[str, float, float
     """Each cue's text follows the next timing line. Cues without text are left out."""
     if "\0" in text:
         raise ParseError(line_number(text, text.index("\0")), "there is a NUL character; save the file as UTF-8")
-    located, timings = [], (line for line in lines if _LIKE_A_TIMING.match(line.text))
+    located, timings = [], (at for at, line in enumerate(lines, 1) if _LIKE_A_TIMING.match(line.text))
     for (content, shown, hidden), timing in zip(cues, timings, strict=False):
-        own = lines[timing.number : timing.number + content.count("\n") + 1] if content else []
+        own = lines[timing : timing + content.count("\n") + 1] if content else []
         # srt takes a cue that it cannot read for more text of the one before.
         for index, line in enumerate(own):
             follows_number = index > 1 and own[index - 1].text.isdigit() and not own[index - 2].text
@@ -64,5 +67,5 @@ def _locate(text: str, lines: list[Line], cues: Iterable[tuple[str, float, float
         if own := [line for line in own if line.text]:
             located.append(Cue(own[0].start, own[-1].end, shown, hidden))
     if stray := next(timings, None):
-        raise ParseError(stray.number, expected)
+        raise ParseError(lines[stray - 1].number, expected)
     return located
