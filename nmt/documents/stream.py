@@ -89,6 +89,8 @@ class DocumentStream:
         yield from finished()
 
     def _render(self, source: Source, results: Mapping[str, Hypothesis]) -> str:
+        for warning in source.document.warnings:
+            log.warning(f"{source.name}: {warning}.")
         translations = []
         for unit, line in zip(source.document.units, source.lines, strict=True):
             best = results[line.text] if line.text else None

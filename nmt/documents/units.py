@@ -24,6 +24,7 @@ TextUnit = list[str | InlineCode]  # one or more whole sentences; its strings ar
 class Document(NamedTuple):
     units: list[TextUnit]
     render: Callable[[Sequence[TextUnit]], str]  # the file, given each unit's translation
+    warnings: Sequence[str] = ()  # the caller logs each after the file's name
 
 
 class ParseError(UserError):

@@ -2,10 +2,12 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 from unit_translators import hostile, identity, saying, shown, translate, upper
 
+import nmt
 from nmt.documents.formats.json_strings import parse
 from nmt.documents.units import ParseError
 
@@ -85,3 +87,10 @@ def test_escapes_lose_nothing():
 def test_errors_have_their_line(text, message):
     with pytest.raises(ParseError, match=message):
         parse(text, None)
+
+
+@pytest.mark.parametrize("text", ["{n, plural, one {file} other {files}", "{n, plural, one {file}} other {files}}"])
+def test_broken_icu_is_kept_with_a_warning(text, caplog):
+    shouting = SimpleNamespace(translate=lambda lines: map(str.upper, lines))
+    assert json.loads(nmt.translate_document(shouting, json.dumps([text, "Go"]), "json")) == [text, "GO"]
+    assert "the document: the braces" in caplog.text and text in caplog.text

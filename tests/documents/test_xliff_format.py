@@ -77,9 +77,9 @@ def test_the_rest_stays(text):
         version_2("<unit>" + segment("Go", "<target>Los</target>", ' state="initial"') + "</unit>"),
     ],
 )
-def test_a_translation_stays_whatever_its_state(text, caplog):
+def test_a_translation_stays_whatever_its_state(text):
     assert translate(parse, text, upper) == text
-    assert "text of their own stay: 1" in caplog.text
+    assert "text of their own stay: 1" in parse(text, "de").warnings[0]
 
 
 def test_a_copy_without_a_state_is_open_only_in_an_untranslated_file():
@@ -191,3 +191,9 @@ def test_entities_are_bounded():
 def test_errors_have_their_line(text, message):
     with pytest.raises(ParseError, match=re.escape(message)):
         parse(text, "de")
+
+
+def test_version_2_warns_if_it_stays_without_its_target_language():
+    units = f"<unit>{segment('Go')}</unit>"
+    assert "requires trgLang" in parse(version_2(units, ""), None).warnings[0]
+    assert not parse(version_2(units, ""), "de").warnings and not parse(version_2(units), None).warnings

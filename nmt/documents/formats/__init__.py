@@ -53,9 +53,9 @@ def load_parser(format: str) -> Callable[[str, str | None], Document]:
 
 def parse_document(text: str, format: str, target_lang: str | None = None) -> Document:
     """The parser sees no BOM, and gets the language as a BCP 47 tag, however the user has spelled it."""
-    units, render = load_parser(format)(text.removeprefix(_BOM), _language_tag(target_lang))
+    units, render, warnings = load_parser(format)(text.removeprefix(_BOM), _language_tag(target_lang))
     bom = _BOM * text.startswith(_BOM)
-    return Document(units, lambda translations: bom + render(translations))
+    return Document(units, lambda translations: bom + render(translations), warnings)
 
 
 def _language_tag(code: str | None) -> str | None:

@@ -7,7 +7,6 @@ from itertools import groupby, islice
 from typing import NamedTuple
 
 from nmt.documents.units import Document, InlineCode, TextUnit
-from nmt.log import log
 from nmt.text.languages import base_language
 
 LETTER = re.compile(r"[^\W\d_]")
@@ -22,18 +21,21 @@ class Line(NamedTuple):
     end: int
 
 
-def combine(documents: Sequence[Document], assemble: Callable[[list[str]], str]) -> Document:
+def combine(
+    documents: Sequence[Document], assemble: Callable[[list[str]], str], warnings: Iterable[str] = ()
+) -> Document:
     """One document with the units of all. `assemble` gets what each of them renders."""
 
     def render(translations: Sequence[TextUnit]) -> str:
         rest = iter(translations)
         return assemble([one.render(list(islice(rest, len(one.units)))) for one in documents])
 
-    return Document([unit for one in documents for unit in one.units], render)
+    inner = (warning for one in documents for warning in one.warnings)
+    return Document([unit for one in documents for unit in one.units], render, [*warnings, *inner])
 
 
-def verbatim(text: str) -> Document:
-    return Document([], lambda _: text)
+def verbatim(text: str, *warnings: str) -> Document:
+    return Document([], lambda _: text, warnings)
 
 
 def join_strings(parts: Iterable[str | InlineCode]) -> TextUnit:
@@ -83,6 +85,7 @@ def line_ending(text: str) -> str:
     return found[0] if (found := re.search(r"\r\n?|\n", text)) else "\n"
 
 
-def warn_of_other_language(declared: str | None, target_lang: str | None) -> None:
-    if None not in (languages := {base_language(declared), base_language(target_lang)}) and len(languages) > 1:
-        log.warning(f"A file declares the language {declared}, and that stays, though target_lang is {target_lang}.")
+def language_warnings(declared: str | None, target_lang: str | None) -> list[str]:
+    if None in (languages := {base_language(declared), base_language(target_lang)}) or len(languages) == 1:
+        return []
+    return [f"it declares the language {declared}, and that stays, though it is translated into {target_lang}"]

@@ -33,12 +33,17 @@ def parse_message(
 ) -> Document:
     """The directives of `syntax` become codes. Without a syntax, nmt's protected spans are enough, except for ICU."""
     rules = syntax or (ICU if ICU_CHOICE.search(text) else PLAIN)
+    is_icu = rules in (ICU, ICU_BRANCH)
+    if is_icu and ICU_CHOICE.search(text) and any(found[0] in ("{", "}") for found in rules.directives(text)):
+        return verbatim(
+            text, f"the braces of an ICU message do not match, so it is copied: {MARKER.sub('', text)[:60]!r}"
+        )
     numbered, originals = rules.number(text)
     pieces = split_layout(_tokenize(numbered, rules), ignores_indentation)
     parts = [verbatim(piece) if isinstance(piece, str) else _sentences(piece, rules, followed_by) for piece in pieces]
     choices = {
         found[0]: _parse_choice(found[0], rules)
-        for found in (BRACES.finditer(text) if rules in (ICU, ICU_BRANCH) else ())
+        for found in (BRACES.finditer(text) if is_icu else ())
         if ICU_CHOICE.match(found[0])
     }
 

@@ -9,7 +9,7 @@ import polib
 from babel.core import UnknownLocaleError
 from babel.messages.plurals import get_plural
 
-from nmt.documents.formats.common import combine, line_ending, line_number, warn_of_other_language
+from nmt.documents.formats.common import combine, language_warnings, line_ending, line_number
 from nmt.documents.formats.messages.accelerators import accelerator_marks, parse_label
 from nmt.documents.formats.messages.syntax import GETTEXT_FORMATS, Syntax, union
 from nmt.documents.formats.po.entries import Entry, read_entries
@@ -41,7 +41,6 @@ def parse(text: str, target_lang: str | None) -> Document:
     marks = accelerator_marks(entry.sources[0] for entry in entries)
 
     def assemble(outputs: list[str]) -> str:
-        warn_of_other_language(_get(header, "Language"), target_lang)
         rest, changes = iter(outputs), list[_Change]()
         for entry in todo:
             changes += _mark_fuzzy(entry, newline)
@@ -52,7 +51,8 @@ def parse(text: str, target_lang: str | None) -> Document:
             changes.append((*old_header.target_range, field))
         return f'msgid ""{newline}{field}{newline * 2}' * bool(entries and not old_header) + splice(text, changes)
 
-    return combine([parse_label(one, _syntax(entry), marks) for entry in todo for one in entry.sources], assemble)
+    messages = [parse_label(one, _syntax(entry), marks) for entry in todo for one in entry.sources]
+    return combine(messages, assemble, language_warnings(_get(header, "Language"), target_lang))
 
 
 def _syntax(entry: Entry) -> Syntax | None:

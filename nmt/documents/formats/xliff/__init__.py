@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from nmt.documents.formats.common import combine, line_ending, line_number, warn_of_other_language
+from nmt.documents.formats.common import combine, language_warnings, line_ending, line_number
 from nmt.documents.formats.xliff.inline import CONTAINERS, InlineReader, is_translatable
 from nmt.documents.formats.xliff.tree import ATTRIBUTE, Element, parse_xml, with_attributes
 from nmt.documents.units import Document, ParseError, splice
@@ -62,22 +62,25 @@ def parse(text: str, target_lang: str | None) -> Document:
         )
     ]
 
+    is_version_2 = "srcLang" in root.attributes or root.attributes.get("version", "").startswith("2")
+    name = "trgLang" if is_version_2 else "target-language"
+    declared = {one: one.attributes.get(name) for one in ([root] if is_version_2 else root.children("file"))}
+    undeclared = [element for element, language in declared.items() if jobs and not language]
+    warnings = [one for code in dict.fromkeys(declared.values()) for one in language_warnings(code, target_lang)]
+    if is_version_2 and undeclared and not target_lang:
+        warnings.append("XLIFF 2 requires trgLang, which is missing; give target_lang")
+    if count := sum(_state(one) in _UNTRANSLATED for one in translated):
+        warnings.append(f"targets that are marked as untranslated but have text of their own stay: {count}")
+
     def assemble(outputs: list[str]) -> str:
-        if count := sum(_state(one) in _UNTRANSLATED for one in translated):
-            log.warning(f"XLIFF targets that are marked as untranslated but have text of their own stay: {count}.")
         rest = iter(outputs)
         changes = [change for job in jobs for change in job.changes([next(rest) for _ in job.sources])]
-        is_version_2 = "srcLang" in root.attributes or root.attributes.get("version", "").startswith("2")
-        name = "trgLang" if is_version_2 else "target-language"
-        for element in [root] if is_version_2 else root.children("file"):
-            warn_of_other_language(declared := element.attributes.get(name), target_lang)
-            if jobs and target_lang and not declared:
-                changes.append(_set(element, {name: target_lang}))
+        changes += [_set(element, {name: target_lang}) for element in undeclared if target_lang]
         if encoding := _OTHER_ENCODING.match(text):  # output is always UTF-8
             changes.append((*encoding.span(1), "UTF-8"))
         return splice(text, changes)
 
-    return combine([source for job in jobs for source in job.sources], assemble)
+    return combine([source for job in jobs for source in job.sources], assemble, warnings)
 
 
 def _units(element: Element, scope: _Scope) -> Iterator[tuple[Element, _Scope]]:
