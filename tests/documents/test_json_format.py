@@ -94,3 +94,9 @@ def test_broken_icu_is_kept_with_a_warning(text, caplog):
     shouting = SimpleNamespace(translate=lambda lines: map(str.upper, lines))
     assert json.loads(nmt.translate_document(shouting, json.dumps([text, "Go"]), "json")) == [text, "GO"]
     assert "the document: the braces" in caplog.text and text in caplog.text
+
+
+def test_identifiers_stay_and_words_like_them_do_not():
+    identifiers = ["arrow-left", "text/plain", "image/svg+xml", "btn btn-primary", "col-md-6 text-red", "card--big"]
+    words = ["e-mail", "and/or", "audio/video", "read-only", "built-in", "user-controlled", "Drop-down", "a pop-up"]
+    assert shown(parse, json.dumps([*identifiers, *words, {"icon": "zoom-in", "className": "active"}])) == words

@@ -14,9 +14,16 @@ _TOKEN = re.compile(r'(?P<string>"(?:[^"\\]++|\\.)*+")(?P<colon>\s*+:)?|[\[\]{}]
 _METADATA_KEY = re.compile(r"@.*|//.*|_+comments?_*|\$(?:schema|id|ref|comment)")
 _MESSAGE_KEYS = {"message", "defaultMessage"}  # Chrome's and FormatJS's
 _NOTE_KEYS = {"description", "placeholders", "meaning"}
-_CODE_KEY = re.compile(r"(?:.*_)?(?:id|locale|lang|language|code|dir)s?", re.IGNORECASE)
+_CODE_KEY = re.compile(r"(?:.*_)?(?:id|locale|lang|language|code|dir|icon|class(?:name)?)s?", re.IGNORECASE)
+# Such as arrow-left, but not a word with a usual prefix or ending, such as e-mail or read-only.
+_KEBAB_CASE = (
+    r"(?!(?:[a-z]|co|re|pre|non|self|anti|multi|semi|well|one|two)-)[a-z][a-z\d]*+(?:--?[a-z\d]++)++"
+    r"(?<!\w\wed)(?<!ing)(?<!able)(?<!ly)(?<!-in)(?<!-free)(?<!-date)"
+)
 _NOT_TEXT = re.compile(
     r"(?:[a-z][a-z\d+]*+://|(?:data|mailto|tel|urn):|\.{0,2}/)\S++"  # an address
+    r"|(?:application|audio|font|image|multipart|text|video)/(?!(?:audio|image|text|video)$)[a-z\d.+*-]++"  # a MIME type
+    rf"|(?:(?:([a-z]++) (?=\1-))?{_KEBAB_CASE} ?)++"  # or a list of CSS classes, such as btn btn-primary
     r"|#[\da-fA-F]{3,8}|(?:rgb|hsl)a?\([^()]*+\)"  # a colour
     r"|[a-z]{2,3}(?:[-_](?:[A-Z]{2}|Latn|Cyrl|Arab|Han[st]|\d{3}))++|ltr|rtl|true|false|null"
     r"|(?=[^_]*+_)[a-zA-Z][a-zA-Z\d_]*+|[a-z]++(?:[A-Z][a-z\d]*+)++|[a-zA-Z]\w++(?:[.:]\w++)++"  # an identifier
