@@ -70,7 +70,7 @@ def test_output_never_becomes_icu_syntax(seed):
 
 
 def test_escapes_lose_nothing():
-    assert value("Hi", saying('<b> & % { " \\ ü')) == '<b> & % { " \\ ü'
+    assert value("Hi", saying('< b> & % { " \\ ü')) == '< b> & % { " \\ ü'
     assert translate(parse, '["caf\\u00e9 \\ud83d"]', upper) == '["CAF\\u00c9 \\ud83d"]'
     assert translate(parse, '["café"]', upper) == '["CAFÉ"]'
 
@@ -100,3 +100,17 @@ def test_identifiers_stay_and_words_like_them_do_not():
     identifiers = ["arrow-left", "text/plain", "image/svg+xml", "btn btn-primary", "col-md-6 text-red", "card--big"]
     words = ["e-mail", "and/or", "audio/video", "read-only", "built-in", "user-controlled", "Drop-down", "a pop-up"]
     assert shown(parse, json.dumps([*identifiers, *words, {"icon": "zoom-in", "className": "active"}])) == words
+
+
+@pytest.mark.parametrize(
+    ("source", "translation", "expected"),
+    [
+        ("A <b>big</b> house", "Ein <b>großes</b> <Haus>", "Ein <b>großes</b> ‹Haus›"),
+        ("A <b>house</b>", "<b onclick=f()>Haus</b></b>", "‹b onclick=f()›Haus</b>‹/b›"),
+        ("A <0>house</0>", "<0>Haus</0> <1/>", "<0>Haus</0> ‹1/›"),
+        ("A house", "<script>Haus <img src=x", "‹script›Haus ‹img src=x"),
+        ("If x<y or a < 3", "Wenn x<y oder a <3", "Wenn x<y oder a <3"),
+    ],
+)
+def test_only_the_tags_of_the_source_pass(source, translation, expected):
+    assert value(source, saying(translation)) == expected

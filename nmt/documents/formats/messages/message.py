@@ -16,6 +16,9 @@ Kind = Literal["open", "close", "placeholder", "empty", "break"]
 _KINDS: tuple[Kind, ...] = get_args(Kind)
 
 _HALF_OF_A_PAIR = re.compile(r"(\W++\w+)_(?:START|(END))\W++", re.IGNORECASE)  # $LINK_START$ and $LINK_END$
+_TAG_IN_TEXT = re.compile(
+    r"<(?:[/!?]|[^\W\d]|\d++/?>)(?:(?<=>)|[^<>]*+>|\w*+)"
+)  # of one that is not closed, only the name
 MARKER = re.compile(r"\uffff(\d)(\d++)\uffff")
 # The last two keep what nmt would drop as it normalizes text: terminal colours and control characters.
 _NOT_TEXT = re.compile(
@@ -74,7 +77,7 @@ def _sentences(source: TextUnit, syntax: Syntax, followed_by: str) -> Document:
     def render(translations: Sequence[TextUnit]) -> str:
         if translations[0] == unit:
             return "".join(part if isinstance(part, str) else part.markup for part in source)
-        parts = _without_blank_lines(printable(translations[0]))
+        parts = _without_blank_lines(_without_new_tags(printable(translations[0]), unit))
         texts = [syntax.escape(part) if isinstance(part, str) else part.markup for part in parts]
         for index, (part, text, after) in enumerate(zip(parts, texts, [*texts[1:], followed_by], strict=False)):
             if isinstance(part, str):
@@ -85,6 +88,17 @@ def _sentences(source: TextUnit, syntax: Syntax, followed_by: str) -> Document:
         return "".join(texts)
 
     return Document([unit], render)
+
+
+def _without_new_tags(translation: TextUnit, source: TextUnit) -> TextUnit:
+    """A program may show a message as HTML or as plain text, so no escape is safe, and brackets become similar ones."""
+    unused = Counter(tag.lower() for part in source if isinstance(part, str) for tag in _TAG_IN_TEXT.findall(part))
+
+    def replace(tag: re.Match[str]) -> str:
+        unused[tag[0].lower()] -= 1
+        return tag[0] if unused[tag[0].lower()] >= 0 else tag[0].replace("<", "‹").replace(">", "›")
+
+    return [_TAG_IN_TEXT.sub(replace, part) if isinstance(part, str) else part for part in translation]
 
 
 def _without_blank_lines(unit: TextUnit) -> TextUnit:
