@@ -42,7 +42,8 @@ def join_strings(parts: Iterable[str | InlineCode]) -> TextUnit:
     """Join adjacent strings, and drop empty ones."""
     joined: TextUnit = []
     for is_text, run in groupby(filter(None, parts), lambda part: isinstance(part, str)):
-        joined += ["".join(map(str, run))] if is_text else run
+        some = list(run)
+        joined += ["".join(map(str, some))] if is_text else some
     return joined
 
 

@@ -22,8 +22,8 @@ _KEBAB_CASE = (
 )
 _NOT_TEXT = re.compile(
     r"(?:[a-z][a-z\d+]*+://|(?:data|mailto|tel|urn):|\.{0,2}/)\S++"  # an address
-    r"|(?:application|audio|font|image|multipart|text|video)/(?!(?:audio|image|text|video)$)[a-z\d.+*-]++"  # a MIME type
-    rf"|(?:(?:([a-z]++) (?=\1-))?{_KEBAB_CASE} ?)++"  # or a list of CSS classes, such as btn btn-primary
+    r"|(?:application|audio|font|image|multipart|text|video)/(?!(?:audio|image|text|video)$)[a-z\d.+*-]++"  # MIME types
+    rf"|(?:(?:([a-z]++) (?=\1-))?{_KEBAB_CASE} ?)+"  # or a list of CSS classes, such as btn btn-primary
     r"|#[\da-fA-F]{3,8}|(?:rgb|hsl)a?\([^()]*+\)"  # a colour
     r"|[a-z]{2,3}(?:[-_](?:[A-Z]{2}|Latn|Cyrl|Arab|Han[st]|\d{3}))++|ltr|rtl|true|false|null"
     r"|(?=[^_]*+_)[a-zA-Z][a-zA-Z\d_]*+|[a-z]++(?:[A-Z][a-z\d]*+)++|[a-zA-Z]\w++(?:[.:]\w++)++"  # an identifier

@@ -11,7 +11,6 @@ from nmt.documents.formats.common import combine, language_warnings, line_ending
 from nmt.documents.formats.xliff.inline import CONTAINERS, InlineReader, is_translatable
 from nmt.documents.formats.xliff.tree import ATTRIBUTE, Element, parse_xml, with_attributes
 from nmt.documents.units import Document, ParseError, splice
-from nmt.log import log
 
 _REVIEW_1 = {"state": "needs-review-translation", "state-qualifier": "mt-suggestion"}  # on the target
 _REVIEW_2 = {"state": "translated", "subState": "nmt:needs-review"}  # on the segment; "reviewed" comes next
