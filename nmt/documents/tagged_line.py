@@ -6,15 +6,20 @@ Pairs of codes become <1> and </1>, empty codes <1/>, breaks <1/> between spaces
 """
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import NamedTuple
 
 from nmt.documents.formats.common import LETTER, find_pairs, join_strings
-from nmt.documents.units import TextUnit
+from nmt.documents.units import TextUnit, splice
 from nmt.text.tags import inline_tag
 
-_TAG = re.compile(r"(</?\d+>|<\d+/>|\{\d+\})")
+_ANY_TAG = r"</?\d+>|<\d+/>|\{\d+\}"
+_TAG = re.compile(f"({_ANY_TAG})")
+# What a translation copies: a tag, a number or a sign. Groups 1 and 3 are the white space beside it.
+_COPIED = re.compile(rf"((?<!\s)\s++)?({_ANY_TAG}|\d++(?:[.,]\d++)*+|[^\w\s])(?=(\s*+))")
+_NO_BREAK_SPACE = re.compile("[\xa0\u2007\u202f]")
 _NUMBER_IN_TEXT = re.compile(r"[<{]/?(\d+)")
 _TEMPLATES = {"open": "<{}>", "close": "</{}>", "empty": "<{}/>", "break": "<{}/>", "placeholder": "{{{}}}"}
 _IN_ORDER = ("empty", "break")
@@ -56,6 +61,7 @@ class TaggedLine:
         if translation == self.text:
             return self._unit
         line = translation.replace(self._guard, "", 1).strip()
+        line = _restore_no_break_spaces(self.text, line)
         strings, tags = [""], []
         for piece in _TAG.split(line):
             if piece in self._tags:
@@ -96,6 +102,26 @@ class TaggedLine:
             elif self._tags[tag].kind == "close" and not (opened and opened.pop() == tag.replace("/", "")):
                 return False
         return sorted(tags) == sorted(self._tags) and self_closing(tags) == self_closing(self._tags)
+
+
+def _restore_no_break_spaces(source: str, translation: str) -> str:
+    """A model reads them as plain spaces. They go back beside the same tag, number or sign, as in `10 km`."""
+    if not _NO_BREAK_SPACE.search(source):
+        return translation
+    old = {
+        place: source[start:end] for place, start, end in _spaces(source) if _NO_BREAK_SPACE.search(source, start, end)
+    }
+    new = {(start, end): old[place] for place, start, end in _spaces(translation) if place in old}
+    return splice(translation, ((*where, space) for where, space in new.items()))
+
+
+def _spaces(line: str) -> Iterator[tuple[tuple[str, int, int], int, int]]:
+    """Yield the place and range of each such space. A place is its neighbour, which one of its kind, and the side."""
+    seen = Counter[str]()
+    for found in _COPIED.finditer(line):
+        neighbour = found[2].replace(",", ".") if found[2][0].isdigit() else found[2]
+        seen[neighbour] += 1
+        yield from (((neighbour, seen[neighbour], side), *found.span(side)) for side in (1, 3) if found[side])
 
 
 def _split_edge_spaces(unit: TextUnit) -> TextUnit:

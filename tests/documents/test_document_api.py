@@ -129,3 +129,18 @@ def test_documents_share_a_search_and_only_so_many_are_held(monkeypatch, are_equ
     for number, (text, translation) in enumerate(zip(texts, DocumentStream(search).translate(sources()), strict=True)):
         assert translation == text.upper() and len(read) <= number + 10
     assert [len(lines) for lines in searches] == ([1] * 10 if are_equal else [10] * 9 + [5])
+
+
+@pytest.mark.parametrize("format", ["html", "markdown"])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a&nbsp;dog runs 10 m, 10&nbsp;km or 2.5&nbsp;mi", "A DOG RUNS 10 M, 10&nbsp;KM OR 2,5&nbsp;MI"),
+        ("dog&nbsp;&nbsp;|&nbsp;&nbsp;cat | man &nbsp;· boy", "DOG&nbsp;&nbsp;|&nbsp;&nbsp;CAT | MAN &nbsp;· BOY"),
+        ("run <i>10</i>&nbsp;km", "RUN <i>10</i>&nbsp;KM"),
+        ("run 10\u202fkm to gate\xa03", "RUN 10\u202fKM TO GATE\xa03"),
+    ],
+)
+def test_no_break_spaces_survive_beside_numbers_and_signs(format, text, expected):
+    translator = StandIn(lambda line: " ".join(line.split()).upper().replace(".", ","))
+    assert nmt.translate_document(translator, text, format) == expected

@@ -66,7 +66,8 @@ def build_document(text: str, runs: list[Run]) -> Document:
             parts += run.tokens[position:]
             yield run.tokens[0].start - offset, run.tokens[-1].end - offset, run.write(parts)
 
-        return splice(text, [change for run in runs for change in rewrite(run)])
+        output = splice(text, [change for run in runs for change in rewrite(run)])
+        return output.replace("\xa0", "&nbsp;") if "&nbsp;" in text and "\xa0" not in text else output
 
     return Document([list(unit.source) for unit in units], render)
 
