@@ -144,3 +144,22 @@ def test_documents_share_a_search_and_only_so_many_are_held(monkeypatch, are_equ
 def test_no_break_spaces_survive_beside_numbers_and_signs(format, text, expected):
     translator = StandIn(lambda line: " ".join(line.split()).upper().replace(".", ","))
     assert nmt.translate_document(translator, text, format) == expected
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        ("html", "<p translate=no>Use  <i translate=yes>{}</i>, ok</p>"),
+        ("markdown", "<span translate=no>Use *it* <i translate=yes>{}</i>, ok</span>"),
+        (
+            "xliff",
+            '<xliff version="2.0"><file><unit translate="no"><segment>'
+            '<source>Use <mrk translate="yes">{}</mrk>, ok</source></segment></unit></file></xliff>',
+        ),
+    ],
+)
+def test_untranslated_text_stays_in_place_around_translated_text(format, text):
+    translator = StandIn()
+    output = nmt.translate_document(translator, text.format("the house"), format)
+    assert text[text.index("Use") : text.index(", ok") + 4].format("THE HOUSE") in output
+    assert translator.calls == [(["the house"], {})]

@@ -54,7 +54,9 @@ def units(page):
         ("<p class='a notranslate'>No<p>Yes<dl><dt translate=NO>No<dd>Yes</dl>", ["Yes", "Yes"]),
         ("<table><tr translate=no><td>No<tr><td>Yes</table>", ["Yes"]),
         ("<ul><li translate=no>No<ul><li>No</ul><li>Yes</ul>", ["Yes"]),
-        ("<pre>x = 1 <i translate=yes># a comment</i> y</pre>", ["{x = 1} <i translate=yes># a comment</i> {y}"]),
+        ("<pre>x = 1 <i translate=yes># a comment</i> y</pre>", ["# a comment"]),
+        ("<p translate=no>Use <b><i translate=yes>the house</i>, ok</b></p>Yes", ["the house", "Yes"]),
+        ("Say <b translate=no>no <i translate=yes>yes</i>, no</b> now", ["Say", "yes", "now"]),
         # <br>
         (
             "Acme Ltd<br>12 High Street<br/>London<br>info@acme.test",

@@ -144,7 +144,7 @@ class ElementStack:
         self._elements.append(_Element(name, self._translate, position, counts))
         # Until its end tag comes. Words must not move across a lone tag that turns translation on or off.
         token.kind = "block" if name in BLOCKS or outer != self._translate else "empty"
-        self._blocks += name in BLOCKS
+        self._blocks += name in BLOCKS or (self._translate and not outer)  # so the text around it stays in place
 
     def _end(self, tokens: list[Token], position: int) -> None:
         token = tokens[position]

@@ -67,7 +67,8 @@ class InlineReader:
         for node in parent.content:
             is_on = next(reversed(self._annotations.values()), translate)
             if isinstance(node, str):
-                parts.append(node) if is_on or node.isspace() else add("placeholder", self._escape(node))
+                kept: Kind = "placeholder" if translate else "break"  # what encloses translated text must not move
+                parts.append(node) if is_on or node.isspace() else add(kept, self._escape(node))
             elif (
                 node.name in CONTAINERS and node.content and _has_translatable_part(node, is_translatable(node, is_on))
             ):
