@@ -95,9 +95,9 @@ def _check(config: TranslateConfig) -> None:
 
 def _read(file: File, config: TranslateConfig) -> Source:
     assert file.format
-    name, text = display_name(file.input), read_text(file.input, config.encoding, MAX_DOCUMENT_BYTES)
+    text = read_text(file.input, config.encoding, MAX_DOCUMENT_BYTES, is_xml=file.format == "xliff")
     try:
-        return Source(name, text, file.format, config.target_lang)
+        return Source(display_name(file.input), text, file.format, config.target_lang)
     except UserError as error:
         if _is_folder(config) or not isinstance(error.__cause__, ParseError):
             raise

@@ -12,6 +12,7 @@ from typing import BinaryIO
 from xopen import xopen
 
 from nmt.errors import UserError
+from nmt.io.xml.parser import xml_encoding
 from nmt.log import log
 
 STANDARD_STREAM = "-"
@@ -80,19 +81,24 @@ def read_lines(
     return _decode_lines(open_raw(path), display_name(path), encoding, hint, is_strict, cuts_long_lines)
 
 
-def read_text(path: str, encoding: str, max_bytes: int) -> str:
-    """Read a whole file or pipe, plain or compressed, with its own line endings and any BOM."""
+def read_text(path: str, encoding: str, max_bytes: int, is_xml: bool = False) -> str:
+    """Read a whole file or pipe, plain or compressed, with its own line endings and any BOM.
+
+    XML gives its own encoding, unless another than UTF-8 is asked for.
+    """
     name = display_name(path)
     with open_binary(path) as file:
         content = file.read(max_bytes + 1)
     if len(content) > max_bytes:
         raise UserError(f"{name} is over {max_bytes // 10**6} MB, which is too large to read whole; split it")
+    if is_xml and encoding == "utf-8":
+        encoding = xml_encoding(content, name)
     try:
         text = content.decode(encoding, MARK_UNDECODABLE)
     except LookupError:
         raise _unknown_encoding(encoding) from None
     if looks_like_utf16(text[:1000], 1):
-        raise _encoding_error(name, encoding, _ENCODING_HINT, 1, ", and looks like UTF-16")
+        raise _encoding_error(name, encoding, _ENCODING_HINT, 1, _looks_wider(encoding))
     if UNDECODABLE in text:
         raise _encoding_error(name, encoding, _ENCODING_HINT, text.count("\n", 0, text.index(UNDECODABLE)) + 1)
     return "\ufeff" + text.removeprefix("\ufeff") if content.startswith(_BOMS) else text  # some decoders drop it
@@ -173,7 +179,7 @@ def _decode_lines(
             while line := file.readline(MAX_LINE_BYTES + len("\ufeff\r\n")):
                 number += 1
                 if number < 3 and looks_like_utf16(line, number):
-                    raise encoding_error(number, ", and looks like UTF-16")
+                    raise encoding_error(number, _looks_wider(encoding))
                 if UNDECODABLE in line and is_strict:
                     raise encoding_error(number)
                 if number == 1 and not line.endswith("\n") and "\r" in line.strip():
@@ -193,6 +199,11 @@ def _decode_lines(
 
 def _encoding_error(name: str, encoding: str, hint: str, number: int, detail: str = "") -> EncodingError:
     return EncodingError(f"{name}, line {number} is not {encoding} text{detail}; save it as UTF-8{hint}")
+
+
+def _looks_wider(encoding: str) -> str:
+    """Read as UTF-16, UTF-32 has the same control characters as UTF-16 has when it is read as UTF-8."""
+    return f", and looks like UTF-{32 if codecs.lookup(encoding).name.startswith('utf-16') else 16}"
 
 
 def _unknown_encoding(encoding: str) -> UserError:

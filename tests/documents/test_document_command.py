@@ -4,12 +4,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
 from nmt.documents import command
 
 DOG, CAT = "The dog runs.", "The cat sleeps."
+XLIFF = '<xliff version="2.0" srcLang="en"><file><unit><segment><source>café</source></segment></unit></file></xliff>'
 PAGE = "<h1>{}</h1>\r\n<pre>The dog</pre>\r\n<p>{}</p>"
 
 
@@ -101,6 +103,8 @@ def test_torchrun_is_refused(refuse, save, monkeypatch):
         ("{}", ["columns=[1,2]"], ["columns works on lines", "input_format=table"]),
         (b'{\n"a": "\xe9"}', [], ["a.json, line 2 is not utf-8", "encoding="]),
         ('{"a": "b"}'.encode("utf-16-le"), [], ["looks like UTF-16"]),
+        ('{"a": "b"}'.encode("utf-16"), [], ["looks like UTF-16", "encoding=utf-16"]),
+        ('{"a": "b"}'.encode("utf-32"), ["encoding=utf-16"], ["not utf-16 text, and looks like UTF-32"]),
         ("{}", ["encoding=utf-9"], ["unknown encoding"]),
         ("{}", ["output=a.json"], ["same file as input"]),
         ("{}" + " " * 100, [], ["too large"]),
@@ -165,3 +169,11 @@ def test_a_folder_never_overwrites_an_input_or_a_model(refuse, options, message)
     os.link("en/sub/a.md", "linked/a.md")
     before = read_tree(".")
     assert message in refuse("input=en", *options.split()) and read_tree(".") == before
+
+
+@pytest.mark.parametrize("encoding", ["UTF-16", "UTF-16BE", "ISO-8859-1"])
+def test_xliff_is_read_in_the_encoding_that_it_declares(translate, save, encoding):
+    save(f'<?xml version="1.0" encoding="{encoding}"?>{XLIFF}'.encode(encoding), "a.xlf")
+    translate("input=a.xlf", "output=out.xlf")
+    root = ElementTree.parse("out.xlf")
+    assert root.findtext(".//source") == "café" and root.findtext(".//target")

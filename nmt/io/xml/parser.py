@@ -1,8 +1,25 @@
 """The XML parser for all user files. It loads no DTD or external entity, and bounds the expansion of entities."""
 
+import codecs
+import re
 from xml.parsers import expat
 
+from nmt.errors import UserError
+
 _MAX_ENTITY = 200  # characters
+_DECLARED_ENCODING = re.compile(rb"""<\?xml[^>]*?encoding\s*=\s*["']((?!utf)[\w.-]+)""", re.IGNORECASE)
+
+
+def xml_encoding(start: bytes, name: str) -> str:
+    """By a file's BOM or declaration. Editors that save as UTF-8 leave a false `UTF-16` in the latter."""
+    if start.startswith((codecs.BOM_UTF16_LE, b"<\0", codecs.BOM_UTF16_BE, b"\0<")):
+        return "utf-16-le" if start[0] in b"\xff<" else "utf-16-be"
+    encoding = declared[1].decode() if (declared := _DECLARED_ENCODING.match(start)) else "utf-8"
+    try:
+        "".encode(encoding)
+    except LookupError:
+        raise UserError(f"{name} declares the unknown encoding {encoding}; save it as UTF-8") from None
+    return encoding
 
 
 def create_parser() -> expat.XMLParserType:

@@ -10,13 +10,12 @@ from xml.parsers.expat import ExpatError
 from nmt.errors import UserError
 from nmt.io.lines import MARK_UNDECODABLE, UNDECODABLE, check_line_size, display_name, open_binary
 from nmt.io.pairs import PairRow
-from nmt.io.xml.parser import create_parser, describe
+from nmt.io.xml.parser import create_parser, describe, xml_encoding
 from nmt.log import log
 from nmt.text.languages import match_language, parse_language
 
 _BLOCK_BYTES = 1 << 16
 _SUFFIX = re.compile(r"\.tmx(\.(gz|bz2|xz|zst))?$", re.IGNORECASE)
-_DECLARED_ENCODING = re.compile(rb"""<\?xml[^>]*?encoding\s*=\s*["']((?!utf)[\w.-]+)""", re.IGNORECASE)
 # XML forbids control characters, but tools export those that Word's documents had.
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]|&#x0*(?:[0-8bcefBCEF]|1[0-9a-fA-F]);")
 _NATIVE_CODES = ("bpt", "ept", "ph", "it", "ut")
@@ -35,19 +34,11 @@ def is_tmx(first_rows: list[str]) -> bool:
 
 
 def read_xml_blocks(path: str) -> Iterator[str]:
-    """Decode a file by its BOM or declaration. Editors that save as UTF-8 leave a false `UTF-16` in the latter."""
+    """Decode a file by its BOM or declaration."""
     with open_binary(path) as file:
         blocks = iter(lambda: file.read(_BLOCK_BYTES), b"")
         first = next(blocks, b"")
-        if first.startswith((codecs.BOM_UTF16_LE, b"<\0", codecs.BOM_UTF16_BE, b"\0<")):
-            encoding = "utf-16-le" if first[0] in b"\xff<" else "utf-16-be"
-        else:
-            encoding = declared[1].decode() if (declared := _DECLARED_ENCODING.match(first)) else "utf-8"
-        try:
-            "".encode(encoding)
-        except LookupError:
-            raise UserError(f"{path} declares the unknown encoding {encoding}; save it as UTF-8") from None
-        rest = ""
+        encoding, rest = xml_encoding(first, path), ""
         for block in codecs.iterdecode(chain([first], blocks), encoding, MARK_UNDECODABLE):
             text = rest + block
             end = at if (at := text.find("&", -10)) >= 0 else len(text)  # keep a character reference in one block
