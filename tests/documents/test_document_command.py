@@ -177,3 +177,8 @@ def test_xliff_is_read_in_the_encoding_that_it_declares(translate, save, encodin
     translate("input=a.xlf", "output=out.xlf")
     root = ElementTree.parse("out.xlf")
     assert root.findtext(".//source") == "café" and root.findtext(".//target")
+
+
+def test_tmx_is_refused_unless_it_is_to_be_read_as_text(translate, refuse, save, german):
+    assert "a.TMX is a translation memory" in refuse(f"input={save(DOG, 'a.TMX')}")
+    assert translate("input=a.TMX", "input_format=text") == german[0] + "\n"

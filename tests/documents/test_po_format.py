@@ -235,6 +235,8 @@ def test_accelerators(source, unit, translation, expected):
         ('msgid "a"\nmsgid_plural "b"\nmsgstr ""\n', 2),
         ('msgid "a"\nmsgstr ""\n#| msgid "b"\n#~ msgstr ""\n', 3),
         ('msgid "a"\nmsgstr ""\n<<<<<<< HEAD\n', 3),
+        ('msgid "a"\nmsgstr ""\n\nmsgid "b"\n\nmsgid "c"\nmsgstr ""\n', 4),
+        ('msgid ""\n"a"\n\n#, c-format\nmsgid "c"\nmsgstr ""\n', 1),
         (GERMAN.replace("n != 1", "n + 5") + entry("a", None, "b"), 9),
     ],
 )

@@ -15,6 +15,7 @@ from nmt.io.lines import display_name, input_exists, is_rereadable, peek, read_l
 from nmt.io.m2 import is_m2, parse_m2
 from nmt.io.pairs import has_table_name, is_table, is_table_requested, parse_pairs, table_suffix
 from nmt.io.tables import LOOKAHEAD_LINES
+from nmt.io.xml.tmx import has_tmx_name
 from nmt.log import errors_only, log
 from nmt.options import path_list, walk_options
 
@@ -51,6 +52,11 @@ class Inputs:
         self._config = config
         options = ["input", *(option for option in ("target", "target_prefixes") if getattr(config, option))]
         self._paths = [getattr(config, option) for option in options]
+        if config.input_format != "text" and (tmx := next(filter(has_tmx_name, self._paths), None)):
+            raise UserError(
+                f"{tmx} is a translation memory, which nmt-train and nmt-clean read; "
+                "input_format=text would translate it line by line, markup and all"
+            )
         self.is_m2 = config.input_format == "auto" and ".m2" in Path(str(config.input).lower()).suffixes[-2:]
         self.factors = path_list(config.factors)
         self._options = options + ["factors"] * len(self.factors)  # of each item of a row

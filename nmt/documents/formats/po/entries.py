@@ -41,7 +41,11 @@ def read_entries(text: str) -> list[Entry]:
     try:
         catalogue = polib.pofile(content, encoding="utf-8", klass=_Catalogue)
     except OSError as error:
-        raise ParseError(min(int(re.findall(r"\d+", str(error))[0]), len(lines)), _EXPECTED) from None
+        number = int(re.findall(r"\d+", str(error))[0])
+        keywords = [line for line in lines[: number - 1] if line.text.startswith("msg")]
+        if keywords and keywords[-1].text.startswith("msgid") and not cleaned[number - 1].startswith("msgstr"):
+            raise ParseError(keywords[-1].number, 'this entry has no msgstr; add msgstr ""') from None
+        raise ParseError(min(number, len(lines)), _EXPECTED) from None
     return [
         _locate(entry, lines[max(entry.linenum or 0, 1) - 1 : (following.linenum or 0) - 1])
         for entry, following in pairwise(catalogue)
