@@ -15,6 +15,7 @@ from typing import Any, Self, cast
 from nmt.decode.config import EXTRA_OPTIONS, SearchConfig, TranslateConfig
 from nmt.decode.engine.client import EngineClient, failed_future
 from nmt.decode.engine.scheduler import CLOSED
+from nmt.decode.ensemble import EnsembleSpec
 from nmt.decode.glossary.matching import Glossary
 from nmt.decode.inspection.attention import AttentionWeights, record_attention
 from nmt.decode.inspection.plain_model import PlainModel
@@ -86,6 +87,16 @@ class Translator:
             models = (plain := self._plain or PlainModel(self._stored, self._device)).modules
             self._plain = plain
         return models if len(models) > 1 else models[0]
+
+    @property
+    def spec(self) -> EnsembleSpec:
+        """Internal: what the model's folder says of it."""
+        return self._spec
+
+    @property
+    def has_matched_a_term(self) -> bool:
+        """Internal: whether a term of the last glossary has been in any input."""
+        return bool(self._glossary and self._glossary.has_matched)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nmt.decode.processing.hypotheses import Hypothesis
-from nmt.documents.stream import DocumentStream, Source, line_option
+from nmt.documents.stream import DocumentStream, Source, line_option, split_target_lang
 from nmt.errors import UserError
 from nmt.text.languages import check_language
 
@@ -19,6 +19,9 @@ def translate_document(translator: Any, text: str, input_format: str, **options:
     if name := line_option(options):
         raise UserError(f"{name} works on lines, not on documents; leave it out")
     check_language("target_lang", target_lang := options.get("target_lang"))
+    language, search_lang = split_target_lang(translator, target_lang)
+    if target_lang:
+        options["target_lang"] = search_lang
 
     def search(stream: Iterator[str]) -> list[Hypothesis]:
         lines = list(stream)
@@ -31,6 +34,6 @@ def translate_document(translator: Any, text: str, input_format: str, **options:
         return best
 
     stream = DocumentStream(search)
-    (translation,) = stream.translate([Source("the document", text, input_format, target_lang)])
+    (translation,) = stream.translate([Source("the document", text, input_format, language)])
     stream.log_warnings()
     return translation

@@ -6,10 +6,10 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from tqdm import tqdm
 
@@ -21,7 +21,7 @@ from nmt.decode.translate_file import check_config
 from nmt.decode.translator import Translator
 from nmt.documents.folders import File, copy, list_folder, make_output_folders
 from nmt.documents.formats import format_of, load_parser
-from nmt.documents.stream import DocumentStream, Source, line_option
+from nmt.documents.stream import DocumentStream, Source, line_option, split_target_lang
 from nmt.documents.units import ParseError
 from nmt.errors import UserError
 from nmt.io.glossary import read_glossary
@@ -48,14 +48,18 @@ def translate_documents(config: TranslateConfig) -> None:
         documents = [file for file in files if file.format]
         _check_all_parse(documents, config)
         log.info(f"Translating {len(documents):,} file(s), and copying {len(files) - len(documents):,}.")
-        sources = _read_again(documents, config)
     else:
         files = documents = [File(config.input, config.output, _format(config))]
-        sources = [_read(files[0], config)]
+        source = _read(files[0], config)
     with ExitStack() as stack:
         search = _Search(config, stack)
         if is_folder:
             make_output_folders(files)
+            sources = _read_again(documents, replace(config, target_lang=search.language))
+        elif search.language == config.target_lang:
+            sources = [source]
+        else:  # the model has named the language
+            sources = [Source(source.name, source.text, source.format, search.language)]
         stats_file = stack.enter_context(open_output(config.stats)) if config.stats else None
         stream, started = DocumentStream(search), time.perf_counter()
         translations = stack.enter_context(closing(stream.translate(sources)))
@@ -131,21 +135,16 @@ def _read_again(documents: list[File], config: TranslateConfig) -> Iterator[Sour
         yield source
 
 
-class _Translator(Translator):
-    @property
-    def has_matched_a_term(self) -> bool:
-        return bool(self._glossary and self._glossary.has_matched)
-
-
 class _Search:
     """Searches with the command's model and options, and counts the work."""
 
     def __init__(self, config: TranslateConfig, stack: ExitStack) -> None:
         """Load the model, which `stack` frees."""
         loading = {name: getattr(config, name) for name in ("devices", "precision", "allow_code", "average")}
-        self._translator = stack.enter_context(cast(_Translator, _Translator.load(config.model, **loading)))
+        self._translator = stack.enter_context(Translator.load(config.model, **loading))
         retain_freed_memory()
-        self._config, self.totals = config, Totals()
+        self.language, target_lang = split_target_lang(self._translator, config.target_lang)
+        self._config, self.totals = replace(config, target_lang=target_lang), Totals()
         self.bar = stack.enter_context(tqdm(unit=" units", leave=False, disable=not sys.stderr.isatty()))
 
     @cached_property

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from nmt.decode.processing.hypotheses import Hypothesis
+from nmt.decode.translator import Translator
 from nmt.documents.formats import parse_document
 from nmt.documents.minimal_edits import render_corrections
 from nmt.documents.tagged_line import TaggedLine
@@ -30,6 +31,14 @@ def line_option(options: Mapping[str, Any]) -> str | None:
     return next((name for name, off in _LINE_OPTIONS.items() if options.get(name, off) != off), None)
 
 
+def split_target_lang(translator: object, target_lang: str | None) -> tuple[str | None, str | None]:
+    """The documents' language, and the search's `target_lang`. A model may know its language, or take none."""
+    if not isinstance(translator, Translator):
+        return target_lang, target_lang
+    spec = translator.spec
+    return target_lang or spec.usage.target_lang, target_lang if spec.takes_target_lang else None
+
+
 class Source:
     """A parsed document, with a line for each of its text units."""
 
@@ -38,7 +47,7 @@ class Source:
             self.document = parse_document(text, format, target_lang)
         except ParseError as error:
             raise UserError(f"{name}, {error}") from error
-        self.name, self.format, self.size = name, format, len(text)
+        self.name, self.text, self.format = name, text, format
         self.lines = list(map(TaggedLine, self.document.units))
         for line in self.lines:
             if len(line.text.encode(errors="replace")) > MAX_LINE_BYTES:
@@ -109,7 +118,7 @@ def _group(sources: Iterator[Source]) -> Iterator[Source]:
     size = 0
     for source in sources:
         yield source
-        if (size := size + source.size) >= _GROUP_CHARACTERS:
+        if (size := size + len(source.text)) >= _GROUP_CHARACTERS:
             return
 
 

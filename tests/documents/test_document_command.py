@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+import nmt
 from nmt.documents import command
 
 DOG, CAT = "The dog runs.", "The cat sleeps."
@@ -182,3 +183,20 @@ def test_xliff_is_read_in_the_encoding_that_it_declares(translate, save, encodin
 def test_tmx_is_refused_unless_it_is_to_be_read_as_text(translate, refuse, save, german):
     assert "a.TMX is a translation memory" in refuse(f"input={save(DOG, 'a.TMX')}")
     assert translate("input=a.TMX", "input_format=text") == german[0] + "\n"
+
+
+def test_target_lang_names_the_language_of_a_document_though_the_model_takes_none(translate, translator, save, caplog):
+    assert 'trgLang="de"' in nmt.translate_document(translator, XLIFF, "xliff", target_lang="de")
+    assert 'trgLang="de"' in translate(f"input={save(XLIFF, 'a.xlf')}", "target_lang=de")
+    assert "trgLang" not in translate("input=a.xlf") and "a.xlf: XLIFF 2 requires trgLang" in caplog.text
+
+
+def test_a_model_with_one_target_language_names_it(run, trained_copy, caplog):
+    config = trained_copy / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"target_lang": "de"}))
+    write_tree("en", {"a.xlf": XLIFF, "b.po": 'msgid ""\nmsgstr "Language: en\\n"\n'})
+    run("translate", f"model={trained_copy}", "input=en", "output=de")
+    assert 'trgLang="de"' in Path("de/a.xlf").read_text() and "en/b.po: it declares the language en" in caplog.text
+    assert 'trgLang="de"' in run("translate", f"model={trained_copy}", "input=en/a.xlf")
+    with nmt.Translator.load(trained_copy) as translator:
+        assert 'trgLang="de"' in nmt.translate_document(translator, XLIFF, "xliff")
