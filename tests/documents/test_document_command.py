@@ -193,7 +193,7 @@ def test_target_lang_names_the_language_of_a_document_though_the_model_takes_non
 
 def test_a_model_with_one_target_language_names_it(run, trained_copy, caplog):
     config = trained_copy / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"target_lang": "de"}))
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"target_lang": "de", "checksum": None}))
     write_tree("en", {"a.xlf": XLIFF, "b.po": 'msgid ""\nmsgstr "Language: en\\n"\n'})
     run("translate", f"model={trained_copy}", "input=en", "output=de")
     assert 'trgLang="de"' in Path("de/a.xlf").read_text() and "en/b.po: it declares the language en" in caplog.text

@@ -34,18 +34,18 @@ class _Catalogue(polib.POFile):
 def read_entries(text: str) -> list[Entry]:
     """Obsolete entries are left out."""
     lines = split_lines(text)
-    # A last entry marks the end, and makes polib notice if the one before it is cut short.
+    # A last entry marks the end, and shows if the one before it is cut short.
     cleaned = [*map(_for_polib, lines), 'msgid ""', 'msgstr ""']
+    keywords = [(number, line) for number, line in enumerate(cleaned, 1) if line.startswith("msg")]
+    for (number, line), (_, following) in pairwise(keywords):  # polib would name the next entry's line
+        if line.startswith("msgid") and re.match(r"msg(?:id|ctxt)\b", following):
+            raise ParseError(number, 'this entry has no msgstr; add msgstr ""')
     # Given a string, polib would open any file of that name, and end a line at U+2028 too.
     content: Any = SimpleNamespace(splitlines=lambda: cleaned)
     try:
         catalogue = polib.pofile(content, encoding="utf-8", klass=_Catalogue)
     except OSError as error:
-        number = int(re.findall(r"\d+", str(error))[0])
-        keywords = [line for line in lines[: number - 1] if line.text.startswith("msg")]
-        if keywords and keywords[-1].text.startswith("msgid") and not cleaned[number - 1].startswith("msgstr"):
-            raise ParseError(keywords[-1].number, 'this entry has no msgstr; add msgstr ""') from None
-        raise ParseError(min(number, len(lines)), _EXPECTED) from None
+        raise ParseError(min(int(re.findall(r"\d+", str(error))[0]), len(lines)), _EXPECTED) from None
     return [
         _locate(entry, lines[max(entry.linenum or 0, 1) - 1 : (following.linenum or 0) - 1])
         for entry, following in pairwise(catalogue)
