@@ -145,6 +145,8 @@ def _tokenize(parts: TextUnit) -> list[_Token]:
             kind, joined = "empty", 1
         elif kind == "close" and (last(2), last(1)) == ("open", "placeholder"):  # as in a link around code
             kind, joined = "placeholder", 2
+        elif (last(1), kind) in (("open", "empty"), ("empty", "close")):  # as in a link's icon, which moves with it
+            kind, joined = "open" if kind == "empty" else "close", 1
         elif kind == "break" and (last(2), last(1)) == ("break", "space"):
             joined = 2
         elif kind in _IN_ORDER and last(1) in _IN_ORDER:

@@ -18,7 +18,7 @@ from nmt.text.words import WORD_OR_MARK, is_inside_a_word, is_unspaced
 _OPENERS, _CLOSERS = "\"'“„‘«([", "\"'”“’»)]"
 _OMISSION_RESIDUE = re.compile(r" (?=[.,:;!?])|^[ .,:;]+")
 _WORD = re.compile(r"\w+")
-_TRIMMED = re.compile(r"\S(?:.*\S)?", re.DOTALL)
+_NO_SPACES = re.compile(r"\S+")
 _WORD_END = re.compile(r"(?<!\S)\S*\w")
 _NEXT_WORD = re.compile(r"\w[\w-]*")
 _LOOSE_PLACEHOLDER = re.compile(r"(?:X(?<![A-Za-z].)|x(?<!\w.)) ?\d+")  # also where it was miscopied
@@ -96,8 +96,10 @@ class MaskedSentence:
         for span in spans:
             start, end = offsets[span.start], offsets[span.end - 1] + 1
             if inner := [cut for cut in cuts if start < cut < end]:
-                pieces = (_TRIMMED.search(source, *piece) for piece in pairwise([start, *inner, end]))
-                parts += [(piece.span(), piece[0]) for piece in pieces if piece]
+                pieces = (
+                    one for piece in pairwise([start, *inner, end]) for one in _NO_SPACES.finditer(source, *piece)
+                )
+                parts += [(piece.span(), piece[0]) for piece in pieces]
             else:
                 parts.append(((start, end), self.text_of(span)))
         found = list[tuple[Range, Range]]()

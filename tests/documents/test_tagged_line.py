@@ -110,3 +110,9 @@ def test_codes_beside_addresses_and_in_braces_come_back(scripted, unit):
     line = TaggedLine(unit)
     best = scripted(line.text, lambda source: re.sub("dog", "cat", source))
     assert to_markup(line.restore(best.text)) == to_markup(unit).replace("dog", "cat")
+
+
+def test_an_empty_code_at_the_edge_of_a_pair_moves_with_it():
+    icon, opening, closing = InlineCode("empty", "<i/>"), InlineCode("open", "<a>"), InlineCode("close", "</a>")
+    line = TaggedLine([opening, icon, "get", closing, " ", opening, "it", icon, closing])
+    assert to_markup(line.restore("<2>es</2> <1>holen</1>")) == "<a>es<i/></a> <a><i/>holen</a>"
