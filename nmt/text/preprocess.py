@@ -92,7 +92,7 @@ class Preprocessor:
 
     def preprocess(self, line: str, terms: Sequence[Range] = (), fits: Fits | None = None) -> PreprocessedLine:
         """A sentence with glossary `terms` is never just copied. With `fits`, one that is too long is split further."""
-        if terms or fits or not self.is_plain(line):
+        if fits or not self.is_plain(line):
             return self._preprocess_fully(line, terms, fits)
         prefix, masked = self.tags.default or "", MaskedSentence(line, self.alphabet, list(find_numbers(line)))
         sentences = [Sentence(0, len(line), masked)]
