@@ -30,7 +30,7 @@ class _Plurals(NamedTuple):
 def parse(text: str, target_lang: str | None) -> Document:
     entries, newline = read_entries(text), line_ending(text)
     old_header = next((entry for entry in entries if entry.is_header), None)
-    todo = [entry for entry in entries if entry.sources[0] and not all(entry.targets)]
+    untranslated = [entry for entry in entries if entry.sources[0] and not all(entry.targets)]
     needs_plurals = any(len(entry.sources) > 1 for entry in entries)
     header = _complete_header(old_header.targets[0] if old_header else "", target_lang, needs_plurals)
     try:
@@ -42,7 +42,7 @@ def parse(text: str, target_lang: str | None) -> Document:
 
     def assemble(outputs: list[str]) -> str:
         rest, changes = iter(outputs), list[_Change]()
-        for entry in todo:
+        for entry in untranslated:
             changes += _mark_fuzzy(entry, newline)
             targets = _fill(entry, [next(rest) for _ in entry.sources], plurals)
             changes.append((*entry.target_range, _format(targets, newline, wraps="no-wrap" not in entry.flags)))
@@ -51,7 +51,7 @@ def parse(text: str, target_lang: str | None) -> Document:
             changes.append((*old_header.target_range, field))
         return f'msgid ""{newline}{field}{newline * 2}' * bool(entries and not old_header) + splice(text, changes)
 
-    messages = [parse_label(one, _syntax(entry), marks) for entry in todo for one in entry.sources]
+    messages = [parse_label(one, _syntax(entry), marks) for entry in untranslated for one in entry.sources]
     return combine(messages, assemble, language_warnings(_get(header, "Language"), target_lang))
 
 
